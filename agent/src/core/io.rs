@@ -1,0 +1,96 @@
+//! What goes into the core, and what comes out.
+
+use bytes::Bytes;
+use waypost_mcl::protocol::{Answer, Request, RequestId};
+use waypost_routing::{Epoch, SiteName};
+
+use super::tables::WriteBatch;
+use super::trust::Member;
+
+/// Names one connection to another site. The driver never uses one twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct LinkId(u64);
+
+impl LinkId {
+    /// The link with this number.
+    pub fn new(number: u64) -> Self {
+        Self(number)
+    }
+}
+
+/// Names one connection from a client. The driver never uses one twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ClientId(u64);
+
+impl ClientId {
+    /// The client with this number.
+    pub fn new(number: u64) -> Self {
+        Self(number)
+    }
+}
+
+/// The site at the other end of a connection, once it has proved who it is.
+#[derive(Clone, Debug)]
+pub struct Peer {
+    /// What its certificate says.
+    pub member: Member,
+    /// The epoch that it is in.
+    pub epoch: Epoch,
+    /// Whether this end dialled.
+    pub dialled: bool,
+    /// The cost that the dialling end gives the link: at least 1.
+    pub cost: u32,
+}
+
+/// Something that happened. Inputs about a link or client that the core has closed are ignored.
+#[derive(Debug)]
+pub enum Input {
+    /// A connection to another site is ready. It carries frames in order, both ways.
+    LinkUp(LinkId, Peer),
+    /// A connection has ended, or gone silent.
+    LinkDown(LinkId),
+    /// A frame has arrived.
+    Frame(LinkId, Bytes),
+    /// So many bytes of the frames given to a link have left the driver's hands. The core keeps little
+    /// there, so that what is urgent need not wait behind it.
+    Flushed(LinkId, usize),
+    /// A client has asked something.
+    Request(ClientId, RequestId, Request),
+    /// A client's connection has ended.
+    ClientGone(ClientId),
+    /// The batch of the last [`Output::Write`] is durable, and [`Tables`](super::Tables) now shows it.
+    Committed,
+}
+
+/// Something to do. Outputs are to be carried out in order.
+#[derive(Debug)]
+pub enum Output {
+    /// Send a frame, unless the link has gone.
+    Frame(LinkId, Bytes),
+    /// Close a connection, and tell the other end why.
+    CloseLink(LinkId, CloseReason),
+    /// Answer a client, unless it has gone.
+    Answer(ClientId, RequestId, Answer),
+    /// Close a client's connection, after the answers so far.
+    CloseClient(ClientId),
+    /// Apply the batch atomically, and give [`Input::Committed`] once it is durable. Only one is out at a
+    /// time. If it fails, drop the core, close every connection and recover a new core from the store.
+    Write(WriteBatch),
+}
+
+/// Why the core closes a connection to another site.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CloseReason {
+    /// The two sites have another connection, which is the one to keep.
+    #[error("another connection between the two sites is in use")]
+    Replaced,
+    /// The other end has this site's own name.
+    #[error("both ends are called \"{0}\"; a site cannot be its own peer")]
+    SameName(SiteName),
+    /// The site has as many neighbours as it may have.
+    #[error("the site has reached its limit of neighbours; link to another")]
+    TooManyNeighbours,
+    /// The other end sent something that no honest agent sends.
+    #[error("protocol violation: {0}")]
+    Violation(String),
+}

@@ -1,0 +1,38 @@
+//! Signing, as the core sees it.
+
+use bytes::Bytes;
+use waypost_routing::SiteName;
+
+/// A site, as the mesh's key vouches for it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Member {
+    /// Its name.
+    pub name: SiteName,
+    /// Whether it is a leaf, which carries nothing for others.
+    pub leaf: bool,
+}
+
+/// What a signature is for. One that was made for one purpose is worthless for another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// A page of a site's links.
+    Record,
+    /// The label of a parcel.
+    Label,
+}
+
+/// The most bytes in a signature, with the certificate in it.
+pub const MAX_SIGNATURE: usize = 2048;
+
+/// Signs for this site, and checks what others have signed.
+pub trait Trust {
+    /// This site.
+    fn member(&self) -> &Member;
+
+    /// Signs `data`. The signature holds all that another member needs to check it, for a parcel may reach
+    /// a site that has never heard of its origin.
+    fn sign(&self, purpose: Purpose, data: &[u8]) -> Bytes;
+
+    /// The member that made `signature` for `data`, if one did.
+    fn verify(&mut self, purpose: Purpose, data: &[u8], signature: &[u8]) -> Option<Member>;
+}

@@ -1,0 +1,3 @@
+//! The waypost route agent: a core with no I/O, and its driver.
+
+pub mod core;

@@ -1,0 +1,125 @@
+//! Where a message goes.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use waypost_routing::{NameError, SiteName, canonical_name};
+
+use crate::limits;
+
+/// The name of a queue: up to 128 letters, digits, `-`, `_` and `.`. Letter case is ignored.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct QueueName(Arc<str>);
+
+impl QueueName {
+    /// The name, in lower case.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for QueueName {
+    type Err = NameError;
+
+    fn from_str(text: &str) -> Result<Self, NameError> {
+        canonical_name(text, limits::QUEUE_NAME).map(Self)
+    }
+}
+
+impl TryFrom<String> for QueueName {
+    type Error = NameError;
+
+    fn try_from(text: String) -> Result<Self, NameError> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for QueueName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+impl fmt::Debug for QueueName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// A queue at a site, written `QUEUE@SITE`. A bare `QUEUE` is at the site that is handed the message.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Address {
+    queue: QueueName,
+    site: Option<SiteName>,
+}
+
+impl Address {
+    /// The address of `queue` at `site`, or at the local site.
+    pub fn new(queue: QueueName, site: Option<SiteName>) -> Self {
+        Self { queue, site }
+    }
+
+    /// The queue.
+    pub fn queue(&self) -> &QueueName {
+        &self.queue
+    }
+
+    /// The site, unless it is the local one.
+    pub fn site(&self) -> Option<&SiteName> {
+        self.site.as_ref()
+    }
+}
+
+/// Why a text is not an address.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum AddressError {
+    /// The part before the `@` is wrong.
+    #[error("an address reads QUEUE@SITE, and the queue's name is wrong: {0}")]
+    Queue(NameError),
+    /// The part after the `@` is wrong.
+    #[error("an address reads QUEUE@SITE, and the site's name is wrong: {0}")]
+    Site(NameError),
+}
+
+impl FromStr for Address {
+    type Err = AddressError;
+
+    fn from_str(text: &str) -> Result<Self, AddressError> {
+        let (queue, site) = text.split_once('@').map_or((text, None), |(queue, site)| (queue, Some(site)));
+        Ok(Self {
+            queue: queue.parse().map_err(AddressError::Queue)?,
+            site: site.map(str::parse).transpose().map_err(AddressError::Site)?,
+        })
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.site {
+            Some(site) => write!(f, "{}@{site}", self.queue),
+            None => write!(f, "{}", self.queue),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_prints_as_it_is_understood() {
+        assert_eq!("Orders@HQ".parse::<Address>().unwrap().to_string(), "orders@hq");
+        assert_eq!("orders".parse::<Address>().unwrap().site(), None);
+    }
+
+    #[test]
+    fn the_wrong_part_is_named() {
+        assert_eq!("@hq".parse::<Address>(), Err(AddressError::Queue(NameError::Empty)));
+        assert_eq!("orders@".parse::<Address>(), Err(AddressError::Site(NameError::Empty)));
+        assert_eq!("a@b@c".parse::<Address>(), Err(AddressError::Site(NameError::Character('@'))));
+    }
+}

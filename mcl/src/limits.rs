@@ -1,0 +1,47 @@
+//! The limits of the client protocol. They are the same for every agent.
+
+use std::time::Duration;
+
+/// The longest queue name, in bytes. A longer one is refused when it is parsed.
+pub const QUEUE_NAME: usize = 128;
+
+/// The largest body, in bytes. Each site on the way holds a body in memory whole. A larger one is refused
+/// before anything is stored.
+pub const BODY: usize = 1 << 20;
+
+/// The most headers on a message. More are refused.
+pub const HEADERS: usize = 64;
+
+/// The most bytes in the names and values of a message's headers, together. More are refused.
+pub const HEADER_BYTES: usize = 16 << 10;
+
+/// The most messages, leases or request ids in one frame. The client splits longer runs.
+pub const BATCH: usize = 1024;
+
+/// The largest frame from a client, in bytes: room for the largest message, or a batch of small ones. A
+/// larger one closes the connection.
+pub const REQUEST_FRAME: usize = 2 << 20;
+
+/// The largest frame from an agent, in bytes: room for the status of a site with all the queues it may have.
+pub const ANSWER_FRAME: usize = 32 << 20;
+
+/// The most leases and unused credit that one consumer may have, together. Deliveries pause there.
+pub const LEASES: usize = 16 * BATCH;
+
+/// The most requests (sends that wait for room, polls, consumers) that one connection may have open. More
+/// are refused.
+pub const OPEN_REQUESTS: usize = 16 << 10;
+
+/// The most bytes that one connection may have waiting for room at a full site. More are refused as full.
+pub const WAITING_BYTES: usize = 32 << 20;
+
+/// The longest lease that outlives its connection. A longer one is refused; extend it instead.
+pub const LEASE_TIME: Duration = Duration::from_secs(7 * 24 * 3600);
+
+/// The most sites that a route may name to pass, or to avoid. More are refused.
+pub const ROUTE_SITES: usize = 16;
+
+/// The longest explanation of a failure, in bytes. A longer one is cut short.
+pub const REASON: usize = 1024;
+
+const _: () = assert!(BODY + HEADER_BYTES + (64 << 10) < REQUEST_FRAME);

@@ -1,0 +1,202 @@
+//! Messages, as they are handed in and as they are delivered.
+
+use std::fmt;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use waypost_routing::{SiteName, at_most};
+
+use crate::limits::{BODY, HEADER_BYTES, HEADERS, LEASE_TIME, ROUTE_SITES};
+use crate::{MessageId, Priority, ReplyTo};
+
+/// A message or an option that no agent would accept.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[non_exhaustive]
+pub enum Invalid {
+    /// The body has more bytes than [`BODY`].
+    #[error("the body is {0} bytes, over the limit of {BODY}; split it into several messages")]
+    BodyTooLarge(u64),
+    /// The headers are over [`HEADERS`] or [`HEADER_BYTES`].
+    #[error("the headers are over the limit of {HEADERS}, or {HEADER_BYTES} bytes; move data to the body")]
+    HeadersTooLarge,
+    /// A header's name is empty, or holds a blank or a control character.
+    #[error("{0:?} cannot name a header; use at least one character, and no blanks or control characters")]
+    HeaderName(String),
+    /// Two headers have one name.
+    #[error("the header {0:?} is given twice; give it once")]
+    HeaderRepeated(String),
+    /// A text names no priority.
+    #[error("not a priority; use very-low, low, normal, high or very-high")]
+    Priority,
+    /// A route policy names more than [`ROUTE_SITES`].
+    #[error("a route may name {ROUTE_SITES} sites to pass and as many to avoid; name fewer")]
+    RouteTooLong,
+    /// A route policy avoids a site that the message must be at.
+    #[error("the message must be at {0}, and is told to avoid it; take it off the sites to avoid")]
+    AvoidsItsOwnRoute(SiteName),
+    /// A route policy allows fewer hops than it has stops.
+    #[error("the route needs at least {needed} hops; raise the limit on hops")]
+    TooFewHops {
+        /// The number of stops on the route.
+        needed: usize,
+    },
+    /// A route policy was given for a message that does not travel.
+    #[error("the queue is at this site, so the message takes no route; leave the route options out")]
+    RouteToSelf,
+    /// A lease is for no time, or for more than [`LEASE_TIME`].
+    #[error("a lease must last more than no time, and {} days at most", LEASE_TIME.as_secs() / 86_400)]
+    LeaseTime,
+}
+
+/// What an application puts in a message: a body, and headers beside it. The mesh reads neither.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Content {
+    /// Names and values, in the order given.
+    #[serde(deserialize_with = "at_most::<_, _, HEADERS>")]
+    pub headers: Vec<(String, String)>,
+    /// Any bytes.
+    pub body: Bytes,
+}
+
+impl Content {
+    /// A body with no headers.
+    pub fn new(body: impl Into<Bytes>) -> Self {
+        Self { headers: Vec::new(), body: body.into() }
+    }
+
+    /// Adds a header.
+    #[must_use]
+    pub fn with_header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.headers.push((name.into(), value.into()));
+        self
+    }
+
+    /// The value of the header with this name.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.iter().find(|(given, _)| given == name).map(|(_, value)| value.as_str())
+    }
+
+    /// The bytes of the body and headers. This is what counts against a queue's `max_bytes`.
+    pub fn size(&self) -> usize {
+        self.body.len() + self.headers.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>()
+    }
+
+    /// Checks the content against the [limits](crate::limits).
+    pub fn check(&self) -> Result<(), Invalid> {
+        if self.body.len() > BODY {
+            return Err(Invalid::BodyTooLarge(self.body.len() as u64));
+        }
+        if self.headers.len() > HEADERS || self.size() - self.body.len() > HEADER_BYTES {
+            return Err(Invalid::HeadersTooLarge);
+        }
+        for (at, (name, _)) in self.headers.iter().enumerate() {
+            if name.is_empty() || name.chars().any(|c| c.is_whitespace() || c.is_control()) {
+                return Err(Invalid::HeaderName(name.clone()));
+            }
+            if self.headers[..at].iter().any(|(earlier, _)| earlier == name) {
+                return Err(Invalid::HeaderRepeated(name.clone()));
+            }
+        }
+        Ok(())
+    }
+}
+
+macro_rules! content_from {
+    ($($body:ty => $bytes:expr),* $(,)?) => {$(
+        impl From<$body> for Content {
+            fn from(body: $body) -> Self {
+                Self::new($bytes(body))
+            }
+        }
+    )*};
+}
+
+content_from! {
+    Bytes => std::convert::identity,
+    Vec<u8> => Bytes::from,
+    String => Bytes::from,
+    &[u8] => Bytes::copy_from_slice,
+    &str => str::to_owned,
+}
+
+/// Why a request got no reply.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Failure {
+    /// Its consumer failed it for good, for this reason.
+    Rejected(String),
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            // The reason is another site's text, and may be on its way to a terminal.
+            Self::Rejected(reason) => write!(f, "its consumer rejected it: {}", reason.escape_debug()),
+        }
+    }
+}
+
+impl std::error::Error for Failure {}
+
+/// Marks a message as the outcome of a request.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The request.
+    pub request: MessageId,
+    /// Why it failed. With none, the message is its reply.
+    pub failure: Option<Failure>,
+}
+
+impl Outcome {
+    #[doc(hidden)]
+    pub fn new(request: MessageId, failure: Option<Failure>) -> Self {
+        Self { request, failure }
+    }
+}
+
+/// A message that has arrived.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Message {
+    /// The id that its sender was given. It names the site that it came from.
+    pub id: MessageId,
+    /// The priority that its sender gave it.
+    pub priority: Priority,
+    /// Its body and headers.
+    pub content: Content,
+    /// Where its outcome goes, if it is a request.
+    pub reply_to: Option<ReplyTo>,
+    /// The request that it ends, if it is a reply or a failure.
+    pub outcome: Option<Outcome>,
+    /// How many links it crossed.
+    pub hops: u32,
+    /// Whether it came after its place in the order had been passed over.
+    pub late: bool,
+}
+
+impl Message {
+    #[doc(hidden)]
+    pub fn new(id: MessageId, priority: Priority, content: Content) -> Self {
+        Self { id, priority, content, reply_to: None, outcome: None, hops: 0, late: false }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn content_is_checked_at_each_limit() {
+        assert_eq!(Content::new(vec![0; BODY]).check(), Ok(()));
+        assert_eq!(Content::new(vec![0; BODY + 1]).check(), Err(Invalid::BodyTooLarge(BODY as u64 + 1)));
+
+        let with =
+            |name: &str, value: &str| Content::from("x").with_header("a", "1").with_header(name, value);
+        assert_eq!(with("b", "any\ntext").check(), Ok(()));
+        assert_eq!(with("a", "2").check(), Err(Invalid::HeaderRepeated("a".into())));
+        assert_eq!(with("b c", "2").check(), Err(Invalid::HeaderName("b c".into())));
+        assert_eq!(with("b", &"x".repeat(HEADER_BYTES)).check(), Err(Invalid::HeadersTooLarge));
+    }
+}

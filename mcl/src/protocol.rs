@@ -1,0 +1,214 @@
+//! The frames between a client and its agent.
+//!
+//! The client sends `(RequestId, Request)` and the agent sends `(RequestId, Answer)`, each encoded and
+//! framed as in [`wire`](crate::wire). The agent takes a connection's requests in order. An answer that
+//! says something is safe comes only after the commit that made it so.
+//!
+//! A client that loses its connection opens another with the same [`Session`] and sends again, unchanged
+//! and in their first order, the requests that have had no last answer. The agent remembers each `Send`
+//! and `Settle` by session and request id until it is told to `Forget` it, so nothing is done twice.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use waypost_routing::{SiteName, at_most};
+
+use crate::limits::{BATCH, LEASES};
+use crate::{Address, Content, Invalid, Lease, Message, MessageId, Options, QueueName, Route, Status};
+
+/// The version of this protocol.
+pub const VERSION: u32 = 1;
+
+/// A random number that a client keeps across its connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Session(pub [u8; 16]);
+
+/// Ties answers to their request. A client never uses one for two requests in a session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct RequestId(pub u64);
+
+/// What a client asks.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Request {
+    /// The first frame on a connection. Ends with `Welcome`, or `Refused`. An earlier connection of the
+    /// same session is closed.
+    Hello {
+        /// The client's [`VERSION`].
+        version: u32,
+        /// Who the client is.
+        session: Session,
+    },
+    /// Stores messages. Ends when `Accepted` answers have covered them all, or with `Refused` for the rest.
+    Send(Batch),
+    /// Settles leases, in one commit. Ends with `Settled`, or with `Refused` and nothing done.
+    Settle(#[serde(deserialize_with = "at_most::<_, _, BATCH>")] Vec<(Lease, Verdict)>),
+    /// Joins the consumers of a queue, with no credit. Gets `Delivered` until it is withdrawn or refused.
+    Consume {
+        /// The queue, at this site.
+        queue: QueueName,
+        /// How long each lease lasts, whatever becomes of the connection. With none, it lasts as long as
+        /// the connection does, even after the consumer is withdrawn.
+        lease: Option<Duration>,
+        /// Leases from a lost connection that the application still works on. Those whose messages have
+        /// not gone to another consumer meanwhile are held again.
+        #[serde(deserialize_with = "at_most::<_, _, LEASES>")]
+        holding: Vec<Lease>,
+    },
+    /// Lets the consumer with this frame's id be given so many more messages. No answer.
+    Credit(u32),
+    /// Asks for the outcome of a request. Ends with `Outcome`, or `Refused`.
+    Poll {
+        /// The request.
+        request: MessageId,
+        /// Whether to wait for an outcome that has not come.
+        wait: bool,
+    },
+    /// Ends the open request with this frame's id: a waiting `Send` with `Refused`, a `Poll` with an empty
+    /// `Outcome`, a consumer with `Withdrawn`. Does nothing if that request has had its last answer.
+    Withdraw,
+    /// These requests have had their last answer, and will not be sent again. No answer.
+    Forget(#[serde(deserialize_with = "at_most::<_, _, BATCH>")] Vec<RequestId>),
+    /// Ends with `Status`.
+    Status,
+    /// Ends with `Routes`.
+    Routes,
+}
+
+/// Messages for one address.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Batch {
+    /// Where they go.
+    pub to: Address,
+    /// How they go.
+    pub options: Options,
+    /// Once a batch is refused, so is every later one on the connection with the same number here. What
+    /// is stored of a pipeline is therefore always a prefix of it.
+    pub pipeline: Option<u64>,
+    /// The messages, in order: at least one.
+    #[serde(deserialize_with = "at_most::<_, _, BATCH>")]
+    pub messages: Vec<Content>,
+}
+
+/// What a consumer decides about a message that it holds.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Verdict {
+    /// It is done. A request gets an empty reply.
+    Ack,
+    /// It is done, and this is its reply. If the message is no request, the reply goes nowhere.
+    Reply(Content),
+    /// This attempt failed. The message is delivered again, after a pause from the second failure on.
+    Nack,
+    /// It can never be done, for this reason. It becomes a dead letter, and a request gets a failure.
+    Reject(String),
+    /// The application never saw it. It goes back to its place, and the attempt does not count.
+    Release,
+    /// The lease now lasts this long from now, whatever becomes of the connection.
+    Extend(Duration),
+}
+
+/// What an agent answers.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Answer {
+    /// The connection is ready.
+    Welcome {
+        /// The agent's site.
+        site: SiteName,
+    },
+    /// The request, or what was left of it, is not done.
+    Refused(Refusal),
+    /// The next messages of a batch are safe. A batch that is sent again is answered from its start.
+    Accepted {
+        /// The index, in the batch, of the first of them.
+        offset: u32,
+        /// How many they are.
+        count: u32,
+        /// The id of the first. The others follow it: see [`MessageId::later`].
+        first: MessageId,
+    },
+    /// Something that the sender should know. It comes before the answer that ends the send.
+    Notice(Notice),
+    /// The verdicts are committed.
+    Settled {
+        /// The indexes of those that had no effect, because their lease had lapsed or been settled.
+        lapsed: Vec<u32>,
+    },
+    /// Messages for a consumer, in the order in which to work on them.
+    Delivered(Vec<(Lease, Message)>),
+    /// The consumer gets no more.
+    Withdrawn,
+    /// The reply or failure, if it has come.
+    Outcome(Option<Message>),
+    /// The state of the site.
+    Status(Status),
+    /// The way to every site on the map.
+    Routes(Vec<Route>),
+}
+
+/// Something about a send that is no error, but that a person would want to be told.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[non_exhaustive]
+pub enum Notice {
+    /// The message names a site that the agent has not heard of.
+    #[error(
+        "site \"{0}\" is not on this site's map yet; the message is kept until it is, so check the spelling"
+    )]
+    UnknownSite(SiteName),
+    /// The send waits for room.
+    #[error("waiting for room: {0}")]
+    Waiting(Full),
+}
+
+/// What has no room.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[non_exhaustive]
+pub enum Full {
+    /// A queue at this site has reached its `max_messages`.
+    #[error("queue \"{0}\" is full ({1} messages); consume from it, or raise queue.{0}.max_messages")]
+    QueueMessages(QueueName, u64),
+    /// A queue at this site has reached its `max_bytes`.
+    #[error("queue \"{0}\" is full ({1} bytes); consume from it, or raise queue.{0}.max_bytes")]
+    QueueBytes(QueueName, u64),
+    /// What this site holds for the address has reached its share of the site's room.
+    #[error(
+        "this site is full for {to} ({held} bytes wait for it, and {free} are free); let them be delivered, \
+         or raise max_bytes"
+    )]
+    Share {
+        /// The address.
+        to: Address,
+        /// The bytes held for it.
+        held: u64,
+        /// The bytes that the site has left.
+        free: u64,
+    },
+}
+
+/// Why an agent did not do what it was asked.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// The agent speaks another version of the protocol: this one.
+    #[error("the agent speaks client protocol {0}, and this client {VERSION}; upgrade the older one")]
+    Version(u32),
+    /// The request breaks a limit, or contradicts itself.
+    #[error(transparent)]
+    Invalid(#[from] Invalid),
+    /// There was no room in time.
+    #[error(transparent)]
+    Full(Full),
+    /// An earlier batch of the pipeline was refused.
+    #[error("an earlier message of this pipeline was refused; send again from that one")]
+    PipelineBroken,
+    /// The site keeps no outcome for this request.
+    #[error(
+        "this site has no request {0} to poll; poll where the call was made, if it had no reply address and \
+         its outcome was not read over a week ago"
+    )]
+    UnknownRequest(MessageId),
+    /// The connection has too many requests open.
+    #[error("too many requests are open on this connection; wait for some to end")]
+    TooManyRequests,
+    /// The site has as many queues as it may have: this many.
+    #[error("this site has {0} queues, which is its limit; use one of them")]
+    TooManyQueues(u64),
+}

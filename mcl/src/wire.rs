@@ -1,0 +1,82 @@
+//! The byte encoding of every frame and stored row: bincode, with a limit, and nothing left over.
+
+use bincode::config::{Config, standard};
+use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio_util::codec::LengthDelimitedCodec;
+
+use crate::limits::ANSWER_FRAME;
+
+/// Without a limit, bincode allocates whatever length the input claims. It counts integers at their full
+/// width, so the limit stands well above the largest frame.
+fn config() -> impl Config {
+    standard().with_limit::<{ 2 * ANSWER_FRAME }>()
+}
+
+/// Bytes that are not what they should be.
+#[derive(Debug, thiserror::Error)]
+pub enum DecodeError {
+    /// They do not decode.
+    #[error("malformed data: {0}")]
+    Malformed(#[from] bincode::error::DecodeError),
+    /// They decode, with bytes to spare.
+    #[error("malformed data: {0} bytes are left over")]
+    Trailing(usize),
+}
+
+/// Appends the encoding of `value` to `buffer`.
+pub fn encode_into(buffer: &mut Vec<u8>, value: &impl Serialize) {
+    bincode::serde::encode_into_std_write(value, buffer, config())
+        .expect("our types have a known length, and writing to memory cannot fail");
+}
+
+/// Encodes `value`.
+pub fn encode(value: &impl Serialize) -> Bytes {
+    let mut buffer = Vec::with_capacity(128);
+    encode_into(&mut buffer, value);
+    buffer.into()
+}
+
+/// Decodes the value that `bytes` start with, and returns the bytes after it.
+pub fn decode_first<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, &[u8]), DecodeError> {
+    let (value, used) = bincode::serde::decode_from_slice(bytes, config())?;
+    Ok((value, &bytes[used..]))
+}
+
+/// Decodes a value that takes up all of `bytes`.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
+    match decode_first(bytes)? {
+        (value, []) => Ok(value),
+        (_, rest) => Err(DecodeError::Trailing(rest.len())),
+    }
+}
+
+/// Cuts a byte stream into frames of at most `limit` bytes, each behind its length as four big-endian bytes.
+pub fn framing(limit: usize) -> LengthDelimitedCodec {
+    LengthDelimitedCodec::builder().max_frame_length(limit).new_codec()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Content;
+
+    #[test]
+    fn a_claimed_length_is_not_allocated() {
+        let a_terabyte = encode(&(1_u64 << 40));
+        assert!(decode::<Bytes>(&a_terabyte).is_err());
+        assert!(decode::<Content>(&a_terabyte).is_err());
+    }
+
+    #[test]
+    fn too_many_items_are_refused() {
+        let content = (0..65).fold(Content::default(), |content, _| content.with_header("", ""));
+        assert!(decode::<Content>(&encode(&content)).is_err());
+    }
+
+    #[test]
+    fn bytes_left_over_are_refused() {
+        assert!(matches!(decode::<u8>(&[1, 2]), Err(DecodeError::Trailing(1))));
+    }
+}

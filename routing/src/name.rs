@@ -1,0 +1,112 @@
+//! The names of sites, and the spelling rule that all names in a mesh share.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+/// Why a text is not a name.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum NameError {
+    /// There is no text at all.
+    #[error("it is empty; give a name such as \"shop-12\"")]
+    Empty,
+    /// The text is longer than this kind of name may be.
+    #[error("it is {length} bytes long; shorten it to {limit} or fewer")]
+    TooLong {
+        /// The length of the text, in bytes.
+        length: usize,
+        /// The most that is allowed.
+        limit: usize,
+    },
+    /// The text holds a character that is not safe in a URL or a file name.
+    #[error("it holds {0:?}; use letters a-z, digits, '-', '_' and '.', and start with a letter or digit")]
+    Character(char),
+    /// Addresses give the word a meaning of its own.
+    #[error("\"{0}\" is reserved for addresses; choose another name")]
+    Reserved(String),
+}
+
+/// Checks the spelling of a name of at most `limit` bytes, and returns it in lower case.
+pub fn canonical_name(text: &str, limit: usize) -> Result<Arc<str>, NameError> {
+    if text.is_empty() {
+        return Err(NameError::Empty);
+    }
+    if text.len() > limit {
+        return Err(NameError::TooLong { length: text.len(), limit });
+    }
+    let allowed = |at: usize, c: char| c.is_ascii_alphanumeric() || (at > 0 && matches!(c, '-' | '_' | '.'));
+    match text.char_indices().find(|&(at, c)| !allowed(at, c)) {
+        Some((_, c)) => Err(NameError::Character(c)),
+        None => Ok(text.to_ascii_lowercase().into()),
+    }
+}
+
+/// The name of a site: up to 63 letters, digits, `-`, `_` and `.`. Letter case is ignored.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct SiteName(Arc<str>);
+
+impl SiteName {
+    /// The longest name, in bytes: that of a DNS label, so that host names can serve.
+    pub const MAX_LEN: usize = 63;
+
+    /// The name, in lower case.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for SiteName {
+    type Err = NameError;
+
+    fn from_str(text: &str) -> Result<Self, NameError> {
+        let name = canonical_name(text, Self::MAX_LEN)?;
+        match &*name {
+            "all" | "any" => Err(NameError::Reserved(name.to_string())),
+            _ => Ok(Self(name)),
+        }
+    }
+}
+
+impl TryFrom<String> for SiteName {
+    type Error = NameError;
+
+    fn try_from(text: String) -> Result<Self, NameError> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for SiteName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+impl fmt::Debug for SiteName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn letter_case_is_ignored() {
+        assert_eq!("Shop-12.EU".parse::<SiteName>().unwrap().as_str(), "shop-12.eu");
+    }
+
+    #[test]
+    fn a_bad_name_says_what_is_wrong() {
+        let error = |text: &str| text.parse::<SiteName>().unwrap_err();
+        assert_eq!(error(""), NameError::Empty);
+        assert_eq!(error("a b"), NameError::Character(' '));
+        assert_eq!(error("..").to_string(), NameError::Character('.').to_string());
+        assert_eq!(error("ALL"), NameError::Reserved("all".into()));
+        assert_eq!(error(&"x".repeat(64)), NameError::TooLong { length: 64, limit: 63 });
+    }
+}
