@@ -9,6 +9,8 @@ pub mod protocol;
 mod qos;
 mod report;
 #[doc(hidden)]
+pub mod socket;
+#[doc(hidden)]
 pub mod wire;
 
 pub use address::{Address, AddressError, QueueName};

@@ -1,0 +1,94 @@
+//! Where a client finds the agent on its own machine.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+/// The name of the agent's socket, in the site's folder.
+pub const SOCKET_FILE: &str = "agent.sock";
+
+/// The environment variable that names the site's folder.
+pub const DIR_VARIABLE: &str = "WAYPOST_DIR";
+
+/// The folder of a site that belongs to the machine and not to one user.
+const SYSTEM_DIR: &str = "/var/lib/waypost";
+
+/// The site's folder when none is given: `WAYPOST_DIR`, else `waypost` in the user's data folder, unless
+/// that is missing and `/var/lib/waypost` is there.
+pub fn default_dir() -> PathBuf {
+    match std::env::var_os(DIR_VARIABLE) {
+        Some(dir) if !dir.is_empty() => dir.into(),
+        _ => choose(dirs::data_dir().map(|data| data.join("waypost")), SYSTEM_DIR.into()),
+    }
+}
+
+fn choose(user: Option<PathBuf>, system: PathBuf) -> PathBuf {
+    user.filter(|user| user.exists() || !system.exists()).unwrap_or(system)
+}
+
+/// A path by which to bind or reach the socket in a folder, however long the folder's own path is.
+///
+/// A socket's address holds about a hundred bytes. Beyond that, this keeps the folder open and names it by
+/// its descriptor, so the path is good only in this process and while this value lives.
+#[derive(Debug)]
+pub struct SocketPath {
+    path: PathBuf,
+    _folder: Option<File>,
+}
+
+impl SocketPath {
+    /// The way to the socket in `dir`. Fails if a folder with a long path cannot be opened.
+    pub fn new(dir: impl AsRef<Path>) -> io::Result<Self> {
+        let path = dir.as_ref().join(SOCKET_FILE);
+        if SocketAddr::from_pathname(&path).is_ok() {
+            return Ok(Self { path, _folder: None });
+        }
+        let folder = File::open(dir)?;
+        let short = PathBuf::from(format!("/proc/self/fd/{}", folder.as_raw_fd()));
+        if !short.is_dir() {
+            let cause = "the folder's path is too long for a socket on this system; use a shorter one";
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
+        }
+        Ok(Self { path: short.join(SOCKET_FILE), _folder: Some(folder) })
+    }
+}
+
+impl AsRef<Path> for SocketPath {
+    fn as_ref(&self) -> &Path {
+        &self.path
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::{UnixListener, UnixStream};
+
+    use super::*;
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn a_socket_in_a_deep_folder_is_reached() {
+        let root = tempfile::tempdir().unwrap();
+        let dir = root.path().join("deep".repeat(50));
+        std::fs::create_dir(&dir).unwrap();
+
+        let _listener = UnixListener::bind(SocketPath::new(&dir).unwrap()).unwrap();
+        assert!(dir.join(SOCKET_FILE).exists());
+        UnixStream::connect(SocketPath::new(&dir).unwrap()).unwrap();
+    }
+
+    #[test]
+    fn the_system_folder_serves_only_a_user_who_has_none() {
+        let root = tempfile::tempdir().unwrap();
+        let (user, system) = (root.path().join("user"), root.path().join("system"));
+        let chosen = || choose(Some(user.clone()), system.clone());
+
+        assert_eq!(chosen(), user);
+        std::fs::create_dir(&system).unwrap();
+        assert_eq!(chosen(), system);
+        std::fs::create_dir(&user).unwrap();
+        assert_eq!(chosen(), user);
+    }
+}
