@@ -1,3 +1,56 @@
 //! The `waypost` command.
 
-fn main() {}
+mod commands;
+mod exit;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Context;
+use clap::Parser;
+
+use crate::commands::Command;
+use crate::exit::Exit;
+
+const AFTER_HELP: &str = "\
+Examples:
+  waypost demo                           see a request cross three sites
+  waypost init --site hq                 found a mesh, then run `waypost agent`
+  waypost send orders@hq 'two crates'    hand a message to this site's agent
+  waypost recv orders                    at hq: print it
+
+Exit status: 0 done, 1 error, 2 usage, 3 no agent answers, 4 nothing yet, 5 the message or request failed.";
+
+/// A store-and-forward mesh: messages and requests cross sites that are never online together.
+#[derive(Parser)]
+#[command(name = "waypost", version, after_help = AFTER_HELP)]
+struct Cli {
+    /// The site's folder [default: $WAYPOST_DIR, else the user's data folder, else /var/lib/waypost]
+    #[arg(long, global = true, display_order = 100)]
+    dir: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[allow(unreachable_code)]
+fn main() -> ExitCode {
+    match run(Cli::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            // With stderr closed, the exit status is all that can be said.
+            let _ = writeln!(std::io::stderr(), "error: {error:#}");
+            ExitCode::from(Exit::of(&error) as u8)
+        }
+    }
+}
+
+fn run(cli: Cli) -> anyhow::Result<()> {
+    let dir = cli.dir.unwrap_or_else(waypost_mcl::socket::default_dir);
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start up")?;
+    let result = runtime.block_on(cli.command.run(&dir));
+    // A read of stdin cannot be interrupted, and an orderly shutdown would wait for it.
+    runtime.shutdown_background();
+    result
+}
