@@ -1,0 +1,4 @@
+//! The real binary, as real processes, driven as a user would. It is one test binary so that it links once.
+
+#[allow(dead_code, unused_imports)]
+mod harness;
