@@ -1,6 +1,35 @@
-//! The waypost client: addresses, messages and the protocol that an agent speaks to applications.
+//! The waypost client: send messages and requests to sites that need not be online, and serve them there.
+//!
+//! An application talks only to the agent of its own site. Once a send returns, the message is on that
+//! agent's disk, and the mesh does the rest.
+//!
+//! ```no_run
+//! use futures_util::TryStreamExt;
+//! use waypost_mcl::{Client, Priority};
+//!
+//! # async fn example() -> waypost_mcl::Result<()> {
+//! let client = Client::connect_local().await?;
+//!
+//! // At the shop. The process may exit after the call, and poll by the id next week.
+//! let poller = client.call("orders@hq", "two crates").priority(Priority::High).await?;
+//! let id = poller.id().clone();
+//! let reply = client.poller(id).wait().await?;
+//! println!("{:?}", reply.body());
+//!
+//! // At hq.
+//! let mut orders = client.consume("orders").await?;
+//! while let Some(request) = orders.try_next().await? {
+//!     let answer = format!("{} bytes received", request.body().len());
+//!     request.reply(answer).await?; // acknowledges and replies in one commit
+//! }
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! Start at [`Client`]. The crate's `examples` folder has a program for each way to use it.
 
 mod address;
+mod client;
 mod id;
 pub mod limits;
 mod message;
@@ -14,6 +43,10 @@ pub mod socket;
 pub mod wire;
 
 pub use address::{Address, AddressError, QueueName};
+pub use client::{
+    Call, Client, Connect, Consumer, Consuming, Delivery, Error, Event, Many, Named, One, Pipeline, Poller,
+    Query, Result, Sending, Settling,
+};
 #[doc(hidden)]
 pub use id::Place;
 pub use id::{IdError, Lease, MessageId};

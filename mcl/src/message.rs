@@ -181,6 +181,11 @@ impl Message {
     pub fn new(id: MessageId, priority: Priority, content: Content) -> Self {
         Self { id, priority, content, reply_to: None, outcome: None, hops: 0, late: false }
     }
+
+    /// Its body.
+    pub fn body(&self) -> &Bytes {
+        &self.content.body
+    }
 }
 
 #[cfg(test)]

@@ -1,0 +1,26 @@
+//! Prints the messages in a queue, until it has been empty for a second.
+//!
+//!     cargo run -p waypost-mcl --example consume -- readings
+
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use waypost_mcl::{Client, Error};
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let queue = std::env::args().nth(1).ok_or("usage: consume QUEUE")?;
+    let client = Client::connect_local().await?;
+
+    let mut messages = client.consume(queue).prefetch(1000).timeout(Duration::from_secs(1)).await?;
+    while let Some(next) = messages.next().await {
+        let delivery = match next {
+            Err(Error::TimedOut) => break,
+            next => next?,
+        };
+        println!("{}", String::from_utf8_lossy(delivery.body()));
+        // Not awaited, so that many share a commit. Closing waits for them all.
+        delivery.ack();
+    }
+    Ok(client.close().await?)
+}

@@ -1,0 +1,94 @@
+//! What can go wrong for an application.
+
+use std::io;
+use std::sync::Arc;
+
+use crate::protocol::Answer;
+use crate::{AddressError, Failure, Full, Invalid, NameError, Refusal};
+
+/// The result of anything that a [`Client`](crate::Client) does.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why something was not done. The text of each gives cause and remedy.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The first connection failed. Once connected, a client waits for an agent that it has lost.
+    #[error("no agent answers at {place} ({cause}); {}", remedy(cause))]
+    NoAgent {
+        /// Where the agent was looked for.
+        place: String,
+        /// What the system said.
+        cause: Arc<io::Error>,
+    },
+    /// A text is not an address.
+    #[error(transparent)]
+    Address(#[from] AddressError),
+    /// A text is not the name of a queue or site.
+    #[error("the name is wrong: {0}")]
+    Name(#[from] NameError),
+    /// A message or an option breaks a limit, or contradicts itself.
+    #[error(transparent)]
+    Invalid(#[from] Invalid),
+    /// There was no room in time. The message is not stored.
+    #[error(transparent)]
+    Full(Full),
+    /// The agent refused, for another reason.
+    #[error(transparent)]
+    Refused(Refusal),
+    /// The time-out passed, and the agent confirmed that nothing had come.
+    #[error("nothing came in time; try again, or wait longer")]
+    TimedOut,
+    /// The time-out passed while the agent did not answer. Nothing was done.
+    #[error("the agent did not answer in time, and nothing was done; see that it runs, and try again")]
+    AgentAway,
+    /// The agent was handed a message or a verdict, and the wait for its confirmation was given up.
+    #[error(
+        "the agent did not confirm in time, so the outcome is unknown; see that it runs, and mind that \
+         trying again may do this twice"
+    )]
+    OutcomeUnknown,
+    /// The outcome of a request is a failure.
+    #[error("the request failed: {0}")]
+    Failed(Failure),
+    /// A verdict had no effect.
+    #[error(
+        "the lease has lapsed, was settled already or is another site's; an unsettled message is delivered \
+         again, so receive it anew and take a longer lease"
+    )]
+    Lapsed,
+    /// The client was closed, or its runtime has shut down.
+    #[error("the client is closed; connect again")]
+    Closed,
+    /// The other end does not behave like an agent.
+    #[error("the agent's answer makes no sense ({0}); check that agent and client are of one release")]
+    Protocol(String),
+}
+
+fn remedy(cause: &io::Error) -> &'static str {
+    match cause.kind() {
+        io::ErrorKind::PermissionDenied => "run this as the user who owns the site's folder",
+        io::ErrorKind::TimedOut => "see whether it is suspended or still starting, and try again",
+        _ => "start it with `waypost agent`, or name the right folder with --dir or WAYPOST_DIR",
+    }
+}
+
+impl Error {
+    /// The error for an answer that is not the one hoped for.
+    pub(super) fn instead(answer: Answer) -> Self {
+        match answer {
+            Answer::Refused(refusal) => refusal.into(),
+            _ => Self::Protocol("it does not fit the request".into()),
+        }
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Invalid(invalid) => Self::Invalid(invalid),
+            Refusal::Full(full) => Self::Full(full),
+            other => Self::Refused(other),
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! One request and its answers, with its time-out.
+
+use std::future::poll_fn;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use tokio::sync::mpsc;
+
+use super::deadline::{Alarm, Deadline};
+use super::{Client, Result};
+use crate::protocol::{Answer, Request, RequestId};
+
+/// An open request. Dropping it withdraws the request.
+pub(super) struct Exchange {
+    client: Client,
+    id: RequestId,
+    answers: mpsc::Receiver<Answer>,
+    deadline: Deadline,
+}
+
+impl Exchange {
+    pub(super) fn start(client: &Client, request: &Request, timeout: Option<Duration>) -> Result<Self> {
+        let (id, answers) = client.with(|state| state.ask(request))?;
+        Ok(Self { client: client.clone(), id, answers, deadline: Deadline::new(timeout) })
+    }
+
+    pub(super) fn id(&self) -> RequestId {
+        self.id
+    }
+
+    pub(super) fn poll_answer(&mut self, cx: &mut Context<'_>) -> Poll<Result<Answer>> {
+        loop {
+            if let Poll::Ready(answer) = self.answers.poll_recv(cx) {
+                self.deadline.progress();
+                return Poll::Ready(answer.ok_or_else(|| self.client.with(|state| state.cause_of_end())));
+            }
+            match ready!(self.deadline.poll(cx)) {
+                Alarm::Withdraw => self.client.with(|state| state.withdraw(self.id))?,
+                Alarm::GiveUp => return Poll::Ready(Err(self.client.with(|state| state.give_up(self.id)))),
+            }
+        }
+    }
+
+    /// The answer to a request that has only one.
+    pub(super) async fn answer(mut self) -> Result<Answer> {
+        poll_fn(|cx| self.poll_answer(cx)).await
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        // Nobody is left to be told that the agent is away.
+        let _ = self.client.with(|state| state.withdraw(self.id));
+    }
+}
+
+/// A question for the agent. Await it for the answer.
+#[must_use = "nothing happens until this is awaited"]
+pub struct Query<T> {
+    client: Client,
+    request: Request,
+    timeout: Option<Duration>,
+    read: fn(Answer) -> Result<T>,
+}
+
+impl<T> Query<T> {
+    pub(super) fn new(client: &Client, request: Request, read: fn(Answer) -> Result<T>) -> Self {
+        Self { client: client.clone(), request, timeout: None, read }
+    }
+
+    /// Gives up after this long, with [`TimedOut`](crate::Error::TimedOut) or, if the agent does not answer,
+    /// [`AgentAway`](crate::Error::AgentAway).
+    pub fn timeout(mut self, limit: impl Into<Option<Duration>>) -> Self {
+        self.timeout = limit.into();
+        self
+    }
+}
+
+impl<T: 'static> IntoFuture for Query<T> {
+    type Output = Result<T>;
+    type IntoFuture = BoxFuture<'static, Result<T>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async move {
+            let answer = Exchange::start(&self.client, &self.request, self.timeout)?.answer().await?;
+            (self.read)(answer)
+        })
+    }
+}

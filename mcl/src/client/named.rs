@@ -1,0 +1,37 @@
+//! Names, as text or already parsed.
+
+use super::Result;
+use crate::{Address, QueueName, SiteName};
+
+/// An [`Address`], [`QueueName`] or [`SiteName`], or a text that may be one.
+pub trait Named<T> {
+    /// The value, or why the text is none.
+    fn named(self) -> Result<T>;
+}
+
+macro_rules! named {
+    ($($name:ty),*) => {$(
+        impl Named<$name> for $name {
+            fn named(self) -> Result<$name> {
+                Ok(self)
+            }
+        }
+
+        impl Named<$name> for &$name {
+            fn named(self) -> Result<$name> {
+                Ok(self.clone())
+            }
+        }
+
+        named!($name: &str, &String, String);
+    )*};
+    ($name:ty: $($text:ty),*) => {$(
+        impl Named<$name> for $text {
+            fn named(self) -> Result<$name> {
+                Ok(self.parse()?)
+            }
+        }
+    )*};
+}
+
+named!(Address, QueueName, SiteName);

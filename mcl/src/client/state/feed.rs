@@ -1,0 +1,226 @@
+//! The client's side of a consumer: its credit, what it has been sent, and what the application holds.
+
+use std::collections::{HashSet, VecDeque};
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use super::State;
+use crate::client::{Error, Result};
+use crate::limits::{BODY, LEASES};
+use crate::protocol::{Answer, Request, RequestId, Verdict};
+use crate::{Lease, Message, QueueName};
+
+/// About the most bytes that a consumer fetches ahead. Credit counts messages, so this is kept by granting
+/// less of it while messages are large.
+const PREFETCH_BYTES: usize = 8 * BODY;
+
+enum Phase {
+    Active,
+    Withdrawing,
+    Withdrawn,
+    Refused(Error),
+}
+
+pub(super) struct Feed {
+    queue: QueueName,
+    lease: Option<Duration>,
+    phase: Phase,
+    /// Granted on this connection, and not yet used.
+    credit: usize,
+    /// Delivered, and not yet handed to the application.
+    ready: VecDeque<(Lease, Message)>,
+    /// The application's leases that end with the connection, and so must be claimed on the next.
+    holding: HashSet<Lease>,
+    /// The size of the larger recent messages. Until some have been seen, it assumes the worst.
+    usual_size: usize,
+    /// Whether the application has dropped the consumer. It may still hold deliveries.
+    abandoned: bool,
+    waker: Option<Waker>,
+}
+
+impl Feed {
+    pub(super) fn is_withdrawing(&self) -> bool {
+        matches!(self.phase, Phase::Withdrawing)
+    }
+
+    fn request(&self) -> Request {
+        let holding = self.holding.iter().take(LEASES).cloned().collect();
+        Request::Consume { queue: self.queue.clone(), lease: self.lease, holding }
+    }
+
+    fn wake(&mut self) {
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
+    }
+
+    /// The credit that brings what is on its way up to `wanted`. It waits until half is used, to save frames.
+    fn grant(&mut self, wanted: usize) -> Option<u32> {
+        let window = wanted.min(PREFETCH_BYTES / self.usual_size.max(1));
+        let coming = self.credit + self.ready.len();
+        (matches!(self.phase, Phase::Active) && coming < window && coming <= window / 2).then(|| {
+            self.credit += window - coming;
+            (window - coming) as u32
+        })
+    }
+}
+
+impl State {
+    pub(in crate::client) fn consume(
+        &mut self,
+        queue: QueueName,
+        lease: Option<Duration>,
+    ) -> Result<RequestId> {
+        self.check_running()?;
+        let feed = Feed {
+            queue,
+            lease,
+            phase: Phase::Active,
+            credit: 0,
+            ready: VecDeque::new(),
+            holding: HashSet::new(),
+            usual_size: BODY,
+            abandoned: false,
+            waker: None,
+        };
+        let id = RequestId(self.number());
+        self.tell(id, &feed.request());
+        self.feeds.insert(id, feed);
+        Ok(id)
+    }
+
+    /// Replaces a withdrawn feed with a fresh one on the same terms.
+    pub(in crate::client) fn renew_feed(&mut self, old: RequestId) -> Result<RequestId> {
+        self.check_running()?;
+        let Feed { queue, lease, usual_size, .. } = self.feed(old);
+        let (queue, lease, usual_size) = (queue.clone(), *lease, *usual_size);
+        self.abandon_feed(old);
+        let new = self.consume(queue, lease)?;
+        self.feed(new).usual_size = usual_size;
+        Ok(new)
+    }
+
+    fn feed(&mut self, id: RequestId) -> &mut Feed {
+        self.feeds.get_mut(&id).expect("a feed lasts at least as long as its consumer")
+    }
+
+    /// Hands over the next message, and sees that at most `wanted` are fetched, this one among them. There
+    /// is none once the feed is withdrawn.
+    pub(in crate::client) fn next_in_feed(
+        &mut self,
+        id: RequestId,
+        wanted: usize,
+        waker: &Waker,
+    ) -> Result<Poll<Option<(Lease, Message)>>> {
+        self.check_running()?;
+        let connected = self.is_connected();
+        let feed = self.feed(id);
+        let credit = if connected { feed.grant(wanted) } else { None };
+        let next = match (feed.ready.pop_front(), &feed.phase) {
+            (Some((lease, message)), _) => {
+                if feed.lease.is_none() {
+                    feed.holding.insert(lease.clone());
+                }
+                Poll::Ready(Some((lease, message)))
+            }
+            (None, Phase::Active | Phase::Withdrawing) => {
+                feed.waker = Some(waker.clone());
+                Poll::Pending
+            }
+            (None, Phase::Withdrawn) => Poll::Ready(None),
+            (None, Phase::Refused(error)) => return Err(error.clone()),
+        };
+        if let Some(credit) = credit {
+            self.tell(id, &Request::Credit(credit));
+        }
+        Ok(next)
+    }
+
+    pub(super) fn feed_answer(&mut self, id: RequestId, answer: Answer) -> Result<()> {
+        let Some(feed) = self.feeds.get_mut(&id) else { return Ok(()) };
+        match answer {
+            Answer::Delivered(messages) => {
+                let beyond = || Error::Protocol("it delivers more than was asked for".into());
+                feed.credit = feed.credit.checked_sub(messages.len()).ok_or_else(beyond)?;
+                let sizes = messages.iter().map(|(_, message)| message.content.size());
+                feed.usual_size = sizes.fold(feed.usual_size / 4, usize::max);
+                feed.ready.extend(messages);
+            }
+            Answer::Withdrawn => feed.phase = Phase::Withdrawn,
+            other => feed.phase = Phase::Refused(Error::instead(other)),
+        }
+        feed.wake();
+        self.tidy_feed(id);
+        Ok(())
+    }
+
+    pub(in crate::client) fn withdraw_feed(&mut self, id: RequestId) {
+        if let Some(feed @ Feed { phase: Phase::Active, .. }) = self.feeds.get_mut(&id) {
+            feed.phase = Phase::Withdrawing;
+            self.tell(id, &Request::Withdraw);
+        }
+    }
+
+    pub(in crate::client) fn abandon_feed(&mut self, id: RequestId) {
+        // First, or the agent would spend the remaining credit on the messages that are given back.
+        self.withdraw_feed(id);
+        if let Some(feed) = self.feeds.get_mut(&id) {
+            feed.abandoned = true;
+            feed.wake();
+            self.tidy_feed(id);
+        }
+    }
+
+    /// Notes that the application has given a verdict on a lease.
+    pub(in crate::client) fn let_go(&mut self, id: RequestId, lease: &Lease) {
+        if self.feeds.get_mut(&id).is_some_and(|feed| feed.holding.remove(lease)) {
+            self.tidy_feed(id);
+        }
+    }
+
+    /// Gives back what an abandoned feed has been sent, and drops the feed once it has no further use.
+    fn tidy_feed(&mut self, id: RequestId) {
+        let connected = self.is_connected();
+        let Some(feed) = self.feeds.get_mut(&id).filter(|feed| feed.abandoned) else { return };
+        let unseen = std::mem::take(&mut feed.ready);
+        if feed.holding.is_empty() && !(connected && feed.is_withdrawing()) {
+            self.feeds.remove(&id);
+        }
+        self.release(unseen);
+    }
+
+    fn release(&mut self, unseen: VecDeque<(Lease, Message)>) {
+        for (lease, _) in unseen {
+            self.gather(lease, Verdict::Release);
+        }
+    }
+
+    /// Drops what the application has not seen: the agent delivers it again.
+    pub(super) fn suspend_feeds(&mut self) {
+        for id in self.feeds.keys().copied().collect::<Vec<_>>() {
+            let feed = self.feed(id);
+            feed.credit = 0;
+            let unseen = std::mem::take(&mut feed.ready);
+            // Only timed leases have outlived the connection.
+            if feed.lease.is_some() {
+                self.release(unseen);
+            }
+            self.tidy_feed(id);
+        }
+    }
+
+    pub(super) fn resume_feeds(&mut self) {
+        let mut requests = Vec::new();
+        for (&id, feed) in &mut self.feeds {
+            requests.push((id, feed.request()));
+            // One that has ended joins only to claim its leases.
+            if !matches!(feed.phase, Phase::Active) {
+                requests.push((id, Request::Withdraw));
+            }
+            feed.wake();
+        }
+        for (id, request) in requests {
+            self.tell(id, &request);
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! What the client writes when a connection breaks at moments that a real agent cannot be made to choose.
+
+use std::task::{Poll, Waker};
+
+use waypost_routing::Epoch;
+
+use super::*;
+use crate::protocol::{Batch, Verdict};
+use crate::{Content, Lease, Message, MessageId, Options, Place, Priority};
+
+fn batch(pipeline: Option<u64>, messages: usize) -> Request {
+    let messages = vec![Content::from("x"); messages];
+    Request::Send(Batch { to: "q@hq".parse().unwrap(), options: Options::default(), pipeline, messages })
+}
+
+fn id(counter: u64) -> MessageId {
+    MessageId::new("shop".parse().unwrap(), Epoch::from_bits(1), counter)
+}
+
+fn accepted(offset: u32, count: u32) -> Answer {
+    Answer::Accepted { offset, count, first: id(offset.into()) }
+}
+
+fn lease(offset: u64) -> Lease {
+    Lease::new(
+        Place { queue: "q".parse().unwrap(), priority: Priority::Normal, offset },
+        Epoch::from_bits(1),
+        1,
+    )
+}
+
+fn delivered(offsets: std::ops::Range<u64>) -> Answer {
+    Answer::Delivered(
+        offsets.map(|at| (lease(at), Message::new(id(at), Priority::Normal, "x".into()))).collect(),
+    )
+}
+
+impl State {
+    fn written(&mut self) -> Vec<Request> {
+        self.take_frames()
+            .iter()
+            .map(|frame| wire::decode::<(RequestId, Request)>(frame).unwrap().1)
+            .collect()
+    }
+
+    fn reconnect(&mut self) -> Vec<Request> {
+        self.lost();
+        self.regained();
+        self.written()
+    }
+
+    fn pull(&mut self, feed: RequestId, wanted: usize) -> Option<Lease> {
+        match self.next_in_feed(feed, wanted, Waker::noop()).unwrap() {
+            Poll::Ready(Some((lease, _))) => Some(lease),
+            _ => None,
+        }
+    }
+
+    /// A consumer that has been sent so many messages.
+    fn fed(messages: u64) -> (Self, RequestId) {
+        let mut state = Self::default();
+        let feed = state.consume("q".parse().unwrap(), None).unwrap();
+        assert_eq!(state.pull(feed, 4), None);
+        state.answer(feed, delivered(0..messages)).unwrap();
+        state.written();
+        (state, feed)
+    }
+}
+
+#[test]
+fn a_batch_that_is_answered_twice_is_accepted_once() {
+    let mut state = State::default();
+    let (send, mut answers) = state.ask(&batch(None, 5)).unwrap();
+    state.answer(send, accepted(0, 2)).unwrap();
+
+    assert_eq!(state.reconnect(), [batch(None, 5)]);
+    state.answer(send, accepted(0, 1)).unwrap();
+    state.answer(send, accepted(1, 4)).unwrap();
+
+    assert_eq!(answers.try_recv(), Ok(accepted(0, 2)));
+    assert_eq!(answers.try_recv(), Ok(accepted(2, 3)));
+    assert_eq!(state.reconnect(), []);
+    state.close();
+    assert_eq!(state.written(), [Request::Forget(vec![send])]);
+}
+
+#[test]
+fn a_refused_pipeline_stays_broken_on_the_next_connection() {
+    let mut state = State::default();
+    let [(first, _first), (_, _second)] = [1, 2].map(|size| state.ask(&batch(Some(7), size)).unwrap());
+    let _other = state.ask(&batch(Some(8), 3)).unwrap();
+    state.answer(first, Answer::Refused(Refusal::TooManyQueues(1))).unwrap();
+
+    let sends: Vec<_> = state.reconnect().into_iter().filter(|it| matches!(it, Request::Send(_))).collect();
+    assert_eq!(sends, [batch(Some(8), 3)]);
+    assert!(matches!(state.ask(&batch(Some(7), 1)), Err(Error::Refused(Refusal::PipelineBroken))));
+}
+
+#[test]
+fn a_time_out_without_an_agent_says_whether_it_may_have_the_message() {
+    let mut state = State::default();
+    let (before, _before) = state.ask(&batch(None, 1)).unwrap();
+    state.lost();
+    let (after, _after) = state.ask(&batch(None, 1)).unwrap();
+
+    assert!(matches!(state.withdraw(before), Err(Error::OutcomeUnknown)));
+    assert!(matches!(state.withdraw(after), Err(Error::AgentAway)));
+    state.regained();
+    assert_eq!(state.written(), []);
+}
+
+#[test]
+fn a_consumer_rejoins_behind_its_verdicts_and_claims_only_what_the_application_holds() {
+    let (mut state, feed) = State::fed(4);
+    assert_eq!([state.pull(feed, 4), state.pull(feed, 3)], [Some(lease(0)), Some(lease(1))]);
+    state.lost();
+    state.let_go(feed, &lease(0));
+    state.settle(lease(0), Verdict::Ack).unwrap();
+    state.regained();
+
+    assert_eq!(state.pull(feed, 2), None);
+    let rejoin = Request::Consume { queue: "q".parse().unwrap(), lease: None, holding: vec![lease(1)] };
+    assert_eq!(
+        state.written(),
+        [Request::Settle(vec![(lease(0), Verdict::Ack)]), rejoin, Request::Credit(2)]
+    );
+}
+
+#[test]
+fn a_dropped_consumer_gives_back_what_it_has_and_what_was_on_its_way() {
+    let (mut state, feed) = State::fed(1);
+    state.abandon_feed(feed);
+    state.answer(feed, delivered(1..2)).unwrap();
+    state.answer(feed, Answer::Withdrawn).unwrap();
+
+    let released = vec![(lease(0), Verdict::Release), (lease(1), Verdict::Release)];
+    assert_eq!(state.written(), [Request::Withdraw, Request::Settle(released)]);
+    assert!(state.feeds.is_empty());
+}
+
+#[test]
+fn verdicts_share_frames() {
+    let mut state = State::default();
+    for offset in 0..=BATCH as u64 {
+        state.settle(lease(offset), Verdict::Ack).unwrap();
+    }
+    assert_eq!(state.written().len(), 2);
+}
+
+#[test]
+fn an_answer_beyond_the_request_is_an_error() {
+    let (mut state, feed) = State::fed(4);
+    let (send, _answers) = state.ask(&batch(None, 2)).unwrap();
+    assert!(state.answer(send, accepted(1, 1)).is_err());
+    assert!(state.answer(send, accepted(0, 3)).is_err());
+    assert!(state.answer(feed, delivered(4..5)).is_err());
+}
