@@ -1,11 +1,29 @@
 //! Link-state routing for waypost, over links that are often down.
+//!
+//! Each site floods [`Record`]s of its links, and keeps the newest of everyone's. A link that is down stays
+//! on the map, with the time that a parcel should expect to wait for it. So there is a [`Path`] even when no
+//! path is up, and it leads to where a parcel should wait least.
+//!
+//! The crate does no I/O, reads no clock and signs nothing. [`Router`] is its one entry point.
 
+mod adjacency;
 mod bounded;
 mod epoch;
+mod flood;
+mod graph;
+mod lsdb;
 mod name;
+mod record;
+mod router;
+mod spf;
 mod time;
 
+pub use adjacency::{Neighbour, TooManyNeighbours};
 pub use bounded::at_most;
 pub use epoch::Epoch;
+pub use flood::Gossip;
 pub use name::{NameError, SiteName, canonical_name};
+pub use record::{Advert, Digest, Page, Record};
+pub use router::{Identity, Router};
+pub use spf::{CONSTRAINT_SITES, Constraints, Path};
 pub use time::Time;

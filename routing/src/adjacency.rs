@@ -1,0 +1,166 @@
+//! A site's own links, and when to tell the mesh about them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::record::{Advert, LinkState, Outages, PAGE_LINKS, Page};
+use crate::{SiteName, Time};
+
+/// The pause between two records of one page. It doubles while the page keeps changing, so that neither a
+/// flapping link nor a clone can keep the mesh busy.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(4);
+
+/// The site at the other end of a link that has come up.
+#[derive(Clone, Debug)]
+pub struct Neighbour {
+    /// Its name.
+    pub name: SiteName,
+    /// Whether it carries nothing for others.
+    pub leaf: bool,
+    /// The cost of the link.
+    pub cost: u32,
+    /// Whether this end dialled.
+    pub dialled: bool,
+}
+
+/// The site has no room on its pages for another neighbour.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the site has as many neighbours as its records can list")]
+pub struct TooManyNeighbours;
+
+#[derive(Debug)]
+pub(crate) struct Adjacency {
+    page: Page,
+    pub(crate) cost: u32,
+    pub(crate) dialled: bool,
+    pub(crate) down_since: Option<Time>,
+    pub(crate) outages: Outages,
+}
+
+impl Adjacency {
+    pub(crate) fn is_up(&self) -> bool {
+        self.down_since.is_none()
+    }
+
+    pub(crate) fn to_leaf(&self) -> bool {
+        self.page.lists_leaves()
+    }
+}
+
+#[derive(Debug, Default)]
+struct Sheet {
+    neighbours: Vec<SiteName>,
+    /// The highest number that this page is known to have had.
+    sequence: u64,
+    pause: Duration,
+    not_before: Time,
+}
+
+/// Every link that the site has had. One that is down stays.
+#[derive(Debug, Default)]
+pub(crate) struct Adjacencies {
+    links: BTreeMap<SiteName, Adjacency>,
+    sheets: BTreeMap<Page, Sheet>,
+    /// The pages whose last record is out of date, and when each may have a new one.
+    stale: BTreeMap<Page, Time>,
+}
+
+impl Adjacencies {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&SiteName, &Adjacency)> {
+        self.links.iter()
+    }
+
+    pub(crate) fn get(&self, neighbour: &SiteName) -> Option<&Adjacency> {
+        self.links.get(neighbour)
+    }
+
+    pub(crate) fn up(&mut self, now: Time, neighbour: &Neighbour) -> Result<(), TooManyNeighbours> {
+        let link = self.list(&neighbour.name, neighbour.leaf)?;
+        if let Some(since) = link.down_since.take() {
+            link.outages.add(now.since(since));
+        }
+        link.cost = neighbour.cost;
+        link.dialled = neighbour.dialled;
+        let page = link.page;
+        self.outdate(page);
+        Ok(())
+    }
+
+    pub(crate) fn down(&mut self, now: Time, neighbour: &SiteName) {
+        if let Some(link) = self.links.get_mut(neighbour) {
+            link.down_since.get_or_insert(now);
+            let page = link.page;
+            self.outdate(page);
+        }
+    }
+
+    /// Takes over a record that this site made in another epoch: from its own store, or from the mesh after
+    /// the store was lost. Its links stay on the map, and the page's next record goes past it.
+    pub(crate) fn adopt(&mut self, now: Time, advert: &Advert) {
+        let record = &advert.record;
+        for state in &record.links {
+            if self.links.contains_key(&state.neighbour) {
+                continue;
+            }
+            if let Ok(link) = self.list(&state.neighbour, record.page.lists_leaves()) {
+                link.cost = state.cost;
+                link.outages = state.outages;
+                link.down_since = Some(state.down_for.map_or(now, |down_for| advert.born - down_for));
+            }
+        }
+        let sheet = self.sheets.entry(record.page).or_default();
+        sheet.sequence = sheet.sequence.max(record.version.sequence);
+        self.outdate(record.page);
+    }
+
+    /// The link to `neighbour`, on a page of the right kind.
+    fn list(&mut self, neighbour: &SiteName, leaf: bool) -> Result<&mut Adjacency, TooManyNeighbours> {
+        let listed = self.links.get(neighbour).map(|link| link.page);
+        let page = match listed.filter(|page| page.lists_leaves() == leaf) {
+            Some(page) => page,
+            None => {
+                let full =
+                    |page: &Page| self.sheets.get(page).is_some_and(|s| s.neighbours.len() == PAGE_LINKS);
+                let page = Page::all(leaf).find(|page| !full(page)).ok_or(TooManyNeighbours)?;
+                if let Some(old) = listed {
+                    self.sheets.entry(old).or_default().neighbours.retain(|name| name != neighbour);
+                    self.outdate(old);
+                }
+                self.sheets.entry(page).or_default().neighbours.push(neighbour.clone());
+                self.outdate(page);
+                page
+            }
+        };
+        let new = Adjacency { page, cost: 1, dialled: false, down_since: None, outages: Outages::default() };
+        let link = self.links.entry(neighbour.clone()).or_insert(new);
+        link.page = page;
+        Ok(link)
+    }
+
+    fn outdate(&mut self, page: Page) {
+        self.stale.insert(page, self.sheets[&page].not_before);
+    }
+
+    pub(crate) fn next_due(&self) -> Option<Time> {
+        self.stale.values().min().copied()
+    }
+
+    /// The number and links of a new record for a page that is out of date and has had its pause.
+    pub(crate) fn next_record(&mut self, now: Time) -> Option<(Page, u64, Vec<LinkState>)> {
+        let page = *self.stale.iter().find(|&(_, &due)| due <= now)?.0;
+        self.stale.remove(&page);
+        let sheet = self.sheets.get_mut(&page).expect("only a page that exists is outdated");
+        let calm = now.since(sheet.not_before) > sheet.pause;
+        sheet.pause =
+            if calm { SHORTEST_PAUSE } else { (sheet.pause * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE) };
+        sheet.not_before = now + sheet.pause;
+        sheet.sequence = sheet.sequence.saturating_add(1);
+        let state = |neighbour: &SiteName| {
+            let link = &self.links[neighbour];
+            let down_for = link.down_since.map(|since| now.since(since));
+            LinkState { neighbour: neighbour.clone(), cost: link.cost, down_for, outages: link.outages }
+        };
+        Some((page, sheet.sequence, sheet.neighbours.iter().map(state).collect()))
+    }
+}

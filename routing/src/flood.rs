@@ -1,0 +1,133 @@
+//! Which records each neighbour is owed.
+//!
+//! Sites that carry for others tell each other all news at once. A leaf is told nothing unasked, so an idle
+//! one hears none of the mesh's churn. When it asks, it gets the links between sites that carry, and those
+//! of the other leaves that it names.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::SiteName;
+use crate::lsdb::Lsdb;
+use crate::record::{Advert, Digest, RecordKey, Version, WANTED};
+
+/// Something to tell a neighbour.
+#[derive(Debug)]
+pub enum Gossip<'a> {
+    /// What this site holds.
+    Digest(Digest),
+    /// A record that the neighbour lacks.
+    Advert(&'a Advert),
+}
+
+/// Names, not records: however slow a link is, it is owed each page once, in its newest version.
+#[derive(Debug, Default)]
+struct Owed {
+    digest: bool,
+    records: BTreeSet<RecordKey>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Flood {
+    /// The neighbours that are up and are not leaves.
+    carriers: BTreeSet<SiteName>,
+    owed: BTreeMap<SiteName, Owed>,
+    wanted: BTreeSet<SiteName>,
+}
+
+impl Flood {
+    pub(crate) fn add_carrier(&mut self, neighbour: &SiteName) {
+        self.carriers.insert(neighbour.clone());
+        self.owe(neighbour).digest = true;
+    }
+
+    pub(crate) fn remove(&mut self, neighbour: &SiteName) {
+        self.carriers.remove(neighbour);
+        self.owed.remove(neighbour);
+    }
+
+    fn owe(&mut self, neighbour: &SiteName) -> &mut Owed {
+        self.owed.entry(neighbour.clone()).or_default()
+    }
+
+    pub(crate) fn send(&mut self, neighbour: &SiteName, key: RecordKey) {
+        self.owe(neighbour).records.insert(key);
+    }
+
+    pub(crate) fn spread(&mut self, key: &RecordKey) {
+        for neighbour in &self.carriers {
+            self.owed.entry(neighbour.clone()).or_default().records.insert(key.clone());
+        }
+    }
+
+    /// The neighbour has shown that it holds our version of this page.
+    pub(crate) fn spare(&mut self, neighbour: &SiteName, key: &RecordKey) {
+        if let Some(owed) = self.owed.get_mut(neighbour) {
+            owed.records.remove(key);
+        }
+    }
+
+    pub(crate) fn want(&mut self, site: &SiteName) {
+        if self.wanted.len() < WANTED {
+            self.wanted.insert(site.clone());
+        }
+    }
+
+    pub(crate) fn ask_carriers(&mut self) {
+        for neighbour in &self.carriers {
+            self.owed.entry(neighbour.clone()).or_default().digest = true;
+        }
+    }
+
+    /// Owes the neighbour those of `offer` that its digest lacks.
+    pub(crate) fn answer<'a>(
+        &mut self,
+        neighbour: &SiteName,
+        digest: &Digest,
+        offer: impl Iterator<Item = &'a Advert>,
+    ) {
+        let held: BTreeMap<&RecordKey, &Version> = digest.held.iter().map(|(key, at)| (key, at)).collect();
+        for advert in offer {
+            let key = advert.record.key();
+            if held.get(&key).is_none_or(|&&version| version < advert.record.version) {
+                self.send(neighbour, key);
+            }
+        }
+    }
+
+    pub(crate) fn creditors(&self) -> impl Iterator<Item = &SiteName> {
+        self.owed.keys()
+    }
+
+    pub(crate) fn next<'a>(&mut self, neighbour: &SiteName, lsdb: &'a Lsdb) -> Option<Gossip<'a>> {
+        let owed = self.owed.get_mut(neighbour)?;
+        if std::mem::take(&mut owed.digest) {
+            let held = lsdb.iter().map(|advert| (advert.record.key(), advert.record.version)).collect();
+            let wanted = self.wanted.iter().cloned().collect();
+            if !self.owed.values().any(|owed| owed.digest) {
+                self.wanted.clear();
+            }
+            return Some(Gossip::Digest(Digest { held, wanted }));
+        }
+        let Some(key) = owed.records.pop_first() else {
+            self.owed.remove(neighbour);
+            return None;
+        };
+        Some(Gossip::Advert(lsdb.get(&key).expect("records are never removed")))
+    }
+}
+
+/// The records that the leaf `asker` may be told, when it asks about `wanted`.
+pub(crate) fn for_leaf<'a>(
+    lsdb: &'a Lsdb,
+    asker: &'a SiteName,
+    wanted: &'a [SiteName],
+) -> impl Iterator<Item = &'a Advert> {
+    let wanted: BTreeSet<_> = wanted.iter().collect();
+    lsdb.iter().filter(move |Advert { record, .. }| {
+        if record.leaf {
+            record.site == *asker || wanted.contains(&record.site)
+        } else {
+            !record.page.lists_leaves() || record.links.iter().any(|link| wanted.contains(&link.neighbour))
+        }
+    })
+}

@@ -1,0 +1,54 @@
+//! The link-state database: the newest record of every page that a site has heard of.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::SiteName;
+use crate::record::{Advert, Page, RECORDS, Record, RecordKey, Version};
+
+/// Records never expire, so a site that starts alone still has its map.
+#[derive(Debug, Default)]
+pub(crate) struct Lsdb {
+    adverts: BTreeMap<RecordKey, Advert>,
+    unsaved: BTreeSet<RecordKey>,
+}
+
+impl Lsdb {
+    pub(crate) fn load(stored: impl IntoIterator<Item = Advert>) -> Self {
+        let adverts = stored.into_iter().map(|advert| (advert.record.key(), advert)).collect();
+        Self { adverts, unsaved: BTreeSet::new() }
+    }
+
+    pub(crate) fn get(&self, key: &RecordKey) -> Option<&Advert> {
+        self.adverts.get(key)
+    }
+
+    pub(crate) fn version(&self, key: &RecordKey) -> Option<Version> {
+        self.get(key).map(|advert| advert.record.version)
+    }
+
+    /// Every record, in the order of sites and pages.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Advert> {
+        self.adverts.values()
+    }
+
+    pub(crate) fn pages_of(&self, site: &SiteName) -> impl Iterator<Item = &Advert> + use<'_> {
+        self.adverts.range((site.clone(), Page::FIRST)..=(site.clone(), Page::LAST)).map(|(_, advert)| advert)
+    }
+
+    pub(crate) fn is_news(&self, record: &Record) -> bool {
+        match self.version(&record.key()) {
+            Some(held) => record.version > held,
+            None => self.adverts.len() < RECORDS,
+        }
+    }
+
+    pub(crate) fn insert(&mut self, advert: Advert) {
+        let key = advert.record.key();
+        self.unsaved.insert(key.clone());
+        self.adverts.insert(key, advert);
+    }
+
+    pub(crate) fn take_unsaved(&mut self) -> impl Iterator<Item = &Advert> {
+        std::mem::take(&mut self.unsaved).into_iter().map(|key| &self.adverts[&key])
+    }
+}

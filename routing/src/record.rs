@@ -1,0 +1,142 @@
+//! What a site tells the mesh about its links.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::{Epoch, SiteName, Time, at_most};
+
+/// The most links on one page. A link that flaps costs the mesh one page, however many its site has.
+pub(crate) const PAGE_LINKS: usize = 32;
+
+/// The most pages that a site may have, which allows it about 4,000 neighbours of each kind.
+pub(crate) const PAGES: u8 = u8::MAX;
+
+/// The most records on a map. Further ones are ignored.
+pub(crate) const RECORDS: usize = 40_000;
+
+/// The most sites that a leaf may ask about at once. It asks about the others later.
+pub(crate) const WANTED: usize = 256;
+
+/// Names one of a site's records. Links to leaves have pages of their own, which leaves are spared.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Page(u8);
+
+impl Page {
+    /// The pages for links to leaves, or for links to other sites.
+    pub(crate) fn all(to_leaves: bool) -> impl Iterator<Item = Self> {
+        (u8::from(to_leaves)..PAGES).step_by(2).map(Self)
+    }
+
+    pub(crate) const FIRST: Self = Self(0);
+    pub(crate) const LAST: Self = Self(u8::MAX);
+
+    pub(crate) fn lists_leaves(self) -> bool {
+        self.0 % 2 == 1
+    }
+
+    /// The page's number.
+    pub fn number(self) -> u8 {
+        self.0
+    }
+}
+
+/// Orders the records of one page. The epoch tells apart two that a restored site gave one number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Version {
+    pub(crate) sequence: u64,
+    pub(crate) epoch: Epoch,
+}
+
+/// One page of a site's links.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    /// The site, which alone may sign this.
+    pub site: SiteName,
+    /// Whether it carries nothing for others. This must agree with its certificate.
+    pub leaf: bool,
+    /// Which of its records this is.
+    pub page: Page,
+    pub(crate) version: Version,
+    #[serde(deserialize_with = "at_most::<_, _, PAGE_LINKS>")]
+    pub(crate) links: Vec<LinkState>,
+}
+
+impl Record {
+    pub(crate) fn key(&self) -> RecordKey {
+        (self.site.clone(), self.page)
+    }
+}
+
+pub(crate) type RecordKey = (SiteName, Page);
+
+/// One end's view of a link.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct LinkState {
+    pub(crate) neighbour: SiteName,
+    pub(crate) cost: u32,
+    /// How long the link had been down when the record was made. A length of time, unlike a date, means
+    /// the same at every site.
+    pub(crate) down_for: Option<Duration>,
+    pub(crate) outages: Outages,
+}
+
+/// What a link's past outages say about its next.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Outages {
+    /// Σ(d²/2) / Σd over past outages d: the mean wait of a parcel that finds the link down.
+    usual_wait_ms: u64,
+    /// Σd. Both sums decay by a tenth at each outage.
+    total_ms: u64,
+}
+
+impl Outages {
+    pub(crate) fn add(&mut self, outage: Duration) {
+        let outage = outage.as_secs_f64() * 1e3;
+        let past = self.total_ms as f64 * 0.9;
+        let total = (past + outage).max(1.0);
+        self.usual_wait_ms = ((self.usual_wait_ms as f64 * past + outage * outage / 2.0) / total) as u64;
+        self.total_ms = total as u64;
+    }
+
+    pub(crate) fn usual_wait(self) -> Duration {
+        Duration::from_millis(self.usual_wait_ms)
+    }
+}
+
+/// A record as a site holds it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Advert {
+    /// The record.
+    pub record: Record,
+    /// The record as its site encoded and signed it. These bytes are what is stored and passed on.
+    pub sealed: Bytes,
+    /// When it was made, on the holder's clock.
+    pub born: Time,
+}
+
+/// What a site has on its map, so that a neighbour can send it the rest.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Digest {
+    #[serde(deserialize_with = "at_most::<_, _, RECORDS>")]
+    pub(crate) held: Vec<(RecordKey, Version)>,
+    /// From a leaf: the other leaves that it has something for.
+    #[serde(deserialize_with = "at_most::<_, _, WANTED>")]
+    pub(crate) wanted: Vec<SiteName>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_usual_wait_weighs_long_and_recent_outages_most() {
+        let mut outages = Outages::default();
+        outages.add(Duration::from_secs(100));
+        assert_eq!(outages.usual_wait(), Duration::from_secs(50));
+        outages.add(Duration::from_secs(10));
+        // (0.9 × 100²/2 + 10²/2) / (0.9 × 100 + 10)
+        assert_eq!(outages.usual_wait(), Duration::from_millis(45_500));
+    }
+}

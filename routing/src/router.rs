@@ -1,0 +1,260 @@
+//! One site's routing, as a state machine.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::adjacency::{Adjacencies, Neighbour, TooManyNeighbours};
+use crate::flood::{self, Flood, Gossip};
+use crate::graph::Graph;
+use crate::lsdb::Lsdb;
+use crate::record::{Advert, Digest, Record, Version};
+use crate::spf::{Constraints, Path, Tree};
+use crate::{Epoch, SiteName, Time};
+
+/// How often, at most, a leaf asks its neighbours for news.
+const ASKING_PAUSE: Duration = Duration::from_secs(2);
+
+/// The most sets of constraints whose paths are remembered. Beyond it they are worked out again.
+const TREES: usize = 64;
+
+/// The site that a [`Router`] works for.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    /// Its name.
+    pub site: SiteName,
+    /// Whether it carries nothing for others.
+    pub leaf: bool,
+    /// The epoch that it is in.
+    pub epoch: Epoch,
+    /// Where it sends what is for a site that is not on its map.
+    pub default_route: Option<SiteName>,
+}
+
+/// Keeps a site's map and chooses paths on it.
+///
+/// Tell it about links and gossip, then call [`tick`](Self::tick), store what
+/// [`take_unsaved`](Self::take_unsaved) gives, and send the [`gossip`](Self::gossip).
+#[derive(Debug)]
+pub struct Router {
+    me: Identity,
+    links: Adjacencies,
+    lsdb: Lsdb,
+    flood: Flood,
+    /// Worked out when a path is asked for, so that a site with nothing to send pays nothing for churn.
+    graph: Option<Graph>,
+    trees: BTreeMap<Constraints, Tree>,
+    changed: bool,
+    may_ask: Time,
+    will_ask: bool,
+}
+
+impl Router {
+    /// A router with the records that the site has stored, and all its links down.
+    pub fn new(now: Time, me: Identity, stored: impl IntoIterator<Item = Advert>) -> Self {
+        let lsdb = Lsdb::load(stored);
+        let mut links = Adjacencies::default();
+        lsdb.pages_of(&me.site).for_each(|advert| links.adopt(now, advert));
+        Self {
+            me,
+            links,
+            lsdb,
+            flood: Flood::default(),
+            graph: None,
+            trees: BTreeMap::new(),
+            changed: true,
+            may_ask: now,
+            will_ask: false,
+        }
+    }
+
+    /// A link has come up, or has a new connection.
+    pub fn link_up(&mut self, now: Time, neighbour: &Neighbour) -> Result<(), TooManyNeighbours> {
+        self.links.up(now, neighbour)?;
+        self.flood.remove(&neighbour.name);
+        if !neighbour.leaf {
+            self.flood.add_carrier(&neighbour.name);
+            if self.me.leaf {
+                // A leaf is sent no digest that would show what its neighbour lacks.
+                for advert in self.lsdb.pages_of(&self.me.site) {
+                    self.flood.send(&neighbour.name, advert.record.key());
+                }
+            }
+        }
+        self.invalidate();
+        Ok(())
+    }
+
+    /// A link has gone down. It stays on the map.
+    pub fn link_down(&mut self, now: Time, neighbour: &SiteName) {
+        self.links.down(now, neighbour);
+        self.flood.remove(neighbour);
+        self.invalidate();
+    }
+
+    /// A neighbour has said what it holds.
+    pub fn receive_digest(&mut self, from: &SiteName, digest: &Digest) {
+        match self.links.get(from) {
+            Some(_) if self.me.leaf => {}
+            Some(link) if link.to_leaf() => {
+                self.flood.answer(from, digest, flood::for_leaf(&self.lsdb, from, &digest.wanted));
+            }
+            Some(_) => self.flood.answer(from, digest, self.lsdb.iter()),
+            None => {}
+        }
+    }
+
+    /// Whether [`receive`](Self::receive) would keep this record. No other needs its signature checked.
+    pub fn is_news(&self, record: &Record) -> bool {
+        self.lsdb.is_news(record)
+    }
+
+    /// A neighbour has sent a record.
+    pub fn receive(&mut self, now: Time, from: &SiteName, advert: Advert) {
+        let key = advert.record.key();
+        if !self.is_news(&advert.record) {
+            match self.lsdb.version(&key) {
+                // A site that lost its store must learn how far its numbers had got.
+                Some(held) if held > advert.record.version && advert.record.site == *from => {
+                    self.flood.send(from, key);
+                }
+                Some(held) if held == advert.record.version => self.flood.spare(from, &key),
+                _ => {}
+            }
+            return;
+        }
+        if advert.record.site == self.me.site {
+            self.links.adopt(now, &advert);
+        } else {
+            self.lsdb.insert(advert);
+            if !self.me.leaf {
+                self.flood.spread(&key);
+                self.flood.spare(from, &key);
+            }
+        }
+        self.invalidate();
+    }
+
+    /// Has a leaf ask its neighbours for news, about `site` too. Other sites have it already.
+    pub fn refresh(&mut self, site: Option<&SiteName>) {
+        if self.me.leaf {
+            site.into_iter().for_each(|site| self.flood.want(site));
+            self.will_ask = true;
+        }
+    }
+
+    /// Does what is due. `seal` encodes and signs a record of this site.
+    pub fn tick(&mut self, now: Time, mut seal: impl FnMut(&Record) -> Bytes) {
+        while let Some((page, sequence, links)) = self.links.next_record(now) {
+            let version = Version { sequence, epoch: self.me.epoch };
+            let record = Record { site: self.me.site.clone(), leaf: self.me.leaf, page, version, links };
+            // This may leave before it is stored. If we crash, the mesh shows it to us and we go past it.
+            let key = record.key();
+            self.lsdb.insert(Advert { sealed: seal(&record), record, born: now });
+            self.flood.spread(&key);
+        }
+        if self.will_ask && self.may_ask <= now {
+            self.flood.ask_carriers();
+            (self.will_ask, self.may_ask) = (false, now + ASKING_PAUSE);
+        }
+        if self.graph.as_ref().and_then(|graph| graph.valid_until).is_some_and(|until| until <= now) {
+            self.invalidate();
+        }
+    }
+
+    /// When [`tick`](Self::tick) next has something to do.
+    pub fn next_wakeup(&self) -> Option<Time> {
+        let asking = self.will_ask.then_some(self.may_ask);
+        let aging = self.graph.as_ref().and_then(|graph| graph.valid_until);
+        [self.links.next_due(), asking, aging].into_iter().flatten().min()
+    }
+
+    /// The records that have changed since the last call.
+    pub fn take_unsaved(&mut self) -> impl Iterator<Item = &Advert> {
+        self.lsdb.take_unsaved()
+    }
+
+    /// Whether any path may have changed since the last call.
+    pub fn take_changed(&mut self) -> bool {
+        std::mem::take(&mut self.changed)
+    }
+
+    /// The neighbours for which there may be [`gossip`](Self::gossip).
+    pub fn listeners(&self) -> impl Iterator<Item = &SiteName> {
+        self.flood.creditors()
+    }
+
+    /// The next thing to tell a neighbour. Ask only when its link has room.
+    pub fn gossip(&mut self, neighbour: &SiteName) -> Option<Gossip<'_>> {
+        self.flood.next(neighbour, &self.lsdb)
+    }
+
+    /// Every site that this one has had a link to, and whether the link is up.
+    pub fn neighbours(&self) -> impl Iterator<Item = (&SiteName, bool)> {
+        self.links.iter().map(|(name, link)| (name, link.is_up()))
+    }
+
+    /// Whether `site` is on the map.
+    pub fn knows(&self, site: &SiteName) -> bool {
+        *site == self.me.site || self.links.get(site).is_some() || self.lsdb.pages_of(site).next().is_some()
+    }
+
+    /// The best path to every other site to which the map shows one, in the order of their names.
+    pub fn paths(&mut self, now: Time) -> Vec<Path> {
+        let (graph, tree) = self.tree(now, &Constraints::default());
+        graph.sites.iter().filter_map(|site| tree.path(graph, &site.name)).collect()
+    }
+
+    /// Where to send a parcel for `to`: along the best path, or with none on the map, toward a site that
+    /// may know more. With `None` it waits here.
+    pub fn way(&mut self, now: Time, to: &SiteName, constraints: &Constraints) -> Option<Path> {
+        if let Some(path) = self.path(now, to, constraints) {
+            return Some(path);
+        }
+        // Hops that are spent on a guess may be missed later.
+        if constraints.max_hops.is_some() {
+            return None;
+        }
+        let avoiding = Constraints { via: Vec::new(), ..constraints.clone() };
+        let toward = constraints.via.first().or(self.me.default_route.as_ref()).cloned();
+        match toward.filter(|site| *site != self.me.site) {
+            Some(site) => self.path(now, &site, &avoiding).or_else(|| self.uplink(&avoiding)),
+            None if self.me.leaf => self.uplink(&avoiding),
+            None => None,
+        }
+    }
+
+    fn path(&mut self, now: Time, to: &SiteName, constraints: &Constraints) -> Option<Path> {
+        let (graph, tree) = self.tree(now, constraints);
+        tree.path(graph, to)
+    }
+
+    /// The last resort of a new site: a neighbour that it dials. Only one end of a link dials, so the
+    /// neighbour will not hand the parcel back for the same reason.
+    fn uplink(&self, constraints: &Constraints) -> Option<Path> {
+        let (name, _) = (self.links.iter())
+            .filter(|(_, link)| link.is_up() && !link.to_leaf() && (link.dialled || self.me.leaf))
+            .filter(|(name, _)| !constraints.avoid.contains(name))
+            .min_by_key(|(_, link)| link.cost)?;
+        Some(Path { sites: vec![name.clone()], up: true, fingerprint: 0 })
+    }
+
+    fn tree(&mut self, now: Time, constraints: &Constraints) -> (&Graph, &Tree) {
+        let graph =
+            self.graph.get_or_insert_with(|| Graph::build(now, &self.me.site, &self.links, &self.lsdb));
+        if !self.trees.contains_key(constraints) {
+            if self.trees.len() == TREES {
+                self.trees.pop_last();
+            }
+            self.trees.insert(constraints.clone(), Tree::grow(graph, constraints));
+        }
+        (graph, &self.trees[constraints])
+    }
+
+    fn invalidate(&mut self) {
+        self.graph = None;
+        self.trees.clear();
+        self.changed = true;
+    }
+}

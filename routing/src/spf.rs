@@ -1,0 +1,128 @@
+//! Path choice: the least waiting first, then the least cost.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use serde::{Deserialize, Serialize};
+
+use crate::graph::{Graph, Node};
+use crate::{SiteName, at_most};
+
+/// The most sites that [`Constraints`] may name in each list.
+pub const CONSTRAINT_SITES: usize = 16;
+
+/// What the rest of a parcel's path must obey.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Constraints {
+    /// The sites still to pass, in order.
+    #[serde(deserialize_with = "at_most::<_, _, CONSTRAINT_SITES>")]
+    pub via: Vec<SiteName>,
+    /// The sites never to pass.
+    #[serde(deserialize_with = "at_most::<_, _, CONSTRAINT_SITES>")]
+    pub avoid: Vec<SiteName>,
+    /// The links that may still be crossed.
+    pub max_hops: Option<u8>,
+}
+
+impl Constraints {
+    /// Strikes `site` from the head of the sites to pass.
+    pub fn pass(&mut self, site: &SiteName) {
+        let passed = self.via.iter().take_while(|stop| *stop == site).count();
+        self.via.drain(..passed);
+    }
+
+    /// What is left to obey after crossing a link to `site`.
+    pub fn cross_to(&mut self, site: &SiteName) {
+        self.max_hops = self.max_hops.map(|hops| hops.saturating_sub(1));
+        self.pass(site);
+    }
+}
+
+/// The way from one site to another.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Path {
+    /// The sites on it, from the next hop to the last. Never empty.
+    pub sites: Vec<SiteName>,
+    /// Whether every link on it is up.
+    pub up: bool,
+    /// Changes when the path does, when one of its links goes up or down, and when one of its sites
+    /// restarts: whenever what was sent along it may have been lost or may now get through.
+    pub fingerprint: u64,
+}
+
+/// The end of a path, in the order in which paths are preferred.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Step {
+    wait: u64,
+    cost: u64,
+    hops: u32,
+    node: Node,
+    /// How many of the sites to pass are behind it.
+    passed: usize,
+    previous: Option<usize>,
+}
+
+/// The best path from the root to every site, under one set of constraints.
+#[derive(Debug)]
+pub(crate) struct Tree {
+    steps: Vec<Step>,
+    best: Vec<Option<usize>>,
+}
+
+impl Tree {
+    /// Dijkstra's search over (site, sites passed). Under a limit on hops a state is visited again whenever
+    /// a dearer path reaches it in fewer, for only that one may have hops enough left.
+    pub(crate) fn grow(graph: &Graph, constraints: &Constraints) -> Self {
+        let via: Vec<_> = constraints.via.iter().map(|site| graph.node(site)).collect();
+        let avoid: Vec<_> = constraints.avoid.iter().filter_map(|site| graph.node(site)).collect();
+        let max_hops = constraints.max_hops.map(u32::from);
+        let mut tree = Self { steps: Vec::new(), best: vec![None; graph.sites.len()] };
+        let mut fewest_hops = vec![vec![None; graph.sites.len()]; via.len() + 1];
+        let start = Step { wait: 0, cost: 0, hops: 0, node: graph.root, passed: 0, previous: None };
+        let mut frontier = BinaryHeap::from([Reverse(start)]);
+
+        while let Some(Reverse(mut step)) = frontier.pop() {
+            step.passed += via[step.passed..].iter().take_while(|&&stop| stop == Some(step.node)).count();
+            let fewest = &mut fewest_hops[step.passed][step.node];
+            if fewest.is_some_and(|hops| max_hops.is_none() || hops <= step.hops) {
+                continue;
+            }
+            *fewest = Some(step.hops);
+            let index = tree.steps.len();
+            tree.steps.push(step);
+            if step.passed == via.len() {
+                tree.best[step.node].get_or_insert(index);
+            }
+            if !graph.carries(step.node) || max_hops == Some(step.hops) {
+                continue;
+            }
+            for edge in graph.sites[step.node].edges.iter().filter(|edge| !avoid.contains(&edge.to)) {
+                frontier.push(Reverse(Step {
+                    wait: step.wait.saturating_add(edge.wait),
+                    cost: step.cost + u64::from(edge.cost),
+                    hops: step.hops + 1,
+                    node: edge.to,
+                    passed: step.passed,
+                    previous: Some(index),
+                }));
+            }
+        }
+        tree
+    }
+
+    pub(crate) fn path(&self, graph: &Graph, to: &SiteName) -> Option<Path> {
+        let last = self.steps[self.best[graph.node(to)?]?];
+        let mut sites = Vec::with_capacity(last.hops as usize);
+        let mut hasher = DefaultHasher::new();
+        let mut step = last;
+        while let Some(previous) = step.previous.map(|index| self.steps[index]) {
+            let site = &graph.sites[step.node];
+            (&site.name, site.epoch, step.wait == previous.wait).hash(&mut hasher);
+            sites.push(site.name.clone());
+            step = previous;
+        }
+        sites.reverse();
+        (!sites.is_empty()).then(|| Path { sites, up: last.wait == 0, fingerprint: hasher.finish() })
+    }
+}

@@ -1,0 +1,165 @@
+//! Routing, as cases of links and the ways that follow from them.
+
+mod network;
+
+use network::{Network, name};
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use waypost_routing::Constraints;
+
+#[test]
+fn the_cheapest_live_path_wins() {
+    let mut net = Network::of("a-b:1 b-d:5 a-c:2 c-d:2");
+    assert_eq!(net.way("a", "d"), "c d");
+    net.down("c-d");
+    assert_eq!(net.way("a", "d"), "b d");
+}
+
+#[test]
+fn a_live_path_beats_a_down_link_at_any_cost() {
+    let mut net = Network::of("a-b:1 a-c:4000000000 c-b:4000000000");
+    net.down("a-b");
+    assert_eq!(net.way("a", "b"), "c b");
+}
+
+#[test]
+fn a_site_that_starts_alone_has_its_map() {
+    let mut net = Network::of("a-b b-c");
+    net.down("a-b");
+    net.stop("a");
+    assert_eq!(net.way("a", "c"), "b c (down)");
+}
+
+#[test]
+fn a_parcel_leaves_the_link_that_stays_down_for_the_one_that_returns() {
+    let mut net = Network::of("a-b b-d a-c:9 c-d:9");
+    net.down("c-d");
+    net.wait(600);
+    net.up("c-d:9");
+    net.down("b-d");
+    net.down("c-d");
+    assert_eq!(net.way("a", "d"), "b d (down)", "b's link has no history of long outages");
+    for _ in 0..3 {
+        net.wait(600);
+        net.up("c-d:9");
+        net.down("c-d");
+    }
+    assert_eq!(net.way("a", "d"), "c d (down)");
+    assert_eq!(net.way("b", "d"), "a c d (down)");
+}
+
+#[test]
+fn a_wiped_site_gets_its_links_back_and_is_believed_again() {
+    let mut net = Network::of("a-b b-c");
+    net.down("a-b");
+    net.down("b-c");
+    net.wipe("b");
+    net.up("a-b");
+    assert_eq!(net.way("b", "c"), "c (down)");
+    net.up("b-c");
+    assert_eq!(net.way("a", "c"), "b c");
+}
+
+#[test]
+fn an_unknown_site_is_sought_at_the_default_route() {
+    let mut net = Network::default();
+    net.default_route = Some(name("hq"));
+    net.up("shop-relay");
+    assert_eq!(net.way("shop", "hq"), "relay", "with hq unknown too, a neighbour that it dials");
+    assert_eq!(net.way("relay", "hq"), "waits");
+    net.up("relay-hq");
+    assert_eq!(net.way("shop", "new"), "relay hq");
+    assert_eq!(net.way("hq", "new"), "waits");
+}
+
+#[test]
+fn a_leaf_carries_nothing() {
+    let mut net = Network::of("leaf-a leaf-b a-c:50 c-b:50");
+    assert_eq!(net.way("a", "b"), "c b");
+    assert_eq!(net.way("c", "leaf"), "a leaf");
+}
+
+#[test]
+fn an_idle_leaf_hears_no_churn() {
+    let mut net = Network::of("hub-hq leaf0-hub");
+    let heard = net.heard[&name("leaf0")];
+    for spoke in 1..100 {
+        net.up(&format!("leaf{spoke}-hub"));
+        net.down(&format!("leaf{spoke}-hub"));
+    }
+    net.down("hub-hq");
+    net.up("hub-hq");
+    assert_eq!(net.heard[&name("leaf0")], heard);
+    assert_eq!(net.way("hq", "leaf99"), "hub leaf99 (down)");
+}
+
+#[test]
+fn a_leaf_that_asks_learns_which_hub_has_another_leaf() {
+    let mut net = Network::of("leaf1-a leaf1-b leaf2-b");
+    assert_eq!(net.way("leaf1", "leaf2"), "a");
+    net.router("leaf1").refresh(Some(&name("leaf2")));
+    net.wait(5);
+    assert_eq!(net.way("leaf1", "leaf2"), "b leaf2");
+}
+
+#[test]
+fn constraints_bind_the_whole_path() {
+    let mut net = Network::of("a-b b-c c-d a-e:5 e-d:5 b-f");
+    let mut way = |via: &[&str], avoid: &[&str], max_hops| {
+        let names = |sites: &[&str]| sites.iter().map(|site| name(site)).collect();
+        net.way_under("a", "d", &Constraints { via: names(via), avoid: names(avoid), max_hops })
+    };
+    assert_eq!(way(&[], &[], None), "b c d");
+    assert_eq!(way(&["f"], &[], None), "b f b c d");
+    assert_eq!(way(&["e", "b"], &[], None), "e a b c d");
+    assert_eq!(way(&[], &["c"], None), "e d");
+    assert_eq!(way(&[], &[], Some(2)), "e d");
+    assert_eq!(way(&[], &["e"], Some(2)), "waits");
+    assert_eq!(way(&["f"], &[], Some(4)), "waits");
+}
+
+/// Sites that can talk to each other agree, so a parcel that follows their next hops comes to rest.
+#[test]
+fn next_hops_never_loop_once_the_news_has_spread() {
+    for seed in 0..30 {
+        let mut rng = ChaCha8Rng::seed_from_u64(seed);
+        let sites = rng.random_range(3..10);
+        let mut links = std::collections::BTreeMap::new();
+        for b in 1..sites {
+            for _ in 0..2 {
+                links.insert(format!("s{}-s{b}", rng.random_range(0..b)), rng.random_range(1..5));
+            }
+        }
+        let links: Vec<_> = links.into_iter().collect();
+        let mut net = Network::default();
+        links.iter().for_each(|(link, cost)| net.up(&format!("{link}:{cost}")));
+        let mut up = vec![true; links.len()];
+        for _ in 0..20 {
+            let at = rng.random_range(0..links.len());
+            let (link, cost) = &links[at];
+            if up[at] {
+                net.down(link)
+            } else {
+                net.up(&format!("{link}:{cost}"))
+            }
+            up[at] = !up[at];
+            net.wait(rng.random_range(0..500));
+        }
+        let is_up = |a: &str, b: &str| {
+            let named = |link: &str| link == format!("{a}-{b}") || link == format!("{b}-{a}");
+            links.iter().zip(&up).any(|((link, _), &up)| up && named(link))
+        };
+        for (from, to) in (0..sites).flat_map(|from| (0..sites).map(move |to| (from, to))) {
+            let (mut at, to, mut hops) = (format!("s{from}"), format!("s{to}"), 0);
+            while at != to {
+                let next = net.way(&at, &to).split(' ').next().unwrap().to_owned();
+                assert_ne!(next, "waits", "seed {seed}: {at} has no way to {to}");
+                if !is_up(&at, &next) {
+                    break;
+                }
+                (at, hops) = (next, hops + 1);
+                assert!(hops < sites, "seed {seed}: a loop from s{from} to {to}");
+            }
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Routers joined by instant links.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use waypost_routing::{Advert, Constraints, Epoch, Gossip, Identity, Neighbour, Router, SiteName, Time};
+
+pub(crate) fn name(text: &str) -> SiteName {
+    text.parse().unwrap()
+}
+
+/// Sites whose names start with "leaf" are leaves.
+fn is_leaf(site: &str) -> bool {
+    site.starts_with("leaf")
+}
+
+#[derive(Default)]
+pub(crate) struct Network {
+    now: Time,
+    starts: u64,
+    routers: BTreeMap<SiteName, Router>,
+    stores: BTreeMap<SiteName, BTreeMap<(SiteName, u8), Advert>>,
+    /// How many records each site has been sent.
+    pub(crate) heard: BTreeMap<SiteName, usize>,
+    pub(crate) default_route: Option<SiteName>,
+}
+
+impl Network {
+    /// Links as "a-b", or with a cost as "a-b:5". The first of each pair dials.
+    pub(crate) fn of(links: &str) -> Self {
+        let mut network = Self::default();
+        links.split_whitespace().for_each(|link| network.up(link));
+        network
+    }
+
+    pub(crate) fn router(&mut self, site: &str) -> &mut Router {
+        if !self.routers.contains_key(&name(site)) {
+            self.starts += 1;
+            let me = Identity {
+                site: name(site),
+                leaf: is_leaf(site),
+                // Later epochs are lower, the harder case for a site that has lost its numbers.
+                epoch: Epoch::from_bits(u64::MAX - self.starts),
+                default_route: self.default_route.clone(),
+            };
+            let stored = self.stores.entry(name(site)).or_default().values().cloned();
+            self.routers.insert(name(site), Router::new(self.now, me, stored));
+        }
+        self.routers.get_mut(&name(site)).unwrap()
+    }
+
+    pub(crate) fn up(&mut self, link: &str) {
+        let (ends, cost) = link.split_once(':').unwrap_or((link, "1"));
+        let (a, b) = ends.split_once('-').unwrap();
+        for (site, other, dialled) in [(a, b, true), (b, a, false)] {
+            let neighbour =
+                Neighbour { name: name(other), leaf: is_leaf(other), cost: cost.parse().unwrap(), dialled };
+            let now = self.now;
+            self.router(site).link_up(now, &neighbour).unwrap();
+        }
+        self.wait(5);
+    }
+
+    pub(crate) fn down(&mut self, link: &str) {
+        let (a, b) = link.split_once('-').unwrap();
+        let now = self.now;
+        self.router(a).link_down(now, &name(b));
+        self.router(b).link_down(now, &name(a));
+        self.wait(5);
+    }
+
+    /// Stops a site whose links are down. It starts again when it is next used.
+    pub(crate) fn stop(&mut self, site: &str) {
+        self.routers.remove(&name(site));
+    }
+
+    pub(crate) fn wipe(&mut self, site: &str) {
+        self.stop(site);
+        self.stores.remove(&name(site));
+    }
+
+    pub(crate) fn wait(&mut self, seconds: u64) {
+        let end = self.now + Duration::from_secs(seconds);
+        loop {
+            while self.exchange() {}
+            match self.routers.values().filter_map(Router::next_wakeup).min() {
+                Some(due) if due <= end => self.now = self.now.max(due),
+                _ => break,
+            }
+        }
+        self.now = end;
+    }
+
+    fn exchange(&mut self) -> bool {
+        let mut any = false;
+        for site in self.routers.keys().cloned().collect::<Vec<_>>() {
+            let mut router = self.routers.remove(&site).unwrap();
+            router.tick(self.now, |_| Bytes::new());
+            let unsaved =
+                router.take_unsaved().map(|a| ((a.record.site.clone(), a.record.page.number()), a.clone()));
+            self.stores.get_mut(&site).unwrap().extend(unsaved);
+            for listener in router.listeners().cloned().collect::<Vec<_>>() {
+                let other = self.routers.get_mut(&listener).unwrap();
+                while let Some(gossip) = router.gossip(&listener) {
+                    any = true;
+                    match gossip {
+                        Gossip::Digest(digest) => other.receive_digest(&site, &digest),
+                        Gossip::Advert(advert) => {
+                            *self.heard.entry(listener.clone()).or_default() += 1;
+                            other.receive(self.now, &site, advert.clone());
+                        }
+                    }
+                }
+            }
+            self.routers.insert(site, router);
+        }
+        any
+    }
+
+    /// The way as "b c", with " (down)" after it unless it is up; or "waits".
+    pub(crate) fn way_under(&mut self, from: &str, to: &str, constraints: &Constraints) -> String {
+        let now = self.now;
+        let Some(path) = self.router(from).way(now, &name(to), constraints) else { return "waits".into() };
+        let sites: Vec<_> = path.sites.iter().map(SiteName::as_str).collect();
+        sites.join(" ") + if path.up { "" } else { " (down)" }
+    }
+
+    pub(crate) fn way(&mut self, from: &str, to: &str) -> String {
+        self.way_under(from, to, &Constraints::default())
+    }
+}
