@@ -202,7 +202,7 @@ pub enum Refusal {
     /// The site keeps no outcome for this request.
     #[error(
         "this site has no request {0} to poll; poll where the call was made, if it had no reply address and \
-         its outcome was not read over a week ago"
+         its outcome was not read over a day ago"
     )]
     UnknownRequest(MessageId),
     /// The connection has too many requests open.

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use waypost_mcl::protocol::{Answer, Request, RequestId};
 use waypost_routing::{Epoch, SiteName};
 
-use super::tables::WriteBatch;
+use super::store::WriteBatch;
 use super::trust::Member;
 
 /// Names one connection to another site. The driver never uses one twice.
@@ -56,6 +56,8 @@ pub enum Input {
     Flushed(LinkId, usize),
     /// A client has asked something.
     Request(ClientId, RequestId, Request),
+    /// The answers before the last [`Output::Drain`] have been written to the client.
+    Drained(ClientId),
     /// A client's connection has ended.
     ClientGone(ClientId),
     /// The batch of the last [`Output::Write`] is durable, and [`Tables`](super::Tables) now shows it.
@@ -71,6 +73,9 @@ pub enum Output {
     CloseLink(LinkId, CloseReason),
     /// Answer a client, unless it has gone.
     Answer(ClientId, RequestId, Answer),
+    /// Give [`Input::Drained`] once the answers so far have been written to the client. It is delivered no
+    /// more messages until then, so one that does not read costs little memory.
+    Drain(ClientId),
     /// Close a client's connection, after the answers so far.
     CloseClient(ClientId),
     /// Apply the batch atomically, and give [`Input::Committed`] once it is durable. Only one is out at a

@@ -1,11 +1,243 @@
 //! The agent's logic, with no I/O.
+//!
+//! [`Core`] takes [`Input`]s and yields [`Output`]s. It never waits, reads a clock or draws unseeded
+//! randomness, so the real driver and the simulator run the very same code. `ARCHITECTURE.md` follows a
+//! message through its parts.
 
+mod arrivals;
+mod bodies;
+mod clients;
+mod context;
+mod dead;
+mod deadlines;
+mod frame;
+mod inbox;
 mod io;
+mod links;
+mod mailboxes;
+mod outbox;
+mod parcel;
+mod post;
+mod queue;
+mod relay;
+mod replies;
+mod room;
 mod settings;
-mod tables;
+mod store;
+mod sweep;
 mod trust;
+mod turns;
 
+use std::time::Duration;
+
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use waypost_mcl::{Route, Status};
+use waypost_routing::{Epoch, SiteName, Time};
+
+use arrivals::{Arrivals, Fault};
+use clients::Clients;
+use context::Context;
 pub use io::{ClientId, CloseReason, Input, LinkId, Output, Peer};
+use links::Links;
+use post::Post;
 pub use settings::{Limits, PEER_FRAME, QueueSettings, Settings};
-pub use tables::{StoreError, Tables, WriteBatch};
+pub use store::{StoreError, Tables, WriteBatch};
+use sweep::Sweeper;
 pub use trust::{MAX_SIGNATURE, Member, Purpose, Trust};
+
+/// The pause, for each thing that waits for room, before they are all looked at again. It keeps the cost
+/// of many stalled flows to a fixed part of the agent's time.
+const PER_WAITER: Duration = Duration::from_micros(50);
+
+/// One site's agent, as a state machine.
+///
+/// Give it every input that is ready, then take outputs until there are none, then sleep until an input
+/// comes or [`next_wakeup`](Self::next_wakeup). `now` is any clock that never goes back. After an error the
+/// core is of no further use: close every connection and recover another.
+pub struct Core {
+    cx: Context,
+    links: Links,
+    arrivals: Arrivals,
+    clients: Clients,
+    post: Post,
+    sweeper: Sweeper,
+    /// One moment, on the driver's clock and on the site's.
+    started: (Duration, Time),
+    /// Whether there has been an input since the core last did all that it could.
+    stirred: bool,
+    share_room_at: Time,
+    clients_first: bool,
+}
+
+impl Core {
+    /// Starts a new epoch on what is stored, with no connections. `seed` must differ from start to start.
+    pub fn recover(
+        now: Duration,
+        settings: Settings,
+        seed: u64,
+        tables: Box<dyn Tables>,
+        trust: Box<dyn Trust>,
+    ) -> Result<Self, StoreError> {
+        let epoch = Epoch::from_bits(ChaCha8Rng::seed_from_u64(seed).random());
+        let mut cx = Context::recover(settings, epoch, tables, trust)?;
+        Ok(Self {
+            links: Links::default(),
+            arrivals: Arrivals::default(),
+            clients: Clients::default(),
+            post: Post::recover(&mut cx)?,
+            sweeper: Sweeper::new(cx.now),
+            started: (now, cx.now),
+            stirred: true,
+            share_room_at: cx.now,
+            clients_first: false,
+            cx,
+        })
+    }
+
+    /// Takes note of something that has happened.
+    pub fn handle(&mut self, now: Duration, input: Input) -> Result<(), StoreError> {
+        self.set_clock(now);
+        self.stirred = true;
+        let Self { cx, links, arrivals, clients, post, .. } = self;
+        let mut lost = None;
+        match input {
+            Input::LinkUp(link, peer) => lost = links.open(cx, link, peer),
+            Input::LinkDown(link) => lost = links.close(cx, link, None),
+            Input::Frame(link, bytes) => match arrivals.frame(cx, links, post, link, &bytes) {
+                Ok(()) => {}
+                Err(Fault::Peer(why)) => {
+                    lost = links.close(cx, link, Some(CloseReason::Violation(why.to_string())))
+                }
+                Err(Fault::Store(error)) => return Err(error),
+            },
+            Input::Flushed(link, bytes) => links.flushed(link, bytes),
+            Input::Request(client, id, request) => clients.request(cx, post, client, id, request)?,
+            Input::Drained(client) => clients.drained(post, client),
+            Input::ClientGone(client) => clients.gone(cx, post, client),
+            Input::Committed => cx.committed(),
+        }
+        if let Some(lost) = lost {
+            post.relay.link_lost(&lost);
+            arrivals.link_lost(lost.link);
+        }
+        Ok(())
+    }
+
+    /// The next thing to do. Timers run here, and so does all work that is cheaper in a batch.
+    pub fn poll_output(&mut self, now: Duration) -> Result<Option<Output>, StoreError> {
+        if let Some(output) = self.cx.next_output() {
+            return Ok(Some(output));
+        }
+        self.set_clock(now);
+        if std::mem::take(&mut self.stirred) || self.next_due() <= self.cx.now {
+            self.advance()?;
+        }
+        Ok(self.cx.next_output())
+    }
+
+    /// When to poll again, if no input comes before.
+    pub fn next_wakeup(&self) -> Option<Duration> {
+        Some(self.started.0.saturating_add(self.next_due().since(self.started.1)))
+    }
+
+    /// Whether so much waits for the disk that no more frames and requests should be given for now.
+    pub fn is_congested(&self) -> bool {
+        self.cx.is_congested()
+    }
+
+    /// Has the next poll commit what could have waited. For a clean stop.
+    pub fn flush(&mut self) {
+        self.cx.hurry();
+    }
+
+    /// The number of this start.
+    pub fn epoch(&self) -> Epoch {
+        self.cx.epoch
+    }
+
+    /// Whether there is a connection to `site`.
+    pub fn is_linked(&self, site: &SiteName) -> bool {
+        self.links.to(site).is_some()
+    }
+
+    /// Whether the site holds any parcel to send on, probes and receipts included.
+    pub fn has_tickets(&self) -> bool {
+        !self.post.relay.is_empty()
+    }
+
+    /// What a client would be told, were all committed.
+    pub fn status(&self) -> Status {
+        clients::status(&self.cx, &self.post)
+    }
+
+    /// The way to every site on the map.
+    pub fn routes(&mut self) -> Vec<Route> {
+        clients::routes(&mut self.cx)
+    }
+
+    fn set_clock(&mut self, now: Duration) {
+        self.cx.now = self.cx.now.max(self.started.1 + now.saturating_sub(self.started.0));
+    }
+
+    fn next_due(&self) -> Time {
+        let Post { outbox, relay, inbox, mailboxes, .. } = &self.post;
+        let timers = [
+            self.cx.commit_due(),
+            self.cx.router.next_wakeup(),
+            self.cx.room.freed.then_some(self.share_room_at),
+            outbox.next_wakeup(),
+            relay.next_wakeup(),
+            inbox.next_wakeup(),
+            mailboxes.queues.next_wakeup(),
+        ];
+        timers.into_iter().flatten().fold(self.sweeper.due, Time::min)
+    }
+
+    /// Does all that can be done, in the order in which one step makes work for the next.
+    fn advance(&mut self) -> Result<(), StoreError> {
+        let Self { cx, post, .. } = self;
+        cx.tick_router();
+        if cx.router.take_changed() {
+            post.relay.reroute(cx);
+            post.outbox.reroute(cx);
+            // A destination that has come onto the map has a quota of its own.
+            cx.room.freed = true;
+        }
+        post.mailboxes.queues.expire(cx)?;
+        post.outbox.advance(cx, &mut post.relay)?;
+        self.sweeper.advance(cx, &mut post.mailboxes.replies)?;
+        self.share_room()?;
+
+        let Self { cx, links, clients, post, .. } = self;
+        clients.deliver(cx, post)?;
+        links.gossip(cx);
+        post.relay.dispatch(cx, links)?;
+        if cx.should_commit() {
+            post.outbox.close_parcels(cx, &mut post.relay)?;
+            post.inbox.send_receipts(cx, &mut post.relay)?;
+            post.relay.dispatch(cx, links)?;
+            cx.begin_commit();
+        }
+        Ok(())
+    }
+
+    /// Gives room that has been freed to what waits for it. Local senders and lanes take turns to go first.
+    fn share_room(&mut self) -> Result<(), StoreError> {
+        let Self { cx, links, arrivals, clients, post, .. } = self;
+        if !cx.room.freed || cx.now < self.share_room_at {
+            return post.inbox.advance(cx, &mut post.mailboxes);
+        }
+        cx.room.freed = false;
+        self.clients_first = !self.clients_first;
+        let mut waiters = post.inbox.stir();
+        if !self.clients_first {
+            post.inbox.advance(cx, &mut post.mailboxes)?;
+        }
+        waiters += clients.retry_sends(cx, post)?;
+        post.inbox.advance(cx, &mut post.mailboxes)?;
+        waiters += arrivals.offer_room(cx, links, post)?;
+        self.share_room_at = cx.now + PER_WAITER * waiters as u32;
+        Ok(())
+    }
+}

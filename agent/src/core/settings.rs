@@ -57,6 +57,14 @@ pub struct Limits {
     pub reserve_bytes: u64,
     /// The most queues at a site. Messages for a further one wait; clients are refused.
     pub queues: usize,
+    /// The most messages of one queue that may be leased, or pausing, at once. Deliveries wait there.
+    pub leases: usize,
+    /// The bytes of messages that a client is delivered before it must have read them.
+    pub client_unread_bytes: usize,
+    /// The hops that a parcel may make without waiting anywhere. More suggest a loop, so it is parked.
+    pub rushed_hops: u32,
+    /// The most parcels that one receipt has sent again. The next probe, sent at once, finds the rest.
+    pub resent_parcels: usize,
 }
 
 impl Default for Limits {
@@ -68,6 +76,10 @@ impl Default for Limits {
             batch_bytes: 4 << 20,
             reserve_bytes: 64 << 20,
             queues: 100_000,
+            leases: 100_000,
+            client_unread_bytes: 4 << 20,
+            rushed_hops: 64,
+            resent_parcels: 4096,
         }
     }
 }

@@ -1,0 +1,150 @@
+//! What neighbours send: checking each frame, and taking or refusing each parcel.
+
+use std::collections::BTreeMap;
+
+use waypost_mcl::wire;
+
+use super::context::Context;
+use super::frame::{self, Frame, Violation};
+use super::io::LinkId;
+use super::links::Links;
+use super::parcel::{Journey, Kind, Label, Parcel};
+use super::post::Post;
+use super::relay::{Slot, TrackNo, Transfer};
+use super::store::{Result, StoreError};
+
+/// The most tracks that one neighbour may have been refused at once. More close the link.
+const REFUSED_TRACKS: usize = 100_000;
+
+/// Why a frame was not acted on.
+pub(crate) enum Fault {
+    Peer(Violation),
+    Store(StoreError),
+}
+
+impl From<Violation> for Fault {
+    fn from(violation: Violation) -> Self {
+        Self::Peer(violation)
+    }
+}
+
+impl From<StoreError> for Fault {
+    fn from(error: StoreError) -> Self {
+        Self::Store(error)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Arrivals {
+    /// The lowest parcel that was refused of each neighbour's tracks. It is told when that one would fit.
+    refused: BTreeMap<LinkId, BTreeMap<TrackNo, (Label, Journey)>>,
+}
+
+impl Arrivals {
+    pub(crate) fn frame(
+        &mut self,
+        cx: &mut Context,
+        links: &mut Links,
+        post: &mut Post,
+        link: LinkId,
+        bytes: &[u8],
+    ) -> std::result::Result<(), Fault> {
+        let Some(site) = links.site(link).cloned() else { return Ok(()) };
+        let mut answered =
+            |transfer| links.answered(link, transfer).then_some(transfer).ok_or(Violation::Unasked);
+        match wire::decode(bytes).map_err(Violation::from)? {
+            Frame::Digest(digest) => cx.router.receive_digest(&site, &digest),
+            Frame::Record { sealed, age } => {
+                let advert = frame::open_record(&mut *cx.trust, &cx.router, sealed, cx.now - age)?;
+                cx.router.receive(cx.now, &site, advert);
+            }
+            Frame::Parcel { transfer, label, mut journey, body } => {
+                journey.hops = journey.hops.saturating_add(1);
+                journey.rushed = journey.rushed.saturating_add(1);
+                journey.constraints.cross_to(&cx.site);
+                let parcel = frame::open_parcel(&mut *cx.trust, label, journey, body)?;
+                if admits(cx, post, &parcel.label, &parcel.journey)? {
+                    take(cx, post, parcel)?;
+                    // A duplicate waits too: the commit that holds its first copy may still fail.
+                    cx.after_commit(links.frame(link, &Frame::Taken(transfer)));
+                } else {
+                    self.refuse(link, transfer, parcel)?;
+                    cx.emit(links.frame(link, &Frame::NoRoom(transfer)));
+                }
+            }
+            Frame::Taken(transfer) => post.relay.taken(cx, answered(transfer)?)?,
+            Frame::NoRoom(transfer) => post.relay.refused(link, &site, answered(transfer)?),
+            Frame::Room(track) => post.relay.room(link, track),
+        }
+        Ok(())
+    }
+
+    fn refuse(
+        &mut self,
+        link: LinkId,
+        transfer: Transfer,
+        parcel: Parcel,
+    ) -> std::result::Result<(), Violation> {
+        let refused = self.refused.entry(link).or_default();
+        let lowest = refused.get(&transfer.track).map(|(label, _)| Slot::of(&label.kind));
+        if lowest.is_none_or(|lowest| Slot::of(&parcel.label.kind) < lowest) {
+            refused.insert(transfer.track, (parcel.label, parcel.journey));
+        }
+        (refused.len() <= REFUSED_TRACKS).then_some(()).ok_or(Violation::OutOfRange)
+    }
+
+    /// Tells neighbours of the refused parcels that would now be taken. Returns how many were looked at.
+    pub(crate) fn offer_room(
+        &mut self,
+        cx: &mut Context,
+        links: &mut Links,
+        post: &mut Post,
+    ) -> Result<usize> {
+        let mut looked_at = 0;
+        for (&link, refused) in &mut self.refused {
+            looked_at += refused.len();
+            for (track, (label, journey)) in std::mem::take(refused) {
+                if admits(cx, post, &label, &journey)? {
+                    cx.emit(links.frame(link, &Frame::Room(track)));
+                } else {
+                    refused.insert(track, (label, journey));
+                }
+            }
+        }
+        self.refused.retain(|_, refused| !refused.is_empty());
+        Ok(looked_at)
+    }
+
+    pub(crate) fn link_lost(&mut self, link: LinkId) {
+        self.refused.remove(&link);
+    }
+}
+
+/// A parcel that must still pass other sites has not arrived, even at its destination.
+fn has_arrived(cx: &Context, label: &Label, journey: &Journey) -> bool {
+    label.to == cx.site && journey.constraints.via.is_empty()
+}
+
+/// Probes and receipts are always taken. They are few and small, and room is freed through them.
+fn admits(cx: &Context, post: &mut Post, label: &Label, journey: &Journey) -> Result<bool> {
+    match &label.kind {
+        Kind::Messages(run) if has_arrived(cx, label, journey) => {
+            post.inbox.admits(cx, &post.mailboxes, label, run)
+        }
+        Kind::Messages(run) => post.relay.admits(cx, label, journey, run.first),
+        Kind::Probe(_) | Kind::Receipt(_) => Ok(true),
+    }
+}
+
+fn take(cx: &mut Context, post: &mut Post, parcel: Parcel) -> Result<()> {
+    if !has_arrived(cx, &parcel.label, &parcel.journey) {
+        return post.relay.carry(cx, parcel);
+    }
+    match &parcel.label.kind {
+        Kind::Messages(run) => post.inbox.arrive(cx, &parcel, run)?,
+        Kind::Probe(probe) => post.inbox.probed(cx, &parcel, probe)?,
+        Kind::Receipt(receipt) => post.outbox.receipt(cx, &mut post.relay, &parcel.label, receipt)?,
+    }
+    // At once, so that the next parcel is judged by the room that this one leaves.
+    post.inbox.advance(cx, &mut post.mailboxes)
+}

@@ -1,0 +1,179 @@
+//! What every part of the core shares: the time, the store, the map, the room, and the way out.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use waypost_mcl::protocol::{Answer, RequestId};
+use waypost_mcl::{Priority, wire};
+use waypost_routing::{Epoch, Identity, Router, SiteName, Time};
+
+use super::bodies::{Bodies, BodyId};
+use super::frame;
+use super::io::{ClientId, Output};
+use super::parcel::{Label, Mailbox, Signed};
+use super::room::{Flow, Room};
+use super::settings::Settings;
+use super::store::{Result, Store, StoreError, Table, Tables, damaged};
+use super::trust::{Purpose, Trust};
+
+/// The version of the store's format.
+const FORMAT: u32 = 1;
+
+/// How long writes that nobody waits for may wait for a commit to share.
+const LAZY: Duration = Duration::from_millis(50);
+
+#[derive(Default, Serialize, Deserialize)]
+struct Meta {
+    /// The site's clock runs only while its agent does, and owes nothing to the date.
+    clock: Time,
+    next_body: BodyId,
+}
+
+pub(crate) struct Context {
+    pub(crate) now: Time,
+    pub(crate) site: SiteName,
+    pub(crate) epoch: Epoch,
+    pub(crate) settings: Settings,
+    pub(crate) store: Store,
+    pub(crate) bodies: Bodies,
+    pub(crate) trust: Box<dyn Trust>,
+    pub(crate) router: Router,
+    pub(crate) room: Room,
+    outputs: VecDeque<Output>,
+    /// What waits for the commit in flight, and what for the one after.
+    after_writing: Vec<Output>,
+    after_pending: Vec<Output>,
+    commit_by: Option<Time>,
+}
+
+impl Context {
+    pub(crate) fn recover(
+        settings: Settings,
+        epoch: Epoch,
+        tables: Box<dyn Tables>,
+        trust: Box<dyn Trust>,
+    ) -> Result<Self> {
+        let store = Store::new(tables);
+        let meta = read_meta(&store)?;
+        let member = trust.member().clone();
+        let records = store.all(Table::Records)?.into_iter().map(|(sealed, born)| {
+            frame::stored_record(sealed, born).map_err(|_| damaged(&Table::Records.key(), "holds no record"))
+        });
+        let default_route = settings.default_route.clone();
+        let identity = Identity { site: member.name.clone(), leaf: member.leaf, epoch, default_route };
+        Ok(Self {
+            now: meta.clock,
+            site: member.name,
+            epoch,
+            router: Router::new(meta.clock, identity, records.collect::<Result<Vec<_>>>()?),
+            room: Room::new(&settings),
+            bodies: Bodies::new(meta.next_body),
+            settings,
+            store,
+            trust,
+            outputs: VecDeque::new(),
+            after_writing: Vec::new(),
+            after_pending: Vec::new(),
+            commit_by: None,
+        })
+    }
+
+    /// Lets the router do what is due, and stores the records that have changed.
+    pub(crate) fn tick_router(&mut self) {
+        self.router.tick(self.now, |record| frame::seal_record(&*self.trust, record));
+        for advert in self.router.take_unsaved() {
+            let key =
+                Table::Records.key().name(advert.record.site.as_str()).fixed(&[advert.record.page.number()]);
+            self.store.put(key, &(&advert.sealed, advert.born));
+        }
+    }
+
+    pub(crate) fn sign(&self, label: &Label) -> Signed {
+        let data = wire::encode(label);
+        Signed { signature: self.trust.sign(Purpose::Label, &data), data }
+    }
+
+    /// The flow that ends in one of this site's mailboxes.
+    pub(crate) fn local(&self, mailbox: Mailbox) -> Flow {
+        Flow { site: self.site.clone(), mailbox }
+    }
+
+    pub(crate) fn admits(&self, flow: &Flow, priority: Priority) -> bool {
+        self.room.admits(flow, priority, &self.router)
+    }
+
+    /// Whether so much waits to be committed that work which adds to it should wait.
+    pub(crate) fn is_congested(&self) -> bool {
+        self.store.pending_bytes() >= self.settings.limits.batch_bytes
+    }
+
+    /// Gives an output that promises nothing.
+    pub(crate) fn emit(&mut self, output: Output) {
+        self.outputs.push_back(output);
+    }
+
+    /// Gives an output once all that has been written so far is durable. These keep their order.
+    pub(crate) fn after_commit(&mut self, output: Output) {
+        if self.store.pending_bytes() > 0 || !self.after_pending.is_empty() {
+            self.after_pending.push(output);
+            self.hurry();
+        } else if self.store.is_writing() {
+            self.after_writing.push(output);
+        } else {
+            self.emit(output);
+        }
+    }
+
+    /// Answers a client. Every answer waits for its commit, so no client sees what a crash could undo.
+    pub(crate) fn answer(&mut self, client: ClientId, request: RequestId, answer: Answer) {
+        self.after_commit(Output::Answer(client, request, answer));
+    }
+
+    pub(crate) fn next_output(&mut self) -> Option<Output> {
+        self.outputs.pop_front()
+    }
+
+    /// Has the next commit start as soon as it can.
+    pub(crate) fn hurry(&mut self) {
+        self.commit_by = Some(self.now);
+    }
+
+    /// When the next commit should start, if it can.
+    pub(crate) fn commit_due(&self) -> Option<Time> {
+        self.commit_by.filter(|_| !self.store.is_writing())
+    }
+
+    /// Notes that there are writes, and says whether to commit them now.
+    pub(crate) fn should_commit(&mut self) -> bool {
+        if self.is_congested() {
+            self.hurry();
+        } else if self.store.pending_bytes() > 0 {
+            self.commit_by.get_or_insert(self.now + LAZY);
+        }
+        self.commit_due().is_some_and(|due| due <= self.now)
+    }
+
+    pub(crate) fn begin_commit(&mut self) {
+        self.store.put(Table::Meta.key(), &(FORMAT, Meta { clock: self.now, next_body: self.bodies.next }));
+        let batch = self.store.begin_commit();
+        self.after_writing = std::mem::take(&mut self.after_pending);
+        self.commit_by = None;
+        self.emit(Output::Write(batch));
+    }
+
+    pub(crate) fn committed(&mut self) {
+        self.store.committed();
+        self.outputs.extend(self.after_writing.drain(..));
+    }
+}
+
+fn read_meta(store: &Store) -> Result<Meta> {
+    let key = Table::Meta.key();
+    let Some(row) = store.get_bytes(&key)? else { return Ok(Meta::default()) };
+    match wire::decode_first(&row) {
+        Ok((format, _)) if format > FORMAT => Err(StoreError::Newer(format)),
+        Ok((_, rest)) => wire::decode(rest).map_err(|_| damaged(&key, "does not decode")),
+        Err(_) => Err(damaged(&key, "does not decode")),
+    }
+}

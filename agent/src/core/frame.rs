@@ -1,0 +1,111 @@
+//! The frames between two agents, and the checks that they must pass.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use waypost_mcl::limits::BATCH;
+use waypost_mcl::wire;
+use waypost_routing::{Advert, Digest, Record, Router, Time};
+
+use super::parcel::{Journey, Kind, Label, PARCEL_BODY, Parcel, Signed};
+use super::relay::{TrackNo, Transfer};
+use super::trust::{MAX_SIGNATURE, Purpose, Trust};
+
+/// The largest label or record, in bytes. No honest one comes near it.
+const SIGNED_DATA: usize = 8 << 10;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Frame {
+    /// The records that the sender holds.
+    Digest(Digest),
+    /// An encoded [`Signed`] record, and how long ago it was made.
+    Record { sealed: Bytes, age: Duration },
+    /// A parcel, to be answered with `Taken` or `NoRoom`.
+    Parcel { transfer: Transfer, label: Signed, journey: Journey, body: Bytes },
+    /// The parcel is on the receiver's disk.
+    Taken(Transfer),
+    /// The parcel is refused, and so will those above it in its lane be, until `Room`.
+    NoRoom(Transfer),
+    /// The lowest parcel that was refused of this track would now be taken.
+    Room(TrackNo),
+}
+
+/// Something that no honest agent sends.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Violation {
+    #[error(transparent)]
+    Malformed(#[from] wire::DecodeError),
+    #[error("a label or record is not signed by the site that it speaks for")]
+    Forged,
+    #[error("a parcel's body does not match its label")]
+    Altered,
+    #[error("a parcel or record is beyond the protocol's limits")]
+    OutOfRange,
+    #[error("an answer names a parcel that was not sent")]
+    Unasked,
+}
+
+fn check_size(signed: &Signed) -> Result<(), Violation> {
+    let fits = signed.data.len() <= SIGNED_DATA && signed.signature.len() <= MAX_SIGNATURE;
+    fits.then_some(()).ok_or(Violation::OutOfRange)
+}
+
+/// Every site checks every parcel, so a forgery cannot take the place of the true one in a relay's store.
+pub(crate) fn open_parcel(
+    trust: &mut dyn Trust,
+    signed: Signed,
+    journey: Journey,
+    body: Bytes,
+) -> Result<Parcel, Violation> {
+    check_size(&signed)?;
+    let label: Label = wire::decode(&signed.data)?;
+    let signer = trust.verify(Purpose::Label, &signed.data, &signed.signature);
+    if signer.is_none_or(|signer| signer.name != label.from) {
+        return Err(Violation::Forged);
+    }
+    let (in_range, intact) = match &label.kind {
+        Kind::Messages(run) => (
+            (1..=BATCH).contains(&(run.count as usize))
+                && run.first.checked_add(run.count.into()).is_some()
+                && body.len() <= PARCEL_BODY,
+            blake3::hash(&body) == run.hash,
+        ),
+        Kind::Probe(_) => (true, body.is_empty()),
+        Kind::Receipt(receipt) => (receipt.held.iter().all(|range| !range.is_empty()), body.is_empty()),
+    };
+    if !in_range || label.from == label.to {
+        return Err(Violation::OutOfRange);
+    }
+    intact.then_some(Parcel { label, signed, journey, body }).ok_or(Violation::Altered)
+}
+
+pub(crate) fn seal_record(trust: &dyn Trust, record: &Record) -> Bytes {
+    let data = wire::encode(record);
+    wire::encode(&Signed { signature: trust.sign(Purpose::Record, &data), data })
+}
+
+/// Reads a record from the site's own store.
+pub(crate) fn stored_record(sealed: Bytes, born: Time) -> Result<Advert, wire::DecodeError> {
+    let signed: Signed = wire::decode(&sealed)?;
+    Ok(Advert { record: wire::decode(&signed.data)?, sealed, born })
+}
+
+/// Reads a record from a neighbour. Most come by several ways, and only the first copy is worth checking.
+pub(crate) fn open_record(
+    trust: &mut dyn Trust,
+    router: &Router,
+    sealed: Bytes,
+    born: Time,
+) -> Result<Advert, Violation> {
+    let signed: Signed = wire::decode(&sealed)?;
+    check_size(&signed)?;
+    let record: Record = wire::decode(&signed.data)?;
+    if router.is_news(&record) {
+        let signer = trust.verify(Purpose::Record, &signed.data, &signed.signature);
+        if signer.is_none_or(|signer| signer.name != record.site || signer.leaf != record.leaf) {
+            return Err(Violation::Forged);
+        }
+    }
+    Ok(Advert { record, sealed, born })
+}

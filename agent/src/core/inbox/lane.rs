@@ -1,0 +1,148 @@
+//! What a destination knows of one lane.
+
+use std::ops::Range;
+
+use rangemap::RangeSet;
+use serde::{Deserialize, Serialize};
+use tracing::warn;
+use waypost_mcl::Priority;
+use waypost_routing::SiteName;
+
+use crate::core::bodies::BodyId;
+use crate::core::parcel::{Echo, Label, LaneId, Mailbox, Predecessor, Standing, Stuck};
+use crate::core::store::{Key, Result, Store, Table};
+
+/// Names a lane among those of every origin.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct LaneName {
+    pub(super) lane: LaneId,
+    pub(super) origin: SiteName,
+}
+
+impl LaneName {
+    pub(super) fn of(label: &Label) -> Self {
+        Self { lane: label.lane, origin: label.from.clone() }
+    }
+
+    pub(super) fn key(&self, table: Table) -> Key {
+        table.key().name(self.origin.as_str()).lane(self.lane)
+    }
+}
+
+/// This row is never deleted: it is what knows a copy for a duplicate, however late the copy comes.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Lane {
+    pub(super) name: LaneName,
+    pub(super) mailbox: Mailbox,
+    pub(super) priority: Priority,
+    /// Every number below this one has entered the mailbox, or been passed over.
+    pub(super) next: u64,
+    /// The numbers that have arrived and not entered.
+    pub(super) held: RangeSet<u64>,
+    /// The room that they take.
+    pub(super) cost: u64,
+    /// The numbers that were passed over and may still come.
+    pub(super) passed: RangeSet<u64>,
+    /// The origin says that all below `floor` was delivered, and that it knows nothing below `forgotten`.
+    floor: u64,
+    pub(super) forgotten: u64,
+    follows: Option<Predecessor>,
+    pub(super) echo: Option<Echo>,
+}
+
+/// A parcel that waits to enter its mailbox.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Arrived {
+    pub(super) first: u64,
+    pub(super) count: u32,
+    /// How many of its messages there has been room for.
+    pub(super) entered: u32,
+    pub(super) body: BodyId,
+    pub(super) cost: u64,
+    pub(super) hops: u32,
+    pub(super) late: bool,
+}
+
+impl Lane {
+    /// The lane that a label names, with what the label says of it.
+    pub(super) fn load(store: &Store, label: &Label, standing: Standing) -> Result<Self> {
+        let name = LaneName::of(label);
+        let mut lane = store.get(&name.key(Table::Inboxes))?.unwrap_or_else(|| Self {
+            name,
+            mailbox: label.mailbox.clone(),
+            priority: label.priority,
+            next: 0,
+            held: RangeSet::new(),
+            cost: 0,
+            passed: RangeSet::new(),
+            floor: 0,
+            forgotten: 0,
+            follows: standing.follows,
+            echo: None,
+        });
+        // Labels come in any order, so each can only lift a floor or end a wait.
+        lane.floor = lane.floor.max(standing.floor);
+        lane.follows = lane.follows.and(standing.follows);
+        Ok(lane)
+    }
+
+    pub(super) fn save(&self, store: &mut Store) {
+        store.put(self.name.key(Table::Inboxes), self);
+    }
+
+    pub(super) fn is_duplicate(&self, numbers: &Range<u64>) -> bool {
+        let seen = numbers.start < self.next && self.passed.gaps(numbers).next().is_some();
+        seen || self.held.overlaps(numbers)
+    }
+
+    pub(super) fn lowest_held(&self) -> Option<u64> {
+        self.held.first().map(|range| range.start)
+    }
+
+    pub(super) fn messages_held(&self) -> u64 {
+        self.held.iter().map(|range| range.end - range.start).sum()
+    }
+
+    /// Keyed by their end, so that a search from any number finds the parcel that holds it.
+    pub(super) fn arrived_key(&self, end: u64) -> Key {
+        self.name.key(Table::Arrived).number(end)
+    }
+
+    /// Whether the lane of the origin's last epoch has still to finish.
+    pub(super) fn awaits_predecessor(&mut self, store: &Store) -> Result<bool> {
+        let Some(before) = self.follows else { return Ok(false) };
+        let name = LaneName { lane: before.lane, origin: self.name.origin.clone() };
+        if store.get::<Self>(&name.key(Table::Inboxes))?.is_some_and(|lane| lane.next >= before.end) {
+            self.follows = None;
+        }
+        Ok(self.follows.is_some())
+    }
+
+    pub(super) fn stuck(&mut self, store: &Store) -> Result<Option<Stuck>> {
+        let Some(lowest) = self.lowest_held() else { return Ok(None) };
+        Ok(if self.awaits_predecessor(store)? {
+            Some(Stuck::Predecessor)
+        } else {
+            (lowest > self.next.max(self.floor).max(self.forgotten)).then_some(Stuck::Gap)
+        })
+    }
+
+    /// Moves past the numbers that the origin will not send again, up to the next that is held.
+    pub(super) fn skip(&mut self) {
+        let limit = self.lowest_held().unwrap_or(u64::MAX);
+        let origin = &self.name.origin;
+        let floor = self.floor.min(limit);
+        if floor > self.next {
+            let messages = floor - self.next;
+            warn!(%origin, messages, "passing over messages that were delivered to an earlier store of this site");
+            self.next = floor;
+        }
+        let forgotten = self.forgotten.min(limit);
+        if forgotten > self.next {
+            let messages = forgotten - self.next;
+            warn!(%origin, messages, "passing over messages that their origin has lost; any that come are marked late");
+            self.passed.insert(self.next..forgotten);
+            self.next = forgotten;
+        }
+    }
+}

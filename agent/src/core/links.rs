@@ -1,0 +1,154 @@
+//! The connections to neighbours: which one to keep, and how much each may be given.
+
+use std::collections::BTreeMap;
+
+use tracing::{debug, info, warn};
+use waypost_mcl::wire;
+use waypost_routing::{Gossip, Neighbour, SiteName};
+
+use super::context::Context;
+use super::frame::Frame;
+use super::io::{CloseReason, LinkId, Output, Peer};
+use super::relay::Transfer;
+
+struct Link {
+    peer: Peer,
+    /// The bytes of frames that the driver has not yet passed on.
+    unsent: usize,
+    /// The parcels that have been neither taken nor refused, and their sizes.
+    unanswered: BTreeMap<Transfer, usize>,
+    unanswered_bytes: usize,
+}
+
+/// A connection that has ended.
+pub(crate) struct Lost {
+    pub(crate) link: LinkId,
+    pub(crate) unanswered: Vec<Transfer>,
+}
+
+#[derive(Default)]
+pub(crate) struct Links {
+    links: BTreeMap<LinkId, Link>,
+    by_site: BTreeMap<SiteName, LinkId>,
+}
+
+impl Links {
+    pub(crate) fn to(&self, site: &SiteName) -> Option<LinkId> {
+        self.by_site.get(site).copied()
+    }
+
+    pub(crate) fn site(&self, link: LinkId) -> Option<&SiteName> {
+        self.links.get(&link).map(|link| &link.peer.member.name)
+    }
+
+    /// Takes a new connection, or closes it. Returns the one that it replaces.
+    pub(crate) fn open(&mut self, cx: &mut Context, id: LinkId, peer: Peer) -> Option<Lost> {
+        let name = peer.member.name.clone();
+        let old = self.to(&name);
+        let neighbour =
+            Neighbour { name: name.clone(), leaf: peer.member.leaf, cost: peer.cost, dialled: peer.dialled };
+        let refusal = if name == cx.site {
+            Some(CloseReason::SameName(name.clone()))
+        } else if old.is_some_and(|old| !replaces(&cx.site, &peer, &self.links[&old].peer)) {
+            Some(CloseReason::Replaced)
+        } else {
+            cx.router.link_up(cx.now, &neighbour).err().map(|_| CloseReason::TooManyNeighbours)
+        };
+        if let Some(reason) = refusal {
+            debug!(peer = %name, %reason, "connection not kept");
+            cx.emit(Output::CloseLink(id, reason));
+            return None;
+        }
+        let replaced = old.and_then(|old| {
+            cx.emit(Output::CloseLink(old, CloseReason::Replaced));
+            self.remove(old)
+        });
+        info!(peer = %name, "link up");
+        self.links.insert(id, Link { peer, unsent: 0, unanswered: BTreeMap::new(), unanswered_bytes: 0 });
+        self.by_site.insert(name, id);
+        replaced
+    }
+
+    /// Forgets a connection. With a reason, it is this end that closes it.
+    pub(crate) fn close(
+        &mut self,
+        cx: &mut Context,
+        id: LinkId,
+        reason: Option<CloseReason>,
+    ) -> Option<Lost> {
+        let name = self.site(id)?;
+        cx.router.link_down(cx.now, name);
+        match reason {
+            Some(reason) => {
+                warn!(peer = %name, %reason, "link closed");
+                cx.emit(Output::CloseLink(id, reason));
+            }
+            None => info!(peer = %name, "link down"),
+        }
+        self.remove(id)
+    }
+
+    fn remove(&mut self, id: LinkId) -> Option<Lost> {
+        let link = self.links.remove(&id)?;
+        self.by_site.remove(&link.peer.member.name);
+        Some(Lost { link: id, unanswered: link.unanswered.into_keys().collect() })
+    }
+
+    /// The output that sends `frame`. From now on it counts against the link's room.
+    pub(crate) fn frame(&mut self, id: LinkId, frame: &Frame) -> Output {
+        let bytes = wire::encode(frame);
+        let link = self.links.get_mut(&id).expect("frames are made only for open links");
+        link.unsent += bytes.len();
+        if let Frame::Parcel { transfer, .. } = frame {
+            link.unanswered.insert(*transfer, bytes.len());
+            link.unanswered_bytes += bytes.len();
+        }
+        Output::Frame(id, bytes)
+    }
+
+    pub(crate) fn flushed(&mut self, id: LinkId, bytes: usize) {
+        if let Some(link) = self.links.get_mut(&id) {
+            link.unsent = link.unsent.checked_sub(bytes).expect("the driver flushes only what it was given");
+        }
+    }
+
+    /// Notes that a parcel has its answer. Returns whether it was waiting for one.
+    pub(crate) fn answered(&mut self, id: LinkId, transfer: Transfer) -> bool {
+        let Some(link) = self.links.get_mut(&id) else { return false };
+        link.unanswered.remove(&transfer).map(|size| link.unanswered_bytes -= size).is_some()
+    }
+
+    fn takes_frames(&self, cx: &Context, id: LinkId) -> bool {
+        self.links[&id].unsent < cx.settings.limits.link_unsent_bytes
+    }
+
+    pub(crate) fn takes_parcels(&self, cx: &Context, id: LinkId) -> bool {
+        self.takes_frames(cx, id) && self.links[&id].unanswered_bytes < cx.settings.limits.link_window_bytes
+    }
+
+    /// Sends neighbours the records that they are owed, as far as their links have room.
+    pub(crate) fn gossip(&mut self, cx: &mut Context) {
+        for site in cx.router.listeners().cloned().collect::<Vec<_>>() {
+            let id = self.to(&site).expect("the router is told when a link goes down");
+            while self.takes_frames(cx, id) {
+                let frame = match cx.router.gossip(&site) {
+                    Some(Gossip::Digest(digest)) => Frame::Digest(digest),
+                    Some(Gossip::Advert(advert)) => {
+                        Frame::Record { sealed: advert.sealed.clone(), age: cx.now.since(advert.born) }
+                    }
+                    None => break,
+                };
+                cx.emit(self.frame(id, &frame));
+            }
+        }
+    }
+}
+
+/// Whether a new connection wins over one that seems to be up. Both ends come to the same answer.
+fn replaces(site: &SiteName, new: &Peer, old: &Peer) -> bool {
+    // The peer has restarted, or one end has given up on its own dial.
+    if new.epoch != old.epoch || new.dialled == old.dialled {
+        return true;
+    }
+    new.dialled == (*site < new.member.name)
+}

@@ -1,0 +1,199 @@
+//! Probes and receipts, at the origin.
+//!
+//! Nothing is sent again on a timer, which would flood a path that is merely slow. A timer sends a probe,
+//! and a parcel goes again only when a probe that left after it has arrived without it.
+
+use std::time::Duration;
+
+use rangemap::RangeSet;
+use tracing::{debug, info};
+use waypost_routing::{Constraints, Time};
+
+use super::{Heading, Lane, Outbox};
+use crate::core::context::Context;
+use crate::core::deadlines::Backoff;
+use crate::core::parcel::{Echo, Kind, Label, LaneId, Probe, Receipt, Standing, Stuck};
+use crate::core::relay::{Relay, Slot};
+use crate::core::store::Result;
+
+/// The pauses between the probes of a lane that makes no progress.
+pub(super) const PROBING: Backoff =
+    Backoff { first: Duration::from_secs(2), longest: Duration::from_secs(900) };
+
+/// How long after its way changes a lane is probed: enough for the rest of the news to come.
+const AFTER_REROUTE: Duration = Duration::from_millis(200);
+
+pub(super) fn way(cx: &mut Context, lane: &Lane) -> Option<u64> {
+    cx.router.way(cx.now, &lane.heading.site, &lane.heading.constraints).map(|path| path.fingerprint)
+}
+
+impl Outbox {
+    /// Probes the lanes whose way has changed: a site that held their parcels may be gone.
+    pub(crate) fn reroute(&mut self, cx: &mut Context) {
+        for lane in self.lanes.values_mut().filter(|lane| !lane.is_settled()) {
+            let way = way(cx, lane);
+            if way != std::mem::replace(&mut lane.way, way) {
+                lane.unanswered = 0;
+                self.probes.bring_forward(lane.id, cx.now + AFTER_REROUTE);
+            }
+        }
+    }
+
+    pub(crate) fn next_wakeup(&self) -> Option<Time> {
+        self.probes.next()
+    }
+
+    /// Lets go of what receipts cover, and sends the probes that are due.
+    pub(crate) fn advance(&mut self, cx: &mut Context, relay: &mut Relay) -> Result<()> {
+        while !cx.is_congested()
+            && let Some(id) = self.covered.pop_first()
+        {
+            self.free(cx, relay, id)?;
+        }
+        while let Some(id) = self.probes.pop_due(cx.now) {
+            self.probe(cx, relay, id)?;
+        }
+        Ok(())
+    }
+
+    fn probe(&mut self, cx: &mut Context, relay: &mut Relay, id: LaneId) -> Result<()> {
+        let standing = self.standing(id);
+        let lane = self.lanes.get_mut(&id).expect("a lane's timer ends with it");
+        if !lane.is_settled() {
+            lane.unanswered += 1;
+            self.probes.set(id, cx.now + PROBING.after(lane.unanswered));
+        }
+        cx.router.refresh(Some(&lane.heading.site));
+        if relay.holds(cx, &lane.track(&cx.site), Slot::Probe)? {
+            return Ok(());
+        }
+        lane.probes = lane.probes.saturating_add(1);
+        lane.save(&mut cx.store);
+        let probe = Probe { number: lane.probes, end: lane.end, standing, forgotten: false };
+        let label = lane.heading.label(&cx.site, id, Kind::Probe(probe));
+        relay.send_control(cx, &label, lane.heading.journey())
+    }
+
+    pub(crate) fn receipt(
+        &mut self,
+        cx: &mut Context,
+        relay: &mut Relay,
+        label: &Label,
+        receipt: &Receipt,
+    ) -> Result<()> {
+        let id = label.lane;
+        if !self.lanes.contains_key(&id) {
+            return disown(cx, relay, label, receipt);
+        }
+        let follows = self.standing(id).follows;
+        let lane = self.lanes.get_mut(&id).expect("it was just found");
+        if lane.heading.site != label.from {
+            return Ok(());
+        }
+        // A site that was restored may hear of numbers that it does not remember giving.
+        let next = receipt.next.min(lane.end);
+        if next > lane.confirmed {
+            (lane.confirmed, lane.unanswered) = (next, 0);
+            lane.save(&mut cx.store);
+            self.covered.insert(id);
+            self.probes.set(id, cx.now + PROBING.first);
+        }
+        // The destination waits for what it had and lost, and only a probe can tell it not to.
+        let misled = match receipt.stuck {
+            Some(Stuck::Gap) => receipt.next < lane.floor,
+            Some(Stuck::Predecessor) => follows.is_none(),
+            None => false,
+        };
+        let more_to_resend = match receipt.echo.filter(|echo| echo.number > lane.resent_after) {
+            Some(echo) => lane.resend(cx, relay, receipt, echo)?,
+            None => false,
+        };
+        if misled || more_to_resend {
+            self.probes.set(id, cx.now);
+        }
+        Ok(())
+    }
+
+    /// Frees whole parcels from the floor up, so that what is kept has no holes.
+    fn free(&mut self, cx: &mut Context, relay: &mut Relay, id: LaneId) -> Result<()> {
+        let lane = self.lanes.get_mut(&id).expect("a lane is not covered once it is gone");
+        let (track, flow) = (lane.track(&cx.site), lane.heading.flow());
+        while lane.floor < lane.confirmed {
+            let kept = lane.kept(&cx.store, lane.floor)?;
+            if kept.end() > lane.confirmed {
+                break;
+            }
+            relay.withdraw(cx, &track, Slot::At(kept.first))?;
+            cx.bodies.release(&mut cx.store, kept.body)?;
+            cx.store.delete(lane.kept_key(kept.end()));
+            cx.room.refund(&flow, kept.cost);
+            lane.floor = kept.end();
+            lane.cost -= kept.cost;
+            lane.save(&mut cx.store);
+            if cx.is_congested() {
+                self.covered.insert(id);
+                return Ok(());
+            }
+        }
+        if lane.is_settled() {
+            self.probes.clear(&id);
+            relay.withdraw(cx, &track, Slot::Probe)?;
+            if id.epoch != cx.epoch {
+                if self.latest.get(&lane.heading) == Some(&id) {
+                    self.latest.remove(&lane.heading);
+                }
+                self.lanes.remove(&id);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Lane {
+    /// Sends again what a probe found missing. Returns whether it had to stop short.
+    fn resend(&mut self, cx: &mut Context, relay: &mut Relay, receipt: &Receipt, echo: Echo) -> Result<bool> {
+        // After a restore, the echo may be of a probe that this site does not remember.
+        self.probes = self.probes.max(echo.number);
+        let asked = receipt.next.max(self.floor)..echo.horizon.min(self.end);
+        if asked.is_empty() {
+            return Ok(false);
+        }
+        let held: RangeSet<u64> = receipt.held.iter().cloned().collect();
+        let track = self.track(&cx.site);
+        let (mut found, mut messages) = (0, 0);
+        for mut gap in held.gaps(&asked) {
+            while !gap.is_empty() && found < cx.settings.limits.resent_parcels {
+                let kept = self.kept(&cx.store, gap.start)?;
+                if !relay.holds(cx, &track, Slot::At(kept.first))? {
+                    self.send(cx, relay, &kept)?;
+                    messages += u64::from(kept.count);
+                }
+                found += 1;
+                gap.start = kept.end();
+            }
+        }
+        if found > 0 {
+            info!(to = %self.heading.site, messages, "sending again what did not arrive");
+            self.resent_after = self.probes;
+            self.save(&mut cx.store);
+        }
+        Ok(found == cx.settings.limits.resent_parcels)
+    }
+}
+
+/// Answers a destination that waits for numbers of a lane which this site no longer knows.
+fn disown(cx: &mut Context, relay: &mut Relay, label: &Label, receipt: &Receipt) -> Result<()> {
+    let Some(last) = receipt.held.last().filter(|_| receipt.stuck.is_some()) else { return Ok(()) };
+    debug!(to = %label.from, "disowning a lane of an earlier epoch");
+    let heading = Heading {
+        site: label.from.clone(),
+        mailbox: label.mailbox.clone(),
+        priority: label.priority,
+        constraints: Constraints::default(),
+    };
+    // It asks about no numbers, so it waits behind none.
+    let probe =
+        Probe { number: 0, end: 0, standing: Standing { floor: last.end, follows: None }, forgotten: true };
+    let label = heading.label(&cx.site, label.lane, Kind::Probe(probe));
+    relay.send_control(cx, &label, heading.journey())
+}

@@ -1,0 +1,199 @@
+//! Parcels: what sites store, send and acknowledge.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use waypost_mcl::limits::{BATCH, BODY, HEADER_BYTES};
+use waypost_mcl::{Content, Message, MessageId, Outcome, Priority, QueueName, ReplyTo, wire};
+use waypost_routing::{Constraints, Epoch, SiteName, at_most};
+
+use super::store::Key;
+
+/// The largest body of a parcel, in bytes: the largest message, and what the agent adds to it.
+pub(crate) const PARCEL_BODY: usize = BODY + HEADER_BYTES + (8 << 10);
+
+/// The most ranges in a receipt. It says nothing of the numbers beyond them.
+pub(crate) const RECEIPT_RANGES: usize = 256;
+
+/// Names a lane among those of its origin.
+///
+/// A lane is the messages that one site, in one epoch, sends to one mailbox at one priority and under one
+/// route policy. They are numbered densely from zero, so that a gap shows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct LaneId {
+    pub(crate) epoch: Epoch,
+    pub(crate) index: u64,
+}
+
+impl Key {
+    pub(crate) fn lane(self, lane: LaneId) -> Self {
+        self.epoch(lane.epoch).number(lane.index)
+    }
+}
+
+/// Where, at its destination, a lane ends.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Mailbox {
+    Queue(QueueName),
+    /// The store of outcomes that callers poll.
+    Replies,
+}
+
+/// What a parcel is. Its sender signs this, and the label holds the hash of any body.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Label {
+    pub(crate) from: SiteName,
+    pub(crate) to: SiteName,
+    /// A lane from `from` to `to`; for a receipt, the other way.
+    pub(crate) lane: LaneId,
+    pub(crate) mailbox: Mailbox,
+    pub(crate) priority: Priority,
+    pub(crate) kind: Kind,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Kind {
+    Messages(Messages),
+    Probe(Probe),
+    Receipt(Receipt),
+}
+
+/// A run of a lane's messages.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Messages {
+    pub(crate) first: u64,
+    pub(crate) count: u32,
+    pub(crate) hash: [u8; 32],
+    pub(crate) standing: Standing,
+}
+
+impl Messages {
+    pub(crate) fn numbers(&self) -> Range<u64> {
+        self.first..self.first + u64::from(self.count)
+    }
+}
+
+/// Where a lane stood at its origin, so that a destination that knows nothing of it can take it up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Standing {
+    /// The origin has let go of every number below this one.
+    pub(crate) floor: u64,
+    /// An unsettled lane of an earlier epoch, whose messages come first.
+    pub(crate) follows: Option<Predecessor>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Predecessor {
+    pub(crate) lane: LaneId,
+    /// At least so many messages are in it. An origin that was restored may not know of them all.
+    pub(crate) end: u64,
+}
+
+/// Asks for a receipt. It travels behind the parcels that it asks about, so what is missing when it arrives
+/// is not merely slow.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Probe {
+    pub(crate) number: u64,
+    pub(crate) end: u64,
+    pub(crate) standing: Standing,
+    /// The origin no longer knows the lane. The numbers below the floor may never have been delivered.
+    pub(crate) forgotten: bool,
+}
+
+/// What a destination has of a lane.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Receipt {
+    /// The destination's epoch, within which a receipt with a higher `serial` is the newer.
+    pub(crate) epoch: Epoch,
+    pub(crate) serial: u64,
+    /// Every number below this one has entered the mailbox, or been passed over.
+    pub(crate) next: u64,
+    /// What else has arrived, in rising order.
+    #[serde(deserialize_with = "at_most::<_, _, RECEIPT_RANGES>")]
+    pub(crate) held: Vec<Range<u64>>,
+    pub(crate) stuck: Option<Stuck>,
+    pub(crate) echo: Option<Echo>,
+}
+
+/// Why parcels that have arrived cannot enter, though there may be room.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Stuck {
+    Gap,
+    Predecessor,
+}
+
+/// The last probe to arrive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Echo {
+    pub(crate) number: u64,
+    /// The probe overtook no number below this one.
+    pub(crate) horizon: u64,
+}
+
+/// Encoded data and its signature. The bytes that were signed are passed on as they are.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Signed {
+    pub(crate) data: Bytes,
+    pub(crate) signature: Bytes,
+}
+
+/// What changes on a parcel's way, and so is not signed.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Journey {
+    pub(crate) hops: u32,
+    /// The hops since it last waited.
+    pub(crate) rushed: u32,
+    pub(crate) constraints: Constraints,
+    /// For a probe: the lowest number that it overtook, at a site that could not move the lane on.
+    pub(crate) overtook: Option<u64>,
+}
+
+/// A parcel whose signature and hash have been checked.
+#[derive(Debug)]
+pub(crate) struct Parcel {
+    pub(crate) label: Label,
+    pub(crate) signed: Signed,
+    pub(crate) journey: Journey,
+    pub(crate) body: Bytes,
+}
+
+/// A message as it lies in a body: without what all in its parcel share.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Letter {
+    pub(crate) counter: u64,
+    pub(crate) content: Content,
+    pub(crate) reply_to: Option<ReplyTo>,
+    pub(crate) outcome: Option<Outcome>,
+}
+
+impl Letter {
+    /// The letters of a body, which is their encodings end to end.
+    pub(crate) fn read_all(mut body: &[u8]) -> Option<Vec<Self>> {
+        let mut letters = Vec::new();
+        while !body.is_empty() && letters.len() < BATCH {
+            let (letter, rest) = wire::decode_first(body).ok()?;
+            letters.push(letter);
+            body = rest;
+        }
+        body.is_empty().then_some(letters)
+    }
+
+    pub(crate) fn to_message(&self, source: &Source, priority: Priority) -> Message {
+        let id = MessageId::new(source.origin.clone(), source.epoch, self.counter);
+        let mut message = Message::new(id, priority, self.content.clone());
+        message.reply_to.clone_from(&self.reply_to);
+        message.outcome.clone_from(&self.outcome);
+        (message.hops, message.late) = (source.hops, source.late);
+        message
+    }
+}
+
+/// Where a run of letters came from, and how.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Source {
+    pub(crate) origin: SiteName,
+    pub(crate) epoch: Epoch,
+    pub(crate) hops: u32,
+    pub(crate) late: bool,
+}

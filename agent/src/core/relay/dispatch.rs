@@ -1,0 +1,172 @@
+//! Handing tickets over: to which neighbour, in which order, and what its answer means.
+//!
+//! The next hop belongs to a track, not to a ticket, so a backlog follows the routes by itself.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use waypost_routing::{SiteName, Time};
+
+use super::track::Ticket;
+use super::{Relay, Slot, TrackId, TrackNo, Transfer};
+use crate::core::context::Context;
+use crate::core::deadlines::Backoff;
+use crate::core::frame::Frame;
+use crate::core::io::LinkId;
+use crate::core::links::{Links, Lost};
+use crate::core::store::Result;
+
+/// How long a parcel that seems to be in a loop is parked, each time that it seems so. One that has been
+/// held for the first of these pauses, for whatever reason, counts as having waited.
+const PARKING: Backoff = Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(900) };
+
+pub(super) fn next_hop(cx: &mut Context, id: &TrackId) -> Option<SiteName> {
+    cx.router.way(cx.now, &id.to, &id.constraints)?.sites.into_iter().next()
+}
+
+impl Relay {
+    /// Points every track along the map as it now is.
+    pub(crate) fn reroute(&mut self, cx: &mut Context) {
+        for number in self.tracks.keys().copied().collect::<Vec<_>>() {
+            let hop = next_hop(cx, &self.tracks[&number].row.id);
+            let moved = hop != self.tracks[&number].next_hop;
+            if moved {
+                self.leave_line(number);
+            }
+            let track = self.tracks.get_mut(&number).expect("no track ends in this loop");
+            if moved {
+                (track.next_hop, track.refused) = (hop, None);
+            }
+            let unparked = self.parked.clear(&number);
+            if unparked {
+                track.pardoned = Some(cx.now);
+            }
+            if moved || unparked {
+                self.line_up(number);
+            }
+        }
+    }
+
+    pub(super) fn line_up(&mut self, number: TrackNo) {
+        let track = &self.tracks[&number];
+        if let Some(hop) = &track.next_hop {
+            self.lines.entry(hop.clone()).or_default().join(number, track.row.priority);
+        }
+    }
+
+    pub(super) fn leave_line(&mut self, number: TrackNo) {
+        let Some(hop) = &self.tracks[&number].next_hop else { return };
+        if let Some(line) = self.lines.get_mut(hop) {
+            line.leave(&number);
+        }
+    }
+
+    pub(crate) fn next_wakeup(&self) -> Option<Time> {
+        self.parked.next()
+    }
+
+    /// Gives each link the parcels that it has room for.
+    pub(crate) fn dispatch(&mut self, cx: &mut Context, links: &mut Links) -> Result<()> {
+        while let Some(number) = self.parked.pop_due(cx.now) {
+            self.line_up(number);
+        }
+        self.lines.retain(|_, line| line.peek().is_some());
+        let open: Vec<_> = self.lines.keys().filter_map(|hop| Some((hop.clone(), links.to(hop)?))).collect();
+        for (hop, link) in open {
+            while links.takes_parcels(cx, link)
+                && let Some(number) = self.lines.get_mut(&hop).and_then(|line| line.pop())
+            {
+                let track = self.tracks.get_mut(&number).expect("a track leaves its line when it ends");
+                if let Some(ticket) = track.next(&cx.store)? {
+                    self.send(cx, links, link, number, ticket)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn send(
+        &mut self,
+        cx: &mut Context,
+        links: &mut Links,
+        link: LinkId,
+        number: TrackNo,
+        ticket: Ticket,
+    ) -> Result<()> {
+        let Ticket { slot, label, mut journey, since, cargo, .. } = ticket;
+        let track = self.tracks.get_mut(&number).expect("the ticket came from this track");
+        let limit = cx.settings.limits.rushed_hops;
+        let pardoned = track.pardoned.is_some_and(|at| since <= at);
+        if journey.rushed >= limit && !pardoned {
+            let until = since + PARKING.after((journey.hops / limit).saturating_sub(1));
+            if cx.now < until {
+                self.parked.set(number, until);
+                return Ok(());
+            }
+        }
+        if pardoned || cx.now.since(since) >= PARKING.first {
+            journey.rushed = 0;
+        }
+
+        let transfer = Transfer { track: number, slot };
+        let body = cargo.map_or(Ok(Bytes::new()), |cargo| cx.bodies.bytes(&cx.store, cargo.body))?;
+        let output = links.frame(link, &Frame::Parcel { transfer, label, journey, body });
+        // What this site says must not leave before it is durable here. What it carries is safe elsewhere.
+        if track.row.id.from == cx.site && !cx.store.is_durable(&transfer.key()) {
+            cx.after_commit(output);
+        } else {
+            cx.emit(output);
+        }
+        track.in_flight.insert(slot, false);
+        self.line_up(number);
+        Ok(())
+    }
+
+    /// The next hop has the parcel on its disk.
+    pub(crate) fn taken(&mut self, cx: &mut Context, transfer: Transfer) -> Result<()> {
+        let track = self.tracks.get_mut(&transfer.track).expect("a track outlives its transfers");
+        track.window = track.window.saturating_add(1);
+        if track.in_flight.remove(&transfer.slot) == Some(true) {
+            track.rewind(transfer.slot);
+        } else {
+            self.end(cx, transfer)?;
+        }
+        self.review(transfer.track);
+        Ok(())
+    }
+
+    /// The neighbour `site`, over `link`, has no room for the parcel.
+    pub(crate) fn refused(&mut self, link: LinkId, site: &SiteName, transfer: Transfer) {
+        let track = self.tracks.get_mut(&transfer.track).expect("a track outlives its transfers");
+        if let Slot::At(number) = transfer.slot
+            && track.next_hop.as_ref() == Some(site)
+        {
+            track.refused = Some((link, track.refused.map_or(number, |(_, lowest)| lowest.min(number))));
+            track.window = 1;
+        }
+        self.take_back(transfer);
+    }
+
+    /// A neighbour that refused parcels of a track has room for them.
+    pub(crate) fn room(&mut self, link: LinkId, number: TrackNo) {
+        if let Some(track) = self.tracks.get_mut(&number)
+            && track.refused.take_if(|(by, _)| *by == link).is_some()
+        {
+            self.line_up(number);
+        }
+    }
+
+    pub(crate) fn link_lost(&mut self, lost: &Lost) {
+        lost.unanswered.iter().for_each(|&transfer| self.take_back(transfer));
+        for number in self.tracks.keys().copied().collect::<Vec<_>>() {
+            self.room(lost.link, number);
+        }
+    }
+
+    fn take_back(&mut self, transfer: Transfer) {
+        let track = self.tracks.get_mut(&transfer.track).expect("a track outlives its transfers");
+        track.in_flight.remove(&transfer.slot);
+        track.rewind(transfer.slot);
+        self.review(transfer.track);
+    }
+}

@@ -1,0 +1,109 @@
+//! How a site shares out its room.
+//!
+//! A flow may hold no more than is still free. One that is stalled therefore stops at half the room, two at
+//! a third each, and so on: however many there are, some room is left for a flow that moves.
+
+use std::collections::BTreeMap;
+
+use waypost_mcl::Priority;
+use waypost_routing::{Router, SiteName};
+
+use super::parcel::Mailbox;
+use super::settings::Settings;
+
+/// About what the rows that go with a body take up: its label, signature and keys.
+const ROW_BYTES: u64 = 512;
+
+/// The room that a body of `size` bytes takes.
+pub(crate) fn cost(size: usize) -> u64 {
+    size as u64 + ROW_BYTES
+}
+
+/// All that a site holds for one mailbox, its own or another site's. Refusals are made flow by flow.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Flow {
+    pub(crate) site: SiteName,
+    pub(crate) mailbox: Mailbox,
+}
+
+/// Kept in memory alone: each part of the core charges what it holds as it recovers.
+#[derive(Debug)]
+pub(crate) struct Room {
+    max: u64,
+    reserve: u64,
+    used: u64,
+    flows: BTreeMap<Flow, u64>,
+    sites: BTreeMap<SiteName, u64>,
+    /// Whether something that was refused might now be admitted.
+    pub(crate) freed: bool,
+}
+
+impl Room {
+    pub(crate) fn new(settings: &Settings) -> Self {
+        let (max, reserve) = (settings.max_bytes, settings.limits.reserve_bytes);
+        Self { max, reserve, used: 0, flows: BTreeMap::new(), sites: BTreeMap::new(), freed: false }
+    }
+
+    pub(crate) fn used(&self) -> u64 {
+        self.used
+    }
+
+    pub(crate) fn free(&self) -> u64 {
+        self.max.saturating_sub(self.used)
+    }
+
+    pub(crate) fn held(&self, flow: &Flow) -> u64 {
+        self.flows.get(flow).copied().unwrap_or(0)
+    }
+
+    /// Whether the flow is within its share, and may have one more parcel.
+    pub(crate) fn admits(&self, flow: &Flow, priority: Priority, router: &Router) -> bool {
+        let free = self.free();
+        if priority == Priority::VeryHigh {
+            // Twice the share, and a part of the reserve, so that a backlog does not keep the urgent out.
+            let free = (self.max.saturating_add(self.reserve.min(self.max) / 4)).saturating_sub(self.used);
+            return self.held(flow) < free.saturating_mul(2);
+        }
+        // Mistyped names are many and never drain, so they share one small quota.
+        let unknown =
+            || self.sites.iter().filter(|(site, _)| !router.knows(site)).map(|(_, held)| held).sum::<u64>();
+        self.held(flow) < free
+            && self.sites.get(&flow.site).is_none_or(|&held| held / 2 < free)
+            && (router.knows(&flow.site) || unknown() < free.div_ceil(2))
+    }
+
+    /// Whether a parcel that others wait for may be taken, though its flow is over its share.
+    pub(crate) fn has_reserve(&self) -> bool {
+        self.used < self.max.saturating_add(self.reserve)
+    }
+
+    pub(crate) fn charge(&mut self, flow: &Flow, bytes: u64) {
+        if bytes > 0 {
+            self.used += bytes;
+            *self.flows.entry(flow.clone()).or_default() += bytes;
+            *self.sites.entry(flow.site.clone()).or_default() += bytes;
+        }
+    }
+
+    /// Charges what belongs to no flow: dead letters.
+    pub(crate) fn charge_site(&mut self, bytes: u64) {
+        self.used += bytes;
+    }
+
+    pub(crate) fn refund(&mut self, flow: &Flow, bytes: u64) {
+        if bytes > 0 {
+            self.used -= bytes;
+            self.freed = true;
+            subtract(&mut self.flows, flow, bytes);
+            subtract(&mut self.sites, &flow.site, bytes);
+        }
+    }
+}
+
+fn subtract<K: Ord>(accounts: &mut BTreeMap<K, u64>, key: &K, bytes: u64) {
+    let held = accounts.get_mut(key).expect("only what was charged is refunded");
+    *held = held.checked_sub(bytes).expect("only what was charged is refunded");
+    if *held == 0 {
+        accounts.remove(key);
+    }
+}

@@ -1,0 +1,106 @@
+//! The keys of stored rows. They sort as their parts do.
+
+use bytes::Bytes;
+use waypost_mcl::MessageId;
+use waypost_routing::Epoch;
+
+/// The first byte of a key. The numbers are part of the store's format.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Table {
+    /// One row: the format, and the site's clock.
+    Meta = 0,
+    /// Link records, by site and page.
+    Records = 1,
+    /// This site's lanes that are not settled.
+    Lanes = 2,
+    /// The parcels of those lanes, kept until a receipt covers them.
+    Kept = 3,
+    /// Groups of tickets, with their totals.
+    Tracks = 4,
+    /// Duties to move a parcel on, by track and slot.
+    Tickets = 5,
+    /// What has arrived of each lane that leads here. Kept for ever.
+    Inboxes = 6,
+    /// Those of them that hold parcels.
+    OpenInboxes = 7,
+    /// Parcels that have arrived and not yet entered their queue.
+    Arrived = 8,
+    /// Queues, with their totals.
+    Queues = 9,
+    /// Runs of messages in a queue, by queue, priority and last offset.
+    Runs = 10,
+    /// Leases and pauses that end at a set time.
+    Holds = 11,
+    /// This site's requests, and their outcomes.
+    Replies = 12,
+    /// Dead letters.
+    Dead = 13,
+    /// The totals of the last two tables.
+    Totals = 14,
+    /// What clients have asked and may ask again.
+    Requests = 15,
+    /// The number of owners of each body that has more than one.
+    Owners = 16,
+    /// Bodies, by a rising number. They come last, so that adding one is an append.
+    Bodies = 17,
+}
+
+/// A row's key, or the prefix of some.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Key(Vec<u8>);
+
+impl Table {
+    pub(crate) fn key(self) -> Key {
+        let mut bytes = Vec::with_capacity(48);
+        bytes.push(self as u8);
+        Key(bytes)
+    }
+}
+
+impl Key {
+    pub(super) fn from_stored(bytes: &[u8]) -> Self {
+        Self(bytes.to_vec())
+    }
+
+    /// Adds a part that has the same length in every key of the table.
+    pub(crate) fn fixed(mut self, part: &[u8]) -> Self {
+        self.0.extend_from_slice(part);
+        self
+    }
+
+    pub(crate) fn number(self, part: u64) -> Self {
+        self.fixed(&part.to_be_bytes())
+    }
+
+    pub(crate) fn epoch(self, part: Epoch) -> Self {
+        self.number(part.to_bits())
+    }
+
+    /// Adds a name. No name holds a zero byte, so one ends it.
+    pub(crate) fn name(self, part: &str) -> Self {
+        self.fixed(part.as_bytes()).fixed(&[0])
+    }
+
+    pub(crate) fn message(self, id: &MessageId) -> Self {
+        self.name(id.origin().as_str()).epoch(id.epoch()).number(id.counter())
+    }
+
+    /// The lowest key above this one.
+    pub(crate) fn next(self) -> Self {
+        self.fixed(&[0])
+    }
+
+    /// The lowest key above all that start with this one.
+    pub(super) fn past_prefix(&self) -> Self {
+        let last = self.0.iter().rposition(|&byte| byte < u8::MAX).expect("no table is numbered 255");
+        Self(self.0[..last].to_vec()).fixed(&[self.0[last] + 1])
+    }
+
+    pub(super) fn as_slice(&self) -> &[u8] {
+        &self.0
+    }
+
+    pub(super) fn into_bytes(self) -> Bytes {
+        self.0.into()
+    }
+}

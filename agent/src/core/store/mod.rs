@@ -1,0 +1,237 @@
+//! The core's view of its disk: typed, checksummed rows, with its own uncommitted writes laid over them.
+
+mod key;
+mod tables;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Bound;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use waypost_mcl::wire;
+
+pub(crate) use key::{Key, Table};
+pub use tables::{StoreError, Tables, WriteBatch};
+
+pub(crate) type Result<T> = std::result::Result<T, StoreError>;
+
+/// What a pending write costs in memory, beside its key and value.
+const WRITE_OVERHEAD: usize = 96;
+
+/// How many rows are read at a time when a whole table is loaded.
+const PAGE: usize = 256;
+
+pub(crate) struct Store {
+    tables: Box<dyn Tables>,
+    /// The batch that is being committed.
+    writing: Option<WriteBatch>,
+    /// The writes that will share the next commit.
+    pending: BTreeMap<Bytes, Option<Bytes>>,
+    pending_bytes: usize,
+}
+
+impl Store {
+    pub(crate) fn new(tables: Box<dyn Tables>) -> Self {
+        Self { tables, writing: None, pending: BTreeMap::new(), pending_bytes: 0 }
+    }
+
+    pub(crate) fn get<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>> {
+        self.get_bytes(key)?.map(|bytes| decode(key, &bytes)).transpose()
+    }
+
+    /// A row that another row points to.
+    pub(crate) fn require<T: DeserializeOwned>(&self, key: &Key) -> Result<T> {
+        self.get(key)?.ok_or_else(|| damaged(key, "is missing"))
+    }
+
+    pub(crate) fn get_bytes(&self, key: &Key) -> Result<Option<Bytes>> {
+        let stored = match self.layers().find_map(|layer| layer.get(key.as_slice())) {
+            Some(written) => written.clone(),
+            None => self.tables.get(key.as_slice())?,
+        };
+        stored.map(|stored| checked(key, &stored)).transpose()
+    }
+
+    /// The first row under `prefix` whose key is `from` or above.
+    pub(crate) fn first<T: DeserializeOwned>(&self, prefix: &Key, from: Key) -> Result<Option<(Key, T)>> {
+        Ok(self.page(prefix, from, 1)?.pop())
+    }
+
+    /// Every row of a table whose size does not grow with the backlog.
+    pub(crate) fn all<T: DeserializeOwned>(&self, table: Table) -> Result<Vec<T>> {
+        let (mut rows, mut from) = (Vec::new(), table.key());
+        loop {
+            let page = self.page::<T>(&table.key(), from, PAGE)?;
+            let Some((last, _)) = page.last() else { return Ok(rows) };
+            from = last.clone().next();
+            rows.extend(page.into_iter().map(|(_, row)| row));
+        }
+    }
+
+    /// The first `limit` rows under `prefix` whose keys are `from` or above.
+    pub(crate) fn page<T: DeserializeOwned>(
+        &self,
+        prefix: &Key,
+        mut from: Key,
+        limit: usize,
+    ) -> Result<Vec<(Key, T)>> {
+        let to = prefix.past_prefix();
+        let mut rows = Vec::new();
+        let (mut committed, mut more) = (VecDeque::new(), true);
+        while rows.len() < limit && from.as_slice() < to.as_slice() {
+            if committed.is_empty() && more {
+                committed = self.tables.scan(from.as_slice(), to.as_slice(), limit)?.into();
+                more = committed.len() == limit;
+            }
+            let range = (Bound::Included(from.as_slice()), Bound::Excluded(to.as_slice()));
+            let written = self.layers().filter_map(|layer| layer.range::<[u8], _>(range).next());
+            let heads = written.map(|(key, value)| (key, value.as_ref()));
+            // Of equal keys `min_by_key` takes the first, which is the newest layer's.
+            let head = heads
+                .chain(committed.front().map(|(key, value)| (key, Some(value))))
+                .min_by_key(|head| head.0);
+            let Some((key, stored)) = head else { break };
+            let key = Key::from_stored(key);
+            if let Some(stored) = stored {
+                rows.push((key.clone(), decode(&key, &checked(&key, stored)?)?));
+            }
+            committed.pop_front_if(|(head, _)| head == key.as_slice());
+            from = key.next();
+        }
+        Ok(rows)
+    }
+
+    pub(crate) fn put(&mut self, key: Key, row: &impl Serialize) {
+        let mut value = Vec::with_capacity(128);
+        wire::encode_into(&mut value, row);
+        self.put_bytes(key, value);
+    }
+
+    pub(crate) fn put_bytes(&mut self, key: Key, mut value: Vec<u8>) {
+        let checksum = checksum(&key, &value);
+        value.reserve_exact(checksum.len());
+        value.extend_from_slice(&checksum);
+        self.write(key, Some(value.into()));
+    }
+
+    pub(crate) fn delete(&mut self, key: Key) {
+        self.write(key, None);
+    }
+
+    fn write(&mut self, key: Key, value: Option<Bytes>) {
+        let overhead = key.as_slice().len() + WRITE_OVERHEAD;
+        let size = |value: &Option<Bytes>| overhead + value.as_ref().map_or(0, Bytes::len);
+        self.pending_bytes += size(&value);
+        self.pending_bytes -= self.pending.insert(key.into_bytes(), value).as_ref().map_or(0, size);
+    }
+
+    /// The uncommitted writes, the newest first.
+    fn layers(&self) -> impl Iterator<Item = &BTreeMap<Bytes, Option<Bytes>>> {
+        [&self.pending].into_iter().chain(self.writing.as_deref())
+    }
+
+    /// Whether the row would read the same after a power cut.
+    pub(crate) fn is_durable(&self, key: &Key) -> bool {
+        !self.layers().any(|layer| layer.contains_key(key.as_slice()))
+    }
+
+    pub(crate) fn pending_bytes(&self) -> usize {
+        self.pending_bytes
+    }
+
+    pub(crate) fn is_writing(&self) -> bool {
+        self.writing.is_some()
+    }
+
+    pub(crate) fn begin_commit(&mut self) -> WriteBatch {
+        assert!(self.writing.is_none(), "one commit is in flight at a time");
+        self.pending_bytes = 0;
+        self.writing.insert(Arc::new(std::mem::take(&mut self.pending))).clone()
+    }
+
+    pub(crate) fn committed(&mut self) {
+        assert!(self.writing.take().is_some(), "the driver reported a commit that was never asked for");
+    }
+}
+
+/// It covers the key too, so that a sound row in the wrong place is noticed.
+fn checksum(key: &Key, value: &[u8]) -> [u8; 4] {
+    let mut hasher = crc32fast::Hasher::new();
+    hasher.update(key.as_slice());
+    hasher.update(value);
+    hasher.finalize().to_le_bytes()
+}
+
+fn checked(key: &Key, stored: &Bytes) -> Result<Bytes> {
+    match stored.split_last_chunk() {
+        Some((value, &sum)) if sum == checksum(key, value) => Ok(stored.slice(..value.len())),
+        _ => Err(damaged(key, "fails its checksum")),
+    }
+}
+
+fn decode<T: DeserializeOwned>(key: &Key, value: &[u8]) -> Result<T> {
+    wire::decode(value).map_err(|_| damaged(key, "does not decode"))
+}
+
+pub(crate) fn damaged(key: &Key, fault: &str) -> StoreError {
+    StoreError::Damaged(format!("row {} {fault}", key.as_slice().escape_ascii()))
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{RngExt, SeedableRng};
+    use rand_chacha::ChaCha8Rng;
+
+    use super::*;
+    use crate::memory::MemoryDisk;
+
+    #[test]
+    fn reads_see_every_write_whether_or_not_it_is_committed() {
+        for seed in 0..20 {
+            let mut rng = ChaCha8Rng::seed_from_u64(seed);
+            let disk = MemoryDisk::default();
+            let mut store = Store::new(Box::new(disk.clone()));
+            let mut model = BTreeMap::new();
+            let mut writing = None;
+            for step in 0..400_u64 {
+                let (group, number) = (rng.random_range(254..=255_u8), rng.random_range(0..12));
+                let prefix = Table::Tickets.key().fixed(&[group]);
+                let key = prefix.clone().number(number);
+                match rng.random_range(0..8) {
+                    0..3 => (store.put(key.clone(), &step), model.insert((group, number), step)).0,
+                    3..6 => (store.delete(key.clone()), model.remove(&(group, number))).0,
+                    _ => match writing.take() {
+                        None => writing = Some(store.begin_commit()),
+                        Some(batch) => (disk.apply(&batch), store.committed()).1,
+                    },
+                }
+                assert_eq!(store.get(&key).unwrap(), model.get(&(group, number)).copied(), "seed {seed}");
+                let limit = rng.random_range(1..5);
+                let rows: Vec<u64> =
+                    store.page(&prefix, key, limit).unwrap().into_iter().map(|row| row.1).collect();
+                let expected = model.range((group, number)..=(group, u64::MAX)).take(limit).map(|row| *row.1);
+                assert_eq!(rows, expected.collect::<Vec<_>>(), "seed {seed}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_flipped_bit_or_a_moved_row_is_noticed() {
+        let disk = MemoryDisk::default();
+        let mut store = Store::new(Box::new(disk.clone()));
+        let (here, there) = (Table::Kept.key().number(1), Table::Kept.key().number(2));
+        store.put(here.clone(), &"an order");
+        let sound = store.begin_commit().values().next().cloned().flatten().unwrap();
+        store.committed();
+        let mut flipped = sound.to_vec();
+        flipped[3] ^= 1;
+        let rows =
+            [(here.clone().into_bytes(), Some(flipped.into())), (there.clone().into_bytes(), Some(sound))];
+        disk.apply(&Arc::new(rows.into()));
+
+        assert!(matches!(store.get::<String>(&here), Err(StoreError::Damaged(_))));
+        assert!(matches!(store.get::<String>(&there), Err(StoreError::Damaged(_))));
+    }
+}
