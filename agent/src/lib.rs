@@ -2,3 +2,5 @@
 
 pub mod core;
 pub mod memory;
+pub mod spelling;
+pub mod text;
