@@ -1,6 +1,8 @@
 //! The waypost route agent: a core with no I/O, and its driver.
 
 pub mod core;
+pub mod driver;
 pub mod memory;
+pub mod site;
 pub mod spelling;
 pub mod text;

@@ -1,0 +1,170 @@
+//! The Unix socket in the site's folder, and the clients on it.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use socket2::{Domain, SockAddr, Socket, Type};
+use tokio::io::AsyncWriteExt;
+use tokio::net::unix::{ReadHalf, WriteHalf};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::sleep;
+use tokio_util::codec::FramedRead;
+use waypost_mcl::limits::{ANSWER_FRAME, REQUEST_FRAME};
+use waypost_mcl::socket::{SOCKET_FILE, SocketPath};
+use waypost_mcl::wire;
+
+use super::events::{Event, Events};
+use super::outlet::{Closed, Outlet};
+use super::warnings::Warnings;
+use crate::core::{ClientId, Input};
+use crate::site::SiteError;
+
+/// The most clients at once. Further ones wait to be accepted.
+const CLIENTS: usize = 4096;
+
+/// The bytes of unwritten answers at which a client's requests are no longer read.
+const PAUSE_BYTES: usize = 1 << 20;
+
+/// The bytes of unwritten answers at which a client is cut off. What it has already asked for keeps coming
+/// after the pause, so this stands well above it.
+const UNWRITTEN_BYTES: usize = 4 * ANSWER_FRAME;
+
+/// How long a client that is being closed has to read its last answers.
+const LINGER: Duration = Duration::from_secs(5);
+
+/// The listening socket. Dropping it removes its file.
+pub(super) struct ClientSocket {
+    listener: Arc<UnixListener>,
+    path: PathBuf,
+}
+
+impl ClientSocket {
+    /// Listens in `dir`. The caller holds the folder's lock, so a socket that is there is a dead agent's.
+    pub(super) fn bind(dir: &Path) -> Result<Self, SiteError> {
+        let path = dir.join(SOCKET_FILE);
+        let listen = || {
+            let _ = fs::remove_file(&path);
+            let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
+            socket.bind(&SockAddr::unix(SocketPath::new(dir)?)?)?;
+            // Nobody can connect before `listen`, so there is no moment at which others could.
+            fs::set_permissions(&path, Permissions::from_mode(0o600))?;
+            socket.listen(CLIENTS as i32)?;
+            socket.set_nonblocking(true)?;
+            UnixListener::from_std(socket.into())
+        };
+        let listener = listen().map_err(SiteError::io("listen on", &path))?;
+        Ok(Self { listener: Arc::new(listener), path })
+    }
+
+    /// Accepts clients for ever.
+    pub(super) fn accept(&self, events: Events, warnings: Warnings) -> impl Future<Output = ()> + use<> {
+        let listener = self.listener.clone();
+        let places = Arc::new(Semaphore::new(CLIENTS));
+        async move {
+            loop {
+                if places.available_permits() == 0 {
+                    warnings.warn(format!(
+                        "{CLIENTS} clients are connected, which is the limit; others must wait"
+                    ));
+                }
+                let place = places.clone().acquire_owned().await.expect("the semaphore is never closed");
+                match listener.accept().await {
+                    Ok((stream, _)) => events.send(Event::Client(stream, place)).await,
+                    Err(error) => {
+                        warnings.warn(format!(
+                            "cannot accept a client: {error}; close some, or raise `ulimit -n`"
+                        ));
+                        sleep(Duration::from_millis(100)).await;
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Drop for ClientSocket {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+pub(super) fn outlet() -> Outlet {
+    Outlet::new(ANSWER_FRAME, UNWRITTEN_BYTES)
+}
+
+/// Carries one client's frames. Its last input to the core is `ClientGone`.
+pub(super) async fn serve(
+    id: ClientId,
+    mut stream: UnixStream,
+    _place: OwnedSemaphorePermit,
+    outlet: Outlet,
+    events: Events,
+    warnings: Warnings,
+) {
+    let (requests, answers) = stream.split();
+    let read = async {
+        let end = tokio::select! {
+            end = read_requests(id, requests, &outlet, &events) => end,
+            closed = outlet.closed() => match closed {
+                Closed::Finished => Ok(()),
+                Closed::Overflowed => Err("it does not read its answers".into()),
+            },
+        };
+        if let Err(cause) = end {
+            warnings.warn(format!("closed a client's connection: {cause}"));
+        }
+        events.input(Input::ClientGone(id), 0).await;
+    };
+    let write = async {
+        let give_up = async {
+            if outlet.closed().await == Closed::Finished {
+                sleep(LINGER).await;
+            }
+        };
+        tokio::select! {
+            () = write_answers(id, answers, &outlet, &events) => {}
+            () = give_up => {}
+        }
+    };
+    tokio::join!(read, write);
+}
+
+/// Ends with the cause if the client is at fault.
+async fn read_requests(
+    id: ClientId,
+    socket: ReadHalf<'_>,
+    outlet: &Outlet,
+    events: &Events,
+) -> Result<(), String> {
+    let mut frames = FramedRead::new(socket, wire::framing(REQUEST_FRAME));
+    loop {
+        outlet.below(PAUSE_BYTES).await;
+        let frame = match frames.next().await {
+            Some(Ok(frame)) => frame,
+            Some(Err(error)) if error.kind() == io::ErrorKind::InvalidData => {
+                return Err(format!("it sent a frame of more than {REQUEST_FRAME} bytes"));
+            }
+            // A client may die at any moment, in the middle of a frame too.
+            Some(Err(_)) | None => return Ok(()),
+        };
+        let (request_id, request) =
+            wire::decode(&frame).map_err(|_| "it sent something that is not a request of this version")?;
+        events.input(Input::Request(id, request_id, request), frame.len()).await;
+    }
+}
+
+async fn write_answers(id: ClientId, mut socket: WriteHalf<'_>, outlet: &Outlet, events: &Events) {
+    while let Some(chunk) = outlet.take().await {
+        // A client that has left may have sent requests first. They are still read, and their answers
+        // dropped here.
+        if socket.write_all(&chunk.bytes).await.is_ok() && chunk.awaited {
+            events.input(Input::Drained(id), 0).await;
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! The core's connection to the world: tokio for time and clients, quinn for links, redb for the disk.
+//!
+//! Everything runs on the caller's thread except commits. Each connection has a task, which hands what it
+//! reads to the one loop that owns the core (`pump`) and writes what that loop leaves in its `outlet`.
+
+mod clients;
+mod dial;
+mod events;
+mod hello;
+mod link;
+mod listen;
+mod outlet;
+mod parting;
+mod pump;
+mod quic;
+mod store;
+mod tls;
+mod warnings;
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::PathBuf;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout};
+use waypost_routing::{Epoch, SiteName};
+
+use self::clients::ClientSocket;
+use self::events::Events;
+use self::pump::Pump;
+use self::warnings::Warnings;
+// For tests that play a peer.
+#[doc(hidden)]
+pub use self::{
+    hello::{Greeted, greet},
+    parting::Ending,
+    quic::Network,
+};
+use crate::core::StoreError;
+use crate::site::{HostPort, Identity, Site, SiteError};
+
+/// The first and the longest pause before a store that failed is opened again.
+const REOPEN_PAUSE: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(10));
+
+/// How long a stopping agent waits for its last packets to leave.
+const LAST_PACKETS: Duration = Duration::from_millis(100);
+
+/// Why an agent cannot start, or cannot go on. Each text holds its cause in full.
+#[derive(Debug, thiserror::Error)]
+pub enum AgentError {
+    /// Something is wrong with the site's folder.
+    #[error(transparent)]
+    Site(#[from] SiteError),
+    /// The address cannot be listened on.
+    #[error("cannot listen on {0} (UDP): {1}; {remedy}", remedy = listen_remedy(.1))]
+    Listen(HostPort, io::Error),
+    /// The store at this path cannot be used.
+    #[error("{0:?}: {1}")]
+    Store(PathBuf, StoreError),
+}
+
+fn listen_remedy(error: &io::Error) -> &'static str {
+    match error.kind() {
+        io::ErrorKind::AddrInUse => "stop the program that has the port, or change `listen` in waypost.toml",
+        io::ErrorKind::PermissionDenied => "set `listen` in waypost.toml to a port above 1023",
+        _ => "set `listen` in waypost.toml to an address of this machine",
+    }
+}
+
+/// What the tasks of one life of the core share.
+struct Context {
+    identity: Arc<Identity>,
+    epoch: Epoch,
+    events: Events,
+    linked: watch::Receiver<BTreeSet<SiteName>>,
+    warnings: Warnings,
+}
+
+/// Runs the agent of `site` until `stop` completes.
+///
+/// When the disk fails, the agent closes every connection and starts again from what the store holds, as
+/// after a crash. It gives up only on a store that is damaged, or that cannot be opened at the start.
+pub async fn run(site: &Site, stop: impl Future<Output = ()>) -> Result<(), AgentError> {
+    let mut stop = pin!(stop);
+    let _lock = site.lock().await?;
+    let settings = site.settings()?;
+    let listen = site.config().listen.as_ref();
+    let network = Network::new(site.identity(), listen)
+        .await
+        .map_err(|error| AgentError::Listen(listen.expect("only listening can fail").clone(), error))?;
+    let network = Arc::new(network);
+    let fatal = |error| AgentError::Store(site.store_path(), error);
+    let mut recovered = Ok(Pump::recover(site, settings.clone()).map_err(fatal)?);
+    let socket = ClientSocket::bind(site.dir())?;
+    match network.listener().and_then(|listener| listener.local_addr().ok()) {
+        Some(address) => tracing::info!("site \"{}\" is ready, listening on {address}", site.name()),
+        None => tracing::info!("site \"{}\" is ready, and does not listen", site.name()),
+    }
+
+    let mut pause = REOPEN_PAUSE.0;
+    let ended = loop {
+        let began = Instant::now();
+        let life = async {
+            let mut pump = recovered?;
+            let doors = open_doors(site, &network, &socket, pump.context());
+            pump.run(stop.as_mut()).await?;
+            drop(doors);
+            Ok(pump)
+        };
+        match life.await {
+            Ok(pump) => break pump.stop().await,
+            Err(StoreError::Disk(cause)) => {
+                pause = if began.elapsed() > REOPEN_PAUSE.1 { REOPEN_PAUSE.0 } else { pause };
+                tracing::error!(
+                    "the store failed: {cause}; check the disk and its free space. Trying again in {pause:?}"
+                );
+            }
+            Err(error) => break Err(error),
+        }
+        if timeout(pause, stop.as_mut()).await.is_ok() {
+            break Ok(());
+        }
+        pause = (2 * pause).min(REOPEN_PAUSE.1);
+        recovered = Pump::recover(site, settings.clone());
+        if recovered.is_ok() {
+            tracing::info!("the store is open again");
+        }
+    };
+    let _ = timeout(LAST_PACKETS, network.close()).await;
+    ended.map_err(fatal).inspect(|()| tracing::info!("site \"{}\" has stopped", site.name()))
+}
+
+/// Starts the tasks that make new connections. They end when the set is dropped.
+fn open_doors(
+    site: &Site,
+    network: &Arc<Network>,
+    socket: &ClientSocket,
+    context: &Arc<Context>,
+) -> JoinSet<()> {
+    let mut doors = JoinSet::new();
+    doors.spawn(socket.accept(context.events.clone(), context.warnings.clone()));
+    if let Some(endpoint) = network.listener() {
+        doors.spawn(listen::listen(endpoint.clone(), context.clone()));
+    }
+    for peer in &site.config().peers {
+        doors.spawn(dial::dial(peer.clone(), network.clone(), context.clone()));
+    }
+    doors
+}

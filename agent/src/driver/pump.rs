@@ -1,0 +1,233 @@
+//! The loop round the core: it feeds in what has happened, and carries out what comes back.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use quinn::Connection;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until, timeout};
+use waypost_mcl::wire;
+use waypost_routing::SiteName;
+
+use super::events::{self, Event, Inbox, WAITING_EVENTS};
+use super::outlet::Outlet;
+use super::parting::Parting;
+use super::store::Store;
+use super::{Context, clients, link};
+use crate::core::{ClientId, CloseReason, Core, Input, LinkId, Output, Settings, StoreError};
+use crate::site::{Notary, Site, random};
+
+/// How long links and clients have to take their last frames when the agent stops.
+const FAREWELL: Duration = Duration::from_millis(300);
+
+/// The most commits that stopping waits for. Nothing that was promised depends on them.
+const LAST_COMMITS: usize = 4;
+
+struct Link {
+    site: SiteName,
+    connection: Connection,
+    outlet: Outlet,
+}
+
+/// One life of the core, with its store and its connections. Dropping it closes them all.
+pub(super) struct Pump {
+    core: Core,
+    started: Instant,
+    context: Arc<Context>,
+    inbox: Inbox,
+    links: BTreeMap<LinkId, Link>,
+    clients: BTreeMap<ClientId, Outlet>,
+    /// The sites that the core has a link to, for the diallers.
+    linked: watch::Sender<BTreeSet<SiteName>>,
+    /// A task for each link and each client.
+    connections: JoinSet<()>,
+    next_number: u64,
+    store: Store,
+}
+
+impl Pump {
+    /// Opens the site's store and recovers a core from it.
+    pub(super) fn recover(site: &Site, settings: Settings) -> Result<Self, StoreError> {
+        let store = Store::open(&site.store_path())?;
+        let identity = site.identity().clone();
+        let trust = Box::new(Notary::new(identity.clone()));
+        let core =
+            Core::recover(Duration::ZERO, settings, u64::from_ne_bytes(random()), store.tables(), trust)?;
+        let (events, inbox) = events::channel();
+        let linked = watch::Sender::default();
+        let warnings = Default::default();
+        let context = Context { identity, epoch: core.epoch(), events, linked: linked.subscribe(), warnings };
+        Ok(Self {
+            core,
+            started: Instant::now(),
+            context: Arc::new(context),
+            inbox,
+            links: BTreeMap::new(),
+            clients: BTreeMap::new(),
+            linked,
+            connections: JoinSet::new(),
+            next_number: 0,
+            store,
+        })
+    }
+
+    pub(super) fn context(&self) -> &Arc<Context> {
+        &self.context
+    }
+
+    /// Runs until `stop`, or until the store fails.
+    pub(super) async fn run(
+        &mut self,
+        mut stop: Pin<&mut impl Future<Output = ()>>,
+    ) -> Result<(), StoreError> {
+        loop {
+            self.carry_out()?;
+            let wakeup = self.core.next_wakeup().and_then(|at| self.started.checked_add(at));
+            tokio::select! {
+                biased;
+                () = &mut stop => return Ok(()),
+                commit = self.store.committed() => commit.and_then(|()| self.feed(Input::Committed))?,
+                Some((link, bytes)) = self.inbox.flushed.recv() => self.feed(Input::Flushed(link, bytes))?,
+                Some(event) = self.inbox.events.recv(), if !self.core.is_congested() => self.take(event)?,
+                Some(ended) = self.connections.join_next() => ended.expect("a connection's task does not panic"),
+                () = sleep_until(wakeup.unwrap_or(self.started)), if wakeup.is_some() => {}
+            }
+            self.take_all_ready()?;
+        }
+    }
+
+    /// Writes what the core has pending, and ends every connection in good order.
+    pub(super) async fn stop(mut self) -> Result<(), StoreError> {
+        for _ in 0..LAST_COMMITS {
+            self.core.flush();
+            self.carry_out()?;
+            if !self.store.is_committing() {
+                break;
+            }
+            self.store.committed().await?;
+            self.feed(Input::Committed)?;
+        }
+        self.carry_out()?;
+
+        self.links.values().map(|link| &link.outlet).chain(self.clients.values()).for_each(Outlet::finish);
+        // No task must be left waiting for the core.
+        drop(self.inbox);
+        let _ = timeout(FAREWELL, self.connections.join_all()).await;
+        Ok(())
+    }
+
+    /// All that is fed before the next poll shares one commit.
+    fn take_all_ready(&mut self) -> Result<(), StoreError> {
+        while let Ok((link, bytes)) = self.inbox.flushed.try_recv() {
+            self.feed(Input::Flushed(link, bytes))?;
+        }
+        for _ in 0..WAITING_EVENTS {
+            if self.core.is_congested() {
+                break;
+            }
+            let Ok(event) = self.inbox.events.try_recv() else { break };
+            self.take(event)?;
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, event: Event) -> Result<(), StoreError> {
+        let Context { events, warnings, .. } = &*self.context;
+        match event {
+            Event::Link(greeted) => {
+                self.next_number += 1;
+                let (id, outlet, peer) =
+                    (LinkId::new(self.next_number), link::outlet(), greeted.peer.clone());
+                let (site, connection) = (peer.member.name.clone(), greeted.connection.clone());
+                self.connections.spawn(link::carry(
+                    id,
+                    *greeted,
+                    outlet.clone(),
+                    events.clone(),
+                    warnings.clone(),
+                ));
+                self.links.insert(id, Link { site: site.clone(), connection, outlet });
+                self.feed(Input::LinkUp(id, peer))?;
+                self.tell_diallers(site);
+            }
+            Event::Client(stream, place) => {
+                self.next_number += 1;
+                let (id, outlet) = (ClientId::new(self.next_number), clients::outlet());
+                self.clients.insert(id, outlet.clone());
+                self.connections.spawn(clients::serve(
+                    id,
+                    stream,
+                    place,
+                    outlet,
+                    events.clone(),
+                    warnings.clone(),
+                ));
+            }
+            Event::Input(Input::LinkDown(id), _) => {
+                self.feed(Input::LinkDown(id))?;
+                if let Some(link) = self.links.remove(&id) {
+                    self.tell_diallers(link.site);
+                }
+            }
+            Event::Input(Input::ClientGone(id), _) => {
+                self.feed(Input::ClientGone(id))?;
+                self.close_client(id);
+            }
+            Event::Input(input, _) => self.feed(input)?,
+        }
+        Ok(())
+    }
+
+    fn feed(&mut self, input: Input) -> Result<(), StoreError> {
+        self.core.handle(self.started.elapsed(), input)
+    }
+
+    fn carry_out(&mut self) -> Result<(), StoreError> {
+        let now = self.started.elapsed();
+        while let Some(output) = self.core.poll_output(now)? {
+            match output {
+                Output::Frame(id, frame) => {
+                    if let Some(link) = self.links.get(&id) {
+                        link.outlet.push(frame);
+                    }
+                }
+                Output::Answer(id, request, answer) => {
+                    if let Some(outlet) = self.clients.get(&id) {
+                        outlet.push(wire::encode(&(request, answer)));
+                    }
+                }
+                Output::Drain(id) => self.clients.get(&id).into_iter().for_each(Outlet::await_writing),
+                Output::CloseLink(id, reason) => self.close_link(id, &reason),
+                Output::CloseClient(id) => self.close_client(id),
+                Output::Write(batch) => self.store.write(batch),
+            }
+        }
+        Ok(())
+    }
+
+    fn close_link(&mut self, id: LinkId, reason: &CloseReason) {
+        let Some(link) = self.links.remove(&id) else { return };
+        // The core logs the end of a link that was up, but not a refusal, which comes again and again.
+        if matches!(reason, CloseReason::SameName(_) | CloseReason::TooManyNeighbours) {
+            self.context.warnings.warn(format!("refused a link to \"{}\": {reason}", link.site));
+        }
+        let parting = if *reason == CloseReason::Replaced { Parting::Replaced } else { Parting::Refused };
+        link.connection.close(parting.code(), reason.to_string().as_bytes());
+        self.tell_diallers(link.site);
+    }
+
+    fn close_client(&mut self, id: ClientId) {
+        if let Some(outlet) = self.clients.remove(&id) {
+            outlet.finish();
+        }
+    }
+
+    fn tell_diallers(&self, site: SiteName) {
+        let is_linked = self.core.is_linked(&site);
+        self.linked
+            .send_if_modified(|linked| if is_linked { linked.insert(site) } else { linked.remove(&site) });
+    }
+}

@@ -1,0 +1,230 @@
+//! The core's rows, in one redb table. Commits run on a thread of their own.
+
+use std::cell::RefCell;
+use std::fs;
+use std::io::ErrorKind;
+use std::path::Path;
+use std::rc::Rc;
+use std::thread::{self, JoinHandle};
+
+use bytes::Bytes;
+use redb::{Database, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition};
+use tokio::sync::mpsc;
+
+use crate::core::{StoreError, Tables, WriteBatch};
+use crate::site::files;
+
+const ROWS: TableDefinition<'_, &[u8], &[u8]> = TableDefinition::new("rows");
+
+/// The bytes of redb's page cache. The system's cache stands behind it, so more would buy little.
+const CACHE_BYTES: usize = 16 << 20;
+
+type Snapshot = ReadOnlyTable<&'static [u8], &'static [u8]>;
+
+impl From<redb::Error> for StoreError {
+    fn from(error: redb::Error) -> Self {
+        match error {
+            redb::Error::Corrupted(cause) => Self::Damaged(cause),
+            redb::Error::Io(error)
+                if matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::UnexpectedEof) =>
+            {
+                Self::Damaged(error.to_string())
+            }
+            redb::Error::TableDoesNotExist(_) | redb::Error::TableTypeMismatch(_) => {
+                Self::Damaged(error.to_string())
+            }
+            error => Self::Disk(error.into()),
+        }
+    }
+}
+
+/// An open store. Dropping it waits for the commit in flight, and closes the file.
+pub(super) struct Store {
+    snapshot: Rc<RefCell<Snapshot>>,
+    commits: mpsc::Receiver<Result<Snapshot, redb::Error>>,
+    committing: bool,
+    batches: mpsc::Sender<WriteBatch>,
+    /// Declared last: the thread ends only when `batches` has been dropped.
+    _thread: JoinOnDrop,
+}
+
+impl Store {
+    /// Opens the store at `path`, or makes one. After a crash this repairs the file, which can take seconds.
+    pub(super) fn open(path: &Path) -> Result<Self, redb::Error> {
+        if !path.try_exists()? {
+            create(path)?;
+        }
+        let database = Database::builder().set_cache_size(CACHE_BYTES).open(path)?;
+        let snapshot = Rc::new(RefCell::new(snapshot(&database)?));
+        let (batches, mut to_write) = mpsc::channel(1);
+        let (written, commits) = mpsc::channel(1);
+        let thread = thread::Builder::new().name("commit".into()).spawn(move || {
+            while let Some(batch) = to_write.blocking_recv() {
+                let _ = written.blocking_send(commit(&database, &batch));
+            }
+        })?;
+        Ok(Self { snapshot, commits, committing: false, batches, _thread: JoinOnDrop(Some(thread)) })
+    }
+
+    /// A reader that shows each batch once [`Self::committed`] has reported it.
+    pub(super) fn tables(&self) -> Box<dyn Tables> {
+        Box::new(Reader(self.snapshot.clone()))
+    }
+
+    /// Starts a commit. There must be none in flight.
+    pub(super) fn write(&mut self, batch: WriteBatch) {
+        assert!(!self.committing, "the core has one batch out at a time");
+        self.committing = true;
+        // If the thread has died, `committed` says so.
+        let _ = self.batches.try_send(batch);
+    }
+
+    pub(super) fn is_committing(&self) -> bool {
+        self.committing
+    }
+
+    /// Waits until the batch in flight is durable. It is safe to cancel. After an error the batch may or
+    /// may not be on the disk, and the store must be opened again.
+    pub(super) async fn committed(&mut self) -> Result<(), StoreError> {
+        let commit = self.commits.recv().await;
+        self.committing = false;
+        let commit = commit.ok_or_else(|| StoreError::Disk("the thread that commits has died".into()))?;
+        *self.snapshot.borrow_mut() = commit?;
+        Ok(())
+    }
+}
+
+/// Builds an empty store under another name first, so that a crash cannot leave half of one, and a file
+/// that has been emptied is never mistaken for a new site's.
+fn create(path: &Path) -> Result<(), redb::Error> {
+    let draft = path.with_extension("new");
+    files::private().create(true).truncate(true).open(&draft)?;
+    let database = Database::create(&draft)?;
+    commit(&database, &WriteBatch::default())?;
+    database.close()?;
+    fs::rename(&draft, path)?;
+    Ok(files::sync_name(path)?)
+}
+
+fn commit(database: &Database, batch: &WriteBatch) -> Result<Snapshot, redb::Error> {
+    let transaction = database.begin_write()?;
+    let mut rows = transaction.open_table(ROWS)?;
+    for (key, value) in batch.iter() {
+        match value {
+            Some(value) => rows.insert(&key[..], &value[..])?,
+            None => rows.remove(&key[..])?,
+        };
+    }
+    drop(rows);
+    transaction.commit()?;
+    snapshot(database)
+}
+
+fn snapshot(database: &Database) -> Result<Snapshot, redb::Error> {
+    Ok(database.begin_read()?.open_table(ROWS)?)
+}
+
+struct JoinOnDrop(Option<JoinHandle<()>>);
+
+impl Drop for JoinOnDrop {
+    fn drop(&mut self) {
+        let _ = self.0.take().map(JoinHandle::join);
+    }
+}
+
+struct Reader(Rc<RefCell<Snapshot>>);
+
+impl Tables for Reader {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
+        let rows = self.0.borrow();
+        let row = rows.get(key).map_err(redb::Error::from)?;
+        Ok(row.map(|value| Bytes::copy_from_slice(value.value())))
+    }
+
+    fn scan(&self, from: &[u8], to: &[u8], limit: usize) -> Result<Vec<(Bytes, Bytes)>, StoreError> {
+        let rows = self.0.borrow();
+        let range = rows.range(from..to).map_err(redb::Error::from)?;
+        let copied = range.take(limit).map(|row| {
+            let (key, value) = row.map_err(redb::Error::from)?;
+            Ok((Bytes::copy_from_slice(key.value()), Bytes::copy_from_slice(value.value())))
+        });
+        copied.collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use rand::{RngExt, SeedableRng};
+    use rand_chacha::ChaCha8Rng;
+
+    use super::*;
+    use crate::memory::MemoryDisk;
+
+    /// Short keys from few bytes, so that they collide and are prefixes of each other.
+    fn key(rng: &mut ChaCha8Rng) -> Bytes {
+        (0..rng.random_range(0..4)).map(|_| [0, 1, 0x80, 0xff][rng.random_range(0..4)]).collect()
+    }
+
+    fn batch(rng: &mut ChaCha8Rng) -> WriteBatch {
+        let rows = (0..rng.random_range(0..20)).map(|_| {
+            let value = vec![rng.random::<u8>(); [0, 1, 300, 70_000][rng.random_range(0..4)]];
+            (key(rng), rng.random_bool(0.6).then(|| value.into()))
+        });
+        WriteBatch::new(rows.collect())
+    }
+
+    /// What the core expects of any disk. `commit` applies a batch, and returns a reader.
+    async fn behaves_as_a_map(seed: u64, mut commit: impl AsyncFnMut(WriteBatch) -> Box<dyn Tables>) {
+        let mut rng = ChaCha8Rng::seed_from_u64(seed);
+        let mut model = BTreeMap::new();
+        for _ in 0..40 {
+            let batch = batch(&mut rng);
+            model.extend(BTreeMap::clone(&batch));
+            let tables = commit(batch).await;
+            for _ in 0..30 {
+                let (from, to, limit) = (key(&mut rng), key(&mut rng), rng.random_range(0..12));
+                assert_eq!(tables.get(&from).unwrap(), model.get(&from).cloned().flatten(), "seed {seed}");
+                if from < to {
+                    let rows = model.range(from.clone()..to.clone());
+                    let rows = rows.filter_map(|(key, value)| Some((key.clone(), value.clone()?)));
+                    let expected: Vec<_> = rows.take(limit).collect();
+                    assert_eq!(tables.scan(&from, &to, limit).unwrap(), expected, "seed {seed}");
+                }
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn the_memory_disk_behaves_as_a_map() {
+        for seed in 0..4 {
+            let disk = MemoryDisk::new();
+            behaves_as_a_map(seed, async |batch| {
+                let earlier_reader = Box::new(disk.clone());
+                disk.apply(&batch);
+                earlier_reader as _
+            })
+            .await;
+        }
+    }
+
+    #[tokio::test]
+    async fn redb_behaves_as_a_map_across_reopenings() {
+        for seed in 0..4 {
+            let dir = tempfile::tempdir().unwrap();
+            let path = dir.path().join("store.redb");
+            let (mut store, mut commits) = (None, 0);
+            behaves_as_a_map(seed, async |batch| {
+                commits += 1;
+                store.take_if(|_| commits % 5 == 0);
+                let store = store.get_or_insert_with(|| Store::open(&path).unwrap());
+                let earlier_reader = store.tables();
+                store.write(batch);
+                store.committed().await.unwrap();
+                earlier_reader
+            })
+            .await;
+        }
+    }
+}

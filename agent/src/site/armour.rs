@@ -1,0 +1,96 @@
+//! The text form of keys and invitations: base64 with a version and a checksum, between two marker lines.
+//!
+//! It survives mail. Text round the markers is passed over, and so are white space and the `>` of a quoted
+//! reply, even within the markers.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use waypost_mcl::wire;
+
+const FORMAT: u8 = 1;
+const LINE: usize = 64;
+
+/// A value that is kept in a text file.
+pub(super) trait Armoured: Serialize + DeserializeOwned {
+    /// What the marker lines call it.
+    const LABEL: &'static str;
+}
+
+/// Why a text does not yield the key or invitation that was expected.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ArmourError {
+    /// It is something else.
+    #[error("it has no line \"BEGIN WAYPOST {0}\"")]
+    Absent(&'static str),
+    /// It has been cut short or changed.
+    #[error("it has been cut short or changed")]
+    Damaged,
+    /// It has a format that this version does not know: this one.
+    #[error("it has format {0}, which needs a newer waypost")]
+    Newer(u8),
+}
+
+fn marker<T: Armoured>(edge: &str) -> String {
+    format!("-----{edge} WAYPOST {}-----", T::LABEL)
+}
+
+/// Writes `value` below a note for whoever opens the file.
+pub(super) fn write<T: Armoured>(note: &str, value: &T) -> String {
+    let mut bytes = vec![FORMAT];
+    wire::encode_into(&mut bytes, value);
+    bytes.extend(crc32fast::hash(&bytes).to_be_bytes());
+    let lines: String = bytes.chunks(LINE / 4 * 3).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
+    format!("{note}\n\n{}\n{lines}{}\n", marker::<T>("BEGIN"), marker::<T>("END"))
+}
+
+pub(super) fn read<T: Armoured>(text: &str) -> Result<T, ArmourError> {
+    // Editors turn runs of hyphens into dashes, so those count for nothing either.
+    let squeeze = |text: &str| text.replace(|c: char| c.is_whitespace() || ">-–—".contains(c), "");
+    let text = squeeze(text);
+    let (_, rest) = text.split_once(&squeeze(&marker::<T>("BEGIN"))).ok_or(ArmourError::Absent(T::LABEL))?;
+    let (body, _) = rest.split_once(&squeeze(&marker::<T>("END"))).ok_or(ArmourError::Damaged)?;
+    let bytes = BASE64_STANDARD.decode(body).map_err(|_| ArmourError::Damaged)?;
+    let checked = bytes.split_last_chunk().filter(|(data, sum)| crc32fast::hash(data).to_be_bytes() == **sum);
+    match checked {
+        Some(([FORMAT, value @ ..], _)) => wire::decode(value).map_err(|_| ArmourError::Damaged),
+        Some(([format, ..], _)) => Err(ArmourError::Newer(*format)),
+        _ => Err(ArmourError::Damaged),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    impl Armoured for Vec<u8> {
+        const LABEL: &'static str = "TEST DATA";
+    }
+
+    #[test]
+    fn it_survives_mail() {
+        let value: Vec<u8> = (0..200).collect();
+        let text = write("A note.", &value);
+        let rewrapped: Vec<_> = text.as_bytes().chunks(17).map(String::from_utf8_lossy).collect();
+        for mailed in [
+            format!("Hello,\n\n{text}\nRegards"),
+            text.replace('\n', "\n> > "),
+            text.replace('\n', "\u{a0}"),
+            text.replace("-----", "——-"),
+            rewrapped.join("\n"),
+        ] {
+            assert_eq!(read(&mailed), Ok(value.clone()), "{mailed}");
+        }
+    }
+
+    #[test]
+    fn any_changed_or_missing_character_is_noticed() {
+        let text = write("", &(0..100).collect::<Vec<u8>>());
+        for (at, c) in text.char_indices().filter(|(_, c)| c.is_ascii_alphanumeric()) {
+            for other in [if c == 'A' { "B" } else { "A" }, ""] {
+                let changed = format!("{}{other}{}", &text[..at], &text[at + 1..]);
+                assert!(read::<Vec<u8>>(&changed).is_err(), "{changed}");
+            }
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! What can go wrong with a site's folder.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use waypost_routing::SiteName;
+
+use super::ArmourError;
+use crate::text::TomlError;
+
+/// Why a site cannot be made, read or run. Each text holds its cause in full.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "each variant's text says what it and its fields mean")]
+pub enum SiteError {
+    #[error("cannot {action} {path:?}: {error}")]
+    Io { action: &'static str, path: PathBuf, error: io::Error },
+    #[error(
+        "there is no site in {0:?}; make one with `waypost init` or `waypost join`, or name its folder with --dir"
+    )]
+    NoSite(PathBuf),
+    #[error("{dir:?} is in use: it already holds a site's {file}; name another folder with --dir")]
+    InUse { dir: PathBuf, file: &'static str },
+    #[error(
+        "another agent is already running in {dir:?} (process {pid}); stop it, or name another folder with --dir"
+    )]
+    Running { dir: PathBuf, pid: String },
+    #[error("{path:?}, {error}")]
+    Config { path: PathBuf, error: TomlError },
+    #[error(
+        "{path:?} is for site \"{written}\", but the certificate beside it is for \"{certified}\"; write \
+         site = \"{certified}\", or join with an invitation for \"{written}\""
+    )]
+    OtherSite { path: PathBuf, written: SiteName, certified: SiteName },
+    #[error("the key in {path:?} cannot be used: {error}; put back a copy of the file")]
+    Key { path: PathBuf, error: ArmourError },
+    #[error(
+        "{path:?} is not a valid invitation: {error}; copy it again whole, or make another with `waypost invite`"
+    )]
+    Invitation { path: PathBuf, error: ArmourError },
+    #[error("the mesh key is not in {0:?}; invite from the site where `waypost init` was run")]
+    NoMeshKey(PathBuf),
+    #[error("{0:?} is the key of another mesh than this site's; put back the right one")]
+    OtherMesh(PathBuf),
+    #[error("\"{0}\" is this site's own name; invite the new site under another")]
+    OwnName(SiteName),
+    #[error("{0:?} already exists and holds something else; remove it, or name another file with --out")]
+    Exists(PathBuf),
+}
+
+impl SiteError {
+    pub(crate) fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |error| Self::Io { action, path: path.to_owned(), error }
+    }
+}

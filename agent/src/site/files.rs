@@ -1,0 +1,86 @@
+//! The files in a site's folder: private, and durable once written.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+use std::time::Duration;
+
+use super::SiteError;
+
+pub(super) const CONFIG: &str = "waypost.toml";
+pub(super) const SITE_KEY: &str = "site.key";
+pub(super) const MESH_KEY: &str = "mesh.key";
+pub(super) const STORE: &str = "store.redb";
+const LOCK: &str = "agent.lock";
+
+/// Options for a file that only its owner can read.
+pub(crate) fn private() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.write(true).mode(0o600);
+    options
+}
+
+/// Makes the name of a new file or folder durable.
+pub(crate) fn sync_name(path: &Path) -> io::Result<()> {
+    let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty());
+    File::open(parent.unwrap_or(Path::new(".")))?.sync_all()
+}
+
+/// Writes a private file that must not exist yet. If that fails, no part of it is left.
+pub(super) fn write_new(path: &Path, text: &str) -> io::Result<()> {
+    let mut file = private().create_new(true).open(path)?;
+    let written =
+        file.write_all(text.as_bytes()).and_then(|()| file.sync_all()).and_then(|()| sync_name(path));
+    written.inspect_err(|_| drop(fs::remove_file(path)))
+}
+
+/// Puts the files of a new site in `dir`: all of them, or on an error none.
+pub(super) fn create_site(dir: &Path, files: &[(&str, String)]) -> Result<(), SiteError> {
+    if let Some(file) = [SITE_KEY, MESH_KEY, STORE, CONFIG].into_iter().find(|file| dir.join(file).exists()) {
+        return Err(SiteError::InUse { dir: dir.to_owned(), file });
+    }
+    create_folder(dir).map_err(SiteError::io("create the folder", dir))?;
+    for (done, (name, text)) in files.iter().enumerate() {
+        let path = dir.join(name);
+        if let Err(error) = write_new(&path, text) {
+            files[..done].iter().for_each(|(name, _)| drop(fs::remove_file(dir.join(name))));
+            return Err(SiteError::io("write", &path)(error));
+        }
+    }
+    Ok(())
+}
+
+fn create_folder(dir: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+    // A folder that holds other things may be shared, as /tmp is, and keeps its mode. A volume that
+    // belongs to another user refuses the change. Either way, each file is private by itself.
+    if fs::read_dir(dir)?.next().is_none() {
+        let _ = fs::set_permissions(dir, Permissions::from_mode(0o700));
+    }
+    match sync_name(dir) {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(()),
+        synced => synced,
+    }
+}
+
+/// Keeps other agents out of `dir` until the file is closed, however the process ends.
+///
+/// It waits a second for the lock, since a script may start an agent while the last one is still exiting.
+pub(super) async fn lock(dir: &Path) -> Result<File, SiteError> {
+    let path = dir.join(LOCK);
+    let mut file = private().create(true).open(&path).map_err(SiteError::io("open", &path))?;
+    for _ in 0..50 {
+        match file.try_lock() {
+            Ok(()) => {
+                // The number only improves a message, and a full disk must not keep the agent from starting.
+                let _ = file.set_len(0).and_then(|()| write!(file, "{}", std::process::id()));
+                return Ok(file);
+            }
+            Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(20)).await,
+            Err(TryLockError::Error(error)) => return Err(SiteError::io("lock", &path)(error)),
+        }
+    }
+    let pid = fs::read_to_string(&path).ok().filter(|pid| pid.parse::<u32>().is_ok());
+    Err(SiteError::Running { dir: dir.to_owned(), pid: pid.unwrap_or_else(|| "unknown".into()) })
+}

@@ -1,0 +1,167 @@
+//! A site's folder: its config, its keys, and the invitations that make more sites.
+
+mod armour;
+mod config;
+mod error;
+pub(crate) mod files;
+mod host;
+mod identity;
+mod invitation;
+mod keys;
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use waypost_routing::SiteName;
+
+pub use armour::ArmourError;
+use armour::Armoured;
+pub use config::{Config, PeerConfig, QueueConfig, Size};
+pub use error::SiteError;
+pub use host::{HostError, HostPort, PeerAddress};
+pub use identity::{Identity, Notary};
+pub(crate) use identity::{MeshKey, check_certificate};
+pub use invitation::Invitation;
+pub use keys::PublicKey;
+pub(crate) use keys::random;
+
+use crate::core::{Member, Settings};
+use crate::text;
+
+/// The largest key file, in bytes.
+const KEY_BYTES: u64 = 64 << 10;
+
+impl Armoured for Identity {
+    const LABEL: &'static str = "SITE KEY";
+}
+
+impl Armoured for MeshKey {
+    const LABEL: &'static str = "MESH KEY";
+}
+
+/// How other sites reach a new one.
+#[derive(Clone, Debug, Default)]
+pub struct Reach {
+    /// Where it accepts links.
+    pub listen: Option<HostPort>,
+    /// The address that its invitations name.
+    pub advertise: Option<PeerAddress>,
+}
+
+/// A site, as its folder describes it.
+pub struct Site {
+    dir: PathBuf,
+    identity: Arc<Identity>,
+    config: Config,
+}
+
+impl Site {
+    /// Makes the first site of a new mesh, which holds the mesh key.
+    pub fn init(dir: &Path, name: SiteName, reach: &Reach) -> Result<Self, SiteError> {
+        let mesh = MeshKey::generate();
+        let config = config::first_text(&name, reach, None, &[]);
+        let identity = mesh.enrol(Member { name, leaf: false });
+        let note = "The key of a waypost mesh. Keep it secret: whoever has it can be any site.";
+        let mesh = armour::write(note, &mesh);
+        files::create_site(dir, &[key_file(&identity), (files::MESH_KEY, mesh), (files::CONFIG, config)])?;
+        Self::open(dir)
+    }
+
+    /// Makes the site that an invitation is for. It dials `peers`, or if there are none, the invitation's.
+    pub fn join(
+        dir: &Path,
+        invitation: &Invitation,
+        reach: &Reach,
+        peers: &[PeerAddress],
+    ) -> Result<Self, SiteError> {
+        let Invitation { identity, inviter, peers: offered } = invitation;
+        let peers = if peers.is_empty() { offered } else { peers };
+        let config = config::first_text(&identity.member().name, reach, Some(inviter), peers);
+        files::create_site(dir, &[key_file(identity), (files::CONFIG, config)])?;
+        Self::open(dir)
+    }
+
+    /// Reads the site in `dir`. Its agent may be running or not.
+    pub fn open(dir: &Path) -> Result<Self, SiteError> {
+        let identity: Identity =
+            read_key(&dir.join(files::SITE_KEY))?.ok_or_else(|| SiteError::NoSite(dir.into()))?;
+        let path = dir.join(files::CONFIG);
+        let mut config = Config::load(&path)?;
+        let certified = identity.member().name.clone();
+        if let Some(written) = config.site.replace(certified.clone()).filter(|written| *written != certified)
+        {
+            return Err(SiteError::OtherSite { path, written, certified });
+        }
+        Ok(Self { dir: dir.to_owned(), identity: Arc::new(identity), config })
+    }
+
+    /// Invites `member`, which is to dial `peers`. Nothing is recorded: the same call gives the same
+    /// invitation.
+    pub fn invite(&self, member: Member, peers: Vec<PeerAddress>) -> Result<Invitation, SiteError> {
+        let path = self.dir.join(files::MESH_KEY);
+        let mesh: MeshKey = read_key(&path)?.ok_or_else(|| SiteError::NoMeshKey(self.dir.clone()))?;
+        if mesh.public() != *self.identity.mesh() {
+            return Err(SiteError::OtherMesh(path));
+        }
+        if member.name == *self.name() {
+            return Err(SiteError::OwnName(member.name));
+        }
+        Ok(Invitation { identity: mesh.enrol(member), inviter: self.name().clone(), peers })
+    }
+
+    /// The site's name.
+    pub fn name(&self) -> &SiteName {
+        &self.identity.member().name
+    }
+
+    /// The site's folder.
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// The site's key and certificate.
+    pub fn identity(&self) -> &Arc<Identity> {
+        &self.identity
+    }
+
+    /// The site's config, with `site` filled in.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    pub(crate) fn store_path(&self) -> PathBuf {
+        self.dir.join(files::STORE)
+    }
+
+    pub(crate) async fn lock(&self) -> Result<File, SiteError> {
+        files::lock(&self.dir).await
+    }
+
+    /// The settings for the core. The store counts as free in the default room, which would otherwise
+    /// shrink at each restart of a site with a backlog.
+    pub(crate) fn settings(&self) -> Result<Settings, SiteError> {
+        let disk = rustix::fs::statvfs(&self.dir).map_err(std::io::Error::from);
+        let disk = disk.map_err(SiteError::io("measure the free space in", &self.dir))?;
+        let store = self.store_path().metadata().map_or(0, |store| store.blocks() * 512);
+        Ok(self.config.settings(disk.f_bavail.saturating_mul(disk.f_frsize).saturating_add(store) / 2))
+    }
+}
+
+fn key_file(identity: &Identity) -> (&'static str, String) {
+    let name = &identity.member().name;
+    let note =
+        format!("The key of the waypost site \"{name}\". Keep it secret: whoever has it can be that site.");
+    (files::SITE_KEY, armour::write(&note, identity))
+}
+
+fn read_key<T: Armoured>(path: &Path) -> Result<Option<T>, SiteError> {
+    match text::read(path, KEY_BYTES) {
+        Ok(text) => {
+            armour::read(&text).map(Some).map_err(|error| SiteError::Key { path: path.into(), error })
+        }
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(SiteError::io("read", path)(error)),
+    }
+}
