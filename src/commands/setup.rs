@@ -1,0 +1,170 @@
+//! `init`, `invite`, `join` and `check`: the commands that work on a site's folder, with no agent.
+
+use std::io::{Write, stderr, stdout};
+use std::path::{Path, PathBuf};
+
+use waypost_agent::core::Member;
+use waypost_agent::site::{Config, HostPort, Invitation, PeerAddress, Reach, Site};
+use waypost_mcl::SiteName;
+
+/// Make the first site of a new mesh
+///
+/// Its folder gets the mesh key, from which every other site is invited. Keep a copy of mesh.key somewhere safe.
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  waypost init --site hq
+  waypost init --site hq --listen 0.0.0.0:7500 --advertise hq.example.com:7500")]
+pub(crate) struct Init {
+    /// The site's name: letters, digits, '-', '_' and '.'
+    #[arg(long, value_name = "NAME")]
+    site: SiteName,
+    /// Where to accept links from other sites (UDP)
+    #[arg(long, value_name = "ADDR", default_value_t = HostPort::DEFAULT_LISTEN)]
+    listen: HostPort,
+    /// The address at which other sites reach this one, for its invitations
+    #[arg(long, value_name = "ADDR")]
+    advertise: Option<PeerAddress>,
+}
+
+impl Init {
+    pub(crate) fn run(self, dir: &Path) -> anyhow::Result<()> {
+        let site =
+            Site::init(dir, self.site, &Reach { listen: Some(self.listen), advertise: self.advertise })?;
+        tell(format_args!(
+            "Site \"{}\" of the new mesh {} is in {dir:?}.\n\
+             Start it with `waypost agent`, and add sites with `waypost invite NAME --out FILE`.",
+            site.name(),
+            site.identity().mesh(),
+        ));
+        Ok(())
+    }
+}
+
+/// Write the file with which a new site joins this mesh
+///
+/// Run it where `init` was run, with the agent running or not. The file holds the new site's private key.
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  waypost invite shop --out shop.invite
+  waypost invite branch-7 --out branch-7.invite --leaf --peer north.example.com:7400")]
+pub(crate) struct Invite {
+    /// The new site's name
+    name: SiteName,
+    /// The file to write
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    /// A site for the new one to dial; may be repeated [default: this site]
+    #[arg(long = "peer", value_name = "ADDR")]
+    peers: Vec<PeerAddress>,
+    /// The new site never carries messages for others
+    #[arg(long)]
+    leaf: bool,
+}
+
+impl Invite {
+    pub(crate) fn run(self, dir: &Path) -> anyhow::Result<()> {
+        let site = Site::open(dir)?;
+        let (peers, caveat) =
+            if self.peers.is_empty() { own_address(site.config()) } else { (self.peers, None) };
+        site.invite(Member { name: self.name.clone(), leaf: self.leaf }, peers)?.save(&self.out)?;
+        tell(format_args!(
+            "The invitation for \"{}\" is in {:?}. It is a secret: take it to that site, and run `waypost join FILE`.",
+            self.name, self.out,
+        ));
+        caveat.inspect(|caveat| tell(format_args!("warning: {caveat}")));
+        Ok(())
+    }
+}
+
+/// The address for an invitation that is given none, and what is doubtful about it.
+fn own_address(config: &Config) -> (Vec<PeerAddress>, Option<String>) {
+    let listen = config.listen.clone().and_then(|listen| listen.try_into().ok());
+    if let Some(address) = config.advertise.clone().or(listen) {
+        return (vec![address], None);
+    }
+    let system = rustix::system::uname();
+    let host = system.nodename().to_string_lossy();
+    let guess = config.listen.as_ref().and_then(|listen| format!("{host}:{}", listen.port()).parse().ok());
+    let caveat = match &guess {
+        Some(address) => format!(
+            "this site listens on every interface, so the invitation gives its host name: {address}. If the new \
+             site cannot reach that, join with --peer ADDR, or set `advertise` in waypost.toml."
+        ),
+        None => "this site has no fixed address to give, so join with --peer ADDR".to_owned(),
+    };
+    (guess.into_iter().collect(), Some(caveat))
+}
+
+/// Make a site from an invitation
+///
+/// It needs no network. The same invitation makes the same site again if its folder is ever lost.
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  waypost join shop.invite
+  waypost join north.invite --listen [::]:7400 --peer hq.example.com:7400")]
+pub(crate) struct Join {
+    /// The file that `waypost invite` wrote
+    file: PathBuf,
+    /// Where to accept links from other sites (UDP) [default: nowhere; the site only dials]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<HostPort>,
+    /// The address at which other sites reach this one, for its invitations
+    #[arg(long, value_name = "ADDR")]
+    advertise: Option<PeerAddress>,
+    /// A site to dial; may be repeated [default: those that the invitation names]
+    #[arg(long = "peer", value_name = "ADDR")]
+    peers: Vec<PeerAddress>,
+}
+
+impl Join {
+    pub(crate) fn run(self, dir: &Path) -> anyhow::Result<()> {
+        let reach = Reach { listen: self.listen, advertise: self.advertise };
+        let site = Site::join(dir, &Invitation::load(&self.file)?, &reach, &self.peers)?;
+        let peers: Vec<_> = site.config().peers.iter().map(|peer| peer.address.to_string()).collect();
+        tell(format_args!(
+            "Site \"{}\" of mesh {} is in {dir:?}. It dials {}.\nStart it with `waypost agent`.",
+            site.name(),
+            site.identity().mesh(),
+            if peers.is_empty() { "nobody".to_owned() } else { peers.join(", ") },
+        ));
+        if peers.is_empty() && reach.listen.is_none() {
+            tell(format_args!(
+                "warning: it neither dials nor listens; add a [[peer]] table to its waypost.toml"
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// Validate a config, and print it as it is understood
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  waypost check                  this site's waypost.toml, against its certificate
+  waypost check new.toml --json")]
+pub(crate) struct Check {
+    /// A config to check by itself [default: the site's waypost.toml]
+    file: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Check {
+    pub(crate) fn run(self, dir: &Path) -> anyhow::Result<()> {
+        let config = match &self.file {
+            Some(file) => Config::load(file)?,
+            None => Site::open(dir)?.config().clone(),
+        };
+        let text = if self.json { serde_json::to_string(&config)? + "\n" } else { config.to_toml() };
+        Ok(stdout().write_all(text.as_bytes())?)
+    }
+}
+
+/// The work is done by now, so a closed stderr must not turn it into a failure.
+fn tell(text: std::fmt::Arguments<'_>) {
+    let _ = writeln!(stderr(), "{text}");
+}
