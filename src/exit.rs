@@ -2,9 +2,10 @@
 
 use std::fmt;
 
+use waypost_mcl::{Error, Invalid, Refusal};
+
 /// Why a command did not succeed. The number is its exit status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(dead_code)]
 pub(crate) enum Exit {
     /// Anything that has no status of its own.
     Error = 1,
@@ -20,27 +21,30 @@ pub(crate) enum Exit {
 
 impl Exit {
     /// An error that prints `message` and ends the command with this status.
-    #[allow(dead_code)]
     pub(crate) fn because(self, message: impl fmt::Display) -> anyhow::Error {
         Ending { exit: self, message: message.to_string() }.into()
     }
 
     /// The status for `error`, whatever context has been added to it.
     pub(crate) fn of(error: &anyhow::Error) -> Self {
-        error.downcast_ref::<Ending>().map_or(Self::Error, |ending| ending.exit)
+        if let Some(ending) = error.downcast_ref::<Ending>() {
+            return ending.exit;
+        }
+        match error.downcast_ref::<Error>() {
+            Some(Error::Invalid(Invalid::BodyTooLarge(_))) => Self::Error,
+            Some(Error::Address(_) | Error::Name(_) | Error::Invalid(_)) => Self::Usage,
+            Some(Error::NoAgent { .. } | Error::AgentAway | Error::OutcomeUnknown) => Self::NoAgent,
+            Some(Error::TimedOut) => Self::NothingYet,
+            Some(Error::Refused(Refusal::UnknownRequest(_) | Refusal::Version(_))) => Self::Error,
+            Some(Error::Full(_) | Error::Refused(_) | Error::Failed(_) | Error::Lapsed) => Self::Failed,
+            _ => Self::Error,
+        }
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
 struct Ending {
     exit: Exit,
     message: String,
 }
-
-impl fmt::Display for Ending {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for Ending {}

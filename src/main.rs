@@ -2,8 +2,9 @@
 
 mod commands;
 mod exit;
+mod input;
+mod terminal;
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -33,13 +34,11 @@ struct Cli {
     command: Command,
 }
 
-#[allow(unreachable_code)]
 fn main() -> ExitCode {
     match run(Cli::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            // With stderr closed, the exit status is all that can be said.
-            let _ = writeln!(std::io::stderr(), "error: {error:#}");
+            terminal::say(format!("error: {error:#}"));
             ExitCode::from(Exit::of(&error) as u8)
         }
     }
@@ -53,4 +52,19 @@ fn run(cli: Cli) -> anyhow::Result<()> {
     // A read of stdin cannot be interrupted, and an orderly shutdown would wait for it.
     runtime.shutdown_background();
     result
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_arguments_are_consistent_and_every_command_has_examples() {
+        super::Cli::command().debug_assert();
+        for command in super::Cli::command().get_subcommands() {
+            let examples = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            assert!(examples.contains(&format!("waypost {}", command.get_name())), "{}", command.get_name());
+            assert!(command.get_about().is_some(), "{}", command.get_name());
+        }
+    }
 }

@@ -1,0 +1,134 @@
+//! `waypost call` and `waypost poll`.
+
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::Context;
+use waypost_mcl::{Address, Client, Error, Message, MessageId};
+
+use super::connection::Wait;
+use super::send::{Outgoing, print_id, print_ids, until_error};
+use crate::exit::Exit;
+use crate::terminal::{Interrupt, print};
+
+const CALL_EXAMPLES: &str = "\
+Examples:
+  waypost call prices@hq 'item 42' --timeout 30s
+  id=$(waypost call prices@hq 'item 42' --async)    # later: waypost poll $id
+  waypost call prices@hq 'item 42' --reply-to answers@depot";
+
+/// Send a request, wait for its reply, and print that
+///
+/// After a time-out or Ctrl-C (status 4) the request lives on, and `waypost poll` collects the reply. If the
+/// request fails, the status is 5.
+#[derive(clap::Args)]
+#[command(after_help = CALL_EXAMPLES, mut_arg("lines", |lines| lines.requires("detached")))]
+#[command(group(clap::ArgGroup::new("detached").multiple(true)))]
+pub(crate) struct Call {
+    #[command(flatten)]
+    outgoing: Outgoing,
+    /// Print the request's id and return
+    #[arg(long = "async", group = "detached")]
+    detach: bool,
+    /// Print the request's id and return; the outcome goes to this queue
+    #[arg(long, value_name = "ADDRESS", group = "detached")]
+    reply_to: Option<Address>,
+}
+
+impl Call {
+    pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
+        self.outgoing.check()?;
+        let call = async |client: &Client| {
+            if self.outgoing.lines { self.call_lines(client).await } else { self.call(client, dir).await }
+        };
+        self.outgoing.wait.connected(dir, call).await
+    }
+
+    async fn call_lines(&self, client: &Client) -> anyhow::Result<()> {
+        let mut failed = None;
+        let requests = until_error(self.outgoing.input.lines(), &mut failed);
+        let mut sending = self.outgoing.apply(client.call_all(&self.outgoing.address, requests));
+        if let Some(queue) = &self.reply_to {
+            sending = sending.reply_to(queue);
+        }
+        print_ids(sending.await?).await?;
+        failed.map_or(Ok(()), Err)
+    }
+
+    async fn call(&self, client: &Client, dir: &Path) -> anyhow::Result<()> {
+        let Outgoing { address, input, wait, .. } = &self.outgoing;
+        let sending = self.outgoing.apply(client.call(address, input.whole().await?));
+        if let Some(queue) = &self.reply_to {
+            return print_id(&sending.reply_to(queue).await?).await;
+        }
+        if self.detach {
+            return print_id(sending.await?.id()).await;
+        }
+
+        let (mut interrupt, start) = (Interrupt::catch()?, Instant::now());
+        let poller = interrupt.unless(sending).await;
+        let poller =
+            poller.context("interrupted before the agent confirmed; the request may be stored")??;
+        let left = wait.timeout.map(|limit| limit.saturating_sub(start.elapsed()));
+        let hint = poll_hint(poller.id(), dir);
+        let lives_on = |exit: Exit, why| exit.because(format!("{why}; the request lives on: {hint}"));
+        match interrupt.unless(poller.wait().timeout(left)).await {
+            Some(Ok(reply)) => print_reply(reply).await.with_context(|| format!("the reply is kept: {hint}")),
+            Some(Err(Error::TimedOut)) => Err(lives_on(Exit::NothingYet, "no reply yet")),
+            Some(Err(Error::AgentAway)) => Err(lives_on(Exit::NoAgent, "the agent does not answer")),
+            Some(Err(error)) => Err(error.into()),
+            None => Err(lives_on(Exit::NothingYet, "interrupted")),
+        }
+    }
+}
+
+/// A command that can be pasted into the same shell.
+fn poll_hint(id: &MessageId, dir: &Path) -> String {
+    if dir == waypost_mcl::socket::default_dir() {
+        return format!("waypost poll {id}");
+    }
+    let dir = dir.to_string_lossy();
+    format!("waypost poll {id} --dir {}", shlex::try_quote(&dir).expect("an argument holds no NUL"))
+}
+
+async fn print_reply(reply: Message) -> anyhow::Result<()> {
+    Ok(print(reply.content.body).await?)
+}
+
+const POLL_EXAMPLES: &str = "\
+Examples:
+  waypost poll $id
+  waypost poll $id --timeout 10m > reply.json";
+
+/// Print the reply to a request that was made at this site
+///
+/// Without --timeout it does not wait. The status is 4 if there is no outcome yet, and 5 if the request
+/// failed. It may be repeated.
+#[derive(clap::Args)]
+#[command(after_help = POLL_EXAMPLES)]
+pub(crate) struct Poll {
+    /// The id that `call` printed
+    id: MessageId,
+    #[command(flatten)]
+    wait: Wait,
+}
+
+impl Poll {
+    pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
+        let poll = async |client: &Client| {
+            let poller = client.poller(self.id);
+            let outcome = match self.wait.timeout {
+                Some(limit) => poller.wait().timeout(limit).await.map(Some),
+                None => poller.try_get().await,
+            };
+            match outcome {
+                Ok(Some(reply)) => print_reply(reply).await,
+                Ok(None) | Err(Error::TimedOut) => {
+                    Err(Exit::NothingYet.because("no reply yet; poll again later, or wait with --timeout"))
+                }
+                Err(error) => Err(error.into()),
+            }
+        };
+        self.wait.connected(dir, poll).await
+    }
+}

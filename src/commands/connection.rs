@@ -1,0 +1,49 @@
+//! What every command that talks to the agent has in common.
+
+use std::collections::HashSet;
+use std::mem::discriminant;
+use std::path::Path;
+use std::time::Duration;
+
+use waypost_mcl::{Client, Event};
+
+use crate::terminal::say;
+
+#[derive(Clone, Copy, clap::Args)]
+pub(crate) struct Wait {
+    /// Give up after waiting this long, such as 500ms, 30s or 2h
+    #[arg(long, value_name = "D", value_parser = duration, display_order = 99)]
+    pub(super) timeout: Option<Duration>,
+}
+
+pub(super) fn duration(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(text).map_err(|cause| format!("{cause}; write it as 500ms, 30s, 2h or 7d"))
+}
+
+/// Reads the length of a lease.
+pub(super) fn lease_time(text: &str) -> Result<Duration, String> {
+    let time = duration(text)?;
+    let allowed = !time.is_zero() && time <= waypost_mcl::limits::LEASE_TIME;
+    allowed.then_some(time).ok_or_else(|| waypost_mcl::Invalid::LeaseTime.to_string())
+}
+
+impl Wait {
+    /// Connects to the agent, does `work`, and closes the connection however that ends.
+    pub(super) async fn connected(
+        self,
+        dir: &Path,
+        work: impl AsyncFnOnce(&Client) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let mut noticed = HashSet::new();
+        let report = move |event| match event {
+            // The agent repeats a notice for each batch.
+            Event::Notice(notice) if !noticed.insert(discriminant(&notice)) => {}
+            event => say(event),
+        };
+        let client = Client::connect(dir).timeout(self.timeout).on_event(report).await?;
+        let result = work(&client).await;
+        // The work has awaited the verdicts that matter. The rest give back messages, as closing does anyway.
+        let _ = client.close().await;
+        result
+    }
+}

@@ -1,0 +1,75 @@
+//! Results to stdout, remarks to stderr, and the signals that ask a command to end.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+
+use anyhow::Context;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+/// Tells the user something that is not the result. A closed stderr is no reason to stop.
+pub(crate) fn say(remark: impl Display) {
+    let _ = io::stderr().write_all(format!("{remark}\n").as_bytes());
+}
+
+/// A write to stdout that did not complete.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot write to stdout ({cause}); check the program or file that it leads to")]
+pub(crate) struct Unwritten {
+    /// How many bytes went out before it failed.
+    pub(crate) after: usize,
+    cause: io::Error,
+}
+
+/// Writes to stdout, unbuffered. A slow reader holds up only the caller, not the connection to the agent.
+pub(crate) async fn print(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<(), Unwritten> {
+    let write = move || {
+        // The standard handle takes some failures for success, and messages are acknowledged on this word.
+        let stdout = io::stdout().as_fd().try_clone_to_owned();
+        let mut stdout = File::from(stdout.map_err(|cause| Unwritten { after: 0, cause })?);
+        let (bytes, mut after) = (bytes.as_ref(), 0);
+        while after < bytes.len() {
+            match stdout.write(&bytes[after..]) {
+                Ok(0) => return Err(Unwritten { after, cause: io::ErrorKind::WriteZero.into() }),
+                Ok(written) => after += written,
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+                Err(cause) => return Err(Unwritten { after, cause }),
+            }
+        }
+        Ok(())
+    };
+    tokio::task::spawn_blocking(write).await.expect("writing does not panic")
+}
+
+/// Prints `text` and a newline.
+pub(crate) async fn print_line(text: impl Display) -> Result<(), Unwritten> {
+    print(format!("{text}\n")).await
+}
+
+/// Ctrl-C and SIGTERM. Once this exists they no longer end the process, and none is missed.
+pub(crate) struct Interrupt([Signal; 2]);
+
+impl Interrupt {
+    pub(crate) fn catch() -> anyhow::Result<Self> {
+        let catch = |kind| signal(kind).context("cannot listen for signals");
+        Ok(Self([catch(SignalKind::interrupt())?, catch(SignalKind::terminate())?]))
+    }
+
+    pub(crate) async fn next(&mut self) {
+        let [interrupt, terminate] = &mut self.0;
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    }
+
+    /// Runs `work`, unless a signal comes first.
+    pub(crate) async fn unless<T>(&mut self, work: impl IntoFuture<Output = T>) -> Option<T> {
+        tokio::select! {
+            biased;
+            () = self.next() => None,
+            done = work => Some(done),
+        }
+    }
+}
