@@ -51,7 +51,8 @@ impl ClientSocket {
         let listen = || {
             let _ = fs::remove_file(&path);
             let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
-            socket.bind(&SockAddr::unix(SocketPath::new(dir)?)?)?;
+            let short_path = SocketPath::new(dir)?;
+            socket.bind(&SockAddr::unix(&short_path)?)?;
             // Nobody can connect before `listen`, so there is no moment at which others could.
             fs::set_permissions(&path, Permissions::from_mode(0o600))?;
             socket.listen(CLIENTS as i32)?;
