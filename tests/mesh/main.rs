@@ -2,3 +2,7 @@
 
 #[allow(dead_code, unused_imports)]
 mod harness;
+mod links;
+mod node_configs;
+mod resources;
+mod setup;

@@ -1,0 +1,209 @@
+//! Links between sites: who gets one, and how they end.
+
+use std::net::UdpSocket;
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use rustix::process::Signal;
+use waypost_agent::driver::{Ending, Network, greet};
+use waypost_routing::Epoch;
+
+use crate::harness::{Mesh, PATIENCE, Site, wait_until, wait_within};
+
+fn dial(from: &Site, to: &Site, cost: u32) {
+    from.configure(&format!("[[peer]]\naddress = '{}'\ncost = {cost}", to.address()));
+}
+
+/// The connections that the site has seen end, other than for a duplicate.
+fn endings(site: &Site) -> usize {
+    site.log().matches("has ended").count()
+}
+
+#[test]
+fn a_site_of_another_mesh_is_refused_and_both_logs_say_why_once() {
+    let mut hq = Mesh::new().found("hq");
+    let mut stranger = Mesh::new().found("stranger");
+    dial(&stranger, &hq, 1);
+    hq.start();
+    for start in 1..=3 {
+        stranger.start();
+        wait_until("the stranger is told", || stranger.log().matches("different meshes").count() == start);
+        assert!(stranger.json("status --json")["peers"].as_array().unwrap().is_empty());
+        stranger.stop();
+    }
+    assert!(hq.json("status --json")["peers"].as_array().unwrap().is_empty());
+    assert_eq!(hq.log().matches("different meshes").count(), 1);
+    assert!(!stranger.log().contains("\"hq\""));
+}
+
+#[test]
+fn a_site_that_dials_itself_is_told() {
+    let mut hq = Mesh::new().found("hq");
+    dial(&hq, &hq, 1);
+    hq.start();
+    hq.agent().wait_to_say("cannot be its own peer");
+}
+
+#[test]
+fn a_site_added_to_a_running_mesh_is_routed_to() {
+    let mut mesh = Mesh::new();
+    let mut hq = mesh.found("hq");
+    let mut relay = mesh.join("relay", &[]);
+    hq.start();
+    relay.start();
+    hq.wait_for_path(&["relay"]);
+    hq.ok("send inbox@shop welcome");
+
+    let mut shop = mesh.join("shop", &[]);
+    shop.wipe();
+    shop.command(&format!("join --peer localhost:{}", relay.address().port())).arg(shop.invitation()).ok();
+    shop.start();
+    hq.wait_for_path(&["relay", "shop"]);
+    assert_eq!(shop.ok("recv inbox"), "welcome");
+}
+
+#[test]
+fn two_sites_that_dial_each_other_keep_one_link() {
+    let mut mesh = Mesh::new();
+    let mut a = mesh.found("a");
+    let mut b = mesh.join("b", &[]);
+    dial(&a, &b, 10);
+    a.start();
+    b.start();
+    for round in 0..4 {
+        let (up, killed) = if round % 2 == 0 { (&a, &mut b) } else { (&b, &mut a) };
+        killed.kill();
+        up.ok(&format!("send inbox@{} {round}", killed.name));
+        killed.start();
+        assert_eq!(killed.ok("recv inbox"), round.to_string());
+        up.wait_for_count("outbox", 0);
+    }
+
+    // Diallers that fought would log each new link, several times in this span.
+    let logged = || a.log().lines().count() + b.log().lines().count();
+    let mut quiet_since = (logged(), std::time::Instant::now());
+    wait_until("both logs are quiet", || {
+        if logged() != quiet_since.0 {
+            quiet_since = (logged(), std::time::Instant::now());
+        }
+        quiet_since.1.elapsed() > Duration::from_secs(3)
+    });
+    assert!(a.live_path("b").is_some() && b.live_path("a").is_some());
+    assert!(!(a.log() + &b.log()).contains("WARN"));
+}
+
+#[test]
+fn a_leaf_carries_nothing_for_others() {
+    let mut mesh = Mesh::new();
+    let mut hq = mesh.found("hq");
+    let mut depot = mesh.join("depot", &[]);
+    let mut till = mesh.blank("till");
+    hq.command("invite till --leaf --out").arg(till.invitation()).ok();
+    till.join();
+    // Through the till would be the cheapest way by far.
+    dial(&depot, &hq, 100);
+    dial(&till, &hq, 1);
+    dial(&till, &depot, 1);
+    [&mut hq, &mut depot, &mut till].into_iter().for_each(Site::start);
+
+    hq.wait_for_path(&["till"]);
+    depot.wait_for_path(&["till"]);
+    till.ok("send sales@depot one");
+    assert_eq!(depot.ok("recv sales"), "one");
+    depot.ok("send prices@till two");
+    assert_eq!(till.ok("recv prices"), "two");
+    hq.wait_for_path(&["depot"]);
+    depot.wait_for_path(&["hq"]);
+}
+
+#[test]
+fn a_silent_peer_is_noticed_and_used_again_when_it_speaks() {
+    let [hq, relay, shop] = Mesh::line(["hq", "relay", "shop"]);
+    relay.agent().signal(Signal::STOP);
+    shop.ok("send orders@hq crates");
+    // The agents take eight seconds. The rest is for a busy machine.
+    wait_within(Duration::from_secs(15), "both ends notice", || {
+        [&hq, &shop].iter().all(|site| site.live_path("relay").is_none())
+    });
+    relay.agent().signal(Signal::CONT);
+    assert_eq!(hq.ok("recv orders"), "crates");
+}
+
+#[test]
+fn a_peer_that_was_killed_is_used_again_before_any_time_out() {
+    let [mut hq, shop] = Mesh::line(["hq", "shop"]);
+    hq.kill();
+    hq.start();
+    hq.wait_for_path(&["shop"]);
+    assert!(!shop.log().contains("does not answer"));
+}
+
+#[test]
+fn a_signal_stops_an_agent_cleanly_and_its_peers_are_told() {
+    let [hq, mut relay, shop] = Mesh::line(["hq", "relay", "shop"]);
+    relay.stop();
+    for told in [&hq, &shop] {
+        told.agent().wait_to_say("the other end has stopped");
+        wait_until("the link is down", || told.live_path("relay").is_none());
+    }
+
+    let agent = relay.command("agent").spawn();
+    hq.wait_for_path(&["relay", "shop"]);
+    agent.signal(Signal::INT);
+    agent.wait().ok();
+    assert!(!relay.dir.join("agent.sock").exists());
+    assert!(!(hq.log() + &shop.log()).contains("does not answer"));
+}
+
+#[tokio::test]
+async fn garbage_from_a_peer_closes_that_connection_alone() {
+    let mut mesh = Mesh::new();
+    let mut hq = mesh.found("hq");
+    let (mut shop, rogue) = (mesh.join("shop", &[]), mesh.join("rogue", &[]));
+    hq.start();
+    shop.start();
+    hq.wait_for_path(&["shop"]);
+
+    let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+    for first_byte in 0..=255 {
+        socket.send_to(&[first_byte; 1200], hq.address()).unwrap();
+    }
+
+    let rogue = waypost_agent::site::Site::open(&rogue.dir).unwrap();
+    let network = Network::new(rogue.identity(), None).await.unwrap();
+    let (too_long, no_frame) = (&[0xff; 8], b"\0\0\0\x04\x01\xfa\xfa\xfa");
+    let misbehave = async {
+        for garbage in [too_long, no_frame] {
+            let connection = network.connect(hq.address()).await.unwrap();
+            let mut stream = connection.open_bi().await.unwrap();
+            stream.0.write_all(garbage).await.unwrap();
+            let ending = Ending::from(connection.closed().await);
+            assert!(ending.to_string().contains("protocol violation"), "in place of a hello: {ending}");
+
+            let connection = network.connect(hq.address()).await.unwrap();
+            let mut link = greet(connection, rogue.identity(), Epoch::from_bits(1), Some(NonZeroU32::MIN))
+                .await
+                .unwrap();
+            link.send.write_all(garbage).await.unwrap();
+            while let Some(Ok(_)) = link.frames.next().await {}
+            let ending = Ending::from(link.connection.closed().await);
+            assert!(ending.to_string().contains("protocol violation"), "after the hello: {ending}");
+        }
+        let connection = network.connect(hq.address()).await.unwrap();
+        let link =
+            greet(connection, rogue.identity(), Epoch::from_bits(1), Some(NonZeroU32::MIN)).await.unwrap();
+        link.connection.close(2_u32.into(), b"\x1b[2J\nERROR forged");
+        link.connection.closed().await;
+        // The runtime has to keep turning for the packet to leave.
+        while !hq.log().contains("forged") {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    };
+    tokio::time::timeout(PATIENCE, misbehave).await.unwrap();
+
+    assert!(hq.log().contains(r"\u{1b}[2J\nERROR forged") && !hq.log().contains('\x1b'));
+    shop.ok("send orders@hq crates");
+    assert_eq!(hq.ok("recv orders"), "crates");
+    assert_eq!(endings(&shop), 0);
+}

@@ -1,0 +1,76 @@
+//! The example meshes in `node-configs`, started as they are but for their ports.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use waypost_agent::site::Config;
+
+use crate::harness::{Mesh, Site, wait_until};
+
+/// Starts every site of an example. Branches are leaves.
+fn start(example: &str, founder: &str) -> BTreeMap<String, Site> {
+    let mut mesh = Mesh::new();
+    let mut sites = BTreeMap::from([(founder.to_owned(), mesh.found(founder))]);
+    let (mut texts, mut addresses) = (Vec::new(), Vec::new());
+    for file in
+        fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("node-configs").join(example)).unwrap()
+    {
+        let path = file.unwrap().path();
+        let name = path.file_stem().unwrap().to_str().unwrap().to_owned();
+        if name != founder {
+            let site = mesh.blank(&name);
+            let leaf = if name.starts_with("branch") { "--leaf" } else { "" };
+            sites[founder].command(&format!("invite {name} {leaf} --out")).arg(site.invitation()).ok();
+            site.join();
+            sites.insert(name.clone(), site);
+        }
+        if let Some(listen) = Config::load(&path).unwrap().listen {
+            addresses.push((format!("\"{listen}\""), format!("\"{}\"", sites[&name].address())));
+        }
+        texts.push((name, fs::read_to_string(path).unwrap()));
+    }
+    for (name, text) in texts {
+        let site = sites.get_mut(&name).unwrap();
+        let text = addresses.iter().fold(text, |text, (written, free)| text.replace(written, free));
+        fs::write(site.dir.join("waypost.toml"), text).unwrap();
+        site.start();
+    }
+    sites
+}
+
+/// Waits for `path` to be the way from `from`, and sends a message along it and one back.
+#[track_caller]
+fn cross(sites: &BTreeMap<String, Site>, from: &str, path: &[&str]) {
+    let (from, to) = (&sites[from], &sites[*path.last().unwrap()]);
+    from.wait_for_path(path);
+    for (from, to) in [(from, to), (to, from)] {
+        from.ok(&format!("send orders@{} from-{}", to.name, from.name));
+        assert_eq!(to.ok("recv orders"), format!("from-{}", from.name));
+    }
+}
+
+#[test]
+fn the_line_runs() {
+    cross(&start("line", "hq"), "shop", &["relay", "hq"]);
+}
+
+#[test]
+fn the_diamond_runs_and_has_a_spare_path() {
+    let mut sites = start("diamond", "hq");
+    cross(&sites, "shop", &["east", "hq"]);
+    sites.get_mut("east").unwrap().stop();
+    cross(&sites, "shop", &["west", "hq"]);
+}
+
+#[test]
+fn the_bank_runs_and_no_branch_relays() {
+    let mut sites = start("bank", "head-office");
+    cross(&sites, "branch-1", &["north", "head-office"]);
+    cross(&sites, "branch-2", &["south", "head-office"]);
+    cross(&sites, "north", &["head-office", "south"]);
+
+    sites.get_mut("head-office").unwrap().stop();
+    sites["north"].wait_for_path(&["branch-2"]);
+    wait_until("the provinces are apart", || sites["north"].live_path("south").is_none());
+}
