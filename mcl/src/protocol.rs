@@ -64,7 +64,8 @@ pub enum Request {
         wait: bool,
     },
     /// Ends the open request with this frame's id: a waiting `Send` with `Refused`, a `Poll` with an empty
-    /// `Outcome`, a consumer with `Withdrawn`. Does nothing if that request has had its last answer.
+    /// `Outcome`, a consumer with `Withdrawn`, after a last turn to use its credit. Does nothing if that
+    /// request has had its last answer.
     Withdraw,
     /// These requests have had their last answer, and will not be sent again. No answer.
     Forget(#[serde(deserialize_with = "at_most::<_, _, BATCH>")] Vec<RequestId>),

@@ -39,6 +39,8 @@ pub(super) struct Consumers {
     readers: BTreeMap<ClientId, Reader>,
     /// For each queue, the consumers that have credit, in the order of their turns.
     hungry: BTreeMap<QueueName, VecDeque<Asker>>,
+    /// The consumers that are withdrawn after their next turn.
+    leaving: BTreeSet<Asker>,
 }
 
 impl Consumers {
@@ -66,14 +68,19 @@ impl Consumers {
         queues.stirred.insert(consumer.queue.clone());
     }
 
-    /// Returns whether there was such a consumer. What it holds stays leased.
-    pub(super) fn remove(&mut self, asker: Asker) -> bool {
+    /// Ends a consumer once it has had a turn, so that one that is sent nothing knows that nothing was ready.
+    pub(super) fn withdraw(&mut self, asker: Asker) {
+        self.leaving.insert(asker);
+    }
+
+    /// What the consumer holds stays leased.
+    fn remove(&mut self, cx: &mut Context, asker: Asker) {
         let reader = self.readers.get_mut(&asker.client);
-        let Some(consumer) = reader.and_then(|reader| reader.consumers.remove(&asker)) else { return false };
+        let Some(consumer) = reader.and_then(|reader| reader.consumers.remove(&asker)) else { return };
         if let Some(hungry) = self.hungry.get_mut(&consumer.queue) {
             hungry.retain(|other| *other != asker);
         }
-        true
+        asker.answer(cx, Answer::Withdrawn);
     }
 
     pub(super) fn drained(&mut self, queues: &mut Queues, client: ClientId) {
@@ -94,6 +101,8 @@ impl Consumers {
 
     /// Gives ready messages to the consumers that have credit.
     pub(super) fn deliver(&mut self, cx: &mut Context, queues: &mut Queues) -> Result<()> {
+        let is_draining = |asker: &Asker| self.readers.get(&asker.client).is_some_and(|it| it.draining);
+        let leaving: Vec<_> = self.leaving.extract_if(.., |asker| !is_draining(asker)).collect();
         while let Some(name) = queues.stirred.pop_first() {
             let Some(hungry) = self.hungry.get_mut(&name) else { continue };
             // Those whose clients are not reading keep their turns for later.
@@ -129,6 +138,7 @@ impl Consumers {
                 self.hungry.remove(&name);
             }
         }
+        leaving.into_iter().for_each(|asker| self.remove(cx, asker));
         Ok(())
     }
 }

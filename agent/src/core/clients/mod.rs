@@ -98,7 +98,7 @@ impl Clients {
             }
             Request::Credit(messages) => self.consumers.credit(&mut post.mailboxes.queues, asker, messages),
             Request::Poll { request, wait } => self.polls.poll(cx, asker, request, wait)?,
-            Request::Withdraw if self.consumers.remove(asker) => asker.answer(cx, Answer::Withdrawn),
+            Request::Withdraw if self.consumers.contains(asker) => self.consumers.withdraw(asker),
             Request::Withdraw if self.polls.remove(asker) => asker.answer(cx, Answer::Outcome(None)),
             Request::Withdraw => self.sends.withdraw(cx, asker),
             Request::Forget(requests) => {

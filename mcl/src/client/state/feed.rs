@@ -162,7 +162,6 @@ impl State {
     }
 
     pub(in crate::client) fn abandon_feed(&mut self, id: RequestId) {
-        // First, or the agent would spend the remaining credit on the messages that are given back.
         self.withdraw_feed(id);
         if let Some(feed) = self.feeds.get_mut(&id) {
             feed.abandoned = true;
