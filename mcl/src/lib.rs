@@ -55,3 +55,8 @@ pub use protocol::{Full, Notice, Refusal};
 pub use qos::{Options, Priority, ReplyTo, RoutePolicy};
 pub use report::{PeerStatus, QueueStatus, Route, Status};
 pub use waypost_routing::{NameError, SiteName};
+
+/// Has the code on the reference page compiled as a test.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/rust-client.md")]
+struct ReferencePage;

@@ -1,8 +1,14 @@
 //! The real binary, as real processes, driven as a user would. It is one test binary so that it links once.
 
-#[allow(dead_code, unused_imports)]
+mod client;
+mod documented;
 mod harness;
+mod leases;
 mod links;
+mod messages;
 mod node_configs;
+mod promises;
+mod requests;
 mod resources;
+mod routing;
 mod setup;

@@ -3,12 +3,16 @@
 mod port;
 mod process;
 mod site;
+mod tap;
+mod traffic;
 
 use std::time::{Duration, Instant};
 
 pub(crate) use port::Port;
 pub(crate) use process::{Finished, Invocation, Process, waypost};
 pub(crate) use site::{Mesh, Site};
+pub(crate) use tap::Tap;
+pub(crate) use traffic::{assert_numbered, numbered};
 
 /// How long to wait for what should take a moment. It is generous because tests share a machine.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);

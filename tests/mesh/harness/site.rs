@@ -67,8 +67,13 @@ impl Mesh {
 
     /// A further site, not yet started. It dials `peers`, or with none the founder.
     pub(crate) fn join(&self, name: &str, peers: &[&Site]) -> Site {
+        self.join_dialling(name, peers.iter().map(|peer| peer.address()).collect())
+    }
+
+    /// A further site, not yet started, that dials these addresses.
+    pub(crate) fn join_dialling(&self, name: &str, peers: Vec<SocketAddr>) -> Site {
         let mut site = self.blank(name);
-        site.peers = peers.iter().map(|peer| peer.address()).collect();
+        site.peers = peers;
         let founder = self.founder.as_ref().expect("the mesh has been founded");
         waypost(&format!("invite {name} --out")).arg(site.invitation()).arg("--dir").arg(founder).ok();
         site.join();
@@ -124,6 +129,12 @@ impl Site {
     pub(crate) fn configure(&self, toml: &str) {
         let mut file = fs::File::options().append(true).open(self.dir.join("waypost.toml")).unwrap();
         writeln!(file, "\n{toml}").unwrap();
+    }
+
+    /// Adds a setting to the top of `waypost.toml`, outside every table.
+    pub(crate) fn set(&self, setting: &str) {
+        let path = self.dir.join("waypost.toml");
+        fs::write(&path, format!("{setting}\n{}", fs::read_to_string(&path).unwrap())).unwrap();
     }
 
     /// Starts the agent, and waits until it answers.
@@ -211,9 +222,20 @@ impl Site {
     /// The messages that are ready in a queue.
     #[track_caller]
     pub(crate) fn ready(&self, queue: &str) -> u64 {
+        self.queue_count(queue, "ready")
+    }
+
+    /// The messages of a queue that consumers hold.
+    #[track_caller]
+    pub(crate) fn leased(&self, queue: &str) -> u64 {
+        self.queue_count(queue, "leased")
+    }
+
+    #[track_caller]
+    fn queue_count(&self, queue: &str, field: &str) -> u64 {
         let status = self.json("status --json");
         let found = status["queues"].as_array().unwrap().iter().find(|entry| entry["name"] == queue);
-        found.map_or(0, |entry| entry["ready"].as_u64().unwrap())
+        found.map_or(0, |entry| entry[field].as_u64().unwrap())
     }
 
     #[track_caller]

@@ -1,0 +1,159 @@
+//! The Rust client, against real agents.
+
+use std::sync::mpsc::sync_channel;
+use std::time::Duration;
+
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
+use waypost_mcl::limits::BODY;
+use waypost_mcl::{Client, Consumer, Content, Delivery, Error, Event, Failure, Full, Invalid, Priority};
+
+use crate::harness::{Mesh, PATIENCE, Site};
+use crate::messages::site_with_a_small_queue;
+
+/// Runs a test with a client of `site`. The client's task runs only while the test awaits.
+fn with_client(mut site: Site, test: impl AsyncFnOnce(&mut Site, Client)) {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(async {
+        let client = Client::connect(&site.dir).await.unwrap();
+        tokio::time::timeout(PATIENCE, test(&mut site, client)).await.expect("the test ends in time");
+    });
+}
+
+async fn next(consumer: &mut Consumer) -> Delivery {
+    consumer.try_next().await.unwrap().unwrap()
+}
+
+fn numbers(count: usize) -> impl futures_util::Stream<Item = String> {
+    stream::iter(0..count).map(|number| number.to_string())
+}
+
+#[test]
+fn a_pipeline_and_a_consumer_carry_on_exactly_through_kills() {
+    const COUNT: usize = 200_000;
+    with_client(Mesh::single(), async |site, client| {
+        let (mut pipeline, mut ids) = (client.send_all("work", numbers(COUNT)).await.unwrap(), Vec::new());
+        while let Some(id) = pipeline.try_next().await.unwrap() {
+            ids.push(id);
+            if ids.len() % 40_000 == 1 {
+                site.kill();
+                site.start();
+            }
+        }
+        assert_eq!((ids.len(), site.ready("work")), (COUNT, COUNT as u64));
+
+        let mut consumer = client.consume("work").prefetch(2000).await.unwrap();
+        let held = next(&mut consumer).await;
+        for (number, id) in ids.iter().enumerate().skip(1) {
+            let delivery = next(&mut consumer).await;
+            assert_eq!((&delivery.message().id, delivery.body()), (id, &number.to_string().into()));
+            if number % 40_000 == 1 {
+                site.kill();
+                site.start();
+            }
+            delivery.ack();
+        }
+        held.ack().await.unwrap();
+        client.close().await.unwrap();
+        site.assert_empty("work");
+    });
+}
+
+#[test]
+fn a_full_address_holds_up_no_other_and_a_dropped_send_is_withdrawn() {
+    with_client(site_with_a_small_queue(), async |site, client| {
+        let mut pipeline = client.send_all("small", numbers(usize::MAX)).await.unwrap();
+        assert_eq!(pipeline.by_ref().take(10).try_collect::<Vec<_>>().await.unwrap().len(), 10);
+        client.send("other", "passes").await.unwrap();
+
+        let refused = client.send("small", "late").timeout(Duration::from_millis(20)).await;
+        assert!(matches!(refused, Err(Error::Full(Full::QueueMessages(_, 10)))), "{refused:?}");
+        assert!(client.send("small", "dropped").into_future().now_or_never().is_none());
+        drop(pipeline);
+        client.status().await.unwrap();
+
+        site.ok("recv small --count 10");
+        site.assert_empty("small");
+    });
+}
+
+#[test]
+fn a_pipeline_stops_at_a_bad_message_after_the_earlier_ids() {
+    with_client(Mesh::single(), async |site, client| {
+        let bodies = stream::iter([vec![1], vec![0; BODY], vec![0; BODY + 1], vec![4]]);
+        let results: Vec<_> = client.send_all("work", bodies).await.unwrap().collect().await;
+        assert!(matches!(results[..], [Ok(_), Ok(_), Err(Error::Invalid(Invalid::BodyTooLarge(_)))]));
+        assert_eq!(site.ready("work"), 2);
+
+        assert!(matches!(client.send("no queue", "x").await, Err(Error::Address(_))));
+        assert!(matches!(client.send("work@hq", "x").via(["no site"]).await, Err(Error::Name(_))));
+        assert!(matches!(client.consume("work").lease(Duration::ZERO).await, Err(Error::Invalid(_))));
+    });
+}
+
+#[test]
+fn only_what_the_application_saw_counts_as_an_attempt() {
+    with_client(Mesh::single(), async |site, client| {
+        site.send_numbered("work", 0..3);
+        let mut consumer = client.consume("work").prefetch(10).await.unwrap();
+        drop(next(&mut consumer).await);
+        drop(consumer);
+
+        let mut consumer = client.consume("work").limit(3).lease(Duration::from_secs(3600)).await.unwrap();
+        let deliveries: Vec<_> = consumer.by_ref().try_collect().await.unwrap();
+        let mut attempts: Vec<_> = deliveries.iter().map(Delivery::attempt).collect();
+        attempts.sort_unstable();
+        assert_eq!(attempts, [1, 1, 2]);
+
+        let lease = deliveries[0].lease().clone();
+        drop(deliveries);
+        let (first, second) = (client.ack(&lease), client.ack(&lease));
+        assert!(matches!((first.await, second.await), (Ok(()), Err(Error::Lapsed))));
+        assert_eq!((site.ready("work"), site.leased("work")), (0, 2));
+    });
+}
+
+#[test]
+fn an_outcome_reaches_a_handler_and_a_poller_in_another_client() {
+    let [shop, hq] = Mesh::line(["shop", "hq"]);
+    with_client(shop, async |shop, caller| {
+        let good = caller.call("work@hq", "good").priority(Priority::High).header("k", "v").await.unwrap();
+        let bad = caller.call("work@hq", "bad").await.unwrap();
+        let handled = bad.on_outcome(|outcome| outcome.unwrap_err());
+        assert!(good.try_get().await.unwrap().is_none());
+        assert!(matches!(good.wait().timeout(Duration::from_millis(10)).await, Err(Error::TimedOut)));
+
+        let mut requests = Client::connect(&hq.dir).await.unwrap().consume("work").await.unwrap();
+        let request = next(&mut requests).await;
+        assert_eq!(
+            (request.message().priority, request.message().content.header("k")),
+            (Priority::High, Some("v"))
+        );
+        request.reply(Content::from("fine").with_header("by", "hq")).await.unwrap();
+        next(&mut requests).await.reject("no good").await.unwrap();
+
+        assert!(matches!(handled.await.unwrap(), Error::Failed(Failure::Rejected(why)) if why == "no good"));
+        caller.close().await.unwrap();
+        assert!(matches!(good.wait().await, Err(Error::Closed)));
+        let reply = Client::connect(&shop.dir).await.unwrap().poller(good.id().clone()).wait().await.unwrap();
+        assert_eq!((&reply.body()[..], reply.content.header("by")), (&b"fine"[..], Some("hq")));
+    });
+}
+
+#[test]
+fn the_application_is_told_of_an_outage_and_what_it_meant_for_a_send() {
+    with_client(Mesh::single(), async |site, _| {
+        let (report, events) = sync_channel(8);
+        let client =
+            Client::connect(&site.dir).on_event(move |event| report.send(event).unwrap()).await.unwrap();
+        site.kill();
+        assert!(matches!(Client::connect(&site.dir).await, Err(Error::NoAgent { .. })));
+        let soon = Duration::from_millis(20);
+        assert!(matches!(client.status().timeout(soon).await, Err(Error::AgentAway)));
+        assert!(matches!(client.send("work", "never").timeout(soon).await, Err(Error::AgentAway)));
+
+        site.start();
+        client.send("work", "later").await.unwrap();
+        assert_eq!(events.try_iter().collect::<Vec<_>>(), [Event::Lost, Event::Regained]);
+        assert_eq!(site.ok("recv work --follow --timeout 0s"), "later");
+    });
+}

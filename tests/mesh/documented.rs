@@ -1,0 +1,74 @@
+//! What a new user is told to run: the demo, and the commands and examples in the reference pages.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+
+use rustix::process::Signal;
+
+use crate::harness::{Invocation, Mesh, Site, waypost};
+
+#[test]
+fn the_demo_gets_its_reply_and_cleans_up() {
+    let temporary = tempfile::tempdir().unwrap();
+    let story = waypost("demo").env("TMPDIR", temporary.path()).ok();
+    assert!(story.ends_with("Reply: 12 crates cost 84.00\n"), "{story}");
+    let result = waypost("demo --json").env("TMPDIR", temporary.path()).ok();
+    assert_eq!(serde_json::from_str::<serde_json::Value>(&result).unwrap()["reply"], "12 crates cost 84.00");
+    assert_eq!(fs::read_dir(&temporary).unwrap().count(), 0);
+}
+
+#[test]
+fn an_interrupted_demo_cleans_up() {
+    let temporary = tempfile::tempdir().unwrap();
+    let (output, pipe) = std::io::pipe().unwrap();
+    let demo = waypost("demo").env("TMPDIR", temporary.path()).stdout(pipe).spawn();
+    // The second line comes while an agent runs.
+    let mut story = BufReader::new(output).lines();
+    story.nth(1).unwrap().unwrap();
+    demo.signal(Signal::INT);
+
+    demo.wait().fails(1, "interrupted");
+    assert_eq!(fs::read_dir(&temporary).unwrap().count(), 0);
+}
+
+/// The folder of the binary, and of the `examples` that `cargo test` builds.
+fn built() -> &'static Path {
+    Path::new(env!("CARGO_BIN_EXE_waypost")).parent().unwrap()
+}
+
+/// Runs the `sh` blocks of a page, in order. A `# prints TEXT` must be a line of the output.
+fn follow(page: &str, site: &Site) {
+    let page = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("docs").join(page)).unwrap();
+    let script: String =
+        page.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
+
+    let prelude = r#"PATH="$BUILT:$PATH"; cargo() { example=$5; shift 6; "$BUILT/examples/$example" "$@"; }"#;
+    let shell = Invocation::of("sh").arg("-ec").arg(format!("{prelude}\n{script}\nwait"));
+    let output = shell
+        .env("BUILT", built())
+        .env("WAYPOST_DIR", &site.dir)
+        .current_dir(site.dir.parent().unwrap())
+        .ok();
+
+    let promised: Vec<_> = script.lines().filter_map(|line| Some(line.split_once("# prints ")?.1)).collect();
+    assert!(!promised.is_empty());
+    for text in promised {
+        assert!(output.lines().any(|line| line == text), "{text:?} is not in:\n{output}");
+    }
+}
+
+#[test]
+fn the_page_on_commands_holds() {
+    let [site] = Mesh::line(["hq"]);
+    follow("commands.md", &site);
+}
+
+#[test]
+fn the_page_on_the_rust_client_holds() {
+    let server = built().join("examples/serve");
+    assert!(server.exists(), "run `cargo test` with no choice of targets, which builds the examples");
+    let [site] = Mesh::line(["hq"]);
+    let _server = Invocation::of(server).arg("shout").env("WAYPOST_DIR", &site.dir).spawn();
+    follow("rust-client.md", &site);
+}

@@ -1,0 +1,40 @@
+//! Numbered messages, by which a test sees any loss, repeat or change of order.
+
+use std::ops::Range;
+
+use super::Site;
+
+/// A line of 256 bytes for each number.
+pub(crate) fn numbered(numbers: Range<usize>) -> String {
+    numbers.map(|number| format!("{number:<10}{}\n", ".".repeat(246))).collect()
+}
+
+/// Checks that `text` is exactly the [`numbered`] lines, and names the first that is not.
+#[track_caller]
+pub(crate) fn assert_numbered(text: &str, numbers: Range<usize>) {
+    for (line, number) in text.lines().zip(numbers.clone()) {
+        assert_eq!(line, numbered(number..number + 1).trim_end(), "in the place of message {number}");
+    }
+    assert_eq!(text.lines().count(), numbers.len(), "the number of messages");
+}
+
+impl Site {
+    /// Sends the [`numbered`] lines, with `send --lines` and these arguments.
+    #[track_caller]
+    pub(crate) fn send_numbered(&self, arguments: &str, numbers: Range<usize>) {
+        let ids = self.command(&format!("send --lines {arguments}")).stdin(numbered(numbers.clone())).ok();
+        assert_eq!(ids.lines().count(), numbers.len());
+    }
+
+    /// Receives the next messages of a queue, which must be the [`numbered`] lines.
+    #[track_caller]
+    pub(crate) fn recv_numbered(&self, queue: &str, numbers: Range<usize>) {
+        assert_numbered(&self.ok(&format!("recv {queue} --count {}", numbers.len())), numbers);
+    }
+
+    /// Checks that a queue holds nothing, leased or not.
+    #[track_caller]
+    pub(crate) fn assert_empty(&self, queue: &str) {
+        assert_eq!((self.ready(queue), self.leased(queue)), (0, 0), "ready and leased in {queue}");
+    }
+}

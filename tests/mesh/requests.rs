@@ -1,0 +1,117 @@
+//! `call`, `poll`, `reply` and `serve`.
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::harness::{Invocation, Mesh, Process, Site, wait_until};
+
+fn serve(site: &Site, script: &str) -> Process {
+    site.command("serve work -- sh -c").arg(script).spawn()
+}
+
+#[test]
+fn serve_gives_a_command_the_message_and_replies_with_its_output() {
+    let [shop, hq] = Mesh::line(["shop", "hq"]);
+    let server = serve(&hq, r#"printf '%s %s %s ' "$WAYPOST_ID" "$WAYPOST_FROM" "$WAYPOST_ATTEMPT"; cat"#);
+    let id = shop.ok("call work@hq hello --async");
+    for _ in 0..2 {
+        assert_eq!(shop.ok(&format!("poll {id} --timeout 1m")), format!("{id} shop 1 hello"));
+    }
+    server.signal(Signal::TERM);
+    server.wait().ok();
+}
+
+#[test]
+fn the_largest_body_passes_through_a_command_unchanged() {
+    let site = Mesh::single();
+    let _server = site.command("serve work -- cat").spawn();
+    let body: Vec<u8> = (0..1 << 20).map(|at| (at % 251) as u8).collect();
+    assert!(site.command("call work").stdin(&body).run().stdout == body);
+}
+
+#[test]
+fn a_failing_command_is_tried_again_unless_it_rejects_the_message() {
+    let site = Mesh::single();
+    let _server = serve(
+        &site,
+        r#"case $(cat) in
+             flaky) [ "$WAYPOST_ATTEMPT" = 3 ] && echo "third time";;
+             wrong) exit 65;;
+             wordy) yes;;
+           esac"#,
+    );
+    assert_eq!(site.ok("call work flaky"), "third time");
+    site.command("call work wrong").fails(5, "the command exited with status 65");
+    let id = site.ok("call work wordy --async");
+    site.command(&format!("poll {id} --timeout 1m")).fails(5, "printed more than a reply may hold");
+    assert_eq!(site.count("dead"), 2);
+}
+
+#[test]
+fn a_command_that_cannot_start_costs_no_attempt() {
+    let site = Mesh::single();
+    site.ok("send work one");
+    site.command("serve work --").arg(site.scratch("missing")).fails(1, "cannot start");
+    assert_eq!(site.json("recv work --json")["attempt"], 1);
+}
+
+#[test]
+fn work_under_way_survives_a_killed_agent_and_a_signal() {
+    let mut site = Mesh::single();
+    let go = site.scratch("go");
+    let script =
+        r#"echo begun >&2; until [ -e "$GO" ]; do kill -0 $PPID || exit; sleep 0.02; done; echo done"#;
+    let server = site.command("serve work -- sh -c").arg(script).env("GO", &go).spawn();
+    let caller = site.command("call work one").spawn();
+    server.wait_to_say("begun");
+
+    site.kill();
+    site.start();
+    server.wait_to_say("the agent is back");
+    wait_until("the server holds its message again", || site.leased("work") == 1);
+    server.signal(Signal::TERM);
+    std::fs::write(go, "").unwrap();
+
+    assert_eq!(caller.wait().ok(), "done\n");
+    let ended = server.wait();
+    assert_eq!((ended.status, ended.stderr.matches("begun").count()), (Some(0), 1));
+}
+
+#[test]
+fn a_call_that_gives_up_says_how_to_poll() {
+    let site = Mesh::single();
+    let timed_out = site.command("call work one --timeout 50ms").fails(4, "the request lives on");
+    let caller = site.command("call work two").spawn();
+    site.wait_for_ready("work", 2);
+    // The agent answers a client in order, so the caller has its id by the time that a later one is served.
+    site.ok("send other x");
+    caller.signal(Signal::INT);
+    let interrupted = caller.wait().fails(4, "the request lives on");
+
+    for (call, reply) in [(timed_out, "first"), (interrupted, "second")] {
+        let hint = call.stderr.split_once("waypost ").unwrap().1;
+        let poll =
+            || Invocation::of("sh").arg("-c").arg(format!("$0 {hint}")).arg(env!("CARGO_BIN_EXE_waypost"));
+        poll().fails(4, "no reply yet");
+        let request = site.json("recv work --lease 1m");
+        assert_eq!(request["expects_reply"], true);
+        site.ok(&format!("reply {} {reply}", request["lease"].as_str().unwrap()));
+        assert_eq!(poll().ok(), reply);
+    }
+}
+
+#[test]
+fn an_outcome_goes_to_a_third_site() {
+    let [shop, hq, depot] = Mesh::line(["shop", "hq", "depot"]);
+    let _server = serve(&hq, "grep good || exit 65");
+    let ids = shop.command("call work@hq --lines --reply-to answers@depot").stdin("good\nbad\n").ok();
+    let ids: Vec<_> = ids.lines().collect();
+
+    let reply = depot.json("recv answers --json");
+    assert_eq!([&reply["request"], &reply["from"], &reply["body"]], [ids[0], "hq", "good\n"]);
+    assert_eq!(reply["failure"], json!(null));
+    let failure = depot.json("recv answers --json");
+    assert_eq!(failure["request"], ids[1]);
+    assert!(failure["failure"].as_str().unwrap().contains("status 65"));
+    shop.command(&format!("poll {}", ids[0])).fails(1, "has no request");
+}
