@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 
 use anyhow::Context;
+use rustix::event::{PollFd, PollFlags, poll};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 /// Tells the user something that is not the result. A closed stderr is no reason to stop.
@@ -34,6 +35,10 @@ pub(crate) async fn print(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<()
                 Ok(0) => return Err(Unwritten { after, cause: io::ErrorKind::WriteZero.into() }),
                 Ok(written) => after += written,
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+                // Some parents hand down a pipe that does not block. If this wait fails, so does the next write.
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
+                    let _ = poll(&mut [PollFd::new(&stdout, PollFlags::OUT)], None);
+                }
                 Err(cause) => return Err(Unwritten { after, cause }),
             }
         }

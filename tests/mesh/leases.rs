@@ -79,6 +79,21 @@ fn a_message_that_is_half_written_stays_in_the_queue() {
 }
 
 #[test]
+fn a_stdout_that_does_not_block_is_waited_for() {
+    let site = Mesh::single();
+    site.send_numbered("work", 0..5000);
+    let (reader, writer) = std::io::pipe().unwrap();
+    rustix::io::ioctl_fionbio(&writer, true).unwrap();
+    let receiver = site.command("recv work --count 5000").stdout(writer).spawn();
+    wait_until("the pipe fills", || {
+        rustix::io::ioctl_fionread(&reader).unwrap() > 0 && site.leased("work") > 0
+    });
+
+    assert_numbered(&std::io::read_to_string(reader).unwrap(), 0..5000);
+    receiver.wait().ok();
+}
+
+#[test]
 fn an_interrupted_follower_has_acknowledged_what_it_printed() {
     let site = Mesh::single();
     site.send_numbered("work", 0..30_000);
