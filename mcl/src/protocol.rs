@@ -182,6 +182,17 @@ pub enum Full {
         /// The bytes that the site has left.
         free: u64,
     },
+    /// The outcomes that this site keeps for callers have reached their share of its room.
+    #[error(
+        "this site is full of replies ({held} bytes, and {free} are free); each goes a day after it is polled, \
+         so poll them, or raise max_bytes"
+    )]
+    Replies {
+        /// The bytes that they take.
+        held: u64,
+        /// The bytes that the site has left.
+        free: u64,
+    },
 }
 
 /// Why an agent did not do what it was asked.

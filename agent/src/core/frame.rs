@@ -31,6 +31,32 @@ pub(crate) enum Frame {
     Room(TrackNo),
 }
 
+/// A frame in a few words, for a trace.
+pub fn describe_frame(bytes: &[u8]) -> String {
+    let described = || -> Result<String, wire::DecodeError> {
+        Ok(match wire::decode(bytes)? {
+            Frame::Digest(_) => "digest".into(),
+            Frame::Record { sealed, .. } => {
+                format!("record of {}", stored_record(sealed, Time::ZERO)?.record.site)
+            }
+            Frame::Parcel { transfer, label, journey, .. } => {
+                let Label { from, to, lane, kind, .. } = wire::decode(&label.data)?;
+                let what = match kind {
+                    Kind::Messages(run) => format!("messages {:?} {:?}", run.numbers(), run.standing),
+                    Kind::Probe(probe) => format!("{probe:?}"),
+                    Kind::Receipt(receipt) => format!("{receipt:?}"),
+                };
+                let (epoch, index, hops) = (lane.epoch, lane.index, journey.hops);
+                format!("parcel {transfer}: {from} to {to}, lane {epoch:?}/{index}, {hops} hops, {what}")
+            }
+            Frame::Taken(transfer) => format!("taken {transfer}"),
+            Frame::NoRoom(transfer) => format!("no room for {transfer}"),
+            Frame::Room(track) => format!("room for {track}"),
+        })
+    };
+    described().unwrap_or_else(|error| error.to_string())
+}
+
 /// Something that no honest agent sends.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Violation {

@@ -16,6 +16,11 @@ impl LinkId {
     pub fn new(number: u64) -> Self {
         Self(number)
     }
+
+    /// Its number.
+    pub fn number(self) -> u64 {
+        self.0
+    }
 }
 
 /// Names one connection from a client. The driver never uses one twice.

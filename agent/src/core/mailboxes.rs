@@ -1,6 +1,6 @@
 //! Where lanes end: a site's queues, and its store of replies.
 
-use waypost_mcl::{Address, Full, Priority, QueueName, Refusal};
+use waypost_mcl::{Address, Full, Priority, Refusal};
 
 use super::bodies::BodyId;
 use super::context::Context;
@@ -37,16 +37,15 @@ impl Mailboxes {
         mailbox: &Mailbox,
         priority: Priority,
         sizes: impl ExactSizeIterator<Item = usize>,
-    ) -> std::result::Result<usize, Option<Refusal>> {
+    ) -> std::result::Result<usize, Refusal> {
+        // It is calls that wait for room in the reply store. Outcomes never do.
+        let Mailbox::Queue(name) = mailbox else { return Ok(sizes.len()) };
         let flow = cx.local(mailbox.clone());
-        // An empty mailbox always takes something, or parcels that wait for it could keep it full for ever.
-        let within_share = |empty: bool| empty || cx.admits(&flow, priority);
-        match mailbox {
-            Mailbox::Replies => within_share(self.replies.is_empty()).then_some(sizes.len()).ok_or(None),
-            Mailbox::Queue(name) if within_share(self.queues.is_empty(name)) => {
-                self.queues.room_for(cx, name, sizes).map_err(Some)
-            }
-            Mailbox::Queue(name) => Err(Some(over_share(cx, &flow, name))),
+        // An empty queue always takes something, or parcels that wait for it could keep it full for ever.
+        if self.queues.is_empty(name) || cx.admits(&flow, priority) {
+            self.queues.room_for(cx, name, sizes)
+        } else {
+            Err(over_share(cx, &flow))
         }
     }
 
@@ -69,8 +68,13 @@ impl Mailboxes {
     }
 }
 
-/// What to tell a sender whose flow, to `queue`, has had its share of the room.
-pub(crate) fn over_share(cx: &Context, flow: &Flow, queue: &QueueName) -> Refusal {
-    let to = Address::new(queue.clone(), Some(flow.site.clone()));
-    Refusal::Full(Full::Share { to, held: cx.room.held(flow), free: cx.room.free() })
+/// What to tell a sender when a flow has had its share of the room.
+pub(crate) fn over_share(cx: &Context, flow: &Flow) -> Refusal {
+    let (held, free) = (cx.room.held(flow), cx.room.free());
+    Refusal::Full(match &flow.mailbox {
+        Mailbox::Queue(queue) => {
+            Full::Share { to: Address::new(queue.clone(), Some(flow.site.clone())), held, free }
+        }
+        Mailbox::Replies => Full::Replies { held, free },
+    })
 }

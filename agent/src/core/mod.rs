@@ -38,6 +38,7 @@ use waypost_routing::{Epoch, SiteName, Time};
 use arrivals::{Arrivals, Fault};
 use clients::Clients;
 use context::Context;
+pub use frame::describe_frame;
 pub use io::{ClientId, CloseReason, Input, LinkId, Output, Peer};
 use links::Links;
 use post::Post;

@@ -107,7 +107,7 @@ pub(crate) struct Receipt {
     /// The destination's epoch, within which a receipt with a higher `serial` is the newer.
     pub(crate) epoch: Epoch,
     pub(crate) serial: u64,
-    /// Every number below this one has entered the mailbox, or been passed over.
+    /// Every number below this one has entered the mailbox.
     pub(crate) next: u64,
     /// What else has arrived, in rising order.
     #[serde(deserialize_with = "at_most::<_, _, RECEIPT_RANGES>")]

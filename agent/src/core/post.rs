@@ -1,7 +1,7 @@
 //! The site's post office: all that holds messages, and the one way in which a new message gets there.
 
 use waypost_mcl::limits::BATCH;
-use waypost_mcl::{Content, MessageId, Outcome, QueueName, Refusal, ReplyTo, wire};
+use waypost_mcl::{Content, MessageId, Outcome, Refusal, ReplyTo, wire};
 use waypost_routing::Constraints;
 
 use super::context::Context;
@@ -37,14 +37,21 @@ impl Post {
         })
     }
 
-    /// How many of a client's messages for `queue` there is room for: at least one, or else why none.
+    /// How many of a client's messages there is room for: at least one, or else why none.
     pub(crate) fn room_for<'a>(
         &self,
         cx: &Context,
         heading: &Heading,
-        queue: &QueueName,
+        reply_to: Option<&ReplyTo>,
         messages: impl Iterator<Item = &'a Content>,
     ) -> std::result::Result<usize, Refusal> {
+        let replies = cx.local(Mailbox::Replies);
+        if reply_to == Some(&ReplyTo::Caller)
+            && cx.room.held(&replies) > 0
+            && !cx.admits(&replies, heading.priority)
+        {
+            return Err(mailboxes::over_share(cx, &replies));
+        }
         // Room is granted a parcel at a time, so that no flow goes far beyond its share.
         let mut left = cx.settings.limits.parcel_bytes;
         let mut sizes = Vec::new();
@@ -56,12 +63,11 @@ impl Post {
             sizes.push(size);
         }
         let flow = heading.flow();
-        let over_share = || mailboxes::over_share(cx, &flow, queue);
+        let over_share = || mailboxes::over_share(cx, &flow);
         if heading.site != cx.site {
             cx.admits(&flow, heading.priority).then_some(sizes.len()).ok_or_else(over_share)
         } else if cx.room.has_reserve() {
-            let room = self.mailboxes.room_for(cx, &heading.mailbox, heading.priority, sizes.into_iter());
-            room.map_err(|refusal| refusal.unwrap_or_else(over_share))
+            self.mailboxes.room_for(cx, &heading.mailbox, heading.priority, sizes.into_iter())
         } else {
             Err(over_share())
         }

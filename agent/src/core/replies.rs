@@ -56,10 +56,6 @@ impl Replies {
         Ok(Self { cost, ended: Vec::new() })
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.cost == 0
-    }
-
     pub(crate) fn expect(cx: &mut Context, request: &MessageId, callee: &SiteName) {
         cx.store.put(key(request), &Row::Awaited(callee.clone()));
     }
@@ -68,8 +64,9 @@ impl Replies {
     pub(crate) fn enter(&mut self, cx: &mut Context, entry: &Entry<'_>) -> Result<()> {
         for letter in entry.letters {
             let Some(request) = letter.outcome.as_ref().map(|outcome| &outcome.request) else { continue };
-            let wanted = match cx.store.get(&key(request))? {
-                Some(Row::Awaited(callee)) => callee == entry.source.origin,
+            let row = cx.store.get(&key(request))?;
+            let wanted = match &row {
+                Some(Row::Awaited(callee)) => *callee == entry.source.origin,
                 Some(Row::Ended { .. }) => false,
                 // The site has lost its store since the call, but the caller may still have the id.
                 None => *request.origin() == cx.site,
@@ -80,7 +77,9 @@ impl Replies {
             }
             let encoded = wire::encode(&letter.to_message(&entry.source, entry.priority));
             let (message, cost) = (cx.bodies.add(&mut cx.store, &encoded), room::cost(encoded.len()));
-            cx.store.put(key(request), &Row::Ended { message, cost, read: None });
+            // It may just as well have read it before the loss, so this one is not kept for ever.
+            let read = row.is_none().then_some(cx.now);
+            cx.store.put(key(request), &Row::Ended { message, cost, read });
             cx.room.charge(&cx.local(Mailbox::Replies), cost);
             self.cost += cost;
             self.ended.push(request.clone());

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use waypost_mcl::limits::WAITING_BYTES;
 use waypost_mcl::protocol::{Answer, Batch};
-use waypost_mcl::{Address, Content, Full, Invalid, Notice, QueueName, Refusal, ReplyTo};
+use waypost_mcl::{Address, Content, Full, Invalid, Notice, Refusal, ReplyTo};
 use waypost_routing::Constraints;
 
 use super::Asker;
@@ -21,7 +21,7 @@ const WAITING_OVERHEAD: usize = size_of::<Content>();
 
 struct Send {
     asker: Asker,
-    queue: QueueName,
+
     reply_to: Option<ReplyTo>,
     pipeline: Option<u64>,
     /// The messages that have not been accepted, and how many came before them.
@@ -65,7 +65,7 @@ impl Sends {
         let heading = heading(cx, &batch);
         let mut send = Send {
             asker,
-            queue: batch.to.queue().clone(),
+
             // A bare reply address is the caller's, wherever the request is served.
             reply_to: batch.options.reply_to.map(|reply_to| match reply_to {
                 ReplyTo::Queue(to) if to.site().is_none() => {
@@ -137,7 +137,7 @@ impl Sends {
             && let Some(send) = line.sends.front_mut()
         {
             let asker = send.asker;
-            match post.room_for(cx, heading, &send.queue, send.messages.iter()) {
+            match post.room_for(cx, heading, send.reply_to.as_ref(), send.messages.iter()) {
                 Ok(count) => {
                     send.accept(cx, post, heading, count)?;
                     if send.messages.is_empty() {

@@ -82,6 +82,9 @@ impl Lane {
         });
         // Labels come in any order, so each can only lift a floor or end a wait.
         lane.floor = lane.floor.max(standing.floor);
+        if lane.floor > 0 {
+            lane.passed.remove(0..lane.floor);
+        }
         lane.follows = lane.follows.and(standing.follows);
         Ok(lane)
     }
@@ -93,6 +96,17 @@ impl Lane {
     pub(super) fn is_duplicate(&self, numbers: &Range<u64>) -> bool {
         let seen = numbers.start < self.next && self.passed.gaps(numbers).next().is_some();
         seen || self.held.overlaps(numbers)
+    }
+
+    /// The numbers that have arrived: all below the first result, and the ranges. What was passed over is
+    /// not among them, so that an origin which does still have it (a clone disowned it) sends it again.
+    pub(super) fn possessed(&self) -> (u64, RangeSet<u64>) {
+        // A late parcel that still waits for room has not entered either.
+        let missing = self.passed.first().map(|range| range.start).into_iter().chain(self.lowest_held());
+        let next = missing.fold(self.next, u64::min);
+        let mut ranges = self.held.clone();
+        ranges.extend(self.passed.gaps(&(next..self.next)));
+        (next, ranges)
     }
 
     pub(super) fn lowest_held(&self) -> Option<u64> {

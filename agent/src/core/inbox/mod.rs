@@ -228,14 +228,15 @@ impl Inbox {
             {
                 self.reminders.set(name.clone(), cx.now + REMINDING.after(open.reminders));
             }
-            let mut held = lane.held.iter().cloned();
+            let (next, held) = lane.possessed();
+            let mut held = held.into_iter();
             let listed = held.by_ref().take(RECEIPT_RANGES).collect();
             let unlisted = held.next().map_or(u64::MAX, |range| range.start);
             self.receipts += 1;
             let receipt = Receipt {
                 epoch: cx.epoch,
                 serial: self.receipts,
-                next: lane.next,
+                next,
                 held: listed,
                 stuck,
                 echo: lane.echo.map(|echo| Echo { horizon: echo.horizon.min(unlisted), ..echo }),

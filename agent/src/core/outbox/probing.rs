@@ -177,7 +177,7 @@ impl Lane {
             self.resent_after = self.probes;
             self.save(&mut cx.store);
         }
-        Ok(found == cx.settings.limits.resent_parcels)
+        Ok(found > 0 && found == cx.settings.limits.resent_parcels)
     }
 }
 

@@ -1,6 +1,7 @@
 //! A track: the tickets that a site holds for one lane, in one direction.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use waypost_mcl::Priority;
@@ -62,6 +63,21 @@ impl Transfer {
         match self.slot {
             Slot::At(number) => numbered(self.track).number(number),
             Slot::Probe => Table::Tickets.key().number(self.track.0).fixed(&[1]),
+        }
+    }
+}
+
+impl fmt::Display for TrackNo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "#{}", self.0)
+    }
+}
+
+impl fmt::Display for Transfer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.slot {
+            Slot::At(number) => write!(f, "{}.{:x}", self.track, number % 0x10000),
+            Slot::Probe => write!(f, "{}.probe", self.track),
         }
     }
 }
