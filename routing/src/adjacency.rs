@@ -1,10 +1,11 @@
 //! A site's own links, and when to tell the mesh about them.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::record::{Advert, LinkState, Outages, PAGE_LINKS, Page};
-use crate::{SiteName, Time};
+use crate::record::{Advert, LinkState, Outages, PAGE_LINKS, Page, Record, Version};
+use crate::{Epoch, SiteName, Time, Timetable};
 
 /// The pause between two records of one page. It doubles while the page keeps changing, so that neither a
 /// flapping link nor a clone can keep the mesh busy.
@@ -22,6 +23,8 @@ pub struct Neighbour {
     pub cost: u32,
     /// Whether this end dialled.
     pub dialled: bool,
+    /// The times to which this end keeps the link, if it dialled.
+    pub timetable: Option<Arc<Timetable>>,
 }
 
 /// The site has no room on its pages for another neighbour.
@@ -36,6 +39,7 @@ pub(crate) struct Adjacency {
     pub(crate) dialled: bool,
     pub(crate) down_since: Option<Time>,
     pub(crate) outages: Outages,
+    pub(crate) timetable: Option<Arc<Timetable>>,
 }
 
 impl Adjacency {
@@ -83,6 +87,10 @@ impl Adjacencies {
         link.cost = neighbour.cost;
         link.dialled = neighbour.dialled;
         let page = link.page;
+        if neighbour.dialled && link.timetable != neighbour.timetable {
+            link.timetable.clone_from(&neighbour.timetable);
+            self.outdate(page.timetables());
+        }
         self.outdate(page);
         Ok(())
     }
@@ -109,6 +117,12 @@ impl Adjacencies {
                 link.down_since = Some(state.down_for.map_or(now, |down_for| advert.born - down_for));
             }
         }
+        for (neighbour, timetable) in &record.timetables {
+            // What the link has been given in this epoch is newer.
+            if let Some(link) = self.links.get_mut(neighbour).filter(|link| !link.dialled) {
+                link.timetable = Some(timetable.clone());
+            }
+        }
         let sheet = self.sheets.entry(record.page).or_default();
         sheet.sequence = sheet.sequence.max(record.version.sequence);
         self.outdate(record.page);
@@ -132,22 +146,35 @@ impl Adjacencies {
                 page
             }
         };
-        let new = Adjacency { page, cost: 1, dialled: false, down_since: None, outages: Outages::default() };
+        let new = Adjacency {
+            page,
+            cost: 1,
+            dialled: false,
+            down_since: None,
+            outages: Outages::default(),
+            timetable: None,
+        };
         let link = self.links.entry(neighbour.clone()).or_insert(new);
         link.page = page;
         Ok(link)
     }
 
     fn outdate(&mut self, page: Page) {
-        self.stale.insert(page, self.sheets[&page].not_before);
+        self.stale.insert(page, self.sheets.entry(page).or_default().not_before);
     }
 
     pub(crate) fn next_due(&self) -> Option<Time> {
         self.stale.values().min().copied()
     }
 
-    /// The number and links of a new record for a page that is out of date and has had its pause.
-    pub(crate) fn next_record(&mut self, now: Time) -> Option<(Page, u64, Vec<LinkState>)> {
+    /// A new record for a page that is out of date and has had its pause.
+    pub(crate) fn next_record(
+        &mut self,
+        now: Time,
+        site: &SiteName,
+        leaf: bool,
+        epoch: Epoch,
+    ) -> Option<Record> {
         let page = *self.stale.iter().find(|&(_, &due)| due <= now)?.0;
         self.stale.remove(&page);
         let sheet = self.sheets.get_mut(&page).expect("only a page that exists is outdated");
@@ -156,11 +183,19 @@ impl Adjacencies {
             if calm { SHORTEST_PAUSE } else { (sheet.pause * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE) };
         sheet.not_before = now + sheet.pause;
         sheet.sequence = sheet.sequence.saturating_add(1);
-        let state = |neighbour: &SiteName| {
-            let link = &self.links[neighbour];
-            let down_for = link.down_since.map(|since| now.since(since));
-            LinkState { neighbour: neighbour.clone(), cost: link.cost, down_for, outages: link.outages }
-        };
-        Some((page, sheet.sequence, sheet.neighbours.iter().map(state).collect()))
+        let version = Version { sequence: sheet.sequence, epoch };
+        let mut record =
+            Record { site: site.clone(), leaf, page, version, links: Vec::new(), timetables: Vec::new() };
+        for neighbour in self.sheets.get(&page.links()).into_iter().flat_map(|sheet| &sheet.neighbours) {
+            let Adjacency { cost, down_since, outages, timetable, .. } = &self.links[neighbour];
+            let neighbour = neighbour.clone();
+            if page == page.links() {
+                let down_for = down_since.map(|since| now.since(since));
+                record.links.push(LinkState { neighbour, cost: *cost, down_for, outages: *outages });
+            } else if let Some(timetable) = timetable {
+                record.timetables.push((neighbour, timetable.clone()));
+            }
+        }
+        Some(record)
     }
 }

@@ -127,7 +127,7 @@ pub(crate) fn for_leaf<'a>(
         if record.leaf {
             record.site == *asker || wanted.contains(&record.site)
         } else {
-            !record.page.lists_leaves() || record.links.iter().any(|link| wanted.contains(&link.neighbour))
+            !record.page.lists_leaves() || record.neighbours().any(|site| wanted.contains(site))
         }
     })
 }

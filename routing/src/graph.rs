@@ -5,7 +5,11 @@ use std::time::Duration;
 
 use crate::adjacency::Adjacencies;
 use crate::lsdb::Lsdb;
+use crate::passage::{Claim, Passage};
 use crate::{Epoch, SiteName, Time};
+
+/// How long paths that follow timetables are good for, before they are worked out from a later start.
+const TIMETABLE_STEP: Duration = Duration::from_millis(250);
 
 /// A site's index in the graph. Indexes follow the order of names, so ties break the same way everywhere.
 pub(crate) type Node = usize;
@@ -18,57 +22,26 @@ pub(crate) struct Site {
     pub(crate) edges: Vec<Edge>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub(crate) struct Edge {
     pub(crate) to: Node,
     pub(crate) cost: u32,
-    /// The seconds that a parcel should expect to wait. Zero only if the link can be used now.
-    pub(crate) wait: u64,
-}
-
-/// What is known of a link, from one end or both.
-#[derive(Clone, Copy, Debug)]
-struct Claim {
-    cost: u32,
-    up: bool,
-    down_since: Option<Time>,
-    usual_wait: Duration,
-    made: Time,
-}
-
-impl Claim {
-    fn merge(self, other: Self) -> Self {
-        // The older record may tell of an outage that has ended since.
-        let newer = if self.made >= other.made { self } else { other };
-        Self {
-            cost: self.cost.max(other.cost),
-            up: self.up && other.up,
-            usual_wait: self.usual_wait.max(other.usual_wait),
-            ..newer
-        }
-    }
-
-    /// The wait for a link that cannot be used now, and when that figure will next change.
-    ///
-    /// It has no cap, or parcels would be stranded before links that are dead for good. It is rounded, or
-    /// two sites would keep changing their minds about which of them is the better place to wait.
-    fn wait(self, now: Time) -> (u64, Option<Time>) {
-        let outage = self.down_since.map_or(Duration::ZERO, |since| now.since(since));
-        let wait: u64 = 1 << self.usual_wait.max(outage / 2).as_secs().max(1).ilog2();
-        (wait, self.down_since.map(|since| since + Duration::from_secs(wait.saturating_mul(4))))
-    }
+    pub(crate) passage: Passage,
 }
 
 #[derive(Debug)]
 pub(crate) struct Graph {
     pub(crate) sites: Vec<Site>,
     pub(crate) root: Node,
-    /// When an outage will have grown enough to change a wait.
+    /// The date from which paths start.
+    pub(crate) date: Duration,
+    has_timetables: bool,
+    /// When an outage will have grown enough to change a wait, or a contact will have been missed.
     pub(crate) valid_until: Option<Time>,
 }
 
 impl Graph {
-    pub(crate) fn build(now: Time, root: &SiteName, own: &Adjacencies, lsdb: &Lsdb) -> Self {
+    pub(crate) fn build(now: Time, date: Duration, root: &SiteName, own: &Adjacencies, lsdb: &Lsdb) -> Self {
         let mut names = BTreeMap::from([(root, (false, None))]);
         names.extend(own.iter().map(|(name, link)| (name, (link.to_leaf(), None))));
         // Of a site's pages, the first speaks for it.
@@ -76,21 +49,52 @@ impl Graph {
         names.extend(records.iter().rev().map(|r| (&r.site, (r.leaf, Some(r.version.epoch)))));
         let site =
             |(name, (leaf, epoch)): (&SiteName, _)| Site { name: name.clone(), leaf, epoch, edges: vec![] };
-        let mut graph = Self { sites: names.into_iter().map(site).collect(), root: 0, valid_until: None };
+        let mut graph = Self {
+            sites: names.into_iter().map(site).collect(),
+            root: 0,
+            date,
+            has_timetables: false,
+            valid_until: None,
+        };
         graph.root = graph.node(root).expect("the root was the first name put in");
 
         let links = graph.links(now, own, lsdb);
         let reached = graph.reached(&links);
-        for &(a, b, claim) in &links {
-            // Beyond the reach of live links, "up" is only old news.
-            let (wait, changes) =
-                if claim.up && (reached[a] || reached[b]) { (0, None) } else { claim.wait(now) };
+        // By the end that dials, and the other.
+        let mut timetables = BTreeMap::new();
+        for record in records.iter().filter(|record| record.site != *root) {
+            for (neighbour, timetable) in &record.timetables {
+                timetables.insert((graph.node(&record.site), graph.node(neighbour)), timetable);
+            }
+        }
+        for (neighbour, link) in own.iter() {
+            timetables
+                .extend(link.timetable.as_ref().map(|own| ((Some(graph.root), graph.node(neighbour)), own)));
+        }
+        graph.has_timetables = !timetables.is_empty();
+
+        for (a, b, claim) in links {
+            let kept_by =
+                |dialler, other| Some((dialler, other, *timetables.get(&(Some(dialler), Some(other)))?));
+            let kept = kept_by(a.min(b), a.max(b)).or_else(|| kept_by(a.max(b), a.min(b)));
+            let (a, b) = kept.map_or((a, b), |(dialler, other, _)| (dialler, other));
+            let timetable = kept.map(|(.., timetable)| timetable.clone());
+            let (passage, changes) = claim.passage(now, date, reached[a] || reached[b], timetable);
             graph.valid_until = graph.valid_until.into_iter().chain(changes).min();
             let cost = claim.cost.max(1);
-            graph.sites[a].edges.push(Edge { to: b, cost, wait });
-            graph.sites[b].edges.push(Edge { to: a, cost, wait });
+            graph.sites[b].edges.push(Edge { to: a, cost, passage: passage.reversed() });
+            graph.sites[a].edges.push(Edge { to: b, cost, passage });
         }
         graph
+    }
+
+    /// Lets paths start at a later date. Returns whether that may change them.
+    pub(crate) fn move_to(&mut self, date: Duration) -> bool {
+        let moved = self.has_timetables && date.saturating_sub(self.date) >= TIMETABLE_STEP;
+        if moved {
+            self.date = date;
+        }
+        moved
     }
 
     pub(crate) fn node(&self, name: &SiteName) -> Option<Node> {

@@ -1,17 +1,18 @@
 //! What a site tells the mesh about its links.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{Epoch, SiteName, Time, at_most};
+use crate::{Epoch, SiteName, Time, Timetable, at_most};
 
 /// The most links on one page. A link that flaps costs the mesh one page, however many its site has.
 pub(crate) const PAGE_LINKS: usize = 32;
 
-/// The most pages that a site may have, which allows it about 4,000 neighbours of each kind.
-pub(crate) const PAGES: u8 = u8::MAX;
+/// The most pages of each kind that a site may have, which allows it 4,096 leaves and as many other neighbours.
+const PAGES: u16 = 128;
 
 /// The most records on a map. Further ones are ignored.
 pub(crate) const RECORDS: usize = 40_000;
@@ -19,25 +20,39 @@ pub(crate) const RECORDS: usize = 40_000;
 /// The most sites that a leaf may ask about at once. It asks about the others later.
 pub(crate) const WANTED: usize = 256;
 
-/// Names one of a site's records. Links to leaves have pages of their own, which leaves are spared.
+/// Names one of a site's records.
+///
+/// Links to leaves have pages of their own, which leaves are spared. Each page of links has a twin for their
+/// timetables, which are long and seldom change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Page(u8);
+pub struct Page(u16);
 
 impl Page {
-    /// The pages for links to leaves, or for links to other sites.
-    pub(crate) fn all(to_leaves: bool) -> impl Iterator<Item = Self> {
-        (u8::from(to_leaves)..PAGES).step_by(2).map(Self)
-    }
+    const LEAVES: u16 = 1;
+    const TIMETABLES: u16 = 2;
 
     pub(crate) const FIRST: Self = Self(0);
-    pub(crate) const LAST: Self = Self(u8::MAX);
+    pub(crate) const LAST: Self = Self(u16::MAX);
+
+    /// The pages for links to leaves, or for links to other sites.
+    pub(crate) fn all(to_leaves: bool) -> impl Iterator<Item = Self> {
+        (0..PAGES).map(move |index| Self(index << 2 | if to_leaves { Self::LEAVES } else { 0 }))
+    }
 
     pub(crate) fn lists_leaves(self) -> bool {
-        self.0 % 2 == 1
+        self.0 & Self::LEAVES != 0
+    }
+
+    pub(crate) fn timetables(self) -> Self {
+        Self(self.0 | Self::TIMETABLES)
+    }
+
+    pub(crate) fn links(self) -> Self {
+        Self(self.0 & !Self::TIMETABLES)
     }
 
     /// The page's number.
-    pub fn number(self) -> u8 {
+    pub fn number(self) -> u16 {
         self.0
     }
 }
@@ -61,11 +76,21 @@ pub struct Record {
     pub(crate) version: Version,
     #[serde(deserialize_with = "at_most::<_, _, PAGE_LINKS>")]
     pub(crate) links: Vec<LinkState>,
+    /// Those of the links that this site dials, by neighbour.
+    #[serde(deserialize_with = "at_most::<_, _, PAGE_LINKS>")]
+    pub(crate) timetables: Vec<(SiteName, Arc<Timetable>)>,
 }
 
 impl Record {
     pub(crate) fn key(&self) -> RecordKey {
         (self.site.clone(), self.page)
+    }
+
+    pub(crate) fn neighbours(&self) -> impl Iterator<Item = &SiteName> {
+        self.links
+            .iter()
+            .map(|link| &link.neighbour)
+            .chain(self.timetables.iter().map(|(neighbour, _)| neighbour))
     }
 }
 

@@ -9,7 +9,7 @@ use crate::adjacency::{Adjacencies, Neighbour, TooManyNeighbours};
 use crate::flood::{self, Flood, Gossip};
 use crate::graph::Graph;
 use crate::lsdb::Lsdb;
-use crate::record::{Advert, Digest, Record, Version};
+use crate::record::{Advert, Digest, Record};
 use crate::spf::{Constraints, Path, Tree};
 use crate::{Epoch, SiteName, Time};
 
@@ -46,6 +46,8 @@ pub struct Router {
     graph: Option<Graph>,
     trees: BTreeMap<Constraints, Tree>,
     changed: bool,
+    /// One moment, on the site's clock and as a date.
+    date: (Time, Duration),
     may_ask: Time,
     will_ask: bool,
 }
@@ -64,9 +66,25 @@ impl Router {
             graph: None,
             trees: BTreeMap::new(),
             changed: true,
+            date: (now, Duration::ZERO),
             may_ask: now,
             will_ask: false,
         }
+    }
+
+    /// Says what date it is: the time since 1970. Only timetables depend on it. Returns whether it has jumped.
+    pub fn set_date(&mut self, now: Time, date: Duration) -> bool {
+        let jumped = self.date(now).abs_diff(date) > Duration::from_millis(500);
+        if jumped {
+            self.date = (now, date);
+            self.invalidate();
+        }
+        jumped
+    }
+
+    /// The date, as the site believes it to be.
+    pub fn date(&self, now: Time) -> Duration {
+        self.date.1.saturating_add(now.since(self.date.0))
     }
 
     /// A link has come up, or has a new connection.
@@ -146,9 +164,7 @@ impl Router {
 
     /// Does what is due. `seal` encodes and signs a record of this site.
     pub fn tick(&mut self, now: Time, mut seal: impl FnMut(&Record) -> Bytes) {
-        while let Some((page, sequence, links)) = self.links.next_record(now) {
-            let version = Version { sequence, epoch: self.me.epoch };
-            let record = Record { site: self.me.site.clone(), leaf: self.me.leaf, page, version, links };
+        while let Some(record) = self.links.next_record(now, &self.me.site, self.me.leaf, self.me.epoch) {
             // This may leave before it is stored. If we crash, the mesh shows it to us and we go past it.
             let key = record.key();
             self.lsdb.insert(Advert { sealed: seal(&record), record, born: now });
@@ -241,8 +257,12 @@ impl Router {
     }
 
     fn tree(&mut self, now: Time, constraints: &Constraints) -> (&Graph, &Tree) {
+        let date = self.date(now);
         let graph =
-            self.graph.get_or_insert_with(|| Graph::build(now, &self.me.site, &self.links, &self.lsdb));
+            self.graph.get_or_insert_with(|| Graph::build(now, date, &self.me.site, &self.links, &self.lsdb));
+        if graph.move_to(date) {
+            self.trees.clear();
+        }
         if !self.trees.contains_key(constraints) {
             if self.trees.len() == TREES {
                 self.trees.pop_last();

@@ -1,8 +1,9 @@
-//! Path choice: the least waiting first, then the least cost.
+//! Path choice: the earliest arrival first, then the least cost.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -54,7 +55,10 @@ pub struct Path {
 /// The end of a path, in the order in which paths are preferred.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Step {
-    wait: u64,
+    /// When a parcel that left now should be here.
+    wait: Duration,
+    /// The links on the way that are not up.
+    down: u32,
     cost: u64,
     hops: u32,
     node: Node,
@@ -79,7 +83,15 @@ impl Tree {
         let max_hops = constraints.max_hops.map(u32::from);
         let mut tree = Self { steps: Vec::new(), best: vec![None; graph.sites.len()] };
         let mut fewest_hops = vec![vec![None; graph.sites.len()]; via.len() + 1];
-        let start = Step { wait: 0, cost: 0, hops: 0, node: graph.root, passed: 0, previous: None };
+        let start = Step {
+            wait: Duration::ZERO,
+            down: 0,
+            cost: 0,
+            hops: 0,
+            node: graph.root,
+            passed: 0,
+            previous: None,
+        };
         let mut frontier = BinaryHeap::from([Reverse(start)]);
 
         while let Some(Reverse(mut step)) = frontier.pop() {
@@ -98,8 +110,10 @@ impl Tree {
                 continue;
             }
             for edge in graph.sites[step.node].edges.iter().filter(|edge| !avoid.contains(&edge.to)) {
+                let Some(wait) = edge.passage.arrival(graph.date, step.wait) else { continue };
                 frontier.push(Reverse(Step {
-                    wait: step.wait.saturating_add(edge.wait),
+                    wait,
+                    down: step.down + u32::from(!edge.passage.is_live()),
                     cost: step.cost + u64::from(edge.cost),
                     hops: step.hops + 1,
                     node: edge.to,
@@ -118,11 +132,11 @@ impl Tree {
         let mut step = last;
         while let Some(previous) = step.previous.map(|index| self.steps[index]) {
             let site = &graph.sites[step.node];
-            (&site.name, site.epoch, step.wait == previous.wait).hash(&mut hasher);
+            (&site.name, site.epoch, step.down == previous.down).hash(&mut hasher);
             sites.push(site.name.clone());
             step = previous;
         }
         sites.reverse();
-        (!sites.is_empty()).then(|| Path { sites, up: last.wait == 0, fingerprint: hasher.finish() })
+        (!sites.is_empty()).then(|| Path { sites, up: last.down == 0, fingerprint: hasher.finish() })
     }
 }

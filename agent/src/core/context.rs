@@ -83,8 +83,10 @@ impl Context {
     pub(crate) fn tick_router(&mut self) {
         self.router.tick(self.now, |record| frame::seal_record(&*self.trust, record));
         for advert in self.router.take_unsaved() {
-            let key =
-                Table::Records.key().name(advert.record.site.as_str()).fixed(&[advert.record.page.number()]);
+            let key = Table::Records
+                .key()
+                .name(advert.record.site.as_str())
+                .fixed(&advert.record.page.number().to_be_bytes());
             self.store.put(key, &(&advert.sealed, advert.born));
         }
     }

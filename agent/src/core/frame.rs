@@ -12,8 +12,11 @@ use super::parcel::{Journey, Kind, Label, PARCEL_BODY, Parcel, Signed};
 use super::relay::{TrackNo, Transfer};
 use super::trust::{MAX_SIGNATURE, Purpose, Trust};
 
-/// The largest label or record, in bytes. No honest one comes near it.
-const SIGNED_DATA: usize = 8 << 10;
+/// The largest label, in bytes. No honest one comes near it.
+const LABEL: usize = 8 << 10;
+
+/// The largest record, in bytes: room for a page of the longest timetables.
+const RECORD: usize = 3 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Frame {
@@ -72,8 +75,8 @@ pub(crate) enum Violation {
     Unasked,
 }
 
-fn check_size(signed: &Signed) -> Result<(), Violation> {
-    let fits = signed.data.len() <= SIGNED_DATA && signed.signature.len() <= MAX_SIGNATURE;
+fn check_size(signed: &Signed, limit: usize) -> Result<(), Violation> {
+    let fits = signed.data.len() <= limit && signed.signature.len() <= MAX_SIGNATURE;
     fits.then_some(()).ok_or(Violation::OutOfRange)
 }
 
@@ -84,7 +87,7 @@ pub(crate) fn open_parcel(
     journey: Journey,
     body: Bytes,
 ) -> Result<Parcel, Violation> {
-    check_size(&signed)?;
+    check_size(&signed, LABEL)?;
     let label: Label = wire::decode(&signed.data)?;
     let signer = trust.verify(Purpose::Label, &signed.data, &signed.signature);
     if signer.is_none_or(|signer| signer.name != label.from) {
@@ -125,7 +128,7 @@ pub(crate) fn open_record(
     born: Time,
 ) -> Result<Advert, Violation> {
     let signed: Signed = wire::decode(&sealed)?;
-    check_size(&signed)?;
+    check_size(&signed, RECORD)?;
     let record: Record = wire::decode(&signed.data)?;
     if router.is_news(&record) {
         let signer = trust.verify(Purpose::Record, &signed.data, &signed.signature);

@@ -1,8 +1,10 @@
 //! What goes into the core, and what comes out.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use waypost_mcl::protocol::{Answer, Request, RequestId};
-use waypost_routing::{Epoch, SiteName};
+use waypost_routing::{Epoch, SiteName, Timetable};
 
 use super::store::WriteBatch;
 use super::trust::Member;
@@ -45,6 +47,8 @@ pub struct Peer {
     pub dialled: bool,
     /// The cost that the dialling end gives the link: at least 1.
     pub cost: u32,
+    /// The times to which this end keeps the link, if it dialled. The core closes it at any other.
+    pub timetable: Option<Arc<Timetable>>,
 }
 
 /// Something that happened. Inputs about a link or client that the core has closed are ignored.
@@ -94,6 +98,9 @@ pub enum CloseReason {
     /// The two sites have another connection, which is the one to keep.
     #[error("another connection between the two sites is in use")]
     Replaced,
+    /// The link has a timetable, and is not open.
+    #[error("the link's window has closed")]
+    WindowClosed,
     /// The other end has this site's own name.
     #[error("both ends are called \"{0}\"; a site cannot be its own peer")]
     SameName(SiteName),

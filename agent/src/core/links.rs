@@ -1,12 +1,14 @@
 //! The connections to neighbours: which one to keep, and how much each may be given.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use tracing::{debug, info, warn};
 use waypost_mcl::wire;
-use waypost_routing::{Gossip, Neighbour, SiteName};
+use waypost_routing::{Gossip, Neighbour, SiteName, Time};
 
 use super::context::Context;
+use super::deadlines::Deadlines;
 use super::frame::Frame;
 use super::io::{CloseReason, LinkId, Output, Peer};
 use super::relay::Transfer;
@@ -30,6 +32,8 @@ pub(crate) struct Lost {
 pub(crate) struct Links {
     links: BTreeMap<LinkId, Link>,
     by_site: BTreeMap<SiteName, LinkId>,
+    /// When to look whether the window of a link with a timetable is still open.
+    windows: Deadlines<LinkId>,
 }
 
 impl Links {
@@ -45,8 +49,13 @@ impl Links {
     pub(crate) fn open(&mut self, cx: &mut Context, id: LinkId, peer: Peer) -> Option<Lost> {
         let name = peer.member.name.clone();
         let old = self.to(&name);
-        let neighbour =
-            Neighbour { name: name.clone(), leaf: peer.member.leaf, cost: peer.cost, dialled: peer.dialled };
+        let neighbour = Neighbour {
+            name: name.clone(),
+            leaf: peer.member.leaf,
+            cost: peer.cost,
+            dialled: peer.dialled,
+            timetable: peer.timetable.clone(),
+        };
         let refusal = if name == cx.site {
             Some(CloseReason::SameName(name.clone()))
         } else if old.is_some_and(|old| !replaces(&cx.site, &peer, &self.links[&old].peer)) {
@@ -64,6 +73,9 @@ impl Links {
             self.remove(old)
         });
         info!(peer = %name, "link up");
+        if peer.timetable.is_some() {
+            self.windows.set(id, cx.now);
+        }
         self.links.insert(id, Link { peer, unsent: 0, unanswered: BTreeMap::new(), unanswered_bytes: 0 });
         self.by_site.insert(name, id);
         replaced
@@ -80,7 +92,11 @@ impl Links {
         cx.router.link_down(cx.now, name);
         match reason {
             Some(reason) => {
-                warn!(peer = %name, %reason, "link closed");
+                if reason == CloseReason::WindowClosed {
+                    info!(peer = %name, %reason, "link closed");
+                } else {
+                    warn!(peer = %name, %reason, "link closed");
+                }
                 cx.emit(Output::CloseLink(id, reason));
             }
             None => info!(peer = %name, "link down"),
@@ -88,7 +104,33 @@ impl Links {
         self.remove(id)
     }
 
+    /// The date has jumped, so any window may have closed.
+    pub(crate) fn recheck_windows(&mut self, now: Time) {
+        for (&id, _) in self.links.iter().filter(|(_, link)| link.peer.timetable.is_some()) {
+            self.windows.set(id, now);
+        }
+    }
+
+    pub(crate) fn next_wakeup(&self) -> Option<Time> {
+        self.windows.next()
+    }
+
+    /// Closes a connection whose window has ended, if there is one.
+    pub(crate) fn close_for_window(&mut self, cx: &mut Context) -> Option<Lost> {
+        let date = cx.router.date(cx.now);
+        while let Some(id) = self.windows.pop_due(cx.now) {
+            match self.links[&id].peer.timetable.as_ref().and_then(|timetable| timetable.open_at(date)) {
+                Some(contact) => {
+                    self.windows.set(id, cx.now + (contact.to - date).max(Duration::from_millis(1)))
+                }
+                None => return self.close(cx, id, Some(CloseReason::WindowClosed)),
+            }
+        }
+        None
+    }
+
     fn remove(&mut self, id: LinkId) -> Option<Lost> {
+        self.windows.clear(&id);
         let link = self.links.remove(&id)?;
         self.by_site.remove(&link.peer.member.name);
         Some(Lost { link: id, unanswered: link.unanswered.into_keys().collect() })

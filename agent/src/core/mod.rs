@@ -40,7 +40,7 @@ use clients::Clients;
 use context::Context;
 pub use frame::describe_frame;
 pub use io::{ClientId, CloseReason, Input, LinkId, Output, Peer};
-use links::Links;
+use links::{Links, Lost};
 use post::Post;
 pub use settings::{Limits, PEER_FRAME, QueueSettings, Settings};
 pub use store::{StoreError, Tables, WriteBatch};
@@ -118,11 +118,17 @@ impl Core {
             Input::ClientGone(client) => clients.gone(cx, post, client),
             Input::Committed => cx.committed(),
         }
-        if let Some(lost) = lost {
-            post.relay.link_lost(&lost);
-            arrivals.link_lost(lost.link);
-        }
+        lost.inspect(|lost| self.link_lost(lost));
         Ok(())
+    }
+
+    /// Says what date it is: the time since 1970, in UTC. Say so as often as is handy. Only timetables go by it.
+    pub fn set_date(&mut self, now: Duration, date: Duration) {
+        self.set_clock(now);
+        if self.cx.router.set_date(self.cx.now, date) {
+            self.links.recheck_windows(self.cx.now);
+            self.stirred = true;
+        }
     }
 
     /// The next thing to do. Timers run here, and so does all work that is cheaper in a batch.
@@ -138,8 +144,8 @@ impl Core {
     }
 
     /// When to poll again, if no input comes before.
-    pub fn next_wakeup(&self) -> Option<Duration> {
-        Some(self.started.0.saturating_add(self.next_due().since(self.started.1)))
+    pub fn next_wakeup(&self) -> Duration {
+        self.started.0.saturating_add(self.next_due().since(self.started.1))
     }
 
     /// Whether so much waits for the disk that no more frames and requests should be given for now.
@@ -177,6 +183,11 @@ impl Core {
         clients::routes(&mut self.cx)
     }
 
+    fn link_lost(&mut self, lost: &Lost) {
+        self.post.relay.link_lost(lost);
+        self.arrivals.link_lost(lost.link);
+    }
+
     fn set_clock(&mut self, now: Duration) {
         self.cx.now = self.cx.now.max(self.started.1 + now.saturating_sub(self.started.0));
     }
@@ -187,6 +198,7 @@ impl Core {
             self.cx.commit_due(),
             self.cx.router.next_wakeup(),
             self.cx.room.freed.then_some(self.share_room_at),
+            self.links.next_wakeup(),
             outbox.next_wakeup(),
             relay.next_wakeup(),
             inbox.next_wakeup(),
@@ -197,6 +209,9 @@ impl Core {
 
     /// Does all that can be done, in the order in which one step makes work for the next.
     fn advance(&mut self) -> Result<(), StoreError> {
+        while let Some(lost) = self.links.close_for_window(&mut self.cx) {
+            self.link_lost(&lost);
+        }
         let Self { cx, post, .. } = self;
         cx.tick_router();
         if cx.router.take_changed() {

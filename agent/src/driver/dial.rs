@@ -13,13 +13,13 @@ use futures_util::stream::FuturesUnordered;
 use quinn::{Connection, ConnectionError};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
-use waypost_routing::SiteName;
+use waypost_routing::{SiteName, Timetable};
 
-use super::Context;
 use super::events::Event;
 use super::hello::greet;
 use super::parting::Ending;
 use super::quic::{KEEP_ALIVE, Network};
+use super::{Context, date};
 use crate::site::PeerConfig;
 
 /// The time between attempts, and so about the longest that a peer is back before it is used.
@@ -31,18 +31,24 @@ const AFTER_REFUSAL: Duration = Duration::from_secs(2);
 /// How often an open connection is checked for silence.
 const CHECK_EVERY: Duration = Duration::from_millis(500);
 
+/// How often a wait for a window looks at the date, which may have been corrected meanwhile.
+const DATE_CHECK: Duration = Duration::from_secs(10);
+
 /// The most addresses of one name that are tried.
 const ADDRESSES: usize = 8;
 
 /// Dials `peer` whenever there is no working link to the site that was last found there.
 pub(super) async fn dial(peer: PeerConfig, network: Arc<Network>, context: Arc<Context>) {
     let mut need = Need { last: None, linked: context.linked.clone() };
+    let timetable = (!peer.windows.is_empty()).then(|| Arc::new(Timetable::Weekly(peer.windows.clone())));
     let mut not_before = Instant::now();
     loop {
         need.becomes(true).await;
         sleep_until(not_before).await;
+        window_becomes(timetable.as_deref(), true).await;
         let connection = tokio::select! {
             biased;
+            () = window_becomes(timetable.as_deref(), false) => continue,
             () = need.becomes(false) => continue,
             connection = connect(&peer, &network, &context) => connection,
         };
@@ -52,7 +58,8 @@ pub(super) async fn dial(peer: PeerConfig, network: Arc<Network>, context: Arc<C
         // A link that was up for a while is dialled again at once, but one that keeps failing cannot spin.
         not_before = Instant::now() + ATTEMPT_EVERY;
         match greet(connection, &context.identity, context.epoch, Some(peer.cost)).await {
-            Ok(link) => {
+            Ok(mut link) => {
+                link.peer.timetable.clone_from(&timetable);
                 need.last = Some(Last::new(link.peer.member.name.clone(), link.connection.clone()));
                 context.events.send(Event::Link(Box::new(link))).await;
             }
@@ -62,6 +69,20 @@ pub(super) async fn dial(peer: PeerConfig, network: Arc<Network>, context: Arc<C
             }
             Err(Ending::Lost(_) | Ending::Unneeded) => {}
         }
+    }
+}
+
+/// Waits until the link's timetable is open, or closed. With none it is always open.
+async fn window_becomes(timetable: Option<&Timetable>, open: bool) {
+    loop {
+        let date = date();
+        let contact = timetable.and_then(|timetable| timetable.next(date));
+        if (timetable.is_none() || contact.is_some_and(|contact| contact.from <= date)) == open {
+            return;
+        }
+        let change =
+            contact.map_or(Duration::MAX, |contact| if open { contact.from } else { contact.to } - date);
+        sleep(change.min(DATE_CHECK)).await;
     }
 }
 

@@ -81,7 +81,7 @@ pub async fn greet(
             write(send, &own(hello.cost)).await?;
         }
         let cost = dialled.unwrap_or(hello.cost).get();
-        Ok(Peer { member, epoch: hello.epoch, dialled: dialled.is_some(), cost })
+        Ok(Peer { member, epoch: hello.epoch, dialled: dialled.is_some(), cost, timetable: None })
     };
     let peer = tokio::time::timeout(HELLO_TIME, exchange)
         .await

@@ -22,7 +22,7 @@ use std::io;
 use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -150,4 +150,10 @@ fn open_doors(
         doors.spawn(dial::dial(peer.clone(), network.clone(), context.clone()));
     }
     doors
+}
+
+/// The time since 1970 by the system's clock, which may be wrong and may jump.
+#[expect(clippy::disallowed_methods, reason = "this is where the date comes in")]
+fn date() -> Duration {
+    SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
 }

@@ -16,6 +16,8 @@ pub(super) enum Parting {
     Replaced = 1,
     /// Something is wrong that dialling again at once will not mend. The reason says what.
     Refused = 2,
+    /// The link's timetable says so.
+    WindowClosed = 3,
 }
 
 impl Parting {
@@ -63,6 +65,7 @@ impl From<ConnectionError> for Ending {
             ConnectionError::ApplicationClosed(close) => match close.error_code {
                 code if code == Parting::Stopping.code() => Self::STOPPED,
                 code if code == Parting::Replaced.code() => Self::Unneeded,
+                code if code == Parting::WindowClosed.code() => Self::Lost("its window has closed"),
                 _ => Self::Refused(words(&String::from_utf8_lossy(&close.reason))),
             },
             ConnectionError::TimedOut => Self::Lost("the other end does not answer"),

@@ -16,7 +16,7 @@ use super::events::{self, Event, Inbox, WAITING_EVENTS};
 use super::outlet::Outlet;
 use super::parting::Parting;
 use super::store::Store;
-use super::{Context, clients, link};
+use super::{Context, clients, date, link};
 use crate::core::{ClientId, CloseReason, Core, Input, LinkId, Output, Settings, StoreError};
 use crate::site::{Notary, Site, random};
 
@@ -85,7 +85,7 @@ impl Pump {
     ) -> Result<(), StoreError> {
         loop {
             self.carry_out()?;
-            let wakeup = self.core.next_wakeup().and_then(|at| self.started.checked_add(at));
+            let wakeup = self.started + self.core.next_wakeup();
             tokio::select! {
                 biased;
                 () = &mut stop => return Ok(()),
@@ -93,7 +93,7 @@ impl Pump {
                 Some((link, bytes)) = self.inbox.flushed.recv() => self.feed(Input::Flushed(link, bytes))?,
                 Some(event) = self.inbox.events.recv(), if !self.core.is_congested() => self.take(event)?,
                 Some(ended) = self.connections.join_next() => ended.expect("a connection's task does not panic"),
-                () = sleep_until(wakeup.unwrap_or(self.started)), if wakeup.is_some() => {}
+                () = sleep_until(wakeup) => {}
             }
             self.take_all_ready()?;
         }
@@ -187,6 +187,7 @@ impl Pump {
 
     fn carry_out(&mut self) -> Result<(), StoreError> {
         let now = self.started.elapsed();
+        self.core.set_date(now, date());
         while let Some(output) = self.core.poll_output(now)? {
             match output {
                 Output::Frame(id, frame) => {
@@ -214,7 +215,11 @@ impl Pump {
         if matches!(reason, CloseReason::SameName(_) | CloseReason::TooManyNeighbours) {
             self.context.warnings.warn(format!("refused a link to \"{}\": {reason}", link.site));
         }
-        let parting = if *reason == CloseReason::Replaced { Parting::Replaced } else { Parting::Refused };
+        let parting = match reason {
+            CloseReason::Replaced => Parting::Replaced,
+            CloseReason::WindowClosed => Parting::WindowClosed,
+            _ => Parting::Refused,
+        };
         link.connection.close(parting.code(), reason.to_string().as_bytes());
         self.tell_diallers(link.site);
     }

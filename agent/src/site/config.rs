@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 use serde::de::{self, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use waypost_mcl::QueueName;
-use waypost_routing::SiteName;
+use waypost_routing::{SiteName, Window};
 
 use super::{HostPort, PeerAddress, SiteError};
 use crate::core::{QueueSettings, Settings};
@@ -52,6 +52,29 @@ pub struct PeerConfig {
     /// What the link adds to the cost of a path.
     #[serde(default = "default_cost")]
     pub cost: NonZeroU32,
+    /// The times of the week at which the link may be used. With none, any.
+    #[serde(default, with = "windows", skip_serializing_if = "Vec::is_empty")]
+    pub windows: Vec<Window>,
+}
+
+/// Windows as the text that people write.
+mod windows {
+    use serde::{Deserialize, Deserializer, Serializer, de};
+    use waypost_routing::{WINDOWS, Window};
+
+    pub(super) fn serialize<S: Serializer>(windows: &[Window], serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(windows.iter().map(Window::to_string))
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Window>, D::Error> {
+        let texts = Vec::<String>::deserialize(deserializer)?;
+        if !(1..=WINDOWS).contains(&texts.len()) {
+            return Err(de::Error::custom(format!(
+                "give from 1 to {WINDOWS} windows, or leave the key out for a link that is always open"
+            )));
+        }
+        texts.iter().map(|text| text.parse().map_err(de::Error::custom)).collect()
+    }
 }
 
 fn default_cost() -> NonZeroU32 {

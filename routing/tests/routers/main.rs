@@ -5,7 +5,7 @@ mod network;
 use network::{Network, name};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use waypost_routing::Constraints;
+use waypost_routing::{Constraints, Timetable};
 
 #[test]
 fn the_cheapest_live_path_wins() {
@@ -116,6 +116,40 @@ fn constraints_bind_the_whole_path() {
     assert_eq!(way(&[], &[], Some(2)), "e d");
     assert_eq!(way(&[], &["e"], Some(2)), "waits");
     assert_eq!(way(&["f"], &[], Some(4)), "waits");
+}
+
+/// A diamond from a to d, whose last links have windows and are down. It is just after midnight.
+fn timetabled(by_b: &str, by_c: &str) -> Network {
+    let mut net = Network::of("a-b a-c");
+    for (link, window) in [("b-d", by_b), ("c-d", by_c)] {
+        net.timetables.insert(link.into(), Timetable::Weekly(vec![window.parse().unwrap()]).into());
+        net.up(link);
+        net.down(link);
+    }
+    net
+}
+
+#[test]
+fn with_timetables_the_earliest_arrival_wins() {
+    let mut net = timetabled("09:00-10:00", "03:00-04:00");
+    assert_eq!(net.way("a", "d"), "c d (down)");
+    net.wait(3 * 3600);
+    net.up("c-d");
+    net.wait(3570);
+    net.down("c-d");
+    net.wait(60);
+    assert_eq!(net.way("a", "d"), "b d (down)");
+    assert_eq!(net.way("c", "d"), "a b d (down)");
+}
+
+#[test]
+fn a_link_that_keeps_missing_its_windows_loses_to_a_later_one() {
+    let mut net = timetabled("Mon 09:00-10:00", "01:00-23:00");
+    net.wait(2 * 3600);
+    assert_eq!(net.way("a", "d"), "c d (down)", "an hour late is no reason to wait four days");
+    // 1970 began on a Thursday.
+    net.wait(3 * 24 * 3600 + 12 * 3600);
+    assert_eq!(net.way("a", "d"), "b d (down)");
 }
 
 /// Sites that can talk to each other agree, so a parcel that follows their next hops comes to rest.

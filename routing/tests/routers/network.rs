@@ -1,10 +1,13 @@
 //! Routers joined by instant links.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use waypost_routing::{Advert, Constraints, Epoch, Gossip, Identity, Neighbour, Router, SiteName, Time};
+use waypost_routing::{
+    Advert, Constraints, Epoch, Gossip, Identity, Neighbour, Router, SiteName, Time, Timetable,
+};
 
 pub(crate) fn name(text: &str) -> SiteName {
     text.parse().unwrap()
@@ -20,10 +23,12 @@ pub(crate) struct Network {
     now: Time,
     starts: u64,
     routers: BTreeMap<SiteName, Router>,
-    stores: BTreeMap<SiteName, BTreeMap<(SiteName, u8), Advert>>,
+    stores: BTreeMap<SiteName, BTreeMap<(SiteName, u16), Advert>>,
     /// How many records each site has been sent.
     pub(crate) heard: BTreeMap<SiteName, usize>,
     pub(crate) default_route: Option<SiteName>,
+    /// By link. Every site's date starts at midnight.
+    pub(crate) timetables: BTreeMap<String, Arc<Timetable>>,
 }
 
 impl Network {
@@ -45,7 +50,9 @@ impl Network {
                 default_route: self.default_route.clone(),
             };
             let stored = self.stores.entry(name(site)).or_default().values().cloned();
-            self.routers.insert(name(site), Router::new(self.now, me, stored));
+            let mut router = Router::new(self.now, me, stored);
+            router.set_date(self.now, self.now.since(Time::ZERO));
+            self.routers.insert(name(site), router);
         }
         self.routers.get_mut(&name(site)).unwrap()
     }
@@ -54,8 +61,13 @@ impl Network {
         let (ends, cost) = link.split_once(':').unwrap_or((link, "1"));
         let (a, b) = ends.split_once('-').unwrap();
         for (site, other, dialled) in [(a, b, true), (b, a, false)] {
-            let neighbour =
-                Neighbour { name: name(other), leaf: is_leaf(other), cost: cost.parse().unwrap(), dialled };
+            let neighbour = Neighbour {
+                name: name(other),
+                leaf: is_leaf(other),
+                cost: cost.parse().unwrap(),
+                dialled,
+                timetable: self.timetables.get(ends).filter(|_| dialled).cloned(),
+            };
             let now = self.now;
             self.router(site).link_up(now, &neighbour).unwrap();
         }
