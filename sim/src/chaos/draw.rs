@@ -1,0 +1,150 @@
+//! Drawing a mesh and its traffic from a seed.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use rand::RngExt;
+use rand::seq::IndexedRandom;
+use rand_chacha::ChaCha8Rng;
+use waypost_agent::core::{Limits, QueueSettings, Settings};
+use waypost_mcl::{Address, Options, Priority, QueueName, ReplyTo, RoutePolicy, SiteName};
+
+use crate::world::{Habit, Line, Order, SiteSpec};
+
+pub(super) fn queues() -> [QueueName; 2] {
+    ["orders", "stock"].map(|name| name.parse().expect("these are names"))
+}
+
+pub(super) fn pick<T: Clone>(rng: &mut ChaCha8Rng, choices: &[T]) -> T {
+    choices.choose(rng).expect("there is always a choice").clone()
+}
+
+pub(super) fn millis(rng: &mut ChaCha8Rng, choices: &[u64]) -> Duration {
+    Duration::from_millis(pick(rng, choices))
+}
+
+/// A connected mesh. A link is a pair of indexes into `sites`, the dialler's first.
+pub(super) struct Mesh {
+    pub(super) sites: Vec<SiteSpec>,
+    pub(super) links: Vec<[usize; 2]>,
+}
+
+impl Mesh {
+    /// With `resending` off, an origin never sends a parcel twice. That is enough while no disk is lost, and
+    /// it uncovers the mistakes of hand-over that sending again would heal.
+    pub(super) fn draw(rng: &mut ChaCha8Rng, resending: bool) -> Self {
+        let mut mesh = Self { sites: Vec::new(), links: Vec::new() };
+        let tight = rng.random_bool(0.5);
+        for (index, name) in
+            ["a", "b", "c", "d", "e", "f", "g"].into_iter().enumerate().take(rng.random_range(2..=7))
+        {
+            let carriers: Vec<_> = (0..index).filter(|&other| !mesh.sites[other].leaf).collect();
+            let mut settings = settings(rng, tight, resending);
+            for link in 0..if index == 0 { 0 } else { rng.random_range(1..=3) } {
+                let other = pick(rng, &carriers);
+                let ends = if link == 0 || rng.random() { [index, other] } else { [other, index] };
+                if !mesh.links.contains(&ends) {
+                    mesh.links.push(ends);
+                }
+                settings.default_route = rng.random_bool(0.7).then(|| mesh.sites[other].name.clone());
+            }
+            let (name, leaf) = (name.parse().expect("these are names"), index > 0 && rng.random_bool(0.2));
+            mesh.sites.push(SiteSpec { name, leaf, settings, sync: millis(rng, &[0, 1, 1, 10, 80]) });
+        }
+        mesh
+    }
+
+    fn name(&self, index: usize) -> SiteName {
+        self.sites[index].name.clone()
+    }
+
+    /// The fewest hops between two sites, with every link up.
+    fn distance(&self, from: usize, to: usize, avoiding: Option<usize>) -> Option<u8> {
+        let mut reached = BTreeSet::from([from]);
+        (0..self.sites.len() as u8).find(|_| {
+            let found = reached.contains(&to);
+            let steps = self.links.iter().flat_map(|&[a, b]| [(a, b), (b, a)]);
+            let open = |&(a, b): &(usize, usize)| {
+                reached.contains(&a) && (a == from || !self.sites[a].leaf) && Some(b) != avoiding
+            };
+            reached.extend(steps.filter(open).map(|(_, b)| b).collect::<Vec<_>>());
+            found
+        })
+    }
+
+    /// A policy that some path obeys.
+    fn route(&self, rng: &mut ChaCha8Rng, from: usize, to: usize) -> RoutePolicy {
+        let mut route = RoutePolicy::default();
+        let other = rng.random_range(0..self.sites.len());
+        if from == to || other == from || other == to {
+            return route;
+        }
+        match rng.random_range(0..8) {
+            0 if !self.sites[other].leaf => route.via.push(self.name(other)),
+            1 if self.distance(from, to, Some(other)).is_some() => route.avoid.push(self.name(other)),
+            2 => route.max_hops = self.distance(from, to, None).map(|hops| hops + rng.random_range(0..2)),
+            _ => {}
+        }
+        route
+    }
+
+    /// A kind of message that the site `from` will send again and again, so that lanes grow long.
+    pub(super) fn order(&self, rng: &mut ChaCha8Rng, from: usize) -> Order {
+        let [to, third] = [(); 2].map(|()| rng.random_range(0..self.sites.len()));
+        let mut options = Options::default();
+        options.priority = pick(rng, &Priority::ALL);
+        options.route = self.route(rng, from, to);
+        options.reply_to = match rng.random_range(0..8) {
+            0 | 1 => Some(ReplyTo::Caller),
+            2 => Some(ReplyTo::Queue(Address::new(
+                "answers".parse().expect("it is a name"),
+                Some(self.name(third)),
+            ))),
+            _ => None,
+        };
+        let to = Address::new(pick(rng, &queues()), Some(self.name(to)));
+        Order { to, options, count: 1, size: pick(rng, &[16, 16, 60, 200, 1500]), reply_size: 8 }
+    }
+}
+
+fn settings(rng: &mut ChaCha8Rng, tight: bool, resending: bool) -> Settings {
+    let mut settings =
+        Settings::with_room(if tight { pick(rng, &[2_000, 6_000, 30_000, 1 << 30]) } else { 1 << 30 });
+    let usual = Limits::default();
+    settings.limits = Limits {
+        parcel_bytes: pick(rng, &[40, 200, 2000, usual.parcel_bytes]),
+        link_unsent_bytes: pick(rng, &[1, 1000, usual.link_unsent_bytes]),
+        link_window_bytes: pick(rng, &[1, 2000, usual.link_window_bytes]),
+        batch_bytes: pick(rng, &[500, 5000, usual.batch_bytes]),
+        leases: pick(rng, &[3, usual.leases]),
+        client_unread_bytes: pick(rng, &[1, usual.client_unread_bytes]),
+        rushed_hops: pick(rng, &[2, 8, usual.rushed_hops]),
+        resent_parcels: if resending { pick(rng, &[1, 3, usual.resent_parcels]) } else { 0 },
+        ..usual
+    };
+    for queue in queues().into_iter().filter(|_| tight) {
+        let limits = QueueSettings {
+            max_messages: pick(rng, &[None, Some(1), Some(7)]),
+            max_bytes: pick(rng, &[None, None, Some(300)]),
+        };
+        settings.queues.insert(queue, limits);
+    }
+    settings
+}
+
+pub(super) fn line(rng: &mut ChaCha8Rng) -> Line {
+    Line {
+        delay: millis(rng, &[0, 1, 10, 10, 50, 400]),
+        rate: pick(rng, &[8e3, 1e5, 1e7]),
+        loss: pick(rng, &[0.0, 0.0, 0.1]),
+    }
+}
+
+pub(super) fn habit(rng: &mut ChaCha8Rng) -> Habit {
+    Habit {
+        prefetch: pick(rng, &[0, 0, 1, 5, 1024]),
+        work: millis(rng, &[0, 0, 20, 1500]),
+        lease: pick(rng, &[None, None, Some(Duration::from_secs(1))]),
+        failures: pick(rng, &[0.0, 0.0, 0.2]),
+    }
+}

@@ -1,0 +1,286 @@
+//! Asks of a seed: is there an order of events here that breaks a promise?
+//!
+//! A run draws a mesh, then traffic and faults mixed. When the faults end, everything must arrive, every
+//! outbox and relay must empty, and the links must go quiet.
+
+mod draw;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use crate::world::{Backup, CommitFault, Cut, Habit, LinkNo, LinkSpec, Node, Order, Reply, World};
+use draw::{Mesh, millis, pick};
+
+/// How long a mesh with no faults may go without a delivery: longer than any back-off, twice over.
+const PATIENCE: Duration = Duration::from_secs(3600);
+
+/// How long the links must then stay quiet: longer than any back-off.
+const QUIET: Duration = Duration::from_secs(1000);
+
+/// More frames than any mesh of this size needs to settle. It stops a run that has gone into a loop.
+const FRAME_BUDGET: u64 = 500_000;
+
+/// What came of one seed.
+#[derive(Debug, Default)]
+pub struct Verdict {
+    /// The promises that were broken. None, if all is well.
+    pub violations: Vec<String>,
+    /// All that happened, if it was asked for.
+    pub trace: Vec<String>,
+    /// How often each kind of fault was caused.
+    pub faults: BTreeMap<&'static str, u64>,
+    /// How many messages were delivered.
+    pub delivered: u64,
+}
+
+/// Runs one seed.
+pub fn run(seed: u64, traced: bool) -> Verdict {
+    let mut world = World::new(seed);
+    if traced {
+        world.keep_trace();
+    }
+    let mut faults = BTreeMap::new();
+    let outcome = catch_unwind(AssertUnwindSafe(|| Storm::new(seed, &mut world, &mut faults).blow()));
+    let mut violations = world.ledger().violations().to_vec();
+    violations.extend(outcome.unwrap_or_else(|panic| {
+        let text =
+            panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        vec![format!("an agent broke an invariant of its own: {}", text.unwrap_or("a panic"))]
+    }));
+    let delivered = world.ledger().entries().filter(|(_, entry)| entry.delivered.is_some()).count() as u64;
+    Verdict { violations, trace: world.trace().to_vec(), faults, delivered }
+}
+
+struct Storm<'a> {
+    rng: ChaCha8Rng,
+    world: &'a mut World,
+    faults: &'a mut BTreeMap<&'static str, u64>,
+    mesh: Mesh,
+    nodes: Vec<Node>,
+    links: Vec<LinkNo>,
+    orders: Vec<(usize, Order)>,
+    backups: BTreeMap<usize, Backup>,
+    /// The index of the site that has a clone, and the clone.
+    clone: Option<(usize, Node)>,
+    loses_disks: bool,
+}
+
+impl<'a> Storm<'a> {
+    fn new(seed: u64, world: &'a mut World, faults: &'a mut BTreeMap<&'static str, u64>) -> Self {
+        let mut rng = ChaCha8Rng::seed_from_u64(!seed);
+        let loses_disks = rng.random_bool(0.5);
+        let resending = loses_disks || rng.random_bool(0.3);
+        let mesh = Mesh::draw(&mut rng, resending);
+        let nodes: Vec<_> = mesh.sites.iter().map(|site| world.add_site(site.clone())).collect();
+        let mut link = |ends: &[usize; 2]| LinkSpec::new(ends.map(|end| nodes[end]), rng.random_range(1..=4));
+        let links = mesh.links.iter().map(|ends| world.add_link(link(ends))).collect();
+        let senders: Vec<_> =
+            (0..rng.random_range(1..=6)).map(|_| rng.random_range(0..nodes.len())).collect();
+        let orders = senders.into_iter().map(|from| (from, mesh.order(&mut rng, from))).collect();
+        Self {
+            rng,
+            world,
+            faults,
+            mesh,
+            nodes,
+            links,
+            orders,
+            backups: BTreeMap::new(),
+            clone: None,
+            loses_disks,
+        }
+    }
+
+    fn blow(mut self) -> Vec<String> {
+        for link in self.links.clone() {
+            if self.rng.random_bool(0.7) {
+                self.open(link);
+            }
+        }
+        // Some runs are a burst of events within a few round trips, and some are spread over hours.
+        let pauses = pick(
+            &mut self.rng,
+            &[&[0, 1, 3, 20, 600][..], &[0, 5, 100, 900, 4000], &[1, 700, 9000, 900_000]],
+        );
+        for _ in 0..self.rng.random_range(20..120) {
+            self.act();
+            let pause = millis(&mut self.rng, pauses);
+            // A site and its clone keep taking each other's place, which makes long pauses dear to simulate.
+            self.world.run_for(if self.clone.is_some() { pause.min(Duration::from_secs(9)) } else { pause });
+            if let Some(overfull) = self.overfull_queue() {
+                return vec![overfull];
+            }
+        }
+        self.calm();
+        self.judge()
+    }
+
+    fn open(&mut self, link: LinkNo) {
+        let lines = [(); 2].map(|()| draw::line(&mut self.rng));
+        self.world.open(link, lines);
+    }
+
+    fn act(&mut self) {
+        let site = self.rng.random_range(0..self.nodes.len());
+        let (node, link) = (self.nodes[site], pick(&mut self.rng, &self.links));
+        let fault = match self.rng.random_range(0..100) {
+            0..34 => return self.send(),
+            34..48 => return self.open(link),
+            48..60 => return self.nodes.iter().for_each(|&node| self.world.start(node)),
+            60..64 => {
+                let (queue, habit) = (pick(&mut self.rng, &draw::queues()), draw::habit(&mut self.rng));
+                self.world.consume(node, &queue, habit);
+                "consumer changes its habit"
+            }
+            64..76 => {
+                let cuts = [(Cut::Announced, "link cut"), (Cut::Silent, "link cut silently")];
+                let one_way = (Cut::Toward(self.rng.random_range(0..2)), "link dead one way");
+                let (cut, fault) = pick(&mut self.rng, &[cuts[0], cuts[1], one_way]);
+                self.world.cut(link, cut);
+                fault
+            }
+            76..80 => {
+                self.world.crash(node);
+                "power loss"
+            }
+            80..82 => {
+                self.world.stop(node);
+                "clean stop"
+            }
+            82..88 => {
+                let fault = CommitFault { written: self.rng.random(), power: self.rng.random() };
+                self.world.set_commit_fault(node, Some(fault));
+                match (fault.power, fault.written) {
+                    (true, false) => "power loss before a commit lands",
+                    (true, true) => "power loss after a commit lands",
+                    (false, false) => "failed commit",
+                    (false, true) => "failed commit that landed",
+                }
+            }
+            88..91 => {
+                let dies = self.rng.random();
+                self.world.interrupt_app(node, dies);
+                if dies { "consumer dies" } else { "client reconnects" }
+            }
+            _ if self.loses_disks => return self.tamper(site),
+            _ => return self.send(),
+        };
+        *self.faults.entry(fault).or_default() += 1;
+    }
+
+    fn send(&mut self) {
+        let (from, mut order) = pick(&mut self.rng, &self.orders);
+        order.count = pick(&mut self.rng, &[1, 1, 2, 5, 20]);
+        let clone = self.clone.filter(|&(site, _)| site == from && self.rng.random());
+        self.world.send(clone.map_or(self.nodes[from], |(_, clone)| clone), &order);
+    }
+
+    /// Wipes, restores or clones a site.
+    fn tamper(&mut self, site: usize) {
+        let node = self.nodes[site];
+        let fault = match (self.rng.random_range(0..6), self.backups.get(&site), self.clone) {
+            (0 | 1, ..) => {
+                self.world.restore(node, &Backup::default());
+                "wipe"
+            }
+            (2 | 3, Some(backup), _) => {
+                self.world.restore(node, backup);
+                "restore"
+            }
+            (4, _, None) => {
+                let clone = self.world.clone_site(node);
+                self.clone = Some((site, clone));
+                for ends in self.mesh.links.clone().into_iter().filter(|ends| ends.contains(&site)) {
+                    let ends = ends.map(|end| if end == site { clone } else { self.nodes[end] });
+                    let link = self.world.add_link(LinkSpec::new(ends, 1));
+                    self.open(link);
+                }
+                "clone"
+            }
+            (4, _, Some((_, clone))) => {
+                self.clone = None;
+                return self.world.destroy(clone);
+            }
+            _ => return drop(self.backups.insert(site, self.world.backup(node))),
+        };
+        *self.faults.entry(fault).or_default() += 1;
+    }
+
+    fn overfull_queue(&mut self) -> Option<String> {
+        self.nodes.iter().zip(&self.mesh.sites).find_map(|(&node, site)| {
+            self.world.core(node)?.status().queues.into_iter().find_map(|queue| {
+                let max = site.settings.queues.get(&queue.name)?.max_messages?;
+                (queue.ready + queue.leased > max)
+                    .then(|| format!("P7: {}@{} is over its limit", queue.name, site.name))
+            })
+        })
+    }
+
+    /// Ends every fault.
+    fn calm(&mut self) {
+        self.world.note(self.nodes[0], |_| "---- the faults end here ----");
+        self.clone.take().into_iter().for_each(|(_, clone)| self.world.destroy(clone));
+        for &node in &self.nodes {
+            self.world.set_commit_fault(node, None);
+            self.world.start(node);
+            draw::queues().iter().for_each(|queue| self.world.consume(node, queue, Habit::default()));
+        }
+        self.links.clone().into_iter().for_each(|link| self.open(link));
+    }
+
+    /// Runs for as long as messages arrive. Returns whether all have.
+    fn drain(&mut self) -> bool {
+        loop {
+            let progress = self.world.ledger().progress();
+            if self.world.settle(PATIENCE, FRAME_BUDGET) {
+                return true;
+            }
+            if self.world.ledger().progress() == progress || self.world.frames() > FRAME_BUDGET {
+                return false;
+            }
+        }
+    }
+
+    fn judge(mut self) -> Vec<String> {
+        let mut settled = self.drain();
+        // A site that is full of dead letters and replies rightly accepts no more, until it is given room.
+        if !settled && self.world.holds_nothing() {
+            self.nodes
+                .iter()
+                .for_each(|&node| self.world.reconfigure(node, |settings| settings.max_bytes = 1 << 30));
+            settled = self.drain();
+        }
+        let world = self.world;
+        if !settled {
+            return vec![format!("P2: the mesh never settled: {}", world.unsettled().join("; "))];
+        }
+        // Links may still be coming up, and their news going round.
+        world.run_for(QUIET);
+        let frames = world.frames();
+        world.run_for(QUIET);
+
+        let ledger = world.ledger();
+        let mut violations =
+            [ledger.vanished(&BTreeSet::new()), ledger.unanswered(), world.unsettled()].concat();
+        if world.frames() > frames {
+            violations.push(format!("a settled mesh sent {} frames", world.frames() - frames));
+        }
+        // A site that lost its store may have a dead letter that the ledger never heard of.
+        let rejected = |serial| ledger.entry(serial).ended == Some(Reply::Failure);
+        if !self.loses_disks {
+            let stored = world.stored();
+            for (serial, _) in
+                ledger.entries().filter(|&(serial, _)| rejected(serial) != stored.contains(&serial))
+            {
+                let fault =
+                    if rejected(serial) { "P7: no dead letter is kept of" } else { "a disk still holds" };
+                violations.push(format!("{fault} {serial:?}"));
+            }
+        }
+        violations
+    }
+}

@@ -1,0 +1,37 @@
+//! The mark by which a message is known, in a delivery or on a disk, without asking any agent.
+
+use std::fmt;
+
+use bytes::Bytes;
+
+const MARK: &[u8; 8] = b"\x00\xffmarked";
+
+/// A message's number, in the order in which applications were told to send them.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Serial(pub(super) usize);
+
+impl fmt::Debug for Serial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "m{}", self.0)
+    }
+}
+
+/// The body of a message: its mark, then bytes that depend on it.
+pub(crate) fn body_for(serial: Serial, size: usize) -> Bytes {
+    let mut body = [*MARK, (serial.0 as u64).to_be_bytes()].concat();
+    body.resize(size.max(body.len()), serial.0 as u8);
+    body.into()
+}
+
+/// The body of its reply, which bears no mark.
+pub(super) fn reply_for(serial: Serial, size: usize) -> Bytes {
+    let mut body = (serial.0 as u64).to_be_bytes().to_vec();
+    body.resize(size.max(body.len()), 0);
+    body.into()
+}
+
+/// The messages whose marks are in `bytes`.
+pub(crate) fn serials_in(bytes: &[u8]) -> impl Iterator<Item = Serial> {
+    let serial = |window: &[u8]| Some(u64::from_be_bytes(window.strip_prefix(MARK)?.try_into().ok()?));
+    bytes.windows(16).filter_map(serial).map(|serial| Serial(serial as usize))
+}

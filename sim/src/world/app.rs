@@ -1,0 +1,311 @@
+//! The application at each site. It speaks the client protocol, and outlives its agent as a client does.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rand::RngExt;
+use waypost_agent::core::{ClientId, Input};
+use waypost_mcl::protocol::{Answer, Batch, Request, RequestId, Session, VERSION, Verdict};
+use waypost_mcl::{Address, Content, Lease, Message, Options, QueueName, Refusal, ReplyTo};
+
+use super::{Event, Node, World};
+use crate::ledger::{Serial, body_for};
+
+/// Messages to send.
+#[derive(Clone, Debug)]
+pub struct Order {
+    /// Where they go. It names a site.
+    pub to: Address,
+    /// How they go.
+    pub options: Options,
+    /// How many they are.
+    pub count: usize,
+    /// The bytes in each. The ledger's mark makes that at least 16.
+    pub size: usize,
+    /// The bytes in each reply, if they are requests.
+    pub reply_size: usize,
+}
+
+/// What the consumer of a request does with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reply {
+    /// It replies.
+    Answer,
+    /// It fails the request for good.
+    Failure,
+}
+
+/// How a consumer behaves.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Habit {
+    /// How many messages it holds at once. With none, it has stalled.
+    pub prefetch: u32,
+    /// How long it holds each.
+    pub work: Duration,
+    /// The time that it asks its leases to last, if not for as long as its connection.
+    pub lease: Option<Duration>,
+    /// The share of deliveries that it nacks, releases or rejects.
+    pub failures: f64,
+}
+
+impl Default for Habit {
+    /// Takes all, and acknowledges at once.
+    fn default() -> Self {
+        Self { prefetch: 1024, work: Duration::ZERO, lease: None, failures: 0.0 }
+    }
+}
+
+enum Purpose {
+    Send(Vec<Serial>),
+    /// For each verdict, the lease of a message that it ends.
+    Settle(Vec<Option<(Lease, Message, Reply)>>),
+    Poll(Serial),
+}
+
+struct Consumer {
+    habit: Habit,
+    request: RequestId,
+    /// The messages that it holds, and when it is done with each.
+    working: Vec<(Duration, Lease, Message)>,
+}
+
+pub(super) struct App {
+    session: Session,
+    connections: u64,
+    connected: bool,
+    requests: u64,
+    unanswered: BTreeMap<RequestId, (Request, Purpose)>,
+    consumers: BTreeMap<QueueName, Consumer>,
+    to_say: Vec<Input>,
+}
+
+impl App {
+    pub(super) fn new(session: [u8; 16]) -> Self {
+        Self {
+            session: Session(session),
+            connections: 0,
+            connected: false,
+            requests: 0,
+            unanswered: BTreeMap::new(),
+            consumers: BTreeMap::new(),
+            to_say: Vec::new(),
+        }
+    }
+
+    pub(super) fn unanswered(&self) -> u64 {
+        self.unanswered.values().filter(|(_, purpose)| !matches!(purpose, Purpose::Poll(_))).count() as u64
+    }
+
+    pub(super) fn habits(&self) -> Vec<(QueueName, Habit)> {
+        self.consumers.iter().map(|(queue, consumer)| (queue.clone(), consumer.habit)).collect()
+    }
+
+    pub(super) fn disconnect(&mut self) {
+        self.connected = false;
+        self.to_say.clear();
+    }
+
+    fn client(&self) -> ClientId {
+        ClientId::new(self.connections)
+    }
+
+    fn next_id(&mut self) -> RequestId {
+        self.requests += 1;
+        RequestId(self.requests)
+    }
+
+    fn say(&mut self, id: RequestId, request: Request) {
+        if self.connected {
+            self.to_say.push(Input::Request(self.client(), id, request));
+        }
+    }
+
+    fn ask(&mut self, request: Request, purpose: Purpose) {
+        let id = self.next_id();
+        self.say(id, request.clone());
+        self.unanswered.insert(id, (request, purpose));
+    }
+
+    fn done(&mut self, id: RequestId) {
+        self.unanswered.remove(&id);
+        self.say(id, Request::Forget(vec![id]));
+    }
+
+    fn subscribe(&mut self, queue: &QueueName) {
+        let id = self.next_id();
+        let consumer = self.consumers.get_mut(queue).expect("the caller added it");
+        consumer.request = id;
+        let holding: Vec<_> = consumer.working.iter().map(|(_, lease, _)| lease.clone()).collect();
+        let credit = consumer.habit.prefetch.saturating_sub(holding.len() as u32);
+        let lease = consumer.habit.lease;
+        self.say(id, Request::Consume { queue: queue.clone(), lease, holding });
+        self.say(id, Request::Credit(credit));
+    }
+}
+
+impl World {
+    /// Has a machine's application send messages, as soon as its agent takes them. Their queue gets a
+    /// consumer with the default habit, if it has none.
+    pub fn send(&mut self, node: Node, order: &Order) -> Vec<Serial> {
+        let replies = if let Some(ReplyTo::Queue(to)) = &order.options.reply_to { Some(to) } else { None };
+        for address in [&order.to].into_iter().chain(replies) {
+            for reader in self.nodes() {
+                let app = &self.sites[reader.0].app;
+                if Some(self.name(reader)) == address.site() && !app.consumers.contains_key(address.queue()) {
+                    self.consume(reader, address.queue(), Habit::default());
+                }
+            }
+        }
+        let from = self.name(node).clone();
+        let serials: Vec<_> =
+            (0..order.count).map(|_| self.ledger.ordered(self.now, node, &from, order)).collect();
+        self.note(node, |_| format!("sends {serials:?} to {} with {:?}", order.to, order.options));
+        for serials in serials.chunks(waypost_mcl::limits::BATCH) {
+            let messages = serials.iter().map(|&serial| Content::new(body_for(serial, order.size))).collect();
+            let batch =
+                Batch { to: order.to.clone(), options: order.options.clone(), pipeline: None, messages };
+            self.sites[node.0].app.ask(Request::Send(batch), Purpose::Send(serials.to_vec()));
+        }
+        self.speak(node);
+        serials
+    }
+
+    /// Gives a queue a consumer, or changes the habit of the one that it has.
+    pub fn consume(&mut self, node: Node, queue: &QueueName, habit: Habit) {
+        let app = &mut self.sites[node.0].app;
+        let old = app.consumers.remove(queue);
+        old.iter().for_each(|old| app.say(old.request, Request::Withdraw));
+        let working = old.map(|old| old.working).unwrap_or_default();
+        app.consumers.insert(queue.clone(), Consumer { habit, request: RequestId(0), working });
+        app.subscribe(queue);
+        self.speak(node);
+    }
+
+    /// Breaks the application's connection. If it `dies`, it also forgets the messages that it held.
+    pub fn interrupt_app(&mut self, node: Node, dies: bool) {
+        self.note(node, |_| if dies { "its consumers die" } else { "its application reconnects" });
+        let app = &mut self.sites[node.0].app;
+        if dies {
+            app.consumers.values_mut().for_each(|consumer| consumer.working.clear());
+        }
+        if app.connected {
+            // The agent may hear of the new connection before it misses the old.
+            let gone = Input::ClientGone(app.client());
+            let (before, after) = if self.rng.random() { (Some(gone), None) } else { (None, Some(gone)) };
+            app.to_say.extend(before);
+            self.connect_app(node);
+            after.into_iter().for_each(|gone| self.input(node, gone));
+        }
+    }
+
+    pub(super) fn connect_app(&mut self, node: Node) {
+        let app = &mut self.sites[node.0].app;
+        app.connections += 1;
+        app.connected = true;
+        let hello = app.next_id();
+        app.say(hello, Request::Hello { version: VERSION, session: app.session });
+        let again: Vec<_> = app.unanswered.iter().map(|(&id, (request, _))| (id, request.clone())).collect();
+        again.into_iter().for_each(|(id, request)| app.say(id, request));
+        app.habits().iter().for_each(|(queue, _)| app.subscribe(queue));
+        self.speak(node);
+    }
+
+    pub(super) fn client_closed(&mut self, node: Node, client: ClientId) {
+        if client == self.sites[node.0].app.client() {
+            self.ledger
+                .broken(format!("{} closed an honest client's connection", self.sites[node.0].spec.name));
+        }
+    }
+
+    /// Passes on what the application has to say.
+    pub(super) fn speak(&mut self, node: Node) {
+        for input in std::mem::take(&mut self.sites[node.0].app.to_say) {
+            self.input(node, input);
+        }
+    }
+
+    pub(super) fn answer(&mut self, node: Node, client: ClientId, id: RequestId, answer: Answer) {
+        let site = &mut self.sites[node.0];
+        let app = &mut site.app;
+        if client != app.client() {
+            return;
+        }
+        match (answer, app.unanswered.get(&id).map(|(_, purpose)| purpose)) {
+            (Answer::Welcome { .. } | Answer::Notice(_) | Answer::Withdrawn, _) => {}
+            (Answer::Delivered(messages), _) => self.delivered(node, messages),
+            (Answer::Accepted { offset, count, first }, Some(Purpose::Send(serials))) => {
+                let accepted = serials[offset as usize..][..count as usize].to_vec();
+                if accepted.last() == serials.last() {
+                    app.done(id);
+                }
+                for (places, &serial) in (0..).zip(&accepted) {
+                    let request = first.later(places);
+                    if self.ledger.accepted(self.now, serial, &request) {
+                        app.ask(Request::Poll { request, wait: true }, Purpose::Poll(serial));
+                    }
+                }
+                self.note(node, |_| format!("accepts {accepted:?}, from {first:?}"));
+            }
+            (Answer::Settled { lapsed }, Some(Purpose::Settle(ends))) => {
+                for (_, end) in (0..).zip(ends).filter(|(index, _)| !lapsed.contains(index)) {
+                    end.iter()
+                        .for_each(|(lease, message, reply)| self.ledger.ended(node, lease, message, *reply));
+                }
+                app.done(id);
+            }
+            (Answer::Outcome(Some(outcome)), Some(&Purpose::Poll(serial))) => {
+                app.unanswered.remove(&id);
+                self.ledger.polled(self.now, serial, &outcome);
+                self.note(node, |_| format!("has the outcome of {serial:?}"));
+            }
+            (Answer::Refused(Refusal::UnknownRequest(_)), Some(&Purpose::Poll(serial))) => {
+                app.unanswered.remove(&id);
+                self.ledger.disowned(serial);
+            }
+            (answer, _) => {
+                self.ledger.broken(format!("{} answered its application {answer:?}", site.spec.name))
+            }
+        }
+    }
+
+    fn delivered(&mut self, node: Node, messages: Vec<(Lease, Message)>) {
+        let name = self.name(node).clone();
+        let serials = self.ledger.delivered(self.now, node, &name, &messages);
+        self.note(node, |_| format!("delivers {serials:?}"));
+        let Some(queue) = messages.first().map(|(lease, _)| &lease.place().queue) else { return };
+        let consumer = self.sites[node.0].app.consumers.get_mut(queue).expect("deliveries follow a consumer");
+        let done = self.now + consumer.habit.work;
+        consumer.working.extend(messages.into_iter().map(|(lease, message)| (done, lease, message)));
+        self.schedule(done, Event::Work(node));
+    }
+
+    /// Has the consumers settle what they are done with.
+    pub(super) fn work(&mut self, node: Node) {
+        let app = &mut self.sites[node.0].app;
+        for (queue, habit) in app.habits() {
+            let consumer = app.consumers.get_mut(&queue).expect("it was just listed");
+            let request = consumer.request;
+            let done: Vec<_> = consumer.working.extract_if(.., |(at, ..)| *at <= self.now).collect();
+            for done in done.chunks(waypost_mcl::limits::BATCH) {
+                let (mut verdicts, mut ends) = (Vec::new(), Vec::new());
+                for (_, lease, message) in done {
+                    let failure = self.rng.random_bool(habit.failures).then(|| self.rng.random_range(0..4));
+                    let (verdict, reply) = match failure {
+                        None => (
+                            self.ledger.reply_for(message).map_or(Verdict::Ack, Verdict::Reply),
+                            Some(Reply::Answer),
+                        ),
+                        Some(0) => (Verdict::Reject("by habit".into()), Some(Reply::Failure)),
+                        Some(1) => (Verdict::Release, None),
+                        Some(_) => (Verdict::Nack, None),
+                    };
+                    verdicts.push((lease.clone(), verdict));
+                    ends.push(reply.map(|reply| (lease.clone(), message.clone(), reply)));
+                }
+                app.ask(Request::Settle(verdicts), Purpose::Settle(ends));
+                app.say(request, Request::Credit(if habit.prefetch > 0 { done.len() as u32 } else { 0 }));
+            }
+        }
+        self.speak(node);
+    }
+}

@@ -1,0 +1,236 @@
+//! The virtual clock, network and disks, with a real core at every site.
+
+mod app;
+mod network;
+mod signing;
+mod site;
+
+use std::cmp::Ordering;
+use std::collections::BinaryHeap;
+use std::fmt::Display;
+use std::time::Duration;
+
+use bytes::Bytes;
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+use waypost_agent::core::Core;
+use waypost_mcl::SiteName;
+
+use crate::ledger::Ledger;
+pub use app::{Habit, Order, Reply};
+use network::{Connection, End, Link};
+pub use network::{Cut, Line, LinkNo, LinkSpec, LinkUse};
+use site::Site;
+pub use site::{Backup, CommitFault, SiteSpec};
+
+/// The first of January 2029 at 00:00 UTC, as a time since 1970.
+pub const MONDAY: Duration = Duration::from_secs(1_861_920_000);
+
+/// One machine. A site is one machine, unless it has been cloned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Node(usize);
+
+impl Node {
+    /// How many were added before it.
+    pub fn index(self) -> usize {
+        self.0
+    }
+}
+
+/// Something that is due. What belongs to a start of an agent names it, and lapses with it.
+enum Event {
+    Poll(Node),
+    Committed { node: Node, start: u64 },
+    Work(Node),
+    Dial(LinkNo),
+    Answered { link: LinkNo, attempt: u64 },
+    Connected(End),
+    Flushed(End, usize),
+    Frame(End, Bytes),
+    Lost(End),
+}
+
+struct Scheduled {
+    at: Duration,
+    serial: u64,
+    event: Event,
+}
+
+impl Ord for Scheduled {
+    fn cmp(&self, other: &Self) -> Ordering {
+        (other.at, other.serial).cmp(&(self.at, self.serial))
+    }
+}
+
+impl PartialOrd for Scheduled {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Scheduled {
+    fn eq(&self, other: &Self) -> bool {
+        self.serial == other.serial
+    }
+}
+
+impl Eq for Scheduled {}
+
+/// A mesh in virtual time. The same seed and the same calls give the same history.
+pub struct World {
+    now: Duration,
+    start_date: Duration,
+    rng: ChaCha8Rng,
+    agenda: BinaryHeap<Scheduled>,
+    scheduled: u64,
+    sites: Vec<Site>,
+    links: Vec<Link>,
+    connections: Vec<Connection>,
+    ledger: Ledger,
+    frames: u64,
+
+    trace: Option<Vec<String>>,
+}
+
+impl World {
+    /// A world with nothing in it, which begins at [`MONDAY`].
+    pub fn new(seed: u64) -> Self {
+        Self::beginning(seed, Duration::ZERO)
+    }
+
+    /// The same, but begun so much earlier.
+    pub fn beginning(seed: u64, before_monday: Duration) -> Self {
+        Self {
+            now: Duration::ZERO,
+            start_date: MONDAY.saturating_sub(before_monday),
+            rng: ChaCha8Rng::seed_from_u64(seed),
+            agenda: BinaryHeap::new(),
+            scheduled: 0,
+            sites: Vec::new(),
+            links: Vec::new(),
+            connections: Vec::new(),
+            ledger: Ledger::default(),
+            frames: 0,
+
+            trace: None,
+        }
+    }
+
+    /// Writes down all that happens from now on. It does not change what happens.
+    pub fn keep_trace(&mut self) {
+        self.trace.get_or_insert_default();
+    }
+
+    /// What has been written down, a line for each event.
+    pub fn trace(&self) -> &[String] {
+        self.trace.as_deref().unwrap_or_default()
+    }
+
+    /// Adds a line to the trace, if one is kept.
+    pub fn note<T: Display>(&mut self, node: Node, what: impl FnOnce(&Self) -> T) {
+        if self.trace.is_some() {
+            let line = format!("{:>11.4}s  {:<6} {}", self.now.as_secs_f64(), self.name(node), what(self));
+            self.trace.get_or_insert_default().push(line);
+        }
+    }
+
+    /// The time since the world began.
+    pub fn now(&self) -> Duration {
+        self.now
+    }
+
+    /// What applications have sent and been given, and the promises that were broken in that.
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
+    /// How many frames have been put on links.
+    pub fn frames(&self) -> u64 {
+        self.frames
+    }
+
+    /// Every machine.
+    pub fn nodes(&self) -> impl Iterator<Item = Node> + use<> {
+        (0..self.sites.len()).map(Node)
+    }
+
+    /// The name of a machine's site.
+    pub fn name(&self, node: Node) -> &SiteName {
+        &self.sites[node.0].spec.name
+    }
+
+    /// The agent on a machine, if it is running.
+    pub fn core(&mut self, node: Node) -> Option<&mut Core> {
+        self.sites[node.0].core.as_mut()
+    }
+
+    /// Whether nothing is on a link or on its way to a disk.
+    pub fn is_idle(&self) -> bool {
+        !self.has_frames_in_flight() && self.sites.iter().all(|site| site.writing.is_none())
+    }
+
+    /// Whether every agent runs, has nothing to send or confirm, and owes its application nothing.
+    pub fn is_settled(&self) -> bool {
+        self.is_idle() && self.sites.iter().all(|site| site.unsettled().is_none())
+    }
+
+    /// Whether every message that has been accepted is done with.
+    pub fn holds_nothing(&self) -> bool {
+        self.sites.iter().all(|site| site.holding().is_none())
+    }
+
+    /// What keeps each machine from being settled.
+    pub fn unsettled(&self) -> Vec<String> {
+        let reason = |site: &Site| site.unsettled().map(|what| format!("{} {what}", site.spec.name));
+        self.sites.iter().filter_map(reason).collect()
+    }
+
+    /// When the next thing is due.
+    pub fn next_event(&self) -> Option<Duration> {
+        self.agenda.peek().map(|next| next.at)
+    }
+
+    /// Lets time pass until `end`.
+    pub fn run_until(&mut self, end: Duration) {
+        while self.next_event().is_some_and(|at| at <= end) {
+            let Scheduled { at, event, .. } = self.agenda.pop().expect("it was just seen");
+            self.now = at;
+            match event {
+                Event::Poll(node) => self.poll(node),
+                Event::Committed { node, start } => self.committed(node, start),
+                Event::Work(node) => self.work(node),
+                Event::Dial(link) => self.dial(link),
+                Event::Answered { link, attempt } => self.answered(link, attempt),
+                Event::Connected(end) => self.connected(end),
+                Event::Flushed(end, bytes) => self.flushed(end, bytes),
+                Event::Frame(end, frame) => self.frame_arrives(end, frame),
+                Event::Lost(end) => self.lost(end),
+            }
+        }
+        self.now = self.now.max(end);
+    }
+
+    /// Lets so much time pass.
+    pub fn run_for(&mut self, time: Duration) {
+        self.run_until(self.now + time);
+    }
+
+    /// Runs until the mesh is [settled](Self::is_settled), for at most `limit`, and until at most `frames`
+    /// have been sent in all. Returns whether it is.
+    pub fn settle(&mut self, limit: Duration, frames: u64) -> bool {
+        let end = self.now + limit;
+        while self.now < end && self.frames <= frames {
+            let step = self.now + Duration::from_millis(250);
+            self.run_until(self.next_event().map_or(end, |at| at.max(step)).min(end));
+            if self.is_settled() {
+                return true;
+            }
+        }
+        false
+    }
+
+    fn schedule(&mut self, at: Duration, event: Event) {
+        self.scheduled += 1;
+        self.agenda.push(Scheduled { at: at.max(self.now), serial: self.scheduled, event });
+    }
+}

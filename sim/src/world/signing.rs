@@ -1,0 +1,38 @@
+//! Signatures that cost nothing to make or check, so that a thousand sites fit in one process.
+
+use bytes::Bytes;
+use waypost_agent::core::{Member, Purpose, Trust};
+
+/// What a real signature and its certificate take, beside the site's name. Links carry as much here.
+const REAL_LENGTH: usize = 168;
+
+/// Signs with a checksum. It notices a mistake, though not a lie.
+pub(super) struct Checksum(pub(super) Member);
+
+fn checksum(purpose: Purpose, name: &[u8], data: &[u8]) -> [u8; 4] {
+    let mut hasher = crc32fast::Hasher::new_with_initial(purpose as u32);
+    hasher.update(name);
+    hasher.update(data);
+    hasher.finalize().to_le_bytes()
+}
+
+impl Trust for Checksum {
+    fn member(&self) -> &Member {
+        &self.0
+    }
+
+    fn sign(&self, purpose: Purpose, data: &[u8]) -> Bytes {
+        let name = self.0.name.as_str().as_bytes();
+        let mut signature = checksum(purpose, name, data).to_vec();
+        signature.resize(REAL_LENGTH, u8::from(self.0.leaf));
+        signature.extend_from_slice(name);
+        signature.into()
+    }
+
+    fn verify(&mut self, purpose: Purpose, data: &[u8], signature: &[u8]) -> Option<Member> {
+        let (head, name) = signature.split_at_checked(REAL_LENGTH)?;
+        let member =
+            Member { name: str::from_utf8(name).ok()?.parse().ok()?, leaf: head[REAL_LENGTH - 1] == 1 };
+        head.starts_with(&checksum(purpose, name, data)).then_some(member)
+    }
+}

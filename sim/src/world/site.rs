@@ -1,0 +1,337 @@
+//! A machine: its agent, its disk, and the ways in which they fail.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+use rand::RngExt;
+use waypost_agent::core::{Core, Input, Member, Output, Settings, WriteBatch};
+use waypost_agent::memory::MemoryDisk;
+use waypost_mcl::SiteName;
+
+use super::app::App;
+use super::network::LinkNo;
+use super::signing::Checksum;
+use super::{Event, Node, World};
+use crate::ledger::{Serial, serials_in};
+
+/// How a machine is set up.
+#[derive(Clone, Debug)]
+pub struct SiteSpec {
+    /// Its site's name.
+    pub name: SiteName,
+    /// Whether it carries nothing for others.
+    pub leaf: bool,
+    /// Its agent's settings.
+    pub settings: Settings,
+    /// How long a commit takes.
+    pub sync: Duration,
+}
+
+impl SiteSpec {
+    /// A site with the default settings, 64 GiB of room and a disk that commits in a millisecond.
+    pub fn new(name: SiteName) -> Self {
+        Self { name, leaf: false, settings: Settings::with_room(64 << 30), sync: Duration::from_millis(1) }
+    }
+}
+
+/// What goes wrong with a commit.
+#[derive(Clone, Copy, Debug)]
+pub struct CommitFault {
+    /// Whether the batch reaches the disk all the same.
+    pub written: bool,
+    /// Whether the power fails. Otherwise the commit reports an error, and the agent recovers at once.
+    pub power: bool,
+}
+
+/// A copy of a machine's disk.
+#[derive(Clone, Debug, Default)]
+pub struct Backup(MemoryDisk);
+
+pub(super) struct Site {
+    pub(super) spec: SiteSpec,
+    pub(super) core: Option<Core>,
+    pub(super) links: Vec<LinkNo>,
+    pub(super) app: App,
+    pub(super) writing: Option<WriteBatch>,
+    pub(super) retired: bool,
+    disk: MemoryDisk,
+    starts: u64,
+    /// By how many seconds its date is ahead.
+    skew: i64,
+    fault: Option<CommitFault>,
+    /// The inputs that wait because the core is congested.
+    held_back: VecDeque<Input>,
+    poll_at: Option<Duration>,
+}
+
+impl Site {
+    pub(super) fn member(&self) -> Member {
+        Member { name: self.spec.name.clone(), leaf: self.spec.leaf }
+    }
+
+    pub(super) fn unsettled(&self) -> Option<String> {
+        let unanswered = self.app.unanswered();
+        self.holding().or_else(|| {
+            (unanswered > 0 && !self.retired).then(|| format!("has {unanswered} unanswered requests"))
+        })
+    }
+
+    pub(super) fn holding(&self) -> Option<String> {
+        let Some(core) = &self.core else { return (!self.retired).then(|| "is not running".into()) };
+        if core.has_tickets() {
+            return Some("holds tickets".into());
+        }
+        let status = core.status();
+        let queued: u64 = status.queues.iter().map(|queue| queue.ready + queue.leased).sum();
+        let counts =
+            [(status.outbox, "in its outbox"), (status.arriving, "arriving"), (queued, "in its queues")];
+        counts.into_iter().find(|&(count, _)| count > 0).map(|(count, what)| format!("has {count} {what}"))
+    }
+
+    fn stored(&self) -> BTreeSet<Serial> {
+        self.disk.rows().iter().flat_map(|(_, row)| serials_in(row)).collect()
+    }
+}
+
+impl World {
+    /// Adds a machine with an empty disk, and starts its agent.
+    pub fn add_site(&mut self, spec: SiteSpec) -> Node {
+        self.add_machine(spec, MemoryDisk::new())
+    }
+
+    fn add_machine(&mut self, spec: SiteSpec, disk: MemoryDisk) -> Node {
+        let node = Node(self.sites.len());
+        self.sites.push(Site {
+            spec,
+            core: None,
+            links: Vec::new(),
+            app: App::new(self.rng.random()),
+            writing: None,
+            retired: false,
+            disk,
+            starts: 0,
+            skew: 0,
+            fault: None,
+            held_back: VecDeque::new(),
+            poll_at: None,
+        });
+        self.start(node);
+        node
+    }
+
+    /// Starts the agent, unless it runs.
+    pub fn start(&mut self, node: Node) {
+        let site = &mut self.sites[node.0];
+        if site.core.is_some() || site.retired {
+            return;
+        }
+        let (tables, trust) = (Box::new(site.disk.clone()), Box::new(Checksum(site.member())));
+        match Core::recover(self.now, site.spec.settings.clone(), self.rng.random(), tables, trust) {
+            Ok(core) => {
+                let epoch = core.epoch();
+                site.core = Some(core);
+                site.starts += 1;
+                self.note(node, |_| format!("starts, in epoch {epoch:?}"));
+                self.connect_app(node);
+                self.redial(node);
+            }
+            Err(error) => self.ledger.broken(format!("{} cannot start: {error}", site.spec.name)),
+        }
+    }
+
+    /// Stops the agent as SIGTERM does: its last writes are kept, and its neighbours are told.
+    pub fn stop(&mut self, node: Node) {
+        self.note(node, |_| "stops");
+        self.sites[node.0].fault = None;
+        self.committed(node, self.sites[node.0].starts);
+        self.core(node).into_iter().for_each(Core::flush);
+        self.drain(node);
+        self.halt(node, true, true);
+    }
+
+    /// Restarts the agent with other settings.
+    pub fn reconfigure(&mut self, node: Node, change: impl FnOnce(&mut Settings)) {
+        self.stop(node);
+        change(&mut self.sites[node.0].spec.settings);
+        self.start(node);
+    }
+
+    /// Cuts the power. A commit that is under way may or may not reach the disk.
+    pub fn crash(&mut self, node: Node) {
+        self.note(node, |_| "loses power");
+        let written = self.rng.random();
+        self.halt(node, written, false);
+    }
+
+    /// Has the next commit to end go wrong. With `None`, none does.
+    pub fn set_commit_fault(&mut self, node: Node, fault: Option<CommitFault>) {
+        self.sites[node.0].fault = fault;
+    }
+
+    fn halt(&mut self, node: Node, written: bool, cleanly: bool) {
+        let site = &mut self.sites[node.0];
+        if let Some(batch) = site.writing.take().filter(|_| written) {
+            site.disk.apply(&batch);
+        }
+        site.core = None;
+        site.held_back.clear();
+        site.app.disconnect();
+        self.hang_up(node, cleanly);
+    }
+
+    /// The date by a machine's clock: the time since 1970.
+    pub(super) fn date(&self, node: Node) -> Duration {
+        let date = self.start_date + self.now;
+        Duration::new(date.as_secs().saturating_add_signed(self.sites[node.0].skew), date.subsec_nanos())
+    }
+
+    /// Has a machine's date jump by so many seconds.
+    pub fn step_clock(&mut self, node: Node, seconds: i64) {
+        self.note(node, |_| format!("its clock jumps by {seconds} s"));
+        let skew = &mut self.sites[node.0].skew;
+        *skew = skew.saturating_add(seconds);
+        self.poll_by(node, self.now);
+        self.redial(node);
+    }
+
+    /// Copies a machine's disk.
+    pub fn backup(&self, node: Node) -> Backup {
+        Backup(self.sites[node.0].disk.snapshot())
+    }
+
+    /// Cuts the power and puts a copy in the disk's place. The default [`Backup`] is an empty disk.
+    pub fn restore(&mut self, node: Node, backup: &Backup) {
+        self.crash(node);
+        let site = &mut self.sites[node.0];
+        let before = site.stored();
+        site.disk = backup.0.snapshot();
+        let destroyed = &before - &site.stored();
+        self.ledger.store_lost(self.now, node, &site.spec.name, &destroyed);
+        self.note(
+            node,
+            |_| if backup.0.rows().is_empty() { "is wiped" } else { "is put back to an older copy" },
+        );
+    }
+
+    /// Starts a second machine on a copy of a site's disk. It has no links yet.
+    pub fn clone_site(&mut self, node: Node) -> Node {
+        self.note(node, |_| "is cloned");
+        let site = &self.sites[node.0];
+        self.ledger.cloned(&site.spec.name, true);
+        let (spec, disk, habits) = (site.spec.clone(), site.disk.snapshot(), site.app.habits());
+        let clone = self.add_machine(spec, disk);
+        habits.into_iter().for_each(|(queue, habit)| self.consume(clone, &queue, habit));
+        clone
+    }
+
+    /// Destroys a machine for good.
+    pub fn destroy(&mut self, node: Node) {
+        self.restore(node, &Backup::default());
+        let site = &mut self.sites[node.0];
+        site.retired = true;
+        self.ledger.cloned(&site.spec.name, false);
+    }
+
+    /// The messages of which some disk holds a copy.
+    pub fn stored(&self) -> BTreeSet<Serial> {
+        self.sites.iter().flat_map(Site::stored).collect()
+    }
+
+    /// Gives the agent an input, as the driver would: in order, and not while it is congested.
+    pub(super) fn input(&mut self, node: Node, input: Input) {
+        let site = &mut self.sites[node.0];
+        let Some(core) = &site.core else { return };
+        let ordered = !matches!(input, Input::Committed | Input::Flushed(..) | Input::Drained(_));
+        if ordered && (core.is_congested() || !site.held_back.is_empty()) {
+            site.held_back.push_back(input);
+        } else {
+            self.handle(node, input);
+        }
+        self.poll_by(node, self.now);
+    }
+
+    fn handle(&mut self, node: Node, input: Input) {
+        let now = self.now;
+        if let Some(Err(error)) = self.core(node).map(|core| core.handle(now, input)) {
+            self.fail(node, &error);
+        }
+    }
+
+    fn fail(&mut self, node: Node, error: &dyn std::error::Error) {
+        self.ledger.broken(format!("{} stopped: {error}", self.sites[node.0].spec.name));
+        self.halt(node, false, false);
+    }
+
+    fn poll_by(&mut self, node: Node, at: Duration) {
+        let poll_at = &mut self.sites[node.0].poll_at;
+        if poll_at.is_none_or(|set| at < set) {
+            *poll_at = Some(at);
+            self.schedule(at, Event::Poll(node));
+        }
+    }
+
+    pub(super) fn poll(&mut self, node: Node) {
+        if self.sites[node.0].poll_at.take_if(|at| *at <= self.now).is_none() {
+            return;
+        }
+        loop {
+            self.drain(node);
+            let site = &mut self.sites[node.0];
+            let ready = |site: &Site| site.core.as_ref().is_some_and(|core| !core.is_congested());
+            if site.held_back.is_empty() || !ready(site) {
+                break;
+            }
+            while ready(&self.sites[node.0])
+                && let Some(input) = self.sites[node.0].held_back.pop_front()
+            {
+                self.handle(node, input);
+            }
+        }
+        if let Some(at) = self.core(node).map(|core| core.next_wakeup()) {
+            // The core counts in microseconds, and this clock may stand between two.
+            self.poll_by(node, at.max(self.now + Duration::from_micros(1)));
+        }
+    }
+
+    /// Carries out the agent's outputs. What its application says in return comes after them all.
+    fn drain(&mut self, node: Node) {
+        let (now, date) = (self.now, self.date(node));
+        self.core(node).into_iter().for_each(|core| core.set_date(now, date));
+        while let Some(polled) = self.core(node).and_then(|core| core.poll_output(now).transpose()) {
+            match polled {
+                Ok(Output::Frame(link, frame)) => self.send_frame(node, link, frame),
+                Ok(Output::CloseLink(link, reason)) => self.close_connection(node, link, &reason),
+                Ok(Output::Answer(client, request, answer)) => self.answer(node, client, request, answer),
+                Ok(Output::Drain(client)) => self.input(node, Input::Drained(client)),
+                Ok(Output::CloseClient(client)) => self.client_closed(node, client),
+                Ok(Output::Write(batch)) => {
+                    let site = &mut self.sites[node.0];
+                    assert!(site.writing.replace(batch).is_none(), "the core asked for two commits at once");
+                    let (at, start) = (now + site.spec.sync, site.starts);
+                    self.schedule(at, Event::Committed { node, start });
+                }
+                Err(error) => self.fail(node, &error),
+            }
+        }
+        self.speak(node);
+    }
+
+    pub(super) fn committed(&mut self, node: Node, start: u64) {
+        let site = &mut self.sites[node.0];
+        if site.starts != start || site.writing.is_none() {
+            return;
+        }
+        let Some(fault) = site.fault.take() else {
+            site.writing.take().inspect(|batch| site.disk.apply(batch));
+            return self.input(node, Input::Committed);
+        };
+        self.note(node, |_| {
+            let what = if fault.power { "loses power in a commit" } else { "has a commit fail" };
+            format!("{what}, which {} the disk", if fault.written { "reached" } else { "did not reach" })
+        });
+        self.halt(node, fault.written, !fault.power);
+        if !fault.power {
+            self.start(node);
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! A few named sites, for tests that read as stories.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use waypost_mcl::{Options, Status};
+use waypost_sim::ledger::Serial;
+use waypost_sim::world::{Cut, Habit, Line, LinkNo, LinkSpec, Node, Order, SiteSpec, World};
+
+pub(crate) fn secs(seconds: u64) -> Duration {
+    Duration::from_secs(seconds)
+}
+
+pub(crate) struct Mesh {
+    pub(crate) world: World,
+    nodes: BTreeMap<String, Node>,
+    links: BTreeMap<String, LinkNo>,
+}
+
+impl Mesh {
+    /// Links as "a-b b-c", all up, and each dearer than the last. The first of each pair dials.
+    pub(crate) fn of(links: &str) -> Self {
+        Self::with(links, |_| {})
+    }
+
+    pub(crate) fn with(links: &str, adjust: impl Fn(&mut SiteSpec)) -> Self {
+        let mut mesh = Self { world: World::new(1), nodes: BTreeMap::new(), links: BTreeMap::new() };
+        for (cost, link) in (1..).zip(links.split_whitespace()) {
+            let ends = <[&str; 2]>::from(link.split_once('-').unwrap()).map(|name| {
+                *mesh.nodes.entry(name.into()).or_insert_with(|| {
+                    let mut spec = SiteSpec::new(name.parse().unwrap());
+                    adjust(&mut spec);
+                    mesh.world.add_site(spec)
+                })
+            });
+            mesh.links.insert(link.into(), mesh.world.add_link(LinkSpec::new(ends, cost)));
+            mesh.open(link, Line::default());
+        }
+        mesh.world.run_for(secs(10));
+        mesh
+    }
+
+    pub(crate) fn node(&self, site: &str) -> Node {
+        self.nodes[site]
+    }
+
+    pub(crate) fn link(&self, link: &str) -> LinkNo {
+        self.links[link]
+    }
+
+    pub(crate) fn open(&mut self, link: &str, line: Line) {
+        self.world.open(self.link(link), [line; 2]);
+    }
+
+    pub(crate) fn cut(&mut self, link: &str) {
+        self.world.cut(self.link(link), Cut::Announced);
+    }
+
+    /// Runs for a while with just these sites on, each freshly started.
+    pub(crate) fn only(&mut self, sites: &[&str]) {
+        self.nodes.values().for_each(|&node| self.world.crash(node));
+        sites.iter().for_each(|&site| self.world.start(self.nodes[site]));
+        self.world.run_for(secs(20));
+    }
+
+    pub(crate) fn send(&mut self, from: &str, to: &str, count: usize) -> Vec<Serial> {
+        self.send_with(from, to, count, |_| {})
+    }
+
+    /// Sends messages of 1,000 bytes.
+    pub(crate) fn send_with(
+        &mut self,
+        from: &str,
+        to: &str,
+        count: usize,
+        adjust: impl Fn(&mut Options),
+    ) -> Vec<Serial> {
+        let mut options = Options::default();
+        adjust(&mut options);
+        self.world.send(
+            self.node(from),
+            &Order { to: to.parse().unwrap(), options, count, size: 1000, reply_size: 8 },
+        )
+    }
+
+    pub(crate) fn consume(&mut self, site: &str, queue: &str, prefetch: u32) {
+        self.world.consume(self.node(site), &queue.parse().unwrap(), Habit { prefetch, ..Habit::default() });
+    }
+
+    pub(crate) fn status(&mut self, site: &str) -> Status {
+        self.world.core(self.nodes[site]).unwrap().status()
+    }
+
+    pub(crate) fn delivered(&self, messages: &[Serial]) -> usize {
+        messages.iter().filter(|&&serial| self.world.ledger().entry(serial).delivered.is_some()).count()
+    }
+
+    /// Checks that all comes to rest within so many seconds, with every promise kept.
+    #[track_caller]
+    pub(crate) fn settles_within(&mut self, seconds: u64) {
+        assert!(self.world.settle(secs(seconds), u64::MAX), "{:?}", self.world.unsettled());
+        let ledger = self.world.ledger();
+        let broken =
+            [ledger.violations().to_vec(), ledger.vanished(&Default::default()), ledger.unanswered()];
+        assert_eq!(broken.concat(), [""; 0]);
+    }
+}
