@@ -1,1 +1,6 @@
 //! The waypost simulator: the real agent core under a virtual clock, network and disk.
+
+pub mod chaos;
+pub mod experiment;
+pub mod ledger;
+pub mod world;
