@@ -173,6 +173,11 @@ impl Core {
         !self.post.relay.is_empty()
     }
 
+    /// The messages that wait here to move on: to another site, or into their queue.
+    pub fn backlog(&self) -> u64 {
+        self.post.relay.messages(|_| true) + self.post.inbox.arriving()
+    }
+
     /// What a client would be told, were all committed.
     pub fn status(&self) -> Status {
         clients::status(&self.cx, &self.post)

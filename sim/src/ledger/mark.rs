@@ -33,5 +33,9 @@ pub(super) fn reply_for(serial: Serial, size: usize) -> Bytes {
 /// The messages whose marks are in `bytes`.
 pub(crate) fn serials_in(bytes: &[u8]) -> impl Iterator<Item = Serial> {
     let serial = |window: &[u8]| Some(u64::from_be_bytes(window.strip_prefix(MARK)?.try_into().ok()?));
-    bytes.windows(16).filter_map(serial).map(|serial| Serial(serial as usize))
+    bytes
+        .windows(16)
+        .filter(|window| window[1] == MARK[1])
+        .filter_map(serial)
+        .map(|serial| Serial(serial as usize))
 }

@@ -34,6 +34,8 @@ pub struct Entry {
     pub delivered: Option<Duration>,
     /// The links that it had crossed by then.
     pub hops: u32,
+    /// Every link that any copy of it has crossed, if the world [keeps](crate::world::World::keep_hops) that.
+    pub path: Vec<Hop>,
     /// When its outcome came back, if it is a request.
     pub answered: Option<Duration>,
     /// Whether it entered its queue more than once.
@@ -49,6 +51,17 @@ pub struct Entry {
     outcome: Option<(MessageId, Reply)>,
     /// Whether its origin or its destination lost a disk that held it.
     destroyed: bool,
+}
+
+/// A copy of a message arriving over a link.
+#[derive(Clone, Copy, Debug)]
+pub struct Hop {
+    /// When.
+    pub at: Duration,
+    /// From which machine.
+    pub from: Node,
+    /// At which.
+    pub to: Node,
 }
 
 impl Entry {
@@ -79,6 +92,11 @@ impl Ledger {
     /// Every message, by its serial.
     pub fn entries(&self) -> impl Iterator<Item = (Serial, &Entry)> {
         self.entries.iter().enumerate().map(|(index, entry)| (Serial(index), entry))
+    }
+
+    /// How many messages there are.
+    pub(crate) fn len(&self) -> usize {
+        self.entries.len()
     }
 
     /// One message.
@@ -145,6 +163,10 @@ impl Ledger {
         }
     }
 
+    pub(crate) fn crossed(&mut self, frame: &[u8], hop: Hop) {
+        serials_in(frame).for_each(|serial| self.entries[serial.0].path.push(hop));
+    }
+
     pub(crate) fn cloned(&mut self, site: &SiteName, cloned: bool) {
         if cloned {
             self.cloned.insert(site.clone())
@@ -163,6 +185,7 @@ impl Ledger {
             accepted: None,
             delivered: None,
             hops: 0,
+            path: Vec::new(),
             answered: None,
             duplicated: false,
             out_of_order: false,

@@ -149,9 +149,9 @@ impl World {
     pub fn send(&mut self, node: Node, order: &Order) -> Vec<Serial> {
         let replies = if let Some(ReplyTo::Queue(to)) = &order.options.reply_to { Some(to) } else { None };
         for address in [&order.to].into_iter().chain(replies) {
-            for reader in self.nodes() {
-                let app = &self.sites[reader.0].app;
-                if Some(self.name(reader)) == address.site() && !app.consumers.contains_key(address.queue()) {
+            for reader in address.site().and_then(|site| self.machines.get(site)).cloned().unwrap_or_default()
+            {
+                if !self.sites[reader.0].app.consumers.contains_key(address.queue()) {
                     self.consume(reader, address.queue(), Habit::default());
                 }
             }

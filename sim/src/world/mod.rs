@@ -6,7 +6,7 @@ mod signing;
 mod site;
 
 use std::cmp::Ordering;
-use std::collections::BinaryHeap;
+use std::collections::{BTreeMap, BinaryHeap};
 use std::fmt::Display;
 use std::time::Duration;
 
@@ -84,11 +84,12 @@ pub struct World {
     agenda: BinaryHeap<Scheduled>,
     scheduled: u64,
     sites: Vec<Site>,
+    machines: BTreeMap<SiteName, Vec<Node>>,
     links: Vec<Link>,
     connections: Vec<Connection>,
     ledger: Ledger,
     frames: u64,
-
+    keeps_hops: bool,
     trace: Option<Vec<String>>,
 }
 
@@ -107,10 +108,12 @@ impl World {
             agenda: BinaryHeap::new(),
             scheduled: 0,
             sites: Vec::new(),
+            machines: BTreeMap::new(),
             links: Vec::new(),
             connections: Vec::new(),
             ledger: Ledger::default(),
             frames: 0,
+            keeps_hops: false,
 
             trace: None,
         }
@@ -119,6 +122,11 @@ impl World {
     /// Writes down all that happens from now on. It does not change what happens.
     pub fn keep_trace(&mut self) {
         self.trace.get_or_insert_default();
+    }
+
+    /// Has the ledger note every link that a message crosses, from now on.
+    pub fn keep_hops(&mut self) {
+        self.keeps_hops = true;
     }
 
     /// What has been written down, a line for each event.
@@ -149,11 +157,6 @@ impl World {
         self.frames
     }
 
-    /// Every machine.
-    pub fn nodes(&self) -> impl Iterator<Item = Node> + use<> {
-        (0..self.sites.len()).map(Node)
-    }
-
     /// The name of a machine's site.
     pub fn name(&self, node: Node) -> &SiteName {
         &self.sites[node.0].spec.name
@@ -171,7 +174,7 @@ impl World {
 
     /// Whether every agent runs, has nothing to send or confirm, and owes its application nothing.
     pub fn is_settled(&self) -> bool {
-        self.is_idle() && self.sites.iter().all(|site| site.unsettled().is_none())
+        self.sites.iter().all(|site| site.unsettled().is_none())
     }
 
     /// Whether every message that has been accepted is done with.
@@ -222,7 +225,7 @@ impl World {
         while self.now < end && self.frames <= frames {
             let step = self.now + Duration::from_millis(250);
             self.run_until(self.next_event().map_or(end, |at| at.max(step)).min(end));
-            if self.is_settled() {
+            if self.is_idle() && self.is_settled() {
                 return true;
             }
         }

@@ -12,6 +12,7 @@ use waypost_agent::core::{CloseReason, Input, LinkId, Peer, describe_frame};
 use waypost_routing::{Epoch, Timetable};
 
 use super::{Event, Node, World};
+use crate::ledger::Hop;
 
 /// The longest that a dialler waits between attempts.
 const REDIAL: Duration = Duration::from_millis(500);
@@ -165,6 +166,14 @@ impl World {
             self.connections[connection].lines = lines;
         }
         self.dial_soon(link);
+    }
+
+    /// Connects the ends of a link that is down, for no time at all. Each then has it on its map.
+    pub(crate) fn introduce(&mut self, link: LinkNo) {
+        self.links[link.0].lines = Some([Line::default(); 2]);
+        self.answered(link, self.links[link.0].attempt);
+        self.connected(End { connection: self.connections.len() - 1, side: 0 });
+        self.cut(link, Cut::Announced);
     }
 
     /// Takes a link down. What is on its way is lost.
@@ -349,6 +358,9 @@ impl World {
         if self.is_alive(end) && self.connections[end.connection].hears[end.side] {
             let (node, from) = (self.node(end), self.node(end.other()));
             self.note(node, |world| format!("  from {}: {}", world.name(from), describe_frame(&frame)));
+            if self.keeps_hops {
+                self.ledger.crossed(&frame, Hop { at: self.now, from, to: node });
+            }
             self.input(node, Input::Frame(end.id(), frame));
         }
     }

@@ -101,6 +101,7 @@ impl World {
 
     fn add_machine(&mut self, spec: SiteSpec, disk: MemoryDisk) -> Node {
         let node = Node(self.sites.len());
+        self.machines.entry(spec.name.clone()).or_default().push(node);
         self.sites.push(Site {
             spec,
             core: None,

@@ -232,7 +232,7 @@ pub(crate) fn status(cx: &Context, post: &Post) -> Status {
         peers: cx.router.neighbours().map(|(site, up)| PeerStatus { site: site.clone(), up }).collect(),
         queues: post.mailboxes.queues.statuses(),
         outbox: post.outbox.unconfirmed(),
-        in_transit: post.relay.in_transit(&cx.site),
+        in_transit: post.relay.messages(|origin| *origin != cx.site),
         arriving: post.inbox.arriving(),
         dead: post.dead.count,
         stored_bytes: cx.room.used(),

@@ -40,9 +40,9 @@ impl Relay {
         Ok(relay)
     }
 
-    /// The messages held for other sites.
-    pub(crate) fn in_transit(&self, site: &SiteName) -> u64 {
-        self.tracks.values().filter(|track| track.row.id.from != *site).map(|track| track.row.messages).sum()
+    /// The messages held from the origins that `counts`.
+    pub(crate) fn messages(&self, counts: impl Fn(&SiteName) -> bool) -> u64 {
+        self.tracks.values().filter(|track| counts(&track.row.id.from)).map(|track| track.row.messages).sum()
     }
 
     pub(crate) fn is_empty(&self) -> bool {

@@ -1,0 +1,86 @@
+//! The earliest that a message could have arrived, for one who knew every outage beforehand.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::time::Duration;
+
+use super::model::Experiment;
+use super::stage::Opening;
+
+/// One direction of a link.
+struct Arc<'a> {
+    to: usize,
+    direction: usize,
+    openings: &'a [Opening],
+}
+
+impl Arc<'_> {
+    fn arrival(&self, ready: Duration) -> Option<Duration> {
+        let ahead = &self.openings[self.openings.partition_point(|opening| opening.to <= ready)..];
+        let mut best: Option<Duration> = None;
+        // A later opening may have a shorter delay, and so land first.
+        for opening in ahead.iter().filter(|opening| opening.from < opening.to) {
+            if best.is_some_and(|best| best <= opening.from) {
+                break;
+            }
+            best = best.into_iter().chain([opening.from.max(ready) + opening.delays[self.direction]]).min();
+        }
+        best
+    }
+}
+
+pub(super) struct Oracle<'a> {
+    experiment: &'a Experiment,
+    arcs: Vec<Vec<Arc<'a>>>,
+    /// The last search, which serves every message that left one site at one moment.
+    start: Option<(usize, Duration)>,
+    arrivals: Vec<Option<Duration>>,
+}
+
+impl<'a> Oracle<'a> {
+    pub(super) fn new(experiment: &'a Experiment, openings: impl Fn(usize) -> &'a [Opening]) -> Self {
+        let mut arcs: Vec<_> = experiment.sites.iter().map(|_| Vec::new()).collect();
+        for (index, link) in experiment.links.iter().enumerate() {
+            for direction in 0..2 {
+                arcs[link.ends[direction]].push(Arc {
+                    to: link.ends[1 - direction],
+                    direction,
+                    openings: openings(index),
+                });
+            }
+        }
+        Self { experiment, arcs, start: None, arrivals: Vec::new() }
+    }
+
+    pub(super) fn least_delay(&mut self, from: usize, to: usize, sent: Duration) -> Option<Duration> {
+        if self.start.replace((from, sent)) != Some((from, sent)) {
+            self.search(from, sent);
+        }
+        if from == to || !self.is_leaf(to) {
+            return self.arrivals[to].map(|arrival| arrival - sent);
+        }
+        // The search leaves out the leaves, which may be a thousand: only this one matters.
+        let last_hop = |back: &Arc<'a>| {
+            Arc { to, direction: 1 - back.direction, ..*back }.arrival(self.arrivals[back.to]?)
+        };
+        self.arcs[to].iter().filter_map(last_hop).min().map(|arrival| arrival - sent)
+    }
+
+    fn is_leaf(&self, site: usize) -> bool {
+        self.experiment.sites[site].spec.leaf
+    }
+
+    fn search(&mut self, from: usize, sent: Duration) {
+        self.arrivals = vec![None; self.arcs.len()];
+        let mut frontier = BinaryHeap::from([Reverse((sent, from))]);
+        while let Some(Reverse((at, site))) = frontier.pop() {
+            if self.arrivals[site].is_none() {
+                self.arrivals[site] = Some(at);
+                let onward = self.arcs[site]
+                    .iter()
+                    .filter(|arc| !self.is_leaf(arc.to) && self.arrivals[arc.to].is_none());
+                frontier.extend(onward.filter_map(|arc| Some(Reverse((arc.arrival(at)?, arc.to)))));
+            }
+        }
+    }
+}
