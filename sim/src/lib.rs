@@ -3,4 +3,5 @@
 pub mod chaos;
 pub mod experiment;
 pub mod ledger;
+pub mod report;
 pub mod world;

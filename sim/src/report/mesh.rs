@@ -1,0 +1,67 @@
+//! The sites and links of an experiment, as the map shows them.
+
+use serde::Serialize;
+
+use super::limits::{LABEL_CHARS, clip};
+use crate::experiment::{self, Experiment, Schedule};
+
+#[derive(PartialEq, Serialize)]
+pub(super) struct Mesh {
+    sites: Vec<Site>,
+    links: Vec<Link>,
+}
+
+#[derive(PartialEq, Serialize)]
+struct Site {
+    name: String,
+    label: String,
+    position: Option<[f64; 2]>,
+}
+
+#[derive(PartialEq, Serialize)]
+struct Link {
+    ends: [usize; 2],
+    /// Its delay in seconds and rate in bytes a second, unless each contact has its own.
+    line: Option<[f64; 2]>,
+    timetabled: bool,
+}
+
+impl Mesh {
+    pub(super) fn new(experiment: &Experiment) -> Self {
+        Self {
+            sites: experiment.sites.iter().map(Site::new).collect(),
+            links: experiment.links.iter().map(Link::new).collect(),
+        }
+    }
+
+    pub(super) fn site_label(&self, site: usize) -> &str {
+        &self.sites[site].label
+    }
+
+    pub(super) fn link_label(&self, link: usize) -> String {
+        self.links[link].ends.map(|end| self.site_label(end)).join(" – ")
+    }
+}
+
+impl Site {
+    fn new(site: &experiment::Site) -> Self {
+        let name = site.spec.name.to_string();
+        let label = match site.label.trim() {
+            "" => name.clone(),
+            label => clip(label, LABEL_CHARS),
+        };
+        let position = site.position.filter(|degrees| degrees.iter().all(|degree| degree.is_finite()));
+        Self { name, label, position }
+    }
+}
+
+impl Link {
+    fn new(link: &experiment::Link) -> Self {
+        let one_line = !matches!(link.schedule, Schedule::Contacts(_));
+        Self {
+            ends: link.ends,
+            line: one_line.then_some([link.line.delay.as_secs_f64(), link.line.rate]),
+            timetabled: link.schedule != Schedule::Always,
+        }
+    }
+}

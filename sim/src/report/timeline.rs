@@ -1,0 +1,131 @@
+//! What each site and link did over a run, at a bounded number of moments.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::Run;
+use super::limits::{EVENTS, thin};
+use super::mesh::Mesh;
+use crate::experiment::{Event, LinkResult, Sample};
+
+#[derive(Serialize)]
+pub(super) struct Timeline {
+    /// In seconds. A step is the time from one moment to the next, and belongs to the later.
+    moments: Vec<f64>,
+    total_moments: usize,
+    sites: Vec<SiteHistory>,
+    links: Vec<LinkHistory>,
+    events: Vec<(f64, String)>,
+    total_events: usize,
+}
+
+#[derive(Serialize)]
+struct SiteHistory {
+    /// `None` while it is off.
+    backlog: Series,
+    /// Its largest backlog in any sample, kept or not.
+    peak: u64,
+}
+
+#[derive(Serialize)]
+struct LinkHistory {
+    /// Each a [`LinkState`].
+    states: Series,
+    /// The bytes carried in each step.
+    load: Series,
+    bytes: u64,
+    /// Its time with a connection, in whole milliseconds.
+    up_ms: u128,
+    connections: usize,
+}
+
+#[derive(Clone, Copy)]
+enum LinkState {
+    Down = 0,
+    /// Down now, but up earlier in the step. Without this a short contact could go unseen.
+    Brief = 1,
+    Up = 2,
+}
+
+/// A value for each moment. An entry of `-n` stands for `n` more of the value before it.
+#[derive(Serialize)]
+struct Series(Vec<Option<i128>>);
+
+impl FromIterator<Option<u64>> for Series {
+    fn from_iter<I: IntoIterator<Item = Option<u64>>>(values: I) -> Self {
+        let values: Vec<_> = values.into_iter().collect();
+        let mut entries = Vec::new();
+        for same in values.chunk_by(PartialEq::eq) {
+            entries.push(same[0].map(i128::from));
+            if same.len() > 1 {
+                entries.push(Some(1 - same.len() as i128));
+            }
+        }
+        Self(entries)
+    }
+}
+
+impl Timeline {
+    pub(super) fn new(run: &Run<'_>, mesh: &Mesh, moments: usize) -> Self {
+        let Run { experiment, results, .. } = run;
+        let kept: Vec<_> = thin(&results.samples, moments).map(|(_, sample)| sample).collect();
+        let site = |site: usize| SiteHistory {
+            backlog: kept.iter().map(|sample| sample.backlog[site]).collect(),
+            peak: results.samples.iter().filter_map(|sample| sample.backlog[site]).max().unwrap_or(0),
+        };
+        let link = |(index, link)| LinkHistory::new(index, link, &kept, results.ended);
+
+        let mut events: Vec<_> = experiment.events.iter().filter(|(at, _)| *at <= results.ended).collect();
+        events.sort_by_key(|(at, _)| *at);
+        Self {
+            moments: kept.iter().map(|sample| sample.at.as_secs_f64()).collect(),
+            total_moments: results.samples.len(),
+            sites: (0..experiment.sites.len()).map(site).collect(),
+            links: results.links.iter().enumerate().map(link).collect(),
+            total_events: events.len(),
+            events: (events.into_iter().take(EVENTS))
+                .map(|(at, event)| (at.as_secs_f64(), describe(event, mesh)))
+                .collect(),
+        }
+    }
+}
+
+impl LinkHistory {
+    fn new(index: usize, link: &LinkResult, samples: &[&Sample], ended: Duration) -> Self {
+        let steps = || (0..samples.len()).map(|nth| (samples[nth.saturating_sub(1)], samples[nth]));
+        let state = |before: Duration, now: Duration| {
+            let begun = link.up.partition_point(|[from, _]| *from <= now);
+            match link.up[..begun].last() {
+                // The end of the run closes a connection on paper only.
+                Some(&[_, until]) if until > now || until >= ended => LinkState::Up,
+                Some(&[_, until]) if until > before => LinkState::Brief,
+                _ => LinkState::Down,
+            }
+        };
+        let up: Duration = link.up.iter().map(|[from, until]| until.saturating_sub(*from)).sum();
+        Self {
+            states: steps().map(|(before, now)| Some(state(before.at, now.at) as u64)).collect(),
+            load: steps().map(|(before, now)| Some(now.bytes[index] - before.bytes[index])).collect(),
+            bytes: link.bytes.iter().sum(),
+            up_ms: up.as_millis(),
+            connections: link.up.len(),
+        }
+    }
+}
+
+fn describe(event: &Event, mesh: &Mesh) -> String {
+    match event {
+        Event::Crash(site) => format!("{} loses power", mesh.site_label(*site)),
+        Event::Restart(site) => format!("{} restarts", mesh.site_label(*site)),
+        Event::Wipe(site) => format!("{} loses its disk", mesh.site_label(*site)),
+        Event::Cut(link) => format!("{} is cut", mesh.link_label(*link)),
+        Event::Mend(link) => format!("{} is mended", mesh.link_label(*link)),
+        Event::Partition(sites) => match sites[..] {
+            [site] => format!("{} is cut off", mesh.site_label(site)),
+            _ => format!("{} sites are cut off", sites.len()),
+        },
+        Event::Heal => "every partition ends".to_owned(),
+        Event::ClockStep(site, by) => format!("the clock of {} jumps by {by} s", mesh.site_label(*site)),
+    }
+}
