@@ -2,6 +2,7 @@
 
 pub mod chaos;
 pub mod experiment;
+pub mod input;
 pub mod ledger;
 pub mod report;
 pub mod world;

@@ -12,6 +12,7 @@ mod send;
 mod serve;
 mod settle;
 mod setup;
+mod sim;
 
 use std::path::Path;
 
@@ -34,6 +35,7 @@ pub(crate) enum Command {
     Serve(serve::Serve),
     Status(report::Status),
     Routes(report::Routes),
+    Sim(sim::Sim),
 }
 
 impl Command {
@@ -57,6 +59,7 @@ impl Command {
             Self::Serve(command) => command.run(dir).await,
             Self::Status(command) => command.run(dir).await,
             Self::Routes(command) => command.run(dir).await,
+            Self::Sim(command) => command.run().await,
         }
     }
 }

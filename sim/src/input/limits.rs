@@ -1,0 +1,30 @@
+//! How large an input may be. One that passes a limit is refused before anything is run.
+
+use std::time::Duration;
+
+/// The bytes in a topology or a contact plan: fifty times the largest in the Topology Zoo.
+pub const FILE_BYTES: u64 = 16 << 20;
+
+/// How deep graphs in GraphML, lists in GML and the keys of a setting may nest.
+pub const DEPTH: usize = 32;
+
+/// The attributes of one XML element. The parser compares each with every other.
+pub const XML_ATTRIBUTES: usize = 128;
+
+/// The namespace declarations in an XML file. The parser copies those in force at each one.
+pub const XML_NAMESPACES: usize = 4096;
+
+/// The characters that are kept of a label.
+pub const LABEL: usize = 200;
+
+/// The sites in a mesh. Each keeps the whole map, so memory grows with the square of this.
+pub const SITES: usize = 2000;
+
+/// The links in a mesh.
+pub const LINKS: usize = 20_000;
+
+/// The latest time and the longest duration: a century. No sum of a few such overflows.
+pub const TIME: Duration = Duration::from_secs(36_525 * 86_400);
+
+/// The longest delay of a link: light crosses the solar system in less.
+pub const DELAY: Duration = Duration::from_secs(7 * 86_400);
