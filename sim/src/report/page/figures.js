@@ -1,7 +1,7 @@
 // The parts that are figures alone: broken promises, the headline, and the tables of runs and priorities.
 
-import { button, html } from "#map/dom.js";
-import { bytes, count, counted, duration, percent, rough } from "#page/format.js";
+import { button, html, set } from "#map/dom.js";
+import { bytes, count, counted, duration, percent } from "#page/format.js";
 
 /** @import { Child } from "#map/dom.js" */
 /** @import { Report, Run, Summary } from "#page/data.js" */
@@ -47,6 +47,36 @@ export function gauge(text, share) {
 }
 
 /**
+ * Buttons of which one is pressed at a time.
+ * @param {Child[][]} labels
+ * @param {string} kind
+ * @param {(index: number) => void} onChoose
+ */
+export function choices(labels, kind, onChoose) {
+  const choose = (/** @type {number} */ chosen) => {
+    buttons.forEach((one, index) => set(one, { "aria-pressed": String(index === chosen) }));
+    onChoose(chosen);
+  };
+  const buttons = labels.map((label, index) => button({ class: kind }, () => choose(index), ...label));
+  return { buttons, choose };
+}
+
+/**
+ * A row of choices, with the first one made.
+ * @param {string[]} names
+ * @param {(index: number) => void} onChoose
+ */
+export function tabs(names, onChoose) {
+  const { buttons, choose } = choices(
+    names.map((name) => [name]),
+    "tab",
+    onChoose,
+  );
+  choose(0);
+  return html("div", { class: "tabs" }, ...buttons);
+}
+
+/**
  * Every broken promise, whichever run is shown.
  * @param {Report} report
  */
@@ -80,7 +110,8 @@ export function headline({ summary, ...run }) {
     [run.not_accepted, "never accepted"],
   ]).filter(([messages]) => messages > 0);
   const missing = sent - delivered + run.not_accepted;
-  const bound = mean && least ? `${rough(mean / least)}× the least possible` : "";
+  const bound =
+    mean && least ? `${(mean / least).toFixed(mean < 10 * least ? 2 : 0)}× the least possible` : "";
   return html(
     "dl",
     { id: "headline" },
@@ -96,7 +127,11 @@ export function headline({ summary, ...run }) {
       astray.map(([messages, fate]) => `${count(messages)} ${fate}`).join(", ") || "none lost or waiting",
       lost > 0 ? "bad" : missing > 0 ? "warn" : "",
     ),
-    tile("Median delay", duration(summary.p50_delay_s), delivered > 0 ? "of those delivered" : "none arrived"),
+    tile(
+      "Median delay",
+      duration(summary.p50_delay_s),
+      delivered > 0 ? "of those delivered" : "none arrived",
+    ),
     tile("Mean delay", duration(mean), bound),
     tile("99th percentile", duration(summary.p99_delay_s), delivered > 0 ? "1 in 100 took longer" : ""),
     tile("Carried by links", bytes(run.bytes), "counted at every hop"),
@@ -115,6 +150,7 @@ function columns(summaries) {
   /** @type {(heading: string, field: keyof Summary) => Column} */
   const gauged = (heading, field) => {
     const most = Math.max(...summaries.map((one) => one[field] ?? 0));
+    if (summaries.length === 1) return [heading, (one) => duration(one[field])];
     return [heading, (one) => gauge(duration(one[field]), (one[field] ?? 0) / most)];
   };
   /** @type {Column[]} */
@@ -157,19 +193,12 @@ export function priorities(run) {
  */
 export function comparison({ runs, total_runs }, onChoose) {
   const { headings, cells } = columns(runs.map((run) => run.summary));
-  const choose = (/** @type {number} */ chosen) => {
-    buttons.forEach((one, index) => one.setAttribute("aria-pressed", String(index === chosen)));
-    onChoose(runs[chosen]);
-  };
-  const buttons = runs.map((run, index) =>
-    button(
-      { class: "row" },
-      () => choose(index),
-      run.label,
-      run.total_violations > 0 && html("em", { class: "bad" }, "broke a promise"),
-      !run.detail && html("em", {}, "figures only"),
-    ),
-  );
+  const names = runs.map((run) => [
+    run.label,
+    run.total_violations > 0 && html("em", { class: "bad" }, "broke a promise"),
+    !run.detail && html("em", {}, "figures only"),
+  ]);
+  const { buttons, choose } = choices(names, "row", (index) => onChoose(runs[index]));
   const rows = runs.map((run, index) => [buttons[index], ...cells(run.summary), bytes(run.bytes)]);
   const detailed = runs.filter((run) => run.detail).length;
   const element = card(

@@ -11,7 +11,7 @@ export const DAY = 24 * HOUR;
 export const count = (value) => WHOLE.format(value);
 
 /** @param {number} value */
-export const rough = (value) => ROUGH.format(value);
+const rough = (value) => ROUGH.format(value);
 
 /**
  * @param {number} value

@@ -1,11 +1,70 @@
 // Puts the page together.
 
-import { fill, html } from "#map/dom.js";
+import { button, fill, html } from "#map/dom.js";
 import { readReport } from "#page/data.js";
+import { delays } from "#page/delays.js";
 import { comparison, headline, priorities, violations } from "#page/figures.js";
+import { counted, duration } from "#page/format.js";
+import { replay } from "#page/replay.js";
+
+/** @import { Run } from "#page/data.js" */
 
 const report = readReport();
+const { runs } = report;
 const shown = html("div", { id: "run" });
-const runs = comparison(report, (run) => fill(shown, [headline(run), priorities(run)]));
-fill(document.body, [violations(report), runs.element, shown]);
-if (report.runs.length > 0) runs.choose(0);
+
+/** @param {Run} run */
+function show(run) {
+  const { detail } = run;
+  const facts = [counted(run.sites, "site"), counted(run.links, "link"), `${duration(run.ended)} simulated`];
+  if (!run.label.includes(`seed ${run.seed}`)) facts.push(`seed ${run.seed}`);
+  const played = detail?.timeline.moments.length
+    ? replay(run, detail, report.meshes[detail.mesh])
+    : undefined;
+  fill(shown, [
+    html("p", { id: "about" }, html("b", {}, run.label), html("span", {}, facts.join(" · "))),
+    headline(run),
+    played?.stage,
+    priorities(run),
+    !detail &&
+      html("p", { class: "card empty" }, "For this run's map and charts, make a report of it alone."),
+    html(
+      "div",
+      { class: "pair" },
+      detail && delays(run, detail, runs),
+      html("div", {}, ...(played?.spots ?? [])),
+    ),
+  ]);
+}
+
+function themeSwitch() {
+  const { style } = document.documentElement;
+  const flip = () => {
+    const dark = style.colorScheme
+      ? style.colorScheme === "dark"
+      : matchMedia("(prefers-color-scheme: dark)").matches;
+    style.colorScheme = dark ? "light" : "dark";
+  };
+  return button({ id: "theme", "aria-label": "Switch between light and dark" }, flip, "◐");
+}
+
+const names = new Set(runs.map((run) => run.name));
+const title = (names.size === 1 && runs[0].name) || counted(report.total_runs, "run");
+document.title = `${title} · waypost simulation`;
+const table = comparison(report, show);
+fill(document.body, [
+  html(
+    "header",
+    {},
+    html("div", {}, html("small", {}, "waypost simulation"), html("h1", {}, title)),
+    themeSwitch(),
+  ),
+  html("main", {}, violations(report), runs.length > 1 && table.element, shown),
+]);
+if (runs.length > 0)
+  table.choose(
+    Math.max(
+      0,
+      runs.findIndex((run) => run.total_violations > 0),
+    ),
+  );

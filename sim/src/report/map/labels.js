@@ -1,0 +1,110 @@
+// The text on a map: as many labels as fit without touching, and the lines of longitude and latitude.
+
+import { svg } from "#map/dom.js";
+
+/** @import { Box, Point } from "#map/graph.js" */
+/** @import { Viewport } from "#map/viewport.js" */
+
+/**
+ * @typedef {object} Label
+ * @property {Point} at
+ * @property {number} clearance The radius of what it labels.
+ * @property {string} text
+ * @property {string} [detail] Follows the text, in brackets.
+ * @property {boolean} [strong] Strong labels may cover sites, though not each other.
+ */
+
+const HEIGHT = 14;
+const MOST_CHARS = 24;
+/** Square pixels of map for each label, at the densest. */
+const ROOM = 9000;
+const STEPS = [0.001, 0.005, 0.02, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 90];
+
+const ruler = document.createElement("canvas").getContext("2d");
+if (ruler) ruler.font = "11px system-ui, sans-serif";
+
+/**
+ * @param {Label[]} labels The most wanted first.
+ * @param {Box[]} obstacles
+ * @param {Viewport} view
+ */
+export function placeLabels(labels, obstacles, view) {
+  /** @type {Box[]} */
+  const taken = [];
+  const elements = [];
+  const inView = (/** @type {Box} */ { left, top, width, height }) =>
+    left >= 0 && top >= 0 && left + width <= view.width && top + height <= view.height;
+
+  for (const { at, clearance, text, detail = "", strong = false } of labels) {
+    if (!strong && taken.length >= (view.width * view.height) / ROOM) break;
+    if (!inView({ left: at.x, top: at.y, width: 0, height: 0 })) continue;
+    const chars = [...text];
+    const short = chars.length > MOST_CHARS ? `${chars.slice(0, MOST_CHARS - 1).join("")}…` : text;
+    const aside = detail && ` (${detail})`;
+    const fits = (/** @type {Box[]} */ others) => (/** @type {Box} */ box) =>
+      inView(box) && !taken.some((other) => touch(box, other)) && !others.some((other) => touch(box, other));
+    const sides = around(at, clearance + 3, measure(short + aside));
+    const box = sides.find(fits(obstacles)) ?? (strong ? sides.find(fits([])) : undefined);
+    if (!box) continue;
+    taken.push(box);
+    const attributes = { x: box.left + box.width / 2, y: box.top + 11 };
+    elements.push(svg("text", attributes, short, aside && svg("tspan", {}, aside)));
+  }
+  return elements;
+}
+
+/** @param {string} text */
+function measure(text) {
+  if (!ruler) return 7 * text.length;
+  return ruler.measureText(text).width + 2;
+}
+
+/**
+ * The places for a label: below, above, right and left.
+ * @param {Point} point
+ * @param {number} gap
+ * @param {number} width
+ */
+function around({ x, y }, gap, width) {
+  return [
+    [x - width / 2, y + gap],
+    [x - width / 2, y - gap - HEIGHT],
+    [x + gap, y - HEIGHT / 2],
+    [x - gap - width, y - HEIGHT / 2],
+  ].map(([left, top]) => ({ left, top, width, height: HEIGHT }));
+}
+
+/** @type {(a: Box, b: Box) => boolean} */
+const touch = (a, b) =>
+  a.left < b.left + b.width &&
+  b.left < a.left + a.width &&
+  a.top < b.top + b.height &&
+  b.top < a.top + a.height;
+
+/**
+ * @param {Point} degree The size on the plane of a degree east and a degree north.
+ * @param {Viewport} view
+ */
+export function graticule(degree, view) {
+  const step = STEPS.find((step) => step * degree.x * view.scale > 90) ?? 90;
+  const [near, far] = [view.toPlane({ x: 0, y: 0 }), view.toPlane({ x: view.width, y: view.height })];
+  /** @type {(value: number, above: string, below: string) => string} */
+  const name = (value, above, below) => {
+    const size = Number(Math.abs(value).toFixed(3));
+    return `${size}°${size % 180 === 0 ? "" : value > 0 ? above : below}`;
+  };
+  const elements = [];
+  for (let nth = Math.ceil(near.x / degree.x / step); nth * step < far.x / degree.x; nth++) {
+    const { x } = view.toScreen({ x: nth * step * degree.x, y: 0 });
+    const east = nth * step - 360 * Math.round((nth * step) / 360);
+    elements.push(svg("path", { d: `M${x} 0V${view.height}` }));
+    elements.push(svg("text", { x: x + 3, y: view.height - 5 }, name(east, "E", "W")));
+  }
+  const north = Math.min(90, near.y / degree.y);
+  for (let nth = Math.ceil(Math.max(-90, far.y / degree.y) / step); nth * step <= north; nth++) {
+    const { y } = view.toScreen({ x: 0, y: nth * step * degree.y });
+    elements.push(svg("path", { d: `M0 ${y}H${view.width}` }));
+    if (y < view.height - 20) elements.push(svg("text", { x: 4, y: y - 3 }, name(nth * step, "N", "S")));
+  }
+  return elements;
+}

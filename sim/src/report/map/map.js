@@ -1,0 +1,325 @@
+// Draws a mesh. Make a `MeshMap`, put its `element` in a page that has `map.css`, and call `show`.
+
+import { button, fill, html, set, svg } from "#map/dom.js";
+import { boxOf, distanceToSegment, neighboursOf } from "#map/graph.js";
+import { graticule, placeLabels } from "#map/labels.js";
+import { layOut } from "#map/layout.js";
+import { Viewport } from "#map/viewport.js";
+
+/** @import { Mesh, Point } from "#map/graph.js" */
+
+/** @typedef {{kind: "site" | "link", index: number}} Target */
+
+/**
+ * The mesh at one moment. `backlog` and `load` run from 0 to 1, the most that is ever shown.
+ * @typedef {object} State
+ * @property {{off: boolean, backlog: number, badge: string}[]} sites
+ * @property {{state: "up" | "brief" | "down", load: number}[]} links
+ * @property {number} [holder] The site that has the traced message.
+ */
+
+/**
+ * The way of a message.
+ * @typedef {object} Trace
+ * @property {{site: number, note: string}[]} stops Where labels compete, the earlier in this list wins.
+ * @property {[from: number, to: number][]} legs
+ */
+
+/**
+ * @typedef {object} Hooks
+ * @property {(target: Target) => {title: string, facts: [string, string][]}} describe What to say of it now.
+ * @property {(target: Target | undefined) => void} onPick The user picked something, or nothing.
+ */
+
+/** In pixels: the radius of the largest backlog, and how near the pointer must be to a thing. */
+const LARGEST_BACKLOG = 24;
+const REACH = 8;
+/** How many of the most wanted labels may cover other sites. */
+const FOREMOST = 3;
+
+export class MeshMap {
+  #mesh;
+  #hooks;
+  #layout;
+  #view;
+  /** Sites, the best connected first: the order in which they get labels. */
+  #ranking;
+  #links;
+  /** How boldly links are drawn: faintly where hundreds meet at one site. */
+  #linkWeight;
+  #backlogs;
+  #sites;
+  #graticule = svg("g", { class: "graticule" });
+  #way = svg("g", { class: "way" });
+  #labels = svg("g", { class: "labels" });
+  #focus = svg("g", { class: "focus" });
+  #tip = html("div", { class: "tip", role: "status", hidden: true });
+  /** Where each site is on the screen. @type {Point[]} */
+  #points = [];
+  #radius = 0;
+  /** @type {State | undefined} */
+  #state;
+  /** @type {Trace | undefined} */
+  #trace;
+  /** @type {Target | undefined} */
+  #hovered;
+  /** @type {Target | undefined} */
+  #picked;
+
+  /**
+   * @param {Mesh} mesh
+   * @param {Hooks} hooks
+   */
+  constructor(mesh, hooks) {
+    this.#mesh = mesh;
+    this.#hooks = hooks;
+    this.#layout = layOut(mesh);
+    const neighbours = neighboursOf(mesh);
+    this.#ranking = [...mesh.sites.keys()].sort((a, b) => neighbours[b].length - neighbours[a].length);
+    this.#linkWeight = Math.max(
+      0.25,
+      Math.min((100 / mesh.links.length) ** 0.2, 6 / Math.sqrt(neighbours[this.#ranking[0]]?.length ?? 1)),
+    );
+    this.#links = mesh.links.map(() => svg("line"));
+    this.#backlogs = mesh.sites.map(() => svg("circle"));
+    this.#sites = mesh.sites.map(() => svg("circle"));
+
+    const canvas = svg(
+      "svg",
+      {
+        tabindex: 0,
+        role: "application",
+        "aria-label": "Map. Arrows pan, plus and minus zoom, 0 shows all.",
+      },
+      this.#graticule,
+      svg("g", { class: "links" }, ...this.#links),
+      svg("g", { class: "backlogs" }, ...this.#backlogs),
+      svg("g", { class: "sites" }, ...this.#sites),
+      this.#way,
+      this.#focus,
+      this.#labels,
+    );
+    const view = new Viewport(canvas, boxOf(this.#layout.places), () => this.#drawPlaces());
+    this.#view = view;
+    this.#listen(canvas);
+    const controls = html(
+      "div",
+      { class: "zoom" },
+      button({ "aria-label": "Zoom in" }, () => view.zoomBy(1.6), "+"),
+      button({ "aria-label": "Zoom out" }, () => view.zoomBy(1 / 1.6), "−"),
+      button({ "aria-label": "Show the whole mesh" }, () => view.frame(), "⌂"),
+    );
+    this.element = html("div", { class: "mesh-map" }, canvas, controls, this.#tip);
+  }
+
+  /** @param {State} state */
+  show(state) {
+    this.#state = state;
+    this.#drawState();
+  }
+
+  /**
+   * Draws the way of a message and brings it into view, or clears it.
+   * @param {Trace | undefined} trace
+   */
+  trace(trace) {
+    this.#trace = trace;
+    this.element.classList.toggle("tracing", trace !== undefined);
+    this.#frame(trace?.stops.map(({ site }) => site) ?? [...this.#mesh.sites.keys()]);
+  }
+
+  /**
+   * Picks a site or a link as a click would, and brings it into view.
+   * @param {Target | undefined} target
+   */
+  pick(target) {
+    this.#pick(target);
+    if (target) this.#frame(this.#sitesOf(target));
+  }
+
+  /** @param {Target | undefined} target */
+  #pick(target) {
+    this.#picked = target;
+    this.#hooks.onPick(target);
+    this.#drawFocus();
+  }
+
+  /** @param {number[]} sites */
+  #frame(sites) {
+    // Near enough to see a dozen sites.
+    const mostZoom = Math.max(1, Math.sqrt(this.#mesh.sites.length / 12));
+    this.#view.frame(boxOf(sites.map((site) => this.#layout.places[site])), mostZoom);
+  }
+
+  /** @param {Target} target */
+  #sitesOf({ kind, index }) {
+    return kind === "site" ? [index] : this.#mesh.links[index].ends;
+  }
+
+  /** @param {SVGElement} canvas */
+  #listen(canvas) {
+    const hover = (/** @type {Target | undefined} */ target) => {
+      this.#hovered = target;
+      canvas.classList.toggle("pointing", target !== undefined);
+      this.#drawFocus();
+    };
+    const under = (/** @type {MouseEvent} */ event) => this.#targetAt(this.#view.pointer(event));
+    canvas.addEventListener("pointermove", (event) => hover(event.buttons ? undefined : under(event)));
+    canvas.addEventListener("pointerleave", () => hover(undefined));
+    canvas.addEventListener("click", (event) => {
+      if (!this.#view.dragged) this.#pick(under(event));
+    });
+    canvas.addEventListener("keydown", (event) => {
+      if (event.key === "Escape") this.#pick(undefined);
+    });
+  }
+
+  /**
+   * @param {Point} point
+   * @returns {Target | undefined}
+   */
+  #targetAt(point) {
+    const at = this.#points;
+    const site = nearest(at.map(({ x, y }) => Math.hypot(x - point.x, y - point.y) - this.#radius));
+    if (site !== undefined) return { kind: "site", index: site };
+    const link = nearest(this.#mesh.links.map(({ ends: [a, b] }) => distanceToSegment(point, at[a], at[b])));
+    return link === undefined ? undefined : { kind: "link", index: link };
+  }
+
+  /** Draws what depends on the view. Things keep their size on the screen, so zooming parts them. */
+  #drawPlaces() {
+    const view = this.#view;
+    const { places, degree, spacing } = this.#layout;
+    const points = (this.#points = places.map((place) => view.toScreen(place)));
+    this.#radius = Math.max(1.5, Math.min(6, 0.8 * Math.sqrt(spacing * view.scale) - 0.8));
+    const linkWeight = Math.min(1, this.#linkWeight * view.zoom);
+    this.element.style.setProperty("--link-weight", linkWeight.toFixed(2));
+
+    this.#mesh.links.forEach(({ ends: [a, b] }, link) =>
+      set(this.#links[link], between(points[a], points[b])),
+    );
+    points.forEach(({ x, y }, site) => {
+      set(this.#sites[site], { cx: x, cy: y, r: this.#radius });
+      set(this.#backlogs[site], { cx: x, cy: y });
+    });
+    fill(this.#graticule, degree ? graticule(degree, view) : []);
+    fill(this.#way, [
+      ...(this.#trace?.legs ?? []).flatMap(([from, to]) => arrow(points[from], points[to])),
+      ...(this.#trace?.stops ?? []).map(({ site }) => ring(points[site], this.#radius + 1)),
+    ]);
+    this.#drawState();
+  }
+
+  #drawState() {
+    if (!this.#state || this.#view.width === 0) return;
+    const { sites, links } = this.#state;
+    links.forEach(({ state, load }, link) => {
+      const style = load > 0 && `--load: ${Math.sqrt(load).toFixed(1)}`;
+      set(this.#links[link], { class: load > 0 && state === "up" ? "up busy" : state, style });
+    });
+    const largest = Math.min(LARGEST_BACKLOG, 4 * this.#radius);
+    const radii = sites.map(({ backlog }) =>
+      backlog > 0 ? 1.2 * this.#radius + largest * Math.sqrt(backlog) : 0,
+    );
+    const linked = new Set(
+      this.#mesh.links.flatMap(({ ends }, link) => (links[link].state === "up" ? ends : [])),
+    );
+    sites.forEach(({ off }, site) => {
+      set(this.#sites[site], { class: off ? "off" : !linked.has(site) && "alone" });
+      set(this.#backlogs[site], { r: radii[site].toFixed(1) });
+    });
+    this.#drawLabels(this.#state, radii);
+    this.#drawFocus();
+  }
+
+  /**
+   * @param {State} state
+   * @param {number[]} radii Of the backlogs.
+   */
+  #drawLabels({ sites }, radii) {
+    const label = (/** @type {number} */ site, /** @type {string} */ detail) => ({
+      at: this.#points[site],
+      clearance: Math.max(this.#radius + 1, radii[site]),
+      text: this.#mesh.sites[site].label,
+      detail,
+    });
+    const stops = this.#trace?.stops;
+    const urgency = (/** @type {number} */ site) => (sites[site].off ? 1 : sites[site].backlog);
+    const urgent = this.#ranking.filter(urgency).sort((a, b) => urgency(b) - urgency(a));
+    const foremost = new Set([...this.#ranking.slice(0, 1), ...urgent.slice(0, FOREMOST)]);
+    const labels = stops
+      ? stops.map(({ site, note }, nth) => ({ ...label(site, note), strong: nth < FOREMOST }))
+      : [...new Set([...foremost, ...urgent, ...this.#ranking])].map((site) => ({
+          ...label(site, sites[site].badge),
+          strong: foremost.has(site),
+        }));
+    const r = this.#radius;
+    const obstacles = this.#points.map(({ x, y }) => ({
+      left: x - r,
+      top: y - r,
+      width: 2 * r,
+      height: 2 * r,
+    }));
+    fill(this.#labels, placeLabels(labels, obstacles, this.#view));
+  }
+
+  #drawFocus() {
+    if (this.#view.width === 0) return;
+    const pointsOf = (/** @type {Target} */ target) =>
+      this.#sitesOf(target).map((site) => this.#points[site]);
+    const outline = (/** @type {Target} */ target) => {
+      const [a, b] = pointsOf(target);
+      return b ? svg("line", between(a, b)) : ring(a, this.#radius + 4);
+    };
+    const holder = this.#state?.holder;
+    fill(this.#focus, [
+      ...[this.#picked, this.#hovered].map((target) => target && outline(target)),
+      holder !== undefined && ring(this.#points[holder], this.#radius + 3, "holder"),
+    ]);
+
+    const target = this.#hovered ?? this.#picked;
+    this.#tip.hidden = !target;
+    if (!target) return;
+    const { title, facts } = this.#hooks.describe(target);
+    const rows = facts.flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]);
+    fill(this.#tip, [html("b", {}, title), html("dl", {}, ...rows)]);
+
+    const [a, b = a] = pointsOf(target);
+    const { offsetWidth: width, offsetHeight: height } = this.#tip;
+    /** @type {(at: number, size: number, room: number) => string} */
+    const beside = (at, size, room) =>
+      `${Math.max(4, Math.min(room - size - 4, at + 16 + size < room ? at + 16 : at - 16 - size))}px`;
+    this.#tip.style.left = beside((a.x + b.x) / 2, width, this.#view.width);
+    this.#tip.style.top = beside((a.y + b.y) / 2, height, this.#view.height);
+  }
+}
+
+/**
+ * The index of the least distance, if that is within reach.
+ * @param {number[]} distances
+ */
+function nearest(distances) {
+  const best = distances.reduce((best, distance, index) => (distance < distances[best] ? index : best), 0);
+  return distances[best] <= REACH ? best : undefined;
+}
+
+/** @type {(a: Point, b: Point) => Record<string, number>} */
+const between = (a, b) => ({ x1: a.x, y1: a.y, x2: b.x, y2: b.y });
+
+/** @type {(centre: Point, r: number, kind?: string) => SVGElement} */
+const ring = ({ x, y }, r, kind) => svg("circle", { cx: x, cy: y, r, class: kind });
+
+/**
+ * A line with a head past its middle, so that there and back do not hide each other.
+ * @param {Point} from
+ * @param {Point} to
+ */
+function arrow(from, to) {
+  const [dx, dy] = [to.x - from.x, to.y - from.y];
+  const turn = (Math.atan2(dy, dx) * 180) / Math.PI;
+  const transform = `translate(${from.x + 0.6 * dx} ${from.y + 0.6 * dy}) rotate(${turn})`;
+  return [
+    svg("line", between(from, to)),
+    Math.hypot(dx, dy) > 24 && svg("path", { d: "M6 0L-5 5.5V-5.5Z", transform }),
+  ];
+}
