@@ -1,6 +1,6 @@
 //! The map that the records add up to: which links exist, and how long a parcel would wait for each.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use crate::adjacency::Adjacencies;
@@ -33,10 +33,12 @@ pub(crate) struct Edge {
 pub(crate) struct Graph {
     pub(crate) sites: Vec<Site>,
     pub(crate) root: Node,
+    nodes: HashMap<SiteName, Node>,
+
     /// The date from which paths start.
     pub(crate) date: Duration,
     has_timetables: bool,
-    /// When an outage will have grown enough to change a wait, or a contact will have been missed.
+    /// When to build it again: an outage will have grown enough to change a wait, or a contact been missed.
     pub(crate) valid_until: Option<Time>,
 }
 
@@ -50,7 +52,9 @@ impl Graph {
         let site =
             |(name, (leaf, epoch)): (&SiteName, _)| Site { name: name.clone(), leaf, epoch, edges: vec![] };
         let mut graph = Self {
+            nodes: names.keys().map(|&name| name.clone()).zip(0..).collect(),
             sites: names.into_iter().map(site).collect(),
+
             root: 0,
             date,
             has_timetables: false,
@@ -81,6 +85,7 @@ impl Graph {
             let timetable = kept.map(|(.., timetable)| timetable.clone());
             let (passage, changes) = claim.passage(now, date, reached[a] || reached[b], timetable);
             graph.valid_until = graph.valid_until.into_iter().chain(changes).min();
+
             let cost = claim.cost.max(1);
             graph.sites[b].edges.push(Edge { to: a, cost, passage: passage.reversed() });
             graph.sites[a].edges.push(Edge { to: b, cost, passage });
@@ -98,7 +103,7 @@ impl Graph {
     }
 
     pub(crate) fn node(&self, name: &SiteName) -> Option<Node> {
-        self.sites.binary_search_by(|site| site.name.cmp(name)).ok()
+        self.nodes.get(name).copied()
     }
 
     /// Whether a path from the root may go on from `node`.
@@ -108,7 +113,7 @@ impl Graph {
 
     /// The links that both ends list. The root's own need no second word, for it has met the other end.
     fn links(&self, now: Time, own: &Adjacencies, lsdb: &Lsdb) -> Vec<(Node, Node, Claim)> {
-        let mut claims = BTreeMap::new();
+        let mut claims = Vec::new();
         for advert in lsdb.iter() {
             let from = self.node(&advert.record.site).expect("every record's site is a node");
             for link in &advert.record.links {
@@ -120,9 +125,10 @@ impl Graph {
                     usual_wait: link.outages.usual_wait(),
                     made: advert.born,
                 };
-                claims.insert((from, to), claim);
+                claims.push(((from, to), claim));
             }
         }
+        let claims = BTreeMap::from_iter(claims);
         let mut links: Vec<_> = (claims.iter())
             .filter(|&(&(a, b), _)| a < b && a != self.root && b != self.root)
             .filter_map(|(&(a, b), claim)| Some((a, b, claim.merge(*claims.get(&(b, a))?))))

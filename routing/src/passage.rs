@@ -25,9 +25,10 @@ pub(crate) struct Claim {
 /// A link, as the search for a path sees it from one end.
 #[derive(Clone, Debug)]
 pub(crate) struct Passage {
-    /// How long from now it will be out of use, whatever its timetable says. Zero only if it is live.
+    /// How long its outages suggest waiting for it. Zero only if it is live.
     wait: Duration,
-    timetable: Option<Arc<Timetable>>,
+    /// When it is open, and how long from now it will be out of use all the same.
+    timetable: Option<(Arc<Timetable>, Duration)>,
     /// Which of a contact's delays is this direction's.
     direction: usize,
 }
@@ -61,19 +62,19 @@ impl Claim {
         in_reach: bool,
         timetable: Option<Arc<Timetable>>,
     ) -> (Passage, Option<Time>) {
-        let (wait, changes) = match &timetable {
-            _ if self.up && in_reach => (Duration::ZERO, None),
-            None => {
-                let outage = self.down_since.map_or(Duration::ZERO, |since| now.since(since));
-                let wait = rounded(self.usual_wait.max(outage / 2));
-                (wait, self.down_since.map(|since| since + wait.saturating_mul(4)))
-            }
-            Some(timetable) => {
-                let (wait, changes) =
-                    self.lateness(now, date, if in_reach { now } else { self.made }, timetable);
-                (wait, changes.filter(|_| in_reach))
-            }
-        };
+        if self.up && in_reach {
+            let timetable = timetable.map(|timetable| (timetable, Duration::ZERO));
+            return (Passage { wait: Duration::ZERO, timetable, direction: 0 }, None);
+        }
+        let outage = self.down_since.map_or(Duration::ZERO, |since| now.since(since));
+        let wait = rounded(self.usual_wait.max(outage / 2));
+        let mut changes = self.down_since.map(|since| since + wait.saturating_mul(4));
+        let timetable = timetable.map(|timetable| {
+            let (late, grows) = self.lateness(now, date, if in_reach { now } else { self.made }, &timetable);
+            // Its outage seldom matters, and is looked at often enough by looking at every contact.
+            changes = grows.filter(|_| in_reach);
+            (timetable, late)
+        });
         (Passage { wait, timetable, direction: 0 }, changes)
     }
 
@@ -116,14 +117,17 @@ impl Passage {
     }
 
     /// When a parcel that is ready at this end `ready` after `date` should be at the other, also counted
-    /// from `date`. With `None`, the link will never open for it.
-    pub(crate) fn arrival(&self, date: Duration, ready: Duration) -> Option<Duration> {
-        let Some(timetable) = &self.timetable else { return Some(ready.saturating_add(self.wait)) };
+    /// from `date`. With no date, its timetable is left out of account. With no answer, it will never
+    /// open for the parcel.
+    pub(crate) fn arrival(&self, date: Option<Duration>, ready: Duration) -> Option<Duration> {
+        let (Some((timetable, late)), Some(date)) = (&self.timetable, date) else {
+            return Some(ready.saturating_add(self.wait));
+        };
         if self.is_live() && timetable.open_at(date).is_none() {
             // The other end has dialled, or a clock is wrong. Either way it works.
             return Some(ready);
         }
-        let ready = date.saturating_add(ready.max(self.wait));
+        let ready = date.saturating_add(ready.max(*late));
         let arrival = timetable.after(ready).find_map(|contact| {
             let connected = self.is_live() && contact.from <= date;
             let leaves = if connected { ready } else { ready.max(contact.usable_from()) };

@@ -228,15 +228,15 @@ impl Router {
         if let Some(path) = self.path(now, to, constraints) {
             return Some(path);
         }
-        // Hops that are spent on a guess may be missed later.
-        if constraints.max_hops.is_some() {
+        // A guess may lead to where no path obeys these.
+        if constraints.max_hops.is_some() || !constraints.avoid.is_empty() {
             return None;
         }
-        let avoiding = Constraints { via: Vec::new(), ..constraints.clone() };
+        let direct = Constraints { via: Vec::new(), ..constraints.clone() };
         let toward = constraints.via.first().or(self.me.default_route.as_ref()).cloned();
         match toward.filter(|site| *site != self.me.site) {
-            Some(site) => self.path(now, &site, &avoiding).or_else(|| self.uplink(&avoiding)),
-            None if self.me.leaf => self.uplink(&avoiding),
+            Some(site) => self.path(now, &site, &direct).or_else(|| self.uplink()),
+            None if self.me.leaf => self.uplink(),
             None => None,
         }
     }
@@ -248,10 +248,9 @@ impl Router {
 
     /// The last resort of a new site: a neighbour that it dials. Only one end of a link dials, so the
     /// neighbour will not hand the parcel back for the same reason.
-    fn uplink(&self, constraints: &Constraints) -> Option<Path> {
+    fn uplink(&self) -> Option<Path> {
         let (name, _) = (self.links.iter())
             .filter(|(_, link)| link.is_up() && !link.to_leaf() && (link.dialled || self.me.leaf))
-            .filter(|(name, _)| !constraints.avoid.contains(name))
             .min_by_key(|(_, link)| link.cost)?;
         Some(Path { sites: vec![name.clone()], up: true, fingerprint: 0 })
     }

@@ -24,6 +24,9 @@ pub struct Constraints {
     pub avoid: Vec<SiteName>,
     /// The links that may still be crossed.
     pub max_hops: Option<u8>,
+    /// Whether to go by outages alone. Sites whose clocks differ read timetables differently, and may hand a
+    /// parcel back and forth for ever; about outages they agree.
+    pub untimed: bool,
 }
 
 impl Constraints {
@@ -47,8 +50,7 @@ pub struct Path {
     pub sites: Vec<SiteName>,
     /// Whether every link on it is up.
     pub up: bool,
-    /// Changes when the path does, when one of its links goes up or down, and when one of its sites
-    /// restarts: whenever what was sent along it may have been lost or may now get through.
+    /// Changes when the path does, and when one of its sites restarts.
     pub fingerprint: u64,
 }
 
@@ -96,11 +98,12 @@ impl Tree {
 
         while let Some(Reverse(mut step)) = frontier.pop() {
             step.passed += via[step.passed..].iter().take_while(|&&stop| stop == Some(step.node)).count();
-            let fewest = &mut fewest_hops[step.passed][step.node];
-            if fewest.is_some_and(|hops| max_hops.is_none() || hops <= step.hops) {
+            let is_bettered =
+                |fewest: Option<u32>, hops| fewest.is_some_and(|fewest| max_hops.is_none() || fewest <= hops);
+            if is_bettered(fewest_hops[step.passed][step.node], step.hops) {
                 continue;
             }
-            *fewest = Some(step.hops);
+            fewest_hops[step.passed][step.node] = Some(step.hops);
             let index = tree.steps.len();
             tree.steps.push(step);
             if step.passed == via.len() {
@@ -109,8 +112,12 @@ impl Tree {
             if !graph.carries(step.node) || max_hops == Some(step.hops) {
                 continue;
             }
-            for edge in graph.sites[step.node].edges.iter().filter(|edge| !avoid.contains(&edge.to)) {
-                let Some(wait) = edge.passage.arrival(graph.date, step.wait) else { continue };
+            for edge in &graph.sites[step.node].edges {
+                if avoid.contains(&edge.to) || is_bettered(fewest_hops[step.passed][edge.to], step.hops + 1) {
+                    continue;
+                }
+                let date = (!constraints.untimed).then_some(graph.date);
+                let Some(wait) = edge.passage.arrival(date, step.wait) else { continue };
                 frontier.push(Reverse(Step {
                     wait,
                     down: step.down + u32::from(!edge.passage.is_live()),
@@ -132,7 +139,7 @@ impl Tree {
         let mut step = last;
         while let Some(previous) = step.previous.map(|index| self.steps[index]) {
             let site = &graph.sites[step.node];
-            (&site.name, site.epoch, step.down == previous.down).hash(&mut hasher);
+            (&site.name, site.epoch).hash(&mut hasher);
             sites.push(site.name.clone());
             step = previous;
         }

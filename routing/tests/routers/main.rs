@@ -107,7 +107,11 @@ fn constraints_bind_the_whole_path() {
     let mut net = Network::of("a-b b-c c-d a-e:5 e-d:5 b-f");
     let mut way = |via: &[&str], avoid: &[&str], max_hops| {
         let names = |sites: &[&str]| sites.iter().map(|site| name(site)).collect();
-        net.way_under("a", "d", &Constraints { via: names(via), avoid: names(avoid), max_hops })
+        net.way_under(
+            "a",
+            "d",
+            &Constraints { via: names(via), avoid: names(avoid), max_hops, untimed: false },
+        )
     };
     assert_eq!(way(&[], &[], None), "b c d");
     assert_eq!(way(&["f"], &[], None), "b f b c d");

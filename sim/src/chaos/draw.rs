@@ -8,8 +8,14 @@ use rand::seq::IndexedRandom;
 use rand_chacha::ChaCha8Rng;
 use waypost_agent::core::{Limits, QueueSettings, Settings};
 use waypost_mcl::{Address, Options, Priority, QueueName, ReplyTo, RoutePolicy, SiteName};
+use waypost_routing::{Contact, Timetable};
 
-use crate::world::{Habit, Line, Order, SiteSpec};
+use crate::world::{Habit, Line, MONDAY, Order, SiteSpec};
+
+/// By this time every timetable has opened for good.
+pub(super) const LAST_WINDOW: Duration = Duration::from_secs(1500);
+
+const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 
 pub(super) fn queues() -> [QueueName; 2] {
     ["orders", "stock"].map(|name| name.parse().expect("these are names"))
@@ -147,4 +153,20 @@ pub(super) fn habit(rng: &mut ChaCha8Rng) -> Habit {
         lease: pick(rng, &[None, None, Some(Duration::from_secs(1))]),
         failures: pick(rng, &[0.0, 0.0, 0.2]),
     }
+}
+
+/// Some short contacts, and then one that never ends.
+pub(super) fn timetable(rng: &mut ChaCha8Rng) -> Timetable {
+    let (mut contacts, mut date) = (Vec::new(), MONDAY);
+    for left in (0..rng.random_range(1..6)).rev() {
+        let from = date + millis(rng, &[0, 500, 5000, 200_000]);
+        date = from + if left == 0 { 100 * YEAR } else { millis(rng, &[300, 3000, 100_000]) };
+        contacts.push(Contact { from, to: date, delays: [millis(rng, &[0, 400]); 2] });
+    }
+    Timetable::Dated(contacts)
+}
+
+/// By how many seconds a clock is wrong: a little, ten years, or so much that it reads 1970.
+pub(super) fn skew(rng: &mut ChaCha8Rng) -> i64 {
+    pick(rng, &[0, 2, -2, 3600, -3600, 10 * YEAR.as_secs() as i64, -(MONDAY.as_secs() as i64)])
 }

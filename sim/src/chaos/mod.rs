@@ -67,6 +67,10 @@ struct Storm<'a> {
     /// The index of the site that has a clone, and the clone.
     clone: Option<(usize, Node)>,
     loses_disks: bool,
+    /// By how many seconds each site's clock is wrong.
+    skews: BTreeMap<usize, i64>,
+    /// The sites that keep a link to a timetable.
+    timekeepers: BTreeSet<usize>,
 }
 
 impl<'a> Storm<'a> {
@@ -76,8 +80,16 @@ impl<'a> Storm<'a> {
         let resending = loses_disks || rng.random_bool(0.3);
         let mesh = Mesh::draw(&mut rng, resending);
         let nodes: Vec<_> = mesh.sites.iter().map(|site| world.add_site(site.clone())).collect();
-        let mut link = |ends: &[usize; 2]| LinkSpec::new(ends.map(|end| nodes[end]), rng.random_range(1..=4));
-        let links = mesh.links.iter().map(|ends| world.add_link(link(ends))).collect();
+        let (mut links, mut timekeepers) = (Vec::new(), BTreeSet::new());
+        for ends in &mesh.links {
+            let timetable = rng.random_bool(0.15).then(|| draw::timetable(&mut rng).into());
+            timekeepers.extend(timetable.as_ref().map(|_| ends[0]));
+            links.push(world.add_link(LinkSpec {
+                ends: ends.map(|end| nodes[end]),
+                cost: rng.random_range(1..=4),
+                timetable,
+            }));
+        }
         let senders: Vec<_> =
             (0..rng.random_range(1..=6)).map(|_| rng.random_range(0..nodes.len())).collect();
         let orders = senders.into_iter().map(|from| (from, mesh.order(&mut rng, from))).collect();
@@ -91,6 +103,8 @@ impl<'a> Storm<'a> {
             orders,
             backups: BTreeMap::new(),
             clone: None,
+            skews: BTreeMap::new(),
+            timekeepers,
             loses_disks,
         }
     }
@@ -128,7 +142,20 @@ impl<'a> Storm<'a> {
         let site = self.rng.random_range(0..self.nodes.len());
         let (node, link) = (self.nodes[site], pick(&mut self.rng, &self.links));
         let fault = match self.rng.random_range(0..100) {
-            0..34 => return self.send(),
+            0..30 => return self.send(),
+            30..32 => {
+                let skew = draw::skew(&mut self.rng);
+                self.set_clock(site, skew);
+                "clock jumps"
+            }
+            32..34 => {
+                for _ in 0..6 {
+                    self.world.cut(link, Cut::Announced);
+                    self.open(link);
+                    self.world.run_for(millis(&mut self.rng, &[100, 400, 700]));
+                }
+                "link flaps"
+            }
             34..48 => return self.open(link),
             48..60 => return self.nodes.iter().for_each(|&node| self.world.start(node)),
             60..64 => {
@@ -170,6 +197,11 @@ impl<'a> Storm<'a> {
             _ => return self.send(),
         };
         *self.faults.entry(fault).or_default() += 1;
+    }
+
+    fn set_clock(&mut self, site: usize, skew: i64) {
+        let old = self.skews.insert(site, skew).unwrap_or(0);
+        self.world.step_clock(self.nodes[site], skew - old);
     }
 
     fn send(&mut self) {
@@ -230,6 +262,11 @@ impl<'a> Storm<'a> {
             draw::queues().iter().for_each(|queue| self.world.consume(node, queue, Habit::default()));
         }
         self.links.clone().into_iter().for_each(|link| self.open(link));
+        // Other clocks stay wrong. These would rightly keep their links shut.
+        self.timekeepers.clone().into_iter().for_each(|site| self.set_clock(site, 0));
+        if !self.timekeepers.is_empty() {
+            self.world.run_until(draw::LAST_WINDOW);
+        }
     }
 
     /// Runs for as long as messages arrive. Returns whether all have.

@@ -19,3 +19,19 @@ fn a_seed_gives_the_same_history_every_time() {
     assert_eq!(first.trace, second.trace);
     assert_eq!(first.delivered, chaos::run(7, false).delivered);
 }
+
+#[test]
+fn sites_whose_clocks_differ_do_not_hand_a_parcel_back_and_forth_for_ever() {
+    holds(36);
+}
+
+#[test]
+fn a_loop_through_the_site_that_made_a_parcel_is_noticed() {
+    holds(1576);
+    holds(1857);
+}
+
+#[test]
+fn a_parcel_that_must_avoid_a_site_is_not_sent_on_a_guess() {
+    holds(2307);
+}

@@ -102,6 +102,7 @@ impl Clients {
             Request::Withdraw if self.polls.remove(asker) => asker.answer(cx, Answer::Outcome(None)),
             Request::Withdraw => self.sends.withdraw(cx, asker),
             Request::Forget(requests) => {
+                self.sends.forget(client, &requests);
                 requests.into_iter().for_each(|request| cx.store.delete(memo::key(asker.session, request)));
             }
             Request::Status => {

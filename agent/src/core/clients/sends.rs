@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use waypost_mcl::limits::WAITING_BYTES;
-use waypost_mcl::protocol::{Answer, Batch};
+use waypost_mcl::protocol::{Answer, Batch, RequestId};
 use waypost_mcl::{Address, Content, Full, Invalid, Notice, Refusal, ReplyTo};
 use waypost_routing::Constraints;
 
@@ -41,7 +41,8 @@ struct Line {
 struct Sender {
     waiting: BTreeMap<Asker, Heading>,
     waiting_bytes: usize,
-    broken_pipelines: BTreeSet<u64>,
+    /// For each, the request whose refusal broke it.
+    broken_pipelines: BTreeMap<u64, RequestId>,
 }
 
 #[derive(Default)]
@@ -101,7 +102,7 @@ impl Sends {
         }
 
         let sender = self.senders.entry(asker.client).or_default();
-        if send.pipeline.is_some_and(|pipeline| sender.broken_pipelines.contains(&pipeline)) {
+        if send.pipeline.is_some_and(|pipeline| sender.broken_pipelines.contains_key(&pipeline)) {
             self.refuse(cx, &send, Refusal::PipelineBroken);
             return Ok(());
         }
@@ -177,7 +178,7 @@ impl Sends {
         send.asker.answer(cx, Answer::Refused(refusal));
         let Some(pipeline) = send.pipeline else { return };
         let sender = self.senders.entry(send.asker.client).or_default();
-        sender.broken_pipelines.insert(pipeline);
+        sender.broken_pipelines.entry(pipeline).or_insert(send.asker.request);
         let headings: BTreeSet<_> = sender.waiting.values().collect();
         let later: Vec<_> = (headings.into_iter().flat_map(|heading| &self.lines[heading].sends))
             .filter(|other| other.pipeline == send.pipeline && other.asker.client == send.asker.client)
@@ -190,6 +191,13 @@ impl Sends {
         }
         // What waited behind them may be smaller, and fit.
         cx.room.freed = true;
+    }
+
+    /// A client that has seen a refusal sends no more of that pipeline, so it need not be remembered.
+    pub(super) fn forget(&mut self, client: ClientId, requests: &[RequestId]) {
+        if let Some(sender) = self.senders.get_mut(&client) {
+            sender.broken_pipelines.retain(|_, refused| !requests.contains(refused));
+        }
     }
 
     pub(super) fn is_waiting(&self, asker: Asker) -> bool {
@@ -245,8 +253,12 @@ fn heading(cx: &Context, batch: &Batch) -> std::result::Result<Heading, Invalid>
     if route.avoid.contains(&cx.site) {
         return Err(Invalid::AvoidsItsOwnRoute(cx.site.clone()));
     }
-    let mut constraints =
-        Constraints { via: route.via.clone(), avoid: route.avoid.clone(), max_hops: route.max_hops };
+    let mut constraints = Constraints {
+        via: route.via.clone(),
+        avoid: route.avoid.clone(),
+        max_hops: route.max_hops,
+        untimed: false,
+    };
     constraints.pass(&cx.site);
     // One policy is one lane, however it was written.
     constraints.avoid.sort();

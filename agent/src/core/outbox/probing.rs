@@ -23,16 +23,21 @@ pub(super) const PROBING: Backoff =
 /// How long after its way changes a lane is probed: enough for the rest of the news to come.
 const AFTER_REROUTE: Duration = Duration::from_millis(200);
 
+/// The fingerprint of the lane's way, if that is up from end to end.
 pub(super) fn way(cx: &mut Context, lane: &Lane) -> Option<u64> {
-    cx.router.way(cx.now, &lane.heading.site, &lane.heading.constraints).map(|path| path.fingerprint)
+    cx.router
+        .way(cx.now, &lane.heading.site, &lane.heading.constraints)
+        .filter(|path| path.up)
+        .map(|path| path.fingerprint)
 }
 
 impl Outbox {
-    /// Probes the lanes whose way has changed: a site that held their parcels may be gone.
+    /// Probes the lanes that have a new live way: a site that held their parcels may be gone. Ways that are
+    /// not live change with every link on the map, and are left to the timer.
     pub(crate) fn reroute(&mut self, cx: &mut Context) {
         for lane in self.lanes.values_mut().filter(|lane| !lane.is_settled()) {
             let way = way(cx, lane);
-            if way != std::mem::replace(&mut lane.way, way) {
+            if way != std::mem::replace(&mut lane.way, way) && way.is_some() {
                 lane.unanswered = 0;
                 self.probes.bring_forward(lane.id, cx.now + AFTER_REROUTE);
             }

@@ -104,6 +104,8 @@ impl Relay {
                 return Ok(());
             }
         }
+        // One loop may be news on its way round. A second is a lasting disagreement.
+        journey.constraints.untimed |= journey.rushed >= limit && journey.hops / 2 >= limit;
         if pardoned || cx.now.since(since) >= PARKING.first {
             journey.rushed = 0;
         }

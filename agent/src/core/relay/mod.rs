@@ -104,18 +104,18 @@ impl Relay {
     ) -> Result<()> {
         let transfer = Transfer { track: self.open_track(cx, label, &journey), slot: Slot::of(&label.kind) };
         let track = self.tracks.get_mut(&transfer.track).expect("the track was just opened");
-        if let Some(renewed) = track.in_flight.get_mut(&transfer.slot) {
-            *renewed = true;
-        }
+        let has_left = track.in_flight.get_mut(&transfer.slot).map(|renewed| *renewed = true).is_some();
         let serial = if let Kind::Receipt(receipt) = &label.kind { receipt.serial } else { 0 };
         let held = cx.store.get::<Ticket>(&transfer.key())?;
+        let is_new = held.is_none();
         // A probe that waits keeps its place, or under a steady flow none would ever leave. One that has
         // left is as good as gone, and must not swallow the next.
-        let probe_has_left = transfer.slot == Slot::Probe && track.in_flight.contains_key(&Slot::Probe);
-        if held
-            .as_ref()
-            .is_some_and(|held| held.cargo.is_some() || (held.serial >= serial && !probe_has_left))
-        {
+        let stays = |held: &Ticket| if held.slot == Slot::Probe { !has_left } else { held.serial >= serial };
+        if let Some(held) = held.filter(stays) {
+            // A parcel that comes back keeps its count of hops, or a loop through here would never be seen.
+            if has_left && journey.hops > held.journey.hops {
+                cx.store.put(transfer.key(), &Ticket { journey, since: cx.now, ..held });
+            }
             return Ok(());
         }
         let cargo = load(cx)?;
@@ -127,7 +127,7 @@ impl Relay {
         if let Kind::Probe(probe) = &label.kind {
             track.row.probe_end = Some(probe.end);
         }
-        track.row.tickets += u64::from(held.is_none());
+        track.row.tickets += u64::from(is_new);
         track.rewind(transfer.slot);
         track.save(&mut cx.store);
         let ticket = Ticket { slot: transfer.slot, label: signed, journey, since: cx.now, cargo, serial };
