@@ -37,12 +37,14 @@ fn built() -> &'static Path {
     Path::new(env!("CARGO_BIN_EXE_waypost")).parent().unwrap()
 }
 
-/// Runs the `sh` blocks of a page, in order. A `# prints TEXT` must be a line of the output.
-fn follow(page: &str, site: &Site) {
-    let page = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("docs").join(page)).unwrap();
-    let script: String =
-        page.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
+/// The `sh` blocks of a page, in order.
+fn script(page: &str) -> String {
+    let page = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(page)).unwrap();
+    page.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect()
+}
 
+/// Runs a script. A `# prints TEXT` must be a line of the output.
+fn follow(script: &str, site: &Site) {
     let prelude = r#"PATH="$BUILT:$PATH"; cargo() { example=$5; shift 6; "$BUILT/examples/$example" "$@"; }"#;
     let shell = Invocation::of("sh").arg("-ec").arg(format!("{prelude}\n{script}\nwait"));
     let output = shell
@@ -61,7 +63,7 @@ fn follow(page: &str, site: &Site) {
 #[test]
 fn the_page_on_commands_holds() {
     let [site] = Mesh::line(["hq"]);
-    follow("commands.md", &site);
+    follow(&script("docs/commands.md"), &site);
 }
 
 #[test]
@@ -70,5 +72,17 @@ fn the_page_on_the_rust_client_holds() {
     assert!(server.exists(), "run `cargo test` with no choice of targets, which builds the examples");
     let [site] = Mesh::line(["hq"]);
     let _server = Invocation::of(server).arg("shout").env("WAYPOST_DIR", &site.dir).spawn();
-    follow("rust-client.md", &site);
+    follow(&script("docs/rust-client.md"), &site);
+}
+
+#[test]
+fn the_readme_sets_up_two_sites() {
+    let mesh = Mesh::new();
+    let spare = mesh.blank("spare");
+    // A reader takes a moment between two commands, in which the agent starts.
+    let script = script("README.md")
+        .replace("127.0.0.1:7400", &spare.address().to_string())
+        .replace("& shop=$!", "& shop=$!; until waypost --dir shop status; do :; done")
+        .replace("& hq=$!", "& hq=$!; until waypost --dir hq status; do :; done");
+    follow(&script, &spare);
 }

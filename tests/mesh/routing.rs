@@ -1,5 +1,7 @@
 //! Priorities and route policies: which message goes first, and which way.
 
+use std::time::SystemTime;
+
 use serde_json::json;
 
 use crate::harness::{Mesh, Site, Tap, wait_until};
@@ -95,4 +97,31 @@ fn status_and_routes_describe_the_mesh() {
     assert_eq!(status["peers"], json!([{ "site": "relay", "up": true }]));
     let table = shop.ok("status");
     assert!(table.ends_with("PEER   LINK\nrelay  up\n\nQUEUE  READY  LEASED\nnotes  1      0"), "{table}");
+}
+
+#[test]
+fn a_link_is_up_in_its_window_alone() {
+    let mut mesh = Mesh::new();
+    let mut hq = mesh.found("hq");
+    hq.start();
+    let hour = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap().as_secs() / 3600;
+    let [mut later, mut now] = [("later", 6), ("now", 23)].map(|(name, opens_in)| {
+        let site = mesh.join(name, &[&hq]);
+        let [from, to] = [0, 3].map(|hours| (hour + opens_in + hours) % 24);
+        site.configure(&format!(
+            "[[peer]]\naddress = \"{}\"\nwindows = [\"{from}:00-{to}:00\"]",
+            hq.address()
+        ));
+        site
+    });
+    for site in [&mut later, &mut now] {
+        site.start();
+        site.ok("send news@hq hello");
+    }
+    now.wait_for_count("outbox", 0);
+    assert_eq!(hq.json("status")["peers"], json!([{"site": "now", "up": true}]));
+    assert_eq!(later.count("outbox"), 1);
+
+    later.configure("[[peer]]\naddress = \"127.0.0.1:1\"\nwindows = [\"Mon-Fry 1:00-2:00\"]");
+    later.command("check").fails(1, "\"Fry\" is not a day");
 }
