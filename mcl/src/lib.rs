@@ -51,9 +51,14 @@ pub use client::{
 pub use id::Place;
 pub use id::{IdError, Lease, MessageId};
 pub use message::{Content, Failure, Invalid, Message, Outcome};
-pub use protocol::{Full, Notice, Refusal};
-pub use qos::{Options, Priority, ReplyTo, RoutePolicy};
-pub use report::{PeerStatus, QueueStatus, Route, Status};
+pub use protocol::{Full, Notice, Refusal, Unmet};
+#[doc(hidden)]
+pub use qos::check_key;
+pub use qos::{Ack, ContractName, Due, Options, Priority, Qos, ReplyTo, RoutePolicy};
+pub use report::{
+    Cancelled, ContractStatus, DeadLetter, Destination, KeptReply, PeerStatus, Ping, PingHop, QueueStatus,
+    Route, State, Status, Trace,
+};
 pub use waypost_routing::{NameError, SiteName};
 
 /// Has the code on the reference page compiled as a test.

@@ -41,6 +41,12 @@ pub const LEASE_TIME: Duration = Duration::from_secs(7 * 24 * 3600);
 /// The most sites that a route may name to pass, or to avoid. More are refused.
 pub const ROUTE_SITES: usize = 16;
 
+/// The longest order key or dedup id, in bytes. A longer one is refused.
+pub const KEY: usize = 256;
+
+/// The longest time to live or delay: ten years. A longer one is refused.
+pub const LONGEST_TIME: Duration = Duration::from_secs(3653 * 24 * 3600);
+
 /// The longest explanation of a failure, in bytes. A longer one is cut short.
 pub const REASON: usize = 1024;
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use waypost_routing::{SiteName, at_most};
 
-use crate::limits::{BODY, HEADER_BYTES, HEADERS, LEASE_TIME, ROUTE_SITES};
+use crate::limits::{BODY, HEADER_BYTES, HEADERS, KEY, LEASE_TIME, ROUTE_SITES};
 use crate::{MessageId, Priority, ReplyTo};
 
 /// A message or an option that no agent would accept.
@@ -46,6 +46,30 @@ pub enum Invalid {
     /// A lease is for no time, or for more than [`LEASE_TIME`].
     #[error("a lease must last more than no time, and {} days at most", LEASE_TIME.as_secs() / 86_400)]
     LeaseTime,
+    /// A time to live is zero, or it or a delay is over [`LONGEST_TIME`](crate::limits::LONGEST_TIME).
+    #[error("a time to live must be more than no time, and neither it nor a delay may be over ten years")]
+    Time,
+    /// The message would expire before it was due.
+    #[error("the message would expire before it is due; give it a longer time to live, or an earlier time")]
+    DueAfterExpiry,
+    /// An order key or a dedup id is empty, or longer than [`KEY`].
+    #[error("an order key or dedup id must have from 1 to {KEY} bytes")]
+    Key,
+    /// A best-effort message was given an option that needs a disk.
+    #[error(
+        "a best-effort message is not stored, so it cannot be a request, be delayed or confirmed, be part of a \
+         transaction, or have an order key or dedup id; send it assured"
+    )]
+    BestEffort,
+    /// A message for the local site was to be confirmed as copied.
+    #[error("the queue is at this site, so no second site gets a copy; ask for stored or delivered")]
+    CopyOfLocal,
+    /// A send in a transaction has dedup ids.
+    #[error("a transaction is made once by itself, and takes no dedup ids; leave them out")]
+    DedupInTransaction,
+    /// A transaction has more messages or verdicts than [`BATCH`](crate::limits::BATCH), or too many bytes.
+    #[error("a transaction may hold 1,024 messages, as many verdicts and about 2 MiB; split it")]
+    TransactionTooLarge,
 }
 
 /// What an application puts in a message: a body, and headers beside it. The mesh reads neither.
@@ -120,12 +144,24 @@ content_from! {
     &str => str::to_owned,
 }
 
-/// Why a request got no reply.
+/// Why a message was not done, and so why a request got no reply.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Failure {
     /// Its consumer failed it for good, for this reason.
     Rejected(String),
+    /// Its time to live ended before a consumer started on it.
+    Expired,
+    /// Its sender cancelled it.
+    Cancelled,
+    /// Consumers were given it this many times, and none finished it.
+    Exhausted(u32),
+    /// Its destination has no such queue, and makes none.
+    NoSuchQueue,
+    /// Its queue was full, and drops its oldest.
+    Dropped,
+    /// An operator emptied its queue.
+    Purged,
 }
 
 impl fmt::Display for Failure {
@@ -133,6 +169,12 @@ impl fmt::Display for Failure {
         match self {
             // The reason is another site's text, and may be on its way to a terminal.
             Self::Rejected(reason) => write!(f, "its consumer rejected it: {}", reason.escape_debug()),
+            Self::Expired => f.write_str("it expired before a consumer started on it"),
+            Self::Cancelled => f.write_str("it was cancelled"),
+            Self::Exhausted(attempts) => write!(f, "it was not done in {attempts} attempts"),
+            Self::NoSuchQueue => f.write_str("its destination has no such queue, and makes none"),
+            Self::Dropped => f.write_str("its queue was full, and dropped it for a newer one"),
+            Self::Purged => f.write_str("its queue was purged"),
         }
     }
 }
@@ -170,6 +212,8 @@ pub struct Message {
     pub reply_to: Option<ReplyTo>,
     /// The request that it ends, if it is a reply or a failure.
     pub outcome: Option<Outcome>,
+    /// Its order key.
+    pub order_key: Option<String>,
     /// How many links it crossed.
     pub hops: u32,
     /// Whether it came after its place in the order had been passed over.
@@ -179,7 +223,7 @@ pub struct Message {
 impl Message {
     #[doc(hidden)]
     pub fn new(id: MessageId, priority: Priority, content: Content) -> Self {
-        Self { id, priority, content, reply_to: None, outcome: None, hops: 0, late: false }
+        Self { id, priority, content, reply_to: None, outcome: None, order_key: None, hops: 0, late: false }
     }
 
     /// Its body.

@@ -8,13 +8,17 @@
 //! and in their first order, the requests that have had no last answer. The agent remembers each `Send`
 //! and `Settle` by session and request id until it is told to `Forget` it, so nothing is done twice.
 
+use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use waypost_routing::{SiteName, at_most};
 
 use crate::limits::{BATCH, LEASES};
-use crate::{Address, Content, Invalid, Lease, Message, MessageId, Options, QueueName, Route, Status};
+use crate::{
+    Ack, Address, Cancelled, Content, ContractName, DeadLetter, Failure, Invalid, KeptReply, Lease, Message,
+    MessageId, Options, Ping, QueueName, Route, Status, Trace,
+};
 
 /// The version of this protocol.
 pub const VERSION: u32 = 1;
@@ -64,7 +68,7 @@ pub enum Request {
         wait: bool,
     },
     /// Ends the open request with this frame's id: a waiting `Send` with `Refused`, a `Poll` with an empty
-    /// `Outcome`, a consumer with `Withdrawn`, after a last turn to use its credit. Does nothing if that
+    /// `Outcome`, a `Confirm` with `Withdrawn`, a consumer with `Withdrawn`, after a last turn to use its credit. Does nothing if that
     /// request has had its last answer.
     Withdraw,
     /// These requests have had their last answer, and will not be sent again. No answer.
@@ -73,6 +77,88 @@ pub enum Request {
     Status,
     /// Ends with `Routes`.
     Routes,
+    /// Settles leases and stores messages in one commit, or does nothing. It does not wait for room. Ends with
+    /// `Committed` or `Refused`, and is remembered as a `Send` is.
+    Commit {
+        /// The verdicts. If any lease has lapsed, nothing is done.
+        #[serde(deserialize_with = "at_most::<_, _, BATCH>")]
+        verdicts: Vec<(Lease, Verdict)>,
+        /// At most [`BATCH`] messages in all, with no pipeline.
+        #[serde(deserialize_with = "at_most::<_, _, BATCH>")]
+        sends: Vec<Batch>,
+    },
+    /// Waits until the run of messages that one `Accepted` named has got so far. Ends with `Confirmed`, or
+    /// with `Refused` once one of them has failed. It may be sent again, and withdrawn.
+    Confirm {
+        /// The id of the first.
+        first: MessageId,
+        /// How many they are.
+        count: u32,
+        /// How far.
+        ack: Ack,
+    },
+    /// Ends with `Cancelled` or `Refused`. It may be sent again.
+    Cancel(MessageId),
+    /// Ends with `Trace` or `Refused`, once the sites on the way have answered or had ten seconds to.
+    Trace(MessageId),
+    /// Ends with `Ping`, as soon.
+    Ping(SiteName),
+    /// An operator's request. It may be sent again.
+    Tend(Tend),
+}
+
+/// What an operator asks. Each does a bounded amount of work and says where to go on, so that a million dead
+/// letters hold nothing else up. All may end with `Refused`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Tend {
+    /// Ends with `DeadLetters`.
+    ListDead(Selection),
+    /// Ends with `DeadLetter`.
+    ShowDead(MessageId),
+    /// Sends dead letters again, under their own ids and with a fresh time to live. A request has had its one
+    /// outcome, so it goes as a plain message. Ends with `Tended`, or is refused as full if none fits.
+    RetryDead(Selection),
+    /// Ends with `Tended`.
+    PurgeDead(Selection),
+    /// Ends with `Replies`. A selection by queue selects none.
+    ListReplies(Selection),
+    /// Forgets requests, and their outcomes if those have come. Ends with `Tended`.
+    ForgetReplies(Selection),
+    /// Removes messages, leased ones too; requests among them fail. Ends with `Tended`.
+    PurgeQueue {
+        /// The queue.
+        queue: QueueName,
+        /// Whether to remove the queue itself once it is empty.
+        delete: bool,
+    },
+    /// Sends this site's unconfirmed messages for one site to another, under the same ids. Ends with `Tended`.
+    Redirect {
+        /// The site that they were for.
+        from: SiteName,
+        /// The site that they are for now.
+        to: SiteName,
+    },
+}
+
+/// Some dead letters or replies.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Selection {
+    /// With any, just these. If one is unknown, the request is refused and nothing is done.
+    #[serde(deserialize_with = "at_most::<_, _, BATCH>")]
+    pub ids: Vec<MessageId>,
+    /// With one, just those that were sent to a queue of this name.
+    pub queue: Option<QueueName>,
+    /// Where the last answer said to go on.
+    pub after: Option<MessageId>,
+}
+
+/// Whether a request of an operator has more to do.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Rest {
+    /// No.
+    Done,
+    /// Yes: ask again, with this as the selection's `after` if there is a selection.
+    More(Option<MessageId>),
 }
 
 /// Messages for one address.
@@ -88,6 +174,10 @@ pub struct Batch {
     /// The messages, in order: at least one.
     #[serde(deserialize_with = "at_most::<_, _, BATCH>")]
     pub messages: Vec<Content>,
+    /// None, or one for each message. A message whose dedup id this site has had for the address in the last
+    /// week is not stored again, and is answered with the first id.
+    #[serde(deserialize_with = "at_most::<_, _, BATCH>")]
+    pub dedup_ids: Vec<String>,
 }
 
 /// What a consumer decides about a message that it holds.
@@ -143,6 +233,24 @@ pub enum Answer {
     Status(Status),
     /// The way to every site on the map.
     Routes(Vec<Route>),
+    /// A transaction is done. For each of its sends, the id of the first message.
+    Committed(Vec<MessageId>),
+    /// The messages have got as far as was asked.
+    Confirmed,
+    /// What came of a cancellation.
+    Cancelled(Cancelled),
+    /// Where a message is.
+    Trace(Trace),
+    /// Which sites answered.
+    Ping(Ping),
+    /// Some dead letters, in the order of their ids.
+    DeadLetters(Vec<DeadLetter>, Rest),
+    /// A dead letter, and its message.
+    DeadLetter(Box<(DeadLetter, Message)>),
+    /// Some requests, in the order of their ids.
+    Replies(Vec<KeptReply>, Rest),
+    /// So many messages were dealt with.
+    Tended(u64, Rest),
 }
 
 /// Something about a send that is no error, but that a person would want to be told.
@@ -157,6 +265,30 @@ pub enum Notice {
     /// The send waits for room.
     #[error("waiting for room: {0}")]
     Waiting(Full),
+    /// The message's contract could not be met, and it goes under a fallback.
+    #[error("{0}, so the message goes under \"{1}\" instead")]
+    Degraded(Unmet, ContractName),
+}
+
+/// A contract whose maximum delay a message would not meet.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unmet {
+    /// The contract.
+    pub contract: ContractName,
+    /// Its maximum delay.
+    pub maximum: Duration,
+    /// The delay that the agent predicts. With `None`, its map shows no way.
+    pub predicted: Option<Duration>,
+}
+
+impl fmt::Display for Unmet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "contract \"{}\" allows {:.1?}, and the predicted delay is ", self.contract, self.maximum)?;
+        match self.predicted {
+            Some(predicted) => write!(f, "{predicted:.1?}"),
+            None => f.write_str("unbounded, for the map shows no way there"),
+        }
+    }
 }
 
 /// What has no room.
@@ -223,4 +355,40 @@ pub enum Refusal {
     /// The site has as many queues as it may have: this many.
     #[error("this site has {0} queues, which is its limit; use one of them")]
     TooManyQueues(u64),
+    /// The site has no such queue, and is set to make none.
+    #[error("this site has no queue \"{0}\"; check the spelling, or give it a [queue.{0}] table")]
+    NoSuchQueue(QueueName),
+    /// A strict send, or a redirection, names a site that is not on the map.
+    #[error("site \"{0}\" is not on this site's map; check the spelling against `waypost routes`")]
+    UnknownSite(SiteName),
+    /// The site has no such contract.
+    #[error(
+        "this site has no contract \"{0}\"; use best-effort, assured, or a [contract.NAME] of its config"
+    )]
+    UnknownContract(ContractName),
+    /// A contract's maximum delay cannot be met.
+    #[error("{0}; nothing is stored, so try again later or under a looser contract")]
+    Unmet(Unmet),
+    /// The dedup id was used for a message with other content: this one.
+    #[error("the dedup id was already used for message {0}, whose content differs; use another id")]
+    DedupConflict(MessageId),
+    /// An earlier message with the order key is on its way under another route policy.
+    #[error(
+        "an earlier message with this order key is on its way by another route policy; use the same policy"
+    )]
+    KeyOnOtherRoute,
+    /// A lease of a transaction is no longer good.
+    #[error("a lease of the transaction has lapsed, so nothing was done; its message is delivered again")]
+    Lapsed,
+    /// A message that was to be confirmed has failed.
+    #[error("message {0} failed: {1}")]
+    Failed(MessageId, Failure),
+    /// The site has no record of having sent this message.
+    #[error(
+        "this site has no record of {0}; ask the site that it was sent from, within a day of its delivery"
+    )]
+    UnknownMessage(MessageId),
+    /// The site has no such dead letter.
+    #[error("this site has no dead letter {0}; `waypost dead list` shows those that it has")]
+    UnknownDeadLetter(MessageId),
 }

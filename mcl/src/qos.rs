@@ -2,12 +2,13 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use waypost_routing::{SiteName, at_most};
+use waypost_routing::{NameError, SiteName, at_most};
 
-use crate::limits::ROUTE_SITES;
-use crate::{Address, Invalid};
+use crate::limits::{KEY, LONGEST_TIME, ROUTE_SITES};
+use crate::{Address, Invalid, QueueName};
 
 /// How urgent a message is. A more urgent one overtakes on every link and in the queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -98,14 +99,112 @@ pub enum ReplyTo {
     Queue(Address),
 }
 
-/// Everything about a send but its address and content.
+/// How hard the mesh tries.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Qos {
+    /// Kept in memory alone, and dropped wherever the way is down or there is no room.
+    BestEffort,
+    /// Stored, and delivered once and in order. The default.
+    Assured,
+    /// Assured, under the contract of this name in the site's config.
+    Contract(ContractName),
+}
+
+/// The name of a contract. It is spelt as a queue's is.
+pub type ContractName = QueueName;
+
+impl FromStr for Qos {
+    type Err = NameError;
+
+    fn from_str(text: &str) -> Result<Self, NameError> {
+        let name: ContractName = text.parse()?;
+        Ok(match name.as_str() {
+            "best-effort" => Self::BestEffort,
+            "assured" => Self::Assured,
+            _ => Self::Contract(name),
+        })
+    }
+}
+
+/// How far a message must have got before its sender is told that it is safe.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Ack {
+    /// Onto this site's disk.
+    #[default]
+    Stored,
+    /// Onto a second site's disk too.
+    Copied,
+    /// Into its queue.
+    Delivered,
+}
+
+/// When a message may first be given to a consumer. It travels at once, and is hidden in its queue until then.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Due {
+    /// When it is this old.
+    After(Duration),
+    /// At this time since 1970, by the destination's clock.
+    At(Duration),
+}
+
+/// Everything about a send but its address and content. What is left unset may be set by the site's rules.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Options {
     /// How urgent the message is. Its reply is as urgent.
-    pub priority: Priority,
+    pub priority: Option<Priority>,
+    /// How hard the mesh tries.
+    pub qos: Option<Qos>,
     /// Which ways it may take.
     pub route: RoutePolicy,
+    /// The age after which no consumer starts on it.
+    pub ttl: Option<Duration>,
+    /// When a consumer may start on it.
+    pub due: Option<Due>,
+    /// Messages with one key keep their order whatever their priority, and are worked on one at a time.
+    pub order_key: Option<String>,
+    /// Whether to refuse it if it names a site that is not on the map.
+    pub strict: bool,
     /// Makes the message a request.
     pub reply_to: Option<ReplyTo>,
+}
+
+impl Options {
+    /// Takes from `defaults` what is unset here. A route policy is taken whole, or not at all.
+    pub fn or(&mut self, defaults: &Self) {
+        self.priority = self.priority.or(defaults.priority);
+        self.qos = self.qos.take().or_else(|| defaults.qos.clone());
+        self.ttl = self.ttl.or(defaults.ttl);
+        self.strict |= defaults.strict;
+        if self.route == RoutePolicy::default() {
+            self.route = defaults.route.clone();
+        }
+    }
+
+    /// Checks that the options are within their limits, and do not contradict each other.
+    pub fn check(&self, destination: Option<&SiteName>) -> Result<(), Invalid> {
+        self.route.check(destination)?;
+        let delay = if let Some(Due::After(delay)) = self.due { Some(delay) } else { None };
+        if self.ttl == Some(Duration::ZERO) || self.ttl.max(delay) > Some(LONGEST_TIME) {
+            return Err(Invalid::Time);
+        }
+        if delay.is_some() && self.ttl.is_some() && delay >= self.ttl {
+            return Err(Invalid::DueAfterExpiry);
+        }
+        self.order_key.as_deref().map_or(Ok(()), check_key)?;
+        let needs_a_disk = self.due.is_some() || self.order_key.is_some() || self.reply_to.is_some();
+        if self.qos == Some(Qos::BestEffort) && needs_a_disk {
+            return Err(Invalid::BestEffort);
+        }
+        Ok(())
+    }
+}
+
+/// Checks an order key or a dedup id.
+#[doc(hidden)]
+pub fn check_key(key: &str) -> Result<(), Invalid> {
+    (1..=KEY).contains(&key.len()).then_some(()).ok_or(Invalid::Key)
 }

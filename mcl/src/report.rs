@@ -3,10 +3,10 @@
 use serde::{Deserialize, Serialize};
 use waypost_routing::SiteName;
 
-use crate::QueueName;
+use crate::{Address, ContractName, Failure, MessageId, Priority, QueueName};
 
 /// The state of a site.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Status {
     /// Its name.
     pub site: SiteName,
@@ -26,6 +26,44 @@ pub struct Status {
     pub stored_bytes: u64,
     /// The room that it has for messages, in bytes.
     pub max_bytes: u64,
+    /// Every site for which it holds messages.
+    pub destinations: Vec<Destination>,
+    /// Its contracts.
+    pub contracts: Vec<ContractStatus>,
+}
+
+/// What a site holds for another.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Destination {
+    /// The other site.
+    pub site: SiteName,
+    /// This site's own messages that it has not confirmed.
+    pub outbox: u64,
+    /// Other sites' messages for it.
+    pub in_transit: u64,
+    /// The age of the oldest of them all, in seconds.
+    pub oldest_s: u64,
+    /// The seconds since it last confirmed any of this site's messages, or a next hop took any of the others'.
+    /// Of several lanes, the one that has stood still longest counts.
+    pub last_progress_s: u64,
+}
+
+/// How a contract has been kept.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ContractStatus {
+    /// Its name.
+    pub name: ContractName,
+    /// The messages that entered their queue within its expected delay.
+    pub on_time: u64,
+    /// Those that entered later, or never.
+    pub late: u64,
+    /// Those that stepped down from it to its fallback, where they are counted again.
+    pub degraded: u64,
+    /// Those that were refused because its maximum could not be met.
+    pub refused: u64,
+    /// The sum, over its messages, of priority (1 to 5) times a factor that is 1 up to the expected delay and
+    /// falls to 0 at the maximum.
+    pub benefit: f64,
 }
 
 /// A link to a neighbour.
@@ -46,6 +84,8 @@ pub struct QueueStatus {
     pub ready: u64,
     /// The messages that consumers hold, or that pause before their next attempt.
     pub leased: u64,
+    /// The messages that are hidden until they are due.
+    pub delayed: u64,
 }
 
 /// The way to one site.
@@ -57,4 +97,110 @@ pub struct Route {
     pub path: Vec<SiteName>,
     /// Whether every link on the way is up.
     pub up: bool,
+}
+
+/// A message that could not be done.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeadLetter {
+    /// Its id.
+    pub id: MessageId,
+    /// Where it was sent. This names a site.
+    pub to: Address,
+    /// Its priority.
+    pub priority: Priority,
+    /// The bytes of its body and headers.
+    pub size: u64,
+    /// What went wrong.
+    pub cause: Failure,
+    /// The seconds since then.
+    pub dead_for_s: u64,
+}
+
+/// A request of this site whose outcome is kept to be polled.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KeptReply {
+    /// The request's id.
+    pub id: MessageId,
+    /// `Waiting` until its outcome comes; then `Replied`, `Expired`, `Failed` or `Cancelled`.
+    pub state: State,
+    /// Whether the outcome has been polled.
+    pub read: bool,
+}
+
+/// How far a message has got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum State {
+    /// It is still at its origin.
+    Waiting,
+    /// It has left, and is not known to have entered its queue.
+    InTransit,
+    /// It has entered its queue.
+    Delivered,
+    /// Its reply has come back.
+    Replied,
+    /// Its time to live ended first.
+    Expired,
+    /// It failed in another way.
+    Failed,
+    /// Its sender cancelled it in time.
+    Cancelled,
+}
+
+impl State {
+    /// The state of a message that has ended in this way.
+    #[doc(hidden)]
+    pub fn after(failure: Option<&Failure>) -> Self {
+        match failure {
+            None => Self::Replied,
+            Some(Failure::Expired) => Self::Expired,
+            Some(Failure::Cancelled) => Self::Cancelled,
+            Some(_) => Self::Failed,
+        }
+    }
+}
+
+/// Where a message was last known to be.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Trace {
+    /// How far it has got.
+    pub state: State,
+    /// The site.
+    pub at: SiteName,
+    /// For how many seconds it has been there, if it waits and that is known.
+    pub since_s: Option<u64>,
+    /// Why it waits there, or how it ended, in words.
+    pub why: String,
+}
+
+/// What came of asking each site on the way to another.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ping {
+    /// The sites that answered, the nearest first.
+    pub hops: Vec<PingHop>,
+    /// Why the last of them is not the site that was asked for, in words. With `None`, it is.
+    pub stopped: Option<String>,
+}
+
+/// One site's answer to a ping.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PingHop {
+    /// The site.
+    pub site: SiteName,
+    /// The milliseconds until its answer was back.
+    pub round_trip_ms: f64,
+}
+
+/// What came of cancelling a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Cancelled {
+    /// No consumer will get it.
+    Yes,
+    /// It may have left this site. Word is sent after it, and its destination goes by whichever comes first.
+    OutcomeUnknown,
+    /// It has entered its queue at another site, or a consumer has been given it, or it has ended otherwise.
+    TooLate,
 }

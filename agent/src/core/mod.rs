@@ -42,7 +42,7 @@ pub use frame::describe_frame;
 pub use io::{ClientId, CloseReason, Input, LinkId, Output, Peer};
 use links::{Links, Lost};
 use post::Post;
-pub use settings::{Limits, PEER_FRAME, QueueSettings, Settings};
+pub use settings::{Aging, Contract, Level, Limits, MAX_ATTEMPTS, PEER_FRAME, QueueSettings, Rule, Settings};
 pub use store::{StoreError, Tables, WriteBatch};
 use sweep::Sweeper;
 pub use trust::{MAX_SIGNATURE, Member, Purpose, Trust};
@@ -123,7 +123,7 @@ impl Core {
     }
 
     /// Says what date it is: the time since 1970, in UTC. Say so as often as is handy. Only timetables go by it.
-    pub fn set_date(&mut self, now: Duration, date: Duration) {
+    pub fn set_date(&mut self, now: Duration, date: Duration, _synchronised: bool) {
         self.set_clock(now);
         if self.cx.router.set_date(self.cx.now, date) {
             self.links.recheck_windows(self.cx.now);

@@ -1,8 +1,9 @@
 //! What an operator decides, and the limits that keep an agent bounded.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
-use waypost_mcl::QueueName;
+use waypost_mcl::{ContractName, Options, Priority, QueueName};
 use waypost_routing::SiteName;
 
 /// The largest frame between two sites, in bytes: room for the largest parcel or digest. A larger one
@@ -10,7 +11,7 @@ use waypost_routing::SiteName;
 pub const PEER_FRAME: usize = 4 << 20;
 
 /// The settings that the core acts on.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
     /// The site toward which parcels go when their destination is not on the map.
     pub default_route: Option<SiteName>,
@@ -18,6 +19,14 @@ pub struct Settings {
     pub max_bytes: u64,
     /// The queues that have settings of their own.
     pub queues: BTreeMap<QueueName, QueueSettings>,
+    /// Whether a queue that has no settings exists from its first use.
+    pub auto_create: bool,
+    /// How waiting messages gain on more urgent ones.
+    pub aging: Aging,
+    /// In order. Each that matches sets what the sender and earlier rules have left unset.
+    pub rules: Vec<Rule>,
+    /// By name. No chain of fallbacks is a loop, or names one that is not here.
+    pub contracts: BTreeMap<ContractName, Contract>,
     /// Sizes that only the simulator changes.
     pub limits: Limits,
 }
@@ -25,7 +34,16 @@ pub struct Settings {
 impl Settings {
     /// The defaults, for a site with this much room.
     pub fn with_room(max_bytes: u64) -> Self {
-        Self { default_route: None, max_bytes, queues: BTreeMap::new(), limits: Limits::default() }
+        Self {
+            default_route: None,
+            max_bytes,
+            queues: BTreeMap::new(),
+            auto_create: true,
+            aging: Aging::default(),
+            rules: Vec::new(),
+            contracts: BTreeMap::new(),
+            limits: Limits::default(),
+        }
     }
 }
 
@@ -36,6 +54,64 @@ pub struct QueueSettings {
     pub max_messages: Option<u64>,
     /// The most bytes of bodies and headers in it. An empty queue takes one message of any size.
     pub max_bytes: Option<u64>,
+    /// Whether a full queue drops its oldest for a new message, instead of refusing that.
+    pub drops_oldest: bool,
+    /// The deliveries after which a message that is not done becomes a dead letter. With `None`, [`MAX_ATTEMPTS`].
+    pub max_attempts: Option<u32>,
+}
+
+/// With the pauses between them, so many attempts outlast a quarter of an hour of a consumer's troubles.
+pub const MAX_ATTEMPTS: u32 = 25;
+
+/// How waiting messages gain on more urgent ones.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Aging {
+    /// The age for which a message gains one level. Not zero.
+    pub step: Duration,
+    /// The share of contested turns that go by aged priority: from 0, which is strict priority, to 1.
+    pub share: f64,
+}
+
+impl Default for Aging {
+    fn default() -> Self {
+        Self { step: Duration::from_secs(60), share: 0.25 }
+    }
+}
+
+/// What an operator gives the messages for some addresses.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Rule {
+    /// `QUEUE@SITE` in lower case, in which `*` stands for any text and `?` for one character. It is matched
+    /// against the address that the sender gave, with this site's name added to a bare queue.
+    pub pattern: String,
+    /// Of these, the priority, QoS, time to live and route policy count.
+    pub options: Options,
+    /// The queue that the messages go to instead.
+    pub queue: Option<QueueName>,
+    /// The site that they go to instead.
+    pub site: Option<SiteName>,
+}
+
+/// A delay that messages are to keep.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Contract {
+    /// The delay within which a message has its full worth.
+    pub expected: Duration,
+    /// The delay at which it has none: no less than `expected`.
+    pub maximum: Duration,
+    /// The priority of its messages, unless their sender or a rule gives one.
+    pub priority: Priority,
+    /// What to do when the maximum cannot be met.
+    pub level: Level,
+}
+
+/// What to do when a contract's maximum cannot be met.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Level {
+    /// Refuse the message.
+    Guaranteed,
+    /// Step down to this contract. With none, step down to plain assured delivery.
+    Negotiated(Option<ContractName>),
 }
 
 /// Sizes that the simulator shrinks, so that they are reached.

@@ -187,7 +187,7 @@ impl Pump {
 
     fn carry_out(&mut self) -> Result<(), StoreError> {
         let now = self.started.elapsed();
-        self.core.set_date(now, date());
+        self.core.set_date(now, date(), false);
         while let Some(output) = self.core.poll_output(now)? {
             match output {
                 Output::Frame(id, frame) => {

@@ -117,7 +117,14 @@ impl Config {
     pub fn settings(&self, default_room: u64) -> Settings {
         let queues = self.queues.iter().map(|(name, queue)| {
             let max_messages = queue.max_messages.map(NonZeroU64::get);
-            (name.clone(), QueueSettings { max_messages, max_bytes: queue.max_bytes.map(Size::bytes) })
+            (
+                name.clone(),
+                QueueSettings {
+                    max_messages,
+                    max_bytes: queue.max_bytes.map(Size::bytes),
+                    ..QueueSettings::default()
+                },
+            )
         });
         Settings {
             default_route: self.default_route.clone(),

@@ -32,7 +32,13 @@ impl Envelope {
     }
 
     pub(super) fn start(&self, messages: Vec<Content>, pipeline: Option<u64>) -> Result<Exchange> {
-        let batch = Batch { to: self.to.clone(), options: self.options.clone(), pipeline, messages };
+        let batch = Batch {
+            to: self.to.clone(),
+            options: self.options.clone(),
+            pipeline,
+            messages,
+            dedup_ids: Vec::new(),
+        };
         Exchange::start(&self.client, &Request::Send(batch), self.timeout)
     }
 
@@ -93,7 +99,7 @@ impl<What> Sending<What> {
 
     /// How urgent it is.
     pub fn priority(self, priority: Priority) -> Self {
-        self.set(Ok(priority), |envelope, priority| envelope.options.priority = priority)
+        self.set(Ok(priority), |envelope, priority| envelope.options.priority = Some(priority))
     }
 
     /// Adds a header to each message.

@@ -98,7 +98,7 @@ impl Mesh {
     pub(super) fn order(&self, rng: &mut ChaCha8Rng, from: usize) -> Order {
         let [to, third] = [(); 2].map(|()| rng.random_range(0..self.sites.len()));
         let mut options = Options::default();
-        options.priority = pick(rng, &Priority::ALL);
+        options.priority = Some(pick(rng, &Priority::ALL));
         options.route = self.route(rng, from, to);
         options.reply_to = match rng.random_range(0..8) {
             0 | 1 => Some(ReplyTo::Caller),
@@ -132,6 +132,7 @@ fn settings(rng: &mut ChaCha8Rng, tight: bool, resending: bool) -> Settings {
         let limits = QueueSettings {
             max_messages: pick(rng, &[None, Some(1), Some(7)]),
             max_bytes: pick(rng, &[None, None, Some(300)]),
+            ..QueueSettings::default()
         };
         settings.queues.insert(queue, limits);
     }

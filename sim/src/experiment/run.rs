@@ -203,7 +203,7 @@ impl Run<'_> {
                 MessageResult {
                     from,
                     to,
-                    priority: entry.options.priority,
+                    priority: entry.options.priority.unwrap_or_default(),
                     size: entry.size,
                     sent,
                     fate: match entry.delivered {

@@ -72,7 +72,7 @@ impl<'a> Senders<'a> {
                 }
             });
             let mut options = Options::default();
-            options.priority = traffic.priority;
+            options.priority = Some(traffic.priority);
             options.reply_to = traffic.reply_size.map(|_| ReplyTo::Caller);
             let order = Order {
                 to: Address::new(

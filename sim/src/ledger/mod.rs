@@ -261,7 +261,8 @@ impl Ledger {
         let known = serials_in(body).next().and_then(|serial| Some((serial, self.entries.get(serial.0)?)));
         let Some((serial, entry)) = known.filter(|(serial, entry)| {
             *body == body_for(*serial, entry.size)
-                && (message.id.origin(), message.priority) == (&entry.from, entry.options.priority)
+                && (message.id.origin(), message.priority)
+                    == (&entry.from, entry.options.priority.unwrap_or_default())
                 && (site, &lease.place().queue) == (entry.destination(), entry.to.queue())
         }) else {
             self.broken(format!("{site} delivered {:?}, which nobody sent there in that form", message.id));
@@ -309,8 +310,10 @@ impl Ledger {
     fn check_order(&mut self, serial: Serial, offset: u64) {
         let entry = &self.entries[serial.0];
         let Options { priority, route, .. } = entry.options.clone();
-        let offsets =
-            self.offsets.entry((entry.from.clone(), entry.to.clone(), priority, route)).or_default();
+        let offsets = self
+            .offsets
+            .entry((entry.from.clone(), entry.to.clone(), priority.unwrap_or_default(), route))
+            .or_default();
         let before = offsets.range(..serial).next_back().filter(|&(_, &other)| other > offset);
         let after = offsets.range(serial..).next().filter(|&(_, &other)| other < offset);
         let swapped =

@@ -162,8 +162,13 @@ impl World {
         self.note(node, |_| format!("sends {serials:?} to {} with {:?}", order.to, order.options));
         for serials in serials.chunks(waypost_mcl::limits::BATCH) {
             let messages = serials.iter().map(|&serial| Content::new(body_for(serial, order.size))).collect();
-            let batch =
-                Batch { to: order.to.clone(), options: order.options.clone(), pipeline: None, messages };
+            let batch = Batch {
+                to: order.to.clone(),
+                options: order.options.clone(),
+                pipeline: None,
+                messages,
+                dedup_ids: Vec::new(),
+            };
             self.sites[node.0].app.ask(Request::Send(batch), Purpose::Send(serials.to_vec()));
         }
         self.speak(node);

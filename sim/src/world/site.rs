@@ -297,7 +297,7 @@ impl World {
     /// Carries out the agent's outputs. What its application says in return comes after them all.
     fn drain(&mut self, node: Node) {
         let (now, date) = (self.now, self.date(node));
-        self.core(node).into_iter().for_each(|core| core.set_date(now, date));
+        self.core(node).into_iter().for_each(|core| core.set_date(now, date, false));
         while let Some(polled) = self.core(node).and_then(|core| core.poll_output(now).transpose()) {
             match polled {
                 Ok(Output::Frame(link, frame)) => self.send_frame(node, link, frame),

@@ -63,7 +63,7 @@ fn an_urgent_message_overtakes_a_backlog_at_every_hop() {
     mesh.open("b-c", SLOW);
     let bulk = mesh.send("a", "orders@c", 5000);
     mesh.world.run_for(secs(20));
-    let urgent = mesh.send_with("a", "orders@c", 1, |options| options.priority = Priority::High);
+    let urgent = mesh.send_with("a", "orders@c", 1, |options| options.priority = Some(Priority::High));
     mesh.world.run_for(secs(5));
     assert_eq!(mesh.delivered(&urgent), 1);
     assert!(mesh.delivered(&bulk) < 1300);

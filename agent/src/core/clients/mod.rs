@@ -105,6 +105,12 @@ impl Clients {
                 self.sends.forget(client, &requests);
                 requests.into_iter().for_each(|request| cx.store.delete(memo::key(asker.session, request)));
             }
+            Request::Commit { .. }
+            | Request::Confirm { .. }
+            | Request::Cancel(_)
+            | Request::Trace(_)
+            | Request::Ping(_)
+            | Request::Tend(_) => self.expel(cx, post, client, "it asked for what this agent cannot do"),
             Request::Status => {
                 let status = status(cx, post);
                 asker.answer(cx, Answer::Status(status));
@@ -238,6 +244,8 @@ pub(crate) fn status(cx: &Context, post: &Post) -> Status {
         dead: post.dead.count,
         stored_bytes: cx.room.used(),
         max_bytes: cx.settings.max_bytes,
+        destinations: Vec::new(),
+        contracts: Vec::new(),
     }
 }
 

@@ -266,7 +266,7 @@ fn heading(cx: &Context, batch: &Batch) -> std::result::Result<Heading, Invalid>
     Ok(Heading {
         site,
         mailbox: Mailbox::Queue(batch.to.queue().clone()),
-        priority: batch.options.priority,
+        priority: batch.options.priority.unwrap_or_default(),
         constraints,
     })
 }

@@ -115,6 +115,7 @@ impl Queues {
             name: name.clone(),
             ready: queue.ready(),
             leased: queue.held() as u64,
+            delayed: 0,
         };
         self.queues.iter().map(status).collect()
     }

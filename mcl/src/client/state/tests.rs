@@ -10,7 +10,13 @@ use crate::{Content, Lease, Message, MessageId, Options, Place, Priority};
 
 fn batch(pipeline: Option<u64>, messages: usize) -> Request {
     let messages = vec![Content::from("x"); messages];
-    Request::Send(Batch { to: "q@hq".parse().unwrap(), options: Options::default(), pipeline, messages })
+    Request::Send(Batch {
+        to: "q@hq".parse().unwrap(),
+        options: Options::default(),
+        pipeline,
+        messages,
+        dedup_ids: Vec::new(),
+    })
 }
 
 fn id(counter: u64) -> MessageId {
