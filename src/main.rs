@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use clap::Parser;
 
-use crate::commands::Command;
+use crate::commands::{Command, Target};
 use crate::exit::Exit;
 
 const AFTER_HELP: &str = "\
@@ -45,10 +45,10 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> anyhow::Result<()> {
-    let dir = cli.dir.unwrap_or_else(waypost_mcl::socket::default_dir);
+    let target = Target::new(cli.dir);
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start up")?;
-    let result = runtime.block_on(cli.command.run(&dir));
+    let result = runtime.block_on(cli.command.run(&target));
     // A read of stdin cannot be interrupted, and an orderly shutdown would wait for it.
     runtime.shutdown_background();
     result

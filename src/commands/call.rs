@@ -1,11 +1,11 @@
 //! `waypost call` and `waypost poll`.
 
-use std::path::Path;
 use std::time::Instant;
 
 use anyhow::Context;
 use waypost_mcl::{Address, Client, Error, Message, MessageId};
 
+use super::Target;
 use super::connection::Wait;
 use super::send::{Outgoing, print_id, print_ids, until_error};
 use crate::exit::Exit;
@@ -36,12 +36,12 @@ pub(crate) struct Call {
 }
 
 impl Call {
-    pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
         self.outgoing.check()?;
         let call = async |client: &Client| {
-            if self.outgoing.lines { self.call_lines(client).await } else { self.call(client, dir).await }
+            if self.outgoing.lines { self.call_lines(client).await } else { self.call(client, target).await }
         };
-        self.outgoing.wait.connected(dir, call).await
+        self.outgoing.wait.connected(target, call).await
     }
 
     async fn call_lines(&self, client: &Client) -> anyhow::Result<()> {
@@ -55,7 +55,7 @@ impl Call {
         failed.map_or(Ok(()), Err)
     }
 
-    async fn call(&self, client: &Client, dir: &Path) -> anyhow::Result<()> {
+    async fn call(&self, client: &Client, target: &Target) -> anyhow::Result<()> {
         let Outgoing { address, input, wait, .. } = &self.outgoing;
         let sending = self.outgoing.apply(client.call(address, input.whole().await?));
         if let Some(queue) = &self.reply_to {
@@ -70,7 +70,7 @@ impl Call {
         let poller =
             poller.context("interrupted before the agent confirmed; the request may be stored")??;
         let left = wait.timeout.map(|limit| limit.saturating_sub(start.elapsed()));
-        let hint = poll_hint(poller.id(), dir);
+        let hint = format!("waypost poll {}{}", poller.id(), target.shell_option());
         let lives_on = |exit: Exit, why| exit.because(format!("{why}; the request lives on: {hint}"));
         match interrupt.unless(poller.wait().timeout(left)).await {
             Some(Ok(reply)) => print_reply(reply).await.with_context(|| format!("the reply is kept: {hint}")),
@@ -80,15 +80,6 @@ impl Call {
             None => Err(lives_on(Exit::NothingYet, "interrupted")),
         }
     }
-}
-
-/// A command that can be pasted into the same shell.
-fn poll_hint(id: &MessageId, dir: &Path) -> String {
-    if dir == waypost_mcl::socket::default_dir() {
-        return format!("waypost poll {id}");
-    }
-    let dir = dir.to_string_lossy();
-    format!("waypost poll {id} --dir {}", shlex::try_quote(&dir).expect("an argument holds no NUL"))
 }
 
 async fn print_reply(reply: Message) -> anyhow::Result<()> {
@@ -114,7 +105,7 @@ pub(crate) struct Poll {
 }
 
 impl Poll {
-    pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
         let poll = async |client: &Client| {
             let poller = client.poller(self.id);
             let outcome = match self.wait.timeout {
@@ -129,6 +120,6 @@ impl Poll {
                 Err(error) => Err(error.into()),
             }
         };
-        self.wait.connected(dir, poll).await
+        self.wait.connected(target, poll).await
     }
 }

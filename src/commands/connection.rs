@@ -2,11 +2,11 @@
 
 use std::collections::HashSet;
 use std::mem::discriminant;
-use std::path::Path;
 use std::time::Duration;
 
 use waypost_mcl::{Client, Event};
 
+use super::Target;
 use crate::terminal::say;
 
 #[derive(Clone, Copy, clap::Args)]
@@ -31,7 +31,7 @@ impl Wait {
     /// Connects to the agent, does `work`, and closes the connection however that ends.
     pub(super) async fn connected(
         self,
-        dir: &Path,
+        target: &Target,
         work: impl AsyncFnOnce(&Client) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
         let mut noticed = HashSet::new();
@@ -40,7 +40,7 @@ impl Wait {
             Event::Notice(notice) if !noticed.insert(discriminant(&notice)) => {}
             event => say(event),
         };
-        let client = Client::connect(dir).timeout(self.timeout).on_event(report).await?;
+        let client = target.connect().timeout(self.timeout).on_event(report).await?;
         let result = work(&client).await;
         // The work has awaited the verdicts that matter. The rest give back messages, as closing does anyway.
         let _ = client.close().await;

@@ -13,8 +13,9 @@ mod serve;
 mod settle;
 mod setup;
 mod sim;
+mod target;
 
-use std::path::Path;
+pub(crate) use self::target::Target;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -39,26 +40,25 @@ pub(crate) enum Command {
 }
 
 impl Command {
-    /// Runs the command for the site whose folder is `dir`.
-    pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
         match self {
             Self::Demo(command) => command.run().await,
-            Self::Init(command) => command.run(dir),
-            Self::Invite(command) => command.run(dir),
-            Self::Join(command) => command.run(dir),
-            Self::Agent(command) => command.run(dir).await,
-            Self::Check(command) => command.run(dir),
-            Self::Send(command) => command.run(dir).await,
-            Self::Recv(command) => command.run(dir).await,
-            Self::Ack(command) => command.run(dir).await,
-            Self::Nack(command) => command.run(dir).await,
-            Self::Extend(command) => command.run(dir).await,
-            Self::Reply(command) => command.run(dir).await,
-            Self::Call(command) => command.run(dir).await,
-            Self::Poll(command) => command.run(dir).await,
-            Self::Serve(command) => command.run(dir).await,
-            Self::Status(command) => command.run(dir).await,
-            Self::Routes(command) => command.run(dir).await,
+            Self::Init(command) => command.run(target.dir()),
+            Self::Invite(command) => command.run(target.dir()),
+            Self::Join(command) => command.run(target.dir()),
+            Self::Agent(command) => command.run(target.dir()).await,
+            Self::Check(command) => command.run(target.dir()),
+            Self::Send(command) => command.run(target).await,
+            Self::Recv(command) => command.run(target).await,
+            Self::Ack(command) => command.run(target).await,
+            Self::Nack(command) => command.run(target).await,
+            Self::Extend(command) => command.run(target).await,
+            Self::Reply(command) => command.run(target).await,
+            Self::Call(command) => command.run(target).await,
+            Self::Poll(command) => command.run(target).await,
+            Self::Serve(command) => command.run(target).await,
+            Self::Status(command) => command.run(target).await,
+            Self::Routes(command) => command.run(target).await,
             Self::Sim(command) => command.run().await,
         }
     }

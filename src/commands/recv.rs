@@ -3,7 +3,6 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
 use std::num::NonZeroU64;
-use std::path::Path;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -14,6 +13,7 @@ use serde::Serialize;
 use waypost_mcl::limits::BATCH;
 use waypost_mcl::{Client, Delivery, Error, Priority, QueueName, Settling, SiteName};
 
+use super::Target;
 use super::connection::{Wait, lease_time};
 use crate::exit::Exit;
 use crate::terminal::{Interrupt, print, say};
@@ -122,8 +122,8 @@ struct Line<'a> {
 }
 
 impl Recv {
-    pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
-        self.wait.connected(dir, async |client| self.receive(client).await).await
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        self.wait.connected(target, async |client| self.receive(client).await).await
     }
 
     async fn receive(&self, client: &Client) -> anyhow::Result<()> {

@@ -1,12 +1,11 @@
 //! `waypost status` and `waypost routes`.
 
-use std::path::Path;
-
 use bytesize::ByteSize;
 use comfy_table::{Table, presets};
 use serde::Serialize;
 use waypost_mcl::{Client, Query, Route, SiteName};
 
+use super::Target;
 use super::connection::Wait;
 use crate::terminal::print_line;
 
@@ -22,7 +21,7 @@ struct Report {
 impl Report {
     async fn print<T: Serialize + 'static>(
         self,
-        dir: &Path,
+        target: &Target,
         ask: impl FnOnce(&Client) -> Query<T>,
         for_people: impl FnOnce(&T) -> String,
     ) -> anyhow::Result<()> {
@@ -31,7 +30,7 @@ impl Report {
             Ok(print_line(if self.json { serde_json::to_string(&report)? } else { for_people(&report) })
                 .await?)
         };
-        self.wait.connected(dir, print).await
+        self.wait.connected(target, print).await
     }
 }
 
@@ -44,8 +43,8 @@ pub(crate) struct Status {
 }
 
 impl Status {
-    pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
-        self.report.print(dir, Client::status, describe_site).await
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        self.report.print(target, Client::status, describe_site).await
     }
 }
 
@@ -58,8 +57,8 @@ pub(crate) struct Routes {
 }
 
 impl Routes {
-    pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
-        self.report.print(dir, Client::routes, |routes| describe_routes(routes)).await
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        self.report.print(target, Client::routes, |routes| describe_routes(routes)).await
     }
 }
 

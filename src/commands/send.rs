@@ -2,12 +2,12 @@
 
 use std::fmt::Write;
 use std::future::ready;
-use std::path::Path;
 
 use anyhow::Context;
 use futures_util::{Stream, StreamExt};
 use waypost_mcl::{Address, Client, Content, Error, MessageId, Priority, RoutePolicy, Sending, SiteName};
 
+use super::Target;
 use super::connection::Wait;
 use crate::exit::Exit;
 use crate::input::Input;
@@ -59,7 +59,7 @@ pub(super) struct Outgoing {
 }
 
 impl Send {
-    pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
         let send = async |client: &Client| {
             let Outgoing { address, input, lines, .. } = &self.outgoing;
             if *lines {
@@ -71,7 +71,7 @@ impl Send {
             print_id(&self.outgoing.apply(client.send(address, input.whole().await?)).await?).await
         };
         self.outgoing.check()?;
-        self.outgoing.wait.connected(dir, send).await
+        self.outgoing.wait.connected(target, send).await
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::path::Path;
 use std::pin::pin;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
@@ -14,6 +13,7 @@ use tokio::process::{Child, Command};
 use waypost_mcl::limits::BODY;
 use waypost_mcl::{Client, Delivery, Error, QueueName, Settling};
 
+use super::Target;
 use super::connection::Wait;
 use super::recv::local_queue;
 use crate::terminal::{Interrupt, say};
@@ -54,8 +54,8 @@ enum Ran {
 }
 
 impl Serve {
-    pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
-        self.wait.connected(dir, async |client| self.serve(client).await).await
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        self.wait.connected(target, async |client| self.serve(client).await).await
     }
 
     async fn serve(&self, client: &Client) -> anyhow::Result<()> {

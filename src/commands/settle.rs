@@ -1,10 +1,10 @@
 //! `waypost ack`, `nack`, `extend` and `reply`: the verdicts on a lease that `recv --lease` printed.
 
-use std::path::Path;
 use std::time::Duration;
 
 use waypost_mcl::{Client, Lease, Settling};
 
+use super::Target;
 use super::connection::{Wait, lease_time};
 use crate::input::Input;
 
@@ -29,10 +29,10 @@ struct Held {
 impl Held {
     async fn settle(
         &self,
-        dir: &Path,
+        target: &Target,
         verdict: impl FnOnce(&Client, &Lease) -> Settling,
     ) -> anyhow::Result<()> {
-        self.wait.connected(dir, async |client| self.confirm(verdict(client, &self.lease)).await).await
+        self.wait.connected(target, async |client| self.confirm(verdict(client, &self.lease)).await).await
     }
 
     async fn confirm(&self, verdict: Settling) -> anyhow::Result<()> {
@@ -49,8 +49,8 @@ pub(crate) struct Ack {
 }
 
 impl Ack {
-    pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
-        self.held.settle(dir, Client::ack).await
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        self.held.settle(target, Client::ack).await
     }
 }
 
@@ -63,8 +63,8 @@ pub(crate) struct Nack {
 }
 
 impl Nack {
-    pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
-        self.held.settle(dir, Client::nack).await
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        self.held.settle(target, Client::nack).await
     }
 }
 
@@ -80,8 +80,8 @@ pub(crate) struct Extend {
 }
 
 impl Extend {
-    pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
-        self.held.settle(dir, |client, lease| client.extend(lease, self.time)).await
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        self.held.settle(target, |client, lease| client.extend(lease, self.time)).await
     }
 }
 
@@ -96,11 +96,11 @@ pub(crate) struct Reply {
 }
 
 impl Reply {
-    pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
         let Self { held, input } = self;
         input.check()?;
         let reply =
             async |client: &Client| held.confirm(client.reply(&held.lease, input.whole().await?)).await;
-        held.wait.connected(dir, reply).await
+        held.wait.connected(target, reply).await
     }
 }
