@@ -72,6 +72,47 @@ impl TomlError {
     }
 }
 
+/// What is wrong with a value that was read well, and the keys that lead to it.
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {message}", path.join("."))]
+pub struct Fault {
+    /// From the root, in lower case. An item of an array goes by its index.
+    path: Vec<String>,
+    message: String,
+}
+
+impl Fault {
+    /// A fault of the value in hand. The message gives cause and remedy.
+    pub fn new(message: impl ToString) -> Self {
+        Self { path: Vec::new(), message: message.to_string() }
+    }
+
+    /// The same fault, as seen from the table or array that holds its value under `key`.
+    pub fn within(mut self, key: impl ToString) -> Self {
+        self.path.insert(0, key.to_string());
+        self
+    }
+
+    /// Finds the line in `text`: that of the value, or else of the nearest table round it.
+    pub fn locate(self, text: &str) -> TomlError {
+        let root = DeValue::Table(DeTable::parse(text).map(toml::Spanned::into_inner).unwrap_or_default());
+        let (mut value, mut offset) = (&root, 0);
+        for step in &self.path {
+            let found = match value {
+                DeValue::Table(table) => table
+                    .iter()
+                    .find(|(key, _)| key.get_ref().eq_ignore_ascii_case(step))
+                    .map(|entry| entry.1),
+                DeValue::Array(items) => step.parse::<usize>().ok().and_then(|index| items.get(index)),
+                _ => None,
+            };
+            let Some(found) = found else { break };
+            (value, offset) = (found.get_ref(), found.span().start);
+        }
+        TomlError::at(text, offset, self.message)
+    }
+}
+
 /// Parses TOML with its keys put in lower case. Where `T` denies unknown fields, the error for one offers
 /// the nearest right name.
 pub fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T, TomlError> {

@@ -18,7 +18,10 @@ use waypost_routing::SiteName;
 
 pub use armour::ArmourError;
 use armour::Armoured;
-pub use config::{Config, PeerConfig, QueueConfig, Size};
+pub use config::{
+    Config, ContractConfig, ContractLevel, NewAddress, Pattern, PeerConfig, Period, QueueConfig, RuleConfig,
+    Share, Size, WhenFull,
+};
 pub use error::SiteError;
 pub use host::{HostError, HostPort, PeerAddress};
 pub use identity::{Identity, Notary};
@@ -145,7 +148,9 @@ impl Site {
         let disk = rustix::fs::statvfs(&self.dir).map_err(std::io::Error::from);
         let disk = disk.map_err(SiteError::io("measure the free space in", &self.dir))?;
         let store = self.store_path().metadata().map_or(0, |store| store.blocks() * 512);
-        Ok(self.config.settings(disk.f_bavail.saturating_mul(disk.f_frsize).saturating_add(store) / 2))
+        Ok(self
+            .config
+            .settings(self.name(), disk.f_bavail.saturating_mul(disk.f_frsize).saturating_add(store) / 2))
     }
 }
 

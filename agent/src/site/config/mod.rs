@@ -1,0 +1,266 @@
+//! `waypost.toml`: what an operator decides about a site.
+
+mod contract;
+mod peer;
+mod queue;
+mod rule;
+mod units;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use waypost_mcl::{ContractName, QueueName};
+use waypost_routing::SiteName;
+
+pub use self::contract::{ContractConfig, ContractLevel};
+pub use self::peer::PeerConfig;
+pub use self::queue::{QueueConfig, WhenFull};
+pub use self::rule::{NewAddress, Pattern, RuleConfig};
+pub use self::units::{Period, Share, Size};
+use super::{HostPort, PeerAddress, SiteError};
+use crate::core::{Aging, Settings};
+use crate::text::{self, Fault, TomlError};
+
+/// The largest config, in bytes: room for a table for every queue that a site may have.
+const CONFIG_BYTES: u64 = 16 << 20;
+
+/// The keys that belong above the first table, and nowhere else.
+const SITE_KEYS: [&str; 8] =
+    ["site", "listen", "advertise", "default_route", "max_bytes", "auto_create", "aging", "aging_share"];
+
+/// The most rules. Every send is held against each of them.
+const RULES: usize = 1000;
+
+/// A site's configuration. It serializes with the keys of its file.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// The site that this config is for. The name itself comes from the certificate.
+    pub site: Option<SiteName>,
+    /// Where the agent accepts links.
+    pub listen: Option<HostPort>,
+    /// The address that this site's invitations name.
+    pub advertise: Option<PeerAddress>,
+    /// The site toward which messages go when their destination is not on the map.
+    pub default_route: Option<SiteName>,
+    /// The room for messages.
+    pub max_bytes: Option<Size>,
+    /// Whether a queue that has no table exists from its first use.
+    pub auto_create: bool,
+    /// The age for which a waiting message gains one level of priority.
+    pub aging: Period,
+    /// The share of contested turns that go by aged priority.
+    pub aging_share: Share,
+    /// The sites to dial.
+    #[serde(rename = "peer", deserialize_with = "peer::last_of_each_address")]
+    pub peers: Vec<PeerConfig>,
+    /// The queues that have settings of their own.
+    #[serde(rename = "queue")]
+    pub queues: BTreeMap<QueueName, QueueConfig>,
+    /// What the messages for some addresses are given, the strongest rule first.
+    #[serde(rename = "rule", skip_serializing_if = "Vec::is_empty")]
+    pub rules: Vec<RuleConfig>,
+    /// The delays that messages can be asked to keep.
+    #[serde(rename = "contract", skip_serializing_if = "BTreeMap::is_empty")]
+    pub contracts: BTreeMap<ContractName, ContractConfig>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let Aging { step, share } = Aging::default();
+        Self {
+            site: None,
+            listen: None,
+            advertise: None,
+            default_route: None,
+            max_bytes: None,
+            auto_create: true,
+            aging: Period(step),
+            aging_share: Share(share),
+            peers: Vec::new(),
+            queues: BTreeMap::new(),
+            rules: Vec::new(),
+            contracts: BTreeMap::new(),
+        }
+    }
+}
+
+impl Config {
+    /// Reads and checks a file.
+    pub fn load(path: &Path) -> Result<Self, SiteError> {
+        let text = text::read(path, CONFIG_BYTES).map_err(SiteError::io("read", path))?;
+        Self::parse(&text).map_err(|error| SiteError::Config { path: path.to_owned(), error })
+    }
+
+    fn parse(text: &str) -> Result<Self, TomlError> {
+        let config: Self = text::from_toml(text).map_err(|mut error| {
+            if let Some(key) = error.unknown_key.as_deref().filter(|key| SITE_KEYS.contains(key)) {
+                error.message =
+                    format!("{key:?} is a setting of the whole site; move it above the first table");
+            }
+            error
+        })?;
+        config.check().map_err(|fault| fault.locate(text))?;
+        Ok(config)
+    }
+
+    /// Finds what is wrong between keys and tables, each of which reads well by itself.
+    pub fn check(&self) -> Result<(), Fault> {
+        for (name, queue) in &self.queues {
+            queue.check().map_err(|fault| fault.within(name).within("queue"))?;
+        }
+        for (name, contract) in &self.contracts {
+            contract.check(name, &self.contracts).map_err(|fault| fault.within(name).within("contract"))?;
+        }
+        for (index, rule) in self.rules.iter().enumerate() {
+            let checked = if index < RULES {
+                rule.check(self.site.as_ref(), &self.contracts)
+            } else {
+                Err(Fault::new(format!("a site may have {RULES} rules; merge some, with * in `match`")))
+            };
+            checked.map_err(|fault| fault.within(index).within("rule"))?;
+        }
+        Ok(())
+    }
+
+    /// The config as a file would hold it, with names in lower case and sizes in bytes.
+    pub fn to_toml(&self) -> String {
+        toml::to_string(self).expect("every value of a config has a form in TOML")
+    }
+
+    /// What the core of `site` needs of a config that has passed its [`check`](Self::check). `default_room`
+    /// stands in for a missing `max_bytes`.
+    pub fn settings(&self, site: &SiteName, default_room: u64) -> Settings {
+        Settings {
+            default_route: self.default_route.clone(),
+            queues: self.queues.iter().map(|(name, queue)| (name.clone(), queue.settings())).collect(),
+            auto_create: self.auto_create,
+            aging: Aging { step: self.aging.get(), share: self.aging_share.get() },
+            rules: self.rules.iter().map(|rule| rule.settings(site)).collect(),
+            contracts: self.contracts.iter().map(|(name, terms)| (name.clone(), terms.settings())).collect(),
+            ..Settings::with_room(self.max_bytes.map_or(default_room, Size::bytes))
+        }
+    }
+}
+
+/// The text of a new site's config. No value needs escaping, for names and addresses hold no quotes.
+pub(super) fn first_text(
+    site: &SiteName,
+    reach: &super::Reach,
+    default_route: Option<&SiteName>,
+    peers: &[PeerAddress],
+) -> String {
+    fn setting(key: &str, value: Option<&impl fmt::Display>, example: &str) -> String {
+        value.map_or_else(|| format!("# {key} = \"{example}\""), |value| format!("{key} = \"{value}\""))
+    }
+    let listen = setting("listen", reach.listen.as_ref(), "[::]:7400");
+    let advertise = setting("advertise", reach.advertise.as_ref(), "hq.example.com:7400");
+    let default_route = setting("default_route", default_route, "hq");
+    let peers: String = peers.iter().map(|peer| format!("\n[[peer]]\naddress = \"{peer}\"\n")).collect();
+    format!(
+        "# The agent reads this file when it starts. `waypost check` shows how it is understood.
+site = \"{site}\"
+
+# Where other sites can dial this one (UDP), and the address that its invitations name.
+{listen}
+{advertise}
+
+# Messages for a site that is not on the map go toward this one.
+{default_route}
+
+# The room for messages. The default is half of the free disk.
+# max_bytes = \"10GiB\"
+
+# Append a [[peer]] table (address, cost) for each site to dial, a [queue.NAME] table
+# (max_messages, max_bytes) for each queue to limit, and a [[rule]] table (match, priority, ttl, via)
+# for each kind of message to treat in its own way.
+{peers}"
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use waypost_mcl::{Priority, Qos};
+
+    use super::*;
+    use crate::core::{Level, QueueSettings};
+
+    fn site() -> SiteName {
+        "shop".parse().unwrap()
+    }
+
+    #[test]
+    fn policy_reaches_the_core_and_reads_back_as_it_is_printed() {
+        let text = "aging = '2 Hours'\naging_share = 1\nauto_create = false
+            [queue.ticks]\nmax_messages = 1\nwhen_full = 'Drop-Oldest'\nmax_attempts = 3
+            [[rule]]\nmatch = 'Pay-?'\npriority = 'HIGH'\ncontract = 'Gold'\nvia = ['North']\nto = '*@Backup'
+            [[rule]]\nmatch = '*@old'\nto = 'strays'
+            [[rule]]\nmatch = 'a@*'\nto = 'b@*'\nqos = 'best-effort'\nttl = '90s'
+            [contract.gold]\nexpected = '1s'\nmaximum = '1m'\nlevel = 'Negotiated'\nfallback = 'tin'
+            [contract.tin]\nexpected = '1h'\nmaximum = '1h'\nlevel = 'guaranteed'\npriority = 'low'";
+        let config = Config::parse(text).unwrap();
+        assert_eq!(Config::parse(&config.to_toml()).unwrap(), config);
+
+        let Settings { aging, auto_create, queues, rules, contracts, .. } = config.settings(&site(), 1);
+        assert_eq!((aging, auto_create), (Aging { step: Duration::from_secs(7200), share: 1.0 }, false));
+        let ticks = &queues[&"ticks".parse().unwrap()];
+        assert_eq!((ticks.drops_oldest, ticks.max_attempts), (true, Some(3)));
+        let moves = rules.iter().map(|rule| format!("{} {:?} {:?}", rule.pattern, rule.queue, rule.site));
+        let expected = ["pay-?@* None Some(backup)", "*@old Some(strays) Some(shop)", "a@* Some(b) None"];
+        assert_eq!(moves.collect::<Vec<_>>(), expected);
+        let [gold, tin] = ["gold", "tin"].map(|name| name.parse::<ContractName>().unwrap());
+        assert_eq!(rules[0].options.qos, Some(Qos::Contract(gold.clone())));
+        assert_eq!(rules[2].options.qos, Some(Qos::BestEffort));
+        assert_eq!((contracts[&gold].priority, contracts[&tin].priority), (Priority::Normal, Priority::Low));
+        assert_eq!(contracts[&gold].level, Level::Negotiated(Some(tin)));
+    }
+
+    #[test]
+    fn settings_reach_the_core() {
+        let text = "Default_Route = 'HQ'\n[Queue.Orders]\nmax_messages = 5\nmax_bytes = '2 KiB'";
+        let settings = Config::parse(text).unwrap().settings(&site(), 77);
+        assert_eq!((settings.default_route, settings.max_bytes), (Some("hq".parse().unwrap()), 77));
+        let orders = &settings.queues[&"orders".parse().unwrap()];
+        assert_eq!(
+            orders,
+            &QueueSettings { max_messages: Some(5), max_bytes: Some(2048), ..Default::default() }
+        );
+        assert_eq!(Config::parse("max_bytes = 9").unwrap().settings(&site(), 77).max_bytes, 9);
+    }
+
+    #[test]
+    fn the_last_table_for_an_address_counts() {
+        let text =
+            "[[peer]]\naddress = 'a:1'\n[[peer]]\naddress = 'b:1'\n[[peer]]\naddress = 'A:1'\ncost = 3";
+        let peers = Config::parse(text).unwrap().peers;
+        let peers: Vec<_> = peers.iter().map(|peer| format!("{} {}", peer.address, peer.cost)).collect();
+        assert_eq!(peers, ["b:1 10", "a:1 3"]);
+    }
+
+    #[test]
+    fn an_error_names_its_line_and_remedy() {
+        for (text, line, words) in [
+            ("\nlisen = 'a:1'", 2, "did you mean \"listen\"?"),
+            ("[[peers]]", 1, "did you mean \"peer\"?"),
+            ("[[peer]]\nadress = 'a:1'", 2, "did you mean \"address\"?"),
+            ("[[peer]]\naddress = 'a:1'\nlisten = 'a:2'", 3, "move it above the first table"),
+            ("\n[[peer]]\ncost = 1", 2, "missing field `address`"),
+            ("[[peer]]\naddress = 'hq'", 2, "is not HOST:PORT"),
+            ("[[peer]]\naddress = 'a:1'\ncost = 0", 3, "nonzero"),
+            ("[peer]\naddress = 'a:1'", 1, "two brackets"),
+            ("[queue.a]\ncolour = 1", 2, "the keys here are max_messages, max_bytes"),
+            ("[queue.orders]\n\n[queue.Orders]", 3, "\"orders\" is given twice"),
+            ("\n[queue.'a b']", 2, "use letters"),
+            ("max_bytes = 'lots'", 1, "such as 65536"),
+            ("max_bytes = -1", 1, "above zero"),
+            ("\nsite = hq", 2, "quoted"),
+        ] {
+            let error = Config::parse(text).unwrap_err();
+            assert!(error.line == line && error.message.contains(words), "{text:?} gives {error}");
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! The sites to dial.
+
+use std::fmt;
+use std::num::NonZeroU32;
+
+use serde::de::{self, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
+use waypost_routing::Window;
+
+use crate::site::PeerAddress;
+
+/// A `[[peer]]` table.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[peer]] table")]
+pub struct PeerConfig {
+    /// Where the peer listens. A name is looked up again at each dial.
+    pub address: PeerAddress,
+    /// What the link adds to the cost of a path.
+    #[serde(default = "default_cost")]
+    pub cost: NonZeroU32,
+    /// The times of the week at which the link may be used. With none, any.
+    #[serde(default, with = "windows", skip_serializing_if = "Vec::is_empty")]
+    pub windows: Vec<Window>,
+}
+
+/// Windows as the text that people write.
+mod windows {
+    use serde::{Deserialize, Deserializer, Serializer, de};
+    use waypost_routing::{WINDOWS, Window};
+
+    pub(super) fn serialize<S: Serializer>(windows: &[Window], serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(windows.iter().map(Window::to_string))
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Window>, D::Error> {
+        let texts = Vec::<String>::deserialize(deserializer)?;
+        if !(1..=WINDOWS).contains(&texts.len()) {
+            return Err(de::Error::custom(format!(
+                "give from 1 to {WINDOWS} windows, or leave the key out for a link that is always open"
+            )));
+        }
+        texts.iter().map(|text| text.parse().map_err(de::Error::custom)).collect()
+    }
+}
+
+fn default_cost() -> NonZeroU32 {
+    const { NonZeroU32::new(10).unwrap() }
+}
+
+/// A later table for an address replaces an earlier one, so a script can set a cost by appending.
+pub(super) fn last_of_each_address<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Vec<PeerConfig>, D::Error> {
+    struct Peers;
+
+    impl<'de> Visitor<'de> for Peers {
+        type Value = Vec<PeerConfig>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("tables headed [[peer]], with two brackets")
+        }
+
+        fn visit_seq<A: de::SeqAccess<'de>>(self, mut tables: A) -> Result<Self::Value, A::Error> {
+            let mut peers: Vec<PeerConfig> = Vec::new();
+            while let Some(peer) = tables.next_element::<PeerConfig>()? {
+                peers.retain(|earlier| earlier.address != peer.address);
+                peers.push(peer);
+            }
+            Ok(peers)
+        }
+    }
+
+    deserializer.deserialize_seq(Peers)
+}

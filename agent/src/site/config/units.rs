@@ -1,0 +1,136 @@
+//! Values as people write them: sizes, times, shares and words.
+
+use std::fmt;
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde::de::{self, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use waypost_mcl::limits::LONGEST_TIME;
+
+/// A number of bytes above zero, written as a number or with a unit: `"64KiB"`, `"10 GB"`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Size(NonZeroU64);
+
+impl Size {
+    /// The number of bytes.
+    pub fn bytes(self) -> u64 {
+        self.0.get()
+    }
+}
+
+impl<'de> Deserialize<'de> for Size {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(SizeVisitor)
+    }
+}
+
+struct SizeVisitor;
+
+impl Visitor<'_> for SizeVisitor {
+    type Value = Size;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a size above zero, such as 65536 or \"64KiB\"")
+    }
+
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<Size, E> {
+        let bytes = u64::try_from(number).ok().and_then(NonZeroU64::new);
+        bytes.map(Size).ok_or_else(|| E::invalid_value(de::Unexpected::Signed(number), &self))
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Size, E> {
+        let bytes = text.parse::<ByteSize>().ok().map(|size| size.as_u64());
+        let bytes = bytes.filter(|&bytes| i64::try_from(bytes).is_ok()).and_then(NonZeroU64::new);
+        bytes.map(Size).ok_or_else(|| E::invalid_value(de::Unexpected::Str(text), &self))
+    }
+}
+
+/// A time from a millisecond to ten years, written with its unit: `"500ms"`, `"2 hours"`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Period(pub(super) Duration);
+
+impl Period {
+    /// The time.
+    pub fn get(self) -> Duration {
+        self.0
+    }
+}
+
+impl fmt::Display for Period {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_duration(self.0).fmt(f)
+    }
+}
+
+impl Serialize for Period {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Period {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_str(PeriodVisitor)
+    }
+}
+
+struct PeriodVisitor;
+
+impl Visitor<'_> for PeriodVisitor {
+    type Value = Period;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a time from 1ms to ten years, with its unit, such as \"30s\" or \"2 hours\"")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Period, E> {
+        // A lone M is a month, which whoever writes "5M" is unlikely to mean.
+        let plain = !text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M");
+        let time = humantime::parse_duration(&text.to_lowercase()).ok();
+        let time = time.filter(|time| plain && (Duration::from_millis(1)..=LONGEST_TIME).contains(time));
+        time.map(Period).ok_or_else(|| E::invalid_value(de::Unexpected::Str(text), &self))
+    }
+}
+
+/// A number from 0 to 1.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "f64")]
+pub struct Share(pub(super) f64);
+
+impl Share {
+    /// The number.
+    pub fn get(self) -> f64 {
+        self.0
+    }
+}
+
+impl TryFrom<f64> for Share {
+    type Error = String;
+
+    fn try_from(share: f64) -> Result<Self, String> {
+        let fits = (0.0..=1.0).contains(&share);
+        fits.then_some(Self(share))
+            .ok_or_else(|| format!("{share} is no share; give from 0 to 1, such as 0.25"))
+    }
+}
+
+/// Reads a text in any letter case.
+pub(super) fn word<'de, D, T>(deserializer: D) -> Result<T, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Deserialize<'de>,
+{
+    let text = String::deserialize(deserializer)?.to_ascii_lowercase();
+    T::deserialize(de::value::StringDeserializer::new(text))
+}
+
+/// As [`word`], for a key that may be left out.
+pub(super) fn some_word<'de, D, T>(deserializer: D) -> Result<Option<T>, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Deserialize<'de>,
+{
+    word(deserializer).map(Some)
+}
