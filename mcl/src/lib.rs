@@ -43,9 +43,11 @@ pub mod socket;
 pub mod wire;
 
 pub use address::{Address, AddressError, QueueName};
+#[doc(hidden)]
+pub use client::check_send;
 pub use client::{
-    Call, Client, Connect, Consumer, Consuming, Delivery, Error, Event, Many, Named, One, Pipeline, Poller,
-    Query, Result, Sending, Settling,
+    Call, Client, Connect, Consumer, Consuming, Defaults, Delivery, Error, Event, Many, Named, One, Pipeline,
+    Poller, Query, Result, Sending, Settling, Transaction, Which,
 };
 #[doc(hidden)]
 pub use id::Place;

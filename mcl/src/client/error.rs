@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use crate::protocol::Answer;
-use crate::{AddressError, Failure, Full, Invalid, NameError, Refusal};
+use crate::{AddressError, Failure, Full, Invalid, MessageId, NameError, Refusal};
 
 /// The result of anything that a [`Client`](crate::Client) does.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -48,10 +48,13 @@ pub enum Error {
          trying again may do this twice"
     )]
     OutcomeUnknown,
+    /// This message is stored, and the wait for it to get as far as its [`Ack`](crate::Ack) level has ended.
+    #[error("message {0} is stored and lives on, but is not yet confirmed; do not send it again")]
+    Unconfirmed(MessageId),
     /// The outcome of a request is a failure.
     #[error("the request failed: {0}")]
     Failed(Failure),
-    /// A verdict had no effect.
+    /// A verdict, or the transaction that it is part of, had no effect.
     #[error(
         "the lease has lapsed, was settled already or is another site's; an unsettled message is delivered \
          again, so receive it anew and take a longer lease"
@@ -78,6 +81,7 @@ impl Error {
     pub(super) fn instead(answer: Answer) -> Self {
         match answer {
             Answer::Refused(refusal) => refusal.into(),
+            Answer::Withdrawn => Self::TimedOut,
             _ => Self::Protocol("it does not fit the request".into()),
         }
     }
@@ -88,6 +92,7 @@ impl From<Refusal> for Error {
         match refusal {
             Refusal::Invalid(invalid) => Self::Invalid(invalid),
             Refusal::Full(full) => Self::Full(full),
+            Refusal::Lapsed => Self::Lapsed,
             other => Self::Refused(other),
         }
     }

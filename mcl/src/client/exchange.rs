@@ -33,7 +33,7 @@ impl Exchange {
         loop {
             if let Poll::Ready(answer) = self.answers.poll_recv(cx) {
                 self.deadline.progress();
-                return Poll::Ready(answer.ok_or_else(|| self.client.with(|state| state.cause_of_end())));
+                return Poll::Ready(answer.ok_or_else(|| self.client.with(|state| state.cause_of_silence())));
             }
             match ready!(self.deadline.poll(cx)) {
                 Alarm::Withdraw => self.client.with(|state| state.withdraw(self.id))?,
@@ -55,36 +55,49 @@ impl Drop for Exchange {
     }
 }
 
-/// A question for the agent. Await it for the answer.
-#[must_use = "nothing happens until this is awaited"]
-pub struct Query<T> {
-    client: Client,
-    request: Request,
-    timeout: Option<Duration>,
-    read: fn(Answer) -> Result<T>,
+impl Client {
+    /// Makes a request that has only one answer.
+    pub(super) async fn ask(&self, request: &Request, timeout: Option<Duration>) -> Result<Answer> {
+        Exchange::start(self, request, timeout)?.answer().await
+    }
 }
 
-impl<T> Query<T> {
+type Work<T> = BoxFuture<'static, Result<T>>;
+
+/// A question or an order for the agent. Await it for the answer.
+#[must_use = "nothing happens until this is awaited"]
+pub struct Query<T> {
+    start: Box<dyn FnOnce(Option<Duration>) -> Work<T> + Send>,
+    timeout: Option<Duration>,
+}
+
+impl<T: 'static> Query<T> {
     pub(super) fn new(client: &Client, request: Request, read: fn(Answer) -> Result<T>) -> Self {
-        Self { client: client.clone(), request, timeout: None, read }
+        let client = client.clone();
+        Self::of(async move |timeout| read(client.ask(&request, timeout).await?))
+    }
+
+    /// A query that is answered by `work`, which is given the time-out.
+    pub(super) fn of<F>(work: impl FnOnce(Option<Duration>) -> F + Send + 'static) -> Self
+    where
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        Self { start: Box::new(|timeout| Box::pin(work(timeout))), timeout: None }
     }
 
     /// Gives up after this long, with [`TimedOut`](crate::Error::TimedOut) or, if the agent does not answer,
-    /// [`AgentAway`](crate::Error::AgentAway).
+    /// [`AgentAway`](crate::Error::AgentAway) or [`OutcomeUnknown`](crate::Error::OutcomeUnknown).
     pub fn timeout(mut self, limit: impl Into<Option<Duration>>) -> Self {
         self.timeout = limit.into();
         self
     }
 }
 
-impl<T: 'static> IntoFuture for Query<T> {
+impl<T> IntoFuture for Query<T> {
     type Output = Result<T>;
-    type IntoFuture = BoxFuture<'static, Result<T>>;
+    type IntoFuture = Work<T>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async move {
-            let answer = Exchange::start(&self.client, &self.request, self.timeout)?.answer().await?;
-            (self.read)(answer)
-        })
+        (self.start)(self.timeout)
     }
 }

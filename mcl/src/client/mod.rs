@@ -3,22 +3,28 @@
 //! The handles that an application holds act on one [`State`], which knows what is unanswered and what to
 //! repeat on a new connection. One task, in `connection`, carries its frames.
 
+mod confirm;
 mod connection;
 mod consume;
 mod deadline;
+mod defaults;
+mod envelope;
 mod error;
 mod exchange;
+mod inquire;
 mod named;
 mod pipeline;
 mod poller;
 mod send;
 mod settle;
 mod state;
+mod tend;
+mod transaction;
 mod transport;
 
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, RwLock};
 use std::time::Duration;
 
 use futures_util::Stream;
@@ -26,6 +32,8 @@ use futures_util::Stream;
 use self::connection::Shared;
 pub use self::connection::{Connect, Event};
 pub use self::consume::{Consumer, Consuming};
+pub use self::defaults::Defaults;
+pub use self::envelope::check_send;
 pub use self::error::{Error, Result};
 pub use self::exchange::Query;
 pub use self::named::Named;
@@ -34,6 +42,8 @@ pub use self::poller::Poller;
 pub use self::send::{Call, Many, One, Sending};
 pub use self::settle::{Delivery, Settling};
 use self::state::State;
+pub use self::tend::Which;
+pub use self::transaction::Transaction;
 use self::transport::Transport;
 use crate::protocol::{Answer, Request, Verdict};
 use crate::{Address, Content, Lease, MessageId, QueueName, ReplyTo, Route, SiteName, Status, socket};
@@ -49,6 +59,7 @@ pub struct Client(Arc<Handle>);
 struct Handle {
     site: SiteName,
     shared: Arc<Shared>,
+    defaults: RwLock<Vec<Defaults>>,
 }
 
 impl Drop for Handle {
@@ -70,7 +81,7 @@ impl Client {
     }
 
     fn new(site: SiteName, shared: Arc<Shared>) -> Self {
-        Self(Arc::new(Handle { site, shared }))
+        Self(Arc::new(Handle { site, shared, defaults: RwLock::default() }))
     }
 
     fn with<T>(&self, act: impl FnOnce(&mut State) -> T) -> T {

@@ -1,9 +1,9 @@
 //! Names, as text or already parsed.
 
 use super::Result;
-use crate::{Address, QueueName, SiteName};
+use crate::{Address, Qos, QueueName, SiteName};
 
-/// An [`Address`], [`QueueName`] or [`SiteName`], or a text that may be one.
+/// An [`Address`], [`Qos`], [`QueueName`] or [`SiteName`], or a text that may be one.
 pub trait Named<T> {
     /// The value, or why the text is none.
     fn named(self) -> Result<T>;
@@ -34,4 +34,4 @@ macro_rules! named {
     )*};
 }
 
-named!(Address, QueueName, SiteName);
+named!(Address, Qos, QueueName, SiteName);

@@ -5,30 +5,35 @@ use std::ops::Range;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use futures_util::Stream;
+use futures_util::{FutureExt, Stream};
 
+use super::confirm::Confirming;
+use super::envelope::Envelope;
 use super::exchange::Exchange;
-use super::send::Envelope;
 use super::state::FRAME_BYTES;
 use super::{Error, Result};
 use crate::limits::{BATCH, WAITING_BYTES};
-use crate::protocol::Answer;
-use crate::{Content, MessageId};
+use crate::protocol::{Answer, Batch};
+use crate::{Content, Invalid, MessageId};
 
 /// The bytes and frames that one pipeline may have unanswered. They are enough to fill the agent's next
 /// commit during the present one, and leave most of what a connection may have waiting to other sends.
 const WINDOW_BYTES: usize = WAITING_BYTES / 8;
 const WINDOW_FRAMES: usize = 64;
 
+/// The runs of stored messages that one pipeline may have unconfirmed. It sends no more until some are.
+const UNCONFIRMED_RUNS: usize = 1024;
+
 /// A stream of messages on their way to the agent, read as the stream of their ids.
 ///
 /// Polling it is what sends. Messages that the source has ready together share a frame, and a few megabytes
 /// are sent ahead, so memory stays flat whatever the source holds. Each id comes once its message is on the
-/// agent's disk, in the order of the source.
+/// agent's disk, or as far as its [`ack`](crate::Sending::ack) level, in the order of the source.
 ///
 /// An error is the last item. What is stored is always a prefix of the source: unless the error is
 /// [`OutcomeUnknown`](Error::OutcomeUnknown) or [`Closed`](Error::Closed), exactly the messages whose ids
-/// came. Dropping the pipeline withdraws what waits for room.
+/// came. With an `ack` level, the prefix may be longer than that, and a
+/// [dedup id](crate::Sending::dedup_id) makes it safe to start again. Dropping the pipeline withdraws what waits for room.
 #[must_use = "nothing is sent unless this is polled"]
 pub struct Pipeline<S> {
     envelope: Envelope,
@@ -38,8 +43,12 @@ pub struct Pipeline<S> {
     stopped_by: Option<Error>,
     window: VecDeque<Flight>,
     window_bytes: usize,
-    /// A run of accepted messages: the first id, and the places after it that are still to be yielded.
-    accepted: Option<(MessageId, Range<u64>)>,
+    /// The messages that have been taken from the source.
+    taken: u64,
+    /// The runs of messages that are stored, each with its length, until they are confirmed.
+    stored: VecDeque<(Confirming, u32)>,
+    /// A run of confirmed messages: the first id, and the places after it that are still to be yielded.
+    confirmed: Option<(MessageId, Range<u64>)>,
 }
 
 /// A batch that the agent has not accepted in full.
@@ -57,52 +66,84 @@ impl<S> Pipeline<S> {
 
     fn withdraw(&mut self) {
         let first_open = self.window.front().map(|flight| flight.exchange.id());
-        self.envelope.client().with(|state| state.end_pipeline(self.number, first_open));
+        self.envelope.client.with(|state| state.end_pipeline(self.number, first_open));
         self.window.clear();
+    }
+
+    /// Adds the source's next message to a batch, and counts its bytes.
+    fn add(&mut self, content: Content, batch: &mut Batch) -> Result<usize, Invalid> {
+        let content = self.envelope.prepare(content)?;
+        self.taken += 1;
+        let dedup_id = self.envelope.dedup_id(&content, Some(self.taken))?;
+        let bytes = content.size() + dedup_id.as_ref().map_or(0, String::len);
+        batch.messages.push(content);
+        batch.dedup_ids.extend(dedup_id);
+        Ok(bytes)
+    }
+
+    /// Takes the next answer to the oldest batch.
+    fn poll_stored(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let has_room = self.stored.len() < UNCONFIRMED_RUNS;
+        let Some(oldest) = self.window.front_mut().filter(|_| has_room) else { return Poll::Pending };
+        match ready!(oldest.exchange.poll_answer(cx)) {
+            Ok(Answer::Accepted { count, first, .. }) => {
+                let Envelope { client, ack, timeout, .. } = &self.envelope;
+                self.stored.push_back((Confirming::start(client, first, count, *ack, *timeout), count));
+                oldest.unaccepted -= count as usize;
+                if oldest.unaccepted == 0 {
+                    self.window_bytes -= oldest.bytes;
+                    self.window.pop_front();
+                }
+            }
+            failed => {
+                self.stop(failed.map_or_else(|error| error, Error::instead));
+                self.withdraw();
+            }
+        }
+        Poll::Ready(())
     }
 }
 
 impl<S: Stream<Item: Into<Content>>> Pipeline<S> {
     pub(super) fn new(envelope: Envelope, source: S) -> Self {
         Self {
-            number: envelope.client().with(|state| state.number()),
+            number: envelope.client.with(|state| state.number()),
             envelope,
             source: Some(Box::pin(source)),
             stopped_by: None,
             window: VecDeque::new(),
             window_bytes: 0,
-            accepted: None,
+            taken: 0,
+            stored: VecDeque::new(),
+            confirmed: None,
         }
     }
 
     /// Takes what the source has ready, up to a frame, and counts its bytes.
-    fn gather(&mut self, cx: &mut Context<'_>) -> (Vec<Content>, usize) {
-        let (mut messages, mut bytes) = (Vec::new(), 0);
-        while messages.len() < BATCH
+    fn gather(&mut self, cx: &mut Context<'_>) -> (Batch, usize) {
+        let (mut batch, mut bytes) = (self.envelope.batch(Some(self.number)), 0);
+        while batch.messages.len() < BATCH
             && bytes < FRAME_BYTES
             && let Some(source) = &mut self.source
             && let Poll::Ready(item) = source.as_mut().poll_next(cx)
         {
-            match item.map(|item| self.envelope.prepare(item.into())) {
-                Some(Ok(content)) => {
-                    bytes += content.size();
-                    messages.push(content);
-                }
+            match item.map(|item| self.add(item.into(), &mut batch)) {
+                Some(Ok(size)) => bytes += size,
                 Some(Err(invalid)) => self.stop(invalid.into()),
                 None => self.source = None,
             }
         }
-        (messages, bytes)
+        (batch, bytes)
     }
 
     fn fill_window(&mut self, cx: &mut Context<'_>) {
         while self.window.len() < WINDOW_FRAMES && self.window_bytes < WINDOW_BYTES {
-            let (messages, bytes) = self.gather(cx);
-            let unaccepted = messages.len();
+            let (batch, bytes) = self.gather(cx);
+            let unaccepted = batch.messages.len();
             if unaccepted == 0 {
                 return;
             }
-            match self.envelope.start(messages, Some(self.number)) {
+            match self.envelope.start(batch) {
                 Ok(exchange) => {
                     self.window.push_back(Flight { exchange, unaccepted, bytes });
                     self.window_bytes += bytes;
@@ -119,30 +160,32 @@ impl<S: Stream<Item: Into<Content>>> Stream for Pipeline<S> {
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let this = self.get_mut();
         loop {
-            if let Some((first, places)) = &mut this.accepted
+            if let Some((first, places)) = &mut this.confirmed
                 && let Some(place) = places.next()
             {
                 return Poll::Ready(Some(Ok(first.later(place))));
             }
-            this.fill_window(cx);
-            let Some(oldest) = this.window.front_mut() else {
-                let done = this.source.is_none();
-                return if done { Poll::Ready(this.stopped_by.take().map(Err)) } else { Poll::Pending };
-            };
-            match ready!(oldest.exchange.poll_answer(cx)) {
-                Ok(Answer::Accepted { count, first, .. }) => {
-                    this.accepted = Some((first, 0..u64::from(count)));
-                    oldest.unaccepted -= count as usize;
-                    if oldest.unaccepted == 0 {
-                        this.window_bytes -= oldest.bytes;
-                        this.window.pop_front();
+            if let Some((confirming, count)) = this.stored.front_mut()
+                && let Poll::Ready(confirmed) = confirming.poll_unpin(cx)
+            {
+                match confirmed {
+                    Ok(first) => {
+                        this.confirmed = Some((first, 0..u64::from(*count)));
+                        this.stored.pop_front();
+                    }
+                    Err(error) => {
+                        this.stop(error);
+                        this.withdraw();
+                        this.stored.clear();
                     }
                 }
-                failed => {
-                    this.stop(failed.map_or_else(|error| error, Error::instead));
-                    this.withdraw();
-                }
+                continue;
             }
+            this.fill_window(cx);
+            if this.source.is_none() && this.window.is_empty() && this.stored.is_empty() {
+                return Poll::Ready(this.stopped_by.take().map(Err));
+            }
+            ready!(this.poll_stored(cx));
         }
     }
 }

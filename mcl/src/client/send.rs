@@ -1,66 +1,20 @@
 //! The builder behind every send and call.
 
 use std::future::{Ready, ready};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use futures_util::Stream;
 use futures_util::future::BoxFuture;
 
-use super::exchange::Exchange;
-use super::{Client, Error, Named, Pipeline, Poller, Result};
-use crate::protocol::{Answer, Batch, Request};
-use crate::{Address, Content, Invalid, MessageId, Options, Priority, ReplyTo, SiteName};
-
-/// What is common to the messages of one send.
-pub(super) struct Envelope {
-    client: Client,
-    to: Address,
-    options: Options,
-    headers: Vec<(String, String)>,
-    timeout: Option<Duration>,
-}
-
-impl Envelope {
-    pub(super) fn client(&self) -> &Client {
-        &self.client
-    }
-
-    /// Adds the common headers to a message, and checks it.
-    pub(super) fn prepare(&self, mut content: Content) -> Result<Content, Invalid> {
-        content.headers.extend_from_slice(&self.headers);
-        content.check().map(|()| content)
-    }
-
-    pub(super) fn start(&self, messages: Vec<Content>, pipeline: Option<u64>) -> Result<Exchange> {
-        let batch = Batch {
-            to: self.to.clone(),
-            options: self.options.clone(),
-            pipeline,
-            messages,
-            dedup_ids: Vec::new(),
-        };
-        Exchange::start(&self.client, &Request::Send(batch), self.timeout)
-    }
-
-    fn checked(self) -> Result<Self> {
-        self.options.route.check(self.to.site())?;
-        self.prepare(Content::default())?;
-        Ok(self)
-    }
-
-    async fn send(&self, content: Content) -> Result<MessageId> {
-        match self.start(vec![self.prepare(content)?], None)?.answer().await? {
-            Answer::Accepted { first, .. } => Ok(first),
-            other => Err(Error::instead(other)),
-        }
-    }
-}
+use super::envelope::{Dedup, Envelope};
+use super::{Client, Named, Pipeline, Poller, Result};
+use crate::{Ack, Address, Content, Due, MessageId, Options, Priority, Qos, ReplyTo, SiteName};
 
 /// A send or call about to be made. Set its options, and await it.
 ///
 /// | Made by | Awaiting it gives |
 /// |---|---|
-/// | [`Client::send`] | the [`MessageId`], once the message is on the agent's disk |
+/// | [`Client::send`] | the [`MessageId`], once the message is on the agent's disk, or at its [`ack`](Sending::ack) level |
 /// | [`Client::call`] | a [`Poller`], as soon; with [`reply_to`](Sending::reply_to), the [`MessageId`] |
 /// | [`Client::send_all`], [`Client::call_all`] | a [`Pipeline`], at once |
 ///
@@ -81,12 +35,26 @@ pub struct Call(pub(super) Content);
 /// Marks the [`Sending`] of a stream of messages.
 pub struct Many<S>(pub(super) S);
 
+impl From<One> for Content {
+    fn from(one: One) -> Self {
+        one.0
+    }
+}
+
+impl From<Call> for Content {
+    fn from(call: Call) -> Self {
+        call.0
+    }
+}
+
 impl<What> Sending<What> {
     pub(super) fn new(client: &Client, to: Result<Address>, reply_to: Option<ReplyTo>, what: What) -> Self {
         let options = Options { reply_to, ..Options::default() };
-        let envelope =
-            |to| Envelope { client: client.clone(), to, options, headers: Vec::new(), timeout: None };
-        Self { envelope: to.map(envelope), what }
+        Self { envelope: to.map(|to| Envelope::new(client.clone(), to, options)), what }
+    }
+
+    pub(super) fn into_parts(self) -> Result<(Envelope, What)> {
+        Ok((self.envelope?.sealed()?, self.what))
     }
 
     fn set<T>(mut self, value: Result<T>, apply: impl FnOnce(&mut Envelope, T)) -> Self {
@@ -100,6 +68,59 @@ impl<What> Sending<What> {
     /// How urgent it is.
     pub fn priority(self, priority: Priority) -> Self {
         self.set(Ok(priority), |envelope, priority| envelope.options.priority = Some(priority))
+    }
+
+    /// How hard the mesh tries: best effort, assured, or under a contract of the site's.
+    pub fn qos(self, qos: impl Named<Qos>) -> Self {
+        self.set(qos.named(), |envelope, qos| envelope.options.qos = Some(qos))
+    }
+
+    /// The age after which no consumer starts on it. It then becomes a dead letter, and a request fails.
+    pub fn ttl(self, ttl: Duration) -> Self {
+        self.set(Ok(ttl), |envelope, ttl| envelope.options.ttl = Some(ttl))
+    }
+
+    /// Hides it in its queue until it is this old. It travels at once. This replaces [`at`](Self::at).
+    pub fn delay(self, delay: Duration) -> Self {
+        self.set(Ok(Due::After(delay)), |envelope, due| envelope.options.due = Some(due))
+    }
+
+    /// Hides it in its queue until this time, by its destination's clock. This replaces [`delay`](Self::delay).
+    pub fn at(self, time: SystemTime) -> Self {
+        let due = Due::At(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default());
+        self.set(Ok(due), |envelope, due| envelope.options.due = Some(due))
+    }
+
+    /// Messages with one key keep their order whatever their priority, and are worked on one at a time.
+    pub fn order_key(self, key: impl Into<String>) -> Self {
+        self.set(Ok(key.into()), |envelope, key| envelope.options.order_key = Some(key))
+    }
+
+    /// Makes it safe to send again, for a week: the site stores nothing for an id that it has had for this
+    /// address, and gives the first message's id. Other content under the same id is refused.
+    ///
+    /// The messages of a stream get `ID:1`, `ID:2` and so on, so that a rerun resumes where the last stopped.
+    pub fn dedup_id(self, id: impl Into<String>) -> Self {
+        self.set(Ok(Dedup::Id(id.into())), |envelope, dedup| envelope.dedup = Some(dedup))
+    }
+
+    /// Refuses it if it names a site that is not on the map, where it would otherwise wait for that site.
+    pub fn strict(self) -> Self {
+        self.set(Ok(()), |envelope, ()| envelope.options.strict = true)
+    }
+
+    /// How far it must have got before its id is given. If it fails on the way, the error is
+    /// [`Refusal::Failed`](crate::Refusal::Failed), with the cause.
+    pub fn ack(self, level: Ack) -> Self {
+        self.set(Ok(level), |envelope, level| envelope.ack = level)
+    }
+
+    /// Replaces all the options but where the outcome goes.
+    #[doc(hidden)]
+    pub fn options(self, options: Options) -> Self {
+        self.set(Ok(options), |envelope, options| {
+            envelope.options = Options { reply_to: envelope.options.reply_to.take(), ..options };
+        })
     }
 
     /// Adds a header to each message.
@@ -122,9 +143,10 @@ impl<What> Sending<What> {
         self.set(Ok(hops.into()), |envelope, hops| envelope.options.route.max_hops = hops)
     }
 
-    /// Gives up when a message has been next in line for this long without being stored. The error says what
-    /// is known: after [`Full`](Error::Full) or [`AgentAway`](Error::AgentAway) it is not stored, and after
-    /// [`OutcomeUnknown`](Error::OutcomeUnknown) it may be.
+    /// Gives up when a message has been next in line for this long without getting its id. The error says what
+    /// is known: after [`Full`](crate::Error::Full) or [`AgentAway`](crate::Error::AgentAway) it is not stored,
+    /// after [`OutcomeUnknown`](crate::Error::OutcomeUnknown) it may be, and after
+    /// [`Unconfirmed`](crate::Error::Unconfirmed) it is.
     pub fn timeout(self, limit: impl Into<Option<Duration>>) -> Self {
         self.set(Ok(limit.into()), |envelope, limit| envelope.timeout = limit)
     }
@@ -148,6 +170,11 @@ impl Sending<Call> {
 }
 
 impl<S> Sending<Many<S>> {
+    /// Gives each message the [dedup id](Self::dedup_id) that `id_of` finds for it, such as one of its headers.
+    pub fn dedup_by(self, id_of: impl Fn(&Content) -> String + Send + Sync + 'static) -> Self {
+        self.set(Ok(Dedup::By(Box::new(id_of))), |envelope, dedup| envelope.dedup = Some(dedup))
+    }
+
     /// Makes each message a request whose outcome is sent to a queue, at any site.
     pub fn reply_to(self, queue: impl Named<Address>) -> Self {
         self.outcome_to(queue)
@@ -159,7 +186,7 @@ impl IntoFuture for Sending<One> {
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async move { self.envelope?.checked()?.send(self.what.0).await })
+        Box::pin(async move { self.envelope?.sealed()?.send(self.what.0).await })
     }
 }
 
@@ -169,7 +196,7 @@ impl IntoFuture for Sending<Call> {
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
-            let envelope = self.envelope?.checked()?;
+            let envelope = self.envelope?.sealed()?;
             Ok(envelope.client.poller(envelope.send(self.what.0).await?))
         })
     }
@@ -180,6 +207,6 @@ impl<S: Stream<Item: Into<Content>>> IntoFuture for Sending<Many<S>> {
     type IntoFuture = Ready<Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        ready(self.envelope.and_then(Envelope::checked).map(|envelope| Pipeline::new(envelope, self.what.0)))
+        ready(self.into_parts().map(|(envelope, Many(source))| Pipeline::new(envelope, source)))
     }
 }

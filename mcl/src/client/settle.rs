@@ -84,6 +84,12 @@ impl Delivery {
         self.settle(Verdict::Extend(time))
     }
 
+    /// Lets go of a message that a transaction has settled.
+    pub(super) fn settled(mut self) {
+        self.needs_verdict = false;
+        self.client.with(|state| state.let_go(self.feed, &self.lease));
+    }
+
     fn settle(&mut self, verdict: Verdict) -> Settling {
         let receipt = checked(verdict).and_then(|verdict| {
             self.needs_verdict = false;

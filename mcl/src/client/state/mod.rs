@@ -16,8 +16,8 @@ use self::verdicts::Gathering;
 pub(super) use self::verdicts::Receipt;
 use super::{Error, Result};
 use crate::limits::{BATCH, OPEN_REQUESTS};
-use crate::protocol::{Answer, Request, RequestId};
-use crate::{Refusal, wire};
+use crate::protocol::{Answer, Request, RequestId, Tend};
+use crate::{Qos, Refusal, wire};
 
 /// The bytes of content at which a frame of messages or replies is closed.
 pub(super) const FRAME_BYTES: usize = 256 << 10;
@@ -38,10 +38,18 @@ struct Open {
     /// Whether an agent may have seen it.
     sent: bool,
     withdrawn: bool,
+    /// Whether the agent keeps no record of it, and so would do it twice if it were sent again.
+    once: bool,
 }
 
 enum Kind {
-    Send { answers: mpsc::Sender<Answer>, pipeline: Option<u64>, accepted: u32, total: u32 },
+    /// Whatever changes something at the agent, but verdicts. Only a batch has messages to accept.
+    Send {
+        answers: mpsc::Sender<Answer>,
+        pipeline: Option<u64>,
+        accepted: u32,
+        total: u32,
+    },
     Settle(oneshot::Sender<Result<Vec<u32>>>),
     Query(mpsc::Sender<Answer>),
 }
@@ -82,11 +90,16 @@ impl State {
         }
     }
 
+    /// Why a request has been dropped unanswered.
+    pub(super) fn cause_of_silence(&self) -> Error {
+        if self.closing { self.cause_of_end() } else { Error::OutcomeUnknown }
+    }
+
     fn check_running(&self) -> Result<()> {
         if self.closing { Err(self.cause_of_end()) } else { Ok(()) }
     }
 
-    /// Starts a send, a poll or a report. Each message of a send is accepted once on the returned channel,
+    /// Starts a request that is no verdict. Each message of a send is accepted once on the returned channel,
     /// however often the agent repeats itself.
     pub(super) fn ask(&mut self, request: &Request) -> Result<(RequestId, mpsc::Receiver<Answer>)> {
         self.check_running()?;
@@ -103,7 +116,15 @@ impl State {
             (Kind::Send { answers, pipeline: batch.pipeline, accepted: 0, total }, receiver)
         } else {
             let (answers, receiver) = mpsc::channel(1);
-            (Kind::Query(answers), receiver)
+            let changes = match request {
+                Request::Tend(Tend::ListDead(_) | Tend::ShowDead(_) | Tend::ListReplies(_)) => false,
+                other => matches!(other, Request::Commit { .. } | Request::Cancel(_) | Request::Tend(_)),
+            };
+            if changes {
+                (Kind::Send { answers, pipeline: None, accepted: 0, total: 0 }, receiver)
+            } else {
+                (Kind::Query(answers), receiver)
+            }
         };
         self.seal_verdicts();
         Ok((self.start(request, kind), receiver))
@@ -115,7 +136,8 @@ impl State {
         if sent {
             self.frames.push(frame.clone());
         }
-        self.open.insert(id, Open { frame, kind, sent, withdrawn: false });
+        let once = matches!(request, Request::Send(batch) if batch.options.qos == Some(Qos::BestEffort));
+        self.open.insert(id, Open { frame, kind, sent, withdrawn: false, once });
         id
     }
 
@@ -243,7 +265,7 @@ impl State {
         self.link = Link::Down;
         self.frames.clear();
         let unwanted = |open: &Open| match &open.kind {
-            Kind::Send { answers, .. } | Kind::Query(answers) => answers.is_closed(),
+            Kind::Send { answers, .. } | Kind::Query(answers) => open.once || answers.is_closed(),
             Kind::Settle(_) => false,
         };
         let unwanted: Vec<_> = self.open.iter().filter(|it| unwanted(it.1)).map(|it| *it.0).collect();

@@ -116,6 +116,22 @@ fn a_time_out_without_an_agent_says_whether_it_may_have_the_message() {
 }
 
 #[test]
+fn a_best_effort_batch_is_not_sent_twice_and_a_transaction_is_until_it_is_answered() {
+    let mut state = State::default();
+    let Request::Send(mut fleeting) = batch(None, 1) else { unreachable!() };
+    fleeting.options.qos = Some(Qos::BestEffort);
+    let (send, answers) = state.ask(&Request::Send(fleeting)).unwrap();
+    let request = Request::Commit { verdicts: vec![(lease(0), Verdict::Ack)], sends: Vec::new() };
+    let (commit, _answers) = state.ask(&request).unwrap();
+
+    assert_eq!(state.reconnect(), [request, Request::Forget(vec![send])]);
+    assert!(answers.is_closed() && matches!(state.cause_of_silence(), Error::OutcomeUnknown));
+    state.answer(commit, Answer::Committed(Vec::new())).unwrap();
+    state.close();
+    assert_eq!(state.written(), [Request::Forget(vec![commit])]);
+}
+
+#[test]
 fn a_consumer_rejoins_behind_its_verdicts_and_claims_only_what_the_application_holds() {
     let (mut state, feed) = State::fed(4);
     assert_eq!([state.pull(feed, 4), state.pull(feed, 3)], [Some(lease(0)), Some(lease(1))]);

@@ -1,0 +1,85 @@
+//! The options that a connection gives to sends that do not set them.
+
+use std::sync::PoisonError;
+use std::time::Duration;
+
+use wildmatch::WildMatch;
+
+use super::Client;
+use crate::{Address, Options, Priority, Qos, RoutePolicy};
+
+/// Options for the sends to some addresses: see [`Client::add_defaults`].
+#[derive(Clone, Debug)]
+#[must_use = "nothing changes until this is given to `Client::add_defaults`"]
+pub struct Defaults {
+    pattern: WildMatch,
+    options: Options,
+}
+
+impl Defaults {
+    /// For every address.
+    pub fn all() -> Self {
+        Self::to("*")
+    }
+
+    /// For the addresses that match `QUEUE@SITE`, in which `*` stands for any text and `?` for one character.
+    /// Without an `@` it matches its queues at every site.
+    pub fn to(pattern: &str) -> Self {
+        let any_site = if pattern.contains('@') { "" } else { "@*" };
+        Self { pattern: WildMatch::new(&(pattern.to_lowercase() + any_site)), options: Options::default() }
+    }
+
+    /// As [`Sending::priority`](crate::Sending::priority).
+    pub fn priority(mut self, priority: Priority) -> Self {
+        self.options.priority = Some(priority);
+        self
+    }
+
+    /// As [`Sending::qos`](crate::Sending::qos).
+    pub fn qos(mut self, qos: Qos) -> Self {
+        self.options.qos = Some(qos);
+        self
+    }
+
+    /// As [`Sending::ttl`](crate::Sending::ttl).
+    pub fn ttl(mut self, ttl: Duration) -> Self {
+        self.options.ttl = Some(ttl);
+        self
+    }
+
+    /// As [`Sending::strict`](crate::Sending::strict).
+    pub fn strict(mut self) -> Self {
+        self.options.strict = true;
+        self
+    }
+
+    /// The route policy of a message for another site, unless it has one of its own.
+    pub fn route(mut self, policy: RoutePolicy) -> Self {
+        self.options.route = policy;
+        self
+    }
+}
+
+impl Client {
+    /// Gives options to the later sends of this connection, and so of every clone.
+    ///
+    /// A send's own options come first, then the defaults in the order in which they were added, and last the
+    /// rules of the site.
+    pub fn add_defaults(&self, defaults: Defaults) {
+        self.0.defaults.write().unwrap_or_else(PoisonError::into_inner).push(defaults);
+    }
+
+    pub(super) fn apply_defaults(&self, to: &Address, options: &mut Options) {
+        let site = to.site().unwrap_or(self.site());
+        let own_route = options.route.clone();
+        for defaults in self.0.defaults.read().unwrap_or_else(PoisonError::into_inner).iter() {
+            if defaults.pattern.matches(&format!("{}@{site}", to.queue())) {
+                options.or(&defaults.options);
+            }
+        }
+        // A message for this site takes no route, and would be refused for having one.
+        if site == self.site() {
+            options.route = own_route;
+        }
+    }
+}

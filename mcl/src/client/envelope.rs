@@ -1,0 +1,115 @@
+//! What is common to the messages of one send, and the checks that come before any of them is stored.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use super::confirm::Confirming;
+use super::exchange::Exchange;
+use super::{Client, Error, Result};
+use crate::limits::LONGEST_TIME;
+use crate::protocol::{Answer, Batch, Request};
+use crate::{Ack, Address, Content, Due, Invalid, MessageId, Options, Qos, SiteName, check_key};
+
+/// Where the dedup ids of a send come from.
+pub(super) enum Dedup {
+    /// The id of a single message, or the prefix of those of a pipeline.
+    Id(String),
+    By(Box<dyn Fn(&Content) -> String + Send + Sync>),
+}
+
+pub(super) struct Envelope {
+    pub(super) client: Client,
+    pub(super) to: Address,
+    pub(super) options: Options,
+    pub(super) headers: Vec<(String, String)>,
+    pub(super) dedup: Option<Dedup>,
+    pub(super) ack: Ack,
+    pub(super) timeout: Option<Duration>,
+}
+
+impl Envelope {
+    pub(super) fn new(client: Client, to: Address, options: Options) -> Self {
+        Self { client, to, options, headers: Vec::new(), dedup: None, ack: Ack::Stored, timeout: None }
+    }
+
+    /// Fills in the connection's defaults, and checks the result.
+    pub(super) fn sealed(mut self) -> Result<Self> {
+        self.client.apply_defaults(&self.to, &mut self.options);
+        check_send(&self.to, Some(self.client.site()), &self.options, self.ack, self.dedup.is_some())?;
+        if let Some(Dedup::Id(id)) = &self.dedup {
+            check_key(id)?;
+        }
+        self.prepare(Content::default())?;
+        Ok(self)
+    }
+
+    /// Adds the common headers to a message, and checks it.
+    pub(super) fn prepare(&self, mut content: Content) -> Result<Content, Invalid> {
+        content.headers.extend_from_slice(&self.headers);
+        content.check().map(|()| content)
+    }
+
+    /// The dedup id of a message, which in a pipeline has a `number`.
+    pub(super) fn dedup_id(&self, content: &Content, number: Option<u64>) -> Result<Option<String>, Invalid> {
+        let id = match (&self.dedup, number) {
+            (None, _) => return Ok(None),
+            (Some(Dedup::Id(id)), None) => id.clone(),
+            (Some(Dedup::Id(prefix)), Some(number)) => format!("{prefix}:{number}"),
+            (Some(Dedup::By(id_of)), _) => id_of(content),
+        };
+        check_key(&id).map(|()| Some(id))
+    }
+
+    /// A batch with no messages yet.
+    pub(super) fn batch(&self, pipeline: Option<u64>) -> Batch {
+        let (to, options) = (self.to.clone(), self.options.clone());
+        Batch { to, options, pipeline, messages: Vec::new(), dedup_ids: Vec::new() }
+    }
+
+    pub(super) fn batch_of_one(&self, content: Content) -> Result<Batch, Invalid> {
+        let content = self.prepare(content)?;
+        let dedup_ids = Vec::from_iter(self.dedup_id(&content, None)?);
+        Ok(Batch { messages: vec![content], dedup_ids, ..self.batch(None) })
+    }
+
+    pub(super) fn start(&self, batch: Batch) -> Result<Exchange> {
+        Exchange::start(&self.client, &Request::Send(batch), self.timeout)
+    }
+
+    pub(super) async fn send(&self, content: Content) -> Result<MessageId> {
+        let start = Instant::now();
+        let id = match self.start(self.batch_of_one(content)?)?.answer().await? {
+            Answer::Accepted { first, .. } => first,
+            other => return Err(Error::instead(other)),
+        };
+        let left = self.timeout.map(|limit| limit.saturating_sub(start.elapsed()));
+        Confirming::start(&self.client, id, 1, self.ack, left).await
+    }
+}
+
+/// Checks that the options of a send agree with each other. `here` is the sender's site, once it is known.
+#[doc(hidden)]
+pub fn check_send(
+    to: &Address,
+    here: Option<&SiteName>,
+    options: &Options,
+    ack: Ack,
+    has_dedup_id: bool,
+) -> Result<(), Invalid> {
+    options.check(to.site())?;
+    if options.qos == Some(Qos::BestEffort) && (has_dedup_id || ack != Ack::Stored) {
+        return Err(Invalid::BestEffort);
+    }
+    if ack == Ack::Copied && (to.site().is_none() || to.site() == here) {
+        return Err(Invalid::CopyOfLocal);
+    }
+    if let Some(Due::At(time)) = options.due {
+        let wait = time.saturating_sub(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+        if wait > LONGEST_TIME {
+            return Err(Invalid::Time);
+        }
+        if options.ttl.is_some_and(|ttl| wait >= ttl) {
+            return Err(Invalid::DueAfterExpiry);
+        }
+    }
+    Ok(())
+}
