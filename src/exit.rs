@@ -34,8 +34,14 @@ impl Exit {
             Some(Error::Invalid(Invalid::BodyTooLarge(_))) => Self::Error,
             Some(Error::Address(_) | Error::Name(_) | Error::Invalid(_)) => Self::Usage,
             Some(Error::NoAgent { .. } | Error::AgentAway | Error::OutcomeUnknown) => Self::NoAgent,
-            Some(Error::TimedOut) => Self::NothingYet,
-            Some(Error::Refused(Refusal::UnknownRequest(_) | Refusal::Version(_))) => Self::Error,
+            Some(Error::TimedOut | Error::Unconfirmed(_)) => Self::NothingYet,
+            Some(Error::Refused(
+                Refusal::UnknownRequest(_)
+                | Refusal::UnknownMessage(_)
+                | Refusal::UnknownDeadLetter(_)
+                | Refusal::UnknownContract(_)
+                | Refusal::Version(_),
+            )) => Self::Error,
             Some(Error::Full(_) | Error::Refused(_) | Error::Failed(_) | Error::Lapsed) => Self::Failed,
             _ => Self::Error,
         }

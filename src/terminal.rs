@@ -14,6 +14,15 @@ pub(crate) fn say(remark: impl Display) {
     let _ = io::stderr().write_all(format!("{remark}\n").as_bytes());
 }
 
+/// Text from elsewhere, with the characters that could steer a terminal spelt out.
+pub(crate) fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() { shown.extend(character.escape_debug()) } else { shown.push(character) }
+    }
+    shown
+}
+
 /// A write to stdout that did not complete.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot write to stdout ({cause}); check the program or file that it leads to")]

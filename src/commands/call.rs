@@ -3,11 +3,11 @@
 use std::time::Instant;
 
 use anyhow::Context;
-use waypost_mcl::{Address, Client, Error, Message, MessageId};
+use waypost_mcl::{Address, Client, Error, Message, MessageId, ReplyTo};
 
 use super::Target;
 use super::connection::Wait;
-use super::send::{Outgoing, print_id, print_ids, until_error};
+use super::send::{Outgoing, print_id, until_error};
 use crate::exit::Exit;
 use crate::terminal::{Interrupt, print};
 
@@ -37,39 +37,42 @@ pub(crate) struct Call {
 
 impl Call {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
-        self.outgoing.check()?;
         let call = async |client: &Client| {
             if self.outgoing.lines { self.call_lines(client).await } else { self.call(client, target).await }
         };
-        self.outgoing.wait.connected(target, call).await
+        self.outgoing.connected(target, Some(ReplyTo::Caller), call).await
     }
 
     async fn call_lines(&self, client: &Client) -> anyhow::Result<()> {
         let mut failed = None;
         let requests = until_error(self.outgoing.input.lines(), &mut failed);
-        let mut sending = self.outgoing.apply(client.call_all(&self.outgoing.address, requests));
+        let mut sending = client.call_all(&self.outgoing.address, requests);
         if let Some(queue) = &self.reply_to {
             sending = sending.reply_to(queue);
         }
-        print_ids(sending.await?).await?;
+        self.outgoing.send_lines(sending).await?;
         failed.map_or(Ok(()), Err)
     }
 
     async fn call(&self, client: &Client, target: &Target) -> anyhow::Result<()> {
-        let Outgoing { address, input, wait, .. } = &self.outgoing;
-        let sending = self.outgoing.apply(client.call(address, input.whole().await?));
-        if let Some(queue) = &self.reply_to {
-            return print_id(&sending.reply_to(queue).await?).await;
-        }
-        if self.detach {
-            return print_id(sending.await?.id()).await;
+        let outgoing = &self.outgoing;
+        let sending = outgoing.apply(client.call(&outgoing.address, outgoing.input.whole().await?));
+        let start = Instant::now();
+        if self.detach || self.reply_to.is_some() {
+            let id = match &self.reply_to {
+                Some(queue) => sending.reply_to(queue).await?,
+                None => sending.await?.id().clone(),
+            };
+            outgoing.confirm(client, &id, start, target).await?;
+            return print_id(&id).await;
         }
 
-        let (mut interrupt, start) = (Interrupt::catch()?, Instant::now());
+        // A reply says more than any level of --ack, so the wait for it is the wait for that too.
+        let mut interrupt = Interrupt::catch()?;
         let poller = interrupt.unless(sending).await;
         let poller =
             poller.context("interrupted before the agent confirmed; the request may be stored")??;
-        let left = wait.timeout.map(|limit| limit.saturating_sub(start.elapsed()));
+        let left = outgoing.time_left(start);
         let hint = format!("waypost poll {}{}", poller.id(), target.shell_option());
         let lives_on = |exit: Exit, why| exit.because(format!("{why}; the request lives on: {hint}"));
         match interrupt.unless(poller.wait().timeout(left)).await {

@@ -29,11 +29,11 @@ pub(super) fn lease_time(text: &str) -> Result<Duration, String> {
 
 impl Wait {
     /// Connects to the agent, does `work`, and closes the connection however that ends.
-    pub(super) async fn connected(
+    pub(super) async fn connected<T>(
         self,
         target: &Target,
-        work: impl AsyncFnOnce(&Client) -> anyhow::Result<()>,
-    ) -> anyhow::Result<()> {
+        work: impl AsyncFnOnce(&Client) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
         let mut noticed = HashSet::new();
         let report = move |event| match event {
             // The agent repeats a notice for each batch.

@@ -5,7 +5,10 @@
 mod agent;
 mod call;
 mod connection;
+mod dead;
 mod demo;
+mod inquire;
+mod options;
 mod recv;
 mod report;
 mod send;
@@ -14,6 +17,7 @@ mod settle;
 mod setup;
 mod sim;
 mod target;
+mod tend;
 
 pub(crate) use self::target::Target;
 
@@ -34,8 +38,15 @@ pub(crate) enum Command {
     Call(call::Call),
     Poll(call::Poll),
     Serve(serve::Serve),
+    Cancel(inquire::Cancel),
+    Replies(tend::Replies),
+    Outbox(tend::Outbox),
+    Queue(tend::Queue),
+    Dead(dead::Dead),
     Status(report::Status),
     Routes(report::Routes),
+    Trace(inquire::Trace),
+    Ping(inquire::Ping),
     Sim(sim::Sim),
 }
 
@@ -57,8 +68,15 @@ impl Command {
             Self::Call(command) => command.run(target).await,
             Self::Poll(command) => command.run(target).await,
             Self::Serve(command) => command.run(target).await,
+            Self::Cancel(command) => command.run(target).await,
+            Self::Replies(command) => command.run(target).await,
+            Self::Outbox(command) => command.run(target).await,
+            Self::Queue(command) => command.run(target).await,
+            Self::Dead(command) => command.run(target).await,
             Self::Status(command) => command.run(target).await,
             Self::Routes(command) => command.run(target).await,
+            Self::Trace(command) => command.run(target).await,
+            Self::Ping(command) => command.run(target).await,
             Self::Sim(command) => command.run().await,
         }
     }

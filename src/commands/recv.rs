@@ -11,7 +11,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::StreamExt;
 use serde::Serialize;
 use waypost_mcl::limits::BATCH;
-use waypost_mcl::{Client, Delivery, Error, Priority, QueueName, Settling, SiteName};
+use waypost_mcl::{Client, Delivery, Error, Message, Priority, QueueName, Settling, SiteName};
 
 use super::Target;
 use super::connection::{Wait, lease_time};
@@ -105,7 +105,6 @@ struct Line<'a> {
     id: String,
     from: &'a SiteName,
     priority: Priority,
-    headers: BTreeMap<&'a str, &'a str>,
     attempt: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
     lease: Option<String>,
@@ -117,8 +116,33 @@ struct Line<'a> {
     failure: Option<String>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     late: bool,
+    #[serde(flatten)]
+    body: Body<'a>,
+}
+
+/// What a sender put in a message, as JSON holds it.
+#[derive(Serialize)]
+pub(super) struct Body<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) order_key: Option<&'a str>,
+    pub(super) headers: BTreeMap<&'a str, &'a str>,
     encoding: Encoding,
-    body: Cow<'a, str>,
+    pub(super) body: Cow<'a, str>,
+}
+
+impl<'a> Body<'a> {
+    pub(super) fn of(message: &'a Message, always_base64: bool) -> Self {
+        let (encoding, body) = match str::from_utf8(message.body()) {
+            Ok(text) if !always_base64 => (Encoding::Utf8, text.into()),
+            _ => (Encoding::Base64, BASE64_STANDARD.encode(message.body()).into()),
+        };
+        let headers = message.content.headers.iter().map(|(name, value)| (&**name, &**value)).collect();
+        Self { order_key: message.order_key.as_deref(), headers, encoding, body }
+    }
+
+    pub(super) fn is_base64(&self) -> bool {
+        self.encoding == Encoding::Base64
+    }
 }
 
 impl Recv {
@@ -231,24 +255,18 @@ impl Recv {
 
     fn line<'a>(&self, delivery: &'a Delivery) -> Line<'a> {
         let message = delivery.message();
-        let (encoding, body) = match str::from_utf8(message.body()) {
-            Ok(text) if self.encoding != Some(Encoding::Base64) => (Encoding::Utf8, text.into()),
-            _ => (Encoding::Base64, BASE64_STANDARD.encode(message.body()).into()),
-        };
         let outcome = message.outcome.as_ref();
         Line {
             id: message.id.to_string(),
             from: message.id.origin(),
             priority: message.priority,
-            headers: message.content.headers.iter().map(|(name, value)| (&**name, &**value)).collect(),
             attempt: delivery.attempt(),
             lease: self.lease.map(|_| delivery.lease().to_string()),
             expects_reply: message.reply_to.is_some(),
             request: outcome.map(|outcome| outcome.request.to_string()),
             failure: outcome.and_then(|outcome| outcome.failure.as_ref()).map(ToString::to_string),
             late: message.late,
-            encoding,
-            body,
+            body: Body::of(message, self.encoding == Some(Encoding::Base64)),
         }
     }
 }

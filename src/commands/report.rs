@@ -1,16 +1,19 @@
-//! `waypost status` and `waypost routes`.
+//! `waypost status` and `waypost routes`, and how every report is printed.
+
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use comfy_table::{Table, presets};
 use serde::Serialize;
-use waypost_mcl::{Client, Query, Route, SiteName};
+use waypost_mcl::{Client, ContractStatus, Destination, Query, QueueStatus, Route, SiteName};
 
 use super::Target;
 use super::connection::Wait;
 use crate::terminal::print_line;
 
+/// The flags of a command that asks the agent one thing, and prints the answer.
 #[derive(clap::Args)]
-struct Report {
+pub(super) struct Report {
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -19,18 +22,44 @@ struct Report {
 }
 
 impl Report {
-    async fn print<T: Serialize + 'static>(
-        self,
+    pub(super) async fn ask<T: 'static>(
+        &self,
         target: &Target,
-        ask: impl FnOnce(&Client) -> Query<T>,
+        query: impl FnOnce(&Client) -> Query<T>,
+    ) -> anyhow::Result<T> {
+        self.wait.connected(target, async |client| Ok(query(client).timeout(self.wait.timeout).await?)).await
+    }
+
+    pub(super) async fn show(
+        &self,
+        for_scripts: &impl Serialize,
+        for_people: impl FnOnce() -> String,
+    ) -> anyhow::Result<()> {
+        Ok(print_line(if self.json { serde_json::to_string(for_scripts)? } else { for_people() }).await?)
+    }
+
+    pub(super) async fn print<T: Serialize + 'static>(
+        &self,
+        target: &Target,
+        query: impl FnOnce(&Client) -> Query<T>,
         for_people: impl FnOnce(&T) -> String,
     ) -> anyhow::Result<()> {
-        let print = async |client: &Client| {
-            let report = ask(client).timeout(self.wait.timeout).await?;
-            Ok(print_line(if self.json { serde_json::to_string(&report)? } else { for_people(&report) })
-                .await?)
-        };
-        self.wait.connected(target, print).await
+        let answer = self.ask(target, query).await?;
+        self.show(&answer, || for_people(&answer)).await
+    }
+
+    /// Gives an order, and says with how many messages that was `done`.
+    pub(super) async fn count(
+        &self,
+        target: &Target,
+        order: impl FnOnce(&Client) -> Query<u64>,
+        done: &str,
+    ) -> anyhow::Result<()> {
+        self.show_count(self.ask(target, order).await?, done).await
+    }
+
+    pub(super) async fn show_count(&self, count: u64, done: &str) -> anyhow::Result<()> {
+        self.show(&serde_json::json!({ "count": count }), || format!("{count} {done}")).await
     }
 }
 
@@ -74,14 +103,45 @@ fn describe_site(status: &waypost_mcl::Status) -> String {
         row("stored", &ByteSize(status.stored_bytes), &format!("of {}", ByteSize(status.max_bytes))),
     ];
     let peers = status.peers.iter().map(|peer| [peer.site.to_string(), up_or_down(peer.up)]);
-    let queues =
-        status.queues.iter().map(|it| [it.name.to_string(), it.ready.to_string(), it.leased.to_string()]);
-    [
+    let mut parts = vec![
         columns(summary),
         table(["PEER", "LINK"], peers, "No other site has been met yet."),
-        table(["QUEUE", "READY", "LEASED"], queues, "No queue has been used yet."),
-    ]
-    .join("\n\n")
+        describe_queues(&status.queues),
+    ];
+    parts.extend((!status.destinations.is_empty()).then(|| describe_destinations(&status.destinations)));
+    parts.extend((!status.contracts.is_empty()).then(|| describe_contracts(&status.contracts)));
+    parts.join("\n\n")
+}
+
+pub(super) fn describe_queues(queues: &[QueueStatus]) -> String {
+    let row = |it: &QueueStatus| {
+        [it.name.to_string(), it.ready.to_string(), it.leased.to_string(), it.delayed.to_string()]
+    };
+    table(["QUEUE", "READY", "LEASED", "DELAYED"], queues.iter().map(row), "No queue has been used yet.")
+}
+
+pub(super) fn describe_destinations(destinations: &[Destination]) -> String {
+    let row = |it: &Destination| {
+        let progress = format!("{} ago", age(it.last_progress_s));
+        [it.site.to_string(), it.outbox.to_string(), it.in_transit.to_string(), age(it.oldest_s), progress]
+    };
+    let header = ["DESTINATION", "OUTBOX", "IN TRANSIT", "OLDEST", "LAST PROGRESS"];
+    table(header, destinations.iter().map(row), "Nothing waits for another site.")
+}
+
+fn describe_contracts(contracts: &[ContractStatus]) -> String {
+    let row = |it: &ContractStatus| {
+        let [on_time, late, degraded, refused] =
+            [it.on_time, it.late, it.degraded, it.refused].map(|n| n.to_string());
+        [it.name.to_string(), on_time, late, degraded, refused, format!("{:.1}", it.benefit)]
+    };
+    table(["CONTRACT", "ON TIME", "LATE", "DEGRADED", "REFUSED", "BENEFIT"], contracts.iter().map(row), "")
+}
+
+/// A time in its two largest units, such as `2h 14m`.
+pub(super) fn age(seconds: u64) -> String {
+    let exact = humantime::format_duration(Duration::from_secs(seconds)).to_string();
+    Vec::from_iter(exact.split(' ').take(2)).join(" ")
 }
 
 fn describe_routes(routes: &[Route]) -> String {
@@ -96,7 +156,7 @@ fn up_or_down(up: bool) -> String {
     if up { "up" } else { "down" }.to_owned()
 }
 
-fn table<const N: usize>(
+pub(super) fn table<const N: usize>(
     header: [&str; N],
     rows: impl ExactSizeIterator<Item = [String; N]>,
     if_empty: &str,
@@ -108,7 +168,7 @@ fn table<const N: usize>(
     }
 }
 
-fn columns<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub(super) fn columns<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).add_rows(rows);
     for column in table.column_iter_mut() {

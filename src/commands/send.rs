@@ -2,16 +2,20 @@
 
 use std::fmt::Write;
 use std::future::ready;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use futures_util::{Stream, StreamExt};
-use waypost_mcl::{Address, Client, Content, Error, MessageId, Priority, RoutePolicy, Sending, SiteName};
+use waypost_mcl::{
+    Ack, Address, Client, Content, Error, Many, MessageId, ReplyTo, Sending, SiteName, check_send,
+};
 
 use super::Target;
 use super::connection::Wait;
+use super::options::Needs;
 use crate::exit::Exit;
 use crate::input::Input;
-use crate::terminal::{print, print_line};
+use crate::terminal::{Interrupt, print, print_line};
 
 /// The most ids that are printed in one write.
 const IDS_PER_WRITE: usize = 4096;
@@ -20,12 +24,14 @@ const EXAMPLES: &str = "\
 Examples:
   waypost send orders@hq 'two crates'
   waypost send alarms@hq --priority very-high --header sensor=door < alarm.json
-  tail -f readings.log | waypost send readings@hq --lines";
+  tail -f readings.log | waypost send readings@hq --lines
+  waypost send payments@hq --lines --dedup-id batch-17 --ack delivered < batch-17.jsonl";
 
 /// Hand a message to this site's agent, and print its id once it is safe
 ///
 /// The destination need not be reachable. At a full site the command waits for room, and at --timeout it
-/// exits with status 5 and the message not stored.
+/// exits with status 5 and the message not stored. If --ack is not met by then, the status is 4, and the
+/// error has the id of the message, which lives on.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Send {
@@ -42,51 +48,117 @@ pub(super) struct Outgoing {
     /// A message for each line of stdin, as it comes; prints an id for each, in order
     #[arg(long, conflicts_with = "body")]
     pub(super) lines: bool,
-    /// very-low, low, normal, high or very-high
-    #[arg(long, default_value_t)]
-    priority: Priority,
-    /// Pass these sites, in this order, by any path between them
-    #[arg(long, value_name = "SITE,...", value_delimiter = ',')]
-    via: Vec<SiteName>,
-    /// Never pass these sites
-    #[arg(long, value_name = "SITE,...", value_delimiter = ',')]
-    avoid: Vec<SiteName>,
-    /// Wait for a path of at most this many links
-    #[arg(long, value_name = "N")]
-    max_hops: Option<u8>,
+    #[command(flatten)]
+    needs: Needs,
     #[command(flatten)]
     pub(super) wait: Wait,
 }
 
 impl Send {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        let outgoing = &self.outgoing;
         let send = async |client: &Client| {
-            let Outgoing { address, input, lines, .. } = &self.outgoing;
+            let Outgoing { address, input, lines, .. } = outgoing;
             if *lines {
                 let mut failed = None;
-                let sending = client.send_all(address, until_error(input.lines(), &mut failed));
-                print_ids(self.outgoing.apply(sending).await?).await?;
+                outgoing
+                    .send_lines(client.send_all(address, until_error(input.lines(), &mut failed)))
+                    .await?;
                 return failed.map_or(Ok(()), Err);
             }
-            print_id(&self.outgoing.apply(client.send(address, input.whole().await?)).await?).await
+            let sending = outgoing.apply(client.send(address, input.whole().await?));
+            let start = Instant::now();
+            let id = sending.await?;
+            outgoing.confirm(client, &id, start, target).await?;
+            print_id(&id).await
         };
-        self.outgoing.check()?;
-        self.outgoing.wait.connected(target, send).await
+        outgoing.connected(target, None, send).await
     }
 }
 
 impl Outgoing {
-    /// Finds contradictory options before the agent or stdin is troubled.
-    pub(super) fn check(&self) -> anyhow::Result<()> {
-        let mut route = RoutePolicy::default();
-        (route.via, route.avoid, route.max_hops) = (self.via.clone(), self.avoid.clone(), self.max_hops);
-        route.check(self.address.site()).map_err(|invalid| Exit::Usage.because(invalid))?;
-        self.input.check()
+    /// Connects and does `work`, unless the options contradict each other.
+    pub(super) async fn connected(
+        &self,
+        target: &Target,
+        reply_to: Option<ReplyTo>,
+        work: impl AsyncFnOnce(&Client) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let mut options = self.needs.options();
+        options.reply_to = reply_to;
+        let check = |here: Option<&SiteName>| {
+            check_send(&self.address, here, &options, self.needs.ack, self.needs.dedup_id.is_some())
+                .map_err(|invalid| Exit::Usage.because(invalid))
+        };
+        // Most mistakes can be found before the agent is troubled, and all before stdin is.
+        check(None)?;
+        self.input.check()?;
+        let checked = async |client: &Client| {
+            check(Some(client.site()))?;
+            work(client).await
+        };
+        self.wait.connected(target, checked).await
     }
 
+    /// Sets every option but `--ack`. A single message is [confirmed](Self::confirm) in a step of its own, so
+    /// that its id is not lost if the wait is interrupted.
     pub(super) fn apply<What>(&self, sending: Sending<What>) -> Sending<What> {
-        let routed = sending.via(&self.via).avoid(&self.avoid).max_hops(self.max_hops);
-        routed.priority(self.priority).timeout(self.wait.timeout)
+        let sending = sending.options(self.needs.options()).timeout(self.wait.timeout);
+        match &self.needs.dedup_id {
+            Some(id) => sending.dedup_id(id),
+            None => sending,
+        }
+    }
+
+    /// What is left of the time-out of a command that began to wait at `start`.
+    pub(super) fn time_left(&self, start: Instant) -> Option<Duration> {
+        self.wait.timeout.map(|limit| limit.saturating_sub(start.elapsed()))
+    }
+
+    /// Waits until a stored message has got as far as `--ack` asks.
+    pub(super) async fn confirm(
+        &self,
+        client: &Client,
+        id: &MessageId,
+        start: Instant,
+        target: &Target,
+    ) -> anyhow::Result<()> {
+        if self.needs.ack == Ack::Stored {
+            return Ok(());
+        }
+        let confirming = client.confirm(id, self.needs.ack).timeout(self.time_left(start));
+        match Interrupt::catch()?.unless(confirming).await.unwrap_or(Err(Error::Unconfirmed(id.clone()))) {
+            Err(error @ Error::Unconfirmed(_)) => {
+                let hint = format!("waypost trace {id}{}", target.shell_option());
+                Err(Exit::NothingYet.because(format!("{error}, but follow it: {hint}")))
+            }
+            confirmed => Ok(confirmed?),
+        }
+    }
+
+    /// Sends a stream of messages, and prints their ids.
+    pub(super) async fn send_lines(
+        &self,
+        sending: Sending<Many<impl Stream<Item = Content>>>,
+    ) -> anyhow::Result<()> {
+        let mut chunks = self.apply(sending).ack(self.needs.ack).await?.ready_chunks(IDS_PER_WRITE);
+        let mut printed = 0_u64;
+        while let Some(chunk) = chunks.next().await {
+            let mut text = String::new();
+            let listed: Result<(), Error> = chunk.into_iter().try_for_each(|id| {
+                writeln!(text, "{}", id?).expect("writing to a string cannot fail");
+                printed += 1;
+                Ok(())
+            });
+            print(text)
+                .await
+                .with_context(|| format!("the first {printed} messages are stored, and maybe more"))?;
+            listed.with_context(|| match self.needs.ack {
+                Ack::Stored => format!("stopped after storing {printed} messages"),
+                _ => format!("stopped after {printed} messages were confirmed, and later ones may be stored"),
+            })?;
+        }
+        Ok(())
     }
 }
 
@@ -100,24 +172,4 @@ pub(super) fn until_error(
 
 pub(super) async fn print_id(id: &MessageId) -> anyhow::Result<()> {
     print_line(id).await.with_context(|| format!("the message is stored, as {id}"))
-}
-
-pub(super) async fn print_ids(
-    ids: impl Stream<Item = Result<MessageId, Error>> + Unpin,
-) -> anyhow::Result<()> {
-    let mut chunks = ids.ready_chunks(IDS_PER_WRITE);
-    let mut stored = 0_u64;
-    while let Some(chunk) = chunks.next().await {
-        let mut text = String::new();
-        let listed: Result<(), Error> = chunk.into_iter().try_for_each(|id| {
-            writeln!(text, "{}", id?).expect("writing to a string cannot fail");
-            stored += 1;
-            Ok(())
-        });
-        print(text)
-            .await
-            .with_context(|| format!("the first {stored} messages are stored, and maybe more"))?;
-        listed.with_context(|| format!("stopped after storing {stored} messages"))?;
-    }
-    Ok(())
 }

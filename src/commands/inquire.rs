@@ -1,0 +1,99 @@
+//! `waypost trace`, `ping` and `cancel`.
+
+use serde_json::json;
+use waypost_mcl::{Cancelled, MessageId, SiteName, State};
+
+use super::Target;
+use super::report::{Report, age, table};
+use crate::exit::Exit;
+use crate::terminal::{printable, say};
+
+/// Say where a message that was sent from this site is, since when, and why it waits
+///
+/// The sites on its way are asked, as far as they can be reached.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  waypost trace $id\n  waypost trace $id --json | jq -r .state")]
+pub(crate) struct Trace {
+    /// The id that `send` or `call` printed
+    id: MessageId,
+    #[command(flatten)]
+    report: Report,
+}
+
+impl Trace {
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        let describe = |trace: &waypost_mcl::Trace| {
+            let since = trace.since_s.map(|seconds| format!(" for {}", age(seconds))).unwrap_or_default();
+            format!("{}, at {}{since}: {}", state_name(trace.state), trace.at, printable(&trace.why))
+        };
+        self.report.print(target, |client| client.trace(&self.id), describe).await
+    }
+}
+
+/// The name that JSON has for a state.
+pub(super) fn state_name(state: State) -> String {
+    json!(state).as_str().expect("a state is a name").to_owned()
+}
+
+/// Show each site on the way to another, and how long it takes to answer
+///
+/// The status is 4 if the answers stop short of the site.
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  waypost ping hq\n  waypost ping hq --json | jq '.hops[-1].round_trip_ms'"
+)]
+pub(crate) struct Ping {
+    /// The site to reach
+    site: SiteName,
+    #[command(flatten)]
+    report: Report,
+}
+
+impl Ping {
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        let ping = self.report.ask(target, |client| client.ping(&self.site)).await?;
+        let hops = ping.hops.iter().map(|hop| [hop.site.to_string(), format!("{:.1} ms", hop.round_trip_ms)]);
+        let none = if ping.stopped.is_some() { "No other site answered." } else { "That is this site." };
+        self.report.show(&ping, || table(["SITE", "ROUND TRIP"], hops, none)).await?;
+        let Some(why) = ping.stopped else { return Ok(()) };
+        let why = printable(&why);
+        Err(Exit::NothingYet.because(format!("no answer from {}: {why}; see `waypost routes`", self.site)))
+    }
+}
+
+/// Keep a message that was sent from this site from its consumers, if there is still time
+///
+/// If it may have left this site, word is sent after it, and `waypost trace` later says which came first. The
+/// status is 5 if it is too late.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  waypost cancel $id\n  waypost cancel $id --json | jq -r .result")]
+pub(crate) struct Cancel {
+    /// The id that `send` or `call` printed
+    id: MessageId,
+    #[command(flatten)]
+    report: Report,
+}
+
+impl Cancel {
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        let cancelled = self.report.ask(target, |client| client.cancel(&self.id)).await?;
+        let trace = format!("waypost trace {}{}", self.id, target.shell_option());
+        let (result, ending) = match cancelled {
+            Cancelled::Yes => ("cancelled", Ok(())),
+            Cancelled::TooLate => {
+                let why =
+                    format!("too late to cancel: it is delivered, or has ended otherwise; see: {trace}");
+                ("too-late", Err(Exit::Failed.because(why)))
+            }
+            _ => {
+                say(format!(
+                    "outcome unknown: the message may have left this site, and may yet be served. Word is sent \
+                     after it; to learn which came first: {trace}"
+                ));
+                ("outcome-unknown", Ok(()))
+            }
+        };
+        self.report.show(&json!({ "id": self.id.to_string(), "result": result }), || result.into()).await?;
+        ending
+    }
+}

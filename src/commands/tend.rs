@@ -1,0 +1,153 @@
+//! `waypost outbox`, `queue` and `replies`.
+
+use serde_json::json;
+use waypost_mcl::{Client, KeptReply, MessageId, QueueName, SiteName, Which};
+
+use super::Target;
+use super::inquire::state_name;
+use super::recv::local_queue;
+use super::report::{Report, describe_destinations, describe_queues, table};
+use crate::exit::Exit;
+use crate::terminal::say;
+
+/// List what this site holds for other sites, or send its own messages to another site
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  waypost outbox list\n  waypost outbox redirect qh hq    # a mistyped site"
+)]
+pub(crate) struct Outbox {
+    #[command(subcommand)]
+    action: OutboxAction,
+}
+
+#[derive(clap::Subcommand)]
+enum OutboxAction {
+    /// List each destination, with the age of its oldest message and the time since it last made progress
+    List(Report),
+    /// Send this site's unconfirmed messages for a mistyped or retired site to another
+    ///
+    /// They keep their ids. One that had already reached SITE may be served at both.
+    Redirect {
+        /// The site that they were for
+        site: SiteName,
+        /// The site that they are for now, which must be on the map
+        new_site: SiteName,
+        #[command(flatten)]
+        report: Report,
+    },
+}
+
+impl Outbox {
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        match self.action {
+            OutboxAction::List(report) => {
+                let destinations = report.ask(target, Client::status).await?.destinations;
+                report.show(&destinations, || describe_destinations(&destinations)).await
+            }
+            OutboxAction::Redirect { site, new_site, .. } if site == new_site => {
+                Err(Exit::Usage.because(format!("both sites are {site}; name another as NEW_SITE")))
+            }
+            OutboxAction::Redirect { site, new_site, report } => {
+                let count = report.ask(target, |client| client.redirect(&site, &new_site)).await?;
+                if count > 0 {
+                    say(format!("any that had already reached {site} may be served at both sites"));
+                }
+                report.show_count(count, &format!("redirected to {new_site}")).await
+            }
+        }
+    }
+}
+
+/// List, empty or remove this site's queues
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  waypost queue list\n  waypost queue purge readings\n  waypost queue delete ordres"
+)]
+pub(crate) struct Queue {
+    #[command(subcommand)]
+    action: QueueAction,
+}
+
+#[derive(clap::Subcommand)]
+enum QueueAction {
+    /// List the queues, and the messages in each
+    List(Report),
+    /// Remove every message of a queue, leased ones too; requests among them fail
+    Purge(OneQueue),
+    /// Purge a queue, and remove it
+    Delete(OneQueue),
+}
+
+#[derive(clap::Args)]
+struct OneQueue {
+    /// A queue at this site
+    #[arg(value_parser = local_queue)]
+    queue: QueueName,
+    #[command(flatten)]
+    report: Report,
+}
+
+impl Queue {
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        match self.action {
+            QueueAction::List(report) => {
+                let queues = report.ask(target, Client::status).await?.queues;
+                report.show(&queues, || describe_queues(&queues)).await
+            }
+            QueueAction::Purge(OneQueue { queue, report }) => {
+                report.count(target, |client| client.purge_queue(queue), "removed").await
+            }
+            QueueAction::Delete(OneQueue { queue, report }) => {
+                report.count(target, |client| client.delete_queue(queue), "removed with the queue").await
+            }
+        }
+    }
+}
+
+/// List or forget the requests whose outcomes this site keeps for `waypost poll`
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  waypost replies list\n  waypost replies forget $id")]
+pub(crate) struct Replies {
+    #[command(subcommand)]
+    action: RepliesAction,
+}
+
+#[derive(clap::Subcommand)]
+enum RepliesAction {
+    /// List the requests, each with its state and whether its outcome has been read
+    List(Report),
+    /// Forget requests and their outcomes; one that is still on its way is not cancelled
+    #[command(group(clap::ArgGroup::new("which").required(true)))]
+    Forget {
+        /// Their ids
+        #[arg(value_name = "ID", group = "which")]
+        ids: Vec<MessageId>,
+        /// All of them
+        #[arg(long, group = "which")]
+        all: bool,
+        #[command(flatten)]
+        report: Report,
+    },
+}
+
+impl Replies {
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        match self.action {
+            RepliesAction::List(report) => {
+                let replies = report.ask(target, Client::replies).await?;
+                let entry =
+                    |it: &KeptReply| json!({ "id": it.id.to_string(), "state": it.state, "read": it.read });
+                let row = |it: &KeptReply| {
+                    [it.id.to_string(), state_name(it.state), if it.read { "yes" } else { "no" }.to_owned()]
+                };
+                let describe =
+                    || table(["ID", "STATE", "READ"], replies.iter().map(row), "No replies are kept.");
+                report.show(&Vec::from_iter(replies.iter().map(entry)), describe).await
+            }
+            RepliesAction::Forget { ids, all, report } => {
+                let which = if all { Which::All } else { Which::Ids(ids) };
+                report.count(target, |client| client.forget_replies(which), "forgotten").await
+            }
+        }
+    }
+}
