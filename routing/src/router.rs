@@ -211,6 +211,14 @@ impl Router {
         self.links.iter().map(|(name, link)| (name, link.is_up()))
     }
 
+    /// How long the link to a neighbour has been down.
+    pub fn down_for(&self, now: Time, neighbour: &SiteName) -> Duration {
+        self.links
+            .get(neighbour)
+            .and_then(|link| link.down_since)
+            .map_or(Duration::ZERO, |since| now.since(since))
+    }
+
     /// Whether `site` is on the map.
     pub fn knows(&self, site: &SiteName) -> bool {
         *site == self.me.site || self.links.get(site).is_some() || self.lsdb.pages_of(site).next().is_some()
@@ -252,7 +260,7 @@ impl Router {
         let (name, _) = (self.links.iter())
             .filter(|(_, link)| link.is_up() && !link.to_leaf() && (link.dialled || self.me.leaf))
             .min_by_key(|(_, link)| link.cost)?;
-        Some(Path { sites: vec![name.clone()], up: true, fingerprint: 0 })
+        Some(Path { sites: vec![name.clone()], up: true, wait: Duration::ZERO, fingerprint: 0 })
     }
 
     fn tree(&mut self, now: Time, constraints: &Constraints) -> (&Graph, &Tree) {

@@ -50,6 +50,8 @@ pub struct Path {
     pub sites: Vec<SiteName>,
     /// Whether every link on it is up.
     pub up: bool,
+    /// How long a parcel should wait for its links, by their timetables or their outages.
+    pub wait: Duration,
     /// Changes when the path does, and when one of its sites restarts.
     pub fingerprint: u64,
 }
@@ -144,6 +146,11 @@ impl Tree {
             step = previous;
         }
         sites.reverse();
-        (!sites.is_empty()).then(|| Path { sites, up: last.down == 0, fingerprint: hasher.finish() })
+        (!sites.is_empty()).then(|| Path {
+            sites,
+            up: last.down == 0,
+            wait: last.wait,
+            fingerprint: hasher.finish(),
+        })
     }
 }

@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 
+use bytes::Bytes;
 use waypost_mcl::wire;
 
+use super::calendar::Calendar;
 use super::context::Context;
 use super::frame::{self, Frame, Violation};
+use super::inquiry::Report;
 use super::io::LinkId;
 use super::links::Links;
-use super::parcel::{Journey, Kind, Label, Parcel};
+use super::parcel::{Journey, Kind, Label, Letter, Parcel, Signed, Source};
 use super::post::Post;
 use super::relay::{Slot, TrackNo, Transfer};
 use super::store::{Result, StoreError};
@@ -38,6 +41,8 @@ impl From<StoreError> for Fault {
 pub(crate) struct Arrivals {
     /// The lowest parcel that was refused of each neighbour's tracks. It is told when that one would fit.
     refused: BTreeMap<LinkId, BTreeMap<TrackNo, (Label, Journey)>>,
+    /// The answers that have come to this site's own questions.
+    pub(crate) reports: Vec<Report>,
 }
 
 impl Arrivals {
@@ -58,11 +63,8 @@ impl Arrivals {
                 let advert = frame::open_record(&mut *cx.trust, &cx.router, sealed, cx.now - age)?;
                 cx.router.receive(cx.now, &site, advert);
             }
-            Frame::Parcel { transfer, label, mut journey, body } => {
-                journey.hops = journey.hops.saturating_add(1);
-                journey.rushed = journey.rushed.saturating_add(1);
-                journey.constraints.cross_to(&cx.site);
-                let parcel = frame::open_parcel(&mut *cx.trust, label, journey, body)?;
+            Frame::Parcel { transfer, label, journey, body } => {
+                let parcel = open(cx, label, journey, body, false)?;
                 if admits(cx, post, &parcel.label, &parcel.journey)? {
                     take(cx, post, parcel)?;
                     // A duplicate waits too: the commit that holds its first copy may still fail.
@@ -75,6 +77,14 @@ impl Arrivals {
             Frame::Taken(transfer) => post.relay.taken(cx, answered(transfer)?)?,
             Frame::NoRoom(transfer) => post.relay.refused(link, &site, answered(transfer)?),
             Frame::Room(track) => post.relay.room(link, track),
+            Frame::Fleeting { label, journey, body } => {
+                let parcel = open(cx, label, journey, body, true)?;
+                take(cx, post, parcel)?;
+            }
+            Frame::Date(date) if Calendar::agrees(cx.router.date(cx.now), date) => cx.trust_date(),
+            Frame::Date(_) => {}
+            Frame::Question(question) => drop(question.consider(cx, links, post)?.pass_back(cx, links)),
+            Frame::Report(report) => self.reports.extend(report.pass_back(cx, links)),
         }
         Ok(())
     }
@@ -120,30 +130,61 @@ impl Arrivals {
     }
 }
 
+/// Checks a parcel that has just crossed a link, in a frame for best-effort ones or not.
+fn open(
+    cx: &mut Context,
+    label: Signed,
+    mut journey: Journey,
+    body: Bytes,
+    fleeting: bool,
+) -> std::result::Result<Parcel, Violation> {
+    journey.hops = journey.hops.saturating_add(1);
+    journey.rushed = journey.rushed.saturating_add(1);
+    journey.constraints.cross_to(&cx.site);
+    let parcel = frame::open_parcel(&mut *cx.trust, label, journey, body)?;
+    (matches!(parcel.label.kind, Kind::Fleeting(_)) == fleeting).then_some(parcel).ok_or(Violation::Altered)
+}
+
 /// A parcel that must still pass other sites has not arrived, even at its destination.
 fn has_arrived(cx: &Context, label: &Label, journey: &Journey) -> bool {
     label.to == cx.site && journey.constraints.via.is_empty()
 }
 
-/// Probes and receipts are always taken. They are few and small, and room is freed through them.
+/// All that has no body is always taken. It is small, and room is freed through them.
 fn admits(cx: &Context, post: &mut Post, label: &Label, journey: &Journey) -> Result<bool> {
     match &label.kind {
+        Kind::Messages(_) if journey.tombstone => Ok(true),
         Kind::Messages(run) if has_arrived(cx, label, journey) => {
             post.inbox.admits(cx, &post.mailboxes, label, run)
         }
         Kind::Messages(run) => post.relay.admits(cx, label, journey, run.first),
-        Kind::Probe(_) | Kind::Receipt(_) => Ok(true),
+        Kind::Probe(_) | Kind::Receipt(_) | Kind::Recall(_) | Kind::Fleeting(_) => Ok(true),
     }
 }
 
 fn take(cx: &mut Context, post: &mut Post, parcel: Parcel) -> Result<()> {
+    if matches!(parcel.label.kind, Kind::Messages(_) | Kind::Fleeting(_)) {
+        cx.calendar.note_use_of_clock();
+    }
     if !has_arrived(cx, &parcel.label, &parcel.journey) {
+        if matches!(parcel.label.kind, Kind::Fleeting(_)) {
+            post.relay.carry_fleeting(cx, parcel);
+            return Ok(());
+        }
         return post.relay.carry(cx, parcel);
     }
     match &parcel.label.kind {
         Kind::Messages(run) => post.inbox.arrive(cx, &parcel, run)?,
         Kind::Probe(probe) => post.inbox.probed(cx, &parcel, probe)?,
-        Kind::Receipt(receipt) => post.outbox.receipt(cx, &mut post.relay, &parcel.label, receipt)?,
+        Kind::Receipt(receipt) => post.outbox.receipt(cx, &mut post.relay, &parcel, receipt)?,
+        Kind::Recall(recall) => post.inbox.recalled(cx, &parcel.label, recall)?,
+        Kind::Fleeting(run) => {
+            let Label { from, lane, mailbox, priority, .. } = &parcel.label;
+            let source =
+                Source { origin: from.clone(), epoch: lane.epoch, hops: parcel.journey.hops, late: false };
+            let letters = Letter::open(&parcel.body, run).unwrap_or_default();
+            post.mailboxes.enter_fleeting(cx, mailbox, &source, *priority, parcel.life(cx.now), &letters)?;
+        }
     }
     // At once, so that the next parcel is judged by the room that this one leaves.
     post.inbox.advance(cx, &mut post.mailboxes)

@@ -1,14 +1,17 @@
 //! What every part of the core shares: the time, the store, the map, the room, and the way out.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use waypost_mcl::protocol::{Answer, RequestId};
-use waypost_mcl::{Priority, wire};
+use waypost_mcl::{ContractName, Priority, wire};
 use waypost_routing::{Epoch, Identity, Router, SiteName, Time};
 
+use super::alarms::Alarms;
 use super::bodies::{Bodies, BodyId};
+use super::calendar::{Anchor, Calendar};
+use super::contracts::Tally;
 use super::frame;
 use super::io::{ClientId, Output};
 use super::parcel::{Label, Mailbox, Signed};
@@ -27,6 +30,7 @@ const LAZY: Duration = Duration::from_millis(50);
 struct Meta {
     /// The site's clock runs only while its agent does, and owes nothing to the date.
     clock: Time,
+    anchor: Option<Anchor>,
     next_body: BodyId,
 }
 
@@ -40,6 +44,11 @@ pub(crate) struct Context {
     pub(crate) trust: Box<dyn Trust>,
     pub(crate) router: Router,
     pub(crate) room: Room,
+    pub(crate) alarms: Alarms,
+    pub(crate) calendar: Calendar,
+    pub(crate) tallies: BTreeMap<ContractName, Tally>,
+    /// How far the site's clock has been moved on, for the time that the agent was off.
+    pub(crate) caught_up: Duration,
     outputs: VecDeque<Output>,
     /// What waits for the commit in flight, and what for the one after.
     after_writing: Vec<Output>,
@@ -69,6 +78,10 @@ impl Context {
             router: Router::new(meta.clock, identity, records.collect::<Result<Vec<_>>>()?),
             room: Room::new(&settings),
             bodies: Bodies::new(meta.next_body),
+            alarms: Alarms::recover(&store)?,
+            calendar: Calendar::new(meta.anchor),
+            tallies: store.all(Table::Tallies)?.into_iter().collect(),
+            caught_up: Duration::ZERO,
             settings,
             store,
             trust,
@@ -88,6 +101,17 @@ impl Context {
                 .name(advert.record.site.as_str())
                 .fixed(&advert.record.page.number().to_be_bytes());
             self.store.put(key, &(&advert.sealed, advert.born));
+        }
+    }
+
+    /// The date has turned out to be trustworthy.
+    pub(crate) fn trust_date(&mut self) {
+        let date = self.router.date(self.now);
+        let off = self.calendar.trust(self.now, date);
+        if !off.is_zero() {
+            self.caught_up += off;
+            self.now = self.now + off;
+            self.router.set_date(self.now, date);
         }
     }
 
@@ -157,7 +181,9 @@ impl Context {
     }
 
     pub(crate) fn begin_commit(&mut self) {
-        self.store.put(Table::Meta.key(), &(FORMAT, Meta { clock: self.now, next_body: self.bodies.next }));
+        let anchor = self.calendar.anchor(self.now, self.router.date(self.now));
+        self.store
+            .put(Table::Meta.key(), &(FORMAT, Meta { clock: self.now, anchor, next_body: self.bodies.next }));
         let batch = self.store.begin_commit();
         self.after_writing = std::mem::take(&mut self.after_pending);
         self.commit_by = None;

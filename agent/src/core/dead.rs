@@ -1,24 +1,59 @@
-//! Dead letters: messages that cannot be done, kept so that nothing vanishes.
+//! Dead letters: messages that could not be done, kept so that nothing vanishes.
+
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tracing::warn;
-use waypost_mcl::{Failure, Message, QueueName};
+use waypost_mcl::{Address, DeadLetter, Failure, Message, MessageId, wire};
+use waypost_routing::{Constraints, Time};
 
+use super::bodies::BodyId;
 use super::context::Context;
 use super::room;
-use super::store::{Key, Result, Table};
+use super::store::{Key, Result, Table, damaged};
+
+/// The least time between two warnings. A backlog may expire all at once.
+const WARNING_PAUSE: Duration = Duration::from_secs(1);
+
+/// How a message was sent, so that it can be sent so again.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Postmark {
+    /// It names a site.
+    pub(crate) to: Address,
+    pub(crate) constraints: Constraints,
+    pub(crate) ttl: Option<Duration>,
+}
 
 #[derive(Serialize, Deserialize)]
-struct DeadLetter {
-    message: Message,
-    queue: QueueName,
-    cause: Failure,
+pub(crate) struct Dead {
+    pub(crate) summary: DeadLetter,
+    pub(crate) postmark: Postmark,
+    died: Time,
+    message: BodyId,
+    cost: u64,
+}
+
+impl Dead {
+    pub(crate) fn key(id: &MessageId) -> Key {
+        Table::Dead.key().message(id)
+    }
+
+    pub(crate) fn report(&self, cx: &Context) -> DeadLetter {
+        DeadLetter { dead_for_s: cx.now.since(self.died).as_secs(), ..self.summary.clone() }
+    }
+
+    pub(crate) fn message(&self, cx: &Context) -> Result<Message> {
+        let encoded = cx.bodies.bytes(&cx.store, self.message)?;
+        wire::decode(&encoded).map_err(|_| damaged(&Self::key(&self.summary.id), "points to no message"))
+    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct DeadLetters {
     pub(crate) count: u64,
     cost: u64,
+    #[serde(skip)]
+    may_warn: Time,
 }
 
 fn totals_key() -> Key {
@@ -32,13 +67,44 @@ impl DeadLetters {
         Ok(dead)
     }
 
-    pub(crate) fn add(&mut self, cx: &mut Context, queue: QueueName, message: Message, cause: Failure) {
-        warn!(id = %message.id, %queue, %cause, "dead letter");
-        let cost = room::cost(message.content.size());
-        cx.room.charge_site(cost);
+    pub(crate) fn add(
+        &mut self,
+        cx: &mut Context,
+        message: &Message,
+        postmark: Postmark,
+        cause: Failure,
+    ) -> Result<()> {
+        // A site that was restored may meet the same message's end twice.
+        if let Some(earlier) = cx.store.get(&Dead::key(&message.id))? {
+            self.remove(cx, &earlier)?;
+        }
+        if cx.now >= self.may_warn {
+            self.may_warn = cx.now + WARNING_PAUSE;
+            warn!(id = %message.id, to = %postmark.to, %cause, earlier = self.count, "dead letter");
+        }
+        let (id, to, size) = (message.id.clone(), postmark.to.clone(), message.content.size() as u64);
+        let encoded = wire::encode(message);
+        let dead = Dead {
+            summary: DeadLetter { id, to, priority: message.priority, size, cause, dead_for_s: 0 },
+            postmark,
+            died: cx.now,
+            message: cx.bodies.add(&mut cx.store, &encoded),
+            cost: room::cost(encoded.len()),
+        };
+        cx.room.charge_site(dead.cost);
         self.count += 1;
-        self.cost += cost;
+        self.cost += dead.cost;
         cx.store.put(totals_key(), self);
-        cx.store.put(Table::Dead.key().message(&message.id), &DeadLetter { message, queue, cause });
+        cx.store.put(Dead::key(&message.id), &dead);
+        Ok(())
+    }
+
+    pub(crate) fn remove(&mut self, cx: &mut Context, dead: &Dead) -> Result<()> {
+        cx.room.refund_site(dead.cost);
+        self.count -= 1;
+        self.cost -= dead.cost;
+        cx.store.put(totals_key(), self);
+        cx.store.delete(Dead::key(&dead.summary.id));
+        cx.bodies.release(&mut cx.store, dead.message)
     }
 }

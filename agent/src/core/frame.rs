@@ -8,12 +8,13 @@ use waypost_mcl::limits::BATCH;
 use waypost_mcl::wire;
 use waypost_routing::{Advert, Digest, Record, Router, Time};
 
+use super::inquiry::{Question, Report};
 use super::parcel::{Journey, Kind, Label, PARCEL_BODY, Parcel, Signed};
 use super::relay::{TrackNo, Transfer};
 use super::trust::{MAX_SIGNATURE, Purpose, Trust};
 
 /// The largest label, in bytes. No honest one comes near it.
-const LABEL: usize = 8 << 10;
+const LABEL: usize = 16 << 10;
 
 /// The largest record, in bytes: room for a page of the longest timetables.
 const RECORD: usize = 3 << 20;
@@ -23,15 +24,33 @@ pub(crate) enum Frame {
     /// The records that the sender holds.
     Digest(Digest),
     /// An encoded [`Signed`] record, and how long ago it was made.
-    Record { sealed: Bytes, age: Duration },
+    Record {
+        sealed: Bytes,
+        age: Duration,
+    },
     /// A parcel, to be answered with `Taken` or `NoRoom`.
-    Parcel { transfer: Transfer, label: Signed, journey: Journey, body: Bytes },
+    Parcel {
+        transfer: Transfer,
+        label: Signed,
+        journey: Journey,
+        body: Bytes,
+    },
     /// The parcel is on the receiver's disk.
     Taken(Transfer),
     /// The parcel is refused, and so will those above it in its lane be, until `Room`.
     NoRoom(Transfer),
     /// The lowest parcel that was refused of this track would now be taken.
     Room(TrackNo),
+    /// A best-effort parcel. It gets no answer.
+    Fleeting {
+        label: Signed,
+        journey: Journey,
+        body: Bytes,
+    },
+    /// The sender's date, as a time since 1970. If the receiver's agrees, it can trust it.
+    Date(Duration),
+    Question(Question),
+    Report(Report),
 }
 
 /// A frame in a few words, for a trace.
@@ -45,13 +64,21 @@ pub fn describe_frame(bytes: &[u8]) -> String {
             Frame::Parcel { transfer, label, journey, .. } => {
                 let Label { from, to, lane, kind, .. } = wire::decode(&label.data)?;
                 let what = match kind {
-                    Kind::Messages(run) => format!("messages {:?} {:?}", run.numbers(), run.standing),
+                    Kind::Messages(run) if journey.tombstone => format!("tombstone {:?}", run.numbers()),
+                    Kind::Recall(recall) => format!("{recall:?}"),
+                    Kind::Messages(run) | Kind::Fleeting(run) => {
+                        format!("messages {:?} {:?}", run.numbers(), run.standing)
+                    }
                     Kind::Probe(probe) => format!("{probe:?}"),
                     Kind::Receipt(receipt) => format!("{receipt:?}"),
                 };
                 let (epoch, index, hops) = (lane.epoch, lane.index, journey.hops);
                 format!("parcel {transfer}: {from} to {to}, lane {epoch:?}/{index}, {hops} hops, {what}")
             }
+            Frame::Fleeting { .. } => "best-effort parcel".into(),
+            Frame::Date(_) => "date".into(),
+            Frame::Question(question) => format!("{question:?}"),
+            Frame::Report(report) => format!("{report:?}"),
             Frame::Taken(transfer) => format!("taken {transfer}"),
             Frame::NoRoom(transfer) => format!("no room for {transfer}"),
             Frame::Room(track) => format!("room for {track}"),
@@ -94,14 +121,26 @@ pub(crate) fn open_parcel(
         return Err(Violation::Forged);
     }
     let (in_range, intact) = match &label.kind {
-        Kind::Messages(run) => (
+        Kind::Messages(run) | Kind::Fleeting(run) => (
             (1..=BATCH).contains(&(run.count as usize))
                 && run.first.checked_add(run.count.into()).is_some()
                 && body.len() <= PARCEL_BODY,
-            blake3::hash(&body) == run.hash,
+            if journey.tombstone {
+                run.ttl.is_some() && body.is_empty()
+            } else {
+                blake3::hash(&body) == run.hash
+            },
         ),
         Kind::Probe(_) => (true, body.is_empty()),
-        Kind::Receipt(receipt) => (receipt.held.iter().all(|range| !range.is_empty()), body.is_empty()),
+        Kind::Recall(recall) => (recall.number < u64::MAX, body.is_empty()),
+        Kind::Receipt(receipt) => (
+            receipt
+                .held
+                .iter()
+                .chain(receipt.void.iter().map(|(range, _)| range))
+                .all(|range| !range.is_empty()),
+            body.is_empty(),
+        ),
     };
     if !in_range || label.from == label.to {
         return Err(Violation::OutOfRange);

@@ -78,6 +78,7 @@ impl Links {
         }
         self.links.insert(id, Link { peer, unsent: 0, unanswered: BTreeMap::new(), unanswered_bytes: 0 });
         self.by_site.insert(name, id);
+        cx.emit(self.frame(id, &Frame::Date(cx.router.date(cx.now))));
         replaced
     }
 

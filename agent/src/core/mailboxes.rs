@@ -1,10 +1,10 @@
 //! Where lanes end: a site's queues, and its store of replies.
 
-use waypost_mcl::{Address, Full, Priority, Refusal};
+use waypost_mcl::{Address, Full, Place, Priority, Refusal};
 
 use super::bodies::BodyId;
 use super::context::Context;
-use super::parcel::{Letter, Mailbox, Source};
+use super::parcel::{Letter, Life, Mailbox, Source};
 use super::queue::Queues;
 use super::replies::Replies;
 use super::room::Flow;
@@ -14,6 +14,7 @@ use super::store::Result;
 pub(crate) struct Entry<'a> {
     pub(crate) source: Source,
     pub(crate) priority: Priority,
+    pub(crate) life: Life,
     pub(crate) body: BodyId,
     /// The index, in the body, of the first of `letters`.
     pub(crate) start: u32,
@@ -57,14 +58,41 @@ impl Mailboxes {
         }
     }
 
-    pub(crate) fn enter(&mut self, cx: &mut Context, mailbox: &Mailbox, entry: Entry<'_>) -> Result<()> {
+    /// Why a queue that has room for some of these messages has none for them all.
+    pub(crate) fn too_small(&self, cx: &Context, mailbox: &Mailbox, sizes: &[usize]) -> Refusal {
+        let full =
+            if let Mailbox::Queue(name) = mailbox { self.queues.excess_after(cx, name, sizes) } else { None };
+        full.map_or_else(|| over_share(cx, &cx.local(mailbox.clone())), Refusal::Full)
+    }
+
+    /// Returns the place of the first letter, if the mailbox is a queue.
+    pub(crate) fn enter(
+        &mut self,
+        cx: &mut Context,
+        mailbox: &Mailbox,
+        entry: Entry<'_>,
+    ) -> Result<Option<Place>> {
         match mailbox {
-            Mailbox::Queue(name) => {
-                self.queues.enter(cx, name, entry);
-                Ok(())
-            }
-            Mailbox::Replies => self.replies.enter(cx, &entry),
+            Mailbox::Queue(name) => self.queues.enter(cx, name, entry).map(Some),
+            Mailbox::Replies => self.replies.enter(cx, &entry).map(|()| None),
         }
+    }
+
+    /// Enters as many best-effort letters as there is room for.
+    pub(crate) fn enter_fleeting(
+        &mut self,
+        cx: &mut Context,
+        mailbox: &Mailbox,
+        source: &Source,
+        priority: Priority,
+        life: Life,
+        letters: &[Letter],
+    ) -> Result<()> {
+        let Mailbox::Queue(name) = mailbox else { return Ok(()) };
+        let mut plain = letters.iter().filter(|letter| letter.reply_to.is_none());
+        plain.try_for_each(|letter| {
+            self.queues.enter_fleeting(cx, name, letter.to_message(source, priority), life)
+        })
     }
 }
 

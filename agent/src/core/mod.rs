@@ -4,14 +4,18 @@
 //! randomness, so the real driver and the simulator run the very same code. `ARCHITECTURE.md` follows a
 //! message through its parts.
 
+mod alarms;
 mod arrivals;
 mod bodies;
+mod calendar;
 mod clients;
 mod context;
+mod contracts;
 mod dead;
 mod deadlines;
 mod frame;
 mod inbox;
+mod inquiry;
 mod io;
 mod links;
 mod mailboxes;
@@ -19,14 +23,16 @@ mod outbox;
 mod parcel;
 mod post;
 mod queue;
+mod register;
 mod relay;
 mod replies;
 mod room;
+mod scheduler;
 mod settings;
+mod status;
 mod store;
 mod sweep;
 mod trust;
-mod turns;
 
 use std::time::Duration;
 
@@ -115,19 +121,24 @@ impl Core {
             Input::Flushed(link, bytes) => links.flushed(link, bytes),
             Input::Request(client, id, request) => clients.request(cx, post, client, id, request)?,
             Input::Drained(client) => clients.drained(post, client),
-            Input::ClientGone(client) => clients.gone(cx, post, client),
+            Input::ClientGone(client) => clients.gone(cx, post, client)?,
             Input::Committed => cx.committed(),
         }
         lost.inspect(|lost| self.link_lost(lost));
         Ok(())
     }
 
-    /// Says what date it is: the time since 1970, in UTC. Say so as often as is handy. Only timetables go by it.
-    pub fn set_date(&mut self, now: Duration, date: Duration, _synchronised: bool) {
+    /// Says what date it is, as a time since 1970, and whether the system vouches for it. Say so before the
+    /// first input, and then as often as is handy.
+    pub fn set_date(&mut self, now: Duration, date: Duration, synchronised: bool) {
         self.set_clock(now);
         if self.cx.router.set_date(self.cx.now, date) {
+            self.cx.calendar.date_jumped();
             self.links.recheck_windows(self.cx.now);
             self.stirred = true;
+        }
+        if synchronised {
+            self.cx.trust_date();
         }
     }
 
@@ -145,7 +156,7 @@ impl Core {
 
     /// When to poll again, if no input comes before.
     pub fn next_wakeup(&self) -> Duration {
-        self.started.0.saturating_add(self.next_due().since(self.started.1))
+        self.started.0.saturating_add(self.next_due().since(self.started.1 + self.cx.caught_up))
     }
 
     /// Whether so much waits for the disk that no more frames and requests should be given for now.
@@ -175,17 +186,17 @@ impl Core {
 
     /// The messages that wait here to move on: to another site, or into their queue.
     pub fn backlog(&self) -> u64 {
-        self.post.relay.messages(|_| true) + self.post.inbox.arriving()
+        self.post.relay.messages() + self.post.inbox.arriving()
     }
 
     /// What a client would be told, were all committed.
     pub fn status(&self) -> Status {
-        clients::status(&self.cx, &self.post)
+        status::status(&self.cx, &self.post)
     }
 
     /// The way to every site on the map.
     pub fn routes(&mut self) -> Vec<Route> {
-        clients::routes(&mut self.cx)
+        status::routes(&mut self.cx)
     }
 
     fn link_lost(&mut self, lost: &Lost) {
@@ -194,11 +205,14 @@ impl Core {
     }
 
     fn set_clock(&mut self, now: Duration) {
-        self.cx.now = self.cx.now.max(self.started.1 + now.saturating_sub(self.started.0));
+        self.cx.now =
+            self.cx.now.max(self.started.1 + self.cx.caught_up + now.saturating_sub(self.started.0));
     }
 
     fn next_due(&self) -> Time {
-        let Post { outbox, relay, inbox, mailboxes, .. } = &self.post;
+        let Post { outbox, relay, inbox, .. } = &self.post;
+        // Work that adds to the next commit waits while that is full, and the commit's end brings it back.
+        let can_work = !self.cx.is_congested();
         let timers = [
             self.cx.commit_due(),
             self.cx.router.next_wakeup(),
@@ -207,7 +221,9 @@ impl Core {
             outbox.next_wakeup(),
             relay.next_wakeup(),
             inbox.next_wakeup(),
-            mailboxes.queues.next_wakeup(),
+            self.clients.next_wakeup(),
+            self.cx.next_alarm().filter(|_| can_work),
+            (can_work && outbox.has_more_to_free()).then_some(self.cx.now),
         ];
         timers.into_iter().flatten().fold(self.sweeper.due, Time::min)
     }
@@ -225,13 +241,14 @@ impl Core {
             // A destination that has come onto the map has a quota of its own.
             cx.room.freed = true;
         }
-        post.mailboxes.queues.expire(cx)?;
+        post.ring_alarms(cx)?;
         post.outbox.advance(cx, &mut post.relay)?;
-        self.sweeper.advance(cx, &mut post.mailboxes.replies)?;
+        post.conclude(cx)?;
+        self.sweeper.advance(cx, post)?;
         self.share_room()?;
 
-        let Self { cx, links, clients, post, .. } = self;
-        clients.deliver(cx, post)?;
+        let Self { cx, links, arrivals, clients, post, .. } = self;
+        clients.deliver(cx, links, post, std::mem::take(&mut arrivals.reports))?;
         links.gossip(cx);
         post.relay.dispatch(cx, links)?;
         if cx.should_commit() {

@@ -1,12 +1,15 @@
 //! Parcels: what sites store, send and acknowledge.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use waypost_mcl::limits::{BATCH, BODY, HEADER_BYTES};
-use waypost_mcl::{Content, Message, MessageId, Outcome, Priority, QueueName, ReplyTo, wire};
-use waypost_routing::{Constraints, Epoch, SiteName, at_most};
+use waypost_mcl::{
+    Content, Due, Failure, Message, MessageId, Outcome, Priority, QueueName, ReplyTo, check_key, wire,
+};
+use waypost_routing::{Constraints, Epoch, SiteName, Time, at_most};
 
 use super::store::Key;
 
@@ -57,6 +60,9 @@ pub(crate) enum Kind {
     Messages(Messages),
     Probe(Probe),
     Receipt(Receipt),
+    Recall(Recall),
+    /// Best-effort messages, which have no lane.
+    Fleeting(Messages),
 }
 
 /// A run of a lane's messages.
@@ -65,6 +71,8 @@ pub(crate) struct Messages {
     pub(crate) first: u64,
     pub(crate) count: u32,
     pub(crate) hash: [u8; 32],
+    /// Only a parcel that has one may be turned into a tombstone.
+    pub(crate) ttl: Option<Duration>,
     pub(crate) standing: Standing,
 }
 
@@ -99,6 +107,15 @@ pub(crate) struct Probe {
     pub(crate) standing: Standing,
     /// The origin no longer knows the lane. The numbers below the floor may never have been delivered.
     pub(crate) forgotten: bool,
+    /// The origin has sent the lane's messages elsewhere, and relays are to let go of them.
+    pub(crate) abandoned: bool,
+}
+
+/// Cancels a message, if it reaches the destination before the message has entered its mailbox.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Recall {
+    pub(crate) number: u64,
+    pub(crate) standing: Standing,
 }
 
 /// What a destination has of a lane.
@@ -107,8 +124,11 @@ pub(crate) struct Receipt {
     /// The destination's epoch, within which a receipt with a higher `serial` is the newer.
     pub(crate) epoch: Epoch,
     pub(crate) serial: u64,
-    /// Every number below this one has entered the mailbox.
+    /// Every number below this one has entered the mailbox, or is void.
     pub(crate) next: u64,
+    /// Those of them that never will enter, from the origin's floor up, and why.
+    #[serde(deserialize_with = "at_most::<_, _, RECEIPT_RANGES>")]
+    pub(crate) void: Vec<(Range<u64>, Failure)>,
     /// What else has arrived, in rising order.
     #[serde(deserialize_with = "at_most::<_, _, RECEIPT_RANGES>")]
     pub(crate) held: Vec<Range<u64>>,
@@ -141,6 +161,10 @@ pub(crate) struct Signed {
 /// What changes on a parcel's way, and so is not signed.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Journey {
+    /// The time for which sites have held it. Each adds its own, so no two clocks need agree.
+    pub(crate) age: Duration,
+    /// Whether it has expired, and goes on without its body so that its numbers leave no gap.
+    pub(crate) tombstone: bool,
     pub(crate) hops: u32,
     /// The hops since it last waited.
     pub(crate) rushed: u32,
@@ -158,13 +182,48 @@ pub(crate) struct Parcel {
     pub(crate) body: Bytes,
 }
 
+impl Parcel {
+    /// Its life on the clock of a site at which it has just arrived.
+    pub(crate) fn life(&self, now: Time) -> Life {
+        Life::of(&self.label, &self.journey, now)
+    }
+}
+
+/// When messages were born, on this site's clock, and for how long they may live.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Life {
+    pub(crate) born: Time,
+    pub(crate) ttl: Option<Duration>,
+}
+
+impl Life {
+    pub(crate) fn of(label: &Label, journey: &Journey, now: Time) -> Self {
+        let ttl = if let Kind::Messages(run) | Kind::Fleeting(run) = &label.kind { run.ttl } else { None };
+        Self { born: now - journey.age, ttl }
+    }
+
+    pub(crate) fn end(self) -> Option<Time> {
+        self.ttl.map(|ttl| self.born + ttl)
+    }
+
+    pub(crate) fn is_over(self, now: Time) -> bool {
+        self.end().is_some_and(|end| end <= now)
+    }
+}
+
 /// A message as it lies in a body: without what all in its parcel share.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Letter {
     pub(crate) counter: u64,
+    /// That of its id, if it was sent again in another.
+    pub(crate) epoch: Option<Epoch>,
     pub(crate) content: Content,
     pub(crate) reply_to: Option<ReplyTo>,
     pub(crate) outcome: Option<Outcome>,
+    pub(crate) order_key: Option<String>,
+    pub(crate) due: Option<Due>,
+    /// Whether it only keeps the place of a message that ended before its parcel left.
+    pub(crate) blank: bool,
 }
 
 impl Letter {
@@ -179,11 +238,22 @@ impl Letter {
         body.is_empty().then_some(letters)
     }
 
+    /// The letters of a parcel from another site, if they are what its label says and within the limits.
+    pub(crate) fn open(body: &[u8], run: &Messages) -> Option<Vec<Self>> {
+        let sound = |letter: &Self| {
+            letter.content.check().is_ok()
+                && letter.order_key.as_deref().is_none_or(|key| check_key(key).is_ok())
+        };
+        Self::read_all(body)
+            .filter(|letters| letters.len() == run.count as usize && letters.iter().all(sound))
+    }
+
     pub(crate) fn to_message(&self, source: &Source, priority: Priority) -> Message {
-        let id = MessageId::new(source.origin.clone(), source.epoch, self.counter);
+        let id = MessageId::new(source.origin.clone(), self.epoch.unwrap_or(source.epoch), self.counter);
         let mut message = Message::new(id, priority, self.content.clone());
         message.reply_to.clone_from(&self.reply_to);
         message.outcome.clone_from(&self.outcome);
+        message.order_key.clone_from(&self.order_key);
         (message.hops, message.late) = (source.hops, source.late);
         message
     }

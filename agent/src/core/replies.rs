@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tracing::debug;
-use waypost_mcl::{Message, MessageId, wire};
+use waypost_mcl::{KeptReply, Message, MessageId, State, wire};
 use waypost_routing::{SiteName, Time};
 
 use super::bodies::BodyId;
@@ -18,14 +18,23 @@ use super::store::{Key, Result, Table, damaged};
 const AFTER_READING: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Row {
-    /// Only this site may end the request.
+pub(crate) struct Row {
+    pub(crate) request: MessageId,
+    stage: Stage,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+enum Stage {
+    /// Only this site, or the caller's own, may end the request.
     Awaited(SiteName),
     Ended {
+        state: State,
         message: BodyId,
         cost: u64,
         read: Option<Time>,
     },
+    /// An operator has no use for the outcome, which is still to come.
+    Unwanted,
 }
 
 /// What a poll finds.
@@ -45,6 +54,14 @@ fn key(request: &MessageId) -> Key {
     Table::Replies.key().message(request)
 }
 
+fn get(cx: &Context, request: &MessageId) -> Result<Option<Stage>> {
+    Ok(cx.store.get::<Row>(&key(request))?.map(|row| row.stage))
+}
+
+fn put(cx: &mut Context, request: &MessageId, stage: Stage) {
+    cx.store.put(key(request), &Row { request: request.clone(), stage });
+}
+
 fn cost_key() -> Key {
     Table::Totals.key().name("replies")
 }
@@ -57,29 +74,35 @@ impl Replies {
     }
 
     pub(crate) fn expect(cx: &mut Context, request: &MessageId, callee: &SiteName) {
-        cx.store.put(key(request), &Row::Awaited(callee.clone()));
+        put(cx, request, Stage::Awaited(callee.clone()));
     }
 
     /// Keeps the first outcome of each request.
     pub(crate) fn enter(&mut self, cx: &mut Context, entry: &Entry<'_>) -> Result<()> {
         for letter in entry.letters {
-            let Some(request) = letter.outcome.as_ref().map(|outcome| &outcome.request) else { continue };
-            let row = cx.store.get(&key(request))?;
-            let wanted = match &row {
-                Some(Row::Awaited(callee)) => *callee == entry.source.origin,
-                Some(Row::Ended { .. }) => false,
-                // The site has lost its store since the call, but the caller may still have the id.
-                None => *request.origin() == cx.site,
+            let Some(outcome) = &letter.outcome else { continue };
+            let (request, from) = (&outcome.request, &entry.source.origin);
+            let read = match get(cx, request)? {
+                Some(Stage::Awaited(callee)) if callee == *from || cx.site == *from => None,
+                // The site has lost its store since the call, but the caller may still have the id. It may
+                // just as well have read the outcome before the loss, so this one is not kept for ever.
+                None if *request.origin() == cx.site => Some(cx.now),
+                Some(Stage::Unwanted) => {
+                    cx.store.delete(key(request));
+                    continue;
+                }
+                _ => {
+                    debug!(%request, %from, "dropping an outcome that is not awaited");
+                    continue;
+                }
             };
-            if !wanted {
-                debug!(%request, from = %entry.source.origin, "dropping an outcome that is not awaited");
-                continue;
-            }
             let encoded = wire::encode(&letter.to_message(&entry.source, entry.priority));
             let (message, cost) = (cx.bodies.add(&mut cx.store, &encoded), room::cost(encoded.len()));
-            // It may just as well have read it before the loss, so this one is not kept for ever.
-            let read = row.is_none().then_some(cx.now);
-            cx.store.put(key(request), &Row::Ended { message, cost, read });
+            put(
+                cx,
+                request,
+                Stage::Ended { state: State::after(outcome.failure.as_ref()), message, cost, read },
+            );
             cx.room.charge(&cx.local(Mailbox::Replies), cost);
             self.cost += cost;
             self.ended.push(request.clone());
@@ -88,33 +111,54 @@ impl Replies {
         cx.bodies.release(&mut cx.store, entry.body)
     }
 
+    /// The outcome, if it has come. Looking does not count as reading.
+    pub(crate) fn peek(cx: &Context, request: &MessageId) -> Result<Option<Message>> {
+        let Some(Stage::Ended { message, .. }) = get(cx, request)? else { return Ok(None) };
+        let encoded = cx.bodies.bytes(&cx.store, message)?;
+        wire::decode(&encoded).map(Some).map_err(|_| damaged(&key(request), "points to no message"))
+    }
+
     pub(crate) fn poll(cx: &mut Context, request: &MessageId) -> Result<Polled> {
-        let key = key(request);
-        Ok(match cx.store.get(&key)? {
-            None => Polled::Unknown,
-            Some(Row::Awaited(_)) => Polled::Awaited,
-            Some(Row::Ended { message, cost, read }) => {
-                let encoded = cx.bodies.bytes(&cx.store, message)?;
-                let outcome = wire::decode(&encoded).map_err(|_| damaged(&key, "points to no message"))?;
-                if read.is_none() {
-                    cx.store.put(key, &Row::Ended { message, cost, read: Some(cx.now) });
-                }
-                Polled::Ended(outcome)
+        match get(cx, request)? {
+            Some(Stage::Awaited(_)) => return Ok(Polled::Awaited),
+            Some(Stage::Ended { state, message, cost, read: None }) => {
+                cx.calendar.note_use_of_clock();
+                put(cx, request, Stage::Ended { state, message, cost, read: Some(cx.now) });
             }
-        })
+            _ => {}
+        }
+        Ok(Self::peek(cx, request)?.map_or(Polled::Unknown, |outcome| Polled::Ended(Box::new(outcome))))
+    }
+
+    pub(crate) fn report(row: &Row) -> Option<KeptReply> {
+        let (state, read) = match row.stage {
+            Stage::Awaited(_) => (State::Waiting, false),
+            Stage::Ended { state, read, .. } => (state, read.is_some()),
+            Stage::Unwanted => return None,
+        };
+        Some(KeptReply { id: row.request.clone(), state, read })
+    }
+
+    pub(crate) fn forget(&mut self, cx: &mut Context, row: &Row) -> Result<()> {
+        self.ended.push(row.request.clone());
+        let Stage::Ended { message, cost, .. } = row.stage else {
+            put(cx, &row.request, Stage::Unwanted);
+            return Ok(());
+        };
+        cx.store.delete(key(&row.request));
+        cx.room.refund(&cx.local(Mailbox::Replies), cost);
+        self.cost -= cost;
+        cx.store.put(cost_key(), &self.cost);
+        cx.bodies.release(&mut cx.store, message)
     }
 
     /// Deletes a row if its time is up.
-    pub(crate) fn sweep(&mut self, cx: &mut Context, key: Key, row: &Row) -> Result<()> {
-        if let &Row::Ended { message, cost, read: Some(read) } = row
-            && cx.now.since(read) >= AFTER_READING
-        {
-            cx.store.delete(key);
-            cx.bodies.release(&mut cx.store, message)?;
-            cx.room.refund(&cx.local(Mailbox::Replies), cost);
-            self.cost -= cost;
-            cx.store.put(cost_key(), &self.cost);
+    pub(crate) fn sweep(&mut self, cx: &mut Context, row: &Row) -> Result<()> {
+        match row.stage {
+            Stage::Ended { read: Some(read), .. } if cx.now.since(read) >= AFTER_READING => {
+                self.forget(cx, row)
+            }
+            _ => Ok(()),
         }
-        Ok(())
     }
 }

@@ -32,6 +32,8 @@ pub(crate) struct Room {
     max: u64,
     reserve: u64,
     used: u64,
+    /// What is left for best-effort messages.
+    memory: usize,
     flows: BTreeMap<Flow, u64>,
     sites: BTreeMap<SiteName, u64>,
     /// Whether something that was refused might now be admitted.
@@ -41,7 +43,15 @@ pub(crate) struct Room {
 impl Room {
     pub(crate) fn new(settings: &Settings) -> Self {
         let (max, reserve) = (settings.max_bytes, settings.limits.reserve_bytes);
-        Self { max, reserve, used: 0, flows: BTreeMap::new(), sites: BTreeMap::new(), freed: false }
+        Self {
+            max,
+            reserve,
+            used: 0,
+            memory: settings.limits.fleeting_bytes,
+            flows: BTreeMap::new(),
+            sites: BTreeMap::new(),
+            freed: false,
+        }
     }
 
     pub(crate) fn used(&self) -> u64 {
@@ -88,6 +98,20 @@ impl Room {
     /// Charges what belongs to no flow: dead letters.
     pub(crate) fn charge_site(&mut self, bytes: u64) {
         self.used += bytes;
+    }
+
+    pub(crate) fn refund_site(&mut self, bytes: u64) {
+        self.used -= bytes;
+        self.freed = true;
+    }
+
+    /// Takes memory for a best-effort message or parcel. Returns whether there was enough.
+    pub(crate) fn charge_memory(&mut self, size: usize) -> bool {
+        self.memory.checked_sub(cost(size) as usize).map(|left| self.memory = left).is_some()
+    }
+
+    pub(crate) fn refund_memory(&mut self, size: usize) {
+        self.memory += cost(size) as usize;
     }
 
     pub(crate) fn refund(&mut self, flow: &Flow, bytes: u64) {

@@ -131,7 +131,7 @@ pub struct Limits {
     /// The bytes beyond `max_bytes` that parcels may use to keep full sites from blocking each other.
     /// Beyond them every parcel of messages is refused.
     pub reserve_bytes: u64,
-    /// The most queues at a site. Messages for a further one wait; clients are refused.
+    /// The most queues at a site. Messages for a further one are refused.
     pub queues: usize,
     /// The most messages of one queue that may be leased, or pausing, at once. Deliveries wait there.
     pub leases: usize,
@@ -141,6 +141,8 @@ pub struct Limits {
     pub rushed_hops: u32,
     /// The most parcels that one receipt has sent again. The next probe, sent at once, finds the rest.
     pub resent_parcels: usize,
+    /// The bytes of best-effort messages that a site holds in memory. Further ones are dropped.
+    pub fleeting_bytes: usize,
 }
 
 impl Default for Limits {
@@ -156,6 +158,7 @@ impl Default for Limits {
             client_unread_bytes: 4 << 20,
             rushed_hops: 64,
             resent_parcels: 4096,
+            fleeting_bytes: 32 << 20,
         }
     }
 }

@@ -1,15 +1,17 @@
 //! Deleting the rows that are kept only for a time.
 //!
-//! They are walked now and then, a page at a time. An index by time would cost every request two more
+//! They are walked now and then, a page at a time. An alarm for each would cost every request two more
 //! writes, to spare a walk that costs less.
 
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
 use waypost_routing::Time;
 
 use super::clients::Memo;
 use super::context::Context;
-use super::replies::{self, Replies};
+use super::post::Post;
+use super::register::{Position, Sent};
 use super::store::{Key, Result, Table};
 
 const FIRST_WALK: Duration = Duration::from_secs(60);
@@ -19,9 +21,31 @@ const PAGE: usize = 512;
 
 pub(crate) struct Sweeper {
     pub(crate) due: Time,
-    /// Where each walk goes on, unless it has ended.
-    memos: Option<Key>,
-    replies: Option<Key>,
+    memos: Walk,
+    replies: Walk,
+    sent: Walk,
+    order_keys: Walk,
+}
+
+struct Walk {
+    table: Table,
+    /// Where it goes on, unless it has ended.
+    from: Option<Key>,
+}
+
+impl Walk {
+    /// Visits the next page. Returns whether there may be more.
+    fn step<T: DeserializeOwned>(
+        &mut self,
+        cx: &mut Context,
+        mut visit: impl FnMut(&mut Context, Key, T) -> Result<()>,
+    ) -> Result<bool> {
+        let Some(from) = self.from.take() else { return Ok(false) };
+        let page = cx.store.page(&self.table.key(), from, PAGE)?;
+        self.from = page.get(PAGE - 1).map(|(last, _)| last.clone().next());
+        page.into_iter().try_for_each(|(key, row)| visit(cx, key, row))?;
+        Ok(self.from.is_some())
+    }
 }
 
 impl Sweeper {
@@ -30,27 +54,37 @@ impl Sweeper {
     }
 
     fn starting(due: Time) -> Self {
-        Self { due, memos: Some(Table::Requests.key()), replies: Some(Table::Replies.key()) }
+        let tables = [Table::Memos, Table::Replies, Table::Sent, Table::OrderKeys];
+        let [memos, replies, sent, order_keys] = tables.map(|table| Walk { table, from: Some(table.key()) });
+        Self { due, memos, replies, sent, order_keys }
     }
 
-    pub(crate) fn advance(&mut self, cx: &mut Context, replies: &mut Replies) -> Result<()> {
+    pub(crate) fn advance(&mut self, cx: &mut Context, post: &mut Post) -> Result<()> {
         if cx.now < self.due {
             return Ok(());
         }
-        if let Some(from) = self.memos.take() {
-            for (key, memo) in cx.store.page::<Memo>(&Table::Requests.key(), from, PAGE)? {
-                self.memos = Some(key.clone().next());
+        let more = [
+            self.memos.step(cx, |cx, key, memo: Memo| {
                 memo.sweep(cx, key);
-            }
-        }
-        if let Some(from) = self.replies.take() {
-            for (key, row) in cx.store.page::<replies::Row>(&Table::Replies.key(), from, PAGE)? {
-                self.replies = Some(key.clone().next());
-                replies.sweep(cx, key, &row)?;
-            }
-        }
+                Ok(())
+            })?,
+            self.replies.step(cx, |cx, _, row| post.mailboxes.replies.sweep(cx, &row))?,
+            self.sent.step(cx, |cx, key, sent: Sent| {
+                let in_use = match &sent.position {
+                    Position::Lane(lane, first) => post.outbox.is_unconfirmed(*lane, first + sent.count - 1),
+                    Position::Queue(place) => !post.mailboxes.queues.is_past(cx, place, sent.count)?,
+                    Position::Failed(_) => false,
+                };
+                sent.sweep(cx, key, in_use);
+                Ok(())
+            })?,
+            self.order_keys.step(cx, |cx, key, last| {
+                post.outbox.sweep_key(cx, key, &last);
+                Ok(())
+            })?,
+        ];
         self.due = cx.now + BETWEEN_PAGES;
-        if self.memos.is_none() && self.replies.is_none() {
+        if !more.contains(&true) {
             *self = Self::starting(cx.now + BETWEEN_WALKS);
             // Every commit stores the site's clock, so a crash sets an idle site back an hour at most.
             cx.hurry();

@@ -229,11 +229,6 @@ impl Ledger {
         site: &SiteName,
         messages: &[(Lease, Message)],
     ) -> Vec<Serial> {
-        let rank =
-            |(lease, _): &(Lease, Message)| (std::cmp::Reverse(lease.place().priority), lease.place().offset);
-        if !messages.is_sorted_by_key(rank) {
-            self.broken(format!("P5: {site} delivered messages out of the order of priority and entry"));
-        }
         let mut serials = Vec::new();
         for (lease, message) in messages {
             let serial = match &message.outcome {

@@ -90,13 +90,19 @@ impl Consumers {
         }
     }
 
-    pub(super) fn client_gone(&mut self, queues: &mut Queues, client: ClientId) {
+    pub(super) fn client_gone(
+        &mut self,
+        cx: &mut Context,
+        queues: &mut Queues,
+        client: ClientId,
+    ) -> Result<()> {
         for queue in self.readers.remove(&client).unwrap_or_default().queues {
-            queues.client_gone(&queue, client);
+            queues.client_gone(cx, &queue, client)?;
             if let Some(hungry) = self.hungry.get_mut(&queue) {
                 hungry.retain(|asker| asker.client != client);
             }
         }
+        Ok(())
     }
 
     /// Gives ready messages to the consumers that have credit.

@@ -1,29 +1,41 @@
-//! What has been done for a request, so that doing it again does nothing.
+//! What has been done for a request or a dedup id, so that asking again does nothing.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use waypost_mcl::MessageId;
 use waypost_mcl::protocol::{RequestId, Session};
+use waypost_mcl::{Address, Content, MessageId, wire};
 use waypost_routing::Time;
 
 use crate::core::context::Context;
 use crate::core::store::{Key, Result, Table};
 
-/// How long a request is remembered if its client never says that it has the answer.
+/// How long a dedup id is remembered, and a request whose client never says that it has the answer.
 const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Memo {
     written: Time,
-    /// Of a send: the first id and the length of each run that has been accepted.
+    /// The first id and the length of each run that has been accepted.
     pub(super) accepted: Vec<(MessageId, u32)>,
     /// Of a settlement: the verdicts that had no effect.
     pub(super) lapsed: Vec<u32>,
+    /// Of a dedup id: what tells its message's content from any other.
+    pub(super) fingerprint: Option<[u8; 16]>,
 }
 
 pub(super) fn key(session: Session, request: RequestId) -> Key {
-    Table::Requests.key().fixed(&session.0).number(request.0)
+    Table::Memos.key().fixed(&[0]).fixed(&session.0).number(request.0)
+}
+
+/// `to` names a site.
+pub(super) fn dedup_key(to: &Address, id: &str) -> Key {
+    Table::Memos.key().fixed(&[1]).name(&to.to_string()).text(id)
+}
+
+pub(super) fn fingerprint(content: &Content) -> [u8; 16] {
+    let hash = blake3::Hasher::new().update(&wire::encode(&content.headers)).update(&content.body).finalize();
+    std::array::from_fn(|index| hash.as_bytes()[index])
 }
 
 impl Memo {

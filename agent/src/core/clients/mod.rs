@@ -1,23 +1,36 @@
 //! The agent's side of the client protocol.
 
+mod confirms;
 mod consumers;
+mod inquiries;
 mod memo;
+mod policy;
 mod polls;
+mod send;
 mod sends;
+mod settling;
+mod tending;
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use tracing::warn;
-use waypost_mcl::limits::{LEASE_TIME, OPEN_REQUESTS, REASON};
-use waypost_mcl::protocol::{Answer, Request, RequestId, Session, VERSION, Verdict};
-use waypost_mcl::{Invalid, Lease, PeerStatus, QueueName, Refusal, Route, Status};
+use waypost_mcl::limits::OPEN_REQUESTS;
+use waypost_mcl::protocol::{Answer, Batch, Request, RequestId, Session, VERSION};
+use waypost_mcl::{Lease, QueueName, Refusal};
+use waypost_routing::Time;
 
 use super::context::Context;
+use super::inquiry::Report;
 use super::io::{ClientId, Output};
+use super::links::Links;
 use super::post::Post;
+use super::status;
 use super::store::Result;
+use confirms::{Confirm, Confirms};
 use consumers::Consumers;
+use inquiries::Inquiries;
 pub(crate) use memo::Memo;
 use polls::Polls;
 use sends::Sends;
@@ -31,6 +44,11 @@ struct Asker {
 }
 
 impl Asker {
+    fn all_of(client: ClientId) -> RangeInclusive<Self> {
+        let first = Self { client, request: RequestId(0), session: Session([0; 16]) };
+        first..=Self { client, request: RequestId(u64::MAX), session: Session([u8::MAX; 16]) }
+    }
+
     fn answer(self, cx: &mut Context, answer: Answer) {
         cx.answer(self.client, self.request, answer);
     }
@@ -44,6 +62,12 @@ pub(crate) struct Clients {
     sends: Sends,
     consumers: Consumers,
     polls: Polls,
+    confirms: Confirms,
+    inquiries: Inquiries,
+}
+
+fn is_malformed(batch: &Batch) -> bool {
+    batch.messages.is_empty() || ![0, batch.messages.len()].contains(&batch.dedup_ids.len())
 }
 
 impl Clients {
@@ -59,81 +83,114 @@ impl Clients {
             (Some(&Some(session)), _) => Asker { client, request: id, session },
             (Some(None), _) => return Ok(()),
             (None, &Request::Hello { version, session }) => {
-                self.greet(cx, post, Asker { client, request: id, session }, version);
-                return Ok(());
+                return self.greet(cx, post, Asker { client, request: id, session }, version);
             }
-            (None, _) => {
-                self.expel(cx, post, client, "it did not start with a hello");
-                return Ok(());
-            }
+            (None, _) => return self.expel(cx, post, client, "it did not start with a hello"),
         };
-        let opens = matches!(request, Request::Send(_) | Request::Consume { .. } | Request::Poll { .. });
-        if opens
-            && (self.sends.is_waiting(asker) || self.consumers.contains(asker) || self.polls.contains(asker))
-        {
-            self.expel(cx, post, client, "it used a request id twice");
-            return Ok(());
-        }
-        if opens
-            && self.sends.waiting(client) + self.consumers.count(client) + self.polls.count(client)
-                >= OPEN_REQUESTS
-        {
-            // A refusal here could leave a hole in a pipeline. The client's resending fills it in order.
-            if matches!(&request, Request::Send(batch) if batch.pipeline.is_some()) {
-                self.expel(cx, post, client, "it has too many requests open");
-                return Ok(());
+        let stays_open = matches!(
+            request,
+            Request::Send(_) | Request::Consume { .. } | Request::Poll { .. } | Request::Confirm { .. }
+        );
+        let answer = match request {
+            _ if stays_open && self.is_open(asker) => {
+                return self.expel(cx, post, client, "it used a request id twice");
             }
-            asker.answer(cx, Answer::Refused(Refusal::TooManyRequests));
-            return Ok(());
-        }
-        match request {
-            Request::Hello { .. } => self.expel(cx, post, client, "it said hello twice"),
-            Request::Send(batch) if batch.messages.is_empty() => {
-                self.expel(cx, post, client, "it sent an empty batch")
+            // A refusal could leave a hole in a pipeline. The client's resending fills it in order.
+            Request::Send(Batch { pipeline: Some(_), .. }) if self.is_overloaded(client) => {
+                return self.expel(cx, post, client, "it has too many requests open");
             }
-            Request::Send(batch) => self.sends.send(cx, post, asker, batch)?,
-            Request::Settle(verdicts) => settle(cx, post, asker, verdicts)?,
-            Request::Consume { queue, lease, holding } => {
-                self.consume(cx, post, asker, queue, lease, holding)?
-            }
-            Request::Credit(messages) => self.consumers.credit(&mut post.mailboxes.queues, asker, messages),
-            Request::Poll { request, wait } => self.polls.poll(cx, asker, request, wait)?,
-            Request::Withdraw if self.consumers.contains(asker) => self.consumers.withdraw(asker),
-            Request::Withdraw if self.polls.remove(asker) => asker.answer(cx, Answer::Outcome(None)),
-            Request::Withdraw => self.sends.withdraw(cx, asker),
-            Request::Forget(requests) => {
-                self.sends.forget(client, &requests);
-                requests.into_iter().for_each(|request| cx.store.delete(memo::key(asker.session, request)));
-            }
-            Request::Commit { .. }
-            | Request::Confirm { .. }
-            | Request::Cancel(_)
-            | Request::Trace(_)
-            | Request::Ping(_)
-            | Request::Tend(_) => self.expel(cx, post, client, "it asked for what this agent cannot do"),
-            Request::Status => {
-                let status = status(cx, post);
-                asker.answer(cx, Answer::Status(status));
-            }
-            Request::Routes => {
-                let routes = routes(cx);
-                asker.answer(cx, Answer::Routes(routes));
-            }
-        }
+            _ if stays_open && self.is_overloaded(client) => Some(Answer::Refused(Refusal::TooManyRequests)),
+            request => self.serve(cx, post, asker, request)?,
+        };
+        post.conclude(cx)?;
+        answer.into_iter().for_each(|answer| asker.answer(cx, answer));
         Ok(())
     }
 
-    fn greet(&mut self, cx: &mut Context, post: &mut Post, asker: Asker, version: u32) {
+    fn is_open(&self, asker: Asker) -> bool {
+        self.sends.is_waiting(asker)
+            || self.consumers.contains(asker)
+            || self.polls.contains(asker)
+            || self.confirms.contains(asker)
+    }
+
+    fn is_overloaded(&self, client: ClientId) -> bool {
+        self.sends.waiting(client)
+            + self.consumers.count(client)
+            + self.polls.count(client)
+            + self.confirms.count(client)
+            >= OPEN_REQUESTS
+    }
+
+    /// Returns the answer, if the request has one at once and no other.
+    fn serve(
+        &mut self,
+        cx: &mut Context,
+        post: &mut Post,
+        asker: Asker,
+        request: Request,
+    ) -> Result<Option<Answer>> {
+        match request {
+            Request::Hello { .. } => self.expel(cx, post, asker.client, "it said hello twice")?,
+            Request::Send(batch) if is_malformed(&batch) => {
+                self.expel(cx, post, asker.client, "it sent a malformed batch")?
+            }
+            Request::Commit { sends, .. } if sends.iter().any(is_malformed) => {
+                self.expel(cx, post, asker.client, "it sent a malformed batch")?
+            }
+            Request::Send(batch) => self.sends.send(cx, post, asker, batch)?,
+            Request::Settle(verdicts) => return settling::settle(cx, post, asker, verdicts).map(Some),
+            Request::Commit { verdicts, sends } => {
+                return settling::commit(cx, post, asker, verdicts, sends).map(Some);
+            }
+            Request::Consume { queue, lease, holding } => {
+                return self.consume(cx, post, asker, queue, lease, &holding);
+            }
+            Request::Credit(messages) => self.consumers.credit(&mut post.mailboxes.queues, asker, messages),
+            Request::Poll { request, wait } => self.polls.poll(cx, asker, request, wait)?,
+            Request::Confirm { first, count, ack } => {
+                self.confirms.add(cx, post, asker, Confirm { first, count: count.into(), ack })?
+            }
+            Request::Withdraw if self.consumers.contains(asker) => self.consumers.withdraw(asker),
+            Request::Withdraw if self.polls.remove(asker) => return Ok(Some(Answer::Outcome(None))),
+            Request::Withdraw if self.confirms.remove(asker) => return Ok(Some(Answer::Withdrawn)),
+            Request::Withdraw => self.sends.withdraw(cx, asker),
+            Request::Forget(requests) => {
+                self.sends.forget(asker.client, &requests);
+                for key in requests.into_iter().map(|request| memo::key(asker.session, request)) {
+                    // A best-effort send has no row, and must cause no write.
+                    if cx.store.get_bytes(&key)?.is_some() {
+                        cx.store.delete(key);
+                    }
+                }
+            }
+            Request::Cancel(id) => {
+                let cancelled = post.cancel(cx, &id)?;
+                return Ok(Some(
+                    cancelled.map_or(Answer::Refused(Refusal::UnknownMessage(id)), Answer::Cancelled),
+                ));
+            }
+            Request::Trace(id) => self.inquiries.trace(cx, post, asker, id)?,
+            Request::Ping(site) => self.inquiries.ask(cx, asker, site, None),
+            Request::Tend(tend) => return tending::tend(cx, post, tend).map(Some),
+            Request::Status => return Ok(Some(Answer::Status(status::status(cx, post)))),
+            Request::Routes => return Ok(Some(Answer::Routes(status::routes(cx)))),
+        }
+        Ok(None)
+    }
+
+    fn greet(&mut self, cx: &mut Context, post: &mut Post, asker: Asker, version: u32) -> Result<()> {
         if version != VERSION {
             asker.answer(cx, Answer::Refused(Refusal::Version(VERSION)));
             return self.close(cx, post, asker.client);
         }
         if let Some(&old) = self.connections.get(&asker.session) {
-            self.close(cx, post, old);
+            self.close(cx, post, old)?;
         }
         self.sessions.insert(asker.client, Some(asker.session));
         self.connections.insert(asker.session, asker.client);
         asker.answer(cx, Answer::Welcome { site: cx.site.clone() });
+        Ok(())
     }
 
     fn consume(
@@ -143,39 +200,39 @@ impl Clients {
         asker: Asker,
         queue: QueueName,
         lease: Option<Duration>,
-        mut holding: Vec<Lease>,
-    ) -> Result<()> {
+        holding: &[Lease],
+    ) -> Result<Option<Answer>> {
         let queues = &mut post.mailboxes.queues;
-        let checked = lease.map_or(Ok(()), check_lease_time).map_err(Refusal::from);
+        let checked = lease.map_or(Ok(()), settling::check_lease_time).map_err(Refusal::from);
         if let Err(refusal) = checked.and_then(|()| queues.check_exists(cx, &queue)) {
-            asker.answer(cx, Answer::Refused(refusal));
-            return Ok(());
+            return Ok(Some(Answer::Refused(refusal)));
         }
         queues.create(cx, &queue);
-        holding.retain(|lease| lease.place().queue == queue);
-        queues.reclaim(cx, asker.client, &holding)?;
+        queues.reclaim(cx, &queue, asker.client, holding)?;
         self.consumers.add(asker, queue, lease);
+        Ok(None)
+    }
+
+    fn expel(&mut self, cx: &mut Context, post: &mut Post, client: ClientId, why: &str) -> Result<()> {
+        warn!("closing a client's connection: {why}");
+        self.close(cx, post, client)
+    }
+
+    fn close(&mut self, cx: &mut Context, post: &mut Post, client: ClientId) -> Result<()> {
+        self.gone(cx, post, client)?;
+        self.sessions.insert(client, None);
+        cx.after_commit(Output::CloseClient(client));
         Ok(())
     }
 
-    fn expel(&mut self, cx: &mut Context, post: &mut Post, client: ClientId, why: &str) {
-        warn!("closing a client's connection: {why}");
-        self.close(cx, post, client);
-    }
-
-    fn close(&mut self, cx: &mut Context, post: &mut Post, client: ClientId) {
-        self.gone(cx, post, client);
-        self.sessions.insert(client, None);
-        cx.after_commit(Output::CloseClient(client));
-    }
-
-    pub(crate) fn gone(&mut self, cx: &mut Context, post: &mut Post, client: ClientId) {
+    pub(crate) fn gone(&mut self, cx: &mut Context, post: &mut Post, client: ClientId) -> Result<()> {
         if let Some(session) = self.sessions.remove(&client).flatten() {
             self.connections.remove(&session);
         }
         self.sends.client_gone(cx, client);
-        self.consumers.client_gone(&mut post.mailboxes.queues, client);
         self.polls.client_gone(client);
+        self.confirms.client_gone(client);
+        self.consumers.client_gone(cx, &mut post.mailboxes.queues, client)
     }
 
     pub(crate) fn drained(&mut self, post: &mut Post, client: ClientId) {
@@ -187,72 +244,30 @@ impl Clients {
         self.sends.retry(cx, post)
     }
 
-    /// Hands out the messages and outcomes that clients wait for.
-    pub(crate) fn deliver(&mut self, cx: &mut Context, post: &mut Post) -> Result<()> {
+    pub(crate) fn next_wakeup(&self) -> Option<Time> {
+        self.inquiries.next_wakeup()
+    }
+
+    /// Hands out all that clients wait for, as far as it has come.
+    pub(crate) fn deliver(
+        &mut self,
+        cx: &mut Context,
+        links: &mut Links,
+        post: &mut Post,
+        reports: Vec<Report>,
+    ) -> Result<()> {
+        loop {
+            post.conclude(cx)?;
+            self.consumers.deliver(cx, &mut post.mailboxes.queues)?;
+            // Leasing may end a message, and its outcome may be for another consumer.
+            if post.mailboxes.queues.ended.is_empty() {
+                break;
+            }
+        }
         self.polls.wake(cx, &mut post.mailboxes.replies)?;
-        self.consumers.deliver(cx, &mut post.mailboxes.queues)
-    }
-}
-
-fn check_lease_time(time: Duration) -> std::result::Result<(), Invalid> {
-    (!time.is_zero() && time <= LEASE_TIME).then_some(()).ok_or(Invalid::LeaseTime)
-}
-
-fn settle(
-    cx: &mut Context,
-    post: &mut Post,
-    asker: Asker,
-    mut verdicts: Vec<(Lease, Verdict)>,
-) -> Result<()> {
-    let checked = verdicts.iter_mut().try_for_each(|(_, verdict)| match verdict {
-        Verdict::Reply(content) => content.check(),
-        Verdict::Extend(time) => check_lease_time(*time),
-        Verdict::Reject(reason) => {
-            reason.truncate(reason.floor_char_boundary(REASON));
-            Ok(())
+        if std::mem::take(&mut post.outbox.progressed) | std::mem::take(&mut post.relay.progressed) {
+            self.confirms.recheck(cx, post)?;
         }
-        Verdict::Ack | Verdict::Nack | Verdict::Release => Ok(()),
-    });
-    if let Err(invalid) = checked {
-        asker.answer(cx, Answer::Refused(invalid.into()));
-        return Ok(());
+        self.inquiries.advance(cx, links, post, reports)
     }
-    let key = memo::key(asker.session, asker.request);
-    let memo = match Memo::recall(cx, &key)? {
-        Some(memo) => memo,
-        None => {
-            let (lapsed, ended) = post.mailboxes.queues.settle(cx, verdicts)?;
-            ended.into_iter().try_for_each(|ended| post.conclude(cx, ended))?;
-            let mut memo = Memo::default();
-            memo.lapsed = lapsed;
-            memo.write(cx, key);
-            memo
-        }
-    };
-    asker.answer(cx, Answer::Settled { lapsed: memo.lapsed });
-    Ok(())
-}
-
-pub(crate) fn status(cx: &Context, post: &Post) -> Status {
-    Status {
-        site: cx.site.clone(),
-        peers: cx.router.neighbours().map(|(site, up)| PeerStatus { site: site.clone(), up }).collect(),
-        queues: post.mailboxes.queues.statuses(),
-        outbox: post.outbox.unconfirmed(),
-        in_transit: post.relay.messages(|origin| *origin != cx.site),
-        arriving: post.inbox.arriving(),
-        dead: post.dead.count,
-        stored_bytes: cx.room.used(),
-        max_bytes: cx.settings.max_bytes,
-        destinations: Vec::new(),
-        contracts: Vec::new(),
-    }
-}
-
-pub(crate) fn routes(cx: &mut Context) -> Vec<Route> {
-    cx.router.refresh(None);
-    let route = |path: waypost_routing::Path| {
-        Some(Route { site: path.sites.last()?.clone(), path: path.sites, up: path.up })
-    };
-    cx.router.paths(cx.now).into_iter().filter_map(route).collect()
 }

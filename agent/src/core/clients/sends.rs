@@ -1,39 +1,23 @@
-//! Sends, and the lines in which they wait for room.
+//! The lines in which sends wait for room.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use waypost_mcl::limits::WAITING_BYTES;
 use waypost_mcl::protocol::{Answer, Batch, RequestId};
-use waypost_mcl::{Address, Content, Full, Invalid, Notice, Refusal, ReplyTo};
-use waypost_routing::Constraints;
+use waypost_mcl::{Full, Notice, Refusal};
 
 use super::Asker;
-use super::memo::{self, Memo};
+use super::policy::Plan;
+use super::send::Send;
 use crate::core::context::Context;
 use crate::core::io::ClientId;
 use crate::core::outbox::Heading;
-use crate::core::parcel::Mailbox;
 use crate::core::post::Post;
 use crate::core::store::Result;
 
-/// What a message costs in memory while it waits, beside its content.
-const WAITING_OVERHEAD: usize = size_of::<Content>();
-
-struct Send {
-    asker: Asker,
-
-    reply_to: Option<ReplyTo>,
-    pipeline: Option<u64>,
-    /// The messages that have not been accepted, and how many came before them.
-    messages: VecDeque<Content>,
-    offset: u32,
-    memo: Memo,
-    bytes: usize,
-}
-
 /// The sends for one heading that have not been accepted whole, in order, and what they wait for.
 struct Line {
-    sends: VecDeque<Send>,
+    sends: VecDeque<(Send, Plan)>,
     full: Option<Full>,
 }
 
@@ -63,61 +47,47 @@ impl Sends {
         asker: Asker,
         batch: Batch,
     ) -> Result<()> {
-        let heading = heading(cx, &batch);
-        let mut send = Send {
-            asker,
-
-            // A bare reply address is the caller's, wherever the request is served.
-            reply_to: batch.options.reply_to.map(|reply_to| match reply_to {
-                ReplyTo::Queue(to) if to.site().is_none() => {
-                    ReplyTo::Queue(Address::new(to.queue().clone(), Some(cx.site.clone())))
-                }
-                other => other,
-            }),
-            pipeline: batch.pipeline,
-            bytes: batch.messages.iter().map(|content| content.size() + WAITING_OVERHEAD).sum(),
-            messages: batch.messages.into(),
-            offset: 0,
-            memo: Memo::recall(cx, &memo::key(asker.session, asker.request))?.unwrap_or_default(),
+        let mut send = Send::resume(cx, asker, batch)?;
+        let sender = self.senders.entry(asker.client).or_default();
+        let pipeline = send.batch.pipeline;
+        let known = if !send.rest().is_empty()
+            && pipeline.is_some_and(|it| sender.broken_pipelines.contains_key(&it))
+        {
+            Err(Refusal::PipelineBroken)
+        } else if sender.waiting.is_empty() {
+            // At once, so that a repeat is not refused by a contract that its first sending kept.
+            send.skip_known(cx)?
+        } else {
+            Ok(())
         };
-        let heading = match heading {
-            Ok(heading) => heading,
-            Err(invalid) => {
-                self.refuse(cx, &send, invalid.into());
+        if send.rest().is_empty() {
+            return Ok(());
+        }
+        let plan = match known.and_then(|()| Plan::new(cx, post, &send.batch, send.rest())) {
+            Ok(plan) => plan,
+            Err(refusal) => {
+                self.refuse(cx, &send, refusal);
                 return Ok(());
             }
         };
-        let reply_site = if let Some(ReplyTo::Queue(to)) = &send.reply_to { to.site() } else { None };
-        for site in [&heading.site].into_iter().chain(&heading.constraints.via).chain(reply_site) {
-            if !cx.router.knows(site) {
-                asker.answer(cx, Answer::Notice(Notice::UnknownSite(site.clone())));
-            }
-        }
-        for (first, count) in send.memo.accepted.clone() {
-            send.messages.drain(..send.messages.len().min(count as usize));
-            send.acknowledge(cx, first, count);
-        }
-        if send.messages.is_empty() {
+        plan.notices.iter().for_each(|notice| asker.answer(cx, Answer::Notice(notice.clone())));
+        if plan.best_effort {
+            while !send.rest().is_empty() && send.accept(cx, post, &plan)?.is_ok() {}
             return Ok(());
         }
-
-        let sender = self.senders.entry(asker.client).or_default();
-        if send.pipeline.is_some_and(|pipeline| sender.broken_pipelines.contains_key(&pipeline)) {
-            self.refuse(cx, &send, Refusal::PipelineBroken);
-            return Ok(());
-        }
+        let (heading, bytes) = (plan.heading.clone(), send.bytes());
         let full = self.lines.get(&heading).and_then(|line| line.full.clone());
-        if let Some(full) = full.clone().filter(|_| sender.waiting_bytes + send.bytes > WAITING_BYTES) {
+        if let Some(full) = full.clone().filter(|_| sender.waiting_bytes + bytes > WAITING_BYTES) {
             self.refuse(cx, &send, Refusal::Full(full));
             return Ok(());
         }
         sender.waiting.insert(asker, heading.clone());
-        sender.waiting_bytes += send.bytes;
+        sender.waiting_bytes += bytes;
         self.lines
             .entry(heading.clone())
             .or_insert(Line { sends: VecDeque::new(), full: None })
             .sends
-            .push_back(send);
+            .push_back((send, plan));
         match full {
             Some(full) => asker.answer(cx, Answer::Notice(Notice::Waiting(full))),
             None => self.serve(cx, post, &heading)?,
@@ -135,16 +105,12 @@ impl Sends {
 
     fn serve(&mut self, cx: &mut Context, post: &mut Post, heading: &Heading) -> Result<()> {
         while let Some(line) = self.lines.get_mut(heading)
-            && let Some(send) = line.sends.front_mut()
+            && let Some((send, plan)) = line.sends.front_mut()
         {
             let asker = send.asker;
-            match post.room_for(cx, heading, send.reply_to.as_ref(), send.messages.iter()) {
-                Ok(count) => {
-                    send.accept(cx, post, heading, count)?;
-                    if send.messages.is_empty() {
-                        self.take(asker);
-                    }
-                }
+            match send.accept(cx, post, plan)? {
+                Ok(()) if send.rest().is_empty() => drop(self.take(asker)),
+                Ok(()) => {}
                 Err(Refusal::Full(full)) => {
                     if line.full.replace(full.clone()).is_none() {
                         asker.answer(cx, Answer::Notice(Notice::Waiting(full)));
@@ -165,23 +131,26 @@ impl Sends {
         let sender = self.senders.get_mut(&asker.client)?;
         let heading = sender.waiting.remove(&asker)?;
         let sends = &mut self.lines.get_mut(&heading)?.sends;
-        let send = sends.remove(sends.iter().position(|send| send.asker == asker)?)?;
+        let (send, _) = sends.remove(sends.iter().position(|(send, _)| send.asker == asker)?)?;
         if sends.is_empty() {
             self.lines.remove(&heading);
         }
-        sender.waiting_bytes -= send.bytes;
+        sender.waiting_bytes -= send.bytes();
         Some(send)
     }
 
     /// Refuses a send, and with it the rest of its pipeline.
     fn refuse(&mut self, cx: &mut Context, send: &Send, refusal: Refusal) {
         send.asker.answer(cx, Answer::Refused(refusal));
-        let Some(pipeline) = send.pipeline else { return };
+        let Some(pipeline) = send.batch.pipeline else { return };
         let sender = self.senders.entry(send.asker.client).or_default();
         sender.broken_pipelines.entry(pipeline).or_insert(send.asker.request);
         let headings: BTreeSet<_> = sender.waiting.values().collect();
         let later: Vec<_> = (headings.into_iter().flat_map(|heading| &self.lines[heading].sends))
-            .filter(|other| other.pipeline == send.pipeline && other.asker.client == send.asker.client)
+            .map(|(other, _)| other)
+            .filter(|other| {
+                other.batch.pipeline == send.batch.pipeline && other.asker.client == send.asker.client
+            })
             .map(|other| other.asker)
             .filter(|other| other.request > send.asker.request)
             .collect();
@@ -223,50 +192,4 @@ impl Sends {
         }
         self.senders.remove(&client);
     }
-}
-
-impl Send {
-    fn accept(&mut self, cx: &mut Context, post: &mut Post, heading: &Heading, count: usize) -> Result<()> {
-        let messages = self.messages.drain(..count).map(|content| (content, None));
-        let first = post.send(cx, heading, self.reply_to.as_ref(), messages)?;
-        self.memo.accepted.push((first.clone(), count as u32));
-        self.memo.write(cx, memo::key(self.asker.session, self.asker.request));
-        self.acknowledge(cx, first, count as u32);
-        Ok(())
-    }
-
-    fn acknowledge(&mut self, cx: &mut Context, first: waypost_mcl::MessageId, count: u32) {
-        self.asker.answer(cx, Answer::Accepted { offset: self.offset, count, first });
-        self.offset += count;
-    }
-}
-
-/// Checks a batch, and works out its heading.
-fn heading(cx: &Context, batch: &Batch) -> std::result::Result<Heading, Invalid> {
-    batch.messages.iter().try_for_each(Content::check)?;
-    let site = batch.to.site().unwrap_or(&cx.site).clone();
-    let route = &batch.options.route;
-    if site == cx.site && *route != Default::default() {
-        return Err(Invalid::RouteToSelf);
-    }
-    route.check(Some(&site))?;
-    if route.avoid.contains(&cx.site) {
-        return Err(Invalid::AvoidsItsOwnRoute(cx.site.clone()));
-    }
-    let mut constraints = Constraints {
-        via: route.via.clone(),
-        avoid: route.avoid.clone(),
-        max_hops: route.max_hops,
-        untimed: false,
-    };
-    constraints.pass(&cx.site);
-    // One policy is one lane, however it was written.
-    constraints.avoid.sort();
-    constraints.avoid.dedup();
-    Ok(Heading {
-        site,
-        mailbox: Mailbox::Queue(batch.to.queue().clone()),
-        priority: batch.options.priority.unwrap_or_default(),
-        constraints,
-    })
 }

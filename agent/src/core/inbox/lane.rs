@@ -2,21 +2,21 @@
 
 use std::ops::Range;
 
-use rangemap::RangeSet;
+use rangemap::{RangeMap, RangeSet};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
-use waypost_mcl::Priority;
+use waypost_mcl::{Failure, Priority};
 use waypost_routing::SiteName;
 
 use crate::core::bodies::BodyId;
-use crate::core::parcel::{Echo, Label, LaneId, Mailbox, Predecessor, Standing, Stuck};
-use crate::core::store::{Key, Result, Store, Table};
+use crate::core::parcel::{Echo, Label, LaneId, Life, Mailbox, Predecessor, Standing, Stuck};
+use crate::core::store::{Key, Result, Store, Table, damaged};
 
 /// Names a lane among those of every origin.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct LaneName {
-    pub(super) lane: LaneId,
-    pub(super) origin: SiteName,
+pub(crate) struct LaneName {
+    pub(crate) lane: LaneId,
+    pub(crate) origin: SiteName,
 }
 
 impl LaneName {
@@ -34,6 +34,7 @@ impl LaneName {
 pub(super) struct Lane {
     pub(super) name: LaneName,
     pub(super) mailbox: Mailbox,
+    /// That of the most urgent parcel to have come since it last held none.
     pub(super) priority: Priority,
     /// Every number below this one has entered the mailbox, or been passed over.
     pub(super) next: u64,
@@ -43,6 +44,8 @@ pub(super) struct Lane {
     pub(super) cost: u64,
     /// The numbers that were passed over and may still come.
     pub(super) passed: RangeSet<u64>,
+    /// The numbers that are not to enter, and why, until the origin's floor shows that it knows.
+    pub(super) void: RangeMap<u64, Failure>,
     /// The origin says that all below `floor` was delivered, and that it knows nothing below `forgotten`.
     floor: u64,
     pub(super) forgotten: u64,
@@ -57,10 +60,19 @@ pub(super) struct Arrived {
     pub(super) count: u32,
     /// How many of its messages there has been room for.
     pub(super) entered: u32,
-    pub(super) body: BodyId,
+    /// A tombstone has none.
+    pub(super) body: Option<BodyId>,
+    pub(super) priority: Priority,
+    pub(super) life: Life,
     pub(super) cost: u64,
     pub(super) hops: u32,
     pub(super) late: bool,
+}
+
+impl Arrived {
+    pub(super) fn end(&self) -> u64 {
+        self.first + u64::from(self.count)
+    }
 }
 
 impl Lane {
@@ -75,6 +87,7 @@ impl Lane {
             held: RangeSet::new(),
             cost: 0,
             passed: RangeSet::new(),
+            void: RangeMap::new(),
             floor: 0,
             forgotten: 0,
             follows: standing.follows,
@@ -84,6 +97,10 @@ impl Lane {
         lane.floor = lane.floor.max(standing.floor);
         if lane.floor > 0 {
             lane.passed.remove(0..lane.floor);
+        }
+        let known = lane.floor.min(lane.lowest_held().unwrap_or(u64::MAX));
+        if known > 0 {
+            lane.void.remove(0..known);
         }
         lane.follows = lane.follows.and(standing.follows);
         Ok(lane)
@@ -107,6 +124,24 @@ impl Lane {
         let mut ranges = self.held.clone();
         ranges.extend(self.passed.gaps(&(next..self.next)));
         (next, ranges)
+    }
+
+    /// Makes void those of `numbers` that are not so already.
+    pub(super) fn make_void(&mut self, numbers: &Range<u64>, cause: &Failure) {
+        for gap in self.void.gaps(numbers).collect::<Vec<_>>() {
+            self.void.insert(gap, cause.clone());
+        }
+    }
+
+    pub(super) fn has_entered(&self, number: u64) -> bool {
+        number < self.next && !self.passed.contains(&number) && !self.held.contains(&number)
+    }
+
+    /// The parcel that holds `number`, which is one of those held.
+    pub(super) fn arrived(&self, store: &Store, number: u64) -> Result<Arrived> {
+        let from = self.arrived_key(number + 1);
+        let found = store.first(&self.name.key(Table::Arrived), from.clone())?;
+        found.map(|(_, arrived)| arrived).ok_or_else(|| damaged(&from, "is missing"))
     }
 
     pub(super) fn lowest_held(&self) -> Option<u64> {

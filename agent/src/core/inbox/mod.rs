@@ -1,25 +1,30 @@
 //! The destination's side of delivery: dropping duplicates, holding back what is early, and saying so.
 
+mod entering;
 mod lane;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tracing::warn;
+use waypost_mcl::{Failure, Priority};
 use waypost_routing::Time;
 
+use super::alarms::{Alarm, When};
 use super::context::Context;
 use super::deadlines::{Backoff, Deadlines};
-use super::mailboxes::{Entry, Mailboxes};
+use super::inquiry::Found;
+use super::mailboxes::Mailboxes;
 use super::parcel::{
-    Echo, Journey, Kind, Label, Letter, Mailbox, Messages, Parcel, Probe, RECEIPT_RANGES, Receipt, Source,
+    Echo, Journey, Kind, Label, Letter, Mailbox, Messages, Parcel, Probe, RECEIPT_RANGES, Recall, Receipt,
     Standing,
 };
 use super::relay::Relay;
 use super::room;
-use super::store::{Result, Table, damaged};
-use super::turns::Turns;
-use lane::{Arrived, Lane, LaneName};
+use super::scheduler::Turns;
+use super::store::{Result, Table};
+pub(crate) use lane::LaneName;
+use lane::{Arrived, Lane};
 
 /// The pauses between the receipts of a lane that is stuck. An origin that was wiped sends no probes, so
 /// only a receipt can draw the answer that ends the wait.
@@ -40,7 +45,7 @@ pub(crate) struct Inbox {
     /// The mailboxes whose lines may move.
     stirred: BTreeSet<Mailbox>,
     /// For each mailbox, the lanes that wait for a lane of an earlier epoch.
-    followers: BTreeMap<Mailbox, BTreeMap<LaneName, waypost_mcl::Priority>>,
+    followers: BTreeMap<Mailbox, BTreeMap<LaneName, Priority>>,
     /// The lanes whose origins are owed a receipt.
     owed: BTreeSet<LaneName>,
     receipts: u64,
@@ -55,7 +60,7 @@ impl Inbox {
             cx.room.charge(&cx.local(lane.mailbox.clone()), lane.cost);
             inbox.open.insert(name.clone(), Open { messages: lane.messages_held(), reminders: 0 });
             inbox.reminders.set(name, cx.now + REMINDING.first);
-            inbox.line_up(&lane);
+            inbox.line_up(cx, &lane);
         }
         Ok(inbox)
     }
@@ -78,39 +83,47 @@ impl Inbox {
         let flow = cx.local(lane.mailbox.clone());
         Ok(lane.is_duplicate(&run.numbers())
             || (cx.room.has_reserve() && lane.lowest_held().is_none_or(|lowest| run.first < lowest))
-            || (cx.admits(&flow, lane.priority)
+            || (cx.admits(&flow, label.priority)
                 && mailboxes.would_take(cx, &lane.mailbox, lane.messages_held(), lane.cost)))
     }
 
     pub(crate) fn arrive(&mut self, cx: &mut Context, parcel: &Parcel, run: &Messages) -> Result<()> {
         let mut lane = Lane::load(&cx.store, &parcel.label, run.standing)?;
         if !lane.is_duplicate(&run.numbers()) {
-            // Relays do not read bodies, so the neighbour is not to blame for a bad one.
-            let sound = |letters: &Vec<Letter>| {
-                letters.len() == run.count as usize
-                    && letters.iter().all(|letter| letter.content.check().is_ok())
-            };
-            let Some(letters) = Letter::read_all(&parcel.body).filter(sound) else {
-                warn!(origin = %parcel.label.from, "dropping a parcel that its origin filled with no valid messages");
-                return Ok(());
-            };
-            let arrived = Arrived {
+            let mut arrived = Arrived {
                 first: run.first,
                 count: run.count,
                 entered: 0,
-                body: cx.bodies.add(&mut cx.store, &parcel.body),
+                body: None,
+                priority: parcel.label.priority,
+                life: parcel.life(cx.now),
                 cost: room::cost(parcel.body.len()),
                 hops: parcel.journey.hops,
                 late: run.first < lane.next,
             };
-            cx.bodies.remember(arrived.body, parcel.body.len(), letters);
+            if parcel.journey.tombstone {
+                lane.make_void(&run.numbers(), &Failure::Expired);
+            } else if let Some(letters) = Letter::open(&parcel.body, run) {
+                let body = cx.bodies.add(&mut cx.store, &parcel.body);
+                cx.bodies.remember(body, parcel.body.len(), letters);
+                arrived.body = Some(body);
+            } else {
+                // Relays do not read bodies, so the neighbour is not to blame for a bad one.
+                warn!(origin = %parcel.label.from, "dropping a parcel that its origin filled with no valid messages");
+                return Ok(());
+            }
+            if let Some(end) = arrived.life.end() {
+                cx.set_alarm(When::Clock(end), &Alarm::ArrivedExpires(lane.name.clone(), run.first));
+            }
+            lane.priority =
+                if lane.held.is_empty() { arrived.priority } else { lane.priority.max(arrived.priority) };
             cx.room.charge(&cx.local(lane.mailbox.clone()), arrived.cost);
             cx.store.put(lane.arrived_key(run.numbers().end), &arrived);
             lane.cost += arrived.cost;
             lane.held.insert(run.numbers());
             lane.passed.remove(run.numbers());
         }
-        self.line_up(&lane);
+        self.line_up(cx, &lane);
         self.changed(cx, &lane);
         Ok(())
     }
@@ -125,13 +138,33 @@ impl Inbox {
             let horizon = parcel.journey.overtook.map_or(probe.end, |overtook| overtook.min(probe.end));
             lane.echo = Some(Echo { number: probe.number, horizon });
         }
-        self.line_up(&lane);
+        self.line_up(cx, &lane);
         self.changed(cx, &lane);
         Ok(())
     }
 
-    fn line_up(&mut self, lane: &Lane) {
-        self.lines.entry(lane.mailbox.clone()).or_default().join(lane.name.clone(), lane.priority);
+    pub(crate) fn recalled(&mut self, cx: &mut Context, label: &Label, recall: &Recall) -> Result<()> {
+        let mut lane = Lane::load(&cx.store, label, recall.standing)?;
+        if !lane.has_entered(recall.number) {
+            lane.make_void(&(recall.number..recall.number + 1), &Failure::Cancelled);
+        }
+        self.line_up(cx, &lane);
+        self.changed(cx, &lane);
+        Ok(())
+    }
+
+    /// What it has of one number of a lane.
+    pub(crate) fn find(&self, cx: &Context, name: &LaneName, number: u64) -> Result<Option<Found>> {
+        let Some(mut lane) = cx.store.get::<Lane>(&name.key(Table::Inboxes))? else { return Ok(None) };
+        Ok(match lane.void.get(&number) {
+            Some(cause) => Some(Found::Void(cause.clone())),
+            None if lane.held.contains(&number) => Some(Found::Arrived(lane.stuck(&cx.store)?)),
+            None => lane.has_entered(number).then_some(Found::Entered),
+        })
+    }
+
+    fn line_up(&mut self, cx: &Context, lane: &Lane) {
+        self.lines.entry(lane.mailbox.clone()).or_default().join(lane.name.clone(), lane.priority, cx.now);
         self.stirred.insert(lane.mailbox.clone());
     }
 
@@ -174,7 +207,9 @@ impl Inbox {
         while !cx.is_congested()
             && let Some(mailbox) = self.stirred.first().cloned()
         {
-            let Some(name) = self.lines.get(&mailbox).and_then(Turns::peek).cloned() else {
+            let Some(name) =
+                self.lines.get_mut(&mailbox).and_then(|line| line.next(cx.now, cx.settings.aging))
+            else {
                 self.lines.remove(&mailbox);
                 self.stirred.remove(&mailbox);
                 continue;
@@ -184,38 +219,6 @@ impl Inbox {
             }
         }
         Ok(())
-    }
-
-    /// Enters one parcel of the lane at the head of a line, or as much of it as fits. Returns `false`, and
-    /// leaves the lane there, if none of it does.
-    fn take_turn(&mut self, cx: &mut Context, mailboxes: &mut Mailboxes, name: &LaneName) -> Result<bool> {
-        let mut lane: Lane = cx.store.require(&name.key(Table::Inboxes))?;
-        let was = lane.next;
-        let mut entered = false;
-        let mut has_room = true;
-        if lane.awaits_predecessor(&cx.store)? {
-            self.followers.entry(lane.mailbox.clone()).or_default().insert(name.clone(), lane.priority);
-        } else {
-            lane.skip();
-            if let Some(lowest) = lane.lowest_held().filter(|&lowest| lowest <= lane.next) {
-                entered = enter(cx, mailboxes, &mut lane, lowest)?;
-                has_room = entered;
-            }
-        }
-        let line = self.lines.get_mut(&lane.mailbox).expect("the lane is at its head");
-        if has_room {
-            line.leave(name);
-        }
-        if entered {
-            line.join(name.clone(), lane.priority);
-        }
-        if entered || lane.next != was {
-            for (follower, priority) in self.followers.remove(&lane.mailbox).unwrap_or_default() {
-                line.join(follower, priority);
-            }
-            self.changed(cx, &lane);
-        }
-        Ok(has_room)
     }
 
     /// Makes the receipts that are owed, so that they share the commit that is about to start.
@@ -228,7 +231,18 @@ impl Inbox {
             {
                 self.reminders.set(name.clone(), cx.now + REMINDING.after(open.reminders));
             }
-            let (next, held) = lane.possessed();
+            let (mut next, mut held) = lane.possessed();
+            // The origin must not let go of a number without hearing that it is void.
+            let mut void = lane
+                .void
+                .iter()
+                .filter(|(range, _)| range.start < next)
+                .map(|(range, cause)| (range.clone(), cause.clone()));
+            let (void, untold) = (void.by_ref().take(RECEIPT_RANGES).collect(), void.next());
+            if let Some((untold, _)) = untold {
+                held.insert(untold.start..next);
+                next = untold.start;
+            }
             let mut held = held.into_iter();
             let listed = held.by_ref().take(RECEIPT_RANGES).collect();
             let unlisted = held.next().map_or(u64::MAX, |range| range.start);
@@ -237,6 +251,7 @@ impl Inbox {
                 epoch: cx.epoch,
                 serial: self.receipts,
                 next,
+                void,
                 held: listed,
                 stuck,
                 echo: lane.echo.map(|echo| Echo { horizon: echo.horizon.min(unlisted), ..echo }),
@@ -254,36 +269,4 @@ impl Inbox {
         }
         Ok(())
     }
-}
-
-/// Enters the parcel that holds `number`, as far as there is room. Returns whether there was any.
-fn enter(cx: &mut Context, mailboxes: &mut Mailboxes, lane: &mut Lane, number: u64) -> Result<bool> {
-    let from = lane.arrived_key(number + 1);
-    let found = cx.store.first::<Arrived>(&lane.name.key(Table::Arrived), from.clone())?;
-    let (key, mut arrived) = found.ok_or_else(|| damaged(&from, "is missing"))?;
-    let letters = cx.bodies.letters(&cx.store, arrived.body)?;
-    let waiting = &letters[arrived.entered as usize..];
-    let sizes = waiting.iter().map(|letter| letter.content.size());
-    let Ok(count) = mailboxes.room_for(cx, &lane.mailbox, lane.priority, sizes) else { return Ok(false) };
-
-    let (origin, epoch) = (lane.name.origin.clone(), lane.name.lane.epoch);
-    let source = Source { origin, epoch, hops: arrived.hops, late: arrived.late };
-    let start = arrived.entered;
-    arrived.entered += count as u32;
-    // With its last message the parcel's share of the body passes to the mailbox.
-    if arrived.entered < arrived.count {
-        cx.bodies.share(&mut cx.store, arrived.body)?;
-        cx.store.put(key, &arrived);
-    } else {
-        cx.store.delete(key);
-        cx.room.refund(&cx.local(lane.mailbox.clone()), arrived.cost);
-        lane.cost -= arrived.cost;
-    }
-    let entry =
-        Entry { source, priority: lane.priority, body: arrived.body, start, letters: &waiting[..count] };
-    mailboxes.enter(cx, &lane.mailbox, entry)?;
-    let end = arrived.first + u64::from(arrived.entered);
-    lane.held.remove(number..end);
-    lane.next = lane.next.max(end);
-    Ok(true)
 }

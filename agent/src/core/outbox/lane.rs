@@ -1,14 +1,19 @@
 //! One of this site's lanes, and the parcels that it keeps.
 
-use serde::{Deserialize, Serialize};
-use waypost_mcl::{Priority, wire};
-use waypost_routing::{Constraints, SiteName};
+use std::ops::Range;
 
+use rangemap::{RangeMap, RangeSet};
+use serde::{Deserialize, Serialize};
+use waypost_mcl::{Failure, Priority, wire};
+use waypost_routing::{Constraints, SiteName, Time};
+
+use crate::core::alarms::{Alarm, When};
 use crate::core::bodies::BodyId;
 use crate::core::context::Context;
-use crate::core::parcel::{Journey, Kind, Label, LaneId, Mailbox, Predecessor, Signed};
-use crate::core::relay::{Cargo, Relay, TrackId};
-use crate::core::room::Flow;
+use crate::core::parcel::{Journey, Kind, Label, LaneId, Mailbox, Messages, Predecessor, Signed, Standing};
+use crate::core::post::Terms;
+use crate::core::relay::{Cargo, Relay, Slot, TrackId};
+use crate::core::room::{self, Flow};
 use crate::core::store::{Key, Result, Store, Table, damaged};
 
 /// Where messages go and how. Those with one heading keep their order.
@@ -25,12 +30,12 @@ impl Heading {
         Flow { site: self.site.clone(), mailbox: self.mailbox.clone() }
     }
 
-    pub(super) fn label(&self, from: &SiteName, lane: LaneId, kind: Kind) -> Label {
+    pub(crate) fn label(&self, from: &SiteName, lane: LaneId, priority: Priority, kind: Kind) -> Label {
         let (to, mailbox) = (self.site.clone(), self.mailbox.clone());
-        Label { from: from.clone(), to, lane, mailbox, priority: self.priority, kind }
+        Label { from: from.clone(), to, lane, mailbox, priority, kind }
     }
 
-    pub(super) fn journey(&self) -> Journey {
+    pub(crate) fn journey(&self) -> Journey {
         Journey { constraints: self.constraints.clone(), ..Journey::default() }
     }
 }
@@ -49,6 +54,14 @@ pub(super) struct Lane {
     /// The number that the next parcel starts with.
     pub(super) end: u64,
     pub(super) cost: u64,
+    /// From the floor up: the numbers that the destination has made void, those that ended here before they
+    /// left, and those that were cancelled after.
+    pub(super) void: RangeMap<u64, Failure>,
+    pub(super) blanks: RangeSet<u64>,
+    pub(super) recalled: RangeSet<u64>,
+    /// When its lowest parcel was born, and when `confirmed` last rose, not counting the receipt's waits.
+    pub(super) oldest: Time,
+    pub(super) last_progress: Time,
     /// The number of the last probe. It is stored, for the answer may come many restarts later.
     pub(super) probes: u64,
     /// The last probe before parcels were sent again. Only a later one can tell that they are lost too.
@@ -68,6 +81,8 @@ pub(super) struct Kept {
     pub(super) label: Signed,
     pub(super) body: BodyId,
     pub(super) cost: u64,
+    pub(super) terms: Terms,
+    pub(super) born: Time,
 }
 
 impl Kept {
@@ -88,7 +103,13 @@ impl Lane {
 
     pub(super) fn track(&self, from: &SiteName) -> TrackId {
         let Heading { site, constraints, .. } = &self.heading;
-        TrackId { lane: self.id, from: from.clone(), to: site.clone(), constraints: constraints.clone() }
+        TrackId {
+            lane: self.id,
+            from: from.clone(),
+            to: site.clone(),
+            constraints: constraints.clone(),
+            recalls: false,
+        }
     }
 
     /// Parcels are keyed by their end, so that a search from any number finds the one that holds it.
@@ -103,11 +124,65 @@ impl Lane {
         found.map(|(_, kept)| kept).ok_or_else(|| damaged(&from, "is missing"))
     }
 
+    /// Signs a parcel, keeps it and sends it.
+    pub(super) fn keep(
+        &mut self,
+        cx: &mut Context,
+        relay: &mut Relay,
+        standing: Standing,
+        numbers: Range<u64>,
+        (terms, born): (Terms, Time),
+        body: &[u8],
+    ) -> Result<()> {
+        let (first, count) = (numbers.start, (numbers.end - numbers.start) as u32);
+        let run = Messages { first, count, hash: blake3::hash(body).into(), ttl: terms.ttl, standing };
+        let label = cx.sign(&self.heading.label(&cx.site, self.id, terms.priority, Kind::Messages(run)));
+        let kept = Kept {
+            first,
+            count,
+            label,
+            body: cx.bodies.add(&mut cx.store, body),
+            cost: room::cost(body.len()),
+            terms,
+            born,
+        };
+        if let Some(ttl) = kept.terms.ttl {
+            cx.set_alarm(When::Clock(born + ttl), &Alarm::KeptExpires(self.id, first));
+        }
+        cx.room.charge(&self.heading.flow(), kept.cost);
+        self.cost += kept.cost;
+        self.end = self.end.max(numbers.end);
+        self.save(&mut cx.store);
+        cx.store.put(self.kept_key(kept.end()), &kept);
+        self.send(cx, relay, &kept)
+    }
+
+    /// Deletes a parcel, and its ticket.
+    pub(super) fn let_go(&mut self, cx: &mut Context, relay: &mut Relay, kept: &Kept) -> Result<()> {
+        relay.withdraw(cx, &self.track(&cx.site), Slot::At(kept.first))?;
+        if let Some(ttl) = kept.terms.ttl {
+            cx.clear_alarm(When::Clock(kept.born + ttl), &Alarm::KeptExpires(self.id, kept.first));
+        }
+        cx.store.delete(self.kept_key(kept.end()));
+        cx.room.refund(&self.heading.flow(), kept.cost);
+        self.cost -= kept.cost;
+        cx.bodies.release(&mut cx.store, kept.body)
+    }
+
+    pub(super) fn raise_floor(&mut self, cx: &mut Context, floor: u64) {
+        (self.floor, self.confirmed) = (floor, self.confirmed.max(floor));
+        self.void.remove(0..floor);
+        self.blanks.remove(0..floor);
+        self.recalled.remove(0..floor);
+        self.save(&mut cx.store);
+    }
+
     /// Makes the ticket that sends a kept parcel.
     pub(super) fn send(&self, cx: &mut Context, relay: &mut Relay, kept: &Kept) -> Result<()> {
         let label = wire::decode(&kept.label.data)
             .map_err(|_| damaged(&self.kept_key(kept.end()), "has no label"))?;
-        relay.add(cx, &label, kept.label.clone(), self.heading.journey(), |cx| {
+        let journey = Journey { age: cx.now.since(kept.born), ..self.heading.journey() };
+        relay.add(cx, &label, kept.label.clone(), journey, |cx| {
             cx.bodies.share(&mut cx.store, kept.body)?;
             Ok(Some(Cargo { body: kept.body, messages: kept.count, cost: 0 }))
         })

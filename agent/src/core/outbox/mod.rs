@@ -1,27 +1,52 @@
 //! The origin's side of delivery: packing messages into parcels, and keeping them until a receipt comes.
 
+mod gauge;
 mod lane;
+mod order_keys;
 mod probing;
+mod recall;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use waypost_mcl::limits::BATCH;
-use waypost_mcl::wire;
+use waypost_mcl::{Failure, wire};
+use waypost_routing::{Constraints, SiteName};
 
 use super::context::Context;
 use super::deadlines::Deadlines;
-use super::parcel::{Kind, LaneId, Letter, Messages, Predecessor, Standing};
-use super::relay::Relay;
-use super::room;
+use super::inquiry::Subject;
+use super::parcel::{LaneId, Letter, Predecessor, Standing};
+use super::post::{Ended, Terms};
+use super::relay::{Relay, Slot};
+use super::status::Backlog;
 use super::store::{Result, Table};
+use gauge::Gauge;
 pub(crate) use lane::Heading;
 use lane::{Kept, Lane};
+use order_keys::LastOfKey;
+pub(crate) use recall::Recalled;
 
 /// A parcel that is still being filled. All are closed before a commit starts.
-#[derive(Default)]
 struct Open {
+    terms: Terms,
     body: Vec<u8>,
     count: u32,
+}
+
+/// What the origin knows of one number of a lane.
+pub(crate) enum Fate {
+    Entered,
+    Void(Failure),
+    Unconfirmed(Unconfirmed),
+}
+
+pub(crate) struct Unconfirmed {
+    pub(crate) subject: Subject,
+    pub(crate) constraints: Constraints,
+    /// How many messages, from this one on, a next hop is known to have taken.
+    pub(crate) copied: u64,
+    /// How it has ended, unless it got through first.
+    pub(crate) doubt: Option<Failure>,
 }
 
 #[derive(Default)]
@@ -34,6 +59,11 @@ pub(crate) struct Outbox {
     /// The lanes that may keep parcels which a receipt has covered.
     covered: BTreeSet<LaneId>,
     probes: Deadlines<LaneId>,
+    gauges: BTreeMap<SiteName, Gauge>,
+    /// The messages that will never enter their queue and need more done, in the same commit.
+    pub(crate) ended: Vec<Ended>,
+    /// Whether any message has been confirmed or has failed, since this was last reset.
+    pub(crate) progressed: bool,
 }
 
 impl Outbox {
@@ -51,40 +81,96 @@ impl Outbox {
         Ok(outbox)
     }
 
-    /// The messages that no receipt covers.
-    pub(crate) fn unconfirmed(&self) -> u64 {
-        let open = self.open.values().map(|open| u64::from(open.count));
-        self.lanes.values().map(|lane| lane.end - lane.confirmed).chain(open).sum()
+    /// The messages that no receipt covers, lane by lane.
+    pub(crate) fn backlogs(&self) -> impl Iterator<Item = Backlog<'_>> {
+        self.lanes.values().map(|lane| {
+            let unconfirmed =
+                lane.confirmed..lane.end + self.open.get(&lane.id).map_or(0, |open| open.count.into());
+            let messages = lane.blanks.gaps(&unconfirmed).map(|gap| gap.end - gap.start).sum();
+            Backlog {
+                to: &lane.heading.site,
+                messages,
+                oldest: lane.oldest,
+                last_progress: lane.last_progress,
+            }
+        })
     }
 
-    /// Adds letters to their lane. They leave after the next commit.
+    pub(crate) fn is_unconfirmed(&self, lane: LaneId, number: u64) -> bool {
+        self.lanes.get(&lane).is_some_and(|lane| number >= lane.confirmed)
+    }
+
+    /// Whether the number is in a parcel that is still being filled.
+    pub(crate) fn is_open(&self, lane: LaneId, number: u64) -> bool {
+        self.lanes.get(&lane).is_some_and(|lane| number >= lane.end)
+    }
+
+    /// How many numbers, from this one on, have entered their mailbox.
+    pub(crate) fn entered_from(&self, lane: LaneId, number: u64) -> u64 {
+        let Some(lane) = self.lanes.get(&lane) else { return u64::MAX };
+        lane.void.gaps(&(number..lane.confirmed)).next().map_or(0, |entered| entered.end - number)
+    }
+
+    /// The number must be in a parcel that is closed.
+    pub(crate) fn fate(&self, cx: &Context, relay: &Relay, id: LaneId, number: u64) -> Result<Fate> {
+        let Some(lane) = self.lanes.get(&id) else { return Ok(Fate::Entered) };
+        if number < lane.confirmed {
+            return Ok(lane.void.get(&number).cloned().map_or(Fate::Entered, Fate::Void));
+        }
+        let kept = lane.kept(&cx.store, number)?;
+        let expired = kept.terms.ttl.is_some_and(|ttl| kept.born + ttl <= cx.now).then_some(Failure::Expired);
+        let taken = !relay.holds(cx, &lane.track(&cx.site), Slot::At(kept.first))?;
+        Ok(Fate::Unconfirmed(Unconfirmed {
+            subject: Subject { lane: id, first: kept.first, number },
+            constraints: lane.heading.constraints.clone(),
+            // What a next hop takes of an expired parcel is its tombstone.
+            copied: if taken && expired.is_none() { kept.end() - number } else { 0 },
+            doubt: lane.recalled.contains(&number).then_some(Failure::Cancelled).or(expired),
+        }))
+    }
+
+    /// Adds letters to their lane, and returns where the first is. They leave after the next commit.
     pub(crate) fn post(
         &mut self,
         cx: &mut Context,
         relay: &mut Relay,
         heading: &Heading,
+        terms: &Terms,
         letters: &[Letter],
-    ) -> Result<()> {
-        let id = self.lane_for(cx, heading);
-        let mut open = self.open.remove(&id).unwrap_or_default();
-        let mut added = 0;
+    ) -> Result<(LaneId, u64)> {
+        let order_key = letters.first().and_then(|letter| letter.order_key.as_deref());
+        let leader = order_key.map(|key| self.leader(cx, heading, key)).transpose()?.flatten();
+        let leader = leader.filter(|leader| leader.constraints == heading.constraints).cloned();
+        let id = self.lane_for(cx, leader.as_ref().unwrap_or(heading));
+        if let Some(other) = self.open.extract_if(id..=id, |_, open| open.terms != *terms).next() {
+            self.close(cx, relay, id, other.1)?;
+        }
+        let empty = || Open { terms: terms.clone(), body: Vec::new(), count: 0 };
+        let mut open = self.open.remove(&id).unwrap_or_else(empty);
+        let first = self.lanes[&id].end + u64::from(open.count);
+        cx.room.refund(&heading.flow(), open.body.len() as u64);
         for letter in letters {
             let start = open.body.len();
             wire::encode_into(&mut open.body, letter);
-            added += open.body.len() - start;
             if start > 0
                 && (open.body.len() > cx.settings.limits.parcel_bytes || open.count as usize == BATCH)
             {
-                self.close(cx, relay, id, &open.body[..start], open.count)?;
-                open.body.drain(..start);
-                open.count = 0;
+                let next = Open { body: open.body.split_off(start), ..empty() };
+                cx.room.charge(&heading.flow(), start as u64);
+                self.close(cx, relay, id, std::mem::replace(&mut open, next))?;
             }
             open.count += 1;
         }
-        cx.room.charge(&heading.flow(), added as u64);
+        cx.room.charge(&heading.flow(), open.body.len() as u64);
         self.open.insert(id, open);
+        if let Some(order_key) = order_key {
+            cx.store.put(
+                order_keys::key(heading, order_key),
+                &LastOfKey { lane: id, number: first + letters.len() as u64 - 1 },
+            );
+        }
         cx.hurry();
-        Ok(())
+        Ok((id, first))
     }
 
     fn lane_for(&mut self, cx: &Context, heading: &Heading) -> LaneId {
@@ -103,6 +189,11 @@ impl Outbox {
             confirmed: 0,
             end: 0,
             cost: 0,
+            void: Default::default(),
+            blanks: Default::default(),
+            recalled: Default::default(),
+            oldest: cx.now,
+            last_progress: cx.now,
             probes: 0,
             resent_after: 0,
             unanswered: 0,
@@ -116,41 +207,41 @@ impl Outbox {
     /// Closes every open parcel, so that the commit which is about to start holds all that was posted.
     pub(crate) fn close_parcels(&mut self, cx: &mut Context, relay: &mut Relay) -> Result<()> {
         while let Some((id, open)) = self.open.pop_first() {
-            self.close(cx, relay, id, &open.body, open.count)?;
+            self.close(cx, relay, id, open)?;
         }
         Ok(())
     }
 
-    fn close(
-        &mut self,
-        cx: &mut Context,
-        relay: &mut Relay,
-        id: LaneId,
-        body: &[u8],
-        count: u32,
-    ) -> Result<()> {
+    fn close(&mut self, cx: &mut Context, relay: &mut Relay, id: LaneId, open: Open) -> Result<()> {
         let standing = self.standing(id);
         let lane = self.lanes.get_mut(&id).expect("a lane stays for the whole of its epoch");
+        let born = cx.now - open.terms.age;
         if lane.is_settled() {
-            lane.unanswered = 0;
+            (lane.unanswered, lane.oldest, lane.last_progress) = (0, born, cx.now);
             lane.way = probing::way(cx, lane);
             self.probes.set(id, cx.now + probing::PROBING.first);
         }
-        let run = Messages { first: lane.end, count, hash: blake3::hash(body).into(), standing };
-        let kept = Kept {
-            first: lane.end,
-            count,
-            label: cx.sign(&lane.heading.label(&cx.site, id, Kind::Messages(run))),
-            body: cx.bodies.add(&mut cx.store, body),
-            cost: room::cost(body.len()),
-        };
         // The body was charged as it was filled.
-        cx.room.charge(&lane.heading.flow(), kept.cost - body.len() as u64);
-        lane.end = kept.end();
-        lane.cost += kept.cost;
-        lane.save(&mut cx.store);
-        cx.store.put(lane.kept_key(kept.end()), &kept);
-        lane.send(cx, relay, &kept)
+        cx.room.refund(&lane.heading.flow(), open.body.len() as u64);
+        lane.keep(
+            cx,
+            relay,
+            standing,
+            lane.end..lane.end + u64::from(open.count),
+            (open.terms, born),
+            &open.body,
+        )
+    }
+
+    /// Forgets a settled lane. A later message with its heading starts another.
+    fn forget(&mut self, id: LaneId) {
+        self.probes.clear(&id);
+        self.covered.remove(&id);
+        if let Some(lane) = self.lanes.remove(&id)
+            && self.latest.get(&lane.heading) == Some(&id)
+        {
+            self.latest.remove(&lane.heading);
+        }
     }
 
     fn standing(&self, id: LaneId) -> Standing {

@@ -7,12 +7,14 @@ use std::time::Duration;
 
 use rangemap::RangeSet;
 use tracing::{debug, info};
+use waypost_mcl::limits::BATCH;
 use waypost_routing::{Constraints, Time};
 
 use super::{Heading, Lane, Outbox};
 use crate::core::context::Context;
+use crate::core::contracts;
 use crate::core::deadlines::Backoff;
-use crate::core::parcel::{Echo, Kind, Label, LaneId, Probe, Receipt, Standing, Stuck};
+use crate::core::parcel::{Echo, Kind, Label, LaneId, Parcel, Probe, Receipt, Standing, Stuck};
 use crate::core::relay::{Relay, Slot};
 use crate::core::store::Result;
 
@@ -39,6 +41,7 @@ impl Outbox {
             let way = way(cx, lane);
             if way != std::mem::replace(&mut lane.way, way) && way.is_some() {
                 lane.unanswered = 0;
+                self.gauges.entry(lane.heading.site.clone()).or_default().live_since = cx.now;
                 self.probes.bring_forward(lane.id, cx.now + AFTER_REROUTE);
             }
         }
@@ -48,9 +51,15 @@ impl Outbox {
         self.probes.next()
     }
 
+    /// Whether [`advance`](Self::advance) stopped short.
+    pub(crate) fn has_more_to_free(&self) -> bool {
+        !self.covered.is_empty()
+    }
+
     /// Lets go of what receipts cover, and sends the probes that are due.
     pub(crate) fn advance(&mut self, cx: &mut Context, relay: &mut Relay) -> Result<()> {
         while !cx.is_congested()
+            && self.ended.len() < BATCH
             && let Some(id) = self.covered.pop_first()
         {
             self.free(cx, relay, id)?;
@@ -74,8 +83,9 @@ impl Outbox {
         }
         lane.probes = lane.probes.saturating_add(1);
         lane.save(&mut cx.store);
-        let probe = Probe { number: lane.probes, end: lane.end, standing, forgotten: false };
-        let label = lane.heading.label(&cx.site, id, Kind::Probe(probe));
+        let probe =
+            Probe { number: lane.probes, end: lane.end, standing, forgotten: false, abandoned: false };
+        let label = lane.heading.label(&cx.site, id, lane.heading.priority, Kind::Probe(probe));
         relay.send_control(cx, &label, lane.heading.journey())
     }
 
@@ -83,10 +93,10 @@ impl Outbox {
         &mut self,
         cx: &mut Context,
         relay: &mut Relay,
-        label: &Label,
+        parcel: &Parcel,
         receipt: &Receipt,
     ) -> Result<()> {
-        let id = label.lane;
+        let (label, id) = (&parcel.label, parcel.label.lane);
         if !self.lanes.contains_key(&id) {
             return disown(cx, relay, label, receipt);
         }
@@ -98,7 +108,14 @@ impl Outbox {
         // A site that was restored may hear of numbers that it does not remember giving.
         let next = receipt.next.min(lane.end);
         if next > lane.confirmed {
-            (lane.confirmed, lane.unanswered) = (next, 0);
+            for (range, cause) in &receipt.void {
+                let news = range.start.max(lane.confirmed)..range.end.min(next);
+                if !news.is_empty() {
+                    lane.void.insert(news, cause.clone());
+                }
+            }
+            (lane.confirmed, lane.unanswered, lane.last_progress) = (next, 0, cx.now - parcel.journey.age);
+            self.progressed = true;
             lane.save(&mut cx.store);
             self.covered.insert(id);
             self.probes.set(id, cx.now + PROBING.first);
@@ -122,20 +139,29 @@ impl Outbox {
     /// Frees whole parcels from the floor up, so that what is kept has no holes.
     fn free(&mut self, cx: &mut Context, relay: &mut Relay, id: LaneId) -> Result<()> {
         let lane = self.lanes.get_mut(&id).expect("a lane is not covered once it is gone");
-        let (track, flow) = (lane.track(&cx.site), lane.heading.flow());
-        while lane.floor < lane.confirmed {
+        let track = lane.track(&cx.site);
+        while !lane.is_settled() {
             let kept = lane.kept(&cx.store, lane.floor)?;
             if kept.end() > lane.confirmed {
+                lane.oldest = kept.born;
                 break;
             }
-            relay.withdraw(cx, &track, Slot::At(kept.first))?;
-            cx.bodies.release(&mut cx.store, kept.body)?;
-            cx.store.delete(lane.kept_key(kept.end()));
-            cx.room.refund(&flow, kept.cost);
-            lane.floor = kept.end();
-            lane.cost -= kept.cost;
-            lane.save(&mut cx.store);
-            if cx.is_congested() {
+            let numbers = kept.first..kept.end();
+            let mut entered: u64 = lane.blanks.gaps(&numbers).map(|gap| gap.end - gap.start).sum();
+            if lane.void.overlaps(&numbers) {
+                for (number, letter) in numbers.zip(cx.bodies.letters(&cx.store, kept.body)?.iter()) {
+                    if let Some(cause) = lane.void.get(&number).filter(|_| !letter.blank) {
+                        self.ended.push(lane.undone(cx, &kept, letter, cause.clone()));
+                        entered -= 1;
+                    }
+                }
+            }
+            let gauge = self.gauges.entry(lane.heading.site.clone()).or_default();
+            let delay = gauge.measure(kept.born, kept.cost, lane.last_progress, lane.way.is_some());
+            contracts::arrived(cx, &kept.terms, entered, Some(delay));
+            lane.let_go(cx, relay, &kept)?;
+            lane.raise_floor(cx, kept.end());
+            if cx.is_congested() || self.ended.len() >= BATCH {
                 self.covered.insert(id);
                 return Ok(());
             }
@@ -144,10 +170,7 @@ impl Outbox {
             self.probes.clear(&id);
             relay.withdraw(cx, &track, Slot::Probe)?;
             if id.epoch != cx.epoch {
-                if self.latest.get(&lane.heading) == Some(&id) {
-                    self.latest.remove(&lane.heading);
-                }
-                self.lanes.remove(&id);
+                self.forget(id);
             }
         }
         Ok(())
@@ -197,8 +220,13 @@ fn disown(cx: &mut Context, relay: &mut Relay, label: &Label, receipt: &Receipt)
         constraints: Constraints::default(),
     };
     // It asks about no numbers, so it waits behind none.
-    let probe =
-        Probe { number: 0, end: 0, standing: Standing { floor: last.end, follows: None }, forgotten: true };
-    let label = heading.label(&cx.site, label.lane, Kind::Probe(probe));
+    let probe = Probe {
+        number: 0,
+        end: 0,
+        standing: Standing { floor: last.end, follows: None },
+        forgotten: true,
+        abandoned: false,
+    };
+    let label = heading.label(&cx.site, label.lane, heading.priority, Kind::Probe(probe));
     relay.send_control(cx, &label, heading.journey())
 }

@@ -1,13 +1,25 @@
-//! Handing messages to consumers, and taking them back.
+//! Handing messages to consumers, and what they decide about them.
 
-use waypost_mcl::{Lease, Message, Place, Priority, QueueName};
+use std::time::Duration;
+
+use waypost_mcl::protocol::Verdict;
+use waypost_mcl::{Content, Failure, Lease, Message, Priority};
 use waypost_routing::Time;
 
-use super::run::{Run, State};
-use super::{Hold, Queues, hold_key};
+use super::log::{Hold, Queue};
+use super::run::{Aside, Spot, State};
 use crate::core::context::Context;
+use crate::core::deadlines::Backoff;
 use crate::core::io::ClientId;
-use crate::core::store::{Result, damaged};
+use crate::core::scheduler::LEVELS;
+use crate::core::settings::MAX_ATTEMPTS;
+use crate::core::store::Result;
+
+/// The pauses before the third and later attempts. The second comes at once.
+const RETRYING: Backoff = Backoff { first: Duration::from_millis(200), longest: Duration::from_secs(60) };
+
+/// The offset in the lease of a best-effort message, which is forgotten as it is delivered.
+pub(crate) const FLEETING: u64 = u64::MAX;
 
 /// The most that one delivery may hold. It stops at the first message that reaches `bytes`.
 pub(crate) struct Portion {
@@ -15,128 +27,197 @@ pub(crate) struct Portion {
     pub(crate) bytes: usize,
 }
 
-impl Queues {
-    /// Leases the next messages of a queue: the most urgent first, and of those the earliest.
-    pub(crate) fn lease(
+/// The next message of a priority, and when it was born.
+type Head = Option<(Spot, Time)>;
+
+impl Queue {
+    pub(super) fn lease(
         &mut self,
         cx: &mut Context,
-        name: &QueueName,
         mut portion: Portion,
         hold: Hold,
     ) -> Result<Vec<(Lease, Message)>> {
+        portion.messages = portion.messages.min(cx.settings.limits.leases.saturating_sub(self.holds.len()));
         let mut leased = Vec::new();
-        let Some(queue) = self.queues.get(name) else { return Ok(leased) };
-        portion.messages = portion.messages.min(cx.settings.limits.leases.saturating_sub(queue.held()));
-        for priority in Priority::ALL.into_iter().rev() {
-            while leased.len() < portion.messages
-                && portion.bytes > 0
-                && self.lease_from_run(cx, name, priority, &mut portion, hold, &mut leased)?
-            {}
+        let mut heads = self.heads(cx)?;
+        while leased.len() < portion.messages
+            && portion.bytes > 0
+            && let Some(level) =
+                self.scheduler.pick(cx.now, cx.settings.aging, heads.map(|head| Some(head?.1)))
+            && let Some((spot, _)) = heads[level.level()]
+        {
+            if let Some((lease, message)) = self.take(cx, spot, hold)? {
+                portion.bytes = portion.bytes.saturating_sub(message.content.size());
+                leased.push((lease, message));
+                heads[level.level()] = self.head(cx, level)?;
+            } else {
+                // It has ended, which may have released another at any priority.
+                heads = self.heads(cx)?;
+            }
         }
         Ok(leased)
     }
 
-    /// Leases from the run that holds a priority's next message. Returns whether there is such a run.
-    fn lease_from_run(
-        &mut self,
-        cx: &mut Context,
-        name: &QueueName,
-        priority: Priority,
-        portion: &mut Portion,
-        hold: Hold,
-        leased: &mut Vec<(Lease, Message)>,
-    ) -> Result<bool> {
-        let level = &mut self.queues.get_mut(name).expect("the caller found it").levels[priority.level()];
-        let from = level.returned.first().copied().unwrap_or(level.cursor);
-        if from >= level.end {
-            return Ok(false);
+    /// Leases a message, or ends it if it may not be tried again.
+    fn take(&mut self, cx: &mut Context, spot: Spot, hold: Hold) -> Result<Option<(Lease, Message)>> {
+        if spot.offset == FLEETING {
+            let fleeting = self.pop_fleeting(cx, spot.priority).filter(|(_, life)| !life.is_over(cx.now));
+            return Ok(fleeting.map(|(message, _)| (Lease::new(self.place(spot), cx.epoch, 1), message)));
         }
-        let Some(mut run) = Run::at_or_above(&cx.store, name, priority, from)? else {
-            assert!(level.returned.is_empty(), "a message that is done is never returned");
-            level.cursor = level.end;
-            return Ok(false);
+        if let Some(failure) = self.hopeless(cx, spot)? {
+            return self.finish(cx, spot, Err(failure)).map(|()| None);
+        }
+        self.set_hold(cx, spot, Some(hold));
+        let place = self.place(spot);
+        let run = self.runs.require(&cx.store, spot)?;
+        let progress = run.change(spot.offset);
+        progress.state = State::Leased;
+        progress.attempts += 1;
+        let attempt = progress.attempts;
+        Ok(Some((Lease::new(place, run.entered, attempt), run.message(cx, spot.offset)?)))
+    }
+
+    /// Why no consumer may start on a message, if none may.
+    fn hopeless(&mut self, cx: &Context, spot: Spot) -> Result<Option<Failure>> {
+        let limit = cx.settings.queues.get(&self.totals.name).and_then(|settings| settings.max_attempts);
+        let run = self.runs.require(&cx.store, spot)?;
+        let attempts = run.progress(spot.offset).attempts;
+        Ok(if attempts >= limit.unwrap_or(MAX_ATTEMPTS) {
+            Some(Failure::Exhausted(attempts))
+        } else {
+            run.life.is_over(cx.now).then_some(Failure::Expired)
+        })
+    }
+
+    fn heads(&mut self, cx: &Context) -> Result<[Head; LEVELS]> {
+        let mut heads = [None; LEVELS];
+        for priority in Priority::ALL {
+            heads[priority.level()] = self.head(cx, priority)?;
+        }
+        Ok(heads)
+    }
+
+    /// Of the stored messages that are ready at a priority, the first to have entered; or a best-effort one,
+    /// if that is older.
+    fn head(&mut self, cx: &Context, priority: Priority) -> Result<Head> {
+        let stored = [self.next_in_runs(cx, priority)?, self.next_released(cx, priority)?];
+        let stored = match stored.into_iter().flatten().min_by_key(|spot| spot.offset) {
+            Some(spot) => Some((spot, self.runs.require(&cx.store, spot)?.life.born)),
+            None => None,
         };
-        let before = leased.len();
-        for offset in from.max(run.offset)..run.end() {
-            if leased.len() == portion.messages || portion.bytes == 0 {
-                break;
-            }
-            let unseen = offset >= level.cursor;
-            level.cursor = level.cursor.max(offset + 1);
-            let progress = run.progress(offset);
-            let ready = unseen && progress.state != State::Done && !level.holds.contains_key(&offset);
-            if !ready && !level.returned.remove(&offset) {
-                continue;
-            }
-            progress.state = State::Leased;
-            progress.attempts = progress.attempts.saturating_add(1);
-            let attempt = progress.attempts;
-            let place = Place { queue: name.clone(), priority, offset };
-            level.holds.insert(offset, hold);
-            if let Hold::Until(until) = hold {
-                cx.store.put(hold_key(&place), &(&place, until));
-                self.timed.set(place.clone(), until);
-            }
-            let message = run.message(cx, offset)?;
-            portion.bytes = portion.bytes.saturating_sub(message.content.size());
-            leased.push((Lease::new(place, run.entered, attempt), message));
+        let fleeting = self.levels[priority.level()].fleeting.front();
+        let fleeting = fleeting.map(|(_, life)| (Spot { priority, offset: FLEETING }, life.born));
+        Ok(stored.into_iter().chain(fleeting).min_by_key(|&(_, born)| born))
+    }
+
+    fn next_in_runs(&mut self, cx: &Context, priority: Priority) -> Result<Option<Spot>> {
+        let level = &mut self.levels[priority.level()];
+        if let Some(&offset) = level.returned.first() {
+            return Ok(Some(Spot { priority, offset }));
         }
-        if leased.len() > before {
-            cx.store.put(run.key(name), &run);
+        while level.cursor < level.end {
+            let Some(run) = self.runs.at_or_above(&cx.store, Spot { priority, offset: level.cursor })? else {
+                level.cursor = level.end;
+                break;
+            };
+            let offsets = run.offsets();
+            let ready = (level.cursor.max(offsets.start)..offsets.end).find(|offset| {
+                let progress = run.progress(*offset);
+                progress.state != State::Done
+                    && progress.aside == Aside::No
+                    && !self.holds.contains_key(offset)
+            });
+            level.cursor = ready.unwrap_or(offsets.end);
+            if let Some(offset) = ready {
+                return Ok(Some(Spot { priority, offset }));
+            }
+            // A backlog that all stands aside must not end up in memory.
+            if !run.changed {
+                self.runs.open.remove(&(priority, offsets.end));
+            }
+        }
+        Ok(None)
+    }
+
+    fn next_released(&mut self, cx: &Context, priority: Priority) -> Result<Option<Spot>> {
+        while let Some(cursor) = self.levels[priority.level()].released {
+            let prefix = self.released_key(priority);
+            let next = cx.store.first::<Spot>(&prefix, prefix.clone().number(cursor))?.map(|(_, spot)| spot);
+            let held = next.is_some_and(|spot| self.holds.contains_key(&spot.offset));
+            self.levels[priority.level()].released = next.map(|spot| spot.offset + u64::from(held));
+            if !held {
+                return Ok(next);
+            }
+        }
+        Ok(None)
+    }
+
+    /// Drops the ready message that entered first. Returns whether there was one.
+    pub(super) fn drop_oldest(&mut self, cx: &mut Context) -> Result<bool> {
+        match self.heads(cx)?.into_iter().flatten().min_by_key(|(spot, _)| spot.offset) {
+            Some((spot, _)) if spot.offset == FLEETING => drop(self.pop_fleeting(cx, spot.priority)),
+            Some((spot, _)) => self.finish(cx, spot, Err(Failure::Dropped))?,
+            None => return Ok(false),
         }
         Ok(true)
     }
 
-    /// Changes why a message is held. With `None` it is ready again, in its old place.
-    pub(super) fn set_hold(&mut self, cx: &mut Context, place: &Place, hold: Option<Hold>) {
-        self.drop_hold(cx, place);
-        let level = self.level(place).expect("the caller found its run");
-        match hold {
-            None if place.offset < level.cursor => drop(level.returned.insert(place.offset)),
-            None => {}
-            Some(hold) => drop(level.holds.insert(place.offset, hold)),
+    /// Makes a message that was held ready again, in its old place, unless it is not to be tried again.
+    pub(super) fn give_back(&mut self, cx: &mut Context, spot: Spot, pause: Option<Duration>) -> Result<()> {
+        if let Some(failure) = self.hopeless(cx, spot)? {
+            return self.finish(cx, spot, Err(failure));
         }
-        if let Some(Hold::Until(until)) = hold {
-            cx.store.put(hold_key(place), &(place, until));
-            self.timed.set(place.clone(), until);
-        }
-        self.stirred.insert(place.queue.clone());
+        self.runs.require(&cx.store, spot)?.change(spot.offset).state = State::Ready;
+        self.set_hold(cx, spot, pause.map(|pause| Hold::Until(cx.now + pause)));
+        if pause.is_none() { self.offer_again(cx, spot) } else { Ok(()) }
     }
 
-    /// Forgets that a message is held or returned.
-    pub(super) fn drop_hold(&mut self, cx: &mut Context, place: &Place) {
-        let level = self.level(place).expect("the caller found its run");
-        level.returned.remove(&place.offset);
-        if let Some(Hold::Until(_)) = level.holds.remove(&place.offset) {
-            cx.store.delete(hold_key(place));
-            self.timed.clear(place);
-        }
-    }
-
-    /// Makes ready again what a connection held of a queue.
-    pub(crate) fn client_gone(&mut self, name: &QueueName, client: ClientId) {
-        for level in self.queues.get_mut(name).into_iter().flat_map(|queue| &mut queue.levels) {
-            let held = level.holds.extract_if(.., |_, hold| *hold == Hold::Client(client));
-            level.returned.extend(held.map(|(offset, _)| offset).filter(|&offset| offset < level.cursor));
-        }
-        self.stirred.insert(name.clone());
-    }
-
-    pub(crate) fn next_wakeup(&self) -> Option<Time> {
-        self.timed.next()
-    }
-
-    /// Ends the leases and pauses whose time is up.
-    pub(crate) fn expire(&mut self, cx: &mut Context) -> Result<()> {
-        while let Some(place) = self.timed.pop_due(cx.now) {
-            let run = Run::at_or_above(&cx.store, &place.queue, place.priority, place.offset)?;
-            let mut run = run
-                .filter(|run| run.holds(&place))
-                .ok_or_else(|| damaged(&hold_key(&place), "holds nothing"))?;
-            run.progress(place.offset).state = State::Ready;
-            cx.store.put(run.key(&place.queue), &run);
-            self.set_hold(cx, &place, None);
+    fn offer_again(&mut self, cx: &Context, spot: Spot) -> Result<()> {
+        let level = &mut self.levels[spot.priority.level()];
+        match self.runs.require(&cx.store, spot)?.progress(spot.offset).aside {
+            Aside::Released(priority) => self.rewind_released(priority, spot.offset),
+            _ if spot.offset < level.cursor => drop(level.returned.insert(spot.offset)),
+            _ => {}
         }
         Ok(())
+    }
+
+    /// Offers again what a connection held. Its client may yet come back and reclaim it.
+    pub(super) fn client_gone(&mut self, cx: &Context, client: ClientId) -> Result<()> {
+        let held: Vec<_> = self.holds.extract_if(.., |_, (_, hold)| *hold == Hold::Client(client)).collect();
+        held.into_iter()
+            .try_for_each(|(offset, (priority, _))| self.offer_again(cx, Spot { priority, offset }))
+    }
+
+    /// The message of a lease that is the last one given for it, and has not ended.
+    pub(super) fn leased(&mut self, cx: &Context, lease: &Lease) -> Result<Option<Spot>> {
+        let spot = Spot { priority: lease.place().priority, offset: lease.place().offset };
+        let Some(run) = self.runs.find(&cx.store, spot)? else { return Ok(None) };
+        let progress = run.progress(spot.offset);
+        let timed_out =
+            matches!(self.holds.get(&spot.offset), Some(&(_, Hold::Until(until))) if until <= cx.now);
+        let is_last = run.entered == lease.entered() && progress.attempts == lease.attempt();
+        Ok((is_last && progress.state == State::Leased && !timed_out).then_some(spot))
+    }
+
+    pub(super) fn settle(&mut self, cx: &mut Context, spot: Spot, verdict: Verdict) -> Result<()> {
+        let progress = self.runs.require(&cx.store, spot)?.change(spot.offset);
+        match verdict {
+            Verdict::Ack => self.finish(cx, spot, Ok(Content::default())),
+            Verdict::Reply(content) => self.finish(cx, spot, Ok(content)),
+            Verdict::Reject(reason) => self.finish(cx, spot, Err(Failure::Rejected(reason))),
+            Verdict::Extend(time) => {
+                self.set_hold(cx, spot, Some(Hold::Until(cx.now + time)));
+                Ok(())
+            }
+            Verdict::Nack => {
+                let pause = progress.attempts.checked_sub(2).map(|repeats| RETRYING.after(repeats));
+                self.give_back(cx, spot, pause)
+            }
+            Verdict::Release => {
+                progress.attempts -= 1;
+                self.give_back(cx, spot, None)
+            }
+        }
     }
 }

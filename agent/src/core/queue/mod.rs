@@ -1,93 +1,51 @@
-//! Queues: logs of runs, one for each priority, with the leases that are out on them.
+//! A site's queues: which exist, and what each has room for.
 
+mod aside;
 mod leasing;
+mod log;
 mod run;
-mod settling;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::{Deserialize, Serialize};
-use waypost_mcl::{Full, Place, Priority, QueueName, QueueStatus, Refusal};
+use waypost_mcl::protocol::Verdict;
+use waypost_mcl::{Full, Lease, Message, MessageId, Place, QueueName, QueueStatus, Refusal};
 use waypost_routing::Time;
 
+use super::alarms::Alarm;
 use super::context::Context;
-use super::deadlines::Deadlines;
 use super::io::ClientId;
 use super::mailboxes::Entry;
-use super::parcel::Mailbox;
-use super::room;
-use super::store::{Key, Result, Store, Table};
-pub(crate) use leasing::Portion;
-use run::{Progress, Run};
-pub(crate) use settling::Ended;
-
-/// About what a letter takes in a body and a run, beside its content.
-const LETTER_BYTES: usize = 12;
-
-#[derive(Serialize, Deserialize)]
-struct Totals {
-    name: QueueName,
-    next_offset: u64,
-    /// The messages that are not done, and the size of their content.
-    messages: u64,
-    bytes: u64,
-    cost: u64,
-}
-
-/// Why a message that is not done is not to be delivered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Hold {
-    /// It is leased for as long as this connection lasts.
-    Client(ClientId),
-    /// It is leased, or pausing between attempts, until a time. This is stored.
-    Until(Time),
-}
-
-/// Where the ready messages of one priority are. It is worked out afresh after a restart.
-#[derive(Default)]
-struct Level {
-    /// Below this offset every message is done, held or returned.
-    cursor: u64,
-    /// No run ends beyond this offset.
-    end: u64,
-    returned: BTreeSet<u64>,
-    holds: BTreeMap<u64, Hold>,
-}
-
-struct Queue {
-    totals: Totals,
-    levels: [Level; Priority::ALL.len()],
-}
-
-impl Queue {
-    fn new(totals: Totals) -> Self {
-        let levels = std::array::from_fn(|_| Level { end: totals.next_offset, ..Level::default() });
-        Self { totals, levels }
-    }
-
-    fn held(&self) -> usize {
-        self.levels.iter().map(|level| level.holds.len()).sum()
-    }
-
-    fn ready(&self) -> u64 {
-        self.totals.messages - self.held() as u64
-    }
-
-    fn save(&self, store: &mut Store) {
-        store.put(Table::Queues.key().name(self.totals.name.as_str()), &self.totals);
-    }
-}
-
-fn hold_key(place: &Place) -> Key {
-    Table::Holds.key().name(place.queue.as_str()).number(place.offset)
-}
+use super::parcel::{Life, Mailbox};
+use super::post::Ended;
+use super::settings::QueueSettings;
+use super::store::{Result, Table};
+pub(crate) use leasing::{FLEETING, Portion};
+pub(crate) use log::Hold;
+use log::{Queue, Totals};
+use run::Spot;
 
 #[derive(Default)]
 pub(crate) struct Queues {
     queues: BTreeMap<QueueName, Queue>,
-    timed: Deadlines<Place>,
     /// The queues that may have something new for their consumers.
     pub(crate) stirred: BTreeSet<QueueName>,
+    /// The messages that have left their queue and need more done, in the same commit.
+    pub(crate) ended: Vec<Ended>,
+}
+
+fn spot(place: &Place) -> Spot {
+    Spot { priority: place.priority, offset: place.offset }
+}
+
+/// The limit that a queue of this size is over.
+fn excess(settings: &QueueSettings, name: &QueueName, messages: u64, bytes: u64) -> Option<Full> {
+    if let Some(max) = settings.max_messages.filter(|&max| messages > max) {
+        return Some(Full::QueueMessages(name.clone(), max));
+    }
+    settings
+        .max_bytes
+        .filter(|&max| messages > 1 && bytes > max)
+        .map(|max| Full::QueueBytes(name.clone(), max))
 }
 
 impl Queues {
@@ -98,24 +56,34 @@ impl Queues {
             queues.queues.insert(totals.name.clone(), Queue::new(totals));
         }
         for (place, until) in cx.store.all::<(Place, Time)>(Table::Holds)? {
-            if let Some(level) = queues.level(&place) {
-                level.holds.insert(place.offset, Hold::Until(until));
-                queues.timed.set(place, until);
+            if let Some(queue) = queues.queues.get_mut(&place.queue) {
+                queue.holds.insert(place.offset, (place.priority, Hold::Until(until)));
             }
         }
         Ok(queues)
     }
 
-    fn level(&mut self, place: &Place) -> Option<&mut Level> {
-        Some(&mut self.queues.get_mut(&place.queue)?.levels[place.priority.level()])
+    /// Works on a queue, if it exists, and writes what that changes.
+    fn with<T: Default>(
+        &mut self,
+        cx: &mut Context,
+        name: &QueueName,
+        work: impl FnOnce(&mut Queue, &mut Context) -> Result<T>,
+    ) -> Result<T> {
+        let Some(queue) = self.queues.get_mut(name) else { return Ok(T::default()) };
+        let result = work(queue, cx)?;
+        queue.save(cx)?;
+        self.ended.append(&mut queue.ended);
+        self.stirred.insert(name.clone());
+        Ok(result)
     }
 
     pub(crate) fn statuses(&self) -> Vec<QueueStatus> {
         let status = |(name, queue): (&QueueName, &Queue)| QueueStatus {
             name: name.clone(),
             ready: queue.ready(),
-            leased: queue.held() as u64,
-            delayed: 0,
+            leased: queue.holds.len() as u64,
+            delayed: queue.totals.delayed,
         };
         self.queues.iter().map(status).collect()
     }
@@ -124,28 +92,39 @@ impl Queues {
         self.queues.get(name).map_or(0, Queue::ready)
     }
 
+    pub(crate) fn exists(&self, name: &QueueName) -> bool {
+        self.queues.contains_key(name)
+    }
+
     pub(crate) fn is_empty(&self, name: &QueueName) -> bool {
-        self.size(name).0 == 0
+        self.queues.get(name).is_none_or(|queue| queue.totals.messages == 0)
     }
 
     fn size(&self, name: &QueueName) -> (u64, u64) {
-        self.queues.get(name).map_or((0, 0), |queue| (queue.totals.messages, queue.totals.bytes))
+        self.queues
+            .get(name)
+            .map_or((0, 0), |queue| (queue.totals.messages + queue.fleeting(), queue.totals.bytes))
     }
 
     /// Checks that the queue exists, or may be made.
     pub(crate) fn check_exists(&self, cx: &Context, name: &QueueName) -> std::result::Result<(), Refusal> {
         let limit = cx.settings.limits.queues;
-        let allowed = self.queues.len() < limit || self.queues.contains_key(name);
-        allowed.then_some(()).ok_or(Refusal::TooManyQueues(limit as u64))
+        if self.exists(name) || cx.settings.queues.contains_key(name) {
+            Ok(())
+        } else if !cx.settings.auto_create {
+            Err(Refusal::NoSuchQueue(name.clone()))
+        } else {
+            (self.queues.len() < limit).then_some(()).ok_or(Refusal::TooManyQueues(limit as u64))
+        }
     }
 
     /// A queue exists from its first use.
     pub(crate) fn create(&mut self, cx: &mut Context, name: &QueueName) {
         self.queues.entry(name.clone()).or_insert_with(|| {
-            let queue =
-                Queue::new(Totals { name: name.clone(), next_offset: 0, messages: 0, bytes: 0, cost: 0 });
-            queue.save(&mut cx.store);
-            queue
+            let totals =
+                Totals { name: name.clone(), next_offset: 0, messages: 0, bytes: 0, delayed: 0, cost: 0 };
+            cx.store.put(Totals::key(name), &totals);
+            Queue::new(totals)
         });
     }
 
@@ -159,21 +138,35 @@ impl Queues {
         self.check_exists(cx, name)?;
         let Some(settings) = cx.settings.queues.get(name) else { return Ok(sizes.len()) };
         let (mut messages, mut bytes) = self.size(name);
+        // One that could drop nothing is over its limit, and takes no more until it is not.
+        if settings.drops_oldest {
+            return excess(settings, name, messages, bytes)
+                .map_or(Ok(sizes.len()), |full| Err(Refusal::Full(full)));
+        }
         let mut count = 0;
         for size in sizes {
-            let full = if settings.max_messages.is_some_and(|max| messages >= max) {
-                Full::QueueMessages(name.clone(), messages)
-            } else if settings.max_bytes.is_some_and(|max| messages > 0 && bytes + size as u64 > max) {
-                Full::QueueBytes(name.clone(), bytes)
-            } else {
-                (count, messages, bytes) = (count + 1, messages + 1, bytes + size as u64);
-                continue;
-            };
-            return if count > 0 { Ok(count) } else { Err(Refusal::Full(full)) };
+            (messages, bytes) = (messages + 1, bytes + size as u64);
+            match excess(settings, name, messages, bytes) {
+                Some(full) if count == 0 => return Err(Refusal::Full(full)),
+                Some(_) => break,
+                None => count += 1,
+            }
         }
         Ok(count)
     }
 
+    /// The limit that the queue would be over with more messages of these sizes.
+    pub(crate) fn excess_after(&self, cx: &Context, name: &QueueName, sizes: &[usize]) -> Option<Full> {
+        let (messages, bytes) = self.size(name);
+        excess(
+            cx.settings.queues.get(name)?,
+            name,
+            messages + sizes.len() as u64,
+            bytes + sizes.iter().sum::<usize>() as u64,
+        )
+    }
+
+    /// Whether its limits leave room beyond so many more messages and bytes.
     pub(crate) fn would_take(
         &self,
         cx: &Context,
@@ -183,33 +176,167 @@ impl Queues {
     ) -> bool {
         let (messages, bytes) = self.size(name);
         cx.settings.queues.get(name).is_none_or(|settings| {
-            settings.max_messages.is_none_or(|max| messages + more_messages < max)
-                && settings.max_bytes.is_none_or(|max| bytes + more_bytes < max)
+            settings.drops_oldest
+                || excess(settings, name, messages + more_messages + 1, bytes + more_bytes).is_none()
         })
     }
 
-    pub(crate) fn enter(&mut self, cx: &mut Context, name: &QueueName, entry: Entry<'_>) {
+    /// Returns the place of the first message.
+    pub(crate) fn enter(&mut self, cx: &mut Context, name: &QueueName, entry: Entry<'_>) -> Result<Place> {
         self.create(cx, name);
-        let queue = self.queues.get_mut(name).expect("it was just created");
-        let bytes: usize = entry.letters.iter().map(|letter| letter.content.size()).sum();
-        let run = Run {
-            priority: entry.priority,
-            offset: queue.totals.next_offset,
-            source: entry.source,
-            entered: cx.epoch,
-            body: entry.body,
-            start: entry.start,
-            cost: room::cost(bytes + LETTER_BYTES * entry.letters.len()),
-            progress: vec![Progress::default(); entry.letters.len()],
+        let priority = entry.priority;
+        let offset = self.with(cx, name, |queue, cx| queue.enter(cx, entry))?;
+        self.trim(cx, name)?;
+        Ok(Place { queue: name.clone(), priority, offset })
+    }
+
+    /// Keeps a best-effort message in memory, if there is room.
+    pub(crate) fn enter_fleeting(
+        &mut self,
+        cx: &mut Context,
+        name: &QueueName,
+        message: Message,
+        life: Life,
+    ) -> Result<()> {
+        let size = message.content.size();
+        if self.room_for(cx, name, [size].into_iter()).is_err() || !cx.room.charge_memory(size) {
+            return Ok(());
+        }
+        self.create(cx, name);
+        self.with(cx, name, |queue, _| {
+            queue.levels[message.priority.level()].fleeting.push_back((message, life));
+            Ok(())
+        })?;
+        self.trim(cx, name)
+    }
+
+    fn trim(&mut self, cx: &mut Context, name: &QueueName) -> Result<()> {
+        let Some(settings) = cx.settings.queues.get(name).filter(|settings| settings.drops_oldest).cloned()
+        else {
+            return Ok(());
         };
-        queue.levels[run.priority.level()].end = run.end();
-        queue.totals.next_offset = run.end();
-        queue.totals.messages += entry.letters.len() as u64;
-        queue.totals.bytes += bytes as u64;
-        queue.totals.cost += run.cost;
-        queue.save(&mut cx.store);
-        cx.room.charge(&cx.local(Mailbox::Queue(name.clone())), run.cost);
-        cx.store.put(run.key(name), &run);
-        self.stirred.insert(name.clone());
+        self.with(cx, name, |queue, cx| {
+            while excess(&settings, name, queue.totals.messages + queue.fleeting(), queue.totals.bytes)
+                .is_some()
+                && queue.drop_oldest(cx)?
+            {}
+            Ok(())
+        })
+    }
+
+    /// Leases the next messages of a queue.
+    pub(crate) fn lease(
+        &mut self,
+        cx: &mut Context,
+        name: &QueueName,
+        portion: Portion,
+        hold: Hold,
+    ) -> Result<Vec<(Lease, Message)>> {
+        let leased = self.with(cx, name, |queue, cx| queue.lease(cx, portion, hold));
+        self.stirred.remove(name);
+        leased
+    }
+
+    /// Whether every one of these leases is still good.
+    pub(crate) fn are_good<'a>(
+        &mut self,
+        cx: &mut Context,
+        leases: impl Iterator<Item = &'a Lease>,
+    ) -> Result<bool> {
+        let mut seen = BTreeSet::new();
+        for lease in leases.filter(|lease| lease.place().offset != FLEETING) {
+            let leased = self.with(cx, &lease.place().queue, |queue, cx| queue.leased(cx, lease))?;
+            if leased.is_none() || !seen.insert(lease) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Carries out verdicts. Returns the indexes of those whose lease is no longer good.
+    pub(crate) fn settle(&mut self, cx: &mut Context, verdicts: Vec<(Lease, Verdict)>) -> Result<Vec<u32>> {
+        let mut lapsed = Vec::new();
+        let mut verdicts =
+            (0..).zip(verdicts).filter(|(_, (lease, _))| lease.place().offset != FLEETING).peekable();
+        while let Some(name) = verdicts.peek().map(|(_, (lease, _))| lease.place().queue.clone()) {
+            if !self.exists(&name) {
+                lapsed.extend(verdicts.next().map(|(index, _)| index));
+            }
+            self.with(cx, &name, |queue, cx| {
+                while let Some((index, (lease, verdict))) =
+                    verdicts.next_if(|(_, (lease, _))| lease.place().queue == name)
+                {
+                    match queue.leased(cx, &lease)? {
+                        Some(spot) => queue.settle(cx, spot, verdict)?,
+                        None => lapsed.push(index),
+                    }
+                }
+                Ok(())
+            })?;
+            self.trim(cx, &name)?;
+        }
+        Ok(lapsed)
+    }
+
+    /// Gives a client that has come back those of its leases on a queue that are still good.
+    pub(crate) fn reclaim(
+        &mut self,
+        cx: &mut Context,
+        name: &QueueName,
+        client: ClientId,
+        leases: &[Lease],
+    ) -> Result<()> {
+        self.with(cx, name, |queue, cx| {
+            for lease in leases.iter().filter(|lease| lease.place().queue == *name) {
+                if let Some(spot) =
+                    queue.leased(cx, lease)?.filter(|spot| !queue.holds.contains_key(&spot.offset))
+                {
+                    queue.set_hold(cx, spot, Some(Hold::Client(client)));
+                }
+            }
+            Ok(())
+        })
+    }
+
+    pub(crate) fn client_gone(&mut self, cx: &mut Context, name: &QueueName, client: ClientId) -> Result<()> {
+        self.with(cx, name, |queue, cx| queue.client_gone(cx, client))
+    }
+
+    pub(crate) fn alarm(&mut self, cx: &mut Context, alarm: &Alarm, place: &Place) -> Result<()> {
+        self.with(cx, &place.queue, |queue, cx| match alarm {
+            Alarm::Due(_) => queue.reveal(cx, spot(place)),
+            Alarm::HoldEnds(_) => queue.give_back(cx, spot(place), None),
+            _ => queue.expire(cx, spot(place)),
+        })?;
+        self.trim(cx, &place.queue)
+    }
+
+    /// Removes a message, unless a consumer has been given it. Returns whether it did.
+    pub(crate) fn cancel(&mut self, cx: &mut Context, place: &Place, id: &MessageId) -> Result<bool> {
+        self.with(cx, &place.queue, |queue, cx| queue.cancel(cx, spot(place), id))
+    }
+
+    /// Whether so many messages from `place` on are all done with.
+    pub(crate) fn is_past(&mut self, cx: &mut Context, place: &Place, count: u64) -> Result<bool> {
+        let next = self.with(cx, &place.queue, |queue, cx| {
+            Ok(queue.runs.at_or_above(&cx.store, spot(place))?.map(|run| run.first.offset))
+        })?;
+        Ok(next.is_none_or(|offset| offset >= place.offset + count))
+    }
+
+    /// Removes about so many messages, and with `delete` the queue once it is empty. Returns how many.
+    pub(crate) fn purge(
+        &mut self,
+        cx: &mut Context,
+        name: &QueueName,
+        limit: u64,
+        delete: bool,
+    ) -> Result<u64> {
+        let removed = self.with(cx, name, |queue, cx| queue.purge(cx, limit))?;
+        if delete && self.is_empty(name) {
+            self.queues.remove(name);
+            cx.store.delete(Totals::key(name));
+        }
+        Ok(removed)
     }
 }

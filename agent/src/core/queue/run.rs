@@ -1,13 +1,23 @@
 //! Runs: the rows of a queue. Each points to consecutive letters of a body, and says how far each has got.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
-use waypost_mcl::{Message, Place, Priority, QueueName};
+use waypost_mcl::{Message, Priority, QueueName};
 use waypost_routing::Epoch;
 
 use crate::core::bodies::BodyId;
 use crate::core::context::Context;
-use crate::core::parcel::{Letter, Source};
+use crate::core::parcel::{Letter, Life, Source};
 use crate::core::store::{Key, Result, Store, Table, damaged};
+
+/// A message's place in its queue. Offsets are given on entry, from one count for all priorities.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Spot {
+    pub(super) priority: Priority,
+    pub(super) offset: u64,
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum State {
@@ -19,24 +29,39 @@ pub(super) enum State {
     Done,
 }
 
+/// Whether a message stands aside from the order of its run, because it is delayed or has an order key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Aside {
+    #[default]
+    No,
+    /// It is not due.
+    Hidden,
+    /// An earlier message with its key is not done.
+    Behind,
+    /// It may go, at this priority: its own, or that of a message behind it.
+    Released(Priority),
+}
+
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Progress {
     pub(super) state: State,
+    pub(super) aside: Aside,
     pub(super) attempts: u32,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Run {
-    pub(super) priority: Priority,
-    /// The offset of its first message.
-    pub(super) offset: u64,
+    pub(super) first: Spot,
     pub(super) source: Source,
+    pub(super) life: Life,
     pub(super) entered: Epoch,
     pub(super) body: BodyId,
     /// The index, in the body, of its first message.
     pub(super) start: u32,
     pub(super) cost: u64,
     pub(super) progress: Vec<Progress>,
+    #[serde(skip)]
+    pub(super) changed: bool,
 }
 
 fn prefix(queue: &QueueName, priority: Priority) -> Key {
@@ -44,36 +69,28 @@ fn prefix(queue: &QueueName, priority: Priority) -> Key {
 }
 
 impl Run {
-    /// The first run of a priority that has a message at `offset` or above.
-    pub(super) fn at_or_above(
-        store: &Store,
-        queue: &QueueName,
-        priority: Priority,
-        offset: u64,
-    ) -> Result<Option<Self>> {
-        let prefix = prefix(queue, priority);
-        Ok(store.first(&prefix, prefix.clone().number(offset))?.map(|(_, run)| run))
-    }
-
-    /// Keyed by its last offset, so that a search from any offset finds the run that holds it.
+    /// Keyed by its end, so that a search from any offset finds the run that holds it.
     pub(super) fn key(&self, queue: &QueueName) -> Key {
-        prefix(queue, self.priority).number(self.end() - 1)
+        prefix(queue, self.first.priority).number(self.offsets().end)
     }
 
-    pub(super) fn end(&self) -> u64 {
-        self.offset + self.progress.len() as u64
+    pub(super) fn offsets(&self) -> Range<u64> {
+        self.first.offset..self.first.offset + self.progress.len() as u64
     }
 
-    pub(super) fn holds(&self, place: &Place) -> bool {
-        self.priority == place.priority && (self.offset..self.end()).contains(&place.offset)
+    pub(super) fn progress(&self, offset: u64) -> Progress {
+        self.progress[(offset - self.first.offset) as usize]
     }
 
-    pub(super) fn progress(&mut self, offset: u64) -> &mut Progress {
-        &mut self.progress[(offset - self.offset) as usize]
+    pub(super) fn change(&mut self, offset: u64) -> &mut Progress {
+        self.changed = true;
+        &mut self.progress[(offset - self.first.offset) as usize]
     }
 
-    pub(super) fn is_done(&self) -> bool {
-        self.progress.iter().all(|progress| progress.state == State::Done)
+    /// The messages that are in a state for which `wanted` holds.
+    pub(super) fn spots(&self, wanted: impl Fn(State) -> bool) -> Vec<Spot> {
+        let offsets = self.offsets().filter(|&offset| wanted(self.progress(offset).state));
+        offsets.map(|offset| Spot { offset, ..self.first }).collect()
     }
 
     /// Looks at the letter at `offset`.
@@ -84,11 +101,50 @@ impl Run {
         look: impl FnOnce(&Letter) -> T,
     ) -> Result<T> {
         let letters = cx.bodies.letters(&cx.store, self.body)?;
-        let letter = letters.get(self.start as usize + (offset - self.offset) as usize);
+        let letter = letters.get(self.start as usize + (offset - self.first.offset) as usize);
         letter.map(look).ok_or_else(|| damaged(&Table::Runs.key(), "points past its body"))
     }
 
     pub(super) fn message(&self, cx: &mut Context, offset: u64) -> Result<Message> {
-        self.read(cx, offset, |letter| letter.to_message(&self.source, self.priority))
+        self.read(cx, offset, |letter| letter.to_message(&self.source, self.first.priority))
+    }
+}
+
+/// The runs that one operation on a queue has touched, so that each is read and written once.
+pub(super) struct Runs {
+    queue: QueueName,
+    /// By priority and end.
+    pub(super) open: BTreeMap<(Priority, u64), Run>,
+}
+
+impl Runs {
+    pub(super) fn new(queue: QueueName) -> Self {
+        Self { queue, open: BTreeMap::new() }
+    }
+
+    pub(super) fn add(&mut self, run: Run) {
+        self.open.insert((run.first.priority, run.offsets().end), run);
+    }
+
+    /// The first run of that priority with a message at that offset or above.
+    pub(super) fn at_or_above(&mut self, store: &Store, spot: Spot) -> Result<Option<&mut Run>> {
+        let Spot { priority, offset } = spot;
+        let after = offset.saturating_add(1);
+        let open = self.open.range((priority, after)..).next();
+        if let Some((&key, _)) = open.filter(|(key, run)| key.0 == priority && run.first.offset <= offset) {
+            return Ok(self.open.get_mut(&key));
+        }
+        let prefix = prefix(&self.queue, priority);
+        let stored = store.first::<Run>(&prefix, prefix.clone().number(after))?;
+        Ok(stored.map(|(_, run)| self.open.entry((priority, run.offsets().end)).or_insert(run)))
+    }
+
+    pub(super) fn find(&mut self, store: &Store, spot: Spot) -> Result<Option<&mut Run>> {
+        Ok(self.at_or_above(store, spot)?.filter(|run| run.first.offset <= spot.offset))
+    }
+
+    /// The run of a message that another row points to.
+    pub(super) fn require(&mut self, store: &Store, spot: Spot) -> Result<&mut Run> {
+        self.find(store, spot)?.ok_or_else(|| damaged(&Table::Runs.key().number(spot.offset), "is missing"))
     }
 }

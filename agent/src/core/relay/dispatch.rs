@@ -8,7 +8,7 @@ use bytes::Bytes;
 use waypost_routing::{SiteName, Time};
 
 use super::track::Ticket;
-use super::{Relay, Slot, TrackId, TrackNo, Transfer};
+use super::{Contender, Relay, Slot, TrackId, TrackNo, Transfer};
 use crate::core::context::Context;
 use crate::core::deadlines::Backoff;
 use crate::core::frame::Frame;
@@ -49,15 +49,19 @@ impl Relay {
 
     pub(super) fn line_up(&mut self, number: TrackNo) {
         let track = &self.tracks[&number];
-        if let Some(hop) = &track.next_hop {
-            self.lines.entry(hop.clone()).or_default().join(number, track.row.priority);
+        if let (Some(hop), Some(priority)) = (&track.next_hop, track.priority()) {
+            self.lines.entry(hop.clone()).or_default().join(
+                Contender::Track(number),
+                priority,
+                track.row.oldest,
+            );
         }
     }
 
     pub(super) fn leave_line(&mut self, number: TrackNo) {
         let Some(hop) = &self.tracks[&number].next_hop else { return };
         if let Some(line) = self.lines.get_mut(hop) {
-            line.leave(&number);
+            line.leave(&Contender::Track(number));
         }
     }
 
@@ -70,12 +74,22 @@ impl Relay {
         while let Some(number) = self.parked.pop_due(cx.now) {
             self.line_up(number);
         }
-        self.lines.retain(|_, line| line.peek().is_some());
+        self.drop_fleeting(cx, links);
+        self.lines.retain(|_, line| !line.is_empty());
         let open: Vec<_> = self.lines.keys().filter_map(|hop| Some((hop.clone(), links.to(hop)?))).collect();
         for (hop, link) in open {
             while links.takes_parcels(cx, link)
-                && let Some(number) = self.lines.get_mut(&hop).and_then(|line| line.pop())
+                && let Some(line) = self.lines.get_mut(&hop)
+                && let Some(next) = line.next(cx.now, cx.settings.aging)
             {
+                line.leave(&next);
+                let number = match next {
+                    Contender::Track(number) => number,
+                    Contender::Fleeting(priority) => {
+                        self.dispatch_fleeting(cx, links, &hop, link, priority);
+                        continue;
+                    }
+                };
                 let track = self.tracks.get_mut(&number).expect("a track leaves its line when it ends");
                 if let Some(ticket) = track.next(&cx.store)? {
                     self.send(cx, links, link, number, ticket)?;
@@ -93,7 +107,7 @@ impl Relay {
         number: TrackNo,
         ticket: Ticket,
     ) -> Result<()> {
-        let Ticket { slot, label, mut journey, since, cargo, .. } = ticket;
+        let Ticket { slot, label, mut journey, since, life, cargo, .. } = ticket;
         let track = self.tracks.get_mut(&number).expect("the ticket came from this track");
         let limit = cx.settings.limits.rushed_hops;
         let pardoned = track.pardoned.is_some_and(|at| since <= at);
@@ -110,6 +124,16 @@ impl Relay {
             journey.rushed = 0;
         }
 
+        journey.age = cx.now.since(life.born);
+        let own = &track.row.id;
+        if let Slot::At(first) = slot
+            && own.lane.epoch == cx.epoch
+            && own.from == cx.site
+            && !own.recalls
+        {
+            let departed = self.departed.entry(track.row.id.lane).or_default();
+            *departed = (*departed).max(first.saturating_add(1));
+        }
         let transfer = Transfer { track: number, slot };
         let body = cargo.map_or(Ok(Bytes::new()), |cargo| cx.bodies.bytes(&cx.store, cargo.body))?;
         let output = links.frame(link, &Frame::Parcel { transfer, label, journey, body });
@@ -128,6 +152,7 @@ impl Relay {
     pub(crate) fn taken(&mut self, cx: &mut Context, transfer: Transfer) -> Result<()> {
         let track = self.tracks.get_mut(&transfer.track).expect("a track outlives its transfers");
         track.window = track.window.saturating_add(1);
+        self.progressed |= track.row.id.from == cx.site;
         if track.in_flight.remove(&transfer.slot) == Some(true) {
             track.rewind(transfer.slot);
         } else {

@@ -1,21 +1,32 @@
 //! The tickets that a site holds: for its own parcels and for those that it carries, alike.
 
 mod dispatch;
+mod fleeting;
 mod track;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use waypost_mcl::Priority;
-use waypost_routing::SiteName;
+use waypost_routing::{Constraints, SiteName};
 
+use super::alarms::{Alarm, When};
 use super::context::Context;
 use super::deadlines::Deadlines;
-use super::parcel::{Journey, Kind, Label, Parcel, Signed};
+use super::inquiry::{Found, Subject};
+use super::parcel::{Journey, Kind, Label, LaneId, Life, Parcel, Signed};
 use super::room::{self, Flow};
+use super::scheduler::Turns;
+use super::status::Backlog;
 use super::store::{Result, Table};
-use super::turns::Turns;
 pub(crate) use track::{Cargo, Slot, TrackId, TrackNo, Transfer};
 use track::{Ticket, Track, TrackRow};
+
+/// What takes turns on a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Contender {
+    Track(TrackNo),
+    Fleeting(Priority),
+}
 
 #[derive(Default)]
 pub(crate) struct Relay {
@@ -23,7 +34,12 @@ pub(crate) struct Relay {
     numbers: BTreeMap<TrackId, TrackNo>,
     last_number: TrackNo,
     /// For each next hop, the tracks that may have something for it.
-    lines: BTreeMap<SiteName, Turns<TrackNo>>,
+    lines: BTreeMap<SiteName, Turns<Contender>>,
+    fleeting: BTreeMap<(SiteName, Priority), VecDeque<(Parcel, Life)>>,
+    /// For each of this epoch's own lanes, the number from which no parcel has been put on a link.
+    departed: BTreeMap<LaneId, u64>,
+    /// Whether a next hop has taken one of this site's parcels, since this was last reset.
+    pub(crate) progressed: bool,
     parked: Deadlines<TrackNo>,
 }
 
@@ -40,9 +56,55 @@ impl Relay {
         Ok(relay)
     }
 
-    /// The messages held from the origins that `counts`.
-    pub(crate) fn messages(&self, counts: impl Fn(&SiteName) -> bool) -> u64 {
-        self.tracks.values().filter(|track| counts(&track.row.id.from)).map(|track| track.row.messages).sum()
+    /// The messages on all its tickets.
+    pub(crate) fn messages(&self) -> u64 {
+        self.tracks.values().map(|track| track.row.messages).sum()
+    }
+
+    /// What it carries for sites other than `site`.
+    pub(crate) fn backlogs<'a>(&'a self, site: &'a SiteName) -> impl Iterator<Item = Backlog<'a>> {
+        let carried = self.tracks.values().map(|track| &track.row).filter(move |row| row.id.from != *site);
+        carried.map(|row| Backlog {
+            to: &row.id.to,
+            messages: row.messages,
+            oldest: row.oldest,
+            last_progress: row.last_progress,
+        })
+    }
+
+    /// Whether another site may have a copy of one of this site's parcels. After a restart, any may.
+    pub(crate) fn may_have_left(&self, cx: &Context, lane: LaneId, first: u64) -> bool {
+        lane.epoch != cx.epoch || self.departed.get(&lane).is_some_and(|&departed| first < departed)
+    }
+
+    /// The ticket that it has for a message, whatever is left of its route policy.
+    pub(crate) fn find(
+        &self,
+        cx: &Context,
+        from: &SiteName,
+        to: &SiteName,
+        about: Subject,
+    ) -> Result<Option<Found>> {
+        let lowest = TrackId {
+            lane: about.lane,
+            from: from.clone(),
+            to: to.clone(),
+            constraints: Constraints::default(),
+            recalls: false,
+        };
+        let of_lane =
+            self.numbers.range(lowest..).take_while(|(id, _)| id.lane == about.lane && id.from == *from);
+        for (_, &track) in of_lane.filter(|(id, _)| !id.recalls) {
+            if let Some(ticket) =
+                cx.store.get::<Ticket>(&Transfer { track, slot: Slot::At(about.first) }.key())?
+            {
+                return Ok(Some(Found::Ticket {
+                    held: cx.now.since(ticket.since),
+                    refused: self.tracks[&track].is_refused(about.first),
+                }));
+            }
+        }
+        Ok(None)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -80,14 +142,47 @@ impl Relay {
     /// Takes on a parcel from a neighbour.
     pub(crate) fn carry(&mut self, cx: &mut Context, parcel: Parcel) -> Result<()> {
         let Parcel { label, signed, journey, body } = parcel;
+        if matches!(&label.kind, Kind::Probe(probe) if probe.abandoned) {
+            self.abandon(cx, &label)?;
+        }
+        let tombstone = journey.tombstone;
         self.add(cx, &label, signed, journey, |cx| {
-            let Kind::Messages(run) = &label.kind else { return Ok(None) };
+            let (Kind::Messages(run), false) = (&label.kind, tombstone) else { return Ok(None) };
             let cost = room::cost(body.len());
             Ok(Some(Cargo { body: cx.bodies.add(&mut cx.store, &body), messages: run.count, cost }))
         })
     }
 
-    /// Signs and sends a probe or a receipt of this site.
+    /// Drops every ticket of the lane that a label names.
+    fn abandon(&mut self, cx: &mut Context, label: &Label) -> Result<()> {
+        let of_lane = self.numbers.iter().filter(|(id, _)| id.lane == label.lane && id.from == label.from);
+        for track in of_lane.map(|(_, &track)| track).collect::<Vec<_>>() {
+            let mut from = 0;
+            while let Some((number, _)) = self.tracks[&track].at_or_above(&cx.store, from)? {
+                self.end(cx, Transfer { track, slot: Slot::At(number) })?;
+                from = number;
+            }
+            self.end(cx, Transfer { track, slot: Slot::Probe })?;
+            self.review(track);
+        }
+        Ok(())
+    }
+
+    /// Turns an expired parcel into its tombstone.
+    pub(crate) fn expire(&mut self, cx: &mut Context, transfer: Transfer) -> Result<()> {
+        let Some(mut ticket) = cx.store.get::<Ticket>(&transfer.key())? else { return Ok(()) };
+        let track = self.tracks.get_mut(&transfer.track).expect("a track outlives its tickets");
+        unload(cx, track, transfer, &mut ticket)?;
+        ticket.journey.tombstone = true;
+        track.save(&mut cx.store);
+        cx.store.put(transfer.key(), &ticket);
+        // A tombstone needs no room.
+        track.refused = None;
+        self.line_up(transfer.track);
+        Ok(())
+    }
+
+    /// Signs and sends a probe, a recall or a receipt of this site.
     pub(crate) fn send_control(&mut self, cx: &mut Context, label: &Label, journey: Journey) -> Result<()> {
         let signed = cx.sign(label);
         self.add(cx, label, signed, journey, |_| Ok(None))
@@ -102,18 +197,25 @@ impl Relay {
         journey: Journey,
         load: impl FnOnce(&mut Context) -> Result<Option<Cargo>>,
     ) -> Result<()> {
+        // Word that a lane is abandoned goes no further than its parcels can have got.
+        if matches!(&label.kind, Kind::Probe(probe) if probe.abandoned)
+            && cx.router.way(cx.now, &label.to, &journey.constraints).is_none()
+        {
+            return Ok(());
+        }
         let transfer = Transfer { track: self.open_track(cx, label, &journey), slot: Slot::of(&label.kind) };
         let track = self.tracks.get_mut(&transfer.track).expect("the track was just opened");
         let has_left = track.in_flight.get_mut(&transfer.slot).map(|renewed| *renewed = true).is_some();
         let serial = if let Kind::Receipt(receipt) = &label.kind { receipt.serial } else { 0 };
         let held = cx.store.get::<Ticket>(&transfer.key())?;
-        let is_new = held.is_none();
+        let replaced = held.as_ref().map(|held| held.priority);
         // A probe that waits keeps its place, or under a steady flow none would ever leave. One that has
         // left is as good as gone, and must not swallow the next.
         let stays = |held: &Ticket| if held.slot == Slot::Probe { !has_left } else { held.serial >= serial };
         if let Some(held) = held.filter(stays) {
             // A parcel that comes back keeps its count of hops, or a loop through here would never be seen.
             if has_left && journey.hops > held.journey.hops {
+                let journey = Journey { tombstone: held.journey.tombstone, ..journey };
                 cx.store.put(transfer.key(), &Ticket { journey, since: cx.now, ..held });
             }
             return Ok(());
@@ -127,10 +229,30 @@ impl Relay {
         if let Kind::Probe(probe) = &label.kind {
             track.row.probe_end = Some(probe.end);
         }
-        track.row.tickets += u64::from(is_new);
+        // Receipts free room, and there is at most one for each lane.
+        let priority =
+            if matches!(label.kind, Kind::Receipt(_)) { Priority::VeryHigh } else { label.priority };
+        let life = Life::of(label, &journey, cx.now);
+        if let Some(end) = life.end().filter(|_| cargo.is_some()) {
+            cx.set_alarm(When::Clock(end), &Alarm::TicketExpires(transfer));
+        }
+        if let Some(replaced) = replaced {
+            track.row.tickets[replaced.level()] -= 1;
+        }
+        track.row.tickets[priority.level()] += 1;
+        track.row.oldest = track.row.oldest.min(life.born);
         track.rewind(transfer.slot);
         track.save(&mut cx.store);
-        let ticket = Ticket { slot: transfer.slot, label: signed, journey, since: cx.now, cargo, serial };
+        let ticket = Ticket {
+            slot: transfer.slot,
+            label: signed,
+            journey,
+            since: cx.now,
+            life,
+            priority,
+            cargo,
+            serial,
+        };
         cx.store.put(transfer.key(), &ticket);
         self.line_up(transfer.track);
         Ok(())
@@ -150,13 +272,9 @@ impl Relay {
             number: self.last_number,
             id: id.clone(),
             mailbox: label.mailbox.clone(),
-            // Receipts free room, and there is at most one for each lane.
-            priority: if matches!(label.kind, Kind::Receipt(_)) {
-                Priority::VeryHigh
-            } else {
-                label.priority
-            },
-            tickets: 0,
+            tickets: Default::default(),
+            oldest: cx.now,
+            last_progress: cx.now,
             messages: 0,
             cost: 0,
             probe_end: None,
@@ -176,28 +294,27 @@ impl Relay {
     }
 
     fn end(&mut self, cx: &mut Context, transfer: Transfer) -> Result<()> {
-        let Some(ticket) = cx.store.get::<Ticket>(&transfer.key())? else { return Ok(()) };
+        let Some(mut ticket) = cx.store.get::<Ticket>(&transfer.key())? else { return Ok(()) };
         let track = self.tracks.get_mut(&transfer.track).expect("a track outlives its tickets");
-        if let Some(cargo) = ticket.cargo {
-            track.row.messages -= u64::from(cargo.messages);
-            track.row.cost -= cargo.cost;
-            cx.room.refund(&track.flow(), cargo.cost);
-            cx.room.freed = true;
-            cx.bodies.release(&mut cx.store, cargo.body)?;
+        unload(cx, track, transfer, &mut ticket)?;
+        cx.store.delete(transfer.key());
+        if let Slot::At(number) = transfer.slot {
+            track.row.last_progress = cx.now;
+            track.row.oldest =
+                track.at_or_above(&cx.store, number)?.map_or(cx.now, |(_, next)| next.life.born);
         }
         if transfer.slot == Slot::Probe {
             track.row.probe_end = None;
         }
-        track.row.tickets -= 1;
+        track.row.tickets[ticket.priority.level()] -= 1;
         track.save(&mut cx.store);
-        cx.store.delete(transfer.key());
         Ok(())
     }
 
     /// After a change to a track: forgets it if it is done with, and otherwise gives it a turn.
     fn review(&mut self, number: TrackNo) {
         let Some(track) = self.tracks.get(&number) else { return };
-        if track.row.tickets > 0 || !track.in_flight.is_empty() {
+        if track.priority().is_some() || !track.in_flight.is_empty() {
             return self.line_up(number);
         }
         self.leave_line(number);
@@ -206,4 +323,17 @@ impl Relay {
             self.numbers.remove(&track.row.id);
         }
     }
+}
+
+/// Lets go of a ticket's body, if it has one.
+fn unload(cx: &mut Context, track: &mut Track, transfer: Transfer, ticket: &mut Ticket) -> Result<()> {
+    let Some(cargo) = ticket.cargo.take() else { return Ok(()) };
+    track.row.messages -= u64::from(cargo.messages);
+    track.row.cost -= cargo.cost;
+    cx.room.refund(&track.flow(), cargo.cost);
+    cx.room.freed = true;
+    if let Some(end) = ticket.life.end() {
+        cx.clear_alarm(When::Clock(end), &Alarm::TicketExpires(transfer));
+    }
+    cx.bodies.release(&mut cx.store, cargo.body)
 }

@@ -9,8 +9,9 @@ use waypost_routing::{Constraints, SiteName, Time};
 
 use crate::core::bodies::BodyId;
 use crate::core::io::LinkId;
-use crate::core::parcel::{Journey, Kind, Label, LaneId, Mailbox, Signed};
+use crate::core::parcel::{Journey, Kind, Label, LaneId, Life, Mailbox, Signed};
 use crate::core::room::Flow;
+use crate::core::scheduler::LEVELS;
 use crate::core::store::{Key, Result, Store, Table};
 
 /// Tells tracks apart. All the parcels of one track take the same way.
@@ -20,12 +21,20 @@ pub(crate) struct TrackId {
     pub(crate) from: SiteName,
     pub(crate) to: SiteName,
     pub(crate) constraints: Constraints,
+    /// Recalls have a track of their own, since they must overtake.
+    pub(crate) recalls: bool,
 }
 
 impl TrackId {
     pub(crate) fn of(label: &Label, journey: &Journey) -> Self {
         let (from, to) = (label.from.clone(), label.to.clone());
-        Self { lane: label.lane, from, to, constraints: journey.constraints.clone() }
+        Self {
+            lane: label.lane,
+            from,
+            to,
+            constraints: journey.constraints.clone(),
+            recalls: matches!(label.kind, Kind::Recall(_)),
+        }
     }
 }
 
@@ -44,7 +53,8 @@ pub(crate) enum Slot {
 impl Slot {
     pub(crate) fn of(kind: &Kind) -> Self {
         match kind {
-            Kind::Messages(run) => Self::At(run.first),
+            Kind::Messages(run) | Kind::Fleeting(run) => Self::At(run.first),
+            Kind::Recall(recall) => Self::At(recall.number),
             Kind::Receipt(receipt) => Self::At(receipt.epoch.to_bits()),
             Kind::Probe(_) => Self::Probe,
         }
@@ -93,6 +103,8 @@ pub(super) struct Ticket {
     pub(super) label: Signed,
     pub(super) journey: Journey,
     pub(super) since: Time,
+    pub(super) life: Life,
+    pub(super) priority: Priority,
     pub(super) cargo: Option<Cargo>,
     /// Of two receipts in one slot, the higher stays.
     pub(super) serial: u64,
@@ -113,8 +125,11 @@ pub(super) struct TrackRow {
     pub(super) number: TrackNo,
     pub(super) id: TrackId,
     pub(super) mailbox: Mailbox,
-    pub(super) priority: Priority,
-    pub(super) tickets: u64,
+    /// How many tickets it has of each priority.
+    pub(super) tickets: [u64; LEVELS],
+    /// When its lowest parcel was born, and when one was last taken or it began.
+    pub(super) oldest: Time,
+    pub(super) last_progress: Time,
     pub(super) messages: u64,
     pub(super) cost: u64,
     /// If a probe waits here, the end of the numbers that it asks about.
@@ -154,13 +169,18 @@ impl Track {
         }
     }
 
+    /// That of its most urgent ticket, which lifts those that it may not overtake. With `None`, it has none.
+    pub(super) fn priority(&self) -> Option<Priority> {
+        Priority::ALL.into_iter().rfind(|priority| self.row.tickets[priority.level()] > 0)
+    }
+
     pub(super) fn flow(&self) -> Flow {
         Flow { site: self.row.id.to.clone(), mailbox: self.row.mailbox.clone() }
     }
 
     pub(super) fn save(&self, store: &mut Store) {
         let key = Table::Tracks.key().number(self.row.number.0);
-        if self.row.tickets == 0 { store.delete(key) } else { store.put(key, &self.row) }
+        if self.priority().is_none() { store.delete(key) } else { store.put(key, &self.row) }
     }
 
     /// Notes that the ticket in `slot` is to be sent.
@@ -178,7 +198,7 @@ impl Track {
         Ok(lowest)
     }
 
-    fn at_or_above(&self, store: &Store, number: u64) -> Result<Option<(u64, Ticket)>> {
+    pub(super) fn at_or_above(&self, store: &Store, number: u64) -> Result<Option<(u64, Ticket)>> {
         let prefix = numbered(self.row.number);
         Ok(store.first::<Ticket>(&prefix, prefix.clone().number(number))?.and_then(
             |(_, ticket)| match ticket.slot {
@@ -208,7 +228,7 @@ impl Track {
         Ok(None)
     }
 
-    fn is_refused(&self, number: u64) -> bool {
+    pub(super) fn is_refused(&self, number: u64) -> bool {
         self.refused.is_some_and(|(_, refused)| number >= refused)
     }
 

@@ -37,12 +37,24 @@ pub(crate) enum Table {
     Dead = 13,
     /// The totals of the last two tables.
     Totals = 14,
-    /// What clients have asked and may ask again.
-    Requests = 15,
+    /// What clients have asked and may ask again, and dedup ids.
+    Memos = 15,
+    /// Timers, by the time at which they are due.
+    Alarms = 16,
+    /// Where this site's messages are, by id.
+    Sent = 17,
+    /// The last message that this site sent with each order key.
+    OrderKeys = 18,
+    /// The messages in a queue that have an order key, by key.
+    Chains = 19,
+    /// The messages that stood aside in a queue and may now go.
+    Released = 20,
+    /// How each contract has been kept.
+    Tallies = 21,
     /// The number of owners of each body that has more than one.
-    Owners = 16,
+    Owners = 253,
     /// Bodies, by a rising number. They come last, so that adding one is an append.
-    Bodies = 17,
+    Bodies = 254,
 }
 
 /// A row's key, or the prefix of some.
@@ -79,6 +91,11 @@ impl Key {
     /// Adds a name. No name holds a zero byte, so one ends it.
     pub(crate) fn name(self, part: &str) -> Self {
         self.fixed(part.as_bytes()).fixed(&[0])
+    }
+
+    /// Adds any text, behind its length.
+    pub(crate) fn text(self, part: &str) -> Self {
+        self.fixed(&(part.len() as u32).to_be_bytes()).fixed(part.as_bytes())
     }
 
     pub(crate) fn message(self, id: &MessageId) -> Self {

@@ -1,0 +1,62 @@
+//! Counting the time for which the agent was off.
+//!
+//! Only the date can tell that, and the date may be wrong. So the site's clock is moved on only if the date
+//! was trustworthy before the stop and is so after it. Otherwise the time is not counted, and what should
+//! have expired does so late.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use waypost_routing::Time;
+
+/// How far two dates may differ and still agree.
+const AGREEMENT: Duration = Duration::from_secs(5);
+
+/// Machines with no battery all start in 1970, so agreeing about a date before 2025 proves nothing.
+const PLAUSIBLE: Duration = Duration::from_secs(55 * 365 * 24 * 3600);
+
+/// One moment, on the site's clock and as a date that was trusted.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Anchor {
+    clock: Time,
+    date: Duration,
+}
+
+#[derive(Debug)]
+pub(crate) struct Calendar {
+    anchor: Option<Anchor>,
+    trusted: bool,
+}
+
+impl Calendar {
+    pub(crate) fn new(stored: Option<Anchor>) -> Self {
+        Self { anchor: stored, trusted: false }
+    }
+
+    /// What to store with a commit.
+    pub(crate) fn anchor(&self, clock: Time, date: Duration) -> Option<Anchor> {
+        if self.trusted { Some(Anchor { clock, date }) } else { self.anchor }
+    }
+
+    pub(crate) fn agrees(date: Duration, neighbours: Duration) -> bool {
+        date > PLAUSIBLE && date.abs_diff(neighbours) <= AGREEMENT
+    }
+
+    /// The date has turned out to be trustworthy. Returns how far to move the site's clock on.
+    pub(crate) fn trust(&mut self, clock: Time, date: Duration) -> Duration {
+        self.trusted = true;
+        self.anchor.take().map_or(Duration::ZERO, |anchor| {
+            // Each of the two dates may be a little off, and nothing must expire early.
+            date.saturating_sub(anchor.date).saturating_sub(clock.since(anchor.clock) + 2 * AGREEMENT)
+        })
+    }
+
+    pub(crate) fn date_jumped(&mut self) {
+        self.trusted = false;
+    }
+
+    /// Something has been stamped with the site's clock. Moving the clock on would make it older than it is.
+    pub(crate) fn note_use_of_clock(&mut self) {
+        self.anchor = None;
+    }
+}

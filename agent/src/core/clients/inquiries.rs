@@ -1,0 +1,218 @@
+//! Traces and pings: what this site knows, and what the sites on the way add to it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use waypost_mcl::protocol::Answer;
+use waypost_mcl::{Failure, MessageId, Ping, PingHop, Refusal, State, Trace};
+use waypost_routing::{Constraints, SiteName, Time};
+
+use super::Asker;
+use crate::core::context::Context;
+use crate::core::deadlines::Deadlines;
+use crate::core::inquiry::{Found, Onward, Question, Report, Subject};
+use crate::core::links::Links;
+use crate::core::outbox::{Fate, Unconfirmed};
+use crate::core::parcel::Stuck;
+use crate::core::post::Post;
+use crate::core::register::{Position, Sent};
+use crate::core::replies::Replies;
+use crate::core::store::Result;
+
+/// How long the sites on the way have to answer.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// The most inquiries at once. A further one is refused.
+const OPEN: usize = 1024;
+
+struct Inquiry {
+    asker: Asker,
+    to: SiteName,
+    /// With `None`, it is a ping.
+    message: Option<Unconfirmed>,
+    asked: Time,
+    /// This site's first.
+    reports: Vec<(Report, Duration)>,
+}
+
+#[derive(Default)]
+pub(super) struct Inquiries {
+    /// The questions that are to be asked, since a client's request has no link at hand.
+    unasked: Vec<Question>,
+    open: BTreeMap<u64, Inquiry>,
+    deadlines: Deadlines<u64>,
+    count: u64,
+}
+
+fn ended(state: State, at: SiteName, why: impl ToString) -> Trace {
+    Trace { state, at, since_s: None, why: why.to_string() }
+}
+
+fn failed(at: SiteName, failure: &Failure) -> Trace {
+    ended(State::after(Some(failure)), at, failure)
+}
+
+fn delivered(at: SiteName) -> Trace {
+    ended(State::Delivered, at, "it has entered its queue")
+}
+
+/// A time to the second, or beyond an hour to the minute.
+fn roughly(time: Duration) -> humantime::FormattedDuration {
+    let seconds = time.as_secs();
+    humantime::format_duration(Duration::from_secs(if seconds < 3600 {
+        seconds
+    } else {
+        seconds - seconds % 60
+    }))
+}
+
+impl Inquiries {
+    pub(super) fn trace(
+        &mut self,
+        cx: &mut Context,
+        post: &mut Post,
+        asker: Asker,
+        id: MessageId,
+    ) -> Result<()> {
+        post.outbox.close_parcels(cx, &mut post.relay)?;
+        let trace = if let Some(outcome) = Replies::peek(cx, &id)? {
+            match outcome.outcome.and_then(|outcome| outcome.failure) {
+                Some(failure) => failed(outcome.id.origin().clone(), &failure),
+                None => ended(
+                    State::Replied,
+                    cx.site.clone(),
+                    format!("the reply has come from {}", outcome.id.origin()),
+                ),
+            }
+        } else {
+            let Some(Sent { site, position, .. }) = Sent::find(cx, &id)? else {
+                asker.answer(cx, Answer::Refused(Refusal::UnknownMessage(id)));
+                return Ok(());
+            };
+            match position {
+                Position::Failed(failure) => failed(site, &failure),
+                Position::Queue(_) => delivered(site),
+                Position::Lane(lane, number) => match post.outbox.fate(cx, &post.relay, lane, number)? {
+                    Fate::Entered => delivered(site),
+                    Fate::Void(failure) => failed(site, &failure),
+                    Fate::Unconfirmed(message) => {
+                        self.ask(cx, asker, site, Some(message));
+                        return Ok(());
+                    }
+                },
+            }
+        };
+        asker.answer(cx, Answer::Trace(trace));
+        Ok(())
+    }
+
+    pub(super) fn ask(&mut self, cx: &mut Context, asker: Asker, to: SiteName, message: Option<Unconfirmed>) {
+        if self.open.len() >= OPEN {
+            return asker.answer(cx, Answer::Refused(Refusal::TooManyRequests));
+        }
+        cx.router.refresh(Some(&to));
+        // An answer to the last epoch's question may still be on its way.
+        self.count += 1;
+        let number = cx.epoch.to_bits().wrapping_add(self.count);
+        let (constraints, about): (Constraints, Option<Subject>) = message
+            .as_ref()
+            .map(|message| (message.constraints.clone(), Some(message.subject)))
+            .unwrap_or_default();
+        self.unasked.push(Question { number, passed: Vec::new(), to: to.clone(), constraints, about });
+        self.open.insert(number, Inquiry { asker, to, message, asked: cx.now, reports: Vec::new() });
+        self.deadlines.set(number, cx.now + PATIENCE);
+    }
+
+    pub(super) fn next_wakeup(&self) -> Option<Time> {
+        self.deadlines.next()
+    }
+
+    pub(super) fn advance(
+        &mut self,
+        cx: &mut Context,
+        links: &mut Links,
+        post: &Post,
+        reports: Vec<Report>,
+    ) -> Result<()> {
+        let own: Vec<_> = self
+            .unasked
+            .drain(..)
+            .map(|question| question.consider(cx, links, post))
+            .collect::<Result<_>>()?;
+        for report in own.into_iter().chain(reports) {
+            let Some(inquiry) = self.open.get_mut(&report.number) else { continue };
+            if !matches!(report.onward, Onward::Asked(_)) || inquiry.reports.len() > 2 * u8::MAX as usize {
+                self.deadlines.set(report.number, cx.now);
+            }
+            inquiry.reports.push((report, cx.now.since(inquiry.asked)));
+        }
+        while let Some(inquiry) = self.deadlines.pop_due(cx.now).and_then(|number| self.open.remove(&number))
+        {
+            let answer = match &inquiry.message {
+                Some(message) => Answer::Trace(inquiry.trace(&cx.site, message)),
+                None => Answer::Ping(inquiry.ping()),
+            };
+            inquiry.asker.answer(cx, answer);
+        }
+        Ok(())
+    }
+}
+
+impl Inquiry {
+    /// Why the question went no further than the last site that answered.
+    fn obstacle(&self) -> Option<String> {
+        let (last, _) = self.reports.last()?;
+        Some(match &last.onward {
+            Onward::Here => return None,
+            Onward::Asked(next) => format!("{next} did not answer"),
+            Onward::Down(next, time) => {
+                format!("link from {} to {next} down for {}", last.site, roughly(*time))
+            }
+            Onward::NoWay => format!("{} has no way to {} on its map", last.site, self.to),
+        })
+    }
+
+    fn ping(&self) -> Ping {
+        let hop = |(report, time): &(Report, Duration)| PingHop {
+            site: report.site.clone(),
+            round_trip_ms: time.as_secs_f64() * 1e3,
+        };
+        Ping { hops: self.reports.iter().skip(1).map(hop).collect(), stopped: self.obstacle() }
+    }
+
+    fn trace(&self, site: &SiteName, message: &Unconfirmed) -> Trace {
+        let furthest =
+            self.reports.iter().rev().find_map(|(report, _)| Some((report, report.found.as_ref()?)));
+        let at = furthest.map_or(site, |(report, _)| &report.site).clone();
+        let (since, mut why) = match furthest {
+            Some((_, Found::Entered)) => return delivered(at),
+            Some((_, Found::Void(failure))) => return failed(at, failure),
+            Some((_, Found::Arrived(None))) => (None, "its queue is full".into()),
+            Some((_, Found::Arrived(Some(Stuck::Gap | Stuck::Predecessor)))) => {
+                (None, "an earlier message has not arrived".into())
+            }
+            Some((Report { onward, .. }, &Found::Ticket { held, refused })) => {
+                let why = match onward {
+                    Onward::Asked(next) if refused => format!("{next} has no room for it"),
+                    Onward::Asked(next) => format!("it waits its turn on the link to {next}"),
+                    Onward::Down(next, time) => format!("link to {next} down for {}", roughly(*time)),
+                    Onward::Here | Onward::NoWay => {
+                        format!("the map shows no way to {} that it may take", self.to)
+                    }
+                };
+                (Some(held), why)
+            }
+            None => {
+                let beyond = self
+                    .obstacle()
+                    .unwrap_or_else(|| "it is on another path, or lost and will be sent again".into());
+                (None, format!("it has left, and no site that could be asked has it: {beyond}"))
+            }
+        };
+        if let Some(doubt) = &message.doubt {
+            why = format!("outcome unknown: {doubt}, but it may have got through first; {why}");
+        }
+        let state = if at == *site && since.is_some() { State::Waiting } else { State::InTransit };
+        Trace { state, at, since_s: since.map(|since| since.as_secs()), why }
+    }
+}

@@ -1,0 +1,132 @@
+//! One batch, which is accepted a run at a time.
+
+use std::collections::BTreeSet;
+
+use waypost_mcl::protocol::{Answer, Batch};
+use waypost_mcl::{Content, MessageId, Refusal};
+
+use super::Asker;
+use super::memo::{self, Memo};
+use super::policy::{self, Plan};
+use crate::core::context::Context;
+use crate::core::post::Post;
+use crate::core::store::{Key, Result};
+
+/// A step that went through, or why it cannot.
+pub(super) type Step = std::result::Result<(), Refusal>;
+
+pub(super) struct Send {
+    pub(super) asker: Asker,
+    pub(super) batch: Batch,
+    /// How many of its messages have been accepted.
+    done: usize,
+    memo: Memo,
+}
+
+impl Send {
+    /// Takes up a batch, and answers again for what was accepted of it on an earlier connection.
+    pub(super) fn resume(cx: &mut Context, asker: Asker, batch: Batch) -> Result<Self> {
+        let memo = Memo::recall(cx, &memo::key(asker.session, asker.request))?.unwrap_or_default();
+        let mut send = Self { asker, batch, done: 0, memo };
+        for (first, count) in send.memo.accepted.clone() {
+            send.acknowledge(cx, first, count as usize);
+        }
+        Ok(send)
+    }
+
+    pub(super) fn rest(&self) -> &[Content] {
+        self.batch.messages.get(self.done..).unwrap_or_default()
+    }
+
+    /// What it costs in memory while it waits.
+    pub(super) fn bytes(&self) -> usize {
+        let contents = self.batch.messages.iter().map(|content| content.size() + size_of::<Content>());
+        contents.chain(self.batch.dedup_ids.iter().map(String::len)).sum()
+    }
+
+    fn dedup_key(&self, cx: &Context, index: usize) -> Option<Key> {
+        Some(memo::dedup_key(&policy::in_full(cx, &self.batch.to), self.batch.dedup_ids.get(index)?))
+    }
+
+    /// Answers for the next messages as long as their dedup ids are known. That needs no room.
+    pub(super) fn skip_known(&mut self, cx: &mut Context) -> Result<Step> {
+        while let Some(key) = self.dedup_key(cx, self.done)
+            && let Some(Memo { mut accepted, fingerprint, .. }) = Memo::recall(cx, &key)?
+            && let Some((id, _)) = accepted.pop()
+        {
+            if fingerprint != Some(memo::fingerprint(&self.rest()[0])) {
+                return Ok(Err(Refusal::DedupConflict(id)));
+            }
+            self.memo.accepted.push((id.clone(), 1));
+            self.acknowledge(cx, id, 1);
+        }
+        Ok(Ok(()))
+    }
+
+    /// Accepts the next run. Room is granted a parcel at a time, so that no flow goes far beyond its share.
+    pub(super) fn accept(&mut self, cx: &mut Context, post: &mut Post, plan: &Plan) -> Result<Step> {
+        let known = self.skip_known(cx)?;
+        if known.is_err() || self.rest().is_empty() {
+            return Ok(known);
+        }
+        if let Some(key) = &plan.letter.order_key
+            && !post.outbox.can_follow(cx, &plan.heading, key)?
+        {
+            return Ok(Err(Refusal::KeyOnOtherRoute));
+        }
+        let sizes = self.next_sizes(cx)?;
+        let count = if plan.best_effort {
+            sizes.len()
+        } else {
+            match post.room_for(cx, &plan.heading, plan.letter.reply_to.as_ref(), &sizes) {
+                Ok(count) => count,
+                Err(refusal) => return Ok(Err(refusal)),
+            }
+        };
+        let first = post.issue(cx, count);
+        let letters = self.rest()[..count].iter().map(|content| plan.letter(content.clone())).collect();
+        if plan.best_effort {
+            post.send_fleeting(cx, &plan.heading, &plan.terms, &first, letters)?;
+        } else {
+            cx.calendar.note_use_of_clock();
+            post.send(cx, &plan.heading, &plan.terms, &first, letters)?;
+            self.remember(cx, &first, count);
+        }
+        self.acknowledge(cx, first, count);
+        Ok(Ok(()))
+    }
+
+    /// The sizes of the next messages that fit in a parcel, up to one whose dedup id is known.
+    fn next_sizes(&self, cx: &Context) -> Result<Vec<usize>> {
+        let (mut sizes, mut left, mut ids) = (Vec::new(), cx.settings.limits.parcel_bytes, BTreeSet::new());
+        for (index, content) in (self.done..).zip(self.rest()) {
+            let repeats = match self.dedup_key(cx, index) {
+                Some(key) => !ids.insert(&self.batch.dedup_ids[index]) || Memo::recall(cx, &key)?.is_some(),
+                None => false,
+            };
+            if !sizes.is_empty() && (repeats || content.size() > left) {
+                break;
+            }
+            left = left.saturating_sub(content.size());
+            sizes.push(content.size());
+        }
+        Ok(sizes)
+    }
+
+    fn remember(&mut self, cx: &mut Context, first: &MessageId, count: usize) {
+        for (places, content) in self.rest()[..count].iter().enumerate() {
+            let Some(key) = self.dedup_key(cx, self.done + places) else { break };
+            let mut memo = Memo::default();
+            memo.accepted.push((first.later(places as u64), 1));
+            memo.fingerprint = Some(memo::fingerprint(content));
+            memo.write(cx, key);
+        }
+        self.memo.accepted.push((first.clone(), count as u32));
+        self.memo.write(cx, memo::key(self.asker.session, self.asker.request));
+    }
+
+    fn acknowledge(&mut self, cx: &mut Context, first: MessageId, count: usize) {
+        self.asker.answer(cx, Answer::Accepted { offset: self.done as u32, count: count as u32, first });
+        self.done += count;
+    }
+}

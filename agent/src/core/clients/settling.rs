@@ -1,0 +1,120 @@
+//! Verdicts, alone or in a transaction with sends.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use waypost_mcl::limits::{BATCH, LEASE_TIME, REASON};
+use waypost_mcl::protocol::{Answer, Batch, Verdict};
+use waypost_mcl::{Content, Invalid, Lease, Refusal};
+
+use super::Asker;
+use super::memo::{self, Memo};
+use super::policy::Plan;
+use crate::core::context::Context;
+use crate::core::post::Post;
+use crate::core::queue::FLEETING;
+use crate::core::store::Result;
+
+pub(super) fn check_lease_time(time: Duration) -> std::result::Result<(), Invalid> {
+    (!time.is_zero() && time <= LEASE_TIME).then_some(()).ok_or(Invalid::LeaseTime)
+}
+
+fn check(verdicts: &mut [(Lease, Verdict)]) -> std::result::Result<(), Invalid> {
+    verdicts.iter_mut().try_for_each(|(_, verdict)| match verdict {
+        Verdict::Reply(content) => content.check(),
+        Verdict::Extend(time) => check_lease_time(*time),
+        Verdict::Reject(reason) => {
+            reason.truncate(reason.floor_char_boundary(REASON));
+            Ok(())
+        }
+        Verdict::Ack | Verdict::Nack | Verdict::Release => Ok(()),
+    })
+}
+
+pub(super) fn settle(
+    cx: &mut Context,
+    post: &mut Post,
+    asker: Asker,
+    mut verdicts: Vec<(Lease, Verdict)>,
+) -> Result<Answer> {
+    let key = memo::key(asker.session, asker.request);
+    if let Some(memo) = Memo::recall(cx, &key)? {
+        return Ok(Answer::Settled { lapsed: memo.lapsed });
+    }
+    if let Err(invalid) = check(&mut verdicts) {
+        return Ok(Answer::Refused(invalid.into()));
+    }
+    let mut memo = Memo::default();
+    if verdicts.iter().any(|(lease, _)| lease.place().offset != FLEETING) {
+        memo.lapsed = post.mailboxes.queues.settle(cx, verdicts)?;
+        memo.write(cx, key);
+    }
+    Ok(Answer::Settled { lapsed: memo.lapsed })
+}
+
+/// Does all of a transaction or none of it. Everything that could refuse it is looked at first.
+pub(super) fn commit(
+    cx: &mut Context,
+    post: &mut Post,
+    asker: Asker,
+    mut verdicts: Vec<(Lease, Verdict)>,
+    sends: Vec<Batch>,
+) -> Result<Answer> {
+    let key = memo::key(asker.session, asker.request);
+    let committed =
+        |memo: Memo| Answer::Committed(memo.accepted.into_iter().map(|(first, _)| first).collect());
+    if let Some(memo) = Memo::recall(cx, &key)? {
+        return Ok(committed(memo));
+    }
+    if !post.mailboxes.queues.are_good(cx, verdicts.iter().map(|(lease, _)| lease))? {
+        return Ok(Answer::Refused(Refusal::Lapsed));
+    }
+    let plans = match check(&mut verdicts).map_err(Refusal::from).and_then(|()| plan(cx, post, &sends)) {
+        Ok(plans) => plans,
+        Err(refusal) => return Ok(Answer::Refused(refusal)),
+    };
+    let mut routes = BTreeMap::new();
+    for (plan, key) in plans.iter().filter_map(|plan| Some((plan, plan.letter.order_key.as_ref()?))) {
+        let route = *routes.entry((plan.heading.flow(), key)).or_insert(&plan.heading.constraints);
+        if *route != plan.heading.constraints || !post.outbox.can_follow(cx, &plan.heading, key)? {
+            return Ok(Answer::Refused(Refusal::KeyOnOtherRoute));
+        }
+    }
+
+    cx.calendar.note_use_of_clock();
+    post.mailboxes.queues.settle(cx, verdicts)?;
+    let mut memo = Memo::default();
+    for (batch, plan) in sends.into_iter().zip(plans) {
+        plan.notices.iter().for_each(|notice| asker.answer(cx, Answer::Notice(notice.clone())));
+        let first = post.issue(cx, batch.messages.len());
+        memo.accepted.push((first.clone(), batch.messages.len() as u32));
+        let letters = batch.messages.into_iter().map(|content| plan.letter(content)).collect();
+        post.send(cx, &plan.heading, &plan.terms, &first, letters)?;
+    }
+    memo.write(cx, key);
+    Ok(committed(memo))
+}
+
+/// Plans the sends, and checks that there is room for them all.
+fn plan(cx: &mut Context, post: &Post, sends: &[Batch]) -> std::result::Result<Vec<Plan>, Refusal> {
+    if sends.iter().map(|batch| batch.messages.len()).sum::<usize>() > BATCH {
+        return Err(Invalid::TransactionTooLarge.into());
+    }
+    let (mut plans, mut sizes) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+    for batch in sends {
+        let plan = Plan::new(cx, post, batch, &batch.messages)?;
+        if plan.best_effort {
+            return Err(Invalid::BestEffort.into());
+        }
+        if !batch.dedup_ids.is_empty() {
+            return Err(Invalid::DedupInTransaction.into());
+        }
+        let sizes = sizes.entry(plan.heading.flow()).or_default();
+        sizes.extend(batch.messages.iter().map(Content::size));
+        if post.room_for(cx, &plan.heading, plan.letter.reply_to.as_ref(), sizes)? < sizes.len() {
+            return Err(post.mailboxes.too_small(cx, &plan.heading.mailbox, sizes));
+        }
+        plans.push(plan);
+    }
+    Ok(plans)
+}

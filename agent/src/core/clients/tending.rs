@@ -1,0 +1,160 @@
+//! What operators do: with dead letters, replies, queues and the outbox. Each request does a page of work.
+
+use serde::de::DeserializeOwned;
+use waypost_mcl::limits::BATCH;
+use waypost_mcl::protocol::{Answer, Rest, Selection, Tend};
+use waypost_mcl::{Failure, MessageId, Refusal};
+use waypost_routing::{Constraints, SiteName};
+
+use crate::core::context::Context;
+use crate::core::dead::Dead;
+use crate::core::outbox::{Heading, Recalled};
+use crate::core::parcel::{Letter, Mailbox};
+use crate::core::post::{Ended, Post, Terms};
+use crate::core::replies::{self, Replies};
+use crate::core::store::{Result, Table};
+
+/// Some rows and where to go on, or the id that was named and is not there.
+type Page<T> = std::result::Result<(Vec<T>, Rest), MessageId>;
+
+fn select<T: DeserializeOwned>(
+    cx: &Context,
+    table: Table,
+    selection: &Selection,
+    id: fn(&T) -> &MessageId,
+) -> Result<Page<T>> {
+    if selection.ids.is_empty() {
+        let from = selection.after.as_ref().map_or(table.key(), |after| table.key().message(after).next());
+        let rows: Vec<T> =
+            cx.store.page(&table.key(), from, BATCH)?.into_iter().map(|(_, row)| row).collect();
+        let rest = rows.get(BATCH - 1).map_or(Rest::Done, |last| Rest::More(Some(id(last).clone())));
+        return Ok(Ok((rows, rest)));
+    }
+    let mut ids: Vec<_> = selection.ids.iter().filter(|&id| Some(id) > selection.after.as_ref()).collect();
+    ids.sort();
+    ids.dedup();
+    let mut rows = Vec::new();
+    for id in ids {
+        let Some(row) = cx.store.get(&table.key().message(id))? else { return Ok(Err(id.clone())) };
+        rows.push(row);
+    }
+    Ok(Ok((rows, Rest::Done)))
+}
+
+pub(super) fn tend(cx: &mut Context, post: &mut Post, tend: Tend) -> Result<Answer> {
+    match &tend {
+        Tend::ShowDead(id) => Ok(match cx.store.get::<Dead>(&Dead::key(id))? {
+            Some(dead) => Answer::DeadLetter(Box::new((dead.report(cx), dead.message(cx)?))),
+            None => Answer::Refused(Refusal::UnknownDeadLetter(id.clone())),
+        }),
+        Tend::ListDead(selection) | Tend::RetryDead(selection) | Tend::PurgeDead(selection) => {
+            let (mut rows, rest) = match select::<Dead>(cx, Table::Dead, selection, |dead| &dead.summary.id)?
+            {
+                Ok(page) => page,
+                Err(id) => return Ok(Answer::Refused(Refusal::UnknownDeadLetter(id))),
+            };
+            rows.retain(|dead| selection.queue.as_ref().is_none_or(|queue| queue == dead.summary.to.queue()));
+            match tend {
+                Tend::ListDead(_) => {
+                    Ok(Answer::DeadLetters(rows.iter().map(|dead| dead.report(cx)).collect(), rest))
+                }
+                Tend::RetryDead(_) => retry(cx, post, &rows, rest),
+                _ => {
+                    rows.iter().try_for_each(|dead| post.dead.remove(cx, dead))?;
+                    Ok(Answer::Tended(rows.len() as u64, rest))
+                }
+            }
+        }
+        Tend::ListReplies(selection) | Tend::ForgetReplies(selection) => {
+            let (mut rows, rest) =
+                match select::<replies::Row>(cx, Table::Replies, selection, |row| &row.request)? {
+                    Ok(page) => page,
+                    Err(id) => return Ok(Answer::Refused(Refusal::UnknownRequest(id))),
+                };
+            rows.retain(|row| selection.queue.is_none() && Replies::report(row).is_some());
+            if matches!(tend, Tend::ListReplies(_)) {
+                return Ok(Answer::Replies(rows.iter().filter_map(Replies::report).collect(), rest));
+            }
+            rows.iter().try_for_each(|row| post.mailboxes.replies.forget(cx, row))?;
+            Ok(Answer::Tended(rows.len() as u64, rest))
+        }
+        Tend::PurgeQueue { queue, delete } => {
+            let queues = &mut post.mailboxes.queues;
+            if !queues.exists(queue) {
+                return Ok(Answer::Refused(Refusal::NoSuchQueue(queue.clone())));
+            }
+            let removed = queues.purge(cx, queue, 16 * BATCH as u64, *delete)?;
+            Ok(Answer::Tended(removed, if queues.is_empty(queue) { Rest::Done } else { Rest::More(None) }))
+        }
+        Tend::Redirect { from, to } if from == to => Ok(Answer::Tended(0, Rest::Done)),
+        Tend::Redirect { to, .. } if !cx.router.knows(to) && !cx.trust.member().leaf => {
+            Ok(Answer::Refused(Refusal::UnknownSite(to.clone())))
+        }
+        Tend::Redirect { from, to } => redirect(cx, post, from, to),
+    }
+}
+
+fn retry(cx: &mut Context, post: &mut Post, rows: &[Dead], rest: Rest) -> Result<Answer> {
+    for (done, dead) in rows.iter().enumerate() {
+        let (to, priority) = (&dead.postmark.to, dead.summary.priority);
+        let (site, mailbox) = (to.site().unwrap_or(&cx.site).clone(), Mailbox::Queue(to.queue().clone()));
+        let heading = Heading { site, mailbox, priority, constraints: dead.postmark.constraints.clone() };
+        // Its own room is about to be free, or a site that is full of dead letters could retry none.
+        let room = match post.room_for(cx, &heading, None, &[dead.summary.size as usize]) {
+            Err(Refusal::Full(waypost_mcl::Full::Share { .. })) => Ok(1),
+            room => room,
+        };
+        match (room, done.checked_sub(1)) {
+            (Err(refusal), None) => return Ok(Answer::Refused(refusal)),
+            (room, Some(last)) if room.is_err() || cx.is_congested() => {
+                return Ok(Answer::Tended(done as u64, Rest::More(Some(rows[last].summary.id.clone()))));
+            }
+            _ => {}
+        }
+        let message = dead.message(cx)?;
+        post.dead.remove(cx, dead)?;
+        let letter = Letter {
+            content: message.content,
+            outcome: message.outcome,
+            order_key: message.order_key,
+            ..Letter::default()
+        };
+        post.send(
+            cx,
+            &heading,
+            &Terms { ttl: dead.postmark.ttl, ..Terms::plain(priority) },
+            &message.id,
+            vec![letter],
+        )?;
+    }
+    Ok(Answer::Tended(rows.len() as u64, rest))
+}
+
+fn redirect(cx: &mut Context, post: &mut Post, from: &SiteName, to: &SiteName) -> Result<Answer> {
+    let mut moved = 0;
+    while let Some(Recalled { heading: old, terms, letters }) =
+        post.outbox.recall(cx, &mut post.relay, from)?
+    {
+        // The policy was for the way to the old site, and may rule out the new one.
+        let obeyable = *to != cx.site && !old.constraints.avoid.contains(to);
+        let constraints = if obeyable { old.constraints.clone() } else { Constraints::default() };
+        let heading = Heading { site: to.clone(), priority: terms.priority, constraints, ..old.clone() };
+        for (message, letter) in letters {
+            if heading.mailbox == Mailbox::Replies {
+                // Only the caller's own site has any use for these.
+                post.outbox.ended.push(Ended {
+                    message,
+                    postmark: old.postmark(&terms),
+                    result: Err(Failure::NoSuchQueue),
+                });
+            } else {
+                post.send(cx, &heading, &terms, &message.id, vec![letter])?;
+                moved += 1;
+            }
+        }
+        if cx.is_congested() {
+            return Ok(Answer::Tended(moved, Rest::More(None)));
+        }
+    }
+    Ok(Answer::Tended(moved, Rest::Done))
+}

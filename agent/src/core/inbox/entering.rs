@@ -1,0 +1,117 @@
+//! Moving what has arrived into its mailbox, in order, and leaving out what is void.
+
+use waypost_mcl::{Failure, Refusal};
+
+use super::Inbox;
+use super::lane::{Arrived, Lane, LaneName};
+use crate::core::alarms::{Alarm, When};
+use crate::core::context::Context;
+use crate::core::mailboxes::{Entry, Mailboxes};
+use crate::core::parcel::Source;
+use crate::core::store::{Result, Table};
+
+impl Inbox {
+    /// Moves a lane on by one run. Returns `false`, and leaves it in line, if it waits for room.
+    pub(super) fn take_turn(
+        &mut self,
+        cx: &mut Context,
+        mailboxes: &mut Mailboxes,
+        name: &LaneName,
+    ) -> Result<bool> {
+        let mut lane: Lane = cx.store.require(&name.key(Table::Inboxes))?;
+        let was = lane.next;
+        let (mut moved, mut has_room) = (false, true);
+        if lane.awaits_predecessor(&cx.store)? {
+            self.followers.entry(lane.mailbox.clone()).or_default().insert(name.clone(), lane.priority);
+        } else {
+            lane.skip();
+            if let Some(lowest) = lane.lowest_held().filter(|&lowest| lowest <= lane.next) {
+                moved = step(cx, mailboxes, &mut lane, lowest)?;
+                has_room = moved;
+            }
+        }
+        let line = self.lines.entry(lane.mailbox.clone()).or_default();
+        if has_room {
+            line.leave(name);
+        }
+        if moved {
+            line.join(name.clone(), lane.priority, cx.now);
+        }
+        if moved || lane.next != was {
+            for (follower, priority) in self.followers.remove(&lane.mailbox).unwrap_or_default() {
+                line.join(follower, priority, cx.now);
+            }
+            self.changed(cx, &lane);
+        }
+        Ok(has_room)
+    }
+
+    /// A parcel that waits has expired. Its lane moves past it out of turn, since that needs no room.
+    pub(crate) fn expire(
+        &mut self,
+        cx: &mut Context,
+        mailboxes: &mut Mailboxes,
+        name: &LaneName,
+        first: u64,
+    ) -> Result<()> {
+        let mut lane: Lane = cx.store.require(&name.key(Table::Inboxes))?;
+        let arrived = lane.arrived(&cx.store, first)?;
+        lane.make_void(&(arrived.first + u64::from(arrived.entered)..arrived.end()), &Failure::Expired);
+        self.changed(cx, &lane);
+        self.line_up(cx, &lane);
+        self.take_turn(cx, mailboxes, name).map(drop)
+    }
+}
+
+/// Enters a run that starts at `number`, or moves past one that is not to enter. Returns whether it could.
+fn step(cx: &mut Context, mailboxes: &mut Mailboxes, lane: &mut Lane, number: u64) -> Result<bool> {
+    let mut arrived = lane.arrived(&cx.store, number)?;
+    let rest = number..arrived.end();
+    if arrived.life.is_over(cx.now) {
+        lane.make_void(&rest, &Failure::Expired);
+    }
+    let sound = lane.void.gaps(&rest).next().unwrap_or(rest.end..rest.end);
+    let count = match arrived.body.filter(|_| sound.start == number) {
+        None => ((if sound.start == number { rest.end } else { sound.start }) - number) as usize,
+        Some(body) => {
+            let letters = cx.bodies.letters(&cx.store, body)?;
+            let letters = &letters[arrived.entered as usize..][..(sound.end - number) as usize];
+            let alike = letters.iter().take_while(|letter| letter.blank == letters[0].blank).count();
+            let sizes = letters[..alike].iter().map(|letter| letter.content.size());
+            match mailboxes.room_for(cx, &lane.mailbox, arrived.priority, sizes) {
+                _ if letters[0].blank => alike,
+                Err(Refusal::Full(_)) => return Ok(false),
+                Err(_) => {
+                    lane.make_void(&sound, &Failure::NoSuchQueue);
+                    letters.len()
+                }
+                Ok(count) => {
+                    let (origin, epoch) = (lane.name.origin.clone(), lane.name.lane.epoch);
+                    let source = Source { origin, epoch, hops: arrived.hops, late: arrived.late };
+                    let Arrived { priority, life, entered: start, .. } = arrived;
+                    cx.bodies.share(&mut cx.store, body)?;
+                    mailboxes.enter(
+                        cx,
+                        &lane.mailbox,
+                        Entry { source, priority, life, body, start, letters: &letters[..count] },
+                    )?;
+                    count
+                }
+            }
+        }
+    };
+    arrived.entered += count as u32;
+    lane.held.remove(number..number + count as u64);
+    lane.next = lane.next.max(number + count as u64);
+    if arrived.entered < arrived.count {
+        cx.store.put(lane.arrived_key(arrived.end()), &arrived);
+        return Ok(true);
+    }
+    cx.store.delete(lane.arrived_key(arrived.end()));
+    cx.room.refund(&cx.local(lane.mailbox.clone()), arrived.cost);
+    lane.cost -= arrived.cost;
+    if let Some(end) = arrived.life.end() {
+        cx.clear_alarm(When::Clock(end), &Alarm::ArrivedExpires(lane.name.clone(), arrived.first));
+    }
+    arrived.body.map_or(Ok(()), |body| cx.bodies.release(&mut cx.store, body)).map(|()| true)
+}

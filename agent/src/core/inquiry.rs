@@ -1,0 +1,118 @@
+//! Asking along a route, as far as it is up: how long each site takes to answer, and whether it has a message.
+//!
+//! A question goes from hop to hop and every site answers back the same way. Nothing is stored or signed,
+//! and no promise rests on an answer.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use waypost_mcl::Failure;
+use waypost_routing::{Constraints, SiteName, at_most};
+
+use super::context::Context;
+use super::frame::Frame;
+use super::inbox::LaneName;
+use super::links::Links;
+use super::parcel::{LaneId, Stuck};
+use super::post::Post;
+use super::store::Result;
+
+/// The most sites that a question passes.
+const HOPS: usize = 128;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Question {
+    pub(crate) number: u64,
+    /// The sites that it has passed, the asker first.
+    #[serde(deserialize_with = "at_most::<_, _, HOPS>")]
+    pub(crate) passed: Vec<SiteName>,
+    pub(crate) to: SiteName,
+    pub(crate) constraints: Constraints,
+    pub(crate) about: Option<Subject>,
+}
+
+/// One of the asker's messages.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Subject {
+    pub(crate) lane: LaneId,
+    /// The first number of its parcel, and its own.
+    pub(crate) first: u64,
+    pub(crate) number: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Report {
+    pub(crate) number: u64,
+    /// The sites that it has still to pass, the asker first.
+    #[serde(deserialize_with = "at_most::<_, _, HOPS>")]
+    back: Vec<SiteName>,
+    pub(crate) site: SiteName,
+    pub(crate) found: Option<Found>,
+    pub(crate) onward: Onward,
+}
+
+/// What a site has of the message.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Found {
+    /// It has held a ticket for so long, and the next hop may have refused it.
+    Ticket {
+        held: Duration,
+        refused: bool,
+    },
+    /// It has arrived, and waits for room unless it is stuck.
+    Arrived(Option<Stuck>),
+    Entered,
+    Void(Failure),
+}
+
+/// Where the question went from a site.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Onward {
+    /// Nowhere: this is the destination.
+    Here,
+    Asked(SiteName),
+    /// The link to the next hop has been down for so long.
+    Down(SiteName, Duration),
+    NoWay,
+}
+
+impl Question {
+    /// Looks at this site, and passes the question on if it can. Returns the answer.
+    pub(crate) fn consider(mut self, cx: &mut Context, links: &mut Links, post: &Post) -> Result<Report> {
+        let origin = self.passed.first().unwrap_or(&cx.site).clone();
+        let is_here = self.to == cx.site && self.constraints.via.is_empty();
+        let found = match self.about {
+            Some(about) if is_here => {
+                post.inbox.find(cx, &LaneName { lane: about.lane, origin }, about.number)?
+            }
+            Some(about) => post.relay.find(cx, &origin, &self.to, about)?,
+            None => None,
+        };
+        let (number, back) = (self.number, self.passed.clone());
+        let next =
+            cx.router.way(cx.now, &self.to, &self.constraints).and_then(|way| way.sites.into_iter().next());
+        let onward = match next.filter(|_| self.passed.len() < HOPS) {
+            _ if is_here => Onward::Here,
+            None => Onward::NoWay,
+            Some(next) => match links.to(&next) {
+                None => Onward::Down(next.clone(), cx.router.down_for(cx.now, &next)),
+                Some(link) => {
+                    self.passed.push(cx.site.clone());
+                    self.constraints.cross_to(&next);
+                    cx.emit(links.frame(link, &Frame::Question(self)));
+                    Onward::Asked(next)
+                }
+            },
+        };
+        Ok(Report { number, back, site: cx.site.clone(), found, onward })
+    }
+}
+
+impl Report {
+    /// Sends it one hop back. Returns it if it is for this site.
+    pub(crate) fn pass_back(mut self, cx: &mut Context, links: &mut Links) -> Option<Self> {
+        let Some(previous) = self.back.pop() else { return Some(self) };
+        cx.emit(links.frame(links.to(&previous)?, &Frame::Report(self)));
+        None
+    }
+}

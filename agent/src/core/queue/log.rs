@@ -1,0 +1,251 @@
+//! One queue: how messages enter it, and how they leave it for good.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use serde::{Deserialize, Serialize};
+use waypost_mcl::{Address, Content, Failure, Message, Place, Priority, QueueName};
+use waypost_routing::{Constraints, Time};
+
+use super::run::{Aside, Progress, Run, Runs, Spot, State};
+use crate::core::alarms::{Alarm, When};
+use crate::core::context::Context;
+use crate::core::dead::Postmark;
+use crate::core::io::ClientId;
+use crate::core::mailboxes::Entry;
+use crate::core::parcel::{Life, Mailbox};
+use crate::core::post::Ended;
+use crate::core::room;
+use crate::core::scheduler::{LEVELS, Scheduler};
+use crate::core::store::{Key, Result, Table};
+
+/// About what a letter takes in a body and a run, beside its content.
+const LETTER_BYTES: usize = 16;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Totals {
+    pub(super) name: QueueName,
+    pub(super) next_offset: u64,
+    /// The messages that are not done, the size of their content, and how many of them are hidden.
+    pub(super) messages: u64,
+    pub(super) bytes: u64,
+    pub(super) delayed: u64,
+    pub(super) cost: u64,
+}
+
+impl Totals {
+    pub(super) fn key(name: &QueueName) -> Key {
+        Table::Queues.key().name(name.as_str())
+    }
+}
+
+/// Why a message that is not done is not to be delivered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Hold {
+    /// It is leased for as long as this connection lasts.
+    Client(ClientId),
+    /// It is leased, or pausing between attempts, until a time. This is stored.
+    Until(Time),
+}
+
+/// Where the ready messages of one priority are. It is worked out afresh after a restart.
+#[derive(Default)]
+pub(super) struct Level {
+    /// Below this offset every message of a run is done, held, aside or returned.
+    pub(super) cursor: u64,
+    /// No run ends beyond this offset.
+    pub(super) end: u64,
+    pub(super) returned: BTreeSet<u64>,
+    /// Below this offset every message that is released at this priority is held. With `None`, all are.
+    pub(super) released: Option<u64>,
+    /// Best-effort messages, which are nowhere else.
+    pub(super) fleeting: VecDeque<(Message, Life)>,
+}
+
+pub(super) struct Queue {
+    pub(super) totals: Totals,
+    pub(super) levels: [Level; LEVELS],
+    /// By offset.
+    pub(super) holds: BTreeMap<u64, (Priority, Hold)>,
+    pub(super) scheduler: Scheduler,
+    pub(super) runs: Runs,
+    pub(super) ended: Vec<Ended>,
+}
+
+fn hold_key(place: &Place) -> Key {
+    Table::Holds.key().name(place.queue.as_str()).number(place.offset)
+}
+
+impl Queue {
+    pub(super) fn new(totals: Totals) -> Self {
+        let released = (totals.messages > 0).then_some(0);
+        Self {
+            levels: std::array::from_fn(|_| Level { end: totals.next_offset, released, ..Level::default() }),
+            holds: BTreeMap::new(),
+            scheduler: Scheduler::default(),
+            runs: Runs::new(totals.name.clone()),
+            ended: Vec::new(),
+            totals,
+        }
+    }
+
+    pub(super) fn place(&self, spot: Spot) -> Place {
+        Place { queue: self.totals.name.clone(), priority: spot.priority, offset: spot.offset }
+    }
+
+    pub(super) fn fleeting(&self) -> u64 {
+        self.levels.iter().map(|level| level.fleeting.len() as u64).sum()
+    }
+
+    pub(super) fn ready(&self) -> u64 {
+        self.totals.messages + self.fleeting() - self.totals.delayed - self.holds.len() as u64
+    }
+
+    /// Returns the offset of the first message.
+    pub(super) fn enter(&mut self, cx: &mut Context, entry: Entry<'_>) -> Result<u64> {
+        let first = Spot { priority: entry.priority, offset: self.totals.next_offset };
+        let bytes: usize = entry.letters.iter().map(|letter| letter.content.size()).sum();
+        let run = Run {
+            first,
+            source: entry.source,
+            life: entry.life,
+            entered: cx.epoch,
+            body: entry.body,
+            start: entry.start,
+            cost: room::cost(bytes + LETTER_BYTES * entry.letters.len()),
+            progress: vec![Progress::default(); entry.letters.len()],
+            changed: true,
+        };
+        self.levels[first.priority.level()].end = run.offsets().end;
+        self.totals.next_offset = run.offsets().end;
+        self.totals.messages += entry.letters.len() as u64;
+        self.totals.bytes += bytes as u64;
+        self.totals.cost += run.cost;
+        cx.room.charge(&cx.local(Mailbox::Queue(self.totals.name.clone())), run.cost);
+        if let Some(end) = run.life.end() {
+            cx.set_alarm(When::Clock(end), &Alarm::RunExpires(self.place(first)));
+        }
+        self.runs.add(run);
+        for (offset, letter) in (first.offset..).zip(entry.letters) {
+            if letter.due.is_some() || letter.order_key.is_some() {
+                self.set_aside(cx, Spot { offset, ..first }, letter)?;
+            }
+        }
+        Ok(first.offset)
+    }
+
+    /// Writes what an operation has changed. A run goes with its last message.
+    pub(super) fn save(&mut self, cx: &mut Context) -> Result<()> {
+        let name = self.totals.name.clone();
+        let mut changed = false;
+        for run in std::mem::take(&mut self.runs.open).into_values().filter(|run| run.changed) {
+            changed = true;
+            if run.progress.iter().any(|progress| progress.state != State::Done) {
+                cx.store.put(run.key(&name), &run);
+                continue;
+            }
+            self.totals.cost -= run.cost;
+            cx.room.refund(&cx.local(Mailbox::Queue(name.clone())), run.cost);
+            cx.bodies.release(&mut cx.store, run.body)?;
+            cx.store.delete(run.key(&name));
+            if let Some(end) = run.life.end() {
+                cx.clear_alarm(When::Clock(end), &Alarm::RunExpires(self.place(run.first)));
+            }
+        }
+        if changed {
+            cx.store.put(Totals::key(&name), &self.totals);
+        }
+        Ok(())
+    }
+
+    /// Changes why a message is held. With `None` it is not, and the caller says what becomes of it.
+    pub(super) fn set_hold(&mut self, cx: &mut Context, spot: Spot, hold: Option<Hold>) {
+        self.levels[spot.priority.level()].returned.remove(&spot.offset);
+        let old = match hold {
+            Some(hold) => self.holds.insert(spot.offset, (spot.priority, hold)),
+            None => self.holds.remove(&spot.offset),
+        };
+        if let Some((_, Hold::Until(until))) = old {
+            cx.store.delete(hold_key(&self.place(spot)));
+            cx.clear_alarm(When::Clock(until), &Alarm::HoldEnds(self.place(spot)));
+        }
+        if let Some(Hold::Until(until)) = hold {
+            let place = self.place(spot);
+            cx.store.put(hold_key(&place), &(&place, until));
+            cx.set_alarm(When::Clock(until), &Alarm::HoldEnds(place));
+        }
+    }
+
+    /// Ends a message: with its reply, or with why it failed.
+    pub(super) fn finish(
+        &mut self,
+        cx: &mut Context,
+        spot: Spot,
+        result: std::result::Result<Content, Failure>,
+    ) -> Result<()> {
+        self.set_hold(cx, spot, None);
+        let run = self.runs.require(&cx.store, spot)?;
+        run.change(spot.offset).state = State::Done;
+        let (size, is_request) =
+            run.read(cx, spot.offset, |letter| (letter.content.size(), letter.reply_to.is_some()))?;
+        if is_request || result.is_err() {
+            let to = Address::new(self.totals.name.clone(), Some(cx.site.clone()));
+            let postmark = Postmark { to, constraints: Constraints::default(), ttl: run.life.ttl };
+            self.ended.push(Ended { message: run.message(cx, spot.offset)?, postmark, result });
+        }
+        if run.progress(spot.offset).aside != Aside::No {
+            self.leave_aside(cx, spot)?;
+        }
+        self.totals.messages -= 1;
+        self.totals.bytes -= size as u64;
+        cx.room.freed = true;
+        Ok(())
+    }
+
+    /// Expires what no consumer has started on, of the run that holds `spot`.
+    pub(super) fn expire(&mut self, cx: &mut Context, spot: Spot) -> Result<()> {
+        let run = self.runs.find(&cx.store, spot)?;
+        let spots = run.map(|run| run.spots(|state| state == State::Ready)).unwrap_or_default();
+        spots.into_iter().try_for_each(|spot| self.finish(cx, spot, Err(Failure::Expired)))
+    }
+
+    /// Removes a message, unless a consumer has been given it. Returns whether it did.
+    pub(super) fn cancel(
+        &mut self,
+        cx: &mut Context,
+        spot: Spot,
+        id: &waypost_mcl::MessageId,
+    ) -> Result<bool> {
+        let Some(run) = self.runs.find(&cx.store, spot)? else { return Ok(false) };
+        let Progress { state, attempts, .. } = run.progress(spot.offset);
+        // A queue that was deleted and made again gives its offsets a second time.
+        let untouched = state == State::Ready && attempts == 0 && run.message(cx, spot.offset)?.id == *id;
+        if untouched {
+            self.finish(cx, spot, Err(Failure::Cancelled))?;
+        }
+        Ok(untouched)
+    }
+
+    /// Removes about so many messages. Returns how many it did.
+    pub(super) fn purge(&mut self, cx: &mut Context, limit: u64) -> Result<u64> {
+        let mut removed = self.fleeting();
+        for priority in Priority::ALL {
+            while self.pop_fleeting(cx, priority).is_some() {}
+            let mut from = Spot { priority, offset: 0 };
+            while removed < limit
+                && let Some(run) = self.runs.at_or_above(&cx.store, from)?
+            {
+                from.offset = run.offsets().end;
+                for spot in run.spots(|state| state != State::Done) {
+                    self.finish(cx, spot, Err(Failure::Purged))?;
+                    removed += 1;
+                }
+            }
+        }
+        Ok(removed)
+    }
+
+    pub(super) fn pop_fleeting(&mut self, cx: &mut Context, priority: Priority) -> Option<(Message, Life)> {
+        let popped = self.levels[priority.level()].fleeting.pop_front();
+        popped.inspect(|(message, _)| cx.room.refund_memory(message.content.size()))
+    }
+}
