@@ -5,7 +5,6 @@ mod exit;
 mod input;
 mod terminal;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
@@ -27,9 +26,8 @@ Exit status: 0 done, 1 error, 2 usage, 3 no agent answers, 4 nothing yet, 5 the 
 #[derive(Parser)]
 #[command(name = "waypost", version, after_help = AFTER_HELP)]
 struct Cli {
-    /// The site's folder [default: $WAYPOST_DIR, else the user's data folder, else /var/lib/waypost]
-    #[arg(long, global = true, display_order = 100)]
-    dir: Option<PathBuf>,
+    #[command(flatten)]
+    target: Target,
     #[command(subcommand)]
     command: Command,
 }
@@ -45,10 +43,9 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> anyhow::Result<()> {
-    let target = Target::new(cli.dir);
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start up")?;
-    let result = runtime.block_on(cli.command.run(&target));
+    let result = runtime.block_on(cli.command.run(&cli.target));
     // A read of stdin cannot be interrupted, and an orderly shutdown would wait for it.
     runtime.shutdown_background();
     result

@@ -36,9 +36,17 @@ mod message;
 #[doc(hidden)]
 pub mod protocol;
 mod qos;
+#[cfg(feature = "remote")]
+#[doc(hidden)]
+pub mod quic;
 mod report;
 #[doc(hidden)]
 pub mod socket;
+#[doc(hidden)]
+pub mod text;
+#[cfg(feature = "remote")]
+#[doc(hidden)]
+pub mod trust;
 #[doc(hidden)]
 pub mod wire;
 

@@ -52,13 +52,14 @@ pub(crate) enum Command {
 
 impl Command {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        target.check()?;
         match self {
-            Self::Demo(command) => command.run().await,
-            Self::Init(command) => command.run(target.dir()),
-            Self::Invite(command) => command.run(target.dir()),
-            Self::Join(command) => command.run(target.dir()),
-            Self::Agent(command) => command.run(target.dir()).await,
-            Self::Check(command) => command.run(target.dir()),
+            Self::Demo(command) => target.dir().map(|_| command.run())?.await,
+            Self::Init(command) => command.run(&target.dir()?),
+            Self::Invite(command) => command.run(&target.dir()?),
+            Self::Join(command) => command.run(&target.dir()?),
+            Self::Agent(command) => command.run(&target.dir()?).await,
+            Self::Check(command) => command.run(&target.dir()?),
             Self::Send(command) => command.run(target).await,
             Self::Recv(command) => command.run(target).await,
             Self::Ack(command) => command.run(target).await,
@@ -77,7 +78,7 @@ impl Command {
             Self::Routes(command) => command.run(target).await,
             Self::Trace(command) => command.run(target).await,
             Self::Ping(command) => command.run(target).await,
-            Self::Sim(command) => command.run().await,
+            Self::Sim(command) => target.dir().map(|_| command.run())?.await,
         }
     }
 }

@@ -94,7 +94,7 @@ impl Outgoing {
         check(None)?;
         self.input.check()?;
         let checked = async |client: &Client| {
-            check(Some(client.site()))?;
+            check(Some(&client.site()))?;
             work(client).await
         };
         self.wait.connected(target, checked).await

@@ -67,7 +67,7 @@ impl Serve {
                 None | Some(Ok(None) | Err(Error::TimedOut)) => return Ok(()),
                 Some(Err(error)) => return Err(error.into()),
             };
-            let mut handling = pin!(self.handle(delivery));
+            let mut handling = pin!(self.handle(client, delivery));
             match interrupt.unless(&mut handling).await {
                 Some(handled) => handled?,
                 None => {
@@ -84,7 +84,7 @@ impl Serve {
         }
     }
 
-    async fn handle(&self, delivery: Delivery) -> anyhow::Result<()> {
+    async fn handle(&self, client: &Client, delivery: Delivery) -> anyhow::Result<()> {
         let child = match self.start(&delivery) {
             Ok(child) => child,
             Err(cause) => {
@@ -97,8 +97,12 @@ impl Serve {
             }
         };
         let id = delivery.message().id.clone();
+        let site = client.site();
         let ran = converse(child, delivery.body()).await?;
         match verdict(delivery, ran).timeout(self.wait.timeout).await {
+            Err(Error::Lapsed | Error::OutcomeUnknown) if client.site() != site => {
+                say(format!("{id}: may be delivered again at \"{site}\", whose agent was lost meanwhile"))
+            }
             Err(Error::Lapsed) => {
                 say(format!("{id}: went to another consumer too, while the agent was away"))
             }

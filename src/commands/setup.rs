@@ -41,26 +41,30 @@ impl Init {
     }
 }
 
-/// Write the file with which a new site joins this mesh
+/// Write the file with which a new site joins this mesh, or a client uses it
 ///
-/// Run it where `init` was run, with the agent running or not. The file holds the new site's private key.
+/// Run it where `init` was run, with the agent running or not. The file holds a private key.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
   waypost invite shop --out shop.invite
-  waypost invite branch-7 --out branch-7.invite --leaf --peer north.example.com:7400")]
+  waypost invite branch-7 --out branch-7.invite --leaf --peer north.example.com:7400
+  waypost invite till-3 --client --out till-3.client --peer a.example.com:7400 --peer b.example.com:7400")]
 pub(crate) struct Invite {
-    /// The new site's name
+    /// The new site's name, or the client's
     name: SiteName,
     /// The file to write
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
-    /// A site for the new one to dial; may be repeated [default: this site]
+    /// A site for the new one to dial, or an agent for the client to try; may be repeated [default: this site]
     #[arg(long = "peer", value_name = "ADDR")]
     peers: Vec<PeerAddress>,
     /// The new site never carries messages for others
     #[arg(long)]
     leaf: bool,
+    /// Write credentials for --agent, with which programs on another machine use the mesh's agents
+    #[arg(long, conflicts_with = "leaf")]
+    client: bool,
 }
 
 impl Invite {
@@ -68,12 +72,22 @@ impl Invite {
         let site = Site::open(dir)?;
         let (peers, caveat) =
             if self.peers.is_empty() { own_address(site.config()) } else { (self.peers, None) };
-        site.invite(Member { name: self.name.clone(), leaf: self.leaf }, peers)?.save(&self.out)?;
-        tell(format_args!(
-            "The invitation for \"{}\" is in {:?}. It is a secret: take it to that site, and run `waypost join FILE`.",
-            self.name, self.out,
-        ));
-        caveat.inspect(|caveat| tell(format_args!("warning: {caveat}")));
+        let Self { name, out, leaf, .. } = self;
+        if self.client {
+            site.invite_client(name.clone(), peers)?.save(&out)?;
+            tell(format_args!(
+                "The credentials of \"{name}\" are in {out:?}. They are a secret: take them to that machine, and \
+                 give commands --agent FILE."
+            ));
+        } else {
+            site.invite(Member { name: name.clone(), leaf }, peers)?.save(&out)?;
+            tell(format_args!(
+                "The invitation for \"{name}\" is in {out:?}. It is a secret: take it to that site, and run \
+                 `waypost join FILE`."
+            ));
+        }
+        let remedy = if self.client { "invite again" } else { "join" };
+        caveat.inspect(|caveat| tell(format_args!("warning: {caveat}, {remedy} with --peer ADDR")));
         Ok(())
     }
 }
@@ -89,10 +103,10 @@ fn own_address(config: &Config) -> (Vec<PeerAddress>, Option<String>) {
     let guess = config.listen.as_ref().and_then(|listen| format!("{host}:{}", listen.port()).parse().ok());
     let caveat = match &guess {
         Some(address) => format!(
-            "this site listens on every interface, so the invitation gives its host name: {address}. If the new \
-             site cannot reach that, join with --peer ADDR, or set `advertise` in waypost.toml."
+            "this site listens on every interface and has no `advertise` in waypost.toml, so the file gives its \
+             host name: {address}. If the other machine cannot reach that"
         ),
-        None => "this site has no fixed address to give, so join with --peer ADDR".to_owned(),
+        None => "this site has no fixed address to give; to name one".to_owned(),
     };
     (guess.into_iter().collect(), Some(caveat))
 }

@@ -4,30 +4,64 @@ use std::path::{Path, PathBuf};
 
 use waypost_mcl::{Client, Connect, socket};
 
-/// The agent that a command talks to.
+use crate::exit::Exit;
+
+/// The options that every command takes.
+#[derive(clap::Args)]
 pub(crate) struct Target {
-    dir: PathBuf,
+    /// The site's folder [default: $WAYPOST_DIR, else the user's data folder, else /var/lib/waypost]
+    #[arg(long, global = true, display_order = 100)]
+    dir: Option<PathBuf>,
+    /// Use an agent on another machine, with a file from `invite --client` [default: $WAYPOST_AGENT]
+    #[arg(long, global = true, value_name = "CREDENTIALS", display_order = 101)]
+    agent: Option<PathBuf>,
 }
 
 impl Target {
-    pub(crate) fn new(dir: Option<PathBuf>) -> Self {
-        Self { dir: dir.unwrap_or_else(socket::default_dir) }
+    /// Clap misses the conflict if the subcommand stands between the two.
+    pub(super) fn check(&self) -> anyhow::Result<()> {
+        if self.dir.is_some() && self.agent.is_some() {
+            return Err(
+                Exit::Usage.because("--dir and --agent each say where the agent is; give one of them")
+            );
+        }
+        Ok(())
     }
 
-    /// The site's folder, for the commands that work on it.
-    pub(super) fn dir(&self) -> &Path {
-        &self.dir
+    /// The site's folder, for the commands that work on this machine alone.
+    pub(super) fn dir(&self) -> anyhow::Result<PathBuf> {
+        if self.agent.is_some() {
+            return Err(Exit::Usage.because("this command works on this machine alone; leave --agent out"));
+        }
+        Ok(self.folder())
     }
 
+    fn folder(&self) -> PathBuf {
+        self.dir.clone().unwrap_or_else(socket::default_dir)
+    }
+
+    /// An option counts for more than the environment, and there credentials for more than a folder.
     pub(super) fn connect(&self) -> Connect {
-        Client::connect(&self.dir)
+        let inherited =
+            std::env::var_os("WAYPOST_AGENT").filter(|path| !path.is_empty() && self.dir.is_none());
+        match self.agent.clone().or(inherited.map(PathBuf::from)) {
+            Some(credentials) => Client::connect_remote(credentials),
+            None => Client::connect(self.folder()),
+        }
     }
 
     /// What to append to a command that is suggested to the user, so that it reaches the same agent.
     pub(super) fn shell_option(&self) -> String {
-        if self.dir == socket::default_dir() {
-            return String::new();
+        let option = |name, path: &Path| {
+            format!(
+                " --{name} {}",
+                shlex::try_quote(&path.to_string_lossy()).expect("an argument holds no NUL")
+            )
+        };
+        match (&self.dir, &self.agent) {
+            (Some(dir), _) => option("dir", dir),
+            (None, Some(credentials)) => option("agent", credentials),
+            (None, None) => String::new(),
         }
-        format!(" --dir {}", shlex::try_quote(&self.dir.to_string_lossy()).expect("an argument holds no NUL"))
     }
 }

@@ -171,7 +171,7 @@ async fn garbage_from_a_peer_closes_that_connection_alone() {
     }
 
     let rogue = waypost_agent::site::Site::open(&rogue.dir).unwrap();
-    let network = Network::new(rogue.identity(), None).await.unwrap();
+    let network = Network::new(rogue.identity().keys(), None).await.unwrap();
     let (too_long, no_frame) = (&[0xff; 8], b"\0\0\0\x04\x01\xfa\xfa\xfa");
     let misbehave = async {
         for garbage in [too_long, no_frame] {
@@ -182,17 +182,19 @@ async fn garbage_from_a_peer_closes_that_connection_alone() {
             assert!(ending.to_string().contains("protocol violation"), "in place of a hello: {ending}");
 
             let connection = network.connect(hq.address()).await.unwrap();
-            let mut link = greet(connection, rogue.identity(), Epoch::from_bits(1), Some(NonZeroU32::MIN))
-                .await
-                .unwrap();
+            let mut link =
+                greet(connection, rogue.identity().keys(), Epoch::from_bits(1), Some(NonZeroU32::MIN))
+                    .await
+                    .unwrap();
             link.send.write_all(garbage).await.unwrap();
             while let Some(Ok(_)) = link.frames.next().await {}
             let ending = Ending::from(link.connection.closed().await);
             assert!(ending.to_string().contains("protocol violation"), "after the hello: {ending}");
         }
         let connection = network.connect(hq.address()).await.unwrap();
-        let link =
-            greet(connection, rogue.identity(), Epoch::from_bits(1), Some(NonZeroU32::MIN)).await.unwrap();
+        let link = greet(connection, rogue.identity().keys(), Epoch::from_bits(1), Some(NonZeroU32::MIN))
+            .await
+            .unwrap();
         link.connection.close(2_u32.into(), b"\x1b[2J\nERROR forged");
         link.connection.closed().await;
         // The runtime has to keep turning for the packet to leave.

@@ -1,4 +1,4 @@
-//! The Unix socket in the site's folder, and the clients on it.
+//! The Unix socket in the site's folder, and the frames of every client, on it or remote.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -7,17 +7,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, StreamExt};
+use quinn::{RecvStream, SendStream};
 use socket2::{Domain, SockAddr, Socket, Type};
-use tokio::io::AsyncWriteExt;
-use tokio::net::unix::{ReadHalf, WriteHalf};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::sleep;
 use tokio_util::codec::FramedRead;
 use waypost_mcl::limits::{ANSWER_FRAME, REQUEST_FRAME};
 use waypost_mcl::socket::{SOCKET_FILE, SocketPath};
-use waypost_mcl::wire;
+use waypost_mcl::{SiteName, wire};
 
 use super::events::{Event, Events};
 use super::outlet::{Closed, Outlet};
@@ -25,8 +26,8 @@ use super::warnings::Warnings;
 use crate::core::{ClientId, Input};
 use crate::site::SiteError;
 
-/// The most clients at once. Further ones wait to be accepted.
-const CLIENTS: usize = 4096;
+/// The most clients at once on the socket, where further ones wait to be accepted. As many may be remote.
+pub(super) const CLIENTS: usize = 4096;
 
 /// The bytes of unwritten answers at which a client's requests are no longer read.
 const PAUSE_BYTES: usize = 1 << 20;
@@ -76,7 +77,7 @@ impl ClientSocket {
                 }
                 let place = places.clone().acquire_owned().await.expect("the semaphore is never closed");
                 match listener.accept().await {
-                    Ok((stream, _)) => events.send(Event::Client(stream, place)).await,
+                    Ok((stream, _)) => events.send(Event::Client(Caller::local(stream, place))).await,
                     Err(error) => {
                         warnings.warn(format!(
                             "cannot accept a client: {error}; close some, or raise `ulimit -n`"
@@ -95,20 +96,46 @@ impl Drop for ClientSocket {
     }
 }
 
+type Reader = Box<dyn AsyncRead + Send + Unpin>;
+type Writer = Box<dyn AsyncWrite + Send + Unpin>;
+
+/// A client that has connected.
+pub(super) struct Caller {
+    /// What the log calls it.
+    who: String,
+    requests: Reader,
+    answers: Writer,
+    /// Ends once the writer is dropped and the client has all that was written. QUIC drops what it has not
+    /// sent when a connection is closed.
+    delivered: BoxFuture<'static, ()>,
+    place: OwnedSemaphorePermit,
+}
+
+impl Caller {
+    fn local(stream: UnixStream, place: OwnedSemaphorePermit) -> Self {
+        let (requests, answers) = stream.into_split();
+        let (who, delivered) = ("a client".into(), async {}.boxed());
+        Self { who, requests: Box::new(requests), answers: Box::new(answers), delivered, place }
+    }
+
+    pub(super) fn remote(
+        name: &SiteName,
+        send: SendStream,
+        recv: RecvStream,
+        place: OwnedSemaphorePermit,
+    ) -> Self {
+        let (who, delivered) = (format!("client \"{name}\""), send.stopped().map(drop).boxed());
+        Self { who, requests: Box::new(recv), answers: Box::new(send), delivered, place }
+    }
+}
+
 pub(super) fn outlet() -> Outlet {
     Outlet::new(ANSWER_FRAME, UNWRITTEN_BYTES)
 }
 
 /// Carries one client's frames. Its last input to the core is `ClientGone`.
-pub(super) async fn serve(
-    id: ClientId,
-    mut stream: UnixStream,
-    _place: OwnedSemaphorePermit,
-    outlet: Outlet,
-    events: Events,
-    warnings: Warnings,
-) {
-    let (requests, answers) = stream.split();
+pub(super) async fn serve(id: ClientId, caller: Caller, outlet: Outlet, events: Events, warnings: Warnings) {
+    let Caller { who, requests, answers, delivered, place: _place } = caller;
     let read = async {
         let end = tokio::select! {
             end = read_requests(id, requests, &outlet, &events) => end,
@@ -118,7 +145,7 @@ pub(super) async fn serve(
             },
         };
         if let Err(cause) = end {
-            warnings.warn(format!("closed a client's connection: {cause}"));
+            warnings.warn(format!("closed {who}'s connection: {cause}"));
         }
         events.input(Input::ClientGone(id), 0).await;
     };
@@ -129,7 +156,7 @@ pub(super) async fn serve(
             }
         };
         tokio::select! {
-            () = write_answers(id, answers, &outlet, &events) => {}
+            () = write_answers(id, answers, &outlet, &events).then(|()| delivered) => {}
             () = give_up => {}
         }
     };
@@ -137,12 +164,7 @@ pub(super) async fn serve(
 }
 
 /// Ends with the cause if the client is at fault.
-async fn read_requests(
-    id: ClientId,
-    socket: ReadHalf<'_>,
-    outlet: &Outlet,
-    events: &Events,
-) -> Result<(), String> {
+async fn read_requests(id: ClientId, socket: Reader, outlet: &Outlet, events: &Events) -> Result<(), String> {
     let mut frames = FramedRead::new(socket, wire::framing(REQUEST_FRAME));
     loop {
         outlet.below(PAUSE_BYTES).await;
@@ -160,7 +182,7 @@ async fn read_requests(
     }
 }
 
-async fn write_answers(id: ClientId, mut socket: WriteHalf<'_>, outlet: &Outlet, events: &Events) {
+async fn write_answers(id: ClientId, mut socket: Writer, outlet: &Outlet, events: &Events) {
     while let Some(chunk) = outlet.take().await {
         // A client that has left may have sent requests first. They are still read, and their answers
         // dropped here.

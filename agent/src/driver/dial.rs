@@ -13,13 +13,14 @@ use futures_util::stream::FuturesUnordered;
 use quinn::{Connection, ConnectionError};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
+use waypost_mcl::quic::{ADDRESSES, Ending, KEEP_ALIVE};
 use waypost_routing::{SiteName, Timetable};
 
+use super::Context;
+use super::clock::date;
 use super::events::Event;
 use super::hello::greet;
-use super::parting::Ending;
-use super::quic::{KEEP_ALIVE, Network};
-use super::{Context, date};
+use super::quic::Network;
 use crate::site::PeerConfig;
 
 /// The time between attempts, and so about the longest that a peer is back before it is used.
@@ -33,9 +34,6 @@ const CHECK_EVERY: Duration = Duration::from_millis(500);
 
 /// How often a wait for a window looks at the date, which may have been corrected meanwhile.
 const DATE_CHECK: Duration = Duration::from_secs(10);
-
-/// The most addresses of one name that are tried.
-const ADDRESSES: usize = 8;
 
 /// Dials `peer` whenever there is no working link to the site that was last found there.
 pub(super) async fn dial(peer: PeerConfig, network: Arc<Network>, context: Arc<Context>) {
@@ -57,7 +55,7 @@ pub(super) async fn dial(peer: PeerConfig, network: Arc<Network>, context: Arc<C
         }
         // A link that was up for a while is dialled again at once, but one that keeps failing cannot spin.
         not_before = Instant::now() + ATTEMPT_EVERY;
-        match greet(connection, &context.identity, context.epoch, Some(peer.cost)).await {
+        match greet(connection, context.identity.keys(), context.epoch, Some(peer.cost)).await {
             Ok(mut link) => {
                 link.peer.timetable.clone_from(&timetable);
                 need.last = Some(Last::new(link.peer.member.name.clone(), link.connection.clone()));

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use tokio::net::UnixStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
+use super::clients::Caller;
 use super::hello::Greeted;
 use crate::core::{Input, LinkId};
 
@@ -17,8 +17,8 @@ const WAITING_BYTES: usize = 2 << 20;
 pub(super) enum Event {
     /// A site has proved who it is.
     Link(Box<Greeted>),
-    /// A client has connected, and has one of the places for clients.
-    Client(UnixStream, OwnedSemaphorePermit),
+    /// A client has connected.
+    Client(Caller),
     /// An input, with the share of [`WAITING_BYTES`] that it takes up.
     Input(Input, #[expect(dead_code, reason = "held to be dropped")] OwnedSemaphorePermit),
 }

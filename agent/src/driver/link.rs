@@ -5,11 +5,11 @@ use std::future::pending;
 
 use futures_util::StreamExt;
 use quinn::{Connection, SendStream};
+use waypost_mcl::quic::Ending;
 
 use super::events::Events;
 use super::hello::Greeted;
 use super::outlet::{Closed, Outlet};
-use super::parting::Ending;
 use super::warnings::Warnings;
 use crate::core::{Input, LinkId, PEER_FRAME};
 

@@ -4,17 +4,16 @@
 //! reads to the one loop that owns the core (`pump`) and writes what that loop leaves in its `outlet`.
 
 mod clients;
+mod clock;
 mod dial;
 mod events;
 mod hello;
 mod link;
 mod listen;
 mod outlet;
-mod parting;
 mod pump;
 mod quic;
 mod store;
-mod tls;
 mod warnings;
 
 use std::collections::BTreeSet;
@@ -22,11 +21,13 @@ use std::io;
 use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
+#[doc(hidden)]
+pub use waypost_mcl::quic::Ending;
 use waypost_routing::{Epoch, SiteName};
 
 use self::clients::ClientSocket;
@@ -37,7 +38,6 @@ use self::warnings::Warnings;
 #[doc(hidden)]
 pub use self::{
     hello::{Greeted, greet},
-    parting::Ending,
     quic::Network,
 };
 use crate::core::StoreError;
@@ -89,7 +89,7 @@ pub async fn run(site: &Site, stop: impl Future<Output = ()>) -> Result<(), Agen
     let _lock = site.lock().await?;
     let settings = site.settings()?;
     let listen = site.config().listen.as_ref();
-    let network = Network::new(site.identity(), listen)
+    let network = Network::new(site.identity().keys(), listen)
         .await
         .map_err(|error| AgentError::Listen(listen.expect("only listening can fail").clone(), error))?;
     let network = Arc::new(network);
@@ -150,10 +150,4 @@ fn open_doors(
         doors.spawn(dial::dial(peer.clone(), network.clone(), context.clone()));
     }
     doors
-}
-
-/// The time since 1970 by the system's clock, which may be wrong and may jump.
-#[expect(clippy::disallowed_methods, reason = "this is where the date comes in")]
-fn date() -> Duration {
-    SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
 }

@@ -9,16 +9,18 @@ use quinn::Connection;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
+use waypost_mcl::quic::Parting;
+use waypost_mcl::trust::random;
 use waypost_mcl::wire;
 use waypost_routing::SiteName;
 
+use super::clock::Clock;
 use super::events::{self, Event, Inbox, WAITING_EVENTS};
 use super::outlet::Outlet;
-use super::parting::Parting;
 use super::store::Store;
-use super::{Context, clients, date, link};
+use super::{Context, clients, link};
 use crate::core::{ClientId, CloseReason, Core, Input, LinkId, Output, Settings, StoreError};
-use crate::site::{Notary, Site, random};
+use crate::site::{Notary, Site};
 
 /// How long links and clients have to take their last frames when the agent stops.
 const FAREWELL: Duration = Duration::from_millis(300);
@@ -36,6 +38,7 @@ struct Link {
 pub(super) struct Pump {
     core: Core,
     started: Instant,
+    clock: Clock,
     context: Arc<Context>,
     inbox: Inbox,
     links: BTreeMap<LinkId, Link>,
@@ -63,6 +66,7 @@ impl Pump {
         Ok(Self {
             core,
             started: Instant::now(),
+            clock: Clock::default(),
             context: Arc::new(context),
             inbox,
             links: BTreeMap::new(),
@@ -153,18 +157,11 @@ impl Pump {
                 self.feed(Input::LinkUp(id, peer))?;
                 self.tell_diallers(site);
             }
-            Event::Client(stream, place) => {
+            Event::Client(caller) => {
                 self.next_number += 1;
                 let (id, outlet) = (ClientId::new(self.next_number), clients::outlet());
                 self.clients.insert(id, outlet.clone());
-                self.connections.spawn(clients::serve(
-                    id,
-                    stream,
-                    place,
-                    outlet,
-                    events.clone(),
-                    warnings.clone(),
-                ));
+                self.connections.spawn(clients::serve(id, caller, outlet, events.clone(), warnings.clone()));
             }
             Event::Input(Input::LinkDown(id), _) => {
                 self.feed(Input::LinkDown(id))?;
@@ -187,7 +184,8 @@ impl Pump {
 
     fn carry_out(&mut self) -> Result<(), StoreError> {
         let now = self.started.elapsed();
-        self.core.set_date(now, date(), false);
+        let (date, synchronised) = self.clock.read(now);
+        self.core.set_date(now, date, synchronised);
         while let Some(output) = self.core.poll_output(now)? {
             match output {
                 Output::Frame(id, frame) => {

@@ -2,36 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use quinn::{
-    ClientConfig, Connection, Endpoint, EndpointConfig, ServerConfig, TokioRuntime, TransportConfig,
-};
+use quinn::{ClientConfig, Connection, Endpoint, EndpointConfig, ServerConfig, TokioRuntime};
 use quinn_proto::HashedConnectionIdGenerator;
 use ring::hmac;
 use rustix::io::Errno;
 use socket2::{Domain, Socket, Type};
+use waypost_mcl::quic::{HostPort, Parting, tls, transport, way_to};
+use waypost_mcl::trust::Keyring;
 
-use super::parting::Parting;
-use super::tls;
-use crate::site::{HostPort, Identity};
-
-/// How long a link may be quiet before it is pinged.
-pub(super) const KEEP_ALIVE: Duration = Duration::from_secs(1);
-
-/// How long a ping may go unanswered before the link is down. QUIC stretches this to three probe time-outs,
-/// so it grows with the round trip.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(7);
-
-/// The bytes that a member may send beyond what has been read: twice the parcels that it may have
-/// unanswered, so that flow control is never what limits a long, fast link.
-pub(super) const RECEIVE_WINDOW: u32 = 8 << 20;
-
-/// The same for a connection that has not yet said who it is.
-const STRANGER_WINDOW: u32 = 16 << 10;
+/// How long a ping may go unanswered before the link is down.
+const SILENCE: Duration = Duration::from_secs(7);
 
 /// The bytes asked for each of a socket's buffers. The system may grant fewer.
 const SOCKET_BUFFER: usize = 4 << 20;
@@ -45,17 +30,19 @@ pub struct Network {
 }
 
 impl Network {
-    /// Prepares to dial as `identity`, and listens if there is an address.
-    pub async fn new(identity: &Identity, listen: Option<&HostPort>) -> io::Result<Self> {
-        let (client, server) = tls::configs(identity);
-        let mut client = ClientConfig::new(Arc::new(client));
-        client.transport_config(transport(0));
-        let mut server = ServerConfig::with_crypto(Arc::new(server));
-        server.transport_config(transport(1)).max_incoming(1024).incoming_buffer_size_total(4 << 20);
+    /// Prepares to dial with `keys`, and listens if there is an address.
+    pub async fn new(keys: &Keyring, listen: Option<&HostPort>) -> io::Result<Self> {
+        let mut client = tls::dialler(&keys.key, tls::LINK);
+        client.transport_config(transport(0, SILENCE).into());
+        let mut server = tls::listener(&keys.key);
+        server
+            .transport_config(transport(1, SILENCE).into())
+            .max_incoming(1024)
+            .incoming_buffer_size_total(4 << 20);
 
         let listener = match listen {
             Some(address) => {
-                Some(endpoint(listener_config(identity), Some(server), bind_listener(address).await?)?)
+                Some(endpoint(listener_config(keys), Some(server), bind_listener(address).await?)?)
             }
             None => None,
         };
@@ -68,23 +55,12 @@ impl Network {
 
     /// Connects to whoever is at `address`.
     pub async fn connect(&self, address: SocketAddr) -> io::Result<Connection> {
-        let address = match address.ip().to_canonical() {
-            IpAddr::V4(ip) => (ip, address.port()).into(),
-            IpAddr::V6(_) => address,
-        };
-        let connecting =
-            self.dialler_for(address.ip())?.connect_with(self.client.clone(), address, "waypost");
+        let (local, address) = way_to(address);
+        let connecting = self.dialler_at(local)?.connect_with(self.client.clone(), address, "waypost");
         connecting.map_err(io::Error::other)?.await.map_err(io::Error::from)
     }
 
-    /// A mesh that lives on loopback opens no port on any other interface.
-    fn dialler_for(&self, peer: IpAddr) -> io::Result<Endpoint> {
-        let local: IpAddr = match (peer, peer.is_loopback()) {
-            (IpAddr::V4(_), true) => Ipv4Addr::LOCALHOST.into(),
-            (IpAddr::V4(_), false) => Ipv4Addr::UNSPECIFIED.into(),
-            (IpAddr::V6(_), true) => Ipv6Addr::LOCALHOST.into(),
-            (IpAddr::V6(_), false) => Ipv6Addr::UNSPECIFIED.into(),
-        };
+    fn dialler_at(&self, local: IpAddr) -> io::Result<Endpoint> {
         let mut diallers = self.diallers();
         if let Some(endpoint) = diallers.get(&local) {
             return Ok(endpoint.clone());
@@ -105,26 +81,12 @@ impl Network {
     }
 }
 
-/// `streams` is how many the other end may open.
-fn transport(streams: u32) -> Arc<TransportConfig> {
-    let mut transport = TransportConfig::default();
-    transport
-        .keep_alive_interval(Some(KEEP_ALIVE))
-        .max_idle_timeout(Some(IDLE_TIMEOUT.try_into().expect("a few seconds are in range")))
-        .max_concurrent_bidi_streams(streams.into())
-        .max_concurrent_uni_streams(0_u32.into())
-        .datagram_receive_buffer_size(None)
-        .stream_receive_window(RECEIVE_WINDOW.into())
-        .receive_window(STRANGER_WINDOW.into());
-    Arc::new(transport)
-}
-
 /// With keys that outlast a restart, a listener knows the packets of its earlier connections and resets
 /// them, so their diallers need not wait for a time-out. No other endpoint may share these keys, or it
 /// could be made to reset this one's live connections (RFC 9000, section 21.11).
-fn listener_config(identity: &Identity) -> EndpointConfig {
-    let reset = identity.key().derive("waypost 1 stateless reset", b"");
-    let ids = identity.key().derive("waypost 1 connection ids", b"");
+fn listener_config(keys: &Keyring) -> EndpointConfig {
+    let reset = keys.key.derive("waypost 1 stateless reset", b"");
+    let ids = keys.key.derive("waypost 1 connection ids", b"");
     let ids = u64::from_be_bytes(*ids.first_chunk().expect("a secret has 32 bytes"));
     let mut config = EndpointConfig::new(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, &reset)));
     config.cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(ids)));

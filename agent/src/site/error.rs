@@ -3,6 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use waypost_mcl::trust::Credentials;
 use waypost_routing::SiteName;
 
 use super::ArmourError;
@@ -37,6 +38,13 @@ pub enum SiteError {
         "{path:?} is not a valid invitation: {error}; copy it again whole, or make another with `waypost invite`"
     )]
     Invitation { path: PathBuf, error: ArmourError },
+    #[error(
+        "{0:?} holds a client's credentials, which cannot make a site; use it with --agent, or invite the site \
+         without --client"
+    )]
+    ClientAsSite(PathBuf),
+    #[error("a client needs from 1 to {} agents; give the address of each with --peer", Credentials::AGENTS)]
+    AgentCount,
     #[error("the mesh key is not in {0:?}; invite from the site where `waypost init` was run")]
     NoMeshKey(PathBuf),
     #[error("{0:?} is the key of another mesh than this site's; put back the right one")]

@@ -1,30 +1,19 @@
-//! Certificates, and the signatures that rest on them.
+//! Who a site is, and the signatures that rest on it.
 //!
-//! A certificate is its encoded [`Claims`] and the mesh key's signature. A site's signature is its
-//! certificate and its own key's signature. Neither holds a date, so trust does not depend on a clock.
+//! A site's signature is its certificate and its own key's signature.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use waypost_mcl::wire;
-
-use super::keys::{Digest, PublicKey, SecretKey, random};
-use crate::core::{MAX_SIGNATURE, Member, Purpose, Trust};
+use waypost_mcl::trust::{Claims, Digest, Keyring, PublicKey, SecretKey, random};
 use waypost_routing::SiteName;
+
+use crate::core::{MAX_SIGNATURE, Member, Purpose, Trust};
 
 /// The most certificates that are remembered as checked. Beyond them, one is forgotten for each new one.
 const CHECKED_CERTIFICATES: usize = 4096;
-
-#[derive(Serialize, Deserialize)]
-enum Claims {
-    V1 { name: SiteName, key: PublicKey, leaf: bool },
-}
-
-fn claims_digest(claims: &[u8]) -> Digest {
-    Digest::new("waypost 1 certificate", &[claims])
-}
 
 /// The certificate is signed too, so that nobody can swap it for another of the same key.
 fn data_digest(purpose: Purpose, certificate: &[u8], data: &[u8]) -> Digest {
@@ -35,14 +24,12 @@ fn data_digest(purpose: Purpose, certificate: &[u8], data: &[u8]) -> Digest {
     Digest::new(purpose, &[certificate, data])
 }
 
-/// What a certificate says, if the key of `mesh` has signed it.
-pub(crate) fn check_certificate(mesh: &PublicKey, certificate: &[u8]) -> Option<(Member, PublicKey)> {
-    let (claims, signature) = certificate.split_last_chunk()?;
-    if !mesh.has_signed(&claims_digest(claims), signature) {
-        return None;
+/// The site that `claims` are about, and its key. A client is no member.
+fn as_member(claims: Claims) -> Option<(Member, PublicKey)> {
+    match claims {
+        Claims::Site { name, key, leaf } => Some((Member { name, leaf }, key)),
+        Claims::Client { .. } => None,
     }
-    let Claims::V1 { name, key, leaf } = wire::decode(claims).ok()?;
-    Some((Member { name, leaf }, key))
 }
 
 /// The key that makes sites members of a mesh.
@@ -61,26 +48,23 @@ impl MeshKey {
     /// A site's key follows from its name, so a name that is invited twice has one identity.
     pub(crate) fn enrol(&self, member: Member) -> Identity {
         let key = SecretKey::from(self.0.derive("waypost 1 site key", member.name.as_str().as_bytes()));
-        let claims = Claims::V1 { name: member.name.clone(), key: key.public(), leaf: member.leaf };
-        let claims = wire::encode(&claims);
-        let certificate = [&claims[..], &self.0.sign(&claims_digest(&claims))].concat().into();
-        Identity { member, credentials: Credentials { mesh: self.public(), certificate, key } }
+        let claims = Claims::Site { name: member.name.clone(), key: key.public(), leaf: member.leaf };
+        Identity { member, keys: Keyring::certify(&self.0, &claims, key) }
     }
-}
 
-#[derive(Serialize, Deserialize)]
-struct Credentials {
-    mesh: PublicKey,
-    certificate: Bytes,
-    key: SecretKey,
+    /// A client's key follows from its name too, and is not that of a site of the same name.
+    pub(crate) fn enrol_client(&self, name: SiteName) -> Keyring {
+        let key = SecretKey::from(self.0.derive("waypost 1 client key", name.as_str().as_bytes()));
+        Keyring::certify(&self.0, &Claims::Client { name, key: key.public() }, key)
+    }
 }
 
 /// A site's private key, with a certificate that is known to be for that key.
 #[derive(Deserialize)]
-#[serde(try_from = "Credentials")]
+#[serde(try_from = "Keyring")]
 pub struct Identity {
     member: Member,
-    credentials: Credentials,
+    keys: Keyring,
 }
 
 impl Identity {
@@ -91,32 +75,28 @@ impl Identity {
 
     /// The public key of the mesh.
     pub fn mesh(&self) -> &PublicKey {
-        &self.credentials.mesh
+        &self.keys.mesh
     }
 
-    pub(crate) fn certificate(&self) -> &Bytes {
-        &self.credentials.certificate
-    }
-
-    pub(crate) fn key(&self) -> &SecretKey {
-        &self.credentials.key
+    #[doc(hidden)]
+    pub fn keys(&self) -> &Keyring {
+        &self.keys
     }
 }
 
-impl TryFrom<Credentials> for Identity {
+impl TryFrom<Keyring> for Identity {
     type Error = &'static str;
 
-    fn try_from(credentials: Credentials) -> Result<Self, Self::Error> {
-        match check_certificate(&credentials.mesh, &credentials.certificate) {
-            Some((member, key)) if key == credentials.key.public() => Ok(Self { member, credentials }),
-            _ => Err("the certificate is not for this key"),
-        }
+    fn try_from(keys: Keyring) -> Result<Self, Self::Error> {
+        let (member, _) =
+            keys.claims().and_then(as_member).ok_or("the certificate is not a site's for this key")?;
+        Ok(Self { member, keys })
     }
 }
 
 impl Serialize for Identity {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.credentials.serialize(serializer)
+        self.keys.serialize(serializer)
     }
 }
 
@@ -140,8 +120,8 @@ impl Trust for Notary {
     }
 
     fn sign(&self, purpose: Purpose, data: &[u8]) -> Bytes {
-        let certificate = &self.identity.certificate()[..];
-        [certificate, &self.identity.key().sign(&data_digest(purpose, certificate, data))].concat().into()
+        let certificate = &self.identity.keys.certificate[..];
+        [certificate, &self.identity.keys.key.sign(&data_digest(purpose, certificate, data))].concat().into()
     }
 
     fn verify(&mut self, purpose: Purpose, data: &[u8], signature: &[u8]) -> Option<Member> {
@@ -150,7 +130,7 @@ impl Trust for Notary {
         }
         let (certificate, signature) = signature.split_last_chunk()?;
         if !self.checked.contains_key(certificate) {
-            let claims = check_certificate(self.identity.mesh(), certificate)?;
+            let claims = Claims::check(self.identity.mesh(), certificate).and_then(as_member)?;
             if self.checked.len() == CHECKED_CERTIFICATES {
                 self.checked.pop_first();
             }
@@ -197,11 +177,22 @@ mod tests {
     }
 
     #[test]
+    fn a_client_signs_nothing() {
+        let mesh = MeshKey::generate();
+        let (till, mut hq) = (mesh.enrol_client("till".parse().unwrap()), notary(&mesh, "hq", false));
+        for purpose in [Purpose::Label, Purpose::Record] {
+            let signature = till.key.sign(&data_digest(purpose, &till.certificate, b"pay"));
+            assert_eq!(hq.verify(purpose, b"pay", &[&till.certificate[..], &signature].concat()), None);
+        }
+        assert!(Identity::try_from(till).is_err());
+    }
+
+    #[test]
     fn a_certificate_is_of_no_use_without_its_key() {
         let mesh = MeshKey::generate();
         let (shop, mut hq) = (notary(&mesh, "shop", false), notary(&mesh, "hq", false));
-        let borrowed = &hq.identity.certificate()[..];
-        let forged = shop.identity.key().sign(&data_digest(Purpose::Label, borrowed, b"pay"));
+        let borrowed = &hq.identity.keys.certificate[..];
+        let forged = shop.identity.keys.key.sign(&data_digest(Purpose::Label, borrowed, b"pay"));
         let forged = [borrowed, &forged].concat();
         assert_eq!(hq.verify(Purpose::Label, b"pay", &forged), None);
     }

@@ -1,34 +1,31 @@
 //! A site's folder: its config, its keys, and the invitations that make more sites.
 
-mod armour;
 mod config;
 mod error;
 pub(crate) mod files;
-mod host;
 mod identity;
 mod invitation;
-mod keys;
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use waypost_mcl::quic::{HostError, HostPort, PeerAddress};
+use waypost_mcl::trust::Credentials;
+pub use waypost_mcl::trust::PublicKey;
+pub use waypost_mcl::trust::armour::ArmourError;
+use waypost_mcl::trust::armour::{self, Armoured};
 use waypost_routing::SiteName;
 
-pub use armour::ArmourError;
-use armour::Armoured;
 pub use config::{
     Config, ContractConfig, ContractLevel, NewAddress, Pattern, PeerConfig, Period, QueueConfig, RuleConfig,
     Share, Size, WhenFull,
 };
 pub use error::SiteError;
-pub use host::{HostError, HostPort, PeerAddress};
+pub(crate) use identity::MeshKey;
 pub use identity::{Identity, Notary};
-pub(crate) use identity::{MeshKey, check_certificate};
-pub use invitation::Invitation;
-pub use keys::PublicKey;
-pub(crate) use keys::random;
+pub use invitation::{ClientInvitation, Invitation};
 
 use crate::core::{Member, Settings};
 use crate::text;
@@ -103,15 +100,30 @@ impl Site {
     /// Invites `member`, which is to dial `peers`. Nothing is recorded: the same call gives the same
     /// invitation.
     pub fn invite(&self, member: Member, peers: Vec<PeerAddress>) -> Result<Invitation, SiteError> {
-        let path = self.dir.join(files::MESH_KEY);
-        let mesh: MeshKey = read_key(&path)?.ok_or_else(|| SiteError::NoMeshKey(self.dir.clone()))?;
-        if mesh.public() != *self.identity.mesh() {
-            return Err(SiteError::OtherMesh(path));
-        }
+        let mesh = self.mesh_key()?;
         if member.name == *self.name() {
             return Err(SiteError::OwnName(member.name));
         }
         Ok(Invitation { identity: mesh.enrol(member), inviter: self.name().clone(), peers })
+    }
+
+    /// Lets a client called `name` use the agents of the mesh. It will try `agents`, in this order.
+    pub fn invite_client(
+        &self,
+        name: SiteName,
+        agents: Vec<PeerAddress>,
+    ) -> Result<ClientInvitation, SiteError> {
+        let keys = self.mesh_key()?.enrol_client(name.clone());
+        if !(1..=Credentials::AGENTS).contains(&agents.len()) {
+            return Err(SiteError::AgentCount);
+        }
+        Ok(ClientInvitation { name, credentials: Credentials { keys, agents } })
+    }
+
+    fn mesh_key(&self) -> Result<MeshKey, SiteError> {
+        let path = self.dir.join(files::MESH_KEY);
+        let mesh: MeshKey = read_key(&path)?.ok_or_else(|| SiteError::NoMeshKey(self.dir.clone()))?;
+        if mesh.public() == *self.identity.mesh() { Ok(mesh) } else { Err(SiteError::OtherMesh(path)) }
     }
 
     /// The site's name.

@@ -5,26 +5,22 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use bytes::Bytes;
+use futures_util::SinkExt;
 use futures_util::future::BoxFuture;
-use futures_util::{SinkExt, StreamExt};
-use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
-use tokio_util::codec::{FramedRead, FramedWrite, LengthDelimitedCodec};
+use tokio::sync::{Notify, watch};
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::deadline::GRACE;
+use super::search::{Answers, Connection, Requests, Search, next_answer};
 use super::state::State;
-use super::transport::{Reader, Transport, Writer};
+use super::transport::{Transport, Unreached};
 use super::{Client, Error, Result};
-use crate::limits::{ANSWER_FRAME, REQUEST_FRAME};
-use crate::protocol::{Answer, Request, RequestId, Session, VERSION};
-use crate::{Notice, SiteName, wire};
+use crate::protocol::Answer;
+use crate::{Notice, SiteName};
 
 /// How long an agent may take to answer a new connection, unless [`Connect::timeout`] says otherwise.
 const GREETING: Duration = Duration::from_secs(10);
-
-/// The pause before each attempt to reach a lost agent. An attempt costs one system call.
-const RETRY: Duration = Duration::from_millis(50);
 
 /// Something that needs no action, but that a person would want to be told.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,6 +32,9 @@ pub enum Event {
     Lost,
     /// The agent is back, and everything carries on.
     Regained,
+    /// The client uses the agent of this site, since an earlier one in its credentials does not answer. From
+    /// now on a bare queue name means a queue of this site, and messages start from it.
+    FellOver(SiteName),
 }
 
 impl fmt::Display for Event {
@@ -44,6 +43,12 @@ impl fmt::Display for Event {
             Self::Notice(notice) => notice.fmt(f),
             Self::Lost => f.write_str("lost the agent; waiting for it to return"),
             Self::Regained => f.write_str("the agent is back"),
+            Self::FellOver(site) => {
+                write!(
+                    f,
+                    "fell over to the agent of \"{site}\"; a queue named without a site is now that site's"
+                )
+            }
         }
     }
 }
@@ -51,15 +56,14 @@ impl fmt::Display for Event {
 /// A connection about to be made. Await it for the [`Client`].
 #[must_use = "nothing happens until this is awaited"]
 pub struct Connect {
-    transport: Transport,
-    session: Session,
+    transport: Result<Transport>,
     greeting: Duration,
     on_event: Box<dyn FnMut(Event) + Send>,
 }
 
 impl Connect {
-    pub(super) fn new(transport: Transport) -> Self {
-        Self { transport, session: Session(rand::random()), greeting: GREETING, on_event: Box::new(drop) }
+    pub(super) fn new(transport: Result<Transport>) -> Self {
+        Self { transport, greeting: GREETING, on_event: Box::new(drop) }
     }
 
     /// Calls `handler` with each [`Event`]. It runs on the client's own task, so it should not block.
@@ -73,31 +77,43 @@ impl Connect {
         self.greeting = limit.into().map_or(GREETING, |limit| limit.max(GRACE));
         self
     }
+}
 
+/// The client's own task.
+struct Task {
+    search: Search,
+    on_event: Box<dyn FnMut(Event) + Send>,
+}
+
+impl Task {
     /// Keeps the client connected until it is closed, or meets an error that waiting would not cure.
     async fn sustain(&mut self, shared: &Shared, mut connection: Connection) -> Result<()> {
         loop {
-            let Connection { answers, requests } = connection;
+            let Connection { agent, site, answers, requests, delivered } = connection;
             let ended = tokio::select! {
                 ended = read(answers, shared, &mut self.on_event) => ended,
-                written = write(requests, shared) => written.map_err(Break::Lost),
+                written = write(requests, shared) => written.map_err(Unreached::Away),
             };
             match ended {
-                Ok(()) => return Ok(()),
-                Err(Break::Fatal(error)) => return Err(error),
-                Err(Break::Lost(_)) => shared.with(State::lost),
-            }
-            (self.on_event)(Event::Lost);
-            connection = loop {
-                sleep(RETRY).await;
-                match Connection::open(&self.transport, self.session, self.greeting).await {
-                    Ok((connection, _)) => break connection,
-                    Err(Break::Fatal(error)) => return Err(error),
-                    Err(Break::Lost(_)) => {}
+                Ok(()) => {
+                    delivered.await;
+                    return Ok(());
                 }
-            };
-            shared.with(State::regained);
-            (self.on_event)(Event::Regained);
+                Err(Unreached::Fatal(error)) => return Err(error),
+                Err(_) => drop(delivered),
+            }
+            shared.with(State::lost);
+            (self.on_event)(Event::Lost);
+            connection = self.search.again(agent).await?;
+            // Two addresses may lead to one site, and one address to another site than before.
+            if connection.site == site {
+                shared.with(State::regained);
+                (self.on_event)(Event::Regained);
+            } else {
+                shared.site.send_replace(connection.site.clone());
+                (self.on_event)(Event::FellOver(connection.site.clone()));
+                shared.with(State::fell_over);
+            }
         }
     }
 
@@ -125,16 +141,15 @@ impl IntoFuture for Connect {
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
-            let opened = Connection::open(&self.transport, self.session, self.greeting).await;
-            let (connection, site) = opened.map_err(|cause| match cause {
-                Break::Lost(cause) => {
-                    Error::NoAgent { place: self.transport.to_string(), cause: cause.into() }
-                }
-                Break::Fatal(error) => error,
-            })?;
-            let shared = Arc::new(Shared::default());
-            tokio::spawn(self.run(Ending { shared: shared.clone(), cause: Error::Closed }, connection));
-            Ok(Client::new(site, shared))
+            let search = Search::new(self.transport?, self.greeting);
+            let connection = search.first().await?;
+            let mut task = Task { search, on_event: self.on_event };
+            if connection.agent > 0 {
+                (task.on_event)(Event::FellOver(connection.site.clone()));
+            }
+            let shared = Arc::new(Shared::new(connection.site.clone()));
+            tokio::spawn(task.run(Ending { shared: shared.clone(), cause: Error::Closed }, connection));
+            Ok(Client::new(shared))
         })
     }
 }
@@ -142,8 +157,8 @@ impl IntoFuture for Connect {
 /// What the application's handles and the task have in common.
 ///
 /// It is a lock and not a channel so that a handle can act when it is dropped, where nothing can be awaited.
-#[derive(Default)]
 pub(super) struct Shared {
+    site: watch::Sender<SiteName>,
     state: Mutex<State>,
     to_write: Notify,
     closing: CancellationToken,
@@ -151,6 +166,15 @@ pub(super) struct Shared {
 }
 
 impl Shared {
+    fn new(site: SiteName) -> Self {
+        let (state, to_write, closing, ended) = Default::default();
+        Self { site: watch::Sender::new(site), state, to_write, closing, ended }
+    }
+
+    pub(super) fn site(&self) -> SiteName {
+        self.site.borrow().clone()
+    }
+
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -188,59 +212,15 @@ impl Drop for Ending {
     }
 }
 
-/// Why a connection is of no more use.
-enum Break {
-    /// Another may do better.
-    Lost(io::Error),
-    Fatal(Error),
-}
-
-impl From<io::Error> for Break {
-    fn from(cause: io::Error) -> Self {
-        Self::Lost(cause)
-    }
-}
-
-type Answers = FramedRead<Reader, LengthDelimitedCodec>;
-type Requests = FramedWrite<Writer, LengthDelimitedCodec>;
-
-struct Connection {
-    answers: Answers,
-    requests: Requests,
-}
-
-impl Connection {
-    async fn open(
-        transport: &Transport,
-        session: Session,
-        limit: Duration,
-    ) -> Result<(Self, SiteName), Break> {
-        let greet = async {
-            let (reader, writer) = transport.open().await?;
-            let mut answers = FramedRead::new(reader, wire::framing(ANSWER_FRAME));
-            let mut requests = FramedWrite::new(writer, wire::framing(REQUEST_FRAME));
-            requests
-                .send(wire::encode(&(RequestId(0), Request::Hello { version: VERSION, session })))
-                .await?;
-            match next_answer(&mut answers).await? {
-                (_, Answer::Welcome { site }) => Ok((Self { answers, requests }, site)),
-                (_, other) => Err(Break::Fatal(Error::instead(other))),
-            }
-        };
-        timeout(limit, greet).await.map_err(io::Error::from)?
-    }
-}
-
-async fn next_answer(answers: &mut Answers) -> Result<(RequestId, Answer), Break> {
-    let frame = answers.next().await.ok_or_else(|| io::Error::other("it closed the connection"))??;
-    wire::decode(&frame).map_err(|error| Break::Fatal(Error::Protocol(error.to_string())))
-}
-
-async fn read(mut answers: Answers, shared: &Shared, mut on_event: impl FnMut(Event)) -> Result<(), Break> {
+async fn read(
+    mut answers: Answers,
+    shared: &Shared,
+    mut on_event: impl FnMut(Event),
+) -> Result<(), Unreached> {
     loop {
         match next_answer(&mut answers).await? {
             (_, Answer::Notice(notice)) => on_event(Event::Notice(notice)),
-            (id, answer) => shared.with(|state| state.answer(id, answer)).map_err(Break::Fatal)?,
+            (id, answer) => shared.with(|state| state.answer(id, answer)).map_err(Unreached::Fatal)?,
         }
     }
 }

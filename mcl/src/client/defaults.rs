@@ -70,7 +70,8 @@ impl Client {
     }
 
     pub(super) fn apply_defaults(&self, to: &Address, options: &mut Options) {
-        let site = to.site().unwrap_or(self.site());
+        let here = self.site();
+        let site = to.site().unwrap_or(&here);
         let own_route = options.route.clone();
         for defaults in self.0.defaults.read().unwrap_or_else(PoisonError::into_inner).iter() {
             if defaults.pattern.matches(&format!("{}@{site}", to.queue())) {
@@ -78,7 +79,7 @@ impl Client {
             }
         }
         // A message for this site takes no route, and would be refused for having one.
-        if site == self.site() {
+        if *site == here {
             options.route = own_route;
         }
     }

@@ -21,6 +21,27 @@ pub enum Error {
         /// What the system said.
         cause: Arc<io::Error>,
     },
+    /// The first connection failed at every agent in the credentials. The text says how, for each.
+    #[error("no agent answers at {0}; see that one runs, with `listen` set and its UDP port open")]
+    NoRemoteAgent(String),
+    /// Every agent in the credentials refused them, or is no site of their mesh. The text says why, for each.
+    #[error("the credentials are of no use at {0}")]
+    Denied(String),
+    /// The file of credentials cannot be used.
+    #[error(
+        "cannot use {path:?} as a client's credentials: {cause}; name a file from `waypost invite --client`"
+    )]
+    Credentials {
+        /// The file.
+        path: std::path::PathBuf,
+        /// What is wrong with it.
+        cause: String,
+    },
+    /// The client fell over to another site while this was open, and it made sense only at the lost one.
+    #[error(
+        "the agent was lost, and the next is another site's, which cannot answer this; ask again when it is back"
+    )]
+    FellOver,
     /// A text is not an address.
     #[error(transparent)]
     Address(#[from] AddressError),

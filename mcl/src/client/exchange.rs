@@ -33,7 +33,9 @@ impl Exchange {
         loop {
             if let Poll::Ready(answer) = self.answers.poll_recv(cx) {
                 self.deadline.progress();
-                return Poll::Ready(answer.ok_or_else(|| self.client.with(|state| state.cause_of_silence())));
+                return Poll::Ready(
+                    answer.ok_or_else(|| self.client.with(|state| state.cause_of_silence(self.id))),
+                );
             }
             match ready!(self.deadline.poll(cx)) {
                 Alarm::Withdraw => self.client.with(|state| state.withdraw(self.id))?,

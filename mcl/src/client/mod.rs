@@ -15,6 +15,9 @@ mod inquire;
 mod named;
 mod pipeline;
 mod poller;
+#[cfg(feature = "remote")]
+mod remote;
+mod search;
 mod send;
 mod settle;
 mod state;
@@ -57,7 +60,6 @@ pub struct Client(Arc<Handle>);
 
 /// The last one to go closes the connection.
 struct Handle {
-    site: SiteName,
     shared: Arc<Shared>,
     defaults: RwLock<Vec<Defaults>>,
 }
@@ -69,28 +71,40 @@ impl Drop for Handle {
 }
 
 impl Client {
-    /// Connects to the agent that the `waypost` command would use: that of the folder in `WAYPOST_DIR`, else
-    /// of the user's data folder, else of `/var/lib/waypost`.
+    /// Connects to the agent on this machine that the `waypost` command would use: that of the folder in
+    /// `WAYPOST_DIR`, else of the user's data folder, else of `/var/lib/waypost`.
     pub fn connect_local() -> Connect {
         Self::connect(socket::default_dir())
     }
 
     /// Connects to the agent of the site whose folder is `dir`. Fails at once if none is running.
     pub fn connect(dir: impl Into<PathBuf>) -> Connect {
-        Connect::new(Transport::Local(dir.into()))
+        Connect::new(Ok(Transport::Local(dir.into())))
     }
 
-    fn new(site: SiteName, shared: Arc<Shared>) -> Self {
-        Self(Arc::new(Handle { site, shared, defaults: RwLock::default() }))
+    /// Connects to the first agent that answers, of those in a file from `waypost invite --client`.
+    ///
+    /// If that agent is lost and not back within seconds, the client [falls over](Event::FellOver) to the next.
+    /// That one is another site, and knows nothing of what the first was told. So a send or verdict that was
+    /// unanswered ends with [`Error::OutcomeUnknown`] and is not repeated, a question ends with
+    /// [`Error::FellOver`], and consumers go on with the new site's queues.
+    #[cfg(feature = "remote")]
+    pub fn connect_remote(credentials: impl AsRef<std::path::Path>) -> Connect {
+        let remote = crate::trust::Credentials::load(credentials.as_ref()).map(remote::Remote::new);
+        Connect::new(remote.map(|remote| Transport::Remote(Box::new(remote))))
+    }
+
+    fn new(shared: Arc<Shared>) -> Self {
+        Self(Arc::new(Handle { shared, defaults: RwLock::default() }))
     }
 
     fn with<T>(&self, act: impl FnOnce(&mut State) -> T) -> T {
         self.0.shared.with(act)
     }
 
-    /// The name of the agent's site.
-    pub fn site(&self) -> &SiteName {
-        &self.0.site
+    /// The name of the agent's site. It changes when a remote client [falls over](Event::FellOver).
+    pub fn site(&self) -> SiteName {
+        self.0.shared.site()
     }
 
     /// Sends a message. At a full site it waits for room.
@@ -184,6 +198,6 @@ impl Client {
 
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Client").field("site", self.site()).finish_non_exhaustive()
+        f.debug_struct("Client").field("site", &self.site()).finish_non_exhaustive()
     }
 }

@@ -26,7 +26,7 @@ pub(crate) struct Invocation {
 impl Invocation {
     pub(crate) fn of(program: impl AsRef<OsStr>) -> Self {
         let mut command = Command::new(program);
-        command.env_remove("WAYPOST_DIR").stdin(Stdio::null());
+        command.env_remove("WAYPOST_DIR").env_remove("WAYPOST_AGENT").stdin(Stdio::null());
         Self { command, stdout: None }
     }
 

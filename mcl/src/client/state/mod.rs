@@ -1,5 +1,6 @@
 //! What a client has asked and not yet been told. It does no I/O, and outlives each connection.
 
+mod fall_over;
 mod feed;
 #[cfg(test)]
 mod tests;
@@ -67,6 +68,8 @@ pub(super) struct State {
     /// The agent remembers a refusal only for one connection, and a pipeline must stay broken beyond it.
     broken_pipelines: BTreeSet<u64>,
     to_forget: Vec<RequestId>,
+    /// The requests that the last fall-over ended with nothing done.
+    left_behind: BTreeSet<RequestId>,
     /// For the present connection, and empty while there is none.
     frames: Vec<Bytes>,
 }
@@ -88,11 +91,6 @@ impl State {
             Link::Ended(cause) => cause.clone(),
             Link::Up | Link::Down => Error::Closed,
         }
-    }
-
-    /// Why a request has been dropped unanswered.
-    pub(super) fn cause_of_silence(&self) -> Error {
-        if self.closing { self.cause_of_end() } else { Error::OutcomeUnknown }
     }
 
     fn check_running(&self) -> Result<()> {

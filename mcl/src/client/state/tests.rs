@@ -125,7 +125,7 @@ fn a_best_effort_batch_is_not_sent_twice_and_a_transaction_is_until_it_is_answer
     let (commit, _answers) = state.ask(&request).unwrap();
 
     assert_eq!(state.reconnect(), [request, Request::Forget(vec![send])]);
-    assert!(answers.is_closed() && matches!(state.cause_of_silence(), Error::OutcomeUnknown));
+    assert!(answers.is_closed() && matches!(state.cause_of_silence(send), Error::OutcomeUnknown));
     state.answer(commit, Answer::Committed(Vec::new())).unwrap();
     state.close();
     assert_eq!(state.written(), [Request::Forget(vec![commit])]);

@@ -1,12 +1,12 @@
 //! TLS 1.3 with raw public keys (RFC 7250).
 //!
 //! The handshake proves only that each end holds the key that it shows. Whether that key is a member's is
-//! settled by the [hello](super::hello), where a refusal can say why.
+//! settled by the [introduction](super::Introduction), where a refusal can say why.
 
 use std::sync::Arc;
 
 use quinn::Connection;
-use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use quinn::crypto::rustls::{HandshakeData, QuicClientConfig, QuicServerConfig};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{AlwaysResolvesClientRawPublicKeys, Resumption};
 use rustls::crypto::{CryptoProvider, verify_tls13_signature_with_raw_key};
@@ -17,42 +17,60 @@ use rustls::sign::{CertifiedKey, public_key_to_spki};
 use rustls::version::TLS13;
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, PeerIncompatible, SignatureScheme};
 
-use crate::site::{Identity, PublicKey};
+use crate::trust::{PublicKey, SecretKey};
 
-const ALPN: &[u8] = b"waypost";
+/// The protocol that a site asks for, to open a link.
+pub const LINK: &[u8] = b"waypost";
 
-/// The configs for dialling and for listening as `identity`.
-pub(super) fn configs(identity: &Identity) -> (QuicClientConfig, QuicServerConfig) {
-    const SUPPORTED: &str = "ring supports TLS 1.3 with Ed25519 and the cipher that QUIC starts with";
+/// The protocol that a remote client asks for.
+pub const CLIENT: &[u8] = b"waypost-client";
+
+const SUPPORTED: &str = "ring supports TLS 1.3 with Ed25519 and the cipher that QUIC starts with";
+
+fn parts(key: &SecretKey) -> (Arc<CryptoProvider>, Arc<CertifiedKey>, Arc<AnyKey>) {
     #[expect(
         deprecated,
         reason = "it lacks post-quantum key exchange, but builds with no more than a C compiler"
     )]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let key = rustls::crypto::ring::sign::any_eddsa_type(&identity.key().to_pkcs8().into()).expect(SUPPORTED);
+    let key = rustls::crypto::ring::sign::any_eddsa_type(&key.to_pkcs8().into()).expect(SUPPORTED);
     let public = key.public_key().expect(SUPPORTED).to_vec();
     let key = Arc::new(CertifiedKey::new(vec![public.into()], key));
-    let verifier = Arc::new(AnyKey(provider.clone()));
+    (provider.clone(), key, Arc::new(AnyKey(provider)))
+}
 
-    let mut client = rustls::ClientConfig::builder_with_provider(provider.clone())
+/// The config for dialling with `key`, and asking for `protocol`.
+pub fn dialler(key: &SecretKey, protocol: &[u8]) -> quinn::ClientConfig {
+    let (provider, key, verifier) = parts(key);
+    let mut client = rustls::ClientConfig::builder_with_provider(provider)
         .with_protocol_versions(&[&TLS13])
         .expect(SUPPORTED)
         .dangerous()
-        .with_custom_certificate_verifier(verifier.clone())
-        .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(key.clone())));
-    client.alpn_protocols = vec![ALPN.into()];
+        .with_custom_certificate_verifier(verifier)
+        .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(key)));
+    client.alpn_protocols = vec![protocol.into()];
     client.enable_sni = false;
     client.resumption = Resumption::disabled();
+    quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(client).expect(SUPPORTED)))
+}
 
+/// The config for listening with `key`, for sites and clients.
+pub fn listener(key: &SecretKey) -> quinn::ServerConfig {
+    let (provider, key, verifier) = parts(key);
     let mut server = rustls::ServerConfig::builder_with_provider(provider)
         .with_protocol_versions(&[&TLS13])
         .expect(SUPPORTED)
         .with_client_cert_verifier(verifier)
         .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(key)));
-    server.alpn_protocols = vec![ALPN.into()];
+    server.alpn_protocols = vec![LINK.into(), CLIENT.into()];
     server.send_tls13_tickets = 0;
+    quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(server).expect(SUPPORTED)))
+}
 
-    (client.try_into().expect(SUPPORTED), server.try_into().expect(SUPPORTED))
+/// Whether the dialler of `connection` asked for the protocol of clients.
+pub fn is_client(connection: &Connection) -> bool {
+    let handshake = connection.handshake_data().and_then(|data| data.downcast::<HandshakeData>().ok());
+    handshake.is_some_and(|handshake| handshake.protocol.as_deref() == Some(CLIENT))
 }
 
 /// Whether the other end of `connection` has proved that it holds `key`.

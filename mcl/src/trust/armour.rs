@@ -1,4 +1,4 @@
-//! The text form of keys and invitations: base64 with a version and a checksum, between two marker lines.
+//! The text form of keys, invitations and credentials: base64 with a version and a checksum, between two marker lines.
 //!
 //! It survives mail. Text round the markers is passed over, and so are white space and the `>` of a quoted
 //! reply, even within the markers.
@@ -6,13 +6,17 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use waypost_mcl::wire;
+
+use crate::wire;
+
+/// The largest file that is searched for the markers, in bytes: room for the mail that they came in.
+pub const FILE_BYTES: u64 = 1 << 20;
 
 const FORMAT: u8 = 1;
 const LINE: usize = 64;
 
 /// A value that is kept in a text file.
-pub(super) trait Armoured: Serialize + DeserializeOwned {
+pub trait Armoured: Serialize + DeserializeOwned {
     /// What the marker lines call it.
     const LABEL: &'static str;
 }
@@ -36,7 +40,7 @@ fn marker<T: Armoured>(edge: &str) -> String {
 }
 
 /// Writes `value` below a note for whoever opens the file.
-pub(super) fn write<T: Armoured>(note: &str, value: &T) -> String {
+pub fn write<T: Armoured>(note: &str, value: &T) -> String {
     let mut bytes = vec![FORMAT];
     wire::encode_into(&mut bytes, value);
     bytes.extend(crc32fast::hash(&bytes).to_be_bytes());
@@ -44,7 +48,7 @@ pub(super) fn write<T: Armoured>(note: &str, value: &T) -> String {
     format!("{note}\n\n{}\n{lines}{}\n", marker::<T>("BEGIN"), marker::<T>("END"))
 }
 
-pub(super) fn read<T: Armoured>(text: &str) -> Result<T, ArmourError> {
+pub fn read<T: Armoured>(text: &str) -> Result<T, ArmourError> {
     // Editors turn runs of hyphens into dashes, so those count for nothing either.
     let squeeze = |text: &str| text.replace(|c: char| c.is_whitespace() || ">-–—".contains(c), "");
     let text = squeeze(text);

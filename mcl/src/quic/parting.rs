@@ -1,4 +1,4 @@
-//! Why a connection between two sites ends, as one tells the other and as both log it.
+//! Why a connection ends, as one end tells the other and as both log it.
 
 use std::io;
 
@@ -9,7 +9,7 @@ const REASON: usize = 300;
 
 /// The code with which a connection is closed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Parting {
+pub enum Parting {
     /// The agent stops, or has no more use for the connection. It is also what dropping one says.
     Stopping = 0,
     /// The two sites keep another connection.
@@ -18,10 +18,12 @@ pub(super) enum Parting {
     Refused = 2,
     /// The link's timetable says so.
     WindowClosed = 3,
+    /// The agent has as many remote clients as it may have.
+    Crowded = 4,
 }
 
 impl Parting {
-    pub(super) fn code(self) -> VarInt {
+    pub fn code(self) -> VarInt {
         (self as u32).into()
     }
 }
@@ -44,10 +46,14 @@ pub enum Ending {
 }
 
 impl Ending {
-    pub(super) const STOPPED: Self = Self::Lost("the other end has stopped");
+    pub const STOPPED: Self = Self::Lost("the other end has stopped");
+
+    pub(super) fn too_large() -> Self {
+        Self::Refusing("protocol violation: a frame is too large".into())
+    }
 
     /// Closes `connection`, unless it is closed already.
-    pub(super) fn close(&self, connection: &Connection) {
+    pub fn close(&self, connection: &Connection) {
         // Closing again would overwrite the reason that quinn keeps.
         if connection.close_reason().is_none() {
             match self {
@@ -66,6 +72,9 @@ impl From<ConnectionError> for Ending {
                 code if code == Parting::Stopping.code() => Self::STOPPED,
                 code if code == Parting::Replaced.code() => Self::Unneeded,
                 code if code == Parting::WindowClosed.code() => Self::Lost("its window has closed"),
+                code if code == Parting::Crowded.code() => {
+                    Self::Lost("it has as many clients as it may have")
+                }
                 _ => Self::Refused(words(&String::from_utf8_lossy(&close.reason))),
             },
             ConnectionError::TimedOut => Self::Lost("the other end does not answer"),
@@ -91,9 +100,7 @@ impl From<io::Error> for Ending {
     fn from(error: io::Error) -> Self {
         match error.downcast::<ReadError>() {
             Ok(ReadError::ConnectionLost(error)) => error.into(),
-            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-                Self::Refusing("protocol violation: a frame is too large".into())
-            }
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => Self::too_large(),
             _ => Self::STOPPED,
         }
     }

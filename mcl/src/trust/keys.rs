@@ -1,4 +1,4 @@
-//! Ed25519 keys: one for the mesh, and one for each site.
+//! Ed25519 keys: one for the mesh, and one for each site and client.
 
 use std::fmt;
 
@@ -7,18 +7,18 @@ use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use serde::{Deserialize, Serialize};
 
 /// The bytes of a signature.
-pub(super) type Signature = [u8; 64];
+type Signature = [u8; 64];
 
 /// Bytes from the system's source of randomness.
-pub(crate) fn random<const N: usize>() -> [u8; N] {
+pub fn random<const N: usize>() -> [u8; N] {
     ring::rand::generate(&SystemRandom::new()).expect("the system has a source of randomness").expose()
 }
 
 /// What is signed in place of the data: it is short, and says what the signature is for.
-pub(super) struct Digest(blake3::Hash);
+pub struct Digest(blake3::Hash);
 
 impl Digest {
-    pub(super) fn new(purpose: &'static str, parts: &[&[u8]]) -> Self {
+    pub fn new(purpose: &'static str, parts: &[&[u8]]) -> Self {
         let mut hasher = blake3::Hasher::new_derive_key(purpose);
         for part in parts {
             hasher.update(&(part.len() as u64).to_be_bytes()).update(part);
@@ -32,11 +32,11 @@ impl Digest {
 pub struct PublicKey([u8; 32]);
 
 impl PublicKey {
-    pub(crate) fn as_bytes(&self) -> &[u8] {
+    pub fn as_bytes(&self) -> &[u8] {
         &self.0
     }
 
-    pub(super) fn has_signed(&self, digest: &Digest, signature: &Signature) -> bool {
+    pub fn has_signed(&self, digest: &Digest, signature: &Signature) -> bool {
         UnparsedPublicKey::new(&ED25519, &self.0).verify(digest.0.as_bytes(), signature).is_ok()
     }
 }
@@ -50,27 +50,27 @@ impl fmt::Display for PublicKey {
 /// A private key. It has no `Debug`, so that it cannot slip into a log.
 #[derive(Deserialize)]
 #[serde(from = "[u8; 32]")]
-pub(crate) struct SecretKey {
+pub struct SecretKey {
     seed: [u8; 32],
     pair: Ed25519KeyPair,
 }
 
 impl SecretKey {
-    pub(super) fn public(&self) -> PublicKey {
+    pub fn public(&self) -> PublicKey {
         PublicKey(self.pair.public_key().as_ref().try_into().expect("an Ed25519 key has 32 bytes"))
     }
 
-    pub(super) fn sign(&self, digest: &Digest) -> Signature {
+    pub fn sign(&self, digest: &Digest) -> Signature {
         self.pair.sign(digest.0.as_bytes()).as_ref().try_into().expect("an Ed25519 signature has 64 bytes")
     }
 
     /// Another secret, which is always the same for the same arguments and tells nothing about this one.
-    pub(crate) fn derive(&self, purpose: &'static str, detail: &[u8]) -> [u8; 32] {
+    pub fn derive(&self, purpose: &'static str, detail: &[u8]) -> [u8; 32] {
         Digest::new(purpose, &[&self.seed, detail]).0.into()
     }
 
     /// The key in the form that TLS libraries take (RFC 8410, section 7).
-    pub(crate) fn to_pkcs8(&self) -> Vec<u8> {
+    pub fn to_pkcs8(&self) -> Vec<u8> {
         const HEADER: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
         [HEADER, &self.seed].concat()
     }

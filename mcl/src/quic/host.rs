@@ -53,7 +53,7 @@ impl HostPort {
     }
 
     /// Looks the host up, and returns at least one address.
-    pub(crate) async fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
+    pub async fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
         let addresses: Vec<_> = match &self.0 {
             Form::Numeric(address) => vec![*address],
             Form::Named(name, port) => tokio::net::lookup_host((name.as_str(), *port)).await?.collect(),
@@ -114,7 +114,7 @@ impl fmt::Display for HostPort {
 pub struct PeerAddress(HostPort);
 
 impl PeerAddress {
-    pub(crate) async fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
+    pub async fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
         self.0.resolve().await
     }
 }

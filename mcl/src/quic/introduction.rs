@@ -1,0 +1,100 @@
+//! The first frame each way, by which the two ends of a connection learn who the other is.
+
+use bytes::Bytes;
+use quinn::{Connection, RecvStream, SendStream};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::AsyncReadExt;
+
+use super::{Ending, tls};
+use crate::trust::{Claims, Keyring, PublicKey};
+use crate::wire;
+
+/// The version of the protocols over QUIC. Every version's first frame starts with its number.
+const VERSION: u32 = 1;
+
+/// The largest first frame, in bytes. A larger one is refused.
+const FRAME: u32 = 4096;
+
+/// Who one end says that it is.
+#[derive(Serialize, Deserialize)]
+pub struct Introduction {
+    version: u32,
+    mesh: PublicKey,
+    certificate: Bytes,
+}
+
+impl Introduction {
+    pub fn of(keys: &Keyring) -> Self {
+        Self { version: VERSION, mesh: keys.mesh, certificate: keys.certificate.clone() }
+    }
+
+    /// Who the other end of `connection` is, if it is of `mesh` and holds the key of its certificate.
+    pub fn check(&self, mesh: &PublicKey, connection: &Connection) -> Result<Claims, Ending> {
+        self.check_with(mesh, |key| tls::peer_holds(connection, key)).map_err(Ending::Refusing)
+    }
+
+    fn check_with(&self, mesh: &PublicKey, holds: impl Fn(&PublicKey) -> bool) -> Result<Claims, String> {
+        if self.mesh != *mesh {
+            return Err(format!(
+                "the two ends belong to different meshes ({mesh} and {}); check the address, or get an \
+                 invitation from the right mesh",
+                self.mesh,
+            ));
+        }
+        match Claims::check(mesh, &self.certificate) {
+            Some(claims) if holds(claims.key()) => Ok(claims),
+            Some(_) => Err("a certificate was shown without its key".into()),
+            None => Err("a certificate was shown that the mesh key has not signed".into()),
+        }
+    }
+}
+
+/// Writes the first frame, which starts with an [`Introduction`].
+pub async fn say(send: &mut SendStream, first: &impl Serialize) -> Result<(), Ending> {
+    let frame = wire::encode(first);
+    Ok(send.write_all(&[&(frame.len() as u32).to_be_bytes()[..], &frame].concat()).await?)
+}
+
+/// Reads the first frame, and not a byte beyond it.
+pub async fn hear<T: DeserializeOwned>(recv: &mut RecvStream) -> Result<T, Ending> {
+    let length = recv.read_u32().await?;
+    if length > FRAME {
+        return Err(Ending::too_large());
+    }
+    let mut frame = vec![0; length as usize];
+    AsyncReadExt::read_exact(recv, &mut frame).await?;
+    parse(&frame)
+}
+
+fn parse<T: DeserializeOwned>(frame: &[u8]) -> Result<T, Ending> {
+    match wire::decode_first::<u32>(frame) {
+        Ok((version, _)) if version != VERSION => Err(Ending::Refusing(format!(
+            "the two ends speak versions {VERSION} and {version} of the protocol; upgrade the older"
+        ))),
+        _ => wire::decode(frame)
+            .map_err(|_| Ending::Refusing("protocol violation: the hello is malformed".into())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::trust::SecretKey;
+
+    #[test]
+    fn naming_the_mesh_does_not_make_a_member() {
+        let [mesh, other_mesh, key] = [1, 2, 3].map(|seed| SecretKey::from([seed; 32]));
+        let claims = Claims::Client { name: "till".parse().unwrap(), key: key.public() };
+        let keys = Keyring { mesh: mesh.public(), ..Keyring::certify(&other_mesh, &claims, key) };
+        let refusal = Introduction::of(&keys).check_with(&mesh.public(), |_| true).unwrap_err();
+        assert!(refusal.contains("has not signed"));
+    }
+
+    #[test]
+    fn another_version_is_told_from_garbage() {
+        let error = |frame: &[u8]| parse::<Introduction>(frame).err().unwrap().to_string();
+        assert!(error(&wire::encode(&(2_u32, "anything"))).contains("versions 1 and 2"));
+        assert!(error(&[1, 2, 3]).contains("malformed"));
+    }
+}

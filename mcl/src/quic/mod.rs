@@ -1,0 +1,58 @@
+//! QUIC as sites and remote clients share it: addresses, TLS, the proof of who is who, and how it ends.
+
+mod host;
+mod introduction;
+mod parting;
+pub mod tls;
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+pub use host::{HostError, HostPort, PeerAddress};
+pub use introduction::{Introduction, hear, say};
+pub use parting::{Ending, Parting};
+use quinn::TransportConfig;
+
+/// How long a connection may be quiet before it is pinged.
+pub const KEEP_ALIVE: Duration = Duration::from_secs(1);
+
+/// The most addresses of one name that are tried.
+pub const ADDRESSES: usize = 8;
+
+/// The bytes that a member may send beyond what has been read: twice the parcels that it may have
+/// unanswered, so that flow control is never what limits a long, fast link.
+pub const RECEIVE_WINDOW: u32 = 8 << 20;
+
+/// The same for a connection that has not yet said who it is.
+const STRANGER_WINDOW: u32 = 16 << 10;
+
+/// `streams` is how many the other end may open. `silence` is how long a ping may go unanswered: the shorter
+/// of the two ends' counts, and QUIC stretches it to three probe time-outs, so it grows with the round trip.
+pub fn transport(streams: u32, silence: Duration) -> TransportConfig {
+    let mut transport = TransportConfig::default();
+    transport
+        .keep_alive_interval(Some(KEEP_ALIVE))
+        .max_idle_timeout(Some(silence.try_into().expect("a few seconds are in range")))
+        .max_concurrent_bidi_streams(streams.into())
+        .max_concurrent_uni_streams(0_u32.into())
+        .datagram_receive_buffer_size(None)
+        .stream_receive_window(RECEIVE_WINDOW.into())
+        .receive_window(STRANGER_WINDOW.into());
+    transport
+}
+
+/// The local address from which to dial `peer`, and `peer` as that socket takes it.
+///
+/// A mesh that lives on loopback opens no port on any other interface.
+pub fn way_to(peer: SocketAddr) -> (IpAddr, SocketAddr) {
+    match peer.ip().to_canonical() {
+        IpAddr::V4(ip) => {
+            let local = if ip.is_loopback() { Ipv4Addr::LOCALHOST } else { Ipv4Addr::UNSPECIFIED };
+            (local.into(), (ip, peer.port()).into())
+        }
+        IpAddr::V6(ip) => {
+            let local = if ip.is_loopback() { Ipv6Addr::LOCALHOST } else { Ipv6Addr::UNSPECIFIED };
+            (local.into(), peer)
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! Keys, certificates and the files that hold them, as agents and remote clients share them.
+
+pub mod armour;
+mod certificate;
+mod credentials;
+mod keys;
+
+pub use certificate::{Claims, Keyring};
+pub use credentials::Credentials;
+pub use keys::{Digest, PublicKey, SecretKey, random};
