@@ -33,7 +33,13 @@ impl Exit {
         match error.downcast_ref::<Error>() {
             Some(Error::Invalid(Invalid::BodyTooLarge(_))) => Self::Error,
             Some(Error::Address(_) | Error::Name(_) | Error::Invalid(_)) => Self::Usage,
-            Some(Error::NoAgent { .. } | Error::NoRemoteAgent(_) | Error::FellOver | Error::AgentAway | Error::OutcomeUnknown) => Self::NoAgent,
+            Some(
+                Error::NoAgent { .. }
+                | Error::NoRemoteAgent(_)
+                | Error::FellOver
+                | Error::AgentAway
+                | Error::OutcomeUnknown,
+            ) => Self::NoAgent,
             Some(Error::TimedOut | Error::Unconfirmed(_)) => Self::NothingYet,
             Some(Error::Refused(
                 Refusal::UnknownRequest(_)

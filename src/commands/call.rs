@@ -79,7 +79,9 @@ impl Call {
             Some(Ok(reply)) => print_reply(reply).await.with_context(|| format!("the reply is kept: {hint}")),
             Some(Err(Error::TimedOut)) => Err(lives_on(Exit::NothingYet, "no reply yet")),
             Some(Err(Error::AgentAway)) => Err(lives_on(Exit::NoAgent, "the agent does not answer")),
-            Some(Err(Error::FellOver)) => Err(lives_on(Exit::NoAgent, "the agent that keeps the reply was lost")),
+            Some(Err(Error::FellOver)) => {
+                Err(lives_on(Exit::NoAgent, "the agent that keeps the reply was lost"))
+            }
             Some(Err(error)) => Err(error.into()),
             None => Err(lives_on(Exit::NothingYet, "interrupted")),
         }

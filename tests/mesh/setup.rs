@@ -132,7 +132,10 @@ fn check_prints_a_config_as_it_is_understood() {
     let config = hq.json("check --json");
     assert_eq!((&config["site"], &config["listen"]), (&json!("hq"), &json!(hq.address())));
     assert_eq!(config["peer"], json!([{"address": "north.example.com:7400", "cost": 10}]));
-    assert_eq!(config["queue"], json!({"orders": {"max_messages": null, "when_full": null, "max_attempts": null, "max_bytes": 65536}}));
+    assert_eq!(
+        config["queue"],
+        json!({"orders": {"max_messages": null, "when_full": null, "max_attempts": null, "max_bytes": 65536}})
+    );
 
     let (printed, resaved) = (hq.scratch("printed"), hq.scratch("resaved"));
     fs::write(&printed, hq.ok("check")).unwrap();
