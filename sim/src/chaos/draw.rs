@@ -6,11 +6,11 @@ use std::time::Duration;
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 use rand_chacha::ChaCha8Rng;
-use waypost_agent::core::{Limits, QueueSettings, Settings};
-use waypost_mcl::{Address, Options, Priority, QueueName, ReplyTo, RoutePolicy, SiteName};
+use waypost_agent::core::{Aging, Limits, QueueSettings, Settings};
+use waypost_mcl::{Address, Due, Options, Priority, Qos, QueueName, ReplyTo, RoutePolicy, SiteName};
 use waypost_routing::{Contact, Timetable};
 
-use crate::world::{Habit, Line, MONDAY, Order, SiteSpec};
+use crate::world::{Habit, Line, MONDAY, NOTES, Order, SiteSpec};
 
 /// By this time every timetable has opened for good.
 pub(super) const LAST_WINDOW: Duration = Duration::from_secs(1500);
@@ -55,7 +55,13 @@ impl Mesh {
                 settings.default_route = rng.random_bool(0.7).then(|| mesh.sites[other].name.clone());
             }
             let (name, leaf) = (name.parse().expect("these are names"), index > 0 && rng.random_bool(0.2));
-            mesh.sites.push(SiteSpec { name, leaf, settings, sync: millis(rng, &[0, 1, 1, 10, 80]) });
+            mesh.sites.push(SiteSpec {
+                name,
+                leaf,
+                settings,
+                sync: millis(rng, &[0, 1, 1, 10, 80]),
+                synchronised: rng.random(),
+            });
         }
         mesh
     }
@@ -108,8 +114,50 @@ impl Mesh {
             ))),
             _ => None,
         };
-        let to = Address::new(pick(rng, &queues()), Some(self.name(to)));
-        Order { to, options, count: 1, size: pick(rng, &[16, 16, 60, 200, 1500]), reply_size: 8 }
+        let (mut queue, mut site) = (pick(rng, &queues()), self.name(to));
+        let plain = options.route == RoutePolicy::default();
+        let mut dedup = rng.random_bool(0.3);
+        match rng.random_range(0..24) {
+            // The last of these outlasts every run, unless a wrong clock is believed.
+            0..5 => {
+                options.ttl = Some(pick(
+                    rng,
+                    &[Duration::from_millis(30), Duration::from_secs(3), Duration::from_secs(3000), YEAR],
+                ))
+            }
+            5..7 => options.due = Some(Due::After(millis(rng, &[10, 2000, 600_000]))),
+            7..13 if plain => options.order_key = Some(String::new()),
+            13 if options.reply_to.is_none() => (options.qos, dedup) = (Some(Qos::BestEffort), false),
+            14 if to != from => queue = "missing".parse().expect("it is a name"),
+            15 if plain => site = mistyped(),
+            _ => {}
+        }
+        Order {
+            to: Address::new(queue, Some(site)),
+            options,
+            count: 1,
+            size: pick(rng, &[16, 16, 60, 200, 1500]),
+            reply_size: 8,
+            dedup,
+        }
+    }
+}
+
+/// A site that is in no mesh.
+pub(super) fn mistyped() -> SiteName {
+    "typo".parse().expect("it is a name")
+}
+
+/// Gives the next messages of an order with keys a key, a priority and times of their own.
+pub(super) fn vary(rng: &mut ChaCha8Rng, order: &mut Order) {
+    if order.options.order_key.is_some() {
+        order.options.order_key = Some(pick(rng, &["k", "l"]).into());
+        order.options.priority = Some(pick(rng, &Priority::ALL));
+        match rng.random_range(0..8) {
+            0 => order.options.ttl = Some(millis(rng, &[30, 3000])),
+            1 => order.options.due = Some(Due::After(millis(rng, &[30, 3000]))),
+            _ => {}
+        }
     }
 }
 
@@ -128,11 +176,17 @@ fn settings(rng: &mut ChaCha8Rng, tight: bool, resending: bool) -> Settings {
         resent_parcels: if resending { pick(rng, &[1, 3, usual.resent_parcels]) } else { 0 },
         ..usual
     };
-    for queue in queues().into_iter().filter(|_| tight) {
+    settings.aging = Aging { step: millis(rng, &[10, 60_000]), share: pick(rng, &[0.0, 0.25, 1.0]) };
+    settings.auto_create = rng.random();
+    for queue in ["answers", NOTES] {
+        settings.queues.insert(queue.parse().expect("these are names"), QueueSettings::default());
+    }
+    for queue in queues() {
         let limits = QueueSettings {
-            max_messages: pick(rng, &[None, Some(1), Some(7)]),
-            max_bytes: pick(rng, &[None, None, Some(300)]),
-            ..QueueSettings::default()
+            max_messages: pick(rng, &[None, Some(1), Some(7)]).filter(|_| tight),
+            max_bytes: pick(rng, &[None, None, Some(300)]).filter(|_| tight),
+            drops_oldest: tight && rng.random_bool(0.15),
+            max_attempts: pick(rng, &[None, Some(2)]),
         };
         settings.queues.insert(queue, limits);
     }
@@ -153,6 +207,7 @@ pub(super) fn habit(rng: &mut ChaCha8Rng) -> Habit {
         work: millis(rng, &[0, 0, 20, 1500]),
         lease: pick(rng, &[None, None, Some(Duration::from_secs(1))]),
         failures: pick(rng, &[0.0, 0.0, 0.2]),
+        transacts: rng.random_bool(0.3),
     }
 }
 
@@ -168,6 +223,8 @@ pub(super) fn timetable(rng: &mut ChaCha8Rng) -> Timetable {
 }
 
 /// By how many seconds a clock is wrong: a little, ten years, or so much that it reads 1970.
-pub(super) fn skew(rng: &mut ChaCha8Rng) -> i64 {
-    pick(rng, &[0, 2, -2, 3600, -3600, 10 * YEAR.as_secs() as i64, -(MONDAY.as_secs() as i64)])
+/// No two sites are far out by the same amount, for neighbours that agree are believed.
+pub(super) fn skew(rng: &mut ChaCha8Rng, site: usize) -> i64 {
+    let hours = 3600 * (1 + site as i64);
+    pick(rng, &[0, 2, -2, hours, -hours, hours + 10 * YEAR.as_secs() as i64, -(MONDAY.as_secs() as i64)])
 }

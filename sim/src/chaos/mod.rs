@@ -9,10 +9,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
+use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::world::{Backup, CommitFault, Cut, Habit, LinkNo, LinkSpec, Node, Order, Reply, World};
+use crate::ledger::Serial;
+use crate::world::{Backup, CommitFault, Cut, Errand, Habit, LinkNo, LinkSpec, Node, Order, World};
 use draw::{Mesh, millis, pick};
 
 /// How long a mesh with no faults may go without a delivery: longer than any back-off, twice over.
@@ -63,6 +65,7 @@ struct Storm<'a> {
     nodes: Vec<Node>,
     links: Vec<LinkNo>,
     orders: Vec<(usize, Order)>,
+    sent: Vec<(Node, Serial)>,
     backups: BTreeMap<usize, Backup>,
     /// The index of the site that has a clone, and the clone.
     clone: Option<(usize, Node)>,
@@ -101,6 +104,7 @@ impl<'a> Storm<'a> {
             nodes,
             links,
             orders,
+            sent: Vec::new(),
             backups: BTreeMap::new(),
             clone: None,
             skews: BTreeMap::new(),
@@ -142,9 +146,10 @@ impl<'a> Storm<'a> {
         let site = self.rng.random_range(0..self.nodes.len());
         let (node, link) = (self.nodes[site], pick(&mut self.rng, &self.links));
         let fault = match self.rng.random_range(0..100) {
-            0..30 => return self.send(),
+            0..24 => return self.send(),
+            24..30 => return self.ask(),
             30..32 => {
-                let skew = draw::skew(&mut self.rng);
+                let skew = draw::skew(&mut self.rng, site);
                 self.set_clock(site, skew);
                 "clock jumps"
             }
@@ -206,9 +211,27 @@ impl<'a> Storm<'a> {
 
     fn send(&mut self) {
         let (from, mut order) = pick(&mut self.rng, &self.orders);
+        draw::vary(&mut self.rng, &mut order);
         order.count = pick(&mut self.rng, &[1, 1, 2, 5, 20]);
         let clone = self.clone.filter(|&(site, _)| site == from && self.rng.random());
-        self.world.send(clone.map_or(self.nodes[from], |(_, clone)| clone), &order);
+        let node = clone.map_or(self.nodes[from], |(_, clone)| clone);
+        self.sent.extend(self.world.send(node, &order).into_iter().map(|serial| (node, serial)));
+    }
+
+    /// Asks about one of the last messages to have been sent.
+    fn ask(&mut self) {
+        let Some(&(node, serial)) = self.sent[self.sent.len().saturating_sub(8)..].choose(&mut self.rng)
+        else {
+            return;
+        };
+        let errands = [
+            Errand::Cancel(serial),
+            Errand::Cancel(serial),
+            Errand::Confirm(serial),
+            Errand::Trace(serial),
+            Errand::Repeat(serial),
+        ];
+        self.world.errand(node, pick(&mut self.rng, &errands));
     }
 
     /// Wipes, restores or clones a site.
@@ -245,8 +268,13 @@ impl<'a> Storm<'a> {
     fn overfull_queue(&mut self) -> Option<String> {
         self.nodes.iter().zip(&self.mesh.sites).find_map(|(&node, site)| {
             self.world.core(node)?.status().queues.into_iter().find_map(|queue| {
-                let max = site.settings.queues.get(&queue.name)?.max_messages?;
-                (queue.ready + queue.leased > max)
+                let max = site
+                    .settings
+                    .queues
+                    .get(&queue.name)
+                    .filter(|settings| !settings.drops_oldest)?
+                    .max_messages?;
+                (queue.ready + queue.leased + queue.delayed > max)
                     .then(|| format!("P7: {}@{} is over its limit", queue.name, site.name))
             })
         })
@@ -282,7 +310,24 @@ impl<'a> Storm<'a> {
         }
     }
 
+    /// Has an operator send what was mistyped to the first site, once it has all been accepted.
+    fn redirect(&mut self) {
+        let is_mistyped = |&(_, serial): &(Node, Serial)| {
+            *self.world.ledger().entry(serial).destination() == draw::mistyped()
+        };
+        if self.sent.iter().any(is_mistyped) {
+            for &node in &self.nodes {
+                self.world.reconfigure(node, |settings| settings.max_bytes = 1 << 30);
+            }
+            self.world.run_for(QUIET);
+            for &node in &self.nodes {
+                self.world.errand(node, Errand::Redirect(draw::mistyped(), self.mesh.sites[0].name.clone()));
+            }
+        }
+    }
+
     fn judge(mut self) -> Vec<String> {
+        self.redirect();
         let mut settled = self.drain();
         // A site that is full of dead letters and replies rightly accepts no more, until it is given room.
         if !settled && self.world.holds_nothing() {
@@ -295,6 +340,7 @@ impl<'a> Storm<'a> {
         if !settled {
             return vec![format!("P2: the mesh never settled: {}", world.unsettled().join("; "))];
         }
+        self.nodes.iter().for_each(|&node| world.errand(node, Errand::ListDead));
         // Links may still be coming up, and their news going round.
         world.run_for(QUIET);
         let frames = world.frames();
@@ -307,16 +353,8 @@ impl<'a> Storm<'a> {
             violations.push(format!("a settled mesh sent {} frames", world.frames() - frames));
         }
         // A site that lost its store may have a dead letter that the ledger never heard of.
-        let rejected = |serial| ledger.entry(serial).ended == Some(Reply::Failure);
         if !self.loses_disks {
-            let stored = world.stored();
-            for (serial, _) in
-                ledger.entries().filter(|&(serial, _)| rejected(serial) != stored.contains(&serial))
-            {
-                let fault =
-                    if rejected(serial) { "P7: no dead letter is kept of" } else { "a disk still holds" };
-                violations.push(format!("{fault} {serial:?}"));
-            }
+            violations.extend(ledger.misplaced(&world.stored()));
         }
         violations
     }

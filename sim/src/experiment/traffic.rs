@@ -83,6 +83,7 @@ impl<'a> Senders<'a> {
                 count: count as usize,
                 size: self.rng.random_range(traffic.size[0]..=traffic.size[1]),
                 reply_size: traffic.reply_size.unwrap_or(0),
+                dedup: false,
             };
             stage.world.send(stage.nodes[stream.from], &order);
         }

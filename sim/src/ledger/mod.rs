@@ -3,13 +3,16 @@
 //! Each promise has its edge. Where a site has lost its store, the ledger excuses only what that edge allows.
 
 mod mark;
+mod qos;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use waypost_mcl::{
-    Address, Content, Lease, Message, MessageId, Options, Priority, ReplyTo, RoutePolicy, SiteName,
+    Address, Content, Failure, Lease, Message, MessageId, Options, Priority, ReplyTo, RoutePolicy, SiteName,
+    Trace,
 };
+use waypost_routing::Epoch;
 
 use crate::world::{Node, Order, Reply};
 pub use mark::Serial;
@@ -44,6 +47,17 @@ pub struct Entry {
     pub out_of_order: bool,
     /// How its consumer ended it.
     pub ended: Option<Reply>,
+    /// Whether some site has listed it as a dead letter.
+    pub dead: bool,
+    /// What its last trace said.
+    pub trace: Option<Trace>,
+    pub(crate) ordered_to: Address,
+    pub(crate) dedup: bool,
+    /// Whether its sender has asked to cancel it, been told that it will never be delivered, or that it has been.
+    cancelling: bool,
+    never: bool,
+    confirmed: bool,
+    redirected: bool,
     sender: Node,
     reply_size: usize,
     id: Option<MessageId>,
@@ -84,6 +98,11 @@ pub struct Ledger {
     /// When each site last lost its store.
     amnesia: BTreeMap<SiteName, Duration>,
     cloned: BTreeSet<SiteName>,
+    /// Every start of every agent, in order.
+    epochs: BTreeMap<Epoch, usize>,
+    /// For each order key, the latest of its messages to have been delivered.
+    keys: BTreeMap<(SiteName, Address, String), (usize, u64)>,
+    lossy: BTreeMap<Address, Failure>,
     deliveries: u64,
     broken: Vec<String>,
 }
@@ -116,7 +135,13 @@ impl Ledger {
 
     /// The messages that were promised to arrive, and are neither delivered nor in `stored`.
     pub fn vanished(&self, stored: &BTreeSet<Serial>) -> Vec<String> {
-        let owed = |entry: &Entry| entry.accepted.is_some() && entry.delivered.is_none() && !entry.destroyed;
+        let owed = |entry: &Entry| {
+            entry.accepted.is_some()
+                && entry.delivered.is_none()
+                && !entry.destroyed
+                && !entry.dead
+                && !self.may_vanish(entry)
+        };
         let vanished = self.entries().filter(|(serial, entry)| owed(entry) && !stored.contains(serial));
         vanished
             .map(|(serial, entry)| {
@@ -159,7 +184,7 @@ impl Ledger {
         self.amnesia.insert(site.clone(), now);
         for serial in destroyed {
             let entry = &mut self.entries[serial.0];
-            entry.destroyed |= entry.sender == node || entry.destination() == site;
+            entry.destroyed |= (entry.sender == node && !entry.confirmed) || entry.destination() == site;
         }
     }
 
@@ -190,6 +215,14 @@ impl Ledger {
             duplicated: false,
             out_of_order: false,
             ended: None,
+            dead: false,
+            trace: None,
+            ordered_to: order.to.clone(),
+            dedup: order.dedup,
+            cancelling: false,
+            never: false,
+            confirmed: false,
+            redirected: false,
             sender,
             reply_size: order.reply_size,
             id: None,
@@ -216,7 +249,10 @@ impl Ledger {
         }
         let earlier = self.entries[serial.0].id.replace(id.clone());
         let entry = &self.entries[serial.0];
-        if earlier.is_some_and(|earlier| earlier != *id) && self.has_kept(&entry.from, entry) {
+        if earlier.is_some_and(|earlier| earlier != *id)
+            && !entry.is_best_effort()
+            && self.has_kept(&entry.from, entry)
+        {
             self.broken(format!("P3: {serial:?} was stored twice when its client sent it again"));
         }
     }
@@ -267,7 +303,8 @@ impl Ledger {
         let same_entry = |(at, first): &(Node, Lease)| {
             (*at, first.place(), first.entered()) == (node, lease.place(), lease.entered())
         };
-        let duplicated = entry.place.as_ref().is_some_and(|first| !same_entry(first));
+        let duplicated =
+            entry.place.as_ref().is_some_and(|first| entry.is_best_effort() || !same_entry(first));
         // A client that sends again to a wiped agent makes a second message, with an id of its own.
         let same_message = both_kept || (self.has_kept(site, entry) && self.ids_of(serial) == 1);
         let faults = [
@@ -287,6 +324,7 @@ impl Ledger {
             self.broken(fault.replace("{}", &format!("{serial:?}")));
         }
         self.identify(serial, &message.id);
+        self.check_terms(now, serial, &message.id);
         let entry = &mut self.entries[serial.0];
         entry.duplicated |= duplicated;
         if entry.delivered.is_none() {
@@ -304,7 +342,11 @@ impl Ledger {
 
     fn check_order(&mut self, serial: Serial, offset: u64) {
         let entry = &self.entries[serial.0];
-        let Options { priority, route, .. } = entry.options.clone();
+        let Options { priority, route, order_key, .. } = entry.options.clone();
+        // A message may wait in another lane for its order key, and one that is redirected joins another.
+        if order_key.is_some() || entry.is_best_effort() || entry.redirected {
+            return;
+        }
         let offsets = self
             .offsets
             .entry((entry.from.clone(), entry.to.clone(), priority.unwrap_or_default(), route))
@@ -335,7 +377,10 @@ impl Ledger {
     pub(crate) fn ended(&mut self, node: Node, lease: &Lease, message: &Message, reply: Reply) {
         let Some(serial) = serials_in(&message.content.body).next() else { return };
         let earlier = self.entries[serial.0].ended.replace(reply);
-        if earlier.is_some() && self.is_intact(&self.entries[serial.0]) {
+        if earlier.is_some()
+            && !self.entries[serial.0].is_best_effort()
+            && self.is_intact(&self.entries[serial.0])
+        {
             self.broken(format!("P6: {serial:?} was settled twice, the second time at {node:?} by {lease}"));
         }
         self.check_outcome(serial);
@@ -350,6 +395,9 @@ impl Ledger {
         let earlier = entry.outcome.replace((outcome.id.clone(), reply));
         self.deliveries += u64::from(entry.answered.is_none());
         entry.answered.get_or_insert(now);
+        if let Some(cause) = outcome.outcome.as_ref().and_then(|outcome| outcome.failure.as_ref()) {
+            self.failed(now, serial, cause);
+        }
         if !is_its_own {
             self.broken(format!("P6: {serial:?} got the reply to another request"));
         }
@@ -373,7 +421,7 @@ impl Ledger {
     pub(crate) fn disowned(&mut self, serial: Serial) {
         let entry = &self.entries[serial.0];
         if self.has_kept(&entry.from, entry) {
-            self.broken(format!("P6: {} has forgotten its request {serial:?}", entry.from));
+            self.broken(format!("P6: {} has forgotten its message {serial:?}", entry.from));
         }
     }
 }

@@ -6,10 +6,14 @@ use std::time::Duration;
 use rand::RngExt;
 use waypost_agent::core::{ClientId, Input};
 use waypost_mcl::protocol::{Answer, Batch, Request, RequestId, Session, VERSION, Verdict};
-use waypost_mcl::{Address, Content, Lease, Message, Options, QueueName, Refusal, ReplyTo};
+use waypost_mcl::{Address, Content, Failure, Lease, Message, Options, Qos, QueueName, Refusal, ReplyTo};
 
-use super::{Event, Node, World};
+use super::site::Site;
+use super::{Errand, Event, Node, World};
 use crate::ledger::{Serial, body_for};
+
+/// The queue to which transactions send.
+pub(crate) const NOTES: &str = "notes";
 
 /// Messages to send.
 #[derive(Clone, Debug)]
@@ -24,6 +28,8 @@ pub struct Order {
     pub size: usize,
     /// The bytes in each reply, if they are requests.
     pub reply_size: usize,
+    /// Whether each has a dedup id.
+    pub dedup: bool,
 }
 
 /// What the consumer of a request does with it.
@@ -46,20 +52,25 @@ pub struct Habit {
     pub lease: Option<Duration>,
     /// The share of deliveries that it nacks, releases or rejects.
     pub failures: f64,
+    /// Whether it settles in transactions, each of which also sends a message back.
+    pub transacts: bool,
 }
 
 impl Default for Habit {
     /// Takes all, and acknowledges at once.
     fn default() -> Self {
-        Self { prefetch: 1024, work: Duration::ZERO, lease: None, failures: 0.0 }
+        Self { prefetch: 1024, work: Duration::ZERO, lease: None, failures: 0.0, transacts: false }
     }
 }
 
-enum Purpose {
+pub(super) enum Purpose {
     Send(Vec<Serial>),
     /// For each verdict, the lease of a message that it ends.
     Settle(Vec<Option<(Lease, Message, Reply)>>),
     Poll(Serial),
+    /// The same as for settling, and the message that is sent with the verdicts.
+    Commit(Vec<Option<(Lease, Message, Reply)>>, Serial),
+    Errand(Errand),
 }
 
 struct Consumer {
@@ -120,13 +131,13 @@ impl App {
         }
     }
 
-    fn ask(&mut self, request: Request, purpose: Purpose) {
+    pub(super) fn ask(&mut self, request: Request, purpose: Purpose) {
         let id = self.next_id();
         self.say(id, request.clone());
         self.unanswered.insert(id, (request, purpose));
     }
 
-    fn done(&mut self, id: RequestId) {
+    pub(super) fn done(&mut self, id: RequestId) {
         self.unanswered.remove(&id);
         self.say(id, Request::Forget(vec![id]));
     }
@@ -147,11 +158,22 @@ impl World {
     /// Has a machine's application send messages, as soon as its agent takes them. Their queue gets a
     /// consumer with the default habit, if it has none.
     pub fn send(&mut self, node: Node, order: &Order) -> Vec<Serial> {
+        let serials = self.order(node, order);
+        serials.chunks(waypost_mcl::limits::BATCH).for_each(|serials| self.hand_in(node, serials));
+        self.speak(node);
+        serials
+    }
+
+    /// Enters messages in the ledger, and sees that their queues have consumers.
+    fn order(&mut self, node: Node, order: &Order) -> Vec<Serial> {
         let replies = if let Some(ReplyTo::Queue(to)) = &order.options.reply_to { Some(to) } else { None };
         for address in [&order.to].into_iter().chain(replies) {
             for reader in address.site().and_then(|site| self.machines.get(site)).cloned().unwrap_or_default()
             {
-                if !self.sites[reader.0].app.consumers.contains_key(address.queue()) {
+                let Site { spec, app, .. } = &self.sites[reader.0];
+                if !spec.settings.auto_create && !spec.settings.queues.contains_key(address.queue()) {
+                    self.ledger.is_lossy(address.clone(), Failure::NoSuchQueue);
+                } else if !app.consumers.contains_key(address.queue()) {
                     self.consume(reader, address.queue(), Habit::default());
                 }
             }
@@ -160,19 +182,26 @@ impl World {
         let serials: Vec<_> =
             (0..order.count).map(|_| self.ledger.ordered(self.now, node, &from, order)).collect();
         self.note(node, |_| format!("sends {serials:?} to {} with {:?}", order.to, order.options));
-        for serials in serials.chunks(waypost_mcl::limits::BATCH) {
-            let messages = serials.iter().map(|&serial| Content::new(body_for(serial, order.size))).collect();
-            let batch = Batch {
-                to: order.to.clone(),
-                options: order.options.clone(),
-                pipeline: None,
-                messages,
-                dedup_ids: Vec::new(),
-            };
-            self.sites[node.0].app.ask(Request::Send(batch), Purpose::Send(serials.to_vec()));
-        }
-        self.speak(node);
         serials
+    }
+
+    /// The batch of some messages of one order.
+    fn batch(&self, serials: &[Serial]) -> Batch {
+        let entry = self.ledger.entry(serials[0]);
+        let messages = serials.iter().map(|&serial| Content::new(body_for(serial, entry.size))).collect();
+        let dedup_ids = serials.iter().filter(|_| entry.dedup).map(|serial| format!("{serial:?}")).collect();
+        Batch {
+            to: entry.ordered_to.clone(),
+            options: entry.options.clone(),
+            pipeline: None,
+            messages,
+            dedup_ids,
+        }
+    }
+
+    pub(super) fn hand_in(&mut self, node: Node, serials: &[Serial]) {
+        let batch = self.batch(serials);
+        self.sites[node.0].app.ask(Request::Send(batch), Purpose::Send(serials.to_vec()));
     }
 
     /// Gives a queue a consumer, or changes the habit of the one that it has.
@@ -209,6 +238,9 @@ impl World {
         app.connected = true;
         let hello = app.next_id();
         app.say(hello, Request::Hello { version: VERSION, session: app.session });
+        // What is best effort may be dropped, but not doubled.
+        let fleeting = |request: &Request| matches!(request, Request::Send(batch) if batch.options.qos == Some(Qos::BestEffort));
+        app.unanswered.retain(|_, (request, _)| !fleeting(request));
         let again: Vec<_> = app.unanswered.iter().map(|(&id, (request, _))| (id, request.clone())).collect();
         again.into_iter().for_each(|(id, request)| app.say(id, request));
         app.habits().iter().for_each(|(queue, _)| app.subscribe(queue));
@@ -258,6 +290,26 @@ impl World {
                 }
                 app.done(id);
             }
+            (Answer::Committed(ids), Some(Purpose::Commit(ends, serial))) => {
+                ends.iter()
+                    .flatten()
+                    .for_each(|(lease, message, reply)| self.ledger.ended(node, lease, message, *reply));
+                self.ledger.accepted(self.now, *serial, &ids[0]);
+                app.done(id);
+            }
+            (Answer::Refused(Refusal::Lapsed | Refusal::Full(_)), Some(&Purpose::Commit(_, serial))) => {
+                // None of it was done, so the verdicts are given by themselves.
+                self.ledger.never(serial);
+                if let Some((Request::Commit { verdicts, .. }, Purpose::Commit(ends, _))) =
+                    app.unanswered.remove(&id)
+                {
+                    app.ask(Request::Settle(verdicts), Purpose::Settle(ends));
+                }
+            }
+            (answer, Some(Purpose::Errand(errand))) => {
+                let errand = errand.clone();
+                self.errand_answered(node, id, errand, answer);
+            }
             (Answer::Outcome(Some(outcome)), Some(&Purpose::Poll(serial))) => {
                 app.unanswered.remove(&id);
                 self.ledger.polled(self.now, serial, &outcome);
@@ -286,9 +338,8 @@ impl World {
 
     /// Has the consumers settle what they are done with.
     pub(super) fn work(&mut self, node: Node) {
-        let app = &mut self.sites[node.0].app;
-        for (queue, habit) in app.habits() {
-            let consumer = app.consumers.get_mut(&queue).expect("it was just listed");
+        for (queue, habit) in self.sites[node.0].app.habits() {
+            let consumer = self.sites[node.0].app.consumers.get_mut(&queue).expect("it was just listed");
             let request = consumer.request;
             let done: Vec<_> = consumer.working.extract_if(.., |(at, ..)| *at <= self.now).collect();
             for done in done.chunks(waypost_mcl::limits::BATCH) {
@@ -307,7 +358,29 @@ impl World {
                     verdicts.push((lease.clone(), verdict));
                     ends.push(reply.map(|reply| (lease.clone(), message.clone(), reply)));
                 }
-                app.ask(Request::Settle(verdicts), Purpose::Settle(ends));
+                let (asked, purpose) = if habit.transacts {
+                    let to = Address::new(
+                        NOTES.parse().expect("it is a name"),
+                        Some(done[0].2.id.origin().clone()),
+                    );
+                    let order = Order {
+                        to,
+                        options: Options::default(),
+                        count: 1,
+                        size: 16,
+                        reply_size: 0,
+                        dedup: false,
+                    };
+                    let serial = self.order(node, &order)[0];
+                    (
+                        Request::Commit { verdicts, sends: vec![self.batch(&[serial])] },
+                        Purpose::Commit(ends, serial),
+                    )
+                } else {
+                    (Request::Settle(verdicts), Purpose::Settle(ends))
+                };
+                let app = &mut self.sites[node.0].app;
+                app.ask(asked, purpose);
                 app.say(request, Request::Credit(if habit.prefetch > 0 { done.len() as u32 } else { 0 }));
             }
         }

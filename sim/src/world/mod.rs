@@ -1,6 +1,7 @@
 //! The virtual clock, network and disks, with a real core at every site.
 
 mod app;
+mod errands;
 mod network;
 mod signing;
 mod site;
@@ -17,7 +18,9 @@ use waypost_agent::core::Core;
 use waypost_mcl::SiteName;
 
 use crate::ledger::Ledger;
+pub(crate) use app::NOTES;
 pub use app::{Habit, Order, Reply};
+pub use errands::Errand;
 use network::{Connection, End, Link};
 pub use network::{Cut, Line, LinkNo, LinkSpec, LinkUse};
 use site::Site;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rand::RngExt;
 use waypost_agent::core::{Core, Input, Member, Output, Settings, WriteBatch};
 use waypost_agent::memory::MemoryDisk;
-use waypost_mcl::SiteName;
+use waypost_mcl::{Address, Failure, SiteName};
 
 use super::app::App;
 use super::network::LinkNo;
@@ -25,12 +25,20 @@ pub struct SiteSpec {
     pub settings: Settings,
     /// How long a commit takes.
     pub sync: Duration,
+    /// Whether its system vouches for its date, as long as that is right.
+    pub synchronised: bool,
 }
 
 impl SiteSpec {
     /// A site with the default settings, 64 GiB of room and a disk that commits in a millisecond.
     pub fn new(name: SiteName) -> Self {
-        Self { name, leaf: false, settings: Settings::with_room(64 << 30), sync: Duration::from_millis(1) }
+        Self {
+            name,
+            leaf: false,
+            settings: Settings::with_room(64 << 30),
+            sync: Duration::from_millis(1),
+            synchronised: false,
+        }
     }
 }
 
@@ -82,7 +90,7 @@ impl Site {
             return Some("holds tickets".into());
         }
         let status = core.status();
-        let queued: u64 = status.queues.iter().map(|queue| queue.ready + queue.leased).sum();
+        let queued: u64 = status.queues.iter().map(|queue| queue.ready + queue.leased + queue.delayed).sum();
         let counts =
             [(status.outbox, "in its outbox"), (status.arriving, "arriving"), (queued, "in its queues")];
         counts.into_iter().find(|&(count, _)| count > 0).map(|(count, what)| format!("has {count} {what}"))
@@ -101,6 +109,9 @@ impl World {
 
     fn add_machine(&mut self, spec: SiteSpec, disk: MemoryDisk) -> Node {
         let node = Node(self.sites.len());
+        for (queue, _) in spec.settings.queues.iter().filter(|(_, settings)| settings.drops_oldest) {
+            self.ledger.is_lossy(Address::new(queue.clone(), Some(spec.name.clone())), Failure::Dropped);
+        }
         self.machines.entry(spec.name.clone()).or_default().push(node);
         self.sites.push(Site {
             spec,
@@ -132,7 +143,9 @@ impl World {
                 let epoch = core.epoch();
                 site.core = Some(core);
                 site.starts += 1;
+                self.ledger.started(epoch);
                 self.note(node, |_| format!("starts, in epoch {epoch:?}"));
+                self.drain(node);
                 self.connect_app(node);
                 self.redial(node);
             }
@@ -297,7 +310,8 @@ impl World {
     /// Carries out the agent's outputs. What its application says in return comes after them all.
     fn drain(&mut self, node: Node) {
         let (now, date) = (self.now, self.date(node));
-        self.core(node).into_iter().for_each(|core| core.set_date(now, date, false));
+        let synchronised = self.sites[node.0].spec.synchronised && self.sites[node.0].skew == 0;
+        self.core(node).into_iter().for_each(|core| core.set_date(now, date, synchronised));
         while let Some(polled) = self.core(node).and_then(|core| core.poll_output(now).transpose()) {
             match polled {
                 Ok(Output::Frame(link, frame)) => self.send_frame(node, link, frame),

@@ -79,7 +79,7 @@ impl Mesh {
         adjust(&mut options);
         self.world.send(
             self.node(from),
-            &Order { to: to.parse().unwrap(), options, count, size: 1000, reply_size: 8 },
+            &Order { to: to.parse().unwrap(), options, count, size: 1000, reply_size: 8, dedup: false },
         )
     }
 

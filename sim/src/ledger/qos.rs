@@ -1,0 +1,161 @@
+//! The checks on what a message asks for: its times, its order key, and the ways in which it may fail.
+
+use std::time::Duration;
+
+use waypost_mcl::{Address, Cancelled, DeadLetter, Due, Failure, MessageId, Qos, SiteName, State, Trace};
+use waypost_routing::Epoch;
+
+use super::{Entry, Ledger, Serial};
+use crate::world::Node;
+
+/// How long an origin can still say what became of a message.
+const TRACEABLE: Duration = Duration::from_secs(24 * 3600);
+
+impl Entry {
+    /// Whether it was sent with no promise that it arrives.
+    pub fn is_best_effort(&self) -> bool {
+        self.options.qos == Some(Qos::BestEffort)
+    }
+}
+
+impl Ledger {
+    /// The id of a message that this machine has sent and accepted.
+    pub(crate) fn id_for(&self, node: Node, serial: Serial) -> Option<MessageId> {
+        let entry = self.entry(serial);
+        entry
+            .id
+            .clone()
+            .filter(|_| entry.sender == node && entry.accepted.is_some() && !entry.is_best_effort())
+    }
+
+    pub(crate) fn started(&mut self, epoch: Epoch) {
+        self.epochs.insert(epoch, self.epochs.len());
+    }
+
+    /// The queue at this address may drop messages, or does not exist.
+    pub(crate) fn is_lossy(&mut self, address: Address, failure: Failure) {
+        self.lossy.insert(address, failure);
+    }
+
+    /// Whether a message that is neither delivered nor a dead letter has an excuse.
+    pub(super) fn may_vanish(&self, entry: &Entry) -> bool {
+        let may_fail = entry.options.ttl.is_some() || self.lossy.contains_key(&entry.to);
+        entry.is_best_effort()
+            || entry.cancelling
+            || self.lossy.get(&entry.to) == Some(&Failure::Dropped)
+            // A site that has lost its store may never hear that it failed.
+            || (may_fail && !self.is_intact(entry))
+    }
+
+    /// Checks a delivery against what its message asked for.
+    pub(super) fn check_terms(&mut self, now: Duration, serial: Serial, id: &MessageId) {
+        let entry = &self.entries[serial.0];
+        let intact = self.is_intact(entry);
+        let early = matches!(entry.options.due, Some(Due::After(delay)) if now < entry.ordered + delay);
+        let overtaken = entry.options.order_key.clone().filter(|_| intact).is_some_and(|key| {
+            // The order of a key is that of acceptance.
+            let rank = (self.epochs[&id.epoch()], id.counter());
+            let last = self.keys.entry((entry.from.clone(), entry.to.clone(), key)).or_insert(rank);
+            *last = rank.max(*last);
+            *last != rank
+        });
+        let faults = [
+            (early, "P8: {} was delivered before it was due"),
+            (overtaken, "P5: {} was delivered after a later message with its order key"),
+            (entry.never && intact, "{} was delivered, though its sender was told that it never would be"),
+        ];
+        for (_, fault) in faults.into_iter().filter(|&(found, _)| found) {
+            self.broken(fault.replace("{}", &format!("{serial:?}")));
+        }
+    }
+
+    /// The sender has been told that no consumer will get the message.
+    pub(crate) fn never(&mut self, serial: Serial) {
+        self.entries[serial.0].never = true;
+        let entry = &self.entries[serial.0];
+        if entry.delivered.is_some() && self.is_intact(entry) {
+            self.broken(format!("{serial:?} was delivered, though its sender is told that it never was"));
+        }
+    }
+
+    /// An agent says that a message failed. It must have had that reason to.
+    pub(crate) fn failed(&mut self, now: Duration, serial: Serial, cause: &Failure) {
+        let entry = &self.entries[serial.0];
+        let fair = match cause {
+            Failure::Expired => entry.options.ttl.is_some_and(|ttl| now >= entry.ordered + ttl),
+            Failure::Cancelled => entry.cancelling,
+            // An agent that crashes as it delivers has counted an attempt that no consumer saw.
+            Failure::Rejected(_) | Failure::Exhausted(_) => true,
+            _ => self.lossy.get(&entry.to) == Some(cause),
+        };
+        if !fair {
+            self.broken(format!("P7: {serial:?} failed with no reason to: {cause}"));
+        }
+    }
+
+    pub(crate) fn cancelling(&mut self, serial: Serial) {
+        self.entries[serial.0].cancelling = true;
+    }
+
+    pub(crate) fn cancelled(&mut self, serial: Serial, cancelled: Cancelled) {
+        if cancelled == Cancelled::Yes {
+            self.never(serial);
+        }
+    }
+
+    /// From now on the message does not depend on its origin's disk.
+    pub(crate) fn confirmed(&mut self, serial: Serial) {
+        self.entries[serial.0].confirmed = true;
+    }
+
+    pub(crate) fn traced(&mut self, serial: Serial, trace: Trace) {
+        match trace.state {
+            State::Delivered => self.confirmed(serial),
+            State::Cancelled => self.never(serial),
+            _ => {}
+        }
+        self.entries[serial.0].trace = Some(trace);
+    }
+
+    pub(crate) fn unknown(&mut self, now: Duration, serial: Serial) {
+        if now < self.entry(serial).ordered + TRACEABLE {
+            self.disowned(serial);
+        }
+    }
+
+    pub(crate) fn redirected(&mut self, node: Node, from: &SiteName, to: &SiteName) {
+        for entry in
+            self.entries.iter_mut().filter(|entry| entry.sender == node && entry.destination() == from)
+        {
+            (entry.to, entry.redirected) = (Address::new(entry.to.queue().clone(), Some(to.clone())), true);
+        }
+    }
+
+    /// A site has listed a dead letter.
+    pub(crate) fn buried(&mut self, now: Duration, site: &SiteName, letter: &DeadLetter) {
+        let Some(&serial) = self.ids.get(&letter.id) else { return };
+        self.failed(now - Duration::from_secs(letter.dead_for_s).min(now), serial, &letter.cause);
+        let entry = &mut self.entries[serial.0];
+        entry.dead = true;
+        if letter.to.site() != Some(site) && !entry.redirected {
+            self.never(serial);
+        }
+    }
+
+    /// The messages that a consumer was given, and that are neither done nor dead letters; and those that
+    /// are on a disk though they should not be. It holds only in a settled mesh whose dead are all listed.
+    pub fn misplaced(&self, stored: &std::collections::BTreeSet<Serial>) -> Vec<String> {
+        let fault = |(serial, entry): (Serial, &Entry)| {
+            let kept = entry.dead == stored.contains(&serial);
+            let ended =
+                entry.delivered.is_none() || entry.ended.is_some() || entry.dead || self.may_vanish(entry);
+            let buried = entry.dead || entry.ended != Some(crate::world::Reply::Failure);
+            match (kept, ended && buried) {
+                (false, _) => Some(format!("a disk still holds {serial:?}")),
+                (_, false) => Some(format!("P7: {serial:?} was not done, and is no dead letter")),
+                _ => None,
+            }
+        };
+        self.entries().filter_map(fault).collect()
+    }
+}

@@ -1,0 +1,90 @@
+//! What an application or operator asks beside sending and consuming.
+
+use waypost_mcl::protocol::{Answer, Request, RequestId, Rest, Selection, Tend};
+use waypost_mcl::{Ack, Refusal, SiteName};
+
+use super::app::Purpose;
+use super::{Node, World};
+use crate::ledger::Serial;
+
+/// Something to ask of an agent.
+#[derive(Clone, Debug)]
+pub enum Errand {
+    /// Cancel a message that the application has sent.
+    Cancel(Serial),
+    /// Wait until it has entered its queue.
+    Confirm(Serial),
+    /// Trace it.
+    Trace(Serial),
+    /// Send it again under its dedup id, as a program that is run a second time would.
+    Repeat(Serial),
+    /// Send what waits for one site to another.
+    Redirect(SiteName, SiteName),
+    /// Tell the ledger of every dead letter.
+    ListDead,
+}
+
+impl World {
+    /// Has a machine's application run an errand. One about a message that has no id yet is dropped.
+    pub fn errand(&mut self, node: Node, errand: Errand) {
+        self.note(node, |_| format!("asks: {errand:?}"));
+        let id = |serial: &Serial| self.ledger.id_for(node, *serial);
+        let request = match &errand {
+            Errand::Cancel(serial) => id(serial).map(Request::Cancel),
+            Errand::Confirm(serial) => {
+                id(serial).map(|first| Request::Confirm { first, count: 1, ack: Ack::Delivered })
+            }
+            Errand::Trace(serial) => id(serial).map(Request::Trace),
+            Errand::Repeat(serial) => {
+                if id(serial).is_some() && self.ledger.entry(*serial).dedup {
+                    self.hand_in(node, &[*serial]);
+                }
+                None
+            }
+            Errand::Redirect(from, to) => {
+                self.ledger.redirected(node, from, to);
+                Some(Request::Tend(Tend::Redirect { from: from.clone(), to: to.clone() }))
+            }
+            Errand::ListDead => Some(Request::Tend(Tend::ListDead(Selection::default()))),
+        };
+        if let Some(request) = request {
+            if let Errand::Cancel(serial) = errand {
+                self.ledger.cancelling(serial);
+            }
+            self.sites[node.0].app.ask(request, Purpose::Errand(errand));
+        }
+        self.speak(node);
+    }
+
+    pub(super) fn errand_answered(&mut self, node: Node, id: RequestId, errand: Errand, answer: Answer) {
+        self.note(node, |_| format!("answers {errand:?}: {answer:?}"));
+        let site = &mut self.sites[node.0];
+        site.app.done(id);
+        match (&errand, answer) {
+            (&Errand::Cancel(serial), Answer::Cancelled(cancelled)) => {
+                self.ledger.cancelled(serial, cancelled)
+            }
+            (&Errand::Confirm(serial), Answer::Confirmed) => self.ledger.confirmed(serial),
+            (&Errand::Confirm(serial), Answer::Refused(Refusal::Failed(_, cause))) => {
+                self.ledger.failed(self.now, serial, &cause)
+            }
+            (&Errand::Trace(serial), Answer::Trace(trace)) => self.ledger.traced(serial, trace),
+            (
+                &(Errand::Cancel(serial) | Errand::Confirm(serial) | Errand::Trace(serial)),
+                Answer::Refused(Refusal::UnknownMessage(_)),
+            ) => self.ledger.unknown(self.now, serial),
+            (Errand::Redirect(..), Answer::Tended(_, Rest::Done)) => {}
+            (Errand::Redirect(..), Answer::Tended(..)) => self.errand(node, errand),
+            (Errand::ListDead, Answer::DeadLetters(letters, rest)) => {
+                letters.iter().for_each(|letter| self.ledger.buried(self.now, &site.spec.name, letter));
+                if let Rest::More(after) = rest {
+                    let request = Request::Tend(Tend::ListDead(Selection { after, ..Selection::default() }));
+                    site.app.ask(request, Purpose::Errand(errand));
+                }
+            }
+            (_, answer) => {
+                self.ledger.broken(format!("{} answered {errand:?} with {answer:?}", site.spec.name))
+            }
+        }
+    }
+}
