@@ -4,11 +4,13 @@
 //! one hears none of the mesh's churn. When it asks, it gets the links between sites that carry, and those
 //! of the other leaves that it names.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
-use crate::SiteName;
 use crate::lsdb::Lsdb;
 use crate::record::{Advert, Digest, RecordKey, Version, WANTED};
+use crate::{SiteName, Time};
 
 /// Something to tell a neighbour.
 #[derive(Debug)]
@@ -81,14 +83,23 @@ impl Flood {
     /// Owes the neighbour those of `offer` that its digest lacks.
     pub(crate) fn answer<'a>(
         &mut self,
+        now: Time,
         neighbour: &SiteName,
         digest: &Digest,
         offer: impl Iterator<Item = &'a Advert>,
     ) {
-        let held: BTreeMap<&RecordKey, &Version> = digest.held.iter().map(|(key, at)| (key, at)).collect();
+        let held: BTreeMap<_, _> =
+            digest.held.iter().map(|(key, version, age)| (key, (*version, *age))).collect();
         for advert in offer {
             let key = advert.record.key();
-            if held.get(&key).is_none_or(|&&version| version < advert.record.version) {
+            let lacks = |&(version, age): &(Version, u32)| match version.cmp(&advert.record.version) {
+                Ordering::Equal => {
+                    advert.record.site != *neighbour
+                        && advert.is_older_than(now - Duration::from_secs(age.into()))
+                }
+                other => other.is_lt(),
+            };
+            if held.get(&key).is_none_or(lacks) {
                 self.send(neighbour, key);
             }
         }
@@ -98,10 +109,12 @@ impl Flood {
         self.owed.keys()
     }
 
-    pub(crate) fn next<'a>(&mut self, neighbour: &SiteName, lsdb: &'a Lsdb) -> Option<Gossip<'a>> {
+    pub(crate) fn next<'a>(&mut self, now: Time, neighbour: &SiteName, lsdb: &'a Lsdb) -> Option<Gossip<'a>> {
         let owed = self.owed.get_mut(neighbour)?;
         if std::mem::take(&mut owed.digest) {
-            let held = lsdb.iter().map(|advert| (advert.record.key(), advert.record.version)).collect();
+            let age = |advert: &Advert| u32::try_from(now.since(advert.born).as_secs()).unwrap_or(u32::MAX);
+            let held =
+                lsdb.iter().map(|advert| (advert.record.key(), advert.record.version, age(advert))).collect();
             let wanted = self.wanted.iter().cloned().collect();
             if !self.owed.values().any(|owed| owed.digest) {
                 self.wanted.clear();

@@ -141,11 +141,23 @@ pub struct Advert {
     pub born: Time,
 }
 
+impl Advert {
+    /// Whether it is older than a copy that is believed to be born at `born`, by more than news takes to travel.
+    ///
+    /// A site's clock stands still while it is off, so it then takes every outage on its map for shorter than
+    /// its neighbours do. They would hand parcels back and forth, so the greater age is news too.
+    pub(crate) fn is_older_than(&self, born: Time) -> bool {
+        born.since(self.born) > Duration::from_secs(10)
+            && self.record.links.iter().any(|link| link.down_for.is_some())
+    }
+}
+
 /// What a site has on its map, so that a neighbour can send it the rest.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Digest {
+    /// With the age of each, in seconds.
     #[serde(deserialize_with = "at_most::<_, _, RECORDS>")]
-    pub(crate) held: Vec<(RecordKey, Version)>,
+    pub(crate) held: Vec<(RecordKey, Version, u32)>,
     /// From a leaf: the other leaves that it has something for.
     #[serde(deserialize_with = "at_most::<_, _, WANTED>")]
     pub(crate) wanted: Vec<SiteName>,

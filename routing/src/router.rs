@@ -112,13 +112,13 @@ impl Router {
     }
 
     /// A neighbour has said what it holds.
-    pub fn receive_digest(&mut self, from: &SiteName, digest: &Digest) {
+    pub fn receive_digest(&mut self, now: Time, from: &SiteName, digest: &Digest) {
         match self.links.get(from) {
             Some(_) if self.me.leaf => {}
             Some(link) if link.to_leaf() => {
-                self.flood.answer(from, digest, flood::for_leaf(&self.lsdb, from, &digest.wanted));
+                self.flood.answer(now, from, digest, flood::for_leaf(&self.lsdb, from, &digest.wanted));
             }
-            Some(_) => self.flood.answer(from, digest, self.lsdb.iter()),
+            Some(_) => self.flood.answer(now, from, digest, self.lsdb.iter()),
             None => {}
         }
     }
@@ -129,9 +129,13 @@ impl Router {
     }
 
     /// A neighbour has sent a record.
-    pub fn receive(&mut self, now: Time, from: &SiteName, advert: Advert) {
+    pub fn receive(&mut self, now: Time, from: &SiteName, mut advert: Advert) {
         let key = advert.record.key();
-        if !self.is_news(&advert.record) {
+        let same = self.lsdb.get(&key).filter(|held| held.record.version == advert.record.version);
+        if let Some(held) = same.filter(|held| key.0 != self.me.site && advert.is_older_than(held.born)) {
+            // Only its age is taken, since nothing else of it has been checked.
+            advert = Advert { born: advert.born, ..held.clone() };
+        } else if !self.is_news(&advert.record) {
             match self.lsdb.version(&key) {
                 // A site that lost its store must learn how far its numbers had got.
                 Some(held) if held > advert.record.version && advert.record.site == *from => {
@@ -202,8 +206,8 @@ impl Router {
     }
 
     /// The next thing to tell a neighbour. Ask only when its link has room.
-    pub fn gossip(&mut self, neighbour: &SiteName) -> Option<Gossip<'_>> {
-        self.flood.next(neighbour, &self.lsdb)
+    pub fn gossip(&mut self, now: Time, neighbour: &SiteName) -> Option<Gossip<'_>> {
+        self.flood.next(now, neighbour, &self.lsdb)
     }
 
     /// Every site that this one has had a link to, and whether the link is up.

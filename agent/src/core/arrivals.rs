@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use waypost_mcl::wire;
 
-use super::calendar::Calendar;
 use super::context::Context;
 use super::frame::{self, Frame, Violation};
 use super::inquiry::Report;
@@ -58,7 +57,7 @@ impl Arrivals {
         let mut answered =
             |transfer| links.answered(link, transfer).then_some(transfer).ok_or(Violation::Unasked);
         match wire::decode(bytes).map_err(Violation::from)? {
-            Frame::Digest(digest) => cx.router.receive_digest(&site, &digest),
+            Frame::Digest(digest) => cx.router.receive_digest(cx.now, &site, &digest),
             Frame::Record { sealed, age } => {
                 let advert = frame::open_record(&mut *cx.trust, &cx.router, sealed, cx.now - age)?;
                 cx.router.receive(cx.now, &site, advert);
@@ -81,8 +80,7 @@ impl Arrivals {
                 let parcel = open(cx, label, journey, body, true)?;
                 take(cx, post, parcel)?;
             }
-            Frame::Date(date) if Calendar::agrees(cx.router.date(cx.now), date) => cx.trust_date(),
-            Frame::Date(_) => {}
+            Frame::Date(date) => links.heard_date(cx, link, date),
             Frame::Question(question) => drop(question.consider(cx, links, post)?.pass_back(cx, links)),
             Frame::Report(report) => self.reports.extend(report.pass_back(cx, links)),
         }

@@ -51,6 +51,11 @@ impl Calendar {
         })
     }
 
+    /// Whether time off may yet be counted.
+    pub(crate) fn may_catch_up(&self) -> bool {
+        self.anchor.is_some()
+    }
+
     pub(crate) fn date_jumped(&mut self) {
         self.trusted = false;
     }

@@ -7,6 +7,7 @@ use tracing::{debug, info, warn};
 use waypost_mcl::wire;
 use waypost_routing::{Gossip, Neighbour, SiteName, Time};
 
+use super::calendar::Calendar;
 use super::context::Context;
 use super::deadlines::Deadlines;
 use super::frame::Frame;
@@ -20,6 +21,8 @@ struct Link {
     /// The parcels that have been neither taken nor refused, and their sizes.
     unanswered: BTreeMap<Transfer, usize>,
     unanswered_bytes: usize,
+    /// Whether the other end has said what date it has.
+    dated: bool,
 }
 
 /// A connection that has ended.
@@ -76,7 +79,10 @@ impl Links {
         if peer.timetable.is_some() {
             self.windows.set(id, cx.now);
         }
-        self.links.insert(id, Link { peer, unsent: 0, unanswered: BTreeMap::new(), unanswered_bytes: 0 });
+        self.links.insert(
+            id,
+            Link { peer, unsent: 0, unanswered: BTreeMap::new(), unanswered_bytes: 0, dated: false },
+        );
         self.by_site.insert(name, id);
         cx.emit(self.frame(id, &Frame::Date(cx.router.date(cx.now))));
         replaced
@@ -165,8 +171,19 @@ impl Links {
         self.links[&id].unsent < cx.settings.limits.link_unsent_bytes
     }
 
+    /// The other end has said what date it has. If this site's agrees, it can be trusted.
+    pub(crate) fn heard_date(&mut self, cx: &mut Context, id: LinkId, date: Duration) {
+        self.links.entry(id).and_modify(|link| link.dated = true);
+        if Calendar::agrees(cx.router.date(cx.now), date) {
+            cx.trust_date();
+        }
+    }
+
     pub(crate) fn takes_parcels(&self, cx: &Context, id: LinkId) -> bool {
-        self.takes_frames(cx, id) && self.links[&id].unanswered_bytes < cx.settings.limits.link_window_bytes
+        // Its date may be about to show that they expired while this site was off.
+        (self.links[&id].dated || !cx.calendar.may_catch_up())
+            && self.takes_frames(cx, id)
+            && self.links[&id].unanswered_bytes < cx.settings.limits.link_window_bytes
     }
 
     /// Sends neighbours the records that they are owed, as far as their links have room.
@@ -174,7 +191,7 @@ impl Links {
         for site in cx.router.listeners().cloned().collect::<Vec<_>>() {
             let id = self.to(&site).expect("the router is told when a link goes down");
             while self.takes_frames(cx, id) {
-                let frame = match cx.router.gossip(&site) {
+                let frame = match cx.router.gossip(cx.now, &site) {
                     Some(Gossip::Digest(digest)) => Frame::Digest(digest),
                     Some(Gossip::Advert(advert)) => {
                         Frame::Record { sealed: advert.sealed.clone(), age: cx.now.since(advert.born) }

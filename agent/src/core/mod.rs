@@ -179,9 +179,9 @@ impl Core {
         self.links.to(site).is_some()
     }
 
-    /// Whether the site holds any parcel to send on, probes and receipts included.
+    /// Whether the site holds any parcel for a site on its map, probes and receipts included.
     pub fn has_tickets(&self) -> bool {
-        !self.post.relay.is_empty()
+        self.post.relay.destinations().any(|site| self.cx.router.knows(site))
     }
 
     /// The messages that wait here to move on: to another site, or into their queue.

@@ -114,10 +114,10 @@ impl Network {
             self.stores.get_mut(&site).unwrap().extend(unsaved);
             for listener in router.listeners().cloned().collect::<Vec<_>>() {
                 let other = self.routers.get_mut(&listener).unwrap();
-                while let Some(gossip) = router.gossip(&listener) {
+                while let Some(gossip) = router.gossip(self.now, &listener) {
                     any = true;
                     match gossip {
-                        Gossip::Digest(digest) => other.receive_digest(&site, &digest),
+                        Gossip::Digest(digest) => other.receive_digest(self.now, &site, &digest),
                         Gossip::Advert(advert) => {
                             *self.heard.entry(listener.clone()).or_default() += 1;
                             other.receive(self.now, &site, advert.clone());

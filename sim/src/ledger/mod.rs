@@ -49,6 +49,8 @@ pub struct Entry {
     pub ended: Option<Reply>,
     /// Whether some site has listed it as a dead letter.
     pub dead: bool,
+    /// The delay that its agent predicted, if it had to step down from a contract.
+    pub predicted: Option<Duration>,
     /// What its last trace said.
     pub trace: Option<Trace>,
     pub(crate) ordered_to: Address,
@@ -216,6 +218,7 @@ impl Ledger {
             out_of_order: false,
             ended: None,
             dead: false,
+            predicted: None,
             trace: None,
             ordered_to: order.to.clone(),
             dedup: order.dedup,

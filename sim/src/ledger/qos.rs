@@ -93,6 +93,10 @@ impl Ledger {
         }
     }
 
+    pub(crate) fn predicted(&mut self, serials: &[Serial], delay: Option<Duration>) {
+        serials.iter().for_each(|serial| self.entries[serial.0].predicted = delay);
+    }
+
     pub(crate) fn cancelling(&mut self, serial: Serial) {
         self.entries[serial.0].cancelling = true;
     }
@@ -146,7 +150,8 @@ impl Ledger {
     /// are on a disk though they should not be. It holds only in a settled mesh whose dead are all listed.
     pub fn misplaced(&self, stored: &std::collections::BTreeSet<Serial>) -> Vec<String> {
         let fault = |(serial, entry): (Serial, &Entry)| {
-            let kept = entry.dead == stored.contains(&serial);
+            // A copy for a site that is on no map stays where it is, if the word to let go takes another way.
+            let kept = entry.dead == stored.contains(&serial) || entry.redirected;
             let ended =
                 entry.delivered.is_none() || entry.ended.is_some() || entry.dead || self.may_vanish(entry);
             let buried = entry.dead || entry.ended != Some(crate::world::Reply::Failure);

@@ -6,7 +6,9 @@ use std::time::Duration;
 use rand::RngExt;
 use waypost_agent::core::{ClientId, Input};
 use waypost_mcl::protocol::{Answer, Batch, Request, RequestId, Session, VERSION, Verdict};
-use waypost_mcl::{Address, Content, Failure, Lease, Message, Options, Qos, QueueName, Refusal, ReplyTo};
+use waypost_mcl::{
+    Address, Content, Failure, Lease, Message, Notice, Options, Qos, QueueName, Refusal, ReplyTo,
+};
 
 use super::site::Site;
 use super::{Errand, Event, Node, World};
@@ -268,6 +270,9 @@ impl World {
             return;
         }
         match (answer, app.unanswered.get(&id).map(|(_, purpose)| purpose)) {
+            (Answer::Notice(Notice::Degraded(unmet, _)), Some(Purpose::Send(serials))) => {
+                self.ledger.predicted(serials, unmet.predicted)
+            }
             (Answer::Welcome { .. } | Answer::Notice(_) | Answer::Withdrawn, _) => {}
             (Answer::Delivered(messages), _) => self.delivered(node, messages),
             (Answer::Accepted { offset, count, first }, Some(Purpose::Send(serials))) => {

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use waypost_mcl::{Options, Status};
+use waypost_mcl::{Options, Status, Trace};
 use waypost_sim::ledger::Serial;
-use waypost_sim::world::{Cut, Habit, Line, LinkNo, LinkSpec, Node, Order, SiteSpec, World};
+use waypost_sim::world::{Cut, Errand, Habit, Line, LinkNo, LinkSpec, Node, Order, SiteSpec, World};
 
 pub(crate) fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
@@ -91,6 +91,12 @@ impl Mesh {
         self.world.core(self.nodes[site]).unwrap().status()
     }
 
+    pub(crate) fn trace(&mut self, site: &str, message: Serial) -> Trace {
+        self.world.errand(self.node(site), Errand::Trace(message));
+        self.world.run_for(secs(1));
+        self.world.ledger().entry(message).trace.clone().unwrap()
+    }
+
     pub(crate) fn delivered(&self, messages: &[Serial]) -> usize {
         messages.iter().filter(|&&serial| self.world.ledger().entry(serial).delivered.is_some()).count()
     }
@@ -99,6 +105,8 @@ impl Mesh {
     #[track_caller]
     pub(crate) fn settles_within(&mut self, seconds: u64) {
         assert!(self.world.settle(secs(seconds), u64::MAX), "{:?}", self.world.unsettled());
+        self.nodes.values().for_each(|&node| self.world.errand(node, Errand::ListDead));
+        self.world.run_for(secs(1));
         let ledger = self.world.ledger();
         let broken =
             [ledger.violations().to_vec(), ledger.vanished(&Default::default()), ledger.unanswered()];

@@ -5,7 +5,7 @@ use waypost_sim::world::{Backup, Line};
 
 use crate::mesh::{Mesh, secs};
 
-const SLOW: Line = Line { delay: std::time::Duration::from_millis(50), rate: 50_000.0, loss: 0.0 };
+pub(crate) const SLOW: Line = Line { delay: std::time::Duration::from_millis(50), rate: 50_000.0, loss: 0.0 };
 
 #[test]
 fn a_reply_returns_though_the_ends_are_never_up_together() {
@@ -131,4 +131,24 @@ fn replies_that_have_been_read_give_their_room_back_after_a_day() {
     assert!(mesh.status("a").stored_bytes > 0);
     mesh.world.run_for(secs(3 * 3600));
     assert_eq!((mesh.status("a").stored_bytes, mesh.status("b").stored_bytes), (0, 0));
+}
+
+#[test]
+fn a_site_that_was_off_agrees_with_its_neighbours_about_where_to_wait() {
+    let mut mesh = Mesh::of("a-b a-x x-d b-y y-d");
+    mesh.cut("y-d");
+    mesh.world.run_for(secs(600));
+    mesh.open("y-d", Line::default());
+    mesh.world.run_for(secs(10));
+    mesh.cut("x-d");
+    mesh.world.run_for(secs(10));
+    mesh.world.crash(mesh.node("b"));
+    mesh.world.run_for(secs(5000));
+    // To a, x's link has been down for long. To b, it has only just gone down, and y's usually stays down.
+    mesh.cut("y-d");
+    mesh.world.start(mesh.node("b"));
+    mesh.world.run_for(secs(10));
+    mesh.send("a", "orders@d", 1);
+    mesh.world.run_for(secs(60));
+    assert_eq!(mesh.status("y").in_transit, 1);
 }

@@ -107,8 +107,8 @@ impl Relay {
         Ok(None)
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.tracks.is_empty()
+    pub(crate) fn destinations(&self) -> impl Iterator<Item = &SiteName> {
+        self.numbers.keys().map(|id| &id.to)
     }
 
     pub(crate) fn holds(&self, cx: &Context, id: &TrackId, slot: Slot) -> Result<bool> {

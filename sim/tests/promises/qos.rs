@@ -1,0 +1,128 @@
+//! Stories of what a message asks for, where they take hours or a slow link.
+
+use waypost_mcl::{Priority, Qos, ReplyTo, State};
+use waypost_sim::world::{Errand, Line};
+
+use crate::mesh::{Mesh, secs};
+use crate::stories::SLOW;
+
+const DAY: u64 = 24 * 3600;
+
+#[test]
+fn after_a_days_outage_a_fresh_urgent_message_still_goes_first() {
+    let mut mesh = Mesh::of("a-b");
+    mesh.cut("a-b");
+    let old = mesh.send_with("a", "orders@b", 1000, |options| options.priority = Some(Priority::Low));
+    mesh.world.run_for(secs(DAY));
+    let urgent = mesh.send_with("a", "orders@b", 1, |options| options.priority = Some(Priority::High));
+    mesh.open("a-b", SLOW);
+    mesh.settles_within(60);
+    let delivered = |serial| mesh.world.ledger().entry(serial).delivered;
+    assert!(delivered(urgent[0]) < delivered(old[0]));
+}
+
+#[test]
+fn no_priority_starves_on_a_link_that_urgent_messages_fill() {
+    let mut mesh = Mesh::of("a-b");
+    mesh.open("a-b", SLOW);
+    mesh.send_with("a", "alarms@b", 100, |options| options.priority = Some(Priority::VeryHigh));
+    let low = mesh.send_with("a", "logs@b", 200, |options| options.priority = Some(Priority::VeryLow));
+    for second in 0..300 {
+        assert!(second > 230 || mesh.delivered(&low) == 0, "it has four levels to gain, at a minute each");
+        mesh.send_with("a", "alarms@b", 60, |options| options.priority = Some(Priority::VeryHigh));
+        mesh.world.run_for(secs(1));
+    }
+    assert_eq!(mesh.delivered(&low), 200);
+}
+
+#[test]
+fn an_urgent_message_lifts_the_earlier_one_with_its_key_over_a_backlog() {
+    let mut mesh = Mesh::of("a-b b-c");
+    mesh.open("b-c", SLOW);
+    let bulk = mesh.send("a", "orders@c", 3000);
+    let keyed = [Priority::VeryLow, Priority::High].map(|priority| {
+        mesh.send_with("a", "orders@c", 1, |options| {
+            (options.priority, options.order_key) = (Some(priority), Some("k".into()))
+        })[0]
+    });
+    mesh.world.run_for(secs(6));
+    assert_eq!(mesh.delivered(&keyed), 2);
+    assert!(mesh.delivered(&bulk) < 400);
+    mesh.settles_within(120);
+}
+
+#[test]
+fn a_relay_lets_go_of_what_has_expired_and_the_caller_hears_once_the_destination_has() {
+    let mut mesh = Mesh::of("a-b b-c");
+    mesh.cut("b-c");
+    let request = mesh.send_with("a", "orders@c", 1, |options| {
+        (options.ttl, options.reply_to) = (Some(secs(3600)), Some(ReplyTo::Caller))
+    })[0];
+    let later = mesh.send("a", "orders@c", 1);
+    mesh.world.run_for(secs(3590));
+    assert_eq!(mesh.status("b").in_transit, 2);
+    mesh.world.run_for(secs(3610));
+    assert_eq!((mesh.status("b").in_transit, mesh.status("a").dead), (1, 0));
+    let trace = mesh.trace("a", request);
+    assert_eq!(
+        (trace.state, trace.at.as_str(), trace.since_s.map(|s| s / 60)),
+        (State::InTransit, "b", Some(119))
+    );
+    assert!(
+        trace.why.starts_with("outcome unknown") && trace.why.ends_with("link to c down for 2h"),
+        "{}",
+        trace.why
+    );
+
+    mesh.open("b-c", Line::default());
+    mesh.settles_within(10);
+    assert_eq!((mesh.delivered(&[request]), mesh.delivered(&later), mesh.status("a").dead), (0, 1, 1));
+    assert_eq!(mesh.trace("a", request).state, State::Expired);
+}
+
+#[test]
+fn time_switched_off_counts_only_by_a_date_that_can_be_trusted() {
+    // Whether the system vouches for the date, by how much it is wrong after the stop, and what arrives.
+    for (synchronised, skew, arrives) in [(true, 0, 0), (false, 0, 0), (false, 10 * 365 * DAY as i64, 1)] {
+        let mut mesh = Mesh::with("a-b b-c", |site| site.synchronised = synchronised);
+        mesh.cut("b-c");
+        let message = mesh.send_with("a", "orders@c", 1, |options| options.ttl = Some(secs(3600)));
+        mesh.world.run_for(secs(1));
+        mesh.only(&[]);
+        mesh.world.run_for(secs(DAY));
+        mesh.world.step_clock(mesh.node("b"), skew);
+        mesh.open("b-c", Line::default());
+        mesh.only(&["b", "c"]);
+        assert_eq!(mesh.delivered(&message), arrives, "synchronised {synchronised}, skew {skew}");
+    }
+}
+
+#[test]
+fn a_cancellation_overtakes_the_message_that_it_is_for() {
+    let mut mesh = Mesh::of("a-b b-c");
+    mesh.cut("b-c");
+    let messages = mesh.send("a", "orders@c", 3);
+    mesh.world.run_for(secs(1));
+    mesh.world.errand(mesh.node("a"), Errand::Cancel(messages[1]));
+    mesh.world.run_for(secs(1));
+    mesh.open("b-c", Line::default());
+    mesh.settles_within(10);
+    assert_eq!(messages.iter().map(|&message| mesh.delivered(&[message])).collect::<Vec<_>>(), [1, 0, 1]);
+    assert_eq!(mesh.trace("a", messages[1]).state, State::Cancelled);
+}
+
+#[test]
+fn a_best_effort_message_is_on_no_disk_and_is_dropped_where_the_way_is_down() {
+    let mut mesh = Mesh::of("a-b b-c");
+    mesh.consume("c", "readings", 0);
+    let carried = mesh.send_with("a", "readings@c", 5, |options| options.qos = Some(Qos::BestEffort));
+    mesh.world.run_for(secs(1));
+    assert_eq!((mesh.status("c").queues[0].ready, mesh.world.stored().len()), (5, 0));
+    mesh.cut("b-c");
+    let dropped = mesh.send_with("a", "readings@c", 5, |options| options.qos = Some(Qos::BestEffort));
+    mesh.world.run_for(secs(1));
+    mesh.open("b-c", Line::default());
+    mesh.consume("c", "readings", 10);
+    mesh.world.run_for(secs(10));
+    assert_eq!((mesh.delivered(&carried), mesh.delivered(&dropped)), (5, 0));
+}
