@@ -197,9 +197,10 @@ impl Relay {
         journey: Journey,
         load: impl FnOnce(&mut Context) -> Result<Option<Cargo>>,
     ) -> Result<()> {
-        // Word that a lane is abandoned goes no further than its parcels can have got.
+        // Word that a lane is abandoned goes no further than its parcels can have got, nor round a loop for ever.
         if matches!(&label.kind, Kind::Probe(probe) if probe.abandoned)
-            && cx.router.way(cx.now, &label.to, &journey.constraints).is_none()
+            && (journey.hops / 2 >= cx.settings.limits.rushed_hops
+                || cx.router.way(cx.now, &label.to, &journey.constraints).is_none())
         {
             return Ok(());
         }
