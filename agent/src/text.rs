@@ -6,6 +6,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
+use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer};
 
 use crate::spelling::nearest;
@@ -56,7 +57,8 @@ impl TomlError {
         Self { line, message, unknown_key: None }
     }
 
-    fn explain(text: &str, error: &toml::de::Error) -> Self {
+    /// Finds the line of `error` in `text`, and for an unknown key the nearest right name.
+    pub fn explain(text: &str, error: &toml::de::Error) -> Self {
         let offset = error.span().map_or(0, |span| span.start);
         // serde has no typed error for this: "unknown field `x`, expected one of `a`, `b`".
         let unknown = error.message().strip_prefix("unknown field `");
@@ -75,9 +77,14 @@ impl TomlError {
 /// Parses TOML with its keys put in lower case. Where `T` denies unknown fields, the error for one offers
 /// the nearest right name.
 pub fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T, TomlError> {
+    T::deserialize(Deserializer::from(toml_table(text)?)).map_err(|error| TomlError::explain(text, &error))
+}
+
+/// The first half of [`from_toml`], for a caller that combines several texts before it deserializes.
+pub fn toml_table(text: &str) -> Result<Spanned<DeTable<'_>>, TomlError> {
     let mut root = DeTable::parse(text).map_err(|error| TomlError::explain(text, &error))?;
     lower_keys(text, root.get_mut())?;
-    T::deserialize(Deserializer::from(root)).map_err(|error| TomlError::explain(text, &error))
+    Ok(root)
 }
 
 fn lower_keys(text: &str, table: &mut DeTable<'_>) -> Result<(), TomlError> {
