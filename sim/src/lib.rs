@@ -1,6 +1,7 @@
 //! The waypost simulator: the real agent core under a virtual clock, network and disk.
 
 pub mod chaos;
+pub mod csv;
 pub mod experiment;
 pub mod input;
 pub mod ledger;

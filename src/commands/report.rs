@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use bytesize::ByteSize;
-use comfy_table::{Table, presets};
+use comfy_table::{Row, Table, presets};
 use serde::Serialize;
 use waypost_mcl::{Client, Query, Route, SiteName};
 
@@ -109,7 +109,7 @@ fn table<const N: usize>(
     }
 }
 
-fn columns<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub(super) fn columns(rows: impl IntoIterator<Item: Into<Row>>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).add_rows(rows);
     for column in table.column_iter_mut() {

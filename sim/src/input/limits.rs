@@ -28,3 +28,27 @@ pub const TIME: Duration = Duration::from_secs(36_525 * 86_400);
 
 /// The longest delay of a link: light crosses the solar system in less.
 pub const DELAY: Duration = Duration::from_secs(7 * 86_400);
+
+/// The bytes in a scenario, which is parsed again for each run.
+pub const SCENARIO_BYTES: usize = 1 << 20;
+
+/// The patterns in a scenario. Each is tried on every site.
+pub const PATTERNS: usize = 1000;
+
+/// The dated contacts of all links together. One link has at most [`waypost_routing::CONTACTS`].
+pub const ALL_CONTACTS: usize = 1_000_000;
+
+/// The events in a run, counting one for each site or link that they befall.
+pub const EVENTS: usize = 100_000;
+
+/// The shortest mean time up or down. A connection takes about as long to open.
+pub const OUTAGE: Duration = Duration::from_millis(100);
+
+/// The messages that a run is expected to send. The result of each is kept.
+pub const MESSAGES: u64 = 1_000_000;
+
+/// The bytes in their bodies and replies together. Simulated disks are memory.
+pub const TRAFFIC_BYTES: u64 = 4 << 30;
+
+/// The files times the combinations of settings in a sweep. All are checked before the first is run.
+pub const VARIANTS: usize = 1000;

@@ -1,39 +1,154 @@
 //! Turns files and settings into experiments.
+//!
+//! A [`Study`] is what a command line asks for. It has a [`Variant`] for each file and combination of
+//! settings, and a variant and a seed make an [`Experiment`](crate::experiment::Experiment).
 
+mod build;
 mod error;
+mod events;
 mod file;
+mod generate;
 mod gml;
+mod graph;
 mod graphml;
+mod layers;
 pub mod limits;
+mod links;
+mod mesh;
 mod plan;
+mod scenario;
+mod sites;
+mod sweep;
+#[cfg(test)]
+mod tests;
 mod topology;
+mod traffic;
+mod values;
 
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+pub use build::Built;
+use error::Flaw;
 pub use error::InputError;
+use file::Content;
+use layers::{Layer, Layers};
+pub use sweep::{Choice, Setting, SettingError};
 pub use topology::PlanFigures;
+use topology::Topology;
 
-use crate::experiment::{Experiment, Link, Schedule};
-use crate::world::Line;
+/// A scenario that runs as it is, with a comment on every key.
+pub const EXAMPLE: &str = include_str!("example.toml");
 
-/// Reads a topology or a contact plan, as an experiment with no traffic.
-pub fn read(path: &Path) -> Result<(Experiment, Option<PlanFigures>), InputError> {
-    let topology = match file::read(path)? {
-        file::Content::Topology(topology) => topology,
-        file::Content::Scenario(text) => {
-            return Err(InputError::new(
-                path.display(),
-                format!("its {} bytes are not a topology", text.len()),
-            ));
+/// Files, and what to lay over each. The later fields here override the earlier.
+#[derive(Clone, Debug, Default)]
+pub struct Study {
+    /// Scenarios, topologies and contact plans.
+    pub files: Vec<PathBuf>,
+    /// A scenario to apply to each.
+    pub scenario: Option<PathBuf>,
+    /// Whether to replace the traffic by one small message from every site to every other.
+    pub all_pairs: bool,
+    /// When to stop, as it was typed.
+    pub until: Option<String>,
+    /// Keys to set or sweep.
+    pub settings: Vec<Setting>,
+}
+
+/// One file with one value for each setting.
+#[derive(Debug)]
+pub struct Variant {
+    /// The file, as it was named.
+    pub file: PathBuf,
+    /// The values.
+    pub choices: Vec<Choice>,
+    layers: Vec<Arc<Layer>>,
+    topology: Option<Arc<Topology>>,
+}
+
+impl Study {
+    /// Reads the files, and makes a variant of each for every combination of the settings.
+    pub fn variants(&self) -> Result<Vec<Variant>, InputError> {
+        let combinations = sweep::combinations(&self.settings, self.files.len())?;
+        let shared = self.scenario.as_deref().map(|path| match file::read(path)? {
+            Content::Scenario(text) => Layer::file(path, text).map(Arc::new),
+            Content::Topology(_) => {
+                Err(InputError::new(path.display(), "it is not a scenario; name it without --scenario"))
+            }
+        });
+        let shared = shared.transpose()?;
+        let all_pairs = self.all_pairs.then(|| Layer::flag("--traffic all-pairs".into(), "traffic", "{}"));
+        let until = self.until.as_ref().map(|time| Layer::flag(format!("--until {time}"), "until", time));
+        let flags: Vec<_> = all_pairs.into_iter().chain(until).map(Arc::new).collect();
+
+        let (mut variants, mut topologies) = (Vec::new(), BTreeMap::new());
+        for file in &self.files {
+            let (layers, topology) = match file::read(file)? {
+                Content::Scenario(text) => ([Some(Arc::new(Layer::file(file, text)?)), shared.clone()], None),
+                Content::Topology(topology) => {
+                    ([shared.clone(), Some(Arc::new(Layer::OWN_TOPOLOGY))], Some(Arc::new(topology)))
+                }
+            };
+            for choices in &combinations {
+                let set = |Choice { key, value, .. }: &Choice| {
+                    Arc::new(Layer::flag(format!("--set {key}={value}"), key, value))
+                };
+                let layers =
+                    layers.iter().flatten().chain(&flags).cloned().chain(choices.iter().map(set)).collect();
+                let mut variant = Variant {
+                    file: file.clone(),
+                    choices: choices.clone(),
+                    layers,
+                    topology: topology.clone(),
+                };
+                variant.read_topology(&mut topologies)?;
+                variants.push(variant);
+            }
         }
-    };
-    let link = |(ends, contacts): ([usize; 2], Option<_>)| {
-        let [a, b] = ends.map(|end| topology.sites[end].position);
-        let delay = a.zip(b).map_or(Line::default().delay, |(a, b)| topology::fibre_delay(a, b));
-        let schedule = contacts.map_or(Schedule::Always, Schedule::Contacts);
-        Link { ends, cost: 10, line: Line { delay, ..Line::default() }, schedule, outages: None }
-    };
-    let links = topology.links.into_iter().map(link).collect();
-    let name = path.display().to_string();
-    Ok((Experiment { name, sites: topology.sites, links, ..Experiment::default() }, topology.plan))
+        Ok(variants)
+    }
+}
+
+impl Variant {
+    fn layers(&self) -> Layers<'_> {
+        Layers(self.layers.iter().map(Arc::as_ref).collect())
+    }
+
+    /// Reads the file that the scenario names, unless it is among those `known`.
+    fn read_topology(&mut self, known: &mut BTreeMap<PathBuf, Arc<Topology>>) -> Result<(), InputError> {
+        let layers = self.layers();
+        let table = layers.scenario()?.topology;
+        let Some(named) = &table.file else {
+            if self.topology.is_none() && table.generator.is_none() && table.sites.is_none() {
+                let remedy =
+                    "it has no sites; give it a [topology], or apply it to a topology with --scenario";
+                return Err(InputError::new(self.file.display(), remedy));
+            }
+            return Ok(());
+        };
+        let refuse = |cause: String| layers.error(Flaw::of(named, cause));
+        if self.topology.is_some() {
+            return Err(refuse(format!("{} is the topology already", self.file.display())));
+        }
+        let path = layers.resolve(named);
+        if !known.contains_key(&path) {
+            let Content::Topology(topology) = file::read(&path).map_err(|error| refuse(error.to_string()))?
+            else {
+                return Err(refuse(format!("{} is a scenario, not a topology or a plan", path.display())));
+            };
+            known.insert(path.clone(), Arc::new(topology));
+        }
+        self.topology = known.get(&path).cloned();
+        Ok(())
+    }
+
+    /// The experiment for one seed.
+    pub fn build(&self, seed: u64) -> Result<Built, InputError> {
+        let layers = self.layers();
+        let scenario = layers.scenario()?;
+        let stem = self.file.file_stem().map_or(self.file.as_path(), Path::new);
+        let name = scenario.name.clone().unwrap_or_else(|| stem.display().to_string());
+        build::build(&scenario, name, self.topology.as_deref(), seed).map_err(|flaw| layers.error(flaw))
+    }
 }

@@ -38,6 +38,22 @@ impl Topology {
         Ok(self.sites.push_mut(Site { label: name.to_string(), spec: SiteSpec::new(name), position: None }))
     }
 
+    /// Adds a site that a scenario names.
+    pub(super) fn add_named(&mut self, text: &str) -> Result<(), String> {
+        let name = text.parse().map_err(|cause| format!("{text:?} cannot name a site: {cause}"))?;
+        if self.sites.iter().any(|site| site.spec.name == name) {
+            return Err(format!("there is a site called {text:?} already; choose another name"));
+        }
+        self.add_site(name).map(drop)
+    }
+
+    /// Adds the sites and links of a generated topology.
+    pub(super) fn append(&mut self, other: &Self) -> Result<(), String> {
+        let first = self.sites.len();
+        other.sites.iter().try_for_each(|site| self.add_named(site.spec.name.as_str()))?;
+        other.links.keys().try_for_each(|[a, b]| self.join(first + a, first + b))
+    }
+
     /// Links two sites, unless they are linked already or are the same.
     pub(super) fn join(&mut self, a: usize, b: usize) -> Result<(), String> {
         if a != b {

@@ -1,40 +1,78 @@
-//! `waypost sim`.
+//! `waypost sim`: experiments and chaos runs on the simulated network.
+
+mod batch;
+mod chaos;
+mod outputs;
+mod run;
+mod summary;
 
 use std::path::PathBuf;
 
-use waypost_sim::experiment::{self, Traffic};
-use waypost_sim::input;
+use waypost_sim::experiment;
+use waypost_sim::input::{EXAMPLE, Study};
 
-use crate::terminal::print_line;
+use super::report::columns;
+use crate::terminal::{print, print_line, say};
 
-/// Run the real agents on a simulated network
+/// Run the real agent on a simulated network, in virtual time
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  waypost sim routes Abilene.graphml")]
+#[command(after_help = "Examples:
+  waypost sim example > mine.toml
+  waypost sim run mine.toml --report mine.html
+  waypost sim routes Abilene.graphml
+  waypost sim chaos")]
 pub(crate) struct Sim {
-    #[arg(value_parser = ["routes", "run"])]
-    command: String,
-    /// A topology or a contact plan
-    file: PathBuf,
-    /// What to send
-    #[arg(long, value_parser = ["all-pairs"])]
-    traffic: Option<String>,
-    /// Print JSON
-    #[arg(long, required = true)]
-    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    Run(run::Run),
+    Routes(Routes),
+    Chaos(chaos::Chaos),
+    /// Print a commented scenario to start from
+    #[command(after_help = "Examples:\n  waypost sim example > mine.toml")]
+    Example,
 }
 
 impl Sim {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
-        let (mut mesh, plan) = input::read(&self.file)?;
-        if self.command == "routes" {
-            return Ok(print_line(serde_json::to_string(&experiment::routes(&mesh))?).await?);
+        match self.command {
+            Command::Run(command) => command.run().await,
+            Command::Routes(command) => command.run().await,
+            Command::Chaos(command) => command.run().await,
+            Command::Example => Ok(print(EXAMPLE).await?),
         }
-        mesh.traffic.extend(self.traffic.map(|_| Traffic::all_pairs(mesh.sites.len())));
-        let results = experiment::run(&mesh, 1, &mut |_| {});
-        let mut line = serde_json::to_value(results.summary(None))?;
-        line["plan"] = serde_json::to_value(plan)?;
-        print_line(line).await?;
-        anyhow::ensure!(results.violations.is_empty(), "{}", results.violations.join("\n"));
-        Ok(())
+    }
+}
+
+/// Let routing settle with every link up at a cost of 1, and follow the next hops
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  waypost sim routes Abilene.graphml --json")]
+struct Routes {
+    /// A topology (GraphML, GML), a contact plan (ION) or a scenario (TOML)
+    file: PathBuf,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Routes {
+    async fn run(self) -> anyhow::Result<()> {
+        let variants = Study { files: vec![self.file], ..Study::default() }.variants()?;
+        let built = variants[0].build(batch::FIRST_SEED)?;
+        built.remarks.iter().for_each(say);
+        let figures = experiment::routes(&built.experiment);
+        let pairs = figures.sites * (figures.sites - 1);
+        let mean = figures.sum_hops as f64 / figures.reachable_pairs.max(1) as f64;
+        let rows = [
+            ["sites", &figures.sites.to_string()],
+            ["links", &figures.links.to_string()],
+            ["reachable pairs", &format!("{} of {pairs}", figures.reachable_pairs)],
+            ["hops", &format!("{} in all, {mean:.2} on average", figures.sum_hops)],
+            ["diameter", &format!("{} hops", figures.diameter_hops)],
+        ];
+        Ok(print_line(if self.json { serde_json::to_string(&figures)? } else { columns(rows) }).await?)
     }
 }

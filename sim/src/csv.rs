@@ -1,0 +1,159 @@
+//! Results as three CSV tables: a row for each run, for each message, and for each link.
+
+use std::borrow::Cow;
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use csv::{Reader, Writer, WriterBuilder};
+use serde::Serialize;
+use waypost_mcl::Priority;
+
+use crate::experiment::{Experiment, Fate, Results, Summary};
+
+/// The figures of a whole run. The field names are those of the JSON and of `runs.csv`.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Totals {
+    /// Its seed.
+    pub seed: u64,
+    /// Its sites.
+    pub sites: usize,
+    /// Its links.
+    pub links: usize,
+    /// When it ended, in seconds.
+    pub ended_s: f64,
+    /// The bytes that all links carried.
+    pub link_bytes: u64,
+    /// The messages that no agent had accepted by the end.
+    pub not_accepted: u64,
+    /// How many promises were broken.
+    pub violations: usize,
+}
+
+impl Totals {
+    /// The figures of one run.
+    pub fn of(experiment: &Experiment, results: &Results) -> Self {
+        Self {
+            seed: results.seed,
+            sites: experiment.sites.len(),
+            links: experiment.links.len(),
+            ended_s: results.ended.as_secs_f64(),
+            link_bytes: results.links.iter().flat_map(|link| link.bytes).sum(),
+            not_accepted: results.not_accepted,
+            violations: results.violations.len(),
+        }
+    }
+}
+
+#[derive(Default, Serialize)]
+struct MessageRow<'a> {
+    from: &'a str,
+    to: &'a str,
+    priority: Priority,
+    size: usize,
+    sent_s: f64,
+    fate: Option<Fate>,
+    delay_s: Option<f64>,
+    least_delay_s: Option<f64>,
+    round_trip_s: Option<f64>,
+    duplicated: bool,
+    out_of_order: bool,
+    path: String,
+}
+
+#[derive(Default, Serialize)]
+struct LinkRow<'a> {
+    a: &'a str,
+    b: &'a str,
+    a_label: Cow<'a, str>,
+    b_label: Cow<'a, str>,
+    connections: usize,
+    up_s: f64,
+    bytes_a_to_b: u64,
+    bytes_b_to_a: u64,
+}
+
+/// The three files, open for writing.
+pub struct Tables {
+    runs: Writer<File>,
+    messages: Writer<File>,
+    links: Writer<File>,
+    written: u64,
+}
+
+impl Tables {
+    /// The names of the files.
+    pub const FILES: [&str; 3] = ["runs.csv", "messages.csv", "links.csv"];
+
+    /// Makes the folder, and the files with their headings. `keys` head the columns that tell runs apart.
+    pub fn create(dir: &Path, keys: &[&str]) -> io::Result<Self> {
+        fs::create_dir_all(dir)?;
+        let [runs, messages, links] = Self::FILES.map(|name| dir.join(name));
+        Ok(Self {
+            runs: create::<(Totals, Summary)>(&runs, keys)?,
+            messages: create::<MessageRow<'_>>(&messages, &[])?,
+            links: create::<LinkRow<'_>>(&links, &[])?,
+            written: 0,
+        })
+    }
+
+    /// Writes one run, with a value for each of the keys.
+    pub fn add(&mut self, values: &[&str], experiment: &Experiment, results: &Results) -> io::Result<()> {
+        self.written += 1;
+        let run = self.written;
+        let values: Vec<_> = values.iter().copied().map(as_text).collect();
+        self.runs.serialize((run, values, Totals::of(experiment, results), results.summary(None)))?;
+
+        let name = |site: usize| experiment.sites[site].spec.name.as_str();
+        let seconds = |time: Option<Duration>| time.map(|time| time.as_secs_f64());
+        for message in &results.messages {
+            let row = MessageRow {
+                from: name(message.from),
+                to: name(message.to),
+                priority: message.priority,
+                size: message.size,
+                sent_s: message.sent.as_secs_f64(),
+                fate: Some(message.fate),
+                delay_s: seconds(message.delay),
+                least_delay_s: seconds(message.least_delay),
+                round_trip_s: seconds(message.round_trip),
+                duplicated: message.duplicated,
+                out_of_order: message.out_of_order,
+                path: message.visits.iter().map(|&(_, site)| name(site)).collect::<Vec<_>>().join(" "),
+            };
+            self.messages.serialize((run, row))?;
+        }
+        for (link, result) in experiment.links.iter().zip(&results.links) {
+            let ([a, b], [bytes_a_to_b, bytes_b_to_a]) = (link.ends.map(name), result.bytes);
+            let [a_label, b_label] = link.ends.map(|site| as_text(&experiment.sites[site].label));
+            let up_s = result.up.iter().map(|&[from, to]| to - from).sum::<Duration>().as_secs_f64();
+            let connections = result.up.len();
+            self.links.serialize((
+                run,
+                LinkRow { a, b, a_label, b_label, connections, up_s, bytes_a_to_b, bytes_b_to_a },
+            ))?;
+        }
+        [&mut self.runs, &mut self.messages, &mut self.links].into_iter().try_for_each(Writer::flush)
+    }
+}
+
+/// Starts a file whose columns are the run's number, `keys`, and the fields of `Row`.
+fn create<Row: Default + Serialize>(path: &Path, keys: &[&str]) -> io::Result<Writer<File>> {
+    // The crate names columns only above a first row, and only if all are fields.
+    let mut sample = Writer::from_writer(Vec::new());
+    sample.serialize(Row::default())?;
+    sample.flush()?;
+    let fields = Reader::from_reader(sample.get_ref().as_slice()).headers()?.clone();
+
+    let mut writer = WriterBuilder::new().has_headers(false).from_path(path)?;
+    writer.write_record(["run"].into_iter().chain(keys.iter().copied()).chain(&fields))?;
+    writer.flush()?;
+    Ok(writer)
+}
+
+/// Puts an apostrophe before what a spreadsheet would take for a formula.
+fn as_text(cell: &str) -> Cow<'_, str> {
+    let is_formula = cell.trim_start().starts_with(['=', '+', '-', '@']) || cell.starts_with(['\t', '\r']);
+    if is_formula { format!("'{cell}").into() } else { cell.into() }
+}

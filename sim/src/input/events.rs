@@ -1,0 +1,62 @@
+//! What a scenario has befall the mesh.
+
+use std::time::Duration;
+
+use toml::Spanned;
+
+use super::error::Flaw;
+use super::limits::EVENTS;
+use super::mesh::Atlas;
+use super::scenario::{EventTable, Placed};
+use super::values::{Given, Links, Names, Step};
+use crate::experiment::Event;
+
+pub(super) fn expand(
+    tables: &[Spanned<EventTable>],
+    atlas: &Atlas<'_>,
+) -> Result<Vec<(Duration, Event)>, Flaw> {
+    let mut events = Vec::new();
+    for table in tables {
+        events.extend(actions(table, atlas)?.into_iter().map(|event| (table.get_ref().at.0, event)));
+        if events.len() > EVENTS {
+            return Err(Flaw::of(table, format!("there are more than {EVENTS} events, which is the limit")));
+        }
+    }
+    Ok(events)
+}
+
+fn actions(placed: &Spanned<EventTable>, atlas: &Atlas<'_>) -> Result<Vec<Event>, Flaw> {
+    let table = placed.get_ref();
+    let step = match (&table.clock, table.step) {
+        (Some(_), Some(Given(Step(seconds)))) => seconds,
+        (None, None) => 0,
+        _ => {
+            return Err(Flaw::of(
+                placed,
+                "clock and step go together, as in clock = \"hq\" and step = \"-2h\"",
+            ));
+        }
+    };
+    let sites = |names: &Placed<Names>| names.as_ref().map(|names| atlas.directory.sites(names)).transpose();
+    let links = |links: &Placed<Links>| links.as_ref().map(|links| atlas.links(links)).transpose();
+    let each = |found: Option<Vec<usize>>, event: &dyn Fn(usize) -> Event| {
+        found.map(|found| found.into_iter().map(event).collect())
+    };
+    let actions = [
+        each(sites(&table.crash)?, &Event::Crash),
+        each(sites(&table.restart)?, &Event::Restart),
+        each(sites(&table.wipe)?, &Event::Wipe),
+        each(links(&table.cut)?, &Event::Cut),
+        each(links(&table.mend)?, &Event::Mend),
+        each(sites(&table.clock)?, &|site| Event::ClockStep(site, step)),
+        sites(&table.partition)?.map(|sites| vec![Event::Partition(sites)]),
+        table.heal.then(|| vec![Event::Heal]),
+    ];
+    let mut given = actions.into_iter().flatten();
+    given.next().filter(|_| given.next().is_none()).ok_or_else(|| {
+        Flaw::of(
+            placed,
+            "an [[event]] does just one of crash, restart, wipe, cut, mend, partition, heal and clock",
+        )
+    })
+}

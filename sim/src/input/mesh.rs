@@ -1,0 +1,123 @@
+//! A scenario's topology put together, and the finding of its sites and links by name.
+
+use std::cell::{Cell, OnceCell};
+use std::collections::{BTreeMap, BTreeSet};
+
+use rand_chacha::ChaCha8Rng;
+use toml::Spanned;
+use waypost_agent::spelling::nearest;
+use wildmatch::WildMatch;
+
+use super::error::Flaw;
+use super::generate::generate;
+use super::graph::Graph;
+use super::limits::PATTERNS;
+use super::scenario::TopologyTable;
+use super::topology::Topology;
+use super::values::{Ends, Given, Links, Names};
+
+/// Finds sites by name or pattern.
+pub(super) struct Directory {
+    by_name: BTreeMap<String, usize>,
+    patterns: Cell<usize>,
+}
+
+impl Directory {
+    pub(super) fn sites(&self, names: &Spanned<Given<Names>>) -> Result<Vec<usize>, Flaw> {
+        Ok(self.find(&names.get_ref().0).map_err(|cause| Flaw::of(names, cause))?.into_iter().collect())
+    }
+
+    pub(super) fn find(&self, Names(names): &Names) -> Result<BTreeSet<usize>, String> {
+        let mut found = BTreeSet::new();
+        for name in names {
+            if name.contains(['*', '?']) {
+                found.extend(self.matching(name)?);
+            } else {
+                found.insert(self.by_name.get(name).copied().ok_or_else(|| self.unknown(name))?);
+            }
+        }
+        Ok(found)
+    }
+
+    fn matching(&self, pattern: &str) -> Result<Vec<usize>, String> {
+        if self.patterns.replace(self.patterns.get() + 1) == PATTERNS {
+            return Err(format!("there are more than {PATTERNS} patterns, which is the limit; use names"));
+        }
+        let matcher = WildMatch::new(pattern);
+        let sites: Vec<_> =
+            self.by_name.iter().filter(|(name, _)| matcher.matches(name)).map(|(_, &site)| site).collect();
+        if sites.is_empty() { Err(self.unknown(pattern)) } else { Ok(sites) }
+    }
+
+    fn unknown(&self, name: &str) -> String {
+        const SHOWN: usize = 8;
+        let names = || self.by_name.keys().map(String::as_str);
+        let start: String = name.chars().take(100).collect();
+        let remedy =
+            nearest(&start, names()).map(|right| format!("did you mean {right:?}?")).unwrap_or_else(|| {
+                let some: Vec<_> = names().take(SHOWN).chain(names().nth(SHOWN).map(|_| "...")).collect();
+                format!("the topology has {}", if some.is_empty() { "none".into() } else { some.join(", ") })
+            });
+        format!("no site is called {name:?}; {remedy}")
+    }
+}
+
+/// Joins a file's topology, a generated one, and the sites and links that `table` lists.
+pub(super) fn assemble(
+    table: &TopologyTable,
+    file: Option<&Topology>,
+    rng: &mut ChaCha8Rng,
+) -> Result<(Topology, Directory), Flaw> {
+    let mut topology = file.cloned().unwrap_or_default();
+    if let Some((generated, generator)) = generate(table, rng)?.zip(table.generator.as_ref()) {
+        topology.append(&generated).map_err(|cause| Flaw::of(generator, cause))?;
+    }
+    if let Some(names) = &table.sites {
+        let Given(Names(added)) = names.get_ref();
+        added.iter().try_for_each(|name| topology.add_named(name)).map_err(|cause| Flaw::of(names, cause))?;
+    }
+    let by_name = topology.sites.iter().map(|site| site.spec.name.to_string()).zip(0..).collect();
+    let directory = Directory { by_name, patterns: Cell::new(0) };
+    for ends in &table.links {
+        let mut join = || {
+            let Given(Ends([a, b])) = ends.get_ref();
+            let (a, b) = (directory.find(a)?, directory.find(b)?);
+            if a.len() == 1 && a == b {
+                return Err("a link joins two different sites".into());
+            }
+            a.iter().try_for_each(|&a| b.iter().try_for_each(|&b| topology.join(a, b)))
+        };
+        join().map_err(|cause| Flaw::of(ends, cause))?;
+    }
+    Ok((topology, directory))
+}
+
+/// Finds links by their ends or their load.
+pub(super) struct Atlas<'a> {
+    pub(super) directory: &'a Directory,
+    pub(super) graph: Graph,
+    busiest: OnceCell<Option<usize>>,
+}
+
+impl<'a> Atlas<'a> {
+    pub(super) fn new(directory: &'a Directory, topology: &Topology) -> Self {
+        Self { directory, graph: Graph::of(topology), busiest: OnceCell::new() }
+    }
+
+    /// The indexes of some links, in order.
+    pub(super) fn links(&self, links: &Spanned<Given<Links>>) -> Result<Vec<usize>, Flaw> {
+        let found = match &links.get_ref().0 {
+            Links::Busiest => self.busiest.get_or_init(|| self.graph.busiest()).iter().copied().collect(),
+            Links::Between(Ends(ends)) => {
+                let [a, b] = ends
+                    .each_ref()
+                    .map(|end| self.directory.find(end).map_err(|cause| Flaw::of(links, cause)));
+                self.graph.between(&a?, &b?)
+            }
+        };
+        if found.is_empty() {
+            return Err(Flaw::of(links, "there is no such link; add it to the links of [topology]"));
+        }
+        Ok(found)
+    }
+}

@@ -1,0 +1,161 @@
+//! The keys of a scenario. What can be judged only beside the topology keeps its place in the text.
+
+use std::num::{NonZeroU32, NonZeroU64};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Deserialize;
+use toml::Spanned;
+use waypost_agent::site::{QueueConfig, Size};
+use waypost_mcl::Priority;
+use waypost_routing::Window;
+
+use super::error::Flaw;
+use super::generate::Shape;
+use super::values::{Body, Count, Ends, Frequency, Given, Links, Names, Opening, Rate, Share, Span, Step};
+
+/// A value that may be left out.
+type Maybe<T> = Option<Given<T>>;
+
+/// The same, with its place.
+pub(super) type Placed<T> = Option<Spanned<Given<T>>>;
+
+/// The keys that hold a list of tables. One table stands for a list of one.
+pub(super) const LISTS: [&str; 4] = ["site", "link", "event", "traffic"];
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Scenario {
+    pub(super) name: Option<String>,
+    pub(super) until: Maybe<Duration>,
+    pub(super) timetable: Option<bool>,
+    pub(super) topology: TopologyTable,
+    pub(super) sites: Option<Spanned<SiteTable>>,
+    pub(super) site: Vec<Spanned<SiteTable>>,
+    pub(super) links: Option<Spanned<LinkTable>>,
+    pub(super) link: Vec<Spanned<LinkTable>>,
+    pub(super) dead: Option<DeadTable>,
+    pub(super) event: Vec<Spanned<EventTable>>,
+    pub(super) traffic: Vec<Spanned<TrafficTable>>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a [topology] table")]
+pub(super) struct TopologyTable {
+    pub(super) file: Option<Spanned<PathBuf>>,
+    pub(super) generator: Placed<Shape>,
+    pub(super) size: Placed<Span<Count>>,
+    pub(super) degree: Option<Spanned<f64>>,
+    pub(super) branches: Placed<Count>,
+    pub(super) columns: Placed<Count>,
+    pub(super) prefix: Option<Spanned<String>>,
+    pub(super) hub: Option<Spanned<String>>,
+    pub(super) sites: Placed<Names>,
+    pub(super) links: Vec<Spanned<Given<Ends>>>,
+    pub(super) leaves: bool,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [sites] or [[site]] table")]
+pub(super) struct SiteTable {
+    pub(super) name: Placed<Names>,
+    pub(super) label: Option<String>,
+    pub(super) latitude: Option<f64>,
+    pub(super) longitude: Option<f64>,
+    pub(super) leaf: Option<bool>,
+    pub(super) sync: Maybe<Duration>,
+    pub(super) max_bytes: Option<Size>,
+    pub(super) default_route: Placed<Names>,
+    pub(super) queue: Option<Queues>,
+}
+
+/// All traffic goes to one queue, so a limit on any other would do nothing.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "limits such as queue.traffic.max_messages")]
+pub(super) struct Queues {
+    pub(super) traffic: QueueConfig,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [links] or [[link]] table")]
+pub(super) struct LinkTable {
+    pub(super) between: Placed<Links>,
+    pub(super) delay: Placed<Duration>,
+    pub(super) rate: Maybe<Rate>,
+    pub(super) loss: Placed<Share>,
+    pub(super) cost: Option<NonZeroU32>,
+    pub(super) always: Option<Spanned<bool>>,
+    pub(super) windows: Maybe<Vec<Window>>,
+    pub(super) contacts: Option<Spanned<Vec<Given<Opening>>>>,
+    pub(super) repeat: Option<Spanned<RepeatTable>>,
+    pub(super) outages: Option<Spanned<OutageTable>>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as { period = \"2h\", open = \"10m\" }")]
+pub(super) struct RepeatTable {
+    pub(super) period: Given<Duration>,
+    pub(super) open: Given<Duration>,
+    pub(super) offset: Maybe<Duration>,
+    pub(super) stagger: Maybe<Duration>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as { up = \"1h\", down = \"5m\" }")]
+pub(super) struct OutageTable {
+    pub(super) up: Maybe<Duration>,
+    pub(super) down: Maybe<Duration>,
+    pub(super) availability: Maybe<Span<Share>>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [dead] table")]
+pub(super) struct DeadTable {
+    pub(super) share: Given<Share>,
+    pub(super) at: Maybe<Duration>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an [[event]] table")]
+pub(super) struct EventTable {
+    pub(super) at: Given<Duration>,
+    pub(super) crash: Placed<Names>,
+    pub(super) restart: Placed<Names>,
+    pub(super) wipe: Placed<Names>,
+    pub(super) cut: Placed<Links>,
+    pub(super) mend: Placed<Links>,
+    pub(super) partition: Placed<Names>,
+    #[serde(default)]
+    pub(super) heal: bool,
+    pub(super) clock: Placed<Names>,
+    pub(super) step: Maybe<Step>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[traffic]] table")]
+pub(super) struct TrafficTable {
+    pub(super) from: Placed<Names>,
+    pub(super) to: Placed<Names>,
+    #[serde(default)]
+    pub(super) scatter: bool,
+    pub(super) start: Maybe<Duration>,
+    pub(super) end: Maybe<Duration>,
+    pub(super) count: Option<NonZeroU64>,
+    pub(super) every: Maybe<Duration>,
+    pub(super) rate: Maybe<Frequency>,
+    pub(super) size: Maybe<Span<Body>>,
+    pub(super) priority: Maybe<Priority>,
+    pub(super) reply: Maybe<Body>,
+}
+
+impl Flaw {
+    /// A fault in a value or table of a scenario.
+    pub(super) fn of<T>(value: &Spanned<T>, message: impl ToString) -> Self {
+        Self::new(value.span().start, message)
+    }
+}
+
+/// A value that may be left out, or its default.
+pub(super) fn or_default<T: Copy + Default>(value: Maybe<T>) -> T {
+    value.map(|Given(value)| value).unwrap_or_default()
+}

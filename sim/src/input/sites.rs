@@ -1,0 +1,75 @@
+//! What a scenario sets for sites.
+
+use std::num::NonZeroU64;
+
+use toml::Spanned;
+use waypost_agent::site::Size;
+
+use super::error::Flaw;
+use super::limits::{DELAY, LABEL};
+use super::mesh::Directory;
+use super::scenario::{Scenario, SiteTable};
+use super::values::Given;
+use crate::experiment::{QUEUE, Site};
+
+/// Applies `[sites]` to all, and then each `[[site]]` to those that it names.
+pub(super) fn configure(scenario: &Scenario, directory: &Directory, sites: &mut [Site]) -> Result<(), Flaw> {
+    if let Some(table) = &scenario.sites {
+        if let Some(name) = &table.get_ref().name {
+            return Err(Flaw::of(name, "[sites] is for every site; head this table [[site]]"));
+        }
+        apply(table, &(0..sites.len()).collect::<Vec<_>>(), directory, sites)?;
+    }
+    for table in &scenario.site {
+        let unnamed =
+            || Flaw::of(table, "this [[site]] has no name; give one, or use [sites] for every site");
+        apply(
+            table,
+            &directory.sites(table.get_ref().name.as_ref().ok_or_else(unnamed)?)?,
+            directory,
+            sites,
+        )?;
+    }
+    Ok(())
+}
+
+fn apply(
+    placed: &Spanned<SiteTable>,
+    chosen: &[usize],
+    directory: &Directory,
+    sites: &mut [Site],
+) -> Result<(), Flaw> {
+    let table = placed.get_ref();
+    let position = match (table.longitude, table.latitude) {
+        (None, None) => None,
+        (Some(east), Some(north)) if east.abs() <= 180.0 && north.abs() <= 90.0 => Some([east, north]),
+        _ => return Err(Flaw::of(placed, "give both a latitude (-90 to 90) and a longitude (-180 to 180)")),
+    };
+    if table.sync.is_some_and(|Given(sync)| sync > DELAY) {
+        return Err(Flaw::of(placed, "a sync takes at most 7 days"));
+    }
+    let default_route = table.default_route.as_ref().map(|name| match directory.sites(name)?[..] {
+        [site] => Ok(sites[site].spec.name.clone()),
+        _ => Err(Flaw::of(name, "a default route is one site")),
+    });
+    let default_route = default_route.transpose()?;
+    for &site in chosen {
+        let Site { spec, label, position: place } = &mut sites[site];
+        if let Some(text) = &table.label {
+            *label = text.chars().take(LABEL).collect();
+        }
+        *place = position.or(*place);
+        spec.leaf = table.leaf.unwrap_or(spec.leaf);
+        spec.sync = table.sync.map_or(spec.sync, |Given(sync)| sync);
+        spec.settings.max_bytes = table.max_bytes.map_or(spec.settings.max_bytes, Size::bytes);
+        if let Some(name) = &default_route {
+            spec.settings.default_route = (*name != spec.name).then(|| name.clone());
+        }
+        if let Some(limits) = table.queue.as_ref().map(|queues| &queues.traffic) {
+            let queue = spec.settings.queues.entry(QUEUE.parse().expect("it is a name")).or_default();
+            queue.max_messages = limits.max_messages.map(NonZeroU64::get).or(queue.max_messages);
+            queue.max_bytes = limits.max_bytes.map(Size::bytes).or(queue.max_bytes);
+        }
+    }
+    Ok(())
+}

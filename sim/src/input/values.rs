@@ -1,0 +1,277 @@
+//! Values as people write them in a scenario: `"90s"`, `"50kbit/s"`, `"10%"`, `["ship-*", "oslo"]`.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde::{Deserialize, Deserializer, de};
+use toml::Value;
+use waypost_mcl::Priority;
+use waypost_mcl::limits::BODY;
+use waypost_routing::{WINDOWS, Window};
+
+use super::limits::{SITES, TIME};
+
+/// A value with more than one form, or with bounds.
+pub(super) trait Written: Sized {
+    /// Reads it, or says what was expected.
+    fn read(value: &Value) -> Result<Self, String>;
+}
+
+/// Deserializes a [`Written`].
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Given<T>(pub(super) T);
+
+impl<'de, T: Written> Deserialize<'de> for Given<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        T::read(&Value::deserialize(deserializer)?).map(Self).map_err(de::Error::custom)
+    }
+}
+
+fn expect<T>(value: &Value, read: Option<T>, what: &str) -> Result<T, String> {
+    read.ok_or_else(|| format!("{value} is not {what}"))
+}
+
+fn number(value: &Value) -> Option<f64> {
+    value.as_float().or(value.as_integer().map(|integer| integer as f64))
+}
+
+/// The items of a list. Anything else is a list of one.
+fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+}
+
+fn duration(text: &str) -> Option<Duration> {
+    humantime::parse_duration(text.trim()).ok().filter(|&time| time <= TIME)
+}
+
+impl Written for Duration {
+    fn read(value: &Value) -> Result<Self, String> {
+        let seconds = number(value).and_then(|seconds| Self::try_from_secs_f64(seconds).ok());
+        let time = value.as_str().and_then(duration).or(seconds.filter(|&time| time <= TIME));
+        expect(value, time, "a time of at most 100 years, such as \"500ms\", \"2h\" or \"7d\"")
+    }
+}
+
+impl Written for Priority {
+    fn read(value: &Value) -> Result<Self, String> {
+        let priority = value.as_str().and_then(|text| text.parse().ok());
+        expect(value, priority, "a priority: very-low, low, normal, high or very-high")
+    }
+}
+
+impl Written for Vec<Window> {
+    fn read(value: &Value) -> Result<Self, String> {
+        if !(1..=WINDOWS).contains(&items(value).len()) {
+            return Err(format!("give from 1 to {WINDOWS} windows"));
+        }
+        let window = |item: &Value| {
+            let text = expect(item, item.as_str(), "a window, such as \"Mon-Fri 22:00-06:00 Europe/Oslo\"")?;
+            text.parse::<Window>().map_err(|error| error.to_string())
+        };
+        items(value).iter().map(window).collect()
+    }
+}
+
+/// Seconds by which a clock jumps, either way.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Step(pub(super) i64);
+
+impl Written for Step {
+    fn read(value: &Value) -> Result<Self, String> {
+        let step = value.as_str().and_then(|text| {
+            let time = duration(text.strip_prefix(['+', '-']).unwrap_or(text))?;
+            let sign = if text.starts_with('-') { -1 } else { 1 };
+            (time.subsec_nanos() == 0).then(|| Self(sign * time.as_secs() as i64))
+        });
+        expect(value, step, "a step in whole seconds, such as \"+90s\" or \"-2h\"")
+    }
+}
+
+/// Bytes a second.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Rate(pub(super) f64);
+
+impl Written for Rate {
+    fn read(value: &Value) -> Result<Self, String> {
+        let rate = value.as_str().and_then(|text| {
+            let amount = text.trim().strip_suffix("/s")?;
+            // "Mb" is refused: people mean bits by it as often as bytes.
+            let (amount, per_byte) = match amount.to_ascii_lowercase().strip_suffix("bit") {
+                Some(bits) => (format!("{bits}B"), 8.0),
+                None => (amount.ends_with('B').then(|| amount.to_owned())?, 1.0),
+            };
+            Some(amount.parse::<ByteSize>().ok()?.as_u64() as f64 / per_byte)
+        });
+        expect(value, rate.filter(|&rate| rate > 0.0).map(Self), "a rate, such as \"50kbit/s\" or \"2MB/s\"")
+    }
+}
+
+/// The mean interval of something that happens so many times in a while.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Frequency(pub(super) Duration);
+
+impl Written for Frequency {
+    fn read(value: &Value) -> Result<Self, String> {
+        let interval = value.as_str().and_then(|text| {
+            let (times, unit) = text.split_once('/')?;
+            let unit = duration(unit).or_else(|| duration(&format!("1{unit}")))?;
+            Duration::try_from_secs_f64(unit.as_secs_f64() / times.trim().parse::<f64>().ok()?).ok()
+        });
+        let interval = interval.filter(|interval| !interval.is_zero() && *interval <= TIME);
+        expect(value, interval.map(Self), "a number of messages in a time, such as \"5/s\" or \"12/h\"")
+    }
+}
+
+/// A part of a whole, from 0 to 1.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub(super) struct Share(pub(super) f64);
+
+impl Written for Share {
+    fn read(value: &Value) -> Result<Self, String> {
+        let percent = value.as_str().and_then(|text| text.strip_suffix('%')?.trim().parse::<f64>().ok());
+        let share = number(value).or(percent.map(|percent| percent / 100.0));
+        let share = share.filter(|share| (0.0..=1.0).contains(share));
+        expect(value, share.map(Self), "a share from 0 to 1, such as 0.02 or \"2%\"")
+    }
+}
+
+/// The bytes in a body, which has room for the mark by which the simulator knows it.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub(super) struct Body(pub(super) usize);
+
+impl Body {
+    pub(super) const SMALLEST: usize = 16;
+}
+
+impl Written for Body {
+    fn read(value: &Value) -> Result<Self, String> {
+        let text = value.as_str().and_then(|text| text.parse::<ByteSize>().ok()?.as_u64().try_into().ok());
+        let bytes = text.or(value.as_integer().and_then(|bytes| bytes.try_into().ok()));
+        let bytes = bytes.filter(|bytes| (Self::SMALLEST..=BODY).contains(bytes));
+        let what = format!(
+            "a size from {} bytes to {}, such as 200 or \"4KiB\"",
+            Self::SMALLEST,
+            ByteSize(BODY as u64)
+        );
+        expect(value, bytes.map(Self), &what)
+    }
+}
+
+/// A number of sites.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub(super) struct Count(pub(super) usize);
+
+impl Written for Count {
+    fn read(value: &Value) -> Result<Self, String> {
+        let count = value.as_integer().and_then(|count| count.try_into().ok());
+        let count = count.filter(|count| (1..=SITES).contains(count));
+        expect(value, count.map(Self), &format!("a whole number from 1 to {SITES}"))
+    }
+}
+
+/// One value, or the least and the most of a range to draw from.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Span<T>(pub(super) T, pub(super) T);
+
+impl<T: Written + PartialOrd> Written for Span<T> {
+    fn read(value: &Value) -> Result<Self, String> {
+        let span = match items(value) {
+            [only] => Some(Self(T::read(only)?, T::read(only)?)),
+            [least, most] => Some(Self(T::read(least)?, T::read(most)?)),
+            _ => None,
+        };
+        expect(value, span.filter(|span| span.0 <= span.1), "one value, or [least, most]")
+    }
+}
+
+/// The times at which a link opens and closes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Opening(pub(super) [Duration; 2]);
+
+impl Written for Opening {
+    fn read(value: &Value) -> Result<Self, String> {
+        let times = items(value).iter().map(Duration::read).collect::<Result<Vec<_>, _>>()?;
+        let opening = times.try_into().ok().map(Self).filter(|Self([from, to])| from < to);
+        expect(value, opening, "a contact that opens and then closes, as in contacts = [[\"1h\", \"90m\"]]")
+    }
+}
+
+/// Names of sites, or patterns for them, in lower case.
+#[derive(Clone, Debug)]
+pub(super) struct Names(pub(super) Vec<String>);
+
+impl Written for Names {
+    fn read(value: &Value) -> Result<Self, String> {
+        // The sites of a contact plan are numbers.
+        let name = |item: &Value| {
+            item.as_str()
+                .map(|name| name.trim().to_lowercase())
+                .or(item.as_integer().map(|it| it.to_string()))
+        };
+        let names = items(value).iter().map(name).collect::<Option<Vec<_>>>().filter(|it| !it.is_empty());
+        expect(value, names.map(Self), "a site's name, a pattern such as \"shop-*\", or a list of them")
+    }
+}
+
+/// The sites at the two ends of some links.
+#[derive(Clone, Debug)]
+pub(super) struct Ends(pub(super) [Names; 2]);
+
+impl Written for Ends {
+    fn read(value: &Value) -> Result<Self, String> {
+        match items(value) {
+            [a, b] => Ok(Self([Names::read(a)?, Names::read(b)?])),
+            _ => expect(value, None, "the two ends of a link, such as [\"hq\", \"shop-*\"]"),
+        }
+    }
+}
+
+/// Some links.
+#[derive(Clone, Debug)]
+pub(super) enum Links {
+    Between(Ends),
+    /// The one that the most shortest paths cross.
+    Busiest,
+}
+
+impl Written for Links {
+    fn read(value: &Value) -> Result<Self, String> {
+        if value.as_str().is_some_and(|word| word.eq_ignore_ascii_case("busiest")) {
+            return Ok(Self::Busiest);
+        }
+        Ends::read(value).map(Self::Between).map_err(|cause| format!("{cause}, or \"busiest\""))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read<T: Written>(text: &str) -> Option<T> {
+        T::read(&text.into()).ok()
+    }
+
+    #[test]
+    fn rates_are_in_bits_or_bytes() {
+        let rates = ["50kbit/s", "1.5 Mbit/s", "300bit/s", "2KiB/s", "1Mb/s", "0bit/s", "50kbit", "bit/s"];
+        let expected = [Some(6250.0), Some(187_500.0), Some(37.5), Some(2048.0), None, None, None, None];
+        assert_eq!(rates.map(|text| read(text).map(|Rate(rate)| rate)), expected);
+    }
+
+    #[test]
+    fn a_frequency_gives_its_mean_interval() {
+        let intervals = ["4/s", "12/h", "1/10min", "0/s", "-1/s", "inf/s", "1e-300/s"];
+        let expected = [Some(250), Some(300_000), Some(600_000), None, None, None, None];
+        assert_eq!(intervals.map(|text| read(text).map(|Frequency(it)| it.as_millis())), expected);
+    }
+
+    #[test]
+    fn times_and_shares_have_bounds() {
+        assert_eq!(
+            ["-2h", "+5s", "1ms"].map(|text| read(text).map(|Step(it)| it)),
+            [Some(-7200), Some(5), None]
+        );
+        assert_eq!(["2%", "101%", "nan%"].map(read), [Some(Share(0.02)), None, None]);
+        assert_eq!(["1h 30m", "101years"].map(read), [Some(Duration::from_secs(5400)), None]);
+    }
+}
