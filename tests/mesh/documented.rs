@@ -86,3 +86,8 @@ fn the_readme_sets_up_two_sites() {
         .replace("& hq=$!", "& hq=$!; until waypost --dir hq status; do :; done");
     follow(&script, &spare);
 }
+
+#[test]
+fn the_page_on_scenarios_holds() {
+    follow(&script("docs/scenarios.md"), &Mesh::new().blank("unused"));
+}

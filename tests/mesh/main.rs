@@ -12,3 +12,4 @@ mod requests;
 mod resources;
 mod routing;
 mod setup;
+mod simulator;
