@@ -1,0 +1,125 @@
+// Makes reports with the real binary, and opens them from disk in a real Chromium.
+
+import assert from "node:assert/strict";
+import { execFileSync } from "node:child_process";
+import { existsSync, mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { delimiter, join, resolve } from "node:path";
+import { after, before } from "node:test";
+import { pathToFileURL } from "node:url";
+
+import { chromium } from "playwright-core";
+
+/** @import { Browser, BrowserContextOptions, Page } from "playwright-core" */
+
+const ROOT = resolve(import.meta.dirname, "../..");
+const BINARY = resolve(process.env.WAYPOST_BIN ?? join(ROOT, "target/release/waypost"));
+
+const folder = mkdtempSync(join(tmpdir(), "waypost-browser-"));
+/** @type {Browser} */
+let browser;
+
+before(async () => {
+  assert.ok(existsSync(BINARY), `${BINARY} is missing; run "cargo build --release" or set WAYPOST_BIN`);
+  const executablePath = (process.env.PATH ?? "")
+    .split(delimiter)
+    .flatMap((directory) => ["chromium", "chromium-browser"].map((name) => join(directory, name)))
+    .find(existsSync);
+  assert.ok(executablePath, "there is no chromium on PATH; install it, as with: apt-get install chromium");
+  browser = await chromium.launch({ executablePath });
+});
+
+after(async () => {
+  await browser?.close();
+  rmSync(folder, { recursive: true });
+});
+
+/**
+ * Saves an input, and gives its path.
+ * @param {string} name
+ * @param {string} text
+ */
+export function file(name, text) {
+  writeFileSync(join(folder, name), text);
+  return join(folder, name);
+}
+
+/**
+ * Runs `waypost sim run`, and gives the report with the figures that it printed for each run.
+ * @param {string[]} args
+ * @returns {{html: string, figures: Record<string, number>[]}}
+ */
+export function simulate(...args) {
+  const report = join(folder, "out.html");
+  const printed = execFileSync(BINARY, ["sim", "run", ...args, "--json", "--report", report], {
+    encoding: "utf8",
+    stdio: "pipe",
+  });
+  return {
+    html: readFileSync(report, "utf8"),
+    figures: printed
+      .trim()
+      .split("\n")
+      .map((line) => JSON.parse(line)),
+  };
+}
+
+/**
+ * Opens a report and uses it. Fails if the page raised an error or asked for anything meanwhile.
+ * @param {string} html
+ * @param {(page: Page) => Promise<void>} use
+ * @param {BrowserContextOptions} options
+ */
+export async function visit(html, use, options = {}) {
+  const url = pathToFileURL(file("page.html", html)).href;
+  const page = await browser.newPage({ viewport: { width: 1280, height: 1000 }, offline: true, ...options });
+  /** @type {string[]} */
+  const troubles = [];
+  page.on("pageerror", (error) => troubles.push(`${error.message}\n${error.stack}`));
+  page.on("console", (message) => troubles.push(message.text()));
+  page.on("request", (request) => request.url() === url || troubles.push(`requested ${request.url()}`));
+  page.setDefaultTimeout(15_000);
+  try {
+    await page.goto(url);
+    await page.locator(".labels text").first().waitFor();
+    await use(page);
+    assert.doesNotMatch(await page.locator("body").innerText(), /NaN|undefined|Infinity|null/);
+  } finally {
+    await page.close();
+    assert.deepEqual(troubles, []);
+  }
+}
+
+/**
+ * A GraphML topology.
+ * @param {{label: string, at?: [longitude: number, latitude: number]}[]} sites
+ * @param {number[][]} links
+ */
+export function graphml(sites, links) {
+  const escape = (/** @type {string} */ text) => text.replace(/[<>&]/g, (char) => `&#${char.charCodeAt(0)};`);
+  const keys = ["label", "Longitude", "Latitude"];
+  const nodes = sites.map(({ label, at = [] }, id) => {
+    const data = [escape(label), ...at].map((value, key) => `<data key="${keys[key]}">${value}</data>`);
+    return `<node id="n${id}">${data.join("")}</node>`;
+  });
+  return [
+    '<graphml xmlns="http://graphml.graphdrawing.org/xmlns">',
+    ...keys.map((key) => `<key id="${key}" for="node" attr.name="${key}"/>`),
+    '<graph edgedefault="undirected">',
+    ...nodes,
+    ...links.map(([a, b]) => `<edge source="n${a}" target="n${b}"/>`),
+    "</graph></graphml>",
+  ].join("\n");
+}
+
+/**
+ * An attribute of every element that matches.
+ * @param {Page} page
+ * @param {string} selector
+ * @param {string} name
+ */
+export function attributes(page, selector, name) {
+  return page
+    .locator(selector)
+    .evaluateAll((all, name) => all.map((one) => one.getAttribute(name) ?? ""), name);
+}

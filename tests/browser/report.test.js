@@ -1,0 +1,215 @@
+import assert from "node:assert/strict";
+import { test } from "node:test";
+
+import { attributes, file, graphml, simulate, visit } from "./harness.js";
+
+/** @import { Page } from "playwright-core" */
+
+/** Site 2 meets site 1 from 100 s to 200 s, and site 3 from 400 s to 500 s. Nothing gets from 3 to 1. */
+const PLAN = file(
+  "ferry.ionrc",
+  ["+100 +200 1 2", "+100 +200 2 1", "+400 +500 2 3", "+400 +500 3 2"]
+    .map((contact) => `a contact ${contact} 100000\n`)
+    .join(""),
+);
+const ferry = (/** @type {string[]} */ ...args) =>
+  simulate(PLAN, "--traffic", "all-pairs", "--until", "600s", ...args);
+
+/**
+ * @param {Page} page
+ * @param {number} share Of the run.
+ */
+async function slideTo(page, share) {
+  const last = Number(await page.getAttribute("#slider", "max"));
+  await page.fill("#slider", String(Math.round(share * last)));
+}
+
+test("the same input gives the same bytes", () => {
+  assert.ok(ferry().html === ferry().html);
+});
+
+test("the headline agrees with the command's own figures", async () => {
+  const { html, figures } = ferry();
+  assert.deepEqual([figures[0].delivered, figures[0].sent], [5, 6]);
+  await visit(html, async (page) => {
+    assert.match(await page.innerText("#headline"), /83\.3%\s+5 of 6 messages[^]*1 still stored/);
+    assert.match(await page.innerText("#priorities tbody"), /normal\s+6\s+83\.3%/);
+    assert.equal(await page.locator("#delays .line").count(), 2);
+    assert.equal(await page.locator("#violations").count(), 0);
+  });
+});
+
+test("the slider changes links, backlogs and charts", async () => {
+  await visit(ferry().html, async (page) => {
+    const at = async (/** @type {number} */ seconds) => {
+      await slideTo(page, seconds / 600);
+      return [
+        await attributes(page, ".links line", "class"),
+        (await page.locator(".labels text").allTextContents()).sort(),
+        await page.innerText("#backlog b"),
+      ];
+    };
+    assert.deepEqual(await at(50), [["down", "down"], ["1 (2)", "2 (2)", "3 (2)"], "6"]);
+    const cursor = await page.getAttribute("#load .cursor", "x1");
+    assert.deepEqual(await at(150), [["up", "down"], ["1", "2 (2)", "3 (2)"], "4"]);
+    assert.ok(Number(await page.getAttribute("#load .cursor", "x1")) > Number(cursor));
+    assert.deepEqual(
+      (await attributes(page, ".backlogs circle", "r")).map((r) => Number(r) > 0),
+      [false, true, true],
+    );
+    assert.deepEqual((await at(450))[0], ["down", "up"]);
+
+    await page.click("#backlog .chart", { position: { x: 1, y: 20 } });
+    assert.equal(await page.inputValue("#slider"), "0");
+  });
+});
+
+test("a site is drawn as off from its crash to its restart", async () => {
+  const scenario = file(
+    "crash.toml",
+    `until = "10m"
+     topology = { sites = ["hq", "shop"], links = [["hq", "shop"]] }
+     event = [{ at = "2m", crash = "shop" }, { at = "6m", restart = "shop" }]
+     traffic = [{ from = "hq", to = "shop", every = "30s" }]`,
+  );
+  await visit(simulate(scenario).html, async (page) => {
+    await slideTo(page, 0.5);
+    assert.deepEqual(await attributes(page, ".sites circle", "class"), ["alone", "off"]);
+    assert.match(await page.innerText("#event"), /shop loses power/);
+    await slideTo(page, 0.9);
+    assert.deepEqual(await attributes(page, ".sites circle", "class"), ["", ""]);
+  });
+});
+
+test("play advances, pauses, and stops at the end", async () => {
+  await visit(ferry().html, async (page) => {
+    await slideTo(page, 0.15);
+    await page.press("#play", "Enter");
+    await page.locator(".links .up").waitFor({ state: "attached" });
+    await page.click("#play");
+    assert.equal(await page.innerText("#play"), "Play");
+
+    await slideTo(page, 0.98);
+    await page.click("#play");
+    await page.locator("#play", { hasText: "Play" }).waitFor();
+    assert.equal(await page.innerText("#time"), "00:10:00");
+  });
+});
+
+test("choosing a slow message shows its way and where it waited", async () => {
+  await visit(ferry().html, async (page) => {
+    const message = page.locator("#slowest button", { hasText: "1 → 3" });
+    await message.press("Enter");
+    assert.deepEqual(await page.locator("#way tbody th").allInnerTexts(), ["1", "2", "3"]);
+    assert.equal(await page.locator(".way line").count(), 2);
+    assert.match(
+      (await page.locator(".labels text").allTextContents()).join(),
+      /^2 \(5(\.0\d)? min\),1 \(1\.\d+ min\),3 \(delivered\)$/,
+    );
+    const [, relay] = await attributes(page, ".sites circle", "cx");
+    assert.equal(await page.getAttribute(".holder", "cx"), relay);
+
+    await message.click();
+    assert.equal(await page.locator(".way *, #way, .holder").count(), 0);
+  });
+});
+
+test("an undelivered message says how far it got", async () => {
+  await visit(ferry().html, async (page) => {
+    await page.click("#journeys .tab:has-text('Not delivered')");
+    await page.click("#missing button");
+    assert.match(await page.innerText("#missing"), /3 → 1\s+stored\s+last reached [23][^]*No path opened/);
+  });
+});
+
+test("runs stand side by side, and any can be shown", async () => {
+  const pair = file("pair.graphml", graphml([{ label: "north" }, { label: "south" }], [[0, 1]]));
+  await visit(ferry(pair, "--seeds", "2").html, async (page) => {
+    assert.equal(await page.locator("#runs tbody tr").count(), 4);
+    assert.equal(await page.locator(".sites circle").count(), 3);
+    await page.locator("#runs button").last().click();
+    assert.equal(await page.locator(".sites circle").count(), 2);
+    assert.match(await page.innerText("#headline"), /2 of 2 messages/);
+    await page.click("text=Against other runs");
+    assert.equal(await page.locator("#delays .line").count(), 4);
+  });
+});
+
+test("a broken promise is stated first, and its run is the one shown", async () => {
+  // No input makes the agent break a promise, so this one is written into the last run's data.
+  const html = ferry("--seeds", "2")
+    .html.replace('"broken_runs":0', '"broken_runs":1')
+    .replace(
+      /(.*)"violations":\[\],"total_violations":0/,
+      '$1"violations":["entered twice"],"total_violations":3',
+    );
+  await visit(html, async (page) => {
+    assert.match(
+      await page.innerText("main > :first-child"),
+      /broken in 1 of 2 runs[^]*entered twice[^]*and 2 more/,
+    );
+    assert.deepEqual(await attributes(page, "#runs button", "aria-pressed"), ["false", "true"]);
+  });
+});
+
+test("hostile labels stay text", async () => {
+  const labels = [
+    "</script><script>window.hit=1</script>",
+    '<img src=x onerror="window.hit=1">',
+    "<!--<script>'\"&amp;{data}",
+  ];
+  const topology = file(
+    "<u>&amp;.graphml",
+    graphml(
+      labels.map((label) => ({ label })),
+      [
+        [0, 1],
+        [1, 2],
+      ],
+    ),
+  );
+  await visit(simulate(topology, "--traffic", "all-pairs", "--seeds", "2").html, async (page) => {
+    for (const label of labels) {
+      await page.fill("[type=search]", label);
+      assert.equal(await page.innerText(".tip b"), label);
+    }
+    await page.click("#slowest button");
+    assert.deepEqual((await page.locator("#way tbody th").allInnerTexts()).sort(), labels.toSorted());
+    assert.ok((await page.innerText("#runs")).includes("<u>&amp;"));
+    assert.equal(await page.locator("body :is(img, script, u)").count(), 0);
+    assert.equal(await page.evaluate("window.hit"), undefined);
+  });
+});
+
+test("a run in which nothing arrives says so", async () => {
+  const apart = file("apart.graphml", graphml([{ label: "a" }, { label: "b" }], []));
+  await visit(simulate(apart, "--traffic", "all-pairs").html, async (page) => {
+    assert.match(await page.innerText("#delays"), /Nothing arrived\. For 2 of 2, no path opened/);
+  });
+});
+
+test("a run in which nothing is sent says so", async () => {
+  const alone = file("alone.graphml", graphml([{ label: "a" }], []));
+  await visit(simulate(alone, "--traffic", "all-pairs").html, async (page) => {
+    assert.match(await page.innerText("#headline"), /nothing was sent/);
+    await page.click("#play");
+    await page.locator("#play", { hasText: "Play" }).waitFor();
+  });
+});
+
+test("it fits a narrow screen, follows a dark theme, and can be switched to light", async () => {
+  const phone = { viewport: { width: 360, height: 740 }, colorScheme: /** @type {const} */ ("dark") };
+  await visit(
+    ferry("--seeds", "2").html,
+    async (page) => {
+      const red = () =>
+        page.evaluate(() => Number(getComputedStyle(document.body).backgroundColor.match(/\d+/)));
+      await page.click("#slowest button");
+      assert.equal(await page.evaluate(() => document.documentElement.scrollWidth), 360);
+      assert.ok((await red()) < 50);
+      await page.click("#theme");
+      assert.ok((await red()) > 200);
+    },
+    phone,
+  );
+});
