@@ -34,8 +34,28 @@ macro_rules! scripts {
     ($($path:literal),* $(,)?) => { &[$(($path, include_str!($path))),*] };
 }
 
-const SCRIPTS: &[(&str, &str)] =
-    scripts!["map/dom.js", "page/data.js", "page/figures.js", "page/format.js", "page/main.js",];
+const SCRIPTS: &[(&str, &str)] = scripts![
+    "map/dom.js",
+    "map/geography.js",
+    "map/graph.js",
+    "map/labels.js",
+    "map/layout.js",
+    "map/map.js",
+    "map/shape.js",
+    "map/viewport.js",
+    "page/chart.js",
+    "page/data.js",
+    "page/delays.js",
+    "page/figures.js",
+    "page/format.js",
+    "page/history.js",
+    "page/hotspots.js",
+    "page/journeys.js",
+    "page/main.js",
+    "page/player.js",
+    "page/replay.js",
+    "page/trends.js",
+];
 
 /// The page. It fetches nothing, and the same runs give the same bytes.
 ///

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use waypost_mcl::Priority;
 
-use super::{Run, html, limits};
+use super::{Run, SCRIPTS, html, limits};
 use crate::experiment::{Experiment, Fate, Link, LinkResult, MessageResult, Results, Sample, Schedule, Site};
 use crate::world::{Line, SiteSpec};
 
@@ -60,6 +60,15 @@ fn page(experiment: &Experiment, results: &[&Results]) -> String {
 fn data(page: &str) -> Value {
     let (_, rest) = page.split_once(r#"id="data">"#).unwrap();
     serde_json::from_str(rest.split_once("</script>").unwrap().0).unwrap()
+}
+
+#[test]
+fn every_script_that_is_imported_is_in_the_page() {
+    for (path, source) in SCRIPTS {
+        for import in source.split(r##"from "#"##).skip(1).filter_map(|rest| rest.split('"').next()) {
+            assert!(SCRIPTS.iter().any(|(known, _)| *known == import), "{path} imports {import}");
+        }
+    }
 }
 
 #[test]

@@ -284,7 +284,8 @@ export class MeshMap {
     const rows = facts.flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]);
     fill(this.#tip, [html("b", {}, title), html("dl", {}, ...rows)]);
 
-    const [a, b = a] = pointsOf(target);
+    // What is picked may stay for long, so its details keep to a corner, clear of the mesh.
+    const [a, b = a] = this.#hovered ? pointsOf(target) : [{ x: -Infinity, y: -Infinity }];
     const { offsetWidth: width, offsetHeight: height } = this.#tip;
     /** @type {(at: number, size: number, room: number) => string} */
     const beside = (at, size, room) =>

@@ -125,7 +125,7 @@ export class History {
     const { line, timetabled } = this.mesh.links[link];
     const whole = this.timeline.links[link];
     const load = this.loads[link][moment];
-    const use = line && load > 0 ? `, ${percent(load, 8 * line[1])} of the line` : "";
+    const use = line && load > 0 ? `, ${percent(load, 8 * line[1])} of its rate` : "";
     return [
       ["Now", LINK_WORDS[this.states[link][moment]]],
       ["Load", rate(load) + use],
