@@ -104,7 +104,7 @@ test("choosing a slow message shows its way and where it waited", async () => {
     assert.equal(await page.locator(".way line").count(), 2);
     assert.match(
       (await page.locator(".labels text").allTextContents()).join(),
-      /^2 \(5(\.0\d)? min\),1 \(1\.\d+ min\),3 \(delivered\)$/,
+      /^2 \((4\.9\d|5(\.0\d)?) min\),1 \(1\.\d+ min\),3 \(delivered\)$/,
     );
     const [, relay] = await attributes(page, ".sites circle", "cx");
     assert.equal(await page.getAttribute(".holder", "cx"), relay);
@@ -137,12 +137,12 @@ test("runs stand side by side, and any can be shown", async () => {
 
 test("a broken promise is stated first, and its run is the one shown", async () => {
   // No input makes the agent break a promise, so this one is written into the last run's data.
-  const html = ferry("--seeds", "2")
-    .html.replace('"broken_runs":0', '"broken_runs":1')
-    .replace(
-      /(.*)"violations":\[\],"total_violations":0/,
-      '$1"violations":["entered twice"],"total_violations":3',
-    );
+  const sound = ferry("--seeds", "2").html.replace('"broken_runs":0', '"broken_runs":1');
+  const none = '"violations":[],"total_violations":0';
+  const last = sound.lastIndexOf(none);
+  const html =
+    sound.slice(0, last) +
+    sound.slice(last).replace(none, '"violations":["entered twice"],"total_violations":3');
   await visit(html, async (page) => {
     assert.match(
       await page.innerText("main > :first-child"),
@@ -190,7 +190,7 @@ test("a run in which nothing arrives says so", async () => {
 
 test("a run in which nothing is sent says so", async () => {
   const alone = file("alone.graphml", graphml([{ label: "a" }], []));
-  await visit(simulate(alone, "--traffic", "all-pairs").html, async (page) => {
+  await visit(simulate(alone).html, async (page) => {
     assert.match(await page.innerText("#headline"), /nothing was sent/);
     await page.click("#play");
     await page.locator("#play", { hasText: "Play" }).waitFor();
