@@ -9,6 +9,7 @@ import { svg } from "#map/dom.js";
  * @typedef {object} Label
  * @property {Point} at
  * @property {number} clearance The radius of what it labels.
+ * @property {Point[]} neighbours The far ends of its links, which it would rather not cover.
  * @property {string} text
  * @property {string} [detail] Follows the text, in brackets.
  * @property {boolean} [strong] Strong labels may cover sites, though not each other.
@@ -35,7 +36,7 @@ export function placeLabels(labels, obstacles, view) {
   const inView = (/** @type {Box} */ { left, top, width, height }) =>
     left >= 0 && top >= 0 && left + width <= view.width && top + height <= view.height;
 
-  for (const { at, clearance, text, detail = "", strong = false } of labels) {
+  for (const { at, clearance, neighbours, text, detail = "", strong = false } of labels) {
     if (!strong && taken.length >= (view.width * view.height) / ROOM) break;
     if (!inView({ left: at.x, top: at.y, width: 0, height: 0 })) continue;
     const chars = [...text];
@@ -44,6 +45,7 @@ export function placeLabels(labels, obstacles, view) {
     const fits = (/** @type {Box[]} */ others) => (/** @type {Box} */ box) =>
       inView(box) && !taken.some((other) => touch(box, other)) && !others.some((other) => touch(box, other));
     const sides = around(at, clearance + 3, measure(short + aside));
+    sides.sort((a, b) => crossings(a, at, neighbours) - crossings(b, at, neighbours));
     const box = sides.find(fits(obstacles)) ?? (strong ? sides.find(fits([])) : undefined);
     if (!box) continue;
     taken.push(box);
@@ -72,6 +74,25 @@ function around({ x, y }, gap, width) {
     [x + gap, y - HEIGHT / 2],
     [x - gap - width, y - HEIGHT / 2],
   ].map(([left, top]) => ({ left, top, width, height: HEIGHT }));
+}
+
+/**
+ * About how many of a site's links pass through a box beside it.
+ * @param {Box} box
+ * @param {Point} at
+ * @param {Point[]} neighbours
+ */
+function crossings(box, at, neighbours) {
+  const reach = Math.hypot(box.left + box.width / 2 - at.x, box.top + box.height / 2 - at.y);
+  return neighbours.filter(({ x, y }) => {
+    const share = (1.2 * reach) / Math.hypot(x - at.x, y - at.y);
+    return touch(box, {
+      left: at.x + share * (x - at.x),
+      top: at.y + share * (y - at.y),
+      width: 0,
+      height: 0,
+    });
+  }).length;
 }
 
 /** @type {(a: Box, b: Box) => boolean} */

@@ -42,6 +42,7 @@ export class MeshMap {
   #hooks;
   #layout;
   #view;
+  #neighbours;
   /** Sites, the best connected first: the order in which they get labels. */
   #ranking;
   #links;
@@ -74,7 +75,7 @@ export class MeshMap {
     this.#mesh = mesh;
     this.#hooks = hooks;
     this.#layout = layOut(mesh);
-    const neighbours = neighboursOf(mesh);
+    const neighbours = (this.#neighbours = neighboursOf(mesh));
     this.#ranking = [...mesh.sites.keys()].sort((a, b) => neighbours[b].length - neighbours[a].length);
     this.#linkWeight = Math.max(
       0.25,
@@ -240,6 +241,7 @@ export class MeshMap {
     const label = (/** @type {number} */ site, /** @type {string} */ detail) => ({
       at: this.#points[site],
       clearance: Math.max(this.#radius + 1, radii[site]),
+      neighbours: this.#neighbours[site].map((next) => this.#points[next]),
       text: this.#mesh.sites[site].label,
       detail,
     });

@@ -53,7 +53,17 @@ export function linear(top, spell, steps = ROUND.filter((step) => step >= 1)) {
 }
 
 /** @param {number} top In seconds. */
-export const linearTime = (top) => linear(top, duration, ROUND_TIMES);
+export const linearTime = (top) => linear(top, wholeUnits, ROUND_TIMES);
+
+/**
+ * Spells a tick in the largest unit that divides it: "70 s", not "1.17 min".
+ * @param {number} seconds
+ */
+function wholeUnits(seconds) {
+  const units = Object.entries({ d: DAY, h: HOUR, min: MINUTE, s: 1 });
+  const unit = units.find(([, length]) => seconds > 0 && seconds % length === 0);
+  return unit ? `${seconds / unit[1]} ${unit[0]}` : duration(seconds);
+}
 
 /**
  * An axis of times that gives each power of ten the same room. Anything below its bottom is drawn there.

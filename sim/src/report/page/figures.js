@@ -111,7 +111,9 @@ export function headline({ summary, ...run }) {
   ]).filter(([messages]) => messages > 0);
   const missing = sent - delivered + run.not_accepted;
   const bound =
-    mean && least ? `${(mean / least).toFixed(mean < 10 * least ? 2 : 0)}× the least possible` : "";
+    mean && least
+      ? `${mean < 10 * least ? (mean / least).toFixed(2) : count(mean / least)}× the least possible`
+      : "";
   return html(
     "dl",
     { id: "headline" },
