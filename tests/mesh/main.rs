@@ -15,3 +15,4 @@ mod requests;
 mod resources;
 mod routing;
 mod setup;
+mod simulator;

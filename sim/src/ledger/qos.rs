@@ -8,6 +8,9 @@ use waypost_routing::Epoch;
 use super::{Entry, Ledger, Serial};
 use crate::world::Node;
 
+/// An agent's clock counts in whole microseconds, at the start of a time and at its end.
+const TICK: Duration = Duration::from_micros(2);
+
 /// How long an origin can still say what became of a message.
 const TRACEABLE: Duration = Duration::from_secs(24 * 3600);
 
@@ -51,7 +54,7 @@ impl Ledger {
     pub(super) fn check_terms(&mut self, now: Duration, serial: Serial, id: &MessageId) {
         let entry = &self.entries[serial.0];
         let intact = self.is_intact(entry);
-        let early = matches!(entry.options.due, Some(Due::After(delay)) if now < entry.ordered + delay);
+        let early = matches!(entry.options.due, Some(Due::After(delay)) if now + TICK < entry.ordered + delay);
         let overtaken = entry.options.order_key.clone().filter(|_| intact).is_some_and(|key| {
             // The order of a key is that of acceptance.
             let rank = (self.epochs[&id.epoch()], id.counter());
@@ -82,7 +85,7 @@ impl Ledger {
     pub(crate) fn failed(&mut self, now: Duration, serial: Serial, cause: &Failure) {
         let entry = &self.entries[serial.0];
         let fair = match cause {
-            Failure::Expired => entry.options.ttl.is_some_and(|ttl| now >= entry.ordered + ttl),
+            Failure::Expired => entry.options.ttl.is_some_and(|ttl| now + TICK >= entry.ordered + ttl),
             Failure::Cancelled => entry.cancelling,
             // An agent that crashes as it delivers has counted an attempt that no consumer saw.
             Failure::Rejected(_) | Failure::Exhausted(_) => true,

@@ -42,6 +42,7 @@ export class MeshMap {
   #hooks;
   #layout;
   #view;
+  #neighbours;
   /** Sites, the best connected first: the order in which they get labels. */
   #ranking;
   #links;
@@ -74,7 +75,7 @@ export class MeshMap {
     this.#mesh = mesh;
     this.#hooks = hooks;
     this.#layout = layOut(mesh);
-    const neighbours = neighboursOf(mesh);
+    const neighbours = (this.#neighbours = neighboursOf(mesh));
     this.#ranking = [...mesh.sites.keys()].sort((a, b) => neighbours[b].length - neighbours[a].length);
     this.#linkWeight = Math.max(
       0.25,
@@ -240,6 +241,7 @@ export class MeshMap {
     const label = (/** @type {number} */ site, /** @type {string} */ detail) => ({
       at: this.#points[site],
       clearance: Math.max(this.#radius + 1, radii[site]),
+      neighbours: this.#neighbours[site].map((next) => this.#points[next]),
       text: this.#mesh.sites[site].label,
       detail,
     });
@@ -284,7 +286,8 @@ export class MeshMap {
     const rows = facts.flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]);
     fill(this.#tip, [html("b", {}, title), html("dl", {}, ...rows)]);
 
-    const [a, b = a] = pointsOf(target);
+    // What is picked may stay for long, so its details keep to a corner, clear of the mesh.
+    const [a, b = a] = this.#hovered ? pointsOf(target) : [{ x: -Infinity, y: -Infinity }];
     const { offsetWidth: width, offsetHeight: height } = this.#tip;
     /** @type {(at: number, size: number, room: number) => string} */
     const beside = (at, size, room) =>
