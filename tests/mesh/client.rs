@@ -5,27 +5,10 @@ use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use waypost_mcl::limits::BODY;
-use waypost_mcl::{Client, Consumer, Content, Delivery, Error, Event, Failure, Full, Invalid, Priority};
+use waypost_mcl::{Client, Content, Delivery, Error, Event, Failure, Full, Invalid, Priority};
 
-use crate::harness::{Mesh, PATIENCE, Site};
+use crate::harness::{Mesh, next, numbers, with_client};
 use crate::messages::site_with_a_small_queue;
-
-/// Runs a test with a client of `site`. The client's task runs only while the test awaits.
-fn with_client(mut site: Site, test: impl AsyncFnOnce(&mut Site, Client)) {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    runtime.block_on(async {
-        let client = Client::connect(&site.dir).await.unwrap();
-        tokio::time::timeout(PATIENCE, test(&mut site, client)).await.expect("the test ends in time");
-    });
-}
-
-async fn next(consumer: &mut Consumer) -> Delivery {
-    consumer.try_next().await.unwrap().unwrap()
-}
-
-fn numbers(count: usize) -> impl futures_util::Stream<Item = String> {
-    stream::iter(0..count).map(|number| number.to_string())
-}
 
 #[test]
 fn a_pipeline_and_a_consumer_carry_on_exactly_through_kills() {

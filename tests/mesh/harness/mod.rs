@@ -1,5 +1,6 @@
 //! Sites, their agents and the commands that use them. Every process ends with the test that started it.
 
+mod client;
 mod port;
 mod process;
 mod site;
@@ -8,6 +9,7 @@ mod traffic;
 
 use std::time::{Duration, Instant};
 
+pub(crate) use client::{next, numbers, with_client};
 pub(crate) use port::Port;
 pub(crate) use process::{Finished, Invocation, Process, waypost};
 pub(crate) use site::{Mesh, Site};

@@ -170,6 +170,13 @@ impl Site {
         ended
     }
 
+    /// `kill -9`, and a new start.
+    #[track_caller]
+    pub(crate) fn crash(&mut self) {
+        self.kill();
+        self.start();
+    }
+
     #[track_caller]
     pub(crate) fn restart(&mut self) {
         self.stop();
@@ -231,6 +238,12 @@ impl Site {
         self.queue_count(queue, "leased")
     }
 
+    /// The messages of a queue that are not yet due.
+    #[track_caller]
+    pub(crate) fn delayed(&self, queue: &str) -> u64 {
+        self.queue_count(queue, "delayed")
+    }
+
     #[track_caller]
     fn queue_count(&self, queue: &str, field: &str) -> u64 {
         let status = self.json("status --json");
@@ -246,6 +259,26 @@ impl Site {
     #[track_caller]
     pub(crate) fn wait_for_ready(&self, queue: &str, count: u64) {
         wait_until(&format!("{queue}@{} has {count} ready", self.name), || self.ready(queue) == count);
+    }
+
+    /// Waits until `trace` gives this state and site for a message, and returns its reason.
+    #[track_caller]
+    pub(crate) fn wait_for_trace(&self, id: &str, state: &str, at: &str) -> String {
+        let mut trace = Value::Null;
+        wait_until(&format!("{id} is {state} at {at}"), || {
+            trace = self.json(&format!("trace {id} --json"));
+            trace["state"] == state && trace["at"] == at
+        });
+        trace["why"].as_str().unwrap().to_owned()
+    }
+
+    /// Stops the agent, and waits until `witness` knows that it has no way there.
+    #[track_caller]
+    pub(crate) fn stop_in_sight_of(&mut self, witness: &Self) {
+        self.stop();
+        wait_until(&format!("{} misses {}", witness.name, self.name), || {
+            witness.live_path(&self.name).is_none()
+        });
     }
 
     /// The path to `site`, if every link on it is up.

@@ -1,0 +1,78 @@
+//! Messages that depend on each other.
+
+use std::time::Duration;
+
+use futures_util::TryStreamExt;
+use waypost_mcl::{Error, Priority};
+
+use crate::harness::{Mesh, next, numbers, with_client};
+
+#[test]
+fn a_later_message_lifts_an_earlier_one_with_its_key_and_never_overtakes_it() {
+    let [mut hq, mut relay, mut shop] = Mesh::line(["hq", "relay", "shop"]);
+    hq.stop_in_sight_of(&shop);
+    shop.ok("send work@hq open --order-key account --priority very-low");
+    shop.ok("send work@hq bystander");
+    shop.crash();
+    shop.ok("send work@hq close --order-key account --priority very-high");
+    relay.crash();
+    hq.start();
+    shop.wait_for_count("outbox", 0);
+    hq.crash();
+
+    let first = hq.json("recv work --json");
+    assert_eq!([&first["body"], &first["order_key"], &first["priority"]], ["open", "account", "very-low"]);
+    assert_eq!([hq.ok("recv work"), hq.ok("recv work")], ["close", "bystander"]);
+}
+
+#[test]
+fn a_lease_holds_back_its_key_alone_even_across_a_crash() {
+    let mut site = Mesh::single();
+    for (body, key) in [("a1", "a"), ("a2", "a"), ("b1", "b")] {
+        site.ok(&format!("send work {body} --order-key {key}"));
+    }
+    let take = "recv work --lease 1h";
+    let (a1, b1) = (site.json(take), site.json(take));
+    assert_eq!([&a1["body"], &b1["body"]], ["a1", "b1"]);
+    site.crash();
+    site.command("recv work --timeout 0s").fails(4, "no message");
+
+    site.ok(&format!("nack {}", a1["lease"].as_str().unwrap()));
+    assert_eq!([site.ok("recv work"), site.ok("recv work")], ["a1", "a2"]);
+}
+
+#[test]
+fn a_key_goes_on_after_a_message_that_failed_or_was_cancelled() {
+    let site = Mesh::single();
+    let ids =
+        ["rejected", "cancelled", "served"].map(|body| site.ok(&format!("send work {body} --order-key k")));
+    site.ok(&format!("cancel {}", ids[1]));
+    site.command("serve work --timeout 100ms -- sh -c").arg("grep -q served || exit 65").ok();
+    assert_eq!(site.json("dead list --json")[0]["id"], *ids[0]);
+    assert_eq!(site.count("dead"), 1);
+    site.assert_empty("work");
+}
+
+#[test]
+fn competing_consumers_get_one_message_of_a_key_at_a_time_and_keys_in_parallel() {
+    const EACH: usize = 20;
+    with_client(Mesh::single(), async |_, client| {
+        for (key, priority) in [("a", Priority::Low), ("b", Priority::High)] {
+            let ids = client.send_all("work", numbers(EACH)).order_key(key).priority(priority).await.unwrap();
+            assert_eq!(ids.try_collect::<Vec<_>>().await.unwrap().len(), EACH);
+        }
+        for number in 0..EACH {
+            let mut consumers =
+                [client.consume("work").await.unwrap(), client.consume("work").await.unwrap()];
+            let held = [next(&mut consumers[0]).await, next(&mut consumers[1]).await];
+            let third = client.consume("work").timeout(Duration::ZERO).await.unwrap().try_next().await;
+            assert!(matches!(third, Err(Error::TimedOut)), "{third:?}");
+
+            assert_ne!(held[0].message().order_key, held[1].message().order_key);
+            for delivery in held {
+                assert_eq!(*delivery.body(), number.to_string());
+                delivery.ack().await.unwrap();
+            }
+        }
+    });
+}

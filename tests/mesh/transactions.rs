@@ -1,0 +1,122 @@
+//! Settling and sending several messages, all or nothing.
+
+use std::time::Duration;
+
+use futures_util::{FutureExt, TryStreamExt};
+use waypost_mcl::limits::{BATCH, BODY};
+use waypost_mcl::{Ack, Client, Delivery, Error, Invalid, Qos, Transaction};
+
+use crate::harness::{Mesh, assert_numbered, next, with_client};
+use crate::messages::site_with_a_small_queue;
+
+async fn take(client: &Client) -> Delivery {
+    next(&mut client.consume("in").await.unwrap()).await
+}
+
+/// Moves a delivery to the queue `out`.
+fn moving(client: &Client, delivery: Delivery) -> Transaction {
+    let mut transaction = client.transaction();
+    transaction.add(client.send("out", delivery.body().clone()));
+    transaction.ack(delivery);
+    transaction
+}
+
+#[test]
+fn a_commit_replies_sends_and_calls_across_sites() {
+    let [hq, shop] = Mesh::line(["hq", "shop"]);
+    let order = hq.ok("call in@shop order --async");
+    with_client(shop, async |shop, client| {
+        let mut transaction = client.transaction();
+        transaction.reply(take(&client).await, "accepted");
+        transaction.add(client.send("billing@hq", "bill").ack(Ack::Delivered));
+        transaction.add(client.call("stock@hq", "count"));
+        assert_eq!(shop.count("outbox"), 0);
+        let ids = transaction.commit().await.unwrap();
+        assert_eq!(hq.ready("billing"), 1);
+        shop.crash();
+
+        assert_eq!(hq.json("recv billing --json")["id"], ids[0].to_string());
+        assert_eq!(hq.ok(&format!("poll {order} --timeout 1m")), "accepted");
+        let _server = hq.command("serve stock -- cat").spawn();
+        assert_eq!(client.poller(ids[1].clone()).wait().await.unwrap().body(), "count");
+        shop.assert_empty("in");
+    });
+}
+
+#[test]
+fn each_message_is_moved_once_however_the_agent_is_killed() {
+    with_client(Mesh::single(), async |site, client| {
+        site.send_numbered("in", 0..12);
+        let mut consumer = client.consume("in").await.unwrap();
+        for number in 0..12 {
+            let mut commit = Box::pin(moving(&client, next(&mut consumer).await).commit());
+            assert!((&mut commit).now_or_never().is_none());
+            if number % 3 > 0 {
+                // The request is written, and its answer not yet read.
+                tokio::task::yield_now().await;
+            }
+            if number % 3 > 1 {
+                site.ready("out");
+            }
+            site.crash();
+            assert_eq!(commit.await.unwrap().len(), 1);
+        }
+        site.assert_empty("in");
+        assert_numbered(&site.ok("recv out --follow --timeout 0s"), 0..12);
+    });
+}
+
+#[test]
+fn a_rollback_or_a_drop_stores_nothing_and_gives_the_delivery_back() {
+    with_client(Mesh::single(), async |site, client| {
+        client.send("in", "order").await.unwrap();
+        moving(&client, take(&client).await).rollback();
+        drop(moving(&client, take(&client).await));
+        assert_eq!(take(&client).await.attempt(), 3);
+        site.assert_empty("out");
+        assert_eq!(client.transaction().commit().await.unwrap(), []);
+    });
+}
+
+#[test]
+fn one_lapsed_lease_undoes_it_all() {
+    with_client(Mesh::single(), async |site, client| {
+        client.send("in", "kept").await.unwrap();
+        client.send("in", "lapsing").await.unwrap();
+        let mut transaction = moving(&client, take(&client).await);
+        let mut brief = client.consume("in").lease(Duration::from_millis(1)).limit(1).await.unwrap();
+        transaction.ack(brief.try_next().await.unwrap().unwrap());
+        take(&client).await.ack().await.unwrap();
+
+        assert!(matches!(transaction.commit().await, Err(Error::Lapsed)));
+        assert_eq!(take(&client).await.body(), "kept");
+        site.assert_empty("out");
+    });
+}
+
+#[test]
+fn one_send_that_is_refused_undoes_it_all() {
+    with_client(site_with_a_small_queue(), async |site, client| {
+        client.send("in", "order").await.unwrap();
+        let mut transaction = moving(&client, take(&client).await);
+        (0..11).for_each(|_| transaction.add(client.send("small", "x")));
+        assert!(matches!(transaction.commit().await, Err(Error::Full(_))));
+        assert_eq!(take(&client).await.attempt(), 2);
+
+        let send = || client.send("out", "x");
+        for (sends, expected) in [
+            (vec![send(), send().dedup_id("a")], Invalid::DedupInTransaction),
+            (vec![send(), send().qos(Qos::BestEffort)], Invalid::BestEffort),
+            ((0..=BATCH).map(|_| send()).collect(), Invalid::TransactionTooLarge),
+            ((0..2).map(|_| client.send("out", vec![0; BODY])).collect(), Invalid::TransactionTooLarge),
+        ] {
+            let mut transaction = client.transaction();
+            sends.into_iter().for_each(|send| transaction.add(send));
+            assert!(
+                matches!(transaction.commit().await, Err(Error::Invalid(invalid)) if invalid == expected)
+            );
+        }
+        site.assert_empty("small");
+        site.assert_empty("out");
+    });
+}
