@@ -1,5 +1,6 @@
 //! Where is my message, and does that site answer?
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::{Mesh, wait_until};
@@ -52,10 +53,14 @@ fn a_ping_shows_each_hop_and_where_the_way_ends() {
     assert!(shop.ok("ping hq").ends_with(" ms"));
     shop.ok("ping shop");
 
+    hq.agent().signal(Signal::STOP);
+    shop.command("ping hq --timeout 100ms").fails(4, "did not answer");
+    hq.agent().signal(Signal::CONT);
+
     hq.stop_in_sight_of(&shop);
     let stopped = shop.command("ping hq --json").fails(4, "down");
     assert_eq!(sites(&serde_json::from_slice(&stopped.stdout).unwrap()), json!(["relay"]));
-    shop.command("ping qh").fails(4, "no answer from qh");
+    shop.command("ping qh").fails(4, "not on this site's map");
 }
 
 #[test]

@@ -123,6 +123,12 @@ impl Inquiries {
         self.deadlines.set(number, cx.now + PATIENCE);
     }
 
+    /// Has an inquiry answered with what is known so far. Returns whether the asker has one.
+    pub(super) fn cut_short(&mut self, now: Time, asker: Asker) -> bool {
+        let found = self.open.iter().find(|(_, inquiry)| inquiry.asker == asker);
+        found.map(|(&number, _)| self.deadlines.set(number, now)).is_some()
+    }
+
     pub(super) fn next_wakeup(&self) -> Option<Time> {
         self.deadlines.next()
     }
@@ -150,7 +156,7 @@ impl Inquiries {
         {
             let answer = match &inquiry.message {
                 Some(message) => Answer::Trace(inquiry.trace(&cx.site, message)),
-                None => Answer::Ping(inquiry.ping()),
+                None => Answer::Ping(inquiry.ping(cx.router.knows(&inquiry.to))),
             };
             inquiry.asker.answer(cx, answer);
         }
@@ -172,12 +178,15 @@ impl Inquiry {
         })
     }
 
-    fn ping(&self) -> Ping {
+    fn ping(&self, is_on_map: bool) -> Ping {
         let hop = |(report, time): &(Report, Duration)| PingHop {
             site: report.site.clone(),
             round_trip_ms: time.as_secs_f64() * 1e3,
         };
-        Ping { hops: self.reports.iter().skip(1).map(hop).collect(), stopped: self.obstacle() }
+        // The question follows the default route, where a link that is down would hide a mistyped name.
+        let unknown = if is_on_map { "" } else { "it is not on this site's map, and " };
+        let stopped = self.obstacle().map(|obstacle| format!("{unknown}{obstacle}"));
+        Ping { hops: self.reports.iter().skip(1).map(hop).collect(), stopped }
     }
 
     fn trace(&self, site: &SiteName, message: &Unconfirmed) -> Trace {

@@ -154,6 +154,7 @@ impl Clients {
             Request::Withdraw if self.consumers.contains(asker) => self.consumers.withdraw(asker),
             Request::Withdraw if self.polls.remove(asker) => return Ok(Some(Answer::Outcome(None))),
             Request::Withdraw if self.confirms.remove(asker) => return Ok(Some(Answer::Withdrawn)),
+            Request::Withdraw if self.inquiries.cut_short(cx.now, asker) => {}
             Request::Withdraw => self.sends.withdraw(cx, asker),
             Request::Forget(requests) => {
                 self.sends.forget(asker.client, &requests);
