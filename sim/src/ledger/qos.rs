@@ -54,7 +54,8 @@ impl Ledger {
     pub(super) fn check_terms(&mut self, now: Duration, serial: Serial, id: &MessageId) {
         let entry = &self.entries[serial.0];
         let intact = self.is_intact(entry);
-        let early = matches!(entry.options.due, Some(Due::After(delay)) if now + TICK < entry.ordered + delay);
+        let early =
+            matches!(entry.options.due, Some(Due::After(delay)) if now + TICK < entry.ordered + delay);
         let overtaken = entry.options.order_key.clone().filter(|_| intact).is_some_and(|key| {
             // The order of a key is that of acceptance.
             let rank = (self.epochs[&id.epoch()], id.counter());
