@@ -130,6 +130,8 @@ pub struct Traffic {
     pub size: [usize; 2],
     /// Their priority.
     pub priority: Priority,
+    /// Their time to live.
+    pub ttl: Option<Duration>,
     /// Makes them requests, with replies of so many bytes.
     pub reply_size: Option<usize>,
 }
@@ -158,6 +160,7 @@ impl Traffic {
             pace: Pace::AtOnce,
             size: [16, 16],
             priority: Priority::Normal,
+            ttl: None,
             reply_size: None,
         }
     }

@@ -32,7 +32,9 @@ pub enum Fate {
     Delivered,
     /// It is still stored somewhere.
     Undelivered,
-    /// It is not: its origin or destination lost a disk, or a promise was broken.
+    /// Its time to live ended first.
+    Expired,
+    /// It is on no disk: its origin or destination lost one, its queue dropped it, or a promise was broken.
     Lost,
 }
 
@@ -96,7 +98,7 @@ pub struct Summary {
     pub delivered: u64,
     /// How many are still stored somewhere.
     pub undelivered: u64,
-    /// How many are neither delivered, nor stored, nor lost: they outlived their time to live.
+    /// How many outlived their time to live.
     pub expired: u64,
     /// How many are on no disk.
     pub lost: u64,
@@ -137,13 +139,14 @@ impl Results {
             delays.get((delays.len() * p).div_ceil(100).saturating_sub(1)).map(Duration::as_secs_f64)
         };
         let sent = count(&|_| true);
-        let [delivered, undelivered, lost] = [Fate::Delivered, Fate::Undelivered, Fate::Lost]
-            .map(|fate| count(&|message| message.fate == fate));
+        let [delivered, undelivered, expired, lost] =
+            [Fate::Delivered, Fate::Undelivered, Fate::Expired, Fate::Lost]
+                .map(|fate| count(&|message| message.fate == fate));
         Summary {
             sent,
             delivered,
             undelivered,
-            expired: sent - delivered - undelivered - lost,
+            expired,
             lost,
             duplicated: count(&|message| message.duplicated),
             out_of_order: count(&|message| message.out_of_order),

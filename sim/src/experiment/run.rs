@@ -208,6 +208,7 @@ impl Run<'_> {
                     sent,
                     fate: match entry.delivered {
                         Some(_) => Fate::Delivered,
+                        None if entry.options.ttl.is_some_and(|ttl| sent + ttl <= ended) => Fate::Expired,
                         None if stored.contains(&serial) => Fate::Undelivered,
                         None => Fate::Lost,
                     },

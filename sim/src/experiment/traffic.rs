@@ -73,6 +73,7 @@ impl<'a> Senders<'a> {
             });
             let mut options = Options::default();
             options.priority = Some(traffic.priority);
+            options.ttl = traffic.ttl;
             options.reply_to = traffic.reply_size.map(|_| ReplyTo::Caller);
             let order = Order {
                 to: Address::new(

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use toml::Spanned;
-use waypost_agent::site::{QueueConfig, Size};
+use waypost_agent::site::{self, Period, QueueConfig, Size};
 use waypost_mcl::Priority;
 use waypost_routing::Window;
 
@@ -65,6 +65,8 @@ pub(super) struct SiteTable {
     pub(super) leaf: Option<bool>,
     pub(super) sync: Maybe<Duration>,
     pub(super) max_bytes: Option<Size>,
+    pub(super) aging: Option<Period>,
+    pub(super) aging_share: Option<site::Share>,
     pub(super) default_route: Placed<Names>,
     pub(super) queue: Option<Queues>,
 }
@@ -146,6 +148,7 @@ pub(super) struct TrafficTable {
     pub(super) size: Maybe<Span<Body>>,
     pub(super) priority: Maybe<Priority>,
     pub(super) reply: Maybe<Body>,
+    pub(super) ttl: Option<Period>,
 }
 
 impl Flaw {

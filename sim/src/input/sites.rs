@@ -1,9 +1,9 @@
 //! What a scenario sets for sites.
 
-use std::num::NonZeroU64;
+use std::num::{NonZeroU32, NonZeroU64};
 
 use toml::Spanned;
-use waypost_agent::site::Size;
+use waypost_agent::site::{Period, Share, Size, WhenFull};
 
 use super::error::Flaw;
 use super::limits::{DELAY, LABEL};
@@ -62,6 +62,9 @@ fn apply(
         spec.leaf = table.leaf.unwrap_or(spec.leaf);
         spec.sync = table.sync.map_or(spec.sync, |Given(sync)| sync);
         spec.settings.max_bytes = table.max_bytes.map_or(spec.settings.max_bytes, Size::bytes);
+        let aging = &mut spec.settings.aging;
+        aging.step = table.aging.map_or(aging.step, Period::get);
+        aging.share = table.aging_share.map_or(aging.share, Share::get);
         if let Some(name) = &default_route {
             spec.settings.default_route = (*name != spec.name).then(|| name.clone());
         }
@@ -69,6 +72,8 @@ fn apply(
             let queue = spec.settings.queues.entry(QUEUE.parse().expect("it is a name")).or_default();
             queue.max_messages = limits.max_messages.map(NonZeroU64::get).or(queue.max_messages);
             queue.max_bytes = limits.max_bytes.map(Size::bytes).or(queue.max_bytes);
+            queue.max_attempts = limits.max_attempts.map(NonZeroU32::get).or(queue.max_attempts);
+            queue.drops_oldest = limits.when_full.map_or(queue.drops_oldest, |it| it == WhenFull::DropOldest);
         }
     }
     Ok(())

@@ -73,6 +73,7 @@ fn traffic(placed: &Spanned<TrafficTable>, directory: &Directory) -> Result<Traf
         pace,
         size: table.size.map_or([Body::SMALLEST; 2], |Given(Span(Body(least), Body(most)))| [least, most]),
         priority: or_default(table.priority),
+        ttl: table.ttl.map(|ttl| ttl.get().min(waypost_mcl::limits::LONGEST_TIME)),
         reply_size: table.reply.map(|Given(Body(bytes))| bytes),
     })
 }
