@@ -96,7 +96,8 @@ fn status_and_routes_describe_the_mesh() {
     assert_eq!((&status["site"], &status["outbox"]), (&json!("shop"), &json!(1)));
     assert_eq!(status["peers"], json!([{ "site": "relay", "up": true }]));
     let table = shop.ok("status");
-    assert!(table.ends_with("PEER   LINK\nrelay  up\n\nQUEUE  READY  LEASED\nnotes  1      0"), "{table}");
+    let middle = "PEER   LINK\nrelay  up\n\nQUEUE  READY  LEASED  DELAYED\nnotes  1      0       0\n\n";
+    assert!(table.contains(&format!("{middle}DESTINATION")), "{table}");
 }
 
 #[test]
@@ -119,7 +120,7 @@ fn a_link_is_up_in_its_window_alone() {
         site.ok("send news@hq hello");
     }
     now.wait_for_count("outbox", 0);
-    assert_eq!(hq.json("status")["peers"], json!([{"site": "now", "up": true}]));
+    assert_eq!(hq.json("status --json")["peers"], json!([{"site": "now", "up": true}]));
     assert_eq!(later.count("outbox"), 1);
 
     later.configure("[[peer]]\naddress = \"127.0.0.1:1\"\nwindows = [\"Mon-Fry 1:00-2:00\"]");
