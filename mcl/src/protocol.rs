@@ -68,7 +68,7 @@ pub enum Request {
         wait: bool,
     },
     /// Ends the open request with this frame's id: a waiting `Send` with `Refused`, a `Poll` with an empty
-    /// `Outcome`, a `Confirm` with `Withdrawn`, a consumer with `Withdrawn`, after a last turn to use its credit. Does nothing if that
+    /// `Outcome`, a `Trace` or `Ping` with what is known so far, a `Confirm` with `Withdrawn`, a consumer with `Withdrawn`, after a last turn to use its credit. Does nothing if that
     /// request has had its last answer.
     Withdraw,
     /// These requests have had their last answer, and will not be sent again. No answer.

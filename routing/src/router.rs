@@ -240,8 +240,8 @@ impl Router {
         if let Some(path) = self.path(now, to, constraints) {
             return Some(path);
         }
-        // A guess may lead to where no path obeys these.
-        if constraints.max_hops.is_some() || !constraints.avoid.is_empty() {
+        // A guess may lead to where no path obeys these. And guesses may be what sent it round a loop.
+        if constraints.untimed || constraints.max_hops.is_some() || !constraints.avoid.is_empty() {
             return None;
         }
         let direct = Constraints { via: Vec::new(), ..constraints.clone() };

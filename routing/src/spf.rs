@@ -24,7 +24,7 @@ pub struct Constraints {
     pub avoid: Vec<SiteName>,
     /// The links that may still be crossed.
     pub max_hops: Option<u8>,
-    /// Whether to go by outages alone. Sites whose clocks differ read timetables differently, and may hand a
+    /// Whether to go by the map and outages alone, with no guessing. Sites whose clocks differ read timetables differently, and may hand a
     /// parcel back and forth for ever; about outages they agree.
     pub untimed: bool,
 }

@@ -158,7 +158,8 @@ impl Ledger {
             let kept = entry.dead == stored.contains(&serial) || entry.redirected;
             let ended =
                 entry.delivered.is_none() || entry.ended.is_some() || entry.dead || self.may_vanish(entry);
-            let buried = entry.dead || entry.ended != Some(crate::world::Reply::Failure);
+            let buried =
+                entry.dead || entry.is_best_effort() || entry.ended != Some(crate::world::Reply::Failure);
             match (kept, ended && buried) {
                 (false, _) => Some(format!("a disk still holds {serial:?}")),
                 (_, false) => Some(format!("P7: {serial:?} was not done, and is no dead letter")),

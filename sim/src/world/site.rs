@@ -298,7 +298,11 @@ impl World {
             while ready(&self.sites[node.0])
                 && let Some(input) = self.sites[node.0].held_back.pop_front()
             {
+                let frees_a_dialler = matches!(input, Input::LinkDown(_));
                 self.handle(node, input);
+                if frees_a_dialler {
+                    self.redial(node);
+                }
             }
         }
         if let Some(at) = self.core(node).map(|core| core.next_wakeup()) {

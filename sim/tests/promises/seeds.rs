@@ -35,3 +35,20 @@ fn a_loop_through_the_site_that_made_a_parcel_is_noticed() {
 fn a_parcel_that_must_avoid_a_site_is_not_sent_on_a_guess() {
     holds(2307);
 }
+
+#[test]
+fn a_neighbour_is_offered_room_when_a_tombstone_has_left() {
+    holds(1540);
+}
+
+#[test]
+fn what_is_for_an_unknown_site_does_not_circle_between_default_routes() {
+    holds(143);
+    holds(7665);
+}
+
+#[test]
+fn a_queue_full_of_delayed_messages_does_not_drop_each_as_it_falls_due() {
+    holds(8196);
+    holds(12443);
+}

@@ -138,8 +138,9 @@ impl Queues {
         self.check_exists(cx, name)?;
         let Some(settings) = cx.settings.queues.get(name) else { return Ok(sizes.len()) };
         let (mut messages, mut bytes) = self.size(name);
-        // One that could drop nothing is over its limit, and takes no more until it is not.
-        if settings.drops_oldest {
+        // What is leased or not yet due cannot be dropped, so a queue of just those pushes back like any other.
+        let can_drop = |ready| ready > 0 || messages == 0;
+        if settings.drops_oldest && can_drop(self.ready(name)) {
             return excess(settings, name, messages, bytes)
                 .map_or(Ok(sizes.len()), |full| Err(Refusal::Full(full)));
         }

@@ -300,6 +300,8 @@ impl Relay {
         unload(cx, track, transfer, &mut ticket)?;
         cx.store.delete(transfer.key());
         if let Slot::At(number) = transfer.slot {
+            // Even with no body it stood below the next number, which may now use the reserve.
+            cx.room.freed = true;
             track.row.last_progress = cx.now;
             track.row.oldest =
                 track.at_or_above(&cx.store, number)?.map_or(cx.now, |(_, next)| next.life.born);
@@ -332,7 +334,6 @@ fn unload(cx: &mut Context, track: &mut Track, transfer: Transfer, ticket: &mut 
     track.row.messages -= u64::from(cargo.messages);
     track.row.cost -= cargo.cost;
     cx.room.refund(&track.flow(), cargo.cost);
-    cx.room.freed = true;
     if let Some(end) = ticket.life.end() {
         cx.clear_alarm(When::Clock(end), &Alarm::TicketExpires(transfer));
     }
