@@ -1,5 +1,6 @@
 //! Stories of what a message asks for, where they take hours or a slow link.
 
+use waypost_agent::core::{Contract, Level};
 use waypost_mcl::{Priority, Qos, ReplyTo, State};
 use waypost_sim::world::{Errand, Line};
 
@@ -125,4 +126,30 @@ fn a_best_effort_message_is_on_no_disk_and_is_dropped_where_the_way_is_down() {
     mesh.consume("c", "readings", 10);
     mesh.world.run_for(secs(10));
     assert_eq!((mesh.delivered(&carried), mesh.delivered(&dropped)), (5, 0));
+}
+
+#[test]
+fn a_contracts_benefit_falls_from_its_expected_delay_to_its_maximum() {
+    let contract = Contract {
+        expected: secs(100),
+        maximum: secs(300),
+        priority: Priority::High,
+        level: Level::Guaranteed,
+    };
+    let mut mesh = Mesh::with("a-b", |site| {
+        site.settings.contracts = [("tills".parse().unwrap(), contract.clone())].into()
+    });
+    // High is 4, and these outages leave all, half and none of that.
+    for outage in [10, 200, 400] {
+        mesh.cut("a-b");
+        mesh.send_with("a", "orders@b", 1, |options| {
+            (options.qos, options.priority) = (Some("tills".parse().unwrap()), Some(Priority::High))
+        });
+        mesh.world.run_for(secs(outage));
+        mesh.open("a-b", Line::default());
+        mesh.settles_within(10);
+    }
+    let kept = mesh.status("a").contracts.remove(0);
+    assert_eq!((kept.on_time, kept.late, kept.degraded, kept.refused), (1, 2, 0, 0));
+    assert!((kept.benefit - 6.0).abs() < 0.05, "{}", kept.benefit);
 }
