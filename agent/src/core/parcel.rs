@@ -227,7 +227,14 @@ pub(crate) struct Letter {
 }
 
 impl Letter {
-    /// The letters of a body, which is their encodings end to end.
+    /// The body that holds these letters: their encodings end to end.
+    pub(crate) fn write_all(letters: &[Self]) -> Vec<u8> {
+        let mut body = Vec::new();
+        letters.iter().for_each(|letter| wire::encode_into(&mut body, letter));
+        body
+    }
+
+    /// The letters of a body.
     pub(crate) fn read_all(mut body: &[u8]) -> Option<Vec<Self>> {
         let mut letters = Vec::new();
         while !body.is_empty() && letters.len() < BATCH {
@@ -266,4 +273,11 @@ pub(crate) struct Source {
     pub(crate) epoch: Epoch,
     pub(crate) hops: u32,
     pub(crate) late: bool,
+}
+
+impl Source {
+    /// That of letters which have crossed no link.
+    pub(crate) fn local(origin: &SiteName, epoch: Epoch) -> Self {
+        Self { origin: origin.clone(), epoch, hops: 0, late: false }
+    }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use waypost_mcl::limits::BATCH;
 use waypost_mcl::{
-    Cancelled, Content, ContractName, Failure, Message, MessageId, Outcome, Priority, Refusal, ReplyTo, wire,
+    Cancelled, Content, ContractName, Failure, Message, MessageId, Outcome, Priority, Refusal, ReplyTo,
 };
 use waypost_routing::Constraints;
 
@@ -123,11 +123,10 @@ impl Post {
             let (lane, number) = self.outbox.post(cx, &mut self.relay, heading, terms, &letters)?;
             Some(Position::Lane(lane, number))
         } else {
-            let mut encoded = Vec::new();
-            letters.iter().for_each(|letter| wire::encode_into(&mut encoded, letter));
+            let encoded = Letter::write_all(&letters);
             let body = cx.bodies.add(&mut cx.store, &encoded);
             let letters = cx.bodies.remember(body, encoded.len(), letters);
-            let source = Source { origin: first.origin().clone(), epoch: cx.epoch, hops: 0, late: false };
+            let source = Source::local(first.origin(), cx.epoch);
             let life = Life { born: cx.now - terms.age, ttl: terms.ttl };
             let entry = Entry { source, priority: terms.priority, life, body, start: 0, letters: &letters };
             contracts::arrived(cx, terms, count, Some(terms.age));
@@ -153,7 +152,7 @@ impl Post {
             self.relay.send_fleeting(cx, heading, terms.ttl, &letters);
             return Ok(());
         }
-        let source = Source { origin: cx.site.clone(), epoch: cx.epoch, hops: 0, late: false };
+        let source = Source::local(&cx.site, cx.epoch);
         let life = Life { born: cx.now, ttl: terms.ttl };
         self.mailboxes.enter_fleeting(cx, &heading.mailbox, &source, terms.priority, life, &letters)
     }

@@ -26,7 +26,7 @@ pub(crate) struct Recalled {
 
 impl Lane {
     fn message(&self, cx: &Context, kept: &Kept, letter: &Letter) -> Message {
-        let source = Source { origin: cx.site.clone(), epoch: self.id.epoch, hops: 0, late: false };
+        let source = Source::local(&cx.site, self.id.epoch);
         letter.to_message(&source, kept.terms.priority)
     }
 

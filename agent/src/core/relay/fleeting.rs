@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use waypost_mcl::{Priority, wire};
+use waypost_mcl::Priority;
 use waypost_routing::SiteName;
 
 use super::{Contender, Relay};
@@ -22,8 +22,7 @@ impl Relay {
         ttl: Option<Duration>,
         letters: &[Letter],
     ) {
-        let mut body = Vec::new();
-        letters.iter().for_each(|letter| wire::encode_into(&mut body, letter));
+        let body = Letter::write_all(letters);
         let standing = Standing { floor: 0, follows: None };
         let run = Messages {
             first: 0,
