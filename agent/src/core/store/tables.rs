@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-/// Rows to write, or with `None` to delete, all or none.
+/// Rows to write, or with `None` to delete, all or none. No key is empty.
 pub type WriteBatch = Arc<BTreeMap<Bytes, Option<Bytes>>>;
 
 /// Why the store cannot be read. The core that met it is of no further use.

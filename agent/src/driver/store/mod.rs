@@ -1,25 +1,24 @@
 //! The core's rows, in one redb table. Commits run on a thread of their own.
 
+mod file;
+mod writer;
+
 use std::cell::RefCell;
-use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use bytes::Bytes;
-use redb::{Database, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition};
+use redb::ReadableTable;
 use tokio::sync::mpsc;
+use tokio::time::Instant;
 
+use self::file::{File, Snapshot};
+use self::writer::Writer;
 use crate::core::{StoreError, Tables, WriteBatch};
-use crate::site::files;
-
-const ROWS: TableDefinition<'_, &[u8], &[u8]> = TableDefinition::new("rows");
-
-/// The bytes of redb's page cache. The system's cache stands behind it, so more would buy little.
-const CACHE_BYTES: usize = 16 << 20;
-
-type Snapshot = ReadOnlyTable<&'static [u8], &'static [u8]>;
 
 impl From<redb::Error> for StoreError {
     fn from(error: redb::Error) -> Self {
@@ -38,32 +37,33 @@ impl From<redb::Error> for StoreError {
     }
 }
 
+/// What the thread has done.
+enum Done {
+    Committed(Snapshot),
+    /// The rows are in a smaller file now, and this was the old one.
+    Moved(Snapshot, Box<File>),
+}
+
 /// An open store. Dropping it waits for the commit in flight, and closes the file.
 pub(super) struct Store {
     snapshot: Rc<RefCell<Snapshot>>,
-    commits: mpsc::Receiver<Result<Snapshot, redb::Error>>,
+    done: mpsc::Receiver<Result<Done, redb::Error>>,
     committing: bool,
-    batches: mpsc::Sender<WriteBatch>,
+    batches: SyncSender<WriteBatch>,
     /// Declared last: the thread ends only when `batches` has been dropped.
     _thread: JoinOnDrop,
 }
 
 impl Store {
-    /// Opens the store at `path`, or makes one. After a crash this repairs the file, which can take seconds.
+    /// Opens the store at `path`, or makes one.
     pub(super) fn open(path: &Path) -> Result<Self, redb::Error> {
-        if !path.try_exists()? {
-            create(path)?;
-        }
-        let database = Database::builder().set_cache_size(CACHE_BYTES).open(path)?;
-        let snapshot = Rc::new(RefCell::new(snapshot(&database)?));
-        let (batches, mut to_write) = mpsc::channel(1);
-        let (written, commits) = mpsc::channel(1);
-        let thread = thread::Builder::new().name("commit".into()).spawn(move || {
-            while let Some(batch) = to_write.blocking_recv() {
-                let _ = written.blocking_send(commit(&database, &batch));
-            }
-        })?;
-        Ok(Self { snapshot, commits, committing: false, batches, _thread: JoinOnDrop(Some(thread)) })
+        let writer = Writer::open(path)?;
+        let snapshot = Rc::new(RefCell::new(writer.snapshot()?));
+        let (batches, to_write) = sync_channel(1);
+        let (report, done) = mpsc::channel(1);
+        let thread =
+            thread::Builder::new().name("commit".into()).spawn(move || work(writer, &to_write, &report))?;
+        Ok(Self { snapshot, done, committing: false, batches, _thread: JoinOnDrop(Some(thread)) })
     }
 
     /// A reader that shows each batch once [`Self::committed`] has reported it.
@@ -86,42 +86,45 @@ impl Store {
     /// Waits until the batch in flight is durable. It is safe to cancel. After an error the batch may or
     /// may not be on the disk, and the store must be opened again.
     pub(super) async fn committed(&mut self) -> Result<(), StoreError> {
-        let commit = self.commits.recv().await;
-        self.committing = false;
-        let commit = commit.ok_or_else(|| StoreError::Disk("the thread that commits has died".into()))?;
-        *self.snapshot.borrow_mut() = commit?;
-        Ok(())
+        loop {
+            let done = self.done.recv().await;
+            match done.ok_or_else(|| StoreError::Disk("the thread that commits has died".into()))?? {
+                Done::Committed(snapshot) => {
+                    (*self.snapshot.borrow_mut(), self.committing) = (snapshot, false);
+                    return Ok(());
+                }
+                Done::Moved(snapshot, old) => {
+                    // Freeing the blocks of a large file takes long.
+                    let old = (self.snapshot.replace(snapshot), old);
+                    let _ = thread::Builder::new().spawn(move || drop(old));
+                }
+            }
+        }
     }
 }
 
-/// Builds an empty store under another name first, so that a crash cannot leave half of one, and a file
-/// that has been emptied is never mistaken for a new site's.
-fn create(path: &Path) -> Result<(), redb::Error> {
-    let draft = path.with_extension("new");
-    files::private().create(true).truncate(true).open(&draft)?;
-    let database = Database::create(&draft)?;
-    commit(&database, &WriteBatch::default())?;
-    database.close()?;
-    fs::rename(&draft, path)?;
-    Ok(files::sync_name(path)?)
-}
-
-fn commit(database: &Database, batch: &WriteBatch) -> Result<Snapshot, redb::Error> {
-    let transaction = database.begin_write()?;
-    let mut rows = transaction.open_table(ROWS)?;
-    for (key, value) in batch.iter() {
-        match value {
-            Some(value) => rows.insert(&key[..], &value[..])?,
-            None => rows.remove(&key[..])?,
+/// Commits batches until the store is dropped or fails. While it shrinks, steps of that take turns with them.
+fn work(
+    mut writer: Writer,
+    batches: &Receiver<WriteBatch>,
+    report: &mpsc::Sender<Result<Done, redb::Error>>,
+) {
+    let mut turn = || {
+        let left = |at: Instant| at.saturating_duration_since(Instant::now());
+        let tell = |done| report.blocking_send(Ok(done)).is_ok();
+        let goes_on = match batches.recv_timeout(writer.shrink_at().map_or(Duration::MAX, left)) {
+            Ok(batch) => tell(Done::Committed(writer.commit(&batch)?)),
+            Err(error) => error == RecvTimeoutError::Timeout,
         };
-    }
-    drop(rows);
-    transaction.commit()?;
-    snapshot(database)
-}
-
-fn snapshot(database: &Database) -> Result<Snapshot, redb::Error> {
-    Ok(database.begin_read()?.open_table(ROWS)?)
+        if goes_on
+            && writer.shrink_at().is_some_and(|at| left(at).is_zero())
+            && let Some(old) = writer.shrink()?
+        {
+            return Ok(tell(Done::Moved(writer.snapshot()?, Box::new(old))));
+        }
+        Ok(goes_on)
+    };
+    while turn().map_err(|error| drop(report.blocking_send(Err(error)))) == Ok(true) {}
 }
 
 struct JoinOnDrop(Option<JoinHandle<()>>);
@@ -164,7 +167,7 @@ mod tests {
 
     /// Short keys from few bytes, so that they collide and are prefixes of each other.
     fn key(rng: &mut ChaCha8Rng) -> Bytes {
-        (0..rng.random_range(0..4)).map(|_| [0, 1, 0x80, 0xff][rng.random_range(0..4)]).collect()
+        (0..rng.random_range(1..4)).map(|_| [0, 1, 0x80, 0xff][rng.random_range(0..4)]).collect()
     }
 
     fn batch(rng: &mut ChaCha8Rng) -> WriteBatch {

@@ -1,0 +1,223 @@
+//! Committing, and giving back the disk that a drained backlog leaves behind.
+//!
+//! redb reuses free pages but seldom returns them, and its compaction stops all readers and writers until it
+//! is done. So a store that has become mostly empty is copied to a new file instead, a piece at a time between
+//! commits, and the copy takes its name once it is whole.
+
+use std::fs;
+use std::ops::Bound::{Excluded, Unbounded};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use redb::ReadableTable;
+use tokio::time::Instant;
+
+use super::file::{File, SIZE, Snapshot};
+use crate::core::WriteBatch;
+use crate::site::files;
+
+/// How long the store must stay mostly empty. Steady traffic empties and fills it all the time.
+const CALM: Duration = Duration::from_secs(5);
+
+/// The pause after a copy has failed, most likely for want of space.
+const AFTER_FAILURE: Duration = Duration::from_secs(600);
+
+/// The waste that is never worth a copy.
+const SLACK_BYTES: u64 = 4 << 20;
+
+/// What one step copies, and so the most that a commit waits behind.
+const STEP_BYTES: usize = 1 << 20;
+const STEP_ROWS: usize = 4096;
+
+/// A new file that holds every row up to a key.
+struct Copy {
+    file: File,
+    up_to: Vec<u8>,
+}
+
+pub(super) struct Writer {
+    path: PathBuf,
+    file: File,
+    /// The most that the file has held. Waiting until half of that has gone keeps the cost of all copies
+    /// below that of the writes.
+    peak: u64,
+    shrink_at: Option<Instant>,
+    copy: Option<Copy>,
+}
+
+/// Where a file is built, so that a crash cannot leave half of a store, and a store that has been emptied is
+/// never mistaken for a new site's.
+fn draft(path: &Path) -> PathBuf {
+    path.with_extension("new")
+}
+
+impl Writer {
+    /// Opens the store at `path`, or makes one.
+    pub(super) fn open(path: &Path) -> Result<Self, redb::Error> {
+        let _ = fs::remove_file(draft(path));
+        if !path.try_exists()? {
+            drop(File::create(&draft(path))?);
+            fs::rename(draft(path), path)?;
+        }
+        // The last run may have ended between a renaming and its sync.
+        files::sync_name(path)?;
+        let file = File::open(path)?;
+        let mut writer =
+            Self { path: path.into(), peak: file.allocated(), file, shrink_at: None, copy: None };
+        writer.plan();
+        Ok(writer)
+    }
+
+    pub(super) fn snapshot(&self) -> Result<Snapshot, redb::Error> {
+        self.file.snapshot()
+    }
+
+    pub(super) fn commit(&mut self, batch: &WriteBatch) -> Result<Snapshot, redb::Error> {
+        let changes = || batch.iter().map(|(key, value)| (&key[..], value.as_deref()));
+        self.file.commit(changes())?;
+        if let Some(Copy { file, up_to }) = &mut self.copy
+            && let Err(error) = file.commit(changes().take_while(|(key, _)| *key <= &up_to[..]))
+        {
+            self.give_up(&error);
+        }
+        self.plan();
+        self.snapshot()
+    }
+
+    fn plan(&mut self) {
+        let live = self.file.live();
+        self.peak = self.peak.max(live);
+        if 2 * live < self.peak && self.file.allocated() > live.saturating_mul(3).saturating_add(SLACK_BYTES)
+        {
+            self.shrink_at.get_or_insert_with(|| Instant::now() + CALM);
+        } else if self.copy.is_none() {
+            self.shrink_at = None;
+        }
+    }
+
+    /// When to call [`shrink`](Self::shrink).
+    pub(super) fn shrink_at(&self) -> Option<Instant> {
+        self.shrink_at
+    }
+
+    /// Copies the next piece. After the last it returns the old file, which must stay open while it is read.
+    pub(super) fn shrink(&mut self) -> Result<Option<File>, redb::Error> {
+        if !self.copy_more().inspect_err(|error| self.give_up(error)).unwrap_or(false) {
+            return Ok(None);
+        }
+        let Copy { file, .. } = self.copy.take().expect("it was just finished");
+        (self.peak, self.shrink_at) = (file.live(), None);
+        // Until the new name is durable, a power cut could bring back the old file without later commits.
+        files::sync_name(&self.path)?;
+        Ok(Some(std::mem::replace(&mut self.file, file)))
+    }
+
+    /// Returns whether the copy is whole, and has taken the store's name.
+    fn copy_more(&mut self) -> Result<bool, redb::Error> {
+        let copy = match &mut self.copy {
+            Some(copy) => copy,
+            none => none.insert(Copy { file: File::create(&draft(&self.path))?, up_to: SIZE.into() }),
+        };
+        let snapshot = self.file.snapshot()?;
+        let (mut rows, mut bytes) = (Vec::new(), 0);
+        for row in snapshot.range((Excluded(&copy.up_to[..]), Unbounded))?.take(STEP_ROWS) {
+            let (key, value) = row?;
+            bytes += value.value().len();
+            rows.push((key, value));
+            if bytes >= STEP_BYTES {
+                break;
+            }
+        }
+        copy.file.commit(rows.iter().map(|(key, value)| (key.value(), Some(value.value()))))?;
+        let whole = rows.len() < STEP_ROWS && bytes < STEP_BYTES;
+        if let Some(last) = rows.last().map(|(key, _)| key.value().to_vec()) {
+            drop(rows);
+            copy.up_to = last;
+        }
+        if whole {
+            fs::rename(draft(&self.path), &self.path)?;
+        }
+        Ok(whole)
+    }
+
+    fn give_up(&mut self, error: &redb::Error) {
+        tracing::warn!("cannot shrink the store: {error}; nothing is lost, and it is tried again later");
+        (self.copy, self.shrink_at) = (None, Some(Instant::now() + AFTER_FAILURE));
+        let _ = fs::remove_file(draft(&self.path));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use bytes::Bytes;
+    use rand::{RngExt, SeedableRng};
+    use rand_chacha::ChaCha8Rng;
+
+    use super::*;
+
+    fn rows(writer: &Writer) -> BTreeMap<Bytes, Bytes> {
+        let snapshot = writer.snapshot().unwrap();
+        let rows = snapshot.range((Excluded(SIZE), Unbounded)).unwrap().map(Result::unwrap);
+        rows.map(|(key, value)| (key.value().to_vec().into(), value.value().to_vec().into())).collect()
+    }
+
+    fn key(number: u16) -> Bytes {
+        number.to_be_bytes().to_vec().into()
+    }
+
+    /// A store of 40 MB, of which an eighth is left.
+    fn drained(path: &Path) -> Writer {
+        let mut writer = Writer::open(path).unwrap();
+        let full = (0..640).map(|number| (key(number), Some(vec![number as u8; 63_000].into())));
+        writer.commit(&WriteBatch::new(full.collect())).unwrap();
+        assert_eq!(writer.shrink_at(), None);
+        let gone = (0..640).filter(|number| number % 8 > 0).map(|number| (key(number), None));
+        writer.commit(&WriteBatch::new(gone.collect())).unwrap();
+        assert!(writer.shrink_at().is_some());
+        writer
+    }
+
+    #[test]
+    fn a_copy_misses_no_commit_that_comes_between_its_steps_and_a_crash_loses_none() {
+        for seed in 0..4 {
+            let (dir, mut rng) = (tempfile::tempdir().unwrap(), ChaCha8Rng::seed_from_u64(seed));
+            let path = dir.path().join("store.redb");
+            let mut writer = drained(&path);
+            let (mut model, before, mut steps) = (rows(&writer), writer.file.allocated(), 0);
+            while writer.shrink().unwrap().is_none() {
+                let change = |_| (key(rng.random_range(0..700)), rng.random_bool(0.7).then(|| key(steps)));
+                let batch = WriteBatch::new((0..20).map(change).collect());
+                writer.commit(&batch).unwrap();
+                for (key, value) in BTreeMap::clone(&batch) {
+                    drop(if let Some(value) = value { model.insert(key, value) } else { model.remove(&key) });
+                }
+                steps += 1;
+                if u64::from(steps) == seed {
+                    drop(writer);
+                    writer = Writer::open(&path).unwrap();
+                    assert!(writer.shrink_at().is_some() && !draft(&path).exists());
+                }
+            }
+            assert!(steps >= 3 && writer.file.allocated() < before / 4 && writer.shrink_at().is_none());
+            drop(writer);
+            let writer = Writer::open(&path).unwrap();
+            assert!(rows(&writer) == model, "seed {seed}");
+            let live: usize = model.iter().map(|(key, value)| key.len() + value.len()).sum();
+            assert_eq!(writer.file.live(), live as u64);
+        }
+    }
+
+    #[test]
+    fn a_copy_that_cannot_be_made_harms_nothing() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("store.redb");
+        let mut writer = drained(&path);
+        fs::create_dir(draft(&path)).unwrap();
+        assert!(writer.shrink().unwrap().is_none());
+        writer.commit(&WriteBatch::new([(key(1), Some(key(1)))].into())).unwrap();
+        assert!(writer.shrink_at().unwrap() > Instant::now() + AFTER_FAILURE / 2);
+        assert_eq!(rows(&writer).len(), 81);
+    }
+}
