@@ -12,7 +12,7 @@ use super::io::LinkId;
 use super::links::Links;
 use super::parcel::{Journey, Kind, Label, Letter, Parcel, Signed, Source};
 use super::post::Post;
-use super::relay::{Slot, TrackNo, Transfer};
+use super::relay::{Sender, Slot, TrackNo, Transfer};
 use super::store::{Result, StoreError};
 
 /// The most tracks that one neighbour may have been refused at once. More close the link.
@@ -64,21 +64,33 @@ impl Arrivals {
             }
             Frame::Parcel { transfer, label, journey, body } => {
                 let parcel = open(cx, label, journey, body, false)?;
-                if admits(cx, post, &parcel.label, &parcel.journey)? {
-                    take(cx, post, parcel)?;
-                    // A duplicate waits too: the commit that holds its first copy may still fail.
-                    cx.after_commit(links.frame(link, &Frame::Taken(transfer)));
-                } else {
+                if !admits(cx, post, &parcel.label, &parcel.journey)? {
                     self.refuse(link, transfer, parcel)?;
                     cx.emit(links.frame(link, &Frame::NoRoom(transfer)));
+                } else if !has_arrived(cx, &parcel.label, &parcel.journey) {
+                    post.relay.take_over(cx, links, Sender(link, transfer), parcel)?;
+                } else {
+                    let is_receipt = matches!(parcel.label.kind, Kind::Receipt(_));
+                    arrive(cx, post, parcel)?;
+                    let taken = links.frame(link, &Frame::Taken(transfer));
+                    // A receipt is not worth a sync: if a crash undoes it, a probe draws another. A duplicate
+                    // waits like its first copy, whose commit may still fail.
+                    if is_receipt { cx.emit(taken) } else { cx.after_commit(taken) }
                 }
             }
-            Frame::Taken(transfer) => post.relay.taken(cx, answered(transfer)?)?,
+            Frame::Taken(transfer) => {
+                let transfer = answered(transfer)?;
+                post.relay.taken(cx, links, transfer)?
+            }
             Frame::NoRoom(transfer) => post.relay.refused(link, &site, answered(transfer)?),
             Frame::Room(track) => post.relay.room(link, track),
             Frame::Fleeting { label, journey, body } => {
                 let parcel = open(cx, label, journey, body, true)?;
-                take(cx, post, parcel)?;
+                if has_arrived(cx, &parcel.label, &parcel.journey) {
+                    arrive(cx, post, parcel)?;
+                } else {
+                    post.relay.carry_fleeting(cx, parcel);
+                }
             }
             Frame::Date(date) => links.heard_date(cx, link, date),
             Frame::Question(question) => drop(question.consider(cx, links, post)?.pass_back(cx, links)),
@@ -140,6 +152,9 @@ fn open(
     journey.rushed = journey.rushed.saturating_add(1);
     journey.constraints.cross_to(&cx.site);
     let parcel = frame::open_parcel(&mut *cx.trust, label, journey, body)?;
+    if matches!(parcel.label.kind, Kind::Messages(_) | Kind::Fleeting(_)) {
+        cx.calendar.note_use_of_clock();
+    }
     (matches!(parcel.label.kind, Kind::Fleeting(_)) == fleeting).then_some(parcel).ok_or(Violation::Altered)
 }
 
@@ -160,17 +175,7 @@ fn admits(cx: &Context, post: &mut Post, label: &Label, journey: &Journey) -> Re
     }
 }
 
-fn take(cx: &mut Context, post: &mut Post, parcel: Parcel) -> Result<()> {
-    if matches!(parcel.label.kind, Kind::Messages(_) | Kind::Fleeting(_)) {
-        cx.calendar.note_use_of_clock();
-    }
-    if !has_arrived(cx, &parcel.label, &parcel.journey) {
-        if matches!(parcel.label.kind, Kind::Fleeting(_)) {
-            post.relay.carry_fleeting(cx, parcel);
-            return Ok(());
-        }
-        return post.relay.carry(cx, parcel);
-    }
+fn arrive(cx: &mut Context, post: &mut Post, parcel: Parcel) -> Result<()> {
     match &parcel.label.kind {
         Kind::Messages(run) => post.inbox.arrive(cx, &parcel, run)?,
         Kind::Probe(probe) => post.inbox.probed(cx, &parcel, probe)?,

@@ -24,7 +24,7 @@ use super::trust::{Purpose, Trust};
 const FORMAT: u32 = 1;
 
 /// How long writes that nobody waits for may wait for a commit to share.
-const LAZY: Duration = Duration::from_millis(50);
+const LAZY: Duration = Duration::from_secs(1);
 
 #[derive(Default, Serialize, Deserialize)]
 struct Meta {
@@ -165,6 +165,14 @@ impl Context {
         self.commit_by = Some(self.now);
     }
 
+    /// Does work that is likely to be undone soon. Its writes share any commit, and ask for none.
+    pub(crate) fn provisionally<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        let dirty = self.store.dirty;
+        let result = work(self);
+        self.store.dirty &= dirty;
+        result
+    }
+
     /// When the next commit should start, if it can.
     pub(crate) fn commit_due(&self) -> Option<Time> {
         self.commit_by.filter(|_| !self.store.is_writing())
@@ -174,7 +182,7 @@ impl Context {
     pub(crate) fn should_commit(&mut self) -> bool {
         if self.is_congested() {
             self.hurry();
-        } else if self.store.pending_bytes() > 0 {
+        } else if self.store.dirty {
             self.commit_by.get_or_insert(self.now + LAZY);
         }
         self.commit_due().is_some_and(|due| due <= self.now)

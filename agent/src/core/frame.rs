@@ -35,7 +35,7 @@ pub(crate) enum Frame {
         journey: Journey,
         body: Bytes,
     },
-    /// The parcel is on the receiver's disk.
+    /// The parcel is on the disk of the receiver, or of a site beyond it.
     Taken(Transfer),
     /// The parcel is refused, and so will those above it in its lane be, until `Room`.
     NoRoom(Transfer),

@@ -219,7 +219,7 @@ impl Core {
             self.cx.room.freed.then_some(self.share_room_at),
             self.links.next_wakeup(),
             outbox.next_wakeup(),
-            relay.next_wakeup(),
+            relay.next_wakeup(&self.cx),
             inbox.next_wakeup(),
             self.clients.next_wakeup(),
             self.cx.next_alarm().filter(|_| can_work),
@@ -255,6 +255,7 @@ impl Core {
             post.outbox.close_parcels(cx, &mut post.relay)?;
             post.inbox.send_receipts(cx, &mut post.relay)?;
             post.relay.dispatch(cx, links)?;
+            post.relay.commit_passing(cx, links);
             cx.begin_commit();
         }
         Ok(())

@@ -126,7 +126,7 @@ pub struct Limits {
     /// The bytes of parcels that a link may have unanswered. It is given no more until some are taken.
     pub link_window_bytes: usize,
     /// The bytes of writes that may wait for the next commit. Beyond them the core is
-    /// [congested](super::Core::is_congested).
+    /// [congested](super::Core::is_congested). It stands above a link's window, which a relay may hold unwritten.
     pub batch_bytes: usize,
     /// The bytes beyond `max_bytes` that parcels may use to keep full sites from blocking each other.
     /// Beyond them every parcel of messages is refused.
@@ -151,7 +151,7 @@ impl Default for Limits {
             parcel_bytes: (64 << 10) - 256,
             link_unsent_bytes: 64 << 10,
             link_window_bytes: 4 << 20,
-            batch_bytes: 4 << 20,
+            batch_bytes: 6 << 20,
             reserve_bytes: 64 << 20,
             queues: 100_000,
             leases: 100_000,

@@ -65,14 +65,19 @@ impl Relay {
         }
     }
 
-    pub(crate) fn next_wakeup(&self) -> Option<Time> {
-        self.parked.next()
+    pub(crate) fn next_wakeup(&self, cx: &Context) -> Option<Time> {
+        // The end of the commit in flight brings it back.
+        let writing = self.passing.due().filter(|_| !cx.store.is_writing());
+        self.parked.next().into_iter().chain(writing).min()
     }
 
     /// Gives each link the parcels that it has room for.
     pub(crate) fn dispatch(&mut self, cx: &mut Context, links: &mut Links) -> Result<()> {
         while let Some(number) = self.parked.pop_due(cx.now) {
             self.line_up(number);
+        }
+        if self.passing.due().is_some_and(|due| due <= cx.now) {
+            cx.hurry();
         }
         self.drop_fleeting(cx, links);
         self.lines.retain(|_, line| !line.is_empty());
@@ -148,13 +153,16 @@ impl Relay {
         Ok(())
     }
 
-    /// The next hop has the parcel on its disk.
-    pub(crate) fn taken(&mut self, cx: &mut Context, transfer: Transfer) -> Result<()> {
+    /// The parcel is on the disk of the next hop, or of a site beyond it.
+    pub(crate) fn taken(&mut self, cx: &mut Context, links: &mut Links, transfer: Transfer) -> Result<()> {
         let track = self.tracks.get_mut(&transfer.track).expect("a track outlives its transfers");
         track.window = track.window.saturating_add(1);
         self.progressed |= track.row.id.from == cx.site;
         if track.in_flight.remove(&transfer.slot) == Some(true) {
             track.rewind(transfer.slot);
+        } else if let Some(sender) = self.passing.remove(transfer) {
+            cx.provisionally(|cx| self.end(cx, transfer))?;
+            sender.taken(links).into_iter().for_each(|taken| cx.emit(taken));
         } else {
             self.end(cx, transfer)?;
         }

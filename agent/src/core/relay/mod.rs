@@ -2,6 +2,7 @@
 
 mod dispatch;
 mod fleeting;
+mod passing;
 mod track;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -18,6 +19,8 @@ use super::room::{self, Flow};
 use super::scheduler::Turns;
 use super::status::Backlog;
 use super::store::{Result, Table};
+use passing::Passing;
+pub(crate) use passing::Sender;
 pub(crate) use track::{Cargo, Slot, TrackId, TrackNo, Transfer};
 use track::{Ticket, Track, TrackRow};
 
@@ -41,6 +44,7 @@ pub(crate) struct Relay {
     /// Whether a next hop has taken one of this site's parcels, since this was last reset.
     pub(crate) progressed: bool,
     parked: Deadlines<TrackNo>,
+    passing: Passing,
 }
 
 impl Relay {
@@ -139,8 +143,7 @@ impl Relay {
             || self.holds(cx, &id, Slot::At(first))?)
     }
 
-    /// Takes on a parcel from a neighbour.
-    pub(crate) fn carry(&mut self, cx: &mut Context, parcel: Parcel) -> Result<()> {
+    fn carry(&mut self, cx: &mut Context, parcel: Parcel) -> Result<()> {
         let Parcel { label, signed, journey, body } = parcel;
         if matches!(&label.kind, Kind::Probe(probe) if probe.abandoned) {
             self.abandon(cx, &label)?;

@@ -30,11 +30,13 @@ pub(crate) struct Store {
     /// The writes that will share the next commit.
     pending: BTreeMap<Bytes, Option<Bytes>>,
     pending_bytes: usize,
+    /// Whether any of them is reason enough for a commit.
+    pub(super) dirty: bool,
 }
 
 impl Store {
     pub(crate) fn new(tables: Box<dyn Tables>) -> Self {
-        Self { tables, writing: None, pending: BTreeMap::new(), pending_bytes: 0 }
+        Self { tables, writing: None, pending: BTreeMap::new(), pending_bytes: 0, dirty: false }
     }
 
     pub(crate) fn get<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>> {
@@ -116,15 +118,31 @@ impl Store {
         self.write(key, Some(value.into()));
     }
 
+    /// A row that comes and goes between two commits leaves no write behind.
     pub(crate) fn delete(&mut self, key: Key) {
-        self.write(key, None);
+        if self.pending.contains_key(key.as_slice()) && self.was_absent(&key) {
+            self.pending_bytes -= self.pending.remove(key.as_slice()).map_or(0, |value| size(&key, &value));
+            self.dirty &= !self.pending.is_empty();
+        } else {
+            self.write(key, None);
+        }
+    }
+
+    /// Whether the row is known not to exist under the pending writes.
+    fn was_absent(&self, key: &Key) -> bool {
+        match self.writing.as_ref().and_then(|batch| batch.get(key.as_slice())) {
+            Some(written) => written.is_none(),
+            None => matches!(self.tables.get(key.as_slice()), Ok(None)),
+        }
     }
 
     fn write(&mut self, key: Key, value: Option<Bytes>) {
-        let overhead = key.as_slice().len() + WRITE_OVERHEAD;
-        let size = |value: &Option<Bytes>| overhead + value.as_ref().map_or(0, Bytes::len);
-        self.pending_bytes += size(&value);
-        self.pending_bytes -= self.pending.insert(key.into_bytes(), value).as_ref().map_or(0, size);
+        self.dirty = true;
+        self.pending_bytes += size(&key, &value);
+        match self.pending.get_mut(key.as_slice()) {
+            Some(old) => self.pending_bytes -= size(&key, &std::mem::replace(old, value)),
+            None => drop(self.pending.insert(key.into_bytes(), value)),
+        }
     }
 
     /// The uncommitted writes, the newest first.
@@ -147,13 +165,17 @@ impl Store {
 
     pub(crate) fn begin_commit(&mut self) -> WriteBatch {
         assert!(self.writing.is_none(), "one commit is in flight at a time");
-        self.pending_bytes = 0;
+        (self.pending_bytes, self.dirty) = (0, false);
         self.writing.insert(Arc::new(std::mem::take(&mut self.pending))).clone()
     }
 
     pub(crate) fn committed(&mut self) {
         assert!(self.writing.take().is_some(), "the driver reported a commit that was never asked for");
     }
+}
+
+fn size(key: &Key, value: &Option<Bytes>) -> usize {
+    WRITE_OVERHEAD + key.as_slice().len() + value.as_ref().map_or(0, Bytes::len)
 }
 
 /// It covers the key too, so that a sound row in the wrong place is noticed.
