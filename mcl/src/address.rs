@@ -2,17 +2,16 @@
 
 use std::fmt;
 use std::str::FromStr;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use waypost_routing::{NameError, SiteName, canonical_name};
+use waypost_routing::{Name, NameError, SiteName, canonical_name};
 
 use crate::limits;
 
 /// The name of a queue: up to 128 letters, digits, `-`, `_` and `.`. Letter case is ignored.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String")]
-pub struct QueueName(Arc<str>);
+#[serde(try_from = "Name")]
+pub struct QueueName(Name);
 
 impl QueueName {
     /// The name, in lower case.
@@ -29,10 +28,10 @@ impl FromStr for QueueName {
     }
 }
 
-impl TryFrom<String> for QueueName {
+impl TryFrom<Name> for QueueName {
     type Error = NameError;
 
-    fn try_from(text: String) -> Result<Self, NameError> {
+    fn try_from(text: Name) -> Result<Self, NameError> {
         text.parse()
     }
 }

@@ -44,6 +44,7 @@ mod report;
 pub mod socket;
 #[doc(hidden)]
 pub mod text;
+mod topic;
 #[cfg(feature = "remote")]
 #[doc(hidden)]
 pub mod trust;
@@ -61,7 +62,7 @@ pub use client::{
 pub use id::Place;
 pub use id::{IdError, Lease, MessageId};
 pub use message::{Content, Failure, Invalid, Message, Outcome};
-pub use protocol::{Full, Notice, Refusal, Unmet};
+pub use protocol::{BadFilter, Full, Notice, Refusal, Unmet};
 #[doc(hidden)]
 pub use qos::check_key;
 pub use qos::{Ack, ContractName, Due, Options, Priority, Qos, ReplyTo, RoutePolicy};
@@ -69,6 +70,7 @@ pub use report::{
     Cancelled, ContractStatus, DeadLetter, Destination, KeptReply, PeerStatus, Ping, PingHop, QueueStatus,
     Route, State, Status, Trace,
 };
+pub use topic::{Pattern, Topic, TopicError};
 pub use waypost_routing::{NameError, SiteName};
 
 /// Has the code on the reference page compiled as a test.

@@ -5,6 +5,15 @@ use std::time::Duration;
 /// The longest queue name, in bytes. A longer one is refused when it is parsed.
 pub const QUEUE_NAME: usize = 128;
 
+/// The most bytes in a topic or a pattern. A longer one is refused when it is parsed.
+pub const TOPIC: usize = 255;
+
+/// The most words in one, likewise.
+pub const TOPIC_WORDS: usize = 16;
+
+/// The longest filter, in bytes. A longer one is refused.
+pub const FILTER: usize = 4096;
+
 /// The largest body, in bytes. Each site on the way holds a body in memory whole. A larger one is refused
 /// before anything is stored.
 pub const BODY: usize = 1 << 20;

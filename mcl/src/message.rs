@@ -1,13 +1,17 @@
 //! Messages, as they are handed in and as they are delivered.
 
 use std::fmt;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use waypost_routing::{SiteName, at_most};
 
 use crate::limits::{BODY, HEADER_BYTES, HEADERS, KEY, LEASE_TIME, ROUTE_SITES};
-use crate::{MessageId, Priority, ReplyTo};
+use crate::{MessageId, Priority, ReplyTo, Topic};
+
+/// The first of January 9999, as a time since 1970. Dates from there on have no common written form.
+const LAST_DATE: Duration = Duration::from_secs(253_370_764_800);
 
 /// A message or an option that no agent would accept.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -70,6 +74,9 @@ pub enum Invalid {
     /// A transaction has more messages or verdicts than [`BATCH`](crate::limits::BATCH), or too many bytes.
     #[error("a transaction may hold 1,024 messages, as many verdicts and about 2 MiB; split it")]
     TransactionTooLarge,
+    /// An event time is before 1970, or after 9998.
+    #[error("an event time must be in the years from 1970 to 9998")]
+    EventTime,
 }
 
 /// What an application puts in a message: a body, and headers beside it. The mesh reads neither.
@@ -81,18 +88,27 @@ pub struct Content {
     pub headers: Vec<(String, String)>,
     /// Any bytes.
     pub body: Bytes,
+    /// When the thing that it tells of happened, if its sender says.
+    pub event_time: Option<SystemTime>,
 }
 
 impl Content {
     /// A body with no headers.
     pub fn new(body: impl Into<Bytes>) -> Self {
-        Self { headers: Vec::new(), body: body.into() }
+        Self { headers: Vec::new(), body: body.into(), event_time: None }
     }
 
     /// Adds a header.
     #[must_use]
     pub fn with_header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.headers.push((name.into(), value.into()));
+        self
+    }
+
+    /// Says when the thing that it tells of happened.
+    #[must_use]
+    pub fn with_event_time(mut self, time: SystemTime) -> Self {
+        self.event_time = Some(time);
         self
     }
 
@@ -113,6 +129,11 @@ impl Content {
         }
         if self.headers.len() > HEADERS || self.size() - self.body.len() > HEADER_BYTES {
             return Err(Invalid::HeadersTooLarge);
+        }
+        let is_datable =
+            |time: SystemTime| time.duration_since(SystemTime::UNIX_EPOCH).is_ok_and(|it| it < LAST_DATE);
+        if !self.event_time.is_none_or(is_datable) {
+            return Err(Invalid::EventTime);
         }
         for (at, (name, _)) in self.headers.iter().enumerate() {
             if name.is_empty() || name.chars().any(|c| c.is_whitespace() || c.is_control()) {
@@ -218,12 +239,30 @@ pub struct Message {
     pub hops: u32,
     /// Whether it came after its place in the order had been passed over.
     pub late: bool,
+    /// When it was handed in, by its origin's clock.
+    pub sent: SystemTime,
+    /// Its topic, if it was published.
+    pub topic: Option<Topic>,
+    /// Whether it was published to be retained.
+    pub retained: bool,
 }
 
 impl Message {
     #[doc(hidden)]
     pub fn new(id: MessageId, priority: Priority, content: Content) -> Self {
-        Self { id, priority, content, reply_to: None, outcome: None, order_key: None, hops: 0, late: false }
+        Self {
+            id,
+            priority,
+            content,
+            reply_to: None,
+            outcome: None,
+            order_key: None,
+            hops: 0,
+            late: false,
+            sent: SystemTime::UNIX_EPOCH,
+            topic: None,
+            retained: false,
+        }
     }
 
     /// Its body.

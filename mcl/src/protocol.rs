@@ -291,6 +291,16 @@ impl fmt::Display for Unmet {
     }
 }
 
+/// A filter that cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("the filter is wrong at character {position}: {why}")]
+pub struct BadFilter {
+    /// Where the fault is, in characters from 1.
+    pub position: u32,
+    /// What it is, and how to mend it.
+    pub why: String,
+}
+
 /// What has no room.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[non_exhaustive]
@@ -391,4 +401,7 @@ pub enum Refusal {
     /// The site has no such dead letter.
     #[error("this site has no dead letter {0}; `waypost dead list` shows those that it has")]
     UnknownDeadLetter(MessageId),
+    /// A filter cannot be used.
+    #[error(transparent)]
+    Filter(#[from] BadFilter),
 }

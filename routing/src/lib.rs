@@ -25,7 +25,7 @@ pub use adjacency::{Neighbour, TooManyNeighbours};
 pub use bounded::at_most;
 pub use epoch::Epoch;
 pub use flood::Gossip;
-pub use name::{NameError, SiteName, canonical_name};
+pub use name::{Name, NameError, SiteName, canonical_name};
 pub use record::{Advert, Digest, Page, Record};
 pub use router::{Identity, Router};
 pub use spf::{CONSTRAINT_SITES, Constraints, Path};

@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::str::FromStr;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -29,8 +28,11 @@ pub enum NameError {
     Reserved(String),
 }
 
+/// The text of a name. Nearly all are short enough to need no allocation, and every message bears some.
+pub type Name = smol_str::SmolStr;
+
 /// Checks the spelling of a name of at most `limit` bytes, and returns it in lower case.
-pub fn canonical_name(text: &str, limit: usize) -> Result<Arc<str>, NameError> {
+pub fn canonical_name(text: &str, limit: usize) -> Result<Name, NameError> {
     if text.is_empty() {
         return Err(NameError::Empty);
     }
@@ -40,14 +42,14 @@ pub fn canonical_name(text: &str, limit: usize) -> Result<Arc<str>, NameError> {
     let allowed = |at: usize, c: char| c.is_ascii_alphanumeric() || (at > 0 && matches!(c, '-' | '_' | '.'));
     match text.char_indices().find(|&(at, c)| !allowed(at, c)) {
         Some((_, c)) => Err(NameError::Character(c)),
-        None => Ok(text.to_ascii_lowercase().into()),
+        None => Ok(smol_str::StrExt::to_ascii_lowercase_smolstr(text)),
     }
 }
 
 /// The name of a site: up to 63 letters, digits, `-`, `_` and `.`. Letter case is ignored.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String")]
-pub struct SiteName(Arc<str>);
+#[serde(try_from = "Name")]
+pub struct SiteName(Name);
 
 impl SiteName {
     /// The longest name, in bytes: that of a DNS label, so that host names can serve.
@@ -71,10 +73,10 @@ impl FromStr for SiteName {
     }
 }
 
-impl TryFrom<String> for SiteName {
+impl TryFrom<Name> for SiteName {
     type Error = NameError;
 
-    fn try_from(text: String) -> Result<Self, NameError> {
+    fn try_from(text: Name) -> Result<Self, NameError> {
         text.parse()
     }
 }

@@ -1,13 +1,13 @@
 //! Parcels: what sites store, send and acknowledge.
 
 use std::ops::Range;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use waypost_mcl::limits::{BATCH, BODY, HEADER_BYTES};
 use waypost_mcl::{
-    Content, Due, Failure, Message, MessageId, Outcome, Priority, QueueName, ReplyTo, check_key, wire,
+    Content, Due, Failure, Message, MessageId, Outcome, Priority, QueueName, ReplyTo, Topic, check_key, wire,
 };
 use waypost_routing::{Constraints, Epoch, SiteName, Time, at_most};
 
@@ -217,7 +217,10 @@ pub(crate) struct Letter {
     pub(crate) counter: u64,
     /// That of its id, if it was sent again in another.
     pub(crate) epoch: Option<Epoch>,
+    /// In milliseconds since 1970.
+    pub(crate) sent: u64,
     pub(crate) content: Content,
+    pub(crate) topic: Option<Topic>,
     pub(crate) reply_to: Option<ReplyTo>,
     pub(crate) outcome: Option<Outcome>,
     pub(crate) order_key: Option<String>,
@@ -258,6 +261,8 @@ impl Letter {
     pub(crate) fn to_message(&self, source: &Source, priority: Priority) -> Message {
         let id = MessageId::new(source.origin.clone(), self.epoch.unwrap_or(source.epoch), self.counter);
         let mut message = Message::new(id, priority, self.content.clone());
+        message.sent = SystemTime::UNIX_EPOCH + Duration::from_millis(self.sent);
+        message.topic.clone_from(&self.topic);
         message.reply_to.clone_from(&self.reply_to);
         message.outcome.clone_from(&self.outcome);
         message.order_key.clone_from(&self.order_key);
