@@ -3,6 +3,7 @@
 //! An error ends a command with status 1, unless [`Exit::of`](crate::exit::Exit::of) knows better.
 
 mod agent;
+mod bench;
 mod call;
 mod connection;
 mod dead;
@@ -17,6 +18,7 @@ mod settle;
 mod setup;
 mod sim;
 mod target;
+mod temporary;
 mod tend;
 
 pub(crate) use self::target::Target;
@@ -47,6 +49,7 @@ pub(crate) enum Command {
     Routes(report::Routes),
     Trace(inquire::Trace),
     Ping(inquire::Ping),
+    Bench(bench::Bench),
     Sim(sim::Sim),
 }
 
@@ -78,6 +81,7 @@ impl Command {
             Self::Routes(command) => command.run(target).await,
             Self::Trace(command) => command.run(target).await,
             Self::Ping(command) => command.run(target).await,
+            Self::Bench(command) => command.run(target).await,
             Self::Sim(command) => target.dir().map(|_| command.run())?.await,
         }
     }

@@ -1,0 +1,113 @@
+//! Sites in a temporary folder, set up by the same commands that a user would type, and their agents.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+use tokio::process::{Child, Command};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::sleep;
+use waypost_mcl::Client;
+
+use crate::terminal::Interrupt;
+
+/// How often to look whether a step is done.
+pub(super) const GLANCE: Duration = Duration::from_millis(10);
+
+/// Different addresses on this machine at which a site can listen.
+pub(super) fn free_addresses(count: usize) -> anyhow::Result<Vec<SocketAddr>> {
+    let held: io::Result<Vec<_>> = (0..count).map(|_| UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))).collect();
+    held.and_then(|held| held.iter().map(UdpSocket::local_addr).collect())
+        .context("cannot find a free UDP port on 127.0.0.1")
+}
+
+pub(super) struct Sites {
+    root: TempDir,
+    agents: BTreeMap<String, Child>,
+}
+
+impl Sites {
+    /// Does `work` in a new folder. The agents and the folder are removed when it ends, or a signal ends it.
+    pub(super) async fn during<T>(
+        prefix: &str,
+        work: impl AsyncFnOnce(&mut Self) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        let mut interrupt = Interrupt::catch()?;
+        let mut hangup = signal(SignalKind::hangup()).context("cannot listen for signals")?;
+        let root = TempDir::with_prefix(prefix).context("cannot make a temporary folder; set TMPDIR")?;
+        let mut sites = Self { root, agents: BTreeMap::new() };
+        let done = tokio::select! {
+            biased;
+            _ = hangup.recv() => None,
+            done = interrupt.unless(work(&mut sites)) => done,
+        };
+        sites.remove().await?;
+        done.context("interrupted")?
+    }
+
+    pub(super) fn root(&self) -> &Path {
+        self.root.path()
+    }
+
+    pub(super) fn dir(&self, site: &str) -> PathBuf {
+        self.root().join(site)
+    }
+
+    fn command(&self, site: &str) -> anyhow::Result<Command> {
+        let mut command = Command::new(std::env::current_exe().context("cannot find the waypost program")?);
+        command.current_dir(&self.root).args(["--dir", site]).stdin(Stdio::null()).kill_on_drop(true);
+        Ok(command)
+    }
+
+    /// Runs a command for a site. The arguments are split at blanks.
+    pub(super) async fn run(&self, site: &str, arguments: &str) -> anyhow::Result<()> {
+        let output = self.command(site)?.args(arguments.split(' ')).output().await?;
+        let said = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "`waypost {arguments}` failed: {}", said.trim());
+        Ok(())
+    }
+
+    pub(super) async fn start(&mut self, site: &str) -> anyhow::Result<Client> {
+        let (dir, log) = (self.dir(site), self.root().join(format!("{site}.log")));
+        let agent =
+            self.command(site)?.arg("agent").stdout(Stdio::null()).stderr(File::create(&log)?).spawn()?;
+        let agent = self.agents.entry(site.to_owned()).insert_entry(agent).into_mut();
+        loop {
+            if let Ok(client) = Client::connect(&dir).await {
+                return Ok(client);
+            }
+            if agent.try_wait()?.is_some() {
+                bail!("the agent of {site} did not start: {}", fs::read_to_string(&log)?.trim());
+            }
+            sleep(GLANCE).await;
+        }
+    }
+
+    pub(super) async fn stop(&mut self, site: &str, client: Client) -> anyhow::Result<()> {
+        client.close().await?;
+        let agent = self.agents.get_mut(site).expect("only running sites are stopped");
+        if let Some(pid) = agent.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
+            kill_process(pid, Signal::TERM)?;
+        }
+        agent.wait().await?;
+        self.agents.remove(site);
+        Ok(())
+    }
+
+    /// The agents go first, so that none writes to the folder while it is deleted.
+    async fn remove(self) -> anyhow::Result<()> {
+        for mut agent in self.agents.into_values() {
+            // It fails only for one that has ended.
+            let _ = agent.kill().await;
+        }
+        let path = self.root.path().to_owned();
+        self.root.close().with_context(|| format!("cannot delete {}", path.display()))
+    }
+}
