@@ -13,6 +13,10 @@ use clap::Parser;
 use crate::commands::{Command, Target};
 use crate::exit::Exit;
 
+/// The system's allocator took a seventh of an agent's time.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const AFTER_HELP: &str = "\
 Examples:
   waypost demo                           see a request cross three sites

@@ -1,6 +1,7 @@
 //! The ids of messages and leases. Both print as text that is safe in URLs and file names.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -92,7 +93,7 @@ pub struct Place {
 }
 
 /// The right to settle one delivery of one message.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Lease {
     place: Place,
     /// The epoch in which the message took its place: a restored site gives the same place to another.
@@ -116,6 +117,13 @@ impl Lease {
 
     pub fn attempt(&self) -> u32 {
         self.attempt
+    }
+}
+
+/// A consumer hashes every lease twice, and the offset alone tells nearly all apart.
+impl Hash for Lease {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.place.offset.hash(state);
     }
 }
 

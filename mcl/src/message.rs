@@ -87,6 +87,7 @@ pub struct Content {
     #[serde(deserialize_with = "at_most::<_, _, HEADERS>")]
     pub headers: Vec<(String, String)>,
     /// Any bytes.
+    #[serde(deserialize_with = "crate::wire::shared")]
     pub body: Bytes,
     /// When the thing that it tells of happened, if its sender says.
     pub event_time: Option<SystemTime>,

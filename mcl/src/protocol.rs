@@ -107,6 +107,14 @@ pub enum Request {
     Tend(Tend),
 }
 
+impl Request {
+    /// About the size of its encoding, if that is large.
+    pub fn bulk(&self) -> usize {
+        let Self::Send(batch) = self else { return 0 };
+        batch.messages.iter().map(|content| content.size() + 8).sum()
+    }
+}
+
 /// What an operator asks. Each does a bounded amount of work and says where to go on, so that a million dead
 /// letters hold nothing else up. All may end with `Refused`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -251,6 +259,14 @@ pub enum Answer {
     Replies(Vec<KeptReply>, Rest),
     /// So many messages were dealt with.
     Tended(u64, Rest),
+}
+
+impl Answer {
+    /// About the size of its encoding, if that is large.
+    pub fn bulk(&self) -> usize {
+        let Self::Delivered(messages) = self else { return 0 };
+        messages.iter().map(|(_, message)| message.content.size() + 128).sum()
+    }
 }
 
 /// Something about a send that is no error, but that a person would want to be told.

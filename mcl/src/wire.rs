@@ -1,9 +1,11 @@
 //! The byte encoding of every frame and stored row: bincode, with a limit, and nothing left over.
 
+use std::cell::RefCell;
+
 use bincode::config::{Config, standard};
 use bytes::Bytes;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize};
 use tokio_util::codec::LengthDelimitedCodec;
 
 use crate::limits::ANSWER_FRAME;
@@ -33,7 +35,12 @@ pub fn encode_into(buffer: &mut Vec<u8>, value: &impl Serialize) {
 
 /// Encodes `value`.
 pub fn encode(value: &impl Serialize) -> Bytes {
-    let mut buffer = Vec::with_capacity(128);
+    encode_sized(value, 0)
+}
+
+/// Encodes a value that holds about so many bytes of bodies, without moving them as its buffer grows.
+pub fn encode_sized(value: &impl Serialize, bodies: usize) -> Bytes {
+    let mut buffer = Vec::with_capacity(bodies + 128);
     encode_into(&mut buffer, value);
     buffer.into()
 }
@@ -50,6 +57,30 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
         (value, []) => Ok(value),
         (_, rest) => Err(DecodeError::Trailing(rest.len())),
     }
+}
+
+thread_local! {
+    /// What is being decoded, since serde gives a field no way to reach it.
+    static SOURCE: RefCell<Bytes> = const { RefCell::new(Bytes::new()) };
+}
+
+/// Decodes from `source`, so that its [`shared`] fields point into it. Each keeps all of it in memory.
+pub fn sharing<T>(source: &Bytes, decode: impl FnOnce(&[u8]) -> T) -> T {
+    let outer = SOURCE.replace(source.clone());
+    let value = decode(source);
+    SOURCE.set(outer);
+    value
+}
+
+/// Deserializes a body, for `#[serde(deserialize_with)]`. Under [`sharing`] it is not copied.
+pub fn shared<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Bytes, D::Error> {
+    if SOURCE.with_borrow(Bytes::is_empty) {
+        return Bytes::deserialize(deserializer);
+    }
+    let body = <&[u8]>::deserialize(deserializer)?;
+    let within =
+        |source: &Bytes| source.as_ptr_range().contains(&body.as_ptr()).then(|| source.slice_ref(body));
+    Ok(SOURCE.with_borrow(within).unwrap_or_else(|| Bytes::copy_from_slice(body)))
 }
 
 /// Cuts a byte stream into frames of at most `limit` bytes, each behind its length as four big-endian bytes.

@@ -51,12 +51,12 @@ impl Arrivals {
         links: &mut Links,
         post: &mut Post,
         link: LinkId,
-        bytes: &[u8],
+        bytes: &Bytes,
     ) -> std::result::Result<(), Fault> {
         let Some(site) = links.site(link).cloned() else { return Ok(()) };
         let mut answered =
             |transfer| links.answered(link, transfer).then_some(transfer).ok_or(Violation::Unasked);
-        match wire::decode(bytes).map_err(Violation::from)? {
+        match wire::sharing(bytes, wire::decode).map_err(Violation::from)? {
             Frame::Digest(digest) => cx.router.receive_digest(cx.now, &site, &digest),
             Frame::Record { sealed, age } => {
                 let advert = frame::open_record(&mut *cx.trust, &cx.router, sealed, cx.now - age)?;

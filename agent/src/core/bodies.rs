@@ -10,7 +10,7 @@ use super::parcel::Letter;
 use super::store::{Key, Result, Store, Table, damaged};
 
 /// The bytes of bodies that are kept decoded. A queue reads each as it enters, is leased and is settled.
-const DECODED_BYTES: usize = 2 << 20;
+const DECODED_BYTES: usize = 6 << 20;
 const DECODED_BODIES: usize = 64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,7 +25,7 @@ impl BodyId {
 pub(crate) struct Bodies {
     /// The id of the next body. It is stored with every commit.
     pub(crate) next: BodyId,
-    decoded: VecDeque<(BodyId, usize, Rc<[Letter]>)>,
+    decoded: VecDeque<(BodyId, usize, Rc<Vec<Letter>>)>,
 }
 
 impl Bodies {
@@ -69,7 +69,7 @@ impl Bodies {
         store.get_bytes(&key)?.ok_or_else(|| damaged(&key, "is missing"))
     }
 
-    pub(crate) fn letters(&mut self, store: &Store, id: BodyId) -> Result<Rc<[Letter]>> {
+    pub(crate) fn letters(&mut self, store: &Store, id: BodyId) -> Result<Rc<Vec<Letter>>> {
         if let Some((.., letters)) = self.decoded.iter().rev().find(|(kept, ..)| *kept == id) {
             return Ok(letters.clone());
         }
@@ -80,14 +80,14 @@ impl Bodies {
     }
 
     /// Keeps the letters of a body of `size` bytes at hand.
-    pub(crate) fn remember(&mut self, id: BodyId, size: usize, letters: Vec<Letter>) -> Rc<[Letter]> {
+    pub(crate) fn remember(&mut self, id: BodyId, size: usize, letters: Vec<Letter>) -> Rc<Vec<Letter>> {
         let mut bytes = size + self.decoded.iter().map(|(_, size, _)| size).sum::<usize>();
         while (bytes > DECODED_BYTES || self.decoded.len() == DECODED_BODIES)
             && let Some((_, size, _)) = self.decoded.pop_front()
         {
             bytes -= size;
         }
-        let letters = Rc::<[Letter]>::from(letters);
+        let letters = Rc::new(letters);
         self.decoded.push_back((id, size, letters.clone()));
         letters
     }

@@ -33,6 +33,7 @@ pub(crate) enum Frame {
         transfer: Transfer,
         label: Signed,
         journey: Journey,
+        #[serde(deserialize_with = "wire::shared")]
         body: Bytes,
     },
     /// The parcel is on the disk of the receiver, or of a site beyond it.
@@ -45,6 +46,7 @@ pub(crate) enum Frame {
     Fleeting {
         label: Signed,
         journey: Journey,
+        #[serde(deserialize_with = "wire::shared")]
         body: Bytes,
     },
     /// The sender's date, as a time since 1970. If the receiver's agrees, it can trust it.

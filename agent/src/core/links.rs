@@ -145,7 +145,8 @@ impl Links {
 
     /// The output that sends `frame`. From now on it counts against the link's room.
     pub(crate) fn frame(&mut self, id: LinkId, frame: &Frame) -> Output {
-        let bytes = wire::encode(frame);
+        let bulk = if let Frame::Parcel { body, .. } = frame { body.len() + 512 } else { 0 };
+        let bytes = wire::encode_sized(frame, bulk);
         let link = self.links.get_mut(&id).expect("frames are made only for open links");
         link.unsent += bytes.len();
         if let Frame::Parcel { transfer, .. } = frame {

@@ -238,18 +238,23 @@ impl Letter {
     }
 
     /// The letters of a body.
-    pub(crate) fn read_all(mut body: &[u8]) -> Option<Vec<Self>> {
-        let mut letters = Vec::new();
-        while !body.is_empty() && letters.len() < BATCH {
-            let (letter, rest) = wire::decode_first(body).ok()?;
-            letters.push(letter);
-            body = rest;
-        }
-        body.is_empty().then_some(letters)
+    pub(crate) fn read_all(body: &Bytes) -> Option<Vec<Self>> {
+        wire::sharing(body, |mut body| {
+            let mut letters = Vec::new();
+            while !body.is_empty() && letters.len() < BATCH {
+                let (letter, rest) = wire::decode_first(body).ok()?;
+                letters.push(letter);
+                if letters.len() == 1 {
+                    letters.reserve((rest.len() / (body.len() - rest.len())).min(BATCH));
+                }
+                body = rest;
+            }
+            body.is_empty().then_some(letters)
+        })
     }
 
     /// The letters of a parcel from another site, if they are what its label says and within the limits.
-    pub(crate) fn open(body: &[u8], run: &Messages) -> Option<Vec<Self>> {
+    pub(crate) fn open(body: &Bytes, run: &Messages) -> Option<Vec<Self>> {
         let sound = |letter: &Self| {
             letter.content.check().is_ok()
                 && letter.order_key.as_deref().is_none_or(|key| check_key(key).is_ok())

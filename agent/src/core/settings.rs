@@ -120,6 +120,9 @@ pub struct Limits {
     /// The bytes of messages at which a parcel is closed. The store rounds a row up to a power of two, so
     /// this stops just short of one. A larger message has a parcel to itself.
     pub parcel_bytes: usize,
+    /// The same on a way that has proved fast. Fewer parcels mean fewer signatures, but on a slow link a large
+    /// one would keep an urgent one waiting.
+    pub fast_parcel_bytes: usize,
     /// The bytes that a link may hold in the driver. It is given no further parcel until they have left, so
     /// this is about the most that an urgent parcel waits behind.
     pub link_unsent_bytes: usize,
@@ -149,6 +152,7 @@ impl Default for Limits {
     fn default() -> Self {
         Self {
             parcel_bytes: (64 << 10) - 256,
+            fast_parcel_bytes: (256 << 10) - 256,
             link_unsent_bytes: 64 << 10,
             link_window_bytes: 4 << 20,
             batch_bytes: 6 << 20,

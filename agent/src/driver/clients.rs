@@ -169,15 +169,15 @@ async fn read_requests(id: ClientId, socket: Reader, outlet: &Outlet, events: &E
     loop {
         outlet.below(PAUSE_BYTES).await;
         let frame = match frames.next().await {
-            Some(Ok(frame)) => frame,
+            Some(Ok(frame)) => frame.freeze(),
             Some(Err(error)) if error.kind() == io::ErrorKind::InvalidData => {
                 return Err(format!("it sent a frame of more than {REQUEST_FRAME} bytes"));
             }
             // A client may die at any moment, in the middle of a frame too.
             Some(Err(_)) | None => return Ok(()),
         };
-        let (request_id, request) =
-            wire::decode(&frame).map_err(|_| "it sent something that is not a request of this version")?;
+        let (request_id, request) = wire::sharing(&frame, wire::decode)
+            .map_err(|_| "it sent something that is not a request of this version")?;
         events.input(Input::Request(id, request_id, request), frame.len()).await;
     }
 }
@@ -186,7 +186,11 @@ async fn write_answers(id: ClientId, mut socket: Writer, outlet: &Outlet, events
     while let Some(chunk) = outlet.take().await {
         // A client that has left may have sent requests first. They are still read, and their answers
         // dropped here.
-        if socket.write_all(&chunk.bytes).await.is_ok() && chunk.awaited {
+        let mut written = true;
+        for piece in chunk.pieces {
+            written = written && socket.write_all(&piece).await.is_ok();
+        }
+        if written && chunk.awaited {
             events.input(Input::Drained(id), 0).await;
         }
     }

@@ -74,14 +74,15 @@ async fn write(
     outlet: &Outlet,
     events: &Events,
 ) -> Result<(), quinn::WriteError> {
-    while let Some(chunk) = outlet.take().await {
-        let mut rest = [chunk.bytes];
-        while !rest[0].is_empty() {
+    while let Some(mut chunk) = outlet.take().await {
+        let mut rest = &mut chunk.pieces[..];
+        while !rest.is_empty() {
             // One congestion window in flight and one ready keep the line full. Any more would only be
             // bulk for an urgent parcel to wait behind.
             let window = connection.stats().path.cwnd.saturating_mul(2);
             connection.set_send_window(window.clamp(SEND_WINDOW.0, SEND_WINDOW.1));
-            send.write_chunks(&mut rest).await?;
+            let written = send.write_chunks(rest).await?;
+            rest = &mut rest[written.chunks..];
         }
         events.flushed(id, chunk.payload).await;
     }

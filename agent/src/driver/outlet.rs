@@ -3,10 +3,11 @@
 use std::mem;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use bytes::{Bytes, BytesMut};
+use bytes::{BufMut, Bytes, BytesMut};
 use tokio::sync::Notify;
-use tokio_util::codec::{Encoder, LengthDelimitedCodec};
-use waypost_mcl::wire;
+
+/// The size from which a frame is written from its own buffer. Smaller ones are gathered in one.
+const LARGE_FRAME: usize = 16 << 10;
 
 /// Why an outlet takes no more frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +20,8 @@ pub(super) enum Closed {
 
 /// All the frames that were waiting, ready for one write.
 pub(super) struct Chunk {
-    pub(super) bytes: Bytes,
+    /// End to end, they are the frames in the form that `wire::framing` reads.
+    pub(super) pieces: Vec<Bytes>,
     /// The bytes of the frames, without their framing.
     pub(super) payload: usize,
     /// Whether the core waits to hear that these frames have been written.
@@ -36,8 +38,10 @@ struct Shared {
 }
 
 struct State {
-    codec: LengthDelimitedCodec,
+    frame: usize,
     limit: usize,
+    pieces: Vec<Bytes>,
+    /// What follows them.
     buffer: BytesMut,
     payload: usize,
     awaited: bool,
@@ -48,8 +52,9 @@ impl Outlet {
     /// An outlet that overflows at a frame of more than `frame` bytes, or with more than `limit` waiting.
     pub(super) fn new(frame: usize, limit: usize) -> Self {
         let state = State {
-            codec: wire::framing(frame),
+            frame,
             limit,
+            pieces: Vec::new(),
             buffer: BytesMut::new(),
             payload: 0,
             awaited: false,
@@ -65,8 +70,16 @@ impl Outlet {
             return;
         }
         state.payload += frame.len();
-        if state.payload > state.limit || state.codec.encode(frame, &mut state.buffer).is_err() {
-            (state.buffer, state.payload, state.closed) = (BytesMut::new(), 0, Some(Closed::Overflowed));
+        if state.payload > state.limit || frame.len() > state.frame {
+            (state.pieces, state.buffer, state.payload) = Default::default();
+            state.closed = Some(Closed::Overflowed);
+        } else {
+            state.buffer.put_u32(frame.len() as u32);
+            if frame.len() < LARGE_FRAME {
+                state.buffer.put(frame);
+            } else {
+                state.pieces.extend([state.buffer.split().freeze(), frame]);
+            }
         }
         self.0.changed.notify_waiters();
     }
@@ -89,13 +102,13 @@ impl Outlet {
     /// Waits for frames, and takes them all. `None` says that the outlet is finished and empty.
     pub(super) async fn take(&self) -> Option<Chunk> {
         let take = |state: &mut State| {
-            if state.buffer.is_empty() && !state.awaited {
+            if state.buffer.is_empty() && state.pieces.is_empty() && !state.awaited {
                 return (state.closed == Some(Closed::Finished)).then_some(None);
             }
             // Taking the allocation too leaves an idle connection holding none.
-            let bytes = mem::take(&mut state.buffer).freeze();
+            state.pieces.extend(Some(mem::take(&mut state.buffer).freeze()).filter(|rest| !rest.is_empty()));
             Some(Some(Chunk {
-                bytes,
+                pieces: mem::take(&mut state.pieces),
                 payload: mem::take(&mut state.payload),
                 awaited: mem::take(&mut state.awaited),
             }))
@@ -145,7 +158,7 @@ mod tests {
         assert!(outlet.below(3).now_or_never().is_none());
 
         let chunk = outlet.take().await.unwrap();
-        assert_eq!((&chunk.bytes[..], chunk.payload), (&b"\0\0\0\x02ab\0\0\0\x01c"[..], 3));
+        assert_eq!((&chunk.pieces.concat()[..], chunk.payload), (&b"\0\0\0\x02ab\0\0\0\x01c"[..], 3));
         assert!(outlet.below(3).now_or_never().is_some());
         assert!(outlet.take().await.is_none());
     }

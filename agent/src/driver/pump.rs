@@ -195,7 +195,7 @@ impl Pump {
                 }
                 Output::Answer(id, request, answer) => {
                     if let Some(outlet) = self.clients.get(&id) {
-                        outlet.push(wire::encode(&(request, answer)));
+                        outlet.push(wire::encode_sized(&(request, &answer), answer.bulk()));
                     }
                 }
                 Output::Drain(id) => self.clients.get(&id).into_iter().for_each(Outlet::await_writing),

@@ -12,7 +12,7 @@ use quinn_proto::HashedConnectionIdGenerator;
 use ring::hmac;
 use rustix::io::Errno;
 use socket2::{Domain, Socket, Type};
-use waypost_mcl::quic::{HostPort, Parting, tls, transport, way_to};
+use waypost_mcl::quic::{HostPort, LARGEST_DATAGRAM, Parting, tls, transport, way_to};
 use waypost_mcl::trust::Keyring;
 
 /// How long a ping may go unanswered before the link is down.
@@ -95,7 +95,12 @@ fn listener_config(keys: &Keyring) -> EndpointConfig {
     config
 }
 
-fn endpoint(config: EndpointConfig, server: Option<ServerConfig>, socket: UdpSocket) -> io::Result<Endpoint> {
+fn endpoint(
+    mut config: EndpointConfig,
+    server: Option<ServerConfig>,
+    socket: UdpSocket,
+) -> io::Result<Endpoint> {
+    config.max_udp_payload_size(LARGEST_DATAGRAM).expect("QUIC allows datagrams of that size");
     Endpoint::new(config, server, socket, Arc::new(TokioRuntime))
 }
 

@@ -115,5 +115,6 @@ impl Search {
 
 pub(super) async fn next_answer(answers: &mut Answers) -> Result<(RequestId, Answer), Unreached> {
     let frame = answers.next().await.ok_or_else(|| io::Error::other("it closed the connection"))??;
-    wire::decode(&frame).map_err(|error| Unreached::Fatal(Error::Protocol(error.to_string())))
+    wire::sharing(&frame.freeze(), wire::decode)
+        .map_err(|error| Unreached::Fatal(Error::Protocol(error.to_string())))
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 pub use host::{HostError, HostPort, PeerAddress};
 pub use introduction::{Introduction, hear, say};
 pub use parting::{Ending, Parting};
-use quinn::TransportConfig;
+use quinn::{MtuDiscoveryConfig, TransportConfig};
 
 /// How long a connection may be quiet before it is pinged.
 pub const KEEP_ALIVE: Duration = Duration::from_secs(1);
@@ -23,14 +23,21 @@ pub const ADDRESSES: usize = 8;
 /// unanswered, so that flow control is never what limits a long, fast link.
 pub const RECEIVE_WINDOW: u32 = 8 << 20;
 
-/// The same for a connection that has not yet said who it is.
+/// The largest datagram that a path is tested for. Where jumbo frames pass, they halve the cost of a byte.
+/// quinn gives the kernel ten datagrams at a time, which must fit in 64 KiB.
+pub const LARGEST_DATAGRAM: u16 = 6500;
+
+/// The receive window of a connection that has not yet said who it is.
 const STRANGER_WINDOW: u32 = 16 << 10;
 
 /// `streams` is how many the other end may open. `silence` is how long a ping may go unanswered: the shorter
 /// of the two ends' counts, and QUIC stretches it to three probe time-outs, so it grows with the round trip.
 pub fn transport(streams: u32, silence: Duration) -> TransportConfig {
     let mut transport = TransportConfig::default();
+    let mut discovery = MtuDiscoveryConfig::default();
+    discovery.upper_bound(LARGEST_DATAGRAM);
     transport
+        .mtu_discovery_config(Some(discovery))
         .keep_alive_interval(Some(KEEP_ALIVE))
         .max_idle_timeout(Some(silence.try_into().expect("a few seconds are in range")))
         .max_concurrent_bidi_streams(streams.into())

@@ -167,6 +167,7 @@ fn settings(rng: &mut ChaCha8Rng, tight: bool, resending: bool) -> Settings {
     let usual = Limits::default();
     settings.limits = Limits {
         parcel_bytes: pick(rng, &[40, 200, 2000, usual.parcel_bytes]),
+        fast_parcel_bytes: 4000,
         link_unsent_bytes: pick(rng, &[1, 1000, usual.link_unsent_bytes]),
         link_window_bytes: pick(rng, &[1, 2000, usual.link_window_bytes]),
         batch_bytes: pick(rng, &[500, 5000, usual.batch_bytes]),

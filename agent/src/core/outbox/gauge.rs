@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use waypost_routing::Time;
 
-use super::{Heading, Outbox};
+use super::{Heading, Lane, Outbox};
 use crate::core::context::Context;
 use crate::core::room;
 
@@ -21,6 +21,9 @@ const FIRST_HOP: Duration = Duration::from_millis(10);
 /// The least wait that is predicted for a way that is down. An outage that has just begun says little about
 /// its length, and a guarantee must not rest on its being short.
 const OUTAGE: Duration = Duration::from_secs(60);
+
+/// The bytes a second from which a way counts as fast.
+const FAST: f64 = 8e6;
 
 #[derive(Debug, Default)]
 pub(super) struct Gauge {
@@ -53,6 +56,13 @@ impl Gauge {
 }
 
 impl Outbox {
+    /// The size at which the lane's parcels are closed.
+    pub(super) fn parcel_bytes(&self, cx: &Context, lane: &Lane) -> usize {
+        let gauge = self.gauges.get(&lane.heading.site).filter(|_| lane.way.is_some());
+        let is_fast = gauge.is_some_and(|gauge| gauge.bytes > (FAST * gauge.busy_seconds).max(MEMORY / 2.0));
+        if is_fast { cx.settings.limits.fast_parcel_bytes } else { cx.settings.limits.parcel_bytes }
+    }
+
     /// How long so many more bytes should take to enter their queue. With `None`, the map shows no way.
     pub(crate) fn predict(&self, cx: &mut Context, heading: &Heading, bytes: usize) -> Option<Duration> {
         if heading.site == cx.site {

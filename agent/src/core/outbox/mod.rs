@@ -149,13 +149,14 @@ impl Outbox {
         let mut open = self.open.remove(&id).unwrap_or_else(empty);
         let first = self.lanes[&id].end + u64::from(open.count);
         cx.room.refund(&heading.flow(), open.body.len() as u64);
+        let full = self.parcel_bytes(cx, &self.lanes[&id]);
         for letter in letters {
             let start = open.body.len();
             wire::encode_into(&mut open.body, letter);
-            if start > 0
-                && (open.body.len() > cx.settings.limits.parcel_bytes || open.count as usize == BATCH)
-            {
-                let next = Open { body: open.body.split_off(start), ..empty() };
+            if start > 0 && (open.body.len() > full || open.count as usize == BATCH) {
+                let mut next = Open { body: Vec::with_capacity(full + letter.content.size()), ..empty() };
+                next.body.extend_from_slice(&open.body[start..]);
+                open.body.truncate(start);
                 cx.room.charge(&heading.flow(), start as u64);
                 self.close(cx, relay, id, std::mem::replace(&mut open, next))?;
             }

@@ -130,7 +130,7 @@ impl State {
 
     fn start(&mut self, request: &Request, kind: Kind) -> RequestId {
         let id = RequestId(self.number());
-        let (frame, sent) = (wire::encode(&(id, request)), self.is_connected());
+        let (frame, sent) = (wire::encode_sized(&(id, request), request.bulk()), self.is_connected());
         if sent {
             self.frames.push(frame.clone());
         }
