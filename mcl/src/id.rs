@@ -120,6 +120,20 @@ impl Lease {
     }
 }
 
+impl Lease {
+    /// The like lease on the message so many places later.
+    pub(crate) fn later(&self, places: u64) -> Self {
+        Self {
+            place: Place { offset: self.place.offset.wrapping_add(places), ..self.place.clone() },
+            ..*self
+        }
+    }
+
+    pub(crate) fn precedes(&self, next: &Self) -> bool {
+        self.later(1) == *next
+    }
+}
+
 /// A consumer hashes every lease twice, and the offset alone tells nearly all apart.
 impl Hash for Lease {
     fn hash<H: Hasher>(&self, state: &mut H) {

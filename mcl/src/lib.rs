@@ -40,6 +40,7 @@ mod qos;
 #[doc(hidden)]
 pub mod quic;
 mod report;
+mod runs;
 #[doc(hidden)]
 pub mod socket;
 #[doc(hidden)]

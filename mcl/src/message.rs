@@ -266,6 +266,34 @@ impl Message {
         }
     }
 
+    /// The message that was sent so many places later in the same way.
+    pub(crate) fn later(&self, places: u64, content: Content) -> Self {
+        let Self { id, reply_to, outcome, order_key, topic, .. } = self;
+        let (reply_to, outcome, order_key) = (reply_to.clone(), outcome.clone(), order_key.clone());
+        Self { id: id.later(places), content, reply_to, outcome, order_key, topic: topic.clone(), ..*self }
+    }
+
+    /// Whether `next` is the message one place [later](Self::later).
+    pub(crate) fn precedes(&self, next: &Self) -> bool {
+        let Self {
+            id,
+            priority,
+            content: _,
+            reply_to,
+            outcome,
+            order_key,
+            hops,
+            late,
+            sent,
+            topic,
+            retained,
+        } = next;
+        (id, priority, hops, late, sent)
+            == (&self.id.later(1), &self.priority, &self.hops, &self.late, &self.sent)
+            && (reply_to, outcome, order_key) == (&self.reply_to, &self.outcome, &self.order_key)
+            && (topic, retained) == (&self.topic, &self.retained)
+    }
+
     /// Its body.
     pub fn body(&self) -> &Bytes {
         &self.content.body

@@ -45,7 +45,7 @@ pub enum Request {
     /// Stores messages. Ends when `Accepted` answers have covered them all, or with `Refused` for the rest.
     Send(Batch),
     /// Settles leases, in one commit. Ends with `Settled`, or with `Refused` and nothing done.
-    Settle(#[serde(deserialize_with = "at_most::<_, _, BATCH>")] Vec<(Lease, Verdict)>),
+    Settle(#[serde(with = "crate::runs::verdicts")] Vec<(Lease, Verdict)>),
     /// Joins the consumers of a queue, with no credit. Gets `Delivered` until it is withdrawn or refused.
     Consume {
         /// The queue, at this site.
@@ -232,7 +232,7 @@ pub enum Answer {
         lapsed: Vec<u32>,
     },
     /// Messages for a consumer, in the order in which to work on them.
-    Delivered(Vec<(Lease, Message)>),
+    Delivered(#[serde(with = "crate::runs::deliveries")] Vec<(Lease, Message)>),
     /// The consumer gets no more.
     Withdrawn,
     /// The reply or failure, if it has come.

@@ -170,6 +170,9 @@ pub struct Options {
     pub strict: bool,
     /// Makes the message a request.
     pub reply_to: Option<ReplyTo>,
+    /// Whether the sender is going to wait until it is [delivered](Ack::Delivered).
+    #[doc(hidden)]
+    pub awaited: bool,
 }
 
 impl Options {

@@ -73,6 +73,8 @@ pub(crate) struct Messages {
     pub(crate) hash: [u8; 32],
     /// Only a parcel that has one may be turned into a tombstone.
     pub(crate) ttl: Option<Duration>,
+    /// Whether the origin wants its receipt at once.
+    pub(crate) awaited: bool,
     pub(crate) standing: Standing,
 }
 

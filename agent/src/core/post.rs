@@ -28,13 +28,15 @@ pub(crate) struct Terms {
     pub(crate) priority: Priority,
     pub(crate) ttl: Option<Duration>,
     pub(crate) contract: Option<ContractName>,
+    /// Whether their sender waits to hear that they are delivered.
+    pub(crate) awaited: bool,
     /// The age that they have already, if they are redirected.
     pub(crate) age: Duration,
 }
 
 impl Terms {
     pub(crate) fn plain(priority: Priority) -> Self {
-        Self { priority, ttl: None, contract: None, age: Duration::ZERO }
+        Self { priority, ttl: None, contract: None, awaited: false, age: Duration::ZERO }
     }
 }
 

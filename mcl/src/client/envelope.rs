@@ -34,6 +34,7 @@ impl Envelope {
     /// Fills in the connection's defaults, and checks the result.
     pub(super) fn sealed(mut self) -> Result<Self> {
         self.client.apply_defaults(&self.to, &mut self.options);
+        self.options.awaited = self.ack == Ack::Delivered;
         check_send(&self.to, Some(&self.client.site()), &self.options, self.ack, self.dedup.is_some())?;
         if let Some(Dedup::Id(id)) = &self.dedup {
             check_key(id)?;

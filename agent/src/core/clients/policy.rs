@@ -78,7 +78,7 @@ impl Plan {
         let priority = options.priority.unwrap_or_default();
         let mut heading =
             Heading { site, mailbox: Mailbox::Queue(to.queue().clone()), priority, constraints };
-        let mut terms = Terms { ttl: options.ttl, ..Terms::plain(priority) };
+        let mut terms = Terms { ttl: options.ttl, awaited: options.awaited, ..Terms::plain(priority) };
         if let Some(Qos::Contract(name)) = &options.qos {
             let bytes = messages.iter().map(Content::size).sum();
             let predict = |cx: &mut Context, priority| {

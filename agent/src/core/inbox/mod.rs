@@ -30,6 +30,10 @@ use lane::{Arrived, Lane};
 /// only a receipt can draw the answer that ends the wait.
 const REMINDING: Backoff = Backoff { first: Duration::from_secs(2), longest: Duration::from_secs(900) };
 
+/// The least time between two receipts of a lane, unless somebody waits for one. Each costs a signature, and a
+/// check at every hop.
+const PACE: Duration = Duration::from_millis(50);
+
 /// A lane that holds parcels.
 #[derive(Default)]
 struct Open {
@@ -46,8 +50,10 @@ pub(crate) struct Inbox {
     stirred: BTreeSet<Mailbox>,
     /// For each mailbox, the lanes that wait for a lane of an earlier epoch.
     followers: BTreeMap<Mailbox, BTreeMap<LaneName, Priority>>,
-    /// The lanes whose origins are owed a receipt.
-    owed: BTreeSet<LaneName>,
+    /// The lanes whose origins are owed a receipt, and when each last changed.
+    owed: BTreeMap<LaneName, Time>,
+    /// The lanes that have just had one.
+    paced: Deadlines<LaneName>,
     receipts: u64,
     reminders: Deadlines<LaneName>,
 }
@@ -89,6 +95,9 @@ impl Inbox {
 
     pub(crate) fn arrive(&mut self, cx: &mut Context, parcel: &Parcel, run: &Messages) -> Result<()> {
         let mut lane = Lane::load(&cx.store, &parcel.label, run.standing)?;
+        if run.awaited {
+            self.paced.clear(&lane.name);
+        }
         if !lane.is_duplicate(&run.numbers()) {
             let mut arrived = Arrived {
                 first: run.first,
@@ -168,7 +177,7 @@ impl Inbox {
         self.stirred.insert(lane.mailbox.clone());
     }
 
-    /// Stores a lane, and owes its origin a receipt in the same commit.
+    /// Stores a lane, and owes its origin a receipt.
     fn changed(&mut self, cx: &mut Context, lane: &Lane) {
         let name = &lane.name;
         lane.save(&mut cx.store);
@@ -181,7 +190,7 @@ impl Inbox {
             cx.store.delete(name.key(Table::OpenInboxes));
             self.reminders.clear(name);
         }
-        self.owed.insert(name.clone());
+        self.owed.insert(name.clone(), cx.now);
         cx.hurry();
     }
 
@@ -192,15 +201,20 @@ impl Inbox {
     }
 
     pub(crate) fn next_wakeup(&self) -> Option<Time> {
-        self.reminders.next()
+        self.reminders.next().into_iter().chain(self.paced.next()).min()
     }
 
     /// Enters what is next in order and has room.
     pub(crate) fn advance(&mut self, cx: &mut Context, mailboxes: &mut Mailboxes) -> Result<()> {
+        while let Some(name) = self.paced.pop_due(cx.now) {
+            if self.owed.contains_key(&name) {
+                cx.hurry();
+            }
+        }
         while let Some(name) = self.reminders.pop_due(cx.now) {
             if cx.store.require::<Lane>(&name.key(Table::Inboxes))?.stuck(&cx.store)?.is_some() {
                 self.open.entry(name.clone()).or_default().reminders += 1;
-                self.owed.insert(name);
+                self.owed.insert(name, cx.now);
                 cx.hurry();
             }
         }
@@ -223,7 +237,9 @@ impl Inbox {
 
     /// Makes the receipts that are owed, so that they share the commit that is about to start.
     pub(crate) fn send_receipts(&mut self, cx: &mut Context, relay: &mut Relay) -> Result<()> {
-        while let Some(name) = self.owed.pop_first() {
+        let due: Vec<_> = self.owed.extract_if(.., |name, _| !self.paced.contains(name)).collect();
+        for (name, changed) in due {
+            self.paced.set(name.clone(), cx.now + PACE);
             let mut lane: Lane = cx.store.require(&name.key(Table::Inboxes))?;
             let stuck = lane.stuck(&cx.store)?;
             if let Some(open) =
@@ -265,7 +281,7 @@ impl Inbox {
                 priority: lane.priority,
                 kind,
             };
-            relay.send_control(cx, &label, Journey::default())?;
+            relay.send_control(cx, &label, Journey { age: cx.now.since(changed), ..Journey::default() })?;
         }
         Ok(())
     }

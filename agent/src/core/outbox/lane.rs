@@ -135,7 +135,8 @@ impl Lane {
         body: &[u8],
     ) -> Result<()> {
         let (first, count) = (numbers.start, (numbers.end - numbers.start) as u32);
-        let run = Messages { first, count, hash: blake3::hash(body).into(), ttl: terms.ttl, standing };
+        let (hash, awaited) = (blake3::hash(body).into(), terms.awaited || terms.contract.is_some());
+        let run = Messages { first, count, hash, ttl: terms.ttl, awaited, standing };
         let label = cx.sign(&self.heading.label(&cx.site, self.id, terms.priority, Kind::Messages(run)));
         let kept = Kept {
             first,

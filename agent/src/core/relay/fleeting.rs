@@ -29,6 +29,7 @@ impl Relay {
             count: letters.len() as u32,
             hash: blake3::hash(&body).into(),
             ttl,
+            awaited: false,
             standing,
         };
         let label = heading.label(
