@@ -2,6 +2,7 @@
 
 pub mod core;
 pub mod driver;
+pub mod filter;
 pub mod memory;
 pub mod site;
 pub mod spelling;

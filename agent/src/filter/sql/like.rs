@@ -1,0 +1,59 @@
+//! The patterns of `LIKE`.
+
+use crate::filter::Budget;
+
+pub(super) struct Like(Vec<Piece>);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Piece {
+    Exactly(char),
+    /// `_`
+    One,
+    /// `%`
+    Any,
+}
+
+impl Like {
+    /// There is none if the pattern ends in the middle of an escape.
+    pub(super) fn new(pattern: &str, escape: Option<char>, lower_case: bool) -> Option<Self> {
+        let exactly = |c: char| Piece::Exactly(if lower_case { c.to_ascii_lowercase() } else { c });
+        let mut pieces = Vec::new();
+        let mut chars = pattern.chars();
+        while let Some(c) = chars.next() {
+            pieces.push(match c {
+                _ if Some(c) == escape => exactly(chars.next()?),
+                '_' => Piece::One,
+                '%' => Piece::Any,
+                _ => exactly(c),
+            });
+        }
+        Some(Self(pieces))
+    }
+
+    /// Only the latest `%` is ever given more of the text: whatever an earlier one could take, it can too.
+    pub(super) fn matches(&self, text: &str, budget: &Budget) -> Option<bool> {
+        let (mut pieces, mut text) = (self.0.iter(), text.chars());
+        let mut retry = None;
+        loop {
+            budget.spend(1)?;
+            let fits = match pieces.next() {
+                Some(Piece::Any) if pieces.len() == 0 => return Some(true),
+                Some(Piece::Any) => {
+                    retry = Some((pieces.clone(), text.clone()));
+                    true
+                }
+                Some(Piece::One) => text.next().is_some(),
+                Some(&Piece::Exactly(c)) => text.next() == Some(c),
+                None if text.as_str().is_empty() => return Some(true),
+                None => false,
+            };
+            if !fits {
+                let Some((after, rest)) = &mut retry else { return Some(false) };
+                if rest.next().is_none() {
+                    return Some(false);
+                }
+                (pieces, text) = (after.clone(), rest.clone());
+            }
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! A checked SQL expression, and what it yields for a message.
+
+use std::cmp::Ordering;
+
+use super::like::Like;
+use crate::filter::value::{Arithmetic, Number, Value};
+use crate::filter::{Budget, Expression, Field, Guard, Subject};
+
+pub(super) enum Term {
+    Constant(Constant),
+    Field(Field),
+    /// An expression in another language.
+    Foreign(Box<dyn Expression>),
+    Arithmetic(Box<Term>, Arithmetic, Box<Term>),
+    /// Holds if the first stands to the second in one of these ways.
+    Compare(Box<Term>, &'static [Ordering], Box<Term>),
+    /// `IN`, and also `=`, as a list of one.
+    In(Box<Term>, Vec<Term>),
+    Between(Box<[Term; 3]>),
+    Like(Box<Term>, Like),
+    /// `IS TRUE`, `IS FALSE` or, with neither, `IS NULL`.
+    Is(Box<Term>, Option<bool>),
+    Not(Box<Term>),
+    And(Box<[Term; 2]>),
+    Or(Box<[Term; 2]>),
+}
+
+pub(super) enum Constant {
+    Null,
+    Bool(bool),
+    Number(Number),
+    Text(String),
+}
+
+impl Constant {
+    fn value(&self) -> Value<'_> {
+        match self {
+            Self::Null => Value::Null,
+            Self::Bool(truth) => Value::Bool(*truth),
+            Self::Number(number) => Value::Number(*number),
+            Self::Text(text) => Value::Text(text),
+        }
+    }
+}
+
+impl Expression for Term {
+    fn holds(&self, subject: &Subject, budget: &Budget) -> Option<bool> {
+        match self {
+            Self::Foreign(expression) => expression.holds(subject, budget),
+            _ => self.value(subject, budget).truth(),
+        }
+    }
+
+    fn value<'a>(&'a self, subject: &'a Subject, budget: &Budget) -> Value<'a> {
+        let value = |term: &'a Self| term.value(subject, budget);
+        let holds = |term: &Self| term.holds(subject, budget);
+        let stands = |left: &Value, ways: &[Ordering], right: &'a Self| {
+            left.compare(&value(right), budget).map(|way| ways.contains(&way))
+        };
+        match self {
+            Self::Constant(constant) => constant.value(),
+            Self::Field(field) => subject.get(field),
+            Self::Foreign(expression) => expression.value(subject, budget),
+            Self::Arithmetic(left, operation, right) => match (value(left), value(right)) {
+                (Value::Null, _) | (_, Value::Null) => Value::Null,
+                (left, right) => {
+                    left.number().and_then(|left| left.apply(*operation, right.number()?)).into()
+                }
+            },
+            Self::Compare(left, ways, right) => stands(&value(left), ways, right).into(),
+            Self::In(left, list) => {
+                let left = value(left);
+                decide(true, list.iter().map(|item| stands(&left, &[Ordering::Equal], item))).into()
+            }
+            Self::Between(terms) => {
+                let [middle, low, high] = &**terms;
+                let middle = value(middle);
+                decide(false, [stands(&middle, AT_LEAST, low), stands(&middle, AT_MOST, high)]).into()
+            }
+            Self::Like(term, like) => value(term).text().and_then(|text| like.matches(text, budget)).into(),
+            Self::Is(term, wanted) => match value(term) {
+                Value::Unknown => Value::Unknown,
+                found if wanted.is_some() => Value::Bool(found.truth() == *wanted),
+                found => Value::Bool(matches!(found, Value::Null)),
+            },
+            Self::Not(term) => holds(term).map(|truth| !truth).into(),
+            Self::And(terms) => decide(false, terms.iter().map(holds)).into(),
+            Self::Or(terms) => decide(true, terms.iter().map(holds)).into(),
+        }
+    }
+
+    fn guards(&self) -> Vec<Guard> {
+        match self {
+            Self::In(left, list) => guard(left, list).into_iter().collect(),
+            Self::And(terms) => terms.iter().flat_map(Self::guards).collect(),
+            // Only a field that both sides guard is guarded, by the values of either.
+            Self::Or(terms) => {
+                let (left, right) = (terms[0].guards(), terms[1].guards());
+                let widen = |mut guard: Guard| {
+                    guard.keys.extend(&right.iter().find(|other| other.field == guard.field)?.keys);
+                    Some(guard)
+                };
+                left.into_iter().filter_map(widen).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
+pub(super) const AT_LEAST: &[Ordering] = &[Ordering::Greater, Ordering::Equal];
+pub(super) const AT_MOST: &[Ordering] = &[Ordering::Less, Ordering::Equal];
+
+/// SQL's OR if `decisive` is true, and its AND if false: one decisive answer outweighs any that are unknown.
+fn decide(decisive: bool, answers: impl IntoIterator<Item = Option<bool>>) -> Option<bool> {
+    let mut otherwise = Some(!decisive);
+    for answer in answers {
+        match answer {
+            Some(answer) if answer == decisive => return Some(decisive),
+            Some(_) => {}
+            None => otherwise = None,
+        }
+    }
+    otherwise
+}
+
+fn guard(left: &Term, list: &[Term]) -> Option<Guard> {
+    let (field, list) = match (left, list) {
+        (Term::Field(field), _) => (field, list),
+        (_, [Term::Field(field)]) => (field, std::slice::from_ref(left)),
+        _ => return None,
+    };
+    let mut keys = Vec::new();
+    for item in list {
+        let Term::Constant(constant) = item else { return None };
+        keys.extend(constant.value().keys());
+    }
+    Some(Guard { field: field.clone(), keys })
+}

@@ -1,0 +1,195 @@
+//! What expressions yield, and how two such values compare.
+
+use std::borrow::Cow;
+use std::cmp::Ordering;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+
+use waypost_mcl::Priority;
+use waypost_mcl::limits::FILTER;
+
+use super::budget::Budget;
+
+/// The longest text that is read as a number or a truth, in bytes, with the space round it.
+const SCALAR_TEXT: usize = 128;
+
+/// How many bytes of two texts are compared in one step.
+pub(super) const BYTES_PER_STEP: usize = 16;
+
+pub(super) enum Value<'a> {
+    /// It cannot be told, not even whether it is null: the body is in another format, or a sum has no answer.
+    Unknown,
+    /// The message does not have it.
+    Null,
+    Bool(bool),
+    Number(Number),
+    Text(&'a str),
+    /// A site or a topic. It is in lower case, and equals text in any case.
+    Name(&'a str),
+    /// Text from a header or from XML, which have no other type. It is read as whatever it is compared with.
+    Untyped(Cow<'a, str>),
+    /// A JSON array or object. It is not null, but compares with nothing.
+    Structure,
+}
+
+/// Stands for a value in the index. Values that are equal share a key; others rarely do.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct Key(u64);
+
+impl Key {
+    fn of(value: impl Hash) -> Self {
+        Self(BuildHasherDefault::<DefaultHasher>::new().hash_one(value))
+    }
+}
+
+impl Value<'_> {
+    pub(super) fn text(&self) -> Option<&str> {
+        match self {
+            Self::Text(text) | Self::Name(text) => Some(text),
+            Self::Untyped(text) => Some(text),
+            _ => None,
+        }
+    }
+
+    pub(super) fn number(&self) -> Option<Number> {
+        match self {
+            Self::Number(number) => Some(*number),
+            _ => Number::parse(self.scalar_text()?),
+        }
+    }
+
+    pub(super) fn truth(&self) -> Option<bool> {
+        if let Self::Bool(truth) = self {
+            return Some(*truth);
+        }
+        let text = self.scalar_text()?;
+        let named = [("true", true), ("false", false)];
+        named.into_iter().find(|(name, _)| text.eq_ignore_ascii_case(name)).map(|(_, truth)| truth)
+    }
+
+    fn scalar_text(&self) -> Option<&str> {
+        match self {
+            Self::Untyped(text) if text.len() <= SCALAR_TEXT => Some(text.trim_ascii()),
+            _ => None,
+        }
+    }
+
+    /// How it stands to `other`, unless one is null or they are of different types.
+    pub(super) fn compare(&self, other: &Value, budget: &Budget) -> Option<Ordering> {
+        match (self, other) {
+            (Self::Number(_), _) | (_, Value::Number(_)) => self.number()?.compare(other.number()?),
+            (Self::Bool(_), _) | (_, Value::Bool(_)) => Some(self.truth()?.cmp(&other.truth()?)),
+            (Self::Name(_), _) | (_, Value::Name(_)) => {
+                let lower = |byte: u8| byte.to_ascii_lowercase();
+                Some(self.text()?.bytes().map(lower).cmp(other.text()?.bytes().map(lower)))
+            }
+            _ => {
+                let (left, right) = (self.text()?, other.text()?);
+                budget.spend(left.len().min(right.len()) / BYTES_PER_STEP)?;
+                Some(left.cmp(right))
+            }
+        }
+    }
+
+    /// The keys of all the constants that it equals.
+    pub(super) fn keys(&self) -> impl Iterator<Item = Key> + use<> {
+        // No filter has room for a longer constant.
+        let text = self.text().filter(|text| text.len() <= FILTER).map(Key::of);
+        let number = self.number().map(|number| match number {
+            Number::Whole(whole) => Key::of(whole),
+            Number::Float(float) => Key::of(float.to_bits()),
+        });
+        [text, number, self.truth().map(Key::of)].into_iter().flatten()
+    }
+}
+
+impl From<Option<bool>> for Value<'_> {
+    fn from(truth: Option<bool>) -> Self {
+        truth.map_or(Self::Unknown, Self::Bool)
+    }
+}
+
+impl From<Option<Number>> for Value<'_> {
+    fn from(number: Option<Number>) -> Self {
+        number.map_or(Self::Unknown, Self::Number)
+    }
+}
+
+impl From<Priority> for Value<'_> {
+    fn from(priority: Priority) -> Self {
+        Self::Number(priority.into())
+    }
+}
+
+/// A finite number. Each has one form, so 2.0 is `Whole`. That is wide enough for `i64` and `u64` alike.
+#[derive(Clone, Copy)]
+pub(super) enum Number {
+    Whole(i128),
+    Float(f64),
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Arithmetic {
+    Add,
+    Subtract,
+    Multiply,
+    Divide,
+    Remainder,
+}
+
+impl Number {
+    pub(super) fn parse(text: &str) -> Option<Self> {
+        text.parse().map(Self::Whole).ok().or_else(|| Self::from_float(text.parse().ok()?))
+    }
+
+    pub(super) fn from_float(float: f64) -> Option<Self> {
+        let whole = float.fract() == 0.0 && (i128::MIN as f64..i128::MAX as f64).contains(&float);
+        float.is_finite().then_some(if whole { Self::Whole(float as i128) } else { Self::Float(float) })
+    }
+
+    fn float(self) -> f64 {
+        match self {
+            Self::Whole(whole) => whole as f64,
+            Self::Float(float) => float,
+        }
+    }
+
+    fn compare(self, other: Self) -> Option<Ordering> {
+        match (self, other) {
+            (Self::Whole(left), Self::Whole(right)) => Some(left.cmp(&right)),
+            (Self::Float(left), Self::Float(right)) => left.partial_cmp(&right),
+            // They tie only where the largest whole numbers round up to the first float beyond them.
+            (Self::Whole(_), Self::Float(right)) => Some(self.float().total_cmp(&right).then(Ordering::Less)),
+            (Self::Float(_), Self::Whole(_)) => other.compare(self).map(Ordering::reverse),
+        }
+    }
+
+    /// The result, which is exact if it and both operands are whole. There is none for a division by zero.
+    pub(super) fn apply(self, operation: Arithmetic, other: Self) -> Option<Self> {
+        if let (Self::Whole(left), Self::Whole(right)) = (self, other) {
+            let exact = match operation {
+                Arithmetic::Add => left.checked_add(right),
+                Arithmetic::Subtract => left.checked_sub(right),
+                Arithmetic::Multiply => left.checked_mul(right),
+                Arithmetic::Divide => left.checked_div(right).filter(|_| left % right == 0),
+                Arithmetic::Remainder => left.checked_rem(right),
+            };
+            if let Some(exact) = exact {
+                return Some(Self::Whole(exact));
+            }
+        }
+        let (left, right) = (self.float(), other.float());
+        Self::from_float(match operation {
+            Arithmetic::Add => left + right,
+            Arithmetic::Subtract => left - right,
+            Arithmetic::Multiply => left * right,
+            Arithmetic::Divide => left / right,
+            Arithmetic::Remainder => left % right,
+        })
+    }
+}
+
+impl From<Priority> for Number {
+    fn from(priority: Priority) -> Self {
+        Self::Whole(priority.level() as i128)
+    }
+}

@@ -1,0 +1,53 @@
+//! Reading a body as XML, in a time that grows no faster than the body.
+
+use std::collections::BTreeSet;
+
+use roxmltree::Document;
+
+/// How deep elements may nest. It is what the JSON parser allows.
+const DEPTH: usize = 127;
+
+/// The most attributes on an element. The parser compares each with all the others.
+const ATTRIBUTES: usize = 256;
+
+/// The most namespace prefixes in a document. The parser copies them all wherever one is declared.
+const PREFIXES: usize = 64;
+
+/// The document, if `text` is one and is within the limits. A DTD is refused, and with it all entities but
+/// the five of XML itself, so nothing expands and nothing is fetched.
+pub(in crate::filter) fn read(text: &str) -> Option<Document<'_>> {
+    if !has_modest_tags(text) {
+        return None;
+    }
+    Document::parse(text).ok().filter(is_shallow)
+}
+
+/// No tag holds a `<`, so this sees every one. It may also count what only looks like one, in a comment.
+fn has_modest_tags(text: &str) -> bool {
+    let mut prefixes = BTreeSet::new();
+    for mut rest in text.split('<').skip(1).filter(|tag| !tag.starts_with(['!', '?'])) {
+        let mut attributes = 0;
+        while let Some(end) = rest.find(['"', '\'', '>']) {
+            let (name, mark, after) = (&rest[..end], char::from(rest.as_bytes()[end]), &rest[end + 1..]);
+            if mark == '>' {
+                break;
+            }
+            attributes += 1;
+            prefixes.extend(name.rsplit_once("xmlns:").map(|(_, prefix)| prefix));
+            if attributes > ATTRIBUTES || prefixes.len() > PREFIXES {
+                return false;
+            }
+            rest = after.split_once(mark).map_or("", |(_, rest)| rest);
+        }
+    }
+    true
+}
+
+fn is_shallow(document: &Document) -> bool {
+    let mut open = Vec::new();
+    document.descendants().filter(|node| node.is_element()).all(|element| {
+        while open.pop_if(|last| Some(*last) != element.parent()).is_some() {}
+        open.push(element);
+        open.len() <= DEPTH
+    })
+}
