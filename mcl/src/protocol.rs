@@ -44,7 +44,8 @@ pub enum Request {
     },
     /// Stores messages. Ends when `Accepted` answers have covered them all, or with `Refused` for the rest.
     Send(Batch),
-    /// Settles leases, in one commit. Ends with `Settled`, or with `Refused` and nothing done.
+    /// Settles leases, in one commit, which may wait a moment for other work to share it. Ends with `Settled`, or
+    /// with `Refused` and nothing done.
     Settle(#[serde(with = "crate::runs::verdicts")] Vec<(Lease, Verdict)>),
     /// Joins the consumers of a queue, with no credit. Gets `Delivered` until it is withdrawn or refused.
     Consume {
@@ -105,6 +106,8 @@ pub enum Request {
     Ping(SiteName),
     /// An operator's request. It may be sent again.
     Tend(Tend),
+    /// The application waits for the verdicts so far. No answer.
+    Hurry,
 }
 
 impl Request {

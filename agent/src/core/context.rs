@@ -26,6 +26,9 @@ const FORMAT: u32 = 1;
 /// How long writes that nobody waits for may wait for a commit to share.
 const LAZY: Duration = Duration::from_secs(1);
 
+/// The same for an answer that its client is in no hurry for.
+const SOON: Duration = Duration::from_millis(20);
+
 #[derive(Default, Serialize, Deserialize)]
 struct Meta {
     /// The site's clock runs only while its agent does, and owes nothing to the date.
@@ -154,6 +157,20 @@ impl Context {
     /// Answers a client. Every answer waits for its commit, so no client sees what a crash could undo.
     pub(crate) fn answer(&mut self, client: ClientId, request: RequestId, answer: Answer) {
         self.after_commit(Output::Answer(client, request, answer));
+    }
+
+    /// Answers a client that is in no hurry.
+    pub(crate) fn answer_soon(&mut self, client: ClientId, request: RequestId, answer: Answer) {
+        let latest = self.commit_by.unwrap_or(self.now + SOON).min(self.now + SOON);
+        self.answer(client, request, answer);
+        self.commit_by = self.commit_by.map(|_| latest);
+    }
+
+    /// Hurries the commit, if an answer waits for it.
+    pub(crate) fn hurry_answers(&mut self) {
+        if !self.after_pending.is_empty() {
+            self.hurry();
+        }
     }
 
     pub(crate) fn next_output(&mut self) -> Option<Output> {

@@ -135,8 +135,8 @@ fn checked(mut verdict: Verdict) -> Result<Verdict> {
 /// A verdict on its way to the agent. Await it to know that it is committed, or that it came too late
 /// ([`Error::Lapsed`]).
 ///
-/// It is sent whether or not it is awaited, in one frame with the others of the moment. Before the process
-/// exits, [`Client::close`] waits for those that were not.
+/// It is sent whether or not it is awaited, in one frame with the others of the moment. If it is not, the agent
+/// may take 20 ms to commit it. Before the process exits, [`Client::close`] waits for those.
 pub struct Settling {
     client: Client,
     receipt: Result<Receipt>,
@@ -162,6 +162,7 @@ impl Settling {
                 let lapsed = answer.map_err(|_| Error::OutcomeUnknown)??;
                 return Poll::Ready(if lapsed.contains(index) { Err(Error::Lapsed) } else { Ok(()) });
             }
+            self.client.with(|state| state.in_a_hurry = true);
             match ready!(deadline.poll(cx)) {
                 // A verdict cannot be withdrawn, but an agent that is there is about to confirm it.
                 Alarm::Withdraw if self.client.with(|state| state.is_connected()) => {}

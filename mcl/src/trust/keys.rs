@@ -1,9 +1,10 @@
-//! Ed25519 keys: one for the mesh, and one for each site and client.
+//! Ed25519 keys: one for the mesh, and one for each site and client. Every hop checks every parcel, and dalek
+//! does that faster than ring.
 
 use std::fmt;
 
+use ed25519_dalek::{Signer, SigningKey, Verifier, VerifyingKey};
 use ring::rand::SystemRandom;
-use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use serde::{Deserialize, Serialize};
 
 /// The bytes of a signature.
@@ -37,7 +38,9 @@ impl PublicKey {
     }
 
     pub fn has_signed(&self, digest: &Digest, signature: &Signature) -> bool {
-        UnparsedPublicKey::new(&ED25519, &self.0).verify(digest.0.as_bytes(), signature).is_ok()
+        VerifyingKey::from_bytes(&self.0)
+            .and_then(|key| key.verify(digest.0.as_bytes(), &signature.into()))
+            .is_ok()
     }
 }
 
@@ -52,16 +55,16 @@ impl fmt::Display for PublicKey {
 #[serde(from = "[u8; 32]")]
 pub struct SecretKey {
     seed: [u8; 32],
-    pair: Ed25519KeyPair,
+    pair: SigningKey,
 }
 
 impl SecretKey {
     pub fn public(&self) -> PublicKey {
-        PublicKey(self.pair.public_key().as_ref().try_into().expect("an Ed25519 key has 32 bytes"))
+        PublicKey(self.pair.verifying_key().to_bytes())
     }
 
     pub fn sign(&self, digest: &Digest) -> Signature {
-        self.pair.sign(digest.0.as_bytes()).as_ref().try_into().expect("an Ed25519 signature has 64 bytes")
+        self.pair.sign(digest.0.as_bytes()).to_bytes()
     }
 
     /// Another secret, which is always the same for the same arguments and tells nothing about this one.
@@ -78,7 +81,7 @@ impl SecretKey {
 
 impl From<[u8; 32]> for SecretKey {
     fn from(seed: [u8; 32]) -> Self {
-        Self { seed, pair: Ed25519KeyPair::from_seed_unchecked(&seed).expect("any 32 bytes are a seed") }
+        Self { seed, pair: SigningKey::from_bytes(&seed) }
     }
 }
 

@@ -139,7 +139,11 @@ impl Clients {
                 self.expel(cx, post, asker.client, "it sent a malformed batch")?
             }
             Request::Send(batch) => self.sends.send(cx, post, asker, batch)?,
-            Request::Settle(verdicts) => return settling::settle(cx, post, asker, verdicts).map(Some),
+            Request::Settle(verdicts) => {
+                let answer = settling::settle(cx, post, asker, verdicts)?;
+                cx.answer_soon(asker.client, asker.request, answer);
+            }
+            Request::Hurry => cx.hurry_answers(),
             Request::Commit { verdicts, sends } => {
                 return settling::commit(cx, post, asker, verdicts, sends).map(Some);
             }

@@ -65,6 +65,8 @@ pub(super) struct State {
     open: BTreeMap<RequestId, Open>,
     feeds: BTreeMap<RequestId, Feed>,
     gathering: Option<Gathering>,
+    /// Whether the agent is to be told that a verdict is waited for.
+    pub(super) in_a_hurry: bool,
     /// The agent remembers a refusal only for one connection, and a pipeline must stay broken beyond it.
     broken_pipelines: BTreeSet<u64>,
     to_forget: Vec<RequestId>,
@@ -244,12 +246,15 @@ impl State {
     }
 
     pub(super) fn has_frames(&self) -> bool {
-        self.is_connected() && (!self.frames.is_empty() || self.gathering.is_some())
+        self.is_connected() && (!self.frames.is_empty() || self.gathering.is_some() || self.in_a_hurry)
     }
 
     /// The frames to write. What may be forgotten goes with them, so that it costs the agent no commit.
     pub(super) fn take_frames(&mut self) -> Vec<Bytes> {
         self.seal_verdicts();
+        if mem::take(&mut self.in_a_hurry) {
+            self.tell(RequestId(0), &Request::Hurry);
+        }
         if !self.frames.is_empty() || self.is_finished() {
             for ids in mem::take(&mut self.to_forget).chunks(BATCH) {
                 let id = RequestId(self.number());
@@ -294,6 +299,7 @@ impl State {
         for id in self.feeds.keys().copied().collect::<Vec<_>>() {
             self.abandon_feed(id);
         }
+        self.in_a_hurry = self.has_verdicts();
     }
 
     /// Whether a closing client has nothing left to hear.
