@@ -9,6 +9,8 @@ use waypost_routing::{Name, NameError, SiteName, canonical_name};
 use crate::limits;
 
 /// The name of a queue: up to 128 letters, digits, `-`, `_` and `.`. Letter case is ignored.
+///
+/// One that starts with `_` is [temporary](Self::is_temporary).
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "Name")]
 pub struct QueueName(Name);
@@ -18,13 +20,21 @@ impl QueueName {
     pub fn as_str(&self) -> &str {
         &self.0
     }
+
+    /// Whether the queue is made only by consuming from it, and ends five seconds after its last consumer.
+    pub fn is_temporary(&self) -> bool {
+        self.0.starts_with('_')
+    }
 }
 
 impl FromStr for QueueName {
     type Err = NameError;
 
     fn from_str(text: &str) -> Result<Self, NameError> {
-        canonical_name(text, limits::QUEUE_NAME).map(Self)
+        match text.strip_prefix('_').filter(|rest| !rest.is_empty()) {
+            Some(rest) => Ok(Self(format!("_{}", canonical_name(rest, limits::QUEUE_NAME - 1)?).into())),
+            None => canonical_name(text, limits::QUEUE_NAME).map(Self),
+        }
     }
 }
 

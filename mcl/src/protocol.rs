@@ -149,6 +149,11 @@ pub enum Tend {
         /// The site that they are for now.
         to: SiteName,
     },
+    /// Makes a queue as a consumer would, for one that is about to join. Ends with `Tended`.
+    OpenQueue {
+        /// The queue.
+        queue: QueueName,
+    },
 }
 
 /// Some dead letters or replies.
@@ -356,6 +361,14 @@ pub enum Full {
     },
 }
 
+fn how_to_make(queue: &QueueName) -> String {
+    if queue.is_temporary() {
+        "a temporary queue exists only while it has a consumer, so start that first".into()
+    } else {
+        format!("check the spelling, or give it a [queue.{queue}] table")
+    }
+}
+
 /// Why an agent did not do what it was asked.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[non_exhaustive]
@@ -385,7 +398,7 @@ pub enum Refusal {
     #[error("this site has {0} queues, which is its limit; use one of them")]
     TooManyQueues(u64),
     /// The site has no such queue, and is set to make none.
-    #[error("this site has no queue \"{0}\"; check the spelling, or give it a [queue.{0}] table")]
+    #[error("this site has no queue \"{0}\"; {remedy}", remedy = how_to_make(.0))]
     NoSuchQueue(QueueName),
     /// A strict send, or a redirection, names a site that is not on the map.
     #[error("site \"{0}\" is not on this site's map; check the spelling against `waypost routes`")]
@@ -423,4 +436,7 @@ pub enum Refusal {
     /// A filter cannot be used.
     #[error(transparent)]
     Filter(#[from] BadFilter),
+    /// What a consumer was reading has been deleted.
+    #[error("\"{0}\" was deleted while it was being read; consume from it again to make it anew")]
+    Deleted(QueueName),
 }

@@ -14,6 +14,7 @@ mod node_configs;
 mod order_keys;
 mod policy;
 mod promises;
+mod queues;
 mod remote;
 mod requests;
 mod resources;

@@ -41,9 +41,11 @@ impl Mailboxes {
     ) -> std::result::Result<usize, Refusal> {
         // It is calls that wait for room in the reply store. Outcomes never do.
         let Mailbox::Queue(name) = mailbox else { return Ok(sizes.len()) };
-        let flow = cx.local(mailbox.clone());
+        let name = cx.settings.resolve(name);
+        let flow = cx.local(Mailbox::Queue(name.clone()));
         // An empty queue always takes something, or parcels that wait for it could keep it full for ever.
-        if self.queues.is_empty(name) || cx.admits(&flow, priority) {
+        if (self.queues.is_empty(name) || cx.admits(&flow, priority)) && !self.queues.is_inheriting(cx, name)
+        {
             self.queues.room_for(cx, name, sizes)
         } else {
             Err(over_share(cx, &flow))
@@ -53,15 +55,18 @@ impl Mailboxes {
     /// Whether the mailbox's own limits would leave room after so many more messages and bytes.
     pub(crate) fn would_take(&self, cx: &Context, mailbox: &Mailbox, messages: u64, bytes: u64) -> bool {
         match mailbox {
-            Mailbox::Queue(name) => self.queues.would_take(cx, name, messages, bytes),
+            Mailbox::Queue(name) => self.queues.would_take(cx, cx.settings.resolve(name), messages, bytes),
             Mailbox::Replies => true,
         }
     }
 
     /// Why a queue that has room for some of these messages has none for them all.
     pub(crate) fn too_small(&self, cx: &Context, mailbox: &Mailbox, sizes: &[usize]) -> Refusal {
-        let full =
-            if let Mailbox::Queue(name) = mailbox { self.queues.excess_after(cx, name, sizes) } else { None };
+        let full = if let Mailbox::Queue(name) = mailbox {
+            self.queues.excess_after(cx, cx.settings.resolve(name), sizes)
+        } else {
+            None
+        };
         full.map_or_else(|| over_share(cx, &cx.local(mailbox.clone())), Refusal::Full)
     }
 
@@ -73,7 +78,10 @@ impl Mailboxes {
         entry: Entry<'_>,
     ) -> Result<Option<Place>> {
         match mailbox {
-            Mailbox::Queue(name) => self.queues.enter(cx, name, entry).map(Some),
+            Mailbox::Queue(name) => {
+                let name = cx.settings.resolve(name).clone();
+                self.queues.enter(cx, &name, entry).map(Some)
+            }
             Mailbox::Replies => self.replies.enter(cx, &entry).map(|()| None),
         }
     }
@@ -89,6 +97,7 @@ impl Mailboxes {
         letters: &[Letter],
     ) -> Result<()> {
         let Mailbox::Queue(name) = mailbox else { return Ok(()) };
+        let name = &cx.settings.resolve(name).clone();
         let mut plain = letters.iter().filter(|letter| letter.reply_to.is_none());
         plain.try_for_each(|letter| {
             self.queues.enter_fleeting(cx, name, letter.to_message(source, priority), life)

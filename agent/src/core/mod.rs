@@ -223,6 +223,7 @@ impl Core {
             inbox.next_wakeup(),
             self.clients.next_wakeup(),
             self.cx.next_alarm().filter(|_| can_work),
+            self.post.mailboxes.queues.next_wakeup(&self.cx).filter(|_| can_work),
             (can_work && outbox.has_more_to_free()).then_some(self.cx.now),
         ];
         timers.into_iter().flatten().fold(self.sweeper.due, Time::min)
@@ -242,6 +243,8 @@ impl Core {
             cx.room.freed = true;
         }
         post.ring_alarms(cx)?;
+        post.mailboxes.queues.advance(cx)?;
+        post.mailboxes.queues.deleted.clear();
         post.outbox.advance(cx, &mut post.relay)?;
         post.conclude(cx)?;
         self.sweeper.advance(cx, post)?;

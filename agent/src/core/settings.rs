@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use waypost_mcl::{ContractName, Options, Priority, QueueName};
 use waypost_routing::SiteName;
+use wildmatch::WildMatch;
 
 /// The largest frame between two sites, in bytes: room for the largest parcel or digest. A larger one
 /// closes the link.
@@ -19,6 +20,10 @@ pub struct Settings {
     pub max_bytes: u64,
     /// The queues that have settings of their own.
     pub queues: BTreeMap<QueueName, QueueSettings>,
+    /// The settings of other queues, by the first pattern that matches: `*` is any text, and `?` one character.
+    pub queue_patterns: Vec<(String, QueueSettings)>,
+    /// Other names for queues. None stands for another alias, and none is temporary.
+    pub aliases: BTreeMap<QueueName, QueueName>,
     /// Whether a queue that has no settings exists from its first use.
     pub auto_create: bool,
     /// How waiting messages gain on more urgent ones.
@@ -38,12 +43,33 @@ impl Settings {
             default_route: None,
             max_bytes,
             queues: BTreeMap::new(),
+            queue_patterns: Vec::new(),
+            aliases: BTreeMap::new(),
             auto_create: true,
             aging: Aging::default(),
             rules: Vec::new(),
             contracts: BTreeMap::new(),
             limits: Limits::default(),
         }
+    }
+
+    /// The settings of a queue, if it has any. Only a pattern that starts with `_` is for temporary queues.
+    pub fn queue(&self, name: &QueueName) -> Option<&QueueSettings> {
+        let matches = |pattern: &str| {
+            pattern.starts_with('_') == name.is_temporary() && WildMatch::new(pattern).matches(name.as_str())
+        };
+        let by_pattern = || self.queue_patterns.iter().find(|(pattern, _)| matches(pattern));
+        self.queues.get(name).or_else(|| by_pattern().map(|(_, settings)| settings))
+    }
+
+    /// The queue that a name stands for.
+    pub fn resolve<'a>(&'a self, name: &'a QueueName) -> &'a QueueName {
+        self.aliases.get(name).unwrap_or(name)
+    }
+
+    /// The queues that the site offers to the mesh.
+    pub fn services(&self) -> impl Iterator<Item = &QueueName> {
+        self.queues.iter().filter(|(_, settings)| settings.service).map(|(name, _)| name)
     }
 }
 
@@ -58,6 +84,8 @@ pub struct QueueSettings {
     pub drops_oldest: bool,
     /// The deliveries after which a message that is not done becomes a dead letter. With `None`, [`MAX_ATTEMPTS`].
     pub max_attempts: Option<u32>,
+    /// Whether the site offers it to the mesh.
+    pub service: bool,
 }
 
 /// With the pauses between them, so many attempts outlast a quarter of an hour of a consumer's troubles.

@@ -19,8 +19,8 @@ use waypost_mcl::trust::armour::{self, Armoured};
 use waypost_routing::SiteName;
 
 pub use config::{
-    Config, ContractConfig, ContractLevel, NewAddress, Pattern, PeerConfig, Period, QueueConfig, RuleConfig,
-    Share, Size, WhenFull,
+    Config, ContractConfig, ContractLevel, NewAddress, Pattern, PeerConfig, Period, QueueConfig,
+    QueuePattern, RuleConfig, Share, Size, WhenFull,
 };
 pub use error::SiteError;
 pub(crate) use identity::MeshKey;

@@ -1,18 +1,18 @@
 //! Taking messages from a queue.
 
-use std::future::{Ready, ready};
 use std::pin::Pin;
 use std::task::{self, Context, Poll};
 use std::time::Duration;
 
 use futures_util::Stream;
+use futures_util::future::BoxFuture;
 
 use super::deadline::{Alarm, Deadline};
 use super::settle::check_lease_time;
 use super::{Client, Delivery, Error, Result};
 use crate::QueueName;
 use crate::limits::LEASES;
-use crate::protocol::RequestId;
+use crate::protocol::{Answer, Request, RequestId, Tend};
 
 struct Terms {
     prefetch: usize,
@@ -64,21 +64,29 @@ impl Consuming {
         self
     }
 
-    fn start(self) -> Result<Consumer> {
+    async fn start(self) -> Result<Consumer> {
         let Self { client, queue, terms } = self;
         let queue = queue?;
         terms.lease.map(check_lease_time).transpose()?;
-        let feed = client.with(|state| state.consume(queue, terms.lease))?;
-        Ok(Consumer { deadline: Deadline::new(terms.timeout), idle: true, client, feed, terms })
+        if queue.is_temporary() {
+            // Joining gets no answer, and whoever is told the name must find the queue there.
+            let open = Request::Tend(Tend::OpenQueue { queue: queue.clone() });
+            match client.ask(&open, terms.timeout).await? {
+                Answer::Tended(..) => {}
+                other => return Err(Error::instead(other)),
+            }
+        }
+        let feed = client.with(|state| state.consume(queue.clone(), terms.lease))?;
+        Ok(Consumer { deadline: Deadline::new(terms.timeout), idle: true, client, queue, feed, terms })
     }
 }
 
 impl IntoFuture for Consuming {
     type Output = Result<Consumer>;
-    type IntoFuture = Ready<Self::Output>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        ready(self.start())
+        Box::pin(self.start())
     }
 }
 
@@ -89,6 +97,7 @@ impl IntoFuture for Consuming {
 #[must_use = "nothing is received unless this is polled"]
 pub struct Consumer {
     client: Client,
+    queue: QueueName,
     terms: Terms,
     feed: RequestId,
     deadline: Deadline,
@@ -97,6 +106,11 @@ pub struct Consumer {
 }
 
 impl Consumer {
+    /// The queue that it reads.
+    pub fn queue(&self) -> &QueueName {
+        &self.queue
+    }
+
     fn poll_delivery(&mut self, cx: &mut Context<'_>) -> Poll<Result<Delivery>> {
         let wanted = self.terms.left.min(self.terms.prefetch as u64) as usize;
         loop {

@@ -143,6 +143,12 @@ impl Client {
         Consuming::new(self.clone(), queue.named())
     }
 
+    /// Takes messages from a new [temporary](QueueName::is_temporary) queue, whose name [`Consumer::queue`] tells.
+    /// The queue exists once this has been awaited.
+    pub fn consume_temporary(&self) -> Consuming {
+        self.consume(format!("_{:032x}", rand::random::<u128>()))
+    }
+
     /// As [`Delivery::ack`], for a [timed lease](Consuming::lease) that any process took.
     pub fn ack(&self, lease: &Lease) -> Settling {
         Settling::start(self, lease, Verdict::Ack)

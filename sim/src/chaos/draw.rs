@@ -188,6 +188,7 @@ fn settings(rng: &mut ChaCha8Rng, tight: bool, resending: bool) -> Settings {
             max_bytes: pick(rng, &[None, None, Some(300)]).filter(|_| tight),
             drops_oldest: tight && rng.random_bool(0.15),
             max_attempts: pick(rng, &[None, Some(2)]),
+            ..QueueSettings::default()
         };
         settings.queues.insert(queue, limits);
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use toml::Spanned;
-use waypost_agent::site::{self, Period, QueueConfig, Size};
+use waypost_agent::site::{self, Period, Size, WhenFull};
 use waypost_mcl::Priority;
 use waypost_routing::Window;
 
@@ -71,11 +71,21 @@ pub(super) struct SiteTable {
     pub(super) queue: Option<Queues>,
 }
 
+/// Those keys of a site's `[queue.NAME]` table that bear on a run.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "limits such as queue.traffic.max_messages")]
+pub(super) struct QueueLimits {
+    pub(super) max_messages: Option<NonZeroU64>,
+    pub(super) max_bytes: Option<Size>,
+    pub(super) when_full: Option<WhenFull>,
+    pub(super) max_attempts: Option<NonZeroU32>,
+}
+
 /// All traffic goes to one queue, so a limit on any other would do nothing.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "limits such as queue.traffic.max_messages")]
 pub(super) struct Queues {
-    pub(super) traffic: QueueConfig,
+    pub(super) traffic: QueueLimits,
 }
 
 #[derive(Debug, Deserialize)]

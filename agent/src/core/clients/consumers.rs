@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use waypost_mcl::QueueName;
 use waypost_mcl::limits::{BATCH, LEASES};
 use waypost_mcl::protocol::Answer;
+use waypost_mcl::{QueueName, Refusal};
 
 use super::Asker;
 use crate::core::context::Context;
@@ -52,7 +52,14 @@ impl Consumers {
         self.readers.get(&asker.client).is_some_and(|reader| reader.consumers.contains_key(&asker))
     }
 
-    pub(super) fn add(&mut self, asker: Asker, queue: QueueName, lease: Option<Duration>) {
+    pub(super) fn add(
+        &mut self,
+        queues: &mut Queues,
+        asker: Asker,
+        queue: QueueName,
+        lease: Option<Duration>,
+    ) {
+        queues.attach(&queue);
         let reader = self.readers.entry(asker.client).or_default();
         reader.queues.insert(queue.clone());
         reader.consumers.insert(asker, Consumer { queue, lease, credit: 0 });
@@ -74,13 +81,26 @@ impl Consumers {
     }
 
     /// What the consumer holds stays leased.
-    fn remove(&mut self, cx: &mut Context, asker: Asker) {
+    fn remove(&mut self, cx: &mut Context, queues: &mut Queues, asker: Asker, answer: Answer) {
         let reader = self.readers.get_mut(&asker.client);
         let Some(consumer) = reader.and_then(|reader| reader.consumers.remove(&asker)) else { return };
         if let Some(hungry) = self.hungry.get_mut(&consumer.queue) {
             hungry.retain(|other| *other != asker);
         }
-        asker.answer(cx, Answer::Withdrawn);
+        queues.detach(cx, &consumer.queue);
+        asker.answer(cx, answer);
+    }
+
+    /// Ends the consumers of what has been deleted and will not come back by itself.
+    pub(super) fn end_closed(&mut self, cx: &mut Context, queues: &mut Queues) {
+        for name in std::mem::take(&mut queues.closed) {
+            let consumers = self.readers.values().flat_map(|reader| &reader.consumers);
+            let askers: Vec<_> =
+                consumers.filter(|(_, it)| it.queue == name).map(|(&asker, _)| asker).collect();
+            for asker in askers {
+                self.remove(cx, queues, asker, Answer::Refused(Refusal::Deleted(name.clone())));
+            }
+        }
     }
 
     pub(super) fn drained(&mut self, queues: &mut Queues, client: ClientId) {
@@ -96,7 +116,9 @@ impl Consumers {
         queues: &mut Queues,
         client: ClientId,
     ) -> Result<()> {
-        for queue in self.readers.remove(&client).unwrap_or_default().queues {
+        let reader = self.readers.remove(&client).unwrap_or_default();
+        reader.consumers.values().for_each(|consumer| queues.detach(cx, &consumer.queue));
+        for queue in reader.queues {
             queues.client_gone(cx, &queue, client)?;
             if let Some(hungry) = self.hungry.get_mut(&queue) {
                 hungry.retain(|asker| asker.client != client);
@@ -144,7 +166,7 @@ impl Consumers {
                 self.hungry.remove(&name);
             }
         }
-        leaving.into_iter().for_each(|asker| self.remove(cx, asker));
+        leaving.into_iter().for_each(|asker| self.remove(cx, queues, asker, Answer::Withdrawn));
         Ok(())
     }
 }

@@ -177,7 +177,11 @@ impl Clients {
             }
             Request::Trace(id) => self.inquiries.trace(cx, post, asker, id)?,
             Request::Ping(site) => self.inquiries.ask(cx, asker, site, None),
-            Request::Tend(tend) => return tending::tend(cx, post, tend).map(Some),
+            Request::Tend(tend) => {
+                let answer = tending::tend(cx, post, tend)?;
+                self.consumers.end_closed(cx, &mut post.mailboxes.queues);
+                return Ok(Some(answer));
+            }
             Request::Status => return Ok(Some(Answer::Status(status::status(cx, post)))),
             Request::Routes => return Ok(Some(Answer::Routes(status::routes(cx)))),
         }
@@ -209,12 +213,12 @@ impl Clients {
     ) -> Result<Option<Answer>> {
         let queues = &mut post.mailboxes.queues;
         let checked = lease.map_or(Ok(()), settling::check_lease_time).map_err(Refusal::from);
-        if let Err(refusal) = checked.and_then(|()| queues.check_exists(cx, &queue)) {
-            return Ok(Some(Answer::Refused(refusal)));
-        }
-        queues.create(cx, &queue);
+        let queue = match checked.and_then(|()| queues.open(cx, &queue)) {
+            Ok(queue) => queue,
+            Err(refusal) => return Ok(Some(Answer::Refused(refusal))),
+        };
         queues.reclaim(cx, &queue, asker.client, holding)?;
-        self.consumers.add(asker, queue, lease);
+        self.consumers.add(queues, asker, queue, lease);
         Ok(None)
     }
 

@@ -79,13 +79,18 @@ pub(super) fn tend(cx: &mut Context, post: &mut Post, tend: Tend) -> Result<Answ
             Ok(Answer::Tended(rows.len() as u64, rest))
         }
         Tend::PurgeQueue { queue, delete } => {
-            let queues = &mut post.mailboxes.queues;
+            let (queues, queue) = (&mut post.mailboxes.queues, &cx.settings.resolve(queue).clone());
             if !queues.exists(queue) {
                 return Ok(Answer::Refused(Refusal::NoSuchQueue(queue.clone())));
             }
-            let removed = queues.purge(cx, queue, 16 * BATCH as u64, *delete)?;
+            let removed = queues.purge(cx, queue, *delete)?;
             Ok(Answer::Tended(removed, if queues.is_empty(queue) { Rest::Done } else { Rest::More(None) }))
         }
+        Tend::OpenQueue { queue } => Ok(post
+            .mailboxes
+            .queues
+            .open(cx, queue)
+            .map_or_else(Answer::Refused, |_| Answer::Tended(0, Rest::Done))),
         Tend::Redirect { from, to } if from == to => Ok(Answer::Tended(0, Rest::Done)),
         Tend::Redirect { to, .. } if !cx.router.knows(to) && !cx.trust.member().leaf => {
             Ok(Answer::Refused(Refusal::UnknownSite(to.clone())))

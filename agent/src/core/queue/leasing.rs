@@ -79,10 +79,9 @@ impl Queue {
 
     /// Why no consumer may start on a message, if none may.
     fn hopeless(&mut self, cx: &Context, spot: Spot) -> Result<Option<Failure>> {
-        let limit = cx.settings.queues.get(&self.totals.name).and_then(|settings| settings.max_attempts);
         let run = self.runs.require(&cx.store, spot)?;
         let attempts = run.progress(spot.offset).attempts;
-        Ok(if attempts >= limit.unwrap_or(MAX_ATTEMPTS) {
+        Ok(if attempts >= self.settings.max_attempts.unwrap_or(MAX_ATTEMPTS) {
             Some(Failure::Exhausted(attempts))
         } else {
             run.life.is_over(cx.now).then_some(Failure::Expired)

@@ -16,6 +16,7 @@ use crate::core::parcel::{Life, Mailbox};
 use crate::core::post::Ended;
 use crate::core::room;
 use crate::core::scheduler::{LEVELS, Scheduler};
+use crate::core::settings::QueueSettings;
 use crate::core::store::{Key, Result, Table};
 
 /// About what a letter takes in a body and a run, beside its content.
@@ -63,6 +64,7 @@ pub(super) struct Level {
 
 pub(super) struct Queue {
     pub(super) totals: Totals,
+    pub(super) settings: QueueSettings,
     pub(super) levels: [Level; LEVELS],
     /// By offset.
     pub(super) holds: BTreeMap<u64, (Priority, Hold)>,
@@ -75,8 +77,14 @@ fn hold_key(place: &Place) -> Key {
     Table::Holds.key().name(place.queue.as_str()).number(place.offset)
 }
 
+/// That of a message which ends at one of this site's queues.
+pub(super) fn postmark(cx: &Context, queue: &QueueName, life: Life) -> Postmark {
+    let to = Address::new(queue.clone(), Some(cx.site.clone()));
+    Postmark { to, constraints: Constraints::default(), ttl: life.ttl }
+}
+
 impl Queue {
-    pub(super) fn new(totals: Totals) -> Self {
+    pub(super) fn new(cx: &Context, totals: Totals) -> Self {
         let released = (totals.messages > 0).then_some(0);
         Self {
             levels: std::array::from_fn(|_| Level { end: totals.next_offset, released, ..Level::default() }),
@@ -84,6 +92,7 @@ impl Queue {
             scheduler: Scheduler::default(),
             runs: Runs::new(totals.name.clone()),
             ended: Vec::new(),
+            settings: cx.settings.queue(&totals.name).cloned().unwrap_or_default(),
             totals,
         }
     }
@@ -182,16 +191,20 @@ impl Queue {
         spot: Spot,
         result: std::result::Result<Content, Failure>,
     ) -> Result<()> {
+        let run = self.runs.require(&cx.store, spot)?;
+        if result.is_err() || run.read(cx, spot.offset, |letter| letter.reply_to.is_some())? {
+            let postmark = postmark(cx, &self.totals.name, run.life);
+            self.ended.push(Ended { message: run.message(cx, spot.offset)?, postmark, result });
+        }
+        self.remove(cx, spot)
+    }
+
+    /// Takes a message out, and tells nobody.
+    pub(super) fn remove(&mut self, cx: &mut Context, spot: Spot) -> Result<()> {
         self.set_hold(cx, spot, None);
         let run = self.runs.require(&cx.store, spot)?;
         run.change(spot.offset).state = State::Done;
-        let (size, is_request) =
-            run.read(cx, spot.offset, |letter| (letter.content.size(), letter.reply_to.is_some()))?;
-        if is_request || result.is_err() {
-            let to = Address::new(self.totals.name.clone(), Some(cx.site.clone()));
-            let postmark = Postmark { to, constraints: Constraints::default(), ttl: run.life.ttl };
-            self.ended.push(Ended { message: run.message(cx, spot.offset)?, postmark, result });
-        }
+        let size = run.read(cx, spot.offset, |letter| letter.content.size())?;
         if run.progress(spot.offset).aside != Aside::No {
             self.leave_aside(cx, spot)?;
         }

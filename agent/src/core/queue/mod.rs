@@ -1,18 +1,21 @@
-//! A site's queues: which exist, and what each has room for.
+//! A site's queues: what each has room for, and the ways in and out.
 
+mod alias;
 mod aside;
 mod leasing;
+mod lifetime;
 mod log;
 mod run;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use waypost_mcl::protocol::Verdict;
-use waypost_mcl::{Full, Lease, Message, MessageId, Place, QueueName, QueueStatus, Refusal};
+use waypost_mcl::{Failure, Full, Lease, Message, MessageId, Place, QueueName, QueueStatus, Refusal};
 use waypost_routing::Time;
 
 use super::alarms::Alarm;
 use super::context::Context;
+use super::deadlines::Deadlines;
 use super::io::ClientId;
 use super::mailboxes::Entry;
 use super::parcel::{Life, Mailbox};
@@ -31,6 +34,18 @@ pub(crate) struct Queues {
     pub(crate) stirred: BTreeSet<QueueName>,
     /// The messages that have left their queue and need more done, in the same commit.
     pub(crate) ended: Vec<Ended>,
+    /// The queues that have been deleted, so that what feeds them can end in the same commit.
+    pub(crate) deleted: Vec<QueueName>,
+    /// Those of them whose consumers must end too.
+    pub(crate) closed: Vec<QueueName>,
+    /// How many consumers each queue has, if any.
+    consumers: BTreeMap<QueueName, usize>,
+    /// When each temporary queue that has none is deleted, by the time that the agent has run.
+    deserted: Deadlines<QueueName>,
+    /// The queues whose names have become aliases, and that have yet to hand their messages over.
+    renamed: BTreeSet<QueueName>,
+    /// Where a new queue's offsets start: above those of any deleted in this epoch, whose leases may be out.
+    fresh_offset: u64,
 }
 
 fn spot(place: &Place) -> Spot {
@@ -53,7 +68,7 @@ impl Queues {
         let mut queues = Self::default();
         for totals in cx.store.all::<Totals>(Table::Queues)? {
             cx.room.charge(&cx.local(Mailbox::Queue(totals.name.clone())), totals.cost);
-            queues.queues.insert(totals.name.clone(), Queue::new(totals));
+            queues.take_up(cx, totals);
         }
         for (place, until) in cx.store.all::<(Place, Time)>(Table::Holds)? {
             if let Some(queue) = queues.queues.get_mut(&place.queue) {
@@ -100,32 +115,14 @@ impl Queues {
         self.queues.get(name).is_none_or(|queue| queue.totals.messages == 0)
     }
 
+    fn settings<'a>(&'a self, cx: &'a Context, name: &QueueName) -> Option<&'a QueueSettings> {
+        self.queues.get(name).map(|queue| &queue.settings).or_else(|| cx.settings.queue(name))
+    }
+
     fn size(&self, name: &QueueName) -> (u64, u64) {
         self.queues
             .get(name)
             .map_or((0, 0), |queue| (queue.totals.messages + queue.fleeting(), queue.totals.bytes))
-    }
-
-    /// Checks that the queue exists, or may be made.
-    pub(crate) fn check_exists(&self, cx: &Context, name: &QueueName) -> std::result::Result<(), Refusal> {
-        let limit = cx.settings.limits.queues;
-        if self.exists(name) || cx.settings.queues.contains_key(name) {
-            Ok(())
-        } else if !cx.settings.auto_create {
-            Err(Refusal::NoSuchQueue(name.clone()))
-        } else {
-            (self.queues.len() < limit).then_some(()).ok_or(Refusal::TooManyQueues(limit as u64))
-        }
-    }
-
-    /// A queue exists from its first use.
-    pub(crate) fn create(&mut self, cx: &mut Context, name: &QueueName) {
-        self.queues.entry(name.clone()).or_insert_with(|| {
-            let totals =
-                Totals { name: name.clone(), next_offset: 0, messages: 0, bytes: 0, delayed: 0, cost: 0 };
-            cx.store.put(Totals::key(name), &totals);
-            Queue::new(totals)
-        });
     }
 
     /// How many messages of these sizes the queue's own limits let in: at least one, or else why none.
@@ -136,7 +133,7 @@ impl Queues {
         sizes: impl ExactSizeIterator<Item = usize>,
     ) -> std::result::Result<usize, Refusal> {
         self.check_exists(cx, name)?;
-        let Some(settings) = cx.settings.queues.get(name) else { return Ok(sizes.len()) };
+        let Some(settings) = self.settings(cx, name) else { return Ok(sizes.len()) };
         let (mut messages, mut bytes) = self.size(name);
         // What is leased or not yet due cannot be dropped, so a queue of just those pushes back like any other.
         let can_drop = |ready| ready > 0 || messages == 0;
@@ -160,7 +157,7 @@ impl Queues {
     pub(crate) fn excess_after(&self, cx: &Context, name: &QueueName, sizes: &[usize]) -> Option<Full> {
         let (messages, bytes) = self.size(name);
         excess(
-            cx.settings.queues.get(name)?,
+            self.settings(cx, name)?,
             name,
             messages + sizes.len() as u64,
             bytes + sizes.iter().sum::<usize>() as u64,
@@ -176,7 +173,7 @@ impl Queues {
         more_bytes: u64,
     ) -> bool {
         let (messages, bytes) = self.size(name);
-        cx.settings.queues.get(name).is_none_or(|settings| {
+        self.settings(cx, name).is_none_or(|settings| {
             settings.drops_oldest
                 || excess(settings, name, messages + more_messages + 1, bytes + more_bytes).is_none()
         })
@@ -184,11 +181,25 @@ impl Queues {
 
     /// Returns the place of the first message.
     pub(crate) fn enter(&mut self, cx: &mut Context, name: &QueueName, entry: Entry<'_>) -> Result<Place> {
-        self.create(cx, name);
         let priority = entry.priority;
+        // An outcome does not ask for room, and so comes here even if its caller has gone.
+        if name.is_temporary() && !self.exists(name) {
+            self.turn_away(cx, name, &entry)?;
+            return Ok(Place { queue: name.clone(), priority, offset: 0 });
+        }
+        self.create(cx, name);
         let offset = self.with(cx, name, |queue, cx| queue.enter(cx, entry))?;
         self.trim(cx, name)?;
         Ok(Place { queue: name.clone(), priority, offset })
+    }
+
+    fn turn_away(&mut self, cx: &mut Context, name: &QueueName, entry: &Entry<'_>) -> Result<()> {
+        self.ended.extend(entry.letters.iter().map(|letter| Ended {
+            message: letter.to_message(&entry.source, entry.priority),
+            postmark: log::postmark(cx, name, entry.life),
+            result: Err(Failure::NoSuchQueue),
+        }));
+        cx.bodies.release(&mut cx.store, entry.body)
     }
 
     /// Keeps a best-effort message in memory, if there is room.
@@ -212,12 +223,11 @@ impl Queues {
     }
 
     fn trim(&mut self, cx: &mut Context, name: &QueueName) -> Result<()> {
-        let Some(settings) = cx.settings.queues.get(name).filter(|settings| settings.drops_oldest).cloned()
-        else {
+        if !self.settings(cx, name).is_some_and(|settings| settings.drops_oldest) {
             return Ok(());
-        };
+        }
         self.with(cx, name, |queue, cx| {
-            while excess(&settings, name, queue.totals.messages + queue.fleeting(), queue.totals.bytes)
+            while excess(&queue.settings, name, queue.totals.messages + queue.fleeting(), queue.totals.bytes)
                 .is_some()
                 && queue.drop_oldest(cx)?
             {}
@@ -323,21 +333,5 @@ impl Queues {
             Ok(queue.runs.at_or_above(&cx.store, spot(place))?.map(|run| run.first.offset))
         })?;
         Ok(next.is_none_or(|offset| offset >= place.offset + count))
-    }
-
-    /// Removes about so many messages, and with `delete` the queue once it is empty. Returns how many.
-    pub(crate) fn purge(
-        &mut self,
-        cx: &mut Context,
-        name: &QueueName,
-        limit: u64,
-        delete: bool,
-    ) -> Result<u64> {
-        let removed = self.with(cx, name, |queue, cx| queue.purge(cx, limit))?;
-        if delete && self.is_empty(name) {
-            self.queues.remove(name);
-            cx.store.delete(Totals::key(name));
-        }
-        Ok(removed)
     }
 }

@@ -11,12 +11,12 @@ use std::fmt;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use waypost_mcl::{ContractName, QueueName};
+use waypost_mcl::ContractName;
 use waypost_routing::SiteName;
 
 pub use self::contract::{ContractConfig, ContractLevel};
 pub use self::peer::PeerConfig;
-pub use self::queue::{QueueConfig, WhenFull};
+pub use self::queue::{QueueConfig, QueuePattern, WhenFull};
 pub use self::rule::{NewAddress, Pattern, RuleConfig};
 pub use self::units::{Period, Share, Size};
 use super::{HostPort, PeerAddress, SiteError};
@@ -56,9 +56,9 @@ pub struct Config {
     /// The sites to dial.
     #[serde(rename = "peer", deserialize_with = "peer::last_of_each_address")]
     pub peers: Vec<PeerConfig>,
-    /// The queues that have settings of their own.
+    /// The settings of queues, and their aliases.
     #[serde(rename = "queue")]
-    pub queues: BTreeMap<QueueName, QueueConfig>,
+    pub queues: BTreeMap<QueuePattern, QueueConfig>,
     /// What the messages for some addresses are given, the strongest rule first.
     #[serde(rename = "rule", skip_serializing_if = "Vec::is_empty")]
     pub rules: Vec<RuleConfig>,
@@ -108,8 +108,9 @@ impl Config {
 
     /// Finds what is wrong between keys and tables, each of which reads well by itself.
     pub fn check(&self) -> Result<(), Fault> {
+        queue::check_count(&self.queues).map_err(|fault| fault.within("queue"))?;
         for (name, queue) in &self.queues {
-            queue.check().map_err(|fault| fault.within(name).within("queue"))?;
+            queue.check(name, self).map_err(|fault| fault.within(name).within("queue"))?;
         }
         for (name, contract) in &self.contracts {
             contract.check(name, &self.contracts).map_err(|fault| fault.within(name).within("contract"))?;
@@ -133,15 +134,16 @@ impl Config {
     /// What the core of `site` needs of a config that has passed its [`check`](Self::check). `default_room`
     /// stands in for a missing `max_bytes`.
     pub fn settings(&self, site: &SiteName, default_room: u64) -> Settings {
-        Settings {
+        let mut settings = Settings {
             default_route: self.default_route.clone(),
-            queues: self.queues.iter().map(|(name, queue)| (name.clone(), queue.settings())).collect(),
             auto_create: self.auto_create,
             aging: Aging { step: self.aging.get(), share: self.aging_share.get() },
             rules: self.rules.iter().map(|rule| rule.settings(site)).collect(),
             contracts: self.contracts.iter().map(|(name, terms)| (name.clone(), terms.settings())).collect(),
             ..Settings::with_room(self.max_bytes.map_or(default_room, Size::bytes))
-        }
+        };
+        queue::apply(&self.queues, &mut settings);
+        settings
     }
 }
 
@@ -233,6 +235,22 @@ mod tests {
     }
 
     #[test]
+    fn a_queue_has_its_own_table_or_else_the_most_specific_pattern() {
+        let tables = ["*", "orders.*", "orders.??", "orders.e*", "Orders.EU", "_*"].into_iter().zip(1..);
+        let text: String =
+            tables.map(|(name, max)| format!("[queue.'{name}']\nmax_messages = {max}\n")).collect();
+        let config =
+            Config::parse(&(text + "[queue.old]\nalias = 'New'\n[queue.pay]\nservice = true")).unwrap();
+        assert_eq!(Config::parse(&config.to_toml()).unwrap(), config);
+
+        let settings = config.settings(&site(), 1);
+        let max = |name: &str| settings.queue(settings.resolve(&name.parse().unwrap()))?.max_messages;
+        let names = ["old", "orders.asia", "orders.us", "orders.es", "orders.eu", "_reply"];
+        assert_eq!(names.map(max), [1, 2, 3, 4, 5, 6].map(Some));
+        assert_eq!(Vec::from_iter(settings.services().map(|name| name.as_str())), ["pay"]);
+    }
+
+    #[test]
     fn the_last_table_for_an_address_counts() {
         let text =
             "[[peer]]\naddress = 'a:1'\n[[peer]]\naddress = 'b:1'\n[[peer]]\naddress = 'A:1'\ncost = 3";
@@ -255,6 +273,11 @@ mod tests {
             ("[queue.a]\ncolour = 1", 2, "the keys here are max_messages, max_bytes"),
             ("[queue.orders]\n\n[queue.Orders]", 3, "\"orders\" is given twice"),
             ("\n[queue.'a b']", 2, "use letters"),
+            ("[queue.a]\nalias = 'b'\n[queue.b]\nalias = 'c'", 2, "an alias itself"),
+            ("[queue.a]\nalias = 'b'\nmax_messages = 1", 2, "move them to [queue.b]"),
+            ("[queue.'a*']\nalias = 'b'", 2, "one lasting queue"),
+            ("[queue.a]\nalias = '_b'", 2, "one lasting queue"),
+            ("[queue._a]\nservice = true", 2, "one lasting queue"),
             ("max_bytes = 'lots'", 1, "such as 65536"),
             ("max_bytes = -1", 1, "above zero"),
             ("\nsite = hq", 2, "quoted"),

@@ -1,12 +1,49 @@
-//! The settings of one queue.
+//! The settings of queues.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::fmt;
 use std::num::{NonZeroU32, NonZeroU64};
 
 use serde::{Deserialize, Serialize};
+use waypost_mcl::{NameError, QueueName};
 
+use super::Config;
 use super::units::{Size, some_word};
-use crate::core::QueueSettings;
+use crate::core::{QueueSettings, Settings};
 use crate::text::Fault;
+
+/// The most patterns. A name that has no queue yet is held against each of them.
+const PATTERNS: usize = 1000;
+
+/// The name of a `[queue.NAME]` table: that of a queue, or one in which `*` stands for any text and `?` for one
+/// character.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct QueuePattern(String);
+
+impl TryFrom<String> for QueuePattern {
+    type Error = NameError;
+
+    fn try_from(text: String) -> Result<Self, NameError> {
+        // It can match some name only if it is one itself, with a digit for each wildcard.
+        text.replace(['*', '?'], "0").parse::<QueueName>()?;
+        Ok(Self(text.to_ascii_lowercase()))
+    }
+}
+
+impl QueuePattern {
+    /// The queue, if it names just one.
+    fn exact(&self) -> Option<QueueName> {
+        self.0.parse().ok()
+    }
+}
+
+impl fmt::Display for QueuePattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
 
 /// A `[queue.NAME]` table.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,6 +58,12 @@ pub struct QueueConfig {
     pub when_full: Option<WhenFull>,
     /// The deliveries after which a message that is not done becomes a dead letter.
     pub max_attempts: Option<NonZeroU32>,
+    /// Whether the site offers the queue to the mesh.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub service: bool,
+    /// The queue at this site that the name stands for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub alias: Option<QueueName>,
 }
 
 /// What a full queue does with a new message.
@@ -34,20 +77,63 @@ pub enum WhenFull {
 }
 
 impl QueueConfig {
-    pub(super) fn check(&self) -> Result<(), Fault> {
+    pub(super) fn check(&self, name: &QueuePattern, config: &Config) -> Result<(), Fault> {
         if self.when_full.is_some() && self.max_messages.is_none() && self.max_bytes.is_none() {
             let message = "the queue has no limit to be full at; add max_messages or max_bytes";
             return Err(Fault::new(message).within("when_full"));
         }
-        Ok(())
+        let is_lasting = name.exact().is_some_and(|name| !name.is_temporary());
+        if self.service && !is_lasting {
+            let message = "a service is one lasting queue; use a name with no *, ? or leading _";
+            return Err(Fault::new(message).within("service"));
+        }
+        let Some(target) = &self.alias else { return Ok(()) };
+        let message = if !is_lasting || target.is_temporary() {
+            "an alias is one name for one lasting queue; use names with no *, ? or leading _".to_owned()
+        } else if config.queues.get(&QueuePattern(target.to_string())).is_some_and(|it| it.alias.is_some()) {
+            format!("\"{target}\" is an alias itself; name a queue")
+        } else if *self != (Self { alias: self.alias.clone(), ..Self::default() }) {
+            format!("an alias has no settings of its own; move them to [queue.{target}]")
+        } else {
+            return Ok(());
+        };
+        Err(Fault::new(message).within("alias"))
     }
 
-    pub(super) fn settings(&self) -> QueueSettings {
+    fn settings(&self) -> QueueSettings {
         QueueSettings {
             max_messages: self.max_messages.map(NonZeroU64::get),
             max_bytes: self.max_bytes.map(Size::bytes),
             drops_oldest: self.when_full == Some(WhenFull::DropOldest),
             max_attempts: self.max_attempts.map(NonZeroU32::get),
+            service: self.service,
+        }
+    }
+}
+
+pub(super) fn check_count(tables: &BTreeMap<QueuePattern, QueueConfig>) -> Result<(), Fault> {
+    tables.keys().filter(|name| name.exact().is_none()).nth(PATTERNS).map_or(Ok(()), |name| {
+        Err(Fault::new(format!("a site may have {PATTERNS} patterns for queues; merge some")).within(name))
+    })
+}
+
+/// Gives the core what the tables say.
+pub(super) fn apply(tables: &BTreeMap<QueuePattern, QueueConfig>, settings: &mut Settings) {
+    for (name, table) in tables {
+        match (name.exact(), &table.alias) {
+            (Some(name), Some(target)) => drop(settings.aliases.insert(name, target.clone())),
+            (Some(name), None) => drop(settings.queues.insert(name, table.settings())),
+            (None, _) => settings.queue_patterns.push((name.to_string(), table.settings())),
+        }
+    }
+    // The most specific has the most plain characters, and then the fewest stars.
+    settings.queue_patterns.sort_by_key(|(pattern, _)| {
+        (Reverse(pattern.len() - pattern.matches(['*', '?']).count()), pattern.matches('*').count())
+    });
+    // To be named by an alias is as good as having a table.
+    for target in tables.values().filter_map(|table| table.alias.as_ref()) {
+        if settings.queue(target).is_none() {
+            settings.queues.insert(target.clone(), QueueSettings::default());
         }
     }
 }

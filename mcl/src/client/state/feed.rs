@@ -210,7 +210,9 @@ impl State {
 
     pub(super) fn resume_feeds(&mut self) {
         let mut requests = Vec::new();
-        for (&id, feed) in &mut self.feeds {
+        // One that was refused has nothing to claim, and would make a deleted queue again.
+        for (&id, feed) in self.feeds.iter_mut().filter(|(_, feed)| !matches!(feed.phase, Phase::Refused(_)))
+        {
             requests.push((id, feed.request()));
             // One that has ended joins only to claim its leases.
             if !matches!(feed.phase, Phase::Active) {
