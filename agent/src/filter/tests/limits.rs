@@ -44,11 +44,12 @@ fn a_filter_works_up_to_each_limit_and_is_refused_beyond() {
 fn a_body_is_read_up_to_each_limit() {
     let tag =
         |name: &str, n| format!("<a{}/>", (0..n).map(|i| format!(" {name}{i}='>'")).collect::<String>());
-    let shapes: [(usize, &dyn Fn(usize) -> String); 4] = [
+    let shapes: [(usize, &dyn Fn(usize) -> String); 5] = [
         (127, &|n| nested("[", "", "]", n)),
         (127, &|n| nested("<a>", "", "</a>", n)),
         (256, &|n| tag("b", n)),
         (64, &|n| tag("xmlns:p", n)),
+        (1024, &|n| format!("<a xmlns='{}'/>", "u".repeat(n))),
     ];
     for (limit, shape) in shapes {
         let answers = [limit, limit + 1, 50_000].map(|n| truth("body IS NOT NULL OR xpath('/a')", &shape(n)));

@@ -13,6 +13,9 @@ const ATTRIBUTES: usize = 256;
 /// The most namespace prefixes in a document. The parser copies them all wherever one is declared.
 const PREFIXES: usize = 64;
 
+/// The longest name of a namespace, in bytes. The parser compares them for each pair of like attributes.
+const NAMESPACE: usize = 1024;
+
 /// The document, if `text` is one and is within the limits. A DTD is refused, and with it all entities but
 /// the five of XML itself, so nothing expands and nothing is fetched.
 pub(in crate::filter) fn read(text: &str) -> Option<Document<'_>> {
@@ -32,12 +35,14 @@ fn has_modest_tags(text: &str) -> bool {
             if mark == '>' {
                 break;
             }
+            let (value, next) = after.split_once(mark).unwrap_or_default();
             attributes += 1;
             prefixes.extend(name.rsplit_once("xmlns:").map(|(_, prefix)| prefix));
-            if attributes > ATTRIBUTES || prefixes.len() > PREFIXES {
+            let long = value.len() > NAMESPACE && name.contains("xmlns");
+            if attributes > ATTRIBUTES || prefixes.len() > PREFIXES || long {
                 return false;
             }
-            rest = after.split_once(mark).map_or("", |(_, rest)| rest);
+            rest = next;
         }
     }
     true

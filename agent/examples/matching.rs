@@ -1,6 +1,6 @@
 //! What it costs to match a publication against 100 subscriptions, and against 10,000, when as many match.
 //!
-//! Run it with `cargo bench -p waypost-agent --bench matching`.
+//! Run it with `cargo run --release --example matching`.
 
 use std::hint::black_box;
 use std::time::{Duration, Instant};
