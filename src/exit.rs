@@ -32,7 +32,9 @@ impl Exit {
         }
         match error.downcast_ref::<Error>() {
             Some(Error::Invalid(Invalid::BodyTooLarge(_))) => Self::Error,
-            Some(Error::Address(_) | Error::Name(_) | Error::Invalid(_)) => Self::Usage,
+            Some(
+                Error::Address(_) | Error::Name(_) | Error::Invalid(_) | Error::Refused(Refusal::Filter(_)),
+            ) => Self::Usage,
             Some(
                 Error::NoAgent { .. }
                 | Error::NoRemoteAgent(_)

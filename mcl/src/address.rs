@@ -10,7 +10,7 @@ use crate::limits;
 
 /// The name of a queue: up to 128 letters, digits, `-`, `_` and `.`. Letter case is ignored.
 ///
-/// One that starts with `_` is [temporary](Self::is_temporary).
+/// One that starts with `_` is [temporary](Self::is_temporary). `STREAM~GROUP` names one consumer group of a stream.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "Name")]
 pub struct QueueName(Name);
@@ -25,12 +25,31 @@ impl QueueName {
     pub fn is_temporary(&self) -> bool {
         self.0.starts_with('_')
     }
+
+    /// The name of one of this stream's consumer groups.
+    pub fn with_group(&self, group: &str) -> Result<Self, NameError> {
+        let stream = canonical_name(&self.0, limits::QUEUE_NAME)?;
+        Ok(Self(format!("{stream}~{}", canonical_name(group, limits::GROUP_NAME)?).into()))
+    }
+
+    /// The consumer group that it names, if any.
+    pub fn group(&self) -> Option<&str> {
+        self.0.split_once('~').map(|(_, group)| group)
+    }
+
+    /// The name with no group.
+    pub fn without_group(&self) -> Self {
+        self.0.split_once('~').map_or_else(|| self.clone(), |(stream, _)| Self(stream.into()))
+    }
 }
 
 impl FromStr for QueueName {
     type Err = NameError;
 
     fn from_str(text: &str) -> Result<Self, NameError> {
+        if let Some((stream, group)) = text.split_once('~') {
+            return Self(stream.into()).with_group(group);
+        }
         match text.strip_prefix('_').filter(|rest| !rest.is_empty()) {
             Some(rest) => Ok(Self(format!("_{}", canonical_name(rest, limits::QUEUE_NAME - 1)?).into())),
             None => canonical_name(text, limits::QUEUE_NAME).map(Self),
@@ -123,6 +142,17 @@ mod tests {
     fn an_address_prints_as_it_is_understood() {
         assert_eq!("Orders@HQ".parse::<Address>().unwrap().to_string(), "orders@hq");
         assert_eq!("orders".parse::<Address>().unwrap().site(), None);
+    }
+
+    #[test]
+    fn a_queue_may_be_temporary_or_name_one_group_but_not_both() {
+        let name = |text: &str| text.parse::<QueueName>();
+        let group = name("Log~Audit").unwrap();
+        assert_eq!((group.without_group(), group.group()), (name("log").unwrap(), Some("audit")));
+        assert!(name("_Mine").unwrap().is_temporary());
+        for text in ["_", "__a", "_a~b", "a~", "~b", "a~b~c", "a~_b"] {
+            assert!(name(text).is_err(), "{text}");
+        }
     }
 
     #[test]

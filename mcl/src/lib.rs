@@ -33,6 +33,7 @@ mod client;
 mod id;
 pub mod limits;
 mod message;
+mod offset;
 #[doc(hidden)]
 pub mod protocol;
 mod qos;
@@ -63,13 +64,14 @@ pub use client::{
 pub use id::Place;
 pub use id::{IdError, Lease, MessageId};
 pub use message::{Content, Failure, Invalid, Message, Outcome};
+pub use offset::Offset;
 pub use protocol::{BadFilter, Full, Notice, Refusal, Unmet};
 #[doc(hidden)]
 pub use qos::check_key;
 pub use qos::{Ack, ContractName, Due, Options, Priority, Qos, ReplyTo, RoutePolicy};
 pub use report::{
-    Cancelled, ContractStatus, DeadLetter, Destination, KeptReply, PeerStatus, Ping, PingHop, QueueStatus,
-    Route, State, Status, Trace,
+    Cancelled, ContractStatus, DeadLetter, Destination, GroupStatus, KeptReply, PeerStatus, Ping, PingHop,
+    QueueStatus, Route, State, Status, StreamStatus, Trace,
 };
 pub use topic::{Pattern, Topic, TopicError};
 pub use waypost_routing::{NameError, SiteName};

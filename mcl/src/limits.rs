@@ -5,6 +5,9 @@ use std::time::Duration;
 /// The longest queue name, in bytes. A longer one is refused when it is parsed.
 pub const QUEUE_NAME: usize = 128;
 
+/// The longest name of a consumer group, likewise.
+pub const GROUP_NAME: usize = 63;
+
 /// The most bytes in a topic or a pattern. A longer one is refused when it is parsed.
 pub const TOPIC: usize = 255;
 

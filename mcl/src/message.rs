@@ -246,6 +246,8 @@ pub struct Message {
     pub topic: Option<Topic>,
     /// Whether it was published to be retained.
     pub retained: bool,
+    /// Its place in its stream, from 0, if its queue is one.
+    pub offset: Option<u64>,
 }
 
 impl Message {
@@ -263,6 +265,7 @@ impl Message {
             sent: SystemTime::UNIX_EPOCH,
             topic: None,
             retained: false,
+            offset: None,
         }
     }
 
@@ -270,7 +273,8 @@ impl Message {
     pub(crate) fn later(&self, places: u64, content: Content) -> Self {
         let Self { id, reply_to, outcome, order_key, topic, .. } = self;
         let (reply_to, outcome, order_key) = (reply_to.clone(), outcome.clone(), order_key.clone());
-        Self { id: id.later(places), content, reply_to, outcome, order_key, topic: topic.clone(), ..*self }
+        let (topic, offset) = (topic.clone(), self.offset.map(|offset| offset.wrapping_add(places)));
+        Self { id: id.later(places), content, reply_to, outcome, order_key, topic, offset, ..*self }
     }
 
     /// Whether `next` is the message one place [later](Self::later).
@@ -287,11 +291,13 @@ impl Message {
             sent,
             topic,
             retained,
+            offset,
         } = next;
         (id, priority, hops, late, sent)
             == (&self.id.later(1), &self.priority, &self.hops, &self.late, &self.sent)
             && (reply_to, outcome, order_key) == (&self.reply_to, &self.outcome, &self.order_key)
             && (topic, retained) == (&self.topic, &self.retained)
+            && *offset == self.offset.map(|offset| offset.wrapping_add(1))
     }
 
     /// Its body.

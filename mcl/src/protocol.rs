@@ -17,7 +17,7 @@ use waypost_routing::{SiteName, at_most};
 use crate::limits::{BATCH, LEASES};
 use crate::{
     Ack, Address, Cancelled, Content, ContractName, DeadLetter, Failure, Invalid, KeptReply, Lease, Message,
-    MessageId, Options, Ping, QueueName, Route, Status, Trace,
+    MessageId, Offset, Options, Ping, Priority, QueueName, Route, Status, Trace,
 };
 
 /// The version of this protocol.
@@ -58,6 +58,8 @@ pub enum Request {
         /// not gone to another consumer meanwhile are held again.
         #[serde(deserialize_with = "at_most::<_, _, LEASES>")]
         holding: Vec<Lease>,
+        /// Which messages it is given, and how.
+        view: View,
     },
     /// Lets the consumer with this frame's id be given so many more messages. No answer.
     Credit(u32),
@@ -108,6 +110,9 @@ pub enum Request {
     Tend(Tend),
     /// The application waits for the verdicts so far. No answer.
     Hurry,
+    /// Takes the credit from the consumer with this frame's id, after a last turn to use it. Gets `Paused`. The
+    /// consumer stays, and with it how far its filter has searched.
+    Pause,
 }
 
 impl Request {
@@ -116,6 +121,24 @@ impl Request {
         let Self::Send(batch) = self else { return 0 };
         batch.messages.iter().map(|content| content.size() + 8).sum()
     }
+}
+
+/// What a consumer sees of its queue. By default it takes every message.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct View {
+    /// Only the messages for which this expression holds.
+    pub filter: Option<String>,
+    /// With this it takes nothing. Its leases are for attempt 0, and settle nothing.
+    pub peek: Option<Peek>,
+}
+
+/// Where a consumer that takes nothing starts.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Peek {
+    /// In a stream, this place and not its group's.
+    pub from: Option<Offset>,
+    /// For each priority, the offset after that of the last lease that it was given on earlier connections.
+    pub seen: [u64; Priority::ALL.len()],
 }
 
 /// What an operator asks. Each does a bounded amount of work and says where to go on, so that a million dead
@@ -151,8 +174,10 @@ pub enum Tend {
     },
     /// Makes a queue as a consumer would, for one that is about to join. Ends with `Tended`.
     OpenQueue {
-        /// The queue.
+        /// The queue, or the group.
         queue: QueueName,
+        /// Where the group is to read from. The leases that it has out lapse.
+        offset: Option<Offset>,
     },
 }
 
@@ -267,6 +292,11 @@ pub enum Answer {
     Replies(Vec<KeptReply>, Rest),
     /// So many messages were dealt with.
     Tended(u64, Rest),
+    /// The consumer has no credit.
+    Paused {
+        /// Whether its last turn ended before all the queue had been searched.
+        searching: bool,
+    },
 }
 
 impl Answer {
@@ -364,6 +394,8 @@ pub enum Full {
 fn how_to_make(queue: &QueueName) -> String {
     if queue.is_temporary() {
         "a temporary queue exists only while it has a consumer, so start that first".into()
+    } else if queue.group().is_some() {
+        "check the spelling against `waypost status`; a group exists from its first consumer".into()
     } else {
         format!("check the spelling, or give it a [queue.{queue}] table")
     }
@@ -439,4 +471,13 @@ pub enum Refusal {
     /// What a consumer was reading has been deleted.
     #[error("\"{0}\" was deleted while it was being read; consume from it again to make it anew")]
     Deleted(QueueName),
+    /// A group or an offset was asked of a queue that has no retention.
+    #[error("queue \"{0}\" is no stream, so it has no groups or offsets; set `retention` in [queue.\"{0}\"]")]
+    NotAStream(QueueName),
+    /// The stream has as many groups as it may have: this many.
+    #[error("the stream has {0} groups, which is its limit; use one of them, or delete one")]
+    TooManyGroups(u64),
+    /// The offset is beyond the one that the stream's next message will have: this one.
+    #[error("the stream has no such offset yet; give one up to {0}, which its next message will have")]
+    OffsetAhead(u64),
 }

@@ -86,6 +86,34 @@ pub struct QueueStatus {
     pub leased: u64,
     /// The messages that are hidden until they are due.
     pub delayed: u64,
+    /// Its log and groups, if it has a retention. The counts above are then those of its default group.
+    pub stream: Option<StreamStatus>,
+}
+
+/// What a stream keeps, and who reads it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StreamStatus {
+    /// The offset of the oldest message that it keeps.
+    pub first: u64,
+    /// The offset that its next message will have.
+    pub next: u64,
+    /// The bytes of the bodies and headers that it keeps.
+    pub bytes: u64,
+    /// Every group that has read from it.
+    pub groups: Vec<GroupStatus>,
+}
+
+/// A consumer group of a stream.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GroupStatus {
+    /// Its name. Consumers that name no group are in `default`.
+    pub name: String,
+    /// The messages that it has yet to finish.
+    pub lag: u64,
+    /// Those of them that its consumers hold, or that pause before their next attempt.
+    pub leased: u64,
+    /// The messages that retention dropped before it had read them.
+    pub missed: u64,
 }
 
 /// The way to one site.

@@ -4,7 +4,7 @@ use serde::Serialize;
 use waypost_mcl::{DeadLetter, Failure, MessageId, Priority, QueueName, Which};
 
 use super::Target;
-use super::recv::Body;
+use super::printing::Body;
 use super::report::{Report, age, columns, table};
 use crate::terminal::printable;
 
@@ -161,6 +161,10 @@ fn describe_one(Shown { entry, body }: &Shown) -> String {
         row("dead for", &age(entry.dead_for_s)),
         row("cause", &entry.cause),
     ];
+    rows.extend(body.sent.as_deref().map(|time| row("sent", time)));
+    rows.extend(body.event_time.as_deref().map(|time| row("event time", time)));
+    rows.extend(body.topic.map(|topic| row("topic", topic)));
+    rows.extend(body.offset.map(|offset| row("offset", &offset.to_string())));
     rows.extend(body.order_key.map(|key| row("order key", key)));
     rows.extend(body.headers.iter().map(|(name, value)| row("header", &format!("{name}={value}"))));
     if body.is_base64() {

@@ -10,6 +10,7 @@ mod dead;
 mod demo;
 mod inquire;
 mod options;
+mod printing;
 mod recv;
 mod report;
 mod send;

@@ -77,7 +77,7 @@ fn dedup_id(text: &str) -> Result<String, Invalid> {
     waypost_mcl::check_key(text).map(|()| text.to_owned())
 }
 
-fn time_since_1970(text: &str) -> Result<Duration, String> {
+pub(super) fn time_since_1970(text: &str) -> Result<Duration, String> {
     let time = moment(text.trim(), TimeZone::try_system)?;
     time.as_duration().try_into().map_err(|_| "it is before 1970; check the year".to_owned())
 }

@@ -117,7 +117,33 @@ pub(super) fn describe_queues(queues: &[QueueStatus]) -> String {
     let row = |it: &QueueStatus| {
         [it.name.to_string(), it.ready.to_string(), it.leased.to_string(), it.delayed.to_string()]
     };
-    table(["QUEUE", "READY", "LEASED", "DELAYED"], queues.iter().map(row), "No queue has been used yet.")
+    let mut parts = vec![table(
+        ["QUEUE", "READY", "LEASED", "DELAYED"],
+        queues.iter().map(row),
+        "No queue has been used yet.",
+    )];
+    let (mut streams, mut groups) = (Vec::new(), Vec::new());
+    for (name, stream) in queues.iter().filter_map(|it| Some((&it.name, it.stream.as_ref()?))) {
+        streams.push([
+            name.to_string(),
+            stream.first.to_string(),
+            stream.next.to_string(),
+            ByteSize(stream.bytes).to_string(),
+        ]);
+        groups.extend(stream.groups.iter().map(|it| {
+            [
+                name.to_string(),
+                it.name.clone(),
+                it.lag.to_string(),
+                it.leased.to_string(),
+                it.missed.to_string(),
+            ]
+        }));
+    }
+    parts.push(table(["STREAM", "FIRST", "NEXT", "KEPT"], streams.into_iter(), ""));
+    parts.push(table(["STREAM", "GROUP", "LAG", "LEASED", "MISSED"], groups.into_iter(), ""));
+    parts.retain(|part| !part.is_empty());
+    parts.join("\n\n")
 }
 
 pub(super) fn describe_destinations(destinations: &[Destination]) -> String {

@@ -11,11 +11,11 @@ use futures_util::TryStreamExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 use waypost_mcl::limits::BODY;
-use waypost_mcl::{Client, Delivery, Error, QueueName, Settling};
+use waypost_mcl::{Client, Delivery, Error, Settling};
 
 use super::Target;
 use super::connection::Wait;
-use super::recv::local_queue;
+use super::recv::Source;
 use crate::terminal::{Interrupt, say};
 
 /// The status by which a command says that the message itself is wrong: `EX_DATAERR` of sysexits.
@@ -31,16 +31,15 @@ Examples:
 
 /// Run a command for each message in a queue, and reply with what it prints
 ///
-/// The command gets the body on stdin, and WAYPOST_ID, WAYPOST_FROM and WAYPOST_ATTEMPT in its environment.
-/// Status 0 acknowledges the message, 65 fails it for good, and any other has it tried again. Messages are
+/// The command gets the body on stdin, and WAYPOST_ID, WAYPOST_FROM, WAYPOST_ATTEMPT and WAYPOST_TOPIC in its
+/// environment. Status 0 acknowledges the message, 65 fails it for good, and any other has it tried again. Messages are
 /// served one at a time; start several to share a queue. With --timeout, serving ends once the queue has been
 /// empty for that long.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Serve {
-    /// A queue at this site
-    #[arg(value_parser = local_queue)]
-    queue: QueueName,
+    #[command(flatten)]
+    source: Source,
     /// The program and its arguments; no shell reads them
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
@@ -59,8 +58,8 @@ impl Serve {
     }
 
     async fn serve(&self, client: &Client) -> anyhow::Result<()> {
+        let mut messages = self.source.consume(client).timeout(self.wait.timeout).await?;
         let mut interrupt = Interrupt::catch()?;
-        let mut messages = client.consume(&self.queue).timeout(self.wait.timeout).await?;
         loop {
             let delivery = match interrupt.unless(messages.try_next()).await {
                 Some(Ok(Some(delivery))) => delivery,
@@ -118,6 +117,7 @@ impl Serve {
             .env("WAYPOST_ID", id.to_string())
             .env("WAYPOST_FROM", id.origin().as_str())
             .env("WAYPOST_ATTEMPT", delivery.attempt().to_string())
+            .env("WAYPOST_TOPIC", delivery.message().topic.as_ref().map_or("", |topic| topic.as_str()))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .kill_on_drop(true)

@@ -1,11 +1,11 @@
 //! `waypost outbox`, `queue` and `replies`.
 
 use serde_json::json;
-use waypost_mcl::{Client, KeptReply, MessageId, QueueName, SiteName, Which};
+use waypost_mcl::{Client, Error, KeptReply, MessageId, QueueName, SiteName, Which};
 
 use super::Target;
 use super::inquire::state_name;
-use super::recv::local_queue;
+use super::recv::{group_name, local_queue};
 use super::report::{Report, describe_destinations, describe_queues, table};
 use crate::exit::Exit;
 use crate::terminal::say;
@@ -83,8 +83,17 @@ struct OneQueue {
     /// A queue at this site
     #[arg(value_parser = local_queue)]
     queue: QueueName,
+    /// Only this consumer group of a queue with a retention; purged, it skips to the end
+    #[arg(long, value_name = "G", value_parser = group_name)]
+    group: Option<String>,
     #[command(flatten)]
     report: Report,
+}
+
+impl OneQueue {
+    fn name(&self) -> Result<QueueName, Error> {
+        Ok(self.group.as_ref().map_or(Ok(self.queue.clone()), |group| self.queue.with_group(group))?)
+    }
 }
 
 impl Queue {
@@ -94,11 +103,18 @@ impl Queue {
                 let queues = report.ask(target, Client::status).await?.queues;
                 report.show(&queues, || describe_queues(&queues)).await
             }
-            QueueAction::Purge(OneQueue { queue, report }) => {
-                report.count(target, |client| client.purge_queue(queue), "removed").await
+            QueueAction::Purge(it) => {
+                let name = it.name()?;
+                it.report.count(target, |client| client.purge_queue(name), "removed").await
             }
-            QueueAction::Delete(OneQueue { queue, report }) => {
-                report.count(target, |client| client.delete_queue(queue), "removed with the queue").await
+            QueueAction::Delete(it) => {
+                let name = it.name()?;
+                let done = if name.group().is_some() {
+                    "left unread by the group"
+                } else {
+                    "removed with the queue"
+                };
+                it.report.count(target, |client| client.delete_queue(name), done).await
             }
         }
     }

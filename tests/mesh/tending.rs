@@ -38,7 +38,7 @@ fn a_purge_takes_every_message_and_fails_the_requests_and_a_delete_takes_the_que
     hq.ok("send work later --delay 1h");
     hq.ok("send other kept");
     let lease = hq.json("recv work --lease 1h")["lease"].as_str().unwrap().to_owned();
-    let work = json!({ "name": "work", "ready": 5000, "leased": 1, "delayed": 1 });
+    let work = json!({ "name": "work", "ready": 5000, "leased": 1, "delayed": 1, "stream": null });
     assert_eq!(hq.json("queue list --json")[1], work);
 
     assert_eq!(hq.ok("queue purge work"), "5002 removed");
@@ -47,7 +47,7 @@ fn a_purge_takes_every_message_and_fails_the_requests_and_a_delete_takes_the_que
     hq.command(&format!("ack {lease}")).fails(5, "lapsed");
     assert_eq!(
         hq.json("queue list --json")[1],
-        json!({ "name": "work", "ready": 0, "leased": 0, "delayed": 0 })
+        json!({ "name": "work", "ready": 0, "leased": 0, "delayed": 0, "stream": null })
     );
 
     hq.ok("send work again");

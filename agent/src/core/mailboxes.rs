@@ -99,6 +99,21 @@ impl Mailboxes {
         let Mailbox::Queue(name) = mailbox else { return Ok(()) };
         let name = &cx.settings.resolve(name).clone();
         let mut plain = letters.iter().filter(|letter| letter.reply_to.is_none());
+        if self.queues.is_stream(cx, name) {
+            // A stream has nowhere to keep them but its log. Nobody waits for that write.
+            let letters: Vec<_> = plain.cloned().collect();
+            let sizes = letters.iter().map(|letter| letter.content.size());
+            if !letters.is_empty()
+                && !cx.is_congested()
+                && self.room_for(cx, mailbox, priority, sizes).is_ok()
+            {
+                let body = cx.bodies.add(&mut cx.store, &Letter::write_all(&letters));
+                let entry =
+                    Entry { source: source.clone(), priority, life, body, start: 0, letters: &letters };
+                self.queues.enter(cx, name, entry)?;
+            }
+            return Ok(());
+        }
         plain.try_for_each(|letter| {
             self.queues.enter_fleeting(cx, name, letter.to_message(source, priority), life)
         })

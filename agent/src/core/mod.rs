@@ -48,7 +48,9 @@ pub use frame::describe_frame;
 pub use io::{ClientId, CloseReason, Input, LinkId, Output, Peer};
 use links::{Links, Lost};
 use post::Post;
-pub use settings::{Aging, Contract, Level, Limits, MAX_ATTEMPTS, PEER_FRAME, QueueSettings, Rule, Settings};
+pub use settings::{
+    Aging, Contract, Level, Limits, MAX_ATTEMPTS, PEER_FRAME, QueueSettings, Retention, Rule, Settings,
+};
 pub use store::{StoreError, Tables, WriteBatch};
 use sweep::Sweeper;
 pub use trust::{MAX_SIGNATURE, Member, Purpose, Trust};

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use waypost_mcl::{ContractName, Options, Priority, QueueName};
 use waypost_routing::SiteName;
 use wildmatch::WildMatch;
@@ -86,6 +87,17 @@ pub struct QueueSettings {
     pub max_attempts: Option<u32>,
     /// Whether the site offers it to the mesh.
     pub service: bool,
+    /// With one, it is a stream, and has no other limit on its size.
+    pub retention: Option<Retention>,
+}
+
+/// What a stream keeps, read or not. Its oldest messages go at whichever limit comes first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Retention {
+    /// How long a message stays, from when it entered.
+    pub time: Option<Duration>,
+    /// The most bytes of bodies and headers. The newest message stays whatever its size.
+    pub bytes: Option<u64>,
 }
 
 /// With the pauses between them, so many attempts outlast a quarter of an hour of a consumer's troubles.
@@ -166,6 +178,14 @@ pub struct Limits {
     pub queues: usize,
     /// The most messages of one queue that may be leased, or pausing, at once. Deliveries wait there.
     pub leases: usize,
+    /// The most named groups of one stream. A consumer for a further one is refused.
+    pub groups: usize,
+    /// The most messages that a group draws from its stream and cannot yet deliver, such as those behind their
+    /// order key. It reads no further until some have gone.
+    pub group_window: u64,
+    /// The work that one consumer's turn may spend on a search: a step for each message, and another for each
+    /// 256 bytes that are read. The search goes on in its next turn.
+    pub search_steps: usize,
     /// The bytes of messages that a client is delivered before it must have read them.
     pub client_unread_bytes: usize,
     /// The hops that a parcel may make without waiting anywhere. More suggest a loop, so it is parked.
@@ -187,6 +207,9 @@ impl Default for Limits {
             reserve_bytes: 64 << 20,
             queues: 100_000,
             leases: 100_000,
+            groups: 1000,
+            group_window: 4096,
+            search_steps: 8192,
             client_unread_bytes: 4 << 20,
             rushed_hops: 64,
             resent_parcels: 4096,

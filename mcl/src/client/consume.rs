@@ -2,7 +2,7 @@
 
 use std::pin::Pin;
 use std::task::{self, Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use futures_util::Stream;
 use futures_util::future::BoxFuture;
@@ -10,9 +10,9 @@ use futures_util::future::BoxFuture;
 use super::deadline::{Alarm, Deadline};
 use super::settle::check_lease_time;
 use super::{Client, Delivery, Error, Result};
-use crate::QueueName;
 use crate::limits::LEASES;
-use crate::protocol::{Answer, Request, RequestId, Tend};
+use crate::protocol::{Answer, Peek, Request, RequestId, Rest, Tend, View};
+use crate::{Offset, QueueName};
 
 struct Terms {
     prefetch: usize,
@@ -20,6 +20,9 @@ struct Terms {
     left: u64,
     lease: Option<Duration>,
     timeout: Option<Duration>,
+    filter: Option<String>,
+    peek: bool,
+    offset: Option<Offset>,
 }
 
 /// A consumer about to be started. Set its options, and await it for the [`Consumer`].
@@ -32,7 +35,47 @@ pub struct Consuming {
 
 impl Consuming {
     pub(super) fn new(client: Client, queue: Result<QueueName>) -> Self {
-        Self { client, queue, terms: Terms { prefetch: 1, left: u64::MAX, lease: None, timeout: None } }
+        let terms = Terms {
+            prefetch: 1,
+            left: u64::MAX,
+            lease: None,
+            timeout: None,
+            filter: None,
+            peek: false,
+            offset: None,
+        };
+        Self { client, queue, terms }
+    }
+
+    /// Takes only the messages for which an expression holds, such as `body.temp > 30`. The rest stay for other
+    /// consumers; in a stream, the group passes over what none of its consumers wants.
+    pub fn filter(mut self, expression: impl Into<String>) -> Self {
+        self.terms.filter = Some(expression.into());
+        self
+    }
+
+    /// Only looks: no lease is taken, no attempt counted and no group moved. A verdict on such a [`Delivery`] is
+    /// [`Error::Lapsed`].
+    pub fn peek(mut self) -> Self {
+        self.terms.peek = true;
+        self
+    }
+
+    /// Reads a stream as a member of this group. Each group gets every message, and its members share them.
+    pub fn group(mut self, group: &str) -> Self {
+        self.queue = self.queue.and_then(|stream| Ok(stream.with_group(group)?));
+        self
+    }
+
+    /// Reads a stream from this place. Unless it is to [`peek`](Self::peek), that moves the whole group: once,
+    /// when this is awaited. The leases that the group has out then lapse.
+    pub fn offset(mut self, offset: impl Into<Option<Offset>>) -> Self {
+        self.terms.offset = offset.into().map(|offset| match offset {
+            // An earlier time has no encoding.
+            Offset::Time(time) => Offset::Time(time.max(SystemTime::UNIX_EPOCH)),
+            other => other,
+        });
+        self
     }
 
     /// Fetches up to this many messages at a time, or fewer while they are large.
@@ -68,16 +111,31 @@ impl Consuming {
         let Self { client, queue, terms } = self;
         let queue = queue?;
         terms.lease.map(check_lease_time).transpose()?;
-        if queue.is_temporary() {
-            // Joining gets no answer, and whoever is told the name must find the queue there.
-            let open = Request::Tend(Tend::OpenQueue { queue: queue.clone() });
-            match client.ask(&open, terms.timeout).await? {
-                Answer::Tended(..) => {}
-                other => return Err(Error::instead(other)),
+        // Joining is repeated on each connection, and moving a group must not be. Nor does joining get an
+        // answer, and whoever is told the name of a temporary queue must find it there.
+        let offset = terms.offset.filter(|_| !terms.peek);
+        if offset.is_some() || queue.is_temporary() {
+            let open = Request::Tend(Tend::OpenQueue { queue: queue.clone(), offset });
+            loop {
+                match client.ask(&open, terms.timeout).await? {
+                    Answer::Tended(_, Rest::More(_)) => {}
+                    Answer::Tended(_, Rest::Done) => break,
+                    other => return Err(Error::instead(other)),
+                }
             }
         }
-        let feed = client.with(|state| state.consume(queue.clone(), terms.lease))?;
-        Ok(Consumer { deadline: Deadline::new(terms.timeout), idle: true, client, queue, feed, terms })
+        let peek = terms.peek.then(|| Peek { from: terms.offset, ..Peek::default() });
+        let view = View { filter: terms.filter.clone(), peek };
+        let feed = client.with(|state| state.consume(queue.clone(), terms.lease, view))?;
+        Ok(Consumer {
+            deadline: Deadline::new(terms.timeout),
+            idle: true,
+            searching: false,
+            client,
+            queue,
+            feed,
+            terms,
+        })
     }
 }
 
@@ -103,6 +161,8 @@ pub struct Consumer {
     deadline: Deadline,
     /// Whether nothing has come since the time-out passed.
     idle: bool,
+    /// Whether the agent has said that it is too early to tell that nothing is there.
+    searching: bool,
 }
 
 impl Consumer {
@@ -118,7 +178,7 @@ impl Consumer {
                 Poll::Ready(Some((lease, message))) => {
                     self.deadline.progress();
                     self.idle = false;
-                    let timed = self.terms.lease.is_some();
+                    let timed = self.terms.lease.is_some() || self.terms.peek;
                     return Poll::Ready(Ok(Delivery::new(
                         self.client.clone(),
                         self.feed,
@@ -127,19 +187,23 @@ impl Consumer {
                         message,
                     )));
                 }
+                Poll::Pending if std::mem::take(&mut self.searching) => {
+                    self.deadline.progress();
+                    self.client.with(|state| state.pause_feed(self.feed));
+                }
                 Poll::Pending => match task::ready!(self.deadline.poll(cx)) {
                     Alarm::Withdraw if self.client.with(|state| state.is_connected()) => {
                         self.idle = true;
-                        self.client.with(|state| state.withdraw_feed(self.feed));
+                        self.client.with(|state| state.pause_feed(self.feed));
                     }
                     Alarm::Withdraw | Alarm::GiveUp => return Poll::Ready(Err(Error::AgentAway)),
                 },
-                Poll::Ready(None) if self.idle => return Poll::Ready(Err(Error::TimedOut)),
-                // Messages crossed the withdrawal, so the queue was not idle after all.
-                Poll::Ready(None) => {
-                    self.feed = self.client.with(|state| state.renew_feed(self.feed))?;
-                    self.deadline = Deadline::new(self.terms.timeout);
-                }
+                Poll::Ready(None) => match self.client.with(|state| state.unpause_feed(self.feed)) {
+                    // Messages crossed the pause, so the queue was not idle after all.
+                    _ if !self.idle => self.deadline = Deadline::new(self.terms.timeout),
+                    true => self.searching = true,
+                    false => return Poll::Ready(Err(Error::TimedOut)),
+                },
             }
         }
     }

@@ -90,11 +90,13 @@ impl Client {
     }
 
     /// Removes every message of a queue at this site, leased ones too, and counts them. Requests among them fail.
+    ///
+    /// A stream is emptied for all its groups. One group, named `STREAM~GROUP`, skips to the end of its stream.
     pub fn purge_queue(&self, queue: impl Named<QueueName>) -> Query<u64> {
         self.empty_queue(queue.named(), false)
     }
 
-    /// As [`purge_queue`](Self::purge_queue), and then removes the queue.
+    /// As [`purge_queue`](Self::purge_queue), and then removes the queue, or the group.
     pub fn delete_queue(&self, queue: impl Named<QueueName>) -> Query<u64> {
         self.empty_queue(queue.named(), true)
     }

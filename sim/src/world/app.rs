@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rand::RngExt;
 use waypost_agent::core::{ClientId, Input};
-use waypost_mcl::protocol::{Answer, Batch, Request, RequestId, Session, VERSION, Verdict};
+use waypost_mcl::protocol::{Answer, Batch, Request, RequestId, Session, VERSION, Verdict, View};
 use waypost_mcl::{
     Address, Content, Failure, Lease, Message, Notice, Options, Qos, QueueName, Refusal, ReplyTo,
 };
@@ -151,7 +151,7 @@ impl App {
         let holding: Vec<_> = consumer.working.iter().map(|(_, lease, _)| lease.clone()).collect();
         let credit = consumer.habit.prefetch.saturating_sub(holding.len() as u32);
         let lease = consumer.habit.lease;
-        self.say(id, Request::Consume { queue: queue.clone(), lease, holding });
+        self.say(id, Request::Consume { queue: queue.clone(), lease, holding, view: View::default() });
         self.say(id, Request::Credit(credit));
     }
 }

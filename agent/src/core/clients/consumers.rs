@@ -10,7 +10,7 @@ use waypost_mcl::{QueueName, Refusal};
 use super::Asker;
 use crate::core::context::Context;
 use crate::core::io::{ClientId, Output};
-use crate::core::queue::{Hold, Portion, Queues};
+use crate::core::queue::{Hold, Queues, Seat, Turn};
 use crate::core::store::Result;
 
 /// The bytes at which one delivery is closed.
@@ -20,7 +20,7 @@ const DELIVERY_BYTES: usize = 256 << 10;
 const DELIVERY_OVERHEAD: usize = 128;
 
 struct Consumer {
-    queue: QueueName,
+    seat: Seat,
     lease: Option<Duration>,
     credit: usize,
 }
@@ -39,8 +39,13 @@ pub(super) struct Consumers {
     readers: BTreeMap<ClientId, Reader>,
     /// For each queue, the consumers that have credit, in the order of their turns.
     hungry: BTreeMap<QueueName, VecDeque<Asker>>,
-    /// The consumers that are withdrawn after their next turn.
-    leaving: BTreeSet<Asker>,
+    /// The consumers that stop after their next turn.
+    stopping: BTreeMap<Asker, Stop>,
+}
+
+enum Stop {
+    Pause,
+    Withdraw,
 }
 
 impl Consumers {
@@ -52,42 +57,53 @@ impl Consumers {
         self.readers.get(&asker.client).is_some_and(|reader| reader.consumers.contains_key(&asker))
     }
 
-    pub(super) fn add(
-        &mut self,
-        queues: &mut Queues,
-        asker: Asker,
-        queue: QueueName,
-        lease: Option<Duration>,
-    ) {
-        queues.attach(&queue);
+    pub(super) fn add(&mut self, asker: Asker, seat: Seat, lease: Option<Duration>) {
         let reader = self.readers.entry(asker.client).or_default();
-        reader.queues.insert(queue.clone());
-        reader.consumers.insert(asker, Consumer { queue, lease, credit: 0 });
+        reader.queues.insert(seat.queue.clone());
+        reader.consumers.insert(asker, Consumer { seat, lease, credit: 0 });
     }
 
     pub(super) fn credit(&mut self, queues: &mut Queues, asker: Asker, messages: u32) {
         let Some(reader) = self.readers.get_mut(&asker.client) else { return };
         let Some(consumer) = reader.consumers.get_mut(&asker).filter(|_| messages > 0) else { return };
         if consumer.credit == 0 {
-            self.hungry.entry(consumer.queue.clone()).or_default().push_back(asker);
+            self.hungry.entry(consumer.seat.queue.clone()).or_default().push_back(asker);
         }
         consumer.credit = consumer.credit.saturating_add(messages as usize).min(LEASES);
-        queues.stirred.insert(consumer.queue.clone());
+        queues.stirred.insert(consumer.seat.queue.clone());
     }
 
-    /// Ends a consumer once it has had a turn, so that one that is sent nothing knows that nothing was ready.
+    /// Takes a consumer's credit once it has had a turn, so that one that is sent nothing knows that nothing was
+    /// ready.
+    pub(super) fn pause(&mut self, asker: Asker) {
+        if self.contains(asker) {
+            self.stopping.entry(asker).or_insert(Stop::Pause);
+        }
+    }
+
+    /// Ends a consumer once it has had a turn.
     pub(super) fn withdraw(&mut self, asker: Asker) {
-        self.leaving.insert(asker);
+        self.stopping.insert(asker, Stop::Withdraw);
+    }
+
+    /// Returns the consumer, if it is still there.
+    fn take_credit(&mut self, asker: Asker) -> Option<&Consumer> {
+        let consumer = self.readers.get_mut(&asker.client)?.consumers.get_mut(&asker)?;
+        consumer.credit = 0;
+        if let Some(hungry) = self.hungry.get_mut(&consumer.seat.queue) {
+            hungry.retain(|other| *other != asker);
+            if hungry.is_empty() {
+                self.hungry.remove(&consumer.seat.queue);
+            }
+        }
+        Some(consumer)
     }
 
     /// What the consumer holds stays leased.
     fn remove(&mut self, cx: &mut Context, queues: &mut Queues, asker: Asker, answer: Answer) {
-        let reader = self.readers.get_mut(&asker.client);
-        let Some(consumer) = reader.and_then(|reader| reader.consumers.remove(&asker)) else { return };
-        if let Some(hungry) = self.hungry.get_mut(&consumer.queue) {
-            hungry.retain(|other| *other != asker);
-        }
-        queues.detach(cx, &consumer.queue);
+        let Some(consumer) = self.take_credit(asker) else { return };
+        queues.leave(cx, &consumer.seat);
+        self.readers.entry(asker.client).and_modify(|reader| drop(reader.consumers.remove(&asker)));
         asker.answer(cx, answer);
     }
 
@@ -96,7 +112,7 @@ impl Consumers {
         for name in std::mem::take(&mut queues.closed) {
             let consumers = self.readers.values().flat_map(|reader| &reader.consumers);
             let askers: Vec<_> =
-                consumers.filter(|(_, it)| it.queue == name).map(|(&asker, _)| asker).collect();
+                consumers.filter(|(_, it)| it.seat.queue == name).map(|(&asker, _)| asker).collect();
             for asker in askers {
                 self.remove(cx, queues, asker, Answer::Refused(Refusal::Deleted(name.clone())));
             }
@@ -117,7 +133,7 @@ impl Consumers {
         client: ClientId,
     ) -> Result<()> {
         let reader = self.readers.remove(&client).unwrap_or_default();
-        reader.consumers.values().for_each(|consumer| queues.detach(cx, &consumer.queue));
+        reader.consumers.values().for_each(|consumer| queues.leave(cx, &consumer.seat));
         for queue in reader.queues {
             queues.client_gone(cx, &queue, client)?;
             if let Some(hungry) = self.hungry.get_mut(&queue) {
@@ -130,10 +146,10 @@ impl Consumers {
     /// Gives ready messages to the consumers that have credit.
     pub(super) fn deliver(&mut self, cx: &mut Context, queues: &mut Queues) -> Result<()> {
         let is_draining = |asker: &Asker| self.readers.get(&asker.client).is_some_and(|it| it.draining);
-        let leaving: Vec<_> = self.leaving.extract_if(.., |asker| !is_draining(asker)).collect();
+        let stopping: Vec<_> = self.stopping.extract_if(.., |asker, _| !is_draining(asker)).collect();
         while let Some(name) = queues.stirred.pop_first() {
             let Some(hungry) = self.hungry.get_mut(&name) else { continue };
-            // Those whose clients are not reading keep their turns for later.
+            // Those whose clients are not reading, or for whom there is nothing, keep their turns for later.
             let mut passed = 0;
             while let Some(&asker) = hungry.get(passed) {
                 let reader = self.readers.get_mut(&asker.client).expect("a consumer ends with its client");
@@ -142,18 +158,29 @@ impl Consumers {
                     continue;
                 }
                 let consumer = reader.consumers.get_mut(&asker).expect("only consumers are hungry");
+                // How much there is for one that filters or peeks, nobody knows.
                 let share = (queues.ready(&name) as usize).div_ceil(hungry.len() - passed);
-                let portion =
-                    Portion { messages: consumer.credit.min(share).min(BATCH), bytes: DELIVERY_BYTES };
+                let messages =
+                    if consumer.seat.is_plain() { consumer.credit.min(share) } else { consumer.credit };
                 let hold =
                     consumer.lease.map_or(Hold::Client(asker.client), |time| Hold::Until(cx.now + time));
-                let leased = queues.lease(cx, &name, portion, hold)?;
-                if leased.is_empty() {
+                let turn = Turn::new(cx, messages.min(BATCH), DELIVERY_BYTES, hold);
+                let leased = queues.serve(cx, &consumer.seat, turn)?;
+                if leased.is_empty() && queues.has_searches(&name) {
+                    passed += 1;
+                    continue;
+                } else if leased.is_empty() {
                     break;
                 }
                 consumer.credit -= leased.len();
                 hungry.remove(passed);
-                hungry.extend((consumer.credit > 0).then_some(asker));
+                if consumer.credit > 0 && !consumer.seat.is_plain() && queues.is_searching(&name) {
+                    // Its search goes on in the next round.
+                    hungry.push_front(asker);
+                    passed += 1;
+                } else if consumer.credit > 0 {
+                    hungry.push_back(asker);
+                }
                 reader.unread_bytes +=
                     leased.iter().map(|(_, m)| m.content.size() + DELIVERY_OVERHEAD).sum::<usize>();
                 asker.answer(cx, Answer::Delivered(leased));
@@ -166,7 +193,14 @@ impl Consumers {
                 self.hungry.remove(&name);
             }
         }
-        leaving.into_iter().for_each(|asker| self.remove(cx, queues, asker, Answer::Withdrawn));
+        for (asker, stop) in stopping {
+            match (stop, self.take_credit(asker)) {
+                (Stop::Pause, Some(consumer)) => {
+                    asker.answer(cx, Answer::Paused { searching: queues.is_searching(&consumer.seat.queue) })
+                }
+                _ => self.remove(cx, queues, asker, Answer::Withdrawn),
+            }
+        }
         Ok(())
     }
 }

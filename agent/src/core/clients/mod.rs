@@ -13,12 +13,11 @@ mod tending;
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
-use std::time::Duration;
 
 use tracing::warn;
+use waypost_mcl::Refusal;
 use waypost_mcl::limits::OPEN_REQUESTS;
 use waypost_mcl::protocol::{Answer, Batch, Request, RequestId, Session, VERSION};
-use waypost_mcl::{Lease, QueueName, Refusal};
 use waypost_routing::Time;
 
 use super::context::Context;
@@ -147,9 +146,21 @@ impl Clients {
             Request::Commit { verdicts, sends } => {
                 return settling::commit(cx, post, asker, verdicts, sends).map(Some);
             }
-            Request::Consume { queue, lease, holding } => {
-                return self.consume(cx, post, asker, queue, lease, &holding);
+            Request::Consume { queue, lease, holding, view } => {
+                let queues = &mut post.mailboxes.queues;
+                let seat = match lease.map_or(Ok(()), settling::check_lease_time) {
+                    Ok(()) => queues.join(cx, &queue, view)?,
+                    Err(invalid) => Err(invalid.into()),
+                };
+                match seat {
+                    Ok(seat) => {
+                        queues.reclaim(cx, &seat.queue, asker.client, &holding)?;
+                        self.consumers.add(asker, seat, lease);
+                    }
+                    Err(refusal) => return Ok(Some(Answer::Refused(refusal))),
+                }
             }
+            Request::Pause => self.consumers.pause(asker),
             Request::Credit(messages) => self.consumers.credit(&mut post.mailboxes.queues, asker, messages),
             Request::Poll { request, wait } => self.polls.poll(cx, asker, request, wait)?,
             Request::Confirm { first, count, ack } => {
@@ -200,26 +211,6 @@ impl Clients {
         self.connections.insert(asker.session, asker.client);
         asker.answer(cx, Answer::Welcome { site: cx.site.clone() });
         Ok(())
-    }
-
-    fn consume(
-        &mut self,
-        cx: &mut Context,
-        post: &mut Post,
-        asker: Asker,
-        queue: QueueName,
-        lease: Option<Duration>,
-        holding: &[Lease],
-    ) -> Result<Option<Answer>> {
-        let queues = &mut post.mailboxes.queues;
-        let checked = lease.map_or(Ok(()), settling::check_lease_time).map_err(Refusal::from);
-        let queue = match checked.and_then(|()| queues.open(cx, &queue)) {
-            Ok(queue) => queue,
-            Err(refusal) => return Ok(Some(Answer::Refused(refusal))),
-        };
-        queues.reclaim(cx, &queue, asker.client, holding)?;
-        self.consumers.add(queues, asker, queue, lease);
-        Ok(None)
     }
 
     fn expel(&mut self, cx: &mut Context, post: &mut Post, client: ClientId, why: &str) -> Result<()> {

@@ -53,7 +53,10 @@ pub(super) fn tend(cx: &mut Context, post: &mut Post, tend: Tend) -> Result<Answ
                 Ok(page) => page,
                 Err(id) => return Ok(Answer::Refused(Refusal::UnknownDeadLetter(id))),
             };
-            rows.retain(|dead| selection.queue.as_ref().is_none_or(|queue| queue == dead.summary.to.queue()));
+            rows.retain(|dead| {
+                let to = dead.summary.to.queue();
+                selection.queue.as_ref().is_none_or(|queue| queue == to || *queue == to.without_group())
+            });
             match tend {
                 Tend::ListDead(_) => {
                     Ok(Answer::DeadLetters(rows.iter().map(|dead| dead.report(cx)).collect(), rest))
@@ -79,18 +82,18 @@ pub(super) fn tend(cx: &mut Context, post: &mut Post, tend: Tend) -> Result<Answ
             Ok(Answer::Tended(rows.len() as u64, rest))
         }
         Tend::PurgeQueue { queue, delete } => {
-            let (queues, queue) = (&mut post.mailboxes.queues, &cx.settings.resolve(queue).clone());
-            if !queues.exists(queue) {
-                return Ok(Answer::Refused(Refusal::NoSuchQueue(queue.clone())));
+            let queues = &mut post.mailboxes.queues;
+            let queue = queues.find(cx, queue);
+            if !queues.knows(&queue) {
+                return Ok(Answer::Refused(Refusal::NoSuchQueue(queue)));
             }
-            let removed = queues.purge(cx, queue, *delete)?;
-            Ok(Answer::Tended(removed, if queues.is_empty(queue) { Rest::Done } else { Rest::More(None) }))
+            let (removed, done) = queues.purge(cx, &queue, *delete)?;
+            Ok(Answer::Tended(removed, if done { Rest::Done } else { Rest::More(None) }))
         }
-        Tend::OpenQueue { queue } => Ok(post
-            .mailboxes
-            .queues
-            .open(cx, queue)
-            .map_or_else(Answer::Refused, |_| Answer::Tended(0, Rest::Done))),
+        Tend::OpenQueue { queue, offset } => {
+            let opened = post.mailboxes.queues.open_at(cx, queue, *offset)?;
+            Ok(opened.map_or_else(Answer::Refused, |rest| Answer::Tended(0, rest)))
+        }
         Tend::Redirect { from, to } if from == to => Ok(Answer::Tended(0, Rest::Done)),
         Tend::Redirect { to, .. } if !cx.router.knows(to) && !cx.trust.member().leaf => {
             Ok(Answer::Refused(Refusal::UnknownSite(to.clone())))

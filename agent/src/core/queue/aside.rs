@@ -7,6 +7,7 @@ use waypost_mcl::{Due, Priority};
 
 use super::log::Queue;
 use super::run::{Aside, Spot};
+use super::scan::News;
 use crate::core::alarms::{Alarm, When};
 use crate::core::context::Context;
 use crate::core::parcel::{Letter, Life};
@@ -54,6 +55,7 @@ impl Queue {
         let run = self.runs.require(&cx.store, spot)?;
         run.change(spot.offset).aside = Aside::Behind;
         self.totals.delayed -= 1;
+        self.news.push(News::Shown(spot));
         match run.read(cx, spot.offset, |letter| letter.order_key.clone())? {
             Some(key) => self.release_first(cx, &key),
             None => self.release(cx, spot, spot.priority),
@@ -84,6 +86,7 @@ impl Queue {
         }
         cx.store.put(self.released_key(priority).number(spot.offset), &spot);
         self.rewind_released(priority, spot.offset);
+        self.news.push(News::Offered(spot, priority));
         Ok(())
     }
 

@@ -8,6 +8,8 @@ use waypost_routing::Time;
 
 use super::log::{Hold, Queue};
 use super::run::{Aside, Spot, State};
+use super::scan::News;
+use super::turn::Turn;
 use crate::core::context::Context;
 use crate::core::deadlines::Backoff;
 use crate::core::io::ClientId;
@@ -21,45 +23,37 @@ const RETRYING: Backoff = Backoff { first: Duration::from_millis(200), longest: 
 /// The offset in the lease of a best-effort message, which is forgotten as it is delivered.
 pub(crate) const FLEETING: u64 = u64::MAX;
 
-/// The most that one delivery may hold. It stops at the first message that reaches `bytes`.
-pub(crate) struct Portion {
-    pub(crate) messages: usize,
-    pub(crate) bytes: usize,
-}
-
 /// The next message of a priority, and when it was born.
-type Head = Option<(Spot, Time)>;
+pub(super) type Head = Option<(Spot, Time)>;
 
 impl Queue {
-    pub(super) fn lease(
-        &mut self,
-        cx: &mut Context,
-        mut portion: Portion,
-        hold: Hold,
-    ) -> Result<Vec<(Lease, Message)>> {
-        portion.messages = portion.messages.min(cx.settings.limits.leases.saturating_sub(self.holds.len()));
-        let mut leased = Vec::new();
+    /// Leases the next messages, whatever they hold.
+    pub(super) fn lease(&mut self, cx: &mut Context, turn: &mut Turn) -> Result<()> {
         let mut heads = self.heads(cx)?;
-        while leased.len() < portion.messages
-            && portion.bytes > 0
+        while !turn.is_over()
+            && self.holds.len() < cx.settings.limits.leases
             && let Some(level) =
                 self.scheduler.pick(cx.now, cx.settings.aging, heads.map(|head| Some(head?.1)))
             && let Some((spot, _)) = heads[level.level()]
         {
-            if let Some((lease, message)) = self.take(cx, spot, hold)? {
-                portion.bytes = portion.bytes.saturating_sub(message.content.size());
-                leased.push((lease, message));
+            if let Some((lease, message)) = self.take(cx, spot, turn.hold)? {
+                turn.give(lease, message);
                 heads[level.level()] = self.head(cx, level)?;
             } else {
                 // It has ended, which may have released another at any priority.
                 heads = self.heads(cx)?;
             }
         }
-        Ok(leased)
+        Ok(())
     }
 
     /// Leases a message, or ends it if it may not be tried again.
-    fn take(&mut self, cx: &mut Context, spot: Spot, hold: Hold) -> Result<Option<(Lease, Message)>> {
+    pub(super) fn take(
+        &mut self,
+        cx: &mut Context,
+        spot: Spot,
+        hold: Hold,
+    ) -> Result<Option<(Lease, Message)>> {
         if spot.offset == FLEETING {
             let fleeting = self.pop_fleeting(cx, spot.priority).filter(|(_, life)| !life.is_over(cx.now));
             return Ok(fleeting.map(|(message, _)| (Lease::new(self.place(spot), cx.epoch, 1), message)));
@@ -104,7 +98,7 @@ impl Queue {
             Some(spot) => Some((spot, self.runs.require(&cx.store, spot)?.life.born)),
             None => None,
         };
-        let fleeting = self.levels[priority.level()].fleeting.front();
+        let fleeting = self.levels[priority.level()].fleeting.values().next();
         let fleeting = fleeting.map(|(_, life)| (Spot { priority, offset: FLEETING }, life.born));
         Ok(stored.into_iter().chain(fleeting).min_by_key(|&(_, born)| born))
     }
@@ -173,7 +167,10 @@ impl Queue {
 
     fn offer_again(&mut self, cx: &Context, spot: Spot) -> Result<()> {
         let level = &mut self.levels[spot.priority.level()];
-        match self.runs.require(&cx.store, spot)?.progress(spot.offset).aside {
+        let aside = self.runs.require(&cx.store, spot)?.progress(spot.offset).aside;
+        let priority = if let Aside::Released(priority) = aside { priority } else { spot.priority };
+        self.news.extend([News::Shown(spot), News::Offered(spot, priority)]);
+        match aside {
             Aside::Released(priority) => self.rewind_released(priority, spot.offset),
             _ if spot.offset < level.cursor => drop(level.returned.insert(spot.offset)),
             _ => {}

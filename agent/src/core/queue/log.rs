@@ -1,18 +1,20 @@
 //! One queue: how messages enter it, and how they leave it for good.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use waypost_mcl::{Address, Content, Failure, Message, Place, Priority, QueueName};
 use waypost_routing::{Constraints, Time};
 
-use super::run::{Aside, Progress, Run, Runs, Spot, State};
+use super::groups::{self, Cursor};
+use super::run::{Aside, Logged, Progress, Run, Runs, Spot, State};
+use super::scan::News;
 use crate::core::alarms::{Alarm, When};
 use crate::core::context::Context;
 use crate::core::dead::Postmark;
 use crate::core::io::ClientId;
 use crate::core::mailboxes::Entry;
-use crate::core::parcel::{Life, Mailbox};
+use crate::core::parcel::{Letter, Life, Mailbox};
 use crate::core::post::Ended;
 use crate::core::room;
 use crate::core::scheduler::{LEVELS, Scheduler};
@@ -21,6 +23,11 @@ use crate::core::store::{Key, Result, Table};
 
 /// About what a letter takes in a body and a run, beside its content.
 const LETTER_BYTES: usize = 16;
+
+/// The room that a run of these letters takes.
+pub(super) fn cost(letters: &[Letter]) -> u64 {
+    room::cost(letters.iter().map(|letter| letter.content.size() + LETTER_BYTES).sum())
+}
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Totals {
@@ -31,6 +38,8 @@ pub(super) struct Totals {
     pub(super) bytes: u64,
     pub(super) delayed: u64,
     pub(super) cost: u64,
+    /// How far it has read its stream, if it is a group.
+    pub(super) cursor: Option<Cursor>,
 }
 
 impl Totals {
@@ -58,8 +67,8 @@ pub(super) struct Level {
     pub(super) returned: BTreeSet<u64>,
     /// Below this offset every message that is released at this priority is held. With `None`, all are.
     pub(super) released: Option<u64>,
-    /// Best-effort messages, which are nowhere else.
-    pub(super) fleeting: VecDeque<(Message, Life)>,
+    /// Best-effort messages, which are nowhere else, by a number that rises.
+    pub(super) fleeting: BTreeMap<u64, (Message, Life)>,
 }
 
 pub(super) struct Queue {
@@ -71,6 +80,7 @@ pub(super) struct Queue {
     pub(super) scheduler: Scheduler,
     pub(super) runs: Runs,
     pub(super) ended: Vec<Ended>,
+    pub(super) news: Vec<News>,
 }
 
 fn hold_key(place: &Place) -> Key {
@@ -92,7 +102,8 @@ impl Queue {
             scheduler: Scheduler::default(),
             runs: Runs::new(totals.name.clone()),
             ended: Vec::new(),
-            settings: cx.settings.queue(&totals.name).cloned().unwrap_or_default(),
+            news: Vec::new(),
+            settings: cx.settings.queue(&totals.name.without_group()).cloned().unwrap_or_default(),
             totals,
         }
     }
@@ -110,7 +121,12 @@ impl Queue {
     }
 
     /// Returns the offset of the first message.
-    pub(super) fn enter(&mut self, cx: &mut Context, entry: Entry<'_>) -> Result<u64> {
+    pub(super) fn enter(
+        &mut self,
+        cx: &mut Context,
+        entry: Entry<'_>,
+        logged: Option<Logged>,
+    ) -> Result<u64> {
         let first = Spot { priority: entry.priority, offset: self.totals.next_offset };
         let bytes: usize = entry.letters.iter().map(|letter| letter.content.size()).sum();
         let run = Run {
@@ -120,7 +136,8 @@ impl Queue {
             entered: cx.epoch,
             body: entry.body,
             start: entry.start,
-            cost: room::cost(bytes + LETTER_BYTES * entry.letters.len()),
+            cost: cost(entry.letters),
+            logged,
             progress: vec![Progress::default(); entry.letters.len()],
             changed: true,
         };
@@ -192,8 +209,15 @@ impl Queue {
         result: std::result::Result<Content, Failure>,
     ) -> Result<()> {
         let run = self.runs.require(&cx.store, spot)?;
-        if result.is_err() || run.read(cx, spot.offset, |letter| letter.reply_to.is_some())? {
-            let postmark = postmark(cx, &self.totals.name, run.life);
+        let postmark = match (run.logged, &result) {
+            // The stream has it still, or has dropped it by its own rule.
+            (Some(_), Ok(_) | Err(Failure::Expired | Failure::Purged)) => None,
+            // Sent again, it must reach this group and no other.
+            (Some(_), Err(_)) => Some(postmark(cx, &groups::full_name(&self.totals.name), run.life)),
+            (None, Ok(_)) if run.read(cx, spot.offset, |letter| letter.reply_to.is_none())? => None,
+            (None, _) => Some(postmark(cx, &self.totals.name, run.life)),
+        };
+        if let Some(postmark) = postmark {
             self.ended.push(Ended { message: run.message(cx, spot.offset)?, postmark, result });
         }
         self.remove(cx, spot)
@@ -230,17 +254,21 @@ impl Queue {
     ) -> Result<bool> {
         let Some(run) = self.runs.find(&cx.store, spot)? else { return Ok(false) };
         let Progress { state, attempts, .. } = run.progress(spot.offset);
-        // A queue that was deleted and made again gives its offsets a second time.
-        let untouched = state == State::Ready && attempts == 0 && run.message(cx, spot.offset)?.id == *id;
+        // A queue that was deleted and made again may give its offsets a second time. What has entered a stream
+        // may have been read by any group.
+        let untouched = state == State::Ready
+            && attempts == 0
+            && run.logged.is_none()
+            && run.message(cx, spot.offset)?.id == *id;
         if untouched {
             self.finish(cx, spot, Err(Failure::Cancelled))?;
         }
         Ok(untouched)
     }
 
-    /// Removes about so many messages. Returns how many it did.
+    /// Removes about so many messages. Returns how many it did, leaving out those that a stream counts.
     pub(super) fn purge(&mut self, cx: &mut Context, limit: u64) -> Result<u64> {
-        let mut removed = self.fleeting();
+        let (mut removed, mut counted) = (0, self.fleeting());
         for priority in Priority::ALL {
             while self.pop_fleeting(cx, priority).is_some() {}
             let mut from = Spot { priority, offset: 0 };
@@ -248,17 +276,17 @@ impl Queue {
                 && let Some(run) = self.runs.at_or_above(&cx.store, from)?
             {
                 from.offset = run.offsets().end;
-                for spot in run.spots(|state| state != State::Done) {
-                    self.finish(cx, spot, Err(Failure::Purged))?;
-                    removed += 1;
-                }
+                let spots = run.spots(|state| state != State::Done);
+                removed += spots.len() as u64;
+                counted += if run.logged.is_none() { spots.len() as u64 } else { 0 };
+                spots.into_iter().try_for_each(|spot| self.finish(cx, spot, Err(Failure::Purged)))?;
             }
         }
-        Ok(removed)
+        Ok(counted)
     }
 
     pub(super) fn pop_fleeting(&mut self, cx: &mut Context, priority: Priority) -> Option<(Message, Life)> {
-        let popped = self.levels[priority.level()].fleeting.pop_front();
+        let popped = self.levels[priority.level()].fleeting.pop_first().map(|(_, popped)| popped);
         popped.inspect(|(message, _)| cx.room.refund_memory(message.content.size()))
     }
 }

@@ -2,15 +2,21 @@
 
 mod alias;
 mod aside;
+mod groups;
 mod leasing;
 mod lifetime;
 mod log;
 mod run;
+mod scan;
+mod stream;
+mod turn;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use waypost_mcl::protocol::Verdict;
-use waypost_mcl::{Failure, Full, Lease, Message, MessageId, Place, QueueName, QueueStatus, Refusal};
+use waypost_mcl::{
+    Content, Failure, Full, Lease, Message, MessageId, Place, QueueName, QueueStatus, Refusal,
+};
 use waypost_routing::Time;
 
 use super::alarms::Alarm;
@@ -22,30 +28,41 @@ use super::parcel::{Life, Mailbox};
 use super::post::Ended;
 use super::settings::QueueSettings;
 use super::store::{Result, Table};
-pub(crate) use leasing::{FLEETING, Portion};
+pub(crate) use leasing::FLEETING;
 pub(crate) use log::Hold;
 use log::{Queue, Totals};
 use run::Spot;
+use stream::Stream;
+use turn::Audience;
+pub(crate) use turn::{Seat, Turn};
 
 #[derive(Default)]
 pub(crate) struct Queues {
+    /// The groups of streams are among them.
     queues: BTreeMap<QueueName, Queue>,
+    streams: BTreeMap<QueueName, Stream>,
+    /// When each stream next has something to drop.
+    trimming: Deadlines<QueueName>,
     /// The queues that may have something new for their consumers.
     pub(crate) stirred: BTreeSet<QueueName>,
+    /// Those that are stirred again in the next round, so that a long search holds nothing else up.
+    unfinished: BTreeSet<QueueName>,
     /// The messages that have left their queue and need more done, in the same commit.
     pub(crate) ended: Vec<Ended>,
     /// The queues that have been deleted, so that what feeds them can end in the same commit.
     pub(crate) deleted: Vec<QueueName>,
     /// Those of them whose consumers must end too.
     pub(crate) closed: Vec<QueueName>,
-    /// How many consumers each queue has, if any.
-    consumers: BTreeMap<QueueName, usize>,
+    /// The consumers of each queue that has any.
+    audiences: BTreeMap<QueueName, Audience>,
     /// When each temporary queue that has none is deleted, by the time that the agent has run.
     deserted: Deadlines<QueueName>,
     /// The queues whose names have become aliases, and that have yet to hand their messages over.
     renamed: BTreeSet<QueueName>,
     /// Where a new queue's offsets start: above those of any deleted in this epoch, whose leases may be out.
     fresh_offset: u64,
+    /// How many best-effort messages have entered in this epoch.
+    fleeting: u64,
 }
 
 fn spot(place: &Place) -> Spot {
@@ -66,6 +83,11 @@ fn excess(settings: &QueueSettings, name: &QueueName, messages: u64, bytes: u64)
 impl Queues {
     pub(crate) fn recover(cx: &mut Context) -> Result<Self> {
         let mut queues = Self::default();
+        for stream in cx.store.all::<Stream>(Table::Streams)? {
+            cx.room.charge(&cx.local(Mailbox::Queue(stream.name.clone())), stream.cost);
+            queues.trimming.set(stream.name.clone(), cx.now);
+            queues.streams.insert(stream.name.clone(), stream);
+        }
         for totals in cx.store.all::<Totals>(Table::Queues)? {
             cx.room.charge(&cx.local(Mailbox::Queue(totals.name.clone())), totals.cost);
             queues.take_up(cx, totals);
@@ -87,35 +109,70 @@ impl Queues {
     ) -> Result<T> {
         let Some(queue) = self.queues.get_mut(name) else { return Ok(T::default()) };
         let result = work(queue, cx)?;
+        self.wrap_up(cx, name)?;
+        Ok(result)
+    }
+
+    /// Writes what has changed in a queue, and tells those who must know. Returns whether a search was among
+    /// them.
+    fn wrap_up(&mut self, cx: &mut Context, name: &QueueName) -> Result<bool> {
+        let queue = self.queues.get_mut(name).expect("it has just been worked on");
         queue.save(cx)?;
         self.ended.append(&mut queue.ended);
         self.stirred.insert(name.clone());
-        Ok(result)
+        let (news, mut told) = (std::mem::take(&mut queue.news), false);
+        for scan in self.audiences.get_mut(name).into_iter().flat_map(|audience| audience.scans.values_mut())
+        {
+            news.iter().for_each(|&news| scan.note(news));
+            told = !news.is_empty();
+        }
+        Ok(told)
     }
 
     pub(crate) fn statuses(&self) -> Vec<QueueStatus> {
         let status = |(name, queue): (&QueueName, &Queue)| QueueStatus {
             name: name.clone(),
-            ready: queue.ready(),
+            ready: self.ready(name),
             leased: queue.holds.len() as u64,
             delayed: queue.totals.delayed,
+            stream: self.streams.get(name).map(|stream| self.stream_status(stream)),
         };
-        self.queues.iter().map(status).collect()
+        self.queues.iter().filter(|(name, _)| name.group().is_none()).map(status).collect()
     }
 
     pub(crate) fn ready(&self, name: &QueueName) -> u64 {
-        self.queues.get(name).map_or(0, Queue::ready)
+        let stream = self.streams.get(&name.without_group());
+        self.queues
+            .get(name)
+            .map_or(0, |queue| queue.ready() + stream.map_or(0, |stream| queue.undrawn(stream)))
     }
 
-    pub(crate) fn exists(&self, name: &QueueName) -> bool {
+    /// The messages that a queue, or a group, has yet to finish.
+    fn backlog(&self, name: &QueueName) -> u64 {
+        self.ready(name)
+            + self.queues.get(name).map_or(0, |queue| queue.totals.delayed + queue.holds.len() as u64)
+    }
+
+    fn exists(&self, name: &QueueName) -> bool {
         self.queues.contains_key(name)
+    }
+
+    /// Whether there is such a queue, stream or group.
+    pub(crate) fn knows(&self, name: &QueueName) -> bool {
+        self.exists(&groups::queue_of(name))
+            && (name.group().is_none() || self.streams.contains_key(&name.without_group()))
     }
 
     pub(crate) fn is_empty(&self, name: &QueueName) -> bool {
         self.queues.get(name).is_none_or(|queue| queue.totals.messages == 0)
+            && self.streams.get(name).is_none_or(|stream| stream.first == stream.next)
     }
 
+    /// The settings that limit a queue. A stream and its groups go by its retention alone.
     fn settings<'a>(&'a self, cx: &'a Context, name: &QueueName) -> Option<&'a QueueSettings> {
+        if name.group().is_some() || self.streams.contains_key(name) {
+            return None;
+        }
         self.queues.get(name).map(|queue| &queue.settings).or_else(|| cx.settings.queue(name))
     }
 
@@ -183,14 +240,48 @@ impl Queues {
     pub(crate) fn enter(&mut self, cx: &mut Context, name: &QueueName, entry: Entry<'_>) -> Result<Place> {
         let priority = entry.priority;
         // An outcome does not ask for room, and so comes here even if its caller has gone.
-        if name.is_temporary() && !self.exists(name) {
+        if self.lacks_consumer(name) {
             self.turn_away(cx, name, &entry)?;
             return Ok(Place { queue: name.clone(), priority, offset: 0 });
         }
-        self.create(cx, name);
-        let offset = self.with(cx, name, |queue, cx| queue.enter(cx, entry))?;
-        self.trim(cx, name)?;
-        Ok(Place { queue: name.clone(), priority, offset })
+        let queue = groups::queue_of(name);
+        self.create(cx, &queue);
+        let offset = if self.streams.contains_key(name) {
+            self.append(cx, name, entry)?
+        } else {
+            self.with(cx, &queue, |queue, cx| queue.enter(cx, entry, None))?
+        };
+        self.trim(cx, &queue)?;
+        Ok(Place { queue, priority, offset })
+    }
+
+    fn append(&mut self, cx: &mut Context, name: &QueueName, entry: Entry<'_>) -> Result<u64> {
+        // Any number of groups may read a request, or none, and it must have one outcome.
+        self.ended.extend(entry.letters.iter().filter(|letter| letter.reply_to.is_some()).map(|letter| {
+            Ended {
+                message: letter.to_message(&entry.source, entry.priority),
+                postmark: log::postmark(cx, name, entry.life),
+                result: Ok(Content::default()),
+            }
+        }));
+        let stream = self.streams.get_mut(name).expect("the caller found it");
+        let offset = stream.append(cx, entry);
+        if let Some(time) = stream.retention.time {
+            self.trimming.bring_forward(name.clone(), cx.now + time);
+        }
+        if stream.surplus() > 0 {
+            self.trim_stream(cx, name)?;
+        }
+        self.stirred.extend(groups::of_stream(&self.audiences, name).map(|(group, _)| group.clone()));
+        Ok(offset)
+    }
+
+    fn trim_stream(&mut self, cx: &mut Context, name: &QueueName) -> Result<()> {
+        let Some(stream) = self.streams.get_mut(name) else { return Ok(()) };
+        if let Some(due) = stream.trim(cx)? {
+            self.trimming.set(name.clone(), due);
+        }
+        Ok(())
     }
 
     fn turn_away(&mut self, cx: &mut Context, name: &QueueName, entry: &Entry<'_>) -> Result<()> {
@@ -214,9 +305,11 @@ impl Queues {
         if self.room_for(cx, name, [size].into_iter()).is_err() || !cx.room.charge_memory(size) {
             return Ok(());
         }
+        let (name, number) = (&groups::queue_of(name), self.fleeting);
+        self.fleeting += 1;
         self.create(cx, name);
         self.with(cx, name, |queue, _| {
-            queue.levels[message.priority.level()].fleeting.push_back((message, life));
+            queue.levels[message.priority.level()].fleeting.insert(number, (message, life));
             Ok(())
         })?;
         self.trim(cx, name)
@@ -233,19 +326,6 @@ impl Queues {
             {}
             Ok(())
         })
-    }
-
-    /// Leases the next messages of a queue.
-    pub(crate) fn lease(
-        &mut self,
-        cx: &mut Context,
-        name: &QueueName,
-        portion: Portion,
-        hold: Hold,
-    ) -> Result<Vec<(Lease, Message)>> {
-        let leased = self.with(cx, name, |queue, cx| queue.lease(cx, portion, hold));
-        self.stirred.remove(name);
-        leased
     }
 
     /// Whether every one of these leases is still good.

@@ -49,6 +49,22 @@ pub(super) struct Progress {
     pub(super) attempts: u32,
 }
 
+/// Where in its stream a group's run starts, and at what priority it was sent.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Logged {
+    pub(super) offset: u64,
+    pub(super) priority: Priority,
+}
+
+impl Logged {
+    /// The message so many places on. Were it a request, it had its outcome when it entered the log.
+    pub(super) fn message(self, places: u64, letter: &Letter, source: &Source) -> Message {
+        let mut message = letter.to_message(source, self.priority);
+        (message.offset, message.reply_to) = (Some(self.offset + places), None);
+        message
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Run {
     pub(super) first: Spot,
@@ -59,6 +75,7 @@ pub(super) struct Run {
     /// The index, in the body, of its first message.
     pub(super) start: u32,
     pub(super) cost: u64,
+    pub(super) logged: Option<Logged>,
     pub(super) progress: Vec<Progress>,
     #[serde(skip)]
     pub(super) changed: bool,
@@ -106,7 +123,15 @@ impl Run {
     }
 
     pub(super) fn message(&self, cx: &mut Context, offset: u64) -> Result<Message> {
-        self.read(cx, offset, |letter| letter.to_message(&self.source, self.first.priority))
+        self.read(cx, offset, |letter| match self.logged {
+            Some(logged) => logged.message(offset - self.first.offset, letter, &self.source),
+            None => letter.to_message(&self.source, self.first.priority),
+        })
+    }
+
+    /// The priority that its sender gave it.
+    pub(super) fn priority(&self) -> Priority {
+        self.logged.map_or(self.first.priority, |logged| logged.priority)
     }
 }
 

@@ -51,6 +51,10 @@ pub(crate) enum Table {
     Released = 20,
     /// How each contract has been kept.
     Tallies = 21,
+    /// Streams, with their totals.
+    Streams = 40,
+    /// Runs of messages in a stream's log, by stream and last offset.
+    Logs = 41,
     /// The number of owners of each body that has more than one.
     Owners = 253,
     /// Bodies, by a rising number. They come last, so that adding one is an append.

@@ -3,6 +3,7 @@
 mod contract;
 mod peer;
 mod queue;
+mod retention;
 mod rule;
 mod units;
 
@@ -17,6 +18,7 @@ use waypost_routing::SiteName;
 pub use self::contract::{ContractConfig, ContractLevel};
 pub use self::peer::PeerConfig;
 pub use self::queue::{QueueConfig, QueuePattern, WhenFull};
+pub use self::retention::RetentionConfig;
 pub use self::rule::{NewAddress, Pattern, RuleConfig};
 pub use self::units::{Period, Share, Size};
 use super::{HostPort, PeerAddress, SiteError};
@@ -251,6 +253,21 @@ mod tests {
     }
 
     #[test]
+    fn a_retention_is_a_time_a_size_or_both() {
+        let minutes = Some(Duration::from_secs(300));
+        for (text, time, bytes) in [
+            ("'5m'", minutes, None),
+            ("'5 MB'", None, Some(5_000_000)),
+            ("['1KiB', '5m']", minutes, Some(1024)),
+        ] {
+            let config = Config::parse(&format!("[queue.log]\nretention = {text}")).unwrap();
+            assert_eq!(Config::parse(&config.to_toml()).unwrap(), config);
+            let retention = config.settings(&site(), 1).queues[&"log".parse().unwrap()].retention;
+            assert_eq!(retention, Some(crate::core::Retention { time, bytes }));
+        }
+    }
+
+    #[test]
     fn the_last_table_for_an_address_counts() {
         let text =
             "[[peer]]\naddress = 'a:1'\n[[peer]]\naddress = 'b:1'\n[[peer]]\naddress = 'A:1'\ncost = 3";
@@ -278,6 +295,13 @@ mod tests {
             ("[queue.'a*']\nalias = 'b'", 2, "one lasting queue"),
             ("[queue.a]\nalias = '_b'", 2, "one lasting queue"),
             ("[queue._a]\nservice = true", 2, "one lasting queue"),
+            ("[queue.a]\nretention = '5M'", 2, "is no retention"),
+            ("[queue.a]\nretention = 100", 2, "a time such as"),
+            ("[queue.a]\nretention = ['1d', '2d']", 2, "one of each"),
+            ("[queue.a]\nretention = '1d'\nmax_messages = 5", 2, "retention alone"),
+            ("[queue._a]\nretention = '1d'", 2, "temporary"),
+            ("max_bytes = '1GB'\n[queue.a]\nretention = '600MB'", 3, "half of max_bytes"),
+            ("\n[queue.'a~b']", 2, "use letters"),
             ("max_bytes = 'lots'", 1, "such as 65536"),
             ("max_bytes = -1", 1, "above zero"),
             ("\nsite = hq", 2, "quoted"),

@@ -8,8 +8,8 @@ use std::num::{NonZeroU32, NonZeroU64};
 use serde::{Deserialize, Serialize};
 use waypost_mcl::{NameError, QueueName};
 
-use super::Config;
 use super::units::{Size, some_word};
+use super::{Config, RetentionConfig};
 use crate::core::{QueueSettings, Settings};
 use crate::text::Fault;
 
@@ -27,7 +27,9 @@ impl TryFrom<String> for QueuePattern {
 
     fn try_from(text: String) -> Result<Self, NameError> {
         // It can match some name only if it is one itself, with a digit for each wildcard.
-        text.replace(['*', '?'], "0").parse::<QueueName>()?;
+        if text.replace(['*', '?'], "0").parse::<QueueName>()?.group().is_some() {
+            return Err(NameError::Character('~'));
+        }
         Ok(Self(text.to_ascii_lowercase()))
     }
 }
@@ -58,6 +60,9 @@ pub struct QueueConfig {
     pub when_full: Option<WhenFull>,
     /// The deliveries after which a message that is not done becomes a dead letter.
     pub max_attempts: Option<NonZeroU32>,
+    /// With one, the queue is a stream: it keeps its messages, and each consumer group reads them all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retention: Option<RetentionConfig>,
     /// Whether the site offers the queue to the mesh.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub service: bool,
@@ -82,14 +87,15 @@ impl QueueConfig {
             let message = "the queue has no limit to be full at; add max_messages or max_bytes";
             return Err(Fault::new(message).within("when_full"));
         }
+        self.check_retention(name, config).map_err(|message| Fault::new(message).within("retention"))?;
         let is_lasting = name.exact().is_some_and(|name| !name.is_temporary());
         if self.service && !is_lasting {
             let message = "a service is one lasting queue; use a name with no *, ? or leading _";
             return Err(Fault::new(message).within("service"));
         }
         let Some(target) = &self.alias else { return Ok(()) };
-        let message = if !is_lasting || target.is_temporary() {
-            "an alias is one name for one lasting queue; use names with no *, ? or leading _".to_owned()
+        let message = if !is_lasting || target.is_temporary() || target.group().is_some() {
+            "an alias is one name for one lasting queue; use names with no *, ?, ~ or leading _".to_owned()
         } else if config.queues.get(&QueuePattern(target.to_string())).is_some_and(|it| it.alias.is_some()) {
             format!("\"{target}\" is an alias itself; name a queue")
         } else if *self != (Self { alias: self.alias.clone(), ..Self::default() }) {
@@ -100,6 +106,21 @@ impl QueueConfig {
         Err(Fault::new(message).within("alias"))
     }
 
+    fn check_retention(&self, name: &QueuePattern, config: &Config) -> Result<(), &'static str> {
+        let Some(retention) = self.retention.map(RetentionConfig::get) else { return Ok(()) };
+        if name.0.starts_with('_') {
+            Err(
+                "a temporary queue ends with its consumer, and cannot be a stream; use a name with no leading _",
+            )
+        } else if self.max_messages.is_some() || self.max_bytes.is_some() {
+            Err("a stream is limited by its retention alone; take max_messages, max_bytes and when_full out")
+        } else if retention.bytes.zip(config.max_bytes).is_some_and(|(kept, room)| kept >= room.bytes() / 2) {
+            Err("no queue gets more than half of max_bytes, so the stream would fill and stop; keep less")
+        } else {
+            Ok(())
+        }
+    }
+
     fn settings(&self) -> QueueSettings {
         QueueSettings {
             max_messages: self.max_messages.map(NonZeroU64::get),
@@ -107,6 +128,7 @@ impl QueueConfig {
             drops_oldest: self.when_full == Some(WhenFull::DropOldest),
             max_attempts: self.max_attempts.map(NonZeroU32::get),
             service: self.service,
+            retention: self.retention.map(RetentionConfig::get),
         }
     }
 }

@@ -21,6 +21,7 @@ impl State {
             }
         }
         self.to_forget.clear();
+        self.restart_peeks();
         self.regained();
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::State;
 use crate::client::{Error, Result};
 use crate::limits::{BODY, LEASES};
-use crate::protocol::{Answer, Request, RequestId, Verdict};
+use crate::protocol::{Answer, Request, RequestId, Verdict, View};
 use crate::{Lease, Message, QueueName};
 
 /// About the most bytes that a consumer fetches ahead. Credit counts messages, so this is kept by granting
@@ -16,6 +16,8 @@ const PREFETCH_BYTES: usize = 8 * BODY;
 
 enum Phase {
     Active,
+    Pausing,
+    Paused { searching: bool },
     Withdrawing,
     Withdrawn,
     Refused(Error),
@@ -24,6 +26,7 @@ enum Phase {
 pub(super) struct Feed {
     queue: QueueName,
     lease: Option<Duration>,
+    view: View,
     phase: Phase,
     /// Granted on this connection, and not yet used.
     credit: usize,
@@ -45,7 +48,13 @@ impl Feed {
 
     fn request(&self) -> Request {
         let holding = self.holding.iter().take(LEASES).cloned().collect();
-        Request::Consume { queue: self.queue.clone(), lease: self.lease, holding }
+        Request::Consume { queue: self.queue.clone(), lease: self.lease, holding, view: self.view.clone() }
+    }
+
+    /// Drops what the application has not been handed. Returns it, if it was leased.
+    fn take_unseen(&mut self) -> VecDeque<(Lease, Message)> {
+        let unseen = std::mem::take(&mut self.ready);
+        if self.view.peek.is_some() { VecDeque::new() } else { unseen }
     }
 
     fn wake(&mut self) {
@@ -70,11 +79,13 @@ impl State {
         &mut self,
         queue: QueueName,
         lease: Option<Duration>,
+        view: View,
     ) -> Result<RequestId> {
         self.check_running()?;
         let feed = Feed {
             queue,
             lease,
+            view,
             phase: Phase::Active,
             credit: 0,
             ready: VecDeque::new(),
@@ -89,15 +100,20 @@ impl State {
         Ok(id)
     }
 
-    /// Replaces a withdrawn feed with a fresh one on the same terms.
-    pub(in crate::client) fn renew_feed(&mut self, old: RequestId) -> Result<RequestId> {
-        self.check_running()?;
-        let Feed { queue, lease, usual_size, .. } = self.feed(old);
-        let (queue, lease, usual_size) = (queue.clone(), *lease, *usual_size);
-        self.abandon_feed(old);
-        let new = self.consume(queue, lease)?;
-        self.feed(new).usual_size = usual_size;
-        Ok(new)
+    /// Asks the agent whether anything is ready: the feed runs dry once it has said.
+    pub(in crate::client) fn pause_feed(&mut self, id: RequestId) {
+        if let feed @ Feed { phase: Phase::Active, .. } = self.feed(id) {
+            feed.phase = Phase::Pausing;
+            self.tell(id, &Request::Pause);
+        }
+    }
+
+    /// Takes up a feed that has run dry. Returns whether the agent was still searching its queue.
+    pub(in crate::client) fn unpause_feed(&mut self, id: RequestId) -> bool {
+        let feed = self.feed(id);
+        let Phase::Paused { searching } = feed.phase else { return false };
+        feed.phase = Phase::Active;
+        searching
     }
 
     fn feed(&mut self, id: RequestId) -> &mut Feed {
@@ -105,7 +121,7 @@ impl State {
     }
 
     /// Hands over the next message, and sees that at most `wanted` are fetched, this one among them. There
-    /// is none once the feed is withdrawn.
+    /// is none once the feed is paused.
     pub(in crate::client) fn next_in_feed(
         &mut self,
         id: RequestId,
@@ -118,16 +134,20 @@ impl State {
         let credit = if connected { feed.grant(wanted) } else { None };
         let next = match (feed.ready.pop_front(), &feed.phase) {
             (Some((lease, message)), _) => {
-                if feed.lease.is_none() {
+                if let Some(peek) = &mut feed.view.peek {
+                    // A best-effort message has the highest offset, and no place to go on from.
+                    let seen = &mut peek.seen[lease.place().priority.level()];
+                    *seen = lease.place().offset.wrapping_add(1).max(*seen);
+                } else if feed.lease.is_none() {
                     feed.holding.insert(lease.clone());
                 }
                 Poll::Ready(Some((lease, message)))
             }
-            (None, Phase::Active | Phase::Withdrawing) => {
+            (None, Phase::Active | Phase::Pausing | Phase::Withdrawing) => {
                 feed.waker = Some(waker.clone());
                 Poll::Pending
             }
-            (None, Phase::Withdrawn) => Poll::Ready(None),
+            (None, Phase::Paused { .. } | Phase::Withdrawn) => Poll::Ready(None),
             (None, Phase::Refused(error)) => return Err(error.clone()),
         };
         if let Some(credit) = credit {
@@ -146,6 +166,10 @@ impl State {
                 feed.usual_size = sizes.fold(feed.usual_size / 4, usize::max);
                 feed.ready.extend(messages);
             }
+            Answer::Paused { searching } if matches!(feed.phase, Phase::Pausing) => {
+                (feed.phase, feed.credit) = (Phase::Paused { searching }, 0);
+            }
+            Answer::Paused { .. } => {}
             Answer::Withdrawn => feed.phase = Phase::Withdrawn,
             other => feed.phase = Phase::Refused(Error::instead(other)),
         }
@@ -154,8 +178,10 @@ impl State {
         Ok(())
     }
 
-    pub(in crate::client) fn withdraw_feed(&mut self, id: RequestId) {
-        if let Some(feed @ Feed { phase: Phase::Active, .. }) = self.feeds.get_mut(&id) {
+    fn withdraw_feed(&mut self, id: RequestId) {
+        if let Some(feed @ Feed { phase: Phase::Active | Phase::Pausing | Phase::Paused { .. }, .. }) =
+            self.feeds.get_mut(&id)
+        {
             feed.phase = Phase::Withdrawing;
             self.tell(id, &Request::Withdraw);
         }
@@ -181,7 +207,7 @@ impl State {
     fn tidy_feed(&mut self, id: RequestId) {
         let connected = self.is_connected();
         let Some(feed) = self.feeds.get_mut(&id).filter(|feed| feed.abandoned) else { return };
-        let unseen = std::mem::take(&mut feed.ready);
+        let unseen = feed.take_unseen();
         if feed.holding.is_empty() && !(connected && feed.is_withdrawing()) {
             self.feeds.remove(&id);
         }
@@ -199,12 +225,19 @@ impl State {
         for id in self.feeds.keys().copied().collect::<Vec<_>>() {
             let feed = self.feed(id);
             feed.credit = 0;
-            let unseen = std::mem::take(&mut feed.ready);
+            let unseen = feed.take_unseen();
             // Only timed leases have outlived the connection.
             if feed.lease.is_some() {
                 self.release(unseen);
             }
             self.tidy_feed(id);
+        }
+    }
+
+    /// Offsets mean nothing at another site.
+    pub(super) fn restart_peeks(&mut self) {
+        for peek in self.feeds.values_mut().filter_map(|feed| feed.view.peek.as_mut()) {
+            peek.seen.fill(0);
         }
     }
 
@@ -214,9 +247,11 @@ impl State {
         for (&id, feed) in self.feeds.iter_mut().filter(|(_, feed)| !matches!(feed.phase, Phase::Refused(_)))
         {
             requests.push((id, feed.request()));
-            // One that has ended joins only to claim its leases.
-            if !matches!(feed.phase, Phase::Active) {
-                requests.push((id, Request::Withdraw));
+            match feed.phase {
+                Phase::Active | Phase::Paused { .. } => {}
+                Phase::Pausing => requests.push((id, Request::Pause)),
+                // One that has ended joins only to claim its leases.
+                _ => requests.push((id, Request::Withdraw)),
             }
             feed.wake();
         }

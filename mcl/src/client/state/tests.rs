@@ -5,7 +5,7 @@ use std::task::{Poll, Waker};
 use waypost_routing::Epoch;
 
 use super::*;
-use crate::protocol::{Batch, Verdict};
+use crate::protocol::{Batch, Verdict, View};
 use crate::{Content, Lease, Message, MessageId, Options, Place, Priority};
 
 fn batch(pipeline: Option<u64>, messages: usize) -> Request {
@@ -65,7 +65,7 @@ impl State {
     /// A consumer that has been sent so many messages.
     fn fed(messages: u64) -> (Self, RequestId) {
         let mut state = Self::default();
-        let feed = state.consume("q".parse().unwrap(), None).unwrap();
+        let feed = state.consume("q".parse().unwrap(), None, View::default()).unwrap();
         assert_eq!(state.pull(feed, 4), None);
         state.answer(feed, delivered(0..messages)).unwrap();
         state.written();
@@ -141,7 +141,12 @@ fn a_consumer_rejoins_behind_its_verdicts_and_claims_only_what_the_application_h
     state.regained();
 
     assert_eq!(state.pull(feed, 2), None);
-    let rejoin = Request::Consume { queue: "q".parse().unwrap(), lease: None, holding: vec![lease(1)] };
+    let rejoin = Request::Consume {
+        queue: "q".parse().unwrap(),
+        lease: None,
+        holding: vec![lease(1)],
+        view: View::default(),
+    };
     assert_eq!(
         state.written(),
         [Request::Settle(vec![(lease(0), Verdict::Ack)]), rejoin, Request::Credit(2)]
@@ -158,6 +163,19 @@ fn a_dropped_consumer_gives_back_what_it_has_and_what_was_on_its_way() {
     let released = vec![(lease(0), Verdict::Release), (lease(1), Verdict::Release)];
     assert_eq!(state.written(), [Request::Withdraw, Request::Settle(released)]);
     assert!(state.feeds.is_empty());
+}
+
+#[test]
+fn a_peek_goes_on_after_what_the_application_has_seen_and_gives_nothing_back() {
+    let mut state = State::default();
+    let view = View { filter: None, peek: Some(Default::default()) };
+    let feed = state.consume("q".parse().unwrap(), None, view).unwrap();
+    assert_eq!(state.pull(feed, 4), None);
+    state.answer(feed, delivered(0..4)).unwrap();
+    assert_eq!([state.pull(feed, 4), state.pull(feed, 3)], [Some(lease(0)), Some(lease(1))]);
+
+    let [Request::Consume { holding, view, .. }] = &state.reconnect()[..] else { panic!("it only rejoins") };
+    assert_eq!((holding.len(), view.peek.as_ref().unwrap().seen), (0, [0, 0, 2, 0, 0]));
 }
 
 #[test]

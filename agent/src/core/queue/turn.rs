@@ -1,0 +1,161 @@
+//! A queue's consumers, and what one of them is given in a turn.
+
+use std::collections::BTreeMap;
+
+use waypost_mcl::protocol::View;
+use waypost_mcl::{Lease, Message, QueueName, Refusal};
+
+use super::Queues;
+use super::log::Hold;
+use super::scan::{Scan, Search};
+use crate::core::context::Context;
+use crate::core::store::Result;
+use crate::filter::Filter;
+
+/// The bytes whose reading counts as one step of a search.
+const STEP_BYTES: usize = 256;
+
+/// One delivery in the making.
+pub(crate) struct Turn {
+    /// What it may still hold. It stops at the first message that reaches `bytes`.
+    pub(super) messages: usize,
+    pub(super) bytes: usize,
+    pub(super) hold: Hold,
+    steps: usize,
+    given: Vec<(Lease, Message)>,
+}
+
+impl Turn {
+    pub(crate) fn new(cx: &Context, messages: usize, bytes: usize, hold: Hold) -> Self {
+        Self { messages, bytes, hold, steps: cx.settings.limits.search_steps, given: Vec::new() }
+    }
+
+    pub(super) fn give(&mut self, lease: Lease, message: Message) {
+        self.messages -= 1;
+        self.bytes = self.bytes.saturating_sub(message.content.size());
+        self.given.push((lease, message));
+    }
+
+    /// A message has been looked at, and so many of its bytes.
+    pub(super) fn spend(&mut self, bytes: usize) {
+        self.steps = self.steps.saturating_sub(1 + bytes / STEP_BYTES);
+    }
+
+    pub(super) fn is_spent(&self) -> bool {
+        self.steps == 0
+    }
+
+    pub(super) fn is_over(&self) -> bool {
+        self.messages == 0 || self.bytes == 0 || self.is_spent()
+    }
+}
+
+/// A consumer's place at a queue.
+pub(crate) struct Seat {
+    /// The queue's true name.
+    pub(crate) queue: QueueName,
+    /// The number of its search, if it filters or peeks.
+    scan: Option<u64>,
+}
+
+impl Seat {
+    /// Whether it takes whatever is next.
+    pub(crate) fn is_plain(&self) -> bool {
+        self.scan.is_none()
+    }
+}
+
+/// The consumers of one queue. They outlast it, for its next message makes it again.
+#[derive(Default)]
+pub(super) struct Audience {
+    pub(super) plain: usize,
+    pub(super) scans: BTreeMap<u64, Scan>,
+}
+
+impl Queues {
+    /// Seats a consumer, and makes its queue or group if need be.
+    pub(crate) fn join(
+        &mut self,
+        cx: &mut Context,
+        name: &QueueName,
+        view: View,
+    ) -> Result<std::result::Result<Seat, Refusal>> {
+        let filter = match view.filter.map(|text| text.parse::<Filter>()).transpose() {
+            Ok(filter) => filter,
+            Err(bad) => return Ok(Err(bad.into())),
+        };
+        let joined = match view.peek {
+            Some(peek) => {
+                self.open_to_peek(cx, name, filter, &peek)?.map(|(queue, scan)| (queue, Some(scan)))
+            }
+            None => self.open(cx, name).map(|queue| (queue, filter.map(|it| Scan::new(Some(it), None)))),
+        };
+        Ok(joined.map(|(queue, scan)| {
+            self.deserted.clear(&queue);
+            let audience = self.audiences.entry(queue.clone()).or_default();
+            audience.plain += usize::from(scan.is_none());
+            let scan = scan.map(|scan| {
+                let number = audience.scans.last_key_value().map_or(0, |(last, _)| last + 1);
+                audience.scans.insert(number, scan);
+                number
+            });
+            Seat { queue, scan }
+        }))
+    }
+
+    pub(crate) fn leave(&mut self, cx: &Context, seat: &Seat) {
+        let audience = self.audiences.get_mut(&seat.queue).expect("a seat is in its audience");
+        match seat.scan {
+            Some(number) => drop(audience.scans.remove(&number)),
+            None => audience.plain -= 1,
+        }
+        if audience.plain == 0 && audience.scans.is_empty() {
+            self.audiences.remove(&seat.queue);
+            self.note_desertion(cx, &seat.queue);
+        }
+    }
+
+    /// Whether any of the queue's consumers filters or peeks.
+    pub(crate) fn has_searches(&self, name: &QueueName) -> bool {
+        self.audiences.get(name).is_some_and(|audience| !audience.scans.is_empty())
+    }
+
+    /// Whether a consumer's last turn left off before the end of the queue. It gets another soon.
+    pub(crate) fn is_searching(&self, name: &QueueName) -> bool {
+        self.unfinished.contains(name)
+    }
+
+    /// Gives a consumer its next messages. A group draws from its stream only when it has none to give.
+    pub(crate) fn serve(
+        &mut self,
+        cx: &mut Context,
+        seat: &Seat,
+        mut turn: Turn,
+    ) -> Result<Vec<(Lease, Message)>> {
+        let name = &seat.queue;
+        let mut has_more = false;
+        while let Some(queue) = self.queues.get_mut(name) {
+            let audience = self.audiences.get_mut(name).expect("a seat is in its audience");
+            let is_shared = !audience.scans.is_empty() && audience.plain + audience.scans.len() > 1;
+            match seat.scan.and_then(|number| audience.scans.get_mut(&number)) {
+                Some(scan @ Scan { in_log: Some(_), .. }) => {
+                    self.streams[name].peek(cx, scan, &mut turn)?;
+                    break;
+                }
+                Some(scan) => Search { queue, scan, turn: &mut turn }.run(cx)?,
+                None => queue.lease(cx, &mut turn)?,
+            }
+            has_more |= self.wrap_up(cx, name)?;
+            if turn.is_over() || !self.draw(cx, name, &mut turn)? {
+                break;
+            }
+            // What it has drawn may be for a consumer whose turn is past.
+            has_more |= is_shared;
+        }
+        self.stirred.remove(name);
+        if has_more || turn.is_spent() {
+            self.unfinished.insert(name.clone());
+        }
+        Ok(turn.given)
+    }
+}
