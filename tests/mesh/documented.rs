@@ -76,6 +76,15 @@ fn the_page_on_the_rust_client_holds() {
 }
 
 #[test]
+fn the_page_on_streams_holds() {
+    let page = include_str!("../../docs/streams.md");
+    let mut site = Mesh::new().found("hq");
+    site.configure(page.split("```toml\n").nth(1).unwrap().split("```").next().unwrap());
+    site.start();
+    follow(&script("docs/streams.md"), &site);
+}
+
+#[test]
 fn the_readme_sets_up_two_sites() {
     let mesh = Mesh::new();
     let spare = mesh.blank("spare");

@@ -4,6 +4,7 @@
 
 mod mark;
 mod qos;
+mod streams;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -105,6 +106,7 @@ pub struct Ledger {
     /// For each order key, the latest of its messages to have been delivered.
     keys: BTreeMap<(SiteName, Address, String), (usize, u64)>,
     lossy: BTreeMap<Address, Failure>,
+    streams: BTreeMap<Address, streams::Log>,
     deliveries: u64,
     broken: Vec<String>,
 }
@@ -297,11 +299,15 @@ impl Ledger {
             *body == body_for(*serial, entry.size)
                 && (message.id.origin(), message.priority)
                     == (&entry.from, entry.options.priority.unwrap_or_default())
-                && (site, &lease.place().queue) == (entry.destination(), entry.to.queue())
+                && (site, &lease.place().queue.without_group()) == (entry.destination(), entry.to.queue())
         }) else {
             self.broken(format!("{site} delivered {:?}, which nobody sent there in that form", message.id));
             return None;
         };
+        if let Some(offset) = message.offset {
+            self.streamed(now, serial, lease, message, offset);
+            return Some(serial);
+        }
         let both_kept = self.has_kept(&entry.from, entry) && self.has_kept(site, entry);
         let same_entry = |(at, first): &(Node, Lease)| {
             (*at, first.place(), first.entered()) == (node, lease.place(), lease.entered())
@@ -379,6 +385,9 @@ impl Ledger {
     /// The agent has confirmed that a message is settled for good.
     pub(crate) fn ended(&mut self, node: Node, lease: &Lease, message: &Message, reply: Reply) {
         let Some(serial) = serials_in(&message.content.body).next() else { return };
+        if message.offset.is_some() {
+            return self.ended_by_group(serial, lease, reply);
+        }
         let earlier = self.entries[serial.0].ended.replace(reply);
         if earlier.is_some()
             && !self.entries[serial.0].is_best_effort()
@@ -394,7 +403,9 @@ impl Ledger {
         let entry = &mut self.entries[serial.0];
         let failed = outcome.outcome.as_ref().is_some_and(|outcome| outcome.failure.is_some());
         let reply = if failed { Reply::Failure } else { Reply::Answer };
-        let is_its_own = failed || outcome.content.body == mark::reply_for(serial, entry.reply_size);
+        let is_its_own = failed
+            || outcome.content.body == mark::reply_for(serial, entry.reply_size)
+            || (outcome.content.body.is_empty() && self.streams.contains_key(&entry.to));
         let earlier = entry.outcome.replace((outcome.id.clone(), reply));
         self.deliveries += u64::from(entry.answered.is_none());
         entry.answered.get_or_insert(now);
@@ -414,6 +425,7 @@ impl Ledger {
         let entry = &self.entries[serial.0];
         if let (Some(decided), Some((_, told))) = (entry.ended, &entry.outcome)
             && decided != *told
+            && !self.streams.contains_key(&entry.to)
             && self.is_intact(entry)
         {
             self.broken(format!("P6: the outcome of {serial:?} is not what its consumer decided"));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rand::RngExt;
 use waypost_agent::core::{Core, Input, Member, Output, Settings, WriteBatch};
 use waypost_agent::memory::MemoryDisk;
-use waypost_mcl::{Address, Failure, SiteName};
+use waypost_mcl::{Address, Failure, QueueStatus, SiteName};
 
 use super::app::App;
 use super::network::LinkNo;
@@ -90,7 +90,7 @@ impl Site {
             return Some("holds tickets".into());
         }
         let status = core.status();
-        let queued: u64 = status.queues.iter().map(|queue| queue.ready + queue.leased + queue.delayed).sum();
+        let queued: u64 = status.queues.iter().map(unfinished).sum();
         let counts =
             [(status.outbox, "in its outbox"), (status.arriving, "arriving"), (queued, "in its queues")];
         counts.into_iter().find(|&(count, _)| count > 0).map(|(count, what)| format!("has {count} {what}"))
@@ -98,6 +98,14 @@ impl Site {
 
     fn stored(&self) -> BTreeSet<Serial> {
         self.disk.rows().iter().flat_map(|(_, row)| serials_in(row)).collect()
+    }
+}
+
+/// A stream keeps what has been read, and owes nothing to a group that does not exist.
+fn unfinished(queue: &QueueStatus) -> u64 {
+    match &queue.stream {
+        Some(stream) => stream.groups.iter().map(|group| group.lag).sum(),
+        None => queue.ready + queue.leased + queue.delayed,
     }
 }
 
@@ -111,6 +119,9 @@ impl World {
         let node = Node(self.sites.len());
         for (queue, _) in spec.settings.queues.iter().filter(|(_, settings)| settings.drops_oldest) {
             self.ledger.is_lossy(Address::new(queue.clone(), Some(spec.name.clone())), Failure::Dropped);
+        }
+        for (queue, _) in spec.settings.queues.iter().filter(|(_, settings)| settings.retention.is_some()) {
+            self.ledger.is_stream(Address::new(queue.clone(), Some(spec.name.clone())));
         }
         self.machines.entry(spec.name.clone()).or_default().push(node);
         self.sites.push(Site {

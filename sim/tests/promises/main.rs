@@ -5,3 +5,4 @@ mod prediction;
 mod qos;
 mod seeds;
 mod stories;
+mod streams;

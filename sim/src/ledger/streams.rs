@@ -1,0 +1,91 @@
+//! The checks on streams: a message has one offset, and each group gets it in order and finishes it once.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use waypost_mcl::{Address, Lease, Message, QueueName, SiteName};
+
+use super::{Ledger, Reply, Serial};
+
+/// What has been seen of one stream.
+#[derive(Debug, Default)]
+pub(super) struct Log {
+    offsets: BTreeMap<Serial, u64>,
+    serials: BTreeMap<u64, Serial>,
+    groups: BTreeMap<QueueName, Group>,
+}
+
+#[derive(Debug, Default)]
+struct Group {
+    given: BTreeSet<Serial>,
+    /// The highest offset that it has been given: with each order key, and with none.
+    latest: BTreeMap<Option<String>, u64>,
+    done: BTreeSet<Serial>,
+    /// The same, in the order in which it finished them.
+    finished: Vec<Serial>,
+}
+
+impl Ledger {
+    /// The messages that a group has finished, in that order. `group` is its stream's name, or `STREAM~GROUP`.
+    pub fn finished_by(&self, site: &SiteName, group: &QueueName) -> &[Serial] {
+        let log = self.streams.get(&Address::new(group.without_group(), Some(site.clone())));
+        log.and_then(|log| log.groups.get(group)).map_or(&[], |group| &group.finished)
+    }
+
+    /// The queue at this address has a retention.
+    pub(crate) fn is_stream(&mut self, address: Address) {
+        self.streams.entry(address).or_default();
+    }
+
+    /// Checks the delivery of a message, from this offset of its stream, to one group.
+    pub(super) fn streamed(
+        &mut self,
+        now: Duration,
+        serial: Serial,
+        lease: &Lease,
+        message: &Message,
+        offset: u64,
+    ) {
+        let entry = &self.entries[serial.0];
+        let intact = self.is_intact(entry);
+        let log = self.streams.entry(entry.to.clone()).or_default();
+        let moved = log.offsets.insert(serial, offset).is_some_and(|earlier| earlier != offset);
+        let shared = log.serials.insert(offset, serial).is_some_and(|other| other != serial);
+        let group = log.groups.entry(lease.place().queue.clone()).or_default();
+        // A later attempt may follow one that a crash kept from the consumer. Only a key is owed order then.
+        let is_fresh = group.given.insert(serial) && lease.attempt() == 1 && entry.options.due.is_none();
+        let latest = group.latest.entry(message.order_key.clone()).or_default();
+        let overtaken = offset < *latest && (is_fresh || message.order_key.is_some());
+        *latest = offset.max(*latest);
+        let faults = [
+            (moved, "P3: {} entered its stream twice"),
+            (shared, "P3: {} has the offset of another message"),
+            (overtaken, "P4: {} was given to a group after a later message"),
+            (group.done.contains(&serial), "P3: {} was given again to a group that had settled it"),
+        ];
+        for (_, fault) in faults.into_iter().filter(|&(found, _)| found && intact) {
+            self.broken(fault.replace("{}", &format!("{serial:?}")));
+        }
+        self.identify(serial, &message.id);
+        self.deliveries += 1;
+        let entry = &mut self.entries[serial.0];
+        if entry.delivered.is_none() {
+            (entry.delivered, entry.hops) = (Some(now), message.hops);
+            self.check_terms(now, serial, &message.id);
+            self.check_order(serial, offset);
+        }
+    }
+
+    /// The agent has confirmed that a group is done with a message. That decides no request's outcome.
+    pub(super) fn ended_by_group(&mut self, serial: Serial, lease: &Lease, reply: Reply) {
+        let entry = &self.entries[serial.0];
+        let intact = self.is_intact(entry);
+        let log = self.streams.entry(entry.to.clone()).or_default();
+        let group = log.groups.entry(lease.place().queue.clone()).or_default();
+        group.finished.push(serial);
+        if !group.done.insert(serial) && intact {
+            self.broken(format!("P3: {serial:?} was settled twice by one group, the second time by {lease}"));
+        }
+        self.entries[serial.0].ended = Some(reply);
+    }
+}
