@@ -10,6 +10,7 @@ use super::Target;
 use super::connection::{Wait, lease_time};
 use super::options::time_since_1970;
 use super::printing::{Encoding, Printer};
+use crate::exit::Exit;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -74,16 +75,21 @@ pub(super) struct Source {
 }
 
 impl Source {
-    pub(super) fn consume(&self, client: &Client) -> Consuming {
-        let mut consuming = client.consume(&self.queue).offset(self.offset);
-        if let Some(filter) = &self.filter {
-            consuming = consuming.filter(filter.to_string());
-        }
-        if let Some(group) = &self.group {
-            consuming = consuming.group(group);
-        }
-        consuming
+    pub(super) fn consume(&self, client: &Client) -> anyhow::Result<Consuming> {
+        let consuming = client.consume(in_group(&self.queue, self.group.as_deref())?).offset(self.offset);
+        Ok(match &self.filter {
+            Some(filter) => consuming.filter(filter.to_string()),
+            None => consuming,
+        })
     }
+}
+
+/// The name of a stream's group, or with none the queue's own.
+pub(super) fn in_group(queue: &QueueName, group: Option<&str>) -> anyhow::Result<QueueName> {
+    let no_stream = |_| {
+        Exit::Usage.because(format!("\"{queue}\" cannot have groups; name a stream, or leave out --group"))
+    };
+    group.map_or_else(|| Ok(queue.clone()), |group| queue.with_group(group).map_err(no_stream))
 }
 
 pub(super) fn group_name(text: &str) -> Result<String, NameError> {
@@ -140,7 +146,7 @@ impl Recv {
             timeout: self.wait.timeout,
         };
         let receive =
-            async |client: &Client| printer.print(printer.start(self.source.consume(client)).await?).await;
+            async |client: &Client| printer.print(printer.start(self.source.consume(client)?).await?).await;
         self.wait.connected(target, receive).await
     }
 }

@@ -58,7 +58,7 @@ impl Serve {
     }
 
     async fn serve(&self, client: &Client) -> anyhow::Result<()> {
-        let mut messages = self.source.consume(client).timeout(self.wait.timeout).await?;
+        let mut messages = self.source.consume(client)?.timeout(self.wait.timeout).await?;
         let mut interrupt = Interrupt::catch()?;
         loop {
             let delivery = match interrupt.unless(messages.try_next()).await {

@@ -1,11 +1,11 @@
 //! `waypost outbox`, `queue` and `replies`.
 
 use serde_json::json;
-use waypost_mcl::{Client, Error, KeptReply, MessageId, QueueName, SiteName, Which};
+use waypost_mcl::{Client, KeptReply, MessageId, QueueName, SiteName, Which};
 
 use super::Target;
 use super::inquire::state_name;
-use super::recv::{group_name, local_queue};
+use super::recv::{group_name, in_group, local_queue};
 use super::report::{Report, describe_destinations, describe_queues, table};
 use crate::exit::Exit;
 use crate::terminal::say;
@@ -90,12 +90,6 @@ struct OneQueue {
     report: Report,
 }
 
-impl OneQueue {
-    fn name(&self) -> Result<QueueName, Error> {
-        Ok(self.group.as_ref().map_or(Ok(self.queue.clone()), |group| self.queue.with_group(group))?)
-    }
-}
-
 impl Queue {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
         match self.action {
@@ -104,11 +98,11 @@ impl Queue {
                 report.show(&queues, || describe_queues(&queues)).await
             }
             QueueAction::Purge(it) => {
-                let name = it.name()?;
+                let name = in_group(&it.queue, it.group.as_deref())?;
                 it.report.count(target, |client| client.purge_queue(name), "removed").await
             }
             QueueAction::Delete(it) => {
-                let name = it.name()?;
+                let name = in_group(&it.queue, it.group.as_deref())?;
                 let done = if name.group().is_some() {
                     "left unread by the group"
                 } else {

@@ -30,7 +30,10 @@ fn json_describes_a_message() {
         "id": id, "from": "solo", "priority": "high", "headers": { "unit": "C", "sum": "1+1=2" },
         "attempt": 1, "encoding": "utf8", "body": "héllo",
     });
-    assert_eq!(site.json("recv work --json"), expected);
+    let mut message = site.json("recv work --json");
+    let sent = message.as_object_mut().unwrap().remove("sent").unwrap();
+    assert!(sent.as_str().unwrap().parse::<jiff::Timestamp>().unwrap() <= jiff::Timestamp::now());
+    assert_eq!(message, expected);
 
     for (body, flags, encoded) in [(&b"\xFF"[..], "", "/w=="), (b"hi", "--encoding base64", "aGk=")] {
         site.command("send work").stdin(body).ok();

@@ -89,6 +89,7 @@ fn a_stream_is_replayed_from_an_offset_or_a_time_in_the_order_of_entry() {
     site.command("recv log --offset 6").fails(5, "up to 5");
     site.command("recv log --offset soon").fails(2, "start, end, a number or a time");
     site.command("recv log --group a/b").fails(2, "use letters");
+    site.command("recv _brief --group g").fails(2, "cannot have groups");
     for flags in ["--group g", "--offset start", "--peek --offset 0"] {
         site.command(&format!("recv plain {flags}")).fails(5, "set `retention`");
     }

@@ -4,7 +4,8 @@ use std::num::{NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use serde::Deserialize;
+use serde::de::IntoDeserializer;
+use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 use waypost_agent::site::{self, Period, Size, WhenFull};
 use waypost_mcl::Priority;
@@ -77,8 +78,14 @@ pub(super) struct SiteTable {
 pub(super) struct QueueLimits {
     pub(super) max_messages: Option<NonZeroU64>,
     pub(super) max_bytes: Option<Size>,
+    #[serde(deserialize_with = "in_any_case")]
     pub(super) when_full: Option<WhenFull>,
     pub(super) max_attempts: Option<NonZeroU32>,
+}
+
+fn in_any_case<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<WhenFull>, D::Error> {
+    WhenFull::deserialize(String::deserialize(deserializer)?.to_ascii_lowercase().into_deserializer())
+        .map(Some)
 }
 
 /// All traffic goes to one queue, so a limit on any other would do nothing.

@@ -168,7 +168,7 @@ impl Queues {
         let left = self.backlog(&queue);
         if delete && left == 0 {
             // The consumers of any other queue can wait for its next message, which makes it again.
-            if name.is_temporary() || name.group().is_some() {
+            if (name.is_temporary() || name.group().is_some()) && self.audiences.contains_key(&queue) {
                 self.closed.push(queue.clone());
             }
             match self.queues.get_mut(&queue).filter(|_| queue != *name) {

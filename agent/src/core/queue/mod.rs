@@ -1,7 +1,8 @@
-//! A site's queues: what each has room for, and the ways in and out.
+//! A site's queues: the ways in and out of them.
 
 mod alias;
 mod aside;
+mod capacity;
 mod groups;
 mod leasing;
 mod lifetime;
@@ -14,9 +15,7 @@ mod turn;
 use std::collections::{BTreeMap, BTreeSet};
 
 use waypost_mcl::protocol::Verdict;
-use waypost_mcl::{
-    Content, Failure, Full, Lease, Message, MessageId, Place, QueueName, QueueStatus, Refusal,
-};
+use waypost_mcl::{Content, Failure, Lease, Message, MessageId, Place, QueueName, QueueStatus};
 use waypost_routing::Time;
 
 use super::alarms::Alarm;
@@ -26,7 +25,6 @@ use super::io::ClientId;
 use super::mailboxes::Entry;
 use super::parcel::{Life, Mailbox};
 use super::post::Ended;
-use super::settings::QueueSettings;
 use super::store::{Result, Table};
 pub(crate) use leasing::FLEETING;
 pub(crate) use log::Hold;
@@ -67,17 +65,6 @@ pub(crate) struct Queues {
 
 fn spot(place: &Place) -> Spot {
     Spot { priority: place.priority, offset: place.offset }
-}
-
-/// The limit that a queue of this size is over.
-fn excess(settings: &QueueSettings, name: &QueueName, messages: u64, bytes: u64) -> Option<Full> {
-    if let Some(max) = settings.max_messages.filter(|&max| messages > max) {
-        return Some(Full::QueueMessages(name.clone(), max));
-    }
-    settings
-        .max_bytes
-        .filter(|&max| messages > 1 && bytes > max)
-        .map(|max| Full::QueueBytes(name.clone(), max))
 }
 
 impl Queues {
@@ -168,74 +155,6 @@ impl Queues {
             && self.streams.get(name).is_none_or(|stream| stream.first == stream.next)
     }
 
-    /// The settings that limit a queue. A stream and its groups go by its retention alone.
-    fn settings<'a>(&'a self, cx: &'a Context, name: &QueueName) -> Option<&'a QueueSettings> {
-        if name.group().is_some() || self.streams.contains_key(name) {
-            return None;
-        }
-        self.queues.get(name).map(|queue| &queue.settings).or_else(|| cx.settings.queue(name))
-    }
-
-    fn size(&self, name: &QueueName) -> (u64, u64) {
-        self.queues
-            .get(name)
-            .map_or((0, 0), |queue| (queue.totals.messages + queue.fleeting(), queue.totals.bytes))
-    }
-
-    /// How many messages of these sizes the queue's own limits let in: at least one, or else why none.
-    pub(crate) fn room_for(
-        &self,
-        cx: &Context,
-        name: &QueueName,
-        sizes: impl ExactSizeIterator<Item = usize>,
-    ) -> std::result::Result<usize, Refusal> {
-        self.check_exists(cx, name)?;
-        let Some(settings) = self.settings(cx, name) else { return Ok(sizes.len()) };
-        let (mut messages, mut bytes) = self.size(name);
-        // What is leased or not yet due cannot be dropped, so a queue of just those pushes back like any other.
-        let can_drop = |ready| ready > 0 || messages == 0;
-        if settings.drops_oldest && can_drop(self.ready(name)) {
-            return excess(settings, name, messages, bytes)
-                .map_or(Ok(sizes.len()), |full| Err(Refusal::Full(full)));
-        }
-        let mut count = 0;
-        for size in sizes {
-            (messages, bytes) = (messages + 1, bytes + size as u64);
-            match excess(settings, name, messages, bytes) {
-                Some(full) if count == 0 => return Err(Refusal::Full(full)),
-                Some(_) => break,
-                None => count += 1,
-            }
-        }
-        Ok(count)
-    }
-
-    /// The limit that the queue would be over with more messages of these sizes.
-    pub(crate) fn excess_after(&self, cx: &Context, name: &QueueName, sizes: &[usize]) -> Option<Full> {
-        let (messages, bytes) = self.size(name);
-        excess(
-            self.settings(cx, name)?,
-            name,
-            messages + sizes.len() as u64,
-            bytes + sizes.iter().sum::<usize>() as u64,
-        )
-    }
-
-    /// Whether its limits leave room beyond so many more messages and bytes.
-    pub(crate) fn would_take(
-        &self,
-        cx: &Context,
-        name: &QueueName,
-        more_messages: u64,
-        more_bytes: u64,
-    ) -> bool {
-        let (messages, bytes) = self.size(name);
-        self.settings(cx, name).is_none_or(|settings| {
-            settings.drops_oldest
-                || excess(settings, name, messages + more_messages + 1, bytes + more_bytes).is_none()
-        })
-    }
-
     /// Returns the place of the first message.
     pub(crate) fn enter(&mut self, cx: &mut Context, name: &QueueName, entry: Entry<'_>) -> Result<Place> {
         let priority = entry.priority;
@@ -313,19 +232,6 @@ impl Queues {
             Ok(())
         })?;
         self.trim(cx, name)
-    }
-
-    fn trim(&mut self, cx: &mut Context, name: &QueueName) -> Result<()> {
-        if !self.settings(cx, name).is_some_and(|settings| settings.drops_oldest) {
-            return Ok(());
-        }
-        self.with(cx, name, |queue, cx| {
-            while excess(&queue.settings, name, queue.totals.messages + queue.fleeting(), queue.totals.bytes)
-                .is_some()
-                && queue.drop_oldest(cx)?
-            {}
-            Ok(())
-        })
     }
 
     /// Whether every one of these leases is still good.
