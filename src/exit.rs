@@ -33,7 +33,11 @@ impl Exit {
         match error.downcast_ref::<Error>() {
             Some(Error::Invalid(Invalid::BodyTooLarge(_))) => Self::Error,
             Some(
-                Error::Address(_) | Error::Name(_) | Error::Invalid(_) | Error::Refused(Refusal::Filter(_)),
+                Error::Address(_)
+                | Error::Topic(_)
+                | Error::Name(_)
+                | Error::Invalid(_)
+                | Error::Refused(Refusal::Filter(_)),
             ) => Self::Usage,
             Some(
                 Error::NoAgent { .. }
@@ -48,6 +52,8 @@ impl Exit {
                 | Refusal::UnknownMessage(_)
                 | Refusal::UnknownDeadLetter(_)
                 | Refusal::UnknownContract(_)
+                | Refusal::UnknownList(_)
+                | Refusal::ConfiguredSubscription
                 | Refusal::Version(_),
             )) => Self::Error,
             Some(Error::Full(_) | Error::Refused(_) | Error::Failed(_) | Error::Lapsed) => Self::Failed,

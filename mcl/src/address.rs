@@ -111,6 +111,12 @@ pub enum AddressError {
     /// The part after the `@` is wrong.
     #[error("an address reads QUEUE@SITE, and the site's name is wrong: {0}")]
     Site(NameError),
+    /// The part after `@list:` is wrong.
+    #[error("an address reads QUEUE@list:NAME, and the list's name is wrong: {0}")]
+    List(NameError),
+    /// It names more than [`SITES`](limits::SITES).
+    #[error("an address may name {} sites; use QUEUE@all, or send twice", limits::SITES)]
+    TooManySites,
 }
 
 impl FromStr for Address {

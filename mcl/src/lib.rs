@@ -40,6 +40,7 @@ mod qos;
 #[cfg(feature = "remote")]
 #[doc(hidden)]
 pub mod quic;
+mod recipients;
 mod report;
 mod runs;
 #[doc(hidden)]
@@ -69,9 +70,10 @@ pub use protocol::{BadFilter, Full, Notice, Refusal, Unmet};
 #[doc(hidden)]
 pub use qos::check_key;
 pub use qos::{Ack, ContractName, Due, Options, Priority, Qos, ReplyTo, RoutePolicy};
+pub use recipients::{ListName, Recipients, Subscription};
 pub use report::{
-    Cancelled, ContractStatus, DeadLetter, Destination, GroupStatus, KeptReply, PeerStatus, Ping, PingHop,
-    QueueStatus, Route, State, Status, StreamStatus, Trace,
+    Cancelled, ContractStatus, DeadLetter, Destination, GroupStatus, KeptReply, KnownSite, PeerStatus, Ping,
+    PingHop, QueueStatus, Route, State, Status, StreamStatus, Trace,
 };
 pub use topic::{Pattern, Topic, TopicError};
 pub use waypost_routing::{NameError, SiteName};

@@ -53,6 +53,18 @@ pub const LEASE_TIME: Duration = Duration::from_secs(7 * 24 * 3600);
 /// The most sites that a route may name to pass, or to avoid. More are refused.
 pub const ROUTE_SITES: usize = 16;
 
+/// The most sites in an address or on a list. More are refused.
+pub const SITES: usize = 4096;
+
+/// The most lists at a site. A further one is refused.
+pub const LISTS: usize = 100;
+
+/// The most subscriptions at a site. A further one is refused.
+pub const SUBSCRIPTIONS: usize = 20_000;
+
+/// The most retained values at a site. It refuses to retain a further topic of its own.
+pub const RETAINED: u64 = 100_000;
+
 /// The longest order key or dedup id, in bytes. A longer one is refused.
 pub const KEY: usize = 256;
 

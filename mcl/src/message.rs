@@ -77,6 +77,16 @@ pub enum Invalid {
     /// An event time is before 1970, or after 9998.
     #[error("an event time must be in the years from 1970 to 9998")]
     EventTime,
+    /// A request for several queues has no reply address.
+    #[error(
+        "a request to several queues has several outcomes, so there is none to poll; give a reply address"
+    )]
+    CallToSeveral,
+    /// Something other than a plain, assured publication is to be retained or to supersede.
+    #[error(
+        "only a publication can be retained or supersede another, and not as a request or by best effort"
+    )]
+    NotAValue,
 }
 
 /// What an application puts in a message: a body, and headers beside it. The mesh reads neither.
@@ -184,6 +194,8 @@ pub enum Failure {
     Dropped,
     /// An operator emptied its queue.
     Purged,
+    /// A newer value of its topic took its place before it had arrived.
+    Superseded,
 }
 
 impl fmt::Display for Failure {
@@ -196,6 +208,7 @@ impl fmt::Display for Failure {
             Self::Exhausted(attempts) => write!(f, "it was not done in {attempts} attempts"),
             Self::NoSuchQueue => f.write_str("its destination has no such queue, and makes none"),
             Self::Dropped => f.write_str("its queue was full, and dropped it for a newer one"),
+            Self::Superseded => f.write_str("a newer value of its topic superseded it"),
             Self::Purged => f.write_str("its queue was purged"),
         }
     }

@@ -14,10 +14,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use waypost_routing::{SiteName, at_most};
 
-use crate::limits::{BATCH, LEASES};
+use crate::limits::{BATCH, LEASES, SITES};
 use crate::{
-    Ack, Address, Cancelled, Content, ContractName, DeadLetter, Failure, Invalid, KeptReply, Lease, Message,
-    MessageId, Offset, Options, Ping, Priority, QueueName, Route, Status, Trace,
+    Ack, Address, Cancelled, Content, ContractName, DeadLetter, Failure, Invalid, KeptReply, KnownSite,
+    Lease, ListName, Message, MessageId, Offset, Options, Pattern, Ping, Priority, QueueName, Recipients,
+    Route, Status, Subscription, Topic, Trace,
 };
 
 /// The version of this protocol.
@@ -102,8 +103,9 @@ pub enum Request {
     },
     /// Ends with `Cancelled` or `Refused`. It may be sent again.
     Cancel(MessageId),
-    /// Ends with `Trace` or `Refused`, once the sites on the way have answered or had ten seconds to.
-    Trace(MessageId),
+    /// Ends with `Trace` or `Refused`, once the sites on the way have answered or had ten seconds to. A message
+    /// for several ends with `Copies`, unless one of those is named.
+    Trace(MessageId, Option<Address>),
     /// Ends with `Ping`, as soon.
     Ping(SiteName),
     /// An operator's request. It may be sent again.
@@ -172,6 +174,25 @@ pub enum Tend {
         /// The site that they are for now.
         to: SiteName,
     },
+    /// Adds a subscription, unless it is there. Ends with `Tended`.
+    Subscribe(Subscription),
+    /// Removes it; with no filter, all of its queue and pattern. Ends with `Tended`.
+    Unsubscribe(Subscription),
+    /// Sets a list, or with no sites deletes it. Ends with `Tended`, which counts the list if it was there.
+    SetList(ListName, #[serde(deserialize_with = "at_most::<_, _, SITES>")] Vec<SiteName>),
+    /// Ends with `Lists`.
+    Lists,
+    /// Ends with `Sites`.
+    Sites,
+    /// Ends with `Retained`.
+    Retained {
+        /// The topics.
+        pattern: Pattern,
+        /// What else the values must meet.
+        filter: Option<String>,
+        /// Where the last answer said to go on.
+        after: Option<(Topic, SiteName)>,
+    },
     /// Makes a queue as a consumer would, for one that is about to join. Ends with `Tended`.
     OpenQueue {
         /// The queue, or the group.
@@ -202,11 +223,11 @@ pub enum Rest {
     More(Option<MessageId>),
 }
 
-/// Messages for one address.
+/// Messages for the same recipients.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Batch {
     /// Where they go.
-    pub to: Address,
+    pub to: Recipients,
     /// How they go.
     pub options: Options,
     /// Once a batch is refused, so is every later one on the connection with the same number here. What
@@ -297,6 +318,14 @@ pub enum Answer {
         /// Whether its last turn ended before all the queue had been searched.
         searching: bool,
     },
+    /// The queues that a message for several was sent to.
+    Copies(Vec<Address>),
+    /// The site's lists.
+    Lists(Vec<(ListName, Vec<SiteName>)>),
+    /// Every site that it has heard of.
+    Sites(Vec<KnownSite>),
+    /// Some retained values, by topic and origin, and where to go on if there may be more.
+    Retained(Vec<Message>, Option<(Topic, SiteName)>),
 }
 
 impl Answer {
@@ -322,6 +351,12 @@ pub enum Notice {
     /// The message's contract could not be met, and it goes under a fallback.
     #[error("{0}, so the message goes under \"{1}\" instead")]
     Degraded(Unmet, ContractName),
+    /// The site knows of no subscription to the topic.
+    #[error("this site knows of no subscription to {0}, so no queue gets the message; see `waypost sites`")]
+    NoSubscribers(Topic),
+    /// The site knows of none that offers the queue.
+    #[error("no site is known to offer \"{0}\"; the message is kept until one sets queue.{0}.service = true")]
+    NoService(QueueName),
 }
 
 /// A contract whose maximum delay a message would not meet.
@@ -465,6 +500,24 @@ pub enum Refusal {
     /// The site has no such dead letter.
     #[error("this site has no dead letter {0}; `waypost dead list` shows those that it has")]
     UnknownDeadLetter(MessageId),
+    /// A strict send is for a service that no site is known to offer.
+    #[error("no site is known to offer \"{0}\"; set queue.{0}.service = true where it is served")]
+    NoService(QueueName),
+    /// The site has no such list.
+    #[error("this site has no list \"{0}\"; make it with `waypost list set {0} SITE...`")]
+    UnknownList(ListName),
+    /// The site has as many lists as it may have.
+    #[error("this site has {} lists, which is its limit; delete one", crate::limits::LISTS)]
+    TooManyLists,
+    /// The site has as many subscriptions as it may have.
+    #[error("this site has {} subscriptions, which is its limit; remove some", crate::limits::SUBSCRIPTIONS)]
+    TooManySubscriptions,
+    /// The subscription comes from the site's config.
+    #[error("that subscription is in waypost.toml; take it out there, and restart the agent")]
+    ConfiguredSubscription,
+    /// The site can retain no further topic.
+    #[error("this site has no room to retain another topic; give values a time to live, or raise max_bytes")]
+    TooManyRetained,
     /// A filter cannot be used.
     #[error(transparent)]
     Filter(#[from] BadFilter),

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use waypost_routing::{NameError, SiteName, at_most};
 
 use crate::limits::{KEY, LONGEST_TIME, ROUTE_SITES};
-use crate::{Address, Invalid, QueueName};
+use crate::{Address, Invalid, QueueName, Recipients};
 
 /// How urgent a message is. A more urgent one overtakes on every link and in the queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -170,6 +170,10 @@ pub struct Options {
     pub strict: bool,
     /// Makes the message a request.
     pub reply_to: Option<ReplyTo>,
+    /// Whether a publication is kept as its topic's value, for later subscriptions.
+    pub retain: bool,
+    /// Whether a publication drops the older values of its topic that still wait to travel.
+    pub supersede: bool,
     /// Whether the sender is going to wait until it is [delivered](Ack::Delivered).
     #[doc(hidden)]
     pub awaited: bool,
@@ -185,6 +189,19 @@ impl Options {
         if self.route == RoutePolicy::default() {
             self.route = defaults.route.clone();
         }
+    }
+
+    /// Checks that the options suit the kind of recipients.
+    #[doc(hidden)]
+    pub fn check_for(&self, to: &Recipients) -> Result<(), Invalid> {
+        let is_plain = self.reply_to.is_none() && self.qos != Some(Qos::BestEffort);
+        if (self.retain || self.supersede) && !(is_plain && matches!(to, Recipients::Subscribers(_))) {
+            return Err(Invalid::NotAValue);
+        }
+        if self.reply_to == Some(ReplyTo::Caller) && to.are_several() {
+            return Err(Invalid::CallToSeveral);
+        }
+        self.check(if let Recipients::One(address) = to { address.site() } else { None })
     }
 
     /// Checks that the options are within their limits, and do not contradict each other.

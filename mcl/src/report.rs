@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use waypost_routing::SiteName;
 
-use crate::{Address, ContractName, Failure, MessageId, Priority, QueueName};
+use crate::{Address, ContractName, Failure, MessageId, Priority, QueueName, Subscription};
 
 /// The state of a site.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -127,6 +127,19 @@ pub struct Route {
     pub up: bool,
 }
 
+/// A site, and what it has told the mesh.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KnownSite {
+    /// Its name.
+    pub site: SiteName,
+    /// Whether every link on the way there is up. With `None`, this site's map shows no way.
+    pub up: Option<bool>,
+    /// The queues that it offers to `QUEUE@any`.
+    pub services: Vec<QueueName>,
+    /// Its subscriptions.
+    pub subscriptions: Vec<Subscription>,
+}
+
 /// A message that could not be done.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeadLetter {
@@ -172,7 +185,7 @@ pub enum State {
     Expired,
     /// It failed in another way.
     Failed,
-    /// Its sender cancelled it in time.
+    /// Its sender cancelled it in time, or superseded it.
     Cancelled,
 }
 
@@ -183,7 +196,7 @@ impl State {
         match failure {
             None => Self::Replied,
             Some(Failure::Expired) => Self::Expired,
-            Some(Failure::Cancelled) => Self::Cancelled,
+            Some(Failure::Cancelled | Failure::Superseded) => Self::Cancelled,
             Some(_) => Self::Failed,
         }
     }
@@ -200,6 +213,9 @@ pub struct Trace {
     pub since_s: Option<u64>,
     /// Why it waits there, or how it ended, in words.
     pub why: String,
+    /// If it is for several, each queue and the trace of its copy. The fields above then tell of the copy that
+    /// has got least far.
+    pub copies: Vec<(Address, Trace)>,
 }
 
 /// What came of asking each site on the way to another.

@@ -2,15 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
-use crate::record::{Advert, LinkState, Outages, PAGE_LINKS, Page, Record, Version};
-use crate::{Epoch, SiteName, Time, Timetable};
-
-/// The pause between two records of one page. It doubles while the page keeps changing, so that neither a
-/// flapping link nor a clone can keep the mesh busy.
-const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_secs(4);
+use crate::issue::Issues;
+use crate::record::{Advert, LinkState, Outages, PAGE_LINKS, Page, Record};
+use crate::{Identity, SiteName, Time, Timetable};
 
 /// The site at the other end of a link that has come up.
 #[derive(Clone, Debug)]
@@ -52,22 +47,12 @@ impl Adjacency {
     }
 }
 
-#[derive(Debug, Default)]
-struct Sheet {
-    neighbours: Vec<SiteName>,
-    /// The highest number that this page is known to have had.
-    sequence: u64,
-    pause: Duration,
-    not_before: Time,
-}
-
 /// Every link that the site has had. One that is down stays.
 #[derive(Debug, Default)]
 pub(crate) struct Adjacencies {
     links: BTreeMap<SiteName, Adjacency>,
-    sheets: BTreeMap<Page, Sheet>,
-    /// The pages whose last record is out of date, and when each may have a new one.
-    stale: BTreeMap<Page, Time>,
+    pages: BTreeMap<Page, Vec<SiteName>>,
+    pub(crate) issues: Issues,
 }
 
 impl Adjacencies {
@@ -89,9 +74,9 @@ impl Adjacencies {
         let page = link.page;
         if neighbour.dialled && link.timetable != neighbour.timetable {
             link.timetable.clone_from(&neighbour.timetable);
-            self.outdate(page.timetables());
+            self.issues.outdate(page.timetables());
         }
-        self.outdate(page);
+        self.issues.outdate(page);
         Ok(())
     }
 
@@ -99,7 +84,7 @@ impl Adjacencies {
         if let Some(link) = self.links.get_mut(neighbour) {
             link.down_since.get_or_insert(now);
             let page = link.page;
-            self.outdate(page);
+            self.issues.outdate(page);
         }
     }
 
@@ -123,9 +108,8 @@ impl Adjacencies {
                 link.timetable = Some(timetable.clone());
             }
         }
-        let sheet = self.sheets.entry(record.page).or_default();
-        sheet.sequence = sheet.sequence.max(record.version.sequence);
-        self.outdate(record.page);
+        self.issues.go_past(record.page, record.version.sequence);
+        self.issues.outdate(record.page);
     }
 
     /// The link to `neighbour`, on a page of the right kind.
@@ -135,14 +119,14 @@ impl Adjacencies {
             Some(page) => page,
             None => {
                 let full =
-                    |page: &Page| self.sheets.get(page).is_some_and(|s| s.neighbours.len() == PAGE_LINKS);
+                    |page: &Page| self.pages.get(page).is_some_and(|listed| listed.len() == PAGE_LINKS);
                 let page = Page::all(leaf).find(|page| !full(page)).ok_or(TooManyNeighbours)?;
                 if let Some(old) = listed {
-                    self.sheets.entry(old).or_default().neighbours.retain(|name| name != neighbour);
-                    self.outdate(old);
+                    self.pages.entry(old).or_default().retain(|name| name != neighbour);
+                    self.issues.outdate(old);
                 }
-                self.sheets.entry(page).or_default().neighbours.push(neighbour.clone());
-                self.outdate(page);
+                self.pages.entry(page).or_default().push(neighbour.clone());
+                self.issues.outdate(page);
                 page
             }
         };
@@ -159,34 +143,11 @@ impl Adjacencies {
         Ok(link)
     }
 
-    fn outdate(&mut self, page: Page) {
-        self.stale.insert(page, self.sheets.entry(page).or_default().not_before);
-    }
-
-    pub(crate) fn next_due(&self) -> Option<Time> {
-        self.stale.values().min().copied()
-    }
-
     /// A new record for a page that is out of date and has had its pause.
-    pub(crate) fn next_record(
-        &mut self,
-        now: Time,
-        site: &SiteName,
-        leaf: bool,
-        epoch: Epoch,
-    ) -> Option<Record> {
-        let page = *self.stale.iter().find(|&(_, &due)| due <= now)?.0;
-        self.stale.remove(&page);
-        let sheet = self.sheets.get_mut(&page).expect("only a page that exists is outdated");
-        let calm = now.since(sheet.not_before) > sheet.pause;
-        sheet.pause =
-            if calm { SHORTEST_PAUSE } else { (sheet.pause * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE) };
-        sheet.not_before = now + sheet.pause;
-        sheet.sequence = sheet.sequence.saturating_add(1);
-        let version = Version { sequence: sheet.sequence, epoch };
-        let mut record =
-            Record { site: site.clone(), leaf, page, version, links: Vec::new(), timetables: Vec::new() };
-        for neighbour in self.sheets.get(&page.links()).into_iter().flat_map(|sheet| &sheet.neighbours) {
+    pub(crate) fn next_record(&mut self, now: Time, me: &Identity) -> Option<Record> {
+        let (page, sequence) = self.issues.pop_due(now)?;
+        let mut record = Record::blank(me, page, sequence);
+        for neighbour in self.pages.get(&page.links()).into_iter().flatten() {
             let Adjacency { cost, down_since, outages, timetable, .. } = &self.links[neighbour];
             let neighbour = neighbour.clone();
             if page == page.links() {

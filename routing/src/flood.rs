@@ -1,8 +1,8 @@
 //! Which records each neighbour is owed.
 //!
-//! Sites that carry for others tell each other all news at once. A leaf is told nothing unasked, so an idle
-//! one hears none of the mesh's churn. When it asks, it gets the links between sites that carry, and those
-//! of the other leaves that it names.
+//! Sites that carry for others tell each other all news at once. Unasked, a leaf is told only of boards and of
+//! new sites, so an idle one hears none of the links' churn. When it asks, it gets the links between sites that
+//! carry, those of the other leaves that it names, and last a digest of its own pages.
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
@@ -26,12 +26,15 @@ pub enum Gossip<'a> {
 struct Owed {
     digest: bool,
     records: BTreeSet<RecordKey>,
+    /// The digest that ends the answer to a leaf.
+    closing: bool,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Flood {
     /// The neighbours that are up and are not leaves.
     carriers: BTreeSet<SiteName>,
+    leaves: BTreeSet<SiteName>,
     owed: BTreeMap<SiteName, Owed>,
     wanted: BTreeSet<SiteName>,
 }
@@ -42,8 +45,13 @@ impl Flood {
         self.owe(neighbour).digest = true;
     }
 
+    pub(crate) fn add_leaf(&mut self, neighbour: &SiteName) {
+        self.leaves.insert(neighbour.clone());
+    }
+
     pub(crate) fn remove(&mut self, neighbour: &SiteName) {
         self.carriers.remove(neighbour);
+        self.leaves.remove(neighbour);
         self.owed.remove(neighbour);
     }
 
@@ -55,8 +63,8 @@ impl Flood {
         self.owe(neighbour).records.insert(key);
     }
 
-    pub(crate) fn spread(&mut self, key: &RecordKey) {
-        for neighbour in &self.carriers {
+    pub(crate) fn spread(&mut self, key: &RecordKey, to_leaves: bool) {
+        for neighbour in self.carriers.iter().chain(to_leaves.then_some(&self.leaves).into_iter().flatten()) {
             self.owed.entry(neighbour.clone()).or_default().records.insert(key.clone());
         }
     }
@@ -105,6 +113,10 @@ impl Flood {
         }
     }
 
+    pub(crate) fn close_answer(&mut self, leaf: &SiteName) {
+        self.owe(leaf).closing = true;
+    }
+
     pub(crate) fn creditors(&self) -> impl Iterator<Item = &SiteName> {
         self.owed.keys()
     }
@@ -112,9 +124,7 @@ impl Flood {
     pub(crate) fn next<'a>(&mut self, now: Time, neighbour: &SiteName, lsdb: &'a Lsdb) -> Option<Gossip<'a>> {
         let owed = self.owed.get_mut(neighbour)?;
         if std::mem::take(&mut owed.digest) {
-            let age = |advert: &Advert| u32::try_from(now.since(advert.born).as_secs()).unwrap_or(u32::MAX);
-            let held =
-                lsdb.iter().map(|advert| (advert.record.key(), advert.record.version, age(advert))).collect();
+            let held = versions(now, lsdb.iter());
             let wanted = self.wanted.iter().cloned().collect();
             if !self.owed.values().any(|owed| owed.digest) {
                 self.wanted.clear();
@@ -122,11 +132,16 @@ impl Flood {
             return Some(Gossip::Digest(Digest { held, wanted }));
         }
         let Some(key) = owed.records.pop_first() else {
-            self.owed.remove(neighbour);
-            return None;
+            let closing = || Digest { held: versions(now, lsdb.pages_of(neighbour)), wanted: Vec::new() };
+            return self.owed.remove(neighbour)?.closing.then(closing).map(Gossip::Digest);
         };
         Some(Gossip::Advert(lsdb.get(&key).expect("records are never removed")))
     }
+}
+
+fn versions<'a>(now: Time, adverts: impl Iterator<Item = &'a Advert>) -> Vec<(RecordKey, Version, u32)> {
+    let age = |advert: &Advert| u32::try_from(now.since(advert.born).as_secs()).unwrap_or(u32::MAX);
+    adverts.map(|advert| (advert.record.key(), advert.record.version, age(advert))).collect()
 }
 
 /// The records that the leaf `asker` may be told, when it asks about `wanted`.
@@ -137,7 +152,9 @@ pub(crate) fn for_leaf<'a>(
 ) -> impl Iterator<Item = &'a Advert> {
     let wanted: BTreeSet<_> = wanted.iter().collect();
     lsdb.iter().filter(move |Advert { record, .. }| {
-        if record.leaf {
+        if record.page.is_board() {
+            true
+        } else if record.leaf {
             record.site == *asker || wanted.contains(&record.site)
         } else {
             !record.page.lists_leaves() || record.neighbours().any(|site| wanted.contains(site))

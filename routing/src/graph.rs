@@ -47,7 +47,8 @@ impl Graph {
         let mut names = BTreeMap::from([(root, (false, None))]);
         names.extend(own.iter().map(|(name, link)| (name, (link.to_leaf(), None))));
         // Of a site's pages, the first speaks for it.
-        let records = lsdb.iter().map(|advert| &advert.record).collect::<Vec<_>>();
+        let records =
+            lsdb.iter().map(|advert| &advert.record).filter(|it| !it.page.is_board()).collect::<Vec<_>>();
         names.extend(records.iter().rev().map(|r| (&r.site, (r.leaf, Some(r.version.epoch)))));
         let site =
             |(name, (leaf, epoch)): (&SiteName, _)| Site { name: name.clone(), leaf, epoch, edges: vec![] };

@@ -7,10 +7,12 @@
 //! The crate does no I/O, reads no clock and signs nothing. [`Router`] is its one entry point.
 
 mod adjacency;
+mod board;
 mod bounded;
 mod epoch;
 mod flood;
 mod graph;
+mod issue;
 mod lsdb;
 mod name;
 mod passage;
@@ -26,8 +28,8 @@ pub use bounded::at_most;
 pub use epoch::Epoch;
 pub use flood::Gossip;
 pub use name::{Name, NameError, SiteName, canonical_name};
-pub use record::{Advert, Digest, Page, Record};
-pub use router::{Identity, Router};
+pub use record::{Advert, Digest, NOTICES, Page, Record};
+pub use router::{Identity, News, Router};
 pub use spf::{CONSTRAINT_SITES, Constraints, Path};
 pub use time::Time;
 pub use timetable::{CONTACTS, Contact, Timetable, WINDOWS};

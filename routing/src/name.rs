@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 /// Why a text is not a name.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -47,13 +47,16 @@ pub fn canonical_name(text: &str, limit: usize) -> Result<Name, NameError> {
 }
 
 /// The name of a site: up to 63 letters, digits, `-`, `_` and `.`. Letter case is ignored.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "Name")]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct SiteName(Name);
 
 impl SiteName {
     /// The longest name, in bytes: that of a DNS label, so that host names can serve.
     pub const MAX_LEN: usize = 63;
+
+    /// What stands for the site of a message to `QUEUE@any`, until one is chosen. No site can have this name.
+    #[doc(hidden)]
+    pub const ANY: Self = Self(Name::new_inline("any"));
 
     /// The name, in lower case.
     pub fn as_str(&self) -> &str {
@@ -73,11 +76,13 @@ impl FromStr for SiteName {
     }
 }
 
-impl TryFrom<Name> for SiteName {
-    type Error = NameError;
-
-    fn try_from(text: Name) -> Result<Self, NameError> {
-        text.parse()
+impl<'de> Deserialize<'de> for SiteName {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let by_a_person = deserializer.is_human_readable();
+        match Self(Name::deserialize(deserializer)?) {
+            any if any == Self::ANY && !by_a_person => Ok(any),
+            name => name.0.parse().map_err(serde::de::Error::custom),
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! What a site tells the mesh about its links.
+//! What a site tells the mesh: its links, and what it has posted.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,13 +6,20 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{Epoch, SiteName, Time, Timetable, at_most};
+use crate::{Epoch, Identity, SiteName, Time, Timetable, at_most};
 
 /// The most links on one page. A link that flaps costs the mesh one page, however many its site has.
 pub(crate) const PAGE_LINKS: usize = 32;
 
 /// The most pages of each kind that a site may have, which allows it 4,096 leaves and as many other neighbours.
 const PAGES: u16 = 128;
+
+/// The most postings on one page, and the most pages of them.
+pub(crate) const PAGE_POSTINGS: usize = 32;
+const BOARD_PAGES: u16 = 1024;
+
+/// The most notices that a site may post. The rest of its board is for the names of its leaves.
+pub const NOTICES: usize = PAGE_POSTINGS * BOARD_PAGES as usize - PAGE_LINKS * PAGES as usize;
 
 /// The most records on a map. Further ones are ignored.
 pub(crate) const RECORDS: usize = 40_000;
@@ -23,7 +30,7 @@ pub(crate) const WANTED: usize = 256;
 /// Names one of a site's records.
 ///
 /// Links to leaves have pages of their own, which leaves are spared. Each page of links has a twin for their
-/// timetables, which are long and seldom change.
+/// timetables, which are long and seldom change. After them all come the pages of its board.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Page(u16);
 
@@ -37,6 +44,14 @@ impl Page {
     /// The pages for links to leaves, or for links to other sites.
     pub(crate) fn all(to_leaves: bool) -> impl Iterator<Item = Self> {
         (0..PAGES).map(move |index| Self(index << 2 | if to_leaves { Self::LEAVES } else { 0 }))
+    }
+
+    pub(crate) fn board() -> impl Iterator<Item = Self> {
+        (PAGES..PAGES + BOARD_PAGES).map(|index| Self(index << 2))
+    }
+
+    pub(crate) fn is_board(self) -> bool {
+        self.0 >= PAGES << 2
     }
 
     pub(crate) fn lists_leaves(self) -> bool {
@@ -64,7 +79,26 @@ pub(crate) struct Version {
     pub(crate) epoch: Epoch,
 }
 
-/// One page of a site's links.
+/// Something on a site's board.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Posting {
+    /// This leaf has linked to it. Other leaves are spared that link's state, but learn the name.
+    Leaf(SiteName),
+    /// What it offers or wants. Routing does not read these.
+    Notice(Bytes),
+}
+
+impl Posting {
+    pub(crate) fn leaf(&self) -> Option<&SiteName> {
+        if let Self::Leaf(leaf) = self { Some(leaf) } else { None }
+    }
+
+    pub(crate) fn notice(&self) -> Option<&Bytes> {
+        if let Self::Notice(notice) = self { Some(notice) } else { None }
+    }
+}
+
+/// One page of a site's links, or of its board.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
     /// The site, which alone may sign this.
@@ -79,9 +113,21 @@ pub struct Record {
     /// Those of the links that this site dials, by neighbour.
     #[serde(deserialize_with = "at_most::<_, _, PAGE_LINKS>")]
     pub(crate) timetables: Vec<(SiteName, Arc<Timetable>)>,
+    #[serde(deserialize_with = "at_most::<_, _, PAGE_POSTINGS>")]
+    pub(crate) postings: Vec<Posting>,
 }
 
 impl Record {
+    pub(crate) fn blank(me: &Identity, page: Page, sequence: u64) -> Self {
+        let (version, (links, timetables, postings)) =
+            (Version { sequence, epoch: me.epoch }, Default::default());
+        Self { site: me.site.clone(), leaf: me.leaf, page, version, links, timetables, postings }
+    }
+
+    pub(crate) fn notices(&self) -> impl Iterator<Item = &Bytes> {
+        self.postings.iter().filter_map(Posting::notice)
+    }
+
     pub(crate) fn key(&self) -> RecordKey {
         (self.site.clone(), self.page)
     }

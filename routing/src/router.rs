@@ -1,20 +1,24 @@
 //! One site's routing, as a state machine.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytes::Bytes;
 
 use crate::adjacency::{Adjacencies, Neighbour, TooManyNeighbours};
+use crate::board::Board;
 use crate::flood::{self, Flood, Gossip};
 use crate::graph::Graph;
 use crate::lsdb::Lsdb;
-use crate::record::{Advert, Digest, Record};
+use crate::record::{Advert, Digest, Posting, Record};
 use crate::spf::{Constraints, Path, Tree};
 use crate::{Epoch, SiteName, Time};
 
 /// How often, at most, a leaf asks its neighbours for news.
 const ASKING_PAUSE: Duration = Duration::from_secs(2);
+
+/// For how long an answer keeps a leaf's map fresh.
+const FRESH: Duration = Duration::from_secs(5);
 
 /// The most sets of constraints whose paths are remembered. Beyond it they are worked out again.
 const TREES: usize = 64;
@@ -32,6 +36,15 @@ pub struct Identity {
     pub default_route: Option<SiteName>,
 }
 
+/// A change to what another site has posted.
+#[derive(Debug, PartialEq, Eq)]
+pub enum News {
+    /// The site has put up this notice.
+    Posted(SiteName, Bytes),
+    /// It has taken it down.
+    Removed(SiteName, Bytes),
+}
+
 /// Keeps a site's map and chooses paths on it.
 ///
 /// Tell it about links and gossip, then call [`tick`](Self::tick), store what
@@ -40,6 +53,8 @@ pub struct Identity {
 pub struct Router {
     me: Identity,
     links: Adjacencies,
+    board: Board,
+    news: Vec<News>,
     lsdb: Lsdb,
     flood: Flood,
     /// Worked out when a path is asked for, so that a site with nothing to send pays nothing for churn.
@@ -50,17 +65,22 @@ pub struct Router {
     date: (Time, Duration),
     may_ask: Time,
     will_ask: bool,
+    fresh_until: Time,
 }
 
 impl Router {
     /// A router with the records that the site has stored, and all its links down.
     pub fn new(now: Time, me: Identity, stored: impl IntoIterator<Item = Advert>) -> Self {
         let lsdb = Lsdb::load(stored);
-        let mut links = Adjacencies::default();
-        lsdb.pages_of(&me.site).for_each(|advert| links.adopt(now, advert));
+        let (mut links, mut board) = (Adjacencies::default(), Board::default());
+        for advert in lsdb.pages_of(&me.site) {
+            if advert.record.page.is_board() { board.load(&advert.record) } else { links.adopt(now, advert) }
+        }
         Self {
             me,
             links,
+            board,
+            news: Vec::new(),
             lsdb,
             flood: Flood::default(),
             graph: None,
@@ -69,6 +89,7 @@ impl Router {
             date: (now, Duration::ZERO),
             may_ask: now,
             will_ask: false,
+            fresh_until: now,
         }
     }
 
@@ -94,11 +115,14 @@ impl Router {
         if !neighbour.leaf {
             self.flood.add_carrier(&neighbour.name);
             if self.me.leaf {
-                // A leaf is sent no digest that would show what its neighbour lacks.
-                for advert in self.lsdb.pages_of(&self.me.site) {
+                // The answer to its digest would show what the neighbour lacks, but a round trip later.
+                for advert in self.lsdb.pages_of(&self.me.site).filter(|it| !it.record.page.is_board()) {
                     self.flood.send(&neighbour.name, advert.record.key());
                 }
             }
+        } else if !self.me.leaf {
+            self.flood.add_leaf(&neighbour.name);
+            self.board.post(Posting::Leaf(neighbour.name.clone()));
         }
         self.invalidate();
         Ok(())
@@ -114,9 +138,14 @@ impl Router {
     /// A neighbour has said what it holds.
     pub fn receive_digest(&mut self, now: Time, from: &SiteName, digest: &Digest) {
         match self.links.get(from) {
-            Some(_) if self.me.leaf => {}
+            Some(link) if self.me.leaf && link.to_leaf() => {}
+            Some(_) if self.me.leaf => {
+                self.flood.answer(now, from, digest, self.lsdb.pages_of(&self.me.site));
+                self.fresh_until = now + FRESH;
+            }
             Some(link) if link.to_leaf() => {
                 self.flood.answer(now, from, digest, flood::for_leaf(&self.lsdb, from, &digest.wanted));
+                self.flood.close_answer(from);
             }
             Some(_) => self.flood.answer(now, from, digest, self.lsdb.iter()),
             None => {}
@@ -146,16 +175,75 @@ impl Router {
             }
             return;
         }
-        if advert.record.site == self.me.site {
-            self.links.adopt(now, &advert);
-        } else {
+        let is_board = key.1.is_board();
+        if key.0 != self.me.site {
+            let for_leaves = is_board || (!advert.record.leaf && !self.has_links_of(&key.0));
+            self.note_news(&advert.record);
             self.lsdb.insert(advert);
             if !self.me.leaf {
-                self.flood.spread(&key);
+                self.flood.spread(&key, for_leaves);
                 self.flood.spare(from, &key);
             }
+        } else if is_board {
+            self.board.overrule(&advert.record);
+        } else {
+            self.links.adopt(now, &advert);
         }
-        self.invalidate();
+        if !is_board {
+            self.invalidate();
+        }
+    }
+
+    fn note_news(&mut self, record: &Record) {
+        let old = self.lsdb.get(&record.key()).into_iter().flat_map(|held| held.record.notices());
+        let (old, new): (BTreeSet<_>, BTreeSet<_>) = (old.collect(), record.notices().collect());
+        self.news.extend(new.difference(&old).map(|&it| News::Posted(record.site.clone(), it.clone())));
+        self.news.extend(old.difference(&new).map(|&it| News::Removed(record.site.clone(), it.clone())));
+    }
+
+    /// Puts a notice on this site's board, unless it is there. It may have [`NOTICES`](crate::NOTICES).
+    pub fn post(&mut self, notice: Bytes) {
+        self.board.post(Posting::Notice(notice));
+    }
+
+    /// Takes one down.
+    pub fn unpost(&mut self, notice: Bytes) {
+        self.board.remove(&Posting::Notice(notice));
+    }
+
+    /// Those that are up.
+    pub fn posted(&self) -> impl Iterator<Item = &Bytes> {
+        self.board.postings().filter_map(Posting::notice)
+    }
+
+    /// What other sites have posted, as if it were all new.
+    pub fn notices(&self) -> impl Iterator<Item = News> {
+        let others =
+            self.lsdb.iter().map(|advert| &advert.record).filter(|record| record.site != self.me.site);
+        others.flat_map(|record| {
+            let distinct: BTreeSet<_> = record.notices().collect();
+            distinct.into_iter().map(|notice| News::Posted(record.site.clone(), notice.clone()))
+        })
+    }
+
+    /// How that has changed since the last call.
+    pub fn take_news(&mut self) -> Vec<News> {
+        std::mem::take(&mut self.news)
+    }
+
+    /// Every site that this one has heard of, itself too.
+    pub fn sites(&self) -> BTreeSet<&SiteName> {
+        let mut sites: BTreeSet<_> = self.links.iter().map(|(name, _)| name).chain([&self.me.site]).collect();
+        for record in self.lsdb.iter().map(|advert| &advert.record) {
+            sites.insert(&record.site);
+            sites.extend(record.postings.iter().filter_map(Posting::leaf));
+        }
+        sites
+    }
+
+    /// Whether the map shows which links are up now. A leaf's does only just after it has asked.
+    pub fn is_fresh(&self, now: Time) -> bool {
+        !self.me.leaf || now < self.fresh_until
     }
 
     /// Has a leaf ask its neighbours for news, about `site` too. Other sites have it already.
@@ -168,11 +256,13 @@ impl Router {
 
     /// Does what is due. `seal` encodes and signs a record of this site.
     pub fn tick(&mut self, now: Time, mut seal: impl FnMut(&Record) -> Bytes) {
-        while let Some(record) = self.links.next_record(now, &self.me.site, self.me.leaf, self.me.epoch) {
+        while let Some(record) =
+            self.links.next_record(now, &self.me).or_else(|| self.board.next_record(now, &self.me))
+        {
             // This may leave before it is stored. If we crash, the mesh shows it to us and we go past it.
             let key = record.key();
             self.lsdb.insert(Advert { sealed: seal(&record), record, born: now });
-            self.flood.spread(&key);
+            self.flood.spread(&key, key.1.is_board());
         }
         if self.will_ask && self.may_ask <= now {
             self.flood.ask_carriers();
@@ -187,7 +277,10 @@ impl Router {
     pub fn next_wakeup(&self) -> Option<Time> {
         let asking = self.will_ask.then_some(self.may_ask);
         let aging = self.graph.as_ref().and_then(|graph| graph.valid_until);
-        [self.links.next_due(), asking, aging].into_iter().flatten().min()
+        [self.links.issues.next_due(), self.board.issues.next_due(), asking, aging]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// The records that have changed since the last call.
@@ -225,7 +318,11 @@ impl Router {
 
     /// Whether `site` is on the map.
     pub fn knows(&self, site: &SiteName) -> bool {
-        *site == self.me.site || self.links.get(site).is_some() || self.lsdb.pages_of(site).next().is_some()
+        *site == self.me.site || self.links.get(site).is_some() || self.has_links_of(site)
+    }
+
+    fn has_links_of(&self, site: &SiteName) -> bool {
+        self.lsdb.pages_of(site).next().is_some_and(|first| !first.record.page.is_board())
     }
 
     /// The best path to every other site to which the map shows one, in the order of their names.
@@ -253,7 +350,8 @@ impl Router {
         }
     }
 
-    fn path(&mut self, now: Time, to: &SiteName, constraints: &Constraints) -> Option<Path> {
+    /// The best path to `to`, if the map shows one.
+    pub fn path(&mut self, now: Time, to: &SiteName, constraints: &Constraints) -> Option<Path> {
         let (graph, tree) = self.tree(now, constraints);
         tree.path(graph, to)
     }
@@ -264,7 +362,7 @@ impl Router {
         let (name, _) = (self.links.iter())
             .filter(|(_, link)| link.is_up() && !link.to_leaf() && (link.dialled || self.me.leaf))
             .min_by_key(|(_, link)| link.cost)?;
-        Some(Path { sites: vec![name.clone()], up: true, wait: Duration::ZERO, fingerprint: 0 })
+        Some(Path { sites: vec![name.clone()], up: true, wait: Duration::ZERO, cost: 0, fingerprint: 0 })
     }
 
     fn tree(&mut self, now: Time, constraints: &Constraints) -> (&Graph, &Tree) {

@@ -52,6 +52,8 @@ pub struct Path {
     pub up: bool,
     /// How long a parcel should wait for its links, by their timetables or their outages.
     pub wait: Duration,
+    /// The sum of its links' costs.
+    pub cost: u64,
     /// Changes when the path does, and when one of its sites restarts.
     pub fingerprint: u64,
 }
@@ -150,6 +152,7 @@ impl Tree {
             sites,
             up: last.down == 0,
             wait: last.wait,
+            cost: last.cost,
             fingerprint: hasher.finish(),
         })
     }

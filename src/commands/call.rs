@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::Context;
-use waypost_mcl::{Address, Client, Error, Message, MessageId, ReplyTo};
+use waypost_mcl::{Address, Client, Error, Message, MessageId, Recipients, ReplyTo};
 
 use super::Target;
 use super::connection::Wait;
@@ -25,6 +25,8 @@ Examples:
 #[command(after_help = CALL_EXAMPLES, mut_arg("lines", |lines| lines.requires("detached")))]
 #[command(group(clap::ArgGroup::new("detached").multiple(true)))]
 pub(crate) struct Call {
+    /// QUEUE@SITE; QUEUE for one at this site; QUEUE@any for a service; with --reply-to, several too
+    address: Recipients,
     #[command(flatten)]
     outgoing: Outgoing,
     /// Print the request's id and return
@@ -40,13 +42,16 @@ impl Call {
         let call = async |client: &Client| {
             if self.outgoing.lines { self.call_lines(client).await } else { self.call(client, target).await }
         };
-        self.outgoing.connected(target, Some(ReplyTo::Caller), call).await
+        let mut options = self.outgoing.options();
+        options.reply_to = Some(self.reply_to.clone().map_or(ReplyTo::Caller, ReplyTo::Queue));
+        self.outgoing.connected(target, &self.address, &options, call).await
     }
 
     async fn call_lines(&self, client: &Client) -> anyhow::Result<()> {
         let mut failed = None;
         let requests = until_error(self.outgoing.input.lines(), &mut failed);
-        let mut sending = client.call_all(&self.outgoing.address, requests);
+        let mut sending =
+            self.outgoing.apply(client.call_all(&self.address, requests), &self.outgoing.options());
         if let Some(queue) = &self.reply_to {
             sending = sending.reply_to(queue);
         }
@@ -56,7 +61,8 @@ impl Call {
 
     async fn call(&self, client: &Client, target: &Target) -> anyhow::Result<()> {
         let outgoing = &self.outgoing;
-        let sending = outgoing.apply(client.call(&outgoing.address, outgoing.input.whole().await?));
+        let sending =
+            outgoing.apply(client.call(&self.address, outgoing.input.whole().await?), &outgoing.options());
         let start = Instant::now();
         if self.detach || self.reply_to.is_some() {
             let id = match &self.reply_to {

@@ -1,7 +1,7 @@
 //! `waypost trace`, `ping` and `cancel`.
 
 use serde_json::json;
-use waypost_mcl::{Cancelled, MessageId, SiteName, State};
+use waypost_mcl::{Address, Cancelled, MessageId, SiteName, State};
 
 use super::Target;
 use super::report::{Report, age, table};
@@ -22,12 +22,31 @@ pub(crate) struct Trace {
 
 impl Trace {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
-        let describe = |trace: &waypost_mcl::Trace| {
-            let since = trace.since_s.map(|seconds| format!(" for {}", age(seconds))).unwrap_or_default();
-            format!("{}, at {}{since}: {}", state_name(trace.state), trace.at, printable(&trace.why))
-        };
-        self.report.print(target, |client| client.trace(&self.id), describe).await
+        let trace = self.report.ask(target, |client| client.trace(&self.id)).await?;
+        let fields = |trace: &waypost_mcl::Trace| json!({ "state": trace.state, "at": trace.at, "since_s": trace.since_s, "why": trace.why });
+        let mut json = fields(&trace);
+        if !trace.copies.is_empty() {
+            let copy = |(to, trace): &(Address, _)| {
+                let mut json = fields(trace);
+                (json["site"], json["queue"]) = (json!(to.site()), json!(to.queue()));
+                json
+            };
+            json["sites"] = trace.copies.iter().map(copy).collect();
+        }
+        self.report.show(&json, || describe(&trace)).await
     }
+}
+
+fn describe(trace: &waypost_mcl::Trace) -> String {
+    let since = trace.since_s.map(|seconds| format!(" for {}", age(seconds))).unwrap_or_default();
+    let line = format!("{}, at {}{since}: {}", state_name(trace.state), trace.at, printable(&trace.why));
+    if trace.copies.is_empty() {
+        return line;
+    }
+    let row = |(to, trace): &(Address, waypost_mcl::Trace)| {
+        [to.to_string(), state_name(trace.state), trace.at.to_string(), printable(&trace.why).to_string()]
+    };
+    format!("{line}\n\n{}", table(["FOR", "STATE", "AT", "WHY"], trace.copies.iter().map(row), ""))
 }
 
 /// The name that JSON has for a state.

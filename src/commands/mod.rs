@@ -18,9 +18,11 @@ mod serve;
 mod settle;
 mod setup;
 mod sim;
+mod sites;
 mod target;
 mod temporary;
 mod tend;
+mod topics;
 
 pub(crate) use self::target::Target;
 
@@ -41,6 +43,11 @@ pub(crate) enum Command {
     Call(call::Call),
     Poll(call::Poll),
     Serve(serve::Serve),
+    Publish(send::Publish),
+    Subscribe(topics::Subscribe),
+    Subscription(topics::Subscription),
+    Retained(topics::Retained),
+    List(sites::List),
     Cancel(inquire::Cancel),
     Replies(tend::Replies),
     Outbox(tend::Outbox),
@@ -48,6 +55,7 @@ pub(crate) enum Command {
     Dead(dead::Dead),
     Status(report::Status),
     Routes(report::Routes),
+    Sites(sites::Sites),
     Trace(inquire::Trace),
     Ping(inquire::Ping),
     Bench(bench::Bench),
@@ -73,6 +81,11 @@ impl Command {
             Self::Call(command) => command.run(target).await,
             Self::Poll(command) => command.run(target).await,
             Self::Serve(command) => command.run(target).await,
+            Self::Publish(command) => command.run(target).await,
+            Self::Subscribe(command) => command.run(target).await,
+            Self::Subscription(command) => command.run(target).await,
+            Self::Retained(command) => command.run(target).await,
+            Self::List(command) => command.run(target).await,
             Self::Cancel(command) => command.run(target).await,
             Self::Replies(command) => command.run(target).await,
             Self::Outbox(command) => command.run(target).await,
@@ -80,6 +93,7 @@ impl Command {
             Self::Dead(command) => command.run(target).await,
             Self::Status(command) => command.run(target).await,
             Self::Routes(command) => command.run(target).await,
+            Self::Sites(command) => command.run(target).await,
             Self::Trace(command) => command.run(target).await,
             Self::Ping(command) => command.run(target).await,
             Self::Bench(command) => command.run(target).await,

@@ -1,6 +1,6 @@
-//! The flags by which `send` and `call` say what a message needs.
+//! The flags by which `send`, `publish` and `call` say what a message needs.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ZonedDateTime, civil};
@@ -28,6 +28,9 @@ pub(super) struct Needs {
     /// Hide it in its queue until then: 2030-01-31T06:00:00Z, or '2030-01-31 06:00' in this machine's time zone
     #[arg(long, value_name = "TIME", value_parser = time_since_1970, conflicts_with = "delay")]
     at: Option<Duration>,
+    /// When the thing that it tells of happened; written as for --at
+    #[arg(long, value_name = "TIME", value_parser = date)]
+    pub(super) event_time: Option<SystemTime>,
     /// Messages with one key keep their order whatever their priority, and are worked on one at a time
     #[arg(long, value_name = "K")]
     order_key: Option<String>,
@@ -75,6 +78,10 @@ fn ack_level(text: &str) -> Result<Ack, &'static str> {
 
 fn dedup_id(text: &str) -> Result<String, Invalid> {
     waypost_mcl::check_key(text).map(|()| text.to_owned())
+}
+
+pub(super) fn date(text: &str) -> Result<SystemTime, String> {
+    time_since_1970(text).map(|time| SystemTime::UNIX_EPOCH + time)
 }
 
 pub(super) fn time_since_1970(text: &str) -> Result<Duration, String> {

@@ -1,14 +1,14 @@
 //! `waypost recv`.
 
 use std::num::NonZeroU64;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use waypost_agent::filter::Filter;
 use waypost_mcl::{Client, Consuming, NameError, Offset, QueueName};
 
 use super::Target;
 use super::connection::{Wait, lease_time};
-use super::options::time_since_1970;
+use super::options::date;
 use super::printing::{Encoding, Printer};
 use crate::exit::Exit;
 
@@ -101,9 +101,9 @@ fn offset(text: &str) -> Result<Offset, String> {
         "start" => Ok(Offset::Start),
         "end" => Ok(Offset::End),
         _ => text.parse().map(Offset::At).or_else(|_| {
-            let time = time_since_1970(text)
-                .map_err(|cause| format!("give start, end, a number or a time ({cause})"))?;
-            Ok(Offset::Time(SystemTime::UNIX_EPOCH + time))
+            date(text)
+                .map(Offset::Time)
+                .map_err(|cause| format!("give start, end, a number or a time ({cause})"))
         }),
     }
 }
@@ -116,7 +116,7 @@ pub(super) fn local_queue(text: &str) -> Result<QueueName, String> {
     }
 }
 
-fn unescape(text: &str) -> Result<String, &'static str> {
+pub(super) fn unescape(text: &str) -> Result<String, &'static str> {
     let mut characters = text.chars();
     let next = || {
         Some(match characters.next()? {

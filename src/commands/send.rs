@@ -1,4 +1,4 @@
-//! `waypost send`, and the options that `call` shares with it.
+//! `waypost send` and `publish`, and the options that `call` shares with them.
 
 use std::fmt::Write;
 use std::future::ready;
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use futures_util::{Stream, StreamExt};
 use waypost_mcl::{
-    Ack, Address, Client, Content, Error, Many, MessageId, ReplyTo, Sending, SiteName, check_send,
+    Ack, Client, Content, Error, Many, MessageId, Options, Recipients, Sending, SiteName, Topic, check_send,
 };
 
 use super::Target;
@@ -24,6 +24,7 @@ const EXAMPLES: &str = "\
 Examples:
   waypost send orders@hq 'two crates'
   waypost send alarms@hq --priority very-high --header sensor=door < alarm.json
+  waypost send notices@all 'closed on Monday'
   tail -f readings.log | waypost send readings@hq --lines
   waypost send payments@hq --lines --dedup-id batch-17 --ack delivered < batch-17.jsonl";
 
@@ -35,14 +36,38 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Send {
+    /// QUEUE@SITE; QUEUE for one at this site; QUEUE@a,b, @all or @list:NAME for several; @any for a service
+    address: Recipients,
+    #[command(flatten)]
+    outgoing: Outgoing,
+}
+
+const PUBLISH_EXAMPLES: &str = "\
+Examples:
+  waypost publish prices.milk '{\"price\": 21}'
+  waypost publish prices.list --retain --supersede < prices.json
+  tail -f readings.log | waypost publish sensors.hall --lines";
+
+/// Hand a message to every queue that subscribes to its topic, and print its id once it is safe
+///
+/// It goes to the subscriptions that this site has heard of, whether or not their sites can be reached.
+#[derive(clap::Args)]
+#[command(after_help = PUBLISH_EXAMPLES)]
+pub(crate) struct Publish {
+    /// Words with dots between them, such as prices.oslo.milk
+    topic: Topic,
+    /// Keep it as the topic's value, for later subscriptions, until the next replaces it or --ttl ends
+    #[arg(long)]
+    retain: bool,
+    /// Drop this site's earlier values of the topic wherever they still wait to travel
+    #[arg(long)]
+    supersede: bool,
     #[command(flatten)]
     outgoing: Outgoing,
 }
 
 #[derive(clap::Args)]
 pub(super) struct Outgoing {
-    /// QUEUE@SITE, or QUEUE for one at this site
-    pub(super) address: Address,
     #[command(flatten)]
     pub(super) input: Input,
     /// A message for each line of stdin, as it comes; prints an id for each, in order
@@ -56,38 +81,52 @@ pub(super) struct Outgoing {
 
 impl Send {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
-        let outgoing = &self.outgoing;
-        let send = async |client: &Client| {
-            let Outgoing { address, input, lines, .. } = outgoing;
-            if *lines {
-                let mut failed = None;
-                outgoing
-                    .send_lines(client.send_all(address, until_error(input.lines(), &mut failed)))
-                    .await?;
-                return failed.map_or(Ok(()), Err);
-            }
-            let sending = outgoing.apply(client.send(address, input.whole().await?));
-            let start = Instant::now();
-            let id = sending.await?;
-            outgoing.confirm(client, &id, start, target).await?;
-            print_id(&id).await
-        };
-        outgoing.connected(target, None, send).await
+        self.outgoing.send(target, &self.address, self.outgoing.options()).await
+    }
+}
+
+impl Publish {
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        let mut options = self.outgoing.options();
+        (options.retain, options.supersede) = (self.retain, self.supersede);
+        self.outgoing.send(target, &Recipients::Subscribers(self.topic), options).await
     }
 }
 
 impl Outgoing {
+    pub(super) fn options(&self) -> Options {
+        let mut options = self.needs.options();
+        options.awaited = self.needs.ack == Ack::Delivered;
+        options
+    }
+
+    async fn send(&self, target: &Target, to: &Recipients, options: Options) -> anyhow::Result<()> {
+        let send = async |client: &Client| {
+            if self.lines {
+                let mut failed = None;
+                let sending = client.send_all(to, until_error(self.input.lines(), &mut failed));
+                self.send_lines(self.apply(sending, &options)).await?;
+                return failed.map_or(Ok(()), Err);
+            }
+            let sending = self.apply(client.send(to, self.input.whole().await?), &options);
+            let start = Instant::now();
+            let id = sending.await?;
+            self.confirm(client, &id, start, target).await?;
+            print_id(&id).await
+        };
+        self.connected(target, to, &options, send).await
+    }
+
     /// Connects and does `work`, unless the options contradict each other.
     pub(super) async fn connected(
         &self,
         target: &Target,
-        reply_to: Option<ReplyTo>,
+        to: &Recipients,
+        options: &Options,
         work: impl AsyncFnOnce(&Client) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
-        let mut options = self.needs.options();
-        options.reply_to = reply_to;
         let check = |here: Option<&SiteName>| {
-            check_send(&self.address, here, &options, self.needs.ack, self.needs.dedup_id.is_some())
+            check_send(to, here, options, self.needs.ack, self.needs.dedup_id.is_some())
                 .map_err(|invalid| Exit::Usage.because(invalid))
         };
         // Most mistakes can be found before the agent is troubled, and all before stdin is.
@@ -102,8 +141,9 @@ impl Outgoing {
 
     /// Sets every option but `--ack`. A single message is [confirmed](Self::confirm) in a step of its own, so
     /// that its id is not lost if the wait is interrupted.
-    pub(super) fn apply<What>(&self, sending: Sending<What>) -> Sending<What> {
-        let sending = sending.options(self.needs.options()).timeout(self.wait.timeout);
+    pub(super) fn apply<What>(&self, sending: Sending<What>, options: &Options) -> Sending<What> {
+        let sending =
+            sending.options(options.clone()).event_time(self.needs.event_time).timeout(self.wait.timeout);
         match &self.needs.dedup_id {
             Some(id) => sending.dedup_id(id),
             None => sending,
@@ -141,7 +181,7 @@ impl Outgoing {
         &self,
         sending: Sending<Many<impl Stream<Item = Content>>>,
     ) -> anyhow::Result<()> {
-        let mut chunks = self.apply(sending).ack(self.needs.ack).await?.ready_chunks(IDS_PER_WRITE);
+        let mut chunks = sending.ack(self.needs.ack).await?.ready_chunks(IDS_PER_WRITE);
         let mut printed = 0_u64;
         while let Some(chunk) = chunks.next().await {
             let mut text = String::new();

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use waypost_mcl::{Place, wire};
-use waypost_routing::Time;
+use waypost_mcl::{Place, Topic, wire};
+use waypost_routing::{SiteName, Time};
 
 use super::context::Context;
 use super::inbox::LaneName;
@@ -29,6 +29,8 @@ pub(crate) enum Alarm {
     ArrivedExpires(LaneName, u64),
     /// That of the run which starts at this place.
     RunExpires(Place),
+    /// That of the value which a site has retained of a topic.
+    RetainedExpires(Topic, SiteName),
     /// A delayed message is due.
     Due(Place),
     /// A timed lease, or the pause between two attempts, is over.

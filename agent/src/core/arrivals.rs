@@ -62,21 +62,20 @@ impl Arrivals {
                 let advert = frame::open_record(&mut *cx.trust, &cx.router, sealed, cx.now - age)?;
                 cx.router.receive(cx.now, &site, advert);
             }
-            Frame::Parcel { transfer, label, journey, body } => {
-                let parcel = open(cx, label, journey, body, false)?;
-                if !admits(cx, post, &parcel.label, &parcel.journey)? {
-                    self.refuse(link, transfer, parcel)?;
-                    cx.emit(links.frame(link, &Frame::NoRoom(transfer)));
-                } else if !has_arrived(cx, &parcel.label, &parcel.journey) {
-                    post.relay.take_over(cx, links, Sender(link, transfer), parcel)?;
-                } else {
-                    let is_receipt = matches!(parcel.label.kind, Kind::Receipt(_));
-                    arrive(cx, post, parcel)?;
-                    let taken = links.frame(link, &Frame::Taken(transfer));
-                    // A receipt is not worth a sync: if a crash undoes it, a probe draws another. A duplicate
-                    // waits like its first copy, whose commit may still fail.
-                    if is_receipt { cx.emit(taken) } else { cx.after_commit(taken) }
-                }
+            Frame::Parcels { labels, body } => {
+                let body = hashed(body);
+                let open =
+                    |(transfer, label, journey)| Ok((transfer, open(cx, label, journey, &body, false)?));
+                let parcels: Vec<_> =
+                    labels.into_iter().map(open).collect::<std::result::Result<_, Violation>>()?;
+                let shared =
+                    (parcels.len() > 1).then(|| cx.provisionally(|cx| cx.bodies.add(&mut cx.store, &body.0)));
+                let taken = parcels.into_iter().try_for_each(|(transfer, parcel)| {
+                    self.parcel(cx, links, post, Sender(link, transfer), Parcel { shared, ..parcel })
+                });
+                shared
+                    .map_or(Ok(()), |body| cx.provisionally(|cx| cx.bodies.release(&mut cx.store, body)))?;
+                taken?;
             }
             Frame::Taken(transfer) => {
                 let transfer = answered(transfer)?;
@@ -84,17 +83,46 @@ impl Arrivals {
             }
             Frame::NoRoom(transfer) => post.relay.refused(link, &site, answered(transfer)?),
             Frame::Room(track) => post.relay.room(link, track),
-            Frame::Fleeting { label, journey, body } => {
-                let parcel = open(cx, label, journey, body, true)?;
-                if has_arrived(cx, &parcel.label, &parcel.journey) {
-                    arrive(cx, post, parcel)?;
-                } else {
-                    post.relay.carry_fleeting(cx, parcel);
+            Frame::Fleeting { labels, body } => {
+                let (body, mut onward) = (hashed(body), Vec::new());
+                for (label, journey) in labels {
+                    match open(cx, label, journey, &body, true)? {
+                        parcel if has_arrived(cx, &parcel.label, &parcel.journey) => {
+                            arrive(cx, post, parcel)?
+                        }
+                        parcel => onward.push(parcel),
+                    }
                 }
+                post.relay.carry_fleeting(cx, onward);
             }
             Frame::Date(date) => links.heard_date(cx, link, date),
             Frame::Question(question) => drop(question.consider(cx, links, post)?.pass_back(cx, links)),
             Frame::Report(report) => self.reports.extend(report.pass_back(cx, links)),
+        }
+        Ok(())
+    }
+
+    /// Takes or refuses a parcel.
+    fn parcel(
+        &mut self,
+        cx: &mut Context,
+        links: &mut Links,
+        post: &mut Post,
+        sender @ Sender(link, transfer): Sender,
+        parcel: Parcel,
+    ) -> std::result::Result<(), Fault> {
+        if !admits(cx, post, &parcel.label, &parcel.journey)? {
+            self.refuse(link, transfer, parcel)?;
+            cx.emit(links.frame(link, &Frame::NoRoom(transfer)));
+        } else if !has_arrived(cx, &parcel.label, &parcel.journey) {
+            post.relay.take_over(cx, links, sender, parcel)?;
+        } else {
+            let is_receipt = matches!(parcel.label.kind, Kind::Receipt(_));
+            arrive(cx, post, parcel)?;
+            let taken = links.frame(link, &Frame::Taken(transfer));
+            // A receipt is not worth a sync: if a crash undoes it, a probe draws another. A duplicate waits like
+            // its first copy, whose commit may still fail.
+            if is_receipt { cx.emit(taken) } else { cx.after_commit(taken) }
         }
         Ok(())
     }
@@ -140,12 +168,17 @@ impl Arrivals {
     }
 }
 
+fn hashed(body: Bytes) -> (Bytes, blake3::Hash) {
+    let hash = blake3::hash(&body);
+    (body, hash)
+}
+
 /// Checks a parcel that has just crossed a link, in a frame for best-effort ones or not.
 fn open(
     cx: &mut Context,
     label: Signed,
     mut journey: Journey,
-    body: Bytes,
+    body: &(Bytes, blake3::Hash),
     fleeting: bool,
 ) -> std::result::Result<Parcel, Violation> {
     journey.hops = journey.hops.saturating_add(1);

@@ -17,7 +17,7 @@ const DECODED_BODIES: usize = 64;
 pub(crate) struct BodyId(u64);
 
 impl BodyId {
-    fn key(self, table: Table) -> Key {
+    pub(crate) fn key(self, table: Table) -> Key {
         table.key().number(self.0)
     }
 }
@@ -62,6 +62,10 @@ impl Bodies {
             Some(owners) => store.put(id.key(Table::Owners), &(owners - 1)),
         }
         Ok(())
+    }
+
+    pub(crate) fn exists(&self, store: &Store, id: BodyId) -> Result<bool> {
+        Ok(store.get_bytes(&id.key(Table::Bodies))?.is_some())
     }
 
     pub(crate) fn bytes(&self, store: &Store, id: BodyId) -> Result<Bytes> {

@@ -7,17 +7,20 @@ use serde::{Deserialize, Serialize};
 use waypost_mcl::protocol::{Answer, RequestId};
 use waypost_mcl::{ContractName, Priority, wire};
 use waypost_routing::{Epoch, Identity, Router, SiteName, Time};
+use wildmatch::WildMatch;
 
 use super::alarms::Alarms;
 use super::bodies::{Bodies, BodyId};
 use super::calendar::{Anchor, Calendar};
 use super::contracts::Tally;
+use super::directory::Directory;
 use super::frame;
 use super::io::{ClientId, Output};
 use super::parcel::{Label, Mailbox, Signed};
 use super::room::{Flow, Room};
 use super::settings::Settings;
 use super::store::{Result, Store, StoreError, Table, Tables, damaged};
+use super::topics::retained;
 use super::trust::{Purpose, Trust};
 
 /// The version of the store's format.
@@ -42,10 +45,14 @@ pub(crate) struct Context {
     pub(crate) site: SiteName,
     pub(crate) epoch: Epoch,
     pub(crate) settings: Settings,
+    /// The pattern of each of its rules.
+    pub(crate) rules: Vec<WildMatch>,
     pub(crate) store: Store,
     pub(crate) bodies: Bodies,
     pub(crate) trust: Box<dyn Trust>,
     pub(crate) router: Router,
+    pub(crate) directory: Directory,
+    pub(crate) retained: retained::Totals,
     pub(crate) room: Room,
     pub(crate) alarms: Alarms,
     pub(crate) calendar: Calendar,
@@ -79,6 +86,9 @@ impl Context {
             site: member.name,
             epoch,
             router: Router::new(meta.clock, identity, records.collect::<Result<Vec<_>>>()?),
+            directory: Directory::default(),
+            retained: retained::totals(&store)?,
+            rules: settings.rules.iter().map(|rule| WildMatch::new(&rule.pattern)).collect(),
             room: Room::new(&settings),
             bodies: Bodies::new(meta.next_body),
             alarms: Alarms::recover(&store)?,

@@ -34,8 +34,9 @@ pub(crate) struct Dead {
 }
 
 impl Dead {
-    pub(crate) fn key(id: &MessageId) -> Key {
-        Table::Dead.key().message(id)
+    /// A message for several may have a dead letter for each.
+    fn key(id: &MessageId, to: &Address) -> Key {
+        Table::Dead.key().message(id).address(to)
     }
 
     pub(crate) fn report(&self, cx: &Context) -> DeadLetter {
@@ -44,7 +45,8 @@ impl Dead {
 
     pub(crate) fn message(&self, cx: &Context) -> Result<Message> {
         let encoded = cx.bodies.bytes(&cx.store, self.message)?;
-        wire::decode(&encoded).map_err(|_| damaged(&Self::key(&self.summary.id), "points to no message"))
+        wire::decode(&encoded)
+            .map_err(|_| damaged(&Self::key(&self.summary.id, &self.postmark.to), "points to no message"))
     }
 }
 
@@ -75,7 +77,7 @@ impl DeadLetters {
         cause: Failure,
     ) -> Result<()> {
         // A site that was restored may meet the same message's end twice.
-        if let Some(earlier) = cx.store.get(&Dead::key(&message.id))? {
+        if let Some(earlier) = cx.store.get(&Dead::key(&message.id, &postmark.to))? {
             self.remove(cx, &earlier)?;
         }
         if cx.now >= self.may_warn {
@@ -95,7 +97,7 @@ impl DeadLetters {
         self.count += 1;
         self.cost += dead.cost;
         cx.store.put(totals_key(), self);
-        cx.store.put(Dead::key(&message.id), &dead);
+        cx.store.put(Dead::key(&message.id, &dead.postmark.to), &dead);
         Ok(())
     }
 
@@ -104,7 +106,7 @@ impl DeadLetters {
         self.count -= 1;
         self.cost -= dead.cost;
         cx.store.put(totals_key(), self);
-        cx.store.delete(Dead::key(&dead.summary.id));
+        cx.store.delete(Dead::key(&dead.summary.id, &dead.postmark.to));
         cx.bodies.release(&mut cx.store, dead.message)
     }
 }

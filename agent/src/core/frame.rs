@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use waypost_mcl::limits::BATCH;
 use waypost_mcl::wire;
-use waypost_routing::{Advert, Digest, Record, Router, Time};
+use waypost_routing::{Advert, Digest, Record, Router, Time, at_most};
 
 use super::inquiry::{Question, Report};
 use super::parcel::{Journey, Kind, Label, PARCEL_BODY, Parcel, Signed};
@@ -19,6 +19,17 @@ const LABEL: usize = 16 << 10;
 /// The largest record, in bytes: room for a page of the longest timetables.
 const RECORD: usize = 3 << 20;
 
+/// The bytes of labels at which a frame is closed, and the most labels that any may have. A body for more
+/// queues than that crosses the link again.
+pub(crate) const LABELS_BYTES: usize = 2 << 20;
+const LABELS: usize = LABELS_BYTES / 256;
+
+/// The most that a label and its journey add to a frame.
+pub(crate) fn label_bytes(label: &Signed, journey: &Journey) -> usize {
+    let sites = journey.constraints.via.len() + journey.constraints.avoid.len();
+    (label.data.len() + label.signature.len() + 64 * (1 + sites)).max(LABELS_BYTES / LABELS + 1)
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Frame {
     /// The records that the sender holds.
@@ -28,11 +39,10 @@ pub(crate) enum Frame {
         sealed: Bytes,
         age: Duration,
     },
-    /// A parcel, to be answered with `Taken` or `NoRoom`.
-    Parcel {
-        transfer: Transfer,
-        label: Signed,
-        journey: Journey,
+    /// Parcels with one body, each to be answered with `Taken` or `NoRoom`.
+    Parcels {
+        #[serde(deserialize_with = "at_most::<_, _, LABELS>")]
+        labels: Vec<(Transfer, Signed, Journey)>,
         #[serde(deserialize_with = "wire::shared")]
         body: Bytes,
     },
@@ -42,10 +52,10 @@ pub(crate) enum Frame {
     NoRoom(Transfer),
     /// The lowest parcel that was refused of this track would now be taken.
     Room(TrackNo),
-    /// A best-effort parcel. It gets no answer.
+    /// Best-effort parcels with one body. They get no answer.
     Fleeting {
-        label: Signed,
-        journey: Journey,
+        #[serde(deserialize_with = "at_most::<_, _, LABELS>")]
+        labels: Vec<(Signed, Journey)>,
         #[serde(deserialize_with = "wire::shared")]
         body: Bytes,
     },
@@ -63,19 +73,8 @@ pub fn describe_frame(bytes: &[u8]) -> String {
             Frame::Record { sealed, .. } => {
                 format!("record of {}", stored_record(sealed, Time::ZERO)?.record.site)
             }
-            Frame::Parcel { transfer, label, journey, .. } => {
-                let Label { from, to, lane, kind, .. } = wire::decode(&label.data)?;
-                let what = match kind {
-                    Kind::Messages(run) if journey.tombstone => format!("tombstone {:?}", run.numbers()),
-                    Kind::Recall(recall) => format!("{recall:?}"),
-                    Kind::Messages(run) | Kind::Fleeting(run) => {
-                        format!("messages {:?} {:?}", run.numbers(), run.standing)
-                    }
-                    Kind::Probe(probe) => format!("{probe:?}"),
-                    Kind::Receipt(receipt) => format!("{receipt:?}"),
-                };
-                let (epoch, index, hops) = (lane.epoch, lane.index, journey.hops);
-                format!("parcel {transfer}: {from} to {to}, lane {epoch:?}/{index}, {hops} hops, {what}")
+            Frame::Parcels { labels, .. } => {
+                labels.iter().map(describe_parcel).collect::<Result<Vec<_>, _>>()?.join("; and ")
             }
             Frame::Fleeting { .. } => "best-effort parcel".into(),
             Frame::Date(_) => "date".into(),
@@ -87,6 +86,23 @@ pub fn describe_frame(bytes: &[u8]) -> String {
         })
     };
     described().unwrap_or_else(|error| error.to_string())
+}
+
+fn describe_parcel(
+    (transfer, label, journey): &(Transfer, Signed, Journey),
+) -> Result<String, wire::DecodeError> {
+    let Label { from, to, lane, kind, .. } = wire::decode(&label.data)?;
+    let what = match kind {
+        Kind::Messages(run) if journey.tombstone => format!("tombstone {:?}", run.numbers()),
+        Kind::Recall(recall) => format!("{recall:?}"),
+        Kind::Messages(run) | Kind::Fleeting(run) => {
+            format!("messages {:?} {:?}", run.numbers(), run.standing)
+        }
+        Kind::Probe(probe) => format!("{probe:?}"),
+        Kind::Receipt(receipt) => format!("{receipt:?}"),
+    };
+    let (epoch, index, hops) = (lane.epoch, lane.index, journey.hops);
+    Ok(format!("parcel {transfer}: {from} to {to}, lane {epoch:?}/{index}, {hops} hops, {what}"))
 }
 
 /// Something that no honest agent sends.
@@ -114,7 +130,7 @@ pub(crate) fn open_parcel(
     trust: &mut dyn Trust,
     signed: Signed,
     journey: Journey,
-    body: Bytes,
+    (body, hash): &(Bytes, blake3::Hash),
 ) -> Result<Parcel, Violation> {
     check_size(&signed, LABEL)?;
     let label: Label = wire::decode(&signed.data)?;
@@ -128,9 +144,9 @@ pub(crate) fn open_parcel(
                 && run.first.checked_add(run.count.into()).is_some()
                 && body.len() <= PARCEL_BODY,
             if journey.tombstone {
-                run.ttl.is_some() && body.is_empty()
+                (run.ttl.is_some() || run.edition.is_some()) && body.is_empty()
             } else {
-                blake3::hash(&body) == run.hash
+                *hash == run.hash
             },
         ),
         Kind::Probe(_) => (true, body.is_empty()),
@@ -147,7 +163,9 @@ pub(crate) fn open_parcel(
     if !in_range || label.from == label.to {
         return Err(Violation::OutOfRange);
     }
-    intact.then_some(Parcel { label, signed, journey, body }).ok_or(Violation::Altered)
+    intact
+        .then_some(Parcel { label, signed, journey, body: body.clone(), shared: None })
+        .ok_or(Violation::Altered)
 }
 
 pub(crate) fn seal_record(trust: &dyn Trust, record: &Record) -> Bytes {

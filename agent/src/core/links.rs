@@ -145,13 +145,15 @@ impl Links {
 
     /// The output that sends `frame`. From now on it counts against the link's room.
     pub(crate) fn frame(&mut self, id: LinkId, frame: &Frame) -> Output {
-        let bulk = if let Frame::Parcel { body, .. } = frame { body.len() + 512 } else { 0 };
+        let bulk =
+            if let Frame::Parcels { labels, body } = frame { body.len() + 512 * labels.len() } else { 0 };
         let bytes = wire::encode_sized(frame, bulk);
         let link = self.links.get_mut(&id).expect("frames are made only for open links");
         link.unsent += bytes.len();
-        if let Frame::Parcel { transfer, .. } = frame {
-            link.unanswered.insert(*transfer, bytes.len());
-            link.unanswered_bytes += bytes.len();
+        if let Frame::Parcels { labels, .. } = frame {
+            let share = bytes.len() / labels.len();
+            link.unanswered.extend(labels.iter().map(|(transfer, ..)| (*transfer, share)));
+            link.unanswered_bytes += share * labels.len();
         }
         Output::Frame(id, bytes)
     }

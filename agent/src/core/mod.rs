@@ -13,14 +13,18 @@ mod context;
 mod contracts;
 mod dead;
 mod deadlines;
+mod directory;
+mod editions;
 mod frame;
 mod inbox;
 mod inquiry;
 mod io;
 mod links;
+mod lists;
 mod mailboxes;
 mod outbox;
 mod parcel;
+mod plan;
 mod post;
 mod queue;
 mod register;
@@ -28,10 +32,13 @@ mod relay;
 mod replies;
 mod room;
 mod scheduler;
+mod services;
 mod settings;
+mod sharing;
 mod status;
 mod store;
 mod sweep;
+mod topics;
 mod trust;
 
 use std::time::Duration;
@@ -225,6 +232,7 @@ impl Core {
             inbox.next_wakeup(),
             self.clients.next_wakeup(),
             self.cx.next_alarm().filter(|_| can_work),
+            self.post.replays.next_wakeup().filter(|_| can_work),
             self.post.mailboxes.queues.next_wakeup(&self.cx).filter(|_| can_work),
             (can_work && outbox.has_more_to_free()).then_some(self.cx.now),
         ];
@@ -246,7 +254,8 @@ impl Core {
         }
         post.ring_alarms(cx)?;
         post.mailboxes.queues.advance(cx)?;
-        post.mailboxes.queues.deleted.clear();
+        topics::advance(cx, post)?;
+        services::rebind(cx, post)?;
         post.outbox.advance(cx, &mut post.relay)?;
         post.conclude(cx)?;
         self.sweeper.advance(cx, post)?;

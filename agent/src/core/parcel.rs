@@ -11,7 +11,10 @@ use waypost_mcl::{
 };
 use waypost_routing::{Constraints, Epoch, SiteName, Time, at_most};
 
-use super::store::Key;
+use super::bodies::BodyId;
+use super::context::Context;
+use super::editions::{Edition, Stamp};
+use super::store::{Key, Result};
 
 /// The largest body of a parcel, in bytes: the largest message, and what the agent adds to it.
 pub(crate) const PARCEL_BODY: usize = BODY + HEADER_BYTES + (8 << 10);
@@ -71,8 +74,9 @@ pub(crate) struct Messages {
     pub(crate) first: u64,
     pub(crate) count: u32,
     pub(crate) hash: [u8; 32],
-    /// Only a parcel that has one may be turned into a tombstone.
+    /// Only a parcel that has one of these two may be turned into a tombstone.
     pub(crate) ttl: Option<Duration>,
+    pub(crate) edition: Option<Edition>,
     /// Whether the origin wants its receipt at once.
     pub(crate) awaited: bool,
     pub(crate) standing: Standing,
@@ -165,7 +169,7 @@ pub(crate) struct Signed {
 pub(crate) struct Journey {
     /// The time for which sites have held it. Each adds its own, so no two clocks need agree.
     pub(crate) age: Duration,
-    /// Whether it has expired, and goes on without its body so that its numbers leave no gap.
+    /// Whether it has expired or been superseded, and goes on without its body so that its numbers leave no gap.
     pub(crate) tombstone: bool,
     pub(crate) hops: u32,
     /// The hops since it last waited.
@@ -182,9 +186,19 @@ pub(crate) struct Parcel {
     pub(crate) signed: Signed,
     pub(crate) journey: Journey,
     pub(crate) body: Bytes,
+    /// Where its body is stored already, if that came for several queues.
+    pub(crate) shared: Option<BodyId>,
 }
 
 impl Parcel {
+    /// Stores its body, or takes a share in it.
+    pub(crate) fn store_body(&self, cx: &mut Context) -> Result<BodyId> {
+        match self.shared {
+            Some(body) => cx.bodies.share(&mut cx.store, body).map(|()| body),
+            None => Ok(cx.bodies.add(&mut cx.store, &self.body)),
+        }
+    }
+
     /// Its life on the clock of a site at which it has just arrived.
     pub(crate) fn life(&self, now: Time) -> Life {
         Life::of(&self.label, &self.journey, now)
@@ -223,6 +237,7 @@ pub(crate) struct Letter {
     pub(crate) sent: u64,
     pub(crate) content: Content,
     pub(crate) topic: Option<Topic>,
+    pub(crate) retained: Option<Stamp>,
     pub(crate) reply_to: Option<ReplyTo>,
     pub(crate) outcome: Option<Outcome>,
     pub(crate) order_key: Option<String>,
@@ -232,6 +247,14 @@ pub(crate) struct Letter {
 }
 
 impl Letter {
+    /// One that is being handed in.
+    pub(crate) fn dated(cx: &Context) -> Self {
+        Self {
+            sent: u64::try_from(cx.router.date(cx.now).as_millis()).unwrap_or(u64::MAX),
+            ..Self::default()
+        }
+    }
+
     /// The body that holds these letters: their encodings end to end.
     pub(crate) fn write_all(letters: &[Self]) -> Vec<u8> {
         let mut body = Vec::new();
@@ -273,7 +296,7 @@ impl Letter {
         message.reply_to.clone_from(&self.reply_to);
         message.outcome.clone_from(&self.outcome);
         message.order_key.clone_from(&self.order_key);
-        (message.hops, message.late) = (source.hops, source.late);
+        (message.hops, message.late, message.retained) = (source.hops, source.late, self.retained.is_some());
         message
     }
 }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use waypost_mcl::limits::BATCH;
 use waypost_mcl::{
-    Cancelled, Content, ContractName, Failure, Message, MessageId, Outcome, Priority, Refusal, ReplyTo,
+    Address, Cancelled, Content, ContractName, Failure, Message, MessageId, Outcome, Priority, Refusal,
+    ReplyTo,
 };
 use waypost_routing::Constraints;
 
@@ -12,14 +13,18 @@ use super::alarms::Alarm;
 use super::context::Context;
 use super::contracts;
 use super::dead::{DeadLetters, Postmark};
+use super::editions::Edition;
 use super::inbox::Inbox;
+use super::lists::Lists;
 use super::mailboxes::{self, Entry, Mailboxes};
 use super::outbox::{Heading, Outbox};
 use super::parcel::{Letter, Life, Mailbox, Source};
 use super::register::{Position, Sent};
 use super::relay::Relay;
 use super::replies::Replies;
+use super::sharing;
 use super::store::Result;
+use super::topics::{Replays, Subscriptions, retained};
 
 /// What the messages of one parcel share.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -32,11 +37,26 @@ pub(crate) struct Terms {
     pub(crate) awaited: bool,
     /// The age that they have already, if they are redirected.
     pub(crate) age: Duration,
+    pub(crate) edition: Option<Edition>,
 }
 
 impl Terms {
     pub(crate) fn plain(priority: Priority) -> Self {
-        Self { priority, ttl: None, contract: None, awaited: false, age: Duration::ZERO }
+        Self { priority, ttl: None, contract: None, awaited: false, age: Duration::ZERO, edition: None }
+    }
+}
+
+/// How messages go to one queue.
+#[derive(Clone, Debug)]
+pub(crate) struct Leg {
+    pub(crate) heading: Heading,
+    pub(crate) terms: Terms,
+    pub(crate) best_effort: bool,
+}
+
+impl Leg {
+    pub(crate) fn assured(heading: Heading, terms: Terms) -> Self {
+        Self { heading, terms, best_effort: false }
     }
 }
 
@@ -53,20 +73,30 @@ pub(crate) struct Post {
     pub(crate) inbox: Inbox,
     pub(crate) mailboxes: Mailboxes,
     pub(crate) dead: DeadLetters,
+    pub(crate) subscriptions: Subscriptions,
+    pub(crate) replays: Replays,
+    pub(crate) lists: Lists,
     /// The messages that have been given an id in this epoch.
     counter: u64,
 }
 
 impl Post {
     pub(crate) fn recover(cx: &mut Context) -> Result<Self> {
-        Ok(Self {
+        let mut replays = Replays::recover(cx)?;
+        let post = Self {
             outbox: Outbox::recover(cx)?,
             relay: Relay::recover(cx)?,
             inbox: Inbox::recover(cx)?,
             mailboxes: Mailboxes::recover(cx)?,
             dead: DeadLetters::recover(cx)?,
+            subscriptions: Subscriptions::recover(cx, &mut replays)?,
+            replays,
+            lists: Lists::recover(cx)?,
             counter: 0,
-        })
+        };
+        retained::recover(cx);
+        sharing::recover(cx)?;
+        Ok(post)
     }
 
     /// How many messages of these sizes there is room for: at least one, or else why none.
@@ -101,71 +131,143 @@ impl Post {
         first
     }
 
-    /// Puts letters on their way. Their ids follow `first`, and they have one order key or none.
+    /// Sends new letters, and notes where they are. Their ids follow `first`, and they have one order key or none.
     pub(crate) fn send(
         &mut self,
         cx: &mut Context,
-        heading: &Heading,
-        terms: &Terms,
+        (legs, for_several): (&[Leg], bool),
+        first: &MessageId,
+        letters: Vec<Letter>,
+    ) -> Result<()> {
+        let (ids, mut copies) = ((first, letters.len() as u64), Vec::new());
+        for (leg, position) in self.place(cx, legs, first, letters)? {
+            let copy = for_several.then(|| leg.heading.address());
+            Sent::record(cx, ids, copy.as_ref(), &leg.heading.site, position)?;
+            copies.extend(copy);
+        }
+        if for_several && (legs.is_empty() || !copies.is_empty()) {
+            Sent::record(cx, ids, None, &cx.site.clone(), Position::Copies(copies.into()))?;
+        }
+        Ok(())
+    }
+
+    /// Sends a letter that was for `was` once more, under its own id.
+    pub(crate) fn send_again(
+        &mut self,
+        cx: &mut Context,
+        was: &Address,
+        leg: Leg,
+        id: &MessageId,
+        letter: Letter,
+    ) -> Result<()> {
+        let placed = self.place(cx, std::slice::from_ref(&leg), id, vec![letter])?;
+        placed
+            .into_iter()
+            .try_for_each(|(leg, position)| Sent::moved(cx, id, (was, &leg.heading.address()), position))
+    }
+
+    /// Puts letters on their way. Returns where the first is, for each leg on which it can be asked after.
+    pub(crate) fn place<'a>(
+        &mut self,
+        cx: &mut Context,
+        legs: &'a [Leg],
         first: &MessageId,
         mut letters: Vec<Letter>,
-    ) -> Result<()> {
+    ) -> Result<Vec<(&'a Leg, Position)>> {
         assert!((1..=BATCH).contains(&letters.len()), "letters come in batches");
-        let count = letters.len() as u64;
         for (places, letter) in (0..).zip(&mut letters) {
             letter.counter = first.counter() + places;
             letter.epoch = Some(first.epoch()).filter(|&epoch| epoch != cx.epoch);
-            if letter.reply_to == Some(ReplyTo::Caller) {
-                Replies::expect(cx, &first.later(places), &heading.site);
+            if let (Some(ReplyTo::Caller), [leg]) = (&letter.reply_to, legs) {
+                Replies::expect(cx, &first.later(places), &leg.heading.site);
             }
+        }
+        let (local, remote): (Vec<_>, Vec<_>) = legs.iter().partition(|leg| leg.heading.site == cx.site);
+        let (fleeting, remote): (Vec<_>, Vec<_>) = remote.into_iter().partition(|leg| leg.best_effort);
+        if !fleeting.is_empty() {
+            self.relay.send_fleeting(cx, &fleeting, &letters);
+        }
+        let mut placed = Vec::new();
+        if !remote.is_empty() {
+            let firsts = self.outbox.post(cx, &mut self.relay, &remote, &letters)?;
+            placed.extend(
+                remote
+                    .into_iter()
+                    .zip(firsts)
+                    .map(|(leg, (lane, number))| (leg, Position::Lane(lane, number))),
+            );
         }
         // Nobody is given an outcome's id, to ask after it.
         let is_outcome = letters[0].outcome.is_some();
-        let position = if heading.site != cx.site {
-            let (lane, number) = self.outbox.post(cx, &mut self.relay, heading, terms, &letters)?;
-            Some(Position::Lane(lane, number))
-        } else {
-            let encoded = Letter::write_all(&letters);
-            let body = cx.bodies.add(&mut cx.store, &encoded);
-            let letters = cx.bodies.remember(body, encoded.len(), letters);
-            let source = Source::local(first.origin(), cx.epoch);
-            let life = Life { born: cx.now - terms.age, ttl: terms.ttl };
-            let entry = Entry { source, priority: terms.priority, life, body, start: 0, letters: &letters };
-            contracts::arrived(cx, terms, count, Some(terms.age));
-            self.mailboxes.enter(cx, &heading.mailbox, entry)?.map(Position::Queue)
-        };
-        match position.filter(|_| !is_outcome) {
-            Some(position) => Sent::record(cx, first, count, &heading.site, position),
-            None => Ok(()),
-        }
+        placed.extend(self.enter(cx, local, &Source::local(first.origin(), cx.epoch), letters)?);
+        placed.retain(|_| !is_outcome);
+        Ok(placed)
     }
 
-    /// Sends best-effort letters, or drops them.
-    pub(crate) fn send_fleeting(
+    /// Enters letters in mailboxes of this site, which share one body.
+    fn enter<'a>(
         &mut self,
         cx: &mut Context,
-        heading: &Heading,
-        terms: &Terms,
-        first: &MessageId,
-        mut letters: Vec<Letter>,
-    ) -> Result<()> {
-        (0..).zip(&mut letters).for_each(|(places, letter)| letter.counter = first.counter() + places);
-        if heading.site != cx.site {
-            self.relay.send_fleeting(cx, heading, terms.ttl, &letters);
-            return Ok(());
+        legs: Vec<&'a Leg>,
+        source: &Source,
+        letters: Vec<Letter>,
+    ) -> Result<Vec<(&'a Leg, Position)>> {
+        let life = |cx: &Context, terms: &Terms| Life { born: cx.now - terms.age, ttl: terms.ttl };
+        let (fleeting, legs): (Vec<_>, Vec<_>) = legs.into_iter().partition(|leg| leg.best_effort);
+        for Leg { heading, terms, .. } in fleeting {
+            self.mailboxes.enter_fleeting(
+                cx,
+                &heading.mailbox,
+                source,
+                terms.priority,
+                life(cx, terms),
+                &letters,
+            )?;
         }
-        let source = Source::local(&cx.site, cx.epoch);
-        let life = Life { born: cx.now, ttl: terms.ttl };
-        self.mailboxes.enter_fleeting(cx, &heading.mailbox, &source, terms.priority, life, &letters)
+        let mut placed = Vec::new();
+        if legs.is_empty() {
+            return Ok(placed);
+        }
+        let encoded = Letter::write_all(&letters);
+        let body = cx.bodies.add(&mut cx.store, &encoded);
+        let letters = cx.bodies.remember(body, encoded.len(), letters);
+        for leg @ Leg { heading, terms, .. } in legs {
+            let (source, priority, life) = (source.clone(), terms.priority, life(cx, terms));
+            let entry = Entry { source, priority, life, body, start: 0, letters: &letters };
+            if retained::is_news(cx, &heading.mailbox, &entry)? {
+                contracts::arrived(cx, terms, letters.len() as u64, Some(terms.age));
+                cx.bodies.share(&mut cx.store, body)?;
+                placed.extend(
+                    self.mailboxes
+                        .enter(cx, &heading.mailbox, entry)?
+                        .map(|place| (leg, Position::Queue(place))),
+                );
+            }
+        }
+        cx.bodies.release(&mut cx.store, body).map(|()| placed)
     }
 
-    pub(crate) fn cancel(&mut self, cx: &mut Context, id: &MessageId) -> Result<Option<Cancelled>> {
-        let Some(sent) = Sent::find(cx, id)? else { return Ok(None) };
+    /// Of a message for several, it is the least that can be said of every copy.
+    pub(crate) fn cancel(
+        &mut self,
+        cx: &mut Context,
+        id: &MessageId,
+        copy: Option<&Address>,
+    ) -> Result<Option<Cancelled>> {
+        let Some(sent) = Sent::find(cx, id, copy)? else { return Ok(None) };
         Ok(Some(match sent.position {
             Position::Lane(lane, number) => self.outbox.cancel(cx, &mut self.relay, lane, number)?,
             Position::Queue(place) if self.mailboxes.queues.cancel(cx, &place, id)? => Cancelled::Yes,
             Position::Failed(Failure::Cancelled) => Cancelled::Yes,
             Position::Queue(_) | Position::Failed(_) => Cancelled::TooLate,
+            Position::Copies(copies) => {
+                let each = copies
+                    .iter()
+                    .map(|copy| Ok(self.cancel(cx, id, Some(copy))?.unwrap_or(Cancelled::TooLate)));
+                let each = each.collect::<Result<Vec<_>>>()?;
+                let worse = [Cancelled::TooLate, Cancelled::OutcomeUnknown];
+                worse.into_iter().find(|result| each.contains(result)).unwrap_or(Cancelled::Yes)
+            }
         }))
     }
 
@@ -176,7 +278,8 @@ impl Post {
         {
             match &alarm {
                 Alarm::KeptExpires(lane, first) => self.outbox.expire(cx, &mut self.relay, *lane, *first)?,
-                Alarm::TicketExpires(transfer) => self.relay.expire(cx, *transfer)?,
+                Alarm::TicketExpires(transfer) => self.relay.bury(cx, *transfer)?,
+                Alarm::RetainedExpires(topic, origin) => retained::remove(cx, topic, origin)?,
                 Alarm::ArrivedExpires(lane, first) => {
                     self.inbox.expire(cx, &mut self.mailboxes, lane, *first)?
                 }
@@ -215,23 +318,21 @@ impl Post {
                 }
                 _ => (caller, Mailbox::Replies),
             };
-            let heading = Heading {
-                site: site.clone(),
-                mailbox,
-                priority: message.priority,
-                constraints: Constraints::default(),
-            };
+            let heading = Heading::new(site.clone(), mailbox, message.priority, Constraints::default());
             let outcome = Some(Outcome::new(message.id.clone(), failure.clone()));
-            let letter = Letter { content: result.unwrap_or_default(), outcome, ..Letter::default() };
+            let letter = Letter { content: result.unwrap_or_default(), outcome, ..Letter::dated(cx) };
             let id = self.issue(cx, 1);
-            self.send(cx, &heading, &Terms::plain(message.priority), &id, vec![letter])?;
+            self.place(cx, &[Leg::assured(heading, Terms::plain(message.priority))], &id, vec![letter])?;
         }
         let Some(cause) = failure else { return Ok(()) };
-        let site = cx.site.clone();
-        Sent::record(cx, &message.id, 1, &site, Position::Failed(cause.clone()))?;
+        Sent::moved(cx, &message.id, (&postmark.to, &postmark.to), Position::Failed(cause.clone()))?;
         self.outbox.progressed = true;
-        // These were asked for, by a sender or an operator.
-        if matches!(cause, Failure::Cancelled | Failure::Dropped | Failure::Purged) {
+        // These were asked for, by a sender or an operator, or by a subscriber that has left.
+        let unwanted =
+            cause == Failure::NoSuchQueue && message.topic.is_some() && postmark.to.queue().is_temporary();
+        if unwanted
+            || matches!(cause, Failure::Cancelled | Failure::Superseded | Failure::Dropped | Failure::Purged)
+        {
             return Ok(());
         }
         self.dead.add(cx, &message, postmark, cause)

@@ -1,12 +1,14 @@
 //! Where each message that this site has sent is to be found, by its id.
 //!
-//! A row covers a run of ids that lie one after another, so a steady sender costs few rows.
+//! A row covers a run of ids that lie one after another, so a steady sender costs few rows. Of a message for
+//! several, that row lists the queues, and each copy has rows of its own.
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use waypost_mcl::limits::BATCH;
-use waypost_mcl::{Failure, MessageId, Place};
+use waypost_mcl::{Address, Failure, MessageId, Place};
 use waypost_routing::{Epoch, SiteName, Time};
 
 use super::context::Context;
@@ -23,6 +25,7 @@ pub(crate) enum Position {
     /// In a queue of this site, or done with there.
     Queue(Place),
     Failed(Failure),
+    Copies(Rc<[Address]>),
 }
 
 impl Position {
@@ -30,13 +33,15 @@ impl Position {
         match self {
             Self::Lane(lane, number) => Self::Lane(*lane, number + places),
             Self::Queue(place) => Self::Queue(Place { offset: place.offset + places, ..place.clone() }),
-            Self::Failed(_) => self.clone(),
+            Self::Failed(_) | Self::Copies(_) => self.clone(),
         }
     }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Sent {
+    /// The queue, if it tells of one of several copies.
+    copy: Option<Address>,
     epoch: Epoch,
     first: u64,
     pub(crate) count: u64,
@@ -47,9 +52,12 @@ pub(crate) struct Sent {
     written: Time,
 }
 
-/// Keyed by their end, so that a search from any id finds the row that holds it.
-fn key(epoch: Epoch, end: u64) -> Key {
-    Table::Sent.key().epoch(epoch).number(end)
+fn prefix(copy: Option<&Address>, epoch: Epoch) -> Key {
+    let key = Table::Sent.key().epoch(epoch);
+    match copy {
+        Some(to) => key.fixed(&[1]).address(to),
+        None => key.fixed(&[0]),
+    }
 }
 
 impl Sent {
@@ -57,8 +65,13 @@ impl Sent {
         self.first + self.count
     }
 
-    fn at_or_above(cx: &Context, epoch: Epoch, counter: u64) -> Result<Option<Self>> {
-        let found = cx.store.first(&Table::Sent.key().epoch(epoch), key(epoch, counter.saturating_add(1)))?;
+    /// Keyed by their end, so that a search from any id finds the row that holds it.
+    fn key(&self) -> Key {
+        prefix(self.copy.as_ref(), self.epoch).number(self.end())
+    }
+
+    fn at_or_above(cx: &Context, prefix: &Key, counter: u64) -> Result<Option<Self>> {
+        let found = cx.store.first(prefix, prefix.clone().number(counter.saturating_add(1)))?;
         Ok(found.map(|(_, sent)| sent))
     }
 
@@ -75,13 +88,13 @@ impl Sent {
 
     fn save(&self, cx: &mut Context) {
         if self.count > 0 {
-            cx.store.put(key(self.epoch, self.end()), self);
+            cx.store.put(self.key(), self);
         }
     }
 
     /// The run that starts with this message, as far as its row goes.
-    pub(crate) fn find(cx: &Context, id: &MessageId) -> Result<Option<Self>> {
-        let found = Self::at_or_above(cx, id.epoch(), id.counter())?;
+    pub(crate) fn find(cx: &Context, id: &MessageId, copy: Option<&Address>) -> Result<Option<Self>> {
+        let found = Self::at_or_above(cx, &prefix(copy, id.epoch()), id.counter())?;
         Ok(found
             .filter(|sent| sent.first <= id.counter() && *id.origin() == cx.site)
             .map(|sent| sent.from(id.counter())))
@@ -90,8 +103,8 @@ impl Sent {
     /// Says where so many messages from `first` on are now, if they are this site's.
     pub(crate) fn record(
         cx: &mut Context,
-        first: &MessageId,
-        count: u64,
+        (first, count): (&MessageId, u64),
+        copy: Option<&Address>,
         site: &SiteName,
         position: Position,
     ) -> Result<()> {
@@ -99,22 +112,55 @@ impl Sent {
             return Ok(());
         }
         let (epoch, first) = (first.epoch(), first.counter());
-        let mut new = Self { epoch, first, count, site: site.clone(), position, written: cx.now };
-        while let Some(old) = Self::at_or_above(cx, epoch, first)?.filter(|old| old.first < new.end()) {
-            cx.store.delete(key(epoch, old.end()));
+        let prefix = prefix(copy, epoch);
+        let mut new =
+            Self { copy: copy.cloned(), epoch, first, count, site: site.clone(), position, written: cx.now };
+        while let Some(old) = Self::at_or_above(cx, &prefix, first)?.filter(|old| old.first < new.end()) {
+            cx.store.delete(old.key());
             old.from(new.end().min(old.end())).save(cx);
             Self { count: first.saturating_sub(old.first), ..old }.save(cx);
         }
         let continues =
             |before: &Self| before.site == *site && before.position.later(before.count) == new.position;
-        if let Some(before) = cx.store.get::<Self>(&key(epoch, first))?.filter(continues)
+        if let Some(before) = cx.store.get::<Self>(&prefix.number(first))?.filter(continues)
             && before.count < 64 * BATCH as u64
         {
-            cx.store.delete(key(epoch, first));
+            cx.store.delete(before.key());
             new = Self { count: before.count + count, written: cx.now, ..before };
         }
         new.save(cx);
         Ok(())
+    }
+
+    /// Says where a message is now, or its copy that was for `was` and is for `is`.
+    pub(crate) fn moved(
+        cx: &mut Context,
+        id: &MessageId,
+        (was, is): (&Address, &Address),
+        position: Position,
+    ) -> Result<()> {
+        let site =
+            if let Position::Lane(..) = position { is.site().unwrap_or(&cx.site) } else { &cx.site }.clone();
+        let Some(Self { position: Position::Copies(copies), site: here, .. }) = Self::find(cx, id, None)?
+        else {
+            return Self::record(cx, (id, 1), None, &site, position);
+        };
+        if was != is {
+            let copies = copies.iter().map(|copy| if copy == was { is } else { copy }).cloned().collect();
+            Self::record(cx, (id, 1), None, &here, Position::Copies(copies))?;
+        }
+        Self::record(cx, (id, 1), Some(is), &site, position)
+    }
+
+    /// Whether any row is left that tells of these copies of its messages.
+    pub(crate) fn has_rows_for(&self, cx: &Context, copies: &[Address]) -> Result<bool> {
+        for copy in copies {
+            let row = Self::at_or_above(cx, &prefix(Some(copy), self.epoch), self.first)?;
+            if row.is_some_and(|row| row.first < self.end()) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Deletes the row if its time is up. That starts once its messages are no longer `in_use`.

@@ -83,6 +83,11 @@ impl<T: Ord + Clone> Turns<T> {
         }
     }
 
+    /// The lowest of those in line, from `who` up.
+    pub(crate) fn at_or_above(&self, who: &T) -> Option<&T> {
+        self.places.range(who..).next().map(|(who, _)| who)
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.places.is_empty()
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use waypost_mcl::{ContractName, Options, Priority, QueueName};
+use waypost_mcl::{ContractName, Options, Priority, QueueName, Subscription};
 use waypost_routing::SiteName;
 use wildmatch::WildMatch;
 
@@ -27,6 +27,8 @@ pub struct Settings {
     pub aliases: BTreeMap<QueueName, QueueName>,
     /// Whether a queue that has no settings exists from its first use.
     pub auto_create: bool,
+    /// The subscriptions that last as long as they are here. Their filters are sound.
+    pub subscriptions: Vec<Subscription>,
     /// How waiting messages gain on more urgent ones.
     pub aging: Aging,
     /// In order. Each that matches sets what the sender and earlier rules have left unset.
@@ -47,6 +49,7 @@ impl Settings {
             queue_patterns: Vec::new(),
             aliases: BTreeMap::new(),
             auto_create: true,
+            subscriptions: Vec::new(),
             aging: Aging::default(),
             rules: Vec::new(),
             contracts: BTreeMap::new(),

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use waypost_mcl::{Destination, PeerStatus, Route, Status};
+use waypost_mcl::{Destination, KnownSite, PeerStatus, Route, Status};
 use waypost_routing::{Path, SiteName, Time};
 
 use super::context::Context;
 use super::contracts;
+use super::directory::Offer;
 use super::post::Post;
 
 /// The messages of one lane or track that wait to get on.
@@ -55,4 +56,21 @@ pub(crate) fn routes(cx: &mut Context) -> Vec<Route> {
     cx.router.refresh(None);
     let route = |path: Path| Some(Route { site: path.sites.last()?.clone(), path: path.sites, up: path.up });
     cx.router.paths(cx.now).into_iter().filter_map(route).collect()
+}
+
+pub(crate) fn sites(cx: &mut Context) -> Vec<KnownSite> {
+    let mut ways: BTreeMap<_, _> = routes(cx).into_iter().map(|route| (route.site, route.up)).collect();
+    ways.insert(cx.site.clone(), true);
+    let known = |site: &SiteName| {
+        let up = ways.get(site).copied();
+        let mut known = KnownSite { site: site.clone(), up, services: Vec::new(), subscriptions: Vec::new() };
+        for offer in cx.directory.offers(site).cloned() {
+            match offer {
+                Offer::Service(queue) => known.services.push(queue),
+                Offer::Subscription(subscription, _) => known.subscriptions.push(subscription),
+            }
+        }
+        known
+    };
+    cx.router.sites().into_iter().map(known).collect()
 }

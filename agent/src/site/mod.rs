@@ -20,7 +20,7 @@ use waypost_routing::SiteName;
 
 pub use config::{
     Config, ContractConfig, ContractLevel, NewAddress, Pattern, PeerConfig, Period, QueueConfig,
-    QueuePattern, RetentionConfig, RuleConfig, Share, Size, WhenFull,
+    QueuePattern, RetentionConfig, RuleConfig, Share, Size, SubscriptionConfig, WhenFull,
 };
 pub use error::SiteError;
 pub(crate) use identity::MeshKey;

@@ -12,7 +12,7 @@ use super::settle::check_lease_time;
 use super::{Client, Delivery, Error, Result};
 use crate::limits::LEASES;
 use crate::protocol::{Answer, Peek, Request, RequestId, Rest, Tend, View};
-use crate::{Offset, QueueName};
+use crate::{Offset, Pattern, QueueName, Subscription};
 
 struct Terms {
     prefetch: usize,
@@ -23,6 +23,7 @@ struct Terms {
     filter: Option<String>,
     peek: bool,
     offset: Option<Offset>,
+    pattern: Option<Pattern>,
 }
 
 /// A consumer about to be started. Set its options, and await it for the [`Consumer`].
@@ -43,8 +44,17 @@ impl Consuming {
             filter: None,
             peek: false,
             offset: None,
+            pattern: None,
         };
         Self { client, queue, terms }
+    }
+
+    pub(super) fn subscribed(mut self, pattern: Result<Pattern>) -> Self {
+        match pattern {
+            Ok(pattern) => self.terms.pattern = Some(pattern),
+            Err(error) => self.queue = Err(error),
+        }
+        self
     }
 
     /// Takes only the messages for which an expression holds, such as `body.temp > 30`. The rest stay for other
@@ -108,7 +118,7 @@ impl Consuming {
     }
 
     async fn start(self) -> Result<Consumer> {
-        let Self { client, queue, terms } = self;
+        let Self { client, queue, mut terms } = self;
         let queue = queue?;
         terms.lease.map(check_lease_time).transpose()?;
         // Joining is repeated on each connection, and moving a group must not be. Nor does joining get an
@@ -124,9 +134,19 @@ impl Consuming {
                 }
             }
         }
+        let subscription = terms
+            .pattern
+            .take()
+            .map(|pattern| Subscription::new(queue.clone(), pattern, terms.filter.take()));
+        let subscribe = subscription.map(|subscription| Request::Tend(Tend::Subscribe(subscription)));
+        if let Some(subscribe) = &subscribe {
+            super::topics::count(client.ask(subscribe, terms.timeout).await?)?;
+        }
         let peek = terms.peek.then(|| Peek { from: terms.offset, ..Peek::default() });
         let view = View { filter: terms.filter.clone(), peek };
         let feed = client.with(|state| state.consume(queue.clone(), terms.lease, view))?;
+        // A temporary queue and its subscription end if the connection is lost for long.
+        subscribe.into_iter().for_each(|subscribe| client.with(|state| state.set_sequel(feed, subscribe)));
         Ok(Consumer {
             deadline: Deadline::new(terms.timeout),
             idle: true,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use wildmatch::WildMatch;
 
 use super::Client;
-use crate::{Address, Options, Priority, Qos, RoutePolicy};
+use crate::{Options, Priority, Qos, Recipients, RoutePolicy};
 
 /// Options for the sends to some addresses: see [`Client::add_defaults`].
 #[derive(Clone, Debug)]
@@ -23,7 +23,8 @@ impl Defaults {
     }
 
     /// For the addresses that match `QUEUE@SITE`, in which `*` stands for any text and `?` for one character.
-    /// Without an `@` it matches its queues at every site.
+    /// Without an `@` it matches its queues at every site, and topics too. An address of several sites is
+    /// matched as it is written.
     pub fn to(pattern: &str) -> Self {
         let any_site = if pattern.contains('@') { "" } else { "@*" };
         Self { pattern: WildMatch::new(&(pattern.to_lowercase() + any_site)), options: Options::default() }
@@ -69,17 +70,22 @@ impl Client {
         self.0.defaults.write().unwrap_or_else(PoisonError::into_inner).push(defaults);
     }
 
-    pub(super) fn apply_defaults(&self, to: &Address, options: &mut Options) {
+    pub(super) fn apply_defaults(&self, to: &Recipients, options: &mut Options) {
         let here = self.site();
-        let site = to.site().unwrap_or(&here);
+        let is_here = matches!(to, Recipients::One(to) if to.site().is_none_or(|site| *site == here));
+        let text = || match to {
+            Recipients::One(to) if is_here => format!("{}@{here}", to.queue()),
+            Recipients::Subscribers(topic) => format!("{topic}@"),
+            _ => to.to_string(),
+        };
         let own_route = options.route.clone();
         for defaults in self.0.defaults.read().unwrap_or_else(PoisonError::into_inner).iter() {
-            if defaults.pattern.matches(&format!("{}@{site}", to.queue())) {
+            if defaults.pattern.matches(&text()) {
                 options.or(&defaults.options);
             }
         }
         // A message for this site takes no route, and would be refused for having one.
-        if *site == here {
+        if is_here {
             options.route = own_route;
         }
     }

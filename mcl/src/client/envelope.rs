@@ -7,7 +7,7 @@ use super::exchange::Exchange;
 use super::{Client, Error, Result};
 use crate::limits::LONGEST_TIME;
 use crate::protocol::{Answer, Batch, Request};
-use crate::{Ack, Address, Content, Due, Invalid, MessageId, Options, Qos, SiteName, check_key};
+use crate::{Ack, Content, Due, Invalid, MessageId, Options, Qos, Recipients, SiteName, check_key};
 
 /// Where the dedup ids of a send come from.
 pub(super) enum Dedup {
@@ -18,23 +18,33 @@ pub(super) enum Dedup {
 
 pub(super) struct Envelope {
     pub(super) client: Client,
-    pub(super) to: Address,
+    pub(super) to: Recipients,
     pub(super) options: Options,
     pub(super) headers: Vec<(String, String)>,
+    pub(super) event_time: Option<SystemTime>,
     pub(super) dedup: Option<Dedup>,
     pub(super) ack: Ack,
     pub(super) timeout: Option<Duration>,
 }
 
 impl Envelope {
-    pub(super) fn new(client: Client, to: Address, options: Options) -> Self {
-        Self { client, to, options, headers: Vec::new(), dedup: None, ack: Ack::Stored, timeout: None }
+    pub(super) fn new(client: Client, to: Recipients, options: Options) -> Self {
+        Self {
+            client,
+            to,
+            options,
+            headers: Vec::new(),
+            event_time: None,
+            dedup: None,
+            ack: Ack::Stored,
+            timeout: None,
+        }
     }
 
     /// Fills in the connection's defaults, and checks the result.
     pub(super) fn sealed(mut self) -> Result<Self> {
         self.client.apply_defaults(&self.to, &mut self.options);
-        self.options.awaited = self.ack == Ack::Delivered;
+        self.options.awaited |= self.ack == Ack::Delivered;
         check_send(&self.to, Some(&self.client.site()), &self.options, self.ack, self.dedup.is_some())?;
         if let Some(Dedup::Id(id)) = &self.dedup {
             check_key(id)?;
@@ -46,6 +56,7 @@ impl Envelope {
     /// Adds the common headers to a message, and checks it.
     pub(super) fn prepare(&self, mut content: Content) -> Result<Content, Invalid> {
         content.headers.extend_from_slice(&self.headers);
+        content.event_time = content.event_time.or(self.event_time);
         content.check().map(|()| content)
     }
 
@@ -90,17 +101,17 @@ impl Envelope {
 /// Checks that the options of a send agree with each other. `here` is the sender's site, once it is known.
 #[doc(hidden)]
 pub fn check_send(
-    to: &Address,
+    to: &Recipients,
     here: Option<&SiteName>,
     options: &Options,
     ack: Ack,
     has_dedup_id: bool,
 ) -> Result<(), Invalid> {
-    options.check(to.site())?;
+    options.check_for(to)?;
     if options.qos == Some(Qos::BestEffort) && (has_dedup_id || ack != Ack::Stored) {
         return Err(Invalid::BestEffort);
     }
-    if ack == Ack::Copied && (to.site().is_none() || to.site() == here) {
+    if ack == Ack::Copied && matches!(to, Recipients::One(to) if to.site().is_none() || to.site() == here) {
         return Err(Invalid::CopyOfLocal);
     }
     if let Some(Due::At(time)) = options.due {

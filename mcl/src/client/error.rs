@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use crate::protocol::Answer;
-use crate::{AddressError, Failure, Full, Invalid, MessageId, NameError, Refusal};
+use crate::{AddressError, Failure, Full, Invalid, MessageId, NameError, Refusal, TopicError};
 
 /// The result of anything that a [`Client`](crate::Client) does.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -45,9 +45,12 @@ pub enum Error {
     /// A text is not an address.
     #[error(transparent)]
     Address(#[from] AddressError),
+    /// A text is not a topic, or not a pattern.
+    #[error(transparent)]
+    Topic(#[from] TopicError),
     /// A text is not the name of a queue or site.
     #[error("the name is wrong: {0}")]
-    Name(#[from] NameError),
+    Name(NameError),
     /// A message or an option breaks a limit, or contradicts itself.
     #[error(transparent)]
     Invalid(#[from] Invalid),
@@ -116,5 +119,12 @@ impl From<Refusal> for Error {
             Refusal::Lapsed => Self::Lapsed,
             other => Self::Refused(other),
         }
+    }
+}
+
+/// By hand, since a `source` would have the cause printed twice.
+impl From<NameError> for Error {
+    fn from(error: NameError) -> Self {
+        Self::Name(error)
     }
 }

@@ -22,6 +22,7 @@ mod send;
 mod settle;
 mod state;
 mod tend;
+mod topics;
 mod transaction;
 mod transport;
 
@@ -49,7 +50,7 @@ pub use self::tend::Which;
 pub use self::transaction::Transaction;
 use self::transport::Transport;
 use crate::protocol::{Answer, Request, Verdict};
-use crate::{Address, Content, Lease, MessageId, QueueName, ReplyTo, Route, SiteName, Status, socket};
+use crate::{Content, Lease, MessageId, QueueName, Recipients, ReplyTo, Route, SiteName, Status, socket};
 
 /// A connection to the agent of a site. Clones share it, and may be used from any task.
 ///
@@ -108,12 +109,12 @@ impl Client {
     }
 
     /// Sends a message. At a full site it waits for room.
-    pub fn send(&self, to: impl Named<Address>, content: impl Into<Content>) -> Sending<One> {
+    pub fn send(&self, to: impl Named<Recipients>, content: impl Into<Content>) -> Sending<One> {
         Sending::new(self, to.named(), None, One(content.into()))
     }
 
     /// Sends every message of a stream, in order, without waiting for each: see [`Pipeline`].
-    pub fn send_all<S>(&self, to: impl Named<Address>, messages: S) -> Sending<Many<S>>
+    pub fn send_all<S>(&self, to: impl Named<Recipients>, messages: S) -> Sending<Many<S>>
     where
         S: Stream<Item: Into<Content>>,
     {
@@ -121,12 +122,12 @@ impl Client {
     }
 
     /// Sends a request. It gets one outcome, which this site keeps whether or not the caller still runs.
-    pub fn call(&self, to: impl Named<Address>, content: impl Into<Content>) -> Sending<Call> {
+    pub fn call(&self, to: impl Named<Recipients>, content: impl Into<Content>) -> Sending<Call> {
         Sending::new(self, to.named(), Some(ReplyTo::Caller), Call(content.into()))
     }
 
     /// As [`send_all`](Self::send_all), but each message is a request, whose id makes a [`poller`](Self::poller).
-    pub fn call_all<S>(&self, to: impl Named<Address>, requests: S) -> Sending<Many<S>>
+    pub fn call_all<S>(&self, to: impl Named<Recipients>, requests: S) -> Sending<Many<S>>
     where
         S: Stream<Item: Into<Content>>,
     {

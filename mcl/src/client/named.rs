@@ -1,9 +1,9 @@
 //! Names, as text or already parsed.
 
 use super::Result;
-use crate::{Address, Qos, QueueName, SiteName};
+use crate::{Address, Pattern, Qos, QueueName, Recipients, SiteName, Topic};
 
-/// An [`Address`], [`Qos`], [`QueueName`] or [`SiteName`], or a text that may be one.
+/// An address, a name, a topic, a pattern or a [`Qos`], or a text that may be one.
 pub trait Named<T> {
     /// The value, or why the text is none.
     fn named(self) -> Result<T>;
@@ -34,4 +34,16 @@ macro_rules! named {
     )*};
 }
 
-named!(Address, Qos, QueueName, SiteName);
+named!(Address, Pattern, Qos, QueueName, Recipients, SiteName, Topic);
+
+impl Named<Recipients> for Address {
+    fn named(self) -> Result<Recipients> {
+        Ok(self.into())
+    }
+}
+
+impl Named<Recipients> for &Address {
+    fn named(self) -> Result<Recipients> {
+        Ok(self.clone().into())
+    }
+}

@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 
 use super::envelope::{Dedup, Envelope};
 use super::{Client, Named, Pipeline, Poller, Result};
-use crate::{Ack, Address, Content, Due, MessageId, Options, Priority, Qos, ReplyTo, SiteName};
+use crate::{Ack, Address, Content, Due, MessageId, Options, Priority, Qos, Recipients, ReplyTo, SiteName};
 
 /// A send or call about to be made. Set its options, and await it.
 ///
@@ -48,7 +48,12 @@ impl From<Call> for Content {
 }
 
 impl<What> Sending<What> {
-    pub(super) fn new(client: &Client, to: Result<Address>, reply_to: Option<ReplyTo>, what: What) -> Self {
+    pub(super) fn new(
+        client: &Client,
+        to: Result<Recipients>,
+        reply_to: Option<ReplyTo>,
+        what: What,
+    ) -> Self {
         let options = Options { reply_to, ..Options::default() };
         Self { envelope: to.map(|to| Envelope::new(client.clone(), to, options)), what }
     }
@@ -102,6 +107,23 @@ impl<What> Sending<What> {
     /// The messages of a stream get `ID:1`, `ID:2` and so on, so that a rerun resumes where the last stopped.
     pub fn dedup_id(self, id: impl Into<String>) -> Self {
         self.set(Ok(Dedup::Id(id.into())), |envelope, dedup| envelope.dedup = Some(dedup))
+    }
+
+    /// Keeps a publication as the value of its topic, for later subscriptions, until the next replaces it or its
+    /// time to live ends.
+    pub fn retain(self) -> Self {
+        self.set(Ok(()), |envelope, ()| envelope.options.retain = true)
+    }
+
+    /// Drops, wherever they still wait to travel, this site's earlier publications on the topic that were retained
+    /// or superseded others.
+    pub fn supersede(self) -> Self {
+        self.set(Ok(()), |envelope, ()| envelope.options.supersede = true)
+    }
+
+    /// Gives each message this [event time](Content::event_time), unless it has its own.
+    pub fn event_time(self, time: impl Into<Option<SystemTime>>) -> Self {
+        self.set(Ok(time.into()), |envelope, time| envelope.event_time = time)
     }
 
     /// Refuses it if it names a site that is not on the map, where it would otherwise wait for that site.

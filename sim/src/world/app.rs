@@ -193,7 +193,7 @@ impl World {
         let messages = serials.iter().map(|&serial| Content::new(body_for(serial, entry.size))).collect();
         let dedup_ids = serials.iter().filter(|_| entry.dedup).map(|serial| format!("{serial:?}")).collect();
         Batch {
-            to: entry.ordered_to.clone(),
+            to: entry.ordered_to.clone().into(),
             options: entry.options.clone(),
             pipeline: None,
             messages,

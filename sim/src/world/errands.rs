@@ -34,7 +34,7 @@ impl World {
             Errand::Confirm(serial) => {
                 id(serial).map(|first| Request::Confirm { first, count: 1, ack: Ack::Delivered })
             }
-            Errand::Trace(serial) => id(serial).map(Request::Trace),
+            Errand::Trace(serial) => id(serial).map(|id| Request::Trace(id, None)),
             Errand::Repeat(serial) => {
                 if id(serial).is_some() && self.ledger.entry(*serial).dedup {
                     self.hand_in(node, &[*serial]);

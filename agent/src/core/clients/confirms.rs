@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use waypost_mcl::protocol::Answer;
-use waypost_mcl::{Ack, Invalid, MessageId, Refusal};
+use waypost_mcl::{Ack, Address, Failure, Invalid, MessageId, Refusal};
 
 use super::Asker;
 use crate::core::context::Context;
@@ -15,9 +15,12 @@ use crate::core::store::Result;
 
 /// The messages that have not yet got far enough.
 pub(super) struct Confirm {
-    pub(super) first: MessageId,
-    pub(super) count: u64,
-    pub(super) ack: Ack,
+    first: MessageId,
+    count: u64,
+    ack: Ack,
+    /// Of the next run, if it is for several: how many copies have got far enough, and the wait for the next.
+    copies_done: usize,
+    copy: Option<Box<Confirm>>,
 }
 
 #[derive(Default)]
@@ -39,7 +42,7 @@ impl Confirms {
         asker: Asker,
         mut confirm: Confirm,
     ) -> Result<()> {
-        match confirm.check(cx, post)? {
+        match confirm.check(cx, post, None)? {
             Some(answer) => asker.answer(cx, answer),
             None => drop(self.0.insert(asker, confirm)),
         }
@@ -63,20 +66,50 @@ impl Confirms {
 }
 
 impl Confirm {
-    /// Moves past the messages that have got far enough. Returns the answer, if there is one yet.
-    fn check(&mut self, cx: &Context, post: &Post) -> Result<Option<Answer>> {
+    pub(super) fn new(first: MessageId, count: u64, ack: Ack) -> Self {
+        Self { first, count, ack, copies_done: 0, copy: None }
+    }
+
+    /// Moves past the messages, or their copies for one queue, that have got far enough. Returns the answer, if
+    /// there is one yet.
+    fn check(&mut self, cx: &Context, post: &Post, copy: Option<&Address>) -> Result<Option<Answer>> {
         let refused = |refusal| Ok(Some(Answer::Refused(refusal)));
+        // A subscriber that has left is owed nothing.
+        let has_left = |failure: &Failure| {
+            *failure == Failure::NoSuchQueue && copy.is_some_and(|to| to.queue().is_temporary())
+        };
         while self.count > 0 && self.ack != Ack::Stored {
-            let Some(sent) = Sent::find(cx, &self.first)? else {
-                return refused(Refusal::UnknownMessage(self.first.clone()));
+            let Some(sent) = Sent::find(cx, &self.first, copy)? else {
+                // The row of a copy goes a day after it is settled, though another may still be on its way.
+                return copy.map_or(refused(Refusal::UnknownMessage(self.first.clone())), |_| {
+                    Ok(Some(Answer::Confirmed))
+                });
             };
             let good = match sent.position {
+                Position::Copies(copies) => {
+                    while let Some(copy) = copies.get(self.copies_done) {
+                        let run =
+                            || Box::new(Self::new(self.first.clone(), sent.count.min(self.count), self.ack));
+                        match self.copy.get_or_insert_with(run).check(cx, post, Some(copy))? {
+                            Some(Answer::Confirmed) => {
+                                (self.copies_done, self.copy) = (self.copies_done + 1, None)
+                            }
+                            other => return Ok(other),
+                        }
+                    }
+                    self.copies_done = 0;
+                    sent.count
+                }
+                Position::Failed(failure) if has_left(&failure) => sent.count,
                 Position::Failed(failure) => return refused(Refusal::Failed(self.first.clone(), failure)),
-                Position::Queue(_) if self.ack == Ack::Copied => return refused(Invalid::CopyOfLocal.into()),
+                Position::Queue(_) if self.ack == Ack::Copied && copy.is_none() => {
+                    return refused(Invalid::CopyOfLocal.into());
+                }
                 Position::Queue(_) => sent.count,
                 Position::Lane(lane, number) if post.outbox.is_open(lane, number) => return Ok(None),
                 Position::Lane(lane, number) => match post.outbox.fate(cx, &post.relay, lane, number)? {
                     Fate::Entered => post.outbox.entered_from(lane, number),
+                    Fate::Void(failure) if has_left(&failure) => 1,
                     Fate::Void(failure) => return refused(Refusal::Failed(self.first.clone(), failure)),
                     Fate::Unconfirmed(message) if self.ack == Ack::Copied && message.copied > 0 => {
                         message.copied

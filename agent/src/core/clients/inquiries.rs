@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use waypost_mcl::protocol::Answer;
-use waypost_mcl::{Failure, MessageId, Ping, PingHop, Refusal, State, Trace};
+use waypost_mcl::{Address, Failure, MessageId, Ping, PingHop, Refusal, State, Trace};
 use waypost_routing::{Constraints, SiteName, Time};
 
 use super::Asker;
@@ -45,7 +45,7 @@ pub(super) struct Inquiries {
 }
 
 fn ended(state: State, at: SiteName, why: impl ToString) -> Trace {
-    Trace { state, at, since_s: None, why: why.to_string() }
+    Trace { state, at, since_s: None, why: why.to_string(), copies: Vec::new() }
 }
 
 fn failed(at: SiteName, failure: &Failure) -> Trace {
@@ -73,6 +73,7 @@ impl Inquiries {
         post: &mut Post,
         asker: Asker,
         id: MessageId,
+        copy: Option<Address>,
     ) -> Result<()> {
         post.outbox.close_parcels(cx, &mut post.relay)?;
         let trace = if let Some(outcome) = Replies::peek(cx, &id)? {
@@ -85,11 +86,30 @@ impl Inquiries {
                 ),
             }
         } else {
-            let Some(Sent { site, position, .. }) = Sent::find(cx, &id)? else {
-                asker.answer(cx, Answer::Refused(Refusal::UnknownMessage(id)));
-                return Ok(());
+            let (site, position) = match (Sent::find(cx, &id, copy.as_ref())?, copy) {
+                (Some(sent), _) => (sent.site, sent.position),
+                // The row of a copy goes a day after it is settled, though another may still be on its way.
+                (None, Some(copy)) => {
+                    let at = copy.site().unwrap_or(&cx.site).clone();
+                    asker.answer(
+                        cx,
+                        Answer::Trace(ended(State::Delivered, at, "it was settled over a day ago")),
+                    );
+                    return Ok(());
+                }
+                (None, None) => {
+                    asker.answer(cx, Answer::Refused(Refusal::UnknownMessage(id)));
+                    return Ok(());
+                }
             };
             match position {
+                Position::Copies(copies) => {
+                    asker.answer(cx, Answer::Copies(copies.to_vec()));
+                    return Ok(());
+                }
+                Position::Lane(..) if site == SiteName::ANY => {
+                    ended(State::Waiting, cx.site.clone(), "no site that offers its queue can be reached")
+                }
                 Position::Failed(failure) => failed(site, &failure),
                 Position::Queue(_) => delivered(site),
                 Position::Lane(lane, number) => match post.outbox.fate(cx, &post.relay, lane, number)? {
@@ -222,6 +242,6 @@ impl Inquiry {
             why = format!("outcome unknown: {doubt}, but it may have got through first; {why}");
         }
         let state = if at == *site && since.is_some() { State::Waiting } else { State::InTransit };
-        Trace { state, at, since_s: since.map(|since| since.as_secs()), why }
+        Trace { state, at, since_s: since.map(|since| since.as_secs()), why, copies: Vec::new() }
     }
 }

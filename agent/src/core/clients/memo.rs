@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use waypost_mcl::protocol::{RequestId, Session};
-use waypost_mcl::{Address, Content, MessageId, wire};
+use waypost_mcl::{Content, MessageId, Recipients, wire};
 use waypost_routing::Time;
 
 use crate::core::context::Context;
+use crate::core::plan;
 use crate::core::store::{Key, Result, Table};
 
 /// How long a dedup id is remembered, and a request whose client never says that it has the answer.
@@ -28,9 +29,10 @@ pub(super) fn key(session: Session, request: RequestId) -> Key {
     Table::Memos.key().fixed(&[0]).fixed(&session.0).number(request.0)
 }
 
-/// `to` names a site.
-pub(super) fn dedup_key(to: &Address, id: &str) -> Key {
-    Table::Memos.key().fixed(&[1]).name(&to.to_string()).text(id)
+/// What the dedup ids for these recipients start with. There may be thousands, so it holds their hash.
+pub(super) fn dedup_scope(cx: &Context, to: &Recipients) -> Key {
+    let to = if let Recipients::One(to) = to { plan::in_full(cx, to).to_string() } else { to.to_string() };
+    Table::Memos.key().fixed(&[1]).fixed(&blake3::hash(to.as_bytes()).as_bytes()[..16])
 }
 
 pub(super) fn fingerprint(content: &Content) -> [u8; 16] {

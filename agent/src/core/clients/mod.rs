@@ -4,7 +4,6 @@ mod confirms;
 mod consumers;
 mod inquiries;
 mod memo;
-mod policy;
 mod polls;
 mod send;
 mod sends;
@@ -164,7 +163,7 @@ impl Clients {
             Request::Credit(messages) => self.consumers.credit(&mut post.mailboxes.queues, asker, messages),
             Request::Poll { request, wait } => self.polls.poll(cx, asker, request, wait)?,
             Request::Confirm { first, count, ack } => {
-                self.confirms.add(cx, post, asker, Confirm { first, count: count.into(), ack })?
+                self.confirms.add(cx, post, asker, Confirm::new(first, count.into(), ack))?
             }
             Request::Withdraw if self.consumers.contains(asker) => self.consumers.withdraw(asker),
             Request::Withdraw if self.polls.remove(asker) => return Ok(Some(Answer::Outcome(None))),
@@ -181,12 +180,12 @@ impl Clients {
                 }
             }
             Request::Cancel(id) => {
-                let cancelled = post.cancel(cx, &id)?;
+                let cancelled = post.cancel(cx, &id, None)?;
                 return Ok(Some(
                     cancelled.map_or(Answer::Refused(Refusal::UnknownMessage(id)), Answer::Cancelled),
                 ));
             }
-            Request::Trace(id) => self.inquiries.trace(cx, post, asker, id)?,
+            Request::Trace(id, copy) => self.inquiries.trace(cx, post, asker, id, copy)?,
             Request::Ping(site) => self.inquiries.ask(cx, asker, site, None),
             Request::Tend(tend) => {
                 let answer = tending::tend(cx, post, tend)?;

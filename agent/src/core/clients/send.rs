@@ -7,8 +7,8 @@ use waypost_mcl::{Content, MessageId, Refusal};
 
 use super::Asker;
 use super::memo::{self, Memo};
-use super::policy::{self, Plan};
 use crate::core::context::Context;
+use crate::core::plan::Plan;
 use crate::core::post::Post;
 use crate::core::store::{Key, Result};
 
@@ -21,13 +21,15 @@ pub(super) struct Send {
     /// How many of its messages have been accepted.
     done: usize,
     memo: Memo,
+    dedup_scope: Option<Key>,
 }
 
 impl Send {
     /// Takes up a batch, and answers again for what was accepted of it on an earlier connection.
     pub(super) fn resume(cx: &mut Context, asker: Asker, batch: Batch) -> Result<Self> {
         let memo = Memo::recall(cx, &memo::key(asker.session, asker.request))?.unwrap_or_default();
-        let mut send = Self { asker, batch, done: 0, memo };
+        let dedup_scope = batch.dedup_ids.first().map(|_| memo::dedup_scope(cx, &batch.to));
+        let mut send = Self { asker, batch, done: 0, memo, dedup_scope };
         for (first, count) in send.memo.accepted.clone() {
             send.acknowledge(cx, first, count as usize);
         }
@@ -44,13 +46,13 @@ impl Send {
         contents.chain(self.batch.dedup_ids.iter().map(String::len)).sum()
     }
 
-    fn dedup_key(&self, cx: &Context, index: usize) -> Option<Key> {
-        Some(memo::dedup_key(&policy::in_full(cx, &self.batch.to), self.batch.dedup_ids.get(index)?))
+    fn dedup_key(&self, index: usize) -> Option<Key> {
+        Some(self.dedup_scope.clone()?.text(self.batch.dedup_ids.get(index)?))
     }
 
     /// Answers for the next messages as long as their dedup ids are known. That needs no room.
     pub(super) fn skip_known(&mut self, cx: &mut Context) -> Result<Step> {
-        while let Some(key) = self.dedup_key(cx, self.done)
+        while let Some(key) = self.dedup_key(self.done)
             && let Some(Memo { mut accepted, fingerprint, .. }) = Memo::recall(cx, &key)?
             && let Some((id, _)) = accepted.pop()
         {
@@ -64,32 +66,33 @@ impl Send {
     }
 
     /// Accepts the next run. Room is granted a parcel at a time, so that no flow goes far beyond its share.
-    pub(super) fn accept(&mut self, cx: &mut Context, post: &mut Post, plan: &Plan) -> Result<Step> {
+    pub(super) fn accept(&mut self, cx: &mut Context, post: &mut Post, plan: &mut Plan) -> Result<Step> {
         let known = self.skip_known(cx)?;
         if known.is_err() || self.rest().is_empty() {
             return Ok(known);
         }
-        if let Some(key) = &plan.letter.order_key
-            && !post.outbox.can_follow(cx, &plan.heading, key)?
-        {
-            return Ok(Err(Refusal::KeyOnOtherRoute));
-        }
         let sizes = self.next_sizes(cx)?;
-        let count = if plan.best_effort {
-            sizes.len()
-        } else {
-            match post.room_for(cx, &plan.heading, plan.letter.reply_to.as_ref(), &sizes) {
+        let next = plan.next(cx, post, &self.rest()[..sizes.len()]);
+        plan.notices.drain(..).for_each(|notice| self.asker.answer(cx, Answer::Notice(notice)));
+        let (legs, mut count) = match next {
+            Ok(next) => next,
+            Err(refusal) => return Ok(Err(refusal)),
+        };
+        let options = &self.batch.options;
+        for heading in legs.iter().filter(|leg| !leg.best_effort).map(|leg| &leg.heading) {
+            if let Some(key) = &options.order_key
+                && !post.outbox.can_follow(cx, heading, key)?
+            {
+                return Ok(Err(Refusal::KeyOnOtherRoute));
+            }
+            count = match post.room_for(cx, heading, options.reply_to.as_ref(), &sizes[..count]) {
                 Ok(count) => count,
                 Err(refusal) => return Ok(Err(refusal)),
-            }
-        };
+            };
+        }
         let first = post.issue(cx, count);
-        let letters = self.rest()[..count].iter().map(|content| plan.letter(content.clone())).collect();
-        if plan.best_effort {
-            post.send_fleeting(cx, &plan.heading, &plan.terms, &first, letters)?;
-        } else {
-            cx.calendar.note_use_of_clock();
-            post.send(cx, &plan.heading, &plan.terms, &first, letters)?;
+        plan.send(cx, post, legs, &first, &self.rest()[..count])?;
+        if !plan.is_best_effort() {
             self.remember(cx, &first, count);
         }
         self.acknowledge(cx, first, count);
@@ -100,7 +103,7 @@ impl Send {
     fn next_sizes(&self, cx: &Context) -> Result<Vec<usize>> {
         let (mut sizes, mut left, mut ids) = (Vec::new(), cx.settings.limits.parcel_bytes, BTreeSet::new());
         for (index, content) in (self.done..).zip(self.rest()) {
-            let repeats = match self.dedup_key(cx, index) {
+            let repeats = match self.dedup_key(index) {
                 Some(key) => !ids.insert(&self.batch.dedup_ids[index]) || Memo::recall(cx, &key)?.is_some(),
                 None => false,
             };
@@ -115,7 +118,7 @@ impl Send {
 
     fn remember(&mut self, cx: &mut Context, first: &MessageId, count: usize) {
         for (places, content) in self.rest()[..count].iter().enumerate() {
-            let Some(key) = self.dedup_key(cx, self.done + places) else { break };
+            let Some(key) = self.dedup_key(self.done + places) else { break };
             let mut memo = Memo::default();
             memo.accepted.push((first.later(places as u64), 1));
             memo.fingerprint = Some(memo::fingerprint(content));

@@ -1,21 +1,24 @@
 //! The lines in which sends wait for room.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use waypost_mcl::limits::WAITING_BYTES;
 use waypost_mcl::protocol::{Answer, Batch, RequestId};
-use waypost_mcl::{Full, Notice, Refusal};
+use waypost_mcl::{Full, Notice, Priority, Recipients, Refusal, RoutePolicy};
 
 use super::Asker;
-use super::policy::Plan;
 use super::send::Send;
 use crate::core::context::Context;
 use crate::core::io::ClientId;
-use crate::core::outbox::Heading;
+use crate::core::plan::Plan;
 use crate::core::post::Post;
 use crate::core::store::Result;
 
-/// The sends for one heading that have not been accepted whole, in order, and what they wait for.
+/// What the sends of one line share. The most urgent sorts first.
+type Kind = (Reverse<Priority>, Recipients, RoutePolicy);
+
+/// The sends of one kind that have not been accepted whole, in order, and what they wait for.
 struct Line {
     sends: VecDeque<(Send, Plan)>,
     full: Option<Full>,
@@ -23,7 +26,7 @@ struct Line {
 
 #[derive(Default)]
 struct Sender {
-    waiting: BTreeMap<Asker, Heading>,
+    waiting: BTreeMap<Asker, Kind>,
     waiting_bytes: usize,
     /// For each, the request whose refusal broke it.
     broken_pipelines: BTreeMap<u64, RequestId>,
@@ -31,7 +34,7 @@ struct Sender {
 
 #[derive(Default)]
 pub(super) struct Sends {
-    lines: BTreeMap<Heading, Line>,
+    lines: BTreeMap<Kind, Line>,
     senders: BTreeMap<ClientId, Sender>,
 }
 
@@ -63,48 +66,53 @@ impl Sends {
         if send.rest().is_empty() {
             return Ok(());
         }
-        let plan = match known.and_then(|()| Plan::new(cx, post, &send.batch, send.rest())) {
+        let mut plan = match known.and_then(|()| Plan::new(cx, post, &send.batch, send.rest())) {
             Ok(plan) => plan,
             Err(refusal) => {
                 self.refuse(cx, &send, refusal);
                 return Ok(());
             }
         };
-        plan.notices.iter().for_each(|notice| asker.answer(cx, Answer::Notice(notice.clone())));
-        if plan.best_effort {
-            while !send.rest().is_empty() && send.accept(cx, post, &plan)?.is_ok() {}
+        plan.notices.drain(..).for_each(|notice| asker.answer(cx, Answer::Notice(notice)));
+        if plan.is_best_effort() {
+            while !send.rest().is_empty() {
+                if let Err(refusal) = send.accept(cx, post, &mut plan)? {
+                    self.refuse(cx, &send, refusal);
+                    break;
+                }
+            }
             return Ok(());
         }
-        let (heading, bytes) = (plan.heading.clone(), send.bytes());
-        let full = self.lines.get(&heading).and_then(|line| line.full.clone());
+        let Batch { to, options, .. } = &send.batch;
+        let (kind, bytes) = ((Reverse(plan.priority()), to.clone(), options.route.clone()), send.bytes());
+        let full = self.lines.get(&kind).and_then(|line| line.full.clone());
         if let Some(full) = full.clone().filter(|_| sender.waiting_bytes + bytes > WAITING_BYTES) {
             self.refuse(cx, &send, Refusal::Full(full));
             return Ok(());
         }
-        sender.waiting.insert(asker, heading.clone());
+        sender.waiting.insert(asker, kind.clone());
         sender.waiting_bytes += bytes;
         self.lines
-            .entry(heading.clone())
+            .entry(kind.clone())
             .or_insert(Line { sends: VecDeque::new(), full: None })
             .sends
             .push_back((send, plan));
         match full {
             Some(full) => asker.answer(cx, Answer::Notice(Notice::Waiting(full))),
-            None => self.serve(cx, post, &heading)?,
+            None => self.serve(cx, post, &kind)?,
         }
         Ok(())
     }
 
     /// Accepts what now has room, the most urgent first. Returns how many lines there were.
     pub(super) fn retry(&mut self, cx: &mut Context, post: &mut Post) -> Result<usize> {
-        let mut headings: Vec<_> = self.lines.keys().cloned().collect();
-        headings.sort_by_key(|heading| std::cmp::Reverse(heading.priority));
-        headings.iter().try_for_each(|heading| self.serve(cx, post, heading))?;
-        Ok(headings.len())
+        let kinds: Vec<_> = self.lines.keys().cloned().collect();
+        kinds.iter().try_for_each(|kind| self.serve(cx, post, kind))?;
+        Ok(kinds.len())
     }
 
-    fn serve(&mut self, cx: &mut Context, post: &mut Post, heading: &Heading) -> Result<()> {
-        while let Some(line) = self.lines.get_mut(heading)
+    fn serve(&mut self, cx: &mut Context, post: &mut Post, kind: &Kind) -> Result<()> {
+        while let Some(line) = self.lines.get_mut(kind)
             && let Some((send, plan)) = line.sends.front_mut()
         {
             let asker = send.asker;
@@ -129,11 +137,11 @@ impl Sends {
     /// Takes a send out of its line.
     fn take(&mut self, asker: Asker) -> Option<Send> {
         let sender = self.senders.get_mut(&asker.client)?;
-        let heading = sender.waiting.remove(&asker)?;
-        let sends = &mut self.lines.get_mut(&heading)?.sends;
+        let kind = sender.waiting.remove(&asker)?;
+        let sends = &mut self.lines.get_mut(&kind)?.sends;
         let (send, _) = sends.remove(sends.iter().position(|(send, _)| send.asker == asker)?)?;
         if sends.is_empty() {
-            self.lines.remove(&heading);
+            self.lines.remove(&kind);
         }
         sender.waiting_bytes -= send.bytes();
         Some(send)
@@ -145,8 +153,8 @@ impl Sends {
         let Some(pipeline) = send.batch.pipeline else { return };
         let sender = self.senders.entry(send.asker.client).or_default();
         sender.broken_pipelines.entry(pipeline).or_insert(send.asker.request);
-        let headings: BTreeSet<_> = sender.waiting.values().collect();
-        let later: Vec<_> = (headings.into_iter().flat_map(|heading| &self.lines[heading].sends))
+        let kinds: BTreeSet<_> = sender.waiting.values().collect();
+        let later: Vec<_> = (kinds.into_iter().flat_map(|kind| &self.lines[kind].sends))
             .map(|(other, _)| other)
             .filter(|other| {
                 other.batch.pipeline == send.batch.pipeline && other.asker.client == send.asker.client
@@ -175,8 +183,8 @@ impl Sends {
 
     /// Gives up on a send, if it is still waiting.
     pub(super) fn withdraw(&mut self, cx: &mut Context, asker: Asker) {
-        let heading = self.senders.get(&asker.client).and_then(|sender| sender.waiting.get(&asker));
-        if let Some(full) = heading.and_then(|heading| self.lines[heading].full.clone())
+        let kind = self.senders.get(&asker.client).and_then(|sender| sender.waiting.get(&asker));
+        if let Some(full) = kind.and_then(|kind| self.lines[kind].full.clone())
             && let Some(send) = self.take(asker)
         {
             self.refuse(cx, &send, Refusal::Full(full));

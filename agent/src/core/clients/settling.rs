@@ -9,9 +9,9 @@ use waypost_mcl::{Content, Invalid, Lease, Refusal};
 
 use super::Asker;
 use super::memo::{self, Memo};
-use super::policy::Plan;
 use crate::core::context::Context;
-use crate::core::post::Post;
+use crate::core::plan::Plan;
+use crate::core::post::{Leg, Post};
 use crate::core::queue::FLEETING;
 use crate::core::store::Result;
 
@@ -74,47 +74,62 @@ pub(super) fn commit(
         Err(refusal) => return Ok(Answer::Refused(refusal)),
     };
     let mut routes = BTreeMap::new();
-    for (plan, key) in plans.iter().filter_map(|plan| Some((plan, plan.letter.order_key.as_ref()?))) {
-        let route = *routes.entry((plan.heading.flow(), key)).or_insert(&plan.heading.constraints);
-        if *route != plan.heading.constraints || !post.outbox.can_follow(cx, &plan.heading, key)? {
-            return Ok(Answer::Refused(Refusal::KeyOnOtherRoute));
+    for (batch, (_, runs)) in sends.iter().zip(&plans) {
+        let Some(key) = &batch.options.order_key else { continue };
+        for Leg { heading, .. } in runs.iter().flat_map(|(legs, _)| legs) {
+            let route = *routes.entry((heading.flow(), key)).or_insert(&heading.constraints);
+            if *route != heading.constraints || !post.outbox.can_follow(cx, heading, key)? {
+                return Ok(Answer::Refused(Refusal::KeyOnOtherRoute));
+            }
         }
     }
 
-    cx.calendar.note_use_of_clock();
     post.mailboxes.queues.settle(cx, verdicts)?;
     let mut memo = Memo::default();
-    for (batch, plan) in sends.into_iter().zip(plans) {
+    for (batch, (plan, runs)) in sends.iter().zip(plans) {
         plan.notices.iter().for_each(|notice| asker.answer(cx, Answer::Notice(notice.clone())));
-        let first = post.issue(cx, batch.messages.len());
-        memo.accepted.push((first.clone(), batch.messages.len() as u32));
-        let letters = batch.messages.into_iter().map(|content| plan.letter(content)).collect();
-        post.send(cx, &plan.heading, &plan.terms, &first, letters)?;
+        let (first, mut done) = (post.issue(cx, batch.messages.len()), 0);
+        for (legs, count) in runs {
+            plan.send(cx, post, legs, &first.later(done as u64), &batch.messages[done..][..count])?;
+            done += count;
+        }
+        memo.accepted.push((first, done as u32));
     }
     memo.write(cx, key);
     Ok(committed(memo))
 }
 
+/// The legs of each run of a batch's messages that go the same way, and its length.
+type Runs = Vec<(Vec<Leg>, usize)>;
+
 /// Plans the sends, and checks that there is room for them all.
-fn plan(cx: &mut Context, post: &Post, sends: &[Batch]) -> std::result::Result<Vec<Plan>, Refusal> {
+fn plan(cx: &mut Context, post: &Post, sends: &[Batch]) -> std::result::Result<Vec<(Plan, Runs)>, Refusal> {
     if sends.iter().map(|batch| batch.messages.len()).sum::<usize>() > BATCH {
         return Err(Invalid::TransactionTooLarge.into());
     }
     let (mut plans, mut sizes) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
     for batch in sends {
-        let plan = Plan::new(cx, post, batch, &batch.messages)?;
-        if plan.best_effort {
-            return Err(Invalid::BestEffort.into());
-        }
+        let mut plan = Plan::new(cx, post, batch, &batch.messages)?;
         if !batch.dedup_ids.is_empty() {
             return Err(Invalid::DedupInTransaction.into());
         }
-        let sizes = sizes.entry(plan.heading.flow()).or_default();
-        sizes.extend(batch.messages.iter().map(Content::size));
-        if post.room_for(cx, &plan.heading, plan.letter.reply_to.as_ref(), sizes)? < sizes.len() {
-            return Err(post.mailboxes.too_small(cx, &plan.heading.mailbox, sizes));
+        let (mut runs, mut rest) = (Vec::new(), &batch.messages[..]);
+        while !rest.is_empty() {
+            let (legs, count) = plan.next(cx, post, rest)?;
+            for Leg { heading, best_effort, .. } in &legs {
+                if *best_effort {
+                    return Err(Invalid::BestEffort.into());
+                }
+                let sizes = sizes.entry(heading.flow()).or_default();
+                sizes.extend(rest[..count].iter().map(Content::size));
+                if post.room_for(cx, heading, batch.options.reply_to.as_ref(), sizes)? < sizes.len() {
+                    return Err(post.mailboxes.too_small(cx, &heading.mailbox, sizes));
+                }
+            }
+            runs.push((legs, count));
+            rest = &rest[count..];
         }
-        plans.push(plan);
+        plans.push((plan, runs));
     }
     Ok(plans)
 }

@@ -1,4 +1,7 @@
-//! What operators do: with dead letters, replies, queues and the outbox. Each request does a page of work.
+//! What operators do: with dead letters, replies, queues, subscriptions and the outbox. Each request does a page of
+//! work.
+
+use std::time::UNIX_EPOCH;
 
 use serde::de::DeserializeOwned;
 use waypost_mcl::limits::BATCH;
@@ -10,9 +13,12 @@ use crate::core::context::Context;
 use crate::core::dead::Dead;
 use crate::core::outbox::{Heading, Recalled};
 use crate::core::parcel::{Letter, Mailbox};
-use crate::core::post::{Ended, Post, Terms};
+use crate::core::post::{Ended, Leg, Post, Terms};
 use crate::core::replies::{self, Replies};
+use crate::core::status;
 use crate::core::store::{Result, Table};
+use crate::core::topics::retained;
+use crate::filter::Filter;
 
 /// Some rows and where to go on, or the id that was named and is not there.
 type Page<T> = std::result::Result<(Vec<T>, Rest), MessageId>;
@@ -24,10 +30,17 @@ fn select<T: DeserializeOwned>(
     id: fn(&T) -> &MessageId,
 ) -> Result<Page<T>> {
     if selection.ids.is_empty() {
-        let from = selection.after.as_ref().map_or(table.key(), |after| table.key().message(after).next());
-        let rows: Vec<T> =
+        let from =
+            selection.after.as_ref().map_or(table.key(), |after| table.key().message(after).past_prefix());
+        let mut rows: Vec<T> =
             cx.store.page(&table.key(), from, BATCH)?.into_iter().map(|(_, row)| row).collect();
-        let rest = rows.get(BATCH - 1).map_or(Rest::Done, |last| Rest::More(Some(id(last).clone())));
+        let Some(last) = rows.get(BATCH - 1).map(|last| id(last).clone()) else {
+            return Ok(Ok((rows, Rest::Done)));
+        };
+        // A message for several may have many rows, and a page ends only after the last of them.
+        rows.retain(|row| *id(row) != last);
+        rows.extend(cx.store.all_under(&table.key().message(&last))?);
+        let rest = Rest::More(Some(last));
         return Ok(Ok((rows, rest)));
     }
     let mut ids: Vec<_> = selection.ids.iter().filter(|&id| Some(id) > selection.after.as_ref()).collect();
@@ -35,15 +48,18 @@ fn select<T: DeserializeOwned>(
     ids.dedup();
     let mut rows = Vec::new();
     for id in ids {
-        let Some(row) = cx.store.get(&table.key().message(id))? else { return Ok(Err(id.clone())) };
-        rows.push(row);
+        let found = cx.store.all_under(&table.key().message(id))?;
+        if found.is_empty() {
+            return Ok(Err(id.clone()));
+        }
+        rows.extend(found);
     }
     Ok(Ok((rows, Rest::Done)))
 }
 
 pub(super) fn tend(cx: &mut Context, post: &mut Post, tend: Tend) -> Result<Answer> {
     match &tend {
-        Tend::ShowDead(id) => Ok(match cx.store.get::<Dead>(&Dead::key(id))? {
+        Tend::ShowDead(id) => Ok(match cx.store.all_under::<Dead>(&Table::Dead.key().message(id))?.first() {
             Some(dead) => Answer::DeadLetter(Box::new((dead.report(cx), dead.message(cx)?))),
             None => Answer::Refused(Refusal::UnknownDeadLetter(id.clone())),
         }),
@@ -94,6 +110,26 @@ pub(super) fn tend(cx: &mut Context, post: &mut Post, tend: Tend) -> Result<Answ
             let opened = post.mailboxes.queues.open_at(cx, queue, *offset)?;
             Ok(opened.map_or_else(Answer::Refused, |rest| Answer::Tended(0, rest)))
         }
+        Tend::Subscribe(subscription) => {
+            let queue = cx.settings.resolve(&subscription.queue).clone();
+            let added = (post.mailboxes.queues.check_exists(cx, &queue))
+                .and_then(|()| post.subscriptions.add(cx, &mut post.replays, subscription.clone()));
+            if added.is_ok() {
+                post.mailboxes.queues.create(cx, &queue);
+            }
+            Ok(counted(added))
+        }
+        Tend::Unsubscribe(subscription) => post.subscriptions.remove(cx, subscription.clone()).map(counted),
+        Tend::SetList(name, sites) => Ok(counted(post.lists.set(cx, name.clone(), sites.clone()))),
+        Tend::Lists => Ok(Answer::Lists(post.lists.all())),
+        Tend::Sites => Ok(Answer::Sites(status::sites(cx))),
+        Tend::Retained { pattern, filter, after } => {
+            match filter.as_deref().map(str::parse::<Filter>).transpose() {
+                Ok(filter) => retained::query(cx, pattern, filter.as_ref(), after.as_ref())
+                    .map(|(values, next)| Answer::Retained(values, next)),
+                Err(bad) => Ok(Answer::Refused(bad.into())),
+            }
+        }
         Tend::Redirect { from, to } if from == to => Ok(Answer::Tended(0, Rest::Done)),
         Tend::Redirect { to, .. } if !cx.router.knows(to) && !cx.trust.member().leaf => {
             Ok(Answer::Refused(Refusal::UnknownSite(to.clone())))
@@ -102,11 +138,16 @@ pub(super) fn tend(cx: &mut Context, post: &mut Post, tend: Tend) -> Result<Answ
     }
 }
 
+fn counted(result: std::result::Result<impl Into<u64>, Refusal>) -> Answer {
+    result.map_or_else(Answer::Refused, |count| Answer::Tended(count.into(), Rest::Done))
+}
+
 fn retry(cx: &mut Context, post: &mut Post, rows: &[Dead], rest: Rest) -> Result<Answer> {
     for (done, dead) in rows.iter().enumerate() {
         let (to, priority) = (&dead.postmark.to, dead.summary.priority);
         let (site, mailbox) = (to.site().unwrap_or(&cx.site).clone(), Mailbox::Queue(to.queue().clone()));
-        let heading = Heading { site, mailbox, priority, constraints: dead.postmark.constraints.clone() };
+        let heading = Heading::new(site, mailbox, priority, dead.postmark.constraints.clone());
+        let heading = Heading { anywhere: heading.is_unbound(), ..heading };
         // Its own room is about to be free, or a site that is full of dead letters could retry none.
         let room = match post.room_for(cx, &heading, None, &[dead.summary.size as usize]) {
             Err(Refusal::Full(waypost_mcl::Full::Share { .. })) => Ok(1),
@@ -114,8 +155,11 @@ fn retry(cx: &mut Context, post: &mut Post, rows: &[Dead], rest: Rest) -> Result
         };
         match (room, done.checked_sub(1)) {
             (Err(refusal), None) => return Ok(Answer::Refused(refusal)),
-            (room, Some(last)) if room.is_err() || cx.is_congested() => {
-                return Ok(Answer::Tended(done as u64, Rest::More(Some(rows[last].summary.id.clone()))));
+            (room, Some(_)) if room.is_err() || cx.is_congested() => {
+                // The next request must take up the other copies of this message too.
+                let whole =
+                    rows[..done].iter().map(|row| &row.summary.id).rfind(|&id| *id != dead.summary.id);
+                return Ok(Answer::Tended(done as u64, Rest::More(whole.cloned())));
             }
             _ => {}
         }
@@ -125,15 +169,12 @@ fn retry(cx: &mut Context, post: &mut Post, rows: &[Dead], rest: Rest) -> Result
             content: message.content,
             outcome: message.outcome,
             order_key: message.order_key,
+            topic: message.topic,
+            sent: message.sent.duration_since(UNIX_EPOCH).map_or(0, |sent| sent.as_millis() as u64),
             ..Letter::default()
         };
-        post.send(
-            cx,
-            &heading,
-            &Terms { ttl: dead.postmark.ttl, ..Terms::plain(priority) },
-            &message.id,
-            vec![letter],
-        )?;
+        let leg = Leg::assured(heading, Terms { ttl: dead.postmark.ttl, ..Terms::plain(priority) });
+        post.send_again(cx, to, leg, &message.id, letter)?;
     }
     Ok(Answer::Tended(rows.len() as u64, rest))
 }
@@ -156,7 +197,13 @@ fn redirect(cx: &mut Context, post: &mut Post, from: &SiteName, to: &SiteName) -
                     result: Err(Failure::NoSuchQueue),
                 });
             } else {
-                post.send(cx, &heading, &terms, &message.id, vec![letter])?;
+                post.send_again(
+                    cx,
+                    &old.address(),
+                    Leg::assured(heading.clone(), terms.clone()),
+                    &message.id,
+                    letter,
+                )?;
                 moved += 1;
             }
         }

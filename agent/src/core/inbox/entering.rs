@@ -9,6 +9,7 @@ use crate::core::context::Context;
 use crate::core::mailboxes::{Entry, Mailboxes};
 use crate::core::parcel::Source;
 use crate::core::store::{Result, Table};
+use crate::core::topics::retained;
 
 impl Inbox {
     /// Moves a lane on by one run. Returns `false`, and leaves it in line, if it waits for room.
@@ -89,12 +90,11 @@ fn step(cx: &mut Context, mailboxes: &mut Mailboxes, lane: &mut Lane, number: u6
                     let (origin, epoch) = (lane.name.origin.clone(), lane.name.lane.epoch);
                     let source = Source { origin, epoch, hops: arrived.hops, late: arrived.late };
                     let Arrived { priority, life, entered: start, .. } = arrived;
-                    cx.bodies.share(&mut cx.store, body)?;
-                    mailboxes.enter(
-                        cx,
-                        &lane.mailbox,
-                        Entry { source, priority, life, body, start, letters: &letters[..count] },
-                    )?;
+                    let entry = Entry { source, priority, life, body, start, letters: &letters[..count] };
+                    if retained::is_news(cx, &lane.mailbox, &entry)? {
+                        cx.bodies.share(&mut cx.store, body)?;
+                        mailboxes.enter(cx, &lane.mailbox, entry)?;
+                    }
                     count
                 }
             }

@@ -111,9 +111,13 @@ impl Inbox {
                 late: run.first < lane.next,
             };
             if parcel.journey.tombstone {
-                lane.make_void(&run.numbers(), &Failure::Expired);
+                let superseded = run.edition.is_some() && !arrived.life.is_over(cx.now);
+                lane.make_void(
+                    &run.numbers(),
+                    if superseded { &Failure::Superseded } else { &Failure::Expired },
+                );
             } else if let Some(letters) = Letter::open(&parcel.body, run) {
-                let body = cx.bodies.add(&mut cx.store, &parcel.body);
+                let body = parcel.store_body(cx)?;
                 cx.bodies.remember(body, parcel.body.len(), letters);
                 arrived.body = Some(body);
             } else {

@@ -76,7 +76,7 @@ impl Outbox {
         let ahead = |other: &Heading| other.site == heading.site && other.priority >= heading.priority;
         let lanes = self.lanes.values().filter(|lane| ahead(&lane.heading));
         let backlog: u64 = lanes
-            .map(|lane| lane.cost + self.open.get(&lane.id).map_or(0, |open| open.body.len() as u64))
+            .map(|lane| lane.cost + self.filling(lane.id).map_or(0, |open| open.body.len() as u64))
             .sum();
         let gauge = self.gauges.get(&heading.site);
         let latency =

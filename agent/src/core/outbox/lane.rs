@@ -4,16 +4,18 @@ use std::ops::Range;
 
 use rangemap::{RangeMap, RangeSet};
 use serde::{Deserialize, Serialize};
-use waypost_mcl::{Failure, Priority, wire};
+use waypost_mcl::{Address, Failure, Priority, wire};
 use waypost_routing::{Constraints, SiteName, Time};
 
 use crate::core::alarms::{Alarm, When};
 use crate::core::bodies::BodyId;
 use crate::core::context::Context;
+use crate::core::editions::Holder;
 use crate::core::parcel::{Journey, Kind, Label, LaneId, Mailbox, Messages, Predecessor, Signed, Standing};
 use crate::core::post::Terms;
 use crate::core::relay::{Cargo, Relay, Slot, TrackId};
 use crate::core::room::{self, Flow};
+use crate::core::sharing;
 use crate::core::store::{Key, Result, Store, Table, damaged};
 
 /// Where messages go and how. Those with one heading keep their order.
@@ -23,9 +25,33 @@ pub(crate) struct Heading {
     pub(crate) mailbox: Mailbox,
     pub(crate) priority: Priority,
     pub(crate) constraints: Constraints,
+    /// Whether they are for any site that offers the queue. Until one is chosen, `site` is [`SiteName::ANY`].
+    pub(crate) anywhere: bool,
 }
 
 impl Heading {
+    pub(crate) fn new(
+        site: SiteName,
+        mailbox: Mailbox,
+        priority: Priority,
+        constraints: Constraints,
+    ) -> Self {
+        Self { site, mailbox, priority, constraints, anywhere: false }
+    }
+
+    /// Whether its messages wait for a site to be chosen. They have no tickets, and so cannot leave.
+    pub(crate) fn is_unbound(&self) -> bool {
+        self.site == SiteName::ANY
+    }
+
+    pub(crate) fn address(&self) -> Address {
+        let queue = match &self.mailbox {
+            Mailbox::Queue(queue) => queue.clone(),
+            Mailbox::Replies => "replies".parse().expect("it is a name"),
+        };
+        Address::new(queue, Some(self.site.clone()))
+    }
+
     pub(crate) fn flow(&self) -> Flow {
         Flow { site: self.site.clone(), mailbox: self.mailbox.clone() }
     }
@@ -81,8 +107,21 @@ pub(super) struct Kept {
     pub(super) label: Signed,
     pub(super) body: BodyId,
     pub(super) cost: u64,
+    /// The size of the body, if other lanes have it too.
+    pub(super) shared: Option<usize>,
+    /// If so, its letter has lost its content, and only its tombstone is sent.
+    pub(super) superseded: bool,
     pub(super) terms: Terms,
     pub(super) born: Time,
+}
+
+/// A stored body, in which each lane that keeps it takes a share.
+#[derive(Clone, Copy)]
+pub(super) struct Packed {
+    pub(super) body: BodyId,
+    pub(super) hash: [u8; 32],
+    pub(super) size: usize,
+    pub(super) shared: bool,
 }
 
 impl Kept {
@@ -124,7 +163,7 @@ impl Lane {
         found.map(|(_, kept)| kept).ok_or_else(|| damaged(&from, "is missing"))
     }
 
-    /// Signs a parcel, keeps it and sends it.
+    /// Signs a parcel, keeps it and sends it. Returns the parcels whose values it supersedes.
     pub(super) fn keep(
         &mut self,
         cx: &mut Context,
@@ -132,42 +171,54 @@ impl Lane {
         standing: Standing,
         numbers: Range<u64>,
         (terms, born): (Terms, Time),
-        body: &[u8],
-    ) -> Result<()> {
+        Packed { body, hash, size, shared }: Packed,
+    ) -> Result<Vec<Holder>> {
         let (first, count) = (numbers.start, (numbers.end - numbers.start) as u32);
-        let (hash, awaited) = (blake3::hash(body).into(), terms.awaited || terms.contract.is_some());
-        let run = Messages { first, count, hash, ttl: terms.ttl, awaited, standing };
+        let (Terms { ttl, edition, .. }, awaited) = (&terms, terms.awaited || terms.contract.is_some());
+        let run = Messages { first, count, hash, ttl: *ttl, edition: *edition, awaited, standing };
         let label = cx.sign(&self.heading.label(&cx.site, self.id, terms.priority, Kind::Messages(run)));
-        let kept = Kept {
-            first,
-            count,
-            label,
-            body: cx.bodies.add(&mut cx.store, body),
-            cost: room::cost(body.len()),
-            terms,
-            born,
-        };
+        let (cost, shared) = (room::cost(size), shared.then_some(size));
+        let kept = Kept { first, count, label, body, cost, shared, superseded: false, terms, born };
+        cx.bodies.share(&mut cx.store, body)?;
+        self.end = self.end.max(numbers.end);
+        let superseded = self.hold(cx, &kept)?;
+        self.send(cx, relay, &kept)?;
+        Ok(superseded)
+    }
+
+    /// Stores a parcel that has its share of a body. Returns those whose values it supersedes.
+    pub(super) fn hold(&mut self, cx: &mut Context, kept: &Kept) -> Result<Vec<Holder>> {
         if let Some(ttl) = kept.terms.ttl {
-            cx.set_alarm(When::Clock(born + ttl), &Alarm::KeptExpires(self.id, first));
+            cx.set_alarm(When::Clock(kept.born + ttl), &Alarm::KeptExpires(self.id, kept.first));
         }
         cx.room.charge(&self.heading.flow(), kept.cost);
+        kept.shared.map_or(Ok(()), |size| sharing::join(cx, kept.body, size))?;
         self.cost += kept.cost;
-        self.end = self.end.max(numbers.end);
         self.save(&mut cx.store);
-        cx.store.put(self.kept_key(kept.end()), &kept);
-        self.send(cx, relay, &kept)
+        cx.store.put(self.kept_key(kept.end()), kept);
+        let Some(edition) = kept.terms.edition else { return Ok(Vec::new()) };
+        edition.note(cx, &cx.site.clone(), &self.heading.flow(), Holder::Kept(self.id, kept.first))
+    }
+
+    /// Deletes a parcel.
+    pub(super) fn unhold(&mut self, cx: &mut Context, kept: &Kept) -> Result<()> {
+        if let Some(ttl) = kept.terms.ttl {
+            cx.clear_alarm(When::Clock(kept.born + ttl), &Alarm::KeptExpires(self.id, kept.first));
+        }
+        if let Some(edition) = kept.terms.edition {
+            edition.forget(cx, &cx.site.clone(), &self.heading.flow(), Holder::Kept(self.id, kept.first));
+        }
+        cx.store.delete(self.kept_key(kept.end()));
+        kept.shared.map_or(Ok(()), |_| sharing::leave(cx, kept.body))?;
+        cx.room.refund(&self.heading.flow(), kept.cost);
+        self.cost -= kept.cost;
+        cx.bodies.release(&mut cx.store, kept.body)
     }
 
     /// Deletes a parcel, and its ticket.
     pub(super) fn let_go(&mut self, cx: &mut Context, relay: &mut Relay, kept: &Kept) -> Result<()> {
         relay.withdraw(cx, &self.track(&cx.site), Slot::At(kept.first))?;
-        if let Some(ttl) = kept.terms.ttl {
-            cx.clear_alarm(When::Clock(kept.born + ttl), &Alarm::KeptExpires(self.id, kept.first));
-        }
-        cx.store.delete(self.kept_key(kept.end()));
-        cx.room.refund(&self.heading.flow(), kept.cost);
-        self.cost -= kept.cost;
-        cx.bodies.release(&mut cx.store, kept.body)
+        self.unhold(cx, kept)
     }
 
     pub(super) fn raise_floor(&mut self, cx: &mut Context, floor: u64) {
@@ -180,12 +231,20 @@ impl Lane {
 
     /// Makes the ticket that sends a kept parcel.
     pub(super) fn send(&self, cx: &mut Context, relay: &mut Relay, kept: &Kept) -> Result<()> {
+        if self.heading.is_unbound() {
+            return Ok(());
+        }
         let label = wire::decode(&kept.label.data)
             .map_err(|_| damaged(&self.kept_key(kept.end()), "has no label"))?;
-        let journey = Journey { age: cx.now.since(kept.born), ..self.heading.journey() };
+        let journey =
+            Journey { age: cx.now.since(kept.born), tombstone: kept.superseded, ..self.heading.journey() };
         relay.add(cx, &label, kept.label.clone(), journey, |cx| {
+            if kept.superseded {
+                return Ok(None);
+            }
             cx.bodies.share(&mut cx.store, kept.body)?;
-            Ok(Some(Cargo { body: kept.body, messages: kept.count, cost: 0 }))
+            let &Kept { body, count: messages, shared, .. } = kept;
+            Ok(Some(Cargo { body, messages, cost: 0, shared, edition: kept.terms.edition }))
         })
     }
 }

@@ -3,35 +3,28 @@
 mod gauge;
 mod lane;
 mod order_keys;
+mod packing;
 mod probing;
 mod recall;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use waypost_mcl::limits::BATCH;
-use waypost_mcl::{Failure, wire};
+use waypost_mcl::Failure;
 use waypost_routing::{Constraints, SiteName};
 
 use super::context::Context;
 use super::deadlines::Deadlines;
 use super::inquiry::Subject;
-use super::parcel::{LaneId, Letter, Predecessor, Standing};
-use super::post::{Ended, Terms};
+use super::parcel::{LaneId, Predecessor, Standing};
+use super::post::Ended;
 use super::relay::{Relay, Slot};
 use super::status::Backlog;
 use super::store::{Result, Table};
 use gauge::Gauge;
 pub(crate) use lane::Heading;
-use lane::{Kept, Lane};
-use order_keys::LastOfKey;
+use lane::{Kept, Lane, Packed};
+use packing::Open;
 pub(crate) use recall::Recalled;
-
-/// A parcel that is still being filled. All are closed before a commit starts.
-struct Open {
-    terms: Terms,
-    body: Vec<u8>,
-    count: u32,
-}
 
 /// What the origin knows of one number of a lane.
 pub(crate) enum Fate {
@@ -55,7 +48,12 @@ pub(crate) struct Outbox {
     lanes: BTreeMap<LaneId, Lane>,
     latest: BTreeMap<Heading, LaneId>,
     opened: u64,
+    /// The bodies that are being filled, by their first lane, and that first lane for each of their lanes.
     open: BTreeMap<LaneId, Open>,
+    filling: BTreeMap<LaneId, LaneId>,
+    last_shared: Option<Packed>,
+    /// The lanes for `QUEUE@any` that may hold parcels which can still be sent elsewhere.
+    anywhere: BTreeSet<LaneId>,
     /// The lanes that may keep parcels which a receipt has covered.
     covered: BTreeSet<LaneId>,
     probes: Deadlines<LaneId>,
@@ -75,6 +73,7 @@ impl Outbox {
             cx.room.charge(&lane.heading.flow(), lane.cost);
             outbox.latest.insert(lane.heading.clone(), lane.id);
             outbox.covered.insert(lane.id);
+            outbox.anywhere.extend(lane.heading.is_unbound().then_some(lane.id));
             outbox.probes.set(lane.id, cx.now + probing::PROBING.first);
             outbox.lanes.insert(lane.id, lane);
         }
@@ -85,7 +84,7 @@ impl Outbox {
     pub(crate) fn backlogs(&self) -> impl Iterator<Item = Backlog<'_>> {
         self.lanes.values().map(|lane| {
             let unconfirmed =
-                lane.confirmed..lane.end + self.open.get(&lane.id).map_or(0, |open| open.count.into());
+                lane.confirmed..lane.end + self.filling(lane.id).map_or(0, |open| open.count.into());
             let messages = lane.blanks.gaps(&unconfirmed).map(|gap| gap.end - gap.start).sum();
             Backlog {
                 to: &lane.heading.site,
@@ -98,6 +97,13 @@ impl Outbox {
 
     pub(crate) fn is_unconfirmed(&self, lane: LaneId, number: u64) -> bool {
         self.lanes.get(&lane).is_some_and(|lane| number >= lane.confirmed)
+    }
+
+    /// Whether messages with this heading have still to be confirmed.
+    pub(crate) fn holds_any(&self, heading: &Heading) -> bool {
+        self.latest
+            .get(heading)
+            .is_some_and(|id| !self.lanes[id].is_settled() || self.filling.contains_key(id))
     }
 
     /// Whether the number is in a parcel that is still being filled.
@@ -119,59 +125,16 @@ impl Outbox {
         }
         let kept = lane.kept(&cx.store, number)?;
         let expired = kept.terms.ttl.is_some_and(|ttl| kept.born + ttl <= cx.now).then_some(Failure::Expired);
-        let taken = !relay.holds(cx, &lane.track(&cx.site), Slot::At(kept.first))?;
+        let superseded = kept.superseded.then_some(Failure::Superseded);
+        let taken =
+            !lane.heading.is_unbound() && !relay.holds(cx, &lane.track(&cx.site), Slot::At(kept.first))?;
         Ok(Fate::Unconfirmed(Unconfirmed {
             subject: Subject { lane: id, first: kept.first, number },
             constraints: lane.heading.constraints.clone(),
             // What a next hop takes of an expired parcel is its tombstone.
-            copied: if taken && expired.is_none() { kept.end() - number } else { 0 },
-            doubt: lane.recalled.contains(&number).then_some(Failure::Cancelled).or(expired),
+            copied: if taken && expired.is_none() && !kept.superseded { kept.end() - number } else { 0 },
+            doubt: lane.recalled.contains(&number).then_some(Failure::Cancelled).or(superseded).or(expired),
         }))
-    }
-
-    /// Adds letters to their lane, and returns where the first is. They leave after the next commit.
-    pub(crate) fn post(
-        &mut self,
-        cx: &mut Context,
-        relay: &mut Relay,
-        heading: &Heading,
-        terms: &Terms,
-        letters: &[Letter],
-    ) -> Result<(LaneId, u64)> {
-        let order_key = letters.first().and_then(|letter| letter.order_key.as_deref());
-        let leader = order_key.map(|key| self.leader(cx, heading, key)).transpose()?.flatten();
-        let leader = leader.filter(|leader| leader.constraints == heading.constraints).cloned();
-        let id = self.lane_for(cx, leader.as_ref().unwrap_or(heading));
-        if let Some(other) = self.open.extract_if(id..=id, |_, open| open.terms != *terms).next() {
-            self.close(cx, relay, id, other.1)?;
-        }
-        let empty = || Open { terms: terms.clone(), body: Vec::new(), count: 0 };
-        let mut open = self.open.remove(&id).unwrap_or_else(empty);
-        let first = self.lanes[&id].end + u64::from(open.count);
-        cx.room.refund(&heading.flow(), open.body.len() as u64);
-        let full = self.parcel_bytes(cx, &self.lanes[&id]);
-        for letter in letters {
-            let start = open.body.len();
-            wire::encode_into(&mut open.body, letter);
-            if start > 0 && (open.body.len() > full || open.count as usize == BATCH) {
-                let mut next = Open { body: Vec::with_capacity(full + letter.content.size()), ..empty() };
-                next.body.extend_from_slice(&open.body[start..]);
-                open.body.truncate(start);
-                cx.room.charge(&heading.flow(), start as u64);
-                self.close(cx, relay, id, std::mem::replace(&mut open, next))?;
-            }
-            open.count += 1;
-        }
-        cx.room.charge(&heading.flow(), open.body.len() as u64);
-        self.open.insert(id, open);
-        if let Some(order_key) = order_key {
-            cx.store.put(
-                order_keys::key(heading, order_key),
-                &LastOfKey { lane: id, number: first + letters.len() as u64 - 1 },
-            );
-        }
-        cx.hurry();
-        Ok((id, first))
     }
 
     fn lane_for(&mut self, cx: &Context, heading: &Heading) -> LaneId {
@@ -205,39 +168,11 @@ impl Outbox {
         id
     }
 
-    /// Closes every open parcel, so that the commit which is about to start holds all that was posted.
-    pub(crate) fn close_parcels(&mut self, cx: &mut Context, relay: &mut Relay) -> Result<()> {
-        while let Some((id, open)) = self.open.pop_first() {
-            self.close(cx, relay, id, open)?;
-        }
-        Ok(())
-    }
-
-    fn close(&mut self, cx: &mut Context, relay: &mut Relay, id: LaneId, open: Open) -> Result<()> {
-        let standing = self.standing(id);
-        let lane = self.lanes.get_mut(&id).expect("a lane stays for the whole of its epoch");
-        let born = cx.now - open.terms.age;
-        if lane.is_settled() {
-            (lane.unanswered, lane.oldest, lane.last_progress) = (0, born, cx.now);
-            lane.way = probing::way(cx, lane);
-            self.probes.set(id, cx.now + probing::PROBING.first);
-        }
-        // The body was charged as it was filled.
-        cx.room.refund(&lane.heading.flow(), open.body.len() as u64);
-        lane.keep(
-            cx,
-            relay,
-            standing,
-            lane.end..lane.end + u64::from(open.count),
-            (open.terms, born),
-            &open.body,
-        )
-    }
-
     /// Forgets a settled lane. A later message with its heading starts another.
     fn forget(&mut self, id: LaneId) {
         self.probes.clear(&id);
         self.covered.remove(&id);
+        self.anywhere.remove(&id);
         if let Some(lane) = self.lanes.remove(&id)
             && self.latest.get(&lane.heading) == Some(&id)
         {

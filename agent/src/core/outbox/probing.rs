@@ -78,7 +78,7 @@ impl Outbox {
             self.probes.set(id, cx.now + PROBING.after(lane.unanswered));
         }
         cx.router.refresh(Some(&lane.heading.site));
-        if relay.holds(cx, &lane.track(&cx.site), Slot::Probe)? {
+        if lane.heading.is_unbound() || relay.holds(cx, &lane.track(&cx.site), Slot::Probe)? {
             return Ok(());
         }
         lane.probes = lane.probes.saturating_add(1);
@@ -213,12 +213,8 @@ impl Lane {
 fn disown(cx: &mut Context, relay: &mut Relay, label: &Label, receipt: &Receipt) -> Result<()> {
     let Some(last) = receipt.held.last().filter(|_| receipt.stuck.is_some()) else { return Ok(()) };
     debug!(to = %label.from, "disowning a lane of an earlier epoch");
-    let heading = Heading {
-        site: label.from.clone(),
-        mailbox: label.mailbox.clone(),
-        priority: label.priority,
-        constraints: Constraints::default(),
-    };
+    let heading =
+        Heading::new(label.from.clone(), label.mailbox.clone(), label.priority, Constraints::default());
     // It asks about no numbers, so it waits behind none.
     let probe = Probe {
         number: 0,

@@ -1,20 +1,21 @@
-//! Taking messages back: because they expire, are cancelled, or are to go elsewhere.
+//! Taking messages back: because they expire, are cancelled or superseded, or are to go elsewhere.
 //!
 //! A parcel that has never left can be rebuilt, and its messages end here and now. Of one that may have left,
 //! only its destination can say what came first.
 
 use std::ops::Range;
 
-use waypost_mcl::{Address, Cancelled, Failure, Message, Priority, wire};
+use waypost_mcl::{Cancelled, Content, Failure, Message, Priority, wire};
 use waypost_routing::SiteName;
 
 use super::{Heading, Kept, Lane, Outbox};
 use crate::core::context::Context;
 use crate::core::contracts;
 use crate::core::dead::Postmark;
-use crate::core::parcel::{Kind, LaneId, Letter, Mailbox, Probe, Recall, Source, Standing};
+use crate::core::parcel::{Kind, LaneId, Letter, Probe, Recall, Source, Standing};
 use crate::core::post::{Ended, Terms};
 use crate::core::relay::{Relay, Slot};
+use crate::core::room;
 use crate::core::store::Result;
 
 /// The letters of a parcel that is taken out of its lane, with their ids.
@@ -30,9 +31,23 @@ impl Lane {
         letter.to_message(&source, kept.terms.priority)
     }
 
+    fn first_movable(&self, cx: &Context, relay: &Relay) -> Option<u64> {
+        if self.heading.is_unbound() {
+            return (!self.is_settled()).then_some(self.floor);
+        }
+        let unsent = relay.departed(cx, self.id).clamp(self.floor, self.end)..self.end;
+        self.blanks.gaps(&unsent).next().map(|gap| gap.start)
+    }
+
     /// The end of a message that never entered its queue.
     pub(super) fn undone(&self, cx: &mut Context, kept: &Kept, letter: &Letter, cause: Failure) -> Ended {
-        if cause != Failure::Cancelled {
+        // Only this site can say that it has a newer value. A relay may hasten an end, but not hide it.
+        let cause = match cause {
+            _ if kept.superseded => Failure::Superseded,
+            Failure::Superseded => Failure::Expired,
+            cause => cause,
+        };
+        if !matches!(cause, Failure::Cancelled | Failure::Superseded) {
             contracts::arrived(cx, &kept.terms, 1, None);
         }
         let postmark = self.heading.postmark(&kept.terms);
@@ -42,15 +57,7 @@ impl Lane {
 
 impl Heading {
     pub(crate) fn postmark(&self, terms: &Terms) -> Postmark {
-        let queue = match &self.mailbox {
-            Mailbox::Queue(queue) => queue.clone(),
-            Mailbox::Replies => "replies".parse().expect("it is a name"),
-        };
-        Postmark {
-            to: Address::new(queue, Some(self.site.clone())),
-            constraints: self.constraints.clone(),
-            ttl: terms.ttl,
-        }
+        Postmark { to: self.address(), constraints: self.constraints.clone(), ttl: terms.ttl }
     }
 }
 
@@ -62,10 +69,28 @@ impl Outbox {
         id: LaneId,
         first: u64,
     ) -> Result<()> {
-        if relay.may_have_left(cx, id, first) {
+        if self.may_have_left(cx, relay, id, first) {
             return Ok(());
         }
-        self.blank(cx, relay, id, first..u64::MAX, &Failure::Expired)
+        self.blank(cx, relay, id, first..u64::MAX, Some(&Failure::Expired)).map(drop)
+    }
+
+    fn may_have_left(&self, cx: &Context, relay: &Relay, id: LaneId, first: u64) -> bool {
+        !self.lanes[&id].heading.is_unbound() && first < relay.departed(cx, id)
+    }
+
+    /// Lets go of a value's content. Its ticket sees to itself, as it would at any other site.
+    pub(super) fn supersede(&mut self, cx: &mut Context, id: LaneId, first: u64) -> Result<()> {
+        let lane = self.lanes.get_mut(&id).expect("a lane outlives its parcels");
+        let kept = lane.kept(&cx.store, first)?;
+        let empty = |letter: &Letter| Letter { content: Content::default(), ..letter.clone() };
+        let body = Letter::write_all(
+            &cx.bodies.letters(&cx.store, kept.body)?.iter().map(empty).collect::<Vec<_>>(),
+        );
+        lane.unhold(cx, &kept)?;
+        let (body, cost) = (cx.bodies.add(&mut cx.store, &body), room::cost(body.len()));
+        let terms = Terms { edition: None, ..kept.terms };
+        lane.hold(cx, &Kept { body, cost, shared: None, superseded: true, terms, ..kept }).map(drop)
     }
 
     pub(crate) fn cancel(
@@ -81,8 +106,8 @@ impl Outbox {
             let in_time = lane.void.get(&number) == Some(&Failure::Cancelled);
             return Ok(if in_time { Cancelled::Yes } else { Cancelled::TooLate });
         }
-        if !relay.may_have_left(cx, id, lane.kept(&cx.store, number)?.first) {
-            self.blank(cx, relay, id, number..number + 1, &Failure::Cancelled)?;
+        if !self.may_have_left(cx, relay, id, lane.kept(&cx.store, number)?.first) {
+            self.blank(cx, relay, id, number..number + 1, Some(&Failure::Cancelled))?;
             return Ok(Cancelled::Yes);
         }
         let recall = Recall { number, standing: self.standing(id) };
@@ -95,22 +120,26 @@ impl Outbox {
         Ok(Cancelled::OutcomeUnknown)
     }
 
-    /// Rebuilds the parcel that holds the first of `numbers`, with blanks in their places.
+    /// Rebuilds the parcel that holds the first of `numbers`, with blanks in their places. Their messages end for
+    /// `cause`, or with none are returned.
     fn blank(
         &mut self,
         cx: &mut Context,
         relay: &mut Relay,
         id: LaneId,
         numbers: Range<u64>,
-        cause: &Failure,
-    ) -> Result<()> {
+        cause: Option<&Failure>,
+    ) -> Result<Recalled> {
         let standing = self.standing(id);
-        let lane = self.lanes.get_mut(&id).expect("a lane stays for the whole of its epoch");
+        let lane = self.lanes.get_mut(&id).expect("a lane outlives its parcels");
         let kept = lane.kept(&cx.store, numbers.start)?;
-        let mut body = Vec::new();
+        let (mut body, mut letters) = (Vec::new(), Vec::new());
         for (number, letter) in (kept.first..).zip(cx.bodies.letters(&cx.store, kept.body)?.iter()) {
             if numbers.contains(&number) && !letter.blank {
-                self.ended.push(lane.undone(cx, &kept, letter, cause.clone()));
+                match cause {
+                    Some(cause) => self.ended.push(lane.undone(cx, &kept, letter, cause.clone())),
+                    None => letters.push((lane.message(cx, &kept, letter), letter.clone())),
+                }
                 lane.blanks.insert(number..number + 1);
                 wire::encode_into(&mut body, &Letter { blank: true, ..Letter::default() });
             } else {
@@ -118,16 +147,43 @@ impl Outbox {
             }
         }
         lane.let_go(cx, relay, &kept)?;
+        let packed = self.pack(cx, &body, kept.shared.is_some())?;
+        let lane = self.lanes.get_mut(&id).expect("it was just found");
         // What has expired has nothing left to expire.
-        let terms = Terms { ttl: kept.terms.ttl.filter(|_| *cause != Failure::Expired), ..kept.terms };
-        lane.keep(
-            cx,
-            relay,
-            standing,
-            kept.first..kept.first + u64::from(kept.count),
-            (terms, kept.born),
-            &body,
-        )
+        let ttl = kept.terms.ttl.filter(|_| cause != Some(&Failure::Expired));
+        let terms = Terms { ttl, edition: None, ..kept.terms.clone() };
+        lane.keep(cx, relay, standing, kept.first..kept.end(), (terms, kept.born), packed)?;
+        cx.bodies.release(&mut cx.store, packed.body)?;
+        Ok(Recalled {
+            heading: lane.heading.clone(),
+            terms: Terms { age: cx.now.since(kept.born), ..kept.terms },
+            letters,
+        })
+    }
+
+    /// The lanes for `QUEUE@any` that hold messages which have not left, the earliest first. Those that are bound
+    /// come before the others, whose messages are newer.
+    pub(crate) fn movable(&mut self, cx: &Context, relay: &Relay) -> Vec<(LaneId, Heading)> {
+        self.anywhere.retain(|id| self.lanes[id].first_movable(cx, relay).is_some());
+        let mut lanes: Vec<_> = self.anywhere.iter().map(|id| &self.lanes[id]).collect();
+        lanes.sort_by_key(|lane| (lane.heading.is_unbound(), lane.rank));
+        lanes.into_iter().map(|lane| (lane.id, lane.heading.clone())).collect()
+    }
+
+    /// Takes the lowest parcel that has not left out of such a lane. With `None`, there is none.
+    pub(crate) fn unbind(
+        &mut self,
+        cx: &mut Context,
+        relay: &mut Relay,
+        id: LaneId,
+    ) -> Result<Option<Recalled>> {
+        self.close_parcels(cx, relay)?;
+        let Some(lane) = self.lanes.get(&id) else { return Ok(None) };
+        match lane.first_movable(cx, relay) {
+            Some(_) if lane.heading.is_unbound() => self.take_lowest(cx, relay, id).map(Some),
+            Some(number) => self.blank(cx, relay, id, number..u64::MAX, None).map(Some),
+            None => Ok(None),
+        }
     }
 
     /// Takes the lowest parcel out of the lanes to `site`, the earliest lane first. With `None`, there are none.
@@ -138,16 +194,20 @@ impl Outbox {
         site: &SiteName,
     ) -> Result<Option<Recalled>> {
         self.close_parcels(cx, relay)?;
-        let unsettled =
-            self.lanes.values_mut().filter(|lane| lane.heading.site == *site && !lane.is_settled());
-        let Some(lane) = unsettled.min_by_key(|lane| lane.rank) else { return Ok(None) };
+        let unsettled = self.lanes.values().filter(|lane| lane.heading.site == *site && !lane.is_settled());
+        let earliest = unsettled.min_by_key(|lane| lane.rank).map(|lane| lane.id);
+        earliest.map(|id| self.take_lowest(cx, relay, id)).transpose()
+    }
+
+    fn take_lowest(&mut self, cx: &mut Context, relay: &mut Relay, id: LaneId) -> Result<Recalled> {
+        let lane = self.lanes.get_mut(&id).expect("the caller has found it");
         let kept = lane.kept(&cx.store, lane.floor)?;
         let mut letters = Vec::new();
         for (number, letter) in (kept.first..).zip(cx.bodies.letters(&cx.store, kept.body)?.iter()) {
             match lane.void.get(&number).cloned() {
                 _ if letter.blank => {}
                 Some(cause) => self.ended.push(lane.undone(cx, &kept, letter, cause)),
-                None if lane.recalled.contains(&number) && number >= lane.confirmed => {
+                None if (kept.superseded || lane.recalled.contains(&number)) && number >= lane.confirmed => {
                     self.ended.push(lane.undone(cx, &kept, letter, Failure::Cancelled));
                 }
                 None if number >= lane.confirmed => {
@@ -158,8 +218,10 @@ impl Outbox {
         }
         lane.let_go(cx, relay, &kept)?;
         lane.raise_floor(cx, kept.end());
-        let (id, heading) = (lane.id, lane.heading.clone());
-        if lane.is_settled() {
+        let heading = lane.heading.clone();
+        if lane.is_settled() && heading.is_unbound() {
+            self.forget(id);
+        } else if lane.is_settled() {
             // Relays hold copies that may never get anywhere. This has them let go.
             let standing = Standing { floor: lane.end, follows: None };
             let probe = Probe { number: 0, end: 0, standing, forgotten: true, abandoned: true };
@@ -172,6 +234,6 @@ impl Outbox {
             self.forget(id);
         }
         let terms = Terms { age: cx.now.since(kept.born), ..kept.terms };
-        Ok(Some(Recalled { heading, terms, letters }))
+        Ok(Recalled { heading, terms, letters })
     }
 }

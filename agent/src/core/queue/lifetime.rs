@@ -27,7 +27,7 @@ fn running_time(cx: &Context) -> Time {
 
 impl Queues {
     /// Checks that the queue exists, or that a message may make it.
-    pub(super) fn check_exists(&self, cx: &Context, name: &QueueName) -> std::result::Result<(), Refusal> {
+    pub(crate) fn check_exists(&self, cx: &Context, name: &QueueName) -> std::result::Result<(), Refusal> {
         if self.lacks_consumer(name) {
             Err(Refusal::NoSuchQueue(name.clone()))
         } else {
@@ -105,7 +105,7 @@ impl Queues {
     }
 
     /// A queue exists from its first use.
-    pub(super) fn create(&mut self, cx: &mut Context, name: &QueueName) {
+    pub(crate) fn create(&mut self, cx: &mut Context, name: &QueueName) {
         if !self.exists(name) {
             let next_offset = self.fresh_offset;
             let totals = Totals {

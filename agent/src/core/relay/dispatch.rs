@@ -8,12 +8,13 @@ use bytes::Bytes;
 use waypost_routing::{SiteName, Time};
 
 use super::track::Ticket;
-use super::{Contender, Relay, Slot, TrackId, TrackNo, Transfer};
+use super::{Contender, Relay, Slot, TrackId, TrackNo, Transfer, cargo};
 use crate::core::context::Context;
 use crate::core::deadlines::Backoff;
-use crate::core::frame::Frame;
+use crate::core::frame::{Frame, LABELS_BYTES, label_bytes};
 use crate::core::io::LinkId;
 use crate::core::links::{Links, Lost};
+use crate::core::parcel::{Journey, Signed};
 use crate::core::store::Result;
 
 /// How long a parcel that seems to be in a loop is parked, each time that it seems so. One that has been
@@ -97,21 +98,58 @@ impl Relay {
                 };
                 let track = self.tracks.get_mut(&number).expect("a track leaves its line when it ends");
                 if let Some(ticket) = track.next(&cx.store)? {
-                    self.send(cx, links, link, number, ticket)?;
+                    self.send(cx, links, (&hop, link), number, ticket)?;
                 }
             }
         }
         Ok(())
     }
 
+    /// Sends a parcel, and with it every other that has the same body and waits for the same link.
     fn send(
         &mut self,
         cx: &mut Context,
         links: &mut Links,
-        link: LinkId,
+        (hop, link): (&SiteName, LinkId),
         number: TrackNo,
         ticket: Ticket,
     ) -> Result<()> {
+        let cargo = ticket.cargo;
+        let Some(first) = self.depart(cx, number, ticket) else { return Ok(()) };
+        let (mut bytes, mut labels, mut from) = (label_bytes(&first.1, &first.2), vec![first], TrackNo(0));
+        while let Some(cargo) = cargo.filter(|cargo| cargo.shared.is_some() && bytes < LABELS_BYTES)
+            && let Some(sibling) = cargo::sibling(cx, cargo.body, &self.lines[hop], from)?
+        {
+            from = TrackNo(sibling.track.0 + 1);
+            if matches!(sibling.slot, Slot::At(number) if self.tracks[&sibling.track].may_send(number))
+                && let Some(label) = self.depart(cx, sibling.track, cx.store.require(&sibling.key())?)
+            {
+                bytes += label_bytes(&label.1, &label.2);
+                labels.push(label);
+            }
+        }
+        // What this site says must not leave before it is durable here. What it carries is safe elsewhere.
+        let is_unsafe = |(transfer, ..): &(Transfer, _, _)| {
+            self.tracks[&transfer.track].row.id.from == cx.site && !cx.store.is_durable(&transfer.key())
+        };
+        let must_wait = labels.iter().any(is_unsafe);
+        let body = cargo.map_or(Ok(Bytes::new()), |cargo| cx.bodies.bytes(&cx.store, cargo.body))?;
+        let output = links.frame(link, &Frame::Parcels { labels, body });
+        if must_wait {
+            cx.after_commit(output)
+        } else {
+            cx.emit(output)
+        }
+        Ok(())
+    }
+
+    /// Puts a parcel in flight, unless it must be parked.
+    fn depart(
+        &mut self,
+        cx: &Context,
+        number: TrackNo,
+        ticket: Ticket,
+    ) -> Option<(Transfer, Signed, Journey)> {
         let Ticket { slot, label, mut journey, since, life, cargo, .. } = ticket;
         let track = self.tracks.get_mut(&number).expect("the ticket came from this track");
         let limit = cx.settings.limits.rushed_hops;
@@ -120,7 +158,7 @@ impl Relay {
             let until = since + PARKING.after((journey.hops / limit).saturating_sub(1));
             if cx.now < until {
                 self.parked.set(number, until);
-                return Ok(());
+                return None;
             }
         }
         // One loop may be news on its way round. A second is a lasting disagreement.
@@ -137,20 +175,11 @@ impl Relay {
             && !own.recalls
         {
             let departed = self.departed.entry(track.row.id.lane).or_default();
-            *departed = (*departed).max(first.saturating_add(1));
-        }
-        let transfer = Transfer { track: number, slot };
-        let body = cargo.map_or(Ok(Bytes::new()), |cargo| cx.bodies.bytes(&cx.store, cargo.body))?;
-        let output = links.frame(link, &Frame::Parcel { transfer, label, journey, body });
-        // What this site says must not leave before it is durable here. What it carries is safe elsewhere.
-        if track.row.id.from == cx.site && !cx.store.is_durable(&transfer.key()) {
-            cx.after_commit(output);
-        } else {
-            cx.emit(output);
+            *departed = (*departed).max(first.saturating_add(cargo.map_or(1, |cargo| cargo.messages.into())));
         }
         track.in_flight.insert(slot, false);
         self.line_up(number);
-        Ok(())
+        Some((Transfer { track: number, slot }, label, journey))
     }
 
     /// The parcel is on the disk of the next hop, or of a site beyond it.

@@ -1,6 +1,6 @@
 //! Best-effort parcels on their way. They have no number, ticket or receipt, and touch no disk.
 
-use std::time::Duration;
+use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use waypost_mcl::Priority;
@@ -8,53 +8,72 @@ use waypost_routing::SiteName;
 
 use super::{Contender, Relay};
 use crate::core::context::Context;
-use crate::core::frame::Frame;
+use crate::core::frame::{Frame, LABELS_BYTES, label_bytes};
 use crate::core::io::LinkId;
 use crate::core::links::Links;
-use crate::core::outbox::Heading;
 use crate::core::parcel::{Kind, LaneId, Letter, Life, Messages, Parcel, Standing};
+use crate::core::post::Leg;
+
+/// Parcels with one body that wait for the same link: at least one.
+pub(super) type Bundle = Vec<(Parcel, Life)>;
+
+fn bundle_bytes(bundle: &Bundle) -> usize {
+    let labels = bundle.iter().map(|(parcel, _)| label_bytes(&parcel.signed, &parcel.journey));
+    bundle[0].0.body.len() + labels.sum::<usize>()
+}
 
 impl Relay {
-    pub(crate) fn send_fleeting(
-        &mut self,
-        cx: &mut Context,
-        heading: &Heading,
-        ttl: Option<Duration>,
-        letters: &[Letter],
-    ) {
-        let body = Letter::write_all(letters);
-        let standing = Standing { floor: 0, follows: None };
-        let run = Messages {
-            first: 0,
-            count: letters.len() as u32,
-            hash: blake3::hash(&body).into(),
-            ttl,
-            awaited: false,
-            standing,
+    pub(crate) fn send_fleeting(&mut self, cx: &mut Context, legs: &[&Leg], letters: &[Letter]) {
+        let body = Bytes::from(Letter::write_all(letters));
+        let (count, hash) = (letters.len() as u32, blake3::hash(&body).into());
+        let (lane, standing) = (LaneId { epoch: cx.epoch, index: 0 }, Standing { floor: 0, follows: None });
+        let parcel = |Leg { heading, terms, .. }: &&Leg| {
+            let run =
+                Messages { first: 0, count, hash, ttl: terms.ttl, edition: None, awaited: false, standing };
+            let label = heading.label(&cx.site, lane, heading.priority, Kind::Fleeting(run));
+            Parcel {
+                signed: cx.sign(&label),
+                label,
+                journey: heading.journey(),
+                body: body.clone(),
+                shared: None,
+            }
         };
-        let label = heading.label(
-            &cx.site,
-            LaneId { epoch: cx.epoch, index: 0 },
-            heading.priority,
-            Kind::Fleeting(run),
-        );
-        let parcel =
-            Parcel { signed: cx.sign(&label), label, journey: heading.journey(), body: Bytes::from(body) };
-        self.carry_fleeting(cx, parcel);
+        let parcels = legs.iter().map(parcel).collect();
+        self.carry_fleeting(cx, parcels);
     }
 
-    /// Lines a parcel up for its next hop, or drops it.
-    pub(crate) fn carry_fleeting(&mut self, cx: &mut Context, parcel: Parcel) {
-        let way = cx.router.way(cx.now, &parcel.label.to, &parcel.journey.constraints);
-        let Some(hop) = way.filter(|way| way.up).and_then(|way| way.sites.into_iter().next()) else { return };
-        if parcel.journey.hops < cx.settings.limits.rushed_hops && cx.room.charge_memory(parcel.body.len()) {
-            let (priority, life) = (parcel.label.priority, parcel.life(cx.now));
+    /// Lines up parcels with one body for their next hops, or drops them.
+    pub(crate) fn carry_fleeting(&mut self, cx: &mut Context, parcels: Vec<Parcel>) {
+        let mut bundles = BTreeMap::<_, (usize, Bundle)>::new();
+        let most_hops = cx.settings.limits.rushed_hops;
+        for parcel in parcels.into_iter().filter(|parcel| parcel.journey.hops < most_hops) {
+            let way = cx.router.way(cx.now, &parcel.label.to, &parcel.journey.constraints);
+            let Some(hop) = way.filter(|way| way.up).and_then(|way| way.sites.into_iter().next()) else {
+                continue;
+            };
+            let (line, life) = ((hop, parcel.label.priority), parcel.life(cx.now));
+            let (bytes, bundle) = bundles.entry(line.clone()).or_default();
+            *bytes += label_bytes(&parcel.signed, &parcel.journey);
+            bundle.push((parcel, life));
+            if *bytes >= LABELS_BYTES {
+                bundles
+                    .remove(&line)
+                    .into_iter()
+                    .for_each(|(_, bundle)| self.line_up_fleeting(cx, line.clone(), bundle));
+            }
+        }
+        bundles.into_iter().for_each(|(line, (_, bundle))| self.line_up_fleeting(cx, line, bundle));
+    }
+
+    fn line_up_fleeting(&mut self, cx: &mut Context, (hop, priority): (SiteName, Priority), bundle: Bundle) {
+        if cx.room.charge_memory(bundle_bytes(&bundle)) {
             self.lines.entry(hop.clone()).or_default().join(
                 Contender::Fleeting(priority),
                 priority,
-                life.born,
+                bundle[0].1.born,
             );
-            self.fleeting.entry((hop, priority)).or_default().push_back((parcel, life));
+            self.fleeting.entry((hop, priority)).or_default().push_back(bundle);
         }
     }
 
@@ -67,14 +86,24 @@ impl Relay {
         priority: Priority,
     ) {
         let Some(waiting) = self.fleeting.get_mut(&(hop.clone(), priority)) else { return };
-        let Some((Parcel { signed, mut journey, body, .. }, life)) = waiting.pop_front() else { return };
-        if let Some((_, Life { born, .. })) = waiting.front() {
-            self.lines.entry(hop.clone()).or_default().join(Contender::Fleeting(priority), priority, *born);
+        let Some(bundle) = waiting.pop_front() else { return };
+        if let Some(next) = waiting.front() {
+            self.lines.entry(hop.clone()).or_default().join(
+                Contender::Fleeting(priority),
+                priority,
+                next[0].1.born,
+            );
         }
-        cx.room.refund_memory(body.len());
-        if !life.is_over(cx.now) {
+        cx.room.refund_memory(bundle_bytes(&bundle));
+        let (body, mut labels) = (bundle[0].0.body.clone(), Vec::new());
+        for (Parcel { signed, mut journey, .. }, life) in
+            bundle.into_iter().filter(|(_, life)| !life.is_over(cx.now))
+        {
             journey.age = cx.now.since(life.born);
-            cx.emit(links.frame(link, &Frame::Fleeting { label: signed, journey, body }));
+            labels.push((signed, journey));
+        }
+        if !labels.is_empty() {
+            cx.emit(links.frame(link, &Frame::Fleeting { labels, body }));
         }
     }
 
@@ -83,7 +112,7 @@ impl Relay {
         for (_, waiting) in
             self.fleeting.extract_if(.., |(hop, _), waiting| waiting.is_empty() || links.to(hop).is_none())
         {
-            waiting.iter().for_each(|(parcel, _)| cx.room.refund_memory(parcel.body.len()));
+            waiting.iter().for_each(|bundle| cx.room.refund_memory(bundle_bytes(bundle)));
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The tickets that a site holds: for its own parcels and for those that it carries, alike.
 
+mod cargo;
 mod dispatch;
 mod fleeting;
 mod passing;
@@ -10,9 +11,9 @@ use std::collections::{BTreeMap, VecDeque};
 use waypost_mcl::Priority;
 use waypost_routing::{Constraints, SiteName};
 
-use super::alarms::{Alarm, When};
 use super::context::Context;
 use super::deadlines::Deadlines;
+use super::editions::Holder;
 use super::inquiry::{Found, Subject};
 use super::parcel::{Journey, Kind, Label, LaneId, Life, Parcel, Signed};
 use super::room::{self, Flow};
@@ -38,7 +39,7 @@ pub(crate) struct Relay {
     last_number: TrackNo,
     /// For each next hop, the tracks that may have something for it.
     lines: BTreeMap<SiteName, Turns<Contender>>,
-    fleeting: BTreeMap<(SiteName, Priority), VecDeque<(Parcel, Life)>>,
+    fleeting: BTreeMap<(SiteName, Priority), VecDeque<fleeting::Bundle>>,
     /// For each of this epoch's own lanes, the number from which no parcel has been put on a link.
     departed: BTreeMap<LaneId, u64>,
     /// Whether a next hop has taken one of this site's parcels, since this was last reset.
@@ -76,9 +77,9 @@ impl Relay {
         })
     }
 
-    /// Whether another site may have a copy of one of this site's parcels. After a restart, any may.
-    pub(crate) fn may_have_left(&self, cx: &Context, lane: LaneId, first: u64) -> bool {
-        lane.epoch != cx.epoch || self.departed.get(&lane).is_some_and(|&departed| first < departed)
+    /// The number from which no other site can have a parcel of one of this site's lanes. After a restart, any may.
+    pub(crate) fn departed(&self, cx: &Context, lane: LaneId) -> u64 {
+        if lane.epoch == cx.epoch { self.departed.get(&lane).copied().unwrap_or(0) } else { u64::MAX }
     }
 
     /// The ticket that it has for a message, whatever is left of its route policy.
@@ -144,15 +145,20 @@ impl Relay {
     }
 
     fn carry(&mut self, cx: &mut Context, parcel: Parcel) -> Result<()> {
-        let Parcel { label, signed, journey, body } = parcel;
+        let Parcel { label, signed, journey, body, shared } = &parcel;
         if matches!(&label.kind, Kind::Probe(probe) if probe.abandoned) {
-            self.abandon(cx, &label)?;
+            self.abandon(cx, label)?;
         }
-        let tombstone = journey.tombstone;
-        self.add(cx, &label, signed, journey, |cx| {
-            let (Kind::Messages(run), false) = (&label.kind, tombstone) else { return Ok(None) };
-            let cost = room::cost(body.len());
-            Ok(Some(Cargo { body: cx.bodies.add(&mut cx.store, &body), messages: run.count, cost }))
+        self.add(cx, label, signed.clone(), journey.clone(), |cx| {
+            let (Kind::Messages(run), false) = (&label.kind, journey.tombstone) else { return Ok(None) };
+            let (cost, shared) = (room::cost(body.len()), shared.map(|_| body.len()));
+            Ok(Some(Cargo {
+                body: parcel.store_body(cx)?,
+                messages: run.count,
+                cost,
+                shared,
+                edition: run.edition,
+            }))
         })
     }
 
@@ -168,20 +174,6 @@ impl Relay {
             self.end(cx, Transfer { track, slot: Slot::Probe })?;
             self.review(track);
         }
-        Ok(())
-    }
-
-    /// Turns an expired parcel into its tombstone.
-    pub(crate) fn expire(&mut self, cx: &mut Context, transfer: Transfer) -> Result<()> {
-        let Some(mut ticket) = cx.store.get::<Ticket>(&transfer.key())? else { return Ok(()) };
-        let track = self.tracks.get_mut(&transfer.track).expect("a track outlives its tickets");
-        unload(cx, track, transfer, &mut ticket)?;
-        ticket.journey.tombstone = true;
-        track.save(&mut cx.store);
-        cx.store.put(transfer.key(), &ticket);
-        // A tombstone needs no room.
-        track.refused = None;
-        self.line_up(transfer.track);
         Ok(())
     }
 
@@ -225,11 +217,6 @@ impl Relay {
             return Ok(());
         }
         let cargo = load(cx)?;
-        if let Some(cargo) = cargo {
-            track.row.messages += u64::from(cargo.messages);
-            track.row.cost += cargo.cost;
-            cx.room.charge(&track.flow(), cargo.cost);
-        }
         if let Kind::Probe(probe) = &label.kind {
             track.row.probe_end = Some(probe.end);
         }
@@ -237,16 +224,12 @@ impl Relay {
         let priority =
             if matches!(label.kind, Kind::Receipt(_)) { Priority::VeryHigh } else { label.priority };
         let life = Life::of(label, &journey, cx.now);
-        if let Some(end) = life.end().filter(|_| cargo.is_some()) {
-            cx.set_alarm(When::Clock(end), &Alarm::TicketExpires(transfer));
-        }
         if let Some(replaced) = replaced {
             track.row.tickets[replaced.level()] -= 1;
         }
         track.row.tickets[priority.level()] += 1;
         track.row.oldest = track.row.oldest.min(life.born);
         track.rewind(transfer.slot);
-        track.save(&mut cx.store);
         let ticket = Ticket {
             slot: transfer.slot,
             label: signed,
@@ -257,8 +240,15 @@ impl Relay {
             cargo,
             serial,
         };
+        let superseded = cargo::load(cx, track, transfer, &ticket)?;
+        track.save(&mut cx.store);
         cx.store.put(transfer.key(), &ticket);
         self.line_up(transfer.track);
+        for holder in superseded {
+            if let Holder::Ticket(older) = holder {
+                self.bury(cx, older)?;
+            }
+        }
         Ok(())
     }
 
@@ -300,7 +290,7 @@ impl Relay {
     fn end(&mut self, cx: &mut Context, transfer: Transfer) -> Result<()> {
         let Some(mut ticket) = cx.store.get::<Ticket>(&transfer.key())? else { return Ok(()) };
         let track = self.tracks.get_mut(&transfer.track).expect("a track outlives its tickets");
-        unload(cx, track, transfer, &mut ticket)?;
+        cargo::unload(cx, track, transfer, &mut ticket)?;
         cx.store.delete(transfer.key());
         if let Slot::At(number) = transfer.slot {
             // Even with no body it stood below the next number, which may now use the reserve.
@@ -329,16 +319,4 @@ impl Relay {
             self.numbers.remove(&track.row.id);
         }
     }
-}
-
-/// Lets go of a ticket's body, if it has one.
-fn unload(cx: &mut Context, track: &mut Track, transfer: Transfer, ticket: &mut Ticket) -> Result<()> {
-    let Some(cargo) = ticket.cargo.take() else { return Ok(()) };
-    track.row.messages -= u64::from(cargo.messages);
-    track.row.cost -= cargo.cost;
-    cx.room.refund(&track.flow(), cargo.cost);
-    if let Some(end) = ticket.life.end() {
-        cx.clear_alarm(When::Clock(end), &Alarm::TicketExpires(transfer));
-    }
-    cx.bodies.release(&mut cx.store, cargo.body)
 }

@@ -8,6 +8,7 @@ use waypost_mcl::Priority;
 use waypost_routing::{Constraints, SiteName, Time};
 
 use crate::core::bodies::BodyId;
+use crate::core::editions::Edition;
 use crate::core::io::LinkId;
 use crate::core::parcel::{Journey, Kind, Label, LaneId, Life, Mailbox, Signed};
 use crate::core::room::Flow;
@@ -117,6 +118,9 @@ pub(crate) struct Cargo {
     pub(crate) messages: u32,
     /// The room that the ticket answers for: none, if the outbox keeps the body anyway.
     pub(crate) cost: u64,
+    /// The size of the body, if it is for other queues too.
+    pub(crate) shared: Option<usize>,
+    pub(crate) edition: Option<Edition>,
 }
 
 /// What is stored of a track, so that a restart need not read its tickets.
@@ -226,6 +230,13 @@ impl Track {
             }
         }
         Ok(None)
+    }
+
+    /// Whether the parcel with this number may go now, out of its turn.
+    pub(super) fn may_send(&self, number: u64) -> bool {
+        !self.in_flight.contains_key(&Slot::At(number))
+            && !self.is_refused(number)
+            && self.in_flight.len() < self.window
     }
 
     pub(super) fn is_refused(&self, number: u64) -> bool {

@@ -1,7 +1,7 @@
 //! The keys of stored rows. They sort as their parts do.
 
 use bytes::Bytes;
-use waypost_mcl::MessageId;
+use waypost_mcl::{Address, MessageId};
 use waypost_routing::Epoch;
 
 /// The first byte of a key. The numbers are part of the store's format.
@@ -51,6 +51,22 @@ pub(crate) enum Table {
     Released = 20,
     /// How each contract has been kept.
     Tallies = 21,
+    /// This site's subscriptions.
+    Subscriptions = 22,
+    /// Retained values, by topic and origin.
+    Retained = 23,
+    /// The newest retained value that each queue has been given, by queue, topic and origin.
+    Given = 24,
+    /// New subscriptions that have still to be sent retained values.
+    Replays = 25,
+    /// Lists of sites.
+    Lists = 26,
+    /// The tickets for each body that is for several queues, by track.
+    Siblings = 27,
+    /// How many flows are charged for each such body.
+    Sharers = 28,
+    /// The parcels that a newer value of their topic may supersede.
+    Editions = 29,
     /// Streams, with their totals.
     Streams = 40,
     /// Runs of messages in a stream's log, by stream and last offset.
@@ -106,13 +122,17 @@ impl Key {
         self.name(id.origin().as_str()).epoch(id.epoch()).number(id.counter())
     }
 
+    pub(crate) fn address(self, to: &Address) -> Self {
+        self.name(to.site().map_or("", |site| site.as_str())).name(to.queue().as_str())
+    }
+
     /// The lowest key above this one.
     pub(crate) fn next(self) -> Self {
         self.fixed(&[0])
     }
 
     /// The lowest key above all that start with this one.
-    pub(super) fn past_prefix(&self) -> Self {
+    pub(crate) fn past_prefix(&self) -> Self {
         let last = self.0.iter().rposition(|&byte| byte < u8::MAX).expect("no table is numbered 255");
         Self(self.0[..last].to_vec()).fixed(&[self.0[last] + 1])
     }

@@ -63,9 +63,14 @@ impl Store {
 
     /// Every row of a table whose size does not grow with the backlog.
     pub(crate) fn all<T: DeserializeOwned>(&self, table: Table) -> Result<Vec<T>> {
-        let (mut rows, mut from) = (Vec::new(), table.key());
+        self.all_under(&table.key())
+    }
+
+    /// Every row under `prefix`, of which there is a limited number.
+    pub(crate) fn all_under<T: DeserializeOwned>(&self, prefix: &Key) -> Result<Vec<T>> {
+        let (mut rows, mut from) = (Vec::new(), prefix.clone());
         loop {
-            let page = self.page::<T>(&table.key(), from, PAGE)?;
+            let page = self.page::<T>(prefix, from, PAGE)?;
             let Some((last, _)) = page.last() else { return Ok(rows) };
             from = last.clone().next();
             rows.extend(page.into_iter().map(|(_, row)| row));

@@ -5,6 +5,7 @@ mod peer;
 mod queue;
 mod retention;
 mod rule;
+mod subscription;
 mod units;
 
 use std::collections::BTreeMap;
@@ -13,6 +14,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use waypost_mcl::ContractName;
+use waypost_mcl::limits::SUBSCRIPTIONS;
 use waypost_routing::SiteName;
 
 pub use self::contract::{ContractConfig, ContractLevel};
@@ -20,6 +22,7 @@ pub use self::peer::PeerConfig;
 pub use self::queue::{QueueConfig, QueuePattern, WhenFull};
 pub use self::retention::RetentionConfig;
 pub use self::rule::{NewAddress, Pattern, RuleConfig};
+pub use self::subscription::SubscriptionConfig;
 pub use self::units::{Period, Share, Size};
 use super::{HostPort, PeerAddress, SiteError};
 use crate::core::{Aging, Settings};
@@ -64,6 +67,9 @@ pub struct Config {
     /// What the messages for some addresses are given, the strongest rule first.
     #[serde(rename = "rule", skip_serializing_if = "Vec::is_empty")]
     pub rules: Vec<RuleConfig>,
+    /// The topics whose publications enter this site's queues.
+    #[serde(rename = "subscription", skip_serializing_if = "Vec::is_empty")]
+    pub subscriptions: Vec<SubscriptionConfig>,
     /// The delays that messages can be asked to keep.
     #[serde(rename = "contract", skip_serializing_if = "BTreeMap::is_empty")]
     pub contracts: BTreeMap<ContractName, ContractConfig>,
@@ -84,6 +90,7 @@ impl Default for Config {
             peers: Vec::new(),
             queues: BTreeMap::new(),
             rules: Vec::new(),
+            subscriptions: Vec::new(),
             contracts: BTreeMap::new(),
         }
     }
@@ -125,6 +132,18 @@ impl Config {
             };
             checked.map_err(|fault| fault.within(index).within("rule"))?;
         }
+        let mut queues = Settings { auto_create: self.auto_create, ..Settings::with_room(0) };
+        queue::apply(&self.queues, &mut queues);
+        for (index, subscription) in self.subscriptions.iter().enumerate() {
+            let checked = if index < SUBSCRIPTIONS {
+                subscription.check(&queues)
+            } else {
+                Err(Fault::new(format!(
+                    "a site may have {SUBSCRIPTIONS} subscriptions; merge some, with * or #"
+                )))
+            };
+            checked.map_err(|fault| fault.within(index).within("subscription"))?;
+        }
         Ok(())
     }
 
@@ -141,6 +160,7 @@ impl Config {
             auto_create: self.auto_create,
             aging: Aging { step: self.aging.get(), share: self.aging_share.get() },
             rules: self.rules.iter().map(|rule| rule.settings(site)).collect(),
+            subscriptions: self.subscriptions.iter().map(SubscriptionConfig::settings).collect(),
             contracts: self.contracts.iter().map(|(name, terms)| (name.clone(), terms.settings())).collect(),
             ..Settings::with_room(self.max_bytes.map_or(default_room, Size::bytes))
         };

@@ -38,6 +38,8 @@ pub(super) struct Feed {
     usual_size: usize,
     /// Whether the application has dropped the consumer. It may still hold deliveries.
     abandoned: bool,
+    /// What else to ask each time that it has joined.
+    sequel: Option<Request>,
     waker: Option<Waker>,
 }
 
@@ -92,6 +94,7 @@ impl State {
             holding: HashSet::new(),
             usual_size: BODY,
             abandoned: false,
+            sequel: None,
             waker: None,
         };
         let id = RequestId(self.number());
@@ -114,6 +117,10 @@ impl State {
         let Phase::Paused { searching } = feed.phase else { return false };
         feed.phase = Phase::Active;
         searching
+    }
+
+    pub(in crate::client) fn set_sequel(&mut self, id: RequestId, request: Request) {
+        self.feed(id).sequel = Some(request);
     }
 
     fn feed(&mut self, id: RequestId) -> &mut Feed {
@@ -247,6 +254,7 @@ impl State {
         for (&id, feed) in self.feeds.iter_mut().filter(|(_, feed)| !matches!(feed.phase, Phase::Refused(_)))
         {
             requests.push((id, feed.request()));
+            requests.extend(feed.sequel.clone().map(|sequel| (RequestId(0), sequel)));
             match feed.phase {
                 Phase::Active | Phase::Paused { .. } => {}
                 Phase::Pausing => requests.push((id, Request::Pause)),

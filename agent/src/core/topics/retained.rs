@@ -1,0 +1,202 @@
+//! The last value of each topic, one for each publishing site: this site's own, and copies of those that it is
+//! subscribed to.
+
+use serde::{Deserialize, Serialize};
+use waypost_mcl::limits::RETAINED;
+use waypost_mcl::{Address, Message, MessageId, Options, Pattern, Priority, QueueName, Topic};
+use waypost_routing::SiteName;
+
+use crate::core::alarms::{Alarm, When};
+use crate::core::bodies::BodyId;
+use crate::core::context::Context;
+use crate::core::editions::Stamp;
+use crate::core::mailboxes::Entry;
+use crate::core::parcel::{Letter, Life, Mailbox, Source};
+use crate::core::room;
+use crate::core::store::{Key, Result, Store, Table, damaged};
+use crate::filter::{Filter, Subject};
+
+/// The most values that one step of a search looks at, and the bytes at which it stops.
+const STEP_VALUES: usize = 256;
+const STEP_BYTES: u64 = 1 << 20;
+
+/// Names a value. They are stored in this order.
+pub(crate) type ValueName = (Topic, SiteName);
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Value {
+    pub(super) topic: Topic,
+    pub(super) source: Source,
+    pub(super) stamp: Stamp,
+    pub(super) priority: Priority,
+    pub(super) life: Life,
+    /// How it was published, if that was here.
+    pub(super) options: Option<Options>,
+    body: BodyId,
+    cost: u64,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Totals {
+    pub(super) values: u64,
+    cost: u64,
+}
+
+fn key(topic: &Topic, origin: &SiteName) -> Key {
+    Table::Retained.key().name(topic.as_str()).name(origin.as_str())
+}
+
+fn totals_key() -> Key {
+    Table::Totals.key().name("retained")
+}
+
+fn given_key(queue: &QueueName, (topic, origin): &ValueName) -> Key {
+    Table::Given.key().name(queue.as_str()).name(topic.as_str()).name(origin.as_str())
+}
+
+pub(crate) fn totals(store: &Store) -> Result<Totals> {
+    Ok(store.get(&totals_key())?.unwrap_or_default())
+}
+
+pub(crate) fn recover(cx: &mut Context) {
+    cx.room.charge_site(cx.retained.cost);
+}
+
+/// Whether this site may publish a value of the topic to be retained. One that replaces another always may.
+pub(crate) fn has_room(cx: &Context, topic: &Topic) -> bool {
+    (cx.retained.values < RETAINED && cx.retained.cost < cx.room.free())
+        || cx.store.get_bytes(&key(topic, &cx.site)).is_ok_and(|old| old.is_some())
+}
+
+/// Keeps a value that is being published here.
+pub(crate) fn publish(cx: &mut Context, id: &MessageId, letter: &Letter, options: &Options) -> Result<()> {
+    let (source, life) = (Source::local(&cx.site, cx.epoch), Life { born: cx.now, ttl: options.ttl });
+    let letter = Letter { counter: id.counter(), ..letter.clone() };
+    keep(cx, &letter, source, (options.priority.unwrap_or_default(), life), Some(options.clone()))
+}
+
+/// Whether letters are to enter their mailbox. A retained value is not, if the queue has had that very one: a
+/// new subscription is sent it both by its publisher and from this site's copy.
+pub(crate) fn is_news(cx: &mut Context, mailbox: &Mailbox, entry: &Entry<'_>) -> Result<bool> {
+    let ([letter @ Letter { topic: Some(topic), retained: Some(stamp), .. }], Mailbox::Queue(queue)) =
+        (entry.letters, mailbox)
+    else {
+        return Ok(true);
+    };
+    let (queue, name) = (cx.settings.resolve(queue).clone(), (topic.clone(), entry.source.origin.clone()));
+    // It may have been on its way when the subscription ended, and then nothing would keep it up to date.
+    if !watchers(cx, topic).any(|other| other == queue) {
+        return Ok(true);
+    }
+    let given = cx.store.get::<(ValueName, Stamp)>(&given_key(&queue, &name))?.map(|(_, given)| given);
+    if given.is_none_or(|given| stamp.replaces(given)) {
+        cx.store.put(given_key(&queue, &name), &(&name, stamp));
+    }
+    if name.1 != cx.site {
+        keep(cx, letter, entry.source.clone(), (entry.priority, entry.life), None)?;
+    }
+    Ok(given != Some(*stamp))
+}
+
+/// This site's queues that are subscribed to a topic.
+fn watchers(cx: &Context, topic: &Topic) -> impl Iterator<Item = QueueName> {
+    let is_here = |watcher: &Address| watcher.site() == Some(&cx.site);
+    cx.directory.watchers(topic).filter(is_here).map(|watcher| watcher.queue().clone())
+}
+
+fn keep(
+    cx: &mut Context,
+    letter: &Letter,
+    source: Source,
+    (priority, life): (Priority, Life),
+    options: Option<Options>,
+) -> Result<()> {
+    let (Some(topic), Some(stamp)) = (letter.topic.clone(), letter.retained) else { return Ok(()) };
+    let key = key(&topic, &source.origin);
+    if cx.store.get::<Value>(&key)?.is_some_and(|old| !stamp.replaces(old.stamp)) {
+        return Ok(());
+    }
+    remove(cx, &topic, &source.origin)?;
+    if let Some(end) = life.end() {
+        cx.set_alarm(When::Clock(end), &Alarm::RetainedExpires(topic.clone(), source.origin.clone()));
+    }
+    let encoded = Letter::write_all(std::slice::from_ref(letter));
+    let (body, cost) = (cx.bodies.add(&mut cx.store, &encoded), room::cost(encoded.len()));
+    cx.room.charge_site(cost);
+    cx.retained = Totals { values: cx.retained.values + 1, cost: cx.retained.cost + cost };
+    cx.store.put(totals_key(), &cx.retained);
+    cx.store.put(key, &Value { topic, source, stamp, priority, life, options, body, cost });
+    Ok(())
+}
+
+pub(crate) fn remove(cx: &mut Context, topic: &Topic, origin: &SiteName) -> Result<()> {
+    let Some(value) = cx.store.get::<Value>(&key(topic, origin))? else { return Ok(()) };
+    if let Some(end) = value.life.end() {
+        cx.clear_alarm(When::Clock(end), &Alarm::RetainedExpires(topic.clone(), origin.clone()));
+    }
+    cx.room.refund_site(value.cost);
+    cx.retained = Totals { values: cx.retained.values - 1, cost: cx.retained.cost - value.cost };
+    cx.store.put(totals_key(), &cx.retained);
+    cx.store.delete(key(topic, origin));
+    cx.bodies.release(&mut cx.store, value.body)
+}
+
+/// A subscription of the queue has ended. Forgets what it brought, unless another keeps that up to date.
+pub(super) fn forget_unwanted(cx: &mut Context, queue: &QueueName) -> Result<()> {
+    for (name, _) in cx.store.all_under::<(ValueName, Stamp)>(&Table::Given.key().name(queue.as_str()))? {
+        let watchers: Vec<_> = watchers(cx, &name.0).collect();
+        if !watchers.contains(queue) {
+            cx.store.delete(given_key(queue, &name));
+        }
+        if watchers.is_empty() && name.1 != cx.site {
+            remove(cx, &name.0, &name.1)?;
+        }
+    }
+    Ok(())
+}
+
+/// What one step of a search has found, and where to go on if there may be more.
+pub(super) type Found = (Vec<(Value, Letter, Message)>, Option<ValueName>);
+
+/// Looks at the next values after `after`.
+pub(super) fn search(
+    cx: &mut Context,
+    pattern: &Pattern,
+    filter: Option<&Filter>,
+    after: Option<&ValueName>,
+) -> Result<Found> {
+    // `a.#` covers `a` too, so the last dot is no part of what all matches start with.
+    let start = pattern.as_str().split(['*', '#']).next().unwrap_or_default().trim_end_matches('.');
+    let prefix = Table::Retained.key().fixed(start.as_bytes());
+    let from = after.map_or(prefix.clone(), |(topic, origin)| key(topic, origin).next());
+    let page = cx.store.page::<Value>(&prefix, from, STEP_VALUES)?;
+    let (mut found, mut bytes) = (Vec::new(), 0);
+    for (looked_at, (key, value)) in (1..).zip(page) {
+        let name = (value.topic.clone(), value.source.origin.clone());
+        if pattern.matches(&value.topic) && !value.life.is_over(cx.now) {
+            bytes += value.cost;
+            let letter = cx.bodies.letters(&cx.store, value.body)?.first().cloned();
+            let letter = letter.ok_or_else(|| damaged(&key, "points to no message"))?;
+            let subject = Subject::new(&letter.content, value.priority, &name.1, Some(&name.0));
+            if filter.is_none_or(|filter| filter.matches(&subject)) {
+                let message = letter.to_message(&value.source, value.priority);
+                found.push((value, letter.clone(), message));
+            }
+        }
+        if looked_at == STEP_VALUES || bytes >= STEP_BYTES {
+            return Ok((found, Some(name)));
+        }
+    }
+    Ok((found, None))
+}
+
+/// One step of a client's query.
+pub(crate) fn query(
+    cx: &mut Context,
+    pattern: &Pattern,
+    filter: Option<&Filter>,
+    after: Option<&ValueName>,
+) -> Result<(Vec<Message>, Option<ValueName>)> {
+    let (found, next) = search(cx, pattern, filter, after)?;
+    Ok((found.into_iter().map(|(.., message)| message).collect(), next))
+}
