@@ -115,8 +115,9 @@ impl Graph {
     /// The links that both ends list. The root's own need no second word, for it has met the other end.
     fn links(&self, now: Time, own: &Adjacencies, lsdb: &Lsdb) -> Vec<(Node, Node, Claim)> {
         let mut claims = Vec::new();
-        for advert in lsdb.iter() {
-            let from = self.node(&advert.record.site).expect("every record's site is a node");
+        // A site's board may come before its links do.
+        for advert in lsdb.iter().filter(|advert| !advert.record.page.is_board()) {
+            let from = self.node(&advert.record.site).expect("every site with a page of links is a node");
             for link in &advert.record.links {
                 let Some(to) = self.node(&link.neighbour) else { continue };
                 let claim = Claim {
