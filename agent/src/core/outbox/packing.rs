@@ -72,9 +72,11 @@ impl Outbox {
 
     /// The body to go on with. One that any of these lanes shares with others, or on other terms, is closed.
     fn reopen(&mut self, cx: &mut Context, relay: &mut Relay, lanes: Vec<(LaneId, Terms)>) -> Result<Open> {
+        // A value has a parcel to itself, even when two subscriptions of one queue are each sent it.
+        let is_value = lanes.iter().any(|(_, terms)| terms.edition.is_some());
         for (id, _) in &lanes {
             match self.filling.get(id).copied().and_then(|first| self.take_open(cx, first)) {
-                Some(open) if open.lanes == lanes => return Ok(open),
+                Some(open) if open.lanes == lanes && !is_value => return Ok(open),
                 Some(other) => self.close(cx, relay, other)?,
                 None => {}
             }
