@@ -14,7 +14,7 @@ use crate::terminal::{printable, say};
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  waypost trace $id\n  waypost trace $id --json | jq -r .state")]
 pub(crate) struct Trace {
-    /// The id that `send` or `call` printed
+    /// The id that `send`, `publish` or `call` printed
     id: MessageId,
     #[command(flatten)]
     report: Report,
@@ -22,8 +22,9 @@ pub(crate) struct Trace {
 
 impl Trace {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
-        let trace = self.report.ask(target, |client| client.trace(&self.id)).await?;
-        let fields = |trace: &waypost_mcl::Trace| json!({ "state": trace.state, "at": trace.at, "since_s": trace.since_s, "why": trace.why });
+        let mut trace = self.report.ask(target, |client| client.trace(&self.id)).await?;
+        trace.copies.sort_by_key(|(to, _)| (to.site().cloned(), to.queue().clone()));
+        let fields = |waypost_mcl::Trace { state, at, since_s, why, .. }: &_| json!({ "state": state, "at": at, "since_s": since_s, "why": why });
         let mut json = fields(&trace);
         if !trace.copies.is_empty() {
             let copy = |(to, trace): &(Address, _)| {
@@ -87,7 +88,7 @@ impl Ping {
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  waypost cancel $id\n  waypost cancel $id --json | jq -r .result")]
 pub(crate) struct Cancel {
-    /// The id that `send` or `call` printed
+    /// The id that `send`, `publish` or `call` printed
     id: MessageId,
     #[command(flatten)]
     report: Report,
