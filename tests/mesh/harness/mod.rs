@@ -1,6 +1,7 @@
 //! Sites, their agents and the commands that use them. Every process ends with the test that started it.
 
 mod client;
+mod offers;
 mod port;
 mod process;
 mod site;
@@ -10,6 +11,7 @@ mod traffic;
 use std::time::{Duration, Instant};
 
 pub(crate) use client::{next, numbers, with_client};
+pub(crate) use offers::noise;
 pub(crate) use port::Port;
 pub(crate) use process::{Finished, Invocation, Process, waypost};
 pub(crate) use site::{Mesh, Site};

@@ -1,0 +1,174 @@
+//! The last values of topics, and dropping those that a newer one supersedes.
+
+use serde_json::json;
+
+use crate::harness::{Mesh, Site, Tap, noise, wait_until};
+
+/// The bodies of the values that a site holds, with blanks between them.
+fn values(site: &Site, wanted: &str) -> String {
+    site.ok(&format!("retained {wanted}")).replace('\n', " ")
+}
+
+#[test]
+fn a_value_is_replaced_by_the_next_and_found_by_name_and_attribute() {
+    let mut site = Mesh::single();
+    site.ok(r#"publish prices.milk {"price":30} --retain"#);
+    let id = site.ok(r#"publish prices.milk {"price":21} --retain --header cold=yes"#);
+    site.ok(r#"publish prices.milk {"price":99}"#);
+    site.ok(r#"publish prices.bread {"price":35} --retain"#);
+    site.ok("publish prices all --retain");
+    site.ok("publish pricesx other --retain");
+    site.crash();
+
+    assert_eq!(values(&site, "prices.#"), r#"all {"price":35} {"price":21}"#);
+    assert_eq!(values(&site, "*.bread"), r#"{"price":35}"#);
+    assert_eq!(values(&site, "# --where body.price<25"), r#"{"price":21}"#);
+    let milk = site.json("retained # --where header.cold='yes' --json");
+    let fields = json!([milk["id"], milk["from"], milk["topic"], milk["retained"]]);
+    assert_eq!(fields, json!([id, "solo", "prices.milk", true]));
+    assert_eq!(values(&site, "prices.cheese"), "");
+}
+
+#[test]
+fn a_value_ends_with_its_time_to_live_at_every_site() {
+    let [hq, shop] = Mesh::line(["hq", "shop"]);
+    shop.ok("subscription add offers.* --queue offers");
+    hq.wait_to_know(1, "subscriptions");
+    let subscriber = shop.command("recv offers --count 3").spawn();
+    hq.ok("publish offers.kept old --retain --ttl 1500ms");
+    hq.ok("publish offers.kept kept --retain");
+    hq.ok("publish offers.short short --retain --ttl 1500ms");
+    assert_eq!(subscriber.wait().ok(), "old\nkept\nshort\n");
+    for site in [&hq, &shop] {
+        wait_until("one has expired", || values(site, "#") == "kept");
+        assert_eq!(site.count("dead"), 0);
+    }
+}
+
+#[test]
+fn a_new_subscription_gets_each_sites_value_once_even_at_a_site_that_joins_later() {
+    let mut mesh = Mesh::new();
+    let mut hq = mesh.found("hq");
+    let mut depot = mesh.join("depot", &[]);
+    [&mut hq, &mut depot].into_iter().for_each(Site::start);
+    for arguments in ["stock.c hq-c", "stock.a stale", "stock.a hq-a", "stock.b hq-b", "other x"] {
+        hq.ok(&format!("publish {arguments} --retain"));
+    }
+    depot.ok("publish stock.a depot-a --retain");
+    depot.stop();
+
+    let mut shop = mesh.leaf("shop", &hq, &hq);
+    shop.configure("[[subscription]]\npattern = \"stock.*\"\nqueue = \"stock\"");
+    shop.start();
+    assert_eq!(shop.ok("recv stock --count 3"), "hq-a\nhq-b\nhq-c");
+    depot.start();
+    assert_eq!(shop.ok("recv stock"), "depot-a");
+    assert_eq!(values(&shop, "stock.a"), "depot-a hq-a");
+    assert_eq!(values(&shop, "stock.a --where origin='hq'"), "hq-a");
+    assert_eq!(values(&hq, "stock.a"), "hq-a");
+
+    // The second queue is sent each value twice: from the shop's copy, and by its publisher.
+    shop.ok("subscription add stock.a --queue second");
+    shop.ok("subscription add stock.# --queue stock");
+    for site in [&hq, &depot] {
+        site.wait_to_know(3, "subscriptions");
+    }
+    hq.crash();
+    shop.crash();
+    [&hq, &depot].into_iter().for_each(Site::settle);
+    assert_eq!([shop.drain("stock"), shop.drain("second")], ["", "depot-a hq-a"]);
+}
+
+#[test]
+fn a_copy_serves_while_its_publisher_is_away_and_goes_with_the_last_subscription() {
+    let [mut hq, mut shop] = Mesh::line(["hq", "shop"]);
+    hq.ok("publish prices.milk 21 --retain");
+    shop.ok("subscription add prices.# --queue prices");
+    assert_eq!(shop.ok("recv prices"), "21");
+    hq.stop();
+    shop.crash();
+
+    assert_eq!(values(&shop, "prices.milk"), "21");
+    shop.ok("subscription add prices.milk --queue milk");
+    assert_eq!(shop.ok("recv milk"), "21");
+    shop.ok("subscription remove prices.# --queue prices");
+    assert_eq!(values(&shop, "#"), "21");
+    shop.ok("subscription remove prices.milk --queue milk");
+    assert_eq!(values(&shop, "#"), "");
+
+    let subscriber = shop.command("subscribe prices.* --count 1").spawn();
+    hq.start();
+    assert_eq!(subscriber.wait().ok(), "21\n");
+}
+
+#[test]
+fn a_copy_stays_if_a_filter_keeps_its_replacement_away() {
+    let [hq, shop] = Mesh::line(["hq", "shop"]);
+    hq.ok("publish prices.beer 60 --retain");
+    hq.ok("publish prices.milk 21 --retain");
+    shop.ok("subscription add prices.* --queue cheap --where body<25");
+    assert_eq!(shop.ok("recv cheap"), "21");
+    hq.ok("publish prices.milk 30 --retain --ack delivered");
+    assert_eq!([values(&hq, "#"), values(&shop, "#")], ["60 30", "21"]);
+}
+
+const LIST_BYTES: u64 = 200_000;
+
+/// Publishes a week of price lists while the shop is off, and checks that only the last goes to it.
+fn a_week_offline_costs_one_list(hq: &mut Site, hub: Option<&mut Site>, mut shop: Site, tap: &Tap) {
+    shop.start();
+    shop.ok("subscription add prices.* --queue prices");
+    hq.wait_to_know(1, "subscriptions");
+    hq.ok("publish prices.list queued --supersede --ack delivered");
+    shop.stop_in_sight_of(hq);
+
+    hq.ok("publish prices.list plain");
+    hq.ok("publish prices.milk other --retain");
+    // Each list has left before the next is published, if there is anywhere to go.
+    let ack = if hub.is_some() { "copied" } else { "stored" };
+    let publish = |day| {
+        let flags = if day == 0 { "--retain" } else { "--retain --supersede" };
+        let command = hq.command(&format!("publish prices.list {flags} --ack {ack}"));
+        command.stdin(noise(day, LIST_BYTES as usize)).ok()
+    };
+    let ids: Vec<_> = (0..7).map(publish).collect();
+    // The origin has the last list twice: to retain, and to send.
+    assert!(hq.count("stored_bytes") < 3 * LIST_BYTES);
+    hq.crash();
+    if let Some(hub) = hub {
+        hub.crash();
+        assert!(hub.count("stored_bytes") < 2 * LIST_BYTES);
+    }
+
+    let before = tap.carried();
+    shop.start();
+    hq.settle();
+    assert!(tap.carried() - before < 3 * LIST_BYTES, "{} bytes crossed", tap.carried() - before);
+    assert_eq!(shop.ok("recv prices --count 3"), "queued\nplain\nother");
+    assert!(shop.command("recv prices").run().stdout == noise(6, LIST_BYTES as usize));
+    shop.assert_empty("prices");
+    assert_eq!(shop.json("retained prices.list --json")["id"], ids[6].trim());
+    assert_eq!(hq.count("dead"), 0);
+    let trace = hq.json(&format!("trace {} --json", ids[0].trim()));
+    assert_eq!(trace["state"], "cancelled", "{trace}");
+}
+
+#[test]
+fn a_newer_value_supersedes_those_that_wait_at_their_origin() {
+    let mut mesh = Mesh::new();
+    let mut hq = mesh.found("hq");
+    let tap = Tap::before(&hq);
+    let shop = mesh.join_dialling("shop", vec![tap.address()]);
+    hq.start();
+    a_week_offline_costs_one_list(&mut hq, None, shop, &tap);
+}
+
+#[test]
+fn a_newer_value_supersedes_those_that_wait_at_a_relay() {
+    let mut mesh = Mesh::new();
+    let mut hub = mesh.found("hub");
+    let tap = Tap::before(&hub);
+    let (mut hq, shop) = (mesh.join("hq", &[]), mesh.join_dialling("shop", vec![tap.address()]));
+    [&mut hub, &mut hq].into_iter().for_each(Site::start);
+    a_week_offline_costs_one_list(&mut hq, Some(&mut hub), shop, &tap);
+}
