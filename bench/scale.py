@@ -274,8 +274,25 @@ def slow_disk(size: Size) -> Figures:
     yield Figure("Share of the throughput that is kept", rates[1] / rates[0], at_least=0.8)
 
 
+def publish(size: Size) -> Figures:
+    """Publishing to one subscriber at the next site, beside sending to its queue: medians of five runs."""
+    count, sent, published = size.of(500_000), [], []
+    yield Figure("Messages", count)
+    with mesh.line(2) as (origin, destination):
+        destination.run("subscription add bench.* --queue bulk")
+        wait_until("the publisher knows", lambda: any(site["subscriptions"] for site in origin.ask("sites")))
+        # They take turns, so that a change in the machine's speed falls on both.
+        for _ in range(5):
+            sent.append(traffic.stream(origin, destination, count))
+            published.append(traffic.stream(origin, destination, count, "bench.bulk"))
+    sending, publishing = percentile(sent, 50), percentile(published, 50)
+    yield Figure("Send, messages/s", sending)
+    yield Figure("Publish, messages/s", publishing)
+    yield Figure("Publish as a share of send", publishing / sending, at_least=0.8)
+
+
 EXPERIMENTS = {
-    each.__name__.replace("_", "-"): each for each in (backlog, lines, hub, idle, urgent, slow_disk)
+    each.__name__.replace("_", "-"): each for each in (backlog, lines, hub, idle, urgent, slow_disk, publish)
 }
 SIZES = Size(10), Size(1)
 QUICK_SIZES = Size(1000, idle=0.1, shrink=0.1), Size(100, idle=0.1, shrink=0.1)

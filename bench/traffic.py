@@ -55,9 +55,9 @@ class Piped(NamedTuple):
 
 @contextmanager
 def _piped(site: Site, arguments: str) -> Iterator[Piped]:
-    """A `send` with a pipe to its stdin, or a `recv` with one from its stdout."""
+    """A `recv` with a pipe from its stdout, or a `send` or `publish` with one to its stdin."""
     ends = (subprocess.PIPE, subprocess.DEVNULL)
-    stdin, stdout = ends if arguments.startswith("send") else ends[::-1]
+    stdin, stdout = ends[::-1] if arguments.startswith("recv") else ends
     process = subprocess.Popen(site.command(f"{arguments} --timeout {PATIENCE}s"), stdin=stdin, stdout=stdout)
     pipe = process.stdin or process.stdout
     assert pipe
@@ -110,14 +110,18 @@ def _check_empty(site: Site) -> None:
         raise BenchError(f"{extra} messages more arrived than were sent")
 
 
-def stream(origin: Site, destination: Site, count: int) -> float:
-    """Sends and receives at once. Returns the messages a second, from the first sent to the last received."""
+def stream(origin: Site, destination: Site, count: int, topic: str | None = None) -> float:
+    """Sends and receives at once. Returns the messages a second, from the first sent to the last received.
+
+    With a topic they are published, and the destination's queue `bulk` must subscribe to it.
+    """
+    command = f"publish {topic}" if topic else f"send bulk@{destination.name}"
     sent, expected = _chunks(count), _chunks(count)
     # The commands are ended before the thread is waited for, so that it cannot be stuck on a pipe.
     with ThreadPoolExecutor(1) as thread, ExitStack() as commands:
         receiver = commands.enter_context(_piped(destination, f"recv bulk --count {count}"))
         start = time.perf_counter()
-        sender = commands.enter_context(_piped(origin, f"send bulk@{destination.name} --lines"))
+        sender = commands.enter_context(_piped(origin, f"{command} --lines"))
         feeding = thread.submit(_feed, sender, sent)
         seconds = _check(receiver, expected) - start
         feeding.result()
