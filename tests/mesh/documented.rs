@@ -6,7 +6,7 @@ use std::path::Path;
 
 use rustix::process::Signal;
 
-use crate::harness::{Invocation, Mesh, Site, waypost};
+use crate::harness::{Invocation, Mesh, Site, wait_until, waypost};
 
 #[test]
 fn the_demo_gets_its_reply_and_cleans_up() {
@@ -75,13 +75,48 @@ fn the_page_on_the_rust_client_holds() {
     follow(&script("docs/rust-client.md"), &site);
 }
 
+/// Follows a page at a site that has the page's first `toml` block in its config.
+fn follow_configured(page: &str) {
+    let text = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(page)).unwrap();
+    let mut site = Mesh::new().found("hq");
+    site.configure(text.split("```toml\n").nth(1).unwrap().split("```").next().unwrap());
+    site.start();
+    follow(&script(page), &site);
+}
+
 #[test]
 fn the_page_on_streams_holds() {
-    let page = include_str!("../../docs/streams.md");
-    let mut site = Mesh::new().found("hq");
-    site.configure(page.split("```toml\n").nth(1).unwrap().split("```").next().unwrap());
-    site.start();
-    follow(&script("docs/streams.md"), &site);
+    follow_configured("docs/streams.md");
+}
+
+#[test]
+fn the_page_on_topics_holds() {
+    follow_configured("docs/topics.md");
+}
+
+#[test]
+fn planets_come_and_go_round_a_retained_sun_while_a_display_follows() {
+    let [mut centre, inner, outer] = Mesh::line(["centre", "inner", "outer"]);
+    let solar = |site: &Site, part: &str| {
+        Invocation::of(built().join("examples/solar")).args(part.split(' ')).env("WAYPOST_DIR", &site.dir)
+    };
+    let display = solar(&outer, "display").spawn();
+    let shows = |words| wait_until(&format!("it shows {words:?}"), || display.stdout().contains(words));
+
+    solar(&centre, "sun 1").ok();
+    let earth = solar(&inner, "planet earth 1").spawn();
+    shows("earth joins from inner");
+    shows("earth, with a year of 1.00, is at");
+    solar(&centre, "sun 4").ok();
+    shows("earth, with a year of 0.50, is at");
+
+    // With the sun's site away, a new planet finds the copy at its own.
+    centre.stop();
+    let _jupiter = solar(&inner, "planet jupiter 4").spawn();
+    shows("jupiter, with a year of 4.00, is at");
+    drop(earth);
+    shows("earth leaves");
+    solar(&inner, "planet pluto far").fails(1, "not a number");
 }
 
 #[test]

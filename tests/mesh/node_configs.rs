@@ -64,6 +64,24 @@ fn the_diamond_runs_and_has_a_spare_path() {
 }
 
 #[test]
+fn the_bank_publishes_its_rates_and_offers_a_service() {
+    let sites = start("bank", "head-office");
+    let (office, branch) = (&sites["head-office"], &sites["branch-2"]);
+    office.ok("publish rates.eur 11.74 --retain --supersede");
+    assert_eq!(["branch-1", "branch-2"].map(|name| sites[name].ok("recv rates")), ["11.74"; 2]);
+
+    branch.wait_to_know(3, "subscriptions");
+    branch.ok(r#"publish withdrawals.cash {"amount":200}"#);
+    branch.ok(r#"publish withdrawals.cash {"amount":20000}"#);
+    assert_eq!(office.ok("recv audit"), r#"{"amount":20000}"#);
+
+    branch.wait_to_know(2, "services");
+    branch.wait_for_path(&["south"]);
+    branch.ok("send credit-check@any 17");
+    assert_eq!(sites["south"].ok("recv credit-check"), "17");
+}
+
+#[test]
 fn the_bank_runs_and_no_branch_relays() {
     let mut sites = start("bank", "head-office");
     cross(&sites, "branch-1", &["north", "head-office"]);
