@@ -2,7 +2,8 @@
 //!
 //! Sites that carry for others tell each other all news at once. Unasked, a leaf is told only of boards and of
 //! new sites, so an idle one hears none of the links' churn. When it asks, it gets the links between sites that
-//! carry, those of the other leaves that it names, and last a digest of its own pages.
+//! carry, those of the other leaves that it names, and last a digest of its own pages and of the boards that
+//! it knows better.
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
@@ -26,8 +27,8 @@ pub enum Gossip<'a> {
 struct Owed {
     digest: bool,
     records: BTreeSet<RecordKey>,
-    /// The digest that ends the answer to a leaf.
-    closing: bool,
+    /// The digest that ends the answer to a leaf, and the sites that it asks the leaf about.
+    closing: Option<Vec<SiteName>>,
 }
 
 #[derive(Debug, Default)]
@@ -113,8 +114,8 @@ impl Flood {
         }
     }
 
-    pub(crate) fn close_answer(&mut self, leaf: &SiteName) {
-        self.owe(leaf).closing = true;
+    pub(crate) fn close_answer(&mut self, leaf: &SiteName, wanted: Vec<SiteName>) {
+        self.owe(leaf).closing = Some(wanted);
     }
 
     pub(crate) fn creditors(&self) -> impl Iterator<Item = &SiteName> {
@@ -132,8 +133,9 @@ impl Flood {
             return Some(Gossip::Digest(Digest { held, wanted }));
         }
         let Some(key) = owed.records.pop_first() else {
-            let closing = || Digest { held: versions(now, lsdb.pages_of(neighbour)), wanted: Vec::new() };
-            return self.owed.remove(neighbour)?.closing.then(closing).map(Gossip::Digest);
+            let wanted = self.owed.remove(neighbour)?.closing?;
+            let pages = wanted.iter().chain([neighbour]).flat_map(|site| lsdb.pages_of(site));
+            return Some(Gossip::Digest(Digest { held: versions(now, pages), wanted }));
         };
         Some(Gossip::Advert(lsdb.get(&key).expect("records are never removed")))
     }
@@ -142,6 +144,16 @@ impl Flood {
 fn versions<'a>(now: Time, adverts: impl Iterator<Item = &'a Advert>) -> Vec<(RecordKey, Version, u32)> {
     let age = |advert: &Advert| u32::try_from(now.since(advert.born).as_secs()).unwrap_or(u32::MAX);
     adverts.map(|advert| (advert.record.key(), advert.record.version, age(advert))).collect()
+}
+
+/// The other sites of whose boards the leaf `asker` holds a newer page. If such a site has lost its store, it must
+/// be shown that page, or the leaf would take its new ones for old.
+pub(crate) fn ahead_at_leaf(lsdb: &Lsdb, asker: &SiteName, digest: &Digest) -> Vec<SiteName> {
+    let newer = digest.held.iter().filter(|(key, version, _)| {
+        key.0 != *asker && key.1.is_board() && lsdb.version(key).is_none_or(|held| held < *version)
+    });
+    let sites: BTreeSet<_> = newer.map(|(key, ..)| &key.0).collect();
+    sites.into_iter().take(WANTED).cloned().collect()
 }
 
 /// The records that the leaf `asker` may be told, when it asks about `wanted`.

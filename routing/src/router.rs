@@ -140,12 +140,13 @@ impl Router {
         match self.links.get(from) {
             Some(link) if self.me.leaf && link.to_leaf() => {}
             Some(_) if self.me.leaf => {
-                self.flood.answer(now, from, digest, self.lsdb.pages_of(&self.me.site));
+                let sites = digest.wanted.iter().chain([&self.me.site]);
+                self.flood.answer(now, from, digest, sites.flat_map(|site| self.lsdb.pages_of(site)));
                 self.fresh_until = now + FRESH;
             }
             Some(link) if link.to_leaf() => {
                 self.flood.answer(now, from, digest, flood::for_leaf(&self.lsdb, from, &digest.wanted));
-                self.flood.close_answer(from);
+                self.flood.close_answer(from, flood::ahead_at_leaf(&self.lsdb, from, digest));
             }
             Some(_) => self.flood.answer(now, from, digest, self.lsdb.iter()),
             None => {}

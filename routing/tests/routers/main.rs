@@ -1,5 +1,6 @@
 //! Routing, as cases of links and the ways that follow from them.
 
+mod board;
 mod network;
 
 use network::{Network, name};
@@ -82,11 +83,16 @@ fn a_leaf_carries_nothing() {
 #[test]
 fn an_idle_leaf_hears_no_churn() {
     let mut net = Network::of("hub-hq leaf0-hub");
-    let heard = net.heard[&name("leaf0")];
-    for spoke in 1..100 {
-        net.up(&format!("leaf{spoke}-hub"));
-        net.down(&format!("leaf{spoke}-hub"));
-    }
+    let flap = |net: &mut Network| {
+        for spoke in 1..100 {
+            net.up(&format!("leaf{spoke}-hub"));
+            net.down(&format!("leaf{spoke}-hub"));
+        }
+    };
+    let heard = net.heard[&name("leaf0")] + 99;
+    flap(&mut net);
+    assert_eq!(net.heard[&name("leaf0")], heard, "it is told the name of each new site, once");
+    flap(&mut net);
     net.down("hub-hq");
     net.up("hub-hq");
     assert_eq!(net.heard[&name("leaf0")], heard);
