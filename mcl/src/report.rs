@@ -245,6 +245,7 @@ pub enum Cancelled {
     Yes,
     /// It may have left this site. Word is sent after it, and its destination goes by whichever comes first.
     OutcomeUnknown,
-    /// It has entered its queue at another site, or a consumer has been given it, or it has ended otherwise.
+    /// It has entered its queue at another site, or a consumer has been given it, or it has ended otherwise. Or it
+    /// is a retained value, which only a newer one replaces.
     TooLate,
 }

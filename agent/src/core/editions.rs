@@ -35,6 +35,14 @@ impl Stamp {
     }
 }
 
+/// Says, in a letter, that it is its topic's retained value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Retained {
+    pub(crate) stamp: Stamp,
+    /// Whether it is sent to a new subscription, and not as it is published.
+    pub(crate) replayed: bool,
+}
+
 /// Says, in a label, that the parcel holds one value of a topic. It lets a relay drop that parcel's body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Edition {

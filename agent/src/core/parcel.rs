@@ -13,7 +13,7 @@ use waypost_routing::{Constraints, Epoch, SiteName, Time, at_most};
 
 use super::bodies::BodyId;
 use super::context::Context;
-use super::editions::{Edition, Stamp};
+use super::editions::{Edition, Retained};
 use super::store::{Key, Result};
 
 /// The largest body of a parcel, in bytes: the largest message, and what the agent adds to it.
@@ -237,7 +237,7 @@ pub(crate) struct Letter {
     pub(crate) sent: u64,
     pub(crate) content: Content,
     pub(crate) topic: Option<Topic>,
-    pub(crate) retained: Option<Stamp>,
+    pub(crate) retained: Option<Retained>,
     pub(crate) reply_to: Option<ReplyTo>,
     pub(crate) outcome: Option<Outcome>,
     pub(crate) order_key: Option<String>,

@@ -12,7 +12,7 @@ use waypost_mcl::{
 use waypost_routing::Constraints;
 
 use super::context::Context;
-use super::editions::{Edition, Stamp};
+use super::editions::{Edition, Retained, Stamp};
 use super::outbox::Heading;
 use super::parcel::{Letter, Mailbox};
 use super::post::{Leg, Post, Terms};
@@ -166,7 +166,7 @@ impl Plan {
                 let stamp = Stamp::next(cx)?;
                 legs.iter_mut()
                     .for_each(|leg| leg.terms.edition = Some(Edition::new(topic, stamp, supersede)));
-                letter.retained = retain.then_some(stamp);
+                letter.retained = retain.then_some(Retained { stamp, replayed: false });
             }
         }
         let letters: Vec<_> =

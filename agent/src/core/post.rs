@@ -140,13 +140,20 @@ impl Post {
         letters: Vec<Letter>,
     ) -> Result<()> {
         let (ids, mut copies) = ((first, letters.len() as u64), Vec::new());
+        let retained = letters[0].retained.is_some();
         for (leg, position) in self.place(cx, legs, first, letters)? {
             let copy = for_several.then(|| leg.heading.address());
             Sent::record(cx, ids, copy.as_ref(), &leg.heading.site, position)?;
             copies.extend(copy);
         }
         if for_several && (legs.is_empty() || !copies.is_empty()) {
-            Sent::record(cx, ids, None, &cx.site.clone(), Position::Copies(copies.into()))?;
+            Sent::record(
+                cx,
+                ids,
+                None,
+                &cx.site.clone(),
+                Position::Copies { queues: copies.into(), retained },
+            )?;
         }
         Ok(())
     }
@@ -260,7 +267,9 @@ impl Post {
             Position::Queue(place) if self.mailboxes.queues.cancel(cx, &place, id)? => Cancelled::Yes,
             Position::Failed(Failure::Cancelled) => Cancelled::Yes,
             Position::Queue(_) | Position::Failed(_) => Cancelled::TooLate,
-            Position::Copies(copies) => {
+            // Only a newer value takes its place, here and at the sites that keep a copy.
+            Position::Copies { retained: true, .. } => Cancelled::TooLate,
+            Position::Copies { queues: copies, .. } => {
                 let each = copies
                     .iter()
                     .map(|copy| Ok(self.cancel(cx, id, Some(copy))?.unwrap_or(Cancelled::TooLate)));

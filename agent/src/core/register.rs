@@ -25,7 +25,11 @@ pub(crate) enum Position {
     /// In a queue of this site, or done with there.
     Queue(Place),
     Failed(Failure),
-    Copies(Rc<[Address]>),
+    /// It is for several queues. If it is `retained`, later subscriptions may get it too.
+    Copies {
+        queues: Rc<[Address]>,
+        retained: bool,
+    },
 }
 
 impl Position {
@@ -33,7 +37,7 @@ impl Position {
         match self {
             Self::Lane(lane, number) => Self::Lane(*lane, number + places),
             Self::Queue(place) => Self::Queue(Place { offset: place.offset + places, ..place.clone() }),
-            Self::Failed(_) | Self::Copies(_) => self.clone(),
+            Self::Failed(_) | Self::Copies { .. } => self.clone(),
         }
     }
 }
@@ -141,13 +145,14 @@ impl Sent {
     ) -> Result<()> {
         let site =
             if let Position::Lane(..) = position { is.site().unwrap_or(&cx.site) } else { &cx.site }.clone();
-        let Some(Self { position: Position::Copies(copies), site: here, .. }) = Self::find(cx, id, None)?
+        let Some(Self { position: Position::Copies { queues, retained }, site: here, .. }) =
+            Self::find(cx, id, None)?
         else {
             return Self::record(cx, (id, 1), None, &site, position);
         };
         if was != is {
-            let copies = copies.iter().map(|copy| if copy == was { is } else { copy }).cloned().collect();
-            Self::record(cx, (id, 1), None, &here, Position::Copies(copies))?;
+            let queues = queues.iter().map(|copy| if copy == was { is } else { copy }).cloned().collect();
+            Self::record(cx, (id, 1), None, &here, Position::Copies { queues, retained })?;
         }
         Self::record(cx, (id, 1), Some(is), &site, position)
     }

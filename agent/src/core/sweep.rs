@@ -73,7 +73,7 @@ impl Sweeper {
                 let in_use = match &sent.position {
                     Position::Lane(lane, first) => post.outbox.is_unconfirmed(*lane, first + sent.count - 1),
                     Position::Queue(place) => !post.mailboxes.queues.is_past(cx, place, sent.count)?,
-                    Position::Copies(copies) => sent.has_rows_for(cx, copies)?,
+                    Position::Copies { queues: copies, .. } => sent.has_rows_for(cx, copies)?,
                     Position::Failed(_) => false,
                 };
                 sent.sweep(cx, key, in_use);

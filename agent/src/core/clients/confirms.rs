@@ -86,7 +86,7 @@ impl Confirm {
                 });
             };
             let good = match sent.position {
-                Position::Copies(copies) => {
+                Position::Copies { queues: copies, .. } => {
                     while let Some(copy) = copies.get(self.copies_done) {
                         let run =
                             || Box::new(Self::new(self.first.clone(), sent.count.min(self.count), self.ack));

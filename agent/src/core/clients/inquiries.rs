@@ -103,7 +103,7 @@ impl Inquiries {
                 }
             };
             match position {
-                Position::Copies(copies) => {
+                Position::Copies { queues: copies, .. } => {
                     asker.answer(cx, Answer::Copies(copies.to_vec()));
                     return Ok(());
                 }

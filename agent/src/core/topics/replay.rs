@@ -10,7 +10,7 @@ use waypost_routing::{SiteName, Time};
 use super::retained::{self, ValueName};
 use crate::core::context::Context;
 use crate::core::directory::Offer;
-use crate::core::editions::Edition;
+use crate::core::editions::{Edition, Retained};
 use crate::core::plan::Plan;
 use crate::core::post::Post;
 use crate::core::store::{Key, Result, Table};
@@ -79,7 +79,7 @@ fn step(cx: &mut Context, post: &mut Post, replay: &mut Replay) -> Result<bool> 
     };
     let to = BTreeSet::from([Address::new(subscription.queue.clone(), Some(replay.site.clone()))]);
     let (found, next) = retained::search(cx, &subscription.pattern, filter.as_ref(), replay.after.as_ref())?;
-    for (value, letter, message) in found {
+    for (value, mut letter, message) in found {
         let mut options = match value.options {
             Some(options) => options,
             None if replay.site == cx.site => Options::default(),
@@ -98,6 +98,7 @@ fn step(cx: &mut Context, post: &mut Post, replay: &mut Replay) -> Result<bool> 
         }
         leg.terms.age = cx.now.since(value.life.born);
         leg.terms.edition = Some(Edition::new(&value.topic, value.stamp, supersedes));
+        letter.retained = Some(Retained { stamp: value.stamp, replayed: true });
         post.place(cx, &[leg], &message.id, vec![letter])?;
         replay.after = Some((value.topic, value.source.origin));
     }

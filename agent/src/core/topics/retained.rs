@@ -9,7 +9,7 @@ use waypost_routing::SiteName;
 use crate::core::alarms::{Alarm, When};
 use crate::core::bodies::BodyId;
 use crate::core::context::Context;
-use crate::core::editions::Stamp;
+use crate::core::editions::{Retained, Stamp};
 use crate::core::mailboxes::Entry;
 use crate::core::parcel::{Letter, Life, Mailbox, Source};
 use crate::core::room;
@@ -76,10 +76,13 @@ pub(crate) fn publish(cx: &mut Context, id: &MessageId, letter: &Letter, options
 }
 
 /// Whether letters are to enter their mailbox. A retained value is not, if the queue has had that very one: a
-/// new subscription is sent it both by its publisher and from this site's copy.
+/// new subscription is sent it both by its publisher and from this site's copy. Nor is a replay, if the
+/// queue has had a newer value.
 pub(crate) fn is_news(cx: &mut Context, mailbox: &Mailbox, entry: &Entry<'_>) -> Result<bool> {
-    let ([letter @ Letter { topic: Some(topic), retained: Some(stamp), .. }], Mailbox::Queue(queue)) =
-        (entry.letters, mailbox)
+    let (
+        [letter @ Letter { topic: Some(topic), retained: Some(Retained { stamp, replayed }), .. }],
+        Mailbox::Queue(queue),
+    ) = (entry.letters, mailbox)
     else {
         return Ok(true);
     };
@@ -89,13 +92,14 @@ pub(crate) fn is_news(cx: &mut Context, mailbox: &Mailbox, entry: &Entry<'_>) ->
         return Ok(true);
     }
     let given = cx.store.get::<(ValueName, Stamp)>(&given_key(&queue, &name))?.map(|(_, given)| given);
-    if given.is_none_or(|given| stamp.replaces(given)) {
+    let is_newest = given.is_none_or(|given| stamp.replaces(given));
+    if is_newest {
         cx.store.put(given_key(&queue, &name), &(&name, stamp));
     }
     if name.1 != cx.site {
         keep(cx, letter, entry.source.clone(), (entry.priority, entry.life), None)?;
     }
-    Ok(given != Some(*stamp))
+    Ok(is_newest || (!replayed && given != Some(*stamp)))
 }
 
 /// This site's queues that are subscribed to a topic.
@@ -111,7 +115,9 @@ fn keep(
     (priority, life): (Priority, Life),
     options: Option<Options>,
 ) -> Result<()> {
-    let (Some(topic), Some(stamp)) = (letter.topic.clone(), letter.retained) else { return Ok(()) };
+    let (Some(topic), Some(Retained { stamp, .. })) = (letter.topic.clone(), letter.retained) else {
+        return Ok(());
+    };
     let key = key(&topic, &source.origin);
     if cx.store.get::<Value>(&key)?.is_some_and(|old| !stamp.replaces(old.stamp)) {
         return Ok(());
