@@ -15,7 +15,7 @@ use crate::world::{Habit, Line, MONDAY, NOTES, Order, SiteSpec};
 /// By this time every timetable has opened for good.
 pub(super) const LAST_WINDOW: Duration = Duration::from_secs(1500);
 
-const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
+pub(super) const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 
 pub(super) fn queues() -> [QueueName; 2] {
     ["orders", "stock"].map(|name| name.parse().expect("these are names"))
@@ -66,7 +66,7 @@ impl Mesh {
         mesh
     }
 
-    fn name(&self, index: usize) -> SiteName {
+    pub(super) fn name(&self, index: usize) -> SiteName {
         self.sites[index].name.clone()
     }
 
@@ -133,7 +133,7 @@ impl Mesh {
             _ => {}
         }
         Order {
-            to: Address::new(queue, Some(site)),
+            to: Address::new(queue, Some(site)).into(),
             options,
             count: 1,
             size: pick(rng, &[16, 16, 60, 200, 1500]),

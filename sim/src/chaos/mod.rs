@@ -4,6 +4,8 @@
 //! outbox and relay must empty, and the links must go quiet.
 
 mod draw;
+mod leftovers;
+mod many;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -74,6 +76,8 @@ struct Storm<'a> {
     skews: BTreeMap<usize, i64>,
     /// The sites that keep a link to a timetable.
     timekeepers: BTreeSet<usize>,
+    /// In some runs, the traffic for several queues and for services.
+    many: Option<many::Many>,
 }
 
 impl<'a> Storm<'a> {
@@ -81,7 +85,8 @@ impl<'a> Storm<'a> {
         let mut rng = ChaCha8Rng::seed_from_u64(!seed);
         let loses_disks = rng.random_bool(0.5);
         let resending = loses_disks || rng.random_bool(0.3);
-        let mesh = Mesh::draw(&mut rng, resending);
+        let mut mesh = Mesh::draw(&mut rng, resending);
+        let many = many::is_in(seed).then(|| many::Many::draw(&mut rng, &mut mesh));
         let nodes: Vec<_> = mesh.sites.iter().map(|site| world.add_site(site.clone())).collect();
         let (mut links, mut timekeepers) = (Vec::new(), BTreeSet::new());
         for ends in &mesh.links {
@@ -110,6 +115,7 @@ impl<'a> Storm<'a> {
             skews: BTreeMap::new(),
             timekeepers,
             loses_disks,
+            many,
         }
     }
 
@@ -119,6 +125,7 @@ impl<'a> Storm<'a> {
                 self.open(link);
             }
         }
+        self.prepare_many();
         // Some runs are a burst of events within a few round trips, and some are spread over hours.
         let pauses = pick(
             &mut self.rng,
@@ -126,6 +133,7 @@ impl<'a> Storm<'a> {
         );
         for _ in 0..self.rng.random_range(20..120) {
             self.act();
+            self.act_for_many();
             let pause = millis(&mut self.rng, pauses);
             // A site and its clone keep taking each other's place, which makes long pauses dear to simulate.
             self.world.run_for(if self.clone.is_some() { pause.min(Duration::from_secs(9)) } else { pause });
@@ -164,7 +172,8 @@ impl<'a> Storm<'a> {
             34..48 => return self.open(link),
             48..60 => return self.nodes.iter().for_each(|&node| self.world.start(node)),
             60..64 => {
-                let (queue, habit) = (pick(&mut self.rng, &draw::queues()), draw::habit(&mut self.rng));
+                let queues = self.queues();
+                let (queue, habit) = (pick(&mut self.rng, &queues), draw::habit(&mut self.rng));
                 self.world.consume(node, &queue, habit);
                 "consumer changes its habit"
             }
@@ -287,7 +296,7 @@ impl<'a> Storm<'a> {
         for &node in &self.nodes {
             self.world.set_commit_fault(node, None);
             self.world.start(node);
-            draw::queues().iter().for_each(|queue| self.world.consume(node, queue, Habit::default()));
+            self.queues().iter().for_each(|queue| self.world.consume(node, queue, Habit::default()));
         }
         self.links.clone().into_iter().for_each(|link| self.open(link));
         // Other clocks stay wrong. These would rightly keep their links shut.
@@ -304,7 +313,8 @@ impl<'a> Storm<'a> {
             if self.world.settle(PATIENCE, FRAME_BUDGET) {
                 return true;
             }
-            if self.world.ledger().progress() == progress || self.world.frames() > FRAME_BUDGET {
+            let is_stuck = !self.purge_read_streams() && self.world.ledger().progress() == progress;
+            if is_stuck || self.world.frames() > FRAME_BUDGET {
                 return false;
             }
         }
@@ -326,8 +336,8 @@ impl<'a> Storm<'a> {
         }
     }
 
-    fn judge(mut self) -> Vec<String> {
-        self.redirect();
+    /// Lets all arrive, and the links go quiet. Returns what is amiss.
+    fn come_to_rest(&mut self) -> Vec<String> {
         let mut settled = self.drain();
         // A site that is full of dead letters and replies rightly accepts no more, until it is given room.
         if !settled && self.world.holds_nothing() {
@@ -336,7 +346,7 @@ impl<'a> Storm<'a> {
                 .for_each(|&node| self.world.reconfigure(node, |settings| settings.max_bytes = 1 << 30));
             settled = self.drain();
         }
-        let world = self.world;
+        let world = &mut *self.world;
         if !settled {
             return vec![format!("P2: the mesh never settled: {}", world.unsettled().join("; "))];
         }
@@ -348,14 +358,30 @@ impl<'a> Storm<'a> {
 
         let ledger = world.ledger();
         let mut violations =
-            [ledger.vanished(&BTreeSet::new()), ledger.unanswered(), world.unsettled()].concat();
+            [ledger.vanished(&BTreeSet::new()), ledger.unanswered(), ledger.unread(), world.unsettled()]
+                .concat();
         if world.frames() > frames {
             violations.push(format!("a settled mesh sent {} frames", world.frames() - frames));
         }
-        // A site that lost its store may have a dead letter that the ledger never heard of.
-        if !self.loses_disks {
-            violations.extend(ledger.misplaced(&world.stored()));
-        }
         violations
+    }
+
+    fn judge(mut self) -> Vec<String> {
+        self.redirect();
+        let mut violations = self.come_to_rest();
+        if violations.is_empty() && self.many.is_some() {
+            violations = self.judge_many();
+        }
+        // A site that lost its store may have a dead letter that the ledger never heard of.
+        if violations.is_empty() && !self.loses_disks {
+            violations = self.world.ledger().misplaced(&self.world.stored());
+        }
+        if violations.is_empty() { self.leftovers() } else { violations }
+    }
+
+    /// Has every site run an errand, and waits for the answers.
+    fn everywhere(&mut self, errand: &Errand) {
+        self.nodes.iter().for_each(|&node| self.world.errand(node, errand.clone()));
+        self.world.run_for(Duration::from_secs(10));
     }
 }

@@ -79,7 +79,8 @@ impl<'a> Senders<'a> {
                 to: Address::new(
                     QUEUE.parse().expect("it is a name"),
                     Some(self.experiment.sites[to].spec.name.clone()),
-                ),
+                )
+                .into(),
                 options,
                 count: count as usize,
                 size: self.rng.random_range(traffic.size[0]..=traffic.size[1]),

@@ -24,7 +24,7 @@ impl Entry {
 impl Ledger {
     /// The id of a message that this machine has sent and accepted.
     pub(crate) fn id_for(&self, node: Node, serial: Serial) -> Option<MessageId> {
-        let entry = self.entry(serial);
+        let entry = self.entry(self.entry(serial).mark);
         entry
             .id
             .clone()
@@ -45,6 +45,9 @@ impl Ledger {
         let may_fail = entry.options.ttl.is_some() || self.lossy.contains_key(&entry.to);
         entry.is_best_effort()
             || entry.cancelling
+            || self.is_superseded(entry)
+            // A stream's groups leave out what has expired in its log.
+            || (entry.options.ttl.is_some() && self.streams.contains_key(&entry.to))
             || self.lossy.get(&entry.to) == Some(&Failure::Dropped)
             // A site that has lost its store may never hear that it failed.
             || (may_fail && !self.is_intact(entry))
@@ -69,16 +72,19 @@ impl Ledger {
             (entry.never && intact, "{} was delivered, though its sender was told that it never would be"),
         ];
         for (_, fault) in faults.into_iter().filter(|&(found, _)| found) {
-            self.broken(fault.replace("{}", &format!("{serial:?}")));
+            self.broken(fault.replace("{}", &format!("{:?}", self.entry(serial).mark)));
         }
     }
 
     /// The sender has been told that no consumer will get the message.
     pub(crate) fn never(&mut self, serial: Serial) {
-        self.entries[serial.0].never = true;
-        let entry = &self.entries[serial.0];
-        if entry.delivered.is_some() && self.is_intact(entry) {
-            self.broken(format!("{serial:?} was delivered, though its sender is told that it never was"));
+        self.update(serial, |entry| entry.never = true);
+        let mut entries = self.family(serial).into_iter().map(|serial| self.entry(serial));
+        if entries.any(|entry| entry.delivered.is_some() && self.is_intact(entry)) {
+            self.broken(format!(
+                "{:?} was delivered, though its sender is told that it never was",
+                self.entry(serial).mark
+            ));
         }
     }
 
@@ -88,12 +94,13 @@ impl Ledger {
         let fair = match cause {
             Failure::Expired => entry.options.ttl.is_some_and(|ttl| now + TICK >= entry.ordered + ttl),
             Failure::Cancelled => entry.cancelling,
+            Failure::Superseded => self.is_superseded(entry),
             // An agent that crashes as it delivers has counted an attempt that no consumer saw.
             Failure::Rejected(_) | Failure::Exhausted(_) => true,
-            _ => self.lossy.get(&entry.to) == Some(cause),
+            _ => self.lossy.iter().any(|(to, failure)| failure == cause && self.is_meant(serial, to)),
         };
         if !fair {
-            self.broken(format!("P7: {serial:?} failed with no reason to: {cause}"));
+            self.broken(format!("P7: {:?} for {} failed with no reason to: {cause}", entry.mark, entry.to));
         }
     }
 
@@ -102,7 +109,7 @@ impl Ledger {
     }
 
     pub(crate) fn cancelling(&mut self, serial: Serial) {
-        self.entries[serial.0].cancelling = true;
+        self.update(serial, |entry| entry.cancelling = true);
     }
 
     pub(crate) fn cancelled(&mut self, serial: Serial, cancelled: Cancelled) {
@@ -113,7 +120,7 @@ impl Ledger {
 
     /// From now on the message does not depend on its origin's disk.
     pub(crate) fn confirmed(&mut self, serial: Serial) {
-        self.entries[serial.0].confirmed = true;
+        self.update(serial, |entry| entry.confirmed = true);
     }
 
     pub(crate) fn traced(&mut self, serial: Serial, trace: Trace) {
@@ -141,11 +148,15 @@ impl Ledger {
 
     /// A site has listed a dead letter.
     pub(crate) fn buried(&mut self, now: Duration, site: &SiteName, letter: &DeadLetter) {
-        let Some(&serial) = self.ids.get(&letter.id) else { return };
+        let Some(&mark) = self.ids.get(&letter.id) else { return };
+        let to = Address::new(letter.to.queue().without_group(), letter.to.site().cloned());
+        let serial = self.copy_for(mark, &to);
         self.failed(now - Duration::from_secs(letter.dead_for_s).min(now), serial, &letter.cause);
-        let entry = &mut self.entries[serial.0];
-        entry.dead = true;
-        if letter.to.site() != Some(site) && !entry.redirected {
+        let is_copy = serial != mark;
+        self.update(mark, |entry| entry.dead |= !is_copy || entry.to == to);
+        let entry = self.entry(serial);
+        // A retained value is sent anew to each new subscription.
+        if letter.to.site() != Some(site) && !entry.redirected && !entry.options.retain {
             self.never(serial);
         }
     }
@@ -155,7 +166,8 @@ impl Ledger {
     pub fn misplaced(&self, stored: &std::collections::BTreeSet<Serial>) -> Vec<String> {
         let fault = |(serial, entry): (Serial, &Entry)| {
             // A copy for a site that is on no map stays where it is, if the word to let go takes another way.
-            let kept = entry.dead == stored.contains(&serial) || entry.redirected;
+            let dead = self.family(entry.mark).into_iter().any(|serial| self.entry(serial).dead);
+            let kept = dead == stored.contains(&entry.mark) || entry.redirected || entry.options.retain;
             let ended =
                 entry.delivered.is_none() || entry.ended.is_some() || entry.dead || self.may_vanish(entry);
             let buried =

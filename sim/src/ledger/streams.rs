@@ -37,6 +37,42 @@ impl Ledger {
         self.streams.entry(address).or_default();
     }
 
+    /// A new store numbers its streams afresh.
+    pub(super) fn streams_lost(&mut self, site: &SiteName) {
+        for (_, log) in self.streams.iter_mut().filter(|(stream, _)| stream.site() == Some(site)) {
+            log.serials.clear();
+            log.groups.values_mut().for_each(|group| group.latest.clear());
+        }
+    }
+
+    /// A consumer reads this queue, which may be a group of a stream.
+    pub(crate) fn is_read(&mut self, site: &SiteName, group: &QueueName) {
+        if let Some(log) = self.streams.get_mut(&Address::new(group.without_group(), Some(site.clone()))) {
+            log.groups.entry(group.clone()).or_default();
+        }
+    }
+
+    /// The messages that one group was given and another has not finished. It holds in a settled mesh whose dead are
+    /// all listed, and whose streams have dropped nothing.
+    pub fn unread(&self) -> Vec<String> {
+        let mut unread = Vec::new();
+        for (log, (name, group)) in
+            self.streams.values().flat_map(|log| log.groups.iter().map(move |it| (log, it)))
+        {
+            for serial in log.offsets.keys().filter(|serial| !group.done.contains(serial)) {
+                let entry = self.entry(*serial);
+                if self.is_intact(entry) && !entry.dead && entry.options.ttl.is_none() {
+                    unread.push(format!(
+                        "P7: {name}@{} never finished {:?}",
+                        entry.destination(),
+                        entry.mark
+                    ));
+                }
+            }
+        }
+        unread
+    }
+
     /// Checks the delivery of a message, from this offset of its stream, to one group.
     pub(super) fn streamed(
         &mut self,
@@ -72,7 +108,7 @@ impl Ledger {
         if entry.delivered.is_none() {
             (entry.delivered, entry.hops) = (Some(now), message.hops);
             self.check_terms(now, serial, &message.id);
-            self.check_order(serial, offset);
+            self.check_order(serial, &self.entry(serial).to.clone(), &message.id, offset);
         }
     }
 

@@ -7,12 +7,12 @@ use rand::RngExt;
 use waypost_agent::core::{ClientId, Input};
 use waypost_mcl::protocol::{Answer, Batch, Request, RequestId, Session, VERSION, Verdict, View};
 use waypost_mcl::{
-    Address, Content, Failure, Lease, Message, Notice, Options, Qos, QueueName, Refusal, ReplyTo,
+    Address, Failure, Lease, Message, Notice, Options, Qos, QueueName, Recipients, Refusal, ReplyTo,
 };
 
 use super::site::Site;
 use super::{Errand, Event, Node, World};
-use crate::ledger::{Serial, body_for};
+use crate::ledger::Serial;
 
 /// The queue to which transactions send.
 pub(crate) const NOTES: &str = "notes";
@@ -20,8 +20,8 @@ pub(crate) const NOTES: &str = "notes";
 /// Messages to send.
 #[derive(Clone, Debug)]
 pub struct Order {
-    /// Where they go. It names a site.
-    pub to: Address,
+    /// Where they go. An address names its site.
+    pub to: Recipients,
     /// How they go.
     pub options: Options,
     /// How many they are.
@@ -113,6 +113,12 @@ impl App {
         self.consumers.iter().map(|(queue, consumer)| (queue.clone(), consumer.habit)).collect()
     }
 
+    pub(super) fn stop_polling(&mut self) {
+        let polls: Vec<_> =
+            self.unanswered.extract_if(.., |_, (_, purpose)| matches!(purpose, Purpose::Poll(_))).collect();
+        polls.into_iter().for_each(|(id, _)| self.say(id, Request::Withdraw));
+    }
+
     pub(super) fn disconnect(&mut self) {
         self.connected = false;
         self.to_say.clear();
@@ -169,7 +175,18 @@ impl World {
     /// Enters messages in the ledger, and sees that their queues have consumers.
     fn order(&mut self, node: Node, order: &Order) -> Vec<Serial> {
         let replies = if let Some(ReplyTo::Queue(to)) = &order.options.reply_to { Some(to) } else { None };
-        for address in [&order.to].into_iter().chain(replies) {
+        let (queue, sites) = match &order.to {
+            Recipients::One(to) => (Some(to.queue()), to.site().into_iter().collect()),
+            Recipients::Sites(queue, sites) => (Some(queue), sites.iter().collect()),
+            Recipients::All(queue) | Recipients::Any(queue) => (Some(queue), self.machines.keys().collect()),
+            // A subscription's queue has its consumer already.
+            _ => (None, Vec::new()),
+        };
+        let at_sites = |queue: &QueueName| {
+            sites.iter().map(|&site| Address::new(queue.clone(), Some(site.clone()))).collect()
+        };
+        let addresses: Vec<_> = queue.map_or(Vec::new(), at_sites);
+        for address in addresses.iter().chain(replies) {
             for reader in address.site().and_then(|site| self.machines.get(site)).cloned().unwrap_or_default()
             {
                 let Site { spec, app, .. } = &self.sites[reader.0];
@@ -190,10 +207,10 @@ impl World {
     /// The batch of some messages of one order.
     fn batch(&self, serials: &[Serial]) -> Batch {
         let entry = self.ledger.entry(serials[0]);
-        let messages = serials.iter().map(|&serial| Content::new(body_for(serial, entry.size))).collect();
+        let messages = serials.iter().map(|&serial| self.ledger.entry(serial).content()).collect();
         let dedup_ids = serials.iter().filter(|_| entry.dedup).map(|serial| format!("{serial:?}")).collect();
         Batch {
-            to: entry.ordered_to.clone().into(),
+            to: entry.ordered_to.clone(),
             options: entry.options.clone(),
             pipeline: None,
             messages,
@@ -208,12 +225,20 @@ impl World {
 
     /// Gives a queue a consumer, or changes the habit of the one that it has.
     pub fn consume(&mut self, node: Node, queue: &QueueName, habit: Habit) {
+        self.ledger.is_read(&self.sites[node.0].spec.name, queue);
         let app = &mut self.sites[node.0].app;
         let old = app.consumers.remove(queue);
         old.iter().for_each(|old| app.say(old.request, Request::Withdraw));
         let working = old.map(|old| old.working).unwrap_or_default();
         app.consumers.insert(queue.clone(), Consumer { habit, request: RequestId(0), working });
         app.subscribe(queue);
+        self.speak(node);
+    }
+
+    /// Takes a queue's consumer away.
+    pub fn withdraw(&mut self, node: Node, queue: &QueueName) {
+        let app = &mut self.sites[node.0].app;
+        app.consumers.remove(queue).into_iter().for_each(|old| app.say(old.request, Request::Withdraw));
         self.speak(node);
     }
 
@@ -288,17 +313,19 @@ impl World {
                 }
                 self.note(node, |_| format!("accepts {accepted:?}, from {first:?}"));
             }
+            (Answer::Refused(Refusal::TooManyRetained), Some(Purpose::Send(_))) => app.done(id),
             (Answer::Settled { lapsed }, Some(Purpose::Settle(ends))) => {
                 for (_, end) in (0..).zip(ends).filter(|(index, _)| !lapsed.contains(index)) {
-                    end.iter()
-                        .for_each(|(lease, message, reply)| self.ledger.ended(node, lease, message, *reply));
+                    end.iter().for_each(|(lease, message, reply)| {
+                        self.ledger.ended(node, &site.spec.name, lease, message, *reply)
+                    });
                 }
                 app.done(id);
             }
             (Answer::Committed(ids), Some(Purpose::Commit(ends, serial))) => {
-                ends.iter()
-                    .flatten()
-                    .for_each(|(lease, message, reply)| self.ledger.ended(node, lease, message, *reply));
+                ends.iter().flatten().for_each(|(lease, message, reply)| {
+                    self.ledger.ended(node, &site.spec.name, lease, message, *reply)
+                });
                 self.ledger.accepted(self.now, *serial, &ids[0]);
                 app.done(id);
             }
@@ -320,6 +347,7 @@ impl World {
                 self.ledger.polled(self.now, serial, &outcome);
                 self.note(node, |_| format!("has the outcome of {serial:?}"));
             }
+            (Answer::Outcome(None), None) => {}
             (Answer::Refused(Refusal::UnknownRequest(_)), Some(&Purpose::Poll(serial))) => {
                 app.unanswered.remove(&id);
                 self.ledger.disowned(serial);
@@ -369,7 +397,7 @@ impl World {
                         Some(done[0].2.id.origin().clone()),
                     );
                     let order = Order {
-                        to,
+                        to: to.into(),
                         options: Options::default(),
                         count: 1,
                         size: 16,

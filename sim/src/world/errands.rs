@@ -1,7 +1,7 @@
 //! What an application or operator asks beside sending and consuming.
 
 use waypost_mcl::protocol::{Answer, Request, RequestId, Rest, Selection, Tend};
-use waypost_mcl::{Ack, Refusal, SiteName};
+use waypost_mcl::{Ack, QueueName, Refusal, SiteName, Subscription};
 
 use super::app::Purpose;
 use super::{Node, World};
@@ -22,6 +22,20 @@ pub enum Errand {
     Redirect(SiteName, SiteName),
     /// Tell the ledger of every dead letter.
     ListDead,
+    /// Add a subscription. Its queue needs a consumer.
+    Subscribe(Subscription),
+    /// Remove one.
+    Unsubscribe(Subscription),
+    /// Tell the ledger of the sites and subscriptions that the agent knows.
+    ListSites,
+    /// Tell the ledger of the values that it retains.
+    ListRetained,
+    /// Empty a queue or a stream.
+    Purge(QueueName),
+    /// Delete the dead letters.
+    PurgeDead,
+    /// Delete the replies, and wait for no more.
+    ForgetReplies,
 }
 
 impl World {
@@ -34,7 +48,10 @@ impl World {
             Errand::Confirm(serial) => {
                 id(serial).map(|first| Request::Confirm { first, count: 1, ack: Ack::Delivered })
             }
-            Errand::Trace(serial) => id(serial).map(|id| Request::Trace(id, None)),
+            Errand::Trace(serial) => {
+                let entry = self.ledger.entry(*serial);
+                id(serial).map(|id| Request::Trace(id, (entry.mark != *serial).then(|| entry.to.clone())))
+            }
             Errand::Repeat(serial) => {
                 if id(serial).is_some() && self.ledger.entry(*serial).dedup {
                     self.hand_in(node, &[*serial]);
@@ -46,6 +63,27 @@ impl World {
                 Some(Request::Tend(Tend::Redirect { from: from.clone(), to: to.clone() }))
             }
             Errand::ListDead => Some(Request::Tend(Tend::ListDead(Selection::default()))),
+            Errand::Subscribe(subscription) => {
+                self.ledger.subscribing(&self.sites[node.0].spec.name, subscription);
+                Some(Request::Tend(Tend::Subscribe(subscription.clone())))
+            }
+            Errand::Unsubscribe(subscription) => {
+                self.ledger.unsubscribing(&self.sites[node.0].spec.name, subscription);
+                Some(Request::Tend(Tend::Unsubscribe(subscription.clone())))
+            }
+            Errand::ListSites => Some(Request::Tend(Tend::Sites)),
+            Errand::ListRetained => {
+                let pattern = "#".parse().expect("it is a pattern");
+                Some(Request::Tend(Tend::Retained { pattern, filter: None, after: None }))
+            }
+            Errand::Purge(queue) => {
+                Some(Request::Tend(Tend::PurgeQueue { queue: queue.clone(), delete: false }))
+            }
+            Errand::PurgeDead => Some(Request::Tend(Tend::PurgeDead(Selection::default()))),
+            Errand::ForgetReplies => {
+                self.sites[node.0].app.stop_polling();
+                Some(Request::Tend(Tend::ForgetReplies(Selection::default())))
+            }
         };
         if let Some(request) = request {
             if let Errand::Cancel(serial) = errand {
@@ -73,8 +111,17 @@ impl World {
                 &(Errand::Cancel(serial) | Errand::Confirm(serial) | Errand::Trace(serial)),
                 Answer::Refused(Refusal::UnknownMessage(_)),
             ) => self.ledger.unknown(self.now, serial),
-            (Errand::Redirect(..), Answer::Tended(_, Rest::Done)) => {}
-            (Errand::Redirect(..), Answer::Tended(..)) => self.errand(node, errand),
+            (&Errand::Trace(serial), Answer::Copies(queues)) => {
+                for copy in self.ledger.listed_copies(serial, &queues) {
+                    self.errand(node, Errand::Trace(copy));
+                }
+            }
+            (Errand::ListSites, Answer::Sites(sites)) => self.ledger.shown(self.now, &site.spec.name, sites),
+            (Errand::ListRetained, Answer::Retained(values, None)) => {
+                self.ledger.retains(&site.spec.name, &values)
+            }
+            (_, Answer::Tended(_, Rest::Done)) => {}
+            (_, Answer::Tended(..)) => self.errand(node, errand),
             (Errand::ListDead, Answer::DeadLetters(letters, rest)) => {
                 letters.iter().for_each(|letter| self.ledger.buried(self.now, &site.spec.name, letter));
                 if let Rest::More(after) = rest {

@@ -155,6 +155,11 @@ impl World {
         &self.ledger
     }
 
+    /// Tells the ledger that news of subscriptions has had time to spread, and that each site has just listed them.
+    pub fn expect_agreement(&mut self) {
+        self.ledger.agree(self.now);
+    }
+
     /// How many frames have been put on links.
     pub fn frames(&self) -> u64 {
         self.frames

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
+use bytes::Bytes;
 use rand::RngExt;
 use waypost_agent::core::{Core, Input, Member, Output, Settings, WriteBatch};
 use waypost_agent::memory::MemoryDisk;
@@ -64,6 +65,7 @@ pub(super) struct Site {
     pub(super) retired: bool,
     disk: MemoryDisk,
     starts: u64,
+    commits: u64,
     /// By how many seconds its date is ahead.
     skew: i64,
     fault: Option<CommitFault>,
@@ -123,6 +125,12 @@ impl World {
         for (queue, _) in spec.settings.queues.iter().filter(|(_, settings)| settings.retention.is_some()) {
             self.ledger.is_stream(Address::new(queue.clone(), Some(spec.name.clone())));
         }
+        for queue in spec.settings.services() {
+            self.ledger.is_service(Address::new(queue.clone(), Some(spec.name.clone())));
+        }
+        for subscription in &spec.settings.subscriptions {
+            self.ledger.subscribing(&spec.name, subscription);
+        }
         self.machines.entry(spec.name.clone()).or_default().push(node);
         self.sites.push(Site {
             spec,
@@ -133,6 +141,7 @@ impl World {
             retired: false,
             disk,
             starts: 0,
+            commits: 0,
             skew: 0,
             fault: None,
             held_back: VecDeque::new(),
@@ -230,8 +239,7 @@ impl World {
         let site = &mut self.sites[node.0];
         let before = site.stored();
         site.disk = backup.0.snapshot();
-        let destroyed = &before - &site.stored();
-        self.ledger.store_lost(self.now, node, &site.spec.name, &destroyed);
+        self.ledger.store_lost(self.now, node, &site.spec.name, [&before, &site.stored()]);
         self.note(
             node,
             |_| if backup.0.rows().is_empty() { "is wiped" } else { "is put back to an older copy" },
@@ -260,6 +268,16 @@ impl World {
     /// The messages of which some disk holds a copy.
     pub fn stored(&self) -> BTreeSet<Serial> {
         self.sites.iter().flat_map(Site::stored).collect()
+    }
+
+    /// How many commits a machine's agents have asked for.
+    pub fn commits(&self, node: Node) -> u64 {
+        self.sites[node.0].commits
+    }
+
+    /// The rows on a machine's disk.
+    pub fn rows(&self, node: Node) -> Vec<(Bytes, Bytes)> {
+        self.sites[node.0].disk.rows()
     }
 
     /// Gives the agent an input, as the driver would: in order, and not while it is congested.
@@ -337,6 +355,7 @@ impl World {
                 Ok(Output::Write(batch)) => {
                     let site = &mut self.sites[node.0];
                     assert!(site.writing.replace(batch).is_none(), "the core asked for two commits at once");
+                    site.commits += 1;
                     let (at, start) = (now + site.spec.sync, site.starts);
                     self.schedule(at, Event::Committed { node, start });
                 }

@@ -1,8 +1,12 @@
 //! The promises, each as a short story in virtual time, and under faults drawn from seeds.
 
+mod fanout;
+mod forwarding;
 mod mesh;
 mod prediction;
 mod qos;
 mod seeds;
+mod services;
 mod stories;
 mod streams;
+mod topics;

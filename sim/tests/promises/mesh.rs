@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use waypost_mcl::{Options, Status, Trace};
+use waypost_mcl::{Options, Recipients, Status, Subscription, Trace};
 use waypost_sim::ledger::Serial;
 use waypost_sim::world::{Cut, Errand, Habit, Line, LinkNo, LinkSpec, Node, Order, SiteSpec, World};
 
@@ -75,12 +75,68 @@ impl Mesh {
         count: usize,
         adjust: impl Fn(&mut Options),
     ) -> Vec<Serial> {
+        self.hand_in(from, to.parse().unwrap(), (count, 1000), adjust)
+    }
+
+    /// Publishes so many messages, of so many bytes.
+    pub(crate) fn publish(
+        &mut self,
+        from: &str,
+        topic: &str,
+        load: (usize, usize),
+        adjust: impl Fn(&mut Options),
+    ) -> Vec<Serial> {
+        self.hand_in(from, Recipients::Subscribers(topic.parse().unwrap()), load, adjust)
+    }
+
+    fn hand_in(
+        &mut self,
+        from: &str,
+        to: Recipients,
+        (count, size): (usize, usize),
+        adjust: impl Fn(&mut Options),
+    ) -> Vec<Serial> {
         let mut options = Options::default();
         adjust(&mut options);
-        self.world.send(
-            self.node(from),
-            &Order { to: to.parse().unwrap(), options, count, size: 1000, reply_size: 8, dedup: false },
-        )
+        self.world.send(self.node(from), &Order { to, options, count, size, reply_size: 8, dedup: false })
+    }
+
+    /// Subscribes a queue, and gives it a consumer.
+    pub(crate) fn subscribe(
+        &mut self,
+        site: &str,
+        queue: &str,
+        pattern: &str,
+        filter: Option<String>,
+    ) -> Subscription {
+        let subscription = Subscription::new(queue.parse().unwrap(), pattern.parse().unwrap(), filter);
+        self.consume(site, queue, 1024);
+        self.world.errand(self.node(site), Errand::Subscribe(subscription.clone()));
+        subscription
+    }
+
+    /// The queues that a message for several has been delivered from, once for each time that it entered.
+    pub(crate) fn receivers(&self, message: Serial) -> Vec<String> {
+        let ledger = self.world.ledger();
+        let copies = ledger.entry(message).copies.iter().map(|&copy| ledger.entry(copy));
+        let mut queues: Vec<_> =
+            copies.filter(|copy| copy.delivered.is_some()).map(|copy| copy.to.to_string()).collect();
+        queues.sort();
+        queues
+    }
+
+    /// The links that a message's body has crossed, as "a>b", once for each time. The world must keep hops.
+    pub(crate) fn crossings(&self, message: Serial) -> Vec<String> {
+        let path = self.world.ledger().entry(message).path.iter();
+        let mut links: Vec<_> =
+            path.map(|hop| format!("{}>{}", self.world.name(hop.from), self.world.name(hop.to))).collect();
+        links.sort();
+        links
+    }
+
+    /// The bytes that a link has carried, from its dialler and to it.
+    pub(crate) fn bytes(&self, link: &str) -> [u64; 2] {
+        self.world.usage(self.link(link)).bytes
     }
 
     pub(crate) fn consume(&mut self, site: &str, queue: &str, prefetch: u32) {

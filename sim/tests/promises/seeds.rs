@@ -59,3 +59,27 @@ fn a_site_that_is_full_of_replies_still_takes_the_one_that_is_awaited() {
     holds(123);
     holds(285);
 }
+
+#[test]
+fn a_board_may_come_before_the_links_of_its_site() {
+    holds(14);
+    holds(18);
+}
+
+#[test]
+fn a_retained_value_enters_once_however_many_subscriptions_it_is_replayed_to() {
+    holds(106);
+    holds(150);
+    holds(1326);
+}
+
+#[test]
+fn a_retained_value_is_not_said_to_be_cancelled() {
+    holds(638);
+}
+
+#[test]
+fn a_site_that_lost_its_store_hears_of_the_board_that_only_a_leaf_holds() {
+    holds(1206);
+    holds(2682);
+}

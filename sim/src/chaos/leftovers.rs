@@ -1,0 +1,55 @@
+//! The last check of a run: when all that is kept on purpose is deleted, every site has its room back.
+
+use super::Storm;
+use crate::world::Errand;
+
+/// The tables that hold rows only while messages are on their way, by their numbers in the store's format.
+const PASSING: [(u8, &str); 7] = [
+    (3, "kept parcels"),
+    (8, "arrived parcels"),
+    (25, "replays"),
+    (27, "siblings"),
+    (28, "sharers"),
+    (29, "editions"),
+    (253, "owners"),
+];
+
+const BODIES: u8 = 254;
+
+/// What a body is charged beside its bytes, and the checksum that it is stored with.
+const ROW_BYTES: u64 = 512;
+const CHECKSUM: u64 = 4;
+
+impl Storm<'_> {
+    pub(super) fn leftovers(&mut self) -> Vec<String> {
+        [Errand::PurgeDead, Errand::ForgetReplies, Errand::ListRetained]
+            .iter()
+            .for_each(|it| self.everywhere(it));
+        let mut found = Vec::new();
+        for (&node, site) in self.nodes.iter().zip(&self.mesh.sites) {
+            let Some(status) = self.world.core(node).map(|core| core.status()) else { continue };
+            // A copy for a site that is on no map stays where it is, if the word to let go takes another way.
+            if status.in_transit > 0 {
+                continue;
+            }
+            self.world.stop(node);
+            self.world.start(node);
+            let recovered = self.world.core(node).map(|core| core.status().stored_bytes);
+            let (name, rows) = (&site.name, self.world.rows(node));
+            for (_, table) in PASSING.iter().filter(|(table, _)| rows.iter().any(|(key, _)| key[0] == *table))
+            {
+                found.push(format!("{name} still has rows of {table}"));
+            }
+            let bodies = rows.iter().filter(|(key, _)| key[0] == BODIES);
+            let costs: Vec<_> = bodies.map(|(_, body)| body.len() as u64 - CHECKSUM + ROW_BYTES).collect();
+            let (values, cost) = (self.world.ledger().retained_at(name).len(), costs.iter().sum());
+            if costs.len() != values || status.stored_bytes != cost || recovered != Some(cost) {
+                found.push(format!(
+                    "{name} retains {values} values, has bodies that cost {costs:?}, and counts {} bytes, or {recovered:?} after a restart",
+                    status.stored_bytes
+                ));
+            }
+        }
+        found
+    }
+}

@@ -1,0 +1,63 @@
+//! A message for a service goes to the nearest live site that offers it, and to no second.
+
+use waypost_agent::core::QueueSettings;
+use waypost_mcl::ReplyTo;
+use waypost_sim::ledger::Serial;
+use waypost_sim::world::Line;
+
+use crate::mesh::{Mesh, secs};
+
+/// A leaf, and two sites that offer `jobs`.
+fn near_and_far() -> Mesh {
+    let mut mesh = Mesh::with("shop-hub near-hub far-hub", |site| {
+        site.leaf = site.name.as_str() == "shop";
+        let service = ["near", "far"].contains(&site.name.as_str());
+        site.settings.queues.insert("jobs".parse().unwrap(), QueueSettings { service, ..Default::default() });
+    });
+    mesh.world.keep_hops();
+    mesh
+}
+
+fn call(mesh: &mut Mesh) -> Serial {
+    let request =
+        mesh.send_with("shop", "jobs@any", 1, |options| options.reply_to = Some(ReplyTo::Caller))[0];
+    mesh.world.run_for(secs(10));
+    request
+}
+
+#[test]
+fn a_leaf_finds_the_nearest_live_site_though_it_hears_no_churn() {
+    let mut mesh = near_and_far();
+    let first = call(&mut mesh);
+    mesh.cut("near-hub");
+    mesh.world.run_for(secs(10));
+    let second = call(&mut mesh);
+    assert_eq!(
+        [first, second].map(|it| mesh.crossings(it)),
+        [["hub>near", "shop>hub"], ["hub>far", "shop>hub"]]
+    );
+    mesh.settles_within(1);
+}
+
+#[test]
+fn what_has_not_left_is_bound_when_the_way_returns_even_after_a_restart() {
+    let mut mesh = near_and_far();
+    mesh.only(&["shop"]);
+    let request = call(&mut mesh);
+    mesh.only(&["shop", "hub", "far"]);
+    assert_eq!(mesh.crossings(request), ["hub>far", "shop>hub"]);
+    assert!(mesh.world.ledger().entry(request).answered.is_some());
+}
+
+#[test]
+fn what_has_left_waits_for_its_site() {
+    let mut mesh = near_and_far();
+    mesh.open("near-hub", Line { rate: 20.0, ..Line::default() });
+    let request = call(&mut mesh);
+    mesh.cut("near-hub");
+    mesh.world.run_for(secs(600));
+    assert_eq!(mesh.crossings(request), ["shop>hub"]);
+    mesh.open("near-hub", Line::default());
+    mesh.settles_within(30);
+    assert_eq!(mesh.crossings(request), ["hub>near", "shop>hub"]);
+}

@@ -1,0 +1,142 @@
+//! Subscriptions, filters, and values that are retained or superseded.
+
+use waypost_mcl::{Options, Priority};
+use waypost_sim::ledger::{Serial, filter_for};
+use waypost_sim::world::{Errand, Line};
+
+use crate::mesh::{Mesh, secs};
+
+const LIST: (usize, usize) = (1, 50_000);
+
+fn retain(options: &mut Options) {
+    options.retain = true;
+}
+
+impl Mesh {
+    fn retained(&mut self, site: &str) -> Vec<Serial> {
+        self.world.errand(self.node(site), Errand::ListRetained);
+        self.world.run_for(secs(1));
+        self.world.ledger().retained_at(&site.parse().unwrap())
+    }
+}
+
+#[test]
+fn what_nobody_wants_crosses_no_link_and_overlap_gives_one_copy() {
+    let mut mesh = Mesh::of("hq-hub a-hub b-hub");
+    mesh.subscribe("a", "in", "prices.*", Some(filter_for(0)));
+    mesh.subscribe("a", "in", "#", Some(filter_for(0)));
+    mesh.subscribe("b", "in", "prices.milk", Some(filter_for(1)));
+    mesh.world.run_for(secs(5));
+    mesh.world.keep_hops();
+    let messages = mesh.publish("hq", "prices.milk", (3, 100), |_| {});
+    mesh.settles_within(5);
+    let crossings: Vec<_> = messages.iter().map(|&message| mesh.crossings(message).join(" ")).collect();
+    assert_eq!(crossings, ["hq>hub hub>a", "hq>hub hub>b", ""]);
+}
+
+#[test]
+fn a_publisher_that_starts_alone_uses_the_subscriptions_that_it_last_knew() {
+    let mut mesh = Mesh::of("hq-shop");
+    mesh.subscribe("shop", "in", "prices", None);
+    mesh.world.run_for(secs(5));
+    mesh.only(&["hq"]);
+    let message = mesh.publish("hq", "prices", LIST, |_| {})[0];
+    mesh.world.run_for(secs(1));
+    mesh.only(&["hq", "shop"]);
+    assert_eq!(mesh.receivers(message), ["in@shop"]);
+}
+
+#[test]
+fn a_week_offline_costs_one_price_list() {
+    let mut mesh = Mesh::of("hq-hub shop-hub");
+    mesh.subscribe("shop", "in", "prices", None);
+    mesh.world.run_for(secs(5));
+    mesh.cut("shop-hub");
+    let before = mesh.bytes("shop-hub")[1];
+    let mut lists = Vec::new();
+    for _ in 0..7 {
+        lists.extend(mesh.publish("hq", "prices", LIST, |options| options.supersede = true));
+        mesh.world.run_for(secs(86_400));
+    }
+    for site in ["hq", "hub"] {
+        let on_disk: usize =
+            mesh.world.rows(mesh.node(site)).iter().map(|(key, row)| key.len() + row.len()).sum();
+        assert!((50_000..60_000).contains(&on_disk), "{site} has {on_disk} bytes");
+    }
+    mesh.open("shop-hub", Line::default());
+    mesh.settles_within(10);
+    let carried = mesh.bytes("shop-hub")[1] - before;
+    assert!((50_000..60_000).contains(&carried), "{carried} bytes");
+    assert_eq!(Vec::from_iter(lists.iter().map(|&list| mesh.receivers(list).len())), [0, 0, 0, 0, 0, 0, 1]);
+    assert_eq!((mesh.status("hq").dead, mesh.status("hq").stored_bytes), (0, 0));
+}
+
+#[test]
+fn a_new_subscription_gets_the_last_value_once() {
+    let mut mesh = Mesh::of("hq-hub shop-hub");
+    let last = mesh.publish("hq", "sun", (2, 100), retain)[1];
+    mesh.world.run_for(secs(1));
+    // Head office hears of both at once.
+    mesh.subscribe("shop", "first", "sun", None);
+    mesh.subscribe("shop", "first", "#", None);
+    mesh.world.run_for(secs(5));
+    assert_eq!(mesh.retained("shop"), [last]);
+
+    mesh.cut("hq-hub");
+    mesh.subscribe("shop", "second", "sun", None);
+    mesh.world.run_for(secs(5));
+    assert_eq!(mesh.receivers(last), ["first@shop", "second@shop"], "from the shop's own copy");
+    mesh.open("hq-hub", Line::default());
+    mesh.world.run_for(secs(10));
+    mesh.settles_within(10);
+}
+
+#[test]
+fn an_older_value_that_arrives_later_replaces_nothing() {
+    let mut mesh = Mesh::of("hq-shop");
+    mesh.subscribe("shop", "in", "sun", None);
+    mesh.world.run_for(secs(5));
+    mesh.cut("hq-shop");
+    let values = [Priority::VeryLow, Priority::VeryHigh].map(|priority| {
+        mesh.publish("hq", "sun", LIST, |options| (options.retain, options.priority) = (true, Some(priority)))
+            [0]
+    });
+    mesh.open("hq-shop", Line::default());
+    mesh.settles_within(10);
+    assert_eq!(mesh.retained("shop"), values[1..]);
+}
+
+#[test]
+fn the_sender_of_a_retained_value_is_not_told_that_it_is_cancelled() {
+    let mut mesh = Mesh::of("hq-shop");
+    let value = mesh.publish("hq", "sun", LIST, retain)[0];
+    mesh.world.run_for(secs(1));
+    mesh.world.errand(mesh.node("hq"), Errand::Cancel(value));
+    mesh.subscribe("shop", "in", "sun", None);
+    mesh.world.run_for(secs(5));
+    mesh.settles_within(5);
+    assert_eq!(mesh.receivers(value), ["in@shop"]);
+}
+
+#[test]
+fn a_temporary_subscription_ends_with_its_consumer_and_leaves_nothing() {
+    let mut mesh = Mesh::of("hq-shop");
+    mesh.subscribe("shop", "_display", "sun", None);
+    mesh.world.run_for(secs(5));
+    mesh.world.keep_hops();
+    let seen = mesh.publish("hq", "sun", LIST, retain)[0];
+    mesh.settles_within(5);
+    mesh.cut("hq-shop");
+    mesh.world.withdraw(mesh.node("shop"), &"_display".parse().unwrap());
+    let late = mesh.publish("hq", "sun", LIST, |_| {})[0];
+    mesh.world.run_for(secs(10));
+    mesh.open("hq-shop", Line::default());
+    mesh.world.run_for(secs(10));
+    let unwanted = mesh.publish("hq", "sun", LIST, |_| {})[0];
+    mesh.settles_within(5);
+    assert_eq!(
+        [seen, late, unwanted].map(|it| (mesh.crossings(it).len(), mesh.receivers(it).len())),
+        [(1, 1), (1, 0), (0, 0)]
+    );
+    assert_eq!((mesh.status("hq").dead, mesh.status("shop").stored_bytes), (0, 0));
+}
