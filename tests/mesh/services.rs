@@ -32,6 +32,10 @@ fn the_nearest_live_site_serves_also_for_a_leaf() {
     }
     assert_eq!([near.drain("print"), far.drain("print")], ["a b", "own"]);
 
+    // Only the agent can tell that there will be no second copy, and by then it has stored the message.
+    far.command("send print@any kept --ack copied").fails(4, "do not send it again");
+    assert_eq!(far.drain("print"), "kept");
+
     near.stop_in_sight_of(&hub);
     let _server = far.command("serve print -- tr a-z A-Z").spawn();
     assert_eq!(hub.ok("call print@any c"), "C");

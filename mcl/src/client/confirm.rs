@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::exchange::Exchange;
 use super::{Client, Error, Query, Result};
 use crate::protocol::{Answer, Request};
-use crate::{Ack, MessageId, Refusal};
+use crate::{Ack, Invalid, MessageId, Refusal};
 
 impl Client {
     /// Waits until a message that was sent from this site has got as far as `ack`. It takes up the wait after
@@ -50,9 +50,11 @@ impl Future for Confirming {
         Poll::Ready(match answer {
             Ok(Answer::Confirmed) => Ok(self.first.clone()),
             // Whatever ended the wait, the caller must not take the message for unsent.
-            Ok(Answer::Withdrawn | Answer::Refused(Refusal::TooManyRequests)) | Err(_) => {
-                Err(Error::Unconfirmed(self.first.clone()))
-            }
+            Ok(
+                Answer::Withdrawn
+                | Answer::Refused(Refusal::TooManyRequests | Refusal::Invalid(Invalid::CopyOfLocal)),
+            )
+            | Err(_) => Err(Error::Unconfirmed(self.first.clone())),
             Ok(other) => Err(Error::instead(other)),
         })
     }
