@@ -57,6 +57,7 @@ fn a_temporary_subscription_outlives_both_agents_and_ends_with_its_client() {
     assert_eq!(subscriber.stdout(), "one\ntwo\nthree\n");
 
     // What is on its way to a subscriber that has left is no failure.
+    hq.settle();
     hq.stop_in_sight_of(&shop);
     drop(subscriber);
     shop.wait_to_know(0, "subscriptions");
