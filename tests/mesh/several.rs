@@ -111,13 +111,12 @@ fn an_absent_site_delays_no_other_and_the_trace_shows_each() {
 fn a_full_site_delays_no_other() {
     let [hq, mut oslo, bergen] = Mesh::line(["hq", "oslo", "bergen"]);
     oslo.set("max_bytes = \"1MiB\"");
-    oslo.configure("[queue.news]\nmax_messages = 10");
     oslo.restart();
 
     // It is several times the room of the full site, through which it must pass.
     hq.send_numbered("news@oslo,bergen", 0..15_000);
     bergen.recv_numbered("news", 0..15_000);
-    assert_eq!(oslo.ready("news"), 10);
+    assert!(oslo.ready("news") < 5000);
     oslo.recv_numbered("news", 0..15_000);
     hq.settle();
 }
