@@ -88,8 +88,9 @@ fn what_has_not_left_is_rebound_when_its_site_goes_down() {
     shop.wait_for_path(&["relay", "far"]);
 
     // The near site has room for little of it, and nothing takes from its queue.
-    const COUNT: usize = 40_000;
-    shop.send_numbered("print@any", 0..COUNT);
+    const COUNT: usize = 500;
+    let lines: String = (0..COUNT).map(|number| format!("{number:<20000}\n")).collect();
+    shop.command("send print@any --lines").stdin(lines).ok();
     wait_until("some have arrived", || near.ready("print") > 0);
     assert_eq!(far.ready("print"), 0);
     near.stop_in_sight_of(&shop);
