@@ -7,13 +7,14 @@ use crate::world::Errand;
 const PASSING: [(u8, &str); 7] = [
     (3, "kept parcels"),
     (8, "arrived parcels"),
-    (25, "replays"),
+    (REPLAYS, "replays"),
     (27, "siblings"),
     (28, "sharers"),
     (29, "editions"),
     (253, "owners"),
 ];
 
+const REPLAYS: u8 = 25;
 const BODIES: u8 = 254;
 
 /// What a body is charged beside its bytes, and the checksum that it is stored with.
@@ -21,15 +22,22 @@ const ROW_BYTES: u64 = 512;
 const CHECKSUM: u64 = 4;
 
 impl Storm<'_> {
+    /// Whether retained values wait for room to be sent to a new subscription. No status shows that.
+    pub(super) fn is_replaying(&self) -> bool {
+        self.many.is_some()
+            && self.nodes.iter().any(|&node| self.world.rows(node).iter().any(|(key, _)| key[0] == REPLAYS))
+    }
+
     pub(super) fn leftovers(&mut self) -> Vec<String> {
         [Errand::PurgeDead, Errand::ForgetReplies, Errand::ListRetained]
             .iter()
             .for_each(|it| self.everywhere(it));
         let mut found = Vec::new();
         for (&node, site) in self.nodes.iter().zip(&self.mesh.sites) {
-            let Some(status) = self.world.core(node).map(|core| core.status()) else { continue };
+            let Some(core) = self.world.core(node) else { continue };
+            let status = core.status();
             // A copy for a site that is on no map stays where it is, if the word to let go takes another way.
-            if status.in_transit > 0 {
+            if core.backlog() > 0 {
                 continue;
             }
             self.world.stop(node);

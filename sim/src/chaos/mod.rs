@@ -311,7 +311,10 @@ impl<'a> Storm<'a> {
         loop {
             let progress = self.world.ledger().progress();
             if self.world.settle(PATIENCE, FRAME_BUDGET) {
-                return true;
+                if !self.is_replaying() {
+                    return true;
+                }
+                self.world.run_for(QUIET);
             }
             let is_stuck = !self.purge_read_streams() && self.world.ledger().progress() == progress;
             if is_stuck || self.world.frames() > FRAME_BUDGET {

@@ -129,6 +129,7 @@ impl Ledger {
     ) {
         self.amnesia.insert(site.clone(), now);
         self.streams_lost(site);
+        self.topics.store_lost(site);
         for serial in before.iter().flat_map(|&mark| self.family(mark)).collect::<Vec<_>>() {
             let entry = &self.entries[serial.0];
             let is_gone = !after.contains(&entry.mark);

@@ -34,6 +34,8 @@ pub(super) struct Topics {
     asked: Subscriptions,
     /// Every request to remove one.
     removals: Vec<(SiteName, Subscription)>,
+    /// A site for each store that has been lost.
+    losses: Vec<SiteName>,
     /// From when all sites knew the same, how many removals there had been, and the subscriptions then.
     agreed: (Duration, usize),
     current: Option<Subscriptions>,
@@ -65,9 +67,14 @@ impl Topics {
         current.unwrap_or(&self.asked).iter().any(|asked| queue(asked) == *to && wants(asked, entry))
     }
 
-    /// How often a queue has asked to lose a subscription.
+    pub(super) fn store_lost(&mut self, site: &SiteName) {
+        self.losses.push(site.clone());
+    }
+
+    /// How often a queue may have lost a subscription: by asking to, or with its site's store.
     pub(super) fn departures(&self, to: &Address) -> usize {
         self.removals.iter().filter(|removed| queue(removed) == *to).count()
+            + self.losses.iter().filter(|&site| to.site() == Some(site)).count()
     }
 
     fn was_removed(&self, (site, subscription): &(SiteName, Subscription)) -> bool {
