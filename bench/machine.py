@@ -8,13 +8,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR") or REPOSITORY / "target").resolve()
 HOST = "127.0.0.1"
+KINDS = socket.SOCK_STREAM, socket.SOCK_DGRAM
 
 # Nothing here stands still for so many seconds unless something is wrong.
 PATIENCE = 120
@@ -56,12 +57,17 @@ def wait_until(what: str, condition: Callable[[], object], limit: float = PATIEN
         raise BenchError(f"waited {limit:.0f} s in vain until {what}")
 
 
-def free_ports(count: int, kind: socket.SocketKind) -> list[int]:
+def free_ports(count: int) -> list[int]:
+    """Each is free for both TCP and UDP, as an agent needs."""
     with ExitStack() as held:
-        sockets = [held.enter_context(socket.socket(type=kind)) for _ in range(count)]
-        for each in sockets:
-            each.bind((HOST, 0))
-        return [each.getsockname()[1] for each in sockets]
+        ports: list[int] = []
+        while len(ports) < count:
+            tcp, udp = (held.enter_context(socket.socket(type=kind)) for kind in KINDS)
+            tcp.bind((HOST, 0))
+            with suppress(OSError):
+                udp.bind(tcp.getsockname())
+                ports.append(tcp.getsockname()[1])
+        return ports
 
 
 @contextmanager

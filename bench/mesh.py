@@ -114,7 +114,7 @@ def temporary_mesh() -> Iterator[Mesh]:
 def line(length: int, *, sync_delay_ms: int | None = None) -> Iterator[list[Site]]:
     """Running sites, each linked to the one before it. With a delay, even of 0, their syncs are traced."""
     with temporary_mesh() as mesh:
-        ports = free_ports(length, socket.SOCK_DGRAM)
+        ports = free_ports(length)
         for place, port in enumerate(ports):
             site = mesh.add(f"site-{place + 1}", listen=port, dial=ports[place - 1] if place else None)
             if sync_delay_ms is not None:

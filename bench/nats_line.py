@@ -47,7 +47,7 @@ class Server:
     def __init__(self, root: Path, name: str, setup: Setup, before: "Server | None") -> None:
         self.name = name
         self.folder = root / name
-        self.port, self._leaf_port = free_ports(2, socket.SOCK_STREAM)
+        self.port, self._leaf_port = free_ports(2)
         self._setup = setup
         self._before = before
         storage = {"domain": name, "store_dir": str(self.folder)}

@@ -9,7 +9,6 @@ every one is checked.
 import argparse
 import json
 import math
-import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -185,7 +184,7 @@ def hub(size: Size) -> Figures:
     with mesh.temporary_mesh() as star, ExitStack() as cleanup:
         threads = ThreadPoolExecutor(4)
         cleanup.callback(threads.shutdown, cancel_futures=True)
-        centre = star.add("hub", listen=free_ports(1, socket.SOCK_DGRAM)[0])
+        centre = star.add("hub", listen=free_ports(1)[0])
         spokes = list(threads.map(star.add, (f"peer-{place}" for place in range(peers))))
         centre.agent.start()
         list(threads.map(centre.run, (f"send queue-{place} first" for place in range(queues))))

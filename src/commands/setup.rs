@@ -19,7 +19,7 @@ pub(crate) struct Init {
     /// The site's name: letters, digits, '-', '_' and '.'
     #[arg(long, value_name = "NAME")]
     site: SiteName,
-    /// Where to accept links from other sites (UDP)
+    /// Where to accept links from other sites (UDP and TCP)
     #[arg(long, value_name = "ADDR", default_value_t = HostPort::DEFAULT_LISTEN)]
     listen: HostPort,
     /// The address at which other sites reach this one, for its invitations
@@ -122,7 +122,7 @@ Examples:
 pub(crate) struct Join {
     /// The file that `waypost invite` wrote
     file: PathBuf,
-    /// Where to accept links from other sites (UDP) [default: nowhere; the site only dials]
+    /// Where to accept links from other sites (UDP and TCP) [default: nowhere; the site only dials]
     #[arg(long, value_name = "ADDR")]
     listen: Option<HostPort>,
     /// The address at which other sites reach this one, for its invitations

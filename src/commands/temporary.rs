@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
@@ -23,9 +23,17 @@ pub(super) const GLANCE: Duration = Duration::from_millis(10);
 
 /// Different addresses on this machine at which a site can listen.
 pub(super) fn free_addresses(count: usize) -> anyhow::Result<Vec<SocketAddr>> {
-    let held: io::Result<Vec<_>> = (0..count).map(|_| UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))).collect();
+    let held: io::Result<Vec<_>> = (0..)
+        .map(|_| UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)))
+        .filter(|udp| !udp.as_ref().is_ok_and(tcp_is_taken))
+        .take(count)
+        .collect();
     held.and_then(|held| held.iter().map(UdpSocket::local_addr).collect())
         .context("cannot find a free UDP port on 127.0.0.1")
+}
+
+fn tcp_is_taken(udp: &UdpSocket) -> bool {
+    udp.local_addr().and_then(TcpListener::bind).is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
 }
 
 pub(super) struct Sites {

@@ -1,12 +1,12 @@
 //! Links between sites: who gets one, and how they end.
 
 use std::net::UdpSocket;
-use std::num::NonZeroU32;
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use rustix::process::Signal;
-use waypost_agent::driver::{Ending, Network, greet};
+use waypost_agent::driver::{Connected, Dialling, Ending, Network, greet};
+use waypost_agent::site::PeerConfig;
 use waypost_routing::Epoch;
 
 use crate::harness::{Mesh, PATIENCE, Site, wait_until, wait_within};
@@ -173,30 +173,30 @@ async fn garbage_from_a_peer_closes_that_connection_alone() {
     let rogue = waypost_agent::site::Site::open(&rogue.dir).unwrap();
     let network = Network::new(rogue.identity().keys(), None).await.unwrap();
     let (too_long, no_frame) = (&[0xff; 8], b"\0\0\0\x04\x01\xfa\xfa\xfa");
+    let config: PeerConfig = serde_json::from_value(serde_json::json!({"address": hq.address()})).unwrap();
+    let connect = async || network.connect(hq.address(), Dialling::default()).await.unwrap();
+    let link_up = async || {
+        let (connection, keys) = (connect().await, rogue.identity().keys());
+        let link = greet(Connected::Quic(connection.clone()), keys, Epoch::from_bits(1), Some(&config)).await;
+        (connection, link.unwrap())
+    };
     let misbehave = async {
         for garbage in [too_long, no_frame] {
-            let connection = network.connect(hq.address()).await.unwrap();
+            let connection = connect().await;
             let mut stream = connection.open_bi().await.unwrap();
             stream.0.write_all(garbage).await.unwrap();
             let ending = Ending::from(connection.closed().await);
             assert!(ending.to_string().contains("protocol violation"), "in place of a hello: {ending}");
 
-            let connection = network.connect(hq.address()).await.unwrap();
-            let mut link =
-                greet(connection, rogue.identity().keys(), Epoch::from_bits(1), Some(NonZeroU32::MIN))
-                    .await
-                    .unwrap();
-            link.send.write_all(garbage).await.unwrap();
+            let (connection, mut link) = link_up().await;
+            link.send.write(vec![garbage.to_vec().into()]).await.unwrap();
             while let Some(Ok(_)) = link.frames.next().await {}
-            let ending = Ending::from(link.connection.closed().await);
+            let ending = Ending::from(connection.closed().await);
             assert!(ending.to_string().contains("protocol violation"), "after the hello: {ending}");
         }
-        let connection = network.connect(hq.address()).await.unwrap();
-        let link = greet(connection, rogue.identity().keys(), Epoch::from_bits(1), Some(NonZeroU32::MIN))
-            .await
-            .unwrap();
-        link.connection.close(2_u32.into(), b"\x1b[2J\nERROR forged");
-        link.connection.closed().await;
+        let (connection, _link) = link_up().await;
+        connection.close(2_u32.into(), b"\x1b[2J\nERROR forged");
+        connection.closed().await;
         // The runtime has to keep turning for the packet to leave.
         while !hq.log().contains("forged") {
             tokio::time::sleep(Duration::from_millis(5)).await;

@@ -1,5 +1,6 @@
 //! The real binary, as real processes, driven as a user would. It is one test binary so that it links once.
 
+mod bad_links;
 mod bench;
 mod client;
 mod client_qos;

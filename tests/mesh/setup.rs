@@ -131,7 +131,10 @@ fn check_prints_a_config_as_it_is_understood() {
     hq.configure("[[peer]]\naddress = 'North.example.com:7400'\n[queue.Orders]\nMax_Bytes = '64KiB'");
     let config = hq.json("check --json");
     assert_eq!((&config["site"], &config["listen"]), (&json!("hq"), &json!(hq.address())));
-    assert_eq!(config["peer"], json!([{"address": "north.example.com:7400", "cost": 10}]));
+    assert_eq!(
+        config["peer"],
+        json!([{"address": "north.example.com:7400", "cost": 10, "transport": "auto", "keepalive": "1s"}])
+    );
     assert_eq!(
         config["queue"],
         json!({"orders": {"max_messages": null, "when_full": null, "max_attempts": null, "max_bytes": 65536}})

@@ -2,71 +2,130 @@
 
 use std::collections::BTreeSet;
 use std::future::pending;
-use std::io;
-use std::net::SocketAddr;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
-use quinn::{Connection, ConnectionError};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
-use waypost_mcl::quic::{ADDRESSES, Ending, KEEP_ALIVE};
+use tokio::time::{Instant, sleep, sleep_until};
+use waypost_mcl::quic::Ending;
 use waypost_routing::{SiteName, Timetable};
 
 use super::Context;
+use super::carrier::Connected;
 use super::clock::date;
 use super::events::Event;
 use super::hello::greet;
+use super::pulse::Health;
 use super::quic::Network;
-use crate::site::PeerConfig;
+use super::reach::{BRISK, Reach};
+use super::tcp::Tcp;
+use crate::site::{PeerConfig, Transport};
 
-/// The time between attempts, and so about the longest that a peer is back before it is used.
-const ATTEMPT_EVERY: Duration = Duration::from_millis(750);
-
-/// The pause after a refusal, which a person has to mend.
+/// The pause after a refusal, which a person has to mend, unless `keepalive` is longer.
 const AFTER_REFUSAL: Duration = Duration::from_secs(2);
 
-/// How often an open connection is checked for silence.
-const CHECK_EVERY: Duration = Duration::from_millis(500);
+/// The first and the longest wait, in keepalives, before a link that has fallen back to TCP tries QUIC again.
+const RETURN_AFTER: (u32, u32) = (4, 60);
 
 /// How often a wait for a window looks at the date, which may have been corrected meanwhile.
 const DATE_CHECK: Duration = Duration::from_secs(10);
 
 /// Dials `peer` whenever there is no working link to the site that was last found there.
-pub(super) async fn dial(peer: PeerConfig, network: Arc<Network>, context: Arc<Context>) {
+pub(super) async fn dial(peer: PeerConfig, network: Arc<Network>, tcp: Arc<Tcp>, context: Arc<Context>) {
     let mut need = Need { last: None, linked: context.linked.clone() };
+    let mut reach =
+        Reach { peer: &peer, network: &network, tcp: &tcp, warnings: &context.warnings, handshake: None };
+    let mut fallback = Fallback::new(&peer);
     let timetable = (!peer.windows.is_empty()).then(|| Arc::new(Timetable::Weekly(peer.windows.clone())));
     let mut not_before = Instant::now();
     loop {
-        need.becomes(true).await;
-        sleep_until(not_before).await;
-        window_becomes(timetable.as_deref(), true).await;
-        let connection = tokio::select! {
-            biased;
-            () = window_becomes(timetable.as_deref(), false) => continue,
-            () = need.becomes(false) => continue,
-            connection = connect(&peer, &network, &context) => connection,
+        let better = tokio::select! {
+            () = need.becomes(true) => None,
+            quic = fallback.return_to_quic(&reach) => Some(quic),
         };
-        if need.last.as_mut().is_some_and(Last::is_working) {
-            continue;
-        }
+        let connected = match better {
+            Some(connected) if need.is_connected() => connected,
+            Some(_) => {
+                fallback.returning = false;
+                continue;
+            }
+            None => {
+                sleep_until(not_before).await;
+                window_becomes(timetable.as_deref(), true).await;
+                tokio::select! {
+                    biased;
+                    () = window_becomes(timetable.as_deref(), false) => continue,
+                    () = need.becomes(false) => continue,
+                    connected = reach.connect(fallback.tcp_first) => connected,
+                }
+            }
+        };
         // A link that was up for a while is dialled again at once, but one that keeps failing cannot spin.
-        not_before = Instant::now() + ATTEMPT_EVERY;
-        match greet(connection, context.identity.keys(), context.epoch, Some(peer.cost)).await {
+        not_before = Instant::now() + BRISK;
+        reach.handshake = Some(connected.carrier().read().round_trip);
+        let over_tcp = matches!(connected, Connected::Tcp(_));
+        let greeted = greet(connected, context.identity.keys(), context.epoch, Some(&peer)).await;
+        fallback.tcp_first = !over_tcp && matches!(greeted, Err(Ending::Lost(_)));
+        match greeted {
             Ok(mut link) => {
+                fallback.linked(over_tcp);
                 link.peer.timetable.clone_from(&timetable);
-                need.last = Some(Last::new(link.peer.member.name.clone(), link.connection.clone()));
+                need.last = Some((link.peer.member.name.clone(), link.health.subscribe()));
                 context.events.send(Event::Link(Box::new(link))).await;
             }
             Err(ending @ (Ending::Refusing(_) | Ending::Refused(_))) => {
                 context.warnings.warn(format!("cannot link to {}: {ending}", peer.address));
-                not_before = Instant::now() + AFTER_REFUSAL;
+                not_before = Instant::now() + AFTER_REFUSAL.max(peer.keepalive.get());
             }
             Err(Ending::Lost(_) | Ending::Unneeded) => {}
         }
+    }
+}
+
+/// The way of an `auto` link to TCP and back.
+struct Fallback<'a> {
+    peer: &'a PeerConfig,
+    /// Whether the link is on TCP, and would rather not be.
+    returning: bool,
+    /// The keepalives until QUIC is next tried.
+    wait: u32,
+    /// Whether UDP let a handshake through and no hello, as some firewalls do.
+    tcp_first: bool,
+    on_quic_since: Option<Instant>,
+}
+
+impl<'a> Fallback<'a> {
+    fn new(peer: &'a PeerConfig) -> Self {
+        Self { peer, returning: false, wait: RETURN_AFTER.0, tcp_first: false, on_quic_since: None }
+    }
+
+    fn linked(&mut self, over_tcp: bool) {
+        // Where UDP passes only for a moment, the waits keep growing.
+        if self
+            .on_quic_since
+            .is_some_and(|since| since.elapsed() > RETURN_AFTER.1 * self.peer.keepalive.get())
+        {
+            self.wait = RETURN_AFTER.0;
+        }
+        self.on_quic_since = (!over_tcp).then(Instant::now);
+        let was_returning =
+            std::mem::replace(&mut self.returning, over_tcp && self.peer.transport == Transport::Auto);
+        match (was_returning, self.returning) {
+            (false, true) => tracing::info!("UDP does not reach {}, so the link uses TCP", self.peer.address),
+            (true, false) => tracing::info!("UDP reaches {} again, so the link uses QUIC", self.peer.address),
+            _ => {}
+        }
+    }
+
+    async fn return_to_quic(&mut self, reach: &Reach<'_>) -> Connected {
+        while self.returning {
+            sleep(self.wait * self.peer.keepalive.get()).await;
+            self.wait = (2 * self.wait).min(RETURN_AFTER.1);
+            if let Some(connected) = reach.quic_once().await {
+                return connected;
+            }
+        }
+        pending().await
     }
 }
 
@@ -84,112 +143,32 @@ async fn window_becomes(timetable: Option<&Timetable>, open: bool) {
     }
 }
 
-/// Tries until one attempt connects, and drops the others.
-///
-/// QUIC backs off within an attempt, so a peer that returns is found by starting afresh. A slow link would
-/// never finish that way, so each address also has one patient attempt, which runs until QUIC gives up.
-async fn connect(peer: &PeerConfig, network: &Network, context: &Context) -> Connection {
-    let report =
-        |cause: &str| context.warnings.warn(format!("cannot reach {}: {cause}; still trying", peer.address));
-    let resolve = async |pause| {
-        sleep(pause).await;
-        peer.address.resolve().await
-    };
-    let attempt = async |address: SocketAddr, patient: bool| {
-        let patience = if patient { Duration::MAX } else { ATTEMPT_EVERY };
-        (patient.then_some(address), timeout(patience, network.connect(address)).await)
-    };
-    let mut resolved = pin!(resolve(Duration::ZERO));
-    let mut attempts = FuturesUnordered::new();
-    let mut patient = BTreeSet::new();
-    loop {
-        tokio::select! {
-            addresses = &mut resolved => {
-                let addresses = addresses.inspect_err(|error| report(&error.to_string())).unwrap_or_default();
-                for address in addresses.into_iter().take(ADDRESSES) {
-                    attempts.push(attempt(address, patient.insert(address)));
-                }
-                resolved.set(resolve(ATTEMPT_EVERY));
-            }
-            Some(ended) = attempts.next() => match ended {
-                (_, Ok(Ok(connection))) => return connection,
-                (Some(address), Ok(Err(error))) => {
-                    patient.remove(&address);
-                    explain(error).inspect(|cause| report(cause));
-                }
-                _ => {}
-            },
-        }
-    }
-}
-
-fn explain(error: io::Error) -> Option<String> {
-    match error.downcast::<ConnectionError>() {
-        Ok(ConnectionError::TimedOut) => {
-            Some("nothing answers (is its agent running, and is the UDP port open?)".into())
-        }
-        // That is how an agent answers in the moment that it stops.
-        Ok(ConnectionError::ConnectionClosed(close))
-            if close.error_code == quinn::TransportErrorCode::CONNECTION_REFUSED =>
-        {
-            None
-        }
-        Ok(error) => Some(Ending::from(error).to_string()),
-        Err(error) => Some(error.to_string()),
-    }
-}
-
 /// Whether to dial.
 struct Need {
-    last: Option<Last>,
+    /// The site that was last found at the peer's address, and the health of the connection to it.
+    last: Option<(SiteName, watch::Receiver<Health>)>,
     linked: watch::Receiver<BTreeSet<SiteName>>,
 }
 
 impl Need {
     async fn becomes(&mut self, wanted: bool) {
-        let Some(last) = &mut self.last else {
+        let Some((site, health)) = &mut self.last else {
             return if wanted {
             } else {
                 pending().await
             };
         };
-        while last.connection.close_reason().is_none() {
-            if last.is_silent() == wanted {
-                return;
-            }
-            let _ = timeout(CHECK_EVERY, last.connection.closed()).await;
+        let is_open = health.has_changed().is_ok();
+        if is_open && health.wait_for(|health| (*health != Health::Heard) == wanted).await.is_ok() {
+            return;
         }
         // The site may be linked by its own dial, or by another of its addresses.
-        if self.linked.wait_for(|linked| linked.contains(&last.site) != wanted).await.is_err() {
+        if self.linked.wait_for(|linked| linked.contains(site) != wanted).await.is_err() {
             pending().await
         }
     }
-}
 
-/// The connection that was last made to the peer's address.
-struct Last {
-    site: SiteName,
-    connection: Connection,
-    /// How many datagrams had come, and when that was first seen.
-    heard: (u64, Instant),
-}
-
-impl Last {
-    fn new(site: SiteName, connection: Connection) -> Self {
-        Self { site, connection, heard: (0, Instant::now()) }
-    }
-
-    fn is_working(&mut self) -> bool {
-        self.connection.close_reason().is_none() && !self.is_silent()
-    }
-
-    /// Whether a keep-alive is overdue. Dialling starts then, beside the open connection: with data in
-    /// flight, QUIC backs off for seconds, and would be that slow to find that the peer has restarted.
-    fn is_silent(&mut self) -> bool {
-        let stats = self.connection.stats();
-        if stats.udp_rx.datagrams != self.heard.0 {
-            self.heard = (stats.udp_rx.datagrams, Instant::now());
-        }
-        self.heard.1.elapsed() > KEEP_ALIVE + CHECK_EVERY / 2 + 3 * stats.path.rtt
+    fn is_connected(&self) -> bool {
+        self.last.as_ref().is_some_and(|(_, health)| health.has_changed().is_ok())
     }
 }

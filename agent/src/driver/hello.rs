@@ -7,32 +7,40 @@ use std::time::Duration;
 
 use quinn::{Connection, RecvStream, SendStream};
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 use waypost_mcl::limits::REQUEST_FRAME;
+use waypost_mcl::quic::tls::Proof;
 use waypost_mcl::quic::{Ending, Introduction, RECEIVE_WINDOW, hear, say};
 use waypost_mcl::trust::{Claims, Keyring};
 use waypost_mcl::wire;
 use waypost_routing::{Epoch, SiteName};
 
+use super::carrier::{Carrier, Connected, Reader, Writer};
+use super::pulse::Health;
 use crate::core::{Member, PEER_FRAME, Peer};
+use crate::site::{KEEPALIVES, PeerConfig};
 
-/// How long the exchange may take: several round trips of the slowest link that is of any use.
-const HELLO_TIME: Duration = Duration::from_secs(20);
+/// How long the exchange may take: eight round trips more than the first of these, and at most the second.
+const HELLO_TIME: (Duration, Duration) = (Duration::from_secs(20), Duration::from_secs(90));
 
 /// A connection to a member of the mesh, with the one stream that carries all its frames.
 pub struct Greeted {
     /// The connection.
-    pub connection: Connection,
+    pub connection: Carrier,
     /// The stream, outward.
-    pub send: SendStream,
+    pub send: Writer,
     /// The stream, inward.
     pub frames: Frames,
     /// Who is at the other end.
     pub peer: Peer,
+    pub(super) keepalive: Duration,
+    /// For its dialler. It is dropped when the link ends.
+    pub(super) health: watch::Sender<Health>,
 }
 
-type Frames = FramedRead<RecvStream, LengthDelimitedCodec>;
+pub(super) type Frames = FramedRead<Reader, LengthDelimitedCodec>;
 
 #[derive(Serialize, Deserialize)]
 struct Hello {
@@ -40,27 +48,28 @@ struct Hello {
     epoch: Epoch,
     /// The dialler's choice, which the listener repeats.
     cost: NonZeroU32,
+    /// The same.
+    keepalive: Duration,
 }
 
-/// Exchanges hellos with a site, or closes the connection. `dialled` is the link's cost, if this end dialled.
+/// Exchanges hellos with a site, or closes the connection. `dialled` is the link's table, if this end dialled.
 pub async fn greet(
-    connection: Connection,
+    connected: Connected,
     keys: &Keyring,
     epoch: Epoch,
-    dialled: Option<NonZeroU32>,
+    dialled: Option<&PeerConfig>,
 ) -> Result<Greeted, Ending> {
-    let own = |cost| Hello { introduction: Introduction::of(keys), epoch, cost };
+    let own = |cost, keepalive| Hello { introduction: Introduction::of(keys), epoch, cost, keepalive };
+    let (connection, proof) = (connected.carrier(), connected.proof());
     // The streams outlive the exchange: dropping them would look like a clean end, ahead of any refusal.
     let mut streams = None;
     let exchange = async {
-        let opened =
-            if dialled.is_some() { connection.open_bi().await? } else { connection.accept_bi().await? };
-        let (send, recv) = streams.insert(opened);
-        if let Some(cost) = dialled {
-            say(send, &own(cost)).await?;
+        let (send, recv) = streams.insert(connected.open(dialled.is_some()).await?);
+        if let Some(config) = dialled {
+            send.say(&own(config.cost, config.keepalive.get())).await?;
         }
         let hello: Hello = hear(recv).await?;
-        let member = match hello.introduction.check(&keys.mesh, &connection)? {
+        let member = match hello.introduction.check(&keys.mesh, &proof)? {
             Claims::Site { name, leaf, .. } => Member { name, leaf },
             Claims::Client { name, .. } => {
                 return Err(Ending::Refusing(format!(
@@ -68,16 +77,39 @@ pub async fn greet(
                 )));
             }
         };
-        if dialled.is_none() {
-            say(send, &own(hello.cost)).await?;
+        if !KEEPALIVES.contains(&hello.keepalive) {
+            return Err(Ending::Refusing("protocol violation: the keepalive is out of range".into()));
         }
-        let cost = dialled.unwrap_or(hello.cost).get();
-        Ok(Peer { member, epoch: hello.epoch, dialled: dialled.is_some(), cost, timetable: None })
+        if dialled.is_none() {
+            send.say(&own(hello.cost, hello.keepalive)).await?;
+        }
+        let cost = dialled.map_or(hello.cost, |config| config.cost).get();
+        let peer = Peer { member, epoch: hello.epoch, dialled: dialled.is_some(), cost, timetable: None };
+        Ok((peer, dialled.map_or(hello.keepalive, |config| config.keepalive.get())))
     };
-    let peer = conclude(&connection, exchange).await?;
-    let (send, recv) = streams.expect("the hellos went over the streams");
-    connection.set_receive_window(RECEIVE_WINDOW.into());
-    Ok(Greeted { connection, send, frames: FramedRead::new(recv, wire::framing(PEER_FRAME)), peer })
+    match (conclude(&connection, exchange).await, streams) {
+        (Ok((peer, keepalive)), streams) => {
+            let (send, recv) = streams.expect("the hellos went over the streams");
+            if let Carrier::Quic(connection) = &connection {
+                connection.set_receive_window(RECEIVE_WINDOW.into());
+            }
+            let frames = FramedRead::new(recv, wire::framing(PEER_FRAME));
+            Ok(Greeted {
+                connection,
+                send,
+                frames,
+                peer,
+                keepalive,
+                health: watch::Sender::new(Health::Heard),
+            })
+        }
+        (Err(ending), streams) => {
+            if let Some((send, recv)) = streams {
+                send.part(recv).await;
+            }
+            Err(ending)
+        }
+    }
 }
 
 /// Exchanges introductions with a client that has dialled, or closes the connection.
@@ -88,31 +120,33 @@ pub(super) async fn greet_client(
     let mut streams = None;
     let exchange = async {
         let (send, recv) = streams.insert(connection.accept_bi().await?);
-        match hear::<Introduction>(recv).await?.check(&keys.mesh, connection)? {
+        match hear::<Introduction>(recv).await?.check(&keys.mesh, &Proof::over_quic(connection))? {
             Claims::Client { name, .. } => say(send, &Introduction::of(keys)).await.map(|()| name),
             Claims::Site { name, .. } => Err(Ending::Refusing(format!(
                 "\"{name}\" is a site, and its key is no client's; make credentials with `waypost invite --client`"
             ))),
         }
     };
-    let name = conclude(connection, exchange).await?;
+    let name = conclude(&Carrier::Quic(connection.clone()), exchange).await?;
     let (send, recv) = streams.expect("the introductions went over the streams");
     connection.set_receive_window((REQUEST_FRAME as u32).into());
     Ok((name, send, recv))
 }
 
 async fn conclude<T>(
-    connection: &Connection,
+    connection: &Carrier,
     exchange: impl Future<Output = Result<T, Ending>>,
 ) -> Result<T, Ending> {
-    let ended = timeout(HELLO_TIME, exchange).await.unwrap_or(Err(Ending::Lost("no hello came in time")));
-    ended.inspect_err(|ending| ending.close(connection))
+    let patience = (HELLO_TIME.0 + 8 * connection.read().round_trip).min(HELLO_TIME.1);
+    let ended = timeout(patience, exchange).await.unwrap_or(Err(Ending::Lost("no hello came in time")));
+    ended.inspect_err(|ending| connection.end(ending))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::driver::quic::Network;
+    use crate::driver::quic::{Dialling, Network};
+    use crate::driver::tcp::Tcp;
     use crate::site::MeshKey;
 
     fn enrol(mesh: &MeshKey, name: &str) -> Keyring {
@@ -120,21 +154,41 @@ mod tests {
         wire::decode(&wire::encode(identity.keys())).unwrap()
     }
 
-    /// Each end is the identity whose key it holds, and the one that it claims. Returns whom each end met.
+    /// Each end is the identity whose key it holds, and the one that it claims. Returns whom each end met,
+    /// which must be the same over QUIC and TCP.
     async fn meet(dialler: [&Keyring; 2], listener: [&Keyring; 2]) -> [Result<String, String>; 2] {
+        let config: PeerConfig = toml::from_str("address = 'hq:1'\ncost = 7").unwrap();
+        let exchange = async |(here, there)| {
+            let epoch = Epoch::from_bits(1);
+            let ends = tokio::join!(
+                greet(here, dialler[1], epoch, Some(&config)),
+                greet(there, listener[1], epoch, None)
+            );
+            <[_; 2]>::from(ends).map(|greeted| match greeted {
+                Ok(Greeted { peer, .. }) => Ok(format!("{} at {}", peer.member.name, peer.cost)),
+                Err(ending) => Err(ending.to_string()),
+            })
+        };
+
         let there = Network::new(listener[0], Some(&"127.0.0.1:0".parse().unwrap())).await.unwrap();
         let here = Network::new(dialler[0], None).await.unwrap();
-        let (endpoint, epoch) = (there.listener().unwrap(), Epoch::from_bits(1));
-        let dial = async {
-            let connection = here.connect(endpoint.local_addr().unwrap()).await.unwrap();
-            greet(connection, dialler[1], epoch, NonZeroU32::new(7)).await
-        };
-        let listen =
-            async { greet(endpoint.accept().await.unwrap().await.unwrap(), listener[1], epoch, None).await };
-        <[_; 2]>::from(tokio::join!(dial, listen)).map(|greeted| match greeted {
-            Ok(Greeted { peer, .. }) => Ok(format!("{} at {}", peer.member.name, peer.cost)),
-            Err(ending) => Err(ending.to_string()),
-        })
+        let over_quic = exchange(tokio::join!(
+            async {
+                Connected::Quic(here.connect(there.address().unwrap(), Dialling::default()).await.unwrap())
+            },
+            async { Connected::Quic(there.listener().unwrap().accept().await.unwrap().await.unwrap()) },
+        ))
+        .await;
+
+        let (here, there) = (Tcp::new(dialler[0], None), Tcp::new(listener[0], "127.0.0.1:0".parse().ok()));
+        let port = there.listener().unwrap();
+        let over_tcp = exchange(tokio::join!(
+            async { here.connect(port.local_addr().unwrap(), None).await.unwrap() },
+            async { there.accept(port.accept().await.unwrap().0).await.unwrap() },
+        ))
+        .await;
+        assert_eq!(over_quic, over_tcp);
+        over_quic
     }
 
     #[tokio::test]

@@ -2,14 +2,20 @@
 
 use std::convert::Infallible;
 use std::future::pending;
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use futures_util::StreamExt;
-use quinn::{Connection, SendStream};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
 use waypost_mcl::quic::Ending;
 
+use super::carrier::{Carrier, Writer};
 use super::events::Events;
-use super::hello::Greeted;
+use super::hello::{Frames, Greeted};
 use super::outlet::{Closed, Outlet};
+use super::pulse::{CHECK_EVERY, Health, Pulse};
 use super::warnings::Warnings;
 use crate::core::{Input, LinkId, PEER_FRAME};
 
@@ -17,31 +23,17 @@ use crate::core::{Input, LinkId, PEER_FRAME};
 /// only a peer that keeps sending without reading the answers gets here.
 const UNWRITTEN_BYTES: usize = 8 * PEER_FRAME;
 
-/// The least and the most bytes that quinn may hold for a link, sent or not.
-const SEND_WINDOW: (u64, u64) = (16 << 10, 16 << 20);
-
 pub(super) fn outlet() -> Outlet {
     Outlet::new(PEER_FRAME, UNWRITTEN_BYTES)
 }
 
 /// Carries one link's frames. Its last input to the core is `LinkDown`.
 pub(super) async fn carry(id: LinkId, link: Greeted, outlet: Outlet, events: Events, warnings: Warnings) {
-    let Greeted { connection, mut send, mut frames, peer } = link;
-    let read = async {
-        loop {
-            match frames.next().await {
-                Some(Ok(frame)) => {
-                    let bytes = frame.len();
-                    events.input(Input::Frame(id, frame.freeze()), bytes).await;
-                }
-                Some(Err(error)) => break error.into(),
-                None => break Ending::STOPPED,
-            }
-        }
-    };
+    let Greeted { connection, mut send, mut frames, peer, keepalive, health } = link;
+    let held_up = AtomicBool::new(false);
     let write = async {
         // The reader meets the same end, after the frames that came before it.
-        let _ = write(id, &connection, &mut send, &outlet, &events).await;
+        let _ = write(id, &mut send, keepalive, &outlet, &events).await;
         pending::<Infallible>().await
     };
     let overflow = async {
@@ -51,12 +43,15 @@ pub(super) async fn carry(id: LinkId, link: Greeted, outlet: Outlet, events: Eve
         Ending::Refusing("protocol violation: frames are sent to one end and not read".into())
     };
     let ending = tokio::select! {
-        ending = read => ending,
+        ending = read(id, &mut frames, &held_up, &events) => ending,
+        ending = watch(&connection, keepalive, &held_up, health) => ending,
+        () = connection.closed_here() => Ending::Unneeded,
         ending = overflow => ending,
         never = write => match never {},
     };
-    ending.close(&connection);
+    connection.end(&ending);
 
+    tracing::debug!(bytes = connection.read().wire, rate = connection.rate(), "a connection has ended");
     let report = format!("the connection with \"{}\" has ended: {ending}", peer.member.name);
     match ending {
         Ending::Refusing(_) | Ending::Refused(_) => warnings.warn(report),
@@ -64,27 +59,65 @@ pub(super) async fn carry(id: LinkId, link: Greeted, outlet: Outlet, events: Eve
         Ending::Lost(_) | Ending::Unneeded => {}
     }
     events.input(Input::LinkDown(id), 0).await;
+    send.part(frames.into_inner()).await;
 }
 
-/// Writes until the outlet is finished, and then ends the stream, which makes the other end close.
+/// `held_up` is set while the core takes nothing in, and so nothing is read.
+async fn read(id: LinkId, frames: &mut Frames, held_up: &AtomicBool, events: &Events) -> Ending {
+    loop {
+        let frame = match frames.next().await {
+            Some(Ok(keep_alive)) if keep_alive.is_empty() => continue,
+            Some(Ok(frame)) => frame.freeze(),
+            Some(Err(error)) => return error.into(),
+            None => return Ending::STOPPED,
+        };
+        if let Some(ending) = Ending::in_farewell(&frame) {
+            return ending;
+        }
+        let bytes = frame.len();
+        held_up.store(true, Relaxed);
+        events.input(Input::Frame(id, frame), bytes).await;
+        held_up.store(false, Relaxed);
+    }
+}
+
+/// Writes until the outlet is finished, and then ends the stream.
 async fn write(
     id: LinkId,
-    connection: &Connection,
-    send: &mut SendStream,
+    send: &mut Writer,
+    keepalive: Duration,
     outlet: &Outlet,
     events: &Events,
-) -> Result<(), quinn::WriteError> {
-    while let Some(mut chunk) = outlet.take().await {
-        let mut rest = &mut chunk.pieces[..];
-        while !rest.is_empty() {
-            // One congestion window in flight and one ready keep the line full. Any more would only be
-            // bulk for an urgent parcel to wait behind.
-            let window = connection.stats().path.cwnd.saturating_mul(2);
-            connection.set_send_window(window.clamp(SEND_WINDOW.0, SEND_WINDOW.1));
-            let written = send.write_chunks(rest).await?;
-            rest = &mut rest[written.chunks..];
+) -> io::Result<()> {
+    loop {
+        match timeout(keepalive, outlet.take()).await {
+            Ok(Some(chunk)) => {
+                send.write(chunk.pieces).await?;
+                events.flushed(id, chunk.payload).await;
+            }
+            Ok(None) => return send.finish().await,
+            Err(_) => send.keep_alive().await?,
         }
-        events.flushed(id, chunk.payload).await;
     }
-    Ok(send.finish()?)
+}
+
+/// Completes when the other end has been silent for too long.
+async fn watch(
+    connection: &Carrier,
+    keepalive: Duration,
+    held_up: &AtomicBool,
+    told: watch::Sender<Health>,
+) -> Ending {
+    let mut pulse = Pulse::new(Instant::now(), keepalive);
+    loop {
+        sleep(CHECK_EVERY).await;
+        connection.refit();
+        if held_up.load(Relaxed) {
+            pulse.excuse(Instant::now());
+        }
+        match pulse.take(Instant::now(), &connection.read()) {
+            Health::Down => return Ending::SILENT,
+            health => told.send_if_modified(|told| std::mem::replace(told, health) != health),
+        };
+    }
 }

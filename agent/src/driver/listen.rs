@@ -1,23 +1,32 @@
 //! Accepting connections from other sites and from remote clients.
 
+use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use quinn::{Connection, Endpoint, Incoming};
+use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
-use tokio::time::{Duration, timeout};
+use tokio::time::{Duration, sleep, timeout};
 use waypost_mcl::quic::{Ending, Parting, tls};
 
 use super::Context;
+use super::carrier::Connected;
 use super::clients::{CLIENTS, Caller};
 use super::events::Event;
 use super::hello::{greet, greet_client};
+use super::tcp::Tcp;
 
 /// The most connections that have not yet said who they are. Further ones are ignored, and dial again.
 const STRANGERS: usize = 256;
 
-/// How long the QUIC handshake may take, however steadily it trickles.
-const HANDSHAKE_TIME: Duration = Duration::from_secs(20);
+/// The same over TCP, where each takes a file descriptor, and the most of them from one address.
+const TCP_STRANGERS: (usize, usize) = (128, 16);
+
+/// How long a handshake may take, however steadily it trickles. With a round trip of 5 s, one lost packet
+/// costs 15.
+const HANDSHAKE_TIME: Duration = Duration::from_secs(45);
 
 /// Accepts connections for ever, and hands those of members and their clients to the core.
 pub(super) async fn listen(endpoint: Endpoint, context: Arc<Context>) {
@@ -44,9 +53,50 @@ async fn admit(incoming: Incoming, places: Arc<Semaphore>, context: Arc<Context>
     let admitted = if tls::is_client(&connection) {
         admit_client(connection, places, &context).await
     } else {
-        let link = greet(connection, context.identity.keys(), context.epoch, None).await;
-        link.map(|link| Event::Link(Box::new(link)))
+        admit_site(Connected::Quic(connection), &context).await
     };
+    hand_over(admitted, from, &context).await;
+}
+
+/// Accepts sites over TCP for ever, if the port is ours.
+pub(super) async fn listen_tcp(tcp: Arc<Tcp>, context: Arc<Context>) {
+    let Some(listener) = tcp.listener() else { return };
+    let mut strangers = JoinSet::new();
+    let mut counts = BTreeMap::<IpAddr, usize>::new();
+    loop {
+        let (socket, from) = match listener.accept().await {
+            Ok((socket, from)) => (socket, from.ip().to_canonical()),
+            Err(error) => {
+                context.warnings.warn(format!("cannot accept a link over TCP: {error}; raise `ulimit -n`"));
+                sleep(Duration::from_millis(100)).await;
+                continue;
+            }
+        };
+        while let Some(known) = strangers.try_join_next() {
+            counts.entry(known.expect("admitting does not panic")).and_modify(|count| *count -= 1);
+        }
+        counts.retain(|_, count| *count > 0);
+        if strangers.len() < TCP_STRANGERS.0 && counts.get(&from).is_none_or(|&count| count < TCP_STRANGERS.1)
+        {
+            *counts.entry(from).or_default() += 1;
+            strangers.spawn(admit_tcp(socket, from, tcp.clone(), context.clone()));
+        }
+    }
+}
+
+async fn admit_tcp(socket: TcpStream, from: IpAddr, tcp: Arc<Tcp>, context: Arc<Context>) -> IpAddr {
+    if let Ok(Ok(connected)) = timeout(HANDSHAKE_TIME, tcp.accept(socket)).await {
+        hand_over(admit_site(connected, &context).await, from, &context).await;
+    }
+    from
+}
+
+async fn admit_site(connected: Connected, context: &Context) -> Result<Event, Ending> {
+    let link = greet(connected, context.identity.keys(), context.epoch, None).await?;
+    Ok(Event::Link(Box::new(link)))
+}
+
+async fn hand_over(admitted: Result<Event, Ending>, from: IpAddr, context: &Context) {
     match admitted {
         Ok(event) => context.events.send(event).await,
         Err(Ending::Refusing(why)) => {

@@ -1,19 +1,26 @@
-//! The core's connection to the world: tokio for time and clients, quinn for links, redb for the disk.
+//! The core's connection to the world: tokio for time and clients, quinn or TCP for links, redb for the disk.
 //!
 //! Everything runs on the caller's thread except commits. Each connection has a task, which hands what it
 //! reads to the one loop that owns the core (`pump`) and writes what that loop leaves in its `outlet`.
 
+mod carrier;
 mod clients;
 mod clock;
+mod congestion;
 mod dial;
 mod events;
+mod gauge;
 mod hello;
 mod link;
 mod listen;
 mod outlet;
+mod pulse;
 mod pump;
 mod quic;
+mod reach;
+mod sockets;
 mod store;
+mod tcp;
 mod warnings;
 
 use std::collections::BTreeSet;
@@ -33,12 +40,14 @@ use waypost_routing::{Epoch, SiteName};
 use self::clients::ClientSocket;
 use self::events::Events;
 use self::pump::Pump;
+use self::tcp::Tcp;
 use self::warnings::Warnings;
 // For tests that play a peer.
 #[doc(hidden)]
 pub use self::{
+    carrier::Connected,
     hello::{Greeted, greet},
-    quic::Network,
+    quic::{Dialling, Network},
 };
 use crate::core::StoreError;
 use crate::site::{HostPort, Identity, Site, SiteError};
@@ -93,10 +102,11 @@ pub async fn run(site: &Site, stop: impl Future<Output = ()>) -> Result<(), Agen
         .await
         .map_err(|error| AgentError::Listen(listen.expect("only listening can fail").clone(), error))?;
     let network = Arc::new(network);
+    let tcp = Arc::new(Tcp::new(site.identity().keys(), network.address()));
     let fatal = |error| AgentError::Store(site.store_path(), error);
     let mut recovered = Ok(Pump::recover(site, settings.clone()).map_err(fatal)?);
     let socket = ClientSocket::bind(site.dir())?;
-    match network.listener().and_then(|listener| listener.local_addr().ok()) {
+    match network.address() {
         Some(address) => tracing::info!("site \"{}\" is ready, listening on {address}", site.name()),
         None => tracing::info!("site \"{}\" is ready, and does not listen", site.name()),
     }
@@ -106,7 +116,7 @@ pub async fn run(site: &Site, stop: impl Future<Output = ()>) -> Result<(), Agen
         let began = Instant::now();
         let life = async {
             let mut pump = recovered?;
-            let doors = open_doors(site, &network, &socket, pump.context());
+            let doors = open_doors(site, &network, &tcp, &socket, pump.context());
             pump.run(stop.as_mut()).await?;
             drop(doors);
             Ok(pump)
@@ -138,6 +148,7 @@ pub async fn run(site: &Site, stop: impl Future<Output = ()>) -> Result<(), Agen
 fn open_doors(
     site: &Site,
     network: &Arc<Network>,
+    tcp: &Arc<Tcp>,
     socket: &ClientSocket,
     context: &Arc<Context>,
 ) -> JoinSet<()> {
@@ -145,9 +156,10 @@ fn open_doors(
     doors.spawn(socket.accept(context.events.clone(), context.warnings.clone()));
     if let Some(endpoint) = network.listener() {
         doors.spawn(listen::listen(endpoint.clone(), context.clone()));
+        doors.spawn(listen::listen_tcp(tcp.clone(), context.clone()));
     }
     for peer in &site.config().peers {
-        doors.spawn(dial::dial(peer.clone(), network.clone(), context.clone()));
+        doors.spawn(dial::dial(peer.clone(), network.clone(), tcp.clone(), context.clone()));
     }
     doors
 }

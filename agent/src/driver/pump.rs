@@ -5,7 +5,6 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use quinn::Connection;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -14,6 +13,7 @@ use waypost_mcl::trust::random;
 use waypost_mcl::wire;
 use waypost_routing::SiteName;
 
+use super::carrier::Carrier;
 use super::clock::Clock;
 use super::events::{self, Event, Inbox, WAITING_EVENTS};
 use super::outlet::Outlet;
@@ -30,7 +30,7 @@ const LAST_COMMITS: usize = 4;
 
 struct Link {
     site: SiteName,
-    connection: Connection,
+    connection: Carrier,
     outlet: Outlet,
 }
 
@@ -218,7 +218,7 @@ impl Pump {
             CloseReason::WindowClosed => Parting::WindowClosed,
             _ => Parting::Refused,
         };
-        link.connection.close(parting.code(), reason.to_string().as_bytes());
+        link.connection.close(parting, &reason.to_string());
         self.tell_diallers(link.site);
     }
 

@@ -7,66 +7,117 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use quinn::{ClientConfig, Connection, Endpoint, EndpointConfig, ServerConfig, TokioRuntime};
+use quinn::{
+    ClientConfig, Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TokioRuntime,
+    TransportConfig,
+};
 use quinn_proto::HashedConnectionIdGenerator;
 use ring::hmac;
 use rustix::io::Errno;
-use socket2::{Domain, Socket, Type};
-use waypost_mcl::quic::{HostPort, LARGEST_DATAGRAM, Parting, tls, transport, way_to};
+use socket2::{Socket, Type};
+use waypost_mcl::quic::{HostPort, KEEP_ALIVE, LARGEST_DATAGRAM, Parting, tls, transport, way_to};
 use waypost_mcl::trust::Keyring;
 
-/// How long a ping may go unanswered before the link is down.
-const SILENCE: Duration = Duration::from_secs(7);
+use super::congestion::Choice;
+use super::sockets;
+use crate::site::{Bind, KEEPALIVES};
 
 /// The bytes asked for each of a socket's buffers. The system may grant fewer.
 const SOCKET_BUFFER: usize = 4 << 20;
+
+/// The size of datagram that QUIC asks of every path.
+const PLAIN_DATAGRAM: u16 = 1200;
+
+/// The round trip that a listener assumes until it has measured one. It repeats its answer after three of
+/// them: any sooner, and a slow line would still be busy with the first.
+const FIRST_ROUND_TRIP: Duration = Duration::from_millis(700);
+
+/// How to make one connection.
+#[derive(Clone, Copy)]
+pub struct Dialling<'a> {
+    pub(super) bind: Option<&'a Bind>,
+    pub(super) keepalive: Duration,
+    /// When the first packet is sent again, if nothing has answered it.
+    pub(super) repeat_after: Duration,
+    /// Whether both ends test the path for larger datagrams, which costs up to 100 kB.
+    pub(super) large_datagrams: bool,
+}
+
+impl Default for Dialling<'_> {
+    fn default() -> Self {
+        Self { bind: None, keepalive: KEEP_ALIVE, repeat_after: KEEP_ALIVE, large_datagrams: false }
+    }
+}
+
+/// What a dialling socket is bound to, and the largest datagram that it takes.
+type Way = (IpAddr, Option<Bind>, u16);
 
 /// A site's QUIC endpoints.
 pub struct Network {
     client: ClientConfig,
     listener: Option<Endpoint>,
-    /// By local address. Dialling has its own sockets, since the listener's may not reach every peer.
-    diallers: Mutex<BTreeMap<IpAddr, Endpoint>>,
+    /// Dialling has its own sockets, since the listener's may not reach every peer.
+    diallers: Mutex<BTreeMap<Way, Endpoint>>,
 }
 
 impl Network {
     /// Prepares to dial with `keys`, and listens if there is an address.
     pub async fn new(keys: &Keyring, listen: Option<&HostPort>) -> io::Result<Self> {
-        let mut client = tls::dialler(&keys.key, tls::LINK);
-        client.transport_config(transport(0, SILENCE).into());
+        // A link is watched by its `Pulse`, and a remote client asks for a time-out of its own.
+        let backstop = (2 * *KEEPALIVES.end()).try_into().expect("hours are in range");
+        let mut transport = tuned(1);
+        transport.initial_rtt(FIRST_ROUND_TRIP).max_idle_timeout(Some(backstop));
         let mut server = tls::listener(&keys.key);
-        server
-            .transport_config(transport(1, SILENCE).into())
-            .max_incoming(1024)
-            .incoming_buffer_size_total(4 << 20);
+        server.transport_config(transport.into()).max_incoming(1024).incoming_buffer_size_total(4 << 20);
 
         let listener = match listen {
             Some(address) => {
-                Some(endpoint(listener_config(keys), Some(server), bind_listener(address).await?)?)
+                let socket = bind_listener(address).await?;
+                Some(endpoint(listener_config(keys), Some(server), socket, LARGEST_DATAGRAM)?)
             }
             None => None,
         };
-        Ok(Self { client, listener, diallers: Mutex::default() })
+        Ok(Self { client: tls::dialler(&keys.key, tls::LINK), listener, diallers: Mutex::default() })
     }
 
     pub(super) fn listener(&self) -> Option<&Endpoint> {
         self.listener.as_ref()
     }
 
-    /// Connects to whoever is at `address`.
-    pub async fn connect(&self, address: SocketAddr) -> io::Result<Connection> {
+    /// Where it listens.
+    pub(super) fn address(&self) -> Option<SocketAddr> {
+        self.listener()?.local_addr().ok()
+    }
+
+    /// Connects to whoever is at `address`. It never gives up.
+    pub async fn connect(&self, address: SocketAddr, how: Dialling<'_>) -> io::Result<Connection> {
+        let mut transport = tuned(0);
+        transport
+            .initial_rtt(how.repeat_after / 3)
+            .keep_alive_interval(Some(how.keepalive))
+            .max_idle_timeout(None);
+        if !how.large_datagrams {
+            transport.mtu_discovery_config(None);
+        }
+        let mut config = self.client.clone();
+        config.transport_config(transport.into());
         let (local, address) = way_to(address);
-        let connecting = self.dialler_at(local)?.connect_with(self.client.clone(), address, "waypost");
+        let connecting = self.dialler(local, how)?.connect_with(config, address, "waypost");
         connecting.map_err(io::Error::other)?.await.map_err(io::Error::from)
     }
 
-    fn dialler_at(&self, local: IpAddr) -> io::Result<Endpoint> {
-        let mut diallers = self.diallers();
-        if let Some(endpoint) = diallers.get(&local) {
+    fn dialler(&self, local: IpAddr, how: Dialling<'_>) -> io::Result<Endpoint> {
+        // The listener tests for no more than this end says that it takes.
+        let largest = if how.large_datagrams { LARGEST_DATAGRAM } else { PLAIN_DATAGRAM };
+        let (way, mut diallers) = ((local, how.bind.cloned(), largest), self.diallers());
+        // An interface that has gone and come back is a new one, which an old socket does not follow.
+        if let Some(endpoint) = diallers.get(&way).filter(|_| how.bind.is_none()) {
             return Ok(endpoint.clone());
         }
-        let endpoint = endpoint(EndpointConfig::default(), None, bind((local, 0).into())?)?;
-        Ok(diallers.entry(local).or_insert(endpoint).clone())
+        let socket = sockets::dialling(Type::DGRAM, local, how.bind)?;
+        let endpoint = endpoint(EndpointConfig::default(), None, socket, largest)?;
+        diallers.insert(way, endpoint.clone());
+        Ok(endpoint)
     }
 
     /// Closes every connection, and waits until the other ends have had time to hear of it.
@@ -76,9 +127,16 @@ impl Network {
         join_all(endpoints.iter().map(Endpoint::wait_idle)).await;
     }
 
-    fn diallers(&self) -> MutexGuard<'_, BTreeMap<IpAddr, Endpoint>> {
+    fn diallers(&self) -> MutexGuard<'_, BTreeMap<Way, Endpoint>> {
         self.diallers.lock().expect("nothing panics while it holds this lock")
     }
+}
+
+fn tuned(streams: u32) -> TransportConfig {
+    let (mut transport, mut discovery) = (transport(streams), MtuDiscoveryConfig::default());
+    discovery.upper_bound(LARGEST_DATAGRAM).interval(Duration::from_secs(24 * 3600));
+    transport.congestion_controller_factory(Arc::new(Choice)).mtu_discovery_config(Some(discovery));
+    transport
 }
 
 /// With keys that outlast a restart, a listener knows the packets of its earlier connections and resets
@@ -98,33 +156,25 @@ fn listener_config(keys: &Keyring) -> EndpointConfig {
 fn endpoint(
     mut config: EndpointConfig,
     server: Option<ServerConfig>,
-    socket: UdpSocket,
+    socket: Socket,
+    largest: u16,
 ) -> io::Result<Endpoint> {
-    config.max_udp_payload_size(LARGEST_DATAGRAM).expect("QUIC allows datagrams of that size");
-    Endpoint::new(config, server, socket, Arc::new(TokioRuntime))
+    // Each of these is a wish: a link works without it.
+    let _ = socket.set_recv_buffer_size(SOCKET_BUFFER);
+    let _ = socket.set_send_buffer_size(SOCKET_BUFFER);
+    config.max_udp_payload_size(largest).expect("QUIC allows datagrams of that size");
+    Endpoint::new(config, server, UdpSocket::from(socket), Arc::new(TokioRuntime))
 }
 
-async fn bind_listener(address: &HostPort) -> io::Result<UdpSocket> {
+async fn bind_listener(address: &HostPort) -> io::Result<Socket> {
     let address = address.resolve().await?[0];
-    match bind(address) {
+    match sockets::listening(Type::DGRAM, address) {
         // `[::]` means every interface, on a system with no IPv6 too.
         Err(error)
             if address.ip().is_unspecified() && Errno::from_io_error(&error) == Some(Errno::AFNOSUPPORT) =>
         {
-            bind((Ipv4Addr::UNSPECIFIED, address.port()).into())
+            sockets::listening(Type::DGRAM, (Ipv4Addr::UNSPECIFIED, address.port()).into())
         }
         bound => bound,
     }
-}
-
-fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
-    let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
-    // Each of these is a wish: a link works without it.
-    if address.is_ipv6() {
-        let _ = socket.set_only_v6(false);
-    }
-    let _ = socket.set_recv_buffer_size(SOCKET_BUFFER);
-    let _ = socket.set_send_buffer_size(SOCKET_BUFFER);
-    socket.bind(&address.into())?;
-    Ok(socket.into())
 }

@@ -18,9 +18,10 @@ pub use waypost_mcl::trust::armour::ArmourError;
 use waypost_mcl::trust::armour::{self, Armoured};
 use waypost_routing::SiteName;
 
-pub use config::{
-    Config, ContractConfig, ContractLevel, NewAddress, Pattern, PeerConfig, Period, QueueConfig,
-    QueuePattern, RetentionConfig, RuleConfig, Share, Size, SubscriptionConfig, WhenFull,
+pub(crate) use self::config::KEEPALIVES;
+pub use self::config::{
+    Bind, Config, ContractConfig, ContractLevel, NewAddress, Pattern, PeerConfig, Period, QueueConfig,
+    QueuePattern, RetentionConfig, RuleConfig, Share, Size, SubscriptionConfig, Transport, WhenFull,
 };
 pub use error::SiteError;
 pub(crate) use identity::MeshKey;

@@ -11,11 +11,13 @@ use tokio::time::timeout;
 
 use super::transport::{Stream, Unreached};
 use crate::quic::{
-    ADDRESSES, Ending, Introduction, PeerAddress, RECEIVE_WINDOW, hear, say, tls, transport, way_to,
+    ADDRESSES, Ending, Introduction, KEEP_ALIVE, PeerAddress, RECEIVE_WINDOW, hear, say, tls, transport,
+    way_to,
 };
 use crate::trust::{Claims, Credentials};
 
-/// How long an agent may be silent before it is lost.
+/// How long an agent may be silent before it is lost. It binds both ends, and QUIC stretches it to three
+/// probe time-outs, so it grows with the round trip.
 const SILENCE: Duration = Duration::from_secs(5);
 
 /// How long an address has to complete the handshake. UDP does not say that nobody listens, so this is also
@@ -33,9 +35,11 @@ pub(super) struct Remote {
 
 impl Remote {
     pub(super) fn new(credentials: Credentials) -> Self {
-        let (mut config, mut transport) =
-            (tls::dialler(&credentials.keys.key, tls::CLIENT), transport(0, SILENCE));
-        transport.initial_rtt(FIRST_ROUND_TRIP);
+        let (mut config, mut transport) = (tls::dialler(&credentials.keys.key, tls::CLIENT), transport(0));
+        transport
+            .initial_rtt(FIRST_ROUND_TRIP)
+            .keep_alive_interval(Some(KEEP_ALIVE))
+            .max_idle_timeout(Some(SILENCE.try_into().expect("a few seconds are in range")));
         config.transport_config(transport.into());
         Self { credentials, config }
     }
@@ -70,7 +74,10 @@ impl Remote {
         let (mut send, mut recv) = connection.open_bi().await?;
         let exchange = async {
             say(&mut send, &Introduction::of(keys)).await?;
-            match hear::<Introduction>(&mut recv).await?.check(&keys.mesh, connection)? {
+            match hear::<Introduction>(&mut recv)
+                .await?
+                .check(&keys.mesh, &tls::Proof::over_quic(connection))?
+            {
                 Claims::Site { name, .. } => Ok(name),
                 Claims::Client { name, .. } => {
                     Err(Ending::Refusing(format!("\"{name}\" answers there, which is a client and no site")))

@@ -1,16 +1,16 @@
 //! The first frame each way, by which the two ends of a connection learn who the other is.
 
 use bytes::Bytes;
-use quinn::{Connection, RecvStream, SendStream};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::{Ending, tls};
+use super::Ending;
+use super::tls::Proof;
 use crate::trust::{Claims, Keyring, PublicKey};
 use crate::wire;
 
-/// The version of the protocols over QUIC. Every version's first frame starts with its number.
+/// The version of the protocols between machines. Every version's first frame starts with its number.
 const VERSION: u32 = 1;
 
 /// The largest first frame, in bytes. A larger one is refused.
@@ -29,9 +29,9 @@ impl Introduction {
         Self { version: VERSION, mesh: keys.mesh, certificate: keys.certificate.clone() }
     }
 
-    /// Who the other end of `connection` is, if it is of `mesh` and holds the key of its certificate.
-    pub fn check(&self, mesh: &PublicKey, connection: &Connection) -> Result<Claims, Ending> {
-        self.check_with(mesh, |key| tls::peer_holds(connection, key)).map_err(Ending::Refusing)
+    /// Who the other end is, if it is of `mesh` and holds the key of its certificate.
+    pub fn check(&self, mesh: &PublicKey, proof: &Proof) -> Result<Claims, Ending> {
+        self.check_with(mesh, |key| proof.is_of(key)).map_err(Ending::Refusing)
     }
 
     fn check_with(&self, mesh: &PublicKey, holds: impl Fn(&PublicKey) -> bool) -> Result<Claims, String> {
@@ -51,20 +51,21 @@ impl Introduction {
 }
 
 /// Writes the first frame, which starts with an [`Introduction`].
-pub async fn say(send: &mut SendStream, first: &impl Serialize) -> Result<(), Ending> {
+pub async fn say(send: &mut (impl AsyncWrite + Unpin), first: &impl Serialize) -> Result<(), Ending> {
     let frame = wire::encode(first);
-    Ok(send.write_all(&[&(frame.len() as u32).to_be_bytes()[..], &frame].concat()).await?)
+    send.write_all(&[&(frame.len() as u32).to_be_bytes()[..], &frame].concat()).await?;
+    Ok(send.flush().await?)
 }
 
 /// Reads the first frame, and not a byte beyond it.
-pub async fn hear<T: DeserializeOwned>(recv: &mut RecvStream) -> Result<T, Ending> {
+pub async fn hear<T: DeserializeOwned>(recv: &mut (impl AsyncRead + Unpin)) -> Result<T, Ending> {
     let length = recv.read_u32().await?;
     if length > FRAME {
         return Err(Ending::too_large());
     }
     let mut frame = vec![0; length as usize];
-    AsyncReadExt::read_exact(recv, &mut frame).await?;
-    parse(&frame)
+    recv.read_exact(&mut frame).await?;
+    Ending::in_farewell(&frame).map_or_else(|| parse(&frame), Err)
 }
 
 fn parse<T: DeserializeOwned>(frame: &[u8]) -> Result<T, Ending> {

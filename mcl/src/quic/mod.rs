@@ -13,7 +13,7 @@ pub use introduction::{Introduction, hear, say};
 pub use parting::{Ending, Parting};
 use quinn::{MtuDiscoveryConfig, TransportConfig};
 
-/// How long a connection may be quiet before it is pinged.
+/// How long a connection may be quiet before its dialler pings, unless a link's `keepalive` says otherwise.
 pub const KEEP_ALIVE: Duration = Duration::from_secs(1);
 
 /// The most addresses of one name that are tried.
@@ -30,16 +30,13 @@ pub const LARGEST_DATAGRAM: u16 = 6500;
 /// The receive window of a connection that has not yet said who it is.
 const STRANGER_WINDOW: u32 = 16 << 10;
 
-/// `streams` is how many the other end may open. `silence` is how long a ping may go unanswered: the shorter
-/// of the two ends' counts, and QUIC stretches it to three probe time-outs, so it grows with the round trip.
-pub fn transport(streams: u32, silence: Duration) -> TransportConfig {
+/// What every connection starts from. `streams` is how many the other end may open.
+pub fn transport(streams: u32) -> TransportConfig {
     let mut transport = TransportConfig::default();
     let mut discovery = MtuDiscoveryConfig::default();
     discovery.upper_bound(LARGEST_DATAGRAM);
     transport
         .mtu_discovery_config(Some(discovery))
-        .keep_alive_interval(Some(KEEP_ALIVE))
-        .max_idle_timeout(Some(silence.try_into().expect("a few seconds are in range")))
         .max_concurrent_bidi_streams(streams.into())
         .max_concurrent_uni_streams(0_u32.into())
         .datagram_receive_buffer_size(None)

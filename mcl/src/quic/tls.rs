@@ -41,6 +41,17 @@ fn parts(key: &SecretKey) -> (Arc<CryptoProvider>, Arc<CertifiedKey>, Arc<AnyKey
 
 /// The config for dialling with `key`, and asking for `protocol`.
 pub fn dialler(key: &SecretKey, protocol: &[u8]) -> quinn::ClientConfig {
+    quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(client(key, protocol)).expect(SUPPORTED)))
+}
+
+/// The config for listening with `key`, for sites and clients.
+pub fn listener(key: &SecretKey) -> quinn::ServerConfig {
+    let server = QuicServerConfig::try_from(server(key, &[LINK, CLIENT])).expect(SUPPORTED);
+    quinn::ServerConfig::with_crypto(Arc::new(server))
+}
+
+/// The TLS of the end that dials, over QUIC or TCP.
+pub fn client(key: &SecretKey, protocol: &[u8]) -> rustls::ClientConfig {
     let (provider, key, verifier) = parts(key);
     let mut client = rustls::ClientConfig::builder_with_provider(provider)
         .with_protocol_versions(&[&TLS13])
@@ -51,20 +62,20 @@ pub fn dialler(key: &SecretKey, protocol: &[u8]) -> quinn::ClientConfig {
     client.alpn_protocols = vec![protocol.into()];
     client.enable_sni = false;
     client.resumption = Resumption::disabled();
-    quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(client).expect(SUPPORTED)))
+    client
 }
 
-/// The config for listening with `key`, for sites and clients.
-pub fn listener(key: &SecretKey) -> quinn::ServerConfig {
+/// The TLS of the end that listens, over QUIC or TCP.
+pub fn server(key: &SecretKey, protocols: &[&[u8]]) -> rustls::ServerConfig {
     let (provider, key, verifier) = parts(key);
     let mut server = rustls::ServerConfig::builder_with_provider(provider)
         .with_protocol_versions(&[&TLS13])
         .expect(SUPPORTED)
         .with_client_cert_verifier(verifier)
         .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(key)));
-    server.alpn_protocols = vec![LINK.into(), CLIENT.into()];
+    server.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
     server.send_tls13_tickets = 0;
-    quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(server).expect(SUPPORTED)))
+    server
 }
 
 /// Whether the dialler of `connection` asked for the protocol of clients.
@@ -73,11 +84,22 @@ pub fn is_client(connection: &Connection) -> bool {
     handshake.is_some_and(|handshake| handshake.protocol.as_deref() == Some(CLIENT))
 }
 
-/// Whether the other end of `connection` has proved that it holds `key`.
-pub(super) fn peer_holds(connection: &Connection, key: &PublicKey) -> bool {
-    let shown = connection.peer_identity().and_then(|keys| keys.downcast::<Vec<CertificateDer<'_>>>().ok());
-    let expected = public_key_to_spki(&alg_id::ED25519, key.as_bytes());
-    shown.is_some_and(|keys| matches!(&keys[..], [shown] if **shown == *expected))
+/// What the other end of a connection has proved in the handshake that it holds.
+pub struct Proof(Vec<CertificateDer<'static>>);
+
+impl Proof {
+    pub fn over_quic(connection: &Connection) -> Self {
+        Self(connection.peer_identity().and_then(|keys| keys.downcast().ok()).map_or_else(Vec::new, |it| *it))
+    }
+
+    pub fn over_tcp(connection: &rustls::CommonState) -> Self {
+        Self(connection.peer_certificates().unwrap_or_default().to_vec())
+    }
+
+    pub(super) fn is_of(&self, key: &PublicKey) -> bool {
+        let expected = public_key_to_spki(&alg_id::ED25519, key.as_bytes());
+        matches!(&self.0[..], [shown] if **shown == *expected)
+    }
 }
 
 /// Accepts any Ed25519 key whose holder has signed the handshake.

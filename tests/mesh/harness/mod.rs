@@ -15,8 +15,8 @@ pub(crate) use offers::noise;
 pub(crate) use port::Port;
 pub(crate) use process::{Finished, Invocation, Process, waypost};
 pub(crate) use site::{Mesh, Site};
-pub(crate) use tap::Tap;
-pub(crate) use traffic::{assert_numbered, numbered};
+pub(crate) use tap::{Cut, Shape, Tap, tapped};
+pub(crate) use traffic::{assert_numbered, noisy_lines, numbered};
 
 /// How long to wait for what should take a moment. It is generous because tests share a machine.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);

@@ -79,6 +79,13 @@ impl Mesh {
         site.join();
         site
     }
+
+    /// A further site, not yet started, that dials `address` with these further keys in its `[[peer]]`.
+    pub(crate) fn join_with(&self, name: &str, address: SocketAddr, keys: &str) -> Site {
+        let site = self.join_dialling(name, vec![address]);
+        site.configure(&format!("[[peer]]\naddress = '{address}'\n{keys}"));
+        site
+    }
 }
 
 /// A site's folder, and its agent if that is running. A failed test shows the end of its log.

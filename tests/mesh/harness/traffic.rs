@@ -9,6 +9,12 @@ pub(crate) fn numbered(numbers: Range<usize>) -> String {
     numbers.map(|number| format!("{number:<10}{}\n", ".".repeat(246))).collect()
 }
 
+/// Lines of 1,000 random bytes, which no compression shrinks.
+pub(crate) fn noisy_lines(lines: usize) -> Vec<u8> {
+    let byte = || std::iter::repeat_with(rand::random::<u8>).filter(|byte| !b"\r\n\xef".contains(byte));
+    (0..lines).flat_map(|_| byte().take(1000).chain(*b"\n")).collect()
+}
+
 /// Checks that `text` is exactly the [`numbered`] lines, and names the first that is not.
 #[track_caller]
 pub(crate) fn assert_numbered(text: &str, numbers: Range<usize>) {

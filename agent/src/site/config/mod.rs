@@ -7,6 +7,7 @@ mod retention;
 mod rule;
 mod subscription;
 mod units;
+mod way;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -24,6 +25,8 @@ pub use self::retention::RetentionConfig;
 pub use self::rule::{NewAddress, Pattern, RuleConfig};
 pub use self::subscription::SubscriptionConfig;
 pub use self::units::{Period, Share, Size};
+pub(crate) use self::way::KEEPALIVES;
+pub use self::way::{Bind, Transport};
 use super::{HostPort, PeerAddress, SiteError};
 use crate::core::{Aging, Settings};
 use crate::text::{self, Fault, TomlError};

@@ -7,6 +7,8 @@ use serde::de::{self, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use waypost_routing::Window;
 
+use super::units::{Period, word};
+use super::way::{self, Bind, Transport};
 use crate::site::PeerAddress;
 
 /// A `[[peer]]` table.
@@ -21,6 +23,15 @@ pub struct PeerConfig {
     /// The times of the week at which the link may be used. With none, any.
     #[serde(default, with = "windows", skip_serializing_if = "Vec::is_empty")]
     pub windows: Vec<Window>,
+    /// The local address or interface to dial from. With none, the system chooses.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bind: Option<Bind>,
+    /// What carries the link.
+    #[serde(default, deserialize_with = "word")]
+    pub transport: Transport,
+    /// How long the link may be quiet before it is tested, and the least time between dials.
+    #[serde(default = "way::default_keepalive", deserialize_with = "way::keepalive")]
+    pub keepalive: Period,
 }
 
 /// Windows as the text that people write.
