@@ -16,12 +16,14 @@ use super::gauge::{FIRST_WINDOW, Gauge};
 /// The round trip below which Cubic recovers from a loss quickly enough.
 const LONG: Duration = Duration::from_millis(30);
 
-/// Losses are counted over so many packets. If more than one in [`NOISE`] is lost, a buffer overflows.
+/// Losses are counted over so many packets, and at least two windows. If more than one in [`NOISE`] is lost,
+/// a buffer overflows.
 const TALLY: u64 = 100;
 const NOISE: u64 = 7;
 
-/// For how many round trips Cubic rules after an overflow.
-const CAUTION: u32 = 100;
+/// For how many round trips Cubic rules after an overflow: at first, since a fade or one burst looks the
+/// same, and at most, when BBR overflows the buffer each time that it is back.
+const CAUTION: (u32, u32) = (2, 128);
 
 /// What quinn holds ready beyond its window, as time on the line, and the most that it holds in all.
 const READY: Duration = Duration::from_millis(100);
@@ -41,6 +43,7 @@ impl ControllerFactory for Choice {
                 gauge: Gauge::new(now, packet.into()),
                 bunch: 0,
                 tally: (0, 0),
+                caution: CAUTION.0,
                 cautious_until: None,
                 mending_until: None,
             },
@@ -62,6 +65,7 @@ struct State {
     bunch: u64,
     /// The bytes that were acknowledged, and lost.
     tally: (u64, u64),
+    caution: u32,
     cautious_until: Option<Instant>,
     /// Until when a lost packet may still be on its way again.
     mending_until: Option<Instant>,
@@ -74,9 +78,14 @@ impl State {
 
     fn judge_losses(&mut self, now: Instant) {
         let (acknowledged, lost) = self.tally;
-        if acknowledged + lost >= TALLY * self.gauge.packet {
+        if self.cautious_until.is_some() {
+            self.tally = (0, 0);
+        } else if acknowledged + lost >= (TALLY * self.gauge.packet).max(2 * self.gauge.window()) {
             if lost * NOISE > acknowledged + lost {
-                self.cautious_until = Some(now + self.round_trips(CAUTION));
+                self.cautious_until = Some(now + self.round_trips(self.caution));
+                self.caution = (4 * self.caution).min(CAUTION.1);
+            } else {
+                self.caution = (self.caution / 2).max(CAUTION.0);
             }
             self.tally = (0, 0);
         }

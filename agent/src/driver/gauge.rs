@@ -63,7 +63,9 @@ impl Gauge {
     /// Ends a bunch of acknowledgements. `pressed` says that most of the window was in use.
     pub(super) fn settle(&mut self, pressed: bool) {
         self.sample.pressed |= pressed;
-        if self.sample.time < self.span() || self.sample.bytes < LEAST_SAMPLE.1 * self.packet {
+        // A sample of keep-alives ends too, or their time would count against the bulk that follows.
+        let too_few = self.sample.pressed && self.sample.bytes < LEAST_SAMPLE.1 * self.packet;
+        if self.sample.time < self.span() || too_few {
             return;
         }
         let rate = self.sample_rate();
