@@ -23,7 +23,8 @@ const TRIALS: &[(&str, Trial)] = &[
     ("shallow", |size| {
         bulk(Shape { buffer: seconds(0.05), ..Shape::line(2000.0, 200) }, "", 20_000, 60.0 * size)
     }),
-    ("urgent", |size| urgent("", size)),
+    ("urgent", urgent),
+    ("tcp", |size| bulk(Shape::line(2000.0, 200), "transport = 'tcp'", 20_000, 60.0 * size)),
     ("narrow", |_| first_message(Shape::line(9.6, 100))),
     ("far", |_| first_message(Shape { loss: 0.05, ..Shape::line(64.0, 5000) })),
     ("small", |_| first_message(Shape { largest: 1200, ..Shape::line(1000.0, 100) })),
@@ -93,13 +94,13 @@ fn payload(hq: &Site, shape: Shape, work: impl FnOnce()) -> f64 {
 fn bulk(shape: Shape, keys: &str, kilobytes: usize, time: f64) -> String {
     let (hq, ship, tap) = loaded(shape, keys, kilobytes);
     let share = payload(&hq, shape, || sleep(seconds(time)));
-    let dropped = 100.0 - 100.0 * tap.carried() as f64 / tap.offered() as f64;
+    let dropped = 100.0 * tap.offered().saturating_sub(tap.carried()) as f64 / tap.offered().max(1) as f64;
     format!("{share:.0}% payload, {dropped:.1}% overflowed, {} disconnections", disconnections(&ship))
 }
 
-fn urgent(keys: &str, size: f64) -> String {
+fn urgent(size: f64) -> String {
     let shape = Shape::line(256.0, 600);
-    let (hq, ship, _tap) = loaded(shape, keys, 5000);
+    let (hq, ship, _tap) = loaded(shape, "", 5000);
     let mut delays = Vec::new();
     let share = payload(&hq, shape, || {
         for _ in 0..(20.0 * size) as usize {
