@@ -54,9 +54,21 @@ impl Arrivals {
         bytes: &Bytes,
     ) -> std::result::Result<(), Fault> {
         let Some(site) = links.site(link).cloned() else { return Ok(()) };
+        let decode = |bytes: &Bytes| wire::sharing(bytes, wire::decode).map_err(Violation::from);
+        let mut frame = decode(bytes)?;
+        if let Frame::Piece { number, offset, bytes } = &frame {
+            let Some(whole) = links.joiner.piece(link, *number, *offset, bytes)? else { return Ok(()) };
+            frame = decode(&whole)?;
+        }
         let mut answered =
             |transfer| links.answered(link, transfer).then_some(transfer).ok_or(Violation::Unasked);
-        match wire::sharing(bytes, wire::decode).map_err(Violation::from)? {
+        match frame {
+            Frame::Begin(number, outline) => match links.joiner.begin(link, &site, number, outline)? {
+                0 => {}
+                held => cx.emit(links.frame(link, &Frame::Skip(number, held))),
+            },
+            Frame::Piece { .. } => return Err(Violation::StrayPiece.into()),
+            Frame::Skip(number, held) => links.skip((link, number), held),
             Frame::Digest(digest) => cx.router.receive_digest(cx.now, &site, &digest),
             Frame::Record { sealed, age } => {
                 let advert = frame::open_record(&mut *cx.trust, &cx.router, sealed, cx.now - age)?;

@@ -9,6 +9,7 @@ use waypost_mcl::wire;
 use waypost_routing::{Advert, Digest, Record, Router, Time, at_most};
 
 use super::inquiry::{Question, Report};
+use super::links::{Outline, SplitNo};
 use super::parcel::{Journey, Kind, Label, PARCEL_BODY, Parcel, Signed};
 use super::relay::{TrackNo, Transfer};
 use super::trust::{MAX_SIGNATURE, Purpose, Trust};
@@ -63,6 +64,17 @@ pub(crate) enum Frame {
     Date(Duration),
     Question(Question),
     Report(Report),
+    /// A frame follows in pieces, between which others may come.
+    Begin(SplitNo, Outline),
+    /// Part of that frame, counted with its body first.
+    Piece {
+        number: SplitNo,
+        offset: u32,
+        #[serde(deserialize_with = "wire::shared")]
+        bytes: Bytes,
+    },
+    /// The receiver of that frame has so many bytes of its body, from an earlier connection.
+    Skip(SplitNo, u32),
 }
 
 /// A frame in a few words, for a trace.
@@ -77,6 +89,9 @@ pub fn describe_frame(bytes: &[u8]) -> String {
                 labels.iter().map(describe_parcel).collect::<Result<Vec<_>, _>>()?.join("; and ")
             }
             Frame::Fleeting { .. } => "best-effort parcel".into(),
+            Frame::Begin(number, outline) => format!("frame {} of {} bytes", number.0, outline.total),
+            Frame::Piece { number, offset, .. } => format!("piece of frame {} from {offset}", number.0),
+            Frame::Skip(number, held) => format!("has {held} bytes of frame {}", number.0),
             Frame::Date(_) => "date".into(),
             Frame::Question(question) => format!("{question:?}"),
             Frame::Report(report) => format!("{report:?}"),
@@ -118,6 +133,8 @@ pub(crate) enum Violation {
     OutOfRange,
     #[error("an answer names a parcel that was not sent")]
     Unasked,
+    #[error("a piece does not continue any frame")]
+    StrayPiece,
 }
 
 fn check_size(signed: &Signed, limit: usize) -> Result<(), Violation> {

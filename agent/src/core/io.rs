@@ -63,6 +63,9 @@ pub enum Input {
     /// So many bytes of the frames given to a link have left the driver's hands. The core keeps little
     /// there, so that what is urgent need not wait behind it.
     Flushed(LinkId, usize),
+    /// A link sends about so many bytes a second. Large frames are cut into pieces to suit. Until it is told, the
+    /// core takes a link for slow, and for faster as it delivers.
+    Pace(LinkId, u64),
     /// A client has asked something.
     Request(ClientId, RequestId, Request),
     /// The answers before the last [`Output::Drain`] have been written to the client.

@@ -53,6 +53,7 @@ use clients::Clients;
 use context::Context;
 pub use frame::describe_frame;
 pub use io::{ClientId, CloseReason, Input, LinkId, Output, Peer};
+pub use links::Joiner;
 use links::{Links, Lost};
 use post::Post;
 pub use settings::{
@@ -128,6 +129,7 @@ impl Core {
                 Err(Fault::Store(error)) => return Err(error),
             },
             Input::Flushed(link, bytes) => links.flushed(link, bytes),
+            Input::Pace(link, bytes_per_second) => links.set_pace(link, bytes_per_second),
             Input::Request(client, id, request) => clients.request(cx, post, client, id, request)?,
             Input::Drained(client) => clients.drained(post, client),
             Input::ClientGone(client) => clients.gone(cx, post, client)?,
@@ -263,8 +265,9 @@ impl Core {
 
         let Self { cx, links, arrivals, clients, post, .. } = self;
         clients.deliver(cx, links, post, std::mem::take(&mut arrivals.reports))?;
-        links.gossip(cx);
+        links.gossip(cx, false);
         post.relay.dispatch(cx, links)?;
+        links.gossip(cx, true);
         if cx.should_commit() {
             post.outbox.close_parcels(cx, &mut post.relay)?;
             post.inbox.send_receipts(cx, &mut post.relay)?;

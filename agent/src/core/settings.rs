@@ -167,7 +167,7 @@ pub struct Limits {
     /// one would keep an urgent one waiting.
     pub fast_parcel_bytes: usize,
     /// The bytes that a link may hold in the driver. It is given no further parcel until they have left, so
-    /// this is about the most that an urgent parcel waits behind.
+    /// this is about the most that an urgent parcel waits behind. A slow link holds less: one piece.
     pub link_unsent_bytes: usize,
     /// The bytes of parcels that a link may have unanswered. It is given no more until some are taken.
     pub link_window_bytes: usize,

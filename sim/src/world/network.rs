@@ -165,7 +165,17 @@ impl World {
         for &connection in &self.links[link.0].connections {
             self.connections[connection].lines = lines;
         }
+        for connection in self.links[link.0].connections.clone() {
+            (0..2).for_each(|side| self.tell_pace(End { connection, side }));
+        }
         self.dial_soon(link);
+    }
+
+    fn tell_pace(&mut self, end: End) {
+        if self.is_alive(end) {
+            let rate = self.connections[end.connection].lines[end.side].rate;
+            self.input(self.node(end), Input::Pace(end.id(), rate as u64));
+        }
     }
 
     /// Connects the ends of a link that is down, for no time at all. Each then has it on its map.
@@ -319,6 +329,7 @@ impl World {
             Peer { member: self.sites[other.0].member(), epoch, dialled: end.side == 0, cost, timetable };
         self.note(node, |world| format!("is connected to {}", world.name(other)));
         self.input(node, Input::LinkUp(end.id(), peer));
+        self.tell_pace(end);
     }
 
     pub(super) fn send_frame(&mut self, node: Node, id: LinkId, frame: Bytes) {
@@ -358,8 +369,11 @@ impl World {
         if self.is_alive(end) && self.connections[end.connection].hears[end.side] {
             let (node, from) = (self.node(end), self.node(end.other()));
             self.note(node, |world| format!("  from {}: {}", world.name(from), describe_frame(&frame)));
-            if self.keeps_hops {
-                self.ledger.crossed(&frame, Hop { at: self.now, from, to: node });
+            let sender = self.name(from).clone();
+            if self.keeps_hops
+                && let Some(whole) = self.sites[node.0].overheard.overhear(end.id(), &sender, &frame)
+            {
+                self.ledger.crossed(&whole, Hop { at: self.now, from, to: node });
             }
             self.input(node, Input::Frame(end.id(), frame));
         }
@@ -404,6 +418,7 @@ impl World {
         if was == Life::Over {
             return;
         }
+        self.sites[node.0].overheard.cut(end.id());
         let link = &mut self.links[connection.link.0];
         if connection.life == [Life::Over; 2] {
             link.connections.retain(|&other| other != end.connection);

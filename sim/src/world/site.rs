@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use rand::RngExt;
-use waypost_agent::core::{Core, Input, Member, Output, Settings, WriteBatch};
+use waypost_agent::core::{Core, Input, Joiner, Member, Output, Settings, WriteBatch};
 use waypost_agent::memory::MemoryDisk;
 use waypost_mcl::{Address, Failure, QueueStatus, SiteName};
 
@@ -63,6 +63,8 @@ pub(super) struct Site {
     pub(super) app: App,
     pub(super) writing: Option<WriteBatch>,
     pub(super) retired: bool,
+    /// Puts together what comes in pieces, so that the ledger can find the messages in it.
+    pub(super) overheard: Joiner,
     disk: MemoryDisk,
     starts: u64,
     commits: u64,
@@ -139,6 +141,7 @@ impl World {
             app: App::new(self.rng.random()),
             writing: None,
             retired: false,
+            overheard: Joiner::default(),
             disk,
             starts: 0,
             commits: 0,

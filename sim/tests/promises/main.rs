@@ -2,6 +2,7 @@
 
 mod fanout;
 mod forwarding;
+mod links;
 mod mesh;
 mod prediction;
 mod qos;

@@ -13,7 +13,7 @@ use crate::core::context::Context;
 use crate::core::deadlines::Backoff;
 use crate::core::frame::{Frame, LABELS_BYTES, label_bytes};
 use crate::core::io::LinkId;
-use crate::core::links::{Links, Lost};
+use crate::core::links::{Leaving, Links, Lost};
 use crate::core::parcel::{Journey, Signed};
 use crate::core::store::Result;
 
@@ -80,6 +80,7 @@ impl Relay {
         if self.passing.due().is_some_and(|due| due <= cx.now) {
             cx.hurry();
         }
+        std::mem::take(&mut self.uncommitted).into_iter().for_each(|split| self.line_up_crossing(split));
         self.drop_fleeting(cx, links);
         self.lines.retain(|_, line| !line.is_empty());
         let open: Vec<_> = self.lines.keys().filter_map(|hop| Some((hop.clone(), links.to(hop)?))).collect();
@@ -89,16 +90,16 @@ impl Relay {
                 && let Some(next) = line.next(cx.now, cx.settings.aging)
             {
                 line.leave(&next);
-                let number = match next {
-                    Contender::Track(number) => number,
-                    Contender::Fleeting(priority) => {
-                        self.dispatch_fleeting(cx, links, &hop, link, priority);
-                        continue;
+                match next {
+                    Contender::Track(number) => {
+                        let track =
+                            self.tracks.get_mut(&number).expect("a track leaves its line when it ends");
+                        if let Some(ticket) = track.next(&cx.store)? {
+                            self.send(cx, links, (&hop, link), number, ticket)?;
+                        }
                     }
-                };
-                let track = self.tracks.get_mut(&number).expect("a track leaves its line when it ends");
-                if let Some(ticket) = track.next(&cx.store)? {
-                    self.send(cx, links, (&hop, link), number, ticket)?;
+                    Contender::Fleeting(priority) => self.dispatch_fleeting(cx, links, &hop, link, priority),
+                    Contender::Split(split) => self.send_piece(cx, links, split),
                 }
             }
         }
@@ -114,7 +115,18 @@ impl Relay {
         number: TrackNo,
         ticket: Ticket,
     ) -> Result<()> {
-        let cargo = ticket.cargo;
+        let (cargo, born, track) = (ticket.cargo, ticket.life.born, &self.tracks[&number]);
+        let priority = track.priority().expect("it has this ticket");
+        let own = track.split.filter(|split| split.0 == link && self.crossings.contains_key(split));
+        if let Some(split) = own {
+            self.wait_for(split, Contender::Track(number), priority);
+            return Ok(());
+        }
+        let body = cargo.map_or(Ok(Bytes::new()), |cargo| cx.bodies.bytes(&cx.store, cargo.body))?;
+        if let Some(split) = links.in_the_way(link, priority, body.len()) {
+            self.wait_for(split, Contender::Track(number), priority);
+            return Ok(());
+        }
         let Some(first) = self.depart(cx, number, ticket) else { return Ok(()) };
         let (mut bytes, mut labels, mut from) = (label_bytes(&first.1, &first.2), vec![first], TrackNo(0));
         while let Some(cargo) = cargo.filter(|cargo| cargo.shared.is_some() && bytes < LABELS_BYTES)
@@ -128,17 +140,17 @@ impl Relay {
                 labels.push(label);
             }
         }
-        // What this site says must not leave before it is durable here. What it carries is safe elsewhere.
-        let is_unsafe = |(transfer, ..): &(Transfer, _, _)| {
-            self.tracks[&transfer.track].row.id.from == cx.site && !cx.store.is_durable(&transfer.key())
-        };
-        let must_wait = labels.iter().any(is_unsafe);
-        let body = cargo.map_or(Ok(Bytes::new()), |cargo| cx.bodies.bytes(&cx.store, cargo.body))?;
-        let output = links.frame(link, &Frame::Parcels { labels, body });
-        if must_wait {
-            cx.after_commit(output)
-        } else {
-            cx.emit(output)
+        let transfers: Vec<_> = labels.iter().map(|label| label.0).collect();
+        let must_wait = transfers.iter().any(|transfer| self.is_unsafe(cx, transfer));
+        match links.start(cx, link, &Frame::Parcels { labels, body }, Some(priority)) {
+            Leaving::Whole(output) if must_wait => cx.after_commit(output),
+            Leaving::Whole(output) => cx.emit(output),
+            Leaving::InPieces(split) => {
+                self.begin_crossing(hop, split, priority, born);
+                for Transfer { track, .. } in transfers {
+                    self.tracks.entry(track).and_modify(|track| track.split = Some(split));
+                }
+            }
         }
         Ok(())
     }
@@ -221,6 +233,7 @@ impl Relay {
     }
 
     pub(crate) fn link_lost(&mut self, lost: &Lost) {
+        lost.splits.iter().for_each(|&number| self.end_crossing((lost.link, number), |_| true));
         lost.unanswered.iter().for_each(|&transfer| self.take_back(transfer));
         for number in self.tracks.keys().copied().collect::<Vec<_>>() {
             self.room(lost.link, number);

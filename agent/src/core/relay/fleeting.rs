@@ -10,7 +10,7 @@ use super::{Contender, Relay};
 use crate::core::context::Context;
 use crate::core::frame::{Frame, LABELS_BYTES, label_bytes};
 use crate::core::io::LinkId;
-use crate::core::links::Links;
+use crate::core::links::{Leaving, Links};
 use crate::core::parcel::{Kind, LaneId, Letter, Life, Messages, Parcel, Standing};
 use crate::core::post::Leg;
 
@@ -86,14 +86,14 @@ impl Relay {
         priority: Priority,
     ) {
         let Some(waiting) = self.fleeting.get_mut(&(hop.clone(), priority)) else { return };
-        let Some(bundle) = waiting.pop_front() else { return };
-        if let Some(next) = waiting.front() {
-            self.lines.entry(hop.clone()).or_default().join(
-                Contender::Fleeting(priority),
-                priority,
-                next[0].1.born,
-            );
+        let Some(size) = waiting.front().map(|next| next[0].0.body.len()) else { return };
+        let ahead = links.fleeting_in_pieces(link, priority);
+        if let Some(split) = ahead.or_else(|| links.in_the_way(link, priority, size)) {
+            return self.wait_for(split, Contender::Fleeting(priority), priority);
         }
+        let bundle = waiting.pop_front().expect("it was just seen");
+        let born = bundle[0].1.born;
+        self.rejoin_fleeting(hop, priority);
         cx.room.refund_memory(bundle_bytes(&bundle));
         let (body, mut labels) = (bundle[0].0.body.clone(), Vec::new());
         for (Parcel { signed, mut journey, .. }, life) in
@@ -102,8 +102,19 @@ impl Relay {
             journey.age = cx.now.since(life.born);
             labels.push((signed, journey));
         }
-        if !labels.is_empty() {
-            cx.emit(links.frame(link, &Frame::Fleeting { labels, body }));
+        if labels.is_empty() {
+            return;
+        }
+        match links.start(cx, link, &Frame::Fleeting { labels, body }, Some(priority)) {
+            Leaving::Whole(output) => cx.emit(output),
+            Leaving::InPieces(split) => self.begin_crossing(hop, split, priority, born),
+        }
+    }
+
+    pub(super) fn rejoin_fleeting(&mut self, hop: &SiteName, priority: Priority) {
+        if let Some(next) = self.fleeting.get(&(hop.clone(), priority)).and_then(|waiting| waiting.front()) {
+            let line = self.lines.entry(hop.clone()).or_default();
+            line.join(Contender::Fleeting(priority), priority, next[0].1.born);
         }
     }
 

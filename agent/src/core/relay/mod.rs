@@ -4,6 +4,7 @@ mod cargo;
 mod dispatch;
 mod fleeting;
 mod passing;
+mod splitting;
 mod track;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -15,6 +16,7 @@ use super::context::Context;
 use super::deadlines::Deadlines;
 use super::editions::Holder;
 use super::inquiry::{Found, Subject};
+use super::links::SplitId;
 use super::parcel::{Journey, Kind, Label, LaneId, Life, Parcel, Signed};
 use super::room::{self, Flow};
 use super::scheduler::Turns;
@@ -30,6 +32,7 @@ use track::{Ticket, Track, TrackRow};
 enum Contender {
     Track(TrackNo),
     Fleeting(Priority),
+    Split(SplitId),
 }
 
 #[derive(Default)]
@@ -46,6 +49,9 @@ pub(crate) struct Relay {
     pub(crate) progressed: bool,
     parked: Deadlines<TrackNo>,
     passing: Passing,
+    crossings: BTreeMap<SplitId, splitting::Crossing>,
+    /// Those whose last piece waits for a commit.
+    uncommitted: Vec<SplitId>,
 }
 
 impl Relay {

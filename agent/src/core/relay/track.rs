@@ -10,6 +10,7 @@ use waypost_routing::{Constraints, SiteName, Time};
 use crate::core::bodies::BodyId;
 use crate::core::editions::Edition;
 use crate::core::io::LinkId;
+use crate::core::links::SplitId;
 use crate::core::parcel::{Journey, Kind, Label, LaneId, Life, Mailbox, Signed};
 use crate::core::room::Flow;
 use crate::core::scheduler::LEVELS;
@@ -146,6 +147,8 @@ pub(super) struct Track {
     /// The parcels on a link. `true` marks one that has arrived again since it left: its ticket is then a
     /// new duty, which "taken" does not end. Without this, two sites in a brief loop would both let go.
     pub(super) in_flight: BTreeMap<Slot, bool>,
+    /// The last frame in pieces that had one of its parcels. The next waits for it.
+    pub(super) split: Option<SplitId>,
     /// The lowest number that the next hop has no room for.
     pub(super) refused: Option<(LinkId, u64)>,
     /// How many parcels may be in flight. After a refusal it starts again from one, so that a trickle of
@@ -165,6 +168,7 @@ impl Track {
             row,
             next_hop: None,
             in_flight: BTreeMap::new(),
+            split: None,
             refused: None,
             window: usize::MAX,
             pardoned: None,

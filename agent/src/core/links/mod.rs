@@ -1,11 +1,14 @@
 //! The connections to neighbours: which one to keep, and how much each may be given.
 
-use std::collections::BTreeMap;
+mod joiner;
+mod pieces;
+mod sending;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tracing::{debug, info, warn};
-use waypost_mcl::wire;
-use waypost_routing::{Gossip, Neighbour, SiteName, Time};
+use waypost_routing::{Neighbour, SiteName, Time};
 
 use super::calendar::Calendar;
 use super::context::Context;
@@ -13,6 +16,10 @@ use super::deadlines::Deadlines;
 use super::frame::Frame;
 use super::io::{CloseReason, LinkId, Output, Peer};
 use super::relay::Transfer;
+pub use joiner::Joiner;
+pub(crate) use pieces::{Outline, SplitNo};
+use pieces::{Pace, Splits};
+pub(crate) use sending::{Leaving, SplitId};
 
 struct Link {
     peer: Peer,
@@ -23,12 +30,18 @@ struct Link {
     unanswered_bytes: usize,
     /// Whether the other end has said what date it has.
     dated: bool,
+    pace: Pace,
+    splits: Splits,
+    /// Whether a piece of gossip has gone since a parcel last had a turn.
+    gossip_has_had_a_turn: bool,
 }
 
 /// A connection that has ended.
 pub(crate) struct Lost {
     pub(crate) link: LinkId,
     pub(crate) unanswered: Vec<Transfer>,
+    /// The frames that were in pieces.
+    pub(crate) splits: Vec<SplitNo>,
 }
 
 #[derive(Default)]
@@ -37,6 +50,9 @@ pub(crate) struct Links {
     by_site: BTreeMap<SiteName, LinkId>,
     /// When to look whether the window of a link with a timetable is still open.
     windows: Deadlines<LinkId>,
+    /// The links on which a record or digest is in pieces.
+    gossiping: BTreeSet<LinkId>,
+    pub(crate) joiner: Joiner,
 }
 
 impl Links {
@@ -81,7 +97,16 @@ impl Links {
         }
         self.links.insert(
             id,
-            Link { peer, unsent: 0, unanswered: BTreeMap::new(), unanswered_bytes: 0, dated: false },
+            Link {
+                peer,
+                unsent: 0,
+                unanswered: BTreeMap::new(),
+                unanswered_bytes: 0,
+                dated: false,
+                pace: Pace::Unknown(0),
+                splits: Splits::default(),
+                gossip_has_had_a_turn: false,
+            },
         );
         self.by_site.insert(name, id);
         cx.emit(self.frame(id, &Frame::Date(cx.router.date(cx.now))));
@@ -140,38 +165,14 @@ impl Links {
         self.windows.clear(&id);
         let link = self.links.remove(&id)?;
         self.by_site.remove(&link.peer.member.name);
-        Some(Lost { link: id, unanswered: link.unanswered.into_keys().collect() })
-    }
-
-    /// The output that sends `frame`. From now on it counts against the link's room.
-    pub(crate) fn frame(&mut self, id: LinkId, frame: &Frame) -> Output {
-        let bulk =
-            if let Frame::Parcels { labels, body } = frame { body.len() + 512 * labels.len() } else { 0 };
-        let bytes = wire::encode_sized(frame, bulk);
-        let link = self.links.get_mut(&id).expect("frames are made only for open links");
-        link.unsent += bytes.len();
-        if let Frame::Parcels { labels, .. } = frame {
-            let share = bytes.len() / labels.len();
-            link.unanswered.extend(labels.iter().map(|(transfer, ..)| (*transfer, share)));
-            link.unanswered_bytes += share * labels.len();
+        self.joiner.cut(id);
+        let mut lost =
+            Lost { link: id, unanswered: link.unanswered.into_keys().collect(), splits: Vec::new() };
+        for (number, split) in link.splits.into_open() {
+            lost.unanswered.extend(split.transfers);
+            lost.splits.push(number);
         }
-        Output::Frame(id, bytes)
-    }
-
-    pub(crate) fn flushed(&mut self, id: LinkId, bytes: usize) {
-        if let Some(link) = self.links.get_mut(&id) {
-            link.unsent = link.unsent.checked_sub(bytes).expect("the driver flushes only what it was given");
-        }
-    }
-
-    /// Notes that a parcel has its answer. Returns whether it was waiting for one.
-    pub(crate) fn answered(&mut self, id: LinkId, transfer: Transfer) -> bool {
-        let Some(link) = self.links.get_mut(&id) else { return false };
-        link.unanswered.remove(&transfer).map(|size| link.unanswered_bytes -= size).is_some()
-    }
-
-    fn takes_frames(&self, cx: &Context, id: LinkId) -> bool {
-        self.links[&id].unsent < cx.settings.limits.link_unsent_bytes
+        Some(lost)
     }
 
     /// The other end has said what date it has. If this site's agrees, it can be trusted.
@@ -179,30 +180,6 @@ impl Links {
         self.links.entry(id).and_modify(|link| link.dated = true);
         if Calendar::agrees(cx.router.date(cx.now), date) {
             cx.trust_date();
-        }
-    }
-
-    pub(crate) fn takes_parcels(&self, cx: &Context, id: LinkId) -> bool {
-        // Its date may be about to show that they expired while this site was off.
-        (self.links[&id].dated || !cx.calendar.may_catch_up())
-            && self.takes_frames(cx, id)
-            && self.links[&id].unanswered_bytes < cx.settings.limits.link_window_bytes
-    }
-
-    /// Sends neighbours the records that they are owed, as far as their links have room.
-    pub(crate) fn gossip(&mut self, cx: &mut Context) {
-        for site in cx.router.listeners().cloned().collect::<Vec<_>>() {
-            let id = self.to(&site).expect("the router is told when a link goes down");
-            while self.takes_frames(cx, id) {
-                let frame = match cx.router.gossip(cx.now, &site) {
-                    Some(Gossip::Digest(digest)) => Frame::Digest(digest),
-                    Some(Gossip::Advert(advert)) => {
-                        Frame::Record { sealed: advert.sealed.clone(), age: cx.now.since(advert.born) }
-                    }
-                    None => break,
-                };
-                cx.emit(self.frame(id, &frame));
-            }
         }
     }
 }
