@@ -114,11 +114,13 @@ impl Outbox {
                     lane.void.insert(news, cause.clone());
                 }
             }
-            (lane.confirmed, lane.unanswered, lane.last_progress) = (next, 0, cx.now - parcel.journey.age);
+            (lane.confirmed, lane.last_progress) = (next, cx.now - parcel.journey.age);
+            // A way that took several probes' time over the last parcel will do so over the next.
+            lane.unanswered = if next < lane.end { lane.unanswered.min(4) / 2 } else { 0 };
             self.progressed = true;
             lane.save(&mut cx.store);
             self.covered.insert(id);
-            self.probes.set(id, cx.now + PROBING.first);
+            self.probes.set(id, cx.now + PROBING.after(lane.unanswered));
         }
         // The destination waits for what it had and lost, and only a probe can tell it not to.
         let misled = match receipt.stuck {
