@@ -52,6 +52,7 @@ impl Exit {
                 | Refusal::UnknownMessage(_)
                 | Refusal::UnknownDeadLetter(_)
                 | Refusal::UnknownContract(_)
+                | Refusal::UnknownLink(_)
                 | Refusal::UnknownList(_)
                 | Refusal::ConfiguredSubscription
                 | Refusal::Version(_),

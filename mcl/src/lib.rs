@@ -32,6 +32,7 @@ mod address;
 mod client;
 mod id;
 pub mod limits;
+mod link;
 mod message;
 mod offset;
 #[doc(hidden)]
@@ -64,6 +65,7 @@ pub use client::{
 #[doc(hidden)]
 pub use id::Place;
 pub use id::{IdError, Lease, MessageId};
+pub use link::{Budget, LinkDay, LinkPolicy, LinkStatus};
 pub use message::{Content, Failure, Invalid, Message, Outcome};
 pub use offset::Offset;
 pub use protocol::{BadFilter, Full, Notice, Refusal, Unmet};

@@ -200,6 +200,15 @@ pub enum Tend {
         /// Where the group is to read from. The leases that it has out lapse.
         offset: Option<Offset>,
     },
+    /// Ends with `Links`.
+    Links,
+    /// Ends with `Tended`, which counts the links.
+    PauseLink {
+        /// That of the links, or of the site that they lead to.
+        name: SiteName,
+        /// With `false`, they are resumed.
+        paused: bool,
+    },
 }
 
 /// Some dead letters or replies.
@@ -326,6 +335,8 @@ pub enum Answer {
     Sites(Vec<KnownSite>),
     /// Some retained values, by topic and origin, and where to go on if there may be more.
     Retained(Vec<Message>, Option<(Topic, SiteName)>),
+    /// The site's links.
+    Links(Vec<crate::LinkStatus>),
 }
 
 impl Answer {
@@ -533,4 +544,7 @@ pub enum Refusal {
     /// The offset is beyond the one that the stream's next message will have: this one.
     #[error("the stream has no such offset yet; give one up to {0}, which its next message will have")]
     OffsetAhead(u64),
+    /// No link has this name, or leads to a site that has.
+    #[error("no link is called \"{0}\" or leads to such a site; see `waypost links`")]
+    UnknownLink(SiteName),
 }

@@ -3,19 +3,22 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use crate::grade::{Grade, LEVELS, TOP};
 use crate::issue::Issues;
-use crate::record::{Advert, LinkState, Outages, PAGE_LINKS, Page, Record};
+use crate::record::{Advert, LinkState, PAGE_LINKS, Page, Record};
 use crate::{Identity, SiteName, Time, Timetable};
 
-/// The site at the other end of a link that has come up.
+/// A site to which at least one link is up.
 #[derive(Clone, Debug)]
 pub struct Neighbour {
     /// Its name.
     pub name: SiteName,
     /// Whether it carries nothing for others.
     pub leaf: bool,
-    /// The cost of the link.
-    pub cost: u32,
+    /// For each level of priority, the cost of the cheapest link that is up and allows it.
+    pub costs: [Option<u32>; LEVELS],
+    /// The lowest level that any link to it allows, up or not.
+    pub lowest: usize,
     /// Whether this end dialled.
     pub dialled: bool,
     /// The times to which this end keeps the link, if it dialled.
@@ -30,16 +33,24 @@ pub struct TooManyNeighbours;
 #[derive(Debug)]
 pub(crate) struct Adjacency {
     page: Page,
-    pub(crate) cost: u32,
     pub(crate) dialled: bool,
-    pub(crate) down_since: Option<Time>,
-    pub(crate) outages: Outages,
+    pub(crate) top: Grade,
+    lower: [Option<Grade>; TOP],
     pub(crate) timetable: Option<Arc<Timetable>>,
 }
 
 impl Adjacency {
     pub(crate) fn is_up(&self) -> bool {
-        self.down_since.is_none()
+        self.top.down_since.is_none()
+    }
+
+    pub(crate) fn at(&self, level: usize) -> Option<Grade> {
+        self.lower.get(level).map_or(Some(self.top), |&grade| grade)
+    }
+
+    pub(crate) fn state(&self, now: Time, neighbour: &SiteName) -> LinkState {
+        let lower = self.lower.map(|grade| grade.map(|grade| grade.state(now)));
+        LinkState::new(neighbour.clone(), self.top.state(now), lower)
     }
 
     pub(crate) fn to_leaf(&self) -> bool {
@@ -66,10 +77,14 @@ impl Adjacencies {
 
     pub(crate) fn up(&mut self, now: Time, neighbour: &Neighbour) -> Result<(), TooManyNeighbours> {
         let link = self.list(&neighbour.name, neighbour.leaf)?;
-        if let Some(since) = link.down_since.take() {
-            link.outages.add(now.since(since));
+        link.top.up(now, neighbour.costs[TOP].expect("every link allows the top level"));
+        for (level, grade) in link.lower.iter_mut().enumerate() {
+            match neighbour.costs[level] {
+                Some(cost) => grade.get_or_insert_with(Grade::new).up(now, cost),
+                None if level < neighbour.lowest => *grade = None,
+                None => grade.iter_mut().for_each(|grade| grade.down(now)),
+            }
         }
-        link.cost = neighbour.cost;
         link.dialled = neighbour.dialled;
         let page = link.page;
         if neighbour.dialled && link.timetable != neighbour.timetable {
@@ -82,7 +97,7 @@ impl Adjacencies {
 
     pub(crate) fn down(&mut self, now: Time, neighbour: &SiteName) {
         if let Some(link) = self.links.get_mut(neighbour) {
-            link.down_since.get_or_insert(now);
+            link.lower.iter_mut().flatten().chain([&mut link.top]).for_each(|grade| grade.down(now));
             let page = link.page;
             self.issues.outdate(page);
         }
@@ -97,9 +112,8 @@ impl Adjacencies {
                 continue;
             }
             if let Ok(link) = self.list(&state.neighbour, record.page.lists_leaves()) {
-                link.cost = state.cost;
-                link.outages = state.outages;
-                link.down_since = Some(state.down_for.map_or(now, |down_for| advert.born - down_for));
+                link.top = state.top.adopted(now, advert.born);
+                link.lower = std::array::from_fn(|level| Some(state.at(level)?.adopted(now, advert.born)));
             }
         }
         for (neighbour, timetable) in &record.timetables {
@@ -130,14 +144,7 @@ impl Adjacencies {
                 page
             }
         };
-        let new = Adjacency {
-            page,
-            cost: 1,
-            dialled: false,
-            down_since: None,
-            outages: Outages::default(),
-            timetable: None,
-        };
+        let new = Adjacency { page, dialled: false, top: Grade::new(), lower: [None; TOP], timetable: None };
         let link = self.links.entry(neighbour.clone()).or_insert(new);
         link.page = page;
         Ok(link)
@@ -148,13 +155,11 @@ impl Adjacencies {
         let (page, sequence) = self.issues.pop_due(now)?;
         let mut record = Record::blank(me, page, sequence);
         for neighbour in self.pages.get(&page.links()).into_iter().flatten() {
-            let Adjacency { cost, down_since, outages, timetable, .. } = &self.links[neighbour];
-            let neighbour = neighbour.clone();
+            let link = &self.links[neighbour];
             if page == page.links() {
-                let down_for = down_since.map(|since| now.since(since));
-                record.links.push(LinkState { neighbour, cost: *cost, down_for, outages: *outages });
-            } else if let Some(timetable) = timetable {
-                record.timetables.push((neighbour, timetable.clone()));
+                record.links.push(link.state(now, neighbour));
+            } else if let Some(timetable) = &link.timetable {
+                record.timetables.push((neighbour.clone(), timetable.clone()));
             }
         }
         Some(record)

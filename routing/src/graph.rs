@@ -43,7 +43,15 @@ pub(crate) struct Graph {
 }
 
 impl Graph {
-    pub(crate) fn build(now: Time, date: Duration, root: &SiteName, own: &Adjacencies, lsdb: &Lsdb) -> Self {
+    /// The map of the links that allow one level of priority.
+    pub(crate) fn build(
+        now: Time,
+        date: Duration,
+        level: usize,
+        root: &SiteName,
+        own: &Adjacencies,
+        lsdb: &Lsdb,
+    ) -> Self {
         let mut names = BTreeMap::from([(root, (false, None))]);
         names.extend(own.iter().map(|(name, link)| (name, (link.to_leaf(), None))));
         // Of a site's pages, the first speaks for it.
@@ -63,7 +71,7 @@ impl Graph {
         };
         graph.root = graph.node(root).expect("the root was the first name put in");
 
-        let links = graph.links(now, own, lsdb);
+        let links = graph.links(now, level, own, lsdb);
         let reached = graph.reached(&links);
         // By the end that dials, and the other.
         let mut timetables = BTreeMap::new();
@@ -113,13 +121,13 @@ impl Graph {
     }
 
     /// The links that both ends list. The root's own need no second word, for it has met the other end.
-    fn links(&self, now: Time, own: &Adjacencies, lsdb: &Lsdb) -> Vec<(Node, Node, Claim)> {
+    fn links(&self, now: Time, level: usize, own: &Adjacencies, lsdb: &Lsdb) -> Vec<(Node, Node, Claim)> {
         let mut claims = Vec::new();
         // A site's board may come before its links do.
         for advert in lsdb.iter().filter(|advert| !advert.record.page.is_board()) {
             let from = self.node(&advert.record.site).expect("every site with a page of links is a node");
             for link in &advert.record.links {
-                let Some(to) = self.node(&link.neighbour) else { continue };
+                let (Some(to), Some(link)) = (self.node(&link.neighbour), link.at(level)) else { continue };
                 let claim = Claim {
                     cost: link.cost,
                     up: link.down_for.is_none(),
@@ -137,9 +145,10 @@ impl Graph {
             .collect();
         for (name, link) in own.iter() {
             let to = self.node(name).expect("every neighbour is a node");
+            let Some(link) = link.at(level) else { continue };
             let mine = Claim {
                 cost: link.cost,
-                up: link.is_up(),
+                up: link.down_since.is_none(),
                 down_since: link.down_since,
                 usual_wait: link.outages.usual_wait(),
                 made: now,

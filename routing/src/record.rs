@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::grade::{GradeState, TOP};
 use crate::{Epoch, Identity, SiteName, Time, Timetable, at_most};
 
 /// The most links on one page. A link that flaps costs the mesh one page, however many its site has.
@@ -142,15 +143,32 @@ impl Record {
 
 pub(crate) type RecordKey = (SiteName, Page);
 
-/// One end's view of a link.
+/// One end's view of its links to a neighbour.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct LinkState {
     pub(crate) neighbour: SiteName,
-    pub(crate) cost: u32,
-    /// How long the link had been down when the record was made. A length of time, unlike a date, means
-    /// the same at every site.
-    pub(crate) down_for: Option<Duration>,
-    pub(crate) outages: Outages,
+    /// For the most urgent, which any of them carries.
+    pub(crate) top: GradeState,
+    /// The levels that differ from the one above, from the top down. With `None`, no link allows the level.
+    #[serde(deserialize_with = "at_most::<_, _, TOP>")]
+    pub(crate) lower: Vec<(u8, Option<GradeState>)>,
+}
+
+impl LinkState {
+    pub(crate) fn new(neighbour: SiteName, top: GradeState, lower: [Option<GradeState>; TOP]) -> Self {
+        let mut state = Self { neighbour, top, lower: Vec::new() };
+        for (level, grade) in lower.into_iter().enumerate().rev() {
+            if grade != state.at(level) {
+                state.lower.push((level as u8, grade));
+            }
+        }
+        state
+    }
+
+    pub(crate) fn at(&self, level: usize) -> Option<GradeState> {
+        let differing = self.lower.iter().rfind(|(from, _)| level <= usize::from(*from));
+        differing.map_or(Some(self.top), |&(_, grade)| grade)
+    }
 }
 
 /// What a link's past outages say about its next.
@@ -193,8 +211,10 @@ impl Advert {
     /// A site's clock stands still while it is off, so it then takes every outage on its map for shorter than
     /// its neighbours do. They would hand parcels back and forth, so the greater age is news too.
     pub(crate) fn is_older_than(&self, born: Time) -> bool {
+        let is_down = |grade: GradeState| grade.down_for.is_some();
         born.since(self.born) > Duration::from_secs(10)
-            && self.record.links.iter().any(|link| link.down_for.is_some())
+            && (self.record.links.iter())
+                .any(|link| (0..=TOP).any(|level| link.at(level).is_some_and(is_down)))
     }
 }
 

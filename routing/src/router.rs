@@ -1,6 +1,6 @@
 //! One site's routing, as a state machine.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -8,8 +8,10 @@ use bytes::Bytes;
 use crate::adjacency::{Adjacencies, Neighbour, TooManyNeighbours};
 use crate::board::Board;
 use crate::flood::{self, Flood, Gossip};
+use crate::grade::TOP;
 use crate::graph::Graph;
 use crate::lsdb::Lsdb;
+use crate::maps::Maps;
 use crate::record::{Advert, Digest, Posting, Record};
 use crate::spf::{Constraints, Path, Tree};
 use crate::{Epoch, SiteName, Time};
@@ -19,9 +21,6 @@ const ASKING_PAUSE: Duration = Duration::from_secs(2);
 
 /// For how long an answer keeps a leaf's map fresh.
 const FRESH: Duration = Duration::from_secs(5);
-
-/// The most sets of constraints whose paths are remembered. Beyond it they are worked out again.
-const TREES: usize = 64;
 
 /// The site that a [`Router`] works for.
 #[derive(Clone, Debug)]
@@ -58,8 +57,7 @@ pub struct Router {
     lsdb: Lsdb,
     flood: Flood,
     /// Worked out when a path is asked for, so that a site with nothing to send pays nothing for churn.
-    graph: Option<Graph>,
-    trees: BTreeMap<Constraints, Tree>,
+    maps: Maps,
     changed: bool,
     /// One moment, on the site's clock and as a date.
     date: (Time, Duration),
@@ -83,8 +81,7 @@ impl Router {
             news: Vec::new(),
             lsdb,
             flood: Flood::default(),
-            graph: None,
-            trees: BTreeMap::new(),
+            maps: Maps::default(),
             changed: true,
             date: (now, Duration::ZERO),
             may_ask: now,
@@ -108,7 +105,7 @@ impl Router {
         self.date.1.saturating_add(now.since(self.date.0))
     }
 
-    /// A link has come up, or has a new connection.
+    /// The first link to a neighbour has come up, or its only one has a new connection.
     pub fn link_up(&mut self, now: Time, neighbour: &Neighbour) -> Result<(), TooManyNeighbours> {
         self.links.up(now, neighbour)?;
         self.flood.remove(&neighbour.name);
@@ -128,7 +125,20 @@ impl Router {
         Ok(())
     }
 
-    /// A link has gone down. It stays on the map.
+    /// One of several links to a neighbour has come up or gone down, and some link was up all the while.
+    pub fn links_changed(&mut self, now: Time, neighbour: &Neighbour) -> Result<(), TooManyNeighbours> {
+        self.invalidate();
+        self.links.up(now, neighbour)
+    }
+
+    /// Sends a neighbour a digest, as when its link came up, so that it makes good any gossip that was lost.
+    pub fn compare_with(&mut self, neighbour: &SiteName) {
+        if self.links.get(neighbour).is_some_and(|link| link.is_up() && !link.to_leaf()) {
+            self.flood.add_carrier(neighbour);
+        }
+    }
+
+    /// The last link to a neighbour has gone down. It stays on the map.
     pub fn link_down(&mut self, now: Time, neighbour: &SiteName) {
         self.links.down(now, neighbour);
         self.flood.remove(neighbour);
@@ -269,7 +279,7 @@ impl Router {
             self.flood.ask_carriers();
             (self.will_ask, self.may_ask) = (false, now + ASKING_PAUSE);
         }
-        if self.graph.as_ref().and_then(|graph| graph.valid_until).is_some_and(|until| until <= now) {
+        if self.maps.valid_until().is_some_and(|until| until <= now) {
             self.invalidate();
         }
     }
@@ -277,7 +287,7 @@ impl Router {
     /// When [`tick`](Self::tick) next has something to do.
     pub fn next_wakeup(&self) -> Option<Time> {
         let asking = self.will_ask.then_some(self.may_ask);
-        let aging = self.graph.as_ref().and_then(|graph| graph.valid_until);
+        let aging = self.maps.valid_until();
         [self.links.issues.next_due(), self.board.issues.next_due(), asking, aging]
             .into_iter()
             .flatten()
@@ -313,7 +323,7 @@ impl Router {
     pub fn down_for(&self, now: Time, neighbour: &SiteName) -> Duration {
         self.links
             .get(neighbour)
-            .and_then(|link| link.down_since)
+            .and_then(|link| link.top.down_since)
             .map_or(Duration::ZERO, |since| now.since(since))
     }
 
@@ -328,15 +338,30 @@ impl Router {
 
     /// The best path to every other site to which the map shows one, in the order of their names.
     pub fn paths(&mut self, now: Time) -> Vec<Path> {
-        let (graph, tree) = self.tree(now, &Constraints::default());
+        let (graph, tree) = self.tree(now, TOP, &Constraints::default());
         graph.sites.iter().filter_map(|site| tree.path(graph, &site.name)).collect()
     }
 
     /// Where to send a parcel for `to`: along the best path, or with none on the map, toward a site that
     /// may know more. With `None` it waits here.
     pub fn way(&mut self, now: Time, to: &SiteName, constraints: &Constraints) -> Option<Path> {
-        if let Some(path) = self.path(now, to, constraints) {
+        self.way_at(now, TOP, to, constraints)
+    }
+
+    /// The same, over the links that allow a level of priority.
+    pub fn way_at(
+        &mut self,
+        now: Time,
+        level: usize,
+        to: &SiteName,
+        constraints: &Constraints,
+    ) -> Option<Path> {
+        if let Some(path) = self.path_at(now, level, to, constraints) {
             return Some(path);
+        }
+        // The map does show the site. A guess would only lead to the door of a link that keeps the parcel off.
+        if level < TOP && self.path(now, to, constraints).is_some() {
+            return None;
         }
         // A guess may lead to where no path obeys these. And guesses may be what sent it round a loop.
         if constraints.untimed || constraints.max_hops.is_some() || !constraints.avoid.is_empty() {
@@ -345,46 +370,50 @@ impl Router {
         let direct = Constraints { via: Vec::new(), ..constraints.clone() };
         let toward = constraints.via.first().or(self.me.default_route.as_ref()).cloned();
         match toward.filter(|site| *site != self.me.site) {
-            Some(site) => self.path(now, &site, &direct).or_else(|| self.uplink()),
-            None if self.me.leaf => self.uplink(),
+            Some(site) => self.path_at(now, level, &site, &direct).or_else(|| self.uplink(level)),
+            None if self.me.leaf => self.uplink(level),
             None => None,
         }
     }
 
     /// The best path to `to`, if the map shows one.
     pub fn path(&mut self, now: Time, to: &SiteName, constraints: &Constraints) -> Option<Path> {
-        let (graph, tree) = self.tree(now, constraints);
+        self.path_at(now, TOP, to, constraints)
+    }
+
+    /// The same, over the links that allow a level of priority.
+    pub fn path_at(
+        &mut self,
+        now: Time,
+        level: usize,
+        to: &SiteName,
+        constraints: &Constraints,
+    ) -> Option<Path> {
+        let (graph, tree) = self.tree(now, level, constraints);
         tree.path(graph, to)
     }
 
     /// The last resort of a new site: a neighbour that it dials. Only one end of a link dials, so the
     /// neighbour will not hand the parcel back for the same reason.
-    fn uplink(&self) -> Option<Path> {
+    fn uplink(&self, level: usize) -> Option<Path> {
         let (name, _) = (self.links.iter())
-            .filter(|(_, link)| link.is_up() && !link.to_leaf() && (link.dialled || self.me.leaf))
-            .min_by_key(|(_, link)| link.cost)?;
+            .filter(|(_, link)| !link.to_leaf() && (link.dialled || self.me.leaf))
+            .filter_map(|(name, link)| {
+                Some((name, link.at(level).filter(|it| it.down_since.is_none())?.cost))
+            })
+            .min_by_key(|&(_, cost)| cost)?;
         Some(Path { sites: vec![name.clone()], up: true, wait: Duration::ZERO, cost: 0, fingerprint: 0 })
     }
 
-    fn tree(&mut self, now: Time, constraints: &Constraints) -> (&Graph, &Tree) {
+    fn tree(&mut self, now: Time, level: usize, constraints: &Constraints) -> (&Graph, &Tree) {
         let date = self.date(now);
-        let graph =
-            self.graph.get_or_insert_with(|| Graph::build(now, date, &self.me.site, &self.links, &self.lsdb));
-        if graph.move_to(date) {
-            self.trees.clear();
-        }
-        if !self.trees.contains_key(constraints) {
-            if self.trees.len() == TREES {
-                self.trees.pop_last();
-            }
-            self.trees.insert(constraints.clone(), Tree::grow(graph, constraints));
-        }
-        (graph, &self.trees[constraints])
+        let level = self.maps.highest_like(now, level, &self.links, &self.lsdb);
+        let build = || Graph::build(now, date, level, &self.me.site, &self.links, &self.lsdb);
+        self.maps.tree(level, date, constraints, build)
     }
 
     fn invalidate(&mut self) {
-        self.graph = None;
-        self.trees.clear();
+        self.maps = Maps::default();
         self.changed = true;
     }
 }

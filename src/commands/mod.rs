@@ -9,6 +9,7 @@ mod connection;
 mod dead;
 mod demo;
 mod inquire;
+mod links;
 mod options;
 mod printing;
 mod recv;
@@ -56,6 +57,8 @@ pub(crate) enum Command {
     Status(report::Status),
     Routes(report::Routes),
     Sites(sites::Sites),
+    Links(links::Links),
+    Link(links::Link),
     Trace(inquire::Trace),
     Ping(inquire::Ping),
     Bench(bench::Bench),
@@ -94,6 +97,8 @@ impl Command {
             Self::Status(command) => command.run(target).await,
             Self::Routes(command) => command.run(target).await,
             Self::Sites(command) => command.run(target).await,
+            Self::Links(command) => command.run(target).await,
+            Self::Link(command) => command.run(target).await,
             Self::Trace(command) => command.run(target).await,
             Self::Ping(command) => command.run(target).await,
             Self::Bench(command) => command.run(target).await,

@@ -9,6 +9,7 @@ mod dead_letters;
 mod documented;
 mod harness;
 mod leases;
+mod link_policy;
 mod links;
 mod messages;
 mod node_configs;

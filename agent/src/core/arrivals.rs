@@ -56,6 +56,11 @@ impl Arrivals {
         let Some(site) = links.site(link).cloned() else { return Ok(()) };
         let decode = |bytes: &Bytes| wire::sharing(bytes, wire::decode).map_err(Violation::from);
         let mut frame = decode(bytes)?;
+        let priority = match frame {
+            Frame::Piece { number, .. } => links.joiner.priority(link, number),
+            _ => frame.priority(),
+        };
+        links.received(link, bytes.len(), priority);
         if let Frame::Piece { number, offset, bytes } = &frame {
             let Some(whole) = links.joiner.piece(link, *number, *offset, bytes)? else { return Ok(()) };
             frame = decode(&whole)?;
@@ -107,6 +112,7 @@ impl Arrivals {
                 }
                 post.relay.carry_fleeting(cx, onward);
             }
+            Frame::Compare => cx.router.compare_with(&site),
             Frame::Date(date) => links.heard_date(cx, link, date),
             Frame::Question(question) => drop(question.consider(cx, links, post)?.pass_back(cx, links)),
             Frame::Report(report) => self.reports.extend(report.pass_back(cx, links)),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use waypost_mcl::limits::BATCH;
-use waypost_mcl::wire;
+use waypost_mcl::{Priority, wire};
 use waypost_routing::{Advert, Digest, Record, Router, Time, at_most};
 
 use super::inquiry::{Question, Report};
@@ -75,6 +75,20 @@ pub(crate) enum Frame {
     },
     /// The receiver of that frame has so many bytes of its body, from an earlier connection.
     Skip(SplitNo, u32),
+    /// Asks for a digest: another link between the two sites has ended, perhaps with gossip on it.
+    Compare,
+}
+
+impl Frame {
+    /// The priority of the messages in it, if it has any.
+    pub(crate) fn priority(&self) -> Option<Priority> {
+        let label = match self {
+            Self::Parcels { labels, body } if !body.is_empty() => &labels.first()?.1,
+            Self::Fleeting { labels, .. } => &labels.first()?.0,
+            _ => return None,
+        };
+        wire::decode::<Label>(&label.data).ok().map(|label| label.priority)
+    }
 }
 
 /// A frame in a few words, for a trace.
@@ -92,6 +106,7 @@ pub fn describe_frame(bytes: &[u8]) -> String {
             Frame::Begin(number, outline) => format!("frame {} of {} bytes", number.0, outline.total),
             Frame::Piece { number, offset, .. } => format!("piece of frame {} from {offset}", number.0),
             Frame::Skip(number, held) => format!("has {held} bytes of frame {}", number.0),
+            Frame::Compare => "asks for a digest".into(),
             Frame::Date(_) => "date".into(),
             Frame::Question(question) => format!("{question:?}"),
             Frame::Report(report) => format!("{report:?}"),

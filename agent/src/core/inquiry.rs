@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use waypost_mcl::Failure;
+use waypost_mcl::{Failure, Priority};
 use waypost_routing::{Constraints, SiteName, at_most};
 
 use super::context::Context;
@@ -38,6 +38,7 @@ pub(crate) struct Subject {
     /// The first number of its parcel, and its own.
     pub(crate) first: u64,
     pub(crate) number: u64,
+    pub(crate) priority: Priority,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -74,6 +75,8 @@ pub(crate) enum Onward {
     /// The link to the next hop has been down for so long.
     Down(SiteName, Duration),
     NoWay,
+    /// The message waits here, since no link to the next hop that is up allows its priority.
+    Barred(SiteName),
 }
 
 impl Question {
@@ -89,11 +92,20 @@ impl Question {
             None => None,
         };
         let (number, back) = (self.number, self.passed.clone());
-        let next =
-            cx.router.way(cx.now, &self.to, &self.constraints).and_then(|way| way.sites.into_iter().next());
+        let priority = self.about.map_or(Priority::VeryHigh, |about| about.priority);
+        let mut way =
+            |priority: Priority| cx.router.way_at(cx.now, priority.level(), &self.to, &self.constraints);
+        // A message with no way of its own stays where it is.
+        let own = way(priority);
+        let is_held = matches!(found, Some(Found::Ticket { .. }));
+        let has_way = own.is_some();
+        let next = own.or_else(|| way(Priority::VeryHigh)).and_then(|way| way.sites.into_iter().next());
+        let is_barred =
+            |next: &SiteName| links.to(next).is_some() && links.carrying(next, priority).is_none();
         let onward = match next.filter(|_| self.passed.len() < HOPS) {
             _ if is_here => Onward::Here,
             None => Onward::NoWay,
+            Some(next) if is_held && (!has_way || is_barred(&next)) => Onward::Barred(next),
             Some(next) => match links.to(&next) {
                 None => Onward::Down(next.clone(), cx.router.down_for(cx.now, &next)),
                 Some(link) => {

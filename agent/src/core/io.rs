@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use waypost_mcl::LinkPolicy;
 use waypost_mcl::protocol::{Answer, Request, RequestId};
 use waypost_routing::{Epoch, SiteName, Timetable};
 
+use super::links::{Holds, LinkKey};
 use super::store::WriteBatch;
 use super::trust::Member;
 
@@ -49,6 +51,19 @@ pub struct Peer {
     pub cost: u32,
     /// The times to which this end keeps the link, if it dialled. The core closes it at any other.
     pub timetable: Option<Arc<Timetable>>,
+    /// What the dialling end lets cross the link.
+    pub policy: LinkPolicy,
+    /// The [configured address](super::Dial::address), if this end dialled.
+    pub address: Option<String>,
+    /// What carries the connection, in a word.
+    pub transport: &'static str,
+}
+
+impl Peer {
+    /// The link that the connection is on.
+    pub fn key(&self) -> LinkKey {
+        (self.member.name.clone(), self.policy.name.clone())
+    }
 }
 
 /// Something that happened. Inputs about a link or client that the core has closed are ignored.
@@ -66,6 +81,9 @@ pub enum Input {
     /// A link sends about so many bytes a second. Large frames are cut into pieces to suit. Until it is told, the
     /// core takes a link for slow, and for faster as it delivers.
     Pace(LinkId, u64),
+    /// So many bytes have been on the wire since the connection began, both ways, with headers and keep-alives.
+    /// Where that is more than its frames, it is what a budget counts.
+    Wire(LinkId, u64),
     /// A client has asked something.
     Request(ClientId, RequestId, Request),
     /// The answers before the last [`Output::Drain`] have been written to the client.
@@ -83,6 +101,8 @@ pub enum Output {
     Frame(LinkId, Bytes),
     /// Close a connection, and tell the other end why.
     CloseLink(LinkId, CloseReason),
+    /// These are now the links to hold closed.
+    Holds(Holds),
     /// Answer a client, unless it has gone.
     Answer(ClientId, RequestId, Answer),
     /// Give [`Input::Drained`] once the answers so far have been written to the client. It is delivered no
@@ -110,6 +130,17 @@ pub enum CloseReason {
     /// The site has as many neighbours as it may have.
     #[error("the site has reached its limit of neighbours; link to another")]
     TooManyNeighbours,
+    /// The two sites have as many links as they may have.
+    #[error("the two sites have {0} links, which is the limit; give fewer names")]
+    TooManyLinks(usize),
+    /// An operator has paused the link at this site.
+    #[error("the link is paused at \"{0}\"; `waypost link resume` there ends that")]
+    Paused(SiteName),
+    /// This site has counted as many bytes as the link's budget allows.
+    #[error(
+        "the link's budget is used up, as \"{0}\" counts it; wait, or raise `budget` at the end that dials"
+    )]
+    BudgetSpent(SiteName),
     /// The other end sent something that no honest agent sends.
     #[error("protocol violation: {0}")]
     Violation(String),

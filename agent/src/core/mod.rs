@@ -45,19 +45,19 @@ use std::time::Duration;
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use waypost_mcl::{Route, Status};
-use waypost_routing::{Epoch, SiteName, Time};
+use waypost_mcl::{LinkStatus, Route, Status};
+use waypost_routing::{Epoch, Time};
 
 use arrivals::{Arrivals, Fault};
 use clients::Clients;
 use context::Context;
 pub use frame::describe_frame;
 pub use io::{ClientId, CloseReason, Input, LinkId, Output, Peer};
-pub use links::Joiner;
+pub use links::{Holds, Joiner, LinkKey};
 use links::{Links, Lost};
 use post::Post;
 pub use settings::{
-    Aging, Contract, Level, Limits, MAX_ATTEMPTS, PEER_FRAME, QueueSettings, Retention, Rule, Settings,
+    Aging, Contract, Dial, Level, Limits, MAX_ATTEMPTS, PEER_FRAME, QueueSettings, Retention, Rule, Settings,
 };
 pub use store::{StoreError, Tables, WriteBatch};
 use sweep::Sweeper;
@@ -99,7 +99,7 @@ impl Core {
         let epoch = Epoch::from_bits(ChaCha8Rng::seed_from_u64(seed).random());
         let mut cx = Context::recover(settings, epoch, tables, trust)?;
         Ok(Self {
-            links: Links::default(),
+            links: Links::recover(&mut cx)?,
             arrivals: Arrivals::default(),
             clients: Clients::default(),
             post: Post::recover(&mut cx)?,
@@ -117,25 +117,26 @@ impl Core {
         self.set_clock(now);
         self.stirred = true;
         let Self { cx, links, arrivals, clients, post, .. } = self;
-        let mut lost = None;
+        let mut lost = Vec::new();
         match input {
             Input::LinkUp(link, peer) => lost = links.open(cx, link, peer),
-            Input::LinkDown(link) => lost = links.close(cx, link, None),
+            Input::LinkDown(link) => lost.extend(links.close(cx, link, None)),
             Input::Frame(link, bytes) => match arrivals.frame(cx, links, post, link, &bytes) {
                 Ok(()) => {}
                 Err(Fault::Peer(why)) => {
-                    lost = links.close(cx, link, Some(CloseReason::Violation(why.to_string())))
+                    lost.extend(links.close(cx, link, Some(CloseReason::Violation(why.to_string()))))
                 }
                 Err(Fault::Store(error)) => return Err(error),
             },
             Input::Flushed(link, bytes) => links.flushed(link, bytes),
             Input::Pace(link, bytes_per_second) => links.set_pace(link, bytes_per_second),
-            Input::Request(client, id, request) => clients.request(cx, post, client, id, request)?,
+            Input::Wire(link, bytes) => links.set_wire(link, bytes),
+            Input::Request(client, id, request) => clients.request(cx, links, post, client, id, request)?,
             Input::Drained(client) => clients.drained(post, client),
             Input::ClientGone(client) => clients.gone(cx, post, client)?,
             Input::Committed => cx.committed(),
         }
-        lost.inspect(|lost| self.link_lost(lost));
+        lost.iter().for_each(|lost| self.link_lost(lost));
         Ok(())
     }
 
@@ -177,6 +178,8 @@ impl Core {
 
     /// Has the next poll commit what could have waited. For a clean stop.
     pub fn flush(&mut self) {
+        self.links.enter_bytes(&mut self.cx);
+        self.links.accounts.save_all(&mut self.cx);
         self.cx.hurry();
     }
 
@@ -185,9 +188,19 @@ impl Core {
         self.cx.epoch
     }
 
-    /// Whether there is a connection to `site`.
-    pub fn is_linked(&self, site: &SiteName) -> bool {
-        self.links.to(site).is_some()
+    /// Whether a link has a connection.
+    pub fn is_linked(&self, link: &LinkKey) -> bool {
+        self.links.is_up(link)
+    }
+
+    /// The links that are held closed. [`Output::Holds`] tells of each change.
+    pub fn holds(&self) -> &Holds {
+        self.links.holds()
+    }
+
+    /// What `waypost links` would show.
+    pub fn links(&self) -> Vec<LinkStatus> {
+        self.links.statuses(&self.cx)
     }
 
     /// Whether the site holds any parcel for a site on its map, probes and receipts included.
@@ -228,7 +241,7 @@ impl Core {
             self.cx.commit_due(),
             self.cx.router.next_wakeup(),
             self.cx.room.freed.then_some(self.share_room_at),
-            self.links.next_wakeup(),
+            self.links.next_wakeup(self.cx.now),
             outbox.next_wakeup(),
             relay.next_wakeup(&self.cx),
             inbox.next_wakeup(),
@@ -243,13 +256,17 @@ impl Core {
 
     /// Does all that can be done, in the order in which one step makes work for the next.
     fn advance(&mut self) -> Result<(), StoreError> {
-        while let Some(lost) = self.links.close_for_window(&mut self.cx) {
+        self.links.enter_bytes(&mut self.cx);
+        self.links.accounts.advance(&mut self.cx);
+        while let Some(lost) =
+            self.links.close_for_window(&mut self.cx).or_else(|| self.links.close_withheld(&mut self.cx))
+        {
             self.link_lost(&lost);
         }
-        let Self { cx, post, .. } = self;
+        let Self { cx, links, post, .. } = self;
         cx.tick_router();
         if cx.router.take_changed() {
-            post.relay.reroute(cx);
+            post.relay.reroute(cx, links);
             post.outbox.reroute(cx);
             // A destination that has come onto the map has a quota of its own.
             cx.room.freed = true;
@@ -268,11 +285,13 @@ impl Core {
         links.gossip(cx, false);
         post.relay.dispatch(cx, links)?;
         links.gossip(cx, true);
+        links.enter_bytes(cx);
         if cx.should_commit() {
             post.outbox.close_parcels(cx, &mut post.relay)?;
             post.inbox.send_receipts(cx, &mut post.relay)?;
             post.relay.dispatch(cx, links)?;
             post.relay.commit_passing(cx, links);
+            links.enter_bytes(cx);
             cx.begin_commit();
         }
         Ok(())

@@ -23,7 +23,9 @@ fn choose(cx: &mut Context, heading: &Heading) -> Option<SiteName> {
         providers.iter().for_each(|site| cx.router.refresh(Some(site)));
         return None;
     }
-    let paths = providers.iter().filter_map(|site| cx.router.path(cx.now, site, &heading.constraints));
+    let paths = providers
+        .iter()
+        .filter_map(|site| cx.router.path_at(cx.now, heading.priority.level(), site, &heading.constraints));
     let mut sites = paths.min_by_key(|path| (!path.up, path.wait, path.cost))?.sites;
     cx.router.neighbours().any(|(site, up)| up && *site == sites[0]).then(|| sites.pop())?
 }
@@ -39,7 +41,10 @@ pub(crate) fn bind_new(cx: &mut Context, post: &Post, heading: &mut Heading) {
 pub(crate) fn rebind(cx: &mut Context, post: &mut Post) -> Result<()> {
     for (lane, old) in post.outbox.movable(cx, &post.relay) {
         if !old.is_unbound()
-            && cx.router.path(cx.now, &old.site, &old.constraints).is_some_and(|path| path.up)
+            && cx
+                .router
+                .path_at(cx.now, old.priority.level(), &old.site, &old.constraints)
+                .is_some_and(|path| path.up)
         {
             continue;
         }

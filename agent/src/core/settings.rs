@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use waypost_mcl::{ContractName, Options, Priority, QueueName, Subscription};
+use waypost_mcl::{ContractName, LinkPolicy, Options, Priority, QueueName, Subscription};
 use waypost_routing::SiteName;
 use wildmatch::WildMatch;
 
@@ -17,6 +17,8 @@ pub const PEER_FRAME: usize = 4 << 20;
 pub struct Settings {
     /// The site toward which parcels go when their destination is not on the map.
     pub default_route: Option<SiteName>,
+    /// The links that the site is configured to dial.
+    pub dials: Vec<Dial>,
     /// The room for messages, in bytes.
     pub max_bytes: u64,
     /// The queues that have settings of their own.
@@ -44,6 +46,7 @@ impl Settings {
     pub fn with_room(max_bytes: u64) -> Self {
         Self {
             default_route: None,
+            dials: Vec::new(),
             max_bytes,
             queues: BTreeMap::new(),
             queue_patterns: Vec::new(),
@@ -75,6 +78,17 @@ impl Settings {
     pub fn services(&self) -> impl Iterator<Item = &QueueName> {
         self.queues.iter().filter(|(_, settings)| settings.service).map(|(name, _)| name)
     }
+}
+
+/// A link that a site dials.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Dial {
+    /// Where. The core only shows and compares it.
+    pub address: String,
+    /// What the link adds to the cost of a path.
+    pub cost: u32,
+    /// What may cross it.
+    pub policy: LinkPolicy,
 }
 
 /// The settings of one queue.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 use waypost_mcl::quic::Ending;
-use waypost_routing::{SiteName, Timetable};
+use waypost_routing::Timetable;
 
 use super::Context;
 use super::carrier::Connected;
@@ -19,10 +19,12 @@ use super::pulse::Health;
 use super::quic::Network;
 use super::reach::{BRISK, Reach};
 use super::tcp::Tcp;
+use crate::core::{Dial, Holds, LinkKey};
 use crate::site::{PeerConfig, Transport};
 
-/// The pause after a refusal, which a person has to mend, unless `keepalive` is longer.
-const AFTER_REFUSAL: Duration = Duration::from_secs(2);
+/// The least and the longest pause after a refusal, unless `keepalive` is longer. It may last for weeks, as when
+/// the other end has paused the link, so between these the pause is a quarter of the time that it has lasted.
+const AFTER_REFUSAL: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(600));
 
 /// The first and the longest wait, in keepalives, before a link that has fallen back to TCP tries QUIC again.
 const RETURN_AFTER: (u32, u32) = (4, 60);
@@ -30,7 +32,7 @@ const RETURN_AFTER: (u32, u32) = (4, 60);
 /// How often a wait for a window looks at the date, which may have been corrected meanwhile.
 const DATE_CHECK: Duration = Duration::from_secs(10);
 
-/// Dials `peer` whenever there is no working link to the site that was last found there.
+/// Dials `peer` whenever its link has no working connection, unless the core holds it closed.
 pub(super) async fn dial(peer: PeerConfig, network: Arc<Network>, tcp: Arc<Tcp>, context: Arc<Context>) {
     let mut need = Need { last: None, linked: context.linked.clone() };
     let mut reach =
@@ -38,6 +40,7 @@ pub(super) async fn dial(peer: PeerConfig, network: Arc<Network>, tcp: Arc<Tcp>,
     let mut fallback = Fallback::new(&peer);
     let timetable = (!peer.windows.is_empty()).then(|| Arc::new(Timetable::Weekly(peer.windows.clone())));
     let mut not_before = Instant::now();
+    let (dial, mut holds, mut refused_since) = (peer.dial(), context.holds.clone(), None);
     loop {
         let better = tokio::select! {
             () = need.becomes(true) => None,
@@ -50,11 +53,17 @@ pub(super) async fn dial(peer: PeerConfig, network: Arc<Network>, tcp: Arc<Tcp>,
                 continue;
             }
             None => {
-                sleep_until(not_before).await;
+                tokio::select! {
+                    () = sleep_until(not_before) => {}
+                    // An operator who pauses and resumes the link here has it tried at once.
+                    () = barred_becomes(&mut holds, &dial, true) => refused_since = None,
+                }
+                barred_becomes(&mut holds, &dial, false).await;
                 window_becomes(timetable.as_deref(), true).await;
                 tokio::select! {
                     biased;
                     () = window_becomes(timetable.as_deref(), false) => continue,
+                    () = barred_becomes(&mut holds, &dial, true) => continue,
                     () = need.becomes(false) => continue,
                     connected = reach.connect(fallback.tcp_first) => connected,
                 }
@@ -68,14 +77,17 @@ pub(super) async fn dial(peer: PeerConfig, network: Arc<Network>, tcp: Arc<Tcp>,
         fallback.tcp_first = !over_tcp && matches!(greeted, Err(Ending::Lost(_)));
         match greeted {
             Ok(mut link) => {
+                refused_since = None;
                 fallback.linked(over_tcp);
                 link.peer.timetable.clone_from(&timetable);
-                need.last = Some((link.peer.member.name.clone(), link.health.subscribe()));
+                need.last = Some((link.peer.key(), link.health.subscribe()));
                 context.events.send(Event::Link(Box::new(link))).await;
             }
             Err(ending @ (Ending::Refusing(_) | Ending::Refused(_))) => {
                 context.warnings.warn(format!("cannot link to {}: {ending}", peer.address));
-                not_before = Instant::now() + AFTER_REFUSAL.max(peer.keepalive.get());
+                let lasted = refused_since.get_or_insert_with(Instant::now).elapsed();
+                let pause = (lasted / 4).clamp(AFTER_REFUSAL.0, AFTER_REFUSAL.1);
+                not_before = Instant::now() + pause.max(peer.keepalive.get());
             }
             Err(Ending::Lost(_) | Ending::Unneeded) => {}
         }
@@ -129,6 +141,12 @@ impl<'a> Fallback<'a> {
     }
 }
 
+async fn barred_becomes(holds: &mut watch::Receiver<Holds>, dial: &Dial, barred: bool) {
+    if holds.wait_for(|holds| holds.bars(dial) == barred).await.is_err() {
+        pending().await
+    }
+}
+
 /// Waits until the link's timetable is open, or closed. With none it is always open.
 async fn window_becomes(timetable: Option<&Timetable>, open: bool) {
     loop {
@@ -145,14 +163,14 @@ async fn window_becomes(timetable: Option<&Timetable>, open: bool) {
 
 /// Whether to dial.
 struct Need {
-    /// The site that was last found at the peer's address, and the health of the connection to it.
-    last: Option<(SiteName, watch::Receiver<Health>)>,
-    linked: watch::Receiver<BTreeSet<SiteName>>,
+    /// The link that was last found at the peer's address, and the health of that connection.
+    last: Option<(LinkKey, watch::Receiver<Health>)>,
+    linked: watch::Receiver<BTreeSet<LinkKey>>,
 }
 
 impl Need {
     async fn becomes(&mut self, wanted: bool) {
-        let Some((site, health)) = &mut self.last else {
+        let Some((link, health)) = &mut self.last else {
             return if wanted {
             } else {
                 pending().await
@@ -162,8 +180,8 @@ impl Need {
         if is_open && health.wait_for(|health| (*health != Health::Heard) == wanted).await.is_ok() {
             return;
         }
-        // The site may be linked by its own dial, or by another of its addresses.
-        if self.linked.wait_for(|linked| linked.contains(site) != wanted).await.is_err() {
+        // The link may be up by the other end's dial, or by another of its addresses.
+        if self.linked.wait_for(|linked| linked.contains(link) != wanted).await.is_err() {
             pending().await
         }
     }

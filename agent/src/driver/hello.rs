@@ -14,12 +14,12 @@ use waypost_mcl::limits::REQUEST_FRAME;
 use waypost_mcl::quic::tls::Proof;
 use waypost_mcl::quic::{Ending, Introduction, RECEIVE_WINDOW, hear, say};
 use waypost_mcl::trust::{Claims, Keyring};
-use waypost_mcl::wire;
+use waypost_mcl::{LinkPolicy, wire};
 use waypost_routing::{Epoch, SiteName};
 
 use super::carrier::{Carrier, Connected, Reader, Writer};
 use super::pulse::Health;
-use crate::core::{Member, PEER_FRAME, Peer};
+use crate::core::{Holds, Member, PEER_FRAME, Peer};
 use crate::site::{KEEPALIVES, PeerConfig};
 
 /// How long the exchange may take: eight round trips more than the first of these, and at most the second.
@@ -50,6 +50,8 @@ struct Hello {
     cost: NonZeroU32,
     /// The same.
     keepalive: Duration,
+    /// The same.
+    policy: LinkPolicy,
 }
 
 /// Exchanges hellos with a site, or closes the connection. `dialled` is the link's table, if this end dialled.
@@ -59,14 +61,42 @@ pub async fn greet(
     epoch: Epoch,
     dialled: Option<&PeerConfig>,
 ) -> Result<Greeted, Ending> {
-    let own = |cost, keepalive| Hello { introduction: Introduction::of(keys), epoch, cost, keepalive };
+    greet_unless(connected, keys, epoch, dialled, |_| None).await
+}
+
+/// As [`greet`] at the end that listens, which refuses a link that `site` holds closed before it is ever up.
+pub(super) async fn admit(
+    connected: Connected,
+    keys: &Keyring,
+    epoch: Epoch,
+    (site, holds): (&SiteName, &watch::Receiver<Holds>),
+) -> Result<Greeted, Ending> {
+    let objection = |peer: &Peer| holds.borrow().refusal(site, peer).map(|reason| reason.to_string());
+    greet_unless(connected, keys, epoch, None, objection).await
+}
+
+async fn greet_unless(
+    connected: Connected,
+    keys: &Keyring,
+    epoch: Epoch,
+    dialled: Option<&PeerConfig>,
+    objection: impl Fn(&Peer) -> Option<String>,
+) -> Result<Greeted, Ending> {
+    let own = |cost, keepalive, policy| Hello {
+        introduction: Introduction::of(keys),
+        epoch,
+        cost,
+        keepalive,
+        policy,
+    };
+    let transport = if matches!(connected, Connected::Tcp(_)) { "tcp" } else { "quic" };
     let (connection, proof) = (connected.carrier(), connected.proof());
     // The streams outlive the exchange: dropping them would look like a clean end, ahead of any refusal.
     let mut streams = None;
     let exchange = async {
         let (send, recv) = streams.insert(connected.open(dialled.is_some()).await?);
         if let Some(config) = dialled {
-            send.say(&own(config.cost, config.keepalive.get())).await?;
+            send.say(&own(config.cost, config.keepalive.get(), config.dial().policy)).await?;
         }
         let hello: Hello = hear(recv).await?;
         let member = match hello.introduction.check(&keys.mesh, &proof)? {
@@ -80,11 +110,23 @@ pub async fn greet(
         if !KEEPALIVES.contains(&hello.keepalive) {
             return Err(Ending::Refusing("protocol violation: the keepalive is out of range".into()));
         }
-        if dialled.is_none() {
-            send.say(&own(hello.cost, hello.keepalive)).await?;
+        let dial = dialled.map(PeerConfig::dial);
+        let peer = Peer {
+            member,
+            epoch: hello.epoch,
+            dialled: dialled.is_some(),
+            cost: dial.as_ref().map_or(hello.cost.get(), |dial| dial.cost),
+            timetable: None,
+            policy: dial.as_ref().map_or(&hello.policy, |dial| &dial.policy).clone(),
+            address: dial.map(|dial| dial.address),
+            transport,
+        };
+        if let Some(reason) = objection(&peer) {
+            return Err(Ending::Refusing(reason));
         }
-        let cost = dialled.map_or(hello.cost, |config| config.cost).get();
-        let peer = Peer { member, epoch: hello.epoch, dialled: dialled.is_some(), cost, timetable: None };
+        if dialled.is_none() {
+            send.say(&own(hello.cost, hello.keepalive, hello.policy)).await?;
+        }
         Ok((peer, dialled.map_or(hello.keepalive, |config| config.keepalive.get())))
     };
     match (conclude(&connection, exchange).await, streams) {

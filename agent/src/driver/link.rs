@@ -48,6 +48,7 @@ pub(super) async fn carry(id: LinkId, link: Greeted, outlet: Outlet, events: Eve
         () = connection.closed_here() => Ending::Unneeded,
         ending = overflow => ending,
         never = write => match never {},
+        never = count(id, &connection, &events) => match never {},
     };
     connection.end(&ending);
 
@@ -58,6 +59,7 @@ pub(super) async fn carry(id: LinkId, link: Greeted, outlet: Outlet, events: Eve
         Ending::Lost(_) if !outlet.is_finished() => tracing::info!("{report}"),
         Ending::Lost(_) | Ending::Unneeded => {}
     }
+    events.input(Input::Wire(id, connection.read().wire), 0).await;
     events.input(Input::LinkDown(id), 0).await;
     send.part(frames.into_inner()).await;
 }
@@ -119,5 +121,18 @@ async fn watch(
             Health::Down => return Ending::SILENT,
             health => told.send_if_modified(|told| std::mem::replace(told, health) != health),
         };
+    }
+}
+
+/// Tells the core of the bytes on the wire, but not for each keep-alive.
+async fn count(id: LinkId, connection: &Carrier, events: &Events) -> Infallible {
+    let mut told = 0;
+    loop {
+        let wire = connection.read().wire;
+        if wire >= told + (2 << 10) {
+            told = wire;
+            events.input(Input::Wire(id, wire), 0).await;
+        }
+        sleep(CHECK_EVERY).await;
     }
 }

@@ -15,7 +15,7 @@ use super::Context;
 use super::carrier::Connected;
 use super::clients::{CLIENTS, Caller};
 use super::events::Event;
-use super::hello::{greet, greet_client};
+use super::hello::{self, greet_client};
 use super::tcp::Tcp;
 
 /// The most connections that have not yet said who they are. Further ones are ignored, and dial again.
@@ -92,7 +92,8 @@ async fn admit_tcp(socket: TcpStream, from: IpAddr, tcp: Arc<Tcp>, context: Arc<
 }
 
 async fn admit_site(connected: Connected, context: &Context) -> Result<Event, Ending> {
-    let link = greet(connected, context.identity.keys(), context.epoch, None).await?;
+    let holds = (&context.identity.member().name, &context.holds);
+    let link = hello::admit(connected, context.identity.keys(), context.epoch, holds).await?;
     Ok(Event::Link(Box::new(link)))
 }
 

@@ -35,7 +35,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 #[doc(hidden)]
 pub use waypost_mcl::quic::Ending;
-use waypost_routing::{Epoch, SiteName};
+use waypost_routing::Epoch;
 
 use self::clients::ClientSocket;
 use self::events::Events;
@@ -49,7 +49,7 @@ pub use self::{
     hello::{Greeted, greet},
     quic::{Dialling, Network},
 };
-use crate::core::StoreError;
+use crate::core::{Holds, LinkKey, StoreError};
 use crate::site::{HostPort, Identity, Site, SiteError};
 
 /// The first and the longest pause before a store that failed is opened again.
@@ -85,7 +85,8 @@ struct Context {
     identity: Arc<Identity>,
     epoch: Epoch,
     events: Events,
-    linked: watch::Receiver<BTreeSet<SiteName>>,
+    linked: watch::Receiver<BTreeSet<LinkKey>>,
+    holds: watch::Receiver<Holds>,
     warnings: Warnings,
 }
 

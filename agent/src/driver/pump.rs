@@ -11,7 +11,6 @@ use tokio::time::{Instant, sleep_until, timeout};
 use waypost_mcl::quic::Parting;
 use waypost_mcl::trust::random;
 use waypost_mcl::wire;
-use waypost_routing::SiteName;
 
 use super::carrier::Carrier;
 use super::clock::Clock;
@@ -19,7 +18,7 @@ use super::events::{self, Event, Inbox, WAITING_EVENTS};
 use super::outlet::Outlet;
 use super::store::Store;
 use super::{Context, clients, link};
-use crate::core::{ClientId, CloseReason, Core, Input, LinkId, Output, Settings, StoreError};
+use crate::core::{ClientId, CloseReason, Core, Holds, Input, LinkId, LinkKey, Output, Settings, StoreError};
 use crate::site::{Notary, Site};
 
 /// How long links and clients have to take their last frames when the agent stops.
@@ -29,7 +28,7 @@ const FAREWELL: Duration = Duration::from_millis(300);
 const LAST_COMMITS: usize = 4;
 
 struct Link {
-    site: SiteName,
+    key: LinkKey,
     connection: Carrier,
     outlet: Outlet,
 }
@@ -43,8 +42,9 @@ pub(super) struct Pump {
     inbox: Inbox,
     links: BTreeMap<LinkId, Link>,
     clients: BTreeMap<ClientId, Outlet>,
-    /// The sites that the core has a link to, for the diallers.
-    linked: watch::Sender<BTreeSet<SiteName>>,
+    /// The links that the core has a connection on, and those that it holds closed, for the diallers.
+    linked: watch::Sender<BTreeSet<LinkKey>>,
+    holds: watch::Sender<Holds>,
     /// A task for each link and each client.
     connections: JoinSet<()>,
     next_number: u64,
@@ -61,8 +61,16 @@ impl Pump {
             Core::recover(Duration::ZERO, settings, u64::from_ne_bytes(random()), store.tables(), trust)?;
         let (events, inbox) = events::channel();
         let linked = watch::Sender::default();
+        let holds = watch::Sender::new(core.holds().clone());
         let warnings = Default::default();
-        let context = Context { identity, epoch: core.epoch(), events, linked: linked.subscribe(), warnings };
+        let context = Context {
+            identity,
+            epoch: core.epoch(),
+            events,
+            linked: linked.subscribe(),
+            holds: holds.subscribe(),
+            warnings,
+        };
         Ok(Self {
             core,
             started: Instant::now(),
@@ -72,6 +80,7 @@ impl Pump {
             links: BTreeMap::new(),
             clients: BTreeMap::new(),
             linked,
+            holds,
             connections: JoinSet::new(),
             next_number: 0,
             store,
@@ -145,7 +154,7 @@ impl Pump {
                 self.next_number += 1;
                 let (id, outlet, peer) =
                     (LinkId::new(self.next_number), link::outlet(), greeted.peer.clone());
-                let (site, connection) = (peer.member.name.clone(), greeted.connection.clone());
+                let (key, connection) = (peer.key(), greeted.connection.clone());
                 self.connections.spawn(link::carry(
                     id,
                     *greeted,
@@ -153,9 +162,9 @@ impl Pump {
                     events.clone(),
                     warnings.clone(),
                 ));
-                self.links.insert(id, Link { site: site.clone(), connection, outlet });
+                self.links.insert(id, Link { key: key.clone(), connection, outlet });
                 self.feed(Input::LinkUp(id, peer))?;
-                self.tell_diallers(site);
+                self.tell_diallers(key);
             }
             Event::Client(caller) => {
                 self.next_number += 1;
@@ -166,7 +175,7 @@ impl Pump {
             Event::Input(Input::LinkDown(id), _) => {
                 self.feed(Input::LinkDown(id))?;
                 if let Some(link) = self.links.remove(&id) {
-                    self.tell_diallers(link.site);
+                    self.tell_diallers(link.key);
                 }
             }
             Event::Input(Input::ClientGone(id), _) => {
@@ -200,6 +209,7 @@ impl Pump {
                 }
                 Output::Drain(id) => self.clients.get(&id).into_iter().for_each(Outlet::await_writing),
                 Output::CloseLink(id, reason) => self.close_link(id, &reason),
+                Output::Holds(holds) => drop(self.holds.send_replace(holds)),
                 Output::CloseClient(id) => self.close_client(id),
                 Output::Write(batch) => self.store.write(batch),
             }
@@ -210,8 +220,11 @@ impl Pump {
     fn close_link(&mut self, id: LinkId, reason: &CloseReason) {
         let Some(link) = self.links.remove(&id) else { return };
         // The core logs the end of a link that was up, but not a refusal, which comes again and again.
-        if matches!(reason, CloseReason::SameName(_) | CloseReason::TooManyNeighbours) {
-            self.context.warnings.warn(format!("refused a link to \"{}\": {reason}", link.site));
+        if matches!(
+            reason,
+            CloseReason::SameName(_) | CloseReason::TooManyNeighbours | CloseReason::TooManyLinks(_)
+        ) {
+            self.context.warnings.warn(format!("refused a link to \"{}\": {reason}", link.key.0));
         }
         let parting = match reason {
             CloseReason::Replaced => Parting::Replaced,
@@ -219,7 +232,7 @@ impl Pump {
             _ => Parting::Refused,
         };
         link.connection.close(parting, &reason.to_string());
-        self.tell_diallers(link.site);
+        self.tell_diallers(link.key);
     }
 
     fn close_client(&mut self, id: ClientId) {
@@ -228,9 +241,9 @@ impl Pump {
         }
     }
 
-    fn tell_diallers(&self, site: SiteName) {
-        let is_linked = self.core.is_linked(&site);
+    fn tell_diallers(&self, key: LinkKey) {
+        let is_linked = self.core.is_linked(&key);
         self.linked
-            .send_if_modified(|linked| if is_linked { linked.insert(site) } else { linked.remove(&site) });
+            .send_if_modified(|linked| if is_linked { linked.insert(key) } else { linked.remove(&key) });
     }
 }

@@ -12,6 +12,7 @@ mod envelope;
 mod error;
 mod exchange;
 mod inquire;
+mod links;
 mod named;
 mod pipeline;
 mod poller;

@@ -109,7 +109,11 @@ impl Client {
         })
     }
 
-    fn tend_once<T: Send + 'static>(&self, request: Result<Tend>, read: fn(Answer) -> Result<T>) -> Query<T> {
+    pub(super) fn tend_once<T: Send + 'static>(
+        &self,
+        request: Result<Tend>,
+        read: fn(Answer) -> Result<T>,
+    ) -> Query<T> {
         let client = self.clone();
         Query::of(async move |timeout| read(client.ask(&Request::Tend(request?), timeout).await?))
     }

@@ -64,7 +64,8 @@ impl Network {
             let neighbour = Neighbour {
                 name: name(other),
                 leaf: is_leaf(other),
-                cost: cost.parse().unwrap(),
+                costs: [cost.parse().ok(); waypost_routing::LEVELS],
+                lowest: 0,
                 dialled,
                 timetable: self.timetables.get(ends).filter(|_| dialled).cloned(),
             };

@@ -6,6 +6,7 @@
 mod draw;
 mod leftovers;
 mod many;
+mod parallel;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -96,8 +97,10 @@ impl<'a> Storm<'a> {
                 ends: ends.map(|end| nodes[end]),
                 cost: rng.random_range(1..=4),
                 timetable,
+                policy: Default::default(),
             }));
         }
+        links.extend(parallel::draw(seed, &nodes, &mesh.links).into_iter().map(|spec| world.add_link(spec)));
         let senders: Vec<_> =
             (0..rng.random_range(1..=6)).map(|_| rng.random_range(0..nodes.len())).collect();
         let orders = senders.into_iter().map(|from| (from, mesh.order(&mut rng, from))).collect();

@@ -82,7 +82,7 @@ impl<'a> Stage<'a> {
             let [a, b] = link.ends.map(|end| nodes[end]);
             let timetable = timetable(link);
             let told = timetable.clone().filter(|_| !experiment.withhold_timetables);
-            let number = world.add_link(LinkSpec { ends: [a, b], cost: link.cost, timetable: told });
+            let number = world.add_link(LinkSpec { timetable: told, ..LinkSpec::new([a, b], link.cost) });
             if timetable.is_none() {
                 world.open(number, [INSTANT; 2]);
             } else {

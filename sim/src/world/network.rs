@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use rand::RngExt;
-use waypost_agent::core::{CloseReason, Input, LinkId, Peer, describe_frame};
+use waypost_agent::core::{CloseReason, Dial, Input, LinkId, Peer, describe_frame};
+use waypost_mcl::LinkPolicy;
 use waypost_routing::{Epoch, Timetable};
 
 use super::{Event, Node, World};
@@ -51,12 +52,14 @@ pub struct LinkSpec {
     pub cost: u32,
     /// The times to which the dialler keeps it, by its own clock.
     pub timetable: Option<Arc<Timetable>>,
+    /// Its name, and what may cross it.
+    pub policy: LinkPolicy,
 }
 
 impl LinkSpec {
     /// A link that may be used at any time.
     pub fn new(ends: [Node; 2], cost: u32) -> Self {
-        Self { ends, cost, timetable: None }
+        Self { ends, cost, timetable: None, policy: LinkPolicy::default() }
     }
 }
 
@@ -138,6 +141,8 @@ impl World {
     pub fn add_link(&mut self, spec: LinkSpec) -> LinkNo {
         let link = LinkNo(self.links.len());
         spec.ends.iter().for_each(|node| self.sites[node.0].links.push(link));
+        let dial = self.dial_of(&spec);
+        self.sites[spec.ends[0].0].spec.settings.dials.push(dial);
         let usage = LinkUse::default();
         self.links.push(Link {
             spec,
@@ -258,11 +263,33 @@ impl World {
     fn wants_connection(&self, link: LinkNo) -> bool {
         let link = &self.links[link.0];
         let [dialler, listener] = link.spec.ends.map(|node| &self.sites[node.0]);
+        let (Some(here), Some(there)) = (&dialler.core, &listener.core) else { return false };
         link.lines.is_some()
             && !link.dialling
-            && listener.core.is_some()
             && link.connections.iter().all(|&connection| self.connections[connection].life[0] == Life::Over)
-            && dialler.core.as_ref().is_some_and(|core| !core.is_linked(&listener.spec.name))
+            && !here.is_linked(&(listener.spec.name.clone(), link.spec.policy.name.clone()))
+            && !here.holds().bars(&self.dial_of(&link.spec))
+            // A real dialler is refused in the hello, and tries again now and then.
+            && there.holds().refusal(&listener.spec.name, &self.peer(&link.spec, 1, here.epoch())).is_none()
+    }
+
+    fn dial_of(&self, spec: &LinkSpec) -> Dial {
+        Dial { address: self.name(spec.ends[1]).to_string(), cost: spec.cost, policy: spec.policy.clone() }
+    }
+
+    /// What one side of a link is told of the other.
+    fn peer(&self, spec: &LinkSpec, side: usize, epoch: Epoch) -> Peer {
+        let (dialled, Dial { address, cost, policy }) = (side == 0, self.dial_of(spec));
+        Peer {
+            member: self.sites[spec.ends[1 - side].0].member(),
+            epoch,
+            dialled,
+            cost,
+            timetable: spec.timetable.clone().filter(|_| dialled),
+            policy,
+            address: dialled.then_some(address),
+            transport: "simulated",
+        }
     }
 
     pub(super) fn dial(&mut self, number: LinkNo) {
@@ -323,10 +350,8 @@ impl World {
         if end.side == 0 {
             link.usage.connected.push((self.now, None));
         }
-        let (epoch, cost) = (connection.epochs[1 - end.side], link.spec.cost);
-        let timetable = link.spec.timetable.clone().filter(|_| end.side == 0);
-        let peer =
-            Peer { member: self.sites[other.0].member(), epoch, dialled: end.side == 0, cost, timetable };
+        let (epoch, link) = (connection.epochs[1 - end.side], connection.link);
+        let peer = self.peer(&self.links[link.0].spec, end.side, epoch);
         self.note(node, |world| format!("is connected to {}", world.name(other)));
         self.input(node, Input::LinkUp(end.id(), peer));
         self.tell_pace(end);

@@ -352,6 +352,7 @@ impl World {
             match polled {
                 Ok(Output::Frame(link, frame)) => self.send_frame(node, link, frame),
                 Ok(Output::CloseLink(link, reason)) => self.close_connection(node, link, &reason),
+                Ok(Output::Holds(_)) => self.redial(node),
                 Ok(Output::Answer(client, request, answer)) => self.answer(node, client, request, answer),
                 Ok(Output::Drain(client)) => self.input(node, Input::Drained(client)),
                 Ok(Output::CloseClient(client)) => self.client_closed(node, client),

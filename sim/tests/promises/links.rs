@@ -1,10 +1,11 @@
 //! Links that are slow, brief or costly.
 
+use std::num::NonZeroU64;
 use std::time::Duration;
 
-use waypost_mcl::{Options, Priority};
+use waypost_mcl::{Budget, LinkPolicy, Options, Priority};
 use waypost_sim::ledger::Serial;
-use waypost_sim::world::{Line, Order};
+use waypost_sim::world::{Line, LinkNo, LinkSpec, Order};
 
 use crate::mesh::{Mesh, secs};
 
@@ -81,4 +82,152 @@ fn a_link_that_is_never_up_long_enough_for_one_parcel_still_moves_it() {
     }
     assert_eq!(mesh.delivered(&message), 1);
     assert!(bytes(&mesh, "a-b") < 400_000, "{} bytes", bytes(&mesh, "a-b"));
+}
+
+/// Adds a named link, which is up.
+fn add(mesh: &mut Mesh, [a, b]: [&str; 2], name: &str, cost: u32, policy: LinkPolicy) -> LinkNo {
+    let policy = LinkPolicy { name: name.parse().ok(), ..policy };
+    let link = mesh.world.add_link(LinkSpec { policy, ..LinkSpec::new([mesh.node(a), mesh.node(b)], cost) });
+    mesh.world.open(link, [Line::default(); 2]);
+    mesh.world.run_for(secs(5));
+    link
+}
+
+fn urgent_only() -> LinkPolicy {
+    LinkPolicy { min_priority: Priority::High, ..LinkPolicy::default() }
+}
+
+fn used(mesh: &Mesh, link: LinkNo) -> u64 {
+    mesh.world.usage(link).bytes.iter().sum()
+}
+
+#[test]
+fn the_cheapest_link_that_is_up_carries_all() {
+    let mut mesh = Mesh::of("a-b");
+    let satellite = add(&mut mesh, ["a", "b"], "satellite", 100, LinkPolicy::default());
+    mesh.consume("b", "q", 100);
+    for (wifi_is_up, by_satellite) in [(true, 0..1000), (false, 100_000..120_000), (true, 0..1000)] {
+        if wifi_is_up {
+            mesh.open("a-b", Line::default())
+        } else {
+            mesh.cut("a-b")
+        }
+        mesh.world.run_for(secs(5));
+        let before = used(&mesh, satellite);
+        mesh.send("a", "q@b", 100);
+        mesh.settles_within(5);
+        assert!(by_satellite.contains(&(used(&mesh, satellite) - before)), "with Wi-Fi: {wifi_is_up}");
+    }
+    assert_eq!(mesh.world.usage(satellite).connected.len(), 1);
+}
+
+#[test]
+fn bulk_stays_off_a_costly_link_both_ways_however_old_it_is() {
+    let mut mesh = Mesh::of("a-b");
+    let satellite = add(&mut mesh, ["a", "b"], "satellite", 100, urgent_only());
+    mesh.cut("a-b");
+    ["a", "b"].into_iter().for_each(|site| mesh.consume(site, "q", 100));
+    let bulk = [mesh.send("a", "q@b", 100), mesh.send("b", "q@a", 100)].concat();
+    mesh.world.run_for(secs(3600));
+    let urgent = send(&mut mesh, "q@b", Priority::High, 1, 100);
+    mesh.world.run_for(secs(2));
+    assert_eq!((mesh.delivered(&urgent), mesh.delivered(&bulk), mesh.status("a").outbox), (1, 0, 100));
+    assert!(used(&mesh, satellite) < 10_000);
+    assert!(mesh.trace("a", bulk[0]).why.contains("min_priority"));
+    mesh.open("a-b", Line::default());
+    mesh.settles_within(10);
+}
+
+#[test]
+fn an_order_key_lifts_no_bulk_onto_a_costly_link() {
+    let mut mesh = Mesh::of("a-b");
+    let satellite = add(&mut mesh, ["a", "b"], "satellite", 100, urgent_only());
+    mesh.cut("a-b");
+    mesh.consume("b", "q", 100);
+    for (priority, count) in [(Priority::Low, 100), (Priority::VeryHigh, 1)] {
+        mesh.send_with("a", "q@b", count, |it| {
+            (it.priority, it.order_key) = (Some(priority), Some("k".into()))
+        });
+    }
+    mesh.world.run_for(secs(60));
+    assert!(used(&mesh, satellite) < 10_000);
+    mesh.open("a-b", Line::default());
+    mesh.settles_within(10);
+}
+
+#[test]
+fn bulk_waits_where_its_own_way_will_open_and_not_at_the_costly_door() {
+    let mut mesh = Mesh::of("a-teleport a-port port-ship");
+    add(&mut mesh, ["ship", "teleport"], "satellite", 1, urgent_only());
+    mesh.cut("port-ship");
+    mesh.world.run_for(secs(60));
+    mesh.consume("ship", "q", 100);
+    let bulk = send(&mut mesh, "q@ship", Priority::Low, 50, 1000);
+    let urgent = send(&mut mesh, "q@ship", Priority::High, 1, 100);
+    mesh.world.run_for(secs(60));
+    assert_eq!((mesh.delivered(&urgent), mesh.delivered(&bulk)), (1, 0));
+    assert_eq!((mesh.status("port").in_transit, mesh.status("teleport").in_transit), (50, 0));
+    mesh.open("port-ship", Line::default());
+    mesh.settles_within(10);
+}
+
+#[test]
+fn a_probe_and_its_receipt_cross_a_link_that_their_lane_may_not() {
+    let mut mesh = Mesh::of("a-b b-c");
+    add(&mut mesh, ["a", "b"], "satellite", 100, urgent_only());
+    mesh.cut("b-c");
+    mesh.consume("c", "q", 100);
+    send(&mut mesh, "q@c", Priority::Low, 10, 1000);
+    mesh.world.run_for(secs(1));
+    mesh.cut("a-b");
+    // The receipt is lost with the relay's disk, so only a probe can draw another.
+    mesh.world.crash(mesh.node("a"));
+    mesh.open("b-c", Line::default());
+    mesh.world.run_for(secs(5));
+    mesh.world.restore(mesh.node("b"), &Default::default());
+    mesh.only(&["a", "b", "c"]);
+    mesh.settles_within(60);
+}
+
+#[test]
+fn a_rate_holds_at_both_ends() {
+    let mut mesh = Mesh::of("a-b");
+    mesh.cut("a-b");
+    let link = add(
+        &mut mesh,
+        ["a", "b"],
+        "cell",
+        1,
+        LinkPolicy { rate: NonZeroU64::new(6250), ..Default::default() },
+    );
+    mesh.send("a", "q@b", 1000);
+    mesh.send("b", "q@a", 1000);
+    mesh.world.run_for(secs(100));
+    for sent in mesh.world.usage(link).bytes {
+        assert!((600_000..630_000).contains(&sent), "{sent} bytes");
+    }
+}
+
+#[test]
+fn a_budget_outlasts_crashes_and_wrong_clocks_and_comes_back() {
+    let mut mesh = Mesh::of("a-b");
+    mesh.cut("a-b");
+    let budget = NonZeroU64::new(500_000).map(|bytes| Budget { bytes, period: secs(86_400) });
+    let link = add(&mut mesh, ["a", "b"], "cell", 1, LinkPolicy { budget, ..Default::default() });
+    ["a", "b"].into_iter().for_each(|site| mesh.consume(site, "q", 100));
+    mesh.send("a", "q@b", 350);
+    mesh.send("b", "q@a", 350);
+    mesh.world.run_for(secs(60));
+    let spent = used(&mesh, link);
+    assert!((500_000..600_000).contains(&spent), "{spent} bytes");
+    assert!(!mesh.world.core(mesh.node("a")).unwrap().routes()[0].up);
+
+    mesh.world.step_clock(mesh.node("a"), 400 * 86_400);
+    mesh.only(&["a", "b"]);
+    mesh.world.run_for(secs(80_000));
+    assert_eq!(used(&mesh, link), spent);
+    let status = mesh.world.core(mesh.node("a")).unwrap().links().pop().unwrap();
+    assert_eq!(status.why.as_deref(), Some("its budget is used up"));
+    assert!(status.days[0].by_priority[Priority::Normal.level()] > 450_000, "{status:?}");
+    mesh.settles_within(10_000);
 }

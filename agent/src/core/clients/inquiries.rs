@@ -194,6 +194,7 @@ impl Inquiry {
             Onward::Down(next, time) => {
                 format!("link from {} to {next} down for {}", last.site, roughly(*time))
             }
+            Onward::Barred(next) => format!("min_priority keeps it off the way from {} by {next}", last.site),
             Onward::NoWay => format!("{} has no way to {} on its map", last.site, self.to),
         })
     }
@@ -225,6 +226,7 @@ impl Inquiry {
                     Onward::Asked(next) if refused => format!("{next} has no room for it"),
                     Onward::Asked(next) => format!("it waits its turn on the link to {next}"),
                     Onward::Down(next, time) => format!("link to {next} down for {}", roughly(*time)),
+                    Onward::Barred(next) => format!("min_priority keeps it off the way by {next}"),
                     Onward::Here | Onward::NoWay => {
                         format!("the map shows no way to {} that it may take", self.to)
                     }

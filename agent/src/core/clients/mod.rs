@@ -72,6 +72,7 @@ impl Clients {
     pub(crate) fn request(
         &mut self,
         cx: &mut Context,
+        links: &mut Links,
         post: &mut Post,
         client: ClientId,
         id: RequestId,
@@ -98,7 +99,7 @@ impl Clients {
                 return self.expel(cx, post, client, "it has too many requests open");
             }
             _ if stays_open && self.is_overloaded(client) => Some(Answer::Refused(Refusal::TooManyRequests)),
-            request => self.serve(cx, post, asker, request)?,
+            request => self.serve(cx, links, post, asker, request)?,
         };
         post.conclude(cx)?;
         answer.into_iter().for_each(|answer| asker.answer(cx, answer));
@@ -124,6 +125,7 @@ impl Clients {
     fn serve(
         &mut self,
         cx: &mut Context,
+        links: &mut Links,
         post: &mut Post,
         asker: Asker,
         request: Request,
@@ -188,7 +190,7 @@ impl Clients {
             Request::Trace(id, copy) => self.inquiries.trace(cx, post, asker, id, copy)?,
             Request::Ping(site) => self.inquiries.ask(cx, asker, site, None),
             Request::Tend(tend) => {
-                let answer = tending::tend(cx, post, tend)?;
+                let answer = tending::tend(cx, links, post, tend)?;
                 self.consumers.end_closed(cx, &mut post.mailboxes.queues);
                 return Ok(Some(answer));
             }

@@ -11,6 +11,7 @@ use waypost_routing::{Constraints, SiteName};
 
 use crate::core::context::Context;
 use crate::core::dead::Dead;
+use crate::core::links::Links;
 use crate::core::outbox::{Heading, Recalled};
 use crate::core::parcel::{Letter, Mailbox};
 use crate::core::post::{Ended, Leg, Post, Terms};
@@ -57,7 +58,7 @@ fn select<T: DeserializeOwned>(
     Ok(Ok((rows, Rest::Done)))
 }
 
-pub(super) fn tend(cx: &mut Context, post: &mut Post, tend: Tend) -> Result<Answer> {
+pub(super) fn tend(cx: &mut Context, links: &mut Links, post: &mut Post, tend: Tend) -> Result<Answer> {
     match &tend {
         Tend::ShowDead(id) => Ok(match cx.store.all_under::<Dead>(&Table::Dead.key().message(id))?.first() {
             Some(dead) => Answer::DeadLetter(Box::new((dead.report(cx), dead.message(cx)?))),
@@ -122,6 +123,8 @@ pub(super) fn tend(cx: &mut Context, post: &mut Post, tend: Tend) -> Result<Answ
         Tend::Unsubscribe(subscription) => post.subscriptions.remove(cx, subscription.clone()).map(counted),
         Tend::SetList(name, sites) => Ok(counted(post.lists.set(cx, name.clone(), sites.clone()))),
         Tend::Lists => Ok(Answer::Lists(post.lists.all())),
+        Tend::Links => Ok(Answer::Links(links.statuses(cx))),
+        Tend::PauseLink { name, paused } => Ok(links.pause(cx, name.clone(), *paused)),
         Tend::Sites => Ok(Answer::Sites(status::sites(cx))),
         Tend::Retained { pattern, filter, after } => {
             match filter.as_deref().map(str::parse::<Filter>).transpose() {

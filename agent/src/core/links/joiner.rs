@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
-use waypost_mcl::wire;
+use waypost_mcl::{Priority, wire};
 use waypost_routing::SiteName;
 
 use super::pieces::{BodyKey, OPEN, Outline, SplitNo};
@@ -61,6 +61,11 @@ impl Joiner {
         let held = bytes.len() as u32;
         open.insert(number, Partial { from: from.clone(), outline, bytes });
         Ok(held)
+    }
+
+    /// That of the messages in a frame that has begun.
+    pub(crate) fn priority(&self, link: LinkId, number: SplitNo) -> Option<Priority> {
+        self.open.get(&link)?.get(&number)?.outline.priority
     }
 
     /// Returns the frame, if the piece is its last.
@@ -124,7 +129,7 @@ mod tests {
     use super::*;
 
     fn outline(key: u8, body: u32) -> Outline {
-        Outline { key: [key; 16], body, total: body + 1 }
+        Outline { key: [key; 16], body, total: body + 1, priority: None }
     }
 
     #[test]

@@ -1,6 +1,9 @@
-//! The connections to neighbours: which one to keep, and how much each may be given.
+//! The connections to neighbours: which to keep, which carries what, and how much each may be given.
 
+mod account;
+mod accounts;
 mod joiner;
+mod meter;
 mod pieces;
 mod sending;
 
@@ -8,6 +11,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tracing::{debug, info, warn};
+use waypost_mcl::protocol::{Answer, Rest};
+use waypost_mcl::{LinkStatus, Priority};
 use waypost_routing::{Neighbour, SiteName, Time};
 
 use super::calendar::Calendar;
@@ -16,11 +21,17 @@ use super::deadlines::Deadlines;
 use super::frame::Frame;
 use super::io::{CloseReason, LinkId, Output, Peer};
 use super::relay::Transfer;
+use super::store::Result;
+pub use account::LinkKey;
+use accounts::Accounts;
+pub use accounts::Holds;
 pub use joiner::Joiner;
+use meter::Meter;
 pub(crate) use pieces::{Outline, SplitNo};
 use pieces::{Pace, Splits};
 pub(crate) use sending::{Leaving, SplitId};
 
+/// A link's present connection.
 struct Link {
     peer: Peer,
     /// The bytes of frames that the driver has not yet passed on.
@@ -30,10 +41,27 @@ struct Link {
     unanswered_bytes: usize,
     /// Whether the other end has said what date it has.
     dated: bool,
-    pace: Pace,
+    line: Pace,
     splits: Splits,
     /// Whether a piece of gossip has gone since a parcel last had a turn.
     gossip_has_had_a_turn: bool,
+    meter: Meter,
+}
+
+impl Link {
+    fn new(peer: Peer) -> Self {
+        Self {
+            peer,
+            unsent: 0,
+            unanswered: BTreeMap::new(),
+            unanswered_bytes: 0,
+            dated: false,
+            line: Pace::Unknown(0),
+            splits: Splits::default(),
+            gossip_has_had_a_turn: false,
+            meter: Meter::default(),
+        }
+    }
 }
 
 /// A connection that has ended.
@@ -47,70 +75,137 @@ pub(crate) struct Lost {
 #[derive(Default)]
 pub(crate) struct Links {
     links: BTreeMap<LinkId, Link>,
-    by_site: BTreeMap<SiteName, LinkId>,
+    pub(crate) accounts: Accounts,
     /// When to look whether the window of a link with a timetable is still open.
     windows: Deadlines<LinkId>,
+    /// When a link that is ahead of its rate may send again.
+    paced: Deadlines<LinkId>,
+    /// The links with bytes that are not yet in their accounts.
+    busy: BTreeSet<LinkId>,
     /// The links on which a record or digest is in pieces.
     gossiping: BTreeSet<LinkId>,
     pub(crate) joiner: Joiner,
 }
 
 impl Links {
+    pub(crate) fn recover(cx: &mut Context) -> Result<Self> {
+        Ok(Self { accounts: Accounts::recover(cx)?, ..Self::default() })
+    }
+
+    /// The connections to a site, in the order of their links' names.
+    fn all_to<'a>(&'a self, site: &'a SiteName) -> impl Iterator<Item = (LinkId, &'a Peer)> {
+        self.accounts
+            .to(site)
+            .filter_map(|(_, account)| account.connection)
+            .map(|id| (id, &self.links[&id].peer))
+    }
+
+    /// The cheapest link to a site that is up and allows a priority.
+    pub(crate) fn carrying(&self, site: &SiteName, priority: Priority) -> Option<LinkId> {
+        let allowed = self.all_to(site).filter(|(_, peer)| peer.policy.min_priority <= priority);
+        allowed.min_by_key(|(_, peer)| peer.cost).map(|(id, _)| id)
+    }
+
+    /// The cheapest that is up, which carries gossip and questions.
     pub(crate) fn to(&self, site: &SiteName) -> Option<LinkId> {
-        self.by_site.get(site).copied()
+        self.carrying(site, Priority::VeryHigh)
+    }
+
+    pub(crate) fn allows(&self, link: LinkId, priority: Priority) -> bool {
+        self.links[&link].peer.policy.min_priority <= priority
     }
 
     pub(crate) fn site(&self, link: LinkId) -> Option<&SiteName> {
         self.links.get(&link).map(|link| &link.peer.member.name)
     }
 
-    /// Takes a new connection, or closes it. Returns the one that it replaces.
-    pub(crate) fn open(&mut self, cx: &mut Context, id: LinkId, peer: Peer) -> Option<Lost> {
-        let name = peer.member.name.clone();
-        let old = self.to(&name);
-        let neighbour = Neighbour {
-            name: name.clone(),
-            leaf: peer.member.leaf,
-            cost: peer.cost,
-            dialled: peer.dialled,
-            timetable: peer.timetable.clone(),
-        };
-        let refusal = if name == cx.site {
-            Some(CloseReason::SameName(name.clone()))
-        } else if old.is_some_and(|old| !replaces(&cx.site, &peer, &self.links[&old].peer)) {
-            Some(CloseReason::Replaced)
-        } else {
-            cx.router.link_up(cx.now, &neighbour).err().map(|_| CloseReason::TooManyNeighbours)
-        };
-        if let Some(reason) = refusal {
-            debug!(peer = %name, %reason, "connection not kept");
+    pub(crate) fn is_up(&self, key: &LinkKey) -> bool {
+        self.accounts.connection(key).is_some()
+    }
+
+    pub(crate) fn holds(&self) -> &Holds {
+        &self.accounts.holds
+    }
+
+    /// Takes a new connection, or closes it. Returns those that it replaces.
+    pub(crate) fn open(&mut self, cx: &mut Context, id: LinkId, peer: Peer) -> Vec<Lost> {
+        let (key, site) = (peer.key(), peer.member.name.clone());
+        if let Some(reason) = self.refusal(cx, &peer) {
+            debug!(peer = %site, %reason, "connection not kept");
             cx.emit(Output::CloseLink(id, reason));
-            return None;
+            return Vec::new();
         }
-        let replaced = old.and_then(|old| {
-            cx.emit(Output::CloseLink(old, CloseReason::Replaced));
-            self.remove(old)
-        });
-        info!(peer = %name, "link up");
+        // No connection outlives a restart of the other end, on whichever link.
+        let is_over = |old: &Peer| old.epoch != peer.epoch || old.policy.name == key.1;
+        let over: Vec<_> = self.all_to(&site).filter(|(_, old)| is_over(old)).map(|(old, _)| old).collect();
+        over.iter().for_each(|&old| cx.emit(Output::CloseLink(old, CloseReason::Replaced)));
+        let mut lost: Vec<_> = over.into_iter().filter_map(|old| self.remove(cx, old)).collect();
+        let is_first = self.to(&site).is_none();
+
         if peer.timetable.is_some() {
             self.windows.set(id, cx.now);
         }
-        self.links.insert(
-            id,
-            Link {
-                peer,
-                unsent: 0,
-                unanswered: BTreeMap::new(),
-                unanswered_bytes: 0,
-                dated: false,
-                pace: Pace::Unknown(0),
-                splits: Splits::default(),
-                gossip_has_had_a_turn: false,
-            },
-        );
-        self.by_site.insert(name, id);
+        self.links.insert(id, Link::new(peer));
+        self.accounts.set_connection(cx, &key, Some(id));
+        let neighbour = self.neighbour(&site).expect("a link to it has just been opened");
+        let listed = if is_first {
+            cx.router.link_up(cx.now, &neighbour)
+        } else {
+            cx.router.links_changed(cx.now, &neighbour)
+        };
+        if listed.is_err() {
+            cx.emit(Output::CloseLink(id, CloseReason::TooManyNeighbours));
+            lost.extend(self.remove(cx, id));
+            self.accounts.forget(cx, &key);
+            self.tell_router_of_loss(cx, &site);
+            return lost;
+        }
+        info!(peer = %site, name = key.1.as_ref().map(SiteName::as_str), "link up");
         cx.emit(self.frame(id, &Frame::Date(cx.router.date(cx.now))));
-        replaced
+        if !is_first && !lost.is_empty() {
+            self.tell_router_of_loss(cx, &site);
+        }
+        lost
+    }
+
+    fn refusal(&mut self, cx: &mut Context, peer: &Peer) -> Option<CloseReason> {
+        let old = self.accounts.connection(&peer.key());
+        if peer.member.name == cx.site {
+            Some(CloseReason::SameName(cx.site.clone()))
+        } else if old.is_some_and(|old| !replaces(&cx.site, peer, &self.links[&old].peer)) {
+            self.accounts.note_address(cx, peer);
+            Some(CloseReason::Replaced)
+        } else if !self.accounts.meet(cx, peer) {
+            Some(CloseReason::TooManyLinks(accounts::PER_SITE))
+        } else {
+            self.holds().refusal(&cx.site, peer)
+        }
+    }
+
+    /// What the links to a site add up to, if any is up.
+    fn neighbour(&self, site: &SiteName) -> Option<Neighbour> {
+        let best = &self.links[&self.to(site)?].peer;
+        let timetable = self.accounts.to(site).find_map(|(_, account)| account.timetable.clone());
+        Some(Neighbour {
+            name: site.clone(),
+            leaf: best.member.leaf,
+            costs: Priority::ALL
+                .map(|priority| self.carrying(site, priority).map(|id| self.links[&id].peer.cost)),
+            lowest: self.accounts.to(site).map(|(_, account)| account.policy.min_priority.level()).min()?,
+            dialled: best.dialled || timetable.is_some(),
+            timetable,
+        })
+    }
+
+    fn tell_router_of_loss(&mut self, cx: &mut Context, site: &SiteName) {
+        let (Some(neighbour), Some(link)) = (self.neighbour(site), self.to(site)) else {
+            return cx.router.link_down(cx.now, site);
+        };
+        // It is listed already, since these links were.
+        let _ = cx.router.links_changed(cx.now, &neighbour);
+        // Gossip may have been lost with the connection, either way.
+        cx.emit(self.frame(link, &Frame::Compare));
+        cx.router.compare_with(site);
     }
 
     /// Forgets a connection. With a reason, it is this end that closes it.
@@ -120,20 +215,22 @@ impl Links {
         id: LinkId,
         reason: Option<CloseReason>,
     ) -> Option<Lost> {
-        let name = self.site(id)?;
-        cx.router.link_down(cx.now, name);
+        let (site, name) = self.links.get(&id)?.peer.key();
+        let name = name.as_ref().map(SiteName::as_str);
         match reason {
             Some(reason) => {
-                if reason == CloseReason::WindowClosed {
-                    info!(peer = %name, %reason, "link closed");
+                if matches!(reason, CloseReason::WindowClosed | CloseReason::Paused(_)) {
+                    info!(peer = %site, name, %reason, "link closed");
                 } else {
-                    warn!(peer = %name, %reason, "link closed");
+                    warn!(peer = %site, name, %reason, "link closed");
                 }
                 cx.emit(Output::CloseLink(id, reason));
             }
-            None => info!(peer = %name, "link down"),
+            None => info!(peer = %site, name, "link down"),
         }
-        self.remove(id)
+        let lost = self.remove(cx, id);
+        self.tell_router_of_loss(cx, &site);
+        lost
     }
 
     /// The date has jumped, so any window may have closed.
@@ -143,8 +240,8 @@ impl Links {
         }
     }
 
-    pub(crate) fn next_wakeup(&self) -> Option<Time> {
-        self.windows.next()
+    pub(crate) fn next_wakeup(&self, now: Time) -> Option<Time> {
+        [self.windows.next(), self.paced.next(), self.accounts.next_wakeup(now)].into_iter().flatten().min()
     }
 
     /// Closes a connection whose window has ended, if there is one.
@@ -161,11 +258,13 @@ impl Links {
         None
     }
 
-    fn remove(&mut self, id: LinkId) -> Option<Lost> {
-        self.windows.clear(&id);
+    fn remove(&mut self, cx: &mut Context, id: LinkId) -> Option<Lost> {
+        self.enter(cx, id);
         let link = self.links.remove(&id)?;
-        self.by_site.remove(&link.peer.member.name);
+        self.windows.clear(&id);
+        self.paced.clear(&id);
         self.joiner.cut(id);
+        self.accounts.set_connection(cx, &link.peer.key(), None);
         let mut lost =
             Lost { link: id, unanswered: link.unanswered.into_keys().collect(), splits: Vec::new() };
         for (number, split) in link.splits.into_open() {
@@ -182,9 +281,25 @@ impl Links {
             cx.trust_date();
         }
     }
+
+    pub(crate) fn pause(&mut self, cx: &mut Context, name: SiteName, paused: bool) -> Answer {
+        self.accounts
+            .pause(cx, name, paused)
+            .map_or_else(Answer::Refused, |count| Answer::Tended(count, Rest::Done))
+    }
+
+    pub(crate) fn statuses(&self, cx: &Context) -> Vec<LinkStatus> {
+        let mut statuses = self.accounts.statuses(cx);
+        for status in &mut statuses {
+            let key = status.site.clone().map(|site| (site, status.policy.name.clone()));
+            let connection = key.and_then(|key| self.accounts.connection(&key));
+            status.transport = connection.map(|id| self.links[&id].peer.transport.into());
+        }
+        statuses
+    }
 }
 
-/// Whether a new connection wins over one that seems to be up. Both ends come to the same answer.
+/// Whether a new connection wins over one that seems to be up on its link. Both ends come to the same answer.
 fn replaces(site: &SiteName, new: &Peer, old: &Peer) -> bool {
     // The peer has restarted, or one end has given up on its own dial.
     if new.epoch != old.epoch || new.dialled == old.dialled {

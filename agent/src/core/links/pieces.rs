@@ -40,6 +40,7 @@ pub(crate) struct Outline {
     /// The bytes of the body, and of the whole frame.
     pub(crate) body: u32,
     pub(crate) total: u32,
+    pub(crate) priority: Option<Priority>,
 }
 
 /// How fast a link is.
@@ -52,6 +53,11 @@ pub(super) enum Pace {
 }
 
 impl Pace {
+    pub(super) fn at_most(self, limit: u64) -> Self {
+        let (Self::Unknown(bytes) | Self::Known(bytes)) = self;
+        Self::Known(bytes.min(limit))
+    }
+
     pub(super) fn piece(self) -> usize {
         let (Self::Unknown(bytes) | Self::Known(bytes)) = self;
         // Whole packets, since a piece may leave by itself.
@@ -66,7 +72,7 @@ impl Pace {
 
 /// A frame that is on its way in pieces.
 pub(crate) struct Split {
-    /// That at which it began. Gossip has none.
+    /// Its sender's. Gossip has none.
     pub(crate) priority: Option<Priority>,
     /// The parcels in it that are to be answered.
     pub(crate) transfers: Vec<Transfer>,
@@ -123,7 +129,7 @@ impl Splits {
     ) -> (SplitNo, Frame) {
         let body_at = frame.len() - body;
         let key = *blake3::hash(&frame[body_at..]).as_bytes().first_chunk().expect("a hash is longer");
-        let outline = Outline { key, body: body as u32, total: frame.len() as u32 };
+        let outline = Outline { key, body: body as u32, total: frame.len() as u32, priority };
         self.last.0 += 1;
         self.open.insert(self.last, Split { priority, transfers, frame, body_at, sent: 0 });
         (self.last, Frame::Begin(self.last, outline))

@@ -22,8 +22,20 @@ pub(crate) enum Leaving {
 }
 
 impl Link {
-    fn give(&mut self, id: LinkId, bytes: Bytes) -> Output {
+    fn rate(&self) -> Option<u64> {
+        self.peer.policy.rate.map(u64::from)
+    }
+
+    /// Pieces suit the line, the rate, and a budget that one parcel must not far overrun.
+    fn pace(&self) -> Pace {
+        let budget = self.peer.policy.budget.map(|budget| budget.bytes.get() / 5);
+        self.rate().into_iter().chain(budget).fold(self.line, Pace::at_most)
+    }
+
+    fn give(&mut self, id: LinkId, bytes: Bytes, priority: Option<Priority>) -> Output {
         self.unsent += bytes.len();
+        self.meter.count(bytes.len(), priority);
+        self.meter.charge_rate(bytes.len());
         Output::Frame(id, bytes)
     }
 
@@ -35,13 +47,15 @@ impl Link {
 }
 
 impl Links {
-    fn open_link(&mut self, id: LinkId) -> &mut Link {
+    /// A link on which bytes are about to be counted.
+    pub(super) fn busy_link(&mut self, id: LinkId) -> &mut Link {
+        self.busy.insert(id);
         self.links.get_mut(&id).expect("frames are made only for open links")
     }
 
     /// The output that sends a small frame. From now on it counts against the link's room.
     pub(crate) fn frame(&mut self, id: LinkId, frame: &Frame) -> Output {
-        self.open_link(id).give(id, wire::encode(frame))
+        self.busy_link(id).give(id, wire::encode(frame), None)
     }
 
     /// Starts on a frame that may be large. With a priority, nothing may be [in its way](Self::in_the_way).
@@ -58,13 +72,14 @@ impl Links {
             _ => (0, Vec::new()),
         };
         let bytes = wire::encode_sized(frame, body + 512 * transfers.len());
-        let link = self.open_link(id);
+        let link = self.busy_link(id);
         link.gossip_has_had_a_turn &= priority.is_none();
         // With no place free it is only its labels that make it large, and it cannot be put off any more.
-        if link.pace.takes_whole(bytes.len()) || priority.and_then(|it| link.splits.in_the_way(it)).is_some()
+        if link.pace().takes_whole(bytes.len())
+            || priority.and_then(|it| link.splits.in_the_way(it)).is_some()
         {
             link.await_answers(&transfers, bytes.len());
-            return Leaving::Whole(link.give(id, bytes));
+            return Leaving::Whole(link.give(id, bytes, priority.filter(|_| body > 0)));
         }
         let (number, begin) = link.splits.begin(bytes, body, priority, transfers);
         cx.emit(self.frame(id, &begin));
@@ -74,7 +89,7 @@ impl Links {
     /// The frame that must have gone before one with so large a body may start at this priority.
     pub(crate) fn in_the_way(&self, id: LinkId, priority: Priority, body: usize) -> Option<SplitId> {
         let link = &self.links[&id];
-        link.splits.in_the_way(priority).filter(|_| !link.pace.takes_whole(body)).map(|number| (id, number))
+        link.splits.in_the_way(priority).filter(|_| !link.pace().takes_whole(body)).map(|number| (id, number))
     }
 
     /// The best-effort frame that is in pieces at this priority.
@@ -88,16 +103,17 @@ impl Links {
         let link = &self.links[&id];
         link.splits
             .get(number)
-            .filter(|split| split.is_ending(link.pace))
+            .filter(|split| split.is_ending(link.pace()))
             .map_or(&[], |split| &split.transfers)
     }
 
     /// Sends one piece. If it is the last, returns the parcels that now wait for answers.
     pub(crate) fn send_piece(&mut self, cx: &mut Context, (id, number): SplitId) -> Option<Vec<Transfer>> {
-        let link = self.open_link(id);
-        link.gossip_has_had_a_turn = link.splits.get(number).is_some_and(|split| split.priority.is_none());
-        let (piece, ended) = link.splits.next(number, link.pace);
-        cx.emit(link.give(id, wire::encode_sized(&piece, link.pace.piece().min(64 << 10))));
+        let link = self.busy_link(id);
+        let priority = link.splits.get(number).and_then(|split| split.priority);
+        link.gossip_has_had_a_turn = priority.is_none();
+        let (piece, ended) = link.splits.next(number, link.pace());
+        cx.emit(link.give(id, wire::encode_sized(&piece, link.pace().piece().min(64 << 10)), priority));
         let split = ended?;
         link.await_answers(&split.transfers, split.len());
         Some(split.transfers)
@@ -105,11 +121,11 @@ impl Links {
 
     /// The receiver has the start of a body from an earlier connection.
     pub(crate) fn skip(&mut self, (id, number): SplitId, held: u32) {
-        self.open_link(id).splits.skip(number, held);
+        self.busy_link(id).splits.skip(number, held);
     }
 
     pub(crate) fn set_pace(&mut self, id: LinkId, bytes_per_second: u64) {
-        self.links.entry(id).and_modify(|link| link.pace = Pace::Known(bytes_per_second));
+        self.links.entry(id).and_modify(|link| link.line = Pace::Known(bytes_per_second));
     }
 
     pub(crate) fn flushed(&mut self, id: LinkId, bytes: usize) {
@@ -123,7 +139,7 @@ impl Links {
         let Some(link) = self.links.get_mut(&id) else { return false };
         let Some(size) = link.unanswered.remove(&transfer) else { return false };
         link.unanswered_bytes -= size;
-        if let Pace::Unknown(delivered) = &mut link.pace {
+        if let Pace::Unknown(delivered) = &mut link.line {
             *delivered += size as u64;
         }
         true
@@ -131,7 +147,8 @@ impl Links {
 
     fn takes_frames(&self, cx: &Context, id: LinkId) -> bool {
         let link = &self.links[&id];
-        link.unsent < cx.settings.limits.link_unsent_bytes.min(link.pace.piece())
+        link.unsent < cx.settings.limits.link_unsent_bytes.min(link.pace().piece())
+            && link.meter.allows_more(cx.now, link.rate())
     }
 
     pub(crate) fn takes_parcels(&self, cx: &Context, id: LinkId) -> bool {
@@ -158,6 +175,9 @@ impl Links {
                     }
                     self.send_piece(cx, (id, number));
                     continue;
+                }
+                if self.to(&site) != Some(id) {
+                    break;
                 }
                 let frame = match cx.router.gossip(cx.now, &site) {
                     Some(Gossip::Digest(digest)) => Frame::Digest(digest),

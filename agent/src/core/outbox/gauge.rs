@@ -68,7 +68,7 @@ impl Outbox {
         if heading.site == cx.site {
             return Some(Duration::ZERO);
         }
-        let path = cx.router.way(cx.now, &heading.site, &heading.constraints)?;
+        let path = cx.router.way_at(cx.now, heading.priority.level(), &heading.site, &heading.constraints)?;
         // A leaf's hub knows what the leaf does not. At any other site, a guess is no way.
         if path.sites.last() != Some(&heading.site) && !cx.trust.member().leaf {
             return None;

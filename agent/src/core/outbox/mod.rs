@@ -129,7 +129,7 @@ impl Outbox {
         let taken =
             !lane.heading.is_unbound() && !relay.holds(cx, &lane.track(&cx.site), Slot::At(kept.first))?;
         Ok(Fate::Unconfirmed(Unconfirmed {
-            subject: Subject { lane: id, first: kept.first, number },
+            subject: Subject { lane: id, first: kept.first, number, priority: kept.terms.priority },
             constraints: lane.heading.constraints.clone(),
             // What a next hop takes of an expired parcel is its tombstone.
             copied: if taken && expired.is_none() && !kept.superseded { kept.end() - number } else { 0 },

@@ -28,7 +28,7 @@ const AFTER_REROUTE: Duration = Duration::from_millis(200);
 /// The fingerprint of the lane's way, if that is up from end to end.
 pub(super) fn way(cx: &mut Context, lane: &Lane) -> Option<u64> {
     cx.router
-        .way(cx.now, &lane.heading.site, &lane.heading.constraints)
+        .way_at(cx.now, lane.heading.priority.level(), &lane.heading.site, &lane.heading.constraints)
         .filter(|path| path.up)
         .map(|path| path.fingerprint)
 }

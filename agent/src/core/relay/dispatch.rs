@@ -1,14 +1,13 @@
-//! Handing tickets over: to which neighbour, in which order, and what its answer means.
-//!
-//! The next hop belongs to a track, not to a ticket, so a backlog follows the routes by itself.
+//! Handing tickets over: in which order, and what the answer means.
 
 use std::time::Duration;
 
 use bytes::Bytes;
 use waypost_routing::{SiteName, Time};
 
+use super::steering::Class;
 use super::track::Ticket;
-use super::{Contender, Relay, Slot, TrackId, TrackNo, Transfer, cargo};
+use super::{Contender, Relay, Slot, TrackNo, Transfer, cargo};
 use crate::core::context::Context;
 use crate::core::deadlines::Backoff;
 use crate::core::frame::{Frame, LABELS_BYTES, label_bytes};
@@ -21,51 +20,7 @@ use crate::core::store::Result;
 /// held for the first of these pauses, for whatever reason, counts as having waited.
 const PARKING: Backoff = Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(900) };
 
-pub(super) fn next_hop(cx: &mut Context, id: &TrackId) -> Option<SiteName> {
-    cx.router.way(cx.now, &id.to, &id.constraints)?.sites.into_iter().next()
-}
-
 impl Relay {
-    /// Points every track along the map as it now is.
-    pub(crate) fn reroute(&mut self, cx: &mut Context) {
-        for number in self.tracks.keys().copied().collect::<Vec<_>>() {
-            let hop = next_hop(cx, &self.tracks[&number].row.id);
-            let moved = hop != self.tracks[&number].next_hop;
-            if moved {
-                self.leave_line(number);
-            }
-            let track = self.tracks.get_mut(&number).expect("no track ends in this loop");
-            if moved {
-                (track.next_hop, track.refused) = (hop, None);
-            }
-            let unparked = self.parked.clear(&number);
-            if unparked {
-                track.pardoned = Some(cx.now);
-            }
-            if moved || unparked {
-                self.line_up(number);
-            }
-        }
-    }
-
-    pub(super) fn line_up(&mut self, number: TrackNo) {
-        let track = &self.tracks[&number];
-        if let (Some(hop), Some(priority)) = (&track.next_hop, track.priority()) {
-            self.lines.entry(hop.clone()).or_default().join(
-                Contender::Track(number),
-                priority,
-                track.row.oldest,
-            );
-        }
-    }
-
-    pub(super) fn leave_line(&mut self, number: TrackNo) {
-        let Some(hop) = &self.tracks[&number].next_hop else { return };
-        if let Some(line) = self.lines.get_mut(hop) {
-            line.leave(&Contender::Track(number));
-        }
-    }
-
     pub(crate) fn next_wakeup(&self, cx: &Context) -> Option<Time> {
         // The end of the commit in flight brings it back.
         let writing = self.passing.due().filter(|_| !cx.store.is_writing());
@@ -81,29 +36,46 @@ impl Relay {
             cx.hurry();
         }
         std::mem::take(&mut self.uncommitted).into_iter().for_each(|split| self.line_up_crossing(split));
-        self.drop_fleeting(cx, links);
-        self.lines.retain(|_, line| !line.is_empty());
-        let open: Vec<_> = self.lines.keys().filter_map(|hop| Some((hop.clone(), links.to(hop)?))).collect();
-        for (hop, link) in open {
-            while links.takes_parcels(cx, link)
-                && let Some(line) = self.lines.get_mut(&hop)
-                && let Some(next) = line.next(cx.now, cx.settings.aging)
-            {
-                line.leave(&next);
-                match next {
-                    Contender::Track(number) => {
-                        let track =
-                            self.tracks.get_mut(&number).expect("a track leaves its line when it ends");
-                        if let Some(ticket) = track.next(&cx.store)? {
-                            self.send(cx, links, (&hop, link), number, ticket)?;
-                        }
-                    }
-                    Contender::Fleeting(priority) => self.dispatch_fleeting(cx, links, &hop, link, priority),
-                    Contender::Split(split) => self.send_piece(cx, links, split),
-                }
+        self.place_fleeting(cx, links);
+        // A track may move to a link that has had its turn.
+        loop {
+            self.place(cx, links)?;
+            self.lines.retain(|_, line| !line.is_empty());
+            let mut moved = false;
+            for link in self.lines.keys().copied().collect::<Vec<_>>() {
+                moved |= self.fill(cx, links, link)?;
+            }
+            if !moved && self.unplaced.is_empty() {
+                return Ok(());
             }
         }
-        Ok(())
+    }
+
+    /// Serves one link's line. Returns whether a track has left it for another way.
+    fn fill(&mut self, cx: &mut Context, links: &mut Links, link: LinkId) -> Result<bool> {
+        let mut moved = false;
+        while links.takes_parcels(cx, link)
+            && let Some(line) = self.lines.get_mut(&link)
+            && let Some(next) = line.next(cx.now, cx.settings.aging)
+        {
+            line.leave(&next);
+            match next {
+                Contender::Track(number) => {
+                    let track = self.tracks.get_mut(&number).expect("a track leaves its line when it ends");
+                    let Some(ticket) = track.next(&cx.store)? else { continue };
+                    let class = Class::of(&ticket);
+                    if std::mem::replace(&mut track.class, class) != class && self.steer(cx, links, number) {
+                        moved = true;
+                        self.line_up(number);
+                    } else {
+                        self.send(cx, links, link, number, ticket)?;
+                    }
+                }
+                Contender::Fleeting(priority) => self.dispatch_fleeting(cx, links, link, priority),
+                Contender::Split(split) => self.send_piece(cx, links, split),
+            }
+        }
+        Ok(moved)
     }
 
     /// Sends a parcel, and with it every other that has the same body and waits for the same link.
@@ -111,30 +83,32 @@ impl Relay {
         &mut self,
         cx: &mut Context,
         links: &mut Links,
-        (hop, link): (&SiteName, LinkId),
+        link: LinkId,
         number: TrackNo,
         ticket: Ticket,
     ) -> Result<()> {
         let (cargo, born, track) = (ticket.cargo, ticket.life.born, &self.tracks[&number]);
-        let priority = track.priority().expect("it has this ticket");
+        let (own_priority, priority) = (ticket.priority, track.priority().expect("it has this ticket"));
         let own = track.split.filter(|split| split.0 == link && self.crossings.contains_key(split));
         if let Some(split) = own {
             self.wait_for(split, Contender::Track(number), priority);
             return Ok(());
         }
         let body = cargo.map_or(Ok(Bytes::new()), |cargo| cx.bodies.bytes(&cx.store, cargo.body))?;
-        if let Some(split) = links.in_the_way(link, priority, body.len()) {
+        if let Some(split) = links.in_the_way(link, own_priority, body.len()) {
             self.wait_for(split, Contender::Track(number), priority);
             return Ok(());
         }
         let Some(first) = self.depart(cx, number, ticket) else { return Ok(()) };
         let (mut bytes, mut labels, mut from) = (label_bytes(&first.1, &first.2), vec![first], TrackNo(0));
         while let Some(cargo) = cargo.filter(|cargo| cargo.shared.is_some() && bytes < LABELS_BYTES)
-            && let Some(sibling) = cargo::sibling(cx, cargo.body, &self.lines[hop], from)?
+            && let Some(sibling) = cargo::sibling(cx, cargo.body, &self.lines[&link], from)?
         {
             from = TrackNo(sibling.track.0 + 1);
             if matches!(sibling.slot, Slot::At(number) if self.tracks[&sibling.track].may_send(number))
-                && let Some(label) = self.depart(cx, sibling.track, cx.store.require(&sibling.key())?)
+                && let ticket = cx.store.require::<Ticket>(&sibling.key())?
+                && links.allows(link, ticket.priority)
+                && let Some(label) = self.depart(cx, sibling.track, ticket)
             {
                 bytes += label_bytes(&label.1, &label.2);
                 labels.push(label);
@@ -142,11 +116,11 @@ impl Relay {
         }
         let transfers: Vec<_> = labels.iter().map(|label| label.0).collect();
         let must_wait = transfers.iter().any(|transfer| self.is_unsafe(cx, transfer));
-        match links.start(cx, link, &Frame::Parcels { labels, body }, Some(priority)) {
+        match links.start(cx, link, &Frame::Parcels { labels, body }, Some(own_priority)) {
             Leaving::Whole(output) if must_wait => cx.after_commit(output),
             Leaving::Whole(output) => cx.emit(output),
             Leaving::InPieces(split) => {
-                self.begin_crossing(hop, split, priority, born);
+                self.begin_crossing(split, priority, born);
                 for Transfer { track, .. } in transfers {
                     self.tracks.entry(track).and_modify(|track| track.split = Some(split));
                 }
@@ -233,11 +207,14 @@ impl Relay {
     }
 
     pub(crate) fn link_lost(&mut self, lost: &Lost) {
+        // They find another way when the router has heard of it.
+        self.tracks.values_mut().for_each(|track| track.link = track.link.filter(|&link| link != lost.link));
         lost.splits.iter().for_each(|&number| self.end_crossing((lost.link, number), |_| true));
         lost.unanswered.iter().for_each(|&transfer| self.take_back(transfer));
         for number in self.tracks.keys().copied().collect::<Vec<_>>() {
             self.room(lost.link, number);
         }
+        self.lines.remove(&lost.link);
     }
 
     fn take_back(&mut self, transfer: Transfer) {

@@ -48,7 +48,12 @@ impl Relay {
         let mut bundles = BTreeMap::<_, (usize, Bundle)>::new();
         let most_hops = cx.settings.limits.rushed_hops;
         for parcel in parcels.into_iter().filter(|parcel| parcel.journey.hops < most_hops) {
-            let way = cx.router.way(cx.now, &parcel.label.to, &parcel.journey.constraints);
+            let way = cx.router.way_at(
+                cx.now,
+                parcel.label.priority.level(),
+                &parcel.label.to,
+                &parcel.journey.constraints,
+            );
             let Some(hop) = way.filter(|way| way.up).and_then(|way| way.sites.into_iter().next()) else {
                 continue;
             };
@@ -68,11 +73,6 @@ impl Relay {
 
     fn line_up_fleeting(&mut self, cx: &mut Context, (hop, priority): (SiteName, Priority), bundle: Bundle) {
         if cx.room.charge_memory(bundle_bytes(&bundle)) {
-            self.lines.entry(hop.clone()).or_default().join(
-                Contender::Fleeting(priority),
-                priority,
-                bundle[0].1.born,
-            );
             self.fleeting.entry((hop, priority)).or_default().push_back(bundle);
         }
     }
@@ -81,10 +81,10 @@ impl Relay {
         &mut self,
         cx: &mut Context,
         links: &mut Links,
-        hop: &SiteName,
         link: LinkId,
         priority: Priority,
     ) {
+        let hop = &links.site(link).expect("a line ends with its link").clone();
         let Some(waiting) = self.fleeting.get_mut(&(hop.clone(), priority)) else { return };
         let Some(size) = waiting.front().map(|next| next[0].0.body.len()) else { return };
         let ahead = links.fleeting_in_pieces(link, priority);
@@ -93,7 +93,9 @@ impl Relay {
         }
         let bundle = waiting.pop_front().expect("it was just seen");
         let born = bundle[0].1.born;
-        self.rejoin_fleeting(hop, priority);
+        if let Some(next) = waiting.front() {
+            self.lines.entry(link).or_default().join(Contender::Fleeting(priority), priority, next[0].1.born);
+        }
         cx.room.refund_memory(bundle_bytes(&bundle));
         let (body, mut labels) = (bundle[0].0.body.clone(), Vec::new());
         for (Parcel { signed, mut journey, .. }, life) in
@@ -107,23 +109,23 @@ impl Relay {
         }
         match links.start(cx, link, &Frame::Fleeting { labels, body }, Some(priority)) {
             Leaving::Whole(output) => cx.emit(output),
-            Leaving::InPieces(split) => self.begin_crossing(hop, split, priority, born),
+            Leaving::InPieces(split) => self.begin_crossing(split, priority, born),
         }
     }
 
-    pub(super) fn rejoin_fleeting(&mut self, hop: &SiteName, priority: Priority) {
-        if let Some(next) = self.fleeting.get(&(hop.clone(), priority)).and_then(|waiting| waiting.front()) {
-            let line = self.lines.entry(hop.clone()).or_default();
-            line.join(Contender::Fleeting(priority), priority, next[0].1.born);
-        }
-    }
-
-    /// Drops what waits for links that have gone down.
-    pub(super) fn drop_fleeting(&mut self, cx: &mut Context, links: &Links) {
-        for (_, waiting) in
-            self.fleeting.extract_if(.., |(hop, _), waiting| waiting.is_empty() || links.to(hop).is_none())
-        {
-            waiting.iter().for_each(|bundle| cx.room.refund_memory(bundle_bytes(bundle)));
-        }
+    /// Puts what waits in the line of its link, and drops what has none.
+    pub(super) fn place_fleeting(&mut self, cx: &mut Context, links: &Links) {
+        self.fleeting.retain(|(hop, priority), waiting| {
+            let (Some(link), Some(next)) = (links.carrying(hop, *priority), waiting.front()) else {
+                waiting.iter().for_each(|bundle| cx.room.refund_memory(bundle_bytes(bundle)));
+                return false;
+            };
+            self.lines.entry(link).or_default().join(
+                Contender::Fleeting(*priority),
+                *priority,
+                next[0].1.born,
+            );
+            true
+        });
     }
 }

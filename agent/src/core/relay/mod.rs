@@ -5,9 +5,10 @@ mod dispatch;
 mod fleeting;
 mod passing;
 mod splitting;
+mod steering;
 mod track;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use waypost_mcl::Priority;
 use waypost_routing::{Constraints, SiteName};
@@ -16,6 +17,7 @@ use super::context::Context;
 use super::deadlines::Deadlines;
 use super::editions::Holder;
 use super::inquiry::{Found, Subject};
+use super::io::LinkId;
 use super::links::SplitId;
 use super::parcel::{Journey, Kind, Label, LaneId, Life, Parcel, Signed};
 use super::room::{self, Flow};
@@ -40,8 +42,10 @@ pub(crate) struct Relay {
     tracks: BTreeMap<TrackNo, Track>,
     numbers: BTreeMap<TrackId, TrackNo>,
     last_number: TrackNo,
-    /// For each next hop, the tracks that may have something for it.
-    lines: BTreeMap<SiteName, Turns<Contender>>,
+    /// For each link, the tracks that may have something for it.
+    lines: BTreeMap<LinkId, Turns<Contender>>,
+    /// The tracks with no link whose tickets have changed.
+    unplaced: BTreeSet<TrackNo>,
     fleeting: BTreeMap<(SiteName, Priority), VecDeque<fleeting::Bundle>>,
     /// For each of this epoch's own lanes, the number from which no parcel has been put on a link.
     departed: BTreeMap<LaneId, u64>,
@@ -62,6 +66,7 @@ impl Relay {
             cx.room.charge(&track.flow(), track.row.cost);
             relay.last_number = track.row.number;
             relay.numbers.insert(track.row.id.clone(), track.row.number);
+            relay.unplaced.insert(track.row.number);
             relay.tracks.insert(track.row.number, track);
         }
         Ok(relay)
@@ -268,7 +273,7 @@ impl Relay {
             cx.router.refresh(Some(&id.to));
         }
         self.last_number.0 += 1;
-        let mut track = Track::new(TrackRow {
+        let track = Track::new(TrackRow {
             number: self.last_number,
             id: id.clone(),
             mailbox: label.mailbox.clone(),
@@ -279,7 +284,6 @@ impl Relay {
             cost: 0,
             probe_end: None,
         });
-        track.next_hop = dispatch::next_hop(cx, &id);
         self.numbers.insert(id, self.last_number);
         self.tracks.insert(self.last_number, track);
         self.last_number

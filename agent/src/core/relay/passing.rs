@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use waypost_routing::Time;
 
-use super::{Relay, Slot, TrackId, Transfer, dispatch};
+use super::steering::Class;
+use super::{Relay, Slot, TrackId, Transfer};
 use crate::core::context::Context;
 use crate::core::deadlines::Deadlines;
 use crate::core::frame::Frame;
@@ -61,7 +62,7 @@ impl Relay {
     ) -> Result<()> {
         let (id, slot) = (TrackId::of(&parcel.label, &parcel.journey), Slot::of(&parcel.label.kind));
         // A probe may have to wait behind parcels, and a second copy may be going round a loop.
-        if slot == Slot::Probe || self.holds(cx, &id, slot)? || !self.is_flowing(cx, links, &id) {
+        if slot == Slot::Probe || self.holds(cx, &id, slot)? || !self.is_flowing(cx, links, &id, &parcel) {
             self.carry(cx, parcel)?;
             sender.taken(links).into_iter().for_each(|taken| cx.after_commit(taken));
             return Ok(());
@@ -76,11 +77,13 @@ impl Relay {
     }
 
     /// Whether a further parcel of the track can expect a prompt answer.
-    fn is_flowing(&self, cx: &mut Context, links: &Links, id: &TrackId) -> bool {
+    fn is_flowing(&self, cx: &mut Context, links: &Links, id: &TrackId, parcel: &Parcel) -> bool {
+        let class = Class { priority: parcel.label.priority, has_body: !parcel.body.is_empty() };
+        let has_link = |cx: &mut Context| class.exit(cx, links, id).1.is_some();
         let Some(track) = self.numbers.get(id).map(|number| &self.tracks[number]) else {
-            return dispatch::next_hop(cx, id).is_some_and(|hop| links.to(&hop).is_some());
+            return has_link(cx);
         };
-        track.next_hop.as_ref().is_some_and(|hop| links.to(hop).is_some())
+        (track.link.is_some() || has_link(cx))
             && track.refused.is_none()
             && track.row.cost < 2 * cx.settings.limits.link_window_bytes as u64
     }

@@ -4,7 +4,7 @@
 //! decides for pieces and whole parcels alike, and a lane still goes lowest number first.
 
 use waypost_mcl::Priority;
-use waypost_routing::{SiteName, Time};
+use waypost_routing::Time;
 
 use super::{Contender, Relay, Transfer};
 use crate::core::context::Context;
@@ -12,7 +12,6 @@ use crate::core::links::{Links, SplitId};
 
 /// A frame that is in pieces.
 pub(super) struct Crossing {
-    hop: SiteName,
     priority: Priority,
     born: Time,
     /// Those that are out of the line until it has gone, in the order in which they left.
@@ -20,14 +19,14 @@ pub(super) struct Crossing {
 }
 
 impl Relay {
-    pub(super) fn begin_crossing(&mut self, hop: &SiteName, split: SplitId, priority: Priority, born: Time) {
-        self.crossings.insert(split, Crossing { hop: hop.clone(), priority, born, waiting: Vec::new() });
+    pub(super) fn begin_crossing(&mut self, split: SplitId, priority: Priority, born: Time) {
+        self.crossings.insert(split, Crossing { priority, born, waiting: Vec::new() });
         self.line_up_crossing(split);
     }
 
     pub(super) fn line_up_crossing(&mut self, split: SplitId) {
-        if let Some(Crossing { hop, priority, born, .. }) = self.crossings.get(&split) {
-            self.lines.entry(hop.clone()).or_default().join(Contender::Split(split), *priority, *born);
+        if let Some(Crossing { priority, born, .. }) = self.crossings.get(&split) {
+            self.lines.entry(split.0).or_default().join(Contender::Split(split), *priority, *born);
         }
     }
 
@@ -56,12 +55,14 @@ impl Relay {
 
     /// Forgets a frame that has gone or been cut off, and lines up those of its waiters that `rejoins` names.
     pub(super) fn end_crossing(&mut self, split: SplitId, rejoins: impl Fn(&Contender) -> bool) {
-        let Some(Crossing { hop, waiting, .. }) = self.crossings.remove(&split) else { return };
-        self.lines.entry(hop.clone()).or_default().leave(&Contender::Split(split));
+        let Some(Crossing { born, waiting, .. }) = self.crossings.remove(&split) else { return };
+        self.lines.entry(split.0).or_default().leave(&Contender::Split(split));
         for who in waiting.into_iter().filter(rejoins) {
             match who {
                 Contender::Track(track) if self.tracks.contains_key(&track) => self.line_up(track),
-                Contender::Fleeting(priority) => self.rejoin_fleeting(&hop, priority),
+                Contender::Fleeting(priority) => {
+                    self.lines.entry(split.0).or_default().join(who, priority, born)
+                }
                 Contender::Track(_) | Contender::Split(_) => {}
             }
         }

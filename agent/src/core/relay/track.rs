@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use waypost_mcl::Priority;
 use waypost_routing::{Constraints, SiteName, Time};
 
+use super::steering::Class;
 use crate::core::bodies::BodyId;
 use crate::core::editions::Edition;
 use crate::core::io::LinkId;
@@ -144,6 +145,10 @@ pub(super) struct TrackRow {
 pub(super) struct Track {
     pub(super) row: TrackRow,
     pub(super) next_hop: Option<SiteName>,
+    /// The link there, if one is up that allows its next parcel.
+    pub(super) link: Option<LinkId>,
+    /// That of the parcel for which those two were chosen.
+    pub(super) class: Class,
     /// The parcels on a link. `true` marks one that has arrived again since it left: its ticket is then a
     /// new duty, which "taken" does not end. Without this, two sites in a brief loop would both let go.
     pub(super) in_flight: BTreeMap<Slot, bool>,
@@ -167,6 +172,8 @@ impl Track {
         Self {
             row,
             next_hop: None,
+            link: None,
+            class: Class { priority: Priority::VeryLow, has_body: true },
             in_flight: BTreeMap::new(),
             split: None,
             refused: None,

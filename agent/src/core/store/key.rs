@@ -71,6 +71,10 @@ pub(crate) enum Table {
     Streams = 40,
     /// Runs of messages in a stream's log, by stream and last offset.
     Logs = 41,
+    /// Links, with their policies and bytes, by site and name.
+    Links = 50,
+    /// The names under which links are paused.
+    Paused = 51,
     /// The number of owners of each body that has more than one.
     Owners = 253,
     /// Bodies, by a rising number. They come last, so that adding one is an append.

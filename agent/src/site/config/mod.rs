@@ -1,6 +1,7 @@
 //! `waypost.toml`: what an operator decides about a site.
 
 mod contract;
+mod metering;
 mod peer;
 mod queue;
 mod retention;
@@ -160,6 +161,7 @@ impl Config {
     pub fn settings(&self, site: &SiteName, default_room: u64) -> Settings {
         let mut settings = Settings {
             default_route: self.default_route.clone(),
+            dials: self.peers.iter().map(PeerConfig::dial).collect(),
             auto_create: self.auto_create,
             aging: Aging { step: self.aging.get(), share: self.aging_share.get() },
             rules: self.rules.iter().map(|rule| rule.settings(site)).collect(),

@@ -5,10 +5,13 @@ use std::num::NonZeroU32;
 
 use serde::de::{self, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
-use waypost_routing::Window;
+use waypost_mcl::{LinkPolicy, Priority};
+use waypost_routing::{SiteName, Window};
 
-use super::units::{Period, word};
+use super::metering::{Allowance, Rate};
+use super::units::{Period, some_word, word};
 use super::way::{self, Bind, Transport};
+use crate::core::Dial;
 use crate::site::PeerAddress;
 
 /// A `[[peer]]` table.
@@ -32,6 +35,31 @@ pub struct PeerConfig {
     /// How long the link may be quiet before it is tested, and the least time between dials.
     #[serde(default = "way::default_keepalive", deserialize_with = "way::keepalive")]
     pub keepalive: Period,
+    /// Tells the link from others to the same site. Tables with one name, or none, are one link.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<SiteName>,
+    /// Messages that were sent at a lower priority do not cross.
+    #[serde(default, deserialize_with = "some_word", skip_serializing_if = "Option::is_none")]
+    pub min_priority: Option<Priority>,
+    /// The most that each end sends.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rate: Option<Rate>,
+    /// The most that may cross, both ways together.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub budget: Option<Allowance>,
+}
+
+impl PeerConfig {
+    /// What the core is told of it.
+    pub fn dial(&self) -> Dial {
+        let policy = LinkPolicy {
+            name: self.name.clone(),
+            min_priority: self.min_priority.unwrap_or(Priority::VeryLow),
+            rate: self.rate.map(|rate| rate.0),
+            budget: self.budget.map(|budget| budget.0),
+        };
+        Dial { address: self.address.to_string(), cost: self.cost.get(), policy }
+    }
 }
 
 /// Windows as the text that people write.
@@ -58,7 +86,8 @@ fn default_cost() -> NonZeroU32 {
     const { NonZeroU32::new(10).unwrap() }
 }
 
-/// A later table for an address replaces an earlier one, so a script can set a cost by appending.
+/// A later table for an address replaces an earlier one, so a script can set a cost by appending. One with another
+/// name stays: it is another link.
 pub(super) fn last_of_each_address<'de, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Vec<PeerConfig>, D::Error> {
@@ -74,7 +103,9 @@ pub(super) fn last_of_each_address<'de, D: Deserializer<'de>>(
         fn visit_seq<A: de::SeqAccess<'de>>(self, mut tables: A) -> Result<Self::Value, A::Error> {
             let mut peers: Vec<PeerConfig> = Vec::new();
             while let Some(peer) = tables.next_element::<PeerConfig>()? {
-                peers.retain(|earlier| earlier.address != peer.address);
+                peers.retain(|earlier| {
+                    earlier.address != peer.address || (earlier.name.is_some() && earlier.name != peer.name)
+                });
                 peers.push(peer);
             }
             Ok(peers)

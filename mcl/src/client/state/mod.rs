@@ -118,7 +118,7 @@ impl State {
             let (answers, receiver) = mpsc::channel(1);
             let changes = match request {
                 Request::Tend(Tend::ListDead(_) | Tend::ShowDead(_) | Tend::ListReplies(_)) => false,
-                Request::Tend(Tend::Lists | Tend::Sites | Tend::Retained { .. }) => false,
+                Request::Tend(Tend::Links | Tend::Lists | Tend::Sites | Tend::Retained { .. }) => false,
                 other => matches!(other, Request::Commit { .. } | Request::Cancel(_) | Request::Tend(_)),
             };
             if changes {

@@ -1,0 +1,31 @@
+//! In some runs, further links beside those of the mesh: named, capped, and closed to the less urgent.
+
+use std::num::NonZeroU64;
+
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use waypost_mcl::{LinkPolicy, Priority};
+
+use super::draw::pick;
+use crate::world::{LinkSpec, Node};
+
+/// Each joins two sites that a link with no policy joins too, so in the end every message has a way.
+pub(super) fn draw(seed: u64, nodes: &[Node], links: &[[usize; 2]]) -> Vec<LinkSpec> {
+    if seed % 11 != 5 {
+        return Vec::new();
+    }
+    let mut rng = ChaCha8Rng::seed_from_u64(seed.rotate_left(17));
+    let beside = links.iter().flat_map(|ends| ["cell", "satellite"].map(|name| (ends, name)));
+    let link = |(&[a, b], name): (&[usize; 2], &str)| {
+        let policy = LinkPolicy {
+            name: name.parse().ok(),
+            min_priority: pick(&mut rng, &Priority::ALL),
+            rate: NonZeroU64::new(pick(&mut rng, &[0, 0, 20_000])),
+            budget: None,
+        };
+        let ends = pick(&mut rng, &[[a, b], [b, a]]).map(|end| nodes[end]);
+        let cost = rng.random_range(1..=4);
+        rng.random_bool(0.6).then(|| LinkSpec { policy, ..LinkSpec::new(ends, cost) })
+    };
+    beside.filter_map(link).collect()
+}

@@ -1,0 +1,133 @@
+//! `waypost links` and `waypost link`.
+
+use bytesize::ByteSize;
+use jiff::ToSpan;
+use serde_json::{Map, Value, json};
+use waypost_mcl::{Client, LinkDay, LinkPolicy, LinkStatus, Priority, SiteName};
+
+use super::Target;
+use super::report::{Report, table};
+
+/// Show each link: whether it is up, what may cross it, and its bytes by day and priority
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  waypost links\n  waypost links --json | jq '.[] | {name, budget_left}'")]
+pub(crate) struct Links {
+    #[command(flatten)]
+    report: Report,
+}
+
+impl Links {
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        let links = self.report.ask(target, Client::links).await?;
+        self.report.show(&links.iter().map(link_json).collect::<Vec<_>>(), || describe(&links)).await
+    }
+}
+
+/// Pause or resume links
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  waypost link pause satellite\n  waypost link resume satellite")]
+pub(crate) struct Link {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Close a link and keep it closed, through restarts too; messages wait or take another way
+    Pause(Which),
+    /// End a pause that was set at this site
+    Resume(Which),
+}
+
+#[derive(clap::Args)]
+struct Which {
+    /// A link's name, or a site's for all links to it
+    name: SiteName,
+    #[command(flatten)]
+    report: Report,
+}
+
+impl Link {
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        match self.action {
+            Action::Pause(Which { name, report }) => {
+                report
+                    .show_count(report.ask(target, |client| client.pause_link(&name)).await?, "paused")
+                    .await
+            }
+            Action::Resume(Which { name, report }) => {
+                report
+                    .show_count(report.ask(target, |client| client.resume_link(&name)).await?, "resumed")
+                    .await
+            }
+        }
+    }
+}
+
+fn date(day: &LinkDay) -> String {
+    // A clock may be wrong by any amount, and a date ends with the year 9999.
+    jiff::civil::date(1970, 1, 1).saturating_add(i64::from(day.day.min(3_000_000)).days()).to_string()
+}
+
+fn link_json(link: &LinkStatus) -> Value {
+    let day = |day: &LinkDay| {
+        let names = Priority::ALL.map(|priority| priority.to_string());
+        let by_priority: Map<_, _> = names.into_iter().zip(day.by_priority.map(Value::from)).collect();
+        json!({ "date": date(day), "bytes": day.bytes, "by_priority": by_priority })
+    };
+    let LinkPolicy { name, min_priority, rate, budget } = &link.policy;
+    json!({
+        "name": name,
+        "site": link.site,
+        "addresses": link.addresses,
+        "up": link.why.is_none(),
+        "why": link.why,
+        "transport": link.transport,
+        "cost": link.cost,
+        "min_priority": min_priority,
+        "rate_bytes_per_s": rate,
+        "budget": budget.map(|budget| json!({ "bytes": budget.bytes, "period_s": budget.period.as_secs() })),
+        "budget_left": link.budget_left,
+        "days": link.days.iter().map(day).collect::<Vec<_>>(),
+    })
+}
+
+fn size(bytes: u64) -> String {
+    ByteSize(bytes).display().si().to_string()
+}
+
+fn ends(link: &LinkStatus) -> [String; 2] {
+    let site = link.site.as_ref().map_or_else(|| link.addresses.join(", "), ToString::to_string);
+    [site, link.policy.name.as_ref().map_or("-", SiteName::as_str).into()]
+}
+
+fn policy(link: &LinkStatus) -> String {
+    let LinkPolicy { min_priority, rate, budget, .. } = &link.policy;
+    let parts = [
+        (*min_priority > Priority::VeryLow).then(|| format!("{min_priority} and above")),
+        rate.map(|rate| format!("{} kbit/s", rate.get() as f64 / 125.0)),
+        budget.zip(link.budget_left).map(|(budget, left)| {
+            let period = humantime::format_duration(budget.period);
+            format!("{} left of {} per {period}", size(left), size(budget.bytes.get()))
+        }),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+fn describe(links: &[LinkStatus]) -> String {
+    let row = |link: &LinkStatus| {
+        let [site, name] = ends(link);
+        let up = || format!("up ({})", link.transport.as_deref().unwrap_or_default());
+        [site, name, link.why.clone().unwrap_or_else(up), link.cost.to_string(), policy(link)]
+    };
+    let states = table(["SITE", "NAME", "STATE", "COST", "POLICY"], links.iter().map(row), "No links.");
+    let days = links.iter().flat_map(|link| {
+        link.days.iter().map(move |day| {
+            let ([site, name], [a, b, c, d, e]) = (ends(link), day.by_priority.map(size));
+            [site, name, date(day), size(day.bytes), a, b, c, d, e]
+        })
+    });
+    let heads = ["SITE", "NAME", "DAY", "ALL", "VERY-LOW", "LOW", "NORMAL", "HIGH", "VERY-HIGH"];
+    let days = table(heads, days.collect::<Vec<_>>().into_iter(), "");
+    format!("{states}\n\n{days}").trim_end().into()
+}
