@@ -57,7 +57,9 @@ impl Exit {
                 | Refusal::ConfiguredSubscription
                 | Refusal::Version(_),
             )) => Self::Error,
-            Some(Error::Full(_) | Error::Refused(_) | Error::Failed(_) | Error::Lapsed) => Self::Failed,
+            Some(Error::Full(_) | Error::Refused(_) | Error::Failed(_) | Error::Lapsed | Error::Damaged) => {
+                Self::Failed
+            }
             _ => Self::Error,
         }
     }

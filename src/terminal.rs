@@ -6,12 +6,27 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 
 use anyhow::Context;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rustix::event::{PollFd, PollFlags, poll};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 /// Tells the user something that is not the result. A closed stderr is no reason to stop.
 pub(crate) fn say(remark: impl Display) {
     let _ = io::stderr().write_all(format!("{remark}\n").as_bytes());
+}
+
+/// A bar on stderr for so many bytes, if that is a terminal. It vanishes when it is dropped.
+pub(crate) fn bytes_bar(what: &'static str, size: Option<u64>) -> ProgressBar {
+    let template = if size.is_some() {
+        "{msg} {wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left"
+    } else {
+        "{msg} {bytes}, {bytes_per_sec}"
+    };
+    let style = ProgressStyle::with_template(template).expect("the template is sound");
+    size.map_or_else(ProgressBar::no_length, ProgressBar::new)
+        .with_style(style)
+        .with_message(what)
+        .with_finish(ProgressFinish::AndClear)
 }
 
 /// Text from elsewhere, with the characters that could steer a terminal spelt out.

@@ -66,7 +66,7 @@ pub use client::{
 pub use id::Place;
 pub use id::{IdError, Lease, MessageId};
 pub use link::{Budget, LinkDay, LinkPolicy, LinkStatus};
-pub use message::{Content, Failure, Invalid, Message, Outcome};
+pub use message::{Content, Failure, Invalid, LargeBody, Message, Outcome};
 pub use offset::Offset;
 pub use protocol::{BadFilter, Full, Notice, Refusal, Unmet};
 #[doc(hidden)]
@@ -74,8 +74,8 @@ pub use qos::check_key;
 pub use qos::{Ack, ContractName, Due, Options, Priority, Qos, ReplyTo, RoutePolicy};
 pub use recipients::{ListName, Recipients, Subscription};
 pub use report::{
-    Cancelled, ContractStatus, DeadLetter, Destination, GroupStatus, KeptReply, KnownSite, PeerStatus, Ping,
-    PingHop, QueueStatus, Route, State, Status, StreamStatus, Trace,
+    Cancelled, ContractStatus, DeadLetter, Destination, GroupStatus, Incoming, KeptReply, KnownSite,
+    PeerStatus, Ping, PingHop, Progress, QueueStatus, Route, State, Status, StreamStatus, Trace,
 };
 pub use topic::{Pattern, Topic, TopicError};
 pub use waypost_routing::{NameError, SiteName};

@@ -18,8 +18,15 @@ pub const TOPIC_WORDS: usize = 16;
 pub const FILTER: usize = 4096;
 
 /// The largest body, in bytes. Each site on the way holds a body in memory whole. A larger one is refused
-/// before anything is stored.
+/// before anything is stored: [upload](crate::Client::upload) it instead.
 pub const BODY: usize = 1 << 20;
+
+/// The bytes in each part of an upload but its last. With its framing a part stays under a power of two, to which
+/// the store rounds a row.
+pub const PART: usize = (256 << 10) - 512;
+
+/// The most uploads that a site may have which are not yet sent. A further one is refused.
+pub const UPLOADS: usize = 4096;
 
 /// The most headers on a message. More are refused.
 pub const HEADERS: usize = 64;

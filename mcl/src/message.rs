@@ -18,7 +18,7 @@ const LAST_DATE: Duration = Duration::from_secs(253_370_764_800);
 #[non_exhaustive]
 pub enum Invalid {
     /// The body has more bytes than [`BODY`].
-    #[error("the body is {0} bytes, over the limit of {BODY}; split it into several messages")]
+    #[error("the body is {0} bytes, over the limit of {BODY}; upload it, and it travels in parts")]
     BodyTooLarge(u64),
     /// The headers are over [`HEADERS`] or [`HEADER_BYTES`].
     #[error("the headers are over the limit of {HEADERS}, or {HEADER_BYTES} bytes; move data to the body")]
@@ -62,7 +62,7 @@ pub enum Invalid {
     /// A best-effort message was given an option that needs a disk.
     #[error(
         "a best-effort message is not stored, so it cannot be a request, be delayed or confirmed, be part of a \
-         transaction, or have an order key or dedup id; send it assured"
+         transaction, or have an order key, a dedup id or a large body; send it assured"
     )]
     BestEffort,
     /// A message for the local site was to be confirmed as copied.
@@ -87,6 +87,9 @@ pub enum Invalid {
         "only a publication can be retained or supersede another, and not as a request or by best effort"
     )]
     NotAValue,
+    /// It has a large body, and another beside it.
+    #[error("the content has an uploaded body and another beside it; put the second in a header")]
+    TwoBodies,
 }
 
 /// What an application puts in a message: a body, and headers beside it. The mesh reads neither.
@@ -101,12 +104,29 @@ pub struct Content {
     pub body: Bytes,
     /// When the thing that it tells of happened, if its sender says.
     pub event_time: Option<SystemTime>,
+    /// Stands in for a body that is too large to be held in memory. `body` is then empty.
+    pub large: Option<Box<LargeBody>>,
+}
+
+/// A body of any size, which the agent keeps in parts. [`Client::upload`](crate::Client::upload) makes one, and
+/// [`Client::download`](crate::Client::download) reads it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LargeBody {
+    /// Its bytes.
+    pub size: u64,
+    /// Their BLAKE3 hash.
+    pub hash: [u8; 32],
+    #[doc(hidden)]
+    pub parts: u32,
+    /// What this site calls it.
+    #[doc(hidden)]
+    pub handle: u64,
 }
 
 impl Content {
     /// A body with no headers.
     pub fn new(body: impl Into<Bytes>) -> Self {
-        Self { headers: Vec::new(), body: body.into(), event_time: None }
+        Self { headers: Vec::new(), body: body.into(), event_time: None, large: None }
     }
 
     /// Adds a header.
@@ -128,7 +148,13 @@ impl Content {
         self.headers.iter().find(|(given, _)| given == name).map(|(_, value)| value.as_str())
     }
 
-    /// The bytes of the body and headers. This is what counts against a queue's `max_bytes`.
+    /// The bytes of its headers and its body, large or not. This is what counts against a queue's `max_bytes`.
+    pub fn full_size(&self) -> usize {
+        let large = self.large.as_ref().map_or(0, |large| usize::try_from(large.size).unwrap_or(usize::MAX));
+        self.size().saturating_add(large)
+    }
+
+    /// The bytes of the body and headers that it holds in memory.
     pub fn size(&self) -> usize {
         self.body.len() + self.headers.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>()
     }
@@ -140,6 +166,9 @@ impl Content {
         }
         if self.headers.len() > HEADERS || self.size() - self.body.len() > HEADER_BYTES {
             return Err(Invalid::HeadersTooLarge);
+        }
+        if self.large.is_some() && !self.body.is_empty() {
+            return Err(Invalid::TwoBodies);
         }
         let is_datable =
             |time: SystemTime| time.duration_since(SystemTime::UNIX_EPOCH).is_ok_and(|it| it < LAST_DATE);
@@ -196,6 +225,8 @@ pub enum Failure {
     Purged,
     /// A newer value of its topic took its place before it had arrived.
     Superseded,
+    /// Its destination has no room for its large body.
+    TooLarge,
 }
 
 impl fmt::Display for Failure {
@@ -209,6 +240,7 @@ impl fmt::Display for Failure {
             Self::NoSuchQueue => f.write_str("its destination has no such queue, and makes none"),
             Self::Dropped => f.write_str("its queue was full, and dropped it for a newer one"),
             Self::Superseded => f.write_str("a newer value of its topic superseded it"),
+            Self::TooLarge => f.write_str("its destination has no room for a body so large"),
             Self::Purged => f.write_str("its queue was purged"),
         }
     }
@@ -313,7 +345,7 @@ impl Message {
             && *offset == self.offset.map(|offset| offset.wrapping_add(1))
     }
 
-    /// Its body.
+    /// Its body, unless that is [large](Content::large).
     pub fn body(&self) -> &Bytes {
         &self.content.body
     }

@@ -11,14 +11,15 @@
 use std::fmt;
 use std::time::Duration;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use waypost_routing::{SiteName, at_most};
 
 use crate::limits::{BATCH, LEASES, SITES};
 use crate::{
     Ack, Address, Cancelled, Content, ContractName, DeadLetter, Failure, Invalid, KeptReply, KnownSite,
-    Lease, ListName, Message, MessageId, Offset, Options, Pattern, Ping, Priority, QueueName, Recipients,
-    Route, Status, Subscription, Topic, Trace,
+    LargeBody, Lease, ListName, Message, MessageId, Offset, Options, Pattern, Ping, Priority, QueueName,
+    Recipients, Route, Status, Subscription, Topic, Trace,
 };
 
 /// The version of this protocol.
@@ -112,6 +113,23 @@ pub enum Request {
     Tend(Tend),
     /// The application waits for the verdicts so far. No answer.
     Hurry,
+    /// Stores the next part of a large body. Ends with `Uploaded` or `Refused`, and may be sent again. The upload
+    /// lasts until a message takes it, it is discarded, or its client has been away for half a minute.
+    Upload {
+        /// Tells the session's uploads apart.
+        upload: u64,
+        /// The size of the whole, if that is known. Room for it is taken with the first part.
+        size: Option<u64>,
+        /// The part's place, from 0.
+        index: u32,
+        /// From one byte to [`PART`](crate::limits::PART).
+        #[serde(deserialize_with = "crate::wire::shared")]
+        data: Bytes,
+    },
+    /// Drops an upload. No answer.
+    Discard(u64),
+    /// Asks for one part of a large body. Ends with `Part` or `Refused`.
+    Download(LargeBody, u32),
     /// Takes the credit from the consumer with this frame's id, after a last turn to use it. Gets `Paused`. The
     /// consumer stays, and with it how far its filter has searched.
     Pause,
@@ -120,8 +138,11 @@ pub enum Request {
 impl Request {
     /// About the size of its encoding, if that is large.
     pub fn bulk(&self) -> usize {
-        let Self::Send(batch) = self else { return 0 };
-        batch.messages.iter().map(|content| content.size() + 8).sum()
+        match self {
+            Self::Send(batch) => batch.messages.iter().map(|content| content.size() + 8).sum(),
+            Self::Upload { data, .. } => data.len(),
+            _ => 0,
+        }
     }
 }
 
@@ -329,6 +350,10 @@ pub enum Answer {
     },
     /// The queues that a message for several was sent to.
     Copies(Vec<Address>),
+    /// A part is safe, and this is the handle of its body.
+    Uploaded(u64),
+    /// A part of a large body.
+    Part(#[serde(deserialize_with = "crate::wire::shared")] Bytes),
     /// The site's lists.
     Lists(Vec<(ListName, Vec<SiteName>)>),
     /// Every site that it has heard of.
@@ -342,8 +367,13 @@ pub enum Answer {
 impl Answer {
     /// About the size of its encoding, if that is large.
     pub fn bulk(&self) -> usize {
-        let Self::Delivered(messages) = self else { return 0 };
-        messages.iter().map(|(_, message)| message.content.size() + 128).sum()
+        match self {
+            Self::Delivered(messages) => {
+                messages.iter().map(|(_, message)| message.content.size() + 128).sum()
+            }
+            Self::Part(data) => data.len(),
+            _ => 0,
+        }
     }
 }
 
@@ -421,6 +451,16 @@ pub enum Full {
         to: Address,
         /// The bytes held for it.
         held: u64,
+        /// The bytes that the site has left.
+        free: u64,
+    },
+    /// A large body does not fit in what is left of this site's room.
+    #[error(
+        "this site has no room for a body of {size} bytes or more ({free} are free); raise max_bytes, or try later"
+    )]
+    Large {
+        /// Its size, as far as that is known.
+        size: u64,
         /// The bytes that the site has left.
         free: u64,
     },
@@ -514,6 +554,11 @@ pub enum Refusal {
     /// A strict send is for a service that no site is known to offer.
     #[error("no site is known to offer \"{0}\"; set queue.{0}.service = true where it is served")]
     NoService(QueueName),
+    /// The site does not have the large body, or the earlier parts of an upload.
+    #[error(
+        "this site no longer has that large body; its message has ended, or its uploader was away too long"
+    )]
+    NoSuchBody,
     /// The site has no such list.
     #[error("this site has no list \"{0}\"; make it with `waypost list set {0} SITE...`")]
     UnknownList(ListName),

@@ -30,6 +30,32 @@ pub struct Status {
     pub destinations: Vec<Destination>,
     /// Its contracts.
     pub contracts: Vec<ContractStatus>,
+    /// The large bodies of which some parts have arrived.
+    pub incoming: Vec<Incoming>,
+}
+
+/// The large bodies that are on their way from one site to one queue.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Incoming {
+    /// The site.
+    pub from: SiteName,
+    /// The queue. With `None`, they are replies.
+    pub queue: Option<QueueName>,
+    /// Their bytes.
+    pub size: u64,
+    /// About how many of those have arrived.
+    pub arrived: u64,
+}
+
+/// How far a large body has got, in bytes, to the nearest part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    /// All of it.
+    pub size: u64,
+    /// What a next hop has taken from its origin.
+    pub sent: u64,
+    /// What its destination has, if that could be asked.
+    pub arrived: Option<u64>,
 }
 
 /// What a site holds for another.
@@ -213,6 +239,8 @@ pub struct Trace {
     pub since_s: Option<u64>,
     /// Why it waits there, or how it ended, in words.
     pub why: String,
+    /// How far its body has got, if that is large and on its way.
+    pub progress: Option<Progress>,
     /// If it is for several, each queue and the trace of its copy. The fields above then tell of the copy that
     /// has got least far.
     pub copies: Vec<(Address, Trace)>,

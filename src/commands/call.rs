@@ -3,13 +3,14 @@
 use std::time::Instant;
 
 use anyhow::Context;
-use waypost_mcl::{Address, Client, Error, Message, MessageId, Recipients, ReplyTo};
+use waypost_mcl::{Address, Client, Error, MessageId, Recipients, ReplyTo};
 
 use super::Target;
 use super::connection::Wait;
+use super::large::print_body;
 use super::send::{Outgoing, print_id, until_error};
 use crate::exit::Exit;
-use crate::terminal::{Interrupt, print};
+use crate::terminal::Interrupt;
 
 const CALL_EXAMPLES: &str = "\
 Examples:
@@ -61,8 +62,10 @@ impl Call {
 
     async fn call(&self, client: &Client, target: &Target) -> anyhow::Result<()> {
         let outgoing = &self.outgoing;
-        let sending =
-            outgoing.apply(client.call(&self.address, outgoing.input.whole().await?), &outgoing.options());
+        let sending = outgoing.apply(
+            client.call(&self.address, outgoing.input.whole(client, outgoing.wait.timeout).await?),
+            &outgoing.options(),
+        );
         let start = Instant::now();
         if self.detach || self.reply_to.is_some() {
             let id = match &self.reply_to {
@@ -82,7 +85,9 @@ impl Call {
         let hint = format!("waypost poll {}{}", poller.id(), target.shell_option());
         let lives_on = |exit: Exit, why| exit.because(format!("{why}; the request lives on: {hint}"));
         match interrupt.unless(poller.wait().timeout(left)).await {
-            Some(Ok(reply)) => print_reply(reply).await.with_context(|| format!("the reply is kept: {hint}")),
+            Some(Ok(reply)) => {
+                print_body(client, &reply.content).await.with_context(|| format!("the reply is kept: {hint}"))
+            }
             Some(Err(Error::TimedOut)) => Err(lives_on(Exit::NothingYet, "no reply yet")),
             Some(Err(Error::AgentAway)) => Err(lives_on(Exit::NoAgent, "the agent does not answer")),
             Some(Err(Error::FellOver)) => {
@@ -92,10 +97,6 @@ impl Call {
             None => Err(lives_on(Exit::NothingYet, "interrupted")),
         }
     }
-}
-
-async fn print_reply(reply: Message) -> anyhow::Result<()> {
-    Ok(print(reply.content.body).await?)
 }
 
 const POLL_EXAMPLES: &str = "\
@@ -125,7 +126,7 @@ impl Poll {
                 None => poller.try_get().await,
             };
             match outcome {
-                Ok(Some(reply)) => print_reply(reply).await,
+                Ok(Some(reply)) => print_body(client, &reply.content).await,
                 Ok(None) | Err(Error::TimedOut) => {
                     Err(Exit::NothingYet.because("no reply yet; poll again later, or wait with --timeout"))
                 }

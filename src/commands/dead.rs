@@ -1,5 +1,6 @@
 //! `waypost dead`.
 
+use bytesize::ByteSize;
 use serde::Serialize;
 use waypost_mcl::{DeadLetter, Failure, MessageId, Priority, QueueName, Which};
 
@@ -170,6 +171,10 @@ fn describe_one(Shown { entry, body }: &Shown) -> String {
     if body.is_base64() {
         rows.push(row("encoding", "base64"));
     }
-    let lines: Vec<_> = body.body.lines().map(printable).collect();
+    let Some(text) = &body.body else {
+        rows.extend(body.size.map(|size| row("size", &ByteSize(size).to_string())));
+        return columns(rows);
+    };
+    let lines: Vec<_> = text.lines().map(printable).collect();
     format!("{}\n\n{}", columns(rows), lines.join("\n"))
 }

@@ -1,7 +1,8 @@
 //! `waypost trace`, `ping` and `cancel`.
 
+use bytesize::ByteSize;
 use serde_json::json;
-use waypost_mcl::{Address, Cancelled, MessageId, SiteName, State};
+use waypost_mcl::{Address, Cancelled, MessageId, Progress, SiteName, State};
 
 use super::Target;
 use super::report::{Report, age, table};
@@ -24,7 +25,12 @@ impl Trace {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
         let mut trace = self.report.ask(target, |client| client.trace(&self.id)).await?;
         trace.copies.sort_by_key(|(to, _)| (to.site().cloned(), to.queue().clone()));
-        let fields = |waypost_mcl::Trace { state, at, since_s, why, .. }: &_| json!({ "state": state, "at": at, "since_s": since_s, "why": why });
+        let fields = |trace: &waypost_mcl::Trace| {
+            let mut json =
+                json!({ "state": trace.state, "at": trace.at, "since_s": trace.since_s, "why": trace.why });
+            trace.progress.inspect(|progress| json["progress"] = json!(progress));
+            json
+        };
         let mut json = fields(&trace);
         if !trace.copies.is_empty() {
             let copy = |(to, trace): &(Address, _)| {
@@ -40,7 +46,11 @@ impl Trace {
 
 fn describe(trace: &waypost_mcl::Trace) -> String {
     let since = trace.since_s.map(|seconds| format!(" for {}", age(seconds))).unwrap_or_default();
-    let line = format!("{}, at {}{since}: {}", state_name(trace.state), trace.at, printable(&trace.why));
+    let mut line = format!("{}, at {}{since}: {}", state_name(trace.state), trace.at, printable(&trace.why));
+    if let Some(Progress { size, sent, arrived }) = trace.progress {
+        line += &bar(sent, size, "has left this site");
+        line += &arrived.map(|arrived| bar(arrived, size, "has arrived")).unwrap_or_default();
+    }
     if trace.copies.is_empty() {
         return line;
     }
@@ -48,6 +58,11 @@ fn describe(trace: &waypost_mcl::Trace) -> String {
         [to.to_string(), state_name(trace.state), trace.at.to_string(), printable(&trace.why).to_string()]
     };
     format!("{line}\n\n{}", table(["FOR", "STATE", "AT", "WHY"], trace.copies.iter().map(row), ""))
+}
+
+fn bar(done: u64, size: u64, what: &str) -> String {
+    let filled = "#".repeat((done as f64 / size as f64 * 30.0) as usize);
+    format!("\n[{filled:-<30}] {} of {} {what}", ByteSize(done), ByteSize(size))
 }
 
 /// The name that JSON has for a state.

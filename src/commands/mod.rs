@@ -9,6 +9,7 @@ mod connection;
 mod dead;
 mod demo;
 mod inquire;
+mod large;
 mod links;
 mod options;
 mod printing;

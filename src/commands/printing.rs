@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::pin::pin;
 use std::time::{Duration, SystemTime};
 
@@ -10,8 +12,11 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::StreamExt;
 use serde::Serialize;
 use waypost_mcl::limits::BATCH;
-use waypost_mcl::{Consumer, Consuming, Delivery, Error, Message, Priority, Settling, SiteName};
+use waypost_mcl::{
+    Client, Consumer, Consuming, Delivery, Error, Message, Priority, QueueName, Settling, SiteName,
+};
 
+use super::large;
 use crate::exit::Exit;
 use crate::terminal::{Interrupt, print, say};
 
@@ -30,6 +35,8 @@ pub(super) struct Printer {
     pub(super) delimiter: Option<String>,
     /// With one, a line of JSON for each message.
     pub(super) json: Option<Encoding>,
+    /// With one, each body goes to a file there, and its path is printed in its place.
+    pub(super) save: Option<PathBuf>,
     /// With either of these, nothing is acknowledged.
     pub(super) lease: Option<Duration>,
     pub(super) peek: bool,
@@ -80,8 +87,15 @@ pub(super) struct Body<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) order_key: Option<&'a str>,
     pub(super) headers: BTreeMap<&'a str, &'a str>,
+    /// Of a large body.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) size: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    blake3: Option<String>,
     encoding: Encoding,
-    pub(super) body: Cow<'a, str>,
+    /// With `None` it is large, and must be read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) body: Option<Cow<'a, str>>,
 }
 
 /// Another site's clock may show a time that has no written form.
@@ -91,9 +105,11 @@ fn rfc_3339(time: SystemTime) -> Option<String> {
 
 impl<'a> Body<'a> {
     pub(super) fn of(message: &'a Message, always_base64: bool) -> Self {
+        let large = message.content.large.as_deref();
         let (encoding, body) = match str::from_utf8(message.body()) {
-            Ok(text) if !always_base64 => (Encoding::Utf8, text.into()),
-            _ => (Encoding::Base64, BASE64_STANDARD.encode(message.body()).into()),
+            _ if large.is_some() => (Encoding::Base64, None),
+            Ok(text) if !always_base64 => (Encoding::Utf8, Some(text.into())),
+            _ => (Encoding::Base64, Some(BASE64_STANDARD.encode(message.body()).into())),
         };
         let headers = message.content.headers.iter().map(|(name, value)| (&**name, &**value)).collect();
         Self {
@@ -104,6 +120,8 @@ impl<'a> Body<'a> {
             retained: message.retained,
             order_key: message.order_key.as_deref(),
             headers,
+            size: large.map(|large| large.size),
+            blake3: large.map(|large| large.hash.iter().map(|byte| format!("{byte:02x}")).collect()),
             encoding,
             body,
         }
@@ -117,15 +135,19 @@ impl<'a> Body<'a> {
 impl Printer {
     /// Starts a consumer on the terms that [`print`](Self::print) needs.
     pub(super) async fn start(&self, consuming: Consuming) -> Result<Consumer, Error> {
-        let consuming = consuming.prefetch(AHEAD).limit(self.limit).lease(self.lease).timeout(self.timeout);
+        let consuming = consuming
+            .prefetch(if self.save.is_some() { 1 } else { AHEAD })
+            .limit(self.limit)
+            .lease(self.lease)
+            .timeout(self.timeout);
         if self.peek { consuming.peek().await } else { consuming.await }
     }
 
-    pub(super) async fn print(&self, consumer: Consumer) -> anyhow::Result<()> {
+    pub(super) async fn print(&self, client: &Client, consumer: Consumer) -> anyhow::Result<()> {
         let queue = consumer.queue().clone();
         let mut progress = Progress { printed: 0, unconfirmed: VecDeque::new(), lapsed: 0 };
         let mut interrupt = Interrupt::catch()?;
-        let stopped = self.print_all(consumer, &mut progress, &mut interrupt).await;
+        let stopped = self.print_all(client, consumer, &mut progress, &mut interrupt).await;
 
         let interrupted = matches!(stopped, Ok(Stop::Interrupted));
         // Someone who has pressed Ctrl-C does not want to wait for an agent that is away.
@@ -156,22 +178,25 @@ impl Printer {
 
     async fn print_all(
         &self,
+        client: &Client,
         consumer: Consumer,
         progress: &mut Progress,
         interrupt: &mut Interrupt,
     ) -> anyhow::Result<Stop> {
-        let mut chunks = consumer.ready_chunks(BATCH);
+        let queue = consumer.queue().without_group();
+        let mut chunks = consumer.ready_chunks(if self.save.is_some() { 1 } else { BATCH });
         loop {
             let next = async {
                 progress.confirm(AHEAD, self.timeout).await?;
-                Ok::<_, Error>(chunks.next().await)
+                let look = async || self.arriving(client, &queue).await;
+                Ok::<_, Error>(large::watching("arriving", look, chunks.next()).await)
             };
             let Some(next) = interrupt.unless(next).await else { return Ok(Stop::Interrupted) };
             let Some(chunk) = next? else { return Ok(Stop::Done) };
 
             let mut deliveries = Vec::with_capacity(chunk.len());
             let ended = chunk.into_iter().try_for_each(|item| item.map(|delivery| deliveries.push(delivery)));
-            let mut printing = pin!(self.print_chunk(deliveries, progress));
+            let mut printing = pin!(self.print_chunk(client, deliveries, progress));
             let Some(printed) = interrupt.unless(&mut printing).await else {
                 // Cut short, the write would leave messages both printed and unacknowledged.
                 tokio::time::timeout(LAST_WRITE, printing).await.unwrap_or(Ok(()))?;
@@ -185,7 +210,74 @@ impl Printer {
         }
     }
 
-    async fn print_chunk(&self, deliveries: Vec<Delivery>, progress: &mut Progress) -> anyhow::Result<()> {
+    /// How much has arrived of the files that are on their way to the queue, and their size.
+    async fn arriving(&self, client: &Client, queue: &QueueName) -> Option<(u64, u64)> {
+        self.save.as_ref()?;
+        let incoming =
+            client.status().await.ok()?.incoming.into_iter().filter(|it| it.queue.as_ref() == Some(queue));
+        incoming.map(|it| (it.arrived, it.size)).reduce(|a, b| (a.0 + b.0, a.1 + b.1))
+    }
+
+    async fn print_chunk(
+        &self,
+        client: &Client,
+        mut rest: Vec<Delivery>,
+        progress: &mut Progress,
+    ) -> anyhow::Result<()> {
+        while !rest.is_empty() {
+            let small = rest
+                .iter()
+                .take_while(|it| self.save.is_none() && it.message().content.large.is_none())
+                .count();
+            let later = rest.split_off(small.max(1));
+            let next = std::mem::replace(&mut rest, later);
+            let printed = if small > 0 {
+                self.print_small(next, progress).await
+            } else {
+                self.print_alone(client, next, progress).await
+            };
+            if printed.is_err() {
+                rest.into_iter().filter(|_| !self.peek).for_each(|unseen| drop(unseen.release()));
+                return printed;
+            }
+        }
+        Ok(())
+    }
+
+    /// Prints a message that is large, or saves one. One that fails is dropped, which counts the attempt.
+    async fn print_alone(
+        &self,
+        client: &Client,
+        one: Vec<Delivery>,
+        progress: &mut Progress,
+    ) -> anyhow::Result<()> {
+        let (delivery, delimiter) = (&one[0], self.delimiter.clone().unwrap_or_default());
+        let printed = async {
+            match (&self.save, self.json) {
+                (Some(dir), _) => {
+                    let path = large::save(delivery, dir).await?;
+                    Ok(print([path.as_os_str().as_bytes(), b"\n"].concat()).await?)
+                }
+                (_, Some(_)) => {
+                    large::print_json(
+                        client,
+                        serde_json::to_vec(&self.line(delivery))?,
+                        &delivery.message().content,
+                    )
+                    .await
+                }
+                _ => {
+                    large::print_body(client, &delivery.message().content).await?;
+                    Ok(print(delimiter).await?)
+                }
+            }
+        };
+        printed.await.with_context(|| format!("message {} stays in the queue", delivery.message().id))?;
+        self.done(one, progress);
+        Ok(())
+    }
+
+    async fn print_small(&self, deliveries: Vec<Delivery>, progress: &mut Progress) -> anyhow::Result<()> {
         let (mut output, mut starts) = (Vec::new(), Vec::with_capacity(deliveries.len()));
         for delivery in &deliveries {
             starts.push(output.len());
@@ -202,11 +294,15 @@ impl Printer {
             }
             return Err(unwritten).context("the unwritten messages stay in the queue");
         }
+        self.done(deliveries, progress);
+        Ok(())
+    }
+
+    fn done(&self, deliveries: Vec<Delivery>, progress: &mut Progress) {
         progress.printed += deliveries.len() as u64;
         if self.lease.is_none() && !self.peek {
             progress.unconfirmed.extend(deliveries.into_iter().map(Delivery::ack));
         }
-        Ok(())
     }
 
     fn render(&self, delivery: &Delivery, output: &mut Vec<u8>) {

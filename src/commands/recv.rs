@@ -1,8 +1,10 @@
 //! `waypost recv`.
 
 use std::num::NonZeroU64;
+use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::Context;
 use waypost_agent::filter::Filter;
 use waypost_mcl::{Client, Consuming, NameError, Offset, QueueName};
 
@@ -15,6 +17,7 @@ use crate::exit::Exit;
 const EXAMPLES: &str = "\
 Examples:
   waypost recv orders > order.json
+  waypost recv reports --save inbox --follow
   waypost recv readings --follow --json
   waypost recv readings --count 1000 --timeout 5s
   waypost recv readings --peek --where 'body.temp > 30'
@@ -53,6 +56,9 @@ pub(crate) struct Recv {
     /// Acknowledge nothing: print JSON with a lease that lasts this long
     #[arg(long, value_name = "D", value_parser = lease_time, group = "as_json")]
     lease: Option<Duration>,
+    /// Write each body to a new file in this folder, sync it, print its path, and then acknowledge
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["as_json", "delimiter"])]
+    save: Option<PathBuf>,
     #[command(flatten)]
     wait: Wait,
 }
@@ -137,7 +143,11 @@ pub(super) fn unescape(text: &str) -> Result<String, &'static str> {
 impl Recv {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
         let several = self.follow || self.count.is_some();
+        if let Some(dir) = &self.save {
+            std::fs::create_dir_all(dir).with_context(|| format!("cannot make the folder {dir:?}"))?;
+        }
         let printer = Printer {
+            save: self.save.clone(),
             limit: (!self.follow).then(|| self.count.map_or(1, NonZeroU64::get)),
             delimiter: several.then(|| self.delimiter.unwrap_or_else(|| "\n".into())),
             json: (self.json || self.lease.is_some()).then(|| self.encoding.unwrap_or(Encoding::Utf8)),
@@ -145,8 +155,9 @@ impl Recv {
             peek: self.peek,
             timeout: self.wait.timeout,
         };
-        let receive =
-            async |client: &Client| printer.print(printer.start(self.source.consume(client)?).await?).await;
+        let receive = async |client: &Client| {
+            printer.print(client, printer.start(self.source.consume(client)?).await?).await
+        };
         self.wait.connected(target, receive).await
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use comfy_table::{Row, Table, presets};
 use serde::Serialize;
-use waypost_mcl::{Client, ContractStatus, Destination, Query, QueueStatus, Route, SiteName};
+use waypost_mcl::{Client, ContractStatus, Destination, Incoming, Query, QueueStatus, Route, SiteName};
 
 use super::Target;
 use super::connection::Wait;
@@ -109,6 +109,7 @@ fn describe_site(status: &waypost_mcl::Status) -> String {
         describe_queues(&status.queues),
     ];
     parts.extend((!status.destinations.is_empty()).then(|| describe_destinations(&status.destinations)));
+    parts.extend((!status.incoming.is_empty()).then(|| describe_incoming(&status.incoming)));
     parts.extend((!status.contracts.is_empty()).then(|| describe_contracts(&status.contracts)));
     parts.join("\n\n")
 }
@@ -153,6 +154,14 @@ pub(super) fn describe_destinations(destinations: &[Destination]) -> String {
     };
     let header = ["DESTINATION", "OUTBOX", "IN TRANSIT", "OLDEST", "LAST PROGRESS"];
     table(header, destinations.iter().map(row), "Nothing waits for another site.")
+}
+
+fn describe_incoming(incoming: &[Incoming]) -> String {
+    let row = |it: &Incoming| {
+        let queue = it.queue.as_ref().map_or_else(|| "(replies)".into(), ToString::to_string);
+        [it.from.to_string(), queue, ByteSize(it.arrived).to_string(), ByteSize(it.size).to_string()]
+    };
+    table(["INCOMING FROM", "QUEUE", "ARRIVED", "OF"], incoming.iter().map(row), "")
 }
 
 fn describe_contracts(contracts: &[ContractStatus]) -> String {

@@ -12,6 +12,7 @@ use waypost_mcl::{
 
 use super::Target;
 use super::connection::Wait;
+use super::large;
 use super::options::Needs;
 use crate::exit::Exit;
 use crate::input::Input;
@@ -24,6 +25,7 @@ const EXAMPLES: &str = "\
 Examples:
   waypost send orders@hq 'two crates'
   waypost send alarms@hq --priority very-high --header sensor=door < alarm.json
+  waypost send reports@hq --file march.pdf
   waypost send notices@all 'closed on Monday'
   tail -f readings.log | waypost send readings@hq --lines
   waypost send payments@hq --lines --dedup-id batch-17 --ack delivered < batch-17.jsonl";
@@ -71,7 +73,7 @@ pub(super) struct Outgoing {
     #[command(flatten)]
     pub(super) input: Input,
     /// A message for each line of stdin, as it comes; prints an id for each, in order
-    #[arg(long, conflicts_with = "body")]
+    #[arg(long, conflicts_with_all = ["body", "file"])]
     pub(super) lines: bool,
     #[command(flatten)]
     needs: Needs,
@@ -108,7 +110,8 @@ impl Outgoing {
                 self.send_lines(self.apply(sending, &options)).await?;
                 return failed.map_or(Ok(()), Err);
             }
-            let sending = self.apply(client.send(to, self.input.whole().await?), &options);
+            let sending =
+                self.apply(client.send(to, self.input.whole(client, self.wait.timeout).await?), &options);
             let start = Instant::now();
             let id = sending.await?;
             self.confirm(client, &id, start, target).await?;
@@ -167,6 +170,14 @@ impl Outgoing {
             return Ok(());
         }
         let confirming = client.confirm(id, self.needs.ack).timeout(self.time_left(start));
+        let look = async || {
+            let progress = client.trace(id).await.ok()?.progress?;
+            Some((
+                progress.arrived.filter(|_| self.needs.ack == Ack::Delivered).unwrap_or(progress.sent),
+                progress.size,
+            ))
+        };
+        let confirming = large::watching("sending", look, confirming.into_future());
         match Interrupt::catch()?.unless(confirming).await.unwrap_or(Err(Error::Unconfirmed(id.clone()))) {
             Err(error @ Error::Unconfirmed(_)) => {
                 let hint = format!("waypost trace {id}{}", target.shell_option());

@@ -7,7 +7,9 @@ use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use anyhow::anyhow;
-use futures_util::TryStreamExt;
+use bytes::Bytes;
+use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryStreamExt};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 use waypost_mcl::limits::BODY;
@@ -50,6 +52,8 @@ pub(crate) struct Serve {
 enum Ran {
     Exited(ExitStatus, Vec<u8>),
     PrintedTooMuch,
+    /// Its input could not be read.
+    Starved(Error),
 }
 
 impl Serve {
@@ -97,7 +101,7 @@ impl Serve {
         };
         let id = delivery.message().id.clone();
         let site = client.site();
-        let ran = converse(child, delivery.body()).await?;
+        let ran = converse(child, delivery.download()).await?;
         match verdict(delivery, ran).timeout(self.wait.timeout).await {
             Err(Error::Lapsed | Error::OutcomeUnknown) if client.site() != site => {
                 say(format!("{id}: may be delivered again at \"{site}\", whose agent was lost meanwhile"))
@@ -126,12 +130,19 @@ impl Serve {
 }
 
 /// Writes and reads at once, or a command that prints before it has read everything would never finish.
-async fn converse(mut child: Child, body: &[u8]) -> io::Result<Ran> {
+async fn converse(mut child: Child, mut body: BoxStream<'_, Result<Bytes, Error>>) -> io::Result<Ran> {
     let mut stdin = child.stdin.take().expect("stdin is piped");
     let stdout = child.stdout.take().expect("stdout is piped");
     let write = async move {
-        // A command need not read its input.
-        let _ = stdin.write_all(body).await;
+        while let Some(piece) = body.next().await {
+            match piece {
+                // A command need not read its input.
+                Ok(piece) if stdin.write_all(&piece).await.is_err() => break,
+                Ok(_) => {}
+                // Its input stays open until it is killed, or it would take a part for the whole.
+                Err(error) => return (error, stdin),
+            }
+        }
         drop(stdin);
         std::future::pending().await
     };
@@ -145,7 +156,7 @@ async fn converse(mut child: Child, body: &[u8]) -> io::Result<Ran> {
     };
     tokio::select! {
         ran = read => ran,
-        never = write => never,
+        (error, _open) = write => child.kill().await.map(|()| Ran::Starved(error)),
     }
 }
 
@@ -158,6 +169,10 @@ fn verdict(delivery: Delivery, ran: Ran) -> Settling {
                 "{id}: attempt {} failed ({status}), and it will be tried again",
                 delivery.attempt()
             ));
+            return delivery.nack();
+        }
+        Ran::Starved(error) => {
+            say(format!("{id}: attempt {} failed ({error}), and it will be tried again", delivery.attempt()));
             return delivery.nack();
         }
         Ran::Exited(..) => format!("the command exited with status {REJECT}"),

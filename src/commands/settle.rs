@@ -99,8 +99,10 @@ impl Reply {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
         let Self { held, input } = self;
         input.check()?;
-        let reply =
-            async |client: &Client| held.confirm(client.reply(&held.lease, input.whole().await?)).await;
+        let reply = async |client: &Client| {
+            let content = input.whole(client, held.wait.timeout).await?;
+            held.confirm(client.reply(&held.lease, content)).await
+        };
         held.wait.connected(target, reply).await
     }
 }

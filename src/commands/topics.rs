@@ -9,6 +9,7 @@ use waypost_mcl::{Client, Message, Pattern, Priority, QueueName, SiteName};
 
 use super::Target;
 use super::connection::Wait;
+use super::large;
 use super::printing::{Body, Encoding, Printer};
 use super::recv::{local_queue, unescape};
 use super::report::{Report, table};
@@ -64,6 +65,7 @@ impl Subscribe {
             limit: self.count.map(NonZeroU64::get),
             delimiter: Some(self.delimiter.unwrap_or_else(|| "\n".into())),
             json: self.json.then(|| self.encoding.unwrap_or(Encoding::Utf8)),
+            save: None,
             lease: None,
             peek: false,
             timeout: self.wait.timeout,
@@ -74,7 +76,7 @@ impl Subscribe {
                 .filter()
                 .into_iter()
                 .fold(client.subscribe(&self.wanted.pattern), |it, filter| it.filter(filter));
-            printer.print(printer.start(consuming).await?).await
+            printer.print(client, printer.start(consuming).await?).await
         };
         self.wait.connected(target, subscribe).await
     }
@@ -194,21 +196,29 @@ struct Value<'a> {
 impl Retained {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
         let (pattern, filter) = (&self.wanted.pattern, self.wanted.filter());
-        let ask = async |client: &Client| {
-            Ok(client.retained(pattern, filter.as_deref()).timeout(self.wait.timeout).await?)
+        let show = async |client: &Client| {
+            let values = client.retained(pattern, filter.as_deref()).timeout(self.wait.timeout).await?;
+            if values.is_empty() {
+                say(
+                    "this site holds no such value; it has those of other sites only once it subscribes to them",
+                );
+            }
+            for value @ Message { id, priority, content, .. } in &values {
+                if self.json {
+                    let line = Value {
+                        id: id.to_string(),
+                        from: id.origin(),
+                        priority: *priority,
+                        body: Body::of(value, false),
+                    };
+                    large::print_json(client, serde_json::to_vec(&line)?, content).await?;
+                } else {
+                    large::print_body(client, content).await?;
+                    print("\n").await?;
+                }
+            }
+            Ok(())
         };
-        let values: Vec<Message> = self.wait.connected(target, ask).await?;
-        if values.is_empty() {
-            say("this site holds no such value; it has those of other sites only once it subscribes to them");
-        }
-        for value in &values {
-            let (id, body) = (value.id.to_string(), Body::of(value, false));
-            let json =
-                || serde_json::to_vec(&Value { id, from: value.id.origin(), priority: value.priority, body });
-            let mut line = if self.json { json()? } else { value.body().to_vec() };
-            line.push(b'\n');
-            print(line).await?;
-        }
-        Ok(())
+        self.wait.connected(target, show).await
     }
 }

@@ -159,7 +159,7 @@ fn bad_input_gets_its_status_and_a_remedy_and_stores_nothing() {
     ] {
         assert_eq!(site.command(arguments).fails(status, words).text(), "");
     }
-    site.command("send work").stdin(vec![0; (1 << 20) + 1]).fails(1, "over the limit of 1048576 bytes");
+    site.command("send work --lines").stdin(vec![b'x'; (1 << 20) + 1]).fails(1, "1048576 bytes");
     assert_eq!((site.ready("work"), site.count("outbox")), (0, 0));
 }
 

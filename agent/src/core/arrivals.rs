@@ -228,7 +228,7 @@ fn admits(cx: &Context, post: &mut Post, label: &Label, journey: &Journey) -> Re
 
 fn arrive(cx: &mut Context, post: &mut Post, parcel: Parcel) -> Result<()> {
     match &parcel.label.kind {
-        Kind::Messages(run) => post.inbox.arrive(cx, &parcel, run)?,
+        Kind::Messages(run) => post.inbox.arrive(cx, &post.mailboxes, &parcel, run)?,
         Kind::Probe(probe) => post.inbox.probed(cx, &parcel, probe)?,
         Kind::Receipt(receipt) => post.outbox.receipt(cx, &mut post.relay, &parcel, receipt)?,
         Kind::Recall(recall) => post.inbox.recalled(cx, &parcel.label, recall)?,

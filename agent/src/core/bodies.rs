@@ -5,7 +5,9 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+use waypost_mcl::{Content, LargeBody};
 
+use super::large;
 use super::parcel::Letter;
 use super::store::{Key, Result, Store, Table, damaged};
 
@@ -13,30 +15,47 @@ use super::store::{Key, Result, Store, Table, damaged};
 const DECODED_BYTES: usize = 6 << 20;
 const DECODED_BODIES: usize = 64;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct BodyId(u64);
 
 impl BodyId {
+    pub(crate) fn of(large: &LargeBody) -> Self {
+        Self(large.handle)
+    }
+
+    pub(crate) fn handle(self) -> u64 {
+        self.0
+    }
+
     pub(crate) fn key(self, table: Table) -> Key {
         table.key().number(self.0)
     }
 }
 
+/// How many owners a body has, and the large body that its letter names. With no row it has one, and none.
+type Owners = (u64, Option<BodyId>);
+
 pub(crate) struct Bodies {
     /// The id of the next body. It is stored with every commit.
     pub(crate) next: BodyId,
+    pub(crate) may_have_garbage: bool,
     decoded: VecDeque<(BodyId, usize, Rc<Vec<Letter>>)>,
 }
 
 impl Bodies {
     pub(crate) fn new(next: BodyId) -> Self {
-        Self { next, decoded: VecDeque::new() }
+        Self { next, may_have_garbage: true, decoded: VecDeque::new() }
+    }
+
+    pub(crate) fn new_id(&mut self) -> BodyId {
+        let id = self.next;
+        self.next.0 += 1;
+        id
     }
 
     /// Stores a body, with one owner.
     pub(crate) fn add(&mut self, store: &mut Store, body: &[u8]) -> BodyId {
-        let id = self.next;
-        self.next.0 += 1;
+        let id = self.new_id();
         // With room for the checksum, so that the bytes are copied once.
         let mut value = Vec::with_capacity(body.len() + 4);
         value.extend_from_slice(body);
@@ -44,24 +63,35 @@ impl Bodies {
         id
     }
 
+    /// The same, for a body whose first letter or message has this content. It keeps any large body of that.
+    pub(crate) fn add_for(&mut self, store: &mut Store, body: &[u8], content: &Content) -> Result<BodyId> {
+        let id = self.add(store, body);
+        if let Some(large) = &content.large {
+            large::hold(store, large)?;
+            set_owners(store, id, (1, Some(BodyId::of(large))));
+        }
+        Ok(id)
+    }
+
     /// Gives a body one more owner.
     pub(crate) fn share(&mut self, store: &mut Store, id: BodyId) -> Result<()> {
-        let owners: u64 = store.get(&id.key(Table::Owners))?.unwrap_or(1);
-        store.put(id.key(Table::Owners), &(owners + 1));
+        let (count, blob) = owners(store, id)?;
+        set_owners(store, id, (count + 1, blob));
         Ok(())
     }
 
     /// Takes an owner from a body. It goes with the last.
     pub(crate) fn release(&mut self, store: &mut Store, id: BodyId) -> Result<()> {
-        match store.get::<u64>(&id.key(Table::Owners))? {
-            None => {
-                store.delete(id.key(Table::Bodies));
-                self.decoded.retain(|(kept, ..)| *kept != id);
-            }
-            Some(..=2) => store.delete(id.key(Table::Owners)),
-            Some(owners) => store.put(id.key(Table::Owners), &(owners - 1)),
+        let (count, blob) = owners(store, id)?;
+        if count > 1 {
+            set_owners(store, id, (count - 1, blob));
+            return Ok(());
         }
-        Ok(())
+        store.delete(id.key(Table::Bodies));
+        self.decoded.retain(|(kept, ..)| *kept != id);
+        let Some(blob) = blob else { return Ok(()) };
+        store.delete(id.key(Table::Owners));
+        large::release(self, store, blob)
     }
 
     pub(crate) fn exists(&self, store: &Store, id: BodyId) -> Result<bool> {
@@ -78,13 +108,18 @@ impl Bodies {
             return Ok(letters.clone());
         }
         let body = self.bytes(store, id)?;
-        let letters =
+        let mut letters =
             Letter::read_all(&body).ok_or_else(|| damaged(&id.key(Table::Bodies), "does not decode"))?;
-        Ok(self.remember(id, body.len(), letters))
+        if let Some(large) = letters.first_mut().and_then(|letter| letter.content.large.as_mut()) {
+            // The letter has its origin's name for it.
+            large.handle = owners(store, id)?.1.unwrap_or(id).0;
+        }
+        Ok(self.remember(id, letters))
     }
 
-    /// Keeps the letters of a body of `size` bytes at hand.
-    pub(crate) fn remember(&mut self, id: BodyId, size: usize, letters: Vec<Letter>) -> Rc<Vec<Letter>> {
+    /// Keeps the letters of a body at hand.
+    pub(crate) fn remember(&mut self, id: BodyId, letters: Vec<Letter>) -> Rc<Vec<Letter>> {
+        let size = letters.iter().map(|letter| letter.content.size()).sum();
         let mut bytes = size + self.decoded.iter().map(|(_, size, _)| size).sum::<usize>();
         while (bytes > DECODED_BYTES || self.decoded.len() == DECODED_BODIES)
             && let Some((_, size, _)) = self.decoded.pop_front()
@@ -94,5 +129,17 @@ impl Bodies {
         let letters = Rc::new(letters);
         self.decoded.push_back((id, size, letters.clone()));
         letters
+    }
+}
+
+fn owners(store: &Store, id: BodyId) -> Result<Owners> {
+    Ok(store.get(&id.key(Table::Owners))?.unwrap_or((1, None)))
+}
+
+fn set_owners(store: &mut Store, id: BodyId, owners: Owners) {
+    if owners == (1, None) {
+        store.delete(id.key(Table::Owners))
+    } else {
+        store.put(id.key(Table::Owners), &owners)
     }
 }

@@ -84,14 +84,14 @@ impl DeadLetters {
             self.may_warn = cx.now + WARNING_PAUSE;
             warn!(id = %message.id, to = %postmark.to, %cause, earlier = self.count, "dead letter");
         }
-        let (id, to, size) = (message.id.clone(), postmark.to.clone(), message.content.size() as u64);
+        let (id, to, size) = (message.id.clone(), postmark.to.clone(), message.content.full_size() as u64);
         let encoded = wire::encode(message);
         let dead = Dead {
             summary: DeadLetter { id, to, priority: message.priority, size, cause, dead_for_s: 0 },
             postmark,
             died: cx.now,
-            message: cx.bodies.add(&mut cx.store, &encoded),
-            cost: room::cost(encoded.len()),
+            message: cx.bodies.add_for(&mut cx.store, &encoded, &message.content)?,
+            cost: room::cost_with(&encoded, &message.content),
         };
         cx.room.charge_site(dead.cost);
         self.count += 1;

@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use waypost_mcl::limits::BATCH;
 use waypost_mcl::{Priority, wire};
 use waypost_routing::{Advert, Digest, Record, Router, Time, at_most};
 
 use super::inquiry::{Question, Report};
 use super::links::{Outline, SplitNo};
-use super::parcel::{Journey, Kind, Label, PARCEL_BODY, Parcel, Signed};
+use super::parcel::{Journey, Kind, Label, Messages, PARCEL_BODY, Parcel, Signed, Span};
 use super::relay::{TrackNo, Transfer};
 use super::trust::{MAX_SIGNATURE, Purpose, Trust};
+use waypost_mcl::limits::{BATCH, PART};
 
 /// The largest label, in bytes. No honest one comes near it.
 const LABEL: usize = 16 << 10;
@@ -174,6 +174,7 @@ pub(crate) fn open_parcel(
         Kind::Messages(run) | Kind::Fleeting(run) => (
             (1..=BATCH).contains(&(run.count as usize))
                 && run.first.checked_add(run.count.into()).is_some()
+                && run.span.is_none_or(|span| is_sound(span, run) && matches!(label.kind, Kind::Messages(_)))
                 && body.len() <= PARCEL_BODY,
             if journey.tombstone {
                 (run.ttl.is_some() || run.edition.is_some()) && body.is_empty()
@@ -198,6 +199,15 @@ pub(crate) fn open_parcel(
     intact
         .then_some(Parcel { label, signed, journey, body: body.clone(), shared: None })
         .ok_or(Violation::Altered)
+}
+
+fn is_sound(span: Span, run: &Messages) -> bool {
+    let parts = u64::from(span.parts);
+    run.count == 1
+        && span.numbers().contains(&run.first)
+        && span.numbers().end < u64::MAX
+        && (1..u32::MAX).contains(&span.parts)
+        && (parts..=parts * PART as u64).contains(&span.size)
 }
 
 pub(crate) fn seal_record(trust: &dyn Trust, record: &Record) -> Bytes {

@@ -35,8 +35,9 @@ pub(crate) struct Question {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Subject {
     pub(crate) lane: LaneId,
-    /// The first number of its parcel, and its own.
+    /// The numbers of its parcel and any parts behind that, and its own.
     pub(crate) first: u64,
+    pub(crate) end: u64,
     pub(crate) number: u64,
     pub(crate) priority: Priority,
 }
@@ -62,6 +63,8 @@ pub(crate) enum Found {
     },
     /// It has arrived, and waits for room unless it is stuck.
     Arrived(Option<Stuck>),
+    /// So many bytes of its large body have.
+    Arriving(u64),
     Entered,
     Void(Failure),
 }

@@ -9,6 +9,7 @@ mod arrivals;
 mod bodies;
 mod calendar;
 mod clients;
+mod compression;
 mod context;
 mod contracts;
 mod dead;
@@ -19,6 +20,7 @@ mod frame;
 mod inbox;
 mod inquiry;
 mod io;
+mod large;
 mod links;
 mod lists;
 mod mailboxes;
@@ -245,11 +247,15 @@ impl Core {
             outbox.next_wakeup(),
             relay.next_wakeup(&self.cx),
             inbox.next_wakeup(),
+            self.post.uploads.next_wakeup(),
             self.clients.next_wakeup(),
             self.cx.next_alarm().filter(|_| can_work),
             self.post.replays.next_wakeup().filter(|_| can_work),
             self.post.mailboxes.queues.next_wakeup(&self.cx).filter(|_| can_work),
-            (can_work && outbox.has_more_to_free()).then_some(self.cx.now),
+            (can_work
+                && (outbox.has_more_to_do()
+                    || self.cx.bodies.may_have_garbage && !self.cx.store.is_writing()))
+            .then_some(self.cx.now),
         ];
         timers.into_iter().flatten().fold(self.sweeper.due, Time::min)
     }
@@ -277,6 +283,8 @@ impl Core {
         services::rebind(cx, post)?;
         post.outbox.advance(cx, &mut post.relay)?;
         post.conclude(cx)?;
+        post.uploads.advance(cx)?;
+        large::collect(cx)?;
         self.sweeper.advance(cx, post)?;
         self.share_room()?;
 

@@ -12,6 +12,7 @@ use waypost_mcl::{
 use waypost_routing::{Constraints, Epoch, SiteName, Time, at_most};
 
 use super::bodies::BodyId;
+use super::compression;
 use super::context::Context;
 use super::editions::{Edition, Retained};
 use super::store::{Key, Result};
@@ -77,6 +78,8 @@ pub(crate) struct Messages {
     /// Only a parcel that has one of these two may be turned into a tombstone.
     pub(crate) ttl: Option<Duration>,
     pub(crate) edition: Option<Edition>,
+    /// The large message that this is the letter or a part of. It then has one number.
+    pub(crate) span: Option<Span>,
     /// Whether the origin wants its receipt at once.
     pub(crate) awaited: bool,
     pub(crate) standing: Standing,
@@ -85,6 +88,32 @@ pub(crate) struct Messages {
 impl Messages {
     pub(crate) fn numbers(&self) -> Range<u64> {
         self.first..self.first + u64::from(self.count)
+    }
+
+    /// Its index, if it is a part of a large body.
+    pub(crate) fn part(&self) -> Option<u32> {
+        u32::try_from(self.first.checked_sub(self.span?.first)?.checked_sub(1)?).ok()
+    }
+}
+
+/// The numbers of a large message: that of its letter, and then one for each part of its body.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Span {
+    pub(crate) first: u64,
+    pub(crate) parts: u32,
+    /// The bytes of the body.
+    pub(crate) size: u64,
+}
+
+impl Span {
+    pub(crate) fn numbers(self) -> Range<u64> {
+        self.first..self.first.saturating_add(1 + u64::from(self.parts))
+    }
+
+    /// About the bytes that have got somewhere, if so many of its numbers have not.
+    pub(crate) fn bytes_but(self, missing: u64) -> u64 {
+        let parts = u64::from(self.parts);
+        (u128::from(self.size) * u128::from(parts.saturating_sub(missing)) / u128::from(parts.max(1))) as u64
     }
 }
 
@@ -255,16 +284,16 @@ impl Letter {
         }
     }
 
-    /// The body that holds these letters: their encodings end to end.
+    /// The plain body that holds these letters: their encodings end to end.
     pub(crate) fn write_all(letters: &[Self]) -> Vec<u8> {
-        let mut body = Vec::new();
+        let mut body = vec![compression::PLAIN];
         letters.iter().for_each(|letter| wire::encode_into(&mut body, letter));
         body
     }
 
     /// The letters of a body.
     pub(crate) fn read_all(body: &Bytes) -> Option<Vec<Self>> {
-        wire::sharing(body, |mut body| {
+        wire::sharing(&compression::unpack(body, PARCEL_BODY)?, |mut body| {
             let mut letters = Vec::new();
             while !body.is_empty() && letters.len() < BATCH {
                 let (letter, rest) = wire::decode_first(body).ok()?;
@@ -281,7 +310,9 @@ impl Letter {
     /// The letters of a parcel from another site, if they are what its label says and within the limits.
     pub(crate) fn open(body: &Bytes, run: &Messages) -> Option<Vec<Self>> {
         let sound = |letter: &Self| {
+            let large = letter.content.large.as_ref().map(|large| (large.parts, large.size));
             letter.content.check().is_ok()
+                && large == run.span.filter(|_| !letter.blank).map(|span| (span.parts, span.size))
                 && letter.order_key.as_deref().is_none_or(|key| check_key(key).is_ok())
         };
         Self::read_all(body)

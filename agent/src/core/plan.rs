@@ -18,7 +18,7 @@ use super::parcel::{Letter, Mailbox};
 use super::post::{Leg, Post, Terms};
 use super::store;
 use super::topics::retained;
-use super::{contracts, services};
+use super::{contracts, large, services};
 use crate::filter::Subject;
 
 /// How the messages of a batch are sent.
@@ -32,6 +32,8 @@ pub(crate) struct Plan {
     /// The number of messages, and their bytes.
     load: (u64, usize),
     begun: bool,
+    /// Whether no rule may make it best effort.
+    needs_a_disk: bool,
     /// What the sender has still to be told.
     pub(crate) notices: Vec<Notice>,
 }
@@ -52,8 +54,14 @@ impl Plan {
         messages.iter().try_for_each(Content::check)?;
         batch.dedup_ids.iter().try_for_each(|id| check_key(id))?;
         let mut plan = Self::bare(cx, batch.to.clone(), batch.options.clone());
-        plan.load = (messages.len() as u64, messages.iter().map(Content::size).sum());
+        plan.load = (messages.len() as u64, messages.iter().map(Content::full_size).sum());
         plan.options.check_for(&plan.to)?;
+        if messages.iter().any(|content| content.large.is_some()) {
+            if plan.options.qos == Some(Qos::BestEffort) {
+                return Err(Invalid::BestEffort.into());
+            }
+            plan.needs_a_disk = true;
+        }
         let reply_site =
             if let Some(ReplyTo::Queue(to)) = &plan.options.reply_to { to.site().cloned() } else { None };
         reply_site.map_or(Ok(()), |site| plan.check_known(cx, &site, plan.options.strict))?;
@@ -88,6 +96,7 @@ impl Plan {
             *address = in_full(cx, address);
         }
         Self {
+            needs_a_disk: options.retain || options.supersede,
             to,
             options,
             addresses: BTreeSet::new(),
@@ -118,6 +127,12 @@ impl Plan {
         post: &Post,
         messages: &[Content],
     ) -> Result<(Vec<Leg>, usize), Refusal> {
+        if !large::is_here(cx, &messages[0]) {
+            return Err(Refusal::NoSuchBody);
+        }
+        // A message with a large body goes alone.
+        let messages =
+            &messages[..messages.iter().take_while(|content| content.large.is_none()).count().max(1)];
         let Recipients::Subscribers(topic) = &self.to else {
             let mut legs = self.legs_to(cx, post, &self.addresses.clone())?;
             legs.iter_mut().for_each(|leg| services::bind_new(cx, post, &mut leg.heading));
@@ -202,7 +217,7 @@ impl Plan {
     }
 
     fn leg(&mut self, cx: &mut Context, post: &Post, asked: &Address) -> Result<Option<Leg>, Refusal> {
-        let (to, mut options) = apply_rules(cx, asked, &self.options);
+        let (to, mut options) = apply_rules(cx, asked, &self.options, self.needs_a_disk);
         let site = to.site().expect("the rules name it").clone();
         let is_named = matches!(self.to, Recipients::One(_) | Recipients::Sites(..));
         let queue = if site == cx.site { cx.settings.resolve(to.queue()) } else { to.queue() }.clone();
@@ -235,7 +250,8 @@ impl Plan {
         }
 
         let priority = options.priority.unwrap_or_default();
-        let mut heading = Heading { site, mailbox: Mailbox::Queue(queue), priority, constraints, anywhere };
+        let mut heading =
+            Heading { site, mailbox: Mailbox::Queue(queue), priority, constraints, anywhere, large: false };
         let mut terms = Terms { ttl: options.ttl, awaited: options.awaited, ..Terms::plain(priority) };
         if let Some(Qos::Contract(name)) = &options.qos {
             let mut bound = heading.clone();
@@ -266,7 +282,7 @@ impl Plan {
 }
 
 /// The address and the options that the site's rules make of those asked for. The address names its site.
-fn apply_rules(cx: &Context, asked_to: &Address, asked: &Options) -> (Address, Options) {
+fn apply_rules(cx: &Context, asked_to: &Address, asked: &Options, needs_a_disk: bool) -> (Address, Options) {
     let (mut options, mut queue, mut site) = (asked.clone(), None, None);
     let text = if cx.rules.is_empty() { String::new() } else { asked_to.to_string() };
     for (_, rule) in cx.rules.iter().zip(&cx.settings.rules).filter(|(pattern, _)| pattern.matches(&text)) {
@@ -279,7 +295,7 @@ fn apply_rules(cx: &Context, asked_to: &Address, asked: &Options) -> (Address, O
     if *site == cx.site {
         options.route = asked.route.clone();
     }
-    let needs_a_disk = asked.retain || asked.supersede || options.check(None) == Err(Invalid::BestEffort);
+    let needs_a_disk = needs_a_disk || options.check(None) == Err(Invalid::BestEffort);
     if asked.qos.is_none() && options.qos == Some(Qos::BestEffort) && needs_a_disk {
         options.qos = None;
     }

@@ -15,6 +15,7 @@ use super::contracts;
 use super::dead::{DeadLetters, Postmark};
 use super::editions::Edition;
 use super::inbox::Inbox;
+use super::large::Uploads;
 use super::lists::Lists;
 use super::mailboxes::{self, Entry, Mailboxes};
 use super::outbox::{Heading, Outbox};
@@ -76,6 +77,7 @@ pub(crate) struct Post {
     pub(crate) subscriptions: Subscriptions,
     pub(crate) replays: Replays,
     pub(crate) lists: Lists,
+    pub(crate) uploads: Uploads,
     /// The messages that have been given an id in this epoch.
     counter: u64,
 }
@@ -92,6 +94,7 @@ impl Post {
             subscriptions: Subscriptions::recover(cx, &mut replays)?,
             replays,
             lists: Lists::recover(cx)?,
+            uploads: Uploads::recover(cx)?,
             counter: 0,
         };
         retained::recover(cx);
@@ -189,6 +192,9 @@ impl Post {
                 Replies::expect(cx, &first.later(places), &leg.heading.site);
             }
         }
+        if let Some(large) = &letters[0].content.large {
+            self.uploads.taken(cx, large)?;
+        }
         let (local, remote): (Vec<_>, Vec<_>) = legs.iter().partition(|leg| leg.heading.site == cx.site);
         let (fleeting, remote): (Vec<_>, Vec<_>) = remote.into_iter().partition(|leg| leg.best_effort);
         if !fleeting.is_empty() {
@@ -236,8 +242,8 @@ impl Post {
             return Ok(placed);
         }
         let encoded = Letter::write_all(&letters);
-        let body = cx.bodies.add(&mut cx.store, &encoded);
-        let letters = cx.bodies.remember(body, encoded.len(), letters);
+        let body = cx.bodies.add_for(&mut cx.store, &encoded, &letters[0].content)?;
+        let letters = cx.bodies.remember(body, letters);
         for leg @ Leg { heading, terms, .. } in legs {
             let (source, priority, life) = (source.clone(), terms.priority, life(cx, terms));
             let entry = Entry { source, priority, life, body, start: 0, letters: &letters };

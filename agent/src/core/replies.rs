@@ -97,7 +97,10 @@ impl Replies {
                 }
             };
             let encoded = wire::encode(&letter.to_message(&entry.source, entry.priority));
-            let (message, cost) = (cx.bodies.add(&mut cx.store, &encoded), room::cost(encoded.len()));
+            let (message, cost) = (
+                cx.bodies.add_for(&mut cx.store, &encoded, &letter.content)?,
+                room::cost_with(&encoded, &letter.content),
+            );
             put(
                 cx,
                 request,

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use waypost_mcl::Priority;
+use waypost_mcl::{Content, Priority};
 use waypost_routing::{Router, SiteName};
 
 use super::parcel::Mailbox;
@@ -17,6 +17,11 @@ const ROW_BYTES: u64 = 512;
 /// The room that a body of `size` bytes takes.
 pub(crate) fn cost(size: usize) -> u64 {
     size as u64 + ROW_BYTES
+}
+
+/// The room that a body takes which holds one message, with any large body of that.
+pub(crate) fn cost_with(body: &[u8], content: &Content) -> u64 {
+    cost(body.len()) + content.large.as_ref().map_or(0, |large| large.size)
 }
 
 /// All that a site holds for one mailbox, its own or another site's. Refusals are made flow by flow.

@@ -211,6 +211,10 @@ pub struct Limits {
     pub resent_parcels: usize,
     /// The bytes of best-effort messages that a site holds in memory. Further ones are dropped.
     pub fleeting_bytes: usize,
+    /// The most parts of one large body that have tickets at its origin. The next gets one when the lowest is taken.
+    pub ticketed_parts: u64,
+    /// Whether bodies are compressed where that pays. The simulator knows its messages by their bytes.
+    pub compresses: bool,
 }
 
 impl Default for Limits {
@@ -231,6 +235,8 @@ impl Default for Limits {
             rushed_hops: 64,
             resent_parcels: 4096,
             fleeting_bytes: 32 << 20,
+            ticketed_parts: 64,
+            compresses: true,
         }
     }
 }

@@ -49,6 +49,7 @@ pub(crate) fn status(cx: &Context, post: &Post) -> Status {
         max_bytes: cx.settings.max_bytes,
         destinations: destinations.into_values().collect(),
         contracts: contracts::statuses(cx),
+        incoming: post.inbox.incoming(),
     }
 }
 

@@ -42,6 +42,12 @@ pub enum Error {
         "the agent was lost, and the next is another site's, which cannot answer this; ask again when it is back"
     )]
     FellOver,
+    /// The source of an upload cannot be read.
+    #[error("cannot read the body: {0}")]
+    Source(Arc<std::io::Error>),
+    /// A large body is not what its sender uploaded.
+    #[error("the body does not match its sender's hash, so it must not be used; have it sent again")]
+    Damaged,
     /// A text is not an address.
     #[error(transparent)]
     Address(#[from] AddressError),

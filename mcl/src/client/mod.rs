@@ -12,6 +12,7 @@ mod envelope;
 mod error;
 mod exchange;
 mod inquire;
+mod large;
 mod links;
 mod named;
 mod pipeline;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use futures_util::stream::BoxStream;
 
 use super::deadline::{Alarm, Deadline};
 use super::state::Receipt;
@@ -39,9 +40,14 @@ impl Delivery {
         &self.message
     }
 
-    /// The message's body.
+    /// The message's body, unless that is [large](Content::large).
     pub fn body(&self) -> &Bytes {
         self.message.body()
+    }
+
+    /// The message's body in pieces, whether it is [large](Content::large) or not: see [`Client::download`].
+    pub fn download(&self) -> BoxStream<'static, Result<Bytes>> {
+        self.client.download(&self.message.content)
     }
 
     /// Which attempt this is, from 1.

@@ -175,6 +175,7 @@ fn settings(rng: &mut ChaCha8Rng, tight: bool, resending: bool) -> Settings {
         client_unread_bytes: pick(rng, &[1, usual.client_unread_bytes]),
         rushed_hops: pick(rng, &[2, 8, usual.rushed_hops]),
         resent_parcels: if resending { pick(rng, &[1, 3, usual.resent_parcels]) } else { 0 },
+        compresses: false,
         ..usual
     };
     settings.aging = Aging { step: millis(rng, &[10, 60_000]), share: pick(rng, &[0.0, 0.25, 1.0]) };

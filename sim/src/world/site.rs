@@ -33,13 +33,9 @@ pub struct SiteSpec {
 impl SiteSpec {
     /// A site with the default settings, 64 GiB of room and a disk that commits in a millisecond.
     pub fn new(name: SiteName) -> Self {
-        Self {
-            name,
-            leaf: false,
-            settings: Settings::with_room(64 << 30),
-            sync: Duration::from_millis(1),
-            synchronised: false,
-        }
+        let mut settings = Settings::with_room(64 << 30);
+        settings.limits.compresses = false;
+        Self { name, leaf: false, settings, sync: Duration::from_millis(1), synchronised: false }
     }
 }
 

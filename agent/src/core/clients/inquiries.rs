@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use waypost_mcl::protocol::Answer;
-use waypost_mcl::{Address, Failure, MessageId, Ping, PingHop, Refusal, State, Trace};
+use waypost_mcl::{Address, Failure, MessageId, Ping, PingHop, Progress, Refusal, State, Trace};
 use waypost_routing::{Constraints, SiteName, Time};
 
 use super::Asker;
@@ -45,7 +45,7 @@ pub(super) struct Inquiries {
 }
 
 fn ended(state: State, at: SiteName, why: impl ToString) -> Trace {
-    Trace { state, at, since_s: None, why: why.to_string(), copies: Vec::new() }
+    Trace { state, at, since_s: None, why: why.to_string(), progress: None, copies: Vec::new() }
 }
 
 fn failed(at: SiteName, failure: &Failure) -> Trace {
@@ -217,6 +217,7 @@ impl Inquiry {
         let (since, mut why) = match furthest {
             Some((_, Found::Entered)) => return delivered(at),
             Some((_, Found::Void(failure))) => return failed(at, failure),
+            Some((_, Found::Arriving(_))) => (None, "parts of its body have still to arrive".into()),
             Some((_, Found::Arrived(None))) => (None, "its queue is full".into()),
             Some((_, Found::Arrived(Some(Stuck::Gap | Stuck::Predecessor)))) => {
                 (None, "an earlier message has not arrived".into())
@@ -244,6 +245,14 @@ impl Inquiry {
             why = format!("outcome unknown: {doubt}, but it may have got through first; {why}");
         }
         let state = if at == *site && since.is_some() { State::Waiting } else { State::InTransit };
-        Trace { state, at, since_s: since.map(|since| since.as_secs()), why, copies: Vec::new() }
+        let progress = message.progress.map(|progress| {
+            let arrived = match furthest {
+                Some((_, &Found::Arriving(bytes))) => Some(bytes.min(progress.size)),
+                Some((_, Found::Arrived(_))) => Some(progress.size),
+                _ => self.obstacle().is_none().then_some(0),
+            };
+            Progress { arrived, ..progress }
+        });
+        Trace { state, at, since_s: since.map(|since| since.as_secs()), why, progress, copies: Vec::new() }
     }
 }

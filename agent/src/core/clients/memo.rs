@@ -36,7 +36,11 @@ pub(super) fn dedup_scope(cx: &Context, to: &Recipients) -> Key {
 }
 
 pub(super) fn fingerprint(content: &Content) -> [u8; 16] {
-    let hash = blake3::Hasher::new().update(&wire::encode(&content.headers)).update(&content.body).finalize();
+    let large = content.large.as_ref().map(|large| large.hash);
+    let hash = blake3::Hasher::new()
+        .update(&wire::encode(&(&content.headers, large)))
+        .update(&content.body)
+        .finalize();
     std::array::from_fn(|index| hash.as_bytes()[index])
 }
 

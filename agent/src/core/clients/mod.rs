@@ -22,6 +22,7 @@ use waypost_routing::Time;
 use super::context::Context;
 use super::inquiry::Report;
 use super::io::{ClientId, Output};
+use super::large;
 use super::links::Links;
 use super::post::Post;
 use super::status;
@@ -143,6 +144,16 @@ impl Clients {
                 let answer = settling::settle(cx, post, asker, verdicts)?;
                 cx.answer_soon(asker.client, asker.request, answer);
             }
+            Request::Upload { upload, size, index, data } => {
+                return post.uploads.add_part(cx, (asker.session, upload), size, index, &data).map(Some);
+            }
+            Request::Discard(upload) => post.uploads.discard(cx, (asker.session, upload))?,
+            Request::Download(large, index) => {
+                return Ok(Some(
+                    large::read(cx, &large, index)?
+                        .map_or(Answer::Refused(Refusal::NoSuchBody), Answer::Part),
+                ));
+            }
             Request::Hurry => cx.hurry_answers(),
             Request::Commit { verdicts, sends } => {
                 return settling::commit(cx, post, asker, verdicts, sends).map(Some);
@@ -210,6 +221,7 @@ impl Clients {
         }
         self.sessions.insert(asker.client, Some(asker.session));
         self.connections.insert(asker.session, asker.client);
+        post.uploads.client_here(asker.session);
         asker.answer(cx, Answer::Welcome { site: cx.site.clone() });
         Ok(())
     }
@@ -229,6 +241,7 @@ impl Clients {
     pub(crate) fn gone(&mut self, cx: &mut Context, post: &mut Post, client: ClientId) -> Result<()> {
         if let Some(session) = self.sessions.remove(&client).flatten() {
             self.connections.remove(&session);
+            post.uploads.client_gone(cx.now, session);
         }
         self.sends.client_gone(cx, client);
         self.polls.client_gone(client);

@@ -107,11 +107,11 @@ impl Send {
                 Some(key) => !ids.insert(&self.batch.dedup_ids[index]) || Memo::recall(cx, &key)?.is_some(),
                 None => false,
             };
-            if !sizes.is_empty() && (repeats || content.size() > left) {
+            if !sizes.is_empty() && (repeats || content.full_size() > left) {
                 break;
             }
-            left = left.saturating_sub(content.size());
-            sizes.push(content.size());
+            left = left.saturating_sub(content.full_size());
+            sizes.push(content.full_size());
         }
         Ok(sizes)
     }

@@ -10,6 +10,7 @@ use waypost_mcl::{Content, Invalid, Lease, Refusal};
 use super::Asker;
 use super::memo::{self, Memo};
 use crate::core::context::Context;
+use crate::core::large;
 use crate::core::plan::Plan;
 use crate::core::post::{Leg, Post};
 use crate::core::queue::FLEETING;
@@ -19,10 +20,11 @@ pub(super) fn check_lease_time(time: Duration) -> std::result::Result<(), Invali
     (!time.is_zero() && time <= LEASE_TIME).then_some(()).ok_or(Invalid::LeaseTime)
 }
 
-fn check(verdicts: &mut [(Lease, Verdict)]) -> std::result::Result<(), Invalid> {
+fn check(cx: &Context, verdicts: &mut [(Lease, Verdict)]) -> std::result::Result<(), Refusal> {
     verdicts.iter_mut().try_for_each(|(_, verdict)| match verdict {
-        Verdict::Reply(content) => content.check(),
-        Verdict::Extend(time) => check_lease_time(*time),
+        Verdict::Reply(content) if !large::is_here(cx, content) => Err(Refusal::NoSuchBody),
+        Verdict::Reply(content) => Ok(content.check()?),
+        Verdict::Extend(time) => Ok(check_lease_time(*time)?),
         Verdict::Reject(reason) => {
             reason.truncate(reason.floor_char_boundary(REASON));
             Ok(())
@@ -41,8 +43,8 @@ pub(super) fn settle(
     if let Some(memo) = Memo::recall(cx, &key)? {
         return Ok(Answer::Settled { lapsed: memo.lapsed });
     }
-    if let Err(invalid) = check(&mut verdicts) {
-        return Ok(Answer::Refused(invalid.into()));
+    if let Err(refusal) = check(cx, &mut verdicts) {
+        return Ok(Answer::Refused(refusal));
     }
     let mut memo = Memo::default();
     if verdicts.iter().any(|(lease, _)| lease.place().offset != FLEETING) {
@@ -69,7 +71,7 @@ pub(super) fn commit(
     if !post.mailboxes.queues.are_good(cx, verdicts.iter().map(|(lease, _)| lease))? {
         return Ok(Answer::Refused(Refusal::Lapsed));
     }
-    let plans = match check(&mut verdicts).map_err(Refusal::from).and_then(|()| plan(cx, post, &sends)) {
+    let plans = match check(cx, &mut verdicts).and_then(|()| plan(cx, post, &sends)) {
         Ok(plans) => plans,
         Err(refusal) => return Ok(Answer::Refused(refusal)),
     };
@@ -121,7 +123,7 @@ fn plan(cx: &mut Context, post: &Post, sends: &[Batch]) -> std::result::Result<V
                     return Err(Invalid::BestEffort.into());
                 }
                 let sizes = sizes.entry(heading.flow()).or_default();
-                sizes.extend(rest[..count].iter().map(Content::size));
+                sizes.extend(rest[..count].iter().map(Content::full_size));
                 if post.room_for(cx, heading, batch.options.reply_to.as_ref(), sizes)? < sizes.len() {
                     return Err(post.mailboxes.too_small(cx, &heading.mailbox, sizes));
                 }

@@ -2,9 +2,8 @@
 
 use waypost_mcl::{Failure, Refusal};
 
-use super::Inbox;
 use super::lane::{Arrived, Lane, LaneName};
-use crate::core::alarms::{Alarm, When};
+use super::{Inbox, parts};
 use crate::core::context::Context;
 use crate::core::mailboxes::{Entry, Mailboxes};
 use crate::core::parcel::Source;
@@ -26,7 +25,9 @@ impl Inbox {
             self.followers.entry(lane.mailbox.clone()).or_default().insert(name.clone(), lane.priority);
         } else {
             lane.skip();
-            if let Some(lowest) = lane.lowest_held().filter(|&lowest| lowest <= lane.next) {
+            if let Some(lowest) = lane.lowest_held().filter(|&lowest| lowest <= lane.next)
+                && parts::is_ready(cx, &mut lane, lowest)?
+            {
                 moved = step(cx, mailboxes, &mut lane, lowest)?;
                 has_room = moved;
             }
@@ -76,9 +77,10 @@ fn step(cx: &mut Context, mailboxes: &mut Mailboxes, lane: &mut Lane, number: u6
         None => ((if sound.start == number { rest.end } else { sound.start }) - number) as usize,
         Some(body) => {
             let letters = cx.bodies.letters(&cx.store, body)?;
-            let letters = &letters[arrived.entered as usize..][..(sound.end - number) as usize];
+            let letters = &letters[arrived.entered as usize..];
+            let letters = &letters[..letters.len().min((sound.end - number) as usize)];
             let alike = letters.iter().take_while(|letter| letter.blank == letters[0].blank).count();
-            let sizes = letters[..alike].iter().map(|letter| letter.content.size());
+            let sizes = letters[..alike].iter().map(|letter| letter.content.full_size());
             match mailboxes.room_for(cx, &lane.mailbox, arrived.priority, sizes) {
                 _ if letters[0].blank => alike,
                 Err(Refusal::Full(_)) => return Ok(false),
@@ -100,6 +102,8 @@ fn step(cx: &mut Context, mailboxes: &mut Mailboxes, lane: &mut Lane, number: u6
             }
         }
     };
+    // The parts of a large message go with its letter.
+    let count = if arrived.large.is_some() { arrived.count as usize } else { count };
     arrived.entered += count as u32;
     lane.held.remove(number..number + count as u64);
     lane.next = lane.next.max(number + count as u64);
@@ -107,11 +111,5 @@ fn step(cx: &mut Context, mailboxes: &mut Mailboxes, lane: &mut Lane, number: u6
         cx.store.put(lane.arrived_key(arrived.end()), &arrived);
         return Ok(true);
     }
-    cx.store.delete(lane.arrived_key(arrived.end()));
-    cx.room.refund(&cx.local(lane.mailbox.clone()), arrived.cost);
-    lane.cost -= arrived.cost;
-    if let Some(end) = arrived.life.end() {
-        cx.clear_alarm(When::Clock(end), &Alarm::ArrivedExpires(lane.name.clone(), arrived.first));
-    }
-    arrived.body.map_or(Ok(()), |body| cx.bodies.release(&mut cx.store, body)).map(|()| true)
+    lane.release(cx, &arrived).map(|()| true)
 }

@@ -5,11 +5,14 @@ use std::ops::Range;
 use rangemap::{RangeMap, RangeSet};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
-use waypost_mcl::{Failure, Priority};
+use waypost_mcl::{Failure, Incoming, Priority};
 use waypost_routing::SiteName;
 
+use crate::core::alarms::{Alarm, When};
 use crate::core::bodies::BodyId;
-use crate::core::parcel::{Echo, Label, LaneId, Life, Mailbox, Predecessor, Standing, Stuck};
+use crate::core::context::Context;
+use crate::core::large;
+use crate::core::parcel::{Echo, Label, LaneId, Life, Mailbox, Parcel, Predecessor, Span, Standing, Stuck};
 use crate::core::store::{Key, Result, Store, Table, damaged};
 
 /// Names a lane among those of every origin.
@@ -40,6 +43,11 @@ pub(super) struct Lane {
     pub(super) next: u64,
     /// The numbers that have arrived and not entered.
     pub(super) held: RangeSet<u64>,
+    /// Those of them that belong to a large message and have not arrived themselves.
+    pub(super) wanted: RangeSet<u64>,
+    /// How many of them stand for parts, and the bytes of those bodies.
+    pub(super) large_numbers: u64,
+    large_bytes: u64,
     /// The room that they take.
     pub(super) cost: u64,
     /// The numbers that were passed over and may still come.
@@ -67,9 +75,26 @@ pub(super) struct Arrived {
     pub(super) cost: u64,
     pub(super) hops: u32,
     pub(super) late: bool,
+    /// If it is a large message, the body that its parts are added to. `count` includes them.
+    pub(super) large: Option<(Span, BodyId)>,
 }
 
 impl Arrived {
+    pub(super) fn new(cx: &Context, lane: &Lane, parcel: &Parcel, numbers: Range<u64>, cost: u64) -> Self {
+        Self {
+            first: numbers.start,
+            count: (numbers.end - numbers.start) as u32,
+            entered: 0,
+            body: None,
+            priority: parcel.label.priority,
+            life: parcel.life(cx.now),
+            cost,
+            hops: parcel.journey.hops,
+            late: numbers.start < lane.next,
+            large: None,
+        }
+    }
+
     pub(super) fn end(&self) -> u64 {
         self.first + u64::from(self.count)
     }
@@ -85,6 +110,9 @@ impl Lane {
             priority: label.priority,
             next: 0,
             held: RangeSet::new(),
+            wanted: RangeSet::new(),
+            large_numbers: 0,
+            large_bytes: 0,
             cost: 0,
             passed: RangeSet::new(),
             void: RangeMap::new(),
@@ -110,6 +138,64 @@ impl Lane {
         store.put(self.name.key(Table::Inboxes), self);
     }
 
+    /// Takes on what has arrived.
+    pub(super) fn hold(&mut self, cx: &mut Context, arrived: &Arrived) {
+        if let Some(end) = arrived.life.end() {
+            cx.set_alarm(When::Clock(end), &Alarm::ArrivedExpires(self.name.clone(), arrived.first));
+        }
+        if let Some((span, _)) = arrived.large {
+            self.large_numbers += u64::from(span.parts);
+            self.large_bytes = self.large_bytes.wrapping_add(span.size);
+        }
+        self.priority =
+            if self.held.is_empty() { arrived.priority } else { self.priority.max(arrived.priority) };
+        cx.room.charge(&cx.local(self.mailbox.clone()), arrived.cost);
+        cx.store.put(self.arrived_key(arrived.end()), arrived);
+        self.cost += arrived.cost;
+        self.held.insert(arrived.first..arrived.end());
+        self.passed.remove(arrived.first..arrived.end());
+    }
+
+    /// Lets go of it, once none of its numbers is held.
+    pub(super) fn release(&mut self, cx: &mut Context, arrived: &Arrived) -> Result<()> {
+        cx.store.delete(self.arrived_key(arrived.end()));
+        cx.room.refund(&cx.local(self.mailbox.clone()), arrived.cost);
+        self.cost -= arrived.cost;
+        if let Some(end) = arrived.life.end() {
+            cx.clear_alarm(When::Clock(end), &Alarm::ArrivedExpires(self.name.clone(), arrived.first));
+        }
+        if let Some((span, blob)) = arrived.large {
+            self.large_numbers -= u64::from(span.parts);
+            self.large_bytes = self.large_bytes.wrapping_sub(span.size);
+            large::release(&mut cx.bodies, &mut cx.store, blob)?;
+        }
+        arrived.body.map_or(Ok(()), |body| cx.bodies.release(&mut cx.store, body))
+    }
+
+    /// How many of these numbers are wanted.
+    pub(super) fn missing(&self, numbers: &Range<u64>) -> u64 {
+        self.wanted
+            .overlapping(numbers)
+            .map(|range| range.end.min(numbers.end) - range.start.max(numbers.start))
+            .sum()
+    }
+
+    pub(super) fn incoming(&self) -> Option<Incoming> {
+        let missing = Some(self.missing(&(0..u64::MAX))).filter(|&missing| missing > 0)?;
+        let all = Span {
+            first: 0,
+            parts: u32::try_from(self.large_numbers).unwrap_or(u32::MAX),
+            size: self.large_bytes,
+        };
+        let queue = if let Mailbox::Queue(queue) = &self.mailbox { Some(queue.clone()) } else { None };
+        Some(Incoming {
+            from: self.name.origin.clone(),
+            queue,
+            size: all.size,
+            arrived: all.bytes_but(missing),
+        })
+    }
+
     pub(super) fn is_duplicate(&self, numbers: &Range<u64>) -> bool {
         let seen = numbers.start < self.next && self.passed.gaps(numbers).next().is_some();
         seen || self.held.overlaps(numbers)
@@ -123,6 +209,7 @@ impl Lane {
         let next = missing.fold(self.next, u64::min);
         let mut ranges = self.held.clone();
         ranges.extend(self.passed.gaps(&(next..self.next)));
+        self.wanted.iter().for_each(|wanted| ranges.remove(wanted.clone()));
         (next, ranges)
     }
 
@@ -149,7 +236,7 @@ impl Lane {
     }
 
     pub(super) fn messages_held(&self) -> u64 {
-        self.held.iter().map(|range| range.end - range.start).sum()
+        self.held.iter().map(|range| range.end - range.start).sum::<u64>() - self.large_numbers
     }
 
     /// Keyed by their end, so that a search from any number finds the parcel that holds it.
@@ -172,7 +259,8 @@ impl Lane {
         Ok(if self.awaits_predecessor(store)? {
             Some(Stuck::Predecessor)
         } else {
-            (lowest > self.next.max(self.floor).max(self.forgotten)).then_some(Stuck::Gap)
+            (lowest > self.next.max(self.floor).max(self.forgotten) || !self.wanted.is_empty())
+                .then_some(Stuck::Gap)
         })
     }
 

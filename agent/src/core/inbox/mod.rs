@@ -2,15 +2,15 @@
 
 mod entering;
 mod lane;
+mod parts;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tracing::warn;
-use waypost_mcl::{Failure, Priority};
+use waypost_mcl::{Failure, Incoming, Priority};
 use waypost_routing::Time;
 
-use super::alarms::{Alarm, When};
 use super::context::Context;
 use super::deadlines::{Backoff, Deadlines};
 use super::inquiry::Found;
@@ -25,6 +25,7 @@ use super::scheduler::Turns;
 use super::store::{Result, Table};
 pub(crate) use lane::LaneName;
 use lane::{Arrived, Lane};
+use parts::Fit;
 
 /// The pauses between the receipts of a lane that is stuck. An origin that was wiped sends no probes, so
 /// only a receipt can draw the answer that ends the wait.
@@ -38,6 +39,7 @@ const PACE: Duration = Duration::from_millis(50);
 #[derive(Default)]
 struct Open {
     messages: u64,
+    incoming: Option<Incoming>,
     reminders: u32,
 }
 
@@ -64,7 +66,10 @@ impl Inbox {
         for name in cx.store.all::<LaneName>(Table::OpenInboxes)? {
             let lane: Lane = cx.store.require(&name.key(Table::Inboxes))?;
             cx.room.charge(&cx.local(lane.mailbox.clone()), lane.cost);
-            inbox.open.insert(name.clone(), Open { messages: lane.messages_held(), reminders: 0 });
+            inbox.open.insert(
+                name.clone(),
+                Open { messages: lane.messages_held(), incoming: lane.incoming(), reminders: 0 },
+            );
             inbox.reminders.set(name, cx.now + REMINDING.first);
             inbox.line_up(cx, &lane);
         }
@@ -74,6 +79,10 @@ impl Inbox {
     /// The messages that have arrived and not entered their mailbox.
     pub(crate) fn arriving(&self) -> u64 {
         self.open.values().map(|open| open.messages).sum()
+    }
+
+    pub(crate) fn incoming(&self) -> Vec<Incoming> {
+        self.open.values().filter_map(|open| open.incoming.clone()).collect()
     }
 
     /// Whether there is room for a parcel. A duplicate needs none, and the lowest number of a lane may use
@@ -86,6 +95,11 @@ impl Inbox {
         run: &Messages,
     ) -> Result<bool> {
         let lane = Lane::load(&cx.store, label, run.standing)?;
+        if let Some(span) = run.span {
+            return Ok(
+                lane.is_duplicate(&span.numbers()) || parts::fit(cx, mailboxes, &lane, span) != Fit::Later
+            );
+        }
         let flow = cx.local(lane.mailbox.clone());
         Ok(lane.is_duplicate(&run.numbers())
             || (cx.room.has_reserve() && lane.lowest_held().is_none_or(|lowest| run.first < lowest))
@@ -93,48 +107,33 @@ impl Inbox {
                 && mailboxes.would_take(cx, &lane.mailbox, lane.messages_held(), lane.cost)))
     }
 
-    pub(crate) fn arrive(&mut self, cx: &mut Context, parcel: &Parcel, run: &Messages) -> Result<()> {
+    pub(crate) fn arrive(
+        &mut self,
+        cx: &mut Context,
+        mailboxes: &Mailboxes,
+        parcel: &Parcel,
+        run: &Messages,
+    ) -> Result<()> {
         let mut lane = Lane::load(&cx.store, &parcel.label, run.standing)?;
         if run.awaited {
             self.paced.clear(&lane.name);
         }
-        if !lane.is_duplicate(&run.numbers()) {
-            let mut arrived = Arrived {
-                first: run.first,
-                count: run.count,
-                entered: 0,
-                body: None,
-                priority: parcel.label.priority,
-                life: parcel.life(cx.now),
-                cost: room::cost(parcel.body.len()),
-                hops: parcel.journey.hops,
-                late: run.first < lane.next,
-            };
+        if let Some(span) = run.span {
+            parts::arrive(cx, mailboxes, &mut lane, parcel, run, span)?;
+        } else if !lane.is_duplicate(&run.numbers()) {
+            let mut arrived = Arrived::new(cx, &lane, parcel, run.numbers(), room::cost(parcel.body.len()));
             if parcel.journey.tombstone {
-                let superseded = run.edition.is_some() && !arrived.life.is_over(cx.now);
-                lane.make_void(
-                    &run.numbers(),
-                    if superseded { &Failure::Superseded } else { &Failure::Expired },
-                );
+                lane.make_void(&run.numbers(), &cause_of_tombstone(cx, parcel, run));
             } else if let Some(letters) = Letter::open(&parcel.body, run) {
                 let body = parcel.store_body(cx)?;
-                cx.bodies.remember(body, parcel.body.len(), letters);
+                cx.bodies.remember(body, letters);
                 arrived.body = Some(body);
             } else {
                 // Relays do not read bodies, so the neighbour is not to blame for a bad one.
                 warn!(origin = %parcel.label.from, "dropping a parcel that its origin filled with no valid messages");
                 return Ok(());
             }
-            if let Some(end) = arrived.life.end() {
-                cx.set_alarm(When::Clock(end), &Alarm::ArrivedExpires(lane.name.clone(), run.first));
-            }
-            lane.priority =
-                if lane.held.is_empty() { arrived.priority } else { lane.priority.max(arrived.priority) };
-            cx.room.charge(&cx.local(lane.mailbox.clone()), arrived.cost);
-            cx.store.put(lane.arrived_key(run.numbers().end), &arrived);
-            lane.cost += arrived.cost;
-            lane.held.insert(run.numbers());
-            lane.passed.remove(run.numbers());
+            lane.hold(cx, &arrived);
         }
         self.line_up(cx, &lane);
         self.changed(cx, &lane);
@@ -146,10 +145,11 @@ impl Inbox {
         let standing = Standing { floor: if probe.forgotten { 0 } else { floor }, follows };
         let mut lane = Lane::load(&cx.store, &parcel.label, standing)?;
         if probe.forgotten {
-            lane.forgotten = lane.forgotten.max(floor);
+            lane.forgotten = parts::abandon(cx, &mut lane, floor)?.max(lane.forgotten);
         } else {
             let horizon = parcel.journey.overtook.map_or(probe.end, |overtook| overtook.min(probe.end));
             lane.echo = Some(Echo { number: probe.number, horizon });
+            parts::abandon(cx, &mut lane, floor)?;
         }
         self.line_up(cx, &lane);
         self.changed(cx, &lane);
@@ -171,7 +171,12 @@ impl Inbox {
         let Some(mut lane) = cx.store.get::<Lane>(&name.key(Table::Inboxes))? else { return Ok(None) };
         Ok(match lane.void.get(&number) {
             Some(cause) => Some(Found::Void(cause.clone())),
-            None if lane.held.contains(&number) => Some(Found::Arrived(lane.stuck(&cx.store)?)),
+            None if lane.held.contains(&number) => match lane.arrived(&cx.store, number)?.large {
+                Some((span, _)) if lane.wanted.overlaps(&span.numbers()) => {
+                    Some(Found::Arriving(span.bytes_but(lane.missing(&span.numbers()))))
+                }
+                _ => Some(Found::Arrived(lane.stuck(&cx.store)?)),
+            },
             None => lane.has_entered(number).then_some(Found::Entered),
         })
     }
@@ -189,7 +194,8 @@ impl Inbox {
             if !self.open.contains_key(name) {
                 cx.store.put(name.key(Table::OpenInboxes), name);
             }
-            self.open.entry(name.clone()).or_default().messages = lane.messages_held();
+            let open = self.open.entry(name.clone()).or_default();
+            (open.messages, open.incoming) = (lane.messages_held(), lane.incoming());
         } else if self.open.remove(name).is_some() {
             cx.store.delete(name.key(Table::OpenInboxes));
             self.reminders.clear(name);
@@ -288,5 +294,13 @@ impl Inbox {
             relay.send_control(cx, &label, Journey { age: cx.now.since(changed), ..Journey::default() })?;
         }
         Ok(())
+    }
+}
+
+fn cause_of_tombstone(cx: &Context, parcel: &Parcel, run: &Messages) -> Failure {
+    if run.edition.is_some() && !parcel.life(cx.now).is_over(cx.now) {
+        Failure::Superseded
+    } else {
+        Failure::Expired
     }
 }

@@ -56,11 +56,9 @@ impl Gauge {
 }
 
 impl Outbox {
-    /// The size at which the lane's parcels are closed.
-    pub(super) fn parcel_bytes(&self, cx: &Context, lane: &Lane) -> usize {
+    pub(super) fn is_fast(&self, lane: &Lane) -> bool {
         let gauge = self.gauges.get(&lane.heading.site).filter(|_| lane.way.is_some());
-        let is_fast = gauge.is_some_and(|gauge| gauge.bytes > (FAST * gauge.busy_seconds).max(MEMORY / 2.0));
-        if is_fast { cx.settings.limits.fast_parcel_bytes } else { cx.settings.limits.parcel_bytes }
+        gauge.is_some_and(|gauge| gauge.bytes > (FAST * gauge.busy_seconds).max(MEMORY / 2.0))
     }
 
     /// How long so many more bytes should take to enter their queue. With `None`, the map shows no way.

@@ -11,7 +11,9 @@ use crate::core::alarms::{Alarm, When};
 use crate::core::bodies::BodyId;
 use crate::core::context::Context;
 use crate::core::editions::Holder;
-use crate::core::parcel::{Journey, Kind, Label, LaneId, Mailbox, Messages, Predecessor, Signed, Standing};
+use crate::core::parcel::{
+    Journey, Kind, Label, LaneId, Life, Mailbox, Messages, Predecessor, Signed, Span, Standing,
+};
 use crate::core::post::Terms;
 use crate::core::relay::{Cargo, Relay, Slot, TrackId};
 use crate::core::room::{self, Flow};
@@ -27,6 +29,8 @@ pub(crate) struct Heading {
     pub(crate) constraints: Constraints,
     /// Whether they are for any site that offers the queue. Until one is chosen, `site` is [`SiteName::ANY`].
     pub(crate) anywhere: bool,
+    /// Whether they have large bodies. Those have a lane of their own, so that small ones overtake them.
+    pub(crate) large: bool,
 }
 
 impl Heading {
@@ -36,7 +40,7 @@ impl Heading {
         priority: Priority,
         constraints: Constraints,
     ) -> Self {
-        Self { site, mailbox, priority, constraints, anywhere: false }
+        Self { site, mailbox, priority, constraints, anywhere: false, large: false }
     }
 
     /// Whether its messages wait for a site to be chosen. They have no tickets, and so cannot leave.
@@ -80,8 +84,8 @@ pub(super) struct Lane {
     /// The number that the next parcel starts with.
     pub(super) end: u64,
     pub(super) cost: u64,
-    /// From the floor up: the numbers that the destination has made void, those that ended here before they
-    /// left, and those that were cancelled after.
+    /// From the floor up: the numbers that the destination has made void, those that hold no message (parts, and what
+    /// ended here before it left), and those that were cancelled after.
     pub(super) void: RangeMap<u64, Failure>,
     pub(super) blanks: RangeSet<u64>,
     pub(super) recalled: RangeSet<u64>,
@@ -111,6 +115,9 @@ pub(super) struct Kept {
     pub(super) shared: Option<usize>,
     /// If so, its letter has lost its content, and only its tombstone is sent.
     pub(super) superseded: bool,
+    /// If its one letter had a large body, the numbers of both; and that body, unless the letter has ended.
+    pub(super) span: Option<Span>,
+    pub(super) blob: Option<BodyId>,
     pub(super) terms: Terms,
     pub(super) born: Time,
 }
@@ -122,11 +129,38 @@ pub(super) struct Packed {
     pub(super) hash: [u8; 32],
     pub(super) size: usize,
     pub(super) shared: bool,
+    pub(super) blob: Option<BodyId>,
 }
 
 impl Kept {
     pub(super) fn end(&self) -> u64 {
-        self.first + u64::from(self.count)
+        self.span.map_or(self.letters().end, |span| span.numbers().end)
+    }
+
+    /// The numbers of its letters.
+    pub(super) fn letters(&self) -> Range<u64> {
+        self.first..self.first + u64::from(self.count)
+    }
+
+    pub(super) fn life(&self) -> Life {
+        Life { born: self.born, ttl: self.terms.ttl }
+    }
+}
+
+impl Terms {
+    /// What every parcel on these terms says, whatever its numbers and its body.
+    pub(super) fn run(&self, standing: Standing, span: Option<Span>) -> Messages {
+        let awaited = self.awaited || self.contract.is_some();
+        Messages {
+            first: 0,
+            count: 0,
+            hash: [0; 32],
+            ttl: self.ttl,
+            edition: self.edition,
+            span,
+            awaited,
+            standing,
+        }
     }
 }
 
@@ -163,27 +197,29 @@ impl Lane {
         found.map(|(_, kept)| kept).ok_or_else(|| damaged(&from, "is missing"))
     }
 
-    /// Signs a parcel, keeps it and sends it. Returns the parcels whose values it supersedes.
+    /// Signs a parcel, keeps it and sends it. Returns it, and the parcels whose values it supersedes.
     pub(super) fn keep(
         &mut self,
         cx: &mut Context,
         relay: &mut Relay,
         standing: Standing,
-        numbers: Range<u64>,
+        (numbers, span): (Range<u64>, Option<Span>),
         (terms, born): (Terms, Time),
-        Packed { body, hash, size, shared }: Packed,
-    ) -> Result<Vec<Holder>> {
+        Packed { body, hash, size, shared, blob }: Packed,
+    ) -> Result<(Kept, Vec<Holder>)> {
         let (first, count) = (numbers.start, (numbers.end - numbers.start) as u32);
-        let (Terms { ttl, edition, .. }, awaited) = (&terms, terms.awaited || terms.contract.is_some());
-        let run = Messages { first, count, hash, ttl: *ttl, edition: *edition, awaited, standing };
+        let run = Messages { first, count, hash, ..terms.run(standing, span) };
         let label = cx.sign(&self.heading.label(&cx.site, self.id, terms.priority, Kind::Messages(run)));
+        let size = size + span.filter(|_| blob.is_some()).map_or(0, |span| span.size as usize);
         let (cost, shared) = (room::cost(size), shared.then_some(size));
-        let kept = Kept { first, count, label, body, cost, shared, superseded: false, terms, born };
+        let kept =
+            Kept { first, count, label, body, cost, shared, superseded: false, span, blob, terms, born };
         cx.bodies.share(&mut cx.store, body)?;
-        self.end = self.end.max(numbers.end);
+        self.end = self.end.max(kept.end());
+        self.blanks.extend(span.map(|_| numbers.end..kept.end()));
         let superseded = self.hold(cx, &kept)?;
         self.send(cx, relay, &kept)?;
-        Ok(superseded)
+        Ok((kept, superseded))
     }
 
     /// Stores a parcel that has its share of a body. Returns those whose values it supersedes.
@@ -218,6 +254,7 @@ impl Lane {
     /// Deletes a parcel, and its ticket.
     pub(super) fn let_go(&mut self, cx: &mut Context, relay: &mut Relay, kept: &Kept) -> Result<()> {
         relay.withdraw(cx, &self.track(&cx.site), Slot::At(kept.first))?;
+        self.stop_feeding(cx, relay, kept)?;
         self.unhold(cx, kept)
     }
 

@@ -1,5 +1,6 @@
 //! The origin's side of delivery: packing messages into parcels, and keeping them until a receipt comes.
 
+mod feeding;
 mod gauge;
 mod lane;
 mod order_keys;
@@ -9,7 +10,7 @@ mod recall;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use waypost_mcl::Failure;
+use waypost_mcl::{Failure, Progress};
 use waypost_routing::{Constraints, SiteName};
 
 use super::context::Context;
@@ -17,9 +18,10 @@ use super::deadlines::Deadlines;
 use super::inquiry::Subject;
 use super::parcel::{LaneId, Predecessor, Standing};
 use super::post::Ended;
-use super::relay::{Relay, Slot};
+use super::relay::Relay;
 use super::status::Backlog;
 use super::store::{Result, Table};
+use feeding::Feeds;
 use gauge::Gauge;
 pub(crate) use lane::Heading;
 use lane::{Kept, Lane, Packed};
@@ -40,6 +42,7 @@ pub(crate) struct Unconfirmed {
     pub(crate) copied: u64,
     /// How it has ended, unless it got through first.
     pub(crate) doubt: Option<Failure>,
+    pub(crate) progress: Option<Progress>,
 }
 
 #[derive(Default)]
@@ -52,6 +55,7 @@ pub(crate) struct Outbox {
     open: BTreeMap<LaneId, Open>,
     filling: BTreeMap<LaneId, LaneId>,
     last_shared: Option<Packed>,
+    feeds: Feeds,
     /// The lanes for `QUEUE@any` that may hold parcels which can still be sent elsewhere.
     anywhere: BTreeSet<LaneId>,
     /// The lanes that may keep parcels which a receipt has covered.
@@ -66,7 +70,7 @@ pub(crate) struct Outbox {
 
 impl Outbox {
     pub(crate) fn recover(cx: &mut Context) -> Result<Self> {
-        let mut outbox = Self::default();
+        let mut outbox = Self { feeds: Feeds::recover(cx)?, ..Self::default() };
         let mut lanes = cx.store.all::<Lane>(Table::Lanes)?;
         lanes.sort_by_key(|lane| lane.rank);
         for lane in lanes {
@@ -126,13 +130,28 @@ impl Outbox {
         let kept = lane.kept(&cx.store, number)?;
         let expired = kept.terms.ttl.is_some_and(|ttl| kept.born + ttl <= cx.now).then_some(Failure::Expired);
         let superseded = kept.superseded.then_some(Failure::Superseded);
-        let taken =
-            !lane.heading.is_unbound() && !relay.holds(cx, &lane.track(&cx.site), Slot::At(kept.first))?;
+        let untaken = lane.untaken(cx, relay, &kept)?;
+        let taken = untaken == 0;
         Ok(Fate::Unconfirmed(Unconfirmed {
-            subject: Subject { lane: id, first: kept.first, number, priority: kept.terms.priority },
+            subject: Subject {
+                lane: id,
+                first: kept.first,
+                end: kept.end(),
+                number,
+                priority: kept.terms.priority,
+            },
+            progress: kept.span.map(|span| Progress {
+                size: span.size,
+                sent: span.bytes_but(untaken),
+                arrived: None,
+            }),
             constraints: lane.heading.constraints.clone(),
             // What a next hop takes of an expired parcel is its tombstone.
-            copied: if taken && expired.is_none() && !kept.superseded { kept.end() - number } else { 0 },
+            copied: if taken && expired.is_none() && !kept.superseded {
+                kept.letters().end - number
+            } else {
+                0
+            },
             doubt: lane.recalled.contains(&number).then_some(Failure::Cancelled).or(superseded).or(expired),
         }))
     }

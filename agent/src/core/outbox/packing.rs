@@ -1,14 +1,16 @@
 //! Packing letters into parcels. Letters for several lanes are packed once, and each lane labels that one body.
 
 use waypost_mcl::limits::BATCH;
-use waypost_mcl::wire;
+use waypost_mcl::{Content, wire};
 
 use super::lane::Packed;
 use super::order_keys::{self, LastOfKey};
-use super::{Outbox, probing};
+use super::{Heading, Outbox, probing};
+use crate::core::bodies::BodyId;
+use crate::core::compression;
 use crate::core::context::Context;
 use crate::core::editions::Holder;
-use crate::core::parcel::{LaneId, Letter};
+use crate::core::parcel::{LaneId, Letter, Span};
 use crate::core::post::{Leg, Terms};
 use crate::core::relay::Relay;
 use crate::core::store::Result;
@@ -19,6 +21,16 @@ pub(super) struct Open {
     lanes: Vec<(LaneId, Terms)>,
     pub(super) body: Vec<u8>,
     pub(super) count: u32,
+    /// The content of its one letter, if that has a large body.
+    large: Content,
+}
+
+impl Open {
+    fn new(lanes: Vec<(LaneId, Terms)>, capacity: usize) -> Self {
+        let mut body = Vec::with_capacity(capacity);
+        body.push(compression::PLAIN);
+        Self { lanes, body, count: 0, large: Content::default() }
+    }
 }
 
 impl Outbox {
@@ -35,53 +47,65 @@ impl Outbox {
         letters: &[Letter],
     ) -> Result<Vec<(LaneId, u64)>> {
         let order_key = letters.first().and_then(|letter| letter.order_key.as_deref());
-        let mut lanes = Vec::new();
+        let (mut lanes, large) = (Vec::new(), letters[0].content.large.is_some());
         for Leg { heading, terms, .. } in legs {
+            let heading = &Heading { large, ..heading.clone() };
             let leader = order_key.map(|key| self.leader(cx, heading, key)).transpose()?.flatten();
             let leader = leader.filter(|leader| leader.constraints == heading.constraints).cloned();
             lanes.push((self.lane_for(cx, leader.as_ref().unwrap_or(heading)), terms.clone()));
         }
-        let mut open = self.reopen(cx, relay, lanes)?;
+        let mut open = self.reopen(cx, relay, lanes, large)?;
         let first = |(id, _): &(LaneId, _)| (*id, self.lanes[id].end + u64::from(open.count));
         let firsts: Vec<_> = open.lanes.iter().map(first).collect();
-        let full = firsts.iter().map(|(id, _)| self.parcel_bytes(cx, &self.lanes[id])).min().unwrap_or(0);
+        let is_fast = firsts.iter().all(|(id, _)| self.is_fast(&self.lanes[id]));
+        let full =
+            if is_fast { cx.settings.limits.fast_parcel_bytes } else { cx.settings.limits.parcel_bytes };
         for letter in letters {
             let start = open.body.len();
             wire::encode_into(&mut open.body, letter);
-            if start > 0 && (open.body.len() > full || open.count as usize == BATCH) {
-                let mut body = Vec::with_capacity(full + letter.content.size());
-                body.extend_from_slice(&open.body[start..]);
+            if open.count > 0 && (open.body.len() > full || open.count as usize == BATCH) {
+                let mut next = Open::new(open.lanes.clone(), full + letter.content.size());
+                next.body.extend_from_slice(&open.body[start..]);
                 open.body.truncate(start);
-                let next = Open { lanes: open.lanes.clone(), body, count: 0 };
                 self.close(cx, relay, std::mem::replace(&mut open, next))?;
             }
             open.count += 1;
         }
         for (leg, &(lane, first)) in legs.iter().zip(&firsts) {
-            self.filling.insert(lane, firsts[0].0);
             if let Some(order_key) = order_key {
                 let last = LastOfKey { lane, number: first + letters.len() as u64 - 1 };
                 cx.store.put(order_keys::key(&leg.heading, order_key), &last);
             }
         }
-        cx.room.charge(&self.lanes[&firsts[0].0].heading.flow(), open.body.len() as u64);
-        self.open.insert(firsts[0].0, open);
         cx.hurry();
+        if large {
+            self.close(cx, relay, Open { large: letters[0].content.clone(), ..open })?;
+        } else {
+            self.filling.extend(firsts.iter().map(|&(lane, _)| (lane, firsts[0].0)));
+            cx.room.charge(&self.lanes[&firsts[0].0].heading.flow(), open.body.len() as u64);
+            self.open.insert(firsts[0].0, open);
+        }
         Ok(firsts)
     }
 
     /// The body to go on with. One that any of these lanes shares with others, or on other terms, is closed.
-    fn reopen(&mut self, cx: &mut Context, relay: &mut Relay, lanes: Vec<(LaneId, Terms)>) -> Result<Open> {
+    fn reopen(
+        &mut self,
+        cx: &mut Context,
+        relay: &mut Relay,
+        lanes: Vec<(LaneId, Terms)>,
+        large: bool,
+    ) -> Result<Open> {
         // A value has a parcel to itself, even when two subscriptions of one queue are each sent it.
-        let is_value = lanes.iter().any(|(_, terms)| terms.edition.is_some());
+        let alone = large || lanes.iter().any(|(_, terms)| terms.edition.is_some());
         for (id, _) in &lanes {
             match self.filling.get(id).copied().and_then(|first| self.take_open(cx, first)) {
-                Some(open) if open.lanes == lanes && !is_value => return Ok(open),
+                Some(open) if open.lanes == lanes && !alone => return Ok(open),
                 Some(other) => self.close(cx, relay, other)?,
                 None => {}
             }
         }
-        Ok(Open { lanes, body: Vec::new(), count: 0 })
+        Ok(Open::new(lanes, 0))
     }
 
     fn take_open(&mut self, cx: &mut Context, first: LaneId) -> Option<Open> {
@@ -102,7 +126,12 @@ impl Outbox {
     }
 
     fn close(&mut self, cx: &mut Context, relay: &mut Relay, open: Open) -> Result<()> {
-        let packed = self.pack(cx, &open.body, open.lanes.len() > 1)?;
+        // On a fast way, the time to compress is worth more than the bytes.
+        let pays =
+            cx.settings.limits.compresses && !open.lanes.iter().all(|(id, _)| self.is_fast(&self.lanes[id]));
+        let compressed = pays.then(|| compression::compress(&open.body)).flatten();
+        let packed =
+            self.pack(cx, compressed.as_ref().unwrap_or(&open.body), &open.large, open.lanes.len() > 1)?;
         for (id, terms) in open.lanes {
             let standing = self.standing(id);
             let lane = self.lanes.get_mut(&id).expect("a lane stays while it is being filled");
@@ -116,9 +145,14 @@ impl Outbox {
                 self.anywhere.insert(id);
             }
             let numbers = lane.end..lane.end + u64::from(open.count);
-            for older in lane.keep(cx, relay, standing, numbers, (terms, born), packed)? {
+            let span =
+                open.large.large.as_ref().map(|it| Span { first: lane.end, parts: it.parts, size: it.size });
+            let (kept, superseded) =
+                lane.keep(cx, relay, standing, (numbers, span), (terms, born), packed)?;
+            self.feeds.add(cx, lane, &kept, kept.first..kept.end())?;
+            for older in superseded {
                 if let Holder::Kept(id, first) = older {
-                    self.supersede(cx, id, first)?;
+                    self.supersede(cx, relay, id, first)?;
                 }
             }
         }
@@ -127,14 +161,23 @@ impl Outbox {
 
     /// Stores a body, in which the caller then has a share. When a parcel for several lanes is rebuilt in each,
     /// they come to share the new body too.
-    pub(super) fn pack(&mut self, cx: &mut Context, body: &[u8], shared: bool) -> Result<Packed> {
+    pub(super) fn pack(
+        &mut self,
+        cx: &mut Context,
+        body: &[u8],
+        first: &Content,
+        shared: bool,
+    ) -> Result<Packed> {
         let hash = blake3::hash(body).into();
         let packed = match self.last_shared.filter(|last| shared && last.hash == hash) {
             Some(last) if cx.bodies.exists(&cx.store, last.body)? => {
                 cx.bodies.share(&mut cx.store, last.body)?;
                 last
             }
-            _ => Packed { body: cx.bodies.add(&mut cx.store, body), hash, size: body.len(), shared },
+            _ => {
+                let (size, blob) = (body.len(), first.large.as_deref().map(BodyId::of));
+                Packed { body: cx.bodies.add_for(&mut cx.store, body, first)?, hash, size, shared, blob }
+            }
         };
         self.last_shared = Some(packed).filter(|_| shared);
         Ok(packed)

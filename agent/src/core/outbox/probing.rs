@@ -10,7 +10,7 @@ use tracing::{debug, info};
 use waypost_mcl::limits::BATCH;
 use waypost_routing::{Constraints, Time};
 
-use super::{Heading, Lane, Outbox};
+use super::{Feeds, Heading, Lane, Outbox};
 use crate::core::context::Context;
 use crate::core::contracts;
 use crate::core::deadlines::Backoff;
@@ -52,8 +52,8 @@ impl Outbox {
     }
 
     /// Whether [`advance`](Self::advance) stopped short.
-    pub(crate) fn has_more_to_free(&self) -> bool {
-        !self.covered.is_empty()
+    pub(crate) fn has_more_to_do(&self) -> bool {
+        !self.covered.is_empty() || self.feeds.are_due()
     }
 
     /// Lets go of what receipts cover, and sends the probes that are due.
@@ -64,6 +64,7 @@ impl Outbox {
         {
             self.free(cx, relay, id)?;
         }
+        self.feed(cx, relay)?;
         while let Some(id) = self.probes.pop_due(cx.now) {
             self.probe(cx, relay, id)?;
         }
@@ -83,8 +84,13 @@ impl Outbox {
         }
         lane.probes = lane.probes.saturating_add(1);
         lane.save(&mut cx.store);
-        let probe =
-            Probe { number: lane.probes, end: lane.end, standing, forgotten: false, abandoned: false };
+        let probe = Probe {
+            number: lane.probes,
+            end: lane.horizon(cx)?,
+            standing,
+            forgotten: false,
+            abandoned: false,
+        };
         let label = lane.heading.label(&cx.site, id, lane.heading.priority, Kind::Probe(probe));
         relay.send_control(cx, &label, lane.heading.journey())
     }
@@ -129,7 +135,7 @@ impl Outbox {
             None => false,
         };
         let more_to_resend = match receipt.echo.filter(|echo| echo.number > lane.resent_after) {
-            Some(echo) => lane.resend(cx, relay, receipt, echo)?,
+            Some(echo) => lane.resend(cx, (relay, &mut self.feeds), receipt, echo)?,
             None => false,
         };
         if misled || more_to_resend {
@@ -181,7 +187,13 @@ impl Outbox {
 
 impl Lane {
     /// Sends again what a probe found missing. Returns whether it had to stop short.
-    fn resend(&mut self, cx: &mut Context, relay: &mut Relay, receipt: &Receipt, echo: Echo) -> Result<bool> {
+    fn resend(
+        &mut self,
+        cx: &mut Context,
+        (relay, feeds): (&mut Relay, &mut Feeds),
+        receipt: &Receipt,
+        echo: Echo,
+    ) -> Result<bool> {
         // After a restore, the echo may be of a probe that this site does not remember.
         self.probes = self.probes.max(echo.number);
         let asked = receipt.next.max(self.floor)..echo.horizon.min(self.end);
@@ -194,7 +206,10 @@ impl Lane {
         for mut gap in held.gaps(&asked) {
             while !gap.is_empty() && found < cx.settings.limits.resent_parcels {
                 let kept = self.kept(&cx.store, gap.start)?;
-                if !relay.holds(cx, &track, Slot::At(kept.first))? {
+                feeds.add(cx, self, &kept, gap.clone())?;
+                // The parts of a message that has ended are never sent, and its letter says so.
+                let lacks_letter = gap.start < kept.letters().end || kept.blob.is_none();
+                if lacks_letter && !relay.holds(cx, &track, Slot::At(kept.first))? {
                     self.send(cx, relay, &kept)?;
                     messages += u64::from(kept.count);
                 }

@@ -80,17 +80,25 @@ impl Outbox {
     }
 
     /// Lets go of a value's content. Its ticket sees to itself, as it would at any other site.
-    pub(super) fn supersede(&mut self, cx: &mut Context, id: LaneId, first: u64) -> Result<()> {
+    pub(super) fn supersede(
+        &mut self,
+        cx: &mut Context,
+        relay: &mut Relay,
+        id: LaneId,
+        first: u64,
+    ) -> Result<()> {
         let lane = self.lanes.get_mut(&id).expect("a lane outlives its parcels");
         let kept = lane.kept(&cx.store, first)?;
         let empty = |letter: &Letter| Letter { content: Content::default(), ..letter.clone() };
         let body = Letter::write_all(
             &cx.bodies.letters(&cx.store, kept.body)?.iter().map(empty).collect::<Vec<_>>(),
         );
+        lane.stop_feeding(cx, relay, &kept)?;
         lane.unhold(cx, &kept)?;
         let (body, cost) = (cx.bodies.add(&mut cx.store, &body), room::cost(body.len()));
         let terms = Terms { edition: None, ..kept.terms };
-        lane.hold(cx, &Kept { body, cost, shared: None, superseded: true, terms, ..kept }).map(drop)
+        lane.hold(cx, &Kept { body, cost, shared: None, superseded: true, blob: None, terms, ..kept })
+            .map(drop)
     }
 
     pub(crate) fn cancel(
@@ -133,7 +141,7 @@ impl Outbox {
         let standing = self.standing(id);
         let lane = self.lanes.get_mut(&id).expect("a lane outlives its parcels");
         let kept = lane.kept(&cx.store, numbers.start)?;
-        let (mut body, mut letters) = (Vec::new(), Vec::new());
+        let (mut body, mut letters) = (Letter::write_all(&[]), Vec::new());
         for (number, letter) in (kept.first..).zip(cx.bodies.letters(&cx.store, kept.body)?.iter()) {
             if numbers.contains(&number) && !letter.blank {
                 match cause {
@@ -147,12 +155,12 @@ impl Outbox {
             }
         }
         lane.let_go(cx, relay, &kept)?;
-        let packed = self.pack(cx, &body, kept.shared.is_some())?;
+        let packed = self.pack(cx, &body, &Content::default(), kept.shared.is_some())?;
         let lane = self.lanes.get_mut(&id).expect("it was just found");
         // What has expired has nothing left to expire.
         let ttl = kept.terms.ttl.filter(|_| cause != Some(&Failure::Expired));
         let terms = Terms { ttl, edition: None, ..kept.terms.clone() };
-        lane.keep(cx, relay, standing, kept.first..kept.end(), (terms, kept.born), packed)?;
+        lane.keep(cx, relay, standing, (kept.letters(), kept.span), (terms, kept.born), packed)?;
         cx.bodies.release(&mut cx.store, packed.body)?;
         Ok(Recalled {
             heading: lane.heading.clone(),

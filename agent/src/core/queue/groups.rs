@@ -164,7 +164,7 @@ impl Queues {
             let letter = &letters[stretch.index(next)];
             if is_wanted(letter) {
                 wanted.push(next);
-                (messages, bytes) = (messages - 1, bytes.saturating_sub(letter.content.size()));
+                (messages, bytes) = (messages - 1, bytes.saturating_sub(letter.content.full_size()));
             }
             turn.spend(letter.content.size());
             next += 1;

@@ -26,7 +26,7 @@ const LETTER_BYTES: usize = 16;
 
 /// The room that a run of these letters takes.
 pub(super) fn cost(letters: &[Letter]) -> u64 {
-    room::cost(letters.iter().map(|letter| letter.content.size() + LETTER_BYTES).sum())
+    room::cost(letters.iter().map(|letter| letter.content.full_size() + LETTER_BYTES).sum())
 }
 
 #[derive(Serialize, Deserialize)]
@@ -128,7 +128,7 @@ impl Queue {
         logged: Option<Logged>,
     ) -> Result<u64> {
         let first = Spot { priority: entry.priority, offset: self.totals.next_offset };
-        let bytes: usize = entry.letters.iter().map(|letter| letter.content.size()).sum();
+        let bytes: usize = entry.letters.iter().map(|letter| letter.content.full_size()).sum();
         let run = Run {
             first,
             source: entry.source,
@@ -228,7 +228,7 @@ impl Queue {
         self.set_hold(cx, spot, None);
         let run = self.runs.require(&cx.store, spot)?;
         run.change(spot.offset).state = State::Done;
-        let size = run.read(cx, spot.offset, |letter| letter.content.size())?;
+        let size = run.read(cx, spot.offset, |letter| letter.content.full_size())?;
         if run.progress(spot.offset).aside != Aside::No {
             self.leave_aside(cx, spot)?;
         }

@@ -54,7 +54,7 @@ pub(super) struct Stretch {
 
 /// What a letter counts for in a retention by size. An empty one must count too, or they would pile up for ever.
 fn weight(letter: &Letter) -> u64 {
-    letter.content.size().max(1) as u64
+    letter.content.full_size().max(1) as u64
 }
 
 impl Stretch {

@@ -161,7 +161,8 @@ impl Relay {
             && !own.recalls
         {
             let departed = self.departed.entry(track.row.id.lane).or_default();
-            *departed = (*departed).max(first.saturating_add(cargo.map_or(1, |cargo| cargo.messages.into())));
+            *departed =
+                (*departed).max(first.saturating_add(cargo.map_or(1, |cargo| cargo.messages.max(1).into())));
         }
         track.in_flight.insert(slot, false);
         self.line_up(number);

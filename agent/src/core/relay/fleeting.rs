@@ -7,6 +7,7 @@ use waypost_mcl::Priority;
 use waypost_routing::SiteName;
 
 use super::{Contender, Relay};
+use crate::core::compression;
 use crate::core::context::Context;
 use crate::core::frame::{Frame, LABELS_BYTES, label_bytes};
 use crate::core::io::LinkId;
@@ -24,12 +25,23 @@ fn bundle_bytes(bundle: &Bundle) -> usize {
 
 impl Relay {
     pub(crate) fn send_fleeting(&mut self, cx: &mut Context, legs: &[&Leg], letters: &[Letter]) {
-        let body = Bytes::from(Letter::write_all(letters));
+        let plain = Letter::write_all(letters);
+        let body = Bytes::from(
+            cx.settings.limits.compresses.then(|| compression::compress(&plain)).flatten().unwrap_or(plain),
+        );
         let (count, hash) = (letters.len() as u32, blake3::hash(&body).into());
         let (lane, standing) = (LaneId { epoch: cx.epoch, index: 0 }, Standing { floor: 0, follows: None });
         let parcel = |Leg { heading, terms, .. }: &&Leg| {
-            let run =
-                Messages { first: 0, count, hash, ttl: terms.ttl, edition: None, awaited: false, standing };
+            let run = Messages {
+                first: 0,
+                count,
+                hash,
+                ttl: terms.ttl,
+                edition: None,
+                span: None,
+                awaited: false,
+                standing,
+            };
             let label = heading.label(&cx.site, lane, heading.priority, Kind::Fleeting(run));
             Parcel {
                 signed: cx.sign(&label),

@@ -9,6 +9,7 @@ mod steering;
 mod track;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
 
 use waypost_mcl::Priority;
 use waypost_routing::{Constraints, SiteName};
@@ -51,6 +52,8 @@ pub(crate) struct Relay {
     departed: BTreeMap<LaneId, u64>,
     /// Whether a next hop has taken one of this site's parcels, since this was last reset.
     pub(crate) progressed: bool,
+    /// The tickets for parts of its own large bodies that have ended, since this was last emptied.
+    pub(crate) ended_parts: Vec<(LaneId, u64)>,
     parked: Deadlines<TrackNo>,
     passing: Passing,
     crossings: BTreeMap<SplitId, splitting::Crossing>,
@@ -111,13 +114,10 @@ impl Relay {
         let of_lane =
             self.numbers.range(lowest..).take_while(|(id, _)| id.lane == about.lane && id.from == *from);
         for (_, &track) in of_lane.filter(|(id, _)| !id.recalls) {
-            if let Some(ticket) =
-                cx.store.get::<Ticket>(&Transfer { track, slot: Slot::At(about.first) }.key())?
-            {
-                return Ok(Some(Found::Ticket {
-                    held: cx.now.since(ticket.since),
-                    refused: self.tracks[&track].is_refused(about.first),
-                }));
+            let lowest = self.tracks[&track].at_or_above(&cx.store, about.first)?;
+            if let Some((number, ticket)) = lowest.filter(|&(number, _)| number < about.end) {
+                let refused = self.tracks[&track].is_refused(number);
+                return Ok(Some(Found::Ticket { held: cx.now.since(ticket.since), refused }));
             }
         }
         Ok(None)
@@ -130,6 +130,13 @@ impl Relay {
     pub(crate) fn holds(&self, cx: &Context, id: &TrackId, slot: Slot) -> Result<bool> {
         let Some(&track) = self.numbers.get(id) else { return Ok(false) };
         Ok(cx.store.get_bytes(&Transfer { track, slot }.key())?.is_some())
+    }
+
+    /// The lowest of these numbers that has a ticket.
+    pub(crate) fn lowest_of(&self, cx: &Context, id: &TrackId, numbers: &Range<u64>) -> Result<Option<u64>> {
+        let Some(track) = self.numbers.get(id) else { return Ok(None) };
+        let lowest = self.tracks[track].at_or_above(&cx.store, numbers.start)?;
+        Ok(lowest.map(|(number, _)| number).filter(|number| numbers.contains(number)))
     }
 
     /// Whether there is room to carry the messages that start at `first`.
@@ -165,7 +172,7 @@ impl Relay {
             let (cost, shared) = (room::cost(body.len()), shared.map(|_| body.len()));
             Ok(Some(Cargo {
                 body: parcel.store_body(cx)?,
-                messages: run.count,
+                messages: if run.part().is_some() { 0 } else { run.count },
                 cost,
                 shared,
                 edition: run.edition,
@@ -300,9 +307,12 @@ impl Relay {
     fn end(&mut self, cx: &mut Context, transfer: Transfer) -> Result<()> {
         let Some(mut ticket) = cx.store.get::<Ticket>(&transfer.key())? else { return Ok(()) };
         let track = self.tracks.get_mut(&transfer.track).expect("a track outlives its tickets");
+        let is_part = ticket.cargo.is_some_and(|cargo| cargo.messages == 0);
         cargo::unload(cx, track, transfer, &mut ticket)?;
         cx.store.delete(transfer.key());
         if let Slot::At(number) = transfer.slot {
+            self.ended_parts
+                .extend((is_part && track.row.id.from == cx.site).then_some((track.row.id.lane, number)));
             // Even with no body it stood below the next number, which may now use the reserve.
             cx.room.freed = true;
             track.row.last_progress = cx.now;

@@ -117,6 +117,7 @@ pub(super) struct Ticket {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Cargo {
     pub(crate) body: BodyId,
+    /// None, if it is a part of a large body.
     pub(crate) messages: u32,
     /// The room that the ticket answers for: none, if the outbox keeps the body anyway.
     pub(crate) cost: u64,

@@ -67,6 +67,16 @@ pub(crate) enum Table {
     Sharers = 28,
     /// The parcels that a newer value of their topic may supersede.
     Editions = 29,
+    /// Large bodies.
+    Blobs = 30,
+    /// Their parts, by index.
+    Parts = 31,
+    /// The large bodies that nothing holds any more.
+    Garbage = 32,
+    /// Those that clients are handing in.
+    Uploads = 33,
+    /// The parts of this site's parcels that have still to be given tickets.
+    Feeds = 34,
     /// Streams, with their totals.
     Streams = 40,
     /// Runs of messages in a stream's log, by stream and last offset.

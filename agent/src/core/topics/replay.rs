@@ -92,7 +92,7 @@ fn step(cx: &mut Context, post: &mut Post, replay: &mut Replay) -> Result<bool> 
         let mut plan = Plan::bare(cx, Recipients::Subscribers(value.topic.clone()), options);
         // Its route policy may rule this subscriber out.
         let Some(mut leg) = plan.legs_to(cx, post, &to).unwrap_or_default().pop() else { continue };
-        if let Err(Refusal::Full(_)) = post.room_for(cx, &leg.heading, None, &[letter.content.size()]) {
+        if let Err(Refusal::Full(_)) = post.room_for(cx, &leg.heading, None, &[letter.content.full_size()]) {
             replay.not_before = cx.now + WHEN_FULL;
             return Ok(true);
         }

@@ -127,7 +127,10 @@ fn keep(
         cx.set_alarm(When::Clock(end), &Alarm::RetainedExpires(topic.clone(), source.origin.clone()));
     }
     let encoded = Letter::write_all(std::slice::from_ref(letter));
-    let (body, cost) = (cx.bodies.add(&mut cx.store, &encoded), room::cost(encoded.len()));
+    let (body, cost) = (
+        cx.bodies.add_for(&mut cx.store, &encoded, &letter.content)?,
+        room::cost_with(&encoded, &letter.content),
+    );
     cx.room.charge_site(cost);
     cx.retained = Totals { values: cx.retained.values + 1, cost: cx.retained.cost + cost };
     cx.store.put(totals_key(), &cx.retained);

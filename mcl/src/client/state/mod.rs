@@ -150,6 +150,11 @@ impl State {
         }
     }
 
+    /// Tells the agent something that needs no answer, and does no harm if it is lost.
+    pub(super) fn mention(&mut self, request: &Request) {
+        self.tell(RequestId(0), request);
+    }
+
     /// Asks the agent to end a request. With no agent to ask, gives the request up, and says what is known.
     pub(super) fn withdraw(&mut self, id: RequestId) -> Result<()> {
         let connected = self.is_connected();

@@ -1,0 +1,128 @@
+//! Gathering a large message. Whichever of its parcels comes first takes the room, and the numbers, of them all.
+//! The message then waits in its lane like any other, until none of them is wanted.
+
+use tracing::warn;
+use waypost_mcl::Failure;
+
+use super::lane::{Arrived, Lane};
+use crate::core::context::Context;
+use crate::core::large::{self, Part};
+use crate::core::mailboxes::Mailboxes;
+use crate::core::parcel::{Letter, Mailbox, Messages, Parcel, Span};
+use crate::core::room;
+use crate::core::store::Result;
+
+#[derive(PartialEq)]
+pub(super) enum Fit {
+    Now,
+    /// Consumers, or the end of an earlier message, may yet make room.
+    Later,
+    /// Waiting could last for ever: two sites may be full of bodies for each other. So it is refused for good.
+    Never,
+}
+
+pub(super) fn fit(cx: &Context, mailboxes: &Mailboxes, lane: &Lane, span: Span) -> Fit {
+    let is_draining = matches!(&lane.mailbox, Mailbox::Queue(name) if !mailboxes.queues.is_empty(cx.settings.resolve(name)));
+    if span.size < cx.room.free()
+        && (!is_draining || cx.admits(&cx.local(lane.mailbox.clone()), lane.priority))
+    {
+        Fit::Now
+    } else if span.size < cx.settings.max_bytes
+        && (is_draining || lane.lowest_held().is_some_and(|it| it < span.first))
+    {
+        Fit::Later
+    } else {
+        Fit::Never
+    }
+}
+
+/// Takes the letter, a part or a tombstone of a large message.
+pub(super) fn arrive(
+    cx: &mut Context,
+    mailboxes: &Mailboxes,
+    lane: &mut Lane,
+    parcel: &Parcel,
+    run: &Messages,
+    span: Span,
+) -> Result<()> {
+    let numbers = span.numbers();
+    let mut arrived = match lane.wanted.contains(&run.first) {
+        true => lane.arrived(&cx.store, run.first)?,
+        false if lane.is_duplicate(&numbers) => return Ok(()),
+        false => {
+            let fits = !parcel.journey.tombstone && fit(cx, mailboxes, lane, span) == Fit::Now;
+            let cost = room::cost(if fits { span.size as usize } else { 0 });
+            let arrived = Arrived {
+                large: Some((span, large::create(cx))),
+                ..Arrived::new(cx, lane, parcel, numbers.clone(), cost)
+            };
+            lane.hold(cx, &arrived);
+            lane.wanted.insert(numbers.clone());
+            if !fits && !parcel.journey.tombstone {
+                lane.make_void(&numbers, &Failure::TooLarge);
+            }
+            arrived
+        }
+    };
+    let Some((_, blob)) = arrived.large.filter(|&(first_said, _)| first_said == span) else { return Ok(()) };
+    lane.wanted.remove(run.numbers());
+    let mut is_sound = true;
+    if parcel.journey.tombstone {
+        lane.make_void(&numbers, &super::cause_of_tombstone(cx, parcel, run));
+    } else if lane.void.overlaps(&numbers) {
+        // Nothing more of it is kept.
+    } else if let Some(index) = run.part() {
+        let part = Part { body: parcel.store_body(cx)?, hash: run.hash, size: parcel.body.len() };
+        is_sound = large::add_part(cx, blob, index, part, part.size.saturating_sub(1))? <= span.size;
+    } else if let Some(mut letters) = Letter::open(&parcel.body, run) {
+        match &mut letters[0].content.large {
+            Some(large) => large.handle = blob.handle(),
+            None => lane.wanted.remove(numbers.clone()),
+        }
+        arrived.body = Some(cx.bodies.add_for(&mut cx.store, &parcel.body, &letters[0].content)?);
+    } else {
+        is_sound = false;
+    }
+    if !is_sound {
+        warn!(origin = %lane.name.origin, "refusing a large message that is not what its labels say");
+        lane.make_void(&numbers, &Failure::TooLarge);
+    }
+    if lane.void.overlaps(&numbers) {
+        lane.wanted.remove(numbers);
+    }
+    cx.store.put(lane.arrived_key(arrived.end()), &arrived);
+    Ok(())
+}
+
+/// Whether the message that is next in its lane can enter, or be passed. If any of it is void, all of it is.
+pub(super) fn is_ready(cx: &Context, lane: &mut Lane, number: u64) -> Result<bool> {
+    if lane.large_numbers == 0 {
+        return Ok(true);
+    }
+    let arrived = lane.arrived(&cx.store, number)?;
+    let Some(numbers) = arrived.large.map(|(span, _)| span.numbers()) else { return Ok(true) };
+    let cause = lane.void.overlapping(&numbers).next().map(|(_, cause)| cause.clone());
+    if let Some(cause) = cause.or(arrived.life.is_over(cx.now).then_some(Failure::Expired)) {
+        lane.make_void(&numbers, &cause);
+        lane.wanted.remove(numbers.clone());
+    }
+    Ok(!lane.wanted.overlaps(&numbers))
+}
+
+/// Drops the unfinished messages that start below `number`, of which their origin will send no more.
+pub(super) fn abandon(cx: &mut Context, lane: &mut Lane, number: u64) -> Result<u64> {
+    let mut end = number;
+    while let Some(wanted) = lane.wanted.first().map(|range| range.start) {
+        let arrived = lane.arrived(&cx.store, wanted)?;
+        if arrived.first >= number {
+            break;
+        }
+        let numbers = arrived.first..arrived.end();
+        lane.wanted.remove(numbers.clone());
+        lane.held.remove(numbers.clone());
+        lane.passed.extend(arrived.late.then_some(numbers.clone()));
+        lane.release(cx, &arrived)?;
+        end = end.max(numbers.end);
+    }
+    Ok(end)
+}

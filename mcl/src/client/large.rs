@@ -1,0 +1,116 @@
+//! Bodies of any size, handed in and taken out a part at a time.
+
+use std::collections::VecDeque;
+use std::io;
+use std::pin::pin;
+use std::sync::Arc;
+
+use bytes::{BufMut, Bytes, BytesMut};
+use futures_util::StreamExt;
+use futures_util::stream::{self, BoxStream};
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use super::exchange::Exchange;
+use super::{Client, Error, Query, Result};
+use crate::limits::PART;
+use crate::protocol::{Answer, Request};
+use crate::{Content, LargeBody};
+
+/// The parts that are sent, or asked for, ahead: enough to fill the agent's next commit during the present one.
+const AHEAD: usize = 16;
+
+/// What is smaller travels in one parcel, like any other message.
+const SMALL: usize = 60 << 10;
+
+/// Discards an upload that is not finished.
+struct Unfinished<'a>(&'a Client, Option<u64>);
+
+impl Drop for Unfinished<'_> {
+    fn drop(&mut self) {
+        self.1.into_iter().for_each(|upload| self.0.with(|state| state.mention(&Request::Discard(upload))));
+    }
+}
+
+impl Client {
+    /// Copies a body of any size to the agent, in flat memory, and gives the content that stands for it. Add
+    /// headers, and send, publish or reply with that once. A small body is simply held in the content.
+    ///
+    /// With a `size`, a body that cannot fit is refused before it is read, and one of another size is an error.
+    pub fn upload(&self, source: impl AsyncRead + Send + 'static, size: Option<u64>) -> Query<Content> {
+        let client = self.clone();
+        Query::of(async move |timeout| {
+            let (mut source, upload) = (pin!(source), client.with(|state| state.number()));
+            let (mut hasher, mut parts, mut handle) = (blake3::Hasher::new(), 0, 0);
+            let (mut flights, mut unfinished) = (VecDeque::new(), Unfinished(&client, None));
+            loop {
+                let data = read_part(&mut source).await.map_err(|error| Error::Source(Arc::new(error)))?;
+                let (read, is_last) = (hasher.update(&data).count(), data.len() < PART);
+                if size.is_some_and(|size| read > size || (is_last && read < size)) {
+                    return Err(Error::Source(Arc::new(io::Error::other(
+                        "its size changed while it was read",
+                    ))));
+                }
+                if read < SMALL as u64 {
+                    return Ok(Content::new(data));
+                }
+                if !data.is_empty() {
+                    flights.push_back(Exchange::start(
+                        &client,
+                        &Request::Upload { upload, size, index: parts, data },
+                        timeout,
+                    )?);
+                    (unfinished.1, parts) = (Some(upload), parts + 1);
+                }
+                // The first answer says whether there is room.
+                let ahead = if is_last || parts == 1 { 0 } else { AHEAD };
+                while flights.len() > ahead
+                    && let Some(oldest) = flights.pop_front()
+                {
+                    handle = match oldest.answer().await? {
+                        Answer::Uploaded(handle) => handle,
+                        other => return Err(Error::instead(other)),
+                    };
+                }
+                if is_last {
+                    unfinished.1 = None;
+                    let large = LargeBody { size: read, hash: hasher.finalize().into(), parts, handle };
+                    return Ok(Content { large: Some(large.into()), ..Content::default() });
+                }
+            }
+        })
+    }
+
+    /// The body of a message, large or not, in pieces. Read it before the message is acknowledged.
+    ///
+    /// A large one is checked against its sender's hash before the last piece is given.
+    pub fn download(&self, content: &Content) -> BoxStream<'static, Result<Bytes>> {
+        let Some(large) = content.large.as_deref().cloned() else {
+            return stream::iter([Ok(content.body.clone())]).boxed();
+        };
+        let (client, LargeBody { size, hash, parts, .. }) = (self.clone(), large.clone());
+        let ask = move |index| {
+            let (client, request) = (client.clone(), Request::Download(large.clone(), index));
+            async move { (index, client.ask(&request, None).await) }
+        };
+        let (mut hasher, mut failed) = (blake3::Hasher::new(), false);
+        let check = move |(index, answer): (u32, Result<Answer>)| match answer? {
+            Answer::Part(data) => {
+                let read = hasher.update(&data).count();
+                let is_sound =
+                    if index + 1 < parts { read < size } else { read == size && hasher.finalize() == hash };
+                if is_sound { Ok(data) } else { Err(Error::Damaged) }
+            }
+            other => Err(Error::instead(other)),
+        };
+        let until_error =
+            move |piece: &Result<Bytes>| std::future::ready(!std::mem::replace(&mut failed, piece.is_err()));
+        stream::iter(0..parts).map(ask).buffered(AHEAD).map(check).take_while(until_error).boxed()
+    }
+}
+
+/// A whole part, or what is left before the end.
+async fn read_part(source: &mut (impl AsyncRead + Unpin)) -> io::Result<Bytes> {
+    let mut part = BytesMut::with_capacity(PART).limit(PART);
+    while part.has_remaining_mut() && source.read_buf(&mut part).await? > 0 {}
+    Ok(part.into_inner().freeze())
+}

@@ -1,0 +1,163 @@
+//! Large bodies on their way out of a command: to stdout, to a file, and on a progress bar.
+
+use std::convert::Infallible;
+use std::fs::{self, Permissions};
+use std::future::pending;
+use std::io::{self, ErrorKind, IsTerminal};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Context;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use futures_util::TryStreamExt;
+use indicatif::ProgressBar;
+use tempfile::NamedTempFile;
+use tokio::io::AsyncWriteExt;
+use waypost_mcl::{Client, Content, Delivery, Message};
+
+use crate::input::FILENAME;
+use crate::terminal::{bytes_bar, print};
+
+/// The bytes of a name that are kept, so that a number can be added within the 255 that file systems allow.
+const NAME_BYTES: usize = 200;
+
+/// How often a bar asks the agent how far a body has got.
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+
+fn bar(what: &'static str, content: &Content) -> ProgressBar {
+    content.large.as_ref().map_or_else(ProgressBar::hidden, |large| bytes_bar(what, Some(large.size)))
+}
+
+/// Prints a body, large or not.
+pub(super) async fn print_body(client: &Client, content: &Content) -> anyhow::Result<()> {
+    let bar = if io::stdout().is_terminal() { ProgressBar::hidden() } else { bar("printing", content) };
+    let mut pieces = client.download(content);
+    while let Some(piece) = pieces.try_next().await? {
+        bar.inc(piece.len() as u64);
+        print(piece).await?;
+    }
+    Ok(())
+}
+
+/// Prints a line of JSON. If the content's body is large the object lacks it, and it is added as it is read.
+pub(super) async fn print_json(
+    client: &Client,
+    mut object: Vec<u8>,
+    content: &Content,
+) -> anyhow::Result<()> {
+    if content.large.is_some() {
+        object.pop();
+        print([&object[..], br#","body":""#].concat()).await?;
+        let (mut pieces, mut rest) = (client.download(content), Vec::new());
+        while let Some(piece) = pieces.try_next().await? {
+            rest.extend_from_slice(&piece);
+            let whole = rest.len() - rest.len() % 3;
+            print(BASE64_STANDARD.encode(rest.drain(..whole))).await?;
+        }
+        object = format!("{}\"}}", BASE64_STANDARD.encode(rest)).into();
+    }
+    object.push(b'\n');
+    Ok(print(object).await?)
+}
+
+/// Writes a body to a new file in `dir`, durably, and returns its path.
+pub(super) async fn save(delivery: &Delivery, dir: &Path) -> anyhow::Result<PathBuf> {
+    let message = delivery.message();
+    // The next attempt at this message clears away what a crash leaves of this one.
+    let draft = format!(
+        ".{}.{}.part",
+        message.id,
+        delivery.lease().to_string().split('.').next().unwrap_or_default()
+    );
+    let _ = fs::remove_file(dir.join(&draft));
+    let mut builder = tempfile::Builder::new();
+    builder.prefix(&draft).rand_bytes(0).permissions(Permissions::from_mode(0o666));
+    let cannot = || format!("cannot save a file in {dir:?}");
+    let draft = builder.tempfile_in(dir).with_context(cannot)?;
+
+    let mut file = tokio::fs::File::from_std(draft.as_file().try_clone().with_context(cannot)?);
+    let (mut pieces, bar) = (delivery.download(), bar("saving", &message.content));
+    while let Some(piece) = pieces.try_next().await? {
+        file.write_all(&piece).await.with_context(cannot)?;
+        bar.inc(piece.len() as u64);
+    }
+    file.flush().await.and(file.sync_all().await).with_context(cannot)?;
+    name_anew(draft, dir, &file_name(message)).with_context(cannot)
+}
+
+/// Gives a file the first of `name`, `name.1`, `name.2` that is free, keeping its extension last.
+fn name_anew(mut draft: NamedTempFile, dir: &Path, name: &str) -> io::Result<PathBuf> {
+    let (stem, extension) = name.split_at(name.find('.').unwrap_or(name.len()));
+    for number in 0_u64.. {
+        let path = dir.join(if number == 0 { name.into() } else { format!("{stem}.{number}{extension}") });
+        match draft.persist_noclobber(&path) {
+            Ok(_) => return fs::File::open(dir)?.sync_all().map(|()| path),
+            Err(taken) if taken.error.kind() == ErrorKind::AlreadyExists => draft = taken.file,
+            Err(failed) => return Err(failed.error),
+        }
+    }
+    unreachable!("no folder holds a file for every number")
+}
+
+fn file_name(message: &Message) -> String {
+    message.content.header(FILENAME).and_then(safe_name).unwrap_or_else(|| message.id.to_string())
+}
+
+/// The last part of another site's path, made so that it is neither hidden, nor an option, nor more than a line.
+fn safe_name(path: &str) -> Option<String> {
+    let last = path.rsplit(['/', '\\']).find(|part| !part.trim_matches(['.', ' ']).is_empty())?;
+    let is_unsafe = |at: usize, c: char| c.is_control() || (at == 0 && matches!(c, '.' | '-' | ' '));
+    let name: String = last.char_indices().map(|(at, c)| if is_unsafe(at, c) { '_' } else { c }).collect();
+    Some(name[..name.floor_char_boundary(NAME_BYTES)].into())
+}
+
+/// Does `work`, and on a terminal shows meanwhile how many bytes `look` says have got there, and of how many.
+pub(super) async fn watching<T>(
+    what: &'static str,
+    look: impl AsyncFn() -> Option<(u64, u64)>,
+    work: impl Future<Output = T>,
+) -> T {
+    let watch = async {
+        let mut shown = None;
+        while io::stderr().is_terminal() {
+            tokio::time::sleep(LOOK_EVERY).await;
+            shown = look().await.map(|(done, size)| {
+                let bar = shown.take().unwrap_or_else(|| bytes_bar(what, Some(size)).with_position(done));
+                bar.set_length(size);
+                bar.set_position(done);
+                bar
+            });
+        }
+        pending::<Infallible>().await
+    };
+    tokio::select! {
+        done = work => done,
+        never = watch => match never {},
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_stays_in_its_folder_and_on_one_line() {
+        let cases = [
+            ("../../etc/passwd", Some("passwd")),
+            ("/etc/", Some("etc")),
+            (r"C:\Users\report.pdf", Some("report.pdf")),
+            (".bashrc", Some("_bashrc")),
+            ("-rf", Some("_rf")),
+            ("a\nb\0", Some("a_b_")),
+            ("blåbær 1.txt", Some("blåbær 1.txt")),
+            ("..", None),
+            ("/./ /", None),
+            ("", None),
+        ];
+        for (given, saved) in cases {
+            assert_eq!(safe_name(given).as_deref(), saved, "{given:?}");
+        }
+        assert_eq!(safe_name(&"€".repeat(100)).unwrap().len(), 198);
+    }
+}
