@@ -8,6 +8,7 @@ mod config;
 mod dead_letters;
 mod documented;
 mod harness;
+mod files;
 mod leases;
 mod link_policy;
 mod links;

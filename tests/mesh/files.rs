@@ -1,0 +1,246 @@
+//! Files, and other bodies too large for one parcel.
+
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use futures_util::TryStreamExt;
+use rand::{Rng, SeedableRng};
+use waypost_mcl::Error;
+
+use crate::harness::{Mesh, Site, Tap, next, wait_until, with_client};
+
+const MIB: usize = 1 << 20;
+
+/// Bytes that do not compress.
+pub(crate) fn noise(size: usize) -> Vec<u8> {
+    let mut bytes = vec![0; size];
+    rand::rngs::StdRng::seed_from_u64(size as u64).fill_bytes(&mut bytes);
+    bytes
+}
+
+impl Site {
+    /// Sends `bytes` as a file of this name, and returns the message's id.
+    #[track_caller]
+    pub(crate) fn send_file(&self, arguments: &str, name: &str, bytes: &[u8]) -> String {
+        fs::write(self.scratch(name), bytes).unwrap();
+        self.command(&format!("send {arguments} --file")).arg(self.scratch(name)).ok().trim_end().into()
+    }
+
+    /// Saves the next message of a queue, which must hold `bytes`, and returns where it went.
+    #[track_caller]
+    pub(crate) fn recv_file(&self, queue: &str, bytes: &[u8]) -> PathBuf {
+        fs::create_dir_all(self.saved()).unwrap();
+        let path = self.command(&format!("recv {queue} --save")).arg(self.saved()).ok();
+        assert!(fs::read(path.trim_end()).unwrap() == bytes, "{path} differs from what was sent");
+        path.trim_end().into()
+    }
+
+    fn saved(&self) -> PathBuf {
+        self.scratch(&format!("saved-at-{}", self.name))
+    }
+
+    /// The bytes of large bodies that have arrived so far.
+    fn arrived(&self) -> u64 {
+        self.json("status --json")["incoming"][0]["arrived"].as_u64().unwrap_or(0)
+    }
+
+    #[track_caller]
+    fn wait_to_hold_nothing(&self) {
+        self.wait_for_count("stored_bytes", 0);
+    }
+}
+
+fn names_in(dir: &Path) -> Vec<String> {
+    let entries = fs::read_dir(dir).unwrap();
+    let mut names: Vec<_> = entries.map(|it| it.unwrap().file_name().into_string().unwrap()).collect();
+    names.sort();
+    names
+}
+
+#[test]
+fn files_of_every_size_cross_a_relay_and_leave_nothing_behind() {
+    let sites @ [shop, _, hq] = &Mesh::line(["shop", "relay", "hq"]);
+    let part = waypost_mcl::limits::PART;
+    for size in [0, 1, 60 << 10, part, part + 1, MIB + 1, 20 * MIB] {
+        let name = format!("{size}.bin");
+        shop.send_file("files@hq", &name, &noise(size));
+        assert_eq!(hq.recv_file("files", &noise(size)), hq.saved().join(name));
+    }
+    sites.iter().for_each(Site::wait_to_hold_nothing);
+}
+
+#[test]
+fn a_received_name_stays_in_the_folder_and_overwrites_nothing() {
+    let site = Mesh::single();
+    for (number, name) in ["../../a.tar.gz", "/a.tar.gz", "a.tar.gz", ".profile"].into_iter().enumerate() {
+        site.ok(&format!("send files {number} --header filename={name}"));
+        site.recv_file("files", number.to_string().as_bytes());
+    }
+    assert_eq!(names_in(&site.saved()), ["_profile", "a.1.tar.gz", "a.2.tar.gz", "a.tar.gz"]);
+    assert_eq!(fs::read(site.saved().join("a.tar.gz")).unwrap(), b"0");
+
+    let id = site.ok("send files nameless");
+    site.command("recv files --save").arg(site.scratch("absent")).fails(1, "absent");
+    assert_eq!(site.recv_file("files", b"nameless"), site.saved().join(id));
+    site.command("send files --file").arg(site.scratch("absent")).fails(1, "No such file");
+    site.command("send files --file").arg(site.saved()).fails(1, "it is a folder");
+}
+
+#[test]
+fn a_large_body_goes_through_stdin_stdout_json_and_a_server() {
+    let (site, body) = (Mesh::single(), noise(3 * MIB + 1));
+    (0..2).for_each(|_| drop(site.command("send work").stdin(&body).ok()));
+    assert!(site.command("recv work").run().stdout == body);
+    let message = site.json("recv work --json");
+    assert_eq!(message["size"], body.len());
+    assert!(BASE64_STANDARD.decode(message["body"].as_str().unwrap()).unwrap() == body);
+
+    let request = site.command("call work --async").stdin(&body).ok();
+    site.ok("serve work --timeout 0s -- wc -c");
+    assert_eq!(site.ok(&format!("poll {request}")), body.len().to_string());
+
+    let request = site.ok("call work report --async");
+    let lease = site.json("recv work --json --no-ack")["lease"].as_str().unwrap().to_owned();
+    site.command(&format!("reply {lease}")).stdin(&body).ok();
+    assert!(site.command(&format!("poll {request}")).run().stdout == body);
+}
+
+#[test]
+fn a_file_resumes_at_every_hop_and_small_messages_overtake_it() {
+    let mut mesh = Mesh::new();
+    let relay = mesh.found("relay");
+    let taps = [(); 2].map(|()| Tap::before(&relay));
+    let [shop, hq] =
+        [("shop", 0), ("hq", 1)].map(|(name, at)| mesh.join_dialling(name, vec![taps[at].address()]));
+    let (mut sites, body) = ([shop, relay, hq], noise(48 * MIB));
+    sites.iter_mut().for_each(Site::start);
+    sites[0].wait_for_path(&["relay", "hq"]);
+
+    taps[0].cut_after(12 * MIB as u64);
+    let id = sites[0].send_file("files@hq", "image", &body);
+    sites[0].ok("send files@hq note");
+    for victim in 0..3 {
+        // The relay passes parts on while the origin still has the rest.
+        wait_until("more parts have arrived", || sites[2].arrived() > ((victim * 12 + 4) * MIB) as u64);
+        assert_eq!(sites[0].json(&format!("trace {id} --json --timeout 1s"))["progress"]["size"], body.len());
+        sites[victim].kill();
+        taps[0].cut_after(12 * MIB as u64);
+        sites[victim].start();
+        // A cut link would otherwise be given up only after its time-out.
+        sites[0].restart();
+    }
+    assert_eq!(sites[2].ok("recv files"), "note");
+    sites[0].stop();
+    taps[0].cut_after(1 << 40);
+    sites[0].start();
+    sites[2].recv_file("files", &body);
+    sites.iter().for_each(Site::wait_to_hold_nothing);
+    assert!(taps.iter().all(|tap| tap.carried() < 3 * body.len() as u64 / 2), "it started again");
+}
+
+#[test]
+fn a_file_for_several_sites_crosses_a_link_once() {
+    let mut mesh = Mesh::new();
+    let hub = mesh.found("hub");
+    let tap = Tap::before(&hub);
+    let hq = mesh.join_dialling("hq", vec![tap.address()]);
+    let [a, b, c] = ["a", "b", "c"].map(|name| mesh.join(name, &[&hub]));
+    let (mut sites, body) = ([hq, hub, a, b, c], noise(24 * MIB));
+    sites.iter_mut().for_each(Site::start);
+    ["a", "b", "c"].into_iter().for_each(|shop| sites[0].wait_for_path(&["hub", shop]));
+    sites[4].stop();
+
+    sites[0].send_file("files@a,b,c", "catalogue", &body);
+    sites[2..4].iter().for_each(|shop| drop(shop.recv_file("files", &body)));
+    sites[4].start();
+    sites[4].recv_file("files", &body);
+    sites.iter().for_each(Site::wait_to_hold_nothing);
+    assert!(tap.carried() < 5 * body.len() as u64 / 4, "{} bytes crossed", tap.carried());
+}
+
+#[test]
+fn a_file_that_cannot_fit_is_refused_at_the_start() {
+    let mut mesh = Mesh::new();
+    let mut hq = mesh.found("hq");
+    let mut shop = mesh.join("shop", &[&hq]);
+    hq.set("max_bytes = \"4MiB\"");
+    [&mut hq, &mut shop].into_iter().for_each(Site::start);
+    let body = noise(8 * MIB);
+
+    let id = shop.send_file("files@hq", "big", &body);
+    hq.command("send files --file").arg(shop.scratch("big")).fails(5, "8.0 MiB");
+    hq.command("send files").stdin(&body).fails(5, "max_bytes");
+    shop.wait_for_count("dead", 1);
+    assert!(shop.ok("dead list").contains("room"), "{}", shop.ok("dead list"));
+    hq.wait_to_hold_nothing();
+
+    hq.stop();
+    let config = hq.dir.join("waypost.toml");
+    fs::write(&config, fs::read_to_string(&config).unwrap().replace("4MiB", "64MiB")).unwrap();
+    hq.start();
+    shop.ok(&format!("dead retry {id}"));
+    hq.recv_file("files", &body);
+}
+
+#[test]
+fn an_abandoned_transfer_leaves_nothing_at_any_site() {
+    let mut mesh = Mesh::new();
+    let mut hq = mesh.found("hq");
+    let tap = Tap::before(&hq);
+    let mut shop = mesh.join_dialling("shop", vec![tap.address()]);
+    [&mut hq, &mut shop].into_iter().for_each(Site::start);
+    shop.wait_for_path(&["hq"]);
+
+    let mut sender = shop.command("send files@hq").piped().spawn();
+    let mut input = sender.input();
+    input.write_all(&noise(4 * MIB)).unwrap();
+    wait_until("the agent holds a part", || shop.count("stored_bytes") > 0);
+    drop(sender);
+
+    tap.cut_after(2 * MIB as u64);
+    let id = shop.send_file("files@hq", "image", &noise(8 * MIB));
+    wait_until("a part has arrived", || hq.arrived() > 0);
+    shop.command(&format!("cancel {id} --timeout 0s")).run();
+    shop.stop();
+    tap.cut_after(1 << 40);
+    shop.start();
+    [&hq, &shop].into_iter().for_each(Site::wait_to_hold_nothing);
+    hq.assert_empty("files");
+}
+
+#[test]
+fn text_is_compressed_on_its_way() {
+    let mut mesh = Mesh::new();
+    let mut hq = mesh.found("hq");
+    let tap = Tap::before(&hq);
+    let mut shop = mesh.join_dialling("shop", vec![tap.address()]);
+    shop.start();
+    let log: String = (0..200_000).map(|n| format!("till {} sold item {n}\n", n % 7)).collect();
+    shop.send_file("files@hq", "sales.log", log.as_bytes());
+    shop.send_numbered("orders@hq", 0..10_000);
+    hq.start();
+    hq.recv_file("files", log.as_bytes());
+    hq.recv_numbered("orders", 0..10_000);
+    assert!(tap.carried() < log.len() as u64 / 4, "{} bytes crossed", tap.carried());
+}
+
+#[test]
+fn the_client_streams_a_body_in_and_out() {
+    with_client(Mesh::single(), async |_, client| {
+        let body = noise(2 * MIB);
+        let source = || std::io::Cursor::new(body.clone());
+        let wrong = client.upload(source(), Some(MIB as u64)).await;
+        assert!(matches!(wrong, Err(Error::Source(_))), "{wrong:?}");
+
+        let content = client.upload(source(), None).await.unwrap();
+        client.send("files", content.clone()).await.unwrap();
+        let mut consumer = client.consume("files").await.unwrap();
+        let delivery = next(&mut consumer).await;
+        assert_eq!(delivery.message().content.full_size(), body.len() as u64);
+        assert!(delivery.download().try_collect::<Vec<_>>().await.unwrap().concat() == body);
+        delivery.ack().await.unwrap();
+        assert!(client.send("files", content).await.is_err(), "the body went with its message");
+    });
+}
