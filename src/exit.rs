@@ -55,6 +55,9 @@ impl Exit {
                 | Refusal::UnknownLink(_)
                 | Refusal::UnknownList(_)
                 | Refusal::ConfiguredSubscription
+                | Refusal::UnreadableStick
+                | Refusal::StickForOther(_)
+                | Refusal::StickForSelf
                 | Refusal::Version(_),
             )) => Self::Error,
             Some(Error::Full(_) | Error::Refused(_) | Error::Failed(_) | Error::Lapsed | Error::Damaged) => {

@@ -59,8 +59,8 @@ pub use address::{Address, AddressError, QueueName};
 #[doc(hidden)]
 pub use client::check_send;
 pub use client::{
-    Call, Client, Connect, Consumer, Consuming, Defaults, Delivery, Error, Event, Many, Named, One, Pipeline,
-    Poller, Query, Result, Sending, Settling, Transaction, Which,
+    Call, Client, Connect, Consumer, Consuming, Defaults, Delivery, Error, Event, Imported, Many, Named, One,
+    Pipeline, Poller, Query, Result, Sending, Settling, Transaction, Which,
 };
 #[doc(hidden)]
 pub use id::Place;

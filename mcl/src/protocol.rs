@@ -130,6 +130,15 @@ pub enum Request {
     Discard(u64),
     /// Asks for one part of a large body. Ends with `Part` or `Refused`.
     Download(LargeBody, u32),
+    /// Asks for the next page of a stick. Ends with `Exported` or `Refused`, and may be sent again.
+    Export {
+        /// The site that is to import it.
+        site: SiteName,
+        /// Where the last page said to go on. At the start it is empty.
+        from: Bytes,
+    },
+    /// Hands in a page of a stick. Ends with `Imported` or `Refused`, and may be sent again.
+    Import(#[serde(deserialize_with = "crate::wire::shared")] Bytes),
     /// Takes the credit from the consumer with this frame's id, after a last turn to use it. Gets `Paused`. The
     /// consumer stays, and with it how far its filter has searched.
     Pause,
@@ -140,7 +149,7 @@ impl Request {
     pub fn bulk(&self) -> usize {
         match self {
             Self::Send(batch) => batch.messages.iter().map(|content| content.size() + 8).sum(),
-            Self::Upload { data, .. } => data.len(),
+            Self::Upload { data, .. } | Self::Import(data) => data.len(),
             _ => 0,
         }
     }
@@ -354,6 +363,29 @@ pub enum Answer {
     Uploaded(u64),
     /// A part of a large body.
     Part(#[serde(deserialize_with = "crate::wire::shared")] Bytes),
+    /// A page of a stick.
+    Exported {
+        /// The page, sealed.
+        #[serde(deserialize_with = "crate::wire::shared")]
+        page: Bytes,
+        /// How many parcels are on it.
+        parcels: u64,
+        /// Where to go on, unless it is the last.
+        rest: Option<Bytes>,
+    },
+    /// What a page of a stick held is safe.
+    Imported {
+        /// The site that wrote it.
+        from: SiteName,
+        /// Its place on the stick, from 0.
+        number: u64,
+        /// Whether the stick ends with it.
+        is_last: bool,
+        /// The parcels that were taken.
+        parcels: u64,
+        /// Those that were not.
+        no_room: u64,
+    },
     /// The site's lists.
     Lists(Vec<(ListName, Vec<SiteName>)>),
     /// Every site that it has heard of.
@@ -371,7 +403,7 @@ impl Answer {
             Self::Delivered(messages) => {
                 messages.iter().map(|(_, message)| message.content.size() + 128).sum()
             }
-            Self::Part(data) => data.len(),
+            Self::Part(data) | Self::Exported { page: data, .. } => data.len(),
             _ => 0,
         }
     }
@@ -559,6 +591,17 @@ pub enum Refusal {
         "this site no longer has that large body; its message has ended, or its uploader was away too long"
     )]
     NoSuchBody,
+    /// No page of a stick can be unsealed.
+    #[error(
+        "the file is from another mesh, or too damaged to read; its writer still has all, so export again"
+    )]
+    UnreadableStick,
+    /// A stick was written for another site: this one.
+    #[error("the file is for site \"{0}\"; import it there")]
+    StickForOther(SiteName),
+    /// A site was asked to export for itself.
+    #[error("that is this site's own name; export for another site")]
+    StickForSelf,
     /// The site has no such list.
     #[error("this site has no list \"{0}\"; make it with `waypost list set {0} SITE...`")]
     UnknownList(ListName),

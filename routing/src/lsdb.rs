@@ -1,6 +1,7 @@
 //! The link-state database: the newest record of every page that a site has heard of.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Excluded, Unbounded};
 
 use crate::SiteName;
 use crate::record::{Advert, Page, RECORDS, Record, RecordKey, Version};
@@ -29,6 +30,10 @@ impl Lsdb {
     /// Every record, in the order of sites and pages.
     pub(crate) fn iter(&self) -> impl Iterator<Item = &Advert> {
         self.adverts.values()
+    }
+
+    pub(crate) fn after(&self, key: Option<&RecordKey>) -> Option<&Advert> {
+        self.adverts.range((key.map_or(Unbounded, Excluded), Unbounded)).next().map(|(_, advert)| advert)
     }
 
     pub(crate) fn pages_of(&self, site: &SiteName) -> impl Iterator<Item = &Advert> + use<'_> {

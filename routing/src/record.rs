@@ -129,7 +129,8 @@ impl Record {
         self.postings.iter().filter_map(Posting::notice)
     }
 
-    pub(crate) fn key(&self) -> RecordKey {
+    /// Which record it is a version of.
+    pub fn key(&self) -> RecordKey {
         (self.site.clone(), self.page)
     }
 
@@ -141,7 +142,8 @@ impl Record {
     }
 }
 
-pub(crate) type RecordKey = (SiteName, Page);
+/// Tells records apart, whatever their versions.
+pub type RecordKey = (SiteName, Page);
 
 /// One end's view of its links to a neighbour.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

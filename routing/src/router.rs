@@ -12,7 +12,7 @@ use crate::grade::TOP;
 use crate::graph::Graph;
 use crate::lsdb::Lsdb;
 use crate::maps::Maps;
-use crate::record::{Advert, Digest, Posting, Record};
+use crate::record::{Advert, Digest, Posting, Record, RecordKey};
 use crate::spf::{Constraints, Path, Tree};
 use crate::{Epoch, SiteName, Time};
 
@@ -21,6 +21,9 @@ const ASKING_PAUSE: Duration = Duration::from_secs(2);
 
 /// For how long an answer keeps a leaf's map fresh.
 const FRESH: Duration = Duration::from_secs(5);
+
+/// The cost of a link over which only sticks have gone.
+const BY_HAND: u32 = 1000;
 
 /// The site that a [`Router`] works for.
 #[derive(Clone, Debug)]
@@ -143,6 +146,20 @@ impl Router {
         self.links.down(now, neighbour);
         self.flood.remove(neighbour);
         self.invalidate();
+    }
+
+    /// Something has come from `site` by hand. Unless they have a link, they get one that is down.
+    pub fn met(&mut self, now: Time, site: &SiteName, leaf: bool) {
+        let neighbour =
+            Neighbour { name: site.clone(), leaf, cost: BY_HAND, dialled: false, timetable: None };
+        if self.links.get(site).is_none() && self.link_up(now, &neighbour).is_ok() {
+            self.link_down(now, site);
+        }
+    }
+
+    /// The records that it holds, one at a time.
+    pub fn record_after(&self, key: Option<&RecordKey>) -> Option<&Advert> {
+        self.lsdb.after(key)
     }
 
     /// A neighbour has said what it holds.

@@ -21,6 +21,7 @@ mod settle;
 mod setup;
 mod sim;
 mod sites;
+mod stick;
 mod target;
 mod temporary;
 mod tend;
@@ -55,6 +56,8 @@ pub(crate) enum Command {
     Outbox(tend::Outbox),
     Queue(tend::Queue),
     Dead(dead::Dead),
+    Export(stick::Export),
+    Import(stick::Import),
     Status(report::Status),
     Routes(report::Routes),
     Sites(sites::Sites),
@@ -95,6 +98,8 @@ impl Command {
             Self::Outbox(command) => command.run(target).await,
             Self::Queue(command) => command.run(target).await,
             Self::Dead(command) => command.run(target).await,
+            Self::Export(command) => command.run(target).await,
+            Self::Import(command) => command.run(target).await,
             Self::Status(command) => command.run(target).await,
             Self::Routes(command) => command.run(target).await,
             Self::Sites(command) => command.run(target).await,

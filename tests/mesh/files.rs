@@ -238,7 +238,7 @@ fn the_client_streams_a_body_in_and_out() {
         client.send("files", content.clone()).await.unwrap();
         let mut consumer = client.consume("files").await.unwrap();
         let delivery = next(&mut consumer).await;
-        assert_eq!(delivery.message().content.full_size(), body.len() as u64);
+        assert_eq!(delivery.message().content.full_size(), body.len());
         assert!(delivery.download().try_collect::<Vec<_>>().await.unwrap().concat() == body);
         delivery.ack().await.unwrap();
         assert!(client.send("files", content).await.is_err(), "the body went with its message");

@@ -186,13 +186,13 @@ impl Arrivals {
     }
 }
 
-fn hashed(body: Bytes) -> (Bytes, blake3::Hash) {
+pub(crate) fn hashed(body: Bytes) -> (Bytes, blake3::Hash) {
     let hash = blake3::hash(&body);
     (body, hash)
 }
 
 /// Checks a parcel that has just crossed a link, in a frame for best-effort ones or not.
-fn open(
+pub(crate) fn open(
     cx: &mut Context,
     label: Signed,
     mut journey: Journey,
@@ -210,12 +210,12 @@ fn open(
 }
 
 /// A parcel that must still pass other sites has not arrived, even at its destination.
-fn has_arrived(cx: &Context, label: &Label, journey: &Journey) -> bool {
+pub(crate) fn has_arrived(cx: &Context, label: &Label, journey: &Journey) -> bool {
     label.to == cx.site && journey.constraints.via.is_empty()
 }
 
 /// All that has no body is always taken. It is small, and room is freed through them.
-fn admits(cx: &Context, post: &mut Post, label: &Label, journey: &Journey) -> Result<bool> {
+pub(crate) fn admits(cx: &Context, post: &mut Post, label: &Label, journey: &Journey) -> Result<bool> {
     match &label.kind {
         Kind::Messages(_) if journey.tombstone => Ok(true),
         Kind::Messages(run) if has_arrived(cx, label, journey) => {
@@ -226,7 +226,7 @@ fn admits(cx: &Context, post: &mut Post, label: &Label, journey: &Journey) -> Re
     }
 }
 
-fn arrive(cx: &mut Context, post: &mut Post, parcel: Parcel) -> Result<()> {
+pub(crate) fn arrive(cx: &mut Context, post: &mut Post, parcel: Parcel) -> Result<()> {
     match &parcel.label.kind {
         Kind::Messages(run) => post.inbox.arrive(cx, &post.mailboxes, &parcel, run)?,
         Kind::Probe(probe) => post.inbox.probed(cx, &parcel, probe)?,

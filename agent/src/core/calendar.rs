@@ -46,9 +46,17 @@ impl Calendar {
     pub(crate) fn trust(&mut self, clock: Time, date: Duration) -> Duration {
         self.trusted = true;
         self.anchor.take().map_or(Duration::ZERO, |anchor| {
-            // Each of the two dates may be a little off, and nothing must expire early.
-            date.saturating_sub(anchor.date).saturating_sub(clock.since(anchor.clock) + 2 * AGREEMENT)
+            Self::surely_between(anchor.date, date).saturating_sub(clock.since(anchor.clock))
         })
+    }
+
+    /// The time between two trusted dates. Each may be a little off, and nothing must expire early.
+    pub(crate) fn surely_between(earlier: Duration, later: Duration) -> Duration {
+        later.saturating_sub(earlier).saturating_sub(2 * AGREEMENT)
+    }
+
+    pub(crate) fn is_trusted(&self) -> bool {
+        self.trusted
     }
 
     /// Whether time off may yet be counted.

@@ -38,6 +38,7 @@ mod services;
 mod settings;
 mod sharing;
 mod status;
+mod stick;
 mod store;
 mod sweep;
 mod topics;

@@ -1,4 +1,4 @@
-//! Signing, as the core sees it.
+//! Signing and sealing, as the core sees it.
 
 use bytes::Bytes;
 use waypost_routing::SiteName;
@@ -19,6 +19,8 @@ pub enum Purpose {
     Record,
     /// The label of a parcel.
     Label,
+    /// The name of the site that a stick is for.
+    Stick,
 }
 
 /// The most bytes in a signature, with the certificate in it.
@@ -35,4 +37,10 @@ pub trait Trust {
 
     /// The member that made `signature` for `data`, if one did.
     fn verify(&mut self, purpose: Purpose, data: &[u8], signature: &[u8]) -> Option<Member>;
+
+    /// Encrypts `data` so that only the sites of the mesh can read it.
+    fn seal(&self, data: &[u8]) -> Bytes;
+
+    /// What was sealed, if it was in this mesh and has not been changed.
+    fn unseal(&self, sealed: &[u8]) -> Option<Bytes>;
 }

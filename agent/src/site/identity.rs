@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
 use serde::{Deserialize, Serialize};
 use waypost_mcl::trust::{Claims, Digest, Keyring, PublicKey, SecretKey, random};
 use waypost_routing::SiteName;
@@ -20,6 +21,7 @@ fn data_digest(purpose: Purpose, certificate: &[u8], data: &[u8]) -> Digest {
     let purpose = match purpose {
         Purpose::Record => "waypost 1 record",
         Purpose::Label => "waypost 1 label",
+        Purpose::Stick => "waypost 1 stick",
     };
     Digest::new(purpose, &[certificate, data])
 }
@@ -49,7 +51,8 @@ impl MeshKey {
     pub(crate) fn enrol(&self, member: Member) -> Identity {
         let key = SecretKey::from(self.0.derive("waypost 1 site key", member.name.as_str().as_bytes()));
         let claims = Claims::Site { name: member.name.clone(), key: key.public(), leaf: member.leaf };
-        Identity { member, keys: Keyring::certify(&self.0, &claims, key) }
+        let shared = self.0.derive("waypost 1 shared key", &[]).into();
+        Identity { member, keys: Keyring::certify(&self.0, &claims, key), shared }
     }
 
     /// A client's key follows from its name too, and is not that of a site of the same name.
@@ -61,10 +64,12 @@ impl MeshKey {
 
 /// A site's private key, with a certificate that is known to be for that key.
 #[derive(Deserialize)]
-#[serde(try_from = "Keyring")]
+#[serde(try_from = "(Keyring, SecretKey)")]
 pub struct Identity {
     member: Member,
     keys: Keyring,
+    /// What all the mesh's sites have, and no client. It seals for a site that has never been met.
+    shared: SecretKey,
 }
 
 impl Identity {
@@ -84,19 +89,19 @@ impl Identity {
     }
 }
 
-impl TryFrom<Keyring> for Identity {
+impl TryFrom<(Keyring, SecretKey)> for Identity {
     type Error = &'static str;
 
-    fn try_from(keys: Keyring) -> Result<Self, Self::Error> {
+    fn try_from((keys, shared): (Keyring, SecretKey)) -> Result<Self, Self::Error> {
         let (member, _) =
             keys.claims().and_then(as_member).ok_or("the certificate is not a site's for this key")?;
-        Ok(Self { member, keys })
+        Ok(Self { member, keys, shared })
     }
 }
 
 impl Serialize for Identity {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.keys.serialize(serializer)
+        (&self.keys, &self.shared).serialize(serializer)
     }
 }
 
@@ -111,6 +116,12 @@ impl Notary {
     /// Signs as `identity`, and trusts the members of its mesh.
     pub fn new(identity: Arc<Identity>) -> Self {
         Self { identity, checked: BTreeMap::new() }
+    }
+
+    /// Each salt gives a key that is used once, so the nonce need not vary.
+    fn cipher(&self, salt: &[u8; 32]) -> (LessSafeKey, Nonce) {
+        let key = UnboundKey::new(&CHACHA20_POLY1305, &self.identity.shared.derive("waypost 1 seal", salt));
+        (LessSafeKey::new(key.expect("the key has the right length")), Nonce::assume_unique_for_key([0; 12]))
     }
 }
 
@@ -138,6 +149,21 @@ impl Trust for Notary {
         }
         let (member, key) = &self.checked[certificate];
         key.has_signed(&data_digest(purpose, certificate, data), signature).then(|| member.clone())
+    }
+
+    fn seal(&self, data: &[u8]) -> Bytes {
+        let (salt, mut sealed) = (random(), data.to_vec());
+        let (key, nonce) = self.cipher(&salt);
+        key.seal_in_place_append_tag(nonce, Aad::empty(), &mut sealed).expect("a page is not too long");
+        sealed.extend(salt);
+        sealed.into()
+    }
+
+    fn unseal(&self, sealed: &[u8]) -> Option<Bytes> {
+        let (sealed, salt) = sealed.split_last_chunk()?;
+        let ((key, nonce), mut data) = (self.cipher(salt), sealed.to_vec());
+        let length = key.open_in_place(nonce, Aad::empty(), &mut data).ok()?.len();
+        Some(Bytes::from(data).split_to(length))
     }
 }
 
@@ -184,7 +210,7 @@ mod tests {
             let signature = till.key.sign(&data_digest(purpose, &till.certificate, b"pay"));
             assert_eq!(hq.verify(purpose, b"pay", &[&till.certificate[..], &signature].concat()), None);
         }
-        assert!(Identity::try_from(till).is_err());
+        assert!(Identity::try_from((till, random().into())).is_err());
     }
 
     #[test]

@@ -45,6 +45,9 @@ pub enum Error {
     /// The source of an upload cannot be read.
     #[error("cannot read the body: {0}")]
     Source(Arc<std::io::Error>),
+    /// A stick cannot be written or read.
+    #[error("cannot use the file: {0}")]
+    Stick(Arc<std::io::Error>),
     /// A large body is not what its sender uploaded.
     #[error("the body does not match its sender's hash, so it must not be used; have it sent again")]
     Damaged,

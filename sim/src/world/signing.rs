@@ -35,4 +35,13 @@ impl Trust for Checksum {
             Member { name: str::from_utf8(name).ok()?.parse().ok()?, leaf: head[REAL_LENGTH - 1] == 1 };
         head.starts_with(&checksum(purpose, name, data)).then_some(member)
     }
+
+    fn seal(&self, data: &[u8]) -> Bytes {
+        [data, &crc32fast::hash(data).to_le_bytes()].concat().into()
+    }
+
+    fn unseal(&self, sealed: &[u8]) -> Option<Bytes> {
+        let (data, sum) = sealed.split_last_chunk()?;
+        (crc32fast::hash(data).to_le_bytes() == *sum).then(|| Bytes::copy_from_slice(data))
+    }
 }

@@ -26,6 +26,7 @@ use super::large;
 use super::links::Links;
 use super::post::Post;
 use super::status;
+use super::stick;
 use super::store::Result;
 use confirms::{Confirm, Confirms};
 use consumers::Consumers;
@@ -154,6 +155,8 @@ impl Clients {
                         .map_or(Answer::Refused(Refusal::NoSuchBody), Answer::Part),
                 ));
             }
+            Request::Export { site, from } => return stick::export(cx, post, &site, &from).map(Some),
+            Request::Import(page) => return stick::import(cx, post, &page).map(Some),
             Request::Hurry => cx.hurry_answers(),
             Request::Commit { verdicts, sends } => {
                 return settling::commit(cx, post, asker, verdicts, sends).map(Some);

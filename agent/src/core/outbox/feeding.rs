@@ -12,8 +12,8 @@ use rangemap::RangeSet;
 use super::{Kept, Lane, Outbox};
 use crate::core::bodies::BodyId;
 use crate::core::context::Context;
-use crate::core::large;
-use crate::core::parcel::{Journey, Kind, LaneId, Messages, Standing};
+use crate::core::large::{self, Part};
+use crate::core::parcel::{Kind, Label, LaneId, Messages, Standing};
 use crate::core::relay::{Cargo, Relay, Slot};
 use crate::core::store::{Key, Result, Table};
 
@@ -147,21 +147,30 @@ impl Outbox {
 }
 
 impl Lane {
+    /// The part of a large body that has this number, and its label.
+    pub(super) fn part(
+        &self,
+        cx: &Context,
+        kept: &Kept,
+        standing: Standing,
+        (blob, number): (BodyId, u64),
+    ) -> Result<(Label, Part)> {
+        let part = large::part(&cx.store, blob, (number - kept.first - 1) as u32)?;
+        let run =
+            Messages { first: number, count: 1, hash: part.hash, ..kept.terms.run(standing, kept.span) };
+        Ok((self.heading.label(&cx.site, self.id, kept.terms.priority, Kind::Messages(run)), part))
+    }
+
     fn send_part(
         &self,
         cx: &mut Context,
         relay: &mut Relay,
         kept: &Kept,
         standing: Standing,
-        (blob, number): (BodyId, u64),
+        which: (BodyId, u64),
     ) -> Result<()> {
-        let large::Part { body, hash, size } =
-            large::part(&cx.store, blob, (number - kept.first - 1) as u32)?;
-        let run = Messages { first: number, count: 1, hash, ..kept.terms.run(standing, kept.span) };
-        let label = self.heading.label(&cx.site, self.id, kept.terms.priority, Kind::Messages(run));
-        let (signed, journey) =
-            (cx.sign(&label), Journey { age: cx.now.since(kept.born), ..self.heading.journey() });
-        relay.add(cx, &label, signed, journey, |cx| {
+        let (label, Part { body, size, .. }) = self.part(cx, kept, standing, which)?;
+        relay.add(cx, &label, cx.sign(&label), self.journey(cx, kept), |cx| {
             cx.bodies.share(&mut cx.store, body)?;
             Ok(Some(Cargo {
                 body,

@@ -266,6 +266,11 @@ impl Lane {
         self.save(&mut cx.store);
     }
 
+    /// That of a kept parcel which leaves now.
+    pub(super) fn journey(&self, cx: &Context, kept: &Kept) -> Journey {
+        Journey { age: cx.now.since(kept.born), tombstone: kept.superseded, ..self.heading.journey() }
+    }
+
     /// Makes the ticket that sends a kept parcel.
     pub(super) fn send(&self, cx: &mut Context, relay: &mut Relay, kept: &Kept) -> Result<()> {
         if self.heading.is_unbound() {
@@ -273,9 +278,7 @@ impl Lane {
         }
         let label = wire::decode(&kept.label.data)
             .map_err(|_| damaged(&self.kept_key(kept.end()), "has no label"))?;
-        let journey =
-            Journey { age: cx.now.since(kept.born), tombstone: kept.superseded, ..self.heading.journey() };
-        relay.add(cx, &label, kept.label.clone(), journey, |cx| {
+        relay.add(cx, &label, kept.label.clone(), self.journey(cx, kept), |cx| {
             if kept.superseded {
                 return Ok(None);
             }

@@ -1,5 +1,6 @@
 //! The origin's side of delivery: packing messages into parcels, and keeping them until a receipt comes.
 
+mod copying;
 mod feeding;
 mod gauge;
 mod lane;

@@ -154,17 +154,15 @@ impl Relay {
         }
 
         journey.age = cx.now.since(life.born);
-        let own = &track.row.id;
-        if let Slot::At(first) = slot
-            && own.lane.epoch == cx.epoch
-            && own.from == cx.site
-            && !own.recalls
-        {
-            let departed = self.departed.entry(track.row.id.lane).or_default();
-            *departed =
-                (*departed).max(first.saturating_add(cargo.map_or(1, |cargo| cargo.messages.max(1).into())));
-        }
         track.in_flight.insert(slot, false);
+        let TrackId { lane, from, recalls, .. } = &track.row.id;
+        if let (Slot::At(first), lane, false) = (slot, *lane, *recalls || *from != cx.site) {
+            self.mark_departed(
+                cx,
+                lane,
+                first.saturating_add(cargo.map_or(1, |it| it.messages.max(1).into())),
+            );
+        }
         self.line_up(number);
         Some((Transfer { track: number, slot }, label, journey))
     }

@@ -1,6 +1,7 @@
 //! The tickets that a site holds: for its own parcels and for those that it carries, alike.
 
 mod cargo;
+mod copying;
 mod dispatch;
 mod fleeting;
 mod passing;
@@ -162,10 +163,12 @@ impl Relay {
             || self.holds(cx, &id, Slot::At(first))?)
     }
 
-    fn carry(&mut self, cx: &mut Context, parcel: Parcel) -> Result<()> {
+    pub(crate) fn carry(&mut self, cx: &mut Context, parcel: Parcel) -> Result<()> {
         let Parcel { label, signed, journey, body, shared } = &parcel;
         if matches!(&label.kind, Kind::Probe(probe) if probe.abandoned) {
-            self.abandon(cx, label)?;
+            self.tracks_of(label.lane, &label.from)
+                .into_iter()
+                .try_for_each(|it| self.end_below(cx, it, u64::MAX))?;
         }
         self.add(cx, label, signed.clone(), journey.clone(), |cx| {
             let (Kind::Messages(run), false) = (&label.kind, journey.tombstone) else { return Ok(None) };
@@ -180,18 +183,23 @@ impl Relay {
         })
     }
 
-    /// Drops every ticket of the lane that a label names.
-    fn abandon(&mut self, cx: &mut Context, label: &Label) -> Result<()> {
-        let of_lane = self.numbers.iter().filter(|(id, _)| id.lane == label.lane && id.from == label.from);
-        for track in of_lane.map(|(_, &track)| track).collect::<Vec<_>>() {
-            let mut from = 0;
-            while let Some((number, _)) = self.tracks[&track].at_or_above(&cx.store, from)? {
-                self.end(cx, Transfer { track, slot: Slot::At(number) })?;
-                from = number;
-            }
-            self.end(cx, Transfer { track, slot: Slot::Probe })?;
-            self.review(track);
+    /// Those of a lane of the site `from`.
+    fn tracks_of(&self, lane: LaneId, from: &SiteName) -> Vec<TrackNo> {
+        let of_lane = self.numbers.iter().filter(|(id, _)| id.lane == lane && id.from == *from);
+        of_lane.map(|(_, &track)| track).collect()
+    }
+
+    /// Drops a track's tickets below `end`, and its probe.
+    fn end_below(&mut self, cx: &mut Context, track: TrackNo, end: u64) -> Result<()> {
+        let mut from = 0;
+        while let Some((number, _)) =
+            self.tracks[&track].at_or_above(&cx.store, from)?.filter(|it| it.0 < end)
+        {
+            self.end(cx, Transfer { track, slot: Slot::At(number) })?;
+            from = number;
         }
+        self.end(cx, Transfer { track, slot: Slot::Probe })?;
+        self.review(track);
         Ok(())
     }
 

@@ -1,0 +1,62 @@
+//! Tickets whose parcels go by hand. No next hop ever takes them, so it is a receipt that ends them.
+
+use bytes::Bytes;
+use waypost_routing::{Constraints, SiteName};
+
+use super::track::Ticket;
+use super::{Relay, Slot, TrackNo, Transfer};
+use crate::core::context::Context;
+use crate::core::parcel::{Journey, Label, LaneId};
+use crate::core::stick::Item;
+use crate::core::store::Result;
+
+impl Relay {
+    /// The next ticket after `after`, with its parcel if that `goes`. The site's own messages are left to the outbox.
+    pub(crate) fn copy(
+        &self,
+        cx: &mut Context,
+        after: Option<Transfer>,
+        goes: impl Fn(&mut Context, &SiteName, &Constraints) -> bool,
+    ) -> Result<Option<(Option<Item>, Transfer)>> {
+        let (lowest, from) = match after {
+            None => (TrackNo(0), Some(0)),
+            Some(Transfer { track, slot: Slot::Probe }) => (TrackNo(track.0.saturating_add(1)), Some(0)),
+            Some(Transfer { track, slot: Slot::At(number) }) => (track, number.checked_add(1)),
+        };
+        let Some((&number, track)) = self.tracks.range(lowest..).next() else { return Ok(None) };
+        let (id, last) = (&track.row.id, Transfer { track: number, slot: Slot::Probe });
+        if !goes(cx, &id.to, &id.constraints) {
+            return Ok(Some((None, last)));
+        }
+        let from = if number == lowest { from } else { Some(0) };
+        let ticket = match from.map(|from| track.at_or_above(&cx.store, from)).transpose()?.flatten() {
+            Some((_, ticket)) if id.from != cx.site || ticket.cargo.is_none() => Some(ticket),
+            _ => cx.store.get::<Ticket>(&last.key())?,
+        };
+        let Some(Ticket { slot, label, journey, life, cargo, .. }) = ticket else {
+            return Ok(Some((None, last)));
+        };
+        let body = cargo.map_or(Ok(Bytes::new()), |cargo| cx.bodies.bytes(&cx.store, cargo.body))?;
+        let item = Item::Parcel(label, Journey { age: cx.now.since(life.born), ..journey }, body);
+        Ok(Some((Some(item), Transfer { track: number, slot })))
+    }
+
+    /// Notes that the numbers below `end`, of one of this site's lanes, may be at other sites.
+    pub(crate) fn mark_departed(&mut self, cx: &Context, lane: LaneId, end: u64) {
+        if lane.epoch == cx.epoch {
+            let departed = self.departed.entry(lane).or_default();
+            *departed = end.max(*departed);
+        }
+    }
+
+    /// Ends the tickets for what a receipt, with this label, says has entered. The lane's probe ends too, so that
+    /// the next stick carries a fresh one.
+    pub(crate) fn settle(&mut self, cx: &mut Context, receipt: &Label, next: u64) -> Result<()> {
+        for track in self.tracks_of(receipt.lane, &receipt.to) {
+            if self.tracks[&track].row.id.to == receipt.from {
+                self.end_below(cx, track, next)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,88 @@
+//! `waypost export` and `waypost import`.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use serde_json::json;
+use waypost_mcl::{Client, Imported, SiteName};
+
+use super::Target;
+use super::report::Report;
+use crate::exit::Exit;
+use crate::terminal::bytes_bar;
+
+const EXAMPLES: &str = "\
+Examples:
+  waypost --dir ship export --for hq /media/stick/for-hq
+  waypost --dir hq import /media/stick/for-hq
+  waypost --dir hq export --for ship /media/stick/for-ship";
+
+/// Write what waits for a site to a file, to be carried there by hand
+///
+/// The file is a copy that only the mesh's sites can read. This site lets go of a message when its receipt comes
+/// back, on a stick or over a link.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Export {
+    /// The site that will import it; what is routed through that site goes too
+    #[arg(long = "for", value_name = "SITE")]
+    site: SiteName,
+    /// The file to make, which must not exist
+    file: PathBuf,
+    #[command(flatten)]
+    report: Report,
+}
+
+impl Export {
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        let Self { site, file, report } = self;
+        let cannot = || format!("cannot write {file:?}");
+        ensure!(file.symlink_metadata().is_err(), "{file:?} exists; delete it, or give another name");
+        let dir = file.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let draft = tempfile::NamedTempFile::new_in(dir).with_context(cannot)?;
+        let sink = tokio::fs::File::from_std(draft.as_file().try_clone().with_context(cannot)?);
+        let sink = bytes_bar("writing", None).wrap_async_write(sink);
+        let parcels = report.ask(target, |client: &Client| client.export(&site, sink)).await?;
+        draft.as_file().sync_all().with_context(cannot)?;
+        // The stick is read by another machine's user, and is sealed.
+        let _ = draft.as_file().set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o644));
+        // A stick's file system may have no way to refuse an existing name.
+        draft.persist(&file).with_context(cannot)?;
+        File::open(dir).and_then(|dir| dir.sync_all()).with_context(cannot)?;
+        let text = || format!("Exported {parcels} parcels and receipts for {site}.");
+        report.show(&json!({ "for": site, "parcels": parcels }), text).await
+    }
+}
+
+/// Take what another site exported for this one; doing so twice is harmless
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Import {
+    /// A file from `waypost export`
+    file: PathBuf,
+    #[command(flatten)]
+    report: Report,
+}
+
+impl Import {
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        let Self { file, report } = self;
+        let source = File::open(&file).with_context(|| format!("cannot read {file:?}"))?;
+        let bar = bytes_bar("reading", source.metadata().ok().map(|it| it.len()).filter(|&size| size > 0));
+        let source = bar.wrap_async_read(tokio::fs::File::from_std(source));
+        let imported = report.ask(target, |client: &Client| client.import(source)).await?;
+        let Imported { from, parcels, no_room, damaged, .. } = &imported;
+        report.show(&imported, || format!("Imported {parcels} parcels and receipts from {from}.")).await?;
+        ensure!(
+            !damaged,
+            "{file:?} is damaged, and the rest of it was taken; {from} still has all, so export again"
+        );
+        if *no_room > 0 {
+            let why =
+                format!("there was no room for {no_room} parcels; import again when queues have drained");
+            return Err(Exit::Failed.because(why));
+        }
+        Ok(())
+    }
+}
