@@ -14,9 +14,8 @@ use crate::terminal::bytes_bar;
 
 const EXAMPLES: &str = "\
 Examples:
-  waypost --dir ship export --for hq /media/stick/for-hq
-  waypost --dir hq import /media/stick/for-hq
-  waypost --dir hq export --for ship /media/stick/for-ship";
+  waypost export --for hq /media/stick/for-hq
+  waypost import /media/stick/for-hq    # at hq";
 
 /// Write what waits for a site to a file, to be carried there by hand
 ///

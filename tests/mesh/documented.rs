@@ -90,6 +90,12 @@ fn the_page_on_streams_holds() {
 }
 
 #[test]
+fn the_page_on_files_holds() {
+    let [site] = Mesh::line(["hq"]);
+    follow(&script("docs/files.md"), &site);
+}
+
+#[test]
 fn the_page_on_topics_holds() {
     follow_configured("docs/topics.md");
 }

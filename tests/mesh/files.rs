@@ -24,21 +24,25 @@ impl Site {
     /// Sends `bytes` as a file of this name, and returns the message's id.
     #[track_caller]
     pub(crate) fn send_file(&self, arguments: &str, name: &str, bytes: &[u8]) -> String {
-        fs::write(self.scratch(name), bytes).unwrap();
-        self.command(&format!("send {arguments} --file")).arg(self.scratch(name)).ok().trim_end().into()
+        fs::create_dir_all(self.scratch("sent")).unwrap();
+        fs::write(self.scratch("sent").join(name), bytes).unwrap();
+        self.command(&format!("send {arguments} --file"))
+            .arg(self.scratch("sent").join(name))
+            .ok()
+            .trim_end()
+            .into()
     }
 
     /// Saves the next message of a queue, which must hold `bytes`, and returns where it went.
     #[track_caller]
     pub(crate) fn recv_file(&self, queue: &str, bytes: &[u8]) -> PathBuf {
-        fs::create_dir_all(self.saved()).unwrap();
         let path = self.command(&format!("recv {queue} --save")).arg(self.saved()).ok();
         assert!(fs::read(path.trim_end()).unwrap() == bytes, "{path} differs from what was sent");
         path.trim_end().into()
     }
 
     fn saved(&self) -> PathBuf {
-        self.scratch(&format!("saved-at-{}", self.name))
+        self.scratch("saved")
     }
 
     /// The bytes of large bodies that have arrived so far.
@@ -82,7 +86,7 @@ fn a_received_name_stays_in_the_folder_and_overwrites_nothing() {
     assert_eq!(fs::read(site.saved().join("a.tar.gz")).unwrap(), b"0");
 
     let id = site.ok("send files nameless");
-    site.command("recv files --save").arg(site.scratch("absent")).fails(1, "absent");
+    site.command("recv files --save").arg(site.saved().join("a.tar.gz")).fails(1, "cannot make the folder");
     assert_eq!(site.recv_file("files", b"nameless"), site.saved().join(id));
     site.command("send files --file").arg(site.scratch("absent")).fails(1, "No such file");
     site.command("send files --file").arg(site.saved()).fails(1, "it is a folder");
@@ -102,7 +106,7 @@ fn a_large_body_goes_through_stdin_stdout_json_and_a_server() {
     assert_eq!(site.ok(&format!("poll {request}")), body.len().to_string());
 
     let request = site.ok("call work report --async");
-    let lease = site.json("recv work --json --no-ack")["lease"].as_str().unwrap().to_owned();
+    let lease = site.json("recv work --lease 1m")["lease"].as_str().unwrap().to_owned();
     site.command(&format!("reply {lease}")).stdin(&body).ok();
     assert!(site.command(&format!("poll {request}")).run().stdout == body);
 }
@@ -118,19 +122,20 @@ fn a_file_resumes_at_every_hop_and_small_messages_overtake_it() {
     sites.iter_mut().for_each(Site::start);
     sites[0].wait_for_path(&["relay", "hq"]);
 
-    taps[0].cut_after(12 * MIB as u64);
+    sites[0].stop();
+    taps[0].cut_after(0);
+    sites[0].start();
     let id = sites[0].send_file("files@hq", "image", &body);
     sites[0].ok("send files@hq note");
     for victim in 0..3 {
-        // The relay passes parts on while the origin still has the rest.
-        wait_until("more parts have arrived", || sites[2].arrived() > ((victim * 12 + 4) * MIB) as u64);
-        assert_eq!(sites[0].json(&format!("trace {id} --json --timeout 1s"))["progress"]["size"], body.len());
-        sites[victim].kill();
+        let before = sites[2].arrived();
+        sites[0].stop();
         taps[0].cut_after(12 * MIB as u64);
-        sites[victim].start();
-        // A cut link would otherwise be given up only after its time-out.
-        sites[0].restart();
+        sites[0].start();
+        wait_until("the relay passes parts on before it has the rest", || sites[2].arrived() > before);
+        sites[victim].crash();
     }
+    assert_eq!(sites[0].json(&format!("trace {id} --json --timeout 1s"))["progress"]["size"], body.len());
     assert_eq!(sites[2].ok("recv files"), "note");
     sites[0].stop();
     taps[0].cut_after(1 << 40);
@@ -170,7 +175,7 @@ fn a_file_that_cannot_fit_is_refused_at_the_start() {
     let body = noise(8 * MIB);
 
     let id = shop.send_file("files@hq", "big", &body);
-    hq.command("send files --file").arg(shop.scratch("big")).fails(5, "8.0 MiB");
+    hq.command("send files --file").arg(shop.scratch("sent").join("big")).fails(5, "8388608 bytes");
     hq.command("send files").stdin(&body).fails(5, "max_bytes");
     shop.wait_for_count("dead", 1);
     assert!(shop.ok("dead list").contains("room"), "{}", shop.ok("dead list"));
