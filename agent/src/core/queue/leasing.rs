@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use waypost_mcl::protocol::Verdict;
-use waypost_mcl::{Content, Failure, Lease, Message, Priority};
+use waypost_mcl::{Content, Failure, Lease, Message, Place, Priority};
 use waypost_routing::Time;
 
 use super::log::{Hold, Queue};
-use super::run::{Aside, Spot, State};
+use super::run::{Aside, Progress, Spot, State};
 use super::scan::News;
 use super::turn::Turn;
 use crate::core::context::Context;
@@ -38,11 +38,40 @@ impl Queue {
         {
             if let Some((lease, message)) = self.take(cx, spot, turn.hold)? {
                 turn.give(lease, message);
+                if heads.iter().flatten().count() == 1 {
+                    self.lease_on(cx, spot, turn)?;
+                }
                 heads[level.level()] = self.head(cx, level)?;
             } else {
                 // It has ended, which may have released another at any priority.
                 heads = self.heads(cx)?;
             }
+        }
+        Ok(())
+    }
+
+    /// Leases the untouched messages that follow `last` in its run, if no other message could come before them.
+    fn lease_on(&mut self, cx: &mut Context, last: Spot, turn: &mut Turn) -> Result<()> {
+        let (place, level) = (self.place(last), &mut self.levels[last.priority.level()]);
+        let is_plain = level.returned.is_empty() && level.released.is_none() && level.fleeting.is_empty();
+        if !is_plain || level.cursor != last.offset || !matches!(turn.hold, Hold::Client(_)) {
+            return Ok(());
+        }
+        let run = self.runs.require(&cx.store, last)?;
+        for offset in last.offset + 1..run.offsets().end {
+            if turn.is_over()
+                || self.holds.len() >= cx.settings.limits.leases
+                || run.progress(offset) != Progress::default()
+            {
+                break;
+            }
+            *run.change(offset) = Progress { state: State::Leased, attempts: 1, ..Progress::default() };
+            self.holds.insert(offset, (last.priority, turn.hold));
+            turn.give(
+                Lease::new(Place { offset, ..place.clone() }, run.entered, 1),
+                run.message(cx, offset)?,
+            );
+            level.cursor = offset;
         }
         Ok(())
     }

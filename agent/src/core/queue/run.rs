@@ -42,7 +42,7 @@ pub(super) enum Aside {
     Released(Priority),
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Progress {
     pub(super) state: State,
     pub(super) aside: Aside,
