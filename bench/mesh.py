@@ -87,7 +87,9 @@ class Mesh:
         self.sites: list[Site] = []
         self._cleanup = cleanup
 
-    def add(self, name: str, *, listen: int | None = None, dial: int | None = None) -> Site:
+    def add(
+        self, name: str, *, listen: int | None = None, dial: int | None = None, leaf: bool = False
+    ) -> Site:
         """Makes a site, and does not start it. Without `dial` it dials the first."""
         site = Site(self.root, name)
         options = "".join(
@@ -95,7 +97,7 @@ class Mesh:
         )
         if self.sites:
             invitation = self.root / f"{name}.invitation"
-            self.sites[0].run(f"invite {name} --out", invitation)
+            self.sites[0].run(f"invite {name} {'--leaf' if leaf else ''} --out", invitation)
             site.run(f"join {options}", invitation)
         else:
             site.run(f"init --site {name} {options}")

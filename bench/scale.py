@@ -9,12 +9,14 @@ every one is checked.
 import argparse
 import json
 import math
+import os
 import subprocess
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import machine
@@ -178,14 +180,14 @@ def lines(size: Size) -> Figures:
 
 
 def hub(size: Size) -> Figures:
-    """One hub whose peers and consumers are each a process. A queue with no consumer holds a message."""
+    """One hub whose leaves and consumers are each a process. A queue with no consumer holds a message."""
     peers, queues, consumers = size.of(500), size.of(10_000), size.of(1000)
     yield from (Figure("Peers", peers), Figure("Queues", queues), Figure("Waiting consumers", consumers))
     with mesh.temporary_mesh() as star, ExitStack() as cleanup:
         threads = ThreadPoolExecutor(4)
         cleanup.callback(threads.shutdown, cancel_futures=True)
         centre = star.add("hub", listen=free_ports(1)[0])
-        spokes = list(threads.map(star.add, (f"peer-{place}" for place in range(peers))))
+        spokes = list(threads.map(lambda place: star.add(f"peer-{place}", leaf=True), range(peers)))
         centre.agent.start()
         list(threads.map(centre.run, (f"send queue-{place} first" for place in range(queues))))
 
@@ -196,8 +198,6 @@ def hub(size: Size) -> Figures:
         centre.agent.start()
         wait_until("all are linked", lambda: centre.links() == peers, LONG)
         yield Figure("Hub's start to all linked, s", time.perf_counter() - start)
-        wait_until("the ways are known", lambda: spokes[0].reaches() == spokes[-1].reaches() == peers, LONG)
-        yield Figure("Hub's start to two peers knowing every way, s", time.perf_counter() - start)
 
         # A consumer that has printed its first message is known to be waiting for the next.
         printed = star.root / "printed"
@@ -290,8 +290,37 @@ def publish(size: Size) -> Figures:
     yield Figure("Publish as a share of send", publishing / sending, at_least=0.8)
 
 
+def file(size: Size) -> Figures:
+    """A file that does not compress crosses three sites, from `send --file` to the end of `recv --save`."""
+    megabytes = size.of(2000)
+    yield Figure("File, MB", megabytes)
+    with machine.scratch() as root, mesh.line(3) as sites:
+        sent, origin, destination = root / "sent", sites[0], sites[-1]
+        with sent.open("wb") as out:
+            out.writelines(os.urandom(1_000_000) for _ in range(megabytes))
+            os.fsync(out.fileno())
+        start = time.perf_counter()
+        mesh.output(["dd", f"if={sent}", f"of={root / 'copy'}", "bs=1M", "conv=fsync"])
+        yield Figure("A plain copy and its sync, MB/s", megabytes / (time.perf_counter() - start))
+        (root / "copy").unlink()
+
+        marks = [time.perf_counter()]
+        origin.run(f"send files@{destination.name} --file", sent)
+        marks.append(time.perf_counter())
+        wait_until("it has arrived", lambda: destination.queued("files") == 1, LONG)
+        marks.append(time.perf_counter())
+        saved = destination.run("recv files --save", root / "saved").strip()
+        marks.append(time.perf_counter())
+        mesh.output(["cmp", str(sent), saved])
+        for step, (begun, done) in zip(("Handing in", "Crossing", "Saving"), pairwise(marks), strict=True):
+            yield Figure(f"{step}, MB/s", megabytes / (done - begun))
+        yield Figure("All three, MB/s", megabytes / (marks[-1] - marks[0]))
+        yield Figure("Most memory of any agent, MiB", max(it.agent.peak_mib() for it in sites), under=100)
+
+
 EXPERIMENTS = {
-    each.__name__.replace("_", "-"): each for each in (backlog, lines, hub, idle, urgent, slow_disk, publish)
+    each.__name__.replace("_", "-"): each
+    for each in (backlog, lines, hub, idle, urgent, slow_disk, publish, file)
 }
 SIZES = Size(10), Size(1)
 QUICK_SIZES = Size(1000, idle=0.1, shrink=0.1), Size(100, idle=0.1, shrink=0.1)
