@@ -237,3 +237,10 @@ fn every_copy_has_the_time_of_sending_and_of_its_event() {
     }
     hq.command("send news x --event-time yesterday").fails(2, "not a date and time");
 }
+
+#[test]
+fn a_send_to_a_temporary_queue_that_a_site_lacks_is_not_confirmed() {
+    let [hq, _oslo] = Mesh::line(["hq", "oslo"]);
+    hq.ok("list set north oslo");
+    hq.command("send _gone@list:north x --ack delivered").fails(5, "failed");
+}

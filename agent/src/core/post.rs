@@ -143,7 +143,7 @@ impl Post {
         letters: Vec<Letter>,
     ) -> Result<()> {
         let (ids, mut copies) = ((first, letters.len() as u64), Vec::new());
-        let retained = letters[0].retained.is_some();
+        let (published, retained) = (letters[0].topic.is_some(), letters[0].retained.is_some());
         for (leg, position) in self.place(cx, legs, first, letters)? {
             let copy = for_several.then(|| leg.heading.address());
             Sent::record(cx, ids, copy.as_ref(), &leg.heading.site, position)?;
@@ -155,7 +155,7 @@ impl Post {
                 ids,
                 None,
                 &cx.site.clone(),
-                Position::Copies { queues: copies.into(), retained },
+                Position::Copies { queues: copies.into(), published, retained },
             )?;
         }
         Ok(())
@@ -294,7 +294,7 @@ impl Post {
             match &alarm {
                 Alarm::KeptExpires(lane, first) => self.outbox.expire(cx, &mut self.relay, *lane, *first)?,
                 Alarm::TicketExpires(transfer) => self.relay.bury(cx, *transfer)?,
-                Alarm::RetainedExpires(topic, origin) => retained::remove(cx, topic, origin)?,
+                Alarm::RetainedExpires(topic, origin) => retained::expire(cx, topic, origin)?,
                 Alarm::ArrivedExpires(lane, first) => {
                     self.inbox.expire(cx, &mut self.mailboxes, lane, *first)?
                 }

@@ -28,6 +28,7 @@ pub(crate) enum Position {
     /// It is for several queues. If it is `retained`, later subscriptions may get it too.
     Copies {
         queues: Rc<[Address]>,
+        published: bool,
         retained: bool,
     },
 }
@@ -145,14 +146,14 @@ impl Sent {
     ) -> Result<()> {
         let site =
             if let Position::Lane(..) = position { is.site().unwrap_or(&cx.site) } else { &cx.site }.clone();
-        let Some(Self { position: Position::Copies { queues, retained }, site: here, .. }) =
+        let Some(Self { position: Position::Copies { queues, published, retained }, site: here, .. }) =
             Self::find(cx, id, None)?
         else {
             return Self::record(cx, (id, 1), None, &site, position);
         };
         if was != is {
             let queues = queues.iter().map(|copy| if copy == was { is } else { copy }).cloned().collect();
-            Self::record(cx, (id, 1), None, &here, Position::Copies { queues, retained })?;
+            Self::record(cx, (id, 1), None, &here, Position::Copies { queues, published, retained })?;
         }
         Self::record(cx, (id, 1), Some(is), &site, position)
     }

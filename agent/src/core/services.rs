@@ -3,6 +3,7 @@
 //! It is bound to one site at a time, and is moved to another only while no other site can have a copy. So it is
 //! never served twice. While there is nowhere to send it, it waits unbound, which a restart does not change.
 
+use waypost_mcl::limits::BATCH;
 use waypost_routing::SiteName;
 
 use super::context::Context;
@@ -39,6 +40,7 @@ pub(crate) fn bind_new(cx: &mut Context, post: &Post, heading: &mut Heading) {
 
 /// Binds what waits for a site, and binds anew what has not left for a site that is down.
 pub(crate) fn rebind(cx: &mut Context, post: &mut Post) -> Result<()> {
+    let mut moved = 0;
     for (lane, old) in post.outbox.movable(cx, &post.relay) {
         if !old.is_unbound()
             && cx
@@ -55,14 +57,20 @@ pub(crate) fn rebind(cx: &mut Context, post: &mut Post) -> Result<()> {
         };
         while heading.site != old.site
             && !cx.is_congested()
+            && moved < BATCH
             && fits(cx, post)
             && let Some(Recalled { terms, letters, .. }) = post.outbox.unbind(cx, &mut post.relay, lane)?
         {
             let leg = Leg::assured(Heading { priority: terms.priority, ..heading.clone() }, terms);
+            moved += letters.len();
             for (message, letter) in letters {
                 post.send_again(cx, &old.address(), leg.clone(), &message.id, letter)?;
             }
         }
+    }
+    // Each message is sent anew, which is slow. Other work has its turn, and the end of the commit brings this back.
+    if moved >= BATCH {
+        cx.hurry();
     }
     Ok(())
 }

@@ -21,6 +21,8 @@ pub(super) struct Confirm {
     /// Of the next run, if it is for several: how many copies have got far enough, and the wait for the next.
     copies_done: usize,
     copy: Option<Box<Confirm>>,
+    /// Whether they are copies of a publication.
+    published: bool,
 }
 
 #[derive(Default)]
@@ -67,7 +69,7 @@ impl Confirms {
 
 impl Confirm {
     pub(super) fn new(first: MessageId, count: u64, ack: Ack) -> Self {
-        Self { first, count, ack, copies_done: 0, copy: None }
+        Self { first, count, ack, copies_done: 0, copy: None, published: false }
     }
 
     /// Moves past the messages, or their copies for one queue, that have got far enough. Returns the answer, if
@@ -75,9 +77,8 @@ impl Confirm {
     fn check(&mut self, cx: &Context, post: &Post, copy: Option<&Address>) -> Result<Option<Answer>> {
         let refused = |refusal| Ok(Some(Answer::Refused(refusal)));
         // A subscriber that has left is owed nothing.
-        let has_left = |failure: &Failure| {
-            *failure == Failure::NoSuchQueue && copy.is_some_and(|to| to.queue().is_temporary())
-        };
+        let may_leave = self.published && copy.is_some_and(|to| to.queue().is_temporary());
+        let has_left = |failure: &Failure| may_leave && *failure == Failure::NoSuchQueue;
         while self.count > 0 && self.ack != Ack::Stored {
             let Some(sent) = Sent::find(cx, &self.first, copy)? else {
                 // The row of a copy goes a day after it is settled, though another may still be on its way.
@@ -86,10 +87,14 @@ impl Confirm {
                 });
             };
             let good = match sent.position {
-                Position::Copies { queues: copies, .. } => {
+                Position::Copies { queues: copies, published, .. } => {
                     while let Some(copy) = copies.get(self.copies_done) {
-                        let run =
-                            || Box::new(Self::new(self.first.clone(), sent.count.min(self.count), self.ack));
+                        let run = || {
+                            Box::new(Self {
+                                published,
+                                ..Self::new(self.first.clone(), sent.count.min(self.count), self.ack)
+                            })
+                        };
                         match self.copy.get_or_insert_with(run).check(cx, post, Some(copy))? {
                             Some(Answer::Confirmed) => {
                                 (self.copies_done, self.copy) = (self.copies_done + 1, None)

@@ -210,7 +210,7 @@ fn redirect(cx: &mut Context, post: &mut Post, from: &SiteName, to: &SiteName) -
                 moved += 1;
             }
         }
-        if cx.is_congested() {
+        if cx.is_congested() || moved >= BATCH as u64 {
             return Ok(Answer::Tended(moved, Rest::More(None)));
         }
     }

@@ -138,7 +138,15 @@ fn keep(
     Ok(())
 }
 
-pub(crate) fn remove(cx: &mut Context, topic: &Topic, origin: &SiteName) -> Result<()> {
+/// A value has outlived its time. What remembers it goes too, or ever new topics would fill the store.
+pub(crate) fn expire(cx: &mut Context, topic: &Topic, origin: &SiteName) -> Result<()> {
+    for queue in watchers(cx, topic).collect::<Vec<_>>() {
+        cx.store.delete(given_key(&queue, &(topic.clone(), origin.clone())));
+    }
+    remove(cx, topic, origin)
+}
+
+fn remove(cx: &mut Context, topic: &Topic, origin: &SiteName) -> Result<()> {
     let Some(value) = cx.store.get::<Value>(&key(topic, origin))? else { return Ok(()) };
     if let Some(end) = value.life.end() {
         cx.clear_alarm(When::Clock(end), &Alarm::RetainedExpires(topic.clone(), origin.clone()));
