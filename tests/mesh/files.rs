@@ -6,19 +6,11 @@ use std::path::{Path, PathBuf};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::TryStreamExt;
-use rand::{Rng, SeedableRng};
 use waypost_mcl::Error;
 
-use crate::harness::{Mesh, Site, Tap, next, wait_until, with_client};
+use crate::harness::{Mesh, Site, Tap, next, noise, wait_until, with_client};
 
 const MIB: usize = 1 << 20;
-
-/// Bytes that do not compress.
-pub(crate) fn noise(size: usize) -> Vec<u8> {
-    let mut bytes = vec![0; size];
-    rand::rngs::StdRng::seed_from_u64(size as u64).fill_bytes(&mut bytes);
-    bytes
-}
 
 impl Site {
     /// Sends `bytes` as a file of this name, and returns the message's id.
@@ -69,8 +61,8 @@ fn files_of_every_size_cross_a_relay_and_leave_nothing_behind() {
     let part = waypost_mcl::limits::PART;
     for size in [0, 1, 60 << 10, part, part + 1, MIB + 1, 20 * MIB] {
         let name = format!("{size}.bin");
-        shop.send_file("files@hq", &name, &noise(size));
-        assert_eq!(hq.recv_file("files", &noise(size)), hq.saved().join(name));
+        shop.send_file("files@hq", &name, &noise(0, size));
+        assert_eq!(hq.recv_file("files", &noise(0, size)), hq.saved().join(name));
     }
     sites.iter().for_each(Site::wait_to_hold_nothing);
 }
@@ -94,7 +86,7 @@ fn a_received_name_stays_in_the_folder_and_overwrites_nothing() {
 
 #[test]
 fn a_large_body_goes_through_stdin_stdout_json_and_a_server() {
-    let (site, body) = (Mesh::single(), noise(3 * MIB + 1));
+    let (site, body) = (Mesh::single(), noise(0, 3 * MIB + 1));
     (0..2).for_each(|_| drop(site.command("send work").stdin(&body).ok()));
     assert!(site.command("recv work").run().stdout == body);
     let message = site.json("recv work --json");
@@ -118,7 +110,7 @@ fn a_file_resumes_at_every_hop_and_small_messages_overtake_it() {
     let taps = [(); 2].map(|()| Tap::before(&relay));
     let [shop, hq] =
         [("shop", 0), ("hq", 1)].map(|(name, at)| mesh.join_dialling(name, vec![taps[at].address()]));
-    let (mut sites, body) = ([shop, relay, hq], noise(48 * MIB));
+    let (mut sites, body) = ([shop, relay, hq], noise(0, 48 * MIB));
     sites.iter_mut().for_each(Site::start);
     sites[0].wait_for_path(&["relay", "hq"]);
 
@@ -152,7 +144,7 @@ fn a_file_for_several_sites_crosses_a_link_once() {
     let tap = Tap::before(&hub);
     let hq = mesh.join_dialling("hq", vec![tap.address()]);
     let [a, b, c] = ["a", "b", "c"].map(|name| mesh.join(name, &[&hub]));
-    let (mut sites, body) = ([hq, hub, a, b, c], noise(24 * MIB));
+    let (mut sites, body) = ([hq, hub, a, b, c], noise(0, 24 * MIB));
     sites.iter_mut().for_each(Site::start);
     ["a", "b", "c"].into_iter().for_each(|shop| sites[0].wait_for_path(&["hub", shop]));
     sites[4].stop();
@@ -172,7 +164,7 @@ fn a_file_that_cannot_fit_is_refused_at_the_start() {
     let mut shop = mesh.join("shop", &[&hq]);
     hq.set("max_bytes = \"4MiB\"");
     [&mut hq, &mut shop].into_iter().for_each(Site::start);
-    let body = noise(8 * MIB);
+    let body = noise(0, 8 * MIB);
 
     let id = shop.send_file("files@hq", "big", &body);
     hq.command("send files --file").arg(shop.scratch("sent").join("big")).fails(5, "8388608 bytes");
@@ -200,12 +192,12 @@ fn an_abandoned_transfer_leaves_nothing_at_any_site() {
 
     let mut sender = shop.command("send files@hq").piped().spawn();
     let mut input = sender.input();
-    input.write_all(&noise(4 * MIB)).unwrap();
+    input.write_all(&noise(0, 4 * MIB)).unwrap();
     wait_until("the agent holds a part", || shop.count("stored_bytes") > 0);
     drop(sender);
 
     tap.cut_after(2 * MIB as u64);
-    let id = shop.send_file("files@hq", "image", &noise(8 * MIB));
+    let id = shop.send_file("files@hq", "image", &noise(0, 8 * MIB));
     wait_until("a part has arrived", || hq.arrived() > 0);
     shop.command(&format!("cancel {id} --timeout 0s")).run();
     shop.stop();
@@ -234,7 +226,7 @@ fn text_is_compressed_on_its_way() {
 #[test]
 fn the_client_streams_a_body_in_and_out() {
     with_client(Mesh::single(), async |_, client| {
-        let body = noise(2 * MIB);
+        let body = noise(0, 2 * MIB);
         let source = || std::io::Cursor::new(body.clone());
         let wrong = client.upload(source(), Some(MIB as u64)).await;
         assert!(matches!(wrong, Err(Error::Source(_))), "{wrong:?}");

@@ -3,8 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use crate::files::noise;
-use crate::harness::{Mesh, Site, wait_until};
+use crate::harness::{Mesh, Site, noise, wait_until};
 
 /// Head office, and a ship that has never had a link.
 fn apart() -> (Mesh, Site, Site) {
@@ -44,7 +43,7 @@ impl Site {
 #[test]
 fn messages_files_replies_and_receipts_go_by_hand_and_arrive_once() {
     let (_mesh, mut hq, mut ship) = apart();
-    let survey = noise(20 << 20);
+    let survey = noise(0, 20 << 20);
     ship.send_numbered("orders@hq", 0..5000);
     ship.send_file("files@hq", "survey", &survey);
     let request = ship.ok("call prices@hq crates --async");
@@ -85,7 +84,7 @@ fn a_stick_puts_its_sites_on_the_map_and_so_serves_the_whole_mesh() {
 #[test]
 fn a_stick_tells_a_finder_nothing_and_damage_loses_nothing() {
     let (_mesh, hq, ship) = apart();
-    let secret = noise(900 << 10);
+    let secret = noise(0, 900 << 10);
     (0..3).for_each(|_| drop(ship.command("send payments@hq").stdin(&secret).ok()));
     let stick = ship.export(&hq);
     let whole = fs::read(&stick).unwrap();

@@ -1,7 +1,7 @@
 //! What tests of topics, services and several sites share.
 
 use rand::rngs::StdRng;
-use rand::{RngExt, SeedableRng};
+use rand::{Rng, SeedableRng};
 use serde_json::Value;
 
 use super::{Mesh, Site, wait_until};
@@ -49,6 +49,7 @@ impl Site {
 
 /// A body of this size that does not compress, and that differs with its seed.
 pub(crate) fn noise(seed: u64, size: usize) -> Vec<u8> {
-    let mut random = StdRng::seed_from_u64(seed);
-    (0..size).map(|_| random.random()).collect()
+    let mut bytes = vec![0; size];
+    StdRng::seed_from_u64(seed).fill_bytes(&mut bytes);
+    bytes
 }
