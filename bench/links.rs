@@ -10,7 +10,7 @@ mod harness;
 use std::thread::{scope, sleep};
 use std::time::{Duration, Instant};
 
-use harness::{Cut, Mesh, Shape, Site, Tap, noisy_lines, tapped, wait_until, wait_within};
+use harness::{Cut, Mesh, Shape, Site, Tap, noise, noisy_lines, tapped, wait_until, wait_within};
 
 /// A trial takes the share of its full size at which to run, and says what it saw.
 type Trial = fn(f64) -> String;
@@ -34,6 +34,7 @@ const TRIALS: &[(&str, Trial)] = &[
     ("silence-in", |_| silence(Cut::ToDialler)),
     ("silence-both", |_| silence(Cut::Everything)),
     ("restart", restart),
+    ("file", file),
     ("idle", |size| idle("quic", size)),
     ("idle-tcp", |size| idle("tcp", size)),
 ];
@@ -171,6 +172,34 @@ fn restart(size: f64) -> String {
         timed(|| drop(hq.ok("recv orders")))
     });
     format!("a killed relay is in use at most {:.2} s after it answers", delays.fold(0.0, f64::max))
+}
+
+/// The two links are cut in turn, each time until the cut is noticed. On the way each agent is killed once.
+fn file(size: f64) -> String {
+    let (bytes, cuts) = ((200e6 * size) as usize, (20.0 * size) as usize);
+    let mut mesh = Mesh::new();
+    let relay = mesh.found("relay");
+    let taps = [(); 2].map(|()| Tap::shaped(&relay, Shape::line(20_000.0, 50)));
+    let [ship, hq] =
+        [("ship", 0), ("hq", 1)].map(|(name, at)| mesh.join_dialling(name, vec![taps[at].address()]));
+    let (mut sites, body) = ([ship, relay, hq], noise(0, bytes));
+    sites.iter_mut().for_each(Site::start);
+    sites[0].send_file("files@hq", "image", &body);
+    for step in 0..cuts + 3 {
+        let due = (bytes * (step + 1) / (cuts + 5)) as u64;
+        wait_until("more has arrived", || sites[2].arrived() >= due || sites[2].ready("files") == 1);
+        match (0..3).find(|victim| step == victim * (cuts + 2) / 2) {
+            Some(victim) => sites[victim].crash(),
+            None => {
+                taps[step % 2].cut(Cut::Everything);
+                wait_until("the cut is noticed", || sites[step % 2 * 2].live_path("relay").is_none());
+                taps[step % 2].cut(Cut::Nothing);
+            }
+        }
+    }
+    sites[2].recv_file("files", &body);
+    let [first, second] = taps.map(|tap| tap.carried() as f64 / bytes as f64);
+    format!("the same bytes; {first:.3} and {second:.3} times their size on the two links")
 }
 
 fn idle(transport: &str, size: f64) -> String {

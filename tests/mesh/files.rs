@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::TryStreamExt;
@@ -11,42 +11,6 @@ use waypost_mcl::Error;
 use crate::harness::{Mesh, Site, Tap, next, noise, wait_until, with_client};
 
 const MIB: usize = 1 << 20;
-
-impl Site {
-    /// Sends `bytes` as a file of this name, and returns the message's id.
-    #[track_caller]
-    pub(crate) fn send_file(&self, arguments: &str, name: &str, bytes: &[u8]) -> String {
-        fs::create_dir_all(self.scratch("sent")).unwrap();
-        fs::write(self.scratch("sent").join(name), bytes).unwrap();
-        self.command(&format!("send {arguments} --file"))
-            .arg(self.scratch("sent").join(name))
-            .ok()
-            .trim_end()
-            .into()
-    }
-
-    /// Saves the next message of a queue, which must hold `bytes`, and returns where it went.
-    #[track_caller]
-    pub(crate) fn recv_file(&self, queue: &str, bytes: &[u8]) -> PathBuf {
-        let path = self.command(&format!("recv {queue} --save")).arg(self.saved()).ok();
-        assert!(fs::read(path.trim_end()).unwrap() == bytes, "{path} differs from what was sent");
-        path.trim_end().into()
-    }
-
-    fn saved(&self) -> PathBuf {
-        self.scratch("saved")
-    }
-
-    /// The bytes of large bodies that have arrived so far.
-    fn arrived(&self) -> u64 {
-        self.json("status --json")["incoming"][0]["arrived"].as_u64().unwrap_or(0)
-    }
-
-    #[track_caller]
-    fn wait_to_hold_nothing(&self) {
-        self.wait_for_count("stored_bytes", 0);
-    }
-}
 
 fn names_in(dir: &Path) -> Vec<String> {
     let entries = fs::read_dir(dir).unwrap();
@@ -214,13 +178,13 @@ fn text_is_compressed_on_its_way() {
     let tap = Tap::before(&hq);
     let mut shop = mesh.join_dialling("shop", vec![tap.address()]);
     shop.start();
-    let log: String = (0..200_000).map(|n| format!("till {} sold item {n}\n", n % 7)).collect();
+    let log: String = (0..50_000).map(|n| format!("till {} sold item {n}\n", n % 7)).collect();
     shop.send_file("files@hq", "sales.log", log.as_bytes());
-    shop.send_numbered("orders@hq", 0..10_000);
+    shop.command("send sales@hq --lines").stdin(&log).ok();
     hq.start();
     hq.recv_file("files", log.as_bytes());
-    hq.recv_numbered("orders", 0..10_000);
-    assert!(tap.carried() < log.len() as u64 / 4, "{} bytes crossed", tap.carried());
+    assert!(hq.command("recv sales --count 50000").ok() == log);
+    assert!(tap.carried() < log.len() as u64 / 2, "{} bytes crossed", tap.carried());
 }
 
 #[test]

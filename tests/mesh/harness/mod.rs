@@ -1,6 +1,7 @@
 //! Sites, their agents and the commands that use them. Every process ends with the test that started it.
 
 mod client;
+mod files;
 mod offers;
 mod port;
 mod process;

@@ -2,11 +2,14 @@
 
 use std::ops::Range;
 
-use super::Site;
+use base64::prelude::{BASE64_STANDARD, Engine};
 
-/// A line of 256 bytes for each number.
+use super::{Site, noise};
+
+/// A line of 256 bytes for each number. They hardly compress, so that they fill links and room.
 pub(crate) fn numbered(numbers: Range<usize>) -> String {
-    numbers.map(|number| format!("{number:<10}{}\n", ".".repeat(246))).collect()
+    let filling = |number| BASE64_STANDARD.encode(noise(number as u64, 185));
+    numbers.map(|number| format!("{number:<10}{:.246}\n", filling(number))).collect()
 }
 
 /// Lines of 1,000 random bytes, which no compression shrinks.
