@@ -8,7 +8,7 @@ use bytes::Bytes;
 use crate::adjacency::{Adjacencies, Neighbour, TooManyNeighbours};
 use crate::board::Board;
 use crate::flood::{self, Flood, Gossip};
-use crate::grade::TOP;
+use crate::grade::{LEVELS, TOP};
 use crate::graph::Graph;
 use crate::lsdb::Lsdb;
 use crate::maps::Maps;
@@ -150,8 +150,14 @@ impl Router {
 
     /// Something has come from `site` by hand. Unless they have a link, they get one that is down.
     pub fn met(&mut self, now: Time, site: &SiteName, leaf: bool) {
-        let neighbour =
-            Neighbour { name: site.clone(), leaf, cost: BY_HAND, dialled: false, timetable: None };
+        let neighbour = Neighbour {
+            name: site.clone(),
+            leaf,
+            costs: [Some(BY_HAND); LEVELS],
+            lowest: 0,
+            dialled: false,
+            timetable: None,
+        };
         if self.links.get(site).is_none() && self.link_up(now, &neighbour).is_ok() {
             self.link_down(now, site);
         }

@@ -7,7 +7,7 @@ use waypost_routing::{SiteName, Time};
 
 use super::steering::Class;
 use super::track::Ticket;
-use super::{Contender, Relay, Slot, TrackNo, Transfer, cargo};
+use super::{Contender, Relay, Slot, TrackId, TrackNo, Transfer, cargo};
 use crate::core::context::Context;
 use crate::core::deadlines::Backoff;
 use crate::core::frame::{Frame, LABELS_BYTES, label_bytes};
