@@ -49,10 +49,11 @@ pub(super) async fn carry(id: LinkId, link: Greeted, outlet: Outlet, events: Eve
         ending = overflow => ending,
         never = write => match never {},
         never = count(id, &connection, &events) => match never {},
+        never = measure(id, &connection, &events) => match never {},
     };
     connection.end(&ending);
 
-    tracing::debug!(bytes = connection.read().wire, rate = connection.rate(), "a connection has ended");
+    tracing::debug!(bytes = connection.read().wire, "a connection has ended");
     let report = format!("the connection with \"{}\" has ended: {ending}", peer.member.name);
     match ending {
         Ending::Refusing(_) | Ending::Refused(_) => warnings.warn(report),
@@ -99,6 +100,18 @@ async fn write(
             }
             Ok(None) => return send.finish().await,
             Err(_) => send.keep_alive().await?,
+        }
+    }
+}
+
+/// Tells the core how fast the link is, whenever that has changed by an eighth.
+async fn measure(id: LinkId, connection: &Carrier, events: &Events) -> Infallible {
+    let mut told = 0_u64;
+    loop {
+        sleep(CHECK_EVERY).await;
+        if let Some(rate) = connection.rate().filter(|rate| rate.abs_diff(told) > told / 8) {
+            told = rate;
+            events.input(Input::Pace(id, rate), 0).await;
         }
     }
 }
