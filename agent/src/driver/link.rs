@@ -53,7 +53,6 @@ pub(super) async fn carry(id: LinkId, link: Greeted, outlet: Outlet, events: Eve
     };
     connection.end(&ending);
 
-    tracing::debug!(bytes = connection.read().wire, "a connection has ended");
     let report = format!("the connection with \"{}\" has ended: {ending}", peer.member.name);
     match ending {
         Ending::Refusing(_) | Ending::Refused(_) => warnings.warn(report),

@@ -112,7 +112,7 @@ impl Reach<'_> {
         let how = Dialling { bind: self.peer.bind.as_ref(), keepalive, repeat_after, large_datagrams: false };
         let plain = timeout(patience, self.network.connect(address, how)).await;
         let plain: Connection = plain.unwrap_or_else(|_| Err(unanswered("UDP")))?;
-        if keepalive > KEEP_ALIVE || plain.min_rtt() > NEAR {
+        if keepalive > KEEP_ALIVE || self.peer.budget.is_some() || plain.min_rtt() > NEAR {
             return Ok(Connected::Quic(plain));
         }
         // The size of datagrams is settled in the handshake, and here another costs nothing.
