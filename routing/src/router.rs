@@ -200,8 +200,12 @@ impl Router {
             advert = Advert { born: advert.born, ..held.clone() };
         } else if !self.is_news(&advert.record) {
             match self.lsdb.version(&key) {
-                // A site that lost its store must learn how far its numbers had got.
-                Some(held) if held > advert.record.version && advert.record.site == *from => {
+                // A site that lost its store must learn how far its numbers had got. With no link, a stick tells it.
+                Some(held)
+                    if held > advert.record.version
+                        && advert.record.site == *from
+                        && self.links.get(from).is_some_and(|link| link.is_up()) =>
+                {
                     self.flood.send(from, key);
                 }
                 Some(held) if held == advert.record.version => self.flood.spare(from, &key),

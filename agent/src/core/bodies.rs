@@ -6,6 +6,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use waypost_mcl::{Content, LargeBody};
+use waypost_routing::Epoch;
 
 use super::large;
 use super::parcel::Letter;
@@ -47,7 +48,12 @@ impl Bodies {
         Self { next, may_have_garbage: true, decoded: VecDeque::new() }
     }
 
-    pub(crate) fn new_id(&mut self) -> BodyId {
+    /// The id of a large body. Clients hold these, and may outlive the store, so no other epoch gives the same.
+    pub(crate) fn new_handle(&mut self, epoch: Epoch) -> BodyId {
+        BodyId(self.new_id().0.wrapping_add(epoch.to_bits()))
+    }
+
+    fn new_id(&mut self) -> BodyId {
         let id = self.next;
         self.next.0 += 1;
         id

@@ -248,7 +248,7 @@ impl Core {
             outbox.next_wakeup(),
             relay.next_wakeup(&self.cx),
             inbox.next_wakeup(),
-            self.post.uploads.next_wakeup(),
+            self.post.uploads.next_wakeup(&self.cx),
             self.clients.next_wakeup(),
             self.cx.next_alarm().filter(|_| can_work),
             self.post.replays.next_wakeup().filter(|_| can_work),

@@ -213,6 +213,8 @@ pub struct Limits {
     pub fleeting_bytes: usize,
     /// The most parts of one large body that have tickets at its origin. The next gets one when the lowest is taken.
     pub ticketed_parts: u64,
+    /// The bytes at which a page of a stick is closed. With the item that fills it, it must fit in a client's request.
+    pub page_bytes: usize,
     /// Whether bodies are compressed where that pays. The simulator knows its messages by their bytes.
     pub compresses: bool,
 }
@@ -236,6 +238,7 @@ impl Default for Limits {
             resent_parcels: 4096,
             fleeting_bytes: 32 << 20,
             ticketed_parts: 64,
+            page_bytes: 512 << 10,
             compresses: true,
         }
     }

@@ -244,7 +244,7 @@ impl Clients {
     pub(crate) fn gone(&mut self, cx: &mut Context, post: &mut Post, client: ClientId) -> Result<()> {
         if let Some(session) = self.sessions.remove(&client).flatten() {
             self.connections.remove(&session);
-            post.uploads.client_gone(cx.now, session);
+            post.uploads.client_gone(cx, session);
         }
         self.sends.client_gone(cx, client);
         self.polls.client_gone(client);

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tracing::warn;
 use waypost_mcl::{Failure, Incoming, Priority};
-use waypost_routing::Time;
+use waypost_routing::{Constraints, Time};
 
 use super::context::Context;
 use super::deadlines::{Backoff, Deadlines};
@@ -141,6 +141,11 @@ impl Inbox {
     }
 
     pub(crate) fn probed(&mut self, cx: &mut Context, parcel: &Parcel, probe: &Probe) -> Result<()> {
+        // The origin lacks a receipt. A leaf that has had a stick from it may know only that way back.
+        let origin = &parcel.label.from;
+        if cx.router.path(cx.now, origin, &Constraints::default()).is_some_and(|path| !path.up) {
+            cx.router.refresh(Some(origin));
+        }
         let Standing { floor, follows } = probe.standing;
         let standing = Standing { floor: if probe.forgotten { 0 } else { floor }, follows };
         let mut lane = Lane::load(&cx.store, &parcel.label, standing)?;

@@ -46,7 +46,10 @@ pub(super) fn arrive(
     span: Span,
 ) -> Result<()> {
     let numbers = span.numbers();
-    let mut arrived = match lane.wanted.contains(&run.first) {
+    // A tombstone is news even for a number that has come: the rest may never be sent.
+    let ends_it =
+        parcel.journey.tombstone && lane.held.contains(&run.first) && lane.wanted.overlaps(&numbers);
+    let mut arrived = match ends_it || lane.wanted.contains(&run.first) {
         true => lane.arrived(&cx.store, run.first)?,
         false if lane.is_duplicate(&numbers) => return Ok(()),
         false => {

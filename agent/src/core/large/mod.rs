@@ -40,7 +40,7 @@ fn part_key(blob: BodyId, index: u32) -> Key {
 
 /// Starts one with no parts, which the caller holds.
 pub(crate) fn create(cx: &mut Context) -> BodyId {
-    let blob = cx.bodies.new_id();
+    let blob = cx.bodies.new_handle(cx.epoch);
     cx.store.put(blob.key(Table::Blobs), &Blob { holders: 1, ..Blob::default() });
     blob
 }

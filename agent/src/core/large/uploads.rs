@@ -19,6 +19,11 @@ use crate::core::store::{Key, Result, Table};
 /// How long the client of an upload may be away.
 const PATIENCE: Duration = Duration::from_secs(30);
 
+/// The site's clock, without the time for which the agent was off: no client could have come back then.
+fn uptime(cx: &Context) -> Time {
+    cx.now - cx.caught_up
+}
+
 type Name = (Session, u64);
 
 #[derive(Serialize, Deserialize)]
@@ -48,7 +53,7 @@ impl Uploads {
         let mut this = Self::default();
         for upload in cx.store.all::<Upload>(Table::Uploads)? {
             cx.room.charge_site(upload.cost);
-            this.away.set(upload.name.0, cx.now + PATIENCE);
+            this.away.set(upload.name.0, uptime(cx) + PATIENCE);
             this.uploads.insert(upload.name, upload);
         }
         Ok(this)
@@ -117,19 +122,19 @@ impl Uploads {
         self.away.clear(&session);
     }
 
-    pub(crate) fn client_gone(&mut self, now: Time, session: Session) {
+    pub(crate) fn client_gone(&mut self, cx: &Context, session: Session) {
         if self.of(session).next().is_some() {
-            self.away.set(session, now + PATIENCE);
+            self.away.set(session, uptime(cx) + PATIENCE);
         }
     }
 
-    pub(crate) fn next_wakeup(&self) -> Option<Time> {
-        self.away.next()
+    pub(crate) fn next_wakeup(&self, cx: &Context) -> Option<Time> {
+        self.away.next().map(|at| at + cx.caught_up)
     }
 
     /// Drops the uploads of clients that have not come back.
     pub(crate) fn advance(&mut self, cx: &mut Context) -> Result<()> {
-        while let Some(session) = self.away.pop_due(cx.now) {
+        while let Some(session) = self.away.pop_due(uptime(cx)) {
             self.of(session).collect::<Vec<_>>().into_iter().try_for_each(|name| self.discard(cx, name))?;
         }
         Ok(())

@@ -110,7 +110,11 @@ impl Outbox {
     /// Gives parts their tickets, as far as the next commit has room.
     pub(super) fn feed(&mut self, cx: &mut Context, relay: &mut Relay) -> Result<()> {
         for (lane, number) in std::mem::take(&mut relay.ended_parts) {
-            let Some(lane) = self.lanes.get(&lane).filter(|lane| number >= lane.floor) else { continue };
+            // A site that was restored may have carried parts that it does not remember making.
+            let Some(lane) = self.lanes.get(&lane).filter(|lane| (lane.floor..lane.end).contains(&number))
+            else {
+                continue;
+            };
             let kept = lane.kept(&cx.store, number)?;
             kept.blob.into_iter().for_each(|blob| self.feeds.stir((lane.id, kept.first), blob));
         }

@@ -1,12 +1,14 @@
 //! Tickets whose parcels go by hand. No next hop ever takes them, so it is a receipt that ends them.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use waypost_routing::{Constraints, SiteName};
 
 use super::track::Ticket;
 use super::{Relay, Slot, TrackNo, Transfer};
 use crate::core::context::Context;
-use crate::core::parcel::{Journey, Label, LaneId};
+use crate::core::parcel::{Journey, Label, LaneId, Receipt};
 use crate::core::stick::Item;
 use crate::core::store::Result;
 
@@ -49,13 +51,28 @@ impl Relay {
         }
     }
 
-    /// Ends the tickets for what a receipt, with this label, says has entered. The lane's probe ends too, so that
+    /// Ends the tickets for what a receipt, with this label, says has arrived. The lane's probe ends too, so that
     /// the next stick carries a fresh one.
-    pub(crate) fn settle(&mut self, cx: &mut Context, receipt: &Label, next: u64) -> Result<()> {
-        for track in self.tracks_of(receipt.lane, &receipt.to) {
-            if self.tracks[&track].row.id.to == receipt.from {
-                self.end_below(cx, track, next)?;
+    pub(crate) fn settle(&mut self, cx: &mut Context, label: &Label, receipt: &Receipt) -> Result<()> {
+        for track in self.tracks_of(label.lane, &label.to) {
+            if self.tracks[&track].row.id.to == label.from {
+                receipt.held.iter().try_for_each(|held| self.end_held(cx, track, held.clone()))?;
+                self.end_below(cx, track, receipt.next)?;
             }
+        }
+        Ok(())
+    }
+
+    /// A large message enters only when it is whole, so its first parts must make room for the rest before that.
+    /// Recalls and tombstones stay: they are news to a site that holds their numbers.
+    fn end_held(&mut self, cx: &mut Context, track: TrackNo, mut held: Range<u64>) -> Result<()> {
+        while let Some((number, ticket)) = self.tracks[&track].at_or_above(&cx.store, held.start)?
+            && number < held.end
+        {
+            if ticket.cargo.is_some() {
+                self.end(cx, Transfer { track, slot: Slot::At(number) })?;
+            }
+            held.start = number + 1;
         }
         Ok(())
     }

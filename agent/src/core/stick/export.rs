@@ -16,9 +16,6 @@ use crate::core::relay::Transfer;
 use crate::core::store::Result;
 use crate::core::trust::Purpose;
 
-/// The bytes at which a page is closed. With the item that fills it, it still fits in a client's request.
-const PAGE: usize = 512 << 10;
-
 /// How far an export has got. The client keeps it, so the agent need remember nothing.
 #[derive(Serialize, Deserialize)]
 enum Place {
@@ -44,7 +41,7 @@ pub(crate) fn export(cx: &mut Context, post: &mut Post, site: &SiteName, from: &
     for _ in 0..ITEMS {
         let item;
         (item, place) = match place {
-            _ if bytes >= PAGE => break,
+            _ if bytes >= cx.settings.limits.page_bytes => break,
             Place::End => break,
             Place::Records(after) => match cx.router.record_after(after.as_ref()) {
                 // Only a long timetable is too large, and a site with no link can do without it.

@@ -51,7 +51,7 @@ pub(crate) fn import(cx: &mut Context, post: &mut Post, sealed: &[u8]) -> Result
                     return Ok(Answer::Refused(Refusal::UnreadableStick));
                 };
                 if let Kind::Receipt(receipt) = &parcel.label.kind {
-                    post.relay.settle(cx, &parcel.label, receipt.next)?;
+                    post.relay.settle(cx, &parcel.label, receipt)?;
                 }
                 if !arrivals::admits(cx, post, &parcel.label, &parcel.journey)? {
                     no_room += 1;
