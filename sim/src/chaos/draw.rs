@@ -137,6 +137,7 @@ impl Mesh {
             options,
             count: 1,
             size: pick(rng, &[16, 16, 60, 200, 1500]),
+            part_size: None,
             reply_size: 8,
             dedup,
         }

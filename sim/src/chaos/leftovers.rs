@@ -1,19 +1,25 @@
 //! The last check of a run: when all that is kept on purpose is deleted, every site has its room back.
 
 use super::Storm;
-use crate::world::Errand;
+use crate::world::{Errand, World};
 
 /// The tables that hold rows only while messages are on their way, by their numbers in the store's format.
-const PASSING: [(u8, &str); 7] = [
+const PASSING: [(u8, &str); 12] = [
     (3, "kept parcels"),
     (8, "arrived parcels"),
     (REPLAYS, "replays"),
     (27, "siblings"),
     (28, "sharers"),
     (29, "editions"),
+    (30, "large bodies"),
+    (31, "parts"),
+    (32, "garbage"),
+    (33, "uploads"),
+    (34, "feeds"),
     (253, "owners"),
 ];
 
+const TICKETS: u8 = 5;
 const REPLAYS: u8 = 25;
 const BODIES: u8 = 254;
 
@@ -37,7 +43,9 @@ impl Storm<'_> {
             let Some(core) = self.world.core(node) else { continue };
             let status = core.status();
             // A copy for a site that is on no map stays where it is, if the word to let go takes another way.
-            if core.backlog() > 0 {
+            // If it is a part, it counts as no message.
+            let has_ticket = |world: &World| world.rows(node).iter().any(|(key, _)| key[0] == TICKETS);
+            if core.backlog() > 0 || (self.freight.has_large_bodies && has_ticket(self.world)) {
                 continue;
             }
             self.world.stop(node);

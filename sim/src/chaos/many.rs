@@ -94,7 +94,15 @@ fn order(rng: &mut ChaCha8Rng, mesh: &Mesh) -> Order {
         7 if is_plain => (options.qos, dedup) = (Some(Qos::BestEffort), false),
         _ => {}
     }
-    Order { to, options, count: 1, size: pick(rng, &[16, 60, 200, 1500]), reply_size: 8, dedup }
+    Order {
+        to,
+        options,
+        count: 1,
+        size: pick(rng, &[16, 60, 200, 1500]),
+        part_size: None,
+        reply_size: 8,
+        dedup,
+    }
 }
 
 impl Storm<'_> {
@@ -128,6 +136,7 @@ impl Storm<'_> {
             0..10 => {
                 draw::vary(&mut self.rng, &mut order);
                 order.count = pick(&mut self.rng, &[1, 1, 2, 7]);
+                self.enlarge(from, &mut order);
                 let node = self.nodes[from];
                 self.sent.extend(self.world.send(node, &order).into_iter().map(|serial| (node, serial)));
             }
@@ -163,8 +172,15 @@ impl Storm<'_> {
         self.everywhere(&Errand::ListRetained);
         let mut violations = self.world.ledger().stale();
         for to in TOPICS.map(topic) {
-            let order =
-                Order { to, options: Options::default(), count: 3, size: 16, reply_size: 0, dedup: false };
+            let order = Order {
+                to,
+                options: Options::default(),
+                count: 3,
+                size: 16,
+                part_size: None,
+                reply_size: 0,
+                dedup: false,
+            };
             self.world.send(pick(&mut self.rng, &self.nodes), &order);
         }
         violations.extend(self.come_to_rest());

@@ -4,6 +4,7 @@
 //! outbox and relay must empty, and the links must go quiet.
 
 mod draw;
+mod freight;
 mod leftovers;
 mod many;
 mod parallel;
@@ -19,6 +20,7 @@ use rand_chacha::ChaCha8Rng;
 use crate::ledger::Serial;
 use crate::world::{Backup, CommitFault, Cut, Errand, Habit, LinkNo, LinkSpec, Node, Order, World};
 use draw::{Mesh, millis, pick};
+use freight::Freight;
 
 /// How long a mesh with no faults may go without a delivery: longer than any back-off, twice over.
 const PATIENCE: Duration = Duration::from_secs(3600);
@@ -79,6 +81,7 @@ struct Storm<'a> {
     timekeepers: BTreeSet<usize>,
     /// In some runs, the traffic for several queues and for services.
     many: Option<many::Many>,
+    freight: Freight,
 }
 
 impl<'a> Storm<'a> {
@@ -88,6 +91,7 @@ impl<'a> Storm<'a> {
         let resending = loses_disks || rng.random_bool(0.3);
         let mut mesh = Mesh::draw(&mut rng, resending);
         let many = many::is_in(seed).then(|| many::Many::draw(&mut rng, &mut mesh));
+        let freight = Freight::draw(seed, &mut rng, &mut mesh);
         let nodes: Vec<_> = mesh.sites.iter().map(|site| world.add_site(site.clone())).collect();
         let (mut links, mut timekeepers) = (Vec::new(), BTreeSet::new());
         for ends in &mesh.links {
@@ -119,6 +123,7 @@ impl<'a> Storm<'a> {
             timekeepers,
             loses_disks,
             many,
+            freight,
         }
     }
 
@@ -137,6 +142,7 @@ impl<'a> Storm<'a> {
         for _ in 0..self.rng.random_range(20..120) {
             self.act();
             self.act_for_many();
+            self.act_for_sticks();
             let pause = millis(&mut self.rng, pauses);
             // A site and its clone keep taking each other's place, which makes long pauses dear to simulate.
             self.world.run_for(if self.clone.is_some() { pause.min(Duration::from_secs(9)) } else { pause });
@@ -225,6 +231,7 @@ impl<'a> Storm<'a> {
         let (from, mut order) = pick(&mut self.rng, &self.orders);
         draw::vary(&mut self.rng, &mut order);
         order.count = pick(&mut self.rng, &[1, 1, 2, 5, 20]);
+        self.enlarge(from, &mut order);
         let clone = self.clone.filter(|&(site, _)| site == from && self.rng.random());
         let node = clone.map_or(self.nodes[from], |(_, clone)| clone);
         self.sent.extend(self.world.send(node, &order).into_iter().map(|serial| (node, serial)));

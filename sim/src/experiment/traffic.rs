@@ -76,6 +76,7 @@ impl<'a> Senders<'a> {
             options.ttl = traffic.ttl;
             options.reply_to = traffic.reply_size.map(|_| ReplyTo::Caller);
             let order = Order {
+                part_size: None,
                 to: Address::new(
                     QUEUE.parse().expect("it is a name"),
                     Some(self.experiment.sites[to].spec.name.clone()),

@@ -19,6 +19,8 @@ pub struct Entry {
     pub options: Options,
     /// The bytes in its body.
     pub size: usize,
+    /// How many parts consumers have read, and found right, if its body is large.
+    pub parts_read: u32,
     /// When its application handed it in.
     pub ordered: Duration,
     /// When its agent said that it was safe.
@@ -59,6 +61,7 @@ pub struct Entry {
     pub(super) confirmed: bool,
     pub(super) redirected: bool,
     pub(super) sender: Node,
+    pub(super) part_size: Option<usize>,
     pub(super) reply_size: usize,
     pub(super) id: Option<MessageId>,
     pub(super) place: Option<(Node, Lease)>,
@@ -93,6 +96,8 @@ impl Entry {
             to,
             options: order.options.clone(),
             size: order.size,
+            part_size: order.part_size,
+            parts_read: 0,
             ordered: now,
             accepted: None,
             delivered: None,

@@ -4,6 +4,7 @@
 
 mod copies;
 mod entry;
+mod large;
 mod mark;
 mod order;
 mod qos;
@@ -37,6 +38,8 @@ pub struct Ledger {
     /// For each order key, the latest of its messages to have been delivered.
     keys: BTreeMap<(SiteName, Address, String), (usize, u64)>,
     lossy: BTreeMap<Address, Failure>,
+    /// The sites that may have no room for a large body.
+    cramped: BTreeSet<SiteName>,
     streams: BTreeMap<Address, streams::Log>,
     /// The queues that are offered to the mesh.
     services: BTreeSet<Address>,
@@ -134,9 +137,9 @@ impl Ledger {
             let entry = &self.entries[serial.0];
             let is_gone = !after.contains(&entry.mark);
             let ends_here = entry.destination() == site || self.providers(entry).any(|other| other == site);
-            // What is left of a message for several may be another site's copy.
+            // What is left of a message for several may be another site's copy, and of a large one a few parts.
             let destroyed = (is_gone && entry.sender == node && !entry.confirmed)
-                || (ends_here && (is_gone || entry.mark != serial));
+                || (ends_here && (is_gone || entry.mark != serial || entry.parts() > 0));
             self.entries[serial.0].destroyed |= destroyed;
         }
     }

@@ -16,6 +16,8 @@ pub(super) enum Series {
     HandedIn(Recipients),
     /// All, whatever their topics: as they were accepted.
     Accepted,
+    /// Large ones for the same recipients, which have a lane of their own: as they were accepted.
+    Large(Recipients),
 }
 
 type Lane = (SiteName, Address, Priority, RoutePolicy, Series);
@@ -47,7 +49,11 @@ impl Ledger {
         let handed_in = (lane(Series::HandedIn(entry.ordered_to.clone())), (entry.mark.0, 0));
         // Until a message is for several, the first series says all.
         let accepted = (entry.mark != serial).then(|| (lane(Series::Accepted), self.rank(id)));
-        for (lane, rank) in [handed_in].into_iter().chain(accepted) {
+        let series = match entry.part_size {
+            Some(_) => [Some((lane(Series::Large(entry.ordered_to.clone())), self.rank(id))), None],
+            None => [Some(handed_in), accepted],
+        };
+        for (lane, rank) in series.into_iter().flatten() {
             let offsets = self.offsets.entry(lane).or_default();
             let before = offsets.range(..rank).next_back().filter(|&(_, &(_, other))| other > offset);
             let after = offsets.range(rank..).next().filter(|&(_, &(_, other))| other < offset);

@@ -42,7 +42,8 @@ impl Ledger {
 
     /// Whether a message that is neither delivered nor a dead letter has an excuse.
     pub(super) fn may_vanish(&self, entry: &Entry) -> bool {
-        let may_fail = entry.options.ttl.is_some() || self.lossy.contains_key(&entry.to);
+        let may_fail =
+            entry.options.ttl.is_some() || self.lossy.contains_key(&entry.to) || self.may_be_too_large(entry);
         entry.is_best_effort()
             || entry.cancelling
             || self.is_superseded(entry)
@@ -93,6 +94,7 @@ impl Ledger {
         let entry = &self.entries[serial.0];
         let fair = match cause {
             Failure::Expired => entry.options.ttl.is_some_and(|ttl| now + TICK >= entry.ordered + ttl),
+            Failure::TooLarge => self.may_be_too_large(entry),
             Failure::Cancelled => entry.cancelling,
             Failure::Superseded => self.is_superseded(entry),
             // An agent that crashes as it delivers has counted an attempt that no consumer saw.

@@ -10,8 +10,9 @@ use waypost_mcl::{
     Address, Failure, Lease, Message, Notice, Options, Qos, QueueName, Recipients, Refusal, ReplyTo,
 };
 
+use super::large::Upload;
 use super::site::Site;
-use super::{Errand, Event, Node, World};
+use super::{Errand, Event, Node, StickNo, World};
 use crate::ledger::Serial;
 
 /// The queue to which transactions send.
@@ -28,6 +29,8 @@ pub struct Order {
     pub count: usize,
     /// The bytes in each. The ledger's mark makes that at least 16.
     pub size: usize,
+    /// The bytes in each part, if they are uploaded as large bodies.
+    pub part_size: Option<usize>,
     /// The bytes in each reply, if they are requests.
     pub reply_size: usize,
     /// Whether each has a dedup id.
@@ -73,6 +76,10 @@ pub(super) enum Purpose {
     /// The same as for settling, and the message that is sent with the verdicts.
     Commit(Vec<Option<(Lease, Message, Reply)>>, Serial),
     Errand(Errand),
+    Upload(Upload),
+    /// A large message, and the index of a part.
+    Download(Serial, u32),
+    Stick(StickNo),
 }
 
 struct Consumer {
@@ -89,6 +96,10 @@ pub(super) struct App {
     requests: u64,
     unanswered: BTreeMap<RequestId, (Request, Purpose)>,
     consumers: BTreeMap<QueueName, Consumer>,
+    /// The upload that each open send names.
+    pub(super) uploads: BTreeMap<RequestId, u64>,
+    /// No answer says that one is gone, so each connection says it again.
+    discarded: Vec<u64>,
     to_say: Vec<Input>,
 }
 
@@ -101,6 +112,8 @@ impl App {
             requests: 0,
             unanswered: BTreeMap::new(),
             consumers: BTreeMap::new(),
+            uploads: BTreeMap::new(),
+            discarded: Vec::new(),
             to_say: Vec::new(),
         }
     }
@@ -128,7 +141,7 @@ impl App {
         ClientId::new(self.connections)
     }
 
-    fn next_id(&mut self) -> RequestId {
+    pub(super) fn next_id(&mut self) -> RequestId {
         self.requests += 1;
         RequestId(self.requests)
     }
@@ -139,15 +152,23 @@ impl App {
         }
     }
 
-    pub(super) fn ask(&mut self, request: Request, purpose: Purpose) {
+    pub(super) fn ask(&mut self, request: Request, purpose: Purpose) -> RequestId {
         let id = self.next_id();
         self.say(id, request.clone());
         self.unanswered.insert(id, (request, purpose));
+        id
     }
 
     pub(super) fn done(&mut self, id: RequestId) {
         self.unanswered.remove(&id);
         self.say(id, Request::Forget(vec![id]));
+        self.uploads.remove(&id).into_iter().for_each(|upload| self.discard(upload));
+    }
+
+    pub(super) fn discard(&mut self, upload: u64) {
+        let id = self.next_id();
+        self.say(id, Request::Discard(upload));
+        self.discarded.push(upload);
     }
 
     fn subscribe(&mut self, queue: &QueueName) {
@@ -205,7 +226,7 @@ impl World {
     }
 
     /// The batch of some messages of one order.
-    fn batch(&self, serials: &[Serial]) -> Batch {
+    pub(super) fn batch(&self, serials: &[Serial]) -> Batch {
         let entry = self.ledger.entry(serials[0]);
         let messages = serials.iter().map(|&serial| self.ledger.entry(serial).content()).collect();
         let dedup_ids = serials.iter().filter(|_| entry.dedup).map(|serial| format!("{serial:?}")).collect();
@@ -219,6 +240,9 @@ impl World {
     }
 
     pub(super) fn hand_in(&mut self, node: Node, serials: &[Serial]) {
+        if self.ledger.entry(serials[0]).parts() > 0 {
+            return serials.iter().for_each(|&serial| self.upload(node, serial));
+        }
         let batch = self.batch(serials);
         self.sites[node.0].app.ask(Request::Send(batch), Purpose::Send(serials.to_vec()));
     }
@@ -267,7 +291,10 @@ impl World {
         app.say(hello, Request::Hello { version: VERSION, session: app.session });
         // What is best effort may be dropped, but not doubled.
         let fleeting = |request: &Request| matches!(request, Request::Send(batch) if batch.options.qos == Some(Qos::BestEffort));
-        app.unanswered.retain(|_, (request, _)| !fleeting(request));
+        // A message that was being read may have been settled since.
+        app.unanswered
+            .retain(|_, (request, _)| !fleeting(request) && !matches!(request, Request::Download(..)));
+        std::mem::take(&mut app.discarded).into_iter().for_each(|upload| app.discard(upload));
         let again: Vec<_> = app.unanswered.iter().map(|(&id, (request, _))| (id, request.clone())).collect();
         again.into_iter().for_each(|(id, request)| app.say(id, request));
         app.habits().iter().for_each(|(queue, _)| app.subscribe(queue));
@@ -314,6 +341,20 @@ impl World {
                 self.note(node, |_| format!("accepts {accepted:?}, from {first:?}"));
             }
             (Answer::Refused(Refusal::TooManyRetained), Some(Purpose::Send(_))) => app.done(id),
+            (Answer::Refused(Refusal::NoSuchBody), Some(Purpose::Send(serials))) => {
+                self.ledger.disowned(serials[0]);
+                app.done(id);
+            }
+            (answer, Some(&Purpose::Upload(upload))) => self.upload_answered(node, id, upload, answer),
+            (Answer::Part(part), Some(&Purpose::Download(serial, index))) => {
+                app.unanswered.remove(&id);
+                self.ledger.downloaded(&site.spec.name, serial, index, Some(&part));
+            }
+            (Answer::Refused(Refusal::NoSuchBody), Some(&Purpose::Download(serial, index))) => {
+                app.unanswered.remove(&id);
+                self.ledger.downloaded(&site.spec.name, serial, index, None);
+            }
+            (answer, Some(&Purpose::Stick(stick))) => self.stick_answered(node, id, stick, answer),
             (Answer::Settled { lapsed }, Some(Purpose::Settle(ends))) => {
                 for (_, end) in (0..).zip(ends).filter(|(index, _)| !lapsed.contains(index)) {
                     end.iter().for_each(|(lease, message, reply)| {
@@ -358,7 +399,8 @@ impl World {
         }
     }
 
-    fn delivered(&mut self, node: Node, messages: Vec<(Lease, Message)>) {
+    fn delivered(&mut self, node: Node, mut messages: Vec<(Lease, Message)>) {
+        messages.iter_mut().for_each(|(_, message)| self.download(node, message));
         let name = self.name(node).clone();
         let serials = self.ledger.delivered(self.now, node, &name, &messages);
         self.note(node, |_| format!("delivers {serials:?}"));
@@ -401,6 +443,7 @@ impl World {
                         options: Options::default(),
                         count: 1,
                         size: 16,
+                        part_size: None,
                         reply_size: 0,
                         dedup: false,
                     };

@@ -2,9 +2,11 @@
 
 mod app;
 mod errands;
+mod large;
 mod network;
 mod signing;
 mod site;
+mod sticks;
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -25,6 +27,7 @@ use network::{Connection, End, Link};
 pub use network::{Cut, Line, LinkNo, LinkSpec, LinkUse};
 use site::Site;
 pub use site::{Backup, CommitFault, SiteSpec};
+pub use sticks::{Stick, StickNo};
 
 /// The first of January 2029 at 00:00 UTC, as a time since 1970.
 pub const MONDAY: Duration = Duration::from_secs(1_861_920_000);
@@ -90,6 +93,7 @@ pub struct World {
     machines: BTreeMap<SiteName, Vec<Node>>,
     links: Vec<Link>,
     connections: Vec<Connection>,
+    sticks: Vec<Stick>,
     ledger: Ledger,
     frames: u64,
     keeps_hops: bool,
@@ -114,6 +118,7 @@ impl World {
             machines: BTreeMap::new(),
             links: Vec::new(),
             connections: Vec::new(),
+            sticks: Vec::new(),
             ledger: Ledger::default(),
             frames: 0,
             keeps_hops: false,

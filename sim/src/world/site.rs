@@ -123,6 +123,9 @@ impl World {
         for (queue, _) in spec.settings.queues.iter().filter(|(_, settings)| settings.retention.is_some()) {
             self.ledger.is_stream(Address::new(queue.clone(), Some(spec.name.clone())));
         }
+        if spec.settings.max_bytes < 1 << 30 {
+            self.ledger.is_cramped(&spec.name);
+        }
         for queue in spec.settings.services() {
             self.ledger.is_service(Address::new(queue.clone(), Some(spec.name.clone())));
         }

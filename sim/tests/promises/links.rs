@@ -17,7 +17,8 @@ fn kbits(rate: u32) -> Line {
 fn send(mesh: &mut Mesh, to: &str, priority: Priority, count: usize, size: usize) -> Vec<Serial> {
     let mut options = Options::default();
     options.priority = Some(priority);
-    let order = Order { to: to.parse().unwrap(), options, count, size, reply_size: 8, dedup: false };
+    let order =
+        Order { to: to.parse().unwrap(), options, count, size, part_size: None, reply_size: 8, dedup: false };
     mesh.world.send(mesh.node("a"), &order)
 }
 

@@ -2,12 +2,14 @@
 
 mod fanout;
 mod forwarding;
+mod large;
 mod links;
 mod mesh;
 mod prediction;
 mod qos;
 mod seeds;
 mod services;
+mod sticks;
 mod stories;
 mod streams;
 mod topics;

@@ -40,6 +40,13 @@ impl Mesh {
         mesh
     }
 
+    /// Adds a site with no link.
+    pub(crate) fn add_site(&mut self, name: &str, adjust: impl Fn(&mut SiteSpec)) {
+        let mut spec = SiteSpec::new(name.parse().unwrap());
+        adjust(&mut spec);
+        self.nodes.insert(name.into(), self.world.add_site(spec));
+    }
+
     pub(crate) fn node(&self, site: &str) -> Node {
         self.nodes[site]
     }
@@ -75,7 +82,7 @@ impl Mesh {
         count: usize,
         adjust: impl Fn(&mut Options),
     ) -> Vec<Serial> {
-        self.hand_in(from, to.parse().unwrap(), (count, 1000), adjust)
+        self.hand_in(from, to.parse().unwrap(), (count, 1000, None), adjust)
     }
 
     /// Publishes so many messages, of so many bytes.
@@ -83,22 +90,38 @@ impl Mesh {
         &mut self,
         from: &str,
         topic: &str,
-        load: (usize, usize),
+        (count, size): (usize, usize),
         adjust: impl Fn(&mut Options),
     ) -> Vec<Serial> {
-        self.hand_in(from, Recipients::Subscribers(topic.parse().unwrap()), load, adjust)
+        self.hand_in(from, Recipients::Subscribers(topic.parse().unwrap()), (count, size, None), adjust)
+    }
+
+    /// Sends a large body to an address or a topic, in so many parts of 1,000 bytes.
+    pub(crate) fn send_file(
+        &mut self,
+        from: &str,
+        to: &str,
+        parts: usize,
+        adjust: impl Fn(&mut Options),
+    ) -> Serial {
+        let to =
+            if to.contains('@') { to.parse().unwrap() } else { Recipients::Subscribers(to.parse().unwrap()) };
+        self.hand_in(from, to, (1, parts * 1000, Some(1000)), adjust)[0]
     }
 
     fn hand_in(
         &mut self,
         from: &str,
         to: Recipients,
-        (count, size): (usize, usize),
+        (count, size, part_size): (usize, usize, Option<usize>),
         adjust: impl Fn(&mut Options),
     ) -> Vec<Serial> {
         let mut options = Options::default();
         adjust(&mut options);
-        self.world.send(self.node(from), &Order { to, options, count, size, reply_size: 8, dedup: false })
+        self.world.send(
+            self.node(from),
+            &Order { to, options, count, size, part_size, reply_size: 8, dedup: false },
+        )
     }
 
     /// Subscribes a queue, and gives it a consumer.
@@ -161,6 +184,11 @@ impl Mesh {
     #[track_caller]
     pub(crate) fn settles_within(&mut self, seconds: u64) {
         assert!(self.world.settle(secs(seconds), u64::MAX), "{:?}", self.world.unsettled());
+        self.keeps_its_promises();
+    }
+
+    #[track_caller]
+    pub(crate) fn keeps_its_promises(&mut self) {
         self.nodes.values().for_each(|&node| self.world.errand(node, Errand::ListDead));
         self.world.run_for(secs(1));
         let ledger = self.world.ledger();

@@ -83,3 +83,8 @@ fn a_site_that_lost_its_store_hears_of_the_board_that_only_a_leaf_holds() {
     holds(1206);
     holds(2682);
 }
+
+#[test]
+fn a_leaf_that_has_had_a_stick_from_a_site_still_finds_the_links_to_it() {
+    holds(35);
+}

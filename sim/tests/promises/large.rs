@@ -1,0 +1,127 @@
+//! A large body arrives whole and once, or ends with a reason, and leaves nothing behind.
+
+use waypost_mcl::Options;
+use waypost_sim::ledger::Serial;
+use waypost_sim::world::{Backup, Errand};
+
+use crate::mesh::{Mesh, secs};
+use crate::stories::SLOW;
+
+/// A file of 200,000 bytes, of which about a quarter has crossed a slow link to hq.
+fn under_way(to: &str, adjust: impl Fn(&mut Options)) -> (Mesh, Serial) {
+    let mut mesh = Mesh::with("shop-relay relay-hq", |site| {
+        site.settings.limits.ticketed_parts = 4;
+        site.settings.limits.link_window_bytes = 4000;
+    });
+    mesh.subscribe("hq", "files", "surveys", None);
+    mesh.open("shop-relay", SLOW);
+    mesh.world.run_for(secs(5));
+    let file = mesh.send_file("shop", to, 200, adjust);
+    mesh.world.run_for(secs(2));
+    assert_eq!((mesh.status("hq").arriving, mesh.delivered(&[file])), (1, 0));
+    (mesh, file)
+}
+
+#[track_caller]
+fn leaves_nothing(mut mesh: Mesh) {
+    mesh.settles_within(120);
+    assert_eq!(["shop", "relay", "hq"].map(|site| mesh.status(site).stored_bytes), [0; 3]);
+}
+
+#[test]
+fn a_file_arrives_though_any_site_loses_power_half_way() {
+    for site in ["shop", "relay", "hq"] {
+        let (mut mesh, file) = under_way("files@hq", |_| {});
+        mesh.world.crash(mesh.node(site));
+        mesh.world.start(mesh.node(site));
+        mesh.settles_within(120);
+        assert_eq!(mesh.world.ledger().entry(file).parts_read, 200);
+        leaves_nothing(mesh);
+    }
+}
+
+#[test]
+fn the_parts_that_a_wiped_destination_had_are_sent_again() {
+    let (mut mesh, file) = under_way("files@hq", |_| {});
+    mesh.world.restore(mesh.node("hq"), &Backup::default());
+    mesh.world.start(mesh.node("hq"));
+    mesh.settles_within(120);
+    assert_eq!(mesh.world.ledger().entry(file).parts_read, 200);
+    leaves_nothing(mesh);
+}
+
+#[test]
+fn half_a_file_is_dropped_when_its_origin_is_wiped() {
+    let (mut mesh, _) = under_way("files@hq", |_| {});
+    mesh.world.restore(mesh.node("shop"), &Backup::default());
+    mesh.world.start(mesh.node("shop"));
+    leaves_nothing(mesh);
+}
+
+#[test]
+fn a_small_message_overtakes_a_file_unless_they_share_an_order_key() {
+    let keyed = |options: &mut Options| options.order_key = Some("k".into());
+    let (mut mesh, file) = under_way("files@hq", keyed);
+    let (free, bound) = (mesh.send("shop", "files@hq", 1), mesh.send_with("shop", "files@hq", 1, keyed));
+    mesh.world.run_for(secs(1));
+    assert_eq!([&free[..], &bound, &[file]].map(|messages| mesh.delivered(messages)), [1, 0, 0]);
+    leaves_nothing(mesh);
+}
+
+#[test]
+fn a_file_is_cancelled_half_way() {
+    let (mut mesh, file) = under_way("files@hq", |_| {});
+    mesh.world.errand(mesh.node("shop"), Errand::Cancel(file));
+    mesh.settles_within(120);
+    assert_eq!(mesh.delivered(&[file]), 0);
+    leaves_nothing(mesh);
+}
+
+#[test]
+fn a_value_that_is_superseded_half_way_does_not_hold_up_the_next() {
+    let supersede = |options: &mut Options| options.supersede = true;
+    let (mut mesh, old) = under_way("surveys", supersede);
+    let new = mesh.send_file("shop", "surveys", 3, supersede);
+    mesh.settles_within(120);
+    assert_eq!([old, new].map(|file| mesh.receivers(file).len()), [0, 1]);
+    leaves_nothing(mesh);
+}
+
+#[test]
+fn a_file_passes_a_smaller_relay_and_is_a_dead_letter_for_a_smaller_destination() {
+    let mut mesh = Mesh::with("shop-kiosk kiosk-hq", |site| {
+        site.settings.max_bytes = if site.name.as_str() == "kiosk" { 20_000 } else { 1 << 30 }
+    });
+    let files = ["files@hq", "files@kiosk"].map(|to| mesh.send_file("shop", to, 200, |_| {}));
+    mesh.settles_within(120);
+    let entries = files.map(|file| mesh.world.ledger().entry(file));
+    assert_eq!(entries.map(|entry| (entry.parts_read, entry.dead)), [(200, false), (0, true)]);
+}
+
+#[test]
+fn an_upload_outlasts_an_hour_for_which_its_agent_is_off() {
+    let mut mesh = Mesh::with("shop-hq", |site| site.synchronised = true);
+    let file = mesh.send_file("shop", "files@hq", 200, |_| {});
+    mesh.world.run_for(secs(1) / 50);
+    assert!(mesh.status("shop").stored_bytes > 0 && mesh.world.ledger().entry(file).accepted.is_none());
+    mesh.world.crash(mesh.node("shop"));
+    mesh.world.run_for(secs(3600));
+    mesh.world.start(mesh.node("shop"));
+    mesh.settles_within(120);
+    assert_eq!(mesh.world.ledger().entry(file).parts_read, 200);
+}
+
+#[test]
+fn a_client_that_outlives_the_store_never_sends_another_upload_for_its_own() {
+    let step = secs(1) / 2000;
+    for (apart, until_wiped) in (0..6).flat_map(|apart| (0..6).map(move |until| (apart, until))) {
+        let mut mesh = Mesh::of("shop-hq");
+        for steps in [apart, until_wiped] {
+            mesh.send_file("shop", "files@hq", 1, |_| {});
+            mesh.world.run_for(step * steps);
+        }
+        mesh.world.restore(mesh.node("shop"), &Backup::default());
+        mesh.world.start(mesh.node("shop"));
+        mesh.settles_within(120);
+    }
+}
