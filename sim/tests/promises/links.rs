@@ -179,7 +179,7 @@ fn a_probe_and_its_receipt_cross_a_link_that_their_lane_may_not() {
     mesh.cut("b-c");
     mesh.consume("c", "q", 100);
     send(&mut mesh, "q@c", Priority::Low, 10, 1000);
-    mesh.world.run_for(secs(1));
+    mesh.world.run_for(secs(5));
     mesh.cut("a-b");
     // The receipt is lost with the relay's disk, so only a probe can draw another.
     mesh.world.crash(mesh.node("a"));

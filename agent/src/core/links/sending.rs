@@ -32,6 +32,13 @@ impl Link {
         self.rate().into_iter().chain(budget).fold(self.line, Pace::at_most)
     }
 
+    /// Neither end can count what the other has in flight, so with a budget that must be little.
+    fn window(&self, cx: &Context) -> usize {
+        let share =
+            self.peer.policy.budget.and_then(|budget| budget.bytes.get().div_ceil(20).try_into().ok());
+        cx.settings.limits.link_window_bytes.min(share.unwrap_or(usize::MAX))
+    }
+
     fn give(&mut self, id: LinkId, bytes: Bytes, priority: Option<Priority>) -> Output {
         self.unsent += bytes.len();
         self.meter.count(bytes.len(), priority);
@@ -155,7 +162,7 @@ impl Links {
         // Its date may be about to show that they expired while this site was off.
         (self.links[&id].dated || !cx.calendar.may_catch_up())
             && self.takes_frames(cx, id)
-            && self.links[&id].unanswered_bytes < cx.settings.limits.link_window_bytes
+            && self.links[&id].unanswered_bytes < self.links[&id].window(cx)
     }
 
     /// Sends neighbours the records that they are owed, as far as their links have room.
