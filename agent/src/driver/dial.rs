@@ -69,8 +69,9 @@ pub(super) async fn dial(peer: PeerConfig, network: Arc<Network>, tcp: Arc<Tcp>,
                 }
             }
         };
-        // A link that was up for a while is dialled again at once, but one that keeps failing cannot spin.
-        not_before = Instant::now() + BRISK;
+        // A link that was up for a while is dialled again at once, but one that keeps failing cannot spin. Two dials of
+        // one link that finish together can end each other, so they must not keep step.
+        not_before = Instant::now() + BRISK.mul_f64(rand::random_range(0.7..1.0));
         reach.handshake = Some(connected.carrier().read().round_trip);
         let over_tcp = matches!(connected, Connected::Tcp(_));
         let greeted = greet(connected, context.identity.keys(), context.epoch, Some(&peer)).await;

@@ -24,6 +24,8 @@ impl Freight {
             }
             if has_sticks {
                 limits.page_bytes = pick(rng, &[600, 3000, limits.page_bytes]);
+                // A relay may hold parcels for a next stick that never comes. Only their origin can mend that.
+                limits.resent_parcels = limits.resent_parcels.max(1);
             }
         }
         Self { has_large_bodies, sticks: has_sticks.then(Vec::new) }
