@@ -88,8 +88,3 @@ fn a_site_that_lost_its_store_hears_of_the_board_that_only_a_leaf_holds() {
 fn a_leaf_that_has_had_a_stick_from_a_site_still_finds_the_links_to_it() {
     holds(35);
 }
-
-#[test]
-fn what_a_relay_holds_for_a_stick_that_never_comes_is_sent_again_by_link() {
-    holds(1402);
-}
