@@ -81,6 +81,14 @@ impl<'de> Deserialize<'de> for Spare {
     }
 }
 
+/// Deserializes a field that was added at the end of a row or a label, for `#[serde(deserialize_with)]`. What an
+/// earlier release wrote ends before the field, which then has its default.
+pub fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    Ok(T::deserialize(deserializer).unwrap_or_default())
+}
+
 thread_local! {
     /// What is being decoded, since serde gives a field no way to reach it.
     static SOURCE: RefCell<Bytes> = const { RefCell::new(Bytes::new()) };

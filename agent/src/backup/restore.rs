@@ -8,9 +8,11 @@ use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 use tokio::task::yield_now;
+use waypost_mcl::wire;
 
 use super::format::{Entry, Fault, Reader};
 use super::{BackupError, Contents};
+use crate::core::restored_row;
 use crate::driver::store::Load;
 use crate::site::{SiteError, files};
 
@@ -73,6 +75,7 @@ async fn unpack(mut reader: Reader, path: &Path, stage: &Path) -> Result<Content
                 store.add(&page).map_err(unwritable)?;
             }
             (Entry::End, _) if contents.files.iter().any(|name| name == files::SITE_KEY) => {
+                store.add(&wire::encode(&restored_row())).map_err(unwritable)?;
                 return store.commit().map(|()| contents).map_err(unwritable);
             }
             _ => return Err(Fault::Damaged.of(path)),

@@ -5,16 +5,23 @@ use waypost_mcl::wire;
 use waypost_routing::Time;
 
 use super::bodies::BodyId;
-use super::calendar::Anchor;
+use super::calendar::{Anchor, BootTime};
 use super::store::{Result, Store, StoreError, Table, Tables, damaged};
 
 /// Rewrites rows as the next format has them. It shares the agent's first commit, so it happens whole or not at all.
 /// It must not touch every message: a row that a backlog repeats should take a new table, or a new variant, instead.
 type Migration = fn(&mut Store) -> Result<()>;
 
-/// From format 1 on. None is ever changed or removed. A salvage reads rows as this format has them, so each that is added
-/// needs a step there too.
-const MIGRATIONS: &[Migration] = &[];
+/// From format 1 on. None is ever changed or removed.
+const MIGRATIONS: &[Migration] = &[to_format_2];
+
+/// Format 1 trusted a date if a neighbour's agreed with it, so its anchor cannot be relied on. Every other change of
+/// format 2 is a new table, or a field at the end of a row.
+fn to_format_2(store: &mut Store) -> Result<()> {
+    let (_, meta) = read::<(u32, Meta)>(store)?.unwrap_or_default();
+    store.put(Table::Meta.key(), &(2_u32, Meta { anchor: None, ..meta }));
+    Ok(())
+}
 
 const FORMAT: u32 = 1 + MIGRATIONS.len() as u32;
 
@@ -25,6 +32,8 @@ pub(crate) struct Meta {
     pub(crate) clock: Time,
     pub(crate) anchor: Option<Anchor>,
     pub(crate) next_body: BodyId,
+    #[serde(deserialize_with = "wire::or_default")]
+    pub(crate) boot: Option<BootTime>,
 }
 
 impl Meta {

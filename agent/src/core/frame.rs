@@ -62,7 +62,7 @@ pub(crate) enum Frame {
         #[serde(deserialize_with = "wire::shared")]
         body: Bytes,
     },
-    /// The sender's date, as a time since 1970. If the receiver's agrees, it can trust it.
+    /// The sender's date, as a time since 1970. The receiver reports it if its own is far from that.
     Date(Duration),
     Question(Question),
     Report(Report),

@@ -1,6 +1,7 @@
 //! Where lanes end: a site's queues, and its store of replies.
 
 use serde_json::json;
+use tracing::warn;
 use waypost_mcl::{Address, Full, Place, Priority, Refusal};
 
 use super::bodies::BodyId;
@@ -52,6 +53,24 @@ impl Mailboxes {
         } else {
             Err(over_share(cx, &flow))
         }
+    }
+
+    /// Has a queue that is over its share of the room drop its oldest messages, if it is set to do so. A temporary queue
+    /// does so for publications whatever its settings, so that its subscriber never holds a publisher back.
+    pub(crate) fn make_room(
+        &mut self,
+        cx: &mut Context,
+        mailbox: &Mailbox,
+        priority: Priority,
+        is_publication: bool,
+    ) -> Result<()> {
+        let Mailbox::Queue(name) = mailbox else { return Ok(()) };
+        let name = cx.settings.resolve(name).clone();
+        let dropped = self.queues.make_room(cx, &name, priority, is_publication && name.is_temporary())?;
+        if dropped > 0 {
+            note_dropped(cx, &Address::new(name, Some(cx.site.clone())), dropped);
+        }
+        Ok(())
     }
 
     /// Whether the mailbox's own limits would leave room after so many more messages and bytes.
@@ -132,6 +151,14 @@ pub(crate) fn over_share(cx: &Context, flow: &Flow) -> Refusal {
         }
         Mailbox::Replies => Full::Replies { held, free },
     })
+}
+
+/// Reports that messages for a queue have been dropped, because it had used up its share of this site's room.
+pub(crate) fn note_dropped(cx: &mut Context, to: &Address, messages: u64) {
+    if cx.may_warn() {
+        warn!(%to, messages, "dropping the oldest messages for a queue that has used up its share of the room");
+    }
+    cx.announce(Event::QueueFull, json!({ "queue": to.queue(), "at": to.site() }));
 }
 
 /// Somebody has to wait for room.

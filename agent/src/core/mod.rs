@@ -45,6 +45,7 @@ mod relay;
 mod reload;
 mod replies;
 mod roll;
+mod rollback;
 mod room;
 mod salvage;
 mod scheduler;
@@ -67,6 +68,8 @@ use waypost_mcl::{LinkStatus, Route, Status};
 use waypost_routing::{Epoch, Time};
 
 use arrivals::{Arrivals, Fault};
+pub use calendar::BootId;
+use calendar::BootTime;
 use clients::Clients;
 use context::Context;
 pub use format::{check_format, stored_clock};
@@ -78,6 +81,7 @@ use links::{Links, Lost};
 pub use permission::{Sites, TopicSettings};
 use post::Post;
 pub use roll::Unwelcome;
+pub use rollback::restored_row;
 pub use salvage::{Count, Findings, salvage};
 pub use settings::{
     Aging, Contract, Dial, Level, Limits, MAX_ATTEMPTS, PEER_FRAME, QueueSettings, Retention, Rule, Settings,
@@ -89,6 +93,20 @@ pub use trust::{MAX_SIGNATURE, Member, Purpose, Statement, Trust};
 /// The pause, for each thing that waits for room, before they are all looked at again. It keeps the cost
 /// of many stalled flows to a fixed part of the agent's time.
 const PER_WAITER: Duration = Duration::from_micros(50);
+
+/// Work that time and receipts make due. It does one step, and stops when [`Context::should_pause`] says so.
+type Task = fn(&mut Context, &mut Post) -> Result<(), StoreError>;
+
+/// The tasks, in the order in which one makes work for the next.
+const TASKS: &[Task] = &[
+    |cx, post| post.ring_alarms(cx),
+    |cx, post| post.mailboxes.queues.advance(cx),
+    topics::advance,
+    services::rebind,
+    |cx, post| post.outbox.advance(cx, &mut post.relay),
+    |cx, post| post.uploads.advance(cx),
+    |cx, _| large::collect(cx),
+];
 
 /// One site's agent, as a state machine.
 ///
@@ -142,6 +160,7 @@ impl Core {
         self.set_clock(now);
         self.stirred = true;
         let Self { cx, links, arrivals, clients, post, .. } = self;
+        cx.next_step();
         let mut lost = Vec::new();
         match input {
             Input::LinkUp(link, peer) => {
@@ -172,19 +191,26 @@ impl Core {
         Ok(())
     }
 
-    /// Says what date it is, as a time since 1970, and whether the system vouches for it. Say so before the
+    /// Says that `now` is the kernel's boot clock, which also runs while the agent is stopped and while the machine
+    /// sleeps, and names the boot. Call it once, straight after [`recover`](Self::recover). Without it, only the date
+    /// can tell for how long the agent was off.
+    pub fn set_boot(&mut self, now: Duration, boot: BootId) {
+        self.set_clock(now);
+        let off = self.cx.calendar.set_boot(BootTime { boot, clock: self.cx.now, since_boot: now });
+        self.cx.catch_up(off);
+    }
+
+    /// Says what date it is, as a time since 1970, and whether the kernel calls it synchronised. Say so before the
     /// first input, and then as often as is handy.
     pub fn set_date(&mut self, now: Duration, date: Duration, synchronised: bool) {
         self.set_clock(now);
         if self.cx.router.set_date(self.cx.now, date) {
-            self.cx.calendar.date_jumped();
             self.links.recheck_windows(self.cx.now);
             self.links.tell_date(&mut self.cx);
             self.stirred = true;
         }
-        if synchronised {
-            self.cx.trust_date();
-        }
+        let off = self.cx.calendar.set_date(self.cx.now, date, synchronised);
+        self.cx.catch_up(off);
     }
 
     /// Lets the site's health tell of its machine too.
@@ -308,14 +334,17 @@ impl Core {
                     || self.cx.bodies.may_have_garbage && !self.cx.store.is_writing()))
             .then_some(self.cx.now),
         ];
-        timers.into_iter().flatten().fold(self.sweeper.due, Time::min)
+        let due = timers.into_iter().flatten().fold(self.sweeper.due, Time::min);
+        self.cx.resume_at().unwrap_or(due)
     }
 
     /// Does all that can be done, in the order in which one step makes work for the next.
     fn advance(&mut self) -> Result<(), StoreError> {
+        self.cx.resume();
         self.tend_links()?;
         self.tend_messages()?;
         self.hand_out()?;
+        self.cx.next_step();
         if self.cx.should_commit() {
             self.commit()?;
         }
@@ -347,21 +376,21 @@ impl Core {
     /// Does what time and receipts have made due, and gives out the room that this frees.
     fn tend_messages(&mut self) -> Result<(), StoreError> {
         let Self { cx, post, .. } = self;
-        post.ring_alarms(cx)?;
-        post.mailboxes.queues.advance(cx)?;
-        topics::advance(cx, post)?;
-        services::rebind(cx, post)?;
-        post.outbox.advance(cx, &mut post.relay)?;
-        post.conclude(cx)?;
-        post.uploads.advance(cx)?;
-        large::collect(cx)?;
+        for task in TASKS {
+            cx.next_step();
+            task(cx, post)?;
+            post.conclude(cx)?;
+        }
+        cx.next_step();
         self.sweeper.advance(cx, post)?;
+        cx.next_step();
         self.share_room()
     }
 
     /// Gives clients and links whatever is ready for them.
     fn hand_out(&mut self) -> Result<(), StoreError> {
         let Self { cx, links, arrivals, clients, post, .. } = self;
+        cx.next_step();
         events::publish(cx, post)?;
         clients.deliver(cx, links, post, std::mem::take(&mut arrivals.reports))?;
         links.gossip(cx, false);

@@ -58,7 +58,7 @@ pub(crate) fn rebind(cx: &mut Context, post: &mut Post) -> Result<()> {
             heading.site != cx.site || post.room_for(cx, &heading, None, &[0]).is_ok()
         };
         while heading.site != old.site
-            && !cx.is_congested()
+            && !cx.should_pause()
             && moved < BATCH
             && fits(cx, post)
             && let Some(Recalled { terms, letters, .. }) = post.outbox.unbind(cx, &mut post.relay, lane)?

@@ -211,6 +211,9 @@ pub struct Limits {
     /// The bytes of writes that may wait for the next commit. Beyond them the core is
     /// [congested](super::Core::is_congested). It stands above a link's window, which a relay may hold unwritten.
     pub batch_bytes: usize,
+    /// The work after which a bulk operation pauses, so that clients and links are served meanwhile: one unit for each
+    /// row that is read or written, and one more for each kilobyte.
+    pub step_work: u64,
     /// The bytes beyond `max_bytes` that parcels may use to keep full sites from blocking each other.
     /// Beyond them every parcel of messages is refused.
     pub reserve_bytes: u64,
@@ -255,6 +258,7 @@ impl Default for Limits {
             link_unsent_bytes: 64 << 10,
             link_window_bytes: 4 << 20,
             batch_bytes: 6 << 20,
+            step_work: 8192,
             reserve_bytes: 64 << 20,
             lanes: 100_000,
             lane_ranges: 4096,

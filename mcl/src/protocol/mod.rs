@@ -28,7 +28,7 @@ pub use answer::Answer;
 pub use tend::{Rest, Selection, Tend};
 
 /// The version of this protocol. An agent speaks every earlier one too, to a client that says it in its hello.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// A random number that a client keeps across its connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

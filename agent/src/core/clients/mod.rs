@@ -25,7 +25,6 @@ use super::context::Context;
 use super::health::Asking;
 use super::inquiry::Report;
 use super::io::{AuditKind, Chore, ClientId, Output};
-use super::large;
 use super::links::Links;
 use super::post::Post;
 use super::status;
@@ -57,6 +56,11 @@ impl Asker {
 
     fn answer(self, cx: &mut Context, answer: Answer) {
         cx.answer(self.client, self.request, answer);
+    }
+
+    /// Gives an answer that says nothing is safe, and so need not wait for a disk that may have stalled.
+    fn answer_at_once(self, cx: &mut Context, answer: Answer) {
+        cx.emit(Output::Answer(self.client, self.request, answer));
     }
 
     fn delegate(self, cx: &mut Context, chore: Chore) {
@@ -175,12 +179,7 @@ impl Clients {
                 return post.uploads.add_part(cx, (asker.session, upload), size, index, &data).map(Some);
             }
             Request::Discard(upload) => post.uploads.discard(cx, (asker.session, upload))?,
-            Request::Download(large, index) => {
-                return Ok(Some(
-                    large::read(cx, &large, index)?
-                        .map_or(Answer::Refused(Refusal::NoSuchBody), Answer::Part),
-                ));
-            }
+            Request::Download(large, index) => return post.download(cx, &large, index).map(Some),
             Request::Export { site, from } => return stick::export(cx, post, &site, &from).map(Some),
             Request::Import(page) => return stick::import(cx, post, &page).map(Some),
             Request::ActFor(grant) if self.visitors[&asker.client].is_owner => {
@@ -242,6 +241,10 @@ impl Clients {
             Request::Ping(site) => self.inquiries.ask(cx, asker, site, None),
             Request::Tend(Tend::Reload) => asker.delegate(cx, Chore::Reload),
             Request::Tend(Tend::Backup(page)) => asker.delegate(cx, Chore::Backup(page)),
+            Request::Tend(tend @ (Tend::Checkup | Tend::Fleet(_))) => {
+                let answer = tending::tend(cx, links, post, &mut self.asking, tend)?;
+                asker.answer_at_once(cx, answer);
+            }
             Request::Tend(tend) => {
                 let answer = tending::tend(cx, links, post, &mut self.asking, tend)?;
                 self.consumers.end_closed(cx, &mut post.mailboxes.queues);

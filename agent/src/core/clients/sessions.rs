@@ -47,7 +47,7 @@ impl Clients {
         asker: Asker,
         version: u32,
     ) -> Result<()> {
-        let outdated = (version != VERSION).then_some(Refusal::Version(VERSION));
+        let outdated = (!(1..=VERSION).contains(&version)).then_some(Refusal::Version(VERSION));
         if let Some(refusal) = outdated.or_else(|| self.objection(cx, asker.client)) {
             asker.answer(cx, Answer::Refused(refusal));
             return self.close(cx, post, asker.client);
@@ -58,7 +58,7 @@ impl Clients {
         self.sessions.insert(asker.client, Some(asker.session));
         self.connections.insert(asker.session, asker.client);
         post.uploads.client_here(asker.session);
-        asker.answer(cx, Answer::Welcome { site: cx.site.clone() });
+        asker.answer_at_once(cx, Answer::Welcome { site: cx.site.clone() });
         Ok(())
     }
 

@@ -188,7 +188,7 @@ fn retry(cx: &mut Context, post: &mut Post, rows: &[Dead], rest: Rest) -> Result
         };
         match (room, done.checked_sub(1)) {
             (Err(refusal), None) => return Ok(Answer::Refused(refusal)),
-            (room, Some(_)) if room.is_err() || cx.is_congested() => {
+            (room, Some(_)) if room.is_err() || cx.should_pause() => {
                 // The next request must take up the other copies of this message too.
                 let whole = rows[..done].iter().map(|row| &row.id).rfind(|&id| *id != dead.id);
                 return Ok(Answer::Tended(done as u64, Rest::More(whole.cloned())));
@@ -234,7 +234,7 @@ fn redirect(cx: &mut Context, post: &mut Post, from: &SiteName, to: &SiteName) -
                 moved += 1;
             }
         }
-        if cx.is_congested() || moved >= BATCH as u64 {
+        if cx.should_pause() || moved >= BATCH as u64 {
             return Ok(Answer::Tended(moved, Rest::More(None)));
         }
     }

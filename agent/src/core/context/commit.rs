@@ -79,6 +79,11 @@ impl Context {
         self.commit_by.filter(|_| !self.store.is_writing())
     }
 
+    /// For how long the commit in flight has been with the disk, if there is one.
+    pub(crate) fn writing_for(&self) -> Option<Duration> {
+        self.store.is_writing().then(|| self.running_time().since(self.writing_since))
+    }
+
     /// Notes that there are writes, and says whether to commit them now.
     pub(crate) fn should_commit(&mut self) -> bool {
         if self.is_congested() {
@@ -91,7 +96,9 @@ impl Context {
 
     pub(crate) fn begin_commit(&mut self) {
         let anchor = self.calendar.anchor(self.now, self.router.date(self.now));
-        Meta { clock: self.now, anchor, next_body: self.bodies.next }.save(&mut self.store);
+        let boot = self.calendar.boot_time(self.now);
+        Meta { clock: self.now, anchor, next_body: self.bodies.next, boot }.save(&mut self.store);
+        self.writing_since = self.running_time();
         let batch = self.store.begin_commit();
         self.after_writing = std::mem::take(&mut self.after_pending);
         self.commit_by = None;

@@ -1,6 +1,7 @@
 //! What every part of the core shares: the time, the store, the map, the room, and the way out.
 
 mod commit;
+mod pacing;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -28,9 +29,13 @@ use super::store::{Result, Store, Table, Tables, damaged};
 use super::topics::retained;
 use super::trust::{Purpose, Trust};
 use super::{format, frame};
+use pacing::Pacing;
 
 /// The most warnings that other sites' parcels may cause in so long a time.
 const WARNINGS: (u32, Duration) = (100, Duration::from_secs(60));
+
+/// The bytes that take about as long to store as a signature takes to make.
+const SIGNATURE_WORK: usize = 16 << 10;
 
 pub(crate) struct Context {
     pub(crate) now: Time,
@@ -63,6 +68,9 @@ pub(crate) struct Context {
     after_writing: Vec<Output>,
     after_pending: Vec<Output>,
     commit_by: Option<Time>,
+    /// When the commit in flight began, on the running time.
+    writing_since: Time,
+    pacing: Pacing,
 }
 
 impl Context {
@@ -95,7 +103,7 @@ impl Context {
             room: Room::new(&settings),
             bodies: Bodies::new(meta.next_body),
             alarms: Alarms::recover(&store)?,
-            calendar: Calendar::new(meta.anchor),
+            calendar: Calendar::new(meta.anchor, meta.boot),
             tallies: store.all(Table::Tallies)?.into_iter().collect(),
             vitals: Vitals::new(meta.clock),
             caught_up: Duration::ZERO,
@@ -107,6 +115,8 @@ impl Context {
             after_writing: Vec::new(),
             after_pending: Vec::new(),
             commit_by: None,
+            writing_since: meta.clock,
+            pacing: Pacing::default(),
         })
     }
 
@@ -162,11 +172,10 @@ impl Context {
         self.now - self.caught_up
     }
 
-    /// The date has turned out to be trustworthy.
-    pub(crate) fn trust_date(&mut self) {
-        let date = self.router.date(self.now);
-        let off = self.calendar.trust(self.now, date);
+    /// Moves the site's clock on by time for which the agent was off.
+    pub(crate) fn catch_up(&mut self, off: Duration) {
         if !off.is_zero() {
+            let date = self.router.date(self.now);
             self.caught_up += off;
             self.now = self.now + off;
             self.router.set_date(self.now, date);
@@ -174,6 +183,7 @@ impl Context {
     }
 
     pub(crate) fn sign(&self, label: &Label) -> Signed {
+        self.store.count_work(SIGNATURE_WORK);
         let data = wire::encode(label);
         Signed { signature: self.trust.sign(Purpose::Label, &data), data }
     }

@@ -5,6 +5,7 @@
 
 mod asking;
 mod fleet;
+mod queue_rules;
 mod rules;
 
 use std::collections::BTreeMap;

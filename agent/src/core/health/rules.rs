@@ -11,6 +11,7 @@ use waypost_mcl::health::{Finding, QueueFigures};
 use waypost_mcl::{Destination, Status};
 use waypost_routing::{Constraints, Seen, SiteName};
 
+use super::queue_rules::queues;
 use super::{DialFault, roughly};
 use crate::core::calendar::PLAUSIBLE;
 use crate::core::context::Context;
@@ -21,21 +22,24 @@ use crate::core::settings::Dial;
 
 /// Of findings that are equally bad, those of an earlier rule come first. So causes stand above their effects.
 const RULES: &[fn(&Facts) -> Vec<Finding>] =
-    &[machine, clones, dials, held_links, no_links, clock, room, queues, stalls, dead_letters];
+    &[stalled_disk, machine, clones, dials, held_links, no_links, clock, room, queues, stalls, dead_letters];
 
 /// How long a dial may take before its peer counts as unreachable: enough to fall back to TCP.
 const DIALLING: Duration = Duration::from_secs(5);
 
+/// How long one commit may take before the disk counts as stalled.
+const STALLED_COMMIT: Duration = Duration::from_secs(5);
+
 /// How many times `trouble_after` may pass where nothing seems wrong but that it is slow.
-const BENEFIT_OF_DOUBT: u32 = 5;
+pub(super) const BENEFIT_OF_DOUBT: u32 = 5;
 
 /// The seconds by which two clocks may differ. Beyond them, windows open at different times.
 const CLOCK_SLACK: u64 = 60;
 
 /// What the rules go by.
 pub(super) struct Facts<'a> {
-    cx: &'a Context,
-    post: &'a Post,
+    pub(super) cx: &'a Context,
+    pub(super) post: &'a Post,
     all_links: &'a Links,
     pub(super) uptime: Duration,
     pub(super) status: Status,
@@ -75,7 +79,7 @@ impl<'a> Facts<'a> {
         Self { cx, post, all_links, uptime, status, links, queues, obstacles, is_alone }
     }
 
-    fn patience(&self) -> Duration {
+    pub(super) fn patience(&self) -> Duration {
         self.cx.settings.trouble_after
     }
 
@@ -111,8 +115,21 @@ impl<'a> Facts<'a> {
     }
 }
 
-fn counted(count: u64, noun: &str) -> String {
+pub(super) fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn stalled_disk(facts: &Facts) -> Vec<Finding> {
+    let stalled = facts.cx.writing_for().filter(|&time| time >= STALLED_COMMIT);
+    Vec::from_iter(stalled.map(|time| {
+        let problem = format!(
+            "the disk has not finished a write for {}, so this site can accept and deliver nothing",
+            roughly(time)
+        );
+        let remedy = "check the disk, its cable or its file server, and the kernel's log; the agent carries on by \
+                      itself when the write ends";
+        Finding::warning("disk-stalled", problem, remedy).critical_if(true)
+    }))
 }
 
 fn machine(facts: &Facts) -> Vec<Finding> {
@@ -260,43 +277,6 @@ fn room(facts: &Facts) -> Vec<Finding> {
     let more = if is_for_the_disk { "free some of the disk" } else { "raise `max_bytes`" };
     let remedy = format!("have them delivered or read, purge dead letters, or {more}");
     vec![Finding::warning("site-full", problem, remedy).critical_if(is_full)]
-}
-
-fn queues(facts: &Facts) -> Vec<Finding> {
-    let finding = |queue: &QueueFigures| {
-        let (name, time) = (&queue.name, Duration::from_secs(queue.unread_s));
-        let waiting = format!("{} waiting for {}", counted(queue.ready, "message"), roughly(time));
-        let (kind, problem, remedy) = match queue.consumers {
-            0 if queue.ready > 0 && time >= facts.patience() => (
-                "queue-unread",
-                format!(
-                    "nobody reads the queue {name}: {waiting}{}",
-                    if queue.full { ", and it is full" } else { "" }
-                ),
-                format!(
-                    "start its consumer; if the name is a mistake, `waypost queue delete {name}` removes it"
-                ),
-            ),
-            consumers if queue.ready > 0 && time >= facts.patience() * BENEFIT_OF_DOUBT => (
-                "queue-unread",
-                format!(
-                    "the queue {name} has {}, but nothing is taken: {waiting}",
-                    counted(consumers, "consumer")
-                ),
-                "see whether a consumer hangs, or its filter passes these messages over".into(),
-            ),
-            _ if queue.full => (
-                "queue-full",
-                format!("the queue {name} is full, so its senders must wait"),
-                format!("add consumers, or raise its limits in [queue.{name}]"),
-            ),
-            _ => return None,
-        };
-        Some(Finding::warning(kind, problem, remedy))
-    };
-    let mut queues = Vec::from_iter(&facts.queues);
-    queues.sort_by_key(|queue| std::cmp::Reverse(queue.ready));
-    queues.into_iter().filter_map(finding).collect()
 }
 
 fn stalls(facts: &Facts) -> Vec<Finding> {

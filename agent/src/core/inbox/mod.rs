@@ -186,9 +186,14 @@ impl Inbox {
         !self.owed.is_empty()
     }
 
-    /// What it has of one number of a lane.
+    /// What it has of one number of a lane. A message counts as entered or void only once that is on the disk.
     pub(crate) fn find(&self, cx: &Context, name: &LaneName, number: u64) -> Result<Option<Found>> {
-        let Some(mut lane) = cx.store.get::<Lane>(&name.key(Table::Inboxes))? else { return Ok(None) };
+        let key = name.key(Table::Inboxes);
+        let Some(mut lane) = cx.store.get::<Lane>(&key)? else { return Ok(None) };
+        let is_decided = |lane: &Lane| lane.void.contains_key(&number) || lane.has_entered(number);
+        if is_decided(&lane) && !cx.store.get_durable(&key)?.as_ref().is_some_and(is_decided) {
+            return Ok(None);
+        }
         Ok(match lane.void.get(&number) {
             Some(cause) => Some(Found::Void(cause.clone())),
             None if lane.held.contains(&number) => match lane.arrived(&cx.store, number)?.large {
@@ -267,7 +272,7 @@ impl Inbox {
         while let Some(name) = self.empty.pop_first() {
             self.take_turn(cx, mailboxes, &name)?;
         }
-        while !cx.is_congested()
+        while !cx.should_pause()
             && let Some(mailbox) = self.stirred.first().cloned()
         {
             let Some(name) =

@@ -18,7 +18,6 @@ use waypost_mcl::protocol::{Answer, Rest};
 use waypost_mcl::{LinkStatus, Priority};
 use waypost_routing::{Neighbour, SiteName, Time};
 
-use super::calendar::Calendar;
 use super::context::Context;
 use super::deadlines::Deadlines;
 use super::events::Event;
@@ -296,12 +295,9 @@ impl Links {
         Some(lost)
     }
 
-    /// The other end has said what date it has. If this site's agrees, it can be trusted.
-    pub(crate) fn heard_date(&mut self, cx: &mut Context, id: LinkId, date: Duration) {
+    /// The other end has said what date it has. That serves only to report clocks that disagree.
+    pub(crate) fn heard_date(&mut self, cx: &Context, id: LinkId, date: Duration) {
         self.links.entry(id).and_modify(|link| link.date = Some((cx.running_time(), date)));
-        if Calendar::agrees(cx.router.date(cx.now), date) {
-            cx.trust_date();
-        }
     }
 
     pub(crate) fn pause(&mut self, cx: &mut Context, name: SiteName, paused: bool) -> Answer {

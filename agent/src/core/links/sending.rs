@@ -169,10 +169,7 @@ impl Links {
     }
 
     pub(crate) fn takes_parcels(&self, cx: &Context, id: LinkId) -> bool {
-        // Its date may be about to show that they expired while this site was off.
-        (self.links[&id].date.is_some() || !cx.calendar.may_catch_up())
-            && self.takes_frames(cx, id)
-            && self.links[&id].unanswered_bytes < self.links[&id].window(cx)
+        self.takes_frames(cx, id) && self.links[&id].unanswered_bytes < self.links[&id].window(cx)
     }
 
     /// Sends neighbours the records that they are owed, as far as their links have room.

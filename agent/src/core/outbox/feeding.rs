@@ -126,7 +126,7 @@ impl Outbox {
             let kept = lane.kept(&cx.store, number)?;
             kept.blob.into_iter().for_each(|blob| self.feeds.stir((lane.id, kept.first), blob));
         }
-        while !cx.is_congested()
+        while !cx.should_pause()
             && let Some((_, names)) = self.feeds.0.pop_first()
         {
             names.into_iter().try_for_each(|name| self.feed_one(cx, relay, name))?;

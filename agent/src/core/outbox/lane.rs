@@ -30,7 +30,8 @@ pub(crate) struct Heading {
     pub(crate) constraints: Constraints,
     /// Whether they are for any site that offers the queue. Until one is chosen, `site` is [`SiteName::ANY`].
     pub(crate) anywhere: bool,
-    /// Whether they have large bodies. Those have a lane of their own, so that small ones overtake them.
+    /// Whether they are outcomes with large bodies. Outcomes are polled by id and have no order, so small ones need not
+    /// wait for these. Format 1 gave large messages for a queue such a lane too.
     pub(crate) large: bool,
 }
 

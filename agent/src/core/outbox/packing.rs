@@ -10,7 +10,7 @@ use crate::core::bodies::BodyId;
 use crate::core::compression;
 use crate::core::context::Context;
 use crate::core::editions::Holder;
-use crate::core::parcel::{LaneId, Letter, Span};
+use crate::core::parcel::{LaneId, Letter, Mailbox, Span};
 use crate::core::post::{Leg, Terms};
 use crate::core::relay::Relay;
 use crate::core::store::Result;
@@ -49,7 +49,7 @@ impl Outbox {
         let order_key = letters.first().and_then(|letter| letter.order_key.as_deref());
         let (mut lanes, large) = (Vec::new(), letters[0].content.large.is_some());
         for Leg { heading, terms, .. } in legs {
-            let heading = &Heading { large, ..heading.clone() };
+            let heading = &Heading { large: self.takes_large_lane(heading, large), ..heading.clone() };
             let leader = order_key.map(|key| self.leader(cx, heading, key)).transpose()?.flatten();
             let leader = leader.filter(|leader| leader.constraints == heading.constraints).cloned();
             lanes.push((self.lane_for(cx, leader.as_ref().unwrap_or(heading)), terms.clone()));
@@ -89,6 +89,16 @@ impl Outbox {
             self.open.insert(firsts[0].0, open);
         }
         Ok(firsts)
+    }
+
+    /// Whether a letter goes in the lane for large bodies. A queue's messages share one lane whatever their sizes, so
+    /// that they keep their order. But while a store of format 1 has large ones on their way, later ones follow those.
+    fn takes_large_lane(&self, heading: &Heading, is_large: bool) -> bool {
+        let is_in_use = |large| self.holds_any(&Heading { large, ..heading.clone() });
+        match heading.mailbox {
+            Mailbox::Replies => is_large,
+            Mailbox::Queue(_) => is_in_use(true) && (is_large || !is_in_use(false)),
+        }
     }
 
     /// The body to go on with. One that any of these lanes shares with others, or on other terms, is closed.

@@ -58,7 +58,7 @@ impl Outbox {
 
     /// Lets go of what receipts cover, and sends the probes that are due.
     pub(crate) fn advance(&mut self, cx: &mut Context, relay: &mut Relay) -> Result<()> {
-        while !cx.is_congested()
+        while !cx.should_pause()
             && self.ended.len() < BATCH
             && let Some(id) = self.covered.pop_first()
         {
@@ -176,7 +176,7 @@ impl Outbox {
             contracts::arrived(cx, &kept.terms, entered, Some(delay));
             lane.let_go(cx, relay, &kept)?;
             lane.raise_floor(cx, kept.end());
-            if cx.is_congested() || self.ended.len() >= BATCH {
+            if cx.should_pause() || self.ended.len() >= BATCH {
                 self.covered.insert(id);
                 return Ok(());
             }

@@ -61,7 +61,7 @@ impl Post {
 
     /// Does what is due, as far as the next commit has room.
     pub(crate) fn ring_alarms(&mut self, cx: &mut Context) -> Result<()> {
-        while !cx.is_congested()
+        while !cx.should_pause()
             && let Some(alarm) = cx.pop_alarm()?
         {
             match &alarm {
@@ -140,7 +140,6 @@ impl Post {
     ) -> Result<()> {
         let outcome = Some(Outcome::new(request.clone(), result.as_ref().err().cloned()));
         let letter = Letter { content: result.unwrap_or_default(), outcome, ..Letter::dated(cx) };
-        let heading = Heading { large: letter.content.large.is_some(), ..heading };
         let (id, terms) = (self.issue(cx, 1), Terms::plain(heading.priority));
         let Heading { site, mailbox, .. } = &heading;
         if *site == cx.site && cx.settings.allowed(mailbox, site, std::slice::from_ref(&letter)).is_err() {

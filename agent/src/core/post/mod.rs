@@ -5,14 +5,15 @@ mod ending;
 use std::time::Duration;
 
 use waypost_mcl::limits::BATCH;
-use waypost_mcl::{Address, ContractName, MessageId, Priority, Refusal, ReplyTo};
+use waypost_mcl::protocol::Answer;
+use waypost_mcl::{Address, ContractName, LargeBody, MessageId, Priority, Refusal, ReplyTo};
 
 use super::context::Context;
 use super::contracts;
 use super::dead::DeadLetters;
 use super::editions::Edition;
 use super::inbox::Inbox;
-use super::large::Uploads;
+use super::large::{self, Uploads};
 use super::lists::Lists;
 use super::mailboxes::{self, Entry, Mailboxes};
 use super::outbox::{Heading, Outbox};
@@ -117,6 +118,11 @@ impl Post {
         } else {
             Err(mailboxes::over_share(cx, &flow))
         }
+    }
+
+    /// Answers a client's request for one part of a large body.
+    pub(crate) fn download(&mut self, cx: &mut Context, body: &LargeBody, index: u32) -> Result<Answer> {
+        Ok(large::read(cx, body, index)?.map_or(Answer::Refused(Refusal::NoSuchBody), Answer::Part))
     }
 
     /// The messages that have been given an id in this epoch.

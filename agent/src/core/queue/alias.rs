@@ -19,7 +19,7 @@ impl Queues {
     /// Moves runs in the order in which they entered, as far as the next commit has room.
     pub(super) fn hand_over(&mut self, cx: &mut Context) -> Result<()> {
         let mut from = [0; Priority::ALL.len()];
-        while !cx.is_congested()
+        while !cx.should_pause()
             && let Some(old) = self.renamed.first().cloned()
         {
             let spots = self.with(cx, &old, |queue, cx| queue.oldest_run(cx, &mut from))?;

@@ -1,9 +1,11 @@
 //! What a queue's own limits let in.
 
-use waypost_mcl::{Full, QueueName, Refusal};
+use waypost_mcl::{Full, Priority, QueueName, Refusal};
 
 use super::Queues;
+use super::log::Queue;
 use crate::core::context::Context;
+use crate::core::parcel::Mailbox;
 use crate::core::settings::QueueSettings;
 use crate::core::store::Result;
 
@@ -85,6 +87,25 @@ impl Queues {
             settings.drops_oldest
                 || excess(settings, name, messages + more_messages + 1, bytes + more_bytes).is_none()
         })
+    }
+
+    /// Drops a queue's oldest ready messages until it is within its share of the site's room, if it is one that drops
+    /// its oldest or if `regardless` says so. Returns how many it has dropped.
+    pub(crate) fn make_room(
+        &mut self,
+        cx: &mut Context,
+        name: &QueueName,
+        priority: Priority,
+        regardless: bool,
+    ) -> Result<u64> {
+        let (flow, mut dropped) = (cx.local(Mailbox::Queue(name.clone())), 0);
+        if !regardless && !self.settings(cx, name).is_some_and(|settings| settings.drops_oldest) {
+            return Ok(0);
+        }
+        while !cx.admits(&flow, priority) && !cx.should_pause() && self.with(cx, name, Queue::drop_oldest)? {
+            dropped += 1;
+        }
+        Ok(dropped)
     }
 
     /// Brings a queue that drops its oldest back within its limits.

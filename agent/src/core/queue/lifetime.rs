@@ -209,7 +209,7 @@ impl Queues {
         let mut removed = 0;
         for group in &groups {
             removed += self.empty(cx, group)?;
-            if self.queues[group].totals.messages > 0 || cx.is_congested() {
+            if self.queues[group].totals.messages > 0 || cx.should_pause() {
                 return Ok((removed, false));
             }
         }
@@ -249,12 +249,12 @@ impl Queues {
     pub(crate) fn advance(&mut self, cx: &mut Context) -> Result<()> {
         self.stirred.append(&mut self.unfinished);
         self.hand_over(cx)?;
-        while !cx.is_congested()
+        while !cx.should_pause()
             && let Some(name) = self.trimming.pop_due(cx.now)
         {
             self.trim_stream(cx, &name)?;
         }
-        while !cx.is_congested()
+        while !cx.should_pause()
             && let Some(name) = self.deserted.pop_due(cx.running_time())
         {
             self.purge(cx, &name, true)?;

@@ -105,7 +105,7 @@ pub(crate) enum Table {
 }
 
 /// A row's key, or the prefix of some.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Key(Vec<u8>);
 
 impl Table {

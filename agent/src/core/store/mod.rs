@@ -4,11 +4,13 @@ mod key;
 mod remains;
 mod tables;
 
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use rangemap::RangeSet;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use waypost_mcl::wire;
@@ -26,6 +28,12 @@ const WRITE_OVERHEAD: usize = 96;
 /// How many rows are read at a time when a whole table is loaded.
 const PAGE: usize = 256;
 
+/// The bytes whose reading or writing counts as much work as one more access to a row.
+const BYTES_PER_ACCESS: usize = 1024;
+
+/// How many deleted rows a search must pass before their range is worth remembering.
+const DELETED_WORTH_NOTING: usize = 8;
+
 pub(crate) struct Store {
     tables: Box<dyn Tables>,
     /// The batch that is being committed.
@@ -35,17 +43,47 @@ pub(crate) struct Store {
     pending_bytes: usize,
     /// Whether any of them is reason enough for a commit.
     pub(super) dirty: bool,
+    /// Ranges of keys that hold only rows whose deletion is not yet committed. Searches jump over them, or taking
+    /// rows from the front of a table one by one would take quadratic time.
+    emptied: RefCell<RangeSet<Key>>,
+    /// The accesses to rows so far, with large rows counted by their size.
+    work: Cell<u64>,
 }
 
 impl Store {
     pub(crate) fn new(tables: Box<dyn Tables>) -> Self {
-        Self { tables, writing: None, pending: BTreeMap::new(), pending_bytes: 0, dirty: false }
+        let (emptied, work) = Default::default();
+        Self {
+            tables,
+            writing: None,
+            pending: BTreeMap::new(),
+            pending_bytes: 0,
+            dirty: false,
+            emptied,
+            work,
+        }
+    }
+
+    /// A measure of the work that has been done on the store. The core has no clock to time itself by.
+    pub(crate) fn work(&self) -> u64 {
+        self.work.get()
+    }
+
+    /// Counts one access to so many bytes.
+    pub(crate) fn count_work(&self, bytes: usize) {
+        self.work.set(self.work.get() + 1 + (bytes / BYTES_PER_ACCESS) as u64);
+    }
+
+    /// The key and value of a row as they are stored, for whoever writes it without a `Store`.
+    pub(crate) fn row(key: Key, mut value: Vec<u8>) -> [Bytes; 2] {
+        value.extend(checksum(&key, &value));
+        [key.into_bytes(), value.into()]
     }
 
     /// The batch that writes one row.
-    pub(crate) fn batch_of(key: Key, mut value: Vec<u8>) -> WriteBatch {
-        value.extend(checksum(&key, &value));
-        Arc::new([(key.into_bytes(), Some(value.into()))].into())
+    pub(crate) fn batch_of(key: Key, value: Vec<u8>) -> WriteBatch {
+        let [key, value] = Self::row(key, value);
+        Arc::new([(key, Some(value))].into())
     }
 
     pub(crate) fn get<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>> {
@@ -62,7 +100,13 @@ impl Store {
             Some(written) => written.clone(),
             None => self.tables.get(key.as_slice())?,
         };
+        self.count_work(stored.as_ref().map_or(0, Bytes::len));
         stored.map(|stored| checked(key, &stored)).transpose()
+    }
+
+    /// The row as the last commit has left it, without the writes that are not yet durable.
+    pub(crate) fn get_durable<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>> {
+        self.tables.get(key.as_slice())?.map(|stored| decode(key, &checked(key, &stored)?)).transpose()
     }
 
     /// The first row under `prefix` whose key is `from` or above.
@@ -96,7 +140,13 @@ impl Store {
         let to = prefix.past_prefix();
         let mut rows = Vec::new();
         let (mut committed, mut more) = (VecDeque::new(), true);
-        while rows.len() < limit && from.as_slice() < to.as_slice() {
+        // Where the present run of deleted rows starts, and how many are in it.
+        let (mut run_start, mut deleted) = (from.clone(), 0);
+        while rows.len() < limit && from < to {
+            if let Some(emptied) = self.emptied.borrow().get(&from) {
+                (from, committed, more) = (emptied.end.clone(), VecDeque::new(), true);
+                continue;
+            }
             if committed.is_empty() && more {
                 committed = self.tables.scan(from.as_slice(), to.as_slice(), limit)?.into();
                 more = committed.len() == limit;
@@ -110,11 +160,18 @@ impl Store {
                 .min_by_key(|head| head.0);
             let Some((key, stored)) = head else { break };
             let key = Key::from_stored(key);
+            self.count_work(stored.map_or(0, Bytes::len));
+            from = key.clone().next();
             if let Some(stored) = stored {
                 rows.push((key.clone(), decode(&key, &checked(&key, stored)?)?));
+                (run_start, deleted) = (from.clone(), 0);
+            } else {
+                deleted += 1;
+                if deleted % DELETED_WORTH_NOTING == 0 {
+                    self.emptied.borrow_mut().insert(run_start.clone()..from.clone());
+                }
             }
             committed.pop_front_if(|(head, _)| head == key.as_slice());
-            from = key.next();
         }
         Ok(rows)
     }
@@ -152,6 +209,10 @@ impl Store {
 
     fn write(&mut self, key: Key, value: Option<Bytes>) {
         self.dirty = true;
+        self.count_work(value.as_ref().map_or(0, Bytes::len));
+        if value.is_some() && self.emptied.get_mut().contains(&key) {
+            self.emptied.get_mut().remove(key.clone()..key.clone().next());
+        }
         self.pending_bytes += size(&key, &value);
         match self.pending.get_mut(key.as_slice()) {
             Some(old) => self.pending_bytes -= size(&key, &std::mem::replace(old, value)),
@@ -185,6 +246,7 @@ impl Store {
 
     pub(crate) fn committed(&mut self) {
         assert!(self.writing.take().is_some(), "the driver reported a commit that was never asked for");
+        self.emptied.get_mut().clear();
     }
 }
 
@@ -251,6 +313,25 @@ mod tests {
                 assert_eq!(rows, expected.collect::<Vec<_>>(), "seed {seed}");
             }
         }
+    }
+
+    #[test]
+    fn taking_rows_from_the_front_of_a_table_is_linear_work() {
+        let (disk, table) = (MemoryDisk::default(), Table::Alarms.key());
+        let mut store = Store::new(Box::new(disk.clone()));
+        (0..2000).for_each(|number| store.put(table.clone().number(number), &number));
+        disk.apply(&store.begin_commit());
+        store.committed();
+
+        let before = store.work();
+        for number in 0..2000 {
+            let (key, first) = store.first::<u64>(&table, table.clone()).unwrap().unwrap();
+            assert_eq!(first, number);
+            store.delete(key);
+        }
+        assert!(store.work() - before < 2000 * (DELETED_WORTH_NOTING as u64 + 2));
+        store.put(table.clone().number(700), &700_u64);
+        assert_eq!(store.all::<u64>(Table::Alarms).unwrap(), [700]);
     }
 
     #[test]

@@ -22,7 +22,7 @@ pub enum StoreError {
     Newer(u32),
 }
 
-/// Reads what has been committed. It may or may not show a batch that is still being written.
+/// Reads what has been committed. It does not show a batch before that is durable.
 pub trait Tables {
     /// The value under `key`.
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>, StoreError>;

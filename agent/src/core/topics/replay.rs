@@ -57,7 +57,7 @@ impl Replays {
 /// Gives each replay that is due a step, as far as the next commit has room.
 pub(super) fn advance(cx: &mut Context, post: &mut Post) -> Result<()> {
     for _ in 0..post.replays.0.len() {
-        let Some(mut replay) = post.replays.0.pop_front_if(|_| !cx.is_congested()) else { break };
+        let Some(mut replay) = post.replays.0.pop_front_if(|_| !cx.should_pause()) else { break };
         if replay.not_before > cx.now {
             post.replays.0.push_back(replay);
         } else if step(cx, post, &mut replay)? {

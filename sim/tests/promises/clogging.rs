@@ -1,0 +1,1 @@
+//! Nothing fills a site, or stays at a relay, for good.

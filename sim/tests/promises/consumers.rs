@@ -1,0 +1,1 @@
+//! Consumers that crash, hang or search a large queue.

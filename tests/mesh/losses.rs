@@ -1,0 +1,1 @@
+//! What both ends are told when a site has lost messages that it had confirmed.

@@ -1,0 +1,1 @@
+//! Messages that a consumer has fetched ahead and not yet seen.
