@@ -111,4 +111,11 @@ pub enum Invalid {
     #[doc(hidden)]
     #[error("replies are kept by request, not by queue; give their ids, or choose all")]
     RepliesOfQueue,
+    /// The withdrawal of a retained value has something that only a message can have.
+    #[doc(hidden)]
+    #[error(
+        "clearing a retained value needs the retain option, and takes no body, headers, time to live, delay or \
+         order key"
+    )]
+    Clear,
 }

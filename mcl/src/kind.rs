@@ -64,7 +64,9 @@ impl Refusal {
             Filter(_) | ReservedTopic => ErrorKind::Invalid,
             UnknownRequest(_) | UnknownMessage(_) | UnknownDeadLetter(_) | UnknownLink(_)
             | UnknownList(_) | UnknownContract(_) => ErrorKind::NotFound,
-            NoSuchQueue(_) | UnknownSite(_) | NoService(_) => ErrorKind::NoDestination,
+            NoSuchQueue(_) | UnknownSite(_) | NoService(_) | ReachesNoQueue(_) | RevokedSite(_) => {
+                ErrorKind::NoDestination
+            }
             Forbidden(_) | NotAllowed(_) => ErrorKind::Forbidden,
             Full(_) => ErrorKind::Full,
             TooManyRequests => ErrorKind::Busy,

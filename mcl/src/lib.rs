@@ -86,7 +86,7 @@ pub use qos::{Ack, Priority, Qos, ReplyTo};
 pub use recipients::{Recipients, Subscription};
 pub use refusal::Notice;
 pub use report::{
-    Cancelled, ContractStatus, DeadLetter, Destination, GroupStatus, Incoming, KeptReply, KnownSite,
+    Cancelled, ContractStatus, DeadLetter, Destination, GroupStatus, Incoming, KeptReply, KnownSite, Loss,
     PeerStatus, Ping, PingHop, Progress, QueueStatus, Route, State, Status, StreamStatus, Trace,
 };
 pub use topic::{Pattern, Topic, TopicError};

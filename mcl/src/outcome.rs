@@ -36,6 +36,12 @@ pub enum Failure {
     NotAllowed,
     /// The key that signed it was revoked before it arrived.
     Revoked,
+    /// It was a request, and the site that it was for has been revoked.
+    SiteRevoked,
+    /// A site has lost the store that held it, or that held its reply.
+    Lost,
+    /// It is a reply that came after its request had been reported as lost.
+    LateReply,
     /// One that a later release has named: its word, and its sentence.
     #[doc(hidden)]
     Other(String, String),
@@ -57,6 +63,9 @@ impl Failure {
             Self::ReplyTooLarge => "reply-too-large",
             Self::NotAllowed => "not-allowed",
             Self::Revoked => "revoked",
+            Self::SiteRevoked => "site-revoked",
+            Self::Lost => "lost",
+            Self::LateReply => "late-reply",
             Self::Other(kind, _) => kind,
         }
     }
@@ -83,6 +92,14 @@ impl fmt::Display for Failure {
             Self::Revoked => {
                 f.write_str("its site's key was revoked before it arrived; retry it only if it is genuine")
             }
+            Self::SiteRevoked => {
+                f.write_str("the site that it was for has been revoked, and may or may not have done it first")
+            }
+            Self::Lost => f.write_str(
+                "it or its reply was lost with a store that was restored, damaged or replaced, and it may or may \
+                 not have been done",
+            ),
+            Self::LateReply => f.write_str("it is a reply that came after its request had been reported as lost"),
             Self::Purged => f.write_str("its queue was purged"),
             Self::Other(_, sentence) => write!(f, "{}", sentence.escape_debug()),
         }
@@ -98,6 +115,8 @@ impl From<Failure> for (String, String) {
         match failure {
             Failure::Rejected(detail) | Failure::Other(_, detail) => (kind, detail),
             Failure::Exhausted(attempts) => (kind, attempts.to_string()),
+            // Release 0.1.0 does not know these words, and shows the sentence.
+            Failure::SiteRevoked | Failure::Lost | Failure::LateReply => (kind, failure.to_string()),
             _ => (kind, String::new()),
         }
     }
@@ -120,6 +139,9 @@ impl From<(String, String)> for Failure {
             ReplyTooLarge,
             NotAllowed,
             Revoked,
+            SiteRevoked,
+            Lost,
+            LateReply,
         ];
         match (kind.as_str(), detail.parse()) {
             ("rejected", _) => Rejected(detail),
@@ -170,7 +192,7 @@ mod tests {
             ("too-heavy", "it was too heavy".into())
         );
         assert_eq!(read("a\r\nb").kind(), "other");
-        for known in [Failure::Rejected("7".into()), Failure::Exhausted(7), Failure::Revoked] {
+        for known in [Failure::Rejected("7".into()), Failure::Exhausted(7), Failure::Revoked, Failure::Lost] {
             assert_eq!(wire::decode::<Failure>(&wire::encode(&known)).unwrap(), known);
         }
     }

@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 use waypost_routing::{NameError, SiteName, at_most};
 
 use crate::limits::{KEY, LONGEST_TIME, ROUTE_SITES};
-use crate::wire::Spare;
 use crate::{Address, ContractName, Invalid, Recipients};
 
 /// How urgent a message is. A more urgent one overtakes on every link and in the queue.
@@ -167,7 +166,7 @@ pub struct Options {
     pub due: Option<Due>,
     /// Messages with one key keep their order whatever their priority, and are worked on one at a time.
     pub order_key: Option<String>,
-    /// Whether to refuse it if it names a site that is not on the map.
+    /// Whether to refuse it if it names a site that is not on the map, or if no queue would get it.
     pub strict: bool,
     /// Makes the message a request.
     pub reply_to: Option<ReplyTo>,
@@ -178,7 +177,9 @@ pub struct Options {
     /// Whether the sender is going to wait until it is [delivered](Ack::Delivered).
     #[doc(hidden)]
     pub awaited: bool,
-    pub(crate) spare: Spare,
+    /// Whether a retained publication withdraws its topic's value, and is no message itself.
+    #[serde(with = "crate::wire::in_spare")]
+    pub clear: bool,
 }
 
 impl Options {
@@ -199,6 +200,10 @@ impl Options {
         let is_plain = self.reply_to.is_none() && self.qos != Some(Qos::BestEffort);
         if (self.retain || self.supersede) && !(is_plain && matches!(to, Recipients::Subscribers(_))) {
             return Err(Invalid::NotAValue);
+        }
+        let is_for_a_message = self.ttl.is_some() || self.due.is_some() || self.order_key.is_some();
+        if self.clear && (!self.retain || is_for_a_message) {
+            return Err(Invalid::Clear);
         }
         if self.reply_to == Some(ReplyTo::Caller) && to.are_several() {
             return Err(Invalid::CallToSeveral);

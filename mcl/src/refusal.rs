@@ -33,6 +33,37 @@ pub enum Notice {
     /// The site knows of none that offers the queue.
     #[error("no site is known to offer \"{0}\"; the message is kept until one sets queue.{0}.service = true")]
     NoService(QueueName),
+    /// Messages repeat dedup ids that the site has seen, and are answered with the ids of the first ones.
+    #[error("{}, so nothing new is stored for that", duplicates(first, *count))]
+    Duplicate {
+        /// The id of the earlier message, for the first of them.
+        first: MessageId,
+        /// How many they are.
+        count: u32,
+    },
+    /// A subscription's filter could not judge a publication.
+    #[error(
+        "a publication on {0} is too large or too costly for a subscription's filter to judge, so that \
+         subscription gets it unfiltered"
+    )]
+    Unfiltered(Topic),
+    /// The message is for a site that has been revoked.
+    #[error(
+        "site \"{0}\" has been revoked; the message is kept until `waypost outbox redirect {0} SITE` moves it"
+    )]
+    RevokedSite(SiteName),
+    /// A retained value has been cleared, and the site holds another publisher's value of the same topic.
+    #[error("{1} has a retained value of its own for {0}, which stays; clear it at that site")]
+    RetainedElsewhere(Topic, SiteName),
+}
+
+fn duplicates(first: &MessageId, count: u32) -> String {
+    match count {
+        1 => format!("this is a duplicate: its dedup id was already used for message {first}"),
+        _ => {
+            format!("these are duplicates: their dedup ids were already used, the first for message {first}")
+        }
+    }
 }
 
 /// A contract whose maximum delay a message would not meet.
@@ -101,8 +132,8 @@ pub enum Full {
     },
     /// The outcomes that this site keeps for callers have reached their share of its room.
     #[error(
-        "this site is full of replies ({held} bytes, and {free} are free); each goes a day after it is polled, \
-         so poll them, or raise max_bytes"
+        "this site is full of replies that nobody has read ({held} bytes, and {free} are free); poll them, remove \
+         them with `waypost replies forget`, or raise max_bytes"
     )]
     Replies {
         /// The bytes that they take.
@@ -118,6 +149,26 @@ pub enum Full {
     Disk {
         /// The bytes that the site has left.
         free: u64,
+    },
+    /// One subscriber has no room for a publication, which is accepted for all subscribers or for none.
+    #[error(
+        "the backlog of the subscriber {to} holds publishers back: {cause}; or else, at that subscriber's site, \
+         remove its subscription or set when_full = \"drop-oldest\" in [queue.\"{}\"]", to.queue()
+    )]
+    Subscriber {
+        /// The subscriber's queue.
+        to: Address,
+        /// The limit that its backlog has reached, in words.
+        cause: String,
+    },
+    /// Dead letters take up most of this site's room.
+    #[error(
+        "this site is full of dead letters ({held} bytes); see `waypost dead list`, then retry or purge them, or \
+         raise max_bytes"
+    )]
+    DeadLetters {
+        /// The bytes that they take.
+        held: u64,
     },
 }
 
@@ -284,4 +335,12 @@ pub enum Refusal {
     /// The site is being drained.
     #[error("this site is being drained, and takes no new messages; `waypost drain --cancel` ends that")]
     Draining,
+    /// A strict send for several would enter no queue. The text is its topic or address.
+    #[error(
+        "no queue would get a message for {0}, so it is not stored; `waypost sites` shows who subscribes to what"
+    )]
+    ReachesNoQueue(String),
+    /// A request, or a strict send, is for a site that has been revoked.
+    #[error("site \"{0}\" has been revoked; send to another site, or invite one under that name again")]
+    RevokedSite(SiteName),
 }

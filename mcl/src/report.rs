@@ -37,6 +37,28 @@ pub struct Status {
     pub clones: Vec<SiteName>,
     /// Whether it is being drained.
     pub draining: bool,
+    /// The dead letters of expired messages that it has dropped to make room, since all dead letters were last purged.
+    #[serde(default)]
+    pub expired_dropped: u64,
+    /// The messages from or to it that were lost with a store, until an operator has it forget them.
+    #[serde(default)]
+    pub losses: Vec<Loss>,
+}
+
+/// Messages from one site to one queue that went missing when a store was restored, damaged or replaced.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(not(feature = "_agent"), non_exhaustive)]
+pub struct Loss {
+    /// Their origin.
+    pub from: SiteName,
+    /// Their destination.
+    pub to: SiteName,
+    /// Their queue. With `None`, they are replies.
+    pub queue: Option<QueueName>,
+    /// The most that they can be. Some may have been consumed first, and each part of a large body counts as one.
+    pub messages: u64,
+    /// At their origin, the ids that it still knows: the first and the last of each run of consecutive ids.
+    pub ids: Vec<[MessageId; 2]>,
 }
 
 /// The large bodies that are on their way from one site to one queue.

@@ -81,6 +81,28 @@ impl<'de> Deserialize<'de> for Spare {
     }
 }
 
+/// Keeps a field in what version 1 left as a [`Spare`], for `#[serde(with)]`. Its default is written as empty bytes.
+pub(crate) mod in_spare {
+    use super::*;
+
+    pub(crate) fn serialize<S: Serializer, T: Serialize + Default + PartialEq>(
+        value: &T,
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
+        if *value == T::default() {
+            Spare.serialize(serializer)
+        } else {
+            serializer.serialize_bytes(&encode(value))
+        }
+    }
+
+    pub(crate) fn deserialize<'de, D: Deserializer<'de>, T: DeserializeOwned + Default>(
+        deserializer: D,
+    ) -> Result<T, D::Error> {
+        Ok(decode_known(&Bytes::deserialize(deserializer)?).unwrap_or_default())
+    }
+}
+
 /// Deserializes a field that was added at the end of a row or a label, for `#[serde(deserialize_with)]`. What an
 /// earlier release wrote ends before the field, which then has its default.
 pub fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(

@@ -15,6 +15,7 @@ mod inquire;
 mod ior;
 mod large;
 mod links;
+mod losses;
 mod manual;
 mod members;
 mod options;
@@ -73,6 +74,7 @@ pub(crate) enum Command {
     Outbox(tend::Outbox),
     Queue(tend::Queue),
     Dead(dead::Dead),
+    Losses(losses::Losses),
     Export(stick::Export),
     Import(stick::Import),
     Status(report::Status),
@@ -137,6 +139,7 @@ impl Command {
             Self::Outbox(command) => command.run(target).await,
             Self::Queue(command) => command.run(target).await,
             Self::Dead(command) => command.run(target).await,
+            Self::Losses(command) => command.run(target).await,
             Self::Export(command) => command.run(target).await,
             Self::Import(command) => command.run(target).await,
             Self::Status(command) => command.run(target).await,

@@ -44,7 +44,7 @@ pub(super) struct Needs {
     /// Wait for a path of at most this many links
     #[arg(long, value_name = "N")]
     max_hops: Option<u8>,
-    /// Refuse a site that is not on the map, where the message would otherwise wait for it
+    /// Refuse the message if its site is not on the map, or if no queue would get it
     #[arg(long)]
     strict: bool,
 }

@@ -48,6 +48,7 @@ const PUBLISH_EXAMPLES: &str = "\
 Examples:
   waypost publish prices.milk '{\"price\": 21}'
   waypost publish prices.list --retain --supersede < prices.json
+  waypost publish prices.list --retain --clear
   tail -f readings.log | waypost publish sensors.hall --lines";
 
 /// Hand a message to every queue that subscribes to its topic, and print its id once it is safe
@@ -64,6 +65,9 @@ pub(crate) struct Publish {
     /// Drop this site's earlier values of the topic wherever they still wait to travel
     #[arg(long)]
     supersede: bool,
+    /// With --retain, withdraw this site's value of the topic everywhere; no queue gets a message
+    #[arg(long, requires = "retain", conflicts_with_all = ["body", "file", "lines", "headers", "event_time"])]
+    clear: bool,
     #[command(flatten)]
     outgoing: Outgoing,
 }
@@ -90,7 +94,7 @@ impl Send {
 impl Publish {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
         let mut options = self.outgoing.options();
-        (options.retain, options.supersede) = (self.retain, self.supersede);
+        (options.retain, options.supersede, options.clear) = (self.retain, self.supersede, self.clear);
         self.outgoing.send(target, &Recipients::Subscribers(self.topic), options).await
     }
 }
@@ -110,8 +114,12 @@ impl Outgoing {
                 self.send_lines(self.apply(sending, &options)).await?;
                 return failed.map_or(Ok(()), Err);
             }
-            let sending =
-                self.apply(client.send(to, self.input.whole(client, self.wait.timeout).await?), &options);
+            let content = if options.clear {
+                Content::default()
+            } else {
+                self.input.whole(client, self.wait.timeout).await?
+            };
+            let sending = self.apply(client.send(to, content), &options);
             let start = Instant::now();
             let id = sending.await?;
             self.confirm(client, &id, start, target).await?;

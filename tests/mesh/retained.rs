@@ -101,17 +101,6 @@ fn a_copy_serves_while_its_publisher_is_away_and_goes_with_the_last_subscription
     assert_eq!(subscriber.wait().ok(), "21\n");
 }
 
-#[test]
-fn a_copy_stays_if_a_filter_keeps_its_replacement_away() {
-    let [hq, shop] = Mesh::line(["hq", "shop"]);
-    hq.ok("publish prices.beer 60 --retain");
-    hq.ok("publish prices.milk 21 --retain");
-    shop.ok("subscription add prices.* --queue cheap --where body<25");
-    assert_eq!(shop.ok("recv cheap"), "21");
-    hq.ok("publish prices.milk 30 --retain --ack delivered");
-    assert_eq!([values(&hq, "#"), values(&shop, "#")], ["60 30", "21"]);
-}
-
 const LIST_BYTES: u64 = 200_000;
 
 /// Publishes a week of price lists while the shop is off, and checks that only the last goes to it.
@@ -171,4 +160,71 @@ fn a_newer_value_supersedes_those_that_wait_at_a_relay() {
     let (mut hq, shop) = (mesh.join("hq", &[]), mesh.join_dialling("shop", vec![tap.address()]));
     [&mut hub, &mut hq].into_iter().for_each(Site::start);
     a_week_offline_costs_one_list(&mut hq, Some(&mut hub), shop, &tap);
+}
+
+/// A publisher and a subscriber of `prices.*` with this filter, which has a copy of the value `{"price":1}`.
+fn with_a_copy(filter: &str) -> [Site; 2] {
+    let [hq, shop] = Mesh::line(["hq", "shop"]);
+    shop.ok(&format!("subscription add prices.* --queue prices {filter}"));
+    hq.wait_to_know(1, "subscriptions");
+    hq.ok(r#"publish prices.milk {"price":1} --retain --ack delivered"#);
+    assert_eq!(values(&shop, "#"), r#"{"price":1}"#);
+    [hq, shop]
+}
+
+#[test]
+fn a_cleared_value_goes_everywhere_and_no_queue_gets_a_message() {
+    let [mut hq, mut shop] = with_a_copy("--where body.price>0");
+    shop.stop();
+    // The withdrawal overtakes a value in a slower lane, which must not bring the copy back.
+    hq.ok(r#"publish prices.milk {"price":2} --retain --priority very-low"#);
+    hq.ok("publish prices.milk --retain --clear --priority very-high");
+    hq.crash();
+    assert_eq!(values(&hq, "#"), "");
+    shop.start();
+    hq.settle();
+    assert_eq!(
+        (values(&shop, "#"), shop.drain("prices")),
+        (String::new(), r#"{"price":1} {"price":2}"#.into())
+    );
+    assert_eq!((hq.count("stored_bytes"), shop.count("stored_bytes")), (0, 0));
+
+    hq.ok(r#"publish prices.milk {"price":3} --retain --ack delivered"#);
+    shop.command("publish prices.milk --retain --clear").fails(0, "hq has a retained value of its own");
+    assert_eq!(values(&shop, "#"), r#"{"price":3}"#);
+    hq.command("publish prices.milk --clear").fails(2, "--retain");
+    hq.command("publish prices.milk 4 --retain --clear").fails(2, "cannot be used with");
+    hq.command("publish prices.milk --retain --clear --ttl 1s").fails(2, "time to live");
+}
+
+#[test]
+fn a_copy_goes_when_its_replacement_fails_the_filter() {
+    let [hq, shop] = with_a_copy("--where body.price<10");
+    hq.ok(r#"publish prices.milk {"price":20} --retain"#);
+    wait_until("the copy has gone", || values(&shop, "#").is_empty());
+
+    // Another subscription that wants the new value keeps it, whichever comes first.
+    shop.ok("subscription add prices.* --queue dear --where body.price>=10");
+    hq.wait_to_know(2, "subscriptions");
+    for price in [5, 30, 6] {
+        let value = format!(r#"{{"price":{price}}}"#);
+        hq.ok(&format!("publish prices.milk {value} --retain"));
+        hq.settle();
+        assert_eq!(values(&shop, "#"), value);
+    }
+    shop.ok("subscription remove prices.* --queue prices");
+    assert_eq!(values(&shop, "#"), "", "no subscription that is left would replace it");
+}
+
+#[test]
+fn a_copy_goes_when_its_replacement_expires_or_is_superseded_on_the_way() {
+    for failing in [&["2 --retain --ttl 50ms"][..], &["2 --retain", "3 --supersede"]] {
+        let [hq, mut shop] = with_a_copy("");
+        shop.stop_in_sight_of(&hq);
+        failing.iter().for_each(|arguments| drop(hq.ok(&format!("publish prices.milk {arguments}"))));
+        wait_until("any time to live has ended", || failing.len() > 1 || hq.count("dead") == 1);
+        shop.start();
+        wait_until("the copy has gone", || values(&shop, "#").is_empty());
+        assert!(!shop.drain("prices").contains('2'));
+    }
 }

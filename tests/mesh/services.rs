@@ -153,3 +153,22 @@ fn sites_lists_what_each_offers_and_remembers_it() {
     let words = shop.ok("sites").split_whitespace().collect::<Vec<_>>().join(" ");
     assert!(words.contains("hq down print") && words.ends_with("sales.# ledger@hq body.sum>0"), "{words}");
 }
+
+#[test]
+fn a_provider_that_would_refuse_the_sender_is_passed_over() {
+    let mut mesh = Mesh::new();
+    let mut near = mesh.found("near");
+    let (mut shop, mut far) = (mesh.join("shop", &[]), mesh.join("far", &[]));
+    near.configure("[queue.credit]\nservice = true\nallow_from = ['branch-*']");
+    far.configure("[queue.credit]\nservice = true\nallow_from = ['sh?p']");
+    [&mut near, &mut shop, &mut far].into_iter().for_each(Site::start);
+    shop.wait_to_know(2, "services");
+    shop.ok("send credit@any first --ack delivered");
+    assert_eq!(far.ok("recv credit"), "first");
+
+    // It waits for the provider that takes it, though the other is up.
+    far.stop_in_sight_of(&shop);
+    shop.ok("send credit@any second");
+    far.start();
+    assert_eq!((far.ok("recv credit"), shop.count("dead")), ("second".into(), 0));
+}

@@ -234,3 +234,14 @@ fn the_rust_client_publishes_and_subscribes() {
         assert_eq!(client.remove_subscription("n.#", "kept", None).await.unwrap(), 1);
     });
 }
+
+#[test]
+fn a_strict_publication_that_no_queue_would_get_is_refused() {
+    let site = Mesh::single();
+    site.command("publish sensors.roof 1 --strict").fails(5, "no queue would get a message for sensors.roof");
+    site.ok("publish sensors.roof 1 --strict --retain");
+    site.ok("subscription add sensors.hall --queue alarms --where body.temp>30");
+    site.command(r#"publish sensors.hall {"temp":18} --strict"#).fails(5, "no queue would get");
+    site.ok(r#"publish sensors.hall {"temp":34} --strict"#);
+    assert_eq!(site.drain("alarms"), r#"{"temp":34}"#);
+}

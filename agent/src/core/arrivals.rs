@@ -307,9 +307,12 @@ fn admits(cx: &Context, post: &mut Post, label: &Label, journey: &Journey) -> Re
 fn arrive(cx: &mut Context, post: &mut Post, parcel: Parcel) -> Result<()> {
     match &parcel.label.kind {
         Kind::Messages(run) => post.inbox.arrive(cx, &post.mailboxes, &parcel, run)?,
+        Kind::Probe(probe) if probe.releases => {
+            post.relay.release_below(cx, &parcel.label, probe.standing.floor)?
+        }
         Kind::Probe(probe) => post.inbox.probed(cx, &parcel, probe)?,
         Kind::Receipt(receipt) => post.outbox.receipt(cx, &mut post.relay, &parcel, receipt)?,
-        Kind::Recall(recall) => post.inbox.recalled(cx, &parcel.label, recall)?,
+        Kind::Recall(recall) => post.inbox.recalled(cx, &parcel, recall)?,
         Kind::Fleeting(_) if post.mailboxes.queues.is_kept_for_clients(cx, &parcel.label.mailbox) => {}
         Kind::Fleeting(run) => {
             let Label { from, lane, mailbox, priority, .. } = &parcel.label;

@@ -105,6 +105,11 @@ impl Bodies {
         large::release(self, store, blob)
     }
 
+    /// Whether a body has more than one owner.
+    pub(crate) fn is_shared(&self, store: &Store, id: BodyId) -> Result<bool> {
+        Ok(owners(store, id)?.0 > 1)
+    }
+
     pub(crate) fn exists(&self, store: &Store, id: BodyId) -> Result<bool> {
         Ok(store.get_bytes(&id.key(Table::Bodies))?.is_some())
     }

@@ -7,7 +7,10 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 use waypost_mcl::{Address, Content, Priority, QueueName, Subscription, Topic, wire};
-use waypost_routing::{News, SiteName};
+use waypost_routing::{Epoch, News, SiteName};
+
+use super::context::Context;
+use super::permission::Sites;
 
 use crate::filter::{Filter, Index, Subject};
 
@@ -17,6 +20,29 @@ pub(crate) enum Offer {
     /// The number tells it from an earlier one that was just like it, which has had the retained values.
     Subscription(Subscription, u64),
     Service(QueueName),
+    /// A service takes messages only from the sites that match these patterns.
+    AllowFrom(QueueName, Vec<String>),
+    /// A queue with subscriptions would rather lose its oldest publications than hold publishers back.
+    DropsOldest(QueueName),
+    /// The site found in this epoch that its store may have [lost what it had confirmed](super::rollback).
+    Rollback(Epoch),
+}
+
+impl Context {
+    /// Puts an offer on this site's board or takes it down, unless that is so already.
+    pub(crate) fn set_offer(&mut self, offer: Offer, is_made: bool) {
+        match (self.directory.has(&self.site, &offer), is_made) {
+            (false, true) => {
+                self.router.post(offer.notice());
+                self.directory.add(&self.site, offer);
+            }
+            (true, false) => {
+                self.router.unpost(offer.notice());
+                self.directory.remove(&self.site, &offer);
+            }
+            _ => {}
+        }
+    }
 }
 
 impl Offer {
@@ -86,6 +112,7 @@ impl Directory {
                 indexes.subscribers.insert(&subscription.pattern, filter.as_ref(), value);
                 self.filters += usize::from(filter.is_some());
             }
+            Offer::AllowFrom(..) | Offer::DropsOldest(_) | Offer::Rollback(_) => {}
         }
         entry.insert((1, filter));
         true
@@ -108,7 +135,39 @@ impl Directory {
                 indexes.subscribers.remove(&subscription.pattern, filter.as_ref(), &value);
                 self.filters -= usize::from(filter.is_some());
             }
+            Offer::AllowFrom(..) | Offer::DropsOldest(_) | Offer::Rollback(_) => {}
         }
+    }
+
+    pub(crate) fn has(&self, site: &SiteName, offer: &Offer) -> bool {
+        self.offers.get(site).is_some_and(|offers| offers.contains_key(offer))
+    }
+
+    /// Whether a site's service takes messages from `sender`, as far as that site has said.
+    pub(crate) fn service_takes(&self, site: &SiteName, queue: &QueueName, sender: &SiteName) -> bool {
+        let lowest = Offer::AllowFrom(queue.clone(), Vec::new());
+        match self.offers.get(site).and_then(|offers| offers.range(lowest..).next()) {
+            Some((Offer::AllowFrom(of, patterns), _)) if of == queue => Sites::any_matches(patterns, sender),
+            _ => true,
+        }
+    }
+
+    /// The last rollback that a site has announced.
+    pub(crate) fn rollback(&self, site: &SiteName) -> Option<Epoch> {
+        match self.offers.get(site)?.last_key_value()? {
+            (&Offer::Rollback(epoch), _) => Some(epoch),
+            _ => None,
+        }
+    }
+
+    /// The sites that have announced one.
+    pub(crate) fn rolled_back(&self) -> impl Iterator<Item = &SiteName> {
+        self.offers.keys().filter(|site| self.rollback(site).is_some())
+    }
+
+    /// Whether a site's queue has any subscription.
+    pub(crate) fn is_subscriber(&self, site: &SiteName, queue: &QueueName) -> bool {
+        self.offers(site).any(|offer| matches!(offer, Offer::Subscription(it, _) if it.queue == *queue))
     }
 
     pub(crate) fn offers(&self, site: &SiteName) -> impl Iterator<Item = &Offer> {

@@ -25,14 +25,15 @@ pub(crate) fn set(cx: &mut Context, is_draining: bool) -> bool {
     changes
 }
 
-/// The messages that would be lost with the site. Receipts count as one: without them, origins would send again what
-/// has been served.
-pub(crate) fn left(cx: &Context, post: &Post) -> u64 {
+/// The messages that would be lost with the site. Its own receipts and recalls count as one: without them, origins would
+/// send again what has been served, and what was cancelled would be served. Cancelled messages do not count.
+pub(crate) fn left(cx: &Context, post: &Post) -> Result<u64> {
     let status = super::status::status(cx, post);
     let queued = status.queues.iter().map(|queue| match &queue.stream {
         Some(stream) => stream.groups.iter().map(|group| group.lag).sum(),
         None => queue.ready + queue.leased + queue.delayed,
     });
-    let owes = post.inbox.owes_receipts() || post.relay.destinations().any(|(site, _)| cx.router.knows(site));
-    (status.outbox + status.in_transit + status.arriving + queued.sum::<u64>()).max(owes.into())
+    let owes = post.inbox.owes_receipts() || post.relay.owes_word(cx)?;
+    let outbox = status.outbox.saturating_sub(post.outbox.recalled());
+    Ok((outbox + status.in_transit + status.arriving + queued.sum::<u64>()).max(owes.into()))
 }

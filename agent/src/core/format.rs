@@ -12,14 +12,16 @@ use super::store::{Result, Store, StoreError, Table, Tables, damaged};
 /// It must not touch every message: a row that a backlog repeats should take a new table, or a new variant, instead.
 type Migration = fn(&mut Store) -> Result<()>;
 
-/// From format 1 on. None is ever changed or removed.
+/// From format 1 on. None is ever changed or removed. A salvage runs them too, on what it can read. If it cannot read
+/// which format the store has, it runs them all, so each must leave alone the rows that it has already rewritten.
 const MIGRATIONS: &[Migration] = &[to_format_2];
 
 /// Format 1 trusted a date if a neighbour's agreed with it, so its anchor cannot be relied on. Every other change of
 /// format 2 is a new table, or a field at the end of a row.
 fn to_format_2(store: &mut Store) -> Result<()> {
-    let (_, meta) = read::<(u32, Meta)>(store)?.unwrap_or_default();
-    store.put(Table::Meta.key(), &(2_u32, Meta { anchor: None, ..meta }));
+    if let Ok(Some((_, meta))) = read::<(u32, Meta)>(store) {
+        store.put(Table::Meta.key(), &(2_u32, Meta { anchor: None, ..meta }));
+    }
     Ok(())
 }
 
@@ -46,6 +48,21 @@ impl Meta {
 pub(crate) fn open(store: &mut Store) -> Result<Meta> {
     migrate(store, MIGRATIONS)?;
     Ok(read::<(u32, Meta)>(store)?.map(|(_, meta)| meta).unwrap_or_default())
+}
+
+/// The rows of a damaged store, as this format has them. Nothing is written to that store.
+pub(crate) fn migrated(tables: Box<dyn Tables>) -> Result<Box<dyn Tables>> {
+    migrated_by(tables, MIGRATIONS)
+}
+
+fn migrated_by(tables: Box<dyn Tables>, migrations: &[Migration]) -> Result<Box<dyn Tables>> {
+    let mut store = Store::new(tables);
+    let due = match read::<u32>(&store) {
+        Ok(Some(_)) => due(&store, migrations)?,
+        Ok(None) | Err(_) => migrations,
+    };
+    due.iter().try_for_each(|migration| migration(&mut store))?;
+    Ok(store.into_tables())
 }
 
 fn migrate(store: &mut Store, migrations: &[Migration]) -> Result<()> {
@@ -78,7 +95,10 @@ pub fn stored_clock(tables: Box<dyn Tables>) -> Option<Time> {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
+    use crate::core::store::Remains;
     use crate::memory::MemoryDisk;
 
     fn note(store: &mut Store, step: u8) -> Result<()> {
@@ -100,5 +120,30 @@ mod tests {
         let steps = [Some(1), Some(2), Some(3), None].map(|format| steps_from(format).unwrap());
         assert_eq!(steps, [vec![2, 3], vec![3], vec![], vec![]]);
         assert!(matches!(steps_from(Some(4)), Err(StoreError::Newer(4))));
+    }
+
+    #[test]
+    fn a_salvage_reads_rows_as_the_migrations_leave_them() {
+        for (format, expected) in [(Some(2_u32), vec![3]), (None, vec![2, 3])] {
+            let disk = MemoryDisk::new();
+            format.inspect(|format| {
+                disk.apply(&Store::batch_of(Table::Meta.key(), wire::encode(format).into()))
+            });
+            let tables =
+                migrated_by(Box::new(disk.clone()), &[|store| note(store, 2), |store| note(store, 3)]);
+            let rows: Vec<_> = Remains::new(tables.unwrap()).rows::<Vec<u8>>(Table::Site.key()).collect();
+            assert_eq!(rows, [(Table::Site.key(), expected)]);
+            assert_eq!(disk.rows().len(), usize::from(format.is_some()));
+        }
+    }
+
+    #[test]
+    fn the_date_that_format_1_trusted_is_forgotten() {
+        let mut store = Store::new(Box::new(MemoryDisk::new()));
+        let (clock, date) = (Time::ZERO + Duration::from_secs(9), Duration::from_secs(1 << 31));
+        store.put(Table::Meta.key(), &(1_u32, clock, Some((clock, date)), 7_u64));
+        let meta = open(&mut store).unwrap();
+        assert!(meta.anchor.is_none() && meta.boot.is_none());
+        assert_eq!((meta.clock, meta.next_body.handle()), (clock, 7));
     }
 }

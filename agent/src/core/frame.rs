@@ -1,5 +1,6 @@
 //! The frames between two agents, and the checks that they must pass.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -192,12 +193,18 @@ pub(crate) fn open_parcel(
             },
         ),
         Kind::Probe(_) => (true, body.is_empty()),
-        Kind::Recall(recall) => (recall.number < u64::MAX, body.is_empty()),
+        Kind::Recall(recall) => {
+            let is_parcel = |numbers: &Range<u64>| {
+                numbers.contains(&recall.number) && numbers.end - numbers.start <= u32::MAX.into()
+            };
+            (recall.number < u64::MAX && recall.whole.as_ref().is_none_or(is_parcel), body.is_empty())
+        }
         Kind::Receipt(receipt) => (
             receipt
                 .held
                 .iter()
                 .chain(receipt.void.iter().map(|(range, _)| range))
+                .chain(&receipt.remarks.lost)
                 .all(|range| !range.is_empty()),
             body.is_empty(),
         ),

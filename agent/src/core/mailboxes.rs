@@ -67,6 +67,8 @@ impl Mailboxes {
         let Mailbox::Queue(name) = mailbox else { return Ok(()) };
         let name = cx.settings.resolve(name).clone();
         let dropped = self.queues.make_room(cx, &name, priority, is_publication && name.is_temporary())?;
+        // Whoever waits for the rest must be looked at again.
+        cx.room.freed |= cx.should_pause();
         if dropped > 0 {
             note_dropped(cx, &Address::new(name, Some(cx.site.clone())), dropped);
         }
@@ -145,6 +147,9 @@ impl Mailboxes {
 pub(crate) fn over_share(cx: &Context, flow: &Flow) -> Refusal {
     let (held, free) = (cx.room.held(flow), cx.room.free());
     Refusal::Full(match &flow.mailbox {
+        _ if cx.room.dead_letters > cx.settings.max_bytes / 2 => {
+            Full::DeadLetters { held: cx.room.dead_letters }
+        }
         _ if cx.room.is_short_of_disk() => Full::Disk { free },
         Mailbox::Queue(queue) => {
             Full::Share { to: Address::new(queue.clone(), Some(flow.site.clone())), held, free }
@@ -156,7 +161,7 @@ pub(crate) fn over_share(cx: &Context, flow: &Flow) -> Refusal {
 /// Reports that messages for a queue have been dropped, because it had used up its share of this site's room.
 pub(crate) fn note_dropped(cx: &mut Context, to: &Address, messages: u64) {
     if cx.may_warn() {
-        warn!(%to, messages, "dropping the oldest messages for a queue that has used up its share of the room");
+        warn!(%to, messages, "dropping messages for a queue that has used up its share of this site's room");
     }
     cx.announce(Event::QueueFull, json!({ "queue": to.queue(), "at": to.site() }));
 }
@@ -167,7 +172,7 @@ pub(crate) fn announce_full(cx: &mut Context, full: &Full) {
         Full::QueueMessages(queue, _) | Full::QueueBytes(queue, _) => {
             Address::new(queue.clone(), Some(cx.site.clone()))
         }
-        Full::Share { to, .. } => to.clone(),
+        Full::Share { to, .. } | Full::Subscriber { to, .. } => to.clone(),
         _ => return,
     };
     cx.announce(Event::QueueFull, json!({ "queue": queue.queue(), "at": queue.site() }));

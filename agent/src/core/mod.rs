@@ -33,6 +33,7 @@ mod io;
 mod large;
 mod links;
 mod lists;
+mod losses;
 mod mailboxes;
 mod outbox;
 mod parcel;
@@ -40,6 +41,7 @@ mod permission;
 mod plan;
 mod post;
 mod queue;
+mod reclaim;
 mod register;
 mod relay;
 mod reload;
@@ -59,6 +61,7 @@ mod store;
 mod sweep;
 mod topics;
 mod trust;
+mod walk;
 
 use std::time::Duration;
 
@@ -104,6 +107,9 @@ const TASKS: &[Task] = &[
     topics::advance,
     services::rebind,
     |cx, post| post.outbox.advance(cx, &mut post.relay),
+    |cx, post| post.relay.advance(cx),
+    losses::advance,
+    reclaim::advance,
     |cx, post| post.uploads.advance(cx),
     |cx, _| large::collect(cx),
 ];
@@ -322,6 +328,8 @@ impl Core {
             self.cx.room.freed.then_some(self.share_room_at),
             self.links.next_wakeup(self.cx.now),
             outbox.next_wakeup(),
+            outbox.next_check().filter(|_| can_work),
+            relay.next_report().filter(|_| can_work),
             relay.next_wakeup(&self.cx),
             inbox.next_wakeup(),
             self.post.uploads.next_wakeup(&self.cx),
@@ -331,6 +339,7 @@ impl Core {
             self.post.mailboxes.queues.next_wakeup(&self.cx).filter(|_| can_work),
             (can_work
                 && (outbox.has_more_to_do()
+                    || self.cx.losses.has_new_cases()
                     || self.cx.bodies.may_have_garbage && !self.cx.store.is_writing()))
             .then_some(self.cx.now),
         ];
@@ -364,6 +373,9 @@ impl Core {
         lost.extend(self.links.review_clones(&mut self.cx));
         lost.iter().for_each(|lost| self.link_lost(lost));
         let Self { cx, links, post, .. } = self;
+        if cx.router.take_overruled() {
+            rollback::announce(cx);
+        }
         cx.tick_router();
         if cx.router.take_changed() {
             post.relay.reroute(cx, links);
@@ -404,6 +416,7 @@ impl Core {
     fn commit(&mut self) -> Result<(), StoreError> {
         let Self { cx, links, post, .. } = self;
         post.outbox.close_parcels(cx, &mut post.relay)?;
+        cx.next_step();
         post.inbox.send_receipts(cx, &mut post.relay)?;
         post.relay.dispatch(cx, links)?;
         post.relay.commit_passing(cx, links);

@@ -15,7 +15,7 @@ use waypost_routing::{Constraints, Epoch, SiteName, Time, at_most};
 use super::bodies::BodyId;
 use super::compression;
 use super::context::Context;
-use super::editions::{Edition, Retained};
+use super::editions::{Edition, Retained, Stamp};
 use super::roll::Unwelcome;
 use super::store::{Key, Result};
 
@@ -47,6 +47,21 @@ pub(crate) enum Mailbox {
     Queue(QueueName),
     /// The store of outcomes that callers poll.
     Replies,
+}
+
+impl Mailbox {
+    /// The queue that a dead letter names, and to which a retry sends it.
+    pub(crate) fn queue(&self) -> QueueName {
+        match self {
+            Self::Queue(queue) => queue.clone(),
+            Self::Replies => "replies".parse().expect("it is a name"),
+        }
+    }
+
+    /// Its queue, unless it is the store of outcomes.
+    pub(crate) fn as_queue(&self) -> Option<&QueueName> {
+        if let Self::Queue(queue) = self { Some(queue) } else { None }
+    }
 }
 
 /// What a parcel is. Its sender signs this, and the label holds the hash of any body.
@@ -155,6 +170,17 @@ pub(crate) struct Probe {
     pub(crate) forgotten: bool,
     /// The origin has sent the lane's messages elsewhere, and relays are to let go of them.
     pub(crate) abandoned: bool,
+    /// It is no probe, but the answer to a relay's [`Stranded`]: that relay may let go of all below the floor.
+    #[serde(deserialize_with = "wire::or_default")]
+    pub(crate) releases: bool,
+}
+
+impl Probe {
+    /// One that only tells where the origin's floor is. It asks about no numbers, so it waits behind none.
+    pub(crate) fn of_floor(floor: u64) -> Self {
+        let standing = Standing { floor, follows: None };
+        Self { number: 0, end: 0, standing, forgotten: false, abandoned: false, releases: false }
+    }
 }
 
 /// Cancels a message, if it reaches the destination before the message has entered its mailbox.
@@ -162,6 +188,10 @@ pub(crate) struct Probe {
 pub(crate) struct Recall {
     pub(crate) number: u64,
     pub(crate) standing: Standing,
+    /// The numbers of the message's parcel and of any parts, if every message in it has been cancelled. Relays then let
+    /// go of them, and the destination does not wait for them.
+    #[serde(deserialize_with = "wire::or_default")]
+    pub(crate) whole: Option<Range<u64>>,
 }
 
 /// What a destination has of a lane.
@@ -180,6 +210,29 @@ pub(crate) struct Receipt {
     pub(crate) held: Vec<Range<u64>>,
     pub(crate) stuck: Option<Stuck>,
     pub(crate) echo: Option<Echo>,
+    #[serde(deserialize_with = "wire::or_default")]
+    pub(crate) remarks: Remarks,
+}
+
+/// The end of a receipt, which release 0.1.0 neither writes nor reads.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Remarks {
+    /// The destination's last [rollback](super::rollback).
+    pub(crate) rollback: Option<Epoch>,
+    /// The numbers below `next` that the origin had let go of, and of which the destination has no record.
+    #[serde(deserialize_with = "at_most::<_, _, RECEIPT_RANGES>")]
+    pub(crate) lost: Vec<Range<u64>>,
+    /// With this the receipt is a relay's, and confirms nothing.
+    pub(crate) stranded: Option<Stranded>,
+}
+
+/// A relay's word to an origin that it holds parcels of a lane, and has no link on which to pass them on.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Stranded {
+    /// The lane's destination.
+    pub(crate) to: SiteName,
+    /// The lowest number that the relay holds.
+    pub(crate) lowest: u64,
 }
 
 /// Why parcels that have arrived cannot enter, though there may be room.
@@ -285,7 +338,8 @@ pub(crate) struct Letter {
     pub(crate) outcome: Option<Outcome>,
     pub(crate) order_key: Option<String>,
     pub(crate) due: Option<Due>,
-    /// Whether it only keeps the place of a message that ended before its parcel left.
+    /// Whether it enters no queue. It keeps the place of a message that ended before its parcel left, or with a topic
+    /// and a stamp it withdraws that topic's older retained values.
     pub(crate) blank: bool,
     pub(crate) spare: Spare,
 }
@@ -297,6 +351,17 @@ impl Letter {
             sent: u64::try_from(cx.router.date(cx.now).as_millis()).unwrap_or(u64::MAX),
             ..Self::default()
         }
+    }
+
+    /// The letter that withdraws the values of a topic which are older than `stamp`.
+    pub(crate) fn withdrawal(topic: Topic, stamp: Stamp) -> Self {
+        let retained = Some(Retained { stamp, replayed: false });
+        Self { topic: Some(topic), retained, blank: true, ..Self::default() }
+    }
+
+    /// Whether it does nothing but keep a place.
+    pub(crate) fn is_placeholder(&self) -> bool {
+        self.blank && self.retained.is_none()
     }
 
     /// The plain body that holds these letters: their encodings end to end.

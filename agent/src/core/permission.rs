@@ -16,9 +16,11 @@ pub struct Sites(pub Option<Vec<String>>);
 
 impl Sites {
     fn include(&self, site: &SiteName) -> bool {
-        self.0
-            .as_ref()
-            .is_none_or(|patterns| patterns.iter().any(|it| WildMatch::new(it).matches(site.as_str())))
+        self.0.as_ref().is_none_or(|patterns| Self::any_matches(patterns, site))
+    }
+
+    pub(crate) fn any_matches(patterns: &[String], site: &SiteName) -> bool {
+        patterns.iter().any(|pattern| WildMatch::new(pattern).matches(site.as_str()))
     }
 }
 

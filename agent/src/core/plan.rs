@@ -2,22 +2,24 @@
 //! contracts.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use waypost_mcl::limits::LONGEST_TIME;
 use waypost_mcl::protocol::Batch;
 use waypost_mcl::{
-    Address, Content, Due, Invalid, MessageId, Notice, Options, Priority, Qos, Recipients, Refusal, ReplyTo,
-    RoutePolicy, SiteName, check_key,
+    Address, Content, Due, Full, Invalid, MessageId, Notice, Options, Priority, Qos, Recipients, Refusal,
+    ReplyTo, RoutePolicy, SiteName, check_key,
 };
 use waypost_routing::Constraints;
 
 use super::context::Context;
 use super::editions::{Edition, Retained, Stamp};
+use super::mailboxes::note_dropped;
 use super::outbox::Heading;
 use super::parcel::{Letter, Mailbox};
-use super::post::{Leg, Post, Terms};
+use super::post::{Filing, Leg, Post, Terms};
 use super::store;
-use super::topics::retained;
+use super::topics::{retained, withdrawing};
 use super::{contracts, large, services};
 use crate::filter::Subject;
 
@@ -34,6 +36,8 @@ pub(crate) struct Plan {
     begun: bool,
     /// Whether no rule may make it best effort.
     needs_a_disk: bool,
+    /// For how much longer than usual the site must know where its messages went.
+    pub(crate) remembered_for: Duration,
     /// What the sender has still to be told.
     pub(crate) notices: Vec<Notice>,
 }
@@ -56,6 +60,9 @@ impl Plan {
         let mut plan = Self::bare(cx, batch.to.clone(), batch.options.clone());
         plan.load = (messages.len() as u64, messages.iter().map(Content::full_size).sum());
         plan.options.check_for(&plan.to)?;
+        if plan.options.clear && plan.load.1 > 0 {
+            return Err(Invalid::Clear.into());
+        }
         if messages.iter().any(|content| content.large.is_some()) {
             if plan.options.qos == Some(Qos::BestEffort) {
                 return Err(Invalid::BestEffort.into());
@@ -107,6 +114,7 @@ impl Plan {
             legs: BTreeMap::new(),
             load: (0, 0),
             begun: false,
+            remembered_for: Duration::ZERO,
             notices: Vec::new(),
         }
     }
@@ -140,8 +148,17 @@ impl Plan {
         let Recipients::Subscribers(topic) = &self.to else {
             let mut legs = self.legs_to(cx, post, &self.addresses.clone())?;
             legs.iter_mut().for_each(|leg| services::bind_new(cx, post, &mut leg.heading));
-            return Ok((legs, messages.len()));
+            return self.check_reached(legs).map(|legs| (legs, messages.len()));
         };
+        if self.options.clear {
+            let (topic, watchers) = (topic.clone(), cx.directory.watchers(topic).collect());
+            let mut legs = self.legs_to(cx, post, &watchers)?;
+            withdrawing::adapt(cx, &mut legs);
+            self.notices.extend(
+                retained::other_publisher(cx, &topic).map(|site| Notice::RetainedElsewhere(topic, site)),
+            );
+            return Ok((legs, 1));
+        }
         let priority = self.options.priority.unwrap_or_default();
         let wanted_by = |content| {
             cx.directory.subscribers(topic, &Subject::new(content, priority, &cx.site, Some(topic)))
@@ -158,14 +175,75 @@ impl Plan {
             return Err(Refusal::TooManyRetained);
         }
         let is_first = !std::mem::replace(&mut self.begun, true);
-        if is_first
-            && subscribers.is_empty()
-            && !self.options.retain
-            && cx.directory.watchers(topic).next().is_none()
-        {
-            self.notices.push(Notice::NoSubscribers(topic.clone()));
+        // A filter that rejects a publication does as its subscriber wishes, which is no cause for a warning.
+        let is_filtered_out = subscribers.is_empty() && cx.directory.watchers(topic).next().is_some();
+        let topic = topic.clone();
+        let legs = self.legs_to(cx, post, &subscribers).and_then(|legs| self.check_reached(legs))?;
+        if is_first && legs.is_empty() && !self.options.retain && !is_filtered_out {
+            self.notices.push(Notice::NoSubscribers(topic));
         }
-        Ok((self.legs_to(cx, post, &subscribers)?, 1 + alike))
+        Ok((legs, 1 + alike))
+    }
+
+    /// Refuses a strict message that no queue would get, unless it is kept as a retained value.
+    fn check_reached(&self, legs: Vec<Leg>) -> Result<Vec<Leg>, Refusal> {
+        let is_lost = legs.is_empty() && !self.options.retain;
+        if is_lost && self.options.strict {
+            Err(Refusal::ReachesNoQueue(self.to.to_string()))
+        } else {
+            Ok(legs)
+        }
+    }
+
+    fn is_publication(&self) -> bool {
+        matches!(self.to, Recipients::Subscribers(_))
+    }
+
+    pub(crate) fn is_for_temporary_subscriber(&self, heading: &Heading) -> bool {
+        self.is_publication() && heading.mailbox.as_queue().is_some_and(|queue| queue.is_temporary())
+    }
+
+    /// Has the queues that would rather lose their oldest messages make room for some of these sizes. A temporary
+    /// subscriber that still has none is left out, so that it never holds a publisher back.
+    pub(crate) fn make_room(
+        &self,
+        cx: &mut Context,
+        post: &mut Post,
+        legs: &mut Vec<Leg>,
+        sizes: &[usize],
+    ) -> store::Result<()> {
+        for leg in legs.iter().filter(|leg| !leg.best_effort) {
+            post.make_room(cx, &leg.heading, self.is_publication())?;
+        }
+        let must_miss_it = |leg: &mut Leg| {
+            let is_full = || matches!(post.room_for(cx, &leg.heading, None, sizes), Err(Refusal::Full(_)));
+            !leg.best_effort && self.is_for_temporary_subscriber(&leg.heading) && is_full()
+        };
+        for leg in legs.extract_if(.., must_miss_it).collect::<Vec<_>>() {
+            note_dropped(cx, &leg.heading.address(), sizes.len() as u64);
+        }
+        Ok(())
+    }
+
+    /// How many messages of these sizes there is room for on one leg: at least one, or else why none.
+    pub(crate) fn room_for(
+        &self,
+        cx: &Context,
+        post: &Post,
+        heading: &Heading,
+        sizes: &[usize],
+    ) -> Result<usize, Refusal> {
+        let is_its_backlog = |full: &Full| match full {
+            Full::QueueMessages(..) | Full::QueueBytes(..) => true,
+            Full::Share { held, .. } => *held > 0,
+            _ => false,
+        };
+        post.room_for(cx, heading, self.options.reply_to.as_ref(), sizes).map_err(|refusal| match refusal {
+            Refusal::Full(full) if self.is_publication() && is_its_backlog(&full) => {
+                Refusal::Full(Full::Subscriber { to: heading.address(), cause: full.to_string() })
+            }
+            other => other,
+        })
     }
 
     /// Sends messages that go the same way. Their ids follow `first`.
@@ -177,7 +255,7 @@ impl Plan {
         first: &MessageId,
         messages: &[Content],
     ) -> store::Result<()> {
-        let Options { reply_to, order_key, due, retain, supersede, .. } = self.options.clone();
+        let Options { reply_to, order_key, due, retain, supersede, clear, .. } = self.options.clone();
         let mut letter = Letter { reply_to, order_key, due, ..Letter::dated(cx) };
         if let Recipients::Subscribers(topic) = &self.to {
             letter.topic = Some(topic.clone());
@@ -186,18 +264,28 @@ impl Plan {
                 legs.iter_mut()
                     .for_each(|leg| leg.terms.edition = Some(Edition::new(topic, stamp, supersede)));
                 letter.retained = retain.then_some(Retained { stamp, replayed: false });
+                if clear {
+                    letter.blank = true;
+                    retained::expire(cx, topic, &cx.site.clone())?;
+                } else if retain {
+                    withdrawing::from_those_left_out(cx, post, (topic, stamp), first, &legs)?;
+                }
             }
         }
         let letters: Vec<_> =
             messages.iter().map(|content| Letter { content: content.clone(), ..letter.clone() }).collect();
-        if retain {
+        if retain && !clear {
             retained::publish(cx, first, &letters[0], &self.options)?;
         }
         let is_stored = !self.is_best_effort();
         if is_stored {
             cx.calendar.note_use_of_clock();
         }
-        post.send(cx, &legs, self.to.are_several() && is_stored, first, letters)
+        let filing = Filing {
+            for_several: self.to.are_several() && is_stored,
+            kept_from: cx.now + self.remembered_for,
+        };
+        post.send(cx, &legs, filing, first, letters)
     }
 
     /// One leg for each queue, though rules or aliases lead several addresses to it.
@@ -282,7 +370,12 @@ impl Plan {
     }
 
     fn check_known(&mut self, cx: &mut Context, site: &SiteName, strict: bool) -> Result<(), Refusal> {
-        let notice = Notice::UnknownSite(site.clone());
+        let is_revoked = cx.roll.is_gone(site);
+        if is_revoked && (strict || self.options.reply_to.is_some()) {
+            return Err(Refusal::RevokedSite(site.clone()));
+        }
+        let notice =
+            if is_revoked { Notice::RevokedSite(site.clone()) } else { Notice::UnknownSite(site.clone()) };
         if !cx.router.knows(site) && !self.notices.contains(&notice) {
             cx.router.refresh(Some(site));
             if strict {

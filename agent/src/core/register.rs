@@ -14,6 +14,7 @@ use waypost_mcl::{Address, Failure, MessageId, Place};
 use waypost_routing::{Epoch, SiteName, Time};
 
 use super::context::Context;
+use super::losses;
 use super::outbox::Gaps;
 use super::parcel::LaneId;
 use super::salvage::Salvage;
@@ -58,7 +59,16 @@ pub(crate) struct Sent {
     pub(crate) site: SiteName,
     /// That of the first.
     pub(crate) position: Position,
-    written: Time,
+    /// When its day starts. For messages with dedup ids that lies ahead, so that the row lasts as long as the ids do.
+    kept_from: Time,
+}
+
+/// How much of a message has been lost with a store.
+pub(crate) enum Lost {
+    Nothing,
+    All,
+    /// It was for several queues, and these have lost their copies.
+    Copies(Vec<Address>),
 }
 
 fn prefix(copy: Option<&Address>, epoch: Epoch) -> Key {
@@ -116,6 +126,7 @@ impl Sent {
         copy: Option<&Address>,
         site: &SiteName,
         position: Position,
+        kept_from: Time,
     ) -> Result<()> {
         if *first.origin() != cx.site {
             return Ok(());
@@ -123,9 +134,10 @@ impl Sent {
         let (epoch, first) = (first.epoch(), first.counter());
         let prefix = prefix(copy, epoch);
         let mut new =
-            Self { copy: copy.cloned(), epoch, first, count, site: site.clone(), position, written: cx.now };
+            Self { copy: copy.cloned(), epoch, first, count, site: site.clone(), position, kept_from };
         while let Some(old) = Self::at_or_above(cx, &prefix, first)?.filter(|old| old.first < new.end()) {
             cx.store.delete(old.key());
+            new.kept_from = new.kept_from.max(old.kept_from);
             old.from(new.end().min(old.end())).save(cx);
             Self { count: first.saturating_sub(old.first), ..old }.save(cx);
         }
@@ -135,7 +147,11 @@ impl Sent {
             && before.count < 64 * BATCH as u64
         {
             cx.store.delete(before.key());
-            new = Self { count: before.count + count, written: cx.now, ..before };
+            new = Self {
+                count: before.count + count,
+                kept_from: before.kept_from.max(new.kept_from),
+                ..before
+            };
         }
         new.save(cx);
         Ok(())
@@ -153,13 +169,59 @@ impl Sent {
         let Some(Self { position: Position::Copies { queues, published, retained }, site: here, .. }) =
             Self::find(cx, id, None)?
         else {
-            return Self::record(cx, (id, 1), None, &site, position);
+            return Self::record(cx, (id, 1), None, &site, position, cx.now);
         };
         if was != is {
             let queues = queues.iter().map(|copy| if copy == was { is } else { copy }).cloned().collect();
-            Self::record(cx, (id, 1), None, &here, Position::Copies { queues, published, retained })?;
+            Self::record(cx, (id, 1), None, &here, Position::Copies { queues, published, retained }, cx.now)?;
         }
-        Self::record(cx, (id, 1), Some(is), &site, position)
+        Self::record(cx, (id, 1), Some(is), &site, position, cx.now)
+    }
+
+    /// The first of its messages, from `counter` on, whose number in its lane is one of `numbers`.
+    pub(crate) fn first_among(
+        &self,
+        cx: &Context,
+        numbers: &RangeSet<u64>,
+        counter: u64,
+    ) -> Option<MessageId> {
+        let Position::Lane(_, first) = self.position else { return None };
+        let own = first + counter.saturating_sub(self.first)..first + self.count;
+        let found = numbers.overlapping(&own).next().filter(|_| !own.is_empty())?.start.max(own.start);
+        Some(MessageId::new(cx.site.clone(), self.epoch, self.first + (found - first)))
+    }
+
+    /// Says that the destination has lost one of the row's messages.
+    pub(crate) fn mark_lost(&self, cx: &mut Context, id: &MessageId) -> Result<()> {
+        Self::record(cx, (id, 1), self.copy.as_ref(), &self.site, Position::Failed(Failure::Lost), cx.now)
+    }
+
+    pub(crate) fn lost(cx: &Context, id: &MessageId) -> Result<Lost> {
+        let position = |copy| Self::find(cx, id, copy).map(|sent| sent.map(|sent| sent.position));
+        let copies = match position(None)? {
+            Some(Position::Failed(Failure::Lost)) => return Ok(Lost::All),
+            // A retained value is replayed to a queue that has lost it, unless a newer one has replaced it.
+            Some(Position::Copies { queues, retained: false, .. }) => queues,
+            _ => return Ok(Lost::Nothing),
+        };
+        let mut lost = Vec::new();
+        for copy in copies.iter() {
+            if Self::find(cx, id, Some(copy))?
+                .is_some_and(|it| it.position == Position::Failed(Failure::Lost))
+            {
+                lost.push(copy.clone());
+            }
+        }
+        Ok(if lost.is_empty() { Lost::Nothing } else { Lost::Copies(lost) })
+    }
+
+    /// Keeps the row of a message for another day.
+    pub(crate) fn keep(cx: &mut Context, id: &MessageId) -> Result<()> {
+        if let Some(sent) = Self::at_or_above(cx, &prefix(None, id.epoch()), id.counter())? {
+            let key = sent.key();
+            sent.sweep(cx, key, true);
+        }
+        Ok(())
     }
 
     /// Whether any row is left that tells of these copies of its messages.
@@ -175,11 +237,11 @@ impl Sent {
 
     /// Deletes the row if its time is up. That starts once its messages are no longer `in_use`.
     pub(crate) fn sweep(self, cx: &mut Context, key: Key, in_use: bool) {
-        let idle = cx.now.since(self.written);
+        let idle = cx.now.since(self.kept_from);
         if !in_use && idle >= KEPT_FOR + KEPT_FOR / 2 {
             cx.store.delete(key);
         } else if in_use && idle >= KEPT_FOR / 3 {
-            Self { written: cx.now, ..self }.save(cx);
+            Self { kept_from: cx.now, ..self }.save(cx);
         }
     }
 }
@@ -194,7 +256,7 @@ impl Doubtful {
     }
 }
 
-/// Forgets those, since a message that its lane does not hold would pass for delivered.
+/// Marks those as lost, since a message that its lane does not hold would pass for delivered.
 pub(super) fn salvage(salvage: &mut Salvage<'_>, gaps: &Gaps) -> Result<Doubtful> {
     let mut doubtful = Doubtful::default();
     for (_, sent) in salvage.old.rows::<Sent>(Table::Sent.key()) {
@@ -215,6 +277,9 @@ pub(super) fn salvage(salvage: &mut Salvage<'_>, gaps: &Gaps) -> Result<Doubtful
             Sent { count: kept.end - kept.start, ..sent.from(kept.start) }.save(&mut salvage.cx);
         }
         for lost in lost {
+            let position = Position::Failed(Failure::Lost);
+            Sent { count: lost.end - lost.start, position, ..sent.from(lost.start) }.save(&mut salvage.cx);
+            losses::note_own(&mut salvage.cx);
             let first = MessageId::new(salvage.cx.site.clone(), sent.epoch, lost.start);
             salvage.findings.doubtful.push((first, lost.end - lost.start, sent.site.clone()));
             doubtful.0.entry(sent.epoch).or_default().insert(lost);

@@ -61,6 +61,10 @@ pub(crate) struct Room {
     /// The most that may be used, for all that the disk can take. Others write to it too.
     disk: u64,
     used: u64,
+    /// The part of `used` that [gives way](super::reclaim) to live messages, and so counts as free.
+    pub(crate) reclaimable: u64,
+    /// The part of `used` that other dead letters take.
+    pub(crate) dead_letters: u64,
     /// What is left for best-effort messages.
     memory: usize,
     flows: BTreeMap<Flow, u64>,
@@ -83,6 +87,8 @@ impl Room {
             reserve,
             disk: u64::MAX,
             used: 0,
+            reclaimable: 0,
+            dead_letters: 0,
             memory: settings.limits.fleeting_bytes,
             flows: BTreeMap::new(),
             sites: BTreeMap::new(),
@@ -120,8 +126,30 @@ impl Room {
         self.used
     }
 
+    /// The bytes that cannot be had by dropping what is reclaimable.
+    fn needed(&self) -> u64 {
+        self.used - self.reclaimable
+    }
+
     pub(crate) fn free(&self) -> u64 {
-        self.max.min(self.disk).saturating_sub(self.used)
+        self.max.min(self.disk).saturating_sub(self.needed())
+    }
+
+    /// Whether more than nine tenths of the room is in use, so that what is reclaimable should go.
+    pub(crate) fn is_crowded(&self) -> bool {
+        let room = self.max.min(self.disk);
+        self.used > room - room / 10
+    }
+
+    /// The flows that hold anything.
+    pub(crate) fn flows(&self) -> impl Iterator<Item = &Flow> {
+        self.flows.keys()
+    }
+
+    /// Whether a flow that drops its oldest should do so. It starts when its destination's flows together have half of
+    /// their share, so that it leaves the other half to those that wait instead.
+    pub(crate) fn should_shed(&self, flow: &Flow) -> bool {
+        self.held(flow) > 0 && self.sites[&flow.site] >= self.free()
     }
 
     pub(crate) fn held(&self, flow: &Flow) -> u64 {
@@ -139,7 +167,7 @@ impl Room {
         if priority == Priority::VeryHigh {
             // Twice the share, and a part of the reserve, so that a backlog does not keep the urgent out.
             let limit = self.max.saturating_add(self.reserve.min(self.max) / 4).min(self.disk);
-            let free = limit.saturating_sub(self.used);
+            let free = limit.saturating_sub(self.needed());
             return self.held(flow) < free.saturating_mul(2);
         }
         self.held(flow) < free
@@ -163,7 +191,7 @@ impl Room {
 
     /// What is free, with the reserve.
     pub(crate) fn left(&self) -> u64 {
-        self.max.saturating_add(self.reserve).min(self.disk).saturating_sub(self.used)
+        self.max.saturating_add(self.reserve).min(self.disk).saturating_sub(self.needed())
     }
 
     /// Whether a parcel that others wait for may be taken, though its flow is over its share.
@@ -190,11 +218,6 @@ impl Room {
     pub(crate) fn has_ticket_for(&self, origin: &SiteName, ahead: u64) -> bool {
         let most = self.lanes + self.max / ROW_BYTES;
         self.shares.get(origin, Held::Tickets) / if ahead <= most / 1000 { 2 } else { 1 } < most
-    }
-
-    /// Whether an origin's dead letters have had their share. They are in no flow, so nothing else holds them back.
-    pub(crate) fn is_littered_by(&self, origin: &SiteName) -> bool {
-        self.shares.get(origin, Held::Dead) > self.left().max(self.max / 4)
     }
 
     /// Charges what has come from another site, and lends it whatever is beyond the flow's ordinary share.

@@ -18,7 +18,7 @@ use super::settings::Settings;
 use super::store::{Remains, Result, Store, Table, Tables, WriteBatch};
 use super::topics::retained;
 use super::trust::Trust;
-use super::{bodies, dead, inbox, outbox, queue, register, relay, replies, roll};
+use super::{bodies, dead, format, inbox, outbox, queue, register, relay, replies, roll, rollback};
 
 /// The tables that the parts rebuild, or that they do without.
 const REBUILT: &[Table] = {
@@ -53,6 +53,7 @@ const REBUILT: &[Table] = {
         Feeds,
         Streams,
         Logs,
+        Reclaimable,
         Owners,
         Bodies,
     ]
@@ -85,7 +86,7 @@ pub fn salvage(
     seed: u64,
     commit: &mut dyn FnMut(WriteBatch) -> Result<()>,
 ) -> Result<Findings> {
-    let old = Remains::new(old);
+    let old = Remains::new(format::migrated(old)?);
     if let Some(meta) = old.bytes(&Table::Meta.key()) {
         commit(Store::batch_of(Table::Meta.key(), meta.into()))?;
     }
@@ -105,6 +106,7 @@ pub fn salvage(
     retained::salvage(&mut salvage)?;
     // Last, since a ticket does not know whether its body has a large one behind it.
     relay::salvage(&mut salvage)?;
+    rollback::mark(&mut salvage.cx.store);
     salvage.commit()?;
     Ok(salvage.findings)
 }

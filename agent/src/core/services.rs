@@ -13,12 +13,17 @@ use super::parcel::Mailbox;
 use super::post::{Leg, Post};
 use super::store::Result;
 
-/// The nearest live site that offers the queue. With none live it is the one that should be reached first, once
+/// The nearest live site that offers the queue to this one. With none live it is the one that should be reached first, once
 /// the first link of the way there is up: sender and server need never be up together.
 fn choose(cx: &mut Context, heading: &Heading) -> Option<SiteName> {
     let Mailbox::Queue(queue) = &heading.mailbox else { return None };
     let is_open = |site: &&SiteName| **site != cx.site || cx.settings.queue_takes(queue, site);
-    let providers: Vec<_> = cx.directory.providers(queue).filter(is_open).cloned().collect();
+    let mut providers: Vec<_> = cx.directory.providers(queue).filter(is_open).cloned().collect();
+    // If every provider would refuse this site, the nearest is sent the message, so that it fails and is audited.
+    let takes_it = |site: &SiteName| cx.directory.service_takes(site, queue, &cx.site);
+    if providers.iter().any(takes_it) {
+        providers.retain(takes_it);
+    }
     if providers.contains(&cx.site) {
         return Some(cx.site.clone());
     }

@@ -24,14 +24,12 @@ pub(crate) enum Held {
     Reserve,
     /// The room that is kept for its large bodies, until they have arrived and entered.
     Promised,
-    /// The bytes of its messages that have become dead letters here.
-    Dead,
 }
 
 /// Kept in memory alone. Lanes and tickets are counted again after a restart, and the bytes start from none.
 #[derive(Debug, Default)]
 pub(crate) struct Shares {
-    accounts: BTreeMap<SiteName, [u64; Held::Dead as usize + 1]>,
+    accounts: BTreeMap<SiteName, [u64; Held::Promised as usize + 1]>,
     /// What each origin owes in each flow: of the reserve, and of its overdraft.
     loans: BTreeMap<Flow, BTreeMap<SiteName, [u64; 2]>>,
     /// What is owed for each body that flows share.

@@ -52,6 +52,8 @@ pub(crate) fn status(cx: &Context, post: &Post) -> Status {
         incoming: post.inbox.incoming(),
         clones: cx.cloned.iter().cloned().collect(),
         draining: cx.router.is_draining(),
+        expired_dropped: post.dead.dropped,
+        losses: cx.losses.all().cloned().collect(),
     }
 }
 
@@ -71,6 +73,7 @@ pub(crate) fn sites(cx: &mut Context) -> Vec<KnownSite> {
             match offer {
                 Offer::Service(queue) => known.services.push(queue),
                 Offer::Subscription(subscription, _) => known.subscriptions.push(subscription),
+                Offer::AllowFrom(..) | Offer::DropsOldest(_) | Offer::Rollback(_) => {}
             }
         }
         known

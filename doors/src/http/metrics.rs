@@ -112,6 +112,16 @@ impl Page {
             ("arriving_messages", "Messages that have arrived and wait to enter a queue.", health.arriving),
             ("ready_messages", "Messages that are ready, in all queues.", health.ready),
             ("dead_letters", "Dead letters that it holds.", health.dead),
+            (
+                "expired_dropped_total",
+                "Expired dead letters that were dropped to make room.",
+                status.expired_dropped,
+            ),
+            (
+                "lost_messages",
+                "The most messages that its status lists as lost.",
+                status.losses.iter().fold(0, |sum, loss| loss.messages.saturating_add(sum)),
+            ),
             ("queues", "Its queues.", status.queues.len() as u64),
             ("stored_bytes", "Bytes that count against max_bytes.", health.stored_bytes),
             ("max_bytes", "The room for messages.", health.max_bytes),

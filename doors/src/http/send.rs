@@ -1,6 +1,6 @@
 //! Sending, publishing and calling: one message, or one for each line.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use axum::Json;
 use axum::body::Body;
@@ -42,13 +42,17 @@ struct Framing {
 }
 
 /// What is safe.
-#[derive(Serialize, ToSchema)]
+#[derive(Default, Serialize, ToSchema)]
 struct Accepted {
     #[serde(skip_serializing_if = "Option::is_none")]
     id: Option<String>,
     /// With `lines`, in their order.
     #[serde(skip_serializing_if = "Option::is_none")]
     ids: Option<Vec<String>>,
+    /// Its dedup id had been used, so nothing was stored and the id is that of the first message. With `lines`, this
+    /// holds for at least one of them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    duplicate: Option<bool>,
     /// What is no error, but what a person would want to be told.
     warnings: Vec<String>,
 }
@@ -158,31 +162,40 @@ impl FromRequest<Arc<Api>> for Outgoing {
     }
 }
 
+/// What the agent has remarked about the messages of one request.
 #[derive(Clone, Default)]
-struct Warnings(Arc<Mutex<Vec<String>>>);
+struct Remarks(Arc<Mutex<Accepted>>);
 
-impl Warnings {
+impl Remarks {
+    fn lock(&self) -> MutexGuard<'_, Accepted> {
+        self.0.lock().expect("nothing panics while it holds this lock")
+    }
+
     fn of<What>(&self, sending: Sending<What>) -> Sending<What> {
-        let all = self.clone();
+        let remarks = self.clone();
         // The agent repeats a notice for each batch, and a wait is over by the time of the answer.
         sending.on_notice(move |notice| {
-            let (mut all, text) =
-                (all.0.lock().expect("nothing panics while it holds this lock"), notice.to_string());
-            if !matches!(notice, Notice::Waiting(_)) && all.len() < 16 && !all.contains(&text) {
-                all.push(text);
+            let (mut answer, text) = (remarks.lock(), notice.to_string());
+            match notice {
+                Notice::Duplicate { .. } => answer.duplicate = Some(true),
+                Notice::Waiting(_) => {}
+                _ if answer.warnings.len() < 16 && !answer.warnings.contains(&text) => {
+                    answer.warnings.push(text)
+                }
+                _ => {}
             }
         })
     }
 
-    fn take(self) -> Vec<String> {
-        std::mem::take(&mut self.0.lock().expect("nothing panics while it holds this lock"))
+    fn take(self) -> Accepted {
+        std::mem::take(&mut self.lock())
     }
 }
 
 impl Outgoing {
     async fn send(self, client: &Client, to: Recipients, options: Options) -> Answer<Accepted> {
         let Self { api, needs, framing, wait, body } = self;
-        let (warnings, allow_empty) = (Warnings::default(), is_set(&framing.allow_empty));
+        let (remarks, allow_empty) = (Remarks::default(), is_set(&framing.allow_empty) || options.clear);
         if !is_set(&framing.lines) {
             let taken = api.body.take(client, body).await?;
             if taken.content.full_size() == 0 && !allow_empty {
@@ -191,8 +204,8 @@ impl Outgoing {
                 ));
             }
             let sending = needs.apply(client.send(to, taken.content), options)?.timeout(value(wait.timeout));
-            let id = warnings.of(sending).await?.to_string();
-            return Ok(Accepted { id: Some(id), ids: None, warnings: warnings.take() });
+            let id = remarks.of(sending).await?.to_string();
+            return Ok(Accepted { id: Some(id), ..remarks.take() });
         }
 
         let (text, _room) = api.whole(body).await?;
@@ -207,13 +220,13 @@ impl Outgoing {
         let mut ids = Vec::with_capacity(lines.len());
         let sending =
             needs.apply(client.send_all(to, stream::iter(lines)), options)?.timeout(value(wait.timeout));
-        let mut stored = warnings.of(sending).await?;
+        let mut stored = remarks.of(sending).await?;
         while let Some(id) = stored.next().await {
             match id {
                 Ok(id) => ids.push(id.to_string()),
                 Err(error) => return Err(Problem::from(error).after_storing(ids)),
             }
         }
-        Ok(Accepted { id: None, ids: Some(ids), warnings: warnings.take() })
+        Ok(Accepted { ids: Some(ids), ..remarks.take() })
     }
 }

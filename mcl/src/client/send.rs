@@ -177,8 +177,8 @@ impl<What> Sending<What> {
         self.set(Ok(limit.into()), |envelope, limit| envelope.timeout = limit)
     }
 
-    /// Calls `handler` with each remark that the agent has about it, before its id is given.
-    #[doc(hidden)]
+    /// Calls `handler` with each remark that the agent has about it, such as that it is a
+    /// [duplicate](Notice::Duplicate), before its id is given.
     pub fn on_notice(self, handler: impl Fn(&Notice) + Send + Sync + 'static) -> Self {
         self.set(Ok(handler), |envelope, handler| envelope.on_notice = Some(Arc::new(handler)))
     }

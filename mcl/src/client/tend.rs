@@ -93,6 +93,11 @@ impl Client {
         self.tend(which, forget, count)
     }
 
+    /// Has the site stop reporting the [losses](crate::Status::losses) that it has found so far, and counts them.
+    pub fn forget_losses(&self) -> Query<u64> {
+        self.tend(Which::All, |_| Ok(Tend::ForgetLosses), count)
+    }
+
     /// Removes every message of a queue at this site, leased ones too, and counts them. Requests among them fail.
     ///
     /// A stream is emptied for all its groups. One group, named `STREAM~GROUP`, skips to the end of its stream.

@@ -6,14 +6,24 @@ use super::{Client, Consuming, Error, Many, Named, One, Query, Result, Sending};
 use crate::limits::SITES;
 use crate::protocol::{Answer, Request, Tend};
 use crate::{
-    AddressError, Content, Invalid, KnownSite, ListName, Message, Pattern, QueueName, Recipients, SiteName,
-    Subscription, Topic,
+    AddressError, Content, Invalid, KnownSite, ListName, Message, Options, Pattern, QueueName, Recipients,
+    SiteName, Subscription, Topic,
 };
 
 impl Client {
     /// Sends a message to every queue that has a matching subscription, as far as this site knows of them.
     pub fn publish(&self, topic: impl Named<Topic>, content: impl Into<Content>) -> Sending<One> {
         Sending::new(self, topic.named().map(Recipients::Subscribers), None, One(content.into()))
+    }
+
+    /// Withdraws this site's retained value of a topic, here and at every site that keeps a copy. No queue gets a
+    /// message for that.
+    pub fn clear_retained(&self, topic: impl Named<Topic>) -> Sending<One> {
+        self.publish(topic, Content::default()).options(Options {
+            retain: true,
+            clear: true,
+            ..Options::default()
+        })
     }
 
     /// As [`send_all`](Self::send_all), but each message is published.

@@ -92,6 +92,8 @@ pub enum Tend {
     /// Asks for the page with this number of a copy of the store, as that was when page 0 was asked for on this
     /// connection. Ends with `Part`, which is empty after the last.
     Backup(u64),
+    /// Forgets the losses that the site's status lists. Ends with `Tended`, which counts them.
+    ForgetLosses,
 }
 
 /// Some dead letters or replies.

@@ -64,6 +64,8 @@ pub struct Router {
     flood: Flood,
     clones: Clones,
     is_draining: bool,
+    /// Whether the mesh has shown it a record of its own that its store did not have, since that was last asked.
+    was_overruled: bool,
     /// The date of its first record.
     started: Option<u64>,
     /// Worked out when a path is asked for, so that a site with nothing to send pays nothing for churn.
@@ -93,6 +95,7 @@ impl Router {
             flood: Flood::default(),
             clones: Clones::default(),
             is_draining: false,
+            was_overruled: false,
             started: None,
             maps: Maps::default(),
             changed: true,
@@ -250,8 +253,10 @@ impl Router {
         } else if advert.record.generation() != self.me.generation {
             return;
         } else if is_board {
+            self.was_overruled = true;
             self.board.overrule(&advert.record);
         } else {
+            self.was_overruled = true;
             self.links.adopt(now, &advert);
         }
         if !is_board {
@@ -401,6 +406,12 @@ impl Router {
     /// The records that have changed since the last call.
     pub fn take_unsaved(&mut self) -> impl Iterator<Item = &Advert> {
         self.lsdb.take_unsaved()
+    }
+
+    /// Whether the mesh has shown the site a newer record of its own than it had, since the last call. Its store is then
+    /// behind what it once did: by a crash, or because it was wiped or put back to an older copy.
+    pub fn take_overruled(&mut self) -> bool {
+        std::mem::take(&mut self.was_overruled)
     }
 
     /// Whether any path may have changed since the last call.

@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 
 use waypost_mcl::protocol::{Answer, Batch};
-use waypost_mcl::{Content, MessageId, Refusal};
+use waypost_mcl::{Address, Content, MessageId, Notice, Refusal};
 
 use super::Asker;
 use super::memo::{self, Memo};
 use crate::core::context::Context;
 use crate::core::plan::Plan;
 use crate::core::post::Post;
+use crate::core::register::Lost;
 use crate::core::store::{Key, Result};
 
 /// A step that went through, or why it cannot.
@@ -22,6 +23,8 @@ pub(super) struct Accepting {
     done: usize,
     memo: Memo,
     dedup_scope: Option<Key>,
+    /// If the next message repeats one for several queues, those of them that have lost their copies.
+    lost_copies: Option<Vec<Address>>,
 }
 
 impl Accepting {
@@ -29,7 +32,7 @@ impl Accepting {
     pub(super) fn resume(cx: &mut Context, asker: Asker, batch: Batch) -> Result<Self> {
         let memo = Memo::recall(cx, &memo::key(asker.session, asker.request))?.unwrap_or_default();
         let dedup_scope = batch.dedup_ids.first().map(|_| memo::dedup_scope(cx, &batch.to));
-        let mut send = Self { asker, batch, done: 0, memo, dedup_scope };
+        let mut send = Self { asker, batch, done: 0, memo, dedup_scope, lost_copies: None };
         for (first, count) in send.memo.accepted.clone() {
             send.acknowledge(cx, first, count as usize);
         }
@@ -50,19 +53,38 @@ impl Accepting {
         Some(self.dedup_scope.clone()?.text(self.batch.dedup_ids.get(index)?))
     }
 
-    /// Answers for the next messages as long as their dedup ids are known. That needs no room.
+    /// Answers for the next messages as long as they are duplicates. That needs no room. A message whose first sending
+    /// has been lost is no duplicate.
     pub(super) fn skip_known(&mut self, cx: &mut Context) -> Result<Step> {
-        while let Some(key) = self.dedup_key(self.done)
-            && let Some(Memo { mut accepted, fingerprint, .. }) = Memo::recall(cx, &key)?
-            && let Some((id, _)) = accepted.pop()
+        let (mut duplicates, mut step) = (Vec::new(), Ok(()));
+        self.lost_copies = None;
+        while let index = self.done + duplicates.len()
+            && let Some(key) = self.dedup_key(index)
+            && let Some(memo) = Memo::recall(cx, &key)?
+            && let Some((id, _)) = memo.accepted.last()
         {
-            if fingerprint != Some(memo::fingerprint(&self.rest()[0])) {
-                return Ok(Err(Refusal::DedupConflict(id)));
+            match memo.lost(cx)? {
+                Lost::All => break,
+                _ if memo.fingerprint != Some(memo::fingerprint(&self.batch.messages[index])) => {
+                    step = Err(Refusal::DedupConflict(id.clone()));
+                    break;
+                }
+                Lost::Copies(queues) => {
+                    self.lost_copies = Some(queues);
+                    break;
+                }
+                Lost::Nothing => duplicates.push(id.clone()),
             }
+        }
+        if let Some(first) = duplicates.first().cloned() {
+            self.asker
+                .answer(cx, Answer::Notice(Notice::Duplicate { first, count: duplicates.len() as u32 }));
+        }
+        for id in duplicates {
             self.memo.accepted.push((id.clone(), 1));
             self.acknowledge(cx, id, 1);
         }
-        Ok(Ok(()))
+        Ok(step)
     }
 
     /// Accepts the next run. Room is granted a parcel at a time, so that no flow goes far beyond its share.
@@ -74,21 +96,28 @@ impl Accepting {
         let sizes = self.next_sizes(cx)?;
         let next = plan.next(cx, post, &self.rest()[..sizes.len()]);
         plan.notices.drain(..).for_each(|notice| self.asker.answer(cx, Answer::Notice(notice)));
-        let (legs, mut count) = match next {
+        let (mut legs, mut count) = match next {
             Ok(next) => next,
             Err(refusal) => return Ok(Err(refusal)),
         };
-        let options = &self.batch.options;
+        if let Some(lost) = &self.lost_copies {
+            legs.retain(|leg| lost.contains(&leg.heading.address()));
+            count = 1;
+        }
+        plan.make_room(cx, post, &mut legs, &sizes[..count])?;
         for heading in legs.iter().filter(|leg| !leg.best_effort).map(|leg| &leg.heading) {
-            if let Some(key) = &options.order_key
+            if let Some(key) = &self.batch.options.order_key
                 && !post.outbox.can_follow(cx, heading, key)?
             {
                 return Ok(Err(Refusal::KeyOnOtherRoute));
             }
-            count = match post.room_for(cx, heading, options.reply_to.as_ref(), &sizes[..count]) {
+            count = match plan.room_for(cx, post, heading, &sizes[..count]) {
                 Ok(count) => count,
                 Err(refusal) => return Ok(Err(refusal)),
             };
+        }
+        if self.dedup_scope.is_some() {
+            plan.remembered_for = memo::KEPT_FOR;
         }
         let first = post.issue(cx, count).later(self.asker.mark);
         plan.carry_out(cx, post, legs, &first, &self.rest()[..count])?;

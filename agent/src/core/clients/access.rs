@@ -212,6 +212,7 @@ pub(super) fn action(request: &Request) -> Option<String> {
             format!("queue {} {queue}", if *delete { "delete" } else { "purge" })
         }
         Tend::OpenQueue { queue, offset: Some(offset) } => format!("recv {queue} --offset {offset:?}"),
+        Tend::ForgetLosses => "losses forget".into(),
         Tend::Reload => "reload".into(),
         Tend::Backup(0) => "backup".into(),
         Tend::Redirect { from, to } => format!("outbox redirect {from} {to}"),

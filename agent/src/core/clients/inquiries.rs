@@ -262,7 +262,9 @@ impl Inquiry {
             Some((Report { onward, .. }, &Found::Ticket { held, refused })) => {
                 let why = match onward {
                     Onward::Asked(next) if refused => format!("{next} has no room for it"),
-                    Onward::Asked(next) => format!("it waits its turn on the link to {next}"),
+                    Onward::Asked(next) => {
+                        format!("it waits its turn on the link to {next}, or for {next} to store it")
+                    }
                     Onward::Down(next, time) => format!("link to {next} down for {}", roughly(*time)),
                     Onward::Barred(next) => format!("min_priority keeps it off the way by {next}"),
                     Onward::Here | Onward::NoWay => {

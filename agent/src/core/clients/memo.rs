@@ -9,10 +9,11 @@ use waypost_routing::Time;
 
 use crate::core::context::Context;
 use crate::core::plan;
+use crate::core::register::{Lost, Sent};
 use crate::core::store::{Key, Result, Table};
 
 /// How long a dedup id is remembered, and a request whose client never says that it has the answer.
-const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
+pub(super) const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Memo {
@@ -50,6 +51,14 @@ pub(super) fn fingerprint(content: &Content) -> [u8; 16] {
 impl Memo {
     pub(super) fn recall(cx: &Context, key: &Key) -> Result<Option<Self>> {
         cx.store.get(key)
+    }
+
+    /// Of a dedup id: how much of its message has been lost since, and so may be sent again under the same id.
+    pub(super) fn lost(&self, cx: &Context) -> Result<Lost> {
+        match self.accepted.last() {
+            Some((id, _)) if cx.losses.last_own >= Some(self.written) => Sent::lost(cx, id),
+            _ => Ok(Lost::Nothing),
+        }
     }
 
     pub(super) fn write(&mut self, cx: &mut Context, key: Key) {

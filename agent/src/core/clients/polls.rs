@@ -15,6 +15,8 @@ use crate::core::store::Result;
 pub(super) struct Polls {
     by_request: BTreeMap<MessageId, BTreeSet<Asker>>,
     by_client: BTreeMap<ClientId, BTreeMap<Asker, MessageId>>,
+    /// The requests whose outcomes have just been given, each with the handle of any large body.
+    given: Vec<(MessageId, Option<u64>)>,
 }
 
 impl Polls {
@@ -35,7 +37,10 @@ impl Polls {
     ) -> Result<()> {
         match Replies::poll(cx, &request)? {
             Polled::Unknown => asker.answer(cx, Answer::Refused(Refusal::UnknownRequest(request))),
-            Polled::Ended(outcome) => asker.answer(cx, Answer::Outcome(Some(*outcome))),
+            Polled::Ended(outcome) => {
+                self.given.push((request, outcome.content.large.as_ref().map(|large| large.handle)));
+                asker.answer(cx, Answer::Outcome(Some(*outcome)));
+            }
             Polled::Awaited if !wait => asker.answer(cx, Answer::Outcome(None)),
             Polled::Awaited => {
                 self.by_request.entry(request.clone()).or_default().insert(asker);
@@ -53,7 +58,7 @@ impl Polls {
                 self.poll(cx, asker, request.clone(), false)?;
             }
         }
-        Ok(())
+        self.given.drain(..).try_for_each(|(request, large)| replies.given(cx, request, large))
     }
 
     /// Returns whether there was such a poll.

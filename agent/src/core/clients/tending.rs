@@ -6,7 +6,7 @@ use std::time::UNIX_EPOCH;
 use serde::de::DeserializeOwned;
 use waypost_mcl::limits::BATCH;
 use waypost_mcl::protocol::{Answer, Rest, Selection, Tend};
-use waypost_mcl::{Failure, MessageId, Refusal};
+use waypost_mcl::{Failure, Full, MessageId, Refusal};
 use waypost_routing::{Constraints, SiteName};
 
 use crate::core::context::Context;
@@ -15,6 +15,7 @@ use crate::core::draining;
 use crate::core::health::{self, Asking};
 use crate::core::io::AuditKind;
 use crate::core::links::Links;
+use crate::core::losses;
 use crate::core::outbox::{Heading, Recalled};
 use crate::core::parcel::{Letter, Mailbox};
 use crate::core::post::{Ended, Leg, Post, Terms};
@@ -89,6 +90,9 @@ pub(super) fn tend(
                 Tend::RetryDead(_) => retry(cx, post, &rows, rest),
                 _ => {
                     rows.iter().try_for_each(|dead| post.dead.remove(cx, dead))?;
+                    if selection.ids.is_empty() && selection.queue.is_none() {
+                        post.dead.forget_dropped(cx);
+                    }
                     Ok(Answer::Tended(rows.len() as u64, rest))
                 }
             }
@@ -146,7 +150,11 @@ pub(super) fn tend(
                     if *is_draining { "drain" } else { "drain --cancel" }.into(),
                 );
             }
-            Ok(Answer::Tended(draining::left(cx, post), Rest::Done))
+            Ok(Answer::Tended(draining::left(cx, post)?, Rest::Done))
+        }
+        Tend::ForgetLosses => {
+            let (forgotten, is_done) = losses::forget(cx);
+            Ok(Answer::Tended(forgotten, if is_done { Rest::Done } else { Rest::More(None) }))
         }
         Tend::Lists => Ok(Answer::Lists(post.lists.all())),
         Tend::Links => Ok(Answer::Links(links.statuses(cx))),
@@ -183,7 +191,7 @@ fn retry(cx: &mut Context, post: &mut Post, rows: &[Dead], rest: Rest) -> Result
         let message = dead.message(cx)?;
         // Its own room is about to be free, or a site that is full of dead letters could retry none.
         let room = match post.room_for(cx, &heading, None, &[message.content.full_size()]) {
-            Err(Refusal::Full(waypost_mcl::Full::Share { .. })) => Ok(1),
+            Err(Refusal::Full(Full::Share { .. } | Full::DeadLetters { .. })) => Ok(1),
             room => room,
         };
         match (room, done.checked_sub(1)) {

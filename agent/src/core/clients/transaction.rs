@@ -7,6 +7,7 @@ use waypost_mcl::protocol::{Answer, Batch, Verdict};
 use waypost_mcl::{Content, Invalid, Lease, Refusal};
 
 use super::Asker;
+use super::accepting::Step;
 use super::memo::{self, Memo};
 use super::settling::check;
 use crate::core::context::Context;
@@ -35,10 +36,13 @@ pub(super) fn transact(
     if !post.mailboxes.queues.are_good(cx, verdicts.iter().map(|(lease, _)| lease))? {
         return Ok(Answer::Refused(Refusal::Lapsed));
     }
-    let plans = match check(cx, &mut verdicts).and_then(|()| plan(cx, post, &sends)) {
+    let mut plans = match check(cx, &mut verdicts).and_then(|()| plan(cx, post, &sends)) {
         Ok(plans) => plans,
         Err(refusal) => return Ok(Answer::Refused(refusal)),
     };
+    if let Err(refusal) = find_room(cx, post, &sends, &mut plans)? {
+        return Ok(Answer::Refused(refusal));
+    }
     let mut routes = BTreeMap::new();
     for (batch, (_, runs)) in sends.iter().zip(&plans) {
         let Some(key) = &batch.options.order_key else { continue };
@@ -68,12 +72,12 @@ pub(super) fn transact(
 /// The legs of each run of a batch's messages that go the same way, and its length.
 type Runs = Vec<(Vec<Leg>, usize)>;
 
-/// Plans the sends, and checks that there is room for them all.
+/// Works out where each message of the sends goes.
 fn plan(cx: &mut Context, post: &Post, sends: &[Batch]) -> std::result::Result<Vec<(Plan, Runs)>, Refusal> {
     if sends.iter().map(|batch| batch.messages.len()).sum::<usize>() > BATCH {
         return Err(Invalid::TransactionTooLarge.into());
     }
-    let (mut plans, mut sizes) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+    let mut plans = Vec::new();
     for batch in sends {
         let mut plan = Plan::new(cx, post, batch, &batch.messages)?;
         if !batch.dedup_ids.is_empty() {
@@ -82,15 +86,8 @@ fn plan(cx: &mut Context, post: &Post, sends: &[Batch]) -> std::result::Result<V
         let (mut runs, mut rest) = (Vec::new(), &batch.messages[..]);
         while !rest.is_empty() {
             let (legs, count) = plan.next(cx, post, rest)?;
-            for Leg { heading, best_effort, .. } in &legs {
-                if *best_effort {
-                    return Err(Invalid::BestEffort.into());
-                }
-                let sizes = sizes.entry(heading.flow()).or_default();
-                sizes.extend(rest[..count].iter().map(Content::full_size));
-                if post.room_for(cx, heading, batch.options.reply_to.as_ref(), sizes)? < sizes.len() {
-                    return Err(post.mailboxes.too_small(cx, &heading.mailbox, sizes));
-                }
+            if legs.iter().any(|leg| leg.best_effort) {
+                return Err(Invalid::BestEffort.into());
             }
             runs.push((legs, count));
             rest = &rest[count..];
@@ -98,4 +95,26 @@ fn plan(cx: &mut Context, post: &Post, sends: &[Batch]) -> std::result::Result<V
         plans.push((plan, runs));
     }
     Ok(plans)
+}
+
+/// Checks that there is room for all the sends together.
+fn find_room(cx: &mut Context, post: &mut Post, sends: &[Batch], plans: &mut [(Plan, Runs)]) -> Result<Step> {
+    let mut sizes_by_flow = BTreeMap::<_, Vec<_>>::new();
+    for (batch, (plan, runs)) in sends.iter().zip(plans) {
+        let mut messages = batch.messages.iter();
+        for (legs, count) in runs {
+            let run: Vec<_> = messages.by_ref().take(*count).map(Content::full_size).collect();
+            plan.make_room(cx, post, legs, &run)?;
+            for Leg { heading, .. } in legs {
+                let sizes = sizes_by_flow.entry(heading.flow()).or_default();
+                sizes.extend(&run);
+                match plan.room_for(cx, post, heading, sizes) {
+                    Ok(fitting) if fitting == sizes.len() || plan.is_for_temporary_subscriber(heading) => {}
+                    Ok(_) => return Ok(Err(post.mailboxes.too_small(cx, &heading.mailbox, sizes))),
+                    Err(refusal) => return Ok(Err(refusal)),
+                }
+            }
+        }
+    }
+    Ok(Ok(()))
 }

@@ -123,7 +123,14 @@ impl Waiting {
         {
             let asker = send.asker;
             match send.accept(cx, post, plan)? {
-                Ok(()) if send.rest().is_empty() => drop(self.take(asker)),
+                Ok(()) if send.rest().is_empty() => {
+                    self.take(asker);
+                    // The line has waited, so it may be long. The rest of it is served in the next step.
+                    if cx.is_step_used_up() && self.lines.get(kind).is_some_and(|line| line.full.is_some()) {
+                        cx.room.freed = true;
+                        break;
+                    }
+                }
                 Ok(()) => {}
                 Err(Refusal::Full(full)) => {
                     if line.full.replace(full.clone()).is_none() {

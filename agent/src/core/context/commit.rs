@@ -15,10 +15,15 @@ const LAZY: Duration = Duration::from_secs(1);
 /// The same for an answer that its client is in no hurry for.
 const SOON: Duration = Duration::from_millis(20);
 
+/// By how much commits shrink on a full disk. Each must fit in the driver's reserve, since the space that it frees can
+/// be used only by the next.
+const FULL_DISK_DIVISOR: usize = 64;
+
 impl Context {
     /// Whether so much waits to be committed that work which adds to it should wait.
     pub(crate) fn is_congested(&self) -> bool {
-        self.store.pending_bytes() >= self.settings.limits.batch_bytes
+        let parts = if self.room.is_disk_full() { FULL_DISK_DIVISOR } else { 1 };
+        self.store.pending_bytes() >= self.settings.limits.batch_bytes.div_ceil(parts)
     }
 
     /// Gives an output that promises nothing.

@@ -21,6 +21,7 @@ use super::directory::Directory;
 use super::events::Events;
 use super::health::Vitals;
 use super::io::Output;
+use super::losses::Losses;
 use super::parcel::{Label, Mailbox, Signed};
 use super::roll::{Roll, Unwelcome};
 use super::room::{Claim, Flow, Room};
@@ -58,6 +59,7 @@ pub(crate) struct Context {
     pub(crate) alarms: Alarms,
     pub(crate) calendar: Calendar,
     pub(crate) tallies: BTreeMap<ContractName, Tally>,
+    pub(crate) losses: Losses,
     pub(crate) vitals: Vitals,
     /// How far the site's clock has been moved on, for the time that the agent was off.
     pub(crate) caught_up: Duration,
@@ -105,6 +107,7 @@ impl Context {
             alarms: Alarms::recover(&store)?,
             calendar: Calendar::new(meta.anchor, meta.boot),
             tallies: store.all(Table::Tallies)?.into_iter().collect(),
+            losses: Losses::recover(&store)?,
             vitals: Vitals::new(meta.clock),
             caught_up: Duration::ZERO,
             settings,

@@ -25,7 +25,8 @@ impl Context {
         self.is_step_used_up() || self.is_congested()
     }
 
-    fn is_step_used_up(&self) -> bool {
+    /// Whether the present step is used up. Work that must go on while the next commit is full asks just this.
+    pub(crate) fn is_step_used_up(&self) -> bool {
         self.store.work() - self.pacing.began >= self.settings.limits.step_work
     }
 

@@ -14,11 +14,20 @@ fn victim() -> Victim {
 
 fn receipt(epoch: u64, next: u64) -> Kind {
     let (epoch, void, held) = (Epoch::from_bits(epoch), Vec::new(), Vec::new());
-    Kind::Receipt(Receipt { epoch, serial: 1, next, void, held, stuck: None, echo: None })
+    Kind::Receipt(Receipt {
+        epoch,
+        serial: 1,
+        next,
+        void,
+        held,
+        stuck: None,
+        echo: None,
+        remarks: Default::default(),
+    })
 }
 
 fn recall(number: u64) -> Kind {
-    Kind::Recall(Recall { number, standing: FRESH })
+    Kind::Recall(Recall { number, standing: FRESH, whole: None })
 }
 
 fn tombstone(first: u64) -> Kind {

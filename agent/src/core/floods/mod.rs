@@ -3,6 +3,7 @@
 mod lanes;
 mod memory;
 mod room;
+mod steps;
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -26,7 +27,8 @@ use crate::memory::MemoryDisk;
 
 const ROOM: u64 = 1 << 20;
 const FRESH: Standing = Standing { floor: 0, follows: None };
-const PROBE: Probe = Probe { number: 1, end: 0, standing: FRESH, forgotten: false, abandoned: false };
+const PROBE: Probe =
+    Probe { number: 1, end: 0, standing: FRESH, forgotten: false, abandoned: false, releases: false };
 
 fn member(name: &str) -> Member {
     let (name, key): (SiteName, [u8; 32]) = (name.parse().unwrap(), blake3::hash(name.as_bytes()).into());

@@ -166,13 +166,15 @@ fn awaited_outcomes_do_not_use_up_the_share_of_the_others() {
 }
 
 #[test]
-fn messages_that_expire_in_their_queue_leave_only_so_many_dead_letters() {
+fn the_dead_letters_of_messages_that_expire_in_their_queue_stay_within_the_room() {
     let victim = leaves_room(Victim::new(|_| {}), |_, index| {
         let (run, body) = pack(0, &[Letter { counter: index, ..letter(PARCEL) }]);
         let run = Messages { ttl: Some(Duration::from_millis(5)), ..run };
         (label("q@victim", index, Kind::Messages(run)), body)
     });
-    assert!((30..45).contains(&victim.rows(Table::Dead)));
+    let status = victim.core.status();
+    assert!(status.stored_bytes < ROOM && status.dead > 50);
+    assert_eq!(status.dead + status.expired_dropped, FLOOD);
 }
 
 #[test]
@@ -198,7 +200,16 @@ fn a_receipt_cannot_take_the_slot_of_a_parcel_and_leak_its_body() {
     let (mut victim, (run, body)) = (Victim::new(|_| {}), pack(5, &[letter(PARCEL)]));
     victim.offer(&label("q@away", 0, Kind::Messages(run)), &body);
     let (epoch, void) = (Epoch::from_bits(5), vec![(0..1, Failure::Expired)]);
-    let receipt = Receipt { epoch, serial: 1, next: 1, void, held: Vec::new(), stuck: None, echo: None };
+    let receipt = Receipt {
+        epoch,
+        serial: 1,
+        next: 1,
+        void,
+        held: Vec::new(),
+        stuck: None,
+        echo: None,
+        remarks: Default::default(),
+    };
     victim.offer(&label("q@away", 0, Kind::Receipt(receipt)), &Bytes::new());
     assert_eq!(victim.rows(Table::Bodies), 1);
     victim.offer(&label("q@away", 0, Kind::Probe(Probe { abandoned: true, ..PROBE })), &Bytes::new());

@@ -5,6 +5,7 @@
 
 mod asking;
 mod fleet;
+mod loss_rules;
 mod queue_rules;
 mod rules;
 

@@ -3,26 +3,42 @@
 //! A new finding is a function in [`RULES`], a field of [`Facts`] if it needs one, and a row in `docs/monitoring.md`.
 //! One about the site's folder goes in `site/checkup.rs`, where it is found with no agent running too.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use waypost_mcl::health::{Finding, QueueFigures};
-use waypost_mcl::{Destination, Status};
+use waypost_mcl::{Destination, Priority, QueueName, Status};
 use waypost_routing::{Constraints, Seen, SiteName};
 
+use super::loss_rules::{dead_letters, losses};
 use super::queue_rules::queues;
 use super::{DialFault, roughly};
 use crate::core::calendar::PLAUSIBLE;
 use crate::core::context::Context;
+use crate::core::directory::Offer;
 use crate::core::links::{LinkFacts, Links};
 use crate::core::parcel::Mailbox;
 use crate::core::post::Post;
+use crate::core::room::Flow;
 use crate::core::settings::Dial;
 
 /// Of findings that are equally bad, those of an earlier rule come first. So causes stand above their effects.
-const RULES: &[fn(&Facts) -> Vec<Finding>] =
-    &[stalled_disk, machine, clones, dials, held_links, no_links, clock, room, queues, stalls, dead_letters];
+const RULES: &[fn(&Facts) -> Vec<Finding>] = &[
+    stalled_disk,
+    machine,
+    clones,
+    dials,
+    held_links,
+    no_links,
+    clock,
+    losses,
+    subscribers,
+    room,
+    queues,
+    stalls,
+    dead_letters,
+];
 
 /// How long a dial may take before its peer counts as unreachable: enough to fall back to TCP.
 const DIALLING: Duration = Duration::from_secs(5);
@@ -253,6 +269,34 @@ fn clock(facts: &Facts) -> Vec<Finding> {
     }]
 }
 
+/// A publication is accepted for all its subscribers or for none, so one that has no room holds the others back too.
+fn subscribers(facts: &Facts) -> Vec<Finding> {
+    let cx = facts.cx;
+    let over_share = cx.room.flows().filter(|flow| !cx.admits(flow, Priority::Normal));
+    let over_share = over_share.filter_map(|flow| Some((&flow.site, flow.mailbox.as_queue()?)));
+    let at_limit = facts.queues.iter().filter(|queue| queue.full).map(|queue| (&cx.site, &queue.name));
+    let holds_back = |&(site, queue): &(&SiteName, &QueueName)| {
+        !queue.is_temporary()
+            && !cx.directory.has(site, &Offer::DropsOldest(queue.clone()))
+            && cx.directory.is_subscriber(site, queue)
+    };
+    let finding = |(site, queue): (&SiteName, &QueueName)| {
+        let held =
+            ByteSize(cx.room.held(&Flow { site: site.clone(), mailbox: Mailbox::Queue(queue.clone()) }));
+        Finding::warning(
+            "subscriber-backlog",
+            format!(
+                "the subscriber {queue}@{site} has a backlog of {held} and no more room, so its publishers must wait"
+            ),
+            format!(
+                "have that backlog consumed; or at {site} remove the subscription, or set when_full = \"drop-oldest\" in \
+                 [queue.\"{queue}\"]"
+            ),
+        )
+    };
+    BTreeSet::from_iter(over_share.chain(at_limit)).into_iter().filter(holds_back).map(finding).collect()
+}
+
 /// A flow is refused once it holds as much as is free, which may be long before the site is full.
 fn room(facts: &Facts) -> Vec<Finding> {
     let Status { stored_bytes, max_bytes, .. } = facts.status;
@@ -300,6 +344,10 @@ fn stalls(facts: &Facts) -> Vec<Finding> {
                 "no site that offers their queue can be reached".into(),
                 "set service = true on that queue at some site; `waypost sites` shows what is offered".into(),
             ),
+            _ if cx.roll.is_gone(site) => (
+                "that site has been revoked".into(),
+                format!("`waypost outbox redirect {site} SITE` sends them to another, which may be this one"),
+            ),
             _ if !sites.contains(site) => (
                 "no such site is on the map".into(),
                 format!(
@@ -315,6 +363,12 @@ fn stalls(facts: &Facts) -> Vec<Finding> {
                 (format!("{hop} has no room for them"), format!("run `waypost doctor` at {hop}"))
             }
             (None, None) if is_moving || time < facts.patience() * BENEFIT_OF_DOUBT => return None,
+            (None, None) if let Some(hop) = outlook.and_then(|it| it.unanswered_by) => (
+                format!("{hop} has been sent them, and has not said that they are stored"),
+                format!(
+                    "run `waypost doctor` at {hop}, whose disk may have stalled; or else the link is very slow"
+                ),
+            ),
             (None, None) => (
                 "no link is known to be down".into(),
                 format!(
@@ -327,14 +381,4 @@ fn stalls(facts: &Facts) -> Vec<Finding> {
         Some(Finding::warning("stalled", problem, remedy))
     };
     still.into_iter().filter_map(finding).collect()
-}
-
-fn dead_letters(facts: &Facts) -> Vec<Finding> {
-    Vec::from_iter((facts.status.dead > 0).then(|| {
-        Finding::warning(
-            "dead-letters",
-            counted(facts.status.dead, "dead letter"),
-            "`waypost dead list` shows why; then `waypost dead retry` or `waypost dead purge`",
-        )
-    }))
 }

@@ -49,10 +49,6 @@ impl Inbox {
         if cx.router.is_draining() && lane.mailbox != Mailbox::Replies && lane.held.is_empty() {
             return Ok(is_duplicate);
         }
-        // It may expire on the way instead, and is then a dead letter at its origin.
-        if run.ttl.is_some() && cx.room.is_littered_by(origin) {
-            return Ok(false);
-        }
         Ok(match run.span.map(|span| parts::fit(cx, mailboxes, &lane, span)) {
             Some(Fit::Now) => true,
             Some(Fit::Later) => false,

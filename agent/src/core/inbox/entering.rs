@@ -92,7 +92,12 @@ fn step(cx: &mut Context, mailboxes: &mut Mailboxes, lane: &mut Lane, number: u6
             mailboxes.make_room(cx, &lane.mailbox, arrived.priority, letters[0].topic.is_some())?;
             let sizes = letters[..alike].iter().map(|letter| letter.content.full_size());
             match mailboxes.room_for(cx, &lane.mailbox, arrived.priority, sizes) {
-                _ if letters[0].blank => alike,
+                _ if letters[0].blank => {
+                    for letter in &letters[..alike] {
+                        retained::withdraw(cx, &lane.mailbox, &lane.name.origin, letter)?;
+                    }
+                    alike
+                }
                 _ if allowed.is_err() => {
                     cx.audit_turning_away(&lane.mailbox, &lane.name.origin, alike);
                     lane.make_void(&(number..number + alike as u64), &Failure::NotAllowed);

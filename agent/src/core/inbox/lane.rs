@@ -4,15 +4,12 @@ use std::ops::Range;
 
 use rangemap::{RangeMap, RangeSet};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
-use tracing::warn;
-use waypost_mcl::{Failure, Incoming, Priority};
+use waypost_mcl::{Failure, Incoming, Priority, wire};
 use waypost_routing::SiteName;
 
 use crate::core::alarms::{Alarm, When};
 use crate::core::bodies::BodyId;
 use crate::core::context::Context;
-use crate::core::events::Event;
 use crate::core::parcel::{Echo, Label, LaneId, Life, Mailbox, Parcel, Predecessor, Span, Standing, Stuck};
 use crate::core::salvage::Salvage;
 use crate::core::shares::Held;
@@ -59,10 +56,16 @@ pub(super) struct Lane {
     /// The numbers that are not to enter, and why, until the origin's floor shows that it knows.
     pub(super) void: RangeMap<u64, Failure>,
     /// The origin says that all below `floor` was delivered, and that it knows nothing below `forgotten`.
-    floor: u64,
+    pub(super) floor: u64,
     pub(super) forgotten: u64,
     pub(super) follows: Option<Predecessor>,
     pub(super) echo: Option<Echo>,
+    /// The numbers that were passed over because the origin had let go of them.
+    #[serde(deserialize_with = "wire::or_default")]
+    pub(super) lost: RangeSet<u64>,
+    /// Whether the origin has sent the rest of the lane to another site.
+    #[serde(deserialize_with = "wire::or_default")]
+    pub(super) is_redirected: bool,
 }
 
 /// A parcel that waits to enter its mailbox.
@@ -129,6 +132,8 @@ impl Lane {
             forgotten: 0,
             follows: standing.follows,
             echo: None,
+            lost: RangeSet::new(),
+            is_redirected: false,
         });
         // Labels come in any order, so each can only lift a floor or end a wait.
         lane.floor = lane.floor.max(standing.floor);
@@ -202,7 +207,7 @@ impl Lane {
             parts: u32::try_from(self.large_numbers).unwrap_or(u32::MAX),
             size: self.large_bytes,
         };
-        let queue = if let Mailbox::Queue(queue) = &self.mailbox { Some(queue.clone()) } else { None };
+        let queue = self.mailbox.as_queue().cloned();
         Some(Incoming {
             from: self.name.origin.clone(),
             queue,
@@ -306,32 +311,13 @@ impl Lane {
         })
     }
 
-    /// Moves past the numbers that the origin will not send again, up to the next that is held.
-    pub(super) fn skip(&mut self, cx: &mut Context) {
-        let limit = self.lowest_held().unwrap_or(u64::MAX);
-        let origin = &self.name.origin;
-        let queue = if let Mailbox::Queue(queue) = &self.mailbox { Some(queue) } else { None };
-        let mut announce = |messages: u64, lost_by: &str, which: &str| {
-            if cx.may_warn() {
-                warn!(%origin, messages, "passing over messages that {which}");
-            }
-            cx.announce(
-                Event::Gap,
-                json!({ "from": origin, "queue": queue, "messages": messages, "lost_by": lost_by }),
-            )
-        };
-        let floor = self.floor.min(limit);
-        if floor > self.next {
-            let which = "were delivered to an earlier store of this site, or lost with their origin's";
-            announce(floor - self.next, "destination", which);
-            self.next = floor;
-        }
-        let forgotten = self.forgotten.min(limit);
-        if forgotten > self.next {
-            announce(forgotten - self.next, "origin", "their origin has lost; any that come are marked late");
-            self.passed.insert(self.next..forgotten);
-            self.next = forgotten;
-        }
+    /// Whether a recall may take the place of its parcel: none of that has come, and the lane has room for one more row.
+    pub(super) fn can_stand_in(&self, cx: &Context, numbers: &Range<u64>) -> bool {
+        let is_awaited = numbers.start >= self.next && !self.held.overlaps(numbers);
+        let has_room = self.ranges() < cx.settings.limits.lane_ranges
+            && (!self.held.is_empty() || cx.room.has_lane_for(&self.name.origin))
+            && cx.admits(&cx.local(self.mailbox.clone()), Priority::Normal);
+        is_awaited && has_room
     }
 }
 

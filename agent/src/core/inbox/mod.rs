@@ -2,6 +2,7 @@
 
 mod admitting;
 mod entering;
+mod gaps;
 mod lane;
 mod parts;
 
@@ -18,13 +19,14 @@ use super::deadlines::{Backoff, Deadlines};
 use super::inquiry::Found;
 use super::mailboxes::Mailboxes;
 use super::parcel::{
-    Echo, Journey, Kind, Label, Mailbox, Messages, Parcel, Probe, RECEIPT_RANGES, Recall, Receipt, Standing,
+    Echo, Journey, Kind, Label, Mailbox, Messages, Parcel, Probe, RECEIPT_RANGES, Recall, Receipt, Remarks,
+    Standing,
 };
 use super::relay::Relay;
-use super::room;
 use super::scheduler::Turns;
 use super::shares::Held;
 use super::store::{Result, Table};
+use super::{rollback, room};
 use lane::{Arrived, Lane};
 pub(crate) use lane::{LaneName, salvage};
 
@@ -142,6 +144,7 @@ impl Inbox {
         let standing = Standing { floor: if probe.forgotten { 0 } else { floor }, follows };
         let mut lane = Lane::load(&cx.store, &parcel.label, standing)?;
         if probe.forgotten {
+            lane.is_redirected |= probe.abandoned;
             lane.forgotten = parts::abandon(cx, &mut lane, floor)?.max(lane.forgotten);
         } else {
             let horizon = parcel.journey.overtook.map_or(probe.end, |overtook| overtook.min(probe.end));
@@ -153,8 +156,15 @@ impl Inbox {
         Ok(())
     }
 
-    pub(crate) fn recalled(&mut self, cx: &mut Context, label: &Label, recall: &Recall) -> Result<()> {
+    pub(crate) fn recalled(&mut self, cx: &mut Context, parcel: &Parcel, recall: &Recall) -> Result<()> {
+        let label = &parcel.label;
         let mut lane = Lane::load(&cx.store, label, recall.standing)?;
+        // Relays have let go of such a parcel, so the recall stands in for it, as a tombstone would.
+        if let Some(numbers) = recall.whole.clone().filter(|numbers| lane.can_stand_in(cx, numbers)) {
+            lane.make_void(&numbers, &Failure::Cancelled);
+            let arrived = Arrived::new(cx, &lane, parcel, numbers, room::cost(0));
+            lane.hold(cx, &Arrived { priority: lane.priority, ..arrived });
+        }
         if !lane.has_entered(recall.number) {
             debug!(origin = %label.from, "a recall has overtaken its message");
             lane.make_void(&(recall.number..recall.number + 1), &Failure::Cancelled);
@@ -291,8 +301,14 @@ impl Inbox {
 
     /// Makes the receipts that are owed, so that they share the commit that is about to start.
     pub(crate) fn send_receipts(&mut self, cx: &mut Context, relay: &mut Relay) -> Result<()> {
-        let due: Vec<_> = self.owed.extract_if(.., |name, _| !self.paced.contains(name)).collect();
-        for (name, changed) in due {
+        let due: Vec<_> = self.owed.keys().filter(|name| !self.paced.contains(name)).cloned().collect();
+        for (made, name) in due.into_iter().enumerate() {
+            if made > 0 && cx.is_step_used_up() {
+                // Its timer asks for another commit, in which the rest are made.
+                self.paced.set(name, cx.now);
+                break;
+            }
+            let changed = self.owed.remove(&name).expect("it was just listed");
             self.paced.set(name.clone(), cx.now + PACE);
             let mut lane: Lane = cx.store.require(&name.key(Table::Inboxes))?;
             let stuck = lane.stuck(&cx.store)?;
@@ -325,6 +341,11 @@ impl Inbox {
                 held: listed,
                 stuck,
                 echo: lane.echo.map(|echo| Echo { horizon: echo.horizon.min(unlisted), ..echo }),
+                remarks: Remarks {
+                    rollback: rollback::last(cx),
+                    lost: lane.lost.iter().cloned().collect(),
+                    stranded: None,
+                },
             };
             let (from, kind) = (cx.site.clone(), Kind::Receipt(receipt));
             let label = Label {

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use waypost_mcl::{Address, Failure, Priority, wire};
 use waypost_routing::{Constraints, SiteName, Time};
 
+use super::settled::{self, History};
 use crate::core::alarms::{Alarm, When};
 use crate::core::bodies::BodyId;
 use crate::core::context::Context;
@@ -51,11 +52,7 @@ impl Heading {
     }
 
     pub(crate) fn address(&self) -> Address {
-        let queue = match &self.mailbox {
-            Mailbox::Queue(queue) => queue.clone(),
-            Mailbox::Replies => "replies".parse().expect("it is a name"),
-        };
-        Address::new(queue, Some(self.site.clone()))
+        Address::new(self.mailbox.queue(), Some(self.site.clone()))
     }
 
     pub(crate) fn flow(&self) -> Flow {
@@ -98,6 +95,8 @@ pub(super) struct Lane {
     pub(super) probes: u64,
     /// The last probe before parcels were sent again. Only a later one can tell that they are lost too.
     pub(super) resent_after: u64,
+    #[serde(deserialize_with = "wire::or_default")]
+    pub(super) history: History,
     /// The probes since the lane last made progress, or its way changed.
     #[serde(skip)]
     pub(super) unanswered: u32,
@@ -187,6 +186,7 @@ impl Lane {
             last_progress: now,
             probes: 0,
             resent_after: 0,
+            history: History::default(),
             unanswered: 0,
             way: None,
             caller: None,
@@ -203,7 +203,13 @@ impl Lane {
 
     pub(super) fn save(&self, store: &mut Store) {
         let key = Table::Lanes.key().lane(self.id);
-        if self.is_settled() { store.delete(key) } else { store.put(key, self) }
+        if !self.is_settled() {
+            return store.put(key, self);
+        }
+        store.delete(key);
+        if self.end > 0 && !self.heading.is_unbound() {
+            store.put(settled::key(&self.heading.site, self.id), self);
+        }
     }
 
     pub(super) fn track(&self, from: &SiteName) -> TrackId {

@@ -8,7 +8,10 @@ mod order_keys;
 mod packing;
 mod probing;
 mod recall;
+mod revoked;
 mod salvage;
+mod settled;
+mod shedding;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -31,6 +34,8 @@ use lane::{Kept, Lane, Packed};
 use packing::Open;
 pub(crate) use recall::Recalled;
 pub(crate) use salvage::{Gaps, salvage};
+use settled::Check;
+pub(crate) use settled::sweep_settled;
 
 /// What the origin knows of one number of a lane.
 pub(crate) enum Fate {
@@ -67,6 +72,11 @@ pub(crate) struct Outbox {
     /// The lanes that may keep parcels which a receipt has covered.
     covered: BTreeSet<LaneId>,
     probes: Deadlines<LaneId>,
+    /// The checks of settled lanes that are under way, by destination, and when each goes on.
+    checks: BTreeMap<SiteName, Check>,
+    check_times: Deadlines<SiteName>,
+    /// The lanes to revoked sites that may hold requests, and the number from which each has still to be searched.
+    revoked: BTreeMap<LaneId, u64>,
     gauges: BTreeMap<SiteName, Gauge>,
     /// The messages that will never enter their queue and need more done, in the same commit.
     pub(crate) ended: Vec<Ended>,
@@ -83,6 +93,7 @@ impl Outbox {
             cx.charge(&lane.heading.flow(), lane.cost);
             outbox.latest.insert(lane.heading.clone(), lane.id);
             outbox.covered.insert(lane.id);
+            outbox.revoked.extend(cx.roll.is_gone(&lane.heading.site).then_some((lane.id, 0)));
             outbox.anywhere.extend(lane.heading.is_unbound().then_some(lane.id));
             outbox.probes.set(lane.id, cx.now + probing::PROBING.first);
             outbox.lanes.insert(lane.id, lane);
@@ -103,6 +114,18 @@ impl Outbox {
                 last_progress: lane.last_progress,
             }
         })
+    }
+
+    /// How many of those have been cancelled, and wait only for their destination's word.
+    pub(crate) fn recalled(&self) -> u64 {
+        let of_lane = |lane: &Lane| {
+            let unconfirmed = lane.recalled.iter().map(|range| range.start.max(lane.confirmed)..range.end);
+            let messages = unconfirmed
+                .filter(|range| !range.is_empty())
+                .flat_map(|range| lane.blanks.gaps(&range).collect::<Vec<_>>());
+            messages.map(|gap| gap.end - gap.start).sum::<u64>()
+        };
+        self.lanes.values().map(of_lane).sum()
     }
 
     pub(crate) fn is_unconfirmed(&self, lane: LaneId, number: u64) -> bool {

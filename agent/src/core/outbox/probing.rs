@@ -3,6 +3,7 @@
 //! Nothing is sent again on a timer, which would flood a path that is merely slow. A timer sends a probe,
 //! and a parcel goes again only when a probe that left after it has arrived without it.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use rangemap::RangeSet;
@@ -65,8 +66,13 @@ impl Outbox {
             self.free(cx, relay, id)?;
         }
         self.feed(cx, relay)?;
+        self.fail_requests(cx, relay)?;
+        self.run_checks(cx, relay)?;
         self.sweep(cx, relay);
-        while let Some(id) = self.probes.pop_due(cx.now) {
+        cx.next_step();
+        while !cx.is_step_used_up()
+            && let Some(id) = self.probes.pop_due(cx.now)
+        {
             self.probe(cx, relay, id)?;
         }
         Ok(())
@@ -85,13 +91,7 @@ impl Outbox {
         }
         lane.probes = lane.probes.saturating_add(1);
         lane.save(&mut cx.store);
-        let probe = Probe {
-            number: lane.probes,
-            end: lane.horizon(cx)?,
-            standing,
-            forgotten: false,
-            abandoned: false,
-        };
+        let probe = Probe { number: lane.probes, end: lane.horizon(cx)?, standing, ..Probe::of_floor(0) };
         let label = lane.heading.label(&cx.site, id, lane.heading.priority, Kind::Probe(probe));
         relay.send_control(cx, &label, lane.heading.journey())
     }
@@ -104,14 +104,19 @@ impl Outbox {
         receipt: &Receipt,
     ) -> Result<()> {
         let (label, id) = (&parcel.label, parcel.label.lane);
-        if !self.lanes.contains_key(&id) {
-            return disown(cx, relay, label, receipt);
+        if let Some(stranded) = &receipt.remarks.stranded {
+            return self.answer_relay(cx, relay, label, stranded);
         }
-        let follows = self.standing(id).follows;
+        if !self.lanes.contains_key(&id) {
+            let is_dealt_with = self.take_late_receipt(cx, relay, label, receipt)?;
+            return if is_dealt_with { Ok(()) } else { disown(cx, relay, label, receipt) };
+        }
+        let standing = self.standing(id);
         let lane = self.lanes.get_mut(&id).expect("it was just found");
         if lane.heading.site != label.from {
             return Ok(());
         }
+        lane.take_remarks(cx, receipt);
         // A site that was restored may hear of numbers that it does not remember giving.
         let next = receipt.next.min(lane.end);
         if next > lane.confirmed {
@@ -132,11 +137,11 @@ impl Outbox {
         // The destination waits for what it had and lost, and only a probe can tell it not to.
         let misled = match receipt.stuck {
             Some(Stuck::Gap) => receipt.next < lane.floor,
-            Some(Stuck::Predecessor) => follows.is_none(),
+            Some(Stuck::Predecessor) => standing.follows.is_none(),
             None => false,
         };
         let more_to_resend = match receipt.echo.filter(|echo| echo.number > lane.resent_after) {
-            Some(echo) => lane.resend(cx, (relay, &mut self.feeds), receipt, echo)?,
+            Some(echo) => lane.resend(cx, (relay, &mut self.feeds), standing, receipt, echo)?,
             None => false,
         };
         if misled || more_to_resend {
@@ -165,9 +170,9 @@ impl Outbox {
             let mut entered: u64 = lane.blanks.gaps(&numbers).map(|gap| gap.end - gap.start).sum();
             if lane.void.overlaps(&numbers) {
                 for (number, letter) in numbers.zip(cx.bodies.letters(&cx.store, kept.body)?.iter()) {
-                    if let Some(cause) = lane.void.get(&number).filter(|_| !letter.blank) {
+                    if let Some(cause) = lane.void.get(&number).filter(|_| !letter.is_placeholder()) {
                         self.ended.push(lane.undone(cx, &kept, letter, cause.clone()));
-                        entered -= 1;
+                        entered = entered.saturating_sub(1);
                     }
                 }
             }
@@ -181,10 +186,14 @@ impl Outbox {
                 return Ok(());
             }
         }
+        lane.release_holders(cx, relay)?;
         if lane.is_settled() {
             self.probes.clear(&id);
             lane.release_caller(cx);
             relay.withdraw(cx, &track, Slot::Probe)?;
+            if let Some(site) = lane.needs_check(cx).then(|| lane.heading.site.clone()) {
+                self.check_settled(cx, site);
+            }
             if id.epoch != cx.epoch {
                 self.forget(id);
             }
@@ -199,6 +208,7 @@ impl Lane {
         &mut self,
         cx: &mut Context,
         (relay, feeds): (&mut Relay, &mut Feeds),
+        standing: Standing,
         receipt: &Receipt,
         echo: Echo,
     ) -> Result<bool> {
@@ -211,9 +221,18 @@ impl Lane {
         let held: RangeSet<u64> = receipt.held.iter().cloned().collect();
         let track = self.track(&cx.site);
         let (mut found, mut messages) = (0, 0);
+        let has_done_enough = |cx: &Context, found| {
+            found == cx.settings.limits.resent_parcels || (found > 0 && cx.is_step_used_up())
+        };
         for mut gap in held.gaps(&asked) {
-            while !gap.is_empty() && found < cx.settings.limits.resent_parcels {
+            while !gap.is_empty() && !has_done_enough(cx, found) {
                 let kept = self.kept(&cx.store, gap.start)?;
+                // Its recalls may have been lost with it.
+                for number in self.recalled.overlapping(kept.letters()).flat_map(Range::clone) {
+                    if kept.letters().contains(&number) {
+                        self.send_recall(cx, relay, &kept, number, standing)?;
+                    }
+                }
                 feeds.add(cx, self, &kept, gap.clone())?;
                 // The parts of a message that has ended are never sent, and its letter says so.
                 let lacks_letter = gap.start < kept.letters().end || kept.blob.is_none();
@@ -230,7 +249,7 @@ impl Lane {
             self.resent_after = self.probes;
             self.save(&mut cx.store);
         }
-        Ok(found > 0 && found == cx.settings.limits.resent_parcels)
+        Ok(found > 0 && has_done_enough(cx, found))
     }
 }
 
@@ -240,14 +259,7 @@ fn disown(cx: &mut Context, relay: &mut Relay, label: &Label, receipt: &Receipt)
     debug!(to = %label.from, "disowning a lane of an earlier epoch");
     let heading =
         Heading::new(label.from.clone(), label.mailbox.clone(), label.priority, Constraints::default());
-    // It asks about no numbers, so it waits behind none.
-    let probe = Probe {
-        number: 0,
-        end: 0,
-        standing: Standing { floor: last.end, follows: None },
-        forgotten: true,
-        abandoned: false,
-    };
+    let probe = Probe { forgotten: true, ..Probe::of_floor(last.end) };
     let label = heading.label(&cx.site, label.lane, heading.priority, Kind::Probe(probe));
     relay.send_control(cx, &label, heading.journey())
 }

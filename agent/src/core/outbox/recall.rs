@@ -3,8 +3,6 @@
 //! A parcel that has never left can be rebuilt, and its messages end here and now. Of one that may have left,
 //! only its destination can say what came first.
 
-use std::ops::Range;
-
 use tracing::debug;
 use waypost_mcl::{Cancelled, Content, Failure, Message, Priority, wire};
 use waypost_routing::SiteName;
@@ -54,7 +52,35 @@ impl Lane {
         let postmark = self.heading.postmark(&kept.terms);
         let unanswered =
             (cause == Failure::TooLarge && letter.outcome.is_some()).then(|| self.heading.clone());
-        Ended { unanswered, ..Ended::new(self.message(cx, kept, letter), postmark, Err(cause)) }
+        let (stamp, is_withdrawal) = (letter.retained.map(|retained| retained.stamp), letter.blank);
+        Ended {
+            unanswered,
+            stamp,
+            is_withdrawal,
+            ..Ended::new(self.message(cx, kept, letter), postmark, Err(cause))
+        }
+    }
+
+    /// Whether every message of a parcel has been recalled, or had ended before.
+    fn is_wholly_recalled(&self, kept: &Kept) -> bool {
+        let letters = kept.letters();
+        self.recalled.gaps(&letters).all(|rest| self.blanks.gaps(&rest).next().is_none())
+    }
+
+    /// Sends word that one message of a parcel is cancelled.
+    pub(super) fn send_recall(
+        &self,
+        cx: &mut Context,
+        relay: &mut Relay,
+        kept: &Kept,
+        number: u64,
+        standing: Standing,
+    ) -> Result<()> {
+        let recall =
+            Recall { number, standing, whole: self.is_wholly_recalled(kept).then(|| kept.first..kept.end()) };
+        // Its only chance is to overtake.
+        let label = self.heading.label(&cx.site, self.id, Priority::VeryHigh, Kind::Recall(recall));
+        relay.send_control(cx, &label, self.heading.journey())
     }
 }
 
@@ -75,7 +101,7 @@ impl Outbox {
         if self.may_have_left(cx, relay, id, first) {
             return Ok(());
         }
-        self.blank(cx, relay, id, first..u64::MAX, Some(&Failure::Expired)).map(drop)
+        self.blank(cx, relay, (id, first), |_, _| true, Some(&Failure::Expired)).map(drop)
     }
 
     fn may_have_left(&self, cx: &Context, relay: &Relay, id: LaneId, first: u64) -> bool {
@@ -118,38 +144,44 @@ impl Outbox {
             let in_time = lane.void.get(&number) == Some(&Failure::Cancelled);
             return Ok(if in_time { Cancelled::Yes } else { Cancelled::TooLate });
         }
-        if !self.may_have_left(cx, relay, id, lane.kept(&cx.store, number)?.first) {
-            self.blank(cx, relay, id, number..number + 1, Some(&Failure::Cancelled))?;
+        let kept = lane.kept(&cx.store, number)?;
+        if !self.may_have_left(cx, relay, id, kept.first) {
+            self.blank(cx, relay, (id, number), |other, _| other == number, Some(&Failure::Cancelled))?;
             return Ok(Cancelled::Yes);
         }
-        let recall = Recall { number, standing: self.standing(id) };
+        let standing = self.standing(id);
         let lane = self.lanes.get_mut(&id).expect("it was just found");
         lane.recalled.insert(number..number + 1);
         lane.save(&mut cx.store);
         debug!("recalling a message that may have left");
-        // Its only chance is to overtake.
-        let label = lane.heading.label(&cx.site, id, Priority::VeryHigh, Kind::Recall(recall));
-        relay.send_control(cx, &label, lane.heading.journey())?;
+        lane.send_recall(cx, relay, &kept, number, standing)?;
+        // The copy stays. A destination of release 0.1.0 waits for the parcel all the same, and a probe finds that.
+        if lane.is_wholly_recalled(&kept) {
+            relay.withdraw(cx, &lane.track(&cx.site), Slot::At(kept.first))?;
+            lane.stop_feeding(cx, relay, &kept)?;
+        }
         Ok(Cancelled::OutcomeUnknown)
     }
 
-    /// Rebuilds the parcel that holds the first of `numbers`, with blanks in their places. Their messages end for
-    /// `cause`, or with none are returned.
-    fn blank(
+    /// Rebuilds the parcel that holds one number of a lane, with blanks in the places of the letters that `is_chosen`.
+    /// Their messages end for `cause`, or with none are returned.
+    pub(super) fn blank(
         &mut self,
         cx: &mut Context,
         relay: &mut Relay,
-        id: LaneId,
-        numbers: Range<u64>,
+        (id, held): (LaneId, u64),
+        is_chosen: impl Fn(u64, &Letter) -> bool,
         cause: Option<&Failure>,
     ) -> Result<Recalled> {
         let standing = self.standing(id);
         let lane = self.lanes.get_mut(&id).expect("a lane outlives its parcels");
-        let kept = lane.kept(&cx.store, numbers.start)?;
+        let kept = lane.kept(&cx.store, held)?;
         let (mut body, mut letters) = (Letter::write_all(&[]), Vec::new());
         for (number, letter) in (kept.first..).zip(cx.bodies.letters(&cx.store, kept.body)?.iter()) {
-            if numbers.contains(&number) && !letter.blank {
-                match cause {
+            if is_chosen(number, letter) && !letter.blank {
+                match cause
+                    .map(|cause| if lane.recalled.contains(&number) { &Failure::Cancelled } else { cause })
+                {
                     Some(cause) => self.ended.push(lane.undone(cx, &kept, letter, cause.clone())),
                     None => letters.push((lane.message(cx, &kept, letter), letter.clone())),
                 }
@@ -194,7 +226,7 @@ impl Outbox {
         let Some(lane) = self.lanes.get(&id) else { return Ok(None) };
         match lane.first_movable(cx, relay) {
             Some(_) if lane.heading.is_unbound() => self.take_lowest(cx, relay, id).map(Some),
-            Some(number) => self.blank(cx, relay, id, number..u64::MAX, None).map(Some),
+            Some(first) => self.blank(cx, relay, (id, first), |number, _| number >= first, None).map(Some),
             None => Ok(None),
         }
     }
@@ -230,15 +262,16 @@ impl Outbox {
             }
         }
         lane.let_go(cx, relay, &kept)?;
+        lane.history.given_up_below = kept.end();
         lane.raise_floor(cx, kept.end());
         lane.release_caller(cx);
+        lane.release_holders(cx, relay)?;
         let heading = lane.heading.clone();
         if lane.is_settled() && heading.is_unbound() {
             self.forget(id);
         } else if lane.is_settled() {
             // Relays hold copies that may never get anywhere. This has them let go.
-            let standing = Standing { floor: lane.end, follows: None };
-            let probe = Probe { number: 0, end: 0, standing, forgotten: true, abandoned: true };
+            let probe = Probe { forgotten: true, abandoned: true, ..Probe::of_floor(lane.end) };
             relay.withdraw(cx, &lane.track(&cx.site), Slot::Probe)?;
             relay.send_control(
                 cx,

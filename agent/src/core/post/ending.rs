@@ -1,17 +1,19 @@
 //! How messages end: done, failed, expired or cancelled. A request that ends sends its outcome from here.
 
-use waypost_mcl::{Address, Cancelled, Content, Failure, Message, MessageId, Outcome, ReplyTo};
+use waypost_mcl::{Address, Cancelled, Content, Failure, Message, MessageId, Outcome, Priority, ReplyTo};
 use waypost_routing::Constraints;
 
 use super::{Leg, Post, Terms};
 use crate::core::alarms::Alarm;
 use crate::core::context::Context;
 use crate::core::dead::Postmark;
+use crate::core::editions::Stamp;
 use crate::core::outbox::Heading;
 use crate::core::parcel::{Letter, Mailbox, Source};
 use crate::core::register::{Position, Sent};
+use crate::core::replies;
 use crate::core::store::Result;
-use crate::core::topics::retained;
+use crate::core::topics::{retained, withdrawing};
 
 /// A message that has come to its end and needs more done: a request, or one that failed.
 pub(crate) struct Ended {
@@ -20,6 +22,10 @@ pub(crate) struct Ended {
     pub(crate) result: std::result::Result<Content, Failure>,
     /// If it is a reply that its destination had no room for: where its caller must be told so.
     pub(crate) unanswered: Option<Heading>,
+    /// If it is a retained value or a withdrawal that did not reach its subscriber's site: its stamp.
+    pub(crate) stamp: Option<Stamp>,
+    /// Whether it is a withdrawal, which no application has sent as a message.
+    pub(crate) is_withdrawal: bool,
 }
 
 impl Ended {
@@ -28,7 +34,7 @@ impl Ended {
         postmark: Postmark,
         result: std::result::Result<Content, Failure>,
     ) -> Self {
-        Self { message, postmark, result, unanswered: None }
+        Self { message, postmark, result, unanswered: None, stamp: None, is_withdrawal: false }
     }
 }
 
@@ -89,6 +95,7 @@ impl Post {
         loop {
             let mut ended = std::mem::take(&mut self.mailboxes.queues.ended);
             ended.append(&mut self.outbox.ended);
+            ended.append(&mut self.mailboxes.replies.late);
             if ended.is_empty() {
                 return Ok(());
             }
@@ -97,12 +104,30 @@ impl Post {
     }
 
     pub(crate) fn is_concluded(&self) -> bool {
-        self.mailboxes.queues.ended.is_empty() && self.outbox.ended.is_empty()
+        self.mailboxes.queues.ended.is_empty()
+            && self.outbox.ended.is_empty()
+            && self.mailboxes.replies.late.is_empty()
+    }
+
+    /// Fails a request that is still awaited here, because its outcome will never come.
+    pub(crate) fn give_up(&mut self, cx: &mut Context, request: &MessageId, cause: Failure) -> Result<()> {
+        if replies::find(cx, request)?.is_none_or(|row| row.awaited_from().is_none()) {
+            return Ok(());
+        }
+        let heading =
+            Heading::new(cx.site.clone(), Mailbox::Replies, Priority::default(), Constraints::default());
+        self.send_outcome(cx, heading, request, Err(cause))
     }
 
     fn conclude_one(&mut self, cx: &mut Context, ended: Ended) -> Result<()> {
-        let Ended { message, postmark, result, unanswered } = ended;
+        let Ended { message, postmark, result, unanswered, stamp, is_withdrawal } = ended;
         let failure = result.as_ref().err().cloned();
+        if let Some(value) = message.topic.as_ref().zip(stamp) {
+            withdrawing::after_failure(cx, self, value, &message.id, (&postmark.to, message.priority))?;
+        }
+        if is_withdrawal {
+            return Ok(());
+        }
         if let Some(reply_to) = &message.reply_to {
             let caller = message.id.origin();
             let (site, mailbox) = match reply_to {

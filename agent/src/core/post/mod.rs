@@ -6,21 +6,26 @@ use std::time::Duration;
 
 use waypost_mcl::limits::BATCH;
 use waypost_mcl::protocol::Answer;
-use waypost_mcl::{Address, ContractName, LargeBody, MessageId, Priority, Refusal, ReplyTo};
+use waypost_mcl::{Address, ContractName, LargeBody, MessageId, Priority, QueueName, Refusal, ReplyTo};
+use waypost_routing::Time;
 
 use super::context::Context;
 use super::contracts;
 use super::dead::DeadLetters;
+use super::directory::Offer;
 use super::editions::Edition;
 use super::inbox::Inbox;
 use super::large::{self, Uploads};
 use super::lists::Lists;
+use super::losses::Resolving;
 use super::mailboxes::{self, Entry, Mailboxes};
 use super::outbox::{Heading, Outbox};
 use super::parcel::{Letter, Life, Mailbox, Source};
+use super::reclaim::Listing;
 use super::register::{Position, Sent};
 use super::relay::Relay;
 use super::replies::Replies;
+use super::rollback;
 use super::sharing;
 use super::store::Result;
 use super::topics::{Replays, Subscriptions, retained};
@@ -61,6 +66,13 @@ impl Leg {
     }
 }
 
+/// How the [register](super::register) is to note where some new messages are.
+pub(crate) struct Filing {
+    /// Whether each copy gets a row of its own.
+    pub(crate) for_several: bool,
+    pub(crate) kept_from: Time,
+}
+
 pub(crate) struct Post {
     pub(crate) outbox: Outbox,
     pub(crate) relay: Relay,
@@ -71,6 +83,9 @@ pub(crate) struct Post {
     pub(crate) replays: Replays,
     pub(crate) lists: Lists,
     pub(crate) uploads: Uploads,
+    /// The walks that are under way, for what may give way and for what was lost.
+    pub(crate) listing: Option<Listing>,
+    pub(crate) resolving: Option<Resolving>,
     /// The messages that have been given an id in this epoch.
     counter: u64,
 }
@@ -78,7 +93,8 @@ pub(crate) struct Post {
 impl Post {
     pub(crate) fn recover(cx: &mut Context) -> Result<Self> {
         let mut replays = Replays::recover(cx)?;
-        let post = Self {
+        rollback::recover(cx)?;
+        let mut post = Self {
             outbox: Outbox::recover(cx)?,
             relay: Relay::recover(cx)?,
             inbox: Inbox::recover(cx)?,
@@ -88,8 +104,13 @@ impl Post {
             replays,
             lists: Lists::recover(cx)?,
             uploads: Uploads::recover(cx)?,
+            listing: Listing::recover(cx)?,
+            resolving: None,
             counter: 0,
         };
+        for site in cx.directory.rolled_back().cloned().collect::<Vec<_>>() {
+            post.outbox.check_settled(cx, site);
+        }
         retained::recover(cx);
         sharing::recover(cx)?;
         Ok(post)
@@ -113,16 +134,44 @@ impl Post {
         let flow = heading.flow();
         if heading.site != cx.site && cx.admits(&flow, heading.priority) {
             Ok(sizes.len())
-        } else if heading.site == cx.site && cx.room.has_reserve() {
+        } else if heading.site == cx.site
+            && cx.room.has_reserve()
+            && cx.room.dead_letters < cx.settings.max_bytes
+        {
             self.mailboxes.room_for(cx, &heading.mailbox, heading.priority, sizes.iter().copied())
         } else {
             Err(mailboxes::over_share(cx, &flow))
         }
     }
 
+    /// Drops the oldest of what the site holds for a queue that is over its share, if that queue would have it so.
+    pub(crate) fn make_room(
+        &mut self,
+        cx: &mut Context,
+        heading: &Heading,
+        is_publication: bool,
+    ) -> Result<()> {
+        if heading.site == cx.site {
+            return self.mailboxes.make_room(cx, &heading.mailbox, heading.priority, is_publication);
+        }
+        let drops_oldest = |queue: &QueueName| {
+            queue.is_temporary() || cx.directory.has(&heading.site, &Offer::DropsOldest(queue.clone()))
+        };
+        if is_publication && heading.mailbox.as_queue().is_some_and(drops_oldest) {
+            self.outbox.shed(cx, &mut self.relay, heading)?;
+        }
+        Ok(())
+    }
+
     /// Answers a client's request for one part of a large body.
     pub(crate) fn download(&mut self, cx: &mut Context, body: &LargeBody, index: u32) -> Result<Answer> {
-        Ok(large::read(cx, body, index)?.map_or(Answer::Refused(Refusal::NoSuchBody), Answer::Part))
+        let Some(part) = large::read(cx, body, index)? else {
+            return Ok(Answer::Refused(Refusal::NoSuchBody));
+        };
+        if index.checked_add(1) == Some(body.parts) {
+            self.mailboxes.replies.downloaded(cx, body)?;
+        }
+        Ok(Answer::Part(part))
     }
 
     /// The messages that have been given an id in this epoch.
@@ -142,7 +191,7 @@ impl Post {
         &mut self,
         cx: &mut Context,
         legs: &[Leg],
-        for_several: bool,
+        Filing { for_several, kept_from }: Filing,
         first: &MessageId,
         letters: Vec<Letter>,
     ) -> Result<()> {
@@ -150,7 +199,7 @@ impl Post {
         let (published, retained) = (letters[0].topic.is_some(), letters[0].retained.is_some());
         for (leg, position) in self.place(cx, legs, first, letters)? {
             let copy = for_several.then(|| leg.heading.address());
-            Sent::record(cx, ids, copy.as_ref(), &leg.heading.site, position)?;
+            Sent::record(cx, ids, copy.as_ref(), &leg.heading.site, position, kept_from)?;
             copies.extend(copy);
         }
         if for_several && (legs.is_empty() || !copies.is_empty()) {
@@ -160,6 +209,7 @@ impl Post {
                 None,
                 &cx.site.clone(),
                 Position::Copies { queues: copies.into(), published, retained },
+                kept_from,
             )?;
         }
         Ok(())

@@ -15,7 +15,7 @@ use crate::core::store::Result;
 impl Relay {
     /// The next ticket after `after`, with its parcel if that `goes`. The site's own messages are left to the outbox.
     pub(crate) fn copy(
-        &self,
+        &mut self,
         cx: &mut Context,
         after: Option<Transfer>,
         goes: impl Fn(&mut Context, &SiteName, &Constraints) -> bool,
@@ -25,11 +25,12 @@ impl Relay {
             Some(Transfer { track, slot: Slot::Probe }) => (TrackNo(track.0.saturating_add(1)), Some(0)),
             Some(Transfer { track, slot: Slot::At(number) }) => (track, number.checked_add(1)),
         };
-        let Some((&number, track)) = self.tracks.range(lowest..).next() else { return Ok(None) };
+        let Some((&number, track)) = self.tracks.range_mut(lowest..).next() else { return Ok(None) };
         let (id, last) = (&track.row.id, Transfer { track: number, slot: Slot::Probe });
         if !goes(cx, &id.to, &id.constraints) {
             return Ok(Some((None, last)));
         }
+        track.is_on_stick = true;
         let from = if number == lowest { from } else { Some(0) };
         let ticket = match from.map(|from| track.at_or_above(&cx.store, from)).transpose()?.flatten() {
             Some((_, ticket)) if id.from != cx.site || ticket.cargo.is_none() => Some(ticket),
@@ -65,7 +66,15 @@ impl Relay {
 
     /// A large message enters only when it is whole, so its first parts must make room for the rest before that.
     /// Recalls and tombstones stay: they are news to a site that holds their numbers.
-    fn end_held(&mut self, cx: &mut Context, track: TrackNo, held: Range<u64>) -> Result<()> {
-        self.end_among(cx, track, held, |ticket| ticket.cargo.is_some())
+    fn end_held(&mut self, cx: &mut Context, track: TrackNo, mut held: Range<u64>) -> Result<()> {
+        while let Some((number, ticket)) = self.tracks[&track].at_or_above(&cx.store, held.start)?
+            && number < held.end
+        {
+            if ticket.cargo.is_some() {
+                self.end(cx, Transfer { track, slot: Slot::At(number) })?;
+            }
+            held.start = number + 1;
+        }
+        Ok(())
     }
 }

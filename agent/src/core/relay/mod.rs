@@ -7,6 +7,7 @@ mod dispatch;
 mod fleeting;
 mod outlook;
 mod passing;
+mod releasing;
 mod salvage;
 mod splitting;
 mod steering;
@@ -15,7 +16,7 @@ mod track;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 
-use waypost_mcl::Priority;
+use waypost_mcl::{Priority, wire};
 use waypost_routing::{Constraints, SiteName};
 
 use super::context::Context;
@@ -24,13 +25,14 @@ use super::editions::Holder;
 use super::inquiry::{Found, Subject};
 use super::io::LinkId;
 use super::links::SplitId;
-use super::parcel::{Journey, Kind, Label, LaneId, Life, Parcel, Signed};
+use super::parcel::{Journey, Kind, Label, LaneId, Life, Parcel, Recall, Signed};
 use super::room;
 use super::scheduler::Turns;
 use super::status::Backlog;
 use super::store::{Result, Table};
 use passing::Passing;
 pub(crate) use passing::Sender;
+use releasing::Releasing;
 pub(crate) use salvage::{salvage, salvaged_policy};
 pub(crate) use track::{Cargo, Slot, TrackId, TrackNo, Transfer};
 use track::{Ticket, Track, TrackRow};
@@ -63,6 +65,7 @@ pub(crate) struct Relay {
     pub(crate) ended_parts: Vec<(LaneId, u64)>,
     parked: Deadlines<TrackNo>,
     passing: Passing,
+    releasing: Releasing,
     crossings: BTreeMap<SplitId, splitting::Crossing>,
     /// Those whose last piece waits for a commit.
     uncommitted: Vec<SplitId>,
@@ -143,6 +146,23 @@ impl Relay {
         })
     }
 
+    /// Whether it has a receipt or a recall of its own for a site on its map, which it has not put on a stick either.
+    pub(crate) fn owes_word(&self, cx: &Context) -> Result<bool> {
+        let own = self.tracks.values().filter(|track| track.row.id.from == cx.site && !track.is_on_stick);
+        for track in own.filter(|track| cx.router.knows(&track.row.id.to)) {
+            let first = track.at_or_above(&cx.store, 0)?;
+            match first
+                .and_then(|(_, ticket)| wire::decode_known::<Label>(&ticket.label.data).ok())
+                .map(|it| it.kind)
+            {
+                Some(Kind::Recall(_)) => return Ok(true),
+                Some(Kind::Receipt(receipt)) if receipt.remarks.stranded.is_none() => return Ok(true),
+                _ => {}
+            }
+        }
+        Ok(false)
+    }
+
     pub(crate) fn holds(&self, cx: &Context, id: &TrackId, slot: Slot) -> Result<bool> {
         let Some(&track) = self.numbers.get(id) else { return Ok(false) };
         Ok(cx.store.get_bytes(&Transfer { track, slot }.key())?.is_some())
@@ -161,6 +181,9 @@ impl Relay {
             self.tracks_of(label.lane, &label.from)
                 .into_iter()
                 .try_for_each(|it| self.end_below(cx, it, u64::MAX))?;
+        }
+        if let Kind::Recall(Recall { whole: Some(numbers), .. }) = &label.kind {
+            self.release_cancelled(cx, label, numbers)?;
         }
         self.add(cx, label, signed.clone(), journey.clone(), |cx| {
             let (Kind::Messages(run), false) = (&label.kind, journey.tombstone) else { return Ok(None) };
@@ -186,28 +209,8 @@ impl Relay {
 
     /// Drops a track's tickets below `end`, and its probe.
     fn end_below(&mut self, cx: &mut Context, track: TrackNo, end: u64) -> Result<()> {
-        self.end_among(cx, track, 0..end, |_| true)?;
         self.end(cx, Transfer { track, slot: Slot::Probe })?;
-        self.review(track);
-        Ok(())
-    }
-
-    fn end_among(
-        &mut self,
-        cx: &mut Context,
-        track: TrackNo,
-        mut numbers: Range<u64>,
-        which: fn(&Ticket) -> bool,
-    ) -> Result<()> {
-        while let Some((number, ticket)) = self.tracks[&track].at_or_above(&cx.store, numbers.start)?
-            && number < numbers.end
-        {
-            if which(&ticket) {
-                self.end(cx, Transfer { track, slot: Slot::At(number) })?;
-            }
-            numbers.start = number + 1;
-        }
-        Ok(())
+        self.release(cx, track, 0..end)
     }
 
     /// Signs and sends a probe, a recall or a receipt of this site.
@@ -272,6 +275,7 @@ impl Relay {
         track.row.tickets[priority.level()] += 1;
         track.row.oldest = track.row.oldest.min(life.born);
         track.rewind(transfer.slot);
+        track.is_on_stick = false;
         let ticket = Ticket {
             slot: transfer.slot,
             label: signed,
@@ -362,6 +366,7 @@ impl Relay {
         }
         self.leave_line(number);
         self.parked.clear(&number);
+        self.releasing.reports.clear(&number);
         if let Some(track) = self.tracks.remove(&number) {
             self.numbers.remove(&track.row.id);
         }

@@ -68,6 +68,7 @@ impl Relay {
             let track = self.tracks.get_mut(&number).expect("it was just seen");
             (track.next_hop, track.link, track.refused) = (hop, link, None);
         }
+        self.watch(cx, number);
         moved
     }
 

@@ -164,6 +164,10 @@ pub(super) struct Track {
     pub(super) window: usize,
     /// Tickets from before this moment are not parked: the map has changed since they came.
     pub(super) pardoned: Option<Time>,
+    /// How often its origin has been told that it has no link, since it last had one or an answer.
+    pub(super) reports: u32,
+    /// Whether all its tickets have been copied to a stick. Nothing tells whether that has arrived.
+    pub(super) is_on_stick: bool,
     /// No ticket is below this number.
     lowest: u64,
     /// Every ticket below this number is in flight. With `None`, all are.
@@ -183,6 +187,8 @@ impl Track {
             refused: None,
             window: usize::MAX,
             pardoned: None,
+            reports: 0,
+            is_on_stick: false,
             lowest: 0,
             cursor: Some(0),
         }

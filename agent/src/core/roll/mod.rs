@@ -164,6 +164,11 @@ impl Roll {
         self.pins.get(name).filter(|pin| pin.fate == Fate::Good).map(|pin| &pin.lineage.holder)
     }
 
+    /// Whether the key of a name has been revoked, and no other machine is known to take its place.
+    pub(crate) fn is_gone(&self, name: &SiteName) -> bool {
+        self.pins.get(name).is_some_and(|pin| pin.fate >= Fate::Gone)
+    }
+
     pub(crate) fn revocation(&self, index: usize) -> Option<&Bytes> {
         self.revocations.papers().nth(index).map(|(_, paper)| paper)
     }

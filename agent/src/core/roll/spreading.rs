@@ -19,6 +19,7 @@ use crate::core::events::Event;
 use crate::core::frame::{Frame, Violation};
 use crate::core::io::LinkId;
 use crate::core::links::{Links, Lost};
+use crate::core::losses::Case;
 use crate::core::post::Post;
 use crate::core::store::Result;
 
@@ -101,6 +102,8 @@ pub(crate) fn advance(
         post.inbox.give_up_on(cx, &name)?;
         if fate != Fate::Replaced && !has_a_key && name != cx.site {
             links.forget(cx, &name);
+            post.outbox.fail_requests_to(&name);
+            Case::Revoked(name).open(cx);
         }
     }
     Ok(lost)

@@ -98,6 +98,16 @@ pub(crate) enum Table {
     SetAside = 63,
     /// Single values that no other row accounts for, by name.
     Site = 64,
+    /// This site's lanes that are settled, by destination.
+    Settled = 65,
+    /// The expired dead letters and the replies that were read, in the order in which they give way.
+    Reclaimable = 66,
+    /// What is known to have been lost, by origin, destination and queue.
+    Losses = 67,
+    /// The losses and revocations whose messages and requests have still to be looked up.
+    Unresolved = 68,
+    /// The queues whose retained values have still to be reviewed, because a subscription has ended.
+    Unsubscribed = 69,
     /// The number of owners of each body that has more than one.
     Owners = 253,
     /// Bodies, by a rising number. They come last, so that adding one is an append.

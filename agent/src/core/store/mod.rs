@@ -1,6 +1,7 @@
 //! The core's view of its disk: typed, checksummed rows, with its own uncommitted writes laid over them.
 
 mod key;
+mod overlay;
 mod remains;
 mod tables;
 

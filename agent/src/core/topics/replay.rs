@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use waypost_mcl::{Address, Options, Qos, Recipients, Refusal, wire};
+use waypost_mcl::{Address, Options, Qos, QueueName, Recipients, Refusal, wire};
 use waypost_routing::{SiteName, Time};
 
 use super::retained::{self, ValueName};
@@ -46,6 +46,15 @@ impl Replays {
             let replay = Replay { site, offer, after: None, not_before: cx.now };
             cx.store.put(replay.key(), &replay);
             self.0.push_back(replay);
+        }
+    }
+
+    /// Sends the values again to every subscription of a queue. It is given only those that it has not had.
+    pub(crate) fn restart(&mut self, cx: &mut Context, site: &SiteName, queue: &QueueName) {
+        let is_of_queue = |offer: &&Offer| matches!(offer, Offer::Subscription(it, _) if it.queue == *queue);
+        for offer in cx.directory.offers(site).filter(is_of_queue).cloned().collect::<Vec<_>>() {
+            self.0.retain(|replay| (&replay.site, &replay.offer) != (site, &offer));
+            self.start(cx, site.clone(), offer);
         }
     }
 

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
+use tracing::warn;
 use waypost_mcl::limits::SUBSCRIPTIONS;
 use waypost_mcl::{QueueName, Refusal, Subscription};
 use waypost_routing::NOTICE_BYTES;
@@ -11,9 +12,16 @@ use super::{Replays, retained};
 use crate::core::context::Context;
 use crate::core::directory::Offer;
 use crate::core::store::{Key, Result, Table};
+use crate::core::walk::Walk;
 use crate::filter::Filter;
 
-const _: () = assert!(SUBSCRIPTIONS < waypost_routing::NOTICES);
+/// The most queues of which a site tells publishers that they drop their oldest.
+const DROPPING_QUEUES: usize = 4096;
+
+/// The largest `allow_from` of a service that a site tells the mesh, in bytes. A whole page of notices must fit in a frame.
+const ALLOW_FROM_BYTES: usize = 64 << 10;
+
+const _: () = assert!(SUBSCRIPTIONS + DROPPING_QUEUES < waypost_routing::NOTICES);
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Own {
@@ -40,6 +48,14 @@ pub(crate) struct Subscriptions {
     /// Those of their notices.
     bytes: usize,
     made: u64,
+    /// The queues of which publishers have been told that they drop their oldest.
+    dropping: BTreeSet<QueueName>,
+    /// The queues that have lost a subscription, and the walk over the retained values that each has been given.
+    reviews: BTreeMap<QueueName, Walk>,
+}
+
+fn review_key(queue: &QueueName) -> Key {
+    Table::Unsubscribed.key().name(queue.as_str())
 }
 
 impl Subscriptions {
@@ -50,6 +66,10 @@ impl Subscriptions {
         }
         let mut this = Self::default();
         cx.store.all::<Own>(Table::Subscriptions)?.into_iter().for_each(|own| this.insert(cx, own));
+        for queue in cx.store.all(Table::Unsubscribed)? {
+            let walk = retained::given_to(&queue);
+            this.reviews.insert(queue, walk);
+        }
         this.follow_settings(cx, replays)?;
         Ok(this)
     }
@@ -65,19 +85,40 @@ impl Subscriptions {
         for own in all.filter(is_gone).cloned().collect::<Vec<_>>() {
             self.end(cx, &own.subscription.queue, |other| other.id == own.id)?;
         }
-        let offered = cx.directory.offers(&cx.site).filter(|offer| matches!(offer, Offer::Service(_)));
-        offered
-            .cloned()
-            .collect::<Vec<_>>()
-            .iter()
-            .for_each(|service| cx.directory.remove(&cx.site, service));
-        for service in cx.settings.services().cloned().map(Offer::Service).collect::<Vec<_>>() {
-            cx.router.post(service.notice());
-            cx.directory.add(&cx.site, service);
-        }
+        let queues: Vec<_> = self.by_queue.keys().cloned().collect();
+        queues.iter().for_each(|queue| self.offer_to_drop(cx, queue));
+        offer_services(cx);
         let current: BTreeSet<_> = cx.directory.offers(&cx.site).map(Offer::notice).collect();
         for stale in cx.router.posted().filter(|&it| !current.contains(it)).cloned().collect::<Vec<_>>() {
             cx.router.unpost(stale);
+        }
+        Ok(())
+    }
+
+    /// Tells publishers whether they may drop the oldest of what they hold for a queue.
+    fn offer_to_drop(&mut self, cx: &mut Context, queue: &QueueName) {
+        let drops =
+            self.by_queue.contains_key(queue) && cx.settings.queue(queue).is_some_and(|it| it.drops_oldest);
+        if !drops {
+            self.dropping.remove(queue);
+        } else if self.dropping.len() < DROPPING_QUEUES {
+            self.dropping.insert(queue.clone());
+        } else if !self.dropping.contains(queue) && cx.may_warn() {
+            warn!(%queue, "publishers keep all for this queue, since {DROPPING_QUEUES} subscribers here drop their oldest");
+        }
+        cx.set_offer(Offer::DropsOldest(queue.clone()), self.dropping.contains(queue));
+    }
+
+    /// Goes on with forgetting the retained values that ended subscriptions had brought.
+    pub(super) fn review_values(&mut self, cx: &mut Context) -> Result<()> {
+        while !cx.should_pause()
+            && let Some(mut review) = self.reviews.first_entry()
+        {
+            let queue = review.key().clone();
+            if !retained::forget_unwanted(cx, &queue, review.get_mut())? {
+                review.remove();
+                cx.store.delete(review_key(&queue));
+            }
         }
         Ok(())
     }
@@ -87,7 +128,7 @@ impl Subscriptions {
     }
 
     fn insert(&mut self, cx: &mut Context, own: Own) {
-        let offer = own.offer();
+        let (offer, queue) = (own.offer(), own.subscription.queue.clone());
         if self
             .by_queue
             .entry(own.subscription.queue.clone())
@@ -97,8 +138,8 @@ impl Subscriptions {
         {
             self.count += 1;
             self.bytes += offer.notice().len();
-            cx.router.post(offer.notice());
-            cx.directory.add(&cx.site, offer);
+            self.offer_to_drop(cx, &queue);
+            cx.set_offer(offer, true);
         }
     }
 
@@ -165,8 +206,7 @@ impl Subscriptions {
         let mut ended = 0;
         for (_, own) in all.extract_if(.., |_, own| is_meant(own)) {
             cx.store.delete(own.key());
-            cx.router.unpost(own.offer().notice());
-            cx.directory.remove(&cx.site, &own.offer());
+            cx.set_offer(own.offer(), false);
             self.bytes -= own.offer().notice().len();
             ended += 1;
         }
@@ -174,7 +214,31 @@ impl Subscriptions {
             self.by_queue.remove(queue);
         }
         self.count -= ended;
-        retained::forget_unwanted(cx, queue).map(|()| ended as u64)
+        self.offer_to_drop(cx, queue);
+        let mut walk = retained::given_to(queue);
+        if retained::forget_unwanted(cx, queue, &mut walk)? {
+            cx.store.put(review_key(queue), queue);
+            self.reviews.insert(queue.clone(), walk);
+        }
+        Ok(ended as u64)
+    }
+}
+
+/// Offers the services that the config names, each with the sites that it takes messages from, and no others.
+fn offer_services(cx: &mut Context) {
+    let mut wanted = Vec::new();
+    for queue in cx.settings.services() {
+        let allow_from = cx.settings.queues[queue].allow_from.0.clone();
+        let limit = allow_from.map(|patterns| Offer::AllowFrom(queue.clone(), patterns));
+        wanted.extend(limit.filter(|offer| offer.notice().len() <= ALLOW_FROM_BYTES));
+        wanted.push(Offer::Service(queue.clone()));
+    }
+    wanted.iter().for_each(|offer| cx.set_offer(offer.clone(), true));
+    let wanted = BTreeSet::from_iter(wanted);
+    let is_stale =
+        |offer: &&Offer| matches!(offer, Offer::Service(_) | Offer::AllowFrom(..)) && !wanted.contains(offer);
+    for stale in cx.directory.offers(&cx.site).filter(is_stale).cloned().collect::<Vec<_>>() {
+        cx.set_offer(stale, false);
     }
 }
 

@@ -56,7 +56,7 @@ pub struct QueueConfig {
     pub max_messages: Option<NonZeroU64>,
     /// The most bytes in the queue.
     pub max_bytes: Option<Size>,
-    /// What happens at either limit.
+    /// What happens at either limit, and when the queue has used up its share of a site's room.
     #[serde(deserialize_with = "some_word")]
     pub when_full: Option<WhenFull>,
     /// The deliveries after which a message that is not done becomes a dead letter.
@@ -90,7 +90,8 @@ pub enum WhenFull {
 
 impl QueueConfig {
     pub(super) fn check(&self, name: &QueuePattern, config: &Config) -> Result<(), Fault> {
-        if self.when_full.is_some() && self.max_messages.is_none() && self.max_bytes.is_none() {
+        if self.when_full == Some(WhenFull::Refuse) && self.max_messages.is_none() && self.max_bytes.is_none()
+        {
             let message = "the queue has no limit to be full at; add max_messages or max_bytes";
             return Err(Fault::new(message).within("when_full"));
         }
@@ -119,7 +120,7 @@ impl QueueConfig {
             Err(
                 "a temporary queue ends with its consumer, and cannot be a stream; use a name with no leading _",
             )
-        } else if self.max_messages.is_some() || self.max_bytes.is_some() {
+        } else if self.max_messages.is_some() || self.max_bytes.is_some() || self.when_full.is_some() {
             Err("a stream is limited by its retention alone; take max_messages, max_bytes and when_full out")
         } else if retention.bytes.zip(config.max_bytes).is_some_and(|(kept, room)| kept >= room.bytes() / 2) {
             Err("no queue gets more than half of max_bytes, so the stream would fill and stop; keep less")
