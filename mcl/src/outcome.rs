@@ -42,6 +42,8 @@ pub enum Failure {
     Lost,
     /// It is a reply that came after its request had been reported as lost.
     LateReply,
+    /// Its time to live ended on its way, and its origin needed the room before its destination had answered.
+    ExpiredUnconfirmed,
     /// One that a later release has named: its word, and its sentence.
     #[doc(hidden)]
     Other(String, String),
@@ -66,6 +68,7 @@ impl Failure {
             Self::SiteRevoked => "site-revoked",
             Self::Lost => "lost",
             Self::LateReply => "late-reply",
+            Self::ExpiredUnconfirmed => "expired-unconfirmed",
             Self::Other(kind, _) => kind,
         }
     }
@@ -100,6 +103,9 @@ impl fmt::Display for Failure {
                  not have been done",
             ),
             Self::LateReply => f.write_str("it is a reply that came after its request had been reported as lost"),
+            Self::ExpiredUnconfirmed => f.write_str(
+                "it expired on its way and was dropped to make room, and may or may not have been delivered first",
+            ),
             Self::Purged => f.write_str("its queue was purged"),
             Self::Other(_, sentence) => write!(f, "{}", sentence.escape_debug()),
         }
@@ -116,7 +122,9 @@ impl From<Failure> for (String, String) {
             Failure::Rejected(detail) | Failure::Other(_, detail) => (kind, detail),
             Failure::Exhausted(attempts) => (kind, attempts.to_string()),
             // Release 0.1.0 does not know these words, and shows the sentence.
-            Failure::SiteRevoked | Failure::Lost | Failure::LateReply => (kind, failure.to_string()),
+            Failure::SiteRevoked | Failure::Lost | Failure::LateReply | Failure::ExpiredUnconfirmed => {
+                (kind, failure.to_string())
+            }
             _ => (kind, String::new()),
         }
     }
@@ -142,6 +150,7 @@ impl From<(String, String)> for Failure {
             SiteRevoked,
             Lost,
             LateReply,
+            ExpiredUnconfirmed,
         ];
         match (kind.as_str(), detail.parse()) {
             ("rejected", _) => Rejected(detail),

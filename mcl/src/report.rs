@@ -37,7 +37,7 @@ pub struct Status {
     pub clones: Vec<SiteName>,
     /// Whether it is being drained.
     pub draining: bool,
-    /// The dead letters of expired messages that it has dropped to make room, since all dead letters were last purged.
+    /// The expired messages that it has dropped to make room, as dead letters or from its outbox, since all dead letters were last purged.
     #[serde(default)]
     pub expired_dropped: u64,
     /// The messages from or to it that were lost with a store, until an operator has it forget them.
@@ -260,7 +260,7 @@ impl State {
     pub fn after(failure: Option<&Failure>) -> Self {
         match failure {
             None => Self::Replied,
-            Some(Failure::Expired) => Self::Expired,
+            Some(Failure::Expired | Failure::ExpiredUnconfirmed) => Self::Expired,
             Some(Failure::Cancelled | Failure::Superseded) => Self::Cancelled,
             Some(_) => Self::Failed,
         }

@@ -115,7 +115,7 @@ fn describe_site(status: &waypost_mcl::Status) -> String {
         |site| format!("\"{site}\" has a clone: it runs on two machines, and either may hold messages.");
     parts.extend(status.clones.iter().map(cloned));
     let dropped = status.expired_dropped;
-    parts.extend((dropped > 0).then(|| format!("{dropped} expired dead letters were dropped to make room.")));
+    parts.extend((dropped > 0).then(|| format!("{dropped} expired messages were dropped to make room.")));
     parts.extend(
         (!status.losses.is_empty()).then(|| "Messages have been lost; see `waypost losses list`.".into()),
     );

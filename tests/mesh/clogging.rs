@@ -251,3 +251,26 @@ fn a_suspended_temporary_subscriber_holds_no_publisher_back() {
     }
     assert!(hq.log().contains("dropping messages for a queue"));
 }
+
+#[test]
+fn expired_messages_that_wait_for_a_destination_give_way_too() {
+    let mut mesh = Mesh::new();
+    let mut hq = mesh.found("hq");
+    let mut relay = mesh.join("relay", &[]);
+    let mut shop = mesh.join("shop", &[&relay]);
+    shop.set("max_bytes = '1MiB'");
+    [&mut hq, &mut relay, &mut shop].into_iter().for_each(Site::start);
+    shop.wait_for_path(&["relay", "hq"]);
+    hq.stop_in_sight_of(&shop);
+
+    // The relay takes them, so the shop cannot know that they never arrived.
+    shop.command("send readings@hq --lines --ttl 200ms --timeout 30s").stdin(lines(0..300)).ok();
+    shop.ok("send readings@hq 300 --timeout 30s");
+    assert!(shop.count("stored_bytes") <= MIB && shop.count("expired_dropped") > 0);
+    hq.start();
+    shop.settle();
+    assert_eq!(take_numbers(&hq, "readings").last(), Some(&300));
+    for site in [&hq, &shop] {
+        assert_eq!(site.json("losses list --json"), Value::Array(Vec::new()));
+    }
+}

@@ -97,7 +97,7 @@ pub(crate) struct DeadLetters {
     /// The part of that cost which is reclaimable.
     #[serde(deserialize_with = "wire::or_default")]
     listed_cost: u64,
-    /// How many have been dropped to make room, since all were last purged.
+    /// How many expired messages have been dropped to make room, since all dead letters were last purged.
     #[serde(deserialize_with = "wire::or_default")]
     pub(crate) dropped: u64,
     #[serde(skip)]
@@ -205,14 +205,15 @@ impl DeadLetters {
         Ok(())
     }
 
-    fn count_drop(&mut self, cx: &mut Context) {
+    /// Counts an expired message that has been dropped to make room.
+    pub(crate) fn count_drop(&mut self, cx: &mut Context) {
         self.dropped += 1;
         self.save(cx);
         if cx.now >= self.may_warn_of_drops {
             self.may_warn_of_drops = cx.now + DROP_WARNING_PAUSE;
             warn!(
                 dropped = self.dropped,
-                "the site is short of room, so it drops the oldest expired dead letters"
+                "the site is short of room, so it drops the oldest of the messages that have expired"
             );
         }
     }

@@ -74,6 +74,9 @@ pub(crate) struct Label {
     pub(crate) mailbox: Mailbox,
     pub(crate) priority: Priority,
     pub(crate) kind: Kind,
+    /// The last numbers that the origin let go of with no receipt. If the destination lacks them, they are no loss.
+    #[serde(deserialize_with = "wire::or_default")]
+    pub(crate) given_up: Range<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

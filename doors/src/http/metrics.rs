@@ -114,7 +114,7 @@ impl Page {
             ("dead_letters", "Dead letters that it holds.", health.dead),
             (
                 "expired_dropped_total",
-                "Expired dead letters that were dropped to make room.",
+                "Expired messages that were dropped to make room.",
                 status.expired_dropped,
             ),
             (

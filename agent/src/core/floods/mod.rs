@@ -82,7 +82,7 @@ fn label(to: &str, index: u64, kind: Kind) -> Label {
     let (queue, site) = to.split_once('@').unwrap();
     let (from, to) = ("liar".parse().unwrap(), site.parse().unwrap());
     let mailbox = Mailbox::Queue(queue.parse().unwrap());
-    Label { from, to, lane: lane(index), mailbox, priority: Priority::Normal, kind }
+    Label { from, to, lane: lane(index), mailbox, priority: Priority::Normal, kind, given_up: 0..0 }
 }
 
 fn letter(size: usize) -> Letter {

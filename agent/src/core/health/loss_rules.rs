@@ -54,7 +54,7 @@ pub(super) fn dead_letters(facts: &Facts) -> Vec<Finding> {
     let dropped = (dropped > 0).then(|| {
         Finding::warning(
             "expired-dropped",
-            format!("the site was short of room, and dropped the dead letters of {}", counted(dropped, "expired message")),
+            format!("the site was short of room, and dropped {}", counted(dropped, "expired message")),
             "have such messages consumed in time, or raise `max_bytes`; `waypost dead purge --all` ends this report",
         )
     });

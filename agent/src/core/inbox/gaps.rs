@@ -8,7 +8,6 @@ use waypost_mcl::QueueName;
 
 use super::lane::Lane;
 use crate::core::context::Context;
-use crate::core::directory::Offer;
 use crate::core::events::Event;
 use crate::core::losses::{self, Case};
 use crate::core::parcel::Mailbox;
@@ -24,7 +23,7 @@ enum Cause {
     Confirmed,
     /// The origin no longer knows the lane, because it was wiped, restored or revoked.
     Forgotten,
-    /// The origin has dropped them, as their queue asks.
+    /// The origin has dropped them for want of room, since they had expired or their queue drops its oldest.
     Dropped,
     /// An operator has sent them to another site.
     Redirected,
@@ -34,19 +33,14 @@ impl Lane {
     /// Moves past the numbers that the origin will not send again, up to the next that is held.
     pub(super) fn skip(&mut self, cx: &mut Context) {
         let limit = self.lowest_held().unwrap_or(u64::MAX);
-        let let_go = self.next..self.floor.min(limit);
-        if !let_go.is_empty() {
-            let drops_oldest = |queue: &QueueName| {
-                queue.is_temporary() || cx.directory.has(&cx.site, &Offer::DropsOldest(queue.clone()))
-            };
-            let is_dropped = self.mailbox.as_queue().is_some_and(drops_oldest);
-            self.report_gap(cx, &let_go, if is_dropped { Cause::Dropped } else { Cause::Confirmed });
-            if self.lost.len() == LOST_RANGES {
-                self.lost.remove(0..self.lost.first().map_or(0, |oldest| oldest.end));
-            }
-            self.next = let_go.end;
-            self.lost.insert(let_go);
+        let let_go = self.floor.min(limit);
+        self.pass_lost(cx, let_go.min(self.given_up.start));
+        let dropped = self.next..let_go.min(self.given_up.end);
+        if !dropped.is_empty() {
+            self.report_gap(cx, &dropped, Cause::Dropped);
+            self.next = dropped.end;
         }
+        self.pass_lost(cx, let_go);
         let forgotten = self.next..self.forgotten.min(limit);
         if !forgotten.is_empty() {
             self.report_gap(
@@ -59,6 +53,18 @@ impl Lane {
         }
     }
 
+    /// Moves past numbers, up to `end`, for which the origin has had a receipt.
+    fn pass_lost(&mut self, cx: &mut Context, end: u64) {
+        if self.next < end {
+            self.report_gap(cx, &(self.next..end), Cause::Confirmed);
+            if self.lost.len() == LOST_RANGES {
+                self.lost.remove(0..self.lost.first().map_or(0, |oldest| oldest.end));
+            }
+            self.lost.insert(self.next..end);
+            self.next = end;
+        }
+    }
+
     fn report_gap(&self, cx: &mut Context, numbers: &Range<u64>, cause: Cause) {
         let (origin, queue, messages) =
             (&self.name.origin, self.mailbox.as_queue(), numbers.end - numbers.start);
@@ -67,7 +73,9 @@ impl Lane {
                 "are lost with an earlier store of this site, or with a damaged store at their origin"
             }
             Cause::Forgotten => "are lost with a store of their origin; any that still come are marked late",
-            Cause::Dropped => "were dropped by their publisher, which had no more room for this subscriber",
+            Cause::Dropped => {
+                "were dropped at their origin for want of room, as expired or as the oldest for this queue"
+            }
             Cause::Redirected => "were redirected to another site",
         };
         if cx.may_warn() {

@@ -63,6 +63,9 @@ pub(super) struct Lane {
     /// The numbers that were passed over because the origin had let go of them.
     #[serde(deserialize_with = "wire::or_default")]
     pub(super) lost: RangeSet<u64>,
+    /// The last numbers that the origin is known to have given up.
+    #[serde(deserialize_with = "wire::or_default")]
+    pub(super) given_up: Range<u64>,
     /// Whether the origin has sent the rest of the lane to another site.
     #[serde(deserialize_with = "wire::or_default")]
     pub(super) is_redirected: bool,
@@ -133,10 +136,14 @@ impl Lane {
             follows: standing.follows,
             echo: None,
             lost: RangeSet::new(),
+            given_up: 0..0,
             is_redirected: false,
         });
         // Labels come in any order, so each can only lift a floor or end a wait.
         lane.floor = lane.floor.max(standing.floor);
+        if label.given_up.end > lane.given_up.end {
+            lane.given_up = label.given_up.clone();
+        }
         if lane.floor > 0 {
             lane.passed.remove(0..lane.floor);
         }

@@ -355,6 +355,7 @@ impl Inbox {
                 mailbox: lane.mailbox,
                 priority: lane.priority,
                 kind,
+                given_up: 0..0,
             };
             relay.send_control(cx, &label, Journey { age: cx.now.since(changed), ..Journey::default() })?;
         }

@@ -170,7 +170,7 @@ impl Lane {
         let part = large::part(&cx.store, blob, (number - kept.first - 1) as u32)?;
         let run =
             Messages { first: number, count: 1, hash: part.hash, ..kept.terms.run(standing, kept.span) };
-        Ok((self.heading.label(&cx.site, self.id, kept.terms.priority, Kind::Messages(run)), part))
+        Ok((self.label(cx, kept.terms.priority, Kind::Messages(run)), part))
     }
 
     fn send_part(

@@ -61,7 +61,7 @@ impl Heading {
 
     pub(crate) fn label(&self, from: &SiteName, lane: LaneId, priority: Priority, kind: Kind) -> Label {
         let (to, mailbox) = (self.site.clone(), self.mailbox.clone());
-        Label { from: from.clone(), to, lane, mailbox, priority, kind }
+        Label { from: from.clone(), to, lane, mailbox, priority, kind, given_up: 0..0 }
     }
 
     pub(crate) fn journey(&self) -> Journey {
@@ -193,6 +193,27 @@ impl Lane {
         }
     }
 
+    /// The label for one of its parcels, probes or recalls.
+    pub(super) fn label(&self, cx: &Context, priority: Priority, kind: Kind) -> Label {
+        Label {
+            given_up: self.history.given_up.clone(),
+            ..self.heading.label(&cx.site, self.id, priority, kind)
+        }
+    }
+
+    /// Lets go of its lowest parcel, though no receipt may cover that.
+    pub(super) fn give_up(&mut self, cx: &mut Context, relay: &mut Relay, kept: &Kept) -> Result<()> {
+        self.let_go(cx, relay, kept)?;
+        let given_up = &mut self.history.given_up;
+        if kept.end() > self.confirmed {
+            // A receipt beyond the earlier ones shows that the destination has passed them.
+            *given_up =
+                if given_up.end == self.confirmed { given_up.start } else { self.confirmed }..kept.end();
+        }
+        self.raise_floor(cx, kept.end());
+        Ok(())
+    }
+
     pub(super) fn is_settled(&self) -> bool {
         self.floor == self.end
     }
@@ -248,7 +269,7 @@ impl Lane {
     ) -> Result<(Kept, Vec<Holder>)> {
         let (first, count) = (numbers.start, (numbers.end - numbers.start) as u32);
         let run = Messages { first, count, hash, ..terms.run(standing, span) };
-        let label = cx.sign(&self.heading.label(&cx.site, self.id, terms.priority, Kind::Messages(run)));
+        let label = cx.sign(&self.label(cx, terms.priority, Kind::Messages(run)));
         let size = size + span.filter(|_| blob.is_some()).map_or(0, |span| span.size as usize);
         let (cost, shared) = (room::cost(size), shared.then_some(size));
         let kept =

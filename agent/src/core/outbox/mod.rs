@@ -36,6 +36,7 @@ pub(crate) use recall::Recalled;
 pub(crate) use salvage::{Gaps, salvage};
 use settled::Check;
 pub(crate) use settled::sweep_settled;
+pub(crate) use shedding::Shedding;
 
 /// What the origin knows of one number of a lane.
 pub(crate) enum Fate {

@@ -92,7 +92,7 @@ impl Outbox {
         lane.probes = lane.probes.saturating_add(1);
         lane.save(&mut cx.store);
         let probe = Probe { number: lane.probes, end: lane.horizon(cx)?, standing, ..Probe::of_floor(0) };
-        let label = lane.heading.label(&cx.site, id, lane.heading.priority, Kind::Probe(probe));
+        let label = lane.label(cx, lane.heading.priority, Kind::Probe(probe));
         relay.send_control(cx, &label, lane.heading.journey())
     }
 

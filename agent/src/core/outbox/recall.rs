@@ -79,7 +79,7 @@ impl Lane {
         let recall =
             Recall { number, standing, whole: self.is_wholly_recalled(kept).then(|| kept.first..kept.end()) };
         // Its only chance is to overtake.
-        let label = self.heading.label(&cx.site, self.id, Priority::VeryHigh, Kind::Recall(recall));
+        let label = self.label(cx, Priority::VeryHigh, Kind::Recall(recall));
         relay.send_control(cx, &label, self.heading.journey())
     }
 }
@@ -99,12 +99,14 @@ impl Outbox {
         first: u64,
     ) -> Result<()> {
         if self.may_have_left(cx, relay, id, first) {
+            // Only its destination can say how it has ended, but it may now be shed for a sender that waits.
+            cx.room.freed = true;
             return Ok(());
         }
         self.blank(cx, relay, (id, first), |_, _| true, Some(&Failure::Expired)).map(drop)
     }
 
-    fn may_have_left(&self, cx: &Context, relay: &Relay, id: LaneId, first: u64) -> bool {
+    pub(super) fn may_have_left(&self, cx: &Context, relay: &Relay, id: LaneId, first: u64) -> bool {
         !self.lanes[&id].heading.is_unbound() && first < relay.departed(cx, id)
     }
 
@@ -261,9 +263,7 @@ impl Outbox {
                 None => {}
             }
         }
-        lane.let_go(cx, relay, &kept)?;
-        lane.history.given_up_below = kept.end();
-        lane.raise_floor(cx, kept.end());
+        lane.give_up(cx, relay, &kept)?;
         lane.release_caller(cx);
         lane.release_holders(cx, relay)?;
         let heading = lane.heading.clone();

@@ -5,6 +5,7 @@
 //! settled lane to it is then probed once more, and its receipt lists what is missing.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use rangemap::RangeSet;
@@ -37,8 +38,8 @@ pub(super) struct History {
     checked: Option<Epoch>,
     /// The numbers that it has reported as lost.
     lost: RangeSet<u64>,
-    /// Below this number the destination may lack messages because this site dropped or redirected them.
-    pub(super) given_up_below: u64,
+    /// The last numbers that this site has dropped or redirected before they had a receipt.
+    pub(super) given_up: Range<u64>,
     /// The relays that have reported stranded parcels, and the lowest number that each holds.
     holders: BTreeMap<SiteName, u64>,
 }
@@ -119,7 +120,7 @@ impl Outbox {
     ) -> Result<bool> {
         let Some(mut lane) = cx.store.get::<Lane>(&key(&label.from, label.lane))? else { return Ok(false) };
         lane.take_remarks(cx, receipt);
-        let waits_in_vain = receipt.stuck.is_some() && receipt.next < lane.end && !lane.is_given_up();
+        let waits_in_vain = receipt.stuck.is_some() && receipt.next < lane.end;
         if waits_in_vain {
             lane.tell_floor(cx, relay)?;
         }
@@ -154,36 +155,23 @@ impl Outbox {
 }
 
 impl Lane {
-    /// Whether its last messages were dropped or redirected, so that its destination never had them.
-    fn is_given_up(&self) -> bool {
-        self.history.given_up_below >= self.end
-    }
-
     /// Whether its destination has announced a rollback since it last accounted for the lane.
     pub(super) fn needs_check(&self, cx: &Context) -> bool {
         let is_temporary = self.heading.mailbox.as_queue().is_some_and(|queue| queue.is_temporary());
         let rollback = cx.directory.rollback(&self.heading.site);
-        rollback.is_some() && rollback != self.history.checked && !is_temporary && !self.is_given_up()
+        rollback.is_some() && rollback != self.history.checked && !is_temporary
     }
 
     /// Tells the destination how far the lane has got. No parcel is on its way, so the probe may take any route.
     fn tell_floor(&self, cx: &mut Context, relay: &mut Relay) -> Result<()> {
         let probe = Kind::Probe(Probe::of_floor(self.floor));
-        relay.send_control(
-            cx,
-            &self.heading.label(&cx.site, self.id, self.heading.priority, probe),
-            Journey::default(),
-        )
+        relay.send_control(cx, &self.label(cx, self.heading.priority, probe), Journey::default())
     }
 
     /// Takes note of what a receipt says has been lost. Call it before the receipt confirms anything.
     pub(super) fn take_remarks(&mut self, cx: &mut Context, receipt: &Receipt) {
-        let (History { checked, lost, given_up_below, .. }, heading) = (&mut self.history, &self.heading);
-        let reported = receipt
-            .remarks
-            .lost
-            .iter()
-            .map(|range| range.start.max(*given_up_below)..range.end.min(self.floor));
+        let (History { checked, lost, .. }, heading) = (&mut self.history, &self.heading);
+        let reported = receipt.remarks.lost.iter().map(|range| range.start..range.end.min(self.floor));
         let reported: RangeSet<u64> = reported.filter(|range| !range.is_empty()).collect();
         let news: Vec<_> = reported.iter().flat_map(|range| lost.gaps(range).collect::<Vec<_>>()).collect();
         // A receipt that was made before the rollback may come after one that was made since.
@@ -224,8 +212,7 @@ impl Lane {
 
     fn release(&self, cx: &mut Context, relay: &mut Relay, holder: SiteName) -> Result<()> {
         let probe = Kind::Probe(Probe { releases: true, ..Probe::of_floor(self.floor) });
-        let label =
-            Label { to: holder, ..self.heading.label(&cx.site, self.id, self.heading.priority, probe) };
+        let label = Label { to: holder, ..self.label(cx, self.heading.priority, probe) };
         relay.send_control(cx, &label, Journey::default())
     }
 }

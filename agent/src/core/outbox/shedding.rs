@@ -1,7 +1,8 @@
-//! Dropping the oldest publications for a subscriber that would rather lose them than hold its publishers back.
+//! Dropping the oldest parcels for a queue that has used up its share of this site's room.
 //!
-//! The origin lets go of its lowest parcel and raises the lane's floor, which tells the destination not to wait for those
-//! numbers. A copy that is already on its way may still arrive.
+//! Parcels whose messages have expired always give way. Live ones do so only for a subscriber that would rather lose them
+//! than hold its publishers back. The origin lets go of its lowest parcel and raises the lane's floor, which tells the
+//! destination not to wait for those numbers. A copy that is already on its way may still arrive.
 
 use std::iter::successors;
 
@@ -15,13 +16,25 @@ use crate::core::parcel::{LaneId, Letter};
 use crate::core::relay::Relay;
 use crate::core::store::Result;
 
+/// Which parcels may be dropped.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Shedding {
+    Expired,
+    Oldest,
+}
+
 impl Outbox {
     /// Drops parcels for a heading's queue, at any priority, for as long as they take more than their share of the room.
-    pub(crate) fn shed(&mut self, cx: &mut Context, relay: &mut Relay, heading: &Heading) -> Result<()> {
+    pub(crate) fn shed(
+        &mut self,
+        cx: &mut Context,
+        relay: &mut Relay,
+        heading: &Heading,
+        shedding: Shedding,
+    ) -> Result<()> {
         let (flow, ended) = (heading.flow(), self.ended.len());
         while cx.room.should_shed(&flow)
-            && let Some(id) = self.oldest_lane(heading)
-            && self.drop_lowest(cx, relay, id)?
+            && self.drop_one(cx, relay, heading, shedding)?
             && !cx.is_step_used_up()
         {}
         let dropped =
@@ -32,8 +45,24 @@ impl Outbox {
         Ok(())
     }
 
-    /// Of the unsettled lanes to a heading's queue, the one with the oldest parcel.
-    fn oldest_lane(&self, heading: &Heading) -> Option<LaneId> {
+    /// Drops the oldest parcel that is the lowest of its lane and may go. Returns whether there was one.
+    fn drop_one(
+        &mut self,
+        cx: &mut Context,
+        relay: &mut Relay,
+        heading: &Heading,
+        shedding: Shedding,
+    ) -> Result<bool> {
+        for id in self.unsettled_lanes(heading) {
+            if self.drop_lowest(cx, relay, id, shedding)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// The unsettled lanes to a heading's queue, the one with the oldest parcel first.
+    fn unsettled_lanes(&self, heading: &Heading) -> Vec<LaneId> {
         let Heading { site, mailbox, .. } = heading;
         let lowest = Heading::new(site.clone(), mailbox.clone(), Priority::VeryLow, Constraints::default());
         let latest = self
@@ -42,34 +71,47 @@ impl Outbox {
             .take_while(|(other, _)| (&other.site, &other.mailbox) == (site, mailbox));
         let with_predecessors =
             |id| successors(self.lanes.get(id), |lane| self.lanes.get(&lane.follows.as_ref()?.lane));
-        let unsettled = latest.flat_map(|(_, id)| with_predecessors(id)).filter(|lane| !lane.is_settled());
-        unsettled.min_by_key(|lane| (lane.oldest, lane.rank)).map(|lane| lane.id)
+        let mut lanes = Vec::from_iter(
+            latest.flat_map(|(_, id)| with_predecessors(id)).filter(|lane| !lane.is_settled()),
+        );
+        lanes.sort_by_key(|lane| (lane.oldest, lane.rank));
+        lanes.into_iter().map(|lane| lane.id).collect()
     }
 
-    /// Returns whether it could. A request may yet get a reply and must have no second outcome, and an outcome is work
-    /// that has been done, so a parcel that holds either stays.
-    fn drop_lowest(&mut self, cx: &mut Context, relay: &mut Relay, id: LaneId) -> Result<bool> {
-        let lane = self.lanes.get_mut(&id).expect("the caller has found it");
+    /// Returns whether it could.
+    fn drop_lowest(
+        &mut self,
+        cx: &mut Context,
+        relay: &mut Relay,
+        id: LaneId,
+        shedding: Shedding,
+    ) -> Result<bool> {
+        let lane = &self.lanes[&id];
         let kept = lane.kept(&cx.store, lane.floor)?;
-        let letters = cx.bodies.letters(&cx.store, kept.body)?;
-        let must_stay = |letter: &Letter| letter.reply_to.is_some() || letter.outcome.is_some();
-        let is_confirmed = kept.end() <= lane.confirmed;
-        if !is_confirmed && letters.iter().any(must_stay) {
+        let (is_expired, holds_nothing) =
+            (kept.life().is_over(cx.now), lane.blanks.gaps(&kept.letters()).next().is_none());
+        // A parcel that a receipt covers is about to be freed, and so is one that has expired without having left.
+        let has_its_end =
+            kept.end() <= lane.confirmed || (is_expired && !self.may_have_left(cx, relay, id, kept.first));
+        if has_its_end || !(is_expired || holds_nothing || shedding == Shedding::Oldest) {
             return Ok(false);
         }
+        let letters = cx.bodies.letters(&cx.store, kept.body)?;
+        // A request may yet get a reply and must have no second outcome, and an outcome is work that has been done.
+        if letters.iter().any(|letter: &Letter| letter.reply_to.is_some() || letter.outcome.is_some()) {
+            return Ok(false);
+        }
+        let lane = self.lanes.get_mut(&id).expect("it was just found");
+        let unconfirmed = if is_expired { Failure::ExpiredUnconfirmed } else { Failure::Dropped };
         for (number, letter) in
             (kept.first..).zip(letters.iter()).filter(|(_, letter)| !letter.is_placeholder())
         {
             let cause =
-                lane.void.get(&number).cloned().or((number >= lane.confirmed).then_some(Failure::Dropped));
+                lane.void.get(&number).or((number >= lane.confirmed).then_some(&unconfirmed)).cloned();
             self.ended.extend(cause.map(|cause| lane.undone(cx, &kept, letter, cause)));
         }
-        lane.let_go(cx, relay, &kept)?;
-        if !is_confirmed {
-            lane.history.given_up_below = kept.end();
-        }
         lane.oldest = kept.born;
-        lane.raise_floor(cx, kept.end());
+        lane.give_up(cx, relay, &kept)?;
         self.covered.insert(id);
         Ok(true)
     }

@@ -153,6 +153,10 @@ impl Post {
         {
             return Ok(());
         }
+        if cause == Failure::ExpiredUnconfirmed {
+            self.dead.count_drop(cx);
+            return Ok(());
+        }
         self.dead.add(cx, &message, postmark, cause)
     }
 

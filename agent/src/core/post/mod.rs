@@ -19,7 +19,7 @@ use super::large::{self, Uploads};
 use super::lists::Lists;
 use super::losses::Resolving;
 use super::mailboxes::{self, Entry, Mailboxes};
-use super::outbox::{Heading, Outbox};
+use super::outbox::{Heading, Outbox, Shedding};
 use super::parcel::{Letter, Life, Mailbox, Source};
 use super::reclaim::Listing;
 use super::register::{Position, Sent};
@@ -144,7 +144,7 @@ impl Post {
         }
     }
 
-    /// Drops the oldest of what the site holds for a queue that is over its share, if that queue would have it so.
+    /// Makes room for a queue that is over its share, by dropping the oldest of what may give way.
     pub(crate) fn make_room(
         &mut self,
         cx: &mut Context,
@@ -157,10 +157,13 @@ impl Post {
         let drops_oldest = |queue: &QueueName| {
             queue.is_temporary() || cx.directory.has(&heading.site, &Offer::DropsOldest(queue.clone()))
         };
-        if is_publication && heading.mailbox.as_queue().is_some_and(drops_oldest) {
-            self.outbox.shed(cx, &mut self.relay, heading)?;
-        }
-        Ok(())
+        let sheds_oldest = is_publication && heading.mailbox.as_queue().is_some_and(drops_oldest);
+        self.outbox.shed(
+            cx,
+            &mut self.relay,
+            heading,
+            if sheds_oldest { Shedding::Oldest } else { Shedding::Expired },
+        )
     }
 
     /// Answers a client's request for one part of a large body.
@@ -225,6 +228,8 @@ impl Post {
         letter: Letter,
     ) -> Result<()> {
         let placed = self.place(cx, std::slice::from_ref(&leg), id, vec![letter])?;
+        // It may have entered a queue of this site, while its sender waits to hear so.
+        self.outbox.progressed = true;
         placed
             .into_iter()
             .try_for_each(|(leg, position)| Sent::moved(cx, id, (was, &leg.heading.address()), position))

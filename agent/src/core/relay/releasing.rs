@@ -90,6 +90,7 @@ impl Relay {
             mailbox: track.row.mailbox.clone(),
             priority: Priority::default(),
             kind: Kind::Receipt(receipt),
+            given_up: 0..0,
         };
         self.watch(cx, number);
         self.send_control(cx, &label, Journey::default())
