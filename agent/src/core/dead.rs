@@ -273,6 +273,7 @@ pub(super) fn salvage(salvage: &mut Salvage<'_>) -> Result<()> {
             salvage.pace()?;
         }
     }
+    totals.dropped = salvage.old.get::<DeadLetters>(&totals_key()).map_or(0, |old| old.dropped);
     salvage.cx.store.put(totals_key(), &totals);
     let were = salvage.old.get::<DeadLetters>(&totals_key()).map(|old| old.count);
     salvage.count(

@@ -190,7 +190,11 @@ fn retry(cx: &mut Context, post: &mut Post, rows: &[Dead], rest: Rest) -> Result
         let heading = Heading { anywhere: heading.is_unbound(), ..heading };
         let message = dead.message(cx)?;
         // Its own room is about to be free, or a site that is full of dead letters could retry none.
-        let room = match post.room_for(cx, &heading, None, &[message.content.full_size()]) {
+        let sizes = [message.content.full_size()];
+        let room = match post.room_for(cx, &heading, None, &sizes) {
+            Err(Refusal::Full(Full::Share { .. } | Full::DeadLetters { .. })) if heading.site == cx.site => {
+                post.mailboxes.queues.room_for(cx, cx.settings.resolve(to.queue()), sizes.into_iter())
+            }
             Err(Refusal::Full(Full::Share { .. } | Full::DeadLetters { .. })) => Ok(1),
             room => room,
         };

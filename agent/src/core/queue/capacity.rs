@@ -99,10 +99,14 @@ impl Queues {
         regardless: bool,
     ) -> Result<u64> {
         let (flow, mut dropped) = (cx.local(Mailbox::Queue(name.clone())), 0);
-        if !regardless && !self.settings(cx, name).is_some_and(|settings| settings.drops_oldest) {
+        let drops_any = self.settings(cx, name).is_some_and(|settings| settings.drops_oldest);
+        if !regardless && !drops_any {
             return Ok(0);
         }
-        while !cx.admits(&flow, priority) && !cx.should_pause() && self.with(cx, name, Queue::drop_oldest)? {
+        let drop_one = |queue: &mut Queue, cx: &mut Context| {
+            Ok((drops_any || queue.is_oldest_a_publication(cx)?) && queue.drop_oldest(cx)?)
+        };
+        while !cx.admits(&flow, priority) && !cx.should_pause() && self.with(cx, name, drop_one)? {
             dropped += 1;
         }
         Ok(dropped)

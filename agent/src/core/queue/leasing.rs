@@ -175,6 +175,16 @@ impl Queue {
         Ok(None)
     }
 
+    /// Whether the message that [`drop_oldest`](Self::drop_oldest) would drop is a publication, or best effort.
+    pub(super) fn is_oldest_a_publication(&mut self, cx: &mut Context) -> Result<bool> {
+        match self.heads(cx)?.into_iter().flatten().min_by_key(|(spot, _)| spot.offset) {
+            Some((spot, _)) if spot.offset != FLEETING => {
+                self.runs.require(&cx.store, spot)?.read(cx, spot.offset, |letter| letter.topic.is_some())
+            }
+            oldest => Ok(oldest.is_some()),
+        }
+    }
+
     /// Drops the ready message that entered first. Returns whether there was one.
     pub(super) fn drop_oldest(&mut self, cx: &mut Context) -> Result<bool> {
         match self.heads(cx)?.into_iter().flatten().min_by_key(|(spot, _)| spot.offset) {
