@@ -1,14 +1,16 @@
 //! The bodies and headers that a user gives a command.
 
 use std::ffi::OsString;
-use std::io::{Cursor, IsTerminal};
+use std::fs::{File, Metadata};
+use std::io::{IsTerminal, Read, Seek, SeekFrom};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use futures_util::{Stream, TryStreamExt};
-use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::io::AsyncRead;
 use tokio_util::codec::FramedRead;
 use waypost_doors::lines::Lines;
 use waypost_doors::words::header;
@@ -16,10 +18,8 @@ use waypost_mcl::limits::BODY;
 use waypost_mcl::{Client, Content};
 
 use crate::exit::Exit;
+use crate::file_name;
 use crate::terminal::{bytes_bar, say};
-
-/// The header that holds the name of a file.
-pub(crate) const FILENAME: &str = "filename";
 
 #[derive(clap::Args)]
 pub(crate) struct Input {
@@ -63,12 +63,7 @@ impl Input {
             "the body is empty; give one as an argument or on stdin, or pass --allow-empty"
         );
         content.headers.clone_from(&self.headers);
-        match self.file.as_deref().and_then(Path::file_name) {
-            Some(name) if content.header(FILENAME).is_none() => {
-                Ok(content.with_header(FILENAME, name.to_string_lossy()))
-            }
-            _ => Ok(content),
-        }
+        Ok(self.file.as_deref().and_then(Path::file_name).into_iter().fold(content, file_name::attach))
     }
 
     /// A message for each line of stdin, as the lines come.
@@ -82,32 +77,75 @@ async fn from_file(client: &Client, path: &Path, timeout: Option<Duration>) -> a
     let metadata = file.metadata().await?;
     ensure!(!metadata.is_dir(), "it is a folder; pack it first, with tar for one");
     // Pipes, and the files of /proc, do not know their size.
-    upload(
-        client,
-        file,
-        Some(metadata.len()).filter(|&size| metadata.is_file() && size > BODY as u64),
-        timeout,
-    )
-    .await
+    let size = Some(metadata.len()).filter(|&size| metadata.is_file() && size > BODY as u64);
+    let original = Original::of(file.try_clone().await?.into_std().await)?;
+    upload(client, file, size, original, timeout).await
 }
 
-/// A body within the limit stays in its message, and so keeps its place among the others.
 async fn from_stdin(client: &Client, timeout: Option<Duration>) -> anyhow::Result<Content> {
-    let (mut start, mut stdin) = (Vec::new(), stdin());
-    if (&mut stdin).take(BODY as u64 + 1).read_to_end(&mut start).await.context("cannot read stdin")? <= BODY
-    {
-        return Ok(Content::new(start));
-    }
-    upload(client, Cursor::new(start).chain(stdin), None, timeout).await
+    let read = async {
+        let original = Original::of(std::io::stdin().as_fd().try_clone_to_owned()?.into())?;
+        upload(client, stdin(), None, original, timeout).await
+    };
+    read.await.context("cannot send stdin")
 }
 
 async fn upload(
     client: &Client,
     source: impl AsyncRead + Send + Unpin + 'static,
     size: Option<u64>,
+    original: Option<Original>,
     timeout: Option<Duration>,
 ) -> anyhow::Result<Content> {
-    Ok(client.upload(bytes_bar("copying", size).wrap_async_read(source), size).timeout(timeout).await?)
+    let source = bytes_bar("copying", size).wrap_async_read(source);
+    let (content, upload) = client.upload_for_now(source, size).timeout(timeout).await?;
+    if let Some(original) = original {
+        let copy = content.clone();
+        let is_intact = tokio::task::spawn_blocking(move || original.still_holds(&copy)).await??;
+        ensure!(
+            is_intact,
+            "it changed while it was read, so nothing was sent; send it again once it is complete"
+        );
+    }
+    upload.keep();
+    Ok(content)
+}
+
+/// A regular file that is about to be read. Another program may write to it meanwhile.
+struct Original {
+    file: File,
+    start: u64,
+    before: Metadata,
+}
+
+impl Original {
+    fn of(mut file: File) -> std::io::Result<Option<Self>> {
+        let before = file.metadata()?;
+        Ok(if before.is_file() { Some(Self { start: file.stream_position()?, file, before }) } else { None })
+    }
+
+    /// Whether the bytes that were read are those of one version of the file. A file that only grows passes.
+    ///
+    /// The file is read again, because its time of change is coarse, can be set back, and misses writes through a mapping.
+    fn still_holds(mut self, copy: &Content) -> std::io::Result<bool> {
+        let size = copy.large.as_ref().map_or(copy.body.len() as u64, |large| large.size);
+        let after = self.file.metadata()?;
+        if after.len() < self.before.len() {
+            return Ok(false);
+        }
+        if after.len() == self.before.len() {
+            if after.modified()? != self.before.modified()? {
+                return Ok(false);
+            }
+            // The files of /proc and /sys state a size that is not theirs, and differ each time that they are read.
+            if self.start + size != after.len() {
+                return Ok(true);
+            }
+        }
+        self.file.seek(SeekFrom::Start(self.start))?;
+        let again = blake3::Hasher::new().update_reader(self.file.take(size))?.finalize();
+        Ok(again == copy.large.as_ref().map_or_else(|| blake3::hash(&copy.body), |large| large.hash.into()))
+    }
 }
 
 fn stdin() -> tokio::io::Stdin {

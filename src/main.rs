@@ -2,6 +2,7 @@
 
 mod commands;
 mod exit;
+mod file_name;
 mod input;
 mod terminal;
 

@@ -1,13 +1,12 @@
 //! Taking a body of any size from a program.
 
-use std::io::{self, Cursor};
+use std::io;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
-use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::io::AsyncRead;
 use tokio_util::io::StreamReader;
-use waypost_mcl::limits::BODY;
 use waypost_mcl::{Client, Content, Error, Upload};
 
 /// The largest reply from a command or a web service, in bytes. It keeps one that never ends from filling the site.
@@ -50,17 +49,13 @@ pub(crate) fn unreadable(cause: io::Error) -> Error {
     Error::Source(Arc::new(cause))
 }
 
-/// A body that a message can hold stays in it, and so keeps its place among the others. A larger one is uploaded.
+/// A body that a message can hold stays in it. A larger one is uploaded.
 pub(crate) async fn take(
     client: &Client,
-    mut source: impl AsyncRead + Send + Unpin + 'static,
+    source: impl AsyncRead + Send + Unpin + 'static,
     size: Option<u64>,
 ) -> Result<Taken, Error> {
-    let mut start = Vec::with_capacity(size.unwrap_or(0).min(64 << 10) as usize + 1);
-    if (&mut source).take(BODY as u64 + 1).read_to_end(&mut start).await.map_err(unreadable)? <= BODY {
-        return Ok(Content::new(start).into());
-    }
-    let (content, upload) = client.upload_for_now(Cursor::new(start).chain(source), size).await?;
+    let (content, upload) = client.upload_for_now(source, size).await?;
     Ok(Taken { content, upload: Some(upload) })
 }
 

@@ -164,6 +164,23 @@ pub struct QueueFigures {
     pub unread_s: u64,
     /// Whether its own limits let no more in.
     pub full: bool,
+    /// The consumer that has stood still for longest, if one seems to be suspended or to hang.
+    #[serde(default)]
+    pub stalled: Option<Stall>,
+    /// Whether a consumer has left messages in it that its filter could not judge.
+    #[serde(default)]
+    pub unjudged: bool,
+}
+
+/// A consumer that was sent messages, and neither takes nor settles them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stall {
+    /// The seconds for which it has stood still.
+    pub stalled_s: u64,
+    /// The messages that stay with it, because its application may have them.
+    pub held: u64,
+    /// The messages that it had prefetched, and that were taken back for other consumers.
+    pub taken_back: u64,
 }
 
 /// Which sites to ask for their health.

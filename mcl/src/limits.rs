@@ -53,6 +53,10 @@ pub const ANSWER_FRAME: usize = 32 << 20;
 #[doc(hidden)]
 pub const LEASES: usize = 48 * BATCH;
 
+/// The most offers that one claim is granted. The client claims more in several.
+#[doc(hidden)]
+pub const CLAIM: usize = 4 * BATCH;
+
 /// The most requests (sends that wait for room, polls, consumers) that one connection may have open. More
 /// are refused.
 #[doc(hidden)]

@@ -1,6 +1,7 @@
 //! Large bodies on their way out of a command: to stdout, to a file, and on a progress bar.
 
 use std::convert::Infallible;
+use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::future::pending;
 use std::io::{self, ErrorKind, IsTerminal};
@@ -12,15 +13,13 @@ use anyhow::Context;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::TryStreamExt;
 use indicatif::ProgressBar;
-use tempfile::NamedTempFile;
+use rustix::io::Errno;
+use tempfile::{NamedTempFile, PersistError};
 use tokio::io::AsyncWriteExt;
-use waypost_mcl::{Client, Content, Delivery, Message};
+use waypost_mcl::{Client, Content, Delivery};
 
-use crate::input::FILENAME;
+use crate::file_name;
 use crate::terminal::{bytes_bar, print};
-
-/// The bytes of a name that are kept, so that a number can be added within the 255 that file systems allow.
-const NAME_BYTES: usize = 200;
 
 /// How often a bar asks the agent how far a body has got.
 const LOOK_EVERY: Duration = Duration::from_millis(500);
@@ -74,7 +73,7 @@ pub(super) async fn save(delivery: &Delivery, dir: &Path) -> anyhow::Result<Path
     let mut builder = tempfile::Builder::new();
     builder.prefix(&draft).rand_bytes(0).permissions(Permissions::from_mode(0o666));
     let cannot = || format!("cannot save a file in {dir:?}");
-    let draft = builder.tempfile_in(dir).with_context(cannot)?;
+    let mut draft = builder.tempfile_in(dir).with_context(cannot)?;
 
     let mut file = tokio::fs::File::from_std(draft.as_file().try_clone().with_context(cannot)?);
     let (mut pieces, bar) = (delivery.download(), bar("saving", &message.content));
@@ -83,33 +82,35 @@ pub(super) async fn save(delivery: &Delivery, dir: &Path) -> anyhow::Result<Path
         bar.inc(piece.len() as u64);
     }
     file.flush().await.and(file.sync_all().await).with_context(cannot)?;
-    name_anew(draft, dir, &file_name(message)).with_context(cannot)
+    for name in file_name::choices(&message.content) {
+        match name_anew(draft, dir, &name) {
+            Err(refused) if is_bad_name(&refused.error) => draft = refused.file,
+            named => return sync_folder(dir, named).with_context(cannot),
+        }
+    }
+    sync_folder(dir, name_anew(draft, dir, message.id.to_string().as_ref())).with_context(cannot)
 }
 
 /// Gives a file the first of `name`, `name.1`, `name.2` that is free, keeping its extension last.
-fn name_anew(mut draft: NamedTempFile, dir: &Path, name: &str) -> io::Result<PathBuf> {
-    let (stem, extension) = name.split_at(name.find('.').unwrap_or(name.len()));
+fn name_anew(mut draft: NamedTempFile, dir: &Path, name: &OsStr) -> Result<PathBuf, PersistError> {
     for number in 0_u64.. {
-        let path = dir.join(if number == 0 { name.into() } else { format!("{stem}.{number}{extension}") });
+        let path = dir.join(file_name::numbered(name, number));
         match draft.persist_noclobber(&path) {
-            Ok(_) => return fs::File::open(dir)?.sync_all().map(|()| path),
             Err(taken) if taken.error.kind() == ErrorKind::AlreadyExists => draft = taken.file,
-            Err(failed) => return Err(failed.error),
+            named => return named.map(|_| path),
         }
     }
     unreachable!("no folder holds a file for every number")
 }
 
-fn file_name(message: &Message) -> String {
-    message.content.header(FILENAME).and_then(safe_name).unwrap_or_else(|| message.id.to_string())
+/// Whether a file system has refused a name for its length, its encoding or one of its characters.
+fn is_bad_name(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::NAMETOOLONG | Errno::ILSEQ | Errno::INVAL))
 }
 
-/// The last part of another site's path, made so that it is neither hidden, nor an option, nor more than a line.
-fn safe_name(path: &str) -> Option<String> {
-    let last = path.rsplit(['/', '\\']).find(|part| !part.trim_matches(['.', ' ']).is_empty())?;
-    let is_unsafe = |at: usize, c: char| c.is_control() || (at == 0 && matches!(c, '.' | '-' | ' '));
-    let name: String = last.char_indices().map(|(at, c)| if is_unsafe(at, c) { '_' } else { c }).collect();
-    Some(name[..name.floor_char_boundary(NAME_BYTES)].into())
+fn sync_folder(dir: &Path, named: Result<PathBuf, PersistError>) -> io::Result<PathBuf> {
+    let path = named?;
+    fs::File::open(dir)?.sync_all().map(|()| path)
 }
 
 /// Does `work`, and on a terminal shows meanwhile how many bytes `look` says have got there, and of how many.
@@ -134,30 +135,5 @@ pub(super) async fn watching<T>(
     tokio::select! {
         done = work => done,
         never = watch => match never {},
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_name_stays_in_its_folder_and_on_one_line() {
-        let cases = [
-            ("../../etc/passwd", Some("passwd")),
-            ("/etc/", Some("etc")),
-            (r"C:\Users\report.pdf", Some("report.pdf")),
-            (".bashrc", Some("_bashrc")),
-            ("-rf", Some("_rf")),
-            ("a\nb\0", Some("a_b_")),
-            ("blåbær 1.txt", Some("blåbær 1.txt")),
-            ("..", None),
-            ("/./ /", None),
-            ("", None),
-        ];
-        for (given, saved) in cases {
-            assert_eq!(safe_name(given).as_deref(), saved, "{given:?}");
-        }
-        assert_eq!(safe_name(&"€".repeat(100)).unwrap().len(), 198);
     }
 }

@@ -48,6 +48,20 @@ fn a_caller_gets_the_real_response() {
 }
 
 #[test]
+fn a_small_request_does_not_overtake_a_large_one() {
+    let (mut shop, port, mut hq, service) = pair("");
+    shop.start();
+    let caller = port.with("prefer", "respond-async");
+    caller.ask("PUT", "/doc", noise(0, 2 << 20)).is(202);
+    let place = caller.ask("DELETE", "/doc", "").is(202).header("location").to_owned();
+    service.start(|_| Some(("200 OK", Vec::new())));
+    hq.start();
+
+    port.with("prefer", "wait=60").get(&place).is(200);
+    assert_eq!(Vec::from_iter(service.heard().iter().map(|it| it.line.clone())), ["PUT /doc", "DELETE /doc"]);
+}
+
+#[test]
 fn requests_wait_in_order_for_the_site_and_then_the_service_and_are_polled_after_a_crash() {
     let (mut shop, port, mut hq, service) = pair("");
     shop.start();

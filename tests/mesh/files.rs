@@ -1,11 +1,15 @@
 //! Files, and other bodies too large for one parcel.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::TryStreamExt;
+use rustix::process::Signal;
 use waypost_mcl::Error;
 
 use crate::harness::{Mesh, Site, Tap, next, noise, wait_until, with_client};
@@ -23,7 +27,7 @@ fn names_in(dir: &Path) -> Vec<String> {
 fn files_of_every_size_cross_a_relay_and_leave_nothing_behind() {
     let sites @ [shop, _, hq] = &Mesh::line(["shop", "relay", "hq"]);
     let part = waypost_mcl::limits::PART;
-    for size in [0, 1, 60 << 10, part, part + 1, MIB + 1, 20 * MIB] {
+    for size in [0, 1, 60 << 10, MIB, MIB + 1, 5 * part, 5 * part + 1, 20 * MIB] {
         let name = format!("{size}.bin");
         shop.send_file("files@hq", &name, &noise(0, size));
         assert_eq!(hq.recv_file("files", &noise(0, size)), hq.saved().join(name));
@@ -49,6 +53,130 @@ fn a_received_name_stays_in_the_folder_and_overwrites_nothing() {
 }
 
 #[test]
+fn a_name_survives_byte_for_byte() {
+    let site = Mesh::single();
+    let longest = [b'x'; 255];
+    // The first two are GBK, in which a backslash may be the second half of a character.
+    let names: [(&[u8], &str); 4] = [
+        (b"\xb1\xa8\xb8\xe6.txt", "%B1%A8%B8%E6.txt"),
+        (b"\xd5\x5c.txt", "%D5\\.txt"),
+        (b"50%B1 a\\b", "50%B1 a\\b"),
+        (&longest, str::from_utf8(&longest).unwrap()),
+    ];
+    for (name, readable) in names {
+        let name = OsStr::from_bytes(name);
+        let path = site.scratch("sent").with_file_name(name);
+        fs::write(&path, "report").unwrap();
+        site.command("send files --file").arg(path).ok();
+        assert_eq!(site.json("recv files --peek --json")["headers"]["filename"], readable);
+        let printed = site.command("recv files --save").arg(site.saved()).run().stdout;
+        assert_eq!(OsStr::from_bytes(printed.trim_ascii_end()), site.saved().join(name));
+        assert_eq!(fs::read(site.saved().join(name)).unwrap(), b"report");
+    }
+}
+
+#[test]
+fn a_file_that_is_rewritten_while_it_is_read_is_refused() {
+    let site = Mesh::single();
+    let (path, size) = (site.scratch("image"), 24 * MIB);
+    site.ok("call work question --async");
+    let lease = site.json("recv work --lease 1h")["lease"].as_str().unwrap().to_owned();
+    let held = site.count("stored_bytes");
+    let reply = format!("reply {lease} --file");
+    for arguments in
+        ["send files --file", "call files --async --file", "publish news --file", &reply, "send files <"]
+    {
+        fs::write(&path, vec![b'a'; size]).unwrap();
+        let script = format!(r#"exec "$0" --dir "$1" {arguments} "$2""#);
+        let shell = crate::harness::Invocation::of("sh").args(["-c", &script, env!("CARGO_BIN_EXE_waypost")]);
+        let sender = shell.arg(&site.dir).arg(&path).spawn();
+        wait_until("the copy has begun", || site.count("stored_bytes") > held);
+        sender.signal(Signal::STOP);
+        // With its old time put back, only its bytes tell.
+        let file = fs::File::options().write(true).open(&path).unwrap();
+        let modified = file.metadata().unwrap().modified().unwrap();
+        file.write_all_at(&vec![b'b'; size], 0).unwrap();
+        file.set_modified(modified).unwrap();
+        sender.signal(Signal::CONT);
+
+        sender.wait().fails(1, "it changed while it was read, so nothing was sent");
+        site.wait_for_count("stored_bytes", held);
+    }
+    assert_eq!((site.ready("files"), site.leased("work")), (0, 1));
+    site.ok("send files --file /proc/uptime");
+}
+
+#[test]
+fn messages_of_any_size_keep_their_order() {
+    let [shop, mut hq] = Mesh::line(["shop", "hq"]);
+    hq.stop();
+    let bodies =
+        [noise(0, 70_000), noise(1, 3_000_000), b"done".to_vec(), noise(2, 2 * MIB), b"end".to_vec()];
+    bodies.iter().for_each(|body| drop(shop.send_file("files@hq", "next", body)));
+    hq.start();
+    bodies.iter().for_each(|body| drop(hq.recv_file("files", body)));
+}
+
+/// A JSON object of so many bytes.
+fn reading(temp: u32, size: usize) -> Vec<u8> {
+    format!("{{\"temp\":{temp},\"pad\":\"{}\"}}", "x".repeat(size - 20)).into()
+}
+
+#[test]
+fn how_a_body_is_handed_in_changes_no_filter_preview_or_limit() {
+    with_client(Mesh::single(), async |site, client| {
+        site.command("subscription add news --queue hot --where").arg("body.temp > 30").ok();
+        let path = site.scratch("reading.json");
+        for size in [62_000, MIB] {
+            for (temp, qos) in [(20, "assured"), (31, "assured"), (31, "best-effort")] {
+                let body = reading(temp, size);
+                assert_eq!(body.len(), size);
+                fs::write(&path, &body).unwrap();
+                site.command(&format!("publish news --qos {qos}")).stdin(&body).ok();
+                site.command(&format!("publish news --qos {qos} --file")).arg(&path).ok();
+                let content = client.upload(std::io::Cursor::new(body.clone()), None).await.unwrap();
+                assert!(content == body.into());
+            }
+            let text = String::from_utf8(reading(31, size)).unwrap();
+            assert_eq!(site.ready("hot"), 4);
+            assert!((0..4).all(|_| site.json("recv hot --json")["body"] == text));
+
+            let id = site.command("send late --ttl 1ms --file").arg(&path).ok();
+            wait_until("it has expired", || site.ok("dead list").contains(id.trim()));
+            assert!(site.json(&format!("dead show {} --json", id.trim()))["body"] == text);
+        }
+    });
+}
+
+#[test]
+fn a_body_that_a_filter_cannot_judge_is_not_dropped() {
+    let mut site = Mesh::new().found("hq");
+    site.configure("[queue.log]\nretention = '1d'");
+    site.start();
+    let (body, filter) = (reading(31, MIB + 1), "body.temp = 31");
+    let matching =
+        |arguments: &str| site.command(&format!("recv {arguments} --timeout 0s --where")).arg(filter);
+    site.command("subscription add news --queue hot --where").arg(filter).ok();
+    site.command("publish news").stdin(&body).ok();
+    site.command("send log").stdin(&body).ok();
+    for arguments in ["hot --peek", "log --peek", "log --group audit", "log"] {
+        assert!(matching(arguments).run().stdout == body, "{arguments}");
+    }
+
+    // In a queue it may be meant for another consumer, so it stays.
+    let _picky = site.command("recv hot --follow --where").arg(filter).spawn();
+    wait_until("doctor reports it", || {
+        site.command("doctor").run().text().contains("too large or complex to judge")
+    });
+    site.recv_file("hot", &body);
+
+    let deep = format!("{{\"temp\":31,\"more\":{}{}}}", "[".repeat(200), "]".repeat(200));
+    site.command("publish state --retain").stdin(&deep).ok();
+    site.command("subscription add state --queue later --where").arg(filter).ok();
+    assert_eq!(site.ok("recv later"), deep);
+}
+
+#[test]
 fn a_large_body_goes_through_stdin_stdout_json_and_a_server() {
     let (site, body) = (Mesh::single(), noise(0, 3 * MIB + 1));
     (0..2).for_each(|_| drop(site.command("send work").stdin(&body).ok()));
@@ -68,7 +196,7 @@ fn a_large_body_goes_through_stdin_stdout_json_and_a_server() {
 }
 
 #[test]
-fn a_file_resumes_at_every_hop_and_small_messages_overtake_it() {
+fn a_file_resumes_at_every_hop_and_urgent_messages_overtake_it() {
     let mut mesh = Mesh::new();
     let relay = mesh.found("relay");
     let taps = [(); 2].map(|()| Tap::before(&relay));
@@ -82,7 +210,7 @@ fn a_file_resumes_at_every_hop_and_small_messages_overtake_it() {
     taps[0].cut_after(0);
     sites[0].start();
     let id = sites[0].send_file("files@hq", "image", &body);
-    sites[0].ok("send files@hq note");
+    sites[0].ok("send files@hq note --priority high");
     for victim in 0..3 {
         let before = sites[2].arrived();
         sites[0].stop();

@@ -333,7 +333,7 @@ impl Core {
             relay.next_wakeup(&self.cx),
             inbox.next_wakeup(),
             self.post.uploads.next_wakeup(&self.cx),
-            self.clients.next_wakeup(),
+            self.clients.next_wakeup(&self.cx),
             self.cx.next_alarm().filter(|_| can_work),
             self.post.replays.next_wakeup().filter(|_| can_work),
             self.post.mailboxes.queues.next_wakeup(&self.cx).filter(|_| can_work),

@@ -270,6 +270,22 @@ impl Room {
         self.freed = true;
     }
 
+    /// Takes off bytes that several flows of one site were charged for, and that are stored once.
+    pub(crate) fn discount(&mut self, site: &SiteName, bytes: u64) {
+        if bytes > 0 {
+            self.used -= bytes;
+            subtract(&mut self.sites, site, bytes);
+            self.unknown_bytes -= if self.unknown.contains(site) { bytes } else { 0 };
+        }
+    }
+
+    /// Undoes a discount, before one of those flows is refunded.
+    pub(crate) fn end_discount(&mut self, site: &SiteName, bytes: u64) {
+        self.used += bytes;
+        *self.sites.entry(site.clone()).or_default() += bytes;
+        self.unknown_bytes += if self.unknown.contains(site) { bytes } else { 0 };
+    }
+
     /// Takes memory for a best-effort message or parcel. Returns whether there was enough.
     pub(crate) fn charge_memory(&mut self, size: usize) -> bool {
         self.memory.checked_sub(cost(size) as usize).map(|left| self.memory = left).is_some()

@@ -45,6 +45,7 @@ const REBUILT: &[Table] = {
         Retained,
         Siblings,
         Sharers,
+        QueueSharers,
         Editions,
         Blobs,
         Parts,

@@ -119,7 +119,7 @@ pub struct QueueSettings {
     pub max_bytes: Option<u64>,
     /// Whether a full queue drops its oldest for a new message, instead of refusing that.
     pub drops_oldest: bool,
-    /// The deliveries after which a message that is not done becomes a dead letter. With `None`, [`MAX_ATTEMPTS`].
+    /// The failed attempts after which a message becomes a dead letter. With `None`, [`MAX_ATTEMPTS`].
     pub max_attempts: Option<u32>,
     /// Whether the site offers it to the mesh.
     pub service: bool,

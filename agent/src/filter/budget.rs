@@ -10,20 +10,28 @@ const STEPS: usize = 250_000;
 const STEPS_PER_BYTE: usize = 16;
 
 /// The steps that are left. It counts work and not time, so that every site gives the same answer.
-pub(super) struct Budget(Cell<Option<usize>>);
+pub(super) struct Budget {
+    granted: usize,
+    left: Cell<Option<usize>>,
+}
 
 impl Budget {
     pub(super) fn for_message(bytes: usize) -> Self {
-        Self(Cell::new(Some(STEPS + STEPS_PER_BYTE * bytes)))
+        let granted = STEPS + STEPS_PER_BYTE * bytes;
+        Self { granted, left: Cell::new(Some(granted)) }
     }
 
     /// Pays for work that is about to be done. After one `None`, nothing more can be paid for.
     pub(super) fn spend(&self, steps: usize) -> Option<()> {
-        self.0.set(self.0.get()?.checked_sub(steps));
-        self.0.get().map(drop)
+        self.left.set(self.left.get()?.checked_sub(steps));
+        self.left.get().map(drop)
     }
 
     pub(super) fn is_spent(&self) -> bool {
-        self.0.get().is_none()
+        self.left.get().is_none()
+    }
+
+    pub(super) fn used(&self) -> usize {
+        self.granted - self.left.get().unwrap_or(0)
     }
 }

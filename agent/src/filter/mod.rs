@@ -39,10 +39,32 @@ trait Expression: Send + Sync {
     /// What it yields, for another expression to compare.
     fn value<'a>(&'a self, subject: &'a Subject, budget: &Budget) -> Value<'a>;
 
+    /// Whether it could come out as `truth`, were all of the message readable.
+    fn may_be(&self, truth: bool, subject: &Subject, budget: &Budget) -> bool {
+        may_be(truth, subject, || self.holds(subject, budget))
+    }
+
     /// What must be so for it to hold. Leaving one out costs time, but never a match.
     fn guards(&self) -> Vec<Guard> {
         Vec::new()
     }
+}
+
+/// Whether `evaluate` gives `truth`, or gives an answer that rests on a body which could not be read.
+fn may_be(truth: bool, subject: &Subject, evaluate: impl FnOnce() -> Option<bool>) -> bool {
+    let failed_reads = subject.failed_reads();
+    evaluate() == Some(truth) || subject.failed_reads() > failed_reads
+}
+
+/// What a filter makes of a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Judgement {
+    /// The condition is true.
+    Holds,
+    /// The condition is false, or unknown in SQL's sense.
+    Fails,
+    /// The condition may be true, but the body is too large or too deep to read, or deciding costs too much.
+    Unjudged,
 }
 
 /// Parses a language. An error's position counts from the start of the text that it was given.
@@ -67,10 +89,27 @@ pub struct Filter {
 }
 
 impl Filter {
-    /// Whether the condition is true of `subject`. One that is unknown, or costs too much to decide, is not.
+    /// Whether `subject` is let through: the condition is true of it, or it cannot be judged.
     pub fn matches(&self, subject: &Subject) -> bool {
-        let budget = Budget::for_message(subject.size());
-        self.expression.holds(subject, &budget) == Some(true) && !budget.is_spent()
+        self.judge(subject) != Judgement::Fails
+    }
+
+    /// Evaluates the condition. If it cannot be judged, [`Subject::was_unjudged`] says so from then on.
+    pub fn judge(&self, subject: &Subject) -> Judgement {
+        let (budget, failed_reads) = (Budget::for_message(subject.size()), subject.failed_reads());
+        let holds = self.expression.holds(subject, &budget) == Some(true);
+        // The rest of the condition may rule the message out, whatever its body holds.
+        let hangs_on_body =
+            !holds && subject.failed_reads() > failed_reads && self.expression.may_be(true, subject, &budget);
+        subject.add_work(budget.used());
+        if hangs_on_body || budget.is_spent() {
+            subject.note_unjudged();
+            Judgement::Unjudged
+        } else if holds {
+            Judgement::Holds
+        } else {
+            Judgement::Fails
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! A message as filters see it.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 
 use serde_json::Value as Json;
 use waypost_mcl::{Content, Priority, SiteName, Topic};
@@ -14,8 +14,21 @@ pub struct Subject<'a> {
     priority: Priority,
     origin: &'a SiteName,
     topic: Option<&'a Topic>,
-    json: OnceCell<Option<Json>>,
-    xml: OnceCell<Option<roxmltree::Document<'a>>>,
+    json: OnceCell<Result<Json, Unparsed>>,
+    xml: OnceCell<Result<roxmltree::Document<'a>, Unparsed>>,
+    /// How often a filter has asked for a body that is beyond the limits.
+    failed_reads: Cell<usize>,
+    was_unjudged: Cell<bool>,
+    work: Cell<usize>,
+}
+
+/// Why a body yields no document.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Unparsed {
+    /// The body is not written in the language that was asked for.
+    OtherFormat,
+    /// The body may be such a document, but one that filters do not read.
+    BeyondLimits,
 }
 
 /// A part of a message.
@@ -43,7 +56,31 @@ impl<'a> Subject<'a> {
         origin: &'a SiteName,
         topic: Option<&'a Topic>,
     ) -> Self {
-        Self { content, priority, origin, topic, json: OnceCell::new(), xml: OnceCell::new() }
+        let (json, xml, failed_reads, was_unjudged, work) = Default::default();
+        Self { content, priority, origin, topic, json, xml, failed_reads, was_unjudged, work }
+    }
+
+    /// Whether some filter could not judge the message, because its body is too large or too deep to read or because
+    /// deciding cost too much.
+    pub fn was_unjudged(&self) -> bool {
+        self.was_unjudged.get()
+    }
+
+    /// The steps that filters have taken on the message, apart from parsing it.
+    pub(crate) fn work(&self) -> usize {
+        self.work.get()
+    }
+
+    pub(super) fn add_work(&self, steps: usize) {
+        self.work.update(|work| work + steps);
+    }
+
+    pub(super) fn note_unjudged(&self) {
+        self.was_unjudged.set(true);
+    }
+
+    pub(super) fn failed_reads(&self) -> usize {
+        self.failed_reads.get()
     }
 
     pub(super) fn size(&self) -> usize {
@@ -63,18 +100,36 @@ impl<'a> Subject<'a> {
     }
 
     pub(super) fn xml(&self) -> Option<&roxmltree::Document<'a>> {
-        self.xml.get_or_init(|| xpath::read(self.text()?)).as_ref()
+        self.document(self.xml.get_or_init(|| xpath::read(self.text()?)))
     }
 
     fn json(&self) -> Option<&Json> {
-        // The parser gives up at 128 levels, which also bounds the recursion that drops the value.
-        self.json.get_or_init(|| serde_json::from_str(self.text()?).ok()).as_ref()
+        self.document(self.json.get_or_init(|| read_json(self.text()?)))
     }
 
-    fn text(&self) -> Option<&'a str> {
-        let text = str::from_utf8(&self.content.body).ok()?;
-        Some(text.strip_prefix('\u{feff}').unwrap_or(text))
+    fn document<'d, T>(&self, parsed: &'d Result<T, Unparsed>) -> Option<&'d T> {
+        if matches!(parsed, Err(Unparsed::BeyondLimits)) {
+            self.failed_reads.update(|reads| reads + 1);
+        }
+        parsed.as_ref().ok()
     }
+
+    fn text(&self) -> Result<&'a str, Unparsed> {
+        if self.content.large.is_some() {
+            return Err(Unparsed::BeyondLimits);
+        }
+        let text = str::from_utf8(&self.content.body).map_err(|_| Unparsed::OtherFormat)?;
+        Ok(text.strip_prefix('\u{feff}').unwrap_or(text))
+    }
+}
+
+/// The parser gives up at 128 levels, which also bounds the recursion that drops the value, and at numbers that no
+/// double can hold. Skipping a value has neither limit, and so tells such a body from one that is not JSON.
+fn read_json(text: &str) -> Result<Json, Unparsed> {
+    serde_json::from_str(text).map_err(|_| match serde_json::from_str::<serde::de::IgnoredAny>(text) {
+        Ok(_) => Unparsed::BeyondLimits,
+        Err(_) => Unparsed::OtherFormat,
+    })
 }
 
 fn member<'a>(json: &'a Json, path: &[Member]) -> Value<'a> {

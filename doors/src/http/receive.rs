@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::response::IntoResponse;
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
-use waypost_mcl::{Client, Consuming, Error, Offset, QueueName};
+use waypost_mcl::{Client, Consuming, Delivery, Error, Offset, QueueName};
 
 use super::query::{Part, Query, Wait, Wanted, Word, is_set, value};
 use super::{Answer, Caller, Routes};
@@ -114,9 +114,14 @@ async fn receive(
     let consuming = consuming.lease(lease).prefetch(count).count(count as u64);
     let mut consumer = consuming.timeout(value(wait.timeout).unwrap_or_default()).await?;
     let (mut taken, mut bytes) = (Vec::new(), 0);
-    while bytes < ANSWER_BYTES
-        && let Some(next) = consumer.next().await
-    {
+    while bytes < ANSWER_BYTES {
+        // The agent hands out few at a time of the messages whose leases have lapsed, to find one that kills its consumer.
+        // Waiting for more would put that one among the others again.
+        let next = match taken.first().map(Delivery::attempt) {
+            Some(2..) => consumer.next().now_or_never().flatten(),
+            _ => consumer.next().await,
+        };
+        let Some(next) = next else { break };
         match next {
             Ok(delivery) => {
                 bytes += delivery.message().content.size();

@@ -249,6 +249,7 @@ async fn write(mut requests: Requests, shared: &Shared) -> io::Result<()> {
             requests.feed(frame).await?;
         }
         SinkExt::<Bytes>::flush(&mut requests).await?;
+        shared.lock().frames_written();
         if finished {
             return Ok(());
         }

@@ -92,6 +92,9 @@ impl Consuming {
     ///
     /// The default is one, and only when the stream is polled: consumers then share work evenly, and an
     /// urgent message is always next. A few thousand is far faster, if verdicts are not awaited one by one.
+    ///
+    /// What is fetched ahead costs no attempt if the process dies. It goes back to the queue for other consumers once
+    /// the stream has not been polled for five seconds.
     pub fn prefetch(mut self, messages: usize) -> Self {
         self.terms.prefetch = messages.clamp(1, LEASES / 2);
         self

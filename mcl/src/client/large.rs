@@ -1,7 +1,7 @@
 //! Bodies of any size, handed in and taken out a part at a time.
 
 use std::collections::VecDeque;
-use std::io;
+use std::io::{self, Cursor};
 use std::pin::pin;
 use std::sync::Arc;
 
@@ -12,18 +12,23 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::exchange::Exchange;
 use super::{Client, Error, Query, Result};
-use crate::limits::PART;
+use crate::limits::{BODY, PART};
 use crate::protocol::{Answer, Request};
 use crate::{Content, LargeBody};
 
 /// The parts that are sent, or asked for, ahead: enough to fill the agent's next commit during the present one.
 const AHEAD: usize = 16;
 
-/// What is smaller travels in one parcel, like any other message.
-const SMALL: usize = 60 << 10;
-
 /// An upload, which is discarded when this is dropped unless a message has taken it.
 pub struct Upload(Client, Option<u64>);
+
+impl Upload {
+    /// Leaves the upload with the agent, for a message to take.
+    #[doc(hidden)]
+    pub fn keep(mut self) {
+        self.1 = None;
+    }
+}
 
 impl Drop for Upload {
     fn drop(&mut self) {
@@ -33,14 +38,15 @@ impl Drop for Upload {
 
 impl Client {
     /// Copies a body of any size to the agent, in flat memory, and gives the content that stands for it. Add
-    /// headers, and send, publish or reply with that once. A small body is simply held in the content.
+    /// headers, and send, publish or reply with that once. A body of up to [`BODY`] bytes is simply held in the content,
+    /// as if it had been given to [`Content::new`].
     ///
     /// With a `size`, a body that cannot fit is refused before it is read, and one of another size is an error.
     pub fn upload(&self, source: impl AsyncRead + Send + 'static, size: Option<u64>) -> Query<Content> {
         let uploading = self.upload_for_now(source, size);
         Query::of(async move |timeout| {
-            let (content, mut upload) = uploading.timeout(timeout).await?;
-            upload.1 = None;
+            let (content, upload) = uploading.timeout(timeout).await?;
+            upload.keep();
             Ok(content)
         })
     }
@@ -54,19 +60,27 @@ impl Client {
     ) -> Query<(Content, Upload)> {
         let client = self.clone();
         Query::of(async move |timeout| {
-            let (mut source, upload) = (pin!(source), client.with(|state| state.number()));
+            let (mut source, mut start) = (pin!(source), Vec::new());
+            if size.is_none_or(|size| size <= BODY as u64) {
+                start.reserve(size.unwrap_or(0).min(64 << 10) as usize + 1);
+                let read =
+                    (&mut source).take(BODY as u64 + 1).read_to_end(&mut start).await.map_err(unreadable)?;
+                if size.is_some_and(|size| size != read as u64) {
+                    return Err(resized());
+                }
+                if read <= BODY {
+                    return Ok((Content::new(start), Upload(client, None)));
+                }
+            }
+            let (mut source, upload) =
+                (Cursor::new(start).chain(source), client.with(|state| state.number()));
             let (mut hasher, mut parts, mut handle) = (blake3::Hasher::new(), 0, 0);
             let (mut flights, mut guard) = (VecDeque::new(), Upload(client.clone(), None));
             loop {
-                let data = read_part(&mut source).await.map_err(|error| Error::Source(Arc::new(error)))?;
+                let data = read_part(&mut source).await.map_err(unreadable)?;
                 let (read, is_last) = (hasher.update(&data).count(), data.len() < PART);
                 if size.is_some_and(|size| read > size || (is_last && read < size)) {
-                    return Err(Error::Source(Arc::new(io::Error::other(
-                        "its size changed while it was read",
-                    ))));
-                }
-                if read < SMALL as u64 {
-                    return Ok((Content::new(data), guard));
+                    return Err(resized());
                 }
                 if !data.is_empty() {
                     flights.push_back(Exchange::start(
@@ -120,6 +134,14 @@ impl Client {
             move |piece: &Result<Bytes>| std::future::ready(!std::mem::replace(&mut failed, piece.is_err()));
         stream::iter(0..parts).map(ask).buffered(AHEAD).map(check).take_while(until_error).boxed()
     }
+}
+
+fn unreadable(cause: io::Error) -> Error {
+    Error::Source(Arc::new(cause))
+}
+
+fn resized() -> Error {
+    unreadable(io::Error::other("its size changed while it was read"))
 }
 
 /// A whole part, or what is left before the end.

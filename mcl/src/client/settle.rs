@@ -107,8 +107,9 @@ impl Delivery {
             self.needs_verdict = false;
             // Under one lock: a new connection must find the lease either held or settled.
             self.client.with(|state| {
+                let receipt = state.settle(self.lease.clone(), verdict);
                 state.let_go(self.feed, &self.lease);
-                state.settle(self.lease.clone(), verdict)
+                receipt
             })
         });
         Settling { client: self.client.clone(), receipt, timeout: None }

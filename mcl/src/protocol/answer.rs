@@ -120,13 +120,20 @@ pub enum Answer {
     Roll(Vec<Enrolment>),
     /// The new config is in force, but for what has these names and takes a restart.
     Reloaded(Vec<String>),
+    /// As `Delivered`, but the application may see a message only once it has been claimed. The agent takes back what is
+    /// unclaimed when the consumer ends or is recalled, and when the connection is lost.
+    Offered(#[serde(with = "crate::runs::deliveries")] Vec<(Lease, Message)>),
+    /// The next so many offers are the consumer's. A timed lease runs from now.
+    Claimed(u32),
+    /// The consumer's unclaimed offers and its credit are gone. It is to answer with `Resume`.
+    Recalled,
 }
 
 impl Answer {
     /// About the size of its encoding, if that is large.
     pub fn bulk(&self) -> usize {
         match self {
-            Self::Delivered(messages) => {
+            Self::Delivered(messages) | Self::Offered(messages) => {
                 messages.iter().map(|(_, message)| message.content.size() + 128).sum()
             }
             Self::Part(data) | Self::Exported { page: data, .. } => data.len(),

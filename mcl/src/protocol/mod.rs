@@ -155,6 +155,19 @@ pub enum Request {
     Import(#[serde(deserialize_with = "crate::wire::shared")] Bytes),
     /// It may be sent again.
     Tend(Tend),
+    /// As [`Credit`](Self::Credit), and says that the client takes offers. The consumer may then get `Offered` as well
+    /// as `Delivered`, and `Recalled`.
+    Prefetch {
+        /// So many more messages.
+        messages: u32,
+        /// So many more bytes of content.
+        bytes: u32,
+    },
+    /// Asks for the next so many offers of the consumer with this frame's id, up to [`CLAIM`](crate::limits::CLAIM).
+    /// Gets `Claimed`, unless a `Recalled` is on its way.
+    Claim(u32),
+    /// The consumer with this frame's id has seen `Recalled`. Until then its credit and claims are ignored. No answer.
+    Resume,
 }
 
 impl Request {
@@ -216,7 +229,8 @@ pub enum Verdict {
     Nack,
     /// It can never be done, for this reason. It becomes a dead letter, and a request gets a failure.
     Reject(String),
-    /// The application never saw it. It goes back to its place, and the attempt does not count.
+    /// The application never saw it. It goes back to its place, and the attempt does not count. An offer that was not
+    /// claimed must not be released, for its lease may be another consumer's by now.
     Release,
     /// The lease now lasts this long from now, whatever becomes of the connection.
     Extend(Duration),

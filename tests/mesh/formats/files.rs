@@ -29,7 +29,8 @@ fn the_site_has_a_row_in_every_table() {
     let numbered = |line: &str| {
         let (number, rest) = line.strip_prefix("| ")?.split_once(" | `")?;
         let variant = format!(" {} = {number},", rest.split('`').next()?);
-        number.parse::<u8>().ok().inspect(|_| assert!(source.contains(&variant), "{variant}"))
+        let number = number.parse::<u8>().ok().inspect(|_| assert!(source.contains(&variant), "{variant}"));
+        number.filter(|_| !line.contains("| Since version 2"))
     };
     assert_eq!(tables(&sample_site()), Vec::from_iter(page.lines().filter_map(numbered)));
 }

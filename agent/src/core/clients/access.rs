@@ -113,6 +113,7 @@ impl Check<'_> {
             Request::Upload { .. } | Request::Discard(_) | Request::Download(..) => Ok(()),
             Request::Hello { .. } | Request::ActFor(_) | Request::Hurry | Request::Forget(_) => Ok(()),
             Request::Credit { .. } | Request::Pause | Request::Withdraw => Ok(()),
+            Request::Prefetch { .. } | Request::Claim(_) | Request::Resume => Ok(()),
             _ => Err("look at or tend the site; that needs one with no --send or --recv".into()),
         }
     }

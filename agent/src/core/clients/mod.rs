@@ -6,6 +6,7 @@ mod confirms;
 mod consumers;
 mod inquiries;
 mod memo;
+mod offers;
 mod polls;
 mod sessions;
 mod settling;
@@ -198,7 +199,7 @@ impl Clients {
                 };
                 match seat {
                     Ok(seat) => {
-                        queues.reclaim(cx, &seat.queue, asker.client, &holding)?;
+                        queues.reclaim(cx, &seat.queue, asker.client, holding)?;
                         self.consumers.add(
                             asker,
                             seat,
@@ -209,7 +210,12 @@ impl Clients {
                     Err(refusal) => return Ok(Some(Answer::Refused(refusal))),
                 }
             }
-            Request::Pause => self.consumers.pause(asker),
+            Request::Pause => self.consumers.pause(cx, asker),
+            Request::Prefetch { messages, bytes } => {
+                self.consumers.prefetch(cx, &mut post.mailboxes.queues, asker, messages, bytes)
+            }
+            Request::Claim(count) => self.consumers.claim(cx, &mut post.mailboxes.queues, asker, count),
+            Request::Resume => self.consumers.resume(cx, &mut post.mailboxes.queues, asker),
             Request::Credit { messages, bytes } => {
                 self.consumers.credit(&mut post.mailboxes.queues, asker, messages, bytes)
             }
@@ -247,7 +253,7 @@ impl Clients {
             }
             Request::Tend(tend) => {
                 let answer = tending::tend(cx, links, post, &mut self.asking, tend)?;
-                self.consumers.end_closed(cx, &mut post.mailboxes.queues);
+                self.consumers.end_closed(cx, &mut post.mailboxes.queues)?;
                 return Ok(Some(answer));
             }
             Request::Status => return Ok(Some(Answer::Status(status::status(cx, post)))),
@@ -270,8 +276,11 @@ impl Clients {
         self.sends.retry(cx, post)
     }
 
-    pub(crate) fn next_wakeup(&self) -> Option<Time> {
-        self.inquiries.next_wakeup().into_iter().chain(self.asking.next_wakeup()).min()
+    pub(crate) fn next_wakeup(&self, cx: &Context) -> Option<Time> {
+        [self.inquiries.next_wakeup(), self.asking.next_wakeup(), self.consumers.next_wakeup(cx)]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Hands out all that clients wait for, as far as it has come.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use waypost_mcl::health::{Finding, QueueFigures};
+use waypost_mcl::health::{Finding, QueueFigures, Stall};
 
 use super::roughly;
 use super::rules::{BENEFIT_OF_DOUBT, Facts, counted};
@@ -41,5 +41,31 @@ pub(super) fn queues(facts: &Facts) -> Vec<Finding> {
     };
     let mut queues = Vec::from_iter(&facts.queues);
     queues.sort_by_key(|queue| std::cmp::Reverse(queue.ready));
-    queues.into_iter().filter_map(finding).collect()
+    queues.into_iter().flat_map(|queue| [stalled(queue), unjudged(queue), finding(queue)]).flatten().collect()
+}
+
+fn stalled(queue: &QueueFigures) -> Option<Finding> {
+    let Stall { stalled_s, held, taken_back } = queue.stalled?;
+    let time = roughly(Duration::from_secs(stalled_s));
+    let mut problem = format!("a consumer of the queue {} has stood still for {time}", queue.name);
+    if taken_back > 0 {
+        problem += &format!("; it has lost {} that it had prefetched", counted(taken_back, "message"));
+    }
+    if held > 0 {
+        problem += &format!("; it holds {} that it may be working on", counted(held, "message"));
+    }
+    let remedy =
+        "see whether its process is suspended or hangs; once it ends, all that it holds is delivered again";
+    Some(Finding::warning("consumer-stalled", problem, remedy))
+}
+
+fn unjudged(queue: &QueueFigures) -> Option<Finding> {
+    let name = &queue.name;
+    queue.unjudged.then(|| {
+        Finding::warning(
+            "filter-unjudged",
+            format!("a consumer's filter has left messages in the queue {name} that are too large or complex to judge"),
+            format!("take them with `waypost recv {name}`, and have the filter read a header in place of the body"),
+        )
+    })
 }

@@ -23,10 +23,9 @@ impl Queues {
             && let Some(old) = self.renamed.first().cloned()
         {
             let spots = self.with(cx, &old, |queue, cx| queue.oldest_run(cx, &mut from))?;
-            for span in spots.chunk_by(|one, next| one.offset + 1 == next.offset) {
-                self.move_span(cx, &old, span)?;
-            }
-            if spots.is_empty() {
+            if !spots.is_empty() {
+                self.move_run(cx, &old, &spots)?;
+            } else {
                 self.forget(cx, &old);
                 from.fill(0);
                 cx.room.freed = true;
@@ -48,18 +47,38 @@ impl Queues {
         Ok(())
     }
 
-    fn move_span(&mut self, cx: &mut Context, old: &QueueName, span: &[Spot]) -> Result<()> {
+    /// Moves what is left of one run. Its messages keep their attempts, unless they enter a stream.
+    fn move_run(&mut self, cx: &mut Context, old: &QueueName, spots: &[Spot]) -> Result<()> {
         let queue = self.queues.get_mut(old).expect("it is renamed only while it exists");
-        let run = queue.runs.require(&cx.store, span[0])?;
-        let (source, life, body) = (run.source.clone(), run.life, run.body);
-        let start = run.start + (span[0].offset - run.first.offset) as u32;
-        cx.bodies.share(&mut cx.store, body)?;
-        self.with(cx, old, |queue, cx| span.iter().try_for_each(|&spot| queue.remove(cx, spot)))?;
-        let letters = cx.bodies.letters(&cx.store, body)?;
-        let letters = &letters[start as usize..][..span.len()];
-        let new = cx.settings.resolve(old).clone();
-        self.enter(cx, &new, Entry { source, priority: span[0].priority, life, body, start, letters })
-            .map(drop)
+        let run = queue.runs.require(&cx.store, spots[0])?;
+        let (source, life, body, Spot { priority, offset: first }) =
+            (run.source.clone(), run.life, run.body, run.first);
+        let spans: Vec<(u32, Vec<_>)> = (spots.chunk_by(|one, next| one.offset + 1 == next.offset))
+            .map(|span| {
+                let attempts = span.iter().map(|spot| (run.progress(spot.offset), run.tally(spot.offset)));
+                (run.start + (span[0].offset - first) as u32, attempts.collect())
+            })
+            .collect();
+        spans.iter().try_for_each(|_| cx.bodies.share(&mut cx.store, body))?;
+        self.with(cx, old, |queue, cx| spots.iter().try_for_each(|&spot| queue.remove(cx, spot)))?;
+        let (letters, new) = (cx.bodies.letters(&cx.store, body)?, cx.settings.resolve(old).clone());
+        for (start, attempts) in spans {
+            let letters = &letters[start as usize..][..attempts.len()];
+            let place =
+                self.enter(cx, &new, Entry { source: source.clone(), priority, life, body, start, letters })?;
+            if self.streams.contains_key(&new) || attempts.iter().all(|(progress, _)| progress.attempts == 0)
+            {
+                continue;
+            }
+            self.with(cx, &new, |queue, cx| {
+                // A queue that drops its oldest may have dropped the run already.
+                if let Some(run) = queue.runs.find(&cx.store, super::spot(&place))? {
+                    (place.offset..).zip(attempts).for_each(|(offset, old)| run.carry_over(offset, old));
+                }
+                Ok(())
+            })?;
+        }
+        Ok(())
     }
 }
 

@@ -2,6 +2,8 @@
 //!
 //! The messages of a key form a chain, in the order of entry. Only its first is released to consumers, and at
 //! the highest priority in the chain: an urgent message lifts those that it may not overtake.
+//!
+//! Consecutive messages of a run that are due at the same time share the alarm of the first.
 
 use waypost_mcl::{Due, Priority};
 
@@ -43,15 +45,40 @@ impl Queue {
         }
         match hidden_until {
             Some(when) => {
-                cx.set_alarm(when, &Alarm::Due(self.place(spot)));
+                if self.hidden_until(cx, spot, spot.offset.wrapping_sub(1))? != Some(when) {
+                    cx.set_alarm(when, &Alarm::Due(self.place(spot)));
+                }
                 letter.order_key.as_deref().map_or(Ok(()), |key| self.release_first(cx, key))
             }
             None => self.reveal(cx, spot),
         }
     }
 
+    /// When the message at `offset` is due, if it is hidden and in the same run as `spot`.
+    fn hidden_until(&mut self, cx: &mut Context, spot: Spot, offset: u64) -> Result<Option<When>> {
+        let run = self.runs.require(&cx.store, spot)?;
+        if !run.offsets().contains(&offset) || run.progress(offset).aside != Aside::Hidden {
+            return Ok(None);
+        }
+        run.read(cx, offset, |letter| letter.due.map(|due| when(due, run.life)))
+    }
+
+    /// The alarm of the message at `spot` has rung. Reveals all that is due of its run, so that the run is written once.
+    pub(super) fn reveal_due(&mut self, cx: &mut Context, spot: Spot) -> Result<()> {
+        // An alarm may outlast its message, if that was revealed with an earlier one.
+        let run =
+            self.runs.find(&cx.store, spot)?.filter(|run| run.progress(spot.offset).aside == Aside::Hidden);
+        for offset in run.map_or(0..0, |run| run.offsets()) {
+            let spot = Spot { offset, ..spot };
+            if self.hidden_until(cx, spot, offset)?.is_some_and(|until| cx.time_of(until) <= cx.now) {
+                self.reveal(cx, spot)?;
+            }
+        }
+        Ok(())
+    }
+
     /// A hidden message is due.
-    pub(super) fn reveal(&mut self, cx: &mut Context, spot: Spot) -> Result<()> {
+    fn reveal(&mut self, cx: &mut Context, spot: Spot) -> Result<()> {
         let run = self.runs.require(&cx.store, spot)?;
         run.change(spot.offset).aside = Aside::Behind;
         self.totals.delayed -= 1;
@@ -106,7 +133,11 @@ impl Queue {
             }
             (Aside::Hidden, Some(due)) => {
                 self.totals.delayed -= 1;
-                cx.clear_alarm(when(due, life), &Alarm::Due(self.place(spot)));
+                let (when, next) = (when(due, life), Spot { offset: spot.offset + 1, ..spot });
+                cx.clear_alarm(when, &Alarm::Due(self.place(spot)));
+                if self.hidden_until(cx, spot, next.offset)? == Some(when) {
+                    cx.set_alarm(when, &Alarm::Due(self.place(next)));
+                }
             }
             _ => {}
         }

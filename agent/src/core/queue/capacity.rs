@@ -112,17 +112,30 @@ impl Queues {
         Ok(dropped)
     }
 
-    /// Brings a queue that drops its oldest back within its limits.
+    /// Brings a queue that drops its oldest back within its limits. What takes more than a step is left for later.
     pub(super) fn trim(&mut self, cx: &mut Context, name: &QueueName) -> Result<()> {
+        self.overfull.remove(name);
         if !self.settings(cx, name).is_some_and(|settings| settings.drops_oldest) {
             return Ok(());
         }
-        self.with(cx, name, |queue, cx| {
+        let is_cut_short = self.with(cx, name, |queue, cx| {
+            // It has a step of its own, so that the limits stay exact when ordinary batches enter.
+            let until = cx.store.work() + cx.settings.limits.step_work;
             while excess(&queue.settings, name, queue.totals.messages + queue.fleeting(), queue.totals.bytes)
                 .is_some()
-                && queue.drop_oldest(cx)?
-            {}
-            Ok(())
-        })
+            {
+                if cx.store.work() > until {
+                    return Ok(true);
+                }
+                if !queue.drop_oldest(cx)? {
+                    return Ok(queue.is_looking());
+                }
+            }
+            Ok(false)
+        })?;
+        if is_cut_short {
+            self.overfull.insert(name.clone());
+        }
+        Ok(())
     }
 }

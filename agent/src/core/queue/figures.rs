@@ -1,11 +1,18 @@
 //! What health needs to know of queues.
 
+use std::time::Duration;
+
 use waypost_mcl::QueueName;
-use waypost_mcl::health::QueueFigures;
+use waypost_mcl::health::{QueueFigures, Stall};
 use waypost_routing::Time;
 
+use super::holds::Holder;
+use super::log::Queue;
 use super::{Queues, groups};
 use crate::core::context::Context;
+
+/// How long a consumer has to answer a recall.
+const ANSWER_TIME: Duration = Duration::from_secs(1);
 
 impl Queues {
     /// A stream that no group has read owes nobody anything, and is left out.
@@ -23,9 +30,39 @@ impl Queues {
                 consumers: consumers as u64,
                 unread_s: if ready > 0 { cx.running_time().since(queue.unread_since).as_secs() } else { 0 },
                 full: !self.would_take(cx, name, 0, 0),
+                stalled: self.longest_stall(cx, queue),
+                unjudged: ready > 0
+                    && self
+                        .audiences
+                        .get(name)
+                        .is_some_and(|it| it.scans.values().any(|it| it.left_unjudged)),
             }
         });
         figures.collect()
+    }
+
+    fn longest_stall(&self, cx: &Context, queue: &Queue) -> Option<Stall> {
+        let (name, now, patience) = (&queue.totals.name, cx.running_time(), cx.settings.trouble_after);
+        let silent = self.audiences.get(name).into_iter().flat_map(|audience| audience.silent.values());
+        let silent = silent.filter_map(|silence| {
+            let held = self.held_by(name, silence.holder) as u64;
+            // A program that blocks while it works on a message does not answer either.
+            let is_overdue = held > 0 && now.since(silence.since) >= patience;
+            let lost_offers = silence.taken_back > 0 && now.since(silence.recalled) >= ANSWER_TIME;
+            let stalled_s = now.since(silence.since).as_secs();
+            (is_overdue || lost_offers).then_some(Stall { stalled_s, held, taken_back: silence.taken_back })
+        });
+        // A client that takes no offers is never recalled, and shows its state only by what it settles.
+        let hoarding = queue.holds.holdings.iter().filter_map(|(holder, holding)| {
+            let (time, held) = (now.since(holding.active_at), holding.count as u64);
+            let has_prefetched = held > 1 && matches!(holder, Holder::Connection(_));
+            (has_prefetched && time >= patience).then_some(Stall {
+                stalled_s: time.as_secs(),
+                held,
+                taken_back: 0,
+            })
+        });
+        silent.max_by_key(|stall| stall.stalled_s).or_else(|| hoarding.max_by_key(|stall| stall.stalled_s))
     }
 
     /// A stream is about to grow. Its groups that have read it all have nothing unread until now.

@@ -11,7 +11,6 @@ use waypost_mcl::protocol::{Peek, Rest};
 use waypost_mcl::{GroupStatus, Offset, Priority, QueueName, Refusal, StreamStatus};
 
 use super::Queues;
-use super::lifetime::PURGED;
 use super::log::{Queue, Totals};
 use super::run::{Logged, Spot, State};
 use super::scan::Scan;
@@ -19,9 +18,8 @@ use super::stream::Stream;
 use super::turn::Turn;
 use crate::core::context::Context;
 use crate::core::mailboxes::Entry;
-use crate::core::parcel::Letter;
 use crate::core::store::Result;
-use crate::filter::Filter;
+use crate::filter::{Filter, Subject};
 
 /// The one priority at which a group holds what it draws, so that none of it overtakes.
 pub(super) const IN_ORDER: Priority = Priority::Normal;
@@ -109,15 +107,17 @@ impl Queue {
 
     /// Lets go of some of what it has drawn, leased or not. Returns whether that was all.
     fn undraw(&mut self, cx: &mut Context) -> Result<bool> {
-        let (mut from, mut removed) = (self.totals.cursor.map_or(u64::MAX, |cursor| cursor.since), 0);
+        let since = self.totals.cursor.map_or(u64::MAX, |cursor| cursor.since);
+        let mut from = since;
         while let Some((spots, _)) = self.next_drawn(cx, from)? {
-            if removed >= PURGED {
+            if from > since && cx.should_pause() {
                 return Ok(false);
             }
             for spot in spots {
                 self.remove(cx, spot)?;
-                (from, removed) = (spot.offset + 1, removed + 1);
+                from = spot.offset + 1;
             }
+            self.save(cx)?;
         }
         Ok(true)
     }
@@ -159,19 +159,19 @@ impl Queues {
             return Ok(true);
         }
         let letters = stretch.letters(cx)?;
-        let is_wanted = |letter: &Letter| {
-            let wants =
-                |scan: &Scan| scan.wants(&letter.content, priority, &source.origin, letter.topic.as_ref());
-            audience.plain > 0 || audience.scans.values().any(|scan| !scan.peeks && wants(scan))
+        let is_wanted = |subject: &Subject| {
+            audience.plain > 0
+                || audience.scans.values().any(|scan| !scan.peeks && scan.lets_through(subject))
         };
         let mut wanted = Vec::new();
         while next < end && messages > 0 && bytes > 0 && !turn.is_spent() {
             let letter = &letters[stretch.index(next)];
-            if is_wanted(letter) {
+            let subject = Subject::new(&letter.content, priority, &source.origin, letter.topic.as_ref());
+            if is_wanted(&subject) {
                 wanted.push(next);
                 (messages, bytes) = (messages - 1, bytes.saturating_sub(letter.content.full_size()));
             }
-            turn.spend(letter.content.size());
+            turn.spend(letter.content.size() + subject.work());
             next += 1;
         }
         queue.move_cursor(cx, stream, Some(next));

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use tracing::warn;
-use waypost_mcl::limits::BATCH;
 use waypost_mcl::{QueueName, Refusal};
 use waypost_routing::Time;
 
@@ -17,9 +16,6 @@ use crate::core::store::Result;
 
 /// How long a temporary queue outlasts its last consumer: long enough for a client to connect again.
 const GRACE: Duration = Duration::from_secs(5);
-
-/// About the most messages that one step of a purge removes.
-pub(super) const PURGED: u64 = 16 * BATCH as u64;
 
 impl Queues {
     /// Checks that the queue exists, or that a message may make it.
@@ -130,13 +126,25 @@ impl Queues {
         let names: Vec<_> = self.queues.keys().cloned().collect();
         names.iter().for_each(|name| self.configure(cx, name.clone()));
         self.renamed.clone().iter().try_for_each(|old| self.move_fleeting(cx, old))?;
-        names.iter().try_for_each(|name| self.trim(cx, name))
+        self.trim_overfull(cx)
+    }
+
+    fn trim_overfull(&mut self, cx: &mut Context) -> Result<()> {
+        while !cx.should_pause()
+            && let Some(name) = self.overfull.pop_first()
+        {
+            self.trim(cx, &name)?;
+        }
+        Ok(())
     }
 
     /// Brings a queue in line with its settings.
     fn configure(&mut self, cx: &mut Context, name: QueueName) {
         let queue = self.queues.get_mut(&name).expect("the caller has found it");
         queue.settings = cx.settings.queue(&name.without_group()).cloned().unwrap_or_default();
+        if queue.settings.drops_oldest && queue.ready() > 0 {
+            self.overfull.insert(name.clone());
+        }
         let is_alias = cx.settings.aliases.contains_key(&name);
         let retention = queue.settings.retention.filter(|_| !is_alias && name.group().is_none());
         match (retention, self.streams.get_mut(&name)) {
@@ -201,7 +209,7 @@ impl Queues {
         if self.queues.get(name).is_some_and(|queue| queue.totals.cursor.is_some()) {
             self.move_group(cx, name, end);
         }
-        self.with(cx, name, |queue, cx| queue.purge(cx, PURGED))
+        self.with(cx, name, Queue::purge)
     }
 
     fn purge_stream(&mut self, cx: &mut Context, name: &QueueName, delete: bool) -> Result<(u64, bool)> {
@@ -238,16 +246,29 @@ impl Queues {
 
     /// When [`advance`](Self::advance) has work, if the next commit has room for it.
     pub(crate) fn next_wakeup(&self, cx: &Context) -> Option<Time> {
-        let at_once = (!self.renamed.is_empty() || !self.unfinished.is_empty()).then_some(cx.now);
-        [at_once, self.trimming.next(), self.deserted.next().map(|due| due + cx.caught_up)]
-            .into_iter()
-            .flatten()
-            .min()
+        let unfinished = [&self.renamed, &self.unfinished, &self.overfull, &self.returning];
+        let at_once = unfinished.iter().any(|names| !names.is_empty()).then_some(cx.now);
+        [
+            at_once,
+            self.trials.next(),
+            self.trimming.next(),
+            self.deserted.next().map(|due| due + cx.caught_up),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     /// Does what is due, as far as the next commit has room.
     pub(crate) fn advance(&mut self, cx: &mut Context) -> Result<()> {
         self.stirred.append(&mut self.unfinished);
+        self.stirred.extend(std::iter::from_fn(|| self.trials.pop_due(cx.now)));
+        while !cx.should_pause()
+            && let Some(name) = self.returning.pop_first()
+        {
+            self.take_returns(cx, &name)?;
+        }
+        self.trim_overfull(cx)?;
         self.hand_over(cx)?;
         while !cx.should_pause()
             && let Some(name) = self.trimming.pop_due(cx.now)

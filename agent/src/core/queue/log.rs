@@ -1,19 +1,22 @@
 //! One queue: how messages enter it, and how they leave it for good.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 use waypost_mcl::limits::REASON;
 use waypost_mcl::{Address, Content, Failure, Message, Place, Priority, QueueName};
 use waypost_routing::{Constraints, Time};
 
+use super::attempts::Tally;
 use super::groups::{self, Cursor};
+use super::holds::{Hold, Holder, Holds};
+use super::returns::Return;
 use super::run::{Aside, Logged, Progress, Run, Runs, Spot, State};
 use super::scan::News;
+use super::sharing::Share;
 use crate::core::alarms::{Alarm, When};
 use crate::core::context::Context;
 use crate::core::dead::Postmark;
-use crate::core::io::ClientId;
 use crate::core::mailboxes::Entry;
 use crate::core::parcel::{Letter, Life, Mailbox};
 use crate::core::post::Ended;
@@ -24,6 +27,9 @@ use crate::core::store::{Key, Result, Table};
 
 /// About what a letter takes in a body and a run, beside its content.
 const LETTER_BYTES: usize = 16;
+
+/// The bytes that take about as long to store as the rows which conclude a message: its outcome or its dead letter.
+const CONCLUSION_WORK: usize = 6 << 10;
 
 /// The room that a run of these letters takes.
 pub(super) fn cost(letters: &[Letter]) -> u64 {
@@ -58,15 +64,6 @@ impl Totals {
     }
 }
 
-/// Why a message that is not done is not to be delivered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Hold {
-    /// It is leased for as long as this connection lasts.
-    Client(ClientId),
-    /// It is leased, or pausing between attempts, until a time. This is stored.
-    Until(Time),
-}
-
 /// Where the ready messages of one priority are. It is worked out afresh after a restart.
 #[derive(Default)]
 pub(super) struct Level {
@@ -85,8 +82,10 @@ pub(super) struct Queue {
     pub(super) totals: Totals,
     pub(super) settings: QueueSettings,
     pub(super) levels: [Level; LEVELS],
-    /// By offset.
-    pub(super) holds: BTreeMap<u64, (Priority, Hold)>,
+    pub(super) holds: Holds,
+    pub(super) returns: VecDeque<Return>,
+    /// How many suspects the next trial may have.
+    pub(super) trial_size: usize,
     pub(super) scheduler: Scheduler,
     pub(super) runs: Runs,
     pub(super) ended: Vec<Ended>,
@@ -97,6 +96,15 @@ pub(super) struct Queue {
 
 fn hold_key(place: &Place) -> Key {
     Table::Holds.key().name(place.queue.as_str()).number(place.offset)
+}
+
+/// Stores a hold, if it ends at a set time.
+fn store_hold(cx: &mut Context, queue: &Queue, spot: Spot, hold: Hold) {
+    if let Hold::Until(until) = hold {
+        let place = queue.place(spot);
+        cx.store.put(hold_key(&place), &(&place, until));
+        cx.set_alarm(When::Clock(until), &Alarm::HoldEnds(place));
+    }
 }
 
 /// That of a message which ends at one of this site's queues.
@@ -110,7 +118,9 @@ impl Queue {
         let released = (totals.messages > 0).then_some(0);
         Self {
             levels: std::array::from_fn(|_| Level { end: totals.next_offset, released, ..Level::default() }),
-            holds: BTreeMap::new(),
+            holds: Holds::default(),
+            returns: VecDeque::new(),
+            trial_size: 1,
             scheduler: Scheduler::default(),
             runs: Runs::new(totals.name.clone()),
             ended: Vec::new(),
@@ -142,7 +152,11 @@ impl Queue {
     ) -> Result<u64> {
         let first = Spot { priority: entry.priority, offset: self.totals.next_offset };
         let bytes: usize = entry.letters.iter().map(|letter| letter.content.full_size()).sum();
+        let is_lone = matches!(entry.letters, [letter] if letter.reply_to.is_none());
         let run = Run {
+            tallies: BTreeMap::new(),
+            share: Share::of(&entry),
+            lone_size: is_lone.then_some(bytes as u64),
             first,
             source: entry.source,
             life: entry.life,
@@ -166,6 +180,7 @@ impl Queue {
         } else {
             cx.charge(&flow, run.cost);
         }
+        run.share.map_or(Ok(()), |share| share.join(cx))?;
         if let Some(end) = run.life.end() {
             cx.set_alarm(When::Clock(end), &Alarm::RunExpires(self.place(first)));
         }
@@ -189,6 +204,7 @@ impl Queue {
                 continue;
             }
             self.totals.cost -= run.cost;
+            run.share.map_or(Ok(()), |share| share.leave(cx))?;
             cx.room.refund_for(&run.source.origin, &cx.local(Mailbox::Queue(name.clone())), run.cost);
             cx.bodies.release(&mut cx.store, run.body)?;
             cx.store.delete(run.key(&name));
@@ -202,21 +218,28 @@ impl Queue {
         Ok(())
     }
 
+    /// Holds a message that is not held.
+    pub(super) fn begin_hold(&mut self, cx: &mut Context, spot: Spot, hold: Hold, holder: Option<Holder>) {
+        self.levels[spot.priority.level()].returned.remove(&spot.offset);
+        self.holds.begin(cx.running_time(), spot, hold, holder);
+        store_hold(cx, self, spot, hold);
+    }
+
     /// Changes why a message is held. With `None` it is not, and the caller says what becomes of it.
     pub(super) fn set_hold(&mut self, cx: &mut Context, spot: Spot, hold: Option<Hold>) {
-        self.levels[spot.priority.level()].returned.remove(&spot.offset);
         let old = match hold {
-            Some(hold) => self.holds.insert(spot.offset, (spot.priority, hold)),
-            None => self.holds.remove(&spot.offset),
+            Some(hold) => self.holds.change(spot.offset, hold),
+            None => self.holds.end(cx.running_time(), spot.offset),
         };
-        if let Some((_, Hold::Until(until))) = old {
+        if let Some(Hold::Until(until)) = old {
             cx.store.delete(hold_key(&self.place(spot)));
             cx.clear_alarm(When::Clock(until), &Alarm::HoldEnds(self.place(spot)));
         }
-        if let Some(Hold::Until(until)) = hold {
-            let place = self.place(spot);
-            cx.store.put(hold_key(&place), &(&place, until));
-            cx.set_alarm(When::Clock(until), &Alarm::HoldEnds(place));
+        match (old, hold) {
+            (Some(_), Some(hold)) => store_hold(cx, self, spot, hold),
+            (None, Some(hold)) => self.begin_hold(cx, spot, hold, None),
+            (None, None) => drop(self.levels[spot.priority.level()].returned.remove(&spot.offset)),
+            (Some(_), None) => {}
         }
     }
 
@@ -233,11 +256,14 @@ impl Queue {
             (Some(_), Ok(_) | Err(Failure::Expired | Failure::Purged)) => None,
             // Sent again, it must reach this group and no other.
             (Some(_), Err(_)) => Some(postmark(cx, &groups::full_name(&self.totals.name), run.life)),
-            (None, Ok(_)) if run.read(cx, spot.offset, |letter| letter.reply_to.is_none())? => None,
+            (None, Ok(_)) if !run.is_request(cx, spot.offset)? => None,
             (None, _) => Some(postmark(cx, &self.totals.name, run.life)),
         };
         if let Some(postmark) = postmark {
-            self.ended.push(Ended::new(run.message(cx, spot.offset)?, postmark, result));
+            let message = run.message(cx, spot.offset)?;
+            // The message is concluded only after this step, which must leave time and memory for that.
+            cx.store.count_work(CONCLUSION_WORK + message.content.size());
+            self.ended.push(Ended::new(message, postmark, result));
         }
         self.remove(cx, spot)
     }
@@ -247,12 +273,15 @@ impl Queue {
         self.set_hold(cx, spot, None);
         let run = self.runs.require(&cx.store, spot)?;
         run.change(spot.offset).state = State::Done;
-        let size = run.read(cx, spot.offset, |letter| letter.content.full_size())?;
+        if !run.tallies.is_empty() {
+            run.change_tally(spot.offset, |tally| *tally = Tally::default());
+        }
+        let size = run.size(cx, spot.offset)?;
         if run.progress(spot.offset).aside != Aside::No {
             self.leave_aside(cx, spot)?;
         }
         self.totals.messages -= 1;
-        self.totals.bytes -= size as u64;
+        self.totals.bytes -= size;
         cx.room.freed = true;
         Ok(())
     }
@@ -285,20 +314,22 @@ impl Queue {
         Ok(untouched)
     }
 
-    /// Removes about so many messages. Returns how many it did, leaving out those that a stream counts.
-    pub(super) fn purge(&mut self, cx: &mut Context, limit: u64) -> Result<u64> {
-        let (mut removed, mut counted) = (0, self.fleeting());
+    /// Removes messages for one step. Returns how many, leaving out those that a stream counts.
+    pub(super) fn purge(&mut self, cx: &mut Context) -> Result<u64> {
+        let mut counted = self.fleeting();
         for priority in Priority::ALL {
             while self.pop_fleeting(cx, priority).is_some() {}
+        }
+        for priority in Priority::ALL {
             let mut from = Spot { priority, offset: 0 };
-            while removed < limit
-                && let Some(run) = self.runs.at_or_above(&cx.store, from)?
-            {
+            while let Some(run) = self.runs.at_or_above(&cx.store, from)? {
                 from.offset = run.offsets().end;
                 let spots = run.spots(|state| state != State::Done);
-                removed += spots.len() as u64;
                 counted += if run.logged.is_none() { spots.len() as u64 } else { 0 };
                 spots.into_iter().try_for_each(|spot| self.finish(cx, spot, Err(Failure::Purged)))?;
+                if cx.should_pause() {
+                    return Ok(counted);
+                }
             }
         }
         Ok(counted)

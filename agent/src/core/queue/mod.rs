@@ -2,16 +2,22 @@
 
 mod alias;
 mod aside;
+mod attempts;
 mod capacity;
 mod figures;
 mod groups;
+mod holds;
 mod leasing;
 mod lifetime;
 mod log;
+mod returns;
 mod run;
 mod salvage;
 mod scan;
+mod sharing;
 mod stream;
+#[cfg(test)]
+mod tests;
 mod turn;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -24,19 +30,19 @@ use waypost_routing::Time;
 use super::alarms::Alarm;
 use super::context::Context;
 use super::deadlines::Deadlines;
-use super::io::ClientId;
 use super::mailboxes::Entry;
 use super::parcel::{Life, Mailbox};
 use super::post::Ended;
 use super::store::{Result, Table};
+use holds::SeatId;
+pub(crate) use holds::{Hold, Holder};
 pub(crate) use leasing::FLEETING;
-pub(crate) use log::Hold;
 use log::{Queue, Totals};
 use run::Spot;
 pub(crate) use salvage::salvage;
 use stream::Stream;
 use turn::Audience;
-pub(crate) use turn::{Seat, Turn};
+pub(crate) use turn::{Seat, Silence, Turn};
 
 #[derive(Default)]
 pub(crate) struct Queues {
@@ -49,6 +55,13 @@ pub(crate) struct Queues {
     pub(crate) stirred: BTreeSet<QueueName>,
     /// Those that are stirred again in the next round, so that a long search holds nothing else up.
     unfinished: BTreeSet<QueueName>,
+    /// The queues that have leases still to take back.
+    returning: BTreeSet<QueueName>,
+    /// The queues that drop their oldest messages, and may have some still to drop.
+    overfull: BTreeSet<QueueName>,
+    /// When each queue next has a consumer whose trial ends.
+    trials: Deadlines<QueueName>,
+    last_seat: SeatId,
     /// The messages that have left their queue and need more done, in the same commit.
     pub(crate) ended: Vec<Ended>,
     /// The queues that have been deleted, so that what feeds them can end in the same commit.
@@ -85,9 +98,10 @@ impl Queues {
         }
         for (place, until) in cx.store.all::<(Place, Time)>(Table::Holds)? {
             if let Some(queue) = queues.queues.get_mut(&place.queue) {
-                queue.holds.insert(place.offset, (place.priority, Hold::Until(until)));
+                queue.holds.begin(cx.running_time(), spot(&place), Hold::Until(until), None);
             }
         }
+        sharing::recover(cx)?;
         Ok(queues)
     }
 
@@ -194,7 +208,7 @@ impl Queues {
         }));
         self.note_growth(cx.running_time(), name);
         let stream = self.streams.get_mut(name).expect("the caller found it");
-        let offset = stream.append(cx, entry);
+        let offset = stream.append(cx, entry)?;
         if let Some(time) = stream.retention.time {
             self.trimming.bring_forward(name.clone(), cx.now + time);
         }
@@ -296,34 +310,10 @@ impl Queues {
         Ok(lapsed)
     }
 
-    /// Gives a client that has come back those of its leases on a queue that are still good.
-    pub(crate) fn reclaim(
-        &mut self,
-        cx: &mut Context,
-        name: &QueueName,
-        client: ClientId,
-        leases: &[Lease],
-    ) -> Result<()> {
-        self.with(cx, name, |queue, cx| {
-            for lease in leases.iter().filter(|lease| lease.place().queue == *name) {
-                if let Some(spot) =
-                    queue.leased(cx, lease)?.filter(|spot| !queue.holds.contains_key(&spot.offset))
-                {
-                    queue.set_hold(cx, spot, Some(Hold::Client(client)));
-                }
-            }
-            Ok(())
-        })
-    }
-
-    pub(crate) fn client_gone(&mut self, cx: &mut Context, name: &QueueName, client: ClientId) -> Result<()> {
-        self.with(cx, name, |queue, cx| queue.client_gone(cx, client))
-    }
-
     pub(crate) fn alarm(&mut self, cx: &mut Context, alarm: &Alarm, place: &Place) -> Result<()> {
         self.with(cx, &place.queue, |queue, cx| match alarm {
-            Alarm::Due(_) => queue.reveal(cx, spot(place)),
-            Alarm::HoldEnds(_) => queue.give_back(cx, spot(place), None),
+            Alarm::Due(_) => queue.reveal_due(cx, spot(place)),
+            Alarm::HoldEnds(_) => queue.end_holds(cx, spot(place)),
             _ => queue.expire(cx, spot(place)),
         })?;
         self.trim(cx, &place.queue)

@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use waypost_mcl::{Message, Priority, QueueName};
+use waypost_mcl::{Message, Priority, QueueName, wire};
 use waypost_routing::Epoch;
+
+use super::attempts::Tally;
+use super::sharing::Share;
 
 use crate::core::bodies::BodyId;
 use crate::core::context::Context;
@@ -46,6 +49,7 @@ pub(super) enum Aside {
 pub(super) struct Progress {
     pub(super) state: State,
     pub(super) aside: Aside,
+    /// The deliveries that an application may have seen. Its [`Tally`] says how many of them have failed.
     pub(super) attempts: u32,
 }
 
@@ -77,6 +81,14 @@ pub(super) struct Run {
     pub(super) cost: u64,
     pub(super) logged: Option<Logged>,
     pub(super) progress: Vec<Progress>,
+    /// By index in the run. Most messages have the default tally, and no entry.
+    #[serde(deserialize_with = "wire::or_default")]
+    pub(super) tallies: BTreeMap<u32, Tally>,
+    #[serde(deserialize_with = "wire::or_default")]
+    pub(super) share: Option<Share>,
+    /// The size of its message, if it has only one and that is no request. Acknowledging it then reads no body.
+    #[serde(deserialize_with = "wire::or_default")]
+    pub(super) lone_size: Option<u64>,
     #[serde(skip)]
     pub(super) changed: bool,
 }
@@ -102,6 +114,36 @@ impl Run {
     pub(super) fn change(&mut self, offset: u64) -> &mut Progress {
         self.changed = true;
         &mut self.progress[(offset - self.first.offset) as usize]
+    }
+
+    pub(super) fn tally(&self, offset: u64) -> Tally {
+        self.tallies.get(&((offset - self.first.offset) as u32)).copied().unwrap_or_default()
+    }
+
+    pub(super) fn change_tally(&mut self, offset: u64, change: impl FnOnce(&mut Tally)) {
+        let (index, mut tally) = ((offset - self.first.offset) as u32, self.tally(offset));
+        change(&mut tally);
+        self.changed = true;
+        if tally == Tally::default() {
+            self.tallies.remove(&index);
+        } else {
+            self.tallies.insert(index, tally);
+        }
+    }
+
+    /// Gives a message that has entered again the attempts that it had in its `old` run.
+    pub(super) fn carry_over(&mut self, offset: u64, old: (Progress, Tally)) {
+        self.change(offset).attempts = old.0.attempts;
+        self.change_tally(offset, |tally| *tally = old.1.carried_over(old.0.state));
+    }
+
+    /// The bytes that a message counts for in its queue.
+    pub(super) fn size(&self, cx: &mut Context, offset: u64) -> Result<u64> {
+        self.lone_size.map_or_else(|| self.read(cx, offset, |letter| letter.content.full_size() as u64), Ok)
+    }
+
+    pub(super) fn is_request(&self, cx: &mut Context, offset: u64) -> Result<bool> {
+        Ok(self.lone_size.is_none() && self.read(cx, offset, |letter| letter.reply_to.is_some())?)
     }
 
     /// The messages that are in a state for which `wanted` holds.

@@ -51,6 +51,7 @@ fn salvage_queue(salvage: &mut Salvage<'_>, name: QueueName, end_of_stream: Opti
 
 fn enter_again(salvage: &mut Salvage<'_>, queue: &mut Queue, run: Run) -> Result<()> {
     let Some(letters) = salvage.letters(run.body)? else { return Ok(()) };
+    let tallies: Vec<_> = run.offsets().map(|offset| run.tally(offset)).collect();
     let Run { first, source, life, body, start, logged, progress, .. } = run;
     let Some(letters) = letters.get(start as usize..start as usize + progress.len()) else {
         return salvage.cx.bodies.release(&mut salvage.cx.store, body);
@@ -59,9 +60,9 @@ fn enter_again(salvage: &mut Salvage<'_>, queue: &mut Queue, run: Run) -> Result
     let cx = &mut salvage.cx;
     queue.totals.next_offset = first.offset;
     queue.enter(cx, Entry { source, priority: first.priority, life, body, start, letters }, logged)?;
-    for (offset, progress) in (first.offset..).zip(progress) {
+    for ((offset, progress), tally) in (first.offset..).zip(progress).zip(tallies) {
         let spot = Spot { offset, ..first };
-        queue.runs.require(&cx.store, spot)?.change(offset).attempts = progress.attempts;
+        queue.runs.require(&cx.store, spot)?.carry_over(offset, (progress, tally));
         if progress.state == State::Done {
             queue.remove(cx, spot)?;
         }

@@ -5,16 +5,17 @@
 
 use std::collections::BTreeMap;
 
-use waypost_mcl::{Content, Lease, Priority, SiteName, Topic};
+use tracing::warn;
+use waypost_mcl::{Lease, Priority};
 
 use super::leasing::{FLEETING, Head};
-use super::log::Queue;
+use super::log::{Queue, Totals};
 use super::run::{Aside, Spot, State};
 use super::turn::Turn;
 use crate::core::context::Context;
 use crate::core::scheduler::{LEVELS, Scheduler};
 use crate::core::store::Result;
-use crate::filter::{Filter, Subject};
+use crate::filter::{Filter, Judgement, Subject};
 
 /// The most messages of a priority that a search notes for a second look. Beyond them it goes back instead.
 const AGAIN: usize = 4096;
@@ -42,6 +43,8 @@ pub(super) struct Scan {
     pub(super) peeks: bool,
     /// If it peeks at a stream, the next offset in the log. It then has no use for the other cursors.
     pub(super) in_log: Option<u64>,
+    /// Whether it has left a message in the queue because its filter could not judge it.
+    pub(super) left_unjudged: bool,
     levels: [Cursors; LEVELS],
     scheduler: Scheduler,
 }
@@ -53,21 +56,30 @@ impl Scan {
             filter,
             peeks: peeks_from.is_some(),
             in_log: None,
+            left_unjudged: false,
             levels: peeks_from.unwrap_or_default().map(|runs| Cursors { runs, ..Cursors::default() }),
             scheduler: Scheduler::default(),
         }
     }
 
-    pub(super) fn wants(
-        &self,
-        content: &Content,
-        priority: Priority,
-        origin: &SiteName,
-        topic: Option<&Topic>,
-    ) -> bool {
-        self.filter
-            .as_ref()
-            .is_none_or(|filter| filter.matches(&Subject::new(content, priority, origin, topic)))
+    /// Whether the filter matches a message, or cannot judge it.
+    pub(super) fn lets_through(&self, subject: &Subject) -> bool {
+        self.filter.as_ref().is_none_or(|filter| filter.matches(subject))
+    }
+
+    /// Whether the consumer is to have a message of `queue`. One that its filter cannot judge is shown to a peek, and
+    /// given to a group, which has no other use for it. In a queue it stays, for it may be meant for another consumer.
+    fn wants(&mut self, queue: &Totals, subject: &Subject) -> bool {
+        let Some(filter) = &self.filter else { return true };
+        match filter.judge(subject) {
+            Judgement::Unjudged if !self.peeks && queue.cursor.is_none() => {
+                if !std::mem::replace(&mut self.left_unjudged, true) {
+                    warn!(queue = %queue.name, "a consumer's filter cannot judge a message, which stays in the queue");
+                }
+                false
+            }
+            judgement => judgement != Judgement::Fails,
+        }
     }
 
     pub(super) fn note(&mut self, news: News) {
@@ -94,6 +106,8 @@ pub(super) struct Search<'a> {
     pub(super) queue: &'a mut Queue,
     pub(super) scan: &'a mut Scan,
     pub(super) turn: &'a mut Turn,
+    /// The filter's work on messages that suit. The turn pays for it only once it has given one, so that it gets on.
+    pub(super) owed: usize,
 }
 
 impl Search<'_> {
@@ -110,6 +124,7 @@ impl Search<'_> {
             && let Some((spot, _)) = heads[level.level()]
         {
             self.give(cx, spot)?;
+            self.turn.spend_bytes(std::mem::take(&mut self.owed));
             if !self.turn.is_over() {
                 heads[level.level()] = self.head(cx, level)?;
             }
@@ -118,7 +133,7 @@ impl Search<'_> {
     }
 
     fn give(&mut self, cx: &mut Context, spot: Spot) -> Result<()> {
-        let Self { queue, scan, turn } = self;
+        let Self { queue, scan, turn, .. } = self;
         let cursors = &mut scan.levels[spot.priority.level()];
         let lease = Lease::new(queue.place(spot), cx.epoch, u32::from(!scan.peeks));
         let fleeting = &mut queue.levels[spot.priority.level()].fleeting;
@@ -137,11 +152,7 @@ impl Search<'_> {
                 cursors.again.remove(&offset);
                 cursors.runs = cursors.runs.max(offset + 1);
             }
-            (_, false) => {
-                if let Some((lease, message)) = queue.take(cx, spot, turn.hold)? {
-                    turn.give(lease, message);
-                }
-            }
+            (_, false) => drop(queue.take(cx, spot, turn)?),
         }
         Ok(())
     }
@@ -160,8 +171,7 @@ impl Search<'_> {
         Ok(stored.into_iter().chain(self.next_fleeting(cx, priority)).min_by_key(|&(_, born)| born))
     }
 
-    /// Whether a message is to be had at this priority, and wanted. Only passing one over costs steps, so that a
-    /// turn always gets on.
+    /// Whether a message is to be had at this priority, and wanted.
     fn suits(&mut self, cx: &mut Context, spot: Spot, priority: Priority) -> Result<bool> {
         let run = self.queue.runs.find(&cx.store, spot)?.filter(|run| {
             let progress = run.progress(spot.offset);
@@ -171,20 +181,20 @@ impl Search<'_> {
                 Aside::Behind => self.scan.peeks,
                 Aside::Released(at) => self.scan.peeks || at == priority,
             };
-            in_line && progress.state != State::Done && !self.queue.holds.contains_key(&spot.offset)
+            in_line && progress.state != State::Done && !self.queue.holds.contains(spot.offset)
         });
-        let (suits, read) = match run {
+        let (suits, size, work) = match run {
             Some(run) => run.read(cx, spot.offset, |letter| {
-                let content = &letter.content;
-                (
-                    self.scan.wants(content, run.priority(), &run.source.origin, letter.topic.as_ref()),
-                    content.size(),
-                )
+                let subject =
+                    Subject::new(&letter.content, run.priority(), &run.source.origin, letter.topic.as_ref());
+                (self.scan.wants(&self.queue.totals, &subject), letter.content.size(), subject.work())
             })?,
-            None => (false, 0),
+            None => (false, 0, 0),
         };
-        if !suits {
-            self.turn.spend(read);
+        if suits {
+            self.owed += work;
+        } else {
+            self.turn.spend(size + work);
         }
         Ok(suits)
     }
@@ -255,12 +265,14 @@ impl Search<'_> {
             if self.turn.is_spent() {
                 break;
             }
-            let (content, topic) = (&message.content, message.topic.as_ref());
-            if !life.is_over(cx.now) && self.scan.wants(content, priority, message.id.origin(), topic) {
+            let subject =
+                Subject::new(&message.content, priority, message.id.origin(), message.topic.as_ref());
+            if !life.is_over(cx.now) && self.scan.wants(&self.queue.totals, &subject) {
+                self.owed += subject.work();
                 return Some((Spot { priority, offset: FLEETING }, life.born));
             }
             self.scan.levels[priority.level()].fleeting = number + 1;
-            self.turn.spend(content.size());
+            self.turn.spend(message.content.size() + subject.work());
         }
         None
     }

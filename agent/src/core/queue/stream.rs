@@ -5,13 +5,14 @@ use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
-use waypost_mcl::{Lease, Offset, Place, QueueName, Refusal};
+use waypost_mcl::{Lease, Offset, Place, QueueName, Refusal, wire};
 use waypost_routing::Time;
 
 use super::groups::IN_ORDER;
 use super::log;
 use super::run::Logged;
 use super::scan::Scan;
+use super::sharing::Share;
 use super::turn::Turn;
 use crate::core::bodies::BodyId;
 use crate::core::context::Context;
@@ -20,6 +21,7 @@ use crate::core::parcel::{Letter, Life, Mailbox, Source};
 use crate::core::salvage::Salvage;
 use crate::core::settings::Retention;
 use crate::core::store::{Key, Result, Table, damaged};
+use crate::filter::Subject;
 
 /// The most runs that are dropped at a time.
 const TRIMMED: usize = 1024;
@@ -51,6 +53,8 @@ pub(super) struct Stretch {
     date: Duration,
     bytes: u64,
     cost: u64,
+    #[serde(deserialize_with = "wire::or_default")]
+    share: Option<Share>,
 }
 
 /// What a letter counts for in a retention by size. An empty one must count too, or they would pile up for ever.
@@ -101,9 +105,10 @@ impl Stream {
     }
 
     /// Returns the offset of the first message.
-    pub(super) fn append(&mut self, cx: &mut Context, entry: Entry<'_>) -> u64 {
+    pub(super) fn append(&mut self, cx: &mut Context, entry: Entry<'_>) -> Result<u64> {
         cx.calendar.note_use_of_clock();
         let stretch = Stretch {
+            share: Share::of(&entry),
             first: Logged { offset: self.next, priority: entry.priority },
             count: entry.letters.len() as u32,
             source: entry.source,
@@ -119,9 +124,10 @@ impl Stream {
         self.bytes += stretch.bytes;
         self.cost += stretch.cost;
         cx.charge(&cx.local(Mailbox::Queue(self.name.clone())), stretch.cost);
+        stretch.share.map_or(Ok(()), |share| share.join(cx))?;
         cx.store.put(self.log_key().number(self.next), &stretch);
         self.save(cx);
-        stretch.first.offset
+        Ok(stretch.first.offset)
     }
 
     /// Stores what is left of one in a damaged store. Returns the offset of its next message.
@@ -136,6 +142,7 @@ impl Stream {
                 stream.next = stretch.offsets().end;
                 (stream.bytes, stream.cost) = (stream.bytes + stretch.bytes, stream.cost + stretch.cost);
                 salvage.cx.store.put(key, &stretch);
+                stretch.share.map(|share| share.record(&mut salvage.cx)).transpose()?;
                 (saved, last) = (saved + u64::from(stretch.count), Some(stretch));
                 salvage.pace()?;
             }
@@ -165,6 +172,7 @@ impl Stream {
                 start: 0,
                 bytes: 0,
                 cost: 0,
+                share: None,
                 ..last
             };
             self.next = hole.offsets().end;
@@ -220,6 +228,7 @@ impl Stream {
         self.first = oldest.offsets().end;
         self.bytes -= oldest.bytes;
         self.cost -= oldest.cost;
+        oldest.share.map_or(Ok(()), |share| share.leave(cx))?;
         cx.room.refund(&cx.local(Mailbox::Queue(self.name.clone())), oldest.cost);
         cx.store.delete(self.log_key().number(self.first));
         self.save(cx);
@@ -273,14 +282,18 @@ impl Stream {
             let (letters, Stretch { first, source, .. }) = (stretch.letters(cx)?, &stretch);
             while next < stretch.offsets().end && !turn.is_over() {
                 let letter = &letters[stretch.index(next)];
-                if scan.wants(&letter.content, first.priority, &source.origin, letter.topic.as_ref()) {
+                let subject =
+                    Subject::new(&letter.content, first.priority, &source.origin, letter.topic.as_ref());
+                let is_wanted = scan.lets_through(&subject);
+                turn.spend(subject.work());
+                if is_wanted {
                     let place = Place { queue: self.name.clone(), priority: IN_ORDER, offset: next };
                     turn.give(
                         Lease::new(place, cx.epoch, 0),
                         first.message(next - first.offset, letter, source),
                     );
                 } else {
-                    turn.spend(letter.content.size());
+                    turn.spend_bytes(letter.content.size());
                 }
                 next += 1;
             }

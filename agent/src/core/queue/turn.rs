@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use waypost_mcl::protocol::View;
 use waypost_mcl::{Lease, Message, QueueName, Refusal};
+use waypost_routing::Time;
 
-use super::log::Hold;
+use super::holds::{Hold, Holder, SeatId};
 use super::scan::{Scan, Search};
 use super::{Queues, groups};
 use crate::core::context::Context;
@@ -21,13 +22,14 @@ pub(crate) struct Turn {
     pub(super) messages: usize,
     pub(super) bytes: usize,
     pub(super) hold: Hold,
+    pub(super) holder: Holder,
     steps: usize,
     given: Vec<(Lease, Message)>,
 }
 
 impl Turn {
-    pub(crate) fn new(cx: &Context, messages: usize, bytes: usize, hold: Hold) -> Self {
-        Self { messages, bytes, hold, steps: cx.settings.limits.search_steps, given: Vec::new() }
+    pub(crate) fn new(cx: &Context, messages: usize, bytes: usize, hold: Hold, holder: Holder) -> Self {
+        Self { messages, bytes, hold, holder, steps: cx.settings.limits.search_steps, given: Vec::new() }
     }
 
     pub(super) fn give(&mut self, lease: Lease, message: Message) {
@@ -41,6 +43,16 @@ impl Turn {
         self.steps = self.steps.saturating_sub(1 + bytes / STEP_BYTES);
     }
 
+    /// More bytes of a message have been looked at.
+    pub(super) fn spend_bytes(&mut self, bytes: usize) {
+        self.steps = self.steps.saturating_sub(bytes / STEP_BYTES);
+    }
+
+    /// Ends the turn before the end of the queue. The consumer gets another soon.
+    pub(super) fn cut_short(&mut self) {
+        self.steps = 0;
+    }
+
     pub(super) fn is_spent(&self) -> bool {
         self.steps == 0
     }
@@ -52,6 +64,7 @@ impl Turn {
 
 /// A consumer's place at a queue.
 pub(crate) struct Seat {
+    pub(crate) id: SeatId,
     /// The queue's true name.
     pub(crate) queue: QueueName,
     /// The number of its search, if it filters or peeks.
@@ -73,6 +86,17 @@ impl Seat {
 pub(super) struct Audience {
     pub(super) plain: usize,
     pub(super) scans: BTreeMap<u64, Scan>,
+    pub(super) silent: BTreeMap<SeatId, Silence>,
+}
+
+/// A consumer that has not answered a recall.
+pub(crate) struct Silence {
+    /// When it was last heard of, and when it was recalled, on the running time.
+    pub(crate) since: Time,
+    pub(crate) recalled: Time,
+    pub(crate) holder: Holder,
+    /// The offers that were taken back from it.
+    pub(crate) taken_back: u64,
 }
 
 impl Queues {
@@ -100,7 +124,14 @@ impl Queues {
                 audience.scans.insert(number, scan);
                 number
             });
-            Seat { queue, scan, meaning: self.meaning(cx, name), asked: Box::new((name.clone(), view)) }
+            self.last_seat.0 += 1;
+            Seat {
+                id: self.last_seat,
+                queue,
+                scan,
+                meaning: self.meaning(cx, name),
+                asked: Box::new((name.clone(), view)),
+            }
         }))
     }
 
@@ -120,6 +151,7 @@ impl Queues {
 
     pub(crate) fn leave(&mut self, cx: &Context, seat: &Seat) {
         let audience = self.audiences.get_mut(&seat.queue).expect("a seat is in its audience");
+        audience.silent.remove(&seat.id);
         match seat.scan {
             Some(number) => drop(audience.scans.remove(&number)),
             None => audience.plain -= 1,
@@ -130,6 +162,34 @@ impl Queues {
         }
     }
 
+    /// Notes for `doctor` that a consumer has been recalled, or with `None` that it has answered.
+    pub(crate) fn set_silence(&mut self, seat: &Seat, silence: Option<Silence>) {
+        let audience = self.audiences.get_mut(&seat.queue).expect("a seat is in its audience");
+        match silence {
+            Some(silence) => audience.silent.insert(seat.id, silence),
+            None => audience.silent.remove(&seat.id),
+        };
+    }
+
+    /// How many of a queue's messages a holder has.
+    pub(crate) fn held_by(&self, name: &QueueName, holder: Holder) -> usize {
+        self.queues.get(name).and_then(|queue| queue.holds.holdings.get(&holder)).map_or(0, |it| it.count)
+    }
+
+    /// Whether a holder must settle the suspects that it has before it gets more. If so, the queue is stirred when the
+    /// trial ends.
+    pub(crate) fn is_on_trial(&mut self, cx: &Context, name: &QueueName, holder: Holder) -> bool {
+        let holding = self.queues.get(name).and_then(|queue| queue.holds.holdings.get(&holder));
+        let ends = holding.and_then(|holding| holding.trial_ends).filter(|&ends| ends > cx.now);
+        ends.inspect(|&ends| self.trials.bring_forward(name.clone(), ends)).is_some()
+    }
+
+    /// Leaves the rest of a queue's deliveries for the next round.
+    pub(crate) fn postpone(&mut self, name: &QueueName) {
+        self.stirred.remove(name);
+        self.unfinished.insert(name.clone());
+    }
+
     /// Whether any of the queue's consumers filters or peeks.
     pub(crate) fn has_searches(&self, name: &QueueName) -> bool {
         self.audiences.get(name).is_some_and(|audience| !audience.scans.is_empty())
@@ -137,7 +197,7 @@ impl Queues {
 
     /// Whether a consumer's last turn left off before the end of the queue. It gets another soon.
     pub(crate) fn is_searching(&self, name: &QueueName) -> bool {
-        self.unfinished.contains(name)
+        self.unfinished.contains(name) || self.returning.contains(name)
     }
 
     /// Gives a consumer its next messages. A group draws from its stream only when it has none to give.
@@ -149,7 +209,7 @@ impl Queues {
     ) -> Result<Vec<(Lease, Message)>> {
         let name = &seat.queue;
         let mut has_more = false;
-        while let Some(queue) = self.queues.get_mut(name) {
+        while let Some(queue) = self.queues.get_mut(name).filter(|queue| queue.returns.is_empty()) {
             let audience = self.audiences.get_mut(name).expect("a seat is in its audience");
             let is_shared = !audience.scans.is_empty() && audience.plain + audience.scans.len() > 1;
             match seat.scan.and_then(|number| audience.scans.get_mut(&number)) {
@@ -157,7 +217,7 @@ impl Queues {
                     self.streams[name].peek(cx, scan, &mut turn)?;
                     break;
                 }
-                Some(scan) => Search { queue, scan, turn: &mut turn }.run(cx)?,
+                Some(scan) => Search { queue, scan, turn: &mut turn, owed: 0 }.run(cx)?,
                 None => queue.lease(cx, &mut turn)?,
             }
             has_more |= self.wrap_up(cx, name)?;

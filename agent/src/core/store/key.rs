@@ -78,6 +78,8 @@ pub(crate) enum Table {
     Uploads = 33,
     /// The parts of this site's parcels that have still to be given tickets.
     Feeds = 34,
+    /// How many of this site's queues and streams hold the same letters of a body.
+    QueueSharers = 35,
     /// Streams, with their totals.
     Streams = 40,
     /// Runs of messages in a stream's log, by stream and last offset.

@@ -21,7 +21,7 @@ const GUARDS: usize = 8;
 /// more than this many places for each value, so that memory stays in proportion to the filter's text.
 const PLACES_PER_KEY: usize = 4;
 
-/// It is only ever looked up, so its order cannot show.
+/// What is found in it goes into a sorted set, so its order cannot show.
 type Table<K, V> = HashMap<K, V, BuildHasherDefault<DefaultHasher>>;
 
 /// A set of subscriptions, each a pattern, perhaps a filter, and a value that says whose it is.
@@ -47,7 +47,7 @@ impl<T: Ord + Clone> Index<T> {
         });
     }
 
-    /// The values of the subscriptions whose pattern covers `topic` and whose filter matches `subject`.
+    /// The values of the subscriptions whose pattern covers `topic` and whose filter lets `subject` through.
     pub fn matches(&self, topic: &Topic, subject: &Subject) -> BTreeSet<T> {
         let mut verdicts = BTreeMap::new();
         let mut found = BTreeSet::new();
@@ -163,8 +163,13 @@ impl<T> Sieve<T> {
             each(filter.as_ref(), values);
         }
         for (field, table) in &self.guarded {
-            for next in subject.get(field).keys().filter_map(|key| table.get(&key)) {
-                next.visit(subject, each);
+            let failed_reads = subject.failed_reads();
+            let value = subject.get(field);
+            if subject.failed_reads() > failed_reads {
+                // A body that cannot be read may have any value.
+                table.values().for_each(|next| next.visit(subject, each));
+            } else {
+                value.keys().filter_map(|key| table.get(&key)).for_each(|next| next.visit(subject, each));
             }
         }
     }

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use super::like::Like;
 use crate::filter::value::{Arithmetic, Number, Value};
-use crate::filter::{Budget, Expression, Field, Guard, Subject};
+use crate::filter::{Budget, Expression, Field, Guard, Subject, may_be};
 
 pub(super) enum Term {
     Constant(Constant),
@@ -86,6 +86,16 @@ impl Expression for Term {
             Self::Not(term) => holds(term).map(|truth| !truth).into(),
             Self::And(terms) => decide(false, terms.iter().map(holds)).into(),
             Self::Or(terms) => decide(true, terms.iter().map(holds)).into(),
+        }
+    }
+
+    fn may_be(&self, truth: bool, subject: &Subject, budget: &Budget) -> bool {
+        let side = |term: &Self| term.may_be(truth, subject, budget);
+        match (self, truth) {
+            (Self::Not(term), _) => term.may_be(!truth, subject, budget),
+            (Self::And(terms), true) | (Self::Or(terms), false) => terms.iter().all(side),
+            (Self::And(terms), false) | (Self::Or(terms), true) => terms.iter().any(side),
+            _ => may_be(truth, subject, || self.holds(subject, budget)),
         }
     }
 

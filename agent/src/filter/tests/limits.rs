@@ -1,11 +1,14 @@
-//! Filters and bodies that are too much: each is refused or does not match, and none does harm.
+//! Filters and bodies that are too much: each is refused or left unjudged, and none does harm.
 
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use waypost_mcl::limits::{BODY, FILTER};
 
-use super::{Filter, matches, refusal, truth};
+use waypost_mcl::{Content, LargeBody, Priority};
+
+use super::{Filter, Judgement, Subject, judge, matches, refusal, truth};
+use crate::filter::Index;
 
 fn nested(open: &str, middle: &str, close: &str, depth: usize) -> String {
     format!("{}{middle}{}", open.repeat(depth), close.repeat(depth))
@@ -52,8 +55,42 @@ fn a_body_is_read_up_to_each_limit() {
         (1024, &|n| format!("<a xmlns='{}'/>", "u".repeat(n))),
     ];
     for (limit, shape) in shapes {
-        let answers = [limit, limit + 1, 50_000].map(|n| truth("body IS NOT NULL OR xpath('/a')", &shape(n)));
-        assert_eq!(answers, [Some(true), None, None], "{}", shape(1));
+        let answers = [limit, limit + 1, 50_000].map(|n| judge("body IS NOT NULL OR xpath('/a')", shape(n)));
+        assert_eq!(answers, [Judgement::Holds, Judgement::Unjudged, Judgement::Unjudged], "{}", shape(1));
+    }
+    assert_eq!(judge("body.a > 1", r#"{"a": 2, "b": 1e999}"#), Judgement::Unjudged);
+    assert_eq!(judge("xpath('/a')", "<!DOCTYPE a><a/>"), Judgement::Unjudged);
+    for body in ["plain text", "{\"a\": ", "<a>", ""] {
+        assert_eq!(judge("body IS NOT NULL OR xpath('/a')", body), Judgement::Fails, "{body}");
+    }
+}
+
+#[test]
+fn a_large_body_is_let_through_unless_the_rest_of_the_filter_decides() {
+    let mut content = Content::default().with_header("unit", "C");
+    content.large = Some(LargeBody { size: 2 << 20, hash: [0; 32], parts: 9, handle: 1 }.into());
+    let (origin, topic) = ("oslo".parse().unwrap(), "sensors.hall".parse().unwrap());
+    let cases = [
+        ("body.temp > 30", Judgement::Unjudged),
+        ("NOT body.temp > 30", Judgement::Unjudged),
+        ("body.kind = 'probe' AND body.floor IN (1, 2)", Judgement::Unjudged),
+        ("body.kind = 'probe' AND header.unit = 'C'", Judgement::Unjudged),
+        ("xpath('/a') OR header.unit = 'K'", Judgement::Unjudged),
+        ("(body.temp > 30) IS TRUE", Judgement::Unjudged),
+        ("body.kind = 'probe' AND header.unit = 'K'", Judgement::Fails),
+        ("body.temp > 30 AND header.absent = 1", Judgement::Fails),
+        ("NOT (body.temp > 30 OR header.unit = 'C')", Judgement::Fails),
+        ("body.temp > 30 OR header.unit = 'C'", Judgement::Holds),
+    ];
+    for (text, expected) in cases {
+        let filter: Filter = text.parse().unwrap();
+        let subject = || Subject::new(&content, Priority::Normal, &origin, Some(&topic));
+        assert_eq!(filter.judge(&subject()), expected, "{text}");
+
+        let (mut index, subject) = (Index::default(), subject());
+        index.insert(&"sensors.#".parse().unwrap(), Some(&filter), ());
+        assert_eq!(index.matches(&topic, &subject).is_empty(), expected == Judgement::Fails, "{text}");
+        assert_eq!(subject.was_unjudged(), expected == Judgement::Unjudged, "{text}");
     }
 }
 
@@ -79,7 +116,7 @@ fn the_largest_body_can_be_searched() {
 fn too_much_work_is_cut_off() {
     let text = format!("\"{}\"", "a".repeat(50_000));
     assert_eq!(truth(&format!("body LIKE '{}b'", "%a".repeat(1000)), &text), Some(false));
-    assert_eq!(truth(&format!("body LIKE '%{}b'", "a".repeat(1000)), &text), None);
+    assert_eq!(judge(&format!("body LIKE '%{}b'", "a".repeat(1000)), &text), Judgement::Unjudged);
 
     let xml = format!("<r>{}</r>", "<a n='1'>some text</a>".repeat(2000));
     let costly = [
@@ -92,7 +129,7 @@ fn too_much_work_is_cut_off() {
         format!("//a[translate(\"{0}\", \"{0}\", \"\")]", "x".repeat(1500)),
     ];
     for source in costly {
-        assert_eq!(truth(&format!("xpath('{source}')"), &xml), None, "{source}");
+        assert_eq!(judge(&format!("xpath('{source}')"), &xml), Judgement::Unjudged, "{source}");
     }
 }
 

@@ -4,16 +4,20 @@ mod limits;
 
 use waypost_mcl::{BadFilter, Content, Priority};
 
-use super::{Filter, Subject};
+use super::{Filter, Judgement, Subject};
 
 fn matches(filter: &str, body: impl AsRef<[u8]>) -> bool {
+    judge(filter, body) == Judgement::Holds
+}
+
+fn judge(filter: &str, body: impl AsRef<[u8]>) -> Judgement {
     let filter: Filter = filter.parse().unwrap_or_else(|error| panic!("{filter}: {error}"));
     let content = Content::new(body.as_ref().to_vec())
         .with_header("unit", "C")
         .with_header("floor", "3")
         .with_header("content-type", "application/json");
     let (origin, topic) = ("oslo-12".parse().unwrap(), "sensors.hall".parse().unwrap());
-    filter.matches(&Subject::new(&content, Priority::High, &origin, Some(&topic)))
+    filter.judge(&Subject::new(&content, Priority::High, &origin, Some(&topic)))
 }
 
 /// True, false or unknown, told apart by whether the filter or its negation matches.

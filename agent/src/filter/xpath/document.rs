@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use roxmltree::Document;
+use roxmltree::{Document, Error};
+
+use crate::filter::subject::Unparsed;
 
 /// How deep elements may nest. It is what the JSON parser allows.
 const DEPTH: usize = 127;
@@ -18,11 +20,20 @@ const NAMESPACE: usize = 1024;
 
 /// The document, if `text` is one and is within the limits. A DTD is refused, and with it all entities but
 /// the five of XML itself, so nothing expands and nothing is fetched.
-pub(in crate::filter) fn read(text: &str) -> Option<Document<'_>> {
-    if !has_modest_tags(text) {
-        return None;
+pub(in crate::filter) fn read(text: &str) -> Result<Document<'_>, Unparsed> {
+    if !text.trim_start().starts_with('<') {
+        return Err(Unparsed::OtherFormat);
     }
-    Document::parse(text).ok().filter(is_shallow)
+    if !has_modest_tags(text) {
+        return Err(Unparsed::BeyondLimits);
+    }
+    match Document::parse(text) {
+        Ok(document) if is_shallow(&document) => Ok(document),
+        Ok(_) | Err(Error::DtdDetected | Error::NodesLimitReached | Error::NamespacesLimitReached) => {
+            Err(Unparsed::BeyondLimits)
+        }
+        Err(_) => Err(Unparsed::OtherFormat),
+    }
 }
 
 /// No tag holds a `<`, so this sees every one. It may also count what only looks like one, in a comment.

@@ -5,6 +5,7 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use super::State;
+use super::claims::Claims;
 use crate::client::{Error, Result};
 use crate::limits::{BODY, LEASES};
 use crate::protocol::{Answer, Request, RequestId, Verdict, View};
@@ -32,7 +33,15 @@ pub(super) struct Feed {
     byte_credit: i64,
     /// Delivered, and not yet handed to the application.
     ready: VecDeque<(Lease, Message)>,
+    /// Offered, and not yet granted to a claim. These come after those that are ready.
+    offered: VecDeque<(Lease, Message)>,
+    claims: Claims,
+    /// The bytes of all that is ready or offered.
     ready_bytes: i64,
+    /// The number of the application's last verdict on one of its messages.
+    last_verdict: u64,
+    /// Whether it has outlived a connection, so that the repeats which it is sent are likely to be its own prefetch.
+    has_rejoined: bool,
     /// The application's leases that end with the connection, and so must be claimed on the next.
     holding: HashSet<Lease>,
     /// Whether the application has dropped the consumer. It may still hold deliveries.
@@ -52,11 +61,33 @@ impl Feed {
         Request::Consume { queue: self.queue.clone(), lease: self.lease, holding, view: self.view.clone() }
     }
 
-    /// Drops what the application has not been handed. Returns it, if it was leased.
+    /// Drops what is ready for the application. Returns it, if it was leased.
     fn take_unseen(&mut self) -> VecDeque<(Lease, Message)> {
         let unseen = std::mem::take(&mut self.ready);
-        self.ready_bytes = 0;
+        self.ready_bytes -= bytes(&unseen);
         if self.view.peek.is_some() { VecDeque::new() } else { unseen }
+    }
+
+    /// Forgets the offers, which the agent has taken back. It keeps no best-effort message, so those become ready.
+    fn lose_offers(&mut self) {
+        let (kept, lost): (VecDeque<_>, _) =
+            self.offered.drain(..).partition(|(lease, _)| lease.place().offset == u64::MAX);
+        self.ready_bytes -= bytes(&lost);
+        self.ready.extend(kept);
+        self.claims = Claims::new(self.lease.is_some());
+    }
+
+    fn receive(&mut self, messages: &[(Lease, Message)]) -> Result<()> {
+        let beyond = || Error::Protocol("it delivers more than was asked for".into());
+        self.credit = self.credit.checked_sub(messages.len()).ok_or_else(beyond)?;
+        let bytes = bytes(messages);
+        self.byte_credit -= bytes;
+        self.ready_bytes += bytes;
+        Ok(())
+    }
+
+    fn claim(&mut self) -> Option<Request> {
+        self.claims.next(self.offered.len(), self.ready.len()).map(|count| Request::Claim(count as u32))
     }
 
     fn wake(&mut self) {
@@ -68,14 +99,24 @@ impl Feed {
     /// The credit that brings what is on its way up to `wanted`. It waits until half is used, to save frames.
     fn grant(&mut self, wanted: usize) -> Option<Request> {
         let top_up = |coming: i64, window: i64| if coming <= window / 2 { window - coming } else { 0 };
-        let messages = top_up((self.credit + self.ready.len()) as i64, wanted as i64);
+        let messages = top_up((self.credit + self.offered.len() + self.ready.len()) as i64, wanted as i64);
         let bytes = top_up(self.byte_credit + self.ready_bytes, PREFETCH_BYTES);
         (matches!(self.phase, Phase::Active) && messages + bytes > 0).then(|| {
             self.credit += messages as usize;
             self.byte_credit += bytes;
-            Request::Credit { messages: messages as u32, bytes: bytes as u32 }
+            let (messages, bytes) = (messages as u32, bytes as u32);
+            // A peek keeps nothing from other consumers, and so has no use for offers.
+            if self.view.peek.is_some() {
+                Request::Credit { messages, bytes }
+            } else {
+                Request::Prefetch { messages, bytes }
+            }
         })
     }
+}
+
+fn bytes<'a>(messages: impl IntoIterator<Item = &'a (Lease, Message)>) -> i64 {
+    messages.into_iter().map(|(_, message)| message.content.size() as i64).sum()
 }
 
 impl State {
@@ -95,7 +136,11 @@ impl State {
             byte_credit: 0,
             ready: VecDeque::new(),
             holding: HashSet::new(),
+            offered: VecDeque::new(),
+            claims: Claims::new(lease.is_some()),
             ready_bytes: 0,
+            last_verdict: 0,
+            has_rejoined: false,
             abandoned: false,
             sequel: None,
             waker: None,
@@ -143,11 +188,19 @@ impl State {
         waker: &Waker,
     ) -> Result<Poll<Option<(Lease, Message)>>> {
         self.check_running()?;
-        let connected = self.is_connected();
+        let (connected, written) = (self.is_connected(), self.verdicts.written);
         let feed = self.feed(id);
         let credit = if connected { feed.grant(wanted) } else { None };
-        let next = match (feed.ready.pop_front(), &feed.phase) {
+        let claim = feed.claim();
+        // A repeat may be what killed the last consumer. If it kills this one too, the agent must have the verdicts on the
+        // messages before it, or it would blame one of those.
+        let must_wait = feed.last_verdict > written && !feed.has_rejoined;
+        let is_held_back = |(lease, _): &(Lease, Message)| must_wait && lease.attempt() > 1;
+        let next = feed.ready.pop_front_if(|next| !is_held_back(next));
+        let is_more_coming = !feed.ready.is_empty() || !feed.offered.is_empty();
+        let next = match (next, &feed.phase) {
             (Some((lease, message)), _) => {
+                feed.claims.note_working();
                 feed.ready_bytes -= message.content.size() as i64;
                 if let Some(peek) = &mut feed.view.peek {
                     // A best-effort message has the highest offset, and no place to go on from.
@@ -158,29 +211,60 @@ impl State {
                 }
                 Poll::Ready(Some((lease, message)))
             }
-            (None, Phase::Active | Phase::Pausing | Phase::Withdrawing) => {
+            (None, Phase::Paused { .. } | Phase::Withdrawn) if !is_more_coming => Poll::Ready(None),
+            (None, Phase::Refused(error)) if !is_more_coming => return Err(error.clone()),
+            (None, _) => {
+                feed.claims.note_waiting();
                 feed.waker = Some(waker.clone());
                 Poll::Pending
             }
-            (None, Phase::Paused { .. } | Phase::Withdrawn) => Poll::Ready(None),
-            (None, Phase::Refused(error)) => return Err(error.clone()),
         };
+        if let Some(claim) = claim {
+            self.claiming.push(id);
+            self.tell(id, &claim);
+        }
         if let Some(credit) = credit {
             self.tell(id, &credit);
         }
         Ok(next)
     }
 
+    /// The frames so far are about to be written.
+    pub(super) fn note_claims_written(&mut self) {
+        for id in std::mem::take(&mut self.claiming) {
+            self.feeds.get_mut(&id).into_iter().for_each(|feed| feed.claims.note_written());
+        }
+    }
+
+    /// The frames that were last taken have been written to the connection.
+    pub(in crate::client) fn frames_written(&mut self) {
+        if std::mem::replace(&mut self.verdicts.written, self.verdicts.taken) < self.verdicts.taken {
+            self.feeds.values_mut().filter(|feed| !feed.ready.is_empty()).for_each(Feed::wake);
+        }
+    }
+
     pub(super) fn feed_answer(&mut self, id: RequestId, answer: Answer) -> Result<()> {
         let Some(feed) = self.feeds.get_mut(&id) else { return Ok(()) };
+        let is_recall = matches!(answer, Answer::Recalled);
         match answer {
             Answer::Delivered(messages) => {
-                let beyond = || Error::Protocol("it delivers more than was asked for".into());
-                feed.credit = feed.credit.checked_sub(messages.len()).ok_or_else(beyond)?;
-                let bytes = messages.iter().map(|(_, message)| message.content.size() as i64).sum::<i64>();
-                feed.byte_credit -= bytes;
-                feed.ready_bytes += bytes;
+                feed.receive(&messages)?;
                 feed.ready.extend(messages);
+            }
+            Answer::Offered(messages) => {
+                feed.receive(&messages)?;
+                feed.offered.extend(messages);
+            }
+            Answer::Claimed(count) if feed.claims.granted(count as usize) => {
+                feed.ready.extend(feed.offered.drain(..count as usize));
+            }
+            Answer::Claimed(_) => return Err(Error::Protocol("it grants what was not claimed".into())),
+            Answer::Recalled => {
+                feed.lose_offers();
+                (feed.credit, feed.byte_credit) = (0, 0);
+                if let Phase::Paused { searching } = &mut feed.phase {
+                    *searching = true;
+                }
             }
             Answer::Paused { searching } if matches!(feed.phase, Phase::Pausing) => {
                 (feed.phase, feed.credit, feed.byte_credit) = (Phase::Paused { searching }, 0, 0);
@@ -189,7 +273,13 @@ impl State {
             Answer::Withdrawn => feed.phase = Phase::Withdrawn,
             other => feed.phase = Phase::Refused(Error::instead(other)),
         }
+        if matches!(feed.phase, Phase::Withdrawn | Phase::Refused(_)) {
+            feed.lose_offers();
+        }
         feed.wake();
+        if is_recall {
+            self.tell(id, &Request::Resume);
+        }
         self.tidy_feed(id);
         Ok(())
     }
@@ -214,7 +304,9 @@ impl State {
 
     /// Notes that the application has given a verdict on a lease.
     pub(in crate::client) fn let_go(&mut self, id: RequestId, lease: &Lease) {
-        if self.feeds.get_mut(&id).is_some_and(|feed| feed.holding.remove(lease)) {
+        let Some(feed) = self.feeds.get_mut(&id) else { return };
+        feed.last_verdict = self.verdicts.given;
+        if feed.holding.remove(lease) {
             self.tidy_feed(id);
         }
     }
@@ -241,6 +333,8 @@ impl State {
         for id in self.feeds.keys().copied().collect::<Vec<_>>() {
             let feed = self.feed(id);
             (feed.credit, feed.byte_credit) = (0, 0);
+            feed.has_rejoined = true;
+            feed.lose_offers();
             let unseen = feed.take_unseen();
             // Only timed leases have outlived the connection.
             if feed.lease.is_some() {

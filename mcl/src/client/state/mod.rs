@@ -1,5 +1,6 @@
 //! What a client has asked and not yet been told. It does no I/O, and outlives each connection.
 
+mod claims;
 mod fall_over;
 mod feed;
 #[cfg(test)]
@@ -68,7 +69,10 @@ pub(super) struct State {
     /// Ids rise, so this is also the order in which the requests were first sent.
     open: BTreeMap<RequestId, Open>,
     feeds: BTreeMap<RequestId, Feed>,
+    /// The feeds that have a claim among the frames.
+    claiming: Vec<RequestId>,
     gathering: Option<Gathering>,
+    verdicts: verdicts::Counts,
     /// Whether the agent is to be told that a verdict is waited for.
     pub(super) in_a_hurry: bool,
     /// The agent remembers a refusal only for one connection, and a pipeline must stay broken beyond it.
@@ -269,6 +273,8 @@ impl State {
     /// The frames to write. What may be forgotten goes with them, so that it costs the agent no commit.
     pub(super) fn take_frames(&mut self) -> Vec<Bytes> {
         self.seal_verdicts();
+        self.verdicts.taken = self.verdicts.given;
+        self.note_claims_written();
         if mem::take(&mut self.in_a_hurry) {
             self.tell(RequestId(0), &Request::Hurry);
         }

@@ -35,10 +35,12 @@ fn lease(offset: u64) -> Lease {
     )
 }
 
+fn messages(offsets: std::ops::Range<u64>) -> Vec<(Lease, Message)> {
+    offsets.map(|at| (lease(at), Message::new(id(at), Priority::Normal, "x".into()))).collect()
+}
+
 fn delivered(offsets: std::ops::Range<u64>) -> Answer {
-    Answer::Delivered(
-        offsets.map(|at| (lease(at), Message::new(id(at), Priority::Normal, "x".into()))).collect(),
-    )
+    Answer::Delivered(messages(offsets))
 }
 
 impl State {
@@ -152,7 +154,7 @@ fn a_consumer_rejoins_behind_its_verdicts_and_claims_only_what_the_application_h
         [
             Request::Settle(vec![(lease(0), Verdict::Ack)]),
             rejoin,
-            Request::Credit { messages: 2, bytes: 8 << 20 }
+            Request::Prefetch { messages: 2, bytes: 8 << 20 }
         ]
     );
 }
@@ -180,6 +182,41 @@ fn a_peek_goes_on_after_what_the_application_has_seen_and_gives_nothing_back() {
 
     let [Request::Consume { holding, view, .. }] = &state.reconnect()[..] else { panic!("it only rejoins") };
     assert_eq!((holding.len(), view.peek.as_ref().unwrap().seen), (0, [0, 0, 2, 0, 0]));
+}
+
+#[test]
+fn an_offer_reaches_the_application_only_once_its_claim_is_granted() {
+    let (mut state, feed) = State::fed(0);
+    state.answer(feed, Answer::Offered(messages(0..4))).unwrap();
+    assert_eq!((state.pull(feed, 4), state.written()), (None, vec![Request::Claim(1)]));
+    state.answer(feed, Answer::Claimed(1)).unwrap();
+    assert_eq!([state.pull(feed, 4), state.pull(feed, 4)], [Some(lease(0)), None]);
+    assert!(matches!(state.written()[..], [Request::Claim(_)]));
+
+    // That claim has crossed a recall.
+    state.answer(feed, Answer::Recalled).unwrap();
+    assert_eq!(state.pull(feed, 4), None);
+    assert_eq!(state.written(), [Request::Resume, Request::Prefetch { messages: 4, bytes: 8 << 20 }]);
+
+    state.answer(feed, Answer::Offered(messages(4..6))).unwrap();
+    state.abandon_feed(feed);
+    state.answer(feed, Answer::Withdrawn).unwrap();
+    assert_eq!(state.written(), [Request::Withdraw], "the agent takes offers back by itself");
+}
+
+#[test]
+fn a_repeat_waits_until_the_verdicts_before_it_are_written() {
+    let (mut state, feed) = State::fed(1);
+    let repeat = Lease::new(lease(1).place().clone(), lease(1).entered(), 2);
+    state.answer(feed, Answer::Delivered(vec![(repeat.clone(), messages(1..2).remove(0).1)])).unwrap();
+    assert_eq!(state.pull(feed, 4), Some(lease(0)));
+    state.settle(lease(0), Verdict::Ack).unwrap();
+    state.let_go(feed, &lease(0));
+
+    assert_eq!(state.pull(feed, 4), None);
+    state.written();
+    state.frames_written();
+    assert_eq!(state.pull(feed, 4), Some(repeat));
 }
 
 #[test]

@@ -21,6 +21,14 @@ pub(super) struct Gathering {
     lapsed: Lapsed,
 }
 
+/// How many verdicts have been given, have been taken to be written, and have been written.
+#[derive(Default)]
+pub(super) struct Counts {
+    pub(super) given: u64,
+    pub(super) taken: u64,
+    pub(super) written: u64,
+}
+
 /// Where the fate of one verdict will be found.
 pub(in crate::client) struct Receipt {
     pub(in crate::client) lapsed: Lapsed,
@@ -35,6 +43,7 @@ impl State {
     }
 
     pub(super) fn gather(&mut self, lease: Lease, verdict: Verdict) -> Receipt {
+        self.verdicts.given += 1;
         let gathering = self.gathering.get_or_insert_with(|| {
             let (sender, receiver) = oneshot::channel();
             Gathering { verdicts: Vec::new(), bytes: 0, sender, lapsed: receiver.shared() }
