@@ -4,6 +4,7 @@ mod commands;
 mod exit;
 mod file_name;
 mod input;
+mod log;
 mod terminal;
 
 use std::process::ExitCode;
@@ -38,13 +39,14 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
-    match run(Cli::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            terminal::say(format!("error: {error:#}"));
-            ExitCode::from(Exit::of(&error) as u8)
-        }
+    let error = run(Cli::parse()).err();
+    let cause = error.as_ref().map(|error| format!("{error:#}"));
+    if !log::end(cause.as_deref())
+        && let Some(cause) = cause
+    {
+        terminal::say(format!("error: {cause}"));
     }
+    error.map_or(ExitCode::SUCCESS, |error| ExitCode::from(Exit::of(&error) as u8))
 }
 
 fn run(cli: Cli) -> anyhow::Result<()> {

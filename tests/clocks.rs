@@ -1,6 +1,7 @@
 //! Agents whose system clocks are wrong, or jump.
 //!
-//! Run it with `cargo test --test clocks`. It needs `faketime`.
+//! Run it with `cargo test --test clocks`. It needs `faketime`, `strace`, and the right to make a user namespace. The
+//! machine's own clock is never touched.
 
 #[expect(dead_code, unused_imports, reason = "the tests of the mesh use the rest")]
 #[path = "mesh/harness/mod.rs"]
@@ -28,14 +29,50 @@ fn set_clock(site: &Site, seconds: i64) {
 
 /// As on a real machine, the date is wrong and the monotonic clock is not.
 fn start(site: &Site, seconds: i64) -> Process {
+    start_by(Invocation::of("env"), site, seconds)
+}
+
+/// What the kernel says of the date.
+#[derive(Clone, Copy)]
+enum Kernel {
+    Synchronised,
+    Unsynchronised,
+}
+
+/// Starts the agent as if the machine had been rebooted. systemd-timesyncd's flag file is there, whatever `kernel` says.
+fn start_after_reboot(site: &Site, seconds: i64, kernel: Kernel) -> Process {
+    fs::write(site.scratch("boot"), hex::encode(rand::random::<[u8; 16]>())).unwrap();
+    let script = "mount --bind \"$0\" /proc/sys/kernel/random/boot_id; mount -t tmpfs none /run
+        mkdir -p /run/systemd/timesync; touch /run/systemd/timesync/synchronized; exec \"$@\"";
+    // strace answers in the kernel's place, with a `struct timex` as far as its largest error, in microseconds.
+    let error: i64 = match kernel {
+        Kernel::Synchronised => 20_000,
+        Kernel::Unsynchronised => 16_000_000,
+    };
+    let timex = hex::encode([0, 0, 0, error].map(i64::to_ne_bytes).concat());
+    let machine = (Invocation::of("unshare").args(["--map-root-user", "--mount", "sh", "-ec", script]))
+        .arg(site.scratch("boot"))
+        .args(["strace", "--daemonize", "--follow-forks", "--seccomp-bpf", "-qq", "--output=/dev/null"])
+        .args([
+            "--trace=clock_adjtime",
+            &format!("--inject=clock_adjtime:retval=0:poke_exit=@arg2={timex}"),
+            "env",
+        ]);
+    start_by(machine, site, seconds)
+}
+
+/// `env` is a command that ends with the program `env`.
+fn start_by(env: Invocation, site: &Site, seconds: i64) -> Process {
     // The command itself would stay as the agent's parent, so only its library is used.
     let library = Invocation::of("faketime").args(["-m", "-f", "+0", "printenv", "LD_PRELOAD"]).ok();
     set_clock(site, seconds);
-    let agent = (site.command("agent").env("LD_PRELOAD", library.trim()))
-        .env("FAKETIME_TIMESTAMP_FILE", site.scratch("clock"))
-        .env("FAKETIME_NO_CACHE", "1")
-        .env("FAKETIME_DONT_FAKE_MONOTONIC", "1")
-        .spawn();
+    let agent =
+        (env.arg(format!("LD_PRELOAD={}", library.trim())).args([env!("CARGO_BIN_EXE_waypost"), "agent"]))
+            .env("WAYPOST_DIR", &site.dir)
+            .env("FAKETIME_TIMESTAMP_FILE", site.scratch("clock"))
+            .env("FAKETIME_NO_CACHE", "1")
+            .env("FAKETIME_DONT_FAKE_MONOTONIC", "1")
+            .spawn();
     agent.wait_to_say("is ready");
     assert_believes(site, &agent, seconds);
     agent
@@ -44,7 +81,10 @@ fn start(site: &Site, seconds: i64) -> Process {
 /// Checks, by the date in its log, that the agent is really deceived.
 #[track_caller]
 fn assert_believes(site: &Site, agent: &Process, seconds: i64) {
+    let reloads = || agent.stderr().matches("reloaded").count();
+    let before = reloads();
     site.ok("reload");
+    wait_until("the reload is logged", || reloads() > before);
     let log = agent.stderr();
     let stamp = log.lines().rfind(|line| line.contains("reloaded")).unwrap().split(' ').next().unwrap();
     let [believed, actual] = [humantime::parse_rfc3339(stamp).unwrap(), SystemTime::now()]
@@ -124,6 +164,46 @@ fn clocks_that_jump_under_load_end_no_link_lease_or_life() {
         assert!(sites.iter().all(|site| site.count("dead") == 0));
         assert!(agents.iter().all(|agent| !agent.stderr().contains("link down")));
     }
+}
+
+#[test]
+fn two_neighbours_that_restart_or_reboot_a_year_ahead_expire_and_forget_nothing() {
+    let [hq, relay, _] = line("quic");
+    hq.configure("[queue.log]\nretention = '7d'");
+    let both = |start: &dyn Fn(&Site) -> Process| {
+        let agents = [&hq, &relay].map(start);
+        relay.ok("send news@hq x --ack delivered");
+        agents
+    };
+    let send_once = || hq.ok("send paid x --dedup-id invoice-7");
+    let mut agents = both(&|site| start(site, 0));
+    let id = send_once();
+    hq.ok("send waits x --ttl 30d");
+    hq.ok("send log entry");
+
+    // The third start finds a date that the kernel vouched for, and must not take its own for another.
+    let starts: [&dyn Fn(&Site) -> Process; 3] =
+        [&|site| start(site, YEAR), &|site| start_after_reboot(site, 0, Kernel::Synchronised), &|site| {
+            start_after_reboot(site, YEAR, Kernel::Unsynchronised)
+        }];
+    for (round, start) in starts.into_iter().enumerate() {
+        agents.into_iter().for_each(|agent| drop(stop(agent)));
+        agents = both(start);
+        assert_eq!([hq.ready("waits"), hq.count("dead")], [1, 0]);
+        assert_eq!(hq.ok(&format!("recv log --group g{round} --offset start --timeout 5s")), "entry");
+        assert_eq!((send_once(), hq.ready("paid")), (id.clone(), 1));
+    }
+}
+
+#[test]
+fn the_time_across_a_reboot_counts_if_the_kernel_vouches_for_both_dates() {
+    let site = Mesh::new().found("hq");
+    let agent = start_after_reboot(&site, 0, Kernel::Synchronised);
+    site.ok("send brief x --ttl 1h");
+    site.ok("send lasting x --ttl 3h");
+    stop(agent);
+    let _agent = start_after_reboot(&site, 2 * 3600, Kernel::Synchronised);
+    assert_eq!([site.ready("brief"), site.ready("lasting"), site.count("dead")], [0, 1, 1]);
 }
 
 #[test]

@@ -1,71 +1,36 @@
-//! Sites on real volumes that are small, and that fill up.
+//! Sites on real volumes: ones that are small and fill up, one that hangs, and one with the limits of FAT.
 //!
-//! Run it with `cargo test --test full_disk`. It needs the right to make a user namespace. As root, with loop
-//! devices, it tries ext4 as well as tmpfs.
+//! Run it with `cargo test --test full_disk`, as root. It needs loop devices, FUSE, e2fsprogs, exfatprogs and exfat-fuse,
+//! and fails without them.
 
+#[path = "full_disk/fat.rs"]
+mod fat;
+#[path = "full_disk/frozen.rs"]
+mod frozen;
 #[expect(dead_code, unused_imports, reason = "the tests of the mesh use the rest")]
 #[path = "mesh/harness/mod.rs"]
 mod harness;
+#[path = "full_disk/volume.rs"]
+mod volume;
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use harness::{Invocation, Mesh, Process, Site, assert_numbered, noise, numbered, wait_until};
-use tempfile::TempDir;
-
-/// 48 MiB, mounted in a namespace that lasts as long as the process which holds it.
-struct Volume {
-    path: PathBuf,
-    _holder: Process,
-    _scratch: TempDir,
-}
+use harness::{Mesh, Site, assert_numbered, noise, numbered, wait_until};
+use volume::Volume;
 
 impl Volume {
-    fn each() -> impl Iterator<Item = Self> {
-        let tmpfs = Self::mount("--map-root-user", "mount -t tmpfs -o size=48m none mount").expect("a tmpfs");
-        let ext4 = std::iter::once_with(|| {
-            let script =
-                "truncate -s 48m image; /usr/sbin/mkfs.ext4 -q -m 0 -b 4096 image; mount -o loop image mount";
-            Self::mount("--mount", script).inspect_err(|why| eprintln!("ext4 is not tried: {why}")).ok()
-        });
-        [tmpfs].into_iter().chain(ext4.flatten())
-    }
-
-    fn mount(option: &str, script: &str) -> Result<Self, String> {
-        let (scratch, script) = (TempDir::new().unwrap(), format!("mkdir mount; {script}; echo; exec cat"));
-        let unshare = Invocation::of("unshare").args([option, "--mount", "sh", "-ec", &script]);
-        let mut holder = unshare.current_dir(&scratch).piped().spawn();
-        wait_until("it is mounted", || !holder.stdout().is_empty() || !holder.is_running());
-        if !holder.is_running() {
-            return Err(holder.stderr());
-        }
-        // By this path, processes outside the namespace reach what is mounted in it.
-        Ok(Self {
-            path: format!("/proc/{}/cwd/mount", holder.id()).into(),
-            _holder: holder,
-            _scratch: scratch,
-        })
-    }
-
-    /// A site on it, not yet started, that dials `hq`.
-    fn site(&self, mesh: &Mesh, hq: &Site) -> Site {
-        let mut site = mesh.join("shop", &[hq]);
-        let folder = std::mem::replace(&mut site.dir, self.path.join("shop"));
-        Invocation::of("cp").arg("-a").arg(folder).arg(&site.dir).ok();
-        site
-    }
-
     /// Starts another program, which takes all that is free and then whatever becomes so.
     fn hog(&self) -> Hog {
         let (path, stop) = (self.path.join("hog"), Arc::new(AtomicBool::new(false)));
         let mut file = File::create(&path).unwrap();
-        let mut gorge = move || while file.write_all(&[1; 4096]).is_ok() {};
-        gorge();
+        let mut gorge = move || std::iter::repeat_with(|| file.write_all(&[1; 4096])).find_map(Result::err);
+        assert_eq!(gorge().map(|error| error.kind()), Some(ErrorKind::StorageFull));
         let stopped = stop.clone();
         let thread = thread::spawn(move || {
             while !stopped.load(Relaxed) {

@@ -1,6 +1,7 @@
 //! Two machines, as network namespaces, with the kernel's own interfaces, filters and names.
 //!
-//! Run it with `cargo test --test namespaces`. It needs iproute2, and the right to make a user namespace.
+//! Run it with `cargo test --test namespaces`. It needs iproute2, faketime, the kernel's `tbf` queue, and the right to
+//! make a user namespace, and fails without them.
 
 #[expect(dead_code, unused_imports, reason = "the tests of the mesh use the rest")]
 #[path = "mesh/harness/mod.rs"]
@@ -8,7 +9,7 @@ mod harness;
 
 use std::fs;
 
-use harness::{Invocation, Mesh, Process, Site, wait_until};
+use harness::{Invocation, Mesh, Process, Site, noise, wait_until};
 
 /// A namespace, which lasts as long as the process that holds it.
 struct Machine(Process);
@@ -22,8 +23,9 @@ impl Machine {
     }
 
     fn hold(unshare: Invocation) -> Self {
-        let holder = unshare.args(["--net", "--mount", "sh", "-c", "echo; exec cat"]).piped().spawn();
-        holder.wait_for_lines(1);
+        let mut holder = unshare.args(["--net", "--mount", "sh", "-c", "echo; exec cat"]).piped().spawn();
+        wait_until("the namespace is made", || !holder.stdout().is_empty() || !holder.is_running());
+        assert!(holder.is_running(), "cannot make a network namespace");
         Self(holder)
     }
 
@@ -79,15 +81,18 @@ fn converse(hq: &Site, ship: &Site) {
 fn a_link_outlasts_a_new_address_and_a_firewall_that_comes_and_goes() {
     let ([shore, sea], [hq, ship]) = (Machine::pair(), sites("10.7.0.1:7400", ""));
     shore.wire(&sea, "sat0", "10.7.0.", 24);
+    // A slow line with a short queue, which delays every burst and drops some of it.
     for machine in [&shore, &sea] {
-        let shaped =
-            machine.command("tc").args("qdisc add dev sat0 root netem delay 50ms loss 1%".split(' ')).run();
-        if shaped.status != Some(0) {
-            eprintln!("the line is not shaped, for want of netem: {}", shaped.stderr);
-        }
+        machine.sh("tc qdisc add dev sat0 root tbf rate 1mbit burst 3000 limit 6000");
     }
     let (_hq, agent) = (shore.agent(&hq), sea.agent(&ship));
     converse(&hq, &ship);
+
+    let file = noise(1, 100_000);
+    ship.send_file("files@hq", "survey", &file);
+    hq.recv_file("files", &file);
+    let queue = sea.sh("tc -s qdisc show dev sat0");
+    assert!(queue.contains("(dropped ") && !queue.contains("(dropped 0,"), "the line lost nothing: {queue}");
 
     sea.sh("ip address del 10.7.0.2/24 dev sat0; ip address add 10.7.0.3/24 dev sat0");
     converse(&hq, &ship);

@@ -9,5 +9,6 @@ pub mod filter;
 pub mod memory;
 pub mod site;
 pub mod spelling;
+pub mod spool;
 pub mod text;
 pub mod units;

@@ -1,8 +1,11 @@
 //! Where a client finds the agent on its own machine.
 
+use std::ffi::OsString;
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
@@ -42,6 +45,9 @@ impl SocketPath {
     /// The way to the socket in `dir`. Fails if a folder with a long path cannot be opened.
     pub fn new(dir: impl AsRef<Path>) -> io::Result<Self> {
         let path = dir.as_ref().join(SOCKET_FILE);
+        if path.is_file() {
+            return Ok(Self { path: follow(&path)?, _folder: None });
+        }
         if SocketAddr::from_pathname(&path).is_ok() {
             return Ok(Self { path, _folder: None });
         }
@@ -52,6 +58,20 @@ impl SocketPath {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
         }
         Ok(Self { path: short.join(SOCKET_FILE), _folder: Some(folder) })
+    }
+}
+
+/// Reads the file that an agent leaves in place of its socket on a file system that cannot hold one, such as FAT.
+fn follow(pointer: &Path) -> io::Result<PathBuf> {
+    let (file, mut path) = (File::open(pointer)?, Vec::new());
+    (&file).take(4096).read_to_end(&mut path)?;
+    let (path, pointer) = (PathBuf::from(OsString::from_vec(path)), file.metadata()?);
+    // After a reboot, any user could make a socket at that path. It must belong to one who could have written the file.
+    let owner = path.parent().unwrap_or(&path).symlink_metadata()?.uid();
+    if owner == 0 || owner == pointer.uid() || pointer.mode() & 0o002 != 0 {
+        Ok(path)
+    } else {
+        Err(io::Error::new(io::ErrorKind::PermissionDenied, format!("{path:?} belongs to another user")))
     }
 }
 

@@ -3,7 +3,6 @@
 use std::cell::Cell;
 use std::convert::Infallible;
 use std::future::pending;
-use std::io::{IsTerminal, stderr};
 use std::path::Path;
 use std::time::Duration;
 
@@ -12,16 +11,20 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::sleep;
-use waypost_agent::driver::{self, Control};
+use waypost_agent::driver::{self, Control, DiskActivity};
 use waypost_agent::site::Site;
+use waypost_agent::spool::Spool;
 use waypost_doors::Doors;
 
 use super::reload::takes_a_restart;
-use crate::exit::Exit;
+use crate::log;
 use crate::terminal::Interrupt;
 
 /// While the agent starts: how often it asks the service manager for more time, and for how much.
 const MORE_TIME: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
+
+/// The most notices that wait for the service manager, and how long an agent that is ending waits for it to take them.
+const NOTICES: (usize, Duration) = (1024, Duration::from_secs(1));
 
 /// Run the site's agent, in the foreground
 ///
@@ -41,40 +44,41 @@ pub(crate) struct Agent {
         default_value = "text",
         ignore_case = true
     )]
-    log_format: LogFormat,
-}
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum LogFormat {
-    /// For people
-    Text,
-    /// An object on each line, with timestamp, level and message
-    Json,
+    log_format: log::Format,
 }
 
 impl Agent {
     pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
-        let log = tracing_subscriber::fmt()
-            .with_writer(stderr)
-            .with_target(false)
-            // Reporting a failed write to stderr on stderr would panic.
-            .log_internal_errors(false);
-        match self.log_format {
-            LogFormat::Text => log.with_ansi(stderr().is_terminal()).init(),
-            LogFormat::Json => log.json().flatten_event(true).init(),
-        }
-        match serve(dir).await {
-            // The last line is the one that a collector most needs to understand.
-            Err(error) if self.log_format == LogFormat::Json => {
-                tracing::error!("{error:#}");
-                std::process::exit(Exit::of(&error) as i32)
-            }
-            ended => ended,
-        }
+        log::start(self.log_format, dir).context("cannot start the log")?;
+        serve(dir, &Manager::new().context("cannot start a thread")?).await
     }
 }
 
-async fn serve(dir: &Path) -> anyhow::Result<()> {
+/// The service manager, if there is one. The site is worth running whether or not it listens, so a thread tells it.
+struct Manager(Spool<Vec<NotifyState<'static>>>);
+
+impl Manager {
+    fn new() -> std::io::Result<Self> {
+        let send = |notices: Vec<Vec<_>>, _| {
+            for error in notices.iter().filter_map(|states| sd_notify::notify(states).err()) {
+                tracing::warn!("cannot notify the service manager: {error}; check NOTIFY_SOCKET");
+            }
+        };
+        Spool::new("notify", NOTICES.0, send).map(Self)
+    }
+
+    fn notify(&self, states: impl IntoIterator<Item = NotifyState<'static>>) {
+        self.0.push(states.into_iter().collect(), 1);
+    }
+}
+
+impl Drop for Manager {
+    fn drop(&mut self) {
+        self.0.flush(NOTICES.1);
+    }
+}
+
+async fn serve(dir: &Path, manager: &Manager) -> anyhow::Result<()> {
     let mut interrupt = Interrupt::catch()?;
     let hangup = signal(SignalKind::hangup()).context("cannot handle SIGHUP")?;
     // Handled, this makes a write beyond `ulimit -f` fail like one to a full disk, and not end the process.
@@ -87,21 +91,21 @@ async fn serve(dir: &Path) -> anyhow::Result<()> {
     let (agent, control) = tokio::select! {
         opened = driver::Agent::open(&site, &has_failed) => opened?,
         () = interrupt.next() => return Ok(()),
-        never = ask_for_time(&has_failed) => match never {},
+        never = ask_for_time(manager, &has_failed) => match never {},
     };
-    let mut doors = Doors::default();
+    let (mut doors, disk) = (Doors::default(), agent.disk());
     let plan = doors.prepare(&site).await?;
     // Doors are clients, so they open after the agent and close before it.
     let serve = async {
         doors.open(plan).await;
-        notify(&[NotifyState::Ready]);
+        manager.notify([NotifyState::Ready]);
         tokio::select! {
             () = interrupt.next() => {}
-            never = reload_when_told(dir, control, &mut doors, hangup) => match never {},
+            never = reload_when_told(dir, manager, control, &mut doors, hangup) => match never {},
             never = give_back_memory() => match never {},
-            never = feed_watchdog() => match never {},
+            never = feed_watchdog(manager, &disk) => match never {},
         }
-        notify(&[NotifyState::Stopping]);
+        manager.notify([NotifyState::Stopping]);
         doors.close().await;
     };
     Ok(agent.run(serve).await?)
@@ -109,6 +113,7 @@ async fn serve(dir: &Path) -> anyhow::Result<()> {
 
 async fn reload_when_told(
     dir: &Path,
+    manager: &Manager,
     mut control: Control,
     doors: &mut Doors,
     mut hangup: Signal,
@@ -118,9 +123,7 @@ async fn reload_when_told(
             request = control.requested() => Some(request),
             _ = hangup.recv() => None,
         };
-        notify(&Vec::from_iter(
-            [NotifyState::Reloading].into_iter().chain(NotifyState::monotonic_usec_now()),
-        ));
+        manager.notify([NotifyState::Reloading].into_iter().chain(NotifyState::monotonic_usec_now()));
         let outcome = reload(dir, &control, doors).await.map_err(|error| error.to_string());
         match &outcome {
             Ok(restart_for) => {
@@ -132,7 +135,7 @@ async fn reload_when_told(
         // A failed reload has no state of its own, so it is told in words.
         let status =
             if outcome.is_ok() { "" } else { "The last reload failed, and the old config is in force" };
-        notify(&[NotifyState::Ready, NotifyState::Status(status)]);
+        manager.notify([NotifyState::Ready, NotifyState::Status(status)]);
         if let Some(request) = request {
             request.answer(outcome).await;
         }
@@ -148,29 +151,25 @@ async fn reload(dir: &Path, control: &Control, doors: &mut Doors) -> anyhow::Res
     Ok(restart_for)
 }
 
-/// Tells the service manager, if there is one. The site is worth running whether or not it hears.
-fn notify(states: &[NotifyState<'_>]) {
-    if let Err(error) = sd_notify::notify(states) {
-        tracing::warn!("cannot notify the service manager: {error}; check NOTIFY_SOCKET");
-    }
-}
-
 /// Checking or salvaging a large store can outlast any fixed limit, and would begin again at each start.
 /// A start that is failing gets no more time, or whoever waits for it would wait for ever.
-async fn ask_for_time(has_failed: &Cell<bool>) -> Infallible {
+async fn ask_for_time(manager: &Manager, has_failed: &Cell<bool>) -> Infallible {
     loop {
         sleep(MORE_TIME.0).await;
         if !has_failed.get() {
-            notify(&[NotifyState::ExtendTimeoutUsec(MORE_TIME.1.as_micros() as u32)]);
+            manager.notify([NotifyState::ExtendTimeoutUsec(MORE_TIME.1.as_micros() as u32)]);
         }
     }
 }
 
-/// This runs on the core's thread, so it stops if that hangs.
-async fn feed_watchdog() -> Infallible {
+/// This runs on the core's thread, so it stops if that hangs. It also stops while the disk does: a restart is always
+/// safe, it frees an agent that waits for a lost file server, and the manager then shows that the service has failed.
+async fn feed_watchdog(manager: &Manager, disk: &DiskActivity) -> Infallible {
     let Some(limit) = sd_notify::watchdog_enabled() else { return pending().await };
     loop {
-        notify(&[NotifyState::Watchdog]);
+        if disk.stalled_for().is_none() {
+            manager.notify([NotifyState::Watchdog]);
+        }
         sleep(limit / 4).await;
     }
 }

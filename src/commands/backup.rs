@@ -4,8 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use bytesize::ByteSize;
+use serde_json::{Value, json};
 use waypost_agent::backup::{self, Contents};
 use waypost_agent::site::Site;
+use waypost_agent::site::restored::{LOST, Revived};
 use waypost_mcl::{Client, Error};
 
 use super::connection::Wait;
@@ -36,7 +38,7 @@ impl Backup {
         if contents.has_mesh_key() {
             say("warning: the backup holds mesh.key, so whoever has it can be any site of the mesh");
         }
-        show(&format!("wrote {}", self.file.display()), &contents, self.json).await
+        show(&format!("wrote {}", self.file.display()), &contents, self.json.then(|| json!(contents))).await
     }
 
     async fn write(&self, dir: &Path) -> anyhow::Result<Contents> {
@@ -61,7 +63,8 @@ impl Backup {
 /// Make a site's folder from a backup
 ///
 /// The folder must hold no site, and the site must not run anywhere else. A file that is damaged or cut short is
-/// refused, and leaves nothing behind. Messages that were consumed after the backup was made come again.
+/// refused, and leaves nothing behind. Messages that were consumed after the backup was made come again, and those
+/// that were accepted after it are gone unless they had left. The tokens of the backup are valid again, and are listed.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -81,16 +84,23 @@ impl Restore {
         if let Err(error) = Site::open(dir) {
             say(format!("warning: the agent will not start until this is mended: {error}"));
         }
-        show(&format!("restored {}", dir.display()), &contents, self.json).await
+        say(format!("warning: {LOST}"));
+        let tokens = Revived::of(dir).unwrap_or_default();
+        if let Some(problem) = tokens.problem(usize::MAX) {
+            say(format!(
+                "warning: {problem}\n  to do, before the agent starts: {}",
+                tokens.remedies().join("; ")
+            ));
+        }
+        let mut for_scripts = json!(contents);
+        for_scripts["tokens"] = tokens.names().into();
+        show(&format!("restored {}", dir.display()), &contents, self.json.then_some(for_scripts)).await
     }
 }
 
-async fn show(what: &str, contents: &Contents, json: bool) -> anyhow::Result<()> {
+async fn show(what: &str, contents: &Contents, json: Option<Value>) -> anyhow::Result<()> {
     let (files, store) = (contents.files.join(", "), ByteSize(contents.store_bytes));
-    let line = if json {
-        serde_json::to_string(contents)?
-    } else {
-        format!("{what}: {files}, and a store of {store}")
-    };
+    let line =
+        json.map_or_else(|| format!("{what}: {files}, and a store of {store}"), |json| json.to_string());
     Ok(print_line(line).await?)
 }

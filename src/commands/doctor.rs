@@ -1,9 +1,12 @@
 //! `waypost doctor`. The rules are the agent's: in `core/health/rules.rs`, and for the folder in `site/checkup.rs`.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde_json::json;
-use tokio::time::{Instant, sleep};
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep, timeout};
+use waypost_agent::driver::ask_about_disk;
 use waypost_agent::site::{Site, SiteError, checkup};
 use waypost_mcl::health::{Checkup, Finding};
 use waypost_mcl::{Client, SiteName};
@@ -15,6 +18,9 @@ use crate::terminal::printable;
 
 /// How long the agent has to answer, unless `--timeout` says. One that hangs is a finding, not a reason to hang too.
 const PATIENCE: Duration = Duration::from_secs(10);
+
+/// The same once the disk is known to have stalled. The agent then answers at once, or not until the disk does.
+const PATIENCE_IN_A_STALL: Duration = Duration::from_secs(2);
 
 /// How long to wait for links that are just being dialled, and how often to look.
 const DIALLING: Duration = Duration::from_secs(6);
@@ -34,19 +40,25 @@ impl Doctor {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
         let (mut site, mut findings, mut more) = (None, Vec::new(), 0);
         if let Some(dir) = target.local() {
-            match Site::open(&dir) {
-                Err(error @ SiteError::NoSite(_)) => return Err(error.into()),
-                opened => site = opened.ok().map(|site| site.name().clone()),
-            }
-            findings = checkup::examine(&dir);
+            let Ok(examined) = timeout(PATIENCE, spawn_blocking(|| examine_folder(dir))).await else {
+                // The way to the agent leads through the same folder.
+                return self.conclude(None, vec![checkup::stalled_disk(PATIENCE)], 0).await;
+            };
+            (site, findings) = examined??;
         }
-        match self.ask(target).await {
+        let stalled_disk = async || ask_about_disk(&target.local()?).await;
+        let patience = if stalled_disk().await.is_some() { PATIENCE_IN_A_STALL } else { PATIENCE };
+        let (answer, stall) = (self.ask(target, patience).await, stalled_disk().await);
+        findings.splice(0..0, stall.clone());
+        match answer {
             Ok((name, Checkup { mut health, .. })) => {
                 // The agent has applied the rules for the folder too, and says less.
                 health.findings.retain(|its| findings.iter().all(|own| own.kind != its.kind));
                 findings.append(&mut health.findings);
                 (site, more) = (Some(name), health.more_findings);
             }
+            // The agent runs, and the disk is why it does not answer.
+            Err(_) if stall.is_some() => {}
             Err(error) if matches!(Exit::of(&error), Exit::NoAgent | Exit::NothingYet) => {
                 let remedy = match target.local() {
                     Some(_) => format!(
@@ -63,8 +75,16 @@ impl Doctor {
             }
             Err(error) => return Err(error),
         }
-        findings.sort_by_key(|finding| finding.severity);
+        self.conclude(site, findings, more).await
+    }
 
+    async fn conclude(
+        &self,
+        site: Option<SiteName>,
+        mut findings: Vec<Finding>,
+        more: u64,
+    ) -> anyhow::Result<()> {
+        findings.sort_by_key(|finding| finding.severity);
         let for_scripts = json!({ "site": site, "findings": findings, "more_findings": more });
         self.report.show(&for_scripts, || describe(site.as_ref(), &findings, more)).await?;
         match findings.len() as u64 + more {
@@ -74,9 +94,9 @@ impl Doctor {
         }
     }
 
-    async fn ask(&self, target: &Target) -> anyhow::Result<(SiteName, Checkup)> {
+    async fn ask(&self, target: &Target, patience: Duration) -> anyhow::Result<(SiteName, Checkup)> {
         let mut wait = self.report.wait;
-        let timeout = Some(*wait.timeout.get_or_insert(PATIENCE));
+        let timeout = Some(*wait.timeout.get_or_insert(patience));
         let examine = async |client: &Client| {
             let began = Instant::now();
             loop {
@@ -88,6 +108,14 @@ impl Doctor {
             }
         };
         wait.connected(target, examine).await
+    }
+}
+
+/// Returns the site's name, if that can be read, and what is wrong with its files.
+fn examine_folder(dir: PathBuf) -> Result<(Option<SiteName>, Vec<Finding>), SiteError> {
+    match Site::open(&dir) {
+        Err(error @ SiteError::NoSite(_)) => Err(error),
+        opened => Ok((opened.ok().map(|site| site.name().clone()), checkup::examine(&dir))),
     }
 }
 

@@ -95,7 +95,7 @@ pub(super) async fn save(delivery: &Delivery, dir: &Path) -> anyhow::Result<Path
 fn name_anew(mut draft: NamedTempFile, dir: &Path, name: &OsStr) -> Result<PathBuf, PersistError> {
     for number in 0_u64.. {
         let path = dir.join(file_name::numbered(name, number));
-        match draft.persist_noclobber(&path) {
+        match waypost_agent::site::persist_new(draft, &path) {
             Err(taken) if taken.error.kind() == ErrorKind::AlreadyExists => draft = taken.file,
             named => return named.map(|_| path),
         }

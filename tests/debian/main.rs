@@ -1,7 +1,7 @@
 //! The Debian package and its service, on throwaway copies of this system that each run their own systemd.
 //!
 //! Run it with `cargo test --test debian`, as root or with sudo at hand. It needs Debian, with systemd, dpkg-dev,
-//! iproute2 and man-db. Nothing is installed on this system itself.
+//! iproute2, man-db and strace. Nothing is installed on this system itself.
 
 #[expect(dead_code, unused_imports, reason = "the tests of the mesh use the rest")]
 #[path = "../mesh/harness/mod.rs"]
@@ -93,6 +93,13 @@ fn the_service_is_confined_and_its_triggers_still_work() {
     assert_eq!(machine.sh("systemd-analyze verify waypost.service 2>&1"), "");
     machine.sh("systemd-analyze security --threshold 20 waypost.service");
 
+    // The agent can ask whether the date is synchronised.
+    let asked = machine.sh(&format!(
+        "timeout 3 strace --trace=clock_adjtime,adjtimex --attach={} 2>&1 || :",
+        main_pid(&machine)
+    ));
+    assert!(asked.contains("maxerror=") && !asked.contains("EPERM"), "{asked}");
+
     let configure = |toml: &str| {
         machine.shell("cat >>/var/lib/waypost/waypost.toml; systemctl reload waypost").stdin(toml)
     };
@@ -101,6 +108,8 @@ fn the_service_is_confined_and_its_triggers_still_work() {
         waypost send orders 'from a trigger' >/dev/null";
     let trigger = || machine.shell("waypost call shell").stdin(tries).ok();
     machine.sh("install -d -o waypost /srv/orders /home");
+    let boot_id = "cat /proc/sys/kernel/random/boot_id";
+    assert_eq!(machine.shell("waypost call shell").stdin(boot_id).ok(), machine.sh(boot_id));
     assert_eq!((&*trigger(), &*machine.sh("waypost recv orders")), (".\n/tmp\nwaypost\n", "from a trigger"));
 
     let page = fs::read_to_string(Path::new(REPOSITORY).join("docs/install.md")).unwrap();

@@ -106,6 +106,32 @@ fn a_bad_file_or_a_folder_in_use_is_refused_and_nothing_is_left() {
 }
 
 #[test]
+fn a_restore_and_then_doctor_name_the_tokens_that_are_valid_again() {
+    let mut site = Mesh::single();
+    for name in ["till", "scale"] {
+        site.ok(&format!("token create {name}"));
+    }
+    let file = back_up(&site, "backup");
+    site.ok("token revoke till");
+    site.kill();
+    site.wipe();
+    let restored =
+        site.command("restore --json").arg(&file).fails(0, "revoked after the backup: scale, till\n");
+    assert!(restored.stderr.contains("waypost token revoke") && restored.stderr.contains("is gone, unless"));
+    let printed: serde_json::Value = serde_json::from_slice(&restored.stdout).unwrap();
+    assert_eq!(printed["tokens"], json!(["scale", "till"]));
+
+    site.start();
+    let diagnosis = || site.command("doctor").run().text();
+    assert!(diagnosis().contains("after the backup: scale, till\n"), "{}", diagnosis());
+    site.ok("token revoke till");
+    site.ok("token create till");
+    assert!(diagnosis().contains("after the backup: scale\n"), "{}", diagnosis());
+    fs::remove_file(site.dir.join("store.restored.txt")).unwrap();
+    wait_until("doctor is content", || !diagnosis().contains("[restored]"));
+}
+
+#[test]
 fn a_copy_stays_as_it_was_while_traffic_goes_on_and_does_not_outlive_its_agent() {
     with_client(Mesh::single(), async |site, client| {
         site.send_numbered("orders", 0..4000);

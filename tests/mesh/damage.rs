@@ -107,8 +107,6 @@ fn any_damage_leaves_a_site_that_runs_with_no_wrong_message_and_no_silent_loss()
     site.configure("[queue.log]\nretention = '7d'");
     site.start();
     fill(&site, &file);
-    // A crash makes the last commit one that may be torn, so it must not be one that the test looks for.
-    site.ok("send last commit");
     site.kill();
     let crashed = site.copy_folder("crashed");
     site.start();
@@ -222,6 +220,56 @@ fn what_waited_at_a_damaged_relay_or_destination_is_sent_again() {
     hq.recv_numbered("orders", 0..1000);
     shop.wait_for_count("outbox", 0);
     hq.assert_empty("orders");
+}
+
+#[test]
+fn a_last_commit_that_is_undone_is_reported_once() {
+    let (mut site, body) = (Mesh::single(), noise(1, 5000));
+    site.ok("send orders first");
+    site.command("send orders").stdin(&body).ok();
+    site.kill();
+    spoil(&site, &body[2000..2032]);
+    site.start();
+    // If the agent made one more commit before it was killed, the damage is found by reading the message.
+    assert_eq!(site.ok("recv orders --follow --timeout 0s"), "first");
+    assert!(!report(&site, 1).unwrap().contains("nothing is lost"));
+    assert!(site.command("doctor").fails(1, "found").text().contains("[store-damaged]"));
+    site.crash();
+    assert_eq!(report(&site, 2), None);
+}
+
+#[test]
+fn a_store_that_is_older_missing_or_another_sites_at_a_start_is_reported() {
+    let [mut site, mut other] = Mesh::line(["hq", "shop"]);
+    let path = site.dir.join("store.redb");
+    [&mut site, &mut other].into_iter().for_each(Site::stop);
+    let (older, foreign) = (fs::read(&path).unwrap(), fs::read(other.dir.join("store.redb")).unwrap());
+    let cases = [(Some(older), "has lost"), (Some(foreign), "is not the one"), (None, "was missing")];
+    site.start();
+    for (number, (contents, words)) in (1..).zip(cases) {
+        site.ok("send orders lost");
+        site.stop();
+        assert_eq!(report(&site, number), None);
+        contents.map_or_else(|| fs::remove_file(&path), |contents| fs::write(&path, contents)).unwrap();
+        site.start();
+        assert!(report(&site, number).unwrap().contains(words), "{words}");
+    }
+}
+
+#[test]
+fn a_salvage_that_a_crash_cuts_short_between_its_renamings_is_finished() {
+    let mut site = Mesh::single();
+    let [store, successor, kept] =
+        ["store.redb", "store.damaged.1.ready", "store.damaged.1.redb"].map(|name| site.dir.join(name));
+    for wreck in [&store, &kept] {
+        site.ok("send orders crates");
+        site.stop();
+        fs::rename(&store, &successor).unwrap();
+        fs::write(wreck, "the damaged store").unwrap();
+        site.start();
+        assert_eq!(site.ok("recv orders"), "crates");
+        assert_eq!(fs::read_to_string(&kept).unwrap(), "the damaged store");
+    }
 }
 
 #[test]

@@ -42,11 +42,13 @@ fn only_the_owner_can_read_a_site() {
         "agent.lock",
         "agent.sock",
         "audit.log",
+        "disk.sock",
         "mesh.key",
         "papers",
         "site.key",
         "store.redb",
         "store.reserve",
+        "store.synced",
         "waypost.toml",
     ];
     assert_eq!(modes, names.map(|name| format!("{name} 600")));

@@ -1,14 +1,19 @@
 //! The agent under a service manager and a collector of logs.
 
+use std::fs;
+use std::io::{BufRead, BufReader, PipeReader, Read, Write};
 use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
 
 use rustix::process::Signal;
 use serde_json::Value;
+use waypost_mcl::protocol::Request;
 
 use crate::harness::{
     Invocation, Mesh, PATIENCE, Process, Site, assert_numbered, numbered, wait_until, wait_within,
 };
+
+use crate::resources::{connect, frame};
 
 /// The socket on which a service manager hears from its service.
 struct Manager(UnixDatagram);
@@ -66,6 +71,92 @@ fn the_watchdog_is_fed() {
     let site = Mesh::new().found("solo");
     let (manager, _agent) = Manager::start(&site, "WATCHDOG_PID=$$ WATCHDOG_USEC=40000");
     assert_eq!([(); 3].map(|()| manager.next_state()), ["READY=1\n", "WATCHDOG=1\n", "WATCHDOG=1\n"]);
+}
+
+#[test]
+fn a_manager_that_does_not_listen_holds_nothing_up() {
+    let site = Mesh::new().found("solo");
+    let (manager, _agent) = Manager::start(&site, "WATCHDOG_PID=$$ WATCHDOG_USEC=40000");
+    assert_eq!(manager.next_state(), "READY=1\n");
+    // The socket's queue is full once it takes no more from a new sender.
+    let is_full = || {
+        let other = UnixDatagram::unbound().unwrap();
+        other.set_nonblocking(true).unwrap();
+        other.send_to(b"", site.scratch("notify")).is_err()
+    };
+    wait_until("the manager's queue is full", || (0..100).any(|_| is_full()));
+    site.ok("reload");
+    site.ok("send orders crates");
+}
+
+/// Starts an agent whose log goes to a pipe.
+fn start_piped(site: &Site, format: &str) -> (PipeReader, Process) {
+    let (log, pipe) = std::io::pipe().unwrap();
+    let shell = Invocation::of("sh").args(["-c", "exec \"$0\" agent 2>&1", env!("CARGO_BIN_EXE_waypost")]);
+    let agent = shell.env("WAYPOST_DIR", &site.dir).env("WAYPOST_LOG_FORMAT", format).stdout(pipe).spawn();
+    wait_until("the agent answers", || site.command("status").run().status == Some(0));
+    (log, agent)
+}
+
+/// Has the agent log so many warnings, each about a client that does not say hello.
+fn provoke_warnings(site: &Site, count: usize) {
+    for _ in 0..count {
+        let mut client = connect(site);
+        client.write_all(&frame(1, Request::Status)).unwrap();
+        client.read_to_end(&mut Vec::new()).unwrap();
+    }
+}
+
+#[test]
+fn a_log_that_nobody_reads_holds_nothing_up_and_its_dropped_lines_are_counted() {
+    const WARNINGS: usize = 4000;
+    let site = Mesh::new().found("solo");
+    let (log, agent) = start_piped(&site, "json");
+    provoke_warnings(&site, WARNINGS);
+    site.ok("send orders crates");
+    assert_eq!(site.ok("recv orders"), "crates");
+    fs::rename(&site.dir, site.scratch("moved")).unwrap();
+    assert_eq!(agent.wait().status, Some(1));
+
+    let message =
+        |line: String| serde_json::from_str::<Value>(&line).unwrap()["message"].as_str().map(String::from);
+    let log = Vec::from_iter(BufReader::new(log).lines().map(|line| message(line.unwrap()).unwrap()));
+    let dropped = |line: &String| line.split_once(" lines of the log were dropped")?.0.parse::<usize>().ok();
+    let (dropped, kept) = (
+        log.iter().filter_map(dropped).sum::<usize>(),
+        log.iter().filter(|line| line.contains("hello")).count(),
+    );
+    assert!(dropped > 0 && dropped + kept == WARNINGS, "{dropped} were dropped and {kept} kept");
+    assert!(log.last().unwrap().contains("has been removed or moved"), "{:?}", log.last());
+}
+
+#[test]
+fn a_closed_log_holds_nothing_up_and_the_next_agent_tells_of_the_last_error() {
+    let mut site = Mesh::new().found("solo");
+    let (log, agent) = start_piped(&site, "text");
+    drop(log);
+    provoke_warnings(&site, 10);
+    site.ok("send orders crates");
+
+    let (log, pipe) = std::io::pipe().unwrap();
+    drop(log);
+    let second = Invocation::of("sh").args(["-c", "exec \"$0\" agent 2>&1", env!("CARGO_BIN_EXE_waypost")]);
+    assert_eq!(second.env("WAYPOST_DIR", &site.dir).stdout(pipe).run().status, Some(1));
+    drop(agent);
+    site.start();
+    site.agent()
+        .wait_to_say("the last agent ended while its log was not being read: another agent is already");
+}
+
+#[test]
+fn an_audit_log_that_blocks_holds_nothing_up() {
+    let mut site = Mesh::new().found("solo");
+    Invocation::of("mkfifo").arg(site.dir.join("audit.log")).ok();
+    site.start();
+    site.ok("send orders crates");
+    site.ok("queue purge orders");
+    assert_eq!(site.ready("orders"), 0);
+    assert!(fs::read_to_string(site.dir.join("audit.log")).unwrap().contains("queue purge orders"));
 }
 
 #[test]

@@ -53,6 +53,21 @@ fn a_message_that_expires_in_its_queue_is_a_dead_letter_there() {
 }
 
 #[test]
+fn the_time_for_which_an_agent_is_stopped_counts_exactly() {
+    let mut site = Mesh::single();
+    for arguments in ["brief x --ttl 3s", "soon x --delay 3s", "lasting x --ttl 2m", "later x --delay 2m"] {
+        site.ok(&format!("send {arguments}"));
+    }
+    let sent = Instant::now();
+    site.kill();
+    wait_until("the time to live has passed", || sent.elapsed() > Duration::from_secs(3));
+    site.start();
+    assert_eq!(site.ok("recv brief --follow --timeout 0s"), "");
+    assert_eq!([site.ready("soon"), site.ready("lasting"), site.delayed("later")], [1, 1, 1]);
+    assert_eq!(site.json("dead list --json")[0]["failure"], "expired");
+}
+
+#[test]
 fn a_delayed_message_travels_at_once_and_is_hidden_until_it_is_due() {
     let [mut hq, mut shop] = Mesh::line(["hq", "shop"]);
     let start = Instant::now();

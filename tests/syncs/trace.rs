@@ -11,7 +11,7 @@ const CALLS: &str = "openat,?open,mkdirat,?mkdir,?renameat,renameat2,?rename,lin
                      write,writev,pwrite64,pwritev,sendto,sendmsg,fsync,fdatasync,exit_group";
 
 /// No promise rests on these.
-const EXEMPT: [&str; 3] = ["agent.lock", "store.reserve", "audit.log"];
+const EXEMPT: [&str; 4] = ["agent.lock", "store.reserve", "store.synced", "audit.log"];
 
 /// strace, ready for its further options and a command. Every path that the command is given must be absolute.
 pub(crate) fn strace(output: &Path) -> Invocation {
@@ -24,6 +24,8 @@ pub(crate) enum Effect {
     /// On a file, a folder, a pipe or a socket.
     Write(PathBuf),
     Sync(PathBuf),
+    /// The writes before it may be lost, and no later sync makes up for that.
+    FailedSync(PathBuf),
     Create(PathBuf),
     Remove(PathBuf),
     /// The file with the first name gets the second.
@@ -31,7 +33,7 @@ pub(crate) enum Effect {
     Exit,
 }
 
-/// One that has not failed.
+/// A call that has had an effect.
 pub(crate) struct Call {
     pub(crate) effect: Effect,
     pub(crate) text: String,
@@ -73,9 +75,11 @@ impl Trace {
         Self { calls, end: text.lines().count(), root: root.into() }
     }
 
-    /// Whether the file or folder was synced wholly after a call, and before the line `by`.
+    /// Whether the first sync of the file or folder that lies wholly after a call, and before the line `by`, succeeded.
     fn is_synced(&self, path: &Path, after: &Call, by: usize) -> bool {
-        self.between(after, by).any(|effect| matches!(effect, Effect::Sync(synced) if synced == path))
+        let is_sync =
+            |effect: &&Effect| matches!(effect, Effect::Sync(it) | Effect::FailedSync(it) if it == path);
+        matches!(self.between(after, by).find(is_sync), Some(Effect::Sync(_)))
     }
 
     fn between(&self, after: &Call, by: usize) -> impl Iterator<Item = &Effect> {
@@ -90,7 +94,7 @@ impl Trace {
         let (path, holder) = match &call.effect {
             Effect::Write(path) => (path, &**path),
             Effect::Create(path) | Effect::Name(_, path) => (path, path.parent().unwrap()),
-            Effect::Sync(_) | Effect::Remove(_) | Effect::Exit => return true,
+            Effect::Sync(_) | Effect::FailedSync(_) | Effect::Remove(_) | Effect::Exit => return true,
         };
         let is_gone = |effect: &Effect| match effect {
             Effect::Remove(gone) => gone == path,
@@ -128,6 +132,7 @@ fn effect(call: &str) -> Option<Effect> {
     let path = |index: usize| arguments.split('"').nth(2 * index + 1).map(PathBuf::from);
     Some(match name {
         "exit_group" => Effect::Exit,
+        "fsync" | "fdatasync" if result.starts_with("-1") => Effect::FailedSync(descriptor()?),
         _ if !result.starts_with(|first: char| first.is_ascii_digit()) => return None,
         "write" | "writev" | "pwrite64" | "pwritev" | "sendto" | "sendmsg" => Effect::Write(descriptor()?),
         "fsync" | "fdatasync" => Effect::Sync(descriptor()?),

@@ -141,15 +141,12 @@ impl Backup {
     /// Adds the store of a site whose agent does not run. None can start meanwhile.
     pub async fn add_store(&mut self) -> Result<(), BackupError> {
         let path = self.dir.join(files::STORE);
-        if !path.try_exists().map_err(SiteError::io("read", &path))? {
-            return Ok(());
-        }
         let _lock = files::lock(&self.dir).await.map_err(|error| match error {
             SiteError::Running { dir, .. } => BackupError::Busy(dir),
             error => error.into(),
         })?;
         let unreadable = |error| BackupError::Store(path.clone(), error);
-        let mut dump = Dump::of(&path).map_err(unreadable)?;
+        let Some(mut dump) = Dump::of(&path).map_err(unreadable)? else { return Ok(()) };
         while let Some(page) = dump.next_page().map_err(|error| unreadable(error.into()))? {
             self.add_page(page).await?;
         }
@@ -162,7 +159,7 @@ impl Backup {
         let Self { path, draft, contents, .. } = self;
         let name = || {
             draft.as_file().sync_all()?;
-            draft.persist_noclobber(&path)?;
+            files::persist_new(draft, &path)?;
             files::sync_name(&path)
         };
         match name() {

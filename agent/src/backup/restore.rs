@@ -14,7 +14,7 @@ use super::format::{Entry, Fault, Reader};
 use super::{BackupError, Contents};
 use crate::core::restored_row;
 use crate::driver::store::Load;
-use crate::site::{SiteError, files};
+use crate::site::{SiteError, files, restored};
 
 /// The files and folders that a restore has made, the last first. Unless it is emptied, dropping it removes them.
 struct Made(Vec<PathBuf>);
@@ -35,6 +35,12 @@ pub async fn restore(dir: &Path, path: &Path) -> Result<Contents, BackupError> {
     files::create_folder(dir).map_err(SiteError::io("create the folder", dir))?;
     let stage = TempDir::with_prefix_in(".waypost-restore-", dir).map_err(SiteError::io("write in", dir))?;
     let contents = unpack(reader, path, stage.path()).await?;
+
+    let report = dir.join(files::RESTORED);
+    made.0.insert(0, report.clone());
+    files::replace(&report, restored::report(stage.path()).as_bytes())
+        .map_err(SiteError::io("write", &report))?;
+    files::remove_witness(dir);
 
     // With its key the folder is a site, so that comes last, and once the rest is durable.
     let others = contents.files.iter().map(String::as_str).filter(|name| *name != files::SITE_KEY);

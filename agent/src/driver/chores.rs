@@ -3,75 +3,119 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use tokio::sync::mpsc;
-use tokio::time::Instant;
+use tokio::sync::mpsc::{self, error::TrySendError};
+use tokio::task::{JoinSet, spawn_blocking};
+use tokio::time::timeout;
 use waypost_mcl::Refusal;
 use waypost_mcl::protocol::{Answer, RequestId};
 
 use super::control::ReloadRequest;
-use super::events::Events;
+use super::events::{Event, Events};
 use super::store::{Dump, Store};
-use crate::core::{Chore, ClientId, StoreError};
+use crate::core::{Chore, ClientId, Input};
 
 /// The most backups at once. Further ones are refused.
 const BACKUPS: usize = 4;
+
+/// The most pages that one backup may ask for ahead. Further ones are refused.
+const PAGES_AHEAD: usize = 64;
 
 /// How long a backup may go without asking for a page. Until it ends, the store can reuse none of its space.
 const STALLED: Duration = Duration::from_secs(60);
 
 struct Backup {
-    dump: Dump,
+    /// To its task, which closes this when it ends.
+    requests: mpsc::Sender<RequestId>,
     next_page: u64,
-    asked: Instant,
 }
 
 pub(super) struct Chores {
     backups: BTreeMap<ClientId, Backup>,
+    readers: JoinSet<()>,
     reloads: mpsc::Sender<ReloadRequest>,
     events: Events,
 }
 
 impl Chores {
     pub(super) fn new(reloads: mpsc::Sender<ReloadRequest>, events: Events) -> Self {
-        Self { backups: BTreeMap::new(), reloads, events }
+        Self { backups: BTreeMap::new(), readers: JoinSet::new(), reloads, events }
     }
 
     pub(super) fn client_gone(&mut self, client: ClientId) {
         self.backups.remove(&client);
     }
 
-    pub(super) fn drop_stalled(&mut self) {
-        self.backups.retain(|_, backup| backup.asked.elapsed() < STALLED);
-    }
-
-    /// Returns the answer, unless that comes later.
+    /// Starts a chore, whose answer comes as an event.
     pub(super) fn start(
         &mut self,
         store: &Store,
         (client, request): (ClientId, RequestId),
         chore: Chore,
-    ) -> Result<Option<Answer>, StoreError> {
-        Ok(match chore {
-            Chore::Reload => {
-                let sent =
-                    self.reloads.try_send(ReloadRequest { client, request, events: self.events.clone() });
-                sent.is_err().then_some(Answer::Refused(Refusal::TooManyRequests))
-            }
-            Chore::Backup(page) => Some(self.back_up(store, client, page)?),
-        })
+    ) -> Result<(), Refusal> {
+        match chore {
+            Chore::Reload => (self.reloads)
+                .try_send(ReloadRequest { client, request, events: self.events.clone() })
+                .map_err(|_| Refusal::TooManyRequests),
+            Chore::Backup(page) => self.back_up(store, (client, request), page),
+        }
     }
 
-    fn back_up(&mut self, store: &Store, client: ClientId, page: u64) -> Result<Answer, StoreError> {
-        let mut dump = match self.backups.remove(&client) {
+    fn back_up(
+        &mut self,
+        store: &Store,
+        (client, request): (ClientId, RequestId),
+        page: u64,
+    ) -> Result<(), Refusal> {
+        self.backups.retain(|_, backup| !backup.requests.is_closed());
+        while self.readers.try_join_next().is_some() {}
+        let requests = match self.backups.remove(&client) {
             _ if page == 0 && self.backups.len() >= BACKUPS => {
-                return Ok(Answer::Refused(Refusal::TooManyBackups(BACKUPS as u64)));
+                return Err(Refusal::TooManyBackups(BACKUPS as u64));
             }
-            _ if page == 0 => store.dump(),
-            Some(backup) if backup.next_page == page => backup.dump,
-            _ => return Ok(Answer::Refused(Refusal::BackupInterrupted)),
+            _ if page == 0 => {
+                let (requests, asked) = mpsc::channel(PAGES_AHEAD);
+                self.readers.spawn(read_pages(store.dump(), client, asked, self.events.clone()));
+                requests
+            }
+            Some(backup) if backup.next_page == page => backup.requests,
+            _ => return Err(Refusal::BackupInterrupted),
         };
-        let Some(rows) = dump.next_page()? else { return Ok(Answer::Part(Default::default())) };
-        self.backups.insert(client, Backup { dump, next_page: page + 1, asked: Instant::now() });
-        Ok(Answer::Part(rows))
+        requests.try_send(request).map_err(|error| match error {
+            TrySendError::Full(_) => Refusal::TooManyRequests,
+            TrySendError::Closed(_) => Refusal::BackupInterrupted,
+        })?;
+        self.backups.insert(client, Backup { requests, next_page: page + 1 });
+        Ok(())
+    }
+}
+
+/// Answers each request with the next page. The pages are read on another thread, since few of them are in any cache.
+async fn read_pages(
+    mut dump: Dump,
+    client: ClientId,
+    mut requests: mpsc::Receiver<RequestId>,
+    events: Events,
+) {
+    let answer =
+        async |request, answer| events.input(Input::Done(client, request, Box::new(answer)), 0).await;
+    while let Ok(Some(request)) = timeout(STALLED, requests.recv()).await {
+        let page;
+        (page, dump) =
+            spawn_blocking(move || (dump.next_page(), dump)).await.expect("reading does not panic");
+        match page {
+            Ok(Some(rows)) => answer(request, Answer::Part(rows)).await,
+            Ok(None) => {
+                requests.close();
+                answer(request, Answer::Part(Default::default())).await;
+                break;
+            }
+            Err(error) => return events.send_urgent(Event::Failed(error.into())).await,
+        }
+    }
+    requests.close();
+    // The dump may be the last to hold a file that the store has left, and freeing a large file takes long.
+    spawn_blocking(move || drop(dump));
+    while let Some(request) = requests.recv().await {
+        answer(request, Answer::Refused(Refusal::BackupInterrupted)).await;
     }
 }

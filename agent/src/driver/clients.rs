@@ -1,16 +1,12 @@
 //! The Unix socket in the site's folder, and the frames of every client, on it or remote.
 
-use std::fs::{self, Permissions};
 use std::io;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt};
 use quinn::{RecvStream, SendStream};
-use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -18,14 +14,13 @@ use tokio::time::sleep;
 use tokio_util::codec::FramedRead;
 use waypost_mcl::access::{Grant, Lineage};
 use waypost_mcl::limits::{ANSWER_FRAME, REQUEST_FRAME};
-use waypost_mcl::socket::{SOCKET_FILE, SocketPath};
+use waypost_mcl::protocol::{Request, Tend};
 use waypost_mcl::wire;
 
 use super::events::{Event, Events};
 use super::outlet::{Closed, Outlet};
 use super::warnings::Warnings;
 use crate::core::{ClientId, Input};
-use crate::site::SiteError;
 
 /// The most clients at once on the socket, where further ones wait to be accepted. As many may be remote.
 pub(super) const CLIENTS: usize = 4096;
@@ -40,29 +35,14 @@ const UNWRITTEN_BYTES: usize = 4 * ANSWER_FRAME;
 /// How long a client that is being closed has to read its last answers.
 const LINGER: Duration = Duration::from_secs(5);
 
-/// The listening socket. Dropping it removes its file.
+/// The listening socket.
 pub(super) struct ClientSocket {
     listener: Arc<UnixListener>,
-    path: PathBuf,
 }
 
 impl ClientSocket {
-    /// Listens in `dir`. The caller holds the folder's lock, so a socket that is there is a dead agent's.
-    pub(super) fn bind(dir: &Path) -> Result<Self, SiteError> {
-        let path = dir.join(SOCKET_FILE);
-        let listen = || {
-            let _ = fs::remove_file(&path);
-            let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
-            let short_path = SocketPath::new(dir)?;
-            socket.bind(&SockAddr::unix(&short_path)?)?;
-            // Nobody can connect before `listen`, so there is no moment at which others could.
-            fs::set_permissions(&path, Permissions::from_mode(0o600))?;
-            socket.listen(CLIENTS as i32)?;
-            socket.set_nonblocking(true)?;
-            UnixListener::from_std(socket.into())
-        };
-        let listener = listen().map_err(SiteError::io("listen on", &path))?;
-        Ok(Self { listener: Arc::new(listener), path })
+    pub(super) fn new(listener: std::os::unix::net::UnixListener) -> io::Result<Self> {
+        Ok(Self { listener: Arc::new(UnixListener::from_std(listener)?) })
     }
 
     /// Accepts clients for ever.
@@ -78,7 +58,7 @@ impl ClientSocket {
                 }
                 let place = places.clone().acquire_owned().await.expect("the semaphore is never closed");
                 match listener.accept().await {
-                    Ok((stream, _)) => events.send(Event::Client(Caller::local(stream, place))).await,
+                    Ok((stream, _)) => events.send_urgent(Event::Client(Caller::local(stream, place))).await,
                     Err(error) => {
                         warnings.warn(format!(
                             "cannot accept a client: {error}; close some, or raise `ulimit -n`"
@@ -88,12 +68,6 @@ impl ClientSocket {
                 }
             }
         }
-    }
-}
-
-impl Drop for ClientSocket {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
     }
 }
 
@@ -151,15 +125,41 @@ pub(super) fn outlet() -> Outlet {
     Outlet::new(ANSWER_FRAME, UNWRITTEN_BYTES)
 }
 
+/// One client's inputs on their way to the core, in their order.
+///
+/// A client that only asks how the site is doing is served even while the core is congested, as it is when the disk
+/// hangs. After any other request, all that the client sends waits its turn, so that nothing overtakes that request.
+struct Inputs<'a> {
+    events: &'a Events,
+    is_urgent: bool,
+}
+
+impl Inputs<'_> {
+    async fn send(&mut self, input: Input, bytes: usize) {
+        self.is_urgent &= matches!(
+            input,
+            Input::Visitor(..)
+                | Input::Request(_, _, Request::Hello { .. } | Request::Tend(Tend::Checkup | Tend::Fleet(_)))
+                | Input::ClientGone(_)
+        );
+        if self.is_urgent {
+            self.events.send_urgent(Event::Input(input, None)).await;
+        } else {
+            self.events.input(input, bytes).await;
+        }
+    }
+}
+
 /// Carries one client's frames. Its last input to the core is `ClientGone`.
 pub(super) async fn serve(id: ClientId, caller: Caller, outlet: Outlet, events: Events, warnings: Warnings) {
     let Caller { who, visitor, requests, answers, delivered, place: _place } = caller;
+    let mut inputs = Inputs { events: &events, is_urgent: true };
     if let Some((grant, lineage)) = visitor {
-        events.input(Input::Visitor(id, grant, lineage), 0).await;
+        inputs.send(Input::Visitor(id, grant, lineage), 0).await;
     }
     let read = async {
         let end = tokio::select! {
-            end = read_requests(id, requests, &outlet, &events) => end,
+            end = read_requests(id, requests, &outlet, &mut inputs) => end,
             closed = outlet.closed() => match closed {
                 Closed::Finished => Ok(()),
                 Closed::Overflowed => Err("it does not read its answers".into()),
@@ -168,7 +168,7 @@ pub(super) async fn serve(id: ClientId, caller: Caller, outlet: Outlet, events: 
         if let Err(cause) = end {
             warnings.warn(format!("closed {who}'s connection: {cause}"));
         }
-        events.input(Input::ClientGone(id), 0).await;
+        inputs.send(Input::ClientGone(id), 0).await;
     };
     let write = async {
         let give_up = async {
@@ -185,7 +185,12 @@ pub(super) async fn serve(id: ClientId, caller: Caller, outlet: Outlet, events: 
 }
 
 /// Ends with the cause if the client is at fault.
-async fn read_requests(id: ClientId, socket: Reader, outlet: &Outlet, events: &Events) -> Result<(), String> {
+async fn read_requests(
+    id: ClientId,
+    socket: Reader,
+    outlet: &Outlet,
+    inputs: &mut Inputs<'_>,
+) -> Result<(), String> {
     let mut frames = FramedRead::new(socket, wire::framing(REQUEST_FRAME));
     loop {
         outlet.below(PAUSE_BYTES).await;
@@ -199,7 +204,7 @@ async fn read_requests(id: ClientId, socket: Reader, outlet: &Outlet, events: &E
         };
         let (request_id, request) = wire::sharing(&frame, wire::decode)
             .map_err(|_| "it sent something that is not a request of this version")?;
-        events.input(Input::Request(id, request_id, request), frame.len()).await;
+        inputs.send(Input::Request(id, request_id, request), frame.len()).await;
     }
 }
 

@@ -1,13 +1,16 @@
-//! The system's date, and whether the system vouches for it.
+//! The machine's clocks: the time since it booted, the date, and whether the kernel vouches for the date.
 
-use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-/// systemd-timesyncd makes this file once it has set the clock. `/run` is empty at each boot.
-const SYNCHRONISED: &str = "/run/systemd/timesync/synchronized";
+use rustix::time::{ClockId, clock_gettime};
 
-/// How often the file is looked for.
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+use crate::core::BootId;
+
+/// How often the kernel is asked whether the date is synchronised.
+const ASK_EVERY: Duration = Duration::from_secs(1);
+
+/// A date that moves this far against the boot clock has been set, and the kernel is asked again at once.
+const STEP: Duration = Duration::from_millis(100);
 
 /// The time since 1970 by the system's clock, which may be wrong and may jump.
 #[expect(clippy::disallowed_methods, reason = "this is where the date comes in")]
@@ -15,26 +18,82 @@ pub(super) fn date() -> Duration {
     SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
 }
 
-pub(super) struct Clock {
-    sign: PathBuf,
-    synchronised: bool,
-    next_look: Duration,
+/// The time since the machine booted. It never jumps, and on Linux it runs on while the machine sleeps.
+pub(super) fn now() -> Duration {
+    #[cfg(target_os = "linux")]
+    let time = clock_gettime(ClockId::Boottime);
+    #[cfg(not(target_os = "linux"))]
+    let time = clock_gettime(ClockId::Monotonic);
+    time.try_into().unwrap_or_default()
 }
 
-impl Default for Clock {
-    fn default() -> Self {
-        Self { sign: SYNCHRONISED.into(), synchronised: false, next_look: Duration::ZERO }
+/// Names the boot from which [`now`] counts, where the system says so.
+pub(super) fn boot_id() -> Option<BootId> {
+    let boot = std::fs::read("/proc/sys/kernel/random/boot_id").ok().filter(|id| !id.is_empty())?;
+    // A container may have a boot clock of its own, which is the machine's moved by these offsets.
+    let offsets = std::fs::read("/proc/self/timens_offsets").unwrap_or_default();
+    blake3::hash(&[boot, offsets].concat()).as_bytes().first_chunk().copied()
+}
+
+/// Every time daemon tells the kernel how far the date may be off. The kernel lets that bound grow by itself, and sets
+/// it to 16 s at boot and whenever the date is set by hand. The flag `STA_UNSYNC` says less: chrony leaves it set unless
+/// it is to keep the hardware clock right too.
+#[cfg(target_os = "linux")]
+fn is_synchronised() -> bool {
+    use rtime_clock::adjtime::{Timex, adjtimex};
+
+    /// In microseconds. The core allows for this much.
+    const LARGEST_ERROR: i32 = 5_000_000;
+
+    // With no mode set, the call only reads.
+    let mut status = Timex::new();
+    adjtimex(&mut status).is_ok() && status.0.maxerror <= LARGEST_ERROR.into()
+}
+
+#[cfg(not(target_os = "linux"))]
+fn is_synchronised() -> bool {
+    false
+}
+
+/// What the kernel said of the date.
+#[derive(Clone, Copy)]
+struct Answer {
+    now: Duration,
+    date: Duration,
+    is_synchronised: bool,
+}
+
+impl Answer {
+    /// Whether it still holds for this reading of the two clocks.
+    fn covers(self, now: Duration, date: Duration) -> bool {
+        let age = now.saturating_sub(self.now);
+        age < ASK_EVERY && date.abs_diff(self.date + age) < STEP
     }
 }
 
-impl Clock {
-    /// The date, and whether it is synchronised. `now` is a time that never jumps.
+#[derive(Default)]
+pub(super) struct Calendar(Option<Answer>);
+
+impl Calendar {
+    /// Returns the date, and whether it is synchronised. `now` is the boot clock.
     pub(super) fn read(&mut self, now: Duration) -> (Duration, bool) {
-        if now >= self.next_look {
-            (self.synchronised, self.next_look) = (self.sign.exists(), now + LOOK_EVERY);
+        self.read_from(now, date, is_synchronised)
+    }
+
+    fn read_from(
+        &mut self,
+        now: Duration,
+        mut date: impl FnMut() -> Duration,
+        is_synchronised: impl FnOnce() -> bool,
+    ) -> (Duration, bool) {
+        let before = date();
+        if let Some(answer) = self.0.filter(|answer| answer.covers(now, before)) {
+            return (before, answer.is_synchronised);
         }
-        // In this order, a date from before the clock was set is never called synchronised.
-        (date(), self.synchronised)
+        let answer = *self.0.insert(Answer { now, date: before, is_synchronised: is_synchronised() });
+        // If the date was set while the kernel was being asked, the answer may be about either date.
+        let after = date();
+        (after, answer.is_synchronised && answer.covers(now, after))
     }
 }
 
@@ -42,13 +101,23 @@ impl Clock {
 mod tests {
     use super::*;
 
+    const TODAY: Duration = Duration::from_secs(1_800_000_000);
+    const YEAR: Duration = Duration::from_secs(365 * 86_400);
+
     #[test]
-    fn the_sign_is_read_at_once_and_then_now_and_then() {
-        let sign = tempfile::NamedTempFile::new().unwrap();
-        let mut clock = Clock { sign: sign.path().into(), ..Clock::default() };
-        assert!(clock.read(Duration::ZERO).1);
-        drop(sign);
-        assert!(clock.read(LOOK_EVERY / 2).1);
-        assert!(!clock.read(LOOK_EVERY).1);
+    fn the_kernel_is_asked_each_second_and_whenever_the_date_is_set() {
+        let mut calendar = Calendar::default();
+        let mut read = |now, ahead, kernel| calendar.read_from(now, || TODAY + now + ahead, || kernel).1;
+        assert!(read(Duration::ZERO, Duration::ZERO, true));
+        assert!(read(ASK_EVERY / 4, Duration::ZERO, false));
+        assert!(!read(ASK_EVERY / 2, YEAR, false));
+        assert!(!read(ASK_EVERY, YEAR, true));
+        assert!(read(2 * ASK_EVERY, YEAR, true));
+    }
+
+    #[test]
+    fn a_date_that_is_set_while_the_kernel_is_asked_is_not_trusted() {
+        let mut dates = [TODAY, TODAY + YEAR].into_iter();
+        assert!(!Calendar::default().read_from(Duration::ZERO, || dates.next().unwrap(), || true).1);
     }
 }

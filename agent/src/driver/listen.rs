@@ -100,7 +100,8 @@ async fn admit_site(connected: Connected, context: &Context) -> Result<Event, En
 
 async fn hand_over(admitted: Result<Event, Ending>, from: IpAddr, context: &Context) {
     match admitted {
-        Ok(event) => context.events.send(event).await,
+        Ok(client @ Event::Client(_)) => context.events.send_urgent(client).await,
+        Ok(link) => context.events.send(link).await,
         Err(Ending::Refusing(why)) => {
             // One that is refused tries again and again, and is recorded as seldom as it is logged.
             if context.warnings.warn_anew(format!("refused a connection from {from}: {why}")) {

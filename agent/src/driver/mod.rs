@@ -1,7 +1,8 @@
 //! The core's connection to the world: tokio for time and clients, quinn or TCP for links, redb for the disk.
 //!
-//! Everything runs on the caller's thread except commits. Each connection has a task, which hands what it
-//! reads to the one loop that owns the core (`pump`) and writes what that loop leaves in its `outlet`.
+//! Everything runs on the caller's thread except what may wait for the disk: commits, backups and looks at the site's
+//! folder. Each connection has a task, which hands what it reads to the one loop that owns the core (`pump`) and writes
+//! what that loop leaves in its `outlet`.
 
 mod carrier;
 mod chores;
@@ -15,7 +16,9 @@ mod gauge;
 mod hello;
 mod link;
 mod listen;
+mod local_sockets;
 mod outlet;
+mod probe;
 mod pulse;
 mod pump;
 mod quic;
@@ -23,6 +26,7 @@ mod reach;
 mod revival;
 mod sockets;
 mod space;
+mod stall;
 pub(crate) mod store;
 mod surroundings;
 mod tcp;
@@ -41,14 +45,19 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 #[doc(hidden)]
 pub use waypost_mcl::quic::Ending;
+use waypost_mcl::socket::SOCKET_FILE;
 use waypost_routing::Epoch;
 
 use self::clients::ClientSocket;
 use self::control::Setup;
 pub use self::control::{Control, ReloadRequest};
 use self::events::Events;
+use self::local_sockets::LocalSockets;
 use self::pump::Pump;
 use self::revival::Revival;
+use self::stall::StallWatch;
+pub use self::stall::ask_about_disk;
+pub use self::store::DiskActivity;
 #[cfg(feature = "fuzzing")]
 pub use self::store::fuzzing;
 use self::tcp::Tcp;
@@ -78,6 +87,12 @@ pub enum AgentError {
     /// The store at this path cannot be used.
     #[error("{0:?}: {1}")]
     Store(PathBuf, StoreError),
+    /// The site's folder was removed or moved while the agent ran.
+    #[error(
+        "the site's folder {0:?} has been removed or moved, so a restart would not find what is accepted; if it has \
+         moved, start the agent in its new place"
+    )]
+    FolderGone(PathBuf),
 }
 
 fn listen_remedy(error: &io::Error) -> &'static str {
@@ -107,6 +122,8 @@ pub struct Agent<'a> {
     tcp: Arc<Tcp>,
     pump: Pump,
     socket: ClientSocket,
+    /// Held to be dropped when the agent ends.
+    held: (LocalSockets, StallWatch),
     /// Declared last: it holds the folder's lock.
     revival: Revival<'a>,
 }
@@ -123,9 +140,21 @@ impl<'a> Agent<'a> {
             .map_err(|error| AgentError::Listen(listen.expect("only listening can fail").clone(), error))?;
         let tcp = Arc::new(Tcp::new(site.identity().keys(), network.address()));
         let mut revival = Revival::new(site, lock, controlled, has_failed);
-        let pump = revival.start().await.map_err(|error| AgentError::Store(site.store_path(), error))?;
-        let socket = ClientSocket::bind(site.dir())?;
-        Ok((Self { site, network: Arc::new(network), tcp, pump, socket, revival }, control))
+        let (sockets, questions) = LocalSockets::open(site.dir())?;
+        let watch = StallWatch::start(questions, revival.disk().clone());
+        let watch = watch.map_err(SiteError::io("watch the disk of", site.dir()))?;
+        let pump = revival.start().await.map_err(|error| revival.fatal(error))?;
+        let socket = ClientSocket::new(sockets.listen(SOCKET_FILE)?)
+            .map_err(SiteError::io("listen in", site.dir()))?;
+        Ok((
+            Self { site, network: Arc::new(network), tcp, pump, socket, held: (sockets, watch), revival },
+            control,
+        ))
+    }
+
+    /// What the agent is asking of its disk.
+    pub fn disk(&self) -> DiskActivity {
+        self.revival.disk().clone()
     }
 
     /// Runs until `stop` completes.
@@ -133,9 +162,8 @@ impl<'a> Agent<'a> {
     /// When the disk fails, the agent closes every connection and starts again from what the store holds, as
     /// after a crash. If that is damaged, it first salvages what it can.
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<(), AgentError> {
-        let Self { mut revival, site, network, tcp, socket, mut pump } = self;
+        let Self { mut revival, site, network, tcp, socket, held: _held, mut pump } = self;
         let mut stop = pin!(stop);
-        let fatal = |error| AgentError::Store(site.store_path(), error);
         match network.address() {
             Some(address) => tracing::info!("site \"{}\" is ready, listening on {address}", site.name()),
             None => tracing::info!("site \"{}\" is ready, and does not listen", site.name()),
@@ -157,7 +185,9 @@ impl<'a> Agent<'a> {
             };
         };
         let _ = timeout(LAST_PACKETS, network.close()).await;
-        ended.map_err(fatal).inspect(|()| tracing::info!("site \"{}\" has stopped", site.name()))
+        ended
+            .map_err(|error| revival.fatal(error))
+            .inspect(|()| tracing::info!("site \"{}\" has stopped", site.name()))
     }
 }
 

@@ -6,15 +6,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::task::{JoinSet, yield_now};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use waypost_mcl::protocol::Answer;
 use waypost_mcl::quic::Parting;
 use waypost_mcl::trust::random;
 use waypost_mcl::wire;
 
 use super::carrier::Carrier;
 use super::chores::Chores;
-use super::clock::Clock;
+use super::clock::{self, Calendar};
 use super::control::{Controlled, Setup};
 use super::events::{self, Event, Inbox, WAITING_EVENTS};
 use super::outlet::Outlet;
@@ -29,8 +30,14 @@ use crate::site::{Notary, Site};
 /// How long links and clients have to take their last frames when the agent stops.
 const FAREWELL: Duration = Duration::from_millis(300);
 
-/// The most commits that stopping waits for. Nothing that was promised depends on them.
-const LAST_COMMITS: usize = 4;
+/// The most commits that stopping waits for, and for how long in all. Nothing that was promised depends on them.
+const LAST_COMMITS: (usize, Duration) = (4, Duration::from_secs(10));
+
+/// How long the core may have the thread before the tasks that read and write sockets get their turn.
+const TURN: Duration = Duration::from_millis(10);
+
+/// The longest sleep. Timers stand still while the machine is suspended, and the core's clock does not.
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
 struct Link {
     key: LinkKey,
@@ -41,8 +48,7 @@ struct Link {
 /// One life of the core, with its store and its connections. Dropping it closes them all.
 pub(super) struct Pump {
     core: Core,
-    started: Instant,
-    clock: Clock,
+    calendar: Calendar,
     context: Arc<Context>,
     inbox: Inbox,
     links: BTreeMap<LinkId, Link>,
@@ -67,12 +73,15 @@ impl Pump {
         let identity = site.identity().clone();
         let trust = Box::new(Notary::new(identity.clone()));
         let mut core =
-            Core::recover(Duration::ZERO, settings, u64::from_ne_bytes(random()), store.tables(), trust)?;
+            Core::recover(clock::now(), settings, u64::from_ne_bytes(random()), store.tables(), trust)?;
+        if let Some(boot) = clock::boot_id() {
+            core.set_boot(clock::now(), boot);
+        }
         let (events, inbox) = events::channel();
         let linked = watch::Sender::default();
         let holds = watch::Sender::new(core.holds().clone());
         let warnings = Warnings::default();
-        core.set_surroundings(Box::new(Machine::new(site.dir(), warnings.clone())));
+        core.set_surroundings(Box::new(Machine::new(site.dir(), warnings.clone())?));
         let chores = Chores::new(requests, events.clone());
         let context = Context {
             identity,
@@ -86,8 +95,7 @@ impl Pump {
         };
         Ok(Self {
             core,
-            started: Instant::now(),
-            clock: Clock::default(),
+            calendar: Calendar::default(),
             context: Arc::new(context),
             inbox,
             links: BTreeMap::new(),
@@ -98,7 +106,7 @@ impl Pump {
             next_number: 0,
             setup,
             chores,
-            space: Space::default(),
+            space: Space::new()?,
             store,
         })
     }
@@ -112,9 +120,16 @@ impl Pump {
         &mut self,
         mut stop: Pin<&mut impl Future<Output = ()>>,
     ) -> Result<(), StoreError> {
+        let mut yielded = Instant::now();
         loop {
             self.carry_out()?;
-            let wakeup = self.started + self.core.next_wakeup().min(self.space.next_wakeup());
+            // While the core has work or events, nothing below waits, and so nothing else would run.
+            if yielded.elapsed() >= TURN {
+                yield_now().await;
+                yielded = Instant::now();
+            }
+            let wakeup = self.core.next_wakeup().min(self.space.next_wakeup());
+            let pause = wakeup.saturating_sub(clock::now()).min(LONGEST_SLEEP);
             tokio::select! {
                 biased;
                 () = &mut stop => return Ok(()),
@@ -125,9 +140,10 @@ impl Pump {
                 }
                 commit = self.store.committed() => commit.and_then(|()| self.feed(Input::Committed))?,
                 Some((link, bytes)) = self.inbox.flushed.recv() => self.feed(Input::Flushed(link, bytes))?,
+                Some(event) = self.inbox.urgent.recv() => self.take(event)?,
                 Some(event) = self.inbox.events.recv(), if !self.core.is_congested() => self.take(event)?,
                 Some(ended) = self.connections.join_next() => ended.expect("a connection's task does not panic"),
-                () = sleep_until(wakeup) => {}
+                () = sleep(pause) => {}
             }
             self.take_all_ready()?;
         }
@@ -135,13 +151,19 @@ impl Pump {
 
     /// Writes what the core has pending, and ends every connection in good order.
     pub(super) async fn stop(mut self) -> Result<(), StoreError> {
-        for _ in 0..LAST_COMMITS {
+        let deadline = Instant::now() + LAST_COMMITS.1;
+        for _ in 0..LAST_COMMITS.0 {
             self.core.flush();
             self.carry_out()?;
             if !self.store.is_committing() {
                 break;
             }
-            self.store.committed().await?;
+            let Ok(committed) = timeout_at(deadline, self.store.committed()).await else {
+                tracing::warn!("the disk has not finished the last write, of which nothing was confirmed");
+                self.store.abandon();
+                break;
+            };
+            committed?;
             self.feed(Input::Committed)?;
         }
         self.carry_out()?;
@@ -158,12 +180,17 @@ impl Pump {
         while let Ok((link, bytes)) = self.inbox.flushed.try_recv() {
             self.feed(Input::Flushed(link, bytes))?;
         }
+        let began = Instant::now();
         for _ in 0..WAITING_EVENTS {
-            if self.core.is_congested() {
+            let event = match self.inbox.urgent.try_recv() {
+                Err(_) if !self.core.is_congested() => self.inbox.events.try_recv(),
+                urgent => urgent,
+            };
+            let Ok(event) = event else { break };
+            self.take(event)?;
+            if began.elapsed() >= TURN {
                 break;
             }
-            let Ok(event) = self.inbox.events.try_recv() else { break };
-            self.take(event)?;
         }
         Ok(())
     }
@@ -193,6 +220,7 @@ impl Pump {
                 self.clients.insert(id, outlet.clone());
                 self.connections.spawn(clients::serve(id, caller, outlet, events.clone(), warnings.clone()));
             }
+            Event::Failed(error) => return Err(error),
             Event::Input(Input::LinkDown(id), _) => {
                 self.feed(Input::LinkDown(id))?;
                 if let Some(link) = self.links.remove(&id) {
@@ -209,14 +237,14 @@ impl Pump {
     }
 
     fn feed(&mut self, input: Input) -> Result<(), StoreError> {
-        let now = self.started.elapsed();
+        let now = clock::now();
         self.space.watch(now, &mut self.store, &mut self.core);
         self.core.handle(now, input)
     }
 
     fn carry_out(&mut self) -> Result<(), StoreError> {
-        let now = self.started.elapsed();
-        let (date, synchronised) = self.clock.read(now);
+        let now = clock::now();
+        let (date, synchronised) = self.calendar.read(now);
         self.core.set_date(now, date, synchronised);
         self.space.watch(now, &mut self.store, &mut self.core);
         while let Some(output) = self.core.poll_output(now)? {
@@ -237,16 +265,15 @@ impl Pump {
                 Output::CloseClient(id) => self.close_client(id),
                 Output::Audit(entry) => self.context.audit.write(entry.kind, &entry.who, &entry.what),
                 Output::Chore(id, request, chore) => {
-                    if let Some(answer) = self.chores.start(&self.store, (id, request), chore)? {
-                        self.feed(Input::Done(id, request, Box::new(answer)))?;
+                    if let Err(refusal) = self.chores.start(&self.store, (id, request), chore) {
+                        self.feed(Input::Done(id, request, Box::new(Answer::Refused(refusal))))?;
                     }
                 }
-                Output::Write(batch) => {
-                    self.chores.drop_stalled();
-                    self.store.write(batch);
-                }
+                Output::Write(batch) => self.store.write(batch),
             }
         }
+        // No answer leaves before this returns, so the audit log has an entry before anybody can act on it.
+        self.context.audit.catch_up();
         Ok(())
     }
 

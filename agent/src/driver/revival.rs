@@ -9,9 +9,10 @@ use std::time::Duration;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
+use super::AgentError;
 use super::control::Controlled;
 use super::pump::Pump;
-use super::store::{self, Store, Volume, Writer};
+use super::store::{self, DiskActivity, Store, Volume, Writer};
 use crate::core::StoreError;
 use crate::site::{Notary, Site};
 
@@ -68,6 +69,18 @@ impl<'a> Revival<'a> {
         }
     }
 
+    pub(super) fn disk(&self) -> &DiskActivity {
+        self.volume.activity()
+    }
+
+    /// The error with which the agent ends after a failure of its store.
+    pub(super) fn fatal(&self, failure: StoreError) -> AgentError {
+        match self.volume.check_folder() {
+            Ok(()) => AgentError::Store(self.site.store_path(), failure),
+            Err(_) => AgentError::FolderGone(self.site.dir().into()),
+        }
+    }
+
     /// It outlasts damage and a full disk. Any other fault is most likely in how the agent was set up.
     pub(super) async fn start(&mut self) -> Result<Pump, StoreError> {
         match self.open().await {
@@ -81,9 +94,11 @@ impl<'a> Revival<'a> {
         }
     }
 
-    /// Tries until it succeeds, unless the store is a newer agent's. The last pump must have been dropped.
+    /// Tries until it succeeds, unless the store is a newer agent's or the site's folder has gone. The last pump must
+    /// have been dropped.
     pub(super) async fn after(&mut self, mut failure: StoreError) -> Result<Pump, StoreError> {
         loop {
+            self.volume.check_folder()?;
             match self.volume.take_damage().map_or(failure, StoreError::Damaged) {
                 StoreError::Disk(cause) => {
                     self.has_failed.set(true);
@@ -108,8 +123,12 @@ impl<'a> Revival<'a> {
 
     async fn open(&self) -> Result<Pump, StoreError> {
         let (path, volume) = (self.site.store_path(), self.volume.clone());
-        store::check_format(&path)?;
-        let writer = self.apart(move || Writer::open(&path, &volume)).await?;
+        let open = move || -> Result<_, StoreError> {
+            volume.check_folder()?;
+            store::check_format(&path)?;
+            Ok(Writer::open(&path, &volume)?)
+        };
+        let writer = self.apart(open).await?;
         Pump::recover(self.site, Store::new(writer)?, self.controlled.clone())
     }
 

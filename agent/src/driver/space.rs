@@ -1,7 +1,9 @@
 //! Keeping the core told of the space on its disk.
 
+use std::io;
 use std::time::Duration;
 
+use super::probe::Probe;
 use super::store::Store;
 use crate::core::Core;
 
@@ -14,20 +16,25 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// The bytes from which a disk that was full counts as having space again.
 const RELIEF: u64 = 4 << 20;
 
-#[derive(Default)]
 pub(super) struct Space {
+    probe: Probe<u64>,
     measured: Option<Duration>,
     is_short: bool,
     is_full: bool,
 }
 
 impl Space {
+    pub(super) fn new() -> io::Result<Self> {
+        Ok(Self { probe: Probe::new("space")?, measured: None, is_short: false, is_full: false })
+    }
+
     pub(super) fn watch(&mut self, now: Duration, store: &mut Store, core: &mut Core) {
         if self.measured.is_some_and(|measured| now < measured + FRESH) {
             return;
         }
-        let spare = store.spare();
-        (self.measured, self.is_short) = (Some(now), core.set_spare_disk(spare));
+        self.measured = Some(now);
+        let Some(spare) = self.probe.ask(store.measuring()) else { return };
+        self.is_short = core.set_spare_disk(spare);
         let was_full = self.is_full;
         self.is_full = spare < if was_full { RELIEF } else { 1 };
         match (was_full, self.is_full) {

@@ -1,9 +1,11 @@
 //! The audit log: a line of JSON for each entry, in the site's folder. The agent and the commands both add to it.
+//!
+//! A thread writes the file, so that a disk which hangs does not stop the agent from saying so.
 
 use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
@@ -11,6 +13,7 @@ use tokio::time::Instant;
 
 use super::files;
 use crate::core::AuditKind;
+use crate::spool::Spool;
 
 /// The bytes at which the log gives way to a new one, and how many old ones are kept.
 const ROTATION: (u64, u32) = (16 << 20, 7);
@@ -20,6 +23,12 @@ const REFUSALS: [(u32, Duration); 2] = [(60, Duration::from_secs(60)), (2000, Du
 
 /// The bytes of a text that are kept, and of a refusal's, which a stranger may have chosen.
 const TEXT: (usize, usize) = (4096, 256);
+
+/// The most bytes of entries that wait for the disk. Beyond them the oldest are left out, and counted.
+const WAITING_BYTES: usize = 8 << 20;
+
+/// How long the agent waits for its entries to be written before it goes on, and how long a process that is ending.
+const PATIENCE: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(5));
 
 #[derive(Default)]
 struct State {
@@ -40,46 +49,93 @@ impl State {
 }
 
 #[derive(Serialize)]
-struct Line<'a> {
+struct Line {
     time: String,
     kind: AuditKind,
-    who: &'a str,
-    what: &'a str,
+    who: String,
+    what: String,
     /// The entries before it that were over the rate, or could not be written.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    missed: Option<u64>,
+    #[serde(skip_serializing_if = "is_zero")]
+    missed: u64,
 }
 
-/// A handle on a site's audit log.
+fn is_zero(count: &u64) -> bool {
+    *count == 0
+}
+
+/// A handle on a site's audit log. Dropping the last waits for the entries to be written.
 #[derive(Clone)]
-pub struct AuditLog(Arc<(PathBuf, Mutex<State>)>);
+pub struct AuditLog(Arc<Shared>);
+
+struct Shared {
+    path: PathBuf,
+    state: Mutex<State>,
+    /// Started by the first entry, since most commands make none.
+    spool: OnceLock<Spool<Line>>,
+}
 
 impl AuditLog {
     pub(super) fn of(dir: &Path) -> Self {
-        Self(Arc::new((dir.join(files::AUDIT), Mutex::default())))
+        Self(Arc::new(Shared {
+            path: dir.join(files::AUDIT),
+            state: Mutex::default(),
+            spool: OnceLock::new(),
+        }))
     }
 
     /// Adds an entry, and does not wait for the disk. A log that cannot be written holds nothing up.
     pub fn write(&self, kind: AuditKind, who: &str, what: &str) {
-        let (path, mut state) =
-            (&self.0.0, self.0.1.lock().expect("nothing panics while it holds this lock"));
+        let mut state = self.0.state.lock().expect("nothing panics while it holds this lock");
         let is_refusal = kind == AuditKind::Refusal;
-        if is_refusal && !state.may_write_refusal() {
+        let is_allowed = !is_refusal || state.may_write_refusal();
+        let Some(spool) = is_allowed.then(|| self.spool()).flatten() else {
             state.missed += 1;
             return;
-        }
+        };
         let kept = if is_refusal { TEXT.1 } else { TEXT.0 };
-        let [who, what] = [who, what].map(|text| &text[..text.floor_char_boundary(kept)]);
-        let line =
-            Line { time: now(), kind, who, what, missed: Some(state.missed).filter(|&missed| missed > 0) };
-        let written = append(path, serde_json::to_string(&line).expect("a line is plain data") + "\n");
-        if let (Err(error), 0) = (&written, state.missed) {
-            tracing::warn!(
-                "cannot write {path:?}: {error}; entries are counted until it can be written again"
-            );
-        }
-        state.missed = if written.is_ok() { 0 } else { state.missed + 1 };
+        let [who, what] = [who, what].map(|text| text[..text.floor_char_boundary(kept)].to_owned());
+        let line = Line { time: now(), kind, who, what, missed: std::mem::take(&mut state.missed) };
+        let bytes = size_of::<Line>() + line.time.len() + line.who.len() + line.what.len();
+        spool.push(line, bytes);
     }
+
+    /// Waits a moment for the entries so far to reach the file, unless the disk is already known to be slow.
+    pub(crate) fn catch_up(&self) {
+        self.0.flush(PATIENCE.0);
+    }
+
+    fn spool(&self) -> Option<&Spool<Line>> {
+        if self.0.spool.get().is_none() {
+            let (path, mut missed) = (self.0.path.clone(), 0);
+            let write = move |lines, dropped| missed = write_lines(&path, lines, missed, dropped);
+            let _ = self.0.spool.set(Spool::new("audit", WAITING_BYTES, write).ok()?);
+        }
+        self.0.spool.get()
+    }
+}
+
+impl Shared {
+    fn flush(&self, patience: Duration) {
+        self.spool.get().filter(|spool| !spool.is_stuck_for(patience)).map(|spool| spool.flush(patience));
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.flush(PATIENCE.1);
+    }
+}
+
+/// `failed` entries could not be written last time, and `dropped` ones did not fit in memory since. Returns how many
+/// are still to be told of.
+fn write_lines(path: &Path, mut lines: Vec<Line>, failed: u64, dropped: u64) -> u64 {
+    lines[0].missed += failed + dropped;
+    let text = lines.iter().map(|line| serde_json::to_string(line).expect("a line is plain data") + "\n");
+    let Err(error) = append(path, text.collect()) else { return 0 };
+    if failed == 0 {
+        tracing::warn!("cannot write {path:?}: {error}; entries are counted until it can be written again");
+    }
+    lines.iter().map(|line| 1 + line.missed).sum()
 }
 
 #[expect(clippy::disallowed_methods, reason = "an entry shows the system's date, right or wrong")]
@@ -88,9 +144,9 @@ fn now() -> String {
     humantime::format_rfc3339_millis(SystemTime::now().clamp(SystemTime::UNIX_EPOCH, last)).to_string()
 }
 
-fn append(path: &Path, line: String) -> io::Result<()> {
+fn append(path: &Path, lines: String) -> io::Result<()> {
     let mut file = files::private().create(true).append(true).open(path)?;
-    file.write_all(line.as_bytes())?;
+    file.write_all(lines.as_bytes())?;
     if file.metadata()?.len() < ROTATION.0 {
         return Ok(());
     }
@@ -109,6 +165,7 @@ mod tests {
         let (log, path) = (AuditLog::of(dir.path()), dir.path().join(files::AUDIT));
         (0..100).for_each(|_| log.write(AuditKind::Refusal, "x", "a\nb"));
         log.write(AuditKind::Action, "local", "revoke x");
+        log.0.flush(PATIENCE.1);
         let text = fs::read_to_string(&path).unwrap();
         assert!(
             text.lines().count() == 61 && text.ends_with("\"what\":\"revoke x\",\"missed\":40}\n"),
@@ -118,6 +175,7 @@ mod tests {
         for _ in 0..10 {
             files::private().create(true).open(&path).unwrap().set_len(ROTATION.0).unwrap();
             log.write(AuditKind::Action, "local", "more");
+            log.0.flush(PATIENCE.1);
         }
         assert_eq!(fs::read_dir(&dir).unwrap().count(), 7);
     }

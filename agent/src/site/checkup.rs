@@ -6,14 +6,19 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use waypost_mcl::health::{Disk, Finding};
 use waypost_mcl::socket::SOCKET_FILE;
 
+use super::restored::{LOST, Revived};
 use super::{Site, SiteError, files};
 
-const RULES: &[fn(&Path) -> Vec<Finding>] = &[disk_space, damage, permissions];
+const RULES: &[fn(&Path) -> Vec<Finding>] = &[disk_space, damage, removal, restore, permissions];
+
+/// The most tokens that a finding names.
+const NAMED_TOKENS: usize = 20;
 
 /// A disk is nearly full below one part in so many, unless that is still so many bytes.
 const LOW: (u64, u64) = (10, 10 << 30);
@@ -53,19 +58,53 @@ fn disk_space(dir: &Path) -> Vec<Finding> {
     )
 }
 
-fn damage(dir: &Path) -> Vec<Finding> {
-    let is_report = |path: &PathBuf| {
+/// The finding for a disk that has not answered for so long.
+pub fn stalled_disk(time: Duration) -> Finding {
+    let time = humantime::format_duration(time);
+    let problem =
+        format!("the disk has not answered for {time}, so this site can accept and deliver nothing");
+    let remedy = "check the disk, its cable or its file server, and the kernel's log; the agent carries on by itself \
+                  when the disk answers";
+    Finding::warning("disk-stalled", problem, remedy).critical_if(true)
+}
+
+/// The reports in the folder whose names start so.
+fn reports(dir: &Path, start: &str) -> impl Iterator<Item = PathBuf> {
+    entries(dir).into_iter().filter(move |path| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        name.starts_with(files::DAMAGED) && name.ends_with(".txt")
-    };
+        name.starts_with(start) && name.ends_with(".txt")
+    })
+}
+
+fn damage(dir: &Path) -> Vec<Finding> {
     let finding = |report: PathBuf| {
         Finding::warning(
             "store-damaged",
-            "the store was damaged, and has been rebuilt from what could be saved",
+            "the store was damaged or had lost commits, and has been rebuilt from what could be saved",
             format!("read {} for what was lost, check the disk, and then delete that file", quoted(&report)),
         )
     };
-    entries(dir).into_iter().filter(is_report).map(finding).collect()
+    reports(dir, files::DAMAGED).map(finding).collect()
+}
+
+fn removal(dir: &Path) -> Vec<Finding> {
+    let finding = |report: PathBuf| {
+        Finding::warning(
+            "store-removed",
+            "the store was deleted, renamed or replaced while the agent ran, and the agent saved it",
+            format!("read {}, find out what removed the store, and then delete that file", quoted(&report)),
+        )
+    };
+    reports(dir, files::REMOVED).map(finding).collect()
+}
+
+fn restore(dir: &Path) -> Vec<Finding> {
+    let Some(tokens) = Revived::of(dir) else { return Vec::new() };
+    let lost = format!("the site was restored from a backup, so {LOST}");
+    let problem = Vec::from_iter([lost].into_iter().chain(tokens.problem(NAMED_TOKENS))).join("; ");
+    let read = format!("read {}, and then delete that file", quoted(&dir.join(files::RESTORED)));
+    let remedy = [&tokens.remedies()[..], &[&read]].concat().join("; ");
+    vec![Finding::warning("restored", problem, remedy)]
 }
 
 /// Whether an agent could start. One that runs has the config that it last read, so a bad edit shows only then.

@@ -1,10 +1,14 @@
 //! The files in a site's folder: private, and durable once written.
 
-use std::fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError};
+use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, Permissions, TryLockError};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
+
+use tempfile::{NamedTempFile, PersistError};
+
+use waypost_mcl::socket::SOCKET_FILE;
 
 use super::SiteError;
 
@@ -18,11 +22,48 @@ pub(super) const AUDIT: &str = "audit.log";
 pub(crate) const RESERVE: &str = "store.reserve";
 /// A number and `.redb` follow for a store that is set aside, and `.txt` for its report.
 pub(crate) const DAMAGED: &str = "store.damaged.";
+/// The same for a store that was removed or replaced under a running agent.
+pub(crate) const REMOVED: &str = "store.removed.";
+/// What a restore has left for the operator to check.
+pub(crate) const RESTORED: &str = "store.restored.txt";
+/// Where an agent says whether its disk has stalled.
+pub(crate) const DISK_SOCKET: &str = "disk.sock";
+/// The error that ended an agent whose log nobody was reading.
+pub const LAST_ERROR: &str = "agent.error";
 const LOCK: &str = "agent.lock";
 
 /// Whether a file is the store, or serves only the agent that runs here.
 pub(crate) fn is_working_file(name: &str) -> bool {
-    name == LOCK || name.starts_with("store.")
+    [LOCK, LAST_ERROR, SOCKET_FILE, DISK_SOCKET].contains(&name) || name.starts_with("store.")
+}
+
+/// The file that says which commit of a store was the last to be synced.
+pub(crate) fn witness(store: &Path) -> PathBuf {
+    store.with_extension("synced")
+}
+
+/// Removes the witness of an earlier site's store, by which a new site would seem to have lost its own.
+pub(crate) fn remove_witness(dir: &Path) {
+    let _ = fs::remove_file(witness(&dir.join(STORE)));
+}
+
+/// Whether an open file is the one that has this metadata.
+pub(crate) fn is_same(open: &File, named: &Metadata) -> bool {
+    open.metadata().is_ok_and(|open| (open.dev(), open.ino()) == (named.dev(), named.ino()))
+}
+
+/// Gives a temporary file a name that no file has.
+///
+/// Refusing a name that is taken, in one step, needs a flag of `rename` or a hard link. FAT through FUSE and some
+/// network file systems have neither, so there the name is checked first.
+pub fn persist_new(draft: NamedTempFile, path: &Path) -> Result<File, PersistError> {
+    match draft.persist_noclobber(path) {
+        Err(failed) if path.symlink_metadata().is_ok() => {
+            Err(PersistError { error: io::ErrorKind::AlreadyExists.into(), ..failed })
+        }
+        Err(failed) if failed.error.kind() != io::ErrorKind::AlreadyExists => failed.file.persist(path),
+        persisted => persisted,
+    }
 }
 
 /// The folder that a path lies in.
@@ -65,6 +106,7 @@ pub(crate) fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
 pub(super) fn create_site(dir: &Path, files: &[(&str, String)]) -> Result<(), SiteError> {
     check_unused(dir)?;
     create_folder(dir).map_err(SiteError::io("create the folder", dir))?;
+    remove_witness(dir);
     for (done, (name, text)) in files.iter().enumerate() {
         let path = dir.join(name);
         if let Err(error) = write_new(&path, text) {

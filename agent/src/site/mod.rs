@@ -8,6 +8,7 @@ pub(crate) mod files;
 mod identity;
 mod invitation;
 mod office;
+pub mod restored;
 mod tokens;
 
 use std::fs::File;
@@ -30,7 +31,7 @@ pub use self::config::{
 };
 pub use audit::AuditLog;
 pub use error::SiteError;
-pub use files::create_folders;
+pub use files::{LAST_ERROR, create_folders, persist_new};
 pub use identity::{Identity, Notary};
 pub(crate) use identity::{MeshKey, member};
 pub use invitation::{Application, Invitation};

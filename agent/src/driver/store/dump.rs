@@ -11,7 +11,7 @@ use waypost_mcl::wire;
 use super::file::{File, SIZE, Snapshot};
 use crate::core::StoreError;
 
-/// The bytes at which a page is closed. The agent does nothing else while it reads one.
+/// The bytes at which a page is closed.
 const PAGE_BYTES: usize = 256 << 10;
 
 /// The bytes of rows that are loaded in one commit.
@@ -28,11 +28,15 @@ impl Dump {
         Self { snapshot, after: SIZE.into() }
     }
 
-    /// That of a store which no agent has open.
-    pub(crate) fn of(path: &Path) -> Result<Self, StoreError> {
+    /// That of a store which no agent has open, unless the site has none yet.
+    pub(crate) fn of(path: &Path) -> Result<Option<Self>, StoreError> {
+        super::incident::finish_replacing(path, &Default::default())?;
+        if !path.try_exists()? {
+            return Ok(None);
+        }
         // redb writes to a file that it opens.
         super::check_format(path)?;
-        Ok(Self::new(File::open(path, &Arc::default())?.snapshot()?))
+        Ok(Some(Self::new(File::open(path, &Arc::default())?.snapshot()?)))
     }
 
     /// The next rows, each encoded as a key and a value. With `None`, there are no more.

@@ -1,5 +1,5 @@
 //! Stands between redb and its file, so that redb never sees a page which is not as it was written, and a write that
-//! finds the disk full draws on the reserve.
+//! finds the disk full draws on the reserve. It also notices when another program has overwritten the file.
 
 use std::fs;
 use std::io;
@@ -9,7 +9,7 @@ use rangemap::RangeSet;
 use redb::{BackendError, StorageBackend};
 
 use super::change::Change;
-use super::layout::{self, BLOCK, Page, Widths};
+use super::layout::{self, BLOCK, HEADER_BYTES, Header, Page, Widths};
 use super::volume::Volume;
 
 /// What a block must match, in 30 bits. These take a thousandth of the file's length in memory.
@@ -36,6 +36,25 @@ impl Mark {
     }
 }
 
+/// How this process has left the file.
+#[derive(Debug)]
+struct Outline {
+    header: [u8; HEADER_BYTES],
+    length: u64,
+    /// Once another program has written there, a write of ours would only damage what it wrote.
+    is_overwritten: bool,
+}
+
+impl Outline {
+    fn of(file: &fs::File) -> io::Result<Self> {
+        let mut outline = Self { header: [0; _], length: file.metadata()?.len(), is_overwritten: false };
+        if outline.length >= HEADER_BYTES as u64 {
+            layout::read_at(file, 0, &mut outline.header)?;
+        }
+        Ok(outline)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(super) struct Guard {
     pub(super) file: Arc<fs::File>,
@@ -45,6 +64,7 @@ pub(super) struct Guard {
     /// What has been written since the last sync. redb may follow a commit with one of its own, which is not durable,
     /// and whose pages no root in the file leads to.
     unsynced: Arc<Mutex<RangeSet<u64>>>,
+    outline: Arc<Mutex<Outline>>,
 }
 
 fn block_at(at: u64) -> usize {
@@ -52,8 +72,36 @@ fn block_at(at: u64) -> usize {
 }
 
 impl Guard {
-    pub(super) fn new(file: fs::File, volume: Arc<Volume>) -> Self {
-        Self { file: Arc::new(file), volume, marks: Arc::default(), unsynced: Arc::default() }
+    /// Locks the file, and so fails if another process has it open as a store.
+    pub(super) fn new(file: fs::File, volume: Arc<Volume>) -> io::Result<Self> {
+        file.try_lock()?;
+        let outline = Arc::new(Mutex::new(Outline::of(&file)?));
+        Ok(Self { file: Arc::new(file), volume, marks: Arc::default(), unsynced: Arc::default(), outline })
+    }
+
+    fn outline(&self) -> MutexGuard<'_, Outline> {
+        self.outline.lock().expect("nothing panics while it holds this lock")
+    }
+
+    /// The header as it was last written.
+    pub(super) fn header(&self) -> io::Result<Header> {
+        Header::parse(&self.outline().header)
+    }
+
+    /// Fails if the file has been cut short or has another header, as after `cp` onto it. Call it between commits.
+    pub(super) fn check_not_overwritten(&self) -> io::Result<()> {
+        let found = self.volume.activity().during(|| Outline::of(&self.file))?;
+        let mut left = self.outline();
+        left.is_overwritten |= found.header != left.header || found.length < left.length;
+        drop(left);
+        self.check_writable()
+    }
+
+    fn check_writable(&self) -> io::Result<()> {
+        if self.outline().is_overwritten {
+            return Err(io::Error::other("another program has overwritten its file"));
+        }
+        Ok(())
     }
 
     /// Learns what each page of the last commit must match.
@@ -70,7 +118,16 @@ impl Guard {
     }
 
     pub(super) fn change(&self, change: Change<'_>) -> io::Result<()> {
-        self.volume.change(&self.file, change)
+        self.check_writable()?;
+        self.volume.change(&self.file, change)?;
+        match change {
+            Change::Write { at: 0, bytes } => {
+                self.outline().header = *bytes.first_chunk().expect("redb writes its header whole");
+            }
+            Change::Resize { length } => self.outline().length = length,
+            _ => {}
+        }
+        Ok(())
     }
 
     fn marks(&self) -> MutexGuard<'_, Vec<Mark>> {
@@ -108,7 +165,8 @@ impl StorageBackend for Guard {
     }
 
     fn read(&self, at: u64, out: &mut [u8]) -> Result<(), BackendError> {
-        let read = layout::read_at(&self.file, at, out).and_then(|()| self.check(at, out));
+        let read = self.volume.activity().during(|| layout::read_at(&self.file, at, out));
+        let read = read.and_then(|()| self.check(at, out));
         Ok(read.inspect_err(|error| self.volume.note(error))?)
     }
 

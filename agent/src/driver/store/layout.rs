@@ -14,6 +14,9 @@ use xxhash_rust::xxh3::xxh3_128;
 /// The smallest page, in bytes. Every page is a power of two of these, and the header has the first.
 pub(super) const BLOCK: usize = 4096;
 
+/// The bytes of that first block that are in use.
+pub(super) const HEADER_BYTES: usize = 320;
+
 /// Well above the page of the largest row.
 const LARGEST_PAGE: usize = 64 << 20;
 
@@ -73,6 +76,11 @@ impl Pointer {
         })
     }
 
+    /// The bytes of the file that the page takes.
+    pub(super) fn bytes(self) -> Range<u64> {
+        self.at..self.at + self.length as u64
+    }
+
     pub(super) fn read(self, file: &File, widths: Widths) -> io::Result<Page> {
         let mut bytes = vec![0; self.length];
         read_at(file, self.at, &mut bytes)?;
@@ -123,8 +131,12 @@ pub(super) struct Header {
 
 impl Header {
     pub(super) fn read(file: &File) -> io::Result<Self> {
-        let mut bytes = [0; 320];
+        let mut bytes = [0; HEADER_BYTES];
         read_at(file, 0, &mut bytes)?;
+        Self::parse(&bytes)
+    }
+
+    pub(super) fn parse(bytes: &[u8; HEADER_BYTES]) -> io::Result<Self> {
         let mut slots = [&bytes[64..192], &bytes[192..]].map(|slot| {
             Some(slot).filter(|slot| array(slot, 112) == Some(xxh3_128(&slot[..112]).to_le_bytes()))
         });
@@ -140,7 +152,7 @@ impl Header {
                 redbs: tree(2, 40),
             })
         };
-        let geometry = [12, 16, 20].map(|at| u32_at(&bytes, at));
+        let geometry = [12, 16, 20].map(|at| u32_at(bytes, at));
         Ok(Self {
             commits: slots.map(|slot| slot.and_then(commit)),
             is_settled: bytes[9] & 4 != 0,
@@ -226,8 +238,17 @@ impl Page {
 /// costs about a hundredth of reading the store.
 pub(super) fn survey(file: &File, visit: &mut dyn FnMut(Pointer, Option<&[u8]>)) -> io::Result<()> {
     let last = Header::read(file)?.commits[0].ok_or_else(|| damage("its header fails its checksum"))?;
+    survey_commit(file, last, visit)
+}
+
+/// The same for any commit.
+pub(super) fn survey_commit(
+    file: &File,
+    commit: Commit,
+    visit: &mut dyn FnMut(Pointer, Option<&[u8]>),
+) -> io::Result<()> {
     let mut survey = Survey { file, length: file.metadata()?.len(), visit };
-    for (catalogue, is_ours) in [(last.ours, true), (last.redbs, false)] {
+    for (catalogue, is_ours) in [(commit.ours, true), (commit.redbs, false)] {
         let mut tables = Vec::new();
         if let Some(Tree { root, widths, .. }) = catalogue {
             survey.descend(root, widths, None, &mut |row| tables.extend(Tree::of_table(&row)))?;
@@ -269,7 +290,7 @@ impl Survey<'_> {
         height: Option<usize>,
         on_value: &mut dyn FnMut(Bytes),
     ) -> io::Result<()> {
-        if pointer.at + pointer.length as u64 > self.length {
+        if pointer.bytes().end > self.length {
             return Err(damage(format!("the file ends before the page at byte {}", pointer.at)));
         }
         if height == Some(0) {

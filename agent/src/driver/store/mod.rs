@@ -1,16 +1,22 @@
 //! The core's rows, in one redb table. Commits run on a thread of their own.
 
+mod activity;
 mod change;
 mod dump;
 mod file;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod guard;
+mod incident;
 mod layout;
 #[cfg(test)]
 mod power_loss;
+mod removal;
+mod rewrite;
 mod salvage;
+mod thread;
 mod volume;
+mod witness;
 mod wreck;
 mod writer;
 
@@ -18,18 +24,18 @@ use std::cell::RefCell;
 use std::io::{self, ErrorKind};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
-use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::thread::{Builder, JoinHandle};
 
 use bytes::Bytes;
 use redb::ReadableTable;
 use tokio::sync::mpsc;
-use tokio::time::Instant;
 
+pub use self::activity::DiskActivity;
 pub(crate) use self::dump::{Dump, Load};
-use self::file::{File, Snapshot};
+use self::file::Snapshot;
 pub(super) use self::salvage::salvage;
+use self::thread::{CommitThread, Done};
 pub(super) use self::volume::{Volume, is_full};
 pub(super) use self::wreck::check_format;
 pub(super) use self::writer::Writer;
@@ -58,13 +64,6 @@ impl From<io::Error> for StoreError {
     }
 }
 
-/// What the thread has done.
-enum Done {
-    Committed(Snapshot),
-    /// The rows are in a smaller file now, and this was the old one.
-    Moved(Snapshot, Box<File>),
-}
-
 /// An open store. Dropping it waits for the commit in flight, and closes the file.
 pub(super) struct Store {
     snapshot: Rc<RefCell<Snapshot>>,
@@ -75,7 +74,7 @@ pub(super) struct Store {
     reserve: u64,
     batches: SyncSender<WriteBatch>,
     /// Declared last: the thread ends only when `batches` has been dropped.
-    _thread: JoinOnDrop,
+    thread: JoinOnDrop,
 }
 
 impl Store {
@@ -84,8 +83,8 @@ impl Store {
         let snapshot = Rc::new(RefCell::new(writer.snapshot()?));
         let (batches, to_write) = sync_channel(1);
         let (report, done) = mpsc::channel(1);
-        let thread =
-            thread::Builder::new().name("commit".into()).spawn(move || work(writer, &to_write, &report))?;
+        let work = CommitThread { writer, batches: to_write, report };
+        let thread = Builder::new().name("commit".into()).spawn(move || work.run())?;
         Ok(Self {
             snapshot,
             done,
@@ -93,7 +92,7 @@ impl Store {
             volume,
             reserve: 0,
             batches,
-            _thread: JoinOnDrop(Some(thread)),
+            thread: JoinOnDrop(Some(thread)),
         })
     }
 
@@ -107,10 +106,19 @@ impl Store {
         Dump::new(self.snapshot.borrow().clone())
     }
 
-    /// Keeps up the reserve, and returns the bytes that the disk can take beyond it.
-    pub(super) fn spare(&mut self) -> u64 {
-        self.reserve = self.reserve.max(volume::reserve_for(self.snapshot.borrow().live));
-        self.volume.spare(self.reserve)
+    /// Returns a job that keeps up the reserve, and gives the bytes that the disk can take beyond it.
+    pub(super) fn measuring(&mut self) -> impl FnOnce() -> u64 + Send + use<> {
+        let live = self.snapshot.borrow().live;
+        self.reserve = self.reserve.max(volume::reserve_for(live));
+        let (volume, reserve) = (self.volume.clone(), self.reserve);
+        move || {
+            volume.activity().during(|| volume.spare(reserve).min(volume.most_rows().saturating_sub(live)))
+        }
+    }
+
+    /// Lets the store be dropped without waiting for a commit that hangs.
+    pub(super) fn abandon(&mut self) {
+        self.thread.0 = None;
     }
 
     /// Starts a commit. There must be none in flight.
@@ -139,41 +147,11 @@ impl Store {
                     self.reserve = 0;
                     // Freeing the blocks of a large file takes long.
                     let old = (self.snapshot.replace(snapshot), old);
-                    let _ = thread::Builder::new().spawn(move || drop(old));
+                    let _ = Builder::new().spawn(move || drop(old));
                 }
             }
         }
     }
-}
-
-/// Commits batches until the store is dropped or fails. While it shrinks, steps of that take turns with them.
-fn work(
-    mut writer: Writer,
-    batches: &Receiver<WriteBatch>,
-    report: &mpsc::Sender<Result<Done, redb::Error>>,
-) {
-    let mut turn = || {
-        let left = |at: Instant| at.saturating_duration_since(Instant::now());
-        let tell = |done| report.blocking_send(Ok(done)).is_ok();
-        let next_chore = writer.shrink_at().into_iter().chain(writer.trim_at()).min();
-        let batch = batches.recv_timeout(next_chore.map_or(Duration::MAX, left));
-        // Only now has the core surely let go of the commit before the last.
-        if writer.trim_at().is_some_and(|at| left(at).is_zero()) {
-            writer.trim()?;
-        }
-        let goes_on = match batch {
-            Ok(batch) => tell(Done::Committed(writer.commit(&batch)?)),
-            Err(error) => error == RecvTimeoutError::Timeout,
-        };
-        if goes_on
-            && writer.shrink_at().is_some_and(|at| left(at).is_zero())
-            && let Some(old) = writer.shrink()?
-        {
-            return Ok(tell(Done::Moved(writer.snapshot()?, Box::new(old))));
-        }
-        Ok(goes_on)
-    };
-    while turn().map_err(|error| drop(report.blocking_send(Err(error)))) == Ok(true) {}
 }
 
 struct JoinOnDrop(Option<JoinHandle<()>>);

@@ -11,6 +11,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 
+use super::activity::DiskActivity;
 use super::change::Change;
 #[cfg(test)]
 use super::power_loss::Journal;
@@ -25,10 +26,18 @@ const STEP: u64 = 64 << 10;
 /// What is left free for the folder's small files.
 const MARGIN: u64 = 1 << 20;
 
+/// The most bytes of rows on FAT. A file there ends below 4 GiB, redb grows its file by doubling, and rows may take
+/// twice their size.
+const ROWS_ON_FAT: u64 = 1 << 30;
+
 /// The default has no reserve, and is for a store that no agent runs on.
 #[derive(Debug, Default)]
 pub(in crate::driver) struct Volume {
     dir: Option<PathBuf>,
+    /// The folder that had that path at the start. While it is open, no other can be mistaken for it.
+    folder: Option<File>,
+    is_fat: bool,
+    activity: DiskActivity,
     reserve: Mutex<()>,
     damage: Mutex<Option<String>>,
     #[cfg(test)]
@@ -53,9 +62,41 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().expect("nothing panics while it holds this lock")
 }
 
+#[cfg(target_os = "linux")]
+fn is_fat(dir: &Path) -> bool {
+    const MSDOS_SUPER_MAGIC: rustix::fs::FsWord = 0x4d44;
+    rustix::fs::statfs(dir).is_ok_and(|disk| disk.f_type == MSDOS_SUPER_MAGIC)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn is_fat(_: &Path) -> bool {
+    false
+}
+
 impl Volume {
     pub(in crate::driver) fn of(dir: &Path) -> Self {
-        Self { dir: Some(dir.into()), ..Self::default() }
+        Self { dir: Some(dir.into()), folder: File::open(dir).ok(), is_fat: is_fat(dir), ..Self::default() }
+    }
+
+    pub(in crate::driver) fn activity(&self) -> &DiskActivity {
+        &self.activity
+    }
+
+    /// Fails if the site's folder has been removed, moved or emptied, so that a restart would not find this site there.
+    pub(in crate::driver) fn check_folder(&self) -> io::Result<()> {
+        let Some((dir, folder)) = self.dir.as_ref().zip(self.folder.as_ref()) else { return Ok(()) };
+        // A disk that fails to answer has not thereby lost the folder.
+        let is_missing = |name| dir.join(name).try_exists().is_ok_and(|exists| !exists);
+        let is_another = dir.metadata().is_ok_and(|named| !files::is_same(folder, &named));
+        if is_another || (is_missing(files::SITE_KEY) && is_missing(files::STORE)) {
+            return Err(io::Error::other("the site's folder has been removed or moved"));
+        }
+        Ok(())
+    }
+
+    /// The most bytes of rows that one file can hold here.
+    pub(super) fn most_rows(&self) -> u64 {
+        if self.is_fat { ROWS_ON_FAT } else { u64::MAX }
     }
 
     #[cfg(test)]
@@ -64,11 +105,15 @@ impl Volume {
     }
 
     pub(super) fn change(&self, file: &File, change: Change<'_>) -> io::Result<()> {
+        #[cfg(test)]
+        self.journal.iter().try_for_each(|journal| journal.inject_fault(file, change))?;
         match change {
             Change::Write { bytes, .. } => self.drawing(bytes.len(), || change.make(file))?,
             Change::Resize { .. } => self.drawing(0, || change.make(file))?,
             // A sync that has failed may have dropped its pages, so a second that succeeds would mean nothing.
-            Change::Punch { .. } | Change::Sync | Change::SyncAll => change.make(file)?,
+            Change::Punch { .. } | Change::Sync | Change::SyncAll => {
+                self.activity.during(|| change.make(file))?
+            }
         }
         #[cfg(test)]
         self.journal.iter().for_each(|journal| journal.note(file, change));
@@ -77,7 +122,7 @@ impl Volume {
 
     /// Makes the name of a store durable.
     pub(super) fn sync_name(&self, path: &Path) -> io::Result<()> {
-        files::sync_name(path)?;
+        self.activity.during(|| files::sync_name(path))?;
         #[cfg(test)]
         self.journal.iter().for_each(Journal::note_names);
         Ok(())
@@ -112,10 +157,10 @@ impl Volume {
     }
 
     /// Does a write of so many bytes, with space from the reserve if it must.
-    pub(super) fn drawing(&self, bytes: usize, write: impl Fn() -> io::Result<()>) -> io::Result<()> {
+    pub(super) fn drawing<T>(&self, bytes: usize, write: impl Fn() -> io::Result<T>) -> io::Result<T> {
         let mut alone = None;
         loop {
-            match write() {
+            match self.activity.during(&write) {
                 Err(error) if is_full(&error) => {
                     alone.get_or_insert_with(|| lock(&self.reserve));
                     let Some(reserve) = self.open_reserve() else { return Err(error) };

@@ -11,8 +11,9 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
-use super::file::{SIZE, TABLE};
+use super::file::{SIZE, TABLE, size_and_version};
 use super::layout::{BLOCK, DEEPEST, Header, Page, Pointer, Tree, Widths, read_at};
+use super::witness::Version;
 use crate::core::{self, StoreError, Tables};
 
 /// The most nodes that are kept in memory, and the largest page among them.
@@ -98,6 +99,27 @@ impl Wreck {
     /// The rows that cannot be read, if anything says how many there were.
     pub(super) fn lost(&self) -> Option<u64> {
         self.tree.map(|tree| tree.rows.saturating_sub(1 + self.rows))
+    }
+
+    /// Whether the commit that is being read is known to lack some of `confirmed`.
+    pub(super) fn is_behind(&self, confirmed: Version) -> bool {
+        let own = |row: Bytes| size_and_version(&row).1.unwrap_or_else(Version::of_new_store);
+        self.size_row().is_some_and(|row| !own(row).includes(confirmed))
+    }
+
+    /// That row is the first, and has no checksum of its own, so every page on the way to it must be sound.
+    fn size_row(&self) -> Option<Bytes> {
+        let mut pointer = self.tree?.root;
+        for _ in 0..DEEPEST {
+            let page = pointer.read(&self.file, Widths::default()).ok()?;
+            if page.checksum() != Some(pointer.checksum) {
+                break;
+            } else if page.is_leaf() {
+                return page.rows().next()?.filter(|(key, _)| key == SIZE).map(|(_, row)| row);
+            }
+            pointer = page.children().next()??;
+        }
+        None
     }
 
     fn node(&self, pointer: Pointer, depth: usize) -> Rc<Node> {

@@ -16,8 +16,11 @@ use redb::ReadableTable;
 use tokio::time::Instant;
 
 use super::file::{File, SIZE, Snapshot};
+use super::incident;
 use super::volume::{self, Volume};
-use crate::core::WriteBatch;
+use super::witness::{Synced, Witness};
+use super::{removal, salvage};
+use crate::core::{WriteBatch, restored_row};
 
 /// How long the store must stay mostly empty. Steady traffic empties and fills it all the time.
 const CALM: Duration = Duration::from_secs(5);
@@ -45,6 +48,7 @@ struct Copy {
 pub(in crate::driver) struct Writer {
     path: PathBuf,
     pub(super) file: File,
+    witness: Witness,
     /// The most that the file has held. Waiting until half of that has gone keeps the cost of all copies
     /// below that of the writes.
     peak: u64,
@@ -62,10 +66,12 @@ pub(super) fn draft(path: &Path) -> PathBuf {
 }
 
 impl Writer {
-    /// Opens the store at `path`, or makes one.
+    /// Opens the store at `path`, or makes one. If it lacks commits that were confirmed, that is reported.
     pub(in crate::driver) fn open(path: &Path, volume: &Arc<Volume>) -> Result<Self, redb::Error> {
         let _ = fs::remove_file(draft(path));
-        if !path.try_exists()? {
+        incident::finish_replacing(path, volume)?;
+        let is_missing = !path.try_exists()?;
+        if is_missing {
             drop(File::create(&draft(path), volume)?);
             fs::rename(draft(path), path)?;
         }
@@ -76,13 +82,62 @@ impl Writer {
             path: path.into(),
             peak: file.allocated(),
             file,
+            witness: Witness::of(path),
             shrink_at: None,
             copy: None,
             overhead: 0,
             trim_at: None,
         };
+        let found = writer.file.version;
+        match Synced::read(path).map(|synced| synced.version).filter(|&confirmed| !found.includes(confirmed))
+        {
+            Some(confirmed) => {
+                // The report comes first, since the commit puts an end to the evidence.
+                salvage::report_rollback(path, volume, (!is_missing).then_some(found), confirmed)?;
+                writer.file.version = confirmed;
+                let [key, value] = restored_row();
+                writer.commit(&WriteBatch::new([(key, Some(value))].into()))?;
+            }
+            None => writer.note_sync()?,
+        }
         writer.plan();
         Ok(writer)
+    }
+
+    fn note_sync(&mut self) -> io::Result<()> {
+        self.witness.note(self.file.volume(), self.file.synced()?);
+        Ok(())
+    }
+
+    /// Whether a restart would open this file.
+    pub(super) fn has_name(&self) -> io::Result<bool> {
+        removal::has_name(self.file.handle(), &self.path, self.volume())
+    }
+
+    /// Gives the store's name to a copy of a file that has lost it. No commit may follow until [`reopen`](Self::reopen).
+    pub(super) fn put_back(&mut self) -> io::Result<()> {
+        self.copy = None;
+        removal::put_back(self.file.handle(), &self.path, self.volume())
+    }
+
+    /// Goes on in the file that has been put back. Returns the old file, which must stay open while it is read.
+    pub(super) fn reopen(&mut self) -> Result<File, redb::Error> {
+        let file = File::open(&self.path, self.volume())?;
+        let old = std::mem::replace(&mut self.file, file);
+        self.note_sync()?;
+        Ok(old)
+    }
+
+    /// Saves a file that has lost its name, before it is closed.
+    pub(super) fn save_if_removed(&mut self) -> io::Result<()> {
+        if self.has_name().unwrap_or(true) {
+            Ok(())
+        } else if self.volume().check_folder().is_ok() {
+            self.put_back()
+        } else {
+            removal::rescue(self.file.handle(), &self.path, self.volume());
+            Ok(())
+        }
     }
 
     pub(super) fn snapshot(&self) -> Result<Snapshot, redb::Error> {
@@ -93,16 +148,19 @@ impl Writer {
         self.file.volume()
     }
 
-    pub(super) fn commit(&mut self, batch: &WriteBatch) -> Result<Snapshot, redb::Error> {
+    pub(super) fn commit(&mut self, batch: &WriteBatch) -> Result<(), redb::Error> {
         let changes = || batch.iter().map(|(key, value)| (&key[..], value.as_deref()));
+        self.file.version.commits += 1;
         self.file.commit(changes())?;
+        self.file.check_not_overwritten()?;
+        self.note_sync()?;
         if let Some(Copy { file, up_to }) = &mut self.copy
             && let Err(error) = file.commit(changes().take_while(|(key, _)| *key <= &up_to[..]))
         {
             self.give_up(&error);
         }
         self.plan();
-        self.snapshot()
+        Ok(())
     }
 
     fn plan(&mut self) {
@@ -147,9 +205,11 @@ impl Writer {
         }
         let Copy { file, .. } = self.copy.take().expect("it was just finished");
         (self.peak, self.shrink_at, self.overhead) = (file.live(), None, u64::MAX);
+        let old = std::mem::replace(&mut self.file, file);
         // Until the new name is durable, a power cut could bring back the old file without later commits.
         self.volume().sync_name(&self.path)?;
-        Ok(Some(std::mem::replace(&mut self.file, file)))
+        self.note_sync()?;
+        Ok(Some(old))
     }
 
     /// Returns whether the copy is whole, and has taken the store's name.
@@ -173,6 +233,7 @@ impl Writer {
                 break;
             }
         }
+        copy.file.version = self.file.version;
         copy.file.commit(rows.iter().map(|(key, value)| (key.value(), Some(value.value()))))?;
         let whole = rows.len() < STEP_ROWS && bytes < STEP_BYTES;
         if let Some(last) = rows.last().map(|(key, _)| key.value().to_vec()) {
@@ -180,6 +241,9 @@ impl Writer {
             copy.up_to = last;
         }
         if whole {
+            if !removal::has_name(copy.file.handle(), &draft(&self.path), volume)? {
+                return Err(io::Error::other("its copy has been removed").into());
+            }
             fs::rename(draft(&self.path), &self.path)?;
         }
         Ok(whole)

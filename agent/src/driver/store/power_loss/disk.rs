@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::{self, File};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -28,6 +29,8 @@ pub(super) enum Edit {
 pub(super) enum Step {
     Edit(usize, Edit),
     Sync(usize),
+    /// The unsynced writes never reach the disk. Programs still read them, from the system's cache.
+    FailedSync(usize),
     /// A file has been made, renamed or removed.
     Names(Names),
     SyncNames,
@@ -46,9 +49,28 @@ struct Record {
     next_number: usize,
     names: Names,
     steps: Vec<Step>,
+    /// Whether each of the next syncs fails.
+    faults: Vec<bool>,
 }
 
 impl Journal {
+    /// Says whether each of the next syncs fails. Those after them succeed.
+    pub(super) fn fail_syncs(&self, faults: &[bool]) {
+        self.record.lock().unwrap().faults = faults.into();
+    }
+
+    /// Fails if a change is a sync that is due to fail.
+    pub(in crate::driver::store) fn inject_fault(&self, file: &File, change: Change<'_>) -> io::Result<()> {
+        let record = &mut *self.record.lock().unwrap();
+        let is_sync = matches!(change, Change::Sync | Change::SyncAll);
+        if is_sync && !record.faults.is_empty() && record.faults.remove(0) {
+            record.look_at(&self.dir);
+            record.steps.push(Step::FailedSync(record.files[&file.metadata()?.ino()].0));
+            return Err(rustix::io::Errno::IO.into());
+        }
+        Ok(())
+    }
+
     /// Notes a change that has been made.
     pub(in crate::driver::store) fn note(&self, file: &File, change: Change<'_>) {
         let record = &mut *self.record.lock().unwrap();
@@ -119,6 +141,9 @@ impl Disk {
         match step {
             Step::Edit(file, edit) => self.files.entry(*file).or_default().unsynced.push(edit.clone()),
             Step::Sync(file) => self.files.entry(*file).or_default().sync(),
+            Step::FailedSync(file) => {
+                self.files.entry(*file).or_default().unsynced.retain(|edit| matches!(edit, Edit::Resize(_)));
+            }
             Step::Names(names) => self.unsynced_names.push(names.clone()),
             Step::SyncNames => {
                 self.durable_names = self.names().clone();
@@ -173,7 +198,8 @@ impl Disk {
             files.insert(file.metadata().unwrap().ino(), (*number, file));
         }
         let next_number = self.files.keys().chain(self.names().values()).copied().max().unwrap_or(0);
-        let record = Record { files, next_number, names: self.names().clone(), steps: Vec::new() };
+        let record =
+            Record { files, next_number, names: self.names().clone(), steps: Vec::new(), faults: Vec::new() };
         Journal { dir: dir.into(), record: Mutex::new(record) }
     }
 }

@@ -24,7 +24,7 @@ use self::disk::{Disk, Step};
 use super::file::SIZE;
 use super::{Volume, Writer};
 use crate::core::WriteBatch;
-use crate::site::files::STORE;
+use crate::site::files::{DAMAGED, STORE};
 
 const LIVES: usize = 3;
 const ACTS: usize = 10;
@@ -71,7 +71,8 @@ fn open(dir: &Path, volume: &Arc<Volume>, allowed: &[Rows]) -> Result<(Writer, R
     };
     let (writer, rows) = read().map_err(|error| format!("the store is refused: {error}"))?;
     let live: usize = rows.iter().map(|(key, value)| key.len() + value.len()).sum();
-    match volume.take_damage() {
+    let report = std::fs::read_to_string(dir.join(format!("{DAMAGED}1.txt"))).ok();
+    match volume.take_damage().or(report) {
         Some(damage) => Err(format!("the store is taken for damaged: {damage}")),
         None if !allowed.contains(&rows) => Err("the rows are not those that were acknowledged".into()),
         None if writer.file.live() != live as u64 => Err("the size of the rows is miscounted".into()),
@@ -103,20 +104,23 @@ impl Trial {
         let mut acts = vec![Act { name: "opening", ended: journal.now(), rows: rows.clone() }];
         let (mut _reader, mut is_copying) = (None, false);
         for _ in 0..ACTS {
+            // Copies of several steps are rare, so each step is followed by a commit.
+            let must_commit = acts.last().is_some_and(|act| act.name == "a step of a copy");
             let name = match self.rng.random_range(0..10) {
-                0 => {
+                0 if !must_commit => {
                     _reader = None;
                     assert!(writer.file.trim().unwrap());
                     "a trim"
                 }
-                draw if draw == 1 || (is_copying && draw < 6) => {
+                draw if !must_commit && (draw == 1 || (is_copying && draw < 8)) => {
                     is_copying = writer.shrink().unwrap().is_none();
                     if is_copying { "a step of a copy" } else { "the end of a copy" }
                 }
                 _ => {
                     let batch = self.batch(&rows);
                     // Pages are reused later if an earlier commit is still being read.
-                    _reader = Some(writer.commit(&batch).unwrap()).filter(|_| self.rng.random());
+                    writer.commit(&batch).unwrap();
+                    _reader = Some(writer.snapshot().unwrap()).filter(|_| self.rng.random());
                     for (key, value) in BTreeMap::clone(&batch) {
                         drop(if let Some(value) = value {
                             rows.insert(key, value)
@@ -197,6 +201,38 @@ fn no_power_cut_loses_an_acknowledged_commit_or_looks_like_damage() {
     }
     assert!(tally.contains_key(&("a commit", "the last commit")));
     assert!(tally.contains_key(&("a commit", "the one in flight")));
+}
+
+#[test]
+fn what_is_read_after_a_failed_sync_survives_a_power_cut() {
+    let mut adopted = 0;
+    // The larger rows make the store commit in two phases. The later faults fall in the openings that follow.
+    for (row_bytes, faults) in [3000, 55_000].into_iter().flat_map(|bytes| (1..8).map(move |it| (bytes, it)))
+    {
+        let (dir, mut rng) = (folder(), ChaCha8Rng::seed_from_u64(faults));
+        let volume = Arc::new(Volume::recorded(Disk::default().mount(dir.path())));
+        let journal = volume.journal.as_ref().unwrap();
+        let states = [1_u8, 2].map(|state| {
+            Rows::from_iter((0..20).map(|key| (vec![key].into(), vec![state + key; row_bytes].into())))
+        });
+        let batch =
+            |rows: &Rows| WriteBatch::new(rows.clone().into_iter().map(|(k, v)| (k, Some(v))).collect());
+        let (mut writer, _) = open(dir.path(), &volume, &[Rows::new()]).unwrap();
+        writer.commit(&batch(&states[0])).unwrap();
+        journal.fail_syncs(&[0, 1, 2].map(|bit| faults >> bit & 1 == 1));
+        let has_failed = writer.commit(&batch(&states[1])).is_err();
+        drop(writer);
+
+        let (_writer, rows) = (0..5).find_map(|_| open(dir.path(), &volume, &states).ok()).unwrap();
+        adopted += u32::from(has_failed && rows == states[1]);
+        let (mut disk, after_cut) = (Disk::default(), folder());
+        journal.take_steps().iter().for_each(|step| disk.apply(step));
+        disk.cut(&mut rng).mount(after_cut.path());
+        if let Err(fault) = open(after_cut.path(), &Arc::default(), &[rows]) {
+            panic!("with rows of {row_bytes} bytes and the faults {faults:03b}, {fault}");
+        }
+    }
+    assert!(adopted > 0, "no commit whose sync failed was read from the cache");
 }
 
 #[test]
