@@ -227,9 +227,3 @@ pub(super) fn timetable(rng: &mut ChaCha8Rng) -> Timetable {
     Timetable::Dated(contacts)
 }
 
-/// By how many seconds a clock is wrong: a little, ten years, or so much that it reads 1970.
-/// No two sites are far out by the same amount, for neighbours that agree are believed.
-pub(super) fn skew(rng: &mut ChaCha8Rng, site: usize) -> i64 {
-    let hours = 3600 * (1 + site as i64);
-    pick(rng, &[0, 2, -2, hours, -hours, hours + 10 * YEAR.as_secs() as i64, -(MONDAY.as_secs() as i64)])
-}

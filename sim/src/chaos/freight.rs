@@ -38,11 +38,12 @@ impl Storm<'_> {
         let options = &order.options;
         // That a half-sent value is superseded reaches its destination by way of a probe, and sending again.
         let resends = self.mesh.sites[from].settings.limits.resent_parcels > 0;
-        let may = options.qos != Some(Qos::BestEffort) && !options.retain && (resends || !options.supersede);
+        let may = options.qos != Some(Qos::BestEffort) && (resends || !(options.supersede || options.retain));
         if self.freight.has_large_bodies && may && self.rng.random_bool(0.6) {
             order.size = pick(&mut self.rng, &[16, 200, 1500, 5000]);
             order.part_size = Some(order.size.div_ceil(pick(&mut self.rng, &[1, 2, 5, 12])));
             order.count = order.count.min(3);
+            order.reply_size = pick(&mut self.side, &[8, 300, 3000]);
         }
     }
 
@@ -62,7 +63,7 @@ impl Storm<'_> {
                 let legible = pick(&mut self.rng, &[1.0, 1.0, 0.6]);
                 self.world.import(self.nodes[to], stick, |_| self.rng.random_bool(legible));
                 let fault = if legible < 1.0 { "damaged stick" } else { "stick" };
-                *self.faults.entry(fault).or_default() += 1;
+                self.count(fault);
             }
             _ => {}
         }

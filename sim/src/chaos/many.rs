@@ -2,7 +2,7 @@
 
 use rand::RngExt;
 use rand_chacha::ChaCha8Rng;
-use waypost_agent::core::{QueueSettings, Retention};
+use waypost_agent::core::{QueueSettings, Retention, Sites};
 use waypost_mcl::{Address, Due, Options, Priority, Qos, QueueName, Recipients, ReplyTo, Subscription};
 
 use super::Storm;
@@ -52,7 +52,16 @@ impl Many {
     }
 }
 
-fn subscription(rng: &mut ChaCha8Rng, queue: QueueName) -> Subscription {
+/// Has some providers of the service take messages only from their own site and the first.
+pub(super) fn guard_services(rng: &mut ChaCha8Rng, mesh: &mut Mesh) {
+    let first = mesh.name(0).to_string();
+    for site in mesh.sites.iter_mut().filter(|_| rng.random_bool(0.25)) {
+        let allowed = Sites(Some(vec![first.clone(), site.name.to_string()]));
+        site.settings.queues.entry(name(SERVICE)).and_modify(|service| service.allow_from = allowed);
+    }
+}
+
+pub(super) fn subscription(rng: &mut ChaCha8Rng, queue: QueueName) -> Subscription {
     let pattern = pick(rng, &PATTERNS).parse().expect("these are patterns");
     Subscription::new(queue, pattern, rng.random_bool(0.3).then(|| filter_for(rng.random_range(0..2))))
 }
@@ -137,8 +146,20 @@ impl Storm<'_> {
                 draw::vary(&mut self.rng, &mut order);
                 order.count = pick(&mut self.rng, &[1, 1, 2, 7]);
                 self.enlarge(from, &mut order);
-                let node = self.nodes[from];
-                self.sent.extend(self.world.send(node, &order).into_iter().map(|serial| (node, serial)));
+                let is_assured = order.options.qos.is_none();
+                if matches!(order.to, Recipients::Sites(..)) && is_assured && self.side.random_bool(0.3) {
+                    let answers = Address::new(name("answers"), Some(self.mesh.name(from)));
+                    order.options.reply_to = Some(ReplyTo::Queue(answers));
+                }
+                let is_published = matches!(order.to, Recipients::Subscribers(_));
+                order.options.strict = is_published && !order.options.retain && is_assured && self.side.random_bool(0.2);
+                self.send_from(self.nodes[from], &order);
+                if order.options.retain && self.side.random_bool(0.15) {
+                    let mut clear = Order::plain(order.to);
+                    (clear.options.retain, clear.options.clear) = (true, true);
+                    self.world.send(self.nodes[from], &clear);
+                    self.count("retained value cleared");
+                }
             }
             10..14 => self.world.errand(self.nodes[from], Errand::ListSites),
             14..17 => self.subscribe(),
@@ -165,23 +186,22 @@ impl Storm<'_> {
         purged
     }
 
-    /// In a mesh at rest, all agree on the subscriptions and the last values, and a publication is for just those.
+    /// In a mesh at rest, all agree on the subscriptions and the last values, a publication is for just those,
+    /// and a message for the service goes to a provider that takes it.
     pub(super) fn judge_many(&mut self) -> Vec<String> {
+        if self.many.is_none() {
+            return Vec::new();
+        }
         self.everywhere(&Errand::ListSites);
         self.world.expect_agreement();
         self.everywhere(&Errand::ListRetained);
         let mut violations = self.world.ledger().stale();
         for to in TOPICS.map(topic) {
-            let order = Order {
-                to,
-                options: Options::default(),
-                count: 3,
-                size: 16,
-                part_size: None,
-                reply_size: 0,
-                dedup: false,
-            };
+            let order = Order { count: 3, ..Order::plain(to) };
             self.world.send(pick(&mut self.rng, &self.nodes), &order);
+        }
+        for &node in &self.nodes {
+            self.world.send(node, &Order::plain(Recipients::Any(name(SERVICE))));
         }
         violations.extend(self.come_to_rest());
         self.everywhere(&Errand::Purge(name(STREAM)));

@@ -3,13 +3,18 @@
 //! A run draws a mesh, then traffic and faults mixed. When the faults end, everything must arrive, every
 //! outbox and relay must empty, and the links must go quiet.
 
+mod clocks;
+mod demands;
 mod draw;
 mod extras;
 mod freight;
+mod judging;
 mod leftovers;
 mod many;
+mod members;
 mod parallel;
 mod paths;
+mod temporary;
 mod upkeep;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,7 +26,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use crate::ledger::Serial;
-use crate::world::{Backup, CommitFault, Cut, Errand, Habit, LinkNo, LinkSpec, Node, Order, World};
+use crate::world::{Backup, CommitFault, Cut, Errand, LinkNo, LinkSpec, Node, Order, World};
 use draw::{Mesh, millis, pick};
 use freight::Freight;
 use upkeep::Upkeep;
@@ -53,6 +58,10 @@ pub struct Verdict {
 /// Runs one seed.
 pub fn run(seed: u64, traced: bool) -> Verdict {
     let mut world = World::new(seed);
+    // Those runs compress, which hides from the ledger what a frame carries.
+    if !extras::is_in(seed) {
+        world.check_priority_on_links();
+    }
     if traced {
         world.keep_trace();
     }
@@ -71,7 +80,11 @@ pub fn run(seed: u64, traced: bool) -> Verdict {
 }
 
 struct Storm<'a> {
+    seed: u64,
+    /// Draws the mesh, and the main course of traffic and faults.
     rng: ChaCha8Rng,
+    /// Draws what is added to that course, so that an addition leaves the course of a seed as it was.
+    side: ChaCha8Rng,
     world: &'a mut World,
     faults: &'a mut BTreeMap<&'static str, u64>,
     mesh: Mesh,
@@ -85,8 +98,17 @@ struct Storm<'a> {
     loses_disks: bool,
     /// By how many seconds each site's clock is wrong.
     skews: BTreeMap<usize, i64>,
-    /// The sites that keep a link to a timetable.
-    timekeepers: BTreeSet<usize>,
+    /// The sites that keep a link to a timetable, or have been sent a message for a date.
+    needs_the_date: BTreeSet<usize>,
+    has_timetables: bool,
+    /// The sites whose temporary queue has a consumer.
+    temporary: BTreeSet<usize>,
+    /// In some runs, the further site that is revoked.
+    member: Option<Node>,
+    /// Whether operators retry dead letters.
+    retries: bool,
+    /// How many messages had been accepted when the operators last redirected.
+    redirected_at: Option<u64>,
     /// In some runs, the traffic for several queues and for services.
     many: Option<many::Many>,
     freight: Freight,
@@ -107,6 +129,11 @@ impl<'a> Storm<'a> {
         if has_extras {
             extras::draw(&mut rng, &mut mesh);
         }
+        let mut side = ChaCha8Rng::seed_from_u64(seed.rotate_left(32));
+        many::guard_services(&mut side, &mut mesh);
+        if seed % 3 == 1 {
+            mesh.sites.iter_mut().for_each(|site| site.settings.limits.step_work = pick(&mut side, &[32, 64, 256]));
+        }
         let nodes: Vec<_> = mesh.sites.iter().map(|site| world.add_site(site.clone())).collect();
         let (mut links, mut timekeepers) = (Vec::new(), BTreeSet::new());
         for ends in &mesh.links {
@@ -124,7 +151,9 @@ impl<'a> Storm<'a> {
             (0..rng.random_range(1..=6)).map(|_| rng.random_range(0..nodes.len())).collect();
         let orders = senders.into_iter().map(|from| (from, mesh.order(&mut rng, from))).collect();
         Self {
+            seed,
             rng,
+            side,
             world,
             faults,
             mesh,
@@ -135,7 +164,12 @@ impl<'a> Storm<'a> {
             backups: BTreeMap::new(),
             clone: None,
             skews: BTreeMap::new(),
-            timekeepers,
+            has_timetables: !timekeepers.is_empty(),
+            needs_the_date: timekeepers,
+            temporary: BTreeSet::new(),
+            member: None,
+            retries: seed % 5 == 1,
+            redirected_at: None,
             loses_disks,
             many,
             freight,
@@ -151,6 +185,7 @@ impl<'a> Storm<'a> {
             }
         }
         self.prepare_many();
+        self.prepare_member();
         if self.has_extras {
             self.prepare_extras();
         }
@@ -164,6 +199,11 @@ impl<'a> Storm<'a> {
             self.act_for_many();
             self.act_for_sticks();
             self.act_for_upkeep();
+            self.act_for_clocks();
+            self.act_for_demands();
+            self.act_for_temporary();
+            self.act_for_member();
+            self.act_for_retries();
             let pause = millis(&mut self.rng, pauses);
             // A site and its clone keep taking each other's place, which makes long pauses dear to simulate.
             self.world.run_for(if self.clone.is_some() { pause.min(Duration::from_secs(9)) } else { pause });
@@ -187,7 +227,7 @@ impl<'a> Storm<'a> {
             0..24 => return self.send(),
             24..30 => return self.ask(),
             30..32 => {
-                let skew = draw::skew(&mut self.rng, site);
+                let skew = pick(&mut self.rng, &clocks::SKEWS);
                 self.set_clock(site, skew);
                 "clock jumps"
             }
@@ -213,6 +253,10 @@ impl<'a> Storm<'a> {
                 let (cut, fault) = pick(&mut self.rng, &[cuts[0], cuts[1], one_way]);
                 self.world.cut(link, cut);
                 fault
+            }
+            76..80 if self.side.random_bool(0.3) => {
+                self.world.kill(node);
+                "agent killed"
             }
             76..80 => {
                 self.world.crash(node);
@@ -240,12 +284,18 @@ impl<'a> Storm<'a> {
             _ if self.loses_disks => return self.tamper(site),
             _ => return self.send(),
         };
+        self.count(fault);
+    }
+
+    fn count(&mut self, fault: &'static str) {
         *self.faults.entry(fault).or_default() += 1;
     }
 
-    fn set_clock(&mut self, site: usize, skew: i64) {
-        let old = self.skews.insert(site, skew).unwrap_or(0);
-        self.world.step_clock(self.nodes[site], skew - old);
+    fn act_for_retries(&mut self) {
+        if self.retries && self.side.random_bool(0.15) {
+            self.world.errand(pick(&mut self.side, &self.nodes), Errand::RetryDead);
+            self.count("dead letters retried");
+        }
     }
 
     fn send(&mut self) {
@@ -256,7 +306,11 @@ impl<'a> Storm<'a> {
         self.put_under_contract(&mut order);
         let clone = self.clone.filter(|&(site, _)| site == from && self.rng.random());
         let node = clone.map_or(self.nodes[from], |(_, clone)| clone);
-        self.sent.extend(self.world.send(node, &order).into_iter().map(|serial| (node, serial)));
+        self.send_from(node, &order);
+    }
+
+    fn send_from(&mut self, node: Node, order: &Order) {
+        self.sent.extend(self.world.send(node, order).into_iter().map(|serial| (node, serial)));
     }
 
     /// Asks about one of the last messages to have been sent.
@@ -283,6 +337,10 @@ impl<'a> Storm<'a> {
                 self.world.restore(node, &Backup::default());
                 "wipe"
             }
+            (2 | 3, Some(backup), _) if self.side.random_bool(0.3) => {
+                self.world.swap_disk(node, backup);
+                "disk put back to an older copy"
+            }
             (2 | 3, Some(backup), _) => {
                 self.world.restore(node, backup);
                 "restore"
@@ -303,7 +361,7 @@ impl<'a> Storm<'a> {
             }
             _ => return drop(self.backups.insert(site, self.world.backup(node))),
         };
-        *self.faults.entry(fault).or_default() += 1;
+        self.count(fault);
     }
 
     fn overfull_queue(&mut self) -> Option<String> {
@@ -321,123 +379,4 @@ impl<'a> Storm<'a> {
         })
     }
 
-    /// Ends every fault.
-    fn calm(&mut self) {
-        self.world.note(self.nodes[0], |_| "---- the faults end here ----");
-        self.clone.take().into_iter().for_each(|(_, clone)| self.world.destroy(clone));
-        for &node in &self.nodes {
-            self.world.set_commit_fault(node, None);
-            self.world.start(node);
-            self.queues().iter().for_each(|queue| self.world.consume(node, queue, Habit::default()));
-        }
-        self.end_upkeep();
-        self.links.clone().into_iter().for_each(|link| self.open(link));
-        // Other clocks stay wrong. These would rightly keep their links shut.
-        self.timekeepers.clone().into_iter().for_each(|site| self.set_clock(site, 0));
-        if !self.timekeepers.is_empty() {
-            self.world.run_until(draw::LAST_WINDOW);
-        }
-    }
-
-    /// Runs for as long as messages arrive. Returns whether all have.
-    fn drain(&mut self) -> bool {
-        let progress = |world: &World| world.ledger().progress() + world.ledger().acceptances();
-        loop {
-            let before = progress(self.world);
-            if self.world.settle(PATIENCE, FRAME_BUDGET) {
-                if !self.is_replaying() {
-                    return true;
-                }
-                self.world.run_for(QUIET);
-            }
-            let is_stuck = !self.purge_read_streams() && progress(self.world) == before;
-            if is_stuck || self.world.frames() > FRAME_BUDGET {
-                return false;
-            }
-        }
-    }
-
-    /// Has an operator send what was mistyped to the first site, once it has all been accepted.
-    fn redirect(&mut self) {
-        let is_mistyped = |&(_, serial): &(Node, Serial)| {
-            *self.world.ledger().entry(serial).destination() == draw::mistyped()
-        };
-        if self.sent.iter().any(is_mistyped) {
-            for &node in &self.nodes {
-                self.world.reconfigure(node, |settings| settings.max_bytes = 1 << 30);
-            }
-            self.world.run_for(QUIET);
-            for &node in &self.nodes {
-                self.world.errand(node, Errand::Redirect(draw::mistyped(), self.mesh.sites[0].name.clone()));
-            }
-        }
-    }
-
-    /// Lets all arrive, and the links go quiet. Returns what is amiss.
-    fn come_to_rest(&mut self) -> Vec<String> {
-        let mut settled = self.drain();
-        // Links may still be coming up, and their news going round. It may draw retained values.
-        if settled {
-            self.world.run_for(QUIET);
-            settled = self.drain();
-        }
-        // A site that is full of dead letters and replies rightly accepts no more, until it is given room.
-        if !settled && self.world.holds_nothing() {
-            self.nodes
-                .iter()
-                .for_each(|&node| self.world.reconfigure(node, |settings| settings.max_bytes = 1 << 30));
-            settled = self.drain();
-        }
-        let world = &mut *self.world;
-        if !settled {
-            for &node in &self.nodes {
-                let routes = world.core(node).map(|core| core.routes());
-                world.note(node, |_| format!("is left with the routes {routes:?}"));
-            }
-            return vec![format!("P2: the mesh never settled: {}", world.unsettled().join("; "))];
-        }
-        self.nodes.iter().for_each(|&node| world.errand(node, Errand::ListDead));
-        world.run_for(QUIET);
-        let frames = world.frames();
-        world.run_for(QUIET);
-
-        let ledger = world.ledger();
-        let mut violations =
-            [ledger.vanished(&BTreeSet::new()), ledger.unanswered(), ledger.unread(), world.unsettled()]
-                .concat();
-        if world.frames() > frames {
-            violations.push(format!("a settled mesh sent {} frames", world.frames() - frames));
-        }
-        violations
-    }
-
-    fn judge(mut self) -> Vec<String> {
-        self.redirect();
-        let mut violations = self.come_to_rest();
-        if violations.is_empty() {
-            violations = self.judge_upkeep();
-        }
-        if violations.is_empty() && self.many.is_some() {
-            violations = self.judge_many();
-        }
-        if violations.is_empty() && self.has_stranded_copies() {
-            *self.faults.entry("spare copy left by its route policy").or_default() += 1;
-        }
-        // A site that lost its store may have a dead letter that the ledger never heard of.
-        if violations.is_empty() && !self.loses_disks && !self.has_stranded_copies() {
-            violations = self.world.ledger().misplaced(&self.world.stored());
-        }
-        if violations.is_empty() { self.leftovers() } else { violations }
-    }
-
-    /// A stick or a clone may have drawn a copy to where its route policy lets it go no further. It stays there.
-    fn has_stranded_copies(&mut self) -> bool {
-        self.nodes.iter().any(|&node| self.world.core(node).is_some_and(|core| core.has_stranded_tickets()))
-    }
-
-    /// Has every site run an errand, and waits for the answers.
-    fn everywhere(&mut self, errand: &Errand) {
-        self.nodes.iter().for_each(|&node| self.world.errand(node, errand.clone()));
-        self.world.run_for(Duration::from_secs(10));
-    }
 }

@@ -8,7 +8,7 @@ use rand_chacha::ChaCha8Rng;
 use waypost_agent::core::{Aging, Contract, Level, Sites};
 use waypost_mcl::access::Revocation;
 use waypost_mcl::health::Whom;
-use waypost_mcl::{Address, ContractName, Priority, Qos};
+use waypost_mcl::{ContractName, Priority, Qos};
 
 use super::Storm;
 use super::draw::{self, Mesh, millis, pick};
@@ -29,13 +29,11 @@ fn contract() -> ContractName {
 pub(super) struct Upkeep {
     /// The indexes of a site, and of the neighbour to which it has paused its links.
     paused: BTreeSet<[usize; 2]>,
-    /// A queue that takes messages only from its own site and the first.
-    guarded: Option<Address>,
     revoked: usize,
 }
 
 impl Upkeep {
-    /// What a subscription must get is not modelled for a queue that refuses some sites.
+    /// Has one queue take messages only from its own site and the first. What a subscription must get is not modelled for a queue that refuses some sites.
     pub(super) fn draw(rng: &mut ChaCha8Rng, mesh: &mut Mesh, has_topics: bool) -> Self {
         for site in &mut mesh.sites {
             let (expected, level) = (millis(rng, &[5, 2000]), Level::Negotiated(None));
@@ -44,13 +42,11 @@ impl Upkeep {
         }
         let ([_, queue], site) = (draw::queues(), rng.random_range(0..mesh.sites.len()));
         let allowed = Sites(Some([0, site].map(|site| mesh.name(site).to_string()).into()));
-        let address = Address::new(queue.clone(), Some(mesh.name(site)));
         let settings = mesh.sites[site].settings.queues.get_mut(&queue).expect("every site has it");
-        let guarded = (!has_topics && !settings.drops_oldest).then(|| {
+        if !has_topics && !settings.drops_oldest {
             settings.allow_from = allowed;
-            address
-        });
-        Self { guarded, ..Self::default() }
+        }
+        Self::default()
     }
 }
 
@@ -103,7 +99,7 @@ impl Storm<'_> {
             }
             _ => return,
         };
-        *self.faults.entry(fault).or_default() += 1;
+        self.count(fault);
     }
 
     /// Undoes all that could keep a message from arriving.
@@ -119,24 +115,13 @@ impl Storm<'_> {
         self.world.run_for(Duration::from_secs(10));
     }
 
-    /// In a mesh at rest, all hold the same revocations, and no queue has taken what it does not allow.
-    pub(super) fn judge_upkeep(&self) -> Vec<String> {
-        let Some(Upkeep { guarded, revoked, .. }) = &self.upkeep else { return Vec::new() };
+    /// In a mesh at rest, all hold the same revocations.
+    pub(super) fn judge_upkeep(&mut self) -> Vec<String> {
+        let Some(Upkeep { revoked, .. }) = &self.upkeep else { return Vec::new() };
         let count = |&node| self.world.rows(node).iter().filter(|(key, _)| key[0] == REVOCATIONS).count();
         let held = BTreeSet::from_iter(self.nodes.iter().map(count));
-        let is_amiss = held.len() > 1 || (!self.loses_disks && !held.contains(revoked));
-        let mut violations =
-            Vec::from_iter(is_amiss.then(|| format!("of {revoked} revocations, sites hold {held:?}")));
-        for (serial, entry) in
-            self.world.ledger().entries().filter(|(_, it)| Some(&it.to) == guarded.as_ref())
-        {
-            if entry.delivered.is_some()
-                && entry.from != self.mesh.name(0)
-                && entry.from != *entry.destination()
-            {
-                violations.push(format!("{serial:?} entered {}, which does not allow its site", entry.to));
-            }
-        }
-        violations
+        let revoked = revoked + usize::from(self.member.is_some());
+        let is_amiss = held.len() > 1 || (!self.loses_disks && !held.contains(&revoked));
+        Vec::from_iter(is_amiss.then(|| format!("of {revoked} revocations, sites hold {held:?}")))
     }
 }

@@ -8,9 +8,6 @@ use super::{Entry, Ledger, Serial};
 use crate::world::Node;
 
 impl Ledger {
-    pub(crate) fn is_service(&mut self, address: Address) {
-        self.services.insert(address);
-    }
 
     /// The sites that may serve a message, if it is for any.
     pub(super) fn providers<'a>(&'a self, entry: &'a Entry) -> impl Iterator<Item = &'a SiteName> {
@@ -41,16 +38,20 @@ impl Ledger {
         }
     }
 
-    /// Whether what is said of this entry may be about that queue.
-    pub(super) fn is_meant(&self, serial: Serial, to: &Address) -> bool {
-        let entry = self.entry(serial);
-        if entry.mark == serial { self.may_enter(entry, to) } else { entry.to == *to }
+    /// The queues that what is said of an entry may be about.
+    pub(super) fn destinations(&self, entry: &Entry) -> Vec<Address> {
+        if *entry.destination() != SiteName::ANY {
+            return vec![entry.to.clone()];
+        }
+        let named = self.sites.keys().map(|site| Address::new(entry.to.queue().clone(), Some(site.clone())));
+        named.chain(self.topics.subscribers()).filter(|to| self.may_enter(entry, to)).collect()
     }
 
     /// Makes the copies that a new message will be owed to, for all that its site is known to know.
     pub(super) fn address(&mut self, mark: Serial) {
         let entry = self.entry(mark);
         let queues = match &entry.ordered_to {
+            _ if entry.options.clear => Vec::new(),
             Recipients::Sites(queue, sites) => {
                 sites.iter().map(|site| Address::new(queue.clone(), Some(site.clone()))).collect()
             }
@@ -75,15 +76,19 @@ impl Ledger {
     /// The origin has said which queues it sent a message to. Returns their copies.
     pub(crate) fn listed_copies(&mut self, mark: Serial, queues: &[Address]) -> Vec<Serial> {
         let entry = self.entry(mark);
+        // A temporary subscriber for which the publisher has no room does not get the publication.
+        let may_be_left_out = |copy: &Entry| copy.to.queue().is_temporary() && self.is_cramped(&entry.from);
         let missed = entry
             .copies
             .iter()
             .map(|&copy| self.entry(copy))
-            .find(|copy| copy.owed && !queues.contains(&copy.to));
+            .find(|copy| copy.owed && !queues.contains(&copy.to) && !may_be_left_out(copy));
+        let reaches_none = entry.options.strict && queues.is_empty() && !self.is_cramped(&entry.from);
         let wrong = missed.map(|copy| &copy.to).or(queues.iter().find(|to| !self.may_enter(entry, to)));
         if let Some(to) = wrong.filter(|_| self.has_kept(&entry.from, entry)) {
             self.broken(format!("the copies of {mark:?} are {queues:?}, which is wrong about {to}"));
         }
+        self.report(mark, [(reaches_none, "{} is strict, and was accepted though it reaches no queue")]);
         let copies: Vec<_> = queues.iter().map(|to| self.copy_for(mark, to)).collect();
         copies.iter().for_each(|copy| self.entries[copy.0].owed = true);
         copies
@@ -125,6 +130,7 @@ impl Ledger {
     fn add_copy(&mut self, mark: Serial, to: &Address) -> Serial {
         let message = self.entry(mark);
         let mut copy = Entry { to: to.clone(), copies: Vec::new(), path: Vec::new(), ..message.clone() };
+        copy.is_retried = false;
         // Nobody saw whether the store that was lost held it.
         copy.destroyed |= !self.has_kept(copy.destination(), &copy);
         let serial = Serial(self.entries.len());

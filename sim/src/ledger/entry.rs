@@ -1,8 +1,9 @@
 //! What is known of each message.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use waypost_mcl::{Address, Content, Lease, MessageId, Options, Recipients, SiteName, Topic, Trace};
+use waypost_mcl::{Address, Content, Lease, MessageId, Options, Qos, Recipients, SiteName, Topic, Trace};
 
 use super::topics::KINDS;
 use super::{Serial, body_for};
@@ -21,6 +22,8 @@ pub struct Entry {
     pub size: usize,
     /// How many parts consumers have read, and found right, if its body is large.
     pub parts_read: u32,
+    /// How many parts of its reply have been read, and found right, if that is large.
+    pub reply_parts_read: u32,
     /// When its application handed it in.
     pub ordered: Duration,
     /// When its agent said that it was safe.
@@ -55,13 +58,25 @@ pub struct Entry {
     /// Whether it is a copy for a queue that its site knew of when it was handed in.
     pub(super) foreseen: bool,
     pub(crate) dedup: bool,
-    /// Whether its sender has asked to cancel it, been told that it will never be delivered, or that it has been.
-    pub(super) cancelling: bool,
+    /// How often its sender has asked to cancel it, and has not been told that it was too late.
+    pub(super) cancels: u32,
+    /// Whether its origin has said that it was cancelled or superseded.
+    pub(super) is_taken_back: bool,
+    /// Whether its origin has said that it has no record of it.
+    pub(super) is_forgotten: bool,
+    /// Whether its sender has been told that it will never be delivered.
     pub(super) never: bool,
+    /// Whether its sender has been told that it has entered its queue.
     pub(super) confirmed: bool,
     pub(super) redirected: bool,
-    /// Whether a consumer has given it back untouched, after which it may still be cancelled.
-    pub(super) released: bool,
+    /// Whether an operator has asked to retry it as a dead letter, or to retry one of its copies.
+    pub(super) is_retried: bool,
+    /// When the last such retry was asked for, if it is known to have been done.
+    pub(super) retried_at: Option<Duration>,
+    /// Whether a consumer waits for the answer to a verdict on it.
+    pub(super) is_being_settled: bool,
+    pub(super) previous_in_pipeline: Option<Serial>,
+    pub(super) next_in_pipeline: Option<Serial>,
     pub(crate) sender: Node,
     pub(super) part_size: Option<usize>,
     pub(super) reply_size: usize,
@@ -73,7 +88,8 @@ pub struct Entry {
     pub(super) is_upload_salvaged: bool,
     /// Whether a salvage may have cost its origin the copy that it keeps, and left it only the one that travels.
     pub(super) may_lack_copy: bool,
-    pub(super) outcome: Option<(MessageId, Reply)>,
+    /// The outcomes that have come back, by their own ids, and what each says that the consumer decided.
+    pub(super) outcomes: BTreeMap<MessageId, Option<Reply>>,
     /// Whether its origin or its destination lost a disk that held it.
     pub(super) destroyed: bool,
 }
@@ -106,6 +122,7 @@ impl Entry {
             size: order.size,
             part_size: order.part_size,
             parts_read: 0,
+            reply_parts_read: 0,
             ordered: now,
             accepted: None,
             delivered: None,
@@ -120,11 +137,17 @@ impl Entry {
             trace: None,
             ordered_to: order.to.clone(),
             dedup: order.dedup,
-            cancelling: false,
+            cancels: 0,
+            is_taken_back: false,
+            is_forgotten: false,
             never: false,
             confirmed: false,
             redirected: false,
-            released: false,
+            is_retried: false,
+            retried_at: None,
+            is_being_settled: false,
+            previous_in_pipeline: None,
+            next_in_pipeline: None,
             sender,
             mark,
             foreseen: false,
@@ -136,9 +159,20 @@ impl Entry {
             is_salvaged: false,
             is_upload_salvaged: false,
             may_lack_copy: false,
-            outcome: None,
+            outcomes: BTreeMap::new(),
             destroyed: false,
         }
+    }
+
+    /// Forgets how the message arrived and ended, since an operator is sending it on its way again.
+    pub(super) fn start_again(&mut self) {
+        (self.delivered, self.place, self.ended) = (None, None, None);
+        (self.dead, self.never, self.confirmed) = (false, false, false);
+    }
+
+    /// Whether it was sent with no promise that it arrives.
+    pub fn is_best_effort(&self) -> bool {
+        self.options.qos == Some(Qos::BestEffort)
     }
 
     /// Its topic, if it was published.
@@ -160,6 +194,9 @@ impl Entry {
 
     /// What its application hands in.
     pub(crate) fn content(&self) -> Content {
+        if self.options.clear {
+            return Content::default();
+        }
         let mut content = Content::new(body_for(self.mark, self.size));
         if self.topic().is_some() {
             content.headers.push(("kind".into(), (self.mark.0 % KINDS).to_string()));

@@ -2,10 +2,14 @@
 
 use std::fmt;
 use std::io::Read;
+use std::sync::LazyLock;
 
 use bytes::Bytes;
+use memchr::memmem::Finder;
 
 const MARK: &[u8; 8] = b"\x00\xffmarked";
+
+static FINDER: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(MARK));
 
 /// A message's number, in the order in which applications were told to send them.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,12 +37,8 @@ pub(super) fn reply_for(serial: Serial, size: usize) -> Bytes {
 
 /// The messages whose marks are in `bytes`.
 pub(crate) fn serials_in(bytes: &[u8]) -> impl Iterator<Item = Serial> {
-    let serial = |window: &[u8]| Some(u64::from_be_bytes(window.strip_prefix(MARK)?.try_into().ok()?));
-    bytes
-        .windows(16)
-        .filter(|window| window[1] == MARK[1])
-        .filter_map(serial)
-        .map(|serial| Serial(serial as usize))
+    let number = |start: usize| bytes[start + MARK.len()..].first_chunk().copied().map(u64::from_be_bytes);
+    FINDER.find_iter(bytes).filter_map(number).map(|serial| Serial(serial as usize))
 }
 
 /// The same for a row of a store, which may be a compressed body.

@@ -1,57 +1,77 @@
-//! The promises, checked from outside: by what applications hand in and are handed, and nothing else.
+//! The promises, checked from outside: by what applications hand in and are handed, and by the order of frames.
 //!
-//! Each promise has its edge. Where a site has lost its store, the ledger excuses only what that edge allows.
+//! Each promise has its edge, and the ledger excuses only what that edge allows. This file follows a message from its
+//! sending to its delivery, and each of the others holds the checks of one subject.
 
+mod attempts;
 mod copies;
 mod entry;
+mod failures;
 mod large;
+mod losses;
 mod mark;
 mod order;
-mod qos;
+mod priority;
 mod requests;
+mod sends;
+mod sites;
 mod streams;
+mod time;
 mod topics;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use waypost_mcl::{Address, Content, Failure, Lease, Message, MessageId, ReplyTo, SiteName, Topic};
+use waypost_mcl::{Address, Lease, Message, MessageId, ReplyTo, SiteName, Topic};
 use waypost_routing::Epoch;
 
 use crate::world::{Node, Order, Reply};
+pub(crate) use attempts::reason_for;
 pub use entry::{Entry, Hop};
+pub(crate) use large::Parts;
 pub use mark::Serial;
 pub(crate) use mark::{body_for, serials_in, serials_in_row};
+pub(crate) use sites::AMPLE_ROOM;
 pub use topics::filter_for;
 
 /// What applications have sent and been given.
 #[derive(Debug, Default)]
 pub struct Ledger {
+    /// The world's time.
+    now: Duration,
     entries: Vec<Entry>,
     ids: BTreeMap<MessageId, Serial>,
-    offsets: order::Offsets,
-    /// When each site last lost its store.
-    amnesia: BTreeMap<SiteName, Duration>,
-    cloned: BTreeSet<SiteName>,
-    drained: BTreeSet<SiteName>,
-    /// Whether a link has gone down, and so a site that was chosen for a service may have been given up.
-    pub(crate) has_lost_links: bool,
+    names: BTreeMap<Node, SiteName>,
+    sites: BTreeMap<SiteName, sites::SiteFacts>,
     /// Every start of every agent, in order.
     epochs: BTreeMap<Epoch, usize>,
-    /// For each order key, the latest of its messages to have been delivered.
-    keys: BTreeMap<(SiteName, Address, String), (usize, u64)>,
-    lossy: BTreeMap<Address, Failure>,
-    /// The sites that may have no room for a large body.
-    cramped: BTreeSet<SiteName>,
+    /// The times at which some site's map has changed.
+    map_changes: Vec<Duration>,
+    clocks: time::Clocks,
+    offsets: order::Offsets,
+    turns: priority::Turns,
+    attempts: BTreeMap<Serial, BTreeMap<Address, attempts::Attempts>>,
+    temporary: BTreeMap<Address, sites::Presence>,
     streams: BTreeMap<Address, streams::Log>,
     /// The queues that are offered to the mesh.
     services: BTreeSet<Address>,
     topics: topics::Topics,
+    reports: losses::Reports,
     /// The outcomes that have come before their requests' ids were known.
-    early: BTreeMap<MessageId, (Duration, Message)>,
+    early: BTreeMap<MessageId, Vec<(Duration, Message)>>,
     acceptances: u64,
     deliveries: u64,
     broken: Vec<String>,
+}
+
+/// The consumer that is given a delivery.
+#[derive(Clone, Copy)]
+pub(crate) struct Receiver {
+    pub(crate) node: Node,
+    /// What its machine's clock shows.
+    pub(crate) date: Duration,
+    /// Whether its leases may end while it is still connected.
+    pub(crate) has_timed_leases: bool,
 }
 
 impl Ledger {
@@ -85,130 +105,50 @@ impl Ledger {
         &self.broken
     }
 
-    /// The messages that were promised to arrive, and are neither delivered nor in `stored`.
-    pub fn vanished(&self, stored: &BTreeSet<Serial>) -> Vec<String> {
-        let owed = |entry: &Entry| {
-            entry.accepted.is_some()
-                && entry.owed
-                && entry.delivered.is_none()
-                && !entry.destroyed
-                && !entry.dead
-                && !self.may_vanish(entry)
-        };
-        let vanished = self.entries().filter(|(_, entry)| owed(entry) && !stored.contains(&entry.mark));
-        vanished
-            .map(|(_, entry)| {
-                format!("P1: {:?}, from {} to {}, never arrived", entry.mark, entry.from, entry.to)
-            })
-            .collect()
-    }
-
-    /// The requests that were promised an outcome and have none.
-    pub fn unanswered(&self) -> Vec<String> {
-        let owed = |entry: &Entry| {
-            entry.accepted.is_some() && entry.options.reply_to.is_some() && self.is_intact(entry)
-        };
-        let unanswered = self.entries().filter(|(_, entry)| owed(entry) && entry.answered.is_none());
-        unanswered.map(|(serial, _)| format!("P6: the request {serial:?} got no outcome")).collect()
-    }
-
     pub(crate) fn broken(&mut self, what: String) {
         self.broken.push(what);
     }
 
-    /// Whether a site has kept its store, and been the only one of its name, since a message was sent.
-    fn has_kept(&self, site: &SiteName, entry: &Entry) -> bool {
-        if *site == SiteName::ANY {
-            return self.providers(entry).all(|site| self.has_kept(site, entry));
-        }
-        self.has_kept_since(site, entry.ordered)
-    }
-
-    fn has_kept_since(&self, site: &SiteName, time: Duration) -> bool {
-        !self.cloned.contains(site) && self.amnesia.get(site).is_none_or(|&at| at < time)
-    }
-
-    /// Whether that holds for every site at which the message, or its outcome, starts or ends.
-    fn is_intact(&self, entry: &Entry) -> bool {
-        let third = if let Some(ReplyTo::Queue(to)) = &entry.options.reply_to { to.site() } else { None };
-        [&entry.from, entry.destination()].into_iter().chain(third).all(|site| self.has_kept(site, entry))
-    }
-
-    pub(crate) fn store_lost(
-        &mut self,
-        now: Duration,
-        node: Node,
-        site: &SiteName,
-        [before, after]: [&BTreeSet<Serial>; 2],
-    ) {
-        self.amnesia.insert(site.clone(), now);
-        self.streams_lost(site);
-        self.topics.store_lost(site);
-        self.lose_what_has_no_copy();
-        for serial in before.iter().flat_map(|&mark| self.family(mark)).collect::<Vec<_>>() {
-            let entry = &self.entries[serial.0];
-            let is_gone = !after.contains(&entry.mark);
-            let ends_here = entry.destination() == site || self.providers(entry).any(|other| other == site);
-            // What is left of a message for several may be another site's copy, and of a large one a few parts.
-            let destroyed = (is_gone && entry.sender == node && !entry.confirmed)
-                || (ends_here && (is_gone || entry.mark != serial || entry.parts() > 0));
-            self.entries[serial.0].destroyed |= destroyed;
+    /// Reports those of the faults that were found. In their text, `{}` stands for the message.
+    fn report<const N: usize>(&mut self, serial: Serial, faults: [(bool, &str); N]) {
+        for (_, fault) in faults.into_iter().filter(|&(found, _)| found) {
+            let Entry { mark, to, .. } = self.entry(serial);
+            self.broken(fault.replace("{}", &format!("{mark:?} for {to}")));
         }
     }
 
-    /// A disk has dropped what it carried, which an origin that lacks its copy cannot send again.
-    fn lose_what_has_no_copy(&mut self) {
-        self.entries.iter_mut().for_each(|entry| entry.destroyed |= entry.may_lack_copy);
+    pub(crate) fn set_time(&mut self, now: Duration) {
+        self.now = now;
     }
 
-    pub(crate) fn salvaged(&mut self, node: Node, has_lost_rows: bool) {
-        self.lose_what_has_no_copy();
-        for (index, entry) in self.entries.iter_mut().enumerate() {
-            entry.is_salvaged |= entry.place.as_ref().is_some_and(|(at, _)| *at == node);
-            entry.is_upload_salvaged |= entry.sender == node && entry.parts() > 0 && entry.accepted.is_none();
-            entry.may_lack_copy |= has_lost_rows && entry.sender == node && !entry.confirmed;
-            // Parts travel a few at a time, from the copy. And a body that is left may be there for another queue.
-            entry.destroyed |= entry.may_lack_copy && (entry.parts() > 0 || entry.mark.0 != index);
-        }
-    }
-
-    /// A salvage has told its operator that the site no longer holds so many of its messages.
-    pub(crate) fn reported_lost(&mut self, first: &MessageId, count: u64) {
-        for serial in
-            Vec::from_iter((0..count).filter_map(|places| self.ids.get(&first.later(places)).copied()))
-        {
-            self.update(serial, |entry| entry.destroyed |= entry.may_lack_copy);
-        }
+    pub(crate) fn started(&mut self, node: Node, site: &SiteName, epoch: Epoch) {
+        self.names.insert(node, site.clone());
+        self.epochs.insert(epoch, self.epochs.len());
+        self.map_changed();
     }
 
     pub(crate) fn crossed(&mut self, frame: &[u8], hop: Hop) {
         serials_in(frame).for_each(|serial| self.entries[serial.0].path.push(hop));
     }
 
-    pub(crate) fn cloned(&mut self, site: &SiteName, cloned: bool) {
-        if cloned {
-            self.cloned.insert(site.clone())
-        } else {
-            self.cloned.remove(site)
-        };
-    }
-
-    pub(crate) fn ordered(&mut self, now: Duration, sender: Node, from: &SiteName, order: &Order) -> Serial {
+    pub(crate) fn ordered(&mut self, sender: Node, from: &SiteName, order: &Order) -> Serial {
         let serial = Serial(self.entries.len());
-        self.entries.push(Entry::new(now, serial, sender, from, order));
+        self.entries.push(Entry::new(self.now, serial, sender, from, order));
         self.address(serial);
         serial
     }
 
     /// Returns whether the application should now poll for the message's outcome.
-    pub(crate) fn accepted(&mut self, now: Duration, serial: Serial, id: &MessageId) -> bool {
+    pub(crate) fn accepted(&mut self, serial: Serial, id: &MessageId) -> bool {
         self.identify(serial, id);
         self.acceptances += 1;
-        self.early.remove(id).into_iter().for_each(|(at, outcome)| self.polled(at, serial, &outcome));
-        let is_new = self.entry(serial).accepted.is_none();
+        let early = self.early.remove(id).unwrap_or_default();
+        early.iter().for_each(|(at, outcome)| self.polled(*at, serial, outcome));
+        let (now, is_new) = (self.now, self.entry(serial).accepted.is_none());
         if is_new {
             self.update(serial, |entry| entry.accepted = Some(now));
             self.promise_copies(serial);
+            self.check_pipeline(serial);
         }
         is_new && self.entry(serial).options.reply_to == Some(ReplyTo::Caller)
     }
@@ -223,133 +163,107 @@ impl Ledger {
         let entry = &self.entries[serial.0];
         if earlier.is_some_and(|earlier| earlier != *id)
             && !entry.is_best_effort()
+            // A message that its destination has lost may be sent again under its dedup id.
             && self.has_kept(&entry.from, entry)
+            && !(entry.dedup && self.destinations(entry).iter().filter_map(Address::site).any(|to| !self.has_kept(to, entry)))
         {
             self.broken(format!("P3: {serial:?} was stored twice when its client sent it again"));
         }
     }
 
-    /// Checks one delivery to a consumer at `site`. Returns what was in it.
-    pub(crate) fn delivered(
-        &mut self,
-        now: Duration,
-        node: Node,
-        site: &SiteName,
-        messages: &[(Lease, Message)],
-    ) -> Vec<Serial> {
-        let mut serials = Vec::new();
+    /// Checks one delivery to a consumer. Returns what was in it.
+    pub(crate) fn delivered(&mut self, receiver: Receiver, messages: &[(Lease, Message)]) -> Vec<Serial> {
+        let (mut serials, entered) = (Vec::new(), Self::highest_offset(messages));
         for (lease, message) in messages {
             let serial = match &message.outcome {
                 Some(outcome) if !self.ids.contains_key(&outcome.request) => {
-                    self.early.insert(outcome.request.clone(), (now, message.clone()));
+                    self.early.entry(outcome.request.clone()).or_default().push((self.now, message.clone()));
                     None
                 }
                 Some(outcome) => {
-                    Some(self.ids[&outcome.request]).inspect(|&serial| self.polled(now, serial, message))
+                    Some(self.ids[&outcome.request]).inspect(|&serial| self.polled(self.now, serial, message))
                 }
                 // Agents make these, and no promise is made that each is published.
                 None if message.topic.as_ref().is_some_and(Topic::is_of_events) => None,
-                None => self.arrived(now, node, site, lease, message),
+                None => self.arrived(receiver, lease, message, entered),
             };
             serials.extend(serial);
         }
         serials
     }
 
-    fn arrived(
-        &mut self,
-        now: Duration,
-        node: Node,
-        site: &SiteName,
-        lease: &Lease,
-        message: &Message,
-    ) -> Option<Serial> {
-        let body = &message.content.body;
-        let known = serials_in(body).next().and_then(|serial| Some((serial, self.entries.get(serial.0)?)));
+    /// Checks the delivery of a message that an application has sent. Returns its mark, if it bears one.
+    fn arrived(&mut self, receiver: Receiver, lease: &Lease, message: &Message, entered: Option<u64>) -> Option<Serial> {
+        let (node, site) = (receiver.node, self.names[&receiver.node].clone());
         let to = Address::new(lease.place().queue.without_group(), Some(site.clone()));
-        let Some((mark, _)) = known.filter(|(_, entry)| {
+        let is_as_sent = |entry: &Entry| {
             message.content == entry.content()
                 && (message.topic.as_ref(), message.retained) == (entry.topic(), entry.options.retain)
-                && (message.id.origin(), message.priority)
-                    == (&entry.from, entry.options.priority.unwrap_or_default())
+                && (message.id.origin(), message.priority) == (&entry.from, entry.options.priority.unwrap_or_default())
+                && message.order_key == entry.options.order_key
                 && self.may_enter(entry, &to)
-        }) else {
+        };
+        let mark = serials_in(&message.content.body).next();
+        let Some(mark) = mark.filter(|mark| self.entries.get(mark.0).is_some_and(is_as_sent)) else {
             self.broken(format!("{site} delivered {:?}, which nobody sent there in that form", message.id));
             return None;
         };
         let serial = self.copy_at(mark, node, &to, lease);
-        let entry = &self.entries[serial.0];
-        if let Some(offset) = message.offset {
-            self.streamed(now, serial, lease, message, offset);
-            return Some(mark);
-        }
-        let both_kept = self.has_kept(&entry.from, entry) && self.has_kept(entry.destination(), entry);
-        let duplicated = entry.place.is_some() && (entry.is_best_effort() || !entry.is_at(node, lease));
-        // A client that sends again to a wiped agent makes a second message, with an id of its own.
-        // An origin that is restored may not remember which site it chose for a service.
-        let same_message =
-            both_kept || (self.has_kept(site, entry) && self.ids_of(mark) == 1 && !entry.is_for_any());
-        let faults = [
-            (duplicated && same_message, "P3: {} entered its queue twice"),
-            (
-                entry.ended.is_some() && !duplicated && both_kept,
-                "P3: {} was delivered again after it was settled",
-            ),
-            (message.late && both_kept, "P4: {} is marked late, though no site had lost it"),
-            (
-                entry.options.route.max_hops.is_some_and(|max| message.hops > max.into()),
-                "{} made too many hops",
-            ),
-        ];
-        let same_id = self.ids.get(&message.id) == Some(&mark);
-        for (_, fault) in faults.into_iter().filter(|&(found, _)| found && (both_kept || same_id)) {
-            self.broken(fault.replace("{}", &format!("{mark:?} for {to}")));
-        }
-        self.identify(serial, &message.id);
-        self.check_terms(now, serial, &message.id);
-        let entry = &mut self.entries[serial.0];
-        entry.duplicated |= duplicated;
-        if entry.delivered.is_none() {
-            (entry.delivered, entry.hops, entry.place) =
-                (Some(now), message.hops, Some((node, lease.clone())));
-            self.deliveries += 1;
-            self.check_order(serial, &to, &message.id, lease.place().offset);
+        let entry = self.entry(serial);
+        let is_called_off = entry.never && self.have_both_kept(entry);
+        let is_stolen = self.knew_as_revoked(&site, entry) && !entry.is_retried;
+        let is_unwelcome = !self.had_queue(&to, |queue| sites::takes(queue, &entry.from));
+        let has_strayed = entry.options.route.max_hops.is_some_and(|max| message.hops > max.into());
+        self.report(
+            serial,
+            [
+                (is_called_off, "{} was delivered, though its sender was told that it never would be"),
+                (is_stolen, "{} was delivered, though its origin was known to be revoked"),
+                (has_strayed, "{} made too many hops"),
+                (is_unwelcome, "{} entered a queue whose allow_from leaves its site out"),
+            ],
+        );
+        self.check_times(serial, message, &site, receiver.date);
+        self.check_attempt(node, serial, &to, lease);
+        self.check_key_is_free(node, serial, lease, receiver.has_timed_leases);
+        match message.offset {
+            Some(offset) => self.streamed(serial, lease, message, offset),
+            None => {
+                self.check_turn_in_queue(node, serial, lease, entered);
+                self.queued(node, serial, &to, lease, message);
+            }
         }
         Some(mark)
     }
 
-    fn ids_of(&self, serial: Serial) -> usize {
-        self.ids.values().filter(|&&other| other == serial).count()
-    }
-
-    /// What the consumer replies, if the message is a request.
-    pub(crate) fn reply_for(&self, message: &Message) -> Option<Content> {
-        let serial = serials_in(&message.content.body).next().filter(|_| message.reply_to.is_some())?;
-        Some(Content::new(mark::reply_for(serial, self.entries.get(serial.0)?.reply_size)))
-    }
-
-    /// The agent has confirmed that a message is settled for good.
-    pub(crate) fn ended(
-        &mut self,
-        node: Node,
-        site: &SiteName,
-        lease: &Lease,
-        message: &Message,
-        reply: Reply,
-    ) {
-        let Some(mark) = serials_in(&message.content.body).next() else { return };
-        let to = Address::new(lease.place().queue.without_group(), Some(site.clone()));
-        let serial = self.copy_at(mark, node, &to, lease);
-        if message.offset.is_some() {
-            return self.ended_by_group(serial, lease, reply);
+    /// Checks that a message has entered the queue `to` once and in its place.
+    fn queued(&mut self, node: Node, serial: Serial, to: &Address, lease: &Lease, message: &Message) {
+        let entry = self.entry(serial);
+        let both_kept = self.have_both_kept(entry);
+        let duplicated = entry.place.is_some() && (entry.is_best_effort() || !entry.is_at(node, lease));
+        // A client that sends again to a wiped agent makes a second message, with an id of its own. An origin that is
+        // restored may not remember which site it chose for a service, or that it has retried a dead letter.
+        let is_same_message = || {
+            self.ids.get(&message.id) == Some(&entry.mark)
+                && self.ids.values().filter(|&&other| other == entry.mark).count() == 1
+                && self.has_kept(&self.names[&node], entry)
+                && !(entry.is_for_any() || entry.is_retried)
+        };
+        let faults = [
+            (duplicated && (both_kept || is_same_message()), "P3: {} entered its queue twice"),
+            (entry.ended.is_some() && !duplicated && both_kept, "P3: {} was delivered again after it was settled"),
+            (message.late && both_kept, "P4: {} is marked late, though no site had lost it"),
+        ];
+        self.report(serial, faults);
+        self.identify(serial, &message.id);
+        self.check_key_order(serial, message);
+        let entry = &mut self.entries[serial.0];
+        entry.duplicated |= duplicated;
+        if entry.delivered.is_none() {
+            (entry.delivered, entry.hops) = (Some(self.now), message.hops);
+            entry.place = Some((node, lease.clone()));
+            self.deliveries += 1;
+            self.check_order(serial, to, &message.id, lease.place().offset);
         }
-        let earlier = self.entries[serial.0].ended.replace(reply);
-        if earlier.is_some()
-            && !self.entries[serial.0].is_best_effort()
-            && self.is_intact(&self.entries[serial.0])
-        {
-            self.broken(format!("P6: {serial:?} was settled twice, the second time at {node:?} by {lease}"));
-        }
-        self.check_outcome(serial);
     }
 }

@@ -1,51 +1,92 @@
-//! The checks on requests: each gets one outcome, and it is the one that its consumer decided.
+//! The checks on requests (P6): each gets one outcome, and it is the one that its consumer decided.
 
 use std::time::Duration;
 
-use waypost_mcl::Message;
+use waypost_mcl::{Address, Content, Failure, Message, Recipients, ReplyTo, SiteName};
 
-use super::{Ledger, Reply, Serial, mark};
+use super::{Entry, Ledger, Serial, mark, serials_in};
+use crate::world::Reply;
+
+impl Entry {
+    /// How many outcomes a request gets: one for each of its queues.
+    fn outcomes_owed(&self) -> usize {
+        if let Recipients::Sites(_, sites) = &self.ordered_to { sites.len() } else { 1 }
+    }
+}
 
 impl Ledger {
-    /// An outcome has reached the caller, or the queue that it named.
-    pub(crate) fn polled(&mut self, now: Duration, serial: Serial, outcome: &Message) {
+    /// The requests that were promised an outcome and have none.
+    pub fn unanswered(&self) -> Vec<String> {
+        let is_owed = |entry: &Entry| entry.accepted.is_some() && entry.options.reply_to.is_some();
+        let requests = self.entries().filter(|&(serial, entry)| entry.mark == serial && is_owed(entry));
+        requests
+            .filter(|(_, entry)| entry.outcomes.len() < entry.outcomes_owed() && !entry.is_forgotten)
+            .filter(|&(serial, entry)| self.is_whole(serial) || self.must_be_given_up(entry))
+            .map(|(serial, _)| format!("P6: the request {serial:?} got no outcome"))
+            .collect()
+    }
+
+    /// Whether a caller can find out that its request or the reply is lost, and so must not poll for ever.
+    fn must_be_given_up(&self, entry: &Entry) -> bool {
+        let is_known = |site: &SiteName| self.is_loss_evident(site) || self.is_revoked(site);
+        entry.options.reply_to == Some(ReplyTo::Caller)
+            && self.is_loss_evident(&entry.from)
+            && self.destinations(entry).iter().filter_map(Address::site).all(is_known)
+    }
+
+    /// Whether every site at which a request or any of its outcomes starts or ends has kept its store.
+    fn is_whole(&self, request: Serial) -> bool {
+        self.family(request).into_iter().all(|serial| self.is_intact(self.entry(serial)))
+    }
+
+    /// The request that a consumer holds, if it is one, and the reply that the consumer gives.
+    pub(crate) fn reply_for(&self, message: &Message) -> Option<(Serial, Content)> {
+        let serial = serials_in(&message.content.body).next().filter(|_| message.reply_to.is_some())?;
+        Some((serial, Content::new(mark::reply_for(serial, self.entries.get(serial.0)?.reply_size))))
+    }
+
+    /// An outcome has reached the caller, or the queue that it named, at the time `at`.
+    pub(crate) fn polled(&mut self, at: Duration, serial: Serial, outcome: &Message) {
         let entry = &mut self.entries[serial.0];
-        let failed = outcome.outcome.as_ref().is_some_and(|outcome| outcome.failure.is_some());
-        let reply = if failed { Reply::Failure } else { Reply::Answer };
-        let is_its_own = failed
+        let failure = outcome.outcome.as_ref().and_then(|outcome| outcome.failure.as_ref());
+        let is_from_stream = self.streams.keys().any(|stream| stream.queue() == entry.to.queue());
+        let is_its_own = failure.is_some()
             || outcome.content.body == mark::reply_for(serial, entry.reply_size)
-            || (outcome.content.body.is_empty() && self.streams.contains_key(&entry.to));
-        let earlier = entry.outcome.replace((outcome.id.clone(), reply));
-        self.deliveries += u64::from(entry.answered.is_none());
-        entry.answered.get_or_insert(now);
-        if let Some(cause) = outcome.outcome.as_ref().and_then(|outcome| outcome.failure.as_ref()) {
-            self.failed(now, serial, cause);
-        }
-        if !is_its_own {
-            self.broken(format!("P6: {serial:?} got the reply to another request"));
-        }
-        if earlier.is_some_and(|(id, _)| id != outcome.id) && self.is_intact(&self.entries[serial.0]) {
-            self.broken(format!("P6: {serial:?} got two outcomes"));
-        }
+            || (outcome.content.body.is_empty() && is_from_stream);
+        let told = match failure {
+            // A reply that had no room was a reply all the same.
+            None | Some(Failure::ReplyTooLarge) => Some(Reply::Answer),
+            Some(Failure::Lost) => None,
+            Some(_) => Some(Reply::Failure),
+        };
+        self.deliveries += u64::from(entry.outcomes.insert(outcome.id.clone(), told).is_none());
+        entry.answered.get_or_insert(at);
+        let has_too_many = entry.outcomes.len() > entry.outcomes_owed();
+        failure.into_iter().for_each(|cause| self.failed(at, serial, cause));
+        self.report(
+            serial,
+            [
+                (!is_its_own, "P6: {} got the reply to another request"),
+                (has_too_many && self.is_whole(serial), "P6: {} got two outcomes"),
+            ],
+        );
         self.check_outcome(serial);
     }
 
     pub(super) fn check_outcome(&mut self, serial: Serial) {
         let entry = &self.entries[serial.0];
-        if let (Some(decided), Some((_, told))) = (entry.ended, &entry.outcome)
-            && decided != *told
+        // A dead letter is retried as a plain message, since its request has had its outcome.
+        let decided = if entry.is_retried { Some(Reply::Failure) } else { entry.ended };
+        let differs = decided.zip(entry.outcomes.values().flatten().next()).is_some_and(|(it, told)| it != *told)
+            && !entry.ordered_to.are_several()
             && !self.streams.contains_key(&entry.to)
-            && self.is_intact(entry)
-        {
-            self.broken(format!("P6: the outcome of {serial:?} is not what its consumer decided"));
-        }
+            && self.is_intact(entry);
+        self.report(serial, [(differs, "P6: the outcome of {} is not what its consumer decided")]);
     }
 
-    /// The caller's agent says that it knows of no such request.
-    pub(crate) fn disowned(&mut self, serial: Serial) {
-        let entry = &self.entries[serial.0];
-        if self.has_kept(&entry.from, entry) && !(entry.is_upload_salvaged && entry.accepted.is_none()) {
-            self.broken(format!("P6: {} has forgotten its message {serial:?}", entry.from));
-        }
+    /// Whether a request was given a large reply, and the site that the reply is for has little room.
+    pub(super) fn may_lack_room_for_reply(&self, entry: &Entry) -> bool {
+        let third = if let Some(ReplyTo::Queue(to)) = &entry.options.reply_to { to.site() } else { None };
+        entry.reply_parts().is_some() && self.is_cramped(third.unwrap_or(&entry.from))
     }
 }

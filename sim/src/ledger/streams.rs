@@ -1,7 +1,6 @@
 //! The checks on streams: a message has one offset, and each group gets it in order and finishes it once.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use waypost_mcl::{Address, Lease, Message, QueueName, SiteName};
 
@@ -32,10 +31,6 @@ impl Ledger {
         log.and_then(|log| log.groups.get(group)).map_or(&[], |group| &group.finished)
     }
 
-    /// The queue at this address has a retention.
-    pub(crate) fn is_stream(&mut self, address: Address) {
-        self.streams.entry(address).or_default();
-    }
 
     /// A new store numbers its streams afresh.
     pub(super) fn streams_lost(&mut self, site: &SiteName) {
@@ -46,8 +41,9 @@ impl Ledger {
     }
 
     /// A consumer reads this queue, which may be a group of a stream.
-    pub(crate) fn is_read(&mut self, site: &SiteName, group: &QueueName) {
-        if let Some(log) = self.streams.get_mut(&Address::new(group.without_group(), Some(site.clone()))) {
+    pub(super) fn is_read(&mut self, queue: &Address) {
+        let group = queue.queue();
+        if let Some(log) = self.streams.get_mut(&Address::new(group.without_group(), queue.site().cloned())) {
             log.groups.entry(group.clone()).or_default();
         }
     }
@@ -61,7 +57,8 @@ impl Ledger {
         {
             for serial in log.offsets.keys().filter(|serial| !group.done.contains(serial)) {
                 let entry = self.entry(*serial);
-                if self.is_intact(entry) && !entry.dead && entry.options.ttl.is_none() {
+                let is_kept = self.has_kept(entry.destination(), entry);
+                if is_kept && !entry.dead && !self.may_have_expired(entry, self.now) {
                     unread.push(format!(
                         "P7: {name}@{} never finished {:?}",
                         entry.destination(),
@@ -76,14 +73,13 @@ impl Ledger {
     /// Checks the delivery of a message, from this offset of its stream, to one group.
     pub(super) fn streamed(
         &mut self,
-        now: Duration,
         serial: Serial,
         lease: &Lease,
         message: &Message,
         offset: u64,
     ) {
         let entry = &self.entries[serial.0];
-        let intact = self.is_intact(entry) && self.repeats_allowed(entry) == 0;
+        let intact = self.have_both_kept(entry) && self.repeats_allowed(entry) == 0;
         let log = self.streams.entry(entry.to.clone()).or_default();
         let moved = log.offsets.insert(serial, offset).is_some_and(|earlier| earlier != offset);
         let shared = log.serials.insert(offset, serial).is_some_and(|other| other != serial);
@@ -106,8 +102,8 @@ impl Ledger {
         self.deliveries += 1;
         let entry = &mut self.entries[serial.0];
         if entry.delivered.is_none() {
-            (entry.delivered, entry.hops) = (Some(now), message.hops);
-            self.check_terms(now, serial, &message.id);
+            (entry.delivered, entry.hops) = (Some(self.now), message.hops);
+            self.check_key_order(serial, message);
             self.check_order(serial, &self.entry(serial).to.clone(), &message.id, offset);
         }
     }
@@ -115,7 +111,7 @@ impl Ledger {
     /// The agent has confirmed that a group is done with a message. That decides no request's outcome.
     pub(super) fn ended_by_group(&mut self, serial: Serial, lease: &Lease, reply: Reply) {
         let entry = &self.entries[serial.0];
-        let intact = self.is_intact(entry) && self.repeats_allowed(entry) == 0;
+        let intact = self.have_both_kept(entry) && self.repeats_allowed(entry) == 0;
         let log = self.streams.entry(entry.to.clone()).or_default();
         let group = log.groups.entry(lease.place().queue.clone()).or_default();
         group.finished.push(serial);

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use waypost_mcl::{Address, KnownSite, Message, Recipients, SiteName, Subscription, Topic};
+use waypost_mcl::{Address, Failure, KnownSite, Message, Recipients, SiteName, Subscription, Topic};
 
 use super::{Entry, Ledger, Serial, serials_in};
 
@@ -62,9 +62,23 @@ impl Topics {
         }
     }
 
+    /// The queues that have ever had a subscription.
+    pub(super) fn subscribers(&self) -> impl Iterator<Item = Address> {
+        self.asked.iter().map(queue)
+    }
+
+    /// Whether all sites knew the same subscriptions and services when a message was sent.
+    pub(super) fn had_agreed(&self, entry: &Entry) -> bool {
+        self.current.is_some() && entry.ordered >= self.agreed.0
+    }
+
     pub(super) fn has_asked_for(&self, entry: &Entry, to: &Address) -> bool {
         let current = self.current.as_ref().filter(|_| entry.ordered >= self.agreed.0);
         current.unwrap_or(&self.asked).iter().any(|asked| queue(asked) == *to && wants(asked, entry))
+    }
+
+    pub(super) fn remove_all_of(&mut self, address: &Address) {
+        self.removals.extend(self.asked.iter().filter(|asked| queue(asked) == *address).cloned());
     }
 
     pub(super) fn store_lost(&mut self, site: &SiteName) {
@@ -93,6 +107,7 @@ impl Ledger {
     pub(crate) fn subscribing(&mut self, site: &SiteName, subscription: &Subscription) {
         self.topics.asked.insert((site.clone(), subscription.clone()));
     }
+
 
     pub(crate) fn unsubscribing(&mut self, site: &SiteName, subscription: &Subscription) {
         self.topics.removals.push((site.clone(), subscription.clone()));
@@ -186,17 +201,21 @@ impl Ledger {
         self.topics.retained.get(site).into_iter().flatten().copied().collect()
     }
 
-    /// The last values that their publisher, a subscriber's site or its queue lacks. It holds in a settled mesh that
-    /// agrees on its subscriptions, and whose values and dead letters are all listed.
+    /// The values that a site still retains though they have been replaced or cleared, and the last values that their
+    /// publisher, a subscriber's site or its queue lacks. It holds in a settled mesh that agrees on its subscriptions,
+    /// and whose values and dead letters are all listed.
     pub fn stale(&self) -> Vec<String> {
         let mut stale = Vec::new();
         for values in self.topics.values.values() {
             let retained = values.iter().map(|&value| self.entry(value)).filter(|entry| entry.options.retain);
             let last = retained.max_by_key(|entry| entry.id.as_ref().map(|id| self.rank(id)));
-            let Some(last) = last.filter(|last| last.id.is_some() && last.options.ttl.is_none()) else {
-                continue;
-            };
-            if !self.has_kept(&last.from, self.entry(values[0])) {
+            let is_known = |last: &&Entry| last.id.is_some() && self.has_kept(&last.from, self.entry(values[0]));
+            let Some(last) = last.filter(is_known) else { continue };
+            for (site, held) in self.topics.retained.iter().filter(|(site, _)| self.has_kept(site, last)) {
+                let older = values.iter().find(|&value| *value != last.mark && held.contains(value));
+                stale.extend(older.map(|older| format!("{site} retains {older:?}, which {:?} has replaced", last.mark)));
+            }
+            if last.options.clear || self.may_have_expired(last, self.now) {
                 continue;
             }
             let lacks = |site: &SiteName| !self.retained_at(site).contains(&last.mark);
@@ -212,8 +231,12 @@ impl Ledger {
             {
                 let (to, mut copies) = (queue(asked), last.copies.iter().map(|&copy| self.entry(copy)));
                 let was_given = copies.any(|copy| copy.to == to && (copy.delivered.is_some() || copy.dead));
-                let is_superseded = self.is_superseded(&Entry { to: to.clone(), ..last.clone() });
-                if !is_superseded && (lacks(&asked.0) || !(was_given || self.lossy.contains_key(&to))) {
+                let copy = Entry { to: to.clone(), destroyed: false, ..last.clone() };
+                // A value that its publisher has dropped for want of room, or that was too large, leaves no copy.
+                let may_fail = |cause| self.is_fair(self.now, &copy, &cause);
+                let may_lack_it = may_fail(Failure::TooLarge) || (self.is_cramped(&last.from) && may_fail(Failure::Dropped));
+                let is_missed = (lacks(&asked.0) && !may_lack_it) || !(was_given || self.may_vanish(&copy));
+                if is_missed && !self.is_superseded(&copy) {
                     stale.push(format!("{to} lacks the last value, {:?}", last.mark));
                 }
             }

@@ -1,22 +1,18 @@
 //! The application at each site. It speaks the client protocol, and outlives its agent as a client does.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use rand::RngExt;
 use waypost_agent::core::{ClientId, Input};
-use waypost_mcl::protocol::{Answer, Batch, Request, RequestId, Session, VERSION, Verdict, View};
-use waypost_mcl::{
-    Address, Failure, Lease, Message, Notice, Options, Qos, QueueName, Recipients, Refusal, ReplyTo,
-};
+use waypost_mcl::protocol::{Answer, Batch, Request, RequestId, Session, VERSION};
+use waypost_mcl::{Address, DeadLetter, Notice, Options, Qos, QueueName, Recipients, Refusal, ReplyTo};
 
+use super::consumers::{Consumer, Decided};
 use super::large::Upload;
 use super::site::Site;
-use super::{Errand, Event, Node, StickNo, World};
-use crate::ledger::Serial;
-
-/// The queue to which transactions send.
-pub(crate) const NOTES: &str = "notes";
+use super::{Errand, Habit, Node, StickNo, World};
+use crate::ledger::{Parts, Serial};
 
 /// Messages to send.
 #[derive(Clone, Debug)]
@@ -31,63 +27,36 @@ pub struct Order {
     pub size: usize,
     /// The bytes in each part, if they are uploaded as large bodies.
     pub part_size: Option<usize>,
-    /// The bytes in each reply, if they are requests.
+    /// The bytes in each reply, if they are requests. A large request's reply of over 256 bytes is large too.
     pub reply_size: usize,
     /// Whether each has a dedup id.
     pub dedup: bool,
 }
 
-/// What the consumer of a request does with it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reply {
-    /// It replies.
-    Answer,
-    /// It fails the request for good.
-    Failure,
-}
-
-/// How a consumer behaves.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Habit {
-    /// How many messages it holds at once. With none, it has stalled.
-    pub prefetch: u32,
-    /// How long it holds each.
-    pub work: Duration,
-    /// The time that it asks its leases to last, if not for as long as its connection.
-    pub lease: Option<Duration>,
-    /// The share of deliveries that it nacks, releases or rejects.
-    pub failures: f64,
-    /// Whether it settles in transactions, each of which also sends a message back.
-    pub transacts: bool,
-}
-
-impl Default for Habit {
-    /// Takes all, and acknowledges at once.
-    fn default() -> Self {
-        Self { prefetch: 1024, work: Duration::ZERO, lease: None, failures: 0.0, transacts: false }
+impl Order {
+    /// One small message with the default options.
+    pub fn plain(to: Recipients) -> Self {
+        Self { to, options: Options::default(), count: 1, size: 16, part_size: None, reply_size: 8, dedup: false }
     }
 }
 
+/// Why the application has made a request.
 pub(super) enum Purpose {
     Send(Vec<Serial>),
-    /// For each verdict, the lease of a message that it ends.
-    Settle(Vec<Option<(Lease, Message, Reply)>>),
+    Settle(Vec<Decided>),
     Poll(Serial),
     /// The same as for settling, and the message that is sent with the verdicts.
-    Commit(Vec<Option<(Lease, Message, Reply)>>, Serial),
+    Commit(Vec<Decided>, Serial),
     Errand(Errand),
+    /// A dead letter that has been listed, and whether to retry it once its message is known.
+    ShowDead(DeadLetter, bool),
+    /// The entry of a dead letter, and when its retry was first asked for.
+    Retry(Serial, Duration),
     Upload(Upload),
-    /// A large message, and the index of a part.
-    Download(Serial, u32),
+    /// A large body, and the index of a part.
+    Download(Parts, u32),
     Stick(StickNo),
     List,
-}
-
-struct Consumer {
-    habit: Habit,
-    request: RequestId,
-    /// The messages that it holds, and when it is done with each.
-    working: Vec<(Duration, Lease, Message)>,
 }
 
 pub(super) struct App {
@@ -95,9 +64,15 @@ pub(super) struct App {
     connections: u64,
     connected: bool,
     requests: u64,
-    unanswered: BTreeMap<RequestId, (Request, Purpose)>,
-    consumers: BTreeMap<QueueName, Consumer>,
-    /// The upload that each open send names.
+    pub(super) unanswered: BTreeMap<RequestId, (Request, Purpose)>,
+    pub(super) consumers: BTreeMap<QueueName, Consumer>,
+    /// The sends that it has spoilt or given up on, so that their agent rightly refuses them.
+    pub(super) provoked: BTreeSet<RequestId>,
+    /// The sends that follow a refused one in its pipeline. A client does not repeat them on a new connection.
+    pub(super) abandoned: BTreeSet<RequestId>,
+    /// The open sends that their agent has called duplicates.
+    duplicates: BTreeSet<RequestId>,
+    /// The upload that each open send or verdict names.
     pub(super) uploads: BTreeMap<RequestId, u64>,
     /// No answer says that one is gone, so each connection says it again.
     discarded: Vec<u64>,
@@ -113,19 +88,20 @@ impl App {
             requests: 0,
             unanswered: BTreeMap::new(),
             consumers: BTreeMap::new(),
+            provoked: BTreeSet::new(),
+            abandoned: BTreeSet::new(),
+            duplicates: BTreeSet::new(),
             uploads: BTreeMap::new(),
             discarded: Vec::new(),
             to_say: Vec::new(),
         }
     }
 
-    pub(super) fn unanswered(&self) -> u64 {
-        self.unanswered.values().filter(|(_, purpose)| !matches!(purpose, Purpose::Poll(_))).count() as u64
+    /// The requests that wait for an answer. A poll is left out, since the ledger knows whether it is owed one.
+    pub(super) fn waiting(&self) -> impl Iterator<Item = &Request> {
+        self.unanswered.values().map(|(request, _)| request).filter(|it| !matches!(it, Request::Poll { .. }))
     }
 
-    pub(super) fn habits(&self) -> Vec<(QueueName, Habit)> {
-        self.consumers.iter().map(|(queue, consumer)| (queue.clone(), consumer.habit)).collect()
-    }
 
     pub(super) fn stop_polling(&mut self) {
         let polls: Vec<_> =
@@ -147,7 +123,7 @@ impl App {
         RequestId(self.requests)
     }
 
-    fn say(&mut self, id: RequestId, request: Request) {
+    pub(super) fn say(&mut self, id: RequestId, request: Request) {
         if self.connected {
             self.to_say.push(Input::Request(self.client(), id, request));
         }
@@ -160,8 +136,13 @@ impl App {
         id
     }
 
+    /// A request has had its last answer.
     pub(super) fn done(&mut self, id: RequestId) {
         self.unanswered.remove(&id);
+        self.forget(id);
+    }
+
+    fn forget(&mut self, id: RequestId) {
         self.say(id, Request::Forget(vec![id]));
         self.uploads.remove(&id).into_iter().for_each(|upload| self.discard(upload));
     }
@@ -171,22 +152,11 @@ impl App {
         self.say(id, Request::Discard(upload));
         self.discarded.push(upload);
     }
-
-    fn subscribe(&mut self, queue: &QueueName) {
-        let id = self.next_id();
-        let consumer = self.consumers.get_mut(queue).expect("the caller added it");
-        consumer.request = id;
-        let holding: Vec<_> = consumer.working.iter().map(|(_, lease, _)| lease.clone()).collect();
-        let credit = consumer.habit.prefetch.saturating_sub(holding.len() as u32);
-        let lease = consumer.habit.lease;
-        self.say(id, Request::Consume { queue: queue.clone(), lease, holding, view: View::default() });
-        self.say(id, Request::Credit { messages: credit, bytes: u32::MAX });
-    }
 }
 
 impl World {
     /// Has a machine's application send messages, as soon as its agent takes them. Their queue gets a
-    /// consumer with the default habit, if it has none.
+    /// consumer with the default habit, if it has none and is not temporary.
     pub fn send(&mut self, node: Node, order: &Order) -> Vec<Serial> {
         let serials = self.order(node, order);
         serials.chunks(waypost_mcl::limits::BATCH).for_each(|serials| self.hand_in(node, serials));
@@ -195,7 +165,7 @@ impl World {
     }
 
     /// Enters messages in the ledger, and sees that their queues have consumers.
-    fn order(&mut self, node: Node, order: &Order) -> Vec<Serial> {
+    pub(super) fn order(&mut self, node: Node, order: &Order) -> Vec<Serial> {
         let replies = if let Some(ReplyTo::Queue(to)) = &order.options.reply_to { Some(to) } else { None };
         let (queue, sites) = match &order.to {
             Recipients::One(to) => (Some(to.queue()), to.site().into_iter().collect()),
@@ -212,16 +182,16 @@ impl World {
             for reader in address.site().and_then(|site| self.machines.get(site)).cloned().unwrap_or_default()
             {
                 let Site { spec, app, .. } = &self.sites[reader.0];
-                if !spec.settings.auto_create && !spec.settings.queues.contains_key(address.queue()) {
-                    self.ledger.is_lossy(address.clone(), Failure::NoSuchQueue);
-                } else if !app.consumers.contains_key(address.queue()) {
+                let may_exist = spec.settings.auto_create || spec.settings.queues.contains_key(address.queue());
+                let is_read = app.consumers.get(address.queue()).is_some_and(|consumer| !consumer.has_left);
+                if may_exist && !is_read && !address.queue().is_temporary() {
                     self.consume(reader, address.queue(), Habit::default());
                 }
             }
         }
         let from = self.name(node).clone();
         let serials: Vec<_> =
-            (0..order.count).map(|_| self.ledger.ordered(self.now, node, &from, order)).collect();
+            (0..order.count).map(|_| self.ledger.ordered(node, &from, order)).collect();
         self.note(node, |_| format!("sends {serials:?} to {} with {:?}", order.to, order.options));
         serials
     }
@@ -242,30 +212,12 @@ impl World {
     }
 
     pub(super) fn hand_in(&mut self, node: Node, serials: &[Serial]) {
-        if self.ledger.entry(serials[0]).parts() > 0 {
-            return serials.iter().for_each(|&serial| self.upload(node, serial));
+        let large: Vec<_> = serials.iter().filter_map(|&serial| self.ledger.entry(serial).body_parts()).collect();
+        if !large.is_empty() {
+            return large.into_iter().for_each(|parts| self.upload(node, parts, None));
         }
         let batch = self.batch(serials);
         self.sites[node.0].app.ask(Request::Send(batch), Purpose::Send(serials.to_vec()));
-    }
-
-    /// Gives a queue a consumer, or changes the habit of the one that it has.
-    pub fn consume(&mut self, node: Node, queue: &QueueName, habit: Habit) {
-        self.ledger.is_read(&self.sites[node.0].spec.name, queue);
-        let app = &mut self.sites[node.0].app;
-        let old = app.consumers.remove(queue);
-        old.iter().for_each(|old| app.say(old.request, Request::Withdraw));
-        let working = old.map(|old| old.working).unwrap_or_default();
-        app.consumers.insert(queue.clone(), Consumer { habit, request: RequestId(0), working });
-        app.subscribe(queue);
-        self.speak(node);
-    }
-
-    /// Takes a queue's consumer away.
-    pub fn withdraw(&mut self, node: Node, queue: &QueueName) {
-        let app = &mut self.sites[node.0].app;
-        app.consumers.remove(queue).into_iter().for_each(|old| app.say(old.request, Request::Withdraw));
-        self.speak(node);
     }
 
     /// Breaks the application's connection. If it `dies`, it also forgets the messages that it held.
@@ -286,6 +238,7 @@ impl World {
     }
 
     pub(super) fn connect_app(&mut self, node: Node) {
+        self.ledger.connected(node, &self.sites[node.0].spec.name);
         let app = &mut self.sites[node.0].app;
         app.connections += 1;
         app.connected = true;
@@ -294,12 +247,18 @@ impl World {
         // What is best effort may be dropped, but not doubled.
         let fleeting = |request: &Request| matches!(request, Request::Send(batch) if batch.options.qos == Some(Qos::BestEffort));
         // A message that was being read may have been settled since.
-        app.unanswered
-            .retain(|_, (request, _)| !fleeting(request) && !matches!(request, Request::Download(..)));
+        let abandoned = std::mem::take(&mut app.abandoned);
+        app.unanswered.retain(|id, (request, _)| {
+            !fleeting(request) && !matches!(request, Request::Download(..)) && !abandoned.contains(id)
+        });
         std::mem::take(&mut app.discarded).into_iter().for_each(|upload| app.discard(upload));
         let again: Vec<_> = app.unanswered.iter().map(|(&id, (request, _))| (id, request.clone())).collect();
+        // The consumer of a temporary queue was there before any request that needs the queue.
+        let queues = app.habits().into_iter().map(|(queue, _)| queue);
+        let (temporary, lasting): (Vec<_>, Vec<_>) = queues.partition(QueueName::is_temporary);
+        temporary.iter().for_each(|queue| app.subscribe(queue));
         again.into_iter().for_each(|(id, request)| app.say(id, request));
-        app.habits().iter().for_each(|(queue, _)| app.subscribe(queue));
+        lasting.iter().for_each(|queue| app.subscribe(queue));
         self.speak(node);
     }
 
@@ -313,11 +272,15 @@ impl World {
     /// Passes on what the application has to say.
     pub(super) fn speak(&mut self, node: Node) {
         for input in std::mem::take(&mut self.sites[node.0].app.to_say) {
+            #[cfg(test)]
+            let input = self.tamper.with_input(input);
             self.input(node, input);
         }
     }
 
     pub(super) fn answer(&mut self, node: Node, client: ClientId, id: RequestId, answer: Answer) {
+        #[cfg(test)]
+        let answer = self.tamper.with_answer(answer);
         let site = &mut self.sites[node.0];
         let app = &mut site.app;
         if client != app.client() {
@@ -327,151 +290,85 @@ impl World {
             (Answer::Notice(Notice::Degraded(unmet, _)), Some(Purpose::Send(serials))) => {
                 self.ledger.predicted(serials, unmet.predicted)
             }
+            (Answer::Notice(Notice::Waiting(full)), Some(Purpose::Send(serials))) => self.ledger.waiting(serials[0], &full),
+            (Answer::Notice(Notice::Duplicate { .. }), Some(Purpose::Send(_))) => drop(app.duplicates.insert(id)),
             (Answer::Welcome { .. } | Answer::Notice(_) | Answer::Withdrawn, _) => {}
-            (Answer::Delivered(messages), _) => self.delivered(node, messages),
+            (Answer::Delivered(messages), _) => self.delivered(node, id, messages),
             (Answer::Accepted { offset, count, first }, Some(Purpose::Send(serials))) => {
                 let accepted = serials[offset as usize..][..count as usize].to_vec();
+                let is_called_duplicate = app.duplicates.remove(&id);
+                if let [serial] = serials[..] {
+                    self.ledger.check_duplicate(serial, is_called_duplicate);
+                }
                 if accepted.last() == serials.last() {
                     app.done(id);
                 }
                 for (places, &serial) in (0..).zip(&accepted) {
                     let request = first.later(places);
-                    if self.ledger.accepted(self.now, serial, &request) {
+                    if self.ledger.accepted(serial, &request) {
                         app.ask(Request::Poll { request, wait: true }, Purpose::Poll(serial));
                     }
                 }
                 self.note(node, |_| format!("accepts {accepted:?}, from {first:?}"));
             }
-            (Answer::Refused(Refusal::TooManyRetained | Refusal::Draining), Some(Purpose::Send(_))) => {
-                app.done(id)
-            }
-            (
-                Answer::Refused(Refusal::NoSuchBody | Refusal::UnknownList(_)),
-                Some(Purpose::Send(serials)),
-            ) => {
-                self.ledger.disowned(serials[0]);
-                app.done(id);
-            }
-            (Answer::Tended(..), Some(Purpose::List)) => app.done(id),
-            (answer, Some(&Purpose::Upload(upload))) => self.upload_answered(node, id, upload, answer),
-            (Answer::Part(part), Some(&Purpose::Download(serial, index))) => {
-                app.unanswered.remove(&id);
-                self.ledger.downloaded(&site.spec.name, serial, index, Some(&part));
-            }
-            (Answer::Refused(Refusal::NoSuchBody), Some(&Purpose::Download(serial, index))) => {
-                app.unanswered.remove(&id);
-                self.ledger.downloaded(&site.spec.name, serial, index, None);
-            }
-            (answer, Some(&Purpose::Stick(stick))) => self.stick_answered(node, id, stick, answer),
-            (Answer::Settled { lapsed }, Some(Purpose::Settle(ends))) => {
-                for (_, end) in (0..).zip(ends).filter(|(index, _)| !lapsed.contains(index)) {
-                    end.iter().for_each(|(lease, message, reply)| {
-                        self.ledger.ended(node, &site.spec.name, lease, message, *reply)
-                    });
-                }
-                app.done(id);
-            }
-            (Answer::Transacted(ids), Some(Purpose::Commit(ends, serial))) => {
-                ends.iter().flatten().for_each(|(lease, message, reply)| {
-                    self.ledger.ended(node, &site.spec.name, lease, message, *reply)
-                });
-                self.ledger.accepted(self.now, *serial, &ids[0]);
-                app.done(id);
-            }
-            (Answer::Refused(Refusal::Lapsed | Refusal::Full(_)), Some(&Purpose::Commit(_, serial))) => {
-                // None of it was done, so the verdicts are given by themselves.
-                self.ledger.never(serial);
-                if let Some((Request::Transaction { verdicts, .. }, Purpose::Commit(ends, _))) =
-                    app.unanswered.remove(&id)
-                {
-                    app.ask(Request::Settle(verdicts), Purpose::Settle(ends));
-                }
-            }
-            (answer, Some(Purpose::Errand(errand))) => {
-                let errand = errand.clone();
-                self.errand_answered(node, id, errand, answer);
-            }
-            (Answer::Outcome(Some(outcome)), Some(&Purpose::Poll(serial))) => {
-                app.unanswered.remove(&id);
-                self.ledger.polled(self.now, serial, &outcome);
-                self.note(node, |_| format!("has the outcome of {serial:?}"));
-            }
             (Answer::Outcome(None), None) => {}
-            (Answer::Refused(Refusal::UnknownRequest(_)), Some(&Purpose::Poll(serial))) => {
-                app.unanswered.remove(&id);
-                self.ledger.disowned(serial);
-            }
-            (answer, _) => {
-                self.ledger.broken(format!("{} answered its application {answer:?}", site.spec.name))
-            }
+            (answer, _) => match app.unanswered.remove(&id) {
+                Some((request, purpose)) => self.last_answer(node, id, request, purpose, answer),
+                None => self.unexpected(node, &answer),
+            },
         }
     }
 
-    fn delivered(&mut self, node: Node, mut messages: Vec<(Lease, Message)>) {
-        messages.iter_mut().for_each(|(_, message)| self.download(node, message));
-        let name = self.name(node).clone();
-        let serials = self.ledger.delivered(self.now, node, &name, &messages);
-        self.note(node, |_| format!("delivers {serials:?}"));
-        let Some(queue) = messages.first().map(|(lease, _)| &lease.place().queue) else { return };
-        let consumer = self.sites[node.0].app.consumers.get_mut(queue).expect("deliveries follow a consumer");
-        let done = self.now + consumer.habit.work;
-        consumer.working.extend(messages.into_iter().map(|(lease, message)| (done, lease, message)));
-        self.schedule(done, Event::Work(node));
+    /// Takes the answer that ends a request.
+    fn last_answer(&mut self, node: Node, id: RequestId, request: Request, purpose: Purpose, answer: Answer) {
+        let site = &mut self.sites[node.0];
+        let has_upload = site.app.uploads.contains_key(&id);
+        if !matches!(purpose, Purpose::Poll(_) | Purpose::Download(..)) {
+            site.app.forget(id);
+        }
+        match (purpose, answer) {
+            (Purpose::Send(serials), Answer::Refused(refusal)) => {
+                self.ledger.refused(&serials, &refusal, site.app.was_provoked(id, &refusal));
+                site.app.abandon_pipeline(id, &request);
+                self.note(node, |_| format!("refuses {serials:?}: {refusal}"));
+            }
+            (Purpose::List, Answer::Tended(..)) => {}
+            (Purpose::Download(parts, index), Answer::Part(part)) => {
+                self.ledger.downloaded(&site.spec.name, parts, index, Some(&part))
+            }
+            (Purpose::Download(parts, index), Answer::Refused(Refusal::NoSuchBody)) => {
+                self.ledger.downloaded(&site.spec.name, parts, index, None)
+            }
+            (Purpose::Settle(decided), Answer::Settled { lapsed }) => self.settled(node, &decided, &lapsed),
+            // The upload of a large reply is gone, so the consumer gives a small one.
+            (Purpose::Settle(decided), Answer::Refused(Refusal::NoSuchBody)) if has_upload => {
+                self.settle_leases(node, decided)
+            }
+            (Purpose::Commit(decided, serial), Answer::Transacted(ids)) => {
+                self.settled(node, &decided, &[]);
+                self.ledger.accepted(serial, &ids[0]);
+            }
+            (Purpose::Commit(decided, serial), Answer::Refused(refusal @ (Refusal::Lapsed | Refusal::Full(_)))) => {
+                // None of it was done, so the verdicts are given by themselves.
+                self.ledger.transaction_refused(serial, &refusal);
+                self.settle_leases(node, decided);
+            }
+            (Purpose::Poll(serial), Answer::Outcome(Some(mut outcome))) => {
+                self.download(node, &mut outcome);
+                self.ledger.polled(self.now, serial, &outcome);
+                self.note(node, |_| format!("has the outcome of {serial:?}: {:?}", outcome.outcome));
+            }
+            (Purpose::Poll(serial), Answer::Refused(Refusal::UnknownRequest(_))) => self.ledger.disowned(serial),
+            (Purpose::Upload(upload), answer) => self.upload_answered(node, upload, answer),
+            (Purpose::Stick(stick), answer) => self.stick_answered(node, stick, answer),
+            (Purpose::Errand(errand), answer) => self.errand_answered(node, errand, answer),
+            (Purpose::ShowDead(letter, retries), answer) => self.dead_shown(node, letter, retries, answer),
+            (Purpose::Retry(serial, asked), answer) => self.retry_answered(node, serial, asked, answer),
+            (_, answer) => self.unexpected(node, &answer),
+        }
     }
 
-    /// Has the consumers settle what they are done with.
-    pub(super) fn work(&mut self, node: Node) {
-        for (queue, habit) in self.sites[node.0].app.habits() {
-            let consumer = self.sites[node.0].app.consumers.get_mut(&queue).expect("it was just listed");
-            let request = consumer.request;
-            let done: Vec<_> = consumer.working.extract_if(.., |(at, ..)| *at <= self.now).collect();
-            for done in done.chunks(waypost_mcl::limits::BATCH) {
-                let (mut verdicts, mut ends) = (Vec::new(), Vec::new());
-                for (_, lease, message) in done {
-                    let failure = self.rng.random_bool(habit.failures).then(|| self.rng.random_range(0..4));
-                    let (verdict, reply) = match failure {
-                        None => (
-                            self.ledger.reply_for(message).map_or(Verdict::Ack, Verdict::Reply),
-                            Some(Reply::Answer),
-                        ),
-                        Some(0) => (Verdict::Reject("by habit".into()), Some(Reply::Failure)),
-                        Some(1) => {
-                            self.ledger.released(&message.content.body);
-                            (Verdict::Release, None)
-                        }
-                        Some(_) => (Verdict::Nack, None),
-                    };
-                    verdicts.push((lease.clone(), verdict));
-                    ends.push(reply.map(|reply| (lease.clone(), message.clone(), reply)));
-                }
-                let (asked, purpose) = if habit.transacts {
-                    let to = Address::new(
-                        NOTES.parse().expect("it is a name"),
-                        Some(done[0].2.id.origin().clone()),
-                    );
-                    let order = Order {
-                        to: to.into(),
-                        options: Options::default(),
-                        count: 1,
-                        size: 16,
-                        part_size: None,
-                        reply_size: 0,
-                        dedup: false,
-                    };
-                    let serial = self.order(node, &order)[0];
-                    (
-                        Request::Transaction { verdicts, sends: vec![self.batch(&[serial])] },
-                        Purpose::Commit(ends, serial),
-                    )
-                } else {
-                    (Request::Settle(verdicts), Purpose::Settle(ends))
-                };
-                let app = &mut self.sites[node.0].app;
-                app.ask(asked, purpose);
-                let messages = if habit.prefetch > 0 { done.len() as u32 } else { 0 };
-                app.say(request, Request::Credit { messages, bytes: u32::MAX });
-            }
-        }
-        self.speak(node);
+    pub(super) fn unexpected(&mut self, node: Node, answer: &Answer) {
+        self.ledger.broken(format!("{} answered its application {answer:?}", self.sites[node.0].spec.name))
     }
 }

@@ -2,7 +2,7 @@
 
 use waypost_mcl::access::Revocation;
 use waypost_mcl::health::{Fleet, Whom};
-use waypost_mcl::protocol::{Answer, Request, RequestId, Rest, Selection, Tend};
+use waypost_mcl::protocol::{Answer, Request, Rest, Selection, Tend};
 use waypost_mcl::wire;
 use waypost_mcl::{Ack, QueueName, Refusal, SiteName, Subscription};
 
@@ -25,6 +25,8 @@ pub enum Errand {
     Redirect(SiteName, SiteName),
     /// Tell the ledger of every dead letter.
     ListDead,
+    /// Do that, and send them again.
+    RetryDead,
     /// Add a subscription. Its queue needs a consumer.
     Subscribe(Subscription),
     /// Remove one.
@@ -73,7 +75,8 @@ impl World {
                 self.ledger.redirected(node, from, to);
                 Some(Request::Tend(Tend::Redirect { from: from.clone(), to: to.clone() }))
             }
-            Errand::ListDead => Some(Request::Tend(Tend::ListDead(Selection::default()))),
+            Errand::RetryDead if self.is_retrying(node) => None,
+            Errand::ListDead | Errand::RetryDead => Some(Request::Tend(Tend::ListDead(Selection::default()))),
             Errand::Subscribe(subscription) => {
                 self.ledger.subscribing(&self.sites[node.0].spec.name, subscription);
                 Some(Request::Tend(Tend::Subscribe(subscription.clone())))
@@ -91,8 +94,16 @@ impl World {
                 Some(Request::Tend(Tend::PurgeQueue { queue: queue.clone(), delete: false }))
             }
             Errand::AskHealth(whom) => Some(Request::Tend(Tend::Fleet(whom.clone()))),
-            Errand::PurgeDead => Some(Request::Tend(Tend::PurgeDead(Selection::default()))),
-            Errand::Revoke(revocation) => Some(Request::Tend(Tend::Enrol(vec![wire::encode(revocation)]))),
+            Errand::PurgeDead => {
+                self.ledger.purging_dead();
+                Some(Request::Tend(Tend::PurgeDead(Selection::default())))
+            }
+            Errand::Revoke(revocation) => {
+                if !revocation.replaced {
+                    self.ledger.revoking(&revocation.name);
+                }
+                Some(Request::Tend(Tend::Enrol(vec![wire::encode(revocation)])))
+            }
             Errand::Drain(is_draining) => {
                 self.ledger.draining(&self.sites[node.0].spec.name);
                 Some(Request::Tend(Tend::Drain(*is_draining)))
@@ -119,10 +130,9 @@ impl World {
         self.sites[node.0].fleet.as_ref()
     }
 
-    pub(super) fn errand_answered(&mut self, node: Node, id: RequestId, errand: Errand, answer: Answer) {
+    pub(super) fn errand_answered(&mut self, node: Node, errand: Errand, answer: Answer) {
         self.note(node, |_| format!("answers {errand:?}: {answer:?}"));
         let site = &mut self.sites[node.0];
-        site.app.done(id);
         match (&errand, answer) {
             (&Errand::Cancel(serial), Answer::Cancelled(cancelled)) => {
                 self.ledger.cancelled(serial, cancelled)
@@ -135,25 +145,29 @@ impl World {
             (
                 &(Errand::Cancel(serial) | Errand::Confirm(serial) | Errand::Trace(serial)),
                 Answer::Refused(Refusal::UnknownMessage(_)),
-            ) => self.ledger.unknown(self.now, serial),
+            ) => self.ledger.unknown(serial),
             (&Errand::Trace(serial), Answer::Copies(queues)) => {
                 for copy in self.ledger.listed_copies(serial, &queues) {
                     self.errand(node, Errand::Trace(copy));
                 }
             }
             (Errand::ListSites, Answer::Sites(sites)) => self.ledger.shown(self.now, &site.spec.name, sites),
-            (Errand::ListRetained, Answer::Retained(values, None)) => {
+            (Errand::ListRetained, Answer::Retained(mut values, None)) => {
+                values.iter_mut().for_each(|value| drop(self.ledger.recognise(value)));
                 self.ledger.retains(&site.spec.name, &values)
             }
             (Errand::AskHealth(_), Answer::Fleet(fleet)) => site.fleet = Some(fleet),
             (Errand::PauseLink(..), Answer::Refused(Refusal::UnknownLink(_))) => {}
+            // The consumer of the temporary queue has left since the subscription was first asked for.
+            (Errand::Subscribe(_), Answer::Refused(Refusal::NoSuchQueue(queue))) if queue.is_temporary() => {}
+            (Errand::Revoke(revocation), Answer::Tended(..)) => self.ledger.revoked(&revocation.name, &site.spec.name),
             (_, Answer::Tended(_, Rest::Done)) => {}
             (_, Answer::Tended(..)) => self.errand(node, errand),
-            (Errand::ListDead, Answer::DeadLetters(letters, rest)) => {
-                letters.iter().for_each(|letter| self.ledger.buried(self.now, &site.spec.name, letter));
+            (Errand::ListDead | Errand::RetryDead, Answer::DeadLetters(letters, rest)) => {
+                self.dead_listed(node, letters, matches!(errand, Errand::RetryDead));
                 if let Rest::More(after) = rest {
                     let request = Request::Tend(Tend::ListDead(Selection { after, ..Selection::default() }));
-                    site.app.ask(request, Purpose::Errand(errand));
+                    self.sites[node.0].app.ask(request, Purpose::Errand(errand));
                 }
             }
             (_, answer) => {

@@ -1,72 +1,80 @@
 //! Large bodies, as an application hands them in and reads them: part by part.
 
 use bytes::Bytes;
-use waypost_mcl::protocol::{Answer, Request, RequestId};
-use waypost_mcl::{Full, Message, Refusal};
+use waypost_mcl::protocol::{Answer, Request, Verdict};
+use waypost_mcl::{Content, Full, Message, Refusal};
 
 use super::app::Purpose;
+use super::consumers::Decided;
 use super::{Node, World};
-use crate::ledger::Serial;
+use crate::ledger::Parts;
 
 /// One part of one attempt to hand a body in.
-#[derive(Clone, Copy)]
 pub(super) struct Upload {
-    serial: Serial,
+    parts: Parts,
+    /// The request that the body is the reply to, if it is one.
+    request: Option<Box<Decided>>,
     name: u64,
     index: u32,
 }
 
 impl World {
-    /// Uploads a message's body, and then sends the message.
-    pub(super) fn upload(&mut self, node: Node, serial: Serial) {
+    /// Uploads a body, and then sends its message or replies to `request` with it.
+    pub(super) fn upload(&mut self, node: Node, parts: Parts, request: Option<Box<Decided>>) {
         let name = self.sites[node.0].app.next_id().0;
-        self.upload_part(node, Upload { serial, name, index: 0 });
+        self.upload_part(node, Upload { parts, request, name, index: 0 });
     }
 
     fn upload_part(&mut self, node: Node, upload: Upload) {
-        let (entry, Upload { name, index, .. }) = (self.ledger.entry(upload.serial), upload);
+        let Upload { parts, name, index, .. } = upload;
         // Half are like a pipe, whose size is not known ahead.
-        let size = (name % 2 == 0).then_some(entry.size as u64);
-        let request = Request::Upload { upload: name, size, index, data: entry.part(index) };
+        let size = (name % 2 == 0).then_some(parts.size as u64);
+        let request = Request::Upload { upload: name, size, index, data: parts.part(index) };
         self.sites[node.0].app.ask(request, Purpose::Upload(upload));
     }
 
-    pub(super) fn upload_answered(&mut self, node: Node, id: RequestId, upload: Upload, answer: Answer) {
-        let (serial, site) = (upload.serial, &mut self.sites[node.0]);
-        site.app.done(id);
+    pub(super) fn upload_answered(&mut self, node: Node, upload: Upload, answer: Answer) {
+        let site = &mut self.sites[node.0];
         match answer {
-            Answer::Uploaded(_) if upload.index + 1 < self.ledger.entry(serial).parts() => {
-                self.upload_part(node, Upload { index: upload.index + 1, ..upload })
+            Answer::Uploaded(_) if upload.index + 1 < upload.parts.count() => {
+                return self.upload_part(node, Upload { index: upload.index + 1, ..upload });
             }
-            Answer::Uploaded(handle) => {
-                let (mut batch, large) =
-                    (self.batch(&[serial]), self.ledger.entry(serial).large_body(handle));
-                let content = &mut batch.messages[0];
-                (content.body, content.large) = (Bytes::new(), large);
-                let app = &mut self.sites[node.0].app;
-                let send = app.ask(Request::Send(batch), Purpose::Send(vec![serial]));
-                app.uploads.insert(send, upload.name);
-            }
+            Answer::Uploaded(handle) => return self.uploaded(node, upload, handle),
             Answer::Refused(Refusal::Full(Full::Large { .. } | Full::Disk { .. })) => {
-                site.app.discard(upload.name);
-                self.ledger.had_no_room(serial);
+                self.ledger.had_no_room(&site.spec.name, upload.parts)
             }
-            Answer::Refused(Refusal::NoSuchBody) => {
-                site.app.discard(upload.name);
-                self.ledger.lost_upload(serial);
-            }
-            answer => self.ledger.broken(format!("{} answered an upload with {answer:?}", site.spec.name)),
+            Answer::Refused(Refusal::NoSuchBody) => self.ledger.lost_upload(&site.spec.name, upload.parts),
+            answer => return self.unexpected(node, &answer),
         }
+        site.app.discard(upload.name);
+        // The consumer gives a small reply instead.
+        upload.request.into_iter().for_each(|decided| self.settle_leases(node, vec![*decided]));
+    }
+
+    fn uploaded(&mut self, node: Node, Upload { parts, request, name, .. }: Upload, handle: u64) {
+        let enlarge = |content: &mut Content| (content.body, content.large) = (Bytes::new(), Some(parts.body(handle)));
+        let (request, purpose) = match request {
+            Some(decided) => {
+                let mut reply = Content::default();
+                enlarge(&mut reply);
+                (Request::Settle(vec![(decided.0.clone(), Verdict::Reply(reply))]), Purpose::Settle(vec![*decided]))
+            }
+            None => {
+                let mut batch = self.batch(&[parts.serial]);
+                enlarge(&mut batch.messages[0]);
+                (Request::Send(batch), Purpose::Send(vec![parts.serial]))
+            }
+        };
+        let app = &mut self.sites[node.0].app;
+        let id = app.ask(request, purpose);
+        app.uploads.insert(id, name);
     }
 
     /// Asks for every part of a large message, and gives it the body by which the ledger knows it.
     pub(super) fn download(&mut self, node: Node, message: &mut Message) {
-        let Some(large) = message.content.large.take() else { return };
-        let Some(serial) = self.ledger.known_by(&large) else { return };
-        message.content.body = self.ledger.entry(serial).content().body;
+        let Some((large, parts)) = self.ledger.recognise(message) else { return };
         for index in 0..large.parts {
-            let request = Request::Download((*large).clone(), index);
-            self.sites[node.0].app.ask(request, Purpose::Download(serial, index));
+            self.sites[node.0].app.ask(Request::Download(large.clone(), index), Purpose::Download(parts, index));
         }
     }
 }

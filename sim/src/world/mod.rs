@@ -1,13 +1,18 @@
 //! The virtual clock, network and disks, with a real core at every site.
 
 mod app;
+mod consumers;
+mod dead;
 mod errands;
 mod indirect;
 mod large;
 mod network;
+mod pipelines;
 mod signing;
 mod site;
 mod sticks;
+#[cfg(test)]
+mod tampering;
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -21,8 +26,9 @@ use waypost_agent::core::Core;
 use waypost_mcl::SiteName;
 
 use crate::ledger::Ledger;
-pub(crate) use app::NOTES;
-pub use app::{Habit, Order, Reply};
+pub use app::Order;
+pub(crate) use consumers::{Decision, NOTES};
+pub use consumers::{Habit, Reply};
 pub use errands::Errand;
 use network::{Connection, End, Link};
 pub use network::{Cut, Line, LinkNo, LinkSpec, LinkUse};
@@ -98,8 +104,11 @@ pub struct World {
     ledger: Ledger,
     frames: u64,
     keeps_hops: bool,
+    checks_links: bool,
     is_indirect: bool,
     trace: Option<Vec<String>>,
+    #[cfg(test)]
+    tamper: tampering::Tamper,
 }
 
 impl World {
@@ -124,8 +133,11 @@ impl World {
             ledger: Ledger::default(),
             frames: 0,
             keeps_hops: false,
+            checks_links: false,
             is_indirect: false,
             trace: None,
+            #[cfg(test)]
+            tamper: Default::default(),
         }
     }
 
@@ -137,6 +149,16 @@ impl World {
     /// Has the ledger note every link that a message crosses, from now on.
     pub fn keep_hops(&mut self) {
         self.keeps_hops = true;
+    }
+
+    /// Has the ledger check the order in which messages leave on each link, from now on.
+    pub fn check_priority_on_links(&mut self) {
+        self.checks_links = true;
+    }
+
+    /// The true date, as a time since 1970.
+    pub fn true_date(&self) -> Duration {
+        self.start_date + self.now
     }
 
     /// What has been written down, a line for each event.
@@ -212,7 +234,7 @@ impl World {
     pub fn run_until(&mut self, end: Duration) {
         while self.next_event().is_some_and(|at| at <= end) {
             let Scheduled { at, event, .. } = self.agenda.pop().expect("it was just seen");
-            self.now = at;
+            self.set_time(at);
             match event {
                 Event::Poll(node) => self.poll(node),
                 Event::Committed { node, start } => self.committed(node, start),
@@ -225,7 +247,12 @@ impl World {
                 Event::Lost(end) => self.lost(end),
             }
         }
-        self.now = self.now.max(end);
+        self.set_time(self.now.max(end));
+    }
+
+    fn set_time(&mut self, now: Duration) {
+        self.now = now;
+        self.ledger.set_time(now);
     }
 
     /// Lets so much time pass.

@@ -359,12 +359,17 @@ impl World {
         let (epoch, link) = (connection.epochs[1 - end.side], connection.link);
         let peer = self.peer(&self.links[link.0].spec, end.side, epoch);
         self.note(node, |world| format!("is connected to {}", world.name(other)));
+        self.ledger.map_changed();
         self.input(node, Input::LinkUp(end.id(), peer));
         self.tell_pace(end);
     }
 
     pub(super) fn send_frame(&mut self, node: Node, id: LinkId, frame: Bytes) {
         let end = self.end(node, id);
+        if self.checks_links {
+            let next = &self.sites[self.node(end.other()).0].spec.name;
+            self.ledger.frame_left(node, id, next, &frame);
+        }
         if !self.is_alive(end) {
             return;
         }
@@ -385,6 +390,7 @@ impl World {
         connection.last_arrival[1 - end.side] = arrives;
         self.links[connection.link.0].usage.bytes[end.side] += bytes as u64;
         self.frames += 1;
+        self.ledger.frame_takes(arrives - self.now);
 
         self.schedule(sent, Event::Flushed(end, frame.len()));
         self.schedule(arrives, Event::Frame(end.other(), frame));
@@ -401,10 +407,15 @@ impl World {
             let (node, from) = (self.node(end), self.node(end.other()));
             self.note(node, |world| format!("  from {}: {}", world.name(from), describe_frame(&frame)));
             let sender = self.name(from).clone();
-            if self.keeps_hops
+            if (self.keeps_hops || self.checks_links)
                 && let Some(whole) = self.sites[node.0].overheard.overhear(end.id(), &sender, &frame)
             {
-                self.ledger.crossed(&whole, Hop { at: self.now, from, to: node });
+                if self.keeps_hops {
+                    self.ledger.crossed(&whole, Hop { at: self.now, from, to: node });
+                }
+                if self.checks_links {
+                    self.ledger.frame_arrived(node, &whole);
+                }
             }
             self.input(node, Input::Frame(end.id(), frame));
         }
@@ -415,7 +426,6 @@ impl World {
         let (node, other) = (self.node(end), self.node(end.other()));
         if self.is_alive(end) {
             self.note(node, |world| format!("has lost its connection to {}", world.name(other)));
-            self.ledger.has_lost_links = true;
             self.input(node, Input::LinkDown(end.id()));
         }
         self.finish(end, false);
@@ -450,6 +460,7 @@ impl World {
         if was == Life::Over {
             return;
         }
+        self.ledger.map_changed();
         self.sites[node.0].overheard.cut(end.id());
         let link = &mut self.links[connection.link.0];
         if connection.life == [Life::Over; 2] {

@@ -5,16 +5,21 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use rand::RngExt;
-use waypost_agent::core::{Core, Input, Joiner, Member, Output, Settings, WriteBatch, salvage};
+use waypost_agent::core::{
+    BootId, Core, Input, Joiner, Member, Output, Settings, WriteBatch, restored_row, salvage,
+};
 use waypost_agent::memory::MemoryDisk;
 use waypost_mcl::health::Fleet;
-use waypost_mcl::{Address, Failure, QueueStatus, SiteName};
+use waypost_mcl::{QueueStatus, SiteName};
 
 use super::app::App;
 use super::network::LinkNo;
 use super::signing::{self, Checksum};
 use super::{Event, Node, World};
 use crate::ledger::{Serial, serials_in_row};
+
+/// An agent that wakes so often in quick succession, with no input or commit between, is in a loop.
+const SPINNING: u32 = 20_000;
 
 /// How a machine is set up.
 #[derive(Clone, Debug)]
@@ -74,6 +79,9 @@ pub(super) struct Site {
     pub(super) overheard: Joiner,
     disk: MemoryDisk,
     starts: u64,
+    /// How often its power has failed, and whether its agent has yet to start since.
+    boots: u64,
+    is_freshly_booted: bool,
     commits: u64,
     /// By how many seconds its date is ahead.
     skew: i64,
@@ -82,6 +90,8 @@ pub(super) struct Site {
     /// The inputs that wait because the core is congested.
     held_back: VecDeque<Input>,
     poll_at: Option<Duration>,
+    /// How often the agent has woken within a millisecond of its last waking, since it last had an input.
+    hasty_polls: u32,
 }
 
 impl Site {
@@ -90,9 +100,9 @@ impl Site {
     }
 
     pub(super) fn unsettled(&self) -> Option<String> {
-        let unanswered = self.app.unanswered();
         self.holding().or_else(|| {
-            (unanswered > 0 && !self.retired).then(|| format!("has {unanswered} unanswered requests"))
+            let first = self.app.waiting().next().filter(|_| !self.retired)?;
+            Some(format!("has {} unanswered requests, the first {:.120}", self.app.waiting().count(), format!("{first:?}")))
         })
     }
 
@@ -106,6 +116,14 @@ impl Site {
         let counts =
             [(status.outbox, "in its outbox"), (status.arriving, "arriving"), (queued, "in its queues")];
         counts.into_iter().find(|&(count, _)| count > 0).map(|(count, what)| format!("has {count} {what}"))
+    }
+
+    fn boot(&self, node: Node) -> BootId {
+        (u128::from(self.boots) << 64 | node.0 as u128).to_be_bytes()
+    }
+
+    fn lose_power(&mut self) {
+        (self.boots, self.is_freshly_booted) = (self.boots + 1, true);
     }
 
     fn stored(&self) -> BTreeSet<Serial> {
@@ -129,25 +147,8 @@ impl World {
 
     fn add_machine(&mut self, spec: SiteSpec, disk: MemoryDisk) -> Node {
         let node = Node(self.sites.len());
-        for (queue, _) in spec.settings.queues.iter().filter(|(_, settings)| settings.drops_oldest) {
-            self.ledger.is_lossy(Address::new(queue.clone(), Some(spec.name.clone())), Failure::Dropped);
-        }
-        for (queue, _) in spec.settings.queues.iter().filter(|(_, settings)| settings.allow_from.0.is_some())
-        {
-            self.ledger.is_lossy(Address::new(queue.clone(), Some(spec.name.clone())), Failure::NotAllowed);
-        }
-        for (queue, _) in spec.settings.queues.iter().filter(|(_, settings)| settings.retention.is_some()) {
-            self.ledger.is_stream(Address::new(queue.clone(), Some(spec.name.clone())));
-        }
-        if spec.settings.max_bytes < 1 << 30 {
-            self.ledger.is_cramped(&spec.name);
-        }
-        for queue in spec.settings.services() {
-            self.ledger.is_service(Address::new(queue.clone(), Some(spec.name.clone())));
-        }
-        for subscription in &spec.settings.subscriptions {
-            self.ledger.subscribing(&spec.name, subscription);
-        }
+        self.ledger.configured(&spec.name, &spec.settings);
+        self.ledger.commit_takes(spec.sync);
         self.machines.entry(spec.name.clone()).or_default().push(node);
         self.sites.push(Site {
             spec,
@@ -160,12 +161,15 @@ impl World {
             overheard: Joiner::default(),
             disk,
             starts: 0,
+            boots: 0,
+            is_freshly_booted: true,
             commits: 0,
             skew: 0,
             fault: None,
             is_disk_full: false,
             held_back: VecDeque::new(),
             poll_at: None,
+            hasty_polls: 0,
         });
         self.start(node);
         node
@@ -179,11 +183,15 @@ impl World {
         }
         let (tables, trust) = (Box::new(site.disk.clone()), Box::new(Checksum(site.member())));
         match Core::recover(self.now, site.spec.settings.clone(), self.rng.random(), tables, trust) {
-            Ok(core) => {
+            Ok(mut core) => {
+                core.set_boot(self.now, site.boot(node));
+                if std::mem::take(&mut site.is_freshly_booted) {
+                    self.ledger.time_uncounted(&site.spec.name);
+                }
                 let epoch = core.epoch();
                 site.core = Some(core);
                 site.starts += 1;
-                self.ledger.started(epoch);
+                self.ledger.started(node, &site.spec.name, epoch);
                 self.note(node, |_| format!("starts, in epoch {epoch:?}"));
                 self.drain(node);
                 self.connect_app(node);
@@ -206,20 +214,34 @@ impl World {
     /// Restarts the agent with other settings.
     pub fn reconfigure(&mut self, node: Node, change: impl FnOnce(&mut Settings)) {
         self.stop(node);
-        change(&mut self.sites[node.0].spec.settings);
+        self.change_settings(node, change);
         self.start(node);
     }
 
     /// Gives the agent other settings as it runs.
     pub fn reload(&mut self, node: Node, change: impl FnOnce(&mut Settings)) {
         self.note(node, |_| "reloads");
-        change(&mut self.sites[node.0].spec.settings);
+        self.change_settings(node, change);
         self.input(node, Input::Reconfigure(Box::new(self.sites[node.0].spec.settings.clone())));
     }
 
-    /// Cuts the power. A commit that is under way may or may not reach the disk.
+    fn change_settings(&mut self, node: Node, change: impl FnOnce(&mut Settings)) {
+        let SiteSpec { name, settings, .. } = &mut self.sites[node.0].spec;
+        change(settings);
+        self.ledger.configured(name, settings);
+    }
+
+    /// Cuts the power, so the next start is in a new boot. A commit that is under way may or may not reach the disk.
     pub fn crash(&mut self, node: Node) {
         self.note(node, |_| "loses power");
+        self.sites[node.0].lose_power();
+        let written = self.rng.random();
+        self.halt(node, written, false);
+    }
+
+    /// Kills the agent as SIGKILL does. It is like a power cut, but the machine stays in the same boot.
+    pub fn kill(&mut self, node: Node) {
+        self.note(node, |_| "is killed");
         let written = self.rng.random();
         self.halt(node, written, false);
     }
@@ -227,7 +249,9 @@ impl World {
     /// Has another program take all that is free of a machine's disk, or give it back.
     pub fn fill_disk(&mut self, node: Node, is_full: bool) {
         self.note(node, |_| if is_full { "its disk is full" } else { "its disk has space" });
-        self.ledger.is_cramped(&self.sites[node.0].spec.name);
+        if is_full {
+            self.ledger.disk_filled(&self.sites[node.0].spec.name);
+        }
         self.sites[node.0].is_disk_full = is_full;
         self.poll_by(node, self.now);
     }
@@ -250,13 +274,14 @@ impl World {
 
     /// The date by a machine's clock: the time since 1970.
     pub(super) fn date(&self, node: Node) -> Duration {
-        let date = self.start_date + self.now;
+        let date = self.true_date();
         Duration::new(date.as_secs().saturating_add_signed(self.sites[node.0].skew), date.subsec_nanos())
     }
 
     /// Has a machine's date jump by so many seconds.
     pub fn step_clock(&mut self, node: Node, seconds: i64) {
         self.note(node, |_| format!("its clock jumps by {seconds} s"));
+        self.ledger.clock_stepped(&self.sites[node.0].spec.name, self.date(node));
         let skew = &mut self.sites[node.0].skew;
         *skew = skew.saturating_add(seconds);
         self.poll_by(node, self.now);
@@ -268,13 +293,27 @@ impl World {
         Backup(self.sites[node.0].disk.snapshot())
     }
 
-    /// Cuts the power and puts a copy in the disk's place. The default [`Backup`] is an empty disk.
+    /// Cuts the power and restores a backup, which marks the store as restored. The default [`Backup`] wipes the disk.
     pub fn restore(&mut self, node: Node, backup: &Backup) {
+        self.put_back(node, backup);
+        if !backup.0.rows().is_empty() {
+            let [key, value] = restored_row();
+            self.sites[node.0].disk.apply(&WriteBatch::new([(key, Some(value))].into()));
+        }
+    }
+
+    /// Cuts the power and puts a copy in the disk's place, with nothing to tell the agent that it is an older one.
+    pub fn swap_disk(&mut self, node: Node, backup: &Backup) {
+        self.ledger.loss_hidden(&self.sites[node.0].spec.name);
+        self.put_back(node, backup);
+    }
+
+    fn put_back(&mut self, node: Node, backup: &Backup) {
         self.crash(node);
         let site = &mut self.sites[node.0];
         let before = site.stored();
         site.disk = backup.0.snapshot();
-        self.ledger.store_lost(self.now, node, &site.spec.name, [&before, &site.stored()]);
+        self.ledger.store_lost(node, &site.spec.name, [&before, &site.stored()]);
         self.note(
             node,
             |_| if backup.0.rows().is_empty() { "is wiped" } else { "is put back to an older copy" },
@@ -295,7 +334,8 @@ impl World {
             Ok(())
         });
         if lost > 0.0 {
-            self.ledger.store_lost(self.now, node, &site.spec.name, [&before, &site.stored()]);
+            self.ledger.loss_hidden(&site.spec.name);
+            self.ledger.store_lost(node, &site.spec.name, [&before, &site.stored()]);
         }
         self.ledger.salvaged(node, lost > 0.0);
         match salvaged {
@@ -315,6 +355,8 @@ impl World {
         self.note(node, |_| "is cloned");
         let site = &self.sites[node.0];
         self.ledger.cloned(&site.spec.name, true);
+        // The clone's clock is right, whatever the original's shows.
+        self.ledger.clock_stepped(&site.spec.name, self.date(node));
         let (spec, disk, habits) = (site.spec.clone(), site.disk.snapshot(), site.app.habits());
         let clone = self.add_machine(spec, disk);
         habits.into_iter().for_each(|(queue, habit)| self.consume(clone, &queue, habit));
@@ -359,6 +401,7 @@ impl World {
 
     fn handle(&mut self, node: Node, input: Input) {
         let now = self.now;
+        self.sites[node.0].hasty_polls = 0;
         if let Some(Err(error)) = self.core(node).map(|core| core.handle(now, input)) {
             self.fail(node, &error);
         }
@@ -399,6 +442,9 @@ impl World {
             }
         }
         if let Some(at) = self.core(node).map(|core| core.next_wakeup()) {
+            let site = &mut self.sites[node.0];
+            site.hasty_polls = if at < self.now + Duration::from_millis(1) { site.hasty_polls + 1 } else { 0 };
+            assert!(site.hasty_polls < SPINNING, "{} keeps waking, and commits nothing", site.spec.name);
             // The core counts in microseconds, and this clock may stand between two.
             self.poll_by(node, at.max(self.now + Duration::from_micros(1)));
         }
@@ -450,7 +496,9 @@ impl World {
             format!("{what}, which {} the disk", if fault.written { "reached" } else { "did not reach" })
         });
         self.halt(node, fault.written, !fault.power);
-        if !fault.power {
+        if fault.power {
+            self.sites[node.0].lose_power();
+        } else {
             self.start(node);
         }
     }

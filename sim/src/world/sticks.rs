@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use waypost_mcl::SiteName;
-use waypost_mcl::protocol::{Answer, Request, RequestId};
+use waypost_mcl::protocol::{Answer, Request};
 
 use super::app::Purpose;
 use super::{Node, World};
@@ -39,6 +39,7 @@ impl World {
     /// Has it hand in those of a stick's pages that are `legible`, by their numbers.
     pub fn import(&mut self, node: Node, stick: StickNo, mut legible: impl FnMut(usize) -> bool) {
         let pages: Vec<_> = (0..self.stick(stick).pages.len()).filter(|&page| legible(page)).collect();
+        self.ledger.time_uncounted(&self.sites[node.0].spec.name);
         self.note(node, |_| format!("reads the pages {pages:?} of {stick:?}"));
         for page in pages {
             let request = Request::Import(self.stick(stick).pages[page].clone());
@@ -52,9 +53,8 @@ impl World {
         &self.sticks[stick.0]
     }
 
-    pub(super) fn stick_answered(&mut self, node: Node, id: RequestId, number: StickNo, answer: Answer) {
+    pub(super) fn stick_answered(&mut self, node: Node, number: StickNo, answer: Answer) {
         let (site, stick) = (&mut self.sites[node.0], &mut self.sticks[number.0]);
-        site.app.done(id);
         match answer {
             Answer::Exported { page, parcels, rest, .. } => {
                 stick.pages.push(page);
@@ -63,7 +63,11 @@ impl World {
                     site.app.ask(Request::Export { site: stick.site.clone(), from }, Purpose::Stick(number));
                 }
             }
-            Answer::Imported { no_room, .. } => stick.no_room += no_room,
+            Answer::Imported { no_room, .. } => {
+                stick.no_room += no_room;
+                self.ledger.time_uncounted(&site.spec.name);
+                self.ledger.map_changed();
+            }
             answer => self.ledger.broken(format!("{} answered {answer:?} about a stick", site.spec.name)),
         }
     }

@@ -1,6 +1,6 @@
 //! A large body arrives whole and once, or ends with a reason, and leaves nothing behind.
 
-use waypost_mcl::Options;
+use waypost_mcl::{Options, Priority};
 use waypost_sim::ledger::Serial;
 use waypost_sim::world::{Backup, Errand};
 
@@ -59,12 +59,15 @@ fn half_a_file_is_dropped_when_its_origin_is_wiped() {
 }
 
 #[test]
-fn a_small_message_overtakes_a_file_unless_they_share_an_order_key() {
-    let keyed = |options: &mut Options| options.order_key = Some("k".into());
-    let (mut mesh, file) = under_way("files@hq", keyed);
-    let (free, bound) = (mesh.send("shop", "files@hq", 1), mesh.send_with("shop", "files@hq", 1, keyed));
+fn a_small_message_overtakes_a_file_only_if_it_is_more_urgent_and_has_another_order_key() {
+    let (mut mesh, file) = under_way("files@hq", |options| options.order_key = Some("k".into()));
+    let urgent = |key: &'static str| {
+        move |options: &mut Options| (options.priority, options.order_key) = (Some(Priority::High), Some(key.into()))
+    };
+    let plain = mesh.send("shop", "files@hq", 1);
+    let [free, bound] = ["l", "k"].map(|key| mesh.send_with("shop", "files@hq", 1, urgent(key)));
     mesh.world.run_for(secs(1));
-    assert_eq!([&free[..], &bound, &[file]].map(|messages| mesh.delivered(messages)), [1, 0, 0]);
+    assert_eq!([&free[..], &plain, &bound, &[file]].map(|messages| mesh.delivered(messages)), [1, 0, 0, 0]);
     leaves_nothing(mesh);
 }
 

@@ -189,7 +189,7 @@ impl Mesh {
 
     #[track_caller]
     pub(crate) fn keeps_its_promises(&mut self) {
-        self.nodes.values().for_each(|&node| self.world.errand(node, Errand::ListDead));
+        self.world.audit();
         self.world.run_for(secs(1));
         let ledger = self.world.ledger();
         let broken =

@@ -81,22 +81,6 @@ fn a_relay_lets_go_of_what_has_expired_and_the_caller_hears_once_the_destination
     assert_eq!(mesh.trace("a", request).state, State::Expired);
 }
 
-#[test]
-fn time_switched_off_counts_only_by_a_date_that_can_be_trusted() {
-    // Whether the system vouches for the date, by how much it is wrong after the stop, and what arrives.
-    for (synchronised, skew, arrives) in [(true, 0, 0), (false, 0, 0), (false, 10 * 365 * DAY as i64, 1)] {
-        let mut mesh = Mesh::with("a-b b-c", |site| site.synchronised = synchronised);
-        mesh.cut("b-c");
-        let message = mesh.send_with("a", "orders@c", 1, |options| options.ttl = Some(secs(3600)));
-        mesh.world.run_for(secs(1));
-        mesh.only(&[]);
-        mesh.world.run_for(secs(DAY));
-        mesh.world.step_clock(mesh.node("b"), skew);
-        mesh.open("b-c", Line::default());
-        mesh.only(&["b", "c"]);
-        assert_eq!(mesh.delivered(&message), arrives, "synchronised {synchronised}, skew {skew}");
-    }
-}
 
 #[test]
 fn a_cancellation_overtakes_the_message_that_it_is_for() {

@@ -1,5 +1,7 @@
 //! Chaos runs: a quick set, and each seed that has found a bug.
 
+mod found;
+
 use waypost_sim::chaos;
 
 #[track_caller]

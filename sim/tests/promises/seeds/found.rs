@@ -1,0 +1,63 @@
+//! Faults that chaos runs have found, each told as a story that does not depend on a seed.
+
+use waypost_agent::core::QueueSettings;
+use waypost_mcl::ReplyTo;
+use waypost_mcl::access::Revocation;
+use waypost_sim::world::{Errand, Habit};
+
+use crate::mesh::{Mesh, secs};
+
+#[test]
+fn a_sender_that_waits_is_answered_when_its_message_is_redirected_to_its_own_site() {
+    let mut mesh = Mesh::of("a-b");
+    mesh.consume("a", "orders", 1);
+    let message = mesh.send("a", "orders@typo", 1)[0];
+    mesh.world.run_for(secs(1));
+    mesh.world.errand(mesh.node("a"), Errand::Confirm(message));
+    mesh.world.run_for(secs(1));
+    mesh.world.errand(mesh.node("a"), Errand::Redirect("typo".parse().unwrap(), "a".parse().unwrap()));
+    mesh.settles_within(10);
+}
+
+#[test]
+fn retried_dead_letters_do_not_overfill_their_queue_at_a_site_that_is_short_of_room() {
+    let mut mesh = Mesh::with("a-b", |site| {
+        site.settings.max_bytes = 8000;
+        let queue = QueueSettings { max_messages: Some(1), max_attempts: Some(1), ..QueueSettings::default() };
+        site.settings.queues.insert("orders".parse().unwrap(), queue);
+    });
+    mesh.world.consume(mesh.node("a"), &"orders".parse().unwrap(), Habit { failures: 1.0, ..Habit::default() });
+    mesh.send("a", "orders@a", 4);
+    mesh.world.run_for(secs(10));
+    mesh.consume("a", "orders", 0);
+    mesh.world.errand(mesh.node("a"), Errand::RetryDead);
+    mesh.world.run_for(secs(10));
+    let status = mesh.status("a");
+    assert_eq!((status.queues[0].ready, status.dead), (1, 3));
+}
+
+#[test]
+fn a_temporary_queue_drops_no_plain_message_to_make_room_for_publications() {
+    let mut mesh = Mesh::with("a-b", |site| site.settings.max_bytes = 20_000);
+    mesh.subscribe("a", "_watch", "prices", None);
+    mesh.consume("a", "_watch", 0);
+    let plain = mesh.send("a", "_watch@a", 1);
+    for _ in 0..30 {
+        mesh.publish("a", "prices", (1, 1000), |_| {});
+        mesh.world.run_for(secs(1));
+    }
+    mesh.consume("a", "_watch", 100);
+    mesh.settles_within(10);
+    assert_eq!(mesh.delivered(&plain), 1);
+}
+
+#[test]
+fn a_request_fails_when_its_site_is_revoked_though_the_caller_never_met_it() {
+    let mut mesh = Mesh::of("shop-hq");
+    let request = mesh.send_with("shop", "orders@stolen", 1, |options| options.reply_to = Some(ReplyTo::Caller))[0];
+    mesh.world.run_for(secs(1));
+    let revocation = Revocation { name: "stolen".parse().unwrap(), below: 1, replaced: false, spared: Vec::new() };
+    mesh.world.errand(mesh.node("hq"), Errand::Revoke(revocation));
+    mesh.world.run_for(secs(10));
+    assert!(mesh.world.ledger().entry(request).answered.is_some());
+}
