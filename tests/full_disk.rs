@@ -126,6 +126,32 @@ fn on_a_disk_that_another_program_keeps_full_the_agent_starts_and_drains_and_the
 }
 
 #[test]
+fn messages_that_expire_on_a_full_disk_do_not_stop_delivery() {
+    for volume in Volume::each() {
+        let mut mesh = Mesh::new();
+        let mut hq = mesh.found("hq");
+        let mut shop = volume.site(&mesh, &hq);
+        shop.start();
+        shop.send_numbered("local", 0..1000);
+        shop.send_numbered("orders@hq", 0..1000);
+        for to in ["stale", "stale@hq"] {
+            shop.command(&format!("send {to} --lines --ttl 3s")).stdin(numbered(0..5000)).ok();
+        }
+        let hog = volume.hog();
+        wait_until("it notices", || shop.log().contains("the disk is full"));
+        wait_until("they have expired", || shop.ready("stale") == 0);
+
+        hq.start();
+        shop.recv_numbered("local", 0..1000);
+        hq.recv_numbered("orders", 0..1000);
+        drop(hog);
+        shop.wait_for_count("outbox", 0);
+        assert_eq!(shop.count("dead") + shop.count("expired_dropped"), 10_000);
+        assert!(!shop.log().contains("the store failed"), "{}", shop.log());
+    }
+}
+
+#[test]
 fn what_has_drained_makes_room_though_nothing_else_is_freed() {
     for volume in Volume::each() {
         let mut mesh = Mesh::new();

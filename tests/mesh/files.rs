@@ -157,7 +157,12 @@ fn a_body_that_a_filter_cannot_judge_is_not_dropped() {
     let matching =
         |arguments: &str| site.command(&format!("recv {arguments} --timeout 0s --where")).arg(filter);
     site.command("subscription add news --queue hot --where").arg(filter).ok();
-    site.command("publish news").stdin(&body).ok();
+    let published = site.command("publish news").stdin(&body).run();
+    assert!(
+        published.status == Some(0) && published.stderr.contains("gets it unfiltered"),
+        "{}",
+        published.stderr
+    );
     site.command("send log").stdin(&body).ok();
     for arguments in ["hot --peek", "log --peek", "log --group audit", "log"] {
         assert!(matching(arguments).run().stdout == body, "{arguments}");

@@ -81,7 +81,9 @@ fn a_key_stores_one_message_across_a_crash_and_refuses_another_body() {
     let keyed = api.with("idempotency-key", "invoice 7");
     let first = keyed.with("traceparent", "one span").post("/v1/send/pay", "84.00").json(202);
     site.crash();
-    assert_eq!(keyed.with("traceparent", "another").post("/v1/send/pay", "84.00").json(202), first);
+    let again = keyed.with("traceparent", "another").post("/v1/send/pay", "84.00").json(202);
+    assert_eq!((&again["id"], &again["duplicate"]), (&first["id"], &json!(true)));
+    assert!(first.get("duplicate").is_none());
     assert_eq!(
         keyed.post("/v1/send/pay", "85.00").problem(409, text(&first, "id"))["kind"],
         "dedup-conflict"
@@ -158,6 +160,9 @@ fn topics_are_published_followed_subscribed_to_and_retained() {
     assert_eq!(site.ready("kept"), 2);
     assert_eq!(bodies(&api.get("/v1/retained/prices.*").json(200)), [r#"{"price":21}"#]);
     assert_eq!(api.get("/v1/retained/prices.milk/body").is(200).text(), r#"{"price":21}"#);
+    api.post("/v1/publish/prices.milk?retain&clear", "a body").is(400);
+    api.post("/v1/publish/prices.milk?retain&clear", "").is(202);
+    assert_eq!((api.get("/v1/retained/prices.*").json(200), site.ready("kept")), (json!([]), 2));
 
     assert_eq!(api.ask("DELETE", "/v1/subscriptions/prices.*?queue=kept", "").json(200)["count"], 1);
     drop(events);

@@ -67,9 +67,9 @@ impl Mailboxes {
         let Mailbox::Queue(name) = mailbox else { return Ok(()) };
         let name = cx.settings.resolve(name).clone();
         let dropped = self.queues.make_room(cx, &name, priority, is_publication && name.is_temporary())?;
-        // Whoever waits for the rest must be looked at again.
-        cx.room.freed |= cx.should_pause();
         if dropped > 0 {
+            // Whoever waits for the rest must be looked at again.
+            cx.room.freed |= cx.should_pause();
             note_dropped(cx, &Address::new(name, Some(cx.site.clone())), dropped);
         }
         Ok(())

@@ -160,8 +160,12 @@ impl Plan {
             return Ok((legs, 1));
         }
         let priority = self.options.priority.unwrap_or_default();
-        let wanted_by = |content| {
-            cx.directory.subscribers(topic, &Subject::new(content, priority, &cx.site, Some(topic)))
+        let mut was_unjudged = false;
+        let mut wanted_by = |content| {
+            let subject = Subject::new(content, priority, &cx.site, Some(topic));
+            let subscribers = cx.directory.subscribers(topic, &subject);
+            was_unjudged |= subject.was_unjudged();
+            subscribers
         };
         let subscribers = wanted_by(&messages[0]);
         // A value has a parcel to itself, so that it can be superseded alone.
@@ -173,6 +177,9 @@ impl Plan {
         };
         if self.options.retain && !retained::has_room(cx, topic) {
             return Err(Refusal::TooManyRetained);
+        }
+        if was_unjudged {
+            self.notices.push(Notice::Unfiltered(topic.clone()));
         }
         let is_first = !std::mem::replace(&mut self.begun, true);
         // A filter that rejects a publication does as its subscriber wishes, which is no cause for a warning.

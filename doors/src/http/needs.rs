@@ -128,12 +128,17 @@ pub(super) struct Publishing {
     /// Drop this site's earlier values of the topic wherever they still wait.
     #[param(value_type = Option<bool>)]
     supersede: Option<Word<bool>>,
+    /// With `retain` and no body: withdraw this site's value of the topic.
+    #[param(value_type = Option<bool>)]
+    clear: Option<Word<bool>>,
 }
 
 impl Publishing {
     pub(super) fn options(self) -> Options {
         let mut options = Options::default();
-        (options.retain, options.supersede) = (is_set(&self.retain), is_set(&self.supersede));
+        options.retain = is_set(&self.retain);
+        options.supersede = is_set(&self.supersede);
+        options.clear = is_set(&self.clear);
         options
     }
 }

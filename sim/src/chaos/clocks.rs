@@ -30,14 +30,22 @@ impl Storm<'_> {
         let sites: Vec<_> = (0..self.nodes.len()).filter(|_| self.side.random_bool(0.8)).collect();
         let (skew, loses_power) = (pick(&mut self.side, &SKEWS), self.side.random());
         for &site in &sites {
-            if loses_power { self.world.crash(self.nodes[site]) } else { self.world.kill(self.nodes[site]) }
+            if loses_power {
+                self.world.crash(self.nodes[site])
+            } else {
+                self.world.kill(self.nodes[site])
+            }
             self.set_clock(site, skew);
         }
         // A site and its clone keep taking each other's place, which makes long pauses dear to simulate.
         let pauses = if self.clone.is_some() { &[0, 5000][..] } else { &[0, 5000, 200_000] };
         self.world.run_for(millis(&mut self.side, pauses));
         sites.iter().for_each(|&site| self.world.start(self.nodes[site]));
-        self.count(if loses_power { "clocks wrong together after power loss" } else { "clocks wrong together after a kill" });
+        self.count(if loses_power {
+            "clocks wrong together after power loss"
+        } else {
+            "clocks wrong together after a kill"
+        });
     }
 
     /// Sets right the clocks that would rightly keep a link shut or a message waiting. The others stay wrong.

@@ -37,13 +37,15 @@ impl Storm<'_> {
                 (order.options.due, order.options.ttl) = (Some(Due::At(date)), None);
                 // What is mistyped goes to the first site in the end.
                 let is_its = |site: &_| matches!(&order.to, Recipients::One(to) if to.site() == Some(site));
-                self.needs_the_date.insert(self.mesh.sites.iter().position(|it| is_its(&it.name)).unwrap_or(0));
+                self.needs_the_date
+                    .insert(self.mesh.sites.iter().position(|it| is_its(&it.name)).unwrap_or(0));
                 self.send_from(node, &order);
                 self.count("message for a date");
             }
             8..11 => {
                 for count in [6, 2] {
-                    (order.count, order.options.priority) = (count, Some(pick(&mut self.side, &Priority::ALL)));
+                    (order.count, order.options.priority) =
+                        (count, Some(pick(&mut self.side, &Priority::ALL)));
                     self.send_from(node, &order);
                 }
             }
@@ -62,6 +64,10 @@ impl Storm<'_> {
             self.send_from(node, &order);
             self.world.run_for(Duration::from_millis(500));
         }
-        self.world.consume(node, &queue, Habit { prefetch: pick(&mut self.side, &[1, 1024]), ..Habit::default() });
+        self.world.consume(
+            node,
+            &queue,
+            Habit { prefetch: pick(&mut self.side, &[1, 1024]), ..Habit::default() },
+        );
     }
 }

@@ -226,4 +226,3 @@ pub(super) fn timetable(rng: &mut ChaCha8Rng) -> Timetable {
     }
     Timetable::Dated(contacts)
 }
-

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use waypost_mcl::SiteName;
 
-use super::{FRAME_BUDGET, PATIENCE, QUIET, Storm, draw, members};
+use super::{FRAME_BUDGET, PATIENCE, QUIET, Storm, draw, members, paths};
 use crate::ledger::AMPLE_ROOM;
-use crate::world::{Errand, Habit, World};
+use crate::world::{Errand, Habit, Node, World};
 
 fn progress(world: &World) -> u64 {
     world.ledger().progress() + world.ledger().acceptances()
@@ -83,7 +83,9 @@ impl Storm<'_> {
             self.world.run_for(QUIET);
             settled = self.drain();
         }
-        while !settled && self.world.holds_nothing() && self.enlarge_full_sites() {
+        while !settled
+            && (self.allow_resending() || (self.world.holds_nothing() && self.enlarge_full_sites()))
+        {
             settled = self.drain();
         }
         let world = &mut *self.world;
@@ -100,12 +102,35 @@ impl Storm<'_> {
         world.run_for(QUIET);
 
         let ledger = world.ledger();
-        let owed = [ledger.vanished(&BTreeSet::new()), ledger.unfinished(), ledger.unanswered(), ledger.unread(), ledger.unreported()];
+        let owed = [
+            ledger.vanished(&BTreeSet::new()),
+            ledger.unfinished(),
+            ledger.unanswered(),
+            ledger.unread(),
+            ledger.unreported(),
+        ];
         let mut violations = [owed.concat(), world.unsettled()].concat();
-        if world.frames() > frames {
+        // A relay keeps reporting a copy whose origin no longer knows it, since that may be the only one.
+        let has_copy = |&node: &Node| world.core(node).is_some_and(|core| core.has_stranded_tickets());
+        let may_report = (self.loses_disks || self.member.is_some()) && self.nodes.iter().any(has_copy);
+        if world.frames() > frames && !may_report {
             violations.push(format!("a settled mesh sent {} frames", world.frames() - frames));
         }
         violations
+    }
+
+    /// Relays drop a cancelled parcel, so its origin has to send it again if the recall finds no room at the destination.
+    /// If that has happened in a run that forbids sending again, this allows it. Returns whether it has.
+    fn allow_resending(&mut self) -> bool {
+        let is_forbidden = self.mesh.sites.iter().any(|site| site.settings.limits.resent_parcels == 0);
+        if !is_forbidden || !paths::has_reached("a recall has no room to stand in for its parcel") {
+            return false;
+        }
+        for (&node, site) in self.nodes.iter().zip(&mut self.mesh.sites) {
+            site.settings.limits.resent_parcels = 1;
+            self.world.reconfigure(node, |settings| settings.limits.resent_parcels = 1);
+        }
+        true
     }
 
     /// A site that is full of dead letters, replies and retained values rightly accepts no more until it is given room.

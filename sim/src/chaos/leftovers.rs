@@ -57,8 +57,10 @@ impl Storm<'_> {
             let recovered = self.world.core(node).map(|core| core.status().stored_bytes);
             let (name, rows) = (&site.name, self.world.rows(node));
             let ledger = self.world.ledger();
-            let has_large_value = ledger.retained_at(name).iter().any(|&value| ledger.entry(value).parts() > 0);
-            let passing = PASSING.iter().filter(|(table, _)| !(has_large_value && OF_LARGE_VALUES.contains(table)));
+            let has_large_value =
+                ledger.retained_at(name).iter().any(|&value| ledger.entry(value).parts() > 0);
+            let passing =
+                PASSING.iter().filter(|(table, _)| !(has_large_value && OF_LARGE_VALUES.contains(table)));
             for (_, table) in passing.filter(|(table, _)| rows.iter().any(|(key, _)| key[0] == *table)) {
                 found.push(format!("{name} still has rows of {table}"));
             }

@@ -152,7 +152,8 @@ impl Storm<'_> {
                     order.options.reply_to = Some(ReplyTo::Queue(answers));
                 }
                 let is_published = matches!(order.to, Recipients::Subscribers(_));
-                order.options.strict = is_published && !order.options.retain && is_assured && self.side.random_bool(0.2);
+                order.options.strict =
+                    is_published && !order.options.retain && is_assured && self.side.random_bool(0.2);
                 self.send_from(self.nodes[from], &order);
                 if order.options.retain && self.side.random_bool(0.15) {
                     let mut clear = Order::plain(order.to);

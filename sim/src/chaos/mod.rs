@@ -132,7 +132,9 @@ impl<'a> Storm<'a> {
         let mut side = ChaCha8Rng::seed_from_u64(seed.rotate_left(32));
         many::guard_services(&mut side, &mut mesh);
         if seed % 3 == 1 {
-            mesh.sites.iter_mut().for_each(|site| site.settings.limits.step_work = pick(&mut side, &[32, 64, 256]));
+            mesh.sites
+                .iter_mut()
+                .for_each(|site| site.settings.limits.step_work = pick(&mut side, &[32, 64, 256]));
         }
         let nodes: Vec<_> = mesh.sites.iter().map(|site| world.add_site(site.clone())).collect();
         let (mut links, mut timekeepers) = (Vec::new(), BTreeSet::new());
@@ -378,5 +380,4 @@ impl<'a> Storm<'a> {
             })
         })
     }
-
 }

@@ -26,6 +26,14 @@ impl<S: Subscriber> Layer<S> for Counter {
     }
 }
 
+/// Whether the run that is being counted on this thread has logged these words.
+pub(super) fn has_reached(words: &str) -> bool {
+    tracing::dispatcher::get_default(|dispatch| {
+        let counter = dispatch.downcast_ref::<Counter>();
+        counter.is_some_and(|it| it.0.lock().expect("counting does not panic").contains_key(words))
+    })
+}
+
 pub(super) fn counting<T>(work: impl FnOnce() -> T) -> (T, Counts) {
     let counter = Counter::default();
     let result =

@@ -48,6 +48,8 @@ impl Storm<'_> {
 
     /// Has the consumers that remain take all.
     pub(super) fn calm_temporary(&mut self) {
-        self.temporary.iter().for_each(|&site| self.world.consume(self.nodes[site], &queue(), Habit::default()));
+        self.temporary
+            .iter()
+            .for_each(|&site| self.world.consume(self.nodes[site], &queue(), Habit::default()));
     }
 }

@@ -41,7 +41,8 @@ impl Ledger {
         attempts.given += 1;
         let (nacked, entry) = (attempts.nacked, self.entry(serial));
         let is_one_entry = self.have_both_kept(entry) && !entry.is_retried && !entry.options.retain;
-        let used = (lease.attempt() - 1).max(if is_one_entry { nacked } else { 0 });
+        // A lease that was lost with its consumer raises the attempt's number, but need not count as a failure.
+        let used = if is_one_entry { nacked } else { 0 };
         let has_one_left = self.had_queue(to, |queue| used < queue.max_attempts.unwrap_or(MAX_ATTEMPTS));
         self.report(serial, [(!has_one_left, "P7: {} was delivered after its last attempt had failed")]);
     }
@@ -57,13 +58,21 @@ impl Ledger {
     }
 
     /// The agent has answered that the decision is committed, or that its lease had lapsed.
-    pub(crate) fn decided(&mut self, node: Node, lease: &Lease, message: &Message, decision: Option<Decision>) {
+    pub(crate) fn decided(
+        &mut self,
+        node: Node,
+        lease: &Lease,
+        message: &Message,
+        decision: Option<Decision>,
+    ) {
         let Some((serial, mark)) = self.leased(node, lease, message) else { return };
         self.entries[serial.0].is_being_settled = false;
         match decision {
             Some(Decision::Release) => self.attempts_mut(node, mark, lease).released += 1,
             Some(Decision::Nack) => self.attempts_mut(node, mark, lease).nacked += 1,
-            Some(Decision::End(reply)) if message.offset.is_some() => self.ended_by_group(serial, lease, reply),
+            Some(Decision::End(reply)) if message.offset.is_some() => {
+                self.ended_by_group(serial, lease, reply)
+            }
             Some(Decision::End(reply)) => self.ended(serial, lease, reply),
             None => {}
         }
@@ -95,7 +104,8 @@ impl Ledger {
     pub(super) fn may_be_exhausted(&self, entry: &Entry, to: &Address, count: u32) -> bool {
         let seen = self.attempts_at(entry.mark, to).map(|it| it.given - it.released).max().unwrap_or(0);
         // A connection that breaks as the agent delivers costs an attempt that no consumer saw.
-        let connections = to.site().and_then(|site| self.sites.get(site)).map_or(&[][..], |it| &it.connections);
+        let connections =
+            to.site().and_then(|site| self.sites.get(site)).map_or(&[][..], |it| &it.connections);
         let unseen = connections.iter().filter(|&&at| at >= entry.ordered).count() as u32;
         count <= seen + unseen && self.had_queue(to, |it| count >= it.max_attempts.unwrap_or(MAX_ATTEMPTS))
     }

@@ -8,7 +8,6 @@ use super::{Entry, Ledger, Serial};
 use crate::world::Node;
 
 impl Ledger {
-
     /// The sites that may serve a message, if it is for any.
     pub(super) fn providers<'a>(&'a self, entry: &'a Entry) -> impl Iterator<Item = &'a SiteName> {
         let offers = |service: &&Address| entry.is_for_any() && service.queue() == entry.to.queue();

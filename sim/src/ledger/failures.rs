@@ -40,7 +40,11 @@ impl Ledger {
                 || !self.has_kept(&entry.from, entry)
                 || self.family(mark).into_iter().any(|serial| self.entry(serial).dead)
         };
-        stored.iter().filter(|mark| !may_stay(mark)).map(|mark| format!("a disk still holds {mark:?}")).collect()
+        stored
+            .iter()
+            .filter(|mark| !may_stay(mark))
+            .map(|mark| format!("a disk still holds {mark:?}"))
+            .collect()
     }
 
     /// Whether a message that is neither done nor a dead letter has an excuse.
@@ -55,7 +59,9 @@ impl Ledger {
         let may_fail = |cause| self.is_fair(self.now, entry, &cause);
         // The dead letter, or the receipt that would have made one, may have been on the store that was lost.
         let may_be_dead_unseen = || {
-            [Failure::Expired, Failure::NoSuchQueue, Failure::NotAllowed, Failure::TooLarge].map(may_fail).contains(&true)
+            [Failure::Expired, Failure::NoSuchQueue, Failure::NotAllowed, Failure::TooLarge]
+                .map(may_fail)
+                .contains(&true)
         };
         entry.is_best_effort()
             || entry.is_taken_back
@@ -84,7 +90,8 @@ impl Ledger {
             // Nor can one that has sent the older again, as a retained value.
             Failure::Expired => {
                 self.may_have_expired(entry, at)
-                    || (self.is_superseded(entry) && (entry.options.retain || !self.has_kept(&entry.from, entry)))
+                    || (self.is_superseded(entry)
+                        && (entry.options.retain || !self.has_kept(&entry.from, entry)))
             }
             Failure::Cancelled => entry.cancels > 0,
             Failure::Superseded => self.is_superseded(entry),
@@ -115,8 +122,8 @@ impl Ledger {
     fn may_have_been_dropped(&self, entry: &Entry, to: &Address) -> bool {
         // A publication is dropped at its publisher too, and for a temporary subscriber whatever its settings.
         let is_published = entry.topic().is_some();
-        let is_cramped =
-            to.site().is_some_and(|site| self.is_cramped(site)) || (is_published && self.is_cramped(&entry.from));
+        let is_cramped = to.site().is_some_and(|site| self.is_cramped(site))
+            || (is_published && self.is_cramped(&entry.from));
         self.had_queue(to, |queue| {
             let rivals = || self.entries.iter().filter(|it| it.mark != entry.mark && self.may_enter(it, to));
             let most = if is_cramped || queue.max_bytes.is_some() { Some(1) } else { queue.max_messages };
@@ -136,7 +143,12 @@ impl Ledger {
     }
 
     /// A site has listed a dead letter, and shown its message. Returns the entry that it is for.
-    pub(crate) fn buried(&mut self, site: &SiteName, letter: &DeadLetter, message: &Message) -> Option<Serial> {
+    pub(crate) fn buried(
+        &mut self,
+        site: &SiteName,
+        letter: &DeadLetter,
+        message: &Message,
+    ) -> Option<Serial> {
         if message.outcome.is_some() {
             self.check_dead_outcome(site, letter);
             return None;
@@ -144,9 +156,13 @@ impl Ledger {
         if message.topic.as_ref().is_some_and(Topic::is_of_events) {
             return None;
         }
-        let is_whole = |mark: &Serial| self.entries.get(mark.0).is_some_and(|it| it.content() == message.content);
+        let is_whole =
+            |mark: &Serial| self.entries.get(mark.0).is_some_and(|it| it.content() == message.content);
         let Some(mark) = serials_in(&message.content.body).next().filter(is_whole) else {
-            self.broken(format!("P7: {site} has a dead letter, {:?}, that nobody sent in that form", letter.id));
+            self.broken(format!(
+                "P7: {site} has a dead letter, {:?}, that nobody sent in that form",
+                letter.id
+            ));
             return None;
         };
         self.identify(mark, &letter.id);
@@ -175,7 +191,9 @@ impl Ledger {
             Failure::TooLarge => self.is_cramped(caller),
             Failure::NotAllowed => self.refuses(to, site),
             Failure::Revoked => self.is_revoked(id.origin()),
-            Failure::LateReply => [caller, id.origin()].iter().any(|it| !self.has_kept_since(it, Duration::ZERO)),
+            Failure::LateReply => {
+                [caller, id.origin()].iter().any(|it| !self.has_kept_since(it, Duration::ZERO))
+            }
             _ => self.is_revoked(caller) || to.queue().is_temporary(),
         };
         if !is_fair {
@@ -205,7 +223,8 @@ impl Ledger {
 
     /// A salvage has told its operator that the site no longer holds so many of its messages.
     pub(crate) fn reported_lost(&mut self, first: &MessageId, count: u64) {
-        let serials = Vec::from_iter((0..count).filter_map(|places| self.ids.get(&first.later(places)).copied()));
+        let serials =
+            Vec::from_iter((0..count).filter_map(|places| self.ids.get(&first.later(places)).copied()));
         serials.into_iter().for_each(|serial| self.update(serial, |it| it.destroyed |= it.may_lack_copy));
     }
 }

@@ -44,7 +44,12 @@ impl Entry {
     }
 
     pub(crate) fn body_parts(&self) -> Option<Parts> {
-        self.part_size.map(|part_size| Parts { serial: self.mark, is_reply: false, size: self.size, part_size })
+        self.part_size.map(|part_size| Parts {
+            serial: self.mark,
+            is_reply: false,
+            size: self.size,
+            part_size,
+        })
     }
 
     /// Only a request with a large body gets a large reply.
@@ -96,8 +101,11 @@ impl Ledger {
             }
             Some(_) if parts.is_reply => self.entries[mark.0].reply_parts_read += 1,
             Some(_) => self.entries[mark.0].parts_read += 1,
-            None if !parts.is_reply && self.family(mark).into_iter().any(|it| may_have_ended(self.entry(it))) => {}
-            None => self.broken(format!("{site} lacks part {index} of {parts:?}, which it has just handed out")),
+            None if !parts.is_reply
+                && self.family(mark).into_iter().any(|it| may_have_ended(self.entry(it))) => {}
+            None => {
+                self.broken(format!("{site} lacks part {index} of {parts:?}, which it has just handed out"))
+            }
         }
     }
 }

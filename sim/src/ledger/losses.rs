@@ -25,7 +25,9 @@ impl Ledger {
     pub(crate) fn audited(&mut self, site: &SiteName, status: Status) {
         let Status { losses, expired_dropped, .. } = status;
         let has_lost_store = |site| !self.has_kept_since(site, Default::default());
-        if let Some(loss) = losses.iter().find(|loss| !has_lost_store(&loss.from) && !has_lost_store(&loss.to)) {
+        if let Some(loss) =
+            losses.iter().find(|loss| !has_lost_store(&loss.from) && !has_lost_store(&loss.to))
+        {
             self.broken(format!("{site} reports a loss, though neither end has lost a store: {loss:?}"));
         }
         if expired_dropped > 0 && !self.is_cramped(site) {
@@ -38,7 +40,8 @@ impl Ledger {
     pub(super) fn may_have_given_way(&self, entry: &Entry) -> bool {
         let has_dropped = |site: &SiteName| self.reports.get(site).is_some_and(|it| it.expired_dropped > 0);
         self.is_fair(self.now, entry, &waypost_mcl::Failure::Expired)
-            && (has_dropped(&entry.from) || self.destinations(entry).iter().filter_map(|to| to.site()).any(has_dropped))
+            && (has_dropped(&entry.from)
+                || self.destinations(entry).iter().filter_map(|to| to.site()).any(has_dropped))
     }
 
     /// The losses that no site has reported. It holds in a settled mesh after an audit.
@@ -46,13 +49,18 @@ impl Ledger {
         let has_ended = |entry: &Entry| entry.ended == Some(crate::world::Reply::Answer) || entry.dead;
         let is_gone = |entry: &&Entry| entry.accepted.is_some() && entry.owed && !has_ended(entry);
         let gave_way = |entry: &&Entry| self.may_have_given_way(entry) && !self.has_other_excuse(entry);
-        let missing = self.entries.iter().filter(is_gone).filter(|it| !it.destroyed).filter(gave_way).count() as u64;
+        let missing =
+            self.entries.iter().filter(is_gone).filter(|it| !it.destroyed).filter(gave_way).count() as u64;
         let counted: u64 = self.reports.values().map(|report| report.expired_dropped).sum();
-        let uncounted = (missing > counted)
-            .then(|| format!("P7: {missing} expired messages have no dead letter, and sites have counted {counted}"));
-        let unlisted = self.entries.iter().filter(|entry| self.must_be_listed(entry) && !self.is_listed(entry));
+        let uncounted = (missing > counted).then(|| {
+            format!("P7: {missing} expired messages have no dead letter, and sites have counted {counted}")
+        });
+        let unlisted =
+            self.entries.iter().filter(|entry| self.must_be_listed(entry) && !self.is_listed(entry));
         unlisted
-            .map(|entry| format!("{:?} was lost with a store of {}, and not both ends say so", entry.mark, entry.to))
+            .map(|entry| {
+                format!("{:?} was lost with a store of {}, and not both ends say so", entry.mark, entry.to)
+            })
             .chain(uncounted)
             .collect()
     }
@@ -73,9 +81,12 @@ impl Ledger {
 
     fn is_listed(&self, entry: &Entry) -> bool {
         let to = entry.destination();
-        let is_its = |loss: &&Loss| (&loss.from, &loss.to, loss.queue.as_ref()) == (&entry.from, to, Some(entry.to.queue()));
+        let is_its = |loss: &&Loss| {
+            (&loss.from, &loss.to, loss.queue.as_ref()) == (&entry.from, to, Some(entry.to.queue()))
+        };
         let record = |site| self.reports.get(site).and_then(|report| report.losses.iter().find(is_its));
-        let names_it = |[first, last]: &[MessageId; 2]| entry.id.as_ref().is_some_and(|id| (first..=last).contains(&id));
+        let names_it =
+            |[first, last]: &[MessageId; 2]| entry.id.as_ref().is_some_and(|id| (first..=last).contains(&id));
         record(to).is_some() && record(&entry.from).is_some_and(|loss| loss.ids.iter().any(names_it))
     }
 
@@ -99,7 +110,10 @@ impl Ledger {
         self.report(
             serial,
             [
-                (is_intact && is_duplicate && !is_called_duplicate, "{} was sent again, and not called a duplicate"),
+                (
+                    is_intact && is_duplicate && !is_called_duplicate,
+                    "{} was sent again, and not called a duplicate",
+                ),
                 (is_intact && !is_duplicate && is_called_duplicate, "{} was new, and was called a duplicate"),
             ],
         );

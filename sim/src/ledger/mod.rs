@@ -193,13 +193,20 @@ impl Ledger {
     }
 
     /// Checks the delivery of a message that an application has sent. Returns its mark, if it bears one.
-    fn arrived(&mut self, receiver: Receiver, lease: &Lease, message: &Message, entered: Option<u64>) -> Option<Serial> {
+    fn arrived(
+        &mut self,
+        receiver: Receiver,
+        lease: &Lease,
+        message: &Message,
+        entered: Option<u64>,
+    ) -> Option<Serial> {
         let (node, site) = (receiver.node, self.names[&receiver.node].clone());
         let to = Address::new(lease.place().queue.without_group(), Some(site.clone()));
         let is_as_sent = |entry: &Entry| {
             message.content == entry.content()
                 && (message.topic.as_ref(), message.retained) == (entry.topic(), entry.options.retain)
-                && (message.id.origin(), message.priority) == (&entry.from, entry.options.priority.unwrap_or_default())
+                && (message.id.origin(), message.priority)
+                    == (&entry.from, entry.options.priority.unwrap_or_default())
                 && message.order_key == entry.options.order_key
                 && self.may_enter(entry, &to)
         };
@@ -251,7 +258,10 @@ impl Ledger {
         };
         let faults = [
             (duplicated && (both_kept || is_same_message()), "P3: {} entered its queue twice"),
-            (entry.ended.is_some() && !duplicated && both_kept, "P3: {} was delivered again after it was settled"),
+            (
+                entry.ended.is_some() && !duplicated && both_kept,
+                "P3: {} was delivered again after it was settled",
+            ),
             (message.late && both_kept, "P4: {} is marked late, though no site had lost it"),
         ];
         self.report(serial, faults);

@@ -52,17 +52,23 @@ impl Ledger {
         let Options { priority, route, order_key, retain, .. } = entry.options.clone();
         // A message may wait in another lane for its order key. A dead letter that is retried, and a retained value
         // that is sent to a new subscription, come long after their time.
-        if order_key.is_some() || entry.is_best_effort() || entry.is_retried || (retain && !self.came_live(entry)) {
+        if order_key.is_some()
+            || entry.is_best_effort()
+            || entry.is_retried
+            || (retain && !self.came_live(entry))
+        {
             return;
         }
         let lane =
             |series| (entry.from.clone(), to.clone(), priority.unwrap_or_default(), route.clone(), series);
         let is_rerouted = entry.redirected || entry.is_for_any();
-        let accepted = if is_rerouted { Series::Rerouted(entry.ordered_to.clone()) } else { Series::Accepted };
+        let accepted =
+            if is_rerouted { Series::Rerouted(entry.ordered_to.clone()) } else { Series::Accepted };
         // A large message is handed in only when its upload ends. A site that is being drained refuses sends, and one
         // whose refusal is lost on its way to the client is handed in again later.
         let is_prompt = entry.parts() == 0 && !self.is_site(&entry.from, |facts| facts.is_drained);
-        let handed_in = is_prompt.then(|| (lane(Series::HandedIn(entry.ordered_to.clone())), (entry.mark.0, 0)));
+        let handed_in =
+            is_prompt.then(|| (lane(Series::HandedIn(entry.ordered_to.clone())), (entry.mark.0, 0)));
         for (lane, rank) in [(lane(accepted), self.rank(id))].into_iter().chain(handed_in) {
             let offsets = self.offsets.entry(lane).or_default();
             let before = offsets.range(..rank).next_back().filter(|&(_, &(_, other))| other > offset);
@@ -80,7 +86,8 @@ impl Ledger {
         // Of two with different recipients, the one accepted later may have been handed in first.
         let first = if entry.ordered <= later.ordered { entry } else { later };
         // A new store numbers its queue afresh, so offsets from before it say nothing.
-        if self.has_kept(to.site().unwrap_or(&first.from), first) && !self.may_have_chosen_anew(entry, later) {
+        if self.has_kept(to.site().unwrap_or(&first.from), first) && !self.may_have_chosen_anew(entry, later)
+        {
             if self.has_kept(&first.from, first) {
                 self.broken(format!("P4: {:?} entered {to} before {:?}", later.mark, entry.mark));
             }

@@ -79,7 +79,13 @@ impl Ledger {
 
     /// Checks the turn that a queue has given to a message, and notes it. `entered` is the highest offset in its
     /// delivery. Call it before the entry is marked as delivered.
-    pub(super) fn check_turn_in_queue(&mut self, node: Node, serial: Serial, lease: &Lease, entered: Option<u64>) {
+    pub(super) fn check_turn_in_queue(
+        &mut self,
+        node: Node,
+        serial: Serial,
+        lease: &Lease,
+        entered: Option<u64>,
+    ) {
         let (entry, place) = (self.entry(serial), lease.place());
         let key = (node, place.queue.clone());
         // Such a message has been ready from the moment at which it entered.
@@ -93,7 +99,8 @@ impl Ledger {
             let site = &self.names[&node];
             // A message for a named queue of its own site has entered it by the time it is accepted.
             let is_local = matches!(entry.ordered_to, Recipients::One(_)) && entry.from == *site;
-            let accepted = entry.accepted.filter(|_| is_local && !entry.redirected && self.has_kept(site, entry));
+            let accepted =
+                entry.accepted.filter(|_| is_local && !entry.redirected && self.has_kept(site, entry));
             let had_entered =
                 |turn: &&Turn| turn.entered >= Some(place.offset) || accepted.is_some_and(|at| at < turn.at);
             let waited = || turns.iter().take_while(had_entered);
@@ -103,7 +110,8 @@ impl Ledger {
                     && other.options.order_key.is_none()
                     && !self.may_have_aged(site, other, turn.at - other.ordered, entry.priority())
             });
-            let is_starved = accepted.is_some_and(|accepted| self.is_starved(site, entry, accepted, waited()));
+            let is_starved =
+                accepted.is_some_and(|accepted| self.is_starved(site, entry, accepted, waited()));
             self.report(
                 serial,
                 [
@@ -152,7 +160,10 @@ impl Ledger {
         let last = self.turns.keys.entry((entry.from.clone(), entry.to.clone(), key)).or_insert(rank);
         *last = rank.max(*last);
         let is_overtaken = *last != rank;
-        self.report(serial, [(is_overtaken, "P5: {} was delivered after a later message with its order key")]);
+        self.report(
+            serial,
+            [(is_overtaken, "P5: {} was delivered after a later message with its order key")],
+        );
     }
 
     /// Checks that the consumer holds no other message with the same order key. A lease that `may_lapse` is not noted.
@@ -178,7 +189,10 @@ impl Ledger {
         for serial in serials_in(frame) {
             if self.turns.departures.insert((node, serial)) {
                 let is_passed = self.was_passed_on_link(node, link, next, serial);
-                self.report(serial, [(is_passed, "P5: {} waited for a link while a less urgent message left")]);
+                self.report(
+                    serial,
+                    [(is_passed, "P5: {} waited for a link while a less urgent message left")],
+                );
                 let turn = Turn { serial, at: self.now, entered: None };
                 remember(self.turns.links.entry((node, link)).or_default(), turn);
             }
@@ -224,6 +238,10 @@ impl Ledger {
             };
             is_rival && is_plain(other) && !lane.any(lifts)
         };
-        is_plain(entry) && waited.any(has_passed) && self.has_kept(site, entry) && !may_be_refused() && !may_be_parked()
+        is_plain(entry)
+            && waited.any(has_passed)
+            && self.has_kept(site, entry)
+            && !may_be_refused()
+            && !may_be_parked()
     }
 }

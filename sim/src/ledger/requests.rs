@@ -77,10 +77,11 @@ impl Ledger {
         let entry = &self.entries[serial.0];
         // A dead letter is retried as a plain message, since its request has had its outcome.
         let decided = if entry.is_retried { Some(Reply::Failure) } else { entry.ended };
-        let differs = decided.zip(entry.outcomes.values().flatten().next()).is_some_and(|(it, told)| it != *told)
-            && !entry.ordered_to.are_several()
-            && !self.streams.contains_key(&entry.to)
-            && self.is_intact(entry);
+        let differs =
+            decided.zip(entry.outcomes.values().flatten().next()).is_some_and(|(it, told)| it != *told)
+                && !entry.ordered_to.are_several()
+                && !self.streams.contains_key(&entry.to)
+                && self.is_intact(entry);
         self.report(serial, [(differs, "P6: the outcome of {} is not what its consumer decided")]);
     }
 

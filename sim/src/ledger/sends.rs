@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use waypost_mcl::{Address, Cancelled, Due, Failure, Full, Invalid, MessageId, Refusal, SiteName, State, Trace};
+use waypost_mcl::{
+    Address, Cancelled, Due, Failure, Full, Invalid, MessageId, Refusal, SiteName, State, Trace,
+};
 
 use super::{Entry, Ledger, Serial};
 use crate::world::Node;
@@ -14,7 +16,10 @@ impl Ledger {
     /// The id of a message that this machine has sent and accepted.
     pub(crate) fn id_for(&self, node: Node, serial: Serial) -> Option<MessageId> {
         let entry = self.entry(self.entry(serial).mark);
-        entry.id.clone().filter(|_| entry.sender == node && entry.accepted.is_some() && !entry.is_best_effort())
+        entry
+            .id
+            .clone()
+            .filter(|_| entry.sender == node && entry.accepted.is_some() && !entry.is_best_effort())
     }
 
     /// These messages go in one pipeline, in this order.
@@ -29,7 +34,10 @@ impl Ledger {
     pub(super) fn check_pipeline(&mut self, serial: Serial) {
         let entry = self.entry(serial);
         let leaves_gap = entry.previous_in_pipeline.is_some_and(|it| self.entry(it).accepted.is_none());
-        self.report(serial, [(leaves_gap, "P4: {} was accepted, and an earlier one of its pipeline was not")]);
+        self.report(
+            serial,
+            [(leaves_gap, "P4: {} was accepted, and an earlier one of its pipeline was not")],
+        );
     }
 
     /// An agent has refused what it had not accepted of a batch. Unless the application `provoked` that, the agent must
@@ -86,11 +94,15 @@ impl Ledger {
     /// The sender has been told that no consumer will get the message.
     pub(super) fn never(&mut self, serial: Serial) {
         self.update(serial, |entry| entry.never = true);
-        let was_delivered =
-            |entry: &Entry| entry.delivered.is_some() && self.have_both_kept(entry) && !self.is_untouched(entry);
+        let was_delivered = |entry: &Entry| {
+            entry.delivered.is_some() && self.have_both_kept(entry) && !self.is_untouched(entry)
+        };
         let was_delivered = self.family(serial).into_iter().any(|it| was_delivered(self.entry(it)))
             && !self.entry(serial).is_retried;
-        self.report(serial, [(was_delivered, "{} was delivered, though its sender is told that it never was")]);
+        self.report(
+            serial,
+            [(was_delivered, "{} was delivered, though its sender is told that it never was")],
+        );
     }
 
     pub(crate) fn cancelling(&mut self, serial: Serial) {
@@ -104,7 +116,9 @@ impl Ledger {
         let is_final = !entry.ordered_to.are_several() && self.has_kept(&entry.from, entry);
         match cancelled {
             Cancelled::Yes => self.taken_back(serial),
-            Cancelled::TooLate if is_final || entry.options.retain => self.update(serial, |entry| entry.cancels -= 1),
+            Cancelled::TooLate if is_final || entry.options.retain => {
+                self.update(serial, |entry| entry.cancels -= 1)
+            }
             _ => {}
         }
     }
@@ -159,7 +173,10 @@ impl Ledger {
             (is_open && (entry.cancels > 0 || self.is_superseded(entry)))
                 || (entry.options.strict && *entry.destination() == SiteName::ANY && entry.copies.is_empty())
         };
-        self.entries().filter(|(_, it)| is_in_doubt(it)).map(|(serial, entry)| (entry.sender, serial)).collect()
+        self.entries()
+            .filter(|(_, it)| is_in_doubt(it))
+            .map(|(serial, entry)| (entry.sender, serial))
+            .collect()
     }
 
     /// An operator is sending what a machine holds for the site `from` to the site `to`.

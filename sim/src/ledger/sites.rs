@@ -107,7 +107,8 @@ impl Ledger {
         self.turns.release_keys(node);
         self.is_read(&queue);
         if queue.queue().is_temporary() {
-            let earlier = self.temporary.remove(&queue).filter(|presence| !presence.has_been_deserted(self.now));
+            let earlier =
+                self.temporary.remove(&queue).filter(|presence| !presence.has_been_deserted(self.now));
             if earlier.is_none() {
                 // The queue may be made anew, and then numbers its messages afresh.
                 self.offsets.retain(|(_, to, ..), _| *to != queue);
@@ -209,7 +210,12 @@ impl Ledger {
     }
 
     /// A machine's disk has been replaced. `before` and `after` are the messages of which the two disks hold copies.
-    pub(crate) fn store_lost(&mut self, node: Node, site: &SiteName, [before, after]: [&BTreeSet<Serial>; 2]) {
+    pub(crate) fn store_lost(
+        &mut self,
+        node: Node,
+        site: &SiteName,
+        [before, after]: [&BTreeSet<Serial>; 2],
+    ) {
         self.site_mut(site).lost_store_at = Some(self.now);
         self.streams_lost(site);
         self.topics.store_lost(site);

@@ -31,7 +31,6 @@ impl Ledger {
         log.and_then(|log| log.groups.get(group)).map_or(&[], |group| &group.finished)
     }
 
-
     /// A new store numbers its streams afresh.
     pub(super) fn streams_lost(&mut self, site: &SiteName) {
         for (_, log) in self.streams.iter_mut().filter(|(stream, _)| stream.site() == Some(site)) {
@@ -71,13 +70,7 @@ impl Ledger {
     }
 
     /// Checks the delivery of a message, from this offset of its stream, to one group.
-    pub(super) fn streamed(
-        &mut self,
-        serial: Serial,
-        lease: &Lease,
-        message: &Message,
-        offset: u64,
-    ) {
+    pub(super) fn streamed(&mut self, serial: Serial, lease: &Lease, message: &Message, offset: u64) {
         let entry = &self.entries[serial.0];
         let intact = self.have_both_kept(entry) && self.repeats_allowed(entry) == 0;
         let log = self.streams.entry(entry.to.clone()).or_default();

@@ -90,7 +90,10 @@ impl Ledger {
             serial,
             [
                 (is_early, "P8: {} was delivered before it was due"),
-                (is_late, "P8: {} was delivered after its time to live, though all that time could be counted"),
+                (
+                    is_late,
+                    "P8: {} was delivered after its time to live, though all that time could be counted",
+                ),
             ],
         );
     }

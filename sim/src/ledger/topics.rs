@@ -108,7 +108,6 @@ impl Ledger {
         self.topics.asked.insert((site.clone(), subscription.clone()));
     }
 
-
     pub(crate) fn unsubscribing(&mut self, site: &SiteName, subscription: &Subscription) {
         self.topics.removals.push((site.clone(), subscription.clone()));
     }
@@ -209,11 +208,15 @@ impl Ledger {
         for values in self.topics.values.values() {
             let retained = values.iter().map(|&value| self.entry(value)).filter(|entry| entry.options.retain);
             let last = retained.max_by_key(|entry| entry.id.as_ref().map(|id| self.rank(id)));
-            let is_known = |last: &&Entry| last.id.is_some() && self.has_kept(&last.from, self.entry(values[0]));
+            let is_known =
+                |last: &&Entry| last.id.is_some() && self.has_kept(&last.from, self.entry(values[0]));
             let Some(last) = last.filter(is_known) else { continue };
             for (site, held) in self.topics.retained.iter().filter(|(site, _)| self.has_kept(site, last)) {
                 let older = values.iter().find(|&value| *value != last.mark && held.contains(value));
-                stale.extend(older.map(|older| format!("{site} retains {older:?}, which {:?} has replaced", last.mark)));
+                stale
+                    .extend(older.map(|older| {
+                        format!("{site} retains {older:?}, which {:?} has replaced", last.mark)
+                    }));
             }
             if last.options.clear || self.may_have_expired(last, self.now) {
                 continue;
@@ -234,7 +237,8 @@ impl Ledger {
                 let copy = Entry { to: to.clone(), destroyed: false, ..last.clone() };
                 // A value that its publisher has dropped for want of room, or that was too large, leaves no copy.
                 let may_fail = |cause| self.is_fair(self.now, &copy, &cause);
-                let may_lack_it = may_fail(Failure::TooLarge) || (self.is_cramped(&last.from) && may_fail(Failure::Dropped));
+                let may_lack_it = may_fail(Failure::TooLarge)
+                    || (self.is_cramped(&last.from) && may_fail(Failure::Dropped));
                 let is_missed = (lacks(&asked.0) && !may_lack_it) || !(was_given || self.may_vanish(&copy));
                 if is_missed && !self.is_superseded(&copy) {
                     stale.push(format!("{to} lacks the last value, {:?}", last.mark));

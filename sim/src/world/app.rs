@@ -36,7 +36,15 @@ pub struct Order {
 impl Order {
     /// One small message with the default options.
     pub fn plain(to: Recipients) -> Self {
-        Self { to, options: Options::default(), count: 1, size: 16, part_size: None, reply_size: 8, dedup: false }
+        Self {
+            to,
+            options: Options::default(),
+            count: 1,
+            size: 16,
+            part_size: None,
+            reply_size: 8,
+            dedup: false,
+        }
     }
 }
 
@@ -101,7 +109,6 @@ impl App {
     pub(super) fn waiting(&self) -> impl Iterator<Item = &Request> {
         self.unanswered.values().map(|(request, _)| request).filter(|it| !matches!(it, Request::Poll { .. }))
     }
-
 
     pub(super) fn stop_polling(&mut self) {
         let polls: Vec<_> =
@@ -182,7 +189,8 @@ impl World {
             for reader in address.site().and_then(|site| self.machines.get(site)).cloned().unwrap_or_default()
             {
                 let Site { spec, app, .. } = &self.sites[reader.0];
-                let may_exist = spec.settings.auto_create || spec.settings.queues.contains_key(address.queue());
+                let may_exist =
+                    spec.settings.auto_create || spec.settings.queues.contains_key(address.queue());
                 let is_read = app.consumers.get(address.queue()).is_some_and(|consumer| !consumer.has_left);
                 if may_exist && !is_read && !address.queue().is_temporary() {
                     self.consume(reader, address.queue(), Habit::default());
@@ -190,8 +198,7 @@ impl World {
             }
         }
         let from = self.name(node).clone();
-        let serials: Vec<_> =
-            (0..order.count).map(|_| self.ledger.ordered(node, &from, order)).collect();
+        let serials: Vec<_> = (0..order.count).map(|_| self.ledger.ordered(node, &from, order)).collect();
         self.note(node, |_| format!("sends {serials:?} to {} with {:?}", order.to, order.options));
         serials
     }
@@ -212,7 +219,8 @@ impl World {
     }
 
     pub(super) fn hand_in(&mut self, node: Node, serials: &[Serial]) {
-        let large: Vec<_> = serials.iter().filter_map(|&serial| self.ledger.entry(serial).body_parts()).collect();
+        let large: Vec<_> =
+            serials.iter().filter_map(|&serial| self.ledger.entry(serial).body_parts()).collect();
         if !large.is_empty() {
             return large.into_iter().for_each(|parts| self.upload(node, parts, None));
         }
@@ -290,8 +298,12 @@ impl World {
             (Answer::Notice(Notice::Degraded(unmet, _)), Some(Purpose::Send(serials))) => {
                 self.ledger.predicted(serials, unmet.predicted)
             }
-            (Answer::Notice(Notice::Waiting(full)), Some(Purpose::Send(serials))) => self.ledger.waiting(serials[0], &full),
-            (Answer::Notice(Notice::Duplicate { .. }), Some(Purpose::Send(_))) => drop(app.duplicates.insert(id)),
+            (Answer::Notice(Notice::Waiting(full)), Some(Purpose::Send(serials))) => {
+                self.ledger.waiting(serials[0], &full)
+            }
+            (Answer::Notice(Notice::Duplicate { .. }), Some(Purpose::Send(_))) => {
+                app.duplicates.insert(id);
+            }
             (Answer::Welcome { .. } | Answer::Notice(_) | Answer::Withdrawn, _) => {}
             (Answer::Delivered(messages), _) => self.delivered(node, id, messages),
             (Answer::Accepted { offset, count, first }, Some(Purpose::Send(serials))) => {
@@ -348,7 +360,10 @@ impl World {
                 self.settled(node, &decided, &[]);
                 self.ledger.accepted(serial, &ids[0]);
             }
-            (Purpose::Commit(decided, serial), Answer::Refused(refusal @ (Refusal::Lapsed | Refusal::Full(_)))) => {
+            (
+                Purpose::Commit(decided, serial),
+                Answer::Refused(refusal @ (Refusal::Lapsed | Refusal::Full(_))),
+            ) => {
                 // None of it was done, so the verdicts are given by themselves.
                 self.ledger.transaction_refused(serial, &refusal);
                 self.settle_leases(node, decided);
@@ -358,7 +373,9 @@ impl World {
                 self.ledger.polled(self.now, serial, &outcome);
                 self.note(node, |_| format!("has the outcome of {serial:?}: {:?}", outcome.outcome));
             }
-            (Purpose::Poll(serial), Answer::Refused(Refusal::UnknownRequest(_))) => self.ledger.disowned(serial),
+            (Purpose::Poll(serial), Answer::Refused(Refusal::UnknownRequest(_))) => {
+                self.ledger.disowned(serial)
+            }
             (Purpose::Upload(upload), answer) => self.upload_answered(node, upload, answer),
             (Purpose::Stick(stick), answer) => self.stick_answered(node, stick, answer),
             (Purpose::Errand(errand), answer) => self.errand_answered(node, errand, answer),

@@ -93,7 +93,8 @@ impl World {
         let old = app.consumers.remove(queue);
         old.iter().filter(|old| !old.has_left).for_each(|old| app.say(old.request, Request::Withdraw));
         let working = old.map(|old| old.working).unwrap_or_default();
-        app.consumers.insert(queue.clone(), Consumer { habit, request: RequestId(0), working, has_left: false });
+        app.consumers
+            .insert(queue.clone(), Consumer { habit, request: RequestId(0), working, has_left: false });
         app.subscribe(queue);
         self.speak(node);
     }
@@ -116,7 +117,8 @@ impl World {
         let Some(queue) = messages.first().map(|(lease, _)| lease.place().queue.clone()) else { return };
         messages.iter_mut().for_each(|(_, message)| self.download(node, message));
         let date = self.date(node);
-        let consumer = self.sites[node.0].app.consumers.get_mut(&queue).expect("deliveries follow a consumer");
+        let consumer =
+            self.sites[node.0].app.consumers.get_mut(&queue).expect("deliveries follow a consumer");
         // A consumer that has been replaced has a last turn, on its own terms.
         let has_timed_leases = consumer.habit.lease.is_some() || consumer.request != request;
         let serials = self.ledger.delivered(Receiver { node, date, has_timed_leases }, &messages);
@@ -135,14 +137,16 @@ impl World {
             for done in done.chunks(BATCH) {
                 let mut decided = Vec::new();
                 for (_, lease, message) in done.iter().cloned() {
-                    let decision = match self.rng.random_bool(habit.failures).then(|| self.rng.random_range(0..4)) {
-                        None => Decision::End(Reply::Answer),
-                        Some(0) => Decision::End(Reply::Failure),
-                        Some(1) => Decision::Release,
-                        Some(_) => Decision::Nack,
-                    };
+                    let decision =
+                        match self.rng.random_bool(habit.failures).then(|| self.rng.random_range(0..4)) {
+                            None => Decision::End(Reply::Answer),
+                            Some(0) => Decision::End(Reply::Failure),
+                            Some(1) => Decision::Release,
+                            Some(_) => Decision::Nack,
+                        };
                     self.ledger.deciding(node, &lease, &message, decision);
-                    let request = self.ledger.reply_for(&message).filter(|_| decision == Decision::End(Reply::Answer));
+                    let request =
+                        self.ledger.reply_for(&message).filter(|_| decision == Decision::End(Reply::Answer));
                     match request.and_then(|(serial, _)| self.ledger.entry(serial).reply_parts()) {
                         Some(parts) => self.upload(node, parts, Some((lease, message, decision).into())),
                         None => decided.push((lease, message, decision)),
@@ -171,7 +175,10 @@ impl World {
             Decision::Nack => Verdict::Nack,
             Decision::Release => Verdict::Release,
         };
-        decided.iter().map(|(lease, message, decision)| (lease.clone(), verdict(message, *decision))).collect()
+        decided
+            .iter()
+            .map(|(lease, message, decision)| (lease.clone(), verdict(message, *decision)))
+            .collect()
     }
 
     pub(super) fn settle_leases(&mut self, node: Node, decided: Vec<Decided>) {
@@ -183,14 +190,16 @@ impl World {
     fn transact(&mut self, node: Node, decided: Vec<Decided>) {
         let to = Address::new(NOTES.parse().expect("it is a name"), Some(decided[0].1.id.origin().clone()));
         let serial = self.order(node, &Order::plain(to.into()))[0];
-        let request = Request::Transaction { verdicts: self.verdicts(&decided), sends: vec![self.batch(&[serial])] };
+        let request =
+            Request::Transaction { verdicts: self.verdicts(&decided), sends: vec![self.batch(&[serial])] };
         self.sites[node.0].app.ask(request, Purpose::Commit(decided, serial));
     }
 
     /// The agent has committed these decisions, except those with the indexes in `lapsed`.
     pub(super) fn settled(&mut self, node: Node, decided: &[Decided], lapsed: &[u32]) {
         self.note(node, |_| {
-            let verdicts = Vec::from_iter(decided.iter().map(|(_, message, decision)| (&message.id, decision)));
+            let verdicts =
+                Vec::from_iter(decided.iter().map(|(_, message, decision)| (&message.id, decision)));
             format!("  has settled {verdicts:?}, of which {lapsed:?} had lapsed")
         });
         for (index, (lease, message, decision)) in (0..).zip(decided) {

@@ -39,7 +39,10 @@ impl World {
     /// Whether a machine's operator is still at work on an earlier retry. Two at once could retry one letter twice.
     pub(super) fn is_retrying(&self, node: Node) -> bool {
         self.sites[node.0].app.unanswered.values().any(|(_, purpose)| {
-            matches!(purpose, Purpose::Errand(Errand::RetryDead) | Purpose::ShowDead(_, true) | Purpose::Retry(..))
+            matches!(
+                purpose,
+                Purpose::Errand(Errand::RetryDead) | Purpose::ShowDead(_, true) | Purpose::Retry(..)
+            )
         })
     }
 
@@ -62,9 +65,11 @@ impl World {
         let site = &mut self.sites[node.0];
         let Some(serial) = self.ledger.buried(&site.spec.name, &letter, &message) else { return };
         // One request retries the copies for all queues of that name, and the ledger must know of each beforehand.
-        let is_one_copy = letter.to.site() == Some(&site.spec.name) || self.ledger.entry(serial).mark == serial;
+        let is_one_copy =
+            letter.to.site() == Some(&site.spec.name) || self.ledger.entry(serial).mark == serial;
         if retries && is_one_copy && self.ledger.retrying(serial) {
-            let selection = Selection { ids: vec![letter.id], queue: Some(letter.to.queue().clone()), after: None };
+            let selection =
+                Selection { ids: vec![letter.id], queue: Some(letter.to.queue().clone()), after: None };
             site.app.ask(Request::Tend(Tend::RetryDead(selection)), Purpose::Retry(serial, self.now));
         }
     }
@@ -75,7 +80,8 @@ impl World {
             Answer::Tended(1.., _) => self.ledger.retried(serial, asked),
             // It stays a dead letter, or was retried on an earlier connection. The next audit tells which.
             Answer::Tended(..)
-            | Answer::Refused(Refusal::Full(_) | Refusal::NoSuchQueue(_) | Refusal::UnknownDeadLetter(_)) => {}
+            | Answer::Refused(Refusal::Full(_) | Refusal::NoSuchQueue(_) | Refusal::UnknownDeadLetter(_)) => {
+            }
             answer => self.unexpected(node, &answer),
         }
     }

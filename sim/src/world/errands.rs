@@ -160,7 +160,9 @@ impl World {
             (Errand::PauseLink(..), Answer::Refused(Refusal::UnknownLink(_))) => {}
             // The consumer of the temporary queue has left since the subscription was first asked for.
             (Errand::Subscribe(_), Answer::Refused(Refusal::NoSuchQueue(queue))) if queue.is_temporary() => {}
-            (Errand::Revoke(revocation), Answer::Tended(..)) => self.ledger.revoked(&revocation.name, &site.spec.name),
+            (Errand::Revoke(revocation), Answer::Tended(..)) => {
+                self.ledger.revoked(&revocation.name, &site.spec.name)
+            }
             (_, Answer::Tended(_, Rest::Done)) => {}
             (_, Answer::Tended(..)) => self.errand(node, errand),
             (Errand::ListDead | Errand::RetryDead, Answer::DeadLetters(letters, rest)) => {

@@ -52,12 +52,16 @@ impl World {
     }
 
     fn uploaded(&mut self, node: Node, Upload { parts, request, name, .. }: Upload, handle: u64) {
-        let enlarge = |content: &mut Content| (content.body, content.large) = (Bytes::new(), Some(parts.body(handle)));
+        let enlarge =
+            |content: &mut Content| (content.body, content.large) = (Bytes::new(), Some(parts.body(handle)));
         let (request, purpose) = match request {
             Some(decided) => {
                 let mut reply = Content::default();
                 enlarge(&mut reply);
-                (Request::Settle(vec![(decided.0.clone(), Verdict::Reply(reply))]), Purpose::Settle(vec![*decided]))
+                (
+                    Request::Settle(vec![(decided.0.clone(), Verdict::Reply(reply))]),
+                    Purpose::Settle(vec![*decided]),
+                )
             }
             None => {
                 let mut batch = self.batch(&[parts.serial]);
@@ -74,7 +78,9 @@ impl World {
     pub(super) fn download(&mut self, node: Node, message: &mut Message) {
         let Some((large, parts)) = self.ledger.recognise(message) else { return };
         for index in 0..large.parts {
-            self.sites[node.0].app.ask(Request::Download(large.clone(), index), Purpose::Download(parts, index));
+            self.sites[node.0]
+                .app
+                .ask(Request::Download(large.clone(), index), Purpose::Download(parts, index));
         }
     }
 }

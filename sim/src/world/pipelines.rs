@@ -20,7 +20,8 @@ impl App {
     /// The send `refused` had the id `id`, so the rest of its pipeline is not to be repeated.
     pub(super) fn abandon_pipeline(&mut self, id: RequestId, refused: &Request) {
         let Some(pipeline) = pipeline_of(refused) else { return };
-        let later = self.unanswered.range(id..).filter(|(_, (request, _))| pipeline_of(request) == Some(pipeline));
+        let later =
+            self.unanswered.range(id..).filter(|(_, (request, _))| pipeline_of(request) == Some(pipeline));
         self.abandoned.extend(later.map(|(&id, _)| id));
     }
 }

@@ -102,7 +102,11 @@ impl Site {
     pub(super) fn unsettled(&self) -> Option<String> {
         self.holding().or_else(|| {
             let first = self.app.waiting().next().filter(|_| !self.retired)?;
-            Some(format!("has {} unanswered requests, the first {:.120}", self.app.waiting().count(), format!("{first:?}")))
+            Some(format!(
+                "has {} unanswered requests, the first {:.120}",
+                self.app.waiting().count(),
+                format!("{first:?}")
+            ))
         })
     }
 
@@ -443,7 +447,8 @@ impl World {
         }
         if let Some(at) = self.core(node).map(|core| core.next_wakeup()) {
             let site = &mut self.sites[node.0];
-            site.hasty_polls = if at < self.now + Duration::from_millis(1) { site.hasty_polls + 1 } else { 0 };
+            site.hasty_polls =
+                if at < self.now + Duration::from_millis(1) { site.hasty_polls + 1 } else { 0 };
             assert!(site.hasty_polls < SPINNING, "{} keeps waking, and commits nothing", site.spec.name);
             // The core counts in microseconds, and this clock may stand between two.
             self.poll_by(node, at.max(self.now + Duration::from_micros(1)));

@@ -63,7 +63,8 @@ impl Pair {
         world.check_priority_on_links();
         let [a, b] = ["a", "b"].map(|name| {
             let mut spec = SiteSpec::new(name.parse().unwrap());
-            let jobs = QueueSettings { service: name == "b", max_attempts: Some(3), ..QueueSettings::default() };
+            let jobs =
+                QueueSettings { service: name == "b", max_attempts: Some(3), ..QueueSettings::default() };
             spec.settings.queues.insert("jobs".parse().unwrap(), jobs);
             world.add_site(spec)
         });
@@ -95,8 +96,13 @@ impl Pair {
         self.world.audit();
         self.wait(20);
         let ledger = self.world.ledger();
-        [ledger.violations().to_vec(), ledger.vanished(&Default::default()), ledger.unfinished(), ledger.unanswered()]
-            .concat()
+        [
+            ledger.violations().to_vec(),
+            ledger.vanished(&Default::default()),
+            ledger.unfinished(),
+            ledger.unanswered(),
+        ]
+        .concat()
     }
 }
 
@@ -349,7 +355,8 @@ fn finds_a_large_reply_with_other_bytes() {
         }
     };
     finds("other bytes for part 2", requests(spoil), |pair| {
-        let mut order = Order { part_size: Some(16), reply_size: 1000, ..Order::plain("orders@b".parse().unwrap()) };
+        let mut order =
+            Order { part_size: Some(16), reply_size: 1000, ..Order::plain("orders@b".parse().unwrap()) };
         order.options.reply_to = Some(ReplyTo::Caller);
         pair.world.send(pair.a, &order);
     });

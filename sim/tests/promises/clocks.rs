@@ -107,7 +107,11 @@ fn a_relay_adds_its_time_off_to_the_age_of_what_it_holds() {
         interrupt(&mut mesh, if is_power_lost { World::crash } else { World::kill }, DAY, 0);
         mesh.open("b-c", Line::default());
         mesh.settles_within(30);
-        assert_eq!(mesh.delivered(&message), delivered, "synchronised: {synchronised}, reboot: {is_power_lost}");
+        assert_eq!(
+            mesh.delivered(&message),
+            delivered,
+            "synchronised: {synchronised}, reboot: {is_power_lost}"
+        );
     }
 }
 

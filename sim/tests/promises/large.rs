@@ -62,7 +62,9 @@ fn half_a_file_is_dropped_when_its_origin_is_wiped() {
 fn a_small_message_overtakes_a_file_only_if_it_is_more_urgent_and_has_another_order_key() {
     let (mut mesh, file) = under_way("files@hq", |options| options.order_key = Some("k".into()));
     let urgent = |key: &'static str| {
-        move |options: &mut Options| (options.priority, options.order_key) = (Some(Priority::High), Some(key.into()))
+        move |options: &mut Options| {
+            (options.priority, options.order_key) = (Some(Priority::High), Some(key.into()))
+        }
     };
     let plain = mesh.send("shop", "files@hq", 1);
     let [free, bound] = ["l", "k"].map(|key| mesh.send_with("shop", "files@hq", 1, urgent(key)));

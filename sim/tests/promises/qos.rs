@@ -81,7 +81,6 @@ fn a_relay_lets_go_of_what_has_expired_and_the_caller_hears_once_the_destination
     assert_eq!(mesh.trace("a", request).state, State::Expired);
 }
 
-
 #[test]
 fn a_cancellation_overtakes_the_message_that_it_is_for() {
     let mut mesh = Mesh::of("a-b b-c");

@@ -160,10 +160,16 @@ impl Inbox {
         let label = &parcel.label;
         let mut lane = Lane::load(&cx.store, label, recall.standing)?;
         // Relays have let go of such a parcel, so the recall stands in for it, as a tombstone would.
-        if let Some(numbers) = recall.whole.clone().filter(|numbers| lane.can_stand_in(cx, numbers)) {
-            lane.make_void(&numbers, &Failure::Cancelled);
-            let arrived = Arrived::new(cx, &lane, parcel, numbers, room::cost(0));
-            lane.hold(cx, &Arrived { priority: lane.priority, ..arrived });
+        match recall.whole.clone() {
+            Some(numbers) if lane.can_stand_in(cx, &numbers) => {
+                lane.make_void(&numbers, &Failure::Cancelled);
+                let arrived = Arrived::new(cx, &lane, parcel, numbers, room::cost(0));
+                lane.hold(cx, &Arrived { priority: lane.priority, ..arrived });
+            }
+            Some(numbers) if !lane.is_duplicate(&numbers) => {
+                debug!("a recall has no room to stand in for its parcel; the origin will send that again");
+            }
+            _ => {}
         }
         if !lane.has_entered(recall.number) {
             debug!(origin = %label.from, "a recall has overtaken its message");

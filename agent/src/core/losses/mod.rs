@@ -64,8 +64,12 @@ impl Losses {
     }
 }
 
-/// Records that up to so many messages from one site to a mailbox at another are lost.
+/// Records that up to so many messages from one site to a mailbox at another are lost. A temporary queue would have
+/// ended with its consumer anyway, so nothing is recorded for one, though its requests fail.
 pub(crate) fn record(cx: &mut Context, (from, to): (&SiteName, &SiteName), mailbox: &Mailbox, messages: u64) {
+    if mailbox.as_queue().is_some_and(QueueName::is_temporary) {
+        return;
+    }
     let name = (from.clone(), to.clone(), mailbox.as_queue().cloned());
     if cx.losses.records.len() < RECORDS || cx.losses.records.contains_key(&name) {
         let new =

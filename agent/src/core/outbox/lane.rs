@@ -16,7 +16,7 @@ use crate::core::parcel::{
     Journey, Kind, Label, LaneId, Life, Mailbox, Messages, Predecessor, Signed, Span, Standing,
 };
 use crate::core::post::Terms;
-use crate::core::relay::{Cargo, Relay, Slot, TrackId};
+use crate::core::relay::{Cargo, Relay, TrackId};
 use crate::core::room::{self, Flow};
 use crate::core::shares::Held;
 use crate::core::sharing;
@@ -313,7 +313,7 @@ impl Lane {
 
     /// Deletes a parcel, and its ticket.
     pub(super) fn let_go(&mut self, cx: &mut Context, relay: &mut Relay, kept: &Kept) -> Result<()> {
-        relay.withdraw(cx, &self.track(&cx.site), Slot::At(kept.first))?;
+        relay.withdraw_own(cx, self.id, kept.first)?;
         self.stop_feeding(cx, relay, kept)?;
         self.unhold(cx, kept)
     }

@@ -6,7 +6,7 @@
 use waypost_mcl::Failure;
 use waypost_routing::SiteName;
 
-use super::Outbox;
+use super::{Outbox, Shedding};
 use crate::core::context::Context;
 use crate::core::parcel::Letter;
 use crate::core::relay::Relay;
@@ -32,6 +32,10 @@ impl Outbox {
             let end = if lane.heading.anywhere { relay.departed(cx, id).min(lane.end) } else { lane.end };
             let from = from.max(lane.confirmed);
             if from >= end {
+                // No receipt will free the parcels that are now empty.
+                if !lane.is_settled() && self.drop_lowest(cx, relay, id, Shedding::Expired)? {
+                    self.revoked.insert(id, from);
+                }
                 continue;
             }
             let kept = lane.kept(&cx.store, from)?;

@@ -157,9 +157,8 @@ impl Outbox {
 impl Lane {
     /// Whether its destination has announced a rollback since it last accounted for the lane.
     pub(super) fn needs_check(&self, cx: &Context) -> bool {
-        let is_temporary = self.heading.mailbox.as_queue().is_some_and(|queue| queue.is_temporary());
         let rollback = cx.directory.rollback(&self.heading.site);
-        rollback.is_some() && rollback != self.history.checked && !is_temporary
+        rollback.is_some() && rollback != self.history.checked
     }
 
     /// Tells the destination how far the lane has got. No parcel is on its way, so the probe may take any route.

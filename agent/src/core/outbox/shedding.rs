@@ -78,8 +78,8 @@ impl Outbox {
         lanes.into_iter().map(|lane| lane.id).collect()
     }
 
-    /// Returns whether it could.
-    fn drop_lowest(
+    /// Drops the lowest parcel of an unsettled lane, if it may go. Returns whether it did.
+    pub(super) fn drop_lowest(
         &mut self,
         cx: &mut Context,
         relay: &mut Relay,

@@ -106,8 +106,11 @@ impl Queues {
         let drop_one = |queue: &mut Queue, cx: &mut Context| {
             Ok((drops_any || queue.is_oldest_a_publication(cx)?) && queue.drop_oldest(cx)?)
         };
-        while !cx.admits(&flow, priority) && !cx.should_pause() && self.with(cx, name, drop_one)? {
+        while !cx.admits(&flow, priority) && self.with(cx, name, drop_one)? {
             dropped += 1;
+            if cx.should_pause() {
+                break;
+            }
         }
         Ok(dropped)
     }

@@ -334,6 +334,18 @@ impl Relay {
         Ok(())
     }
 
+    /// Drops the tickets for one of this site's own parcels. One that has come back may be on a track of its own, since
+    /// it has passed some of the sites that its route policy names.
+    pub(crate) fn withdraw_own(&mut self, cx: &mut Context, lane: LaneId, first: u64) -> Result<()> {
+        for track in self.tracks_of(lane, &cx.site) {
+            if !self.tracks[&track].row.id.recalls {
+                self.end(cx, Transfer { track, slot: Slot::At(first) })?;
+                self.review(track);
+            }
+        }
+        Ok(())
+    }
+
     fn end(&mut self, cx: &mut Context, transfer: Transfer) -> Result<()> {
         let Some(mut ticket) = cx.store.get::<Ticket>(&transfer.key())? else { return Ok(()) };
         let track = self.tracks.get_mut(&transfer.track).expect("a track outlives its tickets");

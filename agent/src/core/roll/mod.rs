@@ -134,9 +134,14 @@ impl Roll {
             // One that is outdated is no news.
             Some(Statement::Certificate(lineage)) => drop(self.admit(store, &lineage)),
             Some(Statement::Revocation(revocation, signers)) => {
+                let name = revocation.name.clone();
                 if self.revocations.add(store, paper, revocation, signers) {
                     self.news.push(paper.clone());
                     self.review();
+                    // Requests may be waiting for a site whose key this one has never seen.
+                    if !self.pins.contains_key(&name) && self.is_gone(&name) {
+                        self.changed.insert(name, Fate::Gone);
+                    }
                 }
             }
         }
@@ -166,7 +171,7 @@ impl Roll {
 
     /// Whether the key of a name has been revoked, and no other machine is known to take its place.
     pub(crate) fn is_gone(&self, name: &SiteName) -> bool {
-        self.pins.get(name).is_some_and(|pin| pin.fate >= Fate::Gone)
+        self.pins.get(name).map_or_else(|| self.revocations.have_ended(name), |pin| pin.fate >= Fate::Gone)
     }
 
     pub(crate) fn revocation(&self, index: usize) -> Option<&Bytes> {

@@ -105,6 +105,12 @@ impl Revocations {
         rows.map(|row| row.fate(lineage)).max().unwrap_or(Fate::Good)
     }
 
+    /// Whether the mesh key's last word on a name is that it has been revoked with no replacement.
+    pub(super) fn have_ended(&self, name: &SiteName) -> bool {
+        let by_mesh_key = self.about(name).filter(|row| row.signers.is_empty()).map(|row| &row.revocation);
+        by_mesh_key.max_by_key(|it| (it.below, !it.replaced)).is_some_and(|last| !last.replaced)
+    }
+
     pub(super) fn last_generation(&self, lineage: &Lineage) -> u64 {
         let rows = self.about(&lineage.holder.name).filter(|row| lineage.below(&row.signers).is_some());
         rows.map(|row| row.revocation.below).max().unwrap_or(0)

@@ -96,9 +96,12 @@ pub(crate) fn advance(
         if fate == Fate::Good {
             continue;
         }
-        let how = if fate == Fate::Replaced { "replaced" } else { "revoked" };
-        warn!(site = %name, "a key has been {how}");
-        cx.announce(Event::Revoked, json!({ "name": name, "replaced": fate == Fate::Replaced }));
+        // A new site hears of every revocation that there has ever been, and those are no news to its operator.
+        if cx.roll.pins.contains_key(&name) {
+            let how = if fate == Fate::Replaced { "replaced" } else { "revoked" };
+            warn!(site = %name, "a key has been {how}");
+            cx.announce(Event::Revoked, json!({ "name": name, "replaced": fate == Fate::Replaced }));
+        }
         post.inbox.give_up_on(cx, &name)?;
         if fate != Fate::Replaced && !has_a_key && name != cx.site {
             links.forget(cx, &name);

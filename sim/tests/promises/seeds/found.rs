@@ -3,7 +3,7 @@
 use waypost_agent::core::QueueSettings;
 use waypost_mcl::ReplyTo;
 use waypost_mcl::access::Revocation;
-use waypost_sim::world::{Errand, Habit};
+use waypost_sim::world::{Backup, Errand, Habit};
 
 use crate::mesh::{Mesh, secs};
 
@@ -23,10 +23,15 @@ fn a_sender_that_waits_is_answered_when_its_message_is_redirected_to_its_own_sit
 fn retried_dead_letters_do_not_overfill_their_queue_at_a_site_that_is_short_of_room() {
     let mut mesh = Mesh::with("a-b", |site| {
         site.settings.max_bytes = 8000;
-        let queue = QueueSettings { max_messages: Some(1), max_attempts: Some(1), ..QueueSettings::default() };
+        let queue =
+            QueueSettings { max_messages: Some(1), max_attempts: Some(1), ..QueueSettings::default() };
         site.settings.queues.insert("orders".parse().unwrap(), queue);
     });
-    mesh.world.consume(mesh.node("a"), &"orders".parse().unwrap(), Habit { failures: 1.0, ..Habit::default() });
+    mesh.world.consume(
+        mesh.node("a"),
+        &"orders".parse().unwrap(),
+        Habit { failures: 1.0, ..Habit::default() },
+    );
     mesh.send("a", "orders@a", 4);
     mesh.world.run_for(secs(10));
     mesh.consume("a", "orders", 0);
@@ -54,10 +59,30 @@ fn a_temporary_queue_drops_no_plain_message_to_make_room_for_publications() {
 #[test]
 fn a_request_fails_when_its_site_is_revoked_though_the_caller_never_met_it() {
     let mut mesh = Mesh::of("shop-hq");
-    let request = mesh.send_with("shop", "orders@stolen", 1, |options| options.reply_to = Some(ReplyTo::Caller))[0];
+    let request =
+        mesh.send_with("shop", "orders@stolen", 1, |options| options.reply_to = Some(ReplyTo::Caller))[0];
     mesh.world.run_for(secs(1));
-    let revocation = Revocation { name: "stolen".parse().unwrap(), below: 1, replaced: false, spared: Vec::new() };
+    let revocation =
+        Revocation { name: "stolen".parse().unwrap(), below: 1, replaced: false, spared: Vec::new() };
     mesh.world.errand(mesh.node("hq"), Errand::Revoke(revocation));
     mesh.world.run_for(secs(10));
     assert!(mesh.world.ledger().entry(request).answered.is_some());
+    let is_kept_parcel = |key: &[u8]| key[0] == 3;
+    assert!(!mesh.world.rows(mesh.node("shop")).iter().any(|(key, _)| is_kept_parcel(key)));
+}
+
+#[test]
+fn a_request_fails_when_its_temporary_queue_is_lost_with_the_store() {
+    let mut mesh = Mesh::of("shop-hq");
+    mesh.consume("hq", "_desk", 0);
+    let request =
+        mesh.send_with("shop", "_desk@hq", 1, |options| options.reply_to = Some(ReplyTo::Caller))[0];
+    mesh.world.run_for(secs(1));
+    let (hq, backup) = (mesh.node("hq"), Backup::default());
+    mesh.world.restore(hq, &backup);
+    mesh.world.start(hq);
+    mesh.send("shop", "_desk@hq", 1);
+    mesh.world.run_for(secs(60));
+    assert!(mesh.world.ledger().entry(request).answered.is_some());
+    assert!(mesh.status("shop").losses.is_empty());
 }
