@@ -199,5 +199,5 @@ fn a_restored_destination_has_what_it_had_then_and_gets_all_that_was_not_confirm
     assert!((1..=10_000).contains(&had));
     assert_numbered(&hq.ok(&format!("recv orders --count {had}")), 0..had);
     hq.recv_numbered("orders", 10_100..10_200);
-    hq.agent().wait_to_say("delivered to an earlier store of this site");
+    hq.agent().wait_to_say("are lost with an earlier store of this site");
 }

@@ -198,7 +198,7 @@ fn an_origin_names_what_it_has_lost_and_the_rest_arrives_once_and_in_order() {
     let report = report(&shop, 1).unwrap();
     assert_eq!(Vec::from_iter((0..6).filter(|&it| report.contains(ids[it].trim()))), [0, 2, 5], "{report}");
     assert!(report.contains("in the outbox for orders@hq: 3 saved, 3 lost"), "{report}");
-    shop.command(&format!("trace {}", ids[2])).fails(1, "no record");
+    wait_until("it is known to be lost", || shop.ok(&format!("trace {}", ids[2])).contains("lost"));
     shop.wait_for_trace(ids[3].trim(), "delivered", "hq");
 }
 

@@ -17,10 +17,10 @@ fn take(site: &Site, time: &str) -> (String, Value) {
 fn what_a_dead_consumer_held_is_delivered_again() {
     let site = Mesh::single();
     site.send_numbered("work", 0..2000);
-    let (_unread, pipe) = std::io::pipe().unwrap();
+    let (mut printed, pipe) = std::io::pipe().unwrap();
     site.command("send work --priority high").stdin(vec![b'x'; 1 << 20]).ok();
     let stuck = site.command("recv work --follow").stdout(pipe).spawn();
-    wait_until("it holds messages", || site.leased("work") > 0);
+    std::io::Read::read_exact(&mut printed, &mut [0]).unwrap();
 
     drop(stuck);
     site.wait_for_ready("work", 2001);

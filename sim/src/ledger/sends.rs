@@ -184,7 +184,7 @@ impl Ledger {
         let is_revoked = self.is_revoked(from);
         for entry in self.entries.iter_mut().filter(|it| it.sender == node && it.destination() == from) {
             // A request for a revoked site has failed by now.
-            if is_revoked && entry.options.reply_to.is_some() && !entry.is_retried {
+            if is_revoked && entry.options.reply_to.is_some() {
                 continue;
             }
             (entry.to, entry.redirected) = (Address::new(entry.to.queue().clone(), Some(to.clone())), true);

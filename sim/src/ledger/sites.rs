@@ -225,7 +225,8 @@ impl Ledger {
             let is_gone = !after.contains(&entry.mark);
             let ends_here = entry.destination() == site || self.providers(entry).any(|other| other == site);
             // What is left of a message for several may be another site's copy, and of a large one a few parts.
-            let destroyed = (is_gone && entry.sender == node && !entry.confirmed)
+            let has_arrived = entry.confirmed || entry.delivered.is_some();
+            let destroyed = (is_gone && entry.sender == node && !has_arrived)
                 || (ends_here && (is_gone || entry.mark != serial || entry.parts() > 0));
             self.entries[serial.0].destroyed |= destroyed;
         }

@@ -24,13 +24,14 @@ fn assert_undamaged(hq: &mut Site) {
 
 #[test]
 fn the_site_has_a_row_in_every_table() {
+    const SINCE_VERSION_2: [u8; 6] = [35, 65, 66, 67, 68, 69];
     let page = fs::read_to_string(in_repository("docs/formats/store.md")).unwrap();
     let source = fs::read_to_string(in_repository("agent/src/core/store/key.rs")).unwrap();
     let numbered = |line: &str| {
         let (number, rest) = line.strip_prefix("| ")?.split_once(" | `")?;
         let variant = format!(" {} = {number},", rest.split('`').next()?);
         let number = number.parse::<u8>().ok().inspect(|_| assert!(source.contains(&variant), "{variant}"));
-        number.filter(|_| !line.contains("| Since version 2"))
+        number.filter(|number| !SINCE_VERSION_2.contains(number))
     };
     assert_eq!(tables(&sample_site()), Vec::from_iter(page.lines().filter_map(numbered)));
 }

@@ -37,6 +37,6 @@ pub(crate) fn wait_within(limit: Duration, what: &str, mut condition: impl FnMut
     while !condition() {
         assert!(start.elapsed() < limit, "waited {limit:?} in vain until {what}");
         // Quick for what comes quickly, and light on the machine for what does not.
-        std::thread::sleep((start.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(100)));
+        std::thread::sleep((start.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_millis(100)));
     }
 }

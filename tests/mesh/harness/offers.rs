@@ -1,7 +1,5 @@
 //! What tests of topics, services and several sites share.
 
-use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
 use serde_json::Value;
 
 use super::{Mesh, Site, wait_until};
@@ -50,6 +48,6 @@ impl Site {
 /// A body of this size that does not compress, and that differs with its seed.
 pub(crate) fn noise(seed: u64, size: usize) -> Vec<u8> {
     let mut bytes = vec![0; size];
-    StdRng::seed_from_u64(seed).fill_bytes(&mut bytes);
+    blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof().fill(&mut bytes);
     bytes
 }

@@ -14,8 +14,12 @@ pub(crate) fn numbered(numbers: Range<usize>) -> String {
 
 /// Lines of 1,000 random bytes, which no compression shrinks.
 pub(crate) fn noisy_lines(lines: usize) -> Vec<u8> {
-    let byte = || std::iter::repeat_with(rand::random::<u8>).filter(|byte| !b"\r\n\xef".contains(byte));
-    (0..lines).flat_map(|_| byte().take(1000).chain(*b"\n")).collect()
+    let mut bytes = noise(rand::random(), 1001 * lines);
+    for place in Vec::from_iter(memchr::memchr3_iter(b'\r', b'\n', 0xef, &bytes)) {
+        bytes[place] = b'x';
+    }
+    bytes.chunks_mut(1001).for_each(|line| line[1000] = b'\n');
+    bytes
 }
 
 /// Checks that `text` is exactly the [`numbered`] lines, and names the first that is not.

@@ -72,6 +72,10 @@ impl Outbox {
             open.count += 1;
         }
         for (leg, &(lane, first)) in legs.iter().zip(&firsts) {
+            // A request may have waited for room, or been redirected or retried, since its site was revoked.
+            if cx.roll.is_gone(&leg.heading.site) {
+                self.revoked.entry(lane).or_insert(first);
+            }
             if let Some(order_key) = order_key {
                 let last = LastOfKey { lane, number: first + letters.len() as u64 - 1 };
                 cx.store.put(order_keys::key(&leg.heading, order_key), &last);

@@ -101,6 +101,12 @@ impl Outbox {
         if letters.iter().any(|letter: &Letter| letter.reply_to.is_some() || letter.outcome.is_some()) {
             return Ok(false);
         }
+        // A temporary queue has not asked to lose its oldest, so only its publications give way.
+        let is_temporary = lane.heading.mailbox.as_queue().is_some_and(|queue| queue.is_temporary());
+        let is_sent = |letter: &Letter| letter.topic.is_none() && !letter.is_placeholder();
+        if is_temporary && !is_expired && letters.iter().any(is_sent) {
+            return Ok(false);
+        }
         let lane = self.lanes.get_mut(&id).expect("it was just found");
         let unconfirmed = if is_expired { Failure::ExpiredUnconfirmed } else { Failure::Dropped };
         for (number, letter) in

@@ -43,17 +43,22 @@ fn retried_dead_letters_do_not_overfill_their_queue_at_a_site_that_is_short_of_r
 
 #[test]
 fn a_temporary_queue_drops_no_plain_message_to_make_room_for_publications() {
-    let mut mesh = Mesh::with("a-b", |site| site.settings.max_bytes = 20_000);
-    mesh.subscribe("a", "_watch", "prices", None);
-    mesh.consume("a", "_watch", 0);
-    let plain = mesh.send("a", "_watch@a", 1);
-    for _ in 0..30 {
-        mesh.publish("a", "prices", (1, 1000), |_| {});
-        mesh.world.run_for(secs(1));
+    for sender in ["a", "b"] {
+        let mut mesh = Mesh::with("a-b", |site| site.settings.max_bytes = 20_000);
+        mesh.subscribe("a", "_watch", "prices", None);
+        mesh.consume("a", "_watch", 0);
+        mesh.world.run_for(secs(5));
+        mesh.cut("a-b");
+        let plain = mesh.send(sender, "_watch@a", 1);
+        for _ in 0..30 {
+            mesh.publish(sender, "prices", (1, 1000), |_| {});
+            mesh.world.run_for(secs(1));
+        }
+        mesh.open("a-b", Default::default());
+        mesh.consume("a", "_watch", 100);
+        mesh.settles_within(30);
+        assert_eq!(mesh.delivered(&plain), 1);
     }
-    mesh.consume("a", "_watch", 100);
-    mesh.settles_within(10);
-    assert_eq!(mesh.delivered(&plain), 1);
 }
 
 #[test]
