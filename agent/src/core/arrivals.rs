@@ -268,7 +268,9 @@ fn set_aside(cx: &mut Context, post: &mut Post, parcel: &Parcel, run: &Messages)
     if aside.overlaps(&run.numbers()) || post.inbox.has_had(cx, &parcel.label, run)? {
         return Ok(true);
     }
+    // Its origin may be a thief, and so gets none of the reserve.
     if !cx.admits(&cx.local(mailbox.clone()), *priority) {
+        tracing::debug!("there is no room to set aside the messages of a revoked key");
         return Ok(false);
     }
     cx.audit_refusal(from, format!("{} messages: its key has been revoked", run.count));

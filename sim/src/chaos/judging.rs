@@ -83,8 +83,7 @@ impl Storm<'_> {
             self.world.run_for(QUIET);
             settled = self.drain();
         }
-        while !settled
-            && (self.allow_resending() || (self.world.holds_nothing() && self.enlarge_full_sites()))
+        while !settled && (self.allow_resending() || (self.may_wait_for_room() && self.enlarge_full_sites()))
         {
             settled = self.drain();
         }
@@ -131,6 +130,12 @@ impl Storm<'_> {
             self.world.reconfigure(node, |settings| settings.limits.resent_parcels = 1);
         }
         true
+    }
+
+    /// Whether all that is unsettled may rightly wait for a full site: senders do, and so do a revoked site's parcels.
+    fn may_wait_for_room(&self) -> bool {
+        self.world.holds_nothing()
+            || paths::has_reached("there is no room to set aside the messages of a revoked key")
     }
 
     /// A site that is full of dead letters, replies and retained values rightly accepts no more until it is given room.

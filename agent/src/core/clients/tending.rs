@@ -250,5 +250,6 @@ fn redirect(cx: &mut Context, post: &mut Post, from: &SiteName, to: &SiteName) -
             return Ok(Answer::Tended(moved, Rest::More(None)));
         }
     }
+    post.relay.release_own_to(cx, from);
     Ok(Answer::Tended(moved, Rest::Done))
 }

@@ -10,9 +10,9 @@ use std::ops::Range;
 use std::time::Duration;
 
 use waypost_mcl::Priority;
-use waypost_routing::Time;
+use waypost_routing::{SiteName, Time};
 
-use super::{Relay, Slot, TrackNo, Transfer};
+use super::{Relay, Slot, TrackId, TrackNo, Transfer};
 use crate::core::context::Context;
 use crate::core::deadlines::{Backoff, Deadlines};
 use crate::core::parcel::{Journey, Kind, Label, Receipt, Remarks, Stranded};
@@ -108,6 +108,13 @@ impl Relay {
             self.release(cx, number, 0..floor)?;
         }
         Ok(())
+    }
+
+    /// This site's messages for `site` have been redirected. A salvage may have left tickets whose lane has lost its copy.
+    pub(crate) fn release_own_to(&mut self, cx: &Context, site: &SiteName) {
+        let is_own = |id: &TrackId| id.from == cx.site && id.to == *site && !id.recalls;
+        let tracks = self.tracks.iter().filter(|(_, track)| is_own(&track.row.id));
+        self.releasing.unfinished.extend(tracks.map(|(&number, _)| (number, 0..u64::MAX)));
     }
 
     /// The origin of a lane, which signed `label`, has cancelled all the messages with these numbers.
