@@ -110,7 +110,9 @@ impl Storm<'_> {
         ];
         let mut violations = [owed.concat(), world.unsettled()].concat();
         // A relay keeps reporting a copy whose origin no longer knows it, since that may be the only one.
-        let has_copy = |&node: &Node| world.core(node).is_some_and(|core| core.has_stranded_tickets());
+        let has_copy = |&node: &Node| {
+            world.core(node).is_some_and(|core| core.has_stranded_tickets() || core.backlog() > 0)
+        };
         let may_report = (self.loses_disks || self.member.is_some()) && self.nodes.iter().any(has_copy);
         if world.frames() > frames && !may_report {
             violations.push(format!("a settled mesh sent {} frames", world.frames() - frames));

@@ -183,8 +183,8 @@ impl Ledger {
     pub(crate) fn redirected(&mut self, node: Node, from: &SiteName, to: &SiteName) {
         let is_revoked = self.is_revoked(from);
         for entry in self.entries.iter_mut().filter(|it| it.sender == node && it.destination() == from) {
-            // A request for a revoked site has failed by now.
-            if is_revoked && entry.options.reply_to.is_some() {
+            // A request for a revoked site has failed by now. Its dead letter is retried as a plain message.
+            if is_revoked && entry.options.reply_to.is_some() && !entry.is_retried {
                 continue;
             }
             (entry.to, entry.redirected) = (Address::new(entry.to.queue().clone(), Some(to.clone())), true);

@@ -11,7 +11,22 @@ fn holds(seed: u64) {
 
 #[test]
 fn no_promise_breaks_in_a_quick_set_of_seeds() {
-    (0..300).for_each(holds);
+    std::thread::scope(|scope| {
+        for first in 0..2 {
+            scope.spawn(move || (first..300).step_by(2).for_each(holds));
+        }
+    });
+}
+
+#[test]
+fn a_lane_whose_messages_were_all_dropped_keeps_the_lanes_around_it_in_order() {
+    holds(367);
+}
+
+#[test]
+fn probes_and_receipts_for_a_revoked_site_are_dropped() {
+    holds(500);
+    holds(577);
 }
 
 #[test]

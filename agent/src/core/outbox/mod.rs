@@ -90,9 +90,14 @@ impl Outbox {
         let mut outbox = Self { feeds: Feeds::recover(cx)?, ..Self::default() };
         let mut lanes = cx.store.all::<Lane>(Table::Lanes)?;
         lanes.sort_by_key(|lane| lane.rank);
-        for lane in lanes {
+        for mut lane in lanes {
             cx.charge(&lane.heading.flow(), lane.cost);
-            outbox.latest.insert(lane.heading.clone(), lane.id);
+            // The lane that it followed may have been settled ahead of a still earlier one.
+            if let Some(before) = outbox.latest.insert(lane.heading.clone(), lane.id)
+                && let Some(follows) = lane.follows.as_mut().filter(|follows| follows.lane != before)
+            {
+                *follows = Predecessor { lane: before, end: outbox.lanes[&before].end };
+            }
             outbox.covered.insert(lane.id);
             outbox.revoked.extend(cx.roll.is_gone(&lane.heading.site).then_some((lane.id, 0)));
             outbox.anywhere.extend(lane.heading.is_unbound().then_some(lane.id));
@@ -229,14 +234,26 @@ impl Outbox {
     }
 
     /// Forgets a settled lane. A later message with its heading starts another.
+    ///
+    /// A lane whose messages were all dropped is settled ahead of the lane that it follows. Whatever comes after it must
+    /// then follow that earlier lane.
     fn forget(&mut self, id: LaneId) {
         self.probes.clear(&id);
         self.covered.remove(&id);
         self.anywhere.remove(&id);
-        if let Some(lane) = self.lanes.remove(&id)
-            && self.latest.get(&lane.heading) == Some(&id)
-        {
+        let Some(lane) = self.lanes.remove(&id) else { return };
+        let before = lane.follows.filter(|before| self.lanes.contains_key(&before.lane));
+        let mut later = self.latest.get(&lane.heading).copied();
+        if later == Some(id) {
             self.latest.remove(&lane.heading);
+            self.latest.extend(before.map(|before| (lane.heading, before.lane)));
+            return;
+        }
+        while let Some(other) = later.and_then(|later| self.lanes.get_mut(&later)) {
+            later = other.follows.map(|follows| follows.lane);
+            if later == Some(id) {
+                other.follows = before;
+            }
         }
     }
 

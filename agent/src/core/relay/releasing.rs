@@ -5,7 +5,7 @@
 //! go of them itself (`outbox/settled.rs`). Dropping a carried copy too soon would only cost time, since the origin keeps
 //! its own until the destination's receipt.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -29,16 +29,25 @@ pub(super) struct Releasing {
     reports_sent: u64,
     /// The tickets that have still to be ended, when there were too many for one step.
     unfinished: VecDeque<(TrackNo, Range<u64>)>,
+    /// The tracks for revoked sites, all of whose tickets are to be ended.
+    abandoned: BTreeSet<TrackNo>,
 }
 
 impl Relay {
     /// When [`advance`](Self::advance) has work, if the next commit has room for it.
     pub(crate) fn next_report(&self) -> Option<Time> {
-        if self.releasing.unfinished.is_empty() { self.releasing.reports.next() } else { Some(Time::ZERO) }
+        let Releasing { reports, unfinished, abandoned, .. } = &self.releasing;
+        if unfinished.is_empty() && abandoned.is_empty() { reports.next() } else { Some(Time::ZERO) }
     }
 
     /// Ends released tickets, and sends the reports that are due.
     pub(crate) fn advance(&mut self, cx: &mut Context) -> Result<()> {
+        while !cx.should_pause()
+            && let Some(track) = self.releasing.abandoned.pop_first()
+        {
+            self.end(cx, Transfer { track, slot: Slot::Probe })?;
+            self.release(cx, track, 0..u64::MAX)?;
+        }
         while !cx.should_pause()
             && let Some((track, numbers)) = self.releasing.unfinished.pop_front()
         {
@@ -56,11 +65,13 @@ impl Relay {
     pub(super) fn watch(&mut self, cx: &Context, number: TrackNo) {
         let track = self.tracks.get_mut(&number).expect("it has just been steered");
         let id = &track.row.id;
-        if track.link.is_some() || track.parcels == 0 || id.from == cx.site || id.to == cx.site {
+        // This site's own messages stay, for `waypost outbox redirect`.
+        let has_own_messages = id.from == cx.site && track.parcels > 0;
+        if track.link.is_none() && !has_own_messages && cx.roll.is_gone(&id.to) {
+            self.releasing.abandoned.insert(number);
+        } else if track.link.is_some() || track.parcels == 0 || id.from == cx.site || id.to == cx.site {
             track.reports = 0;
             self.releasing.reports.clear(&number);
-        } else if cx.roll.is_gone(&id.to) {
-            self.releasing.unfinished.push_back((number, 0..u64::MAX));
         } else if !self.releasing.reports.contains(&number) {
             self.releasing.reports.set(number, cx.now + REPORTING.after(track.reports));
         }
