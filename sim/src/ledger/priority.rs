@@ -224,7 +224,9 @@ impl Ledger {
                 && self.turns.arrivals.keys().any(|&(at, other)| at == node && is_of_lane(self.entry(other)))
         };
         let turns = self.turns.links.get(&(node, link)).into_iter().flatten();
-        let mut waited = turns.take_while(|turn| turn.at > held + self.commit_wait());
+        // Until the map last changed, the message may have waited for another link.
+        let since = self.map_changes.last().map_or(held, |&changed| changed.max(held));
+        let mut waited = turns.take_while(|turn| turn.at > since + self.commit_wait());
         let has_passed = |turn: &Turn| {
             let other = self.entry(turn.serial);
             let is_rival = other.priority() < entry.priority()

@@ -24,6 +24,11 @@ fn a_lane_whose_messages_were_all_dropped_keeps_the_lanes_around_it_in_order() {
 }
 
 #[test]
+fn a_full_site_does_not_drop_and_resend_a_withdrawal_for_ever() {
+    holds(658);
+}
+
+#[test]
 fn probes_and_receipts_for_a_revoked_site_are_dropped() {
     holds(500);
     holds(577);

@@ -97,6 +97,9 @@ pub(super) struct Lane {
     pub(super) resent_after: u64,
     #[serde(deserialize_with = "wire::or_default")]
     pub(super) history: History,
+    /// The number of the last message that was added in this epoch. A withdrawal does not count as one.
+    #[serde(skip)]
+    pub(super) last_message: u64,
     /// The probes since the lane last made progress, or its way changed.
     #[serde(skip)]
     pub(super) unanswered: u32,
@@ -175,6 +178,7 @@ impl Lane {
             heading,
             follows: None,
             rank: 0,
+            last_message: 0,
             floor: 0,
             confirmed: 0,
             end: 0,

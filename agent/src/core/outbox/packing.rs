@@ -72,6 +72,9 @@ impl Outbox {
             open.count += 1;
         }
         for (leg, &(lane, first)) in legs.iter().zip(&firsts) {
+            if !letters[0].blank {
+                self.lanes.entry(lane).and_modify(|lane| lane.last_message = first);
+            }
             // A request may have waited for room, or been redirected or retried, since its site was revoked.
             if cx.roll.is_gone(&leg.heading.site) {
                 self.revoked.entry(lane).or_insert(first);

@@ -101,6 +101,11 @@ impl Outbox {
         if letters.iter().any(|letter: &Letter| letter.reply_to.is_some() || letter.outcome.is_some()) {
             return Ok(false);
         }
+        // A withdrawal that is dropped is sent again, so dropping it helps only if a message waits behind it.
+        let is_withdrawal = |letter: &Letter| letter.blank && !letter.is_placeholder();
+        if id.epoch == cx.epoch && kept.first >= lane.last_message && letters.iter().any(is_withdrawal) {
+            return Ok(false);
+        }
         // A temporary queue has not asked to lose its oldest, so only its publications give way.
         let is_temporary = lane.heading.mailbox.as_queue().is_some_and(|queue| queue.is_temporary());
         let is_sent = |letter: &Letter| letter.topic.is_none() && !letter.is_placeholder();

@@ -9,14 +9,15 @@ use waypost_routing::{SiteName, Time};
 
 use super::retained::{self, ValueName};
 use crate::core::context::Context;
+use crate::core::deadlines::Backoff;
 use crate::core::directory::Offer;
 use crate::core::editions::{Edition, Retained};
 use crate::core::plan::Plan;
 use crate::core::post::Post;
 use crate::core::store::{Key, Result, Table};
 
-/// The pause when a subscription's queue, or its share of the room, is full.
-const WHEN_FULL: Duration = Duration::from_secs(1);
+/// The pauses while a subscription's queue, or its share of the room, is full.
+const WHEN_FULL: Backoff = Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(30) };
 
 /// A subscription that is owed values. It is stored, since the news of it comes only once.
 #[derive(Serialize, Deserialize)]
@@ -26,6 +27,9 @@ struct Replay {
     after: Option<ValueName>,
     #[serde(skip)]
     not_before: Time,
+    /// How often in a row it has found no room.
+    #[serde(skip)]
+    refusals: u32,
 }
 
 impl Replay {
@@ -43,7 +47,7 @@ impl Replays {
 
     pub(super) fn start(&mut self, cx: &mut Context, site: SiteName, offer: Offer) {
         if cx.retained.values > 0 && matches!(offer, Offer::Subscription(..)) {
-            let replay = Replay { site, offer, after: None, not_before: cx.now };
+            let replay = Replay { site, offer, after: None, not_before: cx.now, refusals: 0 };
             cx.store.put(replay.key(), &replay);
             self.0.push_back(replay);
         }
@@ -107,9 +111,11 @@ fn step(cx: &mut Context, post: &mut Post, replay: &mut Replay) -> Result<bool> 
         // Its route policy may rule this subscriber out.
         let Some(mut leg) = plan.legs_to(cx, post, &to).unwrap_or_default().pop() else { continue };
         if let Err(Refusal::Full(_)) = post.room_for(cx, &leg.heading, None, &[letter.content.full_size()]) {
-            replay.not_before = cx.now + WHEN_FULL;
+            replay.not_before = cx.now + WHEN_FULL.after(replay.refusals);
+            replay.refusals = replay.refusals.saturating_add(1);
             return Ok(true);
         }
+        replay.refusals = 0;
         leg.terms.age = cx.now.since(value.life.born);
         leg.terms.edition = Some(Edition::new(&value.topic, value.stamp, supersedes));
         letter.retained = Some(Retained { stamp: value.stamp, replayed: true });
