@@ -39,6 +39,8 @@ pub(super) struct Turns {
     links: BTreeMap<(Node, LinkId), VecDeque<Turn>>,
     /// When each message last arrived at each machine.
     arrivals: BTreeMap<(Node, Serial), Duration>,
+    /// When each agent was last given an input that had waited because the agent was congested.
+    held_back: BTreeMap<Node, Duration>,
     /// The messages that each machine has put on some link.
     departures: BTreeSet<(Node, Serial)>,
 }
@@ -184,6 +186,11 @@ impl Ledger {
         self.turns.arrivals.extend(serials_in(frame).map(|serial| ((node, serial), self.now)));
     }
 
+    /// An agent has only now been given an input that reached its machine earlier.
+    pub(crate) fn input_was_held_back(&mut self, node: Node) {
+        self.turns.held_back.insert(node, self.now);
+    }
+
     /// Checks the turn that a machine gives to a frame on its connection to the site `next`.
     pub(crate) fn frame_left(&mut self, node: Node, link: LinkId, next: &SiteName, frame: &[u8]) {
         for serial in serials_in(frame) {
@@ -224,8 +231,7 @@ impl Ledger {
                 && self.turns.arrivals.keys().any(|&(at, other)| at == node && is_of_lane(self.entry(other)))
         };
         let turns = self.turns.links.get(&(node, link)).into_iter().flatten();
-        // Until the map last changed, the message may have waited for another link.
-        let since = self.map_changes.last().map_or(held, |&changed| changed.max(held));
+        let since = self.turns.held_back.get(&node).map_or(held, |&until| until.max(held));
         let mut waited = turns.take_while(|turn| turn.at > since + self.commit_wait());
         let has_passed = |turn: &Turn| {
             let other = self.entry(turn.serial);

@@ -438,6 +438,7 @@ impl World {
             while ready(&self.sites[node.0])
                 && let Some(input) = self.sites[node.0].held_back.pop_front()
             {
+                self.ledger.input_was_held_back(node);
                 let frees_a_dialler = matches!(input, Input::LinkDown(_));
                 self.handle(node, input);
                 if frees_a_dialler {
