@@ -66,6 +66,8 @@ impl Ledger {
         entry.is_best_effort()
             || entry.is_taken_back
             || (has_origin_forgotten && may_be_taken_back())
+            // A request that was given up for lost is traced as that, though its cancellation may have taken effect.
+            || (entry.cancels > 0 && entry.options.reply_to.is_some() && may_fail(Failure::Lost))
             // A stream's groups leave out what has expired in its log.
             || (self.streams.contains_key(&entry.to) && self.may_have_expired(entry, self.now))
             || may_fail(Failure::Dropped)
@@ -93,6 +95,7 @@ impl Ledger {
                     || (self.is_superseded(entry)
                         && (entry.options.retain || !self.has_kept(&entry.from, entry)))
             }
+            Failure::ExpiredUnconfirmed => self.may_have_expired(entry, at) && self.is_cramped(&entry.from),
             Failure::Cancelled => entry.cancels > 0,
             Failure::Superseded => self.is_superseded(entry),
             Failure::Revoked => self.is_revoked(&entry.from),

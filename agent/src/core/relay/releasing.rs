@@ -66,7 +66,7 @@ impl Relay {
         let track = self.tracks.get_mut(&number).expect("it has just been steered");
         let id = &track.row.id;
         // This site's own messages stay, for `waypost outbox redirect`.
-        let has_own_messages = id.from == cx.site && track.parcels > 0;
+        let has_own_messages = id.from == cx.site && track.parcels > 0 && !id.recalls;
         if track.link.is_none() && !has_own_messages && cx.roll.is_gone(&id.to) {
             self.releasing.abandoned.insert(number);
         } else if track.link.is_some() || track.parcels == 0 || id.from == cx.site || id.to == cx.site {
