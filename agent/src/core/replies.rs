@@ -128,8 +128,17 @@ impl Replies {
         Ok(Self { totals, ended: Vec::new(), late: Vec::new(), downloading: BTreeMap::new() })
     }
 
-    pub(crate) fn expect(cx: &mut Context, request: &MessageId, callee: &SiteName) {
-        Row::new(request, Stage::Awaited(callee.clone())).save(cx);
+    /// Notes which site is to reply to a request. One that is sent anew may already have been given up or forgotten, and
+    /// must then get no second outcome.
+    pub(crate) fn expect(cx: &mut Context, request: &MessageId, callee: &SiteName) -> Result<()> {
+        let row = match find(cx, request)? {
+            None | Some(Row { stage: Stage::Awaited(_), .. }) => {
+                Row::new(request, Stage::Awaited(callee.clone()))
+            }
+            Some(row) => Row { given_up_on: row.given_up_on.as_ref().map(|_| callee.clone()), ..row },
+        };
+        row.save(cx);
+        Ok(())
     }
 
     /// Keeps the first outcome of each request.

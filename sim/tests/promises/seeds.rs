@@ -29,7 +29,13 @@ fn a_full_site_does_not_drop_and_resend_a_withdrawal_for_ever() {
 }
 
 #[test]
+fn a_request_that_was_given_up_gets_no_second_outcome_when_it_is_sent_anew() {
+    holds(650);
+}
+
+#[test]
 fn probes_and_receipts_for_a_revoked_site_are_dropped() {
+    holds(808);
     holds(500);
     holds(577);
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use waypost_mcl::wire;
 
 use super::{ROWS, SURVEY, covers, credentials_for, in_repository, invited_shop, sample_site, set, tables};
-use crate::harness::{Mesh, Site, noise, waypost};
+use crate::harness::{Mesh, Site, waypost};
 
 #[track_caller]
 fn assert_covers(now: Value, then: Value) {
@@ -48,7 +48,7 @@ fn the_site_has_what_had_reached_it() {
     assert!(first["event_time"].as_str().unwrap().starts_with("2026-01-31T06:00:00"));
     assert_covers(first, order);
     assert_eq!(hq.ok("recv orders"), "three-crates");
-    assert_eq!(hq.command("recv photos").run().stdout, noise(0, 3000));
+    assert_eq!(hq.command("recv photos").run().stdout, super::photo());
     hq.recv_file("reports", &[b'r'; 70_000]);
     assert_eq!(hq.ok("recv narrow --count 2"), "second\nthird");
     assert_eq!(hq.ok("recv weather --count 2"), "rain\nsnow");

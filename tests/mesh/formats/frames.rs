@@ -13,7 +13,7 @@ use waypost_mcl::{Invalid, Notice, Refusal, wire};
 
 use super::recording::{Connection, framed, identity, read_frames, runtime};
 use super::{covers, in_repository, invited_shop, sample_site, set};
-use crate::harness::{Mesh, noise};
+use crate::harness::Mesh;
 
 /// A frame's variant, and the bytes of its fields.
 fn parts(frame: &[u8]) -> (u8, &[u8]) {
@@ -117,7 +117,7 @@ fn an_agent_links_with_the_recorded_site_and_takes_its_messages() {
         tokio::task::spawn_blocking(move || {
             hq.wait_for_count("in_transit", 1);
             assert_eq!(hq.ok("recv orders --count 2"), "two-crates\nthree-crates");
-            assert_eq!(hq.command("recv photos").run().stdout, noise(0, 3000));
+            assert_eq!(hq.command("recv photos").run().stdout, super::photo());
             hq.recv_file("reports", &[b'r'; 70_000]);
             assert_eq!(hq.ok("recv ticks"), "tick");
             hq.wait_to_know(1, "services");

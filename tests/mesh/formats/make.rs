@@ -11,7 +11,7 @@ use waypost_mcl::{Content, LargeBody, Options, wire};
 
 use super::recording::{Connection, Heard, record_clients, record_link, write_frames};
 use super::{SURVEY, credentials_for, in_repository, invited_shop, set, tables};
-use crate::harness::{Mesh, Port, Site, noise, wait_until, waypost};
+use crate::harness::{Mesh, Port, Site, wait_until, waypost};
 
 /// An agent counts at most two years for which it was off, so this much never passes in a test.
 const LONG: &str = "3650d";
@@ -166,7 +166,7 @@ fn cross_the_link(hq: &Site, shop: &Site) {
     let order = "--header customer=17 --order-key c17 --priority high --event-time 2026-01-31T06:00:00Z";
     shop.ok(&format!("send orders@hq two-crates {order} --ttl {LONG} --ack delivered"));
     shop.ok(&format!("send orders@hq three-crates {order} --ack delivered"));
-    shop.command("send photos@hq").stdin(noise(0, 3000)).ok();
+    shop.command("send photos@hq").stdin(super::photo()).ok();
     shop.send_file("reports@hq", "report.txt", &[b'r'; 70_000]);
     run(shop, &["send ticks@hq tick --qos best-effort", "publish prices.milk 21 --retain"]);
     let call = hq.ok("call stock@any crates --async --qos gold --ack delivered");

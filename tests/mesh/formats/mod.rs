@@ -82,3 +82,12 @@ fn covers(now: &Value, then: &Value) -> bool {
         _ => now == then,
     }
 }
+
+/// The body of the photo in the samples.
+fn photo() -> Vec<u8> {
+    use rand::{Rng, SeedableRng};
+
+    let mut bytes = vec![0; 3000];
+    rand::rngs::StdRng::seed_from_u64(0).fill_bytes(&mut bytes);
+    bytes
+}

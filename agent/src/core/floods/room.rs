@@ -155,7 +155,7 @@ fn awaited_outcomes_do_not_use_up_the_share_of_the_others() {
     for index in 0..=30 {
         let request = MessageId::new(victim.core.cx.site.clone(), lane(0).epoch, index);
         if index < 30 {
-            Replies::expect(&mut victim.core.cx, &request, &"liar".parse().unwrap());
+            Replies::expect(&mut victim.core.cx, &request, &"liar".parse().unwrap()).unwrap();
         }
         let (run, body) =
             pack(index, &[Letter { outcome: Some(Outcome::new(request, None)), ..letter(PARCEL) }]);

@@ -90,13 +90,18 @@ impl Outbox {
         let mut outbox = Self { feeds: Feeds::recover(cx)?, ..Self::default() };
         let mut lanes = cx.store.all::<Lane>(Table::Lanes)?;
         lanes.sort_by_key(|lane| lane.rank);
+        let stored = BTreeSet::from_iter(lanes.iter().map(|lane| lane.id));
         for mut lane in lanes {
             cx.charge(&lane.heading.flow(), lane.cost);
-            // The lane that it followed may have been settled ahead of a still earlier one.
+            // The lane that it followed may have been settled ahead of a still earlier one. A salvage may have had to
+            // guess the ranks, so that one must not turn out to follow this lane.
             if let Some(before) = outbox.latest.insert(lane.heading.clone(), lane.id)
-                && let Some(follows) = lane.follows.as_mut().filter(|follows| follows.lane != before)
+                && lane.follows.is_some_and(|follows| !stored.contains(&follows.lane))
+                && outbox
+                    .with_predecessors(before)
+                    .all(|other| other.follows.is_none_or(|it| it.lane != lane.id))
             {
-                *follows = Predecessor { lane: before, end: outbox.lanes[&before].end };
+                lane.follows = Some(Predecessor { lane: before, end: outbox.lanes[&before].end });
             }
             outbox.covered.insert(lane.id);
             outbox.revoked.extend(cx.roll.is_gone(&lane.heading.site).then_some((lane.id, 0)));
@@ -255,6 +260,11 @@ impl Outbox {
                 other.follows = before;
             }
         }
+    }
+
+    /// A lane, and then each unforgotten lane before it with the same heading.
+    fn with_predecessors(&self, id: LaneId) -> impl Iterator<Item = &Lane> {
+        std::iter::successors(self.lanes.get(&id), |lane| self.lanes.get(&lane.follows?.lane))
     }
 
     fn standing(&self, id: LaneId) -> Standing {

@@ -4,8 +4,6 @@
 //! than hold its publishers back. The origin lets go of its lowest parcel and raises the lane's floor, which tells the
 //! destination not to wait for those numbers. A copy that is already on its way may still arrive.
 
-use std::iter::successors;
-
 use waypost_mcl::{Failure, Priority};
 use waypost_routing::Constraints;
 
@@ -69,10 +67,9 @@ impl Outbox {
             .latest
             .range(lowest..)
             .take_while(|(other, _)| (&other.site, &other.mailbox) == (site, mailbox));
-        let with_predecessors =
-            |id| successors(self.lanes.get(id), |lane| self.lanes.get(&lane.follows.as_ref()?.lane));
+
         let mut lanes = Vec::from_iter(
-            latest.flat_map(|(_, id)| with_predecessors(id)).filter(|lane| !lane.is_settled()),
+            latest.flat_map(|(_, &id)| self.with_predecessors(id)).filter(|lane| !lane.is_settled()),
         );
         lanes.sort_by_key(|lane| (lane.oldest, lane.rank));
         lanes.into_iter().map(|lane| lane.id).collect()

@@ -248,7 +248,7 @@ impl Post {
             letter.counter = first.counter() + places;
             letter.epoch = Some(first.epoch()).filter(|&epoch| epoch != cx.epoch);
             if let (Some(ReplyTo::Caller), [leg]) = (&letter.reply_to, legs) {
-                Replies::expect(cx, &first.later(places), &leg.heading.site);
+                Replies::expect(cx, &first.later(places), &leg.heading.site)?;
             }
         }
         if let Some(large) = &letters[0].content.large {
