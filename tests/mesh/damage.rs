@@ -102,6 +102,7 @@ fn fill(site: &Site, file: &[u8]) {
 
 /// `DAMAGE_SEEDS=1000` tries more.
 #[test]
+#[ignore = "it is slow, so only .ci/run runs it"]
 fn any_damage_leaves_a_site_that_runs_with_no_wrong_message_and_no_silent_loss() {
     let (mut site, file) = (Mesh::new().found("hq"), noise(1, 1_100_000));
     site.configure("[queue.log]\nretention = '7d'");

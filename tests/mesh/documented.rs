@@ -168,6 +168,7 @@ fn the_readme_sets_up_two_sites() {
 }
 
 #[test]
+#[ignore = "it is slow, so only .ci/run runs it"]
 fn the_page_on_scenarios_holds() {
     follow(&script("docs/scenarios.md"), &Mesh::new().blank("unused"));
 }

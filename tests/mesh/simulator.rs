@@ -199,6 +199,7 @@ fn every_shipped_scenario_has_a_test_here() {
 }
 
 #[test]
+#[ignore = "it is slow, so only .ci/run runs it"]
 fn payments_overtake_the_catalogue() {
     let (_, runs) = ask("retail");
     let [catalogue, payment] =
@@ -237,6 +238,7 @@ fn a_mesh_that_is_mostly_down_delivers_everything() {
 }
 
 #[test]
+#[ignore = "it is slow, so only .ci/run runs it"]
 fn an_idle_leaf_does_not_pay_for_a_thousand_that_flap() {
     let (desk, _) = ask("flapping-leaves");
     let links = desk.columns("flapping/links.csv", &["a", "bytes_b_to_a"]);

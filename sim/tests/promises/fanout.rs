@@ -32,6 +32,7 @@ fn assert_crossed_each_link_once(mesh: &Mesh, message: Serial, leaves: usize) {
 
 /// With `--nocapture`, it prints the figures of docs/simulator.md.
 #[test]
+#[ignore = "it is slow, so only .ci/run runs it"]
 fn a_publication_to_300_leaves_crosses_each_link_once() {
     let mut mesh = chain(100);
     for (name, qos) in [("assured", Qos::Assured), ("best effort", Qos::BestEffort)] {

@@ -90,26 +90,29 @@ impl Outbox {
         let mut outbox = Self { feeds: Feeds::recover(cx)?, ..Self::default() };
         let mut lanes = cx.store.all::<Lane>(Table::Lanes)?;
         lanes.sort_by_key(|lane| lane.rank);
-        let stored = BTreeSet::from_iter(lanes.iter().map(|lane| lane.id));
-        for mut lane in lanes {
+        let mut neighbours = Vec::new();
+        for lane in lanes {
             cx.charge(&lane.heading.flow(), lane.cost);
-            // The lane that it followed may have been settled ahead of a still earlier one. A salvage may have had to
-            // guess the ranks, so that one must not turn out to follow this lane.
-            if let Some(before) = outbox.latest.insert(lane.heading.clone(), lane.id)
-                && lane.follows.is_some_and(|follows| !stored.contains(&follows.lane))
-                && outbox
-                    .with_predecessors(before)
-                    .all(|other| other.follows.is_none_or(|it| it.lane != lane.id))
-            {
-                lane.follows = Some(Predecessor { lane: before, end: outbox.lanes[&before].end });
-            }
+            neighbours
+                .extend(outbox.latest.insert(lane.heading.clone(), lane.id).map(|before| (before, lane.id)));
             outbox.covered.insert(lane.id);
             outbox.revoked.extend(cx.roll.is_gone(&lane.heading.site).then_some((lane.id, 0)));
             outbox.anywhere.extend(lane.heading.is_unbound().then_some(lane.id));
             outbox.probes.set(lane.id, cx.now + probing::PROBING.first);
             outbox.lanes.insert(lane.id, lane);
         }
+        neighbours.into_iter().for_each(|(before, lane)| outbox.bridge(before, lane));
         Ok(outbox)
+    }
+
+    /// Has a lane follow the stored lane before it, if the lane between them was settled ahead of that one.
+    fn bridge(&mut self, before: LaneId, id: LaneId) {
+        let has_gap = self.lanes[&id].follows.is_some_and(|follows| !self.lanes.contains_key(&follows.lane));
+        // A salvage may have had to guess the ranks, and so `before` may really come later.
+        if has_gap && self.with_predecessors(before).all(|other| other.id != id) {
+            let follows = Some(Predecessor { lane: before, end: self.lanes[&before].end });
+            self.lanes.entry(id).and_modify(|lane| lane.follows = follows);
+        }
     }
 
     /// The messages that no receipt covers, lane by lane.
