@@ -62,8 +62,8 @@ impl Machine {
 impl Surroundings for Machine {
     /// A checkup asks for the findings first, and the disk was measured with them.
     fn disk(&self) -> Option<Disk> {
-        let measured = self.folder.borrow().disk.clone();
-        measured.or_else(|| self.folder().disk.clone())
+        let measured = self.folder.borrow().disk;
+        measured.or_else(|| self.folder().disk)
     }
 
     fn findings(&self) -> Vec<Finding> {
