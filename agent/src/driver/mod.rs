@@ -144,6 +144,10 @@ impl<'a> Agent<'a> {
         let watch = StallWatch::start(questions, revival.disk().clone());
         let watch = watch.map_err(SiteError::io("watch the disk of", site.dir()))?;
         let pump = revival.start().await.map_err(|error| revival.fatal(error))?;
+        // The default room follows from the free space, of which a start that had to wait may have found none.
+        if has_failed.get() {
+            control.apply(site)?;
+        }
         let socket = ClientSocket::new(sockets.listen(SOCKET_FILE)?)
             .map_err(SiteError::io("listen in", site.dir()))?;
         Ok((
