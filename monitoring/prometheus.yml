@@ -1,4 +1,5 @@
-# Scrapes one site, and through it the whole fleet. Copy the site's http.token to beside this file.
+# Scrapes one site, and through it the whole fleet. Give it a token that can only look, beside this file:
+#   waypost token create prometheus --look > prometheus.token
 
 rule_files: [alerts.yml]
 
@@ -6,7 +7,7 @@ scrape_configs:
   - job_name: waypost
     scrape_interval: 1m
     authorization:
-      credentials_file: http.token
+      credentials_file: prometheus.token
     # Leave this out at any further site that you scrape, or each will ask all the others too.
     params:
       fleet: ["true"]

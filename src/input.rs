@@ -18,8 +18,8 @@ use waypost_mcl::limits::BODY;
 use waypost_mcl::{Client, Content};
 
 use crate::exit::Exit;
-use crate::file_name;
 use crate::terminal::{bytes_bar, say};
+use waypost_doors::file_name;
 
 #[derive(clap::Args)]
 pub(crate) struct Input {

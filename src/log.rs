@@ -11,8 +11,8 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, poll};
 use tracing::Dispatch;
 use tracing_subscriber::fmt::MakeWriter;
-use waypost_agent::site::LAST_ERROR;
-use waypost_agent::spool::Spool;
+use waypost_site::LAST_ERROR;
+use waypost_site::spool::Spool;
 
 /// The most bytes of lines that wait for the reader. Beyond them the oldest are dropped, and counted.
 const WAITING_BYTES: usize = 256 << 10;
@@ -43,7 +43,14 @@ pub(crate) fn start(format: Format, dir: &Path) -> io::Result<()> {
     let log = LOG.get_or_init(|| Log { lines, format, last_error: dir.join(LAST_ERROR) });
     tracing::dispatcher::set_global_default(formatter(format, move || log)).map_err(io::Error::other)?;
     // The usual hook would wait for the reader, and leave the lines before the panic unwritten.
-    std::panic::set_hook(Box::new(|panic| log.end(Some(&panic.to_string()))));
+    std::panic::set_hook(Box::new(|panic| {
+        // A door is restarted. Anywhere else, no part of the agent may carry on beside a broken invariant.
+        if waypost_doors::is_door_thread() {
+            return tracing::error!("{}", panic.to_string().escape_debug());
+        }
+        log.end(Some(&panic.to_string()));
+        std::process::abort();
+    }));
     if let Ok(error) = fs::read_to_string(&log.last_error) {
         tracing::error!("the last agent ended while its log was not being read: {}", error.trim_end());
         let _ = fs::remove_file(&log.last_error);

@@ -2,7 +2,6 @@
 
 mod commands;
 mod exit;
-mod file_name;
 mod input;
 mod log;
 mod terminal;

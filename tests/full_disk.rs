@@ -152,6 +152,27 @@ fn messages_that_expire_on_a_full_disk_do_not_stop_delivery() {
 }
 
 #[test]
+fn files_wait_in_order_for_a_folder_that_is_full() {
+    for volume in Volume::each() {
+        let (mut site, saved) = (Mesh::new().found("hq"), volume.path.join("hq"));
+        site.configure(&format!(
+            "[queue.files]\nmax_attempts = 1\n[[folder]]\nqueue = 'files'\nsave = {:?}",
+            volume.path
+        ));
+        let hog = volume.hog();
+        site.start();
+        let bodies = [harness::noise(1, 3 << 20), harness::noise(2, 100_000)];
+        bodies.iter().for_each(|body| drop(site.send_file("files", "report", body)));
+        site.wait_for_problem("door-outage", "No space left on device");
+
+        drop(hog);
+        wait_until("both are saved", || saved.join("report.1").exists());
+        assert!(["report", "report.1"].map(|name| fs::read(saved.join(name)).unwrap()) == bodies);
+        assert_eq!(site.count("dead"), 0);
+    }
+}
+
+#[test]
 fn what_has_drained_makes_room_though_nothing_else_is_freed() {
     for volume in Volume::each() {
         let mut mesh = Mesh::new();

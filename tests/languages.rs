@@ -1,4 +1,4 @@
-//! The doors, from other languages and over TLS. It needs curl, Python, Java and openssl.
+//! The doors, from other languages and over TLS. It needs curl, Python with standardwebhooks, Java and openssl.
 
 #[path = "mesh/harness/mod.rs"]
 #[expect(dead_code, unused_imports, reason = "these tests need only some of it")]
@@ -26,26 +26,28 @@ fn each_example_calls_serves_and_polls() {
 }
 
 #[test]
-fn the_example_webhook_accepts_our_signature_and_no_other() {
-    let (mut site, port) = (Mesh::new().found("hq"), Port::reserve());
+fn the_library_of_standard_webhooks_accepts_a_webhooks_own_signature_and_no_other() {
+    let (mut site, port) = (Mesh::new().found("hq.example"), Port::reserve());
     let url = format!("url = 'http://{}/'", port.address());
-    site.configure(&format!(
-        "[[webhook]]\nqueue = 'true'\n{url}\n[[webhook]]\nqueue = 'false'\n{url}\nsecret_file = 'other'"
-    ));
-    fs::write(site.dir.join("other"), "\u{feff}another long secret\r\n").unwrap();
+    site.configure(&format!("[[webhook]]\nqueue = 'true'\n{url}\n[[webhook]]\nqueue = 'false'\n{url}"));
     site.start();
-    let _hook = example("python3", "webhook.py")
-        .arg(port.address().port().to_string())
-        .arg(site.dir.join("webhook.secret"))
-        .spawn();
-    assert_eq!(site.ok("call true hello"), "HELLO");
-    site.ok("send false hello");
+    let secret = site.dir.join("webhook.true.secret");
+    harness::wait_until("the key is made", || secret.exists());
+    let _hook = example("python3", "webhook.py").arg(port.address().port().to_string()).arg(&secret).spawn();
+    assert_eq!(site.ok(r#"call true {"item":"tea"}"#), "TEA");
+    site.ok(r#"send false {"item":"tea"}"#);
     site.agent().wait_to_say("answered 401");
+
+    // While a key is being changed, the old one signs too.
+    let old = fs::read_to_string(&secret).unwrap();
+    fs::write(&secret, format!("\u{feff}another long secret\r\n{old}")).unwrap();
+    site.ok("reload");
+    assert_eq!(site.ok(r#"call true {"item":"milk"}"#), "MILK");
 }
 
 #[test]
 fn the_pages_on_doors_hold() {
-    for page in ["docs/http.md", "docs/doors.md"] {
+    for page in ["docs/http.md", "docs/doors.md", "docs/folders.md"] {
         let text = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(page)).unwrap();
         let (mut site, ports) = (Mesh::new().found("hq"), [(); 3].map(|()| Port::reserve()));
         let text = ["7480", "8080", "8081"].iter().zip(&ports).fold(text, |text, (port, ours)| {

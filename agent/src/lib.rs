@@ -5,10 +5,4 @@
 pub mod backup;
 pub mod core;
 pub mod driver;
-pub mod filter;
 pub mod memory;
-pub mod site;
-pub mod spelling;
-pub mod spool;
-pub mod text;
-pub mod units;

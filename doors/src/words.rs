@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ZonedDateTime, civil};
-use waypost_agent::units::duration;
+use waypost_config::units::duration;
 use waypost_mcl::{Ack, Invalid, Offset, QueueName};
 
 /// Reads the length of a lease.

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use tempfile::TempDir;
 use waypost_agent::backup::{self, Backup};
 use waypost_agent::driver::fuzzing;
-use waypost_agent::site::{Reach, Site};
+use waypost_site::{Reach, Site};
 
 use crate::site::{self, Credulous};
 use crate::{block_on, saved};

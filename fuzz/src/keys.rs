@@ -6,13 +6,13 @@ use std::sync::{Arc, LazyLock};
 use bytes::Bytes;
 use tempfile::TempDir;
 use waypost_agent::core::{Purpose, Trust};
-use waypost_agent::site::{Identity, Invitation, Notary, Office, Reach, Site, SiteError, Terms, Tokens};
-use waypost_agent::text;
+use waypost_config::text;
 use waypost_mcl::access::{Limit, Revocation};
 use waypost_mcl::quic::{Introduction, hear, say};
 use waypost_mcl::trust::armour::{self, Armoured};
 use waypost_mcl::trust::{Claims, Credentials, Keyring, Role, SecretKey};
 use waypost_mcl::wire;
+use waypost_site::{Identity, Invitation, Notary, Office, Reach, Site, SiteError, Terms, Tokens};
 
 use crate::block_on;
 

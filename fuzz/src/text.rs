@@ -7,14 +7,15 @@ use std::str::FromStr;
 
 use bytes::BytesMut;
 use tokio_util::codec::Decoder;
-use waypost_agent::filter::{Filter, Index, Subject};
-use waypost_agent::site::{Config, HostPort};
-use waypost_agent::{text, units};
+use waypost_config::Config;
+use waypost_config::filter::{Filter, Index, Subject};
+use waypost_config::{text, units};
 use waypost_doors::lines::Lines;
 use waypost_doors::words;
 use waypost_mcl::{Address, Content, Lease, MessageId, Pattern, Priority, Recipients, Topic};
 use waypost_routing::Window;
 use waypost_sim::input::{EXAMPLE, Setting, Study};
+use waypost_site::HostPort;
 
 use crate::saved;
 
@@ -88,7 +89,8 @@ pub(crate) fn config(file: &[u8]) -> bool {
         return false;
     }
     config.settings(&"hq".parse().unwrap(), 1 << 30);
-    assert_eq!(text::from_toml::<Config>(&config.to_toml()).unwrap(), config);
+    // Secrets are hidden in print, so only the printed forms can be compared.
+    assert_eq!(text::from_toml::<Config>(&config.to_toml()).unwrap().to_toml(), config.to_toml());
     true
 }
 

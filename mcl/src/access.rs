@@ -91,6 +91,11 @@ pub struct Limit {
 }
 
 impl Limit {
+    /// A limit with no patterns is that of a client which may look at the site, and do nothing else.
+    pub fn only_looks(&self) -> bool {
+        self.send.is_empty() && self.recv.is_empty()
+    }
+
     pub fn fits(&self) -> bool {
         self.send.len().max(self.recv.len()) <= PATTERNS
             && self.send.iter().chain(&self.recv).map(String::len).sum::<usize>() <= PATTERN_BYTES
@@ -104,4 +109,16 @@ pub struct Grant {
     pub who: String,
     /// With `None`, it may do everything with messages, and look at and tend the site.
     pub limit: Option<Limit>,
+}
+
+/// What an audit log records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum AuditKind {
+    /// An operator has changed something.
+    Action,
+    /// Somebody was turned away.
+    Refusal,
+    /// A consumer was given a message.
+    Delivery,
 }

@@ -37,6 +37,8 @@ pub mod access;
 mod address;
 mod client;
 #[doc(hidden)]
+pub mod headers;
+#[doc(hidden)]
 pub mod health;
 mod id;
 mod invalid;

@@ -50,6 +50,13 @@ pub enum Failure {
 }
 
 impl Failure {
+    /// The failure of a message whose consumer said why its last attempt failed. Its kind is `exhausted`.
+    #[doc(hidden)]
+    pub fn exhausted_by(attempts: u32, reason: &str) -> Self {
+        let failure = Self::Exhausted(attempts);
+        (failure.kind().to_owned(), format!("{failure}, and the last ended with: {reason}")).into()
+    }
+
     /// The word that JSON has for it, such as `expired`.
     pub fn kind(&self) -> &str {
         match self {

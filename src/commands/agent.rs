@@ -12,15 +12,15 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::sleep;
 use waypost_agent::driver::{self, Control, DiskActivity};
-use waypost_agent::site::Site;
-use waypost_agent::spool::Spool;
-use waypost_doors::Doors;
+use waypost_doors::{Doors, Host};
+use waypost_site::spool::Spool;
+use waypost_site::{Site, Troubles};
 
 use super::reload::takes_a_restart;
 use crate::log;
 use crate::terminal::Interrupt;
 
-/// While the agent starts: how often it asks the service manager for more time, and for how much.
+/// While the agent starts or stops: how often it asks the service manager for more time, and for how much.
 const MORE_TIME: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
 
 /// The most notices that wait for the service manager, and how long an agent that is ending waits for it to take them.
@@ -88,25 +88,33 @@ async fn serve(dir: &Path, manager: &Manager) -> anyhow::Result<()> {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 
     let (site, has_failed) = (Site::open(dir)?, Cell::new(false));
+    let host =
+        Host { troubles: Troubles::default(), open_files: files.current, tidy: || mimalloc::collect(true) };
     let (agent, control) = tokio::select! {
-        opened = driver::Agent::open(&site, &has_failed) => opened?,
+        opened = driver::Agent::open(&site, &host.troubles, &has_failed) => opened?,
         () = interrupt.next() => return Ok(()),
         never = ask_for_time(manager, &has_failed) => match never {},
     };
-    let (mut doors, disk) = (Doors::default(), agent.disk());
-    let plan = doors.prepare(&site).await?;
-    // Doors are clients, so they open after the agent and close before it.
+    let disk = agent.disk();
+    // Doors are clients, so they close before the agent. Their ports are taken before it first answers, since a script
+    // that has waited for the agent may use them at once.
+    let mut doors = Doors::start(&site, host.clone()).await;
     let serve = async {
-        doors.open(plan).await;
         manager.notify([NotifyState::Ready]);
         tokio::select! {
             () = interrupt.next() => {}
             never = reload_when_told(dir, manager, control, &mut doors, hangup) => match never {},
-            never = give_back_memory() => match never {},
+            never = host.clone().tidy_for_ever() => match never {},
             never = feed_watchdog(manager, &disk) => match never {},
         }
         manager.notify([NotifyState::Stopping]);
-        doors.close().await;
+        // A request that must not be repeated is given its whole time limit, unless a second signal comes.
+        has_failed.set(false);
+        tokio::select! {
+            () = doors.close() => {}
+            () = interrupt.next() => {}
+            never = ask_for_time(manager, &has_failed) => match never {},
+        }
     };
     Ok(agent.run(serve).await?)
 }
@@ -147,7 +155,7 @@ async fn reload(dir: &Path, control: &Control, doors: &mut Doors) -> anyhow::Res
     let site = Site::open(dir)?;
     let plan = doors.prepare(&site).await?;
     let restart_for = control.apply(&site)?;
-    doors.open(plan).await;
+    doors.change(plan).await;
     Ok(restart_for)
 }
 
@@ -171,13 +179,5 @@ async fn feed_watchdog(manager: &Manager, disk: &DiskActivity) -> Infallible {
             manager.notify([NotifyState::Watchdog]);
         }
         sleep(limit / 4).await;
-    }
-}
-
-/// The allocator returns memory to the system only as a side effect of more work, and an idle agent does none.
-async fn give_back_memory() -> Infallible {
-    loop {
-        sleep(Duration::from_secs(2)).await;
-        mimalloc::collect(true);
     }
 }

@@ -6,9 +6,9 @@ use anyhow::Context;
 use bytesize::ByteSize;
 use serde_json::{Value, json};
 use waypost_agent::backup::{self, Contents};
-use waypost_agent::site::Site;
-use waypost_agent::site::restored::{LOST, Revived};
 use waypost_mcl::{Client, Error};
+use waypost_site::Site;
+use waypost_site::restored::{LOST, Revived};
 
 use super::connection::Wait;
 use crate::terminal::{Interrupt, print_line, say};

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::mem::discriminant;
 use std::time::Duration;
 
-use waypost_agent::units::duration;
+use waypost_config::units::duration;
 use waypost_mcl::{Client, Event};
 
 use super::Target;

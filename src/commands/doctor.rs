@@ -7,9 +7,9 @@ use serde_json::json;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 use waypost_agent::driver::ask_about_disk;
-use waypost_agent::site::{Site, SiteError, checkup};
 use waypost_mcl::health::{Checkup, Finding};
 use waypost_mcl::{Client, SiteName};
+use waypost_site::{Site, SiteError, checkup};
 
 use super::Target;
 use super::report::Report;

@@ -4,9 +4,10 @@ use std::io::{Read, Write, stdin, stdout};
 use std::path::Path;
 
 use anyhow::Context;
-use waypost_agent::site::{GiopConfig, HostPort, PeerAddress, Site};
-use waypost_agent::text;
+use waypost_config::GiopConfig;
+use waypost_config::text;
 use waypost_doors::giop::Reference;
+use waypost_site::{HostPort, PeerAddress, Site};
 
 use crate::exit::Exit;
 

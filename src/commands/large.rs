@@ -13,13 +13,13 @@ use anyhow::Context;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::TryStreamExt;
 use indicatif::ProgressBar;
-use rustix::io::Errno;
+
 use tempfile::{NamedTempFile, PersistError};
 use tokio::io::AsyncWriteExt;
 use waypost_mcl::{Client, Content, Delivery};
 
-use crate::file_name;
 use crate::terminal::{bytes_bar, print};
+use waypost_doors::file_name;
 
 /// How often a bar asks the agent how far a body has got.
 const LOOK_EVERY: Duration = Duration::from_millis(500);
@@ -84,7 +84,7 @@ pub(super) async fn save(delivery: &Delivery, dir: &Path) -> anyhow::Result<Path
     file.flush().await.and(file.sync_all().await).with_context(cannot)?;
     for name in file_name::choices(&message.content) {
         match name_anew(draft, dir, &name) {
-            Err(refused) if is_bad_name(&refused.error) => draft = refused.file,
+            Err(refused) if file_name::is_refused(&refused.error) => draft = refused.file,
             named => return sync_folder(dir, named).with_context(cannot),
         }
     }
@@ -95,17 +95,12 @@ pub(super) async fn save(delivery: &Delivery, dir: &Path) -> anyhow::Result<Path
 fn name_anew(mut draft: NamedTempFile, dir: &Path, name: &OsStr) -> Result<PathBuf, PersistError> {
     for number in 0_u64.. {
         let path = dir.join(file_name::numbered(name, number));
-        match waypost_agent::site::persist_new(draft, &path) {
+        match waypost_site::persist_new(draft, &path) {
             Err(taken) if taken.error.kind() == ErrorKind::AlreadyExists => draft = taken.file,
             named => return named.map(|_| path),
         }
     }
     unreachable!("no folder holds a file for every number")
-}
-
-/// Whether a file system has refused a name for its length, its encoding or one of its characters.
-fn is_bad_name(error: &io::Error) -> bool {
-    matches!(Errno::from_io_error(error), Some(Errno::NAMETOOLONG | Errno::ILSEQ | Errno::INVAL))
 }
 
 fn sync_folder(dir: &Path, named: Result<PathBuf, PersistError>) -> io::Result<PathBuf> {

@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use waypost_agent::site::{Application, Config, Office, PeerAddress, Site, Terms, create_folders};
+use waypost_config::Config;
 use waypost_mcl::access::Holder;
 use waypost_mcl::trust::Role;
 use waypost_mcl::{Client, Error, SiteName, text};
+use waypost_site::{Application, Office, PeerAddress, Site, Terms, create_folders};
 
 use super::tokens::Limits;
 use crate::exit::Exit;

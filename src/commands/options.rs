@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use waypost_agent::units::duration;
+use waypost_config::units::duration;
 use waypost_doors::words::{ack_level, date, dedup_id, time_since_1970};
 use waypost_mcl::{Ack, Due, Options, Priority, Qos, SiteName};
 

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
-use waypost_agent::filter::Filter;
-use waypost_agent::site::create_folders;
+use waypost_config::filter::Filter;
 use waypost_doors::words::{lease_time, local_queue, offset};
 use waypost_mcl::{Client, Consuming, NameError, Offset, QueueName};
+use waypost_site::create_folders;
 
 use super::Target;
 use super::connection::Wait;

@@ -2,12 +2,14 @@
 
 use std::ffi::OsString;
 use std::pin::pin;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::anyhow;
-use tokio_util::sync::CancellationToken;
+use futures_util::FutureExt;
+use tokio::time::{sleep, timeout};
+use waypost_doors::delivery::{Closing, Halt, Report, Terms, Worker};
 use waypost_doors::trigger::Program;
-use waypost_doors::work::{Halt, Terms, Worker};
 use waypost_mcl::{Client, Error};
 
 use super::Target;
@@ -25,11 +27,11 @@ Examples:
 
 /// Run a command for each message in a queue, and reply with what it prints
 ///
-/// The command gets the body on stdin, and WAYPOST_ID, WAYPOST_FROM, WAYPOST_ATTEMPT and WAYPOST_TOPIC in its
-/// environment, with WAYPOST_REQUEST and WAYPOST_FAILURE for an outcome. Status 0 acknowledges the message, 65 fails it
-/// for good, and any other has it tried again. Messages are
-/// served one at a time; start several to share a queue. With --timeout, serving ends once the queue has been
-/// empty for that long.
+/// The command gets the body on stdin, and WAYPOST_ID, WAYPOST_FROM, WAYPOST_ATTEMPT, WAYPOST_TOPIC, WAYPOST_FILENAME
+/// and a WAYPOST_HEADER_NAME for each header in its environment, with WAYPOST_REQUEST and WAYPOST_FAILURE for an
+/// outcome. Status 0 acknowledges the message, 65 fails it for good, 75 has all messages wait a while at no cost in
+/// attempts, and any other has it tried again. Messages are served one at a time; start several to share a queue. With
+/// --timeout, serving ends once the queue has been empty for that long.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Serve {
@@ -48,28 +50,51 @@ impl Serve {
     }
 
     async fn serve(&self, client: &Client) -> anyhow::Result<()> {
-        let mut messages = self.source.consume(client)?.timeout(self.wait.timeout).await?;
         let mut interrupt = Interrupt::catch()?;
-        let (program, stop) = (Program::attended(self.command.clone()), CancellationToken::new());
-        let terms = Terms { patience: self.wait.timeout, ..Terms::default() };
-        let mut worker = Worker::new(client, &program, terms, &say);
-        let mut working = pin!(worker.work(&mut messages, &stop));
-        let ended = match interrupt.unless(&mut working).await {
-            Some(ended) => ended,
-            None => {
-                stop.cancel();
-                let Some(Ok(ended)) = interrupt.unless(tokio::time::timeout(LAST_RUN, working)).await else {
-                    // Dropping the work kills the command, and counts as a failed attempt.
-                    say("stopped in the middle of a message, which will be delivered again");
-                    return Ok(());
-                };
-                ended
-            }
+        let closing = Closing::default();
+        let mut working = pin!(self.work(client, &closing));
+        if let Some(ended) = interrupt.unless(&mut working).await {
+            return ended;
+        }
+        closing.begun.cancel();
+        if let Some(Ok(ended)) = interrupt.unless(timeout(LAST_RUN, &mut working)).await {
+            return ended;
+        }
+        closing.hurried.cancel();
+        working.map(|_| Ok(())).await
+    }
+
+    async fn work(&self, client: &Client, closing: &Closing) -> anyhow::Result<()> {
+        let (program, waits) = (Program::attended(self.command.clone()), AtomicU32::new(0));
+        let report = |report| match report {
+            Report::Reached => waits.store(0, Relaxed),
+            Report::Problem(text) => say(text),
+            Report::Outage(_) | Report::Idle => {}
         };
-        match ended {
-            Ok(()) | Err(Halt::Client(Error::TimedOut)) => Ok(()),
-            Err(Halt::Client(error)) => Err(error.into()),
-            Err(Halt::Away(why)) => Err(anyhow!("{why}. The message stays in the queue")),
+        let terms = Terms { patience: self.wait.timeout, ..Terms::default() };
+        let worker = Worker { client, handler: &program, terms, closing, report: &report };
+        loop {
+            let mut source = self.source.consume(client)?.timeout(self.wait.timeout);
+            // A group is moved once, and not again after each wait.
+            if waits.load(Relaxed) > 0 {
+                source = source.offset(None);
+            }
+            let ended = worker.work(&mut source.await?).await;
+            match ended {
+                Ok(()) | Err(Halt::Client(Error::TimedOut)) => return Ok(()),
+                Err(Halt::Client(error)) => return Err(error.into()),
+                Err(Halt::Retry) => {}
+                Err(Halt::Outage(outage)) if outage.asked.is_none() => {
+                    return Err(anyhow!("{outage}. The message stays in the queue"));
+                }
+                Err(Halt::Outage(outage)) => {
+                    let earlier = waits.fetch_add(1, Relaxed);
+                    if earlier == 0 {
+                        say(format!("{outage}, so the messages wait"));
+                    }
+                    closing.begun.run_until_cancelled(sleep(outage.pause(earlier))).await;
+                }
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! `waypost ack`, `nack`, `extend` and `reply`: the verdicts on a lease that `recv --lease` printed.
+//! `waypost ack`, `nack`, `reject`, `extend` and `reply`: the verdicts on a lease that `recv --lease` printed.
 
 use std::time::Duration;
 
@@ -15,6 +15,7 @@ Examples:
   waypost extend $lease --lease 1h
   if ./ship order.json; then waypost ack $lease; else waypost nack $lease; fi
   waypost reply $lease 'shipped today'    # in place of ack, for a request
+  waypost reject $lease 'no such customer'
 
 The status is 5 if the lease has lapsed, or was settled already.";
 
@@ -66,6 +67,23 @@ pub(crate) struct Nack {
 impl Nack {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
         self.held.settle(target, Client::nack).await
+    }
+}
+
+/// Fail a leased message for good; it becomes a dead letter, and a request's caller is told why
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Reject {
+    #[command(flatten)]
+    held: Held,
+    /// Why it can never be done
+    #[arg(default_value = "no reason was given")]
+    reason: String,
+}
+
+impl Reject {
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        self.held.settle(target, |client, lease| client.reject(lease, self.reason)).await
     }
 }
 

@@ -3,8 +3,8 @@
 use std::io::{Write, stderr, stdout};
 use std::path::{Path, PathBuf};
 
-use waypost_agent::site::{Application, Config, HostPort, Invitation, PeerAddress, Reach, Site};
 use waypost_mcl::SiteName;
+use waypost_site::{Application, HostPort, Invitation, PeerAddress, Reach, Site};
 
 /// Make the first site of a new mesh
 ///
@@ -132,7 +132,7 @@ pub(crate) struct Check {
 impl Check {
     pub(crate) fn run(self, dir: &Path) -> anyhow::Result<()> {
         let config = match &self.file {
-            Some(file) => Config::load(file)?,
+            Some(file) => waypost_site::load_config(file)?,
             None => Site::open(dir)?.config().clone(),
         };
         let text = if self.json { serde_json::to_string(&config)? + "\n" } else { config.to_toml() };

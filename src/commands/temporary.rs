@@ -71,6 +71,8 @@ impl Sites {
     fn command(&self, site: &str) -> anyhow::Result<Command> {
         let mut command = Command::new(std::env::current_exe().context("cannot find the waypost program")?);
         command.current_dir(&self.root).args(["--dir", site]).stdin(Stdio::null()).kill_on_drop(true);
+        // These sites are all on this machine, whatever proxy its user has.
+        command.env("NO_PROXY", "127.0.0.1");
         Ok(command)
     }
 

@@ -3,15 +3,15 @@
 use std::path::Path;
 
 use serde_json::json;
-use waypost_agent::site::{Site, Token, Tokens};
 use waypost_mcl::SiteName;
 use waypost_mcl::access::{Limit, PATTERN_BYTES, PATTERNS};
+use waypost_site::{Site, Token, Tokens};
 
 use super::report::table;
 use crate::exit::Exit;
 use crate::terminal::{print_line, say};
 
-/// With either flag, all else is refused.
+/// With any flag, all else is refused.
 #[derive(clap::Args)]
 pub(super) struct Limits {
     /// Only send to these: QUEUE@SITE, or a queue at any site, or a topic; * is any text; may be repeated
@@ -20,6 +20,9 @@ pub(super) struct Limits {
     /// Only receive from these queues and topics; * is any text; may be repeated
     #[arg(long, value_name = "PATTERN", value_parser = local_pattern)]
     recv: Vec<String>,
+    /// Only look at the site's status, links, health and metrics
+    #[arg(long, conflicts_with_all = ["send", "recv"])]
+    look: bool,
 }
 
 /// A topic's `#` is any text too.
@@ -50,13 +53,14 @@ impl Limits {
             );
             return Err(Exit::Usage.because(why));
         }
-        Ok(Some(limit).filter(|limit| *limit != Limit::default()))
+        Ok(Some(limit).filter(|limit| self.look || !limit.only_looks()))
     }
 }
 
 const EXAMPLES: &str = "\
 Examples:
   waypost token create till-3 --send 'sales@hq' --recv 'prices.*' > till-3.token
+  waypost token create prometheus --look > prometheus.token
   waypost token list
   waypost token revoke till-3";
 
@@ -70,7 +74,7 @@ pub(crate) struct TokenCommand {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Print a new token, which cannot be shown again; with --send or --recv it may do nothing else
+    /// Print a new token, which cannot be shown again; with --send, --recv or --look it may do nothing else
     Create {
         /// What the audit log calls it
         name: SiteName,
@@ -106,15 +110,26 @@ impl TokenCommand {
                 let Tokens(mut tokens) = Tokens::load(dir)?;
                 tokens.retain(|other, _| name.as_ref().is_none_or(|name| name == other));
                 let sides = |token: &Token| token.limit.clone().map(|limit| (limit.send, limit.recv)).unzip();
-                let entry =
-                    |(name, token)| json!({ "name": name, "send": sides(token).0, "recv": sides(token).1 });
+                let looks = |token: &Token| token.limit.as_ref().is_none_or(Limit::only_looks);
+                let entry = |(name, token)| {
+                    let mut entry = json!({ "name": name, "send": sides(token).0, "recv": sides(token).1 });
+                    if sides(token).0.is_some() && looks(token) {
+                        entry["look"] = true.into();
+                    }
+                    entry
+                };
                 let shown = |side: Option<Vec<String>>| {
                     side.map_or("(everything)".into(), |patterns| patterns.join(" "))
                 };
                 let row = |(name, token): (&SiteName, _)| {
-                    [name.to_string(), shown(sides(token).0), shown(sides(token).1)]
+                    [
+                        name.to_string(),
+                        shown(sides(token).0),
+                        shown(sides(token).1),
+                        if looks(token) { "yes" } else { "no" }.into(),
+                    ]
                 };
-                let text = || table(["NAME", "SEND", "RECV"], tokens.iter().map(row), "No tokens.");
+                let text = || table(["NAME", "SEND", "RECV", "LOOK"], tokens.iter().map(row), "No tokens.");
                 print_line(if json {
                     tokens.iter().map(entry).collect::<serde_json::Value>().to_string()
                 } else {

@@ -3,7 +3,7 @@
 use std::num::NonZeroU64;
 
 use serde_json::json;
-use waypost_agent::filter::Filter;
+use waypost_config::filter::Filter;
 use waypost_doors::json;
 use waypost_doors::words::local_queue;
 use waypost_mcl::{Client, Message, Pattern, QueueName};

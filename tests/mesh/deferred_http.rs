@@ -1,6 +1,10 @@
 //! `[[deferred_http]]`: an ordinary client, an ordinary web service, and the mesh between them.
 
-use crate::harness::{Mesh, Site, Web, WebServer, noise, raw_exchange};
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use crate::harness::{Mesh, Site, Web, WebServer, noise, raw_exchange, wait_until};
 
 /// Neither site has been started.
 fn pair(service_keys: &str) -> (Site, Web, Site, WebServer) {
@@ -133,6 +137,146 @@ fn a_post_that_may_have_been_carried_out_is_not_repeated_and_a_put_is() {
     hq.crash();
     port.with("prefer", "wait=60").get(&place).problem(502, "may have been carried out");
     assert_eq!((service.heard().len(), hq.count("dead")), (4, 2));
+}
+
+/// Posts the numbers from 0 without waiting, and returns where to poll the last.
+fn post_numbers(port: &Web, count: usize) -> String {
+    let post =
+        |number: usize| port.with("prefer", "respond-async").post("/orders", number.to_string()).is(202);
+    (0..count).map(post).collect::<Vec<_>>()[count - 1].header("location").into()
+}
+
+fn posted(service: &WebServer) -> Vec<usize> {
+    let posts = service.heard().into_iter().filter(|request| request.line.starts_with("POST"));
+    posts.map(|post| post.text().parse().unwrap()).collect()
+}
+
+#[test]
+fn posts_wait_in_order_while_the_service_asks_for_time() {
+    let ((_shop, port, hq, service), is_up) = (running(""), Arc::new(AtomicBool::new(false)));
+    let works = is_up.clone();
+    service.start(move |_| {
+        Some((if works.load(Relaxed) { "200 OK" } else { "503 Busy\r\nRetry-After: 1" }, Vec::new()))
+    });
+    let last = post_numbers(&port, 20);
+    hq.wait_for_problem("door-outage", "answered 503");
+    is_up.store(true, Relaxed);
+    port.with("prefer", "wait=60").get(&last).is(200);
+    let mut posts = posted(&service);
+    posts.dedup();
+    assert_eq!((posts, hq.count("dead")), (Vec::from_iter(0..20), 0));
+}
+
+#[test]
+fn posts_wait_behind_a_proxy_that_accepts_and_closes() {
+    let (_shop, port, hq, service) = running("");
+    let (proxy, is_over) = (TcpListener::bind(service.address()).unwrap(), AtomicBool::new(false));
+    let last = std::thread::scope(|scope| {
+        scope.spawn(|| proxy.incoming().take_while(|_| !is_over.load(Relaxed)).for_each(drop));
+        let last = post_numbers(&port, 5);
+        hq.wait_for_problem("door-outage", "no response");
+        is_over.store(true, Relaxed);
+        last
+    });
+    drop(proxy);
+    service.start(|_| Some(("200 OK", Vec::new())));
+    port.with("prefer", "wait=60").get(&last).is(200);
+    // On a busy machine the proxy may be so slow to close that the first post has left, and is then in doubt.
+    let doubtful = hq.count("dead") as usize;
+    assert!(doubtful <= 2 && posted(&service) == Vec::from_iter(doubtful..5), "{doubtful}");
+}
+
+#[test]
+fn only_the_post_that_met_a_gateway_whose_service_is_down_is_in_doubt() {
+    let ((_shop, port, hq, service), is_up) = (running(""), Arc::new(AtomicBool::new(false)));
+    let works = is_up.clone();
+    service
+        .start(move |_| Some((if works.load(Relaxed) { "200 OK" } else { "502 Bad Gateway" }, Vec::new())));
+    let last = post_numbers(&port, 5);
+    hq.wait_for_problem("door-outage", "answered 502");
+    is_up.store(true, Relaxed);
+    port.with("prefer", "wait=60").get(&last).is(200);
+    assert_eq!((posted(&service), hq.count("dead")), (Vec::from_iter(0..5), 1));
+}
+
+#[test]
+fn a_slow_request_holds_the_rest_up_only_once() {
+    let (_shop, port, _hq, service) = running("timeout = '3s'");
+    service.start(|request| match &*request.line {
+        "GET /slow" => loop {
+            std::thread::park();
+        },
+        _ => Some(("200 OK", Vec::new())),
+    });
+    port.get("/slow").problem(502, "took more than 3s");
+    port.get("/quick").is(200);
+    assert_eq!(service.heard().iter().filter(|request| request.line == "GET /slow").count(), 1);
+}
+
+#[test]
+fn a_stop_waits_for_a_post_that_ends_within_its_time_limit() {
+    let (_shop, port, mut hq, service) = running("");
+    // A trigger that never ends is cut short when the agent's patience is over, which shows that moment.
+    hq.configure("[[trigger]]\nqueue = 'slow'\ncommand = ['sleep', '1000']");
+    hq.ok("reload");
+    hq.ok("send slow x");
+    let gate = hq.scratch("gate");
+    service.start(move |_| {
+        wait_until("the agent has been stopping for a while", || gate.exists());
+        Some(("201 Created", Vec::new()))
+    });
+    let place = post_numbers(&port, 1);
+    service.wait_for(1);
+    wait_until("the trigger runs", || hq.leased("slow") == 1);
+    hq.agent().signal(rustix::process::Signal::TERM);
+    hq.agent().wait_to_say("was cut short by a stop");
+    std::fs::write(hq.scratch("gate"), "").unwrap();
+    hq.wait_to_end().ok();
+    hq.start();
+    port.with("prefer", "wait=60").get(&place).is(201);
+}
+
+#[test]
+fn a_web_page_cannot_use_the_port_unless_it_is_allowed_to() {
+    let (shop, port, _hq, service) = running("");
+    service.start(|_| Some(("200 OK", Vec::new())));
+    let callers = [("host", "rebound.example:80"), ("origin", "https://page.example"), ("origin", "null")];
+    for (name, value) in callers.into_iter().chain([("sec-fetch-site", "cross-site")]) {
+        port.with(name, value).post("/orders", "x").problem(403, "add ");
+    }
+    assert_eq!(service.heard().len(), 0);
+    port.with("host", "LOCALHOST:81").with("origin", "http://localhost:81").get("/").is(200);
+
+    shop.configure("allow_hosts = ['rebound.example']\nallow_origins = ['https://page.example/']");
+    shop.ok("reload");
+    callers[..2].iter().for_each(|(name, value)| drop(port.with(name, value).get("/").is(200)));
+}
+
+#[test]
+fn the_service_is_told_who_has_called_by_the_door_alone() {
+    let (_shop, port, _hq, service) = running("");
+    let redirect: &str =
+        String::leak(format!("303 See Other\r\nLocation: http://{}/orders/7", service.address()));
+    service.start(move |_| Some((redirect, Vec::new())));
+    let forged = ["Waypost_From", "Forwarded", "X-Forwarded-For", "traceparent"];
+    let caller = forged.iter().fold(port.clone(), |caller, name| caller.with(name, "forged"));
+    assert_eq!(caller.post("/orders", "x").is(303).header("location"), "/orders/7");
+    let request = &service.heard()[0];
+    assert!(request.headers.values().all(|value| value != "forged"), "{request:?}");
+    assert_eq!(request.header("forwarded"), format!("for=_shop;host=\"{}\";proto=http", port.address()));
+}
+
+#[test]
+fn a_retry_under_the_same_key_gets_the_first_response() {
+    let (mut shop, port, _hq, service) = running("");
+    service.start(|_| Some(("201 Created", rand::random::<[u8; 8]>().into())));
+    let first = port.with("idempotency-key", "k-1").with("x-request-id", "1").post("/orders", "x").is(201);
+    shop.crash();
+    wait_until("the port is open", || std::net::TcpStream::connect(port.address()).is_ok());
+    let retry = port.with("idempotency-key", "\"k-1\"").with("x-request-id", "2");
+    assert_eq!((retry.post("/orders", "x").is(201).body, service.heard().len()), (first.body.clone(), 1));
+    retry.post("/orders", "y").problem(422, "another request");
+    assert_ne!(retry.with("authorization", "Basic other").post("/orders", "x").is(201).body, first.body);
 }
 
 #[test]

@@ -77,12 +77,12 @@ fn a_client_that_hangs_up_takes_nothing_and_an_open_stream_does_not_hold_up_a_st
 fn an_agent_that_cannot_open_its_door_says_why() {
     let site = Mesh::new().found("hq");
     let api = site.serve_http("certificate_file = 'waypost.toml'\nkey_file = 'missing.pem'");
-    site.command("agent").fails(1, "holds no sound certificate");
+    site.command("agent").spawn().wait_to_say("holds no sound certificate");
     let _taken = TcpListener::bind(api.address()).unwrap();
-    site.command("agent").fails(1, &format!("cannot listen on {} (TCP)", api.address()));
+    site.command("agent").spawn().wait_to_say(&format!("cannot listen on {} (TCP)", api.address()));
 
     let (site, api) = (Mesh::new().blank("weak"), Web::reserve());
     site.ok(&format!("init --site weak --listen {} --http {}", site.address(), api.address()));
     std::fs::write(site.dir.join("http.token"), "\n").unwrap();
-    site.command("agent").fails(1, "short enough to be guessed");
+    site.command("agent").spawn().wait_to_say("short enough to be guessed");
 }

@@ -10,9 +10,10 @@ use tokio::runtime::Builder;
 use tokio::sync::oneshot;
 use waypost_agent::core::{Purpose, Trust};
 use waypost_agent::driver::{Connected, Dialling, Greeted, Network, greet};
-use waypost_agent::site::{self, Notary, PeerConfig};
+use waypost_config::PeerConfig;
 use waypost_mcl::{SiteName, wire};
 use waypost_routing::{Epoch, Record};
+use waypost_site::{self as site, Notary};
 
 use crate::harness::{Mesh, OVERHEARD, Shape, Site, tapped, wait_until};
 
@@ -34,7 +35,7 @@ fn link(liar: &Site, victim: &Site, lie: Lie) -> oneshot::Receiver<()> {
     let ((mut wanted, handle), addresses) = (oneshot::channel(), [liar.address(), victim.address()]);
     let [liar, victim] = [liar, victim].map(|it| site::Site::open(&it.dir).unwrap().identity().clone());
     let dial = async move |from: Arc<site::Identity>, to| {
-        let network = Network::new(from.keys(), None).await.unwrap();
+        let network = Network::new(from.keys());
         let config: PeerConfig = serde_json::from_value(serde_json::json!({ "address": to })).unwrap();
         let connection = Connected::Quic(network.connect(to, Dialling::default()).await.unwrap());
         (greet(connection, from.keys(), Epoch::from_bits(1), Some(&config)).await.unwrap(), network)

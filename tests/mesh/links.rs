@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use rustix::process::Signal;
 use waypost_agent::driver::{Connected, Dialling, Ending, Network, greet};
-use waypost_agent::site::PeerConfig;
+use waypost_config::PeerConfig;
 use waypost_routing::Epoch;
 
 use crate::harness::{Mesh, PATIENCE, Site, wait_until, wait_within};
@@ -170,8 +170,8 @@ async fn garbage_from_a_peer_closes_that_connection_alone() {
         socket.send_to(&[first_byte; 1200], hq.address()).unwrap();
     }
 
-    let rogue = waypost_agent::site::Site::open(&rogue.dir).unwrap();
-    let network = Network::new(rogue.identity().keys(), None).await.unwrap();
+    let rogue = waypost_site::Site::open(&rogue.dir).unwrap();
+    let network = Network::new(rogue.identity().keys());
     let (too_long, no_frame) = (&[0xff; 8], b"\0\0\0\x04\x01\xfa\xfa\xfa");
     let config: PeerConfig = serde_json::from_value(serde_json::json!({"address": hq.address()})).unwrap();
     let connect = async || network.connect(hq.address(), Dialling::default()).await.unwrap();

@@ -4,8 +4,6 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use waypost_agent::site::Config;
-
 use crate::harness::{Mesh, Site, wait_until};
 
 /// Starts every site of an example. Branches are leaves.
@@ -25,7 +23,7 @@ fn start(example: &str, founder: &str) -> BTreeMap<String, Site> {
             site.join();
             sites.insert(name.clone(), site);
         }
-        if let Some(listen) = Config::load(&path).unwrap().listen {
+        if let Some(listen) = waypost_site::load_config(&path).unwrap().listen {
             addresses.push((format!("\"{listen}\""), format!("\"{}\"", sites[&name].address())));
         }
         texts.push((name, fs::read_to_string(path).unwrap()));

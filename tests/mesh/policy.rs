@@ -157,7 +157,7 @@ fn a_request_that_keeps_failing_dies_while_the_rest_flow() {
     shop.command(&format!("poll {poison} --timeout 60s")).fails(5, "not done in 3 attempts");
     let dead = dead_letter(&hq);
     assert_eq!([&dead["id"], &dead["failure"]], [&poison, "exhausted"]);
-    assert_eq!(server.stderr().matches("failed (").count(), 3);
+    assert_eq!(server.stderr().matches("failed: ").count(), 3);
 }
 
 #[test]

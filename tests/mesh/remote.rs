@@ -142,7 +142,7 @@ fn a_client_is_no_site_and_a_site_is_no_client() {
     solo.command("invite x --client --leaf --out x").fails(2, "--leaf");
 
     // The site's own key, in a file that is labelled as a client's.
-    let site = waypost_agent::site::Site::open(&solo.dir).unwrap();
+    let site = waypost_site::Site::open(&solo.dir).unwrap();
     let keys = wire::decode(&wire::encode(site.identity().keys())).unwrap();
     let relabelled = Credentials { keys, ..Credentials::load(&till.0).unwrap() };
     fs::write(&till.0, armour::write("", &relabelled)).unwrap();

@@ -92,8 +92,9 @@ fn a_second_agent_on_a_folder_is_refused() {
 fn a_port_in_use_is_named() {
     let hq = Mesh::new().found("hq");
     let _taken = UdpSocket::bind(hq.address()).unwrap();
-    let refused = hq.command("agent").fails(1, &format!("cannot listen on {}", hq.address()));
-    assert!(refused.stderr.contains("change `listen`"));
+    let agent = hq.command("agent").spawn();
+    agent.wait_to_say(&format!("cannot listen on {}", hq.address()));
+    assert!(agent.stderr().contains("change `listen`"));
 }
 
 #[test]
@@ -243,6 +244,6 @@ fn a_new_site_dials_the_most_specific_address_given() {
 
     // Some containers have a number for a name, which is no address.
     let host = rustix::system::uname().nodename().to_string_lossy().to_lowercase();
-    let guess = format!("{host}:7400").parse::<waypost_agent::site::PeerAddress>();
+    let guess = format!("{host}:7400").parse::<waypost_site::PeerAddress>();
     assert_eq!(dialled("", "", ""), (guess.map(|address| address.to_string()).unwrap_or_default(), true));
 }

@@ -5,9 +5,10 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::hmac;
 
-use crate::harness::{Heard, Mesh, Site, WebServer, noise};
+use crate::harness::{Heard, Mesh, Site, WebServer, noise, wait_until};
 
 fn hooked(config: &str, keys: &str) -> (Site, WebServer) {
     let (mut site, server) = (Mesh::new().found("solo"), WebServer::reserve());
@@ -18,12 +19,13 @@ fn hooked(config: &str, keys: &str) -> (Site, WebServer) {
 }
 
 fn assert_signed(site: &Site, post: &Heard) {
-    let secret = fs::read_to_string(site.dir.join("webhook.secret")).unwrap();
-    let lines = ["idempotency-key", "waypost-request", "waypost-failure"]
-        .map(|name| format!("{}\n", post.header(name)));
-    let key = hmac::Key::new(hmac::HMAC_SHA256, secret.trim().as_bytes());
-    let signature = hmac::sign(&key, &[lines.concat().as_bytes(), &post.body].concat());
-    assert_eq!(post.header("waypost-signature"), format!("sha256={}", hex::encode(signature)));
+    let secret = fs::read_to_string(site.dir.join("webhook.answers.secret")).unwrap();
+    let key = BASE64_STANDARD.decode(secret.trim().strip_prefix("whsec_").unwrap()).unwrap();
+    let start = format!("{}.{}.", post.header("webhook-id"), post.header("webhook-timestamp"));
+    let signature =
+        hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), &[start.as_bytes(), &post.body].concat());
+    assert_eq!(post.header("webhook-signature"), format!("v1,{}", BASE64_STANDARD.encode(signature)));
+    assert!(post.header("webhook-id").contains(post.header("waypost-request")));
     assert!(!site.log().contains(secret.trim()) && !site.log().contains("hush"));
 }
 
@@ -78,28 +80,104 @@ fn later_messages_wait_for_one_that_is_retried_as_late_as_the_server_asks() {
     site.command("send answers --lines").stdin("a\nb\nc").ok();
     let posts = server.wait_for(6);
     let seen: Vec<_> = posts.iter().map(|post| post.text() + post.header("waypost-attempt")).collect();
-    assert_eq!(seen, ["a1", "a2", "a3", "a4", "b1", "c1"]);
+    assert_eq!(seen, ["a1", "a1", "a2", "a3", "b1", "c1"]);
     assert!(posts.iter().all(|post| post.line.starts_with("POST /hook")));
     let times = TIMES.lock().unwrap();
     assert!(
-        times[1] - times[0] >= Duration::from_secs(2) && times[3] - times[2] >= Duration::from_millis(800)
+        times[1] - times[0] >= Duration::from_secs(2) && times[3] - times[2] >= Duration::from_millis(400)
     );
 }
 
 #[test]
 fn what_keeps_failing_or_is_called_wrong_becomes_a_dead_letter() {
     let (site, server) = hooked("[queue.answers]\nmax_attempts = 2", "timeout = '2s'");
-    site.command("call answers unheard").fails(5, "not done in 2 attempts");
     server.start(|post| match &*post.text() {
+        "broken" => Some(("500 Oops", Vec::new())),
         "wrong" => Some(("422 No", Vec::new())),
         "stuck" if post.header("waypost-attempt") == "1" => loop {
             std::thread::park();
         },
         _ => Some(("200 OK", b"done".into())),
     });
+    site.command("call answers broken")
+        .fails(5, "2 attempts, and the last ended with: the webhook answered 500");
     site.command("call answers wrong").fails(5, "the webhook answered 422");
     assert_eq!((site.ok("call answers stuck"), site.count("dead")), ("done".into(), 2));
     assert!(site.log().contains("it took more than 2s") && !site.log().contains("hush"));
+}
+
+#[test]
+fn a_server_that_is_down_or_asks_for_time_costs_no_attempt() {
+    let (site, server) = hooked("[queue.answers]\nmax_attempts = 1", "");
+    site.command("send answers --lines").stdin("a\nb\nc").ok();
+    site.wait_for_problem("door-outage", "refused");
+    let statuses = Mutex::new(vec!["502 Bad Gateway", "429 Slow", "503 Busy"]);
+    server.start(move |post| {
+        let status = post.line.starts_with("POST").then(|| statuses.lock().unwrap().pop()).flatten();
+        Some((status.unwrap_or("200 OK"), Vec::new()))
+    });
+    site.wait_for_no_problem("door-outage");
+    wait_until("all are done", || site.ready("answers") + site.leased("answers") == 0);
+    let posts = server.heard().into_iter().filter(|post| post.line.starts_with("POST"));
+    let seen = Vec::from_iter(posts.map(|post| post.text() + post.header("waypost-attempt")));
+    assert_eq!((seen.join(" "), site.count("dead")), ("a1 a1 a1 a1 b1 c1".into(), 0));
+}
+
+#[test]
+fn all_workers_wait_as_long_as_the_server_asks() {
+    let (site, server) = hooked("", "workers = 4");
+    let times = std::sync::Arc::new(Mutex::new(Vec::new()));
+    let noted = times.clone();
+    server.start(move |_| {
+        noted.lock().unwrap().push(Instant::now());
+        Some(("503 Busy\r\nRetry-After: 2", Vec::new()))
+    });
+    site.ok("send answers a");
+    wait_until("it has been posted again", || times.lock().unwrap().len() > 1);
+    let gap = times.lock().map(|times| times[1] - times[0]).unwrap();
+    assert!(gap >= Duration::from_secs(2), "{gap:?}");
+
+    wait_until("it is purged between two posts", || {
+        site.ok("queue purge answers");
+        site.ready("answers") + site.leased("answers") == 0
+    });
+    site.wait_for_no_problem("door-outage");
+}
+
+#[test]
+fn a_reload_lets_a_post_finish_and_the_next_has_the_new_headers() {
+    let (site, server) = hooked("[queue.answers]\nmax_attempts = 1", "");
+    let gate = site.scratch("gate");
+    server.start(move |_| {
+        wait_until("the reload is over", || gate.exists());
+        Some(("200 OK", Vec::new()))
+    });
+    site.command("send answers --lines").stdin("a\nb").ok();
+    server.wait_for(1);
+    fs::write(site.dir.join("more"), "\u{feff}X-Api-Key: hush\r\n\r\n").unwrap();
+    site.configure("headers = { Authorization = 'Bearer hush' }\nheaders_file = 'more'");
+    site.ok("reload");
+    fs::write(site.scratch("gate"), "").unwrap();
+
+    let posts = server.wait_for(2);
+    let seen = posts
+        .iter()
+        .map(|it| format!("{} {} {}", it.text(), it.header("authorization"), it.header("x-api-key")));
+    assert_eq!(
+        (Vec::from_iter(seen), site.count("dead")),
+        (vec!["a  ".into(), "b Bearer hush hush".into()], 0)
+    );
+    assert!(![site.ok("check"), site.ok("check --json"), site.log()].concat().contains("hush"));
+}
+
+#[test]
+fn each_webhook_has_a_key_of_its_own() {
+    let (site, _server) = hooked("[[webhook]]\nqueue = 'answers'\nurl = 'http://127.0.0.1:1'", "");
+    let key = |name: &str| {
+        wait_until("the key is made", || site.dir.join(name).exists());
+        fs::read(site.dir.join(name)).unwrap()
+    };
+    assert_ne!(key("webhook.answers.secret"), key("webhook-2.answers.secret"));
 }
 
 #[test]

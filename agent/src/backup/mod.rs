@@ -19,7 +19,7 @@ use self::format::{Entry, Writer};
 pub use self::restore::restore;
 use crate::core::StoreError;
 use crate::driver::store::Dump;
-use crate::site::{SiteError, files};
+use waypost_site::{SiteError, files};
 
 /// The bytes of a file that are held at a time.
 const PIECE_BYTES: u64 = 256 << 10;

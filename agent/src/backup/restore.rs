@@ -9,12 +9,12 @@ use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 use tokio::task::yield_now;
 use waypost_mcl::wire;
+use waypost_site::{SiteError, files, restored};
 
 use super::format::{Entry, Fault, Reader};
 use super::{BackupError, Contents};
 use crate::core::restored_row;
 use crate::driver::store::Load;
-use crate::site::{SiteError, files, restored};
 
 /// The files and folders that a restore has made, the last first. Unless it is emptied, dropping it removes them.
 struct Made(Vec<PathBuf>);

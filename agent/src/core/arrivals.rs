@@ -278,7 +278,7 @@ fn set_aside(cx: &mut Context, post: &mut Post, parcel: &Parcel, run: &Messages)
     let source = Source { origin: from.clone(), epoch: lane.epoch, hops: parcel.journey.hops, late: true };
     let to = Address::new(queue.clone(), Some(cx.site.clone()));
     let mut letters = cx.bodies.open(&parcel.body, run).unwrap_or_default().to_vec();
-    letters.retain(|it| !it.blank && cx.settings.allowed(mailbox, from, std::slice::from_ref(it)).is_ok());
+    letters.retain(|it| !it.blank && cx.allowed(mailbox, from, std::slice::from_ref(it)).is_ok());
     if !letters.is_empty() {
         aside.insert(run.numbers());
         cx.store.put(key, &aside);
@@ -322,9 +322,8 @@ fn arrive(cx: &mut Context, post: &mut Post, parcel: Parcel) -> Result<()> {
                 Source { origin: from.clone(), epoch: lane.epoch, hops: parcel.journey.hops, late: false };
             let mut letters = cx.bodies.open(&parcel.body, run).unwrap_or_default();
             let given = letters.len();
-            if cx.settings.allowed(mailbox, from, &letters) != Ok(given) {
-                let is_allowed =
-                    |it: &&Letter| cx.settings.allowed(mailbox, from, std::slice::from_ref(it)).is_ok();
+            if cx.allowed(mailbox, from, &letters) != Ok(given) {
+                let is_allowed = |it: &&Letter| cx.allowed(mailbox, from, std::slice::from_ref(it)).is_ok();
                 letters = Vec::from_iter(letters.iter().filter(is_allowed).cloned()).into();
                 cx.audit_turning_away(mailbox, from, given - letters.len());
             }

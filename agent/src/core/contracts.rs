@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use waypost_config::settings::Level;
 use waypost_mcl::{ContractName, ContractStatus, Notice, Priority, Refusal, Unmet};
 
 use super::context::Context;
 use super::post::Terms;
-use super::settings::Level;
 use super::store::{Key, Table};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -6,13 +6,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
+use waypost_config::filter::{Filter, Index, Subject};
+use waypost_config::settings::Sites;
 use waypost_mcl::{Address, Content, Priority, QueueName, Subscription, Topic, wire};
 use waypost_routing::{Epoch, News, SiteName};
 
 use super::context::Context;
-use super::permission::Sites;
-
-use crate::filter::{Filter, Index, Subject};
 
 /// What a site posts on its board.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -14,6 +14,7 @@ use waypost_mcl::protocol::Answer;
 use waypost_mcl::trust::Role;
 use waypost_mcl::{Content, Failure, QueueName, SiteName, wire};
 use waypost_routing::{Epoch, News, Record};
+use waypost_site::{Identity, MeshKey, Notary};
 
 use super::context::Context;
 use super::directory::{Directory, Offer};
@@ -23,7 +24,6 @@ use super::parcel::{Journey, Kind, Label, Letter, PARCEL_BODY, Signed};
 use super::post::Post;
 use super::{Joiner, LinkId, Purpose, Settings, Trust, compression, stick};
 use crate::memory::MemoryDisk;
-use crate::site::{Identity, MeshKey, Notary};
 
 const LATER: &str = "a field of a later release";
 

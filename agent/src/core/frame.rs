@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+use waypost_mcl::limits::{BATCH, PART};
+use waypost_mcl::trust::{MAX_SIGNATURE, Member, Purpose, Trust};
 use waypost_mcl::{Priority, wire};
 use waypost_routing::{Advert, Digest, Record, Time, at_most};
 
@@ -14,8 +16,6 @@ use super::links::{Outline, SplitNo};
 use super::parcel::{Journey, Kind, Label, Messages, PARCEL_BODY, Parcel, Signed, Span};
 use super::relay::{TrackNo, Transfer};
 use super::roll::Word;
-use super::trust::{MAX_SIGNATURE, Member, Purpose, Trust};
-use waypost_mcl::limits::{BATCH, PART};
 
 /// The largest label, in bytes. No honest one comes near it.
 const LABEL: usize = 16 << 10;

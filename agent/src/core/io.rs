@@ -4,16 +4,17 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::Serialize;
+use waypost_config::settings::Settings;
 use waypost_mcl::LinkPolicy;
+pub use waypost_mcl::access::AuditKind;
 use waypost_mcl::access::{Grant, Lineage};
 use waypost_mcl::protocol::{Answer, Request, RequestId};
+use waypost_mcl::trust::Member;
 use waypost_routing::{Epoch, SiteName, Timetable};
 
 use super::links::{Holds, LinkKey};
 use super::roll::Unwelcome;
-use super::settings::Settings;
 use super::store::WriteBatch;
-use super::trust::Member;
 
 /// Names one connection to another site. The driver never uses one twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -147,18 +148,6 @@ pub struct Audit {
     pub who: String,
     /// What it was, in words.
     pub what: String,
-}
-
-/// What an audit log records.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum AuditKind {
-    /// An operator has changed something.
-    Action,
-    /// Somebody was turned away.
-    Refusal,
-    /// A consumer was given a message.
-    Delivery,
 }
 
 /// Why the core closes a connection to another site.

@@ -52,7 +52,7 @@ mod room;
 mod salvage;
 mod scheduler;
 mod services;
-mod settings;
+
 mod shares;
 mod sharing;
 mod status;
@@ -60,7 +60,7 @@ mod stick;
 mod store;
 mod sweep;
 mod topics;
-mod trust;
+
 mod walk;
 
 use std::time::Duration;
@@ -81,17 +81,18 @@ pub use health::{DialFault, Surroundings};
 pub use io::{Audit, AuditKind, Chore, ClientId, CloseReason, Input, LinkId, Output, Peer};
 pub use links::{Holds, Joiner, LinkKey};
 use links::{Links, Lost};
-pub use permission::{Sites, TopicSettings};
+
 use post::Post;
 pub use roll::Unwelcome;
 pub use rollback::restored_row;
 pub use salvage::{Count, Findings, salvage};
-pub use settings::{
-    Aging, Contract, Dial, Level, Limits, MAX_ATTEMPTS, PEER_FRAME, QueueSettings, Retention, Rule, Settings,
-};
 pub use store::{StoreError, Tables, WriteBatch, is_sound};
 use sweep::Sweeper;
-pub use trust::{MAX_SIGNATURE, Member, Purpose, Statement, Trust};
+pub use waypost_config::settings::{
+    Aging, Contract, Dial, Level, Limits, MAX_ATTEMPTS, PEER_FRAME, QueueSettings, Retention, Rule, Settings,
+    Sites, TopicSettings,
+};
+pub use waypost_mcl::trust::{MAX_SIGNATURE, Member, Purpose, Statement, Trust};
 
 /// The pause, for each thing that waits for room, before they are all looked at again. It keeps the cost
 /// of many stalled flows to a fixed part of the agent's time.

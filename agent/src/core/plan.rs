@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use waypost_config::filter::Subject;
 use waypost_mcl::limits::LONGEST_TIME;
 use waypost_mcl::protocol::Batch;
 use waypost_mcl::{
@@ -21,7 +22,6 @@ use super::post::{Filing, Leg, Post, Terms};
 use super::store;
 use super::topics::{retained, withdrawing};
 use super::{contracts, large, services};
-use crate::filter::Subject;
 
 /// How the messages of a batch are sent.
 pub(crate) struct Plan {

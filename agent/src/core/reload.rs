@@ -3,11 +3,12 @@
 //! Most are read from the context each time that they are needed, and so need nothing here. The rest are those from
 //! which a part derives something as it recovers, and it does so again by the same code.
 
+use waypost_config::settings::Settings;
+
 use super::clients::Clients;
 use super::context::Context;
 use super::links::Links;
 use super::post::Post;
-use super::settings::Settings;
 use super::store::Result;
 
 pub(super) fn apply(

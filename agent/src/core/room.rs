@@ -5,12 +5,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use waypost_config::settings::Settings;
 use waypost_mcl::{Content, Priority};
 use waypost_routing::{Router, SiteName};
 
 use super::bodies::BodyId;
 use super::parcel::Mailbox;
-use super::settings::Settings;
 use super::shares::{Held, Shares};
 
 /// About what the rows that go with a body take up: its label, signature and keys.

@@ -7,6 +7,8 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use waypost_config::settings::Settings;
+use waypost_mcl::trust::Trust;
 use waypost_mcl::{Message, MessageId};
 use waypost_routing::{Epoch, SiteName, Time};
 
@@ -14,10 +16,8 @@ use super::bodies::BodyId;
 use super::context::Context;
 use super::io::Output;
 use super::parcel::Letter;
-use super::settings::Settings;
 use super::store::{Remains, Result, Store, Table, Tables, WriteBatch};
 use super::topics::retained;
-use super::trust::Trust;
 use super::{bodies, dead, format, inbox, outbox, queue, register, relay, replies, roll, rollback};
 
 /// The tables that the parts rebuild, or that they do without.

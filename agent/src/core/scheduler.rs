@@ -3,10 +3,9 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use waypost_config::settings::Aging;
 use waypost_mcl::Priority;
 use waypost_routing::Time;
-
-use super::settings::Aging;
 
 pub(crate) const LEVELS: usize = Priority::ALL.len();
 

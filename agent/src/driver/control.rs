@@ -7,13 +7,14 @@ use std::future::pending;
 use std::sync::Arc;
 
 use tokio::sync::{mpsc, watch};
+use waypost_config::PeerConfig;
 use waypost_mcl::Refusal;
 use waypost_mcl::protocol::{Answer, RequestId};
 use waypost_mcl::trust::armour;
+use waypost_site::{HostPort, Site, SiteError, Troubles};
 
 use super::events::Events;
 use crate::core::{ClientId, Input, Settings};
-use crate::site::{HostPort, PeerConfig, Site, SiteError};
 
 /// The most requests to reload that wait their turn. Further ones are refused.
 const WAITING_RELOADS: usize = 64;
@@ -22,11 +23,17 @@ const WAITING_RELOADS: usize = 64;
 pub(super) struct Setup {
     pub(super) settings: Settings,
     pub(super) peers: Vec<PeerConfig>,
+    /// The site's folder, from which a peer's `proxy_file` is read.
+    pub(super) dir: std::path::PathBuf,
 }
 
 impl Setup {
     fn of(site: &Site) -> Result<Arc<Self>, SiteError> {
-        Ok(Arc::new(Self { settings: site.settings()?, peers: site.config().peers.clone() }))
+        Ok(Arc::new(Self {
+            settings: site.settings()?,
+            peers: site.config().peers.clone(),
+            dir: site.dir().into(),
+        }))
     }
 }
 
@@ -54,13 +61,14 @@ pub struct Control {
 pub(super) struct Controlled {
     pub(super) setup: watch::Receiver<Arc<Setup>>,
     pub(super) requests: mpsc::Sender<ReloadRequest>,
+    pub(super) troubles: Troubles,
 }
 
 impl Control {
-    pub(super) fn new(site: &Site) -> Result<(Self, Controlled), SiteError> {
+    pub(super) fn new(site: &Site, troubles: Troubles) -> Result<(Self, Controlled), SiteError> {
         let (setup, requests) = (watch::channel(Setup::of(site)?), mpsc::channel(WAITING_RELOADS));
         let control = Self { fixed: Fixed::of(site), setup: setup.0, requests: requests.1 };
-        Ok((control, Controlled { setup: setup.1, requests: requests.0 }))
+        Ok((control, Controlled { setup: setup.1, requests: requests.0, troubles }))
     }
 
     /// Waits until a client asks for a reload. It is safe to cancel.

@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
+use waypost_config::{PeerConfig, Transport};
 use waypost_mcl::quic::{Ending, Parting};
 use waypost_routing::Timetable;
 
@@ -21,7 +22,6 @@ use super::quic::Network;
 use super::reach::{BRISK, Reach};
 use super::tcp::Tcp;
 use crate::core::{Dial, DialFault, Holds, LinkKey};
-use crate::site::{PeerConfig, Transport};
 
 /// The least and the longest pause after a refusal, unless `keepalive` is longer. It may last for weeks, as when
 /// the other end has paused the link, so between these the pause is a quarter of the time that it has lasted.
@@ -76,8 +76,16 @@ async fn dial(
     last: &mut Option<Carrier>,
 ) {
     let mut need = Need { last: None, linked: context.linked.clone() };
-    let mut reach =
-        Reach { peer: &peer, network: &network, tcp: &tcp, warnings: &context.warnings, handshake: None };
+    let dir = context.setup.borrow().dir.clone();
+    let mut reach = Reach {
+        peer: &peer,
+        network: &network,
+        tcp: &tcp,
+        warnings: &context.warnings,
+        dir,
+        is_proxied: false,
+        handshake: None,
+    };
     let mut fallback = Fallback::new(&peer);
     let timetable = peer.dial().timetable;
     let mut not_before = Instant::now();
@@ -120,7 +128,7 @@ async fn dial(
         match greeted {
             Ok(mut link) => {
                 refused_since = None;
-                fallback.linked(over_tcp);
+                fallback.linked(over_tcp, reach.is_proxied);
                 context.warnings.note_dial(&dial, fallback.returning.then_some(DialFault::NoUdp));
                 link.peer.timetable.clone_from(&timetable);
                 need.last = Some((link.peer.key(), link.health.subscribe()));
@@ -156,7 +164,8 @@ impl<'a> Fallback<'a> {
         Self { peer, returning: false, wait: RETURN_AFTER.0, tcp_first: false, on_quic_since: None }
     }
 
-    fn linked(&mut self, over_tcp: bool) {
+    /// A link that goes through a proxy has not fallen back, and stays as it is.
+    fn linked(&mut self, over_tcp: bool, is_proxied: bool) {
         // Where UDP passes only for a moment, the waits keep growing.
         if self
             .on_quic_since
@@ -165,11 +174,15 @@ impl<'a> Fallback<'a> {
             self.wait = RETURN_AFTER.0;
         }
         self.on_quic_since = (!over_tcp).then(Instant::now);
-        let was_returning =
-            std::mem::replace(&mut self.returning, over_tcp && self.peer.transport == Transport::Auto);
+        let was_returning = std::mem::replace(
+            &mut self.returning,
+            over_tcp && !is_proxied && self.peer.transport == Transport::Auto,
+        );
         match (was_returning, self.returning) {
             (false, true) => tracing::info!("UDP does not reach {}, so the link uses TCP", self.peer.address),
-            (true, false) => tracing::info!("UDP reaches {} again, so the link uses QUIC", self.peer.address),
+            (true, false) if !over_tcp => {
+                tracing::info!("UDP reaches {} again, so the link uses QUIC", self.peer.address)
+            }
             _ => {}
         }
     }

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
+use waypost_config::{KEEPALIVES, PeerConfig};
 use waypost_mcl::access::{Grant, Lineage};
 use waypost_mcl::limits::REQUEST_FRAME;
 use waypost_mcl::quic::tls::Proof;
@@ -17,12 +18,12 @@ use waypost_mcl::quic::{Ending, Introduction, RECEIVE_WINDOW, hear, say};
 use waypost_mcl::trust::{Keyring, Role};
 use waypost_mcl::{LinkPolicy, wire};
 use waypost_routing::{Epoch, SiteName};
+use waypost_site as site;
 
 use super::Context;
 use super::carrier::{Carrier, Connected, Reader, Writer};
 use super::pulse::Health;
 use crate::core::{Holds, PEER_FRAME, Peer};
-use crate::site::{self, KEEPALIVES, PeerConfig};
 
 /// How long the exchange may take: eight round trips more than the first of these, and at most the second.
 const HELLO_TIME: (Duration, Duration) = (Duration::from_secs(20), Duration::from_secs(90));
@@ -203,7 +204,7 @@ mod tests {
     use super::*;
     use crate::driver::quic::{Dialling, Network};
     use crate::driver::tcp::Tcp;
-    use crate::site::MeshKey;
+    use waypost_site::MeshKey;
 
     fn enrol(mesh: &MeshKey, name: &str) -> Keyring {
         mesh.enrol(name.parse().unwrap(), Role::Site)
@@ -225,20 +226,22 @@ mod tests {
             })
         };
 
-        let there = Network::new(listener[0], Some(&"127.0.0.1:0".parse().unwrap())).await.unwrap();
-        let here = Network::new(dialler[0], None).await.unwrap();
+        let there = Network::new(listener[0]);
+        there.listen(&"127.0.0.1:0".parse().unwrap()).await.unwrap();
+        let here = Network::new(dialler[0]);
         let over_quic = exchange(tokio::join!(
             async {
                 Connected::Quic(here.connect(there.address().unwrap(), Dialling::default()).await.unwrap())
             },
-            async { Connected::Quic(there.listener().unwrap().accept().await.unwrap().await.unwrap()) },
+            async { Connected::Quic(there.listener().await.accept().await.unwrap().await.unwrap()) },
         ))
         .await;
 
-        let (here, there) = (Tcp::new(dialler[0], None), Tcp::new(listener[0], "127.0.0.1:0".parse().ok()));
-        let port = there.listener().unwrap();
+        let (here, there) = (Tcp::new(dialler[0]), Tcp::new(listener[0]));
+        there.listen("127.0.0.1:0".parse().unwrap()).unwrap();
+        let port = there.listener().await;
         let over_tcp = exchange(tokio::join!(
-            async { here.connect(port.local_addr().unwrap(), None).await.unwrap() },
+            async { here.connect(port.local_addr().unwrap(), None, None).await.unwrap() },
             async { there.accept(port.accept().await.unwrap().0).await.unwrap() },
         ))
         .await;

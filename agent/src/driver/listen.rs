@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use quinn::{Connection, Endpoint, Incoming};
+use quinn::{Connection, Incoming};
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
@@ -16,6 +16,7 @@ use super::carrier::Connected;
 use super::clients::{CLIENTS, Caller};
 use super::events::Event;
 use super::hello::{self, greet_client};
+use super::quic::Network;
 use super::tcp::Tcp;
 use crate::core::AuditKind;
 
@@ -30,7 +31,8 @@ const TCP_STRANGERS: (usize, usize) = (128, 16);
 const HANDSHAKE_TIME: Duration = Duration::from_secs(45);
 
 /// Accepts connections for ever, and hands those of members and their clients to the core.
-pub(super) async fn listen(endpoint: Endpoint, context: Arc<Context>) {
+pub(super) async fn listen(network: Arc<Network>, context: Arc<Context>) {
+    let endpoint = network.listener().await;
     let mut strangers = JoinSet::new();
     // Apart from the socket's, so that remote clients cannot keep the operator out.
     let places = Arc::new(Semaphore::new(CLIENTS));
@@ -59,9 +61,9 @@ async fn admit(incoming: Incoming, places: Arc<Semaphore>, context: Arc<Context>
     hand_over(admitted, from, &context).await;
 }
 
-/// Accepts sites over TCP for ever, if the port is ours.
+/// Accepts sites over TCP for ever.
 pub(super) async fn listen_tcp(tcp: Arc<Tcp>, context: Arc<Context>) {
-    let Some(listener) = tcp.listener() else { return };
+    let listener = tcp.listener().await;
     let mut strangers = JoinSet::new();
     let mut counts = BTreeMap::<IpAddr, usize>::new();
     loop {

@@ -11,10 +11,10 @@ use std::{env, io};
 use socket2::{Domain, SockAddr, Socket, Type};
 use tempfile::TempDir;
 use waypost_mcl::socket::{SOCKET_FILE, SocketPath};
+use waypost_site::SiteError;
+use waypost_site::files::{self, DISK_SOCKET};
 
 use super::clients::CLIENTS;
-use crate::site::SiteError;
-use crate::site::files::{self, DISK_SOCKET};
 
 /// The files of the agent's sockets. Dropping it removes them.
 pub(super) struct LocalSockets {

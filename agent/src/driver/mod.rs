@@ -18,6 +18,7 @@ mod link;
 mod listen;
 mod local_sockets;
 mod outlet;
+mod ports;
 mod probe;
 mod pulse;
 mod pump;
@@ -34,7 +35,7 @@ mod warnings;
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
-use std::io;
+
 use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::Arc;
@@ -53,6 +54,7 @@ use self::control::Setup;
 pub use self::control::{Control, ReloadRequest};
 use self::events::Events;
 use self::local_sockets::LocalSockets;
+use self::ports::Ports;
 use self::pump::Pump;
 use self::revival::Revival;
 use self::stall::StallWatch;
@@ -70,7 +72,7 @@ pub use self::{
     quic::{Dialling, Network},
 };
 use crate::core::{Holds, LinkKey, StoreError};
-use crate::site::{AuditLog, HostPort, Identity, Site, SiteError};
+use waypost_site::{AuditLog, Identity, Site, SiteError, Troubles};
 
 /// How long a stopping agent waits for its last packets to leave.
 const LAST_PACKETS: Duration = Duration::from_millis(100);
@@ -81,9 +83,7 @@ pub enum AgentError {
     /// Something is wrong with the site's folder.
     #[error(transparent)]
     Site(#[from] SiteError),
-    /// The address cannot be listened on.
-    #[error("cannot listen on {0} (UDP): {1}; {remedy}", remedy = listen_remedy(.1))]
-    Listen(HostPort, io::Error),
+
     /// The store at this path cannot be used.
     #[error("{0:?}: {1}")]
     Store(PathBuf, StoreError),
@@ -93,14 +93,6 @@ pub enum AgentError {
          moved, start the agent in its new place"
     )]
     FolderGone(PathBuf),
-}
-
-fn listen_remedy(error: &io::Error) -> &'static str {
-    match error.kind() {
-        io::ErrorKind::AddrInUse => "stop the program that has the port, or change `listen` in waypost.toml",
-        io::ErrorKind::PermissionDenied => "set `listen` in waypost.toml to a port above 1023",
-        _ => "set `listen` in waypost.toml to an address of this machine",
-    }
 }
 
 /// What the tasks of one life of the core share.
@@ -115,7 +107,7 @@ struct Context {
     audit: AuditLog,
 }
 
-/// A site's agent that has its folder, its ports and its store, and has answered nobody yet.
+/// A site's agent that has its folder and its store, and has answered nobody yet.
 pub struct Agent<'a> {
     site: &'a Site,
     network: Arc<Network>,
@@ -123,22 +115,31 @@ pub struct Agent<'a> {
     pump: Pump,
     socket: ClientSocket,
     /// Held to be dropped when the agent ends.
-    held: (LocalSockets, StallWatch),
+    held: (LocalSockets, StallWatch, JoinSet<()>),
     /// Declared last: it holds the folder's lock.
     revival: Revival<'a>,
 }
 
 impl<'a> Agent<'a> {
     /// Takes all that the agent of `site` needs. It keeps trying a store that may come right, and then sets
-    /// `has_failed`.
-    pub async fn open(site: &'a Site, has_failed: &'a Cell<bool>) -> Result<(Self, Control), AgentError> {
+    /// `has_failed`. The site's checkup includes whatever is reported to `troubles`.
+    pub async fn open(
+        site: &'a Site,
+        troubles: &Troubles,
+        has_failed: &'a Cell<bool>,
+    ) -> Result<(Self, Control), AgentError> {
         let lock = site.lock().await?;
-        let (control, controlled) = Control::new(site)?;
-        let listen = site.config().listen.as_ref();
-        let network = Network::new(site.identity().keys(), listen)
-            .await
-            .map_err(|error| AgentError::Listen(listen.expect("only listening can fail").clone(), error))?;
-        let tcp = Arc::new(Tcp::new(site.identity().keys(), network.address()));
+        let (control, controlled) = Control::new(site, troubles.clone())?;
+        let keys = site.identity().keys();
+        let (network, tcp, mut retries) =
+            (Arc::new(Network::new(keys)), Arc::new(Tcp::new(keys)), JoinSet::new());
+        if let Some(address) = site.config().listen.clone() {
+            let ports =
+                Ports { address, network: network.clone(), tcp: tcp.clone(), trouble: troubles.place() };
+            if !ports.take().await {
+                retries.spawn(ports.keep_trying());
+            }
+        }
         let mut revival = Revival::new(site, lock, controlled, has_failed);
         let (sockets, questions) = LocalSockets::open(site.dir())?;
         let watch = StallWatch::start(questions, revival.disk().clone());
@@ -150,10 +151,7 @@ impl<'a> Agent<'a> {
         }
         let socket = ClientSocket::new(sockets.listen(SOCKET_FILE)?)
             .map_err(SiteError::io("listen in", site.dir()))?;
-        Ok((
-            Self { site, network: Arc::new(network), tcp, pump, socket, held: (sockets, watch), revival },
-            control,
-        ))
+        Ok((Self { site, network, tcp, pump, socket, held: (sockets, watch, retries), revival }, control))
     }
 
     /// What the agent is asking of its disk.
@@ -204,10 +202,8 @@ fn start_connecting(
 ) -> JoinSet<()> {
     let mut tasks = JoinSet::new();
     tasks.spawn(socket.accept(context.events.clone(), context.warnings.clone()));
-    if let Some(endpoint) = network.listener() {
-        tasks.spawn(listen::listen(endpoint.clone(), context.clone()));
-        tasks.spawn(listen::listen_tcp(tcp.clone(), context.clone()));
-    }
+    tasks.spawn(listen::listen(network.clone(), context.clone()));
+    tasks.spawn(listen::listen_tcp(tcp.clone(), context.clone()));
     tasks.spawn(dial::dial_all(network.clone(), tcp.clone(), context.clone()));
     tasks
 }

@@ -12,6 +12,7 @@ use waypost_mcl::protocol::Answer;
 use waypost_mcl::quic::Parting;
 use waypost_mcl::trust::random;
 use waypost_mcl::wire;
+use waypost_site::{Notary, Site};
 
 use super::carrier::Carrier;
 use super::chores::Chores;
@@ -25,7 +26,6 @@ use super::surroundings::Machine;
 use super::warnings::Warnings;
 use super::{Context, clients, link};
 use crate::core::{ClientId, CloseReason, Core, Holds, Input, LinkId, LinkKey, Output, StoreError};
-use crate::site::{Notary, Site};
 
 /// How long links and clients have to take their last frames when the agent stops.
 const FAREWELL: Duration = Duration::from_millis(300);
@@ -68,7 +68,7 @@ pub(super) struct Pump {
 impl Pump {
     /// Recovers a core from the site's store.
     pub(super) fn recover(site: &Site, store: Store, controlled: Controlled) -> Result<Self, StoreError> {
-        let Controlled { mut setup, requests } = controlled;
+        let Controlled { mut setup, requests, troubles } = controlled;
         let settings = setup.borrow_and_update().settings.clone();
         let identity = site.identity().clone();
         let trust = Box::new(Notary::new(identity.clone()));
@@ -81,7 +81,7 @@ impl Pump {
         let linked = watch::Sender::default();
         let holds = watch::Sender::new(core.holds().clone());
         let warnings = Warnings::default();
-        core.set_surroundings(Box::new(Machine::new(site.dir(), warnings.clone())?));
+        core.set_surroundings(Box::new(Machine::new(site.dir(), warnings.clone(), troubles)?));
         let chores = Chores::new(requests, events.clone());
         let context = Context {
             identity,

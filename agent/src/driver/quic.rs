@@ -15,12 +15,13 @@ use quinn_proto::HashedConnectionIdGenerator;
 use ring::hmac;
 use rustix::io::Errno;
 use socket2::{Socket, Type};
+use tokio::sync::SetOnce;
+use waypost_config::{Bind, KEEPALIVES};
 use waypost_mcl::quic::{HostPort, KEEP_ALIVE, LARGEST_DATAGRAM, Parting, tls, transport, way_to};
 use waypost_mcl::trust::Keyring;
 
 use super::congestion::Choice;
 use super::sockets;
-use crate::site::{Bind, KEEPALIVES};
 
 /// The bytes asked for each of a socket's buffers. The system may grant fewer.
 const SOCKET_BUFFER: usize = 4 << 20;
@@ -55,14 +56,15 @@ type Way = (IpAddr, Option<Bind>, u16);
 /// A site's QUIC endpoints.
 pub struct Network {
     client: ClientConfig,
-    listener: Option<Endpoint>,
+    server: (EndpointConfig, ServerConfig),
+    listener: SetOnce<Endpoint>,
     /// Dialling has its own sockets, since the listener's may not reach every peer.
     diallers: Mutex<BTreeMap<Way, Endpoint>>,
 }
 
 impl Network {
-    /// Prepares to dial with `keys`, and listens if there is an address.
-    pub async fn new(keys: &Keyring, listen: Option<&HostPort>) -> io::Result<Self> {
+    /// Prepares to dial and to listen with `keys`.
+    pub fn new(keys: &Keyring) -> Self {
         // A link is watched by its `Pulse`, and a remote client asks for a time-out of its own.
         let backstop = (2 * *KEEPALIVES.end()).try_into().expect("hours are in range");
         let mut transport = tuned(1);
@@ -70,24 +72,31 @@ impl Network {
         let mut server = tls::listener(&keys.key);
         server.transport_config(transport.into()).max_incoming(1024).incoming_buffer_size_total(4 << 20);
 
-        let listener = match listen {
-            Some(address) => {
-                let socket = bind_listener(address).await?;
-                Some(endpoint(listener_config(keys), Some(server), socket, LARGEST_DATAGRAM)?)
-            }
-            None => None,
-        };
-        Ok(Self { client: tls::dialler(&keys.key, tls::LINK), listener, diallers: Mutex::default() })
+        Self {
+            client: tls::dialler(&keys.key, tls::LINK),
+            server: (listener_config(keys), server),
+            listener: SetOnce::new(),
+            diallers: Mutex::default(),
+        }
     }
 
-    /// Where connections come in, if it listens.
-    pub fn listener(&self) -> Option<&Endpoint> {
-        self.listener.as_ref()
+    /// Starts to listen at `address`, unless it does already. Returns where it listens.
+    pub async fn listen(&self, address: &HostPort) -> io::Result<SocketAddr> {
+        if !self.listener.initialized() {
+            let ((config, server), socket) = (self.server.clone(), bind_listener(address).await?);
+            let _ = self.listener.set(endpoint(config, Some(server), socket, LARGEST_DATAGRAM)?);
+        }
+        self.listener().await.local_addr()
+    }
+
+    /// Waits until it listens, and returns where connections come in.
+    pub async fn listener(&self) -> &Endpoint {
+        self.listener.wait().await
     }
 
     /// Where it listens.
     pub(super) fn address(&self) -> Option<SocketAddr> {
-        self.listener()?.local_addr().ok()
+        self.listener.get()?.local_addr().ok()
     }
 
     /// Connects to whoever is at `address`. It never gives up.
@@ -123,7 +132,7 @@ impl Network {
 
     /// Closes every connection, and waits until the other ends have had time to hear of it.
     pub(super) async fn close(&self) {
-        let endpoints: Vec<_> = self.diallers().values().chain(&self.listener).cloned().collect();
+        let endpoints: Vec<_> = self.diallers().values().chain(self.listener.get()).cloned().collect();
         endpoints.iter().for_each(|endpoint| endpoint.close(Parting::Stopping.code(), b""));
         join_all(endpoints.iter().map(Endpoint::wait_idle)).await;
     }

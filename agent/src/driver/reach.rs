@@ -3,21 +3,24 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
+use http::Uri;
 use quinn::{Connection, ConnectionError};
 use tokio::time::{Instant, sleep, timeout};
+use waypost_config::{PeerConfig, Proxy, Transport};
 use waypost_mcl::quic::{ADDRESSES, Ending, KEEP_ALIVE};
+use waypost_site::{HostPort, proxy};
 
 use super::carrier::Connected;
 use super::quic::{Dialling, Network};
 use super::tcp::Tcp;
 use super::warnings::Warnings;
 use crate::core::DialFault;
-use crate::site::{PeerConfig, Transport};
 
 /// The time between attempts on a fast line, and so about the longest that a peer is back before it is used.
 pub(super) const BRISK: Duration = Duration::from_millis(750);
@@ -47,13 +50,77 @@ pub(super) struct Reach<'a> {
     pub(super) network: &'a Network,
     pub(super) tcp: &'a Tcp,
     pub(super) warnings: &'a Warnings,
+    /// The site's folder.
+    pub(super) dir: PathBuf,
+    /// Whether the last connection went through a proxy.
+    pub(super) is_proxied: bool,
     /// How long the last handshake took. It had a full datagram each way, so it shows a slow line too.
     pub(super) handshake: Option<Duration>,
 }
 
 impl Reach<'_> {
     /// Tries until it connects. With `tcp_first`, an `auto` link gives TCP the head start.
-    pub(super) async fn connect(&self, tcp_first: bool) -> Connected {
+    ///
+    /// A table's own proxy is the only way. The environment's may not be meant for this peer, and so it only has a
+    /// head start on the direct ways.
+    pub(super) async fn connect(&mut self, tcp_first: bool) -> Connected {
+        let general = self.url().filter(|_| self.peer.transport != Transport::Quic);
+        let (connected, is_proxied) = match general.as_ref().and_then(proxy::from_environment) {
+            _ if self.peer.has_proxy() => (self.by_proxy(&self.own_proxy().await, true).await, true),
+            Some(proxy) => tokio::select! {
+                connected = self.by_proxy(&proxy, false) => (connected, true),
+                connected = sleep(HEAD_START).then(|()| self.directly(tcp_first)) => (connected, false),
+            },
+            None => (self.directly(tcp_first).await, false),
+        };
+        self.is_proxied = is_proxied;
+        connected
+    }
+
+    /// The peer's address as proxies and their settings know it.
+    fn url(&self) -> Option<Uri> {
+        format!("https://{}", self.peer.address).parse().ok()
+    }
+
+    /// Waits until the table's `proxy_file`, if it has one, can be read.
+    async fn own_proxy(&self) -> Proxy {
+        loop {
+            match proxy::configured(&self.dir, self.peer.proxy.as_ref(), self.peer.proxy_file.as_ref()) {
+                Ok(proxy) => return proxy.expect("the table has a proxy"),
+                Err(error) => self.report(error.to_string()),
+            }
+            sleep(GENTLE).await;
+        }
+    }
+
+    async fn by_proxy(&self, proxy: &Proxy, reporting: bool) -> Connected {
+        let resolve = async || {
+            let address: HostPort =
+                format!("{}:{}", proxy.host, proxy.port).parse().map_err(io::Error::other)?;
+            address.resolve().await.map_err(|error| io::Error::other(format!("the proxy {proxy}: {error}")))
+        };
+        let attempt = async |address, first: bool, pause: Duration| {
+            let url =
+                self.url().ok_or_else(|| io::Error::other("no proxy can be asked for such an address"))?;
+            let patience = if first { TCP_PATIENCE } else { pause.min(TCP_PATIENCE) };
+            let connected =
+                timeout(patience, self.tcp.connect(address, self.peer.bind.as_ref(), Some((proxy, url))));
+            connected.await.unwrap_or_else(|_| Err(unanswered("TCP"))).map_err(|error| {
+                match error.raw_os_error() {
+                    Some(_) => io::Error::other(format!("the proxy {proxy}: {error}")),
+                    None => error,
+                }
+            })
+        };
+        self.keep_trying(GENTLE, reporting, resolve, attempt).await
+    }
+
+    fn report(&self, cause: String) {
+        self.warnings.warn(format!("cannot reach {}: {cause}; still trying", self.peer.address));
+        self.warnings.note_dial(&self.peer.dial(), Some(DialFault::Unreached(cause)));
+    }
+
+    async fn directly(&self, tcp_first: bool) -> Connected {
         match self.peer.transport {
             Transport::Quic => self.by_quic().await,
             Transport::Tcp => self.by_tcp(BRISK).await,
@@ -94,16 +161,22 @@ impl Reach<'_> {
             let known_fast = self.handshake.is_some() && pause < GENTLE;
             self.quic(address, if first || !known_fast { QUIC_PATIENCE } else { pause })
         };
-        self.keep_trying(BRISK, true, attempt).await
+        self.keep_trying(BRISK, true, || self.peer.address.resolve(), attempt).await
     }
 
     async fn by_tcp(&self, least_pause: Duration) -> Connected {
         let attempt = |address, first: bool, pause: Duration| async move {
             let patience = if first { TCP_PATIENCE } else { pause.min(TCP_PATIENCE) };
-            let connected = timeout(patience, self.tcp.connect(address, self.peer.bind.as_ref())).await;
+            let connected = timeout(patience, self.tcp.connect(address, self.peer.bind.as_ref(), None)).await;
             connected.unwrap_or_else(|_| Err(unanswered("TCP")))
         };
-        self.keep_trying(least_pause, self.peer.transport == Transport::Tcp, attempt).await
+        self.keep_trying(
+            least_pause,
+            self.peer.transport == Transport::Tcp,
+            || self.peer.address.resolve(),
+            attempt,
+        )
+        .await
     }
 
     async fn quic(&self, address: SocketAddr, patience: Duration) -> io::Result<Connected> {
@@ -123,22 +196,22 @@ impl Reach<'_> {
 
     /// Starts attempts until one connects, and drops the others. Each is told whether it is the first of
     /// those under way to its address, and the time until the next.
-    async fn keep_trying<F: Future<Output = io::Result<Connected>>>(
+    async fn keep_trying<
+        R: Future<Output = io::Result<Vec<SocketAddr>>>,
+        F: Future<Output = io::Result<Connected>>,
+    >(
         &self,
         least_pause: Duration,
         reporting: bool,
+        resolve: impl Fn() -> R,
         attempt: impl Fn(SocketAddr, bool, Duration) -> F,
     ) -> Connected {
         let report = |error: io::Error| {
             if let Some(cause) = explain(error).filter(|_| reporting) {
-                self.warnings.warn(format!("cannot reach {}: {cause}; still trying", self.peer.address));
-                self.warnings.note_dial(&self.peer.dial(), Some(DialFault::Unreached(cause)));
+                self.report(cause);
             }
         };
-        let resolve = async |pause| {
-            sleep(pause).await;
-            self.peer.address.resolve().await
-        };
+        let resolve = |pause| sleep(pause).then(|()| resolve());
         let began = Instant::now();
         let mut resolved = pin!(resolve(Duration::ZERO));
         let mut attempts = FuturesUnordered::new();

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
+use waypost_site::{Notary, Site};
 
 use super::AgentError;
 use super::control::Controlled;
 use super::pump::Pump;
 use super::store::{self, DiskActivity, Store, Volume, Writer};
 use crate::core::StoreError;
-use crate::site::{Notary, Site};
 
 /// The first and the longest pause before a store that failed is opened again.
 const REOPENING: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(10));

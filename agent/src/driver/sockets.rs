@@ -4,8 +4,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use socket2::{Domain, Socket, Type};
-
-use crate::site::Bind;
+use waypost_config::Bind;
 
 pub(super) fn listening(kind: Type, address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), kind, None)?;

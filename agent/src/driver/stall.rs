@@ -17,9 +17,9 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 use waypost_mcl::health::Finding;
 use waypost_mcl::socket::SocketPath;
+use waypost_site::files::DISK_SOCKET;
 
 use super::store::DiskActivity;
-use crate::site::files::DISK_SOCKET;
 
 const LOOK_EVERY: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
@@ -67,5 +67,5 @@ pub async fn ask_about_disk(dir: &Path) -> Option<Finding> {
         socket.take(20).read_to_string(&mut seconds).await.ok()?;
         seconds.parse().ok().map(Duration::from_secs)
     };
-    timeout(PATIENCE, ask).await.ok()?.map(crate::site::checkup::stalled_disk)
+    timeout(PATIENCE, ask).await.ok()?.map(waypost_site::checkup::stalled_disk)
 }

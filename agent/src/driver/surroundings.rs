@@ -5,11 +5,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use waypost_mcl::health::{Disk, Finding};
+use waypost_site::checkup::{self, Stamp};
 
 use super::probe::Probe;
 use super::warnings::Warnings;
 use crate::core::{Dial, DialFault, Surroundings};
-use crate::site::checkup::{self, Stamp};
 
 /// What was last seen in the site's folder.
 #[derive(Clone, Default)]
@@ -34,16 +34,18 @@ impl Folder {
 pub(super) struct Machine {
     dir: PathBuf,
     warnings: Warnings,
+    troubles: waypost_site::Troubles,
     probe: RefCell<Probe<Folder>>,
     folder: RefCell<Folder>,
 }
 
 impl Machine {
-    pub(super) fn new(dir: &Path, warnings: Warnings) -> io::Result<Self> {
+    pub(super) fn new(dir: &Path, warnings: Warnings, troubles: waypost_site::Troubles) -> io::Result<Self> {
         Ok(Self {
             // Findings name files, and are read in other folders than the agent's.
             dir: std::path::absolute(dir).unwrap_or_else(|_| dir.into()),
             warnings,
+            troubles,
             probe: Probe::new("checkup")?.into(),
             folder: RefCell::default(),
         })
@@ -67,7 +69,7 @@ impl Surroundings for Machine {
     }
 
     fn findings(&self) -> Vec<Finding> {
-        self.folder().findings.clone()
+        [self.folder().findings.clone(), self.troubles.findings()].concat()
     }
 
     fn dial_fault(&self, dial: &Dial) -> Option<DialFault> {

@@ -13,19 +13,20 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
+use http::Uri;
 use socket2::Type;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf, WriteHalf};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, timeout};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
+use waypost_config::{Bind, Proxy};
 use waypost_mcl::quic::tls::{self, Proof};
 use waypost_mcl::quic::way_to;
 use waypost_mcl::trust::Keyring;
 
 use super::carrier::{Connected, Reader, Reading, ip_header};
 use super::sockets;
-use crate::site::Bind;
 
 /// The most bytes given to TLS at a time: one record, which is all that it then holds.
 const RECORD: usize = 16 << 10;
@@ -44,35 +45,45 @@ const RATE_SAMPLE: (Duration, u64) = (Duration::from_secs(2), 256 << 10);
 pub(super) struct Tcp {
     connector: TlsConnector,
     acceptor: TlsAcceptor,
-    listener: Option<TcpListener>,
+    listener: SetOnce<TcpListener>,
 }
 
 impl Tcp {
-    /// Prepares to dial with `keys`, and listens if there is an address and it is free.
-    pub(super) fn new(keys: &Keyring, listen: Option<SocketAddr>) -> Self {
-        let listener = listen.and_then(|address| {
-            let warn = |error: &io::Error| {
-                tracing::warn!(
-                    "cannot listen on {address} (TCP): {error}; sites whose UDP is blocked cannot link here \
-                     until the port is free and the agent restarts"
-                );
-            };
-            bind(address).inspect_err(warn).ok()
-        });
+    /// Prepares to dial and to listen with `keys`.
+    pub(super) fn new(keys: &Keyring) -> Self {
+        let listener = SetOnce::new();
         let connector = Arc::new(tls::client(&keys.key, tls::LINK)).into();
         Self { connector, acceptor: Arc::new(tls::server(&keys.key, &[tls::LINK])).into(), listener }
     }
 
-    pub(super) fn listener(&self) -> Option<&TcpListener> {
-        self.listener.as_ref()
+    /// Starts to listen at `address`, unless it does already.
+    pub(super) fn listen(&self, address: SocketAddr) -> io::Result<()> {
+        if !self.listener.initialized() {
+            let _ = self.listener.set(bind(address)?);
+        }
+        Ok(())
     }
 
-    /// Connects to whoever is at `address`.
-    pub(super) async fn connect(&self, address: SocketAddr, bind: Option<&Bind>) -> io::Result<Connected> {
+    /// Waits until it listens.
+    pub(super) async fn listener(&self) -> &TcpListener {
+        self.listener.wait().await
+    }
+
+    /// Connects to whoever is at `address`. If that is a proxy, `through` has it and the peer behind it.
+    pub(super) async fn connect(
+        &self,
+        address: SocketAddr,
+        bind: Option<&Bind>,
+        through: Option<(&Proxy, Uri)>,
+    ) -> io::Result<Connected> {
         let (local, address) = way_to(address);
         let socket = sockets::dialling(Type::STREAM, local, bind)?;
         socket.set_nonblocking(true)?;
-        let socket = Metered::new(TcpSocket::from_std_stream(socket.into()).connect(address).await?)?;
+        let mut socket = TcpSocket::from_std_stream(socket.into()).connect(address).await?;
+        if let Some((proxy, peer)) = through {
+            socket = waypost_site::proxy::tunnel(proxy, socket, peer).await?;
+        }
+        let socket = Metered::new(socket)?;
         let began = Instant::now();
         Ok(Stream::connected(self.connector.connect(address.ip().into(), socket).await?.into(), began))
     }

@@ -2,18 +2,21 @@
 
 use std::time::Duration;
 
-use axum::http::header::{CONTENT_LENGTH, VIA};
-use axum::http::{Method, Request, StatusCode};
-use waypost_agent::site::{DeferredConfig, Period, Site};
+use axum::body::Body;
+use axum::http::header::{CONTENT_LENGTH, CONTENT_LOCATION, FORWARDED, LOCATION, VIA};
+use axum::http::{HeaderValue, Method, Request, Response, StatusCode, Uri};
+use waypost_config::{DeferredConfig, Period};
 use waypost_mcl::{Client, Delivery, Message};
+use waypost_site::Site;
 
 use super::head::{RequestHead, write_response};
 use crate::body;
-use crate::hall::{DoorError, Start, start};
+use crate::delivery::{Attempt, Handler, Outage, Terms};
+use crate::door::{DoorError, Service};
 use crate::web::body::Bounds;
-use crate::web::client::Server;
+use crate::web::client::{NoResponse, Server, Way};
 use crate::web::{self, headers};
-use crate::work::{Attempt, Crew, Handler, Terms};
+use crate::workers::Workers;
 
 const USUAL_TIME_LIMIT: Duration = Duration::from_secs(60);
 
@@ -23,27 +26,32 @@ struct Egress {
     response: Bounds,
 }
 
-pub(super) fn prepare(site: &Site, table: &DeferredConfig, max_body: u64) -> Result<Start, DoorError> {
+pub(super) fn open(site: &Site, table: &DeferredConfig, max_body: u64) -> Result<Service, DoorError> {
     let (queue, url) = table.queue.clone().zip(table.server.as_ref()).expect("the config has been checked");
     let time_limit = table.timeout.map_or(USUAL_TIME_LIMIT, Period::get);
+    let way = Way {
+        url,
+        ca_file: table.ca_file.as_ref(),
+        proxy: table.proxy.as_ref(),
+        proxy_file: table.proxy_file.as_ref(),
+        time_limit,
+    };
     let egress = Egress {
-        server: Server::new(
-            url,
-            table.ca_file.as_ref().map(|file| site.dir().join(file)).as_deref(),
-            time_limit,
-        )?,
+        server: Server::new(site, &way)?,
         at_least_once: table.at_least_once == Some(true),
         response: Bounds { bytes: max_body, patience: time_limit },
     };
-    let terms = Terms { time_limit: Some(time_limit), keeps_order: true, patience: None };
-    let crew = Crew { door: "deferred HTTP", queue, workers: table.workers.unwrap_or_default().get(), terms };
-    Ok(start(|client, stop| crew.run(egress, client, stop)))
+    // After a time-out there may be a second probe, so that has its time too.
+    let terms =
+        Terms { time_limit: Some(2 * egress.server.longest_wait()), keeps_order: true, ..Terms::default() };
+    Ok(Workers { queue, count: table.workers.unwrap_or_default().get(), terms }.service(egress))
 }
 
 impl Handler for Egress {
     async fn attempt(&self, client: &Client, delivery: &Delivery) -> Attempt {
         let message = delivery.message();
-        let Some(RequestHead { method, target, mut headers }) = RequestHead::read(&message.content) else {
+        let Some(RequestHead { method, target, mut headers, host }) = RequestHead::read(&message.content)
+        else {
             return Attempt::Wrong("it holds no HTTP request".into());
         };
         let (body, length) = web::body::of(client, &message.content);
@@ -52,18 +60,54 @@ impl Handler for Egress {
         }
         headers.entry("idempotency-key").or_insert_with(|| headers::value(&message.id));
         headers.insert("waypost-from", headers::value(message.id.origin()));
+        // The caller's address means nothing at this site, so its site stands for it (RFC 7239, section 6.3).
+        let host = host.map(|host| format!(";host=\"{host}\"")).unwrap_or_default();
+        headers.insert(FORWARDED, headers::value(format!("for=_{}{host};proto=http", message.id.origin())));
         headers.append(VIA, headers::value("1.1 waypost"));
         let (is_head, mut request) = (method == Method::HEAD, Request::new(body));
         (*request.method_mut(), *request.headers_mut()) = (method, headers);
 
-        let (mut head, body) = match self.server.ask(request, Some(target), self.may_repeat(message)).await {
-            Ok(response) => response.into_parts(),
-            Err(none) if none.was_sent => return Attempt::Failed(none.why, None),
-            Err(none) => return Attempt::Away(none.why),
-        };
+        let may_repeat = self.may_repeat(message);
+        match self.server.ask(request, Some(target), may_repeat).await {
+            Ok(response) => self.reply(client, response, is_head).await,
+            Err(NoResponse::Outage(outage)) => Attempt::Outage(outage),
+            Err(NoResponse::Gateway(outage)) if may_repeat => Attempt::Outage(outage),
+            Err(NoResponse::Gateway(Outage { cause, .. }) | NoResponse::Lost(cause)) => {
+                Attempt::Failed(cause)
+            }
+            // A slow request would hold up the rest again at each attempt. So it gets a second only if the whole
+            // service has hung.
+            Err(NoResponse::TimedOut(why)) if !may_repeat => Attempt::Failed(why),
+            Err(NoResponse::TimedOut(why))
+                if delivery.attempt() == 1 && self.server.probe().await.is_err() =>
+            {
+                Attempt::Failed(why)
+            }
+            Err(NoResponse::TimedOut(why)) => Attempt::Wrong(why),
+        }
+    }
+
+    fn may_repeat(&self, message: &Message) -> bool {
+        self.at_least_once
+            || RequestHead::read(&message.content).is_none_or(|head| head.method.is_idempotent())
+    }
+
+    async fn probe(&self) -> Result<(), Outage> {
+        self.server.probe().await
+    }
+}
+
+impl Egress {
+    async fn reply(&self, client: &Client, response: Response<Body>, is_head: bool) -> Attempt {
+        let (mut head, body) = response.into_parts();
         // The length is the body's own, unless the response only describes one.
         if !is_head && head.status != StatusCode::NOT_MODIFIED {
             head.headers.remove(CONTENT_LENGTH);
+        }
+        for name in [LOCATION, CONTENT_LOCATION] {
+            if let Some(path) = head.headers.get(&name).and_then(|url| path_at(self.server.url(), url)) {
+                head.headers.insert(name, path);
+            }
         }
         let lost = |why| {
             Attempt::Wrong(format!("the service answered {}, and its response is lost: {why}", head.status))
@@ -77,16 +121,49 @@ impl Handler for Egress {
                     .map_or_else(|invalid| lost(invalid.to_string()), |()| Attempt::Done(reply))
             }
             Err(error) if body::is_too_large(&error) => lost(error.to_string()),
-            Err(error) => Attempt::Failed(error.to_string(), None),
+            Err(error) => Attempt::Failed(error.to_string()),
         }
     }
+}
 
-    fn may_repeat(&self, message: &Message) -> bool {
-        self.at_least_once
-            || RequestHead::read(&message.content).is_none_or(|head| head.method.is_idempotent())
-    }
+/// A URL without its scheme and host, if those are the server's own. The caller cannot reach that address, and takes a
+/// bare path to be on the port that it has asked.
+fn path_at(server: &Uri, url: &HeaderValue) -> Option<HeaderValue> {
+    let (scheme, rest) = url.to_str().ok()?.split_once("//")?;
+    let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+    let scheme = if scheme.is_empty() { server.scheme_str()? } else { scheme.strip_suffix(':')? };
+    let named: Uri = format!("{scheme}://{authority}").parse().ok()?;
+    let port = |url: &Uri| url.port_u16().unwrap_or(if url.scheme_str() == Some("https") { 443 } else { 80 });
+    let is_own = named.scheme() == server.scheme()
+        && named.host()?.eq_ignore_ascii_case(server.host()?)
+        && port(&named) == port(server);
+    // A path that starts with two slashes would be read as a host, and to a browser a backslash is a slash.
+    let start = match path.as_bytes() {
+        [b'/', b'/' | b'\\', ..] => "/.",
+        [b'/', ..] => "",
+        _ => "/",
+    };
+    is_own.then(|| format!("{start}{path}").parse().ok()).flatten()
+}
 
-    async fn is_back(&self) -> bool {
-        self.server.accepts_connections().await
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_redirect_to_the_service_itself_becomes_a_path() {
+        for (url, path) in [
+            ("http://erp/new?a=1#top", Some("/new?a=1#top")),
+            ("HTTP://ERP:80", Some("/")),
+            ("//erp?a", Some("/?a")),
+            ("http://erp//example.com/", Some("/.//example.com/")),
+            ("https://erp/new", None),
+            ("http://erp:81/new", None),
+            ("http://erp.example.com/", None),
+            ("/a//erp/b", None),
+        ] {
+            let found = path_at(&Uri::from_static("http://erp/"), &HeaderValue::from_static(url));
+            assert_eq!(found, path.map(HeaderValue::from_static), "{url}");
+        }
     }
 }

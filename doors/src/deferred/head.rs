@@ -3,17 +3,16 @@
 //! Any member can send such a message, so reading one trusts nothing in it.
 
 use axum::http::header::CONNECTION;
-use axum::http::uri::PathAndQuery;
+use axum::http::uri::{Authority, PathAndQuery};
 use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use waypost_mcl::Content;
+use waypost_mcl::headers::{HTTP_HEADERS, HTTP_HOST, TRACEPARENT, TRACESTATE};
 
 use crate::web::headers::trace_context;
 
 const METHOD: &str = "http.method";
 const TARGET: &str = "http.target";
 const STATUS: &str = "http.status";
-/// A line `name:value` for each. A byte is the character of that number.
-const HEADERS: &str = "http.headers";
 
 /// The most headers, as many as a server takes.
 const MOST: usize = 100;
@@ -33,18 +32,32 @@ const HOP_BY_HOP: [&str; 11] = [
     "upgrade",
 ];
 
+/// The headers by which a proxy tells a service who has called, or the starts of their names. The service takes them on
+/// the word of the door, so a caller's own are dropped. CGI makes `Proxy` the setting of the service's own proxy.
+const FROM_THE_DOOR: [&str; 5] = ["forwarded", "proxy", "x-forwarded-", "x-real-ip", "waypost-"];
+
+/// Many servers read `Waypost_From` or `Waypost.From` as `Waypost-From`, so a name is judged in that form.
+fn as_servers_read(name: &HeaderName) -> String {
+    name.as_str().replace(|c: char| !c.is_ascii_alphanumeric(), "-")
+}
+
 fn end_to_end(headers: &HeaderMap) -> impl Iterator<Item = (&HeaderName, &HeaderValue)> {
     let named = headers.get_all(CONNECTION).iter().filter_map(|names| names.to_str().ok());
     let named: Vec<_> = named.flat_map(|names| names.split(',')).map(str::trim).collect();
     headers.iter().filter(move |(name, _)| {
-        let name = name.as_str();
-        // The service takes our own headers on the word of the door.
-        !HOP_BY_HOP.contains(&name)
-            && !name.starts_with("waypost-")
-            && !named.iter().any(|it| it.eq_ignore_ascii_case(name))
+        let read = as_servers_read(name);
+        let is_from_the_door = FROM_THE_DOOR
+            .iter()
+            .any(|own| if own.ends_with('-') { read.starts_with(own) } else { read == *own });
+        let mimics_length = read == "content-length" && name.as_str() != read;
+        !HOP_BY_HOP.contains(&&*read)
+            && !is_from_the_door
+            && !mimics_length
+            && !named.iter().any(|it| it.eq_ignore_ascii_case(name.as_str()))
     })
 }
 
+/// Writes a line `name:value` for each header. A byte is the character of that number.
 fn write(headers: &HeaderMap) -> (String, String) {
     let mut text = String::new();
     for (name, value) in end_to_end(headers) {
@@ -52,12 +65,12 @@ fn write(headers: &HeaderMap) -> (String, String) {
             [name.as_str().as_bytes(), b":", value.as_bytes(), b"\n"].concat().into_iter().map(char::from),
         );
     }
-    (HEADERS.into(), text)
+    (HTTP_HEADERS.into(), text)
 }
 
 fn read(content: &Content) -> Option<HeaderMap> {
     let mut headers = HeaderMap::new();
-    for line in content.header(HEADERS).unwrap_or_default().lines() {
+    for line in content.header(HTTP_HEADERS).unwrap_or_default().lines() {
         let (name, value) = line.split_once(':').filter(|_| headers.len() < MOST)?;
         let value = value.chars().map(u8::try_from).collect::<Result<Vec<_>, _>>().ok()?;
         headers.append(name.parse::<HeaderName>().ok()?, HeaderValue::from_bytes(&value).ok()?);
@@ -70,12 +83,18 @@ pub(super) struct RequestHead {
     /// It starts with a slash, and so names no host.
     pub(super) target: PathAndQuery,
     pub(super) headers: HeaderMap,
+    /// The host that the caller addressed.
+    pub(super) host: Option<Authority>,
 }
 
 impl RequestHead {
-    pub(super) fn new(method: Method, target: &str, headers: HeaderMap) -> Option<Self> {
+    pub(super) fn new(method: Method, target: &str, mut headers: HeaderMap) -> Option<Self> {
+        if trace_context(&headers).next().is_none() {
+            headers.remove(TRACEPARENT);
+            headers.remove(TRACESTATE);
+        }
         let target = target.parse().ok().filter(|_| target.starts_with('/') && method != Method::CONNECT)?;
-        Some(Self { method, target, headers })
+        Some(Self { method, target, headers, host: None })
     }
 
     pub(super) fn write(&self) -> Vec<(String, String)> {
@@ -84,11 +103,13 @@ impl RequestHead {
             (TARGET.into(), self.target.to_string()),
             write(&self.headers),
         ];
-        own.into_iter().chain(trace_context(&self.headers)).collect()
+        let host = self.host.as_ref().map(|host| (HTTP_HOST.into(), host.to_string()));
+        own.into_iter().chain(host).chain(trace_context(&self.headers)).collect()
     }
 
     pub(super) fn read(content: &Content) -> Option<Self> {
-        Self::new(content.header(METHOD)?.parse().ok()?, content.header(TARGET)?, read(content)?)
+        let head = Self::new(content.header(METHOD)?.parse().ok()?, content.header(TARGET)?, read(content)?)?;
+        Some(Self { host: content.header(HTTP_HOST).and_then(|host| host.parse().ok()), ..head })
     }
 }
 
@@ -107,13 +128,17 @@ mod tests {
 
     #[test]
     fn any_bytes_survive_and_nothing_about_the_connection_does() {
-        let given: [(&str, &[u8]); 6] = [
+        let given: [(&str, &[u8]); 10] = [
             ("cookie", b"a=1"),
             ("cookie", b"b=\xff\x85:"),
             ("connection", b"close, X-Hop"),
             ("x-hop", b"1"),
             ("host", b"elsewhere"),
             ("waypost-from", b"hq"),
+            ("waypost_from", b"hq"),
+            ("x_forwarded.for", b"10.0.0.1"),
+            ("transfer_encoding", b"chunked"),
+            ("traceparent", b"junk"),
         ];
         let headers = given
             .map(|(name, value)| (HeaderName::from_static(name), HeaderValue::from_bytes(value).unwrap()));
@@ -136,7 +161,7 @@ mod tests {
             let content = Content::default()
                 .with_header(METHOD, method)
                 .with_header(TARGET, target)
-                .with_header(HEADERS, headers);
+                .with_header(HTTP_HEADERS, headers);
             assert!(RequestHead::read(&content).is_none(), "{content:?}");
         }
     }

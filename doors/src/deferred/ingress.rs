@@ -5,18 +5,22 @@ use std::time::Duration;
 
 use axum::body::{Body, Bytes};
 use axum::extract::{Request, State};
-use axum::http::header::{ALLOW, CACHE_CONTROL, CONTENT_LENGTH, LOCATION, RETRY_AFTER};
+use axum::http::header::{ALLOW, AUTHORIZATION, CACHE_CONTROL, CONTENT_LENGTH, LOCATION, RETRY_AFTER};
+use axum::http::request::Parts;
+use axum::http::uri::Authority;
 use axum::http::{HeaderMap, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Json, Router};
 use futures_util::stream;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
-use waypost_agent::site::{DeferredConfig, Period, Site};
-use waypost_mcl::{Client, Error, Failure, Message, MessageId, Recipients, Which};
+use waypost_config::{DeferredConfig, Period};
+use waypost_mcl::{Client, Error, ErrorKind, Failure, Message, MessageId, Recipients, Which};
+use waypost_site::Site;
 
+use super::browsers::Callers;
 use super::head::{RequestHead, read_response};
-use crate::hall::{Port, Start, start};
+use crate::door::{Context, Service};
 use crate::web::body::Bounds;
 use crate::web::problem::Problem;
 use crate::web::server::Server;
@@ -38,17 +42,20 @@ struct Ingress {
     to: Recipients,
     wait: Duration,
     request: Bounds,
+    callers: Callers,
     /// Ids can be guessed and the port asks for no token, so a place to poll holds a hash under this key.
     key: [u8; 32],
     stop: CancellationToken,
 }
 
-pub(super) fn prepare(site: &Site, table: &DeferredConfig, port: Port, max_body: u64) -> Start {
+pub(super) fn open(site: &Site, table: &DeferredConfig, max_body: u64) -> Service {
     let to = table.to.clone().expect("the config has been checked");
     let wait = table.wait.map_or(USUAL_WAIT, Period::get);
     let key = site.identity().keys().key.derive("waypost 1 deferred http", b"");
-    start(async move |client, stop: CancellationToken| {
-        if let Ok(address) = port.local_addr() {
+    let callers = Callers::of(table);
+    Service::new(async move |mut context: Context| {
+        let (listener, client, stop) = (context.take_listener(), context.client, context.closing.begun);
+        if let Ok(address) = listener.local_addr() {
             tracing::info!("HTTP requests to {address} go to {to}");
             if !address.ip().to_canonical().is_loopback() {
                 tracing::warn!(
@@ -57,19 +64,21 @@ pub(super) fn prepare(site: &Site, table: &DeferredConfig, port: Port, max_body:
             }
         }
         let request = Bounds { bytes: max_body, patience: PATIENCE };
-        let ingress = Arc::new(Ingress { client, to, wait, request, key, stop: stop.clone() });
-        let server = Server { port, tls: None, connections: CONNECTIONS, patience: PATIENCE };
-        server.serve(Router::new().fallback(answer).with_state(ingress), stop).await;
+        let ingress = Arc::new(Ingress { client, to, wait, request, callers, key, stop: stop.clone() });
+        let server = Server { tls: None, connections: CONNECTIONS, patience: PATIENCE };
+        server.serve(listener, Router::new().fallback(answer).with_state(ingress), stop).await;
     })
 }
 
 async fn answer(State(ingress): State<Arc<Ingress>>, request: Request) -> Result<Response, Problem> {
-    match request.uri().path().strip_prefix(POLL) {
-        Some(place) if matches!(*request.method(), Method::GET | Method::HEAD) => {
+    let (request, body) = request.into_parts();
+    let host = ingress.callers.admit(&request)?;
+    match request.uri.path().strip_prefix(POLL) {
+        Some(place) if matches!(request.method, Method::GET | Method::HEAD) => {
             let id = ingress
                 .id_at(place)
                 .ok_or_else(|| Problem::not_found("no request has this place; copy its Location whole"))?;
-            let wait = preferred_wait(request.headers()).unwrap_or_default();
+            let wait = preferred_wait(&request.headers).unwrap_or_default();
             ingress.respond(&id, ingress.outcome(&id, wait).await, false)
         }
         Some(_) => {
@@ -77,19 +86,19 @@ async fn answer(State(ingress): State<Arc<Ingress>>, request: Request) -> Result
                 Problem::new(StatusCode::METHOD_NOT_ALLOWED, "invalid", "this is a place to poll; use GET");
             Ok(([(ALLOW, "GET, HEAD")], problem).into_response())
         }
-        None => ingress.call(request).await,
+        None => ingress.call(request, host, body).await,
     }
 }
 
 impl Ingress {
-    async fn call(&self, request: Request) -> Result<Response, Problem> {
-        let (parts, body) = request.into_parts();
+    async fn call(&self, parts: Parts, host: Option<Authority>, body: Body) -> Result<Response, Problem> {
+        let dedup_id = dedup_id(&parts.headers)?;
         let (wait, is_head) =
             (preferred_wait(&parts.headers).unwrap_or(self.wait), parts.method == Method::HEAD);
         let target = parts.uri.path_and_query().map_or("", |target| target.as_str());
         let head = RequestHead::new(parts.method, target, parts.headers);
-        let head =
-            head.ok_or_else(|| Problem::invalid("this port is no proxy or tunnel; ask for a path"))?.write();
+        let head = head.ok_or_else(|| Problem::invalid("this port is no proxy or tunnel; ask for a path"))?;
+        let head = RequestHead { host, ..head }.write();
         let mut empty = waypost_mcl::Content::default();
         empty.headers = head;
         empty.check().map_err(|invalid| {
@@ -97,11 +106,23 @@ impl Ingress {
         })?;
         let mut taken = self.request.take(&self.client, body).await?;
         taken.content.headers = empty.headers;
-        let id = self.client.call(&self.to, taken.content).timeout(self.wait).await?.id().clone();
+        let call = self.client.call(&self.to, taken.content).timeout(self.wait);
+        let id = match dedup_id.iter().fold(call, |call, id| call.dedup_id(id)).await {
+            Err(error) if error.kind() == ErrorKind::DedupConflict => {
+                let detail = "this Idempotency-Key was used for another request; give each request its own";
+                return Err(Problem::new(StatusCode::UNPROCESSABLE_ENTITY, "dedup-conflict", detail));
+            }
+            called => called?.id().clone(),
+        };
 
         let outcome = if wait.is_zero() { Ok(None) } else { self.outcome(&id, wait).await };
-        // The caller never learns of a place to poll, so the reply need not be kept.
-        if matches!(&outcome, Ok(Some(reply)) if reply.content.large.is_none()) {
+        if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+            let detail =
+                "a request with this Idempotency-Key has been made, and its response is no longer kept";
+            return Err(Problem::new(StatusCode::CONFLICT, "refused", detail));
+        }
+        // A caller that has no key and never learns of a place to poll cannot ask for the reply again.
+        if dedup_id.is_none() && matches!(&outcome, Ok(Some(reply)) if reply.content.large.is_none()) {
             tokio::spawn(self.client.forget_replies(Which::Ids(vec![id.clone()])).into_future());
         }
         self.respond(&id, outcome, is_head)
@@ -175,6 +196,14 @@ impl Ingress {
         // Hashes compare in constant time.
         id.parse().ok().filter(|id| proof.parse().is_ok_and(|proof: blake3::Hash| proof == self.proof(id)))
     }
+}
+
+/// The dedup id for a caller's `Idempotency-Key`. It depends on the caller's credentials too, so that nobody else is given
+/// the response by repeating the key.
+fn dedup_id(headers: &HeaderMap) -> Result<Option<String>, Problem> {
+    let credentials = blake3::hash(headers.get(AUTHORIZATION).map_or(&[], |value| value.as_bytes()));
+    let key = headers::idempotency_key(headers).map_err(Problem::invalid)?;
+    Ok(key.map(|key| format!("http:{}", blake3::keyed_hash(credentials.as_bytes(), key.as_bytes()))))
 }
 
 /// What `Prefer` (RFC 7240) asks for: so many seconds with `wait`, and else none with `respond-async`.

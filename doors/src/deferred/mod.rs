@@ -1,20 +1,45 @@
 //! `[[deferred_http]]`: an ordinary HTTP request is stored, and replayed to an unchanged service at another site.
 
+mod browsers;
 mod egress;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod head;
 mod ingress;
 
-use waypost_agent::site::{DeferredConfig, Site, Size};
+use std::path::PathBuf;
+
+use waypost_config::{DeferredConfig, Size};
+use waypost_site::{HostPort, Site};
 
 use crate::body::REPLY;
-use crate::hall::{DoorError, Port, Start};
+use crate::door::{Door, DoorError, Service};
 
-pub(crate) fn prepare(site: &Site, table: &DeferredConfig, port: Option<Port>) -> Result<Start, DoorError> {
-    let max_body = table.max_body.map_or(REPLY, Size::bytes);
-    match port {
-        Some(port) => Ok(ingress::prepare(site, table, port, max_body)),
-        None => egress::prepare(site, table, max_body),
+impl Door for DeferredConfig {
+    fn name(&self) -> String {
+        match (&self.listen, self.source()) {
+            (Some(address), _) => format!("the deferred HTTP port {address}"),
+            (None, queue) => format!("the deferred HTTP of \"{}\"", queue.unwrap_or_default()),
+        }
+    }
+
+    fn address(&self) -> Option<&HostPort> {
+        self.listen.as_ref()
+    }
+
+    fn source(&self) -> Option<String> {
+        self.queue.as_ref().map(ToString::to_string)
+    }
+
+    fn files(&self) -> Vec<PathBuf> {
+        self.ca_file.iter().chain(&self.proxy_file).cloned().collect()
+    }
+
+    fn open(&self, site: &Site) -> Result<Service, DoorError> {
+        let max_body = self.max_body.map_or(REPLY, Size::bytes);
+        match self.listen {
+            Some(_) => Ok(ingress::open(site, self, max_body)),
+            None => egress::open(site, self, max_body),
+        }
     }
 }

@@ -13,18 +13,33 @@ mod reference;
 mod ticket;
 mod wire;
 
-use waypost_agent::site::{GiopConfig, Size};
+use waypost_config::{GiopConfig, Size};
+use waypost_site::{HostPort, Site};
 
 pub use self::reference::{Reference, ReferenceError};
-use crate::hall::{Port, Start};
+use crate::door::{Door, DoorError, Service};
 
 /// The largest request or reply unless the config says otherwise, in bytes. Each is held in memory whole.
 const USUAL_MAX_BODY: u64 = 16 << 20;
 
-pub(crate) fn prepare(table: &GiopConfig, port: Option<Port>) -> Start {
-    let max_body = table.max_body.map_or(USUAL_MAX_BODY, Size::bytes) as usize;
-    match port {
-        Some(port) => ingress::prepare(table, port, max_body),
-        None => egress::prepare(table, max_body),
+impl Door for GiopConfig {
+    fn name(&self) -> String {
+        match (&self.listen, self.source()) {
+            (Some(address), _) => format!("the CORBA port {address}"),
+            (None, queue) => format!("the CORBA door of \"{}\"", queue.unwrap_or_default()),
+        }
+    }
+
+    fn address(&self) -> Option<&HostPort> {
+        self.listen.as_ref()
+    }
+
+    fn source(&self) -> Option<String> {
+        self.queue.as_ref().map(ToString::to_string)
+    }
+
+    fn open(&self, _: &Site) -> Result<Service, DoorError> {
+        let max_body = self.max_body.map_or(USUAL_MAX_BODY, Size::bytes) as usize;
+        Ok(if self.listen.is_some() { ingress::open(self, max_body) } else { egress::open(self, max_body) })
     }
 }

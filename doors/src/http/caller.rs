@@ -12,10 +12,10 @@ use axum::http::StatusCode;
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
 use tokio::sync::OnceCell;
-use waypost_agent::core::AuditKind;
-use waypost_agent::site::{self, AuditLog, HTTP_TOKEN, Site, SiteError, TOKENS, read_secret};
 use waypost_mcl::Client;
+use waypost_mcl::access::AuditKind;
 use waypost_mcl::access::Grant;
+use waypost_site::{self as site, AuditLog, HTTP_TOKEN, Site, SiteError, TOKENS, read_secret};
 
 use super::Api;
 use crate::web::problem::Problem;

@@ -14,7 +14,7 @@ use waypost_mcl::{Error, Lease, Settling};
 
 use super::query::{Part, Query, Word, value};
 use super::{Answer, Api, Caller, Octets, Routes, Shared, octets};
-use crate::web::headers::trace_context;
+use crate::web::headers::{content_type, trace_context};
 use crate::web::problem::Problem;
 
 const USUAL_EXTENSION: Duration = Duration::from_secs(300);
@@ -146,8 +146,10 @@ async fn reply(
 ) -> Answer<StatusCode> {
     let mut taken = api.body.take(&client, body).await?;
     taken.content.headers.extend(query.header.into_iter().map(|header| header.0));
-    let context: Vec<_> =
-        trace_context(&headers).filter(|(name, _)| taken.content.header(name).is_none()).collect();
+    let context: Vec<_> = trace_context(&headers)
+        .chain(content_type(&headers))
+        .filter(|(name, _)| taken.content.header(name).is_none())
+        .collect();
     taken.content.headers.extend(context);
     settle(&api, &lease, client.reply(&lease, taken.content)).await
 }

@@ -13,6 +13,7 @@ mod openapi;
 mod query;
 mod receive;
 mod replies;
+mod resume;
 mod send;
 mod tending;
 mod topics;
@@ -33,13 +34,15 @@ use tokio::io::AsyncReadExt;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use utoipa::ToSchema;
 use utoipa_axum::router::OpenApiRouter;
-use waypost_agent::site::{HttpConfig, Site};
+use waypost_config::HttpConfig;
 use waypost_mcl::{Client, Message, Query};
+use waypost_site::{HostPort, Site};
 
 use self::caller::{Caller, Tokens};
 use self::follow::Unsettled;
 use self::openapi::Description;
-use crate::hall::{DoorError, Port, Start, start};
+use self::resume::Subscribers;
+use crate::door::{Context, Door, DoorError, Service};
 use crate::web::body::Bounds;
 use crate::web::problem::Problem;
 use crate::web::server::Server;
@@ -63,18 +66,37 @@ struct Api {
     body: Bounds,
     whole_bodies: Semaphore,
     unsettled: Unsettled,
+    subscribers: Subscribers,
 }
 
-pub(crate) fn prepare(site: &Site, table: &HttpConfig, port: Port) -> Result<Start, DoorError> {
+impl Door for HttpConfig {
+    fn name(&self) -> String {
+        "the HTTP API".into()
+    }
+
+    fn address(&self) -> Option<&HostPort> {
+        Some(&self.listen)
+    }
+
+    fn files(&self) -> Vec<std::path::PathBuf> {
+        self.certificate_file.iter().chain(&self.key_file).cloned().collect()
+    }
+
+    fn open(&self, site: &Site) -> Result<Service, DoorError> {
+        open(site, self)
+    }
+}
+
+fn open(site: &Site, table: &HttpConfig) -> Result<Service, DoorError> {
     let files = table.certificate_file.as_ref().zip(table.key_file.as_ref());
     let tls =
         files.map(|(certificate, key)| tls::acceptor(&site.dir().join(certificate), &site.dir().join(key)));
     let patience = table.client_timeout.get();
-    let server =
-        Server { port, tls: tls.transpose()?, connections: table.max_connections.get().into(), patience };
+    let server = Server { tls: tls.transpose()?, connections: table.max_connections.get().into(), patience };
     let (tokens, body) = (Tokens::open(site)?, Bounds { bytes: table.max_body.bytes(), patience });
-    Ok(start(async move |client, stop| {
-        announce(&server);
+    Ok(Service::new(async move |mut context: Context| {
+        let (listener, client, stop) = (context.take_listener(), context.client, context.closing.begun);
+        announce(&server, &listener);
         let (routes, description) = routes();
         let whole_bodies = Semaphore::new(WHOLE_BODIES);
         let api = Arc::new(Api {
@@ -84,16 +106,17 @@ pub(crate) fn prepare(site: &Site, table: &HttpConfig, port: Port) -> Result<Sta
             body,
             whole_bodies,
             unsettled: Unsettled::default(),
+            subscribers: Subscribers::default(),
         });
         tokio::select! {
-            () = server.serve(routes.with_state(api.clone()), stop) => {}
+            () = server.serve(listener, routes.with_state(api.clone()), stop) => {}
             never = api.tokens.watch() => match never {},
         }
     }))
 }
 
-fn announce(server: &Server) {
-    let Ok(address) = server.port.local_addr() else { return };
+fn announce(server: &Server, listener: &tokio::net::TcpListener) {
+    let Ok(address) = listener.local_addr() else { return };
     tracing::info!("the HTTP API is at {}://{address}", if server.tls.is_some() { "https" } else { "http" });
     if server.tls.is_none() && !address.ip().to_canonical().is_loopback() {
         tracing::warn!(

@@ -9,7 +9,7 @@ use waypost_mcl::{Ack, Address, Due, Options, Priority, Qos, ReplyTo, Sending, S
 
 use super::Answer;
 use super::query::{Word, is_set, value};
-use crate::web::headers::trace_context;
+use crate::web::headers::{content_type, idempotency_key, trace_context};
 use crate::web::problem::Problem;
 
 #[derive(Deserialize, IntoParams)]
@@ -61,18 +61,20 @@ pub(super) struct Needs {
 
 impl Needs {
     /// Takes in the request's own headers that stand for parameters.
-    pub(super) fn with(mut self, headers: &HeaderMap) -> Answer<Self> {
-        if let Some(key) = headers.get("idempotency-key") {
-            let key = str::from_utf8(key.as_bytes())
-                .map_err(|_| Problem::invalid("the Idempotency-Key is not UTF-8"))?;
-            if self.dedup_id.replace(key.into()).is_some_and(|id| id != key) {
-                return Err(Problem::invalid(
-                    "Idempotency-Key and dedup-id are the same thing; give one of them",
-                ));
-            }
+    pub(super) fn with(mut self, headers: &HeaderMap, is_one_message: bool) -> Answer<Self> {
+        if let Some(key) = idempotency_key(headers).map_err(Problem::invalid)?
+            && self.dedup_id.replace(key.clone()).is_some_and(|id| id != key)
+        {
+            return Err(Problem::invalid(
+                "Idempotency-Key and dedup-id are the same thing; give one of them",
+            ));
         }
-        let is_new = |(name, _): &(String, String)| self.header.iter().all(|given| given.0.0 != *name);
-        let context: Vec<_> = trace_context(headers).filter(is_new).map(Word).collect();
+        let is_new = |(name, _): &(String, String)| {
+            self.header.iter().all(|given| !given.0.0.eq_ignore_ascii_case(name))
+        };
+        // The type of a body of lines is not that of each line.
+        let kind = content_type(headers).filter(|_| is_one_message);
+        let context: Vec<_> = trace_context(headers).chain(kind).filter(is_new).map(Word).collect();
         self.header.extend(context);
         Ok(self)
     }

@@ -8,9 +8,9 @@ use axum::http::request::Parts;
 use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer};
 use utoipa::IntoParams;
-use waypost_agent::filter::Filter;
-use waypost_agent::spelling::nearest;
-use waypost_agent::units;
+use waypost_config::filter::Filter;
+use waypost_config::spelling::nearest;
+use waypost_config::units;
 use waypost_mcl::{
     Ack, Address, Lease, ListName, MessageId, Offset, Pattern, Priority, Qos, QueueName, Recipients,
     SiteName, Topic,

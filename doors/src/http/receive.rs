@@ -73,6 +73,15 @@ pub(super) struct Reading {
 }
 
 impl Reading {
+    pub(super) fn is_peek(&self) -> bool {
+        is_set(&self.peek)
+    }
+
+    /// A client that reconnects repeats its parameters, but must not start from their offset again.
+    pub(super) fn resumed_at(self, offset: Option<Offset>) -> Self {
+        Self { offset: offset.map(Word), ..self }
+    }
+
     /// Also gives the length of the leases, unless it peeks.
     pub(super) fn consume(
         self,

@@ -153,12 +153,18 @@ impl FromRequest<Arc<Api>> for Outgoing {
 
     async fn from_request(request: Request, api: &Arc<Api>) -> Answer<Self> {
         let (mut parts, body) = request.into_parts();
-        let (Query::<Needs>(needs), Query(framing), Query(wait)) = (
+        let (Query::<Needs>(needs), Query::<Framing>(framing), Query(wait)) = (
             Query::from_request_parts(&mut parts, api).await?,
             Query::from_request_parts(&mut parts, api).await?,
             Query::from_request_parts(&mut parts, api).await?,
         );
-        Ok(Self { api: api.clone(), needs: needs.with(&parts.headers)?, framing, wait, body })
+        Ok(Self {
+            api: api.clone(),
+            needs: needs.with(&parts.headers, !is_set(&framing.lines))?,
+            framing,
+            wait,
+            body,
+        })
     }
 }
 

@@ -1,18 +1,34 @@
 //! Running a command for each message: `[[trigger]]`, and `waypost serve`.
 
+mod environment;
+mod output;
+mod process;
 mod program;
 
-use waypost_agent::site::{Site, SiteError, TriggerConfig};
+use waypost_config::TriggerConfig;
+use waypost_site::{Site, SiteError};
 
 pub use self::program::Program;
-use crate::hall::{DoorError, Start, start};
-use crate::work::{Crew, Terms};
+use crate::delivery::Terms;
+use crate::door::{Context, Door, DoorError, Service};
+use crate::workers::Workers;
 
-pub(crate) fn prepare(site: &Site, table: &TriggerConfig) -> Result<Start, DoorError> {
-    let dir = std::path::absolute(site.dir());
-    let dir = dir.map_err(|error| SiteError::Io { action: "find", path: site.dir().into(), error })?;
-    let program = Program::unattended(table.command.iter().map(Into::into).collect(), dir);
-    let terms = Terms { time_limit: Some(table.timeout.get()), ..Terms::default() };
-    let crew = Crew { door: "trigger", queue: table.queue.clone(), workers: table.workers.get(), terms };
-    Ok(start(|client, stop| crew.run(program, client, stop)))
+impl Door for TriggerConfig {
+    fn name(&self) -> String {
+        format!("the trigger of \"{}\"", self.queue)
+    }
+
+    fn source(&self) -> Option<String> {
+        Some(self.queue.to_string())
+    }
+
+    fn open(&self, site: &Site) -> Result<Service, DoorError> {
+        let dir = std::path::absolute(site.dir()).map_err(SiteError::io("find", site.dir()))?;
+        let words = self.command.iter().map(Into::into).collect();
+        let terms = Terms { time_limit: Some(self.timeout.get()), ..Terms::default() };
+        let workers = Workers { queue: self.queue.clone(), count: self.workers.get(), terms };
+        Ok(Service::new(async move |context: Context| {
+            workers.run(&Program::unattended(words, dir, context.host.open_files), &context).await;
+        }))
+    }
 }

@@ -1,174 +1,164 @@
 //! One run of a command. A message reaches it on stdin and in the environment, and never as an argument.
 
 use std::ffi::OsString;
-use std::fs::File;
 use std::future::pending;
 use std::io;
 use std::path::PathBuf;
-use std::process::Stdio;
+use std::pin::pin;
+use std::process::{ExitStatus, Stdio};
 
-use futures_util::StreamExt;
-use rustix::process::{Pid, Signal, kill_process_group};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::process::{Child, ChildStderr, ChildStdin, Command};
-use tokio_util::io::ReaderStream;
+use futures_util::{FutureExt, StreamExt};
+use tokio::io::AsyncWriteExt;
+use tokio::net::unix::pipe;
+use tokio::process::{Child, ChildStderr, Command};
+use tokio_util::sync::CancellationToken;
 use waypost_mcl::socket::DIR_VARIABLE;
-use waypost_mcl::{Client, Content, Delivery, Error};
+use waypost_mcl::{Client, Delivery, Error};
 
-use crate::body::{self, REPLY};
-use crate::work::{Attempt, Handler};
+use super::process::{self, Guard};
+use super::{environment, output};
+use crate::body::{self, REPLY, Taken};
+use crate::delivery::{Attempt, Handler, Outage};
 
 /// The status by which a command says that the message itself is wrong: `EX_DATAERR` of sysexits.
 const REJECT: i32 = 65;
 
-/// The bytes at the end of a trigger's stderr that explain its failure.
-const LAST_WORDS: usize = 400;
+/// The status by which a command asks for time: `EX_TEMPFAIL` of sysexits.
+const LATER: i32 = 75;
+
+/// The bytes at the end of a command's stderr that explain its failure.
+const STDERR_KEPT: usize = 400;
 
 /// A program and its arguments.
 pub struct Program {
     words: Vec<OsString>,
-    /// The site's folder, if the agent runs it.
-    site_dir: Option<PathBuf>,
-}
-
-/// Kills all that a command has started, unless it has ended by itself.
-struct Group(Option<Pid>);
-
-impl Drop for Group {
-    fn drop(&mut self) {
-        // It fails only if they have all gone.
-        let _ = self.0.map(|group| kill_process_group(group, Signal::KILL));
-    }
+    /// The site's folder and the usual limit on open files, if the agent runs it.
+    agent: Option<(PathBuf, Option<u64>)>,
 }
 
 impl Program {
-    /// One that shares this process's folder, stderr and signals.
+    /// One that shares this process's folder and limits, and whose stderr is passed on.
     pub fn attended(words: Vec<OsString>) -> Self {
-        Self { words, site_dir: None }
+        Self { words, agent: None }
     }
 
-    pub(super) fn unattended(words: Vec<OsString>, site_dir: PathBuf) -> Self {
-        Self { words, site_dir: Some(site_dir) }
+    pub(super) fn unattended(words: Vec<OsString>, site_dir: PathBuf, open_files: Option<u64>) -> Self {
+        Self { words, agent: Some((site_dir, open_files)) }
     }
 
-    fn start(&self, delivery: &Delivery) -> io::Result<(Child, Group)> {
-        let (message, mut command) = (delivery.message(), Command::new(&self.words[0]));
-        let outcome = message.outcome.as_ref();
-        let failure = outcome.and_then(|outcome| outcome.failure.as_ref());
+    fn command(&self) -> Command {
+        let Some((dir, open_files)) = &self.agent else {
+            let mut command = Command::new(&self.words[0]);
+            command.args(&self.words[1..]);
+            return command;
+        };
+        let mut command = process::with_usual_limits(&self.words, *open_files);
         command
-            .args(&self.words[1..])
-            .env("WAYPOST_ID", message.id.to_string())
-            .env("WAYPOST_FROM", message.id.origin().as_str())
-            .env("WAYPOST_ATTEMPT", delivery.attempt().to_string())
-            .env("WAYPOST_TOPIC", message.topic.as_ref().map_or("", |topic| topic.as_str()))
-            .env("WAYPOST_REQUEST", outcome.map(|outcome| outcome.request.to_string()).unwrap_or_default())
-            .env("WAYPOST_FAILURE", failure.map_or("", |failure| failure.kind()))
-            .stdin(whole_body(&message.content).map_or_else(Stdio::piped, Stdio::from))
-            .stdout(Stdio::piped())
-            .kill_on_drop(true);
-        if let Some(dir) = &self.site_dir {
-            command
-                .current_dir(dir)
-                .env(DIR_VARIABLE, dir)
-                .env_remove("WAYPOST_AGENT")
-                .env_remove("NOTIFY_SOCKET");
-            command.stderr(Stdio::piped()).process_group(0);
+            .current_dir(dir)
+            .env(DIR_VARIABLE, dir)
+            .env_remove("WAYPOST_AGENT")
+            .env_remove("NOTIFY_SOCKET");
+        command
+    }
+
+    fn start(&self, delivery: &Delivery) -> io::Result<(Guard, Child, pipe::Sender)> {
+        let (stdin, input) = io::pipe()?;
+        let (guard, mut command) = (Guard::start(input.try_clone()?.into())?, self.command());
+        environment::describe(&mut command, delivery);
+        command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let child = guard.spawn(command)?;
+        Ok((guard, child, pipe::Sender::from_owned_fd(input.into())?))
+    }
+
+    fn cannot_start(&self, cause: impl std::fmt::Display) -> Attempt {
+        let program = &self.words[0];
+        Attempt::Outage(Outage::down(format!(
+            "cannot start {program:?} ({cause}); check its path and permissions"
+        )))
+    }
+
+    /// Reads a command's stderr, and returns the end of it.
+    async fn read_stderr(&self, stderr: ChildStderr, exited: CancellationToken) -> String {
+        let (mut pieces, mut end) = (pin!(output::until_exit(stderr, exited)), Vec::new());
+        while let Some(Ok(piece)) = pieces.next().await {
+            if self.agent.is_none() {
+                // The command does not fail for want of a reader.
+                let mut ours = tokio::io::stderr();
+                let _ = ours.write_all(&piece).await.and(ours.flush().await);
+            }
+            end.extend_from_slice(&piece);
+            end.drain(..end.len().saturating_sub(STDERR_KEPT));
         }
-        let child = command.spawn()?;
-        let group = child.id().filter(|_| self.site_dir.is_some()).and_then(|id| Pid::from_raw(id as i32));
-        Ok((child, Group(group)))
+        String::from_utf8_lossy(end.trim_ascii()).into_owned()
+    }
+
+    fn judge(&self, status: ExitStatus, reply: Taken, stderr: &str) -> Attempt {
+        if let Some(cause) = process::failure_to_start(status.code(), stderr).filter(|_| self.agent.is_some())
+        {
+            return self.cannot_start(cause.escape_debug());
+        }
+        let ended = match status.code() {
+            Some(code) => format!("the command exited with status {code}"),
+            None => format!("the command was ended by {status}"),
+        };
+        let why = if stderr.is_empty() { ended } else { format!("{ended}, saying {stderr:?}") };
+        match status.code() {
+            Some(0) => Attempt::Done(reply),
+            Some(REJECT) => Attempt::Wrong(why),
+            Some(LATER) => Attempt::Outage(Outage::busy(why, None)),
+            _ => Attempt::Failed(why),
+        }
     }
 }
 
 impl Handler for Program {
     async fn attempt(&self, client: &Client, delivery: &Delivery) -> Attempt {
-        // Declared first and so dropped last: a command must be dead before its input ends, or it would take a part
-        // of the body for the whole.
-        let mut stdin;
-        let (mut child, mut group) = match self.start(delivery) {
+        let (mut guard, mut child, input) = match self.start(delivery) {
             Ok(started) => started,
-            Err(cause) => {
-                let program = &self.words[0];
-                return Attempt::Away(format!(
-                    "cannot start {program:?} ({cause}); check its path and permissions"
-                ));
+            Err(cause) => return self.cannot_start(cause),
+        };
+        let exited = CancellationToken::new();
+        let (stdout, stderr) = child.stdout.take().zip(child.stderr.take()).expect("both are piped");
+        let stdout = body::at_most(REPLY, output::until_exit(stdout, exited.clone()));
+        let reply = async {
+            match delivery.message().reply_to {
+                Some(_) => body::take(client, stdout, None).await,
+                None => body::pass_over(stdout).await,
             }
         };
-        stdin = child.stdin.take();
-        let (stdout, stderr) = (child.stdout.take().expect("stdout is piped"), child.stderr.take());
-        let (stdout, mut said) = (body::at_most(REPLY, ReaderStream::new(stdout)), Vec::new());
-        let finish = async {
-            let is_request = delivery.message().reply_to.is_some();
-            let reply = if is_request {
-                body::take(client, stdout, None).await?
-            } else {
-                body::pass_over(stdout).await?
-            };
-            Ok::<_, Error>((reply, child.wait().await.map_err(body::unreadable)?))
-        };
+        let status = async { child.wait().await.inspect(|_| exited.cancel()).map_err(body::unreadable) };
+        let finish =
+            async { tokio::try_join!(status, reply, self.read_stderr(stderr, exited.clone()).map(Ok)) };
         // All at once, or a command that prints before it has read everything would never finish.
         let finished = tokio::select! {
-            biased;
-            never = hear(stderr, &mut said) => match never {},
-            error = feed(&mut stdin, delivery) => Err(error),
+            error = feed(input, &mut guard, delivery) => Err(error),
             finished = finish => finished,
         };
-        group.0.take_if(|_| finished.is_ok());
-        let said = String::from_utf8_lossy(said.trim_ascii());
-        let said = if said.is_empty() { String::new() } else { format!(", saying {said:?}") };
         match finished {
-            Ok((reply, status)) if status.success() => Attempt::Done(reply),
-            Ok((_, status)) if status.code() == Some(REJECT) => {
-                Attempt::Wrong(format!("the command exited with status {REJECT}{said}"))
+            Ok((status, reply, stderr)) => {
+                guard.dismiss().await;
+                self.judge(status, reply, &stderr)
             }
-            Ok((_, status)) => Attempt::Failed(format!("{status}{said}"), None),
             Err(error) if body::is_too_large(&error) => {
                 Attempt::Wrong(format!("the command printed more than a reply may hold ({REPLY} bytes)"))
             }
-            Err(error) => Attempt::Failed(error.to_string(), None),
+            Err(error) => Attempt::Failed(error.to_string()),
         }
     }
 }
 
-/// A file in memory that holds the body, unless that is large. A pipe would end early if this process were killed, and
-/// the command, which lives on, would take what it had read for the whole.
-#[cfg(target_os = "linux")]
-fn whole_body(content: &Content) -> Option<File> {
-    use std::os::unix::fs::FileExt;
-
-    use rustix::fs::{MemfdFlags, memfd_create};
-
-    let body = content.large.is_none().then_some(&content.body)?;
-    let file = File::from(memfd_create("body", MemfdFlags::CLOEXEC).ok()?);
-    file.write_all_at(body, 0).ok().map(|()| file)
-}
-
-#[cfg(not(target_os = "linux"))]
-fn whole_body(_: &Content) -> Option<File> {
-    None
-}
-
-/// Writes the body to stdin, if that is a pipe, and closes it. It ends only if the body cannot be read.
-async fn feed(stdin: &mut Option<ChildStdin>, delivery: &Delivery) -> Error {
+/// Writes the body to the command's stdin, and closes that. It ends only if the body cannot be read.
+async fn feed(mut input: pipe::Sender, guard: &mut Guard, delivery: &Delivery) -> Error {
     let mut pieces = delivery.download();
-    while let (Some(piece), Some(pipe)) = (pieces.next().await, stdin.as_mut()) {
+    while let Some(piece) = pieces.next().await {
         match piece {
             // A command need not read its input.
-            Ok(piece) if pipe.write_all(&piece).await.is_err() => break,
+            Ok(piece) if input.write_all(&piece).await.is_err() => break,
             Ok(_) => {}
             Err(error) => return error,
         }
     }
-    *stdin = None;
-    pending().await
-}
-
-/// Keeps the end of what a command says.
-async fn hear(stderr: Option<ChildStderr>, said: &mut Vec<u8>) -> std::convert::Infallible {
-    let Some(mut stderr) = stderr else { return pending().await };
-    said.reserve(8 * LAST_WORDS);
-    while stderr.read_buf(said).await.is_ok_and(|read| read > 0) {
-        said.drain(..said.len().saturating_sub(LAST_WORDS));
-    }
+    drop(input);
+    guard.end_input().await;
     pending().await
 }

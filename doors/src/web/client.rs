@@ -1,95 +1,209 @@
-//! Requests to the one server that a table names. No proxy is asked and no redirect followed.
+//! Requests to the one server that a table names, and telling an outage of that server from the fault of a request.
+//!
+//! No redirect is followed.
 
 use std::error::Error;
-use std::path::Path;
-use std::time::Duration;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use axum::body::Body;
+use axum::http::header::{DATE, RETRY_AFTER};
 use axum::http::uri::{PathAndQuery, Scheme};
-use axum::http::{Request, Response, Uri};
-use hyper_rustls::{HttpsConnectorBuilder, MaybeHttpsStream};
+use axum::http::{HeaderMap, Method, Request, Response, StatusCode, Uri};
+use hyper_rustls::HttpsConnectorBuilder;
 use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use tokio::net::TcpStream;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
 use tokio::time::timeout;
-use tower::util::BoxCloneSyncService;
-use tower::{BoxError, ServiceExt, service_fn};
-use waypost_agent::site::Url;
+use tower::{ServiceExt, service_fn};
+use waypost_config::{Proxy, Url};
+use waypost_site::Site;
 
+use super::connect::{Connector, Dialler};
 use super::tls;
 use crate::DoorError;
+use crate::delivery::Outage;
 
-/// How long a server has to accept a connection and shake hands, unless that is over half of an attempt's time.
+/// How long a server has to accept a connection and shake hands, unless that is over half of an attempt's time. It has as
+/// long to answer a probe.
 const CONNECTING: Duration = Duration::from_secs(10);
 
 /// How long an unused connection is kept. Servers close theirs after as little as five seconds, and a request that
 /// crosses the closing fails.
 const IDLE: Duration = Duration::from_secs(2);
 
-/// Why a request got no response.
-pub(crate) struct NoResponse {
-    pub(crate) why: String,
-    /// Whether any of it may have reached the server.
-    pub(crate) was_sent: bool,
+/// The longest pause that `Retry-After` can ask for.
+const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
+
+/// Why a request got no response from the server itself.
+pub(crate) enum NoResponse {
+    /// The server has not carried it out, and is not ready to.
+    Outage(Outage),
+    /// A gateway has answered that the server behind it is down. The request may have got there first.
+    Gateway(Outage),
+    /// The connection failed after the request had left.
+    Lost(String),
+    /// The server has had the request for longer than the time limit.
+    TimedOut(String),
 }
 
-type Connector = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<TcpStream>>, BoxError>;
+/// How a table says that its server is reached.
+pub(crate) struct Way<'a> {
+    pub(crate) url: &'a Url,
+    pub(crate) ca_file: Option<&'a PathBuf>,
+    pub(crate) proxy: Option<&'a Proxy>,
+    pub(crate) proxy_file: Option<&'a PathBuf>,
+    /// The longest wait for the head of a response.
+    pub(crate) time_limit: Duration,
+}
 
 pub(crate) struct Server {
     url: Uri,
+    time_limit: Duration,
+    dialler: Arc<Dialler>,
     pooled: Client<Connector, Body>,
     fresh: Client<Connector, Body>,
 }
 
 impl Server {
-    pub(crate) fn new(url: &Url, ca_file: Option<&Path>, time_limit: Duration) -> Result<Self, DoorError> {
-        let (url, mut tcp) = (url.get().clone(), HttpConnector::new());
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
-        let connecting = CONNECTING.min(time_limit / 2);
-        // Each of a name's addresses gets a share of it.
-        tcp.set_connect_timeout(Some(connecting));
-        let tls = tls::client(url.scheme() == Some(&Scheme::HTTPS), ca_file)?;
-        let connector = HttpsConnectorBuilder::new()
-            .with_tls_config(tls)
-            .https_or_http()
-            .enable_http1()
-            .wrap_connector(tcp);
-        // The attempt's own limit could not tell that the request had never left.
+    pub(crate) fn new(site: &Site, way: &Way<'_>) -> Result<Self, DoorError> {
+        let (url, connecting) = (way.url.get().clone(), CONNECTING.min(way.time_limit / 2));
+        let proxy = waypost_site::proxy::configured(site.dir(), way.proxy, way.proxy_file)?;
+        let dialler = Arc::new(Dialler::new(&url, proxy, connecting));
+        let ca_file = way.ca_file.map(|file| site.dir().join(file));
+        let tls = tls::client(url.scheme() == Some(&Scheme::HTTPS), ca_file.as_deref())?;
+        let builder = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_http1();
+        let secure = builder.wrap_connector(dialler.clone().service());
+        // The request's own limit could not tell that the request had never left.
         let connector = Connector::new(service_fn(move |url| {
-            let connected = timeout(connecting, connector.clone().oneshot(url));
+            let connected = timeout(connecting, secure.clone().oneshot(url));
             async { connected.await.map_err(|_| "it did not accept the connection in time")? }
         }));
         let mut builder = Client::builder(TokioExecutor::new());
         builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE).http1_title_case_headers(true);
         let pooled = builder.build(connector.clone());
-        Ok(Self { url, pooled, fresh: builder.pool_max_idle_per_host(0).build(connector) })
+        let fresh = builder.pool_max_idle_per_host(0).build(connector);
+        Ok(Self { url, time_limit: way.time_limit, dialler, pooled, fresh })
+    }
+
+    pub(crate) fn url(&self) -> &Uri {
+        &self.url
+    }
+
+    /// The longest that [`ask`](Self::ask) takes, with a probe before the request.
+    pub(crate) fn longest_wait(&self) -> Duration {
+        self.time_limit + CONNECTING
     }
 
     /// Sends a request to `target`, or with none to the URL's own. One that must not be repeated gets a connection of
     /// its own, on which a failure to connect can be told from any other.
     pub(crate) async fn ask(
         &self,
-        mut request: Request<Body>,
+        request: Request<Body>,
         target: Option<PathAndQuery>,
         may_repeat: bool,
+    ) -> Result<Response<Body>, NoResponse> {
+        if self.dialler.is_in_doubt() {
+            self.probe().await.map_err(NoResponse::Outage)?;
+        }
+        self.exchange(if may_repeat { &self.pooled } else { &self.fresh }, request, target, self.time_limit)
+            .await
+    }
+
+    /// Checks that the server is up. If it has lately taken requests and not answered them, then accepting a connection
+    /// proves nothing, and it must answer a request that changes nothing.
+    pub(crate) async fn probe(&self) -> Result<(), Outage> {
+        if !self.dialler.is_in_doubt() {
+            return self.dialler.connect(self.url.clone()).await.map(drop).map_err(|error| self.down(&error));
+        }
+        let mut request = Request::new(Body::empty());
+        *request.method_mut() = Method::OPTIONS;
+        let root = Some(PathAndQuery::from_static("/"));
+        match self.exchange(&self.fresh, request, root, CONNECTING.min(self.time_limit)).await {
+            Ok(_) => Ok(()),
+            Err(NoResponse::Outage(outage) | NoResponse::Gateway(outage)) => Err(outage),
+            Err(NoResponse::Lost(why) | NoResponse::TimedOut(why)) => Err(Outage::down(why)),
+        }
+    }
+
+    async fn exchange(
+        &self,
+        client: &Client<Connector, Body>,
+        mut request: Request<Body>,
+        target: Option<PathAndQuery>,
+        limit: Duration,
     ) -> Result<Response<Body>, NoResponse> {
         let mut parts = self.url.clone().into_parts();
         parts.path_and_query = target.or(parts.path_and_query);
         *request.uri_mut() = Uri::from_parts(parts).expect("it has all three parts");
-        let client = if may_repeat { &self.pooled } else { &self.fresh };
-        client.request(request).await.map(|response| response.map(Body::new)).map_err(|error| {
-            let cause = std::iter::successors(Some(&error as &dyn Error), |&error| error.source()).last();
-            let (host, cause) = (self.url.authority().map_or("", |it| it.as_str()), cause.unwrap_or(&error));
-            NoResponse { why: format!("no response from {host}: {cause}"), was_sent: !error.is_connect() }
-        })
+        let response = match timeout(limit, client.request(request)).await {
+            Ok(Ok(response)) => response,
+            Ok(Err(error)) if error.is_connect() => return Err(NoResponse::Outage(self.down(&error))),
+            Ok(Err(error)) => {
+                self.dialler.note_hang_up();
+                return Err(NoResponse::Lost(self.down(&error).cause));
+            }
+            Err(_) => {
+                self.dialler.doubt();
+                let limit = humantime::format_duration(limit);
+                return Err(NoResponse::TimedOut(format!(
+                    "no response from {}: it took more than {limit}",
+                    self.host()
+                )));
+            }
+        };
+        let asked = retry_after(response.headers(), SystemTime::now());
+        let busy = || Outage::busy(format!("{} answered {}", self.host(), response.status()), asked);
+        if let StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT = response.status() {
+            self.dialler.doubt();
+            return Err(NoResponse::Gateway(busy()));
+        }
+        self.dialler.note_answer();
+        match response.status() {
+            StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS => {
+                Err(NoResponse::Outage(busy()))
+            }
+            _ => Ok(response.map(Body::new)),
+        }
     }
 
-    pub(crate) async fn accepts_connections(&self) -> bool {
-        let usual = if self.url.scheme() == Some(&Scheme::HTTPS) { 443 } else { 80 };
-        let address =
-            format!("{}:{}", self.url.host().unwrap_or_default(), self.url.port_u16().unwrap_or(usual));
-        matches!(timeout(CONNECTING, TcpStream::connect(address)).await, Ok(Ok(_)))
+    /// The rest of the URL may hold a secret.
+    fn host(&self) -> &str {
+        self.url.authority().map_or("", |authority| authority.as_str())
+    }
+
+    fn down(&self, error: &(dyn Error + 'static)) -> Outage {
+        let cause = std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error);
+        Outage::down(format!("no response from {}: {cause}", self.host()))
+    }
+}
+
+/// A date is held against the server's own clock, if that is shown.
+fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
+    let text = |name| headers.get(name)?.to_str().ok();
+    let date = |name| httpdate::parse_http_date(text(name)?).ok();
+    let pause = match text(RETRY_AFTER)?.parse() {
+        Ok(seconds) => Duration::from_secs(seconds),
+        Err(_) => date(RETRY_AFTER)?.duration_since(date(DATE).unwrap_or(now)).ok()?,
+    };
+    Some(pause.min(LONGEST_PAUSE))
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::http::HeaderValue;
+
+    use super::*;
+
+    #[test]
+    fn a_pause_is_asked_for_in_seconds_or_by_the_servers_own_date() {
+        let asked = |text| {
+            let headers = [(RETRY_AFTER, text), (DATE, "Thu, 31 Jan 2030 06:00:00 GMT")];
+            let headers = headers.map(|(name, text)| (name, HeaderValue::from_static(text)));
+            retry_after(&HeaderMap::from_iter(headers), SystemTime::UNIX_EPOCH).map(|pause| pause.as_secs())
+        };
+        let texts =
+            ["7", "Thu, 31 Jan 2030 06:01:30 GMT", "99999999999", "Thu, 31 Jan 2030 05:00:00 GMT", "-1"];
+        assert_eq!(texts.map(asked), [Some(7), Some(90), Some(3600), None, None]);
     }
 }

@@ -1,11 +1,10 @@
 //! A message's own fields as HTTP headers.
 
-use axum::http::{HeaderMap, HeaderValue};
+use axum::http::header::CONTENT_TYPE;
+use axum::http::{HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use waypost_mcl::Message;
-
-/// The header of W3C Trace Context. A message carries it under the same name.
-pub(crate) const TRACEPARENT: &str = "traceparent";
+use waypost_mcl::headers::{TRACEPARENT, TRACESTATE, is_traceparent};
 
 /// With all that is not ASCII, these are written as `%XX`. Servers join repeated headers with commas.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b',').add(b'=').add(b'+');
@@ -37,13 +36,13 @@ pub(crate) fn of(message: &Message) -> HeaderMap {
     for (name, text) in &message.content.headers {
         add("waypost-header", &format!("{}={}", escaped(name), escaped(text)));
     }
-    for name in [TRACEPARENT, TRACESTATE] {
-        headers.extend(copied(message, name).map(|text| (axum::http::HeaderName::from_static(name), text)));
+    if copied(message, TRACEPARENT).is_some_and(|text| text.to_str().is_ok_and(is_traceparent)) {
+        for name in [TRACEPARENT, TRACESTATE] {
+            headers.extend(copied(message, name).map(|text| (HeaderName::from_static(name), text)));
+        }
     }
     headers
 }
-
-const TRACESTATE: &str = "tracestate";
 
 /// A message's header, if HTTP can hold it as it is.
 pub(crate) fn copied(message: &Message, name: &str) -> Option<HeaderValue> {
@@ -51,8 +50,37 @@ pub(crate) fn copied(message: &Message, name: &str) -> Option<HeaderValue> {
     text.parse().ok()
 }
 
-/// The headers of a request or response that its message keeps.
-pub(crate) fn trace_context(headers: &HeaderMap) -> impl Iterator<Item = (String, String)> {
-    let kept = |name: &str| Some((name.to_owned(), headers.get(name)?.to_str().ok()?.to_owned()));
-    [TRACEPARENT, TRACESTATE].into_iter().filter_map(kept)
+/// The trace context of a request, as the headers of a message. A `traceparent` that is malformed or repeated is left
+/// out, and its `tracestate` with it.
+pub(crate) fn trace_context(headers: &HeaderMap) -> impl Iterator<Item = (String, String)> + use<> {
+    let all =
+        |name| Vec::from_iter(headers.get_all(name).iter().filter_map(|text| text.to_str().ok())).join(",");
+    let is_sound = headers.get_all(TRACEPARENT).iter().count() == 1 && is_traceparent(&all(TRACEPARENT));
+    let context = [TRACEPARENT, TRACESTATE].map(|name| (name.to_owned(), all(name)));
+    context.into_iter().filter(move |(_, text)| is_sound && !text.is_empty())
+}
+
+/// The type of a body, as the header of a message.
+pub(crate) fn content_type(headers: &HeaderMap) -> Option<(String, String)> {
+    let kind = headers.get(CONTENT_TYPE)?.to_str().ok().filter(|kind| kind.len() < 256)?;
+    Some((CONTENT_TYPE.to_string(), kind.to_owned()))
+}
+
+/// A request's `Idempotency-Key`. Its specification writes it in quotes and most clients write it bare, so the two are
+/// the same key.
+pub(crate) fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>, &'static str> {
+    let mut given = headers.get_all("idempotency-key").iter();
+    let Some(key) = given.next() else { return Ok(None) };
+    if given.any(|other| other != key) {
+        return Err("there are several Idempotency-Key headers; give one");
+    }
+    let key = str::from_utf8(key.as_bytes()).map_err(|_| "the Idempotency-Key is not UTF-8")?;
+    // A quoted string of RFC 8941 is one of JSON too.
+    let unquoted = key.starts_with('"').then(|| serde_json::from_str(key).ok()).flatten();
+    let key = unquoted.unwrap_or_else(|| key.to_owned());
+    if key.is_empty() {
+        Err("the Idempotency-Key is empty; give one, or leave the header out")
+    } else {
+        Ok(Some(key))
+    }
 }

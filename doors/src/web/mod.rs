@@ -2,6 +2,8 @@
 
 pub(crate) mod body;
 pub(crate) mod client;
+mod connect;
+mod half_close;
 pub(crate) mod headers;
 pub(crate) mod problem;
 pub(crate) mod server;

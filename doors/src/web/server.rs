@@ -4,18 +4,23 @@ use std::pin::pin;
 use std::time::Duration;
 
 use axum::Router;
+use axum::http::header::CONTENT_TYPE;
+use http_body_util::BodyExt;
 use hyper::server::conn::http1;
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
+use tower::ServiceExt;
+
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy, sink};
-use tokio::net::TcpStream;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_io_timeout::TimeoutStream;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use crate::hall::Port;
+use super::half_close::{HalfClosable, Phase, Progress};
+use crate::door::pass_on_panic;
 
 /// The most bytes in a request's line and headers. More get 431, as do more than 100 headers.
 const HEAD_BYTES: usize = 64 << 10;
@@ -29,7 +34,6 @@ const LINGER: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub(crate) struct Server {
-    pub(crate) port: Port,
     pub(crate) tls: Option<TlsAcceptor>,
     pub(crate) connections: usize,
     /// How long a client may take over its handshake or a request's head, stay idle, or not read.
@@ -37,19 +41,20 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    pub(crate) async fn serve(self, routes: Router, stop: CancellationToken) {
+    pub(crate) async fn serve(self, listener: TcpListener, routes: Router, stop: CancellationToken) {
         let mut connections = JoinSet::new();
         loop {
             tokio::select! {
                 () = stop.cancelled() => break,
-                Some(_) = connections.join_next() => {}
-                accepted = self.port.accept(), if connections.len() < self.connections => match accepted {
+                Some(ended) = connections.join_next() => pass_on_panic(ended),
+                accepted = listener.accept(), if connections.len() < self.connections => match accepted {
                     Ok((socket, _)) => drop(connections.spawn(self.clone().greet(socket, routes.clone(), stop.clone()))),
                     // Descriptors have run out, and other connections will end.
                     Err(_) => sleep(Duration::from_millis(100)).await,
                 },
             }
         }
+        drop(listener);
         let _ = timeout(LAST_REQUEST, connections.join_all()).await;
     }
 
@@ -71,9 +76,22 @@ impl Server {
             .header_read_timeout(self.patience)
             .max_buf_size(HEAD_BYTES)
             .title_case_headers(true);
+        let progress = Progress::default();
+        let answer = service_fn(|request| {
+            let (exchange, answer) = (progress.begin(), routes.clone().oneshot(request));
+            async move {
+                let Ok(response) = answer.await;
+                let is_stream =
+                    response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == "text/event-stream");
+                exchange.enter(if is_stream { Phase::Streaming } else { Phase::Responding });
+                // The body holds the exchange until it has been written.
+                let holding = move |error| (&exchange, error).1;
+                Ok::<_, std::convert::Infallible>(response.map(|body| body.map_err(holding)))
+            }
+        });
         {
-            let mut connection =
-                pin!(builder.serve_connection(TokioIo::new(&mut socket), TowerToHyperService::new(routes)));
+            let socket = TokioIo::new(HalfClosable::new(&mut socket, progress.clone()));
+            let mut connection = pin!(builder.serve_connection(socket, answer));
             // A client's fault has been answered where it could be, and concerns nobody else.
             if stop.run_until_cancelled(&mut connection).await.is_none() {
                 connection.as_mut().graceful_shutdown();

@@ -8,7 +8,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
-use waypost_agent::text;
+use waypost_config::text;
 use waypost_mcl::quic::tls::provider;
 
 use crate::DoorError;

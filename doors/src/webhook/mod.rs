@@ -1,26 +1,25 @@
 //! `[[webhook]]`: posting a queue's messages to a URL from the config.
 
-use std::time::{Duration, SystemTime};
+mod signature;
 
-use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE, DATE, RETRY_AFTER, USER_AGENT};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE, USER_AGENT};
 use axum::http::{HeaderMap, HeaderValue, Method, Request, StatusCode};
-use futures_util::TryStreamExt;
-use ring::hmac;
-use waypost_agent::site::{Site, WebhookConfig, read_secret};
+use waypost_config::{Headers, WebhookConfig};
 use waypost_mcl::{Client, Delivery, Error};
+use waypost_site::{Site, SiteError, files, read_value};
 
+use self::signature::Keys;
 use crate::body::{self, REPLY, Taken};
-use crate::hall::{DoorError, Start, start};
+use crate::delivery::{Attempt, Handler, Outage, Terms};
+use crate::door::{Door, DoorError, Service};
 use crate::web::body::Bounds;
-use crate::web::client::Server;
+use crate::web::client::{NoResponse, Server, Way};
 use crate::web::{self, headers};
-use crate::work::{Attempt, Crew, Handler, Terms};
-
-/// The file with the secret of every webhook that has none of its own.
-const SECRET: &str = "webhook.secret";
-
-/// The longest pause that `Retry-After` can ask for.
-const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
+use crate::workers::Workers;
 
 /// The statuses that find fault with the message itself. Any other may pass: a 404 does, once the receiver is deployed.
 const WRONG: [StatusCode; 4] = [
@@ -30,46 +29,83 @@ const WRONG: [StatusCode; 4] = [
     StatusCode::UNPROCESSABLE_ENTITY,
 ];
 
+/// A table, and the file that holds its keys.
+#[derive(PartialEq)]
+pub(crate) struct Table {
+    config: WebhookConfig,
+    secret_file: PathBuf,
+}
+
+/// Gives each table without a `secret_file` a file of its own: `webhook.QUEUE.secret`, and for a further webhook of the
+/// same queue `webhook-2.QUEUE.secret` and so on.
+pub(crate) fn tables(configs: Vec<WebhookConfig>) -> impl Iterator<Item = Table> {
+    let mut counts = BTreeMap::new();
+    configs.into_iter().map(move |config| {
+        let number = *counts.entry(config.queue.clone()).and_modify(|count| *count += 1).or_insert(1);
+        let start = if number == 1 { "webhook".into() } else { format!("webhook-{number}") };
+        let secret_file =
+            config.secret_file.clone().unwrap_or(format!("{start}.{}.secret", config.queue).into());
+        Table { config, secret_file }
+    })
+}
+
+impl Door for Table {
+    fn name(&self) -> String {
+        format!("the webhook of \"{}\"", self.config.queue)
+    }
+
+    fn source(&self) -> Option<String> {
+        Some(self.config.queue.to_string())
+    }
+
+    fn files(&self) -> Vec<PathBuf> {
+        let WebhookConfig { url_file, headers_file, ca_file, proxy_file, .. } = &self.config;
+        [url_file, headers_file, ca_file, proxy_file]
+            .into_iter()
+            .flatten()
+            .chain([&self.secret_file])
+            .cloned()
+            .collect()
+    }
+
+    fn open(&self, site: &Site) -> Result<Service, DoorError> {
+        let (table, secret_file) = (&self.config, site.dir().join(&self.secret_file));
+        if table.secret_file.is_none() && !secret_file.exists() {
+            files::replace(&secret_file, Keys::generate().as_bytes())
+                .map_err(SiteError::io("write", &secret_file))?;
+        }
+        let url = match &table.url_file {
+            Some(file) => read_value(&site.dir().join(file))?,
+            None => table.url.clone().expect("the config has been checked"),
+        };
+        let Headers(mut headers) = table.headers.clone().unwrap_or_default();
+        if let Some(file) = &table.headers_file {
+            headers.extend(read_value::<Headers>(&site.dir().join(file))?.0);
+        }
+        let time_limit = table.timeout.get();
+        let way = Way {
+            url: &url,
+            ca_file: table.ca_file.as_ref(),
+            proxy: table.proxy.as_ref(),
+            proxy_file: table.proxy_file.as_ref(),
+            time_limit,
+        };
+        let (server, keys) = (Server::new(site, &way)?, read_value(&secret_file)?);
+        let terms = Terms { time_limit: Some(server.longest_wait()), keeps_order: true, ..Terms::default() };
+        let webhook =
+            Webhook { server, keys, headers, response: Bounds { bytes: REPLY, patience: time_limit } };
+        Ok(Workers { queue: table.queue.clone(), count: table.workers.get(), terms }.service(webhook))
+    }
+}
+
 struct Webhook {
     server: Server,
-    key: hmac::Key,
+    keys: Keys,
+    headers: HeaderMap,
     response: Bounds,
 }
 
-pub(crate) fn prepare(site: &Site, table: &WebhookConfig) -> Result<Start, DoorError> {
-    let secret = match &table.secret_file {
-        Some(file) => read_secret(&site.dir().join(file))?,
-        None => site.secret(SECRET)?,
-    };
-    let webhook = Webhook {
-        server: Server::new(
-            &table.url,
-            table.ca_file.as_ref().map(|file| site.dir().join(file)).as_deref(),
-            table.timeout.get(),
-        )?,
-        key: hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()),
-        response: Bounds { bytes: REPLY, patience: table.timeout.get() },
-    };
-    let terms = Terms { time_limit: Some(table.timeout.get()), keeps_order: true, patience: None };
-    let crew = Crew { door: "webhook", queue: table.queue.clone(), workers: table.workers.get(), terms };
-    Ok(start(|client, stop| crew.run(webhook, client, stop)))
-}
-
 impl Webhook {
-    /// It holds no time, for this site's clock may be wrong. The id is what makes a replay harmless.
-    async fn sign(&self, headers: &HeaderMap, delivery: &Delivery) -> Result<HeaderValue, Error> {
-        let mut signature = hmac::Context::with_key(&self.key);
-        for name in ["idempotency-key", "waypost-request", "waypost-failure"] {
-            signature.update(headers.get(name).map_or(&[], HeaderValue::as_bytes));
-            signature.update(b"\n");
-        }
-        let mut pieces = delivery.download();
-        while let Some(piece) = pieces.try_next().await? {
-            signature.update(&piece);
-        }
-        Ok(headers::value(format!("sha256={}", hex::encode(signature.sign()))))
-    }
-
     async fn post(&self, client: &Client, delivery: &Delivery) -> Result<Attempt, Error> {
         let message = delivery.message();
         let (body, length) = web::body::of(client, &message.content);
@@ -80,18 +116,22 @@ impl Webhook {
         head.insert(USER_AGENT, HeaderValue::from_static("waypost"));
         head.insert("idempotency-key", headers::value(&message.id));
         head.insert("waypost-attempt", delivery.attempt().into());
-        head.insert("waypost-signature", self.sign(&head, delivery).await?);
+        head.extend(self.headers.clone());
+        self.keys.sign(&mut head, delivery).await?;
         (*request.method_mut(), *request.headers_mut()) = (Method::POST, head);
 
         let (head, body) = match self.server.ask(request, None, true).await {
             Ok(response) => response.into_parts(),
-            Err(none) => return Ok(Attempt::Failed(none.why, None)),
+            Err(NoResponse::Outage(outage) | NoResponse::Gateway(outage)) => {
+                return Ok(Attempt::Outage(outage));
+            }
+            Err(NoResponse::Lost(why) | NoResponse::TimedOut(why)) => return Ok(Attempt::Failed(why)),
         };
         let answered = || format!("the webhook answered {}", head.status);
         Ok(if WRONG.contains(&head.status) {
             Attempt::Wrong(answered())
         } else if !head.status.is_success() {
-            Attempt::Failed(answered(), retry_after(&head.headers, SystemTime::now()))
+            Attempt::Failed(answered())
         } else if message.reply_to.is_none() {
             // The status has said it all. The rest is read only so that the connection can be used again.
             if let Ok(rest) = (Bounds { bytes: 64 << 10, patience: Duration::from_millis(100) }).reader(body)
@@ -101,12 +141,7 @@ impl Webhook {
             Attempt::Done(Taken::default())
         } else {
             let mut reply = self.response.take(client, body).await?;
-            let kind = head
-                .headers
-                .get(CONTENT_TYPE)
-                .and_then(|kind| kind.to_str().ok())
-                .filter(|kind| kind.len() < 256);
-            reply.content.headers.extend(kind.map(|kind| (CONTENT_TYPE.to_string(), kind.to_owned())));
+            reply.content.headers.extend(headers::content_type(&head.headers));
             Attempt::Done(reply)
         })
     }
@@ -118,35 +153,11 @@ impl Handler for Webhook {
             true => {
                 Attempt::Wrong(format!("the webhook answered more than a reply may hold ({REPLY} bytes)"))
             }
-            false => Attempt::Failed(error.to_string(), None),
+            false => Attempt::Failed(error.to_string()),
         })
     }
-}
 
-/// A date is held against the server's own clock, if that is shown.
-fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
-    let text = |name| headers.get(name)?.to_str().ok();
-    let date = |name| httpdate::parse_http_date(text(name)?).ok();
-    let pause = match text(RETRY_AFTER)?.parse() {
-        Ok(seconds) => Duration::from_secs(seconds),
-        Err(_) => date(RETRY_AFTER)?.duration_since(date(DATE).unwrap_or(now)).ok()?,
-    };
-    Some(pause.min(LONGEST_PAUSE))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_pause_is_asked_for_in_seconds_or_by_the_servers_own_date() {
-        let asked = |text| {
-            let headers = [(RETRY_AFTER, text), (DATE, "Thu, 31 Jan 2030 06:00:00 GMT")];
-            let headers = headers.map(|(name, text)| (name, HeaderValue::from_static(text)));
-            retry_after(&HeaderMap::from_iter(headers), SystemTime::UNIX_EPOCH).map(|pause| pause.as_secs())
-        };
-        let texts =
-            ["7", "Thu, 31 Jan 2030 06:01:30 GMT", "99999999999", "Thu, 31 Jan 2030 05:00:00 GMT", "-1"];
-        assert_eq!(texts.map(asked), [Some(7), Some(90), Some(3600), None, None]);
+    async fn probe(&self) -> Result<(), Outage> {
+        self.server.probe().await
     }
 }

@@ -81,6 +81,19 @@ impl Delivery {
         self.settle(Verdict::Retry)
     }
 
+    /// As [`nack`](Self::nack), or with `keeps_place` as [`retry`](Self::retry). If this was the last attempt, the
+    /// message's failure gives the reason.
+    #[doc(hidden)]
+    pub fn fail(mut self, reason: String, keeps_place: bool) -> Settling {
+        self.settle(Verdict::Fail { reason, keeps_place })
+    }
+
+    /// As [`release`](Self::release), after work that may have had an effect. The next attempt has a higher number.
+    #[doc(hidden)]
+    pub fn interrupt(mut self) -> Settling {
+        self.settle(Verdict::Interrupt)
+    }
+
     /// It can never be done. It becomes a dead letter, and its caller gets a failure with this reason.
     pub fn reject(mut self, reason: impl Into<String>) -> Settling {
         self.settle(Verdict::Reject(reason.into()))
@@ -139,8 +152,10 @@ fn checked(mut verdict: Verdict) -> Result<Verdict> {
     match &mut verdict {
         Verdict::Reply(content) => content.check()?,
         Verdict::Extend(time) => check_lease_time(*time)?,
-        Verdict::Reject(reason) => reason.truncate(reason.floor_char_boundary(REASON)),
-        Verdict::Ack | Verdict::Nack | Verdict::Release | Verdict::Retry => {}
+        Verdict::Reject(reason) | Verdict::Fail { reason, .. } => {
+            reason.truncate(reason.floor_char_boundary(REASON))
+        }
+        Verdict::Ack | Verdict::Nack | Verdict::Release | Verdict::Retry | Verdict::Interrupt => {}
     }
     Ok(verdict)
 }

@@ -236,4 +236,14 @@ pub enum Verdict {
     Extend(Duration),
     /// This attempt failed, and the consumer has made the pause itself. The message goes back to its place.
     Retry,
+    /// As `Nack`, or with `keeps_place` as `Retry`. If it was the last attempt, the failure gives the reason.
+    Fail {
+        /// What went wrong.
+        reason: String,
+        /// Whether the consumer has made the pause itself.
+        keeps_place: bool,
+    },
+    /// The work was cut short through no fault of the message. It goes back to its place. The attempt is no failure,
+    /// but the next one has a higher number, since some of the work may have been done.
+    Interrupt,
 }

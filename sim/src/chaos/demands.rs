@@ -10,7 +10,7 @@ use super::draw::{self, millis, pick};
 use crate::world::{Habit, Order};
 
 pub(super) fn is_in(seed: u64) -> bool {
-    seed % 3 == 0
+    seed.is_multiple_of(3)
 }
 
 impl Storm<'_> {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use waypost_agent::text;
+use waypost_config::text;
 
 use super::error::InputError;
 use super::limits::FILE_BYTES;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use rand::RngExt;
 use rand_chacha::ChaCha8Rng;
 use toml::{Spanned, Value};
-use waypost_agent::spelling::nearest;
+use waypost_config::spelling::nearest;
 
 use super::error::Flaw;
 use super::limits::LINKS;

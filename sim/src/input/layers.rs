@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use toml::Spanned;
 use toml::de::{DeArray, DeTable, DeValue, Deserializer};
-use waypost_agent::text::{self, TomlError};
+use waypost_config::text::{self, TomlError};
 
 use super::error::{Flaw, InputError};
 use super::limits::SCENARIO_BYTES;

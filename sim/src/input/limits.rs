@@ -24,7 +24,7 @@ pub const SITES: usize = 2000;
 pub const LINKS: usize = 20_000;
 
 /// The latest time and the longest duration: a century. No sum of a few such overflows.
-pub const TIME: Duration = waypost_agent::units::LONGEST;
+pub const TIME: Duration = waypost_config::units::LONGEST;
 
 /// The longest delay of a link: light crosses the solar system in less.
 pub const DELAY: Duration = Duration::from_secs(7 * 86_400);

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rand_chacha::ChaCha8Rng;
 use toml::Spanned;
-use waypost_agent::spelling::nearest;
+use waypost_config::spelling::nearest;
 use wildmatch::WildMatch;
 
 use super::error::Flaw;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Deserializer};
 use toml::Spanned;
-use waypost_agent::site::{self, Period, Size, WhenFull};
+use waypost_config::{Period, Size, WhenFull};
 use waypost_mcl::Priority;
 use waypost_routing::Window;
 
@@ -67,7 +67,7 @@ pub(super) struct SiteTable {
     pub(super) sync: Maybe<Duration>,
     pub(super) max_bytes: Option<Size>,
     pub(super) aging: Option<Period>,
-    pub(super) aging_share: Option<site::Share>,
+    pub(super) aging_share: Option<waypost_config::Share>,
     pub(super) default_route: Placed<Names>,
     pub(super) queue: Option<Queues>,
 }

@@ -3,7 +3,7 @@
 use std::num::{NonZeroU32, NonZeroU64};
 
 use toml::Spanned;
-use waypost_agent::site::{Period, Share, Size, WhenFull};
+use waypost_config::{Period, Share, Size, WhenFull};
 
 use super::error::Flaw;
 use super::limits::{DELAY, LABEL};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, de};
 use toml::Value;
-use waypost_agent::units::{self, UnitError};
+use waypost_config::units::{self, UnitError};
 use waypost_mcl::Priority;
 use waypost_mcl::limits::BODY;
 use waypost_routing::{WINDOWS, Window};

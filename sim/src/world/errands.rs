@@ -153,7 +153,7 @@ impl World {
             }
             (Errand::ListSites, Answer::Sites(sites)) => self.ledger.shown(self.now, &site.spec.name, sites),
             (Errand::ListRetained, Answer::Retained(mut values, None)) => {
-                values.iter_mut().for_each(|value| drop(self.ledger.recognise(value)));
+                values.iter_mut().for_each(|value| _ = self.ledger.recognise(value));
                 self.ledger.retains(&site.spec.name, &values)
             }
             (Errand::AskHealth(_), Answer::Fleet(fleet)) => site.fleet = Some(fleet),

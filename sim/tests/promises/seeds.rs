@@ -9,13 +9,24 @@ fn holds(seed: u64) {
     assert_eq!(chaos::run(seed, false).violations, [""; 0], "replay with `waypost sim chaos --seed {seed}`");
 }
 
-#[test]
-fn no_promise_breaks_in_a_quick_set_of_seeds() {
+fn all_hold(seeds: std::ops::Range<u64>) {
     std::thread::scope(|scope| {
         for first in 0..2 {
-            scope.spawn(move || (first..300).step_by(2).for_each(holds));
+            let half = seeds.clone().skip(first).step_by(2);
+            scope.spawn(move || half.for_each(holds));
         }
     });
+}
+
+#[test]
+fn no_promise_breaks_in_a_quick_set_of_seeds() {
+    all_hold(0..80);
+}
+
+#[test]
+#[ignore = "it is slow, so only .ci/run runs it"]
+fn no_promise_breaks_in_a_longer_set_of_seeds() {
+    all_hold(80..500);
 }
 
 #[test]

@@ -11,7 +11,7 @@ use anyhow::Context;
 use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
 use serde::Serialize;
-use waypost_agent::units;
+use waypost_config::units;
 use waypost_mcl::{Address, Client, limits};
 
 use self::tally::{Figures, Plan, Tally};

@@ -40,7 +40,7 @@ thread_local! {
 
 /// Does the jobs on every core, and yields their results in order. A few for each core wait their turn.
 ///
-/// Each job comes with what to call it. A release build ends at a panic, so that is said at once.
+/// Each job comes with what to call it. That is said at once if the job panics.
 pub(super) fn in_order<T: Send + 'static>(
     jobs: impl Iterator<Item = (String, impl FnOnce() -> T + Send + 'static)>,
 ) -> impl Stream<Item = T> {

@@ -50,7 +50,7 @@ pub(super) struct Run {
     #[arg(long, value_parser = ["all-pairs"], ignore_case = true)]
     traffic: Option<String>,
     /// Stop at this simulated time, such as 90s or 7d
-    #[arg(long, value_name = "D", value_parser = waypost_agent::units::duration)]
+    #[arg(long, value_name = "D", value_parser = waypost_config::units::duration)]
     until: Option<Duration>,
     /// Write a report that needs nothing but a browser
     #[arg(long, value_name = "OUT.html")]

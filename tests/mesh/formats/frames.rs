@@ -102,7 +102,7 @@ fn an_agent_links_with_the_recorded_site_and_takes_its_messages() {
     let (said, address) = (Vec::from_iter(said), hq.address());
 
     runtime().block_on(async {
-        let network = Network::new(shop.keys(), None).await.unwrap();
+        let network = Network::new(shop.keys());
         let connection = network.connect(address, Dialling::default()).await.unwrap();
         let (mut send, mut recv) = connection.open_bi().await.unwrap();
         send.write_all(&said).await.unwrap();

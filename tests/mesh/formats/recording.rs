@@ -9,9 +9,9 @@ use std::{fs, iter, thread};
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use waypost_agent::driver::{Dialling, Network};
-use waypost_agent::site::{self, Identity};
 use waypost_mcl::protocol::{Answer, Request, RequestId, Session, VERSION};
 use waypost_mcl::wire;
+use waypost_site::{self as site, Identity};
 
 use crate::harness::{PATIENCE, Site};
 
@@ -90,9 +90,10 @@ pub(super) fn record_link(dialler: &Site, at: SocketAddr, listener: &Site) -> [H
     let (keys, to, heard) = ([dialler, listener].map(identity), listener.address(), <[Heard; 2]>::default());
     let [out, back] = heard.clone();
     let relay = async move {
-        let near = Network::new(keys[1].keys(), Some(&at.to_string().parse().unwrap())).await.unwrap();
-        let came = near.listener().unwrap().accept().await.unwrap().await.unwrap();
-        let far = Network::new(keys[0].keys(), None).await.unwrap();
+        let near = Network::new(keys[1].keys());
+        near.listen(&at.to_string().parse().unwrap()).await.unwrap();
+        let came = near.listener().await.accept().await.unwrap().await.unwrap();
+        let far = Network::new(keys[0].keys());
         let went = far.connect(to, Dialling::default()).await.unwrap();
         let (came, went) = (came.accept_bi().await.unwrap(), went.open_bi().await.unwrap());
         tokio::join!(pass(came.1, went.0, out), pass(went.1, came.0, back))

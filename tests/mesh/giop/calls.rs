@@ -171,6 +171,21 @@ fn a_call_is_sent_again_only_if_the_server_promises_that_it_has_not_run() {
 }
 
 #[test]
+fn a_oneway_waits_while_its_server_raises_transient() {
+    let doors = Doors::both("", "");
+    let mut client = doors.client();
+    client.say(Call { flags: 0, ..Call::new(2, 2, "note") }.head().end());
+    let mut server = doors.server();
+    let id = server.hear().id;
+    server.say(reply(2, id, 2).string("IDL:omg.org/CORBA/TRANSIENT:1.0").long(0).long(1).end());
+    doors.site.wait_for_problem("door-outage", "raised TRANSIENT");
+
+    server.serve();
+    doors.site.wait_for_no_problem("door-outage");
+    assert_eq!(doors.site.count("dead"), 0);
+}
+
+#[test]
 fn clients_that_were_forwarded_here_are_given_no_reason_to_repeat_a_call() {
     let doors = Doors::both("forwarded_clients = true", "");
     let mut client = doors.client();

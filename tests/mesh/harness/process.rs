@@ -27,6 +27,9 @@ impl Invocation {
     pub(crate) fn of(program: impl AsRef<OsStr>) -> Self {
         let mut command = Command::new(program);
         command.env_remove("WAYPOST_DIR").env_remove("WAYPOST_AGENT").stdin(Stdio::null());
+        for proxy in ["ALL_PROXY", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"] {
+            command.env_remove(proxy).env_remove(proxy.to_lowercase());
+        }
         Self { command, stdout: None }
     }
 

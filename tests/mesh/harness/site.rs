@@ -160,10 +160,17 @@ impl Site {
     /// Starts the agent, and waits until it answers.
     #[track_caller]
     pub(crate) fn start(&mut self) {
+        self.start_as(self.command("agent"));
+    }
+
+    /// The same, by a command of the test's own.
+    #[track_caller]
+    pub(crate) fn start_as(&mut self, agent: Invocation) {
         assert!(self.agent.is_none(), "{} is running already", self.name);
-        let mut agent = self.command("agent").spawn();
+        let mut agent = agent.spawn();
         wait_until(&format!("{} answers", self.name), || {
             assert!(agent.is_running(), "the agent of {} has ended", self.name);
+
             self.command("status").run().status == Some(0)
         });
         self.agent = Some(agent);
@@ -185,6 +192,12 @@ impl Site {
     #[track_caller]
     fn end(&mut self, signal: Signal) -> super::Finished {
         self.agent().signal(signal);
+        self.wait_to_end()
+    }
+
+    /// Waits for an agent that has been told to end.
+    #[track_caller]
+    pub(crate) fn wait_to_end(&mut self) -> super::Finished {
         let ended = self.agent.take().unwrap().wait();
         self.earlier_logs += &ended.stderr;
         ended
@@ -302,6 +315,26 @@ impl Site {
                 it["kind"] == kind && it["who"] == who && it["what"].as_str().unwrap().contains(words)
             })
         });
+    }
+
+    /// The problems of this kind that `doctor` finds.
+    #[track_caller]
+    pub(crate) fn problems(&self, kind: &str) -> Vec<String> {
+        let found: Value = serde_json::from_slice(&self.command("doctor --json").run().stdout).unwrap();
+        let of_kind = found["findings"].as_array().unwrap().iter().filter(|finding| finding["kind"] == kind);
+        of_kind.map(|finding| finding["problem"].as_str().unwrap().to_owned()).collect()
+    }
+
+    /// Waits until `doctor` finds a problem of this kind, with these words.
+    #[track_caller]
+    pub(crate) fn wait_for_problem(&self, kind: &str, words: &str) {
+        let is_found = || self.problems(kind).iter().any(|problem| problem.contains(words));
+        wait_until(&format!("doctor finds {kind} with {words:?} at {}", self.name), is_found);
+    }
+
+    #[track_caller]
+    pub(crate) fn wait_for_no_problem(&self, kind: &str) {
+        wait_until(&format!("doctor finds no {kind} at {}", self.name), || self.problems(kind).is_empty());
     }
 
     /// Stops the agent, and waits until `witness` knows that it has no way there.

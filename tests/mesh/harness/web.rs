@@ -145,18 +145,23 @@ impl Web {
     pub(crate) fn events(&self, target: &str) -> Events {
         let response = self.start("GET", target, &[]);
         assert_eq!(response.headers()["content-type"], "text/event-stream");
-        Events(BufReader::new(response.into_body().into_reader()))
+        Events { lines: BufReader::new(response.into_body().into_reader()), last_id: String::new() }
     }
 }
 
 /// The data of server-sent events.
-pub(crate) struct Events(BufReader<ureq::BodyReader<'static>>);
+pub(crate) struct Events {
+    lines: BufReader<ureq::BodyReader<'static>>,
+    pub(crate) last_id: String,
+}
 
 impl Iterator for Events {
     type Item = Value;
 
     fn next(&mut self) -> Option<Value> {
-        let mut lines = (&mut self.0).lines().map_while(Result::ok);
+        let mut lines = (&mut self.lines).lines().map_while(Result::ok).inspect(|line| {
+            line.strip_prefix("id: ").into_iter().for_each(|id| self.last_id = id.into());
+        });
         lines.find_map(|line| Some(serde_json::from_str(line.strip_prefix("data: ")?).unwrap()))
     }
 }

@@ -50,6 +50,9 @@ impl Visitor {
             (_, Request::Tend(tend)) if is_for_the_owner(tend) && !self.is_owner => {
                 return Err(Refusal::NotLocal);
             }
+            (Some(limit), _) if limit.only_looks() => is_a_look(request)
+                .then_some(())
+                .ok_or_else(|| "do that, since it was made with --look".into()),
             (Some(limit), _) => Check { cx, limit, mark: self.mark }.request(request),
             (None, _) => Ok(()),
         };
@@ -59,6 +62,22 @@ impl Visitor {
 
 fn is_for_the_owner(tend: &Tend) -> bool {
     matches!(tend, Tend::Enrol(_) | Tend::Drain(_) | Tend::Reload | Tend::Backup(_))
+}
+
+/// Whether a request changes nothing, and shows nothing of what a message holds.
+fn is_a_look(request: &Request) -> bool {
+    use Tend::{Checkup, Fleet, Links, Lists, Sites};
+    matches!(
+        request,
+        Request::Hello { .. }
+            | Request::ActFor(_)
+            | Request::Forget(_)
+            | Request::Withdraw
+            | Request::Status
+            | Request::Routes
+            | Request::Ping(_)
+            | Request::Tend(Checkup | Fleet(_) | Links | Lists | Sites)
+    )
 }
 
 /// A name keeps its number, so a token that is made again can poll what the last one asked.

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use waypost_mcl::headers::UNCOMPARED;
 use waypost_mcl::protocol::{RequestId, Session};
 use waypost_mcl::{Content, MessageId, Recipients, wire};
 use waypost_routing::Time;
@@ -38,9 +39,7 @@ pub(super) fn dedup_scope(cx: &Context, to: &Recipients) -> Key {
 
 pub(super) fn fingerprint(content: &Content) -> [u8; 16] {
     let large = content.large.as_ref().map(|large| large.hash);
-    // A second attempt is traced as a span of its own, and is the same message.
-    let headers =
-        content.headers.iter().filter(|(name, _)| !["traceparent", "tracestate"].contains(&&**name));
+    let headers = content.headers.iter().filter(|(name, _)| !UNCOMPARED.contains(&&**name));
     let hash = blake3::Hasher::new()
         .update(&wire::encode(&(Vec::from_iter(headers), large)))
         .update(&content.body)

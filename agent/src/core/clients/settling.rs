@@ -23,11 +23,11 @@ pub(super) fn check(cx: &Context, verdicts: &mut [(Lease, Verdict)]) -> std::res
         Verdict::Reply(content) if !large::is_here(cx, content) => Err(Refusal::NoSuchBody),
         Verdict::Reply(content) => Ok(content.check()?),
         Verdict::Extend(time) => Ok(check_lease_time(*time)?),
-        Verdict::Reject(reason) => {
+        Verdict::Reject(reason) | Verdict::Fail { reason, .. } => {
             reason.truncate(reason.floor_char_boundary(REASON));
             Ok(())
         }
-        Verdict::Ack | Verdict::Nack | Verdict::Release | Verdict::Retry => Ok(()),
+        Verdict::Ack | Verdict::Nack | Verdict::Release | Verdict::Retry | Verdict::Interrupt => Ok(()),
     })
 }
 

@@ -4,6 +4,7 @@
 use std::time::UNIX_EPOCH;
 
 use serde::de::DeserializeOwned;
+use waypost_config::filter::Filter;
 use waypost_mcl::limits::BATCH;
 use waypost_mcl::protocol::{Answer, Rest, Selection, Tend};
 use waypost_mcl::{Failure, Full, MessageId, Refusal};
@@ -23,7 +24,6 @@ use crate::core::replies::{self, Replies};
 use crate::core::status;
 use crate::core::store::{Result, Table};
 use crate::core::topics::retained;
-use crate::filter::Filter;
 
 /// Some rows and where to go on, or the id that was named and is not there.
 type Page<T> = std::result::Result<(Vec<T>, Rest), MessageId>;

@@ -7,8 +7,11 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use bytes::Bytes;
+use pacing::Pacing;
 use tracing::warn;
+use waypost_config::settings::Settings;
 use waypost_mcl::access::Lineage;
+use waypost_mcl::trust::{Purpose, Trust};
 use waypost_mcl::{ContractName, Priority, wire};
 use waypost_routing::{Epoch, Identity, RecordKey, Router, SiteName, Time};
 use wildmatch::WildMatch;
@@ -25,12 +28,9 @@ use super::losses::Losses;
 use super::parcel::{Label, Mailbox, Signed};
 use super::roll::{Roll, Unwelcome};
 use super::room::{Claim, Flow, Room};
-use super::settings::Settings;
 use super::store::{Result, Store, Table, Tables, damaged};
 use super::topics::retained;
-use super::trust::{Purpose, Trust};
 use super::{format, frame};
-use pacing::Pacing;
 
 /// The most warnings that other sites' parcels may cause in so long a time.
 const WARNINGS: (u32, Duration) = (100, Duration::from_secs(60));

@@ -13,6 +13,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
+use waypost_config::settings::Dial;
 use waypost_mcl::health::{Checkup, Counters, Disk, Finding, Health};
 use waypost_mcl::wire;
 use waypost_routing::Time;
@@ -20,7 +21,6 @@ use waypost_routing::Time;
 use super::context::Context;
 use super::links::Links;
 use super::post::Post;
-use super::settings::Dial;
 use super::status;
 pub(crate) use asking::{Allowance, Asking};
 use rules::Facts;

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use waypost_config::settings::Dial;
 use waypost_mcl::health::{Finding, QueueFigures};
 use waypost_mcl::{Destination, Priority, QueueName, Status};
 use waypost_routing::{Constraints, Seen, SiteName};
@@ -21,7 +22,6 @@ use crate::core::links::{LinkFacts, Links};
 use crate::core::parcel::Mailbox;
 use crate::core::post::Post;
 use crate::core::room::Flow;
-use crate::core::settings::Dial;
 
 /// Of findings that are equally bad, those of an earlier rule come first. So causes stand above their effects.
 const RULES: &[fn(&Facts) -> Vec<Finding>] = &[

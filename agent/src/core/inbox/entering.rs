@@ -87,7 +87,7 @@ fn step(cx: &mut Context, mailboxes: &mut Mailboxes, lane: &mut Lane, number: u6
             let letters = &letters[arrived.entered as usize..];
             let letters = &letters[..letters.len().min((sound.end - number) as usize)];
             let alike = letters.iter().take_while(|letter| letter.blank == letters[0].blank).count();
-            let allowed = cx.settings.allowed(&lane.mailbox, &lane.name.origin, &letters[..alike]);
+            let allowed = cx.allowed(&lane.mailbox, &lane.name.origin, &letters[..alike]);
             let (Ok(alike) | Err(alike)) = allowed;
             mailboxes.make_room(cx, &lane.mailbox, arrived.priority, letters[0].topic.is_some())?;
             let sizes = letters[..alike].iter().map(|letter| letter.content.full_size());

@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tracing::info;
+use waypost_config::settings::Dial;
 use waypost_mcl::access::CertificateId;
+use waypost_mcl::trust::Member;
 use waypost_mcl::{Budget, LinkStatus, Refusal};
 use waypost_routing::{Epoch, SiteName, Time};
 
@@ -14,9 +16,7 @@ use crate::core::deadlines::Deadlines;
 use crate::core::io::{CloseReason, LinkId, Output, Peer};
 use crate::core::roll::Unwelcome;
 use crate::core::scheduler::LEVELS;
-use crate::core::settings::Dial;
 use crate::core::store::{Result, Table};
-use crate::core::trust::Member;
 
 /// The most links to one site. A further one takes the place of that which has been down longest.
 pub(super) const PER_SITE: usize = 8;

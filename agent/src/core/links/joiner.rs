@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
+use waypost_config::settings::PEER_FRAME;
 use waypost_mcl::{Priority, wire};
 use waypost_routing::SiteName;
 
 use super::pieces::{BodyKey, OPEN, Outline, SplitNo};
 use crate::core::frame::{Frame, Violation};
 use crate::core::io::LinkId;
-use crate::core::settings::PEER_FRAME;
 
 /// The most unfinished bodies that are kept, and their bytes: of one neighbour, and of all. The oldest make way,
 /// and are then sent from their start.

@@ -7,12 +7,12 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+use waypost_config::settings::PEER_FRAME;
 use waypost_mcl::Priority;
 
 use crate::core::frame::Frame;
 use crate::core::relay::Transfer;
 use crate::core::scheduler::LEVELS;
-use crate::core::settings::PEER_FRAME;
 
 /// The bytes of the smallest piece, which with its framing fills a packet.
 const LEAST: usize = 1180;

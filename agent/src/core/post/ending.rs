@@ -1,5 +1,6 @@
 //! How messages end: done, failed, expired or cancelled. A request that ends sends its outcome from here.
 
+use waypost_mcl::headers::inherit_trace;
 use waypost_mcl::{Address, Cancelled, Content, Failure, Message, MessageId, Outcome, Priority, ReplyTo};
 use waypost_routing::Constraints;
 
@@ -116,7 +117,7 @@ impl Post {
         }
         let heading =
             Heading::new(cx.site.clone(), Mailbox::Replies, Priority::default(), Constraints::default());
-        self.send_outcome(cx, heading, request, Err(cause))
+        self.send_outcome(cx, heading, request, Content::default(), Some(cause))
     }
 
     fn conclude_one(&mut self, cx: &mut Context, ended: Ended) -> Result<()> {
@@ -137,9 +138,11 @@ impl Post {
                 _ => (caller, Mailbox::Replies),
             };
             let heading = Heading::new(site.clone(), mailbox, message.priority, Constraints::default());
-            self.send_outcome(cx, heading, &message.id, result)?;
+            let mut content = result.unwrap_or_default();
+            inherit_trace(&mut content, &message.content);
+            self.send_outcome(cx, heading, &message.id, content, failure.clone())?;
         } else if let Some((heading, reply)) = unanswered.zip(message.outcome.as_ref()) {
-            self.send_outcome(cx, heading, &reply.request, Err(Failure::ReplyTooLarge))?;
+            self.send_outcome(cx, heading, &reply.request, Content::default(), Some(Failure::ReplyTooLarge))?;
         }
         let Some(cause) = failure else { return Ok(()) };
         Sent::moved(cx, &message.id, (&postmark.to, &postmark.to), Position::Failed(cause.clone()))?;
@@ -165,13 +168,14 @@ impl Post {
         cx: &mut Context,
         heading: Heading,
         request: &MessageId,
-        result: std::result::Result<Content, Failure>,
+        content: Content,
+        failure: Option<Failure>,
     ) -> Result<()> {
-        let outcome = Some(Outcome::new(request.clone(), result.as_ref().err().cloned()));
-        let letter = Letter { content: result.unwrap_or_default(), outcome, ..Letter::dated(cx) };
+        let outcome = Some(Outcome::new(request.clone(), failure));
+        let letter = Letter { content, outcome, ..Letter::dated(cx) };
         let (id, terms) = (self.issue(cx, 1), Terms::plain(heading.priority));
         let Heading { site, mailbox, .. } = &heading;
-        if *site == cx.site && cx.settings.allowed(mailbox, site, std::slice::from_ref(&letter)).is_err() {
+        if *site == cx.site && cx.allowed(mailbox, site, std::slice::from_ref(&letter)).is_err() {
             cx.audit_turning_away(mailbox, request.origin(), 1);
             let letter = Letter { counter: id.counter(), ..letter };
             let outcome = letter.to_message(&Source::local(site, cx.epoch), heading.priority);

@@ -15,6 +15,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use waypost_config::settings::MAX_ATTEMPTS;
 use waypost_mcl::limits::BATCH;
 
 use super::log::Queue;
@@ -22,7 +23,6 @@ use super::run::{Run, Spot, State};
 use super::turn::Turn;
 use crate::core::context::Context;
 use crate::core::deadlines::Backoff;
-use crate::core::settings::MAX_ATTEMPTS;
 use crate::core::store::Result;
 
 /// How long a trial may last. An application may gather several messages before it settles any, and must get them in
@@ -63,6 +63,11 @@ impl Run {
     /// No application has seen the latest delivery of a message.
     pub(super) fn undo_attempt(&mut self, offset: u64) {
         self.change(offset).attempts -= 1;
+        self.forgive(offset);
+    }
+
+    /// The latest delivery of a message is no failure, though it may have been counted as one ahead of time.
+    pub(super) fn forgive(&mut self, offset: u64) {
         self.change_tally(offset, |tally| tally.failures -= u32::from(std::mem::take(&mut tally.is_counted)));
     }
 }

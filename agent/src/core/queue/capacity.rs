@@ -1,12 +1,12 @@
 //! What a queue's own limits let in.
 
+use waypost_config::settings::QueueSettings;
 use waypost_mcl::{Full, Priority, QueueName, Refusal};
 
 use super::Queues;
 use super::log::Queue;
 use crate::core::context::Context;
 use crate::core::parcel::Mailbox;
-use crate::core::settings::QueueSettings;
 use crate::core::store::Result;
 
 /// The limit that a queue of this size is over.

@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use waypost_config::filter::{Filter, Subject};
 use waypost_mcl::protocol::{Peek, Rest};
 use waypost_mcl::{GroupStatus, Offset, Priority, QueueName, Refusal, StreamStatus};
 
@@ -19,7 +20,6 @@ use super::turn::Turn;
 use crate::core::context::Context;
 use crate::core::mailboxes::Entry;
 use crate::core::store::Result;
-use crate::filter::{Filter, Subject};
 
 /// The one priority at which a group holds what it draws, so that none of it overtakes.
 pub(super) const IN_ORDER: Priority = Priority::Normal;

@@ -281,6 +281,16 @@ impl Queue {
         Ok((is_last && progress.state == State::Leased && !timed_out).then_some(spot))
     }
 
+    /// Counts a failed attempt. The message pauses before its next, unless it `keeps_place`.
+    fn fail(&mut self, cx: &mut Context, spot: Spot, reason: Option<&str>, keeps_place: bool) -> Result<()> {
+        let failures = self.runs.require(&cx.store, spot)?.note_failure(spot.offset);
+        if let Some(reason) = reason.filter(|_| failures >= self.max_attempts()) {
+            return self.finish(cx, spot, Err(Failure::exhausted_by(failures, reason)));
+        }
+        let repeats = failures.checked_sub(2).filter(|_| !keeps_place);
+        self.give_back(cx, spot, repeats.map(|repeats| RETRYING.after(repeats)))
+    }
+
     pub(super) fn settle(&mut self, cx: &mut Context, spot: Spot, verdict: Verdict) -> Result<()> {
         cx.vitals.counters.acknowledged += u64::from(matches!(verdict, Verdict::Ack | Verdict::Reply(_)));
         match verdict {
@@ -291,12 +301,11 @@ impl Queue {
                 self.set_hold(cx, spot, Some(Hold::Until(cx.now + time)));
                 Ok(())
             }
-            Verdict::Nack => {
-                let failures = self.runs.require(&cx.store, spot)?.note_failure(spot.offset);
-                self.give_back(cx, spot, failures.checked_sub(2).map(|repeats| RETRYING.after(repeats)))
-            }
-            Verdict::Retry => {
-                self.runs.require(&cx.store, spot)?.note_failure(spot.offset);
+            Verdict::Nack => self.fail(cx, spot, None, false),
+            Verdict::Retry => self.fail(cx, spot, None, true),
+            Verdict::Fail { reason, keeps_place } => self.fail(cx, spot, Some(&reason), keeps_place),
+            Verdict::Interrupt => {
+                self.runs.require(&cx.store, spot)?.forgive(spot.offset);
                 self.give_back(cx, spot, None)
             }
             Verdict::Release => {

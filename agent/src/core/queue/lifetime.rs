@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use tracing::warn;
+use waypost_config::settings::Limits;
 use waypost_mcl::{QueueName, Refusal};
 use waypost_routing::Time;
 
@@ -11,7 +12,6 @@ use super::stream::Stream;
 use super::{Queues, groups};
 use crate::core::context::Context;
 use crate::core::parcel::Mailbox;
-use crate::core::settings::Limits;
 use crate::core::store::Result;
 
 /// How long a temporary queue outlasts its last consumer: long enough for a client to connect again.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
+use waypost_config::settings::QueueSettings;
 use waypost_mcl::limits::REASON;
 use waypost_mcl::{Address, Content, Failure, Message, Place, Priority, QueueName};
 use waypost_routing::{Constraints, Time};
@@ -22,7 +23,6 @@ use crate::core::parcel::{Letter, Life, Mailbox};
 use crate::core::post::Ended;
 use crate::core::room;
 use crate::core::scheduler::{LEVELS, Scheduler};
-use crate::core::settings::QueueSettings;
 use crate::core::store::{Key, Result, Table};
 
 /// About what a letter takes in a body and a run, beside its content.

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 
 use tracing::warn;
+use waypost_config::filter::{Filter, Judgement, Subject};
 use waypost_mcl::{Lease, Priority};
 
 use super::leasing::{FLEETING, Head};
@@ -15,7 +16,6 @@ use super::turn::Turn;
 use crate::core::context::Context;
 use crate::core::scheduler::{LEVELS, Scheduler};
 use crate::core::store::Result;
-use crate::filter::{Filter, Judgement, Subject};
 
 /// The most messages of a priority that a search notes for a second look. Beyond them it goes back instead.
 const AGAIN: usize = 4096;

@@ -5,6 +5,8 @@ use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
+use waypost_config::filter::Subject;
+use waypost_config::settings::Retention;
 use waypost_mcl::{Lease, Offset, Place, QueueName, Refusal, wire};
 use waypost_routing::Time;
 
@@ -19,9 +21,7 @@ use crate::core::context::Context;
 use crate::core::mailboxes::Entry;
 use crate::core::parcel::{Letter, Life, Mailbox, Source};
 use crate::core::salvage::Salvage;
-use crate::core::settings::Retention;
 use crate::core::store::{Key, Result, Table, damaged};
-use crate::filter::Subject;
 
 /// The most runs that are dropped at a time.
 const TRIMMED: usize = 1024;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use waypost_config::filter::Filter;
 use waypost_mcl::protocol::View;
 use waypost_mcl::{Lease, Message, QueueName, Refusal};
 use waypost_routing::Time;
@@ -11,7 +12,6 @@ use super::scan::{Scan, Search};
 use super::{Queues, groups};
 use crate::core::context::Context;
 use crate::core::store::Result;
-use crate::filter::Filter;
 
 /// The bytes whose reading counts as one step of a search.
 const STEP_BYTES: usize = 256;

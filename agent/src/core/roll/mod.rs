@@ -13,12 +13,12 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use waypost_mcl::access::{Enrolment, Holder, Lineage};
+use waypost_mcl::trust::{Statement, Trust};
 use waypost_routing::{SiteName, Time};
 
 use super::frame;
 use super::salvage::Salvage;
 use super::store::{Result, Store, Table};
-use super::trust::{Statement, Trust};
 pub(crate) use revocations::Fate;
 use revocations::Revocations;
 pub(crate) use spreading::{Word, advance, greet, hear};

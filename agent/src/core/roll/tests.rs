@@ -4,10 +4,10 @@ use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 use waypost_mcl::access::Revocation;
+use waypost_mcl::trust::{Member, Purpose};
 use waypost_mcl::wire;
 
 use super::*;
-use crate::core::trust::{Member, Purpose};
 use crate::memory::MemoryDisk;
 
 /// `north/oslo:2` is the third key of oslo, from the first of north.

@@ -5,6 +5,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use waypost_mcl::limits::BODY;
 use waypost_mcl::protocol::Answer;
+use waypost_mcl::trust::Purpose;
 use waypost_mcl::{Refusal, wire};
 use waypost_routing::{Constraints, RecordKey, SiteName};
 
@@ -14,7 +15,6 @@ use crate::core::parcel::{LaneId, Signed};
 use crate::core::post::Post;
 use crate::core::relay::Transfer;
 use crate::core::store::Result;
-use crate::core::trust::Purpose;
 
 /// How far an export has got. The client keeps it, so the agent need remember nothing.
 #[derive(Serialize, Deserialize)]

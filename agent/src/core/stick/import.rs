@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use waypost_mcl::protocol::Answer;
+use waypost_mcl::trust::{Member, Purpose};
 use waypost_mcl::{Refusal, wire};
 use waypost_routing::SiteName;
 
@@ -14,7 +15,6 @@ use crate::core::frame;
 use crate::core::parcel::{Journey, Kind};
 use crate::core::post::Post;
 use crate::core::store::Result;
-use crate::core::trust::{Member, Purpose};
 
 fn open(cx: &mut Context, sealed: &[u8]) -> Option<(Page, Member, SiteName)> {
     let page: Page = wire::decode_known(&cx.trust.unseal(sealed)?).ok()?;

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use waypost_config::filter::{Filter, Subject};
 use waypost_mcl::limits::RETAINED;
 use waypost_mcl::{Address, Message, MessageId, Options, Pattern, Priority, QueueName, Topic, wire};
 use waypost_routing::{SiteName, Time};
@@ -19,7 +20,6 @@ use crate::core::room;
 use crate::core::salvage::Salvage;
 use crate::core::store::{Key, Result, Store, Table, damaged};
 use crate::core::walk::Walk;
-use crate::filter::{Filter, Subject};
 
 /// The most values that one step of a search looks at, and the bytes at which it stops.
 const STEP_VALUES: usize = 256;

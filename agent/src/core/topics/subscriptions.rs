@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use tracing::warn;
+use waypost_config::filter::Filter;
 use waypost_mcl::limits::SUBSCRIPTIONS;
 use waypost_mcl::{QueueName, Refusal, Subscription};
 use waypost_routing::NOTICE_BYTES;
@@ -13,7 +14,6 @@ use crate::core::context::Context;
 use crate::core::directory::Offer;
 use crate::core::store::{Key, Result, Table};
 use crate::core::walk::Walk;
-use crate::filter::Filter;
 
 /// The most queues of which a site tells publishers that they drop their oldest.
 const DROPPING_QUEUES: usize = 4096;

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use redb::{Database, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition};
+use waypost_site::files;
 
 use super::change::Change;
 use super::guard::Guard;
@@ -14,7 +15,6 @@ use super::layout::{self, BLOCK};
 use super::rewrite;
 use super::volume::{self, Volume};
 use super::witness::{Synced, Version};
-use crate::site::files;
 
 pub(super) const TABLE: &str = "rows";
 const ROWS: TableDefinition<'_, &[u8], &[u8]> = TableDefinition::new(TABLE);

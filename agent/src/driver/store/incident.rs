@@ -9,9 +9,10 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use waypost_site::files;
+
 use super::volume::Volume;
 use crate::driver::clock::date;
-use crate::site::files;
 
 /// The most stores of each kind of incident that are kept, and the most reports. The latest stay.
 pub(super) const KEPT_STORES: u64 = 2;

@@ -8,12 +8,13 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::Path;
 
+use waypost_site::files;
+
 use super::change::Change;
 use super::incident::{Incident, KEPT_STORES};
 use super::layout;
 use super::volume::Volume;
 use super::writer::draft;
-use crate::site::files;
 
 /// The bytes that are copied at a time. A piece that is all zeros stays a hole.
 const PIECE_BYTES: usize = 64 << 10;

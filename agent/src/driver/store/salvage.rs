@@ -9,6 +9,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use waypost_mcl::trust::random;
+use waypost_site::files;
 
 use super::file::File;
 use super::incident::{Incident, KEPT_STORES};
@@ -17,7 +18,6 @@ use super::witness::{Synced, Version};
 use super::wreck::Wreck;
 use super::{Reader, writer};
 use crate::core::{self, Findings, StoreError, Trust};
-use crate::site::files;
 
 /// The most lines of a list in a report.
 const LISTED: usize = 1000;
@@ -154,7 +154,7 @@ mod tests {
     use super::super::Writer;
     use super::*;
     use crate::core::WriteBatch;
-    use crate::site::{Notary, Reach, Site};
+    use waypost_site::{Notary, Reach, Site};
 
     /// Leaves at `path` what a crash would, after a commit of one row that is all `b'x'`. Returns the file's bytes.
     fn crashed_store(path: &Path) -> Vec<u8> {

@@ -15,7 +15,7 @@ use super::activity::DiskActivity;
 use super::change::Change;
 #[cfg(test)]
 use super::power_loss::Journal;
-use crate::site::files;
+use waypost_site::files;
 
 /// The least and the most bytes of the reserve. Between them it is up to a thirty-second of what the store holds.
 const RESERVE: (u64, u64) = (2 << 20, 32 << 20);

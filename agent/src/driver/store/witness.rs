@@ -13,10 +13,10 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use waypost_mcl::trust::random;
+use waypost_site::files;
 
 use super::change::Change;
 use super::volume::Volume;
-use crate::site::files;
 
 /// Three numbers and their CRC.
 const RECORD_BYTES: usize = 28;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
-use waypost_agent::site::HostPort;
+use waypost_site::HostPort;
 
 use crate::giop::wire::{
     Assembled, Assembler, Awaits, CodeSets, Frame, Kind, Locate, Reply, Request, Version,
@@ -15,6 +15,9 @@ use crate::giop::wire::{
 
 /// The longest that a server may take to accept a connection, and again to hear of its code sets.
 const OPENING: Duration = Duration::from_secs(10);
+
+/// How long a new connection is watched for its end, if no question about code sets shows that the server is there.
+const WATCHED_FOR: Duration = Duration::from_millis(100);
 
 /// A connection that has rested longer may be dead without our knowing, and a call on it would be in doubt.
 const REST: Duration = Duration::from_secs(5);
@@ -103,6 +106,11 @@ impl Links {
         let socket = connect(address)
             .await
             .map_err(|error| Mishap::Away(format!("cannot reach {address}: {error}")))?;
+        // A port forwarder accepts a connection even when the server behind it is down. A call that was written before
+        // it closed the connection would be in doubt.
+        if manner.code_sets.is_none() && timeout(WATCHED_FOR, socket.peek(&mut [0])).await.is_ok() {
+            return Err(Mishap::Away(format!("{address} accepts connections, and closes them at once")));
+        }
         let mut link = Link {
             manner: manner.clone(),
             socket: BufReader::new(socket),

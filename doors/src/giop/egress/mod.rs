@@ -6,15 +6,17 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use tokio::time::timeout;
-use waypost_agent::site::{GiopConfig, HostPort, Period};
+use waypost_config::{GiopConfig, Period};
 use waypost_mcl::{Client, Delivery, Message};
+use waypost_site::HostPort;
 
 use self::link::{Links, Manner, Mishap};
 use super::letter::{self, NOT_RUN, Unreadable};
 use super::wire::{Awaits, CodeSets, Frame, Profile, Reader, Reply, Request, Status};
 use crate::body::Taken;
-use crate::hall::{Start, start};
-use crate::work::{Attempt, Crew, Handler, Terms};
+use crate::delivery::{Attempt, Handler, Outage, Terms};
+use crate::door::Service;
+use crate::workers::Workers;
 
 const USUAL_TIME_LIMIT: Duration = Duration::from_secs(60);
 
@@ -37,7 +39,7 @@ struct Egress {
     links: Links,
 }
 
-pub(super) fn prepare(table: &GiopConfig, max_body: usize) -> Start {
+pub(super) fn open(table: &GiopConfig, max_body: usize) -> Service {
     let (queue, server) = table.queue.clone().zip(table.server.clone()).expect("the config has been checked");
     let own_host =
         server.to_string().rsplit_once(':').map(|(host, _)| host.trim_matches(['[', ']']).to_owned());
@@ -51,9 +53,8 @@ pub(super) fn prepare(table: &GiopConfig, max_body: usize) -> Start {
         links: Links::new(workers, table.timeout.map_or(USUAL_TIME_LIMIT, Period::get), max_body),
     };
     // The links keep the time, for only they know whether the server has seen anything of a call.
-    let terms = Terms { time_limit: None, keeps_order: true, patience: None };
-    let crew = Crew { door: "CORBA door", queue, workers, terms };
-    start(|client, stop| crew.run(egress, client, stop))
+    let terms = Terms { keeps_order: true, ..Terms::default() };
+    Workers { queue, count: workers, terms }.service(egress)
 }
 
 impl Handler for Egress {
@@ -83,11 +84,14 @@ impl Handler for Egress {
         let is_oneway = request.awaits != Awaits::Reply;
         let reply = match self.call(request, code_sets).await {
             Ok(reply) => reply,
-            Err(Mishap::Away(why)) => return Attempt::Away(why),
+            Err(Mishap::Away(why)) => return Attempt::Outage(Outage::down(why)),
             Err(Mishap::Refused(why)) => return refused(why),
-            Err(Mishap::Broken(why)) => return Attempt::Failed(why, None),
+            Err(Mishap::Broken(why)) => return Attempt::Failed(why),
             Err(Mishap::Spoilt(why)) => return Attempt::Wrong(why),
         };
+        if Reply::read(&reply).is_ok_and(|reply| reply.asks_for_time()) {
+            return Attempt::Outage(Outage::busy(format!("{} raised TRANSIENT", self.server), None));
+        }
         // Nobody else would hear of a oneway's failure.
         if is_oneway && let Some(name) = Reply::read(&reply).ok().and_then(|reply| reply.system_exception()) {
             return Attempt::Wrong(format!("the server raised {name}"));
@@ -97,7 +101,7 @@ impl Handler for Egress {
         }
         match letter::pack(client, reply.into_bytes().into(), code_sets).await {
             Ok(reply) => Attempt::Done(reply),
-            Err(error) => Attempt::Failed(format!("the server's reply cannot be stored: {error}"), None),
+            Err(error) => Attempt::Failed(format!("the server's reply cannot be stored: {error}")),
         }
     }
 
@@ -106,8 +110,9 @@ impl Handler for Egress {
         message.content.header(letter::OPERATION).is_some_and(is_harmless)
     }
 
-    async fn is_back(&self) -> bool {
-        link::connect(&self.server).await.is_ok()
+    async fn probe(&self) -> Result<(), Outage> {
+        let connected = link::connect(&self.server).await;
+        connected.map(drop).map_err(|error| Outage::down(format!("cannot reach {}: {error}", self.server)))
     }
 }
 

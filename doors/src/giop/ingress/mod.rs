@@ -8,14 +8,15 @@ pub(super) mod policies;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use waypost_agent::site::{GiopConfig, Period};
+use waypost_config::{GiopConfig, Period};
 use waypost_mcl::{Client, Options, Recipients};
 
-use crate::hall::{Port, Start, start};
+use crate::door::{Context, Service, pass_on_panic};
 
 /// The most connections. Further ones wait to be accepted.
 const CONNECTIONS: usize = 1024;
@@ -28,6 +29,9 @@ const LARGE_AT_ONCE: usize = 8;
 
 /// How long a client may stay silent before its first message or within one, or leave a reply unread.
 const PATIENCE: Duration = Duration::from_secs(30);
+
+/// How long the connections have to answer their open calls, once the door closes.
+const LAST_CALLS: Duration = Duration::from_secs(3);
 
 /// The least time between two complaints in the log, so that no client can flood it.
 const BETWEEN_COMPLAINTS: Duration = Duration::from_secs(1);
@@ -49,9 +53,10 @@ struct Ingress {
     stop: CancellationToken,
 }
 
-pub(super) fn prepare(table: &GiopConfig, port: Port, max_body: usize) -> Start {
+pub(super) fn open(table: &GiopConfig, max_body: usize) -> Service {
     let table = table.clone();
-    start(async move |client, stop| {
+    Service::new(async move |mut context: Context| {
+        let (port, client, stop) = (context.take_listener(), context.client, context.closing.begun);
         let ingress = Ingress {
             client,
             options: table.options(),
@@ -72,7 +77,7 @@ pub(super) fn prepare(table: &GiopConfig, port: Port, max_body: usize) -> Start 
 }
 
 impl Ingress {
-    async fn listen(self: Arc<Self>, port: Port) {
+    async fn listen(self: Arc<Self>, port: TcpListener) {
         if let Ok(address) = port.local_addr() {
             tracing::info!("CORBA calls to {address} go to {}", self.to);
             if !address.ip().to_canonical().is_loopback() {
@@ -83,7 +88,7 @@ impl Ingress {
         loop {
             tokio::select! {
                 () = self.stop.cancelled() => break,
-                Some(_) = connections.join_next() => {}
+                Some(ended) = connections.join_next() => pass_on_panic(ended),
                 accepted = port.accept(), if connections.len() < CONNECTIONS => match accepted {
                     Ok((socket, _)) => drop(connections.spawn(connection::serve(self.clone(), socket))),
                     // Descriptors have run out, and other connections will end.
@@ -91,7 +96,8 @@ impl Ingress {
                 },
             }
         }
-        while connections.join_next().await.is_some() {}
+        drop(port);
+        let _ = timeout(LAST_CALLS, connections.join_all()).await;
     }
 
     fn complain(&self, text: impl std::fmt::Display) {

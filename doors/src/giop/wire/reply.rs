@@ -69,6 +69,14 @@ impl<'a> Reply<'a> {
         }
     }
 
+    /// Whether the server says that it has not carried the call out, and that a later try may succeed.
+    pub(crate) fn asks_for_time(&self) -> bool {
+        let mut body = self.body.clone();
+        let completed = body.string().and_then(|_| body.u32()).and_then(|_| body.u32());
+        self.system_exception().is_some_and(|name| name == "TRANSIENT")
+            && completed == Ok(Completed::No as u32)
+    }
+
     /// The name of its system exception, such as `MARSHAL`, safe to be logged.
     pub(crate) fn system_exception(&self) -> Option<String> {
         let id = (self.status == Status::SystemException)

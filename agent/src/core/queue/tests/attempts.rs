@@ -126,6 +126,21 @@ fn deliveries_that_were_only_prefetched_leave_a_message_all_its_attempts() {
 }
 
 #[test]
+fn an_interrupted_attempt_shows_as_a_repeat_and_is_no_failure() {
+    let mut site = Site::new(attempts(1));
+    site.send_numbers(1, 1, &Options::default());
+    let client = site.consume(0, None);
+    for attempt in 1..5 {
+        site.tell(client, Request::Credit { messages: 1, bytes: u32::MAX });
+        let messages = site.received(client);
+        assert_eq!((messages[0].0.attempt(), site.dead()), (attempt, 0));
+        let fail = Verdict::Fail { reason: "no stock".into(), keeps_place: true };
+        site.settle(client, &messages, if attempt < 4 { &Verdict::Interrupt } else { &fail });
+    }
+    assert_eq!(site.dead(), 1);
+}
+
+#[test]
 fn a_message_keeps_its_attempts_when_its_queue_becomes_an_alias() {
     let mut site = Site::new(attempts(3));
     site.send_numbers(1, 1, &Options::default());

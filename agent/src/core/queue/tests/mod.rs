@@ -12,10 +12,10 @@ use waypost_mcl::limits::BATCH;
 use waypost_mcl::protocol::{Answer, Batch, Request, RequestId, Rest, Session, Tend, Verdict, View};
 use waypost_mcl::trust::Role;
 use waypost_mcl::{Content, Lease, Message, Options, Recipients};
+use waypost_site::{Identity, MeshKey, Notary};
 
 use crate::core::{ClientId, Core, Input, Output, QueueSettings, Settings};
 use crate::memory::MemoryDisk;
-use crate::site::{Identity, MeshKey, Notary};
 
 const SECOND: Duration = Duration::from_secs(1);
 

@@ -24,7 +24,7 @@ use self::disk::{Disk, Step};
 use super::file::SIZE;
 use super::{Volume, Writer};
 use crate::core::WriteBatch;
-use crate::site::files::{DAMAGED, STORE};
+use waypost_site::files::{DAMAGED, STORE};
 
 const LIVES: usize = 3;
 const ACTS: usize = 10;

@@ -1,0 +1,88 @@
+//! What it costs to match a publication against 100 subscriptions, and against 10,000, when as many match.
+//!
+//! Run it with `cargo run --release --example matching`.
+
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use waypost_config::filter::{Filter, Index, Subject};
+use waypost_mcl::{Content, Priority, SiteName, Topic};
+
+const SIZES: [usize; 2] = [100, 10_000];
+const PUBLICATIONS: usize = 100;
+const ROUNDS: usize = 200;
+
+/// The pattern and the filter of subscription `n`. Publication `n` matches that one and no other.
+type Subscription = fn(usize) -> (String, Option<String>);
+
+const CASES: [(&str, Subscription); 6] = [
+    ("prices.shop-N.*", |n| (format!("prices.shop-{n}.*"), None)),
+    ("header.shop = 'shop-N'", |n| on_prices(format!("header.shop = 'shop-{n}'"))),
+    ("body.id IN (N, -N) AND body.price > 1", |n| {
+        on_prices(format!("body.id IN ({n}, -{n}) AND body.price > 1"))
+    }),
+    ("body.kind = 'milk' AND body.id = N", |n| on_prices(format!("body.kind = 'milk' AND body.id = {n}"))),
+    ("body.row = R AND body.column = C", |n| {
+        on_prices(format!("body.row = {} AND body.column = {}", n / 100, n % 100))
+    }),
+    ("body.id BETWEEN N AND N (not indexed)", |n| on_prices(format!("body.id BETWEEN {n} AND {n}"))),
+];
+
+fn on_prices(filter: String) -> (String, Option<String>) {
+    ("prices.#".into(), Some(filter))
+}
+
+fn publication(n: usize) -> (Topic, Content) {
+    let body = format!(r#"{{"kind":"milk","id":{n},"row":{},"column":{},"price":2.5}}"#, n / 100, n % 100);
+    let topic = format!("prices.shop-{n}.milk").parse().unwrap();
+    (topic, Content::new(body).with_header("shop", format!("shop-{n}")))
+}
+
+struct Fleet {
+    index: Index<usize>,
+    /// They are spread evenly over the subscriptions, by an odd step so that they differ in their columns.
+    publications: Vec<(Topic, Content)>,
+}
+
+impl Fleet {
+    fn new(size: usize, subscription: Subscription) -> Self {
+        let mut index = Index::default();
+        for n in 0..size {
+            let (pattern, filter) = subscription(n);
+            let filter = filter.map(|filter| filter.parse::<Filter>().unwrap());
+            index.insert(&pattern.parse().unwrap(), filter.as_ref(), n);
+        }
+        Self { index, publications: (0..size).step_by((size / PUBLICATIONS) | 1).map(publication).collect() }
+    }
+
+    /// The mean time of a match, with that of parsing the body.
+    #[expect(clippy::disallowed_methods, reason = "a benchmark reads the clock")]
+    fn time(&self, origin: &SiteName) -> Duration {
+        let start = Instant::now();
+        for (topic, content) in &self.publications {
+            let subject = Subject::new(black_box(content), Priority::Normal, origin, Some(topic));
+            assert_eq!(self.index.matches(topic, &subject).len(), 1);
+        }
+        start.elapsed() / self.publications.len() as u32
+    }
+}
+
+fn main() {
+    let origin = "hq".parse().unwrap();
+    println!("{:<40}{:>10}{:>10}{:>8}", "subscriptions", SIZES[0], SIZES[1], "ratio");
+    for (name, subscription) in CASES {
+        let fleets = SIZES.map(|size| Fleet::new(size, subscription));
+        // The sizes take turns, so that a busy moment weighs on both alike.
+        let mut rounds = [const { Vec::new() }; 2];
+        while rounds[1].len() < ROUNDS && rounds[1].iter().sum::<Duration>() < Duration::from_millis(10) {
+            for (times, fleet) in rounds.iter_mut().zip(&fleets) {
+                times.push(fleet.time(&origin));
+            }
+        }
+        let [few, many] = rounds.map(|mut times| {
+            times.sort();
+            times[times.len() / 2]
+        });
+        println!("{name:<40}{few:>10.1?}{many:>10.1?}{:>8.2}", many.div_duration_f64(few));
+    }
+}

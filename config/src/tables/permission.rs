@@ -1,0 +1,57 @@
+//! Who may send to a queue, and use a topic.
+
+use serde::{Deserialize, Serialize};
+use waypost_mcl::{NameError, Pattern, SiteName};
+
+use crate::settings::{Sites, TopicSettings};
+use crate::text::Fault;
+
+/// The most `[topic.PATTERN]` tables. Every publication is held against each.
+const TABLES: usize = 1000;
+
+/// The name of a site, or one in which `*` stands for any text and `?` for one character.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct SitePattern(String);
+
+impl TryFrom<String> for SitePattern {
+    type Error = NameError;
+
+    fn try_from(text: String) -> Result<Self, NameError> {
+        text.replace(['*', '?'], "0").parse::<SiteName>().map(|_| Self(text.to_ascii_lowercase()))
+    }
+}
+
+pub(super) fn sites(patterns: Option<&Vec<SitePattern>>) -> Sites {
+    Sites(patterns.map(|patterns| patterns.iter().map(|pattern| pattern.0.clone()).collect()))
+}
+
+/// A `[topic.PATTERN]` table.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a [topic.\"PATTERN\"] table")]
+pub struct TopicConfig {
+    /// The sites whose publications this one takes.
+    pub allow_from: Option<Vec<SitePattern>>,
+    /// The sites whose subscriptions get this one's.
+    pub allow_to: Option<Vec<SitePattern>>,
+}
+
+impl TopicConfig {
+    pub(super) fn check(&self, index: usize) -> Result<(), Fault> {
+        if index >= TABLES {
+            Err(Fault::new(format!("a site may have {TABLES} tables for topics; merge some")))
+        } else if *self == Self::default() {
+            Err(Fault::new("the table sets nothing; add allow_from or allow_to"))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn settings(&self, pattern: &Pattern) -> TopicSettings {
+        TopicSettings {
+            pattern: pattern.clone(),
+            allow_from: sites(self.allow_from.as_ref()),
+            allow_to: sites(self.allow_to.as_ref()),
+        }
+    }
+}

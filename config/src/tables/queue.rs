@@ -1,0 +1,184 @@
+//! The settings of queues.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::fmt;
+use std::num::{NonZeroU32, NonZeroU64};
+
+use serde::{Deserialize, Serialize};
+use waypost_mcl::{NameError, QueueName};
+
+use super::permission::{SitePattern, sites};
+use super::units::{Size, some_word};
+use super::{Config, RetentionConfig};
+use crate::settings::{QueueSettings, Settings};
+use crate::text::Fault;
+
+/// The most patterns. A name that has no queue yet is held against each of them.
+const PATTERNS: usize = 1000;
+
+/// The name of a `[queue.NAME]` table: that of a queue, or one in which `*` stands for any text and `?` for one
+/// character.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct QueuePattern(String);
+
+impl TryFrom<String> for QueuePattern {
+    type Error = NameError;
+
+    fn try_from(text: String) -> Result<Self, NameError> {
+        // It can match some name only if it is one itself, with a digit for each wildcard.
+        if text.replace(['*', '?'], "0").parse::<QueueName>()?.group().is_some() {
+            return Err(NameError::Character('~'));
+        }
+        Ok(Self(text.to_ascii_lowercase()))
+    }
+}
+
+impl QueuePattern {
+    /// The queue, if it names just one.
+    fn exact(&self) -> Option<QueueName> {
+        self.0.parse().ok()
+    }
+}
+
+impl fmt::Display for QueuePattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+/// A `[queue.NAME]` table.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a [queue.NAME] table")]
+pub struct QueueConfig {
+    /// The most messages in the queue.
+    pub max_messages: Option<NonZeroU64>,
+    /// The most bytes in the queue.
+    pub max_bytes: Option<Size>,
+    /// What happens at either limit, and when the queue has used up its share of a site's room.
+    #[serde(deserialize_with = "some_word")]
+    pub when_full: Option<WhenFull>,
+    /// The deliveries after which a message that is not done becomes a dead letter.
+    pub max_attempts: Option<NonZeroU32>,
+    /// With one, the queue is a stream: it keeps its messages, and each consumer group reads them all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retention: Option<RetentionConfig>,
+    /// Whether the site offers the queue to the mesh.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub service: bool,
+    /// The sites whose messages it takes, this one among them or not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allow_from: Option<Vec<SitePattern>>,
+    /// Whether each delivery goes in the audit log.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub audit: bool,
+    /// The queue at this site that the name stands for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub alias: Option<QueueName>,
+}
+
+/// What a full queue does with a new message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum WhenFull {
+    /// It pushes back on the sender.
+    Refuse,
+    /// It drops its oldest to make room.
+    DropOldest,
+}
+
+impl QueueConfig {
+    pub(super) fn check(&self, name: &QueuePattern, config: &Config) -> Result<(), Fault> {
+        if self.when_full == Some(WhenFull::Refuse) && self.max_messages.is_none() && self.max_bytes.is_none()
+        {
+            let message = "the queue has no limit to be full at; add max_messages or max_bytes";
+            return Err(Fault::new(message).within("when_full"));
+        }
+        self.check_retention(name, config).map_err(|message| Fault::new(message).within("retention"))?;
+        let is_lasting = name.exact().is_some_and(|name| !name.is_temporary());
+        if self.service && !is_lasting {
+            let message = "a service is one lasting queue; use a name with no *, ? or leading _";
+            return Err(Fault::new(message).within("service"));
+        }
+        let Some(target) = &self.alias else { return Ok(()) };
+        let message = if !is_lasting || target.is_temporary() || target.group().is_some() {
+            "an alias is one name for one lasting queue; use names with no *, ?, ~ or leading _".to_owned()
+        } else if config.queues.get(&QueuePattern(target.to_string())).is_some_and(|it| it.alias.is_some()) {
+            format!("\"{target}\" is an alias itself; name a queue")
+        } else if *self != (Self { alias: self.alias.clone(), ..Self::default() }) {
+            format!("an alias has no settings of its own; move them to [queue.{target}]")
+        } else {
+            return Ok(());
+        };
+        Err(Fault::new(message).within("alias"))
+    }
+
+    fn check_retention(&self, name: &QueuePattern, config: &Config) -> Result<(), &'static str> {
+        let Some(retention) = self.retention.map(RetentionConfig::get) else { return Ok(()) };
+        if name.0.starts_with('_') {
+            Err(
+                "a temporary queue ends with its consumer, and cannot be a stream; use a name with no leading _",
+            )
+        } else if self.max_messages.is_some() || self.max_bytes.is_some() || self.when_full.is_some() {
+            Err("a stream is limited by its retention alone; take max_messages, max_bytes and when_full out")
+        } else if retention.bytes.zip(config.max_bytes).is_some_and(|(kept, room)| kept >= room.bytes() / 2) {
+            Err("no queue gets more than half of max_bytes, so the stream would fill and stop; keep less")
+        } else {
+            Ok(())
+        }
+    }
+
+    fn settings(&self) -> QueueSettings {
+        QueueSettings {
+            max_messages: self.max_messages.map(NonZeroU64::get),
+            max_bytes: self.max_bytes.map(Size::bytes),
+            drops_oldest: self.when_full == Some(WhenFull::DropOldest),
+            max_attempts: self.max_attempts.map(NonZeroU32::get),
+            service: self.service,
+            allow_from: sites(self.allow_from.as_ref()),
+            audit: self.audit,
+            retention: self.retention.map(RetentionConfig::get),
+        }
+    }
+}
+
+/// Checks the `queue` of a table that feeds or reads one.
+pub(super) fn check_lasting(queue: &QueueName, settings: &Settings) -> Result<(), Fault> {
+    let queue = settings.resolve(queue);
+    let why = if queue.is_temporary() || queue.group().is_some() {
+        "only a consumer makes such a queue; name a plain queue or a stream".into()
+    } else if !settings.auto_create && settings.queue(queue).is_none() {
+        format!("with auto_create off there is no such queue; add a [queue.{queue}] table")
+    } else {
+        return Ok(());
+    };
+    Err(Fault::new(why).within("queue"))
+}
+
+pub(super) fn check_count(tables: &BTreeMap<QueuePattern, QueueConfig>) -> Result<(), Fault> {
+    tables.keys().filter(|name| name.exact().is_none()).nth(PATTERNS).map_or(Ok(()), |name| {
+        Err(Fault::new(format!("a site may have {PATTERNS} patterns for queues; merge some")).within(name))
+    })
+}
+
+/// Gives the core what the tables say.
+pub(super) fn apply(tables: &BTreeMap<QueuePattern, QueueConfig>, settings: &mut Settings) {
+    for (name, table) in tables {
+        match (name.exact(), &table.alias) {
+            (Some(name), Some(target)) => drop(settings.aliases.insert(name, target.clone())),
+            (Some(name), None) => drop(settings.queues.insert(name, table.settings())),
+            (None, _) => settings.queue_patterns.push((name.to_string(), table.settings())),
+        }
+    }
+    // The most specific has the most plain characters, and then the fewest stars.
+    settings.queue_patterns.sort_by_key(|(pattern, _)| {
+        (Reverse(pattern.len() - pattern.matches(['*', '?']).count()), pattern.matches('*').count())
+    });
+    // To be named by an alias is as good as having a table.
+    for target in tables.values().filter_map(|table| table.alias.as_ref()) {
+        if settings.queue(target).is_none() {
+            settings.queues.insert(target.clone(), QueueSettings::default());
+        }
+    }
+}

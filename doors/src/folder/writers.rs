@@ -1,0 +1,144 @@
+//! Which files of a watched folder are still being written, and in which order the others arrived.
+//!
+//! No one source tells that. The kernel's events cover every writer on this machine, but only from the start of the
+//! watch. The list of open files covers earlier writers, but only of processes that the agent may see. Neither covers
+//! another machine's writes to a network file system, for which a file must also have stayed unchanged for a while.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use notify::event::{AccessKind, AccessMode, CreateKind, ModifyKind, RenameMode};
+use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::scan::Found;
+
+/// How long a file that was written and not closed counts as open, with no further write. Some writes have no close, such
+/// as the setting of a file's time.
+const OPEN_FOR: Duration = Duration::from_secs(600);
+
+/// The most files of which events are remembered. Beyond that, those of closed files are forgotten.
+const MOST_REMEMBERED: usize = 500_000;
+
+#[derive(Clone, Copy)]
+enum Last {
+    Created,
+    Written,
+    Finished,
+}
+
+#[derive(Default)]
+struct Events {
+    /// For each file: its last event, that event's number, and its time.
+    files: HashMap<PathBuf, (Last, u64, Instant)>,
+    count: u64,
+}
+
+/// A watch on a folder and all below it.
+pub(super) struct Writers {
+    events: Arc<Mutex<Events>>,
+    changed: Arc<Notify>,
+    /// There is none where the system refuses one more watch. Scans then find the files.
+    _watcher: Option<RecommendedWatcher>,
+}
+
+fn lock(events: &Mutex<Events>) -> MutexGuard<'_, Events> {
+    events.lock().expect("nothing panics while it holds this lock")
+}
+
+impl Writers {
+    pub(super) fn watch(root: &Path) -> Self {
+        let (events, changed) = (Arc::<Mutex<Events>>::default(), Arc::<Notify>::default());
+        let (noted, wake) = (events.clone(), changed.clone());
+        let handle = move |event: notify::Result<Event>| {
+            if event.is_ok_and(|event| lock(&noted).note(event)) {
+                wake.notify_one();
+            }
+        };
+        let kinds = EventKindMask::CREATE
+            | EventKindMask::REMOVE
+            | EventKindMask::MODIFY_DATA
+            | EventKindMask::MODIFY_NAME
+            | EventKindMask::ACCESS_CLOSE;
+        let config = Config::default().with_follow_symlinks(false).with_event_kinds(kinds);
+        let watcher = RecommendedWatcher::new(handle, config)
+            .and_then(|mut watcher| watcher.watch(root, RecursiveMode::Recursive).map(|()| watcher))
+            .inspect_err(|error| {
+                tracing::warn!("cannot watch {root:?} for events ({error}), so it is only scanned")
+            });
+        Self { events, changed, _watcher: watcher.ok() }
+    }
+
+    /// Waits until something may have arrived.
+    pub(super) async fn changed(&self) {
+        self.changed.notified().await;
+    }
+
+    /// Sorts files by their arrival. The time of change is only as fine as the kernel's tick, so the order of events
+    /// decides within one.
+    pub(super) fn sort(&self, files: &mut [Found]) {
+        let events = lock(&self.events);
+        let number = |file: &Found| events.files.get(&file.path).map_or(u64::MAX, |(_, number, _)| *number);
+        files.sort_by_cached_key(|file| (file.version.changed, number(file), file.path.clone()));
+    }
+
+    /// When the last event of a file came.
+    pub(super) fn last_event(&self, file: &Found) -> Option<Instant> {
+        lock(&self.events).files.get(&file.path).map(|(.., at)| *at)
+    }
+
+    pub(super) fn is_open(&self, file: &Found) -> bool {
+        match lock(&self.events).files.get(&file.path) {
+            Some((Last::Written, _, at)) => at.elapsed() < OPEN_FOR,
+            // A hard link is created with its content, and is never closed.
+            Some((Last::Created, _, at)) => file.version.size == 0 && at.elapsed() < OPEN_FOR,
+            Some((Last::Finished, ..)) | None => false,
+        }
+    }
+}
+
+impl Events {
+    /// Returns whether the event may have made a file ready.
+    fn note(&mut self, event: Event) -> bool {
+        if event.need_rescan() {
+            // Events were lost, and closes may have been among them.
+            self.files.clear();
+            return true;
+        }
+        let Some(path) = event.paths.last() else { return false };
+        let last = match event.kind {
+            EventKind::Create(CreateKind::Folder) => return true,
+            EventKind::Create(_) => Last::Created,
+            // Only Linux tells of closes.
+            EventKind::Modify(ModifyKind::Data(_)) if cfg!(target_os = "linux") => Last::Written,
+            EventKind::Modify(ModifyKind::Name(RenameMode::From)) | EventKind::Remove(_) => {
+                self.files.remove(path);
+                return false;
+            }
+            EventKind::Access(AccessKind::Close(AccessMode::Write)) | EventKind::Modify(_) => Last::Finished,
+            _ => return false,
+        };
+        if self.files.len() >= MOST_REMEMBERED {
+            self.files.retain(|_, (last, _, at)| matches!(last, Last::Written) && at.elapsed() < OPEN_FOR);
+        }
+        self.count += 1;
+        self.files.insert(path.clone(), (last, self.count, Instant::now()));
+        !matches!(last, Last::Written)
+    }
+}
+
+/// The files under `root` that a process has open for writing, as far as `/proc` shows.
+pub(super) fn open_for_writing(root: &Path) -> HashSet<PathBuf> {
+    let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten();
+    let descriptors = entries("/proc".into()).flat_map(|process| entries(process.path().join("fd")));
+    // The mode of the link is that with which the file was opened.
+    let writes =
+        |link: &fs::DirEntry| link.metadata().is_ok_and(|link| link.permissions().mode() & 0o200 != 0);
+    let paths = descriptors.filter(writes).filter_map(|link| fs::read_link(link.path()).ok());
+    paths.filter(|path| path.starts_with(root)).collect()
+}

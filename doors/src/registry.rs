@@ -1,0 +1,210 @@
+//! The doors that a config asks for: opening them, changing them at a reload, and closing them.
+
+use std::any::Any;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use waypost_config::Config;
+use waypost_site::{Site, Troubles};
+
+use crate::door::{Closing, Door, DoorError, Service};
+use crate::supervisor::{Port, Supervisor};
+use crate::webhook;
+
+/// How long a start or a reload waits for the doors to have changed, and how long work that can be done again may go
+/// on into a stop.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// What the doors need of the process that they run in.
+#[derive(Clone)]
+pub struct Host {
+    /// Where they report what is wrong.
+    pub troubles: Troubles,
+    /// The limit on open files that the process started with, if it has raised that.
+    pub open_files: Option<u64>,
+    /// Gives the calling thread's unused memory back to the system.
+    pub tidy: fn(),
+}
+
+impl Host {
+    /// The allocator returns memory to the system only as a side effect of more work, and an idle thread does none.
+    pub async fn tidy_for_ever(self) -> Infallible {
+        loop {
+            sleep(Duration::from_secs(2)).await;
+            (self.tidy)();
+        }
+    }
+}
+
+/// A door that can be compared with one of any kind.
+trait Table: Door + Any {
+    fn is(&self, other: &dyn Table) -> bool;
+}
+
+impl<T: Door + PartialEq> Table for T {
+    fn is(&self, other: &dyn Table) -> bool {
+        (other as &dyn Any).downcast_ref() == Some(self)
+    }
+}
+
+/// Every door of a config. A new kind of door is one more line here.
+fn tables(config: &Config) -> Vec<Arc<dyn Table>> {
+    fn each<T: Table>(tables: impl IntoIterator<Item = T>) -> impl Iterator<Item = Arc<dyn Table>> {
+        tables.into_iter().map(|table| Arc::new(table) as _)
+    }
+    let config = config.clone();
+    each(config.http)
+        .chain(each(webhook::tables(config.webhooks)))
+        .chain(each(config.triggers))
+        .chain(each(config.deferred_http))
+        .chain(each(config.giop))
+        .chain(each(config.folders))
+        .collect()
+}
+
+/// The hash of the files that a door reads as it opens.
+async fn hash_files(table: &Arc<dyn Table>, site: &Site) -> Option<blake3::Hash> {
+    let paths = Vec::from_iter(table.files().into_iter().map(|path| site.dir().join(path)));
+    let hash = move || {
+        let mut hasher = blake3::Hasher::new();
+        for path in paths {
+            // Only a file is hashed, since a device or a pipe may never end.
+            let file = path.is_file().then(|| std::fs::File::open(path).ok()).flatten();
+            file.and_then(|file| hasher.update_reader(file).ok());
+            hasher.update(&[0]);
+        }
+        hasher.finalize()
+    };
+    spawn_blocking(hash).await.ok()
+}
+
+/// A door that has a supervisor.
+struct Running {
+    table: Arc<dyn Table>,
+    files: Option<blake3::Hash>,
+    port: Port,
+    closing: Closing,
+    ended: CancellationToken,
+}
+
+/// A door that is about to get one.
+struct Planned {
+    table: Arc<dyn Table>,
+    supervisor: Supervisor,
+    opened: Option<Service>,
+}
+
+/// The change from the open doors to those of a new config, with all that could fail already done.
+pub struct Plan {
+    /// The places, among the open doors, of those that stay as they are.
+    kept: Vec<usize>,
+    new: Vec<Planned>,
+}
+
+/// The doors of a running agent.
+pub struct Doors {
+    host: Host,
+    open: Vec<Running>,
+    /// The doors that a reload has closed, and that may still be finishing their work.
+    closing: Vec<Running>,
+}
+
+impl Doors {
+    /// Starts the doors of a site. One that cannot open is reported, and keeps trying.
+    pub async fn start(site: &Site, host: Host) -> Self {
+        let mut doors = Self { host, open: Vec::new(), closing: Vec::new() };
+        let new = tables(site.config()).into_iter().map(|table| doors.plan_for(table, site, Port::default()));
+        let plan = Plan { kept: Vec::new(), new: new.collect() };
+        doors.change(plan).await;
+        doors
+    }
+
+    fn plan_for(&self, table: Arc<dyn Table>, site: &Site, port: Port) -> Planned {
+        let supervisor = Supervisor {
+            door: table.clone(),
+            site: site.clone(),
+            host: self.host.clone(),
+            port,
+            closing: Closing::default(),
+            tried: CancellationToken::new(),
+        };
+        Planned { table, supervisor, opened: None }
+    }
+
+    /// Takes the ports and reads the files for the doors that are new or have changed. Nothing else changes yet.
+    pub async fn prepare(&self, site: &Site) -> Result<Plan, DoorError> {
+        let mut plan = Plan { kept: Vec::new(), new: Vec::new() };
+        let mut unclaimed = Vec::from_iter(self.open.iter().enumerate());
+        for table in tables(site.config()) {
+            let precedes = |(_, old): &(usize, &Running)| {
+                old.table.is(&*table) || (table.address().is_some() && old.table.address() == table.address())
+            };
+            let old = unclaimed.iter().position(precedes).map(|at| unclaimed.remove(at));
+            match old {
+                Some((place, old))
+                    if old.table.is(&*table) && old.files == hash_files(&table, site).await =>
+                {
+                    plan.kept.push(place);
+                }
+                _ => {
+                    let planned =
+                        self.plan_for(table, site, old.map(|(_, old)| old.port.clone()).unwrap_or_default());
+                    plan.new.push(Planned { opened: Some(planned.supervisor.open().await?), ..planned });
+                }
+            }
+        }
+        Ok(plan)
+    }
+
+    /// Carries out the last plan. A door that is closed finishes the work in hand, within its own time limit.
+    pub async fn change(&mut self, Plan { kept, new }: Plan) {
+        self.closing.retain(|door| !door.ended.is_cancelled());
+        let (mut places, mut awaited) = (0.., Vec::new());
+        for mut door in
+            self.open.extract_if(.., |_| places.next().is_some_and(|place| !kept.contains(&place)))
+        {
+            door.closing.begun.cancel();
+            door.port = Port::default();
+            awaited.push(door.ended.clone());
+            self.closing.push(door);
+        }
+        for Planned { table, supervisor, opened } in new {
+            let source = table.source();
+            let before = self.closing.iter().filter(|old| source.is_some() && old.table.source() == source);
+            let before = Vec::from_iter(before.map(|old| old.ended.clone().cancelled_owned()));
+            let (ended, Supervisor { port, closing, tried, site, .. }) =
+                (CancellationToken::new(), &supervisor);
+            let files = hash_files(&table, site).await;
+            awaited.push(tried.clone());
+            self.open.push(Running {
+                table,
+                files,
+                port: port.clone(),
+                closing: closing.clone(),
+                ended: ended.clone(),
+            });
+            tokio::spawn(async move {
+                join_all(before).await;
+                supervisor.run(opened).await;
+                ended.cancel();
+            });
+        }
+        let _ = timeout(PATIENCE, join_all(awaited.iter().map(CancellationToken::cancelled))).await;
+    }
+
+    /// Closes them all. Work that can be done again is cut short after a few seconds, at no cost in attempts. Other work
+    /// goes on until it ends or its time limit passes.
+    pub async fn close(self) {
+        let all = || self.open.iter().chain(&self.closing);
+        let ended = || join_all(all().map(|door| door.ended.cancelled()));
+        all().for_each(|door| door.closing.begun.cancel());
+        let _ = timeout(PATIENCE, ended()).await;
+        all().for_each(|door| door.closing.hurried.cancel());
+        ended().await;
+    }
+}

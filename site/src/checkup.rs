@@ -1,0 +1,183 @@
+//! What counts as trouble in a site's folder. These rules need no agent, and a running one applies them too.
+//!
+//! A new finding is a function in [`RULES`], and a row in `docs/monitoring.md`.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use waypost_mcl::health::{Disk, Finding};
+use waypost_mcl::socket::SOCKET_FILE;
+
+use crate::restored::{LOST, Revived};
+use crate::{Site, SiteError, files};
+
+const RULES: &[fn(&Path) -> Vec<Finding>] = &[disk_space, damage, removal, restore, permissions];
+
+/// The most tokens that a finding names.
+const NAMED_TOKENS: usize = 20;
+
+/// A disk is nearly full below one part in so many, unless that is still so many bytes.
+const LOW: (u64, u64) = (10, 10 << 30);
+const VERY_LOW: (u64, u64) = (50, 1 << 30);
+
+/// The most entries of the folder that are looked at. It may be shared with anything.
+const ENTRIES: usize = 1000;
+
+/// What is wrong with the site in `dir`, as far as its files tell.
+pub fn examine(dir: &Path) -> Vec<Finding> {
+    start(dir, true).into_iter().chain(apply_rules(dir)).collect()
+}
+
+/// Those that are cheap enough to apply every second.
+pub fn apply_rules(dir: &Path) -> Vec<Finding> {
+    RULES.iter().flat_map(|rule| rule(dir)).collect()
+}
+
+/// The size and the free space of the disk that holds `dir`.
+pub fn disk(dir: &Path) -> Option<Disk> {
+    let stats = rustix::fs::statvfs(dir).ok()?;
+    let bytes = |blocks: u64| blocks.saturating_mul(stats.f_frsize);
+    // The blocks that are reserved for root are of no use to the agent.
+    let size = stats.f_blocks.saturating_sub(stats.f_bfree).saturating_add(stats.f_bavail);
+    Some(Disk { free_bytes: bytes(stats.f_bavail), size_bytes: bytes(size) })
+}
+
+fn disk_space(dir: &Path) -> Vec<Finding> {
+    let Some(Disk { free_bytes, size_bytes }) = disk(dir) else { return Vec::new() };
+    let is_below = |(parts, plenty): (u64, u64)| free_bytes < plenty.min(size_bytes / parts);
+    let problem =
+        format!("the disk is nearly full: {} of {} are free", ByteSize(free_bytes), ByteSize(size_bytes));
+    let remedy = format!(
+        "free space on the disk that holds {dir:?}; the agent takes nothing in while it cannot write"
+    );
+    Vec::from_iter(
+        is_below(LOW).then(|| Finding::warning("disk-full", problem, remedy).critical_if(is_below(VERY_LOW))),
+    )
+}
+
+/// The finding for a disk that has not answered for so long.
+pub fn stalled_disk(time: Duration) -> Finding {
+    let time = humantime::format_duration(time);
+    let problem =
+        format!("the disk has not answered for {time}, so this site can accept and deliver nothing");
+    let remedy = "check the disk, its cable or its file server, and the kernel's log; the agent carries on by itself \
+                  when the disk answers";
+    Finding::warning("disk-stalled", problem, remedy).critical_if(true)
+}
+
+/// The reports in the folder whose names start so.
+fn reports(dir: &Path, start: &str) -> impl Iterator<Item = PathBuf> {
+    entries(dir).into_iter().filter(move |path| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        name.starts_with(start) && name.ends_with(".txt")
+    })
+}
+
+fn damage(dir: &Path) -> Vec<Finding> {
+    let finding = |report: PathBuf| {
+        Finding::warning(
+            "store-damaged",
+            "the store was damaged or had lost commits, and has been rebuilt from what could be saved",
+            format!("read {} for what was lost, check the disk, and then delete that file", quoted(&report)),
+        )
+    };
+    reports(dir, files::DAMAGED).map(finding).collect()
+}
+
+fn removal(dir: &Path) -> Vec<Finding> {
+    let finding = |report: PathBuf| {
+        Finding::warning(
+            "store-removed",
+            "the store was deleted, renamed or replaced while the agent ran, and the agent saved it",
+            format!("read {}, find out what removed the store, and then delete that file", quoted(&report)),
+        )
+    };
+    reports(dir, files::REMOVED).map(finding).collect()
+}
+
+fn restore(dir: &Path) -> Vec<Finding> {
+    let Some(tokens) = Revived::of(dir) else { return Vec::new() };
+    let lost = format!("the site was restored from a backup, so {LOST}");
+    let problem = Vec::from_iter([lost].into_iter().chain(tokens.problem(NAMED_TOKENS))).join("; ");
+    let read = format!("read {}, and then delete that file", quoted(&dir.join(files::RESTORED)));
+    let remedy = [&tokens.remedies()[..], &[&read]].concat().join("; ");
+    vec![Finding::warning("restored", problem, remedy)]
+}
+
+/// Whether an agent could start. One that runs has the config that it last read, so a bad edit shows only then.
+///
+/// The cause may quote the config, which is not for other sites to see.
+pub fn start(dir: &Path, with_cause: bool) -> Option<Finding> {
+    let error = Site::open(dir).err()?;
+    let (kind, what, remedy) = match error {
+        SiteError::Config { .. } | SiteError::OtherSite { .. } => {
+            ("bad-config", "waypost.toml", "correct it until `waypost check` passes")
+        }
+        _ => (
+            "bad-folder",
+            "a file of the site",
+            "put back the file that `waypost check` names, or give it to the agent's user",
+        ),
+    };
+    let cause = if with_cause { format!(": {error}") } else { String::new() };
+    Some(
+        Finding::warning(kind, format!("{what} is faulty, so the agent would not start{cause}"), remedy)
+            .critical_if(true),
+    )
+}
+
+/// Changes whenever what [`start`] finds may have.
+pub fn stamp(dir: &Path) -> Stamp {
+    let stamp =
+        |name| fs::metadata(dir.join(name)).ok().map(|it| (it.ino(), it.len(), it.ctime(), it.ctime_nsec()));
+    [files::CONFIG, files::SITE_KEY].map(stamp)
+}
+
+/// The inode, size and time of change of the config and of the key file.
+pub type Stamp = [Option<(u64, u64, i64, i64)>; 2];
+
+fn permissions(dir: &Path) -> Vec<Finding> {
+    let mode = |path: &Path| fs::metadata(path).map_or(0, |it| it.permissions().mode() & 0o7777);
+    let loose = |path: &Path, what: &str, change: &str| {
+        let name = if path == dir {
+            "the site's folder".into()
+        } else {
+            path.file_name().unwrap_or_default().to_string_lossy()
+        };
+        let problem = format!("{name} has mode {:o}, so other users can {what}", mode(path));
+        Finding::warning("loose-permissions", problem, format!("chmod {change} {}", quoted(path)))
+    };
+    let mut findings = Vec::new();
+    // In a sticky folder, such as /tmp, they cannot.
+    if mode(dir) & 0o1002 == 0o002 {
+        findings.push(loose(dir, "replace the site's files", "o-w"));
+    }
+    for path in entries(dir) {
+        let is_secret =
+            path.extension().is_some_and(|end| ["key", "token", "secret"].iter().any(|it| end == *it));
+        let is = |name: &str| path.ends_with(name);
+        if is_secret && mode(&path) & 0o066 != 0 {
+            findings.push(loose(&path, "get at a secret", "600"));
+        } else if is(files::STORE) && mode(&path) & 0o066 != 0 {
+            findings.push(loose(&path, "get at the messages", "600"));
+        } else if is(files::CONFIG) && mode(&path) & 0o002 != 0 {
+            findings.push(loose(&path, "have the agent run their commands", "o-w"));
+        } else if is(SOCKET_FILE) && mode(&path) & 0o002 != 0 && mode(dir) & 0o001 != 0 {
+            findings.push(loose(&path, "use the agent", "o-w"));
+        }
+    }
+    findings
+}
+
+fn entries(dir: &Path) -> BTreeSet<PathBuf> {
+    fs::read_dir(dir).into_iter().flatten().flatten().take(ENTRIES).map(|it| it.path()).collect()
+}
+
+/// As a shell reads it, since the remedy is there to be pasted.
+fn quoted(path: &Path) -> String {
+    format!("'{}'", path.to_string_lossy().replace('\'', r"'\''"))
+}

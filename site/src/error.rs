@@ -1,0 +1,71 @@
+//! What can go wrong with a site's folder.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use waypost_config::text::TomlError;
+use waypost_routing::SiteName;
+
+use crate::ArmourError;
+
+/// Why a site cannot be made, read or run. Each text holds its cause in full.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "each variant's text says what it and its fields mean")]
+pub enum SiteError {
+    #[error("cannot {action} {path:?}: {error}")]
+    Io { action: &'static str, path: PathBuf, error: io::Error },
+    #[error(
+        "there is no site in {0:?}; make one with `waypost init` or `waypost join`, or name its folder with --dir"
+    )]
+    NoSite(PathBuf),
+    #[error("{dir:?} is in use: it already holds a site's {file}; name another folder with --dir")]
+    InUse { dir: PathBuf, file: &'static str },
+    #[error(
+        "another agent is already running in {dir:?} (process {pid}); stop it, or name another folder with --dir"
+    )]
+    Running { dir: PathBuf, pid: String },
+    #[error("{path:?}, {error}")]
+    Config { path: PathBuf, error: TomlError },
+    #[error(
+        "{path:?} is for site \"{written}\", but the certificate beside it is for \"{certified}\"; write \
+         site = \"{certified}\", or join with an invitation for \"{written}\""
+    )]
+    OtherSite { path: PathBuf, written: SiteName, certified: SiteName },
+    #[error("{path:?} cannot be used: {error}; put back a copy of the file")]
+    Key { path: PathBuf, error: ArmourError },
+    #[error(
+        "{path:?} is not a valid invitation: {error}; copy it again whole, or make another with `waypost invite`"
+    )]
+    Invitation { path: PathBuf, error: ArmourError },
+    #[error(
+        "{0:?} holds a client's credentials, which cannot make a site; use it with --agent, or invite the site \
+         without --client"
+    )]
+    ClientAsSite(PathBuf),
+    #[error("{path:?} holds no public key from `waypost key`: {error}; copy it again whole")]
+    Application { path: PathBuf, error: ArmourError },
+    #[error(
+        "the invitation is for a key that is not in {0:?}; join in the folder where `waypost key` was run, or run \
+         that here and ask for an invitation with --replace"
+    )]
+    OtherKey(PathBuf),
+    #[error("there is a token called \"{0}\"; revoke it first, or use another name")]
+    TokenExists(SiteName),
+    #[error("there is no token called \"{0}\"; see `waypost token list`")]
+    NoToken(SiteName),
+    #[error("a site may have {0} tokens; revoke some")]
+    TooManyTokens(usize),
+    #[error("the secret in {0:?} is short enough to be guessed; write at least {least} characters", least = super::SECRET_BYTES)]
+    WeakSecret(PathBuf),
+    #[error("{0:?} cannot be used: {1}")]
+    Value(PathBuf, String),
+    #[error("{0:?} already exists and holds something else; remove it, or name another file with --out")]
+    Exists(PathBuf),
+}
+
+impl SiteError {
+    /// Makes the error for a failure to do `action` to a file.
+    pub fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |error| Self::Io { action, path: path.to_owned(), error }
+    }
+}

@@ -1,0 +1,215 @@
+//! A site's folder: its config, its keys, and the invitations that make more sites.
+//!
+//! The agent's driver and the doors both build on it. This crate serves the `waypost` command, and has no stable API.
+
+mod audit;
+pub mod checkup;
+mod error;
+pub mod files;
+mod identity;
+mod invitation;
+mod office;
+pub mod proxy;
+pub mod restored;
+pub mod spool;
+mod tokens;
+mod troubles;
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub use waypost_mcl::quic::{HostError, HostPort, PeerAddress};
+pub use waypost_mcl::trust::PublicKey;
+pub use waypost_mcl::trust::armour::ArmourError;
+use waypost_mcl::trust::armour::{self, Armoured};
+use waypost_mcl::trust::{Role, random};
+use waypost_routing::SiteName;
+
+pub use audit::AuditLog;
+pub use error::SiteError;
+pub use files::{LAST_ERROR, create_folders, persist_new};
+pub use identity::{Identity, MeshKey, Notary, member};
+pub use invitation::{Application, Invitation};
+use office::Papers;
+pub use office::{Office, OfficeError, Terms};
+pub use tokens::{TOKENS, Token, Tokens};
+pub use troubles::{Trouble, Troubles};
+pub use waypost_config::Reach;
+
+use waypost_config::settings::Settings;
+use waypost_config::{CONFIG_BYTES, Config, first_text, text};
+
+/// The largest key file, in bytes.
+const KEY_BYTES: u64 = 64 << 10;
+
+/// The shortest token or secret, in bytes.
+const SECRET_BYTES: usize = 16;
+
+/// The file with the token that may do everything through the HTTP API.
+pub const HTTP_TOKEN: &str = "http.token";
+
+impl Armoured for Identity {
+    const LABEL: &'static str = "SITE KEY";
+}
+
+impl Armoured for MeshKey {
+    const LABEL: &'static str = "MESH KEY";
+}
+
+/// A site, as its folder describes it.
+#[derive(Clone)]
+pub struct Site {
+    dir: PathBuf,
+    identity: Arc<Identity>,
+    config: Config,
+    audit: AuditLog,
+}
+
+impl Site {
+    /// Makes the first site of a new mesh, which holds the mesh key.
+    pub fn init(dir: &Path, name: SiteName, reach: &Reach) -> Result<Self, SiteError> {
+        let mesh = MeshKey::generate();
+        let config = first_text(&name, reach, None, &[]);
+        let identity = mesh.found(name, Role::Site);
+        let note = "The key of a waypost mesh. Keep it secret: whoever has it can be any site.";
+        let mesh = armour::write(note, &mesh);
+        files::create_site(dir, &[key_file(&identity), (files::MESH_KEY, mesh), (files::CONFIG, config)])?;
+        Self::open_new(dir)
+    }
+
+    /// Makes the site that an invitation is for. It dials `peers`, or if there are none, the invitation's.
+    pub fn join(
+        dir: &Path,
+        invitation: &Invitation,
+        reach: &Reach,
+        peers: &[PeerAddress],
+    ) -> Result<Self, SiteError> {
+        let (Invitation { inviter, peers: offered, .. }, identity) = (invitation, &invitation.identity(dir)?);
+        let peers = if peers.is_empty() { offered } else { peers };
+        let config = first_text(&identity.member().name, reach, Some(inviter), peers);
+        let papers = (files::PAPERS, Papers(invitation.papers.clone()).text());
+        files::create_site(dir, &[key_file(identity), papers, (files::CONFIG, config)])?;
+        // It is in site.key now, or was not used.
+        let _ = std::fs::remove_file(dir.join(files::NEW_KEY));
+        Self::open_new(dir)
+    }
+
+    /// A script may want the API's token before the agent has first run.
+    fn open_new(dir: &Path) -> Result<Self, SiteError> {
+        let site = Self::open(dir)?;
+        if site.config.http.is_some() {
+            site.secret(HTTP_TOKEN)?;
+        }
+        Ok(site)
+    }
+
+    /// Reads the site in `dir`. Its agent may be running or not.
+    pub fn open(dir: &Path) -> Result<Self, SiteError> {
+        let identity: Identity =
+            read_key(&dir.join(files::SITE_KEY))?.ok_or_else(|| SiteError::NoSite(dir.into()))?;
+        let path = dir.join(files::CONFIG);
+        let mut config = load_config(&path)?;
+        let certified = identity.member().name.clone();
+        if let Some(written) = config.site.replace(certified.clone()).filter(|written| *written != certified)
+        {
+            return Err(SiteError::OtherSite { path, written, certified });
+        }
+        Ok(Self { dir: dir.to_owned(), identity: Arc::new(identity), config, audit: AuditLog::of(dir) })
+    }
+
+    /// The site's audit log.
+    pub fn audit(&self) -> &AuditLog {
+        &self.audit
+    }
+
+    /// The site's name.
+    pub fn name(&self) -> &SiteName {
+        &self.identity.member().name
+    }
+
+    /// The site's folder.
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// The site's key and certificate.
+    pub fn identity(&self) -> &Arc<Identity> {
+        &self.identity
+    }
+
+    /// The site's config, with `site` filled in.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The text of a file in the folder, which is made with a new random secret if it is missing.
+    pub fn secret(&self, name: &str) -> Result<String, SiteError> {
+        let path = self.dir.join(name);
+        if !path.exists() {
+            let secret = hex::encode(random::<32>()) + "\n";
+            files::replace(&path, secret.as_bytes()).map_err(SiteError::io("write", &path))?;
+        }
+        read_secret(&path)
+    }
+
+    /// The file of the site's store.
+    pub fn store_path(&self) -> PathBuf {
+        self.dir.join(files::STORE)
+    }
+
+    /// Keeps other agents out of the folder until the file is closed.
+    pub async fn lock(&self) -> Result<File, SiteError> {
+        files::lock(&self.dir).await
+    }
+
+    /// The settings for the core. The store counts as free in the default room, which would otherwise
+    /// shrink at each restart of a site with a backlog.
+    pub fn settings(&self) -> Result<Settings, SiteError> {
+        let disk = rustix::fs::statvfs(&self.dir).map_err(std::io::Error::from);
+        let disk = disk.map_err(SiteError::io("measure the free space in", &self.dir))?;
+        let store = self.store_path().metadata().map_or(0, |store| store.blocks() * 512);
+        let room = disk.f_bavail.saturating_mul(disk.f_frsize).saturating_add(store) / 2;
+        Ok(Settings { papers: Papers::load(&self.dir)?.0, ..self.config.settings(self.name(), room) })
+    }
+}
+
+/// Reads and checks a config file.
+pub fn load_config(path: &Path) -> Result<Config, SiteError> {
+    let text = text::read(path, CONFIG_BYTES).map_err(SiteError::io("read", path))?;
+    Config::parse(&text).map_err(|error| SiteError::Config { path: path.to_owned(), error })
+}
+
+/// Reads a value that the config keeps in a file of its own, because it is a secret.
+pub fn read_value<T: std::str::FromStr<Err: ToString>>(path: &Path) -> Result<T, SiteError> {
+    let text = text::read(path, KEY_BYTES).map_err(SiteError::io("read", path))?;
+    text.parse().map_err(|why: T::Err| SiteError::Value(path.into(), why.to_string()))
+}
+
+/// Reads a token or a key that is a line of text.
+pub fn read_secret(path: &Path) -> Result<String, SiteError> {
+    let secret = text::read(path, KEY_BYTES).map_err(SiteError::io("read", path))?.trim().to_owned();
+    if secret.len() < SECRET_BYTES { Err(SiteError::WeakSecret(path.into())) } else { Ok(secret) }
+}
+
+fn key_file(identity: &Identity) -> (&'static str, String) {
+    let name = &identity.member().name;
+    let note =
+        format!("The key of the waypost site \"{name}\". Keep it secret: whoever has it can be that site.");
+    (files::SITE_KEY, armour::write(&note, identity))
+}
+
+fn read_key<T: Armoured>(path: &Path) -> Result<Option<T>, SiteError> {
+    read_armoured(path, KEY_BYTES)
+}
+
+fn read_armoured<T: Armoured>(path: &Path, most_bytes: u64) -> Result<Option<T>, SiteError> {
+    match text::read(path, most_bytes) {
+        Ok(text) => {
+            armour::read(&text).map(Some).map_err(|error| SiteError::Key { path: path.into(), error })
+        }
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(SiteError::io("read", path)(error)),
+    }
+}
