@@ -20,7 +20,7 @@ const folder = mkdtempSync(join(tmpdir(), "waypost-browser-"));
 let browser;
 
 before(async () => {
-  assert.ok(existsSync(BINARY), `${BINARY} is missing; run "cargo build --release" or set WAYPOST_BIN`);
+  assert.ok(existsSync(BINARY), `${BINARY} is missing; run "cargo build" or set WAYPOST_BIN`);
   const executablePath = (process.env.PATH ?? "")
     .split(delimiter)
     .flatMap((directory) => ["chromium", "chromium-browser"].map((name) => join(directory, name)))

@@ -12,7 +12,7 @@ import { promisify } from "node:util";
 /** @import { ChildProcess } from "node:child_process" */
 
 export const BINARY = resolve(
-  process.env.WAYPOST_BIN ?? join(import.meta.dirname, "../../target/release/waypost"),
+  process.env.WAYPOST_BIN ?? join(import.meta.dirname, "../../target/debug/waypost"),
 );
 
 /** In milliseconds. It is generous because tests share a machine. */
