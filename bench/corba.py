@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Measures what the mesh adds to a CORBA call: omniORB's callers and server, direct and through sites.
+"""Measures the latency that the mesh adds to a CORBA call, with omniORB's client and server.
 
-Each call carries 32 doubles each way, and every reply is checked. It needs Debian's omniidl, libomniorb4-dev,
-g++ and make, and builds waypost unless $WAYPOST names a binary.
+Each call carries 32 doubles each way, and every reply is checked. The script needs Debian's omniidl,
+libomniorb4-dev, g++ and make. It builds waypost unless $WAYPOST names a binary.
 """
 
 import argparse
@@ -33,7 +33,7 @@ class Row:
 
 @contextmanager
 def server() -> Iterator[int]:
-    """Its port."""
+    """Builds and starts the CORBA server, and yields its port."""
     FOLDER.mkdir(parents=True, exist_ok=True)
     mesh.output(["make", "-C", str(FOLDER), "-f", str(REPOSITORY / "tests/corba/Makefile"), "ledger"])
     [port] = free_ports(1)
@@ -46,8 +46,8 @@ def server() -> Iterator[int]:
 
 
 @contextmanager
-def way(length: int, server_port: int) -> Iterator[int]:
-    """The port at which a line of so many sites leads to the server."""
+def route(length: int, server_port: int) -> Iterator[int]:
+    """Starts a line of `length` sites that leads to the server, and yields the port for clients to call."""
     if length == 0:
         yield server_port
         return
@@ -64,7 +64,9 @@ def way(length: int, server_port: int) -> Iterator[int]:
                 config.write(f"\n[[giop]]\n{keys}\n")
         for site in line.sites:
             site.agent.start()
-        wait_until("the ends know the way", lambda: first.reaches() == last.reaches() == length - 1)
+        wait_until(
+            "both ends have routes", lambda: first.reachable_sites() == last.reachable_sites() == length - 1
+        )
         yield door
 
 
@@ -75,7 +77,7 @@ def measure(sites: int, port: int, callers: int, seconds: float) -> Row:
 
     call(seconds / 10)
     times = [float(line) / 1000 for line in call(seconds).split()]
-    # Each caller is always in a call, so their times add up to the length of the run, once for each.
+    # Each caller is always in a call, so the sum of all call times is the run's length times `callers`.
     rate = len(times) / (sum(times) / 1000 / callers)
     return Row(sites, callers, rate, percentile(times, 50), percentile(times, 99))
 
@@ -88,7 +90,14 @@ def describe(rows: list[Row]) -> str:
         figures = map(number, (row.callers, row.calls_per_s, row.p50_ms, row.p99_ms))
         return [f"{row.sites} sites" if row.sites else "Direct", *figures, added]
 
-    titles = ["Way", "Callers", "Calls a second", "Median, ms", "99th percentile, ms", "Added to median, ms"]
+    titles = [
+        "Route",
+        "Callers",
+        "Calls a second",
+        "Median, ms",
+        "99th percentile, ms",
+        "Added to median, ms",
+    ]
     return markdown(titles, map(cells, sorted(rows, key=lambda row: -row.callers)))
 
 
@@ -103,7 +112,7 @@ def main() -> None:
     with server() as server_port:
         for sites in (0, 2, 3):
             say(f"Calling through {sites} sites.")
-            with way(sites, server_port) as port:
+            with route(sites, server_port) as port:
                 rows += [measure(sites, port, each, 0.3 if arguments.quick else 10) for each in (CALLERS, 1)]
     as_json = json.dumps({"setting": setting, "rows": list(map(asdict, rows))})
     print(as_json if arguments.json else f"{setting}.\n\n{describe(rows)}")

@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Moves files from one site's folder to another's, beside rsync. Both remove what they have taken."""
+"""Times moving files from one site's folder to another's, and compares that with rsync.
+
+Both delete each source file after they have sent it.
+"""
 
 import argparse
 import filecmp
@@ -15,11 +18,11 @@ from statistics import median
 import machine
 import mesh
 from figures import markdown, number
-from machine import HOST, BenchError, came_true, free_ports, wait_until
+from machine import HOST, BenchError, free_ports, poll_until, wait_until
 
 SMALL_BYTES = 4096
 
-# Moves a folder of files to the other end, and returns where they have been saved.
+# Takes a folder and its number of files, moves the files, and returns the folder in which they were saved.
 Mover = Callable[[Path, int], Path]
 
 
@@ -50,7 +53,7 @@ def by_waypost() -> Iterator[Mover]:
             with (site.folder / "waypost.toml").open("a") as config:
                 config.write(f"[[folder]]\n{table}\n")
             site.agent.start()
-        wait_until("they are linked", lambda: origin.reaches() == 1)
+        wait_until("the sites are linked", lambda: origin.reachable_sites() == 1)
 
         def move(files: Path, count: int) -> Path:
             files.rename(out / "files")
@@ -82,7 +85,7 @@ def by_rsync(*flags: str) -> Iterator[Mover]:
             return saved
 
         try:
-            if not came_true(
+            if not poll_until(
                 lambda: subprocess.run(["rsync", url], capture_output=True, check=False).returncode == 0, 30
             ):
                 raise BenchError("the rsync daemon did not start")
@@ -100,7 +103,7 @@ def seconds_to_move(move: Mover, original: Path, count: int) -> float:
     saved = move(files, count)
     seconds = time.perf_counter() - start
     if not all(filecmp.cmp(original / name, saved / name, shallow=False) for name in files_in(original)):
-        raise BenchError("a file has arrived changed")
+        raise BenchError("a saved file differs from its original")
     return seconds
 
 
@@ -111,7 +114,7 @@ def main() -> None:
     arguments = parser.parse_args()
     many, large = (200, 3_000_000) if arguments.quick else (10_000, 2_000_000_000)
     if not shutil.which("rsync"):
-        raise BenchError("it is compared with rsync; install that")
+        raise BenchError("this benchmark compares waypost with rsync; install rsync")
     rows = []
     for count, size in ((many, SMALL_BYTES), (1, large)):
         with machine.scratch() as root:

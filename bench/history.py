@@ -1,18 +1,20 @@
 #!/usr/bin/env python3
-"""Holds the history of a soak against the promises. It knows only what applications handed in and were
-handed, and shares no code with the agent or with the program that made the history.
+"""Checks the history of a soak against the delivery guarantees.
 
-A history is a line of JSON for each event, in the order in which they were seen:
+The checker sees only what applications sent and received. It shares no code with the agent, or with the
+program that recorded the history.
 
-  flow      flow, queues, by_door   A sender, and the QUEUE@SITE that must each get its messages
-  offered   flow, digest, reply     A body is about to be sent. A request has the digest of its right reply.
+A history has one line of JSON for each event, in the order in which the events were observed:
+
+  flow      flow, queues, by_door   A sender, and each QUEUE@SITE that must get its messages
+  offered   flow, digest, reply     A body is about to be sent. `reply` is the expected reply's digest.
   accepted  digest, id              The sender was given its id
   received  queue, digest, id, attempt    A consumer was given a body. A saved file has no id.
-  outcome   id, digest              A caller was given a reply, or with no digest a failure
-  killed    site
-  cut       link                    And `mended` when it is whole again
+  outcome   id, digest              A caller got a reply, or a failure if there is no digest
+  killed    site                    An agent was killed
+  cut       link                    A link was cut. A `mended` event follows when it is restored.
   sample    site, memory_mib, descriptors, disk_mib
-  ended     site, holds             What the site still counts once all has had time to arrive
+  ended     site, holds             The site's counters after everything has had time to arrive
 """
 
 import json
@@ -26,11 +28,12 @@ from typing import Any, NamedTuple
 
 Event = dict[str, Any]
 
-# The factor and the amount by which the last quarter of a run may exceed the second. The first warms up.
-LEVELS = {"memory_mib": (1.2, 4), "descriptors": (1.0, 4), "disk_mib": (1.5, 8)}
+# Limits on resource growth, as (factor, amount): the last quarter of a run may use up to factor * (the second
+# quarter's use) + amount. The first quarter is a warm-up.
+GROWTH_LIMITS = {"memory_mib": (1.2, 4), "descriptors": (1.0, 4), "disk_mib": (1.5, 8)}
 
-# With fewer samples of a site, it is still warming up in the second quarter.
-LEAST_SAMPLES = 200
+# With fewer samples than this, a site is still warming up in the second quarter, so growth is not checked.
+MIN_SAMPLES = 200
 
 
 class Violation(NamedTuple):
@@ -57,7 +60,7 @@ class History:
 
     def _acceptance(self) -> Iterator[Violation]:
         for flow in self._flows.keys() - {self._offers[digest]["flow"] for digest in self._ids}:
-            yield Violation("idle", f"nothing of {flow} was accepted, so nothing is shown")
+            yield Violation("idle", f"no message of {flow} was accepted, so it proves nothing")
         for name, count in Counter(self._ids.values()).items():
             if count > 1:
                 yield Violation("misnamed", f"{count} messages have the id {name}")
@@ -74,8 +77,9 @@ class History:
             if got["id"] and got["id"] != self._ids.get(digest, got["id"]):
                 yield Violation("misnamed", f"{where}: its sender was told {self._ids[digest]}")
 
-            # A door's program gets a message again if a crash came before its verdict, and later ones may
-            # pass it meanwhile. A second copy in the queue would count its attempts from 1 again.
+            # A door redelivers a message if its agent crashed before the acknowledgement, and later messages
+            # may overtake that one. The attempt number tells a redelivery from a duplicate in the queue,
+            # which would start again at attempt 1.
             crashes = self._kills(queue.partition("@")[2], offer["line"], got["line"])
             is_retry = self._flows[offer["flow"]]["by_door"] and 1 < attempt <= 1 + crashes
             lane = queue, offer["flow"]
@@ -108,7 +112,7 @@ class History:
                     kind = {0: "lost", 1: "misanswered"}.get(len(got), "doubled")
                     yield Violation(kind, f"the request {name} had the outcomes {got}, and not {reply}")
         for name in outcomes:
-            yield Violation("invented", f"{name} had an outcome, and is no request")
+            yield Violation("invented", f"{name} had an outcome but is not a request")
 
     def _end(self) -> Iterator[Violation]:
         ended = {end["site"]: end["holds"] for end in self.events["ended"]}
@@ -120,9 +124,9 @@ class History:
 
     def _growth(self) -> Iterator[Violation]:
         for site, samples in self.samples().items():
-            for measure, (factor, amount) in LEVELS.items():
+            for measure, (factor, amount) in GROWTH_LIMITS.items():
                 early, late = quarters(samples, measure)
-                if len(samples) >= LEAST_SAMPLES and late > early * factor + amount:
+                if len(samples) >= MIN_SAMPLES and late > early * factor + amount:
                     yield Violation("growing", f"{measure} at {site} went from {early:.0f} to {late:.0f}")
 
     def samples(self) -> dict[str, list[Event]]:
@@ -133,13 +137,13 @@ class History:
 
 
 def quarters(samples: list[Event], measure: str) -> tuple[float, float]:
-    """The medians of the second quarter and of the last."""
+    """The medians of `measure` in the second quarter of the samples and in the last."""
     values, count = [sample[measure] for sample in samples], len(samples)
     return median(values[count // 4 : count // 2 + 1]), median(values[3 * count // 4 :])
 
 
-def judge(history: History) -> bool:
-    """Prints the first violations of each kind, and returns whether there are none."""
+def print_violations(history: History) -> bool:
+    """Prints the first ten violations of each kind. Returns True if there are none."""
     counts: Counter[str] = Counter()
     for kind, detail in history.violations():
         counts[kind] += 1
@@ -152,4 +156,4 @@ def judge(history: History) -> bool:
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit("usage: history.py HISTORY.jsonl")
-    sys.exit(0 if judge(History.read(Path(sys.argv[1]))) else 1)
+    sys.exit(0 if print_violations(History.read(Path(sys.argv[1]))) else 1)

@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Sends to a second site through the HTTP API, by ApacheBench, beside `send --lines`."""
+"""Measures sending to a second site through the HTTP API, and compares that with `send --lines`.
+
+The load comes from ApacheBench. Each target is the rate below which a result counts as a regression.
+"""
 
 import argparse
 import re
@@ -26,20 +29,21 @@ class Pair:
             config.write(f'[http]\nlisten = "{HOST}:{self.port}"\n')
         for site in sites.sites:
             site.agent.start()
-        wait_until("they are linked", lambda: self.origin.reaches() == 1)
+        wait_until("the sites are linked", lambda: self.origin.reachable_sites() == 1)
 
-    def arrive(self, count: int) -> None:
-        wait_until("all have arrived", lambda: self.destination.queued("bulk") >= count)
+    def expect_arrivals(self, count: int) -> None:
+        """Waits until exactly `count` messages have arrived, and purges them."""
+        wait_until("all the messages have arrived", lambda: self.destination.queued("bulk") >= count)
         if self.destination.ask("queue purge bulk")["count"] != count:
             raise BenchError("more messages arrived than were sent")
 
     def native(self, count: int) -> float:
         rate = traffic.fill(self.origin, self.destination, count)
-        self.arrive(count)
+        self.expect_arrivals(count)
         return rate
 
     def post(self, requests: int, connections: int, lines: int) -> float:
-        """Returns the messages a second that were answered as stored."""
+        """Posts `requests` requests of `lines` messages each. Returns the messages stored per second."""
         body = self.origin.folder.with_name("body")
         body.write_bytes(traffic.random_lines(lines)[:-1])
         token = (self.origin.folder / "http.token").read_text().strip()
@@ -50,7 +54,7 @@ class Pair:
         seconds = time.perf_counter() - start
         if "Non-2xx" in report or not re.search(r"Failed requests: +0\n", report):
             raise BenchError(f"some requests failed:\n{report}")
-        self.arrive(requests * lines)
+        self.expect_arrivals(requests * lines)
         return requests * lines / seconds
 
 

@@ -1,18 +1,18 @@
-//! Real agents on bad links, through the tap that the tests use. docs/links.md has the figures.
+//! Measures real agents on slow, lossy and unreliable links, through the link emulator of the system tests.
 //!
-//! `cargo bench --bench links [-- [--quick] [NAME...]]` runs the trials side by side, or those that are named.
-//! With `--quick` it shows only that they still work.
+//! `cargo bench --bench links [-- [--quick] [NAME...]]` runs the named trials, or all of them, in parallel. With
+//! `--quick` they run at a small size, which shows only that they still work.
 
-#[expect(dead_code, unused_imports, reason = "the tests of the mesh use the rest")]
+#[expect(dead_code, unused_imports, reason = "this binary uses only part of the harness")]
 #[path = "../tests/mesh/harness/mod.rs"]
 mod harness;
 
 use std::thread::{scope, sleep};
 use std::time::{Duration, Instant};
 
-use harness::{Cut, Mesh, Shape, Site, Tap, noise, noisy_lines, tapped, wait_until, wait_within};
+use harness::{Cut, Mesh, Shape, Site, Tap, random_bytes, random_lines, tapped, wait_until, wait_within};
 
-/// A trial takes the share of its full size at which to run, and says what it saw.
+/// A trial takes the fraction of its full size at which to run, and returns its result as text.
 type Trial = fn(f64) -> String;
 
 const TRIALS: &[(&str, Trial)] = &[
@@ -70,16 +70,16 @@ fn disconnections(site: &Site) -> usize {
     site.log().matches("link up").count() - 1
 }
 
-/// Linked sites, with so many kilobytes waiting at the ship and the first of them at hq.
+/// Starts two linked sites, and sends `kilobytes` of bulk from the ship. Returns once the first message is at hq.
 fn loaded(shape: Shape, keys: &str, kilobytes: usize) -> (Site, Site, Tap) {
     let (hq, ship, tap) = tapped(shape, keys);
-    ship.command("send logs@hq --lines --priority low").stdin(noisy_lines(kilobytes)).ok();
+    ship.command("send logs@hq --lines --priority low").stdin(random_lines(kilobytes)).ok();
     wait_until("the bulk flows", || hq.ready("logs") > 0);
     (hq, ship, tap)
 }
 
-/// The percentage of the line that carried bodies during `work`. Messages arrive by the parcel, so the time
-/// runs from one arrival to another.
+/// The percentage of the link's capacity that carried message bodies during `work`. Messages arrive a parcel at a time,
+/// so the measurement starts and ends at an arrival.
 fn payload(hq: &Site, shape: Shape, work: impl FnOnce()) -> f64 {
     let arrival = || {
         let before = hq.ready("logs");
@@ -94,16 +94,16 @@ fn payload(hq: &Site, shape: Shape, work: impl FnOnce()) -> f64 {
 
 fn bulk(shape: Shape, keys: &str, kilobytes: usize, time: f64) -> String {
     let (hq, ship, tap) = loaded(shape, keys, kilobytes);
-    let share = payload(&hq, shape, || sleep(seconds(time)));
+    let percent = payload(&hq, shape, || sleep(seconds(time)));
     let dropped = 100.0 * tap.offered().saturating_sub(tap.carried()) as f64 / tap.offered().max(1) as f64;
-    format!("{share:.0}% payload, {dropped:.1}% overflowed, {} disconnections", disconnections(&ship))
+    format!("{percent:.0}% payload, {dropped:.1}% overflowed, {} disconnections", disconnections(&ship))
 }
 
 fn urgent(size: f64) -> String {
     let shape = Shape::line(256.0, 600);
     let (hq, ship, _tap) = loaded(shape, "", 5000);
     let mut delays = Vec::new();
-    let share = payload(&hq, shape, || {
+    let percent = payload(&hq, shape, || {
         for _ in 0..(20.0 * size) as usize {
             sleep(seconds(rand::random_range(1.0..2.0)));
             delays.push(timed(|| {
@@ -114,7 +114,7 @@ fn urgent(size: f64) -> String {
     });
     delays.sort_by(f64::total_cmp);
     format!(
-        "median {:.2} s, worst {:.2} s, {share:.0}% payload",
+        "median {:.2} s, worst {:.2} s, {percent:.0}% payload",
         delays[delays.len() / 2],
         delays[delays.len() - 1]
     )
@@ -123,11 +123,12 @@ fn urgent(size: f64) -> String {
 fn first_message(shape: Shape) -> String {
     let (hq, ship, tap) = tapped(shape, "transport = 'quic'");
     ship.ok("send logs@hq position");
-    let time = timed(|| wait_within(seconds(300.0), "it arrives", || hq.ready("logs") == 1));
+    let time = timed(|| wait_within(seconds(300.0), "the message arrives", || hq.ready("logs") == 1));
     format!("delivered {time:.1} s after the start, in {} bytes", tap.carried())
 }
 
-/// The outage is long enough for dialling to have slowed as far as it ever does.
+/// Counts the messages that cross a link which comes up for five seconds. The outage before that is long enough for the
+/// redial interval to have reached its maximum.
 fn window(size: f64) -> String {
     let mut mesh = Mesh::new();
     let mut port = mesh.found("port");
@@ -138,7 +139,7 @@ fn window(size: f64) -> String {
     hq.wait_for_path(&["relay", "port", "ship"]);
     tap.cut(Cut::Everything);
     wait_until("the link is down", || hq.live_path("ship").is_none());
-    hq.command("send orders@ship --lines").stdin(noisy_lines(1000)).ok();
+    hq.command("send orders@ship --lines").stdin(random_lines(1000)).ok();
     sleep(seconds(310.0 * size));
     tap.cut(Cut::Nothing);
     sleep(seconds(5.0));
@@ -146,6 +147,7 @@ fn window(size: f64) -> String {
     format!("{} of 1000 messages crossed in 5 s", ship.ready("orders"))
 }
 
+/// Silently cuts a loaded link, and times how long both ends take to notice and to deliver by another path.
 fn silence(cut: Cut) -> String {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
@@ -154,14 +156,15 @@ fn silence(cut: Cut) -> String {
     let mut ship = mesh.join_dialling("ship", vec![tap.address(), relay.address()]);
     [&mut hq, &mut relay, &mut ship].into_iter().for_each(Site::start);
     ship.wait_for_path(&["hq"]);
-    ship.command("send logs@hq --lines").stdin(noisy_lines(3000)).ok();
+    ship.command("send logs@hq --lines").stdin(random_lines(3000)).ok();
     wait_until("the bulk flows", || hq.ready("logs") > 200);
     tap.cut(cut);
-    let down = timed(|| [&hq, &ship].into_iter().for_each(|site| site.agent().wait_to_say("link down")));
+    let down = timed(|| [&hq, &ship].into_iter().for_each(|site| site.agent().wait_for_stderr("link down")));
     let rest = timed(|| hq.wait_for_ready("logs", 3000));
     format!("down at both ends in {down:.1} s, all delivered the other way {rest:.1} s later")
 }
 
+/// Times how soon a killed relay carries messages again after it restarts.
 fn restart(size: f64) -> String {
     let [hq, mut relay, shop] = Mesh::line(["hq", "relay", "shop"]);
     let delays = (0..(20.0 * size) as usize).map(|round| {
@@ -174,7 +177,7 @@ fn restart(size: f64) -> String {
     format!("a killed relay is in use at most {:.2} s after it answers", delays.fold(0.0, f64::max))
 }
 
-/// The two links are cut in turn, each time until the cut is noticed. On the way each agent is killed once.
+/// Sends a large file across two links, which are cut in turn until each cut is noticed. Each agent is killed once.
 fn file(size: f64) -> String {
     let (bytes, cuts) = ((200e6 * size) as usize, (20.0 * size) as usize);
     let mut mesh = Mesh::new();
@@ -182,12 +185,12 @@ fn file(size: f64) -> String {
     let taps = [(); 2].map(|()| Tap::shaped(&relay, Shape::line(20_000.0, 50)));
     let [ship, hq] =
         [("ship", 0), ("hq", 1)].map(|(name, at)| mesh.join_dialling(name, vec![taps[at].address()]));
-    let (mut sites, body) = ([ship, relay, hq], noise(0, bytes));
+    let (mut sites, body) = ([ship, relay, hq], random_bytes(0, bytes));
     sites.iter_mut().for_each(Site::start);
     sites[0].send_file("files@hq", "image", &body);
     for step in 0..cuts + 3 {
         let due = (bytes * (step + 1) / (cuts + 5)) as u64;
-        wait_until("more has arrived", || sites[2].arrived() >= due || sites[2].ready("files") == 1);
+        wait_until("more has arrived", || sites[2].incoming_bytes() >= due || sites[2].ready("files") == 1);
         match (0..3).find(|victim| step == victim * (cuts + 2) / 2) {
             Some(victim) => sites[victim].crash(),
             None => {
@@ -202,6 +205,7 @@ fn file(size: f64) -> String {
     format!("the same bytes; {first:.3} and {second:.3} times their size on the two links")
 }
 
+/// Measures the daily traffic of an idle leaf with a long `keepalive`.
 fn idle(transport: &str, size: f64) -> String {
     let mut mesh = Mesh::new();
     let (mut hq, mut till) = (mesh.found("hq"), mesh.blank("till"));

@@ -1,4 +1,4 @@
-"""Processes, ports and folders on this machine, and what the kernel knows of them."""
+"""Processes, ports and temporary folders for the benchmarks, and their resource use as Linux reports it."""
 
 import os
 import signal
@@ -17,8 +17,8 @@ TARGET = Path(os.environ.get("CARGO_TARGET_DIR") or REPOSITORY / "target").resol
 HOST = "127.0.0.1"
 KINDS = socket.SOCK_STREAM, socket.SOCK_DGRAM
 
-# Nothing here stands still for so many seconds unless something is wrong.
-PATIENCE = 120
+# The time-out of every wait, in seconds. No step takes this long unless something is wrong.
+WAIT_LIMIT = 120
 
 
 class BenchError(Exception):
@@ -30,7 +30,7 @@ def say(remark: str) -> None:
 
 
 def run_main(main: Callable[[], None]) -> None:
-    """Runs a program so that a signal unwinds it, which ends its processes and removes its folders."""
+    """Runs `main`, and turns signals into exceptions so that its processes and folders are cleaned up."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:
@@ -41,8 +41,11 @@ def run_main(main: Callable[[], None]) -> None:
         sys.exit(f"error: {error}")
 
 
-def came_true(condition: Callable[[], object], limit: float) -> bool:
-    """Waits up to `limit` seconds. It looks less and less often, and so is late by a fiftieth at most."""
+def poll_until(condition: Callable[[], object], limit: float) -> bool:
+    """Polls `condition` for up to `limit` seconds, and returns whether it became true.
+
+    The interval is 2% of the time waited so far, which bounds the error that polling adds to a measurement.
+    """
     start = time.monotonic()
     while not condition():
         waited = time.monotonic() - start
@@ -52,13 +55,13 @@ def came_true(condition: Callable[[], object], limit: float) -> bool:
     return True
 
 
-def wait_until(what: str, condition: Callable[[], object], limit: float = PATIENCE) -> None:
-    if not came_true(condition, limit):
-        raise BenchError(f"waited {limit:.0f} s in vain until {what}")
+def wait_until(what: str, condition: Callable[[], object], limit: float = WAIT_LIMIT) -> None:
+    if not poll_until(condition, limit):
+        raise BenchError(f"timed out after {limit:.0f} s of waiting until {what}")
 
 
 def free_ports(count: int) -> list[int]:
-    """Each is free for both TCP and UDP, as an agent needs."""
+    """Finds `count` ports that are free for both TCP and UDP, as an agent needs."""
     with ExitStack() as held:
         ports: list[int] = []
         while len(ports) < count:
@@ -77,7 +80,7 @@ def scratch() -> Iterator[Path]:
 
 
 def end(process: subprocess.Popen[bytes]) -> None:
-    """As `kill -9`."""
+    """Kills a process with SIGKILL, and waits for it to exit."""
     process.kill()
     process.wait()
 
@@ -94,7 +97,7 @@ class Daemon:
         self._earlier_peak = 0.0
 
     def start(self) -> None:
-        """Returns once it accepts connections."""
+        """Starts the server, and waits until it accepts connections."""
         with self._log.open("ab") as log:
             self._process = subprocess.Popen(self.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         wait_until(f"{self._log.stem} accepts connections", self._accepts)
@@ -118,26 +121,27 @@ class Daemon:
 
     def _mib(self, field: str) -> float:
         lines = Path(f"/proc/{self._pid()}/status").read_text().splitlines()
-        # A process that is on its way out has no such line.
+        # A process that is exiting has no memory lines, so the sum is 0.
         return sum(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
     def resident_mib(self) -> float:
         return self._mib("VmRSS:")
 
     def peak_mib(self) -> float:
-        """The most that was resident, in any of its starts."""
+        """The peak resident memory over all runs of the server."""
         return max(self._earlier_peak, self._mib("VmHWM:"))
 
     def descriptors(self) -> int:
         return len(list(Path(f"/proc/{self._pid()}/fd").iterdir()))
 
     def cpu_seconds(self) -> float:
-        # The clock that clock_getcpuclockid(3) names. /proc counts in ticks, too coarse for an idle process.
+        # This is the clock id that clock_getcpuclockid(3) returns. /proc counts in ticks, which are too
+        # coarse for an idle process.
         return time.clock_gettime(~self._pid() << 3 | 2)
 
 
 class DiskUse(NamedTuple):
-    """In bytes."""
+    """The bytes allocated to a folder's files, and the sum of their lengths."""
 
     allocated: int
     length: int
@@ -157,7 +161,7 @@ def disk_use(folder: Path) -> DiskUse:
 
 
 def describe() -> str:
-    """The processor, and what a sync costs where the stores will be."""
+    """Describes the processor, and the cost of a sync on the disk that will hold the stores."""
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     model = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), "unknown make")
     times = []

@@ -1,4 +1,4 @@
-"""Temporary waypost sites, made and run through the real binary on default settings."""
+"""Temporary waypost sites for the benchmarks. They run the real binary with default settings."""
 
 import json
 import os
@@ -11,14 +11,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from machine import HOST, PATIENCE, REPOSITORY, TARGET, BenchError, Daemon, free_ports, scratch, wait_until
+from machine import HOST, REPOSITORY, TARGET, WAIT_LIMIT, BenchError, Daemon, free_ports, scratch, wait_until
 
 SYNCS = "fsync,fdatasync"
 
 
 @cache
 def binary() -> str:
-    """$WAYPOST, or else a fresh release build."""
+    """The path of the binary that $WAYPOST names, or else of a fresh release build."""
     if named := os.environ.get("WAYPOST"):
         if found := shutil.which(named):
             return str(Path(found).absolute())
@@ -28,7 +28,7 @@ def binary() -> str:
 
 
 def output(command: list[str]) -> str:
-    """Runs a command, which must succeed."""
+    """Runs a command, which must succeed, and returns its stdout."""
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         raise BenchError(f"`{' '.join(command)}` failed: {done.stderr.strip()}")
@@ -40,24 +40,24 @@ class Site:
         self.name = name
         self.folder = root / name
         self._trace = root / f"{name}.syncs"
-        door = str(self.folder / "agent.sock")
-        self.agent = Daemon(self.command("agent"), root / f"{name}.log", socket.AF_UNIX, door)
+        socket_path = str(self.folder / "agent.sock")
+        self.agent = Daemon(self.command("agent"), root / f"{name}.log", socket.AF_UNIX, socket_path)
 
     def command(self, arguments: str) -> list[str]:
-        """The arguments are split at blanks."""
+        """A waypost command for this site. `arguments` is split at white space."""
         return [binary(), "--dir", str(self.folder), *arguments.split()]
 
     def run(self, arguments: str, *paths: Path) -> str:
         return output([*self.command(arguments), *map(str, paths)])
 
     def ask(self, question: str) -> Any:
-        return json.loads(self.run(f"{question} --json --timeout {PATIENCE}s"))
+        return json.loads(self.run(f"{question} --json --timeout {WAIT_LIMIT}s"))
 
     def links(self) -> int:
         return sum(peer["up"] for peer in self.ask("status")["peers"])
 
-    def reaches(self) -> int:
-        """The number of sites to which the way is up."""
+    def reachable_sites(self) -> int:
+        """The number of sites to which this site has a live route."""
         return sum(route["up"] for route in self.ask("routes"))
 
     def queued(self, name: str) -> int:
@@ -65,10 +65,10 @@ class Site:
         return sum(queue["ready"] + queue["leased"] for queue in queues if queue["name"] == name)
 
     def trace_syncs(self, delay_ms: int) -> None:
-        """From its next start, the agent's syncs are counted and each takes `delay_ms` longer."""
+        """Counts the agent's syncs from its next start, and adds `delay_ms` to each."""
         if not shutil.which("strace"):
             raise BenchError("counting and slowing syncs needs strace; install it")
-        # With -D the agent is still our child. With --seccomp-bpf its other calls run at full speed.
+        # -D keeps the agent as our child. --seccomp-bpf lets its other system calls run at full speed.
         strace = ["strace", "-D", "-f", "--seccomp-bpf", "-qq", "-o", str(self._trace), f"--trace={SYNCS}"]
         delay = [f"--inject={SYNCS}:delay_exit={delay_ms}ms"] if delay_ms else []
         self.agent.command = [*strace, *delay, *self.command("agent")]
@@ -80,7 +80,7 @@ class Site:
 
 
 class Mesh:
-    """Sites in one folder. The first that is added founds the mesh."""
+    """The sites of one mesh, in one folder. The first site that is added founds the mesh."""
 
     def __init__(self, root: Path, cleanup: ExitStack) -> None:
         self.root = root
@@ -90,7 +90,7 @@ class Mesh:
     def add(
         self, name: str, *, listen: int | None = None, dial: int | None = None, leaf: bool = False
     ) -> Site:
-        """Makes a site, and does not start it. Without `dial` it dials the first."""
+        """Creates a site without starting it. It dials the port `dial`, or else the founder."""
         site = Site(self.root, name)
         options = "".join(
             f" {flag} {HOST}:{port}" for flag, port in (("--listen", listen), ("--peer", dial)) if port
@@ -114,7 +114,10 @@ def temporary_mesh() -> Iterator[Mesh]:
 
 @contextmanager
 def line(length: int, *, sync_delay_ms: int | None = None) -> Iterator[list[Site]]:
-    """Running sites, each linked to the one before it. With a delay, even of 0, their syncs are traced."""
+    """Starts a line of sites, each linked to the one before it.
+
+    If `sync_delay_ms` is given, even as 0, the agents' syncs are traced.
+    """
     with temporary_mesh() as mesh:
         ports = free_ports(length)
         for place, port in enumerate(ports):
@@ -123,5 +126,7 @@ def line(length: int, *, sync_delay_ms: int | None = None) -> Iterator[list[Site
                 site.trace_syncs(sync_delay_ms)
             site.agent.start()
         ends = mesh.sites[0], mesh.sites[-1]
-        wait_until("the ends know the way", lambda: all(site.reaches() == length - 1 for site in ends))
+        wait_until(
+            "both ends have routes", lambda: all(site.reachable_sites() == length - 1 for site in ends)
+        )
         yield mesh.sites

@@ -1,8 +1,8 @@
-"""A NATS client that does next to no work for each message, so that the servers are what is measured.
+"""A minimal NATS client. It does almost no work per message, so that the benchmark measures the servers.
 
-What it sends is laid out before the clock starts, and what it receives is searched and never parsed. For
-that, a body ends in a NUL, and holds no other NUL, no `$` and no line end. The server's pings go unanswered,
-which it bears for minutes.
+Outgoing frames are built before the clock starts, and incoming data is searched instead of parsed. To allow
+that, each body ends in a NUL and contains no other NUL, no `$` and no line end. The client does not answer
+the server's pings, which the server tolerates for some minutes.
 """
 
 import json
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
 
-from machine import HOST, PATIENCE, BenchError
+from machine import HOST, WAIT_LIMIT, BenchError
 
 SUBJECT = b"data"
 CONSUMER = "reader"
@@ -27,14 +27,14 @@ class Reading:
 
     name: str
     pull: bool = False
-    # Without acks, which cover all before them, a push consumer has flow control.
+    # Each ack covers all earlier messages. A push consumer without acks uses flow control instead.
     acks: bool = True
-    # How many times the usual window the consumer has.
+    # The consumer's window, as a multiple of the usual one.
     windows: int = 1
 
 
 def window(size: int) -> int:
-    """The messages that may be unacknowledged. Large ones are kept well within the server's buffers."""
+    """How many messages of `size` bytes may be unacknowledged, keeping well within the server's buffers."""
     return min(4000, (16 << 20) // size)
 
 
@@ -53,7 +53,7 @@ class Connection:
     """A connection that is subscribed to one subject."""
 
     def __init__(self, port: int, subscription: bytes) -> None:
-        self._socket = socket.create_connection((HOST, port), PATIENCE)
+        self._socket = socket.create_connection((HOST, port), WAIT_LIMIT)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._unfinished = b""
         self.send(b'CONNECT {"verbose":false,"headers":true,"no_responders":true}\r\n')
@@ -61,7 +61,7 @@ class Connection:
         self._greet()
 
     def _greet(self) -> None:
-        """Waits until the subscription is in place. What comes with the answer stays to be read."""
+        """Waits until the subscription is in place. Data after the PONG is kept for the next read."""
         while b"PONG\r\n" not in self._unfinished:
             self._unfinished += self._receive()
 
@@ -80,7 +80,7 @@ class Connection:
         raise BenchError(f"NATS hung up, after {self._unfinished[-200:]!r}")
 
     def read_to(self, mark: bytes) -> bytes:
-        """Reads once. Returns what has come up to the last `mark`, and keeps the rest."""
+        """Reads the socket once. Returns the data up to the last `mark`, and keeps the rest for later."""
         received = self._unfinished + self._receive()
         cut = received.rfind(mark) + 1
         self._unfinished = received[cut:]
@@ -105,7 +105,7 @@ def request(port: int, subject: str, body: dict[str, Any] | None = None) -> dict
 
 
 class Producer(Connection):
-    """Publishes what it is loaded with, as far ahead of the acknowledgements as its window allows."""
+    """Publishes the messages given to `load`, as far ahead of the acknowledgements as its window allows."""
 
     def __init__(self, port: int, publishing: Publishing = "acks") -> None:
         self._inbox = b"a" + os.urandom(3).hex().encode()
@@ -115,7 +115,10 @@ class Producer(Connection):
         self._window = self._sent = self._acknowledged = 0
 
     def load(self, messages: list[bytes], ahead: int) -> None:
-        """Lays out the messages, of which `ahead` may be unacknowledged. The last load must be done."""
+        """Builds the frames for `messages`, of which `ahead` may be unacknowledged at a time.
+
+        The previous load must be done.
+        """
         batch = max(1, ahead // 8)
         if self._publishing == "atomic batches":
             frames = [self._atomic(body, place, batch, len(messages)) for place, body in enumerate(messages)]
@@ -129,7 +132,7 @@ class Producer(Connection):
         self._window, self._sent, self._acknowledged = ahead, 0, 0
 
     def _atomic(self, body: bytes, place: int, batch: int, count: int) -> bytes:
-        """The last message of a batch commits it, and is the only one to be answered."""
+        """Builds a frame of an atomic batch. Only the last message, which commits the batch, is answered."""
         number, within = divmod(place, batch)
         headers = b"NATS/1.0\r\nNats-Batch-Id:%d\r\nNats-Batch-Sequence:%d\r\n" % (number, within + 1)
         subjects = SUBJECT
@@ -140,7 +143,10 @@ class Producer(Connection):
         return b"HPUB %b %d %d\r\n%b%b\r\n" % (subjects, len(headers), len(headers + body), headers, body)
 
     def _fast(self, body: bytes, place: int, batch: int, count: int) -> bytes:
-        """The whole load is one batch, which its reply subjects start (0), add to (1) and commit (2)."""
+        """Builds a fast ingest frame. All messages form one batch.
+
+        The reply subject says whether a message starts (0), continues (1) or commits (2) the batch.
+        """
         operation = 2 if place + 1 == count else min(place, 1)
         return publish(SUBJECT, b"%b.b.%d.fail.%d.%d.$FI" % (self._inbox, batch, place + 1, operation), body)
 
@@ -167,7 +173,7 @@ class Producer(Connection):
 
 
 class Consumer(Connection):
-    """Makes a durable consumer, and reads it with one acknowledgement for each read."""
+    """Creates a durable consumer and reads it, with one acknowledgement for each read from the socket."""
 
     def __init__(self, port: int, stream: str, reading: Reading, size: int) -> None:
         super().__init__(port, b"deliver")
@@ -196,7 +202,8 @@ class Consumer(Connection):
     def read(self) -> None:
         messages = self.read_to(b"\0")
         if self._flow_control:
-            # One that no message has followed yet is answered again at the next read, which does no harm.
+            # A flow control request that no message has followed yet is answered again at the next read,
+            # which is harmless.
             for subject in re.findall(rb"\$JS\.FC\.\S+(?=\s)", messages + self._unfinished):
                 self.send(publish(subject, b"", b""))
         if not messages:
@@ -204,9 +211,9 @@ class Consumer(Connection):
         self.received += messages.count(b"\0")
         start = messages.rindex(b"$JS.ACK.")
         subject = messages[start : messages.index(b" ", start)]
-        # It ends in the message's place in the stream, its place in the consumer, a time and a count.
+        # The subject ends in the stream sequence, the consumer sequence, a time and a pending count.
         if (place := int(subject.split(b".")[-4])) != self.received:
-            raise BenchError(f"NATS delivered its message {place} in place {self.received}")
+            raise BenchError(f"NATS delivered message {place} at position {self.received}")
         if self._reading.acks:
             self.send(publish(subject, b"", b""))
         self._pull()

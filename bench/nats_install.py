@@ -1,4 +1,4 @@
-"""Finds a nats-server that is new enough, and changes nothing outside `target/`."""
+"""Finds or downloads a recent enough nats-server. Nothing outside `target/` is changed."""
 
 import hashlib
 import lzma
@@ -11,7 +11,7 @@ import urllib.request
 from functools import cache
 from pathlib import Path
 
-from machine import PATIENCE, TARGET, BenchError, say
+from machine import TARGET, WAIT_LIMIT, BenchError, say
 
 ARCHIVE = "https://deb.debian.org/debian"
 OLDEST = (2, 15)
@@ -20,7 +20,7 @@ FOLDER = TARGET / "nats"
 
 def _download(path: str, sha256: str | None) -> bytes:
     try:
-        with urllib.request.urlopen(f"{ARCHIVE}/{path}", timeout=PATIENCE) as response:
+        with urllib.request.urlopen(f"{ARCHIVE}/{path}", timeout=WAIT_LIMIT) as response:
             content: bytes = response.read()
     except OSError as error:
         raise BenchError(f"cannot fetch {ARCHIVE}/{path} ({error}); or set NATS_SERVER") from error
@@ -36,7 +36,10 @@ def _find(pattern: str, text: str, what: str) -> str:
 
 
 def _install() -> None:
-    """TLS vouches for the release file, that for the index, and the index for the package."""
+    """Downloads Debian's package and unpacks it.
+
+    TLS authenticates the release file, which has the index's checksum. The index has the package's checksum.
+    """
     if not shutil.which("dpkg-deb"):
         raise BenchError("unpacking nats-server needs dpkg-deb; install it, or set NATS_SERVER")
     say(f"Unpacking Debian sid's nats-server into {FOLDER}.")
@@ -49,7 +52,7 @@ def _install() -> None:
     path, checksum = (_find(rf"^{field}: (.+)$", entry, field) for field in ("Filename", "SHA256"))
 
     TARGET.mkdir(parents=True, exist_ok=True)
-    # It gets its name only once it is whole.
+    # Unpacking into a staging folder means that FOLDER is either complete or absent.
     with tempfile.TemporaryDirectory(dir=TARGET) as staging:
         package, unpacked = Path(staging, "package.deb"), Path(staging, "unpacked")
         package.write_bytes(_download(path, checksum))
@@ -64,7 +67,7 @@ def version(program: str) -> str:
 
 @cache
 def server() -> str:
-    """$NATS_SERVER, or else Debian's."""
+    """The path of the program that $NATS_SERVER names, or else of Debian's nats-server."""
     if named := os.environ.get("NATS_SERVER"):
         program = shutil.which(named)
     else:
@@ -72,7 +75,9 @@ def server() -> str:
             _install()
         program = shutil.which("nats-server", path=f"{FOLDER}/usr/sbin:{FOLDER}/usr/bin")
     if program is None:
-        raise BenchError(f"there is no nats-server at {named or FOLDER}; correct NATS_SERVER, or delete that")
+        raise BenchError(
+            f"there is no nats-server at {named or FOLDER}; correct NATS_SERVER, or delete {FOLDER}"
+        )
     if tuple(map(int, re.findall(r"\d+", version(program))[:2])) < OLDEST:
         raise BenchError(
             f"{program} is {version(program)}; set NATS_SERVER to {OLDEST[0]}.{OLDEST[1]} or later"

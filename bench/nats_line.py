@@ -1,8 +1,8 @@
-"""NATS JetStream doing waypost's job: three servers in a line, each of which stores every message.
+"""NATS JetStream set up to do waypost's job: three servers in a line, each of which stores every message.
 
-Each server is a JetStream domain with one stream in files, of one replica. It is a leaf node of the server
-before it, whose stream it sources. There is no TLS and no authentication. Producers await acknowledgements
-at the first server, and a durable consumer reads at the last.
+Each server is a JetStream domain with one file-backed stream of one replica. Each is a leaf node of the
+previous server, and sources that server's stream. There is no TLS and no authentication. Producers await
+acknowledgements at the first server, and a durable consumer reads at the last.
 """
 
 import json
@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from machine import HOST, PATIENCE, BenchError, Daemon, free_ports, scratch, wait_until
+from machine import HOST, WAIT_LIMIT, BenchError, Daemon, free_ports, scratch, wait_until
 from nats_client import SUBJECT, Consumer, Producer, Publishing, Reading, bodies, request, window
 from nats_install import server
 
@@ -31,7 +31,7 @@ READINGS = [
 
 @dataclass(frozen=True)
 class Setup:
-    """The defaults are the reference, which the targets are held against."""
+    """How NATS is configured and used. The defaults are the reference with which waypost is compared."""
 
     syncing: bool = False
     publishing: Publishing = "acks"
@@ -42,7 +42,7 @@ class Setup:
 
 
 class Server:
-    """Its name is also that of its domain and of its stream."""
+    """One nats-server. Its domain and its stream have the same name as the server."""
 
     def __init__(self, root: Path, name: str, setup: Setup, before: "Server | None") -> None:
         self.name = name
@@ -87,7 +87,7 @@ class Server:
 
 class Rate(NamedTuple):
     messages_per_s: float
-    # The share of a core that this program took meanwhile.
+    # The fraction of a core that this client used during the run.
     client_cores: float
 
 
@@ -117,7 +117,7 @@ class Line:
         self._sent += len(messages)
 
     def _turn(self) -> None:
-        ready = self._selector.select(PATIENCE)
+        ready = self._selector.select(WAIT_LIMIT)
         if not ready:
             raise BenchError(
                 f"NATS stalled, with {self._consumer.received} of {self._sent} messages delivered"
@@ -130,7 +130,7 @@ class Line:
             self._turn()
 
     def _deliver(self, producers: Sequence[Producer]) -> float:
-        """Sends what is loaded. Returns the seconds until the consumer had it all."""
+        """Sends the loaded messages, and returns the seconds until the consumer had received them all."""
         start = time.perf_counter()
         for producer in producers:
             producer.write()
@@ -153,7 +153,7 @@ class Line:
         return self._rate([producer], count)
 
     def senders(self, count: int, senders: int) -> Rate:
-        """Each has a connection, and awaits its acknowledgement before it sends again."""
+        """Runs `senders` producers, each of which awaits an acknowledgement before it sends again."""
         producers = [self._producer("acks") for _ in range(min(senders, count))]
         for place, producer in enumerate(producers):
             self._load(producer, bodies(count, self._size)[place::senders], 1)
@@ -167,7 +167,7 @@ class Line:
         return latencies
 
     def relay_restart(self) -> float:
-        """Kills the relay and sends a message. Returns the seconds from the relay's start to its arrival."""
+        """Kills the relay and sends a message. Returns the seconds from the relay's restart to delivery."""
         relay = self.servers[1].daemon
         relay.kill()
         self._load(self._single, bodies(1, self._size), 1)
@@ -181,7 +181,7 @@ class Line:
 
 @contextmanager
 def line(setup: Setup, size: int, rest: float) -> Iterator[Line]:
-    """Fresh servers that one message has crossed, and that were then left alone for `rest` seconds."""
+    """Starts three fresh servers, sends one message through them, and lets them idle for `rest` seconds."""
     with scratch() as root, ExitStack() as cleanup:
         servers: list[Server] = []
         for name in "ABC":

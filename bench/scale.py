@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
-"""Measures how waypost's costs grow: each experiment at its full size, and at a tenth of that.
+"""Measures how waypost's costs grow, by running each experiment at full size and at a tenth of that.
 
-Together they take some minutes and several gigabytes of memory and of disk under $TMPDIR. They want a quiet
-Linux machine with strace. It builds waypost unless $WAYPOST names a binary. Messages are 256 bytes, and
-every one is checked.
+All the experiments together take some minutes, and several gigabytes of memory and of disk under $TMPDIR.
+They need a quiet Linux machine with strace. The script builds waypost unless $WAYPOST names a binary.
+Messages are 256 bytes, and every one is checked. A figure that misses its target points to a regression.
 """
 
 import argparse
@@ -23,22 +23,22 @@ import machine
 import mesh
 import traffic
 from figures import markdown, number, percentile, verdict
-from machine import PATIENCE, BenchError, came_true, disk_use, end, free_ports, say, wait_until
+from machine import WAIT_LIMIT, BenchError, disk_use, end, free_ports, poll_until, say, wait_until
 from mesh import Site
 
 NO_AGENT = 3
 
-# The seconds allowed for a step whose length is what is being measured.
-LONG = 10 * PATIENCE
+# The time-out, in seconds, of a step whose duration is being measured.
+LONG = 10 * WAIT_LIMIT
 
-# A rate that is at least this share of another is no slower, as far as two runs can tell.
+# Runs vary, so a rate counts as no slower than another if it is at least this fraction of it.
 AS_FAST = 0.9
 
 
 @dataclass(frozen=True)
 class Size:
     divisor: int
-    # The seconds for which an idle agent is watched, and those that a folder is given to shrink.
+    # The seconds for which an idle agent is observed, and the seconds that a folder is given to shrink.
     idle: float = 5
     shrink: float = 60
 
@@ -49,16 +49,16 @@ class Size:
 @dataclass(frozen=True)
 class Figure:
     title: str
-    # A list has a figure for each site. None stands for what did not happen in time.
+    # A list has one value for each site. None means that the step timed out.
     value: float | list[float] | None
     under: float | None = None
     at_least: float | None = None
-    # Whether the target is to be no slower than at a tenth of the size.
+    # Whether the target is a rate no slower than that at a tenth of the size.
     keeps_pace: bool = False
 
     def target(self, tenth: "Figure") -> tuple[str, bool | None]:
-        """The target in words, and whether it is met."""
-        # NaN meets no target.
+        """Returns a description of the target, and whether it is met."""
+        # A missing value becomes NaN, which fails every comparison.
         value, small = (each.value if isinstance(each.value, float) else math.nan for each in (self, tenth))
         if self.under is not None:
             return f"under {self.under:g}", value < self.under
@@ -87,11 +87,14 @@ def idle_cpu(sites: list[Site], seconds: float) -> list[float]:
 
 
 def restart(site: Site) -> float:
-    """The seconds from a start after `kill -9` until a send is accepted. Its message joins the old ones."""
+    """Kills and starts the agent, and returns the seconds from the start until a send is accepted.
+
+    The message goes to the queue `old`.
+    """
 
     def accepted() -> bool:
         sent = subprocess.run(
-            site.command("send old kept"), capture_output=True, check=False, timeout=PATIENCE
+            site.command("send old kept"), capture_output=True, check=False, timeout=WAIT_LIMIT
         )
         if sent.returncode not in (0, NO_AGENT):
             raise BenchError(f"a send after the restart failed: {sent.stderr.decode()}")
@@ -105,7 +108,7 @@ def restart(site: Site) -> float:
 
 
 def emptying(place: str, site: Site, size: Size, empty: Callable[[], float]) -> Figures:
-    """Restarts a site that holds a backlog, has `empty` take that away, and watches the folder shrink."""
+    """Restarts a site with a backlog, removes the backlog with `empty`, and watches the folder shrink."""
     yield Figure(f"{place}: kill -9 to first accepted send, s", restart(site), under=1)
     full = disk_use(site.folder).allocated
     with traffic.probe(site, site) as probe:
@@ -113,7 +116,7 @@ def emptying(place: str, site: Site, size: Size, empty: Callable[[], float]) -> 
             rate = empty()
         start = time.perf_counter()
         with probe.trickle() as shrinking:
-            shrank = came_true(lambda: disk_use(site.folder).allocated < full / 10, size.shrink)
+            shrank = poll_until(lambda: disk_use(site.folder).allocated < full / 10, size.shrink)
             seconds = time.perf_counter() - start
     left = disk_use(site.folder)
     if site.run("recv old --follow --timeout 0s") != "kept\n" * 2:
@@ -131,7 +134,7 @@ def emptying(place: str, site: Site, size: Size, empty: Callable[[], float]) -> 
 def backlog(size: Size) -> Figures:
     """A backlog waits in its origin's outbox, and then in its queue at a second site.
 
-    Each site keeps a message from before the backlog and one from after it in another queue.
+    In the queue `old`, each site keeps one message from before the backlog and one from after it.
     """
     count = size.of(10_000_000)
     yield Figure("Messages", count)
@@ -180,7 +183,10 @@ def lines(size: Size) -> Figures:
 
 
 def hub(size: Size) -> Figures:
-    """One hub whose leaves and consumers are each a process. A queue with no consumer holds a message."""
+    """One hub with many leaves and consumers, each a separate process.
+
+    Each queue that has no consumer holds one message.
+    """
     peers, queues, consumers = size.of(500), size.of(10_000), size.of(1000)
     yield from (Figure("Peers", peers), Figure("Queues", queues), Figure("Waiting consumers", consumers))
     with mesh.temporary_mesh() as star, ExitStack() as cleanup:
@@ -191,12 +197,12 @@ def hub(size: Size) -> Figures:
         centre.agent.start()
         list(threads.map(centre.run, (f"send queue-{place} first" for place in range(queues))))
 
-        # The peers are up before the hub, so that the time to link is not that of starting them.
+        # The peers start before the hub, so that their start-up time is not counted as time to link.
         centre.agent.kill()
         list(threads.map(lambda spoke: spoke.agent.start(), spokes))
         start = time.perf_counter()
         centre.agent.start()
-        wait_until("all are linked", lambda: centre.links() == peers, LONG)
+        wait_until("all the peers are linked", lambda: centre.links() == peers, LONG)
         yield Figure("Hub's start to all linked, s", time.perf_counter() - start)
 
         # A consumer that has printed its first message is known to be waiting for the next.
@@ -233,7 +239,7 @@ def idle(size: Size) -> Figures:
         traffic.stream(alone, alone, count)
         traffic.stream(origin, destination, count)
         wait_until("the last receipt is back", lambda: origin.ask("status")["outbox"] == 0)
-        # What tidying the traffic leaves to do is not idling.
+        # Let the clean-up after the traffic finish, so that it is not counted as idle work.
         time.sleep(size.idle / 2)
         sites = {"No link": alone, "One link": origin, "Two links": relay}
         for (what, site), share in zip(sites.items(), idle_cpu(list(sites.values()), size.idle), strict=True):
@@ -242,16 +248,16 @@ def idle(size: Size) -> Figures:
 
 
 def urgent(size: Size) -> Figures:
-    """Single messages cross three sites while bulk of normal priority goes as fast as it can."""
+    """Urgent single messages cross three sites while bulk of normal priority flows at full speed."""
     count = size.of(2_000_000)
     yield Figure("Bulk messages", count)
     with (
         mesh.line(3) as (origin, _, destination),
-        traffic.probe(origin, destination, "very-high") as pressing,
+        traffic.probe(origin, destination, "very-high") as high,
         traffic.probe(origin, destination) as plain,
     ):
-        yield from latency_figures("No bulk", pressing.latencies_ms(200))
-        with pressing.trickle() as overtaking, plain.trickle() as waiting:
+        yield from latency_figures("No bulk", high.latencies_ms(200))
+        with high.trickle() as overtaking, plain.trickle() as waiting:
             rate = traffic.stream(origin, destination, count)
     yield Figure("Bulk, messages/s", rate)
     yield Figure("Urgent messages", len(overtaking))
@@ -274,13 +280,13 @@ def slow_disk(size: Size) -> Figures:
 
 
 def publish(size: Size) -> Figures:
-    """Publishing to one subscriber at the next site, beside sending to its queue: medians of five runs."""
+    """Compares publishing to one subscriber at the next site with sending to its queue, over five runs."""
     count, sent, published = size.of(500_000), [], []
     yield Figure("Messages", count)
     with mesh.line(2) as (origin, destination):
         destination.run("subscription add bench.* --queue bulk")
         wait_until("the publisher knows", lambda: any(site["subscriptions"] for site in origin.ask("sites")))
-        # They take turns, so that a change in the machine's speed falls on both.
+        # The two alternate, so that a change in the machine's speed affects both.
         for _ in range(5):
             sent.append(traffic.stream(origin, destination, count))
             published.append(traffic.stream(origin, destination, count, "bench.bulk"))
@@ -307,12 +313,12 @@ def file(size: Size) -> Figures:
         marks = [time.perf_counter()]
         origin.run(f"send files@{destination.name} --file", sent)
         marks.append(time.perf_counter())
-        wait_until("it has arrived", lambda: destination.queued("files") == 1, LONG)
+        wait_until("the file has arrived", lambda: destination.queued("files") == 1, LONG)
         marks.append(time.perf_counter())
         saved = destination.run("recv files --save", root / "saved").strip()
         marks.append(time.perf_counter())
         mesh.output(["cmp", str(sent), saved])
-        for step, (begun, done) in zip(("Handing in", "Crossing", "Saving"), pairwise(marks), strict=True):
+        for step, (begun, done) in zip(("Submitting", "Crossing", "Saving"), pairwise(marks), strict=True):
             yield Figure(f"{step}, MB/s", megabytes / (done - begun))
         yield Figure("All three, MB/s", megabytes / (marks[-1] - marks[0]))
         yield Figure("Most memory of any agent, MiB", max(it.agent.peak_mib() for it in sites), under=100)

@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Measures waypost and NATS JetStream in turn, over three sites, and says which targets are met.
+"""Measures waypost and NATS JetStream in turn, over three sites, and compares the results with targets.
 
-It takes some minutes, and wants a quiet Linux machine. It builds waypost unless $WAYPOST names a binary, and
-unpacks Debian's nats-server under target/ unless $NATS_SERVER names one. The stores are put under $TMPDIR.
+A run takes some minutes, and needs a quiet Linux machine. The script builds waypost unless $WAYPOST names a
+binary, and unpacks Debian's nats-server under target/ unless $NATS_SERVER names one. The stores are put under
+$TMPDIR.
 """
 
 import argparse
@@ -28,11 +29,11 @@ SIZES = {"small": 256, "large": 16 << 10}
 SENDERS = 100
 ROLES = ("origin", "relay", "destination")
 
-# The seconds that servers are left alone before they are measured. A NATS leaf link compresses for its first
-# second or so, until it knows that its round trip is short, and on random bodies that only slows it.
+# The seconds for which servers idle before they are measured. A NATS leaf link compresses for about its first
+# second, until it has measured a short round trip, and compression only slows random bodies down.
 REST = 1.5
 
-# The messages in a run: fewer for the slower, so that every run takes a few seconds.
+# The messages in each run. Slower systems get fewer, so that every run takes a few seconds.
 COUNTS = {
     "waypost": {"small": 500_000, "large": 20_000, "single": 2000, "senders": 50_000, "backlog": 200_000},
     "nats": {"small": 200_000, "large": 15_000, "single": 2000, "senders": 20_000},
@@ -45,7 +46,7 @@ Figures = Iterator[tuple[str, float]]
 
 @dataclass(frozen=True)
 class Target:
-    """A bound on waypost's median: on the figure itself, or on its ratio to that of `against`."""
+    """A bound on waypost's median, or on its ratio to the median of the system `against`."""
 
     words: str
     holds: Callable[[float], bool]
@@ -116,7 +117,7 @@ def waypost_restart(rest: float) -> Figures:
 
 
 def waypost_disk(count: int) -> Figures:
-    """Each site is measured while it holds the whole backlog."""
+    """Measures each site's disk use while that site stores the whole backlog."""
     with mesh.line(3) as (origin, relay, destination):
         destination.agent.kill()
         traffic.fill(origin, destination, count)
@@ -135,9 +136,9 @@ def nats_pipelined(setup: Setup, measure: str, count: int, rest: float) -> Figur
         yield measure, rate.messages_per_s * (SIZES[measure] / 1e6 if measure == "large" else 1)
         yield f"client_cores_{measure}", rate.client_cores
         if measure == "small":
-            # NATS has no command of its own here, so both of waypost's ways are held against this one.
+            # NATS has no counterpart of `send --lines`, so that row is compared with the same rate.
             yield "lines", rate.messages_per_s
-            # Its streams keep what they have passed on, so every server now holds the whole backlog.
+            # NATS streams keep the messages that they have passed on, so every server has the whole backlog.
             for role, server in zip(ROLES, line.servers, strict=True):
                 yield from disk_figures(role, server.folder, count)
 
@@ -155,14 +156,14 @@ def nats_speed(setup: Setup, counts: Counts, rest: float) -> Figures:
 
 
 def nats_restart(rest: float) -> Figures:
-    """It waits on a timer, and so is not measured again with syncs."""
+    """Measures idle memory and a relay's restart. A timer dominates the restart, so syncing is not tried."""
     with nats_line.line(Setup(), SIZES["small"], rest) as line:
         yield "memory", max(server.daemon.resident_mib() for server in line.servers)
         yield "restart", line.relay_restart()
 
 
 def try_settings(reference: Setup, measure: str, count: int) -> dict[Setup, float]:
-    """One short run of each way to publish, and then of each way to read with the best of those."""
+    """Tries each way to publish in a short run, and then each way to read with the best way to publish."""
     tried: dict[Setup, float] = {}
 
     def best_of(setups: list[Setup]) -> Setup:
@@ -192,8 +193,8 @@ class Comparison:
                     reference, measure, self._counts[system][measure] // 3
                 )
 
-    def _rival(self, system: str, measure: str) -> Setup:
-        """The fastest settings but the reference. They are run afresh, since a trial may be lucky."""
+    def _best_other(self, system: str, measure: str) -> Setup:
+        """The fastest settings other than the reference. They are run again, since one trial may be lucky."""
         tried = self._tried[system, measure]
         return max((setup for setup in tried if setup != self._references[system]), key=tried.__getitem__)
 
@@ -206,7 +207,7 @@ class Comparison:
             for measure in SIZES:
                 self._record(
                     f"{system}_tuned",
-                    nats_pipelined(self._rival(system, measure), measure, counts[measure], rest),
+                    nats_pipelined(self._best_other(system, measure), measure, counts[measure], rest),
                 )
         self._record("nats", nats_restart(rest))
 
@@ -243,13 +244,13 @@ class Comparison:
                 "system": system,
                 "reference": self._summary(system, measure),
                 "tuned": self._summary(f"{system}_tuned", measure),
-                "settings": str(self._rival(system, measure)),
+                "settings": str(self._best_other(system, measure)),
                 "ratio_to_best": min(self._ratio(measure, each) for each in (system, f"{system}_tuned")),
                 "trials": {str(setup): figure for setup, figure in tried.items()},
             }
 
     def client_cores(self) -> dict[str, float]:
-        """The most of a core that the NATS client took, in any run of each kind."""
+        """The largest fraction of a core that the NATS client used in any run of each kind."""
         return {
             measure: max(
                 max(runs) for (_, name), runs in self._samples.items() if name == f"client_cores_{measure}"
@@ -277,7 +278,7 @@ def describe(results: dict[str, Any]) -> str:
         ),
     )
     tuned = markdown(
-        ["Measure", "Of", "Reference", "Best other settings", "Which", "waypost to the better"],
+        ["Measure", "System", "Reference", "Best other settings", "Those settings", "Ratio to the best"],
         (
             [
                 ROWS[row["measure"]][0],
@@ -294,7 +295,7 @@ def describe(results: dict[str, Any]) -> str:
     return (
         f"{results['waypost']} and NATS {results['nats']}, on {results['machine']}.\n"
         f"Median (range) of {results['rounds']}. Every message arrived. A ratio is waypost's median "
-        f"over that of the target's peer, or else of NATS.\n\n{targets}\n\n{tuned}\n\n"
+        f"over that of the system in its target, or else of NATS.\n\n{targets}\n\n{tuned}\n\n"
         f"The NATS client took at most {cores['small']:.2f} of a core at 256 B, "
         f"{cores['large']:.2f} at 16 KiB, and {cores['senders']:.2f} as {SENDERS} senders."
     )

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
-"""Runs four real agents under mixed load while they are killed and their links are cut, and has history.py
-check what the applications saw.
+"""Runs four real agents under mixed load while killing them and cutting their links.
 
-`shop` reaches `hq` through `east` or `west`. `west` is never killed, so that a leak has the whole run to show
-there. It needs Linux, and builds waypost unless $WAYPOST names a binary.
+history.py then checks what the applications saw. `shop` reaches `hq` through `east` or `west`. `west` is
+never killed, so that a leak has the whole run in which to show. The script needs Linux, and builds waypost
+unless $WAYPOST names a binary.
 """
 
 import argparse
@@ -16,20 +16,20 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from figures import markdown, number
-from history import LEVELS, History, judge, quarters
-from machine import HOST, PATIENCE, TARGET, came_true, disk_use, free_ports, run_main, say, wait_until
+from history import GROWTH_LIMITS, History, print_violations, quarters
+from machine import HOST, TARGET, WAIT_LIMIT, disk_use, free_ports, poll_until, run_main, say, wait_until
 from mesh import Mesh, Site, temporary_mesh
 from soak_load import Load
 from soak_wire import Wire, carrying
 
 SITES = "hq", "east", "west", "shop"
-SPARED = "west"
+NEVER_KILLED = "west"
 LINKS = ("east", "hq", "quic"), ("west", "hq", "auto"), ("shop", "east", "tcp"), ("shop", "west", "quic")
 SUBSCRIBERS = "shop", "east", "west"
 
-# In seconds: the mean time between two faults, and the longest that an agent or a link stays down. A silent
-# link is given up after 9 s, so some cuts are noticed and some are not. A short run shrinks all three.
-BETWEEN_FAULTS, LONGEST_DEATH, LONGEST_CUT = 4, 5, 20
+# In seconds: the mean time between faults, and the longest that an agent or a link stays down. An agent
+# declares a silent link down after 9 s, so it notices some cuts and not others. A short run scales all three.
+BETWEEN_FAULTS, LONGEST_DOWNTIME, LONGEST_CUT = 4, 5, 20
 
 
 def build(mesh: Mesh, load: Load) -> tuple[dict[str, Site], list[Wire]]:
@@ -73,7 +73,7 @@ def start_load(load: Load, sites: dict[str, Site]) -> None:
 
 
 class Faults:
-    """Breaks things and mends them, and measures each agent once a second."""
+    """Injects and repairs faults, and samples each agent's resource use once a second."""
 
     def __init__(self, load: Load, sites: list[Site], wires: list[Wire], seconds: float) -> None:
         self._load, self._sites, self._wires = load, sites, wires
@@ -83,9 +83,9 @@ class Faults:
         self._plan = sched.scheduler()
 
     def run(self) -> None:
-        """Returns with everything mended."""
+        """Runs until the time is up and every fault has been repaired."""
         self._sample()
-        self._plan.enter(BETWEEN_FAULTS * self._scale, 0, self._strike)
+        self._plan.enter(BETWEEN_FAULTS * self._scale, 0, self._inject_fault)
         self._plan.run()
 
     def _sample(self) -> None:
@@ -101,27 +101,27 @@ class Faults:
         if time.monotonic() < self._end:
             self._plan.enter(1, 0, self._sample)
 
-    def _strike(self) -> None:
+    def _inject_fault(self) -> None:
         if time.monotonic() >= self._end:
             return
         site, wire = (
-            random.choice([it for it in self._sites if it.name != SPARED]),
+            random.choice([it for it in self._sites if it.name != NEVER_KILLED]),
             random.choice(self._wires),
         )
         if random.random() < 0.6 and site in self._running:
-            # This fails if the agent has ended by itself, which a kill would hide.
+            # This raises an error if the agent has exited by itself, which the kill would otherwise hide.
             site.agent.descriptors()
             site.agent.kill()
             self._running.remove(site)
             self._load.note("killed", site=site.name)
-            self._plan.enter(random.uniform(0.2, LONGEST_DEATH) * self._scale, 0, self._revive, (site,))
+            self._plan.enter(random.uniform(0.2, LONGEST_DOWNTIME) * self._scale, 0, self._restart, (site,))
         elif not wire.is_cut:
             wire.is_cut = True
             self._load.note("cut", link=wire.name)
             self._plan.enter(random.uniform(0.2, LONGEST_CUT) * self._scale, 0, self._mend, (wire,))
-        self._plan.enter(random.expovariate(1 / BETWEEN_FAULTS) * self._scale, 0, self._strike)
+        self._plan.enter(random.expovariate(1 / BETWEEN_FAULTS) * self._scale, 0, self._inject_fault)
 
-    def _revive(self, site: Site) -> None:
+    def _restart(self, site: Site) -> None:
         site.agent.start()
         self._running.append(site)
 
@@ -130,7 +130,8 @@ class Faults:
         self._load.note("mended", link=wire.name)
 
 
-def holds(site: Site) -> dict[str, int]:
+def pending(site: Site) -> dict[str, int]:
+    """The counters that must all be zero once the site has finished its work."""
     status = site.ask("status")
     return {
         field: status[field] for field in ("outbox", "in_transit", "arriving", "dead", "stored_bytes")
@@ -159,12 +160,12 @@ def soak(seconds: float, out: Path) -> None:
 
         def is_settled() -> bool:
             load.check()
-            return not load.is_sending() and not any(any(holds(site).values()) for site in mesh.sites)
+            return not load.is_sending() and not any(any(pending(site).values()) for site in mesh.sites)
 
         load.stop_sending()
-        came_true(is_settled, PATIENCE)
+        poll_until(is_settled, WAIT_LIMIT)
         for site in mesh.sites:
-            load.note("ended", site=site.name, holds=holds(site))
+            load.note("ended", site=site.name, holds=pending(site))
         load.finish()
 
 
@@ -176,12 +177,12 @@ def report(history: History) -> None:
         f"attempt), {len(events['outcome']):,} outcomes, "
         f"{len(events['killed'])} kills, {len(events['cut'])} cuts"
     )
-    print("\nThe median of the second quarter, that of the last, and the peak:\n")
+    print("\nMedian of the second quarter, median of the last quarter, and peak:\n")
     rows = []
     for site, samples in history.samples().items():
-        figures = ([*quarters(samples, it), max(sample[it] for sample in samples)] for it in LEVELS)
+        figures = ([*quarters(samples, it), max(sample[it] for sample in samples)] for it in GROWTH_LIMITS)
         rows.append([site, *(", ".join(map(number, three)) for three in figures)])
-    print(markdown(["site", *LEVELS], rows), end="\n\n")
+    print(markdown(["site", *GROWTH_LIMITS], rows), end="\n\n")
 
 
 def main() -> None:
@@ -194,7 +195,7 @@ def main() -> None:
     soak(options.seconds, options.out)
     history = History.read(options.out / "history.jsonl")
     report(history)
-    sys.exit(0 if judge(history) else 1)
+    sys.exit(0 if print_violations(history) else 1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The applications of a soak. Each notes in the history what it hands in and is handed, and judges none."""
+"""The applications that load a soak. Each records what it sends and receives, and history.py checks that."""
 
 import hashlib
 import json
@@ -16,12 +16,12 @@ from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
-from machine import HOST, PATIENCE, BenchError, end
+from machine import HOST, WAIT_LIMIT, BenchError, end
 from mesh import Site
 
 NO_AGENT = 3
 
-# The seconds between two tries at an agent that is away.
+# The seconds between attempts to reach an agent that is down.
 RETRY = 0.2
 
 
@@ -30,12 +30,12 @@ def digest(body: bytes) -> str:
 
 
 def text() -> bytes:
-    """A body that no other equals. A server's reply is the same in capitals."""
+    """A unique random body. Every server in the soak replies with the body in upper case."""
     return b"body" + os.urandom(random.choice([12, 100, 100, 1000])).hex().encode()
 
 
 class Load:
-    """Each application has a thread. Senders go on until `stop_sending`, and consumers until `finish`."""
+    """Runs each application on a thread. Senders run until `stop_sending`, and consumers until `finish`."""
 
     def __init__(self, history: IO[str], root: Path, cleanup: ExitStack) -> None:
         self._history, self._root, self._cleanup = history, root, cleanup
@@ -65,11 +65,11 @@ class Load:
         return any(sender.is_alive() for sender in self._senders)
 
     def finish(self) -> None:
-        """Ends the `recv` commands, and waits until all that they printed is in the history."""
+        """Stops the `recv` commands, and waits until everything that they printed is in the history."""
         for process in self._commands:
             process.terminate()
         for reader in self._readers:
-            reader.join(PATIENCE)
+            reader.join(WAIT_LIMIT)
 
     def close(self) -> None:
         with self._lock:
@@ -101,7 +101,9 @@ class Load:
         self.note("received", queue=address, digest=digest(body), id=name, attempt=attempt)
 
     def _spawn(self, site: Site, arguments: str) -> tuple[IO[bytes], Iterator[bytes]]:
-        """A command's stdin, and the lines of its stdout. It must outlast every crash of its agent."""
+        """Starts a command that must survive every crash of its agent. Returns its stdin and its output
+        lines.
+        """
         pipe = subprocess.PIPE
         with (self._root / "commands.log").open("ab") as log:
             process = subprocess.Popen(site.command(arguments), stdin=pipe, stdout=pipe, stderr=log)
@@ -118,10 +120,10 @@ class Load:
         return process.stdin, lines()
 
     def _http(self, site: Site, method: str, route: str, body: bytes = b"") -> tuple[int, bytes]:
-        """Asks until the agent answers."""
+        """Makes an HTTP request, and repeats it until the agent gives an answer other than 503."""
         headers = {"Authorization": f"Bearer {(site.folder / 'http.token').read_text().strip()}"}
         while not self._over.is_set():
-            connection = HTTPConnection(HOST, self.http_ports[site.name], timeout=PATIENCE)
+            connection = HTTPConnection(HOST, self.http_ports[site.name], timeout=WAIT_LIMIT)
             with suppress(ConnectionError, HTTPException):
                 connection.request(method, f"/v1/{route}", body, headers)
                 response = connection.getresponse()
@@ -137,7 +139,7 @@ class Load:
         return json.loads(answer)
 
     def send_lines(self, site: Site, command: str, queues: list[str], per_second: float, most: int) -> None:
-        """`send`, `publish` or `call`, with up to `most` lines at a time."""
+        """Runs `send`, `publish` or `call` with `--lines`, and writes up to `most` lines at a time."""
         flow, is_call = f"{site.name}: {command}", command.startswith("call")
         self.note("flow", flow=flow, queues=queues, by_door=is_call)
         stdin, ids = self._spawn(site, f"{command} --lines")
@@ -174,7 +176,7 @@ class Load:
         self._senders.append(self._run(send))
 
     def send_by_http(self, site: Site, verb: str, address: str, per_second: float) -> None:
-        """`verb` is `send` or `call`. A request that gets no answer is repeated under its dedup id."""
+        """`verb` is `send` or `call`. An unanswered request is repeated with the same dedup id."""
         flow = f"{site.name}: POST {verb}/{address}"
         self.note("flow", flow=flow, queues=[address], by_door=True)
         requests: queue.SimpleQueue[str | None] = queue.SimpleQueue()
@@ -199,7 +201,7 @@ class Load:
         self._senders += map(self._run, [send, poll])
 
     def receive(self, site: Site, name: str) -> None:
-        """`recv`, of messages or of outcomes."""
+        """Runs `recv` on the queue `name`, which holds either messages or the outcomes of requests."""
         _, lines = self._spawn(site, f"recv {name} --follow --json")
 
         def read() -> None:
@@ -234,9 +236,9 @@ class Load:
         self._run(take)
 
     def trigger(self, site: Site, name: str) -> str:
-        """Returns the table for the site's config. Its command tells of each run through a named pipe."""
+        """Returns a [[trigger]] table for the site's config. Its command reports each run on a named pipe."""
         os.mkfifo(pipe := self._root / f"{site.name}.{name}")
-        # Open for writing too, it does not end between two commands.
+        # The pipe is opened for writing too, so that it does not reach end of file between two commands.
         runs = os.fdopen(os.open(pipe, os.O_RDWR), "rb")
 
         def read() -> None:
@@ -249,13 +251,13 @@ class Load:
         return f"[[trigger]]\nqueue = '{name}'\ncommand = {json.dumps(['sh', '-c', script, str(pipe)])}\n"
 
     def webhook(self, site: Site, name: str) -> str:
-        """Returns the table for the site's config."""
+        """Starts a web server, and returns a [[webhook]] table for the site's config that posts to it."""
         received = self._received
 
         class Hook(BaseHTTPRequestHandler):
             def do_POST(self) -> None:
                 length = int(self.headers.get("Content-Length", -1))
-                # An agent that is killed may leave half of a request.
+                # An agent that is killed may leave an incomplete request.
                 if length < 0 or len(body := self.rfile.read(length)) < length:
                     return
                 message, attempt = self.headers["Idempotency-Key"], int(self.headers["Waypost-Attempt"])

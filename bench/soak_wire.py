@@ -1,4 +1,4 @@
-"""A line between two sites that can be cut: a forwarder of UDP and TCP on loopback."""
+"""A link for the soak that can be cut: a forwarder of UDP and TCP on loopback."""
 
 import asyncio
 import threading
@@ -18,8 +18,11 @@ class _Datagrams(asyncio.DatagramProtocol):
 
 
 class Wire:
-    """Leads from `port` to `target`, for one dialler. While it is cut, datagrams vanish without a word, and a
-    TCP connection ends with the first bytes that it would have carried."""
+    """Forwards one dialler's traffic from `port` to `target`.
+
+    While the wire is cut, datagrams are silently dropped, and a TCP connection is closed as soon as it
+    carries any data.
+    """
 
     def __init__(self, name: str, port: int, target: int) -> None:
         self.name, self.port, self._target = name, port, target

@@ -1,4 +1,4 @@
-"""Traffic through `send --lines` and `recv`. Every byte that comes out is compared with what went in."""
+"""Sends and receives benchmark traffic with `send --lines` and `recv`, and checks every byte that arrives."""
 
 import fcntl
 import os
@@ -12,19 +12,19 @@ from functools import cache
 from itertools import cycle
 from typing import IO, NamedTuple
 
-from machine import PATIENCE, BenchError, end
+from machine import WAIT_LIMIT, BenchError, end
 from mesh import Site
 
 SIZE = 256
 LINE = SIZE + 1
 CHUNK_LINES = 1000
 
-# A long run repeats its lines after this many chunks: 64 MB, which is further than compressors look back.
+# A long run repeats its lines after this many chunks. That is 64 MB, more than a compressor's window.
 CHUNKS = 250
 
 
 def random_lines(count: int) -> bytes:
-    """Lines of any bytes but line ends, and those that could start a byte order mark."""
+    """Lines of random bytes, without line ends or bytes that could start a byte order mark."""
     text = bytearray(os.urandom(count * LINE).translate(bytes.maketrans(b"\r\n\xef\xfe\xff", b"abcde")))
     text[SIZE::LINE] = b"\n" * count
     return bytes(text)
@@ -36,7 +36,7 @@ def _pool() -> list[bytes]:
 
 
 def _chunks(count: int) -> Iterator[bytes]:
-    """The same `count` lines at every call. They are made before the call returns, and so are not timed."""
+    """The same `count` lines at every call. They are generated eagerly, so that is not timed."""
     starts = range(0, count, CHUNK_LINES)
     return (chunk[: (count - start) * LINE] for start, chunk in zip(starts, cycle(_pool())))
 
@@ -55,14 +55,16 @@ class Piped(NamedTuple):
 
 @contextmanager
 def _piped(site: Site, arguments: str) -> Iterator[Piped]:
-    """A `recv` with a pipe from its stdout, or a `send` or `publish` with one to its stdin."""
+    """Runs `recv` with a pipe from its stdout, or `send` or `publish` with a pipe to its stdin."""
     ends = (subprocess.PIPE, subprocess.DEVNULL)
     stdin, stdout = ends[::-1] if arguments.startswith("recv") else ends
-    process = subprocess.Popen(site.command(f"{arguments} --timeout {PATIENCE}s"), stdin=stdin, stdout=stdout)
+    process = subprocess.Popen(
+        site.command(f"{arguments} --timeout {WAIT_LIMIT}s"), stdin=stdin, stdout=stdout
+    )
     pipe = process.stdin or process.stdout
     assert pipe
     try:
-        # With a large pipe this program wakes seldom, and leaves the cores to the agents.
+        # A large pipe lets this script wake seldom, which leaves the cores to the agents.
         fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
         yield Piped(process, pipe)
     finally:
@@ -72,14 +74,14 @@ def _piped(site: Site, arguments: str) -> Iterator[Piped]:
 
 
 def _feed(sender: Piped, chunks: Iterator[bytes]) -> None:
-    # If the command has ended, its status says more.
+    # If the command has exited, `finish` reports its status, which says more than a broken pipe.
     with suppress(BrokenPipeError):
         sender.pipe.writelines(chunks)
     sender.finish()
 
 
 def _check(receiver: Piped, chunks: Iterator[bytes]) -> float:
-    """Returns the time at which the last line came."""
+    """Reads and checks every chunk, and returns the time at which the last one arrived."""
     for place, chunk in enumerate(chunks):
         if receiver.pipe.read(len(chunk)) != chunk:
             raise BenchError(f"some message after the first {place * CHUNK_LINES} is missing or wrong")
@@ -89,7 +91,7 @@ def _check(receiver: Piped, chunks: Iterator[bytes]) -> float:
 
 
 def fill(origin: Site, destination: Site, count: int) -> float:
-    """Sends to the queue `bulk`. Returns the messages a second that the origin stored."""
+    """Sends `count` messages to the queue `bulk`. Returns the messages stored per second at the origin."""
     chunks, start = _chunks(count), time.perf_counter()
     with _piped(origin, f"send bulk@{destination.name} --lines") as sender:
         _feed(sender, chunks)
@@ -97,7 +99,7 @@ def fill(origin: Site, destination: Site, count: int) -> float:
 
 
 def drain(site: Site, count: int) -> float:
-    """Takes what `fill` sent, and checks that nothing is left. Returns the messages a second."""
+    """Receives what `fill` sent, and checks that nothing is left. Returns the messages per second."""
     chunks, start = _chunks(count), time.perf_counter()
     with _piped(site, f"recv bulk --count {count}") as receiver:
         seconds = _check(receiver, chunks) - start
@@ -107,17 +109,17 @@ def drain(site: Site, count: int) -> float:
 
 def _check_empty(site: Site) -> None:
     if extra := site.queued("bulk"):
-        raise BenchError(f"{extra} messages more arrived than were sent")
+        raise BenchError(f"{extra} more messages arrived than were sent")
 
 
 def stream(origin: Site, destination: Site, count: int, topic: str | None = None) -> float:
-    """Sends and receives at once. Returns the messages a second, from the first sent to the last received.
+    """Sends and receives concurrently. Returns the messages per second, from first sent to last received.
 
-    With a topic they are published, and the destination's queue `bulk` must subscribe to it.
+    With a `topic` the messages are published, and the destination's queue `bulk` must subscribe to it.
     """
     command = f"publish {topic}" if topic else f"send bulk@{destination.name}"
     sent, expected = _chunks(count), _chunks(count)
-    # The commands are ended before the thread is waited for, so that it cannot be stuck on a pipe.
+    # The commands are killed before the thread is joined, so that the thread cannot stay blocked on a pipe.
     with ThreadPoolExecutor(1) as thread, ExitStack() as commands:
         receiver = commands.enter_context(_piped(destination, f"recv bulk --count {count}"))
         start = time.perf_counter()
@@ -155,7 +157,7 @@ class Probe(NamedTuple):
 
     @contextmanager
     def trickle(self) -> Iterator[list[float]]:
-        """Passes messages 10 ms apart while the block runs, and at least one. Yields their latencies."""
+        """Sends a message every 10 ms while the block runs, and at least one. Yields their latencies."""
         latencies: list[float] = []
         over = threading.Event()
 
@@ -178,7 +180,7 @@ class Probe(NamedTuple):
 
 @contextmanager
 def probe(origin: Site, destination: Site, priority: str = "normal") -> Iterator[Probe]:
-    """A probe that one message has already passed."""
+    """Connects a probe, and warms it up with one message."""
     queue = f"probe-{os.urandom(4).hex()}"
     with (
         _piped(origin, f"send {queue}@{destination.name} --lines --priority {priority}") as sender,

@@ -1,4 +1,4 @@
-# Example alerts. The times suit sites that are meant to be online; lengthen them for sites that seldom are.
+# Example Prometheus alerts. The times suit sites that are normally online; lengthen them for sites that seldom are.
 
 groups:
   - name: waypost-site
@@ -10,7 +10,7 @@ groups:
         annotations:
           summary: "The agent at {{ $labels.instance }} does not answer"
 
-      # One rule covers all that `waypost doctor` knows of, and takes its severity from the finding.
+      # This rule covers every problem that `waypost doctor` can find, and takes its severity from the finding.
       - alert: WaypostFinding
         expr: waypost_findings > 0
         for: 5m
@@ -50,7 +50,7 @@ groups:
         annotations:
           summary: "Messages under the contract {{ $labels.contract }} were late or refused"
 
-  # These need the `fleet` parameter. Sites that are only cut off by an unreachable one raise no alert of their own.
+  # These rules need the `fleet` parameter. A site that is only cut off behind an unreachable site raises no alert.
   - name: waypost-fleet
     rules:
       - alert: WaypostSiteInTrouble

@@ -1,4 +1,4 @@
-# Scrapes one site, and through it the whole fleet. Give it a token that can only look, beside this file:
+# Scrapes one site, and through it the whole fleet. Create a read-only token next to this file:
 #   waypost token create prometheus --look > prometheus.token
 
 rule_files: [alerts.yml]
@@ -8,7 +8,7 @@ scrape_configs:
     scrape_interval: 1m
     authorization:
       credentials_file: prometheus.token
-    # Leave this out at any further site that you scrape, or each will ask all the others too.
+    # Set this for only one of the sites that you scrape. Every site that has it polls all the others.
     params:
       fleet: ["true"]
     static_configs:

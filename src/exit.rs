@@ -1,4 +1,4 @@
-//! The exit statuses that scripts rely on.
+//! The exit statuses that scripts rely on, and the mapping from errors to them.
 
 use std::fmt;
 
@@ -7,7 +7,7 @@ use waypost_mcl::{Error, ErrorKind};
 /// Why a command did not succeed. The number is its exit status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Exit {
-    /// Anything that has no status of its own.
+    /// Any error that has no more specific status.
     Error = 1,
     /// The arguments are wrong.
     Usage = 2,

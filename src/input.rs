@@ -1,4 +1,5 @@
-//! The bodies and headers that a user gives a command.
+//! Reads the body and headers of a message from the command line, a file or stdin, for `send`, `publish`, `call` and
+//! `reply`.
 
 use std::ffi::OsString;
 use std::fs::{File, Metadata};
@@ -13,7 +14,7 @@ use futures_util::{Stream, TryStreamExt};
 use tokio::io::AsyncRead;
 use tokio_util::codec::FramedRead;
 use waypost_doors::lines::Lines;
-use waypost_doors::words::header;
+use waypost_doors::parse::header;
 use waypost_mcl::limits::BODY;
 use waypost_mcl::{Client, Content};
 
@@ -23,22 +24,23 @@ use waypost_doors::file_name;
 
 #[derive(clap::Args)]
 pub(crate) struct Input {
-    /// The body, taken exactly [default: all of stdin]
+    /// The message body, exactly as given [default: all of stdin]
     #[arg(allow_negative_numbers = true)]
     body: Option<OsString>,
-    /// Send this file, of any size, with its name in the header "filename"; it is copied before the id prints
+    /// Send this file, of any size, with its name in the header "filename"; the agent has its own copy once the id is
+    /// printed
     #[arg(long, value_name = "PATH", conflicts_with = "body")]
     file: Option<PathBuf>,
     /// Add a header; may be repeated
     #[arg(long = "header", value_name = "NAME=VALUE", value_parser = header)]
     headers: Vec<(String, String)>,
-    /// Accept an empty body, which is otherwise taken for a mistake
+    /// Allow an empty body, which is otherwise refused as a likely mistake
     #[arg(long)]
     allow_empty: bool,
 }
 
 impl Input {
-    /// Checks what can be checked before anything is read.
+    /// Checks the headers, before any input is read.
     pub(crate) fn check(&self) -> anyhow::Result<()> {
         self.content(Vec::new()).check().map_err(|invalid| Exit::Usage.because(invalid))
     }
@@ -49,7 +51,7 @@ impl Input {
         content
     }
 
-    /// The one message that the argument, the file or stdin holds. What is large is copied to the agent.
+    /// Reads one message from the argument, the file or stdin. A large body is uploaded to the agent.
     pub(crate) async fn whole(&self, client: &Client, timeout: Option<Duration>) -> anyhow::Result<Content> {
         let mut content = match (&self.body, &self.file) {
             (Some(body), _) => Content::new(body.clone().into_vec()),
@@ -63,10 +65,13 @@ impl Input {
             "the body is empty; give one as an argument or on stdin, or pass --allow-empty"
         );
         content.headers.clone_from(&self.headers);
-        Ok(self.file.as_deref().and_then(Path::file_name).into_iter().fold(content, file_name::attach))
+        Ok(match self.file.as_deref().and_then(Path::file_name) {
+            Some(name) => file_name::attach(content, name),
+            None => content,
+        })
     }
 
-    /// A message for each line of stdin, as the lines come.
+    /// Yields a message for each line of stdin, as soon as the line is read.
     pub(crate) fn lines(&self) -> impl Stream<Item = anyhow::Result<Content>> {
         FramedRead::new(stdin(), Lines::new(self.allow_empty)).map_ok(|line| self.content(line)).err_into()
     }
@@ -75,8 +80,8 @@ impl Input {
 async fn from_file(client: &Client, path: &Path, timeout: Option<Duration>) -> anyhow::Result<Content> {
     let file = tokio::fs::File::open(path).await?;
     let metadata = file.metadata().await?;
-    ensure!(!metadata.is_dir(), "it is a folder; pack it first, with tar for one");
-    // Pipes, and the files of /proc, do not know their size.
+    ensure!(!metadata.is_dir(), "it is a folder; pack it into one file first, for example with tar");
+    // Pipes and the files in /proc do not report a true size.
     let size = Some(metadata.len()).filter(|&size| metadata.is_file() && size > BODY as u64);
     let original = Original::of(file.try_clone().await?.into_std().await)?;
     upload(client, file, size, original, timeout).await
@@ -98,10 +103,10 @@ async fn upload(
     timeout: Option<Duration>,
 ) -> anyhow::Result<Content> {
     let source = bytes_bar("copying", size).wrap_async_read(source);
-    let (content, upload) = client.upload_for_now(source, size).timeout(timeout).await?;
+    let (content, upload) = client.upload_with_guard(source, size).timeout(timeout).await?;
     if let Some(original) = original {
         let copy = content.clone();
-        let is_intact = tokio::task::spawn_blocking(move || original.still_holds(&copy)).await??;
+        let is_intact = tokio::task::spawn_blocking(move || original.matches(&copy)).await??;
         ensure!(
             is_intact,
             "it changed while it was read, so nothing was sent; send it again once it is complete"
@@ -124,10 +129,11 @@ impl Original {
         Ok(if before.is_file() { Some(Self { start: file.stream_position()?, file, before }) } else { None })
     }
 
-    /// Whether the bytes that were read are those of one version of the file. A file that only grows passes.
+    /// Whether `copy` is a consistent snapshot of the file. A file that was only appended to passes.
     ///
-    /// The file is read again, because its time of change is coarse, can be set back, and misses writes through a mapping.
-    fn still_holds(mut self, copy: &Content) -> std::io::Result<bool> {
+    /// The file is read again, because its modification time is coarse, can be set back, and misses writes through a
+    /// memory mapping.
+    fn matches(mut self, copy: &Content) -> std::io::Result<bool> {
         let size = copy.large.as_ref().map_or(copy.body.len() as u64, |large| large.size);
         let after = self.file.metadata()?;
         if after.len() < self.before.len() {
@@ -137,7 +143,7 @@ impl Original {
             if after.modified()? != self.before.modified()? {
                 return Ok(false);
             }
-            // The files of /proc and /sys state a size that is not theirs, and differ each time that they are read.
+            // Files in /proc and /sys report a false size, and differ on every read, so they cannot be checked.
             if self.start + size != after.len() {
                 return Ok(true);
             }

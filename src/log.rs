@@ -1,4 +1,7 @@
-//! The agent's log. A thread writes it to stderr, so a reader that is slow, stopped or gone never holds the agent up.
+//! The agent's log.
+//!
+//! A separate thread writes the lines to stderr, so a reader that is slow, stopped or gone never blocks the agent. If
+//! the agent's final error cannot be written, it is saved in the site's folder and logged at the next start.
 
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Write, stderr};
@@ -14,19 +17,19 @@ use tracing_subscriber::fmt::MakeWriter;
 use waypost_site::LAST_ERROR;
 use waypost_site::spool::Spool;
 
-/// The most bytes of lines that wait for the reader. Beyond them the oldest are dropped, and counted.
-const WAITING_BYTES: usize = 256 << 10;
+/// The most bytes of lines that are buffered for the reader. Beyond that, the oldest lines are dropped and counted.
+const BUFFER_BYTES: usize = 256 << 10;
 
-/// How long an agent that is ending waits for its last lines to be read.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// How long a stopping agent waits for its last lines to be written.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 static LOG: OnceLock<Log> = OnceLock::new();
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub(crate) enum Format {
-    /// For people
+    /// Plain text, for people
     Text,
-    /// An object on each line, with timestamp, level and message
+    /// One JSON object on each line, with timestamp, level and message
     Json,
 }
 
@@ -36,15 +39,15 @@ struct Log {
     last_error: PathBuf,
 }
 
-/// Sends all that is logged from now on to stderr. `dir` is the site's folder.
+/// Starts logging to stderr, and installs the panic hook. `dir` is the site's folder.
 pub(crate) fn start(format: Format, dir: &Path) -> io::Result<()> {
     let mut output = Output { stderr: duplicate_stderr()?, format, failed: 0 };
-    let lines = Spool::new("log", WAITING_BYTES, move |lines, dropped| output.write(lines, dropped))?;
+    let lines = Spool::new("log", BUFFER_BYTES, move |lines, dropped| output.write(lines, dropped))?;
     let log = LOG.get_or_init(|| Log { lines, format, last_error: dir.join(LAST_ERROR) });
     tracing::dispatcher::set_global_default(formatter(format, move || log)).map_err(io::Error::other)?;
-    // The usual hook would wait for the reader, and leave the lines before the panic unwritten.
+    // The default hook would block on the reader, and leave the lines before the panic unwritten.
     std::panic::set_hook(Box::new(|panic| {
-        // A door is restarted. Anywhere else, no part of the agent may carry on beside a broken invariant.
+        // A door that panics is restarted. Any other panic means a broken invariant, so the whole process aborts.
         if waypost_doors::is_door_thread() {
             return tracing::error!("{}", panic.to_string().escape_debug());
         }
@@ -52,14 +55,17 @@ pub(crate) fn start(format: Format, dir: &Path) -> io::Result<()> {
         std::process::abort();
     }));
     if let Ok(error) = fs::read_to_string(&log.last_error) {
-        tracing::error!("the last agent ended while its log was not being read: {}", error.trim_end());
+        tracing::error!(
+            "the previous run of the agent ended with an error that it could not log: {}",
+            error.trim_end()
+        );
         let _ = fs::remove_file(&log.last_error);
     }
     Ok(())
 }
 
-/// Writes out the log, with the error that ends the process if there is one. Returns `false`, and does nothing, if the
-/// process has no log.
+/// Flushes the log, after adding the error that ends the process if there is one. Returns `false` if the log was never
+/// started.
 pub(crate) fn end(error: Option<&str>) -> bool {
     LOG.get().map(|log| log.end(error)).is_some()
 }
@@ -71,7 +77,7 @@ impl Log {
             (Some(error), Format::Text) => self.push(format!("error: {error}\n").into()),
             (Some(error), Format::Json) => tracing::error!("{error}"),
         }
-        let is_written = self.lines.flush(PATIENCE) || (widen_pipe() && self.lines.flush(PATIENCE));
+        let is_written = self.lines.flush(FLUSH_TIMEOUT) || (widen_pipe() && self.lines.flush(FLUSH_TIMEOUT));
         if let Some(error) = error.filter(|_| !is_written || is_reader_gone()) {
             let file =
                 File::options().write(true).create(true).truncate(true).mode(0o600).open(&self.last_error);
@@ -85,7 +91,7 @@ impl Log {
     }
 }
 
-/// The formatter writes each line in one call.
+/// The formatter writes each line in a single call, so each call queues one whole line.
 impl Write for &Log {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         self.push(line.into());
@@ -98,7 +104,7 @@ impl Write for &Log {
 }
 
 fn formatter(format: Format, writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) -> Dispatch {
-    // A failed write would be reported on stderr, which could wait or panic.
+    // By default a failed write is reported on stderr, which could block or panic.
     let builder = tracing_subscriber::fmt().with_writer(writer).with_target(false).log_internal_errors(false);
     match format {
         Format::Text => builder.with_ansi(stderr().is_terminal()).finish().into(),
@@ -106,7 +112,7 @@ fn formatter(format: Format, writer: impl for<'a> MakeWriter<'a> + Send + Sync +
     }
 }
 
-/// The standard handle has a lock, which the thread would hold while it waits.
+/// Duplicates stderr. The standard handle has a lock, which the log thread would hold while it is blocked.
 fn duplicate_stderr() -> io::Result<Stderr> {
     Ok(Stderr(Arc::new(stderr().as_fd().try_clone_to_owned()?.into())))
 }
@@ -118,7 +124,7 @@ impl Write for Stderr {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         loop {
             match (&*self.0).write(bytes) {
-                // Some parents hand down a pipe that does not block.
+                // The parent process may have made the pipe non-blocking.
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     poll(&mut [PollFd::new(&self.0, PollFlags::OUT)], None)?;
                 }
@@ -132,11 +138,11 @@ impl Write for Stderr {
     }
 }
 
-/// The thread's end of the log.
+/// The state of the thread that writes the log.
 struct Output {
     stderr: Stderr,
     format: Format,
-    /// The lines that could not be written, and that the log has not yet told of.
+    /// How many lines could not be written, and have not yet been reported as dropped.
     failed: u64,
 }
 
@@ -144,14 +150,18 @@ impl Output {
     fn write(&mut self, lines: Vec<Vec<u8>>, dropped: u64) {
         let missed = std::mem::take(&mut self.failed) + dropped;
         if missed > 0 {
-            // This line must stand where the others are missing, and not wait behind the later ones.
+            // The warning bypasses the buffer, so that it appears where the lines are missing.
             let stderr = self.stderr.clone();
             tracing::dispatcher::with_default(&formatter(self.format, move || stderr.clone()), || {
-                tracing::warn!("{missed} lines of the log were dropped, because stderr did not take them");
+                tracing::warn!(
+                    "{missed} lines of the log were dropped, because stderr was blocked or failed"
+                );
             });
         }
         let written = lines.iter().take_while(|line| self.stderr.write_all(line).is_ok()).count();
-        self.failed = (lines.len() - written) as u64 + if written == 0 { missed } else { 0 };
+        // If no line could be written, then the warning was probably not written either.
+        let unreported = if written == 0 { missed } else { 0 };
+        self.failed = (lines.len() - written) as u64 + unreported;
     }
 }
 
@@ -162,10 +172,10 @@ fn is_reader_gone() -> bool {
         && polled[0].revents().intersects(PollFlags::ERR | PollFlags::HUP)
 }
 
-/// Makes room in a full pipe for all the lines that wait, so that its reader finds them after the agent has gone.
+/// Enlarges a full pipe to fit all buffered lines, so that its reader can still read them after the agent has exited.
 #[cfg(target_os = "linux")]
 fn widen_pipe() -> bool {
-    rustix::pipe::fcntl_setpipe_size(stderr(), 4 * WAITING_BYTES).is_ok()
+    rustix::pipe::fcntl_setpipe_size(stderr(), 4 * BUFFER_BYTES).is_ok()
 }
 
 #[cfg(not(target_os = "linux"))]

@@ -1,4 +1,5 @@
-//! The `waypost` command.
+//! The `waypost` command. This file parses the arguments and turns the result into an exit status; each subcommand is
+//! in [`commands`].
 
 mod commands;
 mod exit;
@@ -14,15 +15,15 @@ use clap::Parser;
 use crate::commands::{Command, Target};
 use crate::exit::Exit;
 
-/// The system's allocator took a seventh of an agent's time.
+/// mimalloc is used because an agent spends about a seventh of its time in the system allocator.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const AFTER_HELP: &str = "\
 Examples:
   waypost demo                           see a request cross three sites
-  waypost init --site hq                 found a mesh, then run `waypost agent`
-  waypost send orders@hq 'two crates'    hand a message to this site's agent
+  waypost init --site hq                 create a mesh; then run `waypost agent`
+  waypost send orders@hq 'two crates'    send a message to the queue orders at hq
   waypost recv orders                    at hq: print it
 
 Exit status: 0 done, 1 error, 2 usage, 3 no agent answers, 4 nothing yet, 5 the message or request failed.";
@@ -52,7 +53,7 @@ fn run(cli: Cli) -> anyhow::Result<()> {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start up")?;
     let result = runtime.block_on(cli.command.run(&cli.target));
-    // A read of stdin cannot be interrupted, and an orderly shutdown would wait for it.
+    // A read of stdin cannot be interrupted, and a normal shutdown of the runtime would wait for it.
     runtime.shutdown_background();
     result
 }

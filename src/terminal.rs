@@ -1,4 +1,5 @@
-//! Results to stdout, remarks to stderr, and the signals that ask a command to end.
+//! Terminal I/O for all commands: results go to stdout, and everything else to stderr. This module also catches Ctrl-C
+//! and SIGTERM.
 
 use std::fmt::Display;
 use std::fs::File;
@@ -10,26 +11,26 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rustix::event::{PollFd, PollFlags, poll};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// Tells the user something that is not the result. A closed stderr is no reason to stop.
+/// Prints a line to stderr. A failure is ignored, since a closed stderr is no reason to stop.
 pub(crate) fn say(remark: impl Display) {
     let _ = io::stderr().write_all(format!("{remark}\n").as_bytes());
 }
 
-/// A bar on stderr for so many bytes, if that is a terminal. It vanishes when it is dropped.
+/// A progress bar for `size` bytes. It shows if stderr is a terminal, and is cleared when it is dropped.
 pub(crate) fn bytes_bar(what: &'static str, size: Option<u64>) -> ProgressBar {
     let template = if size.is_some() {
         "{msg} {wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left"
     } else {
         "{msg} {bytes}, {bytes_per_sec}"
     };
-    let style = ProgressStyle::with_template(template).expect("the template is sound");
+    let style = ProgressStyle::with_template(template).expect("the template is valid");
     size.map_or_else(ProgressBar::no_length, ProgressBar::new)
         .with_style(style)
         .with_message(what)
         .with_finish(ProgressFinish::AndClear)
 }
 
-/// Text from elsewhere, with the characters that could steer a terminal spelt out.
+/// Escapes the control characters in untrusted text, so that it is safe to print on a terminal.
 pub(crate) fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {
@@ -40,17 +41,18 @@ pub(crate) fn printable(text: &str) -> String {
 
 /// A write to stdout that did not complete.
 #[derive(Debug, thiserror::Error)]
-#[error("cannot write to stdout ({cause}); check the program or file that it leads to")]
+#[error("cannot write to stdout ({cause}); check the pipe or file that the output goes to")]
 pub(crate) struct Unwritten {
-    /// How many bytes went out before it failed.
+    /// How many bytes were written before the failure.
     pub(crate) after: usize,
     cause: io::Error,
 }
 
-/// Writes to stdout, unbuffered. A slow reader holds up only the caller, not the connection to the agent.
+/// Writes to stdout, unbuffered. A slow reader blocks only the caller, not the connection to the agent.
 pub(crate) async fn print(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<(), Unwritten> {
     let write = move || {
-        // The standard handle takes some failures for success, and messages are acknowledged on this word.
+        // The standard handle reports some failures as success, and messages are acknowledged on the strength of this
+        // result.
         let stdout = io::stdout().as_fd().try_clone_to_owned();
         let mut stdout = File::from(stdout.map_err(|cause| Unwritten { after: 0, cause })?);
         let (bytes, mut after) = (bytes.as_ref(), 0);
@@ -59,7 +61,7 @@ pub(crate) async fn print(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<()
                 Ok(0) => return Err(Unwritten { after, cause: io::ErrorKind::WriteZero.into() }),
                 Ok(written) => after += written,
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
-                // Some parents hand down a pipe that does not block. If this wait fails, so does the next write.
+                // The parent process may have made the pipe non-blocking. If `poll` fails, the next write fails too.
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
                     let _ = poll(&mut [PollFd::new(&stdout, PollFlags::OUT)], None);
                 }
@@ -76,7 +78,7 @@ pub(crate) async fn print_line(text: impl Display) -> Result<(), Unwritten> {
     print(format!("{text}\n")).await
 }
 
-/// Ctrl-C and SIGTERM. Once this exists they no longer end the process, and none is missed.
+/// Catches Ctrl-C and SIGTERM. Once one of these is created, the signals do not end the process, and none is missed.
 pub(crate) struct Interrupt([Signal; 2]);
 
 impl Interrupt {
@@ -93,7 +95,7 @@ impl Interrupt {
         }
     }
 
-    /// Runs `work`, unless a signal comes first.
+    /// Runs `work`, and returns `None` if a signal arrives first.
     pub(crate) async fn unless<T>(&mut self, work: impl IntoFuture<Output = T>) -> Option<T> {
         tokio::select! {
             biased;

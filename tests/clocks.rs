@@ -1,9 +1,9 @@
-//! Agents whose system clocks are wrong, or jump.
+//! Tests of agents whose system clocks are wrong, or jump.
 //!
-//! Run it with `cargo test --test clocks`. It needs `faketime`, `strace`, and the right to make a user namespace. The
-//! machine's own clock is never touched.
+//! Run them with `cargo test --test clocks`. They need `faketime`, `strace`, and permission to create a user namespace.
+//! The machine's own clock is never changed.
 
-#[expect(dead_code, unused_imports, reason = "the tests of the mesh use the rest")]
+#[expect(dead_code, unused_imports, reason = "this binary uses only part of the harness")]
 #[path = "mesh/harness/mod.rs"]
 mod harness;
 
@@ -16,35 +16,36 @@ use rustix::process::Signal;
 
 const YEAR: i64 = 365 * 86_400 + 21_600;
 
-/// The offset that puts a clock in the first hour of 1970.
+/// The offset in seconds that puts a clock in the first hour of 1970.
 fn back_to_1970() -> i64 {
     600 - SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs() as i64
 }
 
-/// Puts the site's clock so many seconds ahead of the true one, at once.
+/// Sets the site's clock `seconds` ahead of the true time, with immediate effect.
 fn set_clock(site: &Site, seconds: i64) {
     fs::write(site.scratch("clock.new"), format!("{seconds:+}\n")).unwrap();
     fs::rename(site.scratch("clock.new"), site.scratch("clock")).unwrap();
 }
 
-/// As on a real machine, the date is wrong and the monotonic clock is not.
+/// Starts the agent with its date `seconds` ahead. As on a real machine, the monotonic clock is unaffected.
 fn start(site: &Site, seconds: i64) -> Process {
-    start_by(Invocation::of("env"), site, seconds)
+    start_under_faketime(Invocation::of("env"), site, seconds)
 }
 
-/// What the kernel says of the date.
+/// Whether the kernel reports the system clock as synchronised.
 #[derive(Clone, Copy)]
 enum Kernel {
     Synchronised,
     Unsynchronised,
 }
 
-/// Starts the agent as if the machine had been rebooted. systemd-timesyncd's flag file is there, whatever `kernel` says.
+/// Starts the agent as if the machine had been rebooted. The flag file of systemd-timesyncd always exists, so the agent
+/// can learn the truth only from `kernel`.
 fn start_after_reboot(site: &Site, seconds: i64, kernel: Kernel) -> Process {
     fs::write(site.scratch("boot"), hex::encode(rand::random::<[u8; 16]>())).unwrap();
     let script = "mount --bind \"$0\" /proc/sys/kernel/random/boot_id; mount -t tmpfs none /run
         mkdir -p /run/systemd/timesync; touch /run/systemd/timesync/synchronized; exec \"$@\"";
-    // strace answers in the kernel's place, with a `struct timex` as far as its largest error, in microseconds.
+    // strace fakes the result of `clock_adjtime`: the start of a `struct timex`, up to `maxerror` in microseconds.
     let error: i64 = match kernel {
         Kernel::Synchronised => 20_000,
         Kernel::Unsynchronised => 16_000_000,
@@ -58,12 +59,12 @@ fn start_after_reboot(site: &Site, seconds: i64, kernel: Kernel) -> Process {
             &format!("--inject=clock_adjtime:retval=0:poke_exit=@arg2={timex}"),
             "env",
         ]);
-    start_by(machine, site, seconds)
+    start_under_faketime(machine, site, seconds)
 }
 
-/// `env` is a command that ends with the program `env`.
-fn start_by(env: Invocation, site: &Site, seconds: i64) -> Process {
-    // The command itself would stay as the agent's parent, so only its library is used.
+/// Starts the agent under libfaketime. `env` is a command whose last word is the program `env`.
+fn start_under_faketime(env: Invocation, site: &Site, seconds: i64) -> Process {
+    // The `faketime` command would stay as the agent's parent process, so only its library is used.
     let library = Invocation::of("faketime").args(["-m", "-f", "+0", "printenv", "LD_PRELOAD"]).ok();
     set_clock(site, seconds);
     let agent =
@@ -73,23 +74,23 @@ fn start_by(env: Invocation, site: &Site, seconds: i64) -> Process {
             .env("FAKETIME_NO_CACHE", "1")
             .env("FAKETIME_DONT_FAKE_MONOTONIC", "1")
             .spawn();
-    agent.wait_to_say("is ready");
-    assert_believes(site, &agent, seconds);
+    agent.wait_for_stderr("is ready");
+    assert_clock_offset(site, &agent, seconds);
     agent
 }
 
-/// Checks, by the date in its log, that the agent is really deceived.
+/// Checks, by a timestamp in the agent's log, that the agent's clock really is `seconds` ahead.
 #[track_caller]
-fn assert_believes(site: &Site, agent: &Process, seconds: i64) {
+fn assert_clock_offset(site: &Site, agent: &Process, seconds: i64) {
     let reloads = || agent.stderr().matches("reloaded").count();
     let before = reloads();
     site.ok("reload");
     wait_until("the reload is logged", || reloads() > before);
     let log = agent.stderr();
-    let stamp = log.lines().rfind(|line| line.contains("reloaded")).unwrap().split(' ').next().unwrap();
-    let [believed, actual] = [humantime::parse_rfc3339(stamp).unwrap(), SystemTime::now()]
+    let timestamp = log.lines().rfind(|line| line.contains("reloaded")).unwrap().split(' ').next().unwrap();
+    let [logged, actual] = [humantime::parse_rfc3339(timestamp).unwrap(), SystemTime::now()]
         .map(|date| date.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_secs() as i64);
-    assert!((believed - actual - seconds).abs() < 60, "{stamp}");
+    assert!((logged - actual - seconds).abs() < 60, "{timestamp}");
 }
 
 fn stop(agent: Process) -> String {
@@ -109,7 +110,7 @@ fn line(transport: &str) -> [Site; 3] {
 }
 
 #[test]
-fn sites_in_1970_today_and_ten_years_on_link_and_expire_nothing_early() {
+fn sites_with_clocks_decades_apart_link_and_expire_nothing_early() {
     for (transport, clocks) in
         [("quic", [back_to_1970(), 0, 10 * YEAR]), ("tcp", [10 * YEAR, back_to_1970(), 0])]
     {
@@ -120,10 +121,10 @@ fn sites_in_1970_today_and_ten_years_on_link_and_expire_nothing_early() {
             from.send_numbered(&format!("orders@{} --ttl 10m", to.name), 0..100);
             to.recv_numbered("orders", 0..100);
 
-            // Time still passes.
+            // A time to live still runs out, and does not run out early.
             let sent = Instant::now();
             from.ok(&format!("send brief@{} x --ttl 1s", to.name));
-            wait_until("it has expired", || from.count("dead") + to.count("dead") > 0);
+            wait_until("the message has expired", || from.count("dead") + to.count("dead") > 0);
             assert!(sent.elapsed() >= Duration::from_secs(1));
             assert!(from.ok("dead purge --all") != to.ok("dead purge --all"));
         }
@@ -132,14 +133,14 @@ fn sites_in_1970_today_and_ten_years_on_link_and_expire_nothing_early() {
 }
 
 #[test]
-fn clocks_that_jump_under_load_end_no_link_lease_or_life() {
+fn clock_jumps_under_load_end_no_link_lease_or_ttl() {
     for transport in ["quic", "tcp"] {
         let sites = line(transport);
         let agents = sites.each_ref().map(|site| start(site, 0));
         let [hq, _, shop] = &sites;
         shop.wait_for_path(&["relay", "hq"]);
         shop.ok("send held@hq leased");
-        let lease = hq.json("recv held --lease 10m")["lease"].as_str().unwrap().to_owned();
+        let lease = hq.recv_lease("held --lease 10m");
         for options in ["waits@hq x --ttl 10m", "later@hq x --delay 10m", "mail@away x --ttl 10m"] {
             shop.ok(&format!("send {options}"));
         }
@@ -152,7 +153,7 @@ fn clocks_that_jump_under_load_end_no_link_lease_or_life() {
         {
             input.write_all(numbered(1000 * step..1000 * (step + 1)).as_bytes()).unwrap();
             set_clock(&sites[step % 3], seconds);
-            assert_believes(&sites[step % 3], &agents[step % 3], seconds);
+            assert_clock_offset(&sites[step % 3], &agents[step % 3], seconds);
         }
         drop(input);
 
@@ -167,7 +168,7 @@ fn clocks_that_jump_under_load_end_no_link_lease_or_life() {
 }
 
 #[test]
-fn two_neighbours_that_restart_or_reboot_a_year_ahead_expire_and_forget_nothing() {
+fn restart_or_reboot_a_year_ahead_keeps_messages_and_dedup_ids() {
     let [hq, relay, _] = line("quic");
     hq.configure("[queue.log]\nretention = '7d'");
     let both = |start: &dyn Fn(&Site) -> Process| {
@@ -181,7 +182,7 @@ fn two_neighbours_that_restart_or_reboot_a_year_ahead_expire_and_forget_nothing(
     hq.ok("send waits x --ttl 30d");
     hq.ok("send log entry");
 
-    // The third start finds a date that the kernel vouched for, and must not take its own for another.
+    // The third start finds a stored date that was synchronised, and must not trust its own unsynchronised date.
     let starts: [&dyn Fn(&Site) -> Process; 3] =
         [&|site| start(site, YEAR), &|site| start_after_reboot(site, 0, Kernel::Synchronised), &|site| {
             start_after_reboot(site, YEAR, Kernel::Unsynchronised)
@@ -196,7 +197,7 @@ fn two_neighbours_that_restart_or_reboot_a_year_ahead_expire_and_forget_nothing(
 }
 
 #[test]
-fn the_time_across_a_reboot_counts_if_the_kernel_vouches_for_both_dates() {
+fn downtime_across_reboot_counts_if_both_dates_are_synchronised() {
     let site = Mesh::new().found("hq");
     let agent = start_after_reboot(&site, 0, Kernel::Synchronised);
     site.ok("send brief x --ttl 1h");
@@ -207,7 +208,7 @@ fn the_time_across_a_reboot_counts_if_the_kernel_vouches_for_both_dates() {
 }
 
 #[test]
-fn a_restart_under_another_date_expires_nothing_even_if_the_neighbour_agrees() {
+fn restart_with_wrong_date_expires_nothing_even_if_neighbour_agrees() {
     let [hq, shop, _] = line("quic");
     let both = |clocks: [i64; 2]| {
         let agents = [start(&hq, clocks[0]), start(&shop, clocks[1])];

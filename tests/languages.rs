@@ -1,7 +1,9 @@
-//! The doors, from other languages and over TLS. It needs curl, Python with standardwebhooks, Java and openssl.
+//! Tests the doors from other languages and over TLS, and runs the examples in their manual pages.
+//!
+//! Run them with `cargo test --test languages`. They need curl, Python with standardwebhooks, Java and openssl.
 
 #[path = "mesh/harness/mod.rs"]
-#[expect(dead_code, unused_imports, reason = "these tests need only some of it")]
+#[expect(dead_code, unused_imports, reason = "this binary uses only part of the harness")]
 mod harness;
 
 use std::fs;
@@ -14,7 +16,7 @@ fn example(interpreter: &str, name: &str) -> Invocation {
 }
 
 #[test]
-fn each_example_calls_serves_and_polls() {
+fn each_language_example_calls_serves_and_polls() {
     let mut site = Mesh::new().found("hq");
     let api = site.serve_http("");
     let url = format!("http://{}", api.address());
@@ -26,19 +28,19 @@ fn each_example_calls_serves_and_polls() {
 }
 
 #[test]
-fn the_library_of_standard_webhooks_accepts_a_webhooks_own_signature_and_no_other() {
+fn standard_webhooks_library_accepts_only_the_matching_secret() {
     let (mut site, port) = (Mesh::new().found("hq.example"), Port::reserve());
     let url = format!("url = 'http://{}/'", port.address());
     site.configure(&format!("[[webhook]]\nqueue = 'true'\n{url}\n[[webhook]]\nqueue = 'false'\n{url}"));
     site.start();
     let secret = site.dir.join("webhook.true.secret");
-    harness::wait_until("the key is made", || secret.exists());
+    harness::wait_until("the secret is created", || secret.exists());
     let _hook = example("python3", "webhook.py").arg(port.address().port().to_string()).arg(&secret).spawn();
     assert_eq!(site.ok(r#"call true {"item":"tea"}"#), "TEA");
     site.ok(r#"send false {"item":"tea"}"#);
-    site.agent().wait_to_say("answered 401");
+    site.agent().wait_for_stderr("answered 401");
 
-    // While a key is being changed, the old one signs too.
+    // During a rotation the file holds two secrets, and the webhook signs with both.
     let old = fs::read_to_string(&secret).unwrap();
     fs::write(&secret, format!("\u{feff}another long secret\r\n{old}")).unwrap();
     site.ok("reload");
@@ -46,8 +48,8 @@ fn the_library_of_standard_webhooks_accepts_a_webhooks_own_signature_and_no_othe
 }
 
 #[test]
-fn the_pages_on_doors_hold() {
-    for page in ["docs/http.md", "docs/doors.md", "docs/folders.md"] {
+fn door_page_examples_run() {
+    for page in ["docs/reference/http.md", "docs/reference/doors.md", "docs/reference/folders.md"] {
         let text = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(page)).unwrap();
         let (mut site, ports) = (Mesh::new().found("hq"), [(); 3].map(|()| Port::reserve()));
         let text = ["7480", "8080", "8081"].iter().zip(&ports).fold(text, |text, (port, ours)| {
@@ -72,7 +74,8 @@ fn the_pages_on_doors_hold() {
     }
 }
 
-fn certify(site: &Site, name: &str) {
+/// Creates a self-signed certificate for 127.0.0.1 in the site's folder, as `name`.pem and `name`.key.
+fn create_certificate(site: &Site, name: &str) {
     let arguments = format!(
         "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -keyout {name}.key -out {name}.pem \
          -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
@@ -81,12 +84,12 @@ fn certify(site: &Site, name: &str) {
 }
 
 #[test]
-fn tls_is_served_and_a_servers_certificate_is_checked() {
-    let (mut site, trusting, wary) = (Mesh::new().found("hq"), Web::reserve(), Web::reserve());
-    ["api", "other"].into_iter().for_each(|name| certify(&site, name));
+fn api_serves_tls_and_doors_verify_server_certificates() {
+    let (mut site, trusting, untrusting) = (Mesh::new().found("hq"), Web::reserve(), Web::reserve());
+    ["api", "other"].into_iter().for_each(|name| create_certificate(&site, name));
     let api = site.serve_http("certificate_file = 'api.pem'\nkey_file = 'api.key'");
     let url = format!("https://{}", api.address());
-    for (port, name) in [(&trusting, "api"), (&wary, "other")] {
+    for (port, name) in [(&trusting, "api"), (&untrusting, "other")] {
         site.configure(&format!("[[deferred_http]]\nlisten = '{}'\nto = '{name}'", port.address()));
         site.configure(&format!(
             "[[deferred_http]]\nqueue = '{name}'\nserver = '{url}'\nca_file = '{name}.pem'"
@@ -100,6 +103,6 @@ fn tls_is_served_and_a_servers_certificate_is_checked() {
     );
 
     assert_eq!(trusting.get("/healthz").is(200).text(), "ok\n");
-    wary.with("prefer", "respond-async").get("/healthz").is(202);
-    site.agent().wait_to_say("invalid peer certificate");
+    untrusting.with("prefer", "respond-async").get("/healthz").is(202);
+    site.agent().wait_for_stderr("invalid peer certificate");
 }

@@ -1,21 +1,22 @@
-//! Two machines, as network namespaces, with the kernel's own interfaces, filters and names.
+//! Tests links between two network namespaces, with the kernel's own interfaces, firewall and name resolution. It also
+//! has the `doctor` tests that need a small file system or a false clock.
 //!
-//! Run it with `cargo test --test namespaces`. It needs iproute2, faketime, the kernel's `tbf` queue, and the right to
-//! make a user namespace, and fails without them.
+//! Run them with `cargo test --test namespaces`. They need iproute2, faketime, the kernel's `tbf` queue, and permission
+//! to create a user namespace, and fail without them.
 
-#[expect(dead_code, unused_imports, reason = "the tests of the mesh use the rest")]
+#[expect(dead_code, unused_imports, reason = "this binary uses only part of the harness")]
 #[path = "mesh/harness/mod.rs"]
 mod harness;
 
 use std::fs;
 
-use harness::{Invocation, Mesh, Process, Site, noise, wait_until};
+use harness::{Invocation, Mesh, Process, Site, random_bytes, wait_until};
 
-/// A namespace, which lasts as long as the process that holds it.
+/// A network and mount namespace, which a child process keeps alive.
 struct Machine(Process);
 
 impl Machine {
-    /// Two with no interface but their own loopback.
+    /// Creates two machines, each with only a loopback interface.
     fn pair() -> [Self; 2] {
         let first = Self::hold(Invocation::of("unshare").arg("--map-root-user"));
         let second = Self::hold(first.command("unshare"));
@@ -39,7 +40,7 @@ impl Machine {
         self.command("sh").arg("-ec").arg(script).ok()
     }
 
-    /// Joins it to `other` by a new interface on each, with addresses that end in 1 here and 2 there.
+    /// Connects this machine to `other` with a veth pair. The address ends in 1 on this machine and in 2 on the other.
     fn wire(&self, other: &Self, name: &str, prefix: &str, bits: u8) {
         self.sh(&format!("ip link add name {name} type veth peer name {name} netns {}", other.0.id()));
         let at_once = if prefix.contains(':') { "nodad" } else { "" };
@@ -50,7 +51,7 @@ impl Machine {
         }
     }
 
-    /// Clients need not be in the namespace, since they find the agent by a file.
+    /// Starts the site's agent on this machine. Clients can stay outside the namespace, because they use a Unix socket.
     fn agent(&self, site: &Site) -> Process {
         let agent =
             self.command(env!("CARGO_BIN_EXE_waypost")).arg("agent").arg("--dir").arg(&site.dir).spawn();
@@ -59,7 +60,7 @@ impl Machine {
     }
 }
 
-/// Hq listens on every interface, and the ship dials `address` with these further keys.
+/// Sets up hq, which listens on every interface, and a ship that dials `address` with the TOML `keys`.
 fn sites(address: &str, keys: &str) -> [Site; 2] {
     let [hq, ship] = ["hq", "ship"].map(|name| Mesh::new().blank(name));
     hq.ok("init --site hq");
@@ -70,7 +71,7 @@ fn sites(address: &str, keys: &str) -> [Site; 2] {
 }
 
 #[track_caller]
-fn converse(hq: &Site, ship: &Site) {
+fn exchange_messages(hq: &Site, ship: &Site) {
     ship.send_numbered("logs@hq", 0..500);
     hq.ok("send orders@ship course");
     hq.recv_numbered("logs", 0..500);
@@ -78,51 +79,51 @@ fn converse(hq: &Site, ship: &Site) {
 }
 
 #[test]
-fn a_link_outlasts_a_new_address_and_a_firewall_that_comes_and_goes() {
+fn link_survives_an_address_change_and_a_temporary_udp_block() {
     let ([shore, sea], [hq, ship]) = (Machine::pair(), sites("10.7.0.1:7400", ""));
     shore.wire(&sea, "sat0", "10.7.0.", 24);
-    // A slow line with a short queue, which delays every burst and drops some of it.
+    // The link is slow and has a short queue, so it delays every burst and drops part of it.
     for machine in [&shore, &sea] {
         machine.sh("tc qdisc add dev sat0 root tbf rate 1mbit burst 3000 limit 6000");
     }
     let (_hq, agent) = (shore.agent(&hq), sea.agent(&ship));
-    converse(&hq, &ship);
+    exchange_messages(&hq, &ship);
 
-    let file = noise(1, 100_000);
+    let file = random_bytes(1, 100_000);
     ship.send_file("files@hq", "survey", &file);
     hq.recv_file("files", &file);
     let queue = sea.sh("tc -s qdisc show dev sat0");
     assert!(queue.contains("(dropped ") && !queue.contains("(dropped 0,"), "the line lost nothing: {queue}");
 
     sea.sh("ip address del 10.7.0.2/24 dev sat0; ip address add 10.7.0.3/24 dev sat0");
-    converse(&hq, &ship);
+    exchange_messages(&hq, &ship);
 
     shore.sh("ip rule add ipproto udp blackhole");
-    converse(&hq, &ship);
-    agent.wait_to_say("so the link uses TCP");
+    exchange_messages(&hq, &ship);
+    agent.wait_for_stderr("so the link uses TCP");
 
     shore.sh("ip rule del ipproto udp blackhole");
-    agent.wait_to_say("so the link uses QUIC");
-    converse(&hq, &ship);
+    agent.wait_for_stderr("so the link uses QUIC");
+    exchange_messages(&hq, &ship);
 }
 
 #[test]
-fn a_link_over_ipv6_waits_for_its_interface_and_follows_it_when_it_is_made_anew() {
+fn ipv6_link_waits_for_its_interface_and_follows_it_when_recreated() {
     for transport in ["quic", "tcp"] {
         let keys = format!("bind = 'wlan0'\ntransport = '{transport}'");
         let ([shore, sea], [hq, ship]) = (Machine::pair(), sites("[fd07::1]:7400", &keys));
         let (_hq, agent) = (shore.agent(&hq), sea.agent(&ship));
-        agent.wait_to_say("cannot dial from wlan0");
+        agent.wait_for_stderr("cannot dial from wlan0");
         for _ in 0..2 {
             shore.wire(&sea, "wlan0", "fd07::", 64);
-            converse(&hq, &ship);
+            exchange_messages(&hq, &ship);
             sea.sh("ip link del wlan0");
         }
     }
 }
 
 #[test]
-fn a_link_waits_for_its_name_to_resolve_and_for_its_local_address() {
+fn link_waits_for_name_resolution_and_its_local_address() {
     let ([shore, sea], [hq, ship]) = (Machine::pair(), sites("hq.test:7400", "bind = '10.7.0.9'"));
     shore.wire(&sea, "sat0", "10.7.0.", 24);
     let [hosts, switch] = ["hosts", "nsswitch.conf"].map(|name| ship.scratch(name));
@@ -130,16 +131,16 @@ fn a_link_waits_for_its_name_to_resolve_and_for_its_local_address() {
     fs::write(&switch, "hosts: files\n").unwrap();
     sea.sh(&format!("mount --bind {hosts:?} /etc/hosts; mount --bind {switch:?} /etc/nsswitch.conf"));
     let (_hq, agent) = (shore.agent(&hq), sea.agent(&ship));
-    agent.wait_to_say("cannot reach hq.test:7400");
+    agent.wait_for_stderr("cannot reach hq.test:7400");
 
     fs::write(&hosts, "10.7.0.1 hq.test\n").unwrap();
-    agent.wait_to_say("cannot dial from 10.7.0.9");
+    agent.wait_for_stderr("cannot dial from 10.7.0.9");
     sea.sh("ip address add 10.7.0.9/24 dev sat0");
-    converse(&hq, &ship);
+    exchange_messages(&hq, &ship);
 }
 
 #[test]
-fn doctor_finds_a_disk_that_is_nearly_full() {
+fn doctor_reports_a_nearly_full_disk() {
     let ([machine, _], site) = (Machine::pair(), Mesh::new().blank("hq"));
     let (dir, binary) = (&site.dir, env!("CARGO_BIN_EXE_waypost"));
     machine
@@ -160,19 +161,19 @@ fn doctor_finds_a_disk_that_is_nearly_full() {
 }
 
 #[test]
-fn doctor_finds_a_clock_that_is_far_off() {
+fn doctor_reports_a_wrong_clock() {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
     let ship = mesh.join("ship", &[&hq]);
     hq.start();
-    // The command would run the agent as a child, which would outlive the test.
+    // Only the library is used. The `faketime` command would run the agent as a child, which would outlive the test.
     let library = Invocation::of("faketime").args(["now", "printenv", "LD_PRELOAD"]).ok();
-    for (offset, words) in [("+3h", "3h"), ("-40y", "a date before 2025")] {
+    for (offset, fragment) in [("+3h", "3h"), ("-40y", "a date before 2025")] {
         let agent = ship.command("agent").env("LD_PRELOAD", library.trim()).env("FAKETIME", offset);
         let _agent = agent.env("FAKETIME_DONT_FAKE_MONOTONIC", "1").spawn();
         wait_until(&format!("doctor finds a clock that is {offset} off"), || {
             let found = ship.command("doctor").run().text();
-            found.starts_with("warning [clock]") && found.contains(words)
+            found.starts_with("warning [clock]") && found.contains(fragment)
         });
     }
 }

@@ -1,8 +1,8 @@
-//! The metrics and the example alerts, as Prometheus's own tool judges them.
+//! Checks the metrics and the example alerts with Prometheus's own tool.
 //!
-//! Run it with `cargo test --test prometheus`. It needs `promtool` on the `PATH`.
+//! Run the tests with `cargo test --test prometheus`. They need `promtool` on the `PATH`.
 
-#[expect(dead_code, unused_imports, reason = "the tests of the mesh use the rest")]
+#[expect(dead_code, unused_imports, reason = "this binary uses only part of the harness")]
 #[path = "mesh/harness/mod.rs"]
 mod harness;
 
@@ -18,7 +18,7 @@ fn promtool(arguments: &str) -> Invocation {
     Invocation::of("promtool").args(arguments.split(' ')).current_dir(Path::new(ROOT).join("monitoring"))
 }
 
-/// The metrics that a text names.
+/// The names of the metrics that appear in `text`.
 fn names(text: &str) -> BTreeSet<&str> {
     let words = text.split(|character: char| !character.is_ascii_alphanumeric() && character != '_');
     words.filter(|word| word.starts_with("waypost_")).collect()
@@ -29,7 +29,7 @@ fn read(path: &str) -> String {
 }
 
 #[test]
-fn the_example_alerts_are_sound_and_each_fires_when_it_should() {
+fn example_alerts_are_valid_and_each_is_tested() {
     promtool("check config --syntax-only prometheus.yml").ok();
     promtool("check rules alerts.yml").ok();
     promtool("test rules alerts.test.yml").ok();
@@ -40,7 +40,7 @@ fn the_example_alerts_are_sound_and_each_fires_when_it_should() {
 }
 
 #[test]
-fn a_site_with_something_of_everything_has_just_the_metrics_that_the_manual_lists() {
+fn exported_metrics_are_valid_and_match_the_manual() {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
     let mut ship = mesh.join_with("ship", hq.address(), "name = 'satellite'\nbudget = '1GB/30d'");
@@ -66,7 +66,7 @@ fn a_site_with_something_of_everything_has_just_the_metrics_that_the_manual_list
 
     let samples = String::from_iter(page.split_inclusive('\n').filter(|line| !line.starts_with('#')));
     assert_eq!(names(&samples), names(&page), "a metric has no sample");
-    assert_eq!(names(&samples), names(&read("docs/monitoring.md")));
+    assert_eq!(names(&samples), names(&read("docs/reference/monitoring.md")));
     for file in ["monitoring/alerts.yml", "monitoring/alerts.test.yml"] {
         assert_eq!(&names(&read(file)) - &names(&samples), BTreeSet::new(), "{file}");
     }

@@ -1,7 +1,9 @@
-//! Links and doors through real proxies. It needs tinyproxy and microsocks.
+//! Tests links and doors through real HTTP and SOCKS proxies.
+//!
+//! Run them with `cargo test --test proxies`. They need tinyproxy and microsocks.
 
 #[path = "mesh/harness/mod.rs"]
-#[expect(dead_code, unused_imports, reason = "these tests need only some of it")]
+#[expect(dead_code, unused_imports, reason = "this binary uses only part of the harness")]
 mod harness;
 
 use std::fs;
@@ -11,7 +13,7 @@ use harness::{Invocation, Mesh, Port, Process, Site, WebServer, wait_until};
 
 const PASSWORD: &str = "hush-hush";
 
-/// A running proxy that asks for a password.
+/// A running proxy that requires a password.
 struct Proxy {
     scheme: &'static str,
     port: Port,
@@ -19,7 +21,7 @@ struct Proxy {
 }
 
 impl Proxy {
-    /// One of each kind. `site` lends a place for a config file.
+    /// Starts an HTTP proxy and a SOCKS proxy. `site` only provides a scratch path for a config file.
     fn both(site: &Site) -> [Self; 2] {
         let ([http, socks], config) = ([(); 2].map(|()| Port::reserve()), site.scratch("tinyproxy.conf"));
         let (http_port, socks_port) = (http.address().port(), socks.address().port());
@@ -55,7 +57,7 @@ impl Proxy {
 }
 
 #[test]
-fn a_link_goes_through_its_proxy_and_no_other_way() {
+fn link_uses_only_its_configured_proxy() {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
     hq.start();
@@ -64,7 +66,7 @@ fn a_link_goes_through_its_proxy_and_no_other_way() {
         fs::write(shop.dir.join("proxy"), proxy.url("wrong")).unwrap();
         shop.start();
         shop.ok("send orders@hq crates");
-        shop.agent().wait_to_say("did not connect it");
+        shop.agent().wait_for_stderr("did not connect it");
         assert_eq!(hq.ready("orders"), 0);
 
         shop.stop();
@@ -80,7 +82,7 @@ fn a_link_goes_through_its_proxy_and_no_other_way() {
 }
 
 #[test]
-fn the_proxy_of_the_environment_is_used_unless_it_is_ruled_out_or_does_not_work() {
+fn environment_proxy_is_used_unless_excluded_or_failing() {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
     hq.start();
@@ -101,7 +103,7 @@ fn the_proxy_of_the_environment_is_used_unless_it_is_ruled_out_or_does_not_work(
 }
 
 #[test]
-fn webhooks_and_deferred_requests_go_through_their_proxy() {
+fn webhooks_and_deferred_http_use_their_proxy() {
     for kind in 0..2 {
         let (mut site, servers) = (Mesh::new().found("hq"), [(); 2].map(|()| WebServer::reserve()));
         let proxy = &Proxy::both(&site)[kind];

@@ -1,7 +1,7 @@
-//! The simulator against published topologies and contact plans, and the figures expected of them.
+//! Checks the simulator's results on published topologies and contact plans against their expected figures.
 //!
-//! Run it with `cargo test --test public_data`. The files are in `../shared/data`, or where
-//! `WAYPOST_DATA` says.
+//! Run the tests with `cargo test --test public_data`. They read the data from the folder that `WAYPOST_DATA` names, or
+//! else from `../shared/data`.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,8 @@ use std::{env, fs};
 
 use serde_json::Value;
 
-/// Runs `waypost sim` on each file of a folder, and fails with all that `faults` finds in the figures.
+/// Runs `waypost sim` on each file in `folder`. `faults` compares the figures with the expected ones, and the test
+/// fails with every difference that it returns.
 fn check(folder: &str, arguments: &[&str], faults: fn(&Value, &Value) -> Vec<String>) {
     let beside = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data");
     let data = env::var_os("WAYPOST_DATA").map_or_else(beside, PathBuf::from);
@@ -38,14 +39,14 @@ fn differences(fields: &[&str], found: &Value, expected: &Value) -> Vec<String> 
 }
 
 #[test]
-fn routes_are_the_shortest_on_every_topology() {
+fn routes_are_shortest_on_every_topology() {
     check("topologies/", &["routes"], |found, expected| {
         differences(&["sites", "links", "reachable_pairs", "sum_hops", "diameter_hops"], found, expected)
     });
 }
 
 #[test]
-fn every_plan_delivers_what_is_practical_and_about_as_soon() {
+fn every_contact_plan_meets_its_expected_deliveries_and_delay() {
     check("contact-plans/", &["run", "--traffic", "all-pairs"], |found, expected| {
         let mut faults = differences(&["sites", "contacts"], found, expected);
         assert_eq!(found["sent"], expected["pairs"]);

@@ -1,4 +1,5 @@
-//! What it costs to match a publication against 100 subscriptions, and against 10,000, when as many match.
+//! Measures the cost of matching a publication against 100 subscriptions and against 10,000. In both cases exactly one
+//! subscription matches.
 //!
 //! Run it with `cargo run --release --example matching`.
 
@@ -12,7 +13,7 @@ const SIZES: [usize; 2] = [100, 10_000];
 const PUBLICATIONS: usize = 100;
 const ROUNDS: usize = 200;
 
-/// The pattern and the filter of subscription `n`. Publication `n` matches that one and no other.
+/// Makes the pattern and the filter of subscription `n`. Publication `n` matches that subscription and no other.
 type Subscription = fn(usize) -> (String, Option<String>);
 
 const CASES: [(&str, Subscription); 6] = [
@@ -40,7 +41,7 @@ fn publication(n: usize) -> (Topic, Content) {
 
 struct Fleet {
     index: Index<usize>,
-    /// They are spread evenly over the subscriptions, by an odd step so that they differ in their columns.
+    /// Publications spread evenly over the subscriptions. The step is odd so that their `column` values differ.
     publications: Vec<(Topic, Content)>,
 }
 
@@ -55,7 +56,7 @@ impl Fleet {
         Self { index, publications: (0..size).step_by((size / PUBLICATIONS) | 1).map(publication).collect() }
     }
 
-    /// The mean time of a match, with that of parsing the body.
+    /// The mean time of one match, including the time to parse the body.
     #[expect(clippy::disallowed_methods, reason = "a benchmark reads the clock")]
     fn time(&self, origin: &SiteName) -> Duration {
         let start = Instant::now();
@@ -72,7 +73,7 @@ fn main() {
     println!("{:<40}{:>10}{:>10}{:>8}", "subscriptions", SIZES[0], SIZES[1], "ratio");
     for (name, subscription) in CASES {
         let fleets = SIZES.map(|size| Fleet::new(size, subscription));
-        // The sizes take turns, so that a busy moment weighs on both alike.
+        // Alternate between the sizes, so that a busy moment on the machine affects both equally.
         let mut rounds = [const { Vec::new() }; 2];
         while rounds[1].len() < ROUNDS && rounds[1].iter().sum::<Duration>() < Duration::from_millis(10) {
             for (times, fleet) in rounds.iter_mut().zip(&fleets) {

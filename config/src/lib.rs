@@ -1,7 +1,7 @@
-//! What the users of waypost write, and how it is read: `waypost.toml`, times and sizes, and filters.
+//! Parsers for what the users of waypost write: `waypost.toml`, times and sizes, and filters.
 //!
-//! The agent's core takes its [`settings`] and [`filter`]s from here, and the doors take their tables. This crate serves
-//! the `waypost` command, and has no stable API.
+//! The agent's core takes its [`settings`] and [`filter`]s from here, and each door takes its table of the [`Config`].
+//! This crate serves the `waypost` command, and has no stable API.
 
 pub mod filter;
 mod permission;

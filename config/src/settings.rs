@@ -1,4 +1,7 @@
-//! What an operator decides, and the limits that keep an agent bounded.
+//! The settings that the core runs with: the operator's choices, and the limits that keep an agent bounded.
+//!
+//! [`Config::settings`](crate::Config::settings) builds them from a checked config, and the simulator builds them
+//! directly. The core assumes the invariants that are stated on the fields.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,8 +15,8 @@ use wildmatch::WildMatch;
 
 pub use crate::permission::{Sites, TopicSettings};
 
-/// The largest frame between two sites, in bytes: room for the largest parcel or digest. A larger one
-/// closes the link.
+/// The largest frame between two sites, in bytes. The largest parcel or digest fits in it. A larger frame closes the
+/// link.
 pub const PEER_FRAME: usize = 4 << 20;
 
 /// The settings that the core acts on.
@@ -23,37 +26,38 @@ pub struct Settings {
     pub default_route: Option<SiteName>,
     /// The links that the site is configured to dial.
     pub dials: Vec<Dial>,
-    /// The room for messages, in bytes.
+    /// The most space that the site's messages may take, in bytes.
     pub max_bytes: u64,
     /// The queues that have settings of their own.
     pub queues: BTreeMap<QueueName, QueueSettings>,
-    /// The settings of other queues, by the first pattern that matches: `*` is any text, and `?` one character.
+    /// The settings of all other queues, by the first pattern that matches. `*` is any text, and `?` one character.
     pub queue_patterns: Vec<(String, QueueSettings)>,
-    /// Other names for queues. None stands for another alias, and none is temporary.
+    /// Maps each alias to its queue. No alias points to another alias, and none is temporary.
     pub aliases: BTreeMap<QueueName, QueueName>,
-    /// Whether a queue that has no settings exists from its first use.
+    /// Whether a queue that has no settings is created on first use.
     pub auto_create: bool,
-    /// The subscriptions that last as long as they are here. Their filters are sound.
+    /// The subscriptions in the config. Their filters are valid.
     pub subscriptions: Vec<Subscription>,
-    /// How waiting messages gain on more urgent ones.
+    /// How the priority of waiting messages rises with their age.
     pub aging: Aging,
-    /// In order. Each that matches sets what the sender and earlier rules have left unset.
+    /// The rules, in order. Each rule that matches a message sets the options that the sender and earlier rules left
+    /// unset.
     pub rules: Vec<Rule>,
-    /// By name. No chain of fallbacks is a loop, or names one that is not here.
+    /// The contracts, by name. Every fallback exists, and no chain of fallbacks forms a loop.
     pub contracts: BTreeMap<ContractName, Contract>,
-    /// How long messages may stand still, or lie unread, before that counts as trouble.
+    /// How long messages may be stuck or unread before that is reported as a problem.
     pub trouble_after: Duration,
     /// Who may publish and subscribe.
     pub topics: Vec<TopicSettings>,
-    /// The certificates and revocations that the site's folder holds.
+    /// The certificates and revocations in the site's folder.
     pub papers: Vec<Bytes>,
-    /// Sizes that only the simulator changes.
+    /// Internal limits, which only the simulator and tests change.
     pub limits: Limits,
 }
 
 impl Settings {
-    /// The defaults, for a site with this much room.
-    pub fn with_room(max_bytes: u64) -> Self {
+    /// The default settings for a site with `max_bytes` of space for messages.
+    pub fn with_max_bytes(max_bytes: u64) -> Self {
         Self {
             default_route: None,
             dials: Vec::new(),
@@ -73,7 +77,8 @@ impl Settings {
         }
     }
 
-    /// The settings of a queue, if it has any. Only a pattern that starts with `_` is for temporary queues.
+    /// The settings of a queue, if it has any. A temporary queue matches only patterns that start with `_`, and other
+    /// queues match only the rest.
     pub fn queue(&self, name: &QueueName) -> Option<&QueueSettings> {
         let matches = |pattern: &str| {
             pattern.starts_with('_') == name.is_temporary() && WildMatch::new(pattern).matches(name.as_str())
@@ -82,17 +87,17 @@ impl Settings {
         self.queues.get(name).or_else(|| by_pattern().map(|(_, settings)| settings))
     }
 
-    /// The patterns of the rules, in their order, ready to be matched.
+    /// The compiled patterns of the rules, in order.
     pub fn rule_patterns(&self) -> Vec<WildMatch> {
         self.rules.iter().map(|rule| WildMatch::new(&rule.pattern)).collect()
     }
 
-    /// The queue that a name stands for.
+    /// The queue that `name` is an alias of, or `name` itself.
     pub fn resolve<'a>(&'a self, name: &'a QueueName) -> &'a QueueName {
         self.aliases.get(name).unwrap_or(name)
     }
 
-    /// The queues that the site offers to the mesh.
+    /// The queues that the site offers to the mesh as services.
     pub fn services(&self) -> impl Iterator<Item = &QueueName> {
         self.queues.iter().filter(|(_, settings)| settings.service).map(|(name, _)| name)
     }
@@ -101,55 +106,57 @@ impl Settings {
 /// A link that a site dials.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Dial {
-    /// Where. The core only shows and compares it.
+    /// The peer's address. The core only displays and compares it.
     pub address: String,
     /// What the link adds to the cost of a path.
     pub cost: u32,
-    /// What may cross it.
+    /// The limits on what may cross the link.
     pub policy: LinkPolicy,
-    /// The times at which it is dialled, unless that is always.
+    /// The times at which the link is dialled. `None` means always.
     pub timetable: Option<Arc<Timetable>>,
 }
 
 /// The settings of one queue.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct QueueSettings {
-    /// The most messages in it, leased ones too.
+    /// The most messages in the queue, including leased ones.
     pub max_messages: Option<u64>,
-    /// The most bytes of bodies and headers in it. An empty queue takes one message of any size.
+    /// The most bytes of bodies and headers in the queue. An empty queue accepts one message of any size.
     pub max_bytes: Option<u64>,
-    /// Whether a full queue drops its oldest for a new message, instead of refusing that.
+    /// Whether a full queue drops its oldest message to accept a new one. Otherwise it refuses the new one.
     pub drops_oldest: bool,
-    /// The failed attempts after which a message becomes a dead letter. With `None`, [`MAX_ATTEMPTS`].
+    /// The number of failed attempts after which a message becomes a dead letter. `None` means [`MAX_ATTEMPTS`].
     pub max_attempts: Option<u32>,
-    /// Whether the site offers it to the mesh.
+    /// Whether the site offers the queue to the mesh as a service.
     pub service: bool,
-    /// With one, it is a stream, and has no other limit on its size.
+    /// If set, the queue is a stream, and this is the only limit on its size.
     pub retention: Option<Retention>,
-    /// The sites whose messages it takes.
+    /// The sites whose messages the queue accepts.
     pub allow_from: Sites,
     /// Whether each delivery goes in the audit log.
     pub audit: bool,
 }
 
-/// What a stream keeps, read or not. Its oldest messages go at whichever limit comes first.
+/// How much a stream keeps, whether or not it has been read. The oldest messages are deleted at whichever limit is
+/// reached first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Retention {
-    /// How long a message stays, from when it entered.
+    /// How long a message is kept after it entered the stream.
     pub time: Option<Duration>,
-    /// The most bytes of bodies and headers. The newest message stays whatever its size.
+    /// The most bytes of bodies and headers. The newest message is kept whatever its size.
     pub bytes: Option<u64>,
 }
 
-/// With the pauses between them, so many attempts outlast a quarter of an hour of a consumer's troubles.
+/// The default for `max_attempts`. With the pauses between them, this many attempts outlast a consumer that fails for a
+/// quarter of an hour.
 pub const MAX_ATTEMPTS: u32 = 25;
 
-/// How waiting messages gain on more urgent ones.
+/// How the priority of waiting messages rises with their age, so that low priorities are not starved.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Aging {
-    /// The age for which a message gains one level. Not zero.
+    /// A message gains one level of priority for each `step` that it waits. Never zero.
     pub step: Duration,
-    /// The share of contested turns that go by aged priority: from 0, which is strict priority, to 1.
+    /// The fraction of contested turns that are decided by aged priority, from 0 (strict priority) to 1.
     pub share: f64,
 }
 
@@ -159,28 +166,28 @@ impl Default for Aging {
     }
 }
 
-/// What an operator gives the messages for some addresses.
+/// A rule that sets options on the messages for some addresses, or redirects them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Rule {
     /// `QUEUE@SITE` in lower case, in which `*` stands for any text and `?` for one character. It is matched
     /// against the address that the sender gave, with this site's name added to a bare queue.
     pub pattern: String,
-    /// Of these, the priority, QoS, time to live and route policy count.
+    /// The options to set. Only the priority, QoS, time to live and route policy are used.
     pub options: Options,
-    /// The queue that the messages go to instead.
+    /// The queue to which the messages are redirected.
     pub queue: Option<QueueName>,
-    /// The site that they go to instead.
+    /// The site to which the messages are redirected.
     pub site: Option<SiteName>,
 }
 
-/// A delay that messages are to keep.
+/// A delay contract: how soon messages should be delivered.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Contract {
-    /// The delay within which a message has its full worth.
+    /// The delay within which a message has its full value.
     pub expected: Duration,
-    /// The delay at which it has none: no less than `expected`.
+    /// The delay at which a message has no value left. At least `expected`.
     pub maximum: Duration,
-    /// The priority of its messages, unless their sender or a rule gives one.
+    /// The priority of the contract's messages, unless their sender or a rule sets one.
     pub priority: Priority,
     /// What to do when the maximum cannot be met.
     pub level: Level,
@@ -191,63 +198,69 @@ pub struct Contract {
 pub enum Level {
     /// Refuse the message.
     Guaranteed,
-    /// Step down to this contract. With none, step down to plain assured delivery.
+    /// Fall back to this contract, or with `None` to plain assured delivery.
     Negotiated(Option<ContractName>),
 }
 
-/// Sizes that the simulator shrinks, so that they are reached.
+/// The core's internal limits. The simulator lowers them so that its runs reach them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Limits {
-    /// The bytes of messages at which a parcel is closed. The store rounds a row up to a power of two, so
-    /// this stops just short of one. A larger message has a parcel to itself.
+    /// The bytes of messages at which a parcel is full. The store rounds a row up to a power of two, so this is just
+    /// below one. A larger message gets a parcel to itself.
     pub parcel_bytes: usize,
-    /// The same on a way that has proved fast. Fewer parcels mean fewer signatures, but on a slow link a large
-    /// one would keep an urgent one waiting.
+    /// Replaces `parcel_bytes` on a route that is known to be fast. Fewer parcels need fewer signatures, but on a slow
+    /// link a large parcel would delay an urgent one.
     pub fast_parcel_bytes: usize,
-    /// The bytes that a link may hold in the driver. It is given no further parcel until they have left, so
-    /// this is about the most that an urgent parcel waits behind. A slow link holds less: one piece.
+    /// The most bytes that a link may have queued in the driver. The link gets no further parcel until they are sent,
+    /// so this is about the most that an urgent parcel waits behind. A slow link queues only one piece.
     pub link_unsent_bytes: usize,
-    /// The bytes of parcels that a link may have unanswered. It is given no more until some are taken.
+    /// The most bytes of parcels that a link may have unacknowledged. It gets no more until the neighbour takes some.
     pub link_window_bytes: usize,
-    /// The bytes of writes that may wait for the next commit. Beyond them the core is
-    /// congested. It stands above a link's window, which a relay may hold unwritten.
+    /// The most bytes of writes that may wait for the next commit. Beyond this the core is congested. The limit is
+    /// above `link_window_bytes`, because a relay may have a whole window unwritten.
     pub batch_bytes: usize,
-    /// The work after which a bulk operation pauses, so that clients and links are served meanwhile: one unit for each
-    /// row that is read or written, and one more for each kilobyte.
+    /// The work after which a bulk operation pauses to let clients and links be served. Each row that is read or
+    /// written is one unit, and each kilobyte is another.
     pub step_work: u64,
-    /// The bytes beyond `max_bytes` that parcels may use to keep full sites from blocking each other.
-    /// Beyond them every parcel of messages is refused.
+    /// The bytes beyond `max_bytes` that parcels may use, so that full sites cannot deadlock. Beyond the reserve, every
+    /// parcel of messages is refused.
     pub reserve_bytes: u64,
-    /// The most lanes that a site holds for one origin: a parcel of a further one is refused. And the most probes and
-    /// receipts: a further one takes the place of the oldest.
+    /// The most lanes that a site stores for one origin; a parcel of a further lane is refused. This also limits the
+    /// probes and receipts for one origin, where a further one replaces the oldest.
     pub lanes: u64,
-    /// The most ranges in what a destination has of a lane out of order. A parcel that would add one is refused.
+    /// The most ranges of out-of-order messages that a destination keeps for a lane. A parcel that would add another is
+    /// refused.
     pub lane_ranges: usize,
-    /// The most queues at a site. Messages for a further one are refused, and from other sites at nine tenths of it.
+    /// The most queues at a site. Messages for a further queue are refused. Other sites may create queues only up to
+    /// nine tenths of the limit.
     pub queues: usize,
-    /// The most messages of one queue that may be leased, or pausing, at once. Deliveries wait there.
+    /// The most messages of one queue that may be leased or delayed at once. At the limit, deliveries wait.
     pub leases: usize,
-    /// The most named groups of one stream. A consumer for a further one is refused.
+    /// The most named consumer groups of one stream. A consumer for a further group is refused.
     pub groups: usize,
-    /// The most messages that a group draws from its stream and cannot yet deliver, such as those behind their
-    /// order key. It reads no further until some have gone.
+    /// The most messages that a consumer group reads from its stream without being able to deliver them yet, such as
+    /// those waiting behind their order key. At the limit the group stops reading.
     pub group_window: u64,
-    /// The work that one consumer's turn may spend on a search: a step for each message, and another for each
-    /// 256 bytes that are read. The search goes on in its next turn.
+    /// The most work that a filtered search may do in one consumer's turn: one step for each message, and another for
+    /// each 256 bytes read. The search continues in the consumer's next turn.
     pub search_steps: usize,
-    /// The bytes of messages that a client is delivered before it must have read them.
+    /// The most bytes of messages that are delivered to a client before it has read them from its socket.
     pub client_unread_bytes: usize,
-    /// The hops that a parcel may make without waiting anywhere. More suggest a loop, so it is parked.
-    pub rushed_hops: u32,
-    /// The most parcels that one receipt has sent again. The next probe, sent at once, finds the rest.
+    /// The most hops that a parcel may make without waiting anywhere. More than that suggests a routing loop, so the
+    /// parcel is delayed.
+    pub hops_without_wait: u32,
+    /// The most parcels that are resent for one receipt. Another probe is sent at once to find the rest.
     pub resent_parcels: usize,
-    /// The bytes of best-effort messages that a site holds in memory. Further ones are dropped.
-    pub fleeting_bytes: usize,
-    /// The most parts of one large body that have tickets at its origin. The next gets one when the lowest is taken.
-    pub ticketed_parts: u64,
-    /// The bytes at which a page of a stick is closed. With the item that fills it, it must fit in a client's request.
+    /// The most bytes of best-effort messages that a site keeps in memory. Further ones are dropped.
+    pub best_effort_bytes: usize,
+    /// The most parts of one large body that have custody records at its origin. The next part gets one when the next
+    /// hop takes the lowest.
+    pub parts_in_custody: u64,
+    /// The bytes at which a page of a stick is full. A page, including the item that fills it, must fit in a client's
+    /// request.
     pub page_bytes: usize,
-    /// Whether bodies are compressed where that pays. The simulator knows its messages by their bytes.
+    /// Whether bodies are compressed when that saves space. The simulator can turn this off, because it recognises
+    /// messages by their bytes.
     pub compresses: bool,
 }
 
@@ -269,10 +282,10 @@ impl Default for Limits {
             group_window: 4096,
             search_steps: 8192,
             client_unread_bytes: 4 << 20,
-            rushed_hops: 64,
+            hops_without_wait: 64,
             resent_parcels: 4096,
-            fleeting_bytes: 32 << 20,
-            ticketed_parts: 64,
+            best_effort_bytes: 32 << 20,
+            parts_in_custody: 64,
             page_bytes: 512 << 10,
             compresses: true,
         }

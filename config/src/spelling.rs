@@ -1,4 +1,4 @@
-//! Guessing which name a person meant.
+//! Finds the name to offer in a "did you mean" error.
 
 /// The candidate that `word` is most likely a misspelling of, if any is close. Letter case is ignored.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {

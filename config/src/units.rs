@@ -1,14 +1,14 @@
-//! Times, sizes and rates as people write them. Flags, queries, configs and scenarios all read theirs here, and add
-//! only a range.
+//! Parses times, sizes and rates. Flags, HTTP queries, configs and scenarios all use these functions, so the syntax is
+//! the same everywhere and each caller adds only a range.
 
 use std::time::Duration;
 
 use bytesize::{ByteSize, Unit};
 
-/// The longest time: a century. No clock overflows when a few such are added to it.
+/// The longest time that can be written: a century. Adding a few of these to a clock cannot overflow it.
 pub const LONGEST: Duration = Duration::from_secs(36_525 * 86_400);
 
-/// Why a text is not a time, a size or a rate. It does not quote the text.
+/// Why a text is not a time, a size or a rate. The message does not quote the text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each variant's text says what it means")]
 pub enum UnitError {
@@ -16,7 +16,7 @@ pub enum UnitError {
     Time,
     #[error("a size is a number of bytes, such as 65536, or has a unit, as 64KiB and 10GB do")]
     Size,
-    #[error("a rate is so much a second; write it as 50kbit/s, 2Mbit/s or 1MB/s")]
+    #[error("a rate is an amount per second; write it as 50kbit/s, 2Mbit/s or 1MB/s")]
     Rate,
     #[error("M may mean minutes or months; write m, or months")]
     MinutesOrMonths,
@@ -30,7 +30,7 @@ pub enum UnitError {
     TooLarge,
 }
 
-/// The number that a text starts with, the letters after it, and the rest.
+/// Splits `text` into its leading number, the letters that follow, and the rest.
 fn term(text: &str) -> Result<(&str, &str, &str), UnitError> {
     fn split(text: &str, belongs: fn(char) -> bool) -> (&str, &str) {
         let text = text.trim_start();
@@ -57,7 +57,8 @@ pub fn duration(mut text: &str) -> Result<Duration, UnitError> {
         }
         let unit = unit.to_lowercase();
         let unit = if unit.trim_end_matches('s') == "millisecond" { "ms" } else { &unit };
-        // Given the whole text, humantime would read "1 30m" as 130 minutes, and panic at some sums.
+        // Parse one term at a time. Given the whole text, humantime reads "1 30m" as 130 minutes, and panics on some
+        // sums.
         let part = humantime::parse_duration(&format!("{number} {unit}")).map_err(|_| UnitError::Time)?;
         time = time.checked_add(part).filter(|&time| time <= LONGEST).ok_or(UnitError::TooLong)?;
         if rest.is_empty() {
@@ -67,7 +68,7 @@ pub fn duration(mut text: &str) -> Result<Duration, UnitError> {
     }
 }
 
-/// Reads `65536`, `64KiB` or `1.5 GB`, as bytes. Every size fits in an integer of TOML.
+/// Reads `65536`, `64KiB` or `1.5 GB`, as bytes. The result always fits in a TOML integer.
 pub fn size(text: &str) -> Result<u64, UnitError> {
     let (number, unit, "") = term(text)? else { return Err(UnitError::Size) };
     let unit = if ["", "byte", "bytes"].contains(&&*unit.to_lowercase()) { "B" } else { unit };
@@ -75,7 +76,7 @@ pub fn size(text: &str) -> Result<u64, UnitError> {
     if bytes <= i64::MAX as u64 { Ok(bytes) } else { Err(UnitError::TooLarge) }
 }
 
-/// Reads `50kbit/s`, `10 Mbps` or `2KiB/s`, as bytes a second. It is finite, and may be zero.
+/// Reads `50kbit/s`, `10 Mbps` or `2KiB/s`, as bytes a second. The result is finite, and may be zero.
 pub fn rate(text: &str) -> Result<f64, UnitError> {
     let (number, unit, rest) = term(text)?;
     let lower = unit.to_lowercase();

@@ -36,8 +36,8 @@ public final class Orders {
     public static void main(String[] args) throws IOException, InterruptedException {
         Orders api = new Orders(args[0], Files.readString(Path.of(args[1])).strip());
 
-        // The caller. It could save the place, exit, and poll next week.
-        String place = api.ask("POST", "/v1/call/orders?priority=high", "twelve crates")
+        // The caller. It could save this URL, exit, and poll next week.
+        String pollUrl = api.ask("POST", "/v1/call/orders?priority=high", "twelve crates")
                 .headers().firstValue("Location").orElseThrow();
 
         // The server. A real one would read the list with a JSON library.
@@ -48,6 +48,6 @@ public final class Orders {
         api.ask("POST", "/v1/leases/" + lease + "/reply", order + " are on their way");
 
         // The caller again.
-        System.out.println(api.ask("GET", place + "?timeout=30s", "").body());
+        System.out.println(api.ask("GET", pollUrl + "?timeout=30s", "").body());
     }
 }

@@ -10,13 +10,13 @@ URL, TOKEN = sys.argv[1], Path(sys.argv[2]).read_text().strip()
 
 
 def api(route: str, body: bytes | None = None, headers: dict[str, str] | None = None) -> bytes:
-    """A GET, or with a body a POST. A problem raises HTTPError."""
+    """Sends a GET, or a POST if there is a body. An error response raises HTTPError."""
     request = Request(URL + route, body, {"Authorization": f"Bearer {TOKEN}", **(headers or {})})
     with urlopen(request) as response:
         return bytes(response.read())
 
 
-# The caller. With the same key, it is safe to ask again after a lost answer.
+# The caller. If the response is lost, the call can safely be repeated with the same key.
 key = {"Idempotency-Key": str(uuid.uuid4())}
 request_id = json.loads(api("/v1/call/orders?priority=high", b"twelve crates", key))["id"]
 

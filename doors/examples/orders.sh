@@ -5,7 +5,7 @@ url=$1 token=$(cat "$2")
 
 api() {
     route=$1 && shift
-    # On stdin, the token does not show in the list of processes.
+    # The token goes on stdin, so that it does not show in the list of processes.
     echo "Authorization: Bearer $token" | curl --silent --show-error --fail-with-body --header @- "$url$route" "$@"
 }
 field() { sed "s/.*\"$1\":\"\([^\"]*\)\".*/\1/"; }

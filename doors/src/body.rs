@@ -1,4 +1,5 @@
-//! Taking a body of any size from a program.
+//! Turns a stream of bytes from a program into the body of a message. A small body stays in memory, and a large one is
+//! uploaded to the agent. All doors use this for the bodies that they send.
 
 use std::io;
 use std::sync::Arc;
@@ -9,23 +10,23 @@ use tokio::io::AsyncRead;
 use tokio_util::io::StreamReader;
 use waypost_mcl::{Client, Content, Error, Upload};
 
-/// The largest reply from a command or a web service, in bytes. It keeps one that never ends from filling the site.
-pub const REPLY: u64 = 64 << 20;
+/// The largest reply from a command or a web service, in bytes. The limit stops an endless reply from filling the site.
+pub const MAX_REPLY: u64 = 64 << 20;
 
-/// A body that is ready to be sent. If it is large and no message takes it, dropping this frees its room.
+/// A body that is ready to be sent. If the body was uploaded and is never sent, dropping this frees its space.
 #[derive(Default)]
-pub struct Taken {
+pub struct PreparedBody {
     pub(crate) content: Content,
     pub(crate) upload: Option<Upload>,
 }
 
-impl From<Content> for Taken {
+impl From<Content> for PreparedBody {
     fn from(content: Content) -> Self {
         Self { content, upload: None }
     }
 }
 
-/// Reads pieces, and fails once they are more than `limit` bytes.
+/// A reader over `pieces` that fails once they total more than `limit` bytes.
 pub(crate) fn at_most(
     limit: u64,
     pieces: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
@@ -38,7 +39,7 @@ pub(crate) fn at_most(
 }
 
 pub(crate) fn too_large(limit: u64) -> io::Error {
-    io::Error::new(io::ErrorKind::FileTooLarge, format!("it is over the limit of {limit} bytes"))
+    io::Error::new(io::ErrorKind::FileTooLarge, format!("the body is over the limit of {limit} bytes"))
 }
 
 pub(crate) fn is_too_large(error: &Error) -> bool {
@@ -49,17 +50,20 @@ pub(crate) fn unreadable(cause: io::Error) -> Error {
     Error::Source(Arc::new(cause))
 }
 
-/// A body that a message can hold stays in it. A larger one is uploaded.
+/// Reads `source` to its end. A body that is too large to hold inline is uploaded to the agent.
 pub(crate) async fn take(
     client: &Client,
     source: impl AsyncRead + Send + Unpin + 'static,
     size: Option<u64>,
-) -> Result<Taken, Error> {
-    let (content, upload) = client.upload_for_now(source, size).await?;
-    Ok(Taken { content, upload: Some(upload) })
+) -> Result<PreparedBody, Error> {
+    let (content, upload) = client.upload_with_guard(source, size).await?;
+    Ok(PreparedBody { content, upload: Some(upload) })
 }
 
-/// Reads to the end what nobody wants.
-pub(crate) async fn pass_over(mut source: impl AsyncRead + Unpin) -> Result<Taken, Error> {
-    tokio::io::copy(&mut source, &mut tokio::io::sink()).await.map(|_| Taken::default()).map_err(unreadable)
+/// Reads `source` to its end and discards it, returning an empty body.
+pub(crate) async fn discard(mut source: impl AsyncRead + Unpin) -> Result<PreparedBody, Error> {
+    tokio::io::copy(&mut source, &mut tokio::io::sink())
+        .await
+        .map(|_| PreparedBody::default())
+        .map_err(unreadable)
 }

@@ -1,7 +1,8 @@
-//! The one loop in which doors and `waypost serve` hand a queue's messages to the other side.
+//! The delivery loop with which doors and `waypost serve` pass a queue's messages to a backend: a command, a web
+//! service, a CORBA server or a folder.
 //!
-//! The loop owns the rule that all doors share. An attempt counts against a message only if the message may be at fault.
-//! While the other side is down or asks for time, messages stay in their queue, in order, and no attempt is used.
+//! The loop enforces the rule that all doors share: an attempt counts against a message only if the message may be at
+//! fault. While the backend is down or busy, messages stay in their queue, in order, and use no attempts.
 
 use std::time::Duration;
 
@@ -10,89 +11,90 @@ use futures_util::{FutureExt, TryStreamExt};
 use tokio::time::{sleep, timeout};
 use waypost_mcl::{Client, Consumer, Delivery, Error, Message, MessageId, Settling, SiteName, Upload};
 
-use crate::body::Taken;
+use crate::body::PreparedBody;
 pub use crate::door::Closing;
 use crate::door::pause;
 
 /// The longest pause between two attempts at a message.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
-/// The longest pause between two tries during an outage, unless the other side asks for more.
+/// The longest pause between two tries during an outage, unless the backend asks for a longer one.
 const LONGEST_OUTAGE_PAUSE: Duration = Duration::from_secs(5);
 
 /// How long a worker waits for a message before it counts as idle.
 const IDLE_AFTER: Duration = Duration::from_secs(2);
 
-/// How long a process that is ending waits for an agent that does not confirm a verdict.
-const LAST_VERDICT: Duration = Duration::from_secs(2);
+/// How long a stopping process waits for the agent to confirm a verdict.
+const VERDICT_GRACE: Duration = Duration::from_secs(2);
 
-/// What came of one attempt. Texts from a program must be escaped, for they are logged.
+/// The result of one attempt at a message. The reasons are logged, so any text from a backend must be escaped.
 pub enum Attempt {
-    /// It is done, and this is the reply.
-    Done(Taken),
-    /// It failed, perhaps after the work was done. The attempt counts.
+    /// The message was processed, and this is the reply.
+    Done(PreparedBody),
+    /// The attempt failed, perhaps after the work was done. It counts against the message's attempts.
     Failed(String),
-    /// It can never be done.
-    Wrong(String),
-    /// It was not done, through no fault of the message. The attempt does not count.
+    /// The message can never be processed, and becomes a dead letter.
+    Rejected(String),
+    /// The backend is unavailable, through no fault of the message. The attempt does not count.
     Outage(Outage),
-    /// It was cut short because the process is ending. The attempt does not count.
+    /// The attempt was cut short because the process is stopping. It does not count.
     Interrupted,
 }
 
-/// The other side cannot take messages for now.
+/// The backend cannot take messages at present.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{cause}")]
 pub struct Outage {
-    /// What was seen.
+    /// The error that was observed.
     pub cause: String,
-    /// The time that it has asked for. With `None` it is down, and has asked for nothing.
+    /// The pause that a busy backend asked for, which is zero if it named none. `None` means that the backend is down.
     pub asked: Option<Duration>,
 }
 
 impl Outage {
-    /// The other side cannot be reached.
+    /// An outage in which the backend cannot be reached.
     pub fn down(cause: impl ToString) -> Self {
         Self { cause: cause.to_string(), asked: None }
     }
 
-    /// The other side has answered that it cannot do the work now, and may have said for how long.
+    /// An outage in which the backend answers that it is busy, and may say for how long.
     pub fn busy(cause: impl ToString, asked: Option<Duration>) -> Self {
         Self { cause: cause.to_string(), asked: Some(asked.unwrap_or_default()) }
     }
 
-    /// How long to wait, after so many earlier tries in this outage.
+    /// How long to wait before the next try, after `earlier` tries in this outage.
     pub fn pause(&self, earlier: u32) -> Duration {
         pause(earlier, LONGEST_OUTAGE_PAUSE).max(self.asked.unwrap_or_default())
     }
 }
 
-/// What a door does with a batch of messages. A door that takes one at a time implements [`Handler`] instead.
+/// Processes a batch of messages for a door. A door that processes one message at a time implements [`Handler`]
+/// instead.
 pub trait BatchHandler: Sync {
-    /// Makes an attempt at the first messages of a batch, and says what came of each. It must attempt at least one, and
-    /// none after one that failed or met an outage. It is dropped at the time limit.
+    /// Attempts a prefix of `batch`, and returns one result for each message attempted. An implementation must attempt
+    /// at least one message, and must stop at the first failure or outage. The future is dropped at the time limit.
     fn attempt_batch(&self, client: &Client, batch: &[Delivery])
     -> impl Future<Output = Vec<Attempt>> + Send;
 
-    /// Whether the work may be done twice. If not, a message that may have been done becomes a dead letter.
+    /// Whether the message is safe to process twice. If not, it becomes a dead letter once it may have been processed.
     fn may_repeat(&self, _: &Message) -> bool {
         true
     }
 
-    /// Checks that the other side is there, during an outage. No message is leased until it is.
+    /// Checks whether the backend is available again, during an outage. No message is leased until this succeeds.
     fn probe(&self) -> impl Future<Output = Result<(), Outage>> + Send {
         async { Ok(()) }
     }
 
-    /// The agent has committed that these messages are done, so none of them will come again.
+    /// Called once the agent has committed that these messages are done, so that none will be delivered again.
     fn confirmed(&self, _: Vec<MessageId>) -> impl Future<Output = ()> + Send {
         async {}
     }
 }
 
-/// What a door does with one message.
+/// Processes one message at a time for a door.
 pub trait Handler: Sync {
-    /// Makes one attempt. It is dropped at the time limit.
+    /// Makes one attempt at a message. The future is dropped at the time limit.
     fn attempt(&self, client: &Client, delivery: &Delivery) -> impl Future<Output = Attempt> + Send;
 
     /// See [`BatchHandler::may_repeat`].
@@ -120,35 +122,36 @@ impl<H: Handler> BatchHandler for H {
     }
 }
 
-/// How a worker works.
+/// The settings of a [`Worker`].
 #[derive(Clone, Copy)]
-pub struct Terms {
+pub struct WorkerOptions {
     /// The most messages in a batch. The worker never waits for a batch to fill.
     pub batch: usize,
     /// The longest that an attempt may take.
     pub time_limit: Option<Duration>,
-    /// Whether later messages wait while a failed one pauses.
+    /// Whether later messages wait while a failed message pauses before its retry.
     pub keeps_order: bool,
-    /// How long to wait for an agent that does not confirm a verdict.
-    pub patience: Option<Duration>,
+    /// How long to wait for the agent to confirm a verdict.
+    pub confirm_timeout: Option<Duration>,
 }
 
-impl Default for Terms {
+impl Default for WorkerOptions {
     fn default() -> Self {
-        Self { batch: 1, time_limit: None, keeps_order: false, patience: None }
+        Self { batch: 1, time_limit: None, keeps_order: false, confirm_timeout: None }
     }
 }
 
-/// Why a worker has stopped before it was told to. Its consumer must be dropped, which gives back what that has fetched.
+/// Why a worker stopped before it was told to. The caller must drop the consumer, which returns any prefetched messages
+/// to the queue.
 #[derive(Debug, thiserror::Error)]
 pub enum Halt {
-    /// The messages in hand are back in their places, and must wait.
+    /// The backend is unavailable. The worker's messages are back in the queue, in order.
     #[error(transparent)]
     Outage(Outage),
-    /// A message in a batch has failed. It is back in its place with the rest, and is to be tried again at once.
+    /// A message in a batch failed. It is back in the queue with the rest of the batch, to be retried at once.
     #[error("a message must be tried again")]
     Retry,
-    /// The agent has refused, or a time-out has passed.
+    /// The agent refused a request, or a timeout passed.
     #[error(transparent)]
     Client(#[from] Error),
 }
@@ -162,43 +165,44 @@ struct Verdict {
     _reply: Option<Upload>,
 }
 
-/// What a worker tells of as it goes.
+/// An event that a worker reports to its owner.
 pub enum Report {
-    /// The other side has taken a message, whatever it made of it.
+    /// The backend was reached, whether or not it processed the message successfully.
     Reached,
-    /// The other side cannot take a message, which is about to go back to its place.
+    /// The backend is unavailable, and the message is about to return to the queue.
     Outage(Outage),
-    /// No message has come for a while.
+    /// No message has arrived for a while.
     Idle,
-    /// Something has gone wrong with one message.
+    /// Something went wrong with one message. The text is for the log.
     Problem(String),
 }
 
-/// Hands messages to a handler, a batch at a time.
+/// Passes messages to a handler, a batch at a time, and settles each according to the result.
 pub struct Worker<'a, H> {
-    /// The connection that the messages come by.
+    /// The connection to the agent.
     pub client: &'a Client,
-    /// What is done with them.
+    /// The handler that processes the messages.
     pub handler: &'a H,
-    /// How they are done.
-    pub terms: Terms,
-    /// When to end.
+    /// The worker's settings.
+    pub options: WorkerOptions,
+    /// The signals that tell the worker to stop.
     pub closing: &'a Closing,
-    /// Who is told.
+    /// The callback for the worker's events.
     pub report: &'a (dyn Fn(Report) + Sync),
 }
 
 impl<H: BatchHandler> Worker<'_, H> {
-    /// Works until it is closing, and then finishes the messages in hand.
+    /// Processes messages until closing begins, and then finishes the attempt in progress.
     pub async fn work(&self, messages: &mut Consumer) -> Result<(), Halt> {
         let mut verdicts = Vec::new();
         loop {
-            // A verdict and the next lease share a commit. Only the verdict's failure cuts the other wait short.
+            // The verdicts and the next lease are awaited together, so that they share a commit. Only a failed verdict
+            // cancels the other wait.
             let next = async { Ok(self.closing.begun.run_until_cancelled(self.next(messages)).await) };
             let ((), next) = try_join(self.confirm(std::mem::take(&mut verdicts)), next).await?;
             let Some(first) = next.transpose()?.flatten() else { return Ok(()) };
             let mut batch = vec![first];
-            while batch.len() < self.terms.batch
+            while batch.len() < self.options.batch
                 && let Some(Ok(Some(next))) = messages.try_next().now_or_never()
             {
                 batch.push(next);
@@ -218,13 +222,13 @@ impl<H: BatchHandler> Worker<'_, H> {
         messages.try_next().await
     }
 
-    /// Gives a verdict on every message of a batch.
+    /// Attempts the messages of a batch and settles them. Any that were not attempted are released.
     async fn handle(&self, mut batch: Vec<Delivery>, verdicts: &mut Vec<Verdict>) -> Result<(), Halt> {
         let mut outcome = Ok(());
         while !batch.is_empty() && outcome.is_ok() && !self.closing.begun.is_cancelled() {
             let attempts = self.attempt(&batch).await;
             for (delivery, attempt) in batch.drain(..attempts.len()).zip(attempts).collect::<Vec<_>>() {
-                let (verdict, halt) = self.judge(delivery, attempt).await;
+                let (verdict, halt) = self.settle(delivery, attempt).await;
                 verdicts.push(verdict);
                 outcome = halt.map_or(outcome, Err);
             }
@@ -233,18 +237,19 @@ impl<H: BatchHandler> Worker<'_, H> {
         outcome
     }
 
-    /// A delivery comes only once its lease is on the disk, so a first attempt is known to be the first.
+    /// Runs the handler within its time limit. A message is delivered only after its lease is on disk, so attempt
+    /// number 1 really is the first.
     async fn attempt(&self, batch: &[Delivery]) -> Vec<Attempt> {
         let may_repeat = |delivery: &Delivery| self.handler.may_repeat(delivery.message());
-        // Work that must not be repeated goes alone, so that a failure puts only one message in doubt.
+        // A message that must not be repeated is attempted alone, so that a failure puts only one message in doubt.
         let batch = &batch[..batch.iter().take_while(|delivery| may_repeat(delivery)).count().max(1)];
-        let limit = self.terms.time_limit.unwrap_or(Duration::MAX);
+        let limit = self.options.time_limit.unwrap_or(Duration::MAX);
         let work = timeout(limit, self.handler.attempt_batch(self.client, batch)).map(|attempts| {
-            let too_long = || format!("it took more than {}", humantime::format_duration(limit));
+            let too_long = || format!("the attempt took more than {}", humantime::format_duration(limit));
             attempts.unwrap_or_else(|_| vec![Attempt::Failed(too_long())])
         });
         if may_repeat(&batch[0]) {
-            let attempts = self.closing.hurried.run_until_cancelled(work).await;
+            let attempts = self.closing.abort.run_until_cancelled(work).await;
             return attempts.unwrap_or_else(|| batch.iter().map(|_| Attempt::Interrupted).collect());
         }
         let attempt = match batch[0].attempt() {
@@ -253,14 +258,14 @@ impl<H: BatchHandler> Worker<'_, H> {
         };
         vec![match attempt {
             Attempt::Failed(why) => {
-                Attempt::Wrong(format!("it may have been carried out, and must not be repeated: {why}"))
+                Attempt::Rejected(format!("it may have been carried out, and must not be repeated: {why}"))
             }
             attempt => attempt,
         }]
     }
 
-    /// Turns an attempt into its verdict, and says whether the worker must halt.
-    async fn judge(&self, delivery: Delivery, attempt: Attempt) -> (Verdict, Option<Halt>) {
+    /// Settles a delivery according to its attempt, and returns whether the worker must halt.
+    async fn settle(&self, delivery: Delivery, attempt: Attempt) -> (Verdict, Option<Halt>) {
         let (id, site, number) = (delivery.message().id.clone(), self.client.site(), delivery.attempt());
         let (is_done, mut upload, mut halt) = (matches!(attempt, Attempt::Done(_)), None, None);
         if !matches!(attempt, Attempt::Outage(_) | Attempt::Interrupted) {
@@ -273,14 +278,14 @@ impl<H: BatchHandler> Worker<'_, H> {
             }
             Attempt::Failed(why) => {
                 (self.report)(Report::Problem(format!("{id}: attempt {number} failed: {why}")));
-                if self.terms.keeps_order {
+                if self.options.keeps_order {
                     self.closing.begun.run_until_cancelled(sleep(pause(number - 1, LONGEST_PAUSE))).await;
-                    halt = (self.terms.batch > 1).then_some(Halt::Retry);
+                    halt = (self.options.batch > 1).then_some(Halt::Retry);
                 }
-                delivery.fail(why, self.terms.keeps_order)
+                delivery.fail(why, self.options.keeps_order)
             }
-            Attempt::Wrong(why) => {
-                (self.report)(Report::Problem(format!("{id}: failed for good, as {why}")));
+            Attempt::Rejected(why) => {
+                (self.report)(Report::Problem(format!("{id}: failed permanently: {why}")));
                 delivery.reject(why)
             }
             Attempt::Outage(outage) => {
@@ -290,7 +295,7 @@ impl<H: BatchHandler> Worker<'_, H> {
             }
             Attempt::Interrupted => {
                 (self.report)(Report::Problem(format!(
-                    "{id}: was cut short by a stop, and will be delivered again"
+                    "{id}: the attempt was cut short by a stop, and the message will be delivered again"
                 )));
                 delivery.interrupt()
             }
@@ -304,20 +309,24 @@ impl<H: BatchHandler> Worker<'_, H> {
         Ok(())
     }
 
-    /// Returns the message's id if it is done for good.
+    /// Waits for the agent to confirm a verdict. Returns the message's id if the message is now permanently done.
     async fn confirm_one(&self, verdict: Verdict) -> Result<Option<MessageId>, Halt> {
         let Verdict { settling, id, site, is_done, _reply } = verdict;
 
         let confirmed = tokio::select! {
             biased;
-            confirmed = settling.timeout(self.terms.patience).into_future() => confirmed,
-            () = self.closing.hurried.cancelled().then(|()| sleep(LAST_VERDICT)) => Err(Error::OutcomeUnknown),
+            confirmed = settling.timeout(self.options.confirm_timeout).into_future() => confirmed,
+            () = self.closing.abort.cancelled().then(|()| sleep(VERDICT_GRACE)) => Err(Error::OutcomeUnknown),
         };
         let problem = match confirmed {
             Err(Error::Lapsed | Error::OutcomeUnknown) if self.client.site() != site => {
-                format!("{id}: may be delivered again at \"{site}\", whose agent was lost meanwhile")
+                format!(
+                    "{id}: may be delivered again at \"{site}\", because the connection to that agent was lost"
+                )
             }
-            Err(Error::Lapsed) => format!("{id}: went to another consumer too, while the agent was away"),
+            Err(Error::Lapsed) => format!(
+                "{id}: was also delivered to another consumer, because its lease lapsed while the agent was unreachable"
+            ),
             confirmed => return Ok(confirmed.map(|()| is_done.then_some(id))?),
         };
         (self.report)(Report::Problem(problem));

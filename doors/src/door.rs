@@ -1,4 +1,7 @@
-//! What every door is: a table of the config that can be opened, and then runs until it is closed.
+//! The [`Door`] trait, and what a running door is given.
+//!
+//! A door is a table in the config that can be opened, and then runs until it is closed. `registry.rs` decides which
+//! doors exist, and `supervisor.rs` runs each one.
 
 use std::io;
 use std::path::PathBuf;
@@ -15,35 +18,35 @@ use waypost_site::{HostPort, Site, SiteError, Trouble};
 
 use crate::Host;
 
-/// The life of a door. Each kind of table in the config implements it.
+/// The lifecycle of a door. Each kind of door implements this for its table in the config.
 ///
-/// | Step | What happens |
-/// |---|---|
-/// | Open | [`open`](Self::open) does all that can fail. The supervisor repeats it until it succeeds, and again after a panic. |
-/// | Change | At a reload, a door whose table or [`files`](Self::files) differ is closed and opened anew. Its successor takes over its [`address`](Self::address), or waits for its [`source`](Self::source). |
-/// | Close | [`Context::closing`] tells it to take no more work, and to end once it has finished what it has begun. |
-/// | Health | It reports an outage of its other side to [`Context::health`], and `waypost doctor` shows that. |
+/// 1. [`open`](Self::open) does everything that can fail. The supervisor retries it until it succeeds, and calls it
+///    again after a panic.
+/// 2. While the door runs, it reports outages of its backend to [`Context::health`], for `waypost doctor` to show.
+/// 3. At a reload, a door whose table or [`files`](Self::files) have changed is closed and opened again. The new door
+///    takes over the listener at its [`address`](Self::address), or waits until its [`source`](Self::source) is free.
+/// 4. [`Context::closing`] tells the door to take no more work, and to end once the work in progress is finished.
 pub(crate) trait Door: Send + Sync + 'static {
-    /// What logs and findings call it, such as `the webhook of "orders"`. It holds no secret.
+    /// The door's name in logs and findings, such as `the webhook of "orders"`. It must contain no secret.
     fn name(&self) -> String;
 
-    /// Where it listens, if it does.
+    /// The address at which the door listens, if any.
     fn address(&self) -> Option<&HostPort> {
         None
     }
 
-    /// The queue or the folder that it takes its work from, if it has one. It opens only once every door that was
-    /// closing on the same source has ended, so that the work stays in order.
+    /// The queue or folder from which the door takes its work, if any. To keep the work in order, the door opens only
+    /// after every closing door with the same source has ended.
     fn source(&self) -> Option<String> {
         None
     }
 
-    /// The files that it reads as it opens. A relative path starts at the site's folder.
+    /// The files that the door reads when it opens. Relative paths start at the site's folder.
     fn files(&self) -> Vec<PathBuf> {
         Vec::new()
     }
 
-    /// Reads its files and prepares its work. Nothing is sent or taken yet.
+    /// Reads the door's files and prepares it to run. No message is sent or consumed yet.
     fn open(&self, site: &Site) -> Result<Service, DoorError>;
 }
 
@@ -63,10 +66,10 @@ impl Service {
     }
 }
 
-/// What a door is given to run with.
+/// Everything that a running door is given.
 pub(crate) struct Context {
     pub(crate) client: Client,
-    /// Its listener, if it has an address.
+    /// The bound listener, if the door has an address.
     pub(crate) listener: Option<TcpListener>,
     pub(crate) closing: Closing,
     pub(crate) health: Health,
@@ -79,16 +82,16 @@ impl Context {
     }
 }
 
-/// How a door is told to end.
+/// The two stages in which a door is told to stop.
 #[derive(Clone, Default)]
 pub struct Closing {
-    /// It is to take no more work.
+    /// Cancelled when the door must take no more work.
     pub begun: CancellationToken,
-    /// The process is ending, so it is to cut short all work that can safely be done again.
-    pub hurried: CancellationToken,
+    /// Cancelled when the process is exiting, so the door must abandon all work that can safely be repeated.
+    pub abort: CancellationToken,
 }
 
-/// Where a door says what keeps it from its work.
+/// The handle through which a door reports what stops it from working.
 #[derive(Clone)]
 pub(crate) struct Health {
     door: String,
@@ -100,50 +103,51 @@ impl Health {
         Self { door, trouble: Arc::new(trouble) }
     }
 
-    /// What logs call the door.
+    /// The door's name in logs.
     pub(crate) fn door(&self) -> &str {
         &self.door
     }
 
-    /// The other side is down, or asks for time.
+    /// Reports that the backend is down or busy.
     pub(crate) fn outage(&self, cause: &str) {
-        let remedy = "bring its other side back, and it carries on by itself";
-        self.report("door-outage", &format!("is held up: {cause}. Its messages wait, in order"), remedy);
+        let remedy = "fix the program, server or folder that it uses; it then resumes by itself";
+        self.report("door-outage", &format!("is blocked: {cause}. Its messages wait, in order"), remedy);
     }
 
-    /// `problem` goes on from the door's name.
+    /// Reports a finding. `problem` completes a sentence that begins with the door's name.
     pub(crate) fn report(&self, kind: &str, problem: &str, remedy: &str) {
         self.trouble.report(Finding::warning(kind, format!("{} {problem}", self.door), remedy));
     }
 
-    /// The door does its work.
-    pub(crate) fn works(&self) {
+    /// Clears the finding, if there is one.
+    pub(crate) fn clear(&self) {
         if self.trouble.clear() {
             tracing::info!("{} works again", self.door);
         }
     }
 }
 
-/// Takes the end of one of a door's tasks. A panic may have left the door's state half changed, so it ends the door too.
-pub(crate) fn pass_on_panic<T>(ended: Result<T, tokio::task::JoinError>) {
+/// Propagates the panic of one of a door's tasks. The panic may have left the door's state inconsistent, so the whole
+/// door is restarted.
+pub(crate) fn propagate_panic<T>(ended: Result<T, tokio::task::JoinError>) {
     if let Some(panic) = ended.err().and_then(|error| error.try_into_panic().ok()) {
         std::panic::resume_unwind(panic);
     }
 }
 
-/// Does work on files, off the thread that serves the door's connections.
+/// Runs blocking file work off the thread that serves the door's connections.
 pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     tokio::task::spawn_blocking(work)
         .await
         .unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }
 
-/// The pause after so many earlier failures: it doubles from a fifth of a second up to `longest`.
+/// The back-off after `earlier` failures. It starts at 200 ms, and doubles up to `longest`.
 pub(crate) fn pause(earlier: u32, longest: Duration) -> Duration {
-    Duration::from_millis(200).saturating_mul(2_u32.saturating_pow(earlier)).min(longest)
+    waypost_mcl::Backoff { first: Duration::from_millis(200), longest }.after(earlier)
 }
 
-/// Why a door cannot be opened. Each text holds its cause in full.
+/// Why a door cannot be opened. Each message includes its underlying cause.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "each variant's text says what it and its fields mean")]
 pub enum DoorError {
@@ -153,10 +157,14 @@ pub enum DoorError {
     Listen(HostPort, io::Error),
     #[error("cannot use {0:?} for TLS: {1}; name a PEM file that the agent can read")]
     Pem(PathBuf, String),
-    #[error("the system has no certificates to check an https server by: {0}; install them, or set ca_file")]
+    #[error(
+        "the system has no root certificates to verify an https server: {0}; install them, or set ca_file"
+    )]
     NoRoots(io::Error),
-    #[error("{0:?} holds the site's own folder, whose keys would be sent and removed; watch another folder")]
+    #[error(
+        "{0:?} contains the site's own folder, whose keys would be sent and removed; watch another folder"
+    )]
     WatchesSite(PathBuf),
-    #[error("cannot start its thread: {0}")]
+    #[error("cannot start a thread for the door: {0}")]
     Thread(io::Error),
 }

@@ -1,7 +1,7 @@
-//! A file's name in the headers of a message, and the name under which its receiver saves it.
+//! Carries a file's name in the headers of a message, and derives a safe name for the receiver to save it under.
 //!
-//! A name is any bytes, and a header is UTF-8 text. So the header `filename` has a readable form of every name, and a
-//! second header has the exact bytes wherever that form does not give them back.
+//! A file name can be any bytes, but a header is UTF-8 text. So the header `filename` always has a readable form of the
+//! name. If that form loses information, `filename-base64` has the exact bytes. Received names are untrusted.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -15,13 +15,14 @@ const EXACT: &str = "filename-base64";
 /// The most bytes that file systems allow in a name.
 const NAME_BYTES: usize = 255;
 
-/// Names the file that `content` holds, unless the user has given it a name.
+/// Adds the headers for the file name `name`, unless the user has already set `filename`.
 pub fn attach(content: Content, name: &OsStr) -> Content {
     if content.header(READABLE).is_some() {
         return content;
     }
     let content = content.with_header(READABLE, readable(name.as_bytes()));
-    // A receiver takes a backslash in the readable form for the end of a Windows folder.
+    // A receiver treats a backslash in the readable form as a Windows path separator, so such a name needs the exact
+    // form too.
     if name.to_str().is_some_and(|name| !name.contains('\\')) || content.header(EXACT).is_some() {
         return content;
     }
@@ -38,21 +39,22 @@ fn readable(name: &[u8]) -> String {
     text
 }
 
-/// The paths that a message names, the best first, each with the bytes that part its folders.
+/// The paths that a message names, best first, each with the separator bytes that apply to it.
 fn paths(content: &Content) -> impl Iterator<Item = (Vec<u8>, &'static [u8])> + use<> {
     let text = content.header(READABLE);
     let exact = content.header(EXACT).and_then(|exact| BASE64_STANDARD.decode(exact).ok());
-    // A program that passes a file on may have changed its name, and know only of the readable header.
+    // A program that forwards the file may have changed `filename` alone, which makes the exact form stale.
     let exact = exact.filter(|exact| text == Some(&readable(exact)));
     exact.map(|exact| (exact, &b"/"[..])).into_iter().chain(text.map(|text| (text.into(), &b"/\\"[..])))
 }
 
-/// The names to save `content` under, the best first. A file system may refuse the exact one.
+/// The names to save `content` under, best first. There may be two, since a file system can refuse the exact name.
 pub fn choices(content: &Content) -> impl Iterator<Item = OsString> {
     paths(content).filter_map(|(path, separators)| safe(&path, separators)).map(OsString::from_vec)
 }
 
-/// The same with their folders, each as its parts. No part leads out of its folder, or is hidden.
+/// Like [`choices`], but keeps the folders, and returns each path as its components. No component is hidden or leads
+/// out of its folder.
 pub(crate) fn choices_with_folders(content: &Content) -> impl Iterator<Item = Vec<OsString>> {
     let part = |part: &[u8]| {
         let is_unfit = |(at, byte): (usize, &u8)| *byte == 0 || (at == 0 && *byte == b'.');
@@ -73,7 +75,8 @@ pub fn is_refused(error: &std::io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::NAMETOOLONG | Errno::ILSEQ | Errno::INVAL))
 }
 
-/// The last part of another site's path, made so that it is neither hidden, nor an option, nor more than a line.
+/// The last component of an untrusted path, changed so that it is not hidden, does not look like an option, and has no
+/// control characters.
 fn safe(path: &[u8], separators: &[u8]) -> Option<Vec<u8>> {
     let mut parts = path.rsplit(|byte| separators.contains(byte));
     let last = parts.find(|part| part.iter().any(|byte| !b". ".contains(byte)))?;
@@ -87,16 +90,16 @@ fn safe(path: &[u8], separators: &[u8]) -> Option<Vec<u8>> {
     Some(name)
 }
 
-/// `name` itself for the number 0, and else with the number before its extensions. It is cut to fit a file system.
+/// Inserts `number` before the extensions of `name`, unless it is 0, and shortens the result to fit a file system.
 pub fn numbered(name: &OsStr, number: u64) -> OsString {
     let (name, number) = (name.as_bytes(), if number == 0 { String::new() } else { format!(".{number}") });
     let (stem, extension) = name.split_at(name.iter().position(|&byte| byte == b'.').unwrap_or(name.len()));
-    let room = NAME_BYTES - number.len();
-    let extension = cut(extension, room.saturating_sub(stem.len()).max(room / 2));
-    OsString::from_vec([cut(stem, room - extension.len()), number.as_bytes(), extension].concat())
+    let available = NAME_BYTES - number.len();
+    let extension = cut(extension, available.saturating_sub(stem.len()).max(available / 2));
+    OsString::from_vec([cut(stem, available - extension.len()), number.as_bytes(), extension].concat())
 }
 
-/// At most `most` bytes of `text`, and whole characters if it is UTF-8.
+/// Truncates `text` to at most `most` bytes, at a character boundary if it is UTF-8.
 fn cut(text: &[u8], most: usize) -> &[u8] {
     &text[..str::from_utf8(text).map_or(most.min(text.len()), |text| text.floor_char_boundary(most))]
 }

@@ -1,8 +1,9 @@
-//! The ways into a waypost mesh for programs that do not link its client.
+//! Doors: the ways into and out of a waypost mesh for programs that do not link its client library. They are the HTTP
+//! API, webhooks, triggers, deferred HTTP, folders and CORBA.
 //!
-//! Each door is a plain client of the agent's socket, on a thread of its own. `door.rs` has the trait that all of them
-//! implement, [`Doors`] opens and closes them, and those that hand a queue's messages to a program share the loop in
-//! [`delivery`]. This crate serves the `waypost` command, and has no stable API.
+//! Each door is an ordinary client of the agent's socket, on its own thread. `door.rs` has the trait that every door
+//! implements, and [`Doors`] opens and closes them. The doors that pass a queue's messages to a backend share the loop
+//! in [`delivery`]. This crate exists for the `waypost` command, and has no stable API.
 
 pub mod body;
 mod deferred;
@@ -14,12 +15,12 @@ pub mod giop;
 mod http;
 pub mod json;
 pub mod lines;
+pub mod parse;
 mod registry;
 mod supervisor;
 pub mod trigger;
 mod web;
 mod webhook;
-pub mod words;
 mod workers;
 
 #[cfg(feature = "fuzzing")]

@@ -1,4 +1,7 @@
-//! The doors that a config asks for: opening them, changing them at a reload, and closing them.
+//! The set of doors that a config asks for: opening them at the start, changing them at a reload, and closing them.
+//!
+//! `waypost agent` owns one [`Doors`]. A reload has two steps, so that a bad config changes nothing: [`Doors::prepare`]
+//! does everything that can fail, and [`Doors::change`] applies the result.
 
 use std::any::Any;
 use std::convert::Infallible;
@@ -16,32 +19,32 @@ use crate::door::{Closing, Door, DoorError, Service};
 use crate::supervisor::{Port, Supervisor};
 use crate::webhook;
 
-/// How long a start or a reload waits for the doors to have changed, and how long work that can be done again may go
-/// on into a stop.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// How long a start or a reload waits for the doors to change, and how long repeatable work may continue during a stop.
+const GRACE: Duration = Duration::from_secs(3);
 
-/// What the doors need of the process that they run in.
+/// What the doors need from the process that they run in.
 #[derive(Clone)]
 pub struct Host {
-    /// Where they report what is wrong.
+    /// Where the doors report problems, for `waypost doctor`.
     pub troubles: Troubles,
-    /// The limit on open files that the process started with, if it has raised that.
+    /// The limit on open files that the process started with. Triggers run their commands with this limit.
     pub open_files: Option<u64>,
     /// Gives the calling thread's unused memory back to the system.
-    pub tidy: fn(),
+    pub trim_memory: fn(),
 }
 
 impl Host {
-    /// The allocator returns memory to the system only as a side effect of more work, and an idle thread does none.
-    pub async fn tidy_for_ever(self) -> Infallible {
+    /// Calls `trim_memory` periodically. The allocator returns memory to the system only as a side effect of more
+    /// work, and an idle thread does none.
+    pub async fn trim_memory_periodically(self) -> Infallible {
         loop {
             sleep(Duration::from_secs(2)).await;
-            (self.tidy)();
+            (self.trim_memory)();
         }
     }
 }
 
-/// A door that can be compared with one of any kind.
+/// A door's table in the config, which can be compared with a table of any other kind.
 trait Table: Door + Any {
     fn is(&self, other: &dyn Table) -> bool;
 }
@@ -52,7 +55,7 @@ impl<T: Door + PartialEq> Table for T {
     }
 }
 
-/// Every door of a config. A new kind of door is one more line here.
+/// Every door in a config. To add a kind of door, add a line here.
 fn tables(config: &Config) -> Vec<Arc<dyn Table>> {
     fn each<T: Table>(tables: impl IntoIterator<Item = T>) -> impl Iterator<Item = Arc<dyn Table>> {
         tables.into_iter().map(|table| Arc::new(table) as _)
@@ -67,13 +70,13 @@ fn tables(config: &Config) -> Vec<Arc<dyn Table>> {
         .collect()
 }
 
-/// The hash of the files that a door reads as it opens.
+/// Hashes the files that a door reads when it opens, so that a reload can tell whether they have changed.
 async fn hash_files(table: &Arc<dyn Table>, site: &Site) -> Option<blake3::Hash> {
     let paths = Vec::from_iter(table.files().into_iter().map(|path| site.dir().join(path)));
     let hash = move || {
         let mut hasher = blake3::Hasher::new();
         for path in paths {
-            // Only a file is hashed, since a device or a pipe may never end.
+            // Only regular files are hashed, since a device or a pipe may never end.
             let file = path.is_file().then(|| std::fs::File::open(path).ok()).flatten();
             file.and_then(|file| hasher.update_reader(file).ok());
             hasher.update(&[0]);
@@ -83,7 +86,7 @@ async fn hash_files(table: &Arc<dyn Table>, site: &Site) -> Option<blake3::Hash>
     spawn_blocking(hash).await.ok()
 }
 
-/// A door that has a supervisor.
+/// A door whose supervisor has been started.
 struct Running {
     table: Arc<dyn Table>,
     files: Option<blake3::Hash>,
@@ -92,16 +95,16 @@ struct Running {
     ended: CancellationToken,
 }
 
-/// A door that is about to get one.
+/// A door whose supervisor is about to be started.
 struct Planned {
     table: Arc<dyn Table>,
     supervisor: Supervisor,
     opened: Option<Service>,
 }
 
-/// The change from the open doors to those of a new config, with all that could fail already done.
+/// The change from the open doors to those of a new config. Every step that could fail has already been done.
 pub struct Plan {
-    /// The places, among the open doors, of those that stay as they are.
+    /// The indices, among the open doors, of those that stay unchanged.
     kept: Vec<usize>,
     new: Vec<Planned>,
 }
@@ -115,7 +118,7 @@ pub struct Doors {
 }
 
 impl Doors {
-    /// Starts the doors of a site. One that cannot open is reported, and keeps trying.
+    /// Starts the doors of a site. A door that cannot open is reported, and keeps retrying.
     pub async fn start(site: &Site, host: Host) -> Self {
         let mut doors = Self { host, open: Vec::new(), closing: Vec::new() };
         let new = tables(site.config()).into_iter().map(|table| doors.plan_for(table, site, Port::default()));
@@ -136,7 +139,8 @@ impl Doors {
         Planned { table, supervisor, opened: None }
     }
 
-    /// Takes the ports and reads the files for the doors that are new or have changed. Nothing else changes yet.
+    /// Binds the ports and reads the files of the doors that are new or have changed. The running doors are not
+    /// affected.
     pub async fn prepare(&self, site: &Site) -> Result<Plan, DoorError> {
         let mut plan = Plan { kept: Vec::new(), new: Vec::new() };
         let mut unclaimed = Vec::from_iter(self.open.iter().enumerate());
@@ -161,13 +165,15 @@ impl Doors {
         Ok(plan)
     }
 
-    /// Carries out the last plan. A door that is closed finishes the work in hand, within its own time limit.
+    /// Applies the most recent plan. A door that is closed finishes its work in progress, within its own time limit.
     pub async fn change(&mut self, Plan { kept, new }: Plan) {
         self.closing.retain(|door| !door.ended.is_cancelled());
-        let (mut places, mut awaited) = (0.., Vec::new());
-        for mut door in
-            self.open.extract_if(.., |_| places.next().is_some_and(|place| !kept.contains(&place)))
-        {
+        let mut awaited = Vec::new();
+        for (index, mut door) in std::mem::take(&mut self.open).into_iter().enumerate() {
+            if kept.contains(&index) {
+                self.open.push(door);
+                continue;
+            }
             door.closing.begun.cancel();
             door.port = Port::default();
             awaited.push(door.ended.clone());
@@ -194,17 +200,17 @@ impl Doors {
                 ended.cancel();
             });
         }
-        let _ = timeout(PATIENCE, join_all(awaited.iter().map(CancellationToken::cancelled))).await;
+        let _ = timeout(GRACE, join_all(awaited.iter().map(CancellationToken::cancelled))).await;
     }
 
-    /// Closes them all. Work that can be done again is cut short after a few seconds, at no cost in attempts. Other work
-    /// goes on until it ends or its time limit passes.
+    /// Closes every door. Repeatable work is interrupted after a few seconds, without counting an attempt. Other work
+    /// continues until it ends or reaches its time limit.
     pub async fn close(self) {
         let all = || self.open.iter().chain(&self.closing);
         let ended = || join_all(all().map(|door| door.ended.cancelled()));
         all().for_each(|door| door.closing.begun.cancel());
-        let _ = timeout(PATIENCE, ended()).await;
-        all().for_each(|door| door.closing.hurried.cancel());
+        let _ = timeout(GRACE, ended()).await;
+        all().for_each(|door| door.closing.abort.cancel());
         ended().await;
     }
 }

@@ -1,7 +1,8 @@
-//! Keeping one door running, on a thread of its own.
+//! Keeps one door running: retries opening it, and restarts it after a panic. The registry starts one supervisor for
+//! each door.
 //!
-//! Each life of a door has a new thread and a new runtime. So a busy door delays neither the links nor another door, and
-//! a panic ends all that the door had started and nothing else.
+//! Each start of a door gets a new thread and a new runtime. So a busy door delays neither the links nor another door,
+//! and a panic ends all of that door's tasks and nothing else.
 
 use std::io;
 use std::sync::Arc;
@@ -22,14 +23,15 @@ use crate::door::{Closing, Context, Door, DoorError, Health, Service, pause};
 /// The name of every thread that works for a door.
 const THREAD: &str = "door";
 
-/// The longest pause between two tries at opening a door, and before a door that has panicked starts again.
+/// The longest pause between two tries at opening a door, and the longest before restarting a door that has panicked.
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE_AFTER_PANIC: Duration = Duration::from_secs(30);
 
-/// How long work on files may go on after its door has ended. A file server that hangs must not keep the agent from stopping.
+/// How long blocking file work may continue after its door has ended. A hung file server must not keep the agent from
+/// stopping.
 const LAST_FILE_WORK: Duration = Duration::from_secs(3);
 
-/// The connections that may wait to be accepted, if the system allows so many.
+/// The listen backlog, which the system may cap.
 const BACKLOG: u32 = 4096;
 
 /// Whether this thread works for a door. A panic on it must unwind, so that the door can be started again.
@@ -37,7 +39,8 @@ pub fn is_door_thread() -> bool {
     thread::current().name() == Some(THREAD)
 }
 
-/// A listener, once it has been bound. It passes from a door to its successor, so no caller is turned away in between.
+/// A door's listener, once it is bound. At a reload it passes to the door's replacement, so no connection is refused in
+/// between.
 pub(crate) type Port = Arc<SetOnce<std::net::TcpListener>>;
 
 pub(crate) struct Supervisor {
@@ -46,23 +49,23 @@ pub(crate) struct Supervisor {
     pub(crate) host: Host,
     pub(crate) port: Port,
     pub(crate) closing: Closing,
-    /// It is cancelled once the door has been opened, or has failed to.
+    /// Cancelled once the first try at opening the door has succeeded or failed.
     pub(crate) tried: CancellationToken,
 }
 
 impl Supervisor {
-    /// Takes the door's port and reads its files.
+    /// Binds the door's port and reads its files.
     pub(crate) async fn open(&self) -> Result<Service, DoorError> {
         if let Some(address) = self.door.address().filter(|_| !self.port.initialized()) {
-            let _ = self
-                .port
-                .set(bind(address).await.map_err(|error| DoorError::Listen(address.clone(), error))?);
+            let listener = bind(address).await.map_err(|error| DoorError::Listen(address.clone(), error))?;
+            let _ = self.port.set(listener);
         }
         let (door, site) = (self.door.clone(), self.site.clone());
         spawn_blocking(move || door.open(&site)).await.map_err(|error| DoorError::Thread(error.into()))?
     }
 
-    /// Runs the door until it has closed. `opened` is what [`open`](Self::open) gave, if that has been called.
+    /// Runs the door until it has closed. `opened` is the result of [`open`](Self::open), if that has already been
+    /// called.
     pub(crate) async fn run(self, mut opened: Option<Service>) {
         let health = Health::new(self.door.name(), self.host.troubles.place());
         let (mut failures, mut panics) = (0_u32, 0_u32);
@@ -77,12 +80,12 @@ impl Supervisor {
             let began = Instant::now();
             let wait = match service.and_then(|service| self.start(service).map_err(DoorError::Thread)) {
                 Ok(ended) => {
-                    health.works();
+                    health.clear();
                     self.tried.cancel();
                     if ended.await.is_ok() {
                         return;
                     }
-                    let remedy = "the agent starts it again; report this fault with the agent's log";
+                    let remedy = "the agent restarts it automatically; report this bug, with the agent's log";
                     health.report("door-failed", "has stopped with a panic", remedy);
                     panics = if began.elapsed() > LONGEST_PAUSE_AFTER_PANIC {
                         1
@@ -102,17 +105,17 @@ impl Supervisor {
         }
     }
 
-    /// Starts a life of the door. The receiver gets an error if that ends in a panic.
+    /// Starts the door on a new thread. The receiver gets an error if the door ends in a panic.
     fn start(&self, service: Service) -> io::Result<oneshot::Receiver<()>> {
         let listener = self.port.get().map(std::net::TcpListener::try_clone).transpose()?;
         let (dir, closing, host) = (self.site.dir().to_owned(), self.closing.clone(), self.host.clone());
         let health = Health::new(self.door.name(), host.troubles.place());
         on_own_thread(async move {
-            tokio::spawn(host.clone().tidy_for_ever());
+            tokio::spawn(host.clone().trim_memory_periodically());
             let listener = listener.map(|it| TcpListener::from_std(it).expect("the runtime drives sockets"));
             let Some(client) = closing.begun.run_until_cancelled(connect(&dir)).await else { return };
             service.run(Context { client: client.clone(), listener, closing, health, host }).await;
-            // What is not confirmed is delivered again.
+            // An error here is harmless, because unconfirmed messages are delivered again.
             let _ = client.close().await;
         })
     }
@@ -135,7 +138,8 @@ fn on_own_thread(life: impl Future<Output = ()> + Send + 'static) -> io::Result<
     building.recv().map_err(io::Error::other)?.map(|()| ended)
 }
 
-/// The agent is this very process, and is silent only while its disk fails.
+/// Connects to the agent, retrying for ever. The agent is in this process, and fails to answer only while its disk is
+/// failing.
 async fn connect(dir: &std::path::Path) -> Client {
     loop {
         match Client::connect(dir).await {
@@ -161,7 +165,7 @@ mod tests {
 
     use super::*;
 
-    /// It panics in its first life, and in its second says that it runs.
+    /// A door that panics on its first start, and signals that it is running on its second.
     struct Fragile {
         has_panicked: CancellationToken,
         runs: CancellationToken,
@@ -188,7 +192,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_door_that_panics_is_started_again_beside_an_agent_that_carries_on() {
+    async fn panicking_door_is_restarted_and_the_agent_keeps_running() {
         let dir = tempfile::tempdir().unwrap();
         let site = Site::init(dir.path(), "hq".parse().unwrap(), &Default::default()).unwrap();
         let (troubles, has_failed) = (Troubles::default(), Cell::new(false));
@@ -199,7 +203,7 @@ mod tests {
         let supervisor = Supervisor {
             door: Arc::new(Fragile { has_panicked: CancellationToken::new(), runs: runs.clone() }),
             site: site.clone(),
-            host: Host { troubles: troubles.clone(), open_files: None, tidy: || () },
+            host: Host { troubles: troubles.clone(), open_files: None, trim_memory: || () },
             port: Port::default(),
             closing: closing.clone(),
             tried: CancellationToken::new(),

@@ -1,4 +1,5 @@
-//! The workers of one door: each runs the delivery loop, and all of them wait out an outage together.
+//! The workers of one door. Each runs the loop in [`delivery`](crate::delivery), and all of them pause together during
+//! an outage of the backend.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
@@ -8,13 +9,13 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 use waypost_mcl::QueueName;
 
-use crate::delivery::{BatchHandler, Closing, Halt, Outage, Report, Terms, Worker};
+use crate::delivery::{BatchHandler, Closing, Halt, Outage, Report, Worker, WorkerOptions};
 use crate::door::{Context, Service};
 
 pub(crate) struct Workers {
     pub(crate) queue: QueueName,
     pub(crate) count: usize,
-    pub(crate) terms: Terms,
+    pub(crate) options: WorkerOptions,
 }
 
 impl Workers {
@@ -22,7 +23,7 @@ impl Workers {
         Service::new(async move |context| self.run(&handler, &context).await)
     }
 
-    /// Works until the door has closed, whatever goes wrong.
+    /// Runs the workers until the door has closed. Every error is treated as an outage, and retried.
     pub(crate) async fn run(self, handler: &impl BatchHandler, context: &Context) {
         let outages = Outages::new(context);
         let report = |report| match report {
@@ -34,8 +35,13 @@ impl Workers {
         let work = async || {
             while !context.closing.begun.is_cancelled() {
                 let closing = &Closing { begun: outages.next(), ..context.closing.clone() };
-                let worker =
-                    Worker { client: &context.client, handler, terms: self.terms, closing, report: &report };
+                let worker = Worker {
+                    client: &context.client,
+                    handler,
+                    options: self.options,
+                    closing,
+                    report: &report,
+                };
                 match self.work(&worker).await {
                     Ok(()) | Err(Halt::Outage(_)) => {}
                     Err(Halt::Retry) => continue,
@@ -48,7 +54,7 @@ impl Workers {
     }
 
     async fn work(&self, worker: &Worker<'_, impl BatchHandler>) -> Result<(), Halt> {
-        let consuming = worker.client.consume(&self.queue).prefetch(self.terms.batch).into_future();
+        let consuming = worker.client.consume(&self.queue).prefetch(self.options.batch).into_future();
         match worker.closing.begun.run_until_cancelled(consuming).await {
             Some(messages) => worker.work(&mut messages?).await,
             None => Ok(()),
@@ -56,7 +62,7 @@ impl Workers {
     }
 }
 
-/// What the workers of a door know of the outages of its other side.
+/// The outage state that the workers of a door share.
 struct Outages<'a> {
     context: &'a Context,
     state: Mutex<State>,
@@ -65,10 +71,10 @@ struct Outages<'a> {
 }
 
 struct State {
-    /// How often the other side has been tried since it last took a message, and when it may be tried again.
+    /// How many times the backend has been tried since it last took a message. `until` is when it may be tried again.
     tries: u32,
     until: Instant,
-    /// It is cancelled at the next outage, or when the door closes.
+    /// Cancelled at the next outage, or when the door closes.
     next: CancellationToken,
 }
 
@@ -86,7 +92,7 @@ impl<'a> Outages<'a> {
         self.state().next.clone()
     }
 
-    /// Stops every worker from taking messages, so that none is handed the message that another has just given back.
+    /// Records an outage, and stops every worker, so that none receives the message that another has just released.
     fn note(&self, outage: &Outage) {
         self.context.health.outage(&outage.cause);
         self.idle.store(0, Relaxed);
@@ -96,7 +102,7 @@ impl<'a> Outages<'a> {
         std::mem::replace(&mut state.next, self.context.closing.begun.child_token()).cancel();
     }
 
-    /// The messages that were held up may have expired or been purged, and then nothing is held up any more.
+    /// Ends the outage once every worker is idle. The blocked messages may have expired or been purged.
     fn note_idle(&self, workers: usize) {
         if self.idle.fetch_add(1, Relaxed) + 1 >= workers {
             self.end();
@@ -105,10 +111,10 @@ impl<'a> Outages<'a> {
 
     fn end(&self) {
         self.state().tries = 0;
-        self.context.health.works();
+        self.context.health.clear();
     }
 
-    /// Waits for as long as the other side has asked, and then until it is there.
+    /// Waits out the back-off, and then until a probe of the backend succeeds.
     async fn wait_out(&self, handler: &impl BatchHandler) {
         loop {
             let until = self.state().until;

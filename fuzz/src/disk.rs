@@ -1,4 +1,4 @@
-//! A damaged store, and a backup.
+//! The `store` and `backup` fuzz targets, which feed damaged store files and backups to the code that reads them.
 
 use std::fs;
 use std::sync::LazyLock;
@@ -7,42 +7,44 @@ use bytes::Bytes;
 use tempfile::TempDir;
 use waypost_agent::backup::{self, Backup};
 use waypost_agent::driver::fuzzing;
-use waypost_site::{Reach, Site};
+use waypost_site::{SiteAddresses, Site};
 
-use crate::site::{self, Credulous};
+use crate::site::{self, AcceptAll};
 use crate::{block_on, saved};
 
 const BLOCK: usize = 4096;
 
-/// The mark and the version with which a backup starts.
-const HEADING: usize = 16;
+/// The length of the magic bytes and version at the start of a backup.
+const HEADER: usize = 16;
 
-struct Sound {
+struct Intact {
     file: Vec<u8>,
-    /// Where the blocks that hold anything start.
+    /// The offsets of the blocks that are not all zeros.
     used: Vec<usize>,
     /// The rows after each commit.
     states: [Vec<(Bytes, Bytes)>; 3],
 }
 
-static SOUND: LazyLock<Sound> = LazyLock::new(|| {
+static INTACT: LazyLock<Intact> = LazyLock::new(|| {
     let ((_dir, path), rows) = (saved(&[]), site::rows());
-    // Enough for the tree to have branches, in a table that nothing reads.
+    // Add enough rows for the B-tree to have branch pages, in a table that nothing reads.
     let filler = Vec::from_iter((0..99).map(|number| (vec![200, number].into(), vec![number; 150].into())));
     fuzzing::write(&path, &[&rows, &filler]).unwrap();
     let file = fs::read(&path).unwrap();
     let used = (0..file.len()).step_by(BLOCK).filter(|&at| file[at..at + BLOCK] != [0; BLOCK]).collect();
-    Sound { file, used, states: [Vec::new(), rows, fuzzing::read(&path).unwrap()] }
+    Intact { file, used, states: [Vec::new(), rows, fuzzing::read(&path).unwrap()] }
 });
 
-/// Each 8 bytes are one damage: its kind, a block, a place in that, and what is written.
+/// Damages a valid store file, which must then read as some commit left it, or be refused and be readable after a
+/// salvage. Each 8 bytes of input describe one damage: its kind, a block, an offset in the block, and the bytes to
+/// write.
 pub(crate) fn store(damages: &[u8]) -> bool {
-    let Sound { file, used, states } = &*SOUND;
+    let Intact { file, used, states } = &*INTACT;
     let (mut file, mut length) = (file.clone(), file.len());
     let block = |choice: u8| used[usize::from(choice) % used.len()];
     for &[kind, choice, high, low, ref bytes @ ..] in damages.as_chunks::<8>().0.iter().take(16) {
         let start = block(choice);
-        // A page says at its start where everything in it is.
+        // Half of the damage goes near the start of a page, where the offsets of its contents are.
         let within =
             if high < 128 { usize::from(high & 1) } else { usize::from(high) } << 8 | usize::from(low);
         let at = start + within % (BLOCK - 4);
@@ -56,9 +58,9 @@ pub(crate) fn store(damages: &[u8]) -> bool {
     }
     let (_dir, path) = saved(&file[..length]);
     match fuzzing::read(&path) {
-        Ok(rows) => assert!(states.contains(&rows), "it reads as no commit left it"),
+        Ok(rows) => assert!(states.contains(&rows), "the store reads as a state that no commit produced"),
         Err(_) => {
-            fuzzing::salvage(&path, Credulous::boxed(1)).unwrap();
+            fuzzing::salvage(&path, AcceptAll::boxed(1)).unwrap();
             fuzzing::read(&path).unwrap();
         }
     }
@@ -69,9 +71,9 @@ pub(crate) fn damages() -> Vec<Vec<u8>> {
     (0..15).map(|kind| vec![kind, kind / 2, 0, 9, 1, 2, 3, 4]).collect()
 }
 
-/// Gives each frame the hash that it should have.
-fn vouch(file: &mut [u8]) -> Option<()> {
-    let mut at = HEADING;
+/// Recomputes the hash of each frame in a backup, so that mutated frames reach the decoder.
+fn fix_hashes(file: &mut [u8]) -> Option<()> {
+    let mut at = HEADER;
     loop {
         at += 4 + u32::from_be_bytes(*file.get(at..)?.first_chunk()?) as usize;
         let hash = blake3::hash(file.get(..at)?);
@@ -82,18 +84,22 @@ fn vouch(file: &mut [u8]) -> Option<()> {
 
 pub(crate) fn backup(file: &[u8]) -> bool {
     let mut file = file.to_vec();
-    vouch(&mut file);
+    fix_hashes(&mut file);
     let (dir, path) = saved(&file);
     let is_restored = block_on(backup::restore(&dir.path().join("site"), &path)).is_ok();
-    assert_eq!(fs::read_dir(&dir).unwrap().count(), 1 + usize::from(is_restored), "something is left behind");
+    assert_eq!(
+        fs::read_dir(&dir).unwrap().count(),
+        1 + usize::from(is_restored),
+        "the restore left a stray file or folder"
+    );
     is_restored
 }
 
 pub(crate) fn backups() -> Vec<Vec<u8>> {
     let dir = TempDir::new().unwrap();
     let (folder, path) = (dir.path().join("site"), dir.path().join("backup"));
-    Site::init(&folder, "b".parse().unwrap(), &Reach::default()).unwrap();
-    // Text would only draw changes that nothing reads.
+    Site::init(&folder, "b".parse().unwrap(), &SiteAddresses::default()).unwrap();
+    // Keep these files tiny. A restore does not parse them, so mutations to them would be wasted.
     ["site.key", "mesh.key", "waypost.toml"]
         .iter()
         .for_each(|name| fs::write(folder.join(name), "x").unwrap());

@@ -1,10 +1,11 @@
-//! What the doors read: GIOP, object references, and the heads of deferred HTTP.
+//! The fuzz targets for what the doors parse: GIOP streams, CORBA object references, and the heads of deferred HTTP
+//! messages.
 
 use waypost_doors::fuzzing;
 use waypost_doors::giop::{self, Reference};
 use waypost_mcl::Content;
 
-/// The first byte says how many arrive at a time.
+/// Reads a GIOP stream. The first byte of the input sets how many bytes arrive at a time.
 pub(crate) fn giop(data: &[u8]) -> bool {
     data.split_first().is_some_and(|(&step, stream)| giop::fuzzing::stream(stream, 1 + usize::from(step)) > 0)
 }
@@ -13,16 +14,15 @@ pub(crate) fn giop_streams() -> Vec<Vec<u8>> {
     giop::fuzzing::samples().into_iter().map(|stream| [vec![40], stream].concat()).collect()
 }
 
-/// As text, and as the bytes of an IOR.
+/// Parses the input as the text of an object reference, and also as the bytes of an IOR.
 pub(crate) fn reference(data: &[u8]) -> bool {
-    let leads_to_the_door = |text: &str| {
+    let has_valid_proxy = |text: &str| {
         let Ok(reference) = text.parse::<Reference>() else { return false };
         let proxy = reference.ior("door", 2809, true);
         assert!(proxy.contains(&hex::encode(b"door\0")) && proxy.parse::<Reference>().is_ok());
         true
     };
-    leads_to_the_door(&String::from_utf8_lossy(data))
-        | leads_to_the_door(&format!("IOR:{}", hex::encode(data)))
+    has_valid_proxy(&String::from_utf8_lossy(data)) | has_valid_proxy(&format!("IOR:{}", hex::encode(data)))
 }
 
 pub(crate) fn references() -> Vec<Vec<u8>> {
@@ -33,7 +33,7 @@ pub(crate) fn references() -> Vec<Vec<u8>> {
     ["NameService", "corbaloc::hq/a%20b", "corbaloc:rir:,iiop:1.1@hq:2809/Bank"].map(forms).concat()
 }
 
-/// The values of the message's headers, with a NUL between them.
+/// Parses an HTTP head from a message. The input is the values of the message's headers, separated by NUL bytes.
 pub(crate) fn head(data: &[u8]) -> bool {
     let (text, names) =
         (String::from_utf8_lossy(data), ["http.method", "http.target", "http.status", "http.headers"]);

@@ -1,30 +1,32 @@
-//! Invitations and the other armoured files, and what real keys sign and seal.
+//! The `invitation` and `papers` fuzz targets: invitations and other armoured files, and data that is signed or
+//! encrypted with real keys.
 
 use std::fs;
 use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use tempfile::TempDir;
-use waypost_agent::core::{Purpose, Trust};
+use waypost_core::{Purpose, Trust};
 use waypost_config::text;
 use waypost_mcl::access::{Limit, Revocation};
-use waypost_mcl::quic::{Introduction, hear, say};
+use waypost_mcl::quic::{Introduction, read_hello, write_hello};
 use waypost_mcl::trust::armour::{self, Armoured};
 use waypost_mcl::trust::{Claims, Credentials, Keyring, Role, SecretKey};
 use waypost_mcl::wire;
-use waypost_site::{Identity, Invitation, Notary, Office, Reach, Site, SiteError, Terms, Tokens};
+use waypost_site::{Identity, Invitation, Signer, Authority, SiteAddresses, Site, SiteError, InviteOptions, Tokens};
 
 use crate::block_on;
 
-/// From armour, or from what it holds, since a checksum keeps nearly every change from getting that far.
+/// Decodes the input as a file's payload, or else as the armoured file. The armour's checksum would stop nearly every
+/// mutation from reaching the payload.
 fn read<T: Armoured>(data: &[u8]) -> Option<T> {
     wire::decode(data).ok().or_else(|| armour::read(&text::decode(data)).ok())
 }
 
 pub(crate) fn invitation(data: &[u8]) -> bool {
     let join = |invitation: Invitation| {
-        let joined = Site::join(TempDir::new().unwrap().path(), &invitation, &Reach::default(), &[]);
-        assert!(!matches!(joined, Err(SiteError::Config { .. })), "it has written a bad config");
+        let joined = Site::join(TempDir::new().unwrap().path(), &invitation, &SiteAddresses::default(), &[]);
+        assert!(!matches!(joined, Err(SiteError::Config { .. })), "joining wrote an invalid config");
         joined.is_ok()
     };
     read(data).is_some_and(join)
@@ -38,15 +40,15 @@ pub(crate) fn invitations() -> Vec<Vec<u8>> {
         [wire::encode(&read::<T>(&text).unwrap()).into(), text]
     }
     let dir = TempDir::new().unwrap();
-    let site = Site::init(dir.path(), "hq".parse().unwrap(), &Reach::default()).unwrap();
+    let site = Site::init(dir.path(), "hq".parse().unwrap(), &SiteAddresses::default()).unwrap();
     site.create_token(&"till".parse().unwrap(), Some(limit())).unwrap();
-    let mut office = Office::open(&site, None, None).unwrap();
+    let mut authority = Authority::open(&site, None, None).unwrap();
     for (name, role) in [("shop", Role::Leaf), ("till", Role::Client(Some(limit())))] {
         let peers = ["hq.example.com:7400", "[2001:db8::1]:7400"].map(|it| it.parse().unwrap()).into();
-        let terms = Terms { role, peers, key: None, replace: false };
-        office.invite(&name.parse().unwrap(), &terms, &dir.path().join(name)).unwrap();
+        let terms = InviteOptions { role, peers, key: None, replace: false };
+        authority.invite(&name.parse().unwrap(), &terms, &dir.path().join(name)).unwrap();
     }
-    office.close().unwrap();
+    authority.close().unwrap();
     let file = |name| fs::read(dir.path().join(name)).unwrap();
     let (site, client) = (both::<Invitation>(file("shop")), both::<Credentials>(file("till")));
     [site, client, both::<Identity>(file("site.key")), both::<Tokens>(file("tokens"))].concat()
@@ -69,28 +71,29 @@ static INVITER: LazyLock<Arc<Identity>> = LazyLock::new(|| {
     Arc::new((Keyring { mesh: key(0).public(), certificate, key: key(1) }, key(2)).try_into().unwrap())
 });
 
-/// Claims are signed first, as a member that may invite could sign any.
+/// Reads the input as a signed statement, a signature, an encrypted page and an introduction. Input that decodes as
+/// claims is signed first, because a member that may invite can sign any claims.
 pub(crate) fn paper(data: &[u8]) -> bool {
-    let (mut notary, Keyring { key, certificate, .. }) = (Notary::new(INVITER.clone()), INVITER.keys());
+    let (mut signer, Keyring { key, certificate, .. }) = (Signer::new(INVITER.clone()), INVITER.keys());
     let signed = wire::decode::<Claims>(data).map(|claims| claims.sign(key, certificate));
-    notary.read(signed.as_deref().unwrap_or(data)).is_some()
-        | notary.verify(Purpose::Label, b"label", data).is_some()
-        | notary.unseal(data).is_some()
-        | block_on(hear::<Introduction>(&mut &data[..])).is_ok()
+    signer.read(signed.as_deref().unwrap_or(data)).is_some()
+        | signer.verify(Purpose::ParcelHeader, b"label", data).is_some()
+        | signer.decrypt(data).is_some()
+        | block_on(read_hello::<Introduction>(&mut &data[..])).is_ok()
 }
 
 pub(crate) fn papers() -> Vec<Vec<u8>> {
-    let (notary, keys, mut hello) = (Notary::new(INVITER.clone()), INVITER.keys(), Vec::new());
-    block_on(say(&mut hello, &Introduction::of(keys))).unwrap();
+    let (signer, keys, mut hello) = (Signer::new(INVITER.clone()), INVITER.keys(), Vec::new());
+    block_on(write_hello(&mut hello, &Introduction::of(keys))).unwrap();
     let revocation =
         Revocation { name: "shop".parse().unwrap(), below: 1, replaced: true, spared: vec![[7; 16]] };
     let claims = [claims("till", Role::Client(Some(limit()))), Claims::Revocation(revocation)];
     let papers =
         claims.iter().flat_map(|claims| [wire::encode(claims), claims.sign(&keys.key, &keys.certificate)]);
-    let sealed = [None, Some(&INVITER.member().lineage.holder)].map(|reader| notary.seal(reader, b"page"));
+    let sealed = [None, Some(&INVITER.member().lineage.holder)].map(|reader| signer.encrypt(reader, b"page"));
     papers
         .chain(sealed)
-        .chain([notary.sign(Purpose::Label, b"label"), hello.into()])
+        .chain([signer.sign(Purpose::ParcelHeader, b"label"), hello.into()])
         .map(Bytes::into)
         .collect()
 }

@@ -1,4 +1,7 @@
-//! Every fuzz target, in one program so that it links once. `FUZZ_TARGET` chooses; without it, their names are printed.
+//! All the fuzz targets, in one program so that it is linked only once.
+//!
+//! `FUZZ_TARGET` names the target to run. Without it, the program prints the names of all targets. `fuzz/run` runs each
+//! in turn.
 
 #![no_main]
 
@@ -17,10 +20,10 @@ use tempfile::TempDir;
 
 struct Target {
     name: &'static str,
-    /// Panics at a fault. Returns whether the input was accepted, as every seed must be.
+    /// Runs one input, and panics if it finds a bug. Returns whether the input was accepted, which every seed must be.
     run: fn(&[u8]) -> bool,
     seeds: fn() -> Vec<Vec<u8>>,
-    /// If its input is a script: the steps that are its own to change.
+    /// For a target whose input is a script, selects the steps whose bytes the mutator may change.
     steps: Option<fn(&site::Step) -> bool>,
 }
 
@@ -68,18 +71,18 @@ static TARGET: LazyLock<&Target> = LazyLock::new(|| {
     })
 });
 
-/// Seeds are made anew at each start, so they follow the formats.
-fn sow() {
+/// Writes the target's seeds to its corpus. They are generated at each start, so they always match the current formats.
+fn write_seeds() {
     let corpus = Path::new(env!("CARGO_MANIFEST_DIR")).join("corpus").join(TARGET.name);
     fs::create_dir_all(&corpus).unwrap();
     for (number, seed) in (TARGET.seeds)().into_iter().enumerate() {
         let path = corpus.join(format!("seed-{number}"));
         fs::write(&path, &seed).unwrap();
-        assert!((TARGET.run)(&seed), "{path:?} is refused");
+        assert!((TARGET.run)(&seed), "the target refused its own seed, {}", path.display());
     }
 }
 
-/// A folder that holds `bytes` as a file, and that file's path.
+/// Writes `bytes` to a file in a temporary folder. Returns the folder and the file's path.
 fn saved(bytes: &[u8]) -> (TempDir, PathBuf) {
     let dir = TempDir::new().unwrap();
     let path = dir.path().join("input");
@@ -91,7 +94,7 @@ fn block_on<T>(work: impl Future<Output = T>) -> T {
     tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(work)
 }
 
-fuzz_target!(init: sow(), |data: &[u8]| {
+fuzz_target!(init: write_seeds(), |data: &[u8]| {
     (TARGET.run)(data);
 });
 

@@ -1,4 +1,7 @@
-//! What people write.
+//! The fuzz targets for text that people write: scenarios, topologies, configs, filters, addresses, units and lines of
+//! input.
+//!
+//! Each target function has a companion that returns its seeds.
 
 use std::fmt::{Debug, Display};
 use std::fs;
@@ -11,7 +14,7 @@ use waypost_config::Config;
 use waypost_config::filter::{Filter, Index, Subject};
 use waypost_config::{text, units};
 use waypost_doors::lines::Lines;
-use waypost_doors::words;
+use waypost_doors::parse;
 use waypost_mcl::{Address, Content, Lease, MessageId, Pattern, Priority, Recipients, Topic};
 use waypost_routing::Window;
 use waypost_sim::input::{EXAMPLE, Setting, Study};
@@ -34,7 +37,8 @@ fn examples(folder: &Path) -> Vec<Vec<u8>> {
     entries.flat_map(|entry| read(&entry.unwrap().path())).collect()
 }
 
-/// A scenario that names a file is passed over, so that nothing else on the machine is read.
+/// Builds an experiment from a file. Input that contains the word `file` is skipped, so that no other file on the
+/// machine is read.
 pub(crate) fn study(file: &[u8]) -> bool {
     if text::decode(file).to_lowercase().contains("file") {
         return false;
@@ -89,7 +93,7 @@ pub(crate) fn config(file: &[u8]) -> bool {
         return false;
     }
     config.settings(&"hq".parse().unwrap(), 1 << 30);
-    // Secrets are hidden in print, so only the printed forms can be compared.
+    // Printing hides secrets, so only the printed forms can be compared.
     assert_eq!(text::from_toml::<Config>(&config.to_toml()).unwrap().to_toml(), config.to_toml());
     true
 }
@@ -106,7 +110,8 @@ pub(crate) fn configs() -> Vec<Vec<u8>> {
     [examples(Path::new("node-configs")), rest].concat()
 }
 
-/// A filter, a NUL and a body. The index must find just what the filter matches.
+/// Checks that the subscription index matches exactly what the filter does. The input is a filter, a NUL byte and a
+/// body.
 pub(crate) fn filter(data: &[u8]) -> bool {
     let text = String::from_utf8_lossy(data);
     let (filter, body) = text.split_once('\0').unwrap_or((&text, ""));
@@ -157,7 +162,7 @@ pub(crate) fn word(data: &[u8]) -> bool {
         | units::duration(text).is_ok()
         | units::size(text).is_ok()
         | units::rate(text).is_ok()
-        | words::offset(text).is_ok()
+        | parse::offset(text).is_ok()
 }
 
 pub(crate) fn words() -> Vec<Vec<u8>> {
@@ -179,7 +184,7 @@ pub(crate) fn words() -> Vec<Vec<u8>> {
     ])
 }
 
-/// The lines must be the same whether the text comes at once or a byte at a time.
+/// Checks that text splits into the same lines whether it arrives all at once or a byte at a time.
 pub(crate) fn lines(text: &[u8]) -> bool {
     let read = |step| {
         let (mut codec, mut buffer, mut lines) = (Lines::new(true), BytesMut::new(), Vec::new());

@@ -1,4 +1,4 @@
-// Builds elements. A string given as a child becomes a text node, so nobody's label is ever read as markup.
+// Helpers that build DOM elements. A string child becomes a text node, so no label is ever parsed as markup.
 
 /** @typedef {Node | string | false | null | undefined} Child */
 /** @typedef {Record<string, string | number | boolean | undefined>} Attributes */

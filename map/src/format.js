@@ -1,4 +1,4 @@
-// Spells numbers, the same way in every locale.
+// Formats numbers, durations and sizes, in the same way in every locale.
 
 const WHOLE = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
 const ROUGH = new Intl.NumberFormat("en-US", { maximumSignificantDigits: 3 });
@@ -20,7 +20,7 @@ const rough = (value) => ROUGH.format(value);
 export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
 /**
- * Never rounds to all or to none: one message missing in a million still shows.
+ * Formats a percentage. It never rounds to 0% or 100%, so one missing message in a million still shows.
  * @param {number} part
  * @param {number} whole
  */
@@ -44,7 +44,7 @@ export function duration(seconds) {
 }
 
 /**
- * A moment of a run, as finely as the run's length calls for.
+ * Formats a time within a simulated run, with a precision that suits the run's length.
  * @param {number} seconds
  * @param {number} ended
  */
@@ -56,7 +56,7 @@ export function clock(seconds, ended) {
 
 /**
  * @param {number} value
- * @param {string[]} units Each a thousand times the last.
+ * @param {string[]} units Each unit is a thousand times the previous one.
  */
 function scaled(value, units) {
   let unit = 0;
@@ -67,5 +67,5 @@ function scaled(value, units) {
 /** @param {number} value */
 export const bytes = (value) => scaled(value, ["B", "kB", "MB", "GB", "TB"]);
 
-/** @param {number} bits In a second. */
+/** @param {number} bits Bits per second. */
 export const rate = (bits) => scaled(bits, ["bit/s", "kbit/s", "Mbit/s", "Gbit/s", "Tbit/s"]);

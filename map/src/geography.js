@@ -1,15 +1,15 @@
-// Places sites by longitude and latitude, and those that have none among their neighbours.
+// Places sites by longitude and latitude. A site with no position is placed among its neighbours.
 
 import { boxOf, centreOf, spiral } from "#map/graph.js";
 
 /** @import { Mesh, Point } from "#map/graph.js" */
 
-/** Enough for a chain of a dozen sites without positions to spread evenly between its ends. */
+/** The rounds of averaging: enough for a chain of a dozen sites without positions to spread evenly. */
 const ROUNDS = 200;
 
 /**
  * Places every site that has a position or a path to one that does. `degree` is the size on the plane of a
- * degree east and a degree north. Gives nothing if the positions do not tell any two sites apart.
+ * degree east and a degree north. Returns nothing unless at least two sites have different positions.
  * @param {Mesh} mesh
  * @param {number[][]} neighbours
  * @returns {{places: Map<number, Point>, degree: Point} | undefined}
@@ -25,7 +25,7 @@ export function geographyOf({ sites }, neighbours) {
   const narrowing = Math.max(0.2, Math.cos(((box.top + box.height / 2) * Math.PI) / 180));
   const extent = Math.max(box.width * narrowing, box.height);
   if (extent === 0) return undefined;
-  // Makes one unit a fair gap between two sites, as it is in a layout without positions.
+  // The scale makes one unit a typical gap between two sites, as it is in a layout without positions.
   const scale = (12 + 3 * Math.sqrt(known.length)) / extent;
   const degree = { x: scale * narrowing, y: -scale };
 
@@ -65,9 +65,9 @@ function placeAmongNeighbours(places, neighbours) {
 }
 
 /**
- * Moves a site that would hide an earlier one to a spiral round it.
+ * Moves any site that would hide an earlier one onto a spiral around it.
  * @param {Map<number, Point>} places
- * @param {number} known How many come first and have real positions. Those move only if they coincide.
+ * @param {number} known How many of the first sites have real positions. Those move only if they coincide.
  */
 function separate(places, known) {
   const crowds = new Map();

@@ -1,4 +1,4 @@
-// A mesh as a graph, and the plane that it is drawn on.
+// The graph and geometry helpers that the layout and the map share.
 
 /**
  * @typedef {object} Mesh
@@ -23,7 +23,7 @@ export function neighboursOf({ sites, links }) {
 }
 
 /**
- * The sites of each connected piece, the largest piece first. Each is in breadth-first order.
+ * The sites of each connected component (a piece), largest first. Each is in breadth-first order.
  * @param {number[][]} neighbours
  */
 export function piecesOf(neighbours) {

@@ -1,4 +1,4 @@
-// The text on a map: as many labels as fit without touching, and the lines of longitude and latitude.
+// The text on a map: as many labels as fit without overlapping, and the lines of longitude and latitude.
 
 import { svg } from "#map/dom.js";
 
@@ -8,25 +8,25 @@ import { svg } from "#map/dom.js";
 /**
  * @typedef {object} Label
  * @property {Point} at
- * @property {number} clearance The radius of what it labels.
- * @property {Point[]} neighbours The far ends of its links, which it would rather not cover.
+ * @property {number} clearance The radius of the site that is labelled.
+ * @property {Point[]} neighbours The far ends of the site's links, which the label avoids if it can.
  * @property {string} text
- * @property {string} [detail] Follows the text, in brackets.
- * @property {string} [kind] Its class.
+ * @property {string} [detail] Shown after the text, in brackets.
+ * @property {string} [kind] The label's CSS class.
  * @property {boolean} [strong] Strong labels may cover sites, though not each other.
  */
 
 const HEIGHT = 14;
 const MOST_CHARS = 24;
-/** Square pixels of map for each label, at the densest. */
-const ROOM = 9000;
+/** The least area of map for each label, in square pixels. */
+const AREA_PER_LABEL = 9000;
 const STEPS = [0.001, 0.005, 0.02, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 90];
 
 const ruler = document.createElement("canvas").getContext("2d");
 if (ruler) ruler.font = "11px system-ui, sans-serif";
 
 /**
- * @param {Label[]} labels The most wanted first.
+ * @param {Label[]} labels The labels, most important first.
  * @param {Box[]} obstacles
  * @param {Viewport} view
  */
@@ -38,7 +38,7 @@ export function placeLabels(labels, obstacles, view) {
     left >= 0 && top >= 0 && left + width <= view.width && top + height <= view.height;
 
   for (const { at, clearance, neighbours, text, detail = "", kind, strong = false } of labels) {
-    if (!strong && taken.length >= (view.width * view.height) / ROOM) break;
+    if (!strong && taken.length >= (view.width * view.height) / AREA_PER_LABEL) break;
     if (!inView({ left: at.x, top: at.y, width: 0, height: 0 })) continue;
     const chars = [...text];
     const short = chars.length > MOST_CHARS ? `${chars.slice(0, MOST_CHARS - 1).join("")}…` : text;
@@ -63,7 +63,7 @@ function measure(text) {
 }
 
 /**
- * The places for a label: below, above, right and left.
+ * The candidate positions for a label: below, above, right and left.
  * @param {Point} point
  * @param {number} gap
  * @param {number} width
@@ -78,7 +78,7 @@ function around({ x, y }, gap, width) {
 }
 
 /**
- * About how many of a site's links pass through a box beside it.
+ * Estimates how many of a site's links pass through a box beside it.
  * @param {Box} box
  * @param {Point} at
  * @param {Point[]} neighbours

@@ -1,4 +1,4 @@
-// Gives every site of a mesh a place. The same mesh always gets the same places.
+// Gives every site of a mesh a position. The same mesh always gets the same layout.
 
 import { geographyOf } from "#map/geography.js";
 import { boxOf, neighboursOf, piecesOf } from "#map/graph.js";
@@ -6,7 +6,7 @@ import { shapeOf } from "#map/shape.js";
 
 /** @import { Mesh, Point } from "#map/graph.js" */
 
-/** The room left between pieces. */
+/** The gap between disconnected pieces of the mesh. */
 const GAP = 1.5;
 const SPACING_SAMPLES = 200;
 
@@ -42,7 +42,7 @@ export function layOut(mesh) {
 }
 
 /**
- * The usual distance from a site to the nearest other, which says how large a site can be drawn.
+ * The typical distance from a site to its nearest neighbour, which limits how large sites are drawn.
  * @param {Point[]} places
  */
 function spacingOf(places) {

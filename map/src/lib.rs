@@ -1,4 +1,5 @@
-//! The scripts that draw a mesh in a browser. The console serves them, and the simulator's report holds them.
+//  The scripts that draw a mesh in a browser. The console serves them, and the simulator's report embeds
+// them.
 //!
 //! They are plain modules, and import each other as `#map/NAME.js`; start at `map.js`. This crate serves the `waypost`
 //! command, and has no stable API.

@@ -1,4 +1,4 @@
-// Draws a mesh. Make a `MeshMap`, put its `element` in a page that has `map.css`, and call `show`.
+// Draws a mesh. Create a `MeshMap`, put its `element` in a page that has `map.css`, and call `show`.
 
 import { button, fill, html, set, svg } from "#map/dom.js";
 import { boxOf, distanceToSegment, neighboursOf } from "#map/graph.js";
@@ -12,12 +12,12 @@ import { Viewport } from "#map/viewport.js";
 /** @typedef {{kind: "site" | "link", index: number}} Target */
 
 /**
- * How a site is doing, where that is known. The first three are drawn larger, and labelled first.
+ * A site's health, if it is known. Sites with the first three marks are drawn larger, and labelled first.
  * @typedef {"bad" | "gone" | "warn" | "faint" | "good"} Mark
  */
 
 /**
- * The mesh at one moment. `backlog` and `load` run from 0 to 1, the most that is ever shown.
+ * The state of the mesh at one moment. `backlog` and `load` are scaled to run from 0 to 1.
  * @typedef {object} State
  * @property {{off: boolean, backlog: number, badge: string, mark?: Mark}[]} sites
  * @property {{state: "up" | "brief" | "down" | "unknown", load: number}[]} links
@@ -25,28 +25,30 @@ import { Viewport } from "#map/viewport.js";
  */
 
 /**
- * The way of a message.
+ * The path of a message.
  * @typedef {object} Trace
  * @property {{site: number, note: string}[]} stops Where labels compete, the earlier in this list wins.
- * @property {[from: number, to: number, ahead?: boolean][]} legs Those that are still ahead are dashed.
+ * @property {[from: number, to: number, ahead?: boolean][]} legs The hops. Those still ahead are dashed.
  */
 
 /**
  * @typedef {object} Hooks
- * @property {(target: Target) => {title: string, facts: [string, string][]}} describe What to say of it now.
- * @property {(target: Target | undefined) => void} onPick The user picked something, or nothing.
+ * @property {(target: Target) => {title: string, facts: [string, string][]}} describe The tooltip's text.
+ * @property {(target: Target | undefined) => void} onPick Called when the user's selection changes.
  */
 
-/** In pixels: the radius of the largest backlog, and how near the pointer must be to a thing. */
+/** In pixels: the radius of the largest backlog, and how near the pointer must be to pick a site or link. */
 const LARGEST_BACKLOG = 24;
 const REACH = 8;
-/** How many of the most wanted labels may cover other sites. */
+/** How many of the most important labels may cover other sites. */
 const FOREMOST = 3;
-/** How pressing each mark is. A backlog counts for 1 at most. @type {Record<string, number | undefined>} */
+/** The urgency of each mark. A backlog adds at most 1. @type {Record<string, number | undefined>} */
 const URGENCY = { bad: 4, gone: 3, warn: 2 };
-/** In pixels: the least radius of a site with such a mark, which must stand out among hundreds. */
+/** The least radius in pixels of a site with an urgent mark, which must stand out among hundreds. */
 const PRESSING = 5.5;
-/** With more sites in view, leaves that are known to be in no trouble get no label. They would hide those that are. */
+/**
+ * With more sites than this in view, healthy leaves get no label, so that they do not hide sites in trouble.
+ */
 const CROWDED = 80;
 
 export class MeshMap {
@@ -55,7 +57,7 @@ export class MeshMap {
   #layout;
   #view;
   #neighbours;
-  /** Sites, the best connected first: the order in which they get labels. */
+  /** The sites in the order in which they get labels: the best connected first. */
   #ranking;
   #links;
   /** How boldly links are drawn: faintly where hundreds meet at one site. */
@@ -132,7 +134,7 @@ export class MeshMap {
   }
 
   /**
-   * Draws the way of a message and brings it into view, or clears it.
+   * Draws the path of a message and brings it into view, or clears the path.
    * @param {Trace | undefined} trace
    */
   trace(trace) {
@@ -160,7 +162,7 @@ export class MeshMap {
 
   /** @param {number[]} sites */
   #frame(sites) {
-    // Near enough to see a dozen sites.
+    // Zoom in only as far as still shows about a dozen sites.
     const mostZoom = Math.max(1, Math.sqrt(this.#mesh.sites.length / 12));
     this.#view.frame(boxOf(sites.map((site) => this.#layout.places[site])), mostZoom);
   }
@@ -200,7 +202,9 @@ export class MeshMap {
     return link === undefined ? undefined : { kind: "link", index: link };
   }
 
-  /** Draws what depends on the view. Things keep their size on the screen, so zooming parts them. */
+  /**
+   * Draws everything that depends on the view. Sites keep their size on screen, so zooming separates them.
+   */
   #drawPlaces() {
     const view = this.#view;
     const { places, degree, spacing } = this.#layout;
@@ -229,7 +233,7 @@ export class MeshMap {
     const { sites, links } = this.#state;
     links.forEach(({ state, load }, link) => {
       set(this.#links[link], { class: load > 0 && state === "up" ? "up busy" : state });
-      // A strict content security policy allows this, and not the attribute.
+      // A strict content security policy allows setting a property, but not the `style` attribute.
       this.#links[link].style.setProperty("--load", load > 0 ? Math.sqrt(load).toFixed(1) : "");
     });
     const largest = Math.min(LARGEST_BACKLOG, 4 * this.#radius);
@@ -251,7 +255,7 @@ export class MeshMap {
 
   /**
    * @param {State} state
-   * @param {number[]} radii Of all that is drawn at each site.
+   * @param {number[]} radii The radius of everything that is drawn at each site.
    */
   #drawLabels({ sites }, radii) {
     const label = (/** @type {number} */ site, /** @type {string} */ detail) => ({
@@ -314,7 +318,7 @@ export class MeshMap {
     const rows = facts.flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]);
     fill(this.#tip, [html("b", {}, title), html("dl", {}, ...rows)]);
 
-    // What is picked may stay for long, so its details keep to a corner, clear of the mesh.
+    // A selection may last a long time, so its tooltip stays in a corner, clear of the mesh.
     const [a, b = a] = this.#hovered ? pointsOf(target) : [{ x: -Infinity, y: -Infinity }];
     const { offsetWidth: width, offsetHeight: height } = this.#tip;
     /** @type {(at: number, size: number, room: number) => string} */
@@ -341,7 +345,7 @@ const between = (a, b) => ({ x1: a.x, y1: a.y, x2: b.x, y2: b.y });
 const ring = ({ x, y }, r, kind) => svg("circle", { cx: x, cy: y, r, class: kind });
 
 /**
- * A line with a head past its middle, so that there and back do not hide each other.
+ * An arrow with its head past the middle, so that arrows in opposite directions do not hide each other.
  * @param {Point} from
  * @param {Point} to
  */

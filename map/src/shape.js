@@ -1,14 +1,14 @@
-// Lays out one connected piece that has no positions. A link comes out about one unit long.
+// Lays out one connected piece of a mesh that has no positions. Each link is about one unit long.
 
 import { centreOf, polar, spiral } from "#map/graph.js";
 
 /** @import { Point } from "#map/graph.js" */
 
-/** A site with so many leaves has them set round it, and they take no part in the rest. */
+/** A site with this many leaves has a crowd: they are placed around it, apart from the main layout. */
 export const CROWD = 8;
-/** The largest crowd that stands in a ring. A larger one fills a disc. */
+/** The largest crowd that is drawn as a ring. A larger one fills a disc. */
 const RING = 36;
-/** The longest line that is drawn straight. A longer one is folded into rows. */
+/** The longest chain of sites that is drawn straight. A longer one is folded into rows. */
 const STRAIGHT = 10;
 /** About how many pairs of sites pull on each other. It bounds the work for any size of mesh. */
 const PAIRS = 200_000;
@@ -55,7 +55,7 @@ function crowdRadius(leaves) {
 }
 
 /**
- * Many hubs round one centre stand nearer than their links would have them, and their crowds would mingle.
+ * Spreads the points if crowds would overlap, as they do when many hubs surround one centre.
  * @param {Point[]} points
  * @param {number[]} radii
  */
@@ -72,7 +72,7 @@ function partCrowds(points, radii) {
 }
 
 /**
- * A line, from one of its ends, in rows that run to and fro.
+ * Lays out a chain of sites, starting from one end, in rows that alternate in direction.
  * @param {number} end
  * @param {number[][]} neighbours
  */
@@ -89,10 +89,11 @@ function fold(end, neighbours) {
 }
 
 /**
- * Places sites so that distances on the page follow those along the links: stress, lowered by stochastic
+ * Places sites so that distances on the page match those along the links, by minimising stress with
+ * stochastic
  * gradient descent.
  * @param {number[][]} neighbours
- * @param {number[]} radii The room that each site needs round it.
+ * @param {number[]} radii The space that each site needs around it.
  */
 function relax(neighbours, radii) {
   // A fixed seed, so that a mesh always looks the same.

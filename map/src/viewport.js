@@ -3,9 +3,11 @@
 /** @import { Box, Point } from "#map/graph.js" */
 
 const MOST_ZOOM = 200;
-/** In pixels, as are the rest. */
+/** The margin around the mesh. This and the following constants are in pixels. */
 const MARGIN = 36;
-/** Keeps a mesh of two or three sites from being flung into the corners. */
+/**
+ * The longest that one unit is drawn, so that a mesh of two or three sites does not spread into the corners.
+ */
 const LONGEST_UNIT = 220;
 const KEY_STEP = 60;
 /** A press that moves less than this is a click. */
@@ -14,7 +16,7 @@ const SLOP = 4;
 export class Viewport {
   width = 0;
   height = 0;
-  /** Relative to the view of the whole. */
+  /** The zoom factor, where 1 shows the whole mesh. */
   zoom = 1;
   #centre;
   #element;
@@ -53,7 +55,7 @@ export class Viewport {
     element.addEventListener("keydown", (event) => this.#key(event));
   }
 
-  /** Pixels to a unit of the plane. */
+  /** The pixels in one unit of the plane. */
   get scale() {
     return this.#scaleFor(this.#whole) * this.zoom;
   }
@@ -104,7 +106,7 @@ export class Viewport {
 
   /** @param {Box} box */
   #scaleFor({ width, height }) {
-    // Labels need more room to the sides than above and below.
+    // Labels need more space to the sides than above and below.
     const across = Math.max(1, this.width - 2 * Math.max(MARGIN, this.width / 14)) / width;
     return Math.min(across, Math.max(1, this.height - 2 * MARGIN) / height, LONGEST_UNIT);
   }
@@ -136,7 +138,7 @@ export class Viewport {
 
   /** @param {WheelEvent} event */
   #wheel(event) {
-    // Someone scrolling past the map should not be caught by it.
+    // Scrolling the page past the map must not zoom the map.
     if (!event.ctrlKey && !event.metaKey && document.activeElement !== this.#element) return;
     event.preventDefault();
     const pixels = event.deltaY * (event.deltaMode === WheelEvent.DOM_DELTA_PIXEL ? 1 : 30);

@@ -1,4 +1,4 @@
-//! Makes a request for each word, and has a handler called as each outcome arrives.
+//! Makes a request for each word, and handles each outcome in a callback as it arrives.
 //!
 //!     cargo run -p waypost-mcl --example callback -- shout@hq one two three
 

@@ -19,7 +19,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
             next => next?,
         };
         println!("{}", String::from_utf8_lossy(delivery.body()));
-        // Not awaited, so that many share a commit. Closing waits for them all.
+        // The ack is not awaited, so that many acks share a commit. `close` waits for them all.
         delivery.ack();
     }
     Ok(client.close().await?)

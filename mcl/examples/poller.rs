@@ -1,4 +1,4 @@
-//! Makes a request and exits. Run again with the id that it printed, it collects the reply.
+//! Makes a request, prints its id and exits. A second run, given that id, waits for the reply.
 //!
 //!     cargo run -p waypost-mcl --example poller -- shout@hq hello
 //!     cargo run -p waypost-mcl --example poller -- ID

@@ -1,5 +1,5 @@
-//! Moves each message of a queue to several addresses. However this process or its agent ends, a message is
-//! either still in the queue or on its way to all of them, once.
+//! Moves each message of a queue to several addresses. Even if this process or its agent crashes, each message is
+//! either still in the queue, or has been sent exactly once to every address.
 //!
 //!     cargo run -p waypost-mcl --example transaction -- orders picking@depot billing@hq
 

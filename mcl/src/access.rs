@@ -1,43 +1,49 @@
-//! Who somebody is and what they may do, once that has been proved.
+//! Identities and permissions, as plain data: who holds a key, who issued it, and what a client may do.
+//!
+//! These values are the result of verifying certificates, which the `trust` module does. They involve no cryptography,
+//! so the agent's core and the client protocol can use them directly.
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use waypost_routing::{SiteName, at_most};
 
-/// The most sites between the mesh key and a key that it vouches for.
+/// The most issuers in a certificate chain, between the mesh key and the holder.
 pub const ISSUERS: usize = 2;
 
-/// The generation above all that a signer with so long a chain may give. Each has less room than those above it, so
-/// a thief cannot issue a key that they could not outbid.
+/// The exclusive upper bound on the generations that can be issued by a chain of `signers` issuers.
+///
+/// Each level has a lower bound than the level above it. A higher issuer can therefore always revoke or replace a key
+/// that was issued with a stolen lower key.
 pub fn ceiling(signers: usize) -> u64 {
     u64::MAX >> (4 * signers)
 }
 
-/// The most certificates that one revocation spares.
+/// The most certificates that one revocation can exempt.
 pub const SPARED: usize = 16 << 10;
 
-/// The most patterns of each kind in one limit, and the most bytes in them all. They must fit in a certificate.
+/// The most patterns in each list of a [`Limit`]. A limit must fit in a certificate.
 pub const PATTERNS: usize = 32;
+/// The most bytes in all the patterns of a [`Limit`] together.
 pub const PATTERN_BYTES: usize = 2048;
 
-/// Tells a certificate from every other: the start of its hash.
+/// Identifies a certificate by the first 16 bytes of its hash.
 pub type CertificateId = [u8; 16];
 
-/// A name, and the key that has been given it.
+/// A name, and the public key that a certificate binds to it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holder {
     pub name: SiteName,
     pub key: [u8; 32],
-    /// From 0. Each key that takes the name over has a higher one.
+    /// Starts at 0, and is higher for each key that replaces an earlier key of this name.
     pub generation: u64,
     pub id: CertificateId,
 }
 
-/// A holder, and the sites through which the mesh key vouches for it.
+/// A key's holder, with the chain of issuers that leads to it from the mesh key.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lineage {
-    /// From the top.
+    /// The issuers, starting with the one that the mesh key certified.
     pub issuers: Arc<[Holder]>,
     pub holder: Holder,
 }
@@ -48,8 +54,10 @@ impl Lineage {
         self.issuers.iter().chain([&self.holder])
     }
 
-    /// What is left of the chain after `signers`, if it starts with their names. Names count and not keys, so that a
-    /// machine which replaces an issuer has the say over all that was issued under its name.
+    /// The rest of the chain after `signers`, or `None` if the issuers do not start with the signers' names.
+    ///
+    /// Names are compared instead of keys, so that a machine which replaces an issuer has authority over everything
+    /// that was issued under that name.
     pub fn below(&self, signers: &[Holder]) -> Option<impl Iterator<Item = &Holder> + Clone> {
         let is_below = signers.len() <= self.issuers.len()
             && signers.iter().zip(&*self.issuers).all(|(signer, issuer)| signer.name == issuer.name);
@@ -57,68 +65,70 @@ impl Lineage {
     }
 }
 
-/// Ends the keys that a name has had, and those that they vouched for.
+/// Revokes the earlier keys of a name, and the certificates that those keys issued.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Revocation {
     pub name: SiteName,
-    /// It ends the generations below this one.
+    /// Keys with a generation lower than this are revoked.
     pub below: u64,
-    /// Whether another machine is to have the name. If not, the site leaves the map.
+    /// Whether another machine takes over the name. If not, the site is removed from the map.
     pub replaced: bool,
-    /// What those keys are known to have issued, which stays good. In rising order.
+    /// Certificates that the revoked keys are known to have issued, and that stay valid. Sorted in ascending order.
     #[serde(deserialize_with = "at_most::<_, _, SPARED>")]
     pub spared: Vec<CertificateId>,
 }
 
-/// What a site knows of a name.
+/// What a site knows about one member of the mesh.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Enrolment {
     pub lineage: Lineage,
     pub is_revoked: bool,
-    /// The highest generation that a certificate or revocation has named.
+    /// The highest generation that any certificate or revocation for this name has mentioned.
     pub last_generation: u64,
 }
 
-/// What a token or a client's credentials are limited to. In a pattern, `*` stands for any text.
+/// The permissions of a token or of a client's credentials. In a pattern, `*` matches any text.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limit {
-    /// `QUEUE@SITE`; or with no `@`, queues at any site, and topics.
+    /// Where the client may send. `QUEUE@SITE` matches addresses; a pattern with no `@` matches queues at any site, and
+    /// topics.
     #[serde(deserialize_with = "at_most::<_, _, PATTERNS>")]
     pub send: Vec<String>,
-    /// Queues of the agent's site, and topics.
+    /// The local queues and the topics from which the client may receive.
     #[serde(deserialize_with = "at_most::<_, _, PATTERNS>")]
     pub recv: Vec<String>,
 }
 
 impl Limit {
-    /// A limit with no patterns is that of a client which may look at the site, and do nothing else.
-    pub fn only_looks(&self) -> bool {
+    /// Whether the client may only read the site's status. That is what a limit with no patterns means.
+    pub fn is_read_only(&self) -> bool {
         self.send.is_empty() && self.recv.is_empty()
     }
 
+    /// Whether the patterns are within [`PATTERNS`] and [`PATTERN_BYTES`].
     pub fn fits(&self) -> bool {
         self.send.len().max(self.recv.len()) <= PATTERNS
             && self.send.iter().chain(&self.recv).map(String::len).sum::<usize>() <= PATTERN_BYTES
     }
 }
 
-/// Who uses a connection to an agent.
+/// The identity and permissions of a client connection.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
-    /// What the audit log calls it, such as `token till-3`.
+    /// The client's name in the audit log, such as `token till-3`.
     pub who: String,
-    /// With `None`, it may do everything with messages, and look at and tend the site.
+    /// The client's permissions. With `None`, it may use every queue and topic, and inspect and administer the site.
     pub limit: Option<Limit>,
 }
 
-/// What an audit log records.
+/// The kinds of entry in the audit log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum AuditKind {
-    /// An operator has changed something.
+    /// An operator changed something.
     Action,
-    /// Somebody was turned away.
+    /// A connection or a request was rejected.
     Refusal,
-    /// A consumer was given a message.
+    /// A message was delivered to a consumer.
     Delivery,
 }

@@ -1,4 +1,4 @@
-//! Where a message goes.
+//! Queue names, and addresses of the form `QUEUE@SITE`. Both are validated once, when they are parsed.
 
 use std::fmt;
 use std::str::FromStr;
@@ -11,7 +11,8 @@ use crate::names::{name, textual};
 name! {
     /// The name of a queue: up to 128 letters, digits, `-`, `_` and `.`. Letter case is ignored.
     ///
-    /// One that starts with `_` is [temporary](Self::is_temporary). `STREAM~GROUP` names one consumer group of a stream.
+    /// A name that starts with `_` is [temporary](Self::is_temporary). `STREAM~GROUP` names a consumer group of a
+    /// stream.
     QueueName, NameError, canonical
 }
 
@@ -26,29 +27,32 @@ fn canonical(text: &str) -> Result<Name, NameError> {
 }
 
 impl QueueName {
-    /// Whether the queue is made only by consuming from it, and ends five seconds after its last consumer.
+    /// Whether the name starts with `_`. Such a queue is created only by consuming from it, and is deleted five seconds
+    /// after its last consumer leaves.
     pub fn is_temporary(&self) -> bool {
         self.0.starts_with('_')
     }
 
-    /// The name of one of this stream's consumer groups.
+    /// The name `STREAM~GROUP` of a consumer group of this stream.
+    ///
+    /// Fails if `group` is not a valid name, or if this name is temporary or already has a group.
     pub fn with_group(&self, group: &str) -> Result<Self, NameError> {
         let stream = canonical_name(&self.0, limits::QUEUE_NAME)?;
         Ok(Self(format!("{stream}~{}", canonical_name(group, limits::GROUP_NAME)?).into()))
     }
 
-    /// The consumer group that it names, if any.
+    /// The part of the name after the `~`, if the name is that of a consumer group.
     pub fn group(&self) -> Option<&str> {
         self.0.split_once('~').map(|(_, group)| group)
     }
 
-    /// The name with no group.
+    /// The name of the queue or stream, without any `~GROUP`.
     pub fn without_group(&self) -> Self {
         self.0.split_once('~').map_or_else(|| self.clone(), |(stream, _)| Self(stream.into()))
     }
 }
 
-/// A queue at a site, written `QUEUE@SITE`. A bare `QUEUE` is at the site that is handed the message.
+/// A queue at a site, written `QUEUE@SITE`. A bare `QUEUE` means the queue at the sender's own site.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Address {
     queue: QueueName,
@@ -58,37 +62,41 @@ pub struct Address {
 textual!(Address { queue, site });
 
 impl Address {
-    /// The address of `queue` at `site`, or at the local site.
+    /// The address of `queue` at `site`. With no site, the address is at the sender's own site.
     pub fn new(queue: QueueName, site: Option<SiteName>) -> Self {
         Self { queue, site }
     }
 
-    /// The queue.
+    /// The name of the queue.
     pub fn queue(&self) -> &QueueName {
         &self.queue
     }
 
-    /// The site, unless it is the local one.
+    /// The name of the site, or `None` for the sender's own site.
     pub fn site(&self) -> Option<&SiteName> {
         self.site.as_ref()
     }
 }
 
-/// Why a text is not an address.
+/// Why a text is not a valid [`Address`] or [`Recipients`](crate::Recipients).
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum AddressError {
-    /// The part before the `@` is wrong.
+    /// The queue name, before the `@`, is invalid.
     #[error("an address reads QUEUE@SITE, and the queue's name is wrong: {0}")]
     Queue(NameError),
-    /// The part after the `@` is wrong.
+    /// A site name, after the `@`, is invalid.
     #[error("an address reads QUEUE@SITE, and the site's name is wrong: {0}")]
     Site(NameError),
-    /// The part after `@list:` is wrong.
+    /// The list name, after `@list:`, is invalid.
     #[error("an address reads QUEUE@list:NAME, and the list's name is wrong: {0}")]
     List(NameError),
-    /// It names more than [`SITES`](limits::SITES).
-    #[error("an address may name {} sites; use QUEUE@all, or send twice", limits::SITES)]
+    /// The address or list names more sites than [`SITES`](limits::SITES).
+    #[error(
+        "an address or a list may name at most {} sites; use QUEUE@all, or split the sites between two \
+         sends",
+        limits::SITES
+    )]
     TooManySites,
 }
 
@@ -118,7 +126,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_address_prints_as_it_is_understood() {
+    fn address_prints_in_canonical_form() {
         assert_eq!("Orders@HQ".parse::<Address>().unwrap().to_string(), "orders@hq");
         assert_eq!("orders".parse::<Address>().unwrap().site(), None);
     }
@@ -135,7 +143,7 @@ mod tests {
     }
 
     #[test]
-    fn the_wrong_part_is_named() {
+    fn error_names_the_invalid_part() {
         assert_eq!("@hq".parse::<Address>(), Err(AddressError::Queue(NameError::Empty)));
         assert_eq!("orders@".parse::<Address>(), Err(AddressError::Site(NameError::Empty)));
         assert_eq!("a@b@c".parse::<Address>(), Err(AddressError::Site(NameError::Character('@'))));

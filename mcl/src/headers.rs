@@ -1,20 +1,22 @@
-//! The headers of a message that waypost itself gives a meaning.
+//! The message headers that have a meaning to waypost itself. The core and the doors share these names.
 
 use crate::Content;
 
-/// The two headers of W3C Trace Context. A message carries them under their own names.
+/// The W3C Trace Context header that identifies a trace and its parent span.
 pub const TRACEPARENT: &str = "traceparent";
+/// The W3C Trace Context header for vendors' own data.
 pub const TRACESTATE: &str = "tracestate";
 
-/// The headers of a deferred HTTP request or response, and the host that its caller addressed.
+/// Holds the HTTP headers of a deferred HTTP request or response.
 pub const HTTP_HEADERS: &str = "http.headers";
+/// Holds the host to which a deferred HTTP request was addressed.
 pub const HTTP_HOST: &str = "http.host";
 
-/// The headers in which two sends under one dedup id may differ. A retry is traced as a span of its own, and an HTTP
-/// client gives it a new date or request id.
+/// The headers that may differ between two sends with the same dedup id. A retry has its own trace span, and an HTTP
+/// client may give it a new date or request id.
 pub const UNCOMPARED: [&str; 4] = [TRACEPARENT, TRACESTATE, HTTP_HEADERS, HTTP_HOST];
 
-/// Whether a text is a `traceparent` that may be passed on (Trace Context, section 3.2).
+/// Whether `text` is a valid `traceparent` value (Trace Context, section 3.2).
 pub fn is_traceparent(text: &str) -> bool {
     let is_hex = |field: &str, digits| {
         field.len() == digits && field.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
@@ -29,7 +31,7 @@ pub fn is_traceparent(text: &str) -> bool {
     }
 }
 
-/// Gives an outcome the trace context of its request, unless it has its own or no room for more headers.
+/// Copies a request's trace context to its outcome, unless the outcome has its own, or would exceed the header limits.
 pub fn inherit_trace(outcome: &mut Content, request: &Content) {
     if outcome.header(TRACEPARENT).is_some() || !request.header(TRACEPARENT).is_some_and(is_traceparent) {
         return;

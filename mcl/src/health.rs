@@ -1,4 +1,7 @@
-//! How a site is doing, and how the whole fleet is. The field names are those of the JSON.
+//! Health reports about one site and about the whole fleet.
+//!
+//! The core builds them, and the commands and the HTTP door show them. Field names reach JSON and the wire, so they
+//! must not change.
 
 use std::collections::BTreeMap;
 
@@ -7,18 +10,18 @@ use waypost_routing::SiteName;
 
 use crate::QueueName;
 
-/// How bad a finding is. The worse sorts first.
+/// How serious a finding is. The most serious sorts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Severity {
-    /// The site cannot do its work, or is about to be unable to.
+    /// The site cannot do its work, or soon will be unable to.
     Critical,
-    /// Something needs a look.
+    /// Something needs attention.
     Warning,
 }
 
 impl Severity {
-    /// The name that JSON has for it.
+    /// The severity as it is written in JSON.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Critical => "critical",
@@ -27,21 +30,22 @@ impl Severity {
     }
 }
 
-/// Something that is wrong at a site.
+/// A problem that a health check found at a site.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding {
-    /// How bad it is.
+    /// How serious the problem is.
     pub severity: Severity,
-    /// The rule that found it, in a word. It is text so that a site can tell of a kind that the asker has never met.
+    /// The name of the check that found the problem. It is text, so that a newer site can report a kind that an older
+    /// one does not know.
     pub kind: String,
-    /// What is wrong.
+    /// A description of the problem.
     pub problem: String,
-    /// What to do.
+    /// What an operator should do about it.
     pub remedy: String,
 }
 
 impl Finding {
-    /// Something that needs a look.
+    /// A finding with the severity [`Warning`](Severity::Warning).
     pub fn warning(kind: &str, problem: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self {
             severity: Severity::Warning,
@@ -51,184 +55,184 @@ impl Finding {
         }
     }
 
-    /// The same finding, but critical if `condition` holds.
+    /// Raises the severity to critical if `condition` is true.
     #[must_use]
     pub fn critical_if(self, condition: bool) -> Self {
         Self { severity: if condition { Severity::Critical } else { self.severity }, ..self }
     }
 }
 
-/// What an agent has done since it started.
+/// Totals since the agent started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counters {
-    /// The messages that it has given an id, replies too.
+    /// Messages accepted for sending, including replies.
     pub sent: u64,
-    /// Those that have entered its queues, from anywhere.
+    /// Messages that entered this site's queues, from any origin.
     pub delivered: u64,
-    /// Those that consumers have acknowledged or replied to.
+    /// Messages that consumers acknowledged or replied to.
     pub acknowledged: u64,
-    /// Those that have become dead letters here.
+    /// Messages that became dead letters at this site.
     pub dead: u64,
-    /// Its commits to disk.
+    /// Commits to disk.
     pub commits: u64,
 }
 
-/// A site in brief, small enough to cross any link.
+/// A summary of a site's health, small enough to cross any link.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Health {
-    /// That of its agent.
+    /// The agent's version.
     pub version: String,
-    /// The milliseconds for which its agent has run.
+    /// How long the agent has been running, in milliseconds.
     pub uptime_ms: u64,
-    /// As in its [`Status`](crate::Status).
+    /// See [`Status::outbox`](crate::Status::outbox).
     pub outbox: u64,
-    /// Likewise.
+    /// See [`Status::in_transit`](crate::Status::in_transit).
     pub in_transit: u64,
-    /// Likewise.
+    /// See [`Status::arriving`](crate::Status::arriving).
     pub arriving: u64,
-    /// The messages that are ready in all its queues.
+    /// The number of messages that are ready, in all queues together.
     pub ready: u64,
-    /// Its dead letters.
+    /// The number of dead letters.
     pub dead: u64,
-    /// The bytes that count against its `max_bytes`.
+    /// The bytes that count against `max_bytes`.
     pub stored_bytes: u64,
-    /// The room that it has for messages.
+    /// The site's space for messages, in bytes.
     pub max_bytes: u64,
-    /// What it has done.
+    /// Totals since the agent started.
     pub counters: Counters,
-    /// The busiest neighbours to which a link is up, and the bytes of messages that have crossed, both ways.
+    /// The bytes of messages exchanged in both directions with each of the busiest connected neighbours.
     pub carried: BTreeMap<SiteName, u64>,
-    /// What is wrong, the worst first.
+    /// The site's problems, the most serious first.
     pub findings: Vec<Finding>,
-    /// How many further findings are left out.
+    /// The number of findings that were left out to keep the summary small.
     pub more_findings: u64,
 }
 
-/// A site in full, for a client of its own agent.
+/// The full health report that an agent gives its own clients.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Checkup {
-    /// The summary, with many more findings than another site is told.
+    /// The summary, with many more findings than are sent to other sites.
     pub health: Health,
-    /// How many findings there are of each kind and severity, with those that are left out.
+    /// The number of findings of each kind and severity, including those left out of the summary.
     pub tally: Vec<(String, Severity, u64)>,
-    /// Whether a link is being dialled, and it is too early to say that it fails.
+    /// Whether a link is still being dialled, so that it is too early to report it as failing.
     pub dialling: bool,
-    /// The disk that holds its folder, if that can be measured.
+    /// The file system that holds the site's folder, if it can be measured.
     pub disk: Option<Disk>,
-    /// Its links to sites that it has met.
+    /// The links to sites that have been reached at least once.
     pub links: Vec<LinkFigures>,
-    /// Its queues, and the groups that have read its streams.
+    /// The queues, and the consumer groups that have read from streams.
     pub queues: Vec<QueueFigures>,
 }
 
-/// A file system.
+/// The space on a file system.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Disk {
     /// The bytes that the agent may still write.
     pub free_bytes: u64,
-    /// Those, and the bytes in use.
+    /// The free bytes plus the bytes in use.
     pub size_bytes: u64,
 }
 
-/// What a link has done since the agent started.
+/// A link's state, and its totals since the agent started.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LinkFigures {
-    /// The site at its other end.
+    /// The site at the other end.
     pub site: SiteName,
-    /// Its name, if it has one.
+    /// The link's name, if it has one.
     pub name: Option<SiteName>,
-    /// Whether it is up.
+    /// Whether the link is up.
     pub up: bool,
-    /// How often it has come up.
+    /// How many times the link has come up.
     pub connections: u64,
-    /// All the bytes that have crossed, both ways.
+    /// All bytes sent and received.
     pub bytes: u64,
-    /// Those of messages.
+    /// The bytes of messages sent and received.
     pub message_bytes: u64,
-    /// The bytes that are left of its budget.
+    /// The bytes left in the link's budget, if it has one.
     pub budget_left_bytes: Option<u64>,
-    /// The seconds by which the other end's clock is ahead, if it has said.
+    /// How many seconds the other end's clock is ahead of this one, if known.
     pub clock_ahead_s: Option<i64>,
 }
 
-/// How a queue, or a group of a stream, is being read.
+/// How well a queue, or a consumer group of a stream, is being consumed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QueueFigures {
-    /// Its name.
+    /// The name of the queue or group.
     pub name: QueueName,
-    /// The messages that a consumer could be given now.
+    /// The number of messages that a consumer could receive at once.
     pub ready: u64,
-    /// The consumers that are connected. Those that only peek do not count.
+    /// The number of connected consumers, not counting those that only peek.
     pub consumers: u64,
-    /// The seconds for which messages have been ready, and none has been taken.
+    /// For how many seconds messages have been ready without any being taken.
     pub unread_s: u64,
-    /// Whether its own limits let no more in.
+    /// Whether the queue has reached one of its own limits.
     pub full: bool,
-    /// The consumer that has stood still for longest, if one seems to be suspended or to hang.
+    /// The consumer that has been stalled for longest, if any seems to be suspended or hung.
     #[serde(default)]
     pub stalled: Option<Stall>,
-    /// Whether a consumer has left messages in it that its filter could not judge.
+    /// Whether the queue holds messages on which a consumer's filter could not be evaluated.
     #[serde(default)]
     pub unjudged: bool,
 }
 
-/// A consumer that was sent messages, and neither takes nor settles them.
+/// A stalled consumer: one that was sent messages, and neither claims nor settles them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stall {
-    /// The seconds for which it has stood still.
+    /// For how many seconds the consumer has made no progress.
     pub stalled_s: u64,
-    /// The messages that stay with it, because its application may have them.
+    /// The number of messages still leased to the consumer, because its application may have seen them.
     pub held: u64,
-    /// The messages that it had prefetched, and that were taken back for other consumers.
+    /// The number of prefetched messages that were taken back for other consumers.
     pub taken_back: u64,
 }
 
 /// Which sites to ask for their health.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Whom {
-    /// None: nothing crosses a link.
+pub enum FleetTargets {
+    /// No site, so nothing crosses a link.
     Nobody,
-    /// Each whose turn it is. One beyond a metered link has its turn seldom.
+    /// Each site that is due to be asked. A site beyond a metered link is due less often.
     Due,
-    /// This one, whatever lies between, unless it was asked within the last second.
+    /// This site, even over a metered link, unless it was asked within the last second.
     Site(SiteName),
 }
 
-/// What a site knows of all the others.
+/// What one site knows about the health of all sites.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fleet {
-    /// The site that knows it.
+    /// The site that made this report.
     pub site: SiteName,
-    /// How many sites have still to answer, or to run out of time.
+    /// The number of sites that have been asked, and have neither answered nor timed out.
     pub asking: u64,
-    /// Every site that it has heard of, itself too, the worst first.
+    /// Every known site, including the reporting one, the worst first.
     pub sites: Vec<FleetSite>,
-    /// The links between them. Two sites that have several appear once.
+    /// The links between the sites. Several links between one pair of sites appear as one.
     pub links: Vec<FleetLink>,
 }
 
-/// How a site is doing, in a word. The more pressing sorts first.
+/// The overall condition of a site. The most urgent sorts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Condition {
-    /// It has a critical finding.
+    /// The site has a critical finding.
     Critical,
-    /// The way is up as far as its neighbour, and no further.
+    /// The path is up as far as the site's neighbour, but the last link is down.
     Unreachable,
-    /// It has findings, and none is critical.
+    /// The site has findings, none of them critical.
     Warning,
-    /// The way to it ends at another site, which is unreachable.
+    /// The path is broken earlier, at another site that is unreachable.
     CutOff,
-    /// A link on the way is closed by its timetable.
+    /// A link on the path is closed by its timetable.
     Away,
-    /// It has not answered yet.
+    /// The site has not answered yet.
     Unknown,
-    /// It has no findings.
+    /// The site has no findings.
     Ok,
 }
 
 impl Condition {
-    /// The name that JSON has for it.
+    /// The condition as it is written in JSON.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Critical => "critical",
@@ -245,60 +249,60 @@ impl Condition {
 /// One site of the fleet.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FleetSite {
-    /// Its name.
+    /// The site's name.
     pub site: SiteName,
-    /// Whether it carries nothing for others.
+    /// Whether the site is a leaf, which does not relay for other sites.
     pub leaf: bool,
-    /// How it is doing.
+    /// The site's overall condition.
     pub condition: Condition,
-    /// Why, in words, unless all is well.
+    /// An explanation of the condition, unless it is `Ok`.
     pub why: Option<String>,
-    /// Whether the way to it is metered, so that it is seldom asked.
+    /// Whether the path to the site is metered, so that the site is asked less often.
     pub metered: bool,
-    /// What it last said.
+    /// The site's last answer.
     pub health: Option<Health>,
-    /// The seconds since then.
+    /// The age of that answer, in seconds.
     pub age_s: Option<u64>,
-    /// What it did between its last two answers, unless it is out of reach.
+    /// The message rates between the site's last two answers, unless it is unreachable.
     pub rates: Option<Rates>,
 }
 
-/// Messages a second.
+/// Mean message rates, in messages per second.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rates {
-    /// Given an id.
+    /// Messages accepted for sending.
     pub sent: f64,
-    /// Entering a queue.
+    /// Messages that entered a queue.
     pub delivered: f64,
-    /// Acknowledged or replied to.
+    /// Messages that were acknowledged or replied to.
     pub acknowledged: f64,
-    /// The seconds over which these are the means.
+    /// The period that the rates cover, in seconds.
     pub over_s: f64,
 }
 
-/// The links between two sites, taken as one.
+/// All the links between two sites, shown as one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FleetLink {
-    /// The sites, in the order of their names.
+    /// The two sites, sorted by name.
     pub ends: [SiteName; 2],
-    /// Whether it is up.
+    /// The state of the link.
     pub state: LinkState,
-    /// The seconds for which it has been down.
+    /// For how many seconds the link has been down.
     pub down_s: Option<u64>,
-    /// The bytes of messages that cross it in a second, both ways, if an end has said.
+    /// The bytes of messages per second, in both directions together, if either end has reported them.
     pub bytes_per_s: Option<f64>,
 }
 
-/// Whether a link is up.
+/// The state of a link, as far as the reporting site knows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum LinkState {
-    /// It is.
+    /// The link is up.
     Up,
-    /// It is not.
+    /// The link is down.
     Down,
-    /// It is outside its timetable.
+    /// The link is closed by its timetable.
     Closed,
-    /// No news of it can get through.
+    /// The reporting site has no current information about the link.
     Unknown,
 }

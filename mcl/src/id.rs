@@ -1,4 +1,4 @@
-//! The ids of messages and leases. Both print as text that is safe in URLs and file names.
+//! The ids of messages and leases. Both print as text that is safe in URLs and file names, and parse from that text.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -10,19 +10,22 @@ use waypost_routing::{Epoch, SiteName};
 use crate::names::textual;
 use crate::{Priority, QueueName};
 
-/// Why a text is not an id.
+/// Why a text is not a valid id.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum IdError {
-    /// It is not the id of a message.
+    /// The text is not a [`MessageId`].
     #[error("not a message id; give the whole id, as `send` or `call --async` printed it")]
     Message,
-    /// It is not the id of a lease.
+    /// The text is not a [`Lease`].
     #[error("not a lease; give the \"lease\" field that `recv --lease` printed")]
     Lease,
 }
 
-/// Names one message among all that any site has ever sent.
+/// The id of a message, unique across all sites and restarts.
+///
+/// Save an id as text with `to_string`, and read it back with `parse`. The order of ids does not tell which message was
+/// sent first.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct MessageId {
     origin: SiteName,
@@ -38,7 +41,7 @@ impl MessageId {
         Self { origin, epoch, counter }
     }
 
-    /// The site that the message was handed to.
+    /// The site at which the message was sent.
     pub fn origin(&self) -> &SiteName {
         &self.origin
     }
@@ -53,7 +56,7 @@ impl MessageId {
         self.counter
     }
 
-    /// The id of the message that was accepted `places` after this one, in the same run.
+    /// The id of the message that was accepted `places` after this one in the same run.
     #[doc(hidden)]
     pub fn later(&self, places: u64) -> Self {
         Self { counter: self.counter.wrapping_add(places), ..self.clone() }
@@ -86,7 +89,7 @@ impl FromStr for MessageId {
     }
 }
 
-/// A place in a queue.
+/// A message's position in a queue.
 #[doc(hidden)]
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Place {
@@ -96,10 +99,13 @@ pub struct Place {
 }
 
 /// The right to settle one delivery of one message.
+///
+/// A [timed lease](crate::Consuming::lease) can be passed to another process at the same site as text, with `to_string`
+/// and `parse`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Lease {
     place: Place,
-    /// The epoch in which the message took its place: a restored site gives the same place to another.
+    /// The epoch in which the message entered its queue. It is needed because a restored site reuses positions.
     entered: Epoch,
     attempt: u32,
 }
@@ -126,7 +132,7 @@ impl Lease {
 }
 
 impl Lease {
-    /// The like lease on the message so many places later.
+    /// The lease on the message `places` later in the queue, with the same epoch and attempt.
     pub(crate) fn later(&self, places: u64) -> Self {
         Self {
             place: Place { offset: self.place.offset.wrapping_add(places), ..self.place.clone() },
@@ -139,7 +145,7 @@ impl Lease {
     }
 }
 
-/// A consumer hashes every lease twice, and the offset alone tells nearly all apart.
+/// Hashes only the offset, which is nearly unique. A consumer hashes every lease twice, so this must be cheap.
 impl Hash for Lease {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.place.offset.hash(state);
@@ -175,7 +181,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn ids_read_back_whatever_their_names_hold() {
+    fn ids_round_trip_when_names_contain_separators() {
         let id = MessageId::new("shop-1-2".parse().unwrap(), Epoch::from_bits(7), 42);
         assert_eq!(id.to_string().parse(), Ok(id));
 
@@ -192,7 +198,7 @@ mod tests {
     }
 
     #[test]
-    fn a_cut_id_is_refused() {
+    fn truncated_or_invalid_id_is_refused() {
         assert_eq!("shop-00ff-1".parse::<MessageId>(), Err(IdError::Message));
         assert_eq!("orders.0000000000000007.9.1.1".parse::<Lease>(), Err(IdError::Lease));
     }

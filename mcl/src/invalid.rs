@@ -1,60 +1,73 @@
-//! What no agent would accept.
+//! Validation errors, which do not depend on the state of any site.
+//!
+//! The client finds most of them before it sends a request, and the agent checks again. Variants are encoded by
+//! position, so add new ones at the end.
 
 use serde::{Deserialize, Serialize};
 use waypost_routing::SiteName;
 
 use crate::limits::{BODY, HEADER_BYTES, HEADERS, KEY, LEASE_TIME, ROUTE_SITES};
 
-/// A message or an option that no agent would accept.
+/// Why a message or its options are invalid. Sending the same thing again fails the same way.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[non_exhaustive]
 pub enum Invalid {
-    /// The body has more bytes than [`BODY`].
+    /// The body, of this many bytes, is larger than [`BODY`].
     #[doc(hidden)]
-    #[error("the body is {0} bytes, over the limit of {BODY}; upload it, and it travels in parts")]
+    #[error(
+        "the body is {0} bytes, over the limit of {BODY}; upload it as a large body, which is sent in parts"
+    )]
     BodyTooLarge(u64),
-    /// The headers are over [`HEADERS`] or [`HEADER_BYTES`].
+    /// The headers exceed [`HEADERS`] or [`HEADER_BYTES`].
     #[doc(hidden)]
-    #[error("the headers are over the limit of {HEADERS}, or {HEADER_BYTES} bytes; move data to the body")]
+    #[error(
+        "the headers are over the limit of {HEADERS} headers or {HEADER_BYTES} bytes; move some data to the \
+         body"
+    )]
     HeadersTooLarge,
-    /// A header's name is empty, or holds a blank or a control character.
+    /// A header's name is empty, or contains white space or a control character.
     #[doc(hidden)]
-    #[error("{0:?} cannot name a header; use at least one character, and no blanks or control characters")]
+    #[error(
+        "{0:?} is not a valid header name; use at least one character, and no spaces or control characters"
+    )]
     HeaderName(String),
-    /// Two headers have one name.
+    /// Two headers have the same name.
     #[doc(hidden)]
     #[error("the header {0:?} is given twice; give it once")]
     HeaderRepeated(String),
-    /// A text names no priority.
+    /// A text is not the name of a priority.
     #[doc(hidden)]
     #[error("not a priority; use very-low, low, normal, high or very-high")]
     Priority,
-    /// A route policy names more than [`ROUTE_SITES`].
+    /// A route policy has more than [`ROUTE_SITES`] sites to pass or to avoid.
     #[doc(hidden)]
-    #[error("a route may name {ROUTE_SITES} sites to pass and as many to avoid; name fewer")]
+    #[error("a route may have at most {ROUTE_SITES} sites to pass and {ROUTE_SITES} to avoid; name fewer")]
     RouteTooLong,
-    /// A route policy avoids a site that the message must be at.
+    /// A route policy avoids the destination, or a site that it also requires.
     #[doc(hidden)]
-    #[error("the message must be at {0}, and is told to avoid it; take it off the sites to avoid")]
+    #[error("the message must reach {0}, but is told to avoid it; take it off the sites to avoid")]
     AvoidsItsOwnRoute(SiteName),
-    /// A route policy allows fewer hops than it has stops.
+    /// A route policy allows fewer hops than it needs to visit its sites.
     #[doc(hidden)]
     #[error("the route needs at least {needed} hops; raise the limit on hops")]
     TooFewHops {
-        /// The number of stops on the route.
+        /// The number of sites that the route must visit.
         needed: usize,
     },
-    /// A route policy was given for a message that does not travel.
+    /// A message for a local queue has a route policy.
     #[doc(hidden)]
     #[error("the queue is at this site, so the message takes no route; leave the route options out")]
     RouteToSelf,
-    /// A lease is for no time, or for more than [`LEASE_TIME`].
+    /// A lease time is zero, or longer than [`LEASE_TIME`].
     #[doc(hidden)]
-    #[error("a lease must last more than no time, and {} days at most", LEASE_TIME.as_secs() / 86_400)]
+    #[error(
+        "the lease time must be above zero and {} days at most; for longer work, extend the lease",
+        LEASE_TIME.as_secs() / 86_400
+    )]
     LeaseTime,
-    /// A time to live is zero, or it or a delay is over [`LONGEST_TIME`](crate::limits::LONGEST_TIME).
+    /// A time to live is zero, or a time to live or delay exceeds [`LONGEST_TIME`](crate::limits::LONGEST_TIME).
     #[doc(hidden)]
-    #[error("a time to live must be more than no time, and neither it nor a delay may be over ten years")]
+    #[error("a time to live must be above zero, and a time to live or a delay may be at most ten years")]
     Time,
     /// The message would expire before it was due.
     #[doc(hidden)]
@@ -62,56 +75,65 @@ pub enum Invalid {
     DueAfterExpiry,
     /// An order key or a dedup id is empty, or longer than [`KEY`].
     #[doc(hidden)]
-    #[error("an order key or dedup id must have from 1 to {KEY} bytes")]
+    #[error("an order key or dedup id must be from 1 to {KEY} bytes long")]
     Key,
-    /// A best-effort message was given an option that needs a disk.
+    /// A best-effort message has an option that requires it to be stored.
     #[doc(hidden)]
     #[error(
-        "a best-effort message is not stored, so it cannot be a request, be delayed or confirmed, be part of a \
-         transaction, or have an order key, a dedup id or a large body; send it assured"
+        "a best-effort message is not stored, so it cannot be a request, be delayed or confirmed, be part \
+         of a transaction, or have an order key, a dedup id or a large body; use the qos \"assured\" \
+         instead"
     )]
     BestEffort,
-    /// A message for the local site was to be confirmed as copied.
+    /// A message for a local queue asks for [`Ack::Copied`](crate::Ack::Copied).
     #[doc(hidden)]
-    #[error("the queue is at this site, so no second site gets a copy; ask for stored or delivered")]
+    #[error(
+        "the queue is at this site, so no second site gets a copy; use the ack level \"stored\" or \
+         \"delivered\""
+    )]
     CopyOfLocal,
     /// A send in a transaction has dedup ids.
     #[doc(hidden)]
-    #[error("a transaction is made once by itself, and takes no dedup ids; leave them out")]
+    #[error("dedup ids cannot be used in a transaction, which is already applied only once; leave them out")]
     DedupInTransaction,
     /// A transaction has more messages or verdicts than [`BATCH`](crate::limits::BATCH), or too many bytes.
     #[doc(hidden)]
-    #[error("a transaction may hold 1,024 messages, as many verdicts and about 2 MiB; split it")]
+    #[error(
+        "a transaction may hold at most 1,024 messages, 1,024 acknowledgements and about 2 MiB; split it"
+    )]
     TransactionTooLarge,
     /// An event time is before 1970, or after 9998.
     #[doc(hidden)]
     #[error("an event time must be in the years from 1970 to 9998")]
     EventTime,
-    /// A request for several queues has no reply address.
+    /// A request to several queues has no reply address.
     #[doc(hidden)]
-    #[error(
-        "a request to several queues has several outcomes, so there is none to poll; give a reply address"
-    )]
+    #[error("a request to several queues has several outcomes, so it cannot be polled; give a reply address")]
     CallToSeveral,
-    /// Something other than a plain, assured publication is to be retained or to supersede.
+    /// `retain` or `supersede` is set on a request, on a best-effort message, or on a message that is not a
+    /// publication.
     #[doc(hidden)]
     #[error(
-        "only a publication can be retained or supersede another, and not as a request or by best effort"
+        "retain and supersede apply only to a publication, and not as a request or by best effort; leave \
+         them out, or publish a plain assured message"
     )]
     NotAValue,
-    /// It has a large body, and another beside it.
+    /// The content has both an uploaded body and an inline one.
     #[doc(hidden)]
-    #[error("the content has an uploaded body and another beside it; put the second in a header")]
+    #[error(
+        "the content has both an uploaded body and an inline body; leave the inline body empty, or move it \
+         to a header"
+    )]
     TwoBodies,
     /// A list has no sites.
     #[doc(hidden)]
-    #[error("a list needs at least one site; delete it instead")]
+    #[error("a list needs at least one site; to remove the list, delete it instead")]
     EmptyList,
-    /// Replies are chosen by a queue.
+    /// Stored replies were selected by queue.
     #[doc(hidden)]
-    #[error("replies are kept by request, not by queue; give their ids, or choose all")]
+    #[error("stored replies cannot be selected by queue; give the ids of their requests, or select all")]
     RepliesOfQueue,
-    /// The withdrawal of a retained value has something that only a message can have.
+    /// A message that clears a retained value lacks `retain`, or has content or options that do not apply.
     #[doc(hidden)]
     #[error(
         "clearing a retained value needs the retain option, and takes no body, headers, time to live, delay or \

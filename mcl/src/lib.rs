@@ -1,7 +1,7 @@
 //! The waypost client: send messages and requests to sites that need not be online, and serve them there.
 //!
-//! An application talks only to the agent of its own site. Once a send returns, the message is on that
-//! agent's disk, and the mesh does the rest.
+//! An application talks only to the agent of its own site. When a send returns, the message is on that agent's disk,
+//! and the mesh forwards it as links become available.
 //!
 //! ```no_run
 //! use futures_util::TryStreamExt;
@@ -28,9 +28,31 @@
 //!
 //! Start at [`Client`]. The crate's `examples` folder has a program for each way to use it.
 //!
-//! All that is documented here keeps working in later releases, and with later agents. Hidden items serve the agent, and
-//! may change. So may the serde form of any type but the names, ids and addresses, which are their text. The API holds
-//! types of `bytes`, `futures-core`, `serde` and `tokio`.
+//! # Guarantees
+//!
+//! - **Durability.** A message whose id the sender has received survives a power loss at any site. [`Sending::ack`]
+//!   makes the send wait for a second copy, or for delivery. [`Qos::BestEffort`] messages are never stored, and have
+//!   none of these guarantees.
+//! - **No duplicates.** A message enters its queue once, unless the destination's store is wiped or restored while the
+//!   message is on its way. After a reconnection the client repeats unanswered requests, and the agent applies each
+//!   only once. To repeat a send safely from another process, use [`Sending::dedup_id`].
+//! - **Order.** Messages from one site to one queue, with the same priority and route options, enter the queue in the
+//!   order in which they were sent, unless they are delayed. [`Sending::order_key`] keeps order across priorities.
+//! - **At-least-once consumption.** A message stays in its queue until a consumer acknowledges, answers or rejects it.
+//!   If the consumer fails first, the message is delivered again: see [`Delivery`].
+//! - **One outcome.** A [request](Client::call) gets exactly one outcome: a reply or a [`Failure`]. The caller may exit
+//!   meanwhile.
+//!
+//! # Errors
+//!
+//! The text of an [`Error`] gives the cause and the remedy, and may change between releases. Programs should match on
+//! [`Error::kind`]. Nothing times out unless it is given a time-out.
+//!
+//! # Stability
+//!
+//! Everything documented here keeps working in later releases, and with later agents. Hidden items exist for the agent
+//! and may change. Names, ids and addresses serialise as their text in human-readable formats; the serde form of every
+//! other type may change. The API exposes types from `bytes`, `futures-core`, `serde` and `tokio`.
 
 #[doc(hidden)]
 pub mod access;
@@ -99,9 +121,10 @@ pub use {
     id::Place,
     qos::{Due, Options, RoutePolicy, check_key},
     refusal::{BadFilter, Full, Refusal, Unmet},
+    waypost_routing::Backoff,
 };
 
-/// Has the code on the reference page compiled as a test.
+/// Compiles the code in the crate's README as doctests.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct ReferencePage;

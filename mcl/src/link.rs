@@ -1,4 +1,4 @@
-//! What may cross a link, and what has.
+//! Reports about a site's links: their policy, state and traffic. [`Client::links`](crate::Client::links) returns them.
 
 use std::num::NonZeroU64;
 use std::time::Duration;
@@ -8,17 +8,17 @@ use waypost_routing::SiteName;
 
 use crate::Priority;
 
-/// What the end that dials lays down for a link. It binds both.
+/// The limits on a link's traffic. The end that dials sets them, and both ends obey them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "_agent"), non_exhaustive)]
 pub struct LinkPolicy {
-    /// Tells it from other links between the same two sites. It is spelled like a site's.
+    /// A name that distinguishes several links between the same two sites. It follows the rules for a site's name.
     pub name: Option<SiteName>,
-    /// Messages that were sent at a lower priority do not cross.
+    /// The lowest priority that may cross the link. A message counts at the priority with which it was sent.
     pub min_priority: Priority,
-    /// The most bytes a second that each end sends.
+    /// The most bytes per second that each end may send.
     pub rate: Option<NonZeroU64>,
-    /// The link is closed while this is used up.
+    /// The link's data allowance. The link is closed while the allowance is used up.
     pub budget: Option<Budget>,
 }
 
@@ -28,46 +28,46 @@ impl Default for LinkPolicy {
     }
 }
 
-/// The bytes that may cross a link, both ways together, in any stretch of time of one length.
+/// A data allowance: the most bytes that may cross a link in any period of a given length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "_agent"), non_exhaustive)]
 pub struct Budget {
-    /// The bytes.
+    /// The allowance in bytes, for both directions together.
     pub bytes: NonZeroU64,
-    /// The length.
+    /// The length of the sliding period.
     pub period: Duration,
 }
 
-/// One link of a site.
+/// The state of one of a site's links.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "_agent"), non_exhaustive)]
 pub struct LinkStatus {
-    /// The site at its other end, unless it has never been reached.
+    /// The site at the other end, or `None` if it has never been reached.
     pub site: Option<SiteName>,
-    /// Where this end dials, if it does.
+    /// The addresses that this end dials. This is empty if the other end dials.
     pub addresses: Vec<String>,
-    /// What carries it, if it is up: `quic` or `tcp`.
+    /// The transport in use while the link is up: `quic` or `tcp`.
     pub transport: Option<String>,
-    /// Why it is not up, in words. With `None`, it is.
+    /// Why the link is down, or `None` if it is up.
     pub why: Option<String>,
-    /// What it adds to the cost of a path.
+    /// What the link adds to the cost of a path.
     pub cost: u32,
-    /// What may cross it.
+    /// The limits on the link's traffic.
     pub policy: LinkPolicy,
-    /// The bytes that are left of its budget.
+    /// The bytes left in the link's budget, if it has one.
     pub budget_left_bytes: Option<u64>,
-    /// The last days on which it was used, oldest first.
+    /// The traffic on the most recent days on which the link was used, oldest first.
     pub days: Vec<LinkDay>,
 }
 
-/// The bytes that crossed a link on one day, both ways together.
+/// The traffic on a link during one day, in both directions together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "_agent"), non_exhaustive)]
 pub struct LinkDay {
-    /// In days since 1970, in UTC.
+    /// The date, as days since 1 January 1970 in UTC.
     pub day: u32,
-    /// All of them, with headers, keep-alives, receipts and routing.
+    /// All bytes, including headers, keep-alives, receipts and routing.
     pub bytes: u64,
-    /// Those of messages, in the order of [`Priority::ALL`].
+    /// The bytes of messages at each priority, in the order of [`Priority::ALL`].
     pub by_priority: [u64; Priority::ALL.len()],
 }

@@ -1,4 +1,6 @@
-//! Messages, as they are handed in and as they are delivered.
+//! The [`Content`] that an application sends, and the [`Message`] that a consumer receives.
+//!
+//! Both are encoded by field position, on the wire and in the store. New fields go in their `spare`.
 
 use std::time::{Duration, SystemTime};
 
@@ -10,81 +12,83 @@ use crate::limits::{BODY, HEADER_BYTES, HEADERS};
 use crate::wire::Spare;
 use crate::{Invalid, MessageId, Outcome, Priority, ReplyTo, Topic};
 
-/// The first of January 9999, as a time since 1970. Dates from there on have no common written form.
+/// 1 January 9999, as a time since 1970. Later dates have no portable text form.
 const LAST_DATE: Duration = Duration::from_secs(253_370_764_800);
 
-/// What an application puts in a message: a body, and headers beside it. The mesh reads neither.
+/// What an application puts in a message: a body and headers.
+///
+/// Text and bytes convert into `Content`, so most sends need not name this type. Relays never decode it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Content {
-    /// Names and values, in the order given.
+    /// The headers' names and values, in the order in which they were added.
     #[serde(deserialize_with = "at_most::<_, _, HEADERS>")]
     pub headers: Vec<(String, String)>,
-    /// Any bytes.
+    /// The body: any bytes, up to [`BODY`].
     #[serde(deserialize_with = "crate::wire::shared")]
     pub body: Bytes,
-    /// When the thing that it tells of happened, if its sender says.
+    /// When the event that the message describes happened, if the sender set it.
     pub event_time: Option<SystemTime>,
-    /// Stands in for a body that is too large to be held in memory. `body` is then empty.
+    /// A reference to an uploaded body. If this is set, `body` is empty.
     pub large: Option<Box<LargeBody>>,
     pub(crate) spare: Spare,
 }
 
-/// A body of any size, which the agent keeps in parts. [`Client::upload`](crate::Client::upload) makes one, and
-/// [`Client::download`](crate::Client::download) reads it.
+/// A reference to a body of any size, which the agent stores in parts. [`Client::upload`](crate::Client::upload) makes
+/// one, and [`Client::download`](crate::Client::download) reads it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "_agent"), non_exhaustive)]
 pub struct LargeBody {
-    /// Its bytes.
+    /// The size of the body, in bytes.
     pub size: u64,
-    /// Their BLAKE3 hash.
+    /// The BLAKE3 hash of the body.
     pub hash: [u8; 32],
     #[doc(hidden)]
     pub parts: u32,
-    /// What this site calls it.
+    /// The body's id in this site's store.
     #[doc(hidden)]
     pub handle: u64,
 }
 
 impl Content {
-    /// A body with no headers.
+    /// Content with this body and no headers.
     pub fn new(body: impl Into<Bytes>) -> Self {
         Self { headers: Vec::new(), body: body.into(), event_time: None, large: None, spare: Spare }
     }
 
-    /// Adds a header.
+    /// Adds a header. Its name must be unique in the message, and have no white space or control characters.
     #[must_use]
     pub fn with_header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.headers.push((name.into(), value.into()));
         self
     }
 
-    /// Says when the thing that it tells of happened.
+    /// Sets the [event time](Self::event_time).
     #[must_use]
     pub fn with_event_time(mut self, time: SystemTime) -> Self {
         self.event_time = Some(time);
         self
     }
 
-    /// The value of the header with this name.
+    /// The value of the header with exactly this name. Letter case matters.
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.iter().find(|(given, _)| given == name).map(|(_, value)| value.as_str())
     }
 
-    /// The bytes of its headers and its body, large or not. This is what counts against a queue's `max_bytes`.
+    /// The size in bytes of the headers and the body, inline or large. This counts against a queue's `max_bytes`.
     #[doc(hidden)]
     pub fn full_size(&self) -> usize {
         let large = self.large.as_ref().map_or(0, |large| usize::try_from(large.size).unwrap_or(usize::MAX));
         self.size().saturating_add(large)
     }
 
-    /// The bytes of the body and headers that it holds in memory.
+    /// The size in bytes of the headers and the inline body, which are what the content holds in memory.
     #[doc(hidden)]
     pub fn size(&self) -> usize {
         self.body.len() + self.headers.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>()
     }
 
-    /// Checks the content against the [limits](crate::limits).
+    /// Checks the headers and the [limits](crate::limits). Every send makes the same check.
     pub fn check(&self) -> Result<(), Invalid> {
         if self.body.len() > BODY {
             return Err(Invalid::BodyTooLarge(self.body.len() as u64));
@@ -130,33 +134,34 @@ content_from! {
     &str => str::to_owned,
 }
 
-/// A message that has arrived.
+/// A received message: its content, and what the mesh knows about it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Message {
-    /// The id that its sender was given. It names the site that it came from.
+    /// The id that the sender was given. [`MessageId::origin`] is the site that the message came from.
     pub id: MessageId,
-    /// The priority that its sender gave it.
+    /// The priority with which the message was sent.
     pub priority: Priority,
-    /// Its body and headers.
+    /// The body and headers.
     pub content: Content,
-    /// Where its outcome goes, if it is a request.
+    /// Where the outcome goes, if the message is a request.
     pub reply_to: Option<ReplyTo>,
-    /// The request that it ends, if it is a reply or a failure.
+    /// The request that this message answers, if it is a reply or a failure.
     pub outcome: Option<Outcome>,
-    /// Its order key.
+    /// The [order key](crate::Sending::order_key), if the sender set one.
     pub order_key: Option<String>,
-    /// How many links it crossed.
+    /// The number of links that the message crossed.
     pub hops: u32,
-    /// Whether it came after its place in the order had been passed over.
+    /// Whether the message arrived out of order, after its destination had stopped waiting for it. This can happen
+    /// after its origin was wiped or restored from a backup.
     pub late: bool,
-    /// When it was handed in, by its origin's clock.
+    /// When the message was sent, by its origin's clock.
     pub sent: SystemTime,
-    /// Its topic, if it was published.
+    /// The topic, if the message was published.
     pub topic: Option<Topic>,
-    /// Whether it was published to be retained.
+    /// Whether the message was published as a [retained](crate::Sending::retain) value.
     pub retained: bool,
-    /// Its place in its stream, from 0, if its queue is one.
+    /// The message's position in its stream, from 0, if the queue is a stream.
     pub offset: Option<u64>,
     spare: Spare,
 }
@@ -181,7 +186,7 @@ impl Message {
         }
     }
 
-    /// The message that was sent so many places later in the same way.
+    /// The message `places` later in the same run: the same metadata, with a later id and offset, and this content.
     pub(crate) fn later(&self, places: u64, content: Content) -> Self {
         let Self { id, reply_to, outcome, order_key, topic, .. } = self;
         let (reply_to, outcome, order_key) = (reply_to.clone(), outcome.clone(), order_key.clone());
@@ -189,7 +194,7 @@ impl Message {
         Self { id: id.later(places), content, reply_to, outcome, order_key, topic, offset, ..*self }
     }
 
-    /// Whether `next` is the message one place [later](Self::later).
+    /// Whether `next` directly follows this message in a run, so that [`later`](Self::later) can rebuild it.
     pub(crate) fn precedes(&self, next: &Self) -> bool {
         let Self {
             id,
@@ -213,7 +218,7 @@ impl Message {
             && *offset == self.offset.map(|offset| offset.wrapping_add(1))
     }
 
-    /// Its body, unless that is [large](Content::large).
+    /// The body. This is empty if the body is [large](Content::large).
     pub fn body(&self) -> &Bytes {
         &self.content.body
     }

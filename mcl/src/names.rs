@@ -1,10 +1,10 @@
-//! What every name has, and the names that need no more.
+//! The macros that define this crate's name and id types, and the names of contracts and lists.
 
 use waypost_routing::{Name, NameError, canonical_name};
 
 use crate::limits;
 
-/// Declares a name that is checked once, by `$check`, and then held in lower case.
+/// Declares a name type. `$check` validates the text once, when it is parsed, and returns it in lower case.
 macro_rules! name {
     ($(#[$doc:meta])* $name:ident, $error:ty, $check:expr) => {
         $(#[$doc])*
@@ -12,7 +12,7 @@ macro_rules! name {
         pub struct $name(waypost_routing::Name);
 
         impl $name {
-            /// Its text, in lower case.
+            /// The text, in lower case.
             pub fn as_str(&self) -> &str {
                 &self.0
             }
@@ -48,7 +48,7 @@ macro_rules! name {
 
 pub(crate) use name;
 
-/// Has a type serialized as its text where people read it, and elsewhere as a tuple of these fields.
+/// Implements serde for a type: as its text in human-readable formats, and as a tuple of these fields in binary ones.
 macro_rules! textual {
     ($name:ident { $($field:ident),* }) => {
         impl serde::Serialize for $name {
@@ -85,6 +85,6 @@ name! {
 }
 
 name! {
-    /// The name of a list of sites. It is spelt as a contract's is.
+    /// The name of a list of sites: up to 128 letters, digits, `-`, `_` and `.`. Letter case is ignored.
     ListName, NameError, plain
 }

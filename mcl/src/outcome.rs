@@ -1,4 +1,7 @@
-//! How a message ends.
+//! The outcome of a request, and the ways in which any message can fail.
+//!
+//! A [`Failure`] is stored and sent as a kind and a detail, both text, so that a release can show one that it does not
+//! know.
 
 use std::fmt;
 
@@ -7,57 +10,59 @@ use serde::{Deserialize, Serialize};
 use crate::MessageId;
 use crate::limits::REASON;
 
-/// Why a message was not done, and so why a request got no reply.
+/// Why a message was not processed, or why a request got no reply.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "(String, String)", from = "(String, String)")]
 #[non_exhaustive]
 pub enum Failure {
-    /// Its consumer failed it for good, for this reason.
+    /// A consumer [rejected](crate::Delivery::reject) the message, with this reason.
     Rejected(String),
-    /// Its time to live ended before a consumer started on it.
+    /// The message's time to live ended before a consumer started on it.
     Expired,
-    /// Its sender cancelled it.
+    /// The sender [cancelled](crate::Client::cancel) the message.
     Cancelled,
-    /// Consumers were given it this many times, and none finished it.
+    /// The message was delivered this many times, and every attempt failed.
     Exhausted(u32),
-    /// Its destination has no such queue, and makes none.
+    /// The queue does not exist at the destination, which does not create it automatically.
     NoSuchQueue,
-    /// Its queue was full, and drops its oldest.
+    /// The queue was full, and is configured to drop its oldest messages.
     Dropped,
-    /// An operator emptied its queue.
+    /// An operator purged the queue.
     Purged,
-    /// A newer value of its topic took its place before it had arrived.
+    /// A newer publication on the same topic [superseded](crate::Sending::supersede) the message before it arrived.
     Superseded,
-    /// Its destination has no room for its large body.
+    /// The destination has no space for the message's large body.
     TooLarge,
-    /// The request was done, but the site that its reply is for has no room for so large a body.
+    /// The request was processed, but the site that should get the reply has no space for its large body.
     ReplyTooLarge,
-    /// Its queue or topic takes no messages from its site.
+    /// The `allow_from` of the queue or topic does not include the message's origin.
     NotAllowed,
-    /// The key that signed it was revoked before it arrived.
+    /// The origin's key was revoked before the message arrived.
     Revoked,
-    /// It was a request, and the site that it was for has been revoked.
+    /// The destination of the request was revoked. The request may have been processed first.
     SiteRevoked,
-    /// A site has lost the store that held it, or that held its reply.
+    /// The message or its reply was in a store that was restored, damaged or replaced. The message may have been
+    /// processed first.
     Lost,
-    /// It is a reply that came after its request had been reported as lost.
+    /// The message is a reply that arrived after its request had been reported as [lost](Self::Lost).
     LateReply,
-    /// Its time to live ended on its way, and its origin needed the room before its destination had answered.
+    /// The message expired in transit, and its origin needed the space before the destination had answered. The message
+    /// may have been delivered first.
     ExpiredUnconfirmed,
-    /// One that a later release has named: its word, and its sentence.
+    /// A failure that this release has no variant for: its kind, and its description.
     #[doc(hidden)]
     Other(String, String),
 }
 
 impl Failure {
-    /// The failure of a message whose consumer said why its last attempt failed. Its kind is `exhausted`.
+    /// An `exhausted` failure that includes the consumer's reason for the last failed attempt.
     #[doc(hidden)]
     pub fn exhausted_by(attempts: u32, reason: &str) -> Self {
         let failure = Self::Exhausted(attempts);
         (failure.kind().to_owned(), format!("{failure}, and the last ended with: {reason}")).into()
     }
 
-    /// The word that JSON has for it, such as `expired`.
+    /// The kind of failure as it is written in JSON, such as `expired`.
     pub fn kind(&self) -> &str {
         match self {
             Self::Rejected(_) => "rejected",
@@ -84,34 +89,42 @@ impl Failure {
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            // The reason is another site's text, and may be on its way to a terminal.
+            // The reason comes from another site and may be printed to a terminal, so control characters are escaped.
             Self::Rejected(reason) => write!(f, "its consumer rejected it: {}", reason.escape_debug()),
             Self::Expired => f.write_str("it expired before a consumer started on it"),
             Self::Cancelled => f.write_str("it was cancelled"),
             Self::Exhausted(attempts) => write!(f, "it was not done in {attempts} attempts"),
-            Self::NoSuchQueue => f.write_str("its destination has no such queue, and makes none"),
-            Self::Dropped => f.write_str("its queue was full, and dropped it for a newer one"),
+            Self::NoSuchQueue => {
+                f.write_str("its destination has no such queue, and does not create it automatically")
+            }
+            Self::Dropped => {
+                f.write_str("its queue was full, and dropped it to make space for a newer message")
+            }
             Self::Superseded => f.write_str("a newer value of its topic superseded it"),
-            Self::TooLarge => f.write_str("its destination has no room for a body so large"),
+            Self::TooLarge => f.write_str("its destination has no space for such a large body"),
             Self::ReplyTooLarge => f.write_str(
-                "it was done, but there is no room for its reply, which is a dead letter at the site that made it",
+                "it was processed, but there is no space for its reply, which is a dead letter at the site \
+                 that replied",
             ),
             Self::NotAllowed => {
-                f.write_str("it is not allowed: the allow_from of its queue or topic leaves its site out")
+                f.write_str("it is not allowed: its origin is not in the allow_from of its queue or topic")
             }
             Self::Revoked => {
                 f.write_str("its site's key was revoked before it arrived; retry it only if it is genuine")
             }
             Self::SiteRevoked => {
-                f.write_str("the site that it was for has been revoked, and may or may not have done it first")
+                f.write_str("its destination has been revoked, and may or may not have processed it first")
             }
             Self::Lost => f.write_str(
-                "it or its reply was lost with a store that was restored, damaged or replaced, and it may or may \
-                 not have been done",
+                "it or its reply was lost with a store that was restored, damaged or replaced; it may or \
+                 may not have been processed",
             ),
-            Self::LateReply => f.write_str("it is a reply that came after its request had been reported as lost"),
+            Self::LateReply => {
+                f.write_str("it is a reply that came after its request had been reported as lost")
+            }
             Self::ExpiredUnconfirmed => f.write_str(
-                "it expired on its way and was dropped to make room, and may or may not have been delivered first",
+                "it expired in transit and was dropped to free space; it may or may not have been delivered \
+                 first",
             ),
             Self::Purged => f.write_str("its queue was purged"),
             Self::Other(_, sentence) => write!(f, "{}", sentence.escape_debug()),
@@ -121,14 +134,14 @@ impl fmt::Display for Failure {
 
 impl std::error::Error for Failure {}
 
-/// It travels as its word and a detail, so that a release which has never met the word still makes sense of it.
+/// The encoded form: a kind and a detail. A release that does not know the kind shows the detail.
 impl From<Failure> for (String, String) {
     fn from(failure: Failure) -> Self {
         let kind = failure.kind().to_owned();
         match failure {
             Failure::Rejected(detail) | Failure::Other(_, detail) => (kind, detail),
             Failure::Exhausted(attempts) => (kind, attempts.to_string()),
-            // Release 0.1.0 does not know these words, and shows the sentence.
+            // Release 0.1.0 does not know these kinds, so their detail is the description.
             Failure::SiteRevoked | Failure::Lost | Failure::LateReply | Failure::ExpiredUnconfirmed => {
                 (kind, failure.to_string())
             }
@@ -140,7 +153,7 @@ impl From<Failure> for (String, String) {
 impl From<(String, String)> for Failure {
     fn from((kind, mut detail): (String, String)) -> Self {
         use Failure::*;
-        // It is kept with every message that it ends, and counts against no room.
+        // The detail is stored with every failed message and counts against no quota, so its size must be bounded.
         detail.truncate(detail.floor_char_boundary(REASON));
         detail.shrink_to_fit();
         let plain = [
@@ -163,7 +176,7 @@ impl From<(String, String)> for Failure {
             ("rejected", _) => Rejected(detail),
             ("exhausted", Ok(attempts)) => Exhausted(attempts),
             _ => plain.into_iter().find(|known| known.kind() == kind).unwrap_or_else(|| {
-                // It is another site's word, and may be on its way to a header or a script.
+                // The kind comes from another site and may reach a header or a script, so only a plain word is kept.
                 let is_word =
                     kind.len() <= 32 && kind.bytes().all(|it| it.is_ascii_lowercase() || it == b'-');
                 Other(if is_word { kind } else { "other".into() }, detail)
@@ -172,13 +185,13 @@ impl From<(String, String)> for Failure {
     }
 }
 
-/// Marks a message as the outcome of a request.
+/// Marks a message as the outcome of a request: its reply, or the report of its failure.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// The request.
+    /// The id of the request.
     pub request: MessageId,
-    /// Why it failed. With none, the message is its reply.
+    /// Why the request failed, or `None` if the message is its reply.
     pub failure: Option<Failure>,
 }
 
@@ -195,13 +208,13 @@ mod tests {
     use crate::wire;
 
     #[test]
-    fn a_long_reason_from_another_site_is_cut_short() {
+    fn long_reason_is_truncated_when_decoded() {
         let read = wire::decode(&wire::encode(&Failure::Rejected("€".repeat(REASON))));
         assert_eq!(read.ok(), Some(Failure::Rejected("€".repeat(REASON / 3))));
     }
 
     #[test]
-    fn a_failure_that_a_later_release_names_is_understood() {
+    fn unknown_failure_keeps_its_kind_and_text() {
         let read = |kind: &str| wire::decode::<Failure>(&wire::encode(&(kind, "it was too heavy"))).unwrap();
         assert_eq!(
             (read("too-heavy").kind(), read("too-heavy").to_string()),

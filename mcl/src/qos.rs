@@ -1,4 +1,6 @@
-//! What a message asks of the sites that carry it.
+//! The options of a send: priority, quality of service, route, timing and reply address.
+//!
+//! The client and the agent validate them with the same functions. The agent's core is what honours them.
 
 use std::fmt;
 use std::str::FromStr;
@@ -10,13 +12,16 @@ use waypost_routing::{NameError, SiteName, at_most};
 use crate::limits::{KEY, LONGEST_TIME, ROUTE_SITES};
 use crate::{Address, ContractName, Invalid, Recipients};
 
-/// How urgent a message is. A more urgent one overtakes on every link and in the queue.
+/// How urgent a message is.
 ///
-/// There will never be more than these five.
+/// A more urgent message overtakes others on every link and in its queue, but never an earlier message with the same
+/// order key. Waiting messages age, so no priority starves.
+///
+/// There will never be more than these five priorities.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Priority {
-    /// Bulk that can wait for everything else.
+    /// For bulk traffic that can wait for everything else.
     VeryLow,
     /// Less urgent than usual.
     Low,
@@ -25,7 +30,7 @@ pub enum Priority {
     Normal,
     /// More urgent than usual.
     High,
-    /// Goes first, and may use the room that full sites keep in reserve.
+    /// The most urgent. It may also use the space that a full site keeps in reserve.
     VeryHigh,
 }
 
@@ -39,7 +44,7 @@ impl Priority {
         self as usize
     }
 
-    /// The name that commands and JSON use.
+    /// The priority as it is written in commands and JSON, such as `very-high`.
     pub fn as_str(self) -> &'static str {
         ["very-low", "low", "normal", "high", "very-high"][self.level()]
     }
@@ -60,14 +65,14 @@ impl FromStr for Priority {
     }
 }
 
-/// Limits on the way that a message takes. The default has none: it follows the best path of the moment.
+/// Constraints on a message's path. By default there are none, and the message follows the current best path.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct RoutePolicy {
-    /// Sites to pass, in this order, by any path between them.
+    /// Sites that the message must pass, in this order, by any path between them.
     #[serde(deserialize_with = "at_most::<_, _, ROUTE_SITES>")]
     pub via: Vec<SiteName>,
-    /// Sites never to pass.
+    /// Sites that the message must not pass.
     #[serde(deserialize_with = "at_most::<_, _, ROUTE_SITES>")]
     pub avoid: Vec<SiteName>,
     /// The most links to cross. The message waits for a path that is short enough.
@@ -96,21 +101,25 @@ impl RoutePolicy {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ReplyTo {
-    /// To the caller's site, which keeps it to be polled by the request's id.
+    /// To the caller's site, which stores the outcome until it is [polled](crate::Poller).
     Caller,
-    /// To a queue, as a message.
+    /// To this queue, as a message with an [`Outcome`](crate::Outcome).
     Queue(Address),
 }
 
-/// How hard the mesh tries.
+/// The quality of service: what the mesh guarantees about a message's delivery.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Qos {
-    /// Kept in memory alone, and dropped wherever the way is down or there is no room.
+    /// Delivered at most once. The message is kept only in memory, and is dropped wherever the path is down or there is
+    /// no space.
+    ///
+    /// It cannot be a request, be delayed or confirmed, be part of a transaction, or have an order key, a dedup id or a
+    /// large body.
     BestEffort,
-    /// Stored, and delivered once and in order. The default.
+    /// Stored on disk, and delivered to its queue once and in order. This is the default.
     Assured,
-    /// Assured, under the contract of this name in the site's config.
+    /// Assured, and subject to the delay targets of the contract with this name in the site's config.
     Contract(ContractName),
 }
 
@@ -127,63 +136,64 @@ impl FromStr for Qos {
     }
 }
 
-/// How far a message must have got before its sender is told that it is safe.
+/// How far a message must get before its send returns. See [`Sending::ack`](crate::Sending::ack).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Ack {
-    /// Onto this site's disk.
+    /// The message is on this site's disk. This is the default, and needs no link.
     #[default]
     Stored,
-    /// Onto a second site's disk too.
+    /// The message is also on a second site's disk. This is invalid for a message to a local queue.
     Copied,
-    /// Into its queue.
+    /// The message has entered its queue. A consumer may not have received it yet.
     Delivered,
 }
 
-/// When a message may first be given to a consumer. It travels at once, and is hidden in its queue until then.
+/// When a message may first be given to a consumer. The message travels at once, and is hidden in its queue until then.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Due {
-    /// When it is this old.
+    /// When the message is this old.
     After(Duration),
     /// At this time since 1970, by the destination's clock.
     At(Duration),
 }
 
-/// Everything about a send but its address and content. What is left unset may be set by the site's rules.
+/// Everything about a send except its recipients and content. The site's rules may fill in what is unset.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Options {
-    /// How urgent the message is. Its reply is as urgent.
+    /// The priority of the message, and of its reply.
     pub priority: Option<Priority>,
-    /// How hard the mesh tries.
+    /// The quality of service.
     pub qos: Option<Qos>,
-    /// Which ways it may take.
+    /// Constraints on the path.
     pub route: RoutePolicy,
-    /// The age after which no consumer starts on it.
+    /// The time to live: the age after which no consumer may start on the message.
     pub ttl: Option<Duration>,
-    /// When a consumer may start on it.
+    /// When a consumer may first receive the message.
     pub due: Option<Due>,
-    /// Messages with one key keep their order whatever their priority, and are worked on one at a time.
+    /// Messages with the same key stay in order whatever their priorities, and are delivered one at a time.
     pub order_key: Option<String>,
-    /// Whether to refuse it if it names a site that is not on the map, or if no queue would get it.
+    /// Whether to refuse the message if it names a site that is not on the map, or if no queue would get it.
     pub strict: bool,
-    /// Makes the message a request.
+    /// Where the outcome goes. Setting this makes the message a request.
     pub reply_to: Option<ReplyTo>,
-    /// Whether a publication is kept as its topic's value, for later subscriptions.
+    /// Whether a publication is retained as its topic's value, for later subscribers.
     pub retain: bool,
-    /// Whether a publication drops the older values of its topic that still wait to travel.
+    /// Whether a publication drops the older values of its topic that are still waiting to be forwarded.
     pub supersede: bool,
-    /// Whether the sender is going to wait until it is [delivered](Ack::Delivered).
+    /// Whether the sender will wait until the message is [delivered](Ack::Delivered), so the receipt should come at
+    /// once.
     #[doc(hidden)]
     pub awaited: bool,
-    /// Whether a retained publication withdraws its topic's value, and is no message itself.
+    /// Whether this retained publication clears its topic's value, instead of being delivered.
     #[serde(with = "crate::wire::in_spare")]
     pub clear: bool,
 }
 
 impl Options {
-    /// Takes from `defaults` what is unset here. A route policy is taken whole, or not at all.
+    /// Fills in the unset options from `defaults`. The route policy is copied whole, and only if this one is empty.
     pub fn or(&mut self, defaults: &Self) {
         self.priority = self.priority.or(defaults.priority);
         self.qos = self.qos.take().or_else(|| defaults.qos.clone());
@@ -194,7 +204,7 @@ impl Options {
         }
     }
 
-    /// Checks that the options suit the kind of recipients.
+    /// As [`check`](Self::check), and also checks that the options suit this kind of recipients.
     #[doc(hidden)]
     pub fn check_for(&self, to: &Recipients) -> Result<(), Invalid> {
         let is_plain = self.reply_to.is_none() && self.qos != Some(Qos::BestEffort);
@@ -222,15 +232,15 @@ impl Options {
             return Err(Invalid::DueAfterExpiry);
         }
         self.order_key.as_deref().map_or(Ok(()), check_key)?;
-        let needs_a_disk = self.due.is_some() || self.order_key.is_some() || self.reply_to.is_some();
-        if self.qos == Some(Qos::BestEffort) && needs_a_disk {
+        let needs_storing = self.due.is_some() || self.order_key.is_some() || self.reply_to.is_some();
+        if self.qos == Some(Qos::BestEffort) && needs_storing {
             return Err(Invalid::BestEffort);
         }
         Ok(())
     }
 }
 
-/// Checks an order key or a dedup id.
+/// Checks the length of an order key or a dedup id.
 #[doc(hidden)]
 pub fn check_key(key: &str) -> Result<(), Invalid> {
     (1..=KEY).contains(&key.len()).then_some(()).ok_or(Invalid::Key)

@@ -1,4 +1,5 @@
-//! Whom a message is for: one queue, the same queue at several sites, or the subscribers to a topic.
+//! The recipients of a message (one queue, a queue at several sites, a service or a topic), and subscriptions to
+//! topics.
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,19 +10,23 @@ use waypost_routing::{SiteName, at_most};
 use crate::limits::SITES;
 use crate::{Address, AddressError, ListName, Pattern, QueueName, Topic};
 
-/// Whom a message is for. The agent that is handed the message works out which queues that means.
+/// The recipients of a message. The sender's agent resolves them to queues when it accepts the message.
+///
+/// This is usually parsed from text, in the forms shown below. Each queue gets its own copy, and the delivery
+/// guarantees hold for each copy.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Recipients {
-    /// `QUEUE@SITE`, or `QUEUE`.
+    /// `QUEUE@SITE`: one queue. A bare `QUEUE` is at the sender's own site.
     One(Address),
-    /// `QUEUE@a,b`.
+    /// `QUEUE@a,b`: the queue of this name at each of these sites.
     Sites(QueueName, #[serde(deserialize_with = "at_most::<_, _, SITES>")] Vec<SiteName>),
-    /// `QUEUE@all`: every site on the map, this one too.
+    /// `QUEUE@all`: the queue at every site on the map, including the sender's.
     All(QueueName),
-    /// `QUEUE@list:NAME`: the sites on one of this site's lists.
+    /// `QUEUE@list:NAME`: the queue at each site on a [list](crate::Client::set_list) that the sender's site defines.
     List(QueueName, ListName),
-    /// `QUEUE@any`: the nearest site that offers the queue as a service.
+    /// `QUEUE@any`: the queue at the nearest site that offers it as a service. Order is kept only while the same site
+    /// is chosen.
     Any(QueueName),
     /// Every queue with a subscription that the message matches.
     #[doc(hidden)]
@@ -83,15 +88,15 @@ impl fmt::Display for Recipients {
     }
 }
 
-/// Has publications enter a queue of the subscribing site.
+/// A rule that sends matching publications to a queue at the subscribing site.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Subscription {
     /// The queue. It gets one copy of a publication, however many of its subscriptions match.
     pub queue: QueueName,
-    /// The topics.
+    /// The pattern that a publication's topic must match.
     pub pattern: Pattern,
-    /// What else a publication must meet, as an SQL condition.
+    /// An SQL condition that a publication must also match, such as `body.temp > 30`.
     pub filter: Option<String>,
 }
 
@@ -107,7 +112,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_form_prints_one_way() {
+    fn recipients_print_in_canonical_form() {
         let read = |text: &str| text.parse::<Recipients>().map(|to| (to.to_string(), to.are_several()));
         assert_eq!(read("Q@B, a,b"), Ok(("q@a,b".into(), true)));
         assert_eq!(read("q@a,A"), Ok(("q@a".into(), false)));

@@ -1,4 +1,7 @@
-//! Why an agent does not do what it is asked, and what it remarks when it does.
+//! The agent's reasons for refusing a request, and its warnings about a send that it accepts.
+//!
+//! Each text gives the cause and then the remedy. Variants are encoded by position, so add new ones at the end; an
+//! older client shows the text of a variant that it does not know.
 
 use std::fmt;
 use std::time::Duration;
@@ -8,51 +11,52 @@ use serde::{Deserialize, Serialize};
 use crate::protocol::VERSION;
 use crate::{Address, ContractName, Failure, Invalid, ListName, MessageId, QueueName, SiteName, Topic};
 
-/// Something about a send that is no error, but that a person would want to be told.
+/// A warning about a send that is not an error. See [`Sending::on_notice`](crate::Sending::on_notice).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[non_exhaustive]
 pub enum Notice {
-    /// One that a later release has named, in words.
+    /// The text of a notice that only a later release knows.
     #[doc(hidden)]
     #[error("{0}")]
     Later(String),
-    /// The message names a site that the agent has not heard of.
+    /// The address names a site that is not on the map. The message is stored, and waits for that site to appear.
     #[error(
         "site \"{0}\" is not on this site's map yet; the message is kept until it is, so check the spelling"
     )]
     UnknownSite(SiteName),
-    /// The send waits for room.
-    #[error("waiting for room: {0}")]
+    /// The site or queue is full, and the send is waiting for space.
+    #[error("waiting for space: {0}")]
     Waiting(#[doc(hidden)] Full),
-    /// The message's contract could not be met, and it goes under a fallback.
-    #[error("{0}, so the message goes under \"{1}\" instead")]
+    /// The message's contract cannot be met, so it is sent under this fallback contract.
+    #[error("{0}, so the message is sent under contract \"{1}\" instead")]
     Degraded(#[doc(hidden)] Unmet, ContractName),
-    /// The site knows of no subscription to the topic.
+    /// The site knows of no subscription to the topic, so no queue gets the message.
     #[error("this site knows of no subscription to {0}, so no queue gets the message; see `waypost sites`")]
     NoSubscribers(Topic),
-    /// The site knows of none that offers the queue.
+    /// No site is known to offer this service. The message is stored, and waits for one.
     #[error("no site is known to offer \"{0}\"; the message is kept until one sets queue.{0}.service = true")]
     NoService(QueueName),
-    /// Messages repeat dedup ids that the site has seen, and are answered with the ids of the first ones.
-    #[error("{}, so nothing new is stored for that", duplicates(first, *count))]
+    /// Some messages have dedup ids that the site has already seen. They are not stored again, and the send returns the
+    /// ids of the original messages.
+    #[error("{}, so no second copy is stored", duplicates(first, *count))]
     Duplicate {
-        /// The id of the earlier message, for the first of them.
+        /// The id of the original of the first duplicate.
         first: MessageId,
-        /// How many they are.
+        /// The number of duplicates.
         count: u32,
     },
-    /// A subscription's filter could not judge a publication.
+    /// A subscription's filter could not be evaluated on a publication, so the subscriber gets it unfiltered.
     #[error(
-        "a publication on {0} is too large or too costly for a subscription's filter to judge, so that \
+        "a publication on {0} is too large or too costly for a subscription's filter to evaluate, so that \
          subscription gets it unfiltered"
     )]
     Unfiltered(Topic),
-    /// The message is for a site that has been revoked.
+    /// The message is for a site that has been revoked. It is stored, and waits to be redirected.
     #[error(
         "site \"{0}\" has been revoked; the message is kept until `waypost outbox redirect {0} SITE` moves it"
     )]
     RevokedSite(SiteName),
-    /// A retained value has been cleared, and the site holds another publisher's value of the same topic.
+    /// This site's retained value was cleared, but another site also has a retained value for the topic.
     #[error("{1} has a retained value of its own for {0}, which stays; clear it at that site")]
     RetainedElsewhere(Topic, SiteName),
 }
@@ -61,19 +65,21 @@ fn duplicates(first: &MessageId, count: u32) -> String {
     match count {
         1 => format!("this is a duplicate: its dedup id was already used for message {first}"),
         _ => {
-            format!("these are duplicates: their dedup ids were already used, the first for message {first}")
+            format!(
+                "{count} messages are duplicates: their dedup ids were already used, the first for message {first}"
+            )
         }
     }
 }
 
-/// A contract whose maximum delay a message would not meet.
+/// Why a contract cannot be met: the predicted delay exceeds its maximum.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Unmet {
-    /// The contract.
+    /// The name of the contract.
     pub contract: ContractName,
-    /// Its maximum delay.
+    /// The contract's maximum delay.
     pub maximum: Duration,
-    /// The delay that the agent predicts. With `None`, its map shows no way.
+    /// The predicted delay, or `None` if the map has no path to the destination.
     pub predicted: Option<Duration>,
 }
 
@@ -82,22 +88,22 @@ impl fmt::Display for Unmet {
         write!(f, "contract \"{}\" allows {:.1?}, and the predicted delay is ", self.contract, self.maximum)?;
         match self.predicted {
             Some(predicted) => write!(f, "{predicted:.1?}"),
-            None => f.write_str("unbounded, for the map shows no way there"),
+            None => f.write_str("unbounded, because no route to the destination is known"),
         }
     }
 }
 
-/// A filter that cannot be used.
+/// An error in a filter expression.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("the filter is wrong at character {position}: {why}")]
 pub struct BadFilter {
-    /// Where the fault is, in characters from 1.
+    /// The position of the error, in characters from 1.
     pub position: u32,
-    /// What it is, and how to mend it.
+    /// What is wrong, and how to fix it.
     pub why: String,
 }
 
-/// What has no room.
+/// Which limit a message has run into, when there is no space for it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[non_exhaustive]
 pub enum Full {
@@ -107,145 +113,155 @@ pub enum Full {
     /// A queue at this site has reached its `max_bytes`.
     #[error("queue \"{0}\" is full ({1} bytes); consume from it, or raise queue.{0}.max_bytes")]
     QueueBytes(QueueName, u64),
-    /// What this site holds for the address has reached its share of the site's room.
+    /// The messages that this site stores for one address have used up their quota.
     #[error(
-        "this site is full for {to} ({held} bytes wait for it, and {free} are free); let them be delivered, \
-         or raise max_bytes"
+        "this site is full for {to}: its backlog of {held} bytes has used up its quota, with {free} bytes \
+         free; wait for the backlog to be delivered, or raise max_bytes"
     )]
-    Share {
-        /// The address.
+    Quota {
+        /// The address whose quota is used up.
         to: Address,
-        /// The bytes held for it.
+        /// The bytes stored for that address.
         held: u64,
-        /// The bytes that the site has left.
+        /// The site's free space, in bytes.
         free: u64,
     },
-    /// A large body does not fit in what is left of this site's room.
+    /// A large body does not fit in this site's free space.
     #[error(
-        "this site has no room for a body of {size} bytes or more ({free} are free for it); raise max_bytes, or try later"
+        "this site has no space for a body of {size} bytes or more ({free} bytes are available); raise \
+         max_bytes, or try later"
     )]
     Large {
-        /// Its size, as far as that is known.
+        /// The size of the body, or of as much as has been uploaded.
         size: u64,
-        /// The most that it may take.
+        /// The most bytes that the body may use.
         free: u64,
     },
-    /// The outcomes that this site keeps for callers have reached their share of its room.
+    /// The outcomes that this site stores for callers have used up their quota.
     #[error(
-        "this site is full of replies that nobody has read ({held} bytes, and {free} are free); poll them, remove \
-         them with `waypost replies forget`, or raise max_bytes"
+        "this site is full of replies that nobody has read ({held} bytes, with {free} bytes free); poll \
+         them, remove them with `waypost replies forget`, or raise max_bytes"
     )]
     Replies {
-        /// The bytes that they take.
+        /// The bytes of stored outcomes.
         held: u64,
-        /// The bytes that the site has left.
+        /// The site's free space, in bytes.
         free: u64,
     },
-    /// The site's disk has less room than its `max_bytes`, and too little for this.
+    /// The site's disk has less space than `max_bytes` allows, and too little for this message.
     #[error(
-        "this site's disk is too full ({free} bytes are left for messages); free some of it, or let the backlog \
-         be delivered"
+        "this site's disk is too full ({free} bytes are left for messages); free some disk space, or wait \
+         for the backlog to be delivered"
     )]
     Disk {
-        /// The bytes that the site has left.
+        /// The site's free space, in bytes.
         free: u64,
     },
-    /// One subscriber has no room for a publication, which is accepted for all subscribers or for none.
+    /// One subscriber has no space for a publication. A publication is accepted for all subscribers or for none.
     #[error(
-        "the backlog of the subscriber {to} holds publishers back: {cause}; or else, at that subscriber's site, \
-         remove its subscription or set when_full = \"drop-oldest\" in [queue.\"{}\"]", to.queue()
+        "the backlog of the subscriber {to} is blocking publishers: {cause}; alternatively, at that \
+         subscriber's site, remove its subscription or set when_full = \"drop-oldest\" in [queue.\"{}\"]",
+        to.queue()
     )]
     Subscriber {
         /// The subscriber's queue.
         to: Address,
-        /// The limit that its backlog has reached, in words.
+        /// A description of the limit that the subscriber's backlog has reached.
         cause: String,
     },
-    /// Dead letters take up most of this site's room.
+    /// Dead letters use most of this site's space.
     #[error(
         "this site is full of dead letters ({held} bytes); see `waypost dead list`, then retry or purge them, or \
          raise max_bytes"
     )]
     DeadLetters {
-        /// The bytes that they take.
+        /// The bytes of dead letters.
         held: u64,
     },
 }
 
-fn how_to_make(queue: &QueueName) -> String {
+fn missing_queue_remedy(queue: &QueueName) -> String {
     if queue.is_temporary() {
-        "a temporary queue exists only while it has a consumer, so start that first".into()
+        "a temporary queue exists only while it has a consumer, so start the consumer first".into()
     } else if queue.group().is_some() {
-        "check the spelling against `waypost status`; a group exists from its first consumer".into()
+        "check the spelling against `waypost status`; a group is created by its first consumer".into()
     } else {
-        format!("check the spelling, or give it a [queue.{queue}] table")
+        format!("check the spelling, or add a [queue.{queue}] table to waypost.toml")
     }
 }
 
-/// Why an agent did not do what it was asked.
+/// Why an agent refused a request.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[non_exhaustive]
 pub enum Refusal {
-    /// One that a later release has named.
+    /// A refusal that only a later release knows.
     #[error("{text}")]
     Later {
-        /// The number of its [kind](crate::ErrorKind).
+        /// The number of its [`ErrorKind`](crate::ErrorKind).
         kind: u8,
-        /// Its cause and remedy.
+        /// The cause and the remedy.
         text: String,
     },
-    /// The agent speaks another version of the protocol: this one.
-    #[error("the agent speaks client protocol {0}, and this client {VERSION}; upgrade the older one")]
+    /// The agent does not support the client's protocol version. The number is the agent's version.
+    #[error(
+        "the agent speaks client protocol {0}, but this client speaks {VERSION}; upgrade the older of the \
+         two"
+    )]
     Version(u32),
-    /// The request breaks a limit, or contradicts itself.
+    /// The request exceeds a limit, or contradicts itself.
     #[error(transparent)]
     Invalid(#[from] Invalid),
-    /// There was no room in time.
+    /// No space became free in time.
     #[error(transparent)]
     Full(Full),
     /// An earlier batch of the pipeline was refused.
-    #[error("an earlier message of this pipeline was refused; send again from that one")]
+    #[error("an earlier message in this pipeline was refused; send again, starting with that message")]
     PipelineBroken,
-    /// The site keeps no outcome for this request.
+    /// The site has no record of this request, and so no outcome to poll.
     #[error(
-        "this site has no request {0} to poll; poll where the call was made, if it had no reply address and \
-         its outcome was not read over a day ago"
+        "this site has no request {0} to poll; poll where the call was made (a call with a reply address \
+         cannot be polled, and an outcome is deleted within a day of being read)"
     )]
     UnknownRequest(MessageId),
-    /// The connection has too many requests open, or the site too many uploads or inquiries.
+    /// The connection has too many open requests, or the site has too many uploads or traces in progress.
     #[error(
-        "too many requests are open on this connection, or uploads or traces at this site; wait for some to end"
+        "too many requests are open on this connection, or too many uploads or traces at this site; wait \
+         for some to finish"
     )]
     TooManyRequests,
-    /// The site has as many queues as it may have: this many.
-    #[error("this site has {0} queues, which is its limit; use one of them")]
+    /// The site has reached its limit of this many queues.
+    #[error("this site has reached its limit of {0} queues; use an existing queue, or delete one")]
     TooManyQueues(u64),
-    /// The site has no such queue, and is set to make none.
-    #[error("this site has no queue \"{0}\"; {remedy}", remedy = how_to_make(.0))]
+    /// The site has no such queue, and does not create it automatically.
+    #[error("this site has no queue \"{0}\"; {remedy}", remedy = missing_queue_remedy(.0))]
     NoSuchQueue(QueueName),
     /// A strict send, or a redirection, names a site that is not on the map.
     #[error("site \"{0}\" is not on this site's map; check the spelling against `waypost routes`")]
     UnknownSite(SiteName),
     /// The site has no such contract.
     #[error(
-        "this site has no contract \"{0}\"; use best-effort, assured, or a [contract.NAME] of its config"
+        "this site has no contract \"{0}\"; use best-effort, assured, or a [contract.NAME] from \
+         waypost.toml"
     )]
     UnknownContract(ContractName),
     /// A contract's maximum delay cannot be met.
-    #[error("{0}; nothing is stored, so try again later or under a looser contract")]
+    #[error("{0}; the message is not stored, so try again later or use a contract that allows more time")]
     Unmet(Unmet),
-    /// The dedup id was used for a message with other content: this one.
+    /// The dedup id was already used for this message, whose content is different.
     #[error("the dedup id was already used for message {0}, whose content differs; use another id")]
     DedupConflict(MessageId),
-    /// An earlier message with the order key is on its way under another route policy.
+    /// An earlier message with the same order key is still on its way, with a different route policy.
     #[error(
-        "an earlier message with this order key is on its way by another route policy; use the same policy"
+        "an earlier message with this order key is still on its way with different route options; use the \
+         same options, or wait until it is delivered"
     )]
     KeyOnOtherRoute,
-    /// A lease of a transaction is no longer good.
-    #[error("a lease of the transaction has lapsed, so nothing was done; its message is delivered again")]
+    /// A lease that the request depends on has ended.
+    #[error(
+        "a lease in the transaction has lapsed, so nothing was done; its message will be delivered again"
+    )]
     Lapsed,
-    /// A message that was to be confirmed has failed.
+    /// A message failed before it reached its ack level.
     #[error("message {0} failed: {1}")]
     Failed(MessageId, Failure),
     /// The site has no record of having sent this message.
@@ -259,83 +275,101 @@ pub enum Refusal {
     /// A strict send is for a service that no site is known to offer.
     #[error("no site is known to offer \"{0}\"; set queue.{0}.service = true where it is served")]
     NoService(QueueName),
-    /// The site does not have the large body, or the earlier parts of an upload.
+    /// The site does not have the large body, or lacks the earlier parts of an upload.
     #[error(
-        "this site no longer has that large body; its message has ended, or its uploader was away too long"
+        "this site no longer has that large body: its message has been settled or removed, or the client \
+         that uploaded it was disconnected for too long"
     )]
     NoSuchBody,
-    /// No page of a stick can be unsealed.
+    /// No page of a stick can be decrypted.
     #[error(
-        "the file is from another mesh, or too damaged to read; its writer still has all, so export again"
+        "the file is from another mesh, or too damaged to read; the site that wrote it still has the \
+         messages, so export them again"
     )]
     UnreadableStick,
-    /// A stick was written for another site: this one.
+    /// The stick was exported for this other site.
     #[error("the file is for site \"{0}\"; import it there")]
     StickForOther(SiteName),
     /// A site was asked to export for itself.
-    #[error("that is this site's own name; export for another site")]
+    #[error("that is this site's own name; export for another site, which will import the file")]
     StickForSelf,
     /// The site has no such list.
     #[error("this site has no list \"{0}\"; make it with `waypost list set {0} SITE...`")]
     UnknownList(ListName),
-    /// The site has as many lists as it may have.
-    #[error("this site has {} lists, which is its limit; delete one", crate::limits::LISTS)]
+    /// The site has reached its limit of lists.
+    #[error("this site has reached its limit of {} lists; delete one", crate::limits::LISTS)]
     TooManyLists,
-    /// The site has as many subscriptions as it may have.
-    #[error("this site has {} subscriptions, or {} MiB of them, which is its limit; remove some", crate::limits::SUBSCRIPTIONS, waypost_routing::NOTICE_BYTES >> 20)]
+    /// The site has reached its limit of subscriptions.
+    #[error(
+        "this site has reached its limit of {} subscriptions, or {} MiB of them; remove some",
+        crate::limits::SUBSCRIPTIONS,
+        waypost_routing::ADVERTISEMENT_BYTES >> 20
+    )]
     TooManySubscriptions,
-    /// The subscription comes from the site's config.
-    #[error("that subscription is in waypost.toml; take it out there, and run `waypost reload`")]
+    /// The subscription is defined in the site's config, so a client cannot remove it.
+    #[error("that subscription is in waypost.toml; remove it there, and run `waypost reload`")]
     ConfiguredSubscription,
-    /// The site can retain no further topic.
-    #[error("this site has no room to retain another topic; give values a time to live, or raise max_bytes")]
+    /// The site cannot retain a value for another topic.
+    #[error(
+        "this site has no space to retain another topic; clear some retained values, give them a time to \
+         live, or raise max_bytes"
+    )]
     TooManyRetained,
-    /// A filter cannot be used.
+    /// A filter is invalid.
     #[error(transparent)]
     Filter(#[from] BadFilter),
-    /// What a consumer was reading has been deleted.
-    #[error("\"{0}\" was deleted while it was being read; consume from it again to make it anew")]
+    /// The queue or group that a consumer was reading has been deleted.
+    #[error("\"{0}\" was deleted while it was being read; consume from it again to recreate it")]
     Deleted(QueueName),
-    /// A group or an offset was asked of a queue that has no retention.
-    #[error("queue \"{0}\" is no stream, so it has no groups or offsets; set `retention` in [queue.\"{0}\"]")]
+    /// A consumer asked for a group or an offset in a queue that is not a stream.
+    #[error(
+        "queue \"{0}\" is not a stream, so it has no groups or offsets; set `retention` in [queue.\"{0}\"] \
+         to make it one"
+    )]
     NotAStream(QueueName),
-    /// The stream has as many groups as it may have: this many.
-    #[error("the stream has {0} groups, which is its limit; use one of them, or delete one")]
+    /// The stream has reached its limit of this many groups.
+    #[error("the stream has reached its limit of {0} groups; use an existing group, or delete one")]
     TooManyGroups(u64),
-    /// The offset is beyond the one that the stream's next message will have: this one.
-    #[error("the stream has no such offset yet; give one up to {0}, which its next message will have")]
+    /// The offset is beyond the end of the stream. The number is the offset of the stream's next message.
+    #[error("the stream has no such offset yet; give one up to {0}, the offset of its next message")]
     OffsetAhead(u64),
-    /// No link has this name, or leads to a site that has.
-    #[error("no link is called \"{0}\" or leads to such a site; see `waypost links`")]
+    /// No link has this name, or leads to a site of this name.
+    #[error("no link is called \"{0}\" or leads to a site of that name; see `waypost links`")]
     UnknownLink(SiteName),
-    /// The request is one that only a client on the agent's machine may make.
-    #[error("only a client on the agent's own machine may ask that; run the command there")]
+    /// Only a client on the agent's machine may make this request.
+    #[error("only a client on the agent's own machine may do that; run the command there")]
     NotLocal,
-    /// The new config cannot be used, for this reason.
+    /// The new config is invalid, for this reason.
     #[error("the old config stays in force: {0}")]
     NotReloaded(String),
-    /// The agent no longer has the copy that was being read.
-    #[error("the backup was cut short, for the agent restarted or was kept waiting a minute; make it again")]
+    /// The agent has lost the snapshot from which a backup was being read.
+    #[error(
+        "the backup was interrupted, because the agent restarted or no data was read for a minute; run the \
+         backup again"
+    )]
     BackupInterrupted,
-    /// The agent is making as many backups as it may: this many.
-    #[error("{0} backups are being made, which is the limit; wait for one to end")]
+    /// The agent has reached its limit of this many simultaneous backups.
+    #[error("{0} backups are in progress, which is the limit; wait for one to finish")]
     TooManyBackups(u64),
-    /// The token or the credentials do not allow it. The text says what they lack.
+    /// The token or credentials do not permit the request. The text says which permission is missing.
     #[error("{0}")]
     Forbidden(String),
-    /// A queue or topic of this site takes nothing from the site itself.
-    #[error("\"{0}\" takes no messages from this site; add the site's name to its allow_from")]
+    /// The `allow_from` of a local queue or topic does not include this site.
+    #[error("\"{0}\" does not accept messages from this site; add the site's name to its allow_from")]
     NotAllowed(String),
-    /// The topic is one of the agents' own.
-    #[error("topics that start with \"waypost\" are for the agents' own events; use another")]
+    /// The topic is reserved for the events that agents publish.
+    #[error("topics that start with \"waypost\" are reserved for the agents' own events; use another topic")]
     ReservedTopic,
-    /// The site's credentials, or the client's, are no longer good. The text says why.
+    /// The site's or the client's credentials are not valid any more. The text says why.
     #[error("{0}")]
-    Unwelcome(String),
+    Rejected(String),
     /// The site is being drained.
-    #[error("this site is being drained, and takes no new messages; `waypost drain --cancel` ends that")]
+    #[error(
+        "this site is being drained, and accepts no new messages; use another site, or cancel with \
+         `waypost drain --cancel`"
+    )]
     Draining,
-    /// A strict send for several would enter no queue. The text is its topic or address.
+    /// A strict send to several recipients would reach no queue. The text is its topic or address.
     #[error(
         "no queue would get a message for {0}, so it is not stored; `waypost sites` shows who subscribes to what"
     )]

@@ -1,233 +1,240 @@
-//! What an agent says about itself. A field that a later release adds needs `#[serde(default)]`.
+//! The reports in which an agent describes its site: status, routes, traces, dead letters and others.
+//!
+//! Field names reach JSON and the wire, so they must not change. A new field needs `#[serde(default)]`, so that a
+//! client can still read the reports of an older agent.
 
 use serde::{Deserialize, Serialize};
 use waypost_routing::SiteName;
 
 use crate::{Address, ContractName, Failure, MessageId, Priority, QueueName, Subscription};
 
-/// The state of a site.
+/// The state of a site, from [`Client::status`](crate::Client::status).
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "_agent"), non_exhaustive)]
 pub struct Status {
-    /// Its name.
+    /// The site's name.
     pub site: SiteName,
-    /// Every site that it has had a link to.
+    /// Every neighbour that the site has had a link to.
     pub peers: Vec<PeerStatus>,
-    /// Its queues.
+    /// The site's queues.
     pub queues: Vec<QueueStatus>,
-    /// Its own messages, replies too, that no receipt covers yet.
+    /// The number of the site's own messages, including replies, that their destinations have not yet confirmed.
     pub outbox: u64,
-    /// The messages that it holds for other sites.
+    /// The number of other sites' messages that this site stores as a relay.
     pub in_transit: u64,
-    /// The messages that have reached it and wait to enter a queue, for room or for an earlier message.
+    /// The number of messages that have arrived here and not yet entered their queue, because they wait for space or
+    /// for an earlier message.
     pub arriving: u64,
-    /// Its dead letters.
+    /// The number of dead letters.
     pub dead: u64,
-    /// The bytes that count against its `max_bytes`.
+    /// The bytes that count against `max_bytes`.
     pub stored_bytes: u64,
-    /// The room that it has for messages, in bytes.
+    /// The site's space for messages, in bytes.
     pub max_bytes: u64,
-    /// Every site for which it holds messages.
+    /// The backlog for each site for which messages are stored here.
     pub destinations: Vec<Destination>,
-    /// Its contracts.
+    /// The statistics of each contract in the site's config.
     pub contracts: Vec<ContractStatus>,
-    /// The large bodies of which some parts have arrived.
+    /// The large bodies that have partly arrived.
     pub incoming: Vec<Incoming>,
-    /// The sites, perhaps this one among them, that it has seen run on two machines at once.
+    /// The sites that have been seen running on two machines at once. This site may be among them.
     pub clones: Vec<SiteName>,
-    /// Whether it is being drained.
+    /// Whether the site is being drained.
     pub draining: bool,
-    /// The expired messages that it has dropped to make room, as dead letters or from its outbox, since all dead letters were last purged.
+    /// The number of expired messages that were dropped to free space, from the dead letters or the outbox. Purging all
+    /// dead letters resets it.
     #[serde(default)]
     pub expired_dropped: u64,
-    /// The messages from or to it that were lost with a store, until an operator has it forget them.
+    /// The messages from or to this site that were lost with a store. They are listed until
+    /// [`Client::forget_losses`](crate::Client::forget_losses) clears them.
     #[serde(default)]
     pub losses: Vec<Loss>,
 }
 
-/// Messages from one site to one queue that went missing when a store was restored, damaged or replaced.
+/// Messages from one site to one queue that were lost when a store was restored, damaged or replaced.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "_agent"), non_exhaustive)]
 pub struct Loss {
-    /// Their origin.
+    /// The origin of the messages.
     pub from: SiteName,
-    /// Their destination.
+    /// The destination of the messages.
     pub to: SiteName,
-    /// Their queue. With `None`, they are replies.
+    /// The queue that the messages were for, or `None` if they are replies.
     pub queue: Option<QueueName>,
-    /// The most that they can be. Some may have been consumed first, and each part of a large body counts as one.
+    /// An upper bound on the number of lost messages. Some may have been consumed before the loss, and each part of a
+    /// large body counts as one.
     pub messages: u64,
-    /// At their origin, the ids that it still knows: the first and the last of each run of consecutive ids.
+    /// The lost ids that are still known, as the first and last id of each consecutive run. Only the origin knows any.
     pub ids: Vec<[MessageId; 2]>,
 }
 
-/// The large bodies that are on their way from one site to one queue.
+/// The large bodies that are arriving from one site for one queue.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "_agent"), non_exhaustive)]
 pub struct Incoming {
-    /// The site.
+    /// The origin of the bodies.
     pub from: SiteName,
-    /// The queue. With `None`, they are replies.
+    /// The queue that the bodies are for, or `None` if they are replies.
     pub queue: Option<QueueName>,
-    /// Their bytes.
+    /// The total size of the bodies, in bytes.
     pub size: u64,
-    /// About how many of those have arrived.
+    /// Approximately how many of those bytes have arrived.
     pub arrived: u64,
 }
 
-/// How far a large body has got, in bytes, to the nearest part.
+/// The progress of a large body, in bytes, to the nearest part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "_agent"), non_exhaustive)]
 pub struct Progress {
-    /// All of it.
+    /// The size of the whole body.
     pub size: u64,
-    /// What a next hop has taken from its origin.
+    /// The bytes that the origin has handed over to a next hop.
     pub sent: u64,
-    /// What its destination has, if that could be asked.
+    /// The bytes that have reached the destination, or `None` if it could not be asked.
     pub arrived: Option<u64>,
 }
 
-/// What a site holds for another.
+/// The backlog that a site stores for one destination.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "_agent"), non_exhaustive)]
 pub struct Destination {
-    /// The other site.
+    /// The destination.
     pub site: SiteName,
-    /// This site's own messages that it has not confirmed.
+    /// The number of this site's own messages that the destination has not confirmed.
     pub outbox: u64,
-    /// Other sites' messages for it.
+    /// The number of other sites' messages for the destination.
     pub in_transit: u64,
-    /// The age of the oldest of them all, in seconds.
+    /// The age of the oldest message in the backlog, in seconds.
     pub oldest_s: u64,
-    /// The seconds since it last confirmed any of this site's messages, or a next hop took any of the others'.
-    /// Of several lanes, the one that has stood still longest counts.
+    /// The seconds since the backlog last moved: since the destination confirmed one of this site's messages, or a next
+    /// hop took over a relayed one. With several lanes, this is the figure for the one that has been stalled longest.
     pub last_progress_s: u64,
 }
 
-/// How a contract has been kept.
+/// How well a contract's delay targets have been met.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "_agent"), non_exhaustive)]
 pub struct ContractStatus {
-    /// Its name.
+    /// The contract's name.
     pub name: ContractName,
-    /// The messages that entered their queue within its expected delay.
+    /// The number of messages that entered their queue within the expected delay.
     pub on_time: u64,
-    /// Those that entered later, or never.
+    /// The number of messages that entered their queue later than that, or never.
     pub late: u64,
-    /// Those that stepped down from it to its fallback, where they are counted again.
+    /// The number of messages that were sent under the fallback contract instead. They are also counted there.
     pub degraded: u64,
-    /// Those that were refused because its maximum could not be met.
+    /// The number of messages that were refused because the maximum delay could not be met.
     pub refused: u64,
-    /// The sum, over its messages, of priority (1 to 5) times a factor that is 1 up to the expected delay and
-    /// falls to 0 at the maximum.
+    /// A score for timeliness, summed over the messages. Each scores its priority (1 to 5) times a factor that is 1 up
+    /// to the expected delay, and falls to 0 at the maximum delay.
     pub benefit: f64,
 }
 
-/// A link to a neighbour.
+/// The state of the link to one neighbour.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "_agent"), non_exhaustive)]
 pub struct PeerStatus {
-    /// The neighbour.
+    /// The neighbour's name.
     pub site: SiteName,
     /// Whether the link is up.
     pub up: bool,
 }
 
-/// A queue.
+/// The message counts of one queue.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "_agent"), non_exhaustive)]
 pub struct QueueStatus {
-    /// Its name.
+    /// The queue's name.
     pub name: QueueName,
-    /// The messages that a consumer could be given now.
+    /// The number of messages that a consumer could receive at once.
     pub ready: u64,
-    /// The messages that consumers hold, or that pause before their next attempt.
+    /// The number of messages that are leased to consumers, or are pausing before their next attempt.
     pub leased: u64,
-    /// The messages that are hidden until they are due.
+    /// The number of messages that are hidden until they are due.
     pub delayed: u64,
-    /// Its log and groups, if it has a retention. The counts above are then those of its default group.
+    /// The log and the consumer groups, if the queue is a stream. The other counts are then those of its default group.
     pub stream: Option<StreamStatus>,
 }
 
-/// What a stream keeps, and who reads it.
+/// The messages that a stream keeps, and the groups that read it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "_agent"), non_exhaustive)]
 pub struct StreamStatus {
-    /// The offset of the oldest message that it keeps.
+    /// The offset of the oldest message in the stream.
     pub first: u64,
-    /// The offset that its next message will have.
+    /// The offset that the next message will have.
     pub next: u64,
-    /// The bytes of the bodies and headers that it keeps.
+    /// The bytes of the bodies and headers in the stream.
     pub bytes: u64,
-    /// Every group that has read from it.
+    /// Every consumer group that has read from the stream.
     pub groups: Vec<GroupStatus>,
 }
 
-/// A consumer group of a stream.
+/// The progress of one consumer group of a stream.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "_agent"), non_exhaustive)]
 pub struct GroupStatus {
-    /// Its name. Consumers that name no group are in `default`.
+    /// The group's name. Consumers that name no group are in `default`.
     pub name: String,
-    /// The messages that it has yet to finish.
+    /// The number of messages that the group has not yet settled.
     pub lag: u64,
-    /// Those of them that its consumers hold, or that pause before their next attempt.
+    /// How many of the unsettled messages are leased to consumers, or are pausing before their next attempt.
     pub leased: u64,
-    /// The messages that retention dropped before it had read them.
+    /// The number of messages that retention deleted before the group had read them.
     pub missed: u64,
 }
 
-/// The way to one site.
+/// The current route to one site, from [`Client::routes`](crate::Client::routes).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "_agent"), non_exhaustive)]
 pub struct Route {
-    /// The site.
+    /// The destination.
     pub site: SiteName,
-    /// The sites on the way, from the next hop to the site itself.
+    /// The sites on the path, from the next hop to the destination.
     pub path: Vec<SiteName>,
-    /// Whether every link on the way is up.
+    /// Whether every link on the path is up.
     pub up: bool,
 }
 
-/// A site, and what it has told the mesh.
+/// A site and what it advertises to the mesh, from [`Client::sites`](crate::Client::sites).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "_agent"), non_exhaustive)]
 pub struct KnownSite {
-    /// Its name.
+    /// The site's name.
     pub site: SiteName,
-    /// Whether every link on the way there is up. With `None`, this site's map shows no way.
+    /// Whether every link on the path to the site is up, or `None` if the map has no path to it.
     pub up: Option<bool>,
-    /// The queues that it offers to `QUEUE@any`.
+    /// The queues that the site offers as services, for `QUEUE@any`.
     pub services: Vec<QueueName>,
-    /// Its subscriptions.
+    /// The site's subscriptions.
     pub subscriptions: Vec<Subscription>,
 }
 
-/// A message that could not be done.
+/// A message that failed, and is stored so that it can be inspected, [sent again](crate::Client::retry_dead) or purged.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "_agent"), non_exhaustive)]
 pub struct DeadLetter {
-    /// Its id.
+    /// The message's id.
     pub id: MessageId,
-    /// Where it was sent. This names a site.
+    /// The address to which the message was sent. It always includes the site.
     pub to: Address,
-    /// Its priority.
+    /// The message's priority.
     pub priority: Priority,
-    /// The bytes of its body.
+    /// The size of the body, in bytes.
     pub size: u64,
-    /// What went wrong.
+    /// Why the message failed.
     pub failure: Failure,
-    /// The seconds since then.
+    /// The seconds since the message failed.
     pub dead_for_s: u64,
 }
 
-/// A request of this site whose outcome is kept to be polled.
+/// A request made at this site, whose outcome the site stores for polling.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "_agent"), non_exhaustive)]
 pub struct KeptReply {
     /// The request's id.
     pub id: MessageId,
-    /// `Waiting` until its outcome comes; then `Replied`, `Expired`, `Failed` or `Cancelled`.
+    /// `Waiting` until the outcome arrives, and then `Replied`, `Expired`, `Failed` or `Cancelled`.
     pub state: State,
     /// Whether the outcome has been polled.
     pub read: bool,
@@ -238,24 +245,24 @@ pub struct KeptReply {
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum State {
-    /// It is still at its origin.
+    /// The message is still at its origin.
     Waiting,
-    /// It has left, and is not known to have entered its queue.
+    /// The message has left its origin, and is not known to have entered its queue.
     InTransit,
-    /// It has entered its queue.
+    /// The message has entered its queue. A consumer may not have received it yet.
     Delivered,
-    /// Its reply has come back.
+    /// The message is a request, and its reply has come back.
     Replied,
-    /// Its time to live ended first.
+    /// The message's time to live ended.
     Expired,
-    /// It failed in another way.
+    /// The message failed, other than by expiry or cancellation.
     Failed,
-    /// Its sender cancelled it in time, or superseded it.
+    /// The sender cancelled the message in time, or superseded it.
     Cancelled,
 }
 
 impl State {
-    /// The state of a message that has ended in this way.
+    /// The state of a request that has this failure, or that has been replied to if there is none.
     #[doc(hidden)]
     pub fn after(failure: Option<&Failure>) -> Self {
         match failure {
@@ -267,34 +274,35 @@ impl State {
     }
 }
 
-/// Where a message was last known to be.
+/// The last known position of a message, from [`Client::trace`](crate::Client::trace).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "_agent"), non_exhaustive)]
 pub struct Trace {
-    /// How far it has got.
+    /// How far the message has got.
     pub state: State,
-    /// The site.
+    /// The site at which the message was last known to be. If every copy of a message with several recipients is
+    /// delivered, this is the origin.
     pub at: SiteName,
-    /// For how many seconds it has been there, if it waits and that is known.
+    /// For how many seconds the message has been waiting there, if known.
     pub waiting_s: Option<u64>,
-    /// Why it waits there, or how it ended, in words.
+    /// An explanation of why the message is waiting, or of how it ended. The wording may change between releases.
     pub why: String,
-    /// The sites from its origin to its destination, by the way that it would take now, as far as that is known.
+    /// The sites on the current path from the origin to the destination, as far as they are known.
     pub way: Vec<SiteName>,
-    /// How far its body has got, if that is large and on its way.
+    /// The progress of the body, if it is large and in transit.
     pub progress: Option<Progress>,
-    /// If it is for several, each queue and the trace of its copy. The fields above then tell of the copy that
-    /// has got least far.
+    /// The trace of each copy, if the message has several recipients. The other fields then describe the least advanced
+    /// copy.
     pub copies: Vec<(Address, Trace)>,
 }
 
-/// What came of asking each site on the way to another.
+/// The result of [`Client::ping`](crate::Client::ping).
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "_agent"), non_exhaustive)]
 pub struct Ping {
     /// The sites that answered, the nearest first.
     pub hops: Vec<PingHop>,
-    /// Why the last of them is not the site that was asked for, in words. With `None`, it is.
+    /// Why the ping did not reach the target site, or `None` if it did.
     pub why: Option<String>,
 }
 
@@ -302,22 +310,23 @@ pub struct Ping {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(not(feature = "_agent"), non_exhaustive)]
 pub struct PingHop {
-    /// The site.
+    /// The site that answered.
     pub site: SiteName,
-    /// The milliseconds until its answer was back.
+    /// The round trip to that site, in milliseconds.
     pub round_trip_ms: f64,
 }
 
-/// What came of cancelling a message.
+/// The result of [`Client::cancel`](crate::Client::cancel).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Cancelled {
-    /// No consumer will get it.
+    /// The message is cancelled, and no consumer will get it.
     Yes,
-    /// It may have left this site. Word is sent after it, and its destination goes by whichever comes first.
+    /// The message may have left this site. A recall has been sent after it, and takes effect only if it reaches the
+    /// destination first.
     OutcomeUnknown,
-    /// It has entered its queue at another site, or a consumer has been given it, or it has ended otherwise. Or it
-    /// is a retained value, which only a newer one replaces.
+    /// The message cannot be cancelled. It has entered a queue at another site, has been given to a consumer, or has
+    /// already ended. A retained value also gives this result: replace or clear it instead.
     TooLate,
 }

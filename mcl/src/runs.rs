@@ -1,5 +1,7 @@
-//! The encoding of deliveries and verdicts. Those that follow each other in a queue differ in little but their
-//! content, so what they share is written once.
+//! Run-length encoding of deliveries and verdicts in the client protocol.
+//!
+//! Consecutive messages in a queue usually differ only in their content, so their shared metadata is written once. A
+//! decoded frame never expands to more than [`BATCH`] items.
 
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -9,7 +11,8 @@ use crate::limits::BATCH;
 use crate::protocol::Verdict;
 use crate::{Content, Lease, Message};
 
-/// Serializes each run as `write` has it. A sequence must know its length, hence the list.
+/// Splits `items` into runs, and serialises what `write` makes of each. The runs are collected first, because bincode
+/// needs a sequence's length.
 fn serialize_runs<'a, T, R: Serialize, S: Serializer>(
     items: &'a [T],
     is_next: impl FnMut(&T, &T) -> bool,
@@ -19,7 +22,7 @@ fn serialize_runs<'a, T, R: Serialize, S: Serializer>(
     items.chunk_by(is_next).map(write).collect::<Vec<_>>().serialize(serializer)
 }
 
-/// A run is its first lease and message, and the content of each later one.
+/// Encodes a run of deliveries as its first lease and message, followed by the content of each later message.
 pub(crate) mod deliveries {
     use super::*;
 
@@ -38,7 +41,9 @@ pub(crate) mod deliveries {
         items: &[(Lease, Message)],
         serializer: S,
     ) -> Result<S::Ok, S::Error> {
-        let is_next = |(a, b): &(Lease, Message), (c, d): &(Lease, Message)| a.precedes(c) && b.precedes(d);
+        let is_next = |(lease, message): &(Lease, Message), (next_lease, next): &(Lease, Message)| {
+            lease.precedes(next_lease) && message.precedes(next)
+        };
         serialize_runs(items, is_next, |run| (&run[0].0, &run[0].1, Contents(&run[1..])), serializer)
     }
 
@@ -57,11 +62,11 @@ pub(crate) mod deliveries {
     }
 }
 
-/// A run is its first lease and verdict, and how many later leases have that verdict too.
+/// Encodes a run of verdicts as its first lease and verdict, followed by the number of later leases with that verdict.
 pub(crate) mod verdicts {
     use super::*;
 
-    /// A reply is never repeated, or a small frame could stand for a great many bytes.
+    /// Only acks form runs. If replies did, a small frame could expand to a great many bytes.
     fn can_repeat(verdict: &Verdict) -> bool {
         *verdict == Verdict::Ack
     }
@@ -70,8 +75,9 @@ pub(crate) mod verdicts {
         items: &[(Lease, Verdict)],
         serializer: S,
     ) -> Result<S::Ok, S::Error> {
-        let is_next =
-            |(a, b): &(Lease, Verdict), (c, d): &(Lease, Verdict)| can_repeat(b) && b == d && a.precedes(c);
+        let is_next = |(lease, verdict): &(Lease, Verdict), (next_lease, next): &(Lease, Verdict)| {
+            can_repeat(verdict) && verdict == next && lease.precedes(next_lease)
+        };
         serialize_runs(items, is_next, |run| (&run[0].0, &run[0].1, run.len() as u32 - 1), serializer)
     }
 
@@ -82,7 +88,7 @@ pub(crate) mod verdicts {
         let mut items = Vec::with_capacity(total(runs.iter().map(|run| run.2 as usize))?);
         for (lease, verdict, more) in runs {
             if more > 0 && !can_repeat(&verdict) {
-                return Err(D::Error::custom("only acknowledgements come in runs"));
+                return Err(D::Error::custom("only acknowledgements may be encoded as a run"));
             }
             items.extend((0..=more).map(|places| (lease.later(places.into()), verdict.clone())));
         }
@@ -90,7 +96,7 @@ pub(crate) mod verdicts {
     }
 }
 
-/// The items in runs that have so many beside their first.
+/// The total length of some runs, given how many items each has after its first. Fails if that exceeds [`BATCH`].
 fn total<E: Error>(more: impl Iterator<Item = usize>) -> Result<usize, E> {
     let total = more.fold(0_usize, |total, more| total.saturating_add(more).saturating_add(1));
     if total <= BATCH { Ok(total) } else { Err(E::invalid_length(total, &"a batch")) }
@@ -113,7 +119,7 @@ mod tests {
     }
 
     #[test]
-    fn any_mix_of_runs_reads_back_as_it_was() {
+    fn any_mix_of_runs_round_trips() {
         for seed in 0..200 {
             let mut rng = rand::rngs::StdRng::seed_from_u64(seed);
             let mut odd = || rng.random_bool(0.1);
@@ -132,7 +138,7 @@ mod tests {
     }
 
     #[test]
-    fn a_run_is_short_and_cannot_stand_for_more_than_a_batch() {
+    fn run_is_compact_and_cannot_expand_beyond_a_batch() {
         let acks = |count| (0..count).map(|place| (delivery(place, place, 1).0, Verdict::Ack)).collect();
         let [full, over] = [BATCH, BATCH + 1].map(|count| wire::encode(&Request::Settle(acks(count as u64))));
         assert!(full.len() < 32 && wire::decode::<Request>(&full).is_ok());

@@ -1,4 +1,5 @@
-//! Where a client finds the agent on its own machine.
+//! Locates a site's folder and the agent's Unix socket in it. The agent, the commands and the client all use this, so
+//! they agree on the path.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -15,11 +16,13 @@ pub const SOCKET_FILE: &str = "agent.sock";
 /// The environment variable that names the site's folder.
 pub const DIR_VARIABLE: &str = "WAYPOST_DIR";
 
-/// The folder of a site that belongs to the machine and not to one user.
+/// The folder of a system-wide site.
 pub const SYSTEM_DIR: &str = "/var/lib/waypost";
 
-/// The site's folder when none is given: `WAYPOST_DIR`, else `waypost` in the user's data folder, unless
-/// that is missing and `/var/lib/waypost` is there.
+/// The site's folder when none is given.
+///
+/// This is `WAYPOST_DIR` if that is set. Otherwise it is `waypost` in the user's data folder, or `/var/lib/waypost` if
+/// only that one exists.
 pub fn default_dir() -> PathBuf {
     match std::env::var_os(DIR_VARIABLE) {
         Some(dir) if !dir.is_empty() => dir.into(),
@@ -31,10 +34,10 @@ fn choose(user: Option<PathBuf>, system: PathBuf) -> PathBuf {
     user.filter(|user| user.exists() || !system.exists()).unwrap_or(system)
 }
 
-/// A path by which to bind or reach the socket in a folder, however long the folder's own path is.
+/// A path with which to bind or connect to the socket in a folder, however long the folder's own path is.
 ///
-/// A socket's address holds about a hundred bytes. Beyond that, this keeps the folder open and names it by
-/// its descriptor, so the path is good only in this process and while this value lives.
+/// A socket address holds only about a hundred bytes. For a longer path, this value keeps the folder open and refers to
+/// it by its descriptor. Such a path is valid only in this process, and only while this value lives.
 #[derive(Debug)]
 pub struct SocketPath {
     path: PathBuf,
@@ -42,7 +45,7 @@ pub struct SocketPath {
 }
 
 impl SocketPath {
-    /// The way to the socket in `dir`. Fails if a folder with a long path cannot be opened.
+    /// The path of the socket in `dir`. Fails if a folder with a long path cannot be opened.
     pub fn new(dir: impl AsRef<Path>) -> io::Result<Self> {
         let path = dir.as_ref().join(SOCKET_FILE);
         if path.is_file() {
@@ -61,14 +64,17 @@ impl SocketPath {
     }
 }
 
-/// Reads the file that an agent leaves in place of its socket on a file system that cannot hold one, such as FAT.
+/// Reads the socket's real path from a pointer file. An agent leaves such a file on a file system that cannot hold
+/// sockets, such as FAT.
 fn follow(pointer: &Path) -> io::Result<PathBuf> {
     let (file, mut path) = (File::open(pointer)?, Vec::new());
     (&file).take(4096).read_to_end(&mut path)?;
     let (path, pointer) = (PathBuf::from(OsString::from_vec(path)), file.metadata()?);
-    // After a reboot, any user could make a socket at that path. It must belong to one who could have written the file.
+    // After a reboot, any user could create a socket at that path. So its folder must belong to a user who could have
+    // written the pointer file.
     let owner = path.parent().unwrap_or(&path).symlink_metadata()?.uid();
-    if owner == 0 || owner == pointer.uid() || pointer.mode() & 0o002 != 0 {
+    let (is_root, is_world_writable) = (owner == 0, pointer.mode() & 0o002 != 0);
+    if is_root || owner == pointer.uid() || is_world_writable {
         Ok(path)
     } else {
         Err(io::Error::new(io::ErrorKind::PermissionDenied, format!("{path:?} belongs to another user")))
@@ -100,7 +106,7 @@ mod tests {
     }
 
     #[test]
-    fn the_system_folder_serves_only_a_user_who_has_none() {
+    fn system_folder_is_used_only_without_a_user_folder() {
         let root = tempfile::tempdir().unwrap();
         let (user, system) = (root.path().join("user"), root.path().join("system"));
         let chosen = || choose(Some(user.clone()), system.clone());

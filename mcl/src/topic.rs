@@ -1,26 +1,29 @@
-//! Topics, and the patterns that subscribers match them with.
+//! Topics, and the patterns with which subscribers match them. Both are validated once, when they are parsed.
 
 use waypost_routing::Name;
 
 use crate::limits::{TOPIC, TOPIC_WORDS};
 use crate::names::name;
 
-/// Why a text is not a topic, or not a pattern.
+/// Why a text is not a valid topic or pattern.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum TopicError {
-    /// It is empty, or has nothing before or after one of its dots.
+    /// The text is empty, or has nothing before or after one of its dots.
     #[error("a topic reads like prices.oslo.milk, and one of its words is empty")]
     EmptyWord,
-    /// It is over [`TOPIC`] or [`TOPIC_WORDS`].
-    #[error("a topic may have {TOPIC} bytes and {TOPIC_WORDS} words; shorten it")]
+    /// The text has more than [`TOPIC`] bytes or [`TOPIC_WORDS`] words.
+    #[error("a topic may have at most {TOPIC} bytes and {TOPIC_WORDS} words; shorten it")]
     TooLong,
-    /// It holds a character that no word may.
-    #[error("a topic cannot hold {0:?}; use letters a-z, digits, '-' and '_', with dots between the words")]
+    /// The text contains this character, which is not allowed in a word.
+    #[error(
+        "a topic cannot contain {0:?}; use letters a-z, digits, '-' and '_', with dots between the words"
+    )]
     Character(char),
     /// A topic has a wildcard, or a pattern has one in the wrong place.
     #[error(
-        "only a pattern has wildcards: '*' in place of a whole word, and '#' as its last; as in a.*.c or a.#"
+        "only a pattern has wildcards, with '*' in place of a whole word or '#' as its last word, as in \
+         a.*.c or a.#"
     )]
     Wildcard,
 }
@@ -43,12 +46,17 @@ fn canonical(text: &str, wildcards: bool) -> Result<Name, TopicError> {
 }
 
 name! {
-    /// What a publication is about: words with dots between them, as in `prices.oslo.milk`. Letter case is ignored.
+    /// The subject of a publication: words separated by dots, as in `prices.oslo.milk`.
+    ///
+    /// A word consists of letters, digits, `-` and `_`. Letter case is ignored. Topics whose first word is `waypost`
+    /// are reserved for the events that agents publish.
     Topic, TopicError, |text| canonical(text, false)
 }
 
 name! {
-    /// Some topics. `*` stands for one word, and a last `#` for any number of words, or none.
+    /// A pattern that matches topics. `*` matches one word, and a final `#` matches zero or more words.
+    ///
+    /// A pattern matches the agents' events only if its first word is `waypost`.
     Pattern, TopicError, |text| canonical(text, true)
 }
 
@@ -56,33 +64,33 @@ name! {
 const EVENTS: &str = "waypost";
 
 impl Topic {
-    /// What stands between its dots.
+    /// The words of the topic, without the dots.
     pub fn words(&self) -> impl Iterator<Item = &str> + Clone {
         self.0.split('.')
     }
 
-    /// Whether it is one of the agents' own.
+    /// Whether the topic is reserved for the agents' events.
     #[doc(hidden)]
-    pub fn is_of_events(&self) -> bool {
+    pub fn is_for_events(&self) -> bool {
         self.words().next() == Some(EVENTS)
     }
 }
 
 impl Pattern {
-    /// What stands between its dots.
+    /// The words and wildcards of the pattern, without the dots.
     pub fn words(&self) -> impl Iterator<Item = &str> + Clone {
         self.0.split('.')
     }
 
-    /// Whether it asks for the agents' events. A first word that is a wildcard does not.
+    /// Whether the pattern matches the agents' events. A pattern that starts with a wildcard does not.
     #[doc(hidden)]
-    pub fn is_of_events(&self) -> bool {
+    pub fn is_for_events(&self) -> bool {
         self.words().next() == Some(EVENTS)
     }
 
-    /// Whether it covers `topic`.
+    /// Whether the pattern matches `topic`.
     pub fn matches(&self, topic: &Topic) -> bool {
-        if self.is_of_events() != topic.is_of_events() {
+        if self.is_for_events() != topic.is_for_events() {
             return false;
         }
         let mut words = topic.words();
@@ -116,7 +124,7 @@ mod tests {
     }
 
     #[test]
-    fn a_bad_one_says_what_is_wrong() {
+    fn invalid_topic_or_pattern_says_what_is_wrong() {
         let error = |text: &str| text.parse::<Pattern>().unwrap_err();
         assert_eq!([error(""), error("a..b"), error("a.")], [const { TopicError::EmptyWord }; 3]);
         assert_eq!([error("#.a"), error("a*"), error("a.##")], [const { TopicError::Wildcard }; 3]);

@@ -1,4 +1,7 @@
-//! The byte encoding of every frame and stored row: bincode, with a limit, and nothing left over.
+//! The byte encoding of every frame and stored row: bincode, with a limit on allocation.
+//!
+//! bincode writes no field names, so the order of fields and variants is part of the format. [`Spare`], [`or_default`]
+//! and [`decode_known`] are the ways in which a format can gain fields.
 
 use std::cell::RefCell;
 
@@ -10,21 +13,32 @@ use tokio_util::codec::LengthDelimitedCodec;
 
 use crate::limits::ANSWER_FRAME;
 
-/// Without a limit, bincode allocates whatever length the input claims. It counts integers at their full
-/// width, so the limit stands well above the largest frame.
+/// The bincode settings. Without a limit, bincode allocates whatever length the input claims. It counts integers at
+/// their full width, so the limit is well above the largest frame.
 fn config() -> impl Config {
     standard().with_limit::<{ 2 * ANSWER_FRAME }>()
 }
 
-/// Bytes that are not what they should be.
+/// Why bytes could not be decoded.
 #[derive(Debug, thiserror::Error)]
 pub enum DecodeError {
-    /// They do not decode.
-    #[error("malformed data: {0}")]
+    /// The bytes are not a valid encoding.
+    #[error("malformed data: {}", describe(.0))]
     Malformed(#[from] bincode::error::DecodeError),
-    /// They decode, with bytes to spare.
+    /// The value was followed by this many unexpected bytes.
     #[error("malformed data: {0} bytes are left over")]
     Trailing(usize),
+}
+
+/// Describes a bincode error in words. Its own `Display` prints Rust's debug form.
+fn describe(error: &bincode::error::DecodeError) -> &str {
+    use bincode::error::DecodeError::{LimitExceeded, OtherString, UnexpectedEnd};
+    match error {
+        UnexpectedEnd { .. } => "it ends too early",
+        LimitExceeded => "it claims a length that is over the limit",
+        OtherString(why) => why,
+        _ => "it contains an invalid value",
+    }
 }
 
 /// Appends the encoding of `value` to `buffer`.
@@ -38,7 +52,8 @@ pub fn encode(value: &impl Serialize) -> Bytes {
     encode_sized(value, 0)
 }
 
-/// Encodes a value that holds about so many bytes of bodies, without moving them as its buffer grows.
+/// Encodes a value that holds about `bodies` bytes of bodies. The buffer is allocated once, so they are not copied
+/// again.
 pub fn encode_sized(value: &impl Serialize, bodies: usize) -> Bytes {
     let mut buffer = Vec::with_capacity(bodies + 128);
     encode_into(&mut buffer, value);
@@ -51,7 +66,7 @@ pub fn decode_first<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, &[u8]), Dec
     Ok((value, &bytes[used..]))
 }
 
-/// Decodes a value to which a later version may have added fields at the end. Those are passed over.
+/// Decodes a value, and ignores any fields that a later release has added at its end.
 pub fn decode_known<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
     decode_first(bytes).map(|(value, _)| value)
 }
@@ -64,8 +79,8 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
     }
 }
 
-/// Room for the fields that a later release adds to a value which has no length of its own. It is written as empty
-/// bytes, and whatever bytes are read in its place are passed over.
+/// A placeholder for fields that a later release may add, in a value that has no length prefix of its own. It is
+/// written as an empty byte string, and its content is ignored when it is read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Spare;
 
@@ -81,7 +96,8 @@ impl<'de> Deserialize<'de> for Spare {
     }
 }
 
-/// Keeps a field in what version 1 left as a [`Spare`], for `#[serde(with)]`. Its default is written as empty bytes.
+/// Stores a field in the place where version 1 has a [`Spare`], for `#[serde(with)]`. The field's default is written as
+/// an empty byte string.
 pub(crate) mod in_spare {
     use super::*;
 
@@ -103,8 +119,8 @@ pub(crate) mod in_spare {
     }
 }
 
-/// Deserializes a field that was added at the end of a row or a label, for `#[serde(deserialize_with)]`. What an
-/// earlier release wrote ends before the field, which then has its default.
+/// Deserialises a field that was added at the end of a row or a parcel header, for `#[serde(deserialize_with)]`. Data
+/// from an earlier release ends before the field, which then takes its default.
 pub fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     deserializer: D,
 ) -> Result<T, D::Error> {
@@ -112,11 +128,12 @@ pub fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
 }
 
 thread_local! {
-    /// What is being decoded, since serde gives a field no way to reach it.
+    /// The buffer that is being decoded. It is kept here because serde gives a field no way to reach it.
     static SOURCE: RefCell<Bytes> = const { RefCell::new(Bytes::new()) };
 }
 
-/// Decodes from `source`, so that its [`shared`] fields point into it. Each keeps all of it in memory.
+/// Decodes `source` so that its [`shared`] fields are slices of it instead of copies. Each such field keeps the whole
+/// of `source` in memory.
 pub fn sharing<T>(source: &Bytes, decode: impl FnOnce(&[u8]) -> T) -> T {
     let outer = SOURCE.replace(source.clone());
     let value = decode(source);
@@ -124,7 +141,7 @@ pub fn sharing<T>(source: &Bytes, decode: impl FnOnce(&[u8]) -> T) -> T {
     value
 }
 
-/// Deserializes a body, for `#[serde(deserialize_with)]`. Under [`sharing`] it is not copied.
+/// Deserialises a body, for `#[serde(deserialize_with)]`. Inside [`sharing`], the body is not copied.
 pub fn shared<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Bytes, D::Error> {
     if SOURCE.with_borrow(Bytes::is_empty) {
         return Bytes::deserialize(deserializer);
@@ -135,7 +152,7 @@ pub fn shared<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Bytes, D::Er
     Ok(SOURCE.with_borrow(within).unwrap_or_else(|| Bytes::copy_from_slice(body)))
 }
 
-/// Cuts a byte stream into frames of at most `limit` bytes, each behind its length as four big-endian bytes.
+/// A codec for frames of at most `limit` bytes, each prefixed with its length as four big-endian bytes.
 pub fn framing(limit: usize) -> LengthDelimitedCodec {
     LengthDelimitedCodec::builder().max_frame_length(limit).new_codec()
 }
@@ -150,7 +167,7 @@ mod tests {
     use super::*;
     use crate::{Content, Message, MessageId, Options, Priority};
 
-    /// bincode and serde choose these forms, and a release of either must not change them.
+    /// bincode and serde choose these encodings. This test catches an upgrade of either that changes them.
     #[test]
     fn the_plain_types_are_encoded_as_documented() {
         let numbers = (255_u8, 250_u64, 251_u32, 65_536_u64, 1_u64 << 32, 300_usize, -2_i64, 1.0_f64);
@@ -165,7 +182,7 @@ mod tests {
     }
 
     #[test]
-    fn what_a_later_release_adds_to_a_message_or_its_options_is_passed_over() {
+    fn unknown_message_and_option_fields_are_ignored() {
         fn survives<T: Serialize + DeserializeOwned + PartialEq + Debug>(value: T) {
             let now = encode(&value);
             let later = [&now[..now.len() - 1], &encode(&("a later field", "what follows"))].concat();

@@ -1,6 +1,6 @@
-//! Holds the documented API to the list of what has been promised, in `api.txt`.
+//! Checks that the documented API matches the list of promised items in `api.txt`.
 //!
-//! Run it with `cargo test -p waypost-mcl --test api`. It reads rustdoc's JSON, whose form is that of Rust 1.95.
+//! Run it with `cargo test -p waypost-mcl --test api`. It reads rustdoc's JSON output, in the format of Rust 1.95.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -15,7 +15,7 @@ fn items() -> BTreeSet<String> {
     assert!(rustdoc.env("RUSTC_BOOTSTRAP", "waypost_mcl").status().unwrap().success());
     let api =
         public_api::Builder::from_rustdoc_json(target.join("doc/waypost_mcl.json")).omit_blanket_impls(true);
-    // Of the traits that the compiler implements, programs rest on `Send` and `Sync`. `Refusal` is hidden.
+    // Of the auto traits, only `Send` and `Sync` are promised. `Refusal` is a hidden type.
     let incidental = [
         "::Freeze for",
         "::Unpin for",
@@ -30,13 +30,19 @@ fn items() -> BTreeSet<String> {
 }
 
 #[test]
-fn nothing_that_was_promised_has_changed_and_nothing_is_promised_unawares() {
+fn public_api_matches_the_promised_list() {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/api.txt");
     let promised = BTreeSet::from_iter(fs::read_to_string(&path).unwrap().lines().map(String::from));
     let items = items();
     let list = |items: Vec<&String>| items.into_iter().fold(String::new(), |list, item| list + item + "\n");
     let gone = list(promised.difference(&items).collect());
-    assert!(gone.is_empty(), "programs may use these, so put them back:\n{gone}");
+    assert!(
+        gone.is_empty(),
+        "these promised items are missing or changed; restore them, because programs may use them:\n{gone}"
+    );
     let new = list(items.difference(&promised).collect());
-    assert!(new.is_empty(), "if these are to be kept for ever, add them to {path:?}:\n{new}");
+    assert!(
+        new.is_empty(),
+        "these public items are new; hide them, or promise them by adding them to {path:?}:\n{new}"
+    );
 }

@@ -1,41 +1,47 @@
-//! A site's own links, and when to tell the mesh about them.
+//! A site's own adjacencies: the state of its links to each neighbour, and the page on which each is listed.
+//!
+//! The router reports link changes here, and takes new records from here. An adjacency stays when its links go down, so
+//! that paths can still be planned through it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::grade::{Grade, LEVELS, TOP};
-use crate::issue::Issues;
-use crate::record::{Advert, LinkState, PAGE_LINKS, Page, Record};
+use crate::metric::{LEVELS, Metric, TOP};
+use crate::origination::Origination;
+use crate::record::{LinkState, PAGE_LINKS, Page, Record, SignedRecord};
 use crate::{Identity, SiteName, Time, Timetable};
 
-/// A site to which at least one link is up.
+/// A site to which at least one link is up, as the agent describes it to the router.
 #[derive(Clone, Debug)]
 pub struct Neighbour {
-    /// Its name.
+    /// The neighbour's name.
     pub name: SiteName,
-    /// Whether it carries nothing for others.
+    /// Whether the neighbour is a leaf, which does not relay for other sites.
     pub leaf: bool,
-    /// For each level of priority, the cost of the cheapest link that is up and allows it.
+    /// For each priority level, the cost of the cheapest link that is up and allows that level.
     pub costs: [Option<u32>; LEVELS],
-    /// The lowest level that any link to it allows, up or not.
+    /// The lowest priority level that any link to the neighbour allows, whether it is up or not.
     pub lowest: usize,
     /// Whether this end dialled.
     pub dialled: bool,
-    /// The times to which this end keeps the link, if it dialled.
+    /// The timetable by which this end dials the link, if it has one.
     pub timetable: Option<Arc<Timetable>>,
 }
 
-/// The site has no room on its pages for another neighbour.
+/// The site's pages cannot list another neighbour.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("the site has as many neighbours as its records can list")]
+#[error("the site has reached its limit of neighbours")]
 pub struct TooManyNeighbours;
 
+/// All the links to one neighbour, treated as one link at each priority level.
 #[derive(Debug)]
 pub(crate) struct Adjacency {
     page: Page,
     pub(crate) dialled: bool,
-    pub(crate) top: Grade,
-    lower: [Option<Grade>; TOP],
+    /// The metric at the highest level, which every link allows.
+    pub(crate) top: Metric,
+    /// The metric at each lower level, or `None` where no link allows that level.
+    lower: [Option<Metric>; TOP],
     pub(crate) timetable: Option<Arc<Timetable>>,
 }
 
@@ -44,12 +50,12 @@ impl Adjacency {
         self.top.down_since.is_none()
     }
 
-    pub(crate) fn at(&self, level: usize) -> Option<Grade> {
-        self.lower.get(level).map_or(Some(self.top), |&grade| grade)
+    pub(crate) fn at(&self, level: usize) -> Option<Metric> {
+        self.lower.get(level).map_or(Some(self.top), |&metric| metric)
     }
 
     pub(crate) fn state(&self, now: Time, neighbour: &SiteName) -> LinkState {
-        let lower = self.lower.map(|grade| grade.map(|grade| grade.state(now)));
+        let lower = self.lower.map(|metric| metric.map(|metric| metric.state(now)));
         LinkState::new(neighbour.clone(), self.top.state(now), lower)
     }
 
@@ -58,12 +64,12 @@ impl Adjacency {
     }
 }
 
-/// Every link that the site has had. One that is down stays.
+/// The adjacency to every neighbour that the site has had a link to.
 #[derive(Debug, Default)]
 pub(crate) struct Adjacencies {
     links: BTreeMap<SiteName, Adjacency>,
     pages: BTreeMap<Page, Vec<SiteName>>,
-    pub(crate) issues: Issues,
+    pub(crate) origination: Origination,
 }
 
 impl Adjacencies {
@@ -78,63 +84,65 @@ impl Adjacencies {
     pub(crate) fn up(&mut self, now: Time, neighbour: &Neighbour) -> Result<(), TooManyNeighbours> {
         let link = self.list(&neighbour.name, neighbour.leaf)?;
         link.top.up(now, neighbour.costs[TOP].expect("every link allows the top level"));
-        for (level, grade) in link.lower.iter_mut().enumerate() {
+        for (level, metric) in link.lower.iter_mut().enumerate() {
             match neighbour.costs[level] {
-                Some(cost) => grade.get_or_insert_with(Grade::new).up(now, cost),
-                None if level < neighbour.lowest => *grade = None,
-                None => grade.iter_mut().for_each(|grade| grade.down(now)),
+                Some(cost) => metric.get_or_insert_with(Metric::new).up(now, cost),
+                None if level < neighbour.lowest => *metric = None,
+                None => metric.iter_mut().for_each(|metric| metric.down(now)),
             }
         }
         link.dialled = neighbour.dialled;
         let page = link.page;
         if neighbour.dialled && link.timetable != neighbour.timetable {
             link.timetable.clone_from(&neighbour.timetable);
-            self.issues.outdate(page.timetables());
+            self.origination.mark_stale(page.timetables());
         }
-        self.issues.outdate(page);
+        self.origination.mark_stale(page);
         Ok(())
     }
 
     pub(crate) fn down(&mut self, now: Time, neighbour: &SiteName) {
         if let Some(link) = self.links.get_mut(neighbour) {
-            link.lower.iter_mut().flatten().chain([&mut link.top]).for_each(|grade| grade.down(now));
+            link.lower.iter_mut().flatten().chain([&mut link.top]).for_each(|metric| metric.down(now));
             let page = link.page;
-            self.issues.outdate(page);
+            self.origination.mark_stale(page);
         }
     }
 
     pub(crate) fn remove(&mut self, neighbour: &SiteName) {
         if let Some(Adjacency { page, timetable, .. }) = self.links.remove(neighbour) {
             self.pages.entry(page).or_default().retain(|name| name != neighbour);
-            self.issues.outdate(page);
-            timetable.into_iter().for_each(|_| self.issues.outdate(page.timetables()));
+            self.origination.mark_stale(page);
+            if timetable.is_some() {
+                self.origination.mark_stale(page.timetables());
+            }
         }
     }
 
-    /// Takes over a record that this site made in another epoch: from its own store, or from the mesh after
-    /// the store was lost. Its links stay on the map, and the page's next record goes past it.
-    pub(crate) fn adopt(&mut self, now: Time, advert: &Advert) {
-        let record = &advert.record;
+    /// Loads a record that this site made in another epoch, from its own store or from the mesh after the store was
+    /// lost. The record's links stay on the map, and the page's next record gets a higher sequence number.
+    pub(crate) fn adopt(&mut self, now: Time, signed: &SignedRecord) {
+        let record = &signed.record;
         for state in &record.links {
             if self.links.contains_key(&state.neighbour) {
                 continue;
             }
             if let Ok(link) = self.list(&state.neighbour, record.page.lists_leaves()) {
-                link.top = state.top.adopted(now, advert.born);
-                link.lower = std::array::from_fn(|level| Some(state.at(level)?.adopted(now, advert.born)));
+                link.top = state.top.adopted(now, signed.born);
+                link.lower = std::array::from_fn(|level| Some(state.at(level)?.adopted(now, signed.born)));
             }
         }
         for (neighbour, timetable) in &record.timetables {
-            // What the link has been given in this epoch is newer.
+            // A link that was dialled in this epoch has a newer timetable than the record.
             if let Some(link) = self.links.get_mut(neighbour).filter(|link| !link.dialled) {
                 link.timetable = Some(timetable.clone());
             }
         }
-        self.issues.go_past(record.page, record.version.sequence);
-        self.issues.outdate(record.page);
+        self.origination.skip_past(record.page, record.version.sequence);
+        self.origination.mark_stale(record.page);
     }
 
-    /// The link to `neighbour`, on a page of the right kind.
+    /// Finds or creates the adjacency to `neighbour`, and lists it on a page of the right kind.
     fn list(&mut self, neighbour: &SiteName, leaf: bool) -> Result<&mut Adjacency, TooManyNeighbours> {
         let listed = self.links.get(neighbour).map(|link| link.page);
         let page = match listed.filter(|page| page.lists_leaves() == leaf) {
@@ -145,22 +153,22 @@ impl Adjacencies {
                 let page = Page::all(leaf).find(|page| !full(page)).ok_or(TooManyNeighbours)?;
                 if let Some(old) = listed {
                     self.pages.entry(old).or_default().retain(|name| name != neighbour);
-                    self.issues.outdate(old);
+                    self.origination.mark_stale(old);
                 }
                 self.pages.entry(page).or_default().push(neighbour.clone());
-                self.issues.outdate(page);
+                self.origination.mark_stale(page);
                 page
             }
         };
-        let new = Adjacency { page, dialled: false, top: Grade::new(), lower: [None; TOP], timetable: None };
+        let new = Adjacency { page, dialled: false, top: Metric::new(), lower: [None; TOP], timetable: None };
         let link = self.links.entry(neighbour.clone()).or_insert(new);
         link.page = page;
         Ok(link)
     }
 
-    /// A new record for a page that is out of date and has had its pause.
+    /// A new record for a stale page whose pause has passed.
     pub(crate) fn next_record(&mut self, now: Time, me: &Identity) -> Option<Record> {
-        let (page, sequence) = self.issues.pop_due(now)?;
+        let (page, sequence) = self.origination.pop_due(now)?;
         let mut record = Record::blank(me, page, sequence);
         for neighbour in self.pages.get(&page.links()).into_iter().flatten() {
             let link = &self.links[neighbour];

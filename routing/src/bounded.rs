@@ -1,13 +1,13 @@
-//! Decoding lists whose length comes from a stranger.
+//! Decodes lists from untrusted input, with a limit on their length. Wire types throughout the workspace use this.
 
 use std::fmt;
 use std::marker::PhantomData;
 
 use serde::de::{Deserialize, Deserializer, Error, SeqAccess, Visitor};
 
-/// Deserializes a list of at most `N` items, for `#[serde(deserialize_with)]`.
+/// Deserialises a list of at most `N` items, for `#[serde(deserialize_with)]`.
 ///
-/// A limit on a frame's bytes does not limit its memory, since one byte can stand for a large item.
+/// A limit on a frame's size does not limit its memory use, because one encoded byte can decode to a large item.
 pub fn at_most<'de, D, T, const N: usize>(deserializer: D) -> Result<Vec<T>, D::Error>
 where
     D: Deserializer<'de>,

@@ -1,34 +1,35 @@
-//! The map as a person would be shown it.
+//! A snapshot of the map for people to read: every known link and its state. Health reports and traces use it; path
+//! choice does not.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::adjacency::Adjacencies;
-use crate::grade::TOP;
 use crate::graph::Graph;
 use crate::lsdb::Lsdb;
-use crate::record::Posting;
+use crate::metric::TOP;
+use crate::record::Advertisement;
 use crate::{Identity, Path, SiteName, Time};
 
-/// What a site can tell of a link.
+/// The state of a link, as far as this site knows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Seen {
-    /// It is up.
+    /// The link is up.
     Up,
-    /// It has been down for so long.
+    /// The link has been down for this long.
     Down(Duration),
-    /// It is outside its timetable.
+    /// The link is closed by its timetable.
     Closed,
-    /// No news of it can get here.
+    /// This site has no current information about the link.
     Unknown,
 }
 
 /// Every link that a site has heard of.
 #[derive(Debug, Default)]
 pub struct Chart {
-    /// By their ends, in the order of the names.
+    /// The state of each link, keyed by its two ends in name order.
     pub links: BTreeMap<[SiteName; 2], Seen>,
-    /// The sites that carry nothing for others.
+    /// The sites that are leaves.
     pub leaves: BTreeSet<SiteName>,
 }
 
@@ -37,30 +38,30 @@ fn ends(a: &SiteName, b: &SiteName) -> [SiteName; 2] {
 }
 
 impl Chart {
-    /// A leaf is spared the news of other leaves, and knows only where they link.
+    /// Builds the snapshot. A leaf is not told the state of links to other leaves, so it shows those as unknown.
     pub(crate) fn draw(now: Time, date: Duration, me: &Identity, own: &Adjacencies, lsdb: &Lsdb) -> Self {
         let graph = Graph::build(now, date, TOP, &me.site, own, lsdb);
         let mut chart = Self::default();
         let links = graph.links(now, TOP, own, lsdb);
         let reached = graph.reached(&links);
-        for (a, b, claim) in links {
-            let is_spared = me.leaf && !(graph.carries(a) && graph.carries(b));
+        for (a, b, report) in links {
+            let is_hidden_from_leaf = me.leaf && !(graph.relays(a) && graph.relays(b));
             let (fewer, other) =
                 if graph.sites[a].edges.len() < graph.sites[b].edges.len() { (a, b) } else { (b, a) };
             let is_closed = || {
-                graph.sites[fewer].edges.iter().any(|edge| edge.to == other && edge.passage.is_closed(date))
+                graph.sites[fewer].edges.iter().any(|edge| edge.to == other && edge.transit.is_closed(date))
             };
-            let seen = match claim.down_since {
-                _ if is_spared || !(reached[a] || reached[b]) => Seen::Unknown,
-                _ if claim.up => Seen::Up,
+            let seen = match report.down_since {
+                _ if is_hidden_from_leaf || !(reached[a] || reached[b]) => Seen::Unknown,
+                _ if report.up => Seen::Up,
                 _ if is_closed() => Seen::Closed,
                 since => Seen::Down(since.map_or(Duration::ZERO, |since| now.since(since))),
             };
             chart.links.insert(ends(&graph.sites[a].name, &graph.sites[b].name), seen);
         }
         chart.leaves.extend(graph.sites.iter().filter(|site| site.leaf).map(|site| site.name.clone()));
-        for record in lsdb.iter().map(|advert| &advert.record) {
-            for leaf in record.postings.iter().filter_map(Posting::leaf) {
+        for record in lsdb.iter().map(|signed| &signed.record) {
+            for leaf in record.advertisements.iter().filter_map(Advertisement::leaf) {
                 chart.links.entry(ends(&record.site, leaf)).or_insert(Seen::Unknown);
                 chart.leaves.insert(leaf.clone());
             }
@@ -68,7 +69,7 @@ impl Chart {
         chart
     }
 
-    /// What is known of the link between two sites.
+    /// The state of the link between two sites.
     pub fn link(&self, a: &SiteName, b: &SiteName) -> Seen {
         self.links.get(&ends(a, b)).copied().unwrap_or(Seen::Unknown)
     }
@@ -79,7 +80,7 @@ impl Chart {
         from: &'a SiteName,
         path: &'a Path,
     ) -> Option<(&'a SiteName, &'a SiteName, Seen)> {
-        let legs = [from].into_iter().chain(&path.sites).zip(&path.sites);
-        legs.map(|(near, far)| (near, far, self.link(near, far))).find(|&(.., seen)| seen != Seen::Up)
+        let hops = [from].into_iter().chain(&path.sites).zip(&path.sites);
+        hops.map(|(near, far)| (near, far, self.link(near, far))).find(|&(.., seen)| seen != Seen::Up)
     }
 }

@@ -1,61 +1,69 @@
-//! Finding the sites that run on two machines at once.
+//! Detects clones: two machines that run as the same site at once.
 //!
-//! Each of the two keeps going past the other's records. An epoch never returns after a restart, so a page that
-//! keeps changing between the same two shows it.
+//! Each machine keeps replacing the other's records with higher sequence numbers. A restarted site never returns to an
+//! earlier epoch, so a page that keeps alternating between two epochs reveals a clone.
 
 use std::collections::BTreeMap;
 
 use crate::record::{Record, RecordKey};
 use crate::{Epoch, SiteName};
 
-/// How often a page must return to the epoch before. A site that was restored may be overruled once or twice by
-/// its own old records.
-const RETURNS: u32 = 4;
+/// How many times in a row a page must return to its previous epoch before a clone is reported. A restored site may be
+/// overtaken once or twice by its own old records, and that must not count.
+const SWITCHES: u32 = 4;
 
-/// The two epochs of a site that has a clone. Every site that sees them makes the same choice.
+/// The epochs of the two machines that run as one site. Every site that sees both chooses the same one to keep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Twins {
-    /// The one that has run longer, by their own dates.
+pub struct ClonePair {
+    /// The epoch that started first, by each machine's own clock.
     pub kept: Epoch,
-    /// The one that gets no link while the other can be reached.
+    /// The other epoch. Its links are refused while the kept one is reachable.
     pub refused: Epoch,
-    /// Whether the last record is the refused one's. Then a way to the site may lead to that one alone.
+    /// Whether the latest record is from the refused machine. If so, a path to the site may reach only that machine.
     pub is_unanswered: bool,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Clones {
-    /// For each page that has changed epoch: the last one, and how often it has returned.
-    turns: BTreeMap<RecordKey, (Epoch, u32)>,
-    pub(crate) found: BTreeMap<SiteName, Twins>,
-    /// The sites whose kept epoch has just been heard from.
+    /// For each page that has changed epoch: its previous epoch, and how many times in a row it has switched back.
+    switches: BTreeMap<RecordKey, (Epoch, u32)>,
+    pub(crate) found: BTreeMap<SiteName, ClonePair>,
+    /// The cloned sites whose kept machine has issued a record since this list was last taken.
     pub(crate) heard: Vec<SiteName>,
 }
 
 impl Clones {
-    /// A page of links has been replaced.
+    /// Notes that `new` has replaced `old` as the record of a page of links.
     pub(crate) fn replaced(&mut self, old: &Record, new: &Record) {
         let (was, is) = (old.version.epoch, new.version.epoch);
-        if self.found.get(&new.site).is_some_and(|twins| ![twins.kept, twins.refused].contains(&is)) {
+        if self.found.get(&new.site).is_some_and(|pair| ![pair.kept, pair.refused].contains(&is)) {
             self.found.remove(&new.site);
         }
         if was != is {
-            let turns = self.turns.entry(new.key()).or_insert((was, 0));
-            *turns = (was, if turns.0 == is { turns.1.saturating_add(1) } else { 0 });
-            if turns.1 >= RETURNS {
+            let (previous, count) = self.switches.entry(new.key()).or_insert((was, 0));
+            let has_switched_back = *previous == is;
+            *count = if has_switched_back { count.saturating_add(1) } else { 0 };
+            *previous = was;
+            if *count >= SWITCHES {
                 let [kept, refused] =
                     if (old.started, was) < (new.started, is) { [was, is] } else { [is, was] };
-                self.found.entry(new.site.clone()).or_insert(Twins { kept, refused, is_unanswered: false });
+                self.found.entry(new.site.clone()).or_insert(ClonePair {
+                    kept,
+                    refused,
+                    is_unanswered: false,
+                });
             }
         }
-        if let Some(twins) = self.found.get_mut(&new.site) {
-            twins.is_unanswered = twins.kept != is;
-            self.heard.extend((twins.kept == is).then(|| new.site.clone()));
+        if let Some(pair) = self.found.get_mut(&new.site) {
+            pair.is_unanswered = pair.kept != is;
+            if pair.kept == is {
+                self.heard.push(new.site.clone());
+            }
         }
     }
 
     pub(crate) fn forget(&mut self, site: &SiteName) {
-        self.turns.retain(|key, _| key.0 != *site);
+        self.switches.retain(|key, _| key.0 != *site);
         self.found.remove(site);
     }
 }

@@ -1,4 +1,4 @@
-//! The number that tells one start of an agent from every other.
+//! The epoch, which distinguishes each start of an agent from every other. Record versions and message ids contain one.
 
 use std::fmt;
 
@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 /// A random number that an agent draws at each start.
 ///
-/// Everything that an agent numbers is numbered within an epoch, so a site that was wiped, restored or
-/// cloned never uses a number twice. Epochs have no order in time.
+/// An agent's sequence numbers all count within an epoch, so a site that was wiped, restored or cloned never reuses an
+/// id. Comparing two epochs does not tell which came first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Epoch([u8; 8]);
 

@@ -1,14 +1,15 @@
-//! The map that the records add up to: which links exist, and how long a parcel would wait for each.
+//! The graph that the records describe at one priority level: which links exist, and how long a parcel would wait for
+//! each. The path search in `spf.rs` runs on it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use crate::adjacency::Adjacencies;
 use crate::lsdb::Lsdb;
-use crate::passage::{Claim, Passage};
+use crate::transit::{LinkReport, Transit};
 use crate::{Epoch, SiteName, Time};
 
-/// How long paths that follow timetables are good for, before they are worked out from a later start.
+/// How long paths that depend on timetables stay valid, before they are computed again from a later date.
 const TIMETABLE_STEP: Duration = Duration::from_millis(250);
 
 /// A site's index in the graph. Indexes follow the order of names, so ties break the same way everywhere.
@@ -26,7 +27,7 @@ pub(crate) struct Site {
 pub(crate) struct Edge {
     pub(crate) to: Node,
     pub(crate) cost: u32,
-    pub(crate) passage: Passage,
+    pub(crate) transit: Transit,
 }
 
 #[derive(Debug)]
@@ -35,15 +36,16 @@ pub(crate) struct Graph {
     pub(crate) root: Node,
     nodes: HashMap<SiteName, Node>,
 
-    /// The date from which paths start.
+    /// The departure date for which paths are computed.
     pub(crate) date: Duration,
     has_timetables: bool,
-    /// When to build it again: an outage will have grown enough to change a wait, or a contact been missed.
+    /// When to rebuild the graph: when an outage will be long enough to change a wait, or a contact will have been
+    /// missed.
     pub(crate) valid_until: Option<Time>,
 }
 
 impl Graph {
-    /// The map of the links that allow one level of priority.
+    /// Builds the graph of the links that allow one priority level.
     pub(crate) fn build(
         now: Time,
         date: Duration,
@@ -54,9 +56,12 @@ impl Graph {
     ) -> Self {
         let mut names = BTreeMap::from([(root, (false, None))]);
         names.extend(own.iter().map(|(name, link)| (name, (link.to_leaf(), None))));
-        // Of a site's pages, the first speaks for it.
-        let records =
-            lsdb.iter().map(|advert| &advert.record).filter(|it| !it.page.is_board()).collect::<Vec<_>>();
+        // The records are added in reverse, so that each site's first page decides its role and epoch.
+        let records = lsdb
+            .iter()
+            .map(|signed| &signed.record)
+            .filter(|it| !it.page.is_advertising())
+            .collect::<Vec<_>>();
         names.extend(records.iter().rev().map(|r| (&r.site, (r.leaf, Some(r.version.epoch)))));
         let site =
             |(name, (leaf, epoch)): (&SiteName, _)| Site { name: name.clone(), leaf, epoch, edges: vec![] };
@@ -73,7 +78,7 @@ impl Graph {
 
         let links = graph.links(now, level, own, lsdb);
         let reached = graph.reached(&links);
-        // By the end that dials, and the other.
+        // Timetables are keyed by the end that dials, and then the other end.
         let mut timetables = BTreeMap::new();
         for record in records.iter().filter(|record| record.site != *root) {
             for (neighbour, timetable) in &record.timetables {
@@ -86,23 +91,26 @@ impl Graph {
         }
         graph.has_timetables = !timetables.is_empty();
 
-        for (a, b, claim) in links {
-            let kept_by =
+        for (a, b, report) in links {
+            // If either end has a timetable, that end dials and becomes `a`, because a contact's delays start there.
+            let timetable_of =
                 |dialler, other| Some((dialler, other, *timetables.get(&(Some(dialler), Some(other)))?));
-            let kept = kept_by(a.min(b), a.max(b)).or_else(|| kept_by(a.max(b), a.min(b)));
-            let (a, b) = kept.map_or((a, b), |(dialler, other, _)| (dialler, other));
-            let timetable = kept.map(|(.., timetable)| timetable.clone());
-            let (passage, changes) = claim.passage(now, date, reached[a] || reached[b], timetable);
+            let found = timetable_of(a.min(b), a.max(b)).or_else(|| timetable_of(a.max(b), a.min(b)));
+            let (a, b, timetable) = match found {
+                Some((dialler, other, timetable)) => (dialler, other, Some(timetable.clone())),
+                None => (a, b, None),
+            };
+            let (transit, changes) = report.transit(now, date, reached[a] || reached[b], timetable);
             graph.valid_until = graph.valid_until.into_iter().chain(changes).min();
 
-            let cost = claim.cost.max(1);
-            graph.sites[b].edges.push(Edge { to: a, cost, passage: passage.reversed() });
-            graph.sites[a].edges.push(Edge { to: b, cost, passage });
+            let cost = report.cost.max(1);
+            graph.sites[b].edges.push(Edge { to: a, cost, transit: transit.reversed() });
+            graph.sites[a].edges.push(Edge { to: b, cost, transit });
         }
         graph
     }
 
-    /// Lets paths start at a later date. Returns whether that may change them.
+    /// Moves the departure date forward, if timetables make that matter. Returns whether paths must be computed again.
     pub(crate) fn move_to(&mut self, date: Duration) -> bool {
         let moved = self.has_timetables && date.saturating_sub(self.date) >= TIMETABLE_STEP;
         if moved {
@@ -115,68 +123,69 @@ impl Graph {
         self.nodes.get(name).copied()
     }
 
-    /// Whether a path from the root may go on from `node`.
-    pub(crate) fn carries(&self, node: Node) -> bool {
+    /// Whether a path from the root may continue beyond `node`. It may not pass through a leaf.
+    pub(crate) fn relays(&self, node: Node) -> bool {
         node == self.root || !self.sites[node].leaf
     }
 
-    /// The links that both ends list. The root's own need no second word, for it has met the other end.
+    /// The links that both their ends list. The root's own links need no confirmation, because it has met the other
+    /// end.
     pub(crate) fn links(
         &self,
         now: Time,
         level: usize,
         own: &Adjacencies,
         lsdb: &Lsdb,
-    ) -> Vec<(Node, Node, Claim)> {
-        let mut claims = Vec::new();
-        // A site's board may come before its links do.
-        for advert in lsdb.iter().filter(|advert| !advert.record.page.is_board()) {
-            let from = self.node(&advert.record.site).expect("every site with a page of links is a node");
-            for link in &advert.record.links {
+    ) -> Vec<(Node, Node, LinkReport)> {
+        let mut reports = Vec::new();
+        // A site whose advertisements arrived before its links is not yet a node.
+        for signed in lsdb.iter().filter(|signed| !signed.record.page.is_advertising()) {
+            let from = self.node(&signed.record.site).expect("every site with a page of links is a node");
+            for link in &signed.record.links {
                 let (Some(to), Some(link)) = (self.node(&link.neighbour), link.at(level)) else { continue };
-                let claim = Claim {
+                let report = LinkReport {
                     cost: link.cost,
                     up: link.down_for.is_none(),
-                    down_since: link.down_for.map(|down_for| advert.born - down_for),
+                    down_since: link.down_for.map(|down_for| signed.born - down_for),
                     usual_wait: link.outages.usual_wait(),
-                    made: advert.born,
+                    made: signed.born,
                 };
-                claims.push(((from, to), claim));
+                reports.push(((from, to), report));
             }
         }
-        let claims = BTreeMap::from_iter(claims);
-        let mut links: Vec<_> = (claims.iter())
+        let reports = BTreeMap::from_iter(reports);
+        let mut links: Vec<_> = (reports.iter())
             .filter(|&(&(a, b), _)| a < b && a != self.root && b != self.root)
-            .filter_map(|(&(a, b), claim)| Some((a, b, claim.merge(*claims.get(&(b, a))?))))
+            .filter_map(|(&(a, b), report)| Some((a, b, report.merge(*reports.get(&(b, a))?))))
             .collect();
         for (name, link) in own.iter() {
             let to = self.node(name).expect("every neighbour is a node");
             let Some(link) = link.at(level) else { continue };
-            let mine = Claim {
+            let mine = LinkReport {
                 cost: link.cost,
                 up: link.down_since.is_none(),
                 down_since: link.down_since,
                 usual_wait: link.outages.usual_wait(),
                 made: now,
             };
-            // The other end's word still counts for the wait, so that the sites around us get the same figure.
-            let both = claims.get(&(to, self.root)).map_or(mine, |&theirs| mine.merge(theirs));
-            links.push((self.root, to, Claim { up: mine.up, cost: mine.cost, ..both }));
+            // Include the other end's report in the wait, so that this site computes the same figure as its neighbours.
+            let both = reports.get(&(to, self.root)).map_or(mine, |&theirs| mine.merge(theirs));
+            links.push((self.root, to, LinkReport { up: mine.up, cost: mine.cost, ..both }));
         }
         links
     }
 
-    /// The sites that carry, and that the root can reach over links that are up.
-    pub(crate) fn reached(&self, links: &[(Node, Node, Claim)]) -> Vec<bool> {
+    /// For each node, whether it is the root, or a relay that the root can reach over links that are up.
+    pub(crate) fn reached(&self, links: &[(Node, Node, LinkReport)]) -> Vec<bool> {
         let mut next_to = vec![Vec::new(); self.sites.len()];
-        for &(a, b, _) in links.iter().filter(|(_, _, claim)| claim.up) {
+        for &(a, b, _) in links.iter().filter(|(_, _, report)| report.up) {
             next_to[a].push(b);
             next_to[b].push(a);
         }
         let mut reached = vec![false; self.sites.len()];
         let mut frontier = vec![self.root];
         while let Some(node) = frontier.pop() {
-            if self.carries(node) && !std::mem::replace(&mut reached[node], true) {
+            if self.relays(node) && !std::mem::replace(&mut reached[node], true) {
                 frontier.append(&mut next_to[node]);
             }
         }

@@ -1,15 +1,15 @@
-//! The names of sites, and the spelling rule that all names in a mesh share.
+//! Site names, and the spelling rule that the names of sites, queues, contracts and lists share.
 
 use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-/// Why a text is not a name.
+/// Why a text is not a valid name.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum NameError {
-    /// There is no text at all.
+    /// The text is empty.
     #[error("it is empty; give a name such as \"shop-12\"")]
     Empty,
     /// The text is longer than this kind of name may be.
@@ -17,18 +17,18 @@ pub enum NameError {
     TooLong {
         /// The length of the text, in bytes.
         length: usize,
-        /// The most that is allowed.
+        /// The longest allowed length, in bytes.
         limit: usize,
     },
-    /// The text holds a character that is not safe in a URL or a file name.
-    #[error("it holds {0:?}; use letters a-z, digits, '-', '_' and '.', and start with a letter or digit")]
+    /// The text contains this character, which is not allowed in a name, or not at its start.
+    #[error("it contains {0:?}; use letters a-z, digits, '-', '_' and '.', and start with a letter or digit")]
     Character(char),
-    /// Addresses give the word a meaning of its own.
+    /// The name is `all` or `any`, which have special meanings in addresses.
     #[error("\"{0}\" is reserved for addresses; choose another name")]
     Reserved(String),
 }
 
-/// The text of a name. Nearly all are short enough to need no allocation, and every message bears some.
+/// The text of a name. Every message carries several, and this type stores short ones without allocating.
 pub type Name = smol_str::SmolStr;
 
 /// Checks the spelling of a name of at most `limit` bytes, and returns it in lower case.
@@ -46,15 +46,17 @@ pub fn canonical_name(text: &str, limit: usize) -> Result<Name, NameError> {
     }
 }
 
-/// The name of a site: up to 63 letters, digits, `-`, `_` and `.`. Letter case is ignored.
+/// The name of a site: up to 63 letters, digits, `-`, `_` and `.`, starting with a letter or digit. Letter case is
+/// ignored, and `all` and `any` are reserved.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct SiteName(Name);
 
 impl SiteName {
-    /// The longest name, in bytes: that of a DNS label, so that host names can serve.
+    /// The longest name, in bytes. It equals the limit for a DNS label, so that a host name can be a site's name.
     pub const MAX_LEN: usize = 63;
 
-    /// What stands for the site of a message to `QUEUE@any`, until one is chosen. No site can have this name.
+    /// The placeholder destination of a message to `QUEUE@any`, until a site is chosen. No real site can have this
+    /// name.
     #[doc(hidden)]
     pub const ANY: Self = Self(Name::new_inline("any"));
 
@@ -78,9 +80,9 @@ impl FromStr for SiteName {
 
 impl<'de> Deserialize<'de> for SiteName {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let by_a_person = deserializer.is_human_readable();
+        let is_human_readable = deserializer.is_human_readable();
         match Self(Name::deserialize(deserializer)?) {
-            any if any == Self::ANY && !by_a_person => Ok(any),
+            any if any == Self::ANY && !is_human_readable => Ok(any),
             name => name.0.parse().map_err(serde::de::Error::custom),
         }
     }

@@ -1,4 +1,7 @@
-//! What a site tells the mesh: its links, and what it has posted.
+//! The records that a site floods to the mesh, and the digests with which neighbours compare them.
+//!
+//! A site's links and advertisements are divided into pages, and a record is one version of one page. These types are
+//! signed, stored and sent, and are encoded by field position.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,41 +9,44 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::grade::{GradeState, TOP};
+use crate::metric::{RecordedMetric, TOP};
 use crate::{Epoch, Identity, SiteName, Time, Timetable, at_most};
 
-/// The most links on one page. A link that flaps costs the mesh one page, however many its site has.
+/// The most links on one page. When a link flaps, only its page is flooded, however many links the site has.
 pub(crate) const PAGE_LINKS: usize = 32;
 
-/// The most pages of each kind that a site may have, which allows it 4,096 leaves and as many other neighbours.
+/// The most pages of each kind that a site may have. This allows 4,096 leaves, and as many other neighbours.
 const PAGES: u16 = 128;
 
-/// The most postings on one page, and the most pages of them.
-pub(crate) const PAGE_POSTINGS: usize = 32;
-const BOARD_PAGES: u16 = 1024;
+/// The most advertisements on one page.
+pub(crate) const PAGE_ADVERTISEMENTS: usize = 32;
+/// The most pages of advertisements that a site may have.
+const ADVERTISEMENT_PAGES: u16 = 1024;
 
-/// The most notices that a site may post. The rest of its board is for the names of its leaves.
-pub const NOTICES: usize = PAGE_POSTINGS * BOARD_PAGES as usize - PAGE_LINKS * PAGES as usize;
+/// The most advertisements that the agent may make. The remaining space is for the names of the site's leaves.
+pub const ADVERTISEMENTS: usize =
+    PAGE_ADVERTISEMENTS * ADVERTISEMENT_PAGES as usize - PAGE_LINKS * PAGES as usize;
 
 /// The most records on a map. Further ones are ignored.
 pub(crate) const RECORDS: usize = 40_000;
 
-/// The most bytes that the records of one site may [weigh](Record::weight). Further ones are ignored.
+/// The quota for the records of one site, in bytes of [weight](Record::weight). Records beyond it are ignored.
 pub(crate) const SITE_BYTES: usize = 32 << 20;
 
-/// The most bytes of notices that a site may post. They leave as much again for its links.
-pub const NOTICE_BYTES: usize = SITE_BYTES / 2;
+/// The most bytes of advertisements that a site may make. This leaves half of its quota for links.
+pub const ADVERTISEMENT_BYTES: usize = SITE_BYTES / 2;
 
 /// The most sites that a leaf may ask about at once. It asks about the others later.
 pub(crate) const WANTED: usize = 256;
 
-/// The cost that a site which is being drained gives its links.
-const LAST_RESORT: u32 = 1 << 24;
+/// The cost that a draining site reports for its links, so that other paths are preferred.
+const DRAINING_COST: u32 = 1 << 24;
 
-/// Names one of a site's records.
+/// Identifies one page of a site's records.
 ///
-/// Links to leaves have pages of their own, which leaves are spared. Each page of links has a twin for their
-/// timetables, which are long and seldom change. After them all come the pages of its board.
+/// Links to leaves have their own pages, which other leaves do not receive unasked. Each page of links has a companion
+/// page for their timetables, which are long and seldom change. The two low bits of the number mark these kinds. Pages
+/// of advertisements have the highest numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Page(u16);
 
@@ -51,13 +57,13 @@ impl Page {
     pub(crate) const FIRST: Self = Self(0);
     pub(crate) const LAST: Self = Self(u16::MAX);
 
-    /// The pages for links to leaves, or for links to other sites.
+    /// The pages for links to leaves, or else those for links to relays.
     pub(crate) fn all(to_leaves: bool) -> impl Iterator<Item = Self> {
         (0..PAGES).map(move |index| Self(index << 2 | if to_leaves { Self::LEAVES } else { 0 }))
     }
 
-    pub(crate) fn board() -> impl Iterator<Item = Self> {
-        (PAGES..PAGES + BOARD_PAGES).map(|index| Self(index << 2))
+    pub(crate) fn advertising() -> impl Iterator<Item = Self> {
+        (PAGES..PAGES + ADVERTISEMENT_PAGES).map(|index| Self(index << 2))
     }
 
     #[cfg(test)]
@@ -65,13 +71,13 @@ impl Page {
         (0..=u16::MAX).map(Self)
     }
 
-    pub(crate) fn is_board(self) -> bool {
+    pub(crate) fn is_advertising(self) -> bool {
         self.0 >= PAGES << 2
     }
 
-    /// Whether a site may have such a page. So no site has more than 1,536 records.
+    /// Whether this is a valid page number. There are 1,536, which limits the number of records from one site.
     pub(crate) fn exists(self) -> bool {
-        !self.is_board() || (self.0.is_multiple_of(4) && self.0 >> 2 < PAGES + BOARD_PAGES)
+        !self.is_advertising() || (self.0.is_multiple_of(4) && self.0 >> 2 < PAGES + ADVERTISEMENT_PAGES)
     }
 
     pub(crate) fn lists_leaves(self) -> bool {
@@ -92,90 +98,104 @@ impl Page {
     }
 }
 
-/// Orders the records of one page. The epoch tells apart two that a restored site gave one number.
+/// Orders the records of one page. The epoch separates two records to which a restored site gave the same sequence
+/// number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Version {
-    /// So a machine that replaces another goes past its numbers, however high a thief has driven them.
+    /// The generation of the signing key. It is compared first, so that a replacement machine's records win, however
+    /// high a stolen key has driven the sequence.
     pub(crate) generation: u64,
     pub(crate) sequence: u64,
     pub(crate) epoch: Epoch,
 }
 
-/// Something on a site's board.
+/// One entry on a page of advertisements.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) enum Posting {
-    /// This leaf has linked to it. Other leaves are spared that link's state, but learn the name.
+pub(crate) enum Advertisement {
+    /// This leaf has linked to the site. Other leaves learn its name from this, without receiving the state of its
+    /// link.
     Leaf(SiteName),
-    /// What it offers or wants. Routing does not read these.
-    Notice(Bytes),
+    /// An advertisement from the agent, such as a subscription or a service. Routing does not decode it.
+    Opaque(Bytes),
 }
 
-impl Posting {
+impl Advertisement {
     pub(crate) fn leaf(&self) -> Option<&SiteName> {
         if let Self::Leaf(leaf) = self { Some(leaf) } else { None }
     }
 
-    pub(crate) fn notice(&self) -> Option<&Bytes> {
-        if let Self::Notice(notice) = self { Some(notice) } else { None }
+    pub(crate) fn opaque(&self) -> Option<&Bytes> {
+        if let Self::Opaque(bytes) = self { Some(bytes) } else { None }
     }
 }
 
-/// One page of a site's links, or of its board.
+/// One version of one page of a site's links, timetables or advertisements.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
-    /// The site, which alone may sign this.
+    /// The site that the record describes. Only that site may sign it.
     pub site: SiteName,
-    /// Whether it carries nothing for others. This must agree with its certificate.
+    /// Whether the site is a leaf. This must agree with its certificate.
     pub leaf: bool,
-    /// Which of its records this is.
+    /// The page that this record is a version of.
     pub page: Page,
     pub(crate) version: Version,
-    /// When its epoch began, in milliseconds by the site's own date. It only decides between a site and its clone.
+    /// When the site's epoch began, in milliseconds since 1970 by its own clock. This is used only to choose between
+    /// clones.
     pub(crate) started: u64,
     #[serde(deserialize_with = "at_most::<_, _, PAGE_LINKS>")]
     pub(crate) links: Vec<LinkState>,
-    /// Those of the links that this site dials, by neighbour.
+    /// The timetables of the links that the site dials, by neighbour.
     #[serde(deserialize_with = "at_most::<_, _, PAGE_LINKS>")]
     pub(crate) timetables: Vec<(SiteName, Arc<Timetable>)>,
-    #[serde(deserialize_with = "at_most::<_, _, PAGE_POSTINGS>")]
-    pub(crate) postings: Vec<Posting>,
+    #[serde(deserialize_with = "at_most::<_, _, PAGE_ADVERTISEMENTS>")]
+    pub(crate) advertisements: Vec<Advertisement>,
 }
 
 impl Record {
     pub(crate) fn blank(me: &Identity, page: Page, sequence: u64) -> Self {
-        let (version, (links, timetables, postings)) =
-            (Version { generation: me.generation, sequence, epoch: me.epoch }, Default::default());
-        Self { site: me.site.clone(), leaf: me.leaf, page, version, started: 0, links, timetables, postings }
+        let version = Version { generation: me.generation, sequence, epoch: me.epoch };
+        let (links, timetables, advertisements) = Default::default();
+        Self {
+            site: me.site.clone(),
+            leaf: me.leaf,
+            page,
+            version,
+            started: 0,
+            links,
+            timetables,
+            advertisements,
+        }
     }
 
-    pub(crate) fn notices(&self) -> impl Iterator<Item = &Bytes> {
-        self.postings.iter().filter_map(Posting::notice)
+    pub(crate) fn opaque_advertisements(&self) -> impl Iterator<Item = &Bytes> {
+        self.advertisements.iter().filter_map(Advertisement::opaque)
     }
 
-    /// What it counts for, if it takes so many bytes when it is sealed. Only contacts grow much as they are decoded.
-    pub(crate) fn weight(&self, sealed: usize) -> usize {
+    /// The bytes that the record counts against its site's quota, given the size of its signed form. Dated contacts are
+    /// added, because only they grow much when decoded.
+    pub(crate) fn weight(&self, signed_size: usize) -> usize {
         let decoded = self.timetables.iter().map(|(_, timetable)| match &**timetable {
             Timetable::Dated(contacts) => size_of_val(&contacts[..]),
             Timetable::Weekly(_) => 0,
         });
-        sealed + decoded.sum::<usize>()
+        signed_size + decoded.sum::<usize>()
     }
 
-    /// That of the key which signs it. This must agree with its certificate.
+    /// The generation of the key that signs the record. This must agree with the key's certificate.
     pub fn generation(&self) -> u64 {
         self.version.generation
     }
 
-    /// Makes it the record of a site that is being drained: one to go round, and with nothing to offer.
-    pub(crate) fn make_unattractive(&mut self) {
-        self.postings.retain(|posting| posting.notice().is_none());
+    /// Changes the record for a draining site: raises its link costs, and removes the agent's advertisements.
+    pub(crate) fn mark_draining(&mut self) {
+        self.advertisements.retain(|advertisement| advertisement.opaque().is_none());
         for link in &mut self.links {
-            let lower = link.lower.iter_mut().filter_map(|(_, grade)| grade.as_mut());
-            lower.chain([&mut link.top]).for_each(|grade| grade.cost = grade.cost.max(LAST_RESORT));
+            let lower = link.lower.iter_mut().filter_map(|(_, metric)| metric.as_mut());
+            lower.chain([&mut link.top]).for_each(|metric| metric.cost = metric.cost.max(DRAINING_COST));
         }
     }
 
-    /// Which record it is a version of.
+    /// The site and page, which all versions of this record share.
     pub fn key(&self) -> RecordKey {
         (self.site.clone(), self.page)
     }
@@ -188,38 +208,42 @@ impl Record {
     }
 }
 
-/// Tells records apart, whatever their versions.
+/// A site and one of its pages: the key under which the newest record is kept.
 pub type RecordKey = (SiteName, Page);
 
 /// One end's view of its links to a neighbour.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct LinkState {
     pub(crate) neighbour: SiteName,
-    /// For the most urgent, which any of them carries.
-    pub(crate) top: GradeState,
-    /// The levels that differ from the one above, from the top down. With `None`, no link allows the level.
+    /// The metric at the highest priority level, which every link allows.
+    pub(crate) top: RecordedMetric,
+    /// The levels whose metric differs from the level above, highest first. `None` means that no link allows the level.
     #[serde(deserialize_with = "at_most::<_, _, TOP>")]
-    pub(crate) lower: Vec<(u8, Option<GradeState>)>,
+    pub(crate) lower: Vec<(u8, Option<RecordedMetric>)>,
 }
 
 impl LinkState {
-    pub(crate) fn new(neighbour: SiteName, top: GradeState, lower: [Option<GradeState>; TOP]) -> Self {
+    pub(crate) fn new(
+        neighbour: SiteName,
+        top: RecordedMetric,
+        lower: [Option<RecordedMetric>; TOP],
+    ) -> Self {
         let mut state = Self { neighbour, top, lower: Vec::new() };
-        for (level, grade) in lower.into_iter().enumerate().rev() {
-            if grade != state.at(level) {
-                state.lower.push((level as u8, grade));
+        for (level, metric) in lower.into_iter().enumerate().rev() {
+            if metric != state.at(level) {
+                state.lower.push((level as u8, metric));
             }
         }
         state
     }
 
-    pub(crate) fn at(&self, level: usize) -> Option<GradeState> {
+    pub(crate) fn at(&self, level: usize) -> Option<RecordedMetric> {
         let differing = self.lower.iter().rfind(|(from, _)| level <= usize::from(*from));
-        differing.map_or(Some(self.top), |&(_, grade)| grade)
+        differing.map_or(Some(self.top), |&(_, metric)| metric)
     }
 }
 
-/// What a link's past outages say about its next.
+/// A link's history of outages, summarised to predict the next one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Outages {
     /// Σ(d²/2) / Σd over past outages d: the mean wait of a parcel that finds the link down.
@@ -242,37 +266,39 @@ impl Outages {
     }
 }
 
-/// A record as a site holds it.
+/// A record with its signed form and its age, as a site stores it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Advert {
-    /// The record.
+pub struct SignedRecord {
+    /// The decoded record.
     pub record: Record,
-    /// The record as its site encoded and signed it. These bytes are what is stored and passed on.
-    pub sealed: Bytes,
-    /// When it was made, on the holder's clock.
+    /// The record as its site encoded and signed it. These are the bytes that are stored and forwarded.
+    pub bytes: Bytes,
+    /// When the record was made, on this site's clock.
     pub born: Time,
 }
 
-impl Advert {
-    /// Whether it is older than a copy that is believed to be born at `born`, by more than news takes to travel.
+impl SignedRecord {
+    /// Whether this record reports an outage, and is older than a copy born at `born` by more than flooding can
+    /// explain.
     ///
-    /// A site's clock stands still while it is off, so it then takes every outage on its map for shorter than
-    /// its neighbours do. They would hand parcels back and forth, so the greater age is news too.
+    /// A site's clock stops while the site is off, so after a restart every outage on its map looks shorter than it
+    /// does to its neighbours. They would then pass parcels back and forth, so a greater age is flooded like a new
+    /// version.
     pub(crate) fn is_older_than(&self, born: Time) -> bool {
-        let is_down = |grade: GradeState| grade.down_for.is_some();
+        let is_down = |metric: RecordedMetric| metric.down_for.is_some();
         born.since(self.born) > Duration::from_secs(10)
             && (self.record.links.iter())
                 .any(|link| (0..=TOP).any(|level| link.at(level).is_some_and(is_down)))
     }
 }
 
-/// What a site has on its map, so that a neighbour can send it the rest.
+/// A summary of the records that a site has, so that a neighbour can send it the missing ones.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Digest {
-    /// With the age of each, in seconds.
+    /// The key, version and age in seconds of each record.
     #[serde(deserialize_with = "at_most::<_, _, RECORDS>")]
     pub(crate) held: Vec<(RecordKey, Version, u32)>,
-    /// From a leaf: the other leaves that it has something for.
+    /// The sites whose records the sender asks for. A leaf names the other leaves that it has parcels for.
     #[serde(deserialize_with = "at_most::<_, _, WANTED>")]
     pub(crate) wanted: Vec<SiteName>,
 }

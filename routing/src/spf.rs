@@ -1,4 +1,5 @@
-//! Path choice: the earliest arrival first, then the least cost.
+//! The shortest-path search. It prefers the earliest arrival, then the fewest links that are down, then the lowest
+//! cost, and then the fewest hops.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -13,62 +14,62 @@ use crate::{SiteName, at_most};
 /// The most sites that [`Constraints`] may name in each list.
 pub const CONSTRAINT_SITES: usize = 16;
 
-/// What the rest of a parcel's path must obey.
+/// The constraints on the rest of a parcel's path.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Constraints {
-    /// The sites still to pass, in order.
+    /// The sites that the parcel must still pass, in order.
     #[serde(deserialize_with = "at_most::<_, _, CONSTRAINT_SITES>")]
     pub via: Vec<SiteName>,
-    /// The sites never to pass.
+    /// The sites that the parcel must not pass.
     #[serde(deserialize_with = "at_most::<_, _, CONSTRAINT_SITES>")]
     pub avoid: Vec<SiteName>,
-    /// The links that may still be crossed.
+    /// How many more links the parcel may cross.
     pub max_hops: Option<u8>,
-    /// Whether to go by the map and outages alone, with no guessing. Sites whose clocks differ read timetables differently, and may hand a
-    /// parcel back and forth for ever; about outages they agree.
+    /// Whether to route by the map and outages alone, without timetables or fallbacks. Sites whose clocks differ read
+    /// timetables differently, and could pass a parcel back and forth for ever. They do agree about outages.
     pub untimed: bool,
 }
 
 impl Constraints {
-    /// Strikes `site` from the head of the sites to pass.
+    /// Removes `site` from the front of the sites to pass.
     pub fn pass(&mut self, site: &SiteName) {
         let passed = self.via.iter().take_while(|stop| *stop == site).count();
         self.via.drain(..passed);
     }
 
-    /// What is left to obey after crossing a link to `site`.
+    /// Updates the constraints for a parcel that crosses a link to `site`.
     pub fn cross_to(&mut self, site: &SiteName) {
         self.max_hops = self.max_hops.map(|hops| hops.saturating_sub(1));
         self.pass(site);
     }
 }
 
-/// The way from one site to another.
+/// A path from this site to another.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Path {
-    /// The sites on it, from the next hop to the last. Never empty.
+    /// The sites on the path, from the next hop to the last site. Never empty.
     pub sites: Vec<SiteName>,
-    /// Whether every link on it is up.
+    /// Whether every link on the path is up.
     pub up: bool,
-    /// How long a parcel should wait for its links, by their timetables or their outages.
+    /// How long a parcel should expect to wait for the links, judging by their timetables or outages.
     pub wait: Duration,
-    /// The sum of its links' costs.
+    /// The sum of the links' costs.
     pub cost: u64,
-    /// Changes when the path does, and when one of its sites restarts.
+    /// A hash that changes when the path changes, or when one of its sites restarts.
     pub fingerprint: u64,
 }
 
-/// The end of a path, in the order in which paths are preferred.
+/// The end of a candidate path. The fields are in order of preference, so the derived ordering ranks paths.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Step {
-    /// When a parcel that left now should be here.
+    /// How long a parcel that left at once should take to get here.
     wait: Duration,
-    /// The links on the way that are not up.
+    /// The number of links on the path that are not live.
     down: u32,
     cost: u64,
     hops: u32,
     node: Node,
-    /// How many of the sites to pass are behind it.
+    /// How many of the `via` sites the path has passed.
     passed: usize,
     previous: Option<usize>,
 }
@@ -81,8 +82,10 @@ pub(crate) struct Tree {
 }
 
 impl Tree {
-    /// Dijkstra's search over (site, sites passed). Under a limit on hops a state is visited again whenever
-    /// a dearer path reaches it in fewer, for only that one may have hops enough left.
+    /// Runs Dijkstra's search, in which a state is a site and the number of `via` sites passed.
+    ///
+    /// With a limit on hops, a state is visited again whenever a costlier path reaches it in fewer hops, because only
+    /// that path may have enough hops left.
     pub(crate) fn grow(graph: &Graph, constraints: &Constraints) -> Self {
         let via: Vec<_> = constraints.via.iter().map(|site| graph.node(site)).collect();
         let avoid: Vec<_> = constraints.avoid.iter().filter_map(|site| graph.node(site)).collect();
@@ -102,9 +105,9 @@ impl Tree {
 
         while let Some(Reverse(mut step)) = frontier.pop() {
             step.passed += via[step.passed..].iter().take_while(|&&stop| stop == Some(step.node)).count();
-            let is_bettered =
+            let is_dominated =
                 |fewest: Option<u32>, hops| fewest.is_some_and(|fewest| max_hops.is_none() || fewest <= hops);
-            if is_bettered(fewest_hops[step.passed][step.node], step.hops) {
+            if is_dominated(fewest_hops[step.passed][step.node], step.hops) {
                 continue;
             }
             fewest_hops[step.passed][step.node] = Some(step.hops);
@@ -113,18 +116,19 @@ impl Tree {
             if step.passed == via.len() {
                 tree.best[step.node].get_or_insert(index);
             }
-            if !graph.carries(step.node) || max_hops == Some(step.hops) {
+            if !graph.relays(step.node) || max_hops == Some(step.hops) {
                 continue;
             }
             for edge in &graph.sites[step.node].edges {
-                if avoid.contains(&edge.to) || is_bettered(fewest_hops[step.passed][edge.to], step.hops + 1) {
+                if avoid.contains(&edge.to) || is_dominated(fewest_hops[step.passed][edge.to], step.hops + 1)
+                {
                     continue;
                 }
                 let date = (!constraints.untimed).then_some(graph.date);
-                let Some(wait) = edge.passage.arrival(date, step.wait) else { continue };
+                let Some(wait) = edge.transit.arrival(date, step.wait) else { continue };
                 frontier.push(Reverse(Step {
                     wait,
-                    down: step.down + u32::from(!edge.passage.is_live()),
+                    down: step.down + u32::from(!edge.transit.is_live()),
                     cost: step.cost + u64::from(edge.cost),
                     hops: step.hops + 1,
                     node: edge.to,

@@ -1,4 +1,4 @@
-//! A site's own measure of time.
+//! The monotonic time in which a site measures ages and deadlines. The caller supplies it; nothing here reads a clock.
 
 use std::ops::{Add, Sub};
 use std::time::Duration;
@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 /// A moment on a clock that never goes back, in microseconds.
 ///
-/// Only the distance between two moments on one site's clock has a meaning. It is signed because news
-/// can be older than the site that hears it.
+/// Only the difference between two moments on the same site's clock has a meaning. The value is signed, because a
+/// record can be older than the site that receives it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Time(i64);
 
@@ -16,7 +16,7 @@ impl Time {
     /// Where the clock starts.
     pub const ZERO: Self = Self(0);
 
-    /// How long it has been since `earlier`; zero if that is still to come.
+    /// The time since `earlier`, or zero if `earlier` is in the future.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_micros(self.0.saturating_sub(earlier.0).max(0).unsigned_abs())
     }

@@ -1,4 +1,6 @@
-//! When a link is due to be up. Times here are dates: the time since 1970, in UTC.
+//! Timetables, which say when a link should be up. The dialler follows them, and the path search plans with them.
+//!
+//! Times in this module are dates: the time since 1970, in UTC.
 
 use std::time::Duration;
 
@@ -12,40 +14,40 @@ pub const WINDOWS: usize = 64;
 /// The most contacts in a dated timetable.
 pub const CONTACTS: usize = 2048;
 
-/// What opening a connection takes beside its two round trips.
+/// The time allowed for opening a connection, in addition to its two round trips.
 const SET_UP: Duration = Duration::from_secs(1);
 
-/// One stretch of time for which a link is open.
+/// One period during which a link is open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Contact {
-    /// When it opens.
+    /// When the link opens.
     pub from: Duration,
-    /// When it closes. What has not landed by then is lost.
+    /// When the link closes. Data that has not arrived by then is lost.
     pub to: Duration,
-    /// How long a bit takes from the end that dials, and back to it.
+    /// The one-way delays: from the end that dials, and back to it.
     pub delays: [Duration; 2],
 }
 
 impl Contact {
-    /// When there should be a connection.
+    /// When the connection should be established.
     pub(crate) fn usable_from(&self) -> Duration {
         let round_trip = self.delays[0].saturating_add(self.delays[1]);
         self.from.saturating_add(round_trip.saturating_mul(2)).saturating_add(SET_UP)
     }
 }
 
-/// The times at which a link is open. The end that dials keeps to it, and tells the mesh.
+/// The times at which a link is open. The end that dials follows the timetable, and floods it to the mesh.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Timetable {
-    /// The same every week.
+    /// Windows that repeat every week.
     Weekly(#[serde(deserialize_with = "at_most::<_, _, WINDOWS>")] Vec<Window>),
-    /// At these times alone, which are in order and do not overlap.
+    /// Contacts at fixed dates, which are sorted and do not overlap.
     Dated(#[serde(deserialize_with = "at_most::<_, _, CONTACTS>")] Vec<Contact>),
 }
 
 impl Timetable {
-    /// The contact that is open at `date`, or else the next one. Windows that touch are one contact, as far
-    /// as a week ahead.
+    /// The contact that is open at `date`, or else the next one. Windows that touch or overlap are merged into one
+    /// contact, up to about a week ahead.
     pub fn next(&self, date: Duration) -> Option<Contact> {
         match self {
             Self::Dated(contacts) => {
@@ -79,7 +81,7 @@ impl Timetable {
         self.next(date).filter(|contact| contact.from <= date)
     }
 
-    /// The contacts that end after `date`, as many as it is worth looking at.
+    /// The contacts that end after `date`: all of them for a dated timetable, and the next eight for a weekly one.
     pub(crate) fn after(&self, date: Duration) -> impl Iterator<Item = Contact> {
         let limit = if let Self::Dated(contacts) = self { contacts.len() } else { 8 };
         let mut date = date;

@@ -1,4 +1,4 @@
-//! A time of the week at which a link may be used.
+//! Weekly windows in which a link may be used: their text form, and their conversion from local time to dates.
 
 use std::fmt;
 use std::ops::Range;
@@ -14,27 +14,27 @@ const DAYS: [&str; 7] = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday",
 const EVERY_DAY: u8 = 0x7f;
 const DAY_MINUTES: u16 = 24 * 60;
 
-/// Why a text is not a window.
+/// Why a text is not a valid window.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
     "{0}; a window reads like \"Mon-Fri 22:00-06:00 Europe/Oslo\", with every day and UTC as the defaults"
 )]
 pub struct WindowError(String);
 
-/// Some hours of some days, such as `Mon-Fri 22:00-06:00 Europe/Oslo`. Hours that pass midnight belong to
-/// the day on which they start.
+/// A range of hours on some days of the week, such as `Mon-Fri 22:00-06:00 Europe/Oslo`. A range that passes midnight
+/// belongs to the day on which it starts.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Window {
-    /// A bit for each day, from Monday.
+    /// One bit for each day, with Monday in the lowest bit.
     days: u8,
-    /// In minutes after midnight.
+    /// The opening time, in minutes after local midnight. `to` is the closing time in the same unit.
     from: u16,
     to: u16,
     zone: String,
 }
 
 impl Window {
-    /// Its openings from the day before `around` until eight days after, as times since 1970.
+    /// The window's openings from the day before `around` until eight days after it, as times since 1970.
     pub(crate) fn openings(&self, around: Duration) -> Vec<Range<Duration>> {
         // A site with newer zone rules may name a zone that this one lacks. UTC is then the best guess.
         let zone = TimeZone::get(&self.zone).unwrap_or(TimeZone::UTC);
@@ -68,7 +68,9 @@ fn days(text: &str) -> Result<u8, WindowError> {
     text.split(',').try_fold(0, |days, span| {
         let (first, last) = span.split_once('-').unwrap_or((span, span));
         let (first, last) = (day(first.trim())?, day(last.trim())?);
-        Ok((0..=(last + 7 - first) % 7).fold(days, |days, later| days | 1 << ((first + later) % 7)))
+        // A range may wrap round the end of the week, as Sat-Mon does.
+        let length = (last + 7 - first) % 7 + 1;
+        Ok((first..first + length).fold(days, |days, day| days | 1 << (day % 7)))
     })
 }
 

@@ -1,4 +1,6 @@
-//! Results as three CSV tables: a row for each run, for each message, and for each link.
+//! Writes the results of experiments as three CSV files, with one row for each run, message and link.
+//!
+//! `waypost sim run --csv` calls this module. The field names of the row types are the column names that users see.
 
 use std::fs::{self, File};
 use std::io;
@@ -14,17 +16,17 @@ use crate::experiment::{Experiment, Fate, Results, Summary};
 /// The figures of a whole run. The field names are those of the JSON and of `runs.csv`.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Totals {
-    /// Its seed.
+    /// The seed.
     pub seed: u64,
-    /// Its sites.
+    /// The number of sites.
     pub sites: usize,
-    /// Its links.
+    /// The number of links.
     pub links: usize,
-    /// When it ended, in seconds.
+    /// When the run ended, in seconds.
     pub ended_s: f64,
     /// The bytes that all links carried.
     pub link_bytes: u64,
-    /// The messages that no agent had accepted by the end.
+    /// How many messages no agent had accepted by the end.
     pub not_accepted: u64,
     /// How many promises were broken.
     pub violations: usize,
@@ -85,7 +87,7 @@ impl Tables {
     /// The names of the files.
     pub const FILES: [&str; 3] = ["runs.csv", "messages.csv", "links.csv"];
 
-    /// Makes the folder, and the files with their headings. `keys` head the columns that tell runs apart.
+    /// Creates the folder and the files, and writes their headers. `keys` name the extra columns that tell runs apart.
     pub fn create(dir: &Path, keys: &[&str]) -> io::Result<Self> {
         fs::create_dir_all(dir)?;
         let [runs, messages, links] = Self::FILES.map(|name| dir.join(name));
@@ -97,7 +99,7 @@ impl Tables {
         })
     }
 
-    /// Writes one run, with a value for each of the keys.
+    /// Writes one run. `values` has one value for each key that was given to [`create`](Self::create).
     pub fn add(&mut self, values: &[&str], experiment: &Experiment, results: &Results) -> io::Result<()> {
         self.written += 1;
         let run = self.written;
@@ -137,9 +139,10 @@ impl Tables {
     }
 }
 
-/// Starts a file whose columns are the run's number, `keys`, and the fields of `Row`.
+/// Creates a file whose columns are the run's number, `keys`, and the fields of `Row`.
 fn create<Row: Default + Serialize>(path: &Path, keys: &[&str]) -> io::Result<Writer<File>> {
-    // The crate names columns only above a first row, and only if all are fields.
+    // The csv crate writes a header only with a first row, and only if every column is a struct field. So serialise a
+    // sample row to learn the names.
     let mut sample = Writer::from_writer(Vec::new());
     sample.serialize(Row::default())?;
     sample.flush()?;
@@ -151,7 +154,8 @@ fn create<Row: Default + Serialize>(path: &Path, keys: &[&str]) -> io::Result<Wr
     Ok(writer)
 }
 
-/// Puts an apostrophe before what a spreadsheet would take for a formula. Many start a cell at a semicolon or a tab too.
+/// Puts an apostrophe before text that a spreadsheet would run as a formula. Many spreadsheets also start a new cell at
+/// a semicolon or a tab, so the text after those is checked too.
 fn as_text(cell: &str) -> String {
     let is_formula =
         |part: &str| part.trim_start().starts_with(['=', '+', '-', '@']) || part.starts_with(['\t', '\r']);
@@ -165,7 +169,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_cell_is_a_formula_wherever_a_spreadsheet_cuts_the_row() {
+    fn formula_cells_are_escaped() {
         let cells = ["Oslo-1; east", "=1+1", " @A1", "+1", "-1", "a;=1", "a\t-1"];
         assert_eq!(cells.map(as_text), ["Oslo-1; east", "'=1+1", "' @A1", "'+1", "'-1", "a;'=1", "a\t'-1"]);
     }

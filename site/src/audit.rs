@@ -1,6 +1,8 @@
-//! The audit log: a line of JSON for each entry, in the site's folder. The agent and the commands both add to it.
+//! The audit log: a file in the site's folder with one line of JSON for each entry. The agent and the commands both
+//! append to it.
 //!
-//! A thread writes the file, so that a disk which hangs does not stop the agent from saying so.
+//! A separate thread writes the file, so that a stalled disk cannot block the agent. Entries that are dropped are
+//! counted in the `missed` field of a later entry.
 
 use std::fs;
 use std::io::{self, Write};
@@ -10,29 +12,40 @@ use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 use tokio::time::Instant;
-use waypost_mcl::access::AuditKind;
+use waypost_mcl::access::{AuditKind, Limit};
+use waypost_mcl::trust::Role;
 
 use crate::files;
 use crate::spool::Spool;
 
-/// The bytes at which the log gives way to a new one, and how many old ones are kept.
-const ROTATION: (u64, u32) = (16 << 20, 7);
+/// The size at which the log is rotated, in bytes.
+const ROTATE_BYTES: u64 = 16 << 20;
 
-/// The most refusals in so long a time, so that whoever is refused cannot push the rest out of the log.
+/// How many rotated logs are kept.
+const KEPT_LOGS: u32 = 7;
+
+/// The rate limits on refusal entries, each a count and a period. They stop a refused client from pushing everything
+/// else out of the log.
 const REFUSALS: [(u32, Duration); 2] = [(60, Duration::from_secs(60)), (2000, Duration::from_secs(86_400))];
 
-/// The bytes of a text that are kept, and of a refusal's, which a stranger may have chosen.
-const TEXT: (usize, usize) = (4096, 256);
+/// The `who` and `what` of an entry are each cut to this many bytes.
+const TEXT_BYTES: usize = 4096;
 
-/// The most bytes of entries that wait for the disk. Beyond them the oldest are left out, and counted.
+/// The lower limit for a refusal, whose text a stranger may have chosen.
+const REFUSAL_TEXT_BYTES: usize = 256;
+
+/// The most bytes of entries that may wait for the disk. Beyond this the oldest are dropped and counted.
 const WAITING_BYTES: usize = 8 << 20;
 
-/// How long the agent waits for its entries to be written before it goes on, and how long a process that is ending.
-const PATIENCE: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(5));
+/// How long a running agent waits for its entries to be written before it continues.
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(50);
+
+/// How long a process that is ending waits for its entries to be written.
+const EXIT_FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 struct State {
-    /// For each of those times: when it began, and the refusals written since.
+    /// For each limit in [`REFUSALS`], when its current period began and the refusals counted since.
     windows: [Option<(Instant, u32)>; 2],
     missed: u64,
 }
@@ -54,7 +67,7 @@ struct Line {
     kind: AuditKind,
     who: String,
     what: String,
-    /// The entries before it that were over the rate, or could not be written.
+    /// The number of earlier entries that exceeded a rate limit or could not be written.
     #[serde(skip_serializing_if = "is_zero")]
     missed: u64,
 }
@@ -63,14 +76,14 @@ fn is_zero(count: &u64) -> bool {
     *count == 0
 }
 
-/// A handle on a site's audit log. Dropping the last waits for the entries to be written.
+/// A handle to a site's audit log. Dropping the last handle waits for the entries to be written.
 #[derive(Clone)]
 pub struct AuditLog(Arc<Shared>);
 
 struct Shared {
     path: PathBuf,
     state: Mutex<State>,
-    /// Started by the first entry, since most commands make none.
+    /// The writing thread. The first entry starts it, since most commands write none.
     spool: OnceLock<Spool<Line>>,
 }
 
@@ -83,7 +96,7 @@ impl AuditLog {
         }))
     }
 
-    /// Adds an entry, and does not wait for the disk. A log that cannot be written holds nothing up.
+    /// Adds an entry without waiting for the disk. A log that cannot be written never blocks the caller.
     pub fn write(&self, kind: AuditKind, who: &str, what: &str) {
         let mut state = self.0.state.lock().expect("nothing panics while it holds this lock");
         let is_refusal = kind == AuditKind::Refusal;
@@ -92,16 +105,16 @@ impl AuditLog {
             state.missed += 1;
             return;
         };
-        let kept = if is_refusal { TEXT.1 } else { TEXT.0 };
+        let kept = if is_refusal { REFUSAL_TEXT_BYTES } else { TEXT_BYTES };
         let [who, what] = [who, what].map(|text| text[..text.floor_char_boundary(kept)].to_owned());
         let line = Line { time: now(), kind, who, what, missed: std::mem::take(&mut state.missed) };
         let bytes = size_of::<Line>() + line.time.len() + line.who.len() + line.what.len();
         spool.push(line, bytes);
     }
 
-    /// Waits a moment for the entries so far to reach the file, unless the disk is already known to be slow.
+    /// Waits briefly for the entries so far to reach the file, unless the disk is already known to be slow.
     pub fn catch_up(&self) {
-        self.0.flush(PATIENCE.0);
+        self.0.flush(FLUSH_TIMEOUT);
     }
 
     fn spool(&self) -> Option<&Spool<Line>> {
@@ -115,25 +128,27 @@ impl AuditLog {
 }
 
 impl Shared {
-    fn flush(&self, patience: Duration) {
-        self.spool.get().filter(|spool| !spool.is_stuck_for(patience)).map(|spool| spool.flush(patience));
+    fn flush(&self, timeout: Duration) {
+        self.spool.get().filter(|spool| !spool.is_stuck_for(timeout)).map(|spool| spool.flush(timeout));
     }
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        self.flush(PATIENCE.1);
+        self.flush(EXIT_FLUSH_TIMEOUT);
     }
 }
 
-/// `failed` entries could not be written last time, and `dropped` ones did not fit in memory since. Returns how many
-/// are still to be told of.
+/// Appends `lines`. The first line's `missed` count gains the `failed` entries that could not be written last time, and
+/// the `dropped` ones that did not fit in memory. Returns the number of entries that are still to be reported.
 fn write_lines(path: &Path, mut lines: Vec<Line>, failed: u64, dropped: u64) -> u64 {
     lines[0].missed += failed + dropped;
     let text = lines.iter().map(|line| serde_json::to_string(line).expect("a line is plain data") + "\n");
     let Err(error) = append(path, text.collect()) else { return 0 };
     if failed == 0 {
-        tracing::warn!("cannot write {path:?}: {error}; entries are counted until it can be written again");
+        tracing::warn!(
+            "cannot write {path:?}: {error}; entries are dropped and counted until it can be written again"
+        );
     }
     lines.iter().map(|line| 1 + line.missed).sum()
 }
@@ -147,12 +162,33 @@ fn now() -> String {
 fn append(path: &Path, lines: String) -> io::Result<()> {
     let mut file = files::private().create(true).append(true).open(path)?;
     file.write_all(lines.as_bytes())?;
-    if file.metadata()?.len() < ROTATION.0 {
+    if file.metadata()?.len() < ROTATE_BYTES {
         return Ok(());
     }
     let older = |number: u32| path.with_added_extension(number.to_string());
-    (1..ROTATION.1).rev().for_each(|number| drop(fs::rename(older(number), older(number + 1))));
+    (1..KEPT_LOGS).rev().for_each(|number| drop(fs::rename(older(number), older(number + 1))));
     fs::rename(path, older(1))
+}
+
+/// The flags of `waypost invite` that give `role`, each after a space, for an audit entry.
+pub(crate) fn role_flags(role: &Role) -> String {
+    match role {
+        Role::Site => String::new(),
+        Role::Leaf => " --leaf".into(),
+        Role::Inviter => " --can-invite".into(),
+        Role::Client(limit) => format!(" --client{}", limit_flags(limit.as_ref())),
+    }
+}
+
+/// The command-line flags that give a token or a client `limit`, each after a space, for an audit entry.
+pub(crate) fn limit_flags(limit: Option<&Limit>) -> String {
+    let Some(limit) = limit else { return String::new() };
+    if limit.is_read_only() {
+        return " --look".into();
+    }
+    let send = limit.send.iter().map(|pattern| format!(" --send {pattern}"));
+    let recv = limit.recv.iter().map(|pattern| format!(" --recv {pattern}"));
+    send.chain(recv).collect()
 }
 
 #[cfg(test)]
@@ -160,12 +196,21 @@ mod tests {
     use super::*;
 
     #[test]
+    fn roles_and_limits_are_written_as_their_flags() {
+        let limit = Limit { send: vec!["sales@hq".into()], recv: vec!["prices.*".into()] };
+        assert_eq!(role_flags(&Role::Site), "");
+        assert_eq!(role_flags(&Role::Client(None)), " --client");
+        assert_eq!(role_flags(&Role::Client(Some(limit))), " --client --send sales@hq --recv prices.*");
+        assert_eq!(limit_flags(Some(&Limit::default())), " --look");
+    }
+
+    #[test]
     fn a_flood_of_refusals_is_counted_and_the_log_is_bounded() {
         let dir = tempfile::tempdir().unwrap();
         let (log, path) = (AuditLog::of(dir.path()), dir.path().join(files::AUDIT));
         (0..100).for_each(|_| log.write(AuditKind::Refusal, "x", "a\nb"));
         log.write(AuditKind::Action, "local", "revoke x");
-        log.0.flush(PATIENCE.1);
+        log.0.flush(EXIT_FLUSH_TIMEOUT);
         let text = fs::read_to_string(&path).unwrap();
         assert!(
             text.lines().count() == 61 && text.ends_with("\"what\":\"revoke x\",\"missed\":40}\n"),
@@ -173,9 +218,9 @@ mod tests {
         );
 
         for _ in 0..10 {
-            files::private().create(true).open(&path).unwrap().set_len(ROTATION.0).unwrap();
+            files::private().create(true).open(&path).unwrap().set_len(ROTATE_BYTES).unwrap();
             log.write(AuditKind::Action, "local", "more");
-            log.0.flush(PATIENCE.1);
+            log.0.flush(EXIT_FLUSH_TIMEOUT);
         }
         assert_eq!(fs::read_dir(&dir).unwrap().count(), 7);
     }

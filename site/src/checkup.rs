@@ -1,6 +1,7 @@
-//! What counts as trouble in a site's folder. These rules need no agent, and a running one applies them too.
+//! The health checks on a site's folder. `waypost doctor` runs them directly when no agent is running, and a running
+//! agent includes them in its checkup.
 //!
-//! A new finding is a function in [`RULES`], and a row in `docs/monitoring.md`.
+//! To add a check, add a function to `RULES`, and describe its finding in the manual.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -12,27 +13,28 @@ use bytesize::ByteSize;
 use waypost_mcl::health::{Disk, Finding};
 use waypost_mcl::socket::SOCKET_FILE;
 
-use crate::restored::{LOST, Revived};
+use crate::restored::{LOST, RestoredTokens};
 use crate::{Site, SiteError, files};
 
 const RULES: &[fn(&Path) -> Vec<Finding>] = &[disk_space, damage, removal, restore, permissions];
 
-/// The most tokens that a finding names.
+/// The most tokens that a finding lists by name.
 const NAMED_TOKENS: usize = 20;
 
-/// A disk is nearly full below one part in so many, unless that is still so many bytes.
+/// The disk is nearly full when its free space is below both a tenth of its size and 10 GiB.
 const LOW: (u64, u64) = (10, 10 << 30);
+/// The finding is critical when the free space is below both a fiftieth of the size and 1 GiB.
 const VERY_LOW: (u64, u64) = (50, 1 << 30);
 
-/// The most entries of the folder that are looked at. It may be shared with anything.
+/// The most entries of the folder that are examined, since the folder may hold any number of unrelated files.
 const ENTRIES: usize = 1000;
 
-/// What is wrong with the site in `dir`, as far as its files tell.
+/// Runs every check on the site in `dir`.
 pub fn examine(dir: &Path) -> Vec<Finding> {
-    start(dir, true).into_iter().chain(apply_rules(dir)).collect()
+    check_startup(dir, true).into_iter().chain(apply_rules(dir)).collect()
 }
 
-/// Those that are cheap enough to apply every second.
+/// Runs the checks that are cheap enough to repeat every second.
 pub fn apply_rules(dir: &Path) -> Vec<Finding> {
     RULES.iter().flat_map(|rule| rule(dir)).collect()
 }
@@ -48,18 +50,18 @@ pub fn disk(dir: &Path) -> Option<Disk> {
 
 fn disk_space(dir: &Path) -> Vec<Finding> {
     let Some(Disk { free_bytes, size_bytes }) = disk(dir) else { return Vec::new() };
-    let is_below = |(parts, plenty): (u64, u64)| free_bytes < plenty.min(size_bytes / parts);
+    let is_below = |(parts, enough): (u64, u64)| free_bytes < enough.min(size_bytes / parts);
     let problem =
         format!("the disk is nearly full: {} of {} are free", ByteSize(free_bytes), ByteSize(size_bytes));
     let remedy = format!(
-        "free space on the disk that holds {dir:?}; the agent takes nothing in while it cannot write"
+        "free some space on the disk that holds {dir:?}; the agent accepts no messages while it cannot write"
     );
     Vec::from_iter(
         is_below(LOW).then(|| Finding::warning("disk-full", problem, remedy).critical_if(is_below(VERY_LOW))),
     )
 }
 
-/// The finding for a disk that has not answered for so long.
+/// The finding for a disk that has not answered for `time`.
 pub fn stalled_disk(time: Duration) -> Finding {
     let time = humantime::format_duration(time);
     let problem =
@@ -69,7 +71,7 @@ pub fn stalled_disk(time: Duration) -> Finding {
     Finding::warning("disk-stalled", problem, remedy).critical_if(true)
 }
 
-/// The reports in the folder whose names start so.
+/// The reports in the folder whose names begin with `start`.
 fn reports(dir: &Path, start: &str) -> impl Iterator<Item = PathBuf> {
     entries(dir).into_iter().filter(move |path| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
@@ -100,7 +102,7 @@ fn removal(dir: &Path) -> Vec<Finding> {
 }
 
 fn restore(dir: &Path) -> Vec<Finding> {
-    let Some(tokens) = Revived::of(dir) else { return Vec::new() };
+    let Some(tokens) = RestoredTokens::of(dir) else { return Vec::new() };
     let lost = format!("the site was restored from a backup, so {LOST}");
     let problem = Vec::from_iter([lost].into_iter().chain(tokens.problem(NAMED_TOKENS))).join("; ");
     let read = format!("read {}, and then delete that file", quoted(&dir.join(files::RESTORED)));
@@ -108,10 +110,11 @@ fn restore(dir: &Path) -> Vec<Finding> {
     vec![Finding::warning("restored", problem, remedy)]
 }
 
-/// Whether an agent could start. One that runs has the config that it last read, so a bad edit shows only then.
+/// Checks whether an agent could start. A running agent keeps the config that it last read, so without this check a bad
+/// edit would go unnoticed until a restart.
 ///
-/// The cause may quote the config, which is not for other sites to see.
-pub fn start(dir: &Path, with_cause: bool) -> Option<Finding> {
+/// The cause may quote the config, which other sites must not see, so it is included only if `with_cause` is set.
+pub fn check_startup(dir: &Path, with_cause: bool) -> Option<Finding> {
     let error = Site::open(dir).err()?;
     let (kind, what, remedy) = match error {
         SiteError::Config { .. } | SiteError::OtherSite { .. } => {
@@ -130,15 +133,15 @@ pub fn start(dir: &Path, with_cause: bool) -> Option<Finding> {
     )
 }
 
-/// Changes whenever what [`start`] finds may have.
-pub fn stamp(dir: &Path) -> Stamp {
-    let stamp =
+/// Returns a value that changes whenever the result of [`check_startup`] may have changed.
+pub fn fingerprint(dir: &Path) -> Fingerprint {
+    let fingerprint =
         |name| fs::metadata(dir.join(name)).ok().map(|it| (it.ino(), it.len(), it.ctime(), it.ctime_nsec()));
-    [files::CONFIG, files::SITE_KEY].map(stamp)
+    [files::CONFIG, files::SITE_KEY].map(fingerprint)
 }
 
-/// The inode, size and time of change of the config and of the key file.
-pub type Stamp = [Option<(u64, u64, i64, i64)>; 2];
+/// The inode, size and change time of the config and of the key file.
+pub type Fingerprint = [Option<(u64, u64, i64, i64)>; 2];
 
 fn permissions(dir: &Path) -> Vec<Finding> {
     let mode = |path: &Path| fs::metadata(path).map_or(0, |it| it.permissions().mode() & 0o7777);
@@ -152,7 +155,7 @@ fn permissions(dir: &Path) -> Vec<Finding> {
         Finding::warning("loose-permissions", problem, format!("chmod {change} {}", quoted(path)))
     };
     let mut findings = Vec::new();
-    // In a sticky folder, such as /tmp, they cannot.
+    // Other users cannot replace files in a sticky folder, such as /tmp.
     if mode(dir) & 0o1002 == 0o002 {
         findings.push(loose(dir, "replace the site's files", "o-w"));
     }
@@ -177,7 +180,7 @@ fn entries(dir: &Path) -> BTreeSet<PathBuf> {
     fs::read_dir(dir).into_iter().flatten().flatten().take(ENTRIES).map(|it| it.path()).collect()
 }
 
-/// As a shell reads it, since the remedy is there to be pasted.
+/// Quotes a path for a shell, so that a remedy can be pasted as a command.
 fn quoted(path: &Path) -> String {
     format!("'{}'", path.to_string_lossy().replace('\'', r"'\''"))
 }

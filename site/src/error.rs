@@ -1,4 +1,4 @@
-//! What can go wrong with a site's folder.
+//! The errors from creating, reading and locking a site's folder.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use waypost_config::text::TomlError;
 use waypost_routing::SiteName;
 
-use crate::ArmourError;
+use crate::{ArmourError, SECRET_BYTES};
 
-/// Why a site cannot be made, read or run. Each text holds its cause in full.
+/// Why a site cannot be created, read or run. Each message includes its cause.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "each variant's text says what it and its fields mean")]
 pub enum SiteError {
@@ -43,7 +43,7 @@ pub enum SiteError {
     )]
     ClientAsSite(PathBuf),
     #[error("{path:?} holds no public key from `waypost key`: {error}; copy it again whole")]
-    Application { path: PathBuf, error: ArmourError },
+    JoinRequest { path: PathBuf, error: ArmourError },
     #[error(
         "the invitation is for a key that is not in {0:?}; join in the folder where `waypost key` was run, or run \
          that here and ask for an invitation with --replace"
@@ -53,9 +53,9 @@ pub enum SiteError {
     TokenExists(SiteName),
     #[error("there is no token called \"{0}\"; see `waypost token list`")]
     NoToken(SiteName),
-    #[error("a site may have {0} tokens; revoke some")]
+    #[error("a site may have at most {0} tokens; revoke some")]
     TooManyTokens(usize),
-    #[error("the secret in {0:?} is short enough to be guessed; write at least {least} characters", least = super::SECRET_BYTES)]
+    #[error("the secret in {0:?} is short enough to be guessed; write at least {SECRET_BYTES} characters")]
     WeakSecret(PathBuf),
     #[error("{0:?} cannot be used: {1}")]
     Value(PathBuf, String),
@@ -64,7 +64,7 @@ pub enum SiteError {
 }
 
 impl SiteError {
-    /// Makes the error for a failure to do `action` to a file.
+    /// Returns a function that wraps an I/O error as "cannot `action` `path`", for use with `map_err`.
     pub fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |error| Self::Io { action, path: path.to_owned(), error }
     }

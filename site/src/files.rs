@@ -1,4 +1,7 @@
-//! The files in a site's folder: private, and durable once written.
+//! The names of the files in a site's folder, and the functions that create and lock them.
+//!
+//! Files are readable only by their owner, and a function that writes one syncs both the file and its name. The driver,
+//! the doors and the commands all use these functions.
 
 use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, Permissions, TryLockError};
 use std::io::{self, Write};
@@ -12,53 +15,54 @@ use waypost_mcl::socket::SOCKET_FILE;
 use crate::SiteError;
 
 pub(crate) const CONFIG: &str = "waypost.toml";
-/// The site's private key and certificate.
+/// The file that holds the site's private key and certificate.
 pub const SITE_KEY: &str = "site.key";
-/// The key that invites other sites.
+/// The file that holds the mesh key, which invites other sites.
 pub const MESH_KEY: &str = "mesh.key";
-/// The site's messages, queues and map.
+/// The store, which holds the site's messages, queues and map.
 pub const STORE: &str = "store.redb";
 pub(crate) const NEW_KEY: &str = "new.key";
 pub(crate) const PAPERS: &str = "papers";
 pub(crate) const AUDIT: &str = "audit.log";
-/// Space that is held back for a full disk.
+/// The file that reserves space for when the disk is full.
 pub const RESERVE: &str = "store.reserve";
-/// A number and `.redb` follow for a store that is set aside, and `.txt` for its report.
+/// The prefix of the files about a damaged store. A number follows, and then `.redb` for the old store or `.txt` for
+/// its report.
 pub const DAMAGED: &str = "store.damaged.";
-/// The same for a store that was removed or replaced under a running agent.
+/// Like [`DAMAGED`], for a store that was removed or replaced while its agent was running.
 pub const REMOVED: &str = "store.removed.";
-/// What a restore has left for the operator to check.
+/// The report that a restore leaves for the operator.
 pub const RESTORED: &str = "store.restored.txt";
-/// Where an agent says whether its disk has stalled.
+/// The socket on which an agent says whether its disk has stalled.
 pub const DISK_SOCKET: &str = "disk.sock";
-/// The error that ended an agent whose log nobody was reading.
+/// The file that holds the error that ended an agent, if nothing was reading its log.
 pub const LAST_ERROR: &str = "agent.error";
 const LOCK: &str = "agent.lock";
 
-/// Whether a file is the store, or serves only the agent that runs here.
+/// Whether `name` is the store, one of the store's companion files, or a file that only a running agent needs.
 pub fn is_working_file(name: &str) -> bool {
     [LOCK, LAST_ERROR, SOCKET_FILE, DISK_SOCKET].contains(&name) || name.starts_with("store.")
 }
 
-/// The file that says which commit of a store was the last to be synced.
-pub fn witness(store: &Path) -> PathBuf {
+/// The path of a store's sync marker, which records the last commit to be synced.
+pub fn sync_marker(store: &Path) -> PathBuf {
     store.with_extension("synced")
 }
 
-/// Removes the witness of an earlier site's store, by which a new site would seem to have lost its own.
-pub fn remove_witness(dir: &Path) {
-    let _ = fs::remove_file(witness(&dir.join(STORE)));
+/// Removes the sync marker of an earlier site in `dir`, which would make a new site appear to have lost its store.
+pub fn remove_sync_marker(dir: &Path) {
+    let _ = fs::remove_file(sync_marker(&dir.join(STORE)));
 }
 
-/// Whether an open file is the one that has this metadata.
+/// Whether `open` and `named` are the same file, by device and inode.
 pub fn is_same(open: &File, named: &Metadata) -> bool {
     open.metadata().is_ok_and(|open| (open.dev(), open.ino()) == (named.dev(), named.ino()))
 }
 
-/// Gives a temporary file a name that no file has.
+/// Renames a temporary file to `path`, and fails if `path` exists.
 ///
-/// Refusing a name that is taken, in one step, needs a flag of `rename` or a hard link. FAT through FUSE and some
-/// network file systems have neither, so there the name is checked first.
+/// Doing that atomically needs either `RENAME_NOREPLACE` or a hard link. FAT through FUSE and some network file systems
+/// have neither, so there the check and the rename are separate steps.
 pub fn persist_new(draft: NamedTempFile, path: &Path) -> Result<File, PersistError> {
     match draft.persist_noclobber(path) {
         Err(failed) if path.symlink_metadata().is_ok() => {
@@ -69,19 +73,19 @@ pub fn persist_new(draft: NamedTempFile, path: &Path) -> Result<File, PersistErr
     }
 }
 
-/// The folder that a path lies in.
+/// The folder that contains `path`. For a bare file name this is `.`.
 pub fn parent(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// Options for a file that only its owner can read.
+/// Options for writing a file that only its owner can read.
 pub fn private() -> OpenOptions {
     let mut options = OpenOptions::new();
     options.write(true).mode(0o600);
     options
 }
 
-/// Makes the name of a new file or folder durable.
+/// Makes the name of a new file or folder durable, by syncing the folder that contains it.
 pub fn sync_name(path: &Path) -> io::Result<()> {
     File::open(parent(path))?.sync_all()
 }
@@ -94,7 +98,7 @@ pub(crate) fn write_new(path: &Path, text: &str) -> io::Result<()> {
     written.inspect_err(|_| drop(fs::remove_file(path)))
 }
 
-/// Writes a private file so that a crash leaves the old one or the new.
+/// Writes a private file atomically: a crash leaves either the old contents or the new.
 pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let draft = path.with_added_extension(format!("{}.new", std::process::id()));
     let write = || {
@@ -105,11 +109,11 @@ pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     write().inspect_err(|_| drop(fs::remove_file(&draft)))
 }
 
-/// Puts the files of a new site in `dir`: all of them, or on an error none.
+/// Writes the files of a new site in `dir`. On an error, none of them is left.
 pub(crate) fn create_site(dir: &Path, files: &[(&str, String)]) -> Result<(), SiteError> {
     check_unused(dir)?;
     create_folder(dir).map_err(SiteError::io("create the folder", dir))?;
-    remove_witness(dir);
+    remove_sync_marker(dir);
     for (done, (name, text)) in files.iter().enumerate() {
         let path = dir.join(name);
         if let Err(error) = write_new(&path, text) {
@@ -135,7 +139,7 @@ pub fn create_folders(dir: &Path, mode: u32) -> io::Result<()> {
     missing.into_iter().try_for_each(sync_folder_name)
 }
 
-/// The folder above may be one that this user can only pass through or add to.
+/// Syncs a folder's name, if permitted. This user may be able to enter or write to the parent without reading it.
 fn sync_folder_name(dir: &Path) -> io::Result<()> {
     match sync_name(dir) {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(()),
@@ -143,33 +147,33 @@ fn sync_folder_name(dir: &Path) -> io::Result<()> {
     }
 }
 
-/// Makes the folder of a site.
+/// Creates a site's folder, and makes it private if it is empty.
 pub fn create_folder(dir: &Path) -> io::Result<()> {
     create_folders(dir, 0o700)?;
-    // A folder that holds other things may be shared, as /tmp is, and keeps its mode. A volume that
-    // belongs to another user refuses the change. Either way, each file is private by itself.
+    // A folder that is not empty may be shared, as /tmp is, so it keeps its mode. The change also fails on a volume
+    // that another user owns. Either way, each file is private by itself.
     if fs::read_dir(dir)?.next().is_none() {
         let _ = fs::set_permissions(dir, Permissions::from_mode(0o700));
     }
-    // If it was there, whoever made it may not have synced it.
+    // Sync even a folder that already existed, because whoever created it may not have done so.
     sync_folder_name(dir)
 }
 
-/// Has other commands that change the folder wait until the handle is closed.
+/// Locks the folder against other commands that change it, until the returned file is closed.
 pub(crate) fn lock_folder(dir: &Path) -> Result<File, SiteError> {
     File::open(dir).and_then(|folder| folder.lock().map(|()| folder)).map_err(SiteError::io("lock", dir))
 }
 
-/// Keeps other agents out of `dir` until the file is closed, however the process ends.
+/// Locks `dir` against other agents, until the returned file is closed or the process ends.
 ///
-/// It waits a second for the lock, since a script may start an agent while the last one is still exiting.
+/// This waits up to a second for the lock, since a script may start an agent while the last one is still exiting.
 pub async fn lock(dir: &Path) -> Result<File, SiteError> {
     let path = dir.join(LOCK);
     let mut file = private().create(true).open(&path).map_err(SiteError::io("open", &path))?;
     for _ in 0..50 {
         match file.try_lock() {
             Ok(()) => {
-                // The number only improves a message, and a full disk must not keep the agent from starting.
+                // The process id only improves an error message, so a full disk must not stop the agent from starting.
                 let _ = file.set_len(0).and_then(|()| write!(file, "{}", std::process::id()));
                 return Ok(file);
             }

@@ -1,6 +1,7 @@
-//! Who a site is, and the signatures that rest on it.
+//! A site's identity, and the signing and encryption that the core does with it through [`Trust`].
 //!
-//! A site's signature is its certificate and its own key's signature.
+//! A site's signature consists of its certificate, followed by the signature made with its key. Any member of the mesh
+//! can therefore verify it without having met the site.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,43 +14,43 @@ use waypost_mcl::trust::{Certified, Claims, Digest, Keyring, Paper, PublicKey, R
 use waypost_mcl::trust::{MAX_SIGNATURE, Member, Purpose, Statement, Trust};
 use waypost_routing::SiteName;
 
-/// The most certificates that are remembered as checked. Beyond them, one is forgotten for each new one.
+/// The most certificates in the cache of verified ones. When the cache is full, each new one evicts another.
 const CHECKED_CERTIFICATES: usize = 4096;
 
-/// The certificate is signed too, so that nobody can swap it for another of the same key.
+/// The digest that a site signs. It covers the certificate, so that nobody can substitute another for the same key.
 fn data_digest(purpose: Purpose, certificate: &[u8], data: &[u8]) -> Digest {
     let purpose = match purpose {
         Purpose::Record => "waypost 1 record",
-        Purpose::Label => "waypost 1 label",
+        Purpose::ParcelHeader => "waypost 1 label",
         Purpose::Stick => "waypost 1 stick",
     };
     Digest::new(purpose, &[certificate, data])
 }
 
-/// The site that a certificate is for. A client is no member.
+/// The site that a certificate is for. Returns `None` for a client's certificate, since clients are not members.
 pub fn member(Certified { lineage, role }: Certified) -> Option<Member> {
     let name = lineage.holder.name.clone();
     (!matches!(role, Role::Client(_))).then_some(Member { name, lineage, leaf: role == Role::Leaf })
 }
 
-/// The key that makes sites members of a mesh.
+/// The mesh's root key, which signs the certificates that make sites members.
 #[derive(Serialize, Deserialize)]
 pub struct MeshKey(pub(crate) SecretKey);
 
 impl MeshKey {
-    /// Draws the key of a new mesh.
+    /// Generates the key of a new mesh.
     pub fn generate() -> Self {
         Self(random().into())
     }
 
-    /// A key follows from its name and generation, so a name that is invited twice has one identity.
+    /// Derives a site's key from its name and generation, so that inviting a name twice gives the same identity.
     pub(crate) fn key_for(&self, name: &SiteName, generation: u64) -> SecretKey {
         self.0
             .derive("waypost 1 site key", &[&generation.to_be_bytes(), name.as_str().as_bytes()].concat())
             .into()
     }
 
-    /// The first key of a name.
+    /// Derives the first key for `name`, and certifies it.
     pub fn enrol(&self, name: SiteName, role: Role) -> Keyring {
         let key = self.key_for(&name, 0);
         let certificate =
@@ -57,9 +58,9 @@ impl MeshKey {
         Keyring { mesh: self.0.public(), certificate, key }
     }
 
-    pub(crate) fn found(&self, name: SiteName, role: Role) -> Identity {
+    pub(crate) fn first_identity(&self, name: SiteName, role: Role) -> Identity {
         let shared = self.0.derive("waypost 1 shared key", &[]);
-        Identity::try_from((self.enrol(name, role), shared.into())).expect("it has just been certified")
+        Identity::try_from((self.enrol(name, role), shared.into())).expect("the key has just been certified")
     }
 }
 
@@ -69,12 +70,13 @@ impl MeshKey {
 pub struct Identity {
     member: Member,
     keys: Keyring,
-    /// What all the mesh's sites have, and no client. It seals for a site that has never been met.
+    /// A secret that all sites of the mesh have, and no client. It lets a site encrypt for one whose key it does not
+    /// know.
     pub(crate) shared: SecretKey,
 }
 
 impl Identity {
-    /// What the certificate says.
+    /// The site's name and role, from its certificate.
     pub fn member(&self) -> &Member {
         &self.member
     }
@@ -94,8 +96,10 @@ impl TryFrom<(Keyring, SecretKey)> for Identity {
     type Error = &'static str;
 
     fn try_from((keys, shared): (Keyring, SecretKey)) -> Result<Self, Self::Error> {
-        let member =
-            keys.certified().and_then(member).ok_or("the certificate is not a site's for this key")?;
+        let member = keys
+            .certified()
+            .and_then(member)
+            .ok_or("the certificate is not a site's certificate for this key")?;
         Ok(Self { member, keys, shared })
     }
 }
@@ -106,21 +110,23 @@ impl Serialize for Identity {
     }
 }
 
-/// [`Trust`] with real keys.
-pub struct Notary {
+/// Implements [`Trust`] with real keys: signs, verifies, encrypts and decrypts for the core.
+pub struct Signer {
     identity: Arc<Identity>,
-    /// Checking a certificate costs as much as checking the signature that it comes with.
+    /// The certificates that have been verified. Without this cache, each signature would cost twice as much to verify.
     checked: BTreeMap<Vec<u8>, Member>,
 }
 
-impl Notary {
-    /// Signs as `identity`, and trusts the members of its mesh.
+impl Signer {
+    /// Makes a signer that signs as `identity`, and trusts the members of its mesh.
     pub fn new(identity: Arc<Identity>) -> Self {
         Self { identity, checked: BTreeMap::new() }
     }
 
-    /// Each salt gives a key that is used once, so the nonce need not vary. For one reader, the salt is the public
-    /// half of a key that was drawn for this, and `agreed` what that and the reader's key agree on.
+    /// Derives the cipher for one message. Each salt gives a key that is used only once, so the nonce can be fixed.
+    ///
+    /// The salt is the public half of an ephemeral key. When encrypting for a single reader, `agreed` is the secret
+    /// that the ephemeral key and the reader's key agree on.
     fn cipher(&self, salt: &[u8; 32], agreed: Option<[u8; 32]>) -> (LessSafeKey, Nonce) {
         let key =
             self.identity.shared.derive("waypost 1 seal", &[*salt, agreed.unwrap_or_default()].concat());
@@ -129,7 +135,7 @@ impl Notary {
     }
 }
 
-impl Trust for Notary {
+impl Trust for Signer {
     fn member(&self) -> &Member {
         self.identity.member()
     }
@@ -163,16 +169,16 @@ impl Trust for Notary {
         })
     }
 
-    fn seal(&self, reader: Option<&Holder>, data: &[u8]) -> Bytes {
-        let (drawn, mut sealed) = (SecretKey::from(random()), data.to_vec());
-        // What is sealed for a key that is no key, nobody can read.
-        let agreed = reader.map(|reader| drawn.agree(&reader.key.into()).unwrap_or_else(random));
-        let (key, nonce) = self.cipher(&drawn.public().into(), agreed);
+    fn encrypt(&self, reader: Option<&Holder>, data: &[u8]) -> Bytes {
+        let (ephemeral, mut sealed) = (SecretKey::from(random()), data.to_vec());
+        // If the reader's key is invalid, use a random secret, so that nobody can decrypt the data.
+        let agreed = reader.map(|reader| ephemeral.agree(&reader.key.into()).unwrap_or_else(random));
+        let (key, nonce) = self.cipher(&ephemeral.public().into(), agreed);
         key.seal_in_place_append_tag(nonce, Aad::empty(), &mut sealed).expect("a page is not too long");
-        [&sealed, drawn.public().as_bytes(), &[u8::from(agreed.is_some())]].concat().into()
+        [&sealed, ephemeral.public().as_bytes(), &[u8::from(agreed.is_some())]].concat().into()
     }
 
-    fn unseal(&self, sealed: &[u8]) -> Option<Bytes> {
+    fn decrypt(&self, sealed: &[u8]) -> Option<Bytes> {
         let (sealed, [salt @ .., for_one]) = sealed.split_last_chunk::<33>()?;
         let agreed = if *for_one == 0 { None } else { Some(self.identity.keys.key.agree(&(*salt).into())?) };
         let ((key, nonce), mut data) = (self.cipher(salt, agreed), sealed.to_vec());
@@ -185,28 +191,30 @@ impl Trust for Notary {
 mod tests {
     use super::*;
 
-    fn notary(mesh: &MeshKey, name: &str, leaf: bool) -> Notary {
-        Notary::new(Arc::new(mesh.found(name.parse().unwrap(), if leaf { Role::Leaf } else { Role::Site })))
+    fn signer(mesh: &MeshKey, name: &str, leaf: bool) -> Signer {
+        Signer::new(Arc::new(
+            mesh.first_identity(name.parse().unwrap(), if leaf { Role::Leaf } else { Role::Site }),
+        ))
     }
 
     #[test]
-    fn a_signature_holds_for_one_mesh_purpose_and_text() {
+    fn signature_is_valid_for_one_mesh_purpose_and_text() {
         let mesh = MeshKey::generate();
-        let (shop, mut hq) = (notary(&mesh, "shop", true), notary(&mesh, "hq", false));
-        let signature = shop.sign(Purpose::Label, b"pay 10");
+        let (shop, mut hq) = (signer(&mesh, "shop", true), signer(&mesh, "hq", false));
+        let signature = shop.sign(Purpose::ParcelHeader, b"pay 10");
 
-        assert_eq!(hq.verify(Purpose::Label, b"pay 10", &signature).as_ref(), Some(shop.member()));
-        assert_eq!(hq.verify(Purpose::Label, b"pay 99", &signature), None);
+        assert_eq!(hq.verify(Purpose::ParcelHeader, b"pay 10", &signature).as_ref(), Some(shop.member()));
+        assert_eq!(hq.verify(Purpose::ParcelHeader, b"pay 99", &signature), None);
         assert_eq!(hq.verify(Purpose::Record, b"pay 10", &signature), None);
         assert_eq!(
-            notary(&MeshKey::generate(), "hq", false).verify(Purpose::Label, b"pay 10", &signature),
+            signer(&MeshKey::generate(), "hq", false).verify(Purpose::ParcelHeader, b"pay 10", &signature),
             None
         );
     }
 
     #[test]
     fn no_byte_of_a_signature_can_be_changed_or_cut() {
-        let mut site = notary(&MeshKey::generate(), "shop", false);
+        let mut site = signer(&MeshKey::generate(), "shop", false);
         let signature = site.sign(Purpose::Record, b"links");
         for at in 0..signature.len() {
             let mut changed = signature.to_vec();
@@ -217,23 +225,23 @@ mod tests {
     }
 
     #[test]
-    fn what_is_sealed_for_one_site_no_other_can_read() {
+    fn data_encrypted_for_one_site_is_unreadable_to_others() {
         let mesh = MeshKey::generate();
-        let [shop, hq, thief] = ["shop", "hq", "thief"].map(|name| notary(&mesh, name, false));
-        let stranger = notary(&MeshKey::generate(), "hq", false);
+        let [shop, hq, thief] = ["shop", "hq", "thief"].map(|name| signer(&mesh, name, false));
+        let stranger = signer(&MeshKey::generate(), "hq", false);
         let readers = |sealed: Bytes| {
-            [&hq, &thief, &stranger].map(|it| it.unseal(&sealed).is_some_and(|it| it == "pay"))
+            [&hq, &thief, &stranger].map(|it| it.decrypt(&sealed).is_some_and(|it| it == "pay"))
         };
-        assert_eq!(readers(shop.seal(Some(&hq.member().lineage.holder), b"pay")), [true, false, false]);
-        assert_eq!(readers(shop.seal(None, b"pay")), [true, true, false]);
+        assert_eq!(readers(shop.encrypt(Some(&hq.member().lineage.holder), b"pay")), [true, false, false]);
+        assert_eq!(readers(shop.encrypt(None, b"pay")), [true, true, false]);
     }
 
     #[test]
-    fn a_client_signs_nothing() {
+    fn signature_by_a_client_is_rejected() {
         let mesh = MeshKey::generate();
         let (till, mut hq) =
-            (mesh.enrol("till".parse().unwrap(), Role::Client(None)), notary(&mesh, "hq", false));
-        for purpose in [Purpose::Label, Purpose::Record] {
+            (mesh.enrol("till".parse().unwrap(), Role::Client(None)), signer(&mesh, "hq", false));
+        for purpose in [Purpose::ParcelHeader, Purpose::Record] {
             let signature = till.key.sign(&data_digest(purpose, &till.certificate, b"pay"));
             assert_eq!(hq.verify(purpose, b"pay", &[&till.certificate[..], &signature].concat()), None);
         }
@@ -241,12 +249,12 @@ mod tests {
     }
 
     #[test]
-    fn a_certificate_is_of_no_use_without_its_key() {
+    fn borrowed_certificate_is_rejected() {
         let mesh = MeshKey::generate();
-        let (shop, mut hq) = (notary(&mesh, "shop", false), notary(&mesh, "hq", false));
+        let (shop, mut hq) = (signer(&mesh, "shop", false), signer(&mesh, "hq", false));
         let borrowed = &hq.identity.keys.certificate[..];
-        let forged = shop.identity.keys.key.sign(&data_digest(Purpose::Label, borrowed, b"pay"));
+        let forged = shop.identity.keys.key.sign(&data_digest(Purpose::ParcelHeader, borrowed, b"pay"));
         let forged = [borrowed, &forged].concat();
-        assert_eq!(hq.verify(Purpose::Label, b"pay", &forged), None);
+        assert_eq!(hq.verify(Purpose::ParcelHeader, b"pay", &forged), None);
     }
 }

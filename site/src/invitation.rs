@@ -1,4 +1,7 @@
-//! The files that let a new site, or a remote client, into a mesh. Making them needs no network.
+//! The files that admit a new site or a remote client to a mesh: invitations, credentials, and the public key with
+//! which a machine asks for an invitation.
+//!
+//! `authority` signs their contents. They travel by any means, so none of this needs a network.
 
 use std::io;
 use std::path::Path;
@@ -12,17 +15,17 @@ use waypost_routing::SiteName;
 
 use crate::{Identity, PeerAddress, SiteError, files, read_key};
 
-/// All that a new site needs.
+/// Everything that a new site needs to join a mesh.
 #[derive(Serialize, Deserialize)]
 pub struct Invitation {
     pub(crate) mesh: PublicKey,
     pub(crate) certificate: Bytes,
-    /// With `None`, the site has made its own.
+    /// The site's private key, or `None` if the site generated its own with `waypost key`.
     pub(crate) key: Option<[u8; 32]>,
     pub(crate) shared: [u8; 32],
     pub(crate) inviter: SiteName,
     pub(crate) peers: Vec<PeerAddress>,
-    /// The inviter's certificate, and the revocation of any machine that this one replaces.
+    /// The inviter's certificate, and the revocation of any key that this invitation replaces.
     pub(crate) papers: Vec<Bytes>,
 }
 
@@ -40,7 +43,7 @@ impl Invitation {
         })
     }
 
-    /// Who the site in `dir` is to be.
+    /// Builds the identity of the new site. If the invitation has no private key, that is read from `dir`.
     pub(crate) fn identity(&self, dir: &Path) -> Result<Identity, SiteError> {
         let key = match self.key {
             Some(key) => Some(key.into()),
@@ -73,7 +76,7 @@ pub(crate) fn credentials_text(name: &SiteName, credentials: &Credentials) -> St
     armour::write(&note, credentials)
 }
 
-/// A key that a machine has made for a site which it has yet to become.
+/// A private key that `waypost key` has generated for a site that has not joined yet.
 #[derive(Serialize, Deserialize)]
 struct OwnKey(SecretKey);
 
@@ -81,16 +84,16 @@ impl Armoured for OwnKey {
     const LABEL: &'static str = "NEW KEY";
 }
 
-/// Its public half.
+/// The public half of a key from `waypost key`, which is given to the inviter to certify.
 #[derive(Serialize, Deserialize)]
-pub struct Application(pub PublicKey);
+pub struct JoinRequest(pub PublicKey);
 
-impl Armoured for Application {
+impl Armoured for JoinRequest {
     const LABEL: &'static str = "PUBLIC KEY";
 }
 
-impl Application {
-    /// Makes a key in `dir`, unless that has been done, and writes its public half to `out`.
+impl JoinRequest {
+    /// Generates a key in `dir`, unless one is already there, and writes its public half to `out`.
     pub fn make(dir: &Path, out: &Path) -> Result<Self, SiteError> {
         let path = dir.join(files::NEW_KEY);
         if !path.exists() {
@@ -103,20 +106,21 @@ impl Application {
         }
         let own = read_key::<OwnKey>(&path)?.ok_or_else(|| SiteError::NoSite(dir.into()))?;
         let application = Self(own.0.public());
-        let note = "The public key of a new waypost site. It is no secret. Use it with `waypost invite NAME --key FILE`.";
+        let note = "The public key of a new waypost site. It is no secret. Use it with \
+                    `waypost invite NAME --key FILE`.";
         save(out, &armour::write(note, &application)).map(|()| application)
     }
 
-    /// Reads one from a file that may hold other text too.
+    /// Reads the public key from a file that may hold other text too.
     pub fn load(path: &Path) -> Result<Self, SiteError> {
         let text = text::read(path, FILE_BYTES).map_err(SiteError::io("read", path))?;
-        armour::read(&text).map_err(|error| SiteError::Application { path: path.into(), error })
+        armour::read(&text).map_err(|error| SiteError::JoinRequest { path: path.into(), error })
     }
 }
 
-/// Whether the file is there and holds this text. If it holds another, that is an error.
+/// Whether the file at `path` exists and holds `text`. A file that holds anything else is an error.
 pub(crate) fn is_saved(path: &Path, text: &str) -> Result<bool, SiteError> {
-    // Reading a pipe or a terminal would wait for ever.
+    // Only a regular file is read, because reading a pipe or a terminal could block for ever.
     match path.symlink_metadata() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
         _ if path.is_file() && text::read(path, FILE_BYTES).is_ok_and(|old| old == text) => Ok(true),
@@ -124,7 +128,7 @@ pub(crate) fn is_saved(path: &Path, text: &str) -> Result<bool, SiteError> {
     }
 }
 
-/// Writes a file that only its owner can read. One that exists is never changed.
+/// Writes a file that only its owner can read. An existing file is never changed.
 pub(crate) fn save(path: &Path, text: &str) -> Result<(), SiteError> {
     if is_saved(path, text)? {
         Ok(())

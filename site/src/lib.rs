@@ -1,14 +1,15 @@
-//! A site's folder: its config, its keys, and the invitations that make more sites.
+//! A site's folder: its config, keys, tokens and audit log, and the invitations that add sites to a mesh.
 //!
-//! The agent's driver and the doors both build on it. This crate serves the `waypost` command, and has no stable API.
+//! [`Site`] creates and opens a folder. The agent's driver, the doors and the commands all build on it. This crate
+//! serves the `waypost` command, and has no stable API.
 
 mod audit;
+mod authority;
 pub mod checkup;
 mod error;
 pub mod files;
 mod identity;
 mod invitation;
-mod office;
 pub mod proxy;
 pub mod restored;
 pub mod spool;
@@ -28,15 +29,15 @@ use waypost_mcl::trust::{Role, random};
 use waypost_routing::SiteName;
 
 pub use audit::AuditLog;
+use authority::Papers;
+pub use authority::{Authority, AuthorityError, InviteOptions};
 pub use error::SiteError;
 pub use files::{LAST_ERROR, create_folders, persist_new};
-pub use identity::{Identity, MeshKey, Notary, member};
-pub use invitation::{Application, Invitation};
-use office::Papers;
-pub use office::{Office, OfficeError, Terms};
+pub use identity::{Identity, MeshKey, Signer, member};
+pub use invitation::{Invitation, JoinRequest};
 pub use tokens::{TOKENS, Token, Tokens};
 pub use troubles::{Trouble, Troubles};
-pub use waypost_config::Reach;
+pub use waypost_config::SiteAddresses;
 
 use waypost_config::settings::Settings;
 use waypost_config::{CONFIG_BYTES, Config, first_text, text};
@@ -47,7 +48,7 @@ const KEY_BYTES: u64 = 64 << 10;
 /// The shortest token or secret, in bytes.
 const SECRET_BYTES: usize = 16;
 
-/// The file with the token that may do everything through the HTTP API.
+/// The file that holds the HTTP API's unrestricted token.
 pub const HTTP_TOKEN: &str = "http.token";
 
 impl Armoured for Identity {
@@ -58,7 +59,7 @@ impl Armoured for MeshKey {
     const LABEL: &'static str = "MESH KEY";
 }
 
-/// A site, as its folder describes it.
+/// A site, as read from its folder.
 #[derive(Clone)]
 pub struct Site {
     dir: PathBuf,
@@ -68,22 +69,22 @@ pub struct Site {
 }
 
 impl Site {
-    /// Makes the first site of a new mesh, which holds the mesh key.
-    pub fn init(dir: &Path, name: SiteName, reach: &Reach) -> Result<Self, SiteError> {
+    /// Creates the first site of a new mesh. Its folder gets the mesh key.
+    pub fn init(dir: &Path, name: SiteName, reach: &SiteAddresses) -> Result<Self, SiteError> {
         let mesh = MeshKey::generate();
         let config = first_text(&name, reach, None, &[]);
-        let identity = mesh.found(name, Role::Site);
+        let identity = mesh.first_identity(name, Role::Site);
         let note = "The key of a waypost mesh. Keep it secret: whoever has it can be any site.";
         let mesh = armour::write(note, &mesh);
         files::create_site(dir, &[key_file(&identity), (files::MESH_KEY, mesh), (files::CONFIG, config)])?;
         Self::open_new(dir)
     }
 
-    /// Makes the site that an invitation is for. It dials `peers`, or if there are none, the invitation's.
+    /// Creates the site that an invitation is for. The site dials `peers`, or the invitation's peers if that is empty.
     pub fn join(
         dir: &Path,
         invitation: &Invitation,
-        reach: &Reach,
+        reach: &SiteAddresses,
         peers: &[PeerAddress],
     ) -> Result<Self, SiteError> {
         let (Invitation { inviter, peers: offered, .. }, identity) = (invitation, &invitation.identity(dir)?);
@@ -91,12 +92,13 @@ impl Site {
         let config = first_text(&identity.member().name, reach, Some(inviter), peers);
         let papers = (files::PAPERS, Papers(invitation.papers.clone()).text());
         files::create_site(dir, &[key_file(identity), papers, (files::CONFIG, config)])?;
-        // It is in site.key now, or was not used.
+        // The key from `waypost key` is either in site.key by now, or was not needed.
         let _ = std::fs::remove_file(dir.join(files::NEW_KEY));
         Self::open_new(dir)
     }
 
-    /// A script may want the API's token before the agent has first run.
+    /// Opens a site that has just been created. The API's token is created at once, because a script may want it before
+    /// the agent first runs.
     fn open_new(dir: &Path) -> Result<Self, SiteError> {
         let site = Self::open(dir)?;
         if site.config.http.is_some() {
@@ -105,7 +107,7 @@ impl Site {
         Ok(site)
     }
 
-    /// Reads the site in `dir`. Its agent may be running or not.
+    /// Reads the site in `dir`. This works whether or not its agent is running.
     pub fn open(dir: &Path) -> Result<Self, SiteError> {
         let identity: Identity =
             read_key(&dir.join(files::SITE_KEY))?.ok_or_else(|| SiteError::NoSite(dir.into()))?;
@@ -144,7 +146,7 @@ impl Site {
         &self.config
     }
 
-    /// The text of a file in the folder, which is made with a new random secret if it is missing.
+    /// Reads a secret from the file `name` in the folder. If the file is missing, it is created with a random secret.
     pub fn secret(&self, name: &str) -> Result<String, SiteError> {
         let path = self.dir.join(name);
         if !path.exists() {
@@ -154,24 +156,29 @@ impl Site {
         read_secret(&path)
     }
 
-    /// The file of the site's store.
+    /// The path of the site's store.
     pub fn store_path(&self) -> PathBuf {
         self.dir.join(files::STORE)
     }
 
-    /// Keeps other agents out of the folder until the file is closed.
+    /// Locks the folder against other agents until the returned file is closed.
     pub async fn lock(&self) -> Result<File, SiteError> {
         files::lock(&self.dir).await
     }
 
-    /// The settings for the core. The store counts as free in the default room, which would otherwise
+    /// Builds the settings for the core.
+    ///
+    /// The default `max_bytes` is half of the free space. The store's own size counts as free, or the limit would
     /// shrink at each restart of a site with a backlog.
     pub fn settings(&self) -> Result<Settings, SiteError> {
         let disk = rustix::fs::statvfs(&self.dir).map_err(std::io::Error::from);
         let disk = disk.map_err(SiteError::io("measure the free space in", &self.dir))?;
         let store = self.store_path().metadata().map_or(0, |store| store.blocks() * 512);
-        let room = disk.f_bavail.saturating_mul(disk.f_frsize).saturating_add(store) / 2;
-        Ok(Settings { papers: Papers::load(&self.dir)?.0, ..self.config.settings(self.name(), room) })
+        let default_max_bytes = disk.f_bavail.saturating_mul(disk.f_frsize).saturating_add(store) / 2;
+        Ok(Settings {
+            papers: Papers::load(&self.dir)?.0,
+            ..self.config.settings(self.name(), default_max_bytes)
+        })
     }
 }
 
@@ -187,7 +194,7 @@ pub fn read_value<T: std::str::FromStr<Err: ToString>>(path: &Path) -> Result<T,
     text.parse().map_err(|why: T::Err| SiteError::Value(path.into(), why.to_string()))
 }
 
-/// Reads a token or a key that is a line of text.
+/// Reads a token or a key that is stored as a line of text, and rejects one that is too short.
 pub fn read_secret(path: &Path) -> Result<String, SiteError> {
     let secret = text::read(path, KEY_BYTES).map_err(SiteError::io("read", path))?.trim().to_owned();
     if secret.len() < SECRET_BYTES { Err(SiteError::WeakSecret(path.into())) } else { Ok(secret) }

@@ -1,4 +1,5 @@
-//! Reaching a host through an HTTP CONNECT or SOCKS5 proxy, as links and doors both do.
+//! Finds the proxy to use, and opens a tunnel through it with HTTP CONNECT or SOCKS5. Links and doors both use this
+//! module.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -14,7 +15,7 @@ use waypost_config::Proxy;
 
 use crate::{SiteError, read_value};
 
-/// The proxy that a table names by its keys `proxy` and `proxy_file`. `dir` is the site's folder.
+/// The proxy that a table names with its `proxy` or `proxy_file` key. `dir` is the site's folder.
 pub fn configured(
     dir: &Path,
     proxy: Option<&Proxy>,
@@ -23,7 +24,8 @@ pub fn configured(
     file.map_or(Ok(proxy.cloned()), |file| read_value(&dir.join(file)).map(Some))
 }
 
-/// The proxy for a URL by `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY`, if it is of a kind that we speak.
+/// The proxy for `url` according to `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY`, if its protocol is
+/// supported.
 pub fn from_environment(url: &Uri) -> Option<Proxy> {
     let found = Matcher::from_env().intercept(url)?;
     let basic = || {
@@ -35,11 +37,11 @@ pub fn from_environment(url: &Uri) -> Option<Proxy> {
     Some(Proxy { login, ..found.uri().to_string().parse().ok()? })
 }
 
-/// Has the proxy at the other end of `socket` connect it to the host of `url`. The proxy looks the name up.
+/// Asks the proxy at the other end of `socket` for a tunnel to the host of `url`. The proxy resolves the name.
 pub async fn tunnel(proxy: &Proxy, socket: TcpStream, url: Uri) -> io::Result<TcpStream> {
     let mut socket = Some(TokioIo::new(socket));
     let connector = service_fn(move |_| std::future::ready(socket.take().ok_or(io::ErrorKind::NotConnected)));
-    // The connector is connected already, and so has no use for the proxy's address.
+    // The connector only hands over the open socket, so it does not need the proxy's address.
     let (connector, address) = (connector.map_err(io::Error::from), Uri::default());
     let tunnelled = match (proxy.is_socks, proxy.login.clone()) {
         (true, login) => {

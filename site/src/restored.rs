@@ -1,8 +1,9 @@
-//! The report that a restore leaves in the site's folder: what is lost, and which tokens are valid again.
+//! The report that a restore leaves in the site's folder: what has been lost, and which tokens are valid again.
 //!
-//! A token is revoked by removing it from a file of the folder, so no other site knows of that, and a backup from before
-//! brings it back. Refusing every token after a restore would cut off all the programs that rightly use one. So the
-//! operator is told, by `waypost restore` and then by `waypost doctor` until the report is deleted.
+//! Revoking a token only removes it from a file in the folder. No other site learns of that, so restoring an earlier
+//! backup brings the token back. Refusing every token after a restore would cut off all the programs that use one
+//! legitimately. Instead the operator is warned, by `waypost restore` and then by `waypost doctor` until the report is
+//! deleted.
 
 use std::path::Path;
 
@@ -11,30 +12,30 @@ use waypost_routing::SiteName;
 
 use crate::{HTTP_TOKEN, Token, Tokens, files};
 
-/// Room for a line for each of the most tokens that a site may have.
+/// The largest report, in bytes. This is enough to list the most tokens that a site may have.
 const REPORT_BYTES: u64 = 1 << 20;
 
-/// What a restore cannot bring back.
+/// The clause that tells the operator what a restore cannot bring back.
 pub const LOST: &str =
     "what this site accepted after the backup is gone, unless it had already left for another site";
 
-/// The tokens that a restored folder has brought back.
+/// The tokens that a restore has made valid again.
 #[derive(Debug, Default)]
-pub struct Revived {
-    /// Those from `waypost token create`.
+pub struct RestoredTokens {
+    /// The names of the tokens from `waypost token create`.
     pub named: Vec<SiteName>,
     /// Whether the folder has an `http.token` too.
     pub has_http_token: bool,
 }
 
-impl Revived {
-    /// The names of all of them.
+impl RestoredTokens {
+    /// The names of all the tokens, including `http.token`.
     pub fn names(&self) -> Vec<String> {
         let http_token = self.has_http_token.then(|| HTTP_TOKEN.to_owned());
         self.named.iter().map(SiteName::to_string).chain(http_token).collect()
     }
 
-    /// A clause that lists at most so many of them, if there are any.
+    /// Describes the problem, listing at most `most` tokens. Returns `None` if there are no tokens.
     pub fn problem(&self, most: usize) -> Option<String> {
         let mut names = self.names();
         if names.len() > most {
@@ -49,7 +50,7 @@ impl Revived {
         })
     }
 
-    /// What to do about them.
+    /// The steps that the operator should take about the tokens.
     pub fn remedies(&self) -> Vec<&'static str> {
         let remedies = [
             (!self.named.is_empty(), "run `waypost token revoke NAME` for each token that had been revoked"),
@@ -58,7 +59,7 @@ impl Revived {
         remedies.into_iter().filter(|(applies, _)| *applies).map(|(_, remedy)| remedy).collect()
     }
 
-    /// Those of the last restore that have not been revoked since. With `None`, the folder holds no report.
+    /// The tokens from the last restore that have not been revoked since. Returns `None` if the folder has no report.
     pub fn of(dir: &Path) -> Option<Self> {
         let report = text::read(&dir.join(files::RESTORED), REPORT_BYTES).ok()?;
         let lines = std::collections::BTreeSet::from_iter(report.lines());
@@ -68,12 +69,12 @@ impl Revived {
     }
 }
 
-/// The start of its hash tells a token from a later one with the same name.
+/// A token's line in the report. The start of its hash distinguishes it from a later token with the same name.
 fn line(name: &SiteName, token: &Token) -> String {
     format!("  {name} ({})", hex::encode(&token.hash[..4]))
 }
 
-/// The report for the site whose files have been unpacked in `dir`.
+/// The text of the report for the site whose files have been unpacked in `dir`.
 pub fn report(dir: &Path) -> String {
     let tokens = Tokens::load(dir).unwrap_or_default().0;
     let listed = String::from_iter(tokens.iter().map(|(name, token)| line(name, token) + "\n"));

@@ -1,7 +1,8 @@
-//! A bounded queue with a thread that writes it out, for output that must never hold the agent up.
+//! A bounded queue with a thread that writes it out, for output that must never block the agent.
 //!
-//! The log, the audit log and the notices to a service manager each have one. When the reader or the disk does not keep
-//! up, the oldest items are dropped and counted, so the latest, such as the error that ends the agent, are kept.
+//! The log, the audit log and the notifications to a service manager each have one. When the reader or the disk falls
+//! behind, the oldest items are dropped and counted. The newest are kept, since they may include the error that ends
+//! the agent.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
@@ -12,7 +13,7 @@ use tokio::time::Instant;
 
 const POISONED: &str = "nothing panics while it holds this lock";
 
-/// Items that wait to be written. Dropping it ends its thread once they are.
+/// A queue of items to be written. After it is dropped, its thread writes what is left and ends.
 pub struct Spool<T>(Arc<Shared<T>>);
 
 struct Shared<T> {
@@ -22,18 +23,18 @@ struct Shared<T> {
 }
 
 struct State<T> {
-    /// Each with its size.
+    /// The queued items, each with its size in bytes.
     waiting: VecDeque<(T, usize)>,
     bytes: usize,
     dropped: u64,
-    /// When the write that is under way began.
+    /// When the current write began, if one is in progress.
     writing_since: Option<Instant>,
     is_closed: bool,
 }
 
 impl<T: Send + 'static> Spool<T> {
-    /// Starts a thread that gives `write` all that waits, and the number of items that were dropped before those.
-    /// At most `most_bytes` wait, and as many are being written.
+    /// Starts a thread that calls `write` with all the queued items, and with the number that were dropped before them.
+    /// At most `most_bytes` are queued, in addition to the batch that is being written.
     pub fn new(
         name: &str,
         most_bytes: usize,
@@ -51,7 +52,7 @@ impl<T: Send + 'static> Spool<T> {
         Ok(spool)
     }
 
-    /// Adds an item of so many bytes. It never waits.
+    /// Queues an item whose size is `bytes`. This never blocks.
     pub fn push(&self, item: T, bytes: usize) {
         let mut state = self.0.state();
         while state.bytes + bytes > self.0.most_bytes
@@ -64,13 +65,13 @@ impl<T: Send + 'static> Spool<T> {
         self.0.changed.notify_all();
     }
 
-    /// Waits until all items are written, but for no longer than `patience`. Returns whether they are.
-    pub fn flush(&self, patience: Duration) -> bool {
+    /// Waits up to `timeout` for all items to be written. Returns whether they were.
+    pub fn flush(&self, timeout: Duration) -> bool {
         let is_busy = |state: &mut State<T>| !state.waiting.is_empty() || state.writing_since.is_some();
-        !self.0.changed.wait_timeout_while(self.0.state(), patience, is_busy).expect(POISONED).1.timed_out()
+        !self.0.changed.wait_timeout_while(self.0.state(), timeout, is_busy).expect(POISONED).1.timed_out()
     }
 
-    /// Whether one write has lasted for so long.
+    /// Whether the current write has lasted for at least `time`.
     pub fn is_stuck_for(&self, time: Duration) -> bool {
         self.0.state().writing_since.is_some_and(|since| since.elapsed() >= time)
     }
@@ -81,7 +82,8 @@ impl<T> Shared<T> {
         self.state.lock().expect(POISONED)
     }
 
-    /// Ends the last write, and waits for the items of the next.
+    /// Marks the previous write as finished, and waits for the next batch. Returns `None` once the spool is closed and
+    /// empty.
     fn take(&self) -> Option<(Vec<T>, u64)> {
         let mut state = self.state();
         state.writing_since = None;
@@ -111,7 +113,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_writer_that_hangs_costs_the_oldest_items_and_is_told_how_many() {
+    fn oldest_items_are_dropped_and_counted_while_the_writer_hangs() {
         let ((started, has_started), (written, results)) = (sync_channel(2), sync_channel(0));
         let write = move |items, dropped| {
             started.send(()).unwrap();

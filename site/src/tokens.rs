@@ -1,31 +1,33 @@
-//! The named tokens of the HTTP API. Only their hashes are kept.
+//! The named tokens of the HTTP API. `waypost token` changes them, and the HTTP door checks requests against them.
+//!
+//! Only each token's hash is stored.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use waypost_mcl::access::AuditKind;
-use waypost_mcl::access::Limit;
+use waypost_mcl::access::{AuditKind, Limit};
 use waypost_mcl::trust::armour::{self, Armoured};
 use waypost_mcl::trust::random;
 use waypost_routing::SiteName;
 
+use crate::audit::limit_flags;
 use crate::{Site, SiteError, files, read_armoured};
 
-/// The file.
+/// The name of the file that holds the tokens.
 pub const TOKENS: &str = "tokens";
 
-/// The most tokens at a site. Each that is in use has a connection to the agent.
-const MOST: usize = 1000;
+/// The most tokens at a site. Each token in use has a connection to the agent.
+const MAX_TOKENS: usize = 1000;
 
-/// The largest file, in bytes: room for so many with the longest limits.
+/// The largest tokens file, in bytes. This is enough for the most tokens, each with the longest limit.
 const FILE_BYTES: u64 = 8 << 20;
 
-/// One token.
+/// A stored token.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Token {
-    /// The BLAKE3 hash of its text.
+    /// The BLAKE3 hash of the token's text.
     pub hash: [u8; 32],
-    /// With `None`, it may use every route.
+    /// What the token is limited to. With `None`, it may use every route.
     pub limit: Option<Limit>,
 }
 
@@ -38,27 +40,28 @@ impl Armoured for Tokens {
 }
 
 impl Tokens {
-    /// Reads those of the site in `dir`.
+    /// Reads the tokens of the site in `dir`.
     pub fn load(dir: &std::path::Path) -> Result<Self, SiteError> {
         Ok(read_armoured(&dir.join(TOKENS), FILE_BYTES)?.unwrap_or_default())
     }
 }
 
 impl Site {
-    /// Returns its text, which cannot be had again.
+    /// Creates a token and returns its text, which is not stored and cannot be recovered.
     pub fn create_token(&self, name: &SiteName, limit: Option<Limit>) -> Result<String, SiteError> {
-        let (text, action) = (hex::encode(random::<32>()), format!("token create {name} with {limit:?}"));
+        let text = hex::encode(random::<32>());
+        let action = format!("token create {name}{}", limit_flags(limit.as_ref()));
         self.change_tokens(&action, |tokens| {
             match tokens.insert(name.clone(), Token { hash: blake3::hash(text.as_bytes()).into(), limit }) {
                 Some(_) => Err(SiteError::TokenExists(name.clone())),
-                None if tokens.len() > MOST => Err(SiteError::TooManyTokens(MOST)),
+                None if tokens.len() > MAX_TOKENS => Err(SiteError::TooManyTokens(MAX_TOKENS)),
                 None => Ok(()),
             }
         })?;
         Ok(text)
     }
 
-    /// A running agent refuses it from its next request on.
+    /// Revokes a token. A running agent refuses the token from the next request on.
     pub fn revoke_token(&self, name: &SiteName) -> Result<(), SiteError> {
         self.change_tokens(&format!("token revoke {name}"), |tokens| {
             tokens.remove(name).map(drop).ok_or_else(|| SiteError::NoToken(name.clone()))

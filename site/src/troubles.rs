@@ -1,4 +1,6 @@
-//! What the parts of a running agent outside its core have found wrong, for `waypost doctor`.
+//! A shared list of the problems that a running agent has found outside its core, such as a port that cannot be bound.
+//!
+//! The driver and the doors report to it, and the agent includes the list in its checkup for `waypost doctor`.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -11,37 +13,38 @@ struct State {
     places: u64,
 }
 
-/// The findings of all such parts. Clones share them, across threads.
+/// The current findings of the driver and the doors. Clones share the list, across threads.
 #[derive(Clone, Default)]
 pub struct Troubles(Arc<Mutex<State>>);
 
 impl Troubles {
-    /// A door's panic must not take the agent's checkup with it, and no change here can be left half made.
+    /// Ignores poisoning: a door's panic must not break the agent's checkup, and no update here can be left half done.
     fn lock(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Makes a place for one more finding.
+    /// Makes a slot that can hold one finding.
     pub fn place(&self) -> Trouble {
         let mut state = self.lock();
         state.places += 1;
         Trouble { all: self.clone(), place: state.places }
     }
 
-    /// What is wrong now.
+    /// The current findings.
     pub fn findings(&self) -> Vec<Finding> {
         self.lock().findings.values().cloned().collect()
     }
 }
 
-/// The place for one finding. Dropping it withdraws the finding.
+/// A slot for one finding. Dropping the slot withdraws its finding.
 pub struct Trouble {
     all: Troubles,
     place: u64,
 }
 
 impl Trouble {
-    /// Reports a finding in place of the last. It is logged only when the trouble begins, however often it is met.
+    /// Sets the slot's finding. The finding is logged only if the slot was empty, so a recurring problem is logged
+    /// once.
     pub fn report(&self, finding: Finding) {
         let Finding { problem, remedy, .. } = finding.clone();
         if self.all.lock().findings.insert(self.place, finding).is_none() {

@@ -1,4 +1,7 @@
-//! `agent`: the process that is a site.
+//! `waypost agent`: the long-running process of a site.
+//!
+//! This module wires the driver and the doors to the operating system: signals, resource limits, config reloads, and
+//! systemd's readiness and watchdog notifications.
 
 use std::cell::Cell;
 use std::convert::Infallible;
@@ -16,27 +19,31 @@ use waypost_doors::{Doors, Host};
 use waypost_site::spool::Spool;
 use waypost_site::{Site, Troubles};
 
-use super::reload::takes_a_restart;
+use super::reload::needs_restart;
 use crate::log;
 use crate::terminal::Interrupt;
 
-/// While the agent starts or stops: how often it asks the service manager for more time, and for how much.
-const MORE_TIME: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
+/// While the agent starts or stops, it asks the service manager to extend its timeout this often, and by this much.
+const EXTEND_INTERVAL: Duration = Duration::from_secs(1);
+const EXTEND_BY: Duration = Duration::from_secs(30);
 
-/// The most notices that wait for the service manager, and how long an agent that is ending waits for it to take them.
-const NOTICES: (usize, Duration) = (1024, Duration::from_secs(1));
+/// The most notifications that are queued for the service manager.
+const MAX_NOTIFICATIONS: usize = 1024;
 
-/// Run the site's agent, in the foreground
+/// How long a stopping agent waits for its queued notifications to be sent.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Run this site's agent in the foreground
 ///
-/// It logs to stderr. SIGHUP reloads its config. SIGTERM or Ctrl-C stops it cleanly, and nothing that it has accepted
-/// is lost however it ends. Under systemd it suits Type=notify and Type=notify-reload.
+/// The agent logs to stderr. SIGHUP reloads its config, and SIGTERM or Ctrl-C stops it cleanly. Messages that it has
+/// accepted are on disk, so they survive a crash too. Under systemd, use Type=notify or Type=notify-reload.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
   waypost agent
   waypost agent --dir /var/lib/waypost --log-format json")]
 pub(crate) struct Agent {
-    /// How to write the log
+    /// The format of the log
     #[arg(
         long,
         value_name = "FORMAT",
@@ -50,21 +57,22 @@ pub(crate) struct Agent {
 impl Agent {
     pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
         log::start(self.log_format, dir).context("cannot start the log")?;
-        serve(dir, &Manager::new().context("cannot start a thread")?).await
+        serve(dir, &ServiceManager::new().context("cannot start a thread")?).await
     }
 }
 
-/// The service manager, if there is one. The site is worth running whether or not it listens, so a thread tells it.
-struct Manager(Spool<Vec<NotifyState<'static>>>);
+/// The service manager (systemd), if there is one. Notifications are sent from a separate thread, so a manager that
+/// does not read them cannot block the agent.
+struct ServiceManager(Spool<Vec<NotifyState<'static>>>);
 
-impl Manager {
+impl ServiceManager {
     fn new() -> std::io::Result<Self> {
         let send = |notices: Vec<Vec<_>>, _| {
             for error in notices.iter().filter_map(|states| sd_notify::notify(states).err()) {
                 tracing::warn!("cannot notify the service manager: {error}; check NOTIFY_SOCKET");
             }
         };
-        Spool::new("notify", NOTICES.0, send).map(Self)
+        Spool::new("notify", MAX_NOTIFICATIONS, send).map(Self)
     }
 
     fn notify(&self, states: impl IntoIterator<Item = NotifyState<'static>>) {
@@ -72,56 +80,59 @@ impl Manager {
     }
 }
 
-impl Drop for Manager {
+impl Drop for ServiceManager {
     fn drop(&mut self) {
-        self.0.flush(NOTICES.1);
+        self.0.flush(FLUSH_TIMEOUT);
     }
 }
 
-async fn serve(dir: &Path, manager: &Manager) -> anyhow::Result<()> {
+async fn serve(dir: &Path, manager: &ServiceManager) -> anyhow::Result<()> {
     let mut interrupt = Interrupt::catch()?;
     let hangup = signal(SignalKind::hangup()).context("cannot handle SIGHUP")?;
-    // Handled, this makes a write beyond `ulimit -f` fail like one to a full disk, and not end the process.
+    // With a handler for SIGXFSZ, a write beyond `ulimit -f` fails as on a full disk, instead of killing the process.
     let _too_large = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()));
-    // Each client takes a descriptor, and the usual soft limit is below the agent's own.
+    // Each client uses a file descriptor, and the usual soft limit is lower than the agent's limit on clients.
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 
     let (site, has_failed) = (Site::open(dir)?, Cell::new(false));
-    let host =
-        Host { troubles: Troubles::default(), open_files: files.current, tidy: || mimalloc::collect(true) };
+    let host = Host {
+        troubles: Troubles::default(),
+        open_files: files.current,
+        trim_memory: || mimalloc::collect(true),
+    };
     let (agent, control) = tokio::select! {
         opened = driver::Agent::open(&site, &host.troubles, &has_failed) => opened?,
         () = interrupt.next() => return Ok(()),
-        never = ask_for_time(manager, &has_failed) => match never {},
+        never = extend_timeout(manager, &has_failed) => match never {},
     };
     let disk = agent.disk();
-    // Doors are clients, so they close before the agent. Their ports are taken before it first answers, since a script
-    // that has waited for the agent may use them at once.
+    // Doors are clients of the agent, so they close before it does. They bind their ports before the agent first
+    // answers, because a script that has waited for the agent may use those ports at once.
     let mut doors = Doors::start(&site, host.clone()).await;
     let serve = async {
         manager.notify([NotifyState::Ready]);
         tokio::select! {
             () = interrupt.next() => {}
-            never = reload_when_told(dir, manager, control, &mut doors, hangup) => match never {},
-            never = host.clone().tidy_for_ever() => match never {},
+            never = reload_on_request(dir, manager, control, &mut doors, hangup) => match never {},
+            never = host.clone().trim_memory_periodically() => match never {},
             never = feed_watchdog(manager, &disk) => match never {},
         }
         manager.notify([NotifyState::Stopping]);
-        // A request that must not be repeated is given its whole time limit, unless a second signal comes.
+        // A request that must not be repeated may run to its time limit, unless a second signal arrives.
         has_failed.set(false);
         tokio::select! {
             () = doors.close() => {}
             () = interrupt.next() => {}
-            never = ask_for_time(manager, &has_failed) => match never {},
+            never = extend_timeout(manager, &has_failed) => match never {},
         }
     };
     Ok(agent.run(serve).await?)
 }
 
-async fn reload_when_told(
+async fn reload_on_request(
     dir: &Path,
-    manager: &Manager,
+    manager: &ServiceManager,
     mut control: Control,
     doors: &mut Doors,
     mut hangup: Signal,
@@ -135,12 +146,12 @@ async fn reload_when_told(
         let outcome = reload(dir, &control, doors).await.map_err(|error| error.to_string());
         match &outcome {
             Ok(restart_for) => {
-                restart_for.iter().for_each(|name| tracing::warn!("{}", takes_a_restart(name)));
+                restart_for.iter().for_each(|name| tracing::warn!("{}", needs_restart(name)));
                 tracing::info!("the config is reloaded");
             }
             Err(why) => tracing::error!("the old config stays in force: {why}"),
         }
-        // A failed reload has no state of its own, so it is told in words.
+        // systemd has no state for a failed reload, so the failure goes in the status text.
         let status =
             if outcome.is_ok() { "" } else { "The last reload failed, and the old config is in force" };
         manager.notify([NotifyState::Ready, NotifyState::Status(status)]);
@@ -150,7 +161,8 @@ async fn reload_when_told(
     }
 }
 
-/// All that can fail comes before anything changes.
+/// Loads and applies the config, and returns the settings that need a restart. Every step that can fail runs before
+/// anything changes.
 async fn reload(dir: &Path, control: &Control, doors: &mut Doors) -> anyhow::Result<Vec<String>> {
     let site = Site::open(dir)?;
     let plan = doors.prepare(&site).await?;
@@ -159,20 +171,22 @@ async fn reload(dir: &Path, control: &Control, doors: &mut Doors) -> anyhow::Res
     Ok(restart_for)
 }
 
-/// Checking or salvaging a large store can outlast any fixed limit, and would begin again at each start.
-/// A start that is failing gets no more time, or whoever waits for it would wait for ever.
-async fn ask_for_time(manager: &Manager, has_failed: &Cell<bool>) -> Infallible {
+/// Keeps extending the service manager's timeout. Checking or salvaging a large store can outlast any fixed timeout,
+/// and would begin again after each restart. A start that is failing gets no extension, or `systemctl start` would wait
+/// for ever.
+async fn extend_timeout(manager: &ServiceManager, has_failed: &Cell<bool>) -> Infallible {
     loop {
-        sleep(MORE_TIME.0).await;
+        sleep(EXTEND_INTERVAL).await;
         if !has_failed.get() {
-            manager.notify([NotifyState::ExtendTimeoutUsec(MORE_TIME.1.as_micros() as u32)]);
+            manager.notify([NotifyState::ExtendTimeoutUsec(EXTEND_BY.as_micros() as u32)]);
         }
     }
 }
 
-/// This runs on the core's thread, so it stops if that hangs. It also stops while the disk does: a restart is always
-/// safe, it frees an agent that waits for a lost file server, and the manager then shows that the service has failed.
-async fn feed_watchdog(manager: &Manager, disk: &DiskActivity) -> Infallible {
+/// Pings systemd's watchdog. This runs on the core's thread, so the pings stop if the core hangs. They also stop while
+/// the disk is stalled: a restart is always safe, it frees an agent that is stuck on a lost file server, and systemd
+/// then shows the service as failed.
+async fn feed_watchdog(manager: &ServiceManager, disk: &DiskActivity) -> Infallible {
     let Some(limit) = sd_notify::watchdog_enabled() else { return pending().await };
     loop {
         if disk.stalled_for().is_none() {

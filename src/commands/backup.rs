@@ -1,4 +1,5 @@
-//! `backup` and `restore`: a whole site in one file.
+//! `waypost backup` and `restore`: copying a whole site to one file, and back. The file format belongs to
+//! `waypost_agent::backup`.
 
 use std::path::{Path, PathBuf};
 
@@ -8,23 +9,23 @@ use serde_json::{Value, json};
 use waypost_agent::backup::{self, Contents};
 use waypost_mcl::{Client, Error};
 use waypost_site::Site;
-use waypost_site::restored::{LOST, Revived};
+use waypost_site::restored::{LOST, RestoredTokens};
 
 use super::connection::Wait;
 use crate::terminal::{Interrupt, print_line, say};
 
-/// Write the whole site to one file, whether or not its agent runs
+/// Back up the whole site to one file, whether or not its agent is running
 ///
-/// The file holds the site's keys, its config, the other files of its folder, and its messages as they were at one
-/// moment. Traffic goes on meanwhile. Keep the file secret: whoever has it can be this site.
+/// The file holds the site's keys, its config, the other files in its folder, and a consistent snapshot of its
+/// messages. Traffic continues during the backup. Keep the file secret: anyone who has it can impersonate this site.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
   waypost backup /mnt/backups/shop-monday.backup")]
 pub(crate) struct Backup {
-    /// Where to write it. It must not exist
+    /// The backup file to write, which must not exist yet
     file: PathBuf,
-    /// Print what it holds as JSON
+    /// Print a summary of the backup as JSON
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -36,7 +37,9 @@ impl Backup {
         let written = Interrupt::catch()?.unless(self.write(dir)).await;
         let contents = written.context("interrupted; no backup was written")??;
         if contents.has_mesh_key() {
-            say("warning: the backup holds mesh.key, so whoever has it can be any site of the mesh");
+            say(
+                "warning: the backup holds mesh.key, so anyone who has the backup can impersonate any site of the mesh",
+            );
         }
         show(&format!("wrote {}", self.file.display()), &contents, self.json.then(|| json!(contents))).await
     }
@@ -60,11 +63,12 @@ impl Backup {
     }
 }
 
-/// Make a site's folder from a backup
+/// Restore a site's folder from a backup
 ///
-/// The folder must hold no site, and the site must not run anywhere else. A file that is damaged or cut short is
-/// refused, and leaves nothing behind. Messages that were consumed after the backup was made come again, and those
-/// that were accepted after it are gone unless they had left. The tokens of the backup are valid again, and are listed.
+/// The folder must not hold a site yet, and the site must not be running anywhere else. A damaged or truncated backup
+/// is refused, and nothing is written. Messages that were consumed after the backup was made are delivered again.
+/// Messages that were accepted after it are lost, unless they had already left the site. The HTTP tokens in the backup
+/// become valid again, and are listed.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -72,7 +76,7 @@ Examples:
 pub(crate) struct Restore {
     /// A file from `waypost backup`
     file: PathBuf,
-    /// Print what it held as JSON
+    /// Print a summary of the backup as JSON
     #[arg(long)]
     json: bool,
 }
@@ -82,10 +86,10 @@ impl Restore {
         let restored = Interrupt::catch()?.unless(backup::restore(dir, &self.file)).await;
         let contents = restored.context("interrupted; nothing was restored")??;
         if let Err(error) = Site::open(dir) {
-            say(format!("warning: the agent will not start until this is mended: {error}"));
+            say(format!("warning: the agent will not start until this is fixed: {error}"));
         }
         say(format!("warning: {LOST}"));
-        let tokens = Revived::of(dir).unwrap_or_default();
+        let tokens = RestoredTokens::of(dir).unwrap_or_default();
         if let Some(problem) = tokens.problem(usize::MAX) {
             say(format!(
                 "warning: {problem}\n  to do, before the agent starts: {}",

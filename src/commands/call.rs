@@ -1,4 +1,4 @@
-//! `waypost call` and `waypost poll`.
+//! `waypost call` and `poll`: sending a request, and collecting its reply.
 
 use std::time::Instant;
 
@@ -18,22 +18,22 @@ Examples:
   id=$(waypost call prices@hq 'item 42' --async)    # later: waypost poll $id
   waypost call prices@hq 'item 42' --reply-to answers@depot";
 
-/// Send a request, wait for its reply, and print that
+/// Send a request, wait for the reply, and print it
 ///
-/// After a time-out or Ctrl-C (status 4) the request lives on, and `waypost poll` collects the reply. If the
-/// request fails, the status is 5.
+/// After a timeout or Ctrl-C, the exit status is 4 and the request stays active: collect the reply later with `waypost
+/// poll`. If the request fails, the exit status is 5.
 #[derive(clap::Args)]
 #[command(after_help = CALL_EXAMPLES, mut_arg("lines", |lines| lines.requires("detached")))]
 #[command(group(clap::ArgGroup::new("detached").multiple(true)))]
 pub(crate) struct Call {
-    /// QUEUE@SITE; QUEUE for one at this site; QUEUE@any for a service; with --reply-to, several too
+    /// QUEUE@SITE; QUEUE for a queue at this site; QUEUE@any for a service; with --reply-to, also several sites
     address: Recipients,
     #[command(flatten)]
     outgoing: Outgoing,
-    /// Print the request's id and return
+    /// Print the request's id instead of waiting for the reply
     #[arg(long = "async", group = "detached")]
     detach: bool,
-    /// Print the request's id and return; the outcome goes to this queue
+    /// Have the reply, or the failure, sent to this queue; print the request's id instead of waiting
     #[arg(long, value_name = "ADDRESS", group = "detached")]
     reply_to: Option<Address>,
 }
@@ -76,22 +76,22 @@ impl Call {
             return print_id(&id).await;
         }
 
-        // A reply says more than any level of --ack, so the wait for it is the wait for that too.
+        // A reply implies every level of --ack, so there is no separate wait for that.
         let mut interrupt = Interrupt::catch()?;
         let poller = interrupt.unless(sending).await;
-        let poller =
-            poller.context("interrupted before the agent confirmed; the request may be stored")??;
+        let poller = poller
+            .context("interrupted before the agent confirmed; the request may or may not be stored")??;
         let left = outgoing.time_left(start);
         let hint = format!("waypost poll {}{}", poller.id(), target.shell_option());
         let lives_on = |exit: Exit, why| exit.because(format!("{why}; the request lives on: {hint}"));
         match interrupt.unless(poller.wait().timeout(left)).await {
-            Some(Ok(reply)) => {
-                print_body(client, &reply.content).await.with_context(|| format!("the reply is kept: {hint}"))
-            }
+            Some(Ok(reply)) => print_body(client, &reply.content)
+                .await
+                .with_context(|| format!("the reply is still stored; get it with `{hint}`")),
             Some(Err(Error::TimedOut)) => Err(lives_on(Exit::NothingYet, "no reply yet")),
             Some(Err(Error::AgentAway)) => Err(lives_on(Exit::NoAgent, "the agent does not answer")),
             Some(Err(Error::FellOver)) => {
-                Err(lives_on(Exit::NoAgent, "the agent that keeps the reply was lost"))
+                Err(lives_on(Exit::NoAgent, "lost the connection to the agent that keeps the reply"))
             }
             Some(Err(error)) => Err(error.into()),
             None => Err(lives_on(Exit::NothingYet, "interrupted")),
@@ -106,8 +106,8 @@ Examples:
 
 /// Print the reply to a request that was made at this site
 ///
-/// Without --timeout it does not wait. The status is 4 if there is no outcome yet, and 5 if the request
-/// failed. It may be repeated.
+/// The command waits only if --timeout is given. The exit status is 4 if there is no reply yet, and 5 if the request
+/// failed. The same reply can be polled more than once.
 #[derive(clap::Args)]
 #[command(after_help = POLL_EXAMPLES)]
 pub(crate) struct Poll {

@@ -1,4 +1,4 @@
-//! What every command that talks to the agent has in common.
+//! The `--timeout` option and the connection handling shared by every command that talks to the agent.
 
 use std::collections::HashSet;
 use std::mem::discriminant;
@@ -18,7 +18,7 @@ pub(crate) struct Wait {
 }
 
 impl Wait {
-    /// Connects to the agent, does `work`, and closes the connection however that ends.
+    /// Connects to the agent, runs `work`, and closes the connection whether or not `work` succeeds.
     pub(super) async fn connected<T>(
         self,
         target: &Target,
@@ -26,13 +26,14 @@ impl Wait {
     ) -> anyhow::Result<T> {
         let mut noticed = HashSet::new();
         let report = move |event| match event {
-            // The agent repeats a notice for each batch.
+            // The agent repeats a notice for each batch of messages, so each kind is printed only once.
             Event::Notice(notice) if !noticed.insert(discriminant(&notice)) => {}
             event => say(event),
         };
         let client = target.connect().timeout(self.timeout).on_event(report).await?;
         let result = work(&client).await;
-        // The work has awaited the verdicts that matter. The rest give back messages, as closing does anyway.
+        // An error here is harmless. `work` has awaited the acknowledgements that matter, and any others only return
+        // messages to their queues, as a closed connection does anyway.
         let _ = client.close().await;
         result
     }

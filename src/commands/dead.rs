@@ -1,4 +1,4 @@
-//! `waypost dead`.
+//! `waypost dead`: listing, showing, retrying and purging this site's dead letters.
 
 use bytesize::ByteSize;
 use waypost_doors::json::{DeadLetter, DeadMessage};
@@ -15,7 +15,7 @@ Examples:
   waypost dead retry --queue orders
   waypost dead purge --all";
 
-/// List, show, retry or remove the messages that failed for good at this site
+/// List, show, retry or remove dead letters: messages that have permanently failed at this site
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Dead {
@@ -27,7 +27,7 @@ pub(crate) struct Dead {
 enum Action {
     /// List the dead letters, each with its cause
     List {
-        /// Only those that were sent to this queue
+        /// Only the dead letters that were sent to this queue
         #[arg(long, value_name = "Q")]
         queue: Option<QueueName>,
         #[command(flatten)]
@@ -35,36 +35,36 @@ enum Action {
     },
     /// Show a dead letter with its headers and body
     Show {
-        /// Its id
+        /// The message's id
         id: MessageId,
         #[command(flatten)]
         report: Report,
     },
-    /// Send dead letters again, under their own ids and with a fresh time to live
+    /// Send dead letters again, with their original ids and a new time to live
     ///
-    /// A request has had its one outcome, so it goes as a plain message.
-    Retry(Chosen),
-    /// Remove dead letters for good
-    Purge(Chosen),
+    /// A request is resent as a plain message, because its caller has already been told that it failed.
+    Retry(Selection),
+    /// Remove dead letters permanently
+    Purge(Selection),
 }
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("which").required(true)))]
-struct Chosen {
-    /// Their ids
+struct Selection {
+    /// The ids of the dead letters
     #[arg(value_name = "ID", group = "which")]
     ids: Vec<MessageId>,
-    /// All that were sent to this queue
+    /// All dead letters that were sent to this queue
     #[arg(long, value_name = "Q", group = "which")]
     queue: Option<QueueName>,
-    /// All of them
+    /// All dead letters
     #[arg(long, group = "which")]
     all: bool,
     #[command(flatten)]
     report: Report,
 }
 
-impl Chosen {
+impl Selection {
     fn which(&self) -> Which {
         match &self.queue {
             Some(queue) => Which::Queue(queue.clone()),

@@ -1,4 +1,4 @@
-//! `waypost demo`: three real agents, set up by the same commands that a user would type.
+//! `waypost demo`: runs three real agents in a temporary folder, and narrates a request and its reply crossing them.
 
 use std::time::Duration;
 
@@ -8,20 +8,20 @@ use serde_json::json;
 use tokio::time::{sleep, timeout};
 use waypost_mcl::Client;
 
-use super::temporary::{GLANCE, Sites, free_addresses};
+use super::temporary::{POLL_INTERVAL, Sites, free_addresses};
 use crate::terminal::{print_line, say};
 
 const REQUEST: &str = "What do 12 crates cost?";
 const REPLY: &str = "12 crates cost 84.00";
 
-/// The whole takes a second or two, so after this long something is wrong.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// The demo takes a second or two, so one that takes this long has stalled.
+const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// See a request and its reply cross three local sites that are never all up; needs no set-up
+/// Watch a request and its reply cross three local sites that are never all up at once; needs no setup
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  waypost demo\n  waypost demo --json | jq -r .reply")]
 pub(crate) struct Demo {
-    /// Print the result as JSON, and the story on stderr
+    /// Print the result as JSON, and the narration on stderr
     #[arg(long)]
     json: bool,
 }
@@ -29,10 +29,10 @@ pub(crate) struct Demo {
 impl Demo {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
         let play = async |sites: &mut Sites| {
-            let played = timeout(PATIENCE, self.play(sites)).await;
+            let played = timeout(TIMEOUT, self.play(sites)).await;
             played.context("the demo stalled; check that UDP on 127.0.0.1 is allowed")?
         };
-        Sites::during("waypost-demo-", play).await
+        Sites::with_folder("waypost-demo-", play).await
     }
 
     async fn play(&self, sites: &mut Sites) -> anyhow::Result<()> {
@@ -82,12 +82,12 @@ impl Demo {
 
 async fn until_it_holds(relay: &Client, messages: u64) -> anyhow::Result<()> {
     while relay.status().await?.in_transit != messages {
-        sleep(GLANCE).await;
+        sleep(POLL_INTERVAL).await;
     }
     Ok(())
 }
 
-/// Only the relay listens, as if the others were behind NAT.
+/// Creates the three sites. Only the relay listens, as if the other two were behind NAT.
 async fn set_up(sites: &Sites) -> anyhow::Result<()> {
     sites.run("relay", &format!("init --site relay --listen {}", free_addresses(1)?[0])).await?;
     for site in ["shop", "hq"] {

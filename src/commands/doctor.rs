@@ -1,4 +1,5 @@
-//! `waypost doctor`. The rules are the agent's: in `core/health/rules.rs`, and for the folder in `site/checkup.rs`.
+//! `waypost doctor`: collects and prints findings. The rules behind them are in `core/src/admin/health/` and, for the
+//! site's folder, in `waypost_site::checkup`.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -16,19 +17,20 @@ use super::report::Report;
 use crate::exit::Exit;
 use crate::terminal::printable;
 
-/// How long the agent has to answer, unless `--timeout` says. One that hangs is a finding, not a reason to hang too.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long the agent has to answer, unless `--timeout` is given. An agent that hangs is reported as a finding.
+const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The same once the disk is known to have stalled. The agent then answers at once, or not until the disk does.
-const PATIENCE_IN_A_STALL: Duration = Duration::from_secs(2);
+/// The timeout when the disk is known to be stalled. The agent then answers either at once or not until the disk
+/// recovers.
+const STALLED_DISK_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// How long to wait for links that are just being dialled, and how often to look.
-const DIALLING: Duration = Duration::from_secs(6);
-const LOOK_EVERY: Duration = Duration::from_millis(200);
+/// How long to wait for links that are still being dialled, so that they are not reported as down.
+const DIAL_WAIT: Duration = Duration::from_secs(6);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Say what is wrong at this site, and what to do about it
+/// Diagnose problems at this site, and suggest fixes
 ///
-/// The status is 1 if anything is. With no agent running, it still examines the site's folder.
+/// The exit status is 1 if any problem is found. If no agent is running, the site's folder is still examined.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  waypost doctor\n  waypost doctor --json | jq -r '.findings[].kind'")]
 pub(crate) struct Doctor {
@@ -40,29 +42,29 @@ impl Doctor {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
         let (mut site, mut findings, mut more) = (None, Vec::new(), 0);
         if let Some(dir) = target.local() {
-            let Ok(examined) = timeout(PATIENCE, spawn_blocking(|| examine_folder(dir))).await else {
-                // The way to the agent leads through the same folder.
-                return self.conclude(None, vec![checkup::stalled_disk(PATIENCE)], 0).await;
+            let Ok(examined) = timeout(TIMEOUT, spawn_blocking(|| examine_folder(dir))).await else {
+                // The agent's socket is in the stalled folder, so connecting would hang too.
+                return self.conclude(None, vec![checkup::stalled_disk(TIMEOUT)], 0).await;
             };
             (site, findings) = examined??;
         }
         let stalled_disk = async || ask_about_disk(&target.local()?).await;
-        let patience = if stalled_disk().await.is_some() { PATIENCE_IN_A_STALL } else { PATIENCE };
-        let (answer, stall) = (self.ask(target, patience).await, stalled_disk().await);
+        let time_limit = if stalled_disk().await.is_some() { STALLED_DISK_TIMEOUT } else { TIMEOUT };
+        let (answer, stall) = (self.ask(target, time_limit).await, stalled_disk().await);
         findings.splice(0..0, stall.clone());
         match answer {
             Ok((name, Checkup { mut health, .. })) => {
-                // The agent has applied the rules for the folder too, and says less.
+                // The agent checks the folder too, but in less detail, so the local finding of each kind wins.
                 health.findings.retain(|its| findings.iter().all(|own| own.kind != its.kind));
                 findings.append(&mut health.findings);
                 (site, more) = (Some(name), health.more_findings);
             }
-            // The agent runs, and the disk is why it does not answer.
+            // The agent is running, and the stalled disk, which is already reported, is why it does not answer.
             Err(_) if stall.is_some() => {}
             Err(error) if matches!(Exit::of(&error), Exit::NoAgent | Exit::NothingYet) => {
                 let remedy = match target.local() {
                     Some(_) => format!(
-                        "start it with `waypost agent{}`; if it runs, read its log",
+                        "start it with `waypost agent{}`; if it is already running, read its log",
                         target.shell_option()
                     ),
                     None => "run `waypost doctor` on the agent's own machine".into(),
@@ -94,24 +96,24 @@ impl Doctor {
         }
     }
 
-    async fn ask(&self, target: &Target, patience: Duration) -> anyhow::Result<(SiteName, Checkup)> {
+    async fn ask(&self, target: &Target, time_limit: Duration) -> anyhow::Result<(SiteName, Checkup)> {
         let mut wait = self.report.wait;
-        let timeout = Some(*wait.timeout.get_or_insert(patience));
+        let timeout = Some(*wait.timeout.get_or_insert(time_limit));
         let examine = async |client: &Client| {
             let began = Instant::now();
             loop {
                 let checkup = client.checkup().timeout(timeout).await?;
-                if !checkup.dialling || began.elapsed() >= DIALLING {
+                if !checkup.dialling || began.elapsed() >= DIAL_WAIT {
                     return Ok((client.site(), checkup));
                 }
-                sleep(LOOK_EVERY).await;
+                sleep(POLL_INTERVAL).await;
             }
         };
         wait.connected(target, examine).await
     }
 }
 
-/// Returns the site's name, if that can be read, and what is wrong with its files.
+/// Returns the site's name, if it can be read, and the findings about the site's files.
 fn examine_folder(dir: PathBuf) -> Result<(Option<SiteName>, Vec<Finding>), SiteError> {
     match Site::open(&dir) {
         Err(error @ SiteError::NoSite(_)) => Err(error),
@@ -125,7 +127,7 @@ fn describe(site: Option<&SiteName>, findings: &[Finding], more: u64) -> String 
         format!("{} [{kind}]: {problem}\n  to do: {remedy}", severity.as_str())
     };
     let mut parts = Vec::from_iter(findings.iter().map(paragraph));
-    parts.extend((more > 0).then(|| format!("And {more} more of these kinds.")));
+    parts.extend((more > 0).then(|| format!("{more} more findings of these kinds are not shown.")));
     parts.extend(site.filter(|_| findings.is_empty()).map(|site| format!("Nothing is wrong at {site}.")));
     parts.join("\n\n")
 }

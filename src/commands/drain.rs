@@ -1,4 +1,4 @@
-//! `waypost drain`.
+//! `waypost drain`: puts the site into draining mode, and waits until it holds nothing.
 
 use std::time::{Duration, Instant};
 
@@ -10,21 +10,23 @@ use crate::exit::Exit;
 use crate::terminal::say;
 
 /// How often the agent is asked what is left.
-const LOOK_EVERY: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// How often that is said.
-const SAY_EVERY: Duration = Duration::from_secs(10);
+/// How often progress is printed.
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Empty this site, so that it can be switched off for good
+/// Empty this site, so that it can be retired
 ///
-/// It takes no new messages, stops offering its services and subscriptions, and is routed round. The command ends
-/// once all that it holds has been passed on or consumed. Draining outlasts the command, and restarts.
+/// The site refuses new messages and withdraws its services and subscriptions, and other sites route around it. The
+/// command ends once all of the site's messages have been forwarded or consumed. The site keeps draining after the
+/// command ends, and across restarts, until --cancel.
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  waypost drain --timeout 1h    # then, where it was invited: waypost revoke NAME\n  waypost drain --cancel"
-)]
+#[command(after_help = "\
+Examples:
+  waypost drain --timeout 1h    # then, at the site that invited it: waypost revoke NAME
+  waypost drain --cancel")]
 pub(crate) struct Drain {
-    /// Go back to work
+    /// Stop draining, and return to normal service
     #[arg(long)]
     cancel: bool,
     #[command(flatten)]
@@ -42,20 +44,21 @@ impl Drain {
             && !self.cancel
         {
             let so_far = format!(
-                "{left} messages or receipts have yet to be passed on or consumed; `waypost status` shows where"
+                "{left} messages or receipts have yet to be forwarded or consumed; `waypost status` shows where they \
+                 are"
             );
             if self.wait.timeout.is_some_and(|limit| began.elapsed() >= limit) {
-                return Err(Exit::NothingYet.because(format!("{so_far}. Draining goes on")));
+                return Err(Exit::NothingYet.because(format!("{so_far}. The site keeps draining")));
             }
-            if said.is_none_or(|at: Instant| at.elapsed() > SAY_EVERY) {
+            if said.is_none_or(|at: Instant| at.elapsed() > PROGRESS_INTERVAL) {
                 said = Some(Instant::now());
                 say(so_far);
             }
-            tokio::time::sleep(LOOK_EVERY).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
         let site = client.site();
         if self.cancel {
-            say(format!("\"{site}\" is back at work."));
+            say(format!("\"{site}\" has stopped draining, and is back in service."));
             return Ok(());
         }
         let (dead, replies) = (client.status().await?.dead, client.replies().await?);
@@ -65,12 +68,13 @@ impl Drain {
         );
         if dead > 0 || unread > 0 {
             say(format!(
-                "warning: {dead} dead letters and {unread} unread outcomes of requests ({awaited} still to come) would go \
-                 with the site; see `waypost dead list` and `waypost replies list`"
+                "warning: retiring this site loses {dead} dead letters and {unread} unread replies ({awaited} of them \
+                 have \
+                 not arrived yet); see `waypost dead list` and `waypost replies list`"
             ));
         }
         say(format!(
-            "\"{site}\" is empty. Stop its agent, and run `waypost revoke {site}` where it was invited."
+            "\"{site}\" is empty. Stop its agent, and run `waypost revoke {site}` at the site that invited it."
         ));
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! `ior`: the reference by which a CORBA client reaches its server through a door.
+//! `waypost ior`: rewrites a CORBA object reference so that it points at a door of this site.
 
 use std::io::{Read, Write, stdin, stdout};
 use std::path::Path;
@@ -11,12 +11,13 @@ use waypost_site::{HostPort, PeerAddress, Site};
 
 use crate::exit::Exit;
 
-/// The longest reference on stdin, in bytes.
-const LONGEST: u64 = 1 << 20;
+/// The most bytes of a reference that are read from stdin.
+const MAX_REFERENCE: u64 = 1 << 20;
 
-/// Make the reference by which a CORBA client calls a server through the mesh
+/// Make the object reference with which a CORBA client calls a server through the mesh
 ///
-/// It is the server's own, with the address of a [[giop]] door of this site. It needs no agent.
+/// The result is the server's reference, with its address replaced by that of a `[[giop]]` door at this site. The agent
+/// need not be running.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -26,10 +27,11 @@ Examples:
 pub(crate) struct Ior {
     /// The server's IOR, a corbaloc URL or an object key; - reads it from stdin
     object: String,
-    /// The address at which the client reaches the door [default: the listen of this site's door for that type]
+    /// The address at which the client reaches the door [default: the listen address of this site's door for the
+    /// object's type]
     #[arg(long, value_name = "ADDR")]
     door: Option<PeerAddress>,
-    /// For a week each operation is then carried out once, and calling it again gets the first call's reply
+    /// Add a ticket: for a week, each operation runs only once, and repeating a call returns the first call's reply
     #[arg(long)]
     ticket: bool,
 }
@@ -39,7 +41,10 @@ impl Ior {
         let mut object = self.object;
         if object == "-" {
             let mut bytes = Vec::new();
-            stdin().take(LONGEST).read_to_end(&mut bytes).context("cannot read a reference from stdin")?;
+            stdin()
+                .take(MAX_REFERENCE)
+                .read_to_end(&mut bytes)
+                .context("cannot read a reference from stdin")?;
             object = text::decode(&bytes);
         }
         let mut reference: Reference = object.parse().map_err(|error| Exit::Usage.because(error))?;
@@ -53,7 +58,7 @@ impl Ior {
                 }
                 let address = PeerAddress::try_from(listen.clone()).map_err(|_| {
                     Exit::Usage.because(format!(
-                        "no client can dial {listen}; say with --door how it reaches the door"
+                        "clients cannot connect to {listen}; say with --door at which address they reach the door"
                     ))
                 });
                 address?.to_string()
@@ -65,14 +70,16 @@ impl Ior {
     }
 }
 
-/// The only door, or else the only one for this type.
+/// Chooses the site's only listening door, or else the only one that lists `type_id`.
 fn choose<'a>(tables: &'a [GiopConfig], type_id: &str) -> anyhow::Result<(&'a HostPort, &'a GiopConfig)> {
     let doors: Vec<_> = tables.iter().filter_map(|table| Some((table.listen.as_ref()?, table))).collect();
     let fitting: Vec<_> =
         doors.iter().filter(|(_, door)| door.type_ids.iter().any(|id| id == type_id)).collect();
     match (&doors[..], &fitting[..]) {
         ([door], _) | (_, &[door]) => Ok(*door),
-        ([], _) => anyhow::bail!("this site has no [[giop]] table with a listen; add one, or give --door"),
+        ([], _) => {
+            anyhow::bail!("this site has no [[giop]] table with a `listen` key; add one, or give --door")
+        }
         _ => {
             let addresses: Vec<_> = doors.iter().map(|(listen, _)| listen.to_string()).collect();
             Err(Exit::Usage

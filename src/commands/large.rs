@@ -1,4 +1,4 @@
-//! Large bodies on their way out of a command: to stdout, to a file, and on a progress bar.
+//! Output of message bodies that may be too large for memory: streaming them to stdout or a file, with a progress bar.
 
 use std::convert::Infallible;
 use std::ffi::OsStr;
@@ -21,14 +21,14 @@ use waypost_mcl::{Client, Content, Delivery};
 use crate::terminal::{bytes_bar, print};
 use waypost_doors::file_name;
 
-/// How often a bar asks the agent how far a body has got.
-const LOOK_EVERY: Duration = Duration::from_millis(500);
+/// How often a progress bar asks the agent how much of a body has been transferred.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 fn bar(what: &'static str, content: &Content) -> ProgressBar {
     content.large.as_ref().map_or_else(ProgressBar::hidden, |large| bytes_bar(what, Some(large.size)))
 }
 
-/// Prints a body, large or not.
+/// Streams a body of any size to stdout.
 pub(super) async fn print_body(client: &Client, content: &Content) -> anyhow::Result<()> {
     let bar = if io::stdout().is_terminal() { ProgressBar::hidden() } else { bar("printing", content) };
     let mut pieces = client.download(content);
@@ -39,7 +39,7 @@ pub(super) async fn print_body(client: &Client, content: &Content) -> anyhow::Re
     Ok(())
 }
 
-/// Prints a line of JSON. If the content's body is large the object lacks it, and it is added as it is read.
+/// Prints `object` as a line of JSON. A large body is not in `object`, so it is streamed into a last field, in base64.
 pub(super) async fn print_json(
     client: &Client,
     mut object: Vec<u8>,
@@ -63,7 +63,7 @@ pub(super) async fn print_json(
 /// Writes a body to a new file in `dir`, durably, and returns its path.
 pub(super) async fn save(delivery: &Delivery, dir: &Path) -> anyhow::Result<PathBuf> {
     let message = delivery.message();
-    // The next attempt at this message clears away what a crash leaves of this one.
+    // The temporary name depends only on the message, so the next attempt removes any file that a crash leaves behind.
     let draft = format!(
         ".{}.{}.part",
         message.id,
@@ -83,16 +83,16 @@ pub(super) async fn save(delivery: &Delivery, dir: &Path) -> anyhow::Result<Path
     }
     file.flush().await.and(file.sync_all().await).with_context(cannot)?;
     for name in file_name::choices(&message.content) {
-        match name_anew(draft, dir, &name) {
+        match rename_to_free_name(draft, dir, &name) {
             Err(refused) if file_name::is_refused(&refused.error) => draft = refused.file,
             named => return sync_folder(dir, named).with_context(cannot),
         }
     }
-    sync_folder(dir, name_anew(draft, dir, message.id.to_string().as_ref())).with_context(cannot)
+    sync_folder(dir, rename_to_free_name(draft, dir, message.id.to_string().as_ref())).with_context(cannot)
 }
 
-/// Gives a file the first of `name`, `name.1`, `name.2` that is free, keeping its extension last.
-fn name_anew(mut draft: NamedTempFile, dir: &Path, name: &OsStr) -> Result<PathBuf, PersistError> {
+/// Renames a file to the first free name among `name.ext`, `name.1.ext`, `name.2.ext` and so on.
+fn rename_to_free_name(mut draft: NamedTempFile, dir: &Path, name: &OsStr) -> Result<PathBuf, PersistError> {
     for number in 0_u64.. {
         let path = dir.join(file_name::numbered(name, number));
         match waypost_site::persist_new(draft, &path) {
@@ -108,17 +108,18 @@ fn sync_folder(dir: &Path, named: Result<PathBuf, PersistError>) -> io::Result<P
     fs::File::open(dir)?.sync_all().map(|()| path)
 }
 
-/// Does `work`, and on a terminal shows meanwhile how many bytes `look` says have got there, and of how many.
-pub(super) async fn watching<T>(
+/// Runs `work`. If stderr is a terminal, shows a progress bar meanwhile. `progress_of` returns the bytes done, and
+/// the bytes in total.
+pub(super) async fn with_progress<T>(
     what: &'static str,
-    look: impl AsyncFn() -> Option<(u64, u64)>,
+    progress_of: impl AsyncFn() -> Option<(u64, u64)>,
     work: impl Future<Output = T>,
 ) -> T {
     let watch = async {
         let mut shown = None;
         while io::stderr().is_terminal() {
-            tokio::time::sleep(LOOK_EVERY).await;
-            shown = look().await.map(|(done, size)| {
+            tokio::time::sleep(POLL_INTERVAL).await;
+            shown = progress_of().await.map(|(done, size)| {
                 let bar = shown.take().unwrap_or_else(|| bytes_bar(what, Some(size)).with_position(done));
                 bar.set_length(size);
                 bar.set_position(done);

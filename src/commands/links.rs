@@ -1,4 +1,4 @@
-//! `waypost links` and `waypost link`.
+//! `waypost links` and `link`: showing this site's links, and pausing or resuming them.
 
 use bytesize::ByteSize;
 use waypost_doors::json;
@@ -7,7 +7,7 @@ use waypost_mcl::{Client, LinkPolicy, LinkStatus, Priority, SiteName};
 use super::Target;
 use super::report::{Report, table};
 
-/// Show each link: whether it is up, what may cross it, and its bytes by day and priority
+/// Show each link: its state, its policy, and its traffic by day and priority
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  waypost links\n  waypost links --json | jq '.[] | {name, budget_left_bytes}'"
@@ -34,15 +34,15 @@ pub(crate) struct Link {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Close a link and keep it closed, through restarts too; messages wait or take another way
+    /// Close a link until it is resumed, even across restarts; messages wait or take another route
     Pause(Which),
-    /// End a pause that was set at this site
+    /// Resume a link that was paused at this site
     Resume(Which),
 }
 
 #[derive(clap::Args)]
 struct Which {
-    /// A link's name, or a site's for all links to it
+    /// The name of a link, or the name of a site for all links to that site
     name: SiteName,
     #[command(flatten)]
     report: Report,

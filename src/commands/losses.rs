@@ -1,14 +1,14 @@
-//! `waypost losses`.
+//! `waypost losses`: listing and clearing this site's record of lost messages.
 
 use waypost_mcl::{Client, Loss};
 
 use super::Target;
 use super::report::{Report, table};
 
-/// List the messages that were lost when a store was restored, damaged or replaced, or end the report of them
+/// List the messages that were lost when a store was restored, damaged or replaced, or clear that list
 ///
-/// Both the site that sent them and the site that they were for list them. The sender also has their ids, for a day, or
-/// for a week if they had dedup ids. Those dedup ids can be used again.
+/// Both the origin and the destination list a loss. The origin also knows the ids of the lost messages, for a day, or
+/// for a week if they had dedup ids. Those dedup ids can be used again, to resend the messages.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  waypost losses list\n  waypost losses forget")]
 pub(crate) struct Losses {
@@ -18,9 +18,9 @@ pub(crate) struct Losses {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// List each sender and queue, with the most that can be lost and the ids that are known
+    /// For each origin and queue, show how many messages may be lost, and their ids if known
     List(Report),
-    /// Forget the list, so that `waypost doctor` no longer reports it
+    /// Clear the list, so that `waypost doctor` stops reporting it
     Forget(Report),
 }
 
@@ -39,7 +39,7 @@ impl Losses {
     }
 }
 
-/// The rows for one loss: one for each run of ids, and at least one.
+/// The table rows for one loss: a row for each range of ids, or a single row if no ids are known.
 fn rows(loss: &Loss) -> Vec<[String; 4]> {
     let to = match &loss.queue {
         Some(queue) => format!("{queue}@{}", loss.to),

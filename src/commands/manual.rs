@@ -1,4 +1,4 @@
-//! `completions` and `man`: the help, in the forms that shells and `man` read.
+//! `waypost completions` and `man`: shell completions and manual pages, generated from the help texts.
 
 use std::fs;
 use std::io::{self, Write, stdout};
@@ -11,7 +11,7 @@ use clap_mangen::roff::{Roff, roman};
 
 use crate::Cli;
 
-/// Print the script with which a shell completes waypost's commands and options
+/// Print a shell completion script
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -25,7 +25,7 @@ pub(crate) struct Completions {
 
 impl Completions {
     pub(crate) fn run(self) -> anyhow::Result<()> {
-        // The generator panics if a write fails.
+        // The generator panics if a write fails, so it writes to memory first.
         let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut Cli::command(), "waypost", &mut script);
         Ok(stdout().write_all(&script)?)
@@ -69,7 +69,7 @@ fn page(command: &Command) -> io::Result<Vec<u8>> {
     let plain = clap_mangen::Man::new(command.clone().after_help(None));
     plain.source(concat!("waypost ", env!("CARGO_PKG_VERSION"))).render(&mut page)?;
 
-    // The generator would run the examples together as prose.
+    // The generator would reflow the examples as prose, so these sections are rendered here.
     let after = command.get_after_help().map(ToString::to_string).unwrap_or_default();
     let mut sections = Roff::new();
     for paragraph in after.split_terminator("\n\n") {

@@ -1,4 +1,5 @@
-//! `waypost invite` and `revoke`.
+//! `waypost invite` and `revoke`: adding sites and remote clients to the mesh, and removing them. The signing itself is
+//! in `waypost_site`.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -8,45 +9,51 @@ use waypost_config::Config;
 use waypost_mcl::access::Holder;
 use waypost_mcl::trust::Role;
 use waypost_mcl::{Client, Error, SiteName, text};
-use waypost_site::{Application, Office, PeerAddress, Site, Terms, create_folders};
+use waypost_site::{Authority, InviteOptions, JoinRequest, PeerAddress, Site, create_folders};
 
 use super::tokens::Limits;
 use crate::exit::Exit;
 use crate::terminal::say;
 
-/// The most names in one command, and the largest file of them.
-const NAMES: (usize, u64) = (10_000, 4 << 20);
+/// The most names in one command.
+const MAX_NAMES: usize = 10_000;
 
-/// The papers that are handed to the agent at a time.
-const PAPERS: usize = 4;
+/// The largest file of names, in bytes.
+const MAX_NAMES_FILE: u64 = 4 << 20;
 
-/// The key that signs.
+/// How many signed records are submitted to the agent in one request.
+const RECORDS_PER_REQUEST: usize = 4;
+
+/// The option that chooses the signing key.
 #[derive(clap::Args)]
-struct Signer {
-    /// The mesh key, if it is kept elsewhere [default: mesh.key in the folder, else this site's own right to invite]
+struct SigningKey {
+    /// The mesh key, if it is kept elsewhere [default: mesh.key in the site's folder, else this site's own key if it
+    /// may invite]
     #[arg(long, value_name = "FILE")]
     mesh_key: Option<PathBuf>,
 }
 
-impl Signer {
-    /// Does `work`, and tells the agent. Returns whether one runs.
-    async fn sit(
+impl SigningKey {
+    /// Runs `work` with the signing key, and submits what it signed to the agent. Returns whether an agent is running.
+    async fn sign(
         &self,
         site: &Site,
-        work: impl FnOnce(&mut Office) -> anyhow::Result<()>,
+        work: impl FnOnce(&mut Authority) -> anyhow::Result<()>,
     ) -> anyhow::Result<bool> {
         let agent = match Client::connect(site.dir()).await {
             Err(Error::NoAgent { .. }) => None,
             connected => Some(connected?),
         };
-        let roll = if let Some(agent) = &agent { Some(agent.roll().await?) } else { None };
-        let mut office = Office::open(site, self.mesh_key.as_deref(), roll)?;
-        work(&mut office)?;
-        let (papers, Some(agent)) = (office.close()?, agent) else { return Ok(false) };
+        let roll = if let Some(agent) = &agent { Some(agent.membership().await?) } else { None };
+        let mut authority = Authority::open(site, self.mesh_key.as_deref(), roll)?;
+        work(&mut authority)?;
+        let (records, Some(agent)) = (authority.close()?, agent) else { return Ok(false) };
         let told = futures_util::future::try_join_all(
-            papers.chunks(PAPERS).map(|some| agent.enrol(some.to_vec()).into_future()),
+            records.chunks(RECORDS_PER_REQUEST).map(|some| agent.enrol(some.to_vec()).into_future()),
         );
-        told.await.context("it is signed, and the agent will learn of it when it next starts")?;
+        told.await.context(
+            "the change is signed, but the agent was not told; it will load the change when it next starts",
+        )?;
         Ok(true)
     }
 }
@@ -59,44 +66,45 @@ Examples:
   waypost invite shop --replace --key shop.pub --out shop.invite
   waypost invite till-3 --client --send 'sales@hq' --recv 'prices' --out till-3.client";
 
-/// Write the file with which a new site joins this mesh, or a client uses it
+/// Write an invitation for a new site, or credentials for a remote client
 ///
-/// Run it where the mesh key is, or at a site that was invited with --can-invite, with the agent running or not.
-/// Unless --key is given, the file holds a private key.
+/// Run this at the site that has the mesh key, or at a site that was invited with --can-invite. The agent need not be
+/// running. Unless --key is given, the file contains a private key, so keep it secret.
 #[derive(clap::Args)]
-#[command(after_help = EXAMPLES, mut_arg("send", |it| it.requires("client")), mut_arg("recv", |it| it.requires("client")))]
+#[command(after_help = EXAMPLES)]
+#[command(mut_arg("send", |it| it.requires("client")), mut_arg("recv", |it| it.requires("client")))]
 pub(crate) struct Invite {
-    /// The new site's name, or the client's; or several
+    /// The name of the new site or client; give several names to invite several
     #[arg(value_name = "NAME", required_unless_present = "file")]
     names: Vec<SiteName>,
-    /// A file with a name on each line
+    /// Read the names from this file, one on each line
     #[arg(long = "names", value_name = "FILE")]
     file: Option<PathBuf>,
     /// The file to write; for several names, a folder that gets a NAME.invite for each
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
-    /// A site for the new one to dial, or an agent for the client to try; may be repeated [default: this site]
+    /// A site for the new site to dial, or an agent for the client to connect to; may be repeated [default: this site]
     #[arg(long = "peer", value_name = "ADDR")]
     peers: Vec<PeerAddress>,
-    /// The new site never carries messages for others
+    /// Make the new site a leaf, which never relays messages for other sites
     #[arg(long, group = "role")]
     leaf: bool,
-    /// The new site may invite others, and revoke those
+    /// Allow the new site to invite other sites, and to revoke those that it invited
     #[arg(long, group = "role")]
     can_invite: bool,
-    /// Write credentials for --agent, with which programs on another machine use the mesh's agents
+    /// Write credentials for a remote client, to be used with --agent, instead of an invitation for a site
     #[arg(long, group = "role")]
     client: bool,
     #[command(flatten)]
     limits: Limits,
-    /// Revoke the key that has the name, and give a new machine the name and the messages that wait for it
+    /// Replace an existing member: revoke its key, and give its name and its waiting messages to a new machine
     #[arg(long)]
     replace: bool,
-    /// The file from `waypost key` on the new machine, which then keeps its private key to itself
+    /// Use the public key that `waypost key` wrote on the new machine, so that the file contains no private key
     #[arg(long, value_name = "FILE", conflicts_with_all = ["client", "file"])]
     key: Option<PathBuf>,
     #[command(flatten)]
-    signer: Signer,
+    signer: SigningKey,
 }
 
 impl Invite {
@@ -104,44 +112,50 @@ impl Invite {
         let (site, outs) = (Site::open(dir)?, self.outs()?);
         let (peers, caveat) =
             if self.peers.is_empty() { own_address(site.config()) } else { (self.peers.clone(), None) };
-        let key = self.key.as_deref().map(Application::load).transpose()?.map(|application| application.0);
-        let terms = Terms { role: self.role()?, peers, key, replace: self.replace };
-        let mut spared = Vec::new();
-        let invite = |office: &mut Office| {
+        let key = self.key.as_deref().map(JoinRequest::load).transpose()?.map(|application| application.0);
+        let terms = InviteOptions { role: self.role()?, peers, key, replace: self.replace };
+        let mut still_members = Vec::new();
+        let invite = |authority: &mut Authority| {
             for (name, out) in &outs {
-                spared.append(&mut office.invite(name, &terms, out)?);
+                still_members.append(&mut authority.invite(name, &terms, out)?);
             }
-            let folder = Some(&self.out).filter(|_| self.is_for_several());
-            folder
-                .map_or(Ok(()), |folder| create_folders(folder, 0o777))
-                .with_context(|| format!("cannot make the folder {:?}", self.out))
+            if self.is_for_several() {
+                create_folders(&self.out, 0o777)
+                    .with_context(|| format!("cannot make the folder {:?}", self.out))?;
+            }
+            Ok(())
         };
-        let is_running = self.signer.sit(&site, invite).await?;
+        let is_running = self.signer.sign(&site, invite).await?;
 
         let (name, out) = &outs[0];
         say(match key {
             _ if self.is_for_several() => format!(
-                "{} files are in {:?}. Each is a secret, for the machine of its name.",
+                "Wrote {} files to {:?}. Keep them secret, and copy each to the machine that it is named for.",
                 outs.len(),
                 self.out
             ),
             _ if self.client => format!(
-                "The credentials of \"{name}\" are in {out:?}. They are a secret: take them to that machine, and give \
-                 commands --agent FILE."
+                "The credentials of \"{name}\" are in {out:?}. Keep them secret: copy the file to that machine, and \
+                 run \
+                 commands there with --agent FILE."
             ),
             Some(key) => format!(
-                "The invitation for \"{name}\" is in {out:?}. If `waypost key` showed {key:#} at that site, take it there, \
-                 and run `waypost join FILE`."
+                "The invitation for \"{name}\" is in {out:?}. Check that `waypost key` showed {key:#} at that site. \
+                 Then copy \
+                 the file there, and run `waypost join FILE`."
             ),
             None => format!(
-                "The invitation for \"{name}\" is in {out:?}. It is a secret: take it to that site, and run `waypost join FILE`."
+                "The invitation for \"{name}\" is in {out:?}. It is a secret: take it to that site, and run `waypost \
+                 join FILE`."
             ),
         });
         if self.replace {
-            say_revoked("The old key", is_running, &spared);
+            say_revoked("The old key", is_running, &still_members);
         }
         let remedy = if self.client { "invite again" } else { "join" };
-        caveat.inspect(|caveat| say(format!("warning: {caveat}, {remedy} with --peer ADDR")));
+        if let Some(caveat) = caveat {
+            say(format!("warning: {caveat}, {remedy} with --peer ADDR"));
+        }
         Ok(())
     }
 
@@ -158,25 +172,27 @@ impl Invite {
         self.file.is_some() || self.names.len() > 1
     }
 
-    /// Each name, and its file.
+    /// Each name to invite, with the path of the file to write for it.
     fn outs(&self) -> anyhow::Result<Vec<(SiteName, PathBuf)>> {
         if !self.is_for_several() {
             return Ok(vec![(self.names[0].clone(), self.out.clone())]);
         } else if self.key.is_some() {
-            return Err(Exit::Usage.because("a key is one site's; with --key, invite one name at a time"));
+            return Err(
+                Exit::Usage.because("a key belongs to one site; with --key, invite one name at a time")
+            );
         }
         let (listed, mut seen) = (self.file.as_deref().map(read_names).transpose()?, BTreeSet::new());
         let names: Vec<_> = self.names.iter().cloned().chain(listed.into_iter().flatten()).collect();
         ensure!(
-            (1..=NAMES.0).contains(&names.len()),
+            (1..=MAX_NAMES).contains(&names.len()),
             "there are {} names; give from 1 to {}",
             names.len(),
-            NAMES.0
+            MAX_NAMES
         );
         let out = |name: SiteName| {
             ensure!(
                 seen.insert(name.clone()),
-                "\"{name}\" is given twice, for letter case is ignored; keep one"
+                "\"{name}\" is given twice (names ignore letter case); remove one"
             );
             Ok((
                 name.clone(),
@@ -187,20 +203,20 @@ impl Invite {
     }
 }
 
-/// A column that a spreadsheet has saved reads as a plain list does.
+/// Reads a list of names. Quotes and separators around a name are ignored, so a one-column CSV file works too.
 fn read_names(path: &Path) -> anyhow::Result<Vec<SiteName>> {
-    let text = text::read(path, NAMES.1).with_context(|| format!("cannot read {path:?}"))?;
+    let text = text::read(path, MAX_NAMES_FILE).with_context(|| format!("cannot read {path:?}"))?;
     let is_padding = |c: char| c.is_whitespace() || "\",;".contains(c);
     let lines = (1..).zip(text.lines()).map(|(number, line)| (number, line.trim_matches(is_padding)));
     let named = lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
     named
         .map(|(number, line)| {
-            line.parse().with_context(|| format!("{path:?}, line {number}: {line:?} is no name"))
+            line.parse().with_context(|| format!("{path:?}, line {number}: {line:?} is not a valid name"))
         })
         .collect()
 }
 
-/// The address for an invitation that is given none, and what is doubtful about it.
+/// The address to put in an invitation when `--peer` is not given, and a warning if that address is a guess or missing.
 fn own_address(config: &Config) -> (Vec<PeerAddress>, Option<String>) {
     let listen = config.listen.clone().and_then(|listen| listen.try_into().ok());
     if let Some(address) = config.advertise.clone().or(listen) {
@@ -211,18 +227,19 @@ fn own_address(config: &Config) -> (Vec<PeerAddress>, Option<String>) {
     let guess = config.listen.as_ref().and_then(|listen| format!("{host}:{}", listen.port()).parse().ok());
     let caveat = match &guess {
         Some(address) => format!(
-            "this site listens on every interface and has no `advertise` in waypost.toml, so the file gives its \
-             host name: {address}. If the other machine cannot reach that"
+            "this site listens on every interface and has no `advertise` in waypost.toml, so the file uses its \
+             host name: {address}. If the other machine cannot reach that address"
         ),
-        None => "this site has no fixed address to give; to name one".to_owned(),
+        None => "this site has no fixed address, so the file names none; to add one".to_owned(),
     };
     (guess.into_iter().collect(), Some(caveat))
 }
 
-/// End a site's or a client's key, throughout the mesh
+/// Revoke the key of a site or a remote client, throughout the mesh
 ///
-/// Its links are cut, and a site leaves the map. Sites that are away hear of it when they return. To give its name and
-/// its messages to a new machine, use `waypost invite NAME --replace` instead.
+/// The member's connections are closed, and a revoked site is removed from the map. Sites that are offline learn of the
+/// revocation when they reconnect. To move the name and its messages to a new machine, use `waypost invite NAME
+/// --replace` instead.
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  waypost revoke shop\n  waypost revoke north --mesh-key /media/safe/mesh.key"
@@ -230,50 +247,55 @@ fn own_address(config: &Config) -> (Vec<PeerAddress>, Option<String>) {
 pub(crate) struct Revoke {
     /// The site or client
     name: SiteName,
-    /// Also end all that it has invited, which otherwise stay members
+    /// Also revoke every member that the site invited; by default they stay in the mesh
     #[arg(long)]
     and_invited: bool,
     #[command(flatten)]
-    signer: Signer,
+    signer: SigningKey,
 }
 
 impl Revoke {
     pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
-        let (Self { name, and_invited, signer }, site, mut spared) = (self, Site::open(dir)?, Vec::new());
+        let (Self { name, and_invited, signer }, site, mut still_members) =
+            (self, Site::open(dir)?, Vec::new());
         ensure!(
             name != *site.name(),
             "\"{name}\" is this site, which would be cut off before it had told any other; revoke it at another"
         );
         let is_running = signer
-            .sit(&site, |office| Ok(office.revoke(&name, and_invited).map(|kept| spared = kept)?))
+            .sign(&site, |authority| {
+                Ok(authority.revoke(&name, and_invited).map(|kept| still_members = kept)?)
+            })
             .await?;
-        say_revoked(&format!("\"{name}\""), is_running, &spared);
+        say_revoked(&format!("\"{name}\""), is_running, &still_members);
         say(format!(
-            "Messages for it wait at their origins, where `waypost outbox redirect {name} SITE` sends them elsewhere. \
-             Any whose receipt was still on its way are among them."
+            "Messages for it wait at their origins. Run `waypost outbox redirect {name} SITE` there to send them \
+             elsewhere. \
+             They may include messages that were delivered, but whose receipts had not come back."
         ));
         Ok(())
     }
 }
 
-fn say_revoked(what: &str, is_running: bool, spared: &[Holder]) {
+fn say_revoked(what: &str, is_running: bool, still_members: &[Holder]) {
     let when = if is_running {
-        "The mesh is being told"
+        "Other sites are being told"
     } else {
-        "The mesh is told once this site's agent is started"
+        "Other sites will be told once this site's agent is started"
     };
     say(format!("{what} is revoked. {when}."));
     let list = |holders: Vec<&Holder>| Vec::from_iter(holders.iter().map(|it| it.name.as_str())).join(", ");
-    let (first, rekeyed): (Vec<_>, Vec<_>) = spared.iter().partition(|holder| holder.generation == 0);
+    let (first, rekeyed): (Vec<_>, Vec<_>) = still_members.iter().partition(|holder| holder.generation == 0);
     if !first.is_empty() {
         say(format!(
-            "It had invited these, which stay members; revoke any that you do not know: {}",
+            "It had invited these members, which stay in the mesh; revoke any that you do not recognise: {}",
             list(first)
         ));
     }
     if !rekeyed.is_empty() {
         say(format!(
-            "It had given these a new key, which stays good; replace any that you did not have replaced: {}",
+            "It had replaced the keys of these members, and the new keys stay valid; replace again any that you did \
+             not ask for: {}",
             list(rekeyed)
         ));
     }

@@ -1,7 +1,9 @@
 //! The subcommands. Each has a type for its arguments, whose doc comments are its help, and a `run` method.
 //!
-//! An error ends a command with status 1, unless [`Exit::of`](crate::exit::Exit::of) knows better.
+//! A command that fails exits with status 1, unless [`Exit::of`](crate::exit::Exit::of) finds a more specific status
+//! for the error.
 
+mod admin;
 mod agent;
 mod backup;
 mod bench;
@@ -11,7 +13,6 @@ mod dead;
 mod demo;
 mod doctor;
 mod drain;
-mod inquire;
 mod ior;
 mod large;
 mod links;
@@ -33,9 +34,9 @@ mod sites;
 mod stick;
 mod target;
 mod temporary;
-mod tend;
 mod tokens;
 mod topics;
+mod trace;
 
 pub(crate) use self::target::Target;
 
@@ -70,10 +71,10 @@ pub(crate) enum Command {
     Subscription(topics::Subscription),
     Retained(topics::Retained),
     List(sites::List),
-    Cancel(inquire::Cancel),
-    Replies(tend::Replies),
-    Outbox(tend::Outbox),
-    Queue(tend::Queue),
+    Cancel(trace::Cancel),
+    Replies(admin::Replies),
+    Outbox(admin::Outbox),
+    Queue(admin::Queue),
     Dead(dead::Dead),
     Losses(losses::Losses),
     Export(stick::Export),
@@ -83,8 +84,8 @@ pub(crate) enum Command {
     Sites(sites::Sites),
     Links(links::Links),
     Link(links::Link),
-    Trace(inquire::Trace),
-    Ping(inquire::Ping),
+    Trace(trace::Trace),
+    Ping(trace::Ping),
     Doctor(doctor::Doctor),
     Bench(bench::Bench),
     Sim(sim::Sim),
@@ -95,14 +96,14 @@ pub(crate) enum Command {
 impl Command {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
         target.check()?;
-        let Some(folder) = target.dir().ok().and_then(|dir| owner::Borrowed::notice(&dir)) else {
+        let Some(folder) = target.dir().ok().and_then(|dir| owner::OtherUsersFolder::detect(&dir)) else {
             return self.dispatch(target).await;
         };
         if matches!(self, Self::Agent(_)) {
-            folder.become_the_service()?;
+            folder.exec_as_owner()?;
         }
         let result = self.dispatch(target).await;
-        result.and(folder.hand_back())
+        result.and(folder.chown_new_files())
     }
 
     async fn dispatch(self, target: &Target) -> anyhow::Result<()> {

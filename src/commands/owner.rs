@@ -1,6 +1,7 @@
-//! Root at work in a site's folder that belongs to another user, as in `sudo waypost join`.
+//! Running a command as root in a site's folder that another user owns, as in `sudo waypost join`.
 //!
-//! A site's files are private, so one that stayed root's would keep the owner's agent from starting.
+//! A site's files are private to their owner, so a file left owned by root would stop that user's agent from starting.
+//! `Command::run` therefore gives any new files to the folder's owner.
 
 use std::collections::BTreeSet;
 use std::fs::{self, Metadata};
@@ -14,24 +15,24 @@ use anyhow::Context;
 use rustix::fs::{Mode, OFlags};
 use waypost_mcl::socket::{DIR_VARIABLE, SYSTEM_DIR};
 
-/// Such a folder, and what was in it before the command.
-pub(super) struct Borrowed {
+/// A site's folder that another user owns, while root runs a command in it.
+pub(super) struct OtherUsersFolder {
     dir: PathBuf,
     owner: Metadata,
-    /// The numbers of its files. What root has put there by other means is meant to be root's.
+    /// The inode numbers of the files that were there before the command. Their ownership is left alone.
     before: BTreeSet<u64>,
 }
 
-impl Borrowed {
-    pub(super) fn notice(dir: &Path) -> Option<Self> {
+impl OtherUsersFolder {
+    pub(super) fn detect(dir: &Path) -> Option<Self> {
         let owner = dir.metadata().ok().filter(|it| rustix::process::geteuid().is_root() && it.uid() != 0)?;
         let before = fs::read_dir(dir).ok()?.flatten().map(|entry| entry.ino()).collect();
         Some(Self { dir: dir.into(), owner, before })
     }
 
-    /// Starts this command anew as the owner, if the folder is the service's. That user can edit the config, whose
-    /// triggers must not run as root.
-    pub(super) fn become_the_service(&self) -> anyhow::Result<()> {
+    /// If the folder is the system service's, executes this command again as the folder's owner. That user can edit the
+    /// config, so its triggers must not run as root.
+    pub(super) fn exec_as_owner(&self) -> anyhow::Result<()> {
         if fs::canonicalize(SYSTEM_DIR).ok() != Some(self.dir.canonicalize()?) {
             return Ok(());
         }
@@ -42,19 +43,20 @@ impl Borrowed {
         })
     }
 
-    /// Gives the owner what the command has made.
-    pub(super) fn hand_back(&self) -> anyhow::Result<()> {
-        let hand_back = || {
+    /// Gives the files that the command created to the folder's owner.
+    pub(super) fn chown_new_files(&self) -> anyhow::Result<()> {
+        let chown_new_files = || {
             let mut entries =
                 fs::read_dir(&self.dir)?.flatten().filter(|entry| !self.before.contains(&entry.ino()));
-            entries.try_for_each(|entry| self.give(&entry.path()))
+            entries.try_for_each(|entry| self.chown(&entry.path()))
         };
-        hand_back()
+        chown_new_files()
             .with_context(|| format!("cannot give the new files in {:?} to its owner; use chown", self.dir))
     }
 
-    /// The owner could have put a link to any file there meanwhile, so it is the open file that is judged.
-    fn give(&self, path: &Path) -> io::Result<()> {
+    /// Changes the owner of one file. The checks are made on the open file, because the folder's owner could replace
+    /// the path with a link to any other file at any moment.
+    fn chown(&self, path: &Path) -> io::Result<()> {
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY;
         let Ok(file) = rustix::fs::open(path, flags, Mode::empty()).map(fs::File::from) else {
             return Ok(());

@@ -1,4 +1,4 @@
-//! Printing what a consumer is given, and acknowledging it once it is written.
+//! The output loop of `recv` and `subscribe`: prints each delivery, and acknowledges it only after it has been written.
 
 use std::collections::VecDeque;
 use std::os::unix::ffi::OsStrExt;
@@ -16,24 +16,24 @@ use super::large;
 use crate::exit::Exit;
 use crate::terminal::{Interrupt, print, say};
 
-/// The messages that are fetched ahead, and the acknowledgements that may be unconfirmed: enough of each that
-/// printing never waits for a commit, on a slow disk too. The client bounds their bytes.
-const AHEAD: usize = 24 * BATCH;
+/// How many messages are prefetched, and how many acknowledgements may be unconfirmed. The number is large enough that
+/// printing never waits for a commit, even on a slow disk. The client library bounds the bytes.
+const PREFETCH: usize = 24 * BATCH;
 
-/// How long a write that is under way may take to finish, once a signal has come.
-const LAST_WRITE: Duration = Duration::from_secs(1);
+/// How long a write in progress may take to finish after Ctrl-C or SIGTERM.
+const WRITE_GRACE: Duration = Duration::from_secs(1);
 
 /// How many messages to print, and how.
 pub(super) struct Printer {
-    /// With `None`, all that come until the time-out or a signal, neither of which is then an error.
+    /// How many messages to print. `None` prints until a timeout or a signal, neither of which is then an error.
     pub(super) limit: Option<u64>,
-    /// What follows each bare body.
+    /// The text to print after each raw body.
     pub(super) delimiter: Option<String>,
-    /// With one, a line of JSON for each message.
+    /// If set, each message is printed as a line of JSON, with its body in this encoding.
     pub(super) json: Option<Encoding>,
-    /// With one, each body goes to a file there, and its path is printed in its place.
+    /// If set, each body is saved as a file in this folder, and the file's path is printed instead.
     pub(super) save: Option<PathBuf>,
-    /// With either of these, nothing is acknowledged.
+    /// If `lease` or `peek` is set, messages are not acknowledged.
     pub(super) lease: Option<Duration>,
     pub(super) peek: bool,
     pub(super) timeout: Option<Duration>,
@@ -46,10 +46,10 @@ pub(super) enum Encoding {
 }
 
 impl Printer {
-    /// Starts a consumer on the terms that [`print`](Self::print) needs.
+    /// Starts a consumer with the settings that [`print`](Self::print) needs.
     pub(super) async fn start(&self, consuming: Consuming) -> Result<Consumer, Error> {
         let consuming = consuming
-            .prefetch(if self.save.is_some() { 1 } else { AHEAD })
+            .prefetch(if self.save.is_some() { 1 } else { PREFETCH })
             .count(self.limit)
             .lease(self.lease)
             .timeout(self.timeout);
@@ -63,15 +63,16 @@ impl Printer {
         let stopped = self.print_all(client, consumer, &mut progress, &mut interrupt).await;
 
         let interrupted = matches!(stopped, Ok(Stop::Interrupted));
-        // Someone who has pressed Ctrl-C does not want to wait for an agent that is away.
-        let patience = if interrupted { Some(Duration::ZERO) } else { self.timeout };
-        let confirmed = interrupt.unless(progress.confirm(0, patience)).await;
+        // After Ctrl-C, do not wait for an agent that is unreachable.
+        let time_limit = if interrupted { Some(Duration::ZERO) } else { self.timeout };
+        let confirmed = interrupt.unless(progress.confirm(0, time_limit)).await;
         confirmed
             .unwrap_or(Err(Error::OutcomeUnknown))
             .context("the last messages may be delivered again")?;
         if progress.lapsed > 0 {
             say(format!(
-                "{} printed messages went to another consumer too, while the agent was away",
+                "{} of the printed messages were also delivered to another consumer, because their leases lapsed \
+                 while the agent was unreachable",
                 progress.lapsed
             ));
         }
@@ -100,9 +101,9 @@ impl Printer {
         let mut chunks = consumer.ready_chunks(if self.save.is_some() { 1 } else { BATCH });
         loop {
             let next = async {
-                progress.confirm(AHEAD, self.timeout).await?;
+                progress.confirm(PREFETCH, self.timeout).await?;
                 let look = async || self.arriving(client, &queue).await;
-                Ok::<_, Error>(large::watching("arriving", look, chunks.next()).await)
+                Ok::<_, Error>(large::with_progress("arriving", look, chunks.next()).await)
             };
             let Some(next) = interrupt.unless(next).await else { return Ok(Stop::Interrupted) };
             let Some(chunk) = next? else { return Ok(Stop::Done) };
@@ -111,8 +112,8 @@ impl Printer {
             let ended = chunk.into_iter().try_for_each(|item| item.map(|delivery| deliveries.push(delivery)));
             let mut printing = pin!(self.print_chunk(client, deliveries, progress));
             let Some(printed) = interrupt.unless(&mut printing).await else {
-                // Cut short, the write would leave messages both printed and unacknowledged.
-                tokio::time::timeout(LAST_WRITE, printing).await.unwrap_or(Ok(()))?;
+                // Let the write finish, or messages would be printed but not acknowledged.
+                tokio::time::timeout(WRITE_GRACE, printing).await.unwrap_or(Ok(()))?;
                 return Ok(Stop::Interrupted);
             };
             printed?;
@@ -123,7 +124,7 @@ impl Printer {
         }
     }
 
-    /// How much has arrived of the files that are on their way to the queue, and their size.
+    /// With `--save`, the bytes arrived and the total size of the large bodies that are in transit to the queue.
     async fn arriving(&self, client: &Client, queue: &QueueName) -> Option<(u64, u64)> {
         self.save.as_ref()?;
         let incoming =
@@ -157,7 +158,8 @@ impl Printer {
         Ok(())
     }
 
-    /// Prints a message that is large, or saves one. One that fails is dropped, which counts the attempt.
+    /// Prints one large message, or saves one message. If that fails, the delivery is dropped, which counts as an
+    /// attempt.
     async fn print_alone(
         &self,
         client: &Client,
@@ -198,7 +200,7 @@ impl Printer {
         }
         if let Err(unwritten) = print(output).await {
             for (delivery, start) in deliveries.into_iter().zip(starts).filter(|_| !self.peek) {
-                // Whoever reads stdout may have seen what went out, so for those the attempt counts.
+                // The reader of stdout may have seen the messages that were written, so those count as an attempt.
                 if start < unwritten.after {
                     delivery.nack()
                 } else {
@@ -220,7 +222,7 @@ impl Printer {
 
     fn render(&self, delivery: &Delivery, output: &mut Vec<u8>) {
         if self.json.is_some() {
-            serde_json::to_writer(&mut *output, &self.line(delivery)).expect("a line is plain data");
+            serde_json::to_writer(&mut *output, &self.line(delivery)).expect("a delivery serialises as JSON");
             output.push(b'\n');
             return;
         }
@@ -260,7 +262,7 @@ impl Progress {
                 Ok(()) => {}
                 Err(Error::Lapsed) => self.lapsed += 1,
                 Err(error) => {
-                    // The others would fail in the same way, each after the same wait.
+                    // The remaining acknowledgements would fail in the same way, each after its own timeout.
                     self.unconfirmed.clear();
                     return Err(error);
                 }

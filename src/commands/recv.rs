@@ -1,4 +1,4 @@
-//! `waypost recv`.
+//! `waypost recv`, and the options for choosing messages that `serve` shares with it.
 
 use std::num::NonZeroU64;
 use std::path::PathBuf;
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use waypost_config::filter::Filter;
-use waypost_doors::words::{lease_time, local_queue, offset};
+use waypost_doors::parse::{lease_time, local_queue, offset};
 use waypost_mcl::{Client, Consuming, NameError, Offset, QueueName};
 use waypost_site::create_folders;
 
@@ -27,21 +27,21 @@ Examples:
 
 /// Print messages from a queue at this site, and acknowledge each once it is written
 ///
-/// Alone it prints one message, its exact bytes. It takes no more messages than it prints. At --timeout the
-/// status is 4, or 0 with --follow.
+/// By default the command prints the exact bytes of one message. It never consumes more messages than it prints. After
+/// --timeout the exit status is 4, or 0 with --follow.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 #[command(group(clap::ArgGroup::new("several")), group(clap::ArgGroup::new("as_json").multiple(true)))]
 pub(crate) struct Recv {
     #[command(flatten)]
     source: Source,
-    /// Only look: take no lease, count no attempt and move no group
+    /// Print messages without consuming them: no lease is taken, no attempt is counted, and no group advances
     #[arg(long, conflicts_with = "lease")]
     peek: bool,
     /// Print this many messages
     #[arg(long, value_name = "N", group = "several")]
     count: Option<NonZeroU64>,
-    /// Print messages as they come, until interrupted
+    /// Print messages as they arrive, until interrupted
     #[arg(long, group = "several")]
     follow: bool,
     /// What follows each body with --count or --follow; \n, \r, \t, \0 and \\ are understood [default: \n]
@@ -51,32 +51,35 @@ pub(crate) struct Recv {
     /// Print a line of JSON for each message
     #[arg(long, group = "as_json")]
     json: bool,
-    /// How JSON holds a body; one that is not UTF-8 is always base64 [default: utf8]
+    /// How to encode bodies in JSON; a body that is not UTF-8 is always base64 [default: utf8]
     #[arg(long, requires = "as_json", ignore_case = true)]
     encoding: Option<Encoding>,
-    /// Acknowledge nothing: print JSON with a lease that lasts this long
+    /// Lease the message for this long instead of acknowledging it, and print it as JSON with its lease
     #[arg(long, value_name = "D", value_parser = lease_time, group = "as_json")]
     lease: Option<Duration>,
-    /// Write each body to a new file in this folder, sync it, print its path, and then acknowledge
+    /// Save each body as a new file in this folder, and print its path; the file is synced before the message is
+    /// acknowledged
     #[arg(long, value_name = "DIR", conflicts_with_all = ["as_json", "delimiter"])]
     save: Option<PathBuf>,
     #[command(flatten)]
     wait: Wait,
 }
 
-/// The flags that say which messages a command consumes.
+/// The options that choose which messages a command consumes.
 #[derive(clap::Args)]
 pub(super) struct Source {
     /// A queue at this site
     #[arg(value_parser = local_queue)]
     queue: QueueName,
-    /// Only the messages for which this holds, such as "body.temp > 30 AND header.unit = 'C'"
+    /// Only the messages that match this filter, such as "body.temp > 30 AND header.unit = 'C'"
     #[arg(long = "where", value_name = "EXPR", allow_hyphen_values = true)]
     filter: Option<Filter>,
-    /// Read a queue that has a retention as this group; each group gets every message [default: default]
+    /// Read a stream (a queue with a retention) as this consumer group; each group gets every message [default:
+    /// default]
     #[arg(long, value_name = "G", value_parser = group_name)]
     group: Option<String>,
-    /// Move the group first: to start, end, an offset, or the first message that entered at TIME or later
+    /// First move the group to the start, the end, an offset, or the first message that entered the stream at TIME or
+    /// later
     #[arg(long, value_name = "start|end|N|TIME", value_parser = offset)]
     offset: Option<Offset>,
 }
@@ -91,7 +94,7 @@ impl Source {
     }
 }
 
-/// The name of a stream's group, or with none the queue's own.
+/// The queue name that addresses `group` within a stream, or `queue` itself if there is no group.
 pub(super) fn in_group(queue: &QueueName, group: Option<&str>) -> anyhow::Result<QueueName> {
     let no_stream = |_| {
         Exit::Usage.because(format!("\"{queue}\" cannot have groups; name a stream, or leave out --group"))

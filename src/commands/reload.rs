@@ -1,4 +1,4 @@
-//! `reload`: a new config for an agent that runs.
+//! `waypost reload`: asks the running agent to load its config again. The agent's side is in `agent.rs`.
 
 use std::path::Path;
 
@@ -7,17 +7,17 @@ use waypost_mcl::Client;
 use super::connection::Wait;
 use crate::terminal::{print_line, say};
 
-/// Have the running agent take up changes to waypost.toml
+/// Apply changes in waypost.toml to the running agent
 ///
-/// Clients stay connected, and so do the links whose [[peer]] table has not changed. If anything is wrong with the
-/// new config, the old one stays in force, whole. SIGHUP does the same, and reports to the agent's log.
+/// Clients stay connected, and so do links whose `[[peer]]` table is unchanged. If the new config has any error, the
+/// whole of the old config stays in force. SIGHUP does the same, and reports the result in the agent's log.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
   waypost reload
   waypost reload --json")]
 pub(crate) struct Reload {
-    /// Print {"restart_for": [...]}: the names of what has changed and takes a restart
+    /// Print {"restart_for": [...]}, which lists the changed settings that need a restart
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -28,7 +28,7 @@ impl Reload {
     pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
         let agent = Client::connect(dir).timeout(self.wait.timeout).await?;
         let restart_for = agent.reload().timeout(self.wait.timeout).await?;
-        restart_for.iter().for_each(|name| say(format!("warning: {}", takes_a_restart(name))));
+        restart_for.iter().for_each(|name| say(format!("warning: {}", needs_restart(name))));
         if self.json {
             print_line(serde_json::json!({ "restart_for": restart_for })).await?;
         }
@@ -36,6 +36,8 @@ impl Reload {
     }
 }
 
-pub(super) fn takes_a_restart(name: &str) -> String {
-    format!("the change to `{name}` is not in force, though all else is; restart the agent for it")
+pub(super) fn needs_restart(name: &str) -> String {
+    format!(
+        "the change to `{name}` was not applied, though the other changes were; restart the agent for it to take effect"
+    )
 }

@@ -1,4 +1,4 @@
-//! `waypost status` and `waypost routes`, and how every report is printed.
+//! `waypost status` and `routes`, and the code with which every command prints a report as a table or as JSON.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use super::Target;
 use super::connection::Wait;
 use crate::terminal::print_line;
 
-/// The flags of a command that asks the agent one thing, and prints the answer.
+/// The options of a command that sends the agent one query and prints the answer.
 #[derive(clap::Args)]
 pub(super) struct Report {
     /// Print JSON
@@ -48,7 +48,7 @@ impl Report {
         self.show(&answer, || for_people(&answer)).await
     }
 
-    /// Gives an order, and says with how many messages that was `done`.
+    /// Sends a request that returns a count, and prints the count followed by `done`, as in "3 removed".
     pub(super) async fn count(
         &self,
         target: &Target,
@@ -63,7 +63,7 @@ impl Report {
     }
 }
 
-/// Show this site's links and queues, and what it holds
+/// Show this site's links, queues, backlog and storage
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  waypost status\n  waypost status --json | jq .outbox")]
 pub(crate) struct Status {
@@ -77,7 +77,7 @@ impl Status {
     }
 }
 
-/// Show the path to every site on the map
+/// Show the route to every site that this site knows of
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  waypost routes\n  waypost routes --json | jq '.[] | select(.up | not)'")]
 pub(crate) struct Routes {
@@ -97,25 +97,26 @@ fn describe_site(status: &waypost_mcl::Status) -> String {
     let summary = [
         row("site", &status.site, ""),
         row("outbox", &status.outbox, "sent from here, and not yet confirmed by their destination"),
-        row("in transit", &status.in_transit, "held for other sites"),
-        row("arriving", &status.arriving, "here, and waiting to enter a queue"),
-        row("dead", &status.dead, "failed for good"),
+        row("in transit", &status.in_transit, "being relayed for other sites"),
+        row("arriving", &status.arriving, "arrived here, and waiting to enter a queue"),
+        row("dead", &status.dead, "failed permanently; see `waypost dead list`"),
         row("stored", &ByteSize(status.stored_bytes), &format!("of {}", ByteSize(status.max_bytes))),
     ];
     let peers = status.peers.iter().map(|peer| [peer.site.to_string(), up_or_down(peer.up)]);
     let mut parts = vec![
         columns(summary),
-        table(["PEER", "LINK"], peers, "No other site has been met yet."),
+        table(["PEER", "LINK"], peers, "No other site has connected yet."),
         describe_queues(&status.queues),
     ];
     parts.extend((!status.destinations.is_empty()).then(|| describe_destinations(&status.destinations)));
     parts.extend((!status.incoming.is_empty()).then(|| describe_incoming(&status.incoming)));
     parts.extend((!status.contracts.is_empty()).then(|| describe_contracts(&status.contracts)));
-    let cloned =
-        |site| format!("\"{site}\" has a clone: it runs on two machines, and either may hold messages.");
+    let cloned = |site| {
+        format!("\"{site}\" has a clone: it is running on two machines, and either may hold its messages.")
+    };
     parts.extend(status.clones.iter().map(cloned));
     let dropped = status.expired_dropped;
-    parts.extend((dropped > 0).then(|| format!("{dropped} expired messages were dropped to make room.")));
+    parts.extend((dropped > 0).then(|| format!("{dropped} expired messages were dropped to free space.")));
     parts.extend(
         (!status.losses.is_empty()).then(|| "Messages have been lost; see `waypost losses list`.".into()),
     );
@@ -162,7 +163,7 @@ pub(super) fn describe_destinations(destinations: &[Destination]) -> String {
         [it.site.to_string(), it.outbox.to_string(), it.in_transit.to_string(), age(it.oldest_s), progress]
     };
     let header = ["DESTINATION", "OUTBOX", "IN TRANSIT", "OLDEST", "LAST PROGRESS"];
-    table(header, destinations.iter().map(row), "Nothing waits for another site.")
+    table(header, destinations.iter().map(row), "No messages are waiting for another site.")
 }
 
 fn describe_incoming(incoming: &[Incoming]) -> String {
@@ -182,7 +183,7 @@ fn describe_contracts(contracts: &[ContractStatus]) -> String {
     table(["CONTRACT", "ON TIME", "LATE", "DEGRADED", "REFUSED", "BENEFIT"], contracts.iter().map(row), "")
 }
 
-/// A time in its two largest units, such as `2h 14m`.
+/// Formats a duration in its two largest units, such as `2h 14m`.
 pub(super) fn age(seconds: u64) -> String {
     let exact = humantime::format_duration(Duration::from_secs(seconds)).to_string();
     Vec::from_iter(exact.split(' ').take(2)).join(" ")

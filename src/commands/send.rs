@@ -1,4 +1,4 @@
-//! `waypost send` and `publish`, and the options that `call` shares with them.
+//! `waypost send` and `publish`, and the sending logic that `call` shares with them.
 
 use std::fmt::Write;
 use std::future::ready;
@@ -13,7 +13,7 @@ use waypost_mcl::{
 use super::Target;
 use super::connection::Wait;
 use super::large;
-use super::options::Needs;
+use super::options::DeliveryOptions;
 use crate::exit::Exit;
 use crate::input::Input;
 use crate::terminal::{Interrupt, print, print_line};
@@ -30,15 +30,16 @@ Examples:
   tail -f readings.log | waypost send readings@hq --lines
   waypost send payments@hq --lines --dedup-id batch-17 --ack delivered < batch-17.jsonl";
 
-/// Hand a message to this site's agent, and print its id once it is safe
+/// Send a message to a queue, and print its id once it is safely stored
 ///
-/// The destination need not be reachable. At a full site the command waits for room, and at --timeout it
-/// exits with status 5 and the message not stored. If --ack is not met by then, the status is 4, and the
-/// error has the id of the message, which lives on.
+/// The destination need not be reachable. If this site is full, the command waits for space; after --timeout it exits
+/// with status 5, and the message is not stored. If the message is stored but the --ack level is not reached in time,
+/// the exit status is 4: the message stays on its way, and the error gives its id.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Send {
-    /// QUEUE@SITE; QUEUE for one at this site; QUEUE@a,b, @all or @list:NAME for several; @any for a service
+    /// QUEUE@SITE; QUEUE for a queue at this site; QUEUE@a,b, QUEUE@all or QUEUE@list:NAME for several sites; QUEUE@any
+    /// for a service
     address: Recipients,
     #[command(flatten)]
     outgoing: Outgoing,
@@ -51,21 +52,21 @@ Examples:
   waypost publish prices.list --retain --clear
   tail -f readings.log | waypost publish sensors.hall --lines";
 
-/// Hand a message to every queue that subscribes to its topic, and print its id once it is safe
+/// Publish a message to every queue that subscribes to its topic, and print its id once it is safely stored
 ///
-/// It goes to the subscriptions that this site has heard of, whether or not their sites can be reached.
+/// The message goes to every subscription that this site knows of, whether or not the subscriber's site is reachable.
 #[derive(clap::Args)]
 #[command(after_help = PUBLISH_EXAMPLES)]
 pub(crate) struct Publish {
-    /// Words with dots between them, such as prices.oslo.milk
+    /// The topic: words separated by dots, such as prices.oslo.milk
     topic: Topic,
-    /// Keep it as the topic's value, for later subscriptions, until the next replaces it or --ttl ends
+    /// Keep the message as the topic's current value for later subscribers, until it is replaced or its --ttl ends
     #[arg(long)]
     retain: bool,
-    /// Drop this site's earlier values of the topic wherever they still wait to travel
+    /// Drop this site's earlier messages on the topic wherever they are still waiting to be forwarded
     #[arg(long)]
     supersede: bool,
-    /// With --retain, withdraw this site's value of the topic everywhere; no queue gets a message
+    /// With --retain, withdraw this site's retained value of the topic from every site; no queue gets a message
     #[arg(long, requires = "retain", conflicts_with_all = ["body", "file", "lines", "headers", "event_time"])]
     clear: bool,
     #[command(flatten)]
@@ -76,11 +77,11 @@ pub(crate) struct Publish {
 pub(super) struct Outgoing {
     #[command(flatten)]
     pub(super) input: Input,
-    /// A message for each line of stdin, as it comes; prints an id for each, in order
+    /// Send each line of stdin as a message as soon as it is read, and print the ids in order
     #[arg(long, conflicts_with_all = ["body", "file"])]
     pub(super) lines: bool,
     #[command(flatten)]
-    needs: Needs,
+    delivery: DeliveryOptions,
     #[command(flatten)]
     pub(super) wait: Wait,
 }
@@ -101,8 +102,8 @@ impl Publish {
 
 impl Outgoing {
     pub(super) fn options(&self) -> Options {
-        let mut options = self.needs.options();
-        options.awaited = self.needs.ack == Ack::Delivered;
+        let mut options = self.delivery.options();
+        options.awaited = self.delivery.ack == Ack::Delivered;
         options
     }
 
@@ -128,7 +129,7 @@ impl Outgoing {
         self.connected(target, to, &options, send).await
     }
 
-    /// Connects and does `work`, unless the options contradict each other.
+    /// Checks that the options are consistent, and then connects and runs `work`.
     pub(super) async fn connected(
         &self,
         target: &Target,
@@ -137,10 +138,10 @@ impl Outgoing {
         work: impl AsyncFnOnce(&Client) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
         let check = |here: Option<&SiteName>| {
-            check_send(to, here, options, self.needs.ack, self.needs.dedup_id.is_some())
+            check_send(to, here, options, self.delivery.ack, self.delivery.dedup_id.is_some())
                 .map_err(|invalid| Exit::Usage.because(invalid))
         };
-        // Most mistakes can be found before the agent is troubled, and all before stdin is.
+        // Most usage errors are found before connecting to the agent, and all of them before stdin is read.
         check(None)?;
         self.input.check()?;
         let checked = async |client: &Client| {
@@ -150,23 +151,23 @@ impl Outgoing {
         self.wait.connected(target, checked).await
     }
 
-    /// Sets every option but `--ack`. A single message is [confirmed](Self::confirm) in a step of its own, so
-    /// that its id is not lost if the wait is interrupted.
+    /// Sets every option except `--ack`. A single message is [confirmed](Self::confirm) in a separate step, so that its
+    /// id is known even if that wait is interrupted.
     pub(super) fn apply<What>(&self, sending: Sending<What>, options: &Options) -> Sending<What> {
         let sending =
-            sending.options(options.clone()).event_time(self.needs.event_time).timeout(self.wait.timeout);
-        match &self.needs.dedup_id {
+            sending.options(options.clone()).event_time(self.delivery.event_time).timeout(self.wait.timeout);
+        match &self.delivery.dedup_id {
             Some(id) => sending.dedup_id(id),
             None => sending,
         }
     }
 
-    /// What is left of the time-out of a command that began to wait at `start`.
+    /// The remaining timeout of a command that began to wait at `start`.
     pub(super) fn time_left(&self, start: Instant) -> Option<Duration> {
         self.wait.timeout.map(|limit| limit.saturating_sub(start.elapsed()))
     }
 
-    /// Waits until a stored message has got as far as `--ack` asks.
+    /// Waits until a stored message has reached the level that `--ack` asks for.
     pub(super) async fn confirm(
         &self,
         client: &Client,
@@ -174,18 +175,18 @@ impl Outgoing {
         start: Instant,
         target: &Target,
     ) -> anyhow::Result<()> {
-        if self.needs.ack == Ack::Stored {
+        if self.delivery.ack == Ack::Stored {
             return Ok(());
         }
-        let confirming = client.confirm(id, self.needs.ack).timeout(self.time_left(start));
+        let confirming = client.confirm(id, self.delivery.ack).timeout(self.time_left(start));
         let look = async || {
             let progress = client.trace(id).await.ok()?.progress?;
             Some((
-                progress.arrived.filter(|_| self.needs.ack == Ack::Delivered).unwrap_or(progress.sent),
+                progress.arrived.filter(|_| self.delivery.ack == Ack::Delivered).unwrap_or(progress.sent),
                 progress.size,
             ))
         };
-        let confirming = large::watching("sending", look, confirming.into_future());
+        let confirming = large::with_progress("sending", look, confirming.into_future());
         match Interrupt::catch()?.unless(confirming).await.unwrap_or(Err(Error::Unconfirmed(id.clone()))) {
             Err(error @ Error::Unconfirmed(_)) => {
                 let hint = format!("waypost trace {id}{}", target.shell_option());
@@ -200,7 +201,7 @@ impl Outgoing {
         &self,
         sending: Sending<Many<impl Stream<Item = Content>>>,
     ) -> anyhow::Result<()> {
-        let mut chunks = sending.ack(self.needs.ack).await?.ready_chunks(IDS_PER_WRITE);
+        let mut chunks = sending.ack(self.delivery.ack).await?.ready_chunks(IDS_PER_WRITE);
         let mut printed = 0_u64;
         while let Some(chunk) = chunks.next().await {
             let mut text = String::new();
@@ -212,7 +213,7 @@ impl Outgoing {
             print(text)
                 .await
                 .with_context(|| format!("the first {printed} messages are stored, and maybe more"))?;
-            listed.with_context(|| match self.needs.ack {
+            listed.with_context(|| match self.delivery.ack {
                 Ack::Stored => format!("stopped after storing {printed} messages"),
                 _ => format!("stopped after {printed} messages were confirmed, and later ones may be stored"),
             })?;
@@ -221,7 +222,8 @@ impl Outgoing {
     }
 }
 
-/// Ends at the first error and sets it aside, so that the lines before it are still sent and their ids printed.
+/// Ends the stream at its first error, and stores the error in `failed`. The earlier lines are then still sent, and
+/// their ids printed.
 pub(super) fn until_error(
     lines: impl Stream<Item = anyhow::Result<Content>>,
     failed: &mut Option<anyhow::Error>,

@@ -1,8 +1,9 @@
-//! `waypost ack`, `nack`, `reject`, `extend` and `reply`: the verdicts on a lease that `recv --lease` printed.
+//! `waypost ack`, `nack`, `reject`, `extend` and `reply`: the commands that settle or extend a lease from `recv
+//! --lease`.
 
 use std::time::Duration;
 
-use waypost_doors::words::lease_time;
+use waypost_doors::parse::lease_time;
 use waypost_mcl::{Client, Lease, Settling};
 
 use super::Target;
@@ -17,18 +18,18 @@ Examples:
   waypost reply $lease 'shipped today'    # in place of ack, for a request
   waypost reject $lease 'no such customer'
 
-The status is 5 if the lease has lapsed, or was settled already.";
+The exit status is 5 if the lease has lapsed, or was settled already.";
 
 #[derive(clap::Args)]
-struct Held {
+struct Leased {
     /// The "lease" that `recv --lease` printed
-    #[arg(id = "held", value_name = "LEASE")]
+    #[arg(id = "leased", value_name = "LEASE")]
     lease: Lease,
     #[command(flatten)]
     wait: Wait,
 }
 
-impl Held {
+impl Leased {
     async fn settle(
         &self,
         target: &Target,
@@ -42,57 +43,57 @@ impl Held {
     }
 }
 
-/// Finish a leased message; a request gets an empty reply
+/// Acknowledge a leased message; if it is a request, the caller gets an empty reply
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Ack {
     #[command(flatten)]
-    held: Held,
+    leased: Leased,
 }
 
 impl Ack {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
-        self.held.settle(target, Client::ack).await
+        self.leased.settle(target, Client::ack).await
     }
 }
 
-/// Give a leased message back, to be delivered again
+/// Return a leased message to its queue, to be delivered again
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Nack {
     #[command(flatten)]
-    held: Held,
+    leased: Leased,
 }
 
 impl Nack {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
-        self.held.settle(target, Client::nack).await
+        self.leased.settle(target, Client::nack).await
     }
 }
 
-/// Fail a leased message for good; it becomes a dead letter, and a request's caller is told why
+/// Fail a leased message permanently; it becomes a dead letter, and the caller of a request gets the reason
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Reject {
     #[command(flatten)]
-    held: Held,
-    /// Why it can never be done
+    leased: Leased,
+    /// Why the message cannot be processed
     #[arg(default_value = "no reason was given")]
     reason: String,
 }
 
 impl Reject {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
-        self.held.settle(target, |client, lease| client.reject(lease, self.reason)).await
+        self.leased.settle(target, |client, lease| client.reject(lease, self.reason)).await
     }
 }
 
-/// Keep a leased message for longer
+/// Extend the lease on a message
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Extend {
     #[command(flatten)]
-    held: Held,
+    leased: Leased,
     /// How long the lease lasts from now
     #[arg(long = "lease", value_name = "D", value_parser = lease_time, default_value = "5m")]
     time: Duration,
@@ -100,28 +101,28 @@ pub(crate) struct Extend {
 
 impl Extend {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
-        self.held.settle(target, |client, lease| client.extend(lease, self.time)).await
+        self.leased.settle(target, |client, lease| client.extend(lease, self.time)).await
     }
 }
 
-/// Finish a leased request and send its reply, in one commit
+/// Acknowledge a leased request and send its reply, in one commit
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Reply {
     #[command(flatten)]
-    held: Held,
+    leased: Leased,
     #[command(flatten)]
     input: Input,
 }
 
 impl Reply {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
-        let Self { held, input } = self;
+        let Self { leased, input } = self;
         input.check()?;
         let reply = async |client: &Client| {
-            let content = input.whole(client, held.wait.timeout).await?;
-            held.confirm(client.reply(&held.lease, content)).await
+            let content = input.whole(client, leased.wait.timeout).await?;
+            leased.confirm(client.reply(&leased.lease, content)).await
         };
-        held.wait.connected(target, reply).await
+        leased.wait.connected(target, reply).await
     }
 }

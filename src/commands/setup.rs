@@ -1,14 +1,17 @@
-//! `init`, `key`, `join` and `check`: the commands that work on a site's folder, with no agent.
+//! `waypost init`, `key`, `join` and `check`: the commands that work on a site's folder and need no agent.
 
-use std::io::{Write, stderr, stdout};
+use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 
 use waypost_mcl::SiteName;
-use waypost_site::{Application, HostPort, Invitation, PeerAddress, Reach, Site};
+use waypost_site::{HostPort, Invitation, JoinRequest, PeerAddress, Site, SiteAddresses};
 
-/// Make the first site of a new mesh
+use crate::terminal::say;
+
+/// Create the first site of a new mesh
 ///
-/// Its folder gets the mesh key, from which every other site is invited. Keep a copy of mesh.key somewhere safe.
+/// The site's folder gets the mesh key, mesh.key, which signs the invitations of other sites. Keep a copy of it
+/// somewhere safe.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -21,10 +24,10 @@ pub(crate) struct Init {
     /// Where to accept links from other sites (UDP and TCP)
     #[arg(long, value_name = "ADDR", default_value_t = HostPort::DEFAULT_LISTEN)]
     listen: HostPort,
-    /// The address at which other sites reach this one, for its invitations
+    /// The address at which other sites reach this one, to be written into its invitations
     #[arg(long, value_name = "ADDR")]
     advertise: Option<PeerAddress>,
-    /// Serve the HTTP API there; its token is then in the folder's http.token
+    /// Serve the HTTP API at this address; its token is written to http.token in the site's folder
     #[arg(long, value_name = "ADDR")]
     http: Option<HostPort>,
 }
@@ -34,9 +37,9 @@ impl Init {
         let site = Site::init(
             dir,
             self.site,
-            &Reach { listen: Some(self.listen), advertise: self.advertise, http: self.http },
+            &SiteAddresses { listen: Some(self.listen), advertise: self.advertise, http: self.http },
         )?;
-        tell(format_args!(
+        say(format!(
             "Site \"{}\" of the new mesh {} is in {dir:?}.\n\
              Start it with `waypost agent`, and add sites with `waypost invite NAME --out FILE`.",
             site.name(),
@@ -46,33 +49,33 @@ impl Init {
     }
 }
 
-/// Make a key for a site that is to join, so that no private key ever has to travel
+/// Create a key for a site that is about to join, so that its private key never leaves the machine
 ///
-/// The file is no secret. Take it to whoever invites, who runs `waypost invite NAME --key FILE`, and compare the
-/// fingerprint that each of you is shown.
+/// The output file holds only the public key, and is not secret. Give it to the person who invites the site, who runs
+/// `waypost invite NAME --key FILE`. Check that you are both shown the same fingerprint.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  waypost key --out shop.pub")]
 pub(crate) struct Key {
-    /// The file to write the public half to
+    /// The file to write the public key to
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
 }
 
 impl Key {
     pub(crate) fn run(self, dir: &Path) -> anyhow::Result<()> {
-        let Application(key) = Application::make(dir, &self.out)?;
-        tell(format_args!(
-            "The public key {key:#} is in {:?}. Have it invited with `waypost invite NAME --key FILE`, and then run \
-             `waypost join` on this folder.",
+        let JoinRequest(key) = JoinRequest::make(dir, &self.out)?;
+        say(format!(
+            "The public key {key:#} is in {:?}. At the inviting site, run `waypost invite NAME --key FILE`. Then run \
+             `waypost join` here with the invitation.",
             self.out
         ));
         Ok(())
     }
 }
 
-/// Make a site from an invitation
+/// Create a site from an invitation
 ///
-/// It needs no network. The same invitation makes the same site again if its folder is ever lost.
+/// Joining needs no network. If the site's folder is ever lost, the same invitation creates the site again.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -84,45 +87,46 @@ pub(crate) struct Join {
     /// Where to accept links from other sites (UDP and TCP) [default: nowhere; the site only dials]
     #[arg(long, value_name = "ADDR")]
     listen: Option<HostPort>,
-    /// The address at which other sites reach this one, for its invitations
+    /// The address at which other sites reach this one, to be written into its invitations
     #[arg(long, value_name = "ADDR")]
     advertise: Option<PeerAddress>,
     /// A site to dial; may be repeated [default: those that the invitation names]
     #[arg(long = "peer", value_name = "ADDR")]
     peers: Vec<PeerAddress>,
-    /// Serve the HTTP API there; its token is then in the folder's http.token
+    /// Serve the HTTP API at this address; its token is written to http.token in the site's folder
     #[arg(long, value_name = "ADDR")]
     http: Option<HostPort>,
 }
 
 impl Join {
     pub(crate) fn run(self, dir: &Path) -> anyhow::Result<()> {
-        let reach = Reach { listen: self.listen, advertise: self.advertise, http: self.http };
+        let reach = SiteAddresses { listen: self.listen, advertise: self.advertise, http: self.http };
         let site = Site::join(dir, &Invitation::load(&self.file)?, &reach, &self.peers)?;
         let peers: Vec<_> = site.config().peers.iter().map(|peer| peer.address.to_string()).collect();
-        tell(format_args!(
+        say(format!(
             "Site \"{}\" of mesh {} is in {dir:?}. It dials {}.\nStart it with `waypost agent`.",
             site.name(),
             site.identity().mesh(),
-            if peers.is_empty() { "nobody".to_owned() } else { peers.join(", ") },
+            if peers.is_empty() { "no other site".to_owned() } else { peers.join(", ") },
         ));
         if peers.is_empty() && reach.listen.is_none() {
-            tell(format_args!(
-                "warning: it neither dials nor listens; add a [[peer]] table to its waypost.toml"
-            ));
+            say(
+                "warning: this site neither dials nor listens, so it has no links; add a [[peer]] table to its \
+                 waypost.toml",
+            );
         }
         Ok(())
     }
 }
 
-/// Validate a config, and print it as it is understood
+/// Validate a config file, and print it as waypost understands it
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
   waypost check                  this site's waypost.toml, against its certificate
   waypost check new.toml --json")]
 pub(crate) struct Check {
-    /// A config to check by itself [default: the site's waypost.toml]
+    /// A config file to check on its own, without a site [default: the site's waypost.toml]
     file: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]
@@ -138,9 +142,4 @@ impl Check {
         let text = if self.json { serde_json::to_string(&config)? + "\n" } else { config.to_toml() };
         Ok(stdout().write_all(text.as_bytes())?)
     }
-}
-
-/// The work is done by now, so a closed stderr must not turn it into a failure.
-fn tell(text: std::fmt::Arguments<'_>) {
-    let _ = writeln!(stderr(), "{text}");
 }

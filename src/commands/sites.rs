@@ -1,9 +1,9 @@
-//! `waypost sites` and `waypost list`.
+//! `waypost sites` and `list`: the sites of the mesh, their health, and named lists of sites.
 
 use std::time::Duration;
 
 use waypost_doors::json;
-use waypost_mcl::health::{Condition, Fleet, FleetSite, Whom};
+use waypost_mcl::health::{Condition, Fleet, FleetSite, FleetTargets};
 use waypost_mcl::{Client, Error, KnownSite, ListName, Refusal, SiteName};
 
 use super::Target;
@@ -11,11 +11,11 @@ use super::report::{Report, age, table};
 use super::topics::subscription_row;
 use crate::terminal::printable;
 
-/// How often the agent is asked whether all answers are in.
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// How often the agent is asked whether every site has reported its health.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// How long to wait for them in all. A console that is open keeps the agent asking.
-const ROUND: Duration = Duration::from_secs(30);
+/// The longest wait for all reports. A limit is needed because an open console keeps starting new queries.
+const HEALTH_TIMEOUT: Duration = Duration::from_secs(30);
 
 const SITES_EXAMPLES: &str = "\
 Examples:
@@ -23,11 +23,11 @@ Examples:
   waypost sites --health
   waypost sites --health --json | jq -r '.sites[] | select(.condition != \"ok\") | .site'";
 
-/// Show every site that this one has heard of, with its services and subscriptions, or its health
+/// Show every site that this site knows of, with its services and subscriptions, or its health
 #[derive(clap::Args)]
 #[command(after_help = SITES_EXAMPLES)]
 pub(crate) struct Sites {
-    /// Ask the sites how they are doing, and show the worst first
+    /// Ask each site for its health, and list the worst first
     #[arg(long)]
     health: bool,
     #[command(flatten)]
@@ -44,14 +44,16 @@ impl Sites {
         self.report.show(&Vec::from_iter(sites.iter().map(json::site)), || describe(&sites)).await
     }
 
-    /// At the time-out it gives what is known, for each site's age says how much that is worth.
+    /// Collects the health of every site. After the timeout it returns what is known, which includes the age of each
+    /// report.
     async fn ask_all(&self, client: &Client) -> anyhow::Result<Fleet> {
         let timeout = self.report.wait.timeout;
-        let end = tokio::time::Instant::now() + timeout.unwrap_or(ROUND).min(Duration::from_hours(24));
-        let mut fleet = client.fleet(Whom::Due).timeout(timeout).await?;
+        let end =
+            tokio::time::Instant::now() + timeout.unwrap_or(HEALTH_TIMEOUT).min(Duration::from_hours(24));
+        let mut fleet = client.fleet(FleetTargets::Due).timeout(timeout).await?;
         while fleet.asking > 0 && tokio::time::Instant::now() < end {
-            tokio::time::sleep(LOOK_EVERY).await;
-            fleet = client.fleet(Whom::Nobody).timeout(timeout).await?;
+            tokio::time::sleep(POLL_INTERVAL).await;
+            fleet = client.fleet(FleetTargets::Nobody).timeout(timeout).await?;
         }
         Ok(fleet)
     }
@@ -80,8 +82,8 @@ fn describe_fleet(fleet: &Fleet) -> String {
 
 fn describe(sites: &[KnownSite]) -> String {
     let row = |site: &KnownSite| {
-        let way = site.up.map_or("not known", |up| if up { "up" } else { "down" });
-        [site.site.to_string(), way.into(), joined(&site.services)]
+        let route = site.up.map_or("not known", |up| if up { "up" } else { "down" });
+        [site.site.to_string(), route.into(), joined(&site.services)]
     };
     let subscriptions = sites.iter().flat_map(|site| {
         site.subscriptions
@@ -107,9 +109,9 @@ Examples:
   waypost send notices@list:north 'snow is coming'
   waypost list show";
 
-/// Keep lists of sites, for addresses of the form QUEUE@list:NAME
+/// Manage named lists of sites, for addresses of the form QUEUE@list:NAME
 ///
-/// A list belongs to this site. Changing it does not change where earlier messages go.
+/// A list is local to this site. Changing a list does not affect messages that have already been sent.
 #[derive(clap::Args)]
 #[command(after_help = LIST_EXAMPLES)]
 pub(crate) struct List {
@@ -119,11 +121,11 @@ pub(crate) struct List {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Make a list, or replace its sites
+    /// Create a list, or replace its sites
     Set {
-        /// The list
+        /// The name of the list
         name: ListName,
-        /// Its sites, with blanks or commas between them
+        /// The sites, separated by spaces or commas
         #[arg(required = true, value_delimiter = ',')]
         sites: Vec<SiteName>,
         #[command(flatten)]
@@ -131,14 +133,14 @@ enum Action {
     },
     /// Show the sites of a list, or every list
     Show {
-        /// The list
+        /// The name of the list
         name: Option<ListName>,
         #[command(flatten)]
         report: Report,
     },
     /// Delete a list
     Delete {
-        /// The list
+        /// The name of the list
         name: ListName,
         #[command(flatten)]
         report: Report,

@@ -1,4 +1,4 @@
-//! `waypost export` and `waypost import`.
+//! `waypost export` and `import`: carrying parcels between sites in a file, such as on a USB stick.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -17,17 +17,17 @@ Examples:
   waypost export --for hq /media/stick/for-hq
   waypost import /media/stick/for-hq    # at hq";
 
-/// Write what waits for a site to a file, to be carried there by hand
+/// Export the messages that are waiting for another site to a file, to be carried there by hand
 ///
-/// The file is a copy that only that site can read. This site lets go of a message when its receipt comes
-/// back, on a stick or over a link.
+/// The file is a copy, encrypted for that site. This site deletes each message when its receipt comes back, either in a
+/// file or over a link.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Export {
-    /// The site that will import it; what is routed through that site goes too
+    /// The site that will import the file; messages routed through that site are included
     #[arg(long = "for", value_name = "SITE")]
     site: SiteName,
-    /// The file to make, which must not exist
+    /// The file to write, which must not exist yet
     file: PathBuf,
     #[command(flatten)]
     report: Report,
@@ -44,16 +44,17 @@ impl Export {
         let sink = bytes_bar("writing", None).wrap_async_write(sink);
         let Exported { parcels, open_to_all, .. } =
             report.ask(target, |client: &Client| client.export(&site, sink)).await?;
-        // The stick is read by another machine's user, and is sealed.
+        // A user on another machine must be able to read the file. Its content is encrypted.
         let _ = draft.as_file().set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o644));
         draft.as_file().sync_all().with_context(cannot)?;
-        // A stick's file system may have no way to refuse an existing name.
+        // Existence was checked above, because a stick's file system may not support an exclusive rename.
         draft.persist(&file).with_context(cannot)?;
         File::open(dir).and_then(|dir| dir.sync_all()).with_context(cannot)?;
         if open_to_all {
             say(format!(
-                "warning: this site has never seen the key of \"{site}\", so any site of the mesh can read the file; once it \
-                 has imported one from there, only \"{site}\" can"
+                "warning: this site has never seen the key of \"{site}\", so any site of the mesh can read the file; \
+                 after you \
+                 import a file from \"{site}\", later exports are encrypted for that site alone"
             ));
         }
         let text = || format!("Exported {parcels} parcels and receipts for {site}.");
@@ -61,7 +62,7 @@ impl Export {
     }
 }
 
-/// Take what another site exported for this one; doing so twice is harmless
+/// Import a file that another site exported for this one; importing it twice is harmless
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Import {
@@ -82,11 +83,12 @@ impl Import {
         report.show(&imported, || format!("Imported {parcels} parcels and receipts from {from}.")).await?;
         ensure!(
             !damaged,
-            "{file:?} is damaged, and the rest of it was taken; {from} still has all, so export again"
+            "{file:?} is damaged, and the rest of it was imported; {from} still has every message, so export again"
         );
         if *no_room > 0 {
-            let why =
-                format!("there was no room for {no_room} parcels; import again when queues have drained");
+            let why = format!(
+                "there was no space for {no_room} parcels; import the file again when the queues have drained"
+            );
             return Err(Exit::Failed.because(why));
         }
         Ok(())

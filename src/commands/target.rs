@@ -1,4 +1,4 @@
-//! Where a command finds its agent.
+//! The global options `--dir` and `--agent`, which tell a command where to find its site or its agent.
 
 use std::path::{Path, PathBuf};
 
@@ -12,13 +12,13 @@ pub(crate) struct Target {
     /// The site's folder [default: $WAYPOST_DIR, else the user's data folder, else /var/lib/waypost]
     #[arg(long, global = true, display_order = 100)]
     dir: Option<PathBuf>,
-    /// Use an agent on another machine, with a file from `invite --client` [default: $WAYPOST_AGENT]
+    /// Use an agent on another machine, with a credentials file from `invite --client` [default: $WAYPOST_AGENT]
     #[arg(long, global = true, value_name = "CREDENTIALS", display_order = 101)]
     agent: Option<PathBuf>,
 }
 
 impl Target {
-    /// Clap misses the conflict if the subcommand stands between the two.
+    /// Rejects `--dir` together with `--agent`. Clap misses that conflict if the subcommand stands between the two.
     pub(super) fn check(&self) -> anyhow::Result<()> {
         if self.dir.is_some() && self.agent.is_some() {
             return Err(
@@ -28,10 +28,12 @@ impl Target {
         Ok(())
     }
 
-    /// The site's folder, for the commands that work on this machine alone.
+    /// The site's folder, for commands that work only on this machine. Fails if `--agent` is given.
     pub(super) fn dir(&self) -> anyhow::Result<PathBuf> {
         if self.agent.is_some() {
-            return Err(Exit::Usage.because("this command works on this machine alone; leave --agent out"));
+            return Err(
+                Exit::Usage.because("this command works only on the local machine; leave --agent out")
+            );
         }
         Ok(self.folder())
     }
@@ -40,7 +42,8 @@ impl Target {
         self.dir.clone().unwrap_or_else(socket::default_dir)
     }
 
-    /// An option counts for more than the environment, and there credentials for more than a folder.
+    /// The credentials of a remote agent, if one is to be used. Options take precedence over the environment, and
+    /// `WAYPOST_AGENT` over `WAYPOST_DIR`.
     fn credentials(&self) -> Option<PathBuf> {
         let inherited =
             std::env::var_os("WAYPOST_AGENT").filter(|path| !path.is_empty() && self.dir.is_none());

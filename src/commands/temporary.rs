@@ -1,4 +1,5 @@
-//! Sites in a temporary folder, set up by the same commands that a user would type, and their agents.
+//! Temporary sites and their agents, for `demo` and `bench`. They are set up by running the commands that a user would
+//! type.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -18,10 +19,10 @@ use waypost_mcl::Client;
 
 use crate::terminal::Interrupt;
 
-/// How often to look whether a step is done.
-pub(super) const GLANCE: Duration = Duration::from_millis(10);
+/// How often to check whether a step has finished.
+pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-/// Different addresses on this machine at which a site can listen.
+/// Finds `count` distinct loopback addresses whose ports are free for both UDP and TCP.
 pub(super) fn free_addresses(count: usize) -> anyhow::Result<Vec<SocketAddr>> {
     let held: io::Result<Vec<_>> = (0..)
         .map(|_| UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)))
@@ -42,8 +43,9 @@ pub(super) struct Sites {
 }
 
 impl Sites {
-    /// Does `work` in a new folder. The agents and the folder are removed when it ends, or a signal ends it.
-    pub(super) async fn during<T>(
+    /// Runs `work` with a new temporary folder. When `work` ends or a signal arrives, the agents are killed and the
+    /// folder is removed.
+    pub(super) async fn with_folder<T>(
         prefix: &str,
         work: impl AsyncFnOnce(&mut Self) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
@@ -71,12 +73,12 @@ impl Sites {
     fn command(&self, site: &str) -> anyhow::Result<Command> {
         let mut command = Command::new(std::env::current_exe().context("cannot find the waypost program")?);
         command.current_dir(&self.root).args(["--dir", site]).stdin(Stdio::null()).kill_on_drop(true);
-        // These sites are all on this machine, whatever proxy its user has.
+        // These sites are all on this machine, so they must not use the user's proxy.
         command.env("NO_PROXY", "127.0.0.1");
         Ok(command)
     }
 
-    /// Runs a command for a site. The arguments are split at blanks.
+    /// Runs a `waypost` command for a site. `arguments` is split at spaces.
     pub(super) async fn run(&self, site: &str, arguments: &str) -> anyhow::Result<()> {
         let output = self.command(site)?.args(arguments.split(' ')).output().await?;
         let said = String::from_utf8_lossy(&output.stderr);
@@ -96,7 +98,7 @@ impl Sites {
             if agent.try_wait()?.is_some() {
                 bail!("the agent of {site} did not start: {}", fs::read_to_string(&log)?.trim());
             }
-            sleep(GLANCE).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
 
@@ -111,10 +113,10 @@ impl Sites {
         Ok(())
     }
 
-    /// The agents go first, so that none writes to the folder while it is deleted.
+    /// Kills the agents before it deletes the folder, so that none of them is still writing to it.
     async fn remove(self) -> anyhow::Result<()> {
         for mut agent in self.agents.into_values() {
-            // It fails only for one that has ended.
+            // Killing fails only if the agent has already exited.
             let _ = agent.kill().await;
         }
         let path = self.root.path().to_owned();

@@ -1,4 +1,4 @@
-//! `waypost token`, and the limits that tokens and clients' credentials share.
+//! `waypost token`, and the permission options that it shares with `invite --client`.
 
 use std::path::Path;
 
@@ -11,27 +11,27 @@ use super::report::table;
 use crate::exit::Exit;
 use crate::terminal::{print_line, say};
 
-/// With any flag, all else is refused.
+/// The permissions of a token or a remote client. Once any of these options is given, everything else is refused.
 #[derive(clap::Args)]
 pub(super) struct Limits {
-    /// Only send to these: QUEUE@SITE, or a queue at any site, or a topic; * is any text; may be repeated
+    /// Allow sending only to these: QUEUE@SITE, a queue at any site, or a topic; * matches any text; may be repeated
     #[arg(long, value_name = "PATTERN", value_parser = pattern)]
     send: Vec<String>,
-    /// Only receive from these queues and topics; * is any text; may be repeated
+    /// Allow receiving only from these queues and topics; * matches any text; may be repeated
     #[arg(long, value_name = "PATTERN", value_parser = local_pattern)]
     recv: Vec<String>,
-    /// Only look at the site's status, links, health and metrics
+    /// Allow only reading the site's status, links, health and metrics
     #[arg(long, conflicts_with_all = ["send", "recv"])]
     look: bool,
 }
 
-/// A topic's `#` is any text too.
+/// Parses a permission pattern. The topic wildcard `#` is treated as `*`.
 fn pattern(text: &str) -> Result<String, &'static str> {
     let is_part = |part: &str| {
         !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.*#~:".contains(c))
     };
-    let is_sound = text.split('@').all(is_part) && text.matches('@').count() <= 1;
-    is_sound
+    let is_valid = text.split('@').all(is_part) && text.matches('@').count() <= 1;
+    is_valid
         .then(|| text.to_ascii_lowercase().replace('#', "*"))
         .ok_or("write one name, with * for any text, as in 'orders-*@hq'")
 }
@@ -49,11 +49,11 @@ impl Limits {
         let limit = Limit { send: self.send.clone(), recv: self.recv.clone() };
         if !limit.fits() {
             let why = format!(
-                "there may be {PATTERNS} patterns of each kind, and {PATTERN_BYTES} bytes of them; merge some, with *"
+                "the limit is {PATTERNS} patterns of each kind and {PATTERN_BYTES} bytes in all; merge some with *"
             );
             return Err(Exit::Usage.because(why));
         }
-        Ok(Some(limit).filter(|limit| self.look || !limit.only_looks()))
+        Ok(Some(limit).filter(|limit| self.look || !limit.is_read_only()))
     }
 }
 
@@ -64,7 +64,7 @@ Examples:
   waypost token list
   waypost token revoke till-3";
 
-/// Make, list or revoke tokens for this site's HTTP API; a running agent follows at once
+/// Create, list or revoke tokens for this site's HTTP API; a running agent applies changes at once
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct TokenCommand {
@@ -74,24 +74,24 @@ pub(crate) struct TokenCommand {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Print a new token, which cannot be shown again; with --send, --recv or --look it may do nothing else
+    /// Create a token and print it; it cannot be shown again. Restrict it with --send, --recv or --look
     Create {
-        /// What the audit log calls it
+        /// The token's name, which appears in the audit log
         name: SiteName,
         #[command(flatten)]
         limits: Limits,
     },
-    /// Show the names and limits; the folder's http.token is not among them
+    /// List the tokens and their permissions, except for the site's own http.token
     List {
-        /// Only this one
+        /// Show only this token
         name: Option<SiteName>,
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
-    /// End a token, and its open requests and streams
+    /// Revoke a token, and close its open requests and streams
     Revoke {
-        /// Its name
+        /// The token's name
         name: SiteName,
     },
 }
@@ -103,14 +103,16 @@ impl TokenCommand {
             Action::Create { name, limits } => {
                 print_line(site.create_token(&name, limits.limit()?)?).await?;
                 if site.config().http.is_none() {
-                    say("warning: this site has no [http] table, so nothing asks for the token yet");
+                    say(
+                        "warning: this site has no [http] table in waypost.toml, so the token has no use yet",
+                    );
                 }
             }
             Action::List { name, json } => {
                 let Tokens(mut tokens) = Tokens::load(dir)?;
                 tokens.retain(|other, _| name.as_ref().is_none_or(|name| name == other));
                 let sides = |token: &Token| token.limit.clone().map(|limit| (limit.send, limit.recv)).unzip();
-                let looks = |token: &Token| token.limit.as_ref().is_none_or(Limit::only_looks);
+                let looks = |token: &Token| token.limit.as_ref().is_none_or(Limit::is_read_only);
                 let entry = |(name, token)| {
                     let mut entry = json!({ "name": name, "send": sides(token).0, "recv": sides(token).1 });
                     if sides(token).0.is_some() && looks(token) {

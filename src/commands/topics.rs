@@ -1,11 +1,11 @@
-//! `waypost subscribe`, `subscription` and `retained`.
+//! `waypost subscribe`, `subscription` and `retained`: receiving publications. `publish` is in `send.rs`.
 
 use std::num::NonZeroU64;
 
 use serde_json::json;
 use waypost_config::filter::Filter;
 use waypost_doors::json;
-use waypost_doors::words::local_queue;
+use waypost_doors::parse::local_queue;
 use waypost_mcl::{Client, Message, Pattern, QueueName};
 
 use super::Target;
@@ -17,34 +17,35 @@ use super::report::{Report, table};
 use crate::exit::Exit;
 use crate::terminal::{print, printable, say};
 
-/// The flags that say which publications a command is about.
+/// The options that select publications.
 #[derive(clap::Args)]
-struct Wanted {
-    /// Topics: * stands for one word, and a last # for any number, as in 'prices.*.milk' or 'prices.#'
+struct Selection {
+    /// A topic pattern: * matches one word, and a final # any number of words, as in 'prices.*.milk' or 'prices.#'
     pattern: Pattern,
-    /// Only the publications for which this holds, such as "body.price < 20 AND header.shop = 'oslo'"
+    /// Only the publications that match this filter, such as "body.price < 20 AND header.shop = 'oslo'"
     #[arg(long = "where", value_name = "EXPR", allow_hyphen_values = true)]
     filter: Option<Filter>,
 }
 
-impl Wanted {
+impl Selection {
     fn filter(&self) -> Option<String> {
         self.filter.as_ref().map(Filter::to_string)
     }
 }
 
-/// Print the publications on some topics, and their retained values, for as long as this runs
+/// Print publications and retained values on matching topics, until interrupted
 ///
-/// It gets what is published once the publisher's site has heard of it. To miss nothing while no program runs,
-/// use `waypost subscription add`.
+/// The subscription lasts only while the command runs, and takes effect at each publishing site once that site learns
+/// of it. To miss nothing while no program is running, use `waypost subscription add`.
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  waypost subscribe 'prices.#'\n  waypost subscribe 'sensors.*' --where 'body.temp > 30' --json"
-)]
+#[command(after_help = "\
+Examples:
+  waypost subscribe 'prices.#'
+  waypost subscribe 'sensors.*' --where 'body.temp > 30' --json")]
 pub(crate) struct Subscribe {
     #[command(flatten)]
-    wanted: Wanted,
-    /// Stop after this many; the status is then 4 at --timeout, and otherwise 0
+    selection: Selection,
+    /// Stop after this many publications; the exit status is 4 if --timeout comes first
     #[arg(long, value_name = "N")]
     count: Option<NonZeroU64>,
     /// What follows each body; \n, \r, \t, \0 and \\ are understood [default: \n]
@@ -53,7 +54,7 @@ pub(crate) struct Subscribe {
     /// Print a line of JSON for each publication
     #[arg(long)]
     json: bool,
-    /// How JSON holds a body; one that is not UTF-8 is always base64 [default: utf8]
+    /// How to encode bodies in JSON; a body that is not UTF-8 is always base64 [default: utf8]
     #[arg(long, requires = "json", ignore_case = true)]
     encoding: Option<Encoding>,
     #[command(flatten)]
@@ -72,11 +73,10 @@ impl Subscribe {
             timeout: self.wait.timeout,
         };
         let subscribe = async |client: &Client| {
-            let consuming = self
-                .wanted
-                .filter()
-                .into_iter()
-                .fold(client.subscribe(&self.wanted.pattern), |it, filter| it.filter(filter));
+            let mut consuming = client.subscribe(&self.selection.pattern);
+            if let Some(filter) = self.selection.filter() {
+                consuming = consuming.filter(filter);
+            }
             printer.print(client, printer.start(consuming).await?).await
         };
         self.wait.connected(target, subscribe).await
@@ -89,7 +89,7 @@ Examples:
   waypost subscription add 'sensors.*' --queue alarms --where 'body.temp > 30'
   waypost subscription remove 'prices.#' --queue prices";
 
-/// Have publications enter a queue of this site, whether or not any program runs
+/// Manage durable subscriptions, which deliver publications to a queue at this site even while no program is running
 #[derive(clap::Args)]
 #[command(after_help = SUBSCRIPTION_EXAMPLES)]
 pub(crate) struct Subscription {
@@ -99,18 +99,18 @@ pub(crate) struct Subscription {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Add one, unless it is there; it applies at each site from when that site hears of it
+    /// Add a subscription, unless it exists; it takes effect at each site once that site learns of it
     Add(Named),
-    /// Remove one, or without --where all of its pattern and queue; the queue stays
+    /// Remove a subscription, or without --where every subscription with this pattern and queue; the queue stays
     Remove(Named),
-    /// Show this site's own; `waypost sites` shows those of the whole mesh
+    /// List this site's subscriptions; `waypost sites` lists those of the whole mesh
     List(Report),
 }
 
 #[derive(clap::Args)]
 struct Named {
     #[command(flatten)]
-    wanted: Wanted,
+    selection: Selection,
     /// The queue at this site
     #[arg(long, value_parser = local_queue)]
     queue: QueueName,
@@ -121,20 +121,21 @@ struct Named {
 impl Subscription {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
         match self.action {
-            Action::Add(Named { wanted, queue, report }) => {
-                let filter = wanted.filter();
+            Action::Add(Named { selection, queue, report }) => {
+                let filter = selection.filter();
                 let add =
-                    |client: &Client| client.add_subscription(&wanted.pattern, &queue, filter.as_deref());
+                    |client: &Client| client.add_subscription(&selection.pattern, &queue, filter.as_deref());
                 let added = report.ask(target, add).await?;
                 let what = if added { "now gets" } else { "already gets" };
                 report
-                    .show(&json!({ "added": added }), || format!("\"{queue}\" {what} {}", wanted.pattern))
+                    .show(&json!({ "added": added }), || format!("\"{queue}\" {what} {}", selection.pattern))
                     .await
             }
-            Action::Remove(Named { wanted, queue, report }) => {
-                let filter = wanted.filter();
-                let remove =
-                    |client: &Client| client.remove_subscription(&wanted.pattern, &queue, filter.as_deref());
+            Action::Remove(Named { selection, queue, report }) => {
+                let filter = selection.filter();
+                let remove = |client: &Client| {
+                    client.remove_subscription(&selection.pattern, &queue, filter.as_deref())
+                };
                 match report.ask(target, remove).await? {
                     0 => Err(Exit::Error
                         .because("this site has no such subscription; see `waypost subscription list`")),
@@ -165,14 +166,15 @@ pub(super) fn subscription_row(subscription: &waypost_mcl::Subscription) -> [Str
 
 /// Print the retained values that this site has published or is subscribed to
 ///
-/// Each body is followed by a newline, in the order of their topics.
+/// The bodies are printed in the order of their topics, each followed by a newline.
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  waypost retained prices.milk\n  waypost retained 'prices.#' --where 'body.price < 20' --json"
-)]
+#[command(after_help = "\
+Examples:
+  waypost retained prices.milk
+  waypost retained 'prices.#' --where 'body.price < 20' --json")]
 pub(crate) struct Retained {
     #[command(flatten)]
-    wanted: Wanted,
+    selection: Selection,
     /// Print a line of JSON for each value
     #[arg(long)]
     json: bool,
@@ -182,12 +184,13 @@ pub(crate) struct Retained {
 
 impl Retained {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
-        let (pattern, filter) = (&self.wanted.pattern, self.wanted.filter());
+        let (pattern, filter) = (&self.selection.pattern, self.selection.filter());
         let show = async |client: &Client| {
             let values = client.retained(pattern, filter.as_deref()).timeout(self.wait.timeout).await?;
             if values.is_empty() {
                 say(
-                    "this site holds no such value; it has those of other sites only once it subscribes to them",
+                    "this site has no matching retained value; it gets other sites' values only after it subscribes \
+                     to their topics",
                 );
             }
             for value @ Message { content, .. } in &values {

@@ -1,4 +1,4 @@
-// The console, against real agents.
+// Tests the web console in a browser, against real agents.
 
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
@@ -10,7 +10,7 @@ import { BINARY, Mesh, retailChain, until } from "./sites.js";
 /** @import { TestContext } from "node:test" */
 /** @import { Page } from "playwright-core" */
 
-/** It would show as an image, run, or end an attribute or a script, if anything took it for markup. */
+/** If treated as markup, this text would show an image, run a script, or end an attribute or a script. */
 const MARKUP = `"'></script><img src=x onerror=alert(1)><b class=planted>&amp;`;
 
 /** @param {TestContext} context */
@@ -30,7 +30,7 @@ const has = (page, selector, count) =>
 /** @param {Page} page */
 const listed = (page) => attributes(page, "#sites li", "data-key");
 
-test("the token is asked for, stays out of addresses and logs, and is forgotten on signing out", async (context) => {
+test("the token is required, stays out of URLs and logs, and is cleared on sign-out", async (context) => {
   const hq = await newMesh(context).add("hq");
   await openConsole(
     hq,
@@ -38,7 +38,10 @@ test("the token is asked for, stays out of addresses and logs, and is forgotten 
       for (const wrong of ["not-the-token-of-this-site", "så ugyldig ✗"]) {
         await page.locator("#token").fill(wrong);
         await page.keyboard.press("Enter");
-        await until("it is asked for again", async () => (await page.locator("#token").inputValue()) === "");
+        await until(
+          "the token field is cleared",
+          async () => (await page.locator("#token").inputValue()) === "",
+        );
         await shows(page, "[role=alert]", "not one of this site's");
       }
       await page.locator("#token").fill(` ${hq.token} `);
@@ -57,12 +60,12 @@ test("the token is asked for, stays out of addresses and logs, and is forgotten 
   assert.ok(!hq.log.includes(hq.token));
 });
 
-test("trouble appears by itself with its remedy, a message is traced to where it waits, and all clears", async (context) => {
+test("an outage appears with its remedy, a waiting message is traced, and both clear", async (context) => {
   const mesh = newMesh(context);
   const hq = await mesh.add("hq");
   const relay = await mesh.add("relay", { peers: [hq] });
   const shop = await mesh.add("shop", { peers: [relay], leaf: true });
-  await mesh.settle();
+  await mesh.waitForRoutes();
   await openConsole(hq, async (page) => {
     await shows(page, "h1", "All 3 sites are healthy");
     await has(page, ".links .up", 2);
@@ -105,14 +108,14 @@ test("trouble appears by itself with its remedy, a message is traced to where it
   });
 });
 
-test("markup in headers, bodies, causes, filters and addresses stays text", async (context) => {
+test("markup in headers, bodies, causes, filters and addresses is escaped", async (context) => {
   const hq = await newMesh(context).add("hq");
   await hq.run("send", "orders", MARKUP, "--header", `<i>note</i>=${MARKUP}`, "--order-key", MARKUP);
   execFileSync(BINARY, ["--dir", hq.dir, "send", "orders"], { input: Buffer.from([0xff, 0x3c, 0]) });
   await hq.run("send", "refunds", MARKUP);
   await hq.run("serve", "refunds", "--timeout", "1s", "--", "sh", "-c", "cat >&2; exit 65");
   await openConsole(hq, async (page) => {
-    const staysText = async () =>
+    const assertEscaped = async () =>
       assert.equal(await page.locator(".planted, main img, main i:not([class])").count(), 0);
     await page.getByRole("link", { name: "Queues" }).click();
     await page.getByRole("link", { name: "orders" }).click();
@@ -120,33 +123,33 @@ test("markup in headers, bodies, causes, filters and addresses stays text", asyn
     assert.deepEqual(await page.locator(".message pre").allTextContents(), [MARKUP, "ff 3c 00"]);
     assert.deepEqual(await page.locator(".headers > *").allTextContents(), ["<i>note</i>", MARKUP]);
     await shows(page, ".message small", MARKUP);
-    await staysText();
+    await assertEscaped();
 
     await page.getByLabel("Only the messages").fill(MARKUP);
     await page.keyboard.press("Enter");
     await shows(page, "#messages", "Its messages cannot be shown");
-    await staysText();
+    await assertEscaped();
 
     await page.getByRole("link", { name: "Dead letters" }).click();
     await page.getByRole("link", { name: "refunds@hq" }).click();
     await shows(page, "#letter pre", MARKUP);
-    await staysText();
+    await assertEscaped();
 
     for (const view of ["site", "queues", "dead", "trace"]) {
       await page.goto(`${hq.url}/#/${view}/${encodeURIComponent(MARKUP)}`);
       await shows(page, "[aria-current]", { queues: "Queues", dead: "Dead" }[view] ?? "Fleet");
-      await staysText();
+      await assertEscaped();
     }
     await shows(page, "#trace .id", MARKUP);
     await shows(page, "#trace", "It cannot be traced");
-    await staysText();
+    await assertEscaped();
   });
 });
 
-test("markup in the names and findings that other sites send stays text", async (context) => {
+test("markup in names and findings from other sites is escaped", async (context) => {
   const hq = await newMesh(context).add("hq");
   await openConsole(hq, async (page) => {
-    // No honest agent has such a name, so the true answer is altered on its way.
+    // A real agent cannot have such a name, so the test alters the API's response.
     await page.route("**/v1/fleet", async (route) => {
       const fleet = await (await route.fetch()).json();
       const [own] = fleet.sites;
@@ -165,12 +168,12 @@ test("markup in the names and findings that other sites send stays text", async 
   });
 });
 
-test("looking takes nothing, dead letters are sent again, and contracts are tallied", async (context) => {
+test("browsing consumes no message, dead letters can be retried, and contracts show results", async (context) => {
   const tables = `[queue.log]\nretention = "1h"\n[contract.alarm]\nexpected = "1m"\nmaximum = "1h"`;
   const mesh = newMesh(context);
   const hq = await mesh.add("hq", { tables });
   await mesh.add("shop", { peers: [hq] });
-  await mesh.settle();
+  await mesh.waitForRoutes();
   await hq.run("send", "alarms@shop", "fire", "--qos", "alarm", "--ack", "delivered");
   const lines = Array.from({ length: 30 }, (_, total) => `{"total":${total}}\n`).join("");
   for (const queue of ["orders", "log"])
@@ -212,7 +215,7 @@ test("looking takes nothing, dead letters are sent again, and contracts are tall
   });
 });
 
-test("of 300 sites, those in trouble are on the first screen and named on the map", async (context) => {
+test("with 300 sites, unhealthy ones are listed first and labelled on the map", async (context) => {
   const site = await retailChain(newMesh(context), ["north", "south", "east", "west", "coast", "hills"], 293);
   await site("shop-123").run("send", "orders", "unread");
   await site("shop-200").stop();
@@ -235,7 +238,7 @@ test("of 300 sites, those in trouble are on the first screen and named on the ma
     await page.getByLabel("Find a site").fill("shop-29");
     await has(page, "#sites li", 4);
 
-    // A refresh must leave the keyboard where it is.
+    // A refresh must not move the keyboard focus.
     await page.locator("#sites [data-key=shop-290] a").press("Enter");
     await page.getByRole("button", { name: "Ask now" }).focus();
     for (let refreshes = 0; refreshes < 2; refreshes++) await page.waitForResponse("**/v1/fleet");

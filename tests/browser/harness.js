@@ -1,4 +1,5 @@
-// Makes reports with the real binary, and opens them from disk in a real Chromium. It opens consoles too.
+// The harness of the browser tests. It opens simulator reports and site consoles in a real Chromium, and
+// fails a test on any page error or unexpected request.
 
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
@@ -10,7 +11,7 @@ import { pathToFileURL } from "node:url";
 
 import { chromium } from "playwright-core";
 
-import { BINARY, PATIENCE } from "./sites.js";
+import { BINARY, WAIT_LIMIT } from "./sites.js";
 
 /** @import { Browser, BrowserContextOptions, Page } from "playwright-core" */
 /** @import { Site } from "./sites.js" */
@@ -35,7 +36,7 @@ after(async () => {
 });
 
 /**
- * Saves an input, and gives its path.
+ * Writes an input file, and returns its path.
  * @param {string} name
  * @param {string} text
  */
@@ -45,7 +46,7 @@ export function file(name, text) {
 }
 
 /**
- * Runs `waypost sim run`, and gives the report with the figures that it printed for each run.
+ * Runs `waypost sim run`, and returns the HTML report and the figures that it printed for each run.
  * @param {string[]} args
  * @returns {{html: string, figures: Record<string, number>[]}}
  */
@@ -65,7 +66,7 @@ export function simulate(...args) {
 }
 
 /**
- * Opens a report and uses it. Fails if the page raised an error or asked for anything meanwhile.
+ * Opens a report and passes the page to `use`. Fails if the page raises an error or makes any request.
  * @param {string} html
  * @param {(page: Page) => Promise<void>} use
  * @param {BrowserContextOptions} options
@@ -74,10 +75,10 @@ export async function visit(html, use, options = {}) {
   const url = pathToFileURL(file("page.html", html)).href;
   const page = await browser.newPage({ viewport: { width: 1280, height: 1000 }, offline: true, ...options });
   /** @type {string[]} */
-  const troubles = [];
-  page.on("pageerror", (error) => troubles.push(`${error.message}\n${error.stack}`));
-  page.on("console", (message) => troubles.push(message.text()));
-  page.on("request", (request) => request.url() === url || troubles.push(`requested ${request.url()}`));
+  const errors = [];
+  page.on("pageerror", (error) => errors.push(`${error.message}\n${error.stack}`));
+  page.on("console", (message) => errors.push(message.text()));
+  page.on("request", (request) => request.url() === url || errors.push(`requested ${request.url()}`));
   page.setDefaultTimeout(15_000);
   try {
     await page.goto(url);
@@ -86,30 +87,30 @@ export async function visit(html, use, options = {}) {
     assert.doesNotMatch(await page.locator("body").innerText(), /NaN|undefined|Infinity|null/);
   } finally {
     await page.close();
-    assert.deepEqual(troubles, []);
+    assert.deepEqual(errors, []);
   }
 }
 
 /**
- * Opens a site's console and uses it. Fails if the page raised an error, broke its security policy, asked another server
- * for anything, or put the token in an address.
+ * Opens a site's console and passes the page to `use`. Fails if the page raises an error, violates its
+ * security policy, makes a request to another server, or puts the token in a URL.
  * @param {Site} site
  * @param {(page: Page) => Promise<void>} use
  */
 export async function openConsole(site, use, { signIn = true } = {}) {
   const page = await browser.newPage({ viewport: { width: 1280, height: 800 } });
   /** @type {string[]} */
-  const troubles = [];
-  page.on("pageerror", (error) => troubles.push(`${error.message}\n${error.stack}`));
+  const errors = [];
+  page.on("pageerror", (error) => errors.push(`${error.message}\n${error.stack}`));
   page.on("console", (message) => {
-    // The browser remarks on each request that the API refuses, and the page has to cope with those.
-    if (!message.location().url.startsWith(`${site.url}/v1/`)) troubles.push(message.text());
+    // The browser logs each request that the API refuses. Those are expected, and the page handles them.
+    if (!message.location().url.startsWith(`${site.url}/v1/`)) errors.push(message.text());
   });
   page.on("request", (request) => {
     const url = request.url();
-    if (!url.startsWith(`${site.url}/`) || url.includes(site.token)) troubles.push(`requested ${url}`);
+    if (!url.startsWith(`${site.url}/`) || url.includes(site.token)) errors.push(`requested ${url}`);
   });
-  page.setDefaultTimeout(PATIENCE);
+  page.setDefaultTimeout(WAIT_LIMIT);
   try {
     await page.goto(site.url);
     if (signIn) {
@@ -121,12 +122,12 @@ export async function openConsole(site, use, { signIn = true } = {}) {
     assert.doesNotMatch(await page.locator("body").innerText(), /NaN|undefined|Infinity|null/);
   } finally {
     await page.close();
-    assert.deepEqual(troubles, []);
+    assert.deepEqual(errors, []);
   }
 }
 
 /**
- * A GraphML topology.
+ * Builds a GraphML topology.
  * @param {{label: string, at?: [longitude: number, latitude: number]}[]} sites
  * @param {number[][]} links
  */
@@ -148,7 +149,7 @@ export function graphml(sites, links) {
 }
 
 /**
- * An attribute of every element that matches.
+ * The attribute `name` of every element that matches `selector`.
  * @param {Page} page
  * @param {string} selector
  * @param {string} name

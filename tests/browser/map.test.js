@@ -1,3 +1,6 @@
+// Tests the map of the mesh, which the console and the simulator's report share: its layout and its
+// controls.
+
 import assert from "node:assert/strict";
 import { test } from "node:test";
 
@@ -29,7 +32,7 @@ const pacific = () =>
     ],
   );
 
-test("positions are kept across the date line, and a site with none stands between its neighbours", async () => {
+test("positions are kept across the date line, and a site with none is placed between its neighbours", async () => {
   await visit(pacific(), async (page) => {
     const [tokyo, ship, seattle] = await sitesOn(page);
     assert.ok(tokyo.x < seattle.x && tokyo.y > seattle.y);
@@ -72,7 +75,7 @@ test("the map zooms and pans, by keyboard and by mouse", async () => {
   });
 });
 
-test("labels do not pile up", async () => {
+test("labels do not overlap", async () => {
   const sites = Array.from({ length: 30 }, (_, site) => ({ label: `a rather long label ${site}` }));
   await visit(
     report(
@@ -93,7 +96,7 @@ test("labels do not pile up", async () => {
   );
 });
 
-/** For each shape, its size and the earlier sites that a site is linked to. */
+/** For each shape: its name, its number of sites, and the earlier sites that each site is linked to. */
 const SHAPES = /** @type {[string, number, (site: number) => number[]][]} */ ([
   ["a line", 200, (site) => [site - 1]],
   ["a star", 1001, () => [0]],
@@ -103,7 +106,7 @@ const SHAPES = /** @type {[string, number, (site: number) => number[]][]} */ ([
 ]);
 
 for (const [name, size, earlier] of SHAPES) {
-  test(`the layout of ${name} is always the same, and keeps sites apart`, () => {
+  test(`the layout of ${name} is deterministic and keeps sites apart`, () => {
     const sites = Array.from({ length: size }, () => ({ label: "", position: null }));
     const links = sites.flatMap((_, a) =>
       earlier(a).flatMap((b) => (b >= 0 && b < a ? { ends: /** @type {[number, number]} */ ([a, b]) } : [])),

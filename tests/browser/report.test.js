@@ -1,3 +1,5 @@
+// Tests the simulator's HTML report in a browser.
+
 import assert from "node:assert/strict";
 import { test } from "node:test";
 
@@ -17,14 +19,14 @@ const ferry = (/** @type {string[]} */ ...args) =>
 
 /**
  * @param {Page} page
- * @param {number} share Of the run.
+ * @param {number} share The position, as a fraction of the run.
  */
 async function slideTo(page, share) {
   const last = Number(await page.getAttribute("#slider", "max"));
   await page.fill("#slider", String(Math.round(share * last)));
 }
 
-test("the same input gives the same bytes", () => {
+test("the report is deterministic", () => {
   assert.ok(ferry().html === ferry().html);
 });
 
@@ -96,7 +98,7 @@ test("play advances, pauses, and stops at the end", async () => {
   });
 });
 
-test("choosing a slow message shows its way and where it waited", async () => {
+test("choosing a slow message shows its path and where it waited", async () => {
   await visit(ferry().html, async (page) => {
     const message = page.locator("#slowest button", { hasText: "1 → 3" });
     await message.press("Enter");
@@ -122,7 +124,7 @@ test("an undelivered message says how far it got", async () => {
   });
 });
 
-test("runs stand side by side, and any can be shown", async () => {
+test("several runs are compared, and any one can be shown", async () => {
   const pair = file("pair.graphml", graphml([{ label: "north" }, { label: "south" }], [[0, 1]]));
   await visit(ferry(pair, "--seeds", "2").html, async (page) => {
     assert.equal(await page.locator("#runs tbody tr").count(), 4);
@@ -136,13 +138,13 @@ test("runs stand side by side, and any can be shown", async () => {
 });
 
 test("a broken promise is stated first, and its run is the one shown", async () => {
-  // No input makes the agent break a promise, so this one is written into the last run's data.
-  const sound = ferry("--seeds", "2").html.replace('"broken_runs":0', '"broken_runs":1');
+  // No input makes the agent violate a guarantee, so the test writes a violation into the last run's data.
+  const valid = ferry("--seeds", "2").html.replace('"broken_runs":0', '"broken_runs":1');
   const none = '"violations":[],"total_violations":0';
-  const last = sound.lastIndexOf(none);
+  const last = valid.lastIndexOf(none);
   const html =
-    sound.slice(0, last) +
-    sound.slice(last).replace(none, '"violations":["entered twice"],"total_violations":3');
+    valid.slice(0, last) +
+    valid.slice(last).replace(none, '"violations":["entered twice"],"total_violations":3');
   await visit(html, async (page) => {
     assert.match(
       await page.innerText("main > :first-child"),
@@ -152,7 +154,7 @@ test("a broken promise is stated first, and its run is the one shown", async () 
   });
 });
 
-test("hostile labels stay text", async () => {
+test("markup in labels is escaped", async () => {
   const labels = [
     "</script><script>window.hit=1</script>",
     '<img src=x onerror="window.hit=1">',
@@ -197,7 +199,7 @@ test("a run in which nothing is sent says so", async () => {
   });
 });
 
-test("it fits a narrow screen, follows a dark theme, and can be switched to light", async () => {
+test("the report fits a narrow screen, follows a dark theme, and can be switched to light", async () => {
   const phone = { viewport: { width: 360, height: 740 }, colorScheme: /** @type {const} */ ("dark") };
   await visit(
     ferry("--seeds", "2").html,

@@ -1,4 +1,4 @@
-// Real sites, each with its own agent, for the console to look at.
+// Real sites for the console tests, each with its own agent.
 
 import assert from "node:assert/strict";
 import { execFile, spawn } from "node:child_process";
@@ -15,23 +15,23 @@ export const BINARY = resolve(
   process.env.WAYPOST_BIN ?? join(import.meta.dirname, "../../target/debug/waypost"),
 );
 
-/** In milliseconds. It is generous because tests share a machine. */
-export const PATIENCE = 60_000;
+/** The time-out of every wait, in milliseconds. It is generous because many tests share a machine. */
+export const WAIT_LIMIT = 60_000;
 
 /**
  * @param {string} what
  * @param {() => unknown} condition
  */
 export async function until(what, condition) {
-  const end = performance.now() + PATIENCE;
+  const end = performance.now() + WAIT_LIMIT;
   while (!(await condition())) {
-    assert.ok(performance.now() < end, `waited in vain until ${what}`);
+    assert.ok(performance.now() < end, `timed out waiting until ${what}`);
     await sleep(50);
   }
 }
 
 export class Site {
-  /** Where it listens for links, and where for HTTP. The system chooses the ports. */
+  /** The addresses on which the agent listens for links and for HTTP. The system chooses the ports. */
   address = "";
   url = "";
   log = "";
@@ -51,10 +51,10 @@ export class Site {
     return readFileSync(join(this.dir, "http.token"), "utf8").trim();
   }
 
-  /** Runs a command, which must succeed, and gives what it printed. @param {string[]} args */
+  /** Runs a command, which must succeed, and returns its stdout. @param {string[]} args */
   async run(...args) {
     return (
-      await promisify(execFile)(BINARY, ["--dir", this.dir, ...args], { timeout: PATIENCE })
+      await promisify(execFile)(BINARY, ["--dir", this.dir, ...args], { timeout: WAIT_LIMIT })
     ).stdout.trim();
   }
 
@@ -64,7 +64,7 @@ export class Site {
     writeFileSync(path, change(readFileSync(path, "utf8")));
   }
 
-  /** Starts its agent. It keeps the ports that it gets, for any later start. */
+  /** Starts the agent. The first start writes the chosen ports into the config, for later starts. */
   async start() {
     const agent = (this.#agent = spawn(BINARY, ["--dir", this.dir, "agent"], {
       stdio: ["ignore", "ignore", "pipe"],
@@ -91,14 +91,14 @@ export class Site {
   }
 }
 
-/** A mesh whose first site serves the console. A second's wait counts as trouble at all its sites. */
+/** A mesh whose first site serves the console. Every site reports trouble after only one second. */
 export class Mesh {
   #folder = mkdtempSync(join(tmpdir(), "waypost-console-"));
   /** @type {Site[]} */
   #sites = [];
 
   /**
-   * Founds it, or adds a site that dials `peers`.
+   * Starts a site. The first founds the mesh, and each later one dials `peers`.
    * @param {string} name
    * @param {{peers?: Site[], leaf?: boolean, tables?: string}} how
    */
@@ -119,7 +119,7 @@ export class Mesh {
   }
 
   /** Waits until the first site has a live path to every other. */
-  async settle() {
+  async waitForRoutes() {
     await until("every site can be reached", async () => {
       /** @type {{up: boolean}[]} */
       const routes = JSON.parse(await this.#sites[0].run("routes", "--json"));
@@ -134,17 +134,17 @@ export class Mesh {
 }
 
 /**
- * A head office, hubs that dial it, and leaves that each dial one hub.
+ * Starts a head office, hubs that dial it, and leaves that each dial one hub. Returns a lookup by name.
  * @param {Mesh} mesh
  * @param {string[]} hubs
  * @param {number} shops
- * @param {string} [tables] For the head office.
+ * @param {string} [tables] Further config for the head office.
  */
 export async function retailChain(mesh, hubs, shops, tables) {
   const hq = await mesh.add("hq", { tables });
   const regions = await Promise.all(hubs.map((name) => mesh.add(name, { peers: [hq] })));
   const sites = new Map([hq, ...regions].map((site) => [site.name, site]));
-  // Slow keep-alives leave a small machine time for the browser.
+  // The shops use a long keepalive, so that a small machine has CPU time left for the browser.
   for (let first = 0; first < shops; first += hubs.length) {
     const row = regions.slice(0, shops - first).map((hub, nth) =>
       mesh.add(`shop-${String(first + nth + 1).padStart(3, "0")}`, {
@@ -155,6 +155,6 @@ export async function retailChain(mesh, hubs, shops, tables) {
     );
     for (const shop of await Promise.all(row)) sites.set(shop.name, shop);
   }
-  await mesh.settle();
+  await mesh.waitForRoutes();
   return (/** @type {string} */ name) => sites.get(name) ?? assert.fail(`there is no ${name}`);
 }

@@ -1,4 +1,4 @@
-# Makes, in the current folder, the programs that the tests and the benchmark need: make -f THIS_FILE
+# Builds the programs for the CORBA tests and benchmark in the current folder: make -f THIS_FILE
 VPATH := $(dir $(MAKEFILE_LIST))
 CXXFLAGS := -std=c++17 -O1 -Wall -Wextra -Werror -pthread -isystem .
 

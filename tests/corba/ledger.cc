@@ -1,8 +1,8 @@
 // A CORBA server and its client, which know nothing of waypost.
 //
-//   ledger serve             prints the references of "Ledger" and of "Old", which forwards to it, then each
-//   call ledger REFERENCE STEP... takes each step, and prints what came of it ledger REFERENCE measure
-//   CALLERS SECONDS    prints the microseconds that each call took
+// - `ledger serve` prints the references of "Ledger" and of "Old", which forwards to it, and then each call.
+// - `ledger REFERENCE STEP...` runs each step, and prints its result.
+// - `ledger REFERENCE measure CALLERS SECONDS` prints the microseconds that each call took.
 
 #include <atomic>
 #include <chrono>
@@ -80,7 +80,7 @@ class Moved : public Ledger {
 };
 
 void serve(CORBA::ORB_ptr orb) {
-    // Its objects have the keys that they are given, so references outlive the process.
+    // This POA uses the object keys that it is given, so references stay valid when the server restarts.
     const CORBA::Object_var adapter = orb->resolve_initial_references("omniINSPOA");
     const PortableServer::POA_var poa = PortableServer::POA::_narrow(adapter);
     PortableServer::POAManager_var(poa->the_POAManager())->activate();
@@ -109,7 +109,7 @@ bool doubles(Bank::Ledger_ptr ledger, CORBA::ULong count, double first) {
     return is_right;
 }
 
-// A step is a word, or a word, a colon and a number.
+// Runs one step, which is `NAME` or `NAME:NUMBER`.
 void take(Bank::Ledger_ptr ledger, const std::string &step) {
     const auto colon = step.find(':');
     const std::string word = step.substr(0, colon);

@@ -1,19 +1,19 @@
-//! A client and a server of our own IDL.
+//! Tests with the omniORB client and server of `ledger.idl`: data types, outages, crashes, oneways and forwarding.
 
 use crate::harness::{Invocation, wait_until};
 use crate::orb::{Line, VERSIONS, client};
 
 #[test]
-fn doubles_wide_strings_exceptions_and_fragments_cross_in_every_version() {
+fn doubles_wide_strings_exceptions_and_fragments_work_in_every_version() {
     let line = Line::new("", "").started();
     for version in VERSIONS {
         let server = line.ledger();
         let proxy = line.proxy(&server.ior());
-        // The last is 1.6 MB each way, which is more than one message of the mesh holds.
+        // The last call is 1.6 MB each way, so it travels as a large message.
         let said = client(version, &proxy, "post:12.625 post:-20 doubled:1 doubled:1500 doubled:200000").ok();
         assert_eq!(said, "balance 12.625\noverdrawn ada 12.625\ndoubled\ndoubled\ndoubled\n", "in {version}");
         assert_eq!(server.calls(), ["post ada 12.625", "post ada -20"]);
-        // omniORB has wide strings only in 1.2, so the door must do as the server itself does.
+        // omniORB supports wide strings only in GIOP 1.2. The result through the door must match that of a direct call.
         let texts = client(version, &proxy, "weigh greet weigh").ok();
         assert_eq!(texts, client(version, &server.ior(), "weigh greet weigh").ok(), "in {version}");
         assert!(texts.starts_with("7 bytes\n") && texts.contains("greeted") == (version == "1.2"), "{texts}");
@@ -22,7 +22,7 @@ fn doubles_wide_strings_exceptions_and_fragments_cross_in_every_version() {
 }
 
 #[test]
-fn code_sets_reach_a_server_that_never_saw_the_first_call_of_the_connection() {
+fn code_sets_reach_a_restarted_server() {
     for (version, steps, said) in
         [("1.1", "hold weigh", "7 bytes"), ("1.2", "hold weigh greet", "7 bytes\ngreeted")]
     {
@@ -37,7 +37,7 @@ fn code_sets_reach_a_server_that_never_saw_the_first_call_of_the_connection() {
 }
 
 #[test]
-fn calls_that_are_made_while_the_site_of_the_server_is_down_return_when_it_is_up() {
+fn calls_wait_until_the_servers_site_is_up() {
     let mut line = Line::new("", "");
     let proxy = line.proxy(&line.ledger().ior());
     line.shop.start();
@@ -46,7 +46,7 @@ fn calls_that_are_made_while_the_site_of_the_server_is_down_return_when_it_is_up
 
     line.relay.start();
     line.hq.start();
-    line.hq.agent().wait_to_say("Its messages wait");
+    line.hq.agent().wait_for_stderr("Its messages wait");
     assert!(callers.iter_mut().all(|caller| caller.is_running()));
     let server = line.ledger();
     let mut said = callers.map(|caller| caller.wait().ok());
@@ -56,7 +56,7 @@ fn calls_that_are_made_while_the_site_of_the_server_is_down_return_when_it_is_up
 }
 
 #[test]
-fn a_client_and_a_server_that_are_never_up_together_meet_through_a_ticket() {
+fn ticket_connects_client_and_server_that_are_never_up_together() {
     let mut line = Line::new("", "");
     let ior = line.ledger().ior();
     let tickets = VERSIONS.map(|version| (version, line.proxy(&format!("{ior} --ticket"))));
@@ -87,23 +87,23 @@ fn a_client_and_a_server_that_are_never_up_together_meet_through_a_ticket() {
 }
 
 #[test]
-fn oneways_keep_their_order_among_many_workers_and_the_next_call_follows_them() {
+fn oneways_stay_in_order_across_workers_and_precede_the_next_call() {
     let line = Line::new("", "workers = 8").started();
     for version in VERSIONS {
         let server = line.ledger();
         let proxy = line.proxy(&server.ior());
         assert_eq!(client(version, &proxy, "notes:50 post:1").ok(), "balance 1\n");
-        // This one exits with its oneways still in the socket.
+        // This client exits while its oneways are still in the socket's buffer.
         client(version, &proxy, "notes:50").ok();
         server.wait_for_calls(101);
         let notes = || (0..50).map(|number| format!("note {number}"));
         assert_eq!(server.calls(), Vec::from_iter(notes().chain(["post ada 1".into()]).chain(notes())));
-        wait_until("the last is confirmed", || line.hq.leased("calls") == 0);
+        wait_until("the last oneway is confirmed", || line.hq.leased("calls") == 0);
     }
 }
 
 #[test]
-fn oneways_arrive_unconfirmed_too() {
+fn oneways_arrive_with_confirm_oneways_off() {
     let line = Line::new("", "confirm_oneways = false").started();
     let server = line.ledger();
     for version in VERSIONS {
@@ -114,7 +114,7 @@ fn oneways_arrive_unconfirmed_too() {
 }
 
 #[test]
-fn a_forward_to_a_longer_key_is_followed_at_the_site_of_the_server() {
+fn location_forward_to_a_longer_key_is_followed_at_the_servers_site() {
     let line = Line::new("", "").started();
     let server = line.ledger();
     let proxy = line.proxy(&server.old_ior());
@@ -128,7 +128,7 @@ fn a_forward_to_a_longer_key_is_followed_at_the_site_of_the_server() {
 }
 
 #[test]
-fn a_call_during_which_the_agent_of_the_server_is_killed_is_not_repeated() {
+fn call_is_not_repeated_after_the_servers_agent_crashes() {
     let mut line = Line::new("", "").started();
     for (version, dead) in VERSIONS.into_iter().zip(1..) {
         let server = line.ledger();
@@ -141,7 +141,7 @@ fn a_call_during_which_the_agent_of_the_server_is_killed_is_not_repeated() {
 }
 
 #[test]
-fn it_is_repeated_if_the_config_says_that_it_may_be() {
+fn at_least_once_call_is_repeated_after_a_crash() {
     let mut line = Line::new("", "at_least_once = ['hold']").started();
     let server = line.ledger();
     let caller = client("1.2", &line.proxy(&server.ior()), "hold").spawn();
@@ -152,7 +152,7 @@ fn it_is_repeated_if_the_config_says_that_it_may_be() {
 }
 
 #[test]
-fn a_call_outlives_the_agent_of_its_client() {
+fn ticketed_call_survives_a_crash_of_the_clients_agent() {
     let mut line = Line::new("", "");
     let ticket = line.proxy(&format!("{} --ticket", line.ledger().ior()));
     line.shop.start();
@@ -168,7 +168,7 @@ fn a_call_outlives_the_agent_of_its_client() {
 }
 
 #[test]
-fn concurrent_callers_each_get_their_own_replies_on_many_connections_or_on_one() {
+fn concurrent_callers_each_get_their_own_replies() {
     let line = Line::new("", "workers = 16").started();
     let server = line.ledger();
     for sharing in
@@ -180,12 +180,12 @@ fn concurrent_callers_each_get_their_own_replies_on_many_connections_or_on_one()
 }
 
 #[test]
-fn a_proxy_keeps_type_key_and_code_sets_and_no_other_address() {
+fn proxy_reference_keeps_only_type_key_and_code_sets() {
     let line = Line::new("", "");
     let shown = Invocation::of("catior").arg(line.proxy(&line.ledger().ior())).ok();
     let profile = format!("IIOP 1.2 127.0.0.1 {} \"Ledger\"", line.door().port());
-    for words in ["IDL:Bank/Ledger:1.0", &profile, "TAG_CODE_SETS", "UTF-16"] {
-        assert!(shown.contains(words), "{words:?} is not in {shown}");
+    for fragment in ["IDL:Bank/Ledger:1.0", &profile, "TAG_CODE_SETS", "UTF-16"] {
+        assert!(shown.contains(fragment), "{fragment:?} is not in {shown}");
     }
     assert_eq!(shown.matches("TAG_").count(), 1, "{shown}");
 }

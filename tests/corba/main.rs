@@ -1,9 +1,9 @@
-//! Unchanged CORBA programs, built with omniORB, calling each other through the mesh.
+//! Tests in which unmodified CORBA programs, built with omniORB, call each other through the mesh.
 //!
-//! Run it with `cargo test --test corba`. It needs Debian's omniorb, omniidl, libomniorb4-dev, g++ and make, and
-//! fetches the package of omniNames.
+//! Run them with `cargo test --test corba`. They need Debian's omniorb, omniidl, libomniorb4-dev, g++ and make, and
+//! they download the package that contains omniNames.
 
-#[expect(dead_code, unused_imports, reason = "the tests of the mesh use the rest")]
+#[expect(dead_code, unused_imports, reason = "this binary uses only part of the harness")]
 #[path = "../mesh/harness/mod.rs"]
 mod harness;
 mod ledger;

@@ -1,4 +1,4 @@
-//! omniORB's own name server and its client. A second `bind` of a name fails, which would expose a repeated call.
+//! Tests with omniORB's name server and its client. Binding a name twice fails, so a repeated call would be noticed.
 
 use std::fs;
 use std::path::Path;
@@ -17,11 +17,11 @@ fn some_object() -> String {
 }
 
 #[test]
-fn a_name_is_bound_once_while_its_server_is_down() {
+fn name_is_bound_once_across_a_server_outage() {
     let (mut line, object) = (Line::new(TYPES, ""), some_object());
     line.shop.start();
     let calls = VERSIONS.map(|version| {
-        // A name so long is sent in fragments.
+        // The name is long enough to be sent in fragments.
         let (url, name) =
             (format!("corbaloc::{version}@{}/NameService", line.door()), version[2..].repeat(9000));
         (nameclt(&url, &["bind", &name, &object]).spawn(), url, name)
@@ -39,7 +39,7 @@ fn a_name_is_bound_once_while_its_server_is_down() {
 }
 
 #[test]
-fn a_type_that_the_door_does_not_know_is_asked_of_the_server() {
+fn unknown_type_id_is_checked_with_the_server() {
     let line = Line::new("", "").started();
     let _server = line.name_server();
     let url = |key| format!("corbaloc::1.2@{}/{key}", line.door());
@@ -48,7 +48,7 @@ fn a_type_that_the_door_does_not_know_is_asked_of_the_server() {
 }
 
 #[test]
-fn a_client_that_gave_up_collects_its_reply_after_the_server_has_gone() {
+fn timed_out_client_collects_its_reply_after_the_server_stops() {
     let (mut line, object) = (Line::new(&format!("{TYPES}\nwait = '500ms'"), ""), some_object());
     line.shop.start();
     let tickets = VERSIONS.map(|version| {
@@ -71,8 +71,9 @@ fn a_client_that_gave_up_collects_its_reply_after_the_server_has_gone() {
 }
 
 #[test]
-fn the_page_on_corba_holds() {
-    let page = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("docs/corba.md")).unwrap();
+fn corba_page_examples_run() {
+    let page =
+        fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("docs/reference/corba.md")).unwrap();
     let (door, server) = (Port::reserve(), Port::reserve());
     let page = page
         .replace("2809", &door.address().port().to_string())

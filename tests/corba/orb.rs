@@ -1,4 +1,4 @@
-//! omniORB's programs, and sites with a door between them.
+//! The harness of the CORBA tests: it builds and runs omniORB's programs, and sets up sites with CORBA doors.
 
 use std::fs::{self, File};
 use std::net::{SocketAddr, TcpStream};
@@ -9,12 +9,12 @@ use crate::harness::{Invocation, Mesh, Port, Process, Site, wait_until};
 
 pub(crate) const VERSIONS: [&str; 3] = ["1.0", "1.1", "1.2"];
 
-/// One of the programs that the Makefile makes.
+/// Builds the program `name` with the Makefile, and returns its path. A file lock keeps tests from building at once.
 pub(crate) fn program(name: &str) -> PathBuf {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("corba");
     fs::create_dir_all(&folder).unwrap();
-    let turn = File::create(folder.join("lock")).unwrap();
-    turn.lock().unwrap();
+    let lock = File::create(folder.join("lock")).unwrap();
+    lock.lock().unwrap();
     let makefile = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/corba/Makefile");
     let made = Command::new("make").args(["-s", "-f", makefile, name]).current_dir(&folder).status();
     assert!(
@@ -24,7 +24,7 @@ pub(crate) fn program(name: &str) -> PathBuf {
     folder.join(name)
 }
 
-/// A shop whose door leads over a relay to a server's port at hq. No agent has been started.
+/// Three sites in a line. A door at the shop takes calls, and a door at hq passes them to a server's port.
 pub(crate) struct Line {
     pub(crate) shop: Site,
     pub(crate) relay: Site,
@@ -34,7 +34,7 @@ pub(crate) struct Line {
 }
 
 impl Line {
-    /// With these further keys in the table at each end.
+    /// Sets the sites up without starting them. The arguments are TOML keys for the `[[giop]]` table at each end.
     pub(crate) fn new(at_shop: &str, at_hq: &str) -> Self {
         let (mut mesh, door, server) = (Mesh::new(), Port::reserve(), Port::reserve());
         let hq = mesh.found("hq");
@@ -75,13 +75,13 @@ impl Line {
         server
     }
 
-    /// The reference by which the shop's clients reach an object.
+    /// Runs `waypost ior`, and returns the reference that the shop's clients use to reach an object.
     pub(crate) fn proxy(&self, arguments: &str) -> String {
         self.shop.ok(&format!("ior {arguments}"))
     }
 }
 
-/// A running server of `ledger.idl`. Dropping it is `kill -9`.
+/// A running server of `ledger.idl`. Dropping it kills the server with SIGKILL.
 pub(crate) struct Ledger(Process);
 
 impl Ledger {
@@ -94,7 +94,7 @@ impl Ledger {
         self.0.stdout().lines().nth(1).unwrap().to_owned()
     }
 
-    /// The calls that it has carried out.
+    /// The calls that the server has carried out, in order.
     pub(crate) fn calls(&self) -> Vec<String> {
         self.0.stdout().lines().skip(2).map(str::to_owned).collect()
     }

@@ -1,4 +1,4 @@
-//! The throwaway systems, and the packages for them.
+//! The harness of the Debian tests: it builds the package, and boots throwaway copies of this system.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use crate::harness::{Invocation, Process, wait_until};
 
 pub(crate) const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
 
-/// The package of the binary under test, in its first or second revision.
+/// Builds a package of the binary under test, with the revision 1 or 2, and returns its path.
 pub(crate) fn package(revision: usize) -> PathBuf {
     static BUILT: [OnceLock<PathBuf>; 2] = [const { OnceLock::new() }; 2];
     let build = || {
@@ -27,9 +27,10 @@ fn as_root() -> Invocation {
     sudo.args(["env", "-i", "PATH=/usr/sbin:/usr/bin", "HOME=/root", "USER=root", "LANG=C.UTF-8"])
 }
 
+/// A throwaway copy of this system, which runs its own systemd until it is dropped.
 pub(crate) struct Machine {
     holder: Process,
-    /// The process whose namespaces are the machine's.
+    /// The id of a process in the machine's namespaces.
     pid: String,
     has_booted: bool,
     _folder: TempDir,
@@ -42,24 +43,24 @@ impl Machine {
         holder.wait_for_lines(1);
         let mut machine =
             Self { pid: holder.stdout().trim().into(), holder, has_booted: false, _folder: folder };
-        // Until then the namespaces still show this system, and nothing may be run in them.
+        // Until systemd has started, the namespaces still show the host's file system, so nothing may be run in them.
         let sign = format!("/proc/{}/root/run/systemd/container", machine.pid);
         wait_until("systemd has started", || {
             assert!(
                 machine.holder.is_running() && Path::new("/proc").join(&machine.pid).exists(),
-                "it cannot boot"
+                "the machine failed to boot"
             );
             as_root().args(["grep", "-qx", "test", &sign]).run().status == Some(0)
         });
         machine.has_booted = true;
-        wait_until("it is up", || {
+        wait_until("the machine is up", || {
             machine.shell("systemctl is-active multi-user.target").run().status == Some(0)
         });
         machine.sh("ip link set lo up");
         machine
     }
 
-    /// A script for root, in its home.
+    /// A command that runs `script` in the machine, as root and in root's home folder.
     pub(crate) fn shell(&self, script: &str) -> Invocation {
         let enter = format!(
             "nsenter --target {0} --mount --net --ipc --uts --pid=/proc/{0}/ns/pid_for_children",
@@ -73,14 +74,14 @@ impl Machine {
         self.shell(script).ok()
     }
 
-    /// Copies a file to root's home, and gives its name.
+    /// Copies a file to root's home folder in the machine, and returns the file's name.
     pub(crate) fn upload(&self, file: &Path) -> String {
         let name = file.file_name().unwrap().to_str().unwrap();
         self.shell(&format!("cat >{name}")).stdin(fs::read(file).unwrap()).ok();
         name.to_owned()
     }
 
-    /// Joins it to `other`, with the addresses 10.0.`network`.1 here and 10.0.`network`.2 there.
+    /// Connects this machine to `other`, with the addresses 10.0.`network`.1 here and 10.0.`network`.2 there.
     pub(crate) fn wire(&self, other: &Self, network: u8) {
         let (name, here, there) = (format!("net{network}"), &self.pid, &other.pid);
         let add = format!("ip link add name {name} netns {here} type veth peer name {name} netns {there}");
@@ -97,6 +98,6 @@ impl Drop for Machine {
             eprintln!("{}", self.shell("journalctl --lines 40").run().text());
         }
         drop(self.holder.input());
-        wait_until("it has shut down", || !self.holder.is_running());
+        wait_until("the machine has shut down", || !self.holder.is_running());
     }
 }

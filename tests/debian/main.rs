@@ -1,9 +1,9 @@
-//! The Debian package and its service, on throwaway copies of this system that each run their own systemd.
+//! Tests of the Debian package and its service, on throwaway copies of this system that each run their own systemd.
 //!
-//! Run it with `cargo test --test debian`, as root or with sudo at hand. It needs Debian, with systemd, dpkg-dev,
-//! iproute2, man-db and strace. Nothing is installed on this system itself.
+//! Run them with `cargo test --test debian`, as root or with sudo available. They need Debian, with systemd, dpkg-dev,
+//! iproute2, man-db and strace. Nothing is installed on the host.
 
-#[expect(dead_code, unused_imports, reason = "the tests of the mesh use the rest")]
+#[expect(dead_code, unused_imports, reason = "this binary uses only part of the harness")]
 #[path = "../mesh/harness/mod.rs"]
 mod harness;
 mod machine;
@@ -14,14 +14,14 @@ use std::path::Path;
 use harness::wait_until;
 use machine::{Machine, REPOSITORY, package};
 
-const FOUND: &str = "waypost init --site hq; systemctl start waypost";
+const INIT_AND_START: &str = "waypost init --site hq; systemctl start waypost";
 
 fn main_pid(machine: &Machine) -> String {
     machine.sh("systemctl show --value --property MainPID waypost").trim().to_owned()
 }
 
 #[test]
-fn the_guide_takes_three_machines_from_nothing_to_a_reply() {
+fn install_guide_runs_on_three_machines() {
     let (names, package) = (["hq", "shop", "depot"], package(1));
     let machines = names.map(|_| Machine::boot());
     for (machine, network) in machines.iter().zip(0..) {
@@ -32,8 +32,8 @@ fn the_guide_takes_three_machines_from_nothing_to_a_reply() {
         }
     }
 
-    let page = fs::read_to_string(Path::new(REPOSITORY).join("docs/install.md")).unwrap();
-    let mut promises = 0;
+    let page = fs::read_to_string(Path::new(REPOSITORY).join("docs/reference/install.md")).unwrap();
+    let mut checked_outputs = 0;
     for block in page.split("```sh\n# On ").skip(1).map(|rest| rest.split("```").next().unwrap()) {
         let (place, script) = block.split_once('\n').unwrap();
         for (machine, _) in
@@ -47,30 +47,32 @@ fn the_guide_takes_three_machines_from_nothing_to_a_reply() {
             }
             for (_, text) in script.lines().filter_map(|line| line.split_once("# prints ")) {
                 assert!(output.lines().any(|line| line == text), "{text:?} is not in:\n{output}");
-                promises += 1;
+                checked_outputs += 1;
             }
         }
     }
-    assert_eq!(promises, 2);
+    assert_eq!(checked_outputs, 2);
     for machine in &machines {
         assert_eq!(machine.sh("find /var/lib/waypost ! -user waypost"), "");
     }
 }
 
 #[test]
-fn messages_outlive_an_upgrade_a_crash_a_removal_and_a_purge() {
+fn messages_survive_upgrade_crash_removal_and_purge() {
     let machine = Machine::boot();
     let [old, new] = [1, 2].map(|revision| machine.upload(&package(revision)));
     // A package that was never used leaves no folder.
     machine.sh(&format!("dpkg -i {old}; dpkg --purge waypost; test ! -e /var/lib/waypost"));
-    machine.sh(&format!("dpkg -i {old}; systemctl is-enabled waypost; {FOUND}; waypost send orders kept"));
+    machine.sh(&format!(
+        "dpkg -i {old}; systemctl is-enabled waypost; {INIT_AND_START}; waypost send orders kept"
+    ));
 
     let before = main_pid(&machine);
     machine.sh(&format!("dpkg -i {new}; systemctl is-active waypost; dpkg --verify waypost"));
     let upgraded = main_pid(&machine);
     assert_ne!(upgraded, before);
     machine.sh("systemctl kill --signal KILL waypost");
-    wait_until("it is started again", || ![&*upgraded, "0"].contains(&&*main_pid(&machine)));
+    wait_until("systemd has restarted the agent", || ![&*upgraded, "0"].contains(&&*main_pid(&machine)));
 
     machine.sh(&format!("systemctl disable --now waypost; dpkg -i {new}"));
     assert_eq!(
@@ -87,13 +89,13 @@ fn messages_outlive_an_upgrade_a_crash_a_removal_and_a_purge() {
 }
 
 #[test]
-fn the_service_is_confined_and_its_triggers_still_work() {
+fn service_is_sandboxed_and_triggers_still_work() {
     let machine = Machine::boot();
-    machine.sh(&format!("dpkg -i {}; {FOUND}", machine.upload(&package(1))));
+    machine.sh(&format!("dpkg -i {}; {INIT_AND_START}", machine.upload(&package(1))));
     assert_eq!(machine.sh("systemd-analyze verify waypost.service 2>&1"), "");
     machine.sh("systemd-analyze security --threshold 20 waypost.service");
 
-    // The agent can ask whether the date is synchronised.
+    // The sandbox lets the agent ask the kernel whether the clock is synchronised.
     let asked = machine.sh(&format!(
         "timeout 3 strace --trace=clock_adjtime,adjtimex --attach={} 2>&1 || :",
         main_pid(&machine)
@@ -112,7 +114,7 @@ fn the_service_is_confined_and_its_triggers_still_work() {
     assert_eq!(machine.shell("waypost call shell").stdin(boot_id).ok(), machine.sh(boot_id));
     assert_eq!((&*trigger(), &*machine.sh("waypost recv orders")), (".\n/tmp\nwaypost\n", "from a trigger"));
 
-    let page = fs::read_to_string(Path::new(REPOSITORY).join("docs/install.md")).unwrap();
+    let page = fs::read_to_string(Path::new(REPOSITORY).join("docs/reference/install.md")).unwrap();
     let wider = page.split("```ini\n").nth(1).unwrap().split("```").next().unwrap();
     let edit = "cd /etc/systemd/system; mkdir waypost.service.d; cat >waypost.service.d/override.conf";
     machine.shell(edit).stdin(wider).ok();
@@ -130,7 +132,7 @@ fn the_service_is_confined_and_its_triggers_still_work() {
 }
 
 #[test]
-fn root_leaves_nothing_that_the_service_cannot_read() {
+fn commands_run_as_root_create_files_owned_by_the_service() {
     let machine = Machine::boot();
     machine.sh(&format!("dpkg -i {}; touch /var/lib/waypost/roots-own", machine.upload(&package(1))));
     machine.sh("waypost init --site hq --http 127.0.0.1:7480
@@ -140,7 +142,7 @@ fn root_leaves_nothing_that_the_service_cannot_read() {
 }
 
 #[test]
-fn the_manual_and_the_completions_are_found_where_they_are_installed() {
+fn man_pages_and_completions_are_installed() {
     let machine = Machine::boot();
     machine.sh(&format!("dpkg -i {}", machine.upload(&package(1))));
     assert!(machine.sh("man waypost").contains("waypost-send(1)"));

@@ -1,13 +1,13 @@
-//! A site, and the files that its commands write, on a file system of the FAT family.
+//! Tests a site, and the files that its commands write, on exFAT.
 
 use std::fs;
 use std::os::unix::fs::FileExt;
 
-use crate::harness::{Mesh, noise};
+use crate::harness::{Mesh, random_bytes};
 use crate::volume::Volume;
 
 #[test]
-fn a_site_on_exfat_runs_salvages_its_store_and_saves_files_and_backups() {
+fn site_on_exfat_runs_salvages_and_saves_files_and_backups() {
     let (volume, mut mesh) = (Volume::exfat(), Mesh::new());
     let mut hq = mesh.found("hq");
     let mut shop = volume.site(&mesh, &hq);
@@ -27,7 +27,7 @@ fn a_site_on_exfat_runs_salvages_its_store_and_saves_files_and_backups() {
     assert!(shop.dir.join("store.damaged.1.redb").exists());
     assert!(shop.command("doctor").fails(1, "found").text().contains("[store-damaged]"));
 
-    let file = noise(1, 100_000);
+    let file = random_bytes(1, 100_000);
     for name in ["survey.bin", "survey.1.bin"] {
         hq.send_file("files@shop", "survey.bin", &file);
         shop.command("recv files --save").arg(volume.path.join("saved")).ok();

@@ -1,11 +1,11 @@
-//! A file system on which every write waits, as it does when the disk hangs.
+//! Tests a site on a frozen file system, where every write blocks as it does when a disk hangs.
 
 use std::path::Path;
 
 use crate::harness::{Invocation, Mesh, wait_until};
 use crate::volume::Volume;
 
-/// Dropping it thaws the file system. Until then, a process that writes there cannot even be killed.
+/// A frozen file system, which is thawed on drop. Until then, a process that writes to it cannot even be killed.
 struct Frozen<'a>(&'a Path);
 
 impl<'a> Frozen<'a> {
@@ -22,7 +22,7 @@ impl Drop for Frozen<'_> {
 }
 
 #[test]
-fn a_site_on_a_frozen_disk_keeps_its_links_and_tells_every_asker_what_is_wrong() {
+fn site_on_a_frozen_disk_keeps_its_links_and_reports_the_stall() {
     let (volume, mut mesh) = (Volume::ext4(), Mesh::new());
     let mut hq = mesh.found("hq");
     let mut shop = volume.site(&mesh, &hq);
@@ -32,13 +32,13 @@ fn a_site_on_a_frozen_disk_keeps_its_links_and_tells_every_asker_what_is_wrong()
 
     let frozen = Frozen::new(&volume.path);
     let id = hq.ok("send orders@shop second");
-    // This has the agent add to its audit log.
+    // The purge makes the agent write to its audit log, which is on the frozen disk too.
     let purge = shop.command("queue purge orders").spawn();
-    wait_until("doctor names the disk", || {
+    wait_until("doctor reports the stalled disk", || {
         assert_ne!(hq.json(&format!("trace {id} --json"))["state"], "delivered");
         shop.command("doctor").run().text().starts_with("critical [disk-stalled]")
     });
-    wait_until("another site is told of the disk", || {
+    wait_until("another site hears of the stalled disk", || {
         hq.command("sites --health").run().text().contains("the disk has not")
     });
     assert!(!hq.log().contains("link down"), "{}", hq.log());

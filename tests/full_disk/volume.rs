@@ -1,4 +1,4 @@
-//! Real file systems of 48 MiB, each mounted in a namespace that lasts as long as the process which holds it.
+//! Real file systems of 48 MiB. Each is mounted in a namespace of its own, which a child process keeps alive.
 
 use std::path::PathBuf;
 
@@ -13,7 +13,7 @@ pub(crate) struct Volume {
 }
 
 impl Volume {
-    /// A tmpfs, and then an ext4.
+    /// Mounts a tmpfs volume, and then an ext4 volume.
     pub(crate) fn each() -> impl Iterator<Item = Self> {
         [Self::tmpfs, Self::ext4].into_iter().map(|mount| mount())
     }
@@ -26,9 +26,10 @@ impl Volume {
         Self::mount("truncate -s 48m image; mkfs.ext4 -q -m 0 -b 4096 image; mount -o loop image mount")
     }
 
-    /// It has no hard links, sockets, holes or modes, and through FUSE it cannot refuse to rename over a file.
+    /// Mounts an exFAT volume. It has no hard links, sockets, sparse files or modes, and through FUSE it has no rename
+    /// that refuses to overwrite.
     pub(crate) fn exfat() -> Self {
-        // A loop device that is detached while it is in use goes when its last user does.
+        // Detaching a loop device that is in use makes the kernel remove it when its last user closes it.
         Self::mount(
             "truncate -s 48m image; mkfs.exfat image >&2; device=$(losetup --find --show image)
              mount.exfat-fuse -o umask=077 $device mount >&2 || failed=1; losetup --detach $device; test -z \"$failed\"",
@@ -40,13 +41,13 @@ impl Volume {
         let script = format!("PATH=$PATH:/usr/sbin; mkdir mount; {script}; echo; cat; umount --lazy mount");
         let unshare = Invocation::of("unshare").args(["--mount", "sh", "-ec", &script]);
         let mut holder = unshare.current_dir(&scratch).piped().spawn();
-        wait_until("it is mounted", || !holder.stdout().is_empty() || !holder.is_running());
+        wait_until("the volume is mounted", || !holder.stdout().is_empty() || !holder.is_running());
         assert!(holder.is_running(), "cannot mount a volume, which needs root and loop devices: {script}");
-        // By this path, processes outside the namespace reach what is mounted in it.
+        // This path lets processes outside the namespace reach the mount.
         Self { path: format!("/proc/{}/cwd/mount", holder.id()).into(), holder, _scratch: scratch }
     }
 
-    /// A site on it, not yet started, that dials `hq`.
+    /// Adds a site whose folder is on this volume, and that dials `hq`. The site is not started.
     pub(crate) fn site(&self, mesh: &Mesh, hq: &Site) -> Site {
         let mut site = mesh.join("shop", &[hq]);
         site.dir = self.path.join("shop");
@@ -56,9 +57,9 @@ impl Volume {
 }
 
 impl Drop for Volume {
-    /// The holder unmounts the volume when its input ends. A FUSE daemon would otherwise run for ever.
+    /// The holder process unmounts the volume when its stdin closes. Otherwise a FUSE daemon would run for ever.
     fn drop(&mut self) {
         drop(self.holder.input());
-        wait_until("it is unmounted", || !self.holder.is_running());
+        wait_until("the volume is unmounted", || !self.holder.is_running());
     }
 }

@@ -1,41 +1,24 @@
-//! Backups of a site that runs or not, and what holds after a restore.
+//! Tests `backup` and `restore`, with the agent running or stopped, and what the mesh delivers after a restore.
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::Write;
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde_json::json;
 use waypost_mcl::{Error, Refusal};
 
-use crate::harness::{Mesh, Site, assert_numbered, noise, numbered, wait_until, with_client};
-
-fn back_up(site: &Site, name: &str) -> PathBuf {
-    let file = site.scratch(name);
-    site.command("backup").arg(&file).ok();
-    file
-}
-
-fn lose_and_restore(site: &mut Site, file: &Path) {
-    site.kill();
-    site.wipe();
-    site.command("restore").arg(file).ok();
-    site.start();
-}
+use crate::harness::{Mesh, assert_numbered, file_mode, numbered, random_bytes, wait_until, with_client};
 
 fn names(dir: &Path) -> BTreeSet<String> {
     fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
 }
 
-fn mode(path: &Path) -> u32 {
-    fs::metadata(path).unwrap().permissions().mode() & 0o777
-}
-
 #[test]
-fn a_backup_holds_the_whole_site_whether_or_not_its_agent_runs() {
+fn backup_contains_the_whole_site_whether_or_not_the_agent_runs() {
     let mut site = Mesh::single();
-    let (large, script) = (noise(1, 700_000), site.dir.join("price.sh"));
+    let (large, script) = (random_bytes(1, 700_000), site.dir.join("price.sh"));
     site.send_numbered("orders", 0..2000);
     site.send_file("files", "survey.bin", &large);
     fs::write(&script, &large).unwrap();
@@ -44,7 +27,7 @@ fn a_backup_holds_the_whole_site_whether_or_not_its_agent_runs() {
     symlink(site.scratch("secret"), site.dir.join("hook.secret")).unwrap();
     site.command("backup").arg(site.dir.join("inside")).fails(0, "holds mesh.key");
 
-    let running = back_up(&site, "running");
+    let running = site.back_up("running");
     site.kill();
     let stopped = site.scratch("stopped");
     let contents: serde_json::Value =
@@ -56,10 +39,10 @@ fn a_backup_holds_the_whole_site_whether_or_not_its_agent_runs() {
     site.command("backup").arg(&stopped).fails(1, "overwrites nothing");
     site.start();
     for file in [running, stopped] {
-        assert_eq!(mode(&file), 0o600);
-        lose_and_restore(&mut site, &file);
+        assert_eq!(file_mode(&file), 0o600);
+        site.wipe_and_restore(&file);
         assert_eq!(
-            [&site.dir, &script, &site.dir.join("site.key")].map(|it| mode(it)),
+            [&site.dir, &script, &site.dir.join("site.key")].map(|it| file_mode(it)),
             [0o700, 0o700, 0o600]
         );
         assert!(fs::read(&script).unwrap() == large);
@@ -71,47 +54,47 @@ fn a_backup_holds_the_whole_site_whether_or_not_its_agent_runs() {
 }
 
 #[test]
-fn a_bad_file_or_a_folder_in_use_is_refused_and_nothing_is_left() {
+fn restore_refuses_bad_file_or_used_folder_and_leaves_nothing() {
     let (site, mesh) = (Mesh::single(), Mesh::new());
     site.send_numbered("orders", 0..3000);
-    let (file, blank) = (back_up(&site, "backup"), mesh.blank("new/nested"));
+    let (file, blank) = (site.back_up("backup"), mesh.blank("new/nested"));
     site.command("restore").arg(&file).fails(1, "is in use");
     blank.command("backup").arg(site.scratch("none")).fails(1, "there is no site");
 
-    let sound = fs::read(&file).unwrap();
-    let flipped = |at: usize, bits: u8| [&sound[..at], &[sound[at] ^ bits], &sound[at + 1..]].concat();
-    let (middle, last) = (sound.len() / 2, sound.len() - 1);
-    for (bytes, words) in [
+    let intact = fs::read(&file).unwrap();
+    let flipped = |at: usize, bits: u8| [&intact[..at], &[intact[at] ^ bits], &intact[at + 1..]].concat();
+    let (middle, last) = (intact.len() / 2, intact.len() - 1);
+    for (bytes, fragment) in [
         (Vec::new(), "not a waypost backup"),
         (flipped(15, 2), "upgrade waypost"),
         (flipped(16, 0x80), "is damaged"),
         (flipped(60, 1), "is damaged"),
         (flipped(middle, 1), "is damaged"),
         (flipped(last, 1), "is damaged"),
-        ([&sound[..], b"\n"].concat(), "is damaged"),
-        (sound[..middle].to_vec(), "cut short"),
-        // All but the frame that says that there are no more.
-        (sound[..sound.len() - 37].to_vec(), "cut short"),
+        ([&intact[..], b"\n"].concat(), "is damaged"),
+        (intact[..middle].to_vec(), "cut short"),
+        // Only the final frame, which marks the end of the backup, is missing.
+        (intact[..intact.len() - 37].to_vec(), "cut short"),
     ] {
         fs::write(site.scratch("bad"), bytes).unwrap();
-        blank.command("restore").arg(site.scratch("bad")).fails(1, words);
+        blank.command("restore").arg(site.scratch("bad")).fails(1, fragment);
         assert!(!blank.dir.parent().unwrap().exists());
     }
 
     fs::write(site.dir.join("notes"), "the site's").unwrap();
     fs::create_dir_all(&blank.dir).unwrap();
     fs::write(blank.dir.join("notes"), "somebody else's").unwrap();
-    blank.command("restore").arg(back_up(&site, "with-notes")).fails(1, "in the way");
+    blank.command("restore").arg(site.back_up("with-notes")).fails(1, "in the way");
     assert_eq!(names(&blank.dir), ["notes".into()].into());
 }
 
 #[test]
-fn a_restore_and_then_doctor_name_the_tokens_that_are_valid_again() {
+fn restore_and_doctor_list_tokens_that_may_be_valid_again() {
     let mut site = Mesh::single();
     for name in ["till", "scale"] {
         site.ok(&format!("token create {name}"));
     }
-    let file = back_up(&site, "backup");
+    let file = site.back_up("backup");
     site.ok("token revoke till");
     site.kill();
     site.wipe();
@@ -128,11 +111,11 @@ fn a_restore_and_then_doctor_name_the_tokens_that_are_valid_again() {
     site.ok("token create till");
     assert!(diagnosis().contains("after the backup: scale\n"), "{}", diagnosis());
     fs::remove_file(site.dir.join("store.restored.txt")).unwrap();
-    wait_until("doctor is content", || !diagnosis().contains("[restored]"));
+    wait_until("doctor stops reporting the restore", || !diagnosis().contains("[restored]"));
 }
 
 #[test]
-fn a_copy_stays_as_it_was_while_traffic_goes_on_and_does_not_outlive_its_agent() {
+fn backup_is_a_snapshot_and_is_interrupted_by_a_crash() {
     with_client(Mesh::single(), async |site, client| {
         site.send_numbered("orders", 0..4000);
         let mut copied = client.backup_page(0).await.unwrap().len();
@@ -153,19 +136,19 @@ fn a_copy_stays_as_it_was_while_traffic_goes_on_and_does_not_outlive_its_agent()
 }
 
 #[test]
-fn a_restored_origin_or_relay_repeats_nothing_and_loses_nothing() {
+fn restored_origin_or_relay_causes_no_duplicate_or_loss() {
     let [hq, mut relay, mut shop] = Mesh::line(["hq", "relay", "shop"]);
     let mut sender = shop.command("send orders@hq --lines").piped().spawn();
     let mut input = sender.input();
     let feeder = std::thread::spawn(move || input.write_all(numbered(0..10_000).as_bytes()).unwrap());
     sender.wait_for_lines(1);
-    let files = [back_up(&shop, "backup"), back_up(&relay, "backup")];
+    let files = [shop.back_up("backup"), relay.back_up("backup")];
     feeder.join().unwrap();
     sender.wait().ok();
 
-    lose_and_restore(&mut relay, &files[1]);
+    relay.wipe_and_restore(&files[1]);
     hq.recv_numbered("orders", 0..10_000);
-    lose_and_restore(&mut shop, &files[0]);
+    shop.wipe_and_restore(&files[0]);
     shop.send_numbered("orders@hq", 10_000..10_100);
     hq.recv_numbered("orders", 10_000..10_100);
     shop.wait_for_count("outbox", 0);
@@ -174,11 +157,11 @@ fn a_restored_origin_or_relay_repeats_nothing_and_loses_nothing() {
 }
 
 #[test]
-fn a_restored_destination_has_what_it_had_then_and_gets_all_that_was_not_confirmed() {
+fn restored_destination_gets_its_backup_and_all_unconfirmed_messages() {
     let [mut hq, shop] = Mesh::line(["hq", "shop"]);
     let sender = shop.command("send orders@hq --lines").stdin(numbered(0..10_000)).spawn();
-    wait_until("some have come", || hq.ready("orders") > 0);
-    let file = back_up(&hq, "backup");
+    wait_until("some messages have arrived", || hq.ready("orders") > 0);
+    let file = hq.back_up("backup");
     sender.wait().ok();
     shop.wait_for_count("outbox", 0);
 
@@ -194,10 +177,10 @@ fn a_restored_destination_has_what_it_had_then_and_gets_all_that_was_not_confirm
     hq.start();
     shop.wait_for_count("outbox", 0);
 
-    // What it confirmed after the backup was on the lost disk alone.
+    // Messages that hq confirmed after the backup existed only on the lost disk.
     let had = hq.ready("orders") as usize - 100;
     assert!((1..=10_000).contains(&had));
     assert_numbered(&hq.ok(&format!("recv orders --count {had}")), 0..had);
     hq.recv_numbered("orders", 10_100..10_200);
-    hq.agent().wait_to_say("are lost with an earlier store of this site");
+    hq.agent().wait_for_stderr("this site lost data that it had confirmed");
 }

@@ -1,4 +1,4 @@
-//! `waypost bench` sends what it says, cleans up after itself, and leaves other people's messages alone.
+//! Tests that `waypost bench` sends what it reports, cleans up after itself, and leaves other messages alone.
 
 use std::fs;
 
@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::harness::{Mesh, waypost};
 
-/// The processes whose working folder is, or was, within `folder`.
+/// Counts the processes whose working folder is inside `folder`, even if that has been deleted.
 fn processes_in(folder: &std::path::Path) -> usize {
     let folders =
         fs::read_dir("/proc").unwrap().filter_map(|entry| fs::read_link(entry.ok()?.path().join("cwd")).ok());
@@ -15,7 +15,7 @@ fn processes_in(folder: &std::path::Path) -> usize {
 }
 
 #[test]
-fn a_temporary_line_is_measured_in_each_way_and_removed() {
+fn each_mode_runs_on_a_temporary_mesh_and_cleans_up() {
     let temporary = tempfile::tempdir().unwrap();
     for (flags, mode, senders) in [
         ("--size 70KiB", "pipelined", 1),
@@ -34,12 +34,12 @@ fn a_temporary_line_is_measured_in_each_way_and_removed() {
 }
 
 #[test]
-fn a_signal_leaves_no_agent_and_no_folder() {
+fn interrupted_bench_leaves_no_agent_or_folder() {
     let temporary = tempfile::tempdir().unwrap();
     for signal in [Signal::INT, Signal::TERM, Signal::HUP] {
         let bench =
             waypost("bench --one-at-a-time --count 100000000").env("TMPDIR", temporary.path()).spawn();
-        bench.wait_to_say("Timing");
+        bench.wait_for_stderr("Timing");
         assert_eq!(processes_in(temporary.path()), 3);
         bench.signal(signal);
 
@@ -49,7 +49,7 @@ fn a_signal_leaves_no_agent_and_no_folder() {
 }
 
 #[test]
-fn in_a_real_mesh_it_only_adds_to_the_queue_and_says_so() {
+fn bench_on_a_real_mesh_only_adds_messages_and_reports_them() {
     let [shop, hq] = Mesh::line(["shop", "hq"]);
     shop.ok("send trial@hq precious --ack delivered");
 
@@ -63,10 +63,10 @@ fn in_a_real_mesh_it_only_adds_to_the_queue_and_says_so() {
 }
 
 #[test]
-fn what_cannot_be_measured_is_refused_before_anything_is_sent() {
+fn invalid_options_are_refused_before_sending() {
     let site = Mesh::single();
     site.command("bench trial@nowhere").fails(4, "nothing was sent");
-    for (flags, words) in [
+    for (flags, fragment) in [
         ("--size 7", "from 8 bytes"),
         ("--size 2MiB", "from 8 bytes"),
         ("--count 0", "--count"),
@@ -75,7 +75,7 @@ fn what_cannot_be_measured_is_refused_before_anything_is_sent() {
         ("--senders 2 --one-at-a-time", "cannot be used with"),
         ("trial --sites 2", "cannot be used with"),
     ] {
-        site.command(&format!("bench {flags}")).fails(2, words);
+        site.command(&format!("bench {flags}")).fails(2, fragment);
     }
     assert_eq!(site.count("outbox"), 0);
     waypost("bench --agent till.client").fails(2, "temporary mesh");

@@ -1,4 +1,4 @@
-//! The Rust client, against real agents.
+//! Tests the Rust client against real agents: pipelines, consumers, calls and reconnection.
 
 use std::sync::mpsc::sync_channel;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use crate::harness::{Mesh, next, numbers, with_client};
 use crate::messages::site_with_a_small_queue;
 
 #[test]
-fn a_pipeline_and_a_consumer_carry_on_exactly_through_kills() {
+fn pipeline_and_consumer_survive_crashes_without_loss_or_duplicates() {
     const COUNT: usize = 200_000;
     with_client(Mesh::single(), async |site, client| {
         let (mut pipeline, mut ids) = (client.send_all("work", numbers(COUNT)).await.unwrap(), Vec::new());
@@ -42,7 +42,7 @@ fn a_pipeline_and_a_consumer_carry_on_exactly_through_kills() {
 }
 
 #[test]
-fn a_full_address_holds_up_no_other_and_a_dropped_send_is_withdrawn() {
+fn full_queue_blocks_no_other_and_dropped_send_is_withdrawn() {
     with_client(site_with_a_small_queue(), async |site, client| {
         let mut pipeline = client.send_all("small", numbers(usize::MAX)).await.unwrap();
         assert_eq!(pipeline.by_ref().take(10).try_collect::<Vec<_>>().await.unwrap().len(), 10);
@@ -60,7 +60,7 @@ fn a_full_address_holds_up_no_other_and_a_dropped_send_is_withdrawn() {
 }
 
 #[test]
-fn a_pipeline_stops_at_a_bad_message_after_the_earlier_ids() {
+fn pipeline_yields_earlier_ids_then_stops_at_an_invalid_message() {
     with_client(Mesh::single(), async |site, client| {
         let bodies = stream::iter([vec![1], vec![0; BODY], vec![0; BODY + 1], vec![4]]);
         let results: Vec<_> = client.send_all("work", bodies).await.unwrap().collect().await;
@@ -74,7 +74,7 @@ fn a_pipeline_stops_at_a_bad_message_after_the_earlier_ids() {
 }
 
 #[test]
-fn only_what_the_application_saw_counts_as_an_attempt() {
+fn prefetched_but_unseen_messages_cost_no_attempt() {
     with_client(Mesh::single(), async |site, client| {
         site.send_numbered("work", 0..3);
         let mut consumer = client.consume("work").prefetch(10).await.unwrap();
@@ -96,7 +96,7 @@ fn only_what_the_application_saw_counts_as_an_attempt() {
 }
 
 #[test]
-fn an_outcome_reaches_a_handler_and_a_poller_in_another_client() {
+fn outcome_reaches_a_handler_and_a_poller_in_another_client() {
     let [shop, hq] = Mesh::line(["shop", "hq"]);
     with_client(shop, async |shop, caller| {
         let good = caller.call("work@hq", "good").priority(Priority::High).header("k", "v").await.unwrap();
@@ -123,7 +123,7 @@ fn an_outcome_reaches_a_handler_and_a_poller_in_another_client() {
 }
 
 #[test]
-fn the_application_is_told_of_an_outage_and_what_it_meant_for_a_send() {
+fn agent_outage_is_reported_by_events_and_errors() {
     with_client(Mesh::single(), async |site, _| {
         let (report, events) = sync_channel(8);
         let client =
@@ -142,7 +142,7 @@ fn the_application_is_told_of_an_outage_and_what_it_meant_for_a_send() {
 }
 
 #[test]
-fn a_consumer_that_meets_large_messages_fetches_no_more_bytes_ahead() {
+fn prefetch_is_limited_in_bytes() {
     with_client(Mesh::single(), async |_, client| {
         let mut consumer = client.consume("q").prefetch(1000).await.unwrap();
         for _ in 0..10 {

@@ -1,4 +1,4 @@
-//! What a message needs, and the operator's calls, from the Rust client.
+//! Tests the Rust client's send options (acknowledgement levels, dedup ids, defaults) and its administration calls.
 
 use std::time::{Duration, SystemTime};
 
@@ -13,7 +13,7 @@ const MOMENT: Duration = Duration::from_millis(100);
 const HOUR: Duration = Duration::from_secs(3600);
 
 #[test]
-fn a_pipeline_yields_only_what_is_delivered_through_kills_at_both_ends() {
+fn pipeline_with_ack_delivered_yields_only_delivered_ids_across_crashes() {
     const COUNT: usize = 30_000;
     let [mut hq, shop] = Mesh::line(["hq", "shop"]);
     with_client(shop, async |shop, client| {
@@ -32,9 +32,9 @@ fn a_pipeline_yields_only_what_is_delivered_through_kills_at_both_ends() {
 }
 
 #[test]
-fn an_unconfirmed_message_is_known_by_its_id_and_can_be_waited_for_again() {
+fn unconfirmed_send_returns_an_id_that_can_be_confirmed_later() {
     let [mut hq, shop] = Mesh::line(["hq", "shop"]);
-    hq.stop_in_sight_of(&shop);
+    hq.stop_and_wait_until_noticed_by(&shop);
     with_client(shop, async |shop, client| {
         let timed_out = client.send("work@hq", "x").ack(Ack::Copied).timeout(MOMENT).await;
         let Err(Error::Unconfirmed(id)) = timed_out else { panic!("{timed_out:?}") };
@@ -53,7 +53,7 @@ fn an_unconfirmed_message_is_known_by_its_id_and_can_be_waited_for_again() {
 }
 
 #[test]
-fn supplied_dedup_ids_sort_the_new_from_the_old_until_one_conflicts() {
+fn dedup_ids_skip_duplicates_and_stop_at_a_conflict() {
     with_client(Mesh::single(), async |site, client| {
         let send = async |orders: &[(&str, &str)]| {
             let orders = stream::iter(orders).map(|(id, body)| Content::from(*body).with_header("id", *id));
@@ -73,7 +73,7 @@ fn supplied_dedup_ids_sort_the_new_from_the_old_until_one_conflicts() {
 }
 
 #[test]
-fn defaults_fill_in_what_a_send_leaves_unset() {
+fn defaults_fill_in_unset_options() {
     with_client(Mesh::single(), async |site, client| {
         client.add_defaults(Defaults::to("Alarm*").priority(Priority::VeryHigh));
         client.add_defaults(Defaults::to("*@solo").ttl(HOUR));
@@ -92,12 +92,12 @@ fn defaults_fill_in_what_a_send_leaves_unset() {
 }
 
 #[test]
-fn what_cannot_be_confirmed_is_refused_before_it_is_stored() {
+fn impossible_ack_level_is_refused_before_storing() {
     with_client(Mesh::single(), async |site, client| {
         let local = client.send("work@solo", "x").ack(Ack::Copied).await;
         assert!(matches!(local, Err(Error::Invalid(Invalid::CopyOfLocal))));
-        let fleeting = client.send_all("work", numbers(1)).qos("best-effort").ack(Ack::Delivered).await;
-        assert!(matches!(fleeting, Err(Error::Invalid(Invalid::BestEffort))));
+        let best_effort = client.send_all("work", numbers(1)).qos("best-effort").ack(Ack::Delivered).await;
+        assert!(matches!(best_effort, Err(Error::Invalid(Invalid::BestEffort))));
         site.assert_empty("work");
 
         client.send("work", "fleeting").qos(Qos::BestEffort).await.unwrap();
@@ -107,7 +107,7 @@ fn what_cannot_be_confirmed_is_refused_before_it_is_stored() {
 }
 
 #[test]
-fn messages_wait_for_their_time_and_an_operator_tends_them() {
+fn client_delays_cancels_and_administers_messages() {
     with_client(Mesh::single(), async |site, client| {
         let due = SystemTime::now() + MOMENT;
         let never = client.call("work", "never").delay(HOUR).await.unwrap();
@@ -124,8 +124,8 @@ fn messages_wait_for_their_time_and_an_operator_tends_them() {
         assert_eq!(client.forget_replies(Which::All).await.unwrap(), 1);
 
         assert_eq!(client.purge_dead(Which::Ids(Vec::new())).await.unwrap(), 0);
-        let (letter, message) = client.dead_letter(&id).await.unwrap();
-        assert!(letter.failure == Failure::Rejected("no".into()) && message.body() == "soon");
+        let (dead_letter, message) = client.dead_letter(&id).await.unwrap();
+        assert!(dead_letter.failure == Failure::Rejected("no".into()) && message.body() == "soon");
         assert_eq!(client.dead_letters(Which::All).await.unwrap().len(), 1);
         assert_eq!(client.retry_dead(Which::Ids(vec![id])).await.unwrap(), 1);
 

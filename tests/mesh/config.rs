@@ -1,4 +1,4 @@
-//! Policy in a config: what `check` makes of it, and what it refuses.
+//! Tests how `waypost check` prints and validates the policy in a config: aging, queues, rules and contracts.
 
 use std::fs;
 
@@ -25,21 +25,21 @@ fn check_prints_policy_with_its_defaults() {
 }
 
 #[test]
-fn absurd_policy_is_refused_with_its_line_and_remedy() {
+fn invalid_policy_is_refused_with_line_and_remedy() {
     let tin = GOLD.replace("gold", "tin");
     let file = tempfile::NamedTempFile::new().unwrap();
-    for (text, line, words) in [
+    for (text, line, fragment) in [
         ("aging = '0s'".to_owned(), 1, "from 1ms to ten years"),
         ("aging = 60".into(), 1, "with its unit"),
         ("aging = '5M'".into(), 1, "minutes or months"),
-        ("\naging_share = 25".into(), 2, "give from 0 to 1"),
-        ("aging_share = nan".into(), 1, "give from 0 to 1"),
+        ("\naging_share = 25".into(), 2, "a number from 0 to 1"),
+        ("aging_share = nan".into(), 1, "a number from 0 to 1"),
         ("[queue.a]\nauto_create = false".into(), 2, "move it above the first table"),
         ("[Queue.A]\n\nWhen_Full = 'refuse'".into(), 3, "add max_messages or max_bytes"),
         ("[queue.a]\nmax_messages = 1\nwhen_full = 'drop'".into(), 3, "`refuse` or `drop-oldest`"),
-        ("[queue.a]\nmax_attempts = 0".into(), 2, "nonzero"),
-        ("[[rule]]\nttl = '1s'".into(), 1, "missing field `match`"),
-        ("[[rule]]\nmatch = 'a@b@c'".into(), 2, "is no pattern"),
+        ("[queue.a]\nmax_attempts = 0".into(), 2, "a positive whole number"),
+        ("[[rule]]\nttl = '1s'".into(), 1, "\"match\" is missing"),
+        ("[[rule]]\nmatch = 'a@b@c'".into(), 2, "is not a pattern"),
         ("[[rule]]\nmatch = 'a@'".into(), 2, "it is empty"),
         (format!("{RULE}ttl = '1s'\n{RULE}via = []"), 4, "sets nothing; add"),
         (format!("{RULE}priority = 'urgent'"), 3, "`very-high`"),
@@ -54,7 +54,7 @@ fn absurd_policy_is_refused_with_its_line_and_remedy() {
         (format!("{RULE}to = 'here'\nvia = ['a']"), 3, "takes no route"),
         (format!("{RULE}to = '*@*'"), 3, "changes nothing"),
         (format!("{RULE}to = 'a*@b'"), 3, "* for a part that stays"),
-        (format!("{RULE}ttl = '1s'\n").repeat(1001), 3001, "may have 1000 [[rule]] tables"),
+        (format!("{RULE}ttl = '1s'\n").repeat(1001), 3001, "at most 1000 [[rule]] tables"),
         (GOLD.replace("1s", "6s"), 2, "above the maximum (5s)"),
         (GOLD.replace("gold", "Assured"), 1, "another name"),
         (GOLD.replace("gold", "best-effort"), 1, "another name"),
@@ -66,6 +66,6 @@ fn absurd_policy_is_refused_with_its_line_and_remedy() {
         (format!("{GOLD}fallback = 'tin'\n{tin}fallback = 'gold'"), 4, "loop (gold -> tin -> gold)"),
     ] {
         fs::write(&file, text).unwrap();
-        waypost("check").arg(file.path()).run().fails(1, words).fails(1, &format!("line {line}:"));
+        waypost("check").arg(file.path()).run().fails(1, fragment).fails(1, &format!("line {line}:"));
     }
 }

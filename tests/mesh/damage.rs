@@ -1,4 +1,4 @@
-//! Stores that are zeroed, cut short or have bits flipped.
+//! Tests that an agent salvages a store that is zeroed, truncated or corrupted, and reports what was lost.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -8,16 +8,17 @@ use std::path::Path;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::harness::{Mesh, Site, noise, numbered, wait_until};
+use crate::harness::{Mesh, Site, numbered, random_bytes, wait_until};
 
 const BLOCK: usize = 4096;
 
+/// The text of the site's damage report with this number, if there is one.
 fn report(site: &Site, number: u64) -> Option<String> {
     fs::read_to_string(site.dir.join(format!("store.damaged.{number}.txt"))).ok()
 }
 
-/// Flips a bit in every copy of these bytes.
-fn spoil(site: &Site, bytes: &[u8]) {
+/// Flips a bit in every occurrence of `bytes` in the site's store.
+fn corrupt(site: &Site, bytes: &[u8]) {
     let path = site.dir.join("store.redb");
     let (store, file) = (fs::read(&path).unwrap(), fs::File::options().write(true).open(&path).unwrap());
     let places: Vec<_> = (0..).zip(store.windows(bytes.len())).filter(|(_, there)| *there == bytes).collect();
@@ -25,9 +26,30 @@ fn spoil(site: &Site, bytes: &[u8]) {
     places.into_iter().for_each(|(at, _)| file.write_all_at(&[bytes[0] ^ 1], at).unwrap());
 }
 
-/// Some of the blocks that hold anything are harmed. Half are chosen among those that start a page, where the
-/// structure is.
-fn harm(path: &Path, rng: &mut StdRng) -> String {
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Damage {
+    BitFlip,
+    BitFlipAtPageStart,
+    BitFlipInFileHeader,
+    Zeros,
+    RandomBytes,
+    MisplacedWrite,
+    Truncation,
+}
+
+const DAMAGE: [Damage; 7] = [
+    Damage::BitFlip,
+    Damage::BitFlipAtPageStart,
+    Damage::BitFlipInFileHeader,
+    Damage::Zeros,
+    Damage::RandomBytes,
+    Damage::MisplacedWrite,
+    Damage::Truncation,
+];
+
+/// Damages random blocks of a store, and returns a description of the damage. Only blocks in use are chosen. Half of
+/// the choices are among the blocks that start a page, because those hold the B-tree's structure.
+fn damage_randomly(path: &Path, rng: &mut StdRng) -> String {
     let mut bytes = fs::read(path).unwrap();
     let starts = (0..bytes.len()).step_by(BLOCK);
     let used: Vec<_> = starts.filter(|&at| bytes[at..at + BLOCK] != [0; BLOCK]).collect();
@@ -37,36 +59,29 @@ fn harm(path: &Path, rng: &mut StdRng) -> String {
         let blocks = if rng.random() { &pages } else { &used };
         blocks[rng.random_range(0..blocks.len())]
     };
-    let (kind, times) = (rng.random_range(0..7), [1, 1, 3, 20][rng.random_range(0..4)]);
+    let kind = DAMAGE[rng.random_range(0..DAMAGE.len())];
+    let times = [1, 1, 3, 20][rng.random_range(0..4)];
     for _ in 0..times {
         let (at, other, bit) = (block(rng), block(rng), 1 << rng.random_range(0..8));
         match kind {
-            0 => bytes[at + rng.random_range(0..BLOCK)] ^= bit,
-            1 => bytes[at + rng.random_range(0..100)] ^= bit,
-            2 => bytes[rng.random_range(0..320)] ^= bit,
-            3 => bytes[at..at + BLOCK].fill(0),
-            4 => rng.fill(&mut bytes[at..at + BLOCK]),
-            5 => bytes.copy_within(other..other + BLOCK, at),
-            _ => {}
+            Damage::BitFlip => bytes[at + rng.random_range(0..BLOCK)] ^= bit,
+            Damage::BitFlipAtPageStart => bytes[at + rng.random_range(0..100)] ^= bit,
+            Damage::BitFlipInFileHeader => bytes[rng.random_range(0..320)] ^= bit,
+            Damage::Zeros => bytes[at..at + BLOCK].fill(0),
+            Damage::RandomBytes => rng.fill(&mut bytes[at..at + BLOCK]),
+            Damage::MisplacedWrite => bytes.copy_within(other..other + BLOCK, at),
+            Damage::Truncation => {}
         }
     }
-    if kind == 6 {
+    if kind == Damage::Truncation {
         bytes.truncate(block(rng) + rng.random_range(0..2) * 777);
     }
     fs::write(path, bytes).unwrap();
-    let kinds = [
-        "a flip",
-        "a flip at a page's start",
-        "a flip in the header",
-        "zeros",
-        "noise",
-        "a stray write",
-        "a cut",
-    ];
-    format!("{times} times {}", kinds[kind])
+    format!("{kind:?}, {times} times")
 }
 
-/// Checks that the lines are some of the numbered ones, whole, in order and each once. Returns their numbers.
+/// Checks that `text` is a subset of the numbered lines: intact, in order and without duplicates. Returns their
+/// numbers.
 #[track_caller]
 fn numbers_in(text: &str) -> Vec<usize> {
     let numbers: Vec<usize> = text.lines().map(|line| line[..10].trim().parse().unwrap()).collect();
@@ -79,7 +94,7 @@ fn take_all(site: &Site, queue: &str) -> Vec<usize> {
     numbers_in(&site.command(&format!("recv {queue} --follow --timeout 0s")).ok())
 }
 
-/// Gives a site something of every kind that a store holds.
+/// Stores at least one of every kind of record at the site.
 fn fill(site: &Site, file: &[u8]) {
     site.ok("subscription add prices.# --queue prices");
     for part in 0..8 {
@@ -100,11 +115,11 @@ fn fill(site: &Site, file: &[u8]) {
     site.ok("send later tomorrow --delay 1d");
 }
 
-/// `DAMAGE_SEEDS=1000` tries more.
+/// Tries 40 seeds. Set `DAMAGE_SEEDS` to try more.
 #[test]
 #[ignore = "it is slow, so only .ci/run runs it"]
-fn any_damage_leaves_a_site_that_runs_with_no_wrong_message_and_no_silent_loss() {
-    let (mut site, file) = (Mesh::new().found("hq"), noise(1, 1_100_000));
+fn random_damage_causes_no_wrong_message_or_unreported_loss() {
+    let (mut site, file) = (Mesh::new().found("hq"), random_bytes(1, 1_100_000));
     site.configure("[queue.log]\nretention = '7d'");
     site.start();
     fill(&site, &file);
@@ -116,11 +131,11 @@ fn any_damage_leaves_a_site_that_runs_with_no_wrong_message_and_no_silent_loss()
 
     let (seeds, mut salvaged) = (std::env::var("DAMAGE_SEEDS").map_or(40, |seeds| seeds.parse().unwrap()), 0);
     for seed in 0..seeds {
-        site.put_back(&folders[seed % 2]);
-        let what = harm(&site.dir.join("store.redb"), &mut StdRng::seed_from_u64(seed as u64));
+        site.replace_folder(&folders[seed % 2]);
+        let what = damage_randomly(&site.dir.join("store.redb"), &mut StdRng::seed_from_u64(seed as u64));
         eprintln!("seed {seed}: {what}");
         site.start();
-        // This reads every page, so that the counts below are all of one store.
+        // A backup reads every page, so any salvage happens here and not between the counts below.
         site.command("backup").arg(site.scratch(&seed.to_string())).run();
         let _ = fs::remove_file(site.scratch(&seed.to_string()));
 
@@ -128,13 +143,13 @@ fn any_damage_leaves_a_site_that_runs_with_no_wrong_message_and_no_silent_loss()
         let files = site.ready("files");
         assert!(files == 0 || site.command("recv files").run().stdout == file);
         let others = [site.count("outbox"), site.count("dead"), site.delayed("later"), files];
-        let is_whole = queues == [325, 400, 370] && others == [801, 1, 1, 1];
+        let is_complete = queues == [325, 400, 370] && others == [801, 1, 1, 1];
         let report = report(&site, 1);
         eprintln!("    {queues:?} {others:?} {:?}", report.as_ref().and_then(|report| report.lines().next()));
-        assert!(is_whole || report.as_ref().is_some_and(|report| !report.contains("nothing is lost")));
+        assert!(is_complete || report.as_ref().is_some_and(|report| !report.contains("nothing is lost")));
         salvaged += usize::from(report.is_some());
 
-        // Every total is right, or the room would not come back.
+        // If a salvage had left any total wrong, deleting everything would not free all the space.
         for away in ["away", "yonder"] {
             site.ok(&format!("outbox redirect {away} hq"));
         }
@@ -144,7 +159,7 @@ fn any_damage_leaves_a_site_that_runs_with_no_wrong_message_and_no_silent_loss()
         site.ok("dead purge --all");
         site.ok("replies forget --all");
         site.ok("publish prices.tea gone --retain --ttl 1ms");
-        wait_until("all the room is free", || {
+        wait_until("all the space is free", || {
             site.command("dead purge --all").ok();
             site.count("stored_bytes") == 0
         });
@@ -155,16 +170,16 @@ fn any_damage_leaves_a_site_that_runs_with_no_wrong_message_and_no_silent_loss()
 }
 
 #[test]
-fn damage_that_is_met_in_a_run_costs_one_parcel_and_clients_carry_on() {
+fn damage_found_while_running_loses_one_parcel_and_clients_continue() {
     let mut site = Mesh::single();
-    // So many parcels that the one in the middle is not read at the start.
+    // There are enough parcels that the agent does not read the middle one when it starts.
     (0..20).for_each(|batch| site.send_numbered("orders", 100 * batch..100 * (batch + 1)));
     site.restart();
-    spoil(&site, numbered(1000..1001).trim_end().as_bytes());
+    corrupt(&site, numbered(1000..1001).trim_end().as_bytes());
 
     let consumer = site.command("recv orders --follow").spawn();
-    wait_until("the last has come", || consumer.stdout().ends_with(&numbered(1999..2000)));
-    // The salvage has ended the leases of some that were already printed.
+    wait_until("the last message has arrived", || consumer.stdout().ends_with(&numbered(1999..2000)));
+    // The salvage ends the leases of some messages that were already printed, so those are printed again.
     let got: BTreeSet<_> =
         consumer.stdout().lines().flat_map(|line| numbers_in(&format!("{line}\n"))).collect();
     let lost = 2000 - got.len();
@@ -174,18 +189,18 @@ fn damage_that_is_met_in_a_run_costs_one_parcel_and_clients_carry_on() {
         report.contains("in queue orders: ") && report.contains(&format!(" saved, {lost} lost")),
         "{report}"
     );
-    site.agent().wait_to_say("store.damaged.1.txt");
+    site.agent().wait_for_stderr("store.damaged.1.txt");
     assert!(site.dir.join("store.damaged.1.redb").exists());
 }
 
 #[test]
-fn an_origin_names_what_it_has_lost_and_the_rest_arrives_once_and_in_order() {
+fn damaged_origin_lists_its_losses_and_delivers_the_rest_in_order() {
     let [mut hq, mut shop] = Mesh::line(["hq", "shop"]);
-    hq.stop_in_sight_of(&shop);
-    let bodies: Vec<_> = (0..6).map(|seed| noise(seed, 5000)).collect();
+    hq.stop_and_wait_until_noticed_by(&shop);
+    let bodies: Vec<_> = (0..6).map(|seed| random_bytes(seed, 5000)).collect();
     let ids: Vec<_> = bodies.iter().map(|body| shop.command("send orders@hq").stdin(body).ok()).collect();
     shop.stop();
-    [0, 2, 5].into_iter().for_each(|lost| spoil(&shop, &bodies[lost][2000..2032]));
+    [0, 2, 5].into_iter().for_each(|lost| corrupt(&shop, &bodies[lost][2000..2032]));
     shop.start();
     shop.ok("send orders@hq last");
     hq.start();
@@ -199,21 +214,23 @@ fn an_origin_names_what_it_has_lost_and_the_rest_arrives_once_and_in_order() {
     let report = report(&shop, 1).unwrap();
     assert_eq!(Vec::from_iter((0..6).filter(|&it| report.contains(ids[it].trim()))), [0, 2, 5], "{report}");
     assert!(report.contains("in the outbox for orders@hq: 3 saved, 3 lost"), "{report}");
-    wait_until("it is known to be lost", || shop.ok(&format!("trace {}", ids[2])).contains("lost"));
+    wait_until("the trace reports the message as lost", || {
+        shop.ok(&format!("trace {}", ids[2])).contains("lost")
+    });
     shop.wait_for_trace(ids[3].trim(), "delivered", "hq");
 }
 
 #[test]
-fn what_waited_at_a_damaged_relay_or_destination_is_sent_again() {
+fn parcels_waiting_at_a_damaged_relay_or_destination_are_resent() {
     let [mut hq, mut relay, shop] = Mesh::line(["hq", "relay", "shop"]);
     hq.configure("[queue.orders]\nmax_messages = 7");
     hq.ok("reload");
     shop.send_numbered("orders@hq", 0..1000);
     hq.wait_for_ready("orders", 7);
-    wait_until("the relay holds some", || relay.count("in_transit") > 0);
+    wait_until("the relay stores some messages", || relay.count("in_transit") > 0);
     for site in [&mut hq, &mut relay] {
         site.stop();
-        spoil(site, b"redb\x1a");
+        corrupt(site, b"redb\x1a");
     }
     hq.start();
     relay.start();
@@ -224,14 +241,14 @@ fn what_waited_at_a_damaged_relay_or_destination_is_sent_again() {
 }
 
 #[test]
-fn a_last_commit_that_is_undone_is_reported_once() {
-    let (mut site, body) = (Mesh::single(), noise(1, 5000));
+fn rolled_back_last_commit_is_reported_once() {
+    let (mut site, body) = (Mesh::single(), random_bytes(1, 5000));
     site.ok("send orders first");
     site.command("send orders").stdin(&body).ok();
     site.kill();
-    spoil(&site, &body[2000..2032]);
+    corrupt(&site, &body[2000..2032]);
     site.start();
-    // If the agent made one more commit before it was killed, the damage is found by reading the message.
+    // If the agent made one more commit before it was killed, it finds the damage only when it reads the message.
     assert_eq!(site.ok("recv orders --follow --timeout 0s"), "first");
     assert!(!report(&site, 1).unwrap().contains("nothing is lost"));
     assert!(site.command("doctor").fails(1, "found").text().contains("[store-damaged]"));
@@ -240,33 +257,33 @@ fn a_last_commit_that_is_undone_is_reported_once() {
 }
 
 #[test]
-fn a_store_that_is_older_missing_or_another_sites_at_a_start_is_reported() {
+fn older_missing_or_foreign_store_is_reported_at_start() {
     let [mut site, mut other] = Mesh::line(["hq", "shop"]);
     let path = site.dir.join("store.redb");
     [&mut site, &mut other].into_iter().for_each(Site::stop);
     let (older, foreign) = (fs::read(&path).unwrap(), fs::read(other.dir.join("store.redb")).unwrap());
     let cases = [(Some(older), "has lost"), (Some(foreign), "is not the one"), (None, "was missing")];
     site.start();
-    for (number, (contents, words)) in (1..).zip(cases) {
+    for (number, (contents, fragment)) in (1..).zip(cases) {
         site.ok("send orders lost");
         site.stop();
         assert_eq!(report(&site, number), None);
         contents.map_or_else(|| fs::remove_file(&path), |contents| fs::write(&path, contents)).unwrap();
         site.start();
-        assert!(report(&site, number).unwrap().contains(words), "{words}");
+        assert!(report(&site, number).unwrap().contains(fragment), "{fragment}");
     }
 }
 
 #[test]
-fn a_salvage_that_a_crash_cuts_short_between_its_renamings_is_finished() {
+fn salvage_interrupted_between_renames_is_completed() {
     let mut site = Mesh::single();
     let [store, successor, kept] =
         ["store.redb", "store.damaged.1.ready", "store.damaged.1.redb"].map(|name| site.dir.join(name));
-    for wreck in [&store, &kept] {
+    for damaged in [&store, &kept] {
         site.ok("send orders crates");
         site.stop();
         fs::rename(&store, &successor).unwrap();
-        fs::write(wreck, "the damaged store").unwrap();
+        fs::write(damaged, "the damaged store").unwrap();
         site.start();
         assert_eq!(site.ok("recv orders"), "crates");
         assert_eq!(fs::read_to_string(&kept).unwrap(), "the damaged store");
@@ -274,18 +291,18 @@ fn a_salvage_that_a_crash_cuts_short_between_its_renamings_is_finished() {
 }
 
 #[test]
-fn a_drain_outlasts_a_salvage() {
+fn drain_survives_a_salvage() {
     let mut site = Mesh::single();
     site.ok("drain");
     site.stop();
-    spoil(&site, b"redb\x1a");
+    corrupt(&site, b"redb\x1a");
     site.start();
     assert!(report(&site, 1).is_some());
     site.command("send orders x").fails(5, "being drained");
 }
 
 #[test]
-fn what_is_set_aside_does_not_pile_up() {
+fn damaged_stores_and_reports_are_pruned() {
     let mut site = Mesh::single();
     for round in 0..22 {
         site.stop();

@@ -1,4 +1,4 @@
-//! Messages that fail for good, and what an operator does with them.
+//! Tests how messages become dead letters, and the `dead` commands that show, retry and purge them.
 
 use serde_json::json;
 
@@ -9,7 +9,7 @@ fn reject_all(site: &Site, queue: &str) {
 }
 
 #[test]
-fn a_dead_letter_is_shown_whole_and_retried_under_its_own_id() {
+fn dead_letter_is_shown_in_full_and_retried_with_the_same_id() {
     let [mut hq, shop] = Mesh::line(["hq", "shop"]);
     let send = shop.command("send work@hq --header unit=kg --priority high --ack delivered");
     let id = send.stdin("red \x1b[31m").ok().trim().to_owned();
@@ -35,7 +35,7 @@ fn a_dead_letter_is_shown_whole_and_retried_under_its_own_id() {
 }
 
 #[test]
-fn a_message_that_keeps_failing_dies_and_fails_its_caller_while_the_rest_flow() {
+fn poison_message_becomes_a_dead_letter_and_fails_its_caller() {
     let mut site = Mesh::new().found("solo");
     site.configure("[queue.work]\nmax_attempts = 3");
     site.start();
@@ -47,9 +47,9 @@ fn a_message_that_keeps_failing_dies_and_fails_its_caller_while_the_rest_flow() 
 }
 
 #[test]
-fn what_expired_at_its_origin_arrives_when_it_is_retried() {
+fn message_that_expired_at_its_origin_arrives_when_retried() {
     let [mut hq, mut shop] = Mesh::line(["hq", "shop"]);
-    hq.stop_in_sight_of(&shop);
+    hq.stop_and_wait_until_noticed_by(&shop);
     let id = shop.ok("send work@hq stale --ttl 1500ms");
     shop.wait_for_count("dead", 1);
     shop.crash();
@@ -64,7 +64,7 @@ fn what_expired_at_its_origin_arrives_when_it_is_retried() {
 }
 
 #[test]
-fn thousands_are_listed_and_purged_by_id_by_queue_or_all_and_never_by_accident() {
+fn dead_letters_are_purged_by_id_by_queue_or_all() {
     let mut site = Mesh::single();
     site.send_numbered("many --ttl 1ms", 0..5000);
     site.send_numbered("few --ttl 1ms", 0..3);

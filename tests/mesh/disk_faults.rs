@@ -1,4 +1,4 @@
-//! A store that is removed or replaced under a running agent. Failed and hanging syncs are in `tests/syncs`.
+//! Tests a store that is removed or replaced under a running agent. `tests/syncs` covers syncs that fail or hang.
 
 use std::fs;
 use std::io::Write;
@@ -12,21 +12,21 @@ fn store(site: &Site) -> PathBuf {
     site.dir.join("store.redb")
 }
 
-/// What `doctor` prints. It must find something.
+/// Runs `doctor`, checks that it finds a problem, and returns its output.
 #[track_caller]
 fn diagnosis(site: &Site) -> String {
     site.command("doctor").fails(1, "found").text()
 }
 
-/// An agent that is expected to end by itself.
+/// Starts an agent that the test expects to exit by itself.
 fn start(site: &Site) -> Process {
     let agent = site.command("agent").spawn();
-    agent.wait_to_say("is ready");
+    agent.wait_for_stderr("is ready");
     agent
 }
 
 #[test]
-fn a_store_that_is_deleted_renamed_or_replaced_is_put_back_before_the_next_id() {
+fn deleted_renamed_or_replaced_store_is_restored_before_the_next_id() {
     let mut site = Mesh::single();
     let (path, other) = (store(&site), site.scratch("other"));
     let removals: [&dyn Fn() -> std::io::Result<()>; 3] =
@@ -47,11 +47,11 @@ fn a_store_that_is_deleted_renamed_or_replaced_is_put_back_before_the_next_id() 
 }
 
 #[test]
-fn an_idle_or_stopping_agent_puts_its_store_back_too() {
+fn idle_or_stopping_agent_restores_a_deleted_store() {
     let mut site = Mesh::single();
     site.ok("send orders first");
     fs::remove_file(store(&site)).unwrap();
-    site.agent().wait_to_say("it has been put back");
+    site.agent().wait_for_stderr("it has been put back");
     site.ok("send orders second");
     fs::remove_file(store(&site)).unwrap();
     site.restart();
@@ -60,14 +60,14 @@ fn an_idle_or_stopping_agent_puts_its_store_back_too() {
 }
 
 #[test]
-fn no_id_is_given_while_the_store_cannot_be_put_back() {
+fn send_waits_while_the_store_cannot_be_restored() {
     let mut site = Mesh::single();
     site.ok("send orders first");
-    // The copy is built under this name.
+    // The agent writes the replacement store to `store.new`, so a folder with that name makes it fail.
     fs::create_dir(site.dir.join("store.new")).unwrap();
     fs::remove_file(store(&site)).unwrap();
     let mut sender = site.command("send orders second").spawn();
-    site.agent().wait_to_say("Trying again in 800ms");
+    site.agent().wait_for_stderr("Trying again in 800ms");
     assert!(sender.is_running() && sender.stdout().is_empty());
 
     fs::remove_dir(site.dir.join("store.new")).unwrap();
@@ -77,7 +77,7 @@ fn no_id_is_given_while_the_store_cannot_be_put_back() {
 }
 
 #[test]
-fn a_store_that_is_overwritten_in_place_is_reported_and_later_sends_are_kept() {
+fn store_overwritten_in_place_is_reported_and_later_sends_are_kept() {
     let mut site = Mesh::single();
     site.ok("send orders early");
     site.stop();
@@ -85,7 +85,7 @@ fn a_store_that_is_overwritten_in_place_is_reported_and_later_sends_are_kept() {
     site.start();
     for (contents, left) in [(older, "early,later,"), (Vec::new(), "later,")] {
         site.ok("send orders overwritten");
-        // Otherwise the agent could see half of the file, and would salvage that.
+        // The agent is paused so that it cannot see, and salvage, a half-written file.
         site.agent().signal(Signal::STOP);
         fs::write(store(&site), contents).unwrap();
         site.agent().signal(Signal::CONT);
@@ -98,7 +98,7 @@ fn a_store_that_is_overwritten_in_place_is_reported_and_later_sends_are_kept() {
 }
 
 #[test]
-fn an_agent_whose_folder_is_removed_saves_its_store_and_ends() {
+fn agent_saves_its_store_and_exits_when_its_folder_is_removed() {
     let mut site = Mesh::new().found("solo");
     let (agent, backup) = (start(&site), site.scratch("backup"));
     site.command("backup").arg(&backup).ok();
@@ -115,7 +115,7 @@ fn an_agent_whose_folder_is_removed_saves_its_store_and_ends() {
     assert_eq!(sender.stdout().lines().count(), 1);
     drop(sender);
 
-    // As the report says.
+    // These are the recovery steps that the agent's report gives.
     site.command("restore").arg(&backup).ok();
     fs::rename(site.dir.join("store.removed.1.redb"), store(&site)).unwrap();
     site.start();
@@ -123,7 +123,7 @@ fn an_agent_whose_folder_is_removed_saves_its_store_and_ends() {
 }
 
 #[test]
-fn an_agent_whose_folder_is_moved_ends_and_its_store_is_whole_in_the_new_place() {
+fn agent_exits_with_an_intact_store_when_its_folder_is_moved() {
     let mut site = Mesh::new().found("solo");
     let agent = start(&site);
     site.ok("send orders crates");

@@ -1,4 +1,4 @@
-//! `waypost doctor`, and the fleet's health: each finding is brought about for real, and then mended.
+//! Tests `waypost doctor` and `sites --health`. Each test causes a real fault, and checks that it is reported.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -6,9 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::harness::{Cut, Invocation, Mesh, Shape, Site, noise, tapped, wait_until, waypost};
+use crate::harness::{Cut, Invocation, Mesh, Shape, Site, random_bytes, tapped, wait_until, waypost};
 
-/// The findings, after a check that the exit status agrees with them.
+/// Runs `doctor`, checks that its exit status agrees with its findings, and returns the findings.
 #[track_caller]
 fn findings(site: &Site) -> Vec<Value> {
     let ended = site.command("doctor --json").run();
@@ -18,26 +18,26 @@ fn findings(site: &Site) -> Vec<Value> {
     findings
 }
 
-/// Waits for a finding of this kind whose problem has these words, and returns its severity and remedy.
+/// Waits for a finding of this `kind` whose problem text contains `fragment`. Returns its severity and remedy.
 #[track_caller]
-fn finds(site: &Site, kind: &str, words: &str) -> [String; 2] {
+fn wait_for_finding(site: &Site, kind: &str, fragment: &str) -> [String; 2] {
     let mut found = None;
-    wait_until(&format!("doctor finds {kind} with {words:?} at {}", site.name), || {
+    wait_until(&format!("doctor finds {kind} with {fragment:?} at {}", site.name), || {
         found = findings(site)
             .into_iter()
-            .find(|it| it["kind"] == kind && it["problem"].as_str().unwrap().contains(words));
+            .find(|it| it["kind"] == kind && it["problem"].as_str().unwrap().contains(fragment));
         found.is_some()
     });
     ["severity", "remedy"].map(|field| found.as_ref().unwrap()[field].as_str().unwrap().to_owned())
 }
 
 #[track_caller]
-fn recovers(site: &Site) {
+fn wait_until_healthy(site: &Site) {
     wait_until(&format!("doctor finds nothing at {}", site.name), || findings(site).is_empty());
 }
 
-/// Running sites for which a second's wait is trouble. The second dials the first, which has these settings.
-fn impatient(settings: &str) -> (Site, Site) {
+/// Starts hq with `settings`, and a shop that dials it. Both report trouble after only one second.
+fn start_pair(settings: &str) -> (Site, Site) {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
     let mut shop = mesh.join("shop", &[&hq]);
@@ -51,7 +51,7 @@ fn impatient(settings: &str) -> (Site, Site) {
 }
 
 #[test]
-fn fresh_sites_are_well_from_their_first_moment() {
+fn new_sites_have_no_findings() {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
     hq.start();
@@ -63,7 +63,7 @@ fn fresh_sites_are_well_from_their_first_moment() {
 }
 
 #[test]
-fn no_site_no_agent_and_one_that_hangs() {
+fn reports_missing_site_and_stopped_or_hung_agent() {
     let mut mesh = Mesh::new();
     mesh.blank("nowhere").command("doctor").fails(1, "there is no site in");
     let mut hq = mesh.found("hq");
@@ -75,16 +75,16 @@ fn no_site_no_agent_and_one_that_hangs() {
     hq.agent().signal(Signal::STOP);
     assert!(hq.command("doctor --timeout 500ms").fails(1, "found 1 problem").text().contains("[no-agent]"));
     hq.agent().signal(Signal::CONT);
-    recovers(&hq);
+    wait_until_healthy(&hq);
 }
 
 #[test]
-fn a_bad_config_is_found_before_the_restart_that_it_would_fail() {
+fn reports_bad_config_before_a_restart() {
     let mut hq = Mesh::single();
     let good = fs::read(hq.dir.join("waypost.toml")).unwrap();
     hq.set("max_bites = 5");
-    finds(&hq, "bad-config", "max_bytes");
-    // Other sites are told that much, and nothing of what the file holds.
+    wait_for_finding(&hq, "bad-config", "max_bytes");
+    // Other sites learn that the config is faulty, but nothing of its contents.
     let fleet = hq.json("sites --health --json");
     assert_eq!(fleet["sites"][0]["why"], "waypost.toml is faulty, so the agent would not start");
     hq.stop();
@@ -92,11 +92,11 @@ fn a_bad_config_is_found_before_the_restart_that_it_would_fail() {
 
     fs::write(hq.dir.join("waypost.toml"), good).unwrap();
     fs::write(hq.dir.join("site.key"), "scribbled over").unwrap();
-    finds(&hq, "bad-folder", "site.key");
+    wait_for_finding(&hq, "bad-folder", "site.key");
 }
 
 #[test]
-fn loose_permissions_are_mended_by_the_commands_that_it_gives() {
+fn suggested_commands_fix_loose_permissions() {
     let hq = Mesh::single();
     for (name, mode) in [
         ("site.key", 0o644),
@@ -106,30 +106,30 @@ fn loose_permissions_are_mended_by_the_commands_that_it_gives() {
         ("", 0o777),
     ] {
         fs::set_permissions(hq.dir.join(name), Permissions::from_mode(mode)).unwrap();
-        let [_, remedy] = finds(&hq, "loose-permissions", &format!("{name} has mode {mode:o}"));
+        let [_, remedy] = wait_for_finding(&hq, "loose-permissions", &format!("{name} has mode {mode:o}"));
         Invocation::of("sh").arg("-c").arg(remedy).ok();
         assert_eq!(findings(&hq), [""; 0]);
     }
 }
 
 #[test]
-fn a_peer_that_is_unreachable_and_the_messages_that_stall_for_it() {
-    let (mut hq, mut shop) = impatient("");
-    hq.stop_in_sight_of(&shop);
+fn reports_unreachable_peer_and_stalled_messages() {
+    let (mut hq, mut shop) = start_pair("");
+    hq.stop_and_wait_until_noticed_by(&shop);
     shop.ok("send orders@hq waiting");
     let [severity, _] =
-        finds(&shop, "peer-unreachable", &format!("hq at {} has been unreachable", hq.address()));
+        wait_for_finding(&shop, "peer-unreachable", &format!("hq at {} has been unreachable", hq.address()));
     assert_eq!(severity, "critical");
-    finds(&shop, "stalled", "the link from shop to hq is down");
+    wait_for_finding(&shop, "stalled", "the link from shop to hq is down");
     hq.start();
-    recovers(&shop);
+    wait_until_healthy(&shop);
 
     shop.stop();
-    finds(&hq, "no-links", "the last was shop");
+    wait_for_finding(&hq, "no-links", "the last was shop");
 }
 
 #[test]
-fn a_peer_that_was_never_reached_is_found_at_the_first_asking() {
+fn reports_never_reached_peer_immediately() {
     let mut mesh = Mesh::new();
     let hq = mesh.found("hq");
     let mut shop = mesh.join("shop", &[&hq]);
@@ -138,101 +138,103 @@ fn a_peer_that_was_never_reached_is_found_at_the_first_asking() {
 }
 
 #[test]
-fn a_peer_that_refuses_gives_its_reason() {
-    let (hq, shop) = impatient("");
+fn reports_why_a_peer_refuses() {
+    let (hq, shop) = start_pair("");
     hq.ok("link pause shop");
-    finds(&shop, "peer-refuses", "the link is paused at");
-    let [_, remedy] = finds(&hq, "link-paused", "the link to shop is paused");
+    wait_for_finding(&shop, "peer-refuses", "the link is paused at");
+    let [_, remedy] = wait_for_finding(&hq, "link-paused", "the link to shop is paused");
     hq.ok(remedy.split('`').nth(1).unwrap().trim_start_matches("waypost"));
-    recovers(&shop);
+    wait_until_healthy(&shop);
 
     let mut other = Mesh::new();
     let _founder = other.found("elsewhere");
     let mut stranger = other.join("stranger", &[&hq]);
     stranger.start();
-    finds(&stranger, "peer-refuses", "mesh");
+    wait_for_finding(&stranger, "peer-refuses", "mesh");
 }
 
 #[test]
-fn blocked_udp_is_found_unless_tcp_was_asked_for() {
+fn reports_blocked_udp_unless_tcp_is_configured() {
     let no_udp = Shape { cut: Cut::Udp, ..Shape::CLEAR };
     let (_hq, ship, _tap) = tapped(no_udp, "");
-    finds(&ship, "udp-blocked", "UDP does not reach hq");
+    wait_for_finding(&ship, "udp-blocked", "UDP does not reach hq");
     let (_hq, ship, _tap) = tapped(no_udp, "transport = 'tcp'");
-    recovers(&ship);
+    wait_until_healthy(&ship);
 }
 
 #[test]
-fn a_budget_that_is_used_up() {
+fn reports_exhausted_link_budget() {
     let (_hq, ship, _tap) = tapped(Shape::CLEAR, "budget = '40KiB/1d'");
-    ship.command("send charts@hq").stdin(noise(1, 200_000)).ok();
+    ship.command("send charts@hq").stdin(random_bytes(1, 200_000)).ok();
     wait_until("either end has closed the link", || {
         findings(&ship).iter().any(|it| it["problem"].as_str().unwrap().contains("budget is used up"))
     });
 }
 
 #[test]
-fn a_mistyped_site_an_unread_queue_and_a_dead_letter() {
-    let (hq, shop) = impatient("");
+fn reports_unknown_site_unread_queue_and_dead_letter() {
+    let (hq, shop) = start_pair("");
     shop.ok("send orders@hx astray");
-    let [_, remedy] = finds(&shop, "stalled", "no such site is on the map");
+    let [_, remedy] = wait_for_finding(&shop, "stalled", "no such site is on the map");
     assert!(remedy.contains("waypost outbox redirect hx"), "{remedy}");
     shop.ok("outbox redirect hx hq");
-    recovers(&shop);
+    wait_until_healthy(&shop);
 
-    finds(&hq, "queue-unread", "nobody reads the queue orders: 1 message waiting");
+    wait_for_finding(&hq, "queue-unread", "nobody reads the queue orders: 1 message waiting");
     let idler = hq.command("recv orders --where priority='high'").spawn();
-    finds(&hq, "queue-unread", "has 1 consumer, but nothing is taken");
+    wait_for_finding(&hq, "queue-unread", "has 1 consumer, but nothing is taken");
     drop(idler);
     hq.ok("recv orders");
-    recovers(&hq);
+    wait_until_healthy(&hq);
 
     hq.ok("send orders stale --ttl 1ms");
-    finds(&hq, "dead-letters", "1 dead letter");
+    wait_for_finding(&hq, "dead-letters", "1 dead letter");
     hq.ok("dead purge --all");
-    recovers(&hq);
+    wait_until_healthy(&hq);
 }
 
 #[test]
-fn a_full_queue_and_the_lane_that_stalls_behind_it() {
-    let (mut hq, shop) = impatient("");
+fn reports_full_queue_and_the_lane_stalled_behind_it() {
+    let (mut hq, shop) = start_pair("");
     hq.configure("[queue.orders]\nmax_messages = 1");
     hq.restart();
     shop.ok("send orders@hq first");
     hq.ok("recv orders --lease 1h");
-    finds(&hq, "queue-full", "the queue orders is full");
+    wait_for_finding(&hq, "queue-full", "the queue orders is full");
     shop.ok("send orders@hq second");
-    finds(&shop, "stalled", "1 message for hq stalled");
+    wait_for_finding(&shop, "stalled", "1 message for hq made no progress");
 }
 
 #[test]
-fn a_site_that_is_out_of_room() {
-    let (hq, shop) = impatient("max_bytes = '1MiB'");
+fn reports_full_site() {
+    let (hq, shop) = start_pair("max_bytes = '1MiB'");
     for _ in 0..4 {
-        shop.command("send orders@hq").stdin(noise(1, 400_000)).ok();
+        shop.command("send orders@hq").stdin(random_bytes(1, 400_000)).ok();
     }
-    assert_eq!(finds(&hq, "site-full", "messages for orders@hq hold")[0], "critical");
-    finds(&shop, "stalled", "hq has no room for them");
+    assert_eq!(wait_for_finding(&hq, "site-full", "messages for orders@hq take")[0], "critical");
+    wait_for_finding(&shop, "stalled", "hq has no space for more");
     hq.command("recv orders --count 4").ok();
-    recovers(&hq);
-    recovers(&shop);
+    wait_until_healthy(&hq);
+    wait_until_healthy(&shop);
 }
 
 #[test]
-fn many_findings_of_a_kind_are_counted_and_a_remote_client_gets_them_too() {
-    let (hq, _shop) = impatient("");
+fn findings_beyond_ten_of_a_kind_are_counted_for_a_remote_client() {
+    let (hq, _shop) = start_pair("");
     (0..12).for_each(|nth| drop(hq.ok(&format!("send queue-{nth} unread"))));
-    wait_until("all twelve are found", || hq.command("doctor").run().stderr.contains("found 12 problems"));
+    wait_until("all twelve problems are found", || {
+        hq.command("doctor").run().stderr.contains("found 12 problems")
+    });
 
     let credentials = hq.scratch("credentials");
     hq.command("invite till --client --out").arg(&credentials).ok();
     let ended = waypost("doctor --agent").arg(&credentials).fails(1, "found 12 problems");
     assert_eq!(ended.text().matches("[queue-unread]").count(), 10);
-    assert!(ended.text().ends_with("And 2 more of these kinds.\n"));
+    assert!(ended.text().ends_with("2 more findings of these kinds are not shown.\n"));
 }
 
 #[test]
-fn the_fleet_shows_the_worst_first_and_what_an_absent_site_last_said() {
+fn fleet_health_lists_worst_first_with_last_report_of_unreachable_sites() {
     let [hq, relay, mut shop] = Mesh::line(["hq", "relay", "shop"]);
     for site in [&relay, &shop] {
         site.ok("send orders stale --ttl 1ms");
@@ -246,7 +248,7 @@ fn the_fleet_shows_the_worst_first_and_what_an_absent_site_last_said() {
     };
     assert_eq!(rows(&hq.json("sites --health --json")), ["relay warning 1", "shop warning 1", "hq ok 0"]);
 
-    shop.stop_in_sight_of(&hq);
+    shop.stop_and_wait_until_noticed_by(&hq);
     assert_eq!(rows(&hq.json("sites --health --json")), ["shop unreachable 1", "relay warning 1", "hq ok 0"]);
     let table = hq.ok("sites --health");
     assert!(
@@ -256,13 +258,13 @@ fn the_fleet_shows_the_worst_first_and_what_an_absent_site_last_said() {
 }
 
 #[test]
-fn a_damaged_store_is_found_until_its_report_is_deleted() {
+fn reports_damaged_store_until_its_report_is_deleted() {
     let mut site = Mesh::single();
     site.stop();
     fs::write(site.dir.join("store.redb"), [0; 5000]).unwrap();
     site.start();
-    let [_, remedy] = finds(&site, "store-damaged", "rebuilt");
+    let [_, remedy] = wait_for_finding(&site, "store-damaged", "rebuilt");
     assert!(remedy.contains("store.damaged.1.txt"), "{remedy}");
     fs::remove_file(site.dir.join("store.damaged.1.txt")).unwrap();
-    recovers(&site);
+    wait_until_healthy(&site);
 }

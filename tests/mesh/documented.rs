@@ -1,4 +1,4 @@
-//! What a new user is told to run: the demo, and the commands and examples in the reference pages.
+//! Runs what the manual tells a user to run: the demo, the README, and the examples on the reference pages.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use crate::harness::{Invocation, Mesh, Site, wait_until, waypost};
 
 #[test]
-fn the_demo_gets_its_reply_and_cleans_up() {
+fn demo_gets_its_reply_and_cleans_up() {
     let temporary = tempfile::tempdir().unwrap();
     let story = waypost("demo").env("TMPDIR", temporary.path()).ok();
     assert!(story.ends_with("Reply: 12 crates cost 84.00\n"), "{story}");
@@ -19,11 +19,11 @@ fn the_demo_gets_its_reply_and_cleans_up() {
 }
 
 #[test]
-fn an_interrupted_demo_cleans_up() {
+fn interrupted_demo_cleans_up() {
     let temporary = tempfile::tempdir().unwrap();
     let (output, pipe) = std::io::pipe().unwrap();
     let demo = waypost("demo").env("TMPDIR", temporary.path()).stdout(pipe).spawn();
-    // The second line comes while an agent runs.
+    // The demo prints its second line while an agent is running, so the signal has something to clean up.
     let mut story = BufReader::new(output).lines();
     story.nth(1).unwrap().unwrap();
     demo.signal(Signal::INT);
@@ -32,23 +32,24 @@ fn an_interrupted_demo_cleans_up() {
     assert_eq!(fs::read_dir(&temporary).unwrap().count(), 0);
 }
 
-/// The folder of the binary, and of the `examples` that `cargo test` builds.
-fn built() -> &'static Path {
+/// The folder that holds the binary, and the `examples` folder that `cargo test` builds.
+fn build_folder() -> &'static Path {
     Path::new(env!("CARGO_BIN_EXE_waypost")).parent().unwrap()
 }
 
-/// The `sh` blocks of a page, in order.
-fn script(page: &str) -> String {
+/// Joins the `sh` blocks of a page into one script. `page` is a path from the root of the repository.
+pub(crate) fn script(page: &str) -> String {
     let page = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(page)).unwrap();
     page.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect()
 }
 
-/// Runs a script. A `# prints TEXT` must be a line of the output.
-fn follow(script: &str, site: &Site) {
+/// Runs a script at a site, and checks that each `# prints TEXT` comment appears as a whole line of the output.
+pub(crate) fn follow(script: &str, site: &Site) {
+    // `cargo run -p CRATE --example NAME -- ARGS` runs the example that is already built.
     let prelude = r#"PATH="$BUILT:$PATH"; cargo() { example=$5; shift 6; "$BUILT/examples/$example" "$@"; }"#;
     let shell = Invocation::of("sh").arg("-ec").arg(format!("{prelude}\n{script}\nwait"));
     let output = shell
-        .env("BUILT", built())
+        .env("BUILT", build_folder())
         .env("WAYPOST_DIR", &site.dir)
         .current_dir(site.dir.parent().unwrap())
         .ok();
@@ -61,21 +62,21 @@ fn follow(script: &str, site: &Site) {
 }
 
 #[test]
-fn the_page_on_commands_holds() {
+fn commands_page_examples_run() {
     let [site] = Mesh::line(["hq"]);
-    follow(&script("docs/commands.md"), &site);
+    follow(&script("docs/reference/commands.md"), &site);
 }
 
 #[test]
-fn the_page_on_the_rust_client_holds() {
-    let server = built().join("examples/serve");
+fn rust_client_page_examples_run() {
+    let server = build_folder().join("examples/serve");
     assert!(server.exists(), "run `cargo test` with no choice of targets, which builds the examples");
     let [site] = Mesh::line(["hq"]);
     let _server = Invocation::of(server).arg("shout").env("WAYPOST_DIR", &site.dir).spawn();
-    follow(&script("docs/rust-client.md"), &site);
+    follow(&script("docs/reference/rust-client.md"), &site);
 }
 
-/// Follows a page at a site that has the page's first `toml` block in its config.
+/// Runs a page's script at a site whose config includes the page's first `toml` block.
 fn follow_configured(page: &str) {
     let text = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(page)).unwrap();
     let mut site = Mesh::new().found("hq");
@@ -85,37 +86,37 @@ fn follow_configured(page: &str) {
 }
 
 #[test]
-fn the_page_on_streams_holds() {
-    follow_configured("docs/streams.md");
+fn streams_page_examples_run() {
+    follow_configured("docs/reference/streams.md");
 }
 
 #[test]
-fn the_page_on_files_holds() {
+fn files_page_examples_run() {
     let [site] = Mesh::line(["hq"]);
-    follow(&script("docs/files.md"), &site);
+    follow(&script("docs/reference/files.md"), &site);
 }
 
 #[test]
-fn the_page_on_staying_up_holds() {
-    follow(&script("docs/recovery.md"), &Mesh::single());
+fn recovery_page_examples_run() {
+    follow(&script("docs/reference/recovery.md"), &Mesh::single());
 }
 
 #[test]
-fn the_page_on_members_holds() {
-    follow_configured("docs/members.md");
+fn members_page_examples_run() {
+    follow_configured("docs/reference/members.md");
 }
 
 #[test]
-fn the_page_on_events_holds() {
-    follow(&script("docs/events.md"), &Mesh::single());
+fn events_page_examples_run() {
+    follow(&script("docs/reference/events.md"), &Mesh::single());
 }
 
 #[test]
-fn each_claim_on_security_names_a_test() {
+fn each_security_claim_names_a_test() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let files = fs::read_dir(root.join("tests/mesh")).unwrap();
     let tests: String = files.filter_map(|file| fs::read_to_string(file.unwrap().path()).ok()).collect();
-    let page = fs::read_to_string(root.join("docs/security.md")).unwrap();
+    let page = fs::read_to_string(root.join("docs/reference/security.md")).unwrap();
     let claims: Vec<_> = page.lines().filter(|line| line.starts_with("| Can")).collect();
     assert!(!claims.is_empty());
     for claim in claims {
@@ -124,21 +125,23 @@ fn each_claim_on_security_names_a_test() {
 }
 
 #[test]
-fn the_page_on_monitoring_holds() {
+fn monitoring_page_examples_run() {
     let [site] = Mesh::line(["hq"]);
-    follow(&script("docs/monitoring.md"), &site);
+    follow(&script("docs/reference/monitoring.md"), &site);
 }
 
 #[test]
-fn the_page_on_topics_holds() {
-    follow_configured("docs/topics.md");
+fn topics_page_examples_run() {
+    follow_configured("docs/reference/topics.md");
 }
 
 #[test]
-fn planets_come_and_go_round_a_retained_sun_while_a_display_follows() {
+fn solar_example_shows_planets_joining_and_leaving() {
     let [mut centre, inner, outer] = Mesh::line(["centre", "inner", "outer"]);
     let solar = |site: &Site, part: &str| {
-        Invocation::of(built().join("examples/solar")).args(part.split(' ')).env("WAYPOST_DIR", &site.dir)
+        Invocation::of(build_folder().join("examples/solar"))
+            .args(part.split(' '))
+            .env("WAYPOST_DIR", &site.dir)
     };
     let display = solar(&outer, "display").spawn();
     let shows = |words| wait_until(&format!("it shows {words:?}"), || display.stdout().contains(words));
@@ -150,7 +153,7 @@ fn planets_come_and_go_round_a_retained_sun_while_a_display_follows() {
     solar(&centre, "sun 4").ok();
     shows("earth, with a year of 0.50, is at");
 
-    // With the sun's site away, a new planet finds the copy at its own.
+    // While the sun's site is down, a new planet uses its own site's copy of the retained value.
     centre.stop();
     let _jupiter = solar(&inner, "planet jupiter 4").spawn();
     shows("jupiter, with a year of 4.00, is at");
@@ -160,7 +163,7 @@ fn planets_come_and_go_round_a_retained_sun_while_a_display_follows() {
 }
 
 #[test]
-fn the_readme_sets_up_two_sites() {
+fn readme_examples_run() {
     let mesh = Mesh::new();
     let spare = mesh.blank("spare");
     let script = script("README.md").replace("127.0.0.1:7400", &spare.address().to_string());
@@ -168,7 +171,7 @@ fn the_readme_sets_up_two_sites() {
 }
 
 #[test]
-#[ignore = "it is slow, so only .ci/run runs it"]
-fn the_page_on_scenarios_holds() {
-    follow(&script("docs/scenarios.md"), &Mesh::new().blank("unused"));
+#[ignore = "slow, so only .ci/run runs it"]
+fn scenarios_page_examples_run() {
+    follow(&script("docs/reference/scenarios.md"), &Mesh::new().blank("unused"));
 }

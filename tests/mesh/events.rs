@@ -1,10 +1,10 @@
-//! What happens at a site, as topics.
+//! Tests the events that a site publishes on the `waypost.#` topics.
 
 use serde_json::{Value, json};
 
 use crate::harness::{Mesh, Site, wait_until};
 
-/// Reads events until one has all these fields.
+/// Receives events until one has all of `fields`.
 #[track_caller]
 fn wait_for(watcher: &Site, fields: Value) {
     wait_until(&format!("the event {fields}"), || {

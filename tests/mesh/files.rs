@@ -1,4 +1,4 @@
-//! Files, and other bodies too large for one parcel.
+//! Tests files, and other message bodies that are too large for one parcel.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -12,7 +12,7 @@ use futures_util::TryStreamExt;
 use rustix::process::Signal;
 use waypost_mcl::Error;
 
-use crate::harness::{Mesh, Site, Tap, next, noise, wait_until, with_client};
+use crate::harness::{Mesh, Site, Tap, next, random_bytes, wait_until, with_client};
 
 const MIB: usize = 1 << 20;
 
@@ -24,19 +24,19 @@ fn names_in(dir: &Path) -> Vec<String> {
 }
 
 #[test]
-fn files_of_every_size_cross_a_relay_and_leave_nothing_behind() {
+fn files_of_every_size_cross_a_relay_and_free_their_space() {
     let sites @ [shop, _, hq] = &Mesh::line(["shop", "relay", "hq"]);
     let part = waypost_mcl::limits::PART;
     for size in [0, 1, 60 << 10, MIB, MIB + 1, 5 * part, 5 * part + 1, 20 * MIB] {
         let name = format!("{size}.bin");
-        shop.send_file("files@hq", &name, &noise(0, size));
-        assert_eq!(hq.recv_file("files", &noise(0, size)), hq.saved().join(name));
+        shop.send_file("files@hq", &name, &random_bytes(0, size));
+        assert_eq!(hq.recv_file("files", &random_bytes(0, size)), hq.saved().join(name));
     }
-    sites.iter().for_each(Site::wait_to_hold_nothing);
+    sites.iter().for_each(Site::wait_for_empty_store);
 }
 
 #[test]
-fn a_received_name_stays_in_the_folder_and_overwrites_nothing() {
+fn saved_file_stays_in_the_folder_and_overwrites_nothing() {
     let site = Mesh::single();
     for (number, name) in ["../../a.tar.gz", "/a.tar.gz", "a.tar.gz", ".profile"].into_iter().enumerate() {
         site.ok(&format!("send files {number} --header filename={name}"));
@@ -53,10 +53,10 @@ fn a_received_name_stays_in_the_folder_and_overwrites_nothing() {
 }
 
 #[test]
-fn a_name_survives_byte_for_byte() {
+fn file_name_survives_byte_for_byte() {
     let site = Mesh::single();
     let longest = [b'x'; 255];
-    // The first two are GBK, in which a backslash may be the second half of a character.
+    // The first two names are in GBK, where the byte of a backslash may be the second half of a character.
     let names: [(&[u8], &str); 4] = [
         (b"\xb1\xa8\xb8\xe6.txt", "%B1%A8%B8%E6.txt"),
         (b"\xd5\x5c.txt", "%D5\\.txt"),
@@ -76,11 +76,11 @@ fn a_name_survives_byte_for_byte() {
 }
 
 #[test]
-fn a_file_that_is_rewritten_while_it_is_read_is_refused() {
+fn file_changed_while_being_sent_is_refused() {
     let site = Mesh::single();
     let (path, size) = (site.scratch("image"), 24 * MIB);
     site.ok("call work question --async");
-    let lease = site.json("recv work --lease 1h")["lease"].as_str().unwrap().to_owned();
+    let lease = site.recv_lease("work --lease 1h");
     let held = site.count("stored_bytes");
     let reply = format!("reply {lease} --file");
     for arguments in
@@ -92,7 +92,7 @@ fn a_file_that_is_rewritten_while_it_is_read_is_refused() {
         let sender = shell.arg(&site.dir).arg(&path).spawn();
         wait_until("the copy has begun", || site.count("stored_bytes") > held);
         sender.signal(Signal::STOP);
-        // With its old time put back, only its bytes tell.
+        // The modification time is restored, so only the contents reveal the change.
         let file = fs::File::options().write(true).open(&path).unwrap();
         let modified = file.metadata().unwrap().modified().unwrap();
         file.write_all_at(&vec![b'b'; size], 0).unwrap();
@@ -107,23 +107,28 @@ fn a_file_that_is_rewritten_while_it_is_read_is_refused() {
 }
 
 #[test]
-fn messages_of_any_size_keep_their_order() {
+fn small_and_large_messages_keep_their_order() {
     let [shop, mut hq] = Mesh::line(["shop", "hq"]);
     hq.stop();
-    let bodies =
-        [noise(0, 70_000), noise(1, 3_000_000), b"done".to_vec(), noise(2, 2 * MIB), b"end".to_vec()];
+    let bodies = [
+        random_bytes(0, 70_000),
+        random_bytes(1, 3_000_000),
+        b"done".to_vec(),
+        random_bytes(2, 2 * MIB),
+        b"end".to_vec(),
+    ];
     bodies.iter().for_each(|body| drop(shop.send_file("files@hq", "next", body)));
     hq.start();
     bodies.iter().for_each(|body| drop(hq.recv_file("files", body)));
 }
 
-/// A JSON object of so many bytes.
+/// A JSON object of `size` bytes with the field `temp`.
 fn reading(temp: u32, size: usize) -> Vec<u8> {
     format!("{{\"temp\":{temp},\"pad\":\"{}\"}}", "x".repeat(size - 20)).into()
 }
 
 #[test]
-fn how_a_body_is_handed_in_changes_no_filter_preview_or_limit() {
+fn stdin_file_and_upload_bodies_behave_alike() {
     with_client(Mesh::single(), async |site, client| {
         site.command("subscription add news --queue hot --where").arg("body.temp > 30").ok();
         let path = site.scratch("reading.json");
@@ -142,14 +147,14 @@ fn how_a_body_is_handed_in_changes_no_filter_preview_or_limit() {
             assert!((0..4).all(|_| site.json("recv hot --json")["body"] == text));
 
             let id = site.command("send late --ttl 1ms --file").arg(&path).ok();
-            wait_until("it has expired", || site.ok("dead list").contains(id.trim()));
+            wait_until("the message has expired", || site.ok("dead list").contains(id.trim()));
             assert!(site.json(&format!("dead show {} --json", id.trim()))["body"] == text);
         }
     });
 }
 
 #[test]
-fn a_body_that_a_filter_cannot_judge_is_not_dropped() {
+fn body_that_a_filter_cannot_evaluate_is_not_dropped() {
     let mut site = Mesh::new().found("hq");
     site.configure("[queue.log]\nretention = '1d'");
     site.start();
@@ -168,10 +173,10 @@ fn a_body_that_a_filter_cannot_judge_is_not_dropped() {
         assert!(matching(arguments).run().stdout == body, "{arguments}");
     }
 
-    // In a queue it may be meant for another consumer, so it stays.
-    let _picky = site.command("recv hot --follow --where").arg(filter).spawn();
-    wait_until("doctor reports it", || {
-        site.command("doctor").run().text().contains("too large or complex to judge")
+    // In a plain queue the message may be meant for another consumer, so a filtering consumer leaves it there.
+    let _filtering = site.command("recv hot --follow --where").arg(filter).spawn();
+    wait_until("doctor reports the message", || {
+        site.command("doctor").run().text().contains("too large or complex for a consumer's filter")
     });
     site.recv_file("hot", &body);
 
@@ -182,8 +187,8 @@ fn a_body_that_a_filter_cannot_judge_is_not_dropped() {
 }
 
 #[test]
-fn a_large_body_goes_through_stdin_stdout_json_and_a_server() {
-    let (site, body) = (Mesh::single(), noise(0, 3 * MIB + 1));
+fn large_body_works_with_stdin_stdout_json_and_serve() {
+    let (site, body) = (Mesh::single(), random_bytes(0, 3 * MIB + 1));
     (0..2).for_each(|_| drop(site.command("send work").stdin(&body).ok()));
     assert!(site.command("recv work").run().stdout == body);
     let message = site.json("recv work --json");
@@ -195,19 +200,19 @@ fn a_large_body_goes_through_stdin_stdout_json_and_a_server() {
     assert_eq!(site.ok(&format!("poll {request}")), body.len().to_string());
 
     let request = site.ok("call work report --async");
-    let lease = site.json("recv work --lease 1m")["lease"].as_str().unwrap().to_owned();
+    let lease = site.recv_lease("work --lease 1m");
     site.command(&format!("reply {lease}")).stdin(&body).ok();
     assert!(site.command(&format!("poll {request}")).run().stdout == body);
 }
 
 #[test]
-fn a_file_resumes_at_every_hop_and_urgent_messages_overtake_it() {
+fn file_resumes_at_every_hop_and_urgent_messages_overtake_it() {
     let mut mesh = Mesh::new();
     let relay = mesh.found("relay");
-    let taps = [(); 2].map(|()| Tap::before(&relay));
+    let taps = [(); 2].map(|()| Tap::in_front_of(&relay));
     let [shop, hq] =
         [("shop", 0), ("hq", 1)].map(|(name, at)| mesh.join_dialling(name, vec![taps[at].address()]));
-    let (mut sites, body) = ([shop, relay, hq], noise(0, 48 * MIB));
+    let (mut sites, body) = ([shop, relay, hq], random_bytes(0, 48 * MIB));
     sites.iter_mut().for_each(Site::start);
     sites[0].wait_for_path(&["relay", "hq"]);
 
@@ -217,11 +222,11 @@ fn a_file_resumes_at_every_hop_and_urgent_messages_overtake_it() {
     let id = sites[0].send_file("files@hq", "image", &body);
     sites[0].ok("send files@hq note --priority high");
     for victim in 0..3 {
-        let before = sites[2].arrived();
+        let before = sites[2].incoming_bytes();
         sites[0].stop();
         taps[0].cut_after(12 * MIB as u64);
         sites[0].start();
-        wait_until("the relay passes parts on before it has the rest", || sites[2].arrived() > before);
+        wait_until("the relay passes parts on before it has the rest", || sites[2].incoming_bytes() > before);
         sites[victim].crash();
     }
     assert_eq!(sites[0].json(&format!("trace {id} --json --timeout 1s"))["progress"]["size"], body.len());
@@ -230,18 +235,21 @@ fn a_file_resumes_at_every_hop_and_urgent_messages_overtake_it() {
     taps[0].cut_after(1 << 40);
     sites[0].start();
     sites[2].recv_file("files", &body);
-    sites.iter().for_each(Site::wait_to_hold_nothing);
-    assert!(taps.iter().all(|tap| tap.carried() < 3 * body.len() as u64 / 2), "it started again");
+    sites.iter().for_each(Site::wait_for_empty_store);
+    assert!(
+        taps.iter().all(|tap| tap.carried() < 3 * body.len() as u64 / 2),
+        "the transfer restarted from the beginning"
+    );
 }
 
 #[test]
-fn a_file_for_several_sites_crosses_a_link_once() {
+fn file_for_several_sites_crosses_a_link_once() {
     let mut mesh = Mesh::new();
     let hub = mesh.found("hub");
-    let tap = Tap::before(&hub);
+    let tap = Tap::in_front_of(&hub);
     let hq = mesh.join_dialling("hq", vec![tap.address()]);
     let [a, b, c] = ["a", "b", "c"].map(|name| mesh.join(name, &[&hub]));
-    let (mut sites, body) = ([hq, hub, a, b, c], noise(0, 24 * MIB));
+    let (mut sites, body) = ([hq, hub, a, b, c], random_bytes(0, 24 * MIB));
     sites.iter_mut().for_each(Site::start);
     ["a", "b", "c"].into_iter().for_each(|shop| sites[0].wait_for_path(&["hub", shop]));
     sites[4].stop();
@@ -250,25 +258,25 @@ fn a_file_for_several_sites_crosses_a_link_once() {
     sites[2..4].iter().for_each(|shop| drop(shop.recv_file("files", &body)));
     sites[4].start();
     sites[4].recv_file("files", &body);
-    sites.iter().for_each(Site::wait_to_hold_nothing);
+    sites.iter().for_each(Site::wait_for_empty_store);
     assert!(tap.carried() < 5 * body.len() as u64 / 4, "{} bytes crossed", tap.carried());
 }
 
 #[test]
-fn a_file_that_cannot_fit_is_refused_at_the_start() {
+fn file_too_large_for_a_site_is_refused_at_the_start() {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
     let mut shop = mesh.join("shop", &[&hq]);
     hq.set("max_bytes = \"4MiB\"");
     [&mut hq, &mut shop].into_iter().for_each(Site::start);
-    let body = noise(0, 8 * MIB);
+    let body = random_bytes(0, 8 * MIB);
 
     let id = shop.send_file("files@hq", "big", &body);
     hq.command("send files --file").arg(shop.scratch("sent").join("big")).fails(5, "8388608 bytes");
     hq.command("send files").stdin(&body).fails(5, "max_bytes");
     shop.wait_for_count("dead", 1);
-    assert!(shop.ok("dead list").contains("room"), "{}", shop.ok("dead list"));
-    hq.wait_to_hold_nothing();
+    assert!(shop.ok("dead list").contains("space"), "{}", shop.ok("dead list"));
+    hq.wait_for_empty_store();
 
     hq.stop();
     let config = hq.dir.join("waypost.toml");
@@ -279,7 +287,7 @@ fn a_file_that_cannot_fit_is_refused_at_the_start() {
 }
 
 #[test]
-fn a_caller_is_told_of_a_reply_that_cannot_fit() {
+fn reply_too_large_for_the_caller_fails_the_call() {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
     let mut shop = mesh.join("shop", &[&hq]);
@@ -289,44 +297,46 @@ fn a_caller_is_told_of_a_reply_that_cannot_fit() {
     shop.ok("call reports@hq all --reply-to answers");
     for _ in 0..2 {
         let request = hq.json("recv reports --lease 1m");
-        hq.command(&format!("reply {}", request["lease"].as_str().unwrap())).stdin(noise(0, 3 * MIB)).ok();
+        hq.command(&format!("reply {}", request["lease"].as_str().unwrap()))
+            .stdin(random_bytes(0, 3 * MIB))
+            .ok();
     }
-    shop.command(&format!("poll {} --timeout 1m", id.trim())).fails(5, "no room for its reply");
+    shop.command(&format!("poll {} --timeout 1m", id.trim())).fails(5, "no space for its reply");
     assert_eq!(shop.json("recv answers --json")["failure"], "reply-too-large");
     assert_eq!(hq.json("dead list --json")[1]["size"], 3 * MIB);
 }
 
 #[test]
-fn an_abandoned_transfer_leaves_nothing_at_any_site() {
+fn abandoned_transfer_frees_its_space_at_every_site() {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
-    let tap = Tap::before(&hq);
+    let tap = Tap::in_front_of(&hq);
     let mut shop = mesh.join_dialling("shop", vec![tap.address()]);
     [&mut hq, &mut shop].into_iter().for_each(Site::start);
     shop.wait_for_path(&["hq"]);
 
     let mut sender = shop.command("send files@hq").piped().spawn();
     let mut input = sender.input();
-    input.write_all(&noise(0, 4 * MIB)).unwrap();
-    wait_until("the agent holds a part", || shop.count("stored_bytes") > 0);
+    input.write_all(&random_bytes(0, 4 * MIB)).unwrap();
+    wait_until("the agent stores a part", || shop.count("stored_bytes") > 0);
     drop(sender);
 
     tap.cut_after(2 * MIB as u64);
-    let id = shop.send_file("files@hq", "image", &noise(0, 8 * MIB));
-    wait_until("a part has arrived", || hq.arrived() > 0);
+    let id = shop.send_file("files@hq", "image", &random_bytes(0, 8 * MIB));
+    wait_until("a part has arrived", || hq.incoming_bytes() > 0);
     shop.command(&format!("cancel {id} --timeout 0s")).run();
     shop.stop();
     tap.cut_after(1 << 40);
     shop.start();
-    [&hq, &shop].into_iter().for_each(Site::wait_to_hold_nothing);
+    [&hq, &shop].into_iter().for_each(Site::wait_for_empty_store);
     hq.assert_empty("files");
 }
 
 #[test]
-fn text_is_compressed_on_its_way() {
+fn text_is_compressed_on_links() {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
-    let tap = Tap::before(&hq);
+    let tap = Tap::in_front_of(&hq);
     let mut shop = mesh.join_dialling("shop", vec![tap.address()]);
     shop.start();
     let log: String = (0..50_000).map(|n| format!("till {} sold item {n}\n", n % 7)).collect();
@@ -339,9 +349,9 @@ fn text_is_compressed_on_its_way() {
 }
 
 #[test]
-fn the_client_streams_a_body_in_and_out() {
+fn rust_client_uploads_and_downloads_a_large_body() {
     with_client(Mesh::single(), async |_, client| {
-        let body = noise(0, 2 * MIB);
+        let body = random_bytes(0, 2 * MIB);
         let source = || std::io::Cursor::new(body.clone());
         let wrong = client.upload(source(), Some(MIB as u64)).await;
         assert!(matches!(wrong, Err(Error::Source(_))), "{wrong:?}");
@@ -353,6 +363,9 @@ fn the_client_streams_a_body_in_and_out() {
         assert_eq!(delivery.message().content.full_size(), body.len());
         assert!(delivery.download().try_collect::<Vec<_>>().await.unwrap().concat() == body);
         delivery.ack().await.unwrap();
-        assert!(client.send("files", content).await.is_err(), "the body went with its message");
+        assert!(
+            client.send("files", content).await.is_err(),
+            "an uploaded body was accepted for a second message"
+        );
     });
 }

@@ -1,4 +1,4 @@
-//! `[[folder]]`: files that appear at one site are saved at another.
+//! Tests `[[folder]]`, which sends the files that appear in a folder at one site and saves them at another.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -11,25 +11,26 @@ use std::path::{Path, PathBuf};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::harness::{Mesh, Site, noise, wait_until};
+use crate::harness::{Mesh, Site, random_bytes, wait_until};
 
-/// A site that sends the files of a folder, and that folder.
-fn watching(site: &Site, to: &str) -> PathBuf {
+/// Creates a folder, and configures `site` to send its files to the address `to`. Returns the folder.
+fn watch_folder(site: &Site, to: &str) -> PathBuf {
     fs::create_dir(site.scratch("out")).unwrap();
     site.configure(&format!("[[folder]]\nwatch = {:?}\nto = '{to}'\nsettle = '100ms'", site.scratch("out")));
     site.scratch("out")
 }
 
-fn saving(site: &Site) -> PathBuf {
+/// Creates a folder, and configures `site` to save the queue `files` in it. Returns the folder.
+fn save_to_folder(site: &Site) -> PathBuf {
     fs::create_dir(site.scratch("in")).unwrap();
     site.configure(&format!("[[folder]]\nqueue = 'files'\nsave = {:?}", site.scratch("in")));
     site.scratch("in")
 }
 
-/// One running site with both ends.
-fn looped() -> (Site, PathBuf, PathBuf) {
+/// Starts one site that both watches a folder and saves to another. Returns the site and the two folders.
+fn start_with_both_folders() -> (Site, PathBuf, PathBuf) {
     let mut site = Mesh::new().found("hq");
-    let (out, inbox) = (watching(&site, "files"), saving(&site));
+    let (out, inbox) = (watch_folder(&site, "files"), save_to_folder(&site));
     site.start();
     (site, out, inbox)
 }
@@ -39,7 +40,7 @@ fn put(path: PathBuf, bytes: impl AsRef<[u8]>) {
     fs::write(path, bytes).unwrap();
 }
 
-/// All but the folders under `root`, hidden files too, by their paths from there.
+/// The sorted relative paths of everything under `root` except folders. Hidden files are included.
 fn names(root: &Path) -> Vec<PathBuf> {
     let mut found = Vec::new();
     for entry in fs::read_dir(root).into_iter().flatten().flatten() {
@@ -58,12 +59,14 @@ fn names(root: &Path) -> Vec<PathBuf> {
 fn wait_for_names(root: &Path, expected: &[impl AsRef<Path>]) {
     let mut expected = Vec::from_iter(expected.iter().map(|name| name.as_ref().to_owned()));
     expected.sort();
-    wait_until(&format!("{root:?} holds just {:.300}", format!("{expected:?}")), || names(root) == expected);
+    wait_until(&format!("{root:?} contains exactly {:.300}", format!("{expected:?}")), || {
+        names(root) == expected
+    });
 }
 
 #[test]
-fn files_arrive_under_their_names_and_all_else_is_left_alone() {
-    let (site, out, inbox) = looped();
+fn files_keep_their_names_and_hidden_temporary_and_linked_files_stay() {
+    let (site, out, inbox) = start_with_both_folders();
     let kept = [".hidden", ".git/config", "a.TMP", "b.part", "c~", "~$d.xlsx"];
     kept.iter().for_each(|name| put(out.join(name), "kept"));
     put(site.scratch("outside/secret"), "secret");
@@ -74,7 +77,7 @@ fn files_arrive_under_their_names_and_all_else_is_left_alone() {
         (b"\xb1\xa8\xb8\xe6/\xff.bin", b"gbk".to_vec()),
         (b"-a\\b\n c", b"odd".to_vec()),
         (b"empty", Vec::new()),
-        (b"large", noise(1, 3 << 20)),
+        (b"large", random_bytes(1, 3 << 20)),
     ];
     let sent = sent.map(|(name, bytes)| (Path::new(OsStr::from_bytes(name)), bytes));
     sent.iter().for_each(|(name, bytes)| put(out.join(name), bytes));
@@ -85,9 +88,9 @@ fn files_arrive_under_their_names_and_all_else_is_left_alone() {
 }
 
 #[test]
-fn a_file_waits_for_its_writer_and_the_rest_go_in_order_of_arrival() {
+fn open_file_waits_for_its_writer_and_others_go_in_order() {
     let mut site = Mesh::new().found("hq");
-    let out = watching(&site, "files");
+    let out = watch_folder(&site, "files");
     let mut early = File::create(out.join("early")).unwrap();
     early.write_all(b"begun before the agent").unwrap();
     site.start();
@@ -96,7 +99,8 @@ fn a_file_waits_for_its_writer_and_the_rest_go_in_order_of_arrival() {
     let mut late = File::create(out.join("late")).unwrap();
     late.write_all(b"half").unwrap();
     let order = Vec::from_iter((0..200).rev().map(|number| number.to_string()));
-    // A child that another test is starting would hold this process's files open for a moment, and so close them late.
+    // A shell writes the files. If this process did, a child that another test is spawning could inherit them and close
+    // them late, which would change their order.
     let write = "for name; do printf $name > $name; done";
     crate::harness::Invocation::of("sh").args(["-c", write, "sh"]).args(&order).current_dir(&out).ok();
     assert_eq!(Vec::from_iter(site.ok("recv files --count 200").lines()), order);
@@ -109,8 +113,8 @@ fn a_file_waits_for_its_writer_and_the_rest_go_in_order_of_arrival() {
 }
 
 #[test]
-fn a_saved_file_overwrites_nothing_and_cannot_leave_its_folder() {
-    let (site, _out, inbox) = looped();
+fn saved_file_overwrites_nothing_and_cannot_escape_its_folder() {
+    let (site, _out, inbox) = start_with_both_folders();
     put(inbox.join("hq/a.txt"), "mine");
     fs::create_dir(site.scratch("outside")).unwrap();
     symlink(site.scratch("outside"), inbox.join("hq/link")).unwrap();
@@ -126,10 +130,10 @@ fn a_saved_file_overwrites_nothing_and_cannot_leave_its_folder() {
 }
 
 #[test]
-fn a_missing_folder_is_an_outage() {
+fn missing_folder_is_reported_as_an_outage() {
     let mut site = Mesh::new().found("hq");
     site.configure("[queue.files]\nmax_attempts = 1");
-    let (out, inbox) = (watching(&site, "files"), saving(&site));
+    let (out, inbox) = (watch_folder(&site, "files"), save_to_folder(&site));
     [&out, &inbox].into_iter().for_each(|folder| fs::remove_dir(folder).unwrap());
     site.start();
     site.wait_for_problem("door-outage", "it cannot be read");
@@ -143,11 +147,11 @@ fn a_missing_folder_is_an_outage() {
 }
 
 #[test]
-fn a_file_that_can_never_be_sent_stays_and_holds_no_other_up() {
+fn oversized_file_stays_and_blocks_no_other() {
     let mut site = Mesh::new().found("hq");
     site.set("max_bytes = '4MiB'");
-    let out = watching(&site, "files");
-    put(out.join("huge"), noise(1, 8 << 20));
+    let out = watch_folder(&site, "files");
+    put(out.join("huge"), random_bytes(1, 8 << 20));
     put(out.join("small"), "small");
     site.start();
     assert_eq!(site.ok("recv files"), "small");
@@ -156,17 +160,17 @@ fn a_file_that_can_never_be_sent_stays_and_holds_no_other_up() {
 }
 
 #[test]
-fn the_sites_own_folder_is_never_watched() {
+fn watching_the_sites_own_folder_is_refused() {
     let site = Mesh::single();
     site.configure("[[folder]]\nwatch = '..'\nto = 'files'");
     site.command("reload").fails(1, "the site's own folder");
 }
 
 #[test]
-fn each_file_arrives_once_while_both_ends_are_killed_and_saved_files_are_taken_away() {
+fn each_file_arrives_once_while_both_sites_crash() {
     let mut mesh = Mesh::new();
     let (hq, shop) = (mesh.found("hq"), mesh.join("shop", &[]));
-    let (inbox, out) = (saving(&hq).join("shop"), watching(&shop, "files@hq"));
+    let (inbox, out) = (save_to_folder(&hq).join("shop"), watch_folder(&shop, "files@hq"));
     let (mut sites, mut rng) = ([hq, shop], StdRng::seed_from_u64(1));
     sites.iter_mut().for_each(Site::start);
     let (mut sent, mut taken) = (BTreeMap::new(), BTreeMap::new());
@@ -185,11 +189,11 @@ fn each_file_arrives_once_while_both_ends_are_killed_and_saved_files_are_taken_a
         for number in before..before + 150 {
             let (name, size) =
                 (PathBuf::from(number.to_string()), if number % 150 == 70 { 1_200_000 } else { 100 });
-            put(out.join(&name), sent.entry(name).or_insert(noise(number as u64, size)));
+            put(out.join(&name), sent.entry(name).or_insert(random_bytes(number as u64, size)));
         }
-        // Each end is killed just as it is seen to be in the middle of its work.
+        // The two sites take turns to be killed, each while it is part of the way through the round's files.
         let some = rng.random_range(1..100);
-        let deadline = std::time::Instant::now() + crate::harness::PATIENCE;
+        let deadline = std::time::Instant::now() + crate::harness::WAIT_LIMIT;
         while if round % 2 == 0 { take(&mut taken) < before + some } else { names(&out).len() > 150 - some } {
             assert!(std::time::Instant::now() < deadline, "round {round} makes no progress");
             std::thread::yield_now();
@@ -200,7 +204,7 @@ fn each_file_arrives_once_while_both_ends_are_killed_and_saved_files_are_taken_a
     }
     wait_for_names(&out, &[""; 0]);
     sites[1].wait_for_count("outbox", 0);
-    wait_until("all are saved", || sites[0].ready("files") + sites[0].leased("files") == 0);
+    wait_until("all the files are saved", || sites[0].ready("files") + sites[0].leased("files") == 0);
     take(&mut taken);
     assert!(taken == sent);
 }

@@ -1,14 +1,14 @@
-//! The HTTP API, as a program in any language uses it.
+//! Tests the routes of the HTTP API, as a program in any language would use them.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::thread;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Mesh, Site, Web, noise, wait_until};
+use crate::harness::{Mesh, Site, Web, file_mode, random_bytes, wait_until};
 
-pub(crate) fn served(config: &str, keys: &str) -> (Site, Web) {
+/// Starts a single site with `config`, and with the TOML `keys` in its `[http]` table. Returns it with an API client.
+pub(crate) fn site_with_api(config: &str, keys: &str) -> (Site, Web) {
     let mut site = Mesh::new().found("solo");
     site.configure(config);
     let api = site.serve_http(keys);
@@ -25,23 +25,23 @@ fn bodies(messages: &Value) -> Vec<&str> {
 }
 
 #[test]
-fn init_makes_a_private_token_that_is_needed_and_never_logged() {
+fn init_creates_a_private_token_that_is_required_and_never_logged() {
     let (mut site, api) = (Mesh::new().blank("hq"), Web::reserve());
     site.ok(&format!("init --site hq --listen {} --http {}", site.address(), api.address()));
     let path = site.dir.join("http.token");
-    assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(file_mode(&path), 0o600);
     let token = fs::read_to_string(path).unwrap();
     site.start();
 
     assert_eq!(api.get("/healthz").is(200).text(), "ok\n");
     assert_eq!(api.get("/v1/status").is(401).header("www-authenticate"), "Bearer realm=\"waypost\"");
-    api.bearing(&token.trim()[1..]).post("/v1/send/q", "x").problem(401, "http.token");
-    assert_eq!(api.bearing(token.trim()).get("/v1/status").json(200), site.json("status --json"));
+    api.with_token(&token.trim()[1..]).post("/v1/send/q", "x").problem(401, "http.token");
+    assert_eq!(api.with_token(token.trim()).get("/v1/status").json(200), site.json("status --json"));
     assert!(!site.log().contains(token.trim()) && !site.log().contains("without TLS"));
 }
 
 #[test]
-fn a_request_and_its_reply_cross_sites_that_are_never_up_together() {
+fn request_and_reply_cross_sites_that_are_never_up_together() {
     let mut mesh = Mesh::new();
     let mut relay = mesh.found("relay");
     let (mut shop, mut hq) = (mesh.join("shop", &[]), mesh.join("hq", &[]));
@@ -71,13 +71,13 @@ fn a_request_and_its_reply_cross_sites_that_are_never_up_together() {
     let reply = at_shop.get(&format!("{place}?timeout=1m")).is(200);
     assert_eq!((&reply.body[..], reply.header("waypost-header")), (&b"\xff84"[..], "note=a%2C%0Ab"));
     assert_eq!(at_shop.get(&place.replace("replies", "trace")).json(200)["state"], "replied");
-    at_shop.ask("DELETE", &place, "").is(204);
+    at_shop.request("DELETE", &place, "").is(204);
     at_shop.get(&place).problem(404, "no request");
 }
 
 #[test]
-fn a_key_stores_one_message_across_a_crash_and_refuses_another_body() {
-    let (mut site, api) = served("", "");
+fn idempotency_key_stores_once_across_a_crash_and_refuses_another_body() {
+    let (mut site, api) = site_with_api("", "");
     let keyed = api.with("idempotency-key", "invoice 7");
     let first = keyed.with("traceparent", "one span").post("/v1/send/pay", "84.00").json(202);
     site.crash();
@@ -92,8 +92,8 @@ fn a_key_stores_one_message_across_a_crash_and_refuses_another_body() {
 }
 
 #[test]
-fn a_batch_is_sent_received_and_acknowledged_in_order() {
-    let (site, api) = served("", "");
+fn batch_is_sent_received_and_acknowledged_in_order() {
+    let (site, api) = site_with_api("", "");
     let lines: Vec<_> = (0..3000).map(|number| format!("{number:0300}")).collect();
     let saved = format!("\u{feff}{}\r\n\r\n", lines.join("\r\n"));
     let ids = api.post("/v1/send/q?lines", saved).json(202)["ids"].take();
@@ -111,8 +111,8 @@ fn a_batch_is_sent_received_and_acknowledged_in_order() {
 }
 
 #[test]
-fn a_batch_that_does_not_fit_says_which_lines_are_stored() {
-    let (site, api) = served("[queue.small]\nmax_messages = 2", "");
+fn partly_stored_batch_reports_the_stored_ids() {
+    let (site, api) = site_with_api("[queue.small]\nmax_messages = 2", "");
     let refused = api.post("/v1/send/small?lines&timeout=50ms", "a\nb\nc\n");
     assert_eq!(refused.header("retry-after"), "1");
     assert_eq!(refused.problem(503, "is full")["ids"].as_array().unwrap().len(), 2);
@@ -120,8 +120,8 @@ fn a_batch_that_does_not_fit_says_which_lines_are_stored() {
 }
 
 #[test]
-fn a_long_poll_ends_with_the_first_message_and_a_lease_lapses_unless_it_is_extended() {
-    let (site, api) = served("", "");
+fn long_poll_returns_the_first_message_and_its_lease_can_lapse() {
+    let (site, api) = site_with_api("", "");
     assert_eq!(api.post("/v1/queues/other/receive", "").json(200), json!([]));
     let taken = thread::scope(|scope| {
         let poll = scope.spawn(|| api.post("/v1/queues/q/receive?timeout=1m&count=10&lease=1h", ""));
@@ -138,8 +138,8 @@ fn a_long_poll_ends_with_the_first_message_and_a_lease_lapses_unless_it_is_exten
 }
 
 #[test]
-fn a_stream_leases_no_more_than_its_count_until_some_are_settled() {
-    let (site, api) = served("", "");
+fn follow_leases_at_most_count_messages_at_a_time() {
+    let (site, api) = site_with_api("", "");
     api.post("/v1/send/q?lines", "a\nb\nc\nd").is(202);
     let mut events = api.events("/v1/queues/q/follow?count=2&lease=1h");
     let first = Value::from_iter(events.by_ref().take(2));
@@ -149,10 +149,10 @@ fn a_stream_leases_no_more_than_its_count_until_some_are_settled() {
 }
 
 #[test]
-fn topics_are_published_followed_subscribed_to_and_retained() {
-    let (site, api) = served("", "");
+fn topics_can_be_published_followed_subscribed_and_retained() {
+    let (site, api) = site_with_api("", "");
     let mut events = api.events("/v1/subscribe/prices.%23?where=body.price%3C20");
-    assert_eq!(api.ask("PUT", "/v1/subscriptions/prices.*?queue=kept", "").json(200)["added"], true);
+    assert_eq!(api.request("PUT", "/v1/subscriptions/prices.*?queue=kept", "").json(200)["added"], true);
     api.post("/v1/publish/prices.milk?retain", r#"{"price":21}"#).is(202);
     api.post("/v1/publish/prices.tea", "{\n\"price\":9}").is(202);
     let event = events.next().unwrap();
@@ -164,15 +164,15 @@ fn topics_are_published_followed_subscribed_to_and_retained() {
     api.post("/v1/publish/prices.milk?retain&clear", "").is(202);
     assert_eq!((api.get("/v1/retained/prices.*").json(200), site.ready("kept")), (json!([]), 2));
 
-    assert_eq!(api.ask("DELETE", "/v1/subscriptions/prices.*?queue=kept", "").json(200)["count"], 1);
+    assert_eq!(api.request("DELETE", "/v1/subscriptions/prices.*?queue=kept", "").json(200)["count"], 1);
     drop(events);
     wait_until("the stream's subscription has ended", || api.get("/v1/subscriptions").json(200) == json!([]));
 }
 
 #[test]
-fn a_large_body_goes_in_and_out_and_one_that_is_refused_takes_no_room() {
-    let (site, api) = served("", "");
-    let (body, keyed) = (noise(1, 5 << 20), api.with("idempotency-key", "k"));
+fn large_body_round_trips_and_refused_body_uses_no_space() {
+    let (site, api) = site_with_api("", "");
+    let (body, keyed) = (random_bytes(1, 5 << 20), api.with("idempotency-key", "k"));
     let id = keyed.post("/v1/call/files", &body).json(202)["id"].take();
     let stored = site.count("stored_bytes");
     assert_eq!(keyed.post("/v1/call/files", &body).json(202)["id"], id);
@@ -183,13 +183,15 @@ fn a_large_body_goes_in_and_out_and_one_that_is_refused_takes_no_room() {
     assert!(message["size"] == body.len() && message.get("body").is_none());
     let lease = format!("/v1/leases/{}", text(&message, "lease"));
     assert!(api.get(&format!("{lease}/body")).is(200).body == body);
-    api.post(&format!("{lease}/reply"), noise(2, 3 << 20)).is(204);
-    assert!(api.get(&format!("/v1/replies/{}", id.as_str().unwrap())).is(200).body == noise(2, 3 << 20));
+    api.post(&format!("{lease}/reply"), random_bytes(2, 3 << 20)).is(204);
+    assert!(
+        api.get(&format!("/v1/replies/{}", id.as_str().unwrap())).is(200).body == random_bytes(2, 3 << 20)
+    );
 }
 
 #[test]
-fn a_transaction_is_done_whole_or_not_at_all() {
-    let (site, api) = served("", "");
+fn transaction_is_all_or_nothing() {
+    let (site, api) = site_with_api("", "");
     let request = site.ok("call orders two --async");
     let lease = api.post("/v1/queues/orders/receive", "").json(200)[0]["lease"].take();
     let commit = |options: Value| {
@@ -215,8 +217,8 @@ fn a_transaction_is_done_whole_or_not_at_all() {
 }
 
 #[test]
-fn what_is_rejected_fails_its_caller_and_can_be_seen_and_sent_again() {
-    let (site, api) = served("", "");
+fn rejected_request_fails_its_caller_and_can_be_retried() {
+    let (site, api) = site_with_api("", "");
     let id = site.ok("call q <b> --async");
     let lease = api.post("/v1/queues/q/receive", "").json(200)[0]["lease"].take();
     api.post(&format!("/v1/leases/{}/reject?reason=no+stock", lease.as_str().unwrap()), "").is(204);
@@ -228,15 +230,15 @@ fn what_is_rejected_fails_its_caller_and_can_be_seen_and_sent_again() {
     api.post("/v1/dead/retry", "").problem(400, "say which");
     assert_eq!(api.post(&format!("/v1/dead/retry?id={id}"), "").json(200)["count"], 1);
     assert_eq!(bodies(&api.post("/v1/queues/q/receive?peek", "").json(200)), ["<b>"]);
-    assert_eq!(api.ask("DELETE", "/v1/queues/q", "").json(200)["count"], 1);
+    assert_eq!(api.request("DELETE", "/v1/queues/q", "").json(200)["count"], 1);
     let waiting = site.ok("send q@away x");
     assert_eq!(api.post(&format!("/v1/cancel/{waiting}"), "").json(200)["result"], "cancelled");
 }
 
 #[test]
-fn a_mistake_is_named_and_stores_nothing() {
-    let (site, api) = served("", "");
-    for (target, words) in [
+fn invalid_request_is_explained_and_stores_nothing() {
+    let (site, api) = site_with_api("", "");
+    for (target, fragment) in [
         ("/v1/send/q?priorty=high", "did you mean \"priority\"?"),
         ("/v1/send/q?retain", "unknown parameter \"retain\""),
         ("/v1/send/q?priority=urgent", "\"priority\" is wrong: not a priority"),
@@ -251,7 +253,7 @@ fn a_mistake_is_named_and_stores_nothing() {
         ("/v1/queues/q/receive?where=body.a+%3E", "character"),
         ("/v1/transactions", "not the JSON"),
     ] {
-        api.post(target, "x").problem(400, words);
+        api.post(target, "x").problem(400, fragment);
     }
     api.post("/v1/send/q", "").problem(400, "allow-empty");
     api.post("/v1/sned/q", "x").problem(404, "no such route");

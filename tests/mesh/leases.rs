@@ -1,4 +1,4 @@
-//! What becomes of a message between its delivery and its verdict.
+//! Tests leases: what happens to a message between its delivery and its acknowledgement.
 
 use std::io::{Read, Write};
 
@@ -7,14 +7,14 @@ use serde_json::Value;
 
 use crate::harness::{Mesh, Site, assert_numbered, wait_until};
 
-/// Takes the next message of `work` on a timed lease.
+/// Receives the next message of `work` with a lease of `time`. Returns the lease and the message.
 fn take(site: &Site, time: &str) -> (String, Value) {
     let message = site.json(&format!("recv work --lease {time}"));
     (message["lease"].as_str().unwrap().to_owned(), message)
 }
 
 #[test]
-fn what_a_dead_consumer_held_is_delivered_again() {
+fn messages_of_a_killed_consumer_are_redelivered() {
     let site = Mesh::single();
     site.send_numbered("work", 0..2000);
     let (mut printed, pipe) = std::io::pipe().unwrap();
@@ -51,12 +51,12 @@ fn recv_takes_no_more_than_it_prints() {
 }
 
 #[test]
-fn a_closed_stdout_loses_nothing() {
+fn closed_stdout_loses_no_message() {
     let site = Mesh::single();
     site.send_numbered("work", 0..50);
     for arguments in ["recv work", "recv work --follow", "recv work --count 20 --lease 1h"] {
         let (reader, writer) = std::io::pipe().unwrap();
-        // A child that another test has just forked holds the reading end until it starts its program.
+        // A child that another test has just forked keeps the pipe's read end open until it calls exec.
         drop(reader);
         wait_until("the pipe is closed", || (&writer).write(b"x").is_err());
         site.command(arguments).stdout(writer).fails(1, "cannot write to stdout");
@@ -66,7 +66,7 @@ fn a_closed_stdout_loses_nothing() {
 }
 
 #[test]
-fn a_message_that_is_half_written_stays_in_the_queue() {
+fn partly_printed_message_stays_in_the_queue() {
     let site = Mesh::single();
     site.command("send work").stdin(vec![b'x'; 1 << 20]).ok();
     let (mut reader, writer) = std::io::pipe().unwrap();
@@ -79,7 +79,7 @@ fn a_message_that_is_half_written_stays_in_the_queue() {
 }
 
 #[test]
-fn a_stdout_that_does_not_block_is_waited_for() {
+fn recv_waits_for_a_non_blocking_stdout() {
     let site = Mesh::single();
     site.send_numbered("work", 0..5000);
     let (reader, writer) = std::io::pipe().unwrap();
@@ -94,7 +94,7 @@ fn a_stdout_that_does_not_block_is_waited_for() {
 }
 
 #[test]
-fn an_interrupted_follower_has_acknowledged_what_it_printed() {
+fn interrupted_recv_acknowledges_exactly_what_it_printed() {
     let site = Mesh::single();
     site.send_numbered("work", 0..30_000);
     let follower = site.command("recv work --follow").spawn();
@@ -106,7 +106,7 @@ fn an_interrupted_follower_has_acknowledged_what_it_printed() {
 }
 
 #[test]
-fn a_timed_lease_outlives_its_process_and_the_agent() {
+fn timed_lease_survives_its_process_and_an_agent_crash() {
     let mut site = Mesh::single();
     site.ok("send work one");
     let (lease, _) = take(&site, "1h");
@@ -120,7 +120,7 @@ fn a_timed_lease_outlives_its_process_and_the_agent() {
 }
 
 #[test]
-fn a_lapsed_lease_settles_nothing_and_its_message_comes_again() {
+fn lapsed_lease_is_refused_and_its_message_is_redelivered() {
     let site = Mesh::single();
     site.ok("send work one");
     let (lapsed, first) = take(&site, "50ms");
@@ -134,7 +134,7 @@ fn a_lapsed_lease_settles_nothing_and_its_message_comes_again() {
 }
 
 #[test]
-fn a_nacked_message_returns_to_its_place() {
+fn nacked_message_keeps_its_position() {
     let site = Mesh::single();
     site.command("send work --lines").stdin("one\ntwo\n").ok();
     site.ok(&format!("nack {}", take(&site, "1h").0));

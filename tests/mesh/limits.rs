@@ -1,23 +1,28 @@
-//! Past each limit comes a clear refusal, from a process that has little memory and time.
+//! Tests that exceeding each limit gives a clear error. The processes run under `ulimit`, so a missing limit fails the
+//! test instead of exhausting the machine.
 
 use std::fs;
 use std::io::{BufReader, BufWriter, Read, Write};
 
-use waypost_mcl::protocol::{Answer, Batch, Request, RequestId, Tend, View};
+use waypost_mcl::protocol::{Admin, Answer, Batch, Request, RequestId, View};
 use waypost_mcl::{Content, Options, Subscription, wire};
 
-use crate::harness::{Invocation, Mesh, Site, noise};
+use crate::harness::{Invocation, Mesh, Site, random_bytes};
 use crate::resources::{connect, frame, hello, start_limited};
 
-/// For the shell's `ulimit`: 512 MiB of memory, and a minute of the processor.
-const CAP: &str = "-d 524288 && ulimit -t 60";
+/// Arguments for the shell's `ulimit`: 512 MiB of memory, and one minute of CPU time.
+const ULIMITS: &str = "-d 524288 && ulimit -t 60";
 
 #[track_caller]
-fn is_refused(site: &Site, arguments: &str, words: &str) {
-    let script = format!("ulimit {CAP} && exec \"$0\" \"$@\"");
+fn assert_refused(site: &Site, arguments: &str, fragment: &str) {
+    let script = format!("ulimit {ULIMITS} && exec \"$0\" \"$@\"");
     let shell = Invocation::of("sh").args(["-c", &script, env!("CARGO_BIN_EXE_waypost"), "--dir"]);
     let ended = shell.arg(&site.dir).args(arguments.split(' ')).run();
-    assert!(matches!(ended.status, Some(1..=9)) && ended.stderr.contains(words), "{words}: {}", ended.stderr);
+    assert!(
+        matches!(ended.status, Some(1..=9)) && ended.stderr.contains(fragment),
+        "{fragment}: {}",
+        ended.stderr
+    );
 }
 
 fn many(count: usize, each: impl Fn(usize) -> String) -> String {
@@ -25,10 +30,10 @@ fn many(count: usize, each: impl Fn(usize) -> String) -> String {
 }
 
 #[test]
-fn a_command_past_a_limit_is_refused_and_stores_nothing() {
+fn command_over_a_limit_is_refused_and_stores_nothing() {
     let (site, long) = (Mesh::single(), |length| "x".repeat(length));
     let sites = |count| many(count, |it| format!("s{it},")).trim_end_matches(',').to_owned();
-    for (arguments, words) in [
+    for (arguments, fragment) in [
         (format!("send {} m", long(129)), "128 or fewer"),
         (format!("send q@{} m", long(64)), "63 or fewer"),
         (format!("recv q --group {}", long(64)), "63 or fewer"),
@@ -40,20 +45,20 @@ fn a_command_past_a_limit_is_refused_and_stores_nothing() {
         (format!("token create till{}", many(33, |it| format!(" --send q{it}"))), "32 patterns"),
         ("check /dev/zero".into(), "16777216 bytes"),
     ] {
-        is_refused(&site, &arguments, words);
+        assert_refused(&site, &arguments, fragment);
     }
     assert_eq!((site.count("outbox"), site.ready("q")), (0, 0));
 }
 
 #[test]
-fn a_config_past_a_limit_is_refused() {
+fn config_over_a_limit_is_refused() {
     let site = Mesh::new().blank("unused");
     let trigger = |queue| format!("[[trigger]]\nqueue = 'q{queue}'\ncommand = ['tr']\n");
     let contract = |it| format!("[contract.c{it}]\nexpected = '1s'\nmaximum = '5s'\n");
     let peer = "[[peer]]\naddress = '127.0.0.1:1'\n";
-    for (text, words) in [
-        (many(1001, |it| format!("[queue.'q{it}*']\nmax_messages = 1\n")), "1000 patterns"),
-        (many(1001, |it| format!("[topic.t{it}]\nallow_to = ['a']\n")), "1000 tables"),
+    for (text, fragment) in [
+        (many(1001, |it| format!("[queue.'q{it}*']\nmax_messages = 1\n")), "1000 queue patterns"),
+        (many(1001, |it| format!("[topic.t{it}]\nallow_to = ['a']\n")), "1000 [topic.PATTERN] tables"),
         (many(257, trigger), "256 [[trigger]] tables"),
         (trigger(0) + "workers = 257", "256 workers"),
         (
@@ -64,18 +69,18 @@ fn a_config_past_a_limit_is_refused() {
         (format!("{peer}windows = [{}]", "'01:00-02:00',".repeat(65)), "64 windows"),
     ] {
         fs::write(site.scratch("toml"), text).unwrap();
-        is_refused(&site, &format!("check {}", site.scratch("toml").display()), words);
+        assert_refused(&site, &format!("check {}", site.scratch("toml").display()), fragment);
     }
 }
 
-/// Makes so many requests on one connection, and returns which was refused first, and why.
+/// Sends `count` requests on one connection. Returns the id of the first that is refused, and the reason.
 fn first_refusal(site: &Site, count: u64, request: &(dyn Fn(u64) -> Request + Sync)) -> (u64, String) {
     let stream = connect(site);
     std::thread::scope(|scope| {
         scope.spawn(|| {
             let mut frames = [hello()].into_iter().chain((1..=count).map(|id| frame(id, request(id))));
             let mut writer = BufWriter::new(&stream);
-            let last = frame(u64::MAX, Request::Tend(Tend::Lists));
+            let last = frame(u64::MAX, Request::Admin(Admin::Lists));
             frames
                 .try_for_each(|frame| writer.write_all(&frame))
                 .and_then(|()| writer.write_all(&last))
@@ -88,7 +93,7 @@ fn first_refusal(site: &Site, count: u64, request: &(dyn Fn(u64) -> Request + Sy
             let mut answer = vec![0; u32::from_be_bytes(length) as usize];
             reader.read_exact(&mut answer).unwrap();
             match wire::decode(&answer).unwrap() {
-                (RequestId(u64::MAX), _) => return first.expect("one is refused"),
+                (RequestId(u64::MAX), _) => return first.expect("no request was refused"),
                 (RequestId(id), Answer::Refused(why)) => first = first.or(Some((id, why.to_string()))),
                 _ => {}
             }
@@ -97,15 +102,15 @@ fn first_refusal(site: &Site, count: u64, request: &(dyn Fn(u64) -> Request + Sy
 }
 
 #[test]
-fn a_client_past_a_limit_is_refused_and_the_agent_serves_on() {
+fn client_over_a_limit_is_refused_and_the_agent_keeps_serving() {
     let site = Mesh::new().found("solo");
     site.set("max_bytes = '1MiB'");
     site.configure("[queue.log]\nretention = '1h'");
-    let _agent = start_limited(&site, CAP);
-    let body = Content::new(noise(1, 1 << 20));
+    let _agent = start_limited(&site, ULIMITS);
+    let body = Content::new(random_bytes(1, 1 << 20));
     let consume = |queue| Request::Consume { queue, lease: None, holding: Vec::new(), view: View::default() };
     let group = |id| "log".parse::<waypost_mcl::QueueName>().unwrap().with_group(&format!("g{id}")).unwrap();
-    let list = |id| Tend::SetList(format!("l{id}").parse().unwrap(), vec!["far".parse().unwrap()]);
+    let list = |id| Admin::SetList(format!("l{id}").parse().unwrap(), vec!["far".parse().unwrap()]);
     let filter = |id| Some(format!("origin = '{id:04000}'"));
     let subscription = |id| Subscription::new("q".parse().unwrap(), "t".parse().unwrap(), filter(id));
     let send = |id| {
@@ -119,17 +124,17 @@ fn a_client_past_a_limit_is_refused_and_the_agent_serves_on() {
         })
     };
     let floods: [(_, &(dyn Fn(u64) -> Request + Sync), _, _); 6] = [
-        (101, &|id| Request::Tend(list(id)), 101, "100 lists"),
+        (101, &|id| Request::Admin(list(id)), 101, "100 lists"),
         (1001, &|id| consume(group(id)), 1001, "1000 groups"),
         (16_385, &|_| consume("q".parse().unwrap()), 16_385, "too many requests"),
-        (4200, &|id| Request::Tend(Tend::Subscribe(subscription(id))), 4166, "16 MiB"),
+        (4200, &|id| Request::Admin(Admin::Subscribe(subscription(id))), 4166, "16 MiB"),
         (4097, &|upload| Request::Upload { upload, size: None, index: 0, data: "x".into() }, 4097, "uploads"),
-        // More than the agent has memory for. The first is stored, and 31 wait.
+        // The sends add up to more than the agent's memory. The first is stored, 31 wait, and the 33rd is refused.
         (600, &send, 33, "is full"),
     ];
-    for (count, request, refused, words) in floods {
+    for (count, request, refused, fragment) in floods {
         let (id, why) = first_refusal(&site, count, request);
-        assert!(id == refused && why.contains(words), "{words}: request {id} was refused: {why}");
+        assert!(id == refused && why.contains(fragment), "{fragment}: request {id} was refused: {why}");
     }
     site.ok("send orders crates");
     assert_eq!(site.ok("recv orders"), "crates");

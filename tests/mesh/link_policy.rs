@@ -1,10 +1,10 @@
-//! Several links to one site, what may cross each, and pausing them.
+//! Tests several links between two sites: their costs, minimum priorities and budgets, and pausing them.
 
 use serde_json::{Value, json};
 
-use crate::harness::{Mesh, Site, wait_until};
+use crate::harness::{Mesh, Site, random_bytes, wait_until};
 
-/// A ship that dials hq over a link for each of these tables.
+/// Starts a ship and hq. The ship dials hq once for each entry of `tables`, which holds the keys of a `[[peer]]`.
 fn ship_and_hq(tables: &[&str]) -> [Site; 2] {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
@@ -37,7 +37,7 @@ fn carried(site: &Site, name: &str, priority: &str) -> u64 {
 }
 
 #[test]
-fn bulk_waits_for_the_cheap_link_and_the_urgent_takes_the_costly_one() {
+fn bulk_waits_for_the_cheap_link_and_urgent_messages_use_the_costly_one() {
     let [mut ship, hq] =
         ship_and_hq(&["name = 'wifi'\ncost = 1", "name = 'sat'\ncost = 100\nmin_priority = 'high'"]);
     ["wifi", "sat"].into_iter().for_each(|name| wait_for_link(&hq, name, true));
@@ -65,7 +65,7 @@ fn bulk_waits_for_the_cheap_link_and_the_urgent_takes_the_costly_one() {
 }
 
 #[test]
-fn the_end_that_listens_can_pause_a_site() {
+fn listening_site_can_pause_a_link() {
     let [ship, hq] = ship_and_hq(&["name = 'sat'"]);
     wait_for_link(&hq, "sat", true);
     hq.command("link pause nowhere").run().fails(1, "see `waypost links`");
@@ -79,15 +79,10 @@ fn the_end_that_listens_can_pause_a_site() {
 }
 
 #[test]
-fn a_spent_budget_closes_the_link_until_it_is_raised() {
+fn exhausted_budget_closes_the_link_until_it_is_raised() {
     let [mut ship, hq] = ship_and_hq(&["name = 'cell'\nbudget = '100kB/30d'\nrate = '8Mbit/s'"]);
-    let mut state = 1_u64;
-    let noise = std::iter::repeat_with(|| {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-        (state >> 56) as u8
-    });
-    ship.command("send work@hq").stdin(noise.take(200_000).collect::<Vec<_>>()).ok();
-    // The two ends count a little differently, and either may be the first.
+    ship.command("send work@hq").stdin(random_bytes(1, 200_000)).ok();
+    // The two ends count bytes slightly differently, so either may be the first to exhaust the budget.
     let is_spent = |site: &Site| link(site, "cell")["why"] == "its budget is used up";
     wait_until("the budget is spent", || is_spent(&ship) || is_spent(&hq));
     ship.restart();

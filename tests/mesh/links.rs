@@ -1,27 +1,27 @@
-//! Links between sites: who gets one, and how they end.
+//! Tests which sites may link, and how links start and end.
 
 use std::net::UdpSocket;
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use rustix::process::Signal;
-use waypost_agent::driver::{Connected, Dialling, Ending, Network, greet};
+use waypost_agent::driver::{Connected, Dialling, Disconnect, Network, greet};
 use waypost_config::PeerConfig;
 use waypost_routing::Epoch;
 
-use crate::harness::{Mesh, PATIENCE, Site, wait_until, wait_within};
+use crate::harness::{Mesh, Site, WAIT_LIMIT, wait_until, wait_until_steady, wait_within};
 
 fn dial(from: &Site, to: &Site, cost: u32) {
     from.configure(&format!("[[peer]]\naddress = '{}'\ncost = {cost}", to.address()));
 }
 
-/// The connections that the site has seen end, other than for a duplicate.
-fn endings(site: &Site) -> usize {
+/// Counts the connections that the site has logged as ended. Closing a redundant connection is not logged.
+fn ended_connections(site: &Site) -> usize {
     site.log().matches("has ended").count()
 }
 
 #[test]
-fn a_site_of_another_mesh_is_refused_and_both_logs_say_why_once() {
+fn site_of_another_mesh_is_rejected_and_both_log_it_once() {
     let mut hq = Mesh::new().found("hq");
     let mut stranger = Mesh::new().found("stranger");
     dial(&stranger, &hq, 1);
@@ -38,15 +38,15 @@ fn a_site_of_another_mesh_is_refused_and_both_logs_say_why_once() {
 }
 
 #[test]
-fn a_site_that_dials_itself_is_told() {
+fn site_that_dials_itself_logs_an_error() {
     let mut hq = Mesh::new().found("hq");
     dial(&hq, &hq, 1);
     hq.start();
-    hq.agent().wait_to_say("cannot be its own peer");
+    hq.agent().wait_for_stderr("cannot be its own peer");
 }
 
 #[test]
-fn a_site_added_to_a_running_mesh_is_routed_to() {
+fn site_added_to_a_running_mesh_gets_its_waiting_messages() {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
     let mut relay = mesh.join("relay", &[]);
@@ -64,7 +64,7 @@ fn a_site_added_to_a_running_mesh_is_routed_to() {
 }
 
 #[test]
-fn two_sites_that_dial_each_other_keep_one_link() {
+fn sites_that_dial_each_other_keep_one_link() {
     let mut mesh = Mesh::new();
     let mut a = mesh.found("a");
     let mut b = mesh.join("b", &[]);
@@ -80,28 +80,22 @@ fn two_sites_that_dial_each_other_keep_one_link() {
         up.wait_for_count("outbox", 0);
     }
 
-    // Diallers that fought would log each new link, several times in this span.
-    let logged = || a.log().lines().count() + b.log().lines().count();
-    let mut quiet_since = (logged(), std::time::Instant::now());
-    wait_until("both logs are quiet", || {
-        if logged() != quiet_since.0 {
-            quiet_since = (logged(), std::time::Instant::now());
-        }
-        quiet_since.1.elapsed() > Duration::from_secs(3)
-    });
+    // If the two sites kept replacing each other's connection, they would log several new links in this time.
+    let logged = || (a.log().lines().count() + b.log().lines().count()) as u64;
+    wait_until_steady("both logs are quiet", Duration::from_secs(3), 0, logged);
     assert!(a.live_path("b").is_some() && b.live_path("a").is_some());
     assert!(!(a.log() + &b.log()).contains("WARN"));
 }
 
 #[test]
-fn a_leaf_carries_nothing_for_others() {
+fn leaf_does_not_relay() {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
     let mut depot = mesh.join("depot", &[]);
     let mut till = mesh.blank("till");
     hq.command("invite till --leaf --out").arg(till.invitation()).ok();
     till.join();
-    // Through the till would be the cheapest way by far.
+    // The path through the till would be by far the cheapest.
     dial(&depot, &hq, 100);
     dial(&till, &hq, 1);
     dial(&till, &depot, 1);
@@ -118,11 +112,11 @@ fn a_leaf_carries_nothing_for_others() {
 }
 
 #[test]
-fn a_silent_peer_is_noticed_and_used_again_when_it_speaks() {
+fn silent_peer_is_detected_and_used_again_when_it_answers() {
     let [hq, relay, shop] = Mesh::line(["hq", "relay", "shop"]);
     relay.agent().signal(Signal::STOP);
     shop.ok("send orders@hq crates");
-    // The agents take eight seconds. The rest is for a busy machine.
+    // The agents need eight seconds to notice. The rest is a margin for a busy machine.
     wait_within(Duration::from_secs(15), "both ends notice", || {
         [&hq, &shop].iter().all(|site| site.live_path("relay").is_none())
     });
@@ -131,7 +125,7 @@ fn a_silent_peer_is_noticed_and_used_again_when_it_speaks() {
 }
 
 #[test]
-fn a_peer_that_was_killed_is_used_again_before_any_time_out() {
+fn restarted_peer_is_used_again_before_any_timeout() {
     let [mut hq, shop] = Mesh::line(["hq", "shop"]);
     hq.kill();
     hq.start();
@@ -140,11 +134,11 @@ fn a_peer_that_was_killed_is_used_again_before_any_time_out() {
 }
 
 #[test]
-fn a_signal_stops_an_agent_cleanly_and_its_peers_are_told() {
+fn signal_stops_an_agent_cleanly_and_notifies_its_peers() {
     let [hq, mut relay, shop] = Mesh::line(["hq", "relay", "shop"]);
     relay.stop();
     for told in [&hq, &shop] {
-        told.agent().wait_to_say("the other end has stopped");
+        told.agent().wait_for_stderr("the other end has stopped");
         wait_until("the link is down", || told.live_path("relay").is_none());
     }
 
@@ -157,7 +151,7 @@ fn a_signal_stops_an_agent_cleanly_and_its_peers_are_told() {
 }
 
 #[tokio::test]
-async fn garbage_from_a_peer_closes_that_connection_alone() {
+async fn garbage_from_a_peer_closes_only_that_connection() {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
     let (mut shop, rogue) = (mesh.join("shop", &[]), mesh.join("rogue", &[]));
@@ -185,27 +179,27 @@ async fn garbage_from_a_peer_closes_that_connection_alone() {
             let connection = connect().await;
             let mut stream = connection.open_bi().await.unwrap();
             stream.0.write_all(garbage).await.unwrap();
-            let ending = Ending::from(connection.closed().await);
+            let ending = Disconnect::from(connection.closed().await);
             assert!(ending.to_string().contains("protocol violation"), "in place of a hello: {ending}");
 
             let (connection, mut link) = link_up().await;
             link.send.write(vec![garbage.to_vec().into()]).await.unwrap();
             while let Some(Ok(_)) = link.frames.next().await {}
-            let ending = Ending::from(connection.closed().await);
+            let ending = Disconnect::from(connection.closed().await);
             assert!(ending.to_string().contains("protocol violation"), "after the hello: {ending}");
         }
         let (connection, _link) = link_up().await;
         connection.close(2_u32.into(), b"\x1b[2J\nERROR forged");
         connection.closed().await;
-        // The runtime has to keep turning for the packet to leave.
+        // The wait is asynchronous because the runtime must keep running to send the closing packet.
         while !hq.log().contains("forged") {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
     };
-    tokio::time::timeout(PATIENCE, misbehave).await.unwrap();
+    tokio::time::timeout(WAIT_LIMIT, misbehave).await.unwrap();
 
     assert!(hq.log().contains(r"\u{1b}[2J\nERROR forged") && !hq.log().contains('\x1b'));
     shop.ok("send orders@hq crates");
     assert_eq!(hq.ok("recv orders"), "crates");
-    assert_eq!(endings(&shop), 0);
+    assert_eq!(ended_connections(&shop), 0);
 }

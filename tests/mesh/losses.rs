@@ -1,25 +1,10 @@
-//! What both ends are told when a site has lost messages that it had confirmed.
-
-use std::path::PathBuf;
+//! Tests what the origin and the destination report when a site has lost messages that it had confirmed.
 
 use serde_json::{Value, json};
 
-use crate::clogging::finding;
 use crate::harness::{Mesh, Site, wait_until};
 
-fn back_up(site: &Site) -> PathBuf {
-    site.command("backup").arg(site.scratch("backup")).ok();
-    site.scratch("backup")
-}
-
-fn restore(site: &mut Site, backup: &PathBuf) {
-    site.kill();
-    site.wipe();
-    site.command("restore").arg(backup).ok();
-    site.start();
-}
-
-/// Waits until a site lists one loss, of at most so many messages, and returns it.
+/// Waits until the site lists a loss of `messages` messages, checks that it lists no other, and returns the loss.
 fn wait_for_loss(site: &Site, messages: u64) -> Value {
     let mut losses = Value::Null;
     wait_until(&format!("{} lists {messages} messages as lost", site.name), || {
@@ -31,23 +16,23 @@ fn wait_for_loss(site: &Site, messages: u64) -> Value {
 }
 
 #[test]
-fn after_a_restore_both_ends_report_the_loss_and_the_dedup_ids_can_be_used_again() {
+fn both_ends_report_a_loss_after_restore_and_dedup_ids_are_released() {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
     let mut relay = mesh.join("relay", &[]);
     let mut shop = mesh.leaf("shop", &hq, &relay);
     [&mut hq, &mut relay, &mut shop].into_iter().for_each(Site::start);
     let kept = shop.ok("send sales@hq kept --dedup-id kept --ack delivered");
-    let backup = back_up(&hq);
+    let backup = hq.back_up("backup");
 
     let answered = shop.ok("call sales@hq answered --async --dedup-id answered --ack delivered");
     let ids = shop.command("send sales@hq --lines --dedup-id sale --ack delivered").stdin("one\ntwo\n").ok();
     let request = shop.ok("call sales@hq request --async --dedup-id request --ack delivered");
     assert_eq!(hq.ok("recv sales --count 2"), "kept\nanswered");
     shop.ok(&format!("poll {answered} --timeout 30s"));
-    // The shop has restarted since, and sends nothing more that could show the gap.
+    // The shop restarts and sends nothing more, so no later message can reveal the gap.
     shop.restart();
-    restore(&mut hq, &backup);
+    hq.wipe_and_restore(&backup);
 
     shop.command(&format!("poll {request} --timeout 50s")).fails(5, "was lost with a store");
     let first = ids.lines().next().unwrap();
@@ -58,11 +43,11 @@ fn after_a_restore_both_ends_report_the_loss_and_the_dedup_ids_can_be_used_again
     assert!(shop.wait_for_trace(first, "failed", "hq").contains("lost"));
     shop.crash();
     for site in [&shop, &hq] {
-        let problem = finding(site, "messages-lost").unwrap()["problem"].to_string();
+        let problem = site.findings("messages-lost")[0]["problem"].to_string();
         assert!(problem.contains("up to 4 messages from shop for sales@hq"), "{problem}");
     }
 
-    // What was not lost is still a duplicate, and says so.
+    // A message that was not lost is still reported as a duplicate.
     let repeat = shop.command("send sales@hq kept --dedup-id kept").fails(0, "this is a duplicate");
     assert_eq!(repeat.text().trim(), kept);
     shop.command("call sales@hq answered --async --dedup-id answered").fails(0, "this is a duplicate");
@@ -71,22 +56,22 @@ fn after_a_restore_both_ends_report_the_loss_and_the_dedup_ids_can_be_used_again
     assert!(again.ok() != ids && again.stderr.is_empty(), "{again:?}");
     shop.ok("call sales@hq request --async --dedup-id request --ack delivered");
     shop.command("send sales@hq --lines --dedup-id sale").stdin("one\ntwo\n").fails(0, "duplicate");
-    assert_eq!(hq.drain("sales"), "kept one two request");
+    assert_eq!(hq.recv_all("sales"), "kept one two request");
 
     shop.ok("losses forget");
     shop.crash();
-    assert_eq!((shop.json("losses list --json"), finding(&shop, "messages-lost")), (json!([]), None));
+    assert_eq!((shop.json("losses list --json"), shop.findings("messages-lost")), (json!([]), Vec::new()));
 }
 
 #[test]
-fn a_folder_that_is_put_back_or_wiped_is_noticed_too() {
+fn loss_is_detected_after_a_folder_is_rolled_back_or_wiped() {
     for is_wiped in [false, true] {
         let [shop, mut hq] = Mesh::line(["shop", "hq"]);
         hq.stop();
         let copy = hq.copy_folder("copy");
         hq.start();
         let request = shop.ok("call sales@hq request --async --ack delivered");
-        // A restart raises the number of its record, by which the mesh can tell that the copy is behind.
+        // A restart raises the sequence number of hq's link record, which lets the mesh see that the copy is older.
         hq.restart();
         shop.wait_for_path(&["hq"]);
         hq.stop();
@@ -94,7 +79,7 @@ fn a_folder_that_is_put_back_or_wiped_is_noticed_too() {
             hq.wipe();
             hq.join();
         } else {
-            hq.put_back(&copy);
+            hq.replace_folder(&copy);
         }
         hq.start();
         shop.command(&format!("poll {request} --timeout 50s")).fails(5, "was lost with a store");
@@ -103,33 +88,33 @@ fn a_folder_that_is_put_back_or_wiped_is_noticed_too() {
 }
 
 #[test]
-fn a_publication_is_sent_again_only_to_the_queue_that_lost_it() {
+fn republishing_reaches_only_the_queue_that_lost_the_message() {
     let [mut north, hq, south] = Mesh::line(["north", "hq", "south"]);
     for site in [&north, &south] {
         site.ok("subscription add prices --queue prices");
     }
-    hq.wait_to_know(2, "subscriptions");
-    let backup = back_up(&north);
+    hq.wait_for_advertised(2, "subscriptions");
+    let backup = north.back_up("backup");
     hq.ok("publish prices 21 --dedup-id monday --ack delivered");
-    restore(&mut north, &backup);
-    wait_until("hq has the id", || wait_for_loss(&hq, 1)["ids"] != json!([]));
+    north.wipe_and_restore(&backup);
+    wait_until("hq lists the lost id", || wait_for_loss(&hq, 1)["ids"] != json!([]));
 
     hq.ok("publish prices 21 --dedup-id monday --ack delivered");
-    assert_eq!([north.drain("prices"), south.drain("prices")], ["21", "21"]);
+    assert_eq!([north.recv_all("prices"), south.recv_all("prices")], ["21", "21"]);
 }
 
 #[test]
-fn a_restored_caller_does_not_wait_for_a_reply_that_it_has_lost() {
+fn restored_caller_does_not_wait_for_a_lost_reply() {
     let [hq, mut shop] = Mesh::line(["hq", "shop"]);
     let [answered, pending] =
         ["one", "two"].map(|body| shop.ok(&format!("call stock@hq {body} --async --ack delivered")));
-    let backup = back_up(&shop);
+    let backup = shop.back_up("backup");
     assert_eq!(hq.ok("recv stock"), "one");
     shop.ok(&format!("poll {answered} --timeout 30s"));
-    hq.settle();
-    restore(&mut shop, &backup);
+    hq.wait_for_empty_outbox();
+    shop.wipe_and_restore(&backup);
 
-    // The shop cannot tell which of the two had been answered. A reply that comes after all is kept.
+    // The shop cannot tell which request had been answered, so both fail. A late reply is kept as a dead letter.
     for request in [&answered, &pending] {
         shop.command(&format!("poll {request} --timeout 50s")).fails(5, "was lost with a store");
     }
@@ -140,13 +125,13 @@ fn a_restored_caller_does_not_wait_for_a_reply_that_it_has_lost() {
 }
 
 #[test]
-fn a_restored_subscriber_gets_the_retained_value_that_it_has_lost() {
+fn restored_subscriber_gets_the_current_retained_value() {
     let [hq, mut shop] = Mesh::line(["hq", "shop"]);
     shop.ok("subscription add prices --queue prices");
-    hq.wait_to_know(1, "subscriptions");
+    hq.wait_for_advertised(1, "subscriptions");
     hq.ok("publish prices old --retain --ack delivered");
-    let backup = back_up(&shop);
+    let backup = shop.back_up("backup");
     hq.ok("publish prices new --retain --ack delivered");
-    restore(&mut shop, &backup);
+    shop.wipe_and_restore(&backup);
     wait_until("the copy is the new value", || shop.ok("retained prices") == "new");
 }

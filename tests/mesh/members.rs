@@ -1,4 +1,4 @@
-//! Who is a member: inviting, revoking, replacing, clones, and retiring a site.
+//! Tests membership: inviting, revoking and replacing sites, detecting clones, and retiring a site.
 
 use std::fs;
 
@@ -21,7 +21,7 @@ impl Site {
 }
 
 #[test]
-fn many_are_invited_from_a_file_as_a_spreadsheet_saves_it() {
+fn invite_reads_names_from_a_spreadsheet_export() {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
     let (names, folder) = (hq.scratch("csv"), hq.scratch("invitations"));
@@ -31,7 +31,7 @@ fn many_are_invited_from_a_file_as_a_spreadsheet_saves_it() {
     };
     invite("one\ntwo words\n").fails(1, "line 2");
     invite("one\nONE\n").fails(1, "given twice");
-    assert!(!folder.exists(), "a list with a fault invites nobody");
+    assert!(!folder.exists(), "an invalid list created invitations");
 
     let rows: String = (0..300).map(|number| format!("\"Shop-{number}\",\r\n")).collect();
     invite(&format!("\u{feff}# branches\r\n\r\n{rows}")).ok();
@@ -43,7 +43,7 @@ fn many_are_invited_from_a_file_as_a_spreadsheet_saves_it() {
 }
 
 #[test]
-fn a_province_enrols_its_branches_while_the_mesh_key_is_offline() {
+fn delegated_inviter_invites_and_revokes_without_the_mesh_key() {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
     let (mut north, mut shop) = (mesh.invited_by(&hq, "north", "--can-invite"), mesh.join("shop", &[]));
@@ -58,8 +58,8 @@ fn a_province_enrols_its_branches_while_the_mesh_key_is_offline() {
     branch.ok("send orders@shop crates");
     assert_eq!(shop.ok("recv orders"), "crates");
 
-    north.command("revoke shop").fails(1, "has no say");
-    north.command("invite hq --replace --out x").fails(1, "has no say");
+    north.command("revoke shop").fails(1, "has no authority");
+    north.command("invite hq --replace --out x").fails(1, "has no authority");
     north.ok("revoke branch");
     shop.wait_to_forget("branch");
     hq.command("revoke shop --mesh-key").arg(&safe).ok();
@@ -67,7 +67,7 @@ fn a_province_enrols_its_branches_while_the_mesh_key_is_offline() {
 }
 
 #[test]
-fn a_site_joins_with_a_key_that_never_leaves_it() {
+fn site_joins_with_a_key_that_it_generated_itself() {
     let mut mesh = Mesh::new();
     let (mut hq, mut shop, thief) = (mesh.found("hq"), mesh.blank("shop"), mesh.blank("thief"));
     let public = shop.scratch("pub");
@@ -81,7 +81,7 @@ fn a_site_joins_with_a_key_that_never_leaves_it() {
 }
 
 #[test]
-fn a_revocation_cuts_live_links_and_reaches_a_site_that_was_away() {
+fn revocation_cuts_live_links_and_reaches_an_offline_site() {
     let [hq, relay, mut stolen] = Mesh::line(["hq", "relay", "stolen"]);
     let mut ship = Mesh::of(&hq).join("ship", &[&relay]);
     ship.start();
@@ -90,7 +90,7 @@ fn a_revocation_cuts_live_links_and_reaches_a_site_that_was_away() {
 
     hq.command("revoke stolne").fails(1, "did you mean \"stolen\"");
     hq.ok("revoke stolen");
-    stolen.agent().wait_to_say(REVOKED);
+    stolen.agent().wait_for_stderr(REVOKED);
     relay.wait_to_forget("stolen");
     hq.wait_for_audit("action", "local", "revoke stolen");
     relay.wait_for_audit("refusal", "site stolen", REVOKED);
@@ -103,14 +103,14 @@ fn a_revocation_cuts_live_links_and_reaches_a_site_that_was_away() {
     stolen.dial(&ship);
     stolen.restart();
     stolen.ok("send orders@ship forged");
-    ship.agent().wait_to_say(REVOKED);
+    ship.agent().wait_for_stderr(REVOKED);
     ship.assert_empty("orders");
 }
 
 #[test]
-fn what_a_revoked_key_had_on_its_way_is_held_for_an_operator_to_judge() {
+fn messages_in_transit_from_a_revoked_site_become_dead_letters() {
     let [mut hq, relay, shop] = Mesh::line(["hq", "relay", "shop"]);
-    hq.stop_in_sight_of(&shop);
+    hq.stop_and_wait_until_noticed_by(&shop);
     shop.ok("send orders@hq doubtful");
     relay.wait_for_count("in_transit", 1);
     let stick = relay.scratch("stick");
@@ -124,13 +124,13 @@ fn what_a_revoked_key_had_on_its_way_is_held_for_an_operator_to_judge() {
     hq.ok("dead retry --all");
     assert_eq!(hq.ok("recv orders"), "doubtful");
 
-    // Another copy is known for one.
+    // A second copy of the message is recognised as a duplicate.
     hq.command("import").arg(&stick).ok();
     assert_eq!(hq.count("dead"), 0);
 }
 
 #[test]
-fn a_revoked_client_is_cut_off_at_every_agent() {
+fn revoked_client_is_disconnected_at_every_agent() {
     let [hq, shop] = Mesh::line(["hq", "shop"]);
     let file = hq.scratch("client");
     hq.command(&format!("invite till --client --peer {} --out", shop.address())).arg(&file).ok();
@@ -145,20 +145,20 @@ fn a_revoked_client_is_cut_off_at_every_agent() {
 }
 
 #[test]
-fn a_replacement_gets_the_name_and_the_waiting_mail_and_the_old_machine_gets_nothing() {
+fn replacement_site_gets_waiting_messages_and_old_key_gets_none() {
     let [hq, relay, mut old] = Mesh::line(["hq", "relay", "shop"]);
     hq.send_numbered("orders@shop", 0..10);
     old.recv_numbered("orders", 0..10);
     hq.wait_for_count("outbox", 0);
-    old.stop_in_sight_of(&hq);
+    old.stop_and_wait_until_noticed_by(&hq);
     hq.send_numbered("orders@shop", 10..500);
     relay.wait_for_count("in_transit", 490);
 
     let mut new = Mesh::of(&hq).blank("spare");
     hq.command(&format!("invite shop --replace --peer {} --out", relay.address())).arg(new.invitation()).ok();
-    relay.agent().wait_to_say("replaced");
+    relay.agent().wait_for_stderr("replaced");
     old.start();
-    old.agent().wait_to_say(REVOKED);
+    old.agent().wait_for_stderr(REVOKED);
     new.join();
     new.start();
 
@@ -170,7 +170,7 @@ fn a_replacement_gets_the_name_and_the_waiting_mail_and_the_old_machine_gets_not
 }
 
 #[test]
-fn a_stolen_province_is_replaced_and_its_branches_stay_but_its_thief_can_add_none() {
+fn replaced_inviter_keeps_its_members_but_old_key_cannot_invite() {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
     let mut north = mesh.invited_by(&hq, "north", "--can-invite");
@@ -182,18 +182,18 @@ fn a_stolen_province_is_replaced_and_its_branches_stay_but_its_thief_can_add_non
     north.stop();
 
     let replaced = hq.command("invite north --replace --can-invite --out").arg(hq.scratch("north")).run();
-    assert!(replaced.stderr.contains("stay members; revoke any that you do not know: branch"));
+    assert!(replaced.stderr.contains("stay in the mesh; revoke any that you do not recognise: branch"));
     let mut mole = mesh.invited_by(&north, "mole", "");
     mole.dial(&hq);
     mole.start();
-    mole.agent().wait_to_say(REVOKED);
+    mole.agent().wait_for_stderr(REVOKED);
     branch.restart();
     branch.ok("send sales@hq still-here");
     assert_eq!(hq.ok("recv sales"), "still-here");
 }
 
 #[test]
-fn a_province_is_revoked_with_all_that_it_has_invited() {
+fn inviter_can_be_revoked_with_all_its_members() {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
     let north = mesh.invited_by(&hq, "north", "--can-invite");
@@ -202,12 +202,12 @@ fn a_province_is_revoked_with_all_that_it_has_invited() {
     [&mut hq, &mut branch].into_iter().for_each(Site::start);
     hq.wait_for_path(&["branch"]);
     hq.ok("revoke north --and-invited");
-    branch.agent().wait_to_say(REVOKED);
+    branch.agent().wait_for_stderr(REVOKED);
     hq.wait_to_forget("branch");
 }
 
 #[test]
-fn a_clone_is_reported_and_kept_out_until_the_first_machine_goes() {
+fn clone_is_reported_and_blocked_until_the_original_stops() {
     for is_at_the_same_neighbour in [true, false] {
         let [hq, relay, mut first] = Mesh::line(["hq", "relay", "shop"]);
         let mut second = Mesh::of(&hq).blank("copy");
@@ -220,15 +220,17 @@ fn a_clone_is_reported_and_kept_out_until_the_first_machine_goes() {
         hq.wait_for_path(&["relay", "shop"]);
         second.start();
 
-        second.agent().wait_to_say("has a clone");
+        second.agent().wait_for_stderr("has a clone");
         for site in [&first, &relay, neighbour] {
-            wait_until(&format!("{} reports it", site.name), || {
+            wait_until(&format!("{} reports the clone", site.name), || {
                 site.json("status --json")["clones"] == json!(["shop"])
             });
         }
         for site in [&first, &second, &relay] {
             let doctor = || String::from_utf8(site.command("doctor").run().stdout).unwrap();
-            wait_until(&format!("doctor finds it at {}", site.name), || doctor().contains("has a clone"));
+            wait_until(&format!("doctor finds the clone at {}", site.name), || {
+                doctor().contains("has a clone")
+            });
         }
         hq.wait_for_path(&["relay", "shop"]);
         second.ok("send sales@hq second");
@@ -244,9 +246,9 @@ fn a_clone_is_reported_and_kept_out_until_the_first_machine_goes() {
 }
 
 #[test]
-fn a_site_is_drained_and_retired() {
+fn site_can_be_drained_and_retired() {
     let [mut hq, mut shop] = Mesh::line(["hq", "shop"]);
-    hq.stop_in_sight_of(&shop);
+    hq.stop_and_wait_until_noticed_by(&shop);
     shop.ok("send sales@hq last");
     shop.ok("send notes unread");
     shop.command("drain --timeout 1ms").fails(4, "2 messages");

@@ -1,4 +1,4 @@
-//! `send` and `recv`: what goes in, what comes out, and what is said when it cannot.
+//! Tests the input, output, errors and exit statuses of `send` and `recv`.
 
 use std::io::Write;
 
@@ -11,7 +11,7 @@ const ID: &str = "solo-0000000000000007-1";
 const LEASE: &str = "work.0000000000000007.2.0.1";
 
 #[test]
-fn a_body_comes_out_as_it_went_in() {
+fn body_is_delivered_byte_for_byte() {
     let site = Mesh::single();
     let body = b"\xEF\xBB\xBF\0\xFF\r\n\n";
     site.command("send Work@SOLO").stdin(body).ok();
@@ -23,7 +23,7 @@ fn a_body_comes_out_as_it_went_in() {
 }
 
 #[test]
-fn json_describes_a_message() {
+fn recv_json_describes_the_message() {
     let site = Mesh::single();
     let id = site.ok("send work héllo --priority HIGH --header unit=C --header sum=1+1=2");
     let expected = json!({
@@ -43,7 +43,7 @@ fn json_describes_a_message() {
 }
 
 #[test]
-fn lines_are_sent_as_they_come() {
+fn lines_are_sent_as_they_are_read() {
     let site = Mesh::single();
     let mut sender = site.command("send work --lines").piped().spawn();
     let mut input = sender.input();
@@ -61,7 +61,7 @@ fn lines_are_sent_as_they_come() {
 }
 
 #[test]
-fn an_endless_line_is_refused_after_the_earlier_ones_are_sent() {
+fn endless_line_is_refused_after_earlier_lines_are_sent() {
     let site = Mesh::single();
     let mut sender = site.command("send work --lines").piped().spawn();
     let mut input = sender.input();
@@ -73,7 +73,7 @@ fn an_endless_line_is_refused_after_the_earlier_ones_are_sent() {
     site.assert_empty("work");
 }
 
-/// A site whose queue `small` holds ten messages.
+/// Starts a single site whose queue `small` is limited to ten messages.
 pub(crate) fn site_with_a_small_queue() -> Site {
     let mut site = Mesh::new().found("solo");
     site.configure("[queue.small]\nmax_messages = 10");
@@ -82,11 +82,11 @@ pub(crate) fn site_with_a_small_queue() -> Site {
 }
 
 #[test]
-fn at_a_time_out_exactly_the_printed_ids_are_stored() {
+fn timed_out_send_stores_exactly_the_printed_ids() {
     let site = site_with_a_small_queue();
     let sender = site.command("send small --lines --timeout 100ms").stdin(numbered(0..5000));
     let refused = sender.fails(5, "stopped after storing 10 messages: queue \"small\" is full");
-    assert_eq!(refused.stderr.matches("waiting for room").count(), 1);
+    assert_eq!(refused.stderr.matches("waiting for space").count(), 1);
     assert_eq!(refused.text().lines().count(), 10);
 
     site.recv_numbered("small", 0..10);
@@ -94,24 +94,24 @@ fn at_a_time_out_exactly_the_printed_ids_are_stored() {
 }
 
 #[test]
-fn a_time_out_while_the_agent_is_away_says_that_the_outcome_is_unknown() {
+fn timeout_while_the_agent_is_down_reports_an_unknown_outcome() {
     let mut site = site_with_a_small_queue();
     site.send_numbered("small", 0..10);
     let sender = site.command("send small more --timeout 2s").spawn();
-    sender.wait_to_say("waiting for room");
+    sender.wait_for_stderr("waiting for space");
     site.kill();
     sender.wait().fails(3, "the outcome is unknown");
 }
 
 #[test]
-fn a_time_out_ends_the_wait_for_a_suspended_agent() {
+fn timeout_ends_the_wait_for_a_suspended_agent() {
     let site = Mesh::single();
     site.agent().signal(Signal::STOP);
     site.command("status --timeout 1s").fails(3, "suspended");
 }
 
 #[test]
-fn a_short_count_keeps_what_it_printed() {
+fn recv_that_times_out_short_of_count_acknowledges_what_it_printed() {
     let site = Mesh::single();
     site.ok("send work only");
     assert_eq!(site.command("recv work --count 3 --timeout 50ms").fails(4, "after 1 of 3").text(), "only\n");
@@ -120,7 +120,7 @@ fn a_short_count_keeps_what_it_printed() {
 }
 
 #[test]
-fn a_site_that_is_not_on_the_map_draws_a_warning() {
+fn send_to_an_unknown_site_warns() {
     let site = Mesh::single();
     let sent = site.command("send work@hg x").run();
     sent.ok();
@@ -128,9 +128,9 @@ fn a_site_that_is_not_on_the_map_draws_a_warning() {
 }
 
 #[test]
-fn bad_input_gets_its_status_and_a_remedy_and_stores_nothing() {
+fn invalid_input_gets_a_status_and_remedy_and_stores_nothing() {
     let site = Mesh::single();
-    for (arguments, status, words) in [
+    for (arguments, status, fragment) in [
         ("send @hq x", 2, "an address reads QUEUE@SITE"),
         ("send work@h/q x", 2, "use letters a-z"),
         ("send work x --priority urgent", 2, "use very-low, low"),
@@ -157,14 +157,14 @@ fn bad_input_gets_its_status_and_a_remedy_and_stores_nothing() {
         (&format!("ack {LEASE}"), 5, "the lease has lapsed"),
         (&format!("reply {LEASE}"), 1, "the body is empty"),
     ] {
-        assert_eq!(site.command(arguments).fails(status, words).text(), "");
+        assert_eq!(site.command(arguments).fails(status, fragment).text(), "");
     }
     site.command("send work --lines").stdin(vec![b'x'; (1 << 20) + 1]).fails(1, "1048576 bytes");
     assert_eq!((site.ready("work"), site.count("outbox")), (0, 0));
 }
 
 #[test]
-fn every_command_says_when_no_agent_answers() {
+fn every_command_reports_a_missing_agent() {
     let mut site = Mesh::single();
     site.kill();
     let by_id = [format!("poll {ID}"), format!("reply {LEASE} x")];
@@ -177,7 +177,7 @@ fn every_command_says_when_no_agent_answers() {
 }
 
 #[test]
-fn a_folder_is_found_by_flag_or_environment_however_long_its_path() {
+fn long_folder_path_works_by_flag_or_environment() {
     let mut site = Mesh::new().found("solo");
     let deep = site.scratch(&"deep".repeat(60));
     std::fs::rename(&site.dir, &deep).unwrap();

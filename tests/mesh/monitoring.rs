@@ -1,4 +1,5 @@
-//! Health, metrics and the console's files, over HTTP. `tests/prometheus.rs` and `tests/browser` go further.
+//! Tests the HTTP routes for health, metrics and the console's files. `tests/prometheus.rs` checks the metrics with
+//! Prometheus's own tool, and `tests/browser` tests the console in a browser.
 
 use crate::harness::{Mesh, Site, Web, wait_until};
 
@@ -14,12 +15,12 @@ fn pair() -> (Site, Site, Web) {
 }
 
 #[test]
-fn metrics_count_what_has_happened() {
+fn metrics_count_messages_findings_and_links() {
     let (hq, mut shop, web) = pair();
     shop.send_numbered("orders@hq", 0..30);
     hq.wait_for_ready("orders", 30);
     hq.recv_numbered("orders", 0..10);
-    shop.stop_in_sight_of(&hq);
+    shop.stop_and_wait_until_noticed_by(&hq);
     hq.send_numbered("prices@shop", 0..4);
     hq.ok("send notes stale --ttl 1ms");
     hq.wait_for_count("dead", 1);
@@ -44,7 +45,7 @@ fn metrics_count_what_has_happened() {
 }
 
 #[test]
-fn a_site_is_asked_only_when_the_request_says_so() {
+fn other_sites_are_queried_only_on_request() {
     let (_hq, _shop, web) = pair();
     let shop = |target| {
         let fleet = web.get(target).json(200);
@@ -62,7 +63,7 @@ fn a_site_is_asked_only_when_the_request_says_so() {
 }
 
 #[test]
-fn the_console_needs_no_token_and_its_data_does() {
+fn console_files_need_no_token_but_its_data_does() {
     let (_hq, _shop, web) = pair();
     let stranger = web.without("authorization");
     let page = stranger.get("/").is(200);

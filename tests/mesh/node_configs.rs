@@ -1,4 +1,4 @@
-//! The example meshes in `node-configs`, started as they are but for their ports.
+//! Runs the example meshes in `node-configs`, with only their ports changed.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -6,7 +6,7 @@ use std::path::Path;
 
 use crate::harness::{Mesh, Site, wait_until};
 
-/// Starts every site of an example. Branches are leaves.
+/// Starts every site of an example. Sites whose names start with `branch` are invited as leaves.
 fn start(example: &str, founder: &str) -> BTreeMap<String, Site> {
     let mut mesh = Mesh::new();
     let mut sites = BTreeMap::from([(founder.to_owned(), mesh.found(founder))]);
@@ -37,7 +37,7 @@ fn start(example: &str, founder: &str) -> BTreeMap<String, Site> {
     sites
 }
 
-/// Waits for `path` to be the way from `from`, and sends a message along it and one back.
+/// Waits until the site `from` has the live path `path`, and then sends a message in each direction.
 #[track_caller]
 fn cross(sites: &BTreeMap<String, Site>, from: &str, path: &[&str]) {
     let (from, to) = (&sites[from], &sites[*path.last().unwrap()]);
@@ -49,12 +49,12 @@ fn cross(sites: &BTreeMap<String, Site>, from: &str, path: &[&str]) {
 }
 
 #[test]
-fn the_line_runs() {
+fn line_example_delivers() {
     cross(&start("line", "hq"), "shop", &["relay", "hq"]);
 }
 
 #[test]
-fn the_diamond_runs_and_has_a_spare_path() {
+fn diamond_example_fails_over_to_its_spare_path() {
     let mut sites = start("diamond", "hq");
     cross(&sites, "shop", &["east", "hq"]);
     sites.get_mut("east").unwrap().stop();
@@ -62,25 +62,25 @@ fn the_diamond_runs_and_has_a_spare_path() {
 }
 
 #[test]
-fn the_bank_publishes_its_rates_and_offers_a_service() {
+fn bank_example_publishes_rates_and_offers_a_service() {
     let sites = start("bank", "head-office");
     let (office, branch) = (&sites["head-office"], &sites["branch-2"]);
     office.ok("publish rates.eur 11.74 --retain --supersede");
     assert_eq!(["branch-1", "branch-2"].map(|name| sites[name].ok("recv rates")), ["11.74"; 2]);
 
-    branch.wait_to_know(3, "subscriptions");
+    branch.wait_for_advertised(3, "subscriptions");
     branch.ok(r#"publish withdrawals.cash {"amount":200}"#);
     branch.ok(r#"publish withdrawals.cash {"amount":20000}"#);
     assert_eq!(office.ok("recv audit"), r#"{"amount":20000}"#);
 
-    branch.wait_to_know(2, "services");
+    branch.wait_for_advertised(2, "services");
     branch.wait_for_path(&["south"]);
     branch.ok("send credit-check@any 17");
     assert_eq!(sites["south"].ok("recv credit-check"), "17");
 }
 
 #[test]
-fn the_bank_runs_and_no_branch_relays() {
+fn bank_example_delivers_and_no_branch_relays() {
     let mut sites = start("bank", "head-office");
     cross(&sites, "branch-1", &["north", "head-office"]);
     cross(&sites, "branch-2", &["south", "head-office"]);
@@ -88,5 +88,5 @@ fn the_bank_runs_and_no_branch_relays() {
 
     sites.get_mut("head-office").unwrap().stop();
     sites["north"].wait_for_path(&["branch-2"]);
-    wait_until("the provinces are apart", || sites["north"].live_path("south").is_none());
+    wait_until("north has no path to south", || sites["north"].live_path("south").is_none());
 }

@@ -1,10 +1,10 @@
-//! The API's description, held against the server and the manual.
+//! Checks the OpenAPI description against the real server and against the manual.
 
 use std::collections::BTreeSet;
 
 use serde_json::{Map, Value, json};
 
-use crate::http::served;
+use crate::http::site_with_api;
 
 fn members(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
     object.as_object().into_iter().flatten()
@@ -14,12 +14,12 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
-/// A schema with its references followed and its parts joined.
-fn whole(description: &Value, schema: &Value) -> Value {
+/// Resolves a schema's `$ref`, and merges the parts of its `allOf`.
+fn resolve(description: &Value, schema: &Value) -> Value {
     if let Some(path) = schema["$ref"].as_str() {
-        return whole(description, description.pointer(&path[1..]).expect(path));
+        return resolve(description, description.pointer(&path[1..]).expect(path));
     }
-    let parts: Vec<_> = items(&schema["allOf"]).map(|part| whole(description, part)).collect();
+    let parts: Vec<_> = items(&schema["allOf"]).map(|part| resolve(description, part)).collect();
     let properties: Map<_, _> =
         parts.iter().flat_map(|it| members(&it["properties"])).map(|(k, v)| (k.clone(), v.clone())).collect();
     let required: Vec<_> = parts.iter().flat_map(|it| items(&it["required"])).collect();
@@ -32,7 +32,7 @@ fn whole(description: &Value, schema: &Value) -> Value {
 
 #[track_caller]
 fn assert_fits(description: &Value, schema: &Value, value: &Value) {
-    let schema = whole(description, schema);
+    let schema = resolve(description, schema);
     let kind = match value {
         Value::Null => "null",
         Value::Bool(_) => "boolean",
@@ -41,7 +41,10 @@ fn assert_fits(description: &Value, schema: &Value, value: &Value) {
         Value::Array(_) => "array",
         Value::Object(_) => "object",
     };
-    assert!(schema["type"] == kind || items(&schema["type"]).any(|it| it == kind), "{value} is no {schema}");
+    assert!(
+        schema["type"] == kind || items(&schema["type"]).any(|it| it == kind),
+        "{value} does not match {schema}"
+    );
     items(value).for_each(|item| assert_fits(description, &schema["items"], item));
     for key in items(&schema["required"]) {
         assert!(value.get(key.as_str().unwrap()).is_some(), "{value} lacks {key}");
@@ -56,20 +59,20 @@ fn assert_fits(description: &Value, schema: &Value, value: &Value) {
 }
 
 #[test]
-fn every_route_is_guarded_reads_its_parameters_and_answers_as_it_is_described() {
-    let (site, api) = served("", "");
+fn every_route_needs_a_token_and_matches_its_description() {
+    let (site, api) = site_with_api("", "");
     let description = api.get("/openapi.json").json(200);
     let mut names = BTreeSet::new();
     for (path, methods) in members(&description["paths"]) {
         for (method, operation) in members(methods) {
-            assert!(names.insert(operation["operationId"].to_string()), "{path} has another's name");
+            assert!(names.insert(operation["operationId"].to_string()), "{path} repeats an operationId");
             api.post("/v1/queues/doomed/purge", "");
             let dead = site.ok("call doomed x --async");
             let lease = api.post("/v1/queues/doomed/receive", "").json(200)[0]["lease"].take();
             api.post(&format!("/v1/leases/{}/reject", lease.as_str().unwrap()), "").is(204);
             api.post("/v1/send/q?lines&header=a%3Db", "1\n2").is(202);
             api.post("/v1/publish/t?retain", "x").is(202);
-            api.ask("PUT", "/v1/lists/l", r#"["solo"]"#).is(204);
+            api.request("PUT", "/v1/lists/l", r#"["solo"]"#).is(204);
             api.post("/v1/send/held", "x").is(202);
             let lease = api.post("/v1/queues/held/receive", "").json(200)[0]["lease"].take();
 
@@ -96,7 +99,7 @@ fn every_route_is_guarded_reads_its_parameters_and_answers_as_it_is_described() 
                 _ => (if operation["requestBody"].is_object() { "x".into() } else { String::new() }, ""),
             };
             let ask = |api: &crate::harness::Web, query: &str| {
-                api.ask(&method.to_uppercase(), &format!("{target}?{query}"), &body)
+                api.request(&method.to_uppercase(), &format!("{target}?{query}"), &body)
             };
             if operation["security"].is_null() {
                 ask(&api.without("authorization"), query).problem(401, "Authorization");
@@ -135,8 +138,8 @@ fn every_route_is_guarded_reads_its_parameters_and_answers_as_it_is_described() 
     }
     assert!(names.len() > 40, "{names:?}");
 
-    let manual = include_str!("../../docs/http.md").to_lowercase();
+    let manual = include_str!("../../docs/reference/http.md").to_lowercase();
     for (path, _) in members(&description["paths"]) {
-        assert!(manual.contains(&path.replace(['{', '}'], "")), "docs/http.md lacks {path}");
+        assert!(manual.contains(&path.replace(['{', '}'], "")), "docs/reference/http.md lacks {path}");
     }
 }

@@ -1,4 +1,4 @@
-//! Messages that depend on each other.
+//! Tests order keys: messages with the same key are delivered in order, and one at a time.
 
 use std::time::Duration;
 
@@ -8,9 +8,9 @@ use waypost_mcl::{Error, Priority};
 use crate::harness::{Mesh, next, numbers, with_client};
 
 #[test]
-fn a_later_message_lifts_an_earlier_one_with_its_key_and_never_overtakes_it() {
+fn urgent_message_promotes_an_earlier_one_with_the_same_key() {
     let [mut hq, mut relay, mut shop] = Mesh::line(["hq", "relay", "shop"]);
-    hq.stop_in_sight_of(&shop);
+    hq.stop_and_wait_until_noticed_by(&shop);
     shop.ok("send work@hq open --order-key account --priority very-low");
     shop.ok("send work@hq bystander");
     shop.crash();
@@ -26,7 +26,7 @@ fn a_later_message_lifts_an_earlier_one_with_its_key_and_never_overtakes_it() {
 }
 
 #[test]
-fn a_lease_holds_back_its_key_alone_even_across_a_crash() {
+fn lease_blocks_only_its_own_key_even_across_a_crash() {
     let mut site = Mesh::single();
     for (body, key) in [("a1", "a"), ("a2", "a"), ("b1", "b")] {
         site.ok(&format!("send work {body} --order-key {key}"));
@@ -42,7 +42,7 @@ fn a_lease_holds_back_its_key_alone_even_across_a_crash() {
 }
 
 #[test]
-fn a_key_goes_on_after_a_message_that_failed_or_was_cancelled() {
+fn key_continues_after_a_failed_or_cancelled_message() {
     let site = Mesh::single();
     let ids =
         ["rejected", "cancelled", "served"].map(|body| site.ok(&format!("send work {body} --order-key k")));
@@ -54,7 +54,7 @@ fn a_key_goes_on_after_a_message_that_failed_or_was_cancelled() {
 }
 
 #[test]
-fn competing_consumers_get_one_message_of_a_key_at_a_time_and_keys_in_parallel() {
+fn consumers_get_one_message_per_key_at_a_time() {
     const EACH: usize = 20;
     with_client(Mesh::single(), async |_, client| {
         for (key, priority) in [("a", Priority::Low), ("b", Priority::High)] {

@@ -1,10 +1,9 @@
-//! What a site, a token and a client may do, and the audit log.
+//! Tests the permissions of sites, tokens and remote clients, and the audit log.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 
-use crate::harness::{Mesh, Site, waypost};
-use crate::http::served;
+use crate::harness::{Mesh, Site, file_mode, waypost};
+use crate::http::site_with_api;
 
 impl Site {
     fn reconfigure(&self, toml: &str) {
@@ -14,7 +13,7 @@ impl Site {
 }
 
 #[test]
-fn a_queue_judges_by_the_origin_and_a_refused_sender_is_told() {
+fn queue_allow_from_checks_the_origin_and_tells_a_refused_sender() {
     let [hq, relay, shop] = Mesh::line(["hq", "relay", "shop-1"]);
     hq.reconfigure("[queue.payments]\nallow_from = ['Shop-*']\n[queue.pay]\nalias = 'payments'\n[queue.relayed]\nallow_from = ['relay']");
     shop.ok("send payments@hq allowed");
@@ -26,7 +25,7 @@ fn a_queue_judges_by_the_origin_and_a_refused_sender_is_told() {
     assert_eq!(shop.json("dead list --json")[0]["failure"], "not-allowed");
     hq.wait_for_audit("refusal", "site shop-1", "relayed");
 
-    // A reply is no way round.
+    // A reply address cannot be used to bypass `allow_from`.
     let _server = shop.command("serve echo -- cat").spawn();
     relay.ok("call echo@shop-1 x --reply-to payments@hq");
     hq.wait_for_audit("refusal", "site shop-1", "payments");
@@ -34,7 +33,7 @@ fn a_queue_judges_by_the_origin_and_a_refused_sender_is_told() {
 }
 
 #[test]
-fn a_service_serves_only_the_sites_that_it_allows() {
+fn service_serves_only_allowed_sites() {
     let [hq, relay, shop] = Mesh::line(["hq", "relay", "shop"]);
     hq.reconfigure("[queue.rates]\nservice = true\nallow_from = ['shop']");
     let _server = hq.command("serve rates -- tr a-z A-Z").spawn();
@@ -43,7 +42,7 @@ fn a_service_serves_only_the_sites_that_it_allows() {
 }
 
 #[test]
-fn a_topic_is_taken_from_and_given_to_only_the_sites_that_it_allows() {
+fn topic_is_limited_to_allowed_publishers_and_subscribers() {
     let [hq, relay, shop] = Mesh::line(["hq", "relay", "shop"]);
     hq.reconfigure("[topic.'prices.#']\nallow_to = ['shop']");
     shop.reconfigure("[topic.'prices.#']\nallow_from = ['hq']");
@@ -68,10 +67,10 @@ fn a_topic_is_taken_from_and_given_to_only_the_sites_that_it_allows() {
 }
 
 #[test]
-fn a_limited_token_does_what_its_patterns_say_and_no_more() {
-    let (site, owner) = served("", "");
+fn limited_token_is_confined_to_its_patterns() {
+    let (site, owner) = site_with_api("", "");
     let token = site.ok("token create till --send sales-* --send echo --recv prices");
-    let till = owner.bearing(&token);
+    let till = owner.with_token(&token);
     till.post("/v1/send/sales-north", "x").is(202);
     till.post("/v1/send/payroll", "x").problem(403, "--send");
     till.post("/v1/call/echo?reply_to=payroll", "x").problem(403, "--send");
@@ -89,16 +88,16 @@ fn a_limited_token_does_what_its_patterns_say_and_no_more() {
     let mut stream = till.events("/v1/queues/prices/follow");
     assert!(site.ok("token list").contains("sales-*"));
     site.ok("token revoke till");
-    assert!(stream.all(|event| event.get("body").is_none()), "it ends, with nothing but a problem");
+    assert!(stream.all(|event| event.get("body").is_none()), "a revoked token got a message");
     till.post("/v1/send/sales-north", "x").is(401);
     for file in ["tokens", "audit.log"].map(|name| site.dir.join(name)) {
         assert!(!fs::read_to_string(&file).unwrap().contains(&token));
-        assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+        assert_eq!(file_mode(&file), 0o600);
     }
 }
 
 #[test]
-fn limited_credentials_do_what_their_patterns_say_and_no_more() {
+fn limited_credentials_are_confined_to_their_patterns() {
     let [hq, shop] = Mesh::line(["hq", "shop"]);
     let file = hq.scratch("client");
     hq.command("invite till --client --send sales@shop --recv prices.* --out").arg(&file).ok();
@@ -124,7 +123,7 @@ fn limited_credentials_do_what_their_patterns_say_and_no_more() {
 }
 
 #[test]
-fn the_audit_log_has_actions_and_the_deliveries_that_were_asked_for() {
+fn audit_log_records_actions_and_audited_deliveries() {
     let site = Mesh::single();
     site.reconfigure("[queue.payments]\naudit = true");
     let ids = ["payments", "notes"].map(|queue| site.ok(&format!("send {queue} secret-body")));

@@ -1,4 +1,4 @@
-//! What an operator's config does to messages: rules, contracts, aging, and the policy of queues.
+//! Tests the effect of config on messages: rules, contracts, aging, and queue policies.
 
 use std::time::{Duration, Instant};
 
@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::harness::{Mesh, Site, wait_until};
 
-/// A running site with this config.
+/// Starts a single site with these top-level settings and tables in its config.
 fn solo(settings: &str, tables: &str) -> Site {
     let mut site = Mesh::new().found("solo");
     site.set(settings);
@@ -15,7 +15,7 @@ fn solo(settings: &str, tables: &str) -> Site {
     site
 }
 
-/// A running hq, and a shop with these tables that is linked to it.
+/// Starts hq and a shop that is linked to it. `hq_config` holds hq's top-level settings, and then its tables.
 fn hq_and_shop(hq_config: [&str; 2], shop_tables: &str) -> [Site; 2] {
     let mut mesh = Mesh::new();
     let (mut hq, mut shop) = (mesh.found("hq"), mesh.join("shop", &[]));
@@ -35,7 +35,7 @@ fn dead_letter(site: &Site) -> Value {
 }
 
 #[test]
-fn rules_set_what_the_sender_and_earlier_rules_left_unset() {
+fn rules_set_only_options_that_are_still_unset() {
     let site = solo(
         "",
         "[[rule]]\nmatch = 'pay-??'\npriority = 'high'
@@ -53,14 +53,14 @@ fn rules_set_what_the_sender_and_earlier_rules_left_unset() {
     }
 
     site.ok("send ticks kept --ttl 1h");
-    let fleeting = site.ok("send ticks fleeting");
+    let short_lived = site.ok("send ticks fleeting");
     let dead = dead_letter(&site);
-    assert_eq!([&dead["id"], &dead["failure"]], [&fleeting, "expired"]);
+    assert_eq!([&dead["id"], &dead["failure"]], [&short_lived, "expired"]);
     assert_eq!(site.ok("recv ticks"), "kept");
 }
 
 #[test]
-fn a_rule_gives_a_new_address() {
+fn rule_rewrites_the_address() {
     let rules = "[[rule]]\nmatch = '*@depot'\nto = '*@hq'
                  [[rule]]\nmatch = 'old@hq'\nto = 'new@*'
                  [[rule]]\nmatch = 'debug'\nto = 'bin'";
@@ -74,7 +74,7 @@ fn a_rule_gives_a_new_address() {
 }
 
 #[test]
-fn a_static_route_is_kept_although_a_shorter_one_is_up() {
+fn rule_with_via_is_followed_although_a_shorter_path_is_up() {
     let mut mesh = Mesh::new();
     let (mut hq, mut relay) = (mesh.found("hq"), mesh.join("relay", &[]));
     let mut shop = mesh.join("shop", &[&hq, &relay]);
@@ -92,7 +92,7 @@ fn a_static_route_is_kept_although_a_shorter_one_is_up() {
 }
 
 #[test]
-fn contracts_refuse_or_step_down_when_the_destination_is_down() {
+fn contracts_refuse_or_fall_back_when_the_destination_is_down() {
     let contracts = "[contract.firm]\nexpected = '400ms'\nmaximum = '400ms'\nlevel = 'guaranteed'
                      [contract.gold]\nexpected = '400ms'\nmaximum = '400ms'\nfallback = 'tin'
                      [contract.tin]\nexpected = '1d'\nmaximum = '30d'\npriority = 'low'
@@ -105,7 +105,7 @@ fn contracts_refuse_or_step_down_when_the_destination_is_down() {
     assert_eq!(shop.count("outbox"), 0);
     let sent = shop.command("send quotes@hq y").run();
     sent.ok();
-    assert!(sent.stderr.contains("goes under \"tin\" instead"), "{}", sent.stderr);
+    assert!(sent.stderr.contains("is sent under contract \"tin\" instead"), "{}", sent.stderr);
 
     hq.start();
     let message = hq.json("recv quotes --json");
@@ -120,19 +120,19 @@ fn contracts_refuse_or_step_down_when_the_destination_is_down() {
 }
 
 #[test]
-fn a_message_that_has_aged_goes_before_fresh_urgent_ones() {
+fn aged_message_overtakes_new_urgent_ones() {
     for (share, first) in [(1, "old"), (0, "urgent")] {
         let site = solo(&format!("aging = '20ms'\naging_share = {share}"), "");
         site.ok("send q old --priority very-low");
         let sent = Instant::now();
-        wait_until("it is some steps old", || sent.elapsed() > Duration::from_millis(200));
+        wait_until("the message has aged several steps", || sent.elapsed() > Duration::from_millis(200));
         site.ok("send q urgent --priority very-high");
         assert_eq!(site.ok("recv q"), first, "with a share of {share}");
     }
 }
 
 #[test]
-fn a_full_queue_refuses_or_drops_its_oldest() {
+fn full_queue_refuses_or_drops_its_oldest() {
     let site = solo(
         "",
         "[queue.orders]\nmax_messages = 2\nwhen_full = 'refuse'
@@ -148,7 +148,7 @@ fn a_full_queue_refuses_or_drops_its_oldest() {
 }
 
 #[test]
-fn a_request_that_keeps_failing_dies_while_the_rest_flow() {
+fn request_fails_after_max_attempts_while_others_are_served() {
     let [hq, shop] = hq_and_shop(["", "[queue.jobs]\nmax_attempts = 3"], "");
     let poison = shop.ok("call jobs@hq bad --async");
     let server = hq.command("serve jobs -- grep good").spawn();
@@ -161,7 +161,7 @@ fn a_request_that_keeps_failing_dies_while_the_rest_flow() {
 }
 
 #[test]
-fn without_auto_create_only_listed_queues_exist() {
+fn without_auto_create_only_configured_queues_exist() {
     let [hq, shop] = hq_and_shop(["auto_create = false", "[queue.orders]"], "");
     hq.command("send odrers x").fails(5, "has no queue \"odrers\"");
     hq.command("recv odrers").fails(5, "has no queue \"odrers\"");

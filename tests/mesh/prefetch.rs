@@ -1,4 +1,4 @@
-//! Messages that a consumer has fetched ahead and not yet seen.
+//! Tests prefetched messages, which a consumer has leased but not yet handed to its application.
 
 use std::collections::BTreeSet;
 use std::io::Write;
@@ -24,20 +24,22 @@ fn consumers(site: &Site, queue: &str) -> u64 {
 }
 
 #[test]
-fn a_follower_that_is_killed_again_and_again_makes_no_dead_letters() {
+fn repeatedly_killed_consumer_causes_no_dead_letters() {
     let site = Mesh::single();
     site.send_numbered("work", 0..3000);
     let mut printed = BTreeSet::new();
     for _ in 0..30 {
-        // The pipe has room for a few lines.
+        // The pipe is nearly filled, so that the consumer blocks after a few lines.
         let (reader, mut writer) = std::io::pipe().unwrap();
         writer.write_all(&[b'\n'; 60 << 10]).unwrap();
         let follower = site.command("recv work --follow").stdout(writer).spawn();
-        wait_until("it prints", || rustix::io::ioctl_fionread(&reader).unwrap() > 62 << 10);
+        wait_until("the consumer has printed some lines", || {
+            rustix::io::ioctl_fionread(&reader).unwrap() > 62 << 10
+        });
         drop(follower);
         printed.extend(std::io::read_to_string(reader).unwrap().lines().map(String::from));
     }
-    wait_until("the agent has missed it", || site.leased("work") == 0);
+    wait_until("the agent has released the consumer's leases", || site.leased("work") == 0);
     let rest = site.command("recv work --follow --timeout 0s").ok();
     let acknowledged = 3000 - rest.lines().count();
     assert_numbered(&rest, acknowledged..3000);
@@ -46,12 +48,12 @@ fn a_follower_that_is_killed_again_and_again_makes_no_dead_letters() {
 }
 
 #[test]
-fn a_message_that_kills_a_prefetching_program_is_the_only_dead_letter() {
+fn only_the_message_that_crashes_a_prefetching_consumer_is_a_dead_letter() {
     let site = with_three_attempts("");
     site.command("send work --lines").stdin((0..1000).map(|n| format!("{n}\n")).collect::<String>()).ok();
     let (mut seen, mut deaths) = (BTreeSet::new(), 0);
     while !seen.contains(&999) {
-        // Dropping the runtime ends the connection, and whatever was not yet written is lost.
+        // Dropping the runtime acts as a crash: it closes the connection, and unsent acknowledgements are lost.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         runtime.block_on(async {
             let client = Client::connect(&site.dir).await.unwrap();
@@ -71,7 +73,7 @@ fn a_message_that_kills_a_prefetching_program_is_the_only_dead_letter() {
             }
         });
         drop(runtime);
-        wait_until("the agent has missed it", || site.leased("work") == 0);
+        wait_until("the agent has released the consumer's leases", || site.leased("work") == 0);
     }
     assert!((3..=4).contains(&deaths), "{deaths} deaths");
     let dead = site.json("dead list --json");
@@ -79,23 +81,30 @@ fn a_message_that_kills_a_prefetching_program_is_the_only_dead_letter() {
     site.assert_empty("work");
 }
 
-/// A script that notes each body, and kills its parent for the body `poison`.
-const FRAGILE: &str = r#"body=$(cat); echo $body >> "$0"; [ $body != poison ] || kill -9 $PPID"#;
+/// A script that logs each body to the file `$0`, and kills its parent process if the body is `poison`.
+const DIES_ON_POISON: &str = r#"body=$(cat); echo $body >> "$0"; [ $body != poison ] || kill -9 $PPID"#;
 
 #[test]
-fn a_message_that_kills_serve_has_max_attempts() {
+fn message_that_kills_serve_gets_max_attempts() {
     let site = with_three_attempts("");
     site.command("send work --lines").stdin("one\npoison\ntwo\nthree\n").ok();
     let log = site.scratch("log");
-    while site.command("serve work --timeout 0s -- sh -c").arg(FRAGILE).arg(&log).run().status.is_none() {
-        wait_until("the agent has missed it", || site.leased("work") == 0);
+    while site
+        .command("serve work --timeout 0s -- sh -c")
+        .arg(DIES_ON_POISON)
+        .arg(&log)
+        .run()
+        .status
+        .is_none()
+    {
+        wait_until("the agent has released the consumer's leases", || site.leased("work") == 0);
     }
     assert_eq!(std::fs::read_to_string(log).unwrap(), "one\npoison\npoison\npoison\ntwo\nthree\n");
     assert_eq!(site.count("dead"), 1);
 }
 
 #[test]
-fn an_agent_that_is_killed_again_and_again_costs_prefetched_messages_nothing() {
+fn agent_crashes_cost_prefetched_messages_no_attempts() {
     with_client(with_three_attempts(""), async |site, client| {
         site.send_numbered("work", 0..100);
         let mut consumer = client.consume("work").prefetch(100).await.unwrap();
@@ -113,7 +122,7 @@ fn an_agent_that_is_killed_again_and_again_costs_prefetched_messages_nothing() {
 }
 
 #[test]
-fn suspended_consumers_lose_their_prefetch_and_a_slow_one_keeps_its_message() {
+fn suspended_consumer_loses_its_prefetch_but_slow_one_keeps_its_lease() {
     let site = Mesh::single();
     let follower = site.command("recv lines --follow").spawn();
     let server = site.command("serve jobs -- sh -c").arg("cat >&2").spawn();
@@ -123,9 +132,11 @@ fn suspended_consumers_lose_their_prefetch_and_a_slow_one_keeps_its_message() {
         .arg(r#"until [ -e "$0" ]; do sleep 0.1; done; cat"#)
         .arg(&go)
         .spawn();
-    wait_until("they wait", || ["lines", "jobs", "slow"].iter().all(|queue| consumers(&site, queue) == 1));
+    wait_until("all three consumers are waiting", || {
+        ["lines", "jobs", "slow"].iter().all(|queue| consumers(&site, queue) == 1)
+    });
     let request = site.ok("call slow patience --async");
-    wait_until("the slow one works", || site.leased("slow") == 1);
+    wait_until("the slow consumer has its message", || site.leased("slow") == 1);
     [&follower, &server].into_iter().for_each(|consumer| consumer.signal(Signal::STOP));
     site.send_numbered("lines", 0..3000);
     site.ok("send jobs first");
@@ -134,16 +145,18 @@ fn suspended_consumers_lose_their_prefetch_and_a_slow_one_keeps_its_message() {
     site.recv_numbered("lines", 0..3000);
     assert_eq!(site.json("recv jobs --json")["attempt"], 1);
     let doctor = || site.command("doctor").run().text();
-    wait_until("doctor reports it", || doctor().contains("it has lost 3000 messages that it had prefetched"));
+    wait_until("doctor reports the suspended consumer", || {
+        doctor().contains("the queue took back 3000 prefetched messages")
+    });
     assert_eq!(site.leased("slow"), 1);
 
     [&follower, &server].into_iter().for_each(|consumer| consumer.signal(Signal::CONT));
     site.ok("send lines last");
     site.ok("send jobs second");
     follower.wait_for_lines(1);
-    server.wait_to_say("second");
+    server.wait_for_stderr("second");
     assert_eq!((follower.stdout(), server.stderr()), ("last\n".into(), "second".into()));
-    assert!(!doctor().contains("stood still"));
+    assert!(!doctor().contains("[consumer-stalled]"));
     std::fs::write(go, "").unwrap();
     assert_eq!(
         (site.ok(&format!("poll {request} --timeout 1m")), slow.stderr()),

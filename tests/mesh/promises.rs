@@ -1,13 +1,15 @@
-//! What the mesh promises, under outages, crashes, lost disks and full queues.
+//! Tests the delivery guarantees (once, in order and without loss) under outages, crashes, lost disks and full queues.
 
 use std::collections::HashSet;
 use std::io::Write;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crate::harness::{Mesh, Site, Tap, assert_numbered, numbered, wait_until, wait_within};
+use crate::harness::{
+    Mesh, Site, Tap, assert_numbered, numbered, wait_until, wait_until_steady, wait_within,
+};
 
 #[test]
-fn a_request_and_its_reply_cross_sites_that_are_never_up_together() {
+fn request_and_reply_cross_sites_that_are_never_up_together() {
     let mut mesh = Mesh::new();
     let mut relay = mesh.found("relay");
     let [mut shop, mut hq] = ["shop", "hq"].map(|name| mesh.join(name, &[&relay]));
@@ -15,7 +17,7 @@ fn a_request_and_its_reply_cross_sites_that_are_never_up_together() {
     shop.start();
     shop.send_numbered("orders@hq", 0..1000);
     let request = shop.ok("call prices@hq crates --async");
-    assert_eq!(shop.json("routes --json"), serde_json::json!([]), "the shop has met nobody");
+    assert_eq!(shop.json("routes --json"), serde_json::json!([]), "the shop already has a route");
     relay.start();
     relay.wait_for_count("in_transit", 1001);
     shop.stop();
@@ -45,12 +47,12 @@ fn a_request_and_its_reply_cross_sites_that_are_never_up_together() {
 }
 
 #[test]
-fn every_message_arrives_once_and_in_order_while_each_agent_is_killed_in_turn() {
+fn messages_arrive_once_and_in_order_while_each_agent_crashes() {
     const KILLS: usize = 18;
     const ROUND: usize = 3000;
     let mut mesh = Mesh::new();
     let relay = mesh.found("relay");
-    let taps = [(); 2].map(|()| Tap::before(&relay));
+    let taps = [(); 2].map(|()| Tap::in_front_of(&relay));
     let [shop, hq] =
         [("shop", 0), ("hq", 1)].map(|(name, at)| mesh.join_dialling(name, vec![taps[at].address()]));
     let mut sites = [shop, relay, hq];
@@ -60,7 +62,7 @@ fn every_message_arrives_once_and_in_order_while_each_agent_is_killed_in_turn() 
     let mut sender = sites[0].command("send orders@hq --lines").piped().spawn();
     let mut input = sender.input();
     for round in 0..KILLS {
-        // The first message shows that the whole path works again, so the rest are in flight at the kill.
+        // Waiting for the first message shows that the whole path is up again, so the rest are in flight at the kill.
         let first = round * ROUND;
         input.write_all(numbered(first..first + 1).as_bytes()).unwrap();
         receiver.wait_for_lines(first + 1);
@@ -83,16 +85,10 @@ fn every_message_arrives_once_and_in_order_while_each_agent_is_killed_in_turn() 
     sites[2].assert_empty("orders");
     sites[0].wait_for_path(&["relay", "hq"]);
     let carried = || taps.iter().map(Tap::carried).sum::<u64>();
-    let mut noise = (Instant::now(), carried());
-    wait_until("the links carry no more than keep-alives for three seconds", || {
-        if carried() - noise.1 > 2000 {
-            noise = (Instant::now(), carried());
-        }
-        noise.0.elapsed() > Duration::from_secs(3)
-    });
+    wait_until_steady("the links carry only keep-alives", Duration::from_secs(3), 2000, carried);
 }
 
-/// Shop and hq, with two relays between them.
+/// A shop and hq, with two parallel relays between them.
 struct Diamond {
     shop: Site,
     in_use: Site,
@@ -111,7 +107,7 @@ impl Diamond {
             shop.wait_for_path(&[&relay.name]);
             hq.wait_for_path(&[&relay.name]);
         }
-        // Once a message has come by each way, the shop's map holds both.
+        // Once a message has taken each path, the shop's map is certain to contain both.
         for relay in &relays {
             shop.ok(&format!("send survey@hq x --via {}", relay.name));
         }
@@ -125,7 +121,7 @@ impl Diamond {
 }
 
 #[test]
-fn traffic_takes_the_other_path_in_order_when_the_one_in_use_dies() {
+fn traffic_fails_over_to_the_other_path_in_order() {
     let Diamond { shop, mut in_use, spare, hq } = Diamond::start();
     let receiver = hq.command("recv orders --count 20000").spawn();
     let mut sender = shop.command("send orders@hq --lines").piped().spawn();
@@ -146,15 +142,17 @@ fn traffic_takes_the_other_path_in_order_when_the_one_in_use_dies() {
 }
 
 #[test]
-fn the_backlog_of_a_destroyed_relay_arrives_by_the_other() {
+fn backlog_of_a_destroyed_relay_arrives_by_the_other_relay() {
     let Diamond { shop, in_use, spare, mut hq } = Diamond::start();
     hq.stop();
     let mut relays = [in_use, spare];
-    relays.iter().for_each(|relay| wait_until("the relay misses hq", || relay.live_path("hq").is_none()));
+    relays
+        .iter()
+        .for_each(|relay| wait_until("the relay has no path to hq", || relay.live_path("hq").is_none()));
     shop.send_numbered("orders@hq", 0..5000);
     let holds_it = |relay: &Site| relay.count("in_transit") == 5000;
     let mut holder = None;
-    wait_until("a relay holds the backlog", || {
+    wait_until("a relay stores the backlog", || {
         holder = relays.iter().position(holds_it);
         holder.is_some()
     });
@@ -169,7 +167,7 @@ fn the_backlog_of_a_destroyed_relay_arrives_by_the_other() {
     hq.assert_empty("orders");
 }
 
-/// Shop - relay - hq, in a mesh that a fourth site founded.
+/// A line of shop, relay and hq. A fourth site founds the mesh, so that each of the three can be wiped and join again.
 struct Chain {
     sites: [Site; 3],
     sent: usize,
@@ -189,7 +187,7 @@ impl Chain {
         chain
     }
 
-    /// Every one of some new messages arrives, and nothing else does.
+    /// Sends 300 new messages, and checks that exactly those arrive.
     #[track_caller]
     fn check_flow(&mut self) {
         let ([shop, _, hq], numbers) = (&self.sites, self.sent..self.sent + 300);
@@ -202,7 +200,7 @@ impl Chain {
 }
 
 #[test]
-fn new_messages_flow_after_each_site_is_wiped_and_joined_again() {
+fn delivery_resumes_after_each_site_is_wiped_and_rejoins() {
     let mut chain = Chain::start();
     for at in 0..3 {
         let site = &mut chain.sites[at];
@@ -215,7 +213,7 @@ fn new_messages_flow_after_each_site_is_wiped_and_joined_again() {
 }
 
 #[test]
-fn new_messages_flow_after_each_site_is_put_back_to_an_older_copy() {
+fn delivery_resumes_after_each_site_is_rolled_back() {
     let mut chain = Chain::start();
     for at in 0..3 {
         chain.sites[at].stop();
@@ -224,14 +222,14 @@ fn new_messages_flow_after_each_site_is_put_back_to_an_older_copy() {
         chain.check_flow();
 
         chain.sites[at].kill();
-        chain.sites[at].put_back(&copy);
+        chain.sites[at].replace_folder(&copy);
         chain.sites[at].start();
         chain.check_flow();
     }
 }
 
 #[test]
-fn a_stalled_queue_pushes_back_while_others_on_the_same_links_keep_moving() {
+fn stalled_queue_applies_backpressure_without_blocking_other_queues() {
     let [mut shop, mut relay, mut hq] = Mesh::line(["shop", "relay", "hq"]);
     hq.configure("[queue.stalled]\nmax_messages = 100");
     for site in [&mut shop, &mut relay, &mut hq] {
@@ -243,12 +241,12 @@ fn a_stalled_queue_pushes_back_while_others_on_the_same_links_keep_moving() {
     let stalled = hq.command("serve stalled -- sh -c").arg("while kill -0 $PPID; do sleep 0.1; done").spawn();
 
     let sender = shop.command("send stalled@hq --lines").stdin(numbered(0..40_000)).spawn();
-    sender.wait_to_say("waiting for room");
+    sender.wait_for_stderr("waiting for space");
     hq.wait_for_ready("stalled", 99);
     let more = shop.command("send stalled@hq --timeout 200ms").stdin(vec![b'x'; 1 << 20]);
     assert_eq!(more.fails(5, "this site is full for stalled@hq").text(), "");
 
-    // More than every site has room for, so this too must be moving and not merely stored.
+    // This is more than any of the sites can store, so it arrives only if the messages keep moving.
     let receiver = hq.command("recv moving --count 40000").spawn();
     shop.send_numbered("moving@hq", 0..40_000);
     assert_numbered(&receiver.wait().ok(), 0..40_000);

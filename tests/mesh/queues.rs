@@ -1,4 +1,4 @@
-//! The names of queues: patterns, aliases, and queues that end with their consumer.
+//! Tests queue patterns, aliases and temporary queues.
 
 use futures_util::TryStreamExt;
 use waypost_mcl::{Address, Error, Refusal};
@@ -11,7 +11,7 @@ fn queues(site: &Site) -> Vec<String> {
 }
 
 #[test]
-fn a_pattern_sets_the_limits_of_its_queues_and_lets_them_be_made() {
+fn pattern_allows_its_queues_and_sets_their_limits() {
     let mut site = Mesh::single();
     site.set("auto_create = false");
     site.configure("[queue.'orders.*']\nmax_messages = 1\n[queue.'orders.eu']\nmax_messages = 2");
@@ -25,7 +25,7 @@ fn a_pattern_sets_the_limits_of_its_queues_and_lets_them_be_made() {
 }
 
 #[test]
-fn an_alias_stands_for_its_queue_everywhere_and_hands_over_what_it_held() {
+fn alias_resolves_everywhere_and_moves_existing_messages() {
     let [mut hq, shop] = Mesh::line(["hq", "shop"]);
     let request = shop.ok("call old@hq question --async --ack delivered --priority low");
     hq.send_numbered("old", 0..3000);
@@ -49,7 +49,7 @@ fn an_alias_stands_for_its_queue_everywhere_and_hands_over_what_it_held() {
 }
 
 #[test]
-fn a_temporary_queue_is_made_by_its_consumer_alone_and_ends_after_it() {
+fn temporary_queue_exists_only_while_it_has_a_consumer() {
     let [mut hq, shop] = Mesh::line(["hq", "shop"]);
     hq.command("send _live early").fails(5, "only while it has a consumer");
     shop.command("call _live@hq early").fails(5, "no such queue");
@@ -68,7 +68,7 @@ fn a_temporary_queue_is_made_by_its_consumer_alone_and_ends_after_it() {
 }
 
 #[test]
-fn a_temporary_queue_whose_consumer_went_while_the_agent_was_off_ends_too() {
+fn temporary_queue_is_deleted_if_its_consumer_left_during_an_outage() {
     let mut site = Mesh::single();
     let consumer = site.command("recv _live").spawn();
     wait_until("the queue is made", || queues(&site) == ["_live"]);
@@ -76,16 +76,16 @@ fn a_temporary_queue_whose_consumer_went_while_the_agent_was_off_ends_too() {
     site.kill();
     drop(consumer);
     site.start();
-    wait_until("the queue has ended", || queues(&site) == ["work"]);
+    wait_until("the queue is deleted", || queues(&site) == ["work"]);
 
-    // The reply does not make it again.
+    // A reply to the deleted queue does not create it again.
     site.ok("serve work --timeout 0s -- cat");
     assert_eq!(queues(&site), ["work"], "after the reply to {request}");
     assert_eq!(site.json("dead list --json")[0]["failure"], "no-such-queue");
 }
 
 #[test]
-fn a_client_has_replies_sent_to_a_queue_of_its_own() {
+fn client_receives_replies_in_a_temporary_queue() {
     with_client(Mesh::single(), async |site, client| {
         let _server = site.command("serve shout -- tr a-z A-Z").spawn();
         let mut replies = client.consume_temporary().await.unwrap();

@@ -1,4 +1,4 @@
-//! Changing the config of an agent that runs.
+//! Tests reloading the config of a running agent.
 
 use std::fs;
 use std::net::{TcpListener, TcpStream};
@@ -22,14 +22,14 @@ fn reload(site: &Site) {
 }
 
 #[test]
-fn policy_changes_under_traffic_and_no_link_or_client_notices() {
+fn reload_under_traffic_disturbs_no_link_or_client() {
     let [hq, shop] = Mesh::line(["hq", "shop"]);
     hq.configure("[queue.orders]\nmax_messages = 10");
     reload(&hq);
     let consumer = hq.command("recv stream --count 3000").spawn();
     let sender = shop.command("send stream@hq --lines").stdin(numbered(0..3000)).spawn();
     let waiting = hq.command("send orders --lines").stdin(numbered(0..30)).spawn();
-    waiting.wait_to_say("is full");
+    waiting.wait_for_stderr("is full");
 
     edit(&hq, "max_messages = 10", "max_messages = 30");
     hq.set("max_bytes = 123456789");
@@ -38,14 +38,14 @@ fn policy_changes_under_traffic_and_no_link_or_client_notices() {
     shop.configure("[contract.gold]\nexpected = '1h'\nmaximum = '2h'\nlevel = 'guaranteed'");
     reload(&hq);
     shop.agent().signal(Signal::HUP);
-    shop.agent().wait_to_say("the config is reloaded");
+    shop.agent().wait_for_stderr("the config is reloaded");
 
     waiting.wait().ok();
     assert_eq!(hq.count("max_bytes"), 123_456_789);
     shop.ok("send alarms@hq fire");
     assert_eq!(hq.json("recv alarms --json")["priority"], "very-high");
     shop.ok("send audit@hq kept --qos gold");
-    shop.wait_to_know(1, "subscriptions");
+    shop.wait_for_advertised(1, "subscriptions");
     shop.ok("publish prices.tea 84");
     shop.ok("send jobs@any sweep");
     assert_eq!([hq.ok("recv prices"), hq.ok("recv jobs")], ["84", "sweep"]);
@@ -53,8 +53,8 @@ fn policy_changes_under_traffic_and_no_link_or_client_notices() {
     edit(&hq, "[[subscription]]\npattern = 'prices.#'\nqueue = 'prices'", "");
     edit(&hq, "service = true", "");
     reload(&hq);
-    shop.wait_to_know(0, "subscriptions");
-    shop.wait_to_know(0, "services");
+    shop.wait_for_advertised(0, "subscriptions");
+    shop.wait_for_advertised(0, "services");
 
     let (sent, received) = (sender.wait(), consumer.wait());
     assert_numbered(&received.ok(), 0..3000);
@@ -63,12 +63,12 @@ fn policy_changes_under_traffic_and_no_link_or_client_notices() {
 }
 
 #[test]
-fn a_consumer_follows_its_name_wherever_that_comes_to_lead() {
+fn consumer_follows_its_queue_name_through_alias_and_stream_changes() {
     let site = Mesh::single();
     let consumer = site.command("recv orders --follow").spawn();
     site.ok("send orders first");
     consumer.wait_for_lines(1);
-    wait_until("it is acknowledged", || site.leased("orders") == 0);
+    wait_until("the message is acknowledged", || site.leased("orders") == 0);
     site.ok("send old-news stored");
     site.ok("send old-news fleeting --qos best-effort");
 
@@ -89,7 +89,7 @@ fn a_consumer_follows_its_name_wherever_that_comes_to_lead() {
 }
 
 #[test]
-fn peers_come_change_and_go_and_the_other_links_stay() {
+fn peers_are_added_changed_and_removed_without_affecting_other_links() {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
     let [mut east, mut shop] = ["east", "shop"].map(|name| mesh.join(name, &[&hq]));
@@ -104,23 +104,23 @@ fn peers_come_change_and_go_and_the_other_links_stay() {
 
         edit(&shop, "cost = 3", "cost = 300");
         reload(&shop);
-        let is_dear = |link: &serde_json::Value| link["cost"] == 300 && link["transport"].is_string();
+        let has_new_cost = |link: &serde_json::Value| link["cost"] == 300 && link["transport"].is_string();
         wait_until("east knows the cost", || {
-            east.json("links --json").as_array().unwrap().iter().any(is_dear)
+            east.json("links --json").as_array().unwrap().iter().any(has_new_cost)
         });
         shop.wait_for_path(&["hq", "east"]);
 
         edit(&shop, &format!("{table}00"), "");
         reload(&shop);
         wait_until("the link has gone", || {
-            !east.json("links --json").as_array().unwrap().iter().any(is_dear)
+            !east.json("links --json").as_array().unwrap().iter().any(has_new_cost)
         });
     }
     assert!(!hq.log().contains("link down"), "{}", hq.log());
 }
 
 #[test]
-fn a_config_that_cannot_be_had_whole_changes_nothing() {
+fn failed_reload_changes_nothing() {
     let mut site = Mesh::new().found("solo");
     let web = site.serve_http("");
     site.start();
@@ -129,7 +129,9 @@ fn a_config_that_cannot_be_had_whole_changes_nothing() {
     let refused = site.command("reload").fails(1, "the old config stays in force");
     assert!(refused.stderr.contains("colour") && refused.stderr.contains("line"), "{}", refused.stderr);
     site.agent().signal(Signal::HUP);
-    wait_until("both are logged", || site.log().matches("the old config stays in force").count() == 2);
+    wait_until("both failures are logged", || {
+        site.log().matches("the old config stays in force").count() == 2
+    });
 
     let port = Port::reserve();
     let other_program = TcpListener::bind(port.address()).unwrap();
@@ -148,15 +150,15 @@ fn a_config_that_cannot_be_had_whole_changes_nothing() {
 }
 
 #[test]
-fn what_takes_a_restart_is_said_until_there_is_one() {
+fn change_that_needs_a_restart_is_reported_until_the_restart() {
     let (mut site, port) = (Mesh::single(), Port::reserve());
     edit(&site, &site.address().to_string(), &port.address().to_string());
     site.set("max_bytes = 123456789");
     for _ in 0..2 {
-        let reloaded = site.command("reload --json").fails(0, "the change to `listen` is not in force");
+        let reloaded = site.command("reload --json").fails(0, "the change to `listen` was not applied");
         assert_eq!(reloaded.text(), "{\"restart_for\":[\"listen\"]}\n");
     }
-    site.agent().wait_to_say("restart the agent for it");
+    site.agent().wait_for_stderr("restart the agent for it");
     assert_eq!(site.count("max_bytes"), 123_456_789);
     site.restart();
     reload(&site);
@@ -165,7 +167,7 @@ fn what_takes_a_restart_is_said_until_there_is_one() {
 }
 
 #[test]
-fn a_remote_client_can_neither_reload_nor_back_up() {
+fn remote_client_cannot_reload_or_back_up() {
     with_client(Mesh::single(), async |site, _| {
         let credentials = site.scratch("client");
         site.command(&format!("invite till --client --peer {} --out", site.address())).arg(&credentials).ok();

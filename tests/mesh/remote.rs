@@ -1,8 +1,7 @@
-//! Clients that reach an agent over QUIC, with credentials of their own.
+//! Tests remote clients, which reach an agent over QUIC with their own credentials, and fail over between agents.
 
 use std::fs;
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use futures_util::TryStreamExt;
@@ -10,12 +9,12 @@ use rustix::process::Signal;
 use waypost_mcl::trust::{Credentials, armour};
 use waypost_mcl::{Client, Error, Event, wire};
 
-use crate::harness::{Invocation, Mesh, PATIENCE, Site, numbered, waypost};
+use crate::harness::{Invocation, Mesh, Site, WAIT_LIMIT, file_mode, numbered, waypost};
 
-/// A file of credentials.
-struct Till(PathBuf);
+/// The credentials file of a remote client called `till`.
+struct RemoteClient(PathBuf);
 
-impl Till {
+impl RemoteClient {
     fn invited(founder: &Site, agents: &[&Site]) -> Self {
         let file = founder.scratch("client");
         let peers = agents.iter().map(|agent| format!("--peer={}", agent.address()));
@@ -29,16 +28,16 @@ impl Till {
 }
 
 #[test]
-fn a_remote_client_sends_receives_and_calls() {
+fn remote_client_sends_receives_and_calls() {
     let [hq, shop] = Mesh::line(["hq", "shop"]);
-    let till = Till::invited(&hq, &[&shop]);
-    assert_eq!(fs::metadata(&till.0).unwrap().permissions().mode() & 0o777, 0o600);
+    let till = RemoteClient::invited(&hq, &[&shop]);
+    assert_eq!(file_mode(&till.0), 0o600);
 
     let large = "x".repeat(1 << 20);
     assert!(till.command("send notes").stdin(&large).ok().starts_with("shop-"));
     assert!(waypost("recv notes").env("WAYPOST_AGENT", &till.0).ok() == large);
     shop.assert_empty("notes");
-    shop.agent().wait_to_say("client \"till\" has connected from 127.0.0.1");
+    shop.agent().wait_for_stderr("client \"till\" has connected from 127.0.0.1");
 
     till.command("call shout@hq early --timeout 1ms").fails(4, "--agent");
     let _server = hq.command("serve shout -- tr a-z A-Z").spawn();
@@ -50,15 +49,15 @@ fn a_remote_client_sends_receives_and_calls() {
 }
 
 #[test]
-fn a_pipeline_outlives_its_agent_and_nothing_is_stored_twice() {
+fn remote_pipeline_survives_an_agent_crash_without_duplicates() {
     let mut solo = Mesh::single();
-    let mut sender = Till::invited(&solo, &[]).command("send q --lines").piped().spawn();
+    let mut sender = RemoteClient::invited(&solo, &[]).command("send q --lines").piped().spawn();
     let mut input = sender.input();
     let writer = std::thread::spawn(move || input.write_all(numbered(0..60_000).as_bytes()).map(|()| input));
     sender.wait_for_lines(1000);
     solo.kill();
     solo.start();
-    sender.wait_to_say("the agent is back");
+    sender.wait_for_stderr("the agent is back");
     drop(writer.join().unwrap().unwrap());
 
     assert_eq!(sender.wait().ok().lines().count(), 60_000);
@@ -67,32 +66,32 @@ fn a_pipeline_outlives_its_agent_and_nothing_is_stored_twice() {
 }
 
 #[test]
-fn the_first_agent_that_answers_is_used() {
+fn client_uses_the_first_agent_that_answers() {
     let [mut hq, mut spare] = Mesh::line(["hq", "spare"]);
-    let till = Till::invited(&hq, &[&hq, &spare]);
+    let till = RemoteClient::invited(&hq, &[&hq, &spare]);
     assert!(till.command("send q one").ok().starts_with("hq-"));
 
     hq.kill();
     let sent = till.command("send q two").run();
-    assert!(sent.ok().starts_with("spare-") && sent.stderr.contains("fell over to the agent of \"spare\""));
+    assert!(sent.ok().starts_with("spare-") && sent.stderr.contains("failed over to the agent of \"spare\""));
 
     spare.kill();
-    let failed = till.command("status").fails(3, &format!("{} (it is silent)", hq.address()));
-    failed.fails(3, &format!("{} (it is silent)", spare.address()));
+    let failed = till.command("status").fails(3, &format!("{} (no reply to the handshake)", hq.address()));
+    failed.fails(3, &format!("{} (no reply to the handshake)", spare.address()));
 }
 
 #[tokio::test]
-async fn falling_over_repeats_nothing_that_the_lost_agent_may_have_done() {
+async fn failover_repeats_no_request_with_an_unknown_outcome() {
     let [mut hq, spare] = Mesh::line(["hq", "spare"]);
     let (tell, mut events) = tokio::sync::mpsc::channel(8);
-    let connect = Client::connect_remote(Till::invited(&hq, &[&hq, &spare]).0);
+    let connect = Client::connect_remote(RemoteClient::invited(&hq, &[&hq, &spare]).0);
     let client = connect.on_event(move |event| tell.try_send(event).unwrap()).await.unwrap();
     client.send("jobs", "at hq").await.unwrap();
     let poller = client.call("unserved", "?").await.unwrap();
-    let mut jobs = client.consume("jobs").timeout(PATIENCE).await.unwrap();
+    let mut jobs = client.consume("jobs").timeout(WAIT_LIMIT).await.unwrap();
     let held = jobs.try_next().await.unwrap().unwrap();
 
-    // Stopped and not killed, so that no restart can cut the silence short.
+    // The agent is paused instead of killed, so that the client sees only silence until it fails over.
     hq.agent().signal(Signal::STOP);
     let while_lost = async {
         assert_eq!(events.recv().await, Some(Event::Lost));
@@ -117,35 +116,35 @@ async fn falling_over_repeats_nothing_that_the_lost_agent_may_have_done() {
 }
 
 #[test]
-fn a_server_carries_on_at_the_next_agent() {
+fn remote_serve_fails_over_to_the_next_agent() {
     let [mut hq, spare] = Mesh::line(["hq", "spare"]);
-    let _server = Till::invited(&hq, &[&hq, &spare]).command("serve shout -- tr a-z A-Z").spawn();
+    let _server = RemoteClient::invited(&hq, &[&hq, &spare]).command("serve shout -- tr a-z A-Z").spawn();
     assert_eq!(hq.ok("call shout one"), "ONE");
     hq.stop();
     assert_eq!(spare.ok("call shout two"), "TWO");
 }
 
 #[test]
-fn credentials_of_another_mesh_are_refused_at_both_ends() {
+fn credentials_of_another_mesh_are_rejected_at_both_ends() {
     let (ours, theirs) = (Mesh::single(), Mesh::new().found("other"));
-    Till::invited(&theirs, &[&ours]).command("send q x").fails(1, "different meshes");
-    ours.agent().wait_to_say("different meshes");
+    RemoteClient::invited(&theirs, &[&ours]).command("send q x").fails(1, "different meshes");
+    ours.agent().wait_for_stderr("different meshes");
     ours.assert_empty("q");
 }
 
 #[test]
-fn a_client_is_no_site_and_a_site_is_no_client() {
+fn client_and_site_keys_are_not_interchangeable() {
     let solo = Mesh::single();
-    let till = Till::invited(&solo, &[]);
+    let till = RemoteClient::invited(&solo, &[]);
     waypost("join").arg(&till.0).arg("--dir").arg(solo.scratch("new")).fails(1, "a client's credentials");
-    Till(solo.dir.join("site.key")).command("status").fails(1, "waypost invite --client");
+    RemoteClient(solo.dir.join("site.key")).command("status").fails(1, "waypost invite --client");
     solo.command("invite x --client --leaf --out x").fails(2, "--leaf");
 
-    // The site's own key, in a file that is labelled as a client's.
+    // The credentials file is rewritten to contain the site's own key.
     let site = waypost_site::Site::open(&solo.dir).unwrap();
     let keys = wire::decode(&wire::encode(site.identity().keys())).unwrap();
     let relabelled = Credentials { keys, ..Credentials::load(&till.0).unwrap() };
     fs::write(&till.0, armour::write("", &relabelled)).unwrap();
-    till.command("status").fails(1, "is a site, and its key is no client's");
-    solo.agent().wait_to_say("is a site, and its key is no client's");
+    till.command("status").fails(1, "is a site, and a site's key cannot be used by a client");
+    solo.agent().wait_for_stderr("is a site, and a site's key cannot be used by a client");
 }

@@ -1,4 +1,4 @@
-//! `call`, `poll`, `reply` and `serve`.
+//! Tests requests and replies through `call`, `poll`, `reply` and `serve`.
 
 use rustix::process::Signal;
 use serde_json::json;
@@ -10,7 +10,7 @@ fn serve(site: &Site, script: &str) -> Process {
 }
 
 #[test]
-fn serve_gives_a_command_the_message_and_replies_with_its_output() {
+fn serve_passes_the_message_to_a_command_and_replies_with_its_output() {
     let [shop, hq] = Mesh::line(["shop", "hq"]);
     let server = serve(&hq, r#"printf '%s %s %s ' "$WAYPOST_ID" "$WAYPOST_FROM" "$WAYPOST_ATTEMPT"; cat"#);
     let id = shop.ok("call work@hq hello --async");
@@ -22,7 +22,7 @@ fn serve_gives_a_command_the_message_and_replies_with_its_output() {
 }
 
 #[test]
-fn the_largest_body_passes_through_a_command_unchanged() {
+fn largest_inline_body_passes_through_serve_unchanged() {
     let site = Mesh::single();
     let _server = site.command("serve work -- cat").spawn();
     let body: Vec<u8> = (0..1 << 20).map(|at| (at % 251) as u8).collect();
@@ -30,7 +30,7 @@ fn the_largest_body_passes_through_a_command_unchanged() {
 }
 
 #[test]
-fn a_failing_command_is_tried_again_unless_it_rejects_the_message() {
+fn failing_command_is_retried_unless_it_rejects_the_message() {
     let site = Mesh::single();
     let _server = serve(
         &site,
@@ -48,7 +48,7 @@ fn a_failing_command_is_tried_again_unless_it_rejects_the_message() {
 }
 
 #[test]
-fn a_command_that_cannot_start_costs_no_attempt() {
+fn command_that_cannot_start_costs_no_attempt() {
     let site = Mesh::single();
     site.ok("send work one");
     site.command("serve work --").arg(site.scratch("missing")).fails(1, "cannot start");
@@ -56,19 +56,19 @@ fn a_command_that_cannot_start_costs_no_attempt() {
 }
 
 #[test]
-fn work_under_way_survives_a_killed_agent_and_a_signal() {
+fn running_command_survives_an_agent_crash_and_sigterm() {
     let mut site = Mesh::single();
     let go = site.scratch("go");
     let script =
         r#"echo begun >&2; until [ -e "$GO" ]; do kill -0 $PPID || exit; sleep 0.02; done; echo done"#;
     let server = site.command("serve work -- sh -c").arg(script).env("GO", &go).spawn();
     let caller = site.command("call work one").spawn();
-    server.wait_to_say("begun");
+    server.wait_for_stderr("begun");
 
     site.kill();
     site.start();
-    server.wait_to_say("the agent is back");
-    wait_until("the server holds its message again", || site.leased("work") == 1);
+    server.wait_for_stderr("the agent is back");
+    wait_until("the server has leased its message again", || site.leased("work") == 1);
     server.signal(Signal::TERM);
     std::fs::write(go, "").unwrap();
 
@@ -78,12 +78,12 @@ fn work_under_way_survives_a_killed_agent_and_a_signal() {
 }
 
 #[test]
-fn a_call_that_gives_up_says_how_to_poll() {
+fn timed_out_or_interrupted_call_says_how_to_poll() {
     let site = Mesh::single();
     let timed_out = site.command("call work one --timeout 50ms").fails(4, "the request lives on");
     let caller = site.command("call work two").spawn();
     site.wait_for_ready("work", 2);
-    // The agent answers a client in order, so the caller has its id by the time that a later one is served.
+    // The agent answers in order, so the caller has its id by the time that this later send is answered.
     site.ok("send other x");
     caller.signal(Signal::INT);
     let interrupted = caller.wait().fails(4, "the request lives on");
@@ -101,7 +101,7 @@ fn a_call_that_gives_up_says_how_to_poll() {
 }
 
 #[test]
-fn an_outcome_goes_to_a_third_site() {
+fn reply_to_sends_outcomes_to_a_third_site() {
     let [shop, hq, depot] = Mesh::line(["shop", "hq", "depot"]);
     let _server = serve(&hq, "grep good || exit 65");
     let ids = shop.command("call work@hq --lines --reply-to answers@depot").stdin("good\nbad\n").ok();

@@ -1,4 +1,4 @@
-//! Priorities and route policies: which message goes first, and which way.
+//! Tests priorities, route policies and link windows: which message goes first, and by which path.
 
 use std::time::SystemTime;
 
@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::harness::{Mesh, Site, Tap, wait_until};
 
 #[test]
-fn a_queue_yields_the_most_urgent_first_and_each_priority_in_order() {
+fn queue_delivers_by_priority_and_then_in_order() {
     let site = Mesh::single();
     for round in 1..=2 {
         for priority in ["normal", "very-low", "very-high", "low", "high"] {
@@ -19,15 +19,15 @@ fn a_queue_yields_the_most_urgent_first_and_each_priority_in_order() {
 }
 
 #[test]
-fn an_urgent_message_overtakes_a_backlog_at_its_origin_and_at_a_relay() {
+fn urgent_message_overtakes_a_backlog_at_origin_and_relay() {
     let mut mesh = Mesh::new();
     let mut relay = mesh.found("relay");
     let mut shop = mesh.join("shop", &[&relay]);
-    let taps = [(); 2].map(|()| Tap::before(&relay));
+    let taps = [(); 2].map(|()| Tap::in_front_of(&relay));
     relay.start();
     shop.start();
 
-    // The link to each destination dies long before the backlog could have crossed it.
+    // The link to each destination is cut long before the whole backlog could have crossed it.
     for (origin, tap, name) in [(&relay, &taps[0], "near"), (&shop, &taps[1], "far")] {
         let mut destination = mesh.join_dialling(name, vec![tap.address()]);
         origin.send_numbered(&format!("work@{name} --priority low"), 0..10_000);
@@ -41,8 +41,8 @@ fn an_urgent_message_overtakes_a_backlog_at_its_origin_and_at_a_relay() {
     }
 }
 
-/// Shop reaches hq through `short`, or through `long1` and `long2`.
-fn two_ways() -> [Site; 5] {
+/// Starts a mesh in which the shop reaches hq through `short`, or through `long1` and `long2`.
+fn two_paths() -> [Site; 5] {
     let mut mesh = Mesh::new();
     let hq = mesh.found("hq");
     let [short, long2] = ["short", "long2"].map(|name| mesh.join(name, &[&hq]));
@@ -56,8 +56,8 @@ fn two_ways() -> [Site; 5] {
 }
 
 #[test]
-fn a_message_waits_for_a_path_that_its_policy_allows() {
-    let [hq, mut short, _long2, mut long1, shop] = two_ways();
+fn message_waits_for_a_path_that_its_policy_allows() {
+    let [hq, mut short, _long2, mut long1, shop] = two_paths();
     let overtaken_by_a_free_message = || {
         shop.ok("send free@hq free");
         assert_eq!(hq.ok("recv free"), "free");
@@ -101,7 +101,7 @@ fn status_and_routes_describe_the_mesh() {
 }
 
 #[test]
-fn a_link_is_up_in_its_window_alone() {
+fn link_is_up_only_in_its_window() {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
     hq.start();

@@ -1,4 +1,4 @@
-//! `QUEUE@any`, and the list of what the mesh's sites offer.
+//! Tests services (`QUEUE@any`), and how `waypost sites` lists what each site advertises.
 
 use serde_json::json;
 
@@ -6,7 +6,8 @@ use crate::harness::{Mesh, Site, wait_until};
 
 const SERVICE: &str = "[queue.print]\nservice = true";
 
-/// shop - hub - near, and hub - relay - far. The shop is a leaf, and the last two of the result offer `print`.
+/// Starts a hub with the leaf `shop`, the neighbour `near`, and `far` behind a relay. Both `near` and `far` offer the
+/// service `print`.
 fn two_providers() -> [Site; 5] {
     let mut mesh = Mesh::new();
     let hub = mesh.found("hub");
@@ -18,44 +19,48 @@ fn two_providers() -> [Site; 5] {
     let mut sites = [hub, shop, relay, near, far];
     sites.iter_mut().for_each(Site::start);
     for site in &sites[..2] {
-        site.wait_to_know(2, "services");
-        wait_until("both are live", || ["near", "far"].iter().all(|name| site.live_path(name).is_some()));
+        site.wait_for_advertised(2, "services");
+        wait_until("both providers are reachable", || {
+            ["near", "far"].iter().all(|name| site.live_path(name).is_some())
+        });
     }
     sites
 }
 
 #[test]
-fn the_nearest_live_site_serves_also_for_a_leaf() {
+fn nearest_live_provider_serves_hubs_and_leaves() {
     let [hub, shop, _relay, mut near, far] = two_providers();
     for (site, body) in [(&hub, "a"), (&shop, "b"), (&far, "own")] {
         site.ok(&format!("send print@any {body} --ack delivered"));
     }
-    assert_eq!([near.drain("print"), far.drain("print")], ["a b", "own"]);
+    assert_eq!([near.recv_all("print"), far.recv_all("print")], ["a b", "own"]);
 
-    // Only the agent can tell that there will be no second copy, and by then it has stored the message.
+    // Only the agent knows that the provider is local and so no copy will be made. By then the message is stored.
     far.command("send print@any kept --ack copied").fails(4, "do not send it again");
-    assert_eq!(far.drain("print"), "kept");
+    assert_eq!(far.recv_all("print"), "kept");
 
-    near.stop_in_sight_of(&hub);
+    near.stop_and_wait_until_noticed_by(&hub);
     let _server = far.command("serve print -- tr a-z A-Z").spawn();
     assert_eq!(hub.ok("call print@any c"), "C");
-    wait_until("the leaf misses it", || shop.live_path("near").is_none());
+    wait_until("the leaf has no path to near", || shop.live_path("near").is_none());
     assert_eq!(shop.ok("call print@any d"), "D");
 
     near.start();
     hub.wait_for_path(&["near"]);
     let id = hub.ok("send print@any e");
     hub.wait_for_trace(&id, "delivered", "near");
-    assert_eq!(near.drain("print"), "e");
+    assert_eq!(near.recv_all("print"), "e");
 }
 
 #[test]
-fn a_message_that_has_left_waits_for_its_site_and_is_served_once() {
+fn forwarded_message_stays_bound_to_its_provider() {
     let [mut hub, mut shop, mut relay, mut near, far] = two_providers();
-    relay.stop_in_sight_of(&hub);
-    near.stop_in_sight_of(&hub);
-    wait_until("the leaf misses both", || ["near", "far"].iter().all(|name| shop.live_path(name).is_none()));
-    // No provider is live, but the first link of the way to one is up.
+    relay.stop_and_wait_until_noticed_by(&hub);
+    near.stop_and_wait_until_noticed_by(&hub);
+    wait_until("the leaf has no path to a provider", || {
+        ["near", "far"].iter().all(|name| shop.live_path(name).is_none())
+    });
+    // No provider is reachable, but the link to the hub is up, so the message leaves the shop.
     let id = shop.ok("send print@any bound --ack copied");
     let bound = hub.json("status --json")["destinations"][0]["site"].clone();
     shop.crash();
@@ -64,17 +69,17 @@ fn a_message_that_has_left_waits_for_its_site_and_is_served_once() {
     let (other, chosen) = if bound == "near" { (&mut relay, &mut near) } else { (&mut near, &mut relay) };
     other.start();
     let live = if bound == "near" { "far" } else { "near" };
-    wait_until("the other is live", || shop.live_path(live).is_some());
+    wait_until("the other provider is reachable", || shop.live_path(live).is_some());
     shop.ok("send print@any later --ack delivered");
     shop.wait_for_trace(&id, "in-transit", "hub");
     chosen.start();
-    shop.settle();
+    shop.wait_for_empty_outbox();
     let expected = if bound == "near" { ["bound", "later"] } else { ["later", "bound"] };
-    assert_eq!([near.drain("print"), far.drain("print")], expected);
+    assert_eq!([near.recv_all("print"), far.recv_all("print")], expected);
 }
 
 #[test]
-fn what_has_not_left_is_rebound_when_its_site_goes_down() {
+fn unsent_messages_are_rebound_when_their_provider_goes_down() {
     let mut mesh = Mesh::new();
     let mut shop = mesh.found("shop");
     let (mut near, mut relay) = (mesh.join("near", &[]), mesh.join("relay", &[]));
@@ -83,34 +88,34 @@ fn what_has_not_left_is_rebound_when_its_site_goes_down() {
     near.configure(SERVICE);
     far.configure(SERVICE);
     [&mut shop, &mut near, &mut relay, &mut far].into_iter().for_each(Site::start);
-    shop.wait_to_know(2, "services");
+    shop.wait_for_advertised(2, "services");
     shop.wait_for_path(&["near"]);
     shop.wait_for_path(&["relay", "far"]);
 
-    // The near site has room for little of it, and nothing takes from its queue.
+    // The near site has space for only a few of the messages, and nothing consumes its queue.
     const COUNT: usize = 500;
     let lines: String = (0..COUNT).map(|number| format!("{number:<20000}\n")).collect();
     shop.command("send print@any --lines").stdin(lines).ok();
-    wait_until("some have arrived", || near.ready("print") > 0);
+    wait_until("some messages have arrived", || near.ready("print") > 0);
     assert_eq!(far.ready("print"), 0);
-    near.stop_in_sight_of(&shop);
-    wait_until("the rest goes far", || far.ready("print") > 0);
+    near.stop_and_wait_until_noticed_by(&shop);
+    wait_until("messages reach the far provider", || far.ready("print") > 0);
     near.start();
     let receivers = [&near, &far].map(|site| site.command("recv print --follow").spawn());
-    shop.settle();
+    shop.wait_for_empty_outbox();
     for site in [&near, &far] {
-        wait_until("all is taken", || site.ready("print") + site.leased("print") == 0);
+        wait_until("the queue is empty", || site.ready("print") + site.leased("print") == 0);
     }
 
     let served = receivers.map(|receiver| receiver.stdout());
     let number = |line: &str| line[..10].trim().parse::<usize>().unwrap();
     let mut numbers: Vec<_> = served.iter().flat_map(|text| text.lines().map(number)).collect();
     numbers.sort_unstable();
-    assert!(numbers.into_iter().eq(0..COUNT), "each is served once");
+    assert!(numbers.into_iter().eq(0..COUNT), "a message was lost or served twice");
 }
 
 #[test]
-fn with_no_provider_it_waits_unbound_across_a_restart() {
+fn message_waits_for_a_provider_across_a_restart() {
     let [mut shop, mut hq] = Mesh::line(["shop", "hq"]);
     shop.command("send print@any x --strict").fails(5, "no site is known to offer");
     let sent = shop.command("send print@any first").run();
@@ -125,7 +130,7 @@ fn with_no_provider_it_waits_unbound_across_a_restart() {
 
     hq.configure(SERVICE);
     hq.restart();
-    shop.settle();
+    shop.wait_for_empty_outbox();
     assert_eq!(hq.ok("recv print --peek --count 3"), "first\nsecond\nthird");
     shop.wait_for_trace(&id, "delivered", "hq");
     hq.ok("serve print --timeout 0s -- tr a-z A-Z");
@@ -134,13 +139,13 @@ fn with_no_provider_it_waits_unbound_across_a_restart() {
 }
 
 #[test]
-fn sites_lists_what_each_offers_and_remembers_it() {
+fn sites_lists_services_and_subscriptions_across_a_crash() {
     let [mut shop, mut hq] = Mesh::line(["shop", "hq"]);
     hq.configure(SERVICE);
     hq.restart();
     hq.ok("subscription add sales.# --queue ledger --where body.sum>0");
-    shop.wait_to_know(1, "subscriptions");
-    shop.wait_to_know(1, "services");
+    shop.wait_for_advertised(1, "subscriptions");
+    shop.wait_for_advertised(1, "services");
     hq.stop();
     shop.crash();
 
@@ -155,19 +160,19 @@ fn sites_lists_what_each_offers_and_remembers_it() {
 }
 
 #[test]
-fn a_provider_that_would_refuse_the_sender_is_passed_over() {
+fn provider_that_would_refuse_the_sender_is_skipped() {
     let mut mesh = Mesh::new();
     let mut near = mesh.found("near");
     let (mut shop, mut far) = (mesh.join("shop", &[]), mesh.join("far", &[]));
     near.configure("[queue.credit]\nservice = true\nallow_from = ['branch-*']");
     far.configure("[queue.credit]\nservice = true\nallow_from = ['sh?p']");
     [&mut near, &mut shop, &mut far].into_iter().for_each(Site::start);
-    shop.wait_to_know(2, "services");
+    shop.wait_for_advertised(2, "services");
     shop.ok("send credit@any first --ack delivered");
     assert_eq!(far.ok("recv credit"), "first");
 
-    // It waits for the provider that takes it, though the other is up.
-    far.stop_in_sight_of(&shop);
+    // The message waits for the provider that allows the shop, although the other provider is up.
+    far.stop_and_wait_until_noticed_by(&shop);
     shop.ok("send credit@any second");
     far.start();
     assert_eq!((far.ok("recv credit"), shop.count("dead")), ("second".into(), 0));

@@ -1,21 +1,15 @@
-//! Making sites, and all that can be wrong with their folders, configs and invitations.
+//! Tests `init`, `invite`, `join` and `check`, and the errors for bad folders, configs and invitations.
 
 use std::fs;
 use std::net::UdpSocket;
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
 
 use serde_json::json;
 
-use crate::harness::{Mesh, Site, waypost};
+use crate::harness::{Mesh, Site, file_mode, waypost};
 
-/// As Notepad saves "Unicode".
+/// Encodes `text` as Notepad does for "Unicode".
 fn utf16_with_crlf(text: &str) -> Vec<u8> {
     format!("\u{feff}{}", text.replace('\n', "\r\n")).encode_utf16().flat_map(u16::to_le_bytes).collect()
-}
-
-fn mode(path: &Path) -> u32 {
-    fs::metadata(path).unwrap().permissions().mode() & 0o777
 }
 
 fn dialled_by(site: &Site) -> Vec<String> {
@@ -24,7 +18,7 @@ fn dialled_by(site: &Site) -> Vec<String> {
 }
 
 #[test]
-fn only_the_owner_can_read_a_site() {
+fn site_files_are_readable_only_by_their_owner() {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
     let shop = mesh.blank("shop");
@@ -33,10 +27,13 @@ fn only_the_owner_can_read_a_site() {
     shop.join();
     hq.start();
 
-    assert_eq!([mode(&hq.dir), mode(&shop.dir), mode(&shop.invitation())], [0o700, 0o700, 0o600]);
+    assert_eq!(
+        [file_mode(&hq.dir), file_mode(&shop.dir), file_mode(&shop.invitation())],
+        [0o700, 0o700, 0o600]
+    );
     let files = fs::read_dir(&hq.dir).unwrap().map(|file| file.unwrap());
     let mut modes: Vec<_> =
-        files.map(|file| format!("{} {:o}", file.file_name().display(), mode(&file.path()))).collect();
+        files.map(|file| format!("{} {:o}", file.file_name().display(), file_mode(&file.path()))).collect();
     modes.sort();
     let names = [
         "agent.lock",
@@ -56,7 +53,7 @@ fn only_the_owner_can_read_a_site() {
 }
 
 #[test]
-fn a_folder_in_use_is_left_as_it_is() {
+fn init_and_join_leave_an_existing_site_unchanged() {
     let mut mesh = Mesh::new();
     let hq = mesh.found("hq");
     let shop = mesh.join("shop", &[]);
@@ -68,7 +65,7 @@ fn a_folder_in_use_is_left_as_it_is() {
 }
 
 #[test]
-fn wrong_arguments_make_no_site() {
+fn invalid_arguments_create_no_site() {
     let site = Mesh::new().blank("hq");
     site.command("init --site all").fails(2, "reserved");
     site.command("init --site hq --listen 7400").fails(2, "is not HOST:PORT");
@@ -81,7 +78,7 @@ fn wrong_arguments_make_no_site() {
 }
 
 #[test]
-fn a_second_agent_on_a_folder_is_refused() {
+fn second_agent_on_a_folder_is_refused() {
     let site = Mesh::single();
     let refused = site.command("agent").fails(1, "another agent is already running");
     assert!(refused.stderr.contains(&format!("process {}", site.agent().id())));
@@ -89,16 +86,16 @@ fn a_second_agent_on_a_folder_is_refused() {
 }
 
 #[test]
-fn a_port_in_use_is_named() {
+fn port_in_use_is_reported() {
     let hq = Mesh::new().found("hq");
     let _taken = UdpSocket::bind(hq.address()).unwrap();
     let agent = hq.command("agent").spawn();
-    agent.wait_to_say(&format!("cannot listen on {}", hq.address()));
+    agent.wait_for_stderr(&format!("cannot listen on {}", hq.address()));
     assert!(agent.stderr().contains("change `listen`"));
 }
 
 #[test]
-fn a_site_in_a_deep_folder_on_any_port_says_where_it_listens() {
+fn site_with_a_long_path_and_port_zero_logs_its_address() {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
     let mut relay = mesh.join("relay", &[]);
@@ -110,7 +107,7 @@ fn a_site_in_a_deep_folder_on_any_port_says_where_it_listens() {
         .ok();
     relay.start();
 
-    relay.agent().wait_to_say("listening on ");
+    relay.agent().wait_for_stderr("listening on ");
     let log = relay.log();
     let address = log.split_once("listening on ").unwrap().1.lines().next().unwrap();
     let mut shop = mesh.join("shop", &[]);
@@ -122,7 +119,7 @@ fn a_site_in_a_deep_folder_on_any_port_says_where_it_listens() {
 }
 
 #[test]
-fn a_damaged_key_is_reported_and_kept() {
+fn damaged_key_is_reported_and_left_unchanged() {
     let mut site = Mesh::new().found("solo");
     let path = site.dir.join("site.key");
     let whole = fs::read(&path).unwrap();
@@ -136,7 +133,7 @@ fn a_damaged_key_is_reported_and_kept() {
 }
 
 #[test]
-fn check_prints_a_config_as_it_is_understood() {
+fn check_prints_the_normalised_config() {
     let hq = Mesh::new().found("HQ");
     hq.configure("[[peer]]\naddress = 'North.example.com:7400'\n[queue.Orders]\nMax_Bytes = '64KiB'");
     let config = hq.json("check --json");
@@ -159,9 +156,9 @@ fn check_prints_a_config_as_it_is_understood() {
 }
 
 #[test]
-fn a_bad_config_stops_the_agent_with_line_and_remedy() {
+fn bad_config_stops_the_agent_with_line_and_remedy() {
     let hq = Mesh::new().found("hq");
-    for (text, words) in [
+    for (text, fragment) in [
         (
             "\n[queue.a]\nmax_mesages = 5",
             "line 3: unknown key \"max_mesages\"; did you mean \"max_messages\"?",
@@ -172,14 +169,14 @@ fn a_bad_config_stops_the_agent_with_line_and_remedy() {
     ] {
         fs::write(hq.dir.join("waypost.toml"), text).unwrap();
         for command in ["check", "agent"] {
-            let said = hq.command(command).fails(1, words).stderr;
+            let said = hq.command(command).fails(1, fragment).stderr;
             assert!(said.contains("waypost.toml") && !said.contains('\u{1b}'), "{said}");
         }
     }
 }
 
 #[test]
-fn an_invitation_survives_mail_and_a_damaged_one_is_refused() {
+fn invitation_survives_email_quoting_and_damaged_one_is_refused() {
     let mut mesh = Mesh::new();
     let hq = mesh.found("hq");
     let shop = mesh.join("shop", &[]);
@@ -190,11 +187,11 @@ fn an_invitation_survives_mail_and_a_damaged_one_is_refused() {
     let mut lines: Vec<_> = text.lines().collect();
     lines.remove(lines.len() - 3);
     let mesh_key = fs::read_to_string(hq.dir.join("mesh.key")).unwrap();
-    for (damaged, words) in
+    for (damaged, fragment) in
         [(lines.join("\n"), "cut short or changed"), (mesh_key, "BEGIN WAYPOST INVITATION")]
     {
         fs::write(shop.invitation(), damaged).unwrap();
-        shop.command("join").arg(shop.invitation()).fails(1, words);
+        shop.command("join").arg(shop.invitation()).fails(1, fragment);
         assert!(!shop.dir.exists());
     }
 
@@ -206,7 +203,7 @@ fn an_invitation_survives_mail_and_a_damaged_one_is_refused() {
 }
 
 #[test]
-fn inviting_is_repeatable_and_overwrites_nothing() {
+fn invite_is_repeatable_and_overwrites_nothing() {
     let mut mesh = Mesh::new();
     let hq = mesh.found("hq");
     let shop = mesh.join("shop", &[]);
@@ -223,7 +220,7 @@ fn inviting_is_repeatable_and_overwrites_nothing() {
 }
 
 #[test]
-fn a_new_site_dials_the_most_specific_address_given() {
+fn new_site_dials_the_most_specific_address_given() {
     let dialled = |init: &str, invite: &str, join: &str| {
         let mesh = Mesh::new();
         let (hq, shop) = (mesh.blank("hq"), mesh.blank("shop"));
@@ -242,7 +239,7 @@ fn a_new_site_dials_the_most_specific_address_given() {
     assert_eq!(dialled("--listen 127.0.0.1:1", "", ""), ("127.0.0.1:1".into(), false));
     assert_eq!(dialled("--listen 127.0.0.1:0", "", ""), (String::new(), true));
 
-    // Some containers have a number for a name, which is no address.
+    // The host name of some containers is a number, which is not a valid address.
     let host = rustix::system::uname().nodename().to_string_lossy().to_lowercase();
     let guess = format!("{host}:7400").parse::<waypost_site::PeerAddress>();
     assert_eq!(dialled("", "", ""), (guess.map(|address| address.to_string()).unwrap_or_default(), true));

@@ -1,12 +1,12 @@
-//! Sites with no link, and files that are carried between them.
+//! Tests `export` and `import`, which carry messages on a stick between sites that have no link.
 
 use std::fs;
 use std::path::PathBuf;
 
-use crate::harness::{Mesh, Site, noise, wait_until};
+use crate::harness::{Mesh, Site, random_bytes, wait_until};
 
-/// Head office, and a ship that has never had a link.
-fn apart() -> (Mesh, Site, Site) {
+/// Starts hq, and a ship that has never had a link.
+fn unlinked_sites() -> (Mesh, Site, Site) {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
     let mut ship = mesh.join("ship", &[]);
@@ -29,7 +29,8 @@ impl Site {
         to.command("import").arg(self.export(to)).ok();
     }
 
-    /// Carries sticks to and fro, for a receipt may be made a moment after its parcel is imported.
+    /// Carries sticks in both directions until `done`. One round may not be enough, because a receipt can be created a
+    /// moment after its parcel is imported.
     #[track_caller]
     fn shuttle_until(&self, other: &Self, what: &str, done: impl Fn() -> bool) {
         wait_until(what, || {
@@ -41,16 +42,16 @@ impl Site {
 }
 
 #[test]
-fn messages_files_replies_and_receipts_go_by_hand_and_arrive_once() {
-    let (_mesh, mut hq, mut ship) = apart();
-    let survey = noise(0, 20 << 20);
+fn messages_files_replies_and_receipts_arrive_once_by_stick() {
+    let (_mesh, mut hq, mut ship) = unlinked_sites();
+    let survey = random_bytes(0, 20 << 20);
     ship.send_numbered("orders@hq", 0..5000);
     ship.send_file("files@hq", "survey", &survey);
     let request = ship.ok("call prices@hq crates --async");
 
     let stick = ship.export(&hq);
     ship.crash();
-    assert_eq!(ship.count("outbox"), 5002, "an export is a copy");
+    assert_eq!(ship.count("outbox"), 5002, "the export removed messages from the outbox");
     hq.command("import").arg(&stick).ok();
     hq.crash();
     hq.recv_numbered("orders", 0..5000);
@@ -58,14 +59,14 @@ fn messages_files_replies_and_receipts_go_by_hand_and_arrive_once() {
     hq.ok("serve prices --timeout 0s -- tr a-z A-Z");
     hq.command("import").arg(&stick).ok();
 
-    hq.shuttle_until(&ship, "both have let go", || hq.count("outbox") + ship.count("outbox") == 0);
+    hq.shuttle_until(&ship, "both outboxes are empty", || hq.count("outbox") + ship.count("outbox") == 0);
     assert_eq!(ship.ok(&format!("poll {request}")), "CRATES");
     ["orders", "files", "prices"].into_iter().for_each(|queue| hq.assert_empty(queue));
 }
 
 #[test]
-fn a_stick_puts_its_sites_on_the_map_and_so_serves_the_whole_mesh() {
-    let (mesh, hq, ship) = apart();
+fn stick_adds_its_sites_to_the_map_of_the_whole_mesh() {
+    let (mesh, hq, ship) = unlinked_sites();
     let mut shop = mesh.join("shop", &[&hq]);
     shop.start();
     shop.ok("subscription add news --queue inbox");
@@ -74,7 +75,7 @@ fn a_stick_puts_its_sites_on_the_map_and_so_serves_the_whole_mesh() {
     ship.send_numbered("mail@shop", 0..100);
 
     let settled = || [&ship, &hq, &shop].iter().all(|it| it.count("outbox") + it.count("in_transit") == 0);
-    ship.shuttle_until(&hq, "no site holds a message", settled);
+    ship.shuttle_until(&hq, "no site stores a message", settled);
     [&ship, &shop].into_iter().for_each(|site| site.recv_numbered("mail", 0..100));
     ship.ok("publish news landfall");
     ship.carry_to(&hq);
@@ -82,9 +83,9 @@ fn a_stick_puts_its_sites_on_the_map_and_so_serves_the_whole_mesh() {
 }
 
 #[test]
-fn a_stick_tells_a_finder_nothing_and_damage_loses_nothing() {
-    let (_mesh, hq, ship) = apart();
-    let secret = noise(0, 900 << 10);
+fn stick_is_encrypted_and_damage_loses_nothing() {
+    let (_mesh, hq, ship) = unlinked_sites();
+    let secret = random_bytes(0, 900 << 10);
     (0..3).for_each(|_| drop(ship.command("send payments@hq").stdin(&secret).ok()));
     let stick = ship.export(&hq);
     let whole = fs::read(&stick).unwrap();

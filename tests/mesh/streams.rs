@@ -1,4 +1,4 @@
-//! Queues with a retention, and the groups that read them.
+//! Tests streams (queues with a `retention`) and the consumer groups that read them.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use waypost_mcl::{Error, Offset, Refusal};
 
 use crate::harness::{Mesh, Site, assert_numbered, next, wait_until, with_client};
 
-/// A running site with these settings for the queue `log`.
+/// Starts a single site with `settings` for the queue `log`.
 fn with_log(settings: &str) -> Site {
     let mut site = Mesh::new().found("solo");
     site.configure(&format!("[queue.log]\n{settings}"));
@@ -26,7 +26,8 @@ fn lags(site: &Site) -> Value {
     groups.iter().map(|group| (group["name"].as_str().unwrap(), group["lag"].clone())).collect()
 }
 
-fn rest(site: &Site, arguments: &str) -> String {
+/// Receives every remaining message, and returns the bodies with a comma after each.
+fn recv_remaining(site: &Site, arguments: &str) -> String {
     site.ok(&format!("recv {arguments} --follow --timeout 0s --delimiter ,"))
 }
 
@@ -56,29 +57,29 @@ fn each_group_reads_everything_at_its_own_pace_across_crashes() {
 }
 
 #[test]
-fn a_stream_is_replayed_from_an_offset_or_a_time_in_the_order_of_entry() {
+fn stream_replays_from_an_offset_or_time_in_arrival_order() {
     let mut site = with_log("retention = '7d'");
     site.ok("send log a --priority very-low");
     site.ok("send log b --priority very-high");
     let between = jiff::Timestamp::now();
     site.ok("send log c --qos best-effort");
     site.ok("send log d");
-    assert_eq!(rest(&site, "log --group g"), "a,b,c,d,");
-    assert_eq!(rest(&site, "log --group g"), "");
-    assert_eq!(rest(&site, "log --group g --offset start"), "a,b,c,d,");
-    assert_eq!(rest(&site, &format!("log --group g --offset {between}")), "c,d,");
-    assert_eq!(rest(&site, "log --group new --offset end"), "");
+    assert_eq!(recv_remaining(&site, "log --group g"), "a,b,c,d,");
+    assert_eq!(recv_remaining(&site, "log --group g"), "");
+    assert_eq!(recv_remaining(&site, "log --group g --offset start"), "a,b,c,d,");
+    assert_eq!(recv_remaining(&site, &format!("log --group g --offset {between}")), "c,d,");
+    assert_eq!(recv_remaining(&site, "log --group new --offset end"), "");
     let second = site.json("recv log --group g --offset 1 --lease 1h");
     assert_eq!(json!([second["offset"], second["priority"], second["body"]]), json!([1, "very-high", "b"]));
     second["sent"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
 
-    // A peek starts where its group is, and moves nothing.
-    assert_eq!(rest(&site, "log --group g --peek"), "b,c,d,");
-    assert_eq!(rest(&site, "log --group g --peek --offset 3"), "d,");
-    assert_eq!(rest(&site, "log --group nobody --peek"), "a,b,c,d,");
+    // A peek starts at its group's position, and does not move the group.
+    assert_eq!(recv_remaining(&site, "log --group g --peek"), "b,c,d,");
+    assert_eq!(recv_remaining(&site, "log --group g --peek --offset 3"), "d,");
+    assert_eq!(recv_remaining(&site, "log --group nobody --peek"), "a,b,c,d,");
     assert_eq!(lags(&site), json!({ "g": 3, "new": 0 }));
 
-    // The group is moved once, however often its consumer connects.
+    // `--offset` moves the group only once, even if the consumer reconnects.
     let follower = site.command("recv log --group g --offset 2 --count 3").spawn();
     follower.wait_for_lines(2);
     site.command(&format!("ack {}", second["lease"].as_str().unwrap())).fails(5, "lapsed");
@@ -96,13 +97,13 @@ fn a_stream_is_replayed_from_an_offset_or_a_time_in_the_order_of_entry() {
 }
 
 #[test]
-fn a_groups_consumers_share_by_order_key_and_take_over_from_one_that_dies() {
+fn group_consumers_share_by_order_key_and_take_over_from_a_dead_one() {
     let site = with_log("retention = '7d'");
     for key in ["a", "b", "c"] {
         let lines: String = (0..20).map(|number| format!("{key}{number}\n")).collect();
         site.command(&format!("send log --lines --order-key {key}")).stdin(lines).ok();
     }
-    // It hangs on its first message, for as long as its server lives.
+    // The command hangs on its first message for as long as `serve` runs.
     let hang = "while kill -0 $PPID; do sleep 0.1; done";
     let stuck = site.command("serve log --group g -- sh -c").arg(hang).spawn();
     wait_until("a0 is leased", || stream(&site)["groups"][0]["leased"] == 1);
@@ -119,7 +120,7 @@ fn a_groups_consumers_share_by_order_key_and_take_over_from_one_that_dies() {
 }
 
 #[test]
-fn retention_bounds_a_stream_and_says_what_a_group_missed() {
+fn retention_bounds_a_stream_and_counts_what_a_group_missed() {
     let mut site = with_log("retention = ['25KiB', '7d']\n[queue.brief]\nretention = '200ms'");
     site.send_numbered("log", 0..50);
     site.recv_numbered("log --group slow", 0..10);
@@ -136,24 +137,24 @@ fn retention_bounds_a_stream_and_says_what_a_group_missed() {
 }
 
 #[test]
-fn what_one_group_fails_is_retried_for_it_alone_and_a_request_is_answered_on_entry() {
+fn failure_is_retried_for_one_group_and_request_is_answered_on_arrival() {
     let site = with_log("retention = '7d'");
     let request = site.ok("call log question --async");
     assert_eq!(site.ok(&format!("poll {request}")), "");
     site.command(&format!("cancel {request}")).run().fails(5, "");
-    assert_eq!(rest(&site, "log --group other"), "question,");
+    assert_eq!(recv_remaining(&site, "log --group other"), "question,");
     for (flags, to) in [("--group g", "log~g@solo"), ("", "log~default@solo")] {
         site.command(&format!("serve log {flags} --timeout 0s -- sh -c")).arg("exit 65").ok();
         assert_eq!(site.json("dead list --queue log --json")[0]["to"], to);
         assert_eq!(site.ok("dead retry --queue log"), "1 sent again");
-        assert_eq!(rest(&site, &format!("log {flags}")), "question,");
+        assert_eq!(recv_remaining(&site, &format!("log {flags}")), "question,");
     }
-    assert_eq!(rest(&site, "log --group other"), "");
+    assert_eq!(recv_remaining(&site, "log --group other"), "");
     assert_eq!(site.ok(&format!("poll {request}")), "");
 }
 
 #[test]
-fn a_queue_becomes_a_stream_with_its_backlog_and_stays_one_until_it_is_deleted() {
+fn queue_becomes_a_stream_with_its_backlog_until_it_is_deleted() {
     let mut site = with_log("# retention");
     let config = site.dir.join("waypost.toml");
     let plain = std::fs::read_to_string(&config).unwrap();
@@ -164,8 +165,8 @@ fn a_queue_becomes_a_stream_with_its_backlog_and_stays_one_until_it_is_deleted()
     std::fs::write(&config, plain).unwrap();
     site.restart();
     assert!(site.log().contains("stays a stream"));
-    assert_eq!(rest(&site, "log"), "before,after,");
-    assert_eq!(rest(&site, "log --group g"), "after,");
+    assert_eq!(recv_remaining(&site, "log"), "before,after,");
+    assert_eq!(recv_remaining(&site, "log --group g"), "after,");
 
     site.ok("send log last");
     assert_eq!(site.ok("queue purge log --group default"), "1 removed");
@@ -178,11 +179,11 @@ fn a_queue_becomes_a_stream_with_its_backlog_and_stays_one_until_it_is_deleted()
     follower.wait().fails(5, "was deleted");
     site.crash();
     assert_eq!((site.json("queue list --json"), site.count("stored_bytes")), (json!([]), 0));
-    site.command("recv log --group g").fails(5, "no stream");
+    site.command("recv log --group g").fails(5, "not a stream");
 }
 
 #[test]
-fn a_group_passes_over_what_none_of_its_consumers_wants() {
+fn group_skips_messages_that_no_consumers_filter_matches() {
     with_client(with_log("retention = '7d'"), async |site, client| {
         let reader = |colour| client.consume("log").group("g").filter(format!("header.colour = '{colour}'"));
         let (mut red, mut blue) = (reader("red").await.unwrap(), reader("blue").await.unwrap());

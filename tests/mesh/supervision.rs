@@ -1,4 +1,4 @@
-//! The agent under a service manager and a collector of logs.
+//! Tests the agent under a service manager (readiness, reloads, the watchdog, stopping), and its log output.
 
 use std::fs;
 use std::io::{BufRead, BufReader, PipeReader, Read, Write};
@@ -10,19 +10,19 @@ use serde_json::Value;
 use waypost_mcl::protocol::Request;
 
 use crate::harness::{
-    Invocation, Mesh, PATIENCE, Process, Site, assert_numbered, numbered, wait_until, wait_within,
+    Invocation, Mesh, Process, Site, WAIT_LIMIT, assert_numbered, numbered, wait_until, wait_within,
 };
 
 use crate::resources::{connect, frame};
 
-/// The socket on which a service manager hears from its service.
+/// A stand-in for systemd's notification socket.
 struct Manager(UnixDatagram);
 
 impl Manager {
-    /// The shell sets these variables, and then becomes the agent.
+    /// Starts the agent from a shell that sets `variables` and then calls exec, so `$$` is the agent's process id.
     fn start(site: &Site, variables: &str) -> (Self, Process) {
         let socket = UnixDatagram::bind(site.scratch("notify")).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(WAIT_LIMIT)).unwrap();
         let script = format!("{variables} exec \"$0\" agent --dir \"$1\"");
         let shell = Invocation::of("sh").args(["-c", &script, env!("CARGO_BIN_EXE_waypost")]).arg(&site.dir);
         (Self(socket), shell.env("NOTIFY_SOCKET", site.scratch("notify")).spawn())
@@ -34,14 +34,14 @@ impl Manager {
         String::from_utf8_lossy(&notice[..length]).into()
     }
 
-    /// The next notice that is not a request for time.
+    /// The next notification, skipping any `EXTEND_TIMEOUT`.
     fn next_state(&self) -> String {
         std::iter::repeat_with(|| self.next()).find(|notice| !notice.starts_with("EXTEND_TIMEOUT")).unwrap()
     }
 }
 
 #[test]
-fn the_manager_hears_of_readiness_reloads_and_the_stop() {
+fn manager_is_notified_of_readiness_reloads_and_stop() {
     let site = Mesh::new().found("solo");
     let (manager, agent) = Manager::start(&site, "");
     assert_eq!(manager.next_state(), "READY=1\n");
@@ -67,18 +67,18 @@ fn the_manager_hears_of_readiness_reloads_and_the_stop() {
 }
 
 #[test]
-fn the_watchdog_is_fed() {
+fn agent_feeds_the_watchdog() {
     let site = Mesh::new().found("solo");
     let (manager, _agent) = Manager::start(&site, "WATCHDOG_PID=$$ WATCHDOG_USEC=40000");
     assert_eq!([(); 3].map(|()| manager.next_state()), ["READY=1\n", "WATCHDOG=1\n", "WATCHDOG=1\n"]);
 }
 
 #[test]
-fn a_manager_that_does_not_listen_holds_nothing_up() {
+fn unresponsive_manager_does_not_block_the_agent() {
     let site = Mesh::new().found("solo");
     let (manager, _agent) = Manager::start(&site, "WATCHDOG_PID=$$ WATCHDOG_USEC=40000");
     assert_eq!(manager.next_state(), "READY=1\n");
-    // The socket's queue is full once it takes no more from a new sender.
+    // The socket's queue is full once it refuses a datagram from a new sender.
     let is_full = || {
         let other = UnixDatagram::unbound().unwrap();
         other.set_nonblocking(true).unwrap();
@@ -98,7 +98,7 @@ fn start_piped(site: &Site, format: &str) -> (PipeReader, Process) {
     (log, agent)
 }
 
-/// Has the agent log so many warnings, each about a client that does not say hello.
+/// Makes the agent log `count` warnings, each about a client that does not start with a hello.
 fn provoke_warnings(site: &Site, count: usize) {
     for _ in 0..count {
         let mut client = connect(site);
@@ -108,7 +108,7 @@ fn provoke_warnings(site: &Site, count: usize) {
 }
 
 #[test]
-fn a_log_that_nobody_reads_holds_nothing_up_and_its_dropped_lines_are_counted() {
+fn unread_log_does_not_block_the_agent_and_dropped_lines_are_counted() {
     const WARNINGS: usize = 4000;
     let site = Mesh::new().found("solo");
     let (log, agent) = start_piped(&site, "json");
@@ -131,7 +131,7 @@ fn a_log_that_nobody_reads_holds_nothing_up_and_its_dropped_lines_are_counted() 
 }
 
 #[test]
-fn a_closed_log_holds_nothing_up_and_the_next_agent_tells_of_the_last_error() {
+fn closed_log_does_not_block_the_agent_and_next_start_logs_the_last_error() {
     let mut site = Mesh::new().found("solo");
     let (log, agent) = start_piped(&site, "text");
     drop(log);
@@ -144,12 +144,11 @@ fn a_closed_log_holds_nothing_up_and_the_next_agent_tells_of_the_last_error() {
     assert_eq!(second.env("WAYPOST_DIR", &site.dir).stdout(pipe).run().status, Some(1));
     drop(agent);
     site.start();
-    site.agent()
-        .wait_to_say("the last agent ended while its log was not being read: another agent is already");
+    site.agent().wait_for_stderr("ended with an error that it could not log: another agent is already");
 }
 
 #[test]
-fn an_audit_log_that_blocks_holds_nothing_up() {
+fn blocked_audit_log_does_not_block_the_agent() {
     let mut site = Mesh::new().found("solo");
     Invocation::of("mkfifo").arg(site.dir.join("audit.log")).ok();
     site.start();
@@ -160,13 +159,13 @@ fn an_audit_log_that_blocks_holds_nothing_up() {
 }
 
 #[test]
-fn every_line_of_a_json_log_is_an_object_even_the_last() {
+fn every_line_of_a_json_log_is_an_object() {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
     let shop = mesh.join("shop", &[&hq]);
     hq.start();
     let agent = shop.command("agent --log-format json").spawn();
-    agent.wait_to_say("link up");
+    agent.wait_for_stderr("link up");
     let second = shop.command("agent").env("WAYPOST_LOG_FORMAT", "JSON").fails(1, "already running");
     agent.signal(Signal::TERM);
 
@@ -181,9 +180,9 @@ fn every_line_of_a_json_log_is_an_object_even_the_last() {
 }
 
 #[test]
-fn a_stop_under_load_is_clean_and_waits_for_nobody() {
+fn stop_under_load_is_clean_and_prompt() {
     let [mut hq, mut shop] = Mesh::line(["hq", "shop"]);
-    // A consumer that has stopped reading must not hold the agent up.
+    // A consumer that has stopped reading must not delay the stop.
     let stuck = hq.command("recv ballast --follow").spawn();
     hq.send_numbered("ballast", 0..1);
     stuck.wait_for_lines(1);
@@ -193,12 +192,14 @@ fn a_stop_under_load_is_clean_and_waits_for_nobody() {
     let consumer = hq.command("recv orders --count 20000").spawn();
     let sender = shop.command("send orders@hq --lines").stdin(numbered(0..20_000)).spawn();
     for round in 1..=4 {
-        wait_until("more has come", || consumer.stdout().len() > round * 3000 * 257);
+        wait_until("more messages have arrived", || consumer.stdout().len() > round * 3000 * 257);
         let site = if round % 2 == 0 { &mut hq } else { &mut shop };
         site.agent().signal(Signal::TERM);
-        // Far above what it takes, and below every time-out of a link or a client.
-        let farewell = format!("site \"{}\" has stopped", site.name);
-        wait_within(Duration::from_secs(4), "it has stopped", || site.agent().stderr().contains(&farewell));
+        // Four seconds is far more than a stop takes, and less than any time-out of a link or a client.
+        let stop_message = format!("site \"{}\" has stopped", site.name);
+        wait_within(Duration::from_secs(4), "the agent has stopped", || {
+            site.agent().stderr().contains(&stop_message)
+        });
         site.restart();
     }
     assert_eq!(sender.wait().ok().lines().count(), 20_000);

@@ -1,4 +1,4 @@
-//! Messages that expire, wait until they are due, or are called back.
+//! Tests messages that expire (`--ttl`), are delayed (`--delay`, `--at`) or are cancelled.
 
 use std::time::{Duration, Instant, SystemTime};
 
@@ -8,9 +8,9 @@ use jiff::tz::TimeZone;
 use crate::harness::{Mesh, wait_until};
 
 #[test]
-fn a_message_that_expires_at_its_origin_is_a_dead_letter_and_blocks_nothing() {
+fn message_that_expires_at_its_origin_is_a_dead_letter_and_blocks_nothing() {
     let [mut hq, shop] = Mesh::line(["hq", "shop"]);
-    hq.stop_in_sight_of(&shop);
+    hq.stop_and_wait_until_noticed_by(&shop);
     shop.ok("send work@hq before");
     let id = shop.ok("send work@hq stale --ttl 100ms");
     shop.ok("send work@hq after");
@@ -25,14 +25,14 @@ fn a_message_that_expires_at_its_origin_is_a_dead_letter_and_blocks_nothing() {
 }
 
 #[test]
-fn a_message_that_expires_at_a_relay_ends_when_its_destination_says_so() {
+fn message_that_expires_at_a_relay_fails_once_its_destination_confirms() {
     let [mut hq, relay, mut shop] = Mesh::line(["hq", "relay", "shop"]);
-    hq.stop_in_sight_of(&shop);
+    hq.stop_and_wait_until_noticed_by(&shop);
     let id = shop.ok("call work@hq stale --ttl 2s --async");
     shop.ok("send work@hq fresh");
     relay.wait_for_count("in_transit", 2);
     shop.crash();
-    wait_until("it is past its time", || shop.ok(&format!("trace {id}")).contains("outcome unknown"));
+    wait_until("the message has expired", || shop.ok(&format!("trace {id}")).contains("outcome unknown"));
     shop.command(&format!("poll {id}")).fails(4, "no reply yet");
 
     hq.start();
@@ -43,7 +43,7 @@ fn a_message_that_expires_at_a_relay_ends_when_its_destination_says_so() {
 }
 
 #[test]
-fn a_message_that_expires_in_its_queue_is_a_dead_letter_there() {
+fn message_that_expires_in_its_queue_is_a_dead_letter_there() {
     let [mut hq, shop] = Mesh::line(["hq", "shop"]);
     let id = shop.ok("call work@hq stale --ttl 2s --async --ack delivered");
     hq.crash();
@@ -53,7 +53,7 @@ fn a_message_that_expires_in_its_queue_is_a_dead_letter_there() {
 }
 
 #[test]
-fn the_time_for_which_an_agent_is_stopped_counts_exactly() {
+fn agent_downtime_counts_toward_ttl_and_delay() {
     let mut site = Mesh::single();
     for arguments in ["brief x --ttl 3s", "soon x --delay 3s", "lasting x --ttl 2m", "later x --delay 2m"] {
         site.ok(&format!("send {arguments}"));
@@ -68,7 +68,7 @@ fn the_time_for_which_an_agent_is_stopped_counts_exactly() {
 }
 
 #[test]
-fn a_delayed_message_travels_at_once_and_is_hidden_until_it_is_due() {
+fn delayed_message_travels_at_once_and_is_hidden_until_due() {
     let [mut hq, mut shop] = Mesh::line(["hq", "shop"]);
     let start = Instant::now();
     for flags in ["tomorrow --delay 1d", "soon --delay 1500ms", "now"] {
@@ -85,7 +85,7 @@ fn a_delayed_message_travels_at_once_and_is_hidden_until_it_is_due() {
 }
 
 #[test]
-fn a_time_is_read_with_its_offset_or_in_the_local_zone() {
+fn at_accepts_an_offset_or_the_local_time_zone() {
     let mut site = Mesh::single();
     let due = SystemTime::now() + Duration::from_millis(1500);
     let utc = Timestamp::try_from(due).unwrap();
@@ -102,9 +102,9 @@ fn a_time_is_read_with_its_offset_or_in_the_local_zone() {
 }
 
 #[test]
-fn a_message_that_has_not_left_is_cancelled_at_once_and_for_good() {
+fn unsent_message_is_cancelled_immediately_and_durably() {
     let [mut hq, mut shop] = Mesh::line(["hq", "shop"]);
-    hq.stop_in_sight_of(&shop);
+    hq.stop_and_wait_until_noticed_by(&shop);
     let ids = shop.command("call work@hq --lines --async").stdin("one\ntwo\nthree\n").ok();
     let id = ids.lines().nth(1).unwrap();
     assert_eq!(shop.ok(&format!("cancel {id}")), "cancelled");
@@ -119,9 +119,9 @@ fn a_message_that_has_not_left_is_cancelled_at_once_and_for_good() {
 }
 
 #[test]
-fn a_message_that_has_left_is_cancelled_or_served_and_its_trace_says_which() {
+fn forwarded_message_is_cancelled_or_delivered_and_trace_says_which() {
     let [mut hq, relay, mut shop] = Mesh::line(["hq", "relay", "shop"]);
-    hq.stop_in_sight_of(&shop);
+    hq.stop_and_wait_until_noticed_by(&shop);
     let id = shop.ok("send work@hq regretted");
     relay.wait_for_count("in_transit", 1);
     let cancel = shop.command(&format!("cancel {id} --json")).run().fails(0, "outcome unknown");
@@ -135,7 +135,7 @@ fn a_message_that_has_left_is_cancelled_or_served_and_its_trace_says_which() {
 }
 
 #[test]
-fn it_is_too_late_to_cancel_what_a_consumer_or_another_site_has() {
+fn leased_or_delivered_message_cannot_be_cancelled() {
     let [hq, shop] = Mesh::line(["hq", "shop"]);
     let [leased, waiting] = ["leased", "waiting"].map(|body| shop.ok(&format!("send work {body}")));
     let delayed = shop.ok("send work delayed --delay 1h");

@@ -1,4 +1,4 @@
-//! Where is my message, and does that site answer?
+//! Tests the commands that locate a message or a fault: `trace`, `ping`, and the destinations in `status`.
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -6,10 +6,10 @@ use serde_json::{Value, json};
 use crate::harness::{Mesh, wait_until};
 
 #[test]
-fn a_trace_follows_a_request_through_each_state_and_names_the_link_that_is_down() {
+fn trace_follows_a_request_through_each_state_and_names_the_down_link() {
     let [mut hq, mut relay, mut shop] = Mesh::line(["hq", "relay", "shop"]);
-    hq.stop_in_sight_of(&shop);
-    relay.stop_in_sight_of(&shop);
+    hq.stop_and_wait_until_noticed_by(&shop);
+    relay.stop_and_wait_until_noticed_by(&shop);
     let id = shop.ok("call work@hq question --async");
     let why = shop.wait_for_trace(&id, "waiting", "shop");
     assert!(why.contains("relay") && why.contains("down"), "{why}");
@@ -32,7 +32,7 @@ fn a_trace_follows_a_request_through_each_state_and_names_the_link_that_is_down(
 }
 
 #[test]
-fn a_trace_gives_the_cause_of_a_failure() {
+fn trace_gives_the_cause_of_a_failure() {
     let [hq, shop] = Mesh::line(["hq", "shop"]);
     let id = shop.ok("call work@hq question --async --ack delivered");
     hq.command("serve work --timeout 0s -- sh -c").arg("exit 65").ok();
@@ -42,7 +42,7 @@ fn a_trace_gives_the_cause_of_a_failure() {
 }
 
 #[test]
-fn a_ping_shows_each_hop_and_where_the_way_ends() {
+fn ping_shows_each_hop_and_where_the_path_ends() {
     let [mut hq, _relay, shop] = Mesh::line(["hq", "relay", "shop"]);
     let sites = |ping: &Value| -> Value {
         let hops = ping["hops"].as_array().unwrap().iter();
@@ -57,16 +57,16 @@ fn a_ping_shows_each_hop_and_where_the_way_ends() {
     shop.command("ping hq --timeout 100ms").fails(4, "did not answer");
     hq.agent().signal(Signal::CONT);
 
-    hq.stop_in_sight_of(&shop);
+    hq.stop_and_wait_until_noticed_by(&shop);
     let stopped = shop.command("ping hq --json").fails(4, "down");
     assert_eq!(sites(&serde_json::from_slice(&stopped.stdout).unwrap()), json!(["relay"]));
     shop.command("ping qh").fails(4, "not on this site's map");
 }
 
 #[test]
-fn a_stalled_destination_does_not_look_healthy_even_after_a_restart() {
+fn stalled_destination_is_still_shown_after_a_restart() {
     let [mut hq, relay, mut shop] = Mesh::line(["hq", "relay", "shop"]);
-    hq.stop_in_sight_of(&shop);
+    hq.stop_and_wait_until_noticed_by(&shop);
     shop.ok("send work@hq old --ack copied");
     let stalled = |destination: &Value| {
         assert_eq!(destination["site"], "hq");

@@ -1,4 +1,4 @@
-//! Settling and sending several messages, all or nothing.
+//! Tests transactions, which acknowledge and send several messages atomically.
 
 use std::time::Duration;
 
@@ -13,8 +13,8 @@ async fn take(client: &Client) -> Delivery {
     next(&mut client.consume("in").await.unwrap()).await
 }
 
-/// Moves a delivery to the queue `out`.
-fn moving(client: &Client, delivery: Delivery) -> Transaction {
+/// Builds a transaction that acknowledges `delivery` and sends its body to the queue `out`.
+fn move_to_out(client: &Client, delivery: Delivery) -> Transaction {
     let mut transaction = client.transaction();
     transaction.add(client.send("out", delivery.body().clone()));
     transaction.ack(delivery);
@@ -22,7 +22,7 @@ fn moving(client: &Client, delivery: Delivery) -> Transaction {
 }
 
 #[test]
-fn a_commit_replies_sends_and_calls_across_sites() {
+fn commit_replies_sends_and_calls_across_sites() {
     let [hq, shop] = Mesh::line(["hq", "shop"]);
     let order = hq.ok("call in@shop order --async");
     with_client(shop, async |shop, client| {
@@ -44,15 +44,15 @@ fn a_commit_replies_sends_and_calls_across_sites() {
 }
 
 #[test]
-fn each_message_is_moved_once_however_the_agent_is_killed() {
+fn each_message_is_moved_once_whenever_the_agent_crashes() {
     with_client(Mesh::single(), async |site, client| {
         site.send_numbered("in", 0..12);
         let mut consumer = client.consume("in").await.unwrap();
         for number in 0..12 {
-            let mut commit = Box::pin(moving(&client, next(&mut consumer).await).commit());
+            let mut commit = Box::pin(move_to_out(&client, next(&mut consumer).await).commit());
             assert!((&mut commit).now_or_never().is_none());
             if number % 3 > 0 {
-                // The request is written, and its answer not yet read.
+                // Yielding lets the client write the request, but not yet read its answer.
                 tokio::task::yield_now().await;
             }
             if number % 3 > 1 {
@@ -67,11 +67,11 @@ fn each_message_is_moved_once_however_the_agent_is_killed() {
 }
 
 #[test]
-fn a_rollback_or_a_drop_stores_nothing_and_gives_the_delivery_back() {
+fn rollback_or_drop_stores_nothing_and_returns_the_delivery() {
     with_client(Mesh::single(), async |site, client| {
         client.send("in", "order").await.unwrap();
-        moving(&client, take(&client).await).rollback();
-        drop(moving(&client, take(&client).await));
+        move_to_out(&client, take(&client).await).rollback();
+        drop(move_to_out(&client, take(&client).await));
         assert_eq!(take(&client).await.attempt(), 3);
         site.assert_empty("out");
         assert_eq!(client.transaction().commit().await.unwrap(), []);
@@ -79,11 +79,11 @@ fn a_rollback_or_a_drop_stores_nothing_and_gives_the_delivery_back() {
 }
 
 #[test]
-fn one_lapsed_lease_undoes_it_all() {
+fn lapsed_lease_aborts_the_transaction() {
     with_client(Mesh::single(), async |site, client| {
         client.send("in", "kept").await.unwrap();
         client.send("in", "lapsing").await.unwrap();
-        let mut transaction = moving(&client, take(&client).await);
+        let mut transaction = move_to_out(&client, take(&client).await);
         let mut brief = client.consume("in").lease(Duration::from_millis(1)).count(1).await.unwrap();
         transaction.ack(brief.try_next().await.unwrap().unwrap());
         take(&client).await.ack().await.unwrap();
@@ -95,10 +95,10 @@ fn one_lapsed_lease_undoes_it_all() {
 }
 
 #[test]
-fn one_send_that_is_refused_undoes_it_all() {
+fn refused_send_aborts_the_transaction() {
     with_client(site_with_a_small_queue(), async |site, client| {
         client.send("in", "order").await.unwrap();
-        let mut transaction = moving(&client, take(&client).await);
+        let mut transaction = move_to_out(&client, take(&client).await);
         (0..11).for_each(|_| transaction.add(client.send("small", "x")));
         assert!(matches!(transaction.commit().await, Err(Error::Full(_))));
         assert_eq!(take(&client).await.attempt(), 2);

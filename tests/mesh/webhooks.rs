@@ -1,4 +1,4 @@
-//! `[[webhook]]`, against a real web server.
+//! Tests `[[webhook]]` against a real web server.
 
 use std::fs;
 use std::sync::Mutex;
@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::hmac;
 
-use crate::harness::{Heard, Mesh, Site, WebServer, noise, wait_until};
+use crate::harness::{HttpMessage, Mesh, Site, WebServer, random_bytes, wait_until};
 
-fn hooked(config: &str, keys: &str) -> (Site, WebServer) {
+fn site_with_webhook(config: &str, keys: &str) -> (Site, WebServer) {
     let (mut site, server) = (Mesh::new().found("solo"), WebServer::reserve());
     let url = format!("http://{}/hook?key=hush", server.address());
     site.configure(&format!("{config}\n[[webhook]]\nqueue = 'answers'\nurl = '{url}'\n{keys}"));
@@ -18,7 +18,7 @@ fn hooked(config: &str, keys: &str) -> (Site, WebServer) {
     (site, server)
 }
 
-fn assert_signed(site: &Site, post: &Heard) {
+fn assert_signed(site: &Site, post: &HttpMessage) {
     let secret = fs::read_to_string(site.dir.join("webhook.answers.secret")).unwrap();
     let key = BASE64_STANDARD.decode(secret.trim().strip_prefix("whsec_").unwrap()).unwrap();
     let start = format!("{}.{}.", post.header("webhook-id"), post.header("webhook-timestamp"));
@@ -30,14 +30,14 @@ fn assert_signed(site: &Site, post: &Heard) {
 }
 
 #[test]
-fn a_post_is_signed_and_keyed_and_its_response_is_the_reply() {
-    let (site, server) = hooked("", "");
+fn post_is_signed_has_an_idempotency_key_and_its_response_is_the_reply() {
+    let (site, server) = site_with_webhook("", "");
     server.start(|post| Some(("200 OK", post.body.iter().rev().copied().collect())));
     let call =
         site.command("call answers abc --async --header content-type=text/plain --header url=http://x/");
     let id = call.args(["--header", "note=a\r\nX-Injected: 1"]).ok();
     assert_eq!(site.ok(&format!("poll {id} --timeout 1m")), "cba");
-    let post = &server.heard()[0];
+    let post = &server.requests()[0];
     assert_eq!((&*post.line, post.header("idempotency-key")), ("POST /hook?key=hush", id.trim()));
     assert_eq!(
         [post.header("content-type"), post.header("waypost-from"), post.header("x-injected")],
@@ -45,15 +45,15 @@ fn a_post_is_signed_and_keyed_and_its_response_is_the_reply() {
     );
     assert_signed(&site, post);
 
-    let large = noise(1, 3 << 20);
+    let large = random_bytes(1, 3 << 20);
     assert!(site.command("call answers").stdin(&large).run().stdout.iter().rev().eq(&large));
-    assert_signed(&site, &server.heard()[1]);
+    assert_signed(&site, &server.requests()[1]);
 }
 
 #[test]
-fn replies_and_failures_are_called_back() {
+fn replies_and_failures_are_posted() {
     let (site, server) =
-        hooked("[[trigger]]\nqueue = 'work'\ncommand = ['sh', '-c', 'grep good || exit 65']", "");
+        site_with_webhook("[[trigger]]\nqueue = 'work'\ncommand = ['sh', '-c', 'grep good || exit 65']", "");
     server.start(|_| Some(("204 No Content", Vec::new())));
     let ids = ["good", "bad"].map(|body| site.ok(&format!("call work {body} --reply-to answers")));
     let posts = server.wait_for(2);
@@ -68,8 +68,8 @@ fn replies_and_failures_are_called_back() {
 }
 
 #[test]
-fn later_messages_wait_for_one_that_is_retried_as_late_as_the_server_asks() {
-    let (site, server) = hooked("", "");
+fn retries_honour_retry_after_and_keep_order() {
+    let (site, server) = site_with_webhook("", "");
     static TIMES: Mutex<Vec<Instant>> = Mutex::new(Vec::new());
     server.start(|_| {
         let mut times = TIMES.lock().unwrap();
@@ -89,8 +89,8 @@ fn later_messages_wait_for_one_that_is_retried_as_late_as_the_server_asks() {
 }
 
 #[test]
-fn what_keeps_failing_or_is_called_wrong_becomes_a_dead_letter() {
-    let (site, server) = hooked("[queue.answers]\nmax_attempts = 2", "timeout = '2s'");
+fn repeated_failure_or_client_error_makes_a_dead_letter() {
+    let (site, server) = site_with_webhook("[queue.answers]\nmax_attempts = 2", "timeout = '2s'");
     server.start(|post| match &*post.text() {
         "broken" => Some(("500 Oops", Vec::new())),
         "wrong" => Some(("422 No", Vec::new())),
@@ -107,8 +107,8 @@ fn what_keeps_failing_or_is_called_wrong_becomes_a_dead_letter() {
 }
 
 #[test]
-fn a_server_that_is_down_or_asks_for_time_costs_no_attempt() {
-    let (site, server) = hooked("[queue.answers]\nmax_attempts = 1", "");
+fn unavailable_server_costs_no_attempt() {
+    let (site, server) = site_with_webhook("[queue.answers]\nmax_attempts = 1", "");
     site.command("send answers --lines").stdin("a\nb\nc").ok();
     site.wait_for_problem("door-outage", "refused");
     let statuses = Mutex::new(vec!["502 Bad Gateway", "429 Slow", "503 Busy"]);
@@ -117,15 +117,15 @@ fn a_server_that_is_down_or_asks_for_time_costs_no_attempt() {
         Some((status.unwrap_or("200 OK"), Vec::new()))
     });
     site.wait_for_no_problem("door-outage");
-    wait_until("all are done", || site.ready("answers") + site.leased("answers") == 0);
-    let posts = server.heard().into_iter().filter(|post| post.line.starts_with("POST"));
+    wait_until("all the messages are done", || site.ready("answers") + site.leased("answers") == 0);
+    let posts = server.requests().into_iter().filter(|post| post.line.starts_with("POST"));
     let seen = Vec::from_iter(posts.map(|post| post.text() + post.header("waypost-attempt")));
     assert_eq!((seen.join(" "), site.count("dead")), ("a1 a1 a1 a1 b1 c1".into(), 0));
 }
 
 #[test]
-fn all_workers_wait_as_long_as_the_server_asks() {
-    let (site, server) = hooked("", "workers = 4");
+fn all_workers_honour_retry_after() {
+    let (site, server) = site_with_webhook("", "workers = 4");
     let times = std::sync::Arc::new(Mutex::new(Vec::new()));
     let noted = times.clone();
     server.start(move |_| {
@@ -133,11 +133,11 @@ fn all_workers_wait_as_long_as_the_server_asks() {
         Some(("503 Busy\r\nRetry-After: 2", Vec::new()))
     });
     site.ok("send answers a");
-    wait_until("it has been posted again", || times.lock().unwrap().len() > 1);
+    wait_until("the message has been posted again", || times.lock().unwrap().len() > 1);
     let gap = times.lock().map(|times| times[1] - times[0]).unwrap();
     assert!(gap >= Duration::from_secs(2), "{gap:?}");
 
-    wait_until("it is purged between two posts", || {
+    wait_until("the message is purged between two posts", || {
         site.ok("queue purge answers");
         site.ready("answers") + site.leased("answers") == 0
     });
@@ -145,8 +145,8 @@ fn all_workers_wait_as_long_as_the_server_asks() {
 }
 
 #[test]
-fn a_reload_lets_a_post_finish_and_the_next_has_the_new_headers() {
-    let (site, server) = hooked("[queue.answers]\nmax_attempts = 1", "");
+fn reload_lets_a_post_finish_and_the_next_has_the_new_headers() {
+    let (site, server) = site_with_webhook("[queue.answers]\nmax_attempts = 1", "");
     let gate = site.scratch("gate");
     server.start(move |_| {
         wait_until("the reload is over", || gate.exists());
@@ -171,18 +171,18 @@ fn a_reload_lets_a_post_finish_and_the_next_has_the_new_headers() {
 }
 
 #[test]
-fn each_webhook_has_a_key_of_its_own() {
-    let (site, _server) = hooked("[[webhook]]\nqueue = 'answers'\nurl = 'http://127.0.0.1:1'", "");
+fn each_webhook_has_its_own_secret() {
+    let (site, _server) = site_with_webhook("[[webhook]]\nqueue = 'answers'\nurl = 'http://127.0.0.1:1'", "");
     let key = |name: &str| {
-        wait_until("the key is made", || site.dir.join(name).exists());
+        wait_until("the secret is created", || site.dir.join(name).exists());
         fs::read(site.dir.join(name)).unwrap()
     };
     assert_ne!(key("webhook.answers.secret"), key("webhook-2.answers.secret"));
 }
 
 #[test]
-fn a_crash_during_a_post_repeats_it_under_the_same_key() {
-    let (mut site, server) = hooked("", "");
+fn crash_during_a_post_repeats_it_with_the_same_key() {
+    let (mut site, server) = site_with_webhook("", "");
     static HAS_CRASHED: AtomicBool = AtomicBool::new(false);
     server.start(|_| {
         while !HAS_CRASHED.load(Relaxed) {

@@ -1,11 +1,12 @@
-//! Commands that write files say nothing, and do not end, while a power cut could undo any of it.
+//! Tests that a command which writes files neither prints nor exits while a power cut could still undo its writes.
 
 use std::path::Path;
 
-use crate::harness::{Mesh, Site, noise};
+use crate::harness::{Mesh, Site, random_bytes};
 use crate::trace::{Call, Effect, Trace, strace};
 
-/// Runs a command, in which `~` stands for the folder that holds the mesh, and checks that it writes `file`.
+/// Runs a command under strace, and checks that it creates `file` and syncs everything before it prints or exits. In
+/// `arguments`, `~` stands for the mesh's temporary folder.
 #[track_caller]
 fn assert_syncs_first(site: &Site, arguments: &str, file: &str) -> Trace {
     let (root, output) = (site.dir.parent().unwrap(), site.scratch("trace"));
@@ -14,7 +15,7 @@ fn assert_syncs_first(site: &Site, arguments: &str, file: &str) -> Trace {
 
     let (trace, file) = (Trace::read(&output), root.join(file));
     let makes = |call: &Call| matches!(&call.effect, Effect::Create(it) | Effect::Name(_, it) if *it == file);
-    assert!(trace.calls.iter().any(makes), "the trace does not show the making of {file:?}");
+    assert!(trace.calls.iter().any(makes), "the trace does not show the creation of {file:?}");
     assert_eq!(trace.calls.last().unwrap().effect, Effect::Exit);
     // The harness keeps stdout and stderr in files, outside the mesh's folder.
     let tells = |call: &&Call| match &call.effect {
@@ -24,12 +25,12 @@ fn assert_syncs_first(site: &Site, arguments: &str, file: &str) -> Trace {
     for call in trace.calls.iter().filter(tells) {
         assert_eq!(trace.at_risk(call.began), [] as [&Effect; 0], "at {}", call.text);
     }
-    assert_eq!(trace.named_early(), [] as [&Path; 0]);
+    assert_eq!(trace.renamed_before_sync(), [] as [&Path; 0]);
     trace
 }
 
 #[test]
-fn a_site_is_safe_with_every_folder_that_was_made_for_it() {
+fn init_invite_join_and_key_sync_every_folder_they_create() {
     let hq = Mesh::new().blank("hq");
     assert_syncs_first(&hq, "init --site hq --dir ~/a/b/hq --http 127.0.0.1:1", "a/b/hq/http.token");
     assert_syncs_first(
@@ -42,7 +43,7 @@ fn a_site_is_safe_with_every_folder_that_was_made_for_it() {
 }
 
 #[test]
-fn invitations_revocations_and_tokens_are_safe() {
+fn invitations_revocations_and_tokens_are_synced() {
     let hq = Mesh::new().found("hq");
     assert_syncs_first(&hq, "invite east west --out ~/new/invitations", "new/invitations/west.invite");
     assert_syncs_first(&hq, "invite till --client --out ~/till.client", "till.client");
@@ -52,9 +53,9 @@ fn invitations_revocations_and_tokens_are_safe() {
 }
 
 #[test]
-fn an_export_a_backup_and_a_restored_site_are_safe() {
+fn export_backup_and_restore_are_synced() {
     let mut site = Mesh::single();
-    site.send_file("reports@ship", "survey", &noise(1, 600_000));
+    site.send_file("reports@ship", "survey", &random_bytes(1, 600_000));
     assert_syncs_first(&site, "export --for ship ~/stick", "stick");
     assert_syncs_first(&site, "backup ~/running.backup", "running.backup");
     site.stop();
@@ -63,16 +64,17 @@ fn an_export_a_backup_and_a_restored_site_are_safe() {
 }
 
 #[test]
-fn a_saved_file_is_safe_before_its_message_is_acknowledged() {
+fn saved_file_is_synced_before_its_message_is_acknowledged() {
     let site = Mesh::single();
     for (name, size) in [("small", 100), ("large", 600_000)] {
-        site.send_file("reports", name, &noise(1, size));
+        site.send_file("reports", name, &random_bytes(1, size));
         let trace = assert_syncs_first(
             &site,
             &format!("recv reports --save ~/{name}/in"),
             &format!("{name}/in/{name}"),
         );
-        // Requests for the parts of a body come earlier, so the verdict is known by coming after the last write.
+        // The acknowledgement is the first write to the socket after the last write to the file. Earlier writes to the
+        // socket request the parts of the body.
         let writes_to = |call: &Call, start: &str| matches!(&call.effect, Effect::Write(it) if it.to_str().unwrap().starts_with(start));
         let saved = trace
             .calls

@@ -1,4 +1,4 @@
-//! Syncs that fail, and calls to the disk that hang. strace attaches to a running agent and injects each fault.
+//! Tests syncs that fail, and disk calls that hang. strace attaches to a running agent and injects each fault.
 
 use std::fs;
 use std::os::unix::net::UnixDatagram;
@@ -7,55 +7,57 @@ use std::time::Duration;
 use rustix::process::Signal;
 use waypost_mcl::Client;
 
-use crate::harness::{Invocation, Mesh, Process, Site, noise, wait_until, waypost};
+use crate::harness::{Invocation, Mesh, Process, Site, random_bytes, wait_until, waypost};
 use crate::trace::{Call, Effect, Trace, strace};
 
-/// Injects a fault into an agent's calls on its store, until it is dropped. Its trace is the scratch file `faults`.
+/// Injects `fault` into the agent's calls on its store, until the returned process is dropped. The trace goes to the
+/// scratch file `faults`.
 fn inject(site: &Site, agent: &Process, fault: &str) -> Process {
     let strace = Invocation::of("strace").args(["--follow-forks", "--decode-fds", "--string-limit=2000000"]);
     let strace = strace.args(["--trace=pread64,pwrite64,fsync,fdatasync", &format!("--inject={fault}")]);
     let strace = strace.arg("--trace-path").arg(site.dir.join("store.redb"));
     let strace =
         strace.arg("--output").arg(site.scratch("faults")).arg(format!("--attach={}", agent.id())).spawn();
-    strace.wait_to_say("attached");
+    strace.wait_for_stderr("attached");
     strace
 }
 
-/// Whether the last write of these words to the store was followed by a sync that succeeded, with none failing between.
-fn is_rewritten(trace: &Trace, words: &str) -> bool {
-    let writes = |call: &&Call| matches!(call.effect, Effect::Write(_)) && call.text.contains(words);
+/// Whether the first sync after the last write of `marker` to the store succeeded.
+fn is_rewritten(trace: &Trace, marker: &str) -> bool {
+    let writes = |call: &&Call| matches!(call.effect, Effect::Write(_)) && call.text.contains(marker);
     trace.calls.iter().rfind(writes).is_some_and(|write| trace.is_durable(write, trace.end))
 }
 
-/// Sends a message with a fault injected, until the sync that fails is that of the commit which holds the message.
-/// It may be another: that of a commit which was due anyway, or of the file's growth. Returns strace, the sender, and
-/// the words that mark the message.
+/// Makes the sync of a message's commit fail. Returns strace, the sender, and a marker that is in the message's body.
+///
+/// The injected fault may hit a different sync, such as that of an earlier commit or of the file's growth. The function
+/// then tries again with a new message.
 fn fail_a_commit(site: &Site) -> (Process, Process, String) {
     for attempt in 0..10 {
         wait_until("the agent answers", || site.command("status").run().status == Some(0));
         let strace = inject(site, site.agent(), "fsync,fdatasync:error=EIO");
-        let words = format!("in-commit-{attempt}");
-        // So large a body has a page of its own, which no later commit writes by chance.
-        let body = [words.as_bytes(), &noise(attempt, 30_000)].concat();
+        let marker = format!("in-commit-{attempt}");
+        // A body this large has its own pages, so no later commit rewrites it by chance.
+        let body = [marker.as_bytes(), &random_bytes(attempt, 30_000)].concat();
         let sender = site.command("send").arg(format!("queue-{attempt}")).stdin(body).spawn();
         let mut before_failure = None;
         wait_until("a sync has failed", || {
             let trace = fs::read_to_string(site.scratch("faults")).unwrap();
-            before_failure = trace.split_once("(INJECTED)").map(|(before, _)| before.contains(&words));
+            before_failure = trace.split_once("(INJECTED)").map(|(before, _)| before.contains(&marker));
             before_failure.is_some()
         });
         if before_failure == Some(true) {
-            return (strace, sender, words);
+            return (strace, sender, marker);
         }
     }
-    panic!("no fault fell on the message's commit");
+    panic!("no injected fault hit the message's commit");
 }
 
 #[test]
-fn a_commit_whose_sync_failed_is_written_again_before_it_is_confirmed() {
+fn commit_whose_sync_failed_is_rewritten_before_it_is_acknowledged() {
     let site = Mesh::single();
-    let (failing, sender, words) = fail_a_commit(&site);
-    // The disk recovers during a pause between two openings, and a second trace shows what follows.
+    let (failing, sender, marker) = fail_a_commit(&site);
+    // The fault is removed while the agent waits to reopen its store, and a second trace records what follows.
     let failures = || site.log().matches("the store failed").count();
     let before = failures();
     wait_until("the store has failed again", || failures() > before);
@@ -65,13 +67,13 @@ fn a_commit_whose_sync_failed_is_written_again_before_it_is_confirmed() {
     let _recovered = inject(&site, site.agent(), "fsync:delay_enter=1us");
     site.agent().signal(Signal::CONT);
     sender.wait().ok();
-    assert!(is_rewritten(&Trace::read(&site.scratch("faults")), &words));
+    assert!(is_rewritten(&Trace::read(&site.scratch("faults")), &marker));
 }
 
 #[test]
-fn the_next_process_writes_such_a_commit_again_too() {
+fn commit_whose_sync_failed_is_rewritten_after_a_crash() {
     let mut site = Mesh::single();
-    let (failing, sender, words) = fail_a_commit(&site);
+    let (failing, sender, marker) = fail_a_commit(&site);
     site.kill();
     assert_eq!(sender.stdout(), "");
     drop((failing, sender));
@@ -79,27 +81,28 @@ fn the_next_process_writes_such_a_commit_again_too() {
     let output = site.scratch("trace");
     let command = strace(&output).args(["--daemonize", env!("CARGO_BIN_EXE_waypost"), "agent"]);
     let agent = command.env("WAYPOST_DIR", &site.dir).spawn();
-    agent.wait_to_say("is ready");
+    agent.wait_for_stderr("is ready");
     assert_eq!(
-        site.ready(&words.replace("in-commit", "queue")),
+        site.ready(&marker.replace("in-commit", "queue")),
         1,
-        "the commit is read from the system's cache"
+        "the commit should still be in the page cache"
     );
-    assert!(is_rewritten(&Trace::read(&output), &words));
+    assert!(is_rewritten(&Trace::read(&output), &marker));
 }
 
-/// Waits until `doctor` names the disk, once, and does not blame the agent.
+/// Waits until `doctor` reports a stalled disk. Checks that it reports that only once, and does not blame the agent.
 #[track_caller]
 fn wait_for_stall(doctor: impl Fn() -> Invocation) {
     let mut found = String::new();
-    wait_until("doctor names the disk", || {
+    wait_until("doctor reports the stalled disk", || {
         found = doctor().run().text();
         found.starts_with("critical [disk-stalled]")
     });
     assert!(!found.contains("no-agent") && found.matches("disk-stalled").count() == 1, "{found}");
 }
 
-/// Whether the core takes no requests in. A checkup needs no commit, but it keeps its place behind an earlier request.
+/// Whether the core has stopped reading requests. A checkup needs no commit, so it times out only if it is stuck behind
+/// the earlier request.
 fn is_congested(site: &Site) -> bool {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     runtime.block_on(async {
@@ -110,7 +113,7 @@ fn is_congested(site: &Site) -> bool {
 }
 
 #[test]
-fn a_sync_that_hangs_is_named_by_doctor_however_much_waits_and_nothing_is_called_delivered() {
+fn hung_sync_is_reported_by_doctor_under_load_and_nothing_is_confirmed() {
     let [hq, shop] = Mesh::line(["hq", "shop"]);
     let credentials = hq.scratch("client");
     hq.command("invite admin --client --out").arg(&credentials).ok();
@@ -124,10 +127,10 @@ fn a_sync_that_hangs_is_named_by_doctor_however_much_waits_and_nothing_is_called
     });
     wait_for_stall(|| hq.command("doctor"));
 
-    // More than one commit holds, so the core takes no more in.
+    // The sends add up to more than one commit can hold, so the core stops reading requests.
     let mut senders = Vec::new();
     wait_until("the core is congested", || {
-        senders.push(hq.command("send bulk").stdin(noise(senders.len() as u64, 1 << 20)).spawn());
+        senders.push(hq.command("send bulk").stdin(random_bytes(senders.len() as u64, 1 << 20)).spawn());
         is_congested(&hq)
     });
     wait_for_stall(|| hq.command("doctor"));
@@ -137,24 +140,24 @@ fn a_sync_that_hangs_is_named_by_doctor_however_much_waits_and_nothing_is_called
     drop(hanging);
     shop.wait_for_trace(&id, "delivered", "hq");
     senders.into_iter().for_each(|sender| drop(sender.wait().ok()));
-    hq.agent().wait_to_say("the disk answers again");
+    hq.agent().wait_for_stderr("the disk answers again");
 }
 
 #[test]
-fn a_read_that_hangs_the_core_is_named_by_doctor() {
+fn hung_read_is_reported_by_doctor() {
     let mut site = Mesh::single();
     (0..20).for_each(|batch| site.send_numbered("orders", 100 * batch..100 * (batch + 1)));
     site.restart();
     let hanging = inject(&site, site.agent(), "pread64:delay_enter=600s");
     let consumer = site.command("recv orders --count 2000").spawn();
-    site.agent().wait_to_say("the disk has not answered");
+    site.agent().wait_for_stderr("the disk has not answered");
     wait_for_stall(|| site.command("doctor --timeout 500ms"));
     drop(hanging);
     assert_eq!(consumer.wait().ok().lines().count(), 2000);
 }
 
 #[test]
-fn the_watchdog_is_not_fed_while_the_disk_hangs_and_the_agent_can_be_stopped() {
+fn hung_disk_starves_the_watchdog_and_the_agent_can_still_stop() {
     let site = Mesh::new().found("solo");
     let manager = UnixDatagram::bind(site.scratch("notify")).unwrap();
     manager.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
@@ -162,14 +165,14 @@ fn the_watchdog_is_not_fed_while_the_disk_hangs_and_the_agent_can_be_stopped() {
         Invocation::of("sh").args(["-c", "WATCHDOG_PID=$$ exec \"$0\" agent", env!("CARGO_BIN_EXE_waypost")]);
     let shell = shell.env("WAYPOST_DIR", &site.dir).env("NOTIFY_SOCKET", site.scratch("notify"));
     let agent = shell.env("WATCHDOG_USEC", "800000").spawn();
-    agent.wait_to_say("is ready");
+    agent.wait_for_stderr("is ready");
     let is_fed = || manager.recv(&mut [0; 100]).is_ok();
 
     let hanging = inject(&site, &agent, "fdatasync:delay_enter=600s");
     let sender = site.command("send orders crates").spawn();
     wait_until("the watchdog starves", || !is_fed() && agent.stderr().contains("the disk has not answered"));
     drop(hanging);
-    wait_until("it is fed again", is_fed);
+    wait_until("the watchdog is fed again", is_fed);
     sender.wait().ok();
 
     let hanging = inject(&site, &agent, "fdatasync:delay_enter=600s");
@@ -178,7 +181,7 @@ fn the_watchdog_is_not_fed_while_the_disk_hangs_and_the_agent_can_be_stopped() {
         fs::read_to_string(site.scratch("faults")).unwrap().contains("fdatasync(")
     });
     agent.signal(Signal::TERM);
-    agent.wait_to_say("has stopped");
+    agent.wait_for_stderr("has stopped");
     drop(hanging);
     agent.wait().ok();
     assert_eq!(sender.stdout(), "");

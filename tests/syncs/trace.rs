@@ -1,4 +1,4 @@
-//! A trace of system calls, and what it says a power cut could still undo.
+//! Parses strace's output, and works out which changes a power cut could still undo at any line of it.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -6,52 +6,54 @@ use std::path::{Path, PathBuf};
 
 use crate::harness::Invocation;
 
-/// Those with a `?` are missing on some processors.
+/// The system calls to trace. A `?` marks a call that some architectures lack.
 const CALLS: &str = "openat,?open,mkdirat,?mkdir,?renameat,renameat2,?rename,linkat,?link,unlinkat,?unlink,?rmdir,\
                      write,writev,pwrite64,pwritev,sendto,sendmsg,fsync,fdatasync,exit_group";
 
-/// No promise rests on these.
+/// Files that need not be synced, because no guarantee depends on them.
 const EXEMPT: [&str; 4] = ["agent.lock", "store.reserve", "store.synced", "audit.log"];
 
-/// strace, ready for its further options and a command. Every path that the command is given must be absolute.
+/// An strace command, to which the caller adds options and a program. Every path given to the program must be absolute.
 pub(crate) fn strace(output: &Path) -> Invocation {
     let options = ["--follow-forks", "--seccomp-bpf", "--decode-fds", "-qq", "--string-limit=2000000"];
     Invocation::of("strace").args(options).arg(format!("--trace={CALLS}")).arg("--output").arg(output)
 }
 
+/// What a system call did.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Effect {
-    /// On a file, a folder, a pipe or a socket.
+    /// A write to a file, a pipe or a socket.
     Write(PathBuf),
     Sync(PathBuf),
-    /// The writes before it may be lost, and no later sync makes up for that.
+    /// A sync that failed. The writes before it may be lost, even if a later sync succeeds.
     FailedSync(PathBuf),
     Create(PathBuf),
     Remove(PathBuf),
-    /// The file with the first name gets the second.
+    /// A rename or a hard link, from the first path to the second.
     Name(PathBuf, PathBuf),
     Exit,
 }
 
-/// A call that has had an effect.
+/// A system call that had an [`Effect`].
 pub(crate) struct Call {
     pub(crate) effect: Effect,
     pub(crate) text: String,
-    /// The lines at which it began and returned. Other threads' calls may lie between.
+    /// The lines of the trace at which the call began and returned. Calls of other threads may lie between them.
     pub(crate) began: usize,
     ended: usize,
 }
 
 pub(crate) struct Trace {
     pub(crate) calls: Vec<Call>,
-    /// The number of its lines.
+    /// The number of lines in the trace.
     pub(crate) end: usize,
-    /// Only what lies under this folder counts.
+    /// Changes outside this folder are ignored.
     root: PathBuf,
 }
 
 impl Trace {
-    /// strace writes each line before the call returns to its thread, so this holds the cause of all that has been seen.
+    /// Reads a trace that may still be growing. strace writes each line before the call returns to the program, so the
+    /// trace includes every call whose result the test has observed.
     pub(crate) fn read(path: &Path) -> Self {
         Self::parse(&fs::read_to_string(path).unwrap(), path.parent().unwrap())
     }
@@ -75,7 +77,7 @@ impl Trace {
         Self { calls, end: text.lines().count(), root: root.into() }
     }
 
-    /// Whether the first sync of the file or folder that lies wholly after a call, and before the line `by`, succeeded.
+    /// Whether the first sync of `path` that starts after the call `after`, and ends before line `by`, succeeded.
     fn is_synced(&self, path: &Path, after: &Call, by: usize) -> bool {
         let is_sync =
             |effect: &&Effect| matches!(effect, Effect::Sync(it) | Effect::FailedSync(it) if it == path);
@@ -89,7 +91,7 @@ impl Trace {
             .map(|call| &call.effect)
     }
 
-    /// Whether a power cut at the line `by` would leave what the call did, or has no need to.
+    /// Whether the call's effect would survive a power cut at line `by`, or does not need to.
     pub(crate) fn is_durable(&self, call: &Call, by: usize) -> bool {
         let (path, holder) = match &call.effect {
             Effect::Write(path) => (path, &**path),
@@ -107,14 +109,14 @@ impl Trace {
             || self.between(call, by).any(is_gone)
     }
 
-    /// What a power cut at the line `by` could undo.
+    /// The effects that a power cut at line `by` could undo.
     pub(crate) fn at_risk(&self, by: usize) -> Vec<&Effect> {
         let at_risk = self.calls.iter().filter(|call| call.began < by && !self.is_durable(call, by));
         at_risk.map(|call| &call.effect).collect()
     }
 
-    /// The files that got their names before their bytes were safe.
-    pub(crate) fn named_early(&self) -> Vec<&Path> {
+    /// The files that were renamed or linked into place before their contents were synced.
+    pub(crate) fn renamed_before_sync(&self) -> Vec<&Path> {
         let early = self.calls.iter().filter_map(|call| match &call.effect {
             Effect::Name(draft, name) => {
                 self.at_risk(call.began).contains(&&Effect::Write(draft.clone())).then_some(&**name)
@@ -145,7 +147,7 @@ fn effect(call: &str) -> Option<Effect> {
 }
 
 #[test]
-fn a_sync_counts_only_if_it_comes_after_the_change_and_succeeds() {
+fn sync_counts_only_if_it_follows_the_change_and_succeeds() {
     let trace = r#"1 openat(AT_FDCWD</>, "/site/draft", O_WRONLY|O_CREAT, 0600) = 3</site/draft>
                    2 fsync(3</site/draft> <unfinished ...>
                    1 write(3</site/draft>, "key", 3) = 3
@@ -158,5 +160,5 @@ fn a_sync_counts_only_if_it_comes_after_the_change_and_succeeds() {
         (Effect::Write("/site/draft".into()), Effect::Name("/site/draft".into(), "/site/key".into()));
     assert_eq!(trace.at_risk(6), [&write, &name]);
     assert_eq!(trace.at_risk(7), [&write]);
-    assert_eq!(trace.named_early(), [Path::new("/site/key")]);
+    assert_eq!(trace.renamed_before_sync(), [Path::new("/site/key")]);
 }

@@ -1,7 +1,7 @@
-//! The file of a backup: a heading, and then frames.
+//! The file format of a backup: a header, followed by frames. The `backup` module writes it, and `restore` reads it.
 //!
-//! A frame is its length, an entry, and the BLAKE3 hash of the whole file up to there. So nothing is decoded before it
-//! is checked, and no frame can be dropped, moved or taken from another file.
+//! A frame holds its length, one entry, and the BLAKE3 hash of the whole file up to that point. Nothing is decoded
+//! before its hash is checked, so a frame that was dropped, moved or taken from another file is detected.
 
 use std::fs::File;
 use std::io::{self, BufReader, ErrorKind, Read, Write};
@@ -13,23 +13,23 @@ use waypost_mcl::wire;
 const MAGIC: &[u8; 15] = b"waypost backup\n";
 const VERSION: u8 = 1;
 
-/// The largest entry, in bytes: well above a page with the largest row.
+/// The largest entry, in bytes. The limit is well above the size of a page that holds the largest row.
 const ENTRY_BYTES: usize = 32 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Entry {
-    /// A file of the site's folder begins.
+    /// Starts a file of the site's folder.
     File { name: String, is_executable: bool },
-    /// More of that file.
+    /// The next piece of the file that was started last.
     Data(Bytes),
     /// A page of the store's rows.
     Rows(Bytes),
-    /// Nothing follows.
+    /// Marks the end of the backup.
     End,
 }
 
 /// Why a backup cannot be read.
-pub(super) enum Fault {
+pub(super) enum ReadError {
     Io(io::Error),
     Foreign,
     Newer(u8),
@@ -37,13 +37,13 @@ pub(super) enum Fault {
     Damaged,
 }
 
-impl From<io::Error> for Fault {
+impl From<io::Error> for ReadError {
     fn from(error: io::Error) -> Self {
         if error.kind() == ErrorKind::UnexpectedEof { Self::Cut } else { Self::Io(error) }
     }
 }
 
-/// Whether a file starts as a backup does.
+/// Whether `start`, the first bytes of a file, are those of a backup.
 pub(super) fn is_backup(start: &[u8]) -> bool {
     start.starts_with(MAGIC)
 }
@@ -68,7 +68,7 @@ impl<W: Write> Writer<W> {
 
     pub(super) fn add(&mut self, entry: &Entry) -> io::Result<()> {
         let entry = wire::encode(entry);
-        // What could not be restored must not pass for a backup.
+        // The reader refuses larger entries, so writing one would make a backup that cannot be restored.
         if entry.len() > ENTRY_BYTES {
             return Err(io::Error::other(format!("a row is larger than {ENTRY_BYTES} bytes")));
         }
@@ -84,37 +84,37 @@ pub(super) struct Reader {
 }
 
 impl Reader {
-    pub(super) fn new(file: File) -> Result<Self, Fault> {
+    pub(super) fn new(file: File) -> Result<Self, ReadError> {
         let mut reader = Self { file: BufReader::new(file), hasher: blake3::Hasher::new() };
         match reader.take(MAGIC.len()) {
             Ok(start) if is_backup(&start) => {}
-            Ok(_) | Err(Fault::Cut) => return Err(Fault::Foreign),
+            Ok(_) | Err(ReadError::Cut) => return Err(ReadError::Foreign),
             Err(fault) => return Err(fault),
         }
         match reader.take(1)?[0] {
-            version if version > VERSION => Err(Fault::Newer(version)),
+            version if version > VERSION => Err(ReadError::Newer(version)),
             _ => Ok(reader),
         }
     }
 
-    fn take(&mut self, length: usize) -> Result<Vec<u8>, Fault> {
+    fn take(&mut self, length: usize) -> Result<Vec<u8>, ReadError> {
         let mut bytes = vec![0; length];
         self.file.read_exact(&mut bytes)?;
         self.hasher.update(&bytes);
         Ok(bytes)
     }
 
-    pub(super) fn next(&mut self) -> Result<Entry, Fault> {
+    pub(super) fn next(&mut self) -> Result<Entry, ReadError> {
         let length = self.take(4)?.into_iter().fold(0, |length, byte| length << 8 | usize::from(byte));
         if length > ENTRY_BYTES {
-            return Err(Fault::Damaged);
+            return Err(ReadError::Damaged);
         }
         let (entry, hash) = (self.take(length)?, self.hasher.finalize());
         if hash != self.take(blake3::OUT_LEN)?[..] {
-            return Err(Fault::Damaged);
+            return Err(ReadError::Damaged);
         }
-        match wire::decode(&entry).map_err(|_| Fault::Damaged)? {
-            Entry::End if self.file.read(&mut [0])? > 0 => Err(Fault::Damaged),
+        match wire::decode(&entry).map_err(|_| ReadError::Damaged)? {
+            Entry::End if self.file.read(&mut [0])? > 0 => Err(ReadError::Damaged),
             entry => Ok(entry),
         }
     }

@@ -1,7 +1,7 @@
-//! A whole site in one file: the files of its folder, and its store as it was at one moment.
+//! Backups: one file that holds the files of a site's folder and a snapshot of its store.
 //!
-//! The caller writes the file, not the agent, which may be kept from every path but its own folder. Work that is
-//! dropped midway leaves nothing behind.
+//! `waypost backup` and `waypost restore` call this module. The command writes the file, because the agent may be
+//! sandboxed to its own folder. A backup or restore that is cancelled leaves no files behind.
 
 mod format;
 mod restore;
@@ -17,14 +17,14 @@ use tokio::task::yield_now;
 
 use self::format::{Entry, Writer};
 pub use self::restore::restore;
-use crate::core::StoreError;
-use crate::driver::store::Dump;
+use crate::driver::store::{Dump, store_error};
+use waypost_core::StoreError;
 use waypost_site::{SiteError, files};
 
-/// The bytes of a file that are held at a time.
+/// How many bytes of a file are read into memory at a time.
 const PIECE_BYTES: u64 = 256 << 10;
 
-/// Why a backup cannot be made or restored. Each text holds its cause in full.
+/// Why a backup cannot be made or restored. Each message includes its cause.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "each variant's text says what it and its fields mean")]
 pub enum BackupError {
@@ -34,7 +34,9 @@ pub enum BackupError {
     Store(PathBuf, StoreError),
     #[error("{0:?} exists, and a backup overwrites nothing; name another file, or remove that one")]
     Exists(PathBuf),
-    #[error("the agent in {0:?} is starting or stopping, or another backup has its store; try again shortly")]
+    #[error(
+        "the agent in {0:?} is starting or stopping, or another backup is reading its store; try again shortly"
+    )]
     Busy(PathBuf),
     #[error("{0:?} is not a waypost backup; name a file that `waypost backup` wrote")]
     Foreign(PathBuf),
@@ -44,7 +46,7 @@ pub enum BackupError {
     Cut(PathBuf),
     #[error("{0:?} is damaged, so nothing was restored; copy it again, or use an earlier backup")]
     Damaged(PathBuf),
-    #[error("{0:?} is in the way of a file of the backup; remove it, or name another folder with --dir")]
+    #[error("{0:?} is in the way of a file from the backup; remove it, or name another folder with --dir")]
     InTheWay(PathBuf),
 }
 
@@ -53,18 +55,18 @@ pub enum BackupError {
 pub struct Contents {
     /// The names of the files, other than the store.
     pub files: Vec<String>,
-    /// The bytes of the store's rows.
+    /// The size of the store's rows, in bytes.
     pub store_bytes: u64,
 }
 
 impl Contents {
-    /// Whether whoever has it can be any site of the mesh.
+    /// Whether the backup includes the mesh key, with which its holder can impersonate any site of the mesh.
     pub fn has_mesh_key(&self) -> bool {
         self.files.iter().any(|name| name == files::MESH_KEY)
     }
 }
 
-/// A backup that is being written. It takes its name only once it is whole.
+/// A backup that is being written. It stays in a temporary file until [`Backup::finish`] renames it.
 pub struct Backup {
     dir: PathBuf,
     path: PathBuf,
@@ -74,7 +76,7 @@ pub struct Backup {
 }
 
 impl Backup {
-    /// Starts one of the site in `dir`, with the files that are there.
+    /// Starts a backup of the site in `dir`, to be saved at `path`, and adds every file except the store.
     pub async fn start(dir: &Path, path: &Path) -> Result<Self, BackupError> {
         let key = dir.join(files::SITE_KEY);
         if !key.try_exists().map_err(SiteError::io("read", &key))? {
@@ -98,7 +100,7 @@ impl Backup {
 
     async fn add(&mut self, entry: Entry) -> Result<(), BackupError> {
         self.writer.add(&entry).map_err(SiteError::io("write", &self.path))?;
-        // The disk never makes this task wait, and its caller must be able to drop it.
+        // File I/O here is blocking, so without this yield the caller could never cancel the backup.
         yield_now().await;
         Ok(())
     }
@@ -112,14 +114,14 @@ impl Backup {
             file => file.map_err(unreadable)?,
         };
         let metadata = file.metadata().map_err(unreadable)?;
-        // A file that is being appended to must come to an end.
+        // Read only the present length, or a file that keeps growing would never end.
         let mut file = file.take(metadata.len());
         let mut next_piece = || {
             let mut piece = Vec::new();
             (&mut file).take(PIECE_BYTES).read_to_end(&mut piece).map(|_| piece).map_err(unreadable)
         };
         let mut piece = next_piece()?;
-        // Backups that are kept in the folder would double with each new one.
+        // Skip earlier backups in the folder, or each new backup would be twice the size of the last.
         if format::is_backup(&piece) {
             return Ok(());
         }
@@ -132,13 +134,13 @@ impl Backup {
         Ok(())
     }
 
-    /// Adds the next page that the site's agent has read out of its store.
+    /// Adds the next page of rows that a running agent has read from its store.
     pub async fn add_page(&mut self, page: Bytes) -> Result<(), BackupError> {
         self.contents.store_bytes += page.len() as u64;
         self.add(Entry::Rows(page)).await
     }
 
-    /// Adds the store of a site whose agent does not run. None can start meanwhile.
+    /// Adds the store of a site whose agent is stopped. The folder is locked meanwhile, so no agent can start.
     pub async fn add_store(&mut self) -> Result<(), BackupError> {
         let path = self.dir.join(files::STORE);
         let _lock = files::lock(&self.dir).await.map_err(|error| match error {
@@ -147,13 +149,13 @@ impl Backup {
         })?;
         let unreadable = |error| BackupError::Store(path.clone(), error);
         let Some(mut dump) = Dump::of(&path).map_err(unreadable)? else { return Ok(()) };
-        while let Some(page) = dump.next_page().map_err(|error| unreadable(error.into()))? {
+        while let Some(page) = dump.next_page().map_err(|error| unreadable(store_error(error)))? {
             self.add_page(page).await?;
         }
         Ok(())
     }
 
-    /// Makes it durable, under its name.
+    /// Syncs the backup and gives it its final name.
     pub async fn finish(mut self) -> Result<Contents, BackupError> {
         self.add(Entry::End).await?;
         let Self { path, draft, contents, .. } = self;
@@ -171,7 +173,8 @@ impl Backup {
     }
 }
 
-/// The names of the regular files in a site's folder, and of links to such, but for the running agent's own.
+/// Lists the regular files in a site's folder, and symbolic links to regular files. The store and the agent's working
+/// files are left out.
 fn site_files(dir: &Path) -> io::Result<Vec<String>> {
     let mut names = Vec::new();
     for entry in fs::read_dir(dir)? {

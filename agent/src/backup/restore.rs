@@ -1,5 +1,6 @@
-//! Making a site's folder from a backup. All is unpacked and checked in a folder of its own before any file has its
-//! place.
+//! Rebuilds a site's folder from a backup, for `waypost restore`.
+//!
+//! The whole backup is unpacked and checked in a staging folder before any file is moved into place.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -11,38 +12,41 @@ use tokio::task::yield_now;
 use waypost_mcl::wire;
 use waypost_site::{SiteError, files, restored};
 
-use super::format::{Entry, Fault, Reader};
+use super::format::{Entry, ReadError, Reader};
 use super::{BackupError, Contents};
-use crate::core::restored_row;
 use crate::driver::store::Load;
+use waypost_core::restored_row;
 
-/// The files and folders that a restore has made, the last first. Unless it is emptied, dropping it removes them.
-struct Made(Vec<PathBuf>);
+/// The files and folders that a restore has created, newest first. Dropping the list removes them, so a restore that
+/// succeeds clears it first.
+struct CreatedPaths(Vec<PathBuf>);
 
-impl Drop for Made {
+impl Drop for CreatedPaths {
     fn drop(&mut self) {
-        self.0.iter().for_each(|path| drop(fs::remove_file(path).or_else(|_| fs::remove_dir(path))));
+        for path in &self.0 {
+            let _ = fs::remove_file(path).or_else(|_| fs::remove_dir(path));
+        }
     }
 }
 
-/// Makes the site of the backup at `path` in `dir`, which must hold none.
+/// Restores the backup at `path` into `dir`, which must not hold a site already.
 pub async fn restore(dir: &Path, path: &Path) -> Result<Contents, BackupError> {
     files::check_unused(dir)?;
     let file = File::open(path).map_err(SiteError::io("read", path))?;
     let reader = Reader::new(file).map_err(|fault| fault.of(path))?;
     let is_missing = |folder: &&Path| !folder.as_os_str().is_empty() && folder.symlink_metadata().is_err();
-    let mut made = Made(dir.ancestors().take_while(is_missing).map(Path::to_owned).collect());
+    let mut created = CreatedPaths(dir.ancestors().take_while(is_missing).map(Path::to_owned).collect());
     files::create_folder(dir).map_err(SiteError::io("create the folder", dir))?;
     let stage = TempDir::with_prefix_in(".waypost-restore-", dir).map_err(SiteError::io("write in", dir))?;
     let contents = unpack(reader, path, stage.path()).await?;
 
     let report = dir.join(files::RESTORED);
-    made.0.insert(0, report.clone());
+    created.0.insert(0, report.clone());
     files::replace(&report, restored::report(stage.path()).as_bytes())
         .map_err(SiteError::io("write", &report))?;
-    files::remove_witness(dir);
+    files::remove_sync_marker(dir);
 
-    // With its key the folder is a site, so that comes last, and once the rest is durable.
+    // A folder counts as a site once it has the site key, so the key is moved last, when the rest is durable.
     let others = contents.files.iter().map(String::as_str).filter(|name| *name != files::SITE_KEY);
     for name in [files::STORE].into_iter().chain(others).chain([files::SITE_KEY]) {
         let place = dir.join(name);
@@ -50,10 +54,10 @@ pub async fn restore(dir: &Path, path: &Path) -> Result<Contents, BackupError> {
             return Err(BackupError::InTheWay(place));
         }
         fs::rename(stage.path().join(name), &place).map_err(SiteError::io("write", &place))?;
-        made.0.insert(0, place.clone());
+        created.0.insert(0, place.clone());
         files::sync_name(&place).map_err(SiteError::io("write", &place))?;
     }
-    made.0.clear();
+    created.0.clear();
     Ok(contents)
 }
 
@@ -64,11 +68,13 @@ async fn unpack(mut reader: Reader, path: &Path, stage: &Path) -> Result<Content
     let (mut contents, mut file) = (Contents::default(), None::<File>);
     loop {
         let entry = reader.next().map_err(|fault| fault.of(path))?;
-        if !matches!(entry, Entry::Data(_)) {
-            file.take().map_or(Ok(()), |file| file.sync_all()).map_err(failed)?;
+        if !matches!(entry, Entry::Data(_))
+            && let Some(finished) = file.take()
+        {
+            finished.sync_all().map_err(failed)?;
         }
         match (entry, &mut file) {
-            (Entry::File { name, is_executable }, _) if is_plain(&name) => {
+            (Entry::File { name, is_executable }, _) if is_restorable(&name) => {
                 let mode = if is_executable { 0o700 } else { 0o600 };
                 file = Some(
                     files::private().mode(mode).create_new(true).open(stage.join(&name)).map_err(failed)?,
@@ -84,18 +90,18 @@ async fn unpack(mut reader: Reader, path: &Path, stage: &Path) -> Result<Content
                 store.add(&wire::encode(&restored_row())).map_err(unwritable)?;
                 return store.commit().map(|()| contents).map_err(unwritable);
             }
-            _ => return Err(Fault::Damaged.of(path)),
+            _ => return Err(ReadError::Damaged.of(path)),
         }
         yield_now().await;
     }
 }
 
-/// Whether the name is that of a file in the folder itself.
-fn is_plain(name: &str) -> bool {
+/// Whether a backup may restore a file called `name`: the name has no folder part, and is not a working file.
+fn is_restorable(name: &str) -> bool {
     Path::new(name).file_name().is_some_and(|last| last == name) && !files::is_working_file(name)
 }
 
-impl Fault {
+impl ReadError {
     fn of(self, path: &Path) -> BackupError {
         match self {
             Self::Io(error) => SiteError::io("read", path)(error).into(),
@@ -113,7 +119,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_name_cannot_lead_out_of_the_folder() {
+    async fn file_name_in_a_backup_cannot_escape_the_folder() {
         let root = tempfile::tempdir().unwrap();
         let (dir, path) = (root.path().join("site"), root.path().join("backup"));
         for name in ["../../outside", &format!("{}/outside", root.path().display()), "..", "", files::STORE] {

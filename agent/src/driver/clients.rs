@@ -1,4 +1,7 @@
-//! The Unix socket in the site's folder, and the frames of every client, on it or remote.
+//! Client connections: the Unix socket that local clients use, and the task that serves each client, local or remote.
+//!
+//! The event loop spawns [`serve`] for each client. A client's requests reach the core in order, and a client that does
+//! not read its answers is first paused and then disconnected.
 
 use std::io;
 use std::sync::Arc;
@@ -14,28 +17,29 @@ use tokio::time::sleep;
 use tokio_util::codec::FramedRead;
 use waypost_mcl::access::{Grant, Lineage};
 use waypost_mcl::limits::{ANSWER_FRAME, REQUEST_FRAME};
-use waypost_mcl::protocol::{Request, Tend};
+use waypost_mcl::protocol::{Admin, Request};
 use waypost_mcl::wire;
 
 use super::events::{Event, Events};
-use super::outlet::{Closed, Outlet};
 use super::warnings::Warnings;
-use crate::core::{ClientId, Input};
+use super::write_buffer::{Closed, WriteBuffer};
+use waypost_core::{ClientId, Input};
 
-/// The most clients at once on the socket, where further ones wait to be accepted. As many may be remote.
+/// The most local clients at once; further ones wait to be accepted. Remote clients have a separate limit of the same
+/// size.
 pub(super) const CLIENTS: usize = 4096;
 
-/// The bytes of unwritten answers at which a client's requests are no longer read.
+/// When this many bytes of answers are waiting to be written, the client's requests are no longer read.
 const PAUSE_BYTES: usize = 1 << 20;
 
-/// The bytes of unwritten answers at which a client is cut off. What it has already asked for keeps coming
-/// after the pause, so this stands well above it.
+/// When this many bytes of answers are waiting to be written, the client is disconnected. The limit is well above
+/// [`PAUSE_BYTES`], because answers to earlier requests keep coming after the pause.
 const UNWRITTEN_BYTES: usize = 4 * ANSWER_FRAME;
 
 /// How long a client that is being closed has to read its last answers.
 const LINGER: Duration = Duration::from_secs(5);
 
-/// The listening socket.
+/// The Unix socket on which local clients connect.
 pub(super) struct ClientSocket {
     listener: Arc<UnixListener>,
 }
@@ -45,20 +49,22 @@ impl ClientSocket {
         Ok(Self { listener: Arc::new(UnixListener::from_std(listener)?) })
     }
 
-    /// Accepts clients for ever.
+    /// Accepts clients until the future is dropped.
     pub(super) fn accept(&self, events: Events, warnings: Warnings) -> impl Future<Output = ()> + use<> {
         let listener = self.listener.clone();
-        let places = Arc::new(Semaphore::new(CLIENTS));
+        let slots = Arc::new(Semaphore::new(CLIENTS));
         async move {
             loop {
-                if places.available_permits() == 0 {
+                if slots.available_permits() == 0 {
                     warnings.warn(format!(
                         "{CLIENTS} clients are connected, which is the limit; others must wait"
                     ));
                 }
-                let place = places.clone().acquire_owned().await.expect("the semaphore is never closed");
+                let slot = slots.clone().acquire_owned().await.expect("the semaphore is never closed");
                 match listener.accept().await {
-                    Ok((stream, _)) => events.send_urgent(Event::Client(Caller::local(stream, place))).await,
+                    Ok((stream, _)) => {
+                        events.send_urgent(Event::Client(NewClient::local(stream, slot))).await
+                    }
                     Err(error) => {
                         warnings.warn(format!(
                             "cannot accept a client: {error}; close some, or raise `ulimit -n`"
@@ -75,60 +81,61 @@ type Reader = Box<dyn AsyncRead + Send + Unpin>;
 type Writer = Box<dyn AsyncWrite + Send + Unpin>;
 
 /// A client that has connected.
-pub(super) struct Caller {
-    /// What the log calls it.
+pub(super) struct NewClient {
+    /// How the log names the client.
     who: String,
-    /// What its credentials say, if it is remote.
-    visitor: Option<(Grant, Lineage)>,
+    /// A remote client's permissions and certificate chain. `None` for a local client.
+    credentials: Option<(Grant, Lineage)>,
     requests: Reader,
     answers: Writer,
-    /// Ends once the writer is dropped and the client has all that was written. QUIC drops what it has not
-    /// sent when a connection is closed.
+    /// Completes once the writer has been dropped and the client has received everything. Closing a QUIC connection
+    /// before then would discard unsent data.
     delivered: BoxFuture<'static, ()>,
-    place: OwnedSemaphorePermit,
+    slot: OwnedSemaphorePermit,
 }
 
-impl Caller {
-    fn local(stream: UnixStream, place: OwnedSemaphorePermit) -> Self {
+impl NewClient {
+    fn local(stream: UnixStream, slot: OwnedSemaphorePermit) -> Self {
         let (requests, answers) = stream.into_split();
         let (who, delivered) = ("a client".into(), async {}.boxed());
         Self {
             who,
-            visitor: None,
+            credentials: None,
             requests: Box::new(requests),
             answers: Box::new(answers),
             delivered,
-            place,
+            slot,
         }
     }
 
     pub(super) fn remote(
-        visitor: (Grant, Lineage),
+        credentials: (Grant, Lineage),
         send: SendStream,
         recv: RecvStream,
-        place: OwnedSemaphorePermit,
+        slot: OwnedSemaphorePermit,
     ) -> Self {
         let (who, delivered) =
-            (format!("client \"{}\"", visitor.1.holder.name), send.stopped().map(drop).boxed());
+            (format!("client \"{}\"", credentials.1.holder.name), send.stopped().map(drop).boxed());
         Self {
             who,
-            visitor: Some(visitor),
+            credentials: Some(credentials),
             requests: Box::new(recv),
             answers: Box::new(send),
             delivered,
-            place,
+            slot,
         }
     }
 }
 
-pub(super) fn outlet() -> Outlet {
-    Outlet::new(ANSWER_FRAME, UNWRITTEN_BYTES)
+pub(super) fn write_buffer() -> WriteBuffer {
+    WriteBuffer::new(ANSWER_FRAME, UNWRITTEN_BYTES)
 }
 
-/// One client's inputs on their way to the core, in their order.
+/// Passes one client's inputs to the core, in order.
 ///
-/// A client that only asks how the site is doing is served even while the core is congested, as it is when the disk
-/// hangs. After any other request, all that the client sends waits its turn, so that nothing overtakes that request.
+/// A client that only asks about the site's health uses the urgent channel, so it is served even while the core is
+/// congested, as it is when the disk hangs. After any other request the client uses the ordinary channel for good, so
+/// that no later input overtakes that request.
 struct Inputs<'a> {
     events: &'a Events,
     is_urgent: bool,
@@ -138,8 +145,12 @@ impl Inputs<'_> {
     async fn send(&mut self, input: Input, bytes: usize) {
         self.is_urgent &= matches!(
             input,
-            Input::Visitor(..)
-                | Input::Request(_, _, Request::Hello { .. } | Request::Tend(Tend::Checkup | Tend::Fleet(_)))
+            Input::RemoteClient(..)
+                | Input::Request(
+                    _,
+                    _,
+                    Request::Hello { .. } | Request::Admin(Admin::Checkup | Admin::Fleet(_))
+                )
                 | Input::ClientGone(_)
         );
         if self.is_urgent {
@@ -150,17 +161,23 @@ impl Inputs<'_> {
     }
 }
 
-/// Carries one client's frames. Its last input to the core is `ClientGone`.
-pub(super) async fn serve(id: ClientId, caller: Caller, outlet: Outlet, events: Events, warnings: Warnings) {
-    let Caller { who, visitor, requests, answers, delivered, place: _place } = caller;
+/// Serves one client until it disconnects or is closed. The last input to the core is always `ClientGone`.
+pub(super) async fn serve(
+    id: ClientId,
+    client: NewClient,
+    buffer: WriteBuffer,
+    events: Events,
+    warnings: Warnings,
+) {
+    let NewClient { who, credentials, requests, answers, delivered, slot: _slot } = client;
     let mut inputs = Inputs { events: &events, is_urgent: true };
-    if let Some((grant, lineage)) = visitor {
-        inputs.send(Input::Visitor(id, grant, lineage), 0).await;
+    if let Some((grant, lineage)) = credentials {
+        inputs.send(Input::RemoteClient(id, grant, lineage), 0).await;
     }
     let read = async {
         let end = tokio::select! {
-            end = read_requests(id, requests, &outlet, &mut inputs) => end,
-            closed = outlet.closed() => match closed {
+            end = read_requests(id, requests, &buffer, &mut inputs) => end,
+            closed = buffer.closed() => match closed {
                 Closed::Finished => Ok(()),
                 Closed::Overflowed => Err("it does not read its answers".into()),
             },
@@ -172,34 +189,34 @@ pub(super) async fn serve(id: ClientId, caller: Caller, outlet: Outlet, events: 
     };
     let write = async {
         let give_up = async {
-            if outlet.closed().await == Closed::Finished {
+            if buffer.closed().await == Closed::Finished {
                 sleep(LINGER).await;
             }
         };
         tokio::select! {
-            () = write_answers(id, answers, &outlet, &events).then(|()| delivered) => {}
+            () = write_answers(id, answers, &buffer, &events).then(|()| delivered) => {}
             () = give_up => {}
         }
     };
     tokio::join!(read, write);
 }
 
-/// Ends with the cause if the client is at fault.
+/// Passes requests to the core until the connection ends. Returns an error if the client broke the protocol.
 async fn read_requests(
     id: ClientId,
     socket: Reader,
-    outlet: &Outlet,
+    buffer: &WriteBuffer,
     inputs: &mut Inputs<'_>,
 ) -> Result<(), String> {
     let mut frames = FramedRead::new(socket, wire::framing(REQUEST_FRAME));
     loop {
-        outlet.below(PAUSE_BYTES).await;
+        buffer.below(PAUSE_BYTES).await;
         let frame = match frames.next().await {
             Some(Ok(frame)) => frame.freeze(),
             Some(Err(error)) if error.kind() == io::ErrorKind::InvalidData => {
                 return Err(format!("it sent a frame of more than {REQUEST_FRAME} bytes"));
             }
-            // A client may die at any moment, in the middle of a frame too.
+            // A client may die at any moment, even in the middle of a frame.
             Some(Err(_)) | None => return Ok(()),
         };
         let (request_id, request) = wire::sharing(&frame, wire::decode)
@@ -208,10 +225,10 @@ async fn read_requests(
     }
 }
 
-async fn write_answers(id: ClientId, mut socket: Writer, outlet: &Outlet, events: &Events) {
-    while let Some(chunk) = outlet.take().await {
-        // A client that has left may have sent requests first. They are still read, and their answers
-        // dropped here.
+async fn write_answers(id: ClientId, mut socket: Writer, buffer: &WriteBuffer, events: &Events) {
+    while let Some(chunk) = buffer.take().await {
+        // A client may send requests and leave at once. Those requests are still read, so keep draining the buffer and
+        // discard the answers.
         let mut written = true;
         for piece in chunk.pieces {
             written = written && socket.write_all(&piece).await.is_ok();

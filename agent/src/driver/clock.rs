@@ -1,24 +1,26 @@
-//! The machine's clocks: the time since it booted, the date, and whether the kernel vouches for the date.
+//! Reads the machine's clocks: the time since boot, the date, and whether the kernel considers the date synchronised.
+//!
+//! The core has no clock of its own, so the event loop passes it these readings.
 
 use std::time::{Duration, SystemTime};
 
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::core::BootId;
+use waypost_core::BootId;
 
 /// How often the kernel is asked whether the date is synchronised.
 const ASK_EVERY: Duration = Duration::from_secs(1);
 
-/// A date that moves this far against the boot clock has been set, and the kernel is asked again at once.
+/// If the date moves this far relative to the boot clock, it has been set, and the kernel is asked again at once.
 const STEP: Duration = Duration::from_millis(100);
 
 /// The time since 1970 by the system's clock, which may be wrong and may jump.
-#[expect(clippy::disallowed_methods, reason = "this is where the date comes in")]
+#[expect(clippy::disallowed_methods, reason = "this is the driver's one source of the date")]
 pub(super) fn date() -> Duration {
     SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
 }
 
-/// The time since the machine booted. It never jumps, and on Linux it runs on while the machine sleeps.
+/// The time since the machine booted. It never jumps, and on Linux it keeps running while the machine is suspended.
 pub(super) fn now() -> Duration {
     #[cfg(target_os = "linux")]
     let time = clock_gettime(ClockId::Boottime);
@@ -27,22 +29,24 @@ pub(super) fn now() -> Duration {
     time.try_into().unwrap_or_default()
 }
 
-/// Names the boot from which [`now`] counts, where the system says so.
+/// Identifies the boot from which [`now`] counts, on systems that provide an id.
 pub(super) fn boot_id() -> Option<BootId> {
     let boot = std::fs::read("/proc/sys/kernel/random/boot_id").ok().filter(|id| !id.is_empty())?;
-    // A container may have a boot clock of its own, which is the machine's moved by these offsets.
+    // A container may have its own boot clock, which differs from the machine's by these offsets.
     let offsets = std::fs::read("/proc/self/timens_offsets").unwrap_or_default();
     blake3::hash(&[boot, offsets].concat()).as_bytes().first_chunk().copied()
 }
 
-/// Every time daemon tells the kernel how far the date may be off. The kernel lets that bound grow by itself, and sets
-/// it to 16 s at boot and whenever the date is set by hand. The flag `STA_UNSYNC` says less: chrony leaves it set unless
-/// it is to keep the hardware clock right too.
+/// Whether a time daemon is keeping the date accurate.
+///
+/// Every time daemon tells the kernel the date's maximum error. The kernel lets that bound grow over time, and resets
+/// it to 16 s at boot and whenever the date is set by hand. The `STA_UNSYNC` flag is less reliable: chrony leaves it
+/// set unless it is configured to keep the hardware clock right too.
 #[cfg(target_os = "linux")]
 fn is_synchronised() -> bool {
     use rtime_clock::adjtime::{Timex, adjtimex};
 
-    /// In microseconds. The core allows for this much.
+    /// The largest error of a synchronised date, in microseconds. The core allows for an error of this size.
     const LARGEST_ERROR: i32 = 5_000_000;
 
     // With no mode set, the call only reads.
@@ -55,7 +59,7 @@ fn is_synchronised() -> bool {
     false
 }
 
-/// What the kernel said of the date.
+/// The kernel's last answer about synchronisation, with the readings of both clocks at that time.
 #[derive(Clone, Copy)]
 struct Answer {
     now: Duration,
@@ -64,17 +68,18 @@ struct Answer {
 }
 
 impl Answer {
-    /// Whether it still holds for this reading of the two clocks.
+    /// Whether the answer still applies: it is recent, and the date has not been set since.
     fn covers(self, now: Duration, date: Duration) -> bool {
         let age = now.saturating_sub(self.now);
         age < ASK_EVERY && date.abs_diff(self.date + age) < STEP
     }
 }
 
+/// Reads the date, and caches the kernel's answer about whether it is synchronised.
 #[derive(Default)]
-pub(super) struct Calendar(Option<Answer>);
+pub(super) struct WallClock(Option<Answer>);
 
-impl Calendar {
+impl WallClock {
     /// Returns the date, and whether it is synchronised. `now` is the boot clock.
     pub(super) fn read(&mut self, now: Duration) -> (Duration, bool) {
         self.read_from(now, date, is_synchronised)
@@ -106,8 +111,8 @@ mod tests {
 
     #[test]
     fn the_kernel_is_asked_each_second_and_whenever_the_date_is_set() {
-        let mut calendar = Calendar::default();
-        let mut read = |now, ahead, kernel| calendar.read_from(now, || TODAY + now + ahead, || kernel).1;
+        let mut wall_clock = WallClock::default();
+        let mut read = |now, ahead, kernel| wall_clock.read_from(now, || TODAY + now + ahead, || kernel).1;
         assert!(read(Duration::ZERO, Duration::ZERO, true));
         assert!(read(ASK_EVERY / 4, Duration::ZERO, false));
         assert!(!read(ASK_EVERY / 2, YEAR, false));
@@ -118,6 +123,6 @@ mod tests {
     #[test]
     fn a_date_that_is_set_while_the_kernel_is_asked_is_not_trusted() {
         let mut dates = [TODAY, TODAY + YEAR].into_iter();
-        assert!(!Calendar::default().read_from(Duration::ZERO, || dates.next().unwrap(), || true).1);
+        assert!(!WallClock::default().read_from(Duration::ZERO, || dates.next().unwrap(), || true).1);
     }
 }

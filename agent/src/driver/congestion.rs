@@ -1,7 +1,8 @@
-//! Which of quinn's congestion controllers a connection obeys, and the window that bounds them both.
+//! The congestion controller of every QUIC connection: Cubic or BBR, capped by a window from [`PathEstimator`].
 //!
-//! Cubic takes every loss for congestion, and so leaves a long, noisy line nearly idle. BBR does not, but
-//! floods a short buffer. Both fill a deep one, where an urgent parcel would wait behind all that is in it.
+//! Cubic treats every loss as congestion, so it leaves a long, lossy line nearly idle. BBR does not, but it overflows a
+//! small buffer. Both fill a deep buffer, where an urgent parcel would wait behind everything already queued. So both
+//! run side by side, BBR is used only on long paths that it does not overflow, and the cap keeps queues short.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -11,48 +12,54 @@ use quinn::Connection;
 use quinn::congestion::{BbrConfig, Controller, ControllerFactory, CubicConfig};
 use quinn_proto::RttEstimator;
 
-use super::gauge::{FIRST_WINDOW, Gauge};
+use super::path_estimator::{FIRST_WINDOW, PathEstimator};
 
-/// The round trip below which Cubic recovers from a loss quickly enough.
-const LONG: Duration = Duration::from_millis(30);
+/// Below this round-trip time, Cubic recovers from a loss quickly enough and BBR is not used.
+const LONG_ROUND_TRIP: Duration = Duration::from_millis(30);
 
-/// Losses are counted over so many packets, and at least two windows. If more than one in [`NOISE`] is lost,
-/// a buffer overflows.
-const TALLY: u64 = 100;
-const NOISE: u64 = 7;
+/// The loss rate is measured over at least this many packets, and at least two windows.
+const LOSS_SAMPLE_PACKETS: u64 = 100;
+/// If more than one packet in this many is lost, the cause is taken to be an overflowing buffer and not noise.
+const OVERFLOW_LOSS_RATIO: u64 = 7;
 
-/// For how many round trips Cubic rules after an overflow: at first, since a fade or one burst looks the
-/// same, and at most, when BBR overflows the buffer each time that it is back.
-const CAUTION: (u32, u32) = (2, 128);
+/// For how many round trips BBR is suspended after the first overflow. The pause is short, because a fading signal or a
+/// single burst of loss looks the same.
+const MIN_BBR_PAUSE: u32 = 2;
 
-/// What quinn holds ready beyond its window, as time on the line, and the most that it holds in all.
+/// The longest suspension, in round trips. It is reached when BBR overflows the buffer every time that it resumes.
+const MAX_BBR_PAUSE: u32 = 128;
+
+/// How much data quinn keeps ready beyond its window, as time on the line.
 const READY: Duration = Duration::from_millis(100);
-const MOST_HELD: u64 = 16 << 20;
 
-/// Makes each connection's controller.
-pub(super) struct Choice;
+/// The largest send buffer, in bytes.
+const MAX_SEND_BUFFER: u64 = 16 << 20;
 
-impl ControllerFactory for Choice {
+/// Builds a [`Hybrid`] controller for each connection.
+pub(super) struct HybridFactory;
+
+impl ControllerFactory for HybridFactory {
     fn build(self: Arc<Self>, now: Instant, packet: u16) -> Box<dyn Controller> {
         let mut bbr = BbrConfig::default();
         bbr.initial_window(FIRST_WINDOW);
-        Box::new(Chosen {
+        Box::new(Hybrid {
             cubic: Arc::new(CubicConfig::default()).build(now, packet),
             bbr: Arc::new(bbr).build(now, packet),
             state: State {
-                gauge: Gauge::new(now, packet.into()),
-                bunch: 0,
-                tally: (0, 0),
-                caution: CAUTION.0,
-                cautious_until: None,
-                mending_until: None,
+                estimator: PathEstimator::new(now, packet.into()),
+                batch_bytes: 0,
+                acknowledged: 0,
+                lost: 0,
+                bbr_pause: MIN_BBR_PAUSE,
+                bbr_paused_until: None,
+                recovering_until: None,
             },
         })
     }
 }
 
-/// Tells both controllers everything, so that either can take over at any time.
-struct Chosen {
+/// Feeds every event to both controllers, so that either can take over at any time.
+struct Hybrid {
     cubic: Box<dyn Controller>,
     bbr: Box<dyn Controller>,
     state: State,
@@ -60,46 +67,54 @@ struct Chosen {
 
 #[derive(Clone)]
 struct State {
-    gauge: Gauge,
-    /// The bytes of the acknowledgements in hand.
-    bunch: u64,
-    /// The bytes that were acknowledged, and lost.
-    tally: (u64, u64),
-    caution: u32,
-    cautious_until: Option<Instant>,
-    /// Until when a lost packet may still be on its way again.
-    mending_until: Option<Instant>,
+    estimator: PathEstimator,
+    /// The bytes acknowledged so far in the current batch of acknowledgements.
+    batch_bytes: u64,
+    /// The bytes acknowledged in the current loss sample.
+    acknowledged: u64,
+    /// The bytes lost in the current loss sample.
+    lost: u64,
+    /// For how many round trips BBR is suspended after the next overflow.
+    bbr_pause: u32,
+    bbr_paused_until: Option<Instant>,
+    /// The time until which a lost packet may still be awaiting retransmission.
+    recovering_until: Option<Instant>,
 }
 
 impl State {
     fn round_trips(&self, count: u32) -> Duration {
-        self.gauge.least_round_trip().unwrap_or_default().max(LONG) * count
+        self.estimator.min_round_trip().unwrap_or_default().max(LONG_ROUND_TRIP) * count
     }
 
-    fn judge_losses(&mut self, now: Instant) {
-        let (acknowledged, lost) = self.tally;
-        if self.cautious_until.is_some() {
-            self.tally = (0, 0);
-        } else if acknowledged + lost >= (TALLY * self.gauge.packet).max(2 * self.gauge.window()) {
-            if lost * NOISE > acknowledged + lost {
-                self.cautious_until = Some(now + self.round_trips(self.caution));
-                self.caution = (4 * self.caution).min(CAUTION.1);
+    /// Once the loss sample is large enough, suspends BBR if the sample shows an overflowing buffer.
+    fn check_loss_rate(&mut self, now: Instant) {
+        let (acknowledged, lost) = (self.acknowledged, self.lost);
+        if self.bbr_paused_until.is_some() {
+            (self.acknowledged, self.lost) = (0, 0);
+        } else if acknowledged + lost
+            >= (LOSS_SAMPLE_PACKETS * self.estimator.packet).max(2 * self.estimator.window())
+        {
+            if lost * OVERFLOW_LOSS_RATIO > acknowledged + lost {
+                self.bbr_paused_until = Some(now + self.round_trips(self.bbr_pause));
+                self.bbr_pause = (4 * self.bbr_pause).min(MAX_BBR_PAUSE);
             } else {
-                self.caution = (self.caution / 2).max(CAUTION.0);
+                self.bbr_pause = (self.bbr_pause / 2).max(MIN_BBR_PAUSE);
             }
-            self.tally = (0, 0);
+            (self.acknowledged, self.lost) = (0, 0);
         }
-        self.cautious_until.take_if(|until| *until <= now);
-        self.mending_until.take_if(|until| *until <= now);
+        self.bbr_paused_until.take_if(|until| *until <= now);
+        self.recovering_until.take_if(|until| *until <= now);
     }
 }
 
-impl Controller for Chosen {
+impl Controller for Hybrid {
     fn window(&self) -> u64 {
-        let State { gauge, cautious_until, .. } = &self.state;
-        let bold = cautious_until.is_none() && gauge.least_round_trip().is_some_and(|least| least >= LONG);
-        // Where nothing is lost, Cubic's is the larger, and steadier too.
-        self.cubic.window().max(if bold { self.bbr.window() } else { 0 }).min(gauge.window())
+        let State { estimator, bbr_paused_until, .. } = &self.state;
+        let uses_bbr = bbr_paused_until.is_none()
+            && estimator.min_round_trip().is_some_and(|least| least >= LONG_ROUND_TRIP);
+        // On a path without loss, Cubic's window is the larger of the two, and the steadier.
+        let larger = if uses_bbr { self.cubic.window().max(self.bbr.window()) } else { self.cubic.window() };
+        larger.min(estimator.window())
     }
 
     fn initial_window(&self) -> u64 {
@@ -112,35 +127,35 @@ impl Controller for Chosen {
     }
 
     fn on_ack(&mut self, now: Instant, sent: Instant, bytes: u64, app_limited: bool, rtt: &RttEstimator) {
-        // A window that is not in use must not grow, or it would be too large to matter when it is needed.
-        let unused = self.cubic.window() > 2 * self.state.gauge.window();
+        // Cubic's window must not grow while it is far above the cap, or shrinking it after a loss would do nothing.
+        let unused = self.cubic.window() > 2 * self.state.estimator.window();
         self.cubic.on_ack(now, sent, bytes, app_limited || unused, rtt);
         self.bbr.on_ack(now, sent, bytes, app_limited, rtt);
-        self.state.gauge.acknowledged(now, sent, bytes);
-        self.state.bunch += bytes;
+        self.state.estimator.acknowledged(now, sent, bytes);
+        self.state.batch_bytes += bytes;
     }
 
     fn on_end_acks(&mut self, now: Instant, in_flight: u64, app_limited: bool, largest: Option<u64>) {
-        let bunch = std::mem::take(&mut self.state.bunch);
-        let pressed = 2 * (in_flight + bunch) >= self.window();
+        let batch_bytes = std::mem::take(&mut self.state.batch_bytes);
+        let saturated = 2 * (in_flight + batch_bytes) >= self.window();
         self.cubic.on_end_acks(now, in_flight, app_limited, largest);
         self.bbr.on_end_acks(now, in_flight, app_limited, largest);
-        self.state.gauge.settle(pressed);
-        self.state.tally.0 += bunch;
-        self.state.judge_losses(now);
+        self.state.estimator.end_batch(saturated);
+        self.state.acknowledged += batch_bytes;
+        self.state.check_loss_rate(now);
     }
 
     fn on_congestion_event(&mut self, now: Instant, sent: Instant, persistent: bool, lost: u64) {
         self.cubic.on_congestion_event(now, sent, persistent, lost);
         self.bbr.on_congestion_event(now, sent, persistent, lost);
-        self.state.tally.1 += lost;
-        self.state.mending_until = Some(now + self.state.round_trips(3));
+        self.state.lost += lost;
+        self.state.recovering_until = Some(now + self.state.round_trips(3));
     }
 
     fn on_mtu_update(&mut self, packet: u16) {
         self.cubic.on_mtu_update(packet);
         self.bbr.on_mtu_update(packet);
-        self.state.gauge.packet = packet.into();
+        self.state.estimator.packet = packet.into();
     }
 
     fn clone_box(&self) -> Box<dyn Controller> {
@@ -152,21 +167,23 @@ impl Controller for Chosen {
     }
 }
 
-fn chosen(connection: &Connection) -> Box<Chosen> {
-    connection.congestion_state().into_any().downcast().expect("every connection is made with `Choice`")
+fn hybrid(connection: &Connection) -> Box<Hybrid> {
+    connection.congestion_state().into_any().downcast().expect("every connection uses the hybrid controller")
 }
 
-/// The bytes a second that the connection's path has been seen to carry.
+/// The measured rate of the connection's path, in bytes a second.
 pub(super) fn rate(connection: &Connection) -> Option<u64> {
-    chosen(connection).state.gauge.rate()
+    hybrid(connection).state.estimator.rate()
 }
 
-/// Lets quinn hold what keeps the line full. Any more would only be bulk for an urgent parcel to wait behind.
+/// Sizes quinn's send buffer to just keep the line full. Anything more would be bulk data for an urgent parcel to wait
+/// behind.
 pub(super) fn fit_send_window(connection: &Connection) {
-    let chosen = chosen(connection);
-    let (window, State { gauge, mending_until, .. }) = (chosen.window(), &chosen.state);
-    let ready = gauge.rate().map_or(window, |rate| (rate as f64 * READY.as_secs_f64()) as u64);
-    // All that has arrived behind a lost packet is held until that one has too.
-    let held_up = if mending_until.is_some() { window * 3 / 2 } else { 0 };
-    connection.set_send_window((window + ready.min(window) + gauge.packet + held_up).min(MOST_HELD));
+    let hybrid = hybrid(connection);
+    let (window, State { estimator, recovering_until, .. }) = (hybrid.window(), &hybrid.state);
+    let ready = estimator.rate().map_or(window, |rate| (rate as f64 * READY.as_secs_f64()) as u64);
+    // Data sent after a lost packet stays in the buffer until that packet has been acknowledged too.
+    let behind_loss = if recovering_until.is_some() { window * 3 / 2 } else { 0 };
+    connection
+        .set_send_window((window + ready.min(window) + estimator.packet + behind_loss).min(MAX_SEND_BUFFER));
 }

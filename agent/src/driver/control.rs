@@ -1,7 +1,7 @@
-//! Changing the config of an agent that runs.
+//! Reloads the config of a running agent.
 //!
-//! The driver knows nothing of doors, and a new config is taken whole or not at all. So whoever runs the agent reads
-//! the config and prepares the doors, and only then hands it in here.
+//! A new config is applied completely or not at all, and the driver knows nothing about doors. So the `waypost agent`
+//! command reads the config and prepares the doors first, and only then calls [`Control::apply`].
 
 use std::future::pending;
 use std::sync::Arc;
@@ -14,20 +14,20 @@ use waypost_mcl::trust::armour;
 use waypost_site::{HostPort, Site, SiteError, Troubles};
 
 use super::events::Events;
-use crate::core::{ClientId, Input, Settings};
+use waypost_core::{ClientId, Input, Settings};
 
-/// The most requests to reload that wait their turn. Further ones are refused.
+/// The most reload requests that may be queued. Further ones are refused.
 const WAITING_RELOADS: usize = 64;
 
-/// What the driver acts on, of the config that is in force.
-pub(super) struct Setup {
+/// The parts of the current config that the driver uses.
+pub(super) struct DriverConfig {
     pub(super) settings: Settings,
     pub(super) peers: Vec<PeerConfig>,
     /// The site's folder, from which a peer's `proxy_file` is read.
     pub(super) dir: std::path::PathBuf,
 }
 
-impl Setup {
+impl DriverConfig {
     fn of(site: &Site) -> Result<Arc<Self>, SiteError> {
         Ok(Arc::new(Self {
             settings: site.settings()?,
@@ -37,41 +37,41 @@ impl Setup {
     }
 }
 
-/// What an agent reads only when it starts.
-struct Fixed {
+/// The settings that an agent reads only at startup.
+struct StartupSettings {
     listen: Option<HostPort>,
     key: String,
 }
 
-impl Fixed {
+impl StartupSettings {
     fn of(site: &Site) -> Self {
         Self { listen: site.config().listen.clone(), key: armour::write("", &**site.identity()) }
     }
 }
 
-/// The way to give a running agent a new config.
+/// A handle that gives a running agent a new config.
 pub struct Control {
-    fixed: Fixed,
-    setup: watch::Sender<Arc<Setup>>,
+    at_startup: StartupSettings,
+    setup: watch::Sender<Arc<DriverConfig>>,
     requests: mpsc::Receiver<ReloadRequest>,
 }
 
 /// The agent's end of a [`Control`].
 #[derive(Clone)]
-pub(super) struct Controlled {
-    pub(super) setup: watch::Receiver<Arc<Setup>>,
+pub(super) struct ControlReceiver {
+    pub(super) setup: watch::Receiver<Arc<DriverConfig>>,
     pub(super) requests: mpsc::Sender<ReloadRequest>,
     pub(super) troubles: Troubles,
 }
 
 impl Control {
-    pub(super) fn new(site: &Site, troubles: Troubles) -> Result<(Self, Controlled), SiteError> {
-        let (setup, requests) = (watch::channel(Setup::of(site)?), mpsc::channel(WAITING_RELOADS));
-        let control = Self { fixed: Fixed::of(site), setup: setup.0, requests: requests.1 };
-        Ok((control, Controlled { setup: setup.1, requests: requests.0, troubles }))
+    pub(super) fn new(site: &Site, troubles: Troubles) -> Result<(Self, ControlReceiver), SiteError> {
+        let (setup, requests) = (watch::channel(DriverConfig::of(site)?), mpsc::channel(WAITING_RELOADS));
+        let control = Self { at_startup: StartupSettings::of(site), setup: setup.0, requests: requests.1 };
+        Ok((control, ControlReceiver { setup: setup.1, requests: requests.0, troubles }))
     }
 
-    /// Waits until a client asks for a reload. It is safe to cancel.
+    /// Waits until a client asks for a reload. This method is cancel-safe.
     pub async fn requested(&mut self) -> ReloadRequest {
         match self.requests.recv().await {
             Some(request) => request,
@@ -79,17 +79,19 @@ impl Control {
         }
     }
 
-    /// Puts the config of `site` in force, or on an error changes nothing. Returns the names of what differs from
-    /// the agent's start and takes a restart.
+    /// Applies the config of `site`. On an error nothing changes.
+    ///
+    /// Returns the names of the settings that have changed since startup but take effect only after a restart.
     pub fn apply(&self, site: &Site) -> Result<Vec<String>, SiteError> {
-        self.setup.send_replace(Setup::of(site)?);
-        let Fixed { listen, key } = Fixed::of(site);
-        let differences = [("listen", listen != self.fixed.listen), ("site.key", key != self.fixed.key)];
+        self.setup.send_replace(DriverConfig::of(site)?);
+        let StartupSettings { listen, key } = StartupSettings::of(site);
+        let differences =
+            [("listen", listen != self.at_startup.listen), ("site.key", key != self.at_startup.key)];
         Ok(differences.into_iter().filter(|(_, differs)| *differs).map(|(name, _)| name.into()).collect())
     }
 }
 
-/// A client that waits to hear what came of a reload.
+/// A client's request to reload the config, which is waiting for an answer.
 pub struct ReloadRequest {
     pub(super) client: ClientId,
     pub(super) request: RequestId,
@@ -97,7 +99,7 @@ pub struct ReloadRequest {
 }
 
 impl ReloadRequest {
-    /// Tells it what takes a restart, or why the old config stays.
+    /// Answers the client with the settings that need a restart, or with the reason why the old config was kept.
     pub async fn answer(self, outcome: Result<Vec<String>, String>) {
         let answer = outcome.map_or_else(|why| Answer::Refused(Refusal::NotReloaded(why)), Answer::Reloaded);
         self.events.input(Input::Done(self.client, self.request, Box::new(answer)), 0).await;

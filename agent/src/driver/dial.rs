@@ -1,4 +1,8 @@
-//! Keeping a link to each configured peer.
+//! Keeps a link open to each `[[peer]]` in the config.
+//!
+//! Each peer has a task that decides when to dial: it follows the link's timetable, waits while the link is suspended
+//! or already up, and backs off after a refusal. [`Connector`] makes the connection, which goes to the event loop after
+//! the hello exchange.
 
 use std::collections::BTreeSet;
 use std::future::pending;
@@ -9,34 +13,40 @@ use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 use waypost_config::{PeerConfig, Transport};
-use waypost_mcl::quic::{Ending, Parting};
+use waypost_mcl::quic::{CloseCode, Disconnect};
 use waypost_routing::Timetable;
 
 use super::Context;
-use super::carrier::{Carrier, Connected};
 use super::clock::date;
+use super::connector::{Connector, FAST_RETRY};
 use super::events::Event;
-use super::hello::approach;
-use super::pulse::Health;
+use super::hello::greet_as_dialler;
+use super::liveness::Health;
 use super::quic::Network;
-use super::reach::{BRISK, Reach};
 use super::tcp::Tcp;
-use crate::core::{Dial, DialFault, Holds, LinkKey};
+use super::transport::{Connected, ConnectionHandle};
+use waypost_core::{Dial, DialFault, LinkKey, Suspensions};
 
-/// The least and the longest pause after a refusal, unless `keepalive` is longer. It may last for weeks, as when
-/// the other end has paused the link, so between these the pause is a quarter of the time that it has lasted.
-const AFTER_REFUSAL: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(600));
+/// The shortest pause after the peer refuses the link, unless `keepalive` is longer.
+const MIN_REFUSAL_PAUSE: Duration = Duration::from_secs(2);
 
-/// The first and the longest wait, in keepalives, before a link that has fallen back to TCP tries QUIC again.
-const RETURN_AFTER: (u32, u32) = (4, 60);
+/// The longest pause after a refusal, unless `keepalive` is longer. A refusal may last for weeks, as when the peer has
+/// paused the link, so between the two limits the pause is a quarter of the time that it has lasted.
+const MAX_REFUSAL_PAUSE: Duration = Duration::from_secs(600);
 
-/// How often a wait for a window looks at the date, which may have been corrected meanwhile.
+/// How many keepalive intervals a link that has fallen back to TCP waits before it first tries QUIC again.
+const FIRST_QUIC_RETRY: u32 = 4;
+
+/// The longest such wait. The wait doubles after each try.
+const MAX_QUIC_RETRY: u32 = 60;
+
+/// How often the date is read again while waiting for a link's window, in case the clock has been corrected.
 const DATE_CHECK: Duration = Duration::from_secs(10);
 
-/// Dials the peers of the config that is in force. A table that changes is one that has gone and one that is new.
+/// Runs one dialling task for each peer in the current config. When a peer's table changes, its task is replaced.
 pub(super) async fn dial_all(network: Arc<Network>, tcp: Arc<Tcp>, context: Arc<Context>) {
     let (mut setup, mut tasks) = (context.setup.clone(), JoinSet::new());
-    // Dropping a sender ends its task.
+    // Dropping a peer's sender stops that peer's task.
     let mut dialled: Vec<(PeerConfig, oneshot::Sender<()>)> = Vec::new();
     loop {
         let peers = setup.borrow_and_update().peers.clone();
@@ -57,7 +67,7 @@ pub(super) async fn dial_all(network: Arc<Network>, tcp: Arc<Tcp>, context: Arc<
                     () = dial(peer, network, tcp, context, &mut last) => {}
                     _ = unwanted => {}
                 }
-                last.inspect(|connection| connection.close(Parting::Replaced, ""));
+                last.inspect(|connection| connection.close(CloseCode::Replaced, ""));
             });
         }
         if setup.changed().await.is_err() {
@@ -66,18 +76,18 @@ pub(super) async fn dial_all(network: Arc<Network>, tcp: Arc<Tcp>, context: Arc<
     }
 }
 
-/// Dials `peer` whenever its link has no working connection, unless the core holds it closed. Leaves each new
-/// connection in `last`.
+/// Dials `peer` whenever its link has no working connection and is not suspended. Stores each new connection in `last`,
+/// so that the caller can close it.
 async fn dial(
     peer: PeerConfig,
     network: Arc<Network>,
     tcp: Arc<Tcp>,
     context: Arc<Context>,
-    last: &mut Option<Carrier>,
+    last: &mut Option<ConnectionHandle>,
 ) {
     let mut need = Need { last: None, linked: context.linked.clone() };
     let dir = context.setup.borrow().dir.clone();
-    let mut reach = Reach {
+    let mut connector = Connector {
         peer: &peer,
         network: &network,
         tcp: &tcp,
@@ -89,11 +99,11 @@ async fn dial(
     let mut fallback = Fallback::new(&peer);
     let timetable = peer.dial().timetable;
     let mut not_before = Instant::now();
-    let (dial, mut holds, mut refused_since) = (peer.dial(), context.holds.clone(), None);
+    let (dial, mut suspensions, mut refused_since) = (peer.dial(), context.suspensions.clone(), None);
     loop {
         let better = tokio::select! {
             () = need.becomes(true) => None,
-            quic = fallback.return_to_quic(&reach) => Some(quic),
+            quic = fallback.return_to_quic(&connector) => Some(quic),
         };
         let connected = match better {
             Some(connected) if need.is_connected() => connected,
@@ -104,74 +114,72 @@ async fn dial(
             None => {
                 tokio::select! {
                     () = sleep_until(not_before) => {}
-                    // An operator who pauses and resumes the link here has it tried at once.
-                    () = barred_becomes(&mut holds, &dial, true) => refused_since = None,
+                    // Pausing and resuming the link at this site cancels the back-off.
+                    () = suspended_becomes(&mut suspensions, &dial, true) => refused_since = None,
                 }
-                barred_becomes(&mut holds, &dial, false).await;
+                suspended_becomes(&mut suspensions, &dial, false).await;
                 window_becomes(timetable.as_deref(), true).await;
                 tokio::select! {
                     biased;
                     () = window_becomes(timetable.as_deref(), false) => continue,
-                    () = barred_becomes(&mut holds, &dial, true) => continue,
+                    () = suspended_becomes(&mut suspensions, &dial, true) => continue,
                     () = need.becomes(false) => continue,
-                    connected = reach.connect(fallback.tcp_first) => connected,
+                    connected = connector.connect(fallback.tcp_first) => connected,
                 }
             }
         };
-        // A link that was up for a while is dialled again at once, but one that keeps failing cannot spin. Two dials of
-        // one link that finish together can end each other, so they must not keep step.
-        not_before = Instant::now() + BRISK.mul_f64(rand::random_range(0.7..1.0));
-        reach.handshake = Some(connected.carrier().read().round_trip);
+        // A link that was up for a while is redialled at once, but one that keeps failing must not spin. The delay is
+        // random because two dials of one link that finish together can close each other.
+        not_before = Instant::now() + FAST_RETRY.mul_f64(rand::random_range(0.7..1.0));
+        connector.handshake = Some(connected.handle().read().round_trip);
         let over_tcp = matches!(connected, Connected::Tcp(_));
-        let greeted = approach(connected, &context, &peer).await;
-        fallback.tcp_first = !over_tcp && matches!(greeted, Err(Ending::Lost(_)));
+        let greeted = greet_as_dialler(connected, &context, &peer).await;
+        fallback.tcp_first = !over_tcp && matches!(greeted, Err(Disconnect::Lost(_)));
         match greeted {
             Ok(mut link) => {
                 refused_since = None;
-                fallback.linked(over_tcp, reach.is_proxied);
+                fallback.linked(over_tcp, connector.is_proxied);
                 context.warnings.note_dial(&dial, fallback.returning.then_some(DialFault::NoUdp));
                 link.peer.timetable.clone_from(&timetable);
                 need.last = Some((link.peer.key(), link.health.subscribe()));
                 *last = Some(link.connection.clone());
                 context.events.send(Event::Link(Box::new(link))).await;
             }
-            Err(ending @ (Ending::Refusing(_) | Ending::Refused(_))) => {
+            Err(ending @ (Disconnect::Refusing(_) | Disconnect::Refused(_))) => {
                 context.warnings.warn(format!("cannot link to {}: {ending}", peer.address));
                 context.warnings.note_dial(&dial, Some(DialFault::Refused(ending.to_string())));
                 let lasted = refused_since.get_or_insert_with(Instant::now).elapsed();
-                let pause = (lasted / 4).clamp(AFTER_REFUSAL.0, AFTER_REFUSAL.1);
+                let pause = (lasted / 4).clamp(MIN_REFUSAL_PAUSE, MAX_REFUSAL_PAUSE);
                 not_before = Instant::now() + pause.max(peer.keepalive.get());
             }
-            Err(Ending::Lost(_) | Ending::Unneeded) => {}
+            Err(Disconnect::Lost(_) | Disconnect::Unneeded) => {}
         }
     }
 }
 
-/// The way of an `auto` link to TCP and back.
+/// Tracks an `auto` link's fallback from QUIC to TCP, and its attempts to return.
 struct Fallback<'a> {
     peer: &'a PeerConfig,
-    /// Whether the link is on TCP, and would rather not be.
+    /// Whether the link has fallen back to TCP, and should return to QUIC when it can.
     returning: bool,
-    /// The keepalives until QUIC is next tried.
+    /// How many keepalive intervals to wait before QUIC is next tried.
     wait: u32,
-    /// Whether UDP let a handshake through and no hello, as some firewalls do.
+    /// Whether the last QUIC handshake succeeded but its hello was lost, as happens with some firewalls.
     tcp_first: bool,
     on_quic_since: Option<Instant>,
 }
 
 impl<'a> Fallback<'a> {
     fn new(peer: &'a PeerConfig) -> Self {
-        Self { peer, returning: false, wait: RETURN_AFTER.0, tcp_first: false, on_quic_since: None }
+        Self { peer, returning: false, wait: FIRST_QUIC_RETRY, tcp_first: false, on_quic_since: None }
     }
 
-    /// A link that goes through a proxy has not fallen back, and stays as it is.
+    /// Records the transport of a new connection. TCP through a proxy does not count as a fallback.
     fn linked(&mut self, over_tcp: bool, is_proxied: bool) {
-        // Where UDP passes only for a moment, the waits keep growing.
-        if self
-            .on_quic_since
-            .is_some_and(|since| since.elapsed() > RETURN_AFTER.1 * self.peer.keepalive.get())
-        {
-            self.wait = RETURN_AFTER.0;
+        // Reset the back-off only if QUIC lasted. Where UDP works just briefly, the waits keep growing.
+        let longest_wait = MAX_QUIC_RETRY * self.peer.keepalive.get();
+        if self.on_quic_since.is_some_and(|since| since.elapsed() > longest_wait) {
+            self.wait = FIRST_QUIC_RETRY;
         }
         self.on_quic_since = (!over_tcp).then(Instant::now);
         let was_returning = std::mem::replace(
@@ -187,11 +195,11 @@ impl<'a> Fallback<'a> {
         }
     }
 
-    async fn return_to_quic(&mut self, reach: &Reach<'_>) -> Connected {
+    async fn return_to_quic(&mut self, connector: &Connector<'_>) -> Connected {
         while self.returning {
             sleep(self.wait * self.peer.keepalive.get()).await;
-            self.wait = (2 * self.wait).min(RETURN_AFTER.1);
-            if let Some(connected) = reach.quic_once().await {
+            self.wait = (2 * self.wait).min(MAX_QUIC_RETRY);
+            if let Some(connected) = connector.quic_once().await {
                 return connected;
             }
         }
@@ -199,34 +207,39 @@ impl<'a> Fallback<'a> {
     }
 }
 
-async fn barred_becomes(holds: &mut watch::Receiver<Holds>, dial: &Dial, barred: bool) {
-    if holds.wait_for(|holds| holds.bars(dial) == barred).await.is_err() {
+async fn suspended_becomes(suspensions: &mut watch::Receiver<Suspensions>, dial: &Dial, suspended: bool) {
+    if suspensions.wait_for(|suspensions| suspensions.blocks_dial(dial) == suspended).await.is_err() {
         pending().await
     }
 }
 
-/// Waits until the link's timetable is open, or closed. With none it is always open.
+/// Waits until the link's timetable is open, or closed if `open` is false. A link with no timetable is always open.
 async fn window_becomes(timetable: Option<&Timetable>, open: bool) {
     loop {
         let date = date();
         let contact = timetable.and_then(|timetable| timetable.next(date));
-        if (timetable.is_none() || contact.is_some_and(|contact| contact.from <= date)) == open {
+        let is_open = timetable.is_none() || contact.is_some_and(|contact| contact.from <= date);
+        if is_open == open {
             return;
         }
-        let change =
-            contact.map_or(Duration::MAX, |contact| if open { contact.from } else { contact.to } - date);
+        let change = match contact {
+            Some(contact) if open => contact.from - date,
+            Some(contact) => contact.to - date,
+            None => Duration::MAX,
+        };
         sleep(change.min(DATE_CHECK)).await;
     }
 }
 
-/// Whether to dial.
+/// Tells whether the peer needs to be dialled.
 struct Need {
-    /// The link that was last found at the peer's address, and the health of that connection.
+    /// The link that the last successful dial made, and the health of that connection.
     last: Option<(LinkKey, watch::Receiver<Health>)>,
     linked: watch::Receiver<BTreeSet<LinkKey>>,
 }
 
 impl Need {
+    /// Waits until a dial is needed, or until none is needed if `wanted` is false.
     async fn becomes(&mut self, wanted: bool) {
         let Some((link, health)) = &mut self.last else {
             return if wanted {
@@ -235,10 +248,10 @@ impl Need {
             };
         };
         let is_open = health.has_changed().is_ok();
-        if is_open && health.wait_for(|health| (*health != Health::Heard) == wanted).await.is_ok() {
+        if is_open && health.wait_for(|health| (*health != Health::Alive) == wanted).await.is_ok() {
             return;
         }
-        // The link may be up by the other end's dial, or by another of its addresses.
+        // The link may be up because the peer dialled this site, or through another of the peer's addresses.
         if self.linked.wait_for(|linked| linked.contains(link) != wanted).await.is_err() {
             pending().await
         }

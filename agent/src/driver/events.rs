@@ -1,31 +1,38 @@
-//! How the tasks that wait on sockets reach the one that owns the core.
+//! The channels from the connections' tasks to the event loop.
+//!
+//! All of them are bounded. When the core falls behind, a task waits to send, stops reading its socket, and so slows
+//! its peer or client down.
 
 use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
-use super::clients::Caller;
+use super::clients::NewClient;
 use super::hello::Greeted;
-use crate::core::{Input, LinkId, StoreError};
+use waypost_core::{Input, LinkId, StoreError};
 
-/// The most events that wait for the core. Beyond them a task waits, and so stops reading its socket.
+/// The most events that may be queued in each channel. Beyond this a sender waits.
 pub(super) const WAITING_EVENTS: usize = 1024;
 
-/// The most bytes of frames that wait for the core, to the same effect. A larger frame waits alone.
+/// The most bytes of frames that may be queued. A larger frame is queued on its own.
 const WAITING_BYTES: usize = 2 << 20;
 
 pub(super) enum Event {
-    /// A site has proved who it is.
+    /// A site has connected and has been authenticated.
     Link(Box<Greeted>),
     /// A client has connected.
-    Client(Caller),
+    Client(NewClient),
     /// A backup could not read the store.
     Failed(StoreError),
-    /// An input, with the share of [`WAITING_BYTES`] that it takes up.
-    Input(Input, #[expect(dead_code, reason = "held to be dropped")] Option<OwnedSemaphorePermit>),
+    /// An input for the core, with a permit for its part of [`WAITING_BYTES`].
+    Input(
+        Input,
+        #[expect(dead_code, reason = "the permit is released when the event is dropped")]
+        Option<OwnedSemaphorePermit>,
+    ),
 }
 
-/// The sending end. Once the core has gone, whatever is sent is dropped.
+/// The sending side of the channels. After the event loop has ended, events are dropped silently.
 #[derive(Clone)]
 pub(super) struct Events {
     events: mpsc::Sender<Event>,
@@ -34,22 +41,23 @@ pub(super) struct Events {
     bytes: Arc<Semaphore>,
 }
 
-/// The receiving end.
-pub(super) struct Inbox {
+/// The receiving side of the channels.
+pub(super) struct EventReceiver {
     pub(super) events: mpsc::Receiver<Event>,
-    /// Small events that a congested core takes too, so that it can still be asked what is wrong. Each is taken before
-    /// any ordinary event that was sent after it.
+    /// Small events that are received even while the core is congested, so that it can still be asked what is wrong. An
+    /// urgent event is received before any ordinary event that was sent after it.
     pub(super) urgent: mpsc::Receiver<Event>,
-    /// Apart from the events, so that links keep sending while a congested core takes nothing in.
+    /// Reports of bytes written to links. They have their own channel so that links keep sending while the core is
+    /// congested.
     pub(super) flushed: mpsc::Receiver<(LinkId, usize)>,
 }
 
-pub(super) fn channel() -> (Events, Inbox) {
+pub(super) fn channel() -> (Events, EventReceiver) {
     let (events, flushed) = (mpsc::channel(WAITING_EVENTS), mpsc::channel(WAITING_EVENTS));
     let (urgent, bytes) = (mpsc::channel(WAITING_EVENTS), Arc::new(Semaphore::new(WAITING_BYTES)));
     (
         Events { events: events.0, urgent: urgent.0, flushed: flushed.0, bytes },
-        Inbox { events: events.1, urgent: urgent.1, flushed: flushed.1 },
+        EventReceiver { events: events.1, urgent: urgent.1, flushed: flushed.1 },
     )
 }
 
@@ -62,10 +70,10 @@ impl Events {
         let _ = self.urgent.send(event).await;
     }
 
-    /// Sends an input that was made from a frame of so many bytes. Those who wait are served in turn.
+    /// Sends an input that was decoded from a frame of `bytes` bytes. Senders that must wait are served in order.
     pub(super) async fn input(&self, input: Input, bytes: usize) {
-        if let Ok(share) = self.bytes.clone().acquire_many_owned(bytes.min(WAITING_BYTES) as u32).await {
-            self.send(Event::Input(input, Some(share))).await;
+        if let Ok(permit) = self.bytes.clone().acquire_many_owned(bytes.min(WAITING_BYTES) as u32).await {
+            self.send(Event::Input(input, Some(permit))).await;
         }
     }
 

@@ -1,6 +1,7 @@
-//! How an agent learns that the other end of a connection is a site, or a client, of its mesh.
+//! The hello exchange, which proves that the other end of a new connection is a site or a client of this mesh.
 //!
-//! The dialler speaks first. The listener answers only those, so a stranger does not learn its name.
+//! The dialling and listening tasks run it after the TLS handshake. The dialler sends its hello first, and the listener
+//! replies only to a member of the mesh, so a stranger does not learn the site's name.
 
 use std::num::NonZeroU32;
 use std::time::Duration;
@@ -14,32 +15,35 @@ use waypost_config::{KEEPALIVES, PeerConfig};
 use waypost_mcl::access::{Grant, Lineage};
 use waypost_mcl::limits::REQUEST_FRAME;
 use waypost_mcl::quic::tls::Proof;
-use waypost_mcl::quic::{Ending, Introduction, RECEIVE_WINDOW, hear, say};
+use waypost_mcl::quic::{Disconnect, Introduction, RECEIVE_WINDOW, read_hello, write_hello};
 use waypost_mcl::trust::{Keyring, Role};
 use waypost_mcl::{LinkPolicy, wire};
 use waypost_routing::{Epoch, SiteName};
 use waypost_site as site;
 
 use super::Context;
-use super::carrier::{Carrier, Connected, Reader, Writer};
-use super::pulse::Health;
-use crate::core::{Holds, PEER_FRAME, Peer};
+use super::liveness::Health;
+use super::transport::{Connected, ConnectionHandle, Reader, Writer};
+use waypost_core::{PEER_FRAME, Peer, Suspensions};
 
-/// How long the exchange may take: eight round trips more than the first of these, and at most the second.
-const HELLO_TIME: (Duration, Duration) = (Duration::from_secs(20), Duration::from_secs(90));
+/// The exchange may take this long, plus eight round trips.
+const BASE_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// A connection to a member of the mesh, with the one stream that carries all its frames.
+/// The longest that the exchange may take, whatever the round trip.
+const MAX_TIMEOUT: Duration = Duration::from_secs(90);
+
+/// An authenticated connection to a site of the mesh, with the stream that carries its frames.
 pub struct Greeted {
-    /// The connection.
-    pub connection: Carrier,
-    /// The stream, outward.
+    /// A handle to the connection.
+    pub connection: ConnectionHandle,
+    /// The sending half of the stream.
     pub send: Writer,
-    /// The stream, inward.
+    /// The receiving half of the stream, split into frames.
     pub frames: Frames,
-    /// Who is at the other end.
+    /// The site at the other end.
     pub peer: Peer,
     pub(super) keepalive: Duration,
-    /// For its dialler. It is dropped when the link ends.
+    /// Reports the connection's health to the task that dialled it. Dropped when the link ends.
     pub(super) health: watch::Sender<Health>,
 }
 
@@ -49,52 +53,55 @@ pub(super) type Frames = FramedRead<Reader, LengthDelimitedCodec>;
 struct Hello {
     introduction: Introduction,
     epoch: Epoch,
-    /// The dialler's choice, which the listener repeats.
+    /// The link's cost. The dialler chooses it, and the listener echoes it.
     cost: NonZeroU32,
-    /// The same.
+    /// The link's keepalive interval. The dialler chooses it, and the listener echoes it.
     keepalive: Duration,
-    /// The same.
+    /// The link's policy. The dialler chooses it, and the listener echoes it.
     policy: LinkPolicy,
 }
 
-/// Exchanges hellos with a site, or closes the connection. `dialled` is the link's table, if this end dialled.
+/// Exchanges hellos with a site, and closes the connection if that fails. `dialled` is the link's `[[peer]]` table, if
+/// this end dialled.
 pub async fn greet(
     connected: Connected,
     keys: &Keyring,
     epoch: Epoch,
     dialled: Option<&PeerConfig>,
-) -> Result<Greeted, Ending> {
-    greet_unless(connected, keys, epoch, dialled, |_| None).await
+) -> Result<Greeted, Disconnect> {
+    exchange_hellos(connected, keys, epoch, dialled, |_| None).await
 }
 
-/// As [`greet`] at the end that listens, which refuses a link that `site` holds closed before it is ever up.
-pub(super) async fn admit(
+/// Runs [`greet`] as the listener. A link that `site` has suspended is refused before it ever comes up.
+pub(super) async fn greet_as_listener(
     connected: Connected,
     keys: &Keyring,
     epoch: Epoch,
-    (site, holds): (&SiteName, &watch::Receiver<Holds>),
-) -> Result<Greeted, Ending> {
-    let objection = |peer: &Peer| holds.borrow().refusal(site, peer).map(|reason| reason.to_string());
-    greet_unless(connected, keys, epoch, None, objection).await
+    (site, suspensions): (&SiteName, &watch::Receiver<Suspensions>),
+) -> Result<Greeted, Disconnect> {
+    let block_reason =
+        |peer: &Peer| suspensions.borrow().refusal(site, peer).map(|reason| reason.to_string());
+    exchange_hellos(connected, keys, epoch, None, block_reason).await
 }
 
-/// As [`greet`] at the end that dials, which refuses a machine that may have no link.
-pub(super) async fn approach(
+/// Runs [`greet`] as the dialler. A peer that this site does not allow to link is refused.
+pub(super) async fn greet_as_dialler(
     connected: Connected,
     context: &Context,
     config: &PeerConfig,
-) -> Result<Greeted, Ending> {
-    let objection = |peer: &Peer| context.holds.borrow().objection(peer).map(|reason| reason.to_string());
-    greet_unless(connected, context.identity.keys(), context.epoch, Some(config), objection).await
+) -> Result<Greeted, Disconnect> {
+    let block_reason =
+        |peer: &Peer| context.suspensions.borrow().block_reason(peer).map(|reason| reason.to_string());
+    exchange_hellos(connected, context.identity.keys(), context.epoch, Some(config), block_reason).await
 }
 
-async fn greet_unless(
+async fn exchange_hellos(
     connected: Connected,
     keys: &Keyring,
     epoch: Epoch,
     dialled: Option<&PeerConfig>,
-    objection: impl Fn(&Peer) -> Option<String>,
-) -> Result<Greeted, Ending> {
+    block_reason: impl Fn(&Peer) -> Option<String>,
+) -> Result<Greeted, Disconnect> {
     let own = |cost, keepalive, policy| Hello {
         introduction: Introduction::of(keys),
         epoch,
@@ -103,24 +110,24 @@ async fn greet_unless(
         policy,
     };
     let transport = if matches!(connected, Connected::Tcp(_)) { "tcp" } else { "quic" };
-    let (connection, proof) = (connected.carrier(), connected.proof());
-    // The streams outlive the exchange: dropping them would look like a clean end, ahead of any refusal.
+    let (connection, proof) = (connected.handle(), connected.proof());
+    // Keep the streams beyond the exchange. Dropping them early would look like a clean close, and hide a refusal.
     let mut streams = None;
     let exchange = async {
         let (send, recv) = streams.insert(connected.open(dialled.is_some()).await?);
         if let Some(config) = dialled {
-            send.say(&own(config.cost, config.keepalive.get(), config.dial().policy)).await?;
+            send.write_hello(&own(config.cost, config.keepalive.get(), config.dial().policy)).await?;
         }
-        let hello: Hello = hear(recv).await?;
+        let hello: Hello = read_hello(recv).await?;
         let certified = hello.introduction.check(&keys.mesh, &proof)?;
         let name = certified.name().clone();
         let member = site::member(certified).ok_or_else(|| {
-            Ending::Refusing(format!(
+            Disconnect::Refusing(format!(
                 "\"{name}\" is a client, and only sites may link; invite a site without --client"
             ))
         })?;
         if !KEEPALIVES.contains(&hello.keepalive) {
-            return Err(Ending::Refusing("protocol violation: the keepalive is out of range".into()));
+            return Err(Disconnect::Refusing("protocol violation: the keepalive is out of range".into()));
         }
         let dial = dialled.map(PeerConfig::dial);
         let peer = Peer {
@@ -133,18 +140,18 @@ async fn greet_unless(
             address: dial.map(|dial| dial.address),
             transport,
         };
-        if let Some(reason) = objection(&peer) {
-            return Err(Ending::Refusing(reason));
+        if let Some(reason) = block_reason(&peer) {
+            return Err(Disconnect::Refusing(reason));
         }
         if dialled.is_none() {
-            send.say(&own(hello.cost, hello.keepalive, hello.policy)).await?;
+            send.write_hello(&own(hello.cost, hello.keepalive, hello.policy)).await?;
         }
         Ok((peer, dialled.map_or(hello.keepalive, |config| config.keepalive.get())))
     };
-    match (conclude(&connection, exchange).await, streams) {
+    match (run_exchange(&connection, exchange).await, streams) {
         (Ok((peer, keepalive)), streams) => {
-            let (send, recv) = streams.expect("the hellos went over the streams");
-            if let Carrier::Quic(connection) = &connection {
+            let (send, recv) = streams.expect("a successful exchange has opened the streams");
+            if let ConnectionHandle::Quic(connection) = &connection {
                 connection.set_receive_window(RECEIVE_WINDOW.into());
             }
             let frames = FramedRead::new(recv, wire::framing(PEER_FRAME));
@@ -154,48 +161,51 @@ async fn greet_unless(
                 frames,
                 peer,
                 keepalive,
-                health: watch::Sender::new(Health::Heard),
+                health: watch::Sender::new(Health::Alive),
             })
         }
         (Err(ending), streams) => {
             if let Some((send, recv)) = streams {
-                send.part(recv).await;
+                send.shut_down(recv).await;
             }
             Err(ending)
         }
     }
 }
 
-/// Exchanges introductions with a client that has dialled, or closes the connection.
+/// Exchanges introductions with a remote client, and closes the connection if that fails.
 pub(super) async fn greet_client(
     connection: &Connection,
     keys: &Keyring,
-) -> Result<((Grant, Lineage), SendStream, RecvStream), Ending> {
+) -> Result<((Grant, Lineage), SendStream, RecvStream), Disconnect> {
     let mut streams = None;
     let exchange = async {
         let (send, recv) = streams.insert(connection.accept_bi().await?);
-        let certified = hear::<Introduction>(recv).await?.check(&keys.mesh, &Proof::over_quic(connection))?;
+        let certified =
+            read_hello::<Introduction>(recv).await?.check(&keys.mesh, &Proof::over_quic(connection))?;
         let name = certified.name().clone();
         let Role::Client(limit) = certified.role else {
-            return Err(Ending::Refusing(format!(
-                "\"{name}\" is a site, and its key is no client's; make credentials with `waypost invite --client`"
+            return Err(Disconnect::Refusing(format!(
+                "\"{name}\" is a site, and a site's key cannot be used by a client; make credentials with \
+                 `waypost invite --client`"
             )));
         };
-        say(send, &Introduction::of(keys)).await?;
+        write_hello(send, &Introduction::of(keys)).await?;
         Ok((Grant { who: format!("client {name}"), limit }, certified.lineage))
     };
-    let visitor = conclude(&Carrier::Quic(connection.clone()), exchange).await?;
-    let (send, recv) = streams.expect("the introductions went over the streams");
+    let credentials = run_exchange(&ConnectionHandle::Quic(connection.clone()), exchange).await?;
+    let (send, recv) = streams.expect("a successful exchange has opened the streams");
     connection.set_receive_window((REQUEST_FRAME as u32).into());
-    Ok((visitor, send, recv))
+    Ok((credentials, send, recv))
 }
 
-async fn conclude<T>(
-    connection: &Carrier,
-    exchange: impl Future<Output = Result<T, Ending>>,
-) -> Result<T, Ending> {
-    let patience = (HELLO_TIME.0 + 8 * connection.read().round_trip).min(HELLO_TIME.1);
-    let ended = timeout(patience, exchange).await.unwrap_or(Err(Ending::Lost("no hello came in time")));
+/// Runs `exchange` with a timeout, and closes the connection with the reason if it fails.
+async fn run_exchange<T>(
+    connection: &ConnectionHandle,
+    exchange: impl Future<Output = Result<T, Disconnect>>,
+) -> Result<T, Disconnect> {
+    let time_limit = (BASE_TIMEOUT + 8 * connection.read().round_trip).min(MAX_TIMEOUT);
+    let ended = timeout(time_limit, exchange).await.unwrap_or(Err(Disconnect::Lost("no hello came in time")));
     ended.inspect_err(|ending| connection.end(ending))
 }
 
@@ -210,8 +220,8 @@ mod tests {
         mesh.enrol(name.parse().unwrap(), Role::Site)
     }
 
-    /// Each end is the identity whose key it holds, and the one that it claims. Returns whom each end met,
-    /// which must be the same over QUIC and TCP.
+    /// Runs the exchange over QUIC and over TCP, and checks that both give the same result. Each end is a pair: the
+    /// identity whose key it holds, and the identity that it claims. Returns the peer that each end saw.
     async fn meet(dialler: [&Keyring; 2], listener: [&Keyring; 2]) -> [Result<String, String>; 2] {
         let config: PeerConfig = toml::from_str("address = 'hq:1'\ncost = 7").unwrap();
         let exchange = async |(here, there)| {
@@ -250,7 +260,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_certificate_counts_only_with_its_key() {
+    async fn certificate_without_its_key_is_refused() {
         let mesh = MeshKey::generate();
         let [shop, hq, thief] = ["shop", "hq", "thief"].map(|name| enrol(&mesh, name));
         assert_eq!(meet([&shop, &shop], [&hq, &hq]).await, [Ok("hq at 7".into()), Ok("shop at 7".into())]);
@@ -263,7 +273,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_client_is_no_site_at_either_end_of_a_link() {
+    async fn client_credentials_are_refused_at_either_end_of_a_link() {
         let mesh = MeshKey::generate();
         let (hq, till) = (enrol(&mesh, "hq"), mesh.enrol("till".parse().unwrap(), Role::Client(None)));
         for end in meet([&till, &till], [&hq, &hq]).await {

@@ -1,4 +1,7 @@
-//! Carrying the core's frames over one connection to another site.
+//! The task that carries frames between the core and one connection to another site.
+//!
+//! The event loop spawns [`serve`] for each link. The task also checks the peer's liveness, and reports the link's
+//! traffic and rate to the core.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -10,43 +13,51 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
-use waypost_mcl::quic::Ending;
+use waypost_mcl::quic::Disconnect;
 
-use super::carrier::{Carrier, Writer};
 use super::events::Events;
 use super::hello::{Frames, Greeted};
-use super::outlet::{Closed, Outlet};
-use super::pulse::{CHECK_EVERY, Health, Pulse};
+use super::liveness::{CHECK_EVERY, Health, Liveness};
+use super::transport::{ConnectionHandle, Writer};
 use super::warnings::Warnings;
-use crate::core::{Input, LinkId, PEER_FRAME};
+use super::write_buffer::{Closed, WriteBuffer};
+use waypost_core::{Input, LinkId, PEER_FRAME};
 
-/// The bytes of unwritten frames at which a link is closed. The core holds parcels back long before, so
-/// only a peer that keeps sending without reading the answers gets here.
+/// When this many bytes of frames are waiting to be written, the link is closed. The core stops sending parcels long
+/// before, so only a peer that keeps sending without reading the replies reaches the limit.
 const UNWRITTEN_BYTES: usize = 8 * PEER_FRAME;
 
-pub(super) fn outlet() -> Outlet {
-    Outlet::new(PEER_FRAME, UNWRITTEN_BYTES)
+pub(super) fn write_buffer() -> WriteBuffer {
+    WriteBuffer::new(PEER_FRAME, UNWRITTEN_BYTES)
 }
 
-/// Carries one link's frames. Its last input to the core is `LinkDown`.
-pub(super) async fn carry(id: LinkId, link: Greeted, outlet: Outlet, events: Events, warnings: Warnings) {
+/// Serves one link until its connection ends. The last input to the core is always `LinkDown`.
+pub(super) async fn serve(
+    id: LinkId,
+    link: Greeted,
+    buffer: WriteBuffer,
+    events: Events,
+    warnings: Warnings,
+) {
     let Greeted { connection, mut send, mut frames, peer, keepalive, health } = link;
-    let held_up = AtomicBool::new(false);
+    let is_blocked = AtomicBool::new(false);
     let write = async {
-        // The reader meets the same end, after the frames that came before it.
-        let _ = write(id, &mut send, keepalive, &outlet, &events).await;
+        // Ignore a write error: the reader will see the same failure, after the frames that arrived before it.
+        let _ = write(id, &mut send, keepalive, &buffer, &events).await;
         pending::<Infallible>().await
     };
     let overflow = async {
-        if outlet.closed().await == Closed::Finished {
+        if buffer.closed().await == Closed::Finished {
             pending::<()>().await;
         }
-        Ending::Refusing("protocol violation: frames are sent to one end and not read".into())
+        Disconnect::Refusing(
+            "protocol violation: the peer does not read the frames that are sent to it".into(),
+        )
     };
     let ending = tokio::select! {
-        ending = read(id, &mut frames, &held_up, &events) => ending,
-        ending = watch(id, &connection, keepalive, &held_up, health, &events) => ending,
-        () = connection.closed_here() => Ending::Unneeded,
+        ending = read(id, &mut frames, &is_blocked, &events) => ending,
+        ending = watch(id, &connection, keepalive, &is_blocked, health, &events) => ending,
+        () = connection.closed_here() => Disconnect::Unneeded,
         ending = overflow => ending,
         never = write => match never {},
     };
@@ -54,47 +65,47 @@ pub(super) async fn carry(id: LinkId, link: Greeted, outlet: Outlet, events: Eve
 
     let report = format!("the connection with \"{}\" has ended: {ending}", peer.member.name);
     match ending {
-        Ending::Refusing(_) | Ending::Refused(_) => {
+        Disconnect::Refusing(_) | Disconnect::Refused(_) => {
             warnings.note_refusal(&peer, &ending);
             warnings.warn(report);
         }
-        Ending::Lost(_) if !outlet.is_finished() => tracing::info!("{report}"),
-        Ending::Lost(_) | Ending::Unneeded => {}
+        Disconnect::Lost(_) if !buffer.is_finished() => tracing::info!("{report}"),
+        Disconnect::Lost(_) | Disconnect::Unneeded => {}
     }
     events.input(Input::Wire(id, connection.read().wire), 0).await;
     events.input(Input::LinkDown(id), 0).await;
-    send.part(frames.into_inner()).await;
+    send.shut_down(frames.into_inner()).await;
 }
 
-/// `held_up` is set while the core takes nothing in, and so nothing is read.
-async fn read(id: LinkId, frames: &mut Frames, held_up: &AtomicBool, events: &Events) -> Ending {
+/// Passes frames to the core until the connection ends. `is_blocked` is set while the reader waits for the core.
+async fn read(id: LinkId, frames: &mut Frames, is_blocked: &AtomicBool, events: &Events) -> Disconnect {
     loop {
         let frame = match frames.next().await {
             Some(Ok(keep_alive)) if keep_alive.is_empty() => continue,
             Some(Ok(frame)) => frame.freeze(),
             Some(Err(error)) => return error.into(),
-            None => return Ending::STOPPED,
+            None => return Disconnect::STOPPED,
         };
-        if let Some(ending) = Ending::in_farewell(&frame) {
+        if let Some(ending) = Disconnect::from_close_frame(&frame) {
             return ending;
         }
         let bytes = frame.len();
-        held_up.store(true, Relaxed);
+        is_blocked.store(true, Relaxed);
         events.input(Input::Frame(id, frame), bytes).await;
-        held_up.store(false, Relaxed);
+        is_blocked.store(false, Relaxed);
     }
 }
 
-/// Writes until the outlet is finished, and then ends the stream.
+/// Writes frames until the buffer is finished, and then ends the stream.
 async fn write(
     id: LinkId,
     send: &mut Writer,
     keepalive: Duration,
-    outlet: &Outlet,
+    buffer: &WriteBuffer,
     events: &Events,
 ) -> io::Result<()> {
     loop {
-        match timeout(keepalive, outlet.take()).await {
+        match timeout(keepalive, buffer.take()).await {
             Ok(Some(chunk)) => {
                 send.write(chunk.pieces).await?;
                 events.flushed(id, chunk.payload).await;
@@ -105,41 +116,42 @@ async fn write(
     }
 }
 
-/// Tells the core of the link's bytes and pace, and completes when the other end has been silent for too long.
+/// Reports the link's traffic and rate to the core. Completes when the peer has been silent for too long.
 async fn watch(
     id: LinkId,
-    connection: &Carrier,
+    connection: &ConnectionHandle,
     keepalive: Duration,
-    held_up: &AtomicBool,
-    told: watch::Sender<Health>,
+    is_blocked: &AtomicBool,
+    reported: watch::Sender<Health>,
     events: &Events,
-) -> Ending {
-    let mut pulse = Pulse::new(Instant::now(), keepalive);
-    let (mut wire, mut pace) = (0, 0_u64);
+) -> Disconnect {
+    let mut liveness = Liveness::new(Instant::now(), keepalive);
+    let (mut wire, mut reported_rate) = (0, 0_u64);
     loop {
-        let reading = connection.read();
-        if held_up.load(Relaxed) {
-            pulse.excuse(Instant::now());
+        let stats = connection.read();
+        if is_blocked.load(Relaxed) {
+            liveness.restart_timer(Instant::now());
         }
-        match pulse.take(Instant::now(), &reading) {
-            Health::Down => return Ending::SILENT,
-            health => told.send_if_modified(|told| std::mem::replace(told, health) != health),
+        match liveness.check(Instant::now(), &stats) {
+            Health::Down => return Disconnect::SILENT,
+            health => reported.send_if_modified(|reported| std::mem::replace(reported, health) != health),
         };
-        // Neither each keep-alive nor each wobble is worth the core's time.
-        if reading.wire >= wire + (2 << 10) {
-            wire = reading.wire;
+        // Report only sizeable changes, so that keep-alives and jitter do not wake the core.
+        if stats.wire >= wire + (2 << 10) {
+            wire = stats.wire;
             events.input(Input::Wire(id, wire), 0).await;
         }
         sleep_until(next_check()).await;
-        connection.refit();
-        if let Some(rate) = connection.rate().filter(|rate| rate.abs_diff(pace) > pace / 8) {
-            pace = rate;
+        connection.fit_send_buffer();
+        if let Some(rate) = connection.rate().filter(|rate| rate.abs_diff(reported_rate) > reported_rate / 8)
+        {
+            reported_rate = rate;
             events.input(Input::Pace(id, rate), 0).await;
         }
     }
 }
 
-/// All links are checked at the same moments, so that a hub wakes once for them.
+/// The time of the next liveness check. All links share the same times, so that a hub wakes once for all of them.
 fn next_check() -> Instant {
     static FIRST: LazyLock<Instant> = LazyLock::new(Instant::now);
     *FIRST + CHECK_EVERY.mul_f64(FIRST.elapsed().div_duration_f64(CHECK_EVERY).floor() + 1.0)

@@ -1,4 +1,7 @@
-//! Accepting connections from other sites and from remote clients.
+//! Accepts connections from other sites, over QUIC and TCP, and from remote clients, over QUIC.
+//!
+//! A connection goes to the event loop only after its hello exchange. The number of connections that have not got that
+//! far is bounded.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -9,62 +12,65 @@ use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{Duration, sleep, timeout};
-use waypost_mcl::quic::{Ending, Parting, tls};
+use waypost_mcl::quic::{CloseCode, Disconnect, tls};
 
 use super::Context;
-use super::carrier::Connected;
-use super::clients::{CLIENTS, Caller};
+use super::clients::{CLIENTS, NewClient};
 use super::events::Event;
 use super::hello::{self, greet_client};
 use super::quic::Network;
 use super::tcp::Tcp;
-use crate::core::AuditKind;
+use super::transport::Connected;
+use waypost_core::AuditKind;
 
-/// The most connections that have not yet said who they are. Further ones are ignored, and dial again.
-const STRANGERS: usize = 256;
+/// The most QUIC connections that are not yet authenticated. Further ones are ignored, and their diallers try again.
+const MAX_PENDING: usize = 256;
 
-/// The same over TCP, where each takes a file descriptor, and the most of them from one address.
-const TCP_STRANGERS: (usize, usize) = (128, 16);
+/// The most TCP connections that are not yet authenticated. Each takes a file descriptor.
+const MAX_PENDING_TCP: usize = 128;
 
-/// How long a handshake may take, however steadily it trickles. With a round trip of 5 s, one lost packet
-/// costs 15.
+/// The most of those connections from one IP address.
+const MAX_PENDING_TCP_PER_ADDRESS: usize = 16;
+
+/// The time limit for a handshake, even one that is making progress. With a round trip of 5 s, one lost packet costs 15
+/// s.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(45);
 
-/// Accepts connections for ever, and hands those of members and their clients to the core.
+/// Accepts QUIC connections, and passes those from the mesh's sites and clients to the event loop.
 pub(super) async fn listen(network: Arc<Network>, context: Arc<Context>) {
     let endpoint = network.listener().await;
-    let mut strangers = JoinSet::new();
-    // Apart from the socket's, so that remote clients cannot keep the operator out.
-    let places = Arc::new(Semaphore::new(CLIENTS));
+    let mut pending = JoinSet::new();
+    // Remote clients have their own limit, so that they cannot lock the operator out of the Unix socket.
+    let slots = Arc::new(Semaphore::new(CLIENTS));
     while let Some(incoming) = endpoint.accept().await {
-        while strangers.try_join_next().is_some() {}
-        if strangers.len() >= STRANGERS {
+        while pending.try_join_next().is_some() {}
+        if pending.len() >= MAX_PENDING {
             incoming.ignore();
-        } else if strangers.len() >= STRANGERS / 2 && !incoming.remote_address_validated() {
-            // The other half of the places is for those who prove that their address is their own.
+        } else if pending.len() >= MAX_PENDING / 2 && !incoming.remote_address_validated() {
+            // The second half of the limit is reserved for diallers that prove their source address by a QUIC retry.
             let _ = incoming.retry();
         } else {
-            strangers.spawn(admit(incoming, places.clone(), context.clone()));
+            pending.spawn(admit(incoming, slots.clone(), context.clone()));
         }
     }
 }
 
-async fn admit(incoming: Incoming, places: Arc<Semaphore>, context: Arc<Context>) {
+async fn admit(incoming: Incoming, slots: Arc<Semaphore>, context: Arc<Context>) {
     let from = incoming.remote_address().ip().to_canonical();
-    // Diallers give up spare attempts all the time, so one that ends early is not worth a word.
+    // Diallers routinely abandon spare attempts, so a failed handshake is not logged.
     let Ok(Ok(connection)) = timeout(HANDSHAKE_TIME, incoming).await else { return };
     let admitted = if tls::is_client(&connection) {
-        admit_client(connection, places, &context).await
+        admit_client(connection, slots, &context).await
     } else {
         admit_site(Connected::Quic(connection), &context).await
     };
-    hand_over(admitted, from, &context).await;
+    pass_to_event_loop(admitted, from, &context).await;
 }
 
-/// Accepts sites over TCP for ever.
+/// Accepts TCP connections, and passes those from the mesh's sites to the event loop.
 pub(super) async fn listen_tcp(tcp: Arc<Tcp>, context: Arc<Context>) {
     let listener = tcp.listener().await;
-    let mut strangers = JoinSet::new();
+    let mut pending = JoinSet::new();
     let mut counts = BTreeMap::<IpAddr, usize>::new();
     loop {
         let (socket, from) = match listener.accept().await {
@@ -75,38 +81,38 @@ pub(super) async fn listen_tcp(tcp: Arc<Tcp>, context: Arc<Context>) {
                 continue;
             }
         };
-        while let Some(known) = strangers.try_join_next() {
-            counts.entry(known.expect("admitting does not panic")).and_modify(|count| *count -= 1);
+        while let Some(finished) = pending.try_join_next() {
+            counts.entry(finished.expect("a handshake task does not panic")).and_modify(|count| *count -= 1);
         }
         counts.retain(|_, count| *count > 0);
-        if strangers.len() < TCP_STRANGERS.0 && counts.get(&from).is_none_or(|&count| count < TCP_STRANGERS.1)
-        {
+        let from_same_address = counts.get(&from).copied().unwrap_or(0);
+        if pending.len() < MAX_PENDING_TCP && from_same_address < MAX_PENDING_TCP_PER_ADDRESS {
             *counts.entry(from).or_default() += 1;
-            strangers.spawn(admit_tcp(socket, from, tcp.clone(), context.clone()));
+            pending.spawn(admit_tcp(socket, from, tcp.clone(), context.clone()));
         }
     }
 }
 
 async fn admit_tcp(socket: TcpStream, from: IpAddr, tcp: Arc<Tcp>, context: Arc<Context>) -> IpAddr {
     if let Ok(Ok(connected)) = timeout(HANDSHAKE_TIME, tcp.accept(socket)).await {
-        hand_over(admit_site(connected, &context).await, from, &context).await;
+        pass_to_event_loop(admit_site(connected, &context).await, from, &context).await;
     }
     from
 }
 
-async fn admit_site(connected: Connected, context: &Context) -> Result<Event, Ending> {
-    let holds = (&context.identity.member().name, &context.holds);
-    let link = hello::admit(connected, context.identity.keys(), context.epoch, holds).await?;
+async fn admit_site(connected: Connected, context: &Context) -> Result<Event, Disconnect> {
+    let holds = (&context.identity.member().name, &context.suspensions);
+    let link = hello::greet_as_listener(connected, context.identity.keys(), context.epoch, holds).await?;
     Ok(Event::Link(Box::new(link)))
 }
 
-async fn hand_over(admitted: Result<Event, Ending>, from: IpAddr, context: &Context) {
+async fn pass_to_event_loop(admitted: Result<Event, Disconnect>, from: IpAddr, context: &Context) {
     match admitted {
         Ok(client @ Event::Client(_)) => context.events.send_urgent(client).await,
         Ok(link) => context.events.send(link).await,
-        Err(Ending::Refusing(why)) => {
-            // One that is refused tries again and again, and is recorded as seldom as it is logged.
-            if context.warnings.warn_anew(format!("refused a connection from {from}: {why}")) {
+        Err(Disconnect::Refusing(why)) => {
+            // A refused dialler keeps retrying, so the audit log gets an entry only when the warning is logged.
+            if context.warnings.warn_if_new(format!("refused a connection from {from}: {why}")) {
                 context.audit.write(AuditKind::Refusal, &from.to_string(), &format!("a connection: {why}"));
             }
         }
@@ -116,18 +122,20 @@ async fn hand_over(admitted: Result<Event, Ending>, from: IpAddr, context: &Cont
 
 async fn admit_client(
     connection: Connection,
-    places: Arc<Semaphore>,
+    slots: Arc<Semaphore>,
     context: &Context,
-) -> Result<Event, Ending> {
-    let (visitor, send, recv) = greet_client(&connection, context.identity.keys()).await?;
-    let Ok(place) = places.try_acquire_owned() else {
-        connection.close(Parting::Crowded.code(), b"");
-        return Err(Ending::Refusing(format!("{CLIENTS} remote clients are connected, which is the limit")));
+) -> Result<Event, Disconnect> {
+    let (credentials, send, recv) = greet_client(&connection, context.identity.keys()).await?;
+    let Ok(slot) = slots.try_acquire_owned() else {
+        connection.close(CloseCode::TooManyClients.code(), b"");
+        return Err(Disconnect::Refusing(format!(
+            "{CLIENTS} remote clients are connected, which is the limit"
+        )));
     };
-    let name = &visitor.1.holder.name;
+    let name = &credentials.1.holder.name;
     tracing::info!(
         "client \"{name}\" has connected from {}",
         connection.remote_address().ip().to_canonical()
     );
-    Ok(Event::Client(Caller::remote(visitor, send, recv, place)))
+    Ok(Event::Client(NewClient::remote(credentials, send, recv, slot)))
 }

@@ -1,5 +1,8 @@
-//! Where the agent's Unix sockets lie: in the site's folder, or elsewhere if its file system cannot hold one, as FAT
-//! cannot. Then `agent.sock` is a plain file with the path of the real one, which [`SocketPath`] follows.
+//! Creates and removes the agent's Unix sockets.
+//!
+//! They are in the site's folder, unless its file system cannot hold a socket (FAT, for example). In that case they go
+//! in a temporary folder, and `agent.sock` is a plain file that holds the real socket's path, which [`SocketPath`]
+//! follows.
 
 use std::fs::{self, Metadata, Permissions};
 use std::os::unix::ffi::OsStrExt;
@@ -16,17 +19,17 @@ use waypost_site::files::{self, DISK_SOCKET};
 
 use super::clients::CLIENTS;
 
-/// The files of the agent's sockets. Dropping it removes them.
+/// Owns the files of the agent's sockets, and removes them when dropped.
 pub(super) struct LocalSockets {
     dir: PathBuf,
-    /// The folder as it was found. If another has taken its place, the sockets there are another agent's.
+    /// The site's folder at startup. If another folder has replaced it, the sockets there belong to another agent.
     folder: Metadata,
     elsewhere: Option<TempDir>,
 }
 
 impl LocalSockets {
-    /// Finds the place for the sockets, and listens on the one for [questions about the disk](super::stall). The caller
-    /// holds the folder's lock, so any socket that is there is a dead agent's.
+    /// Chooses the folder for the sockets, and listens on the socket for [disk stall queries](super::stall). The caller
+    /// must hold the folder's lock, so that any existing socket was left by an agent that has died.
     pub(super) fn open(dir: &Path) -> Result<(Self, UnixListener), SiteError> {
         remove_stale(dir);
         let folder = dir.metadata().map_err(SiteError::io("read", dir))?;
@@ -55,20 +58,20 @@ impl LocalSockets {
             elsewhere.path().join(SOCKET_FILE).as_os_str().as_bytes(),
         )?;
         tracing::info!(
-            "the site's folder cannot hold a socket, so the agent's are in {:?}",
+            "the site's folder cannot hold a socket, so the agent's sockets are in {:?}",
             elsewhere.path()
         );
         self.elsewhere = Some(elsewhere);
         Ok(())
     }
 
-    /// Listens on a socket that only this user can reach, and that does not block.
+    /// Listens on a non-blocking socket to which only this user can connect.
     pub(super) fn listen(&self, name: &str) -> Result<UnixListener, SiteError> {
         let dir = self.elsewhere.as_ref().map_or(&*self.dir, TempDir::path);
         let listen = || {
             let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
             socket.bind(&SockAddr::unix(SocketPath::new(dir)?.as_ref().with_file_name(name))?)?;
-            // Nobody can connect before `listen`, so there is no moment at which others could.
+            // Nobody can connect before `listen` is called, so setting the mode here leaves no gap.
             fs::set_permissions(dir.join(name), Permissions::from_mode(0o600))?;
             socket.listen(CLIENTS as i32)?;
             socket.set_nonblocking(true)?;
@@ -93,9 +96,9 @@ fn remove_sockets(dir: &Path) {
     }
 }
 
-/// Removes what a killed agent has left, in the site's folder and elsewhere.
+/// Removes the sockets that a killed agent left behind, in the site's folder or in a temporary one.
 fn remove_stale(dir: &Path) {
-    // The folder may be a copy, whose file leads to the socket of an agent that runs.
+    // The folder may be a copy of another site's, in which case `agent.sock` points to a live agent's socket.
     let is_dead = |path: &SocketPath| {
         UnixStream::connect(path).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
     };

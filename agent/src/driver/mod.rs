@@ -1,37 +1,39 @@
-//! The core's connection to the world: tokio for time and clients, quinn or TCP for links, redb for the disk.
+//! The driver does all I/O for the core: tokio for timers and clients, quinn or TCP for links, and redb for the disk.
+//! It makes no protocol decisions. The `waypost agent` command runs it through [`Agent`].
 //!
-//! Everything runs on the caller's thread except what may wait for the disk: commits, backups and looks at the site's
-//! folder. Each connection has a task, which hands what it reads to the one loop that owns the core (`pump`) and writes
-//! what that loop leaves in its `outlet`.
+//! One loop owns the core (`event_loop`). Each connection has a task, which sends that loop what it reads (`events`)
+//! and writes out what the loop has queued for it (`write_buffer`). Everything runs on the caller's thread, except work
+//! that may block on the disk: commits, backups and checks of the site's folder. When the store fails, `supervisor`
+//! starts a new core from what is on disk.
 
-mod carrier;
-mod chores;
 mod clients;
 mod clock;
 mod congestion;
+mod connector;
 mod control;
 mod dial;
+mod disk_space;
+mod event_loop;
 mod events;
-mod gauge;
 mod hello;
+mod host;
 mod link;
 mod listen;
+mod liveness;
 mod local_sockets;
-mod outlet;
+mod path_estimator;
 mod ports;
-mod probe;
-mod pulse;
-mod pump;
 mod quic;
-mod reach;
-mod revival;
 mod sockets;
-mod space;
 mod stall;
 pub(crate) mod store;
-mod surroundings;
+mod supervisor;
+mod tasks;
 mod tcp;
+mod transport;
 mod warnings;
+mod worker_thread;
+mod write_buffer;
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -45,39 +47,39 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 #[doc(hidden)]
-pub use waypost_mcl::quic::Ending;
+pub use waypost_mcl::quic::Disconnect;
 use waypost_mcl::socket::SOCKET_FILE;
 use waypost_routing::Epoch;
 
 use self::clients::ClientSocket;
-use self::control::Setup;
+use self::control::DriverConfig;
 pub use self::control::{Control, ReloadRequest};
+use self::event_loop::EventLoop;
 use self::events::Events;
 use self::local_sockets::LocalSockets;
 use self::ports::Ports;
-use self::pump::Pump;
-use self::revival::Revival;
 use self::stall::StallWatch;
 pub use self::stall::ask_about_disk;
 pub use self::store::DiskActivity;
 #[cfg(feature = "fuzzing")]
 pub use self::store::fuzzing;
+use self::supervisor::Supervisor;
 use self::tcp::Tcp;
 use self::warnings::Warnings;
-// For tests that play a peer.
+// These are exported for tests that act as a peer.
 #[doc(hidden)]
 pub use self::{
-    carrier::Connected,
     hello::{Greeted, greet},
     quic::{Dialling, Network},
+    transport::Connected,
 };
-use crate::core::{Holds, LinkKey, StoreError};
+use waypost_core::{LinkKey, StoreError, Suspensions};
 use waypost_site::{AuditLog, Identity, Site, SiteError, Troubles};
 
 /// How long a stopping agent waits for its last packets to leave.
 const LAST_PACKETS: Duration = Duration::from_millis(100);
 
-/// Why an agent cannot start, or cannot go on. Each text holds its cause in full.
+/// Why an agent cannot start or continue. Each message includes its cause.
 #[derive(Debug, thiserror::Error)]
 pub enum AgentError {
     /// Something is wrong with the site's folder.
@@ -89,40 +91,42 @@ pub enum AgentError {
     Store(PathBuf, StoreError),
     /// The site's folder was removed or moved while the agent ran.
     #[error(
-        "the site's folder {0:?} has been removed or moved, so a restart would not find what is accepted; if it has \
-         moved, start the agent in its new place"
+        "the site's folder {0:?} has been removed or moved, so a restart would not find the accepted messages; \
+         if it has moved, start the agent in its new place"
     )]
     FolderGone(PathBuf),
 }
 
-/// What the tasks of one life of the core share.
+/// The state that the dialling and listening tasks share. Each new core gets a new one.
 struct Context {
     identity: Arc<Identity>,
     epoch: Epoch,
     events: Events,
     linked: watch::Receiver<BTreeSet<LinkKey>>,
-    holds: watch::Receiver<Holds>,
-    setup: watch::Receiver<Arc<Setup>>,
+    suspensions: watch::Receiver<Suspensions>,
+    setup: watch::Receiver<Arc<DriverConfig>>,
     warnings: Warnings,
     audit: AuditLog,
 }
 
-/// A site's agent that has its folder and its store, and has answered nobody yet.
+/// An agent that has locked its folder and opened its store, but is not yet serving links or clients.
 pub struct Agent<'a> {
     site: &'a Site,
     network: Arc<Network>,
     tcp: Arc<Tcp>,
-    pump: Pump,
+    event_loop: EventLoop,
     socket: ClientSocket,
-    /// Held to be dropped when the agent ends.
-    held: (LocalSockets, StallWatch, JoinSet<()>),
-    /// Declared last: it holds the folder's lock.
-    revival: Revival<'a>,
+    /// Kept only so that they are dropped when the agent ends.
+    resources: (LocalSockets, StallWatch, JoinSet<()>),
+    /// Declared last so that it is dropped last: it holds the folder's lock.
+    supervisor: Supervisor<'a>,
 }
 
 impl<'a> Agent<'a> {
-    /// Takes all that the agent of `site` needs. It keeps trying a store that may come right, and then sets
-    /// `has_failed`. The site's checkup includes whatever is reported to `troubles`.
+    /// Locks the folder of `site`, binds its sockets and opens its store.
+    ///
+    /// If the store fails in a way that may pass, such as a full disk, this sets `has_failed` and keeps trying.
+    /// Findings that are reported to `troubles` appear in the site's checkup.
     pub async fn open(
         site: &'a Site,
         troubles: &Troubles,
@@ -136,35 +140,38 @@ impl<'a> Agent<'a> {
         if let Some(address) = site.config().listen.clone() {
             let ports =
                 Ports { address, network: network.clone(), tcp: tcp.clone(), trouble: troubles.place() };
-            if !ports.take().await {
+            if !ports.bind().await {
                 retries.spawn(ports.keep_trying());
             }
         }
-        let mut revival = Revival::new(site, lock, controlled, has_failed);
+        let mut supervisor = Supervisor::new(site, lock, controlled, has_failed);
         let (sockets, questions) = LocalSockets::open(site.dir())?;
-        let watch = StallWatch::start(questions, revival.disk().clone());
+        let watch = StallWatch::start(questions, supervisor.disk().clone());
         let watch = watch.map_err(SiteError::io("watch the disk of", site.dir()))?;
-        let pump = revival.start().await.map_err(|error| revival.fatal(error))?;
-        // The default room follows from the free space, of which a start that had to wait may have found none.
+        let event_loop = supervisor.start().await.map_err(|error| supervisor.fatal(error))?;
+        // The default `max_bytes` depends on the free space, which may have been zero when it was first measured.
         if has_failed.get() {
             control.apply(site)?;
         }
         let socket = ClientSocket::new(sockets.listen(SOCKET_FILE)?)
             .map_err(SiteError::io("listen in", site.dir()))?;
-        Ok((Self { site, network, tcp, pump, socket, held: (sockets, watch, retries), revival }, control))
+        Ok((
+            Self { site, network, tcp, event_loop, socket, resources: (sockets, watch, retries), supervisor },
+            control,
+        ))
     }
 
-    /// What the agent is asking of its disk.
+    /// A handle that tells whether the agent's disk has stalled.
     pub fn disk(&self) -> DiskActivity {
-        self.revival.disk().clone()
+        self.supervisor.disk().clone()
     }
 
     /// Runs until `stop` completes.
     ///
-    /// When the disk fails, the agent closes every connection and starts again from what the store holds, as
-    /// after a crash. If that is damaged, it first salvages what it can.
+    /// When the disk fails, the agent closes every connection and restarts from the store, as it would after a crash. A
+    /// damaged store is salvaged first.
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<(), AgentError> {
-        let Self { mut revival, site, network, tcp, socket, held: _held, mut pump } = self;
+        let Self { mut supervisor, site, network, tcp, socket, resources: _resources, mut event_loop } = self;
         let mut stop = pin!(stop);
         match network.address() {
             Some(address) => tracing::info!("site \"{}\" is ready, listening on {address}", site.name()),
@@ -172,23 +179,23 @@ impl<'a> Agent<'a> {
         }
 
         let ended = loop {
-            let tasks = start_connecting(&network, &tcp, &socket, pump.context());
-            let ran = pump.run(stop.as_mut()).await;
+            let tasks = start_connecting(&network, &tcp, &socket, event_loop.context());
+            let ran = event_loop.run(stop.as_mut()).await;
             drop(tasks);
-            let Err(failure) = ran else { break pump.stop().await };
-            drop(pump);
-            pump = tokio::select! {
+            let Err(failure) = ran else { break event_loop.stop().await };
+            drop(event_loop);
+            event_loop = tokio::select! {
                 biased;
                 () = stop.as_mut() => break Ok(()),
-                revived = revival.after(failure) => match revived {
-                    Ok(pump) => pump,
+                restarted = supervisor.restart(failure) => match restarted {
+                    Ok(event_loop) => event_loop,
                     Err(error) => break Err(error),
                 },
             };
         };
         let _ = timeout(LAST_PACKETS, network.close()).await;
         ended
-            .map_err(|error| revival.fatal(error))
+            .map_err(|error| supervisor.fatal(error))
             .inspect(|()| tracing::info!("site \"{}\" has stopped", site.name()))
     }
 }

@@ -1,7 +1,7 @@
-//! Taking the site's `listen` address, for UDP and for TCP.
+//! Binds the site's `listen` address, for UDP and for TCP, when the agent starts.
 //!
-//! A port may be taken, or its address not up yet. The site then runs without it, since it can still store and dial,
-//! and keeps trying.
+//! The port may be in use, or the address may not be up yet. The site can still store messages and dial, so it runs
+//! without listening, reports a finding, and keeps trying.
 
 use std::io;
 use std::net::SocketAddr;
@@ -25,10 +25,10 @@ pub(super) struct Ports {
 }
 
 impl Ports {
-    /// Takes whichever of the two ports the site still lacks. Returns whether it now has both.
-    pub(super) async fn take(&self) -> bool {
+    /// Binds whichever of the two ports is not yet bound. Returns whether both are bound afterwards.
+    pub(super) async fn bind(&self) -> bool {
         let udp = self.network.listen(&self.address).await;
-        // With port 0, or a wildcard on a system that lacks IPv6, TCP follows what UDP was given.
+        // TCP uses the address that UDP got, which differs from the config's for port 0, or for `[::]` without IPv6.
         let tcp = match &udp {
             Ok(address) => self.tcp.listen(*address),
             Err(_) if self.address.port() == 0 => Ok(()),
@@ -52,9 +52,9 @@ impl Ports {
         false
     }
 
-    /// Tries until the site has both ports.
+    /// Retries until both ports are bound.
     pub(super) async fn keep_trying(self) {
-        while !self.take().await {
+        while !self.bind().await {
             sleep(TRY_EVERY).await;
         }
     }

@@ -1,4 +1,6 @@
-//! UDP sockets, and how QUIC is tuned on them.
+//! A site's QUIC endpoints and their tuning: one UDP socket to listen on, and separate ones to dial from.
+//!
+//! The endpoints last as long as the agent, across restarts of the core. The listening and dialling tasks use them.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -17,30 +19,32 @@ use rustix::io::Errno;
 use socket2::{Socket, Type};
 use tokio::sync::SetOnce;
 use waypost_config::{Bind, KEEPALIVES};
-use waypost_mcl::quic::{HostPort, KEEP_ALIVE, LARGEST_DATAGRAM, Parting, tls, transport, way_to};
+use waypost_mcl::quic::{
+    CloseCode, HostPort, KEEP_ALIVE, LARGEST_DATAGRAM, local_address_for, tls, transport,
+};
 use waypost_mcl::trust::Keyring;
 
-use super::congestion::Choice;
+use super::congestion::HybridFactory;
 use super::sockets;
 
-/// The bytes asked for each of a socket's buffers. The system may grant fewer.
+/// The size requested for a socket's send and receive buffers, in bytes. The system may grant less.
 const SOCKET_BUFFER: usize = 4 << 20;
 
-/// The size of datagram that QUIC asks of every path.
+/// The datagram size that QUIC requires every path to carry.
 const PLAIN_DATAGRAM: u16 = 1200;
 
-/// The round trip that a listener assumes until it has measured one. It repeats its answer after three of
-/// them: any sooner, and a slow line would still be busy with the first.
+/// The round trip that a listener assumes until it has measured one. It retransmits its handshake after three times
+/// this. Any sooner, and a slow line would still be carrying the first copy.
 const FIRST_ROUND_TRIP: Duration = Duration::from_millis(700);
 
-/// How to make one connection.
+/// The options for one outgoing connection.
 #[derive(Clone, Copy)]
 pub struct Dialling<'a> {
     pub(super) bind: Option<&'a Bind>,
     pub(super) keepalive: Duration,
-    /// When the first packet is sent again, if nothing has answered it.
+    /// How long to wait for an answer before the first packet is retransmitted.
     pub(super) repeat_after: Duration,
-    /// Whether both ends test the path for larger datagrams, which costs up to 100 kB.
+    /// Whether both ends run MTU discovery, which costs up to 100 kB of traffic.
     pub(super) large_datagrams: bool,
 }
 
@@ -50,22 +54,23 @@ impl Default for Dialling<'_> {
     }
 }
 
-/// What a dialling socket is bound to, and the largest datagram that it takes.
-type Way = (IpAddr, Option<Bind>, u16);
+/// Identifies a dialling socket: its default local address, the peer's `bind`, and the largest datagram that it
+/// accepts.
+type DiallerKey = (IpAddr, Option<Bind>, u16);
 
 /// A site's QUIC endpoints.
 pub struct Network {
     client: ClientConfig,
     server: (EndpointConfig, ServerConfig),
     listener: SetOnce<Endpoint>,
-    /// Dialling has its own sockets, since the listener's may not reach every peer.
-    diallers: Mutex<BTreeMap<Way, Endpoint>>,
+    /// Dialling uses its own sockets, because the listener's address may not reach every peer.
+    diallers: Mutex<BTreeMap<DiallerKey, Endpoint>>,
 }
 
 impl Network {
     /// Prepares to dial and to listen with `keys`.
     pub fn new(keys: &Keyring) -> Self {
-        // A link is watched by its `Pulse`, and a remote client asks for a time-out of its own.
+        // Links have their own liveness check and remote clients set their own timeout, so this is only a backstop.
         let backstop = (2 * *KEEPALIVES.end()).try_into().expect("hours are in range");
         let mut transport = tuned(1);
         transport.initial_rtt(FIRST_ROUND_TRIP).max_idle_timeout(Some(backstop));
@@ -80,7 +85,7 @@ impl Network {
         }
     }
 
-    /// Starts to listen at `address`, unless it does already. Returns where it listens.
+    /// Starts listening at `address`, unless already listening. Returns the bound address.
     pub async fn listen(&self, address: &HostPort) -> io::Result<SocketAddr> {
         if !self.listener.initialized() {
             let ((config, server), socket) = (self.server.clone(), bind_listener(address).await?);
@@ -89,17 +94,17 @@ impl Network {
         self.listener().await.local_addr()
     }
 
-    /// Waits until it listens, and returns where connections come in.
+    /// Waits until the site is listening, and returns the endpoint on which connections arrive.
     pub async fn listener(&self) -> &Endpoint {
         self.listener.wait().await
     }
 
-    /// Where it listens.
+    /// The address on which the site is listening, if it is.
     pub(super) fn address(&self) -> Option<SocketAddr> {
         self.listener.get()?.local_addr().ok()
     }
 
-    /// Connects to whoever is at `address`. It never gives up.
+    /// Connects to `address`. The attempt has no timeout, and the peer's membership is not checked.
     pub async fn connect(&self, address: SocketAddr, how: Dialling<'_>) -> io::Result<Connection> {
         let mut transport = tuned(0);
         transport
@@ -111,33 +116,33 @@ impl Network {
         }
         let mut config = self.client.clone();
         config.transport_config(transport.into());
-        let (local, address) = way_to(address);
+        let (local, address) = local_address_for(address);
         let connecting = self.dialler(local, how)?.connect_with(config, address, "waypost");
         connecting.map_err(io::Error::other)?.await.map_err(io::Error::from)
     }
 
     fn dialler(&self, local: IpAddr, how: Dialling<'_>) -> io::Result<Endpoint> {
-        // The listener tests for no more than this end says that it takes.
+        // The listener's MTU discovery stops at the size that this end advertises.
         let largest = if how.large_datagrams { LARGEST_DATAGRAM } else { PLAIN_DATAGRAM };
-        let (way, mut diallers) = ((local, how.bind.cloned(), largest), self.diallers());
-        // An interface that has gone and come back is a new one, which an old socket does not follow.
-        if let Some(endpoint) = diallers.get(&way).filter(|_| how.bind.is_none()) {
+        let (key, mut diallers) = ((local, how.bind.cloned(), largest), self.diallers());
+        // A socket with a `bind` is never reused: it would not work once its interface had been removed and recreated.
+        if let Some(endpoint) = diallers.get(&key).filter(|_| how.bind.is_none()) {
             return Ok(endpoint.clone());
         }
         let socket = sockets::dialling(Type::DGRAM, local, how.bind)?;
         let endpoint = endpoint(EndpointConfig::default(), None, socket, largest)?;
-        diallers.insert(way, endpoint.clone());
+        diallers.insert(key, endpoint.clone());
         Ok(endpoint)
     }
 
-    /// Closes every connection, and waits until the other ends have had time to hear of it.
+    /// Closes every connection, and waits until the peers have had time to learn of it.
     pub(super) async fn close(&self) {
         let endpoints: Vec<_> = self.diallers().values().chain(self.listener.get()).cloned().collect();
-        endpoints.iter().for_each(|endpoint| endpoint.close(Parting::Stopping.code(), b""));
+        endpoints.iter().for_each(|endpoint| endpoint.close(CloseCode::Stopping.code(), b""));
         join_all(endpoints.iter().map(Endpoint::wait_idle)).await;
     }
 
-    fn diallers(&self) -> MutexGuard<'_, BTreeMap<Way, Endpoint>> {
+    fn diallers(&self) -> MutexGuard<'_, BTreeMap<DiallerKey, Endpoint>> {
         self.diallers.lock().expect("nothing panics while it holds this lock")
     }
 }
@@ -145,13 +150,15 @@ impl Network {
 fn tuned(streams: u32) -> TransportConfig {
     let (mut transport, mut discovery) = (transport(streams), MtuDiscoveryConfig::default());
     discovery.upper_bound(LARGEST_DATAGRAM).interval(Duration::from_secs(24 * 3600));
-    transport.congestion_controller_factory(Arc::new(Choice)).mtu_discovery_config(Some(discovery));
+    transport.congestion_controller_factory(Arc::new(HybridFactory)).mtu_discovery_config(Some(discovery));
     transport
 }
 
-/// With keys that outlast a restart, a listener knows the packets of its earlier connections and resets
-/// them, so their diallers need not wait for a time-out. No other endpoint may share these keys, or it
-/// could be made to reset this one's live connections (RFC 9000, section 21.11).
+/// Derives the listener's stateless reset and connection id keys from the site's key.
+///
+/// The keys survive a restart, so the listener recognises packets of its earlier connections and resets them, and their
+/// diallers need not wait for a timeout. No other endpoint may share the keys, or it could be tricked into resetting
+/// this one's live connections (RFC 9000, section 21.11).
 fn listener_config(keys: &Keyring) -> EndpointConfig {
     let reset = keys.key.derive("waypost 1 stateless reset", b"");
     let ids = keys.key.derive("waypost 1 connection ids", b"");
@@ -169,7 +176,7 @@ fn endpoint(
     socket: Socket,
     largest: u16,
 ) -> io::Result<Endpoint> {
-    // Each of these is a wish: a link works without it.
+    // Larger buffers only improve throughput, so errors are ignored.
     let _ = socket.set_recv_buffer_size(SOCKET_BUFFER);
     let _ = socket.set_send_buffer_size(SOCKET_BUFFER);
     config.max_udp_payload_size(largest).expect("QUIC allows datagrams of that size");
@@ -179,7 +186,7 @@ fn endpoint(
 async fn bind_listener(address: &HostPort) -> io::Result<Socket> {
     let address = address.resolve().await?[0];
     match sockets::listening(Type::DGRAM, address) {
-        // `[::]` means every interface, on a system with no IPv6 too.
+        // `[::]` means every interface, even on a system without IPv6.
         Err(error)
             if address.ip().is_unspecified() && Errno::from_io_error(&error) == Some(Errno::AFNOSUPPORT) =>
         {

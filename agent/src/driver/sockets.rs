@@ -1,4 +1,4 @@
-//! Sockets, UDP or TCP, bound where the config says.
+//! Creates UDP and TCP sockets that are bound as the config says, for the `quic` and `tcp` modules.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -9,23 +9,24 @@ use waypost_config::Bind;
 pub(super) fn listening(kind: Type, address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), kind, None)?;
     if address.is_ipv6() {
-        // A wish: without it, only IPv6 is heard.
+        // Accept IPv4 on the same socket. If the system refuses, the socket still works for IPv6.
         let _ = socket.set_only_v6(false);
     }
-    // Otherwise an agent that restarts would have to wait for its old connections to be forgotten.
+    // Without this, a restarted agent could not bind until its old TCP connections had left TIME_WAIT.
     socket.set_reuse_address(kind == Type::STREAM)?;
     socket.bind(&address.into())?;
     Ok(socket)
 }
 
-/// A socket at `bind`, or without one at `local`, which is of the same family as the peer's address.
+/// Creates a socket to dial from. It is bound to `bind` if that is given, and otherwise to `local`, which must be in
+/// the same address family as the peer.
 pub(super) fn dialling(kind: Type, local: IpAddr, bind: Option<&Bind>) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address((local, 0).into()), kind, None)?;
     let at = |address: IpAddr| socket.bind(&SocketAddr::new(address, 0).into());
     let Some(bind) = bind else { return at(local).map(|()| socket) };
     let bound = match bind {
         Bind::Address(address) if address.is_ipv4() != local.is_ipv4() => {
-            Err(io::Error::other("one is IPv4 and the other IPv6"))
+            Err(io::Error::other("one address is IPv4 and the other IPv6"))
         }
         Bind::Address(address) => at(*address),
         Bind::Interface(name) => bind_interface(&socket, name).and_then(|()| at(local)),

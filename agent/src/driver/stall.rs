@@ -1,8 +1,8 @@
-//! Telling of a disk that hangs, from a thread that never touches it.
+//! Detects and reports a stalled disk, from a thread that never uses the disk.
 //!
-//! The core reports a commit that does not end. But it reads the store on its own thread, and a read that hangs stops
-//! it altogether. So this thread logs a stall, and answers on a socket of its own, where `waypost doctor` asks. Whoever
-//! connects is sent the seconds for which the disk has stalled, as text, or nothing if it has not.
+//! The core can report a commit that does not finish. But the core also reads the store on its own thread, and a read
+//! that hangs stops it completely. So this thread logs the stall, and answers `waypost doctor` on a socket of its own.
+//! A client that connects is sent the length of the stall in seconds, as text, or nothing if there is no stall.
 
 use std::io::{self, Write};
 use std::os::unix::net::UnixListener;
@@ -21,12 +21,12 @@ use waypost_site::files::DISK_SOCKET;
 
 use super::store::DiskActivity;
 
-const LOOK_EVERY: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+const CHECK_EVERY: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
-/// How long the thread has to answer. It does so at once unless the whole process is stopped.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long to wait for the thread's answer. It answers at once, unless the whole process is stopped.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The thread. It ends soon after this is dropped.
+/// Keeps the watching thread alive. The thread ends soon after this is dropped.
 pub(super) struct StallWatch {
     _alive: Arc<()>,
 }
@@ -37,7 +37,7 @@ impl StallWatch {
         let (is_alive, mut was_stalled) = (Arc::downgrade(&alive), false);
         thread::Builder::new().name("stall".into()).spawn(move || {
             while is_alive.strong_count() > 0 {
-                let _ = poll(&mut [PollFd::new(&listener, PollFlags::IN)], Some(&LOOK_EVERY));
+                let _ = poll(&mut [PollFd::new(&listener, PollFlags::IN)], Some(&CHECK_EVERY));
                 let stalled = disk.stalled_for();
                 match (std::mem::replace(&mut was_stalled, stalled.is_some()), stalled) {
                     (false, Some(time)) => tracing::error!(
@@ -50,7 +50,8 @@ impl StallWatch {
                 match listener.accept() {
                     Ok((mut asker, _)) => drop(stalled.map(|time| write!(asker, "{}", time.as_secs()))),
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                    // With no descriptor to spare, the asker stays in line and `poll` would not wait.
+                    // If descriptors have run out, the connection stays queued and `poll` returns at once, so avoid
+                    // spinning.
                     Err(_) => thread::sleep(Duration::from_millis(100)),
                 }
             }
@@ -67,5 +68,5 @@ pub async fn ask_about_disk(dir: &Path) -> Option<Finding> {
         socket.take(20).read_to_string(&mut seconds).await.ok()?;
         seconds.parse().ok().map(Duration::from_secs)
     };
-    timeout(PATIENCE, ask).await.ok()?.map(waypost_site::checkup::stalled_disk)
+    timeout(ANSWER_TIMEOUT, ask).await.ok()?.map(waypost_site::checkup::stalled_disk)
 }

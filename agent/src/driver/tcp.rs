@@ -1,7 +1,7 @@
-//! TLS over TCP, for where UDP does not pass.
+//! TLS over TCP, the transport for links where UDP is blocked.
 //!
-//! Two frames stand in for what QUIC does by itself: an empty one is a keep-alive, and a
-//! [farewell](waypost_mcl::quic::Parting::farewell) says why the connection ends.
+//! Two special frames replace features that QUIC has built in: an empty frame is a keep-alive, and a
+//! [farewell](waypost_mcl::quic::CloseCode::farewell) gives the reason for closing the connection.
 
 use std::collections::VecDeque;
 use std::io;
@@ -21,27 +21,31 @@ use tokio::sync::SetOnce;
 use tokio::time::{Instant, timeout};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 use waypost_config::{Bind, Proxy};
+use waypost_mcl::quic::local_address_for;
 use waypost_mcl::quic::tls::{self, Proof};
-use waypost_mcl::quic::way_to;
 use waypost_mcl::trust::Keyring;
 
-use super::carrier::{Connected, Reader, Reading, ip_header};
 use super::sockets;
+use super::transport::{Connected, LinkStats, Reader, ip_header};
 
-/// The most bytes given to TLS at a time: one record, which is all that it then holds.
+/// The most bytes passed to TLS at a time. This is one record, so TLS never buffers more than that.
 const RECORD: usize = 16 << 10;
 
-/// How long the other end has to take a farewell.
+/// How long the peer gets to read a farewell frame.
 const LINGER: Duration = Duration::from_secs(2);
 
-/// The bytes of data in a full segment on Ethernet, and of its header with timestamps.
+/// The payload of a full TCP segment on Ethernet, in bytes.
 const SEGMENT: u64 = 1448;
+/// The size of a TCP header with timestamps, in bytes.
 const TCP_HEADER: u64 = 32;
 
-/// The rate is measured over so much time spent writing, or so many bytes.
-const RATE_SAMPLE: (Duration, u64) = (Duration::from_secs(2), 256 << 10);
+/// The rate is recalculated after this much time spent writing.
+const RATE_SAMPLE_TIME: Duration = Duration::from_secs(2);
 
-/// A site's means of linking over TCP.
+/// The rate is also recalculated after this many bytes.
+const RATE_SAMPLE_BYTES: u64 = 256 << 10;
+
+/// A site's TLS configuration and its TCP listener.
 pub(super) struct Tcp {
     connector: TlsConnector,
     acceptor: TlsAcceptor,
@@ -56,7 +60,7 @@ impl Tcp {
         Self { connector, acceptor: Arc::new(tls::server(&keys.key, &[tls::LINK])).into(), listener }
     }
 
-    /// Starts to listen at `address`, unless it does already.
+    /// Starts listening at `address`, unless already listening.
     pub(super) fn listen(&self, address: SocketAddr) -> io::Result<()> {
         if !self.listener.initialized() {
             let _ = self.listener.set(bind(address)?);
@@ -64,19 +68,19 @@ impl Tcp {
         Ok(())
     }
 
-    /// Waits until it listens.
+    /// Waits until the site is listening, and returns the listener.
     pub(super) async fn listener(&self) -> &TcpListener {
         self.listener.wait().await
     }
 
-    /// Connects to whoever is at `address`. If that is a proxy, `through` has it and the peer behind it.
+    /// Connects to `address`. If that is a proxy's address, `through` gives the proxy and the peer to reach through it.
     pub(super) async fn connect(
         &self,
         address: SocketAddr,
         bind: Option<&Bind>,
         through: Option<(&Proxy, Uri)>,
     ) -> io::Result<Connected> {
-        let (local, address) = way_to(address);
+        let (local, address) = local_address_for(address);
         let socket = sockets::dialling(Type::STREAM, local, bind)?;
         socket.set_nonblocking(true)?;
         let mut socket = TcpSocket::from_std_stream(socket.into()).connect(address).await?;
@@ -101,14 +105,14 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     TcpListener::from_std(socket.into())
 }
 
-/// Each of these is a wish: a link works without it.
+/// Sets socket options that lower latency. A link works without them, so errors are ignored.
 #[cfg(target_os = "linux")]
 fn tune(socket: socket2::SockRef<'_>) {
-    // What the kernel holds and has not sent is bulk for an urgent parcel to wait behind.
+    // Keep little unsent data in the kernel, since an urgent parcel would have to wait behind it.
     let _ = socket.set_tcp_notsent_lowat(4 << 10);
-    // So is what Cubic would put in a deep buffer.
+    // Prefer BBR for the same reason: Cubic fills deep buffers on the path.
     let _ = socket.set_tcp_congestion(b"bbr");
-    // The kernel alone sees acknowledgements, so it alone can end a link in use before a long keepalive does.
+    // Only the kernel sees TCP acknowledgements, so only it can end a dead, busy link before a long keepalive does.
     let _ = socket.set_tcp_user_timeout(Some(Duration::from_secs(60)));
 }
 
@@ -118,12 +122,12 @@ pub struct Stream(TlsStream<Metered>);
 impl Stream {
     fn connected(tls: TlsStream<Metered>, handshake_began: Instant) -> Connected {
         let stream = Self(tls);
-        stream.line().round_trip_us.store(handshake_began.elapsed().as_micros() as u64, Relaxed);
+        stream.state().round_trip_us.store(handshake_began.elapsed().as_micros() as u64, Relaxed);
         Connected::Tcp(Box::new(stream))
     }
 
-    pub(super) fn line(&self) -> Arc<Line> {
-        self.0.get_ref().0.line.clone()
+    pub(super) fn state(&self) -> Arc<ConnectionState> {
+        self.0.get_ref().0.state.clone()
     }
 
     pub(super) fn proof(&self) -> Proof {
@@ -131,27 +135,32 @@ impl Stream {
     }
 
     pub(super) fn split(self) -> (Writer, Reader) {
-        let line = self.line();
+        let state = self.state();
         let (reader, half) = tokio::io::split(self.0);
-        (Writer { half, line, unwritten: VecDeque::new(), sample: Default::default() }, Box::new(reader))
+        (Writer { half, state, unwritten: VecDeque::new(), sample: Default::default() }, Box::new(reader))
     }
 }
 
-/// What is known of a connection.
+/// The counters and the close reason of a connection, shared by its reader, its writer and its handles.
 #[derive(Default)]
-pub struct Line {
+pub struct ConnectionState {
     received: AtomicU64,
     wire: AtomicU64,
     rate: AtomicU64,
-    /// As the handshake found it.
+    /// The duration of the TLS handshake in microseconds, which serves as the round-trip time.
     round_trip_us: AtomicU64,
     farewell: SetOnce<Vec<u8>>,
 }
 
-impl Line {
-    pub(super) fn read(&self) -> Reading {
+impl ConnectionState {
+    pub(super) fn read(&self) -> LinkStats {
         let round_trip = Duration::from_micros(self.round_trip_us.load(Relaxed));
-        Reading { heard: self.received.load(Relaxed), asked: 0, wire: self.wire.load(Relaxed), round_trip }
+        LinkStats {
+            received: self.received.load(Relaxed),
+            sent: 0,
+            wire: self.wire.load(Relaxed),
+            round_trip,
+        }
     }
 
     pub(super) fn rate(&self) -> Option<u64> {
@@ -159,7 +168,7 @@ impl Line {
     }
 
     pub(super) fn close(&self, farewell: Vec<u8>) {
-        // The first reason stands.
+        // If the connection is closed twice, the first reason is kept.
         let _ = self.farewell.set(farewell);
     }
 
@@ -168,13 +177,13 @@ impl Line {
     }
 }
 
-/// The outward half of a connection.
+/// The sending half of a connection.
 pub struct Writer {
     pub(super) half: WriteHalf<TlsStream<Metered>>,
-    line: Arc<Line>,
-    /// It outlasts a write that is given up, so that a farewell does not land in the middle of a frame.
+    state: Arc<ConnectionState>,
+    /// Data that is not yet written. It survives a cancelled write, so that a farewell never starts in mid-frame.
     unwritten: VecDeque<Bytes>,
-    /// The time spent writing, and the bytes written, since the rate was last worked out.
+    /// The time spent writing, and the bytes written, since the rate was last calculated.
     sample: (Duration, u64),
 }
 
@@ -192,12 +201,12 @@ impl Writer {
         Ok(())
     }
 
-    /// The kernel holds so little that it takes bytes at the rate of the line.
+    /// Updates the rate after a write. The kernel buffers so little that it accepts bytes at the rate of the line.
     fn measure(&mut self, time: Duration, bytes: u64) {
         let (time, bytes) = (self.sample.0 + time, self.sample.1 + bytes);
         self.sample = (time, bytes);
-        if time >= RATE_SAMPLE.0 || bytes >= RATE_SAMPLE.1 {
-            self.line.rate.store((bytes as f64 / time.as_secs_f64().max(1e-6)) as u64, Relaxed);
+        if time >= RATE_SAMPLE_TIME || bytes >= RATE_SAMPLE_BYTES {
+            self.state.rate.store((bytes as f64 / time.as_secs_f64().max(1e-6)) as u64, Relaxed);
             self.sample = Default::default();
         }
     }
@@ -206,23 +215,23 @@ impl Writer {
         self.half.shutdown().await
     }
 
-    pub(super) async fn part(mut self, mut reader: Reader) {
-        let farewell = self.line.farewell.get().cloned().unwrap_or_default();
+    pub(super) async fn shut_down(mut self, mut reader: Reader) {
+        let farewell = self.state.farewell.get().cloned().unwrap_or_default();
         let frame = [&(farewell.len() as u32).to_be_bytes()[..], &farewell].concat();
         let say = async {
             self.write(vec![frame.into()]).await?;
             self.finish().await
         };
-        // To close with bytes unread would reset the connection, and the farewell could be lost.
+        // Closing with unread data would reset the connection, and the farewell could be lost.
         let drain = async { tokio::io::copy(&mut reader, &mut tokio::io::sink()).await };
         let _ = timeout(LINGER, async { tokio::join!(say, drain) }).await;
     }
 }
 
-/// A socket that counts its bytes. It stands below TLS, as a record can take many seconds to arrive whole.
+/// A socket that counts its bytes. Counting happens below TLS, because one record can take many seconds to arrive.
 pub(super) struct Metered {
     socket: TcpStream,
-    line: Arc<Line>,
+    state: Arc<ConnectionState>,
     header: u64,
 }
 
@@ -231,13 +240,13 @@ impl Metered {
         socket.set_nodelay(true)?;
         #[cfg(target_os = "linux")]
         tune((&socket).into());
-        Ok(Self { header: ip_header(socket.peer_addr()?) + TCP_HEADER, socket, line: Arc::default() })
+        Ok(Self { header: ip_header(socket.peer_addr()?) + TCP_HEADER, socket, state: Arc::default() })
     }
 
-    /// The kernel does not say what it sends. This assumes an acknowledgement for every other segment.
+    /// Adds `bytes` and an estimate of their headers to the total, assuming one acknowledgement for every two segments.
     fn count(&self, bytes: u64) {
         let segments = bytes.div_ceil(SEGMENT);
-        self.line.wire.fetch_add(bytes + (segments + segments.div_ceil(2)) * self.header, Relaxed);
+        self.state.wire.fetch_add(bytes + (segments + segments.div_ceil(2)) * self.header, Relaxed);
     }
 }
 
@@ -250,7 +259,7 @@ impl AsyncRead for Metered {
         let before = buffer.filled().len();
         ready!(Pin::new(&mut self.socket).poll_read(cx, buffer))?;
         let bytes = (buffer.filled().len() - before) as u64;
-        self.line.received.fetch_add(bytes, Relaxed);
+        self.state.received.fetch_add(bytes, Relaxed);
         self.count(bytes);
         Poll::Ready(Ok(()))
     }

@@ -1,5 +1,7 @@
-//! Warnings about things that are retried, and would otherwise fill the log. What last went wrong with each
-//! dial is kept too, for the site's health.
+//! Rate-limits warnings about operations that are retried, which would otherwise fill the log.
+//!
+//! The connections' tasks share one [`Warnings`]. It also keeps the last error of each dial, for the site's health
+//! check.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -7,21 +9,21 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 use waypost_mcl::SiteName;
-use waypost_mcl::quic::Ending;
+use waypost_mcl::quic::Disconnect;
 
-use crate::core::{Dial, DialFault, Peer};
+use waypost_core::{Dial, DialFault, Peer};
 
-/// How long a warning stays unsaid after it has been logged.
-const QUIET: Duration = Duration::from_secs(600);
+/// How long a warning is suppressed after it has been logged.
+const SUPPRESS_FOR: Duration = Duration::from_secs(600);
 
-/// The most different warnings in that time. More are not logged.
+/// The most distinct warnings that are logged within [`SUPPRESS_FOR`]. Further ones are dropped.
 const DISTINCT: usize = 256;
 
 #[derive(Default)]
 struct State {
-    /// The warnings that were logged lately.
-    said: BTreeMap<String, Instant>,
-    /// By the address and the name of the link.
+    /// When each recent warning was logged.
+    logged: BTreeMap<String, Instant>,
+    /// The outcome of the last dial of each link, by the peer's address and the link's name.
     dials: BTreeMap<(String, Option<SiteName>), Option<DialFault>>,
 }
 
@@ -33,17 +35,16 @@ impl Warnings {
         self.0.lock().expect("nothing panics while it holds this lock")
     }
 
-    /// Notes how a dial has ended.
+    /// Records the outcome of a dial. `None` means that it succeeded.
     pub(super) fn note_dial(&self, dial: &Dial, fault: Option<DialFault>) {
         self.lock().dials.insert((dial.address.clone(), dial.policy.name.clone()), fault);
     }
 
-    /// Notes that a link was refused after its hellos, if this end dialled it.
-    pub(super) fn note_refusal(&self, peer: &Peer, ending: &Ending) {
+    /// Records that a link was refused after the hello exchange, if this end dialled it.
+    pub(super) fn note_refusal(&self, peer: &Peer, ending: &Disconnect) {
         if let Some(address) = peer.address.clone() {
-            self.lock()
-                .dials
-                .insert((address, peer.policy.name.clone()), Some(DialFault::Refused(ending.to_string())));
+            let fault = DialFault::Refused(ending.to_string());
+            self.lock().dials.insert((address, peer.policy.name.clone()), Some(fault));
         }
     }
 
@@ -51,19 +52,19 @@ impl Warnings {
         self.lock().dials.get(&(dial.address.clone(), dial.policy.name.clone()))?.clone()
     }
 
-    /// Logs `text`, unless it has been logged lately.
+    /// Logs `text`, unless it was logged recently.
     pub(super) fn warn(&self, text: String) {
-        self.warn_anew(text);
+        self.warn_if_new(text);
     }
 
-    /// The same. Returns whether it did.
-    pub(super) fn warn_anew(&self, text: String) -> bool {
-        let said = &mut self.lock().said;
-        said.retain(|_, at| at.elapsed() < QUIET);
-        let is_new = said.len() < DISTINCT && !said.contains_key(&text);
+    /// Logs `text`, unless it was logged recently. Returns whether it was logged.
+    pub(super) fn warn_if_new(&self, text: String) -> bool {
+        let logged = &mut self.lock().logged;
+        logged.retain(|_, at| at.elapsed() < SUPPRESS_FOR);
+        let is_new = logged.len() < DISTINCT && !logged.contains_key(&text);
         if is_new {
             tracing::warn!("{text}");
-            said.insert(text, Instant::now());
+            logged.insert(text, Instant::now());
         }
         is_new
     }

@@ -1,15 +1,15 @@
-//! How much work one filter may do on one message.
+//! The limit on the work that one filter may do on one message. Each evaluation starts with a new [`Budget`].
 
 use std::cell::Cell;
 
-/// The steps that a filter may take on any message. A step is about the work of comparing one character.
+/// The steps allowed for any message. A step is about the work of comparing one character.
 const STEPS: usize = 250_000;
 
-/// And for each byte of the message, so that a filter may read a large one a few times over, but its cost
-/// never grows faster than the message does.
+/// The extra steps allowed for each byte of the message. A filter can therefore read a large message a few times, but
+/// its cost grows at most linearly with the size.
 const STEPS_PER_BYTE: usize = 16;
 
-/// The steps that are left. It counts work and not time, so that every site gives the same answer.
+/// The steps that an evaluation has left. The limit is on steps and not time, so that every site gets the same result.
 pub(super) struct Budget {
     granted: usize,
     left: Cell<Option<usize>>,
@@ -21,7 +21,8 @@ impl Budget {
         Self { granted, left: Cell::new(Some(granted)) }
     }
 
-    /// Pays for work that is about to be done. After one `None`, nothing more can be paid for.
+    /// Deducts the cost of work that is about to be done. Returns `None` if the budget is too small, and always after
+    /// that.
     pub(super) fn spend(&self, steps: usize) -> Option<()> {
         self.left.set(self.left.get()?.checked_sub(steps));
         self.left.get().map(drop)

@@ -1,7 +1,7 @@
-//! Filters on messages, and the index that finds the subscriptions that want a publication.
+//! Message filters, and the index that finds the subscriptions that match a publication.
 //!
-//! Filters come from other sites and run on the core's thread, over bodies that may hold anything. So their
-//! size is limited when they are parsed, and their work when they run. `docs/filters.md` is the reference.
+//! Filters come from other sites, and run on the core's thread over untrusted bodies. So their size is limited when
+//! they are parsed, and their work is limited when they run. `docs/reference/filters.md` describes the language.
 
 mod budget;
 mod index;
@@ -27,53 +27,54 @@ pub use self::subject::Subject;
 use self::value::{Key, Value};
 use crate::spelling::nearest;
 
-/// How deep brackets may nest, in either language. The parsers recurse, so deeper is refused.
+/// The deepest nesting of brackets, in SQL or XPath. The limit exists because the parsers recurse.
 const NESTING: usize = 16;
 
-/// An expression that has been parsed, in any language. Whatever work grows with the message is paid for
-/// from `budget`; once that is spent, the answer is ignored.
+/// A parsed expression, in any language. Work that grows with the message is charged to `budget`, and once that is
+/// spent the result is ignored.
 trait Expression: Send + Sync {
-    /// Whether it is true of `subject`, if that can be told.
+    /// Whether the expression is true of `subject`. `None` is SQL's unknown.
     fn holds(&self, subject: &Subject, budget: &Budget) -> Option<bool>;
 
-    /// What it yields, for another expression to compare.
+    /// The value of the expression, for use in a comparison.
     fn value<'a>(&'a self, subject: &'a Subject, budget: &Budget) -> Value<'a>;
 
-    /// Whether it could come out as `truth`, were all of the message readable.
+    /// Whether the expression could evaluate to `truth` if the whole message were readable.
     fn may_be(&self, truth: bool, subject: &Subject, budget: &Budget) -> bool {
         may_be(truth, subject, || self.holds(subject, budget))
     }
 
-    /// What must be so for it to hold. Leaving one out costs time, but never a match.
+    /// Conditions that must be met for the expression to be true. Omitting one slows the index, but never loses a
+    /// match.
     fn guards(&self) -> Vec<Guard> {
         Vec::new()
     }
 }
 
-/// Whether `evaluate` gives `truth`, or gives an answer that rests on a body which could not be read.
+/// Whether `evaluate` returns `truth`, or depends on a body that could not be read.
 fn may_be(truth: bool, subject: &Subject, evaluate: impl FnOnce() -> Option<bool>) -> bool {
     let failed_reads = subject.failed_reads();
     evaluate() == Some(truth) || subject.failed_reads() > failed_reads
 }
 
-/// What a filter makes of a message.
+/// The result of evaluating a filter on a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Judgement {
     /// The condition is true.
     Holds,
     /// The condition is false, or unknown in SQL's sense.
     Fails,
-    /// The condition may be true, but the body is too large or too deep to read, or deciding costs too much.
+    /// The condition may be true, but the body is too large or too deeply nested to read, or the work budget ran out.
     Unjudged,
 }
 
-/// Parses a language. An error's position counts from the start of the text that it was given.
+/// A language's parser. An error's position is relative to the text that the parser was given.
 type Parse = fn(&str) -> Result<Box<dyn Expression>, BadFilter>;
 
-/// The languages that SQL can call on, as `NAME('...')`.
+/// The languages that a filter can embed, as `NAME('...')`.
 const LANGUAGES: [(&str, Parse); 1] = [("xpath", xpath::parse)];
 
-/// Says that a field has one of a few values.
+/// A requirement that a field has one of a few values. The index uses guards to skip filters.
 struct Guard {
     field: Field,
     keys: Vec<Key>,
@@ -81,7 +82,7 @@ struct Guard {
 
 /// A condition on a message, such as `body.temp > 30 AND header.unit IN ('C', 'K')`.
 ///
-/// Filters are compared and shown by their text. A clone shares the parsed form.
+/// Filters are compared and displayed by their text. Clones share the parsed form.
 #[derive(Clone)]
 pub struct Filter {
     text: Arc<str>,
@@ -89,20 +90,20 @@ pub struct Filter {
 }
 
 impl Filter {
-    /// Whether `subject` is let through: the condition is true of it, or it cannot be judged.
+    /// Whether `subject` passes the filter: either the condition is true, or it cannot be judged.
     pub fn matches(&self, subject: &Subject) -> bool {
         self.judge(subject) != Judgement::Fails
     }
 
-    /// Evaluates the condition. If it cannot be judged, [`Subject::was_unjudged`] says so from then on.
+    /// Evaluates the condition. If it cannot be judged, [`Subject::was_unjudged`] returns `true` from then on.
     pub fn judge(&self, subject: &Subject) -> Judgement {
         let (budget, failed_reads) = (Budget::for_message(subject.size()), subject.failed_reads());
         let holds = self.expression.holds(subject, &budget) == Some(true);
-        // The rest of the condition may rule the message out, whatever its body holds.
-        let hangs_on_body =
+        // An unreadable body matters only if the rest of the condition does not already rule the message out.
+        let depends_on_body =
             !holds && subject.failed_reads() > failed_reads && self.expression.may_be(true, subject, &budget);
         subject.add_work(budget.used());
-        if hangs_on_body || budget.is_spent() {
+        if depends_on_body || budget.is_spent() {
             subject.note_unjudged();
             Judgement::Unjudged
         } else if holds {
@@ -118,7 +119,8 @@ impl FromStr for Filter {
 
     fn from_str(text: &str) -> Result<Self, BadFilter> {
         if text.len() > FILTER {
-            let why = format!("a filter may have {FILTER} bytes, and this has {}; shorten it", text.len());
+            let why =
+                format!("a filter may have at most {FILTER} bytes, and this has {}; shorten it", text.len());
             return Err(fault(position(text, FILTER), why));
         }
         Ok(Self { text: text.into(), expression: sql::parse(text)?.into() })
@@ -161,12 +163,12 @@ fn fault(position: u32, why: impl Into<String>) -> BadFilter {
     BadFilter { position, why: why.into() }
 }
 
-/// The place of the character that holds byte `offset` of `text`, counted from 1.
+/// The position, counted in characters from 1, of the character at byte `offset` of `text`.
 fn position(text: &str, offset: usize) -> u32 {
     text[..text.floor_char_boundary(offset)].chars().count() as u32 + 1
 }
 
-/// Says that `word` names no `thing`, and offers the nearest of `names`, or else all of them.
+/// Formats the error for an unknown `thing` called `word`. It suggests the nearest of `names`, or lists them all.
 fn no_such(thing: &str, word: &str, names: &[&str]) -> String {
     match nearest(word, names.iter().copied()) {
         Some(name) => format!("there is no {thing} {word:?}; did you mean {name}?"),

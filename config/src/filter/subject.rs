@@ -1,4 +1,4 @@
-//! A message as filters see it.
+//! The view of a message that filters evaluate: its headers, priority, origin, topic and lazily parsed body.
 
 use std::cell::{Cell, OnceCell};
 
@@ -8,7 +8,7 @@ use waypost_mcl::{Content, Priority, SiteName, Topic};
 use super::value::{Number, Value};
 use super::xpath;
 
-/// A message that filters look at. Its body is parsed when the first of them needs that, and only then.
+/// A message to be filtered. Its body is parsed at most once for each format, when a filter first needs it.
 pub struct Subject<'a> {
     content: &'a Content,
     priority: Priority,
@@ -16,22 +16,22 @@ pub struct Subject<'a> {
     topic: Option<&'a Topic>,
     json: OnceCell<Result<Json, Unparsed>>,
     xml: OnceCell<Result<roxmltree::Document<'a>, Unparsed>>,
-    /// How often a filter has asked for a body that is beyond the limits.
+    /// How many times filters have asked for a body that is beyond the limits.
     failed_reads: Cell<usize>,
     was_unjudged: Cell<bool>,
     work: Cell<usize>,
 }
 
-/// Why a body yields no document.
+/// Why a body could not be parsed.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Unparsed {
-    /// The body is not written in the language that was asked for.
+    /// The body is not in the format that the filter asked for.
     OtherFormat,
-    /// The body may be such a document, but one that filters do not read.
+    /// The body may be in that format, but it exceeds what filters will read.
     BeyondLimits,
 }
 
-/// A part of a message.
+/// A part of a message that a filter can name.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Field {
     Header(String),
@@ -41,7 +41,7 @@ pub(super) enum Field {
     Topic,
 }
 
-/// One step into a JSON value.
+/// One step of a path into a JSON value.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Member {
     Named(String),
@@ -49,7 +49,7 @@ pub(super) enum Member {
 }
 
 impl<'a> Subject<'a> {
-    /// A message from the site `origin`. It has a `topic` if it was published.
+    /// Wraps a message from the site `origin`. `topic` is given if the message was published.
     pub fn new(
         content: &'a Content,
         priority: Priority,
@@ -60,13 +60,13 @@ impl<'a> Subject<'a> {
         Self { content, priority, origin, topic, json, xml, failed_reads, was_unjudged, work }
     }
 
-    /// Whether some filter could not judge the message, because its body is too large or too deep to read or because
-    /// deciding cost too much.
+    /// Whether any filter could not judge the message, because its body is too large or too deeply nested to read, or
+    /// because the work budget ran out.
     pub fn was_unjudged(&self) -> bool {
         self.was_unjudged.get()
     }
 
-    /// The steps that filters have taken on the message, apart from parsing it.
+    /// The steps that filters have spent on the message, not counting parsing.
     pub fn work(&self) -> usize {
         self.work.get()
     }
@@ -123,8 +123,11 @@ impl<'a> Subject<'a> {
     }
 }
 
-/// The parser gives up at 128 levels, which also bounds the recursion that drops the value, and at numbers that no
-/// double can hold. Skipping a value has neither limit, and so tells such a body from one that is not JSON.
+/// Parses a JSON body.
+///
+/// `serde_json` fails at 128 levels of nesting, which also bounds the recursion when the value is dropped, and at
+/// numbers too large for `f64`. Skipping over a value has neither limit, so a second pass tells such a body from one
+/// that is not JSON.
 fn read_json(text: &str) -> Result<Json, Unparsed> {
     serde_json::from_str(text).map_err(|_| match serde_json::from_str::<serde::de::IgnoredAny>(text) {
         Ok(_) => Unparsed::BeyondLimits,

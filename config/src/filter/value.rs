@@ -1,4 +1,4 @@
-//! What expressions yield, and how two such values compare.
+//! The values that filter expressions produce, and the rules for comparing them and for arithmetic.
 
 use std::borrow::Cow;
 use std::cmp::Ordering;
@@ -9,29 +9,30 @@ use waypost_mcl::limits::FILTER;
 
 use super::budget::Budget;
 
-/// The longest text that is read as a number or a truth, in bytes, with the space round it.
+/// The longest untyped text that is read as a number or a boolean, in bytes, including surrounding spaces.
 const SCALAR_TEXT: usize = 128;
 
-/// How many bytes of two texts are compared in one step.
+/// How many bytes of text are compared for one step of the budget.
 pub(super) const BYTES_PER_STEP: usize = 16;
 
 pub(super) enum Value<'a> {
-    /// It cannot be told, not even whether it is null: the body is in another format, or a sum has no answer.
+    /// Nothing is known, not even whether the value is null: the body is in another format, or arithmetic has no
+    /// result.
     Unknown,
-    /// The message does not have it.
+    /// The message does not have the field.
     Null,
     Bool(bool),
     Number(Number),
     Text(&'a str),
-    /// A site or a topic. It is in lower case, and equals text in any case.
+    /// The name of a site or a topic, in lower case. Comparing it with text ignores case.
     Name(&'a str),
-    /// Text from a header or from XML, which have no other type. It is read as whatever it is compared with.
+    /// Text from a header or from XML, neither of which has types. It takes the type of whatever it is compared with.
     Untyped(Cow<'a, str>),
-    /// A JSON array or object. It is not null, but compares with nothing.
+    /// A JSON array or object. It is not null, but it cannot be compared with anything.
     Structure,
 }
 
-/// Stands for a value in the index. Values that are equal share a key; others rarely do.
+/// The hash of a value, for the index. Equal values have the same key, and unequal values rarely do.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Key(u64);
 
@@ -73,7 +74,7 @@ impl Value<'_> {
         }
     }
 
-    /// How it stands to `other`, unless one is null or they are of different types.
+    /// Compares two values. Returns `None` if either is null, if their types differ, or if the budget runs out.
     pub(super) fn compare(&self, other: &Value, budget: &Budget) -> Option<Ordering> {
         match (self, other) {
             (Self::Number(_), _) | (_, Value::Number(_)) => self.number()?.compare(other.number()?),
@@ -90,9 +91,9 @@ impl Value<'_> {
         }
     }
 
-    /// The keys of all the constants that it equals.
+    /// The keys of all the constants that this value equals.
     pub(super) fn keys(&self) -> impl Iterator<Item = Key> + use<> {
-        // No filter has room for a longer constant.
+        // A constant cannot be longer than a filter, so longer text need not be hashed.
         let text = self.text().filter(|text| text.len() <= FILTER).map(Key::of);
         let number = self.number().map(|number| match number {
             Number::Whole(whole) => Key::of(whole),
@@ -120,7 +121,7 @@ impl From<Priority> for Value<'_> {
     }
 }
 
-/// A finite number. Each has one form, so 2.0 is `Whole`. That is wide enough for `i64` and `u64` alike.
+/// A finite number. Each number has one representation, so 2.0 is `Whole`. `i128` covers both `i64` and `u64`.
 #[derive(Clone, Copy)]
 pub(super) enum Number {
     Whole(i128),
@@ -157,13 +158,14 @@ impl Number {
         match (self, other) {
             (Self::Whole(left), Self::Whole(right)) => Some(left.cmp(&right)),
             (Self::Float(left), Self::Float(right)) => left.partial_cmp(&right),
-            // They tie only where the largest whole numbers round up to the first float beyond them.
+            // A tie happens only when a very large whole number rounds up to the float, so the whole one is less.
             (Self::Whole(_), Self::Float(right)) => Some(self.float().total_cmp(&right).then(Ordering::Less)),
             (Self::Float(_), Self::Whole(_)) => other.compare(self).map(Ordering::reverse),
         }
     }
 
-    /// The result, which is exact if it and both operands are whole. There is none for a division by zero.
+    /// Applies `operation`. The result is exact if it and both operands are whole. Returns `None` if it is not finite,
+    /// as after a division by zero.
     pub(super) fn apply(self, operation: Arithmetic, other: Self) -> Option<Self> {
         if let (Self::Whole(left), Self::Whole(right)) = (self, other) {
             let exact = match operation {

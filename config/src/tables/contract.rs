@@ -1,4 +1,4 @@
-//! The delays that messages can be asked to keep.
+//! The `[contract.NAME]` tables, which define delay contracts, and the checks on their chains of fallbacks.
 
 use std::collections::BTreeMap;
 use std::iter::successors;
@@ -6,12 +6,12 @@ use std::iter::successors;
 use serde::{Deserialize, Serialize};
 use waypost_mcl::{ContractName, Priority, Qos};
 
-use super::units::{Period, word};
+use super::units::Period;
 use crate::settings::{Contract, Level};
 use crate::spelling::nearest;
 use crate::text::Fault;
 
-/// The most fallbacks in a row. A send may have its delay predicted under each.
+/// The longest chain of fallbacks. A send may need a delay prediction for each contract in the chain.
 const FALLBACKS: usize = 16;
 
 pub(super) type Contracts = BTreeMap<ContractName, ContractConfig>;
@@ -20,17 +20,17 @@ pub(super) type Contracts = BTreeMap<ContractName, ContractConfig>;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [contract.NAME] table")]
 pub struct ContractConfig {
-    /// The delay within which a message has its full worth.
+    /// The delay within which a message has its full value.
     pub expected: Period,
-    /// The delay at which it has none.
+    /// The delay at which a message has no value left.
     pub maximum: Period,
-    /// The priority of its messages, unless their sender or a rule gives one.
-    #[serde(default, deserialize_with = "word")]
+    /// The priority of the contract's messages, unless their sender or a rule sets one.
+    #[serde(default)]
     pub priority: Priority,
     /// What to do when the maximum cannot be met.
-    #[serde(default, deserialize_with = "word")]
+    #[serde(default)]
     pub level: ContractLevel,
-    /// The contract that a negotiated one steps down to.
+    /// The contract that a negotiated contract falls back to.
     pub fallback: Option<ContractName>,
 }
 
@@ -40,7 +40,7 @@ pub struct ContractConfig {
 pub enum ContractLevel {
     /// Refuse the message.
     Guaranteed,
-    /// Step down to the fallback, or with none to plain assured delivery.
+    /// Use the fallback contract, or plain assured delivery if there is none.
     #[default]
     Negotiated,
 }

@@ -1,4 +1,4 @@
-//! The doors that run a queue's deliveries, or take calls for another site.
+//! The `[[trigger]]` and `[[deferred_http]]` tables, and the value types that the tables of several doors share.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -10,7 +10,7 @@ use waypost_mcl::quic::HostPort;
 use waypost_mcl::{QueueName, Recipients};
 
 use super::proxy::{self, Proxy};
-use super::queue::check_lasting;
+use super::queue::check_permanent;
 use super::units::{Period, Size};
 use crate::settings::Settings;
 use crate::text::Fault;
@@ -27,7 +27,7 @@ pub(super) const HIDDEN: &str = "***";
 pub struct Workers(u16);
 
 impl Workers {
-    /// The number.
+    /// The number of workers.
     pub fn get(self) -> usize {
         self.0.into()
     }
@@ -53,7 +53,7 @@ impl TryFrom<i64> for Workers {
 pub struct Url(Uri);
 
 impl Url {
-    /// Its parts. It has a scheme and an authority.
+    /// The parsed URL, which always has a scheme and an authority.
     pub fn get(&self) -> &Uri {
         &self.0
     }
@@ -68,21 +68,22 @@ impl TryFrom<String> for Url {
 }
 
 impl FromStr for Url {
-    /// It does not quote the text, which may hold a secret.
+    /// The error does not quote the text, which may hold a secret.
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let is_web = |uri: &Uri| matches!(uri.scheme_str(), Some("http" | "https")) && uri.host() > Some("");
         let uri = text.trim().parse().ok().filter(is_web);
-        let uri = uri
-            .ok_or("it is no URL such as \"http://127.0.0.1:8080/answers\"; write the scheme and the host")?;
+        let uri = uri.ok_or(
+            "this is not a URL; write the scheme and the host, as in \"http://127.0.0.1:8080/answers\"",
+        )?;
         let authority = uri.authority().map_or("", |authority| authority.as_str());
         if authority.contains('@') {
             Err(
-                "a URL here holds no user name or password; a webhook can send an Authorization header instead",
+                "a URL here may have no user name or password; a webhook can send an Authorization header instead",
             )
         } else if uri.port().is_none() && Some(authority) != uri.host() {
-            Err("the URL's port is no number up to 65535")
+            Err("the URL's port must be a number up to 65535")
         } else {
             Ok(Self(uri))
         }
@@ -104,7 +105,8 @@ impl fmt::Debug for Url {
 
 pub(super) fn check_ca(url: &Url, ca_file: Option<&PathBuf>) -> Result<(), Fault> {
     if ca_file.is_some() && url.0.scheme_str() != Some("https") {
-        return Err(Fault::new("there is no certificate to check; use an https URL").within("ca_file"));
+        return Err(Fault::new("ca_file applies only to https; use an https URL, or remove ca_file")
+            .within("ca_file"));
     }
     Ok(())
 }
@@ -118,54 +120,54 @@ pub struct TriggerConfig {
     /// The program and its arguments.
     #[serde(deserialize_with = "words")]
     pub command: Vec<String>,
-    /// How many run at once.
+    /// How many commands may run at once.
     #[serde(default)]
     pub workers: Workers,
-    /// When one is killed.
+    /// How long a command may run before it is killed.
     #[serde(default = "Period::seconds::<600>")]
     pub timeout: Period,
 }
 
 fn words<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
-    let is_sound = |words: &Vec<String>| {
+    let is_valid = |words: &Vec<String>| {
         words.first().is_some_and(|program| !program.is_empty()) && !words.concat().contains('\0')
     };
-    Vec::deserialize(deserializer).ok().filter(is_sound).ok_or_else(|| {
+    Vec::deserialize(deserializer).ok().filter(is_valid).ok_or_else(|| {
         serde::de::Error::custom(
-            "no shell reads a command; list its words, as in [\"./ship\", \"--quickly\"]",
+            "a command is not run by a shell; list its words, as in [\"./ship\", \"--quickly\"]",
         )
     })
 }
 
 impl TriggerConfig {
     pub(super) fn check(&self, settings: &Settings) -> Result<(), Fault> {
-        check_lasting(&self.queue.without_group(), settings)
+        check_permanent(&self.queue.without_group(), settings)
     }
 }
 
-/// A `[[deferred_http]]` table. It has `listen` and `to` at the caller's site, and `queue` and `server` at the
-/// service's.
+/// A `[[deferred_http]]` table. At the caller's site it has `listen` and `to`. At the service's site it has `queue` and
+/// `server`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table headed [[deferred_http]], with two brackets")]
 pub struct DeferredConfig {
     /// Where callers connect.
     pub listen: Option<HostPort>,
-    /// Where their requests go.
+    /// Where the callers' requests are sent.
     #[serde(serialize_with = "recipients::serialize", deserialize_with = "recipients::one")]
     pub to: Option<Recipients>,
     /// How long a caller is kept waiting for the real response.
     pub wait: Option<Period>,
-    /// The names by which callers may address the port, beside `localhost` and IP addresses.
+    /// The host names by which callers may address the port, in addition to `localhost` and IP addresses.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub allow_hosts: Vec<String>,
-    /// The web pages that may use the port, each as `https://HOST`.
+    /// The origins of the web pages that may use the port, each as `https://HOST`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub allow_origins: Vec<String>,
     /// The queue that holds the requests.
     pub queue: Option<QueueName>,
-    /// The service to which they are replayed.
+    /// The service to which the requests are replayed.
     pub server: Option<Url>,
-    /// With more than one, they may reach it out of order.
+    /// How many requests are replayed at once. With more than one, they may reach the service out of order.
     pub workers: Option<Workers>,
     /// The longest that one replay may take.
     pub timeout: Option<Period>,
@@ -175,9 +177,9 @@ pub struct DeferredConfig {
     pub ca_file: Option<PathBuf>,
     /// The proxy to go through, in place of the environment's.
     pub proxy: Option<Proxy>,
-    /// A file that names the proxy instead.
+    /// A file that holds the proxy's URL, as an alternative to `proxy`.
     pub proxy_file: Option<PathBuf>,
-    /// The largest body of a request at the one end, and of a response at the other.
+    /// The largest request body at the caller's site, or the largest response body at the service's site.
     pub max_body: Option<Size>,
 }
 
@@ -192,9 +194,9 @@ impl DeferredConfig {
             queue.zip(server).filter(|_| callers_end == Self { max_body, ..Self::default() })
         else {
             return Err(Fault::new(
-                "a table is for one end; at the caller's site give listen and to (and wait, allow_hosts, \
-                 allow_origins), and at the service's queue and server (and workers, timeout, at_least_once, ca_file, \
-                 proxy)",
+                "a table configures one end; at the caller's site give listen and to (and optionally wait, \
+                 allow_hosts, allow_origins), and at the service's site give queue and server (and optionally \
+                 workers, timeout, at_least_once, ca_file, proxy)",
             ));
         };
         proxy::check(self.proxy.as_ref(), self.proxy_file.as_ref())?;
@@ -202,12 +204,12 @@ impl DeferredConfig {
             return Err(Fault::new("each request brings its own path; give the scheme and host alone")
                 .within("server"));
         }
-        check_lasting(&queue.without_group(), settings)?;
+        check_permanent(&queue.without_group(), settings)?;
         check_ca(&server, self.ca_file.as_ref())
     }
 }
 
-/// An address, as text.
+/// Serde functions for a `to` key, whose address is written as text.
 pub(super) mod recipients {
     use serde::de::Error;
     use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -224,7 +226,7 @@ pub(super) mod recipients {
         String::deserialize(deserializer)?.parse().map(Some).map_err(Error::custom)
     }
 
-    /// Takes only `QUEUE@SITE` or `QUEUE@any`.
+    /// Accepts only an address with one recipient: `QUEUE@SITE` or `QUEUE@any`.
     pub(crate) fn one<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Recipients>, D::Error> {
         match any(deserializer)? {
             Some(to) if to.are_several() => Err(Error::custom("a call has one reply; name one site, or any")),

@@ -1,4 +1,4 @@
-//! The door that sends the files of a folder, or saves messages in one.
+//! The `[[folder]]` table, for the door that sends a folder's files or saves messages as files.
 
 use std::path::PathBuf;
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use waypost_mcl::{QueueName, Recipients};
 
 use super::doors::recipients;
-use super::queue::check_lasting;
+use super::queue::check_permanent;
 use super::units::Period;
 use crate::settings::Settings;
 use crate::text::Fault;
@@ -17,19 +17,19 @@ use crate::text::Fault;
 pub struct FolderConfig {
     /// The folder whose files are sent and then removed.
     pub watch: Option<PathBuf>,
-    /// Where they go.
+    /// Where the files are sent.
     #[serde(serialize_with = "recipients::serialize", deserialize_with = "recipients::any")]
     pub to: Option<Recipients>,
     /// How long a file must have stayed unchanged before it is sent.
     pub settle: Option<Period>,
     /// The queue whose messages are saved.
     pub queue: Option<QueueName>,
-    /// The folder in which they are saved.
+    /// The folder in which the messages are saved.
     pub save: Option<PathBuf>,
 }
 
 impl FolderConfig {
-    /// `all` are the site's tables, this one among them.
+    /// Checks the table. `all` holds every `[[folder]]` table of the site, including this one.
     pub(super) fn check(&self, all: &[Self], settings: &Settings) -> Result<(), Fault> {
         match self {
             Self { watch: Some(watch), to: Some(_), queue: None, save: None, .. } => {
@@ -44,11 +44,11 @@ impl FolderConfig {
                 }
             }
             Self { watch: None, to: None, settle: None, queue: Some(queue), save: Some(_) } => {
-                check_lasting(&queue.without_group(), settings)
+                check_permanent(&queue.without_group(), settings)
             }
             _ => Err(Fault::new(
-                "a table is for one end; at the sending site give watch and to (and settle), and at the receiving \
-                 site queue and save",
+                "a table configures one end; at the sending site give watch and to (and optionally settle), and at the \
+                 receiving site give queue and save",
             )),
         }
     }

@@ -1,4 +1,4 @@
-//! The two ends of the door for CORBA.
+//! The `[[giop]]` table, which configures either end of the door for CORBA.
 
 use std::net::IpAddr;
 use std::num::NonZeroU8;
@@ -8,57 +8,57 @@ use waypost_mcl::quic::{HostPort, PeerAddress};
 use waypost_mcl::{Invalid, Options, Priority, QueueName, Recipients, RoutePolicy, SiteName};
 
 use super::doors::{Workers, recipients};
-use super::queue::check_lasting;
-use super::units::{Period, Size, some_word};
+use super::queue::check_permanent;
+use super::units::{Period, Size};
 use crate::settings::Settings;
 use crate::text::Fault;
 
-/// The largest `max_body`, in bytes. A message is held in memory whole.
+/// The largest value of `max_body`, in bytes. A whole call is kept in memory.
 const LARGEST_BODY: u64 = 1 << 30;
 
-/// A `[[giop]]` table. It has `listen` and `to` at the client's site, and `queue` and `server` at the server's.
+/// A `[[giop]]` table. At the client's site it has `listen` and `to`. At the server's site it has `queue` and `server`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table headed [[giop]], with two brackets")]
 pub struct GiopConfig {
     /// Where clients connect.
     pub listen: Option<HostPort>,
-    /// Where their calls go.
+    /// Where the clients' calls are sent.
     #[serde(serialize_with = "recipients::serialize", deserialize_with = "recipients::one")]
     pub to: Option<Recipients>,
-    /// The repository ids that the objects are said to have, without asking the server.
+    /// The repository ids that the door reports for the objects, without asking the server.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub type_ids: Vec<String>,
     /// How long a client is kept waiting for a reply.
     pub wait: Option<Period>,
-    /// How urgent the calls are.
-    #[serde(deserialize_with = "some_word")]
+    /// The priority of the calls.
     pub priority: Option<Priority>,
-    /// Their time to live.
+    /// The time to live of the calls.
     pub ttl: Option<Period>,
-    /// Sites to pass, in this order.
+    /// The sites that calls must pass through, in this order.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub via: Vec<SiteName>,
-    /// Sites never to pass.
+    /// The sites that calls must not pass through.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub avoid: Vec<SiteName>,
-    /// The most links to cross.
+    /// The most links that a call may cross.
     pub max_hops: Option<NonZeroU8>,
     /// Whether some other server forwards clients to this door.
     pub forwarded_clients: Option<bool>,
     /// The queue that holds the calls.
     pub queue: Option<QueueName>,
-    /// The server to which they are replayed.
+    /// The server to which the calls are replayed.
     pub server: Option<HostPort>,
-    /// With more than one, calls from different connections may reach it out of order.
+    /// How many calls are replayed at once. With more than one, calls from different connections may reach the server
+    /// out of order.
     pub workers: Option<Workers>,
     /// The longest that one call may take.
     pub timeout: Option<Period>,
-    /// The operations that are replayed again when they may have been carried out.
+    /// The operations that are replayed even if an earlier attempt may have been carried out.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub at_least_once: Vec<String>,
-    /// Whether the server is asked to reply to oneways.
+    /// Whether the server is asked to reply to oneway calls.
     pub confirm_oneways: Option<bool>,
-    /// The hosts, beside the server's own, to which it may forward a call.
+    /// The hosts, other than its own, to which the server may forward a call.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub forward_hosts: Vec<String>,
     /// The largest request or reply.
@@ -66,7 +66,7 @@ pub struct GiopConfig {
 }
 
 impl GiopConfig {
-    /// What each call is given, unless its own policies say otherwise.
+    /// The send options of each call, unless the call's own CORBA policies override them.
     pub fn options(&self) -> Options {
         let mut options = Options::default();
         options.priority = self.priority;
@@ -77,10 +77,10 @@ impl GiopConfig {
         options
     }
 
-    /// `here` is the site that the table is for, if that is known.
+    /// Checks the table. `here` is the site that the config is for, if that is known.
     pub(super) fn check(&self, here: Option<&SiteName>, settings: &Settings) -> Result<(), Fault> {
         if self.max_body.is_some_and(|size| size.bytes() > LARGEST_BODY) {
-            return Err(Fault::new("a call is held in memory whole; give at most 1GiB").within("max_body"));
+            return Err(Fault::new("a whole call is kept in memory; give at most 1GiB").within("max_body"));
         }
         let for_client = self.listen.is_some()
             || self.to.is_some()
@@ -102,12 +102,12 @@ impl GiopConfig {
             Self { queue: Some(queue), server: Some(server), .. } if !for_client => {
                 PeerAddress::try_from(server.clone()).map_err(|error| Fault::new(error).within("server"))?;
                 self.check_hosts().map_err(|fault| fault.within("forward_hosts"))?;
-                check_lasting(&queue.without_group(), settings)
+                check_permanent(&queue.without_group(), settings)
             }
             _ => Err(Fault::new(
-                "a table is for one end; at the client's site give listen and to (and type_ids, wait, priority, ttl, \
-                 via, avoid, max_hops, forwarded_clients), and at the server's queue and server (and workers, \
-                 timeout, at_least_once, confirm_oneways, forward_hosts)",
+                "a table configures one end; at the client's site give listen and to (and optionally type_ids, wait, \
+                 priority, ttl, via, avoid, max_hops, forwarded_clients), and at the server's site give queue and \
+                 server (and optionally workers, timeout, at_least_once, confirm_oneways, forward_hosts)",
             )),
         }
     }
@@ -129,9 +129,9 @@ impl GiopConfig {
             host.parse::<IpAddr>().is_ok() || format!("{host}:1").parse::<HostPort>().is_ok()
         };
         match self.forward_hosts.iter().find(|host| !is_host(host) || host.starts_with('[')) {
-            Some(wrong) => {
-                Err(Fault::new(format!("{wrong:?} is no host; give a name or an IP address, with no port")))
-            }
+            Some(wrong) => Err(Fault::new(format!(
+                "{wrong:?} is not a host; give a name or an IP address, with no port"
+            ))),
             None => Ok(()),
         }
     }

@@ -1,4 +1,4 @@
-//! The HTTP API.
+//! The `[http]` table, which turns on the HTTP API.
 
 use std::num::NonZeroU16;
 use std::path::PathBuf;
@@ -13,25 +13,25 @@ use crate::text::Fault;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table headed [http]")]
 pub struct HttpConfig {
-    /// Where to serve it.
+    /// The address on which the API is served.
     pub listen: HostPort,
-    /// A PEM file with the server's certificate and then its issuers. With one, the API is served over TLS.
+    /// A PEM file with the server's certificate, followed by its issuers. If this is set, the API is served over TLS.
     pub certificate_file: Option<PathBuf>,
     /// A PEM file with the certificate's key.
     pub key_file: Option<PathBuf>,
-    /// The largest body.
+    /// The largest body of a request.
     #[serde(default = "Size::mebibytes::<16_384>")]
     pub max_body: Size,
-    /// The most connections. Further ones wait to be accepted.
-    #[serde(default = "usual_connections")]
+    /// The most connections at once. Further ones wait to be accepted.
+    #[serde(default = "default_max_connections")]
     pub max_connections: NonZeroU16,
     /// How long a client may keep the server waiting.
     #[serde(default = "Period::seconds::<30>")]
     pub client_timeout: Period,
 }
 
-fn usual_connections() -> NonZeroU16 {
-    NonZeroU16::new(1024).expect("it is not zero")
+fn default_max_connections() -> NonZeroU16 {
+    const { NonZeroU16::new(1024).unwrap() }
 }
 
 impl HttpConfig {

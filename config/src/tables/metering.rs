@@ -1,19 +1,20 @@
-//! A link's `rate` and `budget`, as people write them.
+//! Parses and prints the `rate` and `budget` keys of a `[[peer]]` table.
 
 use std::num::NonZeroU64;
 use std::ops::RangeInclusive;
 
-use serde::de::value::{Error, StrDeserializer};
+use serde::de::value::StrDeserializer;
 use serde::{Deserialize, Serialize};
 use waypost_mcl::Budget;
 
 use super::units::{Period, Size};
+use crate::text::ValueError;
 use crate::units;
 
-/// In bytes a second. Below the least, a single packet would take over ten seconds.
+/// The allowed rates, in bytes a second. Below the minimum, a single packet would take over ten seconds.
 const RATES: RangeInclusive<f64> = 125.0..=125e9;
 
-/// Bytes a second, written as `"50kbit/s"` or `"2MB/s"`.
+/// A rate in bytes a second, written as `"50kbit/s"` or `"2MB/s"`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Rate(pub(super) NonZeroU64);
@@ -22,10 +23,10 @@ impl TryFrom<String> for Rate {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let rate = units::rate(&text).map_err(|why| format!("{text:?} is no rate: {why}"))?;
+        let rate = units::rate(&text).map_err(|why| format!("{text:?} is not a rate: {why}"))?;
         let rate = NonZeroU64::new(rate.round() as u64).filter(|_| RATES.contains(&rate));
         rate.map(Self)
-            .ok_or_else(|| format!("{text:?} is no rate for a link; give from 1kbit/s to 1000Gbit/s"))
+            .ok_or_else(|| format!("the rate {text:?} is out of range; give from 1kbit/s to 1000Gbit/s"))
     }
 }
 
@@ -35,27 +36,27 @@ impl From<Rate> for String {
     }
 }
 
-/// A size for each period, written as `"50MB/30d"`.
+/// A link's budget: a size for each period, written as `"50MB/30d"`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub struct Allowance(pub(super) Budget);
+pub struct LinkBudget(pub(super) Budget);
 
-impl TryFrom<String> for Allowance {
+impl TryFrom<String> for LinkBudget {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
         let (size, period) = text.split_once('/').ok_or_else(|| {
-            format!("{text:?} is no budget; give a size and a time with its number, such as \"50MB/30d\"")
+            format!("{text:?} is not a budget; give a size and a time, such as \"50MB/30d\"")
         })?;
-        let wrong = |why: Error| format!("{text:?} is no budget such as \"50MB/30d\": {why}");
+        let wrong = |why: ValueError| format!("{text:?} is not a budget such as \"50MB/30d\": {why}");
         let Size(bytes) = Size::deserialize(StrDeserializer::new(size)).map_err(wrong)?;
         let Period(period) = Period::deserialize(StrDeserializer::new(period)).map_err(wrong)?;
         Ok(Self(Budget { bytes, period }))
     }
 }
 
-impl From<Allowance> for String {
-    fn from(Allowance(budget): Allowance) -> Self {
+impl From<LinkBudget> for String {
+    fn from(LinkBudget(budget): LinkBudget) -> Self {
         format!("{}B/{}", budget.bytes, Period(budget.period))
     }
 }
@@ -78,7 +79,7 @@ mod tests {
 
     #[test]
     fn a_budget_is_a_size_and_a_time() {
-        let read = |text: &str| Allowance::try_from(text.to_owned()).ok();
+        let read = |text: &str| LinkBudget::try_from(text.to_owned()).ok();
         let month = read("50MB/30d").unwrap();
         assert_eq!((month.0.bytes.get(), month.0.period.as_secs()), (50_000_000, 30 * 86_400));
         assert_eq!(read(&String::from(month)), Some(month));

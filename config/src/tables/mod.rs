@@ -1,6 +1,14 @@
-//! `waypost.toml`: what an operator decides about a site.
+//! The tables and keys of `waypost.toml`, as serde types, with one module for each kind of table.
+//!
+//! A config is read in two steps. Deserializing checks each value by itself, and [`Config::check`] then checks the
+//! values against each other. Either kind of error gives a line number and a remedy.
+//!
+//! To add a key, add a field to its table's struct. If the core needs the key, also add it to [`Settings`] and copy it
+//! in [`Config::settings`] or in the table's `settings` method. A key of the whole site also goes in [`SITE_KEYS`] and
+//! in the `Default` of [`Config`].
 
 mod contract;
+mod dialling;
 mod doors;
 mod folder;
 mod giop;
@@ -14,7 +22,6 @@ mod retention;
 mod rule;
 mod subscription;
 mod units;
-mod way;
 mod webhook;
 
 use std::collections::BTreeMap;
@@ -27,6 +34,7 @@ use waypost_mcl::quic::{HostPort, PeerAddress};
 use waypost_routing::SiteName;
 
 pub use self::contract::{ContractConfig, ContractLevel};
+pub use self::dialling::{Bind, KEEPALIVES, Transport};
 use self::doors::DOORS;
 pub use self::doors::{DeferredConfig, TriggerConfig, Url, Workers};
 pub use self::folder::FolderConfig;
@@ -40,16 +48,15 @@ pub use self::retention::RetentionConfig;
 pub use self::rule::{NewAddress, Pattern, RuleConfig};
 pub use self::subscription::SubscriptionConfig;
 pub use self::units::{Period, Share, Size};
-pub use self::way::{Bind, KEEPALIVES, Transport};
 pub use self::webhook::{Headers, WebhookConfig};
 use crate::settings::{Aging, Settings};
 use crate::text::{self, Fault, TomlError};
 
-/// The largest config, in bytes: room for a table for every queue that a site may have.
+/// The largest config file, in bytes. This is enough for a table for every queue that a site may have.
 pub const CONFIG_BYTES: u64 = 16 << 20;
 
 /// The keys that belong above the first table, and nowhere else.
-const SITE_KEYS: [&str; 9] = [
+const SITE_KEYS: &[&str] = &[
     "site",
     "listen",
     "advertise",
@@ -61,30 +68,30 @@ const SITE_KEYS: [&str; 9] = [
     "trouble_after",
 ];
 
-/// The most rules. Every send is held against each of them.
+/// The most rules. Every send is matched against each of them.
 const RULES: usize = 1000;
 
-/// A site's configuration. It serializes with the keys of its file.
+/// A site's configuration. It serializes with the same keys as the file.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// The site that this config is for. The name itself comes from the certificate.
+    /// The site that this config is for. This is only a check: the site's name comes from its certificate.
     pub site: Option<SiteName>,
     /// Where the agent accepts links.
     pub listen: Option<HostPort>,
-    /// The address that this site's invitations name.
+    /// The address that this site puts in its invitations.
     pub advertise: Option<PeerAddress>,
     /// The site toward which messages go when their destination is not on the map.
     pub default_route: Option<SiteName>,
-    /// The room for messages.
+    /// The most space that the site's messages may take.
     pub max_bytes: Option<Size>,
-    /// Whether a queue that has no table exists from its first use.
+    /// Whether a queue that has no table is created on first use.
     pub auto_create: bool,
-    /// The age for which a waiting message gains one level of priority.
+    /// How long a message waits to gain one level of priority.
     pub aging: Period,
-    /// The share of contested turns that go by aged priority.
+    /// The fraction of contested turns that are decided by aged priority.
     pub aging_share: Share,
-    /// How long messages may stand still, or lie unread, before that counts as trouble.
+    /// How long messages may be stuck or unread before that is reported as a problem.
     pub trouble_after: Period,
     /// The sites to dial.
     #[serde(rename = "peer", deserialize_with = "peer::last_of_each_address")]
@@ -92,7 +99,7 @@ pub struct Config {
     /// The settings of queues, and their aliases.
     #[serde(rename = "queue")]
     pub queues: BTreeMap<QueuePattern, QueueConfig>,
-    /// What the messages for some addresses are given, the strongest rule first.
+    /// The rules that set options on messages or redirect them. An earlier rule overrides a later one.
     #[serde(rename = "rule", skip_serializing_if = "Vec::is_empty")]
     pub rules: Vec<RuleConfig>,
     /// The topics whose publications enter this site's queues.
@@ -101,7 +108,7 @@ pub struct Config {
     /// Who may publish and subscribe.
     #[serde(rename = "topic", skip_serializing_if = "BTreeMap::is_empty")]
     pub topics: BTreeMap<waypost_mcl::Pattern, TopicConfig>,
-    /// The delays that messages can be asked to keep.
+    /// The delay contracts that senders can ask for.
     #[serde(rename = "contract", skip_serializing_if = "BTreeMap::is_empty")]
     pub contracts: BTreeMap<ContractName, ContractConfig>,
     /// The HTTP API, if it is on.
@@ -113,10 +120,10 @@ pub struct Config {
     /// The queues whose messages start a command.
     #[serde(rename = "trigger", skip_serializing_if = "Vec::is_empty")]
     pub triggers: Vec<TriggerConfig>,
-    /// The ends of ways by which HTTP requests are stored and replayed.
+    /// The doors that store HTTP requests, or replay them to a service.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub deferred_http: Vec<DeferredConfig>,
-    /// The ends of ways by which CORBA calls are stored and replayed.
+    /// The doors that store CORBA calls, or replay them to a server.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub giop: Vec<GiopConfig>,
     /// The folders whose files are sent, and those in which messages are saved.
@@ -136,7 +143,7 @@ impl Default for Config {
             auto_create: true,
             aging: Period(step),
             aging_share: Share(share),
-            trouble_after: Period(Settings::with_room(0).trouble_after),
+            trouble_after: Period(Settings::with_max_bytes(0).trouble_after),
             peers: Vec::new(),
             queues: BTreeMap::new(),
             rules: Vec::new(),
@@ -154,7 +161,7 @@ impl Default for Config {
 }
 
 impl Config {
-    /// Reads and checks the text of a file.
+    /// Parses and checks the text of a config file.
     pub fn parse(text: &str) -> Result<Self, TomlError> {
         let config: Self = text::from_toml(text).map_err(|mut error| {
             if let Some(key) = error.unknown_key.as_deref().filter(|key| SITE_KEYS.contains(key)) {
@@ -167,7 +174,7 @@ impl Config {
         Ok(config)
     }
 
-    /// Finds what is wrong between keys and tables, each of which reads well by itself.
+    /// Checks the rules that involve more than one key or table.
     pub fn check(&self) -> Result<(), Fault> {
         queue::check_count(&self.queues).map_err(|fault| fault.within("queue"))?;
         for (name, queue) in &self.queues {
@@ -180,7 +187,7 @@ impl Config {
             topic.check(index).map_err(|fault| fault.within(pattern).within("topic"))?;
         }
         check_each("rule", &self.rules, RULES, |rule| rule.check(self.site.as_ref(), &self.contracts))?;
-        let mut queues = Settings { auto_create: self.auto_create, ..Settings::with_room(0) };
+        let mut queues = Settings { auto_create: self.auto_create, ..Settings::with_max_bytes(0) };
         queue::apply(&self.queues, &mut queues);
         check_each("subscription", &self.subscriptions, SUBSCRIPTIONS, |table| table.check(&queues))?;
         check_each("webhook", &self.webhooks, DOORS, |table| table.check(&queues))?;
@@ -192,14 +199,14 @@ impl Config {
         self.http.as_ref().map_or(Ok(()), HttpConfig::check).map_err(|fault| fault.within("http"))
     }
 
-    /// The config as a file would hold it, with names in lower case, sizes in bytes and secrets hidden.
+    /// Prints the config as TOML, with names in lower case, sizes in bytes and secrets hidden.
     pub fn to_toml(&self) -> String {
         toml::to_string(self).expect("every value of a config has a form in TOML")
     }
 
-    /// What the core of `site` needs of a config that has passed its [`check`](Self::check). `default_room`
-    /// stands in for a missing `max_bytes`.
-    pub fn settings(&self, site: &SiteName, default_room: u64) -> Settings {
+    /// Builds the settings for the core of `site`. The config must have passed [`check`](Self::check).
+    /// `default_max_bytes` is used if the config has no `max_bytes`.
+    pub fn settings(&self, site: &SiteName, default_max_bytes: u64) -> Settings {
         let mut settings = Settings {
             default_route: self.default_route.clone(),
             dials: self.peers.iter().map(PeerConfig::dial).collect(),
@@ -209,15 +216,19 @@ impl Config {
             rules: self.rules.iter().map(|rule| rule.settings(site)).collect(),
             subscriptions: self.subscriptions.iter().map(SubscriptionConfig::settings).collect(),
             topics: self.topics.iter().map(|(pattern, topic)| topic.settings(pattern)).collect(),
-            contracts: self.contracts.iter().map(|(name, terms)| (name.clone(), terms.settings())).collect(),
-            ..Settings::with_room(self.max_bytes.map_or(default_room, Size::bytes))
+            contracts: self
+                .contracts
+                .iter()
+                .map(|(name, contract)| (name.clone(), contract.settings()))
+                .collect(),
+            ..Settings::with_max_bytes(self.max_bytes.map_or(default_max_bytes, Size::bytes))
         };
         queue::apply(&self.queues, &mut settings);
         settings
     }
 }
 
-/// Checks the tables that are headed `[[key]]`, of which there may be `most`.
+/// Runs `check` on each `[[key]]` table, and fails if there are more than `most`.
 fn check_each<T>(
     key: &str,
     tables: &[T],
@@ -225,27 +236,27 @@ fn check_each<T>(
     check: impl Fn(&T) -> Result<(), Fault>,
 ) -> Result<(), Fault> {
     tables.iter().enumerate().try_for_each(|(index, table)| {
-        let too_many = || Fault::new(format!("a site may have {most} [[{key}]] tables; merge some"));
+        let too_many = || Fault::new(format!("a site may have at most {most} [[{key}]] tables; merge some"));
         let checked = if index < most { check(table) } else { Err(too_many()) };
         checked.map_err(|fault| fault.within(index).within(key))
     })
 }
 
-/// How others reach a new site.
+/// The addresses to write into a new site's config.
 #[derive(Clone, Debug, Default)]
-pub struct Reach {
-    /// Where it accepts links.
+pub struct SiteAddresses {
+    /// Where the site accepts links.
     pub listen: Option<HostPort>,
-    /// The address that its invitations name.
+    /// The address that the site puts in its invitations.
     pub advertise: Option<PeerAddress>,
-    /// Where it serves the HTTP API.
+    /// Where the site serves the HTTP API.
     pub http: Option<HostPort>,
 }
 
-/// The text of a new site's config. No value needs escaping, for names and addresses hold no quotes.
+/// The text of a new site's config. No value needs escaping, because names and addresses cannot contain quotes.
 pub fn first_text(
     site: &SiteName,
-    reach: &Reach,
+    reach: &SiteAddresses,
     default_route: Option<&SiteName>,
     peers: &[PeerAddress],
 ) -> String {
@@ -269,7 +280,7 @@ site = \"{site}\"
 # Messages for a site that is not on the map go toward this one.
 {default_route}
 
-# The room for messages. The default is half of the free disk.
+# The most space that messages may take. The default is half of the free disk.
 # max_bytes = \"10GiB\"
 
 # Append a [[peer]] table (address, cost) for each site to dial, a [queue.NAME] table
@@ -372,7 +383,7 @@ mod tests {
     }
 
     #[test]
-    fn the_last_table_for_an_address_counts() {
+    fn last_peer_table_for_an_address_wins() {
         let text =
             "[[peer]]\naddress = 'a:1'\n[[peer]]\naddress = 'b:1'\n[[peer]]\naddress = 'A:1'\ncost = 3";
         let peers = Config::parse(text).unwrap().peers;
@@ -387,31 +398,31 @@ mod tests {
             ("[[peers]]", 1, "did you mean \"peer\"?"),
             ("[[peer]]\nadress = 'a:1'", 2, "did you mean \"address\"?"),
             ("[[peer]]\naddress = 'a:1'\nlisten = 'a:2'", 3, "move it above the first table"),
-            ("\n[[peer]]\ncost = 1", 2, "missing field `address`"),
+            ("\n[[peer]]\ncost = 1", 2, "\"address\" is missing"),
             ("[[peer]]\naddress = 'hq'", 2, "is not HOST:PORT"),
-            ("[[peer]]\naddress = 'a:1'\ncost = 0", 3, "nonzero"),
+            ("[[peer]]\naddress = 'a:1'\ncost = 0", 3, "a positive whole number"),
             ("[peer]\naddress = 'a:1'", 1, "two brackets"),
             ("[queue.a]\ncolour = 1", 2, "the keys here are max_messages, max_bytes"),
             ("[queue.orders]\n\n[queue.Orders]", 3, "\"orders\" is given twice"),
             ("\n[queue.'a b']", 2, "use letters"),
             ("[queue.a]\nalias = 'b'\n[queue.b]\nalias = 'c'", 2, "an alias itself"),
             ("[queue.a]\nalias = 'b'\nmax_messages = 1", 2, "move them to [queue.b]"),
-            ("[queue.'a*']\nalias = 'b'", 2, "one lasting queue"),
-            ("[queue.a]\nalias = '_b'", 2, "one lasting queue"),
-            ("[queue._a]\nservice = true", 2, "one lasting queue"),
-            ("[queue.a]\nretention = '5M'", 2, "is no retention"),
+            ("[queue.'a*']\nalias = 'b'", 2, "single permanent queue"),
+            ("[queue.a]\nalias = '_b'", 2, "single permanent queue"),
+            ("[queue._a]\nservice = true", 2, "single permanent queue"),
+            ("[queue.a]\nretention = '5M'", 2, "is not a retention"),
             ("[queue.a]\nretention = 100", 2, "a time such as"),
             ("[queue.a]\nretention = ['1d', '2d']", 2, "one of each"),
             ("[queue.a]\nretention = '1d'\nmax_messages = 5", 2, "retention alone"),
             ("[queue._a]\nretention = '1d'", 2, "temporary"),
             ("max_bytes = '1GB'\n[queue.a]\nretention = '600MB'", 3, "half of max_bytes"),
             ("\n[queue.'a~b']", 2, "use letters"),
-            ("[[webhook]]\nqueue = 'a'\nurl = 'example.com/a'", 3, "no URL such as"),
+            ("[[webhook]]\nqueue = 'a'\nurl = 'example.com/a'", 3, "not a URL"),
             ("[[webhook]]\nqueue = 'a'\nurl = 'http://me:pw@example.com'", 3, "no user name"),
             ("[[webhook]]\nqueue = 'a'\nurl = 'http://example.com:99999'", 3, "URL"),
             ("[[webhook]]\nqueue = 'a'\nurl = 'http://a'\nca_file = 'x'", 4, "https"),
             ("[[webhook]]\nqueue = 'a'", 1, "url or url_file"),
-            ("[[webhook]]\nqueue = 'a'\nurl = 'http://a'\nheaders = 'A: 1'", 4, "a table of texts"),
+            ("[[webhook]]\nqueue = 'a'\nurl = 'http://a'\nheaders = 'A: 1'", 4, "a table with text values"),
             ("[[webhook]]\nqueue = 'a'\nurl = 'http://a'\nheaders = { Webhook-Id = '1' }", 4, "sets itself"),
             ("[[peer]]\naddress = 'a:1'\nproxy = 'ftp://a:1'", 3, "socks5://"),
             ("[[peer]]\naddress = 'a:1'\nproxy = 'http://a:1'\ntransport = 'quic'", 4, "only TCP"),

@@ -1,20 +1,18 @@
-//! The sites to dial.
+//! The `[[peer]]` table, which names a site to dial and sets the link's options.
 
-use std::fmt;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use serde::de::{self, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use waypost_mcl::quic::PeerAddress;
 use waypost_mcl::{LinkPolicy, Priority};
 use waypost_routing::{SiteName, Timetable, Window};
 
-use super::metering::{Allowance, Rate};
+use super::dialling::{self, Bind, Transport};
+use super::metering::{LinkBudget, Rate};
 use super::proxy::{self, Proxy};
-use super::units::{Period, some_word, word};
-use super::way::{self, Bind, Transport};
+use super::units::Period;
 use crate::settings::Dial;
 use crate::text::Fault;
 
@@ -27,40 +25,40 @@ pub struct PeerConfig {
     /// What the link adds to the cost of a path.
     #[serde(default = "default_cost")]
     pub cost: NonZeroU32,
-    /// The times of the week at which the link may be used. With none, any.
+    /// The times of the week at which the link may be used. Empty means at any time.
     #[serde(default, with = "windows", skip_serializing_if = "Vec::is_empty")]
     pub windows: Vec<Window>,
-    /// The local address or interface to dial from. With none, the system chooses.
+    /// The local address or interface to dial from. With `None`, the system chooses.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bind: Option<Bind>,
-    /// What carries the link.
-    #[serde(default, deserialize_with = "word")]
+    /// The transport that the link uses.
+    #[serde(default)]
     pub transport: Transport,
-    /// How long the link may be quiet before it is tested, and the least time between dials.
-    #[serde(default = "way::default_keepalive", deserialize_with = "way::keepalive")]
+    /// How long the link may be idle before it is tested. This is also the shortest time between dials.
+    #[serde(default = "dialling::default_keepalive", deserialize_with = "dialling::keepalive")]
     pub keepalive: Period,
-    /// Tells the link from others to the same site. Tables with one name, or none, are one link.
+    /// Distinguishes this link from others to the same site. Tables with the same name, or with none, are one link.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub name: Option<SiteName>,
-    /// Messages that were sent at a lower priority do not cross.
-    #[serde(default, deserialize_with = "some_word", skip_serializing_if = "Option::is_none")]
+    /// The lowest priority that may cross the link. A message counts at the priority that it was sent with.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub min_priority: Option<Priority>,
-    /// The most that each end sends.
+    /// The highest rate at which each end sends.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rate: Option<Rate>,
-    /// The most that may cross, both ways together.
+    /// The most traffic in each period, counting both directions.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub budget: Option<Allowance>,
+    pub budget: Option<LinkBudget>,
     /// The proxy to dial through, in place of the environment's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub proxy: Option<Proxy>,
-    /// A file that names the proxy instead.
+    /// A file that holds the proxy's URL, as an alternative to `proxy`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub proxy_file: Option<PathBuf>,
 }
 
 impl PeerConfig {
-    /// Whether the table names a proxy, and so rules out every other way.
+    /// Whether the table names a proxy. If it does, the peer is never dialled directly.
     pub fn has_proxy(&self) -> bool {
         self.proxy.is_some() || self.proxy_file.is_some()
     }
@@ -72,7 +70,7 @@ impl PeerConfig {
         proxy::check(self.proxy.as_ref(), self.proxy_file.as_ref())
     }
 
-    /// What the core is told of it.
+    /// The parts of the table that the core needs.
     pub fn dial(&self) -> Dial {
         let policy = LinkPolicy {
             name: self.name.clone(),
@@ -85,7 +83,7 @@ impl PeerConfig {
     }
 }
 
-/// Windows as the text that people write.
+/// Serde functions for the `windows` key, which is a list of texts.
 mod windows {
     use serde::{Deserialize, Deserializer, Serializer, de};
     use waypost_routing::{WINDOWS, Window};
@@ -109,31 +107,19 @@ fn default_cost() -> NonZeroU32 {
     const { NonZeroU32::new(10).unwrap() }
 }
 
-/// A later table for an address replaces an earlier one, so a script can set a cost by appending. One with another
-/// name stays: it is another link.
+/// Reads the `[[peer]]` tables. A later table for an address replaces an earlier one, so that a script can change a
+/// link by appending to the file. An earlier table is kept if it has a `name` and the later one's differs, since it is
+/// then a separate link.
 pub(super) fn last_of_each_address<'de, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Vec<PeerConfig>, D::Error> {
-    struct Peers;
-
-    impl<'de> Visitor<'de> for Peers {
-        type Value = Vec<PeerConfig>;
-
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("tables headed [[peer]], with two brackets")
-        }
-
-        fn visit_seq<A: de::SeqAccess<'de>>(self, mut tables: A) -> Result<Self::Value, A::Error> {
-            let mut peers: Vec<PeerConfig> = Vec::new();
-            while let Some(peer) = tables.next_element::<PeerConfig>()? {
-                peers.retain(|earlier| {
-                    earlier.address != peer.address || (earlier.name.is_some() && earlier.name != peer.name)
-                });
-                peers.push(peer);
-            }
-            Ok(peers)
-        }
+    let mut peers: Vec<PeerConfig> = Vec::new();
+    for peer in Vec::<PeerConfig>::deserialize(deserializer)? {
+        peers.retain(|earlier| {
+            let is_other_link = earlier.name.is_some() && earlier.name != peer.name;
+            earlier.address != peer.address || is_other_link
+        });
+        peers.push(peer);
     }
-
-    deserializer.deserialize_seq(Peers)
+    Ok(peers)
 }

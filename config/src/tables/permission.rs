@@ -1,4 +1,4 @@
-//! Who may send to a queue, and use a topic.
+//! The `[topic.PATTERN]` table, and the site patterns that `allow_from` and `allow_to` take.
 
 use serde::{Deserialize, Serialize};
 use waypost_mcl::{NameError, Pattern, SiteName};
@@ -6,10 +6,10 @@ use waypost_mcl::{NameError, Pattern, SiteName};
 use crate::settings::{Sites, TopicSettings};
 use crate::text::Fault;
 
-/// The most `[topic.PATTERN]` tables. Every publication is held against each.
+/// The most `[topic.PATTERN]` tables. Every publication is matched against each of them.
 const TABLES: usize = 1000;
 
-/// The name of a site, or one in which `*` stands for any text and `?` for one character.
+/// A site's name, or a pattern in which `*` stands for any text and `?` for one character.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct SitePattern(String);
@@ -30,16 +30,16 @@ pub(super) fn sites(patterns: Option<&Vec<SitePattern>>) -> Sites {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a [topic.\"PATTERN\"] table")]
 pub struct TopicConfig {
-    /// The sites whose publications this one takes.
+    /// The sites whose publications this site accepts.
     pub allow_from: Option<Vec<SitePattern>>,
-    /// The sites whose subscriptions get this one's.
+    /// The sites that may receive this site's publications.
     pub allow_to: Option<Vec<SitePattern>>,
 }
 
 impl TopicConfig {
     pub(super) fn check(&self, index: usize) -> Result<(), Fault> {
         if index >= TABLES {
-            Err(Fault::new(format!("a site may have {TABLES} tables for topics; merge some")))
+            Err(Fault::new(format!("a site may have at most {TABLES} [topic.PATTERN] tables; merge some")))
         } else if *self == Self::default() {
             Err(Fault::new("the table sets nothing; add allow_from or allow_to"))
         } else {

@@ -1,4 +1,4 @@
-//! The proxy through which a link or a door's request goes.
+//! The `proxy` key, which peers and the doors that make HTTP requests share.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -15,25 +15,25 @@ use crate::text::Fault;
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Proxy {
-    /// Whether it speaks SOCKS5, and not HTTP.
+    /// Whether the proxy uses SOCKS5. Otherwise it uses HTTP CONNECT.
     pub is_socks: bool,
-    /// Its name or IP address. An IPv6 address is in brackets.
+    /// The proxy's name or IP address. An IPv6 address is in brackets.
     pub host: String,
-    /// Its port.
+    /// The proxy's port.
     pub port: u16,
-    /// The user name and the password, if it asks for them.
+    /// The user name and the password, if the proxy needs them.
     pub login: Option<(String, String)>,
 }
 
 impl FromStr for Proxy {
-    /// It does not quote the text, which may hold a password.
+    /// The error does not quote the text, which may hold a password.
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         const FORM: &str = "a proxy is written http://HOST:PORT or socks5://HOST:PORT, with USER:PASSWORD@ before the \
-                            host if it asks for them; write %XX for any character in those that is no letter or digit";
+                            host if it needs them; in those, write %XX for any character that is not a letter or digit";
         let url: Uri = text.trim().parse().map_err(|_| FORM)?;
-        let (is_socks, usual_port) = match url.scheme_str().map(str::to_ascii_lowercase).as_deref() {
+        let (is_socks, default_port) = match url.scheme_str().map(str::to_ascii_lowercase).as_deref() {
             Some("http") => (false, 80),
             Some("socks5" | "socks5h") => (true, 1080),
             _ => return Err(FORM),
@@ -48,7 +48,7 @@ impl FromStr for Proxy {
             let (user, password) = login.split_once(':').unwrap_or((login, ""));
             (decode(user), decode(password))
         });
-        Ok(Self { is_socks, host: host.into(), port: url.port_u16().unwrap_or(usual_port), login })
+        Ok(Self { is_socks, host: host.into(), port: url.port_u16().unwrap_or(default_port), login })
     }
 }
 
@@ -82,10 +82,10 @@ impl From<Proxy> for String {
     }
 }
 
-/// Checks that a table names its proxy in one way at most.
+/// Checks that a table does not have both `proxy` and `proxy_file`.
 pub(super) fn check(proxy: Option<&Proxy>, file: Option<&PathBuf>) -> Result<(), Fault> {
     match proxy.and(file) {
-        Some(_) => Err(Fault::new("proxy names the proxy already; give one of the two").within("proxy_file")),
+        Some(_) => Err(Fault::new("proxy and proxy_file are both set; give only one").within("proxy_file")),
         None => Ok(()),
     }
 }

@@ -1,4 +1,4 @@
-//! The settings of queues.
+//! The `[queue.NAME]` tables, which set a queue's limits and options or make its name an alias.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -9,15 +9,15 @@ use serde::{Deserialize, Serialize};
 use waypost_mcl::{NameError, QueueName};
 
 use super::permission::{SitePattern, sites};
-use super::units::{Size, some_word};
+use super::units::Size;
 use super::{Config, RetentionConfig};
 use crate::settings::{QueueSettings, Settings};
 use crate::text::Fault;
 
-/// The most patterns. A name that has no queue yet is held against each of them.
+/// The most queue patterns. The name of each new queue is matched against all of them.
 const PATTERNS: usize = 1000;
 
-/// The name of a `[queue.NAME]` table: that of a queue, or one in which `*` stands for any text and `?` for one
+/// The name of a `[queue.NAME]` table: a queue's name, or a pattern in which `*` stands for any text and `?` for one
 /// character.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
@@ -27,7 +27,7 @@ impl TryFrom<String> for QueuePattern {
     type Error = NameError;
 
     fn try_from(text: String) -> Result<Self, NameError> {
-        // It can match some name only if it is one itself, with a digit for each wildcard.
+        // A pattern is valid if replacing each wildcard with a digit gives a valid name.
         if text.replace(['*', '?'], "0").parse::<QueueName>()?.group().is_some() {
             return Err(NameError::Character('~'));
         }
@@ -36,7 +36,7 @@ impl TryFrom<String> for QueuePattern {
 }
 
 impl QueuePattern {
-    /// The queue, if it names just one.
+    /// The queue's name, if this has no wildcards.
     fn exact(&self) -> Option<QueueName> {
         self.0.parse().ok()
     }
@@ -56,24 +56,23 @@ pub struct QueueConfig {
     pub max_messages: Option<NonZeroU64>,
     /// The most bytes in the queue.
     pub max_bytes: Option<Size>,
-    /// What happens at either limit, and when the queue has used up its share of a site's room.
-    #[serde(deserialize_with = "some_word")]
+    /// What happens at either limit, and when the queue has used up its quota of the site's space.
     pub when_full: Option<WhenFull>,
-    /// The deliveries after which a message that is not done becomes a dead letter.
+    /// The number of failed deliveries after which a message becomes a dead letter.
     pub max_attempts: Option<NonZeroU32>,
-    /// With one, the queue is a stream: it keeps its messages, and each consumer group reads them all.
+    /// If set, the queue is a stream: it keeps its messages, and each consumer group reads all of them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retention: Option<RetentionConfig>,
-    /// Whether the site offers the queue to the mesh.
+    /// Whether the site offers the queue to the mesh as a service.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub service: bool,
-    /// The sites whose messages it takes, this one among them or not.
+    /// The sites whose messages the queue accepts. This site is included only if a pattern matches it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allow_from: Option<Vec<SitePattern>>,
     /// Whether each delivery goes in the audit log.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub audit: bool,
-    /// The queue at this site that the name stands for.
+    /// The queue at this site of which the table's name is an alias.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub alias: Option<QueueName>,
 }
@@ -82,9 +81,9 @@ pub struct QueueConfig {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum WhenFull {
-    /// It pushes back on the sender.
+    /// Refuse the new message, which pushes back on its sender.
     Refuse,
-    /// It drops its oldest to make room.
+    /// Drop the oldest message to make space.
     DropOldest,
 }
 
@@ -92,18 +91,19 @@ impl QueueConfig {
     pub(super) fn check(&self, name: &QueuePattern, config: &Config) -> Result<(), Fault> {
         if self.when_full == Some(WhenFull::Refuse) && self.max_messages.is_none() && self.max_bytes.is_none()
         {
-            let message = "the queue has no limit to be full at; add max_messages or max_bytes";
+            let message = "when_full has no effect on a queue without a limit; add max_messages or max_bytes";
             return Err(Fault::new(message).within("when_full"));
         }
         self.check_retention(name, config).map_err(|message| Fault::new(message).within("retention"))?;
-        let is_lasting = name.exact().is_some_and(|name| !name.is_temporary());
-        if self.service && !is_lasting {
-            let message = "a service is one lasting queue; use a name with no *, ? or leading _";
+        let is_permanent = name.exact().is_some_and(|name| !name.is_temporary());
+        if self.service && !is_permanent {
+            let message = "a service must be a single permanent queue; use a name with no *, ? or leading _";
             return Err(Fault::new(message).within("service"));
         }
         let Some(target) = &self.alias else { return Ok(()) };
-        let message = if !is_lasting || target.is_temporary() || target.group().is_some() {
-            "an alias is one name for one lasting queue; use names with no *, ?, ~ or leading _".to_owned()
+        let message = if !is_permanent || target.is_temporary() || target.group().is_some() {
+            "an alias and its target must each be a single permanent queue; use no *, ?, ~ or leading _"
+                .to_owned()
         } else if config.queues.get(&QueuePattern(target.to_string())).is_some_and(|it| it.alias.is_some()) {
             format!("\"{target}\" is an alias itself; name a queue")
         } else if *self != (Self { alias: self.alias.clone(), ..Self::default() }) {
@@ -121,9 +121,15 @@ impl QueueConfig {
                 "a temporary queue ends with its consumer, and cannot be a stream; use a name with no leading _",
             )
         } else if self.max_messages.is_some() || self.max_bytes.is_some() || self.when_full.is_some() {
-            Err("a stream is limited by its retention alone; take max_messages, max_bytes and when_full out")
-        } else if retention.bytes.zip(config.max_bytes).is_some_and(|(kept, room)| kept >= room.bytes() / 2) {
-            Err("no queue gets more than half of max_bytes, so the stream would fill and stop; keep less")
+            Err("a stream is limited by its retention alone; remove max_messages, max_bytes and when_full")
+        } else if retention
+            .bytes
+            .zip(config.max_bytes)
+            .is_some_and(|(kept, max_bytes)| kept >= max_bytes.bytes() / 2)
+        {
+            Err(
+                "a queue may use at most half of max_bytes, so this stream would fill up; lower its retention",
+            )
         } else {
             Ok(())
         }
@@ -143,11 +149,12 @@ impl QueueConfig {
     }
 }
 
-/// Checks the `queue` of a table that feeds or reads one.
-pub(super) fn check_lasting(queue: &QueueName, settings: &Settings) -> Result<(), Fault> {
+/// Checks that the `queue` key of a subscription or a door names a permanent queue that exists or can be created.
+pub(super) fn check_permanent(queue: &QueueName, settings: &Settings) -> Result<(), Fault> {
     let queue = settings.resolve(queue);
     let why = if queue.is_temporary() || queue.group().is_some() {
-        "only a consumer makes such a queue; name a plain queue or a stream".into()
+        "temporary queues and consumer groups are created only by consumers; name a plain queue or a stream"
+            .into()
     } else if !settings.auto_create && settings.queue(queue).is_none() {
         format!("with auto_create off there is no such queue; add a [queue.{queue}] table")
     } else {
@@ -158,11 +165,11 @@ pub(super) fn check_lasting(queue: &QueueName, settings: &Settings) -> Result<()
 
 pub(super) fn check_count(tables: &BTreeMap<QueuePattern, QueueConfig>) -> Result<(), Fault> {
     tables.keys().filter(|name| name.exact().is_none()).nth(PATTERNS).map_or(Ok(()), |name| {
-        Err(Fault::new(format!("a site may have {PATTERNS} patterns for queues; merge some")).within(name))
+        Err(Fault::new(format!("a site may have at most {PATTERNS} queue patterns; merge some")).within(name))
     })
 }
 
-/// Gives the core what the tables say.
+/// Copies the queues, patterns and aliases of `tables` into `settings`.
 pub(super) fn apply(tables: &BTreeMap<QueuePattern, QueueConfig>, settings: &mut Settings) {
     for (name, table) in tables {
         match (name.exact(), &table.alias) {
@@ -171,11 +178,11 @@ pub(super) fn apply(tables: &BTreeMap<QueuePattern, QueueConfig>, settings: &mut
             (None, _) => settings.queue_patterns.push((name.to_string(), table.settings())),
         }
     }
-    // The most specific has the most plain characters, and then the fewest stars.
+    // Put the most specific pattern first: the one with the most literal characters, and then the fewest stars.
     settings.queue_patterns.sort_by_key(|(pattern, _)| {
         (Reverse(pattern.len() - pattern.matches(['*', '?']).count()), pattern.matches('*').count())
     });
-    // To be named by an alias is as good as having a table.
+    // The target of an alias exists even without a table of its own, which matters when `auto_create` is off.
     for target in tables.values().filter_map(|table| table.alias.as_ref()) {
         if settings.queue(target).is_none() {
             settings.queues.insert(target.clone(), QueueSettings::default());

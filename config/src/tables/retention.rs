@@ -1,13 +1,13 @@
-//! What a stream keeps: `"7d"`, `"1GiB"`, or `["7d", "1GiB"]`.
+//! The `retention` key of a stream: `"7d"`, `"1GiB"`, or `["7d", "1GiB"]`.
 
-use serde::de::IntoDeserializer;
-use serde::de::value::{Error, StrDeserializer};
+use serde::de::value::StrDeserializer;
 use serde::{Deserialize, Serialize};
 
 use super::units::{Period, Size};
 use crate::settings::Retention;
+use crate::text::ValueError;
 
-/// A time, a size, or one of each.
+/// A stream's retention: a time, a size, or one of each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Written", into = "Written")]
 pub struct RetentionConfig {
@@ -41,14 +41,14 @@ impl TryFrom<Written> for RetentionConfig {
         };
         let mut retention = Self { time: None, size: None };
         for part in &parts {
-            let text: StrDeserializer<'_, Error> = part.as_str().into_deserializer();
-            // Only the B tells a size from a time: "5m" would read as either.
+            let text = StrDeserializer::<ValueError>::new(part);
+            // Only the B distinguishes a size from a time: "5m" would parse as either.
             let read = if part.contains(['b', 'B']) {
                 Size::deserialize(text).map(|size| retention.size = Some(size))
             } else {
                 Period::deserialize(text).map(|time| retention.time = Some(time))
             };
-            read.map_err(|why| format!("{part:?} is no retention such as \"7d\" or \"1GiB\": {why}"))?;
+            read.map_err(|why| format!("{part:?} is not a retention such as \"7d\" or \"1GiB\": {why}"))?;
         }
         let kinds = usize::from(retention.time.is_some()) + usize::from(retention.size.is_some());
         (kinds > 0 && kinds == parts.len())

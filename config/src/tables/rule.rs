@@ -1,4 +1,4 @@
-//! Conversion rules: what the messages for some addresses are given.
+//! The `[[rule]]` table, which sets options on the messages for some addresses or redirects them.
 
 use std::fmt;
 use std::num::NonZeroU8;
@@ -9,7 +9,7 @@ use waypost_mcl::limits::QUEUE_NAME;
 use waypost_mcl::{ContractName, Invalid, NameError, Options, Priority, Qos, QueueName, SiteName};
 
 use super::contract::{Contracts, check_known};
-use super::units::{Period, some_word};
+use super::units::Period;
 use crate::settings::Rule;
 use crate::text::Fault;
 
@@ -17,25 +17,24 @@ use crate::text::Fault;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table headed [[rule]], with two brackets")]
 pub struct RuleConfig {
-    /// The addresses that it is for.
+    /// The addresses that the rule applies to.
     #[serde(rename = "match")]
     pub pattern: Pattern,
-    /// How urgent the messages are.
-    #[serde(default, deserialize_with = "some_word")]
+    /// The priority of the messages.
     pub priority: Option<Priority>,
-    /// Their time to live.
+    /// The time to live of the messages.
     pub ttl: Option<Period>,
-    /// `best-effort`, `assured`, or a contract.
+    /// `best-effort`, `assured`, or the name of a contract.
     pub qos: Option<ContractName>,
-    /// Sites to pass, in this order.
+    /// The sites that the messages must pass through, in this order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub via: Vec<SiteName>,
-    /// Sites never to pass.
+    /// The sites that the messages must not pass through.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub avoid: Vec<SiteName>,
-    /// The most links to cross.
+    /// The most links that a message may cross.
     pub max_hops: Option<NonZeroU8>,
-    /// Where they go instead.
+    /// The address to which the messages are redirected.
     pub to: Option<NewAddress>,
 }
 
@@ -51,7 +50,7 @@ impl RuleConfig {
         options
     }
 
-    /// `here` is the site that the rule is for, if that is known.
+    /// Checks the rule. `here` is the site that the config is for, if that is known.
     pub(super) fn check(&self, here: Option<&SiteName>, contracts: &Contracts) -> Result<(), Fault> {
         let options = self.options();
         if options == Options::default() && self.to.is_none() {
@@ -96,7 +95,8 @@ impl RuleConfig {
     }
 }
 
-/// `QUEUE@SITE`, in which `*` stands for any text and `?` for one character. A bare `QUEUE` is at any site.
+/// A rule's `match`: `QUEUE@SITE`, in which `*` stands for any text and `?` for one character. A bare `QUEUE` matches
+/// at any site.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Pattern {
@@ -110,12 +110,12 @@ impl TryFrom<String> for Pattern {
     fn try_from(text: String) -> Result<Self, String> {
         let lower = text.to_ascii_lowercase();
         let (queue, site) = lower.split_once('@').unwrap_or((&lower, "*"));
-        // A part can match some name only if it is one itself, with a digit for each wildcard.
+        // A part is valid if replacing each wildcard with a digit gives a valid name.
         let check =
             |part: &str, limit| waypost_routing::canonical_name(&part.replace(['*', '?'], "0"), limit);
         let checked = check(queue, QUEUE_NAME).and(check(site, SiteName::MAX_LEN));
         checked.map_err(|cause| {
-            format!("{text:?} is no pattern such as \"orders-*@hq\", for of one part {cause}")
+            format!("{text:?} is not a pattern such as \"orders-*@hq\", because one part is not a valid name: {cause}")
         })?;
         Ok(Self { queue: queue.to_owned(), site: site.to_owned() })
     }
@@ -127,7 +127,7 @@ impl From<Pattern> for String {
     }
 }
 
-/// `QUEUE@SITE`, or `QUEUE` at this site, with `*` for a part that stays as the sender gave it.
+/// A rule's `to`: `QUEUE@SITE`, or `QUEUE` at this site. A `*` keeps that part of the sender's address.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct NewAddress {
@@ -148,7 +148,9 @@ impl TryFrom<String> for NewAddress {
     fn try_from(text: String) -> Result<Self, String> {
         fn part<T: FromStr<Err = NameError>>(part: &str) -> Result<Option<T>, String> {
             (part != "*").then(|| part.parse()).transpose().map_err(|cause| {
-                format!("a new address reads QUEUE@SITE, with * for a part that stays, and {part:?} is wrong: {cause}")
+                format!(
+                    "{part:?} is not a valid name: {cause}; write QUEUE@SITE, with * for a part that stays"
+                )
             })
         }
         let (queue, site) = match text.split_once('@') {

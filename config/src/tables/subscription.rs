@@ -1,9 +1,9 @@
-//! A subscription that lasts as long as the config has it.
+//! The `[[subscription]]` table: a subscription that exists for as long as it is in the config.
 
 use serde::{Deserialize, Serialize};
 use waypost_mcl::{Pattern, QueueName, Subscription};
 
-use super::queue::check_lasting;
+use super::queue::check_permanent;
 use crate::filter::Filter;
 use crate::settings::Settings;
 use crate::text::Fault;
@@ -12,18 +12,18 @@ use crate::text::Fault;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [[subscription]] table")]
 pub struct SubscriptionConfig {
-    /// The topics.
+    /// The topics to subscribe to.
     pub pattern: Pattern,
-    /// The queue that their publications enter.
+    /// The queue that receives the publications.
     pub queue: QueueName,
-    /// What else a publication must meet.
+    /// A filter that a publication must also match.
     #[serde(rename = "where")]
     pub filter: Option<String>,
 }
 
 impl SubscriptionConfig {
     pub(super) fn check(&self, settings: &Settings) -> Result<(), Fault> {
-        check_lasting(&self.queue, settings)?;
+        check_permanent(&self.queue, settings)?;
         let filter = self.filter.as_deref().map(str::parse::<Filter>).transpose();
         filter.map(drop).map_err(|bad| Fault::new(bad).within("where"))
     }

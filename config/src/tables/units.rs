@@ -1,4 +1,7 @@
-//! Values as people write them: sizes, times, shares and words.
+//! The serde types for sizes, times and fractions in a config. Each adds a range to the syntax in [`crate::units`], or
+//! to a plain number.
+//!
+//! Each type calls `deserialize_any`, so that an error quotes the `expecting` text of its own visitor.
 
 use std::fmt;
 use std::num::NonZeroU64;
@@ -46,7 +49,7 @@ impl Visitor<'_> for SizeVisitor {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Size, E> {
-        let bytes = units::size(text).map_err(|why| E::custom(format!("{text:?} is no size: {why}")))?;
+        let bytes = units::size(text).map_err(|why| E::custom(format!("{text:?} is not a size: {why}")))?;
         let bytes = NonZeroU64::new(bytes);
         bytes.map(Size).ok_or_else(|| E::invalid_value(de::Unexpected::Str(text), &self))
     }
@@ -61,7 +64,7 @@ impl Period {
         Self(Duration::from_secs(COUNT))
     }
 
-    /// The time.
+    /// The time as a `Duration`.
     pub fn get(self) -> Duration {
         self.0
     }
@@ -81,7 +84,7 @@ impl Serialize for Period {
 
 impl<'de> Deserialize<'de> for Period {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_str(PeriodVisitor)
+        deserializer.deserialize_any(PeriodVisitor)
     }
 }
 
@@ -95,49 +98,51 @@ impl Visitor<'_> for PeriodVisitor {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Period, E> {
-        let time = units::duration(text).map_err(|why| E::custom(format!("{text:?} is no time: {why}")))?;
+        let time =
+            units::duration(text).map_err(|why| E::custom(format!("{text:?} is not a time: {why}")))?;
         let time = Some(time).filter(|time| (Duration::from_millis(1)..=LONGEST_TIME).contains(time));
         time.map(Period).ok_or_else(|| E::invalid_value(de::Unexpected::Str(text), &self))
     }
 }
 
-/// A number from 0 to 1.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "f64")]
+/// A fraction from 0 to 1.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Share(pub(super) f64);
 
 impl Share {
-    /// The number.
+    /// The fraction as a number.
     pub fn get(self) -> f64 {
         self.0
     }
 }
 
-impl TryFrom<f64> for Share {
-    type Error = String;
-
-    fn try_from(share: f64) -> Result<Self, String> {
-        let fits = (0.0..=1.0).contains(&share);
-        fits.then_some(Self(share))
-            .ok_or_else(|| format!("{share} is no share; give from 0 to 1, such as 0.25"))
+impl<'de> Deserialize<'de> for Share {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(ShareVisitor)
     }
 }
 
-/// Reads a text in any letter case.
-pub(super) fn word<'de, D, T>(deserializer: D) -> Result<T, D::Error>
-where
-    D: Deserializer<'de>,
-    T: Deserialize<'de>,
-{
-    let text = String::deserialize(deserializer)?.to_ascii_lowercase();
-    T::deserialize(de::value::StringDeserializer::new(text))
-}
+struct ShareVisitor;
 
-/// As [`word`], for a key that may be left out.
-pub(super) fn some_word<'de, D, T>(deserializer: D) -> Result<Option<T>, D::Error>
-where
-    D: Deserializer<'de>,
-    T: Deserialize<'de>,
-{
-    word(deserializer).map(Some)
+impl Visitor<'_> for ShareVisitor {
+    type Value = Share;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a number from 0 to 1, such as 0.25")
+    }
+
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<Share, E> {
+        match number {
+            0 | 1 => Ok(Share(number as f64)),
+            _ => Err(E::invalid_value(de::Unexpected::Signed(number), &self)),
+        }
+    }
+
+    fn visit_f64<E: de::Error>(self, number: f64) -> Result<Share, E> {
+        if (0.0..=1.0).contains(&number) {
+            Ok(Share(number))
+        } else {
+            Err(E::invalid_value(de::Unexpected::Float(number), &self))
+        }
+    }
 }

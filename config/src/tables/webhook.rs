@@ -1,4 +1,4 @@
-//! The door that posts a queue's messages to a URL.
+//! The `[[webhook]]` table, for the door that posts a queue's messages to a URL.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,7 +11,7 @@ use waypost_mcl::QueueName;
 
 use super::doors::{HIDDEN, Url, Workers, check_ca};
 use super::proxy::{self, Proxy};
-use super::queue::check_lasting;
+use super::queue::check_permanent;
 use super::units::Period;
 use crate::settings::Settings;
 use crate::text::Fault;
@@ -19,7 +19,7 @@ use crate::text::Fault;
 /// The most headers that a table may add.
 const MOST_HEADERS: usize = 32;
 
-/// The starts of the names of the headers that the door sets itself.
+/// Prefixes of the header names that the door sets itself.
 const OWN_HEADERS: [&str; 6] =
     ["connection", "content-length", "idempotency-key", "transfer-encoding", "waypost-", "webhook-"];
 
@@ -29,19 +29,19 @@ const OWN_HEADERS: [&str; 6] =
 pub struct WebhookConfig {
     /// The queue whose messages are posted.
     pub queue: QueueName,
-    /// Where they are posted.
+    /// The URL to which the messages are posted.
     pub url: Option<Url>,
-    /// A file that holds the URL instead, for one that is a secret.
+    /// A file that holds the URL, as an alternative to `url` when the URL is a secret.
     pub url_file: Option<PathBuf>,
-    /// With more than one, only order keys keep messages in order.
+    /// How many messages are posted at once. With more than one, only order keys keep messages in order.
     #[serde(default)]
     pub workers: Workers,
     /// The longest that one attempt may take.
     #[serde(default = "Period::seconds::<30>")]
     pub timeout: Period,
-    /// The headers that every post has beside its own.
+    /// Extra headers for every post.
     pub headers: Option<Headers>,
-    /// A file with more such headers, one `Name: value` on each line.
+    /// A file of further extra headers, one `Name: value` on each line.
     pub headers_file: Option<PathBuf>,
     /// The file with the keys that sign the posts, in place of the one that the agent makes.
     pub secret_file: Option<PathBuf>,
@@ -49,7 +49,7 @@ pub struct WebhookConfig {
     pub ca_file: Option<PathBuf>,
     /// The proxy to go through, in place of the environment's.
     pub proxy: Option<Proxy>,
-    /// A file that names the proxy instead.
+    /// A file that holds the proxy's URL, as an alternative to `proxy`.
     pub proxy_file: Option<PathBuf>,
 }
 
@@ -58,7 +58,7 @@ impl WebhookConfig {
         if self.url.is_some() == self.url_file.is_some() {
             return Err(Fault::new("a webhook posts to one URL; give either url or url_file"));
         }
-        check_lasting(&self.queue.without_group(), settings)?;
+        check_permanent(&self.queue.without_group(), settings)?;
         proxy::check(self.proxy.as_ref(), self.proxy_file.as_ref())?;
         self.url.iter().try_for_each(|url| check_ca(url, self.ca_file.as_ref()))
     }
@@ -82,7 +82,7 @@ impl Headers {
                 return Err(format!("{name} is a header that the webhook sets itself; leave it out"));
             }
             if headers.len() == MOST_HEADERS {
-                return Err(format!("a webhook may add {MOST_HEADERS} headers; leave some out"));
+                return Err(format!("a webhook may add at most {MOST_HEADERS} headers; leave some out"));
             }
             let mut value: HeaderValue = value
                 .trim()
@@ -100,7 +100,7 @@ impl TryFrom<toml::Value> for Headers {
 
     fn try_from(value: toml::Value) -> Result<Self, String> {
         const FORM: &str =
-            "headers are a table of texts; write them like { Authorization = \"Bearer TOKEN\" }";
+            "headers must be a table with text values; write them like { Authorization = \"Bearer TOKEN\" }";
         let table = value.as_table().ok_or(FORM)?;
         Self::from_pairs(table.iter().map(|(name, value)| Some((name.as_str(), value.as_str()?))), FORM)
     }

@@ -1,8 +1,8 @@
-//! Keeping web pages away from the caller's port.
+//! Stops web pages from using a deferred HTTP port.
 //!
-//! The port asks for no token, and a browser on the same machine lets any page send requests to it. A page can also have
-//! its own name resolve to this machine, and then read the responses. The first shows in `Origin` or `Sec-Fetch-Site`, and
-//! the second in `Host`.
+//! The port needs no token, and a browser on the same machine lets any page send requests to it. That is cross-site
+//! request forgery, which shows in `Origin` or `Sec-Fetch-Site`. A page can also make its own host name resolve to this
+//! machine, and then read the responses. That is DNS rebinding, which shows in `Host`.
 
 use std::net::IpAddr;
 
@@ -14,7 +14,7 @@ use waypost_config::DeferredConfig;
 
 use crate::web::problem::Problem;
 
-/// Who may use the port.
+/// The host names and web origins that may use the port.
 pub(super) struct Callers {
     hosts: Vec<String>,
     origins: Vec<String>,
@@ -33,13 +33,14 @@ impl Callers {
         }
     }
 
-    /// Refuses a request that a foreign web page may have made. Returns the host that any other is addressed to.
+    /// Refuses a request that may come from a foreign web page. Otherwise returns the request's `Host`.
     pub(super) fn admit(&self, request: &Parts) -> Result<Option<Authority>, Problem> {
         let given = request.headers.get(HOST).map(|host| Authority::try_from(host.as_bytes()));
-        let host = given.transpose().map_err(|_| Problem::invalid("the Host header is no host"))?;
+        let host = given.transpose().map_err(|_| Problem::invalid("the Host header is not a valid host"))?;
         if let Some(name) = host.as_ref().map(Authority::host).filter(|name| !self.is_own(name)) {
-            let detail =
-                format!("this port is not known as {name:?}; use its address, or add that to allow_hosts");
+            let detail = format!(
+                "this port does not accept the host name {name:?}; use its IP address, or add the name to allow_hosts"
+            );
             return Err(Problem::new(StatusCode::FORBIDDEN, "forbidden", detail));
         }
         let own = host.iter().map(|host| format!("http://{host}"));
@@ -47,17 +48,18 @@ impl Callers {
             let is_it = |allowed: String| allowed.as_bytes().eq_ignore_ascii_case(origin.as_bytes());
             self.origins.iter().cloned().chain(own.clone()).any(is_it)
         };
-        // A browser names no origin for an image or a link, but says whether the page is the port's own.
+        // A browser sends no `Origin` for an image or a link, but `Sec-Fetch-Site` says whether the page is foreign.
         let is_foreign = |site: &HeaderValue| site != "same-origin" && site != "none";
-        let is_welcome = match request.headers.get(ORIGIN) {
+        let is_permitted = match request.headers.get(ORIGIN) {
             Some(origin) => is_allowed(origin),
             None => !request.headers.get("sec-fetch-site").is_some_and(is_foreign),
         };
-        let detail = "a web page from elsewhere may not use this port; to allow one, add it to allow_origins";
-        is_welcome.then_some(host).ok_or_else(|| Problem::new(StatusCode::FORBIDDEN, "forbidden", detail))
+        let detail =
+            "web pages from other origins may not use this port; to allow one, add it to allow_origins";
+        is_permitted.then_some(host).ok_or_else(|| Problem::new(StatusCode::FORBIDDEN, "forbidden", detail))
     }
 
-    /// No page can make an IP address its own name.
+    /// Whether `name` is an accepted host. Any IP address is, because DNS rebinding needs a name.
     fn is_own(&self, name: &str) -> bool {
         name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
             || self.hosts.iter().any(|host| host.eq_ignore_ascii_case(name))

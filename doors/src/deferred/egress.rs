@@ -1,4 +1,5 @@
-//! The service's end: replaying each request, and replying with the response.
+//! The service's end of deferred HTTP: consumes each stored request, replays it to the service, and replies with the
+//! response.
 
 use std::time::Duration;
 
@@ -11,25 +12,25 @@ use waypost_site::Site;
 
 use super::head::{RequestHead, write_response};
 use crate::body;
-use crate::delivery::{Attempt, Handler, Outage, Terms};
+use crate::delivery::{Attempt, Handler, Outage, WorkerOptions};
 use crate::door::{DoorError, Service};
-use crate::web::body::Bounds;
-use crate::web::client::{NoResponse, Server, Way};
+use crate::web::body::BodyLimits;
+use crate::web::client::{NoResponse, Server, ServerOptions};
 use crate::web::{self, headers};
 use crate::workers::Workers;
 
-const USUAL_TIME_LIMIT: Duration = Duration::from_secs(60);
+const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(60);
 
 struct Egress {
     server: Server,
     at_least_once: bool,
-    response: Bounds,
+    response: BodyLimits,
 }
 
 pub(super) fn open(site: &Site, table: &DeferredConfig, max_body: u64) -> Result<Service, DoorError> {
     let (queue, url) = table.queue.clone().zip(table.server.as_ref()).expect("the config has been checked");
-    let time_limit = table.timeout.map_or(USUAL_TIME_LIMIT, Period::get);
-    let way = Way {
+    let time_limit = table.timeout.map_or(DEFAULT_TIME_LIMIT, Period::get);
+    let server_options = ServerOptions {
         url,
         ca_file: table.ca_file.as_ref(),
         proxy: table.proxy.as_ref(),
@@ -37,14 +38,17 @@ pub(super) fn open(site: &Site, table: &DeferredConfig, max_body: u64) -> Result
         time_limit,
     };
     let egress = Egress {
-        server: Server::new(site, &way)?,
+        server: Server::new(site, &server_options)?,
         at_least_once: table.at_least_once == Some(true),
-        response: Bounds { bytes: max_body, patience: time_limit },
+        response: BodyLimits { bytes: max_body, timeout: time_limit },
     };
-    // After a time-out there may be a second probe, so that has its time too.
-    let terms =
-        Terms { time_limit: Some(2 * egress.server.longest_wait()), keeps_order: true, ..Terms::default() };
-    Ok(Workers { queue, count: table.workers.unwrap_or_default().get(), terms }.service(egress))
+    // A timeout may be followed by a second probe, so the limit allows for that too.
+    let options = WorkerOptions {
+        time_limit: Some(2 * egress.server.longest_wait()),
+        keeps_order: true,
+        ..WorkerOptions::default()
+    };
+    Ok(Workers { queue, count: table.workers.unwrap_or_default().get(), options }.service(egress))
 }
 
 impl Handler for Egress {
@@ -52,7 +56,7 @@ impl Handler for Egress {
         let message = delivery.message();
         let Some(RequestHead { method, target, mut headers, host }) = RequestHead::read(&message.content)
         else {
-            return Attempt::Wrong("it holds no HTTP request".into());
+            return Attempt::Rejected("the message holds no HTTP request".into());
         };
         let (body, length) = web::body::of(client, &message.content);
         if headers.remove(CONTENT_LENGTH).is_some() || length > 0 {
@@ -60,7 +64,8 @@ impl Handler for Egress {
         }
         headers.entry("idempotency-key").or_insert_with(|| headers::value(&message.id));
         headers.insert("waypost-from", headers::value(message.id.origin()));
-        // The caller's address means nothing at this site, so its site stands for it (RFC 7239, section 6.3).
+        // The caller's IP address means nothing at this site, so its site's name is given instead (RFC 7239, section
+        // 6.3).
         let host = host.map(|host| format!(";host=\"{host}\"")).unwrap_or_default();
         headers.insert(FORWARDED, headers::value(format!("for=_{}{host};proto=http", message.id.origin())));
         headers.append(VIA, headers::value("1.1 waypost"));
@@ -75,15 +80,15 @@ impl Handler for Egress {
             Err(NoResponse::Gateway(Outage { cause, .. }) | NoResponse::Lost(cause)) => {
                 Attempt::Failed(cause)
             }
-            // A slow request would hold up the rest again at each attempt. So it gets a second only if the whole
-            // service has hung.
+            // A slow request would block the queue again at every attempt. So it gets a second attempt only if the
+            // whole service has hung.
             Err(NoResponse::TimedOut(why)) if !may_repeat => Attempt::Failed(why),
             Err(NoResponse::TimedOut(why))
                 if delivery.attempt() == 1 && self.server.probe().await.is_err() =>
             {
                 Attempt::Failed(why)
             }
-            Err(NoResponse::TimedOut(why)) => Attempt::Wrong(why),
+            Err(NoResponse::TimedOut(why)) => Attempt::Rejected(why),
         }
     }
 
@@ -100,7 +105,8 @@ impl Handler for Egress {
 impl Egress {
     async fn reply(&self, client: &Client, response: Response<Body>, is_head: bool) -> Attempt {
         let (mut head, body) = response.into_parts();
-        // The length is the body's own, unless the response only describes one.
+        // The other end sets `Content-Length` from the body, except in responses that describe a body without carrying
+        // it.
         if !is_head && head.status != StatusCode::NOT_MODIFIED {
             head.headers.remove(CONTENT_LENGTH);
         }
@@ -110,7 +116,10 @@ impl Egress {
             }
         }
         let lost = |why| {
-            Attempt::Wrong(format!("the service answered {}, and its response is lost: {why}", head.status))
+            Attempt::Rejected(format!(
+                "the service answered {}, but its response could not be stored: {why}",
+                head.status
+            ))
         };
         match self.response.take(client, body).await {
             Ok(mut reply) => {
@@ -126,8 +135,8 @@ impl Egress {
     }
 }
 
-/// A URL without its scheme and host, if those are the server's own. The caller cannot reach that address, and takes a
-/// bare path to be on the port that it has asked.
+/// Strips the scheme and host from a URL that points at the service itself. The caller cannot reach that address, and
+/// resolves a bare path against the door's port instead.
 fn path_at(server: &Uri, url: &HeaderValue) -> Option<HeaderValue> {
     let (scheme, rest) = url.to_str().ok()?.split_once("//")?;
     let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
@@ -137,7 +146,7 @@ fn path_at(server: &Uri, url: &HeaderValue) -> Option<HeaderValue> {
     let is_own = named.scheme() == server.scheme()
         && named.host()?.eq_ignore_ascii_case(server.host()?)
         && port(&named) == port(server);
-    // A path that starts with two slashes would be read as a host, and to a browser a backslash is a slash.
+    // A path that starts with two slashes would be read as a host, and browsers treat a backslash as a slash.
     let start = match path.as_bytes() {
         [b'/', b'/' | b'\\', ..] => "/.",
         [b'/', ..] => "",

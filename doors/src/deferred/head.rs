@@ -1,6 +1,6 @@
-//! The head of a request or response, in the headers of a message.
+//! Encodes the head of an HTTP request or response in the headers of a message, for both ends of deferred HTTP.
 //!
-//! Any member can send such a message, so reading one trusts nothing in it.
+//! Any member of the mesh can send such a message, so the decoding treats it as untrusted.
 
 use axum::http::header::CONNECTION;
 use axum::http::uri::{Authority, PathAndQuery};
@@ -14,10 +14,10 @@ const METHOD: &str = "http.method";
 const TARGET: &str = "http.target";
 const STATUS: &str = "http.status";
 
-/// The most headers, as many as a server takes.
-const MOST: usize = 100;
+/// The most HTTP headers in a head, which is the same limit as the door's HTTP server has.
+const MAX_HEADERS: usize = 100;
 
-/// The headers that are about one connection (RFC 9110, section 7.6.1), or that each hop sets for itself.
+/// Headers that concern a single connection (RFC 9110, section 7.6.1), or that each hop sets for itself.
 const HOP_BY_HOP: [&str; 11] = [
     "connection",
     "expect",
@@ -32,12 +32,13 @@ const HOP_BY_HOP: [&str; 11] = [
     "upgrade",
 ];
 
-/// The headers by which a proxy tells a service who has called, or the starts of their names. The service takes them on
-/// the word of the door, so a caller's own are dropped. CGI makes `Proxy` the setting of the service's own proxy.
-const FROM_THE_DOOR: [&str; 5] = ["forwarded", "proxy", "x-forwarded-", "x-real-ip", "waypost-"];
+/// The names, or prefixes, of headers with which a proxy identifies the caller. The service trusts the door to set
+/// them, so the caller's own are dropped. `Proxy` is included because CGI turns it into the service's `HTTP_PROXY`.
+const SET_BY_DOOR: [&str; 5] = ["forwarded", "proxy", "x-forwarded-", "x-real-ip", "waypost-"];
 
-/// Many servers read `Waypost_From` or `Waypost.From` as `Waypost-From`, so a name is judged in that form.
-fn as_servers_read(name: &HeaderName) -> String {
+/// Normalises a header name. Many servers read `Waypost_From` or `Waypost.From` as `Waypost-From`, so names are checked
+/// in that form.
+fn normalise(name: &HeaderName) -> String {
     name.as_str().replace(|c: char| !c.is_ascii_alphanumeric(), "-")
 }
 
@@ -45,8 +46,8 @@ fn end_to_end(headers: &HeaderMap) -> impl Iterator<Item = (&HeaderName, &Header
     let named = headers.get_all(CONNECTION).iter().filter_map(|names| names.to_str().ok());
     let named: Vec<_> = named.flat_map(|names| names.split(',')).map(str::trim).collect();
     headers.iter().filter(move |(name, _)| {
-        let read = as_servers_read(name);
-        let is_from_the_door = FROM_THE_DOOR
+        let read = normalise(name);
+        let is_from_the_door = SET_BY_DOOR
             .iter()
             .any(|own| if own.ends_with('-') { read.starts_with(own) } else { read == *own });
         let mimics_length = read == "content-length" && name.as_str() != read;
@@ -57,7 +58,7 @@ fn end_to_end(headers: &HeaderMap) -> impl Iterator<Item = (&HeaderName, &Header
     })
 }
 
-/// Writes a line `name:value` for each header. A byte is the character of that number.
+/// Encodes the headers as lines of `name:value`. Each byte becomes the character with the same number, as in Latin-1.
 fn write(headers: &HeaderMap) -> (String, String) {
     let mut text = String::new();
     for (name, value) in end_to_end(headers) {
@@ -71,7 +72,7 @@ fn write(headers: &HeaderMap) -> (String, String) {
 fn read(content: &Content) -> Option<HeaderMap> {
     let mut headers = HeaderMap::new();
     for line in content.header(HTTP_HEADERS).unwrap_or_default().lines() {
-        let (name, value) = line.split_once(':').filter(|_| headers.len() < MOST)?;
+        let (name, value) = line.split_once(':').filter(|_| headers.len() < MAX_HEADERS)?;
         let value = value.chars().map(u8::try_from).collect::<Result<Vec<_>, _>>().ok()?;
         headers.append(name.parse::<HeaderName>().ok()?, HeaderValue::from_bytes(&value).ok()?);
     }
@@ -80,7 +81,7 @@ fn read(content: &Content) -> Option<HeaderMap> {
 
 pub(super) struct RequestHead {
     pub(super) method: Method,
-    /// It starts with a slash, and so names no host.
+    /// The path and query. It always starts with a slash, so it cannot name a host.
     pub(super) target: PathAndQuery,
     pub(super) headers: HeaderMap,
     /// The host that the caller addressed.
@@ -127,7 +128,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn any_bytes_survive_and_nothing_about_the_connection_does() {
+    fn end_to_end_headers_keep_their_bytes_and_others_are_dropped() {
         let given: [(&str, &[u8]); 10] = [
             ("cookie", b"a=1"),
             ("cookie", b"b=\xff\x85:"),
@@ -149,7 +150,7 @@ mod tests {
     }
 
     #[test]
-    fn a_message_that_was_made_by_hand_cannot_name_a_host_or_split_a_request() {
+    fn forged_message_cannot_name_a_host_or_split_a_request() {
         for (method, target, headers) in [
             ("GET", "http://elsewhere/", ""),
             ("GET", "@elsewhere/", ""),

@@ -1,4 +1,5 @@
-//! The caller's end: storing each request, and answering with the response or a place to poll.
+//! The caller's end of deferred HTTP: stores each request as a message, and answers with the response if it comes in
+//! time, or else with a URL to poll.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,36 +22,36 @@ use waypost_site::Site;
 use super::browsers::Callers;
 use super::head::{RequestHead, read_response};
 use crate::door::{Context, Service};
-use crate::web::body::Bounds;
+use crate::web::body::BodyLimits;
 use crate::web::problem::Problem;
 use crate::web::server::Server;
 use crate::web::{self, headers};
 
-/// The paths that the door answers itself.
+/// The prefix of the poll URLs, which the door answers itself.
 const POLL: &str = "/.waypost/replies/";
 
-const USUAL_WAIT: Duration = Duration::from_secs(20);
+const DEFAULT_WAIT: Duration = Duration::from_secs(20);
 
 /// The longest wait that a caller can ask for.
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 
 const CONNECTIONS: usize = 256;
-const PATIENCE: Duration = Duration::from_secs(30);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
 
 struct Ingress {
     client: Client,
     to: Recipients,
     wait: Duration,
-    request: Bounds,
+    request: BodyLimits,
     callers: Callers,
-    /// Ids can be guessed and the port asks for no token, so a place to poll holds a hash under this key.
+    /// The key of the hash in each poll URL. The hash is needed because ids can be guessed and the port needs no token.
     key: [u8; 32],
     stop: CancellationToken,
 }
 
 pub(super) fn open(site: &Site, table: &DeferredConfig, max_body: u64) -> Service {
     let to = table.to.clone().expect("the config has been checked");
-    let wait = table.wait.map_or(USUAL_WAIT, Period::get);
+    let wait = table.wait.map_or(DEFAULT_WAIT, Period::get);
     let key = site.identity().keys().key.derive("waypost 1 deferred http", b"");
     let callers = Callers::of(table);
     Service::new(async move |mut context: Context| {
@@ -63,9 +64,9 @@ pub(super) fn open(site: &Site, table: &DeferredConfig, max_body: u64) -> Servic
                 );
             }
         }
-        let request = Bounds { bytes: max_body, patience: PATIENCE };
+        let request = BodyLimits { bytes: max_body, timeout: CLIENT_TIMEOUT };
         let ingress = Arc::new(Ingress { client, to, wait, request, callers, key, stop: stop.clone() });
-        let server = Server { tls: None, connections: CONNECTIONS, patience: PATIENCE };
+        let server = Server { tls: None, connections: CONNECTIONS, timeout: CLIENT_TIMEOUT };
         server.serve(listener, Router::new().fallback(answer).with_state(ingress), stop).await;
     })
 }
@@ -74,16 +75,19 @@ async fn answer(State(ingress): State<Arc<Ingress>>, request: Request) -> Result
     let (request, body) = request.into_parts();
     let host = ingress.callers.admit(&request)?;
     match request.uri.path().strip_prefix(POLL) {
-        Some(place) if matches!(request.method, Method::GET | Method::HEAD) => {
-            let id = ingress
-                .id_at(place)
-                .ok_or_else(|| Problem::not_found("no request has this place; copy its Location whole"))?;
+        Some(poll_path) if matches!(request.method, Method::GET | Method::HEAD) => {
+            let id = ingress.id_at(poll_path).ok_or_else(|| {
+                Problem::not_found("no request has this URL; use the Location header exactly as given")
+            })?;
             let wait = preferred_wait(&request.headers).unwrap_or_default();
             ingress.respond(&id, ingress.outcome(&id, wait).await, false)
         }
         Some(_) => {
-            let problem =
-                Problem::new(StatusCode::METHOD_NOT_ALLOWED, "invalid", "this is a place to poll; use GET");
+            let problem = Problem::new(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "invalid",
+                "this URL is for polling a response; use GET",
+            );
             Ok(([(ALLOW, "GET, HEAD")], problem).into_response())
         }
         None => ingress.call(request, host, body).await,
@@ -97,7 +101,9 @@ impl Ingress {
             (preferred_wait(&parts.headers).unwrap_or(self.wait), parts.method == Method::HEAD);
         let target = parts.uri.path_and_query().map_or("", |target| target.as_str());
         let head = RequestHead::new(parts.method, target, parts.headers);
-        let head = head.ok_or_else(|| Problem::invalid("this port is no proxy or tunnel; ask for a path"))?;
+        let head = head.ok_or_else(|| {
+            Problem::invalid("this port is not a proxy or a tunnel; request a path that starts with /")
+        })?;
         let head = RequestHead { host, ..head }.write();
         let mut empty = waypost_mcl::Content::default();
         empty.headers = head;
@@ -106,8 +112,11 @@ impl Ingress {
         })?;
         let mut taken = self.request.take(&self.client, body).await?;
         taken.content.headers = empty.headers;
-        let call = self.client.call(&self.to, taken.content).timeout(self.wait);
-        let id = match dedup_id.iter().fold(call, |call, id| call.dedup_id(id)).await {
+        let mut call = self.client.call(&self.to, taken.content).timeout(self.wait);
+        if let Some(id) = &dedup_id {
+            call = call.dedup_id(id);
+        }
+        let id = match call.await {
             Err(error) if error.kind() == ErrorKind::DedupConflict => {
                 let detail = "this Idempotency-Key was used for another request; give each request its own";
                 return Err(Problem::new(StatusCode::UNPROCESSABLE_ENTITY, "dedup-conflict", detail));
@@ -118,17 +127,18 @@ impl Ingress {
         let outcome = if wait.is_zero() { Ok(None) } else { self.outcome(&id, wait).await };
         if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
             let detail =
-                "a request with this Idempotency-Key has been made, and its response is no longer kept";
+                "a request with this Idempotency-Key was already made, and its response is no longer kept";
             return Err(Problem::new(StatusCode::CONFLICT, "refused", detail));
         }
-        // A caller that has no key and never learns of a place to poll cannot ask for the reply again.
+        // With no idempotency key and no poll URL, the caller cannot ask for the reply again, so it need not be kept.
         if dedup_id.is_none() && matches!(&outcome, Ok(Some(reply)) if reply.content.large.is_none()) {
             tokio::spawn(self.client.forget_replies(Which::Ids(vec![id.clone()])).into_future());
         }
         self.respond(&id, outcome, is_head)
     }
 
-    /// The request is safe, so whatever cuts the wait short leaves it to be polled.
+    /// Waits for the reply. The request is already stored, so a wait that is cut short returns `None`, and the caller
+    /// polls.
     async fn outcome(&self, id: &MessageId, wait: Duration) -> Result<Option<Message>, Error> {
         match self
             .stop
@@ -149,11 +159,11 @@ impl Ingress {
         let (state, mut response) = match outcome {
             Ok(Some(reply)) => ("replied", self.replay(&reply, is_head)?),
             Ok(None) => {
-                let place = format!("{POLL}{id}/{}", self.proof(id));
-                let head = [(LOCATION, &*place), (RETRY_AFTER, "1"), (CACHE_CONTROL, "no-store")];
+                let poll_path = format!("{POLL}{id}/{}", self.proof(id));
+                let head = [(LOCATION, &*poll_path), (RETRY_AFTER, "1"), (CACHE_CONTROL, "no-store")];
                 (
                     "waiting",
-                    (StatusCode::ACCEPTED, head, Json(json!({ "id": id.to_string(), "poll": place })))
+                    (StatusCode::ACCEPTED, head, Json(json!({ "id": id.to_string(), "poll": poll_path })))
                         .into_response(),
                 )
             }
@@ -182,7 +192,8 @@ impl Ingress {
         if !is_head && (head.remove(CONTENT_LENGTH).is_some() || length > 0) {
             head.insert(CONTENT_LENGTH, length.into());
         }
-        // A body of no known length, or axum would give a length where the service gave none.
+        // A streamed body has no known length, which stops axum from adding a `Content-Length` that the service did not
+        // send.
         let body = if is_head { Body::from_stream(stream::empty::<Result<Bytes, Error>>()) } else { body };
         Ok((status, head, body).into_response())
     }
@@ -191,14 +202,14 @@ impl Ingress {
         blake3::keyed_hash(&self.key, id.to_string().as_bytes())
     }
 
-    fn id_at(&self, place: &str) -> Option<MessageId> {
-        let (id, proof) = place.split_once('/')?;
-        // Hashes compare in constant time.
+    fn id_at(&self, poll_path: &str) -> Option<MessageId> {
+        let (id, proof) = poll_path.split_once('/')?;
+        // `blake3::Hash` compares in constant time.
         id.parse().ok().filter(|id| proof.parse().is_ok_and(|proof: blake3::Hash| proof == self.proof(id)))
     }
 }
 
-/// The dedup id for a caller's `Idempotency-Key`. It depends on the caller's credentials too, so that nobody else is given
+/// The dedup id for a caller's `Idempotency-Key`. It also depends on `Authorization`, so that another caller cannot get
 /// the response by repeating the key.
 fn dedup_id(headers: &HeaderMap) -> Result<Option<String>, Problem> {
     let credentials = blake3::hash(headers.get(AUTHORIZATION).map_or(&[], |value| value.as_bytes()));
@@ -206,7 +217,7 @@ fn dedup_id(headers: &HeaderMap) -> Result<Option<String>, Problem> {
     Ok(key.map(|key| format!("http:{}", blake3::keyed_hash(credentials.as_bytes(), key.as_bytes()))))
 }
 
-/// What `Prefer` (RFC 7240) asks for: so many seconds with `wait`, and else none with `respond-async`.
+/// The wait that `Prefer` (RFC 7240) asks for: the seconds in `wait`, or else zero for `respond-async`.
 fn preferred_wait(headers: &HeaderMap) -> Option<Duration> {
     let mut wait = None;
     for preference in

@@ -1,4 +1,7 @@
-//! `[[deferred_http]]`: an ordinary HTTP request is stored, and replayed to an unchanged service at another site.
+//! The `[[deferred_http]]` door: an ordinary HTTP request is stored at one site, and replayed to an unmodified service
+//! at another.
+//!
+//! A table with `listen` is the caller's end ([`ingress`]). A table with `queue` is the service's end ([`egress`]).
 
 mod browsers;
 mod egress;
@@ -12,14 +15,14 @@ use std::path::PathBuf;
 use waypost_config::{DeferredConfig, Size};
 use waypost_site::{HostPort, Site};
 
-use crate::body::REPLY;
+use crate::body::MAX_REPLY;
 use crate::door::{Door, DoorError, Service};
 
 impl Door for DeferredConfig {
     fn name(&self) -> String {
         match (&self.listen, self.source()) {
             (Some(address), _) => format!("the deferred HTTP port {address}"),
-            (None, queue) => format!("the deferred HTTP of \"{}\"", queue.unwrap_or_default()),
+            (None, queue) => format!("the deferred HTTP door of \"{}\"", queue.unwrap_or_default()),
         }
     }
 
@@ -36,7 +39,7 @@ impl Door for DeferredConfig {
     }
 
     fn open(&self, site: &Site) -> Result<Service, DoorError> {
-        let max_body = self.max_body.map_or(REPLY, Size::bytes);
+        let max_body = self.max_body.map_or(MAX_REPLY, Size::bytes);
         match self.listen {
             Some(_) => Ok(ingress::open(site, self, max_body)),
             None => egress::open(site, self, max_body),

@@ -1,4 +1,5 @@
-//! `[[folder]]`: sending each file that appears in a folder, and saving each message as a file.
+//! The `[[folder]]` door. With `watch`, it sends each file that appears in a folder ([`send`]). With `save`, it saves
+//! each message of a queue as a file ([`save`]).
 
 mod placing;
 mod save;
@@ -13,16 +14,16 @@ use waypost_site::{Site, SiteError};
 
 use self::save::Saver;
 use self::send::Sender;
-use crate::delivery::Terms;
+use crate::delivery::WorkerOptions;
 use crate::door::{Door, DoorError, Service};
 use crate::workers::Workers;
 
-const USUAL_SETTLE: Duration = Duration::from_secs(1);
+const DEFAULT_SETTLE: Duration = Duration::from_secs(1);
 
-/// The most files that share a commit of the agent and a sync of their folders.
+/// The most files in a batch, which shares one commit of the agent and one sync of each folder.
 const BATCH: usize = 512;
 
-/// The most subfolders above a file.
+/// The deepest that a file may be nested in subfolders.
 const DEPTH: usize = 64;
 
 impl Door for FolderConfig {
@@ -45,12 +46,12 @@ impl Door for FolderConfig {
                 if root.canonicalize().is_ok_and(|root| own.starts_with(root)) {
                     return Err(DoorError::WatchesSite(root));
                 }
-                Ok(Sender::service(root, own, to, settle.map_or(USUAL_SETTLE, Period::get)))
+                Ok(Sender::service(root, own, to, settle.map_or(DEFAULT_SETTLE, Period::get)))
             }
             Self { queue: Some(queue), save: Some(save), .. } => {
                 let saver = Saver::new(own.join(save), queue.clone());
-                let terms = Terms { batch: BATCH, keeps_order: true, ..Terms::default() };
-                Ok(Workers { queue, count: 1, terms }.service(saver))
+                let options = WorkerOptions { batch: BATCH, keeps_order: true, ..WorkerOptions::default() };
+                Ok(Workers { queue, count: 1, options }.service(saver))
             }
             _ => unreachable!("the config has been checked"),
         }

@@ -1,7 +1,7 @@
-//! Giving a saved file its name, under its origin's folder.
+//! Moves a saved file to its final path, in the subfolder named after its origin.
 //!
-//! Every step starts from an open folder and follows no link, so no name can lead anywhere else. Nothing is overwritten:
-//! a name that is taken gets a number.
+//! Every step starts from an open folder and follows no symbolic link, so a name cannot lead outside the folder.
+//! Nothing is overwritten: a name that is taken gets a number.
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
@@ -14,20 +14,20 @@ use rustix::io::Errno;
 
 use crate::file_name;
 
-/// The most folders that are held open. They are then synced and closed.
+/// The most folders that are kept open. Beyond that, they are all synced and closed.
 const OPEN_FOLDERS: usize = 128;
 
 /// The most paths for which the last number is remembered.
 const REMEMBERED: usize = 10_000;
 
-/// For each path that has been taken, the number that its last file got. So a name that comes again and again is not
-/// searched for from the start each time.
+/// For each path that was already taken, the number that its latest file got. A name that recurs often then needs no
+/// search from 1 each time.
 pub(super) type Numbers = HashMap<Vec<OsString>, u64>;
 
-/// The placing of one batch.
+/// The state for placing one batch of files.
 pub(super) struct Placing<'a> {
     root: Rc<File>,
-    /// The folders that may have changed, by their paths.
+    /// The open folders, by path. They may have changed, so they must be synced.
     folders: HashMap<Vec<OsString>, Rc<File>>,
     numbers: &'a mut Numbers,
 }
@@ -40,7 +40,7 @@ impl<'a> Placing<'a> {
         Self { root: Rc::new(root), folders: HashMap::new(), numbers }
     }
 
-    /// Moves a draft from the root to the first of `paths` that the file system takes.
+    /// Moves a draft from the root to the first of `paths` that the file system accepts.
     pub(super) fn place(&mut self, draft: &str, paths: &[Vec<OsString>]) -> io::Result<()> {
         if self.folders.len() > OPEN_FOLDERS {
             self.sync()?;
@@ -60,7 +60,7 @@ impl<'a> Placing<'a> {
         let folder = self.folder(folders)?;
         let later = self.numbers.get(path).map_or(1, |last| last + 1);
         for number in std::iter::once(0).chain(later..) {
-            match rename_anew(&self.root, draft, &folder, &file_name::numbered(name, number)) {
+            match rename_no_replace(&self.root, draft, &folder, &file_name::numbered(name, number)) {
                 Err(Errno::EXIST) => {}
                 renamed => {
                     self.numbers.extend((number > 0).then(|| (path.to_vec(), number)));
@@ -71,7 +71,8 @@ impl<'a> Placing<'a> {
         unreachable!("no folder holds a file for every number")
     }
 
-    /// Opens a folder, and makes it and those above it if need be. If a file or a link has its name, it gets a number.
+    /// Opens a folder, creating it and its parents if necessary. If a file or a link has its name, the folder gets a
+    /// number.
     fn folder(&mut self, path: &[OsString]) -> io::Result<Rc<File>> {
         let Some((name, above)) = path.split_last() else { return Ok(self.root.clone()) };
         if let Some(open) = self.folders.get(path) {
@@ -94,16 +95,16 @@ impl<'a> Placing<'a> {
         unreachable!("no folder holds a file for every number")
     }
 
-    /// Makes the names so far durable.
+    /// Syncs the folders, which makes every rename so far durable.
     pub(super) fn sync(&mut self) -> io::Result<()> {
         self.folders.drain().try_for_each(|(_, folder)| folder.sync_all())?;
         self.root.sync_all()
     }
 }
 
-/// Renames a file, unless the new name is taken. Some file systems cannot do that in one step, and there it is checked
+/// Renames a file, unless the new name is taken. On file systems that cannot do that atomically, the name is checked
 /// first.
-fn rename_anew(from: &File, old: &str, to: &File, new: &OsStr) -> rustix::io::Result<()> {
+fn rename_no_replace(from: &File, old: &str, to: &File, new: &OsStr) -> rustix::io::Result<()> {
     match renameat_with(from, old, to, new, RenameFlags::NOREPLACE) {
         Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) => {
             match statat(to, new, AtFlags::SYMLINK_NOFOLLOW) {

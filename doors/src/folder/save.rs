@@ -1,14 +1,14 @@
-//! The receiving end: each message becomes one file, whatever crashes when.
+//! The receiving end of the folder door: each message becomes exactly one file, even across crashes.
 //!
-//! A message may be delivered again after its file has been saved, and by then another program may have taken that file
-//! away. So the folder itself records how far each message has got, in two hidden files:
+//! A message may be redelivered after its file was saved, and another program may have removed the file by then. So the
+//! folder itself records each message's progress, in two hidden files, a draft and a marker:
 //!
-//! | Step | Draft | Marker | If the message comes again |
+//! | Step | Draft | Marker | If the message is redelivered |
 //! |---|---|---|---|
-//! | 1. The body is written and synced | There | | It starts over. |
-//! | 2. The marker is made and synced | There | There | It goes on with step 3. |
-//! | 3. The draft is renamed, and that is synced | | There | It is only acknowledged. |
-//! | 4. The acknowledgement is committed, and the marker is removed | | | It does not come again. |
+//! | 1. The body is written and synced | Exists | | Saving starts again. |
+//! | 2. The marker is created and synced | Exists | Exists | Saving continues at step 3. |
+//! | 3. The draft is renamed, and that is synced | | Exists | The message is only acknowledged. |
+//! | 4. The acknowledgement is committed, and the marker is removed | | | This cannot happen. |
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -24,23 +24,23 @@ use waypost_mcl::{Client, Content, Delivery, Error, MessageId, QueueName};
 
 use super::DEPTH;
 use super::placing::{Numbers, Placing};
-use crate::body::{self, Taken};
+use crate::body::{self, PreparedBody};
 use crate::delivery::{Attempt, BatchHandler, Outage};
 use crate::door::blocking;
 use crate::file_name;
 
-/// What the names of drafts and markers start with.
+/// The prefix of the names of drafts and markers.
 const HIDDEN: &str = ".waypost-";
 
-/// How many drafts are written at once. Their syncs then share the file system's commits.
+/// How many drafts are written concurrently, so that their syncs share the file system's commits.
 const DRAFTS_AT_ONCE: usize = 32;
 
-/// The age at which a draft or a marker is taken to be left over from a message that will not come again.
+/// The age at which a draft or marker is assumed to belong to a message that will never be redelivered.
 const LEFT_OVER: Duration = Duration::from_secs(30 * 24 * 3600);
 
-/// The hidden files of one message.
+/// The names of the hidden files of one message.
 #[derive(Clone)]
-struct Record {
+struct HiddenFiles {
     draft: String,
     marker: String,
 }
@@ -57,15 +57,15 @@ impl Saver {
         Self { root, queue, numbers: Arc::default(), has_swept: AtomicBool::new(false) }
     }
 
-    fn record(&self, id: &MessageId) -> Record {
+    fn hidden_files(&self, id: &MessageId) -> HiddenFiles {
         let name = &blake3::hash(format!("{id} {}", self.queue).as_bytes()).to_hex()[..32];
-        Record { draft: format!("{HIDDEN}{name}.part"), marker: format!("{HIDDEN}{name}.saved") }
+        HiddenFiles { draft: format!("{HIDDEN}{name}.part"), marker: format!("{HIDDEN}{name}.saved") }
     }
 
-    /// Step 1, unless the message is past it. If it fails, no draft is left to take up room.
+    /// Step 1: writes the draft, unless the marker already exists. A failure removes the draft, to free its space.
     async fn draft(&self, delivery: &Delivery) -> Result<(), Error> {
-        let (Record { draft, marker }, content) =
-            (self.record(&delivery.message().id), &delivery.message().content);
+        let (HiddenFiles { draft, marker }, content) =
+            (self.hidden_files(&delivery.message().id), &delivery.message().content);
         let (draft, marker) = (self.root.join(draft), self.root.join(marker));
         let (path, Content { body, large, event_time, .. }) = (draft.clone(), content.clone());
         let is_small = large.is_none();
@@ -74,7 +74,7 @@ impl Saver {
                 if marker.try_exists()? {
                     return Ok(None);
                 }
-                let mut file = create_anew(&path)?;
+                let mut file = replace_file(&path)?;
                 file.write_all(&body)?;
                 if is_small { finish(&file, event_time).map(|()| None) } else { Ok(Some(file)) }
             });
@@ -89,24 +89,28 @@ impl Saver {
         }
         .await;
         if written.is_err() {
-            let marker = self.root.join(self.record(&delivery.message().id).marker);
+            let marker = self.root.join(self.hidden_files(&delivery.message().id).marker);
             blocking(move || {
-                marker.try_exists().is_ok_and(|is_there| !is_there).then(|| fs::remove_file(draft))
+                if matches!(marker.try_exists(), Ok(false)) {
+                    let _ = fs::remove_file(draft);
+                }
             })
             .await;
         }
         written
     }
 
-    /// Steps 2 and 3, for messages whose drafts are written.
+    /// Steps 2 and 3: creates the markers and renames the drafts, which must already be written.
     async fn publish(&self, batch: &[Delivery]) -> io::Result<()> {
-        let files = Vec::from_iter(batch.iter().map(|it| (self.record(&it.message().id), paths_for(it))));
+        let files =
+            Vec::from_iter(batch.iter().map(|it| (self.hidden_files(&it.message().id), paths_for(it))));
         let (root, numbers) = (self.root.clone(), self.numbers.clone());
         blocking(move || {
             let folder = File::open(&root)?;
-            // A marker without its draft would say that the file has been saved, so the drafts' names come first.
+            // A marker without a draft means that the file has been saved, so the drafts must be durable before the
+            // markers.
             folder.sync_all()?;
-            for (Record { marker, .. }, _) in &files {
+            for (HiddenFiles { marker, .. }, _) in &files {
                 match File::create_new(root.join(marker)) {
                     Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
                     _ => {}
@@ -115,7 +119,7 @@ impl Saver {
             folder.sync_all()?;
             let mut numbers = numbers.lock().expect("a panic ends the door");
             let mut placing = Placing::new(folder, &mut numbers);
-            for (Record { draft, .. }, paths) in &files {
+            for (HiddenFiles { draft, .. }, paths) in &files {
                 if root.join(draft).try_exists()? {
                     placing.place(draft, paths)?;
                 }
@@ -128,7 +132,7 @@ impl Saver {
 
 impl BatchHandler for Saver {
     async fn attempt_batch(&self, _: &Client, batch: &[Delivery]) -> Vec<Attempt> {
-        // The files before a large one do not wait for it.
+        // The batch ends before a large file, so that the small files do not wait for it.
         let small = batch.iter().take_while(|delivery| delivery.message().content.large.is_none()).count();
         let batch = &batch[..small.max(1)];
         let drafts = Vec::from_iter(batch.iter().map(|delivery| self.draft(delivery)));
@@ -144,13 +148,13 @@ impl BatchHandler for Saver {
             blocking(move || sweep(&root)).await;
         }
         let failure = drafts.into_iter().find_map(Result::err).map(|error| match error {
-            Error::Source(cause) if cause.kind() == io::ErrorKind::FileTooLarge => {
-                Attempt::Wrong("it is larger than a file of the folder's file system can be".into())
-            }
+            Error::Source(cause) if cause.kind() == io::ErrorKind::FileTooLarge => Attempt::Rejected(
+                "the body is larger than the folder's file system allows for one file".into(),
+            ),
             Error::Source(cause) => cannot_save(&cause),
             error => Attempt::Failed(error.to_string()),
         });
-        (0..written).map(|_| Attempt::Done(Taken::default())).chain(failure).collect()
+        (0..written).map(|_| Attempt::Done(PreparedBody::default())).chain(failure).collect()
     }
 
     async fn probe(&self) -> Result<(), Outage> {
@@ -159,14 +163,14 @@ impl BatchHandler for Saver {
         opened.map_err(|error| Outage::down(format!("no file can be saved: {error}")))
     }
 
-    /// Step 4. A marker that stays does no harm, and is swept away in the end.
+    /// Step 4: removes the markers. A marker that is left behind is harmless, and [`sweep`] removes it eventually.
     async fn confirmed(&self, ids: Vec<MessageId>) {
-        let markers = Vec::from_iter(ids.iter().map(|id| self.root.join(self.record(id).marker)));
+        let markers = Vec::from_iter(ids.iter().map(|id| self.root.join(self.hidden_files(id).marker)));
         blocking(move || markers.into_iter().for_each(|marker| drop(fs::remove_file(marker)))).await;
     }
 }
 
-/// The paths to save a message under, the best first. The last is one that every file system takes.
+/// The paths to save a message under, best first. The last is the message's id, which every file system accepts.
 fn paths_for(delivery: &Delivery) -> Vec<Vec<OsString>> {
     let message = delivery.message();
     let named = file_name::choices_with_folders(&message.content).filter(|parts| parts.len() <= DEPTH + 1);
@@ -177,8 +181,8 @@ fn paths_for(delivery: &Delivery) -> Vec<Vec<OsString>> {
         .collect()
 }
 
-/// Makes a new file in place of whatever has the name, so that no link is written through.
-fn create_anew(path: &Path) -> io::Result<File> {
+/// Creates a file, first removing anything that has its name, so that a write never follows a link.
+fn replace_file(path: &Path) -> io::Result<File> {
     match File::create_new(path) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
             fs::remove_file(path).and(File::create_new(path))
@@ -188,12 +192,12 @@ fn create_anew(path: &Path) -> io::Result<File> {
 }
 
 fn finish(file: &File, modified: Option<SystemTime>) -> io::Result<()> {
-    // A file system that keeps no such time takes the file all the same.
+    // The file is saved even if the file system cannot store that time.
     let _ = modified.map(|time| file.set_modified(time));
     file.sync_all()
 }
 
-/// Removes what is left of messages that expired or were purged half way.
+/// Removes old drafts and markers, left by messages that expired or were purged while they were being saved.
 fn sweep(root: &Path) {
     use std::os::unix::fs::MetadataExt;
 
@@ -204,7 +208,7 @@ fn sweep(root: &Path) {
         let (is_ours, path) =
             (entry.file_name().as_encoded_bytes().starts_with(HIDDEN.as_bytes()), entry.path());
         if is_ours && entry.metadata().is_ok_and(is_old) {
-            // The marker goes first, for without its draft it would say that the file has been saved.
+            // The marker is removed first, because a marker without a draft means that the file has been saved.
             let _ = fs::remove_file(path.with_extension("saved"));
             let _ = fs::remove_file(path.with_extension("part"));
         }

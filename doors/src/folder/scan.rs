@@ -1,4 +1,4 @@
-//! Finding the files in a watched folder.
+//! Lists the files in a watched folder, for [`send`](super::send). Hidden and temporary files are ignored.
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
@@ -11,16 +11,16 @@ use rustix::fs::{Mode, OFlags};
 use super::DEPTH;
 
 /// The most files that one scan returns. The others are newer, and a later scan finds them.
-const MOST_FILES: usize = 200_000;
+const MAX_FILES: usize = 200_000;
 
-/// How the names end that programs give to a file while they write it.
+/// The suffixes that programs give to a file's name while they are still writing it.
 const TEMPORARY_ENDS: [&str; 10] =
     ["~", ".tmp", ".temp", ".part", ".partial", ".filepart", ".crdownload", ".download", ".swp", ".!sync"];
 
-/// One version of a file. Writing to a file, or moving it, gives it another.
+/// Identifies one version of a file. Writing to the file, or moving it, changes its version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Version {
-    /// The seconds and nanoseconds of the last change to the file or its name, which no program can set back.
+    /// The file's ctime, in seconds and nanoseconds. Unlike `modified`, no program can set it back.
     pub(super) changed: (i64, i64),
     pub(super) modified: (i64, i64),
     pub(super) size: u64,
@@ -34,7 +34,7 @@ impl Version {
     }
 }
 
-/// A file that a scan has found. They sort by their arrival.
+/// A file that a scan has found. Sorting puts these in order of arrival.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Found {
     pub(super) version: Version,
@@ -42,9 +42,9 @@ pub(super) struct Found {
 }
 
 impl Found {
-    /// Opens it, unless its name has come to stand for anything else.
+    /// Opens the file. Returns `None` if it has changed or been replaced since the scan.
     pub(super) fn open(&self) -> io::Result<Option<File>> {
-        // Opening a pipe that has taken its place must not wait.
+        // `NONBLOCK` keeps the open from hanging if a named pipe has replaced the file.
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
         match rustix::fs::open(&self.path, flags, Mode::empty()).map(File::from) {
             Ok(file) => Ok((Version::of(&file.metadata()?) == self.version).then_some(file)),
@@ -69,7 +69,7 @@ pub(super) struct Scan {
 pub(super) fn scan(root: &Path, site: &Path) -> io::Result<Scan> {
     let mut scan = Scan::default();
     if site.starts_with(root) {
-        return Err(io::Error::other("it holds the site's own folder"));
+        return Err(io::Error::other("it contains the site's own folder"));
     }
     scan.add(root, 0)?;
     scan.keep_oldest();
@@ -83,7 +83,7 @@ impl Scan {
         }
         for entry in fs::read_dir(folder)? {
             let entry = entry?;
-            if is_left_alone(&entry.file_name()) {
+            if is_ignored(&entry.file_name()) {
                 continue;
             }
             let path = entry.path();
@@ -93,11 +93,11 @@ impl Scan {
                 }
                 if file.is_dir() { self.add(&path, depth + 1) } else { Ok(()) }
             });
-            // Anything may be moved away during the scan.
+            // Any file or folder may be removed during the scan, which is not an error.
             if let Some(error) = added.err().filter(|error| error.kind() != io::ErrorKind::NotFound) {
                 self.problem.get_or_insert(format!("{path:?} cannot be read: {error}"));
             }
-            if self.files.len() >= 2 * MOST_FILES {
+            if self.files.len() >= 2 * MAX_FILES {
                 self.keep_oldest();
             }
         }
@@ -106,12 +106,12 @@ impl Scan {
 
     fn keep_oldest(&mut self) {
         self.files.sort_unstable();
-        self.files.truncate(MOST_FILES);
+        self.files.truncate(MAX_FILES);
     }
 }
 
 /// Whether a file or folder is hidden or temporary, by its name.
-fn is_left_alone(name: &OsStr) -> bool {
+fn is_ignored(name: &OsStr) -> bool {
     let name = name.as_encoded_bytes().to_ascii_lowercase();
     name.starts_with(b".")
         || name.starts_with(b"~$")

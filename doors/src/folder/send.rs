@@ -1,7 +1,8 @@
-//! The sending end: each finished file becomes a message, and is removed once the agent has that on its disk.
+//! The sending end of the folder door: each finished file becomes a message, and is removed once the agent has stored
+//! that message.
 //!
-//! A file's dedup id follows from its name, its times and its content. So a file that a crash has left behind is sent
-//! again under the same id, and the agent stores nothing more.
+//! A file's dedup id is derived from its path, its ctime and its content. So a file that a crash leaves behind is sent
+//! again with the same id, and the agent does not store it twice.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
@@ -23,41 +24,41 @@ use crate::delivery::Outage;
 use crate::door::{Context, Health, Service, blocking};
 use crate::{body, file_name};
 
-/// The time between scans when no event comes, as none does on a network file system.
+/// The time between scans when there are no events. A network file system produces none.
 const SCAN_EVERY: Duration = Duration::from_secs(2);
 
 /// The least time between scans, so that a burst of files is taken in batches.
 const BETWEEN_SCANS: Duration = Duration::from_millis(50);
 
-/// How long a file that could not be sent is passed over, unless it changes.
-const PASSED_OVER_FOR: Duration = Duration::from_secs(60);
+/// How long a file that could not be sent is skipped, unless it changes.
+const SKIP_FOR: Duration = Duration::from_secs(60);
 
-/// The bytes of small files at which a batch is closed.
+/// The most bytes in a batch of small files.
 const BATCH_BYTES: u64 = 8 << 20;
 
 /// The bytes that are read from a large file at a time.
 const READ_BYTES: usize = 1 << 20;
 
-/// What is known of a file that is still in the folder.
-struct Known {
+/// The state of a file that is still in the folder.
+struct FileState {
     version: Version,
-    /// When it may be sent, if it stays as it is.
+    /// When the file may be sent, if it does not change again.
     due: Instant,
-    /// Why it has not been sent.
+    /// Why the last try at sending or removing the file failed.
     problem: Option<String>,
-    /// Whether it has been sent, and only its removal has failed.
+    /// Whether the file has been sent, and only its removal has failed.
     is_sent: bool,
 }
 
 pub(super) struct Sender {
-    /// The watched folder as the config names it, and with links resolved.
+    /// The watched folder as the config names it. `root` is the same with symbolic links resolved.
     configured: PathBuf,
     root: PathBuf,
     site: PathBuf,
     to: Recipients,
     settle: Duration,
-    known: HashMap<PathBuf, Known>,
-    /// The watch, and the device and inode of the folder that it is on.
+    known: HashMap<PathBuf, FileState>,
+    /// The device and inode of the watched folder, and the watch on it.
     writers: Option<((u64, u64), Writers)>,
 }
 
@@ -65,7 +66,7 @@ impl Sender {
     pub(super) fn service(folder: PathBuf, site: PathBuf, to: Recipients, settle: Duration) -> Service {
         let (root, known) = (folder.clone(), HashMap::new());
         let mut sender = Self { configured: folder, root, site, to, settle, known, writers: None };
-        // The work can be cut short at any point, as by a crash.
+        // The sender is safe against crashes, so it can be cancelled at any point.
         Service::new(async move |Context { client, closing, health, .. }| {
             closing.begun.run_until_cancelled(sender.run(&client, &health)).await;
         })
@@ -89,7 +90,7 @@ impl Sender {
     async fn round(&mut self, client: &Client, health: &Health) -> Result<(), Outage> {
         let began = Instant::now();
         let (ready, problem) =
-            self.look().await.map_err(|error| Outage::down(format!("it cannot be read: {error}")))?;
+            self.find_ready().await.map_err(|error| Outage::down(format!("it cannot be read: {error}")))?;
         let scanning = began.elapsed();
         let mut rest = &ready[..];
         while let [first, ..] = rest {
@@ -107,29 +108,26 @@ impl Sender {
         }
         match problem.as_ref().or_else(|| self.known.values().find_map(|known| known.problem.as_ref())) {
             Some(problem) => {
-                let remedy = "correct that, or take the file out; the other files are sent meanwhile";
-                health.report(
-                    "file-unsent",
-                    &format!("has something that it cannot send: {problem}"),
-                    remedy,
-                );
+                let remedy = "fix that, or move the file out of the folder; other files are still being sent";
+                health.report("file-unsent", &format!("has a file that it cannot send: {problem}"), remedy);
             }
-            None => health.works(),
+            None => health.clear(),
         }
         if ready.is_empty() {
             let now = Instant::now();
             let due = self.known.values().map(|known| known.due).filter(|&due| due > began).min();
             let wait = due.map_or(SCAN_EVERY, |due| (due - now).min(SCAN_EVERY));
-            let (_, writers) = self.writers.as_ref().expect("the folder has just been looked at");
+            let (_, writers) = self.writers.as_ref().expect("the scan has just set up the watch");
             let _ = timeout(wait, writers.changed()).await;
-            // However many files wait, scanning takes only a part of the time.
+            // Sleeping for twice as long as the scan took keeps a large folder from using a whole core.
             sleep_until(now + BETWEEN_SCANS.max(2 * scanning)).await;
         }
         Ok(())
     }
 
-    /// Scans the folder. Returns the files that are ready, in order, and why a part of it could not be read.
-    async fn look(&mut self) -> io::Result<(Vec<Found>, Option<String>)> {
+    /// Scans the folder. Returns the files that are ready, in order, and the error from any subfolder that could not be
+    /// read.
+    async fn find_ready(&mut self) -> io::Result<(Vec<Found>, Option<String>)> {
         let (configured, site, watched) = (self.configured.clone(), self.site.clone(), self.writers.take());
         let (root, writers, scanned) = blocking(move || {
             let root = configured.canonicalize()?;
@@ -143,15 +141,17 @@ impl Sender {
         let (now, mut files, mut old) = (Instant::now(), scanned.files, std::mem::take(&mut self.known));
         let (_, watch) = &writers;
         for file @ Found { version, path } in &files {
-            let new = || Known { version: *version, due: now + self.settle, problem: None, is_sent: false };
+            let new =
+                || FileState { version: *version, due: now + self.settle, problem: None, is_sent: false };
             let mut known = old.remove(path).filter(|it| it.version == *version).unwrap_or_else(new);
-            // Events may lag behind the scan, and the close of this file may be among those still to come.
+            // Events can lag behind the scan, so the event that closes this file may not have arrived yet.
             known.due = watch.last_event(file).map_or(known.due, |at| known.due.max(at + self.settle));
             self.known.insert(path.clone(), known);
         }
         watch.sort(&mut files);
         files.retain(|file| self.known[&file.path].problem.is_none() || self.known[&file.path].due <= now);
-        // A file waits for those that came before it to settle, but not for those that are still open after that.
+        // To keep the order, a file waits for earlier files to settle. It does not wait for those that are still open
+        // after that.
         files.truncate(files.iter().take_while(|file| self.known[&file.path].due <= now).count());
         files.retain(|file| !watch.is_open(file));
         (self.root, self.writers) = (root.clone(), Some(writers));
@@ -173,7 +173,7 @@ impl Sender {
         for (file, content) in blocking(move || Vec::from_iter(files.into_iter().map(read))).await {
             match content {
                 Ok(content) => contents.extend(content.map(|content| (file, content))),
-                Err(error) => self.pass_over(&file, &error),
+                Err(error) => self.skip(&file, &error),
             }
         }
         self.send(client, contents).await
@@ -194,18 +194,18 @@ impl Sender {
         }
         match uploaded {
             Ok(None) => Ok(()),
-            Ok(Some(body::Taken { content, upload: _held })) => {
+            Ok(Some(body::PreparedBody { content, upload: _held })) => {
                 self.send(client, vec![(file.clone(), content)]).await
             }
             Err(error) if error.kind() == ErrorKind::Full && can_never_fit(client, file).await => {
-                self.pass_over(file, &error);
+                self.skip(file, &error);
                 Ok(())
             }
-            Err(error) => self.blame(file, &error),
+            Err(error) => self.skip_or_block(file, &error),
         }
     }
 
-    /// Hands the files to the agent in order, and removes those that it has stored.
+    /// Submits the files to the agent in order, and removes those that the agent has stored.
     async fn send(&mut self, client: &Client, files: Vec<(Found, Content)>) -> Result<(), Outage> {
         let (mut found, mut contents, mut ids) = (Vec::new(), Vec::new(), HashMap::new());
         for (file, content) in files {
@@ -228,22 +228,23 @@ impl Sender {
         .await;
         let unsent = found.split_off(count);
         self.remove(found).await;
-        sent.or_else(|error| unsent.first().map_or(Ok(()), |file| self.blame(file, &error)))
+        sent.or_else(|error| unsent.first().map_or(Ok(()), |file| self.skip_or_block(file, &error)))
     }
 
-    /// A file that is itself at fault is passed over. Any other failure holds up all the files, so that they stay in order.
-    fn blame(&mut self, file: &Found, error: &Error) -> Result<(), Outage> {
+    /// Handles a failure to send. If the file itself is at fault, it is skipped. Any other failure is an outage that
+    /// blocks all files, so that they stay in order.
+    fn skip_or_block(&mut self, file: &Found, error: &Error) -> Result<(), Outage> {
         if !matches!(error, Error::Source(_) | Error::Invalid(_)) && error.kind() != ErrorKind::TooLarge {
             return Err(Outage::down(error));
         }
-        self.pass_over(file, error);
+        self.skip(file, error);
         Ok(())
     }
 
-    fn pass_over(&mut self, file: &Found, error: &dyn std::error::Error) {
+    fn skip(&mut self, file: &Found, error: &dyn std::error::Error) {
         if let Some(known) = self.known.get_mut(&file.path) {
             (known.due, known.problem) =
-                (Instant::now() + PASSED_OVER_FOR, Some(format!("{:?}: {error}", file.path)));
+                (Instant::now() + SKIP_FOR, Some(format!("{:?}: {error}", file.path)));
         }
     }
 
@@ -256,9 +257,9 @@ impl Sender {
                 Ok(()) => drop(self.known.remove(&file.path)),
                 Err(error) => {
                     self.known.entry(file.path.clone()).and_modify(|known| known.is_sent = true);
-                    self.pass_over(
+                    self.skip(
                         &file,
-                        &io::Error::other(format!("it is sent, and cannot be removed: {error}")),
+                        &io::Error::other(format!("it was sent, but cannot be removed: {error}")),
                     );
                 }
             }
@@ -266,17 +267,18 @@ impl Sender {
     }
 }
 
-/// A large body may take nine tenths of a site's room.
+/// Whether the file is too large for the site even when that is empty. A large body may use nine tenths of `max_bytes`.
 async fn can_never_fit(client: &Client, file: &Found) -> bool {
     client.status().await.is_ok_and(|status| file.version.size > status.max_bytes / 10 * 9)
 }
 
-/// Opens a file, unless it has changed since the scan. One that could never be removed is not sent at all.
+/// Opens a file, unless it has changed since the scan. Fails for a file that could not be removed after sending.
 fn open(file: &Found) -> io::Result<Option<File>> {
     let Some(open) = file.open()? else { return Ok(None) };
     let may_remove = rustix::fs::access(folder_of(file), Access::WRITE_OK);
-    may_remove
-        .map_err(|error| io::Error::other(format!("the agent may not remove it once it is sent: {error}")))?;
+    may_remove.map_err(|error| {
+        io::Error::other(format!("the agent lacks permission to remove it after sending: {error}"))
+    })?;
     Ok(Some(open))
 }
 
@@ -287,7 +289,7 @@ fn read_small(file: &Found) -> io::Result<Option<Content>> {
     Ok((Version::of(&open.metadata()?) == file.version).then(|| Content::new(body)))
 }
 
-/// Removes the files that are still as they were sent. One that has changed meanwhile stays, and is sent anew.
+/// Removes the files that are unchanged since they were sent. A changed file stays, and is sent again as a new message.
 fn remove_all(files: Vec<Found>) -> Vec<(Found, io::Result<()>)> {
     let folders = BTreeSet::from_iter(files.iter().map(|file| folder_of(file).to_owned()));
     let remove = |file: Found| {
@@ -295,7 +297,7 @@ fn remove_all(files: Vec<Found>) -> Vec<(Found, io::Result<()>)> {
         (file, removed)
     };
     let removed = files.into_iter().map(remove).collect();
-    // A file that a power cut brings back is known by its dedup id, so a sync that fails does no harm.
+    // A failed sync is harmless: a file that reappears after a power cut is recognised by its dedup id.
     folders.iter().for_each(|folder| drop(File::open(folder).and_then(|folder| folder.sync_all())));
     removed
 }
@@ -304,7 +306,7 @@ fn folder_of(file: &Found) -> &Path {
     file.path.parent().expect("a file is in a folder")
 }
 
-/// The time of a file's last write, if a message can hold it.
+/// The file's modification time, if it is valid as a message's event time.
 fn modified(version: &Version) -> Option<SystemTime> {
     let (seconds, nanoseconds) = version.modified;
     let time =
@@ -312,7 +314,7 @@ fn modified(version: &Version) -> Option<SystemTime> {
     Content::default().with_event_time(time).check().ok().map(|()| time)
 }
 
-/// It leaves the inode out, since some file systems number their files anew at each mount.
+/// The dedup id of a file. The inode is left out, since some file systems renumber their files at each mount.
 fn dedup_id(file: &Found, content: &Content) -> String {
     let body = content.large.as_ref().map_or_else(|| blake3::hash(&content.body).into(), |large| large.hash);
     let (seconds, nanoseconds) = file.version.changed;

@@ -1,8 +1,8 @@
-//! Which files of a watched folder are still being written, and in which order the others arrived.
+//! Works out which files in a watched folder are still being written, and in which order the others arrived.
 //!
-//! No one source tells that. The kernel's events cover every writer on this machine, but only from the start of the
-//! watch. The list of open files covers earlier writers, but only of processes that the agent may see. Neither covers
-//! another machine's writes to a network file system, for which a file must also have stayed unchanged for a while.
+//! No single source is enough. The kernel's events cover every writer on this machine, but only since the watch began.
+//! The open files in `/proc` cover earlier writers, but only in processes that the agent may inspect. Neither covers
+//! another machine's writes to a network file system, so a file must also stay unchanged for the `settle` time.
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
@@ -18,12 +18,12 @@ use tokio::time::Instant;
 
 use super::scan::Found;
 
-/// How long a file that was written and not closed counts as open, with no further write. Some writes have no close, such
-/// as the setting of a file's time.
+/// How long after its last write a file counts as open if no close is seen. Some writes, such as setting a file's time,
+/// are not followed by a close.
 const OPEN_FOR: Duration = Duration::from_secs(600);
 
-/// The most files of which events are remembered. Beyond that, those of closed files are forgotten.
-const MOST_REMEMBERED: usize = 500_000;
+/// The most files whose events are remembered. Beyond that, closed files are forgotten.
+const MAX_REMEMBERED: usize = 500_000;
 
 #[derive(Clone, Copy)]
 enum Last {
@@ -34,16 +34,16 @@ enum Last {
 
 #[derive(Default)]
 struct Events {
-    /// For each file: its last event, that event's number, and its time.
+    /// For each file: its last event, that event's sequence number, and its time.
     files: HashMap<PathBuf, (Last, u64, Instant)>,
     count: u64,
 }
 
-/// A watch on a folder and all below it.
+/// A recursive watch on a folder.
 pub(super) struct Writers {
     events: Arc<Mutex<Events>>,
     changed: Arc<Notify>,
-    /// There is none where the system refuses one more watch. Scans then find the files.
+    /// `None` if the system refused the watch. Periodic scans then find the files.
     _watcher: Option<RecommendedWatcher>,
 }
 
@@ -69,25 +69,26 @@ impl Writers {
         let watcher = RecommendedWatcher::new(handle, config)
             .and_then(|mut watcher| watcher.watch(root, RecursiveMode::Recursive).map(|()| watcher))
             .inspect_err(|error| {
-                tracing::warn!("cannot watch {root:?} for events ({error}), so it is only scanned")
+                tracing::warn!(
+                    "cannot watch {root:?} for events ({error}); it is scanned periodically instead"
+                )
             });
         Self { events, changed, _watcher: watcher.ok() }
     }
 
-    /// Waits until something may have arrived.
+    /// Waits until a file may have become ready.
     pub(super) async fn changed(&self) {
         self.changed.notified().await;
     }
 
-    /// Sorts files by their arrival. The time of change is only as fine as the kernel's tick, so the order of events
-    /// decides within one.
+    /// Sorts files by arrival. A ctime is only as precise as the kernel's tick, so the order of events breaks ties.
     pub(super) fn sort(&self, files: &mut [Found]) {
         let events = lock(&self.events);
         let number = |file: &Found| events.files.get(&file.path).map_or(u64::MAX, |(_, number, _)| *number);
         files.sort_by_cached_key(|file| (file.version.changed, number(file), file.path.clone()));
     }
 
-    /// When the last event of a file came.
+    /// The time of the file's last event.
     pub(super) fn last_event(&self, file: &Found) -> Option<Instant> {
         lock(&self.events).files.get(&file.path).map(|(.., at)| *at)
     }
@@ -95,7 +96,7 @@ impl Writers {
     pub(super) fn is_open(&self, file: &Found) -> bool {
         match lock(&self.events).files.get(&file.path) {
             Some((Last::Written, _, at)) => at.elapsed() < OPEN_FOR,
-            // A hard link is created with its content, and is never closed.
+            // A hard link is created with its content and is never closed, so only an empty new file counts as open.
             Some((Last::Created, _, at)) => file.version.size == 0 && at.elapsed() < OPEN_FOR,
             Some((Last::Finished, ..)) | None => false,
         }
@@ -103,7 +104,7 @@ impl Writers {
 }
 
 impl Events {
-    /// Returns whether the event may have made a file ready.
+    /// Records an event, and returns whether it may have made a file ready.
     fn note(&mut self, event: Event) -> bool {
         if event.need_rescan() {
             // Events were lost, and closes may have been among them.
@@ -114,7 +115,7 @@ impl Events {
         let last = match event.kind {
             EventKind::Create(CreateKind::Folder) => return true,
             EventKind::Create(_) => Last::Created,
-            // Only Linux tells of closes.
+            // Only Linux reports closes, so elsewhere a write counts as finished.
             EventKind::Modify(ModifyKind::Data(_)) if cfg!(target_os = "linux") => Last::Written,
             EventKind::Modify(ModifyKind::Name(RenameMode::From)) | EventKind::Remove(_) => {
                 self.files.remove(path);
@@ -123,7 +124,7 @@ impl Events {
             EventKind::Access(AccessKind::Close(AccessMode::Write)) | EventKind::Modify(_) => Last::Finished,
             _ => return false,
         };
-        if self.files.len() >= MOST_REMEMBERED {
+        if self.files.len() >= MAX_REMEMBERED {
             self.files.retain(|_, (last, _, at)| matches!(last, Last::Written) && at.elapsed() < OPEN_FOR);
         }
         self.count += 1;
@@ -136,7 +137,7 @@ impl Events {
 pub(super) fn open_for_writing(root: &Path) -> HashSet<PathBuf> {
     let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten();
     let descriptors = entries("/proc".into()).flat_map(|process| entries(process.path().join("fd")));
-    // The mode of the link is that with which the file was opened.
+    // The permissions of the link in `/proc` show the mode in which the file was opened.
     let writes =
         |link: &fs::DirEntry| link.metadata().is_ok_and(|link| link.permissions().mode() & 0o200 != 0);
     let paths = descriptors.filter(writes).filter_map(|link| fs::read_link(link.path()).ok());

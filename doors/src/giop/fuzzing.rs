@@ -1,15 +1,16 @@
-//! Lets a fuzzer at the door's reading of GIOP, with no connection round it.
+//! The entry points for fuzzing the GIOP parser without a connection.
 
-use super::ingress::policies::Terms;
+use super::ingress::policies::CallPolicy;
 use super::ticket::Ticket;
 use super::wire::{
     Assembled, Assembler, Dialect, Exception, Frame, Kind, Locate, Order, Reply, Request, Version, Writer,
 };
 
-/// The most bytes that are held, which is few enough to be reached.
+/// The assembler's limit in bytes, which is small enough for a fuzzer to reach.
 const LIMIT: usize = 1024;
 
-/// Does all that either end does with a stream, which comes `step` bytes at a time. Returns how many heads it read.
+/// Parses a stream, `step` bytes at a time, and does everything that either end does with it. Returns how many heads
+/// were read.
 pub fn stream(bytes: &[u8], step: usize) -> usize {
     let (mut assembler, mut heads) = (Assembler::new(LIMIT), 0);
     for mut input in bytes.chunks(step) {
@@ -19,7 +20,7 @@ pub fn stream(bytes: &[u8], step: usize) -> usize {
                     assert_eq!(
                         Frame::read(frame.bytes()).ok().as_ref(),
                         Some(&frame),
-                        "the far end reads the same"
+                        "an assembled frame parses again"
                     );
                     heads += usize::from(message(&frame));
                 }
@@ -27,7 +28,7 @@ pub fn stream(bytes: &[u8], step: usize) -> usize {
                 Ok(None) => assert!(input.is_empty()),
                 Err(_) => return heads,
             }
-            assert!(assembler.held() <= LIMIT);
+            assert!(assembler.buffered() <= LIMIT);
         }
     }
     heads
@@ -41,7 +42,7 @@ fn message(frame: &Frame) -> bool {
     };
     let _ = (
         request.code_sets(),
-        Terms::default().follow(&request),
+        CallPolicy::default().follow(&request),
         Ticket::split(request.key).0.map(Ticket::is_too_old),
     );
     let arguments = |frame: &Frame| {
@@ -53,7 +54,8 @@ fn message(frame: &Frame) -> bool {
     true
 }
 
-/// Sound streams in every dialect: a request with every policy, the same in fragments, and the other messages.
+/// Valid streams in every dialect: a request with every policy, the same request in fragments, and the other kinds of
+/// message.
 pub fn samples() -> Vec<Vec<u8>> {
     let sample = |dialect @ Dialect { version, order }| {
         let policy = Writer::encapsulation(order).u16(1).u16(2).u16(0).u32(0).u32(0).into_bytes();

@@ -1,14 +1,14 @@
-//! `[[giop]]`: an unchanged CORBA client calls an unchanged server at another site.
+//! The `[[giop]]` door: an unmodified CORBA client calls an unmodified server at another site.
 //!
-//! Without the IDL a call's arguments are opaque, so only heads are read. Version, byte order, code sets and the
-//! offset of the arguments modulo 8 reach the server as the client chose them. The body of a message in the mesh is
-//! one whole GIOP request or reply, and neither end trusts it, since any member can send one.
+//! Without the IDL, a call's arguments are opaque, so the door reads only the heads of messages. The version, byte
+//! order, code sets and the offset of the arguments modulo 8 reach the server as the client chose them. The body of a
+//! mesh message is one whole GIOP request or reply. Neither end trusts it, since any member can send one.
 
 mod egress;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod ingress;
-mod letter;
+mod payload;
 mod reference;
 mod ticket;
 mod wire;
@@ -19,8 +19,8 @@ use waypost_site::{HostPort, Site};
 pub use self::reference::{Reference, ReferenceError};
 use crate::door::{Door, DoorError, Service};
 
-/// The largest request or reply unless the config says otherwise, in bytes. Each is held in memory whole.
-const USUAL_MAX_BODY: u64 = 16 << 20;
+/// The default for the largest request or reply, in bytes. Each is kept whole in memory.
+const DEFAULT_MAX_BODY: u64 = 16 << 20;
 
 impl Door for GiopConfig {
     fn name(&self) -> String {
@@ -39,7 +39,7 @@ impl Door for GiopConfig {
     }
 
     fn open(&self, _: &Site) -> Result<Service, DoorError> {
-        let max_body = self.max_body.map_or(USUAL_MAX_BODY, Size::bytes) as usize;
+        let max_body = self.max_body.map_or(DEFAULT_MAX_BODY, Size::bytes) as usize;
         Ok(if self.listen.is_some() { ingress::open(self, max_body) } else { egress::open(self, max_body) })
     }
 }

@@ -1,4 +1,4 @@
-//! Object references, and turning a server's into one that leads to a door.
+//! Parses CORBA object references, and rewrites a server's reference to point at a door. `waypost ior` calls this.
 
 use std::str::FromStr;
 
@@ -7,13 +7,14 @@ use percent_encoding::percent_decode_str;
 use super::ticket::Ticket;
 use super::wire::{Malformed, Order, Profile, Reader, Tagged, Version, Writer};
 
-/// The profile that holds only components.
+/// The tag of the profile that has only components (`TAG_MULTIPLE_COMPONENTS`).
 const COMPONENTS: u32 = 1;
 
-/// Code sets and policies. The others name further addresses, TLS or a vendor's short cuts, which lead past the door.
+/// The tags of the components that are kept: code sets and policies. Other components name further addresses, TLS or a
+/// vendor's shortcuts, which would bypass the door.
 const KEPT: [u32; 2] = [1, 2];
 
-/// Why a text is no reference.
+/// Why a text is not a valid object reference.
 #[derive(Debug, thiserror::Error)]
 #[error(
     "{0}; give an IOR as the server prints it, a URL such as corbaloc::1.2@HOST:PORT/KEY, or an object key"
@@ -26,9 +27,9 @@ impl From<Malformed> for ReferenceError {
     }
 }
 
-/// What a client must know of an object, but for its address.
+/// An object reference without its address.
 pub struct Reference {
-    /// Its repository id. It is empty unless the reference was an IOR.
+    /// The object's repository id, which is empty unless the reference was an IOR.
     pub type_id: String,
     version: Version,
     key: Vec<u8>,
@@ -53,7 +54,7 @@ impl Reference {
     }
 
     fn from_ior(digits: &str) -> Result<Self, ReferenceError> {
-        // Mail and terminals fold so long a line.
+        // Mail programs and terminals may have wrapped the long line.
         let digits: String = digits.split_whitespace().collect();
         let bytes = hex::decode(digits).map_err(|_| Malformed("it is not pairs of hexadecimal digits"))?;
         let mut reader = Reader::encapsulated(&bytes)?;
@@ -105,7 +106,7 @@ impl FromStr for Reference {
             Some((scheme, digits)) if scheme.eq_ignore_ascii_case("ior") => Self::from_ior(digits),
             Some((scheme, rest)) if scheme.eq_ignore_ascii_case("corbaloc") => Self::from_corbaloc(rest),
             Some((scheme, _)) => {
-                Err(ReferenceError(format!("{scheme:?} is no kind of reference that is known here")))
+                Err(ReferenceError(format!("{scheme:?} is not a supported kind of reference")))
             }
             None => Self::from_key(Version::V1_2, text.trim()),
         }

@@ -1,13 +1,14 @@
-//! Tickets: a mark in an object key, by which a later run of a client collects the reply to an earlier one's call.
+//! Tickets, which `waypost ior --ticket` puts at the start of an object key. A ticket makes each call idempotent, so a
+//! later run of a client can collect the reply to an earlier run's call.
 
 use std::time::{Duration, SystemTime};
 
 const MARK: &[u8; 8] = b"waypost:";
 
-/// The mark, the time in seconds since 1970, and 16 random bytes.
+/// The length of a ticket: the mark, its creation time in seconds since 1970, and 16 random bytes.
 const LENGTH: usize = 32;
 
-/// As long as a dedup id is remembered. After that, the same call would be taken for a new one.
+/// A ticket is valid for as long as a dedup id is remembered. After that, a repeated call would look like a new one.
 const GOOD_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
 
 #[derive(Clone, Copy)]
@@ -16,10 +17,10 @@ pub(super) struct Ticket([u8; LENGTH]);
 impl Ticket {
     pub(super) fn mint() -> Self {
         let bytes = [&MARK[..], &since_1970().as_secs().to_be_bytes(), &rand::random::<[u8; 16]>()].concat();
-        Self(bytes.try_into().expect("the parts add up"))
+        Self(bytes.try_into().expect("the parts of a ticket total LENGTH bytes"))
     }
 
-    /// The ticket in a key, and the key that the server knows.
+    /// Splits an object key into its ticket, if it has one, and the key that the server knows.
     pub(super) fn split(key: &[u8]) -> (Option<Self>, &[u8]) {
         match key.split_first_chunk().filter(|_| key.starts_with(MARK)) {
             Some((ticket, key)) => (Some(Self(*ticket)), key),
@@ -36,7 +37,8 @@ impl Ticket {
         since_1970().saturating_sub(Duration::from_secs(minted)) >= GOOD_FOR
     }
 
-    /// What marks one call. The arguments have no part in it, for their padding differs from run to run.
+    /// The dedup id of a call with this ticket. The arguments are left out, because their padding differs from run to
+    /// run.
     pub(super) fn dedup_id(self, call: &[&[u8]]) -> String {
         let mut hasher = blake3::Hasher::new_keyed(&self.0);
         for part in call {

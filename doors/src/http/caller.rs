@@ -1,4 +1,7 @@
-//! Who asks. No handler has a client but through a [`Caller`], and the agent holds that client to its token's limits.
+//! Authenticates requests to the HTTP API.
+//!
+//! Each token has its own connection to the agent, and the agent enforces the token's permissions on it. A handler gets
+//! that connection only through the [`Caller`] extractor.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -20,10 +23,11 @@ use waypost_site::{self as site, AuditLog, HTTP_TOKEN, Site, SiteError, TOKENS, 
 use super::Api;
 use crate::web::problem::Problem;
 
-/// How long a stream may outlast its token.
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// How often the token files are checked, which bounds how long a stream can outlast its revoked token.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A token, with the connection that it has had since its first use. Its requests end with this.
+/// A token, and the agent connection opened at its first use. Dropping this closes the connection, which ends the
+/// token's open requests.
 struct Bearer {
     grant: Grant,
     client: Arc<OnceCell<Client>>,
@@ -39,17 +43,17 @@ impl Drop for Bearer {
     }
 }
 
-/// What shows that a file has changed.
-type Stamp = Option<(u64, i64, i64, u64)>;
+/// A file's inode, ctime and length, which together show whether it has changed.
+type FileVersion = Option<(u64, i64, i64, u64)>;
 
 #[derive(Default)]
 struct Known {
-    stamps: Option<[Stamp; 2]>,
-    /// By their hashes, so the time that a search takes tells nothing of a token.
+    versions: Option<[FileVersion; 2]>,
+    /// The tokens by their hashes, so that the time a lookup takes reveals nothing about a token.
     bearers: HashMap<[u8; 32], Bearer>,
 }
 
-/// The tokens that the site's folder holds now.
+/// The site's tokens, reloaded whenever their files change.
 pub(super) struct Tokens {
     dir: PathBuf,
     files: [PathBuf; 2],
@@ -69,15 +73,15 @@ impl Tokens {
         })
     }
 
-    /// The tokens of a file that cannot be read are refused.
+    /// The current tokens, reloaded if a file has changed. The tokens in an unreadable file are dropped.
     fn current(&self) -> MutexGuard<'_, Known> {
-        let stamp =
+        let version =
             |path: &PathBuf| path.metadata().ok().map(|it| (it.ino(), it.ctime(), it.ctime_nsec(), it.len()));
-        let (stamps, mut known) = (
-            self.files.each_ref().map(stamp),
+        let (versions, mut known) = (
+            self.files.each_ref().map(version),
             self.known.lock().expect("nothing panics while it holds this lock"),
         );
-        if known.stamps.replace(stamps) != Some(stamps) {
+        if known.versions.replace(versions) != Some(versions) {
             let warn = |error: SiteError| tracing::warn!("{error}");
             let first = read_secret(&self.files[0]).map_err(warn).ok();
             let first = first.map(|text| {
@@ -98,7 +102,7 @@ impl Tokens {
 
     pub(super) async fn watch(&self) -> Infallible {
         loop {
-            tokio::time::sleep(LOOK_EVERY).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
             drop(self.current());
         }
     }
@@ -114,7 +118,7 @@ impl Tokens {
     }
 }
 
-/// A request with a good token, and no query parameter that its route lacks.
+/// The extractor for an authenticated request. It also rejects any query parameter that the route does not have.
 pub(super) struct Caller(pub(super) Client);
 
 impl FromRequestParts<Arc<Api>> for Caller {
@@ -125,10 +129,11 @@ impl FromRequestParts<Arc<Api>> for Caller {
         let token =
             given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
         let Some(client) = api.tokens.client(token.unwrap_or_default()).await else {
-            // Not its query, in which somebody may have put a token.
+            // The query is not logged, because somebody may have put a token in it.
             let what = format!("{} {}: the token is missing or wrong", parts.method, parts.uri.path());
             api.tokens.audit.write(AuditKind::Refusal, "an HTTP client", &what);
-            let detail = "this needs the header `Authorization: Bearer TOKEN`, with the site's http.token or one from `waypost token create`";
+            let detail = "the token is missing or wrong; send `Authorization: Bearer TOKEN`, with the site's \
+                          http.token or a token from `waypost token create`";
             return Err(Problem::new(StatusCode::UNAUTHORIZED, "unauthorized", detail));
         };
         api.description.check_query(parts)?;

@@ -1,4 +1,4 @@
-//! Dead letters.
+//! The routes under `/v1/dead`: listing, reading, retrying and purging dead letters.
 
 use axum::Json;
 use axum::response::IntoResponse;
@@ -7,8 +7,8 @@ use utoipa::IntoParams;
 use utoipa_axum::routes;
 use waypost_mcl::{MessageId, QueueName, Which};
 
-use super::query::{Part, Query, Word, is_set, value};
-use super::{Answer, Caller, Count, Octets, Routes, count, octets};
+use super::query::{Parsed, Query, Segment, is_set, value};
+use super::{ApiResult, Caller, Count, Octets, Routes, count, octets};
 use crate::json::{DeadLetter, DeadMessage};
 use crate::web::problem::Problem;
 
@@ -24,18 +24,18 @@ pub(super) fn routes() -> Routes {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 struct Listing {
-    /// Only those that were sent to this queue.
+    /// Only the dead letters that were sent to this queue.
     #[param(value_type = Option<String>)]
-    queue: Option<Word<QueueName>>,
+    queue: Option<Parsed<QueueName>>,
 }
 
 /// List the dead letters
 #[utoipa::path(
     get, path = "/v1/dead",
     params(Listing),
-    responses((status = 200, description = "In the order of their ids", body = Vec<DeadLetter>)),
+    responses((status = 200, description = "The dead letters, in the order of their ids", body = Vec<DeadLetter>)),
 )]
-async fn list_dead(Caller(client): Caller, Query(query): Query<Listing>) -> Answer<Json<Vec<DeadLetter>>> {
+async fn list_dead(Caller(client): Caller, Query(query): Query<Listing>) -> ApiResult<Json<Vec<DeadLetter>>> {
     let letters = client.dead_letters(value(query.queue).map_or(Which::All, Which::Queue)).await?;
     Ok(Json(letters.iter().map(DeadLetter::from).collect()))
 }
@@ -44,9 +44,9 @@ async fn list_dead(Caller(client): Caller, Query(query): Query<Listing>) -> Answ
 #[utoipa::path(
     get, path = "/v1/dead/{id}",
     params(("id" = String, Path, description = "The id of a message")),
-    responses((status = 200, description = "The letter", body = DeadMessage)),
+    responses((status = 200, description = "The dead letter", body = DeadMessage)),
 )]
-async fn show_dead(Caller(client): Caller, Part(id): Part<MessageId>) -> Answer {
+async fn show_dead(Caller(client): Caller, Segment(id): Segment<MessageId>) -> ApiResult {
     let (letter, message) = client.dead_letter(&id).await?;
     Ok(Json(DeadMessage::of(&letter, &message)).into_response())
 }
@@ -59,32 +59,34 @@ async fn show_dead(Caller(client): Caller, Part(id): Part<MessageId>) -> Answer 
         (status = 200, description = "The body", body = Octets, content_type = "application/octet-stream"),
     ),
 )]
-async fn dead_body(Caller(client): Caller, Part(id): Part<MessageId>) -> Answer {
+async fn dead_body(Caller(client): Caller, Segment(id): Segment<MessageId>) -> ApiResult {
     Ok(octets(&client, &client.dead_letter(&id).await?.1))
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-struct Chosen {
-    /// One of them; may be repeated.
+struct Selection {
+    /// The id of a dead letter; may be repeated.
     #[serde(default)]
     #[param(value_type = Option<Vec<String>>)]
-    id: Vec<Word<MessageId>>,
-    /// All that were sent to this queue.
+    id: Vec<Parsed<MessageId>>,
+    /// All dead letters that were sent to this queue.
     #[param(value_type = Option<String>)]
-    queue: Option<Word<QueueName>>,
-    /// All of them.
+    queue: Option<Parsed<QueueName>>,
+    /// All dead letters.
     #[param(value_type = Option<bool>)]
-    all: Option<Word<bool>>,
+    all: Option<Parsed<bool>>,
 }
 
-impl Chosen {
-    fn which(self) -> Answer<Which> {
+impl Selection {
+    fn which(self) -> ApiResult<Which> {
         match (self.id.is_empty(), value(self.queue), is_set(&self.all)) {
             (false, None, false) => Ok(Which::Ids(self.id.into_iter().map(|id| id.0).collect())),
             (true, Some(queue), false) => Ok(Which::Queue(queue)),
             (true, None, true) => Ok(Which::All),
-            _ => Err(Problem::invalid("say which, by one of the parameters id, queue and all")),
+            _ => Err(Problem::invalid(
+                "say which dead letters, with exactly one of the parameters id, queue and all",
+            )),
         }
     }
 }
@@ -92,19 +94,19 @@ impl Chosen {
 /// Send dead letters again
 #[utoipa::path(
     post, path = "/v1/dead/retry",
-    params(Chosen),
-    responses((status = 200, description = "How many", body = Count)),
+    params(Selection),
+    responses((status = 200, description = "How many were sent again", body = Count)),
 )]
-async fn retry_dead(Caller(client): Caller, Query(chosen): Query<Chosen>) -> Answer<Json<Count>> {
+async fn retry_dead(Caller(client): Caller, Query(chosen): Query<Selection>) -> ApiResult<Json<Count>> {
     count(client.retry_dead(chosen.which()?)).await
 }
 
-/// Remove dead letters for good
+/// Remove dead letters permanently
 #[utoipa::path(
     post, path = "/v1/dead/purge",
-    params(Chosen),
-    responses((status = 200, description = "How many", body = Count)),
+    params(Selection),
+    responses((status = 200, description = "How many were removed", body = Count)),
 )]
-async fn purge_dead(Caller(client): Caller, Query(chosen): Query<Chosen>) -> Answer<Json<Count>> {
+async fn purge_dead(Caller(client): Caller, Query(chosen): Query<Selection>) -> ApiResult<Json<Count>> {
     count(client.purge_dead(chosen.which()?)).await
 }

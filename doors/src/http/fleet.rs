@@ -1,4 +1,4 @@
-//! How this site is doing, and how the others are.
+//! The routes `/v1/doctor` and `/v1/fleet`: the health of this site, and of every site in the mesh.
 
 use axum::Json;
 use serde::Deserialize;
@@ -6,22 +6,22 @@ use serde_json::{Value, json};
 use utoipa::IntoParams;
 use utoipa_axum::routes;
 use waypost_mcl::SiteName;
-use waypost_mcl::health::{Checkup, Fleet, Whom};
+use waypost_mcl::health::{Checkup, Fleet, FleetTargets};
 
-use super::query::{Query, Word, value};
-use super::{Answer, Caller, Routes};
+use super::query::{Parsed, Query, value};
+use super::{ApiResult, Caller, Routes};
 use crate::web::problem::Problem;
 
 pub(super) fn routes() -> Routes {
     Routes::new().routes(routes!(doctor)).routes(routes!(fleet))
 }
 
-/// Say what is wrong at this site, as `waypost doctor` does, with the figures of its links and queues
+/// Diagnose this site as `waypost doctor` does, and give the figures of its disk, links and queues
 #[utoipa::path(
     get, path = "/v1/doctor",
     responses((status = 200, description = "As `waypost doctor --json`, and `disk`, `links` and `queues`", body = Object)),
 )]
-async fn doctor(Caller(client): Caller) -> Answer<Json<Value>> {
+async fn doctor(Caller(client): Caller) -> ApiResult<Json<Value>> {
     let Checkup { health, disk, links, queues, .. } = client.checkup().await?;
     Ok(Json(json!({
         "site": client.site(),
@@ -35,29 +35,30 @@ async fn doctor(Caller(client): Caller) -> Answer<Json<Value>> {
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-struct Asking {
-    /// With `false`, no site is asked.
+struct FleetParams {
+    /// With `false`, return the known health without asking any site.
     #[param(value_type = Option<bool>)]
-    ask: Option<Word<bool>>,
-    /// Ask this site alone, and at once, even over a metered link.
+    ask: Option<Parsed<bool>>,
+    /// Ask only this site, immediately, even over a metered link.
     #[param(value_type = Option<String>)]
-    site: Option<Word<SiteName>>,
+    site: Option<Parsed<SiteName>>,
 }
 
 /// Show the map, and the last known health of every site
 ///
-/// The sites whose turn it is are asked, and this does not wait for them: `asking` says how many have still to answer.
+/// Each request also queries the sites that are due for a refresh, without waiting for them. `asking` is the number
+/// that have yet to answer.
 #[utoipa::path(
     get, path = "/v1/fleet",
-    params(Asking),
+    params(FleetParams),
     responses((status = 200, description = "As `waypost sites --health --json`", body = Object)),
 )]
-async fn fleet(Caller(client): Caller, Query(asking): Query<Asking>) -> Answer<Json<Fleet>> {
+async fn fleet(Caller(client): Caller, Query(asking): Query<FleetParams>) -> ApiResult<Json<Fleet>> {
     let whom = match (value(asking.ask).unwrap_or(true), value(asking.site)) {
-        (true, site) => site.map_or(Whom::Due, Whom::Site),
-        (false, None) => Whom::Nobody,
+        (true, site) => site.map_or(FleetTargets::Due, FleetTargets::Site),
+        (false, None) => FleetTargets::Nobody,
         (false, Some(_)) => {
-            return Err(Problem::invalid("site says whom to ask, and ask says nobody; leave one out"));
+            return Err(Problem::invalid("site cannot be used with ask=false; leave one out"));
         }
     };
     Ok(Json(client.fleet(whom).await?))

@@ -1,4 +1,4 @@
-//! Taking messages as a stream of server-sent events.
+//! The routes that deliver messages as server-sent events: following a queue, and subscribing to topics.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -16,10 +16,10 @@ use tokio::time::timeout;
 use utoipa_axum::routes;
 use waypost_mcl::{Consumer, Consuming, Delivery, Lease, Offset, Pattern, Priority, QueueName};
 
-use super::query::{Part, Query, Wanted};
-use super::receive::{Reading, Taking};
+use super::query::{FilterParam, Query, Segment};
+use super::receive::{LeaseParams, ReadParams};
 use super::resume::{self, Reader};
-use super::{Answer, Api, Caller, Routes, Shared};
+use super::{Api, ApiResult, Caller, Routes, Shared};
 use crate::json::{self};
 use crate::web::problem::Problem;
 
@@ -27,12 +27,18 @@ pub(super) fn routes() -> Routes {
     Routes::new().routes(routes!(follow)).routes(routes!(subscribe))
 }
 
-/// Follow a queue
+/// Stream the messages of a queue
 ///
-/// Each event is a message, as `receive` lists them. The next comes once fewer than `count` are unsettled.
+/// Each event is a message, in the format of `receive`. The stream pauses while `count` messages are unsettled.
 #[utoipa::path(
     get, path = "/v1/queues/{queue}/follow",
-    params(("queue" = String, Path, description = "A queue at this site"), Taking, Reading, Wanted, ("Last-Event-ID" = Option<String>, Header, description = "Go on after this event")),
+    params(
+        ("queue" = String, Path, description = "A queue at this site"),
+        LeaseParams,
+        ReadParams,
+        FilterParam,
+        ("Last-Event-ID" = Option<String>, Header, description = "Resume after this event"),
+    ),
     responses(
         (status = 200, description = "Server-sent events", body = String, content_type = "text/event-stream"),
     ),
@@ -40,10 +46,14 @@ pub(super) fn routes() -> Routes {
 async fn follow(
     Caller(client): Caller,
     State(api): Shared,
-    Part(queue): Part<QueueName>,
-    (Query(taking), Query(reading), Query(wanted)): (Query<Taking>, Query<Reading>, Query<Wanted>),
+    Segment(queue): Segment<QueueName>,
+    (Query(taking), Query(reading), Query(wanted)): (
+        Query<LeaseParams>,
+        Query<ReadParams>,
+        Query<FilterParam>,
+    ),
     (method, headers): (Method, HeaderMap),
-) -> Answer {
+) -> ApiResult {
     if method == Method::HEAD {
         return Ok(respond(stream::empty()));
     }
@@ -53,17 +63,17 @@ async fn follow(
     Ok(respond(Stream::start(api, consuming, lease, &taking, seen).await?.events()))
 }
 
-/// Follow some topics
+/// Stream the publications on matching topics
 ///
-/// Without `lease`, each message is acknowledged once it is written, and a client that comes back within 15 seconds with
-/// `Last-Event-ID` misses none.
+/// Without `lease`, each message is acknowledged once it is written, and a client that reconnects within 15 seconds
+/// with `Last-Event-ID` misses none.
 #[utoipa::path(
     get, path = "/v1/subscribe/{pattern}",
     params(
         ("pattern" = String, Path, description = "Topics: * is one word, and a last # (written %23) any number"),
-        Taking,
-        Wanted,
-        ("Last-Event-ID" = Option<String>, Header, description = "Go on after this event"),
+        LeaseParams,
+        FilterParam,
+        ("Last-Event-ID" = Option<String>, Header, description = "Resume after this event"),
     ),
     responses(
         (status = 200, description = "Server-sent events", body = String, content_type = "text/event-stream"),
@@ -72,10 +82,10 @@ async fn follow(
 async fn subscribe(
     Caller(client): Caller,
     State(api): Shared,
-    Part(pattern): Part<Pattern>,
-    (Query(taking), Query(wanted)): (Query<Taking>, Query<Wanted>),
+    Segment(pattern): Segment<Pattern>,
+    (Query(taking), Query(wanted)): (Query<LeaseParams>, Query<FilterParam>),
     (method, headers): (Method, HeaderMap),
-) -> Answer {
+) -> ApiResult {
     if method == Method::HEAD {
         return Ok(respond(stream::empty()));
     }
@@ -84,13 +94,13 @@ async fn subscribe(
         return Ok(respond(publications(reader, is_base64)));
     }
     let missed = stream::iter(last.map(|_| resume::missed()));
-    let consuming = wanted.filter().into_iter().fold(client.subscribe(pattern), Consuming::filter);
+    let consuming = wanted.apply(client.subscribe(pattern));
     if taking.lease.is_some() {
         let stream = Stream::start(api, consuming, taking.lease(), &taking, Seen::default()).await?;
         return Ok(respond(missed.chain(stream.events())));
     }
     let consumer = consuming.prefetch(count).await?;
-    consumer.seated().await?;
+    consumer.wait_until_joined().await?;
     Ok(respond(missed.chain(publications(api.subscribers.start(consumer), is_base64))))
 }
 
@@ -102,7 +112,8 @@ fn problem(error: waypost_mcl::Error) -> Event {
     Event::default().event("problem").json_data(Problem::from(error)).expect("a problem has a form in JSON")
 }
 
-/// The first has only an id, so that a client which loses its connection before any publication can come back too.
+/// The events of a subscription. The first has only an id, so that a client can resume even if it disconnects before
+/// any publication.
 fn publications(reader: Reader, is_base64: bool) -> impl futures_util::Stream<Item = Event> {
     let first = Event::default().id(reader.id());
     stream::iter([first]).chain(stream::unfold(reader, move |mut reader| async move {
@@ -111,12 +122,13 @@ fn publications(reader: Reader, is_base64: bool) -> impl futures_util::Stream<It
 }
 
 fn respond(events: impl futures_util::Stream<Item = Event> + Send + 'static) -> Response {
-    // The first comment shows a client that it is seated, and later ones show us when it has gone.
+    // The first comment tells the client that its consumer is registered. Later keep-alives reveal when the client has
+    // gone.
     let events = stream::iter([Event::default().comment("")]).chain(events);
     Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::new()).into_response()
 }
 
-/// How far a peek has got. It is the id of the peek's events.
+/// The position that a peek has reached, which is sent as the id of each event.
 #[derive(Clone, Copy)]
 enum Seen {
     /// In a stream: the offset of the last message.
@@ -144,7 +156,7 @@ impl Seen {
         if let Self::Stream(last) = self { Some(Offset::At(last.saturating_add(1))) } else { None }
     }
 
-    /// Notes a message, and returns the id of its event. With `None`, the client has had it.
+    /// Advances past a message, and returns the id of its event. Returns `None` if the client has already seen it.
     fn note(&mut self, delivery: &Delivery) -> Option<String> {
         let place = delivery.lease().place();
         match (delivery.message().offset, self) {
@@ -158,7 +170,7 @@ impl Seen {
     }
 }
 
-/// The leases that streams have handed out. Dropping one's entry frees its place on its stream.
+/// The unsettled leases of all event streams. Removing a lease frees its slot on its stream.
 #[derive(Default)]
 pub(super) struct Unsettled(Mutex<HashMap<Lease, oneshot::Sender<Infallible>>>);
 
@@ -172,10 +184,10 @@ impl Unsettled {
     }
 }
 
-/// One lease's place on a stream.
-struct Place(Arc<Api>, Lease);
+/// The slot that one unsettled lease occupies on a stream.
+struct Slot(Arc<Api>, Lease);
 
-impl Drop for Place {
+impl Drop for Slot {
     fn drop(&mut self) {
         self.0.unsettled.remove(&self.1);
     }
@@ -187,36 +199,37 @@ struct Stream {
     lease: Option<Duration>,
     count: usize,
     is_base64: bool,
-    /// What a peek had shown on earlier connections, and has shown since.
+    /// For a peek, the position reached on this and earlier connections.
     seen: Seen,
-    /// Each ends when its lease is settled or lapses.
-    places: JoinSet<()>,
+    /// A task for each occupied slot, which ends when its lease is settled or lapses.
+    slots: JoinSet<()>,
 }
 
 impl Stream {
-    /// Without a `lease`, it is a peek.
+    /// Starts a stream. Without a `lease`, the stream is a peek.
     async fn start(
         api: Arc<Api>,
         consuming: Consuming,
         lease: Option<Duration>,
-        taking: &Taking,
+        taking: &LeaseParams,
         seen: Seen,
-    ) -> Answer<Self> {
+    ) -> ApiResult<Self> {
         let (count, is_base64) = (taking.count()?, taking.is_base64());
         let consumer = consuming.lease(lease).prefetch(if lease.is_some() { 1 } else { count }).await?;
-        // Joining gets no answer unless it is refused, and by then the status would have gone.
-        consumer.seated().await?;
-        Ok(Self { api, consumer, lease, count, is_base64, seen, places: JoinSet::new() })
+        // The agent answers a new consumer only to refuse it. This round trip gets any refusal before the HTTP status
+        // is sent.
+        consumer.wait_until_joined().await?;
+        Ok(Self { api, consumer, lease, count, is_base64, seen, slots: JoinSet::new() })
     }
 
     fn events(self) -> impl futures_util::Stream<Item = Event> {
         stream::unfold(self, Self::next)
     }
 
-    /// Nothing is fetched ahead of a free place, for a lease runs from when it is taken.
+    /// The next event. No message is fetched until a slot is free, because a lease starts to run when it is taken.
     async fn next(mut self) -> Option<(Event, Self)> {
-        while self.places.len() >= self.count {
-            self.places.join_next().await;
+        while self.slots.len() >= self.count {
+            self.slots.join_next().await;
         }
         let (delivery, id) = loop {
             let delivery = match self.consumer.next().await? {
@@ -235,12 +248,12 @@ impl Stream {
         let data = json::Delivery::of(&delivery, self.lease.is_some(), self.is_base64);
         let event = Event::default().id(id).json_data(data).expect("a message has a form in JSON");
         if let Some(time) = self.lease {
-            let (place, (entry, settled)) =
-                (Place(self.api.clone(), delivery.lease().clone()), oneshot::channel());
-            self.api.unsettled.lock().insert(place.1.clone(), entry);
-            self.places.spawn(async move {
+            let slot = Slot(self.api.clone(), delivery.lease().clone());
+            let (entry, settled) = oneshot::channel();
+            self.api.unsettled.lock().insert(delivery.lease().clone(), entry);
+            self.slots.spawn(async move {
                 let _ = timeout(time, settled).await;
-                drop(place);
+                drop(slot);
             });
         }
         Some((event, self))

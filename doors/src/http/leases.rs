@@ -1,4 +1,4 @@
-//! What a consumer decides about the messages that it holds.
+//! The routes under `/v1/leases`: settling, extending and reading leased messages.
 
 use std::time::Duration;
 
@@ -12,12 +12,12 @@ use utoipa_axum::routes;
 use waypost_mcl::limits::LEASES;
 use waypost_mcl::{Error, Lease, Settling};
 
-use super::query::{Part, Query, Word, value};
-use super::{Answer, Api, Caller, Octets, Routes, Shared, octets};
+use super::query::{Parsed, Query, Segment, value};
+use super::{Api, ApiResult, Caller, Octets, Routes, Shared, octets};
 use crate::web::headers::{content_type, trace_context};
 use crate::web::problem::Problem;
 
-const USUAL_EXTENSION: Duration = Duration::from_secs(300);
+const DEFAULT_EXTENSION: Duration = Duration::from_secs(300);
 
 pub(super) fn routes() -> Routes {
     Routes::new()
@@ -30,63 +30,71 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(ack_all))
 }
 
-async fn settle(api: &Api, lease: &Lease, verdict: Settling) -> Answer<StatusCode> {
-    // Before the wait, so that a stream's next lease shares the commit.
+async fn settle(api: &Api, lease: &Lease, verdict: Settling) -> ApiResult<StatusCode> {
+    // The slot is freed before the wait, so that a stream's next lease shares the verdict's commit.
     api.unsettled.remove(lease);
     verdict.await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Finish a message
+/// Acknowledge a message
 ///
-/// A request gets an empty reply.
+/// If the message is a request, its caller gets an empty reply.
 #[utoipa::path(
     post, path = "/v1/leases/{lease}/ack",
     params(("lease" = String, Path, description = "The lease of a message that was received")),
     responses(
-        (status = 204, description = "It is done"),
+        (status = 204, description = "The message is acknowledged"),
         (status = 409, description = "The lease has lapsed, or was settled already"),
     ),
 )]
-async fn ack(Caller(client): Caller, State(api): Shared, Part(lease): Part<Lease>) -> Answer<StatusCode> {
+async fn ack(
+    Caller(client): Caller,
+    State(api): Shared,
+    Segment(lease): Segment<Lease>,
+) -> ApiResult<StatusCode> {
     settle(&api, &lease, client.ack(&lease)).await
 }
 
-/// Give a message back, to be delivered again
+/// Return a message to its queue, to be delivered again
 #[utoipa::path(
     post, path = "/v1/leases/{lease}/nack",
     params(("lease" = String, Path, description = "The lease of a message that was received")),
     responses(
-        (status = 204, description = "It is done"),
+        (status = 204, description = "The message is back in its queue"),
         (status = 409, description = "The lease has lapsed, or was settled already"),
     ),
 )]
-async fn nack(Caller(client): Caller, State(api): Shared, Part(lease): Part<Lease>) -> Answer<StatusCode> {
+async fn nack(
+    Caller(client): Caller,
+    State(api): Shared,
+    Segment(lease): Segment<Lease>,
+) -> ApiResult<StatusCode> {
     settle(&api, &lease, client.nack(&lease)).await
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 struct Rejecting {
-    /// What its caller and its dead letter are told.
+    /// The reason, which is given to a request's caller and recorded in the dead letter.
     reason: Option<String>,
 }
 
-/// Fail a message for good
+/// Fail a message permanently
 #[utoipa::path(
     post, path = "/v1/leases/{lease}/reject",
     params(("lease" = String, Path, description = "The lease of a message that was received"), Rejecting),
     responses(
-        (status = 204, description = "It is done"),
+        (status = 204, description = "The message is rejected"),
         (status = 409, description = "The lease has lapsed, or was settled already"),
     ),
 )]
 async fn reject(
     Caller(client): Caller,
     State(api): Shared,
-    Part(lease): Part<Lease>,
+    Segment(lease): Segment<Lease>,
     Query(query): Query<Rejecting>,
-) -> Answer<StatusCode> {
+) -> ApiResult<StatusCode> {
     settle(&api, &lease, client.reject(&lease, query.reason.unwrap_or_else(|| "no reason was given".into())))
         .await
 }
@@ -96,54 +104,54 @@ async fn reject(
 struct Extending {
     /// How long the lease lasts from now. The default is `5m`.
     #[param(value_type = Option<String>)]
-    lease: Option<Word<Duration>>,
+    lease: Option<Parsed<Duration>>,
 }
 
-/// Keep a message for longer
+/// Extend the lease on a message
 #[utoipa::path(
     post, path = "/v1/leases/{lease}/extend",
     params(("lease" = String, Path, description = "The lease of a message that was received"), Extending),
     responses(
-        (status = 204, description = "It is done"),
+        (status = 204, description = "The lease is extended"),
         (status = 409, description = "The lease has lapsed, or was settled already"),
     ),
 )]
 async fn extend(
     Caller(client): Caller,
-    Part(lease): Part<Lease>,
+    Segment(lease): Segment<Lease>,
     Query(query): Query<Extending>,
-) -> Answer<StatusCode> {
-    client.extend(&lease, value(query.lease).unwrap_or(USUAL_EXTENSION)).await?;
+) -> ApiResult<StatusCode> {
+    client.extend(&lease, value(query.lease).unwrap_or(DEFAULT_EXTENSION)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 struct Replying {
-    /// `NAME=VALUE`; may be repeated.
+    /// A header of the reply, as `NAME=VALUE`; may be repeated.
     #[serde(default)]
     #[param(value_type = Option<Vec<String>>)]
-    header: Vec<Word<(String, String)>>,
+    header: Vec<Parsed<(String, String)>>,
 }
 
-/// Finish a request and send its reply, in one commit
+/// Acknowledge a request and send its reply, in one commit
 #[utoipa::path(
     post, path = "/v1/leases/{lease}/reply",
     params(("lease" = String, Path, description = "The lease of a message that was received"), Replying),
     request_body(content = Octets, content_type = "application/octet-stream"),
     responses(
-        (status = 204, description = "It is done"),
+        (status = 204, description = "The request is acknowledged, and the reply is stored"),
         (status = 409, description = "The lease has lapsed, or was settled already"),
     ),
 )]
 async fn reply(
     Caller(client): Caller,
     State(api): Shared,
-    Part(lease): Part<Lease>,
+    Segment(lease): Segment<Lease>,
     Query(query): Query<Replying>,
     headers: HeaderMap,
     body: Body,
-) -> Answer<StatusCode> {
+) -> ApiResult<StatusCode> {
     let mut taken = api.body.take(&client, body).await?;
     taken.content.headers.extend(query.header.into_iter().map(|header| header.0));
     let context: Vec<_> = trace_context(&headers)
@@ -163,30 +171,30 @@ async fn reply(
         (status = 409, description = "The lease has lapsed, or was settled already"),
     ),
 )]
-async fn leased_body(Caller(client): Caller, Part(lease): Part<Lease>) -> Answer {
+async fn leased_body(Caller(client): Caller, Segment(lease): Segment<Lease>) -> ApiResult {
     Ok(octets(&client, &client.leased(&lease).await?))
 }
 
-/// What came of acknowledging several.
+/// The result of acknowledging several messages.
 #[derive(Serialize, ToSchema)]
 struct Acknowledged {
-    /// The leases that had lapsed, or were settled already. All others are done.
+    /// The leases that had lapsed, or were settled already. All the others are acknowledged.
     lapsed: Vec<String>,
 }
 
-/// Finish several messages
+/// Acknowledge several messages
 #[utoipa::path(
     post, path = "/v1/leases/ack",
     request_body = Vec<String>,
-    responses((status = 200, description = "All but the lapsed are done", body = Acknowledged)),
+    responses((status = 200, description = "All are acknowledged, except those that had lapsed", body = Acknowledged)),
 )]
-async fn ack_all(Caller(client): Caller, State(api): Shared, body: Body) -> Answer<Json<Acknowledged>> {
-    let leases: Vec<Word<Lease>> = api.json(body).await?;
+async fn ack_all(Caller(client): Caller, State(api): Shared, body: Body) -> ApiResult<Json<Acknowledged>> {
+    let leases: Vec<Parsed<Lease>> = api.json(body).await?;
     if leases.len() > LEASES {
-        return Err(Problem::too_large(format!("a request may have {LEASES} leases; split it")));
+        return Err(Problem::too_large(format!("a request may have at most {LEASES} leases; split it")));
     }
-    let verdicts: Vec<_> = leases.iter().map(|Word(lease)| (lease, client.ack(lease))).collect();
-    leases.iter().for_each(|Word(lease)| api.unsettled.remove(lease));
+    let verdicts: Vec<_> = leases.iter().map(|Parsed(lease)| (lease, client.ack(lease))).collect();
+    leases.iter().for_each(|Parsed(lease)| api.unsettled.remove(lease));
     let mut lapsed = Vec::new();
     for (lease, verdict) in verdicts {
         match verdict.await {

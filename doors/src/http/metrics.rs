@@ -1,4 +1,4 @@
-//! Metrics, in Prometheus's text format. Each scrape is made from the agent's answers, so nothing is kept here.
+//! The route `/metrics`, in Prometheus's text format. Each scrape queries the agent, so this module keeps no state.
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
@@ -9,14 +9,14 @@ use axum::response::IntoResponse;
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
-use waypost_mcl::health::{Checkup, Fleet, FleetSite, LinkFigures, QueueFigures, Whom};
+use waypost_mcl::health::{Checkup, Fleet, FleetSite, FleetTargets, LinkFigures, QueueFigures};
 use waypost_mcl::{ContractStatus, Destination, QueueName, QueueStatus, SiteName, Status};
 
-use super::query::{Query, Word, is_set};
-use super::{Answer, Caller, Routes};
+use super::query::{Parsed, Query, is_set};
+use super::{ApiResult, Caller, Routes};
 
-/// The most queues, and the most destinations, that have series of their own: those that hold most. Senders choose
-/// these names, and must not be able to swamp the monitoring.
+/// The most queues, and the most destinations, that get their own series. The fullest are chosen. Senders choose these
+/// names, so without a limit they could overload the monitoring system.
 const NAMED: usize = 1000;
 
 pub(super) fn routes() -> Routes {
@@ -26,18 +26,18 @@ pub(super) fn routes() -> Routes {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 struct Scope {
-    /// Add the last known health of every site, and have those asked whose turn it is.
+    /// Include the last known health of every site, and query the sites that are due for a refresh.
     #[param(value_type = Option<bool>)]
-    fleet: Option<Word<bool>>,
+    fleet: Option<Parsed<bool>>,
 }
 
-/// Give this site's metrics to Prometheus
+/// Export this site's metrics for Prometheus
 #[utoipa::path(
     get, path = "/metrics",
     params(Scope),
-    responses((status = 200, description = "The text format", body = String, content_type = "text/plain")),
+    responses((status = 200, description = "The metrics, as text", body = String, content_type = "text/plain")),
 )]
-async fn metrics(Caller(client): Caller, Query(scope): Query<Scope>) -> Answer<impl IntoResponse> {
+async fn metrics(Caller(client): Caller, Query(scope): Query<Scope>) -> ApiResult<impl IntoResponse> {
     let (status, checkup) = (client.status().await?, client.checkup().await?);
     let mut page = Page::default();
     page.site(&status, &checkup);
@@ -46,12 +46,12 @@ async fn metrics(Caller(client): Caller, Query(scope): Query<Scope>) -> Answer<i
     page.destinations(&status.destinations);
     page.contracts(&status.contracts);
     if is_set(&scope.fleet) {
-        page.fleet(&client.fleet(Whom::Due).await?);
+        page.fleet(&client.fleet(FleetTargets::Due).await?);
     }
     Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page.0))
 }
 
-/// A series' labels, written out.
+/// The labels of a series, already formatted.
 #[derive(Default)]
 struct Labels(String);
 
@@ -61,7 +61,7 @@ fn labels<const N: usize>(pairs: [(&str, &str); N]) -> Labels {
     Labels(format!("{{{}}}", pairs.join(",")))
 }
 
-/// Those of `all` that hold most.
+/// The largest [`NAMED`] items of `all`, by `size`.
 fn largest<'a, T>(all: impl IntoIterator<Item = &'a T>, size: impl Fn(&T) -> u64) -> Vec<&'a T> {
     let mut all = Vec::from_iter(all);
     all.sort_by_key(|it| Reverse(size(it)));
@@ -73,7 +73,8 @@ fn largest<'a, T>(all: impl IntoIterator<Item = &'a T>, size: impl Fn(&T) -> u64
 struct Page(String);
 
 impl Page {
-    /// A name that ends in `_total` is a counter's, as the convention has it, and any other a gauge's.
+    /// Writes a metric. By Prometheus's convention, a name that ends in `_total` is a counter, and any other is a
+    /// gauge.
     fn metric<V: Display>(&mut self, name: &str, help: &str, series: impl IntoIterator<Item = (Labels, V)>) {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
         // Writing to a string cannot fail.
@@ -90,16 +91,20 @@ impl Page {
     fn site(&mut self, status: &Status, Checkup { health, tally, disk, .. }: &Checkup) {
         let about = labels([("site", status.site.as_str()), ("version", &health.version)]);
         self.metric("info", "The site's name, and the version of its agent.", [(about, 1)]);
-        self.single("uptime_seconds", "How long the agent has run.", health.uptime_ms as f64 / 1e3);
-        self.single("healthy", "Whether `waypost doctor` finds nothing.", u8::from(tally.is_empty()));
+        self.single("uptime_seconds", "How long the agent has been running.", health.uptime_ms as f64 / 1e3);
+        self.single("healthy", "1 if `waypost doctor` finds no problem, else 0.", u8::from(tally.is_empty()));
         let found = tally.iter().map(|(kind, severity, count)| {
             (labels([("kind", kind), ("severity", severity.as_str())]), count)
         });
-        self.metric("findings", "What `waypost doctor` finds.", found);
+        self.metric("findings", "Problems that `waypost doctor` finds, by kind and severity.", found);
         let counters = health.counters;
         for (name, help, value) in [
-            ("messages_sent_total", "Messages that the site has given an id, replies too.", counters.sent),
-            ("messages_delivered_total", "Messages that have entered its queues.", counters.delivered),
+            ("messages_sent_total", "Messages accepted for sending, including replies.", counters.sent),
+            (
+                "messages_delivered_total",
+                "Messages that have entered this site's queues.",
+                counters.delivered,
+            ),
             (
                 "messages_acknowledged_total",
                 "Messages that consumers have acknowledged.",
@@ -107,35 +112,35 @@ impl Page {
             ),
             ("messages_dead_total", "Messages that have become dead letters here.", counters.dead),
             ("commits_total", "Commits to disk.", counters.commits),
-            ("outbox_messages", "Its own messages that no receipt covers yet.", health.outbox),
-            ("in_transit_messages", "Messages that it holds for other sites.", health.in_transit),
+            ("outbox_messages", "Messages sent from this site that have no receipt yet.", health.outbox),
+            ("in_transit_messages", "Messages being relayed for other sites.", health.in_transit),
             ("arriving_messages", "Messages that have arrived and wait to enter a queue.", health.arriving),
             ("ready_messages", "Messages that are ready, in all queues.", health.ready),
-            ("dead_letters", "Dead letters that it holds.", health.dead),
+            ("dead_letters", "Dead letters stored at this site.", health.dead),
             (
                 "expired_dropped_total",
-                "Expired messages that were dropped to make room.",
+                "Expired messages that were dropped to free space.",
                 status.expired_dropped,
             ),
             (
                 "lost_messages",
-                "The most messages that its status lists as lost.",
+                "An upper bound on the lost messages that `waypost losses list` reports.",
                 status.losses.iter().fold(0, |sum, loss| loss.messages.saturating_add(sum)),
             ),
-            ("queues", "Its queues.", status.queues.len() as u64),
+            ("queues", "Queues at this site.", status.queues.len() as u64),
             ("stored_bytes", "Bytes that count against max_bytes.", health.stored_bytes),
-            ("max_bytes", "The room for messages.", health.max_bytes),
+            ("max_bytes", "The most bytes that the site may store.", health.max_bytes),
         ] {
             self.single(name, help, value);
         }
         self.metric(
             "disk_free_bytes",
-            "Free space on its disk.",
+            "Free space on the site's disk.",
             disk.map(|it| (Labels::default(), it.free_bytes)),
         );
         self.metric(
             "disk_size_bytes",
-            "The size of its disk.",
+            "The size of the site's disk.",
             disk.map(|it| (Labels::default(), it.size_bytes)),
         );
     }
@@ -148,12 +153,14 @@ impl Page {
             self.metric(name, help, links.iter().filter_map(|link| Some((of(link), value(link)?))));
         };
         each("link_up", "Whether the link is up.", |it| Some(it.up.into()));
-        each("link_connections_total", "How often it has come up.", |it| Some(it.connections.into()));
-        each("link_bytes_total", "Bytes on the wire, both ways.", |it| Some(it.bytes.into()));
-        each("link_message_bytes_total", "Those of them that are messages.", |it| {
+        each("link_connections_total", "How many times the link has come up.", |it| {
+            Some(it.connections.into())
+        });
+        each("link_bytes_total", "Bytes on the wire, in both directions.", |it| Some(it.bytes.into()));
+        each("link_message_bytes_total", "Bytes on the wire that carried messages.", |it| {
             Some(it.message_bytes.into())
         });
-        each("link_budget_left_bytes", "What is left of its budget.", |it| {
+        each("link_budget_left_bytes", "Bytes left in the link's budget.", |it| {
             it.budget_left_bytes.map(Into::into)
         });
         each("link_clock_ahead_seconds", "How far the peer's clock is ahead.", |it| {
@@ -178,8 +185,10 @@ impl Page {
             self.metric(name, help, figures.iter().map(|it| (of(&it.name), value(it))));
         };
         each("queue_consumers", "Consumers that are connected.", |it| it.consumers);
-        each("queue_unread_seconds", "How long messages have been ready with none taken.", |it| it.unread_s);
-        each("queue_full", "Whether its limits let no more in.", |it| it.full.into());
+        each("queue_unread_seconds", "How long messages have been ready with none consumed.", |it| {
+            it.unread_s
+        });
+        each("queue_full", "1 if the queue is at its limit, else 0.", |it| it.full.into());
 
         let streams =
             Vec::from_iter(queues.iter().filter_map(|queue| Some((&queue.name, queue.stream.as_ref()?))));
@@ -196,7 +205,11 @@ impl Page {
         let lags = groups.clone().map(|(labels, it)| (labels, it.lag));
         self.metric("group_lag_messages", "Messages that the group has yet to finish.", lags);
         let missed = groups.map(|(labels, it)| (labels, it.missed));
-        self.metric("group_missed_total", "Messages that retention dropped before it read them.", missed);
+        self.metric(
+            "group_missed_total",
+            "Messages that retention dropped before the group read them.",
+            missed,
+        );
     }
 
     fn destinations(&mut self, destinations: &[Destination]) {
@@ -206,9 +219,13 @@ impl Page {
                 destinations.iter().map(|it| (labels([("destination", it.site.as_str())]), value(it)));
             self.metric(name, help, series);
         };
-        each("destination_messages", "Messages that wait for that site.", |it| it.outbox + it.in_transit);
-        each("destination_oldest_seconds", "The age of the oldest of them.", |it| it.oldest_s);
-        each("destination_stalled_seconds", "How long since any of them got on.", |it| it.last_progress_s);
+        each("destination_messages", "Messages waiting for the destination.", |it| it.outbox + it.in_transit);
+        each("destination_oldest_seconds", "The age of the oldest message for the destination.", |it| {
+            it.oldest_s
+        });
+        each("destination_stalled_seconds", "Time since a message for the destination last moved.", |it| {
+            it.last_progress_s
+        });
     }
 
     fn contracts(&mut self, contracts: &[ContractStatus]) {
@@ -216,16 +233,20 @@ impl Page {
             [("on-time", it.on_time), ("late", it.late), ("degraded", it.degraded), ("refused", it.refused)]
                 .map(|(result, count)| (labels([("contract", it.name.as_str()), ("result", result)]), count))
         });
-        self.metric("contract_messages_total", "How the contract has been kept.", by_result);
+        self.metric("contract_messages_total", "Messages sent under the contract, by result.", by_result);
         let benefits = contracts.iter().map(|it| (labels([("contract", it.name.as_str())]), it.benefit));
-        self.metric("contract_benefit_total", "The worth of its messages, by priority and delay.", benefits);
+        self.metric(
+            "contract_benefit_total",
+            "The value of the contract's messages, by priority and delay.",
+            benefits,
+        );
     }
 
     fn fleet(&mut self, Fleet { sites, .. }: &Fleet) {
         let conditions = sites
             .iter()
             .map(|it| (labels([("site", it.site.as_str()), ("condition", it.condition.as_str())]), 1));
-        self.metric("fleet_condition", "How that site is doing.", conditions);
+        self.metric("fleet_condition", "The site's condition, as a label.", conditions);
         let mut each = |name, help, value: fn(&FleetSite) -> Option<u64>| {
             self.metric(
                 name,
@@ -233,15 +254,19 @@ impl Page {
                 sites.iter().filter_map(|it| Some((labels([("site", it.site.as_str())]), value(it)?))),
             );
         };
-        each("fleet_age_seconds", "How long since it last answered.", |it| it.age_s);
-        each("fleet_outbox_messages", "Its outbox, when it did.", |it| Some(it.health.as_ref()?.outbox));
-        each("fleet_in_transit_messages", "What it held for others then.", |it| {
+        each("fleet_age_seconds", "Time since the site last reported its health.", |it| it.age_s);
+        each("fleet_outbox_messages", "Messages in the site's outbox, at its last report.", |it| {
+            Some(it.health.as_ref()?.outbox)
+        });
+        each("fleet_in_transit_messages", "Messages that the site was relaying, at its last report.", |it| {
             Some(it.health.as_ref()?.in_transit)
         });
-        each("fleet_ready_messages", "What was ready in its queues then.", |it| {
+        each("fleet_ready_messages", "Messages ready in the site's queues, at its last report.", |it| {
             Some(it.health.as_ref()?.ready)
         });
-        each("fleet_dead_letters", "Its dead letters then.", |it| Some(it.health.as_ref()?.dead));
+        each("fleet_dead_letters", "The site's dead letters, at its last report.", |it| {
+            Some(it.health.as_ref()?.dead)
+        });
     }
 }
 
@@ -250,7 +275,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_text_can_end_its_label() {
+    fn label_values_are_escaped() {
         assert_eq!(labels([("a", "x\"} 1\ny\\"), ("b", "")]).0, r#"{a="x\"} 1\ny\\",b=""}"#);
     }
 }

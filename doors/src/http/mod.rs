@@ -1,21 +1,25 @@
-//! The HTTP API. Each route is described where it is written, and the description decides which parameters it takes.
+//! The `[http]` door: the HTTP API, the web console and the metrics.
+//!
+//! Each submodule has a group of routes. A route's `utoipa` attributes describe it in `/openapi.json`, and that
+//! description also decides which query parameters the route accepts. Doc comments on handlers and parameters appear in
+//! it.
 
+mod admin;
 mod caller;
 mod console;
 mod dead;
 mod fleet;
 mod follow;
 mod leases;
-mod looking;
 mod metrics;
-mod needs;
 mod openapi;
+mod options;
 mod query;
 mod receive;
 mod replies;
 mod resume;
 mod send;
-mod tending;
+mod status;
 mod topics;
 mod transactions;
 
@@ -43,27 +47,27 @@ use self::follow::Unsettled;
 use self::openapi::Description;
 use self::resume::Subscribers;
 use crate::door::{Context, Door, DoorError, Service};
-use crate::web::body::Bounds;
+use crate::web::body::BodyLimits;
 use crate::web::problem::Problem;
 use crate::web::server::Server;
 use crate::web::{self, headers, tls};
 
-/// The largest body that is read whole, in bytes: JSON, or a batch of lines.
+/// The largest body that is buffered whole, in bytes. This applies to JSON and to batches of lines.
 const WHOLE_BODY: u64 = 16 << 20;
 
-/// The bytes of all such bodies together. A further request waits.
+/// The most bytes in all buffered bodies together. Further requests wait.
 const WHOLE_BODIES: usize = 128 << 20;
 
 type Routes = OpenApiRouter<Arc<Api>>;
 type Shared = State<Arc<Api>>;
-type Answer<T = Response> = Result<T, Problem>;
+type ApiResult<T = Response> = Result<T, Problem>;
 
 struct Api {
-    /// The door's own, for what needs no token.
+    /// The door's own connection to the agent, for routes that need no token.
     client: Client,
     tokens: Tokens,
     description: Description,
-    body: Bounds,
+    body: BodyLimits,
     whole_bodies: Semaphore,
     unsettled: Unsettled,
     subscribers: Subscribers,
@@ -91,9 +95,9 @@ fn open(site: &Site, table: &HttpConfig) -> Result<Service, DoorError> {
     let files = table.certificate_file.as_ref().zip(table.key_file.as_ref());
     let tls =
         files.map(|(certificate, key)| tls::acceptor(&site.dir().join(certificate), &site.dir().join(key)));
-    let patience = table.client_timeout.get();
-    let server = Server { tls: tls.transpose()?, connections: table.max_connections.get().into(), patience };
-    let (tokens, body) = (Tokens::open(site)?, Bounds { bytes: table.max_body.bytes(), patience });
+    let timeout = table.client_timeout.get();
+    let server = Server { tls: tls.transpose()?, connections: table.max_connections.get().into(), timeout };
+    let (tokens, body) = (Tokens::open(site)?, BodyLimits { bytes: table.max_body.bytes(), timeout });
     Ok(Service::new(async move |mut context: Context| {
         let (listener, client, stop) = (context.take_listener(), context.client, context.closing.begun);
         announce(&server, &listener);
@@ -136,8 +140,8 @@ fn routes() -> (Router<Arc<Api>>, Description) {
         transactions::routes(),
         topics::routes(),
         dead::routes(),
-        tending::routes(),
-        looking::routes(),
+        admin::routes(),
+        status::routes(),
         fleet::routes(),
         metrics::routes(),
         console::routes(),
@@ -149,14 +153,14 @@ fn routes() -> (Router<Arc<Api>>, Description) {
         Problem::new(
             StatusCode::METHOD_NOT_ALLOWED,
             "invalid",
-            "the route takes another method; see the Allow header",
+            "this route does not support that method; see the Allow header",
         )
     };
     let routes = routes.fallback(unknown).method_not_allowed_fallback(wrong_method);
     (routes.layer(axum::middleware::map_response(guard)), Description::new(paths))
 }
 
-/// A browser must neither keep a message nor take one for a page.
+/// Adds the headers that stop a browser from caching a message, or from rendering one as a page.
 async fn guard(mut response: Response) -> Response {
     response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response.headers_mut().entry(CACHE_CONTROL).or_insert(HeaderValue::from_static("no-store"));
@@ -164,21 +168,21 @@ async fn guard(mut response: Response) -> Response {
 }
 
 impl Api {
-    async fn whole(&self, body: Body) -> Answer<(Bytes, SemaphorePermit<'_>)> {
-        let bounds = Bounds { bytes: self.body.bytes.min(WHOLE_BODY), ..self.body };
+    async fn whole(&self, body: Body) -> ApiResult<(Bytes, SemaphorePermit<'_>)> {
+        let bounds = BodyLimits { bytes: self.body.bytes.min(WHOLE_BODY), ..self.body };
         let size = axum::body::HttpBody::size_hint(&body).exact();
         let mut reader = bounds.reader(body)?;
-        let room = self.whole_bodies.acquire_many(size.unwrap_or(bounds.bytes) as u32).await;
+        let permit = self.whole_bodies.acquire_many(size.unwrap_or(bounds.bytes) as u32).await;
         let mut bytes = Vec::with_capacity(size.unwrap_or(0) as usize + 1);
         reader.read_to_end(&mut bytes).await.map_err(crate::body::unreadable)?;
-        Ok((bytes.into(), room.expect("the semaphore is never closed")))
+        Ok((bytes.into(), permit.expect("the semaphore is never closed")))
     }
 
-    async fn json<T: DeserializeOwned>(&self, body: Body) -> Answer<T> {
-        let (bytes, _room) = self.whole(body).await?;
+    async fn json<T: DeserializeOwned>(&self, body: Body) -> ApiResult<T> {
+        let (bytes, _permit) = self.whole(body).await?;
         let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
         serde_json::from_slice(text).map_err(|error| {
-            Problem::invalid(format!("the body is not the JSON that this route takes: {error}"))
+            Problem::invalid(format!("the body is not the JSON that this route expects: {error}"))
         })
     }
 }
@@ -186,9 +190,9 @@ impl Api {
 /// Any bytes.
 #[derive(ToSchema)]
 #[schema(value_type = String, format = Binary)]
-struct Octets(#[expect(dead_code, reason = "it only describes")] Vec<u8>);
+struct Octets(#[expect(dead_code, reason = "the type exists only for the OpenAPI schema")] Vec<u8>);
 
-/// A message as its body, with the rest in headers.
+/// A response whose body is the message's body, with the message's other fields in headers.
 fn octets(client: &Client, message: &Message) -> Response {
     let (body, length) = web::body::of(client, &message.content);
     let head = [
@@ -198,12 +202,12 @@ fn octets(client: &Client, message: &Message) -> Response {
     (headers::of(message), head, body).into_response()
 }
 
-/// How many were dealt with.
+/// The number of items that were affected.
 #[derive(Serialize, ToSchema)]
 struct Count {
     count: u64,
 }
 
-async fn count(order: Query<u64>) -> Answer<Json<Count>> {
+async fn count(order: Query<u64>) -> ApiResult<Json<Count>> {
     Ok(Json(Count { count: order.await? }))
 }

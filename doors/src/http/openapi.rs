@@ -1,4 +1,4 @@
-//! The API's description, which is put together from its routes.
+//! Builds the OpenAPI description from the routes, serves it, and checks each request's query parameters against it.
 
 use std::collections::HashMap;
 
@@ -13,14 +13,14 @@ use utoipa::PartialSchema;
 use utoipa::openapi::OpenApi;
 use utoipa_axum::routes;
 
-use super::{Answer, Caller, Routes, Shared, query};
+use super::{ApiResult, Caller, Routes, Shared, query};
 use crate::web::problem::{MEDIA_TYPE, Problem};
 
 pub(super) fn routes() -> Routes {
     Routes::new().routes(routes!(describe))
 }
 
-/// This description
+/// Get this OpenAPI description
 #[utoipa::path(get, path = "/openapi.json", responses((status = 200, description = "OpenAPI 3.1", body = Object)))]
 async fn describe(_: Caller, State(api): Shared) -> impl IntoResponse {
     ([(CONTENT_TYPE, "application/json")], api.description.text.clone())
@@ -33,7 +33,7 @@ pub(super) struct Description {
 }
 
 impl Description {
-    /// Adds what all routes share.
+    /// Completes the description with what all routes share: authentication, and the format of errors.
     pub(super) fn new(paths: OpenApi) -> Self {
         let mut whole = json!(paths);
         whole["info"] = json!({ "title": "waypost", "version": env!("CARGO_PKG_VERSION") });
@@ -45,7 +45,8 @@ impl Description {
         let mut parameters = HashMap::<_, HashMap<_, _>>::new();
         for (path, methods) in members(&mut whole["paths"]) {
             for (method, operation) in members(methods) {
-                operation["responses"]["default"]["description"] = "It was not done, or not all of it".into();
+                operation["responses"]["default"]["description"] =
+                    "The request failed, in whole or in part".into();
                 for (_, response) in
                     members(&mut operation["responses"]).filter(|(status, _)| status.as_str() >= "400")
                 {
@@ -62,7 +63,7 @@ impl Description {
         Self { text: whole.to_string().into(), parameters }
     }
 
-    pub(super) fn check_query(&self, request: &Parts) -> Answer<()> {
+    pub(super) fn check_query(&self, request: &Parts) -> ApiResult<()> {
         let method = if request.method == Method::HEAD { &Method::GET } else { &request.method };
         let methods =
             request.extensions.get::<MatchedPath>().and_then(|path| self.parameters.get(path.as_str()));

@@ -1,4 +1,4 @@
-//! Query parameters and the parts of a path, read as the commands read their options.
+//! Extractors for query parameters and path segments. Values are written as they are in the commands' options.
 
 use std::num::NonZeroU16;
 use std::time::{Duration, SystemTime};
@@ -12,16 +12,17 @@ use waypost_config::filter::Filter;
 use waypost_config::spelling::nearest;
 use waypost_config::units;
 use waypost_mcl::{
-    Ack, Address, Lease, ListName, MessageId, Offset, Pattern, Priority, Qos, QueueName, Recipients,
-    SiteName, Topic,
+    Ack, Address, Consuming, Lease, ListName, MessageId, Offset, Pattern, Priority, Qos, QueueName,
+    Recipients, SiteName, Topic,
 };
 
-use super::Answer;
+use super::ApiResult;
 use crate::json::Encoding;
+use crate::parse;
 use crate::web::problem::Problem;
-use crate::words;
 
-/// Each name and value. `Order_Key` is `order-key`, and a name alone is a flag that is set.
+/// The names and values in a query. Names are normalised, so `Order_Key` is `order-key`, and a name with no value means
+/// `true`.
 pub(super) fn pairs(query: Option<&str>) -> impl Iterator<Item = (String, String)> {
     query.unwrap_or_default().split('&').filter_map(|pair| {
         let (name, value) = form_urlencoded::parse(pair.as_bytes()).next()?;
@@ -37,15 +38,15 @@ pub(super) fn unknown(name: &str, known: &[String]) -> String {
     match nearest(name, known.iter().map(String::as_str)) {
         Some(right) => format!("unknown parameter {name:?}; did you mean {right:?}?"),
         None if known.is_empty() => format!("unknown parameter {name:?}; this route takes none"),
-        None => format!("unknown parameter {name:?}; those here are {}", known.join(", ")),
+        None => format!("unknown parameter {name:?}; this route takes {}", known.join(", ")),
     }
 }
 
-/// Reads those of the pairs that `T` has fields for.
-pub(super) fn read<T: DeserializeOwned>(pairs: impl Iterator<Item = (String, String)>) -> Answer<T> {
+/// Deserialises `T` from the pairs that match its fields, and ignores the others.
+pub(super) fn read<T: DeserializeOwned>(pairs: impl Iterator<Item = (String, String)>) -> ApiResult<T> {
     let mut form = form_urlencoded::Serializer::new(String::new());
     for (name, value) in pairs {
-        // It is more likely a variable that was not set than a wish for the default.
+        // An empty value is more likely an unset shell variable than a request for the default.
         if value.is_empty() {
             return Err(Problem::invalid(format!(
                 "the parameter {name:?} is empty; give a value, or leave it out"
@@ -62,59 +63,59 @@ pub(super) fn read<T: DeserializeOwned>(pairs: impl Iterator<Item = (String, Str
         })
 }
 
-/// Some of a request's query parameters.
+/// The extractor for a group of query parameters. A handler may use several.
 pub(super) struct Query<T>(pub(super) T);
 
 impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
     type Rejection = Problem;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> ApiResult<Self> {
         read(pairs(parts.uri.query())).map(Self)
     }
 }
 
-/// The one variable part of a path.
-pub(super) struct Part<T>(pub(super) T);
+/// The extractor for the one variable segment of a path.
+pub(super) struct Segment<T>(pub(super) T);
 
-impl<T: Spelt, S: Send + Sync> FromRequestParts<S> for Part<T> {
+impl<T: FromText, S: Send + Sync> FromRequestParts<S> for Segment<T> {
     type Rejection = Problem;
 
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> ApiResult<Self> {
         let Path(text) = Path::<String>::from_request_parts(parts, state).await.map_err(Problem::invalid)?;
         T::read(&text).map(Self).map_err(|why| T::refuse(format!("{text:?} is wrong: {why}")))
     }
 }
 
-/// A value that is written as text.
-pub(super) trait Spelt: Sized {
+/// A value that can be parsed from a parameter or a path segment.
+pub(super) trait FromText: Sized {
     fn read(text: &str) -> Result<Self, String>;
 
-    /// The answer to a path that holds no such value.
+    /// The error response for a path segment that does not parse.
     fn refuse(why: String) -> Problem {
         Problem::invalid(why)
     }
 }
 
-/// Reads a parameter that is [`Spelt`].
-pub(super) struct Word<T>(pub(super) T);
+/// Deserialises a string, and parses it through [`FromText`].
+pub(super) struct Parsed<T>(pub(super) T);
 
-impl<'de, T: Spelt> Deserialize<'de> for Word<T> {
+impl<'de, T: FromText> Deserialize<'de> for Parsed<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         T::read(&String::deserialize(deserializer)?).map(Self).map_err(Error::custom)
     }
 }
 
-pub(super) fn value<T>(word: Option<Word<T>>) -> Option<T> {
+pub(super) fn value<T>(word: Option<Parsed<T>>) -> Option<T> {
     word.map(|word| word.0)
 }
 
-pub(super) fn is_set(flag: &Option<Word<bool>>) -> bool {
-    matches!(flag, Some(Word(true)))
+pub(super) fn is_set(flag: &Option<Parsed<bool>>) -> bool {
+    matches!(flag, Some(Parsed(true)))
 }
 
-macro_rules! spelt {
+macro_rules! from_text {
     ($($($value:ty),+ => $read:expr;)*) => {$($(
-        impl Spelt for $value {
+        impl FromText for $value {
             fn read(text: &str) -> Result<Self, String> {
                 $read(text).map_err(|error| error.to_string())
             }
@@ -122,14 +123,14 @@ macro_rules! spelt {
     )+)*};
 }
 
-spelt! {
+from_text! {
     Address, Filter, Lease, ListName, NonZeroU16, Pattern, Priority, Qos, Recipients, SiteName, Topic, u8 => str::parse::<Self>;
-    QueueName => words::local_queue;
+    QueueName => parse::local_queue;
     Duration => units::duration;
-    SystemTime => words::date;
-    Ack => words::ack_level;
-    Offset => words::offset;
-    (String, String) => words::header;
+    SystemTime => parse::date;
+    Ack => parse::ack_level;
+    Offset => parse::offset;
+    (String, String) => parse::header;
     Vec<SiteName> => |text: &str| text.split(',').map(|site| site.trim().parse()).collect::<Result<Self, _>>();
     bool => |text: &str| match &*text.to_ascii_lowercase() {
         "true" | "1" => Ok(true),
@@ -143,12 +144,12 @@ spelt! {
     };
 }
 
-impl Spelt for MessageId {
+impl FromText for MessageId {
     fn read(text: &str) -> Result<Self, String> {
         text.parse::<Self>().map_err(|error| error.to_string())
     }
 
-    /// Ids are opaque, so to a caller one that is malformed is just unknown.
+    /// Ids are opaque to callers, so a malformed id is reported as unknown.
     fn refuse(why: String) -> Problem {
         Problem::not_found(why)
     }
@@ -159,20 +160,28 @@ impl Spelt for MessageId {
 pub(super) struct Wait {
     /// How long to wait, such as `500ms` or `30s`.
     #[param(value_type = Option<String>)]
-    pub(super) timeout: Option<Word<Duration>>,
+    pub(super) timeout: Option<Parsed<Duration>>,
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub(super) struct Wanted {
-    /// Only the messages for which this holds, such as `body.temp > 30`.
+pub(super) struct FilterParam {
+    /// Only the messages that match this filter, such as `body.temp > 30`.
     #[serde(rename = "where")]
     #[param(value_type = Option<String>)]
-    filter: Option<Word<Filter>>,
+    filter: Option<Parsed<Filter>>,
 }
 
-impl Wanted {
+impl FilterParam {
     pub(super) fn filter(&self) -> Option<String> {
         self.filter.as_ref().map(|filter| filter.0.to_string())
+    }
+
+    /// Adds the filter, if there is one, to a consumer.
+    pub(super) fn apply(&self, consuming: Consuming) -> Consuming {
+        match self.filter() {
+            Some(filter) => consuming.filter(filter),
+            None => consuming,
+        }
     }
 }

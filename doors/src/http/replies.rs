@@ -1,4 +1,4 @@
-//! The outcomes of requests.
+//! The routes under `/v1/replies`: polling, listing and forgetting the outcomes of requests.
 
 use axum::Json;
 use axum::http::StatusCode;
@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use utoipa_axum::routes;
 use waypost_mcl::{Error, MessageId, Which};
 
-use super::query::{Part, Query, Wait, value};
-use super::{Answer, Caller, Octets, Routes, octets};
+use super::query::{Query, Segment, Wait, value};
+use super::{ApiResult, Caller, Octets, Routes, octets};
 use crate::json;
 
 pub(super) fn routes() -> Routes {
@@ -17,7 +17,7 @@ pub(super) fn routes() -> Routes {
 
 /// Poll for a reply
 ///
-/// Without a time-out it does not wait. It may be repeated.
+/// The request waits only if `timeout` is given. The same reply can be polled more than once.
 #[utoipa::path(
     get, path = "/v1/replies/{id}",
     params(("id" = String, Path, description = "The id of a message"), Wait),
@@ -28,7 +28,11 @@ pub(super) fn routes() -> Routes {
         (status = 410, description = "The request has failed"),
     ),
 )]
-async fn poll(Caller(client): Caller, Part(id): Part<MessageId>, Query(wait): Query<Wait>) -> Answer {
+async fn poll(
+    Caller(client): Caller,
+    Segment(id): Segment<MessageId>,
+    Query(wait): Query<Wait>,
+) -> ApiResult {
     let poller = client.poller(id);
     match poller.wait().timeout(value(wait.timeout).unwrap_or_default()).await {
         Err(Error::TimedOut) => {
@@ -42,9 +46,9 @@ async fn poll(Caller(client): Caller, Part(id): Part<MessageId>, Query(wait): Qu
 #[utoipa::path(
     delete, path = "/v1/replies/{id}",
     params(("id" = String, Path, description = "The id of a message")),
-    responses((status = 204, description = "It is forgotten")),
+    responses((status = 204, description = "The request is forgotten")),
 )]
-async fn forget_reply(Caller(client): Caller, Part(id): Part<MessageId>) -> Answer<StatusCode> {
+async fn forget_reply(Caller(client): Caller, Segment(id): Segment<MessageId>) -> ApiResult<StatusCode> {
     client.forget_replies(Which::Ids(vec![id])).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -54,6 +58,6 @@ async fn forget_reply(Caller(client): Caller, Part(id): Part<MessageId>) -> Answ
     get, path = "/v1/replies",
     responses((status = 200, description = "As `waypost replies list --json`", body = Vec<Object>)),
 )]
-async fn list_replies(Caller(client): Caller) -> Answer<Json<Value>> {
+async fn list_replies(Caller(client): Caller) -> ApiResult<Json<Value>> {
     Ok(Json(client.replies().await?.iter().map(json::kept_reply).collect()))
 }

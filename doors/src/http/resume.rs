@@ -1,7 +1,7 @@
-//! Subscriptions over server-sent events, which a client takes up again with `Last-Event-ID`.
+//! Subscriptions over server-sent events that a client can resume with `Last-Event-ID`.
 //!
 //! An event that has been written may never reach the client. So a subscription outlives its connection for a while,
-//! and remembers its last events. An event's id names its subscription, by a number that cannot be guessed, and its place.
+//! and buffers its latest events. An event's id holds the subscription's unguessable number and the event's position.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -15,28 +15,28 @@ use waypost_mcl::{Consumer, Delivery, Error};
 
 use crate::json;
 
-/// How long a subscription waits for its client to come back. A browser does so after three seconds.
+/// How long a subscription waits for its client to reconnect. Browsers reconnect after three seconds.
 const LINGER: Duration = Duration::from_secs(15);
 
-/// The most subscriptions that are kept for clients that may come back. A further one ends with its connection.
-const MOST_KEPT: usize = 4096;
+/// The most subscriptions that can be resumed. Any further subscription ends with its connection.
+const MAX_RESUMABLE: usize = 4096;
 
-/// The most events that a subscription remembers, and the most bytes in them. It always remembers the last.
+/// The most events that a subscription buffers, and the most bytes in them. The latest event is always kept.
 const REMEMBERED: (usize, usize) = (4096, 1 << 20);
 
 struct State {
     consumer: Consumer,
-    /// The data of the last events, and how many events there have been.
+    /// The data of the latest events. `count` is the number of events so far.
     events: VecDeque<String>,
     bytes: usize,
     count: u64,
-    /// The last event's message. It is acknowledged once that event has been handed on.
+    /// The message of the latest event, which is acknowledged once that event has been passed to the connection.
     unacknowledged: Option<Delivery>,
 }
 
 struct Subscription {
     state: tokio::sync::Mutex<State>,
-    /// It is cancelled when another connection takes over from the present one.
+    /// Cancelled when another connection takes over from the current one.
     replaced: Mutex<CancellationToken>,
 }
 
@@ -56,13 +56,13 @@ impl Subscribers {
         let (number, subscription) =
             (rand::random(), Arc::new(Subscription { state: state.into(), replaced: Mutex::default() }));
         let mut kept = self.lock();
-        if kept.len() < MOST_KEPT {
+        if kept.len() < MAX_RESUMABLE {
             kept.insert(number, subscription.clone());
         }
         self.attach(number, subscription, 0)
     }
 
-    /// Takes up the subscription that an event came from, after that event.
+    /// Resumes the subscription that `event_id` belongs to, after that event.
     pub(super) fn resume(&self, event_id: &str) -> Option<Reader> {
         let (number, seen) = event_id.split_once('-')?;
         let (number, seen) = (u128::from_str_radix(number, 16).ok()?, seen.parse().ok()?);
@@ -79,23 +79,23 @@ impl Subscribers {
     }
 }
 
-/// One connection's hold on a subscription.
+/// One connection's position in a subscription.
 pub(super) struct Reader {
     all: Subscribers,
     number: u128,
     subscription: Arc<Subscription>,
-    /// How many of the subscription's events the client has had.
+    /// How many of the subscription's events the client has been sent.
     seen: u64,
     replaced: CancellationToken,
 }
 
 impl Reader {
-    /// The id that says where this connection stands.
+    /// The event id from which a client would resume at this position.
     pub(super) fn id(&self) -> String {
         format!("{:032x}-{}", self.number, self.seen)
     }
 
-    /// The next event, or `None` once the subscription has ended or another connection has it.
+    /// The next event, or `None` once the subscription has ended or another connection has taken it over.
     pub(super) async fn next(&mut self, is_base64: bool) -> Option<Result<Event, Error>> {
         let (subscription, replaced) = (self.subscription.clone(), self.replaced.clone());
         let mut state = replaced.run_until_cancelled(subscription.state.lock()).await?;
@@ -136,7 +136,7 @@ impl State {
 impl Drop for Reader {
     fn drop(&mut self) {
         let (all, number, replaced) = (self.all.clone(), self.number, self.replaced.clone());
-        // There is no runtime while the door ends, and every subscription ends with it.
+        // There is no runtime while the door shuts down, and then every subscription ends anyway.
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             runtime.spawn(async move {
                 if replaced.run_until_cancelled(sleep(LINGER)).await.is_some() {
@@ -147,7 +147,7 @@ impl Drop for Reader {
     }
 }
 
-/// The event that tells a client that it cannot be given all that came after its `Last-Event-ID`.
+/// The event that warns a client that some events after its `Last-Event-ID` cannot be replayed.
 pub(super) fn missed() -> Event {
     Event::default()
         .event("missed")

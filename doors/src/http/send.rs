@@ -1,4 +1,5 @@
-//! Sending, publishing and calling: one message, or one for each line.
+//! The routes that send, publish and call. Each submits the request's body as one message, or as one message for each
+//! line.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -16,13 +17,13 @@ use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 use waypost_mcl::{Client, Notice, Options, Recipients, ReplyTo, Sending, Topic};
 
-use super::needs::{Calling, Needs, Publishing};
-use super::query::{Part, Query, Wait, Word, is_set, value};
-use super::{Answer, Api, Caller, Octets, Routes};
+use super::options::{CallParams, PublishParams, SendParams};
+use super::query::{Parsed, Query, Segment, Wait, is_set, value};
+use super::{Api, ApiResult, Caller, Octets, Routes};
 use crate::lines::Lines;
 use crate::web::problem::Problem;
 
-/// The most messages in one request. The answer holds an id for each.
+/// The most messages in one request, since the response lists an id for each.
 const LINES: usize = 100_000;
 
 pub(super) fn routes() -> Routes {
@@ -33,27 +34,27 @@ pub(super) fn routes() -> Routes {
 #[serde(rename_all = "kebab-case")]
 #[into_params(parameter_in = Query)]
 struct Framing {
-    /// A message for each line of the body. The answer has `ids` in place of `id`.
+    /// Send each line of the body as a message. The response then has `ids` in place of `id`.
     #[param(value_type = Option<bool>)]
-    lines: Option<Word<bool>>,
-    /// Accept an empty body or empty lines, which are otherwise taken for a mistake.
+    lines: Option<Parsed<bool>>,
+    /// Allow an empty body or empty lines. Otherwise an empty body is refused, and empty lines are skipped.
     #[param(value_type = Option<bool>)]
-    allow_empty: Option<Word<bool>>,
+    allow_empty: Option<Parsed<bool>>,
 }
 
-/// What is safe.
+/// The messages that the agent has accepted.
 #[derive(Default, Serialize, ToSchema)]
 struct Accepted {
     #[serde(skip_serializing_if = "Option::is_none")]
     id: Option<String>,
-    /// With `lines`, in their order.
+    /// With `lines`, the ids in the order of the lines.
     #[serde(skip_serializing_if = "Option::is_none")]
     ids: Option<Vec<String>>,
-    /// Its dedup id had been used, so nothing was stored and the id is that of the first message. With `lines`, this
-    /// holds for at least one of them.
+    /// The dedup id had already been used, so nothing was stored, and the id is that of the original message. With
+    /// `lines`, this applies to at least one line.
     #[serde(skip_serializing_if = "Option::is_none")]
     duplicate: Option<bool>,
-    /// What is no error, but what a person would want to be told.
+    /// Warnings for a person, such as that the destination is not known yet.
     warnings: Vec<String>,
 }
 
@@ -62,19 +63,19 @@ struct Accepted {
     post, path = "/v1/send/{address}",
     params(
         ("address" = String, Path, description = "QUEUE@SITE, QUEUE, QUEUE@a,b, QUEUE@all, QUEUE@list:NAME or QUEUE@any"),
-        Needs,
+        SendParams,
         Framing,
         Wait,
-        ("Idempotency-Key" = Option<String>, Header, description = "As dedup-id"),
+        ("Idempotency-Key" = Option<String>, Header, description = "The same as dedup-id"),
     ),
     request_body(content = Octets, content_type = "application/octet-stream"),
     responses(
-        (status = 202, description = "It is safe", body = Accepted),
-        (status = 409, description = "The key was used for another body"),
+        (status = 202, description = "The message is accepted", body = Accepted),
+        (status = 409, description = "The dedup id was already used for a different message"),
         (status = 503, description = "The site stayed full"),
     ),
 )]
-async fn send(Caller(client): Caller, Part(to): Part<Recipients>, outgoing: Outgoing) -> Answer {
+async fn send(Caller(client): Caller, Segment(to): Segment<Recipients>, outgoing: Outgoing) -> ApiResult {
     Ok((StatusCode::ACCEPTED, Json(outgoing.send(&client, to, Options::default()).await?)).into_response())
 }
 
@@ -82,56 +83,56 @@ async fn send(Caller(client): Caller, Part(to): Part<Recipients>, outgoing: Outg
 #[utoipa::path(
     post, path = "/v1/publish/{topic}",
     params(
-        ("topic" = String, Path, description = "Words with dots between them"),
-        Needs,
-        Publishing,
+        ("topic" = String, Path, description = "The topic: words separated by dots"),
+        SendParams,
+        PublishParams,
         Framing,
         Wait,
-        ("Idempotency-Key" = Option<String>, Header, description = "As dedup-id"),
+        ("Idempotency-Key" = Option<String>, Header, description = "The same as dedup-id"),
     ),
     request_body(content = Octets, content_type = "application/octet-stream"),
     responses(
-        (status = 202, description = "It is safe", body = Accepted),
-        (status = 409, description = "The key was used for another body"),
+        (status = 202, description = "The message is accepted", body = Accepted),
+        (status = 409, description = "The dedup id was already used for a different message"),
         (status = 503, description = "The site stayed full"),
     ),
 )]
 async fn publish(
     Caller(client): Caller,
-    Part(topic): Part<Topic>,
-    Query(publishing): Query<Publishing>,
+    Segment(topic): Segment<Topic>,
+    Query(publishing): Query<PublishParams>,
     outgoing: Outgoing,
-) -> Answer {
+) -> ApiResult {
     let accepted = outgoing.send(&client, Recipients::Subscribers(topic), publishing.options()).await?;
     Ok((StatusCode::ACCEPTED, Json(accepted)).into_response())
 }
 
 /// Send a request
 ///
-/// `Location` says where to poll its reply.
+/// The `Location` header of the response says where to poll for the reply.
 #[utoipa::path(
     post, path = "/v1/call/{address}",
     params(
         ("address" = String, Path, description = "QUEUE@SITE, QUEUE, QUEUE@a,b, QUEUE@all, QUEUE@list:NAME or QUEUE@any"),
-        Needs,
-        Calling,
+        SendParams,
+        CallParams,
         Framing,
         Wait,
-        ("Idempotency-Key" = Option<String>, Header, description = "As dedup-id"),
+        ("Idempotency-Key" = Option<String>, Header, description = "The same as dedup-id"),
     ),
     request_body(content = Octets, content_type = "application/octet-stream"),
     responses(
-        (status = 202, description = "It is safe", body = Accepted),
-        (status = 409, description = "The key was used for another body"),
+        (status = 202, description = "The request is accepted", body = Accepted),
+        (status = 409, description = "The dedup id was already used for a different message"),
         (status = 503, description = "The site stayed full"),
     ),
 )]
 async fn call(
     Caller(client): Caller,
-    Part(to): Part<Recipients>,
-    Query(calling): Query<Calling>,
+    Segment(to): Segment<Recipients>,
+    Query(calling): Query<CallParams>,
     outgoing: Outgoing,
-) -> Answer {
+) -> ApiResult {
     let options = calling.options();
     let is_kept = options.reply_to == Some(ReplyTo::Caller);
     let accepted = outgoing.send(&client, to, options).await?;
@@ -139,10 +140,10 @@ async fn call(
     Ok((StatusCode::ACCEPTED, place, Json(accepted)).into_response())
 }
 
-/// What the three have in common.
+/// The extractor for the parameters and body that `send`, `publish` and `call` share.
 struct Outgoing {
     api: Arc<Api>,
-    needs: Needs,
+    params: SendParams,
     framing: Framing,
     wait: Wait,
     body: Body,
@@ -151,16 +152,16 @@ struct Outgoing {
 impl FromRequest<Arc<Api>> for Outgoing {
     type Rejection = Problem;
 
-    async fn from_request(request: Request, api: &Arc<Api>) -> Answer<Self> {
+    async fn from_request(request: Request, api: &Arc<Api>) -> ApiResult<Self> {
         let (mut parts, body) = request.into_parts();
-        let (Query::<Needs>(needs), Query::<Framing>(framing), Query(wait)) = (
+        let (Query::<SendParams>(params), Query::<Framing>(framing), Query(wait)) = (
             Query::from_request_parts(&mut parts, api).await?,
             Query::from_request_parts(&mut parts, api).await?,
             Query::from_request_parts(&mut parts, api).await?,
         );
         Ok(Self {
             api: api.clone(),
-            needs: needs.with(&parts.headers, !is_set(&framing.lines))?,
+            params: params.with(&parts.headers, !is_set(&framing.lines))?,
             framing,
             wait,
             body,
@@ -168,20 +169,21 @@ impl FromRequest<Arc<Api>> for Outgoing {
     }
 }
 
-/// What the agent has remarked about the messages of one request.
+/// Collects the agent's notices about the messages of one request.
 #[derive(Clone, Default)]
-struct Remarks(Arc<Mutex<Accepted>>);
+struct Notices(Arc<Mutex<Accepted>>);
 
-impl Remarks {
+impl Notices {
     fn lock(&self) -> MutexGuard<'_, Accepted> {
         self.0.lock().expect("nothing panics while it holds this lock")
     }
 
     fn of<What>(&self, sending: Sending<What>) -> Sending<What> {
-        let remarks = self.clone();
-        // The agent repeats a notice for each batch, and a wait is over by the time of the answer.
+        let notices = self.clone();
+        // Repeats are dropped, because the agent sends a notice for each batch. A notice of waiting is stale by the
+        // time of the response.
         sending.on_notice(move |notice| {
-            let (mut answer, text) = (remarks.lock(), notice.to_string());
+            let (mut answer, text) = (notices.lock(), notice.to_string());
             match notice {
                 Notice::Duplicate { .. } => answer.duplicate = Some(true),
                 Notice::Waiting(_) => {}
@@ -199,9 +201,9 @@ impl Remarks {
 }
 
 impl Outgoing {
-    async fn send(self, client: &Client, to: Recipients, options: Options) -> Answer<Accepted> {
-        let Self { api, needs, framing, wait, body } = self;
-        let (remarks, allow_empty) = (Remarks::default(), is_set(&framing.allow_empty) || options.clear);
+    async fn send(self, client: &Client, to: Recipients, options: Options) -> ApiResult<Accepted> {
+        let Self { api, params, framing, wait, body } = self;
+        let (notices, allow_empty) = (Notices::default(), is_set(&framing.allow_empty) || options.clear);
         if !is_set(&framing.lines) {
             let taken = api.body.take(client, body).await?;
             if taken.content.full_size() == 0 && !allow_empty {
@@ -209,30 +211,30 @@ impl Outgoing {
                     "the body is empty; give one, or add the parameter allow-empty",
                 ));
             }
-            let sending = needs.apply(client.send(to, taken.content), options)?.timeout(value(wait.timeout));
-            let id = remarks.of(sending).await?.to_string();
-            return Ok(Accepted { id: Some(id), ..remarks.take() });
+            let sending = params.apply(client.send(to, taken.content), options)?.timeout(value(wait.timeout));
+            let id = notices.of(sending).await?.to_string();
+            return Ok(Accepted { id: Some(id), ..notices.take() });
         }
 
-        let (text, _room) = api.whole(body).await?;
+        let (text, _permit) = api.whole(body).await?;
         let (mut text, mut codec) = (BytesMut::from(text), Lines::new(allow_empty));
         let lines = std::iter::from_fn(|| codec.decode_eof(&mut text).transpose()).take(LINES + 1);
         let lines: Vec<_> = lines
             .collect::<Result<_, _>>()
-            .map_err(|error| Problem::invalid(format!("nothing is stored, for {error}")))?;
+            .map_err(|error| Problem::invalid(format!("nothing was stored: {error}")))?;
         if lines.len() > LINES {
-            return Err(Problem::too_large(format!("a request may have {LINES} lines; split it")));
+            return Err(Problem::too_large(format!("a request may have at most {LINES} lines; split it")));
         }
         let mut ids = Vec::with_capacity(lines.len());
         let sending =
-            needs.apply(client.send_all(to, stream::iter(lines)), options)?.timeout(value(wait.timeout));
-        let mut stored = remarks.of(sending).await?;
+            params.apply(client.send_all(to, stream::iter(lines)), options)?.timeout(value(wait.timeout));
+        let mut stored = notices.of(sending).await?;
         while let Some(id) = stored.next().await {
             match id {
                 Ok(id) => ids.push(id.to_string()),
                 Err(error) => return Err(Problem::from(error).after_storing(ids)),
             }
         }
-        Ok(Accepted { ids: Some(ids), ..remarks.take() })
+        Ok(Accepted { ids: Some(ids), ..notices.take() })
     }
 }

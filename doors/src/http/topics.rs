@@ -1,4 +1,4 @@
-//! Lasting subscriptions, and retained values.
+//! The routes for durable subscriptions and retained values.
 
 use axum::Json;
 use axum::response::IntoResponse;
@@ -8,8 +8,8 @@ use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 use waypost_mcl::{Pattern, QueueName, Topic};
 
-use super::query::{Part, Query, Wanted, Word};
-use super::{Answer, Caller, Count, Octets, Routes, count, octets};
+use super::query::{FilterParam, Parsed, Query, Segment};
+use super::{ApiResult, Caller, Count, Octets, Routes, count, octets};
 use crate::json;
 use crate::web::problem::Problem;
 
@@ -26,7 +26,7 @@ pub(super) fn routes() -> Routes {
     get, path = "/v1/subscriptions",
     responses((status = 200, description = "As `waypost subscription list --json`", body = Vec<Object>)),
 )]
-async fn list_subscriptions(Caller(client): Caller) -> Answer<Json<Value>> {
+async fn list_subscriptions(Caller(client): Caller) -> ApiResult<Json<Value>> {
     let (sites, here) = (client.sites().await?, client.site());
     let own = sites.iter().filter(|site| site.site == here).flat_map(|site| &site.subscriptions);
     Ok(Json(own.map(json::subscription).collect()))
@@ -37,12 +37,12 @@ async fn list_subscriptions(Caller(client): Caller) -> Answer<Json<Value>> {
 struct Subscribing {
     /// The queue at this site that the publications enter.
     #[param(value_type = String)]
-    queue: Word<QueueName>,
+    queue: Parsed<QueueName>,
 }
 
 #[derive(Serialize, ToSchema)]
 struct Added {
-    /// Whether it is new.
+    /// False if the subscription already existed.
     added: bool,
 }
 
@@ -52,36 +52,36 @@ struct Added {
     params(
         ("pattern" = String, Path, description = "Topics: * is one word, and a last # (written %23) any number"),
         Subscribing,
-        Wanted,
+        FilterParam,
     ),
-    responses((status = 200, description = "It is in place", body = Added)),
+    responses((status = 200, description = "The subscription exists", body = Added)),
 )]
 async fn add_subscription(
     Caller(client): Caller,
-    Part(pattern): Part<Pattern>,
+    Segment(pattern): Segment<Pattern>,
     Query(query): Query<Subscribing>,
-    Query(wanted): Query<Wanted>,
-) -> Answer<Json<Added>> {
+    Query(wanted): Query<FilterParam>,
+) -> ApiResult<Json<Added>> {
     let added = client.add_subscription(pattern, query.queue.0, wanted.filter().as_deref());
     Ok(Json(Added { added: added.await? }))
 }
 
-/// Remove a subscription, or without a filter all of its pattern and queue
+/// Remove a subscription, or without a filter every subscription with this pattern and queue
 #[utoipa::path(
     delete, path = "/v1/subscriptions/{pattern}",
     params(
         ("pattern" = String, Path, description = "Topics: * is one word, and a last # (written %23) any number"),
         Subscribing,
-        Wanted,
+        FilterParam,
     ),
-    responses((status = 200, description = "How many there were", body = Count)),
+    responses((status = 200, description = "How many subscriptions were removed", body = Count)),
 )]
 async fn remove_subscription(
     Caller(client): Caller,
-    Part(pattern): Part<Pattern>,
+    Segment(pattern): Segment<Pattern>,
     Query(query): Query<Subscribing>,
-    Query(wanted): Query<Wanted>,
-) -> Answer<Json<Count>> {
+    Query(wanted): Query<FilterParam>,
+) -> ApiResult<Json<Count>> {
     count(client.remove_subscription(pattern, query.queue.0, wanted.filter().as_deref())).await
 }
 
@@ -90,38 +90,42 @@ async fn remove_subscription(
     get, path = "/v1/retained/{pattern}",
     params(
         ("pattern" = String, Path, description = "Topics: * is one word, and a last # (written %23) any number"),
-        Wanted,
+        FilterParam,
     ),
-    responses((status = 200, description = "By topic and origin", body = Vec<json::Retained>)),
+    responses((status = 200, description = "The values, ordered by topic and origin", body = Vec<json::Retained>)),
 )]
 async fn retained(
     Caller(client): Caller,
-    Part(pattern): Part<Pattern>,
-    Query(wanted): Query<Wanted>,
-) -> Answer {
+    Segment(pattern): Segment<Pattern>,
+    Query(wanted): Query<FilterParam>,
+) -> ApiResult {
     let values = client.retained(pattern, wanted.filter().as_deref());
     Ok(Json(Vec::from_iter(values.await?.iter().map(json::Retained::of))).into_response())
 }
 
 /// Read the value of a topic, of any size
 ///
-/// If several sites have published one, `where` chooses, and else the first in the alphabet.
+/// If several sites have published a value, use `where` to choose. Otherwise the first origin in alphabetical order
+/// wins.
 #[utoipa::path(
     get, path = "/v1/retained/{topic}/body",
-    params(("topic" = String, Path, description = "Words with dots between them"), Wanted),
+    params(("topic" = String, Path, description = "The topic: words separated by dots"), FilterParam),
     responses(
         (status = 200, description = "The body", body = Octets, content_type = "application/octet-stream"),
-        (status = 404, description = "This site holds none"),
+        (status = 404, description = "This site has no such value"),
     ),
 )]
 async fn retained_body(
     Caller(client): Caller,
-    Part(topic): Part<Topic>,
-    Query(wanted): Query<Wanted>,
-) -> Answer {
+    Segment(topic): Segment<Topic>,
+    Query(wanted): Query<FilterParam>,
+) -> ApiResult {
     let values = client.retained(topic.as_str(), wanted.filter().as_deref());
     let none = || {
-        Problem::not_found("this site holds no such value; it has those of other sites once it subscribes")
+        Problem::not_found(
+            "this site has no matching retained value; it gets other sites' values only after it subscribes to their \
+             topics",
+        )
     };
     Ok(octets(&client, values.await?.first().ok_or_else(none)?))
 }

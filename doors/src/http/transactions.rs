@@ -1,4 +1,4 @@
-//! Settling and sending in one commit.
+//! The route `/v1/transactions`: settling leases and sending messages in one commit.
 
 use std::collections::BTreeMap;
 
@@ -13,9 +13,9 @@ use utoipa_axum::routes;
 use waypost_mcl::limits::BATCH;
 use waypost_mcl::{Client, Content, Error, Invalid, Lease, One, Options, Recipients, Sending, Topic};
 
-use super::needs::{Calling, Needs, Publishing};
-use super::query::{self, Query, Wait, Word, value};
-use super::{Answer, Caller, Routes, Shared};
+use super::options::{CallParams, PublishParams, SendParams};
+use super::query::{self, Parsed, Query, Wait, value};
+use super::{ApiResult, Caller, Routes, Shared};
 use crate::json::Encoding;
 use crate::web::problem::Problem;
 
@@ -23,14 +23,14 @@ pub(super) fn routes() -> Routes {
     Routes::new().routes(routes!(commit))
 }
 
-/// All of this is done, or none of it.
+/// A set of operations that are all applied, or none of them.
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Transaction {
     /// Leases to acknowledge.
     #[serde(default)]
     #[schema(value_type = Vec<String>)]
-    ack: Vec<Word<Lease>>,
+    ack: Vec<Parsed<Lease>>,
     #[serde(default)]
     replies: Vec<Reply>,
     #[serde(default)]
@@ -42,7 +42,7 @@ struct Transaction {
 #[serde(deny_unknown_fields)]
 struct Reply {
     #[schema(value_type = String)]
-    lease: Word<Lease>,
+    lease: Parsed<Lease>,
     body: String,
     #[serde(default)]
     encoding: Encoding,
@@ -50,25 +50,25 @@ struct Reply {
     headers: BTreeMap<String, String>,
 }
 
-/// A message. It has one of `send`, `call` and `publish`.
+/// A message to send. It must have exactly one of `send`, `call` and `publish`.
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Outgoing {
-    /// Its address.
+    /// The address, for a plain message.
     #[schema(value_type = Option<String>)]
-    send: Option<Word<Recipients>>,
-    /// Its address, if it is a request.
+    send: Option<Parsed<Recipients>>,
+    /// The address, for a request.
     #[schema(value_type = Option<String>)]
-    call: Option<Word<Recipients>>,
-    /// Its topic.
+    call: Option<Parsed<Recipients>>,
+    /// The topic, for a publication.
     #[schema(value_type = Option<String>)]
-    publish: Option<Word<Topic>>,
+    publish: Option<Parsed<Topic>>,
     body: String,
     #[serde(default)]
     encoding: Encoding,
     #[serde(default)]
     headers: BTreeMap<String, String>,
-    /// What its own route takes as parameters, such as `{"priority": "high"}`.
+    /// The query parameters of the matching route, such as `{"priority": "high"}`.
     #[serde(default)]
     #[schema(value_type = Object)]
     options: BTreeMap<String, Value>,
@@ -76,20 +76,21 @@ struct Outgoing {
 
 #[derive(Serialize, ToSchema)]
 struct Committed {
-    /// Those of the messages, in their order.
+    /// The ids of the messages, in the order given.
     ids: Vec<String>,
 }
 
 /// Settle leases and send messages, all or nothing
 ///
-/// It does not wait for room. With a lease in it, it is safe to repeat: the second time, that has lapsed.
+/// A transaction does not wait for space at a full site. One that settles a lease is safe to repeat, because the repeat
+/// fails on that lease.
 #[utoipa::path(
     post, path = "/v1/transactions",
     params(Wait),
     request_body = Transaction,
     responses(
-        (status = 200, description = "It is all done", body = Committed),
-        (status = 409, description = "A lease has lapsed, and nothing is done"),
+        (status = 200, description = "The transaction is committed", body = Committed),
+        (status = 409, description = "A lease has lapsed, so nothing was committed"),
     ),
 )]
 async fn commit(
@@ -97,7 +98,7 @@ async fn commit(
     State(api): Shared,
     Query(wait): Query<Wait>,
     body: Body,
-) -> Answer<Json<Committed>> {
+) -> ApiResult<Json<Committed>> {
     let Transaction { ack, replies, messages } = api.json(body).await?;
     if messages.len().max(ack.len() + replies.len()) > BATCH {
         return Err(Error::from(Invalid::TransactionTooLarge).into());
@@ -105,7 +106,7 @@ async fn commit(
     let (mut leases, time) = (Vec::from_iter(ack.into_iter().map(|lease| lease.0)), value(wait.timeout));
     let mut transaction = client.transaction().timeout(time);
     leases.iter().for_each(|lease| transaction.ack_lease(lease));
-    for Reply { lease: Word(lease), body, encoding, headers } in replies {
+    for Reply { lease: Parsed(lease), body, encoding, headers } in replies {
         transaction.reply_lease(&lease, content(body, encoding, headers)?);
         leases.push(lease);
     }
@@ -117,7 +118,7 @@ async fn commit(
     Ok(Json(Committed { ids: ids.iter().map(ToString::to_string).collect() }))
 }
 
-fn content(body: String, encoding: Encoding, headers: BTreeMap<String, String>) -> Answer<Content> {
+fn content(body: String, encoding: Encoding, headers: BTreeMap<String, String>) -> ApiResult<Content> {
     let mut content = Content::new(match encoding {
         Encoding::Utf8 => body.into_bytes(),
         Encoding::Base64 => BASE64_STANDARD
@@ -139,31 +140,33 @@ fn names<T: IntoParams>() -> Vec<String> {
 }
 
 impl Outgoing {
-    fn sending(self, client: &Client) -> Answer<Sending<One>> {
+    fn sending(self, client: &Client) -> ApiResult<Sending<One>> {
         let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
         let pairs = || self.options.iter().map(|(name, value)| (query::plain(name), text(value)));
         let (to, options, own): (_, _, fn() -> _) =
             match (value(self.send), value(self.call), value(self.publish)) {
                 (Some(to), None, None) => (to, Options::default(), Vec::new),
-                (None, Some(to), None) => (to, query::read::<Calling>(pairs())?.options(), names::<Calling>),
+                (None, Some(to), None) => {
+                    (to, query::read::<CallParams>(pairs())?.options(), names::<CallParams>)
+                }
                 (None, None, Some(topic)) => (
                     Recipients::Subscribers(topic),
-                    query::read::<Publishing>(pairs())?.options(),
-                    names::<Publishing>,
+                    query::read::<PublishParams>(pairs())?.options(),
+                    names::<PublishParams>,
                 ),
                 _ => {
                     return Err(Problem::invalid(
-                        "each message has one of \"send\", \"call\" and \"publish\"",
+                        "each message must have exactly one of \"send\", \"call\" and \"publish\"",
                     ));
                 }
             };
         if !self.options.is_empty() {
-            let known = [names::<Needs>(), own()].concat();
+            let known = [names::<SendParams>(), own()].concat();
             if let Some((name, _)) = pairs().find(|(name, _)| !known.contains(name)) {
                 return Err(Problem::invalid(query::unknown(&name, &known)));
             }
         }
-        query::read::<Needs>(pairs())?
+        query::read::<SendParams>(pairs())?
             .apply(client.send(to, content(self.body, self.encoding, self.headers)?), options)
     }
 }

@@ -1,4 +1,5 @@
-//! Messages, in each of the places where one can be.
+//! The JSON form of a message: as a delivery, a retained value or a dead letter. The doc comments here also appear in
+//! the OpenAPI description.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -10,44 +11,44 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use waypost_mcl::{Cancelled, Failure, Message, MessageId};
 
-/// How a text holds a body.
+/// How a body is encoded in a JSON string.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Encoding {
-    /// As it is.
+    /// The body is the text itself.
     #[default]
     Utf8,
-    /// In base64, with padding.
+    /// The body is in base64, with padding.
     Base64,
 }
 
-/// What a sender put in a message.
+/// The content of a message, and the fields that its sender set.
 #[derive(Serialize, ToSchema)]
 pub struct Body<'a> {
-    /// Its place in its stream.
+    /// The message's offset, if it was read from a stream.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub offset: Option<u64>,
-    /// When it was handed in, by its origin's clock.
+    /// When the message was submitted, by its origin's clock.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sent: Option<String>,
-    /// When the thing that it tells of happened.
+    /// When the event that the message describes happened.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub event_time: Option<String>,
-    /// Its topic, if it was published.
+    /// The topic, if the message was published.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub topic: Option<&'a str>,
-    /// Whether it was published to be retained.
+    /// Whether the message was published as a retained value.
     #[serde(default, skip_serializing_if = "Not::not")]
     retained: bool,
-    /// Its order key.
+    /// The order key, if the sender gave one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub order_key: Option<&'a str>,
-    /// Its headers.
+    /// The message's headers.
     pub headers: BTreeMap<&'a str, &'a str>,
-    /// The bytes of a large body.
+    /// The size of a large body, in bytes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub size: Option<u64>,
-    /// The hash of a large body.
+    /// The BLAKE3 hash of a large body, in hexadecimal.
     #[serde(skip_serializing_if = "Option::is_none")]
     blake3: Option<String>,
     encoding: Encoding,
@@ -57,7 +58,7 @@ pub struct Body<'a> {
     pub body: Option<Cow<'a, str>>,
 }
 
-/// Another site's clock may show a time that has no written form.
+/// Formats a time. Returns `None` if the time is out of range, as it may be when another site's clock is wrong.
 fn rfc_3339(time: SystemTime) -> Option<String> {
     jiff::Timestamp::try_from(time).ok().map(|time| time.to_string())
 }
@@ -85,37 +86,37 @@ impl<'a> Body<'a> {
         }
     }
 
-    /// Whether `body` is not the text itself.
+    /// Whether `body` is encoded in base64.
     pub fn is_base64(&self) -> bool {
         self.encoding == Encoding::Base64
     }
 }
 
-/// A message that a consumer is given.
+/// A message as it is delivered to a consumer.
 #[derive(Serialize, ToSchema)]
 pub struct Delivery<'a> {
     id: String,
-    /// The site that it was sent from.
+    /// The site that sent the message.
     from: &'a str,
     priority: &'static str,
-    /// Which attempt this is, from 1.
+    /// The number of this delivery attempt, starting at 1.
     attempt: u32,
-    /// What it is settled by.
+    /// The lease with which to settle the message.
     #[serde(skip_serializing_if = "Option::is_none")]
     lease: Option<String>,
-    /// Whether it is a request.
+    /// Whether the message is a request.
     #[serde(default, skip_serializing_if = "Not::not")]
     expects_reply: bool,
-    /// The request whose outcome it is.
+    /// The id of the request, if this message is its outcome.
     #[serde(skip_serializing_if = "Option::is_none")]
     request: Option<String>,
-    /// Why that request failed, in a word.
+    /// If that request failed, the kind of failure, for programs.
     #[serde(skip_serializing_if = "Option::is_none")]
     failure: Option<&'a str>,
-    /// The same, for a person.
+    /// If that request failed, the cause, for people.
     #[serde(skip_serializing_if = "Option::is_none")]
     cause: Option<String>,
-    /// Whether it came after its place in the order had been passed over.
+    /// Whether the message arrived out of order, after its place in the sequence had been skipped.
     #[serde(default, skip_serializing_if = "Not::not")]
     late: bool,
     #[serde(flatten)]
@@ -123,7 +124,7 @@ pub struct Delivery<'a> {
 }
 
 impl<'a> Delivery<'a> {
-    /// Only a timed lease is worth showing.
+    /// Converts a delivery. Set `with_lease` only for a timed lease, since any other ends with its connection.
     pub fn of(delivery: &'a waypost_mcl::Delivery, with_lease: bool, always_base64: bool) -> Self {
         let message = delivery.message();
         let outcome = message.outcome.as_ref();
@@ -144,11 +145,11 @@ impl<'a> Delivery<'a> {
     }
 }
 
-/// The value of a topic.
+/// The retained value of a topic.
 #[derive(Serialize, ToSchema)]
 pub struct Retained<'a> {
     id: String,
-    /// The site that published it.
+    /// The site that published the value.
     from: &'a str,
     priority: &'static str,
     #[serde(flatten)]
@@ -156,7 +157,7 @@ pub struct Retained<'a> {
 }
 
 impl<'a> Retained<'a> {
-    /// The value that a message is.
+    /// Converts a retained message.
     pub fn of(message: &'a Message) -> Self {
         let Message { id, priority, .. } = message;
         Self {
@@ -168,23 +169,23 @@ impl<'a> Retained<'a> {
     }
 }
 
-/// A message that could not be done.
+/// A message that has permanently failed.
 #[derive(Serialize, ToSchema)]
 pub struct DeadLetter {
-    /// Its id.
+    /// The message's id.
     pub id: String,
     from: String,
-    /// Where it was sent.
+    /// The address that the message was sent to.
     pub to: String,
-    /// Its priority.
+    /// The message's priority.
     pub priority: &'static str,
-    /// The bytes of its body.
+    /// The size of the body, in bytes.
     pub size: u64,
-    /// The cause, in a word.
+    /// The kind of failure, for programs.
     failure: String,
-    /// What went wrong.
+    /// The cause of the failure, for people.
     pub cause: String,
-    /// The seconds since then.
+    /// The seconds since the message failed.
     pub dead_for_s: u64,
 }
 
@@ -206,22 +207,22 @@ impl From<&waypost_mcl::DeadLetter> for DeadLetter {
 /// A dead letter with its headers and body.
 #[derive(Serialize, ToSchema)]
 pub struct DeadMessage<'a> {
-    /// What became of it.
+    /// The message's address, and why it failed.
     #[serde(flatten)]
     pub letter: DeadLetter,
-    /// What it holds.
+    /// The message's content.
     #[serde(flatten)]
     pub body: Body<'a>,
 }
 
 impl<'a> DeadMessage<'a> {
-    /// The letter has the size, and a key may stand only once.
+    /// Converts a dead letter. `size` is left out of the body, because `letter` has that key and both are flattened.
     pub fn of(letter: &waypost_mcl::DeadLetter, message: &'a Message) -> Self {
         Self { letter: letter.into(), body: Body { size: None, ..Body::of(message, false) } }
     }
 }
 
-/// What came of cancelling a message.
+/// The result of cancelling a message.
 #[derive(Serialize, ToSchema)]
 pub struct Cancellation {
     id: String,
@@ -230,7 +231,7 @@ pub struct Cancellation {
 }
 
 impl Cancellation {
-    /// What the agent said of this message.
+    /// Converts the agent's answer.
     pub fn of(id: &MessageId, cancelled: Cancelled) -> Self {
         let result = match cancelled {
             Cancelled::Yes => "cancelled",

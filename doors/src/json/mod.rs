@@ -1,4 +1,4 @@
-//! The JSON that the commands print and the HTTP API answers.
+//! The JSON that the commands print and the HTTP API returns. Both use these definitions, so the two always agree.
 
 mod messages;
 mod reports;

@@ -1,4 +1,4 @@
-//! What a site says about itself, where that differs from the client's own types.
+//! The JSON form of the agent's reports, for those whose client types do not serialise to it directly.
 
 use jiff::ToSpan;
 use serde_json::{Map, Value, json};
@@ -9,11 +9,11 @@ use waypost_mcl::{
 
 /// The date of a day, such as `2030-01-31`.
 pub fn date(day: &LinkDay) -> String {
-    // A clock may be wrong by any amount, and a date ends with the year 9999.
+    // A wrong clock can give any day, and dates end with the year 9999.
     jiff::civil::date(1970, 1, 1).saturating_add(i64::from(day.day.min(3_000_000)).days()).to_string()
 }
 
-/// A link.
+/// A link, as `waypost links --json` prints it.
 pub fn link(link: &LinkStatus) -> Value {
     let day = |day: &LinkDay| {
         let names = Priority::ALL.map(|priority| priority.to_string());
@@ -37,7 +37,7 @@ pub fn link(link: &LinkStatus) -> Value {
     })
 }
 
-/// Where a message is.
+/// A trace, as `waypost trace --json` prints it.
 pub fn trace(whole: &Trace) -> Value {
     let Trace { state, at, waiting_s, why, way, progress, copies } = whole;
     let mut json = json!({ "state": state, "at": at, "waiting_s": waiting_s, "why": why, "way": way });
@@ -53,23 +53,23 @@ pub fn trace(whole: &Trace) -> Value {
     json
 }
 
-/// A subscription.
+/// A subscription, as `waypost subscription list --json` prints it.
 pub fn subscription(subscription: &Subscription) -> Value {
     json!({ "pattern": subscription.pattern, "queue": subscription.queue, "where": subscription.filter })
 }
 
-/// A site of the mesh.
+/// A site, as `waypost sites --json` prints it.
 pub fn site(KnownSite { site, up, services, subscriptions }: &KnownSite) -> Value {
     let subscriptions: Vec<_> = subscriptions.iter().map(subscription).collect();
     json!({ "site": site, "up": up, "services": services, "subscriptions": subscriptions })
 }
 
-/// A list of sites.
+/// A list of sites, as `waypost list show --json` prints it.
 pub fn list((name, sites): &(ListName, Vec<SiteName>)) -> Value {
     json!({ "name": name, "sites": sites })
 }
 
-/// A request whose outcome is kept.
+/// A request, as `waypost replies list --json` prints it.
 pub fn kept_reply(reply: &KeptReply) -> Value {
     json!({ "id": reply.id.to_string(), "state": reply.state, "read": reply.read })
 }

@@ -1,4 +1,4 @@
-//! What a command is told of its message, beside the body.
+//! Sets the environment variables that describe a message to the command that processes it.
 
 use std::collections::BTreeMap;
 
@@ -22,22 +22,22 @@ pub(super) fn describe(command: &mut Command, delivery: &Delivery) {
         .env("WAYPOST_REQUEST", outcome.map(|outcome| outcome.request.to_string()).unwrap_or_default())
         .env("WAYPOST_FAILURE", failure.map_or("", |failure| failure.kind()))
         .env("WAYPOST_FILENAME", file_name::choices(&message.content).next().map(fit).unwrap_or_default())
-        .env("WAYPOST_HEADERS", serde_json::to_string(&all).expect("texts have a form in JSON"));
+        .env("WAYPOST_HEADERS", serde_json::to_string(&all).expect("strings serialise as JSON"));
 
-    // This process may itself be the command of another message.
+    // Inherited header variables are removed, because this process may itself have been started for another message.
     for (name, _) in
         std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(HEADER.as_bytes()))
     {
         command.env_remove(name);
     }
-    // Of two headers that come to one variable, the first is set last. No variable can hold a NUL.
+    // The order is reversed so that the first header wins if two map to one variable. A variable cannot contain a NUL.
     for (name, value) in headers.iter().rev().filter(|(_, value)| !value.contains('\0')) {
         let name = name.to_ascii_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
         command.env(format!("{HEADER}{name}"), value);
     }
 }
 
-/// Cuts a name to what a file system takes.
+/// Shortens a name to the length that a file system allows.
 fn fit(name: std::ffi::OsString) -> std::ffi::OsString {
     file_name::numbered(&name, 0)
 }

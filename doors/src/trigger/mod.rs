@@ -1,4 +1,4 @@
-//! Running a command for each message: `[[trigger]]`, and `waypost serve`.
+//! The `[[trigger]]` door, which runs a command for each message in a queue. `waypost serve` uses the same [`Program`].
 
 mod environment;
 mod output;
@@ -9,7 +9,7 @@ use waypost_config::TriggerConfig;
 use waypost_site::{Site, SiteError};
 
 pub use self::program::Program;
-use crate::delivery::Terms;
+use crate::delivery::WorkerOptions;
 use crate::door::{Context, Door, DoorError, Service};
 use crate::workers::Workers;
 
@@ -24,11 +24,11 @@ impl Door for TriggerConfig {
 
     fn open(&self, site: &Site) -> Result<Service, DoorError> {
         let dir = std::path::absolute(site.dir()).map_err(SiteError::io("find", site.dir()))?;
-        let words = self.command.iter().map(Into::into).collect();
-        let terms = Terms { time_limit: Some(self.timeout.get()), ..Terms::default() };
-        let workers = Workers { queue: self.queue.clone(), count: self.workers.get(), terms };
+        let argv = self.command.iter().map(Into::into).collect();
+        let options = WorkerOptions { time_limit: Some(self.timeout.get()), ..WorkerOptions::default() };
+        let workers = Workers { queue: self.queue.clone(), count: self.workers.get(), options };
         Ok(Service::new(async move |context: Context| {
-            workers.run(&Program::unattended(words, dir, context.host.open_files), &context).await;
+            workers.run(&Program::for_trigger(argv, dir, context.host.open_files), &context).await;
         }))
     }
 }

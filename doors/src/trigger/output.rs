@@ -1,4 +1,4 @@
-//! Reading what a command prints, up to its exit.
+//! Reads a command's stdout or stderr until the command exits.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -11,8 +11,8 @@ use tokio_util::sync::CancellationToken;
 /// The most bytes that are read at a time.
 const PIECE: usize = 64 << 10;
 
-/// All that was written to a pipe until the command has `exited`. It does not wait for the pipe to close, since a
-/// process that the command has left in the background may hold that open for days.
+/// Yields everything written to `pipe` until `exited` is cancelled. The stream does not wait for the pipe to close,
+/// since a background process started by the command may keep it open for days.
 pub(super) fn until_exit(
     pipe: impl AsyncRead + AsFd + Send + Unpin,
     exited: CancellationToken,

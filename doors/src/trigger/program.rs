@@ -1,4 +1,5 @@
-//! One run of a command. A message reaches it on stdin and in the environment, and never as an argument.
+//! Runs a command for one message, and turns its exit status into the result of the attempt. The message reaches the
+//! command on stdin and in the environment, never as an argument.
 
 use std::ffi::OsString;
 use std::future::pending;
@@ -17,42 +18,43 @@ use waypost_mcl::{Client, Delivery, Error};
 
 use super::process::{self, Guard};
 use super::{environment, output};
-use crate::body::{self, REPLY, Taken};
+use crate::body::{self, MAX_REPLY, PreparedBody};
 use crate::delivery::{Attempt, Handler, Outage};
 
-/// The status by which a command says that the message itself is wrong: `EX_DATAERR` of sysexits.
+/// The exit status with which a command rejects a message: `EX_DATAERR` in sysexits.
 const REJECT: i32 = 65;
 
-/// The status by which a command asks for time: `EX_TEMPFAIL` of sysexits.
-const LATER: i32 = 75;
+/// The exit status with which a command asks to be run again later: `EX_TEMPFAIL` in sysexits.
+const TEMPFAIL: i32 = 75;
 
-/// The bytes at the end of a command's stderr that explain its failure.
+/// How many bytes from the end of a command's stderr are kept to explain its failure.
 const STDERR_KEPT: usize = 400;
 
 /// A program and its arguments.
 pub struct Program {
-    words: Vec<OsString>,
-    /// The site's folder and the usual limit on open files, if the agent runs it.
+    argv: Vec<OsString>,
+    /// The site's folder and the original limit on open files, if the agent runs the program as a trigger.
     agent: Option<(PathBuf, Option<u64>)>,
 }
 
 impl Program {
-    /// One that shares this process's folder and limits, and whose stderr is passed on.
-    pub fn attended(words: Vec<OsString>) -> Self {
-        Self { words, agent: None }
+    /// A program for `waypost serve`. It inherits this process's working folder and limits, and its stderr is passed
+    /// through.
+    pub fn foreground(argv: Vec<OsString>) -> Self {
+        Self { argv, agent: None }
     }
 
-    pub(super) fn unattended(words: Vec<OsString>, site_dir: PathBuf, open_files: Option<u64>) -> Self {
-        Self { words, agent: Some((site_dir, open_files)) }
+    pub(super) fn for_trigger(argv: Vec<OsString>, site_dir: PathBuf, open_files: Option<u64>) -> Self {
+        Self { argv, agent: Some((site_dir, open_files)) }
     }
 
     fn command(&self) -> Command {
         let Some((dir, open_files)) = &self.agent else {
-            let mut command = Command::new(&self.words[0]);
-            command.args(&self.words[1..]);
+            let mut command = Command::new(&self.argv[0]);
+            command.args(&self.argv[1..]);
             return command;
         };
-        let mut command = process::with_usual_limits(&self.words, *open_files);
+        let mut command = process::with_default_limits(&self.argv, *open_files);
         command
             .current_dir(dir)
             .env(DIR_VARIABLE, dir)
@@ -71,7 +73,7 @@ impl Program {
     }
 
     fn cannot_start(&self, cause: impl std::fmt::Display) -> Attempt {
-        let program = &self.words[0];
+        let program = &self.argv[0];
         Attempt::Outage(Outage::down(format!(
             "cannot start {program:?} ({cause}); check its path and permissions"
         )))
@@ -82,7 +84,7 @@ impl Program {
         let (mut pieces, mut end) = (pin!(output::until_exit(stderr, exited)), Vec::new());
         while let Some(Ok(piece)) = pieces.next().await {
             if self.agent.is_none() {
-                // The command does not fail for want of a reader.
+                // Write errors are ignored, so that the command does not fail when our stderr is closed.
                 let mut ours = tokio::io::stderr();
                 let _ = ours.write_all(&piece).await.and(ours.flush().await);
             }
@@ -92,7 +94,7 @@ impl Program {
         String::from_utf8_lossy(end.trim_ascii()).into_owned()
     }
 
-    fn judge(&self, status: ExitStatus, reply: Taken, stderr: &str) -> Attempt {
+    fn classify(&self, status: ExitStatus, reply: PreparedBody, stderr: &str) -> Attempt {
         if let Some(cause) = process::failure_to_start(status.code(), stderr).filter(|_| self.agent.is_some())
         {
             return self.cannot_start(cause.escape_debug());
@@ -101,11 +103,13 @@ impl Program {
             Some(code) => format!("the command exited with status {code}"),
             None => format!("the command was ended by {status}"),
         };
-        let why = if stderr.is_empty() { ended } else { format!("{ended}, saying {stderr:?}") };
+        // The reason goes into logs and tables, so it is kept to one line.
+        let said = stderr.replace(char::is_control, " ");
+        let why = if said.is_empty() { ended } else { format!("{ended}, saying: {said}") };
         match status.code() {
             Some(0) => Attempt::Done(reply),
-            Some(REJECT) => Attempt::Wrong(why),
-            Some(LATER) => Attempt::Outage(Outage::busy(why, None)),
+            Some(REJECT) => Attempt::Rejected(why),
+            Some(TEMPFAIL) => Attempt::Outage(Outage::busy(why, None)),
             _ => Attempt::Failed(why),
         }
     }
@@ -119,17 +123,17 @@ impl Handler for Program {
         };
         let exited = CancellationToken::new();
         let (stdout, stderr) = child.stdout.take().zip(child.stderr.take()).expect("both are piped");
-        let stdout = body::at_most(REPLY, output::until_exit(stdout, exited.clone()));
+        let stdout = body::at_most(MAX_REPLY, output::until_exit(stdout, exited.clone()));
         let reply = async {
             match delivery.message().reply_to {
                 Some(_) => body::take(client, stdout, None).await,
-                None => body::pass_over(stdout).await,
+                None => body::discard(stdout).await,
             }
         };
         let status = async { child.wait().await.inspect(|_| exited.cancel()).map_err(body::unreadable) };
         let finish =
             async { tokio::try_join!(status, reply, self.read_stderr(stderr, exited.clone()).map(Ok)) };
-        // All at once, or a command that prints before it has read everything would never finish.
+        // Input and output run concurrently, or a command that prints before it has read everything would deadlock.
         let finished = tokio::select! {
             error = feed(input, &mut guard, delivery) => Err(error),
             finished = finish => finished,
@@ -137,17 +141,17 @@ impl Handler for Program {
         match finished {
             Ok((status, reply, stderr)) => {
                 guard.dismiss().await;
-                self.judge(status, reply, &stderr)
+                self.classify(status, reply, &stderr)
             }
-            Err(error) if body::is_too_large(&error) => {
-                Attempt::Wrong(format!("the command printed more than a reply may hold ({REPLY} bytes)"))
-            }
+            Err(error) if body::is_too_large(&error) => Attempt::Rejected(format!(
+                "the command printed more than a reply may hold ({MAX_REPLY} bytes)"
+            )),
             Err(error) => Attempt::Failed(error.to_string()),
         }
     }
 }
 
-/// Writes the body to the command's stdin, and closes that. It ends only if the body cannot be read.
+/// Writes the body to the command's stdin, and closes it. The future completes only if the body cannot be read.
 async fn feed(mut input: pipe::Sender, guard: &mut Guard, delivery: &Delivery) -> Error {
     let mut pieces = delivery.download();
     while let Some(piece) = pieces.next().await {

@@ -1,6 +1,7 @@
-//! Requests to the one server that a table names, and telling an outage of that server from the fault of a request.
+//! The HTTP client of webhooks and deferred HTTP. It sends requests to the one server that a door's table names, and
+//! distinguishes an outage of that server from the failure of one request.
 //!
-//! No redirect is followed.
+//! Redirects are never followed.
 
 use std::error::Error;
 use std::path::PathBuf;
@@ -24,31 +25,31 @@ use super::tls;
 use crate::DoorError;
 use crate::delivery::Outage;
 
-/// How long a server has to accept a connection and shake hands, unless that is over half of an attempt's time. It has as
-/// long to answer a probe.
-const CONNECTING: Duration = Duration::from_secs(10);
+/// The time limit for connecting, including the TLS handshake, but at most half of an attempt's time. A probe has the
+/// same time for its answer.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// How long an unused connection is kept. Servers close theirs after as little as five seconds, and a request that
-/// crosses the closing fails.
-const IDLE: Duration = Duration::from_secs(2);
+/// How long an idle connection is kept. Servers close idle connections after as little as five seconds, and a request
+/// sent at that moment would fail.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The longest pause that `Retry-After` can ask for.
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 
 /// Why a request got no response from the server itself.
 pub(crate) enum NoResponse {
-    /// The server has not carried it out, and is not ready to.
+    /// The server has not run the request, and is down or busy.
     Outage(Outage),
-    /// A gateway has answered that the server behind it is down. The request may have got there first.
+    /// A gateway answered that the server behind it is down. The request may have reached that server first.
     Gateway(Outage),
-    /// The connection failed after the request had left.
+    /// The connection failed after the request was sent.
     Lost(String),
-    /// The server has had the request for longer than the time limit.
+    /// The server did not respond within the time limit.
     TimedOut(String),
 }
 
-/// How a table says that its server is reached.
-pub(crate) struct Way<'a> {
+/// The settings with which a door's table says how to reach its server.
+pub(crate) struct ServerOptions<'a> {
     pub(crate) url: &'a Url,
     pub(crate) ca_file: Option<&'a PathBuf>,
     pub(crate) proxy: Option<&'a Proxy>,
@@ -66,24 +67,24 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    pub(crate) fn new(site: &Site, way: &Way<'_>) -> Result<Self, DoorError> {
-        let (url, connecting) = (way.url.get().clone(), CONNECTING.min(way.time_limit / 2));
-        let proxy = waypost_site::proxy::configured(site.dir(), way.proxy, way.proxy_file)?;
+    pub(crate) fn new(site: &Site, options: &ServerOptions<'_>) -> Result<Self, DoorError> {
+        let (url, connecting) = (options.url.get().clone(), CONNECT_TIMEOUT.min(options.time_limit / 2));
+        let proxy = waypost_site::proxy::configured(site.dir(), options.proxy, options.proxy_file)?;
         let dialler = Arc::new(Dialler::new(&url, proxy, connecting));
-        let ca_file = way.ca_file.map(|file| site.dir().join(file));
+        let ca_file = options.ca_file.map(|file| site.dir().join(file));
         let tls = tls::client(url.scheme() == Some(&Scheme::HTTPS), ca_file.as_deref())?;
         let builder = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_http1();
         let secure = builder.wrap_connector(dialler.clone().service());
-        // The request's own limit could not tell that the request had never left.
+        // Connecting has its own timeout, because the request's timeout cannot show that the request was never sent.
         let connector = Connector::new(service_fn(move |url| {
             let connected = timeout(connecting, secure.clone().oneshot(url));
             async { connected.await.map_err(|_| "it did not accept the connection in time")? }
         }));
         let mut builder = Client::builder(TokioExecutor::new());
-        builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE).http1_title_case_headers(true);
+        builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT).http1_title_case_headers(true);
         let pooled = builder.build(connector.clone());
         let fresh = builder.pool_max_idle_per_host(0).build(connector);
-        Ok(Self { url, time_limit: way.time_limit, dialler, pooled, fresh })
+        Ok(Self { url, time_limit: options.time_limit, dialler, pooled, fresh })
     }
 
     pub(crate) fn url(&self) -> &Uri {
@@ -92,11 +93,11 @@ impl Server {
 
     /// The longest that [`ask`](Self::ask) takes, with a probe before the request.
     pub(crate) fn longest_wait(&self) -> Duration {
-        self.time_limit + CONNECTING
+        self.time_limit + CONNECT_TIMEOUT
     }
 
-    /// Sends a request to `target`, or with none to the URL's own. One that must not be repeated gets a connection of
-    /// its own, on which a failure to connect can be told from any other.
+    /// Sends a request to `target`, or by default to the path of the configured URL. A request that must not be
+    /// repeated gets a new connection, so that a failure to connect can be distinguished from a later failure.
     pub(crate) async fn ask(
         &self,
         request: Request<Body>,
@@ -110,8 +111,8 @@ impl Server {
             .await
     }
 
-    /// Checks that the server is up. If it has lately taken requests and not answered them, then accepting a connection
-    /// proves nothing, and it must answer a request that changes nothing.
+    /// Checks that the server is up. If it has recently left requests unanswered, accepting a connection proves
+    /// nothing, so it must answer a harmless `OPTIONS` request.
     pub(crate) async fn probe(&self) -> Result<(), Outage> {
         if !self.dialler.is_in_doubt() {
             return self.dialler.connect(self.url.clone()).await.map(drop).map_err(|error| self.down(&error));
@@ -119,7 +120,7 @@ impl Server {
         let mut request = Request::new(Body::empty());
         *request.method_mut() = Method::OPTIONS;
         let root = Some(PathAndQuery::from_static("/"));
-        match self.exchange(&self.fresh, request, root, CONNECTING.min(self.time_limit)).await {
+        match self.exchange(&self.fresh, request, root, CONNECT_TIMEOUT.min(self.time_limit)).await {
             Ok(_) => Ok(()),
             Err(NoResponse::Outage(outage) | NoResponse::Gateway(outage)) => Err(outage),
             Err(NoResponse::Lost(why) | NoResponse::TimedOut(why)) => Err(Outage::down(why)),
@@ -135,7 +136,7 @@ impl Server {
     ) -> Result<Response<Body>, NoResponse> {
         let mut parts = self.url.clone().into_parts();
         parts.path_and_query = target.or(parts.path_and_query);
-        *request.uri_mut() = Uri::from_parts(parts).expect("it has all three parts");
+        *request.uri_mut() = Uri::from_parts(parts).expect("the URL has a scheme, a host and a path");
         let response = match timeout(limit, client.request(request)).await {
             Ok(Ok(response)) => response,
             Ok(Err(error)) if error.is_connect() => return Err(NoResponse::Outage(self.down(&error))),
@@ -167,7 +168,7 @@ impl Server {
         }
     }
 
-    /// The rest of the URL may hold a secret.
+    /// The server's host and port, for messages. The rest of the URL may contain a secret.
     fn host(&self) -> &str {
         self.url.authority().map_or("", |authority| authority.as_str())
     }
@@ -178,7 +179,8 @@ impl Server {
     }
 }
 
-/// A date is held against the server's own clock, if that is shown.
+/// The pause that `Retry-After` asks for. A date is compared with the response's `Date`, if it has one, so the clocks
+/// need not agree.
 fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
     let text = |name| headers.get(name)?.to_str().ok();
     let date = |name| httpdate::parse_http_date(text(name)?).ok();
@@ -196,7 +198,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_pause_is_asked_for_in_seconds_or_by_the_servers_own_date() {
+    fn retry_after_is_read_as_seconds_or_relative_to_the_date_header() {
         let asked = |text| {
             let headers = [(RETRY_AFTER, text), (DATE, "Thu, 31 Jan 2030 06:00:00 GMT")];
             let headers = headers.map(|(name, text)| (name, HeaderValue::from_static(text)));

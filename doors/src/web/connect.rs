@@ -1,8 +1,8 @@
-//! Connections to a door's server, directly or through a proxy.
+//! Opens TCP connections to a door's HTTP server, directly or through a proxy.
 //!
 //! A port forwarder or load balancer accepts a connection even when the server behind it is down, and then closes it. A
-//! request that was written meanwhile could not be told from one that the server has carried out. So unless the server
-//! has just answered, a new connection is watched for a moment before anything is written to it.
+//! request written in between would look as if the server might have run it. So unless the server has just answered, a
+//! new connection is watched briefly before anything is written to it.
 
 use std::io;
 use std::net::IpAddr;
@@ -20,11 +20,11 @@ use tower::{BoxError, ServiceExt, service_fn};
 use waypost_config::Proxy;
 use waypost_site::proxy;
 
-/// How long a new connection is watched, and for how long after an answer that is left out.
+/// How long a new connection is watched. The watch is skipped for `TRUSTED_FOR` after a response.
 const WATCHED_FOR: Duration = Duration::from_millis(100);
 const TRUSTED_FOR: Duration = Duration::from_secs(1);
 
-/// So many hang-ups in a row put the server in doubt. One alone may be the fault of its request.
+/// This many consecutive dropped connections put the server in doubt. A single one may be caused by its request.
 const DOUBTFUL: u32 = 2;
 
 pub(super) type Connector = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<TcpStream>>, BoxError>;
@@ -32,7 +32,7 @@ pub(super) type Connector = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<Tc
 #[derive(Default)]
 struct Record {
     answered: Option<Instant>,
-    /// The requests since then that have left and got no answer.
+    /// How many requests have been sent without a response since the last response.
     unanswered: u32,
 }
 
@@ -44,7 +44,7 @@ pub(super) struct Dialler {
 }
 
 impl Dialler {
-    /// Without a `proxy` of the table's own, the environment's applies to any server but one on this machine.
+    /// If the table names no `proxy`, the environment's proxy is used, except for a server on this machine.
     pub(super) fn new(url: &Uri, proxy: Option<Proxy>, connecting: Duration) -> Self {
         let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
         let is_local =
@@ -53,7 +53,7 @@ impl Dialler {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
-        // Each of a name's addresses gets a share of it.
+        // The connector divides this time among the addresses that a name resolves to.
         tcp.set_connect_timeout(Some(connecting));
         Self { tcp, proxy, connecting, record: Mutex::default() }
     }
@@ -66,7 +66,7 @@ impl Dialler {
     }
 
     pub(super) async fn connect(&self, url: Uri) -> io::Result<TcpStream> {
-        // A TLS handshake shows by itself whether the server is there.
+        // With TLS the handshake already shows that the server is there.
         let is_plain = url.scheme_str() == Some("http");
         let socket = match &self.proxy {
             Some(proxy) => self.through(proxy, url).await?,
@@ -103,7 +103,7 @@ impl Dialler {
         *record = Record { answered: None, unanswered: record.unanswered.saturating_add(1) };
     }
 
-    /// The server may be down though it accepts connections.
+    /// Records that the server may be down even though it accepts connections.
     pub(super) fn doubt(&self) {
         *self.record() = Record { answered: None, unanswered: DOUBTFUL };
     }

@@ -1,9 +1,10 @@
-//! Answering a client that has closed its sending half, without waiting on one that has gone.
+//! A socket wrapper that lets the HTTP server answer a client that has half-closed its connection, yet notice a client
+//! that has gone.
 //!
-//! Both look alike to a server: the input ends. hyper can either drop the request then, which leaves the first client
-//! without its answer, or ignore the end, which lets a long poll take a message for a client that has gone. Only a write
-//! tells the two apart, since a closed socket answers it with a reset. Every response starts with the same bytes, so this
-//! socket writes those early, one at a time, and leaves them out of the response when that comes.
+//! To a server both look the same: the input ends. hyper can either drop the request then, which leaves the first
+//! client without its response, or ignore the end, which lets a long poll lease a message for a client that has gone.
+//! Only a write distinguishes the two, since a closed socket answers with a reset. Every response starts with the same
+//! bytes, so this wrapper writes those early, one at a time, and omits them from the response when it comes.
 
 use std::io;
 use std::pin::Pin;
@@ -17,17 +18,17 @@ use tokio::time::{Instant, Sleep, sleep};
 /// The start of every response.
 const START: &[u8] = b"HTTP/1.";
 
-/// The pause after the first of those bytes. Each further pause is four times as long.
+/// The pause after the first early byte. Each further pause is four times as long.
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 
-/// How far the server is with a connection's request.
+/// The stage that a connection's current request has reached.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Phase {
     #[default]
     Idle,
     Handling,
     Responding,
-    /// The response is a stream of events, which has no end of its own.
+    /// The response is an event stream, which never ends by itself.
     Streaming,
 }
 
@@ -44,14 +45,14 @@ impl Progress {
         *self.0.lock().expect("nothing panics while it holds this lock") = phase;
     }
 
-    /// A request has come. The connection is idle again once the result is dropped.
+    /// Marks the start of a request. The connection becomes idle again when the result is dropped.
     pub(super) fn begin(&self) -> Exchange {
         self.set(Phase::Handling);
         Exchange(self.clone())
     }
 }
 
-/// A request and its response.
+/// A guard that lasts for one request and its response.
 pub(super) struct Exchange(Progress);
 
 impl Exchange {
@@ -71,7 +72,7 @@ pub(super) struct HalfClosable<S> {
     progress: Progress,
     /// Whether the input had ended before the response began.
     has_ended: bool,
-    /// The bytes of the response's start that have been written early.
+    /// How many bytes of [`START`] have been written early.
     early: usize,
     next_probe: Pin<Box<Sleep>>,
 }
@@ -81,7 +82,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> HalfClosable<S> {
         Self { socket, progress, has_ended: false, early: 0, next_probe: Box::pin(sleep(Duration::ZERO)) }
     }
 
-    /// It is ready only with an error, which means that the client has gone.
+    /// Writes the early bytes. It becomes ready only with an error, which means that the client has gone.
     fn poll_probe(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         loop {
             ready!(Pin::new(&mut self.socket).poll_flush(cx))?;
@@ -101,7 +102,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for HalfClosable<S> {
     ) -> Poll<io::Result<()>> {
         let filled = buffer.filled().len();
         match ready!(Pin::new(&mut self.socket).poll_read(cx, buffer)) {
-            // TLS reports an end that the client has not announced as this error.
+            // TLS reports this error when the client closes without `close_notify`.
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {}
             Ok(()) if buffer.filled().len() == filled => {}
             read => return Poll::Ready(read),

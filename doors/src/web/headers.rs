@@ -1,4 +1,4 @@
-//! A message's own fields as HTTP headers.
+//! Converts between a message's fields and HTTP headers, for the HTTP API, webhooks and deferred HTTP.
 
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, HeaderName, HeaderValue};
@@ -6,14 +6,15 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use waypost_mcl::Message;
 use waypost_mcl::headers::{TRACEPARENT, TRACESTATE, is_traceparent};
 
-/// With all that is not ASCII, these are written as `%XX`. Servers join repeated headers with commas.
+/// The characters that are percent-encoded, besides all non-ASCII ones. The comma is included because servers join
+/// repeated headers with commas.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b',').add(b'=').add(b'+');
 
 fn escaped(text: &str) -> String {
     utf8_percent_encode(text, ESCAPED).to_string()
 }
 
-/// For a text that holds only visible ASCII.
+/// Makes a header value. Panics unless the text is visible ASCII.
 pub(crate) fn value(text: impl ToString) -> HeaderValue {
     HeaderValue::try_from(text.to_string()).expect("names, ids and escaped texts are visible ASCII")
 }
@@ -44,7 +45,7 @@ pub(crate) fn of(message: &Message) -> HeaderMap {
     headers
 }
 
-/// A message's header, if HTTP can hold it as it is.
+/// The value of a message's header, if it is also a valid HTTP header value.
 pub(crate) fn copied(message: &Message, name: &str) -> Option<HeaderValue> {
     let (_, text) = message.content.headers.iter().find(|(given, _)| given.eq_ignore_ascii_case(name))?;
     text.parse().ok()
@@ -55,18 +56,18 @@ pub(crate) fn copied(message: &Message, name: &str) -> Option<HeaderValue> {
 pub(crate) fn trace_context(headers: &HeaderMap) -> impl Iterator<Item = (String, String)> + use<> {
     let all =
         |name| Vec::from_iter(headers.get_all(name).iter().filter_map(|text| text.to_str().ok())).join(",");
-    let is_sound = headers.get_all(TRACEPARENT).iter().count() == 1 && is_traceparent(&all(TRACEPARENT));
+    let is_valid = headers.get_all(TRACEPARENT).iter().count() == 1 && is_traceparent(&all(TRACEPARENT));
     let context = [TRACEPARENT, TRACESTATE].map(|name| (name.to_owned(), all(name)));
-    context.into_iter().filter(move |(_, text)| is_sound && !text.is_empty())
+    context.into_iter().filter(move |(_, text)| is_valid && !text.is_empty())
 }
 
-/// The type of a body, as the header of a message.
+/// A request's `Content-Type`, as the header of a message.
 pub(crate) fn content_type(headers: &HeaderMap) -> Option<(String, String)> {
     let kind = headers.get(CONTENT_TYPE)?.to_str().ok().filter(|kind| kind.len() < 256)?;
     Some((CONTENT_TYPE.to_string(), kind.to_owned()))
 }
 
-/// A request's `Idempotency-Key`. Its specification writes it in quotes and most clients write it bare, so the two are
+/// A request's `Idempotency-Key`. The specification puts the key in quotes and most clients do not, so both forms give
 /// the same key.
 pub(crate) fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>, &'static str> {
     let mut given = headers.get_all("idempotency-key").iter();
@@ -75,7 +76,7 @@ pub(crate) fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>, &'s
         return Err("there are several Idempotency-Key headers; give one");
     }
     let key = str::from_utf8(key.as_bytes()).map_err(|_| "the Idempotency-Key is not UTF-8")?;
-    // A quoted string of RFC 8941 is one of JSON too.
+    // A quoted string in RFC 8941 is also a valid JSON string.
     let unquoted = key.starts_with('"').then(|| serde_json::from_str(key).ok()).flatten();
     let key = unquoted.unwrap_or_else(|| key.to_owned());
     if key.is_empty() {

@@ -1,4 +1,4 @@
-//! HTTP itself, as the three doors that speak it share it.
+//! The HTTP client, server and conversions shared by the HTTP API, webhooks and deferred HTTP.
 
 pub(crate) mod body;
 pub(crate) mod client;

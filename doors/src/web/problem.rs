@@ -1,4 +1,4 @@
-//! Errors as RFC 9457 has them.
+//! Error responses in the format of RFC 9457 (problem details), and the mapping from client errors to HTTP statuses.
 
 use std::io;
 
@@ -12,17 +12,17 @@ use waypost_mcl::{Error, ErrorKind};
 
 pub(crate) const MEDIA_TYPE: &str = "application/problem+json";
 
-/// Why a request was not done.
+/// Why a request failed.
 #[derive(Debug, Serialize, ToSchema)]
 pub(crate) struct Problem {
     status: u16,
-    /// The name of the status.
+    /// The name of the HTTP status.
     title: &'static str,
-    /// The cause and the remedy, for a person.
+    /// The cause and the remedy, for people.
     detail: String,
-    /// The cause in a word, for a program.
+    /// The kind of error, for programs.
     kind: String,
-    /// The messages that are stored all the same.
+    /// The ids of any messages that were stored despite the error.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     ids: Vec<String>,
 }
@@ -91,7 +91,7 @@ impl From<Error> for Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let status = StatusCode::from_u16(self.status).expect("it was made from a status");
+        let status = StatusCode::from_u16(self.status).expect("the number came from a StatusCode");
         let advice = match status {
             StatusCode::UNAUTHORIZED => Some((WWW_AUTHENTICATE, "Bearer realm=\"waypost\"")),
             StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS => Some((RETRY_AFTER, "1")),

@@ -1,4 +1,4 @@
-//! Serving HTTP/1.1 within limits on connections, heads and slow clients.
+//! The HTTP/1.1 server of the HTTP API and deferred HTTP, with limits on connections, request heads and slow clients.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -20,15 +20,15 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use super::half_close::{HalfClosable, Phase, Progress};
-use crate::door::pass_on_panic;
+use crate::door::propagate_panic;
 
-/// The most bytes in a request's line and headers. More get 431, as do more than 100 headers.
+/// The most bytes in a request's line and headers. A larger head gets 431, as does one with more than 100 headers.
 const HEAD_BYTES: usize = 64 << 10;
 
-/// How long a request that is under way has to end, once the door closes. Long polls and streams are then cut.
+/// How long a request in progress may continue once the door closes. Long polls and streams are then cut off.
 const LAST_REQUEST: Duration = Duration::from_millis(500);
 
-/// How long what a client still sends is thrown away after the last response. Closing on unread bytes resets the
+/// How long further input is read and discarded after the last response. Closing with unread bytes resets the
 /// connection, and a client that writes before it reads would never see why it was refused.
 const LINGER: Duration = Duration::from_secs(2);
 
@@ -36,8 +36,8 @@ const LINGER: Duration = Duration::from_secs(2);
 pub(crate) struct Server {
     pub(crate) tls: Option<TlsAcceptor>,
     pub(crate) connections: usize,
-    /// How long a client may take over its handshake or a request's head, stay idle, or not read.
-    pub(crate) patience: Duration,
+    /// How long a client may take over its handshake or a request's head, stay idle, or leave a response unread.
+    pub(crate) timeout: Duration,
 }
 
 impl Server {
@@ -46,10 +46,12 @@ impl Server {
         loop {
             tokio::select! {
                 () = stop.cancelled() => break,
-                Some(ended) = connections.join_next() => pass_on_panic(ended),
+                Some(ended) = connections.join_next() => propagate_panic(ended),
                 accepted = listener.accept(), if connections.len() < self.connections => match accepted {
-                    Ok((socket, _)) => drop(connections.spawn(self.clone().greet(socket, routes.clone(), stop.clone()))),
-                    // Descriptors have run out, and other connections will end.
+                    Ok((socket, _)) => {
+                        connections.spawn(self.clone().serve_connection(socket, routes.clone(), stop.clone()));
+                    }
+                    // The likely cause is a lack of file descriptors, which passes as other connections close.
                     Err(_) => sleep(Duration::from_millis(100)).await,
                 },
             }
@@ -58,14 +60,14 @@ impl Server {
         let _ = timeout(LAST_REQUEST, connections.join_all()).await;
     }
 
-    async fn greet(self, socket: TcpStream, routes: Router, stop: CancellationToken) {
+    async fn serve_connection(self, socket: TcpStream, routes: Router, stop: CancellationToken) {
         let _ = socket.set_nodelay(true);
         let mut socket = TimeoutStream::new(socket);
-        socket.set_write_timeout(Some(self.patience));
+        socket.set_write_timeout(Some(self.timeout));
         let socket = Box::pin(socket);
         let mut socket: Box<dyn Socket> = match &self.tls {
             Some(tls) => {
-                let Ok(Ok(socket)) = timeout(self.patience, tls.accept(socket)).await else { return };
+                let Ok(Ok(socket)) = timeout(self.timeout, tls.accept(socket)).await else { return };
                 Box::new(socket)
             }
             None => Box::new(socket),
@@ -73,7 +75,7 @@ impl Server {
         let mut builder = http1::Builder::new();
         builder
             .timer(TokioTimer::new())
-            .header_read_timeout(self.patience)
+            .header_read_timeout(self.timeout)
             .max_buf_size(HEAD_BYTES)
             .title_case_headers(true);
         let progress = Progress::default();
@@ -84,7 +86,7 @@ impl Server {
                 let is_stream =
                     response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == "text/event-stream");
                 exchange.enter(if is_stream { Phase::Streaming } else { Phase::Responding });
-                // The body holds the exchange until it has been written.
+                // The closure owns `exchange`, which keeps it alive until the body has been written.
                 let holding = move |error| (&exchange, error).1;
                 Ok::<_, std::convert::Infallible>(response.map(|body| body.map_err(holding)))
             }
@@ -92,7 +94,7 @@ impl Server {
         {
             let socket = TokioIo::new(HalfClosable::new(&mut socket, progress.clone()));
             let mut connection = pin!(builder.serve_connection(socket, answer));
-            // A client's fault has been answered where it could be, and concerns nobody else.
+            // Connection errors are ignored. They concern only this client, and hyper has answered it where it could.
             if stop.run_until_cancelled(&mut connection).await.is_none() {
                 connection.as_mut().graceful_shutdown();
                 return drop(connection.await);

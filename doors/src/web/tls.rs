@@ -1,4 +1,4 @@
-//! Certificates from PEM files.
+//! Builds the TLS settings of the doors' HTTP servers and clients from PEM files.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use waypost_mcl::quic::tls::provider;
 
 use crate::DoorError;
 
-/// The largest PEM file, in bytes: room for all the roots that a system trusts.
+/// The largest PEM file, in bytes, which is enough for all the roots that a system trusts.
 const PEM_BYTES: u64 = 4 << 20;
 
 const HAS_VERSIONS: &str = "ring has cipher suites for every version";
@@ -24,9 +24,9 @@ fn unusable<E: ToString>(path: &Path) -> impl Fn(E) -> DoorError {
 
 fn read<T: PemObject>(path: &Path, what: &str) -> Result<Vec<T>, DoorError> {
     let text = text::read(path, PEM_BYTES).map_err(unusable(path))?;
-    // The parser's own words could quote a key.
+    // The parser's error is discarded, because it could quote part of a private key.
     let items = T::pem_slice_iter(text.as_bytes()).collect::<Result<Vec<_>, _>>().unwrap_or_default();
-    if items.is_empty() { Err(unusable(path)(format!("it holds no sound {what}"))) } else { Ok(items) }
+    if items.is_empty() { Err(unusable(path)(format!("it holds no valid {what}"))) } else { Ok(items) }
 }
 
 pub(crate) fn acceptor(certificate: &Path, key: &Path) -> Result<TlsAcceptor, DoorError> {
@@ -36,7 +36,8 @@ pub(crate) fn acceptor(certificate: &Path, key: &Path) -> Result<TlsAcceptor, Do
     Ok(Arc::new(builder.with_single_cert(chain, secret).map_err(unusable(key))?).into())
 }
 
-/// Trusts the certificates in `ca_file`, or else the system's. Those are not read unless TLS `is_used`.
+/// A client config that trusts the certificates in `ca_file`, or else the system's. The system's are read only if
+/// `is_used` is set.
 pub(super) fn client(is_used: bool, ca_file: Option<&Path>) -> Result<ClientConfig, DoorError> {
     let builder = ClientConfig::builder_with_provider(provider());
     let builder = builder.with_safe_default_protocol_versions().expect(HAS_VERSIONS);

@@ -1,4 +1,5 @@
-//! `[[webhook]]`: posting a queue's messages to a URL from the config.
+//! The `[[webhook]]` door: posts each message of a queue to a URL, signed, and uses the response as the reply if the
+//! message is a request.
 
 mod signature;
 
@@ -13,31 +14,32 @@ use waypost_mcl::{Client, Delivery, Error};
 use waypost_site::{Site, SiteError, files, read_value};
 
 use self::signature::Keys;
-use crate::body::{self, REPLY, Taken};
-use crate::delivery::{Attempt, Handler, Outage, Terms};
+use crate::body::{self, MAX_REPLY, PreparedBody};
+use crate::delivery::{Attempt, Handler, Outage, WorkerOptions};
 use crate::door::{Door, DoorError, Service};
-use crate::web::body::Bounds;
-use crate::web::client::{NoResponse, Server, Way};
+use crate::web::body::BodyLimits;
+use crate::web::client::{NoResponse, Server, ServerOptions};
 use crate::web::{self, headers};
 use crate::workers::Workers;
 
-/// The statuses that find fault with the message itself. Any other may pass: a 404 does, once the receiver is deployed.
-const WRONG: [StatusCode; 4] = [
+/// The statuses that reject the message itself. Any other failure may be temporary, as a 404 is until the receiver is
+/// deployed.
+const REJECTIONS: [StatusCode; 4] = [
     StatusCode::BAD_REQUEST,
     StatusCode::PAYLOAD_TOO_LARGE,
     StatusCode::UNSUPPORTED_MEDIA_TYPE,
     StatusCode::UNPROCESSABLE_ENTITY,
 ];
 
-/// A table, and the file that holds its keys.
+/// A webhook's table in the config, and the file that holds its signing keys.
 #[derive(PartialEq)]
 pub(crate) struct Table {
     config: WebhookConfig,
     secret_file: PathBuf,
 }
 
-/// Gives each table without a `secret_file` a file of its own: `webhook.QUEUE.secret`, and for a further webhook of the
-/// same queue `webhook-2.QUEUE.secret` and so on.
+/// Gives each table without a `secret_file` its own default file: `webhook.QUEUE.secret`, then `webhook-2.QUEUE.secret`
+/// for a second webhook on the same queue, and so on.
 pub(crate) fn tables(configs: Vec<WebhookConfig>) -> impl Iterator<Item = Table> {
     let mut counts = BTreeMap::new();
     configs.into_iter().map(move |config| {
@@ -83,18 +85,22 @@ impl Door for Table {
             headers.extend(read_value::<Headers>(&site.dir().join(file))?.0);
         }
         let time_limit = table.timeout.get();
-        let way = Way {
+        let server_options = ServerOptions {
             url: &url,
             ca_file: table.ca_file.as_ref(),
             proxy: table.proxy.as_ref(),
             proxy_file: table.proxy_file.as_ref(),
             time_limit,
         };
-        let (server, keys) = (Server::new(site, &way)?, read_value(&secret_file)?);
-        let terms = Terms { time_limit: Some(server.longest_wait()), keeps_order: true, ..Terms::default() };
+        let (server, keys) = (Server::new(site, &server_options)?, read_value(&secret_file)?);
+        let options = WorkerOptions {
+            time_limit: Some(server.longest_wait()),
+            keeps_order: true,
+            ..WorkerOptions::default()
+        };
         let webhook =
-            Webhook { server, keys, headers, response: Bounds { bytes: REPLY, patience: time_limit } };
-        Ok(Workers { queue: table.queue.clone(), count: table.workers.get(), terms }.service(webhook))
+            Webhook { server, keys, headers, response: BodyLimits { bytes: MAX_REPLY, timeout: time_limit } };
+        Ok(Workers { queue: table.queue.clone(), count: table.workers.get(), options }.service(webhook))
     }
 }
 
@@ -102,7 +108,7 @@ struct Webhook {
     server: Server,
     keys: Keys,
     headers: HeaderMap,
-    response: Bounds,
+    response: BodyLimits,
 }
 
 impl Webhook {
@@ -128,17 +134,18 @@ impl Webhook {
             Err(NoResponse::Lost(why) | NoResponse::TimedOut(why)) => return Ok(Attempt::Failed(why)),
         };
         let answered = || format!("the webhook answered {}", head.status);
-        Ok(if WRONG.contains(&head.status) {
-            Attempt::Wrong(answered())
+        Ok(if REJECTIONS.contains(&head.status) {
+            Attempt::Rejected(answered())
         } else if !head.status.is_success() {
             Attempt::Failed(answered())
         } else if message.reply_to.is_none() {
-            // The status has said it all. The rest is read only so that the connection can be used again.
-            if let Ok(rest) = (Bounds { bytes: 64 << 10, patience: Duration::from_millis(100) }).reader(body)
+            // Only the status matters. The body is read so that the connection can be reused.
+            if let Ok(rest) =
+                (BodyLimits { bytes: 64 << 10, timeout: Duration::from_millis(100) }).reader(body)
             {
-                let _ = body::pass_over(rest).await;
+                let _ = body::discard(rest).await;
             }
-            Attempt::Done(Taken::default())
+            Attempt::Done(PreparedBody::default())
         } else {
             let mut reply = self.response.take(client, body).await?;
             reply.content.headers.extend(headers::content_type(&head.headers));
@@ -150,9 +157,9 @@ impl Webhook {
 impl Handler for Webhook {
     async fn attempt(&self, client: &Client, delivery: &Delivery) -> Attempt {
         self.post(client, delivery).await.unwrap_or_else(|error| match body::is_too_large(&error) {
-            true => {
-                Attempt::Wrong(format!("the webhook answered more than a reply may hold ({REPLY} bytes)"))
-            }
+            true => Attempt::Rejected(format!(
+                "the webhook's response is more than a reply may hold ({MAX_REPLY} bytes)"
+            )),
             false => Attempt::Failed(error.to_string()),
         })
     }

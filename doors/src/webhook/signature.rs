@@ -1,4 +1,4 @@
-//! Signing posts as the Standard Webhooks specification has it.
+//! Signs webhook posts according to the Standard Webhooks specification.
 
 use std::str::FromStr;
 use std::time::SystemTime;
@@ -11,14 +11,14 @@ use waypost_mcl::{Delivery, Error, Message};
 
 use crate::web::headers;
 
-/// What the text of a key starts with. Its bytes follow, in base64.
+/// The prefix of a key whose bytes follow in base64. A key without it is used as written.
 const PREFIX: &str = "whsec_";
 
 /// The fewest bytes in a key, and the most keys that sign one post.
 const SHORTEST_KEY: usize = 16;
 const MOST_KEYS: usize = 4;
 
-/// The keys in a secret file, one on each line. Each signs every post, so that a receiver can move from one to the next.
+/// The keys in a secret file, one on each line. Every key signs every post, so that keys can be rotated.
 pub(super) struct Keys(Vec<hmac::Key>);
 
 impl FromStr for Keys {
@@ -26,10 +26,12 @@ impl FromStr for Keys {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let read = |line: &str| {
-            let key =
-                line.strip_prefix(PREFIX).map_or(Ok(line.into()), |encoded| BASE64_STANDARD.decode(encoded));
-            let key =
-                key.map_err(|_| format!("what follows {PREFIX} is not base64; copy the key again whole"))?;
+            let key = match line.strip_prefix(PREFIX) {
+                Some(encoded) => BASE64_STANDARD.decode(encoded).map_err(|_| {
+                    format!("the text after {PREFIX} is not base64; copy the whole key again")
+                })?,
+                None => line.into(),
+            };
             if key.len() < SHORTEST_KEY {
                 return Err(format!(
                     "its secret is short enough to be guessed; give at least {SHORTEST_KEY} bytes"
@@ -56,7 +58,7 @@ impl Keys {
         format!("{PREFIX}{}\n", BASE64_STANDARD.encode(waypost_mcl::trust::random::<32>()))
     }
 
-    /// Adds the three headers of the specification.
+    /// Adds `webhook-id`, `webhook-timestamp` and `webhook-signature`.
     pub(super) async fn sign(&self, head: &mut HeaderMap, delivery: &Delivery) -> Result<(), Error> {
         let (id, time) =
             (id_of(delivery.message()), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
@@ -75,8 +77,8 @@ impl Keys {
     }
 }
 
-/// The signature covers no header but this id, so the id of an outcome says which request it ends, and how. A dot in a
-/// site's name is written `~`, since dots part the fields that are signed.
+/// The `webhook-id` of a message. The signature covers no other field of the message but its body, so the id of an
+/// outcome also names its request and result. Dots become `~`, since dots separate the signed fields.
 fn id_of(message: &Message) -> String {
     let id = match &message.outcome {
         Some(outcome) => {

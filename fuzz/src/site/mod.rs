@@ -1,7 +1,11 @@
-//! A real core, and a script of all that befalls it.
+//! The fuzz targets that drive a real core: `peer`, `client`, `stick` and `rows`. The `answers` target decodes what a
+//! core sends to its clients.
+//!
+//! An input of the first four is a script of everything that happens to one site. No script may make the core panic or
+//! spin, and only a script that writes rows directly may cause a store error.
 
 mod mutator;
-mod stories;
+mod seeds;
 mod trust;
 
 use std::collections::BTreeMap;
@@ -11,8 +15,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use waypost_agent::core::{ClientId, Core, Input, LinkId, Output, Peer, Settings, StoreError, salvage};
-use waypost_agent::memory::MemoryDisk;
+use waypost_core::{ClientId, Core, Input, LinkId, Output, Peer, Settings, StoreError, salvage};
+use waypost_core::MemoryDisk;
 use waypost_config::Config;
 use waypost_config::text;
 use waypost_mcl::access::{Grant, Limit};
@@ -22,8 +26,8 @@ use waypost_routing::Epoch;
 use waypost_sim::world::MONDAY;
 
 pub(crate) use self::mutator::mutate;
-pub(crate) use self::stories::{answers, rows, scripts, sticks, stores};
-pub(crate) use self::trust::Credulous;
+pub(crate) use self::seeds::{answers, rows, scripts, sticks, stores};
+pub(crate) use self::trust::AcceptAll;
 
 const CONFIG: &str = "
 max_bytes = '1MiB'
@@ -38,36 +42,36 @@ static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
     config.settings(&trust::member(0).name, 0)
 });
 
-/// The client that has limited credentials.
-const VISITOR: u8 = 1;
+/// The number of the client that connects remotely, with limited credentials.
+const REMOTE_CLIENT: u8 = 1;
 
-/// The most timers that a wait stops for. Those after them are late, as on a busy machine.
+/// The maximum number of timers that a wait stops for. Later timers fire late, as on a busy machine.
 const WAKEUPS: usize = 8;
 
-/// Far more turns than any script of this size has work for.
+/// The number of polls after which the core counts as spinning. No script of this size needs nearly as many.
 const TURNS: usize = 50_000;
 
-/// A site's number, and what befalls it.
+/// A site's number, and the steps that happen to it.
 type Script = (u8, Vec<Step>);
 
 /// What the other end of a link says in its hello: its epoch, and the link's cost and policy.
 type Hello = (Epoch, NonZeroU32, LinkPolicy);
 
-/// Sites and clients go by their numbers.
+/// One step of a script. Neighbours and clients are identified by number.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Step {
     Link(u8, Bytes),
     Unlink(u8),
     Frame(u8, Bytes),
-    /// A client that has no connection opens one first.
+    /// A request from a client. A client that has no connection opens one first.
     Request(u8, Bytes),
     Leave(u8),
     Import(Bytes),
-    /// In milliseconds.
+    /// Lets this many milliseconds pass.
     Wait(u32),
     Restart,
-    /// Cuts the power, and writes a key and a value with a good checksum. A salvage follows, for the core may assert
-    /// that the rows which it has written agree with each other.
+    /// Cuts the power, and writes a key and a value to the disk with a valid checksum. A salvage runs before the next
+    /// start, because the core is allowed to assert that the rows it wrote are consistent.
     Row(Bytes, Bytes),
 }
 
@@ -89,21 +93,23 @@ impl Step {
     }
 }
 
+/// Runs a script on a new site. Returns whether it decoded and ran without a store error.
 pub(crate) fn play(script: &[u8]) -> bool {
     let Ok((number, steps)) = wire::decode::<Script>(script) else { return false };
     let mut site = Site::new(number);
-    // What has been stored may do its harm only when it is counted, is due, or is read again.
+    // Bad stored data may cause a failure only when it is counted, falls due or is read after a restart.
     let status = Step::Request(0, wire::encode(&(RequestId(0), Request::Status)));
     let played = steps
         .iter()
         .chain(&[status, Step::Wait(u32::MAX), Step::Restart])
         .try_for_each(|step| site.take(step));
     if let Err(error) = &played {
-        assert!(steps.iter().any(Step::is_from_disk), "with a sound disk, {error}");
+        assert!(steps.iter().any(Step::is_from_disk), "a store error on an undamaged disk: {error}");
     }
     played.is_ok()
 }
 
+/// Decodes a frame as a client would, and checks that encoding and decoding it again gives the same bytes.
 pub(crate) fn answer(frame: &[u8]) -> bool {
     let decode = |frame: &Bytes| wire::sharing(frame, wire::decode::<(RequestId, Answer)>);
     let Ok(answer) = decode(&Bytes::copy_from_slice(frame)) else { return false };
@@ -112,7 +118,7 @@ pub(crate) fn answer(frame: &[u8]) -> bool {
     true
 }
 
-/// A driver whose disk and links take no time.
+/// A core with a minimal driver, whose disk and links take no time.
 #[derive(Default)]
 struct Site {
     number: u8,
@@ -120,7 +126,7 @@ struct Site {
     disk: MemoryDisk,
     is_damaged: bool,
     now: Duration,
-    /// The last number that was given to a start or a connection.
+    /// A counter for the seed of each start and the id of each connection.
     serial: u64,
     links: BTreeMap<u8, LinkId>,
     clients: BTreeMap<u8, ClientId>,
@@ -141,7 +147,7 @@ impl Site {
     fn core(&mut self) -> Result<&mut Core, StoreError> {
         if std::mem::take(&mut self.is_damaged) {
             let (old, new) = (Box::new(std::mem::take(&mut self.disk)), Box::new(self.disk.clone()));
-            salvage(old, new, Credulous::boxed(self.number), self.serial(), &mut |batch| {
+            salvage(old, new, AcceptAll::boxed(self.number), self.serial(), &mut |batch| {
                 self.disk.apply(&batch);
                 Ok(())
             })?;
@@ -149,7 +155,7 @@ impl Site {
         let core = match self.core.take() {
             Some(core) => core,
             None => {
-                let (seed, trust) = (self.serial(), Credulous::boxed(self.number));
+                let (seed, trust) = (self.serial(), AcceptAll::boxed(self.number));
                 Core::recover(self.now, SETTINGS.clone(), seed, Box::new(self.disk.clone()), trust)?
             }
         };
@@ -222,10 +228,10 @@ impl Site {
         if !self.clients.contains_key(&number) {
             let client = ClientId::new(self.serial());
             self.clients.insert(number, client);
-            if number == VISITOR {
+            if number == REMOTE_CLIENT {
                 let limit = Limit { send: vec!["work*".into()], recv: vec!["work*".into()] };
                 let grant = Grant { who: "client till".into(), limit: Some(limit) };
-                self.handle(Some(Input::Visitor(client, grant, trust::lineage("till".parse().unwrap(), 0))))?;
+                self.handle(Some(Input::RemoteClient(client, grant, trust::lineage("till".parse().unwrap(), 0))))?;
             }
             let hello = Request::Hello { version: VERSION, session: Session([number; 16]) };
             self.handle(Some(Input::Request(client, RequestId(0), hello)))?;
@@ -233,14 +239,14 @@ impl Site {
         self.handle(Some(Input::Request(self.clients[&number], id, request)))
     }
 
-    /// Carries out the core's outputs until it has none, and wants to sleep.
+    /// Carries out the core's outputs until it has none left and no timer is due.
     fn settle(&mut self) -> Result<(), StoreError> {
         let now = self.now;
         for _ in 0..TURNS {
             let core = self.core()?;
             let reaction = match core.poll_output(now)? {
                 None if core.next_wakeup() > now => return Ok(()),
-                None | Some(Output::Holds(_) | Output::Audit(_)) => None,
+                None | Some(Output::Suspensions(_) | Output::Audit(_)) => None,
                 Some(Output::Frame(link, frame)) => {
                     let to = self.links.iter().find(|(_, id)| **id == link);
                     self.frames.extend(to.map(|(&to, _)| (to, frame.clone())));
@@ -249,7 +255,7 @@ impl Site {
                 Some(Output::CloseLink(link, _)) => Some(Input::LinkDown(link)),
                 Some(Output::Answer(_, id, answer)) => {
                     let read = wire::decode(&wire::encode(&answer));
-                    self.answers.push((id, read.expect("a client can read its answer")));
+                    self.answers.push((id, read.expect("a client must be able to decode every answer")));
                     None
                 }
                 Some(Output::Drain(client)) => Some(Input::Drained(client)),
@@ -257,7 +263,7 @@ impl Site {
                     self.clients.retain(|_, id| *id != client);
                     Some(Input::ClientGone(client))
                 }
-                Some(Output::Chore(client, id, _)) => {
+                Some(Output::DriverTask(client, id, _)) => {
                     Some(Input::Done(client, id, Box::new(Answer::Confirmed)))
                 }
                 Some(Output::Write(batch)) => {
@@ -267,6 +273,6 @@ impl Site {
             };
             self.handle(reaction)?;
         }
-        panic!("the core spins")
+        panic!("the core is in a busy loop")
     }
 }

@@ -1,24 +1,27 @@
-//! Changes to a script that mostly leave it readable. Blind ones would seldom get past the first length or hash.
+//! A structure-aware mutator for scripts.
+//!
+//! Most of its changes leave the script decodable. Blind changes would seldom get past the first length or hash.
 
 use bytes::Bytes;
 use libfuzzer_sys::fuzzer_mutate;
 use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, IteratorRandom};
 use rand::{RngExt, SeedableRng};
-use waypost_agent::core::fuzzing::{self, Visit};
+use waypost_core::fuzzing::{self, Visit};
 use waypost_mcl::protocol::{Request, RequestId};
 use waypost_mcl::wire;
 
 use super::{Hello, Script, Step};
 
-/// Where sums overflow.
+/// Values near which arithmetic tends to overflow.
 const EDGES: [u64; 6] =
     [0, u16::MAX as u64, u32::MAX as u64, u64::MAX / 1_000_000, i64::MAX as u64, u64::MAX];
 
-/// How often a change is drawn again if it does not decode. That costs far less than a run.
+/// How many times to try for a change that still decodes. A try costs far less than running the script.
 const DRAWS: usize = 8;
 
-/// The most changes before a run. Most do no harm, and a run is dear.
+/// The maximum number of changes for each run. Most changes are harmless and a run is slow, so several are made at
+/// once.
 const CHANGES: usize = 8;
 
 pub(crate) fn mutate(script: &[u8], is_own: fn(&Step) -> bool, seed: u32) -> Option<Bytes> {
@@ -47,8 +50,8 @@ fn rewrite(steps: &mut Vec<Step>, is_own: fn(&Step) -> bool, rng: &mut StdRng) -
     Some(())
 }
 
-/// Shows each encoding in a step, and returns how many of them decode.
-fn go_through(step: &mut Step, visit: Visit<'_>) -> usize {
+/// Calls `visit` on each encoded value in a step, and returns how many of them decode.
+fn visit_encodings(step: &mut Step, visit: Visit<'_>) -> usize {
     match step {
         Step::Frame(_, frame) => fuzzing::frame(frame, visit),
         Step::Import(page) => fuzzing::page(page, visit),
@@ -70,7 +73,7 @@ fn go_through(step: &mut Step, visit: Visit<'_>) -> usize {
 
 fn changed(step: &Step, rng: &mut StdRng) -> Step {
     let (mut parts, mut new) = (0, step.clone());
-    let decoded = go_through(&mut new, &mut |_| parts += 1);
+    let decoded = visit_encodings(&mut new, &mut |_| parts += 1);
     for _ in 0..DRAWS {
         let mut places = (0..).map({
             let chosen = rng.random_range(0..parts);
@@ -82,14 +85,15 @@ fn changed(step: &Step, rng: &mut StdRng) -> Step {
                 *part = change(part.to_vec(), rng).into();
             }
         };
-        if go_through(&mut new, &mut visit) >= decoded {
+        if visit_encodings(&mut new, &mut visit) >= decoded {
             break;
         }
     }
     new
 }
 
-/// Takes some byte for the start of a number and puts another there, or lets libFuzzer choose.
+/// Replaces the number at a random offset by one near its old value or near an [edge](EDGES), or lets libFuzzer mutate
+/// the bytes.
 fn change(mut bytes: Vec<u8>, rng: &mut StdRng) -> Vec<u8> {
     let (size, at) = (bytes.len(), rng.random_range(0..=bytes.len()));
     let Some((old, rest)) = wire::decode_first::<u64>(&bytes[at..]).ok().filter(|_| rng.random_bool(0.75))

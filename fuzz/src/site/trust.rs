@@ -1,11 +1,13 @@
-//! Signatures that hold for any data, so that a frame can be changed as its own signer could change it.
+//! An implementation of [`Trust`] whose signatures are valid for any data.
+//!
+//! The fuzzer can then change a signed frame freely, as a dishonest member could change its own.
 
 use bytes::Bytes;
-use waypost_agent::core::{Member, Purpose, Statement, Trust};
+use waypost_core::{Member, Purpose, Statement, Trust};
 use waypost_mcl::access::{Holder, Lineage};
 use waypost_mcl::{SiteName, wire};
 
-pub(crate) struct Credulous(Member);
+pub(crate) struct AcceptAll(Member);
 
 pub(super) fn lineage(name: SiteName, generation: u8) -> Lineage {
     let id = [name.as_str().as_bytes()[0] ^ generation; 16];
@@ -19,18 +21,18 @@ fn certified(name: SiteName, generation: u8) -> Member {
     Member { leaf: name.as_str() == "c", lineage: lineage(name.clone(), generation), name }
 }
 
-/// The sites are `a`, `b` and the leaf `c`.
+/// The member with this number: `a`, `b` or the leaf `c`.
 pub(super) fn member(number: u8) -> Member {
     certified(["a", "b", "c"][usize::from(number) % 3].parse().unwrap(), 0)
 }
 
-impl Credulous {
+impl AcceptAll {
     pub(crate) fn boxed(site: u8) -> Box<dyn Trust> {
         Box::new(Self(member(site)))
     }
 }
 
-impl Trust for Credulous {
+impl Trust for AcceptAll {
     fn member(&self) -> &Member {
         &self.0
     }
@@ -47,11 +49,11 @@ impl Trust for Credulous {
         wire::decode(paper).ok().map(|revocation| Statement::Revocation(revocation, Vec::new()))
     }
 
-    fn seal(&self, _: Option<&Holder>, data: &[u8]) -> Bytes {
+    fn encrypt(&self, _: Option<&Holder>, data: &[u8]) -> Bytes {
         Bytes::copy_from_slice(data)
     }
 
-    fn unseal(&self, sealed: &[u8]) -> Option<Bytes> {
+    fn decrypt(&self, sealed: &[u8]) -> Option<Bytes> {
         Some(Bytes::copy_from_slice(sealed))
     }
 }

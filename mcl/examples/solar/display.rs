@@ -1,4 +1,4 @@
-//! The display follows whichever planets are there.
+//! The display: subscribes to every planet's position, and prints the planets as they join, move and leave.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use crate::{PLANETS, Position, Result};
 
 const FRAME: Duration = Duration::from_millis(250);
 
-/// A planet that is silent for so many frames has left, however its program ended.
+/// A planet that publishes nothing for this many frames is taken to have left. This also covers a program that crashed.
 const SILENT_FRAMES: u32 = 6;
 
 pub(crate) async fn follow(client: &Client) -> Result<()> {

@@ -4,7 +4,8 @@
 //!     cargo run -p waypost-mcl --example solar -- planet earth 1
 //!     cargo run -p waypost-mcl --example solar -- display
 //!
-//! No part knows of another. The sun is a retained value, so it shines on when its program has ended.
+//! The parts know only topics, not each other. The sun is a retained value, so it outlives the program that published
+//! it.
 
 mod display;
 mod planet;
@@ -16,16 +17,16 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const SUN: &str = "solar.sun";
 
-/// A planet publishes under this, with its name as the last word.
+/// The prefix of the planets' topics. Each planet adds its name as the last word.
 const PLANETS: &str = "solar.planet";
 
 #[derive(Serialize, Deserialize)]
 struct Sun {
-    /// In masses of our own.
+    /// The mass, in solar masses.
     mass: f64,
 }
 
-/// In astronomical units from the sun, and in Earth's years.
+/// A planet's position in astronomical units from the sun, and its orbital period in Earth years.
 #[derive(Serialize, Deserialize)]
 struct Position {
     x: f64,

@@ -1,4 +1,4 @@
-//! A planet asks what the sun weighs, and tells whoever listens where it is.
+//! A planet: reads the sun's mass from a retained value, and publishes its own position at each step.
 
 use std::f64::consts::TAU;
 use std::time::Duration;
@@ -13,7 +13,7 @@ const STEP: Duration = Duration::from_millis(100);
 const STEPS_IN_A_YEAR: f64 = 100.0;
 
 pub(crate) async fn orbit(client: &Client, name: &str, radius: f64) -> Result<()> {
-    // While this lasts, the site keeps a copy of the sun, wherever that was published.
+    // While this subscription lasts, the local site keeps a copy of the sun's retained value.
     let mut changes = client.subscribe(SUN).await?;
     let mut steps = interval(STEP);
     steps.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -29,7 +29,7 @@ pub(crate) async fn orbit(client: &Client, name: &str, radius: f64) -> Result<()
                 let period = (radius.powi(3) / mass).sqrt();
                 angle += TAU / period / STEPS_IN_A_YEAR;
                 let position = Position { x: radius * angle.cos(), y: radius * angle.sin(), period };
-                // The next one is about to follow, so a position is not worth storing.
+                // The next position follows soon, so best effort is enough.
                 let topic = format!("{PLANETS}.{name}");
                 client.publish(&topic, serde_json::to_vec(&position)?).qos(Qos::BestEffort).await?;
             }
@@ -37,7 +37,7 @@ pub(crate) async fn orbit(client: &Client, name: &str, radius: f64) -> Result<()
     }
 }
 
-/// Each site that publishes a sun has a value of its own, and they all pull.
+/// The total mass of all suns. Each site that publishes a sun has its own retained value.
 async fn weigh(client: &Client) -> Result<f64> {
     let suns = client.retained(SUN, Some("body.mass > 0")).await?;
     suns.iter().map(|sun| Ok(serde_json::from_slice::<Sun>(sun.body())?.mass)).sum()

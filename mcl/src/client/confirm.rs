@@ -1,4 +1,4 @@
-//! Waiting for stored messages to get further.
+//! Waits for stored messages to reach an [`Ack`] level. Sends, pipelines and transactions all wait this way.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -10,18 +10,25 @@ use crate::protocol::{Answer, Request};
 use crate::{Ack, Invalid, MessageId, Refusal};
 
 impl Client {
-    /// Waits until a message that was sent from this site has got as far as `ack`. It takes up the wait after
-    /// [`Unconfirmed`](crate::ErrorKind::Unconfirmed), in any process.
+    /// Waits until a message that was sent from this site has reached the level `ack`.
+    ///
+    /// Use this to resume the wait after a send has ended with [`Unconfirmed`](crate::ErrorKind::Unconfirmed). Any
+    /// process at the site may call it.
+    ///
+    /// # Errors
+    ///
+    /// - [`Failed`](crate::ErrorKind::Failed): the message failed before it reached the level.
+    /// - [`Unconfirmed`](crate::ErrorKind::Unconfirmed): the wait ended first. The message may still be delivered.
     pub fn confirm(&self, id: &MessageId, ack: Ack) -> Query<()> {
         let (client, id) = (self.clone(), id.clone());
         Query::of(async move |timeout| Confirming::start(&client, id, 1, ack, timeout).await.map(drop))
     }
 }
 
-/// The wait for a run of stored messages to get as far as was asked. It gives the id of the first.
+/// A future that waits for a run of stored messages to reach an [`Ack`] level, and yields the first one's id.
 pub(super) struct Confirming {
     first: MessageId,
-    /// None, if to be stored is far enough.
+    /// The `Confirm` request. It is `None` at the level [`Ack::Stored`], which the messages have already reached.
     exchange: Option<Result<Exchange>>,
 }
 
@@ -49,13 +56,13 @@ impl Future for Confirming {
         };
         Poll::Ready(match answer {
             Ok(Answer::Confirmed) => Ok(self.first.clone()),
-            // Whatever ended the wait, the caller must not take the message for unsent.
+            // The message is stored, so the error must not suggest that it is safe to send it again.
             Ok(
                 Answer::Withdrawn
                 | Answer::Refused(Refusal::TooManyRequests | Refusal::Invalid(Invalid::CopyOfLocal)),
             )
             | Err(_) => Err(Error::Unconfirmed(self.first.clone())),
-            Ok(other) => Err(Error::instead(other)),
+            Ok(other) => Err(Error::from_answer(other)),
         })
     }
 }

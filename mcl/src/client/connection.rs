@@ -1,4 +1,7 @@
-//! The task that keeps a client connected, and moves frames between its [`State`] and the agent.
+//! The client's background task, which keeps it connected and moves frames between its [`State`] and the agent.
+//!
+//! Awaiting a [`Connect`] makes the first connection and spawns the task. The task ends when the client is closed, or
+//! on an error that reconnecting cannot fix.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -12,29 +15,29 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::deadline::GRACE;
-use super::search::{Answers, Connection, Requests, Search, next_answer};
+use super::dial::{Answers, Connection, Dialler, Requests, next_answer};
 use super::state::State;
-use super::transport::{Transport, Unreached};
+use super::transport::{ConnectError, Transport};
 use super::{Client, Error, Result};
 use crate::access::Grant;
 use crate::protocol::Answer;
 use crate::{Notice, SiteName};
 
 /// How long an agent may take to answer a new connection, unless [`Connect::timeout`] says otherwise.
-const GREETING: Duration = Duration::from_secs(10);
+const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Something that needs no action, but that a person would want to be told.
+/// Something that happened to a client which needs no action, but is worth logging. See [`Connect::on_event`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
-    /// The agent has a remark about a send.
+    /// The agent has a warning about a send.
     Notice(Notice),
-    /// The connection is lost. Whatever is under way waits for the agent to return.
+    /// The connection to the agent was lost. Operations in progress wait for the agent to return.
     Lost,
-    /// The agent is back, and everything carries on.
+    /// The client has reconnected to the same site, and operations in progress continue.
     Regained,
-    /// The client uses the agent of this site, since an earlier one in its credentials does not answer. From
-    /// now on a bare queue name means a queue of this site, and messages start from it.
+    /// A remote client has failed over to the agent of this site, because an earlier agent in its credentials does not
+    /// answer. From here on, this site is the origin of its messages, and a bare queue name means a queue at this site.
     FellOver(SiteName),
 }
 
@@ -47,99 +50,106 @@ impl fmt::Display for Event {
             Self::FellOver(site) => {
                 write!(
                     f,
-                    "fell over to the agent of \"{site}\"; a queue named without a site is now that site's"
+                    "failed over to the agent of \"{site}\"; a queue name without a site now means a queue \
+                     at that site"
                 )
             }
         }
     }
 }
 
-/// A connection about to be made. Await it for the [`Client`].
+/// A builder for a connection. Set its options, and await it for the [`Client`].
+///
+/// Awaiting it fails with [`NoAgent`](crate::ErrorKind::NoAgent) if no agent answers. Only this first connection fails
+/// so: a client that loses its agent later waits for it to return.
 #[must_use = "nothing happens until this is awaited"]
 pub struct Connect {
     transport: Result<Transport>,
-    greeting: Duration,
+    hello_timeout: Duration,
     grant: Option<Grant>,
     on_event: Box<dyn FnMut(Event) + Send>,
 }
 
 impl Connect {
     pub(super) fn new(transport: Result<Transport>) -> Self {
-        Self { transport, greeting: GREETING, grant: None, on_event: Box::new(drop) }
+        Self { transport, hello_timeout: HELLO_TIMEOUT, grant: None, on_event: Box::new(drop) }
     }
 
-    /// Calls `handler` with each [`Event`]. It runs on the client's own task, so it should not block.
+    /// Calls `handler` with each [`Event`]. The handler runs on the client's background task, so it must not block.
     pub fn on_event(mut self, handler: impl FnMut(Event) + Send + 'static) -> Self {
         self.on_event = Box::new(handler);
         self
     }
 
-    /// Has the agent treat the connection as somebody else's.
+    /// Makes the agent apply the identity and permissions in `grant` to this connection. Doors use it for their
+    /// callers.
     #[doc(hidden)]
     pub fn acting_for(mut self, grant: Grant) -> Self {
         self.grant = Some(grant);
         self
     }
 
-    /// How long to wait for an agent that is there but silent: ten seconds by default, and three at least.
+    /// Sets how long to wait for an agent that accepts the connection but does not answer. The default is ten seconds,
+    /// and the minimum is three.
     pub fn timeout(mut self, limit: impl Into<Option<Duration>>) -> Self {
-        self.greeting = limit.into().map_or(GREETING, |limit| limit.max(GRACE));
+        self.hello_timeout = limit.into().map_or(HELLO_TIMEOUT, |limit| limit.max(GRACE));
         self
     }
 }
 
-/// The client's own task.
+/// The client's background task.
 struct Task {
-    search: Search,
+    dialler: Dialler,
     on_event: Box<dyn FnMut(Event) + Send>,
 }
 
 impl Task {
-    /// Keeps the client connected until it is closed, or meets an error that waiting would not cure.
-    async fn sustain(&mut self, shared: &Shared, mut connection: Connection) -> Result<()> {
+    /// Keeps the client connected until it is closed, or until an error that reconnecting cannot fix.
+    async fn keep_connected(&mut self, shared: &Shared, mut connection: Connection) -> Result<()> {
         loop {
             let Connection { agent, site, answers, requests, delivered } = connection;
             let ended = tokio::select! {
                 ended = read(answers, shared, &mut self.on_event) => ended,
-                written = write(requests, shared) => written.map_err(Unreached::Away),
+                written = write(requests, shared) => written.map_err(ConnectError::Unavailable),
             };
             match ended {
                 Ok(()) => {
                     delivered.await;
                     return Ok(());
                 }
-                Err(Unreached::Fatal(error)) => return Err(error),
+                Err(ConnectError::Fatal(error)) => return Err(error),
                 Err(_) => drop(delivered),
             }
             shared.with(State::lost);
             (self.on_event)(Event::Lost);
-            connection = self.search.again(agent).await?;
-            // Two addresses may lead to one site, and one address to another site than before.
+            connection = self.dialler.reconnect(agent).await?;
+            // Compare sites, not addresses: two addresses may lead to one site, and an address may lead to a new site.
             if connection.site == site {
-                shared.with(State::regained);
+                shared.with(State::reconnected);
                 (self.on_event)(Event::Regained);
             } else {
                 shared.site.send_replace(connection.site.clone());
                 (self.on_event)(Event::FellOver(connection.site.clone()));
-                shared.with(State::fell_over);
+                shared.with(State::failed_over);
             }
         }
     }
 
-    async fn run(mut self, mut ending: Ending, connection: Connection) {
-        let shared = &*ending.shared;
-        let overdue = async {
+    /// Runs until the client has closed. A closing client gets [`GRACE`] for its last frames, if it has any to send.
+    async fn run(mut self, mut guard: EndGuard, connection: Connection) {
+        let shared = &*guard.shared;
+        let close_timeout = async {
             shared.closing.cancelled().await;
             if shared.with(|state| state.is_connected() || state.has_verdicts()) {
                 sleep(GRACE).await;
             }
         };
         let ended = tokio::select! {
-            ended = self.sustain(shared, connection) => ended,
-            () = overdue => Ok(()),
+            ended = self.keep_connected(shared, connection) => ended,
+            () = close_timeout => Ok(()),
         };
         if let Err(error) = ended {
-            ending.cause = error;
+            guard.cause = error;
         }
     }
 }
@@ -150,22 +160,22 @@ impl IntoFuture for Connect {
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
-            let search = Search::new(self.transport?, self.greeting, self.grant);
-            let connection = search.first().await?;
-            let mut task = Task { search, on_event: self.on_event };
+            let dialler = Dialler::new(self.transport?, self.hello_timeout, self.grant);
+            let connection = dialler.connect().await?;
+            let mut task = Task { dialler, on_event: self.on_event };
             if connection.agent > 0 {
                 (task.on_event)(Event::FellOver(connection.site.clone()));
             }
             let shared = Arc::new(Shared::new(connection.site.clone()));
-            tokio::spawn(task.run(Ending { shared: shared.clone(), cause: Error::Closed }, connection));
+            tokio::spawn(task.run(EndGuard { shared: shared.clone(), cause: Error::Closed }, connection));
             Ok(Client::new(shared))
         })
     }
 }
 
-/// What the application's handles and the task have in common.
+/// The state that the application's handles share with the background task.
 ///
-/// It is a lock and not a channel so that a handle can act when it is dropped, where nothing can be awaited.
+/// A lock is used instead of a channel so that a handle can act in `drop`, where it cannot await.
 pub(super) struct Shared {
     site: watch::Sender<SiteName>,
     state: Mutex<State>,
@@ -188,7 +198,7 @@ impl Shared {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Acts on the state, and has the task write whatever that calls for.
+    /// Runs `act` on the state, and wakes the background task if there is then something to write.
     pub(super) fn with<T>(&self, act: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.lock();
         let result = act(&mut state);
@@ -208,32 +218,34 @@ impl Shared {
     }
 }
 
-/// Tells every handle that the task is over, also if its runtime drops it.
-struct Ending {
+/// Fails all waiting operations when the background task ends, even if the runtime drops the task.
+struct EndGuard {
     shared: Arc<Shared>,
     cause: Error,
 }
 
-impl Drop for Ending {
+impl Drop for EndGuard {
     fn drop(&mut self) {
         self.shared.lock().end(self.cause.clone());
         self.shared.ended.cancel();
     }
 }
 
+/// Passes answers to the state until the connection fails.
 async fn read(
     mut answers: Answers,
     shared: &Shared,
     mut on_event: impl FnMut(Event),
-) -> Result<(), Unreached> {
+) -> Result<(), ConnectError> {
     loop {
         match next_answer(&mut answers).await? {
             (id, Answer::Notice(notice)) => {
-                let sender = shared.with(|state| state.on_notice(id)?.clone());
-                sender.inspect(|tell| tell(&notice));
+                if let Some(on_notice) = shared.with(|state| state.on_notice(id)?.clone()) {
+                    on_notice(&notice);
+                }
                 on_event(Event::Notice(notice));
             }
-            (id, answer) => shared.with(|state| state.answer(id, answer)).map_err(Unreached::Fatal)?,
+            (id, answer) => shared.with(|state| state.answer(id, answer)).map_err(ConnectError::Fatal)?,
         }
     }
 }

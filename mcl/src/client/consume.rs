@@ -1,4 +1,7 @@
-//! Taking messages from a queue.
+//! The [`Consumer`] stream and its builder.
+//!
+//! This module handles options and time-outs. Credit and prefetched messages are kept in the client's state, in
+//! `state/feed.rs`, so that they survive a reconnection.
 
 use std::pin::Pin;
 use std::task::{self, Context, Poll};
@@ -7,16 +10,16 @@ use std::time::{Duration, SystemTime};
 use futures_util::Stream;
 use futures_util::future::BoxFuture;
 
-use super::deadline::{Alarm, Deadline};
+use super::deadline::{Deadline, OnTimeout};
 use super::settle::check_lease_time;
 use super::{Client, Delivery, Error, Result};
 use crate::limits::LEASES;
-use crate::protocol::{Answer, Peek, Request, RequestId, Rest, Tend, View};
+use crate::protocol::{Admin, Answer, Peek, Request, RequestId, Rest, View};
 use crate::{Offset, Pattern, QueueName, Subscription};
 
-struct Terms {
+struct ConsumeOptions {
     prefetch: usize,
-    /// The messages that may still be yielded.
+    /// How many more messages the consumer may yield.
     left: u64,
     lease: Option<Duration>,
     timeout: Option<Duration>,
@@ -26,17 +29,20 @@ struct Terms {
     pattern: Option<Pattern>,
 }
 
-/// A consumer about to be started. Set its options, and await it for the [`Consumer`].
+/// A builder for a [`Consumer`]. Set its options, and await it.
+///
+/// If the agent refuses the consumer, for example for an invalid filter or an unknown queue, the error is usually the
+/// first item of the stream instead of the result of the await.
 #[must_use = "nothing happens until this is awaited"]
 pub struct Consuming {
     client: Client,
     queue: Result<QueueName>,
-    terms: Terms,
+    options: ConsumeOptions,
 }
 
 impl Consuming {
     pub(super) fn new(client: Client, queue: Result<QueueName>) -> Self {
-        let terms = Terms {
+        let options = ConsumeOptions {
             prefetch: 1,
             left: u64::MAX,
             lease: None,
@@ -46,42 +52,48 @@ impl Consuming {
             offset: None,
             pattern: None,
         };
-        Self { client, queue, terms }
+        Self { client, queue, options }
     }
 
+    /// Makes the consumer subscribe its queue to `pattern` before it starts.
     pub(super) fn subscribed(mut self, pattern: Result<Pattern>) -> Self {
         match pattern {
-            Ok(pattern) => self.terms.pattern = Some(pattern),
+            Ok(pattern) => self.options.pattern = Some(pattern),
             Err(error) => self.queue = Err(error),
         }
         self
     }
 
-    /// Takes only the messages for which an expression holds, such as `body.temp > 30`. The rest stay for other
-    /// consumers; in a stream, the group passes over what none of its consumers wants.
+    /// Receives only the messages that match an expression, such as `body.temp > 30`.
+    ///
+    /// In a queue, the other messages stay for other consumers. In a stream, the group skips the messages that match
+    /// none of its consumers.
     pub fn filter(mut self, expression: impl Into<String>) -> Self {
-        self.terms.filter = Some(expression.into());
+        self.options.filter = Some(expression.into());
         self
     }
 
-    /// Only looks: no lease is taken, no attempt counted and no group moved. A verdict on such a [`Delivery`] is
-    /// [`Lapsed`](crate::ErrorKind::Lapsed).
+    /// Reads messages without consuming them: no lease is taken, no attempt is counted and no group moves. Settling
+    /// such a [`Delivery`] fails with [`Lapsed`](crate::ErrorKind::Lapsed).
     pub fn peek(mut self) -> Self {
-        self.terms.peek = true;
+        self.options.peek = true;
         self
     }
 
-    /// Reads a stream as a member of this group. Each group gets every message, and its members share them.
+    /// Reads a stream as a member of a consumer group. Each group gets every message, and shares them among its
+    /// members.
     pub fn group(mut self, group: &str) -> Self {
         self.queue = self.queue.and_then(|stream| Ok(stream.with_group(group)?));
         self
     }
 
-    /// Reads a stream from this place. Unless it is to [`peek`](Self::peek), that moves the whole group: once,
-    /// when this is awaited. The leases that the group has out then lapse.
+    /// Reads a stream from this position.
+    ///
+    /// Unless the consumer only [peeks](Self::peek), this moves its whole group, and the group's outstanding leases
+    /// lapse. The group moves once, when the builder is awaited, and not again after a reconnection.
     pub fn offset(mut self, offset: impl Into<Option<Offset>>) -> Self {
-        self.terms.offset = offset.into().map(|offset| match offset {
-            // An earlier time has no encoding.
+        self.options.offset = offset.into().map(|offset| match offset {
+            // A time before 1970 cannot be encoded.
             Offset::Time(time) => Offset::Time(time.max(SystemTime::UNIX_EPOCH)),
             other => other,
         });
@@ -90,74 +102,84 @@ impl Consuming {
 
     /// Fetches up to this many messages at a time, or fewer while they are large.
     ///
-    /// The default is one, and only when the stream is polled: consumers then share work evenly, and an
-    /// urgent message is always next. A few thousand is far faster, if verdicts are not awaited one by one.
+    /// By default the consumer fetches one message, and only when it is polled. Consumers then share work evenly, and
+    /// an urgent message is always next. A prefetch of a few thousand is much faster, provided that acknowledgements
+    /// are not awaited one by one.
     ///
-    /// What is fetched ahead costs no attempt if the process dies. It goes back to the queue for other consumers once
-    /// the stream has not been polled for five seconds.
+    /// A prefetched message does not count as a failed attempt if the process dies. If the stream is not polled for
+    /// five seconds, prefetched messages return to the queue for other consumers.
     pub fn prefetch(mut self, messages: usize) -> Self {
-        self.terms.prefetch = messages.clamp(1, LEASES / 2);
+        self.options.prefetch = messages.clamp(1, LEASES / 2);
         self
     }
 
-    /// Ends the stream after this many messages, and never takes more than that from the queue.
+    /// Ends the stream after this many messages. The consumer never fetches more than that from the queue.
     pub fn count(mut self, messages: impl Into<Option<u64>>) -> Self {
-        self.terms.left = messages.into().unwrap_or(u64::MAX);
+        self.options.left = messages.into().unwrap_or(u64::MAX);
         self
     }
 
-    /// Takes leases that last this long, whatever becomes of this process or the agent. Any process at the
-    /// site can then [settle](Client::ack) them. By default a lease lasts as long as the client.
+    /// Takes timed leases, which last this long even if this process or the agent stops. Any process at the site can
+    /// [settle](Client::ack) a timed lease.
+    ///
+    /// By default a lease lasts as long as the client's connection. The time must be above zero and at most
+    /// [`LEASE_TIME`](crate::limits::LEASE_TIME).
     pub fn lease(mut self, time: impl Into<Option<Duration>>) -> Self {
-        self.terms.lease = time.into();
+        self.options.lease = time.into();
         self
     }
 
-    /// Ends the stream with [`TimedOut`](crate::ErrorKind::TimedOut) once it has waited this long for a message, or with
-    /// [`NoAgent`](crate::ErrorKind::NoAgent) if the agent does not answer. With no time at all, it drains what is there.
+    /// Ends the stream with an error after this long without a message: [`TimedOut`](crate::ErrorKind::TimedOut) if the
+    /// queue has nothing for this consumer, or [`NoAgent`](crate::ErrorKind::NoAgent) if the agent does not answer.
+    ///
+    /// With a time-out of zero, the consumer drains the messages that are ready and then ends.
     pub fn timeout(mut self, limit: impl Into<Option<Duration>>) -> Self {
-        self.terms.timeout = limit.into();
+        self.options.timeout = limit.into();
         self
     }
 
     async fn start(self) -> Result<Consumer> {
-        let Self { client, queue, mut terms } = self;
+        let Self { client, queue, mut options } = self;
         let queue = queue?;
-        terms.lease.map(check_lease_time).transpose()?;
-        // Joining is repeated on each connection, and moving a group must not be. Nor does joining get an
-        // answer, and whoever is told the name of a temporary queue must find it there.
-        let offset = terms.offset.filter(|_| !terms.peek);
+        options.lease.map(check_lease_time).transpose()?;
+        // Two cases need a request of their own before `Consume`. Moving a group must happen once, but `Consume` is
+        // repeated on each connection. A temporary queue must exist before its name is given out, but `Consume` gets no
+        // answer.
+        let offset = options.offset.filter(|_| !options.peek);
         if offset.is_some() || queue.is_temporary() {
-            let open = Request::Tend(Tend::OpenQueue { queue: queue.clone(), offset });
+            let open = Request::Admin(Admin::OpenQueue { queue: queue.clone(), offset });
             loop {
-                match client.ask(&open, terms.timeout).await? {
-                    Answer::Tended(_, Rest::More(_)) => {}
-                    Answer::Tended(_, Rest::Done) => break,
-                    other => return Err(Error::instead(other)),
+                match client.ask(&open, options.timeout).await? {
+                    Answer::Processed(_, Rest::More(_)) => {}
+                    Answer::Processed(_, Rest::Done) => break,
+                    other => return Err(Error::from_answer(other)),
                 }
             }
         }
-        let subscription = terms
+        let subscription = options
             .pattern
             .take()
-            .map(|pattern| Subscription::new(queue.clone(), pattern, terms.filter.take()));
-        let subscribe = subscription.map(|subscription| Request::Tend(Tend::Subscribe(subscription)));
+            .map(|pattern| Subscription::new(queue.clone(), pattern, options.filter.take()));
+        let subscribe = subscription.map(|subscription| Request::Admin(Admin::Subscribe(subscription)));
         if let Some(subscribe) = &subscribe {
-            super::topics::count(client.ask(subscribe, terms.timeout).await?)?;
+            super::topics::count(client.ask(subscribe, options.timeout).await?)?;
         }
-        let peek = terms.peek.then(|| Peek { from: terms.offset, ..Peek::default() });
-        let view = View { filter: terms.filter.clone(), peek };
-        let feed = client.with(|state| state.consume(queue.clone(), terms.lease, view))?;
-        // A temporary queue and its subscription end if the connection is lost for long.
-        subscribe.into_iter().for_each(|subscribe| client.with(|state| state.set_sequel(feed, subscribe)));
+        let peek = options.peek.then(|| Peek { from: options.offset, ..Peek::default() });
+        let view = View { filter: options.filter.clone(), peek };
+        let feed = client.with(|state| state.consume(queue.clone(), options.lease, view))?;
+        // The agent deletes a temporary queue and its subscription during a long disconnection, so subscribe again
+        // after each reconnection.
+        if let Some(subscribe) = subscribe {
+            client.with(|state| state.set_after_rejoin(feed, subscribe));
+        }
         Ok(Consumer {
-            deadline: Deadline::new(terms.timeout),
+            deadline: Deadline::new(options.timeout),
             idle: true,
             searching: false,
             client,
             queue,
             feed,
-            terms,
+            options,
         })
     }
 }
@@ -171,52 +193,58 @@ impl IntoFuture for Consuming {
     }
 }
 
-/// A stream of the messages in a queue, which it shares with the queue's other consumers.
+/// A stream of the messages in a queue. Several consumers of one queue share its messages.
 ///
-/// It carries on across a restart of the agent, and does not repeat a [`Delivery`] that the application still
-/// holds or has acknowledged. An error is its last item. Dropping it gives back what it had fetched ahead.
+/// More urgent messages come first, and messages of one priority come in the order in which they entered the queue. A
+/// message that is delivered again may be overtaken by later ones: see [`Delivery::nack`].
+///
+/// The stream continues across a restart of the agent, and does not repeat a [`Delivery`] that the application still
+/// has or has acknowledged. After an error, the stream ends. Dropping the consumer returns its prefetched messages to
+/// the queue.
 #[must_use = "nothing is received unless this is polled"]
 pub struct Consumer {
     client: Client,
     queue: QueueName,
-    terms: Terms,
+    options: ConsumeOptions,
     feed: RequestId,
     deadline: Deadline,
-    /// Whether nothing has come since the time-out passed.
+    /// Whether no message has arrived since the time-out passed.
     idle: bool,
-    /// Whether the agent has said that it is too early to tell that nothing is there.
+    /// Whether the agent was still searching the queue when it last paused this consumer, so a match may yet come.
     searching: bool,
 }
 
 impl Consumer {
-    /// The queue that it reads.
+    /// The name of the queue that this consumer reads.
     pub fn queue(&self) -> &QueueName {
         &self.queue
     }
 
-    /// Waits until the agent has taken it on, or refused it.
+    /// Waits until the agent has accepted the consumer, and fails if the agent refused it.
     #[doc(hidden)]
-    pub async fn seated(&self) -> Result<()> {
-        // Answers keep their order, so any will do.
+    pub async fn wait_until_joined(&self) -> Result<()> {
+        // The agent answers in order, so the answer to an empty request proves that it has handled `Consume`.
         self.client.ask(&Request::Settle(Vec::new()), None).await?;
         self.client.with(|state| state.feed_refusal(self.feed)).map_or(Ok(()), Err)
     }
 
-    /// From now on it only drains what is there, as if its [time-out](Consuming::timeout) were no time at all.
+    /// Sets the [time-out](Consuming::timeout) to zero, so that the stream drains the ready messages and then ends.
     #[doc(hidden)]
     pub fn stop_waiting(&mut self) {
-        self.terms.timeout = Some(Duration::ZERO);
-        self.deadline = Deadline::new(self.terms.timeout);
+        self.options.timeout = Some(Duration::ZERO);
+        self.deadline = Deadline::new(self.options.timeout);
     }
 
+    /// Polls for the next delivery. When the time-out passes, the feed is paused, and the agent's answer to the pause
+    /// says whether the queue was really empty.
     fn poll_delivery(&mut self, cx: &mut Context<'_>) -> Poll<Result<Delivery>> {
-        let wanted = self.terms.left.min(self.terms.prefetch as u64) as usize;
+        let wanted = self.options.left.min(self.options.prefetch as u64) as usize;
         loop {
             match self.client.with(|state| state.next_in_feed(self.feed, wanted, cx.waker()))? {
                 Poll::Ready(Some((lease, message))) => {
                     self.deadline.progress();
                     self.idle = false;
-                    let timed = self.terms.lease.is_some() || self.terms.peek;
+                    let timed = self.options.lease.is_some() || self.options.peek;
                     return Poll::Ready(Ok(Delivery::new(
                         self.client.clone(),
                         self.feed,
@@ -230,15 +258,15 @@ impl Consumer {
                     self.client.with(|state| state.pause_feed(self.feed));
                 }
                 Poll::Pending => match task::ready!(self.deadline.poll(cx)) {
-                    Alarm::Withdraw if self.client.with(|state| state.is_connected()) => {
+                    OnTimeout::Withdraw if self.client.with(|state| state.is_connected()) => {
                         self.idle = true;
                         self.client.with(|state| state.pause_feed(self.feed));
                     }
-                    Alarm::Withdraw | Alarm::GiveUp => return Poll::Ready(Err(Error::AgentAway)),
+                    OnTimeout::Withdraw | OnTimeout::GiveUp => return Poll::Ready(Err(Error::AgentAway)),
                 },
                 Poll::Ready(None) => match self.client.with(|state| state.unpause_feed(self.feed)) {
-                    // Messages crossed the pause, so the queue was not idle after all.
-                    _ if !self.idle => self.deadline = Deadline::new(self.terms.timeout),
+                    // Messages arrived while the pause was on its way, so the queue was not idle after all.
+                    _ if !self.idle => self.deadline = Deadline::new(self.options.timeout),
                     true => self.searching = true,
                     false => return Poll::Ready(Err(Error::TimedOut)),
                 },
@@ -247,7 +275,7 @@ impl Consumer {
     }
 
     fn end(&mut self) {
-        self.terms.left = 0;
+        self.options.left = 0;
         self.client.with(|state| state.abandon_feed(self.feed));
     }
 }
@@ -256,11 +284,11 @@ impl Stream for Consumer {
     type Item = Result<Delivery>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        if self.terms.left == 0 {
+        if self.options.left == 0 {
             return Poll::Ready(None);
         }
         let item = task::ready!(self.poll_delivery(cx));
-        self.terms.left -= 1;
+        self.options.left -= 1;
         if item.is_err() {
             self.end();
         }

@@ -1,4 +1,4 @@
-//! The options that a connection gives to sends that do not set them.
+//! Default send options for a connection, chosen by address. They are applied just before each send is validated.
 
 use std::sync::PoisonError;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use wildmatch::WildMatch;
 use super::Client;
 use crate::{Options, Priority, Qos, Recipients, SiteName};
 
-/// Options for the sends to some addresses: see [`Client::add_defaults`].
+/// Default options for sends to matching addresses. See [`Client::add_defaults`].
 #[derive(Clone, Debug)]
 #[must_use = "nothing changes until this is given to `Client::add_defaults`"]
 pub struct Defaults {
@@ -17,56 +17,60 @@ pub struct Defaults {
 }
 
 impl Defaults {
-    /// For every address.
+    /// Starts a set of defaults for every address and topic.
     pub fn all() -> Self {
         Self::to("*")
     }
 
-    /// For the addresses that match `QUEUE@SITE`, in which `*` stands for any text and `?` for one character.
-    /// Without an `@` it matches its queues at every site, and topics too. An address of several sites is
-    /// matched as it is written.
+    /// Starts a set of defaults for the addresses that match a `QUEUE@SITE` pattern.
+    ///
+    /// `*` matches any text and `?` matches one character. A pattern with no `@` matches queues at every site, and
+    /// topics too. An address with several sites is matched as text, such as `orders@east,west` or `orders@all`.
     pub fn to(pattern: &str) -> Self {
         let any_site = if pattern.contains('@') { "" } else { "@*" };
         Self { pattern: WildMatch::new(&(pattern.to_lowercase() + any_site)), options: Options::default() }
     }
 
-    /// As [`Sending::priority`](crate::Sending::priority).
+    /// Sets the default for [`Sending::priority`](crate::Sending::priority).
     pub fn priority(mut self, priority: Priority) -> Self {
         self.options.priority = Some(priority);
         self
     }
 
-    /// As [`Sending::qos`](crate::Sending::qos).
+    /// Sets the default for [`Sending::qos`](crate::Sending::qos).
     pub fn qos(mut self, qos: Qos) -> Self {
         self.options.qos = Some(qos);
         self
     }
 
-    /// As [`Sending::ttl`](crate::Sending::ttl).
+    /// Sets the default for [`Sending::ttl`](crate::Sending::ttl).
     pub fn ttl(mut self, ttl: Duration) -> Self {
         self.options.ttl = Some(ttl);
         self
     }
 
-    /// As [`Sending::strict`](crate::Sending::strict).
+    /// Makes matching sends [strict](crate::Sending::strict).
     pub fn strict(mut self) -> Self {
         self.options.strict = true;
         self
     }
 
-    /// As [`Sending::via`](crate::Sending::via). A message with any route option of its own takes none of these three.
+    /// Sets the default for [`Sending::via`](crate::Sending::via).
+    ///
+    /// The three route options (`via`, `avoid` and `max_hops`) apply as a unit: a send that sets any of them takes none
+    /// from its defaults.
     pub fn via(mut self, sites: impl IntoIterator<Item = SiteName>) -> Self {
         self.options.route.via = sites.into_iter().collect();
         self
     }
 
-    /// As [`Sending::avoid`](crate::Sending::avoid).
+    /// Sets the default for [`Sending::avoid`](crate::Sending::avoid).
     pub fn avoid(mut self, sites: impl IntoIterator<Item = SiteName>) -> Self {
         self.options.route.avoid = sites.into_iter().collect();
         self
     }
 
-    /// As [`Sending::max_hops`](crate::Sending::max_hops).
+    /// Sets the default for [`Sending::max_hops`](crate::Sending::max_hops).
     pub fn max_hops(mut self, hops: u8) -> Self {
         self.options.route.max_hops = Some(hops);
         self
@@ -74,10 +78,10 @@ impl Defaults {
 }
 
 impl Client {
-    /// Gives options to the later sends of this connection, and so of every clone.
+    /// Adds default options for later sends on this client and all its clones.
     ///
-    /// A send's own options come first, then the defaults in the order in which they were added, and last the
-    /// rules of the site.
+    /// A send's own options take precedence, then the defaults in the order in which they were added, and last the
+    /// rules in the site's config.
     pub fn add_defaults(&self, defaults: Defaults) {
         self.0.defaults.write().unwrap_or_else(PoisonError::into_inner).push(defaults);
     }
@@ -96,7 +100,7 @@ impl Client {
                 options.or(&defaults.options);
             }
         }
-        // A message for this site takes no route, and would be refused for having one.
+        // The agent refuses route options on a message for its own site, so such a message takes no default route.
         if is_here {
             options.route = own_route;
         }

@@ -1,4 +1,7 @@
-//! What is common to the messages of one send, and the checks that come before any of them is stored.
+//! The recipients and options that all messages of one send share, and their validation.
+//!
+//! The [`Sending`](super::Sending) builder fills in an [`Envelope`]. Single sends, pipelines and transactions then use
+//! it to build their batches.
 
 use std::time::{Duration, Instant, SystemTime};
 
@@ -12,11 +15,13 @@ use crate::{Ack, Content, Due, Invalid, MessageId, Options, Qos, Recipients, Sit
 
 /// Where the dedup ids of a send come from.
 pub(super) enum Dedup {
-    /// The id of a single message, or the prefix of those of a pipeline.
+    /// The dedup id of a single message, or the prefix of the numbered ids in a pipeline.
     Id(String),
+    /// A function that gives each message's dedup id.
     By(Box<dyn Fn(&Content) -> String + Send + Sync>),
 }
 
+/// Everything about a send except the content of its messages.
 pub(super) struct Envelope {
     pub(super) client: Client,
     pub(super) to: Recipients,
@@ -44,8 +49,8 @@ impl Envelope {
         }
     }
 
-    /// Fills in the connection's defaults, and checks the result.
-    pub(super) fn sealed(mut self) -> Result<Self> {
+    /// Applies the connection's defaults, and validates the result.
+    pub(super) fn validated(mut self) -> Result<Self> {
         self.client.apply_defaults(&self.to, &mut self.options);
         self.options.awaited |= self.ack == Ack::Delivered;
         check_send(&self.to, Some(&self.client.site()), &self.options, self.ack, self.dedup.is_some())?;
@@ -56,14 +61,14 @@ impl Envelope {
         Ok(self)
     }
 
-    /// Adds the common headers to a message, and checks it.
+    /// Adds the shared headers and event time to a message, and validates it.
     pub(super) fn prepare(&self, mut content: Content) -> Result<Content, Invalid> {
         content.headers.extend_from_slice(&self.headers);
         content.event_time = content.event_time.or(self.event_time);
         content.check().map(|()| content)
     }
 
-    /// The dedup id of a message, which in a pipeline has a `number`.
+    /// The dedup id of a message. `number` is the message's position in a pipeline, from 1.
     pub(super) fn dedup_id(&self, content: &Content, number: Option<u64>) -> Result<Option<String>, Invalid> {
         let id = match (&self.dedup, number) {
             (None, _) => return Ok(None),
@@ -74,7 +79,7 @@ impl Envelope {
         check_key(&id).map(|()| Some(id))
     }
 
-    /// A batch with no messages yet.
+    /// An empty batch with this envelope's recipients and options.
     pub(super) fn batch(&self, pipeline: Option<u64>) -> Batch {
         let (to, options) = (self.to.clone(), self.options.clone());
         Batch { to, options, pipeline, messages: Vec::new(), dedup_ids: Vec::new() }
@@ -87,21 +92,27 @@ impl Envelope {
     }
 
     pub(super) fn start(&self, batch: Batch) -> Result<Exchange> {
-        Exchange::start_telling(&self.client, &Request::Send(batch), self.timeout, self.on_notice.clone())
+        Exchange::start_with_notices(
+            &self.client,
+            &Request::Send(batch),
+            self.timeout,
+            self.on_notice.clone(),
+        )
     }
 
+    /// Sends one message, and waits for its [`Ack`] level. One time-out covers both steps.
     pub(super) async fn send(&self, content: Content) -> Result<MessageId> {
         let start = Instant::now();
         let id = match self.start(self.batch_of_one(content)?)?.answer().await? {
             Answer::Accepted { first, .. } => first,
-            other => return Err(Error::instead(other)),
+            other => return Err(Error::from_answer(other)),
         };
         let left = self.timeout.map(|limit| limit.saturating_sub(start.elapsed()));
         Confirming::start(&self.client, id, 1, self.ack, left).await
     }
 }
 
-/// Checks that the options of a send agree with each other. `here` is the sender's site, once it is known.
+/// Checks that the options of a send are consistent. `here` is the sender's site, if that is known.
 #[doc(hidden)]
 pub fn check_send(
     to: &Recipients,

@@ -1,4 +1,4 @@
-//! What can go wrong for an application.
+//! The one error type of the client. Its variants are hidden, so that only [`ErrorKind`] is a stable API.
 
 use std::io;
 use std::sync::Arc;
@@ -6,10 +6,13 @@ use std::sync::Arc;
 use crate::protocol::Answer;
 use crate::{AddressError, ErrorKind, Failure, Full, Invalid, MessageId, NameError, Refusal, TopicError};
 
-/// The result of anything that a [`Client`](crate::Client) does.
+/// The result of a [`Client`](crate::Client) operation.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why something was not done. Its text gives cause and remedy, and its [`kind`](Self::kind) is for programs.
+/// Why an operation failed.
+///
+/// The text gives the cause and the remedy, and may change between releases. Programs should match on
+/// [`kind`](Self::kind).
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -17,122 +20,130 @@ pub enum Error {
     #[doc(hidden)]
     #[error("no agent answers at {place} ({cause}); {}", remedy(cause))]
     NoAgent {
-        /// Where the agent was looked for.
+        /// The site's folder, where the agent's socket should be.
         place: String,
-        /// What the system said.
+        /// The error from the operating system.
         cause: Arc<io::Error>,
     },
-    /// The first connection failed at every agent in the credentials. The text says how, for each.
+    /// The first connection failed at every agent in the credentials. The text gives each address and its error.
     #[doc(hidden)]
-    #[error("no agent answers at {0}; see that one runs, with `listen` set and its UDP port open")]
+    #[error("no agent answers at {0}; check that one is running, with `listen` set and its UDP port open")]
     NoRemoteAgent(String),
-    /// Every agent in the credentials refused them, or is no site of their mesh. The text says why, for each.
+    /// Every agent in the credentials rejected them, or is not a site of their mesh. The text gives each address and
+    /// its reason.
     #[doc(hidden)]
-    #[error("the credentials are of no use at {0}")]
+    #[error("the credentials were rejected at {0}")]
     Denied(String),
-    /// The file of credentials cannot be used.
+    /// The credentials file cannot be read, or is invalid.
     #[doc(hidden)]
     #[error(
-        "cannot use {path:?} as a client's credentials: {cause}; name a file from `waypost invite --client`"
+        "cannot use {path:?} as a client's credentials: {cause}; use a file from `waypost invite --client`"
     )]
     Credentials {
-        /// The file.
+        /// The path of the file.
         path: std::path::PathBuf,
-        /// What is wrong with it.
+        /// What is wrong with the file.
         cause: String,
     },
-    /// The client fell over to another site while this was open, and it made sense only at the lost one.
+    /// The client failed over to another site during a request that only the first site can answer.
     #[doc(hidden)]
     #[error(
-        "the agent was lost, and the next is another site's, which cannot answer this; ask again when it is back"
+        "the client failed over to another site, which cannot answer this request; try again when the first \
+         agent is back"
     )]
     FellOver,
     /// The source of an upload cannot be read.
     #[doc(hidden)]
     #[error("cannot read the body: {0}")]
     Source(Arc<std::io::Error>),
-    /// A stick cannot be written or read.
+    /// An export file cannot be written or read.
     #[doc(hidden)]
     #[error("cannot use the file: {0}")]
     Stick(Arc<std::io::Error>),
-    /// A large body is not what its sender uploaded.
+    /// A downloaded body does not match the size or hash that its sender uploaded.
     #[doc(hidden)]
-    #[error("the body does not match its sender's hash, so it must not be used; have it sent again")]
+    #[error(
+        "the body does not match its sender's hash, so it must not be used; ask the sender to send it again"
+    )]
     Damaged,
-    /// A text is not an address.
+    /// A text is not a valid address.
     #[doc(hidden)]
     #[error(transparent)]
     Address(#[from] AddressError),
-    /// A text is not a topic, or not a pattern.
+    /// A text is not a valid topic or pattern.
     #[doc(hidden)]
     #[error(transparent)]
     Topic(#[from] TopicError),
-    /// A text is not the name of a queue or site.
+    /// A text is not a valid name.
     #[doc(hidden)]
     #[error("the name is wrong: {0}")]
     Name(NameError),
-    /// A message or an option breaks a limit, or contradicts itself.
+    /// A message or its options exceed a limit, or contradict each other.
     #[doc(hidden)]
     #[error(transparent)]
     Invalid(#[from] Invalid),
-    /// There was no room in time. The message is not stored.
+    /// No space became free in time. The message is not stored.
     #[doc(hidden)]
     #[error(transparent)]
     Full(Full),
-    /// The agent refused, for another reason.
+    /// The agent refused the request, for a reason that has no variant of its own.
     #[doc(hidden)]
     #[error(transparent)]
     Refused(Refusal),
-    /// The time-out passed, and the agent confirmed that nothing had come.
+    /// The time-out passed, and the agent confirmed that there was nothing to return.
     #[doc(hidden)]
-    #[error("nothing came in time; try again, or wait longer")]
+    #[error("nothing arrived before the time-out; try again, or allow more time")]
     TimedOut,
     /// The time-out passed while the agent did not answer. Nothing was done.
     #[doc(hidden)]
-    #[error("the agent did not answer in time, and nothing was done; see that it runs, and try again")]
+    #[error(
+        "the agent did not answer in time, and nothing was done; check that it is running, and try again"
+    )]
     AgentAway,
-    /// The agent was handed a message or a verdict, and the wait for its confirmation was given up.
+    /// A message or a verdict was written to the agent, and the client stopped waiting for the confirmation.
     #[doc(hidden)]
     #[error(
-        "the agent did not confirm in time, so the outcome is unknown; see that it runs, and mind that \
-         trying again may do this twice"
+        "the agent did not confirm in time, so the outcome is unknown; check that it is running, and note \
+         that a retry may repeat the operation"
     )]
     OutcomeUnknown,
-    /// This message is stored, and the wait for it to get as far as its [`Ack`](crate::Ack) level has ended.
+    /// This message is stored, but the wait ended before it reached its [`Ack`](crate::Ack) level.
     #[doc(hidden)]
-    #[error("message {0} is stored and lives on, but is not yet confirmed; do not send it again")]
+    #[error(
+        "message {0} is stored and may still be delivered, but is not yet confirmed; do not send it again"
+    )]
     Unconfirmed(MessageId),
     /// The outcome of a request is a failure.
     #[doc(hidden)]
     #[error("the request failed: {0}")]
     Failed(Failure),
-    /// A verdict, or the transaction that it is part of, had no effect.
+    /// A lease was not valid, so its verdict, or the transaction that held the verdict, had no effect.
     #[doc(hidden)]
     #[error(
-        "the lease has lapsed, was settled already or is another site's; an unsettled message is delivered \
-         again, so receive it anew and take a longer lease"
+        "the lease has lapsed, was settled already or belongs to another site; an unsettled message is \
+         delivered again, so receive it again with a longer lease"
     )]
     Lapsed,
     /// The client was closed, or its runtime has shut down.
     #[doc(hidden)]
     #[error("the client is closed; connect again")]
     Closed,
-    /// The other end does not behave like an agent.
+    /// The other end broke the client protocol.
     #[doc(hidden)]
-    #[error("the agent's answer makes no sense ({0}); check that it is a waypost agent")]
+    #[error("the agent broke the client protocol ({0}); check that it is a waypost agent")]
     Protocol(String),
 }
 
 fn remedy(cause: &io::Error) -> &'static str {
     match cause.kind() {
         io::ErrorKind::PermissionDenied => "run this as the user who owns the site's folder",
-        io::ErrorKind::TimedOut => "see whether it is suspended or still starting, and try again",
+        io::ErrorKind::TimedOut => "check whether it is suspended or still starting, and try again",
         _ => "start it with `waypost agent`, or name the right folder with --dir or WAYPOST_DIR",
     }
 }
 
 impl Error {
-    /// What can be done about it.
+    /// The category of the error, which says what a program can do about it.
     pub fn kind(&self) -> ErrorKind {
         match self {
             Self::Address(_) | Self::Topic(_) | Self::Name(_) => ErrorKind::Invalid,
@@ -157,7 +168,7 @@ impl Error {
         }
     }
 
-    /// Why the message or request [failed](ErrorKind::Failed), if it did.
+    /// Why the message or request failed, if the kind is [`Failed`](ErrorKind::Failed).
     pub fn failure(&self) -> Option<&Failure> {
         if let Self::Failed(failure) | Self::Refused(Refusal::Failed(_, failure)) = self {
             Some(failure)
@@ -166,17 +177,18 @@ impl Error {
         }
     }
 
-    /// The message that is stored though [unconfirmed](ErrorKind::Unconfirmed), if there is one.
+    /// The id of the stored message, if the kind is [`Unconfirmed`](ErrorKind::Unconfirmed). Pass it to
+    /// [`Client::confirm`](crate::Client::confirm) to wait again.
     pub fn unconfirmed(&self) -> Option<&MessageId> {
         if let Self::Unconfirmed(id) = self { Some(id) } else { None }
     }
 
-    /// The error for an answer that is not the one hoped for.
-    pub(super) fn instead(answer: Answer) -> Self {
+    /// The error for an answer other than the one that means success.
+    pub(super) fn from_answer(answer: Answer) -> Self {
         match answer {
             Answer::Refused(refusal) => refusal.into(),
             Answer::Withdrawn => Self::TimedOut,
-            _ => Self::Protocol("it does not fit the request".into()),
+            _ => Self::Protocol("its answer does not match the request".into()),
         }
     }
 }
@@ -192,7 +204,7 @@ impl From<Refusal> for Error {
     }
 }
 
-/// By hand, since a `source` would have the cause printed twice.
+/// This is not derived, because `#[from]` would make the name error a `source`, and reports would print it twice.
 impl From<NameError> for Error {
     fn from(error: NameError) -> Self {
         Self::Name(error)

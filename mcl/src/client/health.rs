@@ -1,24 +1,24 @@
-//! Asking how a site is doing, and how the fleet is.
+//! Requests for the health of this site and of the whole fleet. The commands and the HTTP door use them.
 
 use super::{Client, Error, Query};
-use crate::health::{Checkup, Fleet, Whom};
-use crate::protocol::{Answer, Tend};
+use crate::health::{Checkup, Fleet, FleetTargets};
+use crate::protocol::{Admin, Answer};
 
 #[doc(hidden)]
 impl Client {
-    /// What is wrong at this site, and the figures that tell.
+    /// The findings about this site, and the figures behind them.
     pub fn checkup(&self) -> Query<Checkup> {
-        self.tend_once(Ok(Tend::Checkup), |answer| match answer {
+        self.admin_once(Ok(Admin::Checkup), |answer| match answer {
             Answer::Checkup(checkup) => Ok(*checkup),
-            other => Err(Error::instead(other)),
+            other => Err(Error::from_answer(other)),
         })
     }
 
-    /// Has sites asked for their health, and gives what is known so far. Their answers show in later calls.
-    pub fn fleet(&self, ask: Whom) -> Query<Fleet> {
-        self.tend_once(Ok(Tend::Fleet(ask)), |answer| match answer {
+    /// Asks other sites for their health, and returns what is already known. Their answers appear in later calls.
+    pub fn fleet(&self, ask: FleetTargets) -> Query<Fleet> {
+        self.admin_once(Ok(Admin::Fleet(ask)), |answer| match answer {
             Answer::Fleet(fleet) => Ok(fleet),
-            other => Err(Error::instead(other)),
+            other => Err(Error::from_answer(other)),
         })
     }
 }

@@ -1,4 +1,4 @@
-//! Bodies of any size, handed in and taken out a part at a time.
+//! Uploads and downloads of large bodies. They move one part at a time, so memory use does not grow with the size.
 
 use std::collections::VecDeque;
 use std::io::{self, Cursor};
@@ -16,34 +16,44 @@ use crate::limits::{BODY, PART};
 use crate::protocol::{Answer, Request};
 use crate::{Content, LargeBody};
 
-/// The parts that are sent, or asked for, ahead: enough to fill the agent's next commit during the present one.
+/// How many parts may be in flight. This is enough to fill the agent's next commit during the current one.
 const AHEAD: usize = 16;
 
-/// An upload, which is discarded when this is dropped unless a message has taken it.
-pub struct Upload(Client, Option<u64>);
+/// A guard that discards an upload when it is dropped, unless a message has used the upload by then.
+pub struct Upload {
+    client: Client,
+    /// The upload to discard, if the agent has one.
+    number: Option<u64>,
+}
 
 impl Upload {
-    /// Leaves the upload with the agent, for a message to take.
+    /// Drops the guard without discarding the upload, so that a message can use it later.
     #[doc(hidden)]
     pub fn keep(mut self) {
-        self.1 = None;
+        self.number = None;
     }
 }
 
 impl Drop for Upload {
     fn drop(&mut self) {
-        self.1.into_iter().for_each(|upload| self.0.with(|state| state.mention(&Request::Discard(upload))));
+        if let Some(number) = self.number {
+            self.client.with(|state| state.notify(&Request::Discard(number)));
+        }
     }
 }
 
 impl Client {
-    /// Copies a body of any size to the agent, in flat memory, and gives the content that stands for it. Add
-    /// headers, and send, publish or reply with that once. A body of up to [`BODY`] bytes is simply held in the content,
-    /// as if it had been given to [`Content::new`].
+    /// Copies a body of any size to the agent, and returns a [`Content`] that refers to it. Memory use does not grow
+    /// with the size.
     ///
-    /// With a `size`, a body that cannot fit is refused before it is read, and one of another size is an error.
+    /// Add any headers to the content, and use it in one send, publication or reply. The agent discards an unused
+    /// upload when this client has been disconnected for half a minute. A body of up to [`BODY`] bytes is not uploaded:
+    /// the content contains it, as with [`Content::new`].
+    ///
+    /// If `size` is given, a body that cannot fit is refused with [`Full`](crate::ErrorKind::Full) before the rest of
+    /// it is read, and a source of any other size is an error.
     pub fn upload(&self, source: impl AsyncRead + Send + 'static, size: Option<u64>) -> Query<Content> {
-        let uploading = self.upload_for_now(source, size);
+        let uploading = self.upload_with_guard(source, size);
         Query::of(async move |timeout| {
             let (content, upload) = uploading.timeout(timeout).await?;
             upload.keep();
@@ -51,9 +61,10 @@ impl Client {
         })
     }
 
-    /// As [`upload`](Self::upload), for a client that lives long: a body that is never sent takes no room for good.
+    /// As [`upload`](Self::upload), and also returns a guard that discards the body if it is never sent. Without the
+    /// guard, an unsent body uses space for as long as the client stays connected.
     #[doc(hidden)]
-    pub fn upload_for_now(
+    pub fn upload_with_guard(
         &self,
         source: impl AsyncRead + Send + 'static,
         size: Option<u64>,
@@ -69,13 +80,14 @@ impl Client {
                     return Err(resized());
                 }
                 if read <= BODY {
-                    return Ok((Content::new(start), Upload(client, None)));
+                    return Ok((Content::new(start), Upload { client, number: None }));
                 }
             }
-            let (mut source, upload) =
-                (Cursor::new(start).chain(source), client.with(|state| state.number()));
+            let mut source = Cursor::new(start).chain(source);
+            let upload = client.with(|state| state.number());
             let (mut hasher, mut parts, mut handle) = (blake3::Hasher::new(), 0, 0);
-            let (mut flights, mut guard) = (VecDeque::new(), Upload(client.clone(), None));
+            let mut in_flight = VecDeque::new();
+            let mut guard = Upload { client: client.clone(), number: None };
             loop {
                 let data = read_part(&mut source).await.map_err(unreadable)?;
                 let (read, is_last) = (hasher.update(&data).count(), data.len() < PART);
@@ -83,21 +95,22 @@ impl Client {
                     return Err(resized());
                 }
                 if !data.is_empty() {
-                    flights.push_back(Exchange::start(
+                    in_flight.push_back(Exchange::start(
                         &client,
                         &Request::Upload { upload, size, index: parts, data },
                         timeout,
                     )?);
-                    (guard.1, parts) = (Some(upload), parts + 1);
+                    guard.number = Some(upload);
+                    parts += 1;
                 }
-                // The first answer says whether there is room.
+                // Wait for the first answer before sending more, because it says whether the agent has space.
                 let ahead = if is_last || parts == 1 { 0 } else { AHEAD };
-                while flights.len() > ahead
-                    && let Some(oldest) = flights.pop_front()
+                while in_flight.len() > ahead
+                    && let Some(oldest) = in_flight.pop_front()
                 {
                     handle = match oldest.answer().await? {
                         Answer::Uploaded(handle) => handle,
-                        other => return Err(Error::instead(other)),
+                        other => return Err(Error::from_answer(other)),
                     };
                 }
                 if is_last {
@@ -108,9 +121,11 @@ impl Client {
         })
     }
 
-    /// The body of a message, large or not, in pieces. Read it before the message is acknowledged.
+    /// Streams the body of a message in pieces, whether or not it is large. Read the body before acknowledging the
+    /// message, because the agent then deletes it.
     ///
-    /// A large one is checked against its sender's hash before the last piece is given.
+    /// A large body is checked against its sender's hash before the last piece is yielded. After
+    /// [`Damaged`](crate::ErrorKind::Damaged), discard the earlier pieces too. The stream ends after any error.
     pub fn download(&self, content: &Content) -> impl Stream<Item = Result<Bytes>> + Send + Unpin + use<> {
         let Some(large) = content.large.as_deref().cloned() else {
             return stream::iter([Ok(content.body.clone())]).boxed();
@@ -124,11 +139,11 @@ impl Client {
         let check = move |(index, answer): (u32, Result<Answer>)| match answer? {
             Answer::Part(data) => {
                 let read = hasher.update(&data).count();
-                let is_sound =
+                let is_intact =
                     if index + 1 < parts { read < size } else { read == size && hasher.finalize() == hash };
-                if is_sound { Ok(data) } else { Err(Error::Damaged) }
+                if is_intact { Ok(data) } else { Err(Error::Damaged) }
             }
-            other => Err(Error::instead(other)),
+            other => Err(Error::from_answer(other)),
         };
         let until_error =
             move |piece: &Result<Bytes>| std::future::ready(!std::mem::replace(&mut failed, piece.is_err()));
@@ -144,7 +159,7 @@ fn resized() -> Error {
     unreadable(io::Error::other("its size changed while it was read"))
 }
 
-/// A whole part, or what is left before the end.
+/// Reads a whole part, or the rest of the source if that is shorter.
 async fn read_part(source: &mut (impl AsyncRead + Unpin)) -> io::Result<Bytes> {
     let mut part = BytesMut::with_capacity(PART).limit(PART);
     while part.has_remaining_mut() && source.read_buf(&mut part).await? > 0 {}

@@ -1,36 +1,37 @@
 //! The asynchronous client.
 //!
-//! The handles that an application holds act on one [`State`], which knows what is unanswered and what to
-//! repeat on a new connection. One task, in `connection`, carries its frames.
+//! All the handles that an application has (clients, consumers, deliveries, pipelines) act on one [`State`]. The state
+//! does no I/O. It tracks which requests are unanswered, and so what to repeat on a new connection. One background
+//! task, in [`connection`], moves frames between the state and the agent.
 
+mod admin;
 mod confirm;
 mod connection;
 mod consume;
 mod deadline;
 mod defaults;
+mod dial;
 mod envelope;
 mod error;
 mod exchange;
 mod health;
-mod inquire;
 mod large;
 mod links;
+mod maintenance;
+mod membership;
 mod named;
 mod pipeline;
 mod poller;
 #[cfg(feature = "remote")]
 mod remote;
-mod roll;
-mod search;
 mod send;
 mod settle;
 mod state;
 mod stick;
-mod tend;
 mod topics;
+mod trace;
 mod transaction;
 mod transport;
-mod upkeep;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -39,6 +40,7 @@ use std::time::Duration;
 
 use futures_util::Stream;
 
+pub use self::admin::Which;
 use self::connection::Shared;
 pub use self::connection::{Connect, Event};
 pub use self::consume::{Consumer, Consuming};
@@ -54,22 +56,24 @@ pub use self::send::{Call, Many, One, Sending};
 pub use self::settle::{Delivery, Settling};
 use self::state::State;
 pub use self::stick::{Exported, Imported};
-pub use self::tend::Which;
 pub use self::transaction::Transaction;
 use self::transport::Transport;
-use crate::protocol::{Answer, Request, Tend, Verdict};
+use crate::protocol::{Admin, Answer, Request, Verdict};
 use crate::{
     Content, Lease, Message, MessageId, QueueName, Recipients, ReplyTo, Route, SiteName, Status, socket,
 };
 
-/// A connection to the agent of a site. Clones share it, and may be used from any task.
+/// A connection to the agent of a site. Clones share the connection, and may be used from any task.
 ///
-/// If the agent stops or crashes, whatever is under way waits for it to return and carries on, and nothing
-/// is stored twice. Nothing has a time-out unless it is given one. The client needs a tokio runtime.
+/// If the agent stops or crashes, operations in progress wait for it to return and then continue, and nothing is stored
+/// twice. No operation times out unless it is given a time-out. Call [`close`](Self::close) before the process exits,
+/// so that acknowledgements which were not awaited reach the agent.
+///
+/// The client needs a tokio runtime.
 #[derive(Clone)]
 pub struct Client(Arc<Handle>);
 
-/// The last one to go closes the connection.
+/// What all clones of a [`Client`] share. Dropping it closes the connection.
 struct Handle {
     shared: Arc<Shared>,
     defaults: RwLock<Vec<Defaults>>,
@@ -82,23 +86,30 @@ impl Drop for Handle {
 }
 
 impl Client {
-    /// Connects to the agent on this machine that the `waypost` command would use: that of the folder in
-    /// `WAYPOST_DIR`, else of the user's data folder, else of `/var/lib/waypost`.
+    /// Connects to the local agent that the `waypost` command would use.
+    ///
+    /// The site's folder is the one named by `WAYPOST_DIR`. Without that variable it is `waypost` in the user's data
+    /// folder, or `/var/lib/waypost` if only that one exists.
     pub fn connect_local() -> Connect {
         Self::connect(socket::default_dir())
     }
 
-    /// Connects to the agent of the site whose folder is `dir`. Fails at once if none is running.
+    /// Connects to the agent of the site whose folder is `dir`. Fails at once with
+    /// [`NoAgent`](crate::ErrorKind::NoAgent) if the agent is not running.
     pub fn connect(dir: impl Into<PathBuf>) -> Connect {
         Connect::new(Ok(Transport::Local(dir.into())))
     }
 
-    /// Connects to the first agent that answers, of those in a file from `waypost invite --client`.
+    /// Connects to an agent on another machine, with a credentials file from `waypost invite --client`. The client uses
+    /// the first agent in the file that answers.
     ///
-    /// If that agent is lost and not back within seconds, the client [falls over](Event::FellOver) to the next.
-    /// That one is another site, and knows nothing of what the first was told. So a send or verdict that was
-    /// unanswered ends with [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown) and is not repeated, a question ends with
-    /// [`NoAgent`](crate::ErrorKind::NoAgent), and consumers go on with the new site's queues.
+    /// If that agent is lost and does not return within seconds, the client [fails over](Event::FellOver) to the next.
+    /// The next agent is another site, which does not know what the first one did. Therefore:
+    ///
+    /// - An unanswered send or acknowledgement is not repeated, and fails with
+    ///   [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown).
+    /// - A query that only the first site can answer fails with [`NoAgent`](crate::ErrorKind::NoAgent).
+    /// - Consumers continue with the queues of the same names at the new site.
     #[cfg(feature = "remote")]
     pub fn connect_remote(credentials: impl AsRef<std::path::Path>) -> Connect {
         let remote = crate::trust::Credentials::load(credentials.as_ref()).map(remote::Remote::new);
@@ -113,17 +124,21 @@ impl Client {
         self.0.shared.with(act)
     }
 
-    /// The name of the agent's site. It changes when a remote client [falls over](Event::FellOver).
+    /// The name of the agent's site. It changes when a remote client [fails over](Event::FellOver).
     pub fn site(&self) -> SiteName {
         self.0.shared.site()
     }
 
-    /// Sends a message. At a full site it waits for room.
+    /// Sends a message to a queue, such as `orders@hq`, or to [several](Recipients).
+    ///
+    /// Awaiting the result gives the message's id once the message is on the agent's disk. The destination need not be
+    /// reachable. If the local site is full, the send waits for space. See [`Sending`] for the options and errors.
     pub fn send(&self, to: impl Named<Recipients>, content: impl Into<Content>) -> Sending<One> {
         Sending::new(self, to.named(), None, One(content.into()))
     }
 
-    /// Sends every message of a stream, in order, without waiting for each: see [`Pipeline`].
+    /// Sends every message of a stream, in order, without waiting for each to be stored. This is much faster than
+    /// awaiting one [`send`](Self::send) after another. See [`Pipeline`].
     pub fn send_all<S>(&self, to: impl Named<Recipients>, messages: S) -> Sending<Many<S>>
     where
         S: Stream<Item: Into<Content>>,
@@ -131,12 +146,16 @@ impl Client {
         Sending::new(self, to.named(), None, Many(messages))
     }
 
-    /// Sends a request. It gets one outcome, which this site keeps whether or not the caller still runs.
+    /// Sends a request, and gives a [`Poller`] for its outcome once the request is on the agent's disk.
+    ///
+    /// A request gets exactly one outcome: a reply or a [`Failure`](crate::Failure). This site stores the outcome even
+    /// if the caller has exited.
     pub fn call(&self, to: impl Named<Recipients>, content: impl Into<Content>) -> Sending<Call> {
         Sending::new(self, to.named(), Some(ReplyTo::Caller), Call(content.into()))
     }
 
-    /// As [`send_all`](Self::send_all), but each message is a request, whose id makes a [`poller`](Self::poller).
+    /// As [`send_all`](Self::send_all), but each message is a request. Pass each id to [`poller`](Self::poller) to get
+    /// its outcome.
     pub fn call_all<S>(&self, to: impl Named<Recipients>, requests: S) -> Sending<Many<S>>
     where
         S: Stream<Item: Into<Content>>,
@@ -144,76 +163,80 @@ impl Client {
         Sending::new(self, to.named(), Some(ReplyTo::Caller), Many(requests))
     }
 
-    /// The poller for a request that any process made at this site.
+    /// Makes a poller for a request that any process made at this site. An unknown id is reported when the poller is
+    /// used.
     pub fn poller(&self, request: MessageId) -> Poller {
         Poller::new(self.clone(), request)
     }
 
-    /// Takes messages from a queue at this site: see [`Consumer`].
+    /// Receives messages from a queue at this site. See [`Consuming`] for the options, and [`Consumer`] for the stream.
     pub fn consume(&self, queue: impl Named<QueueName>) -> Consuming {
         Consuming::new(self.clone(), queue.named())
     }
 
-    /// Takes messages from a new [temporary](QueueName::is_temporary) queue, whose name [`Consumer::queue`] tells.
-    /// The queue exists once this has been awaited.
+    /// Receives messages from a new [temporary](QueueName::is_temporary) queue with a random name, which
+    /// [`Consumer::queue`] returns. The queue exists once the builder has been awaited.
     pub fn consume_temporary(&self) -> Consuming {
         self.consume(format!("_{:032x}", rand::random::<u128>()))
     }
 
-    /// As [`Delivery::ack`], for a [timed lease](Consuming::lease) that any process took.
+    /// As [`Delivery::ack`], for a [timed lease](Consuming::lease) that any process at this site took.
     pub fn ack(&self, lease: &Lease) -> Settling {
         Settling::start(self, lease, Verdict::Ack)
     }
 
-    /// As [`Delivery::reply`], for a timed lease that any process took.
+    /// As [`Delivery::reply`], for a [timed lease](Consuming::lease) that any process at this site took.
     pub fn reply(&self, lease: &Lease, content: impl Into<Content>) -> Settling {
         Settling::start(self, lease, Verdict::Reply(content.into()))
     }
 
-    /// As [`Delivery::nack`], for a timed lease that any process took.
+    /// As [`Delivery::nack`], for a [timed lease](Consuming::lease) that any process at this site took.
     pub fn nack(&self, lease: &Lease) -> Settling {
         Settling::start(self, lease, Verdict::Nack)
     }
 
-    /// As [`Delivery::reject`], for a timed lease that any process took.
+    /// As [`Delivery::reject`], for a [timed lease](Consuming::lease) that any process at this site took.
     pub fn reject(&self, lease: &Lease, reason: impl Into<String>) -> Settling {
         Settling::start(self, lease, Verdict::Reject(reason.into()))
     }
 
-    /// As [`Delivery::extend`], for a timed lease that any process took.
+    /// As [`Delivery::extend`], for a [timed lease](Consuming::lease) that any process at this site took.
     pub fn extend(&self, lease: &Lease, time: Duration) -> Settling {
         Settling::start(self, lease, Verdict::Extend(time))
     }
 
-    /// The message of a timed lease that any process took.
+    /// Reads the message of a [timed lease](Consuming::lease) that any process at this site took. Fails with
+    /// [`Lapsed`](crate::ErrorKind::Lapsed) if the lease has ended.
     pub fn leased(&self, lease: &Lease) -> Query<Message> {
-        Query::new(self, Request::Tend(Tend::ShowLeased(lease.clone())), |answer| match answer {
+        Query::new(self, Request::Admin(Admin::ShowLeased(lease.clone())), |answer| match answer {
             Answer::Leased(message) => Ok(*message),
-            other => Err(Error::instead(other)),
+            other => Err(Error::from_answer(other)),
         })
     }
 
-    /// The state of the site.
+    /// The site's neighbours, queues, backlog and use of space.
     pub fn status(&self) -> Query<Status> {
         Query::new(self, Request::Status, |answer| match answer {
             Answer::Status(status) => Ok(status),
-            other => Err(Error::instead(other)),
+            other => Err(Error::from_answer(other)),
         })
     }
 
-    /// The way to every site on the map.
+    /// The current route to every site that this site's map has a path to.
     pub fn routes(&self) -> Query<Vec<Route>> {
         Query::new(self, Request::Routes, |answer| match answer {
             Answer::Routes(routes) => Ok(routes),
-            other => Err(Error::instead(other)),
+            other => Err(Error::from_answer(other)),
         })
     }
 
-    /// Closes the connection, for every clone, once the verdicts so far are committed and consumers have given
-    /// back what they fetched ahead. If verdicts are unconfirmed after three seconds, the result is
-    /// [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown).
+    /// Closes the connection, for every clone of this client.
     ///
-    /// Dropping the last handle does the same in the background, which a process that exits cuts short.
+    /// The call waits until the agent has committed all acknowledgements and other verdicts, and consumers have
+    /// returned their prefetched messages. If some verdicts are still unconfirmed after three seconds, it fails with
+    /// [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown), and their messages may be delivered again.
+    ///
+    /// Dropping the last handle does the same in the background, but a process that exits may not let it finish.
     pub async fn close(self) -> Result<()> {
         self.0.shared.begin_closing();
         self.0.shared.ended().await;

@@ -1,11 +1,15 @@
-//! Names, as text or already parsed.
+//! The [`Named`] conversion, which lets the client's methods take either text or a parsed value.
 
 use super::Result;
 use crate::{Address, ListName, Pattern, Qos, QueueName, Recipients, SiteName, Topic};
 
-/// An address, a name, a topic, a pattern or a [`Qos`], or a text that may be one.
+/// An argument that is either a `T` or text to be parsed as one. `T` is an address, a name, a topic, a pattern or a
+/// [`Qos`].
+///
+/// Invalid text is reported as [`Invalid`](crate::ErrorKind::Invalid) when the operation is awaited. Only this crate
+/// implements the trait.
 pub trait Named<T> {
-    /// The value, or why the text is none. Only this crate implements it.
+    /// Returns the value, parsing it first if it is text.
     #[doc(hidden)]
     fn named(self) -> Result<T>;
 }

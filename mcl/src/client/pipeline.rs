@@ -1,4 +1,7 @@
-//! Sending many messages without waiting for each.
+//! The [`Pipeline`] behind `send_all`, `call_all` and `publish_all`.
+//!
+//! A message passes through three stages, in order: in a batch that the agent has not accepted, stored but not yet at
+//! its ack level, and confirmed. Only then is its id yielded.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -16,43 +19,50 @@ use crate::limits::{BATCH, WAITING_BYTES};
 use crate::protocol::{Answer, Batch};
 use crate::{Content, Invalid, MessageId};
 
-/// The bytes and frames that one pipeline may have unanswered. They are enough to fill the agent's next
-/// commit during the present one, and leave most of what a connection may have waiting to other sends.
+/// The most bytes that one pipeline may have unanswered. This is enough to fill the agent's next commit during the
+/// current one, and leaves most of [`WAITING_BYTES`] to the connection's other sends.
 const WINDOW_BYTES: usize = WAITING_BYTES / 8;
+/// The most frames that one pipeline may have unanswered.
 const WINDOW_FRAMES: usize = 64;
 
-/// The runs of stored messages that one pipeline may have unconfirmed. It sends no more until some are.
+/// The most runs of stored messages that one pipeline may have unconfirmed. At this limit, sending pauses.
 const UNCONFIRMED_RUNS: usize = 1024;
 
-/// A stream of messages on their way to the agent, read as the stream of their ids.
+/// Sends a stream of messages, and yields their ids in the same order.
 ///
-/// Polling it is what sends. Messages that the source has ready together share a frame, and a few megabytes
-/// are sent ahead, so memory stays flat whatever the source holds. Each id comes once its message is on the
-/// agent's disk, or as far as its [`ack`](crate::Sending::ack) level, in the order of the source.
+/// Nothing is sent unless the pipeline is polled. Messages that the source has ready together share a frame, and at
+/// most a few megabytes are sent ahead, so memory use is bounded. Each id is yielded once its message is on the agent's
+/// disk, or has reached its [`ack`](crate::Sending::ack) level.
 ///
-/// An error is the last item. What is stored is always a prefix of the source: unless the error is
-/// [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown) or [`Closed`](crate::ErrorKind::Closed), exactly the messages whose ids
-/// came. With an `ack` level, the prefix may be longer than that, and a
-/// [dedup id](crate::Sending::dedup_id) makes it safe to start again. Dropping the pipeline withdraws what waits for room.
+/// # Errors
+///
+/// The stream ends after an error. The stored messages are always a prefix of the source, with no gaps. That prefix is
+/// exactly the messages whose ids were yielded, except that it may be longer in two cases:
+///
+/// - The error is [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown) or [`Closed`](crate::ErrorKind::Closed).
+/// - The pipeline has an `ack` level.
+///
+/// A [dedup id](crate::Sending::dedup_id) makes it safe to send the whole source again. Dropping the pipeline withdraws
+/// the messages that are waiting for space.
 #[must_use = "nothing is sent unless this is polled"]
 pub struct Pipeline<S> {
     envelope: Envelope,
     number: u64,
     source: Option<Pin<Box<S>>>,
-    /// What stopped the source being read. It is reported after the ids of the earlier messages.
+    /// The error that stopped the pipeline. It is yielded after the ids of the earlier messages.
     stopped_by: Option<Error>,
-    window: VecDeque<Flight>,
+    window: VecDeque<SentBatch>,
     window_bytes: usize,
-    /// The messages that have been taken from the source.
+    /// How many messages have been read from the source.
     taken: u64,
-    /// The runs of messages that are stored, each with its length, until they are confirmed.
+    /// The runs of messages that are stored but not yet confirmed, each with its length.
     stored: VecDeque<(Confirming, u32)>,
-    /// A run of confirmed messages: the first id, and the places after it that are still to be yielded.
+    /// The confirmed run that is being yielded: its first id, and the offsets from that id that remain.
     confirmed: Option<(MessageId, Range<u64>)>,
 }
 
-/// A batch that the agent has not accepted in full.
-struct Flight {
+/// A batch that was sent, and that the agent has not yet accepted in full.
+struct SentBatch {
     exchange: Exchange,
     unaccepted: usize,
     bytes: usize,
@@ -70,7 +80,7 @@ impl<S> Pipeline<S> {
         self.window.clear();
     }
 
-    /// Adds the source's next message to a batch, and counts its bytes.
+    /// Adds a message from the source to `batch`, and returns its size in bytes.
     fn add(&mut self, content: Content, batch: &mut Batch) -> Result<usize, Invalid> {
         let content = self.envelope.prepare(content)?;
         self.taken += 1;
@@ -81,10 +91,10 @@ impl<S> Pipeline<S> {
         Ok(bytes)
     }
 
-    /// Takes the next answer to the oldest batch.
+    /// Handles the next answer to the oldest batch.
     fn poll_stored(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let has_room = self.stored.len() < UNCONFIRMED_RUNS;
-        let Some(oldest) = self.window.front_mut().filter(|_| has_room) else { return Poll::Pending };
+        let has_space = self.stored.len() < UNCONFIRMED_RUNS;
+        let Some(oldest) = self.window.front_mut().filter(|_| has_space) else { return Poll::Pending };
         match ready!(oldest.exchange.poll_answer(cx)) {
             Ok(Answer::Accepted { count, first, .. }) => {
                 let Envelope { client, ack, timeout, .. } = &self.envelope;
@@ -96,7 +106,7 @@ impl<S> Pipeline<S> {
                 }
             }
             failed => {
-                self.stop(failed.map_or_else(|error| error, Error::instead));
+                self.stop(failed.map_or_else(|error| error, Error::from_answer));
                 self.withdraw();
             }
         }
@@ -119,7 +129,7 @@ impl<S: Stream<Item: Into<Content>>> Pipeline<S> {
         }
     }
 
-    /// Takes what the source has ready, up to a frame, and counts its bytes.
+    /// Builds a batch of at most one frame from what the source has ready. Returns it with its size in bytes.
     fn gather(&mut self, cx: &mut Context<'_>) -> (Batch, usize) {
         let (mut batch, mut bytes) = (self.envelope.batch(Some(self.number)), 0);
         while batch.messages.len() < BATCH
@@ -145,7 +155,7 @@ impl<S: Stream<Item: Into<Content>>> Pipeline<S> {
             }
             match self.envelope.start(batch) {
                 Ok(exchange) => {
-                    self.window.push_back(Flight { exchange, unaccepted, bytes });
+                    self.window.push_back(SentBatch { exchange, unaccepted, bytes });
                     self.window_bytes += bytes;
                 }
                 Err(error) => self.stop(error),

@@ -1,4 +1,4 @@
-//! Collecting the outcome of a request.
+//! The [`Poller`], which fetches the outcome of a request from the agent that stores it.
 
 use tokio::task::JoinHandle;
 
@@ -6,10 +6,13 @@ use super::{Client, Error, Query, Result};
 use crate::protocol::{Answer, Request};
 use crate::{Message, MessageId};
 
-/// The way to the outcome of one request: its reply, or [`Failed`](crate::ErrorKind::Failed).
+/// A handle to the outcome of one request: a reply, or an error of the kind [`Failed`](crate::ErrorKind::Failed).
 ///
-/// The agent keeps the outcome, so a poller holds nothing that could be lost. Save its [`id`](Self::id), and
-/// any process at the site can make another with [`Client::poller`]. An outcome can be read repeatedly.
+/// The agent stores the outcome, so dropping a poller loses nothing. Save its [`id`](Self::id), and any process at the
+/// site can make another with [`Client::poller`].
+///
+/// An outcome can be read repeatedly. The site keeps it until it is read, and then for a day if there is space. After
+/// that, polling fails with [`NotFound`](crate::ErrorKind::NotFound).
 #[derive(Clone, Debug)]
 pub struct Poller {
     client: Client,
@@ -26,19 +29,22 @@ impl Poller {
         &self.id
     }
 
-    /// Waits for the reply. After a time-out the request lives on.
+    /// Waits for the reply. If the request failed, [`Error::failure`] gives the cause.
+    ///
+    /// A [time-out](Query::timeout) ends only the wait. The request stays active, and can be polled again.
     pub fn wait(&self) -> Query<Message> {
         let request = Request::Poll { request: self.id.clone(), wait: true };
         Query::new(&self.client, request, |answer| reply(answer)?.ok_or(Error::TimedOut))
     }
 
-    /// The reply, if it has come.
+    /// Returns the reply if it has arrived, or `None` if the request has no outcome yet. A failed request is an error,
+    /// as for [`wait`](Self::wait).
     pub fn try_get(&self) -> Query<Option<Message>> {
         Query::new(&self.client, Request::Poll { request: self.id.clone(), wait: false }, reply)
     }
 
-    /// Calls `handler` with the outcome when it comes, on a task of its own. Aborting the task stops the
-    /// wait, and dropping its handle does not.
+    /// Spawns a task that waits for the outcome and calls `handler` with it. Aborting the task stops the wait; dropping
+    /// its handle does not.
     pub fn on_outcome<T: Send + 'static>(
         &self,
         handler: impl FnOnce(Result<Message>) -> T + Send + 'static,
@@ -49,7 +55,7 @@ impl Poller {
 }
 
 fn reply(answer: Answer) -> Result<Option<Message>> {
-    let Answer::Outcome(message) = answer else { return Err(Error::instead(answer)) };
+    let Answer::Outcome(message) = answer else { return Err(Error::from_answer(answer)) };
     match message.as_ref().and_then(|message| message.outcome.as_ref()?.failure.clone()) {
         Some(failure) => Err(Error::Failed(failure)),
         None => Ok(message),

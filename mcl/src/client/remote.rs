@@ -1,4 +1,5 @@
-//! Reaching an agent on another machine, over QUIC.
+//! The QUIC transport, by which a remote client reaches an agent on another machine. Each end proves that it belongs to
+//! the mesh before the client protocol starts.
 
 use std::io;
 use std::net::SocketAddr;
@@ -9,25 +10,25 @@ use futures_util::future::select_ok;
 use quinn::{ClientConfig, Connection, Endpoint};
 use tokio::time::timeout;
 
-use super::transport::{Stream, Unreached};
+use super::transport::{ConnectError, Stream};
 use crate::quic::{
-    ADDRESSES, Ending, Introduction, KEEP_ALIVE, PeerAddress, RECEIVE_WINDOW, hear, say, tls, transport,
-    way_to,
+    ADDRESSES, Disconnect, Introduction, KEEP_ALIVE, PeerAddress, RECEIVE_WINDOW, local_address_for,
+    read_hello, tls, transport, write_hello,
 };
 use crate::trust::Credentials;
 
-/// How long an agent may be silent before it is lost. It binds both ends, and QUIC stretches it to three
-/// probe time-outs, so it grows with the round trip.
-const SILENCE: Duration = Duration::from_secs(5);
+/// How long a connection may be silent before it counts as lost, at both ends. QUIC raises this to at least three probe
+/// time-outs, so it grows with the round trip.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// How long an address has to complete the handshake. UDP does not say that nobody listens, so this is also
-/// what each agent that is away costs.
+/// How long an address has to complete the handshake. UDP does not report that nobody is listening, so each unreachable
+/// agent costs this much time.
 const HANDSHAKE: Duration = Duration::from_secs(3);
 
-/// The round trip that is assumed at first. With it, the first packet is sent four times within [`HANDSHAKE`].
+/// The initial estimate of the round trip. It makes QUIC send the first packet four times within [`HANDSHAKE`].
 const FIRST_ROUND_TRIP: Duration = Duration::from_millis(100);
 
-/// The agents that a file of credentials names.
+/// Dials the agents that a credentials file lists.
 pub(super) struct Remote {
     credentials: Credentials,
     config: ClientConfig,
@@ -39,7 +40,7 @@ impl Remote {
         transport
             .initial_rtt(FIRST_ROUND_TRIP)
             .keep_alive_interval(Some(KEEP_ALIVE))
-            .max_idle_timeout(Some(SILENCE.try_into().expect("a few seconds are in range")));
+            .max_idle_timeout(Some(IDLE_TIMEOUT.try_into().expect("a few seconds are in range")));
         config.transport_config(transport.into());
         Self { credentials, config }
     }
@@ -48,39 +49,40 @@ impl Remote {
         &self.credentials.agents
     }
 
-    pub(super) async fn open(&self, agent: usize) -> Result<Stream, Unreached> {
+    pub(super) async fn open(&self, agent: usize) -> Result<Stream, ConnectError> {
         let dial = async {
             let addresses = self.agents()[agent].resolve().await?;
             select_ok(addresses.into_iter().take(ADDRESSES).map(|address| self.dial(address).boxed())).await
         };
-        let silent = |_| io::Error::new(io::ErrorKind::TimedOut, "it is silent");
+        let silent = |_| io::Error::new(io::ErrorKind::TimedOut, "no reply to the handshake");
         let (connection, _) = timeout(HANDSHAKE, dial).await.map_err(silent)??;
         self.introduce(&connection).await.map_err(|ending| match ending {
-            Ending::Refusing(_) | Ending::Refused(_) => Unreached::Refused(ending.to_string()),
-            Ending::Lost(_) | Ending::Unneeded => io::Error::other(ending).into(),
+            Disconnect::Refusing(_) | Disconnect::Refused(_) => ConnectError::Refused(ending.to_string()),
+            Disconnect::Lost(_) | Disconnect::Unneeded => io::Error::other(ending).into(),
         })
     }
 
     async fn dial(&self, address: SocketAddr) -> io::Result<Connection> {
-        let (local, address) = way_to(address);
-        // The socket lasts as long as its one connection.
+        let (local, address) = local_address_for(address);
+        // Each connection has its own socket, which closes with it.
         let connecting =
             Endpoint::client((local, 0).into())?.connect_with(self.config.clone(), address, "waypost");
         Ok(connecting.map_err(io::Error::other)?.await?)
     }
 
-    async fn introduce(&self, connection: &Connection) -> Result<Stream, Ending> {
+    /// Exchanges introductions, and checks that the other end is a site of the client's mesh.
+    async fn introduce(&self, connection: &Connection) -> Result<Stream, Disconnect> {
         let keys = &self.credentials.keys;
         let (mut send, mut recv) = connection.open_bi().await?;
         let exchange = async {
-            say(&mut send, &Introduction::of(keys)).await?;
-            let agent = hear::<Introduction>(&mut recv)
+            write_hello(&mut send, &Introduction::of(keys)).await?;
+            let agent = read_hello::<Introduction>(&mut recv)
                 .await?
                 .check(&keys.mesh, &tls::Proof::over_quic(connection))?;
             let name = agent.name().clone();
             if agent.is_client() {
-                return Err(Ending::Refusing(format!(
-                    "\"{name}\" answers there, which is a client and no site"
+                return Err(Disconnect::Refusing(format!(
+                    "\"{name}\" answered, but has a client's certificate instead of a site's"
                 )));
             }
             Ok(name)

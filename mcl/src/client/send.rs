@@ -1,4 +1,4 @@
-//! The builder behind every send and call.
+//! The [`Sending`] builder, which collects the options of every send, call and publication.
 
 use std::future::{Ready, ready};
 use std::sync::Arc;
@@ -13,29 +13,46 @@ use crate::{
     Ack, Address, Content, Due, MessageId, Notice, Options, Priority, Qos, Recipients, ReplyTo, SiteName,
 };
 
-/// A send or call about to be made. Set its options, and await it.
+/// A builder for a send, call or publication. Set its options, and await it.
 ///
 /// | Made by | Awaiting it gives |
 /// |---|---|
-/// | [`Client::send`] | the [`MessageId`], once the message is on the agent's disk, or at its [`ack`](Sending::ack) level |
-/// | [`Client::call`] | a [`Poller`], as soon; with [`reply_to`](Sending::reply_to), the [`MessageId`] |
-/// | [`Client::send_all`], [`Client::call_all`] | a [`Pipeline`], at once |
+/// | [`Client::send`], [`Client::publish`] | the [`MessageId`], once the message is on the agent's disk |
+/// | [`Client::call`] | a [`Poller`], once the request is on the agent's disk |
+/// | [`Client::send_all`], [`Client::call_all`], [`Client::publish_all`] | a [`Pipeline`], at once |
 ///
-/// If the future is dropped, a message that waits for room is withdrawn; one that did not wait may be stored.
+/// With an [`ack`](Sending::ack) level, the result comes when the message has reached that level. Options that are not
+/// set come from the [connection's defaults](Client::add_defaults), and then from the site's rules.
+///
+/// If the future is dropped, a message that is waiting for space is withdrawn. Any other message may already be stored.
+///
+/// # Errors
+///
+/// The message may be stored after [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown) or
+/// [`Closed`](crate::ErrorKind::Closed). It was stored if the error arose in the wait for an `ack` level, as
+/// [`Unconfirmed`](crate::ErrorKind::Unconfirmed) and [`Failed`](crate::ErrorKind::Failed) do. A message that the agent
+/// refuses is not stored. The common refusals are:
+///
+/// - [`Invalid`](crate::ErrorKind::Invalid): a name is malformed, or the options contradict each other.
+/// - [`TooLarge`](crate::ErrorKind::TooLarge): the body needs [`Client::upload`].
+/// - [`NoDestination`](crate::ErrorKind::NoDestination): the local queue cannot be created, or a
+///   [`strict`](Sending::strict) send has no known destination.
+/// - [`Full`](crate::ErrorKind::Full): no space became free before the [`timeout`](Sending::timeout).
+/// - [`Forbidden`](crate::ErrorKind::Forbidden): the client may not send there.
 #[must_use = "nothing is sent until this is awaited"]
 pub struct Sending<What> {
-    /// A wrong name is kept until the await, so that options chain without a `?` each.
+    /// The first invalid name is kept here until the await, so that options can be chained without a `?` after each.
     envelope: Result<Envelope>,
     what: What,
 }
 
-/// Marks the [`Sending`] of one message.
+/// The type parameter of a [`Sending`] of one message.
 pub struct One(pub(super) Content);
 
-/// Marks the [`Sending`] of one request whose outcome is kept for the caller.
+/// The type parameter of a [`Sending`] of one request, whose outcome the site stores for the caller.
 pub struct Call(pub(super) Content);
 
-/// Marks the [`Sending`] of a stream of messages.
+/// The type parameter of a [`Sending`] of a stream of messages.
 pub struct Many<S>(pub(super) S);
 
 impl From<One> for Content {
@@ -62,7 +79,7 @@ impl<What> Sending<What> {
     }
 
     pub(super) fn into_parts(self) -> Result<(Envelope, What)> {
-        Ok((self.envelope?.sealed()?, self.what))
+        Ok((self.envelope?.validated()?, self.what))
     }
 
     fn set<T>(mut self, value: Result<T>, apply: impl FnOnce(&mut Envelope, T)) -> Self {
@@ -73,74 +90,91 @@ impl<What> Sending<What> {
         self
     }
 
-    /// How urgent it is.
+    /// Sets the priority. A more urgent message overtakes others on every link and in its queue.
     pub fn priority(self, priority: Priority) -> Self {
         self.set(Ok(priority), |envelope, priority| envelope.options.priority = Some(priority))
     }
 
-    /// How hard the mesh tries: best effort, assured, or under a contract of the site's.
+    /// Sets the quality of service: `best-effort`, `assured` (the default), or the name of a contract in the site's
+    /// config.
     pub fn qos(self, qos: impl Named<Qos>) -> Self {
         self.set(qos.named(), |envelope, qos| envelope.options.qos = Some(qos))
     }
 
-    /// The age after which no consumer starts on it. It then becomes a dead letter, and a request fails.
+    /// Sets the time to live. A message that no consumer has started on by this age becomes a dead letter, and a
+    /// request fails with [`Expired`](crate::Failure::Expired).
+    ///
+    /// The time must be above zero and at most [`LONGEST_TIME`](crate::limits::LONGEST_TIME). A message may expire
+    /// late, but never early.
     pub fn ttl(self, ttl: Duration) -> Self {
         self.set(Ok(ttl), |envelope, ttl| envelope.options.ttl = Some(ttl))
     }
 
-    /// Hides it in its queue until it is this old. It travels at once. This replaces [`at`](Self::at).
+    /// Hides the message from consumers until it is this old. It travels to its queue at once, and later messages may
+    /// overtake it there. This replaces [`at`](Self::at).
     pub fn delay(self, delay: Duration) -> Self {
         self.set(Ok(Due::After(delay)), |envelope, due| envelope.options.due = Some(due))
     }
 
-    /// Hides it in its queue until this time, by its destination's clock. This replaces [`delay`](Self::delay).
+    /// Hides the message from consumers until this time, by the destination's clock. It travels to its queue at once,
+    /// and later messages may overtake it there. This replaces [`delay`](Self::delay).
     pub fn at(self, time: SystemTime) -> Self {
         let due = Due::At(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default());
         self.set(Ok(due), |envelope, due| envelope.options.due = Some(due))
     }
 
-    /// Messages with one key keep their order whatever their priority, and are worked on one at a time.
+    /// Sets the order key. Messages from this site to one queue that share a key stay in order whatever their
+    /// priorities, and consumers are given them one at a time.
+    ///
+    /// The key must have from 1 to [`KEY`](crate::limits::KEY) bytes.
     pub fn order_key(self, key: impl Into<String>) -> Self {
         self.set(Ok(key.into()), |envelope, key| envelope.options.order_key = Some(key))
     }
 
-    /// Makes it safe to send again, for a week: the site stores nothing for an id that it has had for this
-    /// address, and gives the first message's id. Other content under the same id is refused.
+    /// Makes the send safe to repeat for a week, from any process at this site.
     ///
-    /// The messages of a stream get `ID:1`, `ID:2` and so on, so that a rerun resumes where the last stopped.
+    /// If the site has already seen this id for the same address, it stores nothing and returns the id of the first
+    /// message. If the content differs, the send fails with [`DedupConflict`](crate::ErrorKind::DedupConflict).
+    ///
+    /// The messages of a stream get the ids `ID:1`, `ID:2` and so on, so sending the same stream again stores only the
+    /// messages that are missing.
     pub fn dedup_id(self, id: impl Into<String>) -> Self {
         self.set(Ok(Dedup::Id(id.into())), |envelope, dedup| envelope.dedup = Some(dedup))
     }
 
-    /// Keeps a publication as the value of its topic, for later subscriptions, until the next replaces it or its
-    /// time to live ends.
+    /// Retains a publication as the current value of its topic, which later subscribers also receive. The value stays
+    /// until this site retains another for the topic, [clears](Client::clear_retained) it, or its time to live ends.
     pub fn retain(self) -> Self {
         self.set(Ok(()), |envelope, ()| envelope.options.retain = true)
     }
 
-    /// Drops, wherever they still wait to travel, this site's earlier publications on the topic that were retained
-    /// or superseded others.
+    /// Makes a publication supersede this site's earlier ones on the same topic, if those were retained or superseding
+    /// too. They are dropped wherever they are still waiting to be forwarded.
     pub fn supersede(self) -> Self {
         self.set(Ok(()), |envelope, ()| envelope.options.supersede = true)
     }
 
-    /// Gives each message this [event time](Content::event_time), unless it has its own.
+    /// Sets the [event time](Content::event_time) of each message that has none of its own.
     pub fn event_time(self, time: impl Into<Option<SystemTime>>) -> Self {
         self.set(Ok(time.into()), |envelope, time| envelope.event_time = time)
     }
 
-    /// Refuses it if it names a site that is not on the map, where it would otherwise wait for that site.
+    /// Fails with [`NoDestination`](crate::ErrorKind::NoDestination) if the address names a site or service that this
+    /// site has not heard of, or if no queue would get the message. By default, a message for an unknown site or
+    /// service is stored until that appears.
     pub fn strict(self) -> Self {
         self.set(Ok(()), |envelope, ()| envelope.options.strict = true)
     }
 
-    /// How far it must have got before its id is given. If it fails on the way, the error is
-    /// [`Failed`](crate::ErrorKind::Failed), with the cause.
+    /// Sets how far the message must get before the send returns. The default is [`Ack::Stored`].
+    ///
+    /// If the message fails before it gets that far, the error is [`Failed`](crate::ErrorKind::Failed). If the time-out
+    /// passes first, the error is [`Unconfirmed`](crate::ErrorKind::Unconfirmed), and the message is still on its way.
     pub fn ack(self, level: Ack) -> Self {
         self.set(Ok(level), |envelope, level| envelope.ack = level)
     }
 
-    /// Replaces all the options. Where the outcome goes stays as it is, unless they say.
+    /// Replaces all the options. The reply address is kept, unless `options` has one.
     #[doc(hidden)]
     pub fn options(self, options: Options) -> Self {
         self.set(Ok(options), |envelope, options| {
@@ -149,36 +183,40 @@ impl<What> Sending<What> {
         })
     }
 
-    /// Adds a header to each message.
+    /// Adds a header to each message. A message cannot have two headers with the same name.
     pub fn header(self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.set(Ok((name.into(), value.into())), |envelope, header| envelope.headers.push(header))
     }
 
-    /// Passes these sites, in this order, by any path between them.
+    /// Routes the message through these sites, in this order, by any path between them.
     pub fn via(self, sites: impl IntoIterator<Item: Named<SiteName>>) -> Self {
         self.set(site_names(sites), |envelope, sites| envelope.options.route.via = sites)
     }
 
-    /// Never passes these sites.
+    /// Keeps the message away from these sites. It waits until there is a path without them.
     pub fn avoid(self, sites: impl IntoIterator<Item: Named<SiteName>>) -> Self {
         self.set(site_names(sites), |envelope, sites| envelope.options.route.avoid = sites)
     }
 
-    /// Waits for a path of at most this many links.
+    /// Limits the number of links that the message may cross. It waits until there is a path that is short enough.
     pub fn max_hops(self, hops: impl Into<Option<u8>>) -> Self {
         self.set(Ok(hops.into()), |envelope, hops| envelope.options.route.max_hops = hops)
     }
 
-    /// Gives up when a message has been next in line for this long without getting its id. The error says what
-    /// is known: after [`Full`](crate::ErrorKind::Full) or [`NoAgent`](crate::ErrorKind::NoAgent) it is not stored,
-    /// after [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown) it may be, and after
-    /// [`Unconfirmed`](crate::ErrorKind::Unconfirmed) it is.
+    /// Gives up when the send has waited this long. In a pipeline, each wait for the next id has this limit.
+    ///
+    /// The kind of the error says what became of the message:
+    ///
+    /// - [`Full`](crate::ErrorKind::Full) or [`NoAgent`](crate::ErrorKind::NoAgent): it is not stored.
+    /// - [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown): it may be stored.
+    /// - [`Unconfirmed`](crate::ErrorKind::Unconfirmed): it is stored, but has not reached its [`ack`](Self::ack)
+    ///   level.
     pub fn timeout(self, limit: impl Into<Option<Duration>>) -> Self {
         self.set(Ok(limit.into()), |envelope, limit| envelope.timeout = limit)
     }
 
-    /// Calls `handler` with each remark that the agent has about it, such as that it is a
-    /// [duplicate](Notice::Duplicate), before its id is given.
+    /// Calls `handler` with each [`Notice`] about this send, such as that it is a [duplicate](Notice::Duplicate),
+    /// before the send returns. The handler runs on the client's background task, so it must not block.
     pub fn on_notice(self, handler: impl Fn(&Notice) + Send + Sync + 'static) -> Self {
         self.set(Ok(handler), |envelope, handler| envelope.on_notice = Some(Arc::new(handler)))
     }
@@ -193,8 +231,8 @@ fn site_names(sites: impl IntoIterator<Item: Named<SiteName>>) -> Result<Vec<Sit
 }
 
 impl Sending<Call> {
-    /// Has the outcome sent to a queue, at any site, as a message that [names the request](crate::Outcome).
-    /// There is then nothing to poll.
+    /// Sends the outcome to a queue at any site, as a message that [names the request](crate::Outcome). There is then
+    /// nothing to poll, so awaiting the send gives the request's [`MessageId`].
     pub fn reply_to(self, queue: impl Named<Address>) -> Sending<One> {
         let Self { envelope, what: Call(content) } = self.outcome_to(queue);
         Sending { envelope, what: One(content) }
@@ -202,12 +240,12 @@ impl Sending<Call> {
 }
 
 impl<S> Sending<Many<S>> {
-    /// Gives each message the [dedup id](Self::dedup_id) that `id_of` finds for it, such as one of its headers.
+    /// Takes each message's [dedup id](Self::dedup_id) from `id_of`, which might return one of its headers.
     pub fn dedup_by(self, id_of: impl Fn(&Content) -> String + Send + Sync + 'static) -> Self {
         self.set(Ok(Dedup::By(Box::new(id_of))), |envelope, dedup| envelope.dedup = Some(dedup))
     }
 
-    /// Makes each message a request whose outcome is sent to a queue, at any site.
+    /// Makes each message a request whose outcome is sent to a queue at any site.
     pub fn reply_to(self, queue: impl Named<Address>) -> Self {
         self.outcome_to(queue)
     }
@@ -218,7 +256,7 @@ impl IntoFuture for Sending<One> {
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async move { self.envelope?.sealed()?.send(self.what.0).await })
+        Box::pin(async move { self.envelope?.validated()?.send(self.what.0).await })
     }
 }
 
@@ -228,7 +266,7 @@ impl IntoFuture for Sending<Call> {
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
-            let envelope = self.envelope?.sealed()?;
+            let envelope = self.envelope?.validated()?;
             Ok(envelope.client.poller(envelope.send(self.what.0).await?))
         })
     }

@@ -1,4 +1,4 @@
-//! A message in the application's hands, and the verdict on it.
+//! The [`Delivery`] of a message to the application, and the verdicts that settle it: ack, reply, nack and the others.
 
 use std::fmt;
 use std::future::poll_fn;
@@ -10,22 +10,26 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::Stream;
 
-use super::deadline::{Alarm, Deadline};
-use super::state::Receipt;
+use super::deadline::{Deadline, OnTimeout};
+use super::state::PendingVerdict;
 use super::{Client, Error, Result};
 use crate::limits::{LEASE_TIME, REASON};
 use crate::protocol::{RequestId, Verdict};
 use crate::{Content, Invalid, Lease, Message};
 
-/// A message, and the lease that keeps it from other consumers.
+/// A received message, with the lease that hides it from other consumers.
 ///
-/// It stays in its queue until it is acknowledged, replied to or rejected. Dropping it without a verdict, as
-/// an early return or a panic does, counts as [`nack`](Self::nack), unless its lease is timed.
+/// The message stays in its queue until it is settled with [`ack`](Self::ack), [`reply`](Self::reply) or
+/// [`reject`](Self::reject). If the process dies first, the message is delivered again, so the work should be safe to
+/// repeat.
+///
+/// Dropping a delivery without settling it, as an early return or a panic does, counts as a [`nack`](Self::nack). The
+/// exception is a [timed lease](crate::Consuming::lease), which runs until its time ends.
 pub struct Delivery {
     client: Client,
     feed: RequestId,
     lease: Lease,
-    /// Whether the lease has neither a verdict nor a time at which it lapses.
+    /// Whether dropping the delivery must nack it, because the lease is neither settled nor timed.
     needs_verdict: bool,
     message: Message,
 }
@@ -40,92 +44,101 @@ impl Delivery {
         &self.message
     }
 
-    /// The message's body, unless that is [large](Content::large).
+    /// The message's body. This is empty if the body is [large](Content::large): use [`download`](Self::download) for
+    /// that.
     pub fn body(&self) -> &Bytes {
         self.message.body()
     }
 
-    /// The message's body in pieces, whether it is [large](Content::large) or not: see [`Client::download`].
+    /// Streams the message's body in pieces, whether or not it is [large](Content::large). See [`Client::download`].
     pub fn download(&self) -> impl Stream<Item = Result<Bytes>> + Send + Unpin + use<> {
         self.client.download(&self.message.content)
     }
 
-    /// Which attempt this is, from 1.
+    /// The number of this delivery attempt, from 1. It is above 1 whenever an application may have seen the message
+    /// before.
     pub fn attempt(&self) -> u32 {
         self.lease.attempt()
     }
 
-    /// The lease, by which another process can settle the message if the lease is timed.
+    /// The lease. If it is timed, another process can use it to settle the message.
     pub fn lease(&self) -> &Lease {
         &self.lease
     }
 
-    /// It is done. A request gets an empty reply.
+    /// Acknowledges the message, which is then not delivered again. A request gets an empty reply.
     pub fn ack(mut self) -> Settling {
         self.settle(Verdict::Ack)
     }
 
-    /// It is done, and this is its reply: both in one commit. If it is no request, the reply goes nowhere.
+    /// Acknowledges the message and sends its reply, in one commit. If the message is not a request, the reply is
+    /// discarded.
     pub fn reply(mut self, content: impl Into<Content>) -> Settling {
         self.settle(Verdict::Reply(content.into()))
     }
 
-    /// This attempt failed. The message is delivered again, after a pause from the second failure on.
+    /// Reports that this attempt failed, so that the message is delivered again.
+    ///
+    /// The first retry is immediate. Later ones follow a pause that doubles from 200 ms to a minute, during which later
+    /// messages overtake this one. After the queue's `max_attempts`, the message becomes a dead letter.
     pub fn nack(mut self) -> Settling {
         self.settle(Verdict::Nack)
     }
 
-    /// As [`nack`](Self::nack), but with no pause, in which later messages would overtake it. To back off and keep
-    /// the order, wait first.
+    /// As [`nack`](Self::nack), but the message is delivered again with no pause, so later messages do not overtake it.
+    /// To back off and still keep the order, wait before calling this.
     pub fn retry(mut self) -> Settling {
         self.settle(Verdict::Retry)
     }
 
-    /// As [`nack`](Self::nack), or with `keeps_place` as [`retry`](Self::retry). If this was the last attempt, the
-    /// message's failure gives the reason.
+    /// As [`nack`](Self::nack), or as [`retry`](Self::retry) if `keeps_place` is set. If this was the last attempt, the
+    /// message's failure includes `reason`.
     #[doc(hidden)]
     pub fn fail(mut self, reason: String, keeps_place: bool) -> Settling {
         self.settle(Verdict::Fail { reason, keeps_place })
     }
 
-    /// As [`release`](Self::release), after work that may have had an effect. The next attempt has a higher number.
+    /// As [`release`](Self::release), for work that was started and may have had an effect. The attempt does not count
+    /// as failed, but the next one has a higher number.
     #[doc(hidden)]
     pub fn interrupt(mut self) -> Settling {
         self.settle(Verdict::Interrupt)
     }
 
-    /// It can never be done. It becomes a dead letter, and its caller gets a failure with this reason.
+    /// Rejects a message that can never be processed. It becomes a dead letter at once, and a request fails with
+    /// [`Rejected`](crate::Failure::Rejected). The reason is truncated to [`REASON`] bytes.
     pub fn reject(mut self, reason: impl Into<String>) -> Settling {
         self.settle(Verdict::Reject(reason.into()))
     }
 
-    /// No work on it was begun. It goes back to its place, and the attempt does not count.
+    /// Returns a message on which no work was started to its place in the queue. The attempt does not count.
     pub fn release(mut self) -> Settling {
         self.settle(Verdict::Release)
     }
 
-    /// Makes the lease a timed one that lasts this long from now.
+    /// Makes the lease last for `time` from this moment. It becomes a [timed lease](crate::Consuming::lease), if it was
+    /// not one.
     pub fn extend(&mut self, time: Duration) -> Settling {
         self.settle(Verdict::Extend(time))
     }
 
-    /// Lets go of a message that a transaction has settled.
+    /// Drops a delivery that a transaction has settled, without a nack.
     pub(super) fn settled(mut self) {
         self.needs_verdict = false;
-        self.client.with(|state| state.let_go(self.feed, &self.lease));
+        self.client.with(|state| state.note_settled(self.feed, &self.lease));
     }
 
     fn settle(&mut self, verdict: Verdict) -> Settling {
-        let receipt = checked(verdict).and_then(|verdict| {
+        let pending = checked(verdict).and_then(|verdict| {
             self.needs_verdict = false;
-            // Under one lock: a new connection must find the lease either held or settled.
+            // Do both under one lock, so that a reconnection finds the lease either outstanding or settled.
             self.client.with(|state| {
-                let receipt = state.settle(self.lease.clone(), verdict);
-                state.let_go(self.feed, &self.lease);
-                receipt
+                let pending = state.settle(self.lease.clone(), verdict);
+                state.note_settled(self.feed, &self.lease);
+                pending
             })
         });
-        Settling { client: self.client.clone(), receipt, timeout: None }
+        Settling { client: self.client.clone(), pending, timeout: None }
     }
 }
 
@@ -147,7 +160,7 @@ pub(super) fn check_lease_time(time: Duration) -> Result<(), Invalid> {
     if time.is_zero() || time > LEASE_TIME { Err(Invalid::LeaseTime) } else { Ok(()) }
 }
 
-/// The agent would refuse the whole frame for one bad verdict, and the others in it have done no wrong.
+/// Validates a verdict before it joins a frame. The agent would refuse the whole frame for one invalid verdict.
 fn checked(mut verdict: Verdict) -> Result<Verdict> {
     match &mut verdict {
         Verdict::Reply(content) => content.check()?,
@@ -160,41 +173,49 @@ fn checked(mut verdict: Verdict) -> Result<Verdict> {
     Ok(verdict)
 }
 
-/// A verdict on its way to the agent. Await it to know that it is committed, or that it came too late
-/// ([`Lapsed`](crate::ErrorKind::Lapsed)).
+/// An acknowledgement or other verdict that is on its way to the agent. Await it to know that it is committed.
 ///
-/// It is sent whether or not it is awaited, in one frame with the others of the moment. If it is not, the agent
-/// may take 20 ms to commit it. Before the process exits, [`Client::close`] waits for those.
+/// The verdict is sent even if this is not awaited, in one frame with others given at the same time. That is much
+/// faster than awaiting each, though the agent may then take 20 ms to commit it. Call [`Client::close`] before the
+/// process exits, to wait for such verdicts.
+///
+/// # Errors
+///
+/// - [`Lapsed`](crate::ErrorKind::Lapsed): the lease had already ended, and the verdict had no effect.
+/// - [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown): the agent did not confirm the verdict, which may or may not
+///   be committed.
 pub struct Settling {
     client: Client,
-    receipt: Result<Receipt>,
+    pending: Result<PendingVerdict>,
     timeout: Option<Duration>,
 }
 
 impl Settling {
     pub(super) fn start(client: &Client, lease: &Lease, verdict: Verdict) -> Self {
         let settle = |verdict| client.with(|state| state.settle(lease.clone(), verdict));
-        Self { client: client.clone(), receipt: checked(verdict).and_then(settle), timeout: None }
+        Self { client: client.clone(), pending: checked(verdict).and_then(settle), timeout: None }
     }
 
-    /// Stops waiting for an agent that is away after this long, with [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown).
+    /// Stops waiting for an unreachable agent after this long, with
+    /// [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown).
     pub fn timeout(mut self, limit: impl Into<Option<Duration>>) -> Self {
         self.timeout = limit.into();
         self
     }
 
     fn poll(&mut self, deadline: &mut Deadline, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let Receipt { lapsed, index } = self.receipt.as_mut().map_err(|error| error.clone())?;
+        let PendingVerdict { lapsed, index } = self.pending.as_mut().map_err(|error| error.clone())?;
         loop {
             if let Poll::Ready(answer) = lapsed.poll_unpin(cx) {
                 let lapsed = answer.map_err(|_| Error::OutcomeUnknown)??;
                 return Poll::Ready(if lapsed.contains(index) { Err(Error::Lapsed) } else { Ok(()) });
             }
-            self.client.with(|state| state.in_a_hurry = true);
+            self.client.with(|state| state.is_verdict_awaited = true);
             match ready!(deadline.poll(cx)) {
-                // A verdict cannot be withdrawn, but an agent that is there is about to confirm it.
-                Alarm::Withdraw if self.client.with(|state| state.is_connected()) => {}
-                Alarm::Withdraw | Alarm::GiveUp => return Poll::Ready(Err(Error::OutcomeUnknown)),
+                // A verdict cannot be withdrawn. A connected agent is about to confirm it, so wait through the grace
+                // period.
+                OnTimeout::Withdraw if self.client.with(|state| state.is_connected()) => {}
+                OnTimeout::Withdraw | OnTimeout::GiveUp => return Poll::Ready(Err(Error::OutcomeUnknown)),
             }
         }
     }

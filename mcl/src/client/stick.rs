@@ -1,5 +1,7 @@
-//! Sticks: files that carry parcels between sites with no link. One is a mark, and then sealed pages, each after
-//! its length.
+//! Export and import of sticks: files that carry parcels between sites that have no link.
+//!
+//! A stick is the [`MARK`] followed by encrypted pages, each prefixed with its length. The agent makes and reads the
+//! pages; this module only frames them.
 
 use std::io::{self, ErrorKind};
 use std::pin::pin;
@@ -16,30 +18,31 @@ use crate::{Refusal, SiteName};
 
 const MARK: &[u8; 16] = b"waypost stick 1\n";
 
-/// What the mark of every version starts with.
+/// The prefix that the marks of all format versions share.
 const ANY_MARK: &[u8] = b"waypost stick ";
 
-/// What came of an export.
+/// The result of [`Client::export`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Exported {
-    /// The parcels and receipts that were written.
+    /// How many parcels and receipts were written.
     pub parcels: u64,
-    /// Whether every site of the mesh can read them, because this one has never seen the other's key.
+    /// Whether any site of the mesh can decrypt the file. That is so when this site has never seen the importing site's
+    /// key.
     pub open_to_all: bool,
 }
 
-/// What came of an import.
+/// The result of [`Client::import`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Imported {
-    /// The site that wrote the stick.
+    /// The site that exported the file.
     pub from: SiteName,
-    /// The parcels and receipts that were taken, or were here already.
+    /// How many parcels and receipts were stored, or were already here.
     pub parcels: u64,
-    /// Those for which there was no room. A later import may take them.
+    /// How many parcels were skipped for lack of space. Importing the file again later may store them.
     pub no_room: u64,
-    /// Whether a part of the stick was missing or could not be read. The rest has been taken.
+    /// Whether part of the file was missing or unreadable. The readable part has been imported.
     pub damaged: bool,
 }
 
@@ -48,7 +51,11 @@ fn failed(error: io::Error) -> Error {
 }
 
 impl Client {
-    /// Writes a copy of all that waits here for `site`, or for sites beyond it, sealed for that site.
+    /// Writes a copy of everything that waits here for `site`, or for sites beyond it, so that it can be carried there
+    /// by hand and [imported](Self::import).
+    ///
+    /// The file is encrypted for `site` if its key is known: see [`Exported::open_to_all`]. The messages also stay
+    /// here, so losing the file loses nothing.
     pub fn export(
         &self,
         site: impl Named<SiteName>,
@@ -56,25 +63,31 @@ impl Client {
     ) -> Query<Exported> {
         let (client, site) = (self.clone(), site.named());
         Query::of(async move |timeout| {
-            let (site, mut sink, mut total, mut rest) =
-                (site?, pin!(sink), Exported::default(), Some(Bytes::new()));
+            let (site, mut sink) = (site?, pin!(sink));
+            let mut total = Exported::default();
+            let mut rest = Some(Bytes::new());
             sink.write_all(MARK).await.map_err(failed)?;
             while let Some(from) = rest {
                 match client.ask(&Request::Export { site: site.clone(), from }, timeout).await? {
                     Answer::Exported { page, parcels, open_to_all, rest: more } => {
                         sink.write_u32(page.len() as u32).await.map_err(failed)?;
                         sink.write_all(&page).await.map_err(failed)?;
-                        (total.parcels, rest) = (total.parcels + parcels, more);
+                        rest = more;
+                        total.parcels += parcels;
                         total.open_to_all |= open_to_all;
                     }
-                    other => return Err(Error::instead(other)),
+                    other => return Err(Error::from_answer(other)),
                 }
             }
             sink.flush().await.map_err(failed).map(|()| total)
         })
     }
 
-    /// Takes what another site exported for this one. To do so twice is harmless.
+    /// Reads a file that another site [exported](Self::export) for this one, and stores its parcels. Importing a file
+    /// twice does not duplicate messages.
+    ///
+    /// Fails if the file is for another site or mesh, or if none of it can be read. Partial damage is reported in
+    /// [`Imported::damaged`].
     pub fn import(&self, source: impl AsyncRead + Send + 'static) -> Query<Imported> {
         let client = self.clone();
         Query::of(async move |timeout| {
@@ -86,11 +99,14 @@ impl Client {
                     Answer::Imported { from, number, is_last, parcels, no_room } => {
                         let sum =
                             imported.get_or_insert(Imported { from, parcels: 0, no_room: 0, damaged: false });
-                        (sum.parcels, sum.no_room) = (sum.parcels + parcels, sum.no_room + no_room);
-                        (is_whole, pages) = (is_last && number == pages, pages + 1);
+                        sum.parcels += parcels;
+                        sum.no_room += no_room;
+                        let none_was_skipped = number == pages;
+                        is_whole = is_last && none_was_skipped;
+                        pages += 1;
                     }
                     Answer::Refused(Refusal::UnreadableStick) => {}
-                    other => return Err(Error::instead(other)),
+                    other => return Err(Error::from_answer(other)),
                 }
             }
             let imported = imported.ok_or(Error::Refused(Refusal::UnreadableStick))?;
@@ -107,7 +123,7 @@ async fn check_mark(source: &mut (impl AsyncRead + Unpin)) -> io::Result<()> {
     }
 }
 
-/// With `None`, the stick ends here, or nothing more of it can be found.
+/// Reads the next page. Returns `None` at the end of the file, or if the next length is invalid.
 async fn read_page(source: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<Bytes>> {
     let length =
         read(source, 4).await?.and_then(|bytes| bytes.first_chunk().copied().map(u32::from_be_bytes));
@@ -117,6 +133,7 @@ async fn read_page(source: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<B
     }
 }
 
+/// Reads exactly `length` bytes. Returns `None` if the source ends first.
 async fn read(source: &mut (impl AsyncRead + Unpin), length: usize) -> io::Result<Option<Bytes>> {
     let mut bytes = vec![0; length];
     match source.read_exact(&mut bytes).await {

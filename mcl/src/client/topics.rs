@@ -1,23 +1,26 @@
-//! Publishing and subscribing, lists of sites, and what the mesh's sites offer.
+//! The client's methods for publishing and subscribing, for lists of sites, and for what other sites advertise.
 
 use futures_util::Stream;
 
 use super::{Client, Consuming, Error, Many, Named, One, Query, Result, Sending};
 use crate::limits::SITES;
-use crate::protocol::{Answer, Request, Tend};
+use crate::protocol::{Admin, Answer, Request};
 use crate::{
     AddressError, Content, Invalid, KnownSite, ListName, Message, Options, Pattern, QueueName, Recipients,
     SiteName, Subscription, Topic,
 };
 
 impl Client {
-    /// Sends a message to every queue that has a matching subscription, as far as this site knows of them.
+    /// Sends a copy of a message to every queue with a matching subscription that this site knows of.
+    ///
+    /// Each copy has the guarantees of a [`send`](Self::send). A publication with no subscribers succeeds with a
+    /// [notice](crate::Notice::NoSubscribers), unless it is [strict](Sending::strict).
     pub fn publish(&self, topic: impl Named<Topic>, content: impl Into<Content>) -> Sending<One> {
         Sending::new(self, topic.named().map(Recipients::Subscribers), None, One(content.into()))
     }
 
-    /// Withdraws this site's retained value of a topic, here and at every site that keeps a copy. No queue gets a
-    /// message for that.
+    /// Clears this site's retained value of a topic, here and at every site that has a copy. Subscribers get no message
+    /// about it.
     pub fn clear_retained(&self, topic: impl Named<Topic>) -> Sending<One> {
         self.publish(topic, Content::default()).options(Options {
             retain: true,
@@ -34,49 +37,56 @@ impl Client {
         Sending::new(self, topic.named().map(Recipients::Subscribers), None, Many(messages))
     }
 
-    /// Takes the publications on some topics, and their retained values, for as long as the consumer lasts.
-    /// Its [filter](Consuming::filter) is checked at their publishers' sites.
+    /// Receives the publications and retained values that match `pattern`, through a temporary queue.
+    ///
+    /// The subscription ends with the consumer. For one that lasts, use [`add_subscription`](Self::add_subscription). A
+    /// [filter](Consuming::filter) is applied at the publishers' sites.
     pub fn subscribe(&self, pattern: impl Named<Pattern>) -> Consuming {
         self.consume_temporary().subscribed(pattern.named())
     }
 
-    /// Has the publications on some topics enter a queue of this site, whether or not any program runs. Returns
-    /// whether the subscription is new.
+    /// Subscribes a queue at this site to the topics that match `pattern`. The subscription is stored, so publications
+    /// enter the queue even while no program is running.
+    ///
+    /// Returns `false` if the subscription already existed.
     pub fn add_subscription(
         &self,
         pattern: impl Named<Pattern>,
         queue: impl Named<QueueName>,
         filter: Option<&str>,
     ) -> Query<bool> {
-        self.tend_once(subscription(pattern, queue, filter).map(Tend::Subscribe), |answer| {
+        self.admin_once(subscription(pattern, queue, filter).map(Admin::Subscribe), |answer| {
             Ok(count(answer)? > 0)
         })
     }
 
-    /// Removes a subscription, or with no filter all those of its pattern and queue, and counts them. The queue
-    /// stays, and what is already on its way still enters it.
+    /// Removes a subscription, and returns how many were removed. With no filter, it removes every subscription of this
+    /// queue to this pattern.
+    ///
+    /// The queue stays, and publications that are already on their way still enter it.
     pub fn remove_subscription(
         &self,
         pattern: impl Named<Pattern>,
         queue: impl Named<QueueName>,
         filter: Option<&str>,
     ) -> Query<u64> {
-        self.tend_once(subscription(pattern, queue, filter).map(Tend::Unsubscribe), count)
+        self.admin_once(subscription(pattern, queue, filter).map(Admin::Unsubscribe), count)
     }
 
-    /// The retained values that this site has published or is subscribed to, by topic and origin.
+    /// Lists the matching retained values that this site has, sorted by topic and origin. A site has the values that it
+    /// published or subscribes to.
     pub fn retained(&self, pattern: impl Named<Pattern>, filter: Option<&str>) -> Query<Vec<Message>> {
         let (client, pattern, filter) = (self.clone(), pattern.named(), filter.map(String::from));
         Query::of(async move |timeout| {
             let (pattern, mut values, mut after) = (pattern?, Vec::new(), None);
             loop {
-                let request = Tend::Retained { pattern: pattern.clone(), filter: filter.clone(), after };
-                match client.ask(&Request::Tend(request), timeout).await? {
+                let request = Admin::Retained { pattern: pattern.clone(), filter: filter.clone(), after };
+                match client.ask(&Request::Admin(request), timeout).await? {
                     Answer::Retained(some, next) => {
                         values.extend(some);
                         after = next;
                     }
-                    other => return Err(Error::instead(other)),
+                    other => return Err(Error::from_answer(other)),
                 }
                 if after.is_none() {
                     return Ok(values);
@@ -85,15 +95,17 @@ impl Client {
         })
     }
 
-    /// Every site that this one has heard of, with its services and subscriptions.
+    /// Lists every site that this site has heard of, with its services and subscriptions.
     pub fn sites(&self) -> Query<Vec<KnownSite>> {
-        self.tend_once(Ok(Tend::Sites), |answer| match answer {
+        self.admin_once(Ok(Admin::Sites), |answer| match answer {
             Answer::Sites(sites) => Ok(sites),
-            other => Err(Error::instead(other)),
+            other => Err(Error::from_answer(other)),
         })
     }
 
-    /// Sets the sites that `QUEUE@list:NAME` means at this site. Returns whether there was such a list before.
+    /// Sets the sites that the address `QUEUE@list:NAME` means at this site. There must be at least one.
+    ///
+    /// Returns whether this replaced an existing list.
     pub fn set_list(
         &self,
         name: impl Named<ListName>,
@@ -106,34 +118,35 @@ impl Client {
             } else if sites.is_empty() {
                 Err(Invalid::EmptyList.into())
             } else {
-                Ok(Tend::SetList(name, sites))
+                Ok(Admin::SetList(name, sites))
             }
         });
-        self.tend_once(request, |answer| Ok(count(answer)? > 0))
+        self.admin_once(request, |answer| Ok(count(answer)? > 0))
     }
 
-    /// Deletes a list. Returns whether there was one.
+    /// Deletes a list of sites, and returns whether it existed.
     pub fn delete_list(&self, name: impl Named<ListName>) -> Query<bool> {
-        self.tend_once(name.named().map(|name| Tend::SetList(name, Vec::new())), |answer| {
+        self.admin_once(name.named().map(|name| Admin::SetList(name, Vec::new())), |answer| {
             Ok(count(answer)? > 0)
         })
     }
 
-    /// This site's lists.
+    /// The lists of sites that are defined at this site.
     pub fn lists(&self) -> Query<Vec<(ListName, Vec<SiteName>)>> {
-        self.tend_once(Ok(Tend::Lists), |answer| match answer {
+        self.admin_once(Ok(Admin::Lists), |answer| match answer {
             Answer::Lists(lists) => Ok(lists),
-            other => Err(Error::instead(other)),
+            other => Err(Error::from_answer(other)),
         })
     }
 
-    pub(super) fn tend_once<T: Send + 'static>(
+    /// A query for an administration request that the agent finishes in one step.
+    pub(super) fn admin_once<T: Send + 'static>(
         &self,
-        request: Result<Tend>,
+        request: Result<Admin>,
         read: fn(Answer) -> Result<T>,
     ) -> Query<T> {
         let client = self.clone();
-        Query::of(async move |timeout| read(client.ask(&Request::Tend(request?), timeout).await?))
+        Query::of(async move |timeout| read(client.ask(&Request::Admin(request?), timeout).await?))
     }
 }
 
@@ -146,5 +159,5 @@ fn subscription(
 }
 
 pub(super) fn count(answer: Answer) -> Result<u64> {
-    if let Answer::Tended(count, _) = answer { Ok(count) } else { Err(Error::instead(answer)) }
+    if let Answer::Processed(count, _) = answer { Ok(count) } else { Err(Error::from_answer(answer)) }
 }

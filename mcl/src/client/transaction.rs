@@ -1,4 +1,4 @@
-//! Settling and sending several messages, all or nothing.
+//! Transactions. The client collects their verdicts and sends, and gives them to the agent in one request.
 
 use std::mem;
 use std::time::Duration;
@@ -13,10 +13,10 @@ use crate::limits::{BATCH, REQUEST_FRAME};
 use crate::protocol::{Answer, Batch, Request, RequestId, Verdict};
 use crate::{Content, Invalid, Lease, MessageId, Qos, wire};
 
-/// Verdicts and sends that take effect in one commit of the agent, or not at all.
+/// Acknowledgements, replies and sends that take effect in one commit of the local agent, or not at all.
 ///
-/// Nothing reaches the agent before [`commit`](Self::commit). If that fails, or the transaction is dropped,
-/// nothing is stored and its deliveries go back as after a [`nack`](Delivery::nack).
+/// Nothing reaches the agent before [`commit`](Self::commit). If the agent refuses the commit, or the transaction is
+/// dropped, nothing is stored, and its deliveries are returned as by [`nack`](Delivery::nack).
 ///
 /// ```no_run
 /// # async fn example(client: waypost_mcl::Client, order: waypost_mcl::Delivery) -> waypost_mcl::Result<()> {
@@ -33,7 +33,7 @@ pub struct Transaction {
     client: Client,
     verdicts: Vec<(Lease, Verdict)>,
     deliveries: Vec<Delivery>,
-    /// A wrong one is kept until the commit, which it fails.
+    /// An invalid send is kept as its error, which fails the commit.
     sends: Vec<Result<(Envelope, Batch)>>,
     timeout: Option<Duration>,
 }
@@ -52,15 +52,16 @@ impl Client {
 }
 
 impl Transaction {
-    /// Has the commit give up on an agent that does not answer for this long: with
-    /// [`NoAgent`](crate::ErrorKind::NoAgent) if nothing was done, and else [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown).
+    /// Makes the commit give up if the agent does not answer for this long. The error is
+    /// [`NoAgent`](crate::ErrorKind::NoAgent) if nothing was done, and otherwise
+    /// [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown).
     pub fn timeout(mut self, limit: impl Into<Option<Duration>>) -> Self {
         self.timeout = limit.into();
         self
     }
 
-    /// Adds a [`Client::send`] or [`Client::call`], in place of awaiting it. It may have any option but a dedup
-    /// id and best effort.
+    /// Adds a [`Client::send`] or [`Client::call`], instead of awaiting it. A send that is invalid, has a dedup id or
+    /// is best effort makes the commit fail.
     pub fn add(&mut self, sending: Sending<impl Into<Content>>) {
         self.sends.push(sending.into_parts().and_then(|(envelope, what)| {
             if envelope.dedup.is_some() {
@@ -74,41 +75,50 @@ impl Transaction {
         }));
     }
 
-    /// Adds a [`Delivery::ack`].
+    /// Acknowledges a delivery as part of the transaction. See [`Delivery::ack`].
     pub fn ack(&mut self, delivery: Delivery) {
         self.ack_lease(delivery.lease());
         self.deliveries.push(delivery);
     }
 
-    /// Adds a [`Delivery::reply`].
+    /// Acknowledges a delivery and replies to it as part of the transaction. See [`Delivery::reply`].
     pub fn reply(&mut self, delivery: Delivery, content: impl Into<Content>) {
         self.reply_lease(delivery.lease(), content);
         self.deliveries.push(delivery);
     }
 
-    /// Adds a [`Client::ack`]. If the commit fails, the lease runs on.
+    /// Acknowledges a timed lease as part of the transaction. If the commit fails, the lease continues.
     pub fn ack_lease(&mut self, lease: &Lease) {
         self.verdicts.push((lease.clone(), Verdict::Ack));
     }
 
-    /// Adds a [`Client::reply`]. If the commit fails, the lease runs on.
+    /// Acknowledges a timed lease and replies to it as part of the transaction. If the commit fails, the lease
+    /// continues.
     pub fn reply_lease(&mut self, lease: &Lease, content: impl Into<Content>) {
         self.verdicts.push((lease.clone(), Verdict::Reply(content.into())));
     }
 
-    /// Does it all, once, even if the agent restarts meanwhile. Gives the ids of the messages, in the order in
-    /// which they were added; that of a request makes a [`poller`](Client::poller).
+    /// Applies the whole transaction exactly once, even if the agent restarts meanwhile.
     ///
-    /// It does not wait for room, but fails with [`Full`](crate::ErrorKind::Full); and with [`Lapsed`](crate::ErrorKind::Lapsed) if any of its
-    /// leases is no longer good. After the commit it waits for each message that has an [`ack`](Sending::ack)
-    /// level, and an error in that wait undoes nothing.
+    /// Returns the ids of the messages, in the order in which they were added. Pass the id of a request to
+    /// [`Client::poller`] to get its outcome.
+    ///
+    /// # Errors
+    ///
+    /// - [`Full`](crate::ErrorKind::Full): the site has no space. Unlike a send, a commit does not wait for space.
+    /// - [`Lapsed`](crate::ErrorKind::Lapsed): one of the leases had ended.
+    /// - [`TooLarge`](crate::ErrorKind::TooLarge): there are more than [`BATCH`] messages or verdicts, or about 2 MiB
+    ///   in all.
+    ///
+    /// After these errors nothing was done. Once committed, the call waits for each message that has an
+    /// [`ack`](Sending::ack) level, and an error in that wait does not undo the commit.
     pub async fn commit(mut self) -> Result<Vec<MessageId>> {
         let (envelopes, sends): (Vec<_>, _) =
             mem::take(&mut self.sends).into_iter().collect::<Result<_>>()?;
         let request = self.request(sends)?;
         let ids = match Exchange::start(&self.client, &request, self.timeout)?.answer().await? {
             Answer::Transacted(ids) if ids.len() == envelopes.len() => ids,
-            other => return Err(Error::instead(other)),
+            other => return Err(Error::from_answer(other)),
         };
         self.deliveries.drain(..).for_each(Delivery::settled);
         let confirm = |(id, it): (_, Envelope)| Confirming::start(&self.client, id, 1, it.ack, it.timeout);
@@ -130,14 +140,14 @@ impl Transaction {
         Ok(request)
     }
 
-    /// Stores nothing, and gives the deliveries back. The attempt counts, so that a message whose transaction
-    /// always fails ends as a dead letter.
+    /// Abandons the transaction, as dropping it does. Nothing is stored, and the deliveries are returned to their
+    /// queues. The attempt counts as failed, so a message whose transaction always fails ends as a dead letter.
     pub fn rollback(self) {}
 }
 
 impl Drop for Transaction {
     fn drop(&mut self) {
-        // If a commit is under way, these come after it, and find nothing to give back unless it has failed.
+        // If a commit is in progress, these nacks arrive after it, and have no effect unless it failed.
         for delivery in self.deliveries.drain(..) {
             delivery.nack();
         }

@@ -1,4 +1,4 @@
-//! The byte stream to an agent. Nothing else in the client knows what carries it.
+//! Opens the byte stream to an agent: a Unix socket or a QUIC stream. The rest of the client does not know which.
 
 use std::io;
 use std::path::PathBuf;
@@ -18,39 +18,42 @@ pub(super) type Writer = Box<dyn AsyncWrite + Send + Unpin>;
 pub(super) struct Stream {
     pub(super) reader: Reader,
     pub(super) writer: Writer,
-    /// Ends once the writer is dropped and all that was written has reached the agent's machine.
+    /// Completes once the writer is dropped and everything written has reached the agent's machine.
     pub(super) delivered: BoxFuture<'static, ()>,
-    /// The site that the agent has proved to be, if it had to.
+    /// The site that the agent's certificate names. A local agent shows no certificate.
     pub(super) certified: Option<SiteName>,
 }
 
-/// Why an agent is of no use now.
-pub(super) enum Unreached {
-    /// It may be back at any moment.
-    Away(io::Error),
-    /// One end will not have the other, which a person has to mend.
-    #[cfg_attr(not(feature = "remote"), expect(dead_code, reason = "a socket refuses nobody"))]
+/// Why a connection to an agent could not be made or kept.
+pub(super) enum ConnectError {
+    /// The agent is unreachable, and may return at any moment.
+    Unavailable(io::Error),
+    /// One end rejected the other, which an operator has to fix.
+    #[cfg_attr(
+        not(feature = "remote"),
+        expect(dead_code, reason = "only remote connections can be rejected")
+    )]
     Refused(String),
     /// Neither waiting nor another agent would help.
     Fatal(Error),
 }
 
-impl From<io::Error> for Unreached {
+impl From<io::Error> for ConnectError {
     fn from(cause: io::Error) -> Self {
-        Self::Away(cause)
+        Self::Unavailable(cause)
     }
 }
 
-/// Where the agents are. Each goes by its index in the list.
+/// Where the agents are. Each agent is identified by its index in the list.
 pub(super) enum Transport {
-    /// There is one, on this machine, with this folder.
+    /// One agent on this machine, in this folder.
     Local(PathBuf),
     #[cfg(feature = "remote")]
     Remote(Box<super::remote::Remote>),
 }
 
 impl Transport {
-    /// What an error calls each agent.
+    /// The folder or address of each agent, for error messages.
     pub(super) fn places(&self) -> Vec<String> {
         match self {
             Self::Local(dir) => vec![dir.display().to_string()],
@@ -60,7 +63,7 @@ impl Transport {
     }
 
     #[cfg_attr(not(feature = "remote"), expect(unused_variables, reason = "a folder has one agent"))]
-    pub(super) async fn open(&self, agent: usize) -> Result<Stream, Unreached> {
+    pub(super) async fn open(&self, agent: usize) -> Result<Stream, ConnectError> {
         match self {
             Self::Local(dir) => {
                 let path = SocketPath::new(dir)?;

@@ -1,10 +1,10 @@
-//! What an agent says to a client.
+//! The frames that an agent sends to a client. Variants are encoded by position, so add new ones at the end.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use waypost_routing::SiteName;
 
-use super::{Rest, growing};
+use super::{Rest, extensible};
 use crate::access::Enrolment;
 use crate::health::{Checkup, Fleet};
 use crate::{
@@ -12,125 +12,125 @@ use crate::{
     Refusal, Route, Status, Topic, Trace,
 };
 
-/// What an agent answers.
+/// An agent's answer to a [`Request`](super::Request).
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Answer {
-    /// The connection is ready.
+    /// The agent has accepted the hello, and the connection is ready.
     Welcome {
         /// The agent's site.
         site: SiteName,
     },
-    /// The request, or what was left of it, is not done.
-    Refused(#[serde(with = "growing::refusal")] Refusal),
-    /// Something that the sender should know. It comes before the answer that ends the send.
-    Notice(#[serde(with = "growing::notice")] Notice),
-    /// The consumer gets no more.
+    /// The request, or the rest of it, was refused.
+    Refused(#[serde(with = "extensible::refusal")] Refusal),
+    /// A warning about a send. It comes before the send's last answer.
+    Notice(#[serde(with = "extensible::notice")] Notice),
+    /// The request has been withdrawn. A consumer gets no more messages.
     Withdrawn,
-    /// The next messages of a batch are safe. A batch that is sent again is answered from its start.
+    /// The next run of messages in a batch is committed. A repeated batch is answered again from its start.
     Accepted {
-        /// The index, in the batch, of the first of them.
+        /// The index in the batch of the run's first message.
         offset: u32,
-        /// How many they are.
+        /// The number of messages in the run.
         count: u32,
-        /// The id of the first. The others follow it: see [`MessageId::later`].
+        /// The id of the run's first message. [`MessageId::later`] gives the others.
         first: MessageId,
     },
-    /// A part is safe, and this is the handle of its body.
+    /// A part of an upload is committed. The number is the body's handle.
     Uploaded(u64),
-    /// The messages have got as far as was asked.
+    /// The messages have reached the requested ack level.
     Confirmed,
-    /// What came of a cancellation.
+    /// The result of a cancellation.
     Cancelled(Cancelled),
-    /// The reply or failure, if it has come.
+    /// The reply or failure of a request, or `None` if it has no outcome yet.
     Outcome(Option<Message>),
-    /// Messages for a consumer, in the order in which to work on them.
+    /// Messages for a consumer, in the order in which to process them.
     Delivered(#[serde(with = "crate::runs::deliveries")] Vec<(Lease, Message)>),
-    /// The consumer has no credit.
+    /// The consumer has been paused, and has no credit.
     Paused {
-        /// Whether its last turn ended before all the queue had been searched.
+        /// Whether the agent paused before it had searched the whole queue for this consumer.
         searching: bool,
     },
     /// A part of a large body, or a page of a backup.
     Part(#[serde(deserialize_with = "crate::wire::shared")] Bytes),
     /// The verdicts are committed.
     Settled {
-        /// The indexes of those that had no effect, because their lease had lapsed or been settled.
+        /// The indexes of the verdicts that had no effect, because their leases had lapsed or were already settled.
         lapsed: Vec<u32>,
     },
-    /// A transaction is done. For each of its sends, the id of the first message.
+    /// The transaction is committed. The ids are those of the first message of each of its sends.
     Transacted(Vec<MessageId>),
     /// The state of the site.
-    Status(#[serde(with = "growing::report")] Status),
-    /// The way to every site on the map.
-    Routes(#[serde(with = "growing::report")] Vec<Route>),
+    Status(#[serde(with = "extensible::report")] Status),
+    /// The route to every reachable site on the map.
+    Routes(#[serde(with = "extensible::report")] Vec<Route>),
     /// Where a message is.
-    Trace(#[serde(with = "growing::report")] Trace),
-    /// The queues that a message for several was sent to.
+    Trace(#[serde(with = "extensible::report")] Trace),
+    /// The queues to which a message with several recipients was sent. Each copy can be traced separately.
     Copies(Vec<Address>),
-    /// Which sites answered.
-    Ping(#[serde(with = "growing::report")] Ping),
+    /// The result of a ping.
+    Ping(#[serde(with = "extensible::report")] Ping),
     /// A page of a stick.
     Exported {
-        /// The page, sealed.
+        /// The encrypted page.
         #[serde(deserialize_with = "crate::wire::shared")]
         page: Bytes,
-        /// How many parcels are on it.
+        /// The number of parcels on the page.
         parcels: u64,
-        /// Whether every site of the mesh can read it, because the key of the one that it is for is unknown.
+        /// Whether any site of the mesh can decrypt the page, because the importing site's key is unknown.
         open_to_all: bool,
-        /// Where to go on, unless it is the last.
+        /// The `from` of the next request, or `None` if this is the last page.
         rest: Option<Bytes>,
     },
-    /// What a page of a stick held is safe.
+    /// The parcels on a page of a stick are committed.
     Imported {
-        /// The site that wrote it.
+        /// The site that exported the page.
         from: SiteName,
-        /// Its place on the stick, from 0.
+        /// The page's position on the stick, from 0.
         number: u64,
-        /// Whether the stick ends with it.
+        /// Whether this is the stick's last page.
         is_last: bool,
-        /// The parcels that were taken.
+        /// The number of parcels that were stored, or were already here.
         parcels: u64,
-        /// Those that were not.
+        /// The number of parcels that were skipped for lack of space.
         no_room: u64,
     },
-    /// So many messages were dealt with.
-    Tended(u64, Rest),
+    /// An administration request affected this many items, and may have more to do.
+    Processed(u64, Rest),
     /// The message of a lease.
     Leased(Box<Message>),
-    /// Some retained values, by topic and origin, and where to go on if there may be more.
+    /// A page of retained values, sorted by topic and origin, and where to continue if there may be more.
     Retained(Vec<Message>, Option<(Topic, SiteName)>),
-    /// Some dead letters, in the order of their ids.
-    DeadLetters(#[serde(with = "growing::report")] Vec<DeadLetter>, Rest),
+    /// A page of dead letters, sorted by id.
+    DeadLetters(#[serde(with = "extensible::report")] Vec<DeadLetter>, Rest),
     /// A dead letter, and its message.
-    DeadLetter(#[serde(with = "growing::report")] Box<DeadLetter>, Box<Message>),
-    /// Some requests, in the order of their ids.
-    Replies(#[serde(with = "growing::report")] Vec<KeptReply>, Rest),
-    /// The site's lists.
+    DeadLetter(#[serde(with = "extensible::report")] Box<DeadLetter>, Box<Message>),
+    /// A page of the requests whose outcomes the site stores, sorted by id.
+    Replies(#[serde(with = "extensible::report")] Vec<KeptReply>, Rest),
+    /// The lists of sites that the site has defined.
     Lists(Vec<(ListName, Vec<SiteName>)>),
-    /// Every site that it has heard of.
-    Sites(#[serde(with = "growing::report")] Vec<KnownSite>),
+    /// Every site that the agent has heard of.
+    Sites(#[serde(with = "extensible::report")] Vec<KnownSite>),
     /// The site's links.
-    Links(#[serde(with = "growing::report")] Vec<crate::LinkStatus>),
-    /// How the site is doing.
-    Checkup(#[serde(with = "growing::report")] Box<Checkup>),
-    /// How every site was, when it was last asked.
-    Fleet(#[serde(with = "growing::report")] Fleet),
-    /// Every name whose certificate the site has seen.
-    Roll(Vec<Enrolment>),
-    /// The new config is in force, but for what has these names and takes a restart.
+    Links(#[serde(with = "extensible::report")] Vec<crate::LinkStatus>),
+    /// The site's health.
+    Checkup(#[serde(with = "extensible::report")] Box<Checkup>),
+    /// The last known health of every site.
+    Fleet(#[serde(with = "extensible::report")] Fleet),
+    /// Every member whose certificate the site has seen.
+    Membership(Vec<Enrolment>),
+    /// The new config is in force, except for the named settings, which need a restart.
     Reloaded(Vec<String>),
-    /// As `Delivered`, but the application may see a message only once it has been claimed. The agent takes back what is
-    /// unclaimed when the consumer ends or is recalled, and when the connection is lost.
+    /// As `Delivered`, but the client must claim each message before the application sees it. The agent takes back
+    /// unclaimed offers when the consumer ends or is reset, and when the connection is lost.
     Offered(#[serde(with = "crate::runs::deliveries")] Vec<(Lease, Message)>),
-    /// The next so many offers are the consumer's. A timed lease runs from now.
+    /// This many of the consumer's oldest offers are now leased to it. A timed lease starts at this moment.
     Claimed(u32),
-    /// The consumer's unclaimed offers and its credit are gone. It is to answer with `Resume`.
-    Recalled,
+    /// The agent has taken back the consumer's unclaimed offers and its credit. The client must answer with `Resume`.
+    Reset,
 }
 
 impl Answer {
-    /// About the size of its encoding, if that is large.
+    /// An estimate of the encoded size, for allocating a buffer. It is 0 for answers that carry no bodies.
     pub fn bulk(&self) -> usize {
         match self {
             Self::Delivered(messages) | Self::Offered(messages) => {

@@ -1,16 +1,18 @@
-//! The frames between a client and its agent.
+//! The protocol between a client and its agent.
 //!
-//! The client sends `(RequestId, Request)` and the agent sends `(RequestId, Answer)`, each encoded and
-//! framed as in [`wire`](crate::wire). The agent takes a connection's requests in order. An answer that
-//! says something is safe comes only after the commit that made it so.
+//! The client sends `(RequestId, Request)` and the agent sends `(RequestId, Answer)`, each encoded and framed by
+//! [`wire`](crate::wire). The agent handles a connection's requests in order. An answer that reports something as
+//! stored is sent only after its commit.
 //!
-//! A client that loses its connection opens another with the same [`Session`] and sends again, unchanged
-//! and in their first order, the requests that have had no last answer. The agent remembers each `Send`
-//! and `Settle` by session and request id until it is told to `Forget` it, so nothing is done twice.
+//! A client that loses its connection opens another with the same [`Session`]. It then repeats its unfinished requests,
+//! unchanged and in their original order. The agent remembers each `Send` and `Settle` by session and request id until
+//! it is told to `Forget` it, so nothing is applied twice.
+//!
+//! Variants are encoded by position, so add new ones at the end.
 
+mod admin;
 mod answer;
-mod growing;
-mod tend;
+mod extensible;
 
 use std::time::Duration;
 
@@ -24,114 +26,122 @@ use crate::{
     Ack, Address, Content, LargeBody, Lease, MessageId, Offset, Options, Priority, QueueName, Recipients,
 };
 
+pub use admin::{Admin, Rest, Selection};
 pub use answer::Answer;
-pub use tend::{Rest, Selection, Tend};
 
-/// The version of this protocol. An agent speaks every earlier one too, to a client that says it in its hello.
+/// The version of this protocol. An agent also speaks every earlier version, to a client whose hello asks for it.
 pub const VERSION: u32 = 2;
 
-/// A random number that a client keeps across its connections.
+/// A random number that identifies a client across its connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Session(pub [u8; 16]);
 
-/// Ties answers to their request. A client never uses one for two requests in a session.
+/// Links answers to their request. A client never gives two requests in a session the same id, except that frames which
+/// need no id use 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct RequestId(pub u64);
 
-/// What a client asks.
+/// A request from a client to its agent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
-    /// The first frame on a connection. Ends with `Welcome`, or `Refused`. An earlier connection of the
-    /// same session is closed.
+    /// The first frame on a connection. Ends with `Welcome` or `Refused`. The agent closes any earlier connection of
+    /// the same session.
     Hello {
         /// The client's [`VERSION`].
         version: u32,
-        /// Who the client is.
+        /// The client's session.
         session: Session,
     },
-    /// Says on whose behalf a door asks from now on. It counts once, and only on the socket. No answer.
+    /// Makes the rest of the connection act with the identity and permissions of a door's caller. Only the first one
+    /// counts, and only on the local socket. No answer.
     ActFor(Grant),
-    /// Ends the open request with this frame's id: a waiting `Send` with `Refused`, a `Poll` with an empty
-    /// `Outcome`, a `Trace` or `Ping` with what is known so far, a `Confirm` with `Withdrawn`, a consumer with `Withdrawn`, after a last turn to use its credit. Does nothing if that
-    /// request has had its last answer.
+    /// Ends the open request that has this frame's id. Does nothing if that request has had its last answer. The
+    /// request ends with:
+    ///
+    /// - `Refused`, for a `Send` that waits for space.
+    /// - An empty `Outcome`, for a `Poll`.
+    /// - What is known so far, for a `Trace` or a `Ping`.
+    /// - `Withdrawn`, for a `Confirm`.
+    /// - `Withdrawn`, for a consumer, after a last turn to use its credit.
     Withdraw,
-    /// These requests have had their last answer, and will not be sent again. No answer.
+    /// These requests have had their last answer and will not be repeated, so the agent can delete their dedup records.
+    /// No answer.
     Forget(#[serde(deserialize_with = "at_most::<_, _, BATCH>")] Vec<RequestId>),
     /// Stores messages. Ends when `Accepted` answers have covered them all, or with `Refused` for the rest.
     Send(Batch),
-    /// Stores the next part of a large body. Ends with `Uploaded` or `Refused`, and may be sent again. The upload
-    /// lasts until a message takes it, it is discarded, or its client has been away for half a minute.
+    /// Stores the next part of a large body. Ends with `Uploaded` or `Refused`, and may be repeated. The upload lasts
+    /// until a message uses it, it is discarded, or its client has been disconnected for half a minute.
     Upload {
-        /// Tells the session's uploads apart.
+        /// Identifies the upload within the session.
         upload: u64,
-        /// The size of the whole, if that is known. Room for it is taken with the first part.
+        /// The size of the whole body, if known. Space for all of it is reserved with the first part.
         size: Option<u64>,
-        /// The part's place, from 0.
+        /// The part's position, from 0.
         index: u32,
-        /// From one byte to [`PART`](crate::limits::PART).
+        /// The part's data: from one byte to [`PART`](crate::limits::PART).
         #[serde(deserialize_with = "crate::wire::shared")]
         data: Bytes,
     },
-    /// Drops an upload. No answer.
+    /// Deletes an upload. No answer.
     Discard(u64),
-    /// Waits until the run of messages that one `Accepted` named has got so far. Ends with `Confirmed`, or
-    /// with `Refused` once one of them has failed. It may be sent again, and withdrawn.
+    /// Waits until the run of messages from one `Accepted` has reached an ack level. Ends with `Confirmed`, or with
+    /// `Refused` once one of the messages has failed. It may be repeated or withdrawn.
     Confirm {
-        /// The id of the first.
+        /// The id of the run's first message.
         first: MessageId,
-        /// How many they are.
+        /// The number of messages in the run.
         count: u32,
-        /// How far.
+        /// The level to wait for.
         ack: Ack,
     },
-    /// Ends with `Cancelled` or `Refused`. It may be sent again.
+    /// Cancels a message. Ends with `Cancelled` or `Refused`, and may be repeated.
     Cancel(MessageId),
     /// Asks for the outcome of a request. Ends with `Outcome`, or `Refused`.
     Poll {
-        /// The request.
+        /// The id of the request.
         request: MessageId,
-        /// Whether to wait for an outcome that has not come.
+        /// Whether to wait if there is no outcome yet.
         wait: bool,
     },
-    /// Joins the consumers of a queue, with no credit. Gets `Delivered` until it is withdrawn or refused.
+    /// Joins the consumers of a queue, with no credit. The consumer gets messages until it is withdrawn or refused.
     Consume {
         /// The queue, at this site.
         queue: QueueName,
-        /// How long each lease lasts, whatever becomes of the connection. With none, it lasts as long as
-        /// the connection does, even after the consumer is withdrawn.
+        /// How long each lease lasts, even if the connection is lost. With `None`, a lease lasts as long as the
+        /// connection, even after the consumer is withdrawn.
         lease: Option<Duration>,
-        /// Leases from a lost connection that the application still works on. Those whose messages have
-        /// not gone to another consumer meanwhile are held again.
+        /// Leases from a lost connection that the application is still working on. The agent restores those whose
+        /// messages have not gone to another consumer meanwhile.
         #[serde(deserialize_with = "at_most::<_, _, LEASES>")]
         holding: Vec<Lease>,
-        /// Which messages it is given, and how.
+        /// Which messages the consumer gets, and whether it only peeks.
         view: View,
     },
-    /// Lets the consumer with this frame's id be given more. No answer.
+    /// Gives more credit to the consumer that has this frame's id. No answer.
     Credit {
-        /// So many more messages.
+        /// How many more messages the agent may send.
         messages: u32,
-        /// So many more bytes of [content](Content::size). The message that uses them up may go beyond, and that
-        /// counts against the next credit.
+        /// How many more bytes of [content](Content::size) the agent may send. The last message may exceed this, and
+        /// the excess counts against the next credit.
         bytes: u32,
     },
-    /// Takes the credit from the consumer with this frame's id, after a last turn to use it. Gets `Paused`. The
-    /// consumer stays, and with it how far its filter has searched.
+    /// Takes back the credit of the consumer that has this frame's id, after a last turn to use it. Answered by
+    /// `Paused`. The consumer stays joined, and its filter keeps its position in the queue.
     Pause,
-    /// Asks for one part of a large body. Ends with `Part` or `Refused`.
+    /// Reads one part of a large body. Ends with `Part` or `Refused`.
     Download(LargeBody, u32),
-    /// Settles leases, in one commit, which may wait a moment for other work to share it. Ends with `Settled`, or
-    /// with `Refused` and nothing done.
+    /// Settles leases in one commit, which the agent may delay briefly so that other work can share it. Ends with
+    /// `Settled`, or with `Refused` and no effect.
     Settle(#[serde(with = "crate::runs::verdicts")] Vec<(Lease, Verdict)>),
-    /// The application waits for the verdicts so far. No answer.
+    /// Asks the agent to commit the verdicts so far without delay, because the application is waiting. No answer.
     Hurry,
-    /// Settles leases and stores messages in one commit, or does nothing. It does not wait for room. Ends with
-    /// `Transacted` or `Refused`, and is remembered as a `Send` is.
+    /// Settles leases and stores messages in one commit, or does nothing. It does not wait for space. Ends with
+    /// `Transacted` or `Refused`. The agent remembers it, as it does a `Send`.
     Transaction {
         /// The verdicts. If any lease has lapsed, nothing is done.
         #[serde(deserialize_with = "at_most::<_, _, BATCH>")]
         verdicts: Vec<(Lease, Verdict)>,
-        /// At most [`BATCH`] messages in all, with no pipeline.
+        /// The sends: at most [`BATCH`] messages in all, none of them in a pipeline.
         #[serde(deserialize_with = "at_most::<_, _, BATCH>")]
         sends: Vec<Batch>,
     },
@@ -139,39 +149,40 @@ pub enum Request {
     Status,
     /// Ends with `Routes`.
     Routes,
-    /// Ends with `Trace` or `Refused`, once the sites on the way have answered or had ten seconds to. A message
-    /// for several ends with `Copies`, unless one of those is named.
+    /// Ends with `Trace` or `Refused`, once the sites on the path have answered or ten seconds have passed. For a
+    /// message with several recipients it ends with `Copies`, unless the address of one copy is given.
     Trace(MessageId, Option<Address>),
-    /// Ends with `Ping`, as soon.
+    /// Ends with `Ping`, once the sites on the path have answered or ten seconds have passed.
     Ping(SiteName),
-    /// Asks for the next page of a stick. Ends with `Exported` or `Refused`, and may be sent again.
+    /// Exports the next page of a stick. Ends with `Exported` or `Refused`, and may be repeated.
     Export {
-        /// The site that is to import it.
+        /// The site that will import the stick.
         site: SiteName,
-        /// Where the last page said to go on. At the start it is empty.
+        /// The `rest` of the previous page, or empty for the first page.
         from: Bytes,
     },
-    /// Hands in a page of a stick. Ends with `Imported` or `Refused`, and may be sent again.
+    /// Imports a page of a stick. Ends with `Imported` or `Refused`, and may be repeated.
     Import(#[serde(deserialize_with = "crate::wire::shared")] Bytes),
-    /// It may be sent again.
-    Tend(Tend),
-    /// As [`Credit`](Self::Credit), and says that the client takes offers. The consumer may then get `Offered` as well
-    /// as `Delivered`, and `Recalled`.
+    /// An administration request, which may be repeated.
+    Admin(Admin),
+    /// As [`Credit`](Self::Credit), from a client that supports offers. The consumer may then get `Offered` and
+    /// `Reset` as well as `Delivered`.
     Prefetch {
-        /// So many more messages.
+        /// How many more messages the agent may send.
         messages: u32,
-        /// So many more bytes of content.
+        /// How many more bytes of content the agent may send.
         bytes: u32,
     },
-    /// Asks for the next so many offers of the consumer with this frame's id, up to [`CLAIM`](crate::limits::CLAIM).
-    /// Gets `Claimed`, unless a `Recalled` is on its way.
+    /// Claims this many of the oldest offers of the consumer that has this frame's id, up to
+    /// [`CLAIM`](crate::limits::CLAIM). Answered by `Claimed`, unless a `Reset` is on its way.
     Claim(u32),
-    /// The consumer with this frame's id has seen `Recalled`. Until then its credit and claims are ignored. No answer.
+    /// Acknowledges `Reset` for the consumer that has this frame's id. Until then, the agent ignores that consumer's
+    /// credit and claims. No answer.
     Resume,
 }
 
 impl Request {
-    /// About the size of its encoding, if that is large.
+    /// An estimate of the encoded size, for allocating a buffer. It is 0 for most requests.
     pub fn bulk(&self) -> usize {
         match self {
             Self::Send(batch) => batch.messages.iter().map(|content| content.size() + 8).sum(),
@@ -181,69 +192,69 @@ impl Request {
     }
 }
 
-/// What a consumer sees of its queue. By default it takes every message.
+/// Which messages a consumer gets from its queue. By default it consumes every message.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct View {
-    /// Only the messages for which this expression holds.
+    /// An expression that each message must match.
     pub filter: Option<String>,
-    /// With this it takes nothing. Its leases are for attempt 0, and settle nothing.
+    /// If set, the consumer reads without consuming. Its leases have the attempt number 0, and cannot be settled.
     pub peek: Option<Peek>,
 }
 
-/// Where a consumer that takes nothing starts.
+/// Where a peeking consumer starts.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Peek {
-    /// In a stream, this place and not its group's.
+    /// In a stream, the position to start from instead of the group's position.
     pub from: Option<Offset>,
-    /// For each priority, the offset after that of the last lease that it was given on earlier connections.
+    /// For each priority, the offset after the last message that the consumer saw on earlier connections.
     pub seen: [u64; Priority::ALL.len()],
 }
 
-/// Messages for the same recipients.
+/// Messages that have the same recipients and options.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Batch {
-    /// Where they go.
+    /// The recipients of every message.
     pub to: Recipients,
-    /// How they go.
+    /// The options of every message.
     pub options: Options,
-    /// Once a batch is refused, so is every later one on the connection with the same number here. What
-    /// is stored of a pipeline is therefore always a prefix of it.
+    /// The pipeline that the batch belongs to. Once a batch is refused, the agent refuses every later batch of its
+    /// pipeline on that connection, so the stored messages are always a prefix of the pipeline.
     pub pipeline: Option<u64>,
     /// The messages, in order: at least one.
     #[serde(deserialize_with = "at_most::<_, _, BATCH>")]
     pub messages: Vec<Content>,
-    /// None, or one for each message. A message whose dedup id this site has had for the address in the last
-    /// week is not stored again, and is answered with the first id.
+    /// Either empty, or one id for each message. If the site has seen an id for the same address within the last week,
+    /// the message is not stored again, and is answered with the first message's id.
     #[serde(deserialize_with = "at_most::<_, _, BATCH>")]
     pub dedup_ids: Vec<String>,
 }
 
-/// What a consumer decides about a message that it holds.
+/// A consumer's decision about a message that is leased to it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Verdict {
-    /// It is done. A request gets an empty reply.
+    /// The message has been processed. A request gets an empty reply.
     Ack,
-    /// It is done, and this is its reply. If the message is no request, the reply goes nowhere.
+    /// The message has been processed, and this is its reply. If it is not a request, the reply is discarded.
     Reply(Content),
     /// This attempt failed. The message is delivered again, after a pause from the second failure on.
     Nack,
-    /// It can never be done, for this reason. It becomes a dead letter, and a request gets a failure.
+    /// The message can never be processed, for this reason. It becomes a dead letter, and a request gets a failure.
     Reject(String),
-    /// The application never saw it. It goes back to its place, and the attempt does not count. An offer that was not
-    /// claimed must not be released, for its lease may be another consumer's by now.
+    /// The application did no work on the message. It returns to its position, and the attempt does not count. An
+    /// unclaimed offer must not be released, because another consumer may have the same lease by then.
     Release,
-    /// The lease now lasts this long from now, whatever becomes of the connection.
+    /// The lease lasts this long from this moment, even if the connection is lost.
     Extend(Duration),
-    /// This attempt failed, and the consumer has made the pause itself. The message goes back to its place.
+    /// This attempt failed, and the consumer has already backed off. The message returns to its position with no pause.
     Retry,
-    /// As `Nack`, or with `keeps_place` as `Retry`. If it was the last attempt, the failure gives the reason.
+    /// As `Nack`, or as `Retry` if `keeps_place` is set. After the last attempt, the failure includes the reason.
     Fail {
         /// What went wrong.
         reason: String,
-        /// Whether the consumer has made the pause itself.
+        /// Whether the consumer has already backed off, so that the message returns to its position with no pause.
         keeps_place: bool,
     },
-    /// The work was cut short through no fault of the message. It goes back to its place. The attempt is no failure,
-    /// but the next one has a higher number, since some of the work may have been done.
+    /// The work was interrupted through no fault of the message, which returns to its position. The attempt does not
+    /// count as failed, but the next one has a higher number, because some work may have been done.
     Interrupt,
 }

@@ -1,4 +1,4 @@
-//! Network addresses, as people write them.
+//! Network addresses of the form `HOST:PORT`, as they appear in configs, invitations and credentials.
 
 use std::fmt;
 use std::io;
@@ -10,20 +10,20 @@ use serde::{Deserialize, Serialize};
 /// The longest name that the DNS allows, in bytes.
 const HOST_NAME: usize = 253;
 
-/// Why a text is not an address.
+/// Why a text is not a usable network address.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum HostError {
-    /// It does not read `HOST:PORT`.
+    /// The text is not of the form `HOST:PORT`.
     #[error(
         "{0:?} is not HOST:PORT; write it like hq.example.com:7400, 192.0.2.1:7400 or [2001:db8::1]:7400"
     )]
     Malformed(String),
-    /// It can be listened on, but not dialled.
+    /// The address has a wildcard host or port 0, so it can be listened on but not dialled.
     #[error("{0} cannot be dialled; give the host and the port at which the site is reached")]
     Wildcard(HostPort),
 }
 
-/// A host, by name or IP address, and a UDP port.
+/// A host name or IP address, and a port.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct HostPort(Form);
@@ -35,7 +35,7 @@ enum Form {
 }
 
 impl HostPort {
-    /// Port 7400 on every interface, where the first site of a mesh listens unless told otherwise.
+    /// Port 7400 on every interface. The first site of a mesh listens there by default.
     pub const DEFAULT_LISTEN: Self =
         Self(Form::Numeric(SocketAddr::new(IpAddr::V6(Ipv6Addr::UNSPECIFIED), 7400)));
 
@@ -47,18 +47,22 @@ impl HostPort {
         }
     }
 
-    /// Whether the host stands for every interface.
+    /// Whether the host means every interface, as `0.0.0.0` and `[::]` do.
     pub fn is_wildcard(&self) -> bool {
         matches!(&self.0, Form::Numeric(address) if address.ip().is_unspecified())
     }
 
-    /// Looks the host up, and returns at least one address.
+    /// Resolves the host. A successful result has at least one address.
     pub async fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
         let addresses: Vec<_> = match &self.0 {
             Form::Numeric(address) => vec![*address],
             Form::Named(name, port) => tokio::net::lookup_host((name.as_str(), *port)).await?.collect(),
         };
-        if addresses.is_empty() { Err(io::Error::other("the name has no address")) } else { Ok(addresses) }
+        if addresses.is_empty() {
+            Err(io::Error::other("the host name resolves to no address"))
+        } else {
+            Ok(addresses)
+        }
     }
 }
 
@@ -80,7 +84,7 @@ fn is_host_name(host: &str) -> bool {
     let is_label = |label: &str| {
         !label.is_empty() && label.bytes().all(|c| c.is_ascii_alphanumeric() || matches!(c, b'-' | b'_'))
     };
-    // Digits and dots alone are a mistyped IP address.
+    // A name of only digits and dots is a mistyped IP address.
     let numeric = host.bytes().all(|c| c.is_ascii_digit() || c == b'.');
     host.len() <= HOST_NAME && !numeric && host.strip_suffix('.').unwrap_or(host).split('.').all(is_label)
 }
@@ -108,7 +112,7 @@ impl fmt::Display for HostPort {
     }
 }
 
-/// An address that can be dialled: its host is no wildcard, and its port is not 0.
+/// An address that can be dialled: its host is not a wildcard, and its port is not 0.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "HostPort")]
 pub struct PeerAddress(HostPort);
@@ -150,14 +154,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_address_prints_as_it_is_understood() {
+    fn address_prints_in_canonical_form() {
         for (text, printed) in [("HQ.Example.com:7400", "hq.example.com:7400"), ("[0::1]:1", "[::1]:1")] {
             assert_eq!(text.parse::<PeerAddress>().unwrap().to_string(), printed);
         }
     }
 
     #[test]
-    fn what_cannot_be_dialled_is_refused() {
+    fn malformed_and_wildcard_addresses_are_refused() {
         for text in
             ["", "hq", "7400", ":7400", "hq:", "hq:70000", "::1:7400", "1.2.3.400:1", "a..b:1", "a\":1"]
         {

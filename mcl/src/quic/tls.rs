@@ -1,7 +1,8 @@
 //! TLS 1.3 with raw public keys (RFC 7250).
 //!
-//! The handshake proves only that each end holds the key that it shows. Whether that key is a member's is
-//! settled by the [introduction](super::Introduction), where a refusal can say why.
+//! The handshake proves only that each end has the private key for the public key that it shows. The
+//! [introduction](super::Introduction) then checks that the key belongs to a member, because a rejection at that stage
+//! can give a reason.
 
 use std::sync::Arc;
 
@@ -19,10 +20,10 @@ use rustls::{DigitallySignedStruct, DistinguishedName, Error, PeerIncompatible, 
 
 use crate::trust::{PublicKey, SecretKey};
 
-/// The protocol that a site asks for, to open a link.
+/// The ALPN protocol name with which a site opens a link.
 pub const LINK: &[u8] = b"waypost";
 
-/// The protocol that a remote client asks for.
+/// The ALPN protocol name with which a remote client connects.
 pub const CLIENT: &[u8] = b"waypost-client";
 
 const SUPPORTED: &str = "ring supports TLS 1.3 with Ed25519 and the cipher that QUIC starts with";
@@ -35,18 +36,18 @@ fn parts(key: &SecretKey) -> (Arc<CryptoProvider>, Arc<CertifiedKey>, Arc<AnyKey
     (provider.clone(), key, Arc::new(AnyKey(provider)))
 }
 
-/// The config for dialling with `key`, and asking for `protocol`.
+/// The QUIC config for dialling with `key` and the ALPN name `protocol`.
 pub fn dialler(key: &SecretKey, protocol: &[u8]) -> quinn::ClientConfig {
     quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(client(key, protocol)).expect(SUPPORTED)))
 }
 
-/// The config for listening with `key`, for sites and clients.
+/// The QUIC config for listening with `key`, for both sites and clients.
 pub fn listener(key: &SecretKey) -> quinn::ServerConfig {
     let server = QuicServerConfig::try_from(server(key, &[LINK, CLIENT])).expect(SUPPORTED);
     quinn::ServerConfig::with_crypto(Arc::new(server))
 }
 
-/// The TLS of the end that dials, over QUIC or TCP.
+/// The TLS config of the dialling end, over QUIC or TCP.
 pub fn client(key: &SecretKey, protocol: &[u8]) -> rustls::ClientConfig {
     let (provider, key, verifier) = parts(key);
     let mut client = rustls::ClientConfig::builder_with_provider(provider)
@@ -61,7 +62,7 @@ pub fn client(key: &SecretKey, protocol: &[u8]) -> rustls::ClientConfig {
     client
 }
 
-/// The TLS of the end that listens, over QUIC or TCP.
+/// The TLS config of the listening end, over QUIC or TCP.
 pub fn server(key: &SecretKey, protocols: &[&[u8]]) -> rustls::ServerConfig {
     let (provider, key, verifier) = parts(key);
     let mut server = rustls::ServerConfig::builder_with_provider(provider)
@@ -74,13 +75,13 @@ pub fn server(key: &SecretKey, protocols: &[&[u8]]) -> rustls::ServerConfig {
     server
 }
 
-/// Whether the dialler of `connection` asked for the protocol of clients.
+/// Whether the dialling end of `connection` asked for the [`CLIENT`] protocol.
 pub fn is_client(connection: &Connection) -> bool {
     let handshake = connection.handshake_data().and_then(|data| data.downcast::<HandshakeData>().ok());
     handshake.is_some_and(|handshake| handshake.protocol.as_deref() == Some(CLIENT))
 }
 
-/// What the other end of a connection has proved in the handshake that it holds.
+/// The public key whose private key the other end proved to have in the TLS handshake.
 pub struct Proof(Vec<CertificateDer<'static>>);
 
 impl Proof {
@@ -92,7 +93,7 @@ impl Proof {
         Self(connection.peer_certificates().unwrap_or_default().to_vec())
     }
 
-    pub(super) fn is_of(&self, key: &PublicKey) -> bool {
+    pub(super) fn proves(&self, key: &PublicKey) -> bool {
         let expected = public_key_to_spki(&alg_id::ED25519, key.as_bytes());
         matches!(&self.0[..], [shown] if **shown == *expected)
     }
@@ -171,7 +172,7 @@ impl ClientCertVerifier for AnyKey {
     }
 }
 
-/// The cryptography of every TLS connection.
+/// The cryptography provider for every TLS connection.
 #[expect(
     deprecated,
     reason = "it lacks post-quantum key exchange, but builds with no more than a C compiler"

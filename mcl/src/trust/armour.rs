@@ -1,7 +1,8 @@
-//! The text form of keys, invitations and credentials: base64 with a version and a checksum, between two marker lines.
+//! The text form of keys, invitations and credentials: a version, the value and a checksum, in base64 between two
+//! marker lines.
 //!
-//! It survives mail. Text round the markers is passed over, and so are white space and the `>` of a quoted
-//! reply, even within the markers. Letter case counts only between them.
+//! The form is meant to survive email. The reader ignores text outside the markers. It also ignores white space, dashes
+//! and the `>` of a quoted reply anywhere, and letter case in the markers.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
@@ -9,28 +10,28 @@ use serde::de::DeserializeOwned;
 
 use crate::wire;
 
-/// The largest file that is searched for the markers, in bytes: room for the mail that they came in.
+/// The largest file that is searched for the markers, in bytes. It allows for a whole email around them.
 pub const FILE_BYTES: u64 = 1 << 20;
 
 const FORMAT: u8 = 1;
 const LINE: usize = 64;
 
-/// A value that is kept in a text file.
+/// A value that is stored in an armoured text file.
 pub trait Armoured: Serialize + DeserializeOwned {
-    /// What the marker lines call it.
+    /// The name of the value in the marker lines.
     const LABEL: &'static str;
 }
 
-/// Why a text does not yield the key or invitation that was expected.
+/// Why a text does not contain the expected value.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ArmourError {
-    /// It is something else.
+    /// The text has no marker line with this label.
     #[error("it has no line \"BEGIN WAYPOST {0}\"")]
     Absent(&'static str),
-    /// It has been cut short or changed.
+    /// The text has been truncated or altered.
     #[error("it has been cut short or changed")]
     Damaged,
-    /// It has a format that this version does not know: this one.
+    /// The text has this format version, which this release does not know.
     #[error("it has format {0}, which needs a newer waypost")]
     Newer(u8),
 }
@@ -39,7 +40,7 @@ fn marker<T: Armoured>(edge: &str) -> String {
     format!("-----{edge} WAYPOST {}-----", T::LABEL)
 }
 
-/// Writes `value` below a note for whoever opens the file.
+/// The armoured text of `value`, below a note for whoever opens the file.
 pub fn write<T: Armoured>(note: &str, value: &T) -> String {
     let mut bytes = vec![FORMAT];
     wire::encode_into(&mut bytes, value);
@@ -48,14 +49,16 @@ pub fn write<T: Armoured>(note: &str, value: &T) -> String {
     format!("{note}\n\n{}\n{lines}{}\n", marker::<T>("BEGIN"), marker::<T>("END"))
 }
 
+/// Finds and decodes the first `T` in `text`.
 pub fn read<T: Armoured>(text: &str) -> Result<T, ArmourError> {
-    // Editors turn runs of hyphens into dashes, so those count for nothing either.
+    // Editors turn runs of hyphens into dashes, so dashes are ignored too.
     let squeeze = |text: &str| text.replace(|c: char| c.is_whitespace() || ">-–—".contains(c), "");
     let text = squeeze(text);
-    let (capitals, [begin, end]) =
-        (text.to_ascii_uppercase(), ["BEGIN", "END"].map(|edge| squeeze(&marker::<T>(edge))));
+    let capitals = text.to_ascii_uppercase();
+    let [begin, end] = ["BEGIN", "END"].map(|edge| squeeze(&marker::<T>(edge)));
     let start = capitals.find(&begin).ok_or(ArmourError::Absent(T::LABEL))? + begin.len();
-    let body = &text[start..][..capitals[start..].find(&end).ok_or(ArmourError::Damaged)?];
+    let length = capitals[start..].find(&end).ok_or(ArmourError::Damaged)?;
+    let body = &text[start..start + length];
     let bytes = BASE64_STANDARD.decode(body).map_err(|_| ArmourError::Damaged)?;
     let checked = bytes.split_last_chunk().filter(|(data, sum)| crc32fast::hash(data).to_be_bytes() == **sum);
     match checked {
@@ -74,7 +77,7 @@ mod tests {
     }
 
     #[test]
-    fn it_survives_mail() {
+    fn armour_survives_quoting_and_rewrapping() {
         let value: Vec<u8> = (0..200).collect();
         let text = write("A note.", &value);
         let rewrapped: Vec<_> = text.as_bytes().chunks(17).map(String::from_utf8_lossy).collect();
@@ -94,7 +97,7 @@ mod tests {
     }
 
     #[test]
-    fn what_a_later_release_adds_at_the_end_is_passed_over() {
+    fn fields_added_by_a_later_release_are_ignored() {
         assert_eq!(read(&write("", &(vec![7], true))), Ok(vec![7_u8]));
     }
 

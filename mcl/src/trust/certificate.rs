@@ -1,8 +1,8 @@
-//! Papers: certificates and revocations.
+//! Signs and verifies certificates and revocations. A *paper* is either of the two, in its encoded form.
 //!
-//! A paper is a chain of encoded [`Claims`], each followed by a [`Spare`] and a signature over all that comes before
-//! it. The mesh key signs the first, and the key in each signs the next. None holds a date, so trust does not depend on a
-//! clock.
+//! A paper is a chain of encoded [`Claims`], each followed by a [`Spare`] and a signature over everything before it.
+//! The mesh key signs the first entry, and the key in each entry signs the next. Papers contain no dates, so trust does
+//! not depend on clocks.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -15,17 +15,17 @@ use crate::{SiteName, wire};
 /// What the holder of a key may do.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
-    /// Link to other sites, carry for them, and sign records and parcels.
+    /// Link to other sites, relay for them, and sign records and parcels.
     Site,
-    /// The same, but carry nothing for others.
+    /// As `Site`, but without relaying for other sites.
     Leaf,
-    /// All that a site may, and issue papers.
+    /// As `Site`, and also issue certificates and revocations.
     Inviter,
-    /// Use agents from another machine, and do nothing that a site does.
+    /// Connect to agents as a remote client, with these permissions.
     Client(Option<Limit>),
 }
 
-/// What an issuer says.
+/// The statement that an issuer signs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Claims {
     Certificate { name: SiteName, key: PublicKey, generation: u64, role: Role },
@@ -33,7 +33,7 @@ pub enum Claims {
 }
 
 impl Claims {
-    /// Signs them with the mesh key and no `certificate`, or with an inviter's key and its certificate.
+    /// Signs the claims, and returns the paper. `certificate` is the signing inviter's own, or empty for the mesh key.
     pub fn sign(&self, key: &SecretKey, certificate: &[u8]) -> Bytes {
         let mut paper = certificate.to_vec();
         wire::encode_into(&mut paper, &(self, Spare));
@@ -50,7 +50,7 @@ fn id(certificate: &[u8]) -> CertificateId {
     *blake3::hash(certificate).as_bytes().first_chunk().expect("a hash has 32 bytes")
 }
 
-/// A certificate that leads back to the mesh key. Whether it has been revoked, only an agent knows.
+/// A certificate whose chain has been verified up to the mesh key. It may still be revoked, which only an agent knows.
 #[derive(Clone, Debug)]
 pub struct Certified {
     pub lineage: Lineage,
@@ -79,14 +79,16 @@ impl Certified {
     }
 }
 
-/// A paper whose signatures hold.
+/// A certificate or revocation whose signatures have been verified.
 pub enum Paper {
     Certificate(Certified),
-    /// With the chain of the site that signed it, which is empty for the mesh key.
+    /// A revocation, with the chain of the site that signed it. The chain is empty if the mesh key signed it.
     Revocation(Revocation, Vec<Holder>),
 }
 
 impl Paper {
+    /// Verifies each entry of `paper`, starting from the mesh key. Returns `None` if a signature is wrong, or if an
+    /// issuer has exceeded its authority.
     pub fn check(mesh: &PublicKey, paper: &[u8]) -> Option<Self> {
         let (mut issuers, mut signer, mut rest) = (Vec::<Holder>::new(), *mesh, paper);
         while issuers.len() <= ISSUERS {
@@ -98,8 +100,8 @@ impl Paper {
             }
             let (holder, role) = match claims {
                 Claims::Revocation(revocation) => {
-                    let holds = after.is_empty() && revocation.below <= ceiling(issuers.len());
-                    return holds.then_some(Self::Revocation(revocation, issuers));
+                    let is_valid = after.is_empty() && revocation.below <= ceiling(issuers.len());
+                    return is_valid.then_some(Self::Revocation(revocation, issuers));
                 }
                 Claims::Certificate { generation, .. } if generation >= ceiling(issuers.len()) => {
                     return None;
@@ -117,7 +119,10 @@ impl Paper {
                     role,
                 }));
             }
-            (signer, rest) = ((role == Role::Inviter).then_some(holder.key.into())?, after);
+            if role != Role::Inviter {
+                return None;
+            }
+            (signer, rest) = (holder.key.into(), after);
             issuers.push(holder);
         }
         None
@@ -133,7 +138,7 @@ pub struct Keyring {
 }
 
 impl Keyring {
-    /// What the certificate says, if it is of the mesh and for the key.
+    /// The verified certificate, if it belongs to this mesh and names this key.
     pub fn certified(&self) -> Option<Certified> {
         Certified::check(&self.mesh, &self.certificate)
             .filter(|certified| certified.key() == self.key.public())
@@ -144,7 +149,7 @@ impl Keyring {
 mod tests {
     use super::*;
 
-    /// A chain in which each signs for the next, and what it proves.
+    /// Builds a chain in which each entry signs the next, checks that tampering is detected, and verifies it.
     fn chain(links: &[(&str, Role)]) -> Option<Certified> {
         let key = |place: usize| SecretKey::from([place as u8; 32]);
         let paper = links.iter().enumerate().fold(Bytes::new(), |paper, (place, (name, role))| {
@@ -161,7 +166,7 @@ mod tests {
     }
 
     #[test]
-    fn an_inviter_cannot_give_a_generation_that_the_mesh_key_could_not_outbid() {
+    fn inviter_cannot_issue_a_generation_at_or_above_its_ceiling() {
         let (mesh, north) = (SecretKey::from([0; 32]), SecretKey::from([1; 32]));
         let claims = |name: &str, generation| Claims::Certificate {
             name: name.parse().unwrap(),
@@ -170,14 +175,14 @@ mod tests {
             role: Role::Inviter,
         };
         let inviter = claims("north", 0).sign(&mesh, &[]);
-        let holds = |paper: Bytes| Paper::check(&mesh.public(), &paper).is_some();
-        assert!(holds(claims("oslo", ceiling(1) - 1).sign(&north, &inviter)));
-        assert!(!holds(claims("oslo", ceiling(1)).sign(&north, &inviter)));
-        assert!(holds(claims("oslo", ceiling(1) + 1).sign(&mesh, &[])));
+        let is_valid = |paper: Bytes| Paper::check(&mesh.public(), &paper).is_some();
+        assert!(is_valid(claims("oslo", ceiling(1) - 1).sign(&north, &inviter)));
+        assert!(!is_valid(claims("oslo", ceiling(1)).sign(&north, &inviter)));
+        assert!(is_valid(claims("oslo", ceiling(1) + 1).sign(&mesh, &[])));
     }
 
     #[test]
-    fn only_an_inviter_issues_and_never_its_own_name_or_without_end() {
+    fn chain_needs_inviters_distinct_names_and_a_bounded_length() {
         let branch =
             chain(&[("north", Role::Inviter), ("oslo", Role::Inviter), ("till", Role::Leaf)]).unwrap();
         assert_eq!(
@@ -192,7 +197,7 @@ mod tests {
     }
 
     #[test]
-    fn a_certificate_to_which_a_later_release_has_added_still_holds() {
+    fn certificate_with_unknown_fields_is_valid() {
         let (mesh, key) = (SecretKey::from([0; 32]), SecretKey::from([1; 32]).public());
         let claims =
             Claims::Certificate { name: "oslo".parse().unwrap(), key, generation: 0, role: Role::Site };

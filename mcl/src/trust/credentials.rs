@@ -1,4 +1,4 @@
-//! The file with which a client uses agents on other machines.
+//! The credentials file with which a remote client connects to agents. `waypost invite --client` writes it.
 
 use std::path::Path;
 
@@ -9,11 +9,11 @@ use super::armour::{self, Armoured};
 use crate::quic::PeerAddress;
 use crate::{Error, text};
 
-/// All that a remote client needs, its private key included.
+/// Everything that a remote client needs, including its private key.
 #[derive(Serialize, Deserialize)]
 pub struct Credentials {
     pub keys: Keyring,
-    /// In the order in which they are tried: from one to [`AGENTS`](Self::AGENTS).
+    /// The agents, in the order in which they are tried. There are from one to [`AGENTS`](Self::AGENTS).
     pub agents: Vec<PeerAddress>,
 }
 
@@ -22,10 +22,10 @@ impl Armoured for Credentials {
 }
 
 impl Credentials {
-    /// The most agents in the list. Each that is away costs a client some seconds.
+    /// The most agents in the list. Each unreachable one delays a client by a few seconds.
     pub const AGENTS: usize = 16;
 
-    /// Reads them from a file that may hold other text too.
+    /// Reads the credentials from a file, which may contain other text too.
     pub fn load(path: &Path) -> Result<Self, Error> {
         let unusable = |cause: String| Error::Credentials { path: path.to_owned(), cause };
         let text = text::read(path, armour::FILE_BYTES).map_err(|error| unusable(error.to_string()))?;

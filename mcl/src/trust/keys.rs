@@ -1,5 +1,6 @@
-//! Ed25519 keys: one for the mesh, and one for each site and client. Every hop checks every parcel, and dalek
-//! does that faster than ring.
+//! Ed25519 keys: one for the mesh, and one for each site and client.
+//!
+//! Signatures use dalek instead of ring, because every hop verifies every parcel and dalek is faster at that.
 
 use std::fmt;
 
@@ -15,7 +16,8 @@ pub fn random<const N: usize>() -> [u8; N] {
     ring::rand::generate(&SystemRandom::new()).expect("the system has a source of randomness").expose()
 }
 
-/// What is signed in place of the data: it is short, and says what the signature is for.
+/// The hash that is signed instead of the data. It includes a purpose, so that a signature cannot be reused for
+/// another.
 pub struct Digest(blake3::Hash);
 
 impl Digest {
@@ -28,8 +30,10 @@ impl Digest {
     }
 }
 
-/// The public half of a key. It prints as its first four bytes, enough for a person to tell meshes apart; with `#`
-/// as sixteen, enough to tell it from a forger's.
+/// A public key.
+///
+/// It prints as its first four bytes, which is enough for a person to tell meshes apart. With `{:#}` it prints sixteen,
+/// which is enough to detect a forged key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PublicKey([u8; 32]);
 
@@ -63,7 +67,7 @@ impl fmt::Display for PublicKey {
     }
 }
 
-/// A private key. It has no `Debug`, so that it cannot slip into a log.
+/// A private key. It does not implement `Debug`, so that it cannot be logged by accident.
 #[derive(Deserialize)]
 #[serde(from = "[u8; 32]")]
 pub struct SecretKey {
@@ -80,18 +84,19 @@ impl SecretKey {
         self.pair.sign(digest.0.as_bytes()).to_bytes()
     }
 
-    /// Another secret, which is always the same for the same arguments and tells nothing about this one.
+    /// Derives another secret, which is the same for the same arguments and reveals nothing about this key.
     pub fn derive(&self, purpose: &'static str, detail: &[u8]) -> [u8; 32] {
         Digest::new(purpose, &[&self.seed, detail]).0.into()
     }
 
-    /// What only this key's holder and the other's can work out: X25519 on the two, as libsodium converts them.
+    /// The secret shared with the holder of `other`: X25519 on the two keys, converted as libsodium does. Returns
+    /// `None` if `other` is invalid or weak.
     pub fn agree(&self, other: &PublicKey) -> Option<[u8; 32]> {
         let other = VerifyingKey::from_bytes(&other.0).ok().filter(|key| !key.is_weak())?;
         Some(other.to_montgomery().mul_clamped(self.pair.to_scalar_bytes()).to_bytes())
     }
 
-    /// The key in the form that TLS libraries take (RFC 8410, section 7).
+    /// The key in PKCS #8 form, which TLS libraries take (RFC 8410, section 7).
     pub fn to_pkcs8(&self) -> Vec<u8> {
         const HEADER: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
         [HEADER, &self.seed].concat()

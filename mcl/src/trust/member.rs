@@ -1,60 +1,61 @@
-//! Signing and sealing, as the core sees it.
+//! The [`Trust`] trait, through which the core signs, verifies and encrypts without handling keys. The site crate
+//! implements it with real keys, and the simulator has its own implementation.
 
 use crate::access::{Holder, Lineage, Revocation};
 use bytes::Bytes;
 use waypost_routing::SiteName;
 
-/// A site, as the mesh's key vouches for it.
+/// A site whose certificate has been verified.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Member {
-    /// Its name.
+    /// The site's name.
     pub name: SiteName,
-    /// Its key, and who has vouched for that.
+    /// The site's key, and the chain of its issuers.
     pub lineage: Lineage,
-    /// Whether it is a leaf, which carries nothing for others.
+    /// Whether the site is a leaf, which does not relay for other sites.
     pub leaf: bool,
 }
 
-/// What a paper says, if its signatures lead back to the mesh key.
+/// The content of a certificate or revocation that has been verified up to the mesh key.
 pub enum Statement {
-    /// This key has been given this name.
+    /// A certificate, which binds a key to a name.
     Certificate(Lineage),
-    /// With the chain of the site that signed it, which is empty for the mesh key.
+    /// A revocation, with the chain of the site that signed it. The chain is empty if the mesh key signed it.
     Revocation(Revocation, Vec<Holder>),
 }
 
-/// What a signature is for. One that was made for one purpose is worthless for another.
+/// What a signature is for. A signature made for one purpose does not verify for another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
-    /// A page of a site's links.
+    /// A routing record.
     Record,
-    /// The label of a parcel.
-    Label,
+    /// The header of a parcel.
+    ParcelHeader,
     /// The name of the site that a stick is for.
     Stick,
 }
 
-/// The most bytes in a signature, with the certificate in it.
+/// The most bytes in a signature, including its certificate.
 pub const MAX_SIGNATURE: usize = 2048;
 
-/// Signs for this site, and checks what others have signed.
+/// Signs and encrypts for this site, and verifies and decrypts what other sites send.
 pub trait Trust {
-    /// This site.
+    /// This site's own identity.
     fn member(&self) -> &Member;
 
-    /// Signs `data`. The signature holds all that another member needs to check it, for a parcel may reach
-    /// a site that has never heard of its origin.
+    /// Signs `data`. The signature includes this site's certificate, because a parcel may reach a site that has never
+    /// heard of its origin.
     fn sign(&self, purpose: Purpose, data: &[u8]) -> Bytes;
 
-    /// The member that made `signature` for `data`, if one did.
+    /// The member that signed `data`, or `None` if `signature` is not valid.
     fn verify(&mut self, purpose: Purpose, data: &[u8], signature: &[u8]) -> Option<Member>;
 
-    /// Checks a certificate or a revocation.
+    /// Verifies a certificate or a revocation.
     fn read(&self, paper: &[u8]) -> Option<Statement>;
 
-    /// Encrypts `data` so that only the sites of the mesh can read it, and of those only `reader`, if there is one.
-    fn seal(&self, reader: Option<&Holder>, data: &[u8]) -> Bytes;
+    /// Encrypts `data` so that only `reader` can decrypt it. With no reader, any site of the mesh can.
+    fn encrypt(&self, reader: Option<&Holder>, data: &[u8]) -> Bytes;
 
-    /// What was sealed, if this site may read it and it has not been changed.
-    fn unseal(&self, sealed: &[u8]) -> Option<Bytes>;
+    /// Decrypts `sealed`. Returns `None` if this site may not read it, or if it has been altered.
+    fn decrypt(&self, sealed: &[u8]) -> Option<Bytes>;
 }

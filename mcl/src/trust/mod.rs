@@ -1,4 +1,7 @@
-//! Keys, certificates and the files that hold them, as agents and remote clients share them.
+//! Keys, certificates and the files that hold them. Agents and remote clients share this code.
+//!
+//! Every certificate leads back to one mesh key. This module verifies those chains; the agent's core keeps track of
+//! revocations.
 
 pub mod armour;
 mod certificate;

@@ -1,4 +1,7 @@
-//! One site's routing, as a state machine.
+//! The [`Router`]: one site's routing, as a state machine with no I/O.
+//!
+//! The agent's core gives it link changes and received records, and takes from it the records to store, the gossip to
+//! send and the paths.
 
 mod paths;
 
@@ -8,70 +11,71 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use crate::adjacency::{Adjacencies, Neighbour, TooManyNeighbours};
-use crate::board::Board;
-use crate::clones::{Clones, Twins};
+use crate::advertisements::Advertisements;
+use crate::cache::PathCache;
+use crate::clones::{ClonePair, Clones};
 use crate::flood::{self, Flood, Gossip};
-use crate::grade::LEVELS;
 use crate::lsdb::Lsdb;
-use crate::maps::Maps;
-use crate::record::{Advert, Digest, Posting, Record, RecordKey};
+use crate::metric::LEVELS;
+use crate::record::{Advertisement, Digest, Record, RecordKey, SignedRecord};
 use crate::{Epoch, SiteName, Time};
 
-/// How often, at most, a leaf asks its neighbours for news.
+/// The shortest time between two requests from a leaf for routing updates.
 const ASKING_PAUSE: Duration = Duration::from_secs(2);
 
-/// For how long an answer keeps a leaf's map fresh.
+/// How long a leaf's map counts as fresh after an answer.
 const FRESH: Duration = Duration::from_secs(5);
 
-/// The cost of a link over which only sticks have gone.
-const BY_HAND: u32 = 1000;
+/// The cost of a link between two sites that have only exchanged sticks.
+const STICK_COST: u32 = 1000;
 
 /// The site that a [`Router`] works for.
 #[derive(Clone, Debug)]
 pub struct Identity {
-    /// Its name.
+    /// The site's name.
     pub site: SiteName,
-    /// Whether it carries nothing for others.
+    /// Whether the site is a leaf, which does not relay for other sites.
     pub leaf: bool,
-    /// That of its key, which is higher than that of any machine that it replaces.
+    /// The generation of the site's key, which is higher than that of any machine that it replaced.
     pub generation: u64,
-    /// The epoch that it is in.
+    /// The agent's current epoch.
     pub epoch: Epoch,
-    /// Where it sends what is for a site that is not on its map.
+    /// Where to send parcels for sites that are not on the map.
     pub default_route: Option<SiteName>,
 }
 
-/// A change to what another site has posted.
+/// A change to another site's advertisements.
 #[derive(Debug, PartialEq, Eq)]
-pub enum News {
-    /// The site has put up this notice.
-    Posted(SiteName, Bytes),
-    /// It has taken it down.
+pub enum AdvertisementChange {
+    /// The site has added this advertisement.
+    Added(SiteName, Bytes),
+    /// The site has withdrawn this advertisement.
     Removed(SiteName, Bytes),
 }
 
 /// Keeps a site's map and chooses paths on it.
 ///
-/// Tell it about links and gossip, then call [`tick`](Self::tick), store what
-/// [`take_unsaved`](Self::take_unsaved) gives, and send the [`gossip`](Self::gossip).
+/// Report link changes and received gossip to it. Then call [`tick`](Self::tick), store the records from
+/// [`take_unsaved`](Self::take_unsaved), and send the [`gossip`](Self::gossip).
 #[derive(Debug)]
 pub struct Router {
     me: Identity,
     links: Adjacencies,
-    board: Board,
-    news: Vec<News>,
+    advertisements: Advertisements,
+    news: Vec<AdvertisementChange>,
     lsdb: Lsdb,
     flood: Flood,
     clones: Clones,
     is_draining: bool,
-    /// Whether the mesh has shown it a record of its own that its store did not have, since that was last asked.
+    /// Whether the mesh has sent this site one of its own records that its store lacked, since this flag was last
+    /// taken.
     was_overruled: bool,
-    /// The date of its first record.
+    /// The date of the first record in this epoch, in milliseconds.
     started: Option<u64>,
-    /// Worked out when a path is asked for, so that a site with nothing to send pays nothing for churn.
-    maps: Maps,
+    /// Paths are computed on demand, so that a site with nothing to send does no work when links flap.
+    cache: PathCache,
     changed: bool,
-    /// One moment, on the site's clock and as a date.
+    /// One moment as both a time on the site's clock and a date, from which later dates are derived.
     date: (Time, Duration),
     may_ask: Time,
     will_ask: bool,
@@ -79,17 +83,21 @@ pub struct Router {
 }
 
 impl Router {
-    /// A router with the records that the site has stored, and all its links down.
-    pub fn new(now: Time, me: Identity, stored: impl IntoIterator<Item = Advert>) -> Self {
+    /// A router that starts from the site's stored records, with all its links down.
+    pub fn new(now: Time, me: Identity, stored: impl IntoIterator<Item = SignedRecord>) -> Self {
         let lsdb = Lsdb::load(stored);
-        let (mut links, mut board) = (Adjacencies::default(), Board::default());
-        for advert in lsdb.pages_of(&me.site) {
-            if advert.record.page.is_board() { board.load(&advert.record) } else { links.adopt(now, advert) }
+        let (mut links, mut advertisements) = (Adjacencies::default(), Advertisements::default());
+        for signed in lsdb.pages_of(&me.site) {
+            if signed.record.page.is_advertising() {
+                advertisements.load(&signed.record)
+            } else {
+                links.adopt(now, signed)
+            }
         }
         Self {
             me,
             links,
-            board,
+            advertisements,
             news: Vec::new(),
             lsdb,
             flood: Flood::default(),
@@ -97,7 +105,7 @@ impl Router {
             is_draining: false,
             was_overruled: false,
             started: None,
-            maps: Maps::default(),
+            cache: PathCache::default(),
             changed: true,
             date: (now, Duration::ZERO),
             may_ask: now,
@@ -106,7 +114,8 @@ impl Router {
         }
     }
 
-    /// Says what date it is: the time since 1970. Only timetables depend on it. Returns whether it has jumped.
+    /// Sets the date, as the time since 1970. Paths depend on it only through timetables. Returns whether the date has
+    /// jumped by more than half a second; a smaller change is ignored.
     pub fn set_date(&mut self, now: Time, date: Duration) -> bool {
         let jumped = self.date(now).abs_diff(date) > Duration::from_millis(500);
         if jumped {
@@ -124,57 +133,58 @@ impl Router {
         }
     }
 
-    /// The date, as the site believes it to be.
+    /// The current date, as the time since 1970.
     pub fn date(&self, now: Time) -> Duration {
         self.date.1.saturating_add(now.since(self.date.0))
     }
 
-    /// The first link to a neighbour has come up, or its only one has a new connection.
+    /// Reports that the first link to a neighbour has come up, or that its only link has a new connection.
     pub fn link_up(&mut self, now: Time, neighbour: &Neighbour) -> Result<(), TooManyNeighbours> {
         self.links.up(now, neighbour)?;
         self.flood.remove(&neighbour.name);
         if !neighbour.leaf {
-            self.flood.add_carrier(&neighbour.name);
+            self.flood.add_relay(&neighbour.name);
             if self.me.leaf {
-                // The answer to its digest would show what the neighbour lacks, but a round trip later.
-                for advert in self.lsdb.pages_of(&self.me.site).filter(|it| !it.record.page.is_board()) {
-                    self.flood.send(&neighbour.name, advert.record.key());
+                // Send this leaf's links at once. Waiting for the neighbour's digest would cost a round trip.
+                for signed in self.lsdb.pages_of(&self.me.site).filter(|it| !it.record.page.is_advertising())
+                {
+                    self.flood.send(&neighbour.name, signed.record.key());
                 }
             }
         } else if !self.me.leaf {
             self.flood.add_leaf(&neighbour.name);
-            self.board.post(Posting::Leaf(neighbour.name.clone()));
+            self.advertisements.add(Advertisement::Leaf(neighbour.name.clone()));
         }
         self.invalidate();
         Ok(())
     }
 
-    /// One of several links to a neighbour has come up or gone down, and some link was up all the while.
+    /// Reports that one of several links to a neighbour has come up or gone down, while another stayed up.
     pub fn links_changed(&mut self, now: Time, neighbour: &Neighbour) -> Result<(), TooManyNeighbours> {
         self.invalidate();
         self.links.up(now, neighbour)
     }
 
-    /// Sends a neighbour a digest, as when its link came up, so that it makes good any gossip that was lost.
+    /// Sends a digest to a connected relay, as when its link came up, so that it sends any records that were lost.
     pub fn compare_with(&mut self, neighbour: &SiteName) {
         if self.links.get(neighbour).is_some_and(|link| link.is_up() && !link.to_leaf()) {
-            self.flood.add_carrier(neighbour);
+            self.flood.add_relay(neighbour);
         }
     }
 
-    /// The last link to a neighbour has gone down. It stays on the map.
+    /// Reports that the last link to a neighbour has gone down. The link stays on the map.
     pub fn link_down(&mut self, now: Time, neighbour: &SiteName) {
         self.links.down(now, neighbour);
         self.flood.remove(neighbour);
         self.invalidate();
     }
 
-    /// Something has come from `site` by hand. Unless they have a link, they get one that is down.
-    pub fn met(&mut self, now: Time, site: &SiteName, leaf: bool) {
+    /// Reports that a stick has come from `site`. If the two sites have no link, this adds one that is down.
+    pub fn add_stick_link(&mut self, now: Time, site: &SiteName, leaf: bool) {
         let neighbour = Neighbour {
             name: site.clone(),
             leaf,
-            costs: [Some(BY_HAND); LEVELS],
+            costs: [Some(STICK_COST); LEVELS],
             lowest: 0,
             dialled: false,
             timetable: None,
@@ -184,12 +194,12 @@ impl Router {
         }
     }
 
-    /// The records that it holds, one at a time.
-    pub fn record_after(&self, key: Option<&RecordKey>) -> Option<&Advert> {
+    /// The record that follows `key` in the database, or the first record if there is no key.
+    pub fn record_after(&self, key: Option<&RecordKey>) -> Option<&SignedRecord> {
         self.lsdb.after(key)
     }
 
-    /// A neighbour has said what it holds.
+    /// Handles a digest from a neighbour, by queuing the records that it lacks.
     pub fn receive_digest(&mut self, now: Time, from: &SiteName, digest: &Digest) {
         match self.links.get(from) {
             Some(link) if self.me.leaf && link.to_leaf() => {}
@@ -207,188 +217,207 @@ impl Router {
         }
     }
 
-    /// Whether [`receive`](Self::receive) would keep this record, which is sealed in so many bytes. No other needs its
-    /// signature checked.
-    pub fn is_news(&self, record: &Record, sealed: usize) -> bool {
-        self.lsdb.is_news(record, sealed)
+    /// Whether [`receive`](Self::receive) would keep this record, whose signed form has this many bytes. The caller
+    /// needs to verify the signature only if so.
+    pub fn is_news(&self, record: &Record, signed_size: usize) -> bool {
+        self.lsdb.is_news(record, signed_size)
     }
 
-    /// A neighbour has sent a record.
-    pub fn receive(&mut self, now: Time, from: &SiteName, mut advert: Advert) {
-        let key = advert.record.key();
-        let same = self.lsdb.get(&key).filter(|held| held.record.version == advert.record.version);
-        if let Some(held) = same.filter(|held| key.0 != self.me.site && advert.is_older_than(held.born)) {
-            // Only its age is taken, since nothing else of it has been checked.
-            advert = Advert { born: advert.born, ..held.clone() };
-        } else if !self.is_news(&advert.record, advert.sealed.len()) {
+    /// Handles a record from a neighbour. If the record [is news](Self::is_news), the caller must have verified its
+    /// signature.
+    pub fn receive(&mut self, now: Time, from: &SiteName, mut signed: SignedRecord) {
+        let key = signed.record.key();
+        let same = self.lsdb.get(&key).filter(|held| held.record.version == signed.record.version);
+        if let Some(held) = same.filter(|held| key.0 != self.me.site && signed.is_older_than(held.born)) {
+            // The same version needs no signature check, so take only its age and keep the verified copy.
+            signed = SignedRecord { born: signed.born, ..held.clone() };
+        } else if !self.is_news(&signed.record, signed.bytes.len()) {
             match self.lsdb.version(&key) {
-                // A site that lost its store must learn how far its numbers had got. With no link, a stick tells it.
+                // The neighbour has lost its store, and must learn its highest sequence number. With no link, a stick
+                // tells it.
                 Some(held)
-                    if held > advert.record.version
-                        && advert.record.site == *from
+                    if held > signed.record.version
+                        && signed.record.site == *from
                         && self.links.get(from).is_some_and(|link| link.is_up()) =>
                 {
                     self.flood.send(from, key);
                 }
-                Some(held) if held == advert.record.version => self.flood.spare(from, &key),
+                Some(held) if held == signed.record.version => self.flood.cancel(from, &key),
                 _ => {}
             }
             return;
         }
-        let is_board = key.1.is_board();
+        let is_advertising = key.1.is_advertising();
         if key.0 != self.me.site {
-            if self.lsdb.generation(&key.0).is_some_and(|held| held < advert.record.generation()) {
+            if self.lsdb.generation(&key.0).is_some_and(|held| held < signed.record.generation()) {
                 self.drop_records(&key.0);
             }
-            if let Some(old) = self.lsdb.get(&key).filter(|_| !is_board) {
-                self.clones.replaced(&old.record, &advert.record);
+            if let Some(old) = self.lsdb.get(&key).filter(|_| !is_advertising) {
+                self.clones.replaced(&old.record, &signed.record);
             }
-            let for_leaves = is_board || (!advert.record.leaf && !self.has_links_of(&key.0));
-            self.note_news(&advert.record);
-            self.lsdb.insert(advert);
+            let for_leaves = is_advertising || (!signed.record.leaf && !self.has_links_of(&key.0));
+            self.note_news(&signed.record);
+            self.lsdb.insert(signed);
             if !self.me.leaf {
                 self.flood.spread(&key, for_leaves);
-                self.flood.spare(from, &key);
+                self.flood.cancel(from, &key);
             }
-        } else if advert.record.generation() != self.me.generation {
+        } else if signed.record.generation() != self.me.generation {
             return;
-        } else if is_board {
+        } else if is_advertising {
             self.was_overruled = true;
-            self.board.overrule(&advert.record);
+            self.advertisements.supersede(&signed.record);
         } else {
             self.was_overruled = true;
-            self.links.adopt(now, &advert);
+            self.links.adopt(now, &signed);
         }
-        if !is_board {
+        if !is_advertising {
             self.invalidate();
         }
     }
 
     fn drop_records(&mut self, site: &SiteName) {
-        for advert in self.lsdb.remove_all(site) {
-            let notices: BTreeSet<_> = advert.record.notices().collect();
-            self.news.extend(notices.into_iter().map(|notice| News::Removed(site.clone(), notice.clone())));
+        for signed in self.lsdb.remove_all(site) {
+            let withdrawn: BTreeSet<_> = signed.record.opaque_advertisements().collect();
+            self.news.extend(
+                withdrawn
+                    .into_iter()
+                    .map(|advertisement| AdvertisementChange::Removed(site.clone(), advertisement.clone())),
+            );
         }
         self.flood.forget(site);
         self.clones.forget(site);
         self.invalidate();
     }
 
-    /// Takes another site off the map, with all that it has posted. No link to it may be up.
+    /// Removes another site and its advertisements from the map. No link to it may be up.
     pub fn forget(&mut self, site: &SiteName) {
         self.drop_records(site);
         self.links.remove(site);
-        self.board.remove(&Posting::Leaf(site.clone()));
+        self.advertisements.remove(&Advertisement::Leaf(site.clone()));
     }
 
-    /// The records that have left the map since the last call. They are to be deleted before any is saved.
+    /// The keys of the records that were removed since the last call. Delete them from the store before saving new
+    /// records.
     pub fn take_removed(&mut self) -> Vec<RecordKey> {
         std::mem::take(&mut self.lsdb.removed)
     }
 
-    /// The other sites that run on two machines.
-    pub fn clones(&self) -> impl Iterator<Item = (&SiteName, Twins)> {
-        self.clones.found.iter().map(|(site, &twins)| (site, twins))
+    /// The other sites that are running on two machines at once.
+    pub fn clones(&self) -> impl Iterator<Item = (&SiteName, ClonePair)> {
+        self.clones.found.iter().map(|(site, &pair)| (site, pair))
     }
 
-    /// Those of them whose kept machine has issued a record since the last call.
+    /// The cloned sites whose kept machine has issued a record since the last call.
     pub fn take_heard_clones(&mut self) -> Vec<SiteName> {
         std::mem::take(&mut self.clones.heard)
     }
 
-    /// Has the mesh go round this site where it can, and hides its notices.
+    /// Starts or stops draining. A draining site asks the mesh to route around it, and withdraws its advertisements.
     pub fn set_draining(&mut self, is_draining: bool) {
         if std::mem::replace(&mut self.is_draining, is_draining) != is_draining {
-            self.links.issues.outdate_all();
-            self.board.issues.outdate_all();
+            self.links.origination.mark_all_stale();
+            self.advertisements.origination.mark_all_stale();
         }
     }
 
-    /// Whether it does so.
+    /// Whether the site is draining.
     pub fn is_draining(&self) -> bool {
         self.is_draining
     }
 
     fn note_news(&mut self, record: &Record) {
-        let old = self.lsdb.get(&record.key()).into_iter().flat_map(|held| held.record.notices());
-        let (old, new): (BTreeSet<_>, BTreeSet<_>) = (old.collect(), record.notices().collect());
-        self.news.extend(new.difference(&old).map(|&it| News::Posted(record.site.clone(), it.clone())));
-        self.news.extend(old.difference(&new).map(|&it| News::Removed(record.site.clone(), it.clone())));
+        let old =
+            self.lsdb.get(&record.key()).into_iter().flat_map(|held| held.record.opaque_advertisements());
+        let (old, new): (BTreeSet<_>, BTreeSet<_>) =
+            (old.collect(), record.opaque_advertisements().collect());
+        self.news.extend(
+            new.difference(&old).map(|&it| AdvertisementChange::Added(record.site.clone(), it.clone())),
+        );
+        self.news.extend(
+            old.difference(&new).map(|&it| AdvertisementChange::Removed(record.site.clone(), it.clone())),
+        );
     }
 
-    /// Puts a notice on this site's board, unless it is there. It may have [`NOTICES`](crate::NOTICES).
-    pub fn post(&mut self, notice: Bytes) {
-        self.board.post(Posting::Notice(notice));
+    /// Adds an advertisement for this site, unless it is present. The site may have up to [`ADVERTISEMENTS`](crate::ADVERTISEMENTS).
+    pub fn advertise(&mut self, advertisement: Bytes) {
+        self.advertisements.add(Advertisement::Opaque(advertisement));
     }
 
-    /// Takes one down.
-    pub fn unpost(&mut self, notice: Bytes) {
-        self.board.remove(&Posting::Notice(notice));
+    /// Withdraws one of this site's advertisements.
+    pub fn withdraw_advertisement(&mut self, advertisement: Bytes) {
+        self.advertisements.remove(&Advertisement::Opaque(advertisement));
     }
 
-    /// Those that are up.
-    pub fn posted(&self) -> impl Iterator<Item = &Bytes> {
-        self.board.postings().filter_map(Posting::notice)
+    /// This site's advertisements.
+    pub fn own_advertisements(&self) -> impl Iterator<Item = &Bytes> {
+        self.advertisements.iter().filter_map(Advertisement::opaque)
     }
 
-    /// What other sites have posted, as if it were all new.
-    pub fn notices(&self) -> impl Iterator<Item = News> {
+    /// The advertisements of all other sites, each reported as if it had just been added.
+    pub fn remote_advertisements(&self) -> impl Iterator<Item = AdvertisementChange> {
         let others =
-            self.lsdb.iter().map(|advert| &advert.record).filter(|record| record.site != self.me.site);
+            self.lsdb.iter().map(|signed| &signed.record).filter(|record| record.site != self.me.site);
         others.flat_map(|record| {
-            let distinct: BTreeSet<_> = record.notices().collect();
-            distinct.into_iter().map(|notice| News::Posted(record.site.clone(), notice.clone()))
+            let distinct: BTreeSet<_> = record.opaque_advertisements().collect();
+            distinct
+                .into_iter()
+                .map(|advertisement| AdvertisementChange::Added(record.site.clone(), advertisement.clone()))
         })
     }
 
-    /// How that has changed since the last call.
-    pub fn take_news(&mut self) -> Vec<News> {
+    /// The changes to other sites' advertisements since the last call.
+    pub fn take_advertisement_changes(&mut self) -> Vec<AdvertisementChange> {
         std::mem::take(&mut self.news)
     }
 
-    /// Every site that this one has heard of, itself too.
+    /// Every site that this one has heard of, including itself.
     pub fn sites(&self) -> BTreeSet<&SiteName> {
         let mut sites: BTreeSet<_> = self.links.iter().map(|(name, _)| name).chain([&self.me.site]).collect();
-        for record in self.lsdb.iter().map(|advert| &advert.record) {
+        for record in self.lsdb.iter().map(|signed| &signed.record) {
             sites.insert(&record.site);
-            sites.extend(record.postings.iter().filter_map(Posting::leaf));
+            sites.extend(record.advertisements.iter().filter_map(Advertisement::leaf));
         }
         sites
     }
 
-    /// Whether the map shows which links are up now. A leaf's does only just after it has asked.
+    /// Whether the map shows the current state of links. A leaf's map does so only shortly after it has asked for
+    /// updates.
     pub fn is_fresh(&self, now: Time) -> bool {
         !self.me.leaf || now < self.fresh_until
     }
 
-    /// Has a leaf ask its neighbours for news, about `site` too. Other sites have it already.
+    /// Makes a leaf ask its neighbours for updates, including those about `site`. A relay gets updates without asking.
     pub fn refresh(&mut self, site: Option<&SiteName>) {
         if self.me.leaf {
-            site.into_iter().for_each(|site| self.flood.want(site));
+            if let Some(site) = site {
+                self.flood.want(site);
+            }
             self.will_ask = true;
         }
     }
 
-    /// Does what is due. `seal` encodes and signs a record of this site.
-    pub fn tick(&mut self, now: Time, mut seal: impl FnMut(&Record) -> Bytes) {
+    /// Issues the records and requests that are due. `sign` encodes and signs one of this site's records.
+    pub fn tick(&mut self, now: Time, mut sign: impl FnMut(&Record) -> Bytes) {
         while let Some(mut record) =
-            self.links.next_record(now, &self.me).or_else(|| self.board.next_record(now, &self.me))
+            self.links.next_record(now, &self.me).or_else(|| self.advertisements.next_record(now, &self.me))
         {
             let date = self.date(now).as_millis() as u64;
             record.started = *self.started.get_or_insert(date);
             if self.is_draining {
-                record.make_unattractive();
+                record.mark_draining();
             }
-            // This may leave before it is stored. If we crash, the mesh shows it to us and we go past it.
+            // The record may be sent before it is stored. After a crash the mesh sends it back, and the site skips past
+            // its number.
             let key = record.key();
-            self.lsdb.insert(Advert { sealed: seal(&record), record, born: now });
-            self.flood.spread(&key, key.1.is_board());
+            self.lsdb.insert(SignedRecord { bytes: sign(&record), record, born: now });
+            self.flood.spread(&key, key.1.is_advertising());
         }
         if self.will_ask && self.may_ask <= now {
-            self.flood.ask_carriers();
+            self.flood.ask_relays();
             (self.will_ask, self.may_ask) = (false, now + ASKING_PAUSE);
         }
-        if self.maps.valid_until().is_some_and(|until| until <= now) {
+        if self.cache.valid_until().is_some_and(|until| until <= now) {
             self.invalidate();
         }
     }
@@ -396,20 +425,20 @@ impl Router {
     /// When [`tick`](Self::tick) next has something to do.
     pub fn next_wakeup(&self) -> Option<Time> {
         let asking = self.will_ask.then_some(self.may_ask);
-        let aging = self.maps.valid_until();
-        [self.links.issues.next_due(), self.board.issues.next_due(), asking, aging]
+        let aging = self.cache.valid_until();
+        [self.links.origination.next_due(), self.advertisements.origination.next_due(), asking, aging]
             .into_iter()
             .flatten()
             .min()
     }
 
     /// The records that have changed since the last call.
-    pub fn take_unsaved(&mut self) -> impl Iterator<Item = &Advert> {
+    pub fn take_unsaved(&mut self) -> impl Iterator<Item = &SignedRecord> {
         self.lsdb.take_unsaved()
     }
 
-    /// Whether the mesh has shown the site a newer record of its own than it had, since the last call. Its store is then
-    /// behind what it once did: by a crash, or because it was wiped or put back to an older copy.
+    /// Whether the mesh has sent this site a newer record of its own than it had, since the last call. That means that
+    /// its store has lost writes: in a crash, or by being wiped or restored from an older copy.
     pub fn take_overruled(&mut self) -> bool {
         std::mem::take(&mut self.was_overruled)
     }
@@ -421,10 +450,11 @@ impl Router {
 
     /// The neighbours for which there may be [`gossip`](Self::gossip).
     pub fn listeners(&self) -> impl Iterator<Item = &SiteName> {
-        self.flood.creditors()
+        self.flood.neighbours_with_pending()
     }
 
-    /// The next thing to tell a neighbour. Ask only when its link has room.
+    /// The next routing message for a neighbour. Call this only when the link can send, so that records are as new as
+    /// possible.
     pub fn gossip(&mut self, now: Time, neighbour: &SiteName) -> Option<Gossip<'_>> {
         self.flood.next(now, neighbour, &self.lsdb)
     }
@@ -434,7 +464,7 @@ impl Router {
         self.links.iter().map(|(name, link)| (name, link.is_up()))
     }
 
-    /// How long the link to a neighbour has been down.
+    /// How long the link to a neighbour has been down. This is zero if the link is up or unknown.
     pub fn down_for(&self, now: Time, neighbour: &SiteName) -> Duration {
         self.links
             .get(neighbour)
@@ -448,11 +478,11 @@ impl Router {
     }
 
     fn has_links_of(&self, site: &SiteName) -> bool {
-        self.lsdb.pages_of(site).next().is_some_and(|first| !first.record.page.is_board())
+        self.lsdb.pages_of(site).next().is_some_and(|first| !first.record.page.is_advertising())
     }
 
     fn invalidate(&mut self) {
-        self.maps = Maps::default();
+        self.cache = PathCache::default();
         self.changed = true;
     }
 }

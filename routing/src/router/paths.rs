@@ -1,16 +1,16 @@
-//! Asking a router the way.
+//! The router's path queries, and its fallbacks for a destination that is not on the map.
 
 use std::time::Duration;
 
 use super::Router;
 use crate::chart::Chart;
-use crate::grade::TOP;
 use crate::graph::Graph;
+use crate::metric::TOP;
 use crate::spf::{Constraints, Path, Tree};
 use crate::{SiteName, Time};
 
 impl Router {
-    /// The best path to every other site to which the map shows one, in the order of their names.
+    /// The best path to each site that the map has a path to, sorted by the site's name.
     pub fn paths(&mut self, now: Time) -> Vec<Path> {
         let (graph, tree) = self.tree(now, TOP, &Constraints::default());
         graph.sites.iter().filter_map(|site| tree.path(graph, &site.name)).collect()
@@ -21,14 +21,14 @@ impl Router {
         Chart::draw(now, self.date(now), &self.me, &self.links, &self.lsdb)
     }
 
-    /// Where to send a parcel for `to`: along the best path, or with none on the map, toward a site that
-    /// may know more. With `None` it waits here.
-    pub fn way(&mut self, now: Time, to: &SiteName, constraints: &Constraints) -> Option<Path> {
-        self.way_at(now, TOP, to, constraints)
+    /// Where to send a parcel for `to`: along the best path, or if the map has none, towards a site that may know more.
+    /// With `None`, the parcel waits at this site.
+    pub fn route(&mut self, now: Time, to: &SiteName, constraints: &Constraints) -> Option<Path> {
+        self.route_at(now, TOP, to, constraints)
     }
 
-    /// The same, over the links that allow a level of priority.
-    pub fn way_at(
+    /// As [`way`](Self::way), using only the links that allow a priority level.
+    pub fn route_at(
         &mut self,
         now: Time,
         level: usize,
@@ -38,11 +38,13 @@ impl Router {
         if let Some(path) = self.path_at(now, level, to, constraints) {
             return Some(path);
         }
-        // The map does show the site. A guess would only lead to the door of a link that keeps the parcel off.
+        // There is a path, but it excludes this level. A fallback would only lead the parcel to the link that excludes
+        // it.
         if level < TOP && self.path(now, to, constraints).is_some() {
             return None;
         }
-        // A guess may lead to where no path obeys these. And guesses may be what sent it round a loop.
+        // A fallback could lead to a site from which no path meets these constraints. An untimed parcel has been in a
+        // loop, which fallbacks may have caused.
         if constraints.untimed || constraints.max_hops.is_some() || !constraints.avoid.is_empty() {
             return None;
         }
@@ -55,12 +57,12 @@ impl Router {
         }
     }
 
-    /// The best path to `to`, if the map shows one.
+    /// The best path to `to`, if the map has one.
     pub fn path(&mut self, now: Time, to: &SiteName, constraints: &Constraints) -> Option<Path> {
         self.path_at(now, TOP, to, constraints)
     }
 
-    /// The same, over the links that allow a level of priority.
+    /// As [`path`](Self::path), using only the links that allow a priority level.
     pub fn path_at(
         &mut self,
         now: Time,
@@ -72,8 +74,8 @@ impl Router {
         tree.path(graph, to)
     }
 
-    /// The last resort of a new site: a neighbour that it dials. Only one end of a link dials, so the
-    /// neighbour will not hand the parcel back for the same reason.
+    /// The last fallback, for a new site: the cheapest connected relay that this site dials, or for a leaf any
+    /// connected relay. Only one end of a link dials, so the neighbour will not send the parcel back by the same rule.
     fn uplink(&self, level: usize) -> Option<Path> {
         let (name, _) = (self.links.iter())
             .filter(|(_, link)| !link.to_leaf() && (link.dialled || self.me.leaf))
@@ -86,8 +88,8 @@ impl Router {
 
     fn tree(&mut self, now: Time, level: usize, constraints: &Constraints) -> (&Graph, &Tree) {
         let date = self.date(now);
-        let level = self.maps.highest_like(now, level, &self.links, &self.lsdb);
+        let level = self.cache.highest_equivalent(now, level, &self.links, &self.lsdb);
         let build = || Graph::build(now, date, level, &self.me.site, &self.links, &self.lsdb);
-        self.maps.tree(level, date, constraints, build)
+        self.cache.tree(level, date, constraints, build)
     }
 }

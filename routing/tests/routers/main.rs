@@ -1,6 +1,6 @@
-//! Routing, as cases of links and the ways that follow from them.
+//! Tests of path choice and flooding. Each builds a small network, changes its links and checks the routes.
 
-mod board;
+mod advertisements;
 mod network;
 
 use network::{Network, name};
@@ -11,16 +11,16 @@ use waypost_routing::{Constraints, Timetable};
 #[test]
 fn the_cheapest_live_path_wins() {
     let mut net = Network::of("a-b:1 b-d:5 a-c:2 c-d:2");
-    assert_eq!(net.way("a", "d"), "c d");
+    assert_eq!(net.route("a", "d"), "c d");
     net.down("c-d");
-    assert_eq!(net.way("a", "d"), "b d");
+    assert_eq!(net.route("a", "d"), "b d");
 }
 
 #[test]
 fn a_live_path_beats_a_down_link_at_any_cost() {
     let mut net = Network::of("a-b:1 a-c:4000000000 c-b:4000000000");
     net.down("a-b");
-    assert_eq!(net.way("a", "b"), "c b");
+    assert_eq!(net.route("a", "b"), "c b");
 }
 
 #[test]
@@ -28,7 +28,7 @@ fn a_site_that_starts_alone_has_its_map() {
     let mut net = Network::of("a-b b-c");
     net.down("a-b");
     net.stop("a");
-    assert_eq!(net.way("a", "c"), "b c (down)");
+    assert_eq!(net.route("a", "c"), "b c (down)");
 }
 
 #[test]
@@ -39,45 +39,45 @@ fn a_parcel_leaves_the_link_that_stays_down_for_the_one_that_returns() {
     net.up("c-d:9");
     net.down("b-d");
     net.down("c-d");
-    assert_eq!(net.way("a", "d"), "b d (down)", "b's link has no history of long outages");
+    assert_eq!(net.route("a", "d"), "b d (down)", "b's link has no history of long outages");
     for _ in 0..3 {
         net.wait(600);
         net.up("c-d:9");
         net.down("c-d");
     }
-    assert_eq!(net.way("a", "d"), "c d (down)");
-    assert_eq!(net.way("b", "d"), "a c d (down)");
+    assert_eq!(net.route("a", "d"), "c d (down)");
+    assert_eq!(net.route("b", "d"), "a c d (down)");
 }
 
 #[test]
-fn a_wiped_site_gets_its_links_back_and_is_believed_again() {
+fn wiped_site_recovers_its_links_and_its_new_records_are_accepted() {
     let mut net = Network::of("a-b b-c");
     net.down("a-b");
     net.down("b-c");
     net.wipe("b");
     net.up("a-b");
-    assert_eq!(net.way("b", "c"), "c (down)");
+    assert_eq!(net.route("b", "c"), "c (down)");
     net.up("b-c");
-    assert_eq!(net.way("a", "c"), "b c");
+    assert_eq!(net.route("a", "c"), "b c");
 }
 
 #[test]
-fn an_unknown_site_is_sought_at_the_default_route() {
+fn unknown_site_is_routed_towards_the_default_route() {
     let mut net = Network::default();
     net.default_route = Some(name("hq"));
     net.up("shop-relay");
-    assert_eq!(net.way("shop", "hq"), "relay", "with hq unknown too, a neighbour that it dials");
-    assert_eq!(net.way("relay", "hq"), "waits");
+    assert_eq!(net.route("shop", "hq"), "relay", "with hq unknown too, a neighbour that it dials");
+    assert_eq!(net.route("relay", "hq"), "waits");
     net.up("relay-hq");
-    assert_eq!(net.way("shop", "new"), "relay hq");
-    assert_eq!(net.way("hq", "new"), "waits");
+    assert_eq!(net.route("shop", "new"), "relay hq");
+    assert_eq!(net.route("hq", "new"), "waits");
 }
 
 #[test]
-fn a_leaf_carries_nothing() {
+fn leaf_does_not_relay() {
     let mut net = Network::of("leaf-a leaf-b a-c:50 c-b:50");
-    assert_eq!(net.way("a", "b"), "c b");
-    assert_eq!(net.way("c", "leaf"), "a leaf");
+    assert_eq!(net.route("a", "b"), "c b");
+    assert_eq!(net.route("c", "leaf"), "a leaf");
 }
 
 #[test]
@@ -91,44 +91,44 @@ fn an_idle_leaf_hears_no_churn() {
     };
     let heard = net.heard[&name("leaf0")] + 99;
     flap(&mut net);
-    assert_eq!(net.heard[&name("leaf0")], heard, "it is told the name of each new site, once");
+    assert_eq!(net.heard[&name("leaf0")], heard, "the leaf hears the name of each new site, once");
     flap(&mut net);
     net.down("hub-hq");
     net.up("hub-hq");
     assert_eq!(net.heard[&name("leaf0")], heard);
-    assert_eq!(net.way("hq", "leaf99"), "hub leaf99 (down)");
+    assert_eq!(net.route("hq", "leaf99"), "hub leaf99 (down)");
 }
 
 #[test]
 fn a_leaf_that_asks_learns_which_hub_has_another_leaf() {
     let mut net = Network::of("leaf1-a leaf1-b leaf2-b");
-    assert_eq!(net.way("leaf1", "leaf2"), "a");
+    assert_eq!(net.route("leaf1", "leaf2"), "a");
     net.router("leaf1").refresh(Some(&name("leaf2")));
     net.wait(5);
-    assert_eq!(net.way("leaf1", "leaf2"), "b leaf2");
+    assert_eq!(net.route("leaf1", "leaf2"), "b leaf2");
 }
 
 #[test]
-fn constraints_bind_the_whole_path() {
+fn constraints_apply_to_the_whole_path() {
     let mut net = Network::of("a-b b-c c-d a-e:5 e-d:5 b-f");
-    let mut way = |via: &[&str], avoid: &[&str], max_hops| {
+    let mut route = |via: &[&str], avoid: &[&str], max_hops| {
         let names = |sites: &[&str]| sites.iter().map(|site| name(site)).collect();
-        net.way_under(
+        net.route_under(
             "a",
             "d",
             &Constraints { via: names(via), avoid: names(avoid), max_hops, untimed: false },
         )
     };
-    assert_eq!(way(&[], &[], None), "b c d");
-    assert_eq!(way(&["f"], &[], None), "b f b c d");
-    assert_eq!(way(&["e", "b"], &[], None), "e a b c d");
-    assert_eq!(way(&[], &["c"], None), "e d");
-    assert_eq!(way(&[], &[], Some(2)), "e d");
-    assert_eq!(way(&[], &["e"], Some(2)), "waits");
-    assert_eq!(way(&["f"], &[], Some(4)), "waits");
+    assert_eq!(route(&[], &[], None), "b c d");
+    assert_eq!(route(&["f"], &[], None), "b f b c d");
+    assert_eq!(route(&["e", "b"], &[], None), "e a b c d");
+    assert_eq!(route(&[], &["c"], None), "e d");
+    assert_eq!(route(&[], &[], Some(2)), "e d");
+    assert_eq!(route(&[], &["e"], Some(2)), "waits");
+    assert_eq!(route(&["f"], &[], Some(4)), "waits");
 }
 
-/// A diamond from a to d, whose last links have windows and are down. It is just after midnight.
+/// A diamond from a to d, whose two links to d have windows and are down. The time is just after midnight.
 fn timetabled(by_b: &str, by_c: &str) -> Network {
     let mut net = Network::of("a-b a-c");
     for (link, window) in [("b-d", by_b), ("c-d", by_c)] {
@@ -142,29 +142,30 @@ fn timetabled(by_b: &str, by_c: &str) -> Network {
 #[test]
 fn with_timetables_the_earliest_arrival_wins() {
     let mut net = timetabled("09:00-10:00", "03:00-04:00");
-    assert_eq!(net.way("a", "d"), "c d (down)");
+    assert_eq!(net.route("a", "d"), "c d (down)");
     net.wait(3 * 3600);
     net.up("c-d");
     net.wait(3570);
     net.down("c-d");
     net.wait(60);
-    assert_eq!(net.way("a", "d"), "b d (down)");
-    assert_eq!(net.way("c", "d"), "a b d (down)");
+    assert_eq!(net.route("a", "d"), "b d (down)");
+    assert_eq!(net.route("c", "d"), "a b d (down)");
 }
 
 #[test]
 fn a_link_that_keeps_missing_its_windows_loses_to_a_later_one() {
     let mut net = timetabled("Mon 09:00-10:00", "01:00-23:00");
     net.wait(2 * 3600);
-    assert_eq!(net.way("a", "d"), "c d (down)", "an hour late is no reason to wait four days");
+    assert_eq!(net.route("a", "d"), "c d (down)", "an hour late is no reason to wait four days");
     // 1970 began on a Thursday.
     net.wait(3 * 24 * 3600 + 12 * 3600);
-    assert_eq!(net.way("a", "d"), "b d (down)");
+    assert_eq!(net.route("a", "d"), "b d (down)");
 }
 
-/// Sites that can talk to each other agree, so a parcel that follows their next hops comes to rest.
+/// Connected sites agree about routes, so a parcel that follows their next hops arrives, or stops at a link that is
+/// down.
 #[test]
-fn next_hops_never_loop_once_the_news_has_spread() {
+fn next_hops_never_loop_after_convergence() {
     for seed in 0..30 {
         let mut rng = ChaCha8Rng::seed_from_u64(seed);
         let sites = rng.random_range(3..10);
@@ -196,8 +197,8 @@ fn next_hops_never_loop_once_the_news_has_spread() {
         for (from, to) in (0..sites).flat_map(|from| (0..sites).map(move |to| (from, to))) {
             let (mut at, to, mut hops) = (format!("s{from}"), format!("s{to}"), 0);
             while at != to {
-                let next = net.way(&at, &to).split(' ').next().unwrap().to_owned();
-                assert_ne!(next, "waits", "seed {seed}: {at} has no way to {to}");
+                let next = net.route(&at, &to).split(' ').next().unwrap().to_owned();
+                assert_ne!(next, "waits", "seed {seed}: {at} has no route to {to}");
                 if !is_up(&at, &next) {
                     break;
                 }

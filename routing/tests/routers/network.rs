@@ -1,4 +1,4 @@
-//! Routers joined by instant links.
+//! The test harness: routers with a virtual clock, joined by links that have no delay.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use waypost_routing::{
-    Advert, Constraints, Epoch, Gossip, Identity, Neighbour, Router, SiteName, Time, Timetable,
+    Constraints, Epoch, Gossip, Identity, Neighbour, Router, SignedRecord, SiteName, Time, Timetable,
 };
 
 pub(crate) fn name(text: &str) -> SiteName {
@@ -23,16 +23,16 @@ pub(crate) struct Network {
     now: Time,
     starts: u64,
     routers: BTreeMap<SiteName, Router>,
-    stores: BTreeMap<SiteName, BTreeMap<(SiteName, u16), Advert>>,
+    stores: BTreeMap<SiteName, BTreeMap<(SiteName, u16), SignedRecord>>,
     /// How many records each site has been sent.
     pub(crate) heard: BTreeMap<SiteName, usize>,
     pub(crate) default_route: Option<SiteName>,
-    /// By link. Every site's date starts at midnight.
+    /// The timetable of each link that has one. Every site's date starts at midnight on 1 January 1970.
     pub(crate) timetables: BTreeMap<String, Arc<Timetable>>,
 }
 
 impl Network {
-    /// Links as "a-b", or with a cost as "a-b:5". The first of each pair dials.
+    /// A network with these links up. Each is written "a-b", or "a-b:5" with a cost. The first site of a pair dials.
     pub(crate) fn of(links: &str) -> Self {
         let mut network = Self::default();
         links.split_whitespace().for_each(|link| network.up(link));
@@ -120,9 +120,9 @@ impl Network {
                     any = true;
                     match gossip {
                         Gossip::Digest(digest) => other.receive_digest(self.now, &site, &digest),
-                        Gossip::Advert(advert) => {
+                        Gossip::SignedRecord(signed) => {
                             *self.heard.entry(listener.clone()).or_default() += 1;
-                            other.receive(self.now, &site, advert.clone());
+                            other.receive(self.now, &site, signed.clone());
                         }
                     }
                 }
@@ -132,15 +132,15 @@ impl Network {
         any
     }
 
-    /// The way as "b c", with " (down)" after it unless it is up; or "waits".
-    pub(crate) fn way_under(&mut self, from: &str, to: &str, constraints: &Constraints) -> String {
+    /// The route as "b c", followed by " (down)" unless it is up. With no route, this is "waits".
+    pub(crate) fn route_under(&mut self, from: &str, to: &str, constraints: &Constraints) -> String {
         let now = self.now;
-        let Some(path) = self.router(from).way(now, &name(to), constraints) else { return "waits".into() };
+        let Some(path) = self.router(from).route(now, &name(to), constraints) else { return "waits".into() };
         let sites: Vec<_> = path.sites.iter().map(SiteName::as_str).collect();
         sites.join(" ") + if path.up { "" } else { " (down)" }
     }
 
-    pub(crate) fn way(&mut self, from: &str, to: &str) -> String {
-        self.way_under(from, to, &Constraints::default())
+    pub(crate) fn route(&mut self, from: &str, to: &str) -> String {
+        self.route_under(from, to, &Constraints::default())
     }
 }

@@ -1,4 +1,7 @@
-//! Drawing a mesh and its traffic from a seed.
+//! The random choices that all chaos runs share: the mesh, each site's settings, the kinds of message, lines, consumers
+//! and timetables.
+//!
+//! Limits are often drawn far smaller than real ones, so that a short run reaches them.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -6,23 +9,23 @@ use std::time::Duration;
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 use rand_chacha::ChaCha8Rng;
-use waypost_agent::core::{Aging, Limits, QueueSettings, Settings};
+use waypost_core::{Aging, Limits, QueueSettings, Settings};
 use waypost_mcl::{Address, Due, Options, Priority, Qos, QueueName, ReplyTo, RoutePolicy, SiteName};
 use waypost_routing::{Contact, Timetable};
 
-use crate::world::{Habit, Line, MONDAY, NOTES, Order, SiteSpec};
+use crate::world::{Behaviour, Line, MONDAY, NOTES, SendSpec, SiteSpec};
 
-/// By this time every timetable has opened for good.
+/// By this time, every timetable has reached its last contact, which stays open for the rest of the run.
 pub(super) const LAST_WINDOW: Duration = Duration::from_secs(1500);
 
 pub(super) const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 
 pub(super) fn queues() -> [QueueName; 2] {
-    ["orders", "stock"].map(|name| name.parse().expect("these are names"))
+    ["orders", "stock"].map(|name| name.parse().expect("the name is valid"))
 }
 
 pub(super) fn pick<T: Clone>(rng: &mut ChaCha8Rng, choices: &[T]) -> T {
-    choices.choose(rng).expect("there is always a choice").clone()
+    choices.choose(rng).expect("the list of choices is not empty").clone()
 }
 
 pub(super) fn millis(rng: &mut ChaCha8Rng, choices: &[u64]) -> Duration {
@@ -36,25 +39,25 @@ pub(super) struct Mesh {
 }
 
 impl Mesh {
-    /// With `resending` off, an origin never sends a parcel twice. That is enough while no disk is lost, and
-    /// it uncovers the mistakes of hand-over that sending again would heal.
+    /// Draws a mesh. With `resending` off, an origin never sends a parcel twice. Messages must still arrive while no
+    /// disk is lost, so such runs expose bugs in custody transfer that resending would hide.
     pub(super) fn draw(rng: &mut ChaCha8Rng, resending: bool) -> Self {
         let mut mesh = Self { sites: Vec::new(), links: Vec::new() };
         let tight = rng.random_bool(0.5);
         for (index, name) in
             ["a", "b", "c", "d", "e", "f", "g"].into_iter().enumerate().take(rng.random_range(2..=7))
         {
-            let carriers: Vec<_> = (0..index).filter(|&other| !mesh.sites[other].leaf).collect();
+            let relays: Vec<_> = (0..index).filter(|&other| !mesh.sites[other].leaf).collect();
             let mut settings = settings(rng, tight, resending);
             for link in 0..if index == 0 { 0 } else { rng.random_range(1..=3) } {
-                let other = pick(rng, &carriers);
+                let other = pick(rng, &relays);
                 let ends = if link == 0 || rng.random() { [index, other] } else { [other, index] };
                 if !mesh.links.contains(&ends) {
                     mesh.links.push(ends);
                 }
                 settings.default_route = rng.random_bool(0.7).then(|| mesh.sites[other].name.clone());
             }
-            let (name, leaf) = (name.parse().expect("these are names"), index > 0 && rng.random_bool(0.2));
+            let (name, leaf) = (name.parse().expect("the name is valid"), index > 0 && rng.random_bool(0.2));
             mesh.sites.push(SiteSpec {
                 generation: 0,
                 name,
@@ -85,7 +88,7 @@ impl Mesh {
         })
     }
 
-    /// A policy that some path obeys.
+    /// Draws a route policy that at least one path satisfies.
     fn route(&self, rng: &mut ChaCha8Rng, from: usize, to: usize) -> RoutePolicy {
         let mut route = RoutePolicy::default();
         let other = rng.random_range(0..self.sites.len());
@@ -101,8 +104,8 @@ impl Mesh {
         route
     }
 
-    /// A kind of message that the site `from` will send again and again, so that lanes grow long.
-    pub(super) fn order(&self, rng: &mut ChaCha8Rng, from: usize) -> Order {
+    /// Draws a kind of message for the site `from`. A run sends each kind many times, so that lanes grow long.
+    pub(super) fn send_spec(&self, rng: &mut ChaCha8Rng, from: usize) -> SendSpec {
         let [to, third] = [(); 2].map(|()| rng.random_range(0..self.sites.len()));
         let mut options = Options::default();
         options.priority = Some(pick(rng, &Priority::ALL));
@@ -110,7 +113,7 @@ impl Mesh {
         options.reply_to = match rng.random_range(0..8) {
             0 | 1 => Some(ReplyTo::Caller),
             2 => Some(ReplyTo::Queue(Address::new(
-                "answers".parse().expect("it is a name"),
+                "answers".parse().expect("the name is valid"),
                 Some(self.name(third)),
             ))),
             _ => None,
@@ -119,7 +122,7 @@ impl Mesh {
         let plain = options.route == RoutePolicy::default();
         let mut dedup = rng.random_bool(0.3);
         match rng.random_range(0..24) {
-            // The last of these outlasts every run, unless a wrong clock is believed.
+            // A year is longer than any run, so such a message expires only if an agent trusts a wrong clock.
             0..5 => {
                 options.ttl = Some(pick(
                     rng,
@@ -129,11 +132,11 @@ impl Mesh {
             5..7 => options.due = Some(Due::After(millis(rng, &[10, 2000, 600_000]))),
             7..13 if plain => options.order_key = Some(String::new()),
             13 if options.reply_to.is_none() => (options.qos, dedup) = (Some(Qos::BestEffort), false),
-            14 if to != from => queue = "missing".parse().expect("it is a name"),
+            14 if to != from => queue = "missing".parse().expect("the name is valid"),
             15 if plain => site = mistyped(),
             _ => {}
         }
-        Order {
+        SendSpec {
             to: Address::new(queue, Some(site)).into(),
             options,
             count: 1,
@@ -145,19 +148,19 @@ impl Mesh {
     }
 }
 
-/// A site that is in no mesh.
+/// The name of a site that is in no mesh.
 pub(super) fn mistyped() -> SiteName {
-    "typo".parse().expect("it is a name")
+    "typo".parse().expect("the name is valid")
 }
 
-/// Gives the next messages of an order with keys a key, a priority and times of their own.
-pub(super) fn vary(rng: &mut ChaCha8Rng, order: &mut Order) {
-    if order.options.order_key.is_some() {
-        order.options.order_key = Some(pick(rng, &["k", "l"]).into());
-        order.options.priority = Some(pick(rng, &Priority::ALL));
+/// Draws a new order key, priority and times for the next messages, if they are of a kind that uses order keys.
+pub(super) fn vary(rng: &mut ChaCha8Rng, send_spec: &mut SendSpec) {
+    if send_spec.options.order_key.is_some() {
+        send_spec.options.order_key = Some(pick(rng, &["k", "l"]).into());
+        send_spec.options.priority = Some(pick(rng, &Priority::ALL));
         match rng.random_range(0..8) {
-            0 => order.options.ttl = Some(millis(rng, &[30, 3000])),
-            1 => order.options.due = Some(Due::After(millis(rng, &[30, 3000]))),
+            0 => send_spec.options.ttl = Some(millis(rng, &[30, 3000])),
+            1 => send_spec.options.due = Some(Due::After(millis(rng, &[30, 3000]))),
             _ => {}
         }
     }
@@ -165,7 +168,7 @@ pub(super) fn vary(rng: &mut ChaCha8Rng, order: &mut Order) {
 
 fn settings(rng: &mut ChaCha8Rng, tight: bool, resending: bool) -> Settings {
     let mut settings =
-        Settings::with_room(if tight { pick(rng, &[2_000, 6_000, 30_000, 1 << 30]) } else { 1 << 30 });
+        Settings::with_max_bytes(if tight { pick(rng, &[2_000, 6_000, 30_000, 1 << 30]) } else { 1 << 30 });
     let usual = Limits::default();
     settings.limits = Limits {
         parcel_bytes: pick(rng, &[40, 200, 2000, usual.parcel_bytes]),
@@ -175,7 +178,7 @@ fn settings(rng: &mut ChaCha8Rng, tight: bool, resending: bool) -> Settings {
         batch_bytes: pick(rng, &[500, 5000, usual.batch_bytes]),
         leases: pick(rng, &[3, usual.leases]),
         client_unread_bytes: pick(rng, &[1, usual.client_unread_bytes]),
-        rushed_hops: pick(rng, &[2, 8, usual.rushed_hops]),
+        hops_without_wait: pick(rng, &[2, 8, usual.hops_without_wait]),
         resent_parcels: if resending { pick(rng, &[1, 3, usual.resent_parcels]) } else { 0 },
         compresses: false,
         ..usual
@@ -183,7 +186,7 @@ fn settings(rng: &mut ChaCha8Rng, tight: bool, resending: bool) -> Settings {
     settings.aging = Aging { step: millis(rng, &[10, 60_000]), share: pick(rng, &[0.0, 0.25, 1.0]) };
     settings.auto_create = rng.random();
     for queue in ["answers", NOTES] {
-        settings.queues.insert(queue.parse().expect("these are names"), QueueSettings::default());
+        settings.queues.insert(queue.parse().expect("the name is valid"), QueueSettings::default());
     }
     for queue in queues() {
         let limits = QueueSettings {
@@ -206,8 +209,8 @@ pub(super) fn line(rng: &mut ChaCha8Rng) -> Line {
     }
 }
 
-pub(super) fn habit(rng: &mut ChaCha8Rng) -> Habit {
-    Habit {
+pub(super) fn behaviour(rng: &mut ChaCha8Rng) -> Behaviour {
+    Behaviour {
         prefetch: pick(rng, &[0, 0, 1, 5, 1024]),
         work: millis(rng, &[0, 0, 20, 1500]),
         lease: pick(rng, &[None, None, Some(Duration::from_secs(1))]),
@@ -216,7 +219,7 @@ pub(super) fn habit(rng: &mut ChaCha8Rng) -> Habit {
     }
 }
 
-/// Some short contacts, and then one that never ends.
+/// Draws a timetable: some short contacts, and then one that lasts for a century.
 pub(super) fn timetable(rng: &mut ChaCha8Rng) -> Timetable {
     let (mut contacts, mut date) = (Vec::new(), MONDAY);
     for left in (0..rng.random_range(1..6)).rev() {

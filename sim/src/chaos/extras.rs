@@ -1,23 +1,24 @@
-//! In some runs, what an operator may set up beside the traffic: rules, lists, events and compression.
+//! Optional features for one chaos seed in seven: rules, lists of sites, a subscriber to events, and compression.
 
 use rand::RngExt;
 use rand_chacha::ChaCha8Rng;
-use waypost_agent::core::{QueueSettings, Rule};
+use waypost_core::{QueueSettings, Rule};
 use waypost_mcl::{Options, Priority, QueueName, Subscription};
 
-use super::Storm;
+use super::ChaosRun;
 use super::draw::{self, Mesh, pick};
-use crate::world::Habit;
+use crate::world::Behaviour;
 
-pub(super) fn is_in(seed: u64) -> bool {
+pub(super) fn is_enabled(seed: u64) -> bool {
     seed % 7 == 5
 }
 
 fn events() -> QueueName {
-    "events".parse().expect("it is a name")
+    "events".parse().expect("the name is valid")
 }
 
-/// Has most sites compress, gives each queue other names that carry a priority, and subscribes a site to all events.
+/// Turns on compression at most sites, adds rules that give each queue aliases with a priority, and subscribes one site
+/// to all events.
 pub(super) fn draw(rng: &mut ChaCha8Rng, mesh: &mut Mesh) {
     for settings in mesh.sites.iter_mut().map(|site| &mut site.settings) {
         settings.limits.compresses = rng.random_bool(0.8);
@@ -35,14 +36,14 @@ pub(super) fn draw(rng: &mut ChaCha8Rng, mesh: &mut Mesh) {
     let settings = &mut mesh.sites[watcher].settings;
     settings.subscriptions.push(Subscription::new(
         events(),
-        "waypost.#".parse().expect("it is a pattern"),
+        "waypost.#".parse().expect("the pattern is valid"),
         None,
     ));
 }
 
-impl Storm<'_> {
+impl ChaosRun<'_> {
     pub(super) fn prepare_extras(&mut self) {
         self.world.send_indirectly();
-        self.nodes.iter().for_each(|&node| self.world.consume(node, &events(), Habit::default()));
+        self.nodes.iter().for_each(|&node| self.world.consume(node, &events(), Behaviour::default()));
     }
 }

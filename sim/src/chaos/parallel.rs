@@ -1,4 +1,5 @@
-//! In some runs, further links beside those of the mesh: named, capped, metered, and closed to the less urgent.
+//! Parallel links for one chaos seed in eleven. Each has a name, and may have a rate limit, a budget and a minimum
+//! priority.
 
 use std::num::NonZeroU64;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use crate::world::{LinkSpec, Node};
 
 const MONTH: Duration = Duration::from_secs(30 * 86_400);
 
-/// Each joins two sites that a link with no policy joins too, so in the end every message has a way.
+/// Draws the parallel links. Each runs beside a link with no policy, so every message still has a route.
 pub(super) fn draw(seed: u64, nodes: &[Node], links: &[[usize; 2]]) -> Vec<LinkSpec> {
     if seed % 11 != 5 {
         return Vec::new();

@@ -1,11 +1,14 @@
-//! Asks what happens to some traffic on some topology, with some outages.
+//! Experiments: measuring what happens to given traffic on a given topology, with given outages.
+//!
+//! [`crate::input`] builds an [`Experiment`] from the user's files, [`run()`] runs it in a simulated world, and
+//! [`Results`] has the measurements. `waypost sim run` and `waypost sim routes` call this module.
 
 mod model;
 mod oracle;
 mod results;
 mod routes;
 mod run;
-mod stage;
+mod testbed;
 mod traffic;
 
 pub use model::{Contact, Event, Experiment, Link, Outages, Pace, Schedule, Site, Traffic};

@@ -1,7 +1,7 @@
-//! An experiment with every choice made: what any input comes down to.
+//! The full description of an experiment, which every input format is converted to.
 //!
-//! Times count from the start of the experiment, which is a Monday at 00:00 UTC. The sites have met before
-//! it, so each starts with the whole map. A site is named by its index in [`Experiment::sites`].
+//! Times count from the start of the experiment, which is a Monday at 00:00 UTC. The sites have met in a warm-up before
+//! then, so each starts with the whole map. Sites are identified by their index in [`Experiment::sites`].
 
 use std::time::Duration;
 
@@ -10,33 +10,33 @@ use waypost_routing::Window;
 
 use crate::world::{Line, SiteSpec};
 
-/// A mesh, and what happens to it.
+/// A mesh, with its traffic and events.
 #[derive(Clone, Debug, Default)]
 pub struct Experiment {
-    /// What to call it.
+    /// The name to show in results.
     pub name: String,
-    /// Its sites. No two have one name.
+    /// The sites. Their names are unique.
     pub sites: Vec<Site>,
-    /// Its links. No two join the same sites, and none joins a site to itself.
+    /// The links. No two join the same pair of sites, and none joins a site to itself.
     pub links: Vec<Link>,
-    /// What befalls it, in any order.
+    /// The events and their times, in any order.
     pub events: Vec<(Duration, Event)>,
-    /// What its applications send.
+    /// What the applications send.
     pub traffic: Vec<Traffic>,
-    /// When to stop, if it has not ended by itself.
+    /// When to stop, if the run has not ended by then.
     pub until: Option<Duration>,
-    /// Whether the agents are told nothing of their links' timetables, and must go by outages alone.
+    /// Whether to hide the links' timetables from the agents, which must then route by the outages that they observe.
     pub withhold_timetables: bool,
 }
 
 /// A site.
 #[derive(Clone, Debug)]
 pub struct Site {
-    /// Its machine.
+    /// The setup of the site's machine.
     pub spec: SiteSpec,
-    /// What its input calls it: any text.
+    /// The site's name in the input file, which may be any text.
     pub label: String,
-    /// Its longitude and latitude, in degrees.
+    /// The longitude and latitude, in degrees.
     pub position: Option<[f64; 2]>,
 }
 
@@ -45,40 +45,40 @@ pub struct Site {
 pub struct Link {
     /// The site that dials, and the one that listens.
     pub ends: [usize; 2],
-    /// Its cost, for routing: at least 1.
+    /// The routing cost, which is at least 1.
     pub cost: u32,
-    /// Each of its directions, unless a [`Contact`] says otherwise.
+    /// The line in each direction, unless a [`Contact`] gives its own.
     pub line: Line,
-    /// When it is due to be open.
+    /// When the link is scheduled to be open.
     pub schedule: Schedule,
-    /// Failures that nobody can foresee, whatever the schedule says.
+    /// Random failures, which apply on top of the schedule.
     pub outages: Option<Outages>,
 }
 
-/// When a link is due to be open.
+/// When a link is scheduled to be open.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Schedule {
     /// All the time.
     Always,
     /// In these windows of each week: at most [`waypost_routing::WINDOWS`].
     Weekly(Vec<Window>),
-    /// In these contacts, which are in order and do not overlap: at most [`waypost_routing::CONTACTS`].
-    /// Where one starts as the last ends, the connection stays up.
+    /// In these contacts, which are in order and do not overlap: at most [`waypost_routing::CONTACTS`]. If one contact
+    /// starts just as the previous one ends, the connection stays up.
     Contacts(Vec<Contact>),
 }
 
-/// A stretch of time for which a link is open both ways.
+/// A period in which a link is open in both directions.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Contact {
-    /// When it opens.
+    /// When the link opens.
     pub from: Duration,
-    /// When it closes.
+    /// When the link closes.
     pub to: Duration,
     /// The line from the site that dials, and the one back.
     pub lines: [Line; 2],
 }
 
-/// Times up and times down, each drawn from an exponential distribution. Neither mean is zero.
+/// Alternating periods up and down, each drawn from an exponential distribution. Neither mean is zero.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Outages {
     /// The mean time up.
@@ -87,12 +87,12 @@ pub struct Outages {
     pub down: Duration,
 }
 
-/// Something that befalls a mesh. Links fail silently, and their ends find out by time-out.
+/// A scripted change to the mesh. Links fail silently, and their ends notice only when they time out.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
     /// A site loses power, and stays off.
     Crash(usize),
-    /// A site's agent starts. If it was running, it is stopped cleanly first.
+    /// A site's agent starts. If the agent is running, it is stopped cleanly first.
     Restart(usize),
     /// A site loses its disk, and starts again on an empty one.
     Wipe(usize),
@@ -104,35 +104,36 @@ pub enum Event {
     Partition(Vec<usize>),
     /// Every partition ends.
     Heal,
-    /// A site's date jumps by so many seconds.
+    /// A site's clock jumps by this number of seconds.
     ClockStep(usize, i64),
 }
 
-/// Messages between pairs of sites. Each pair has the whole of `pace` and `count` to itself.
+/// Messages between pairs of sites. `pace` and `count` apply to each pair separately.
 #[derive(Clone, Debug)]
 pub struct Traffic {
     /// The senders.
     pub from: Vec<usize>,
     /// The receivers.
     pub to: Vec<usize>,
-    /// Whether each sender picks one receiver for each message, at random, instead of sending to them all.
-    /// Either way it leaves itself out.
+    /// Whether each sender picks one random receiver for each message, instead of sending to every receiver. A site
+    /// never sends to itself.
     pub scattered: bool,
     /// When the first message is sent.
     pub start: Duration,
-    /// When the last may be. Unless the pace is `AtOnce`, this or `count` or the experiment's end is set.
+    /// The latest time at which a message is sent. Unless the pace is `AtOnce`, at least one of `end`, `count` and
+    /// [`Experiment::until`] is set.
     pub end: Option<Duration>,
-    /// How many are sent at most. At `AtOnce`, the default is one.
+    /// The maximum number of messages. For `AtOnce`, the default is one.
     pub count: Option<u64>,
-    /// How they are spread over time.
+    /// How the messages are spread over time.
     pub pace: Pace,
-    /// The least and the most bytes in a body. Each size between is as likely.
+    /// The minimum and maximum size of a body, in bytes. Sizes are drawn uniformly.
     pub size: [usize; 2],
-    /// Their priority.
+    /// The priority of the messages.
     pub priority: Priority,
-    /// Their time to live.
+    /// The time to live of the messages.
     pub ttl: Option<Duration>,
-    /// Makes them requests, with replies of so many bytes.
+    /// If set, the messages are requests, and each reply has this size in bytes.
     pub reply_size: Option<usize>,
 }
 
@@ -141,14 +142,14 @@ pub struct Traffic {
 pub enum Pace {
     /// All at the start.
     AtOnce,
-    /// One in each such interval.
+    /// At this fixed interval.
     Every(Duration),
     /// At random, with this mean interval.
     Poisson(Duration),
 }
 
 impl Traffic {
-    /// One small message from each of so many sites to every other, at the start.
+    /// One small message from every site to every other, at the start, in a mesh of `sites` sites.
     pub fn all_pairs(sites: usize) -> Self {
         Self {
             from: (0..sites).collect(),

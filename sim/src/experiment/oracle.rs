@@ -1,11 +1,14 @@
-//! The earliest that a message could have arrived, for one who knew every outage beforehand.
+//! Computes the least delay that a message could have had, for a router that knew every outage in advance.
+//!
+//! Results show this bound beside the real delay. The search is Dijkstra's algorithm for earliest arrival, over the
+//! periods in which each link was open. It ignores message size and never routes through a leaf.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::time::Duration;
 
 use super::model::Experiment;
-use super::stage::Opening;
+use super::testbed::Opening;
 
 /// One direction of a link.
 struct Arc<'a> {
@@ -15,10 +18,11 @@ struct Arc<'a> {
 }
 
 impl Arc<'_> {
+    /// The earliest arrival at the far end, for a message that is ready to leave at `ready`.
     fn arrival(&self, ready: Duration) -> Option<Duration> {
         let ahead = &self.openings[self.openings.partition_point(|opening| opening.to <= ready)..];
         let mut best: Option<Duration> = None;
-        // A later opening may have a shorter delay, and so land first.
+        // A later opening may have a shorter delay, and so arrive first.
         for opening in ahead.iter().filter(|opening| opening.from < opening.to) {
             if best.is_some_and(|best| best <= opening.from) {
                 break;
@@ -32,7 +36,7 @@ impl Arc<'_> {
 pub(super) struct Oracle<'a> {
     experiment: &'a Experiment,
     arcs: Vec<Vec<Arc<'a>>>,
-    /// The last search, which serves every message that left one site at one moment.
+    /// The origin and time of the last search. Its `arrivals` serve every message with the same origin and time.
     start: Option<(usize, Duration)>,
     arrivals: Vec<Option<Duration>>,
 }
@@ -59,7 +63,7 @@ impl<'a> Oracle<'a> {
         if from == to || !self.is_leaf(to) {
             return self.arrivals[to].map(|arrival| arrival - sent);
         }
-        // The search leaves out the leaves, which may be a thousand: only this one matters.
+        // The search skips leaves, of which there may be a thousand, so add the last hop to this leaf here.
         let last_hop = |back: &Arc<'a>| {
             Arc { to, direction: 1 - back.direction, ..*back }.arrival(self.arrivals[back.to]?)
         };

@@ -1,24 +1,27 @@
-//! What came of an experiment. Times count from its start, and sites and links are named by their indexes.
+//! The measurements from one run of an experiment, and their summary.
+//!
+//! The CSV files, the HTML report and the output of `waypost sim run` are all made from these types. Times count from
+//! the start of the experiment, and sites and links are identified by their indexes.
 
 use std::time::Duration;
 
 use serde::Serialize;
 use waypost_mcl::Priority;
 
-/// One run.
+/// The results of one run.
 #[derive(Clone, Debug, Default)]
 pub struct Results {
-    /// Its seed.
+    /// The seed.
     pub seed: u64,
-    /// When it ended.
+    /// When the run ended.
     pub ended: Duration,
-    /// Every message that an agent accepted, in the order of sending. Replies are not among them.
+    /// Every message that an agent accepted, in the order of sending. Replies are not included.
     pub messages: Vec<MessageResult>,
-    /// The messages that no agent had accepted by the end, because it was off or full.
+    /// How many messages no agent had accepted by the end, because the agent was off or full.
     pub not_accepted: u64,
-    /// Every link.
+    /// The results for each link.
     pub links: Vec<LinkResult>,
-    /// The mesh at even steps from the start, and at the end: a few hundred at most.
+    /// The state of the mesh at regular intervals, and at the end. There are at most a few hundred samples.
     pub samples: Vec<Sample>,
     /// The promises that were broken.
     pub violations: Vec<String>,
@@ -28,51 +31,51 @@ pub struct Results {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Fate {
-    /// A consumer was given it.
+    /// The message was delivered to a consumer.
     Delivered,
-    /// It is still stored somewhere.
+    /// The message is still stored somewhere.
     Undelivered,
-    /// Its time to live ended first.
+    /// The message's time to live ended before it was delivered.
     Expired,
-    /// It is on no disk: its origin or destination lost one, its queue dropped it, or a promise was broken.
+    /// The message is on no disk: its origin or destination lost a disk, its queue dropped it, or a promise was broken.
     Lost,
 }
 
-/// One message.
+/// The results for one message.
 #[derive(Clone, Debug)]
 pub struct MessageResult {
-    /// The site that sent it.
+    /// The origin.
     pub from: usize,
-    /// The site that it was for.
+    /// The destination.
     pub to: usize,
-    /// Its priority.
+    /// The priority.
     pub priority: Priority,
-    /// The bytes in its body.
+    /// The size of the body in bytes.
     pub size: usize,
-    /// When its application handed it in.
+    /// When the application submitted the message.
     pub sent: Duration,
-    /// Where it ended up.
+    /// Where the message ended up.
     pub fate: Fate,
-    /// How long it took to reach its consumer.
+    /// How long the message took to reach its consumer.
     pub delay: Option<Duration>,
-    /// The least that it could have taken, knowing every outage beforehand and with no size: the bound that
-    /// no router can beat. With `None`, no path opened in the whole run.
+    /// The least possible delay, for a message of zero size and a router that knew every outage in advance. `None`
+    /// means that no path opened during the run.
     pub least_delay: Option<Duration>,
-    /// For a request whose outcome came back, how long after sending that was.
+    /// The time from sending a request until its outcome came back, if it did.
     pub round_trip: Option<Duration>,
-    /// Each site that a copy of it reached, and when, from its origin on. For one that was delivered, only
-    /// the sites on the way of the copy that came first.
+    /// Each site that a copy of the message reached, and when, starting with the origin. For a delivered message, only
+    /// the path of the first copy to arrive.
     pub visits: Vec<(Duration, usize)>,
-    /// Whether it entered its queue twice.
+    /// Whether the message entered its queue twice.
     pub duplicated: bool,
-    /// Whether it entered its queue after a later message.
+    /// Whether the message entered its queue after a later message.
     pub out_of_order: bool,
 }
 
-/// One link.
+/// The results for one link.
 #[derive(Clone, Debug, Default)]
 pub struct LinkResult {
-    /// When it had a connection: from and until.
+    /// The start and end of each connection.
     pub up: Vec<[Duration; 2]>,
     /// The bytes sent by the site that dials and by the other, with packet headers but not keep-alives.
     pub bytes: [u64; 2],
@@ -81,42 +84,42 @@ pub struct LinkResult {
 /// The mesh at one moment.
 #[derive(Clone, Debug, Default)]
 pub struct Sample {
-    /// The moment.
+    /// The time of the sample.
     pub at: Duration,
-    /// For each site, the messages (replies too) that wait there to move on. `None` while it is off.
+    /// For each site, how many messages and replies wait there to be forwarded. `None` while the site is off.
     pub backlog: Vec<Option<u64>>,
-    /// For each link, the bytes that it has carried so far, both ways together.
+    /// For each link, the bytes that it has carried so far, in both directions together.
     pub bytes: Vec<u64>,
 }
 
-/// The figures of some messages. The field names are those of the JSON.
+/// Totals and delays for a set of messages. The field names are those of the JSON.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Summary {
-    /// How many an agent accepted.
+    /// How many messages an agent accepted.
     pub sent: u64,
-    /// How many of those reached a consumer.
+    /// How many messages reached a consumer.
     pub delivered: u64,
-    /// How many are still stored somewhere.
+    /// How many messages are still stored somewhere.
     pub undelivered: u64,
-    /// How many outlived their time to live.
+    /// How many messages expired before they were delivered.
     pub expired: u64,
-    /// How many are on no disk.
+    /// How many undelivered messages are on no disk.
     pub lost: u64,
-    /// How many entered their queue twice.
+    /// How many messages entered their queue twice.
     pub duplicated: u64,
-    /// How many entered their queue after a later one.
+    /// How many messages entered their queue after a later one.
     pub out_of_order: u64,
-    /// The mean delay of those delivered, in seconds.
+    /// The mean delay of the delivered messages, in seconds.
     pub mean_delay_s: Option<f64>,
-    /// Their median delay.
+    /// The median delay, in seconds.
     pub p50_delay_s: Option<f64>,
-    /// The delay that 99 in 100 did not exceed.
+    /// The 99th percentile of the delay, in seconds.
     pub p99_delay_s: Option<f64>,
-    /// The mean of the least delays that they could have had.
+    /// The mean of the least possible delays of the delivered messages, in seconds.
     pub mean_least_delay_s: Option<f64>,
-    /// How many requests had their outcome back.
+    /// How many requests got an outcome.
     pub replied: u64,
-    /// The mean time until then.
+    /// The mean time from sending a request until its outcome came back, in seconds.
     pub mean_round_trip_s: Option<f64>,
 }
 
@@ -126,7 +129,7 @@ fn mean(times: impl Iterator<Item = Duration>) -> Option<f64> {
 }
 
 impl Results {
-    /// The figures of the messages of one priority, or of all.
+    /// Summarises the messages of one priority, or all messages if `priority` is `None`.
     pub fn summary(&self, priority: Option<Priority>) -> Summary {
         let messages =
             || self.messages.iter().filter(|message| priority.is_none_or(|only| only == message.priority));

@@ -1,4 +1,6 @@
-//! Where a topology's routing settles.
+//! Measures the routes that the agents converge on in a topology, for `waypost sim routes`.
+//!
+//! Every link is up and costs 1, so the figures can be compared with the graph's shortest paths.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -8,25 +10,26 @@ use serde::Serialize;
 use super::model::Experiment;
 use crate::world::{Line, LinkSpec, SiteSpec, World};
 
-/// How long the links must be silent for routing to count as settled: longer than a site holds back news.
+/// How long the links must be silent before routing counts as converged. This is longer than a site ever delays a
+/// routing update.
 const SILENCE: Duration = Duration::from_secs(10);
 
-/// What following the agents' next hops gives. The field names are those of the JSON.
+/// The result of following the agents' next hops between every pair of sites. The field names are those of the JSON.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct RouteFigures {
-    /// The sites.
+    /// The number of sites.
     pub sites: u64,
-    /// The links.
+    /// The number of links.
     pub links: u64,
-    /// The ordered pairs of sites for which the next hops lead from the one to the other.
+    /// The number of ordered pairs of sites for which the next hops lead from the first to the second.
     pub reachable_pairs: u64,
-    /// The hops of those pairs, together.
+    /// The total number of hops over all reachable pairs.
     pub sum_hops: u64,
-    /// The most hops of any.
+    /// The greatest number of hops for any reachable pair.
     pub diameter_hops: u64,
 }
 
-/// Runs the agents, with every link up at a cost of 1 and no site a leaf, until they have no more to say.
+/// Runs the agents until routing converges, with every link up at a cost of 1 and no site a leaf.
 pub fn routes(experiment: &Experiment) -> RouteFigures {
     let mut world = World::new(0);
     let nodes: Vec<_> =
@@ -35,9 +38,12 @@ pub fn routes(experiment: &Experiment) -> RouteFigures {
         let link = world.add_link(LinkSpec::new(link.ends.map(|end| nodes[end]), 1));
         world.open(link, [Line::default(); 2]);
     }
-    let mut frames = None;
-    while frames.replace(world.frames()) != Some(world.frames()) {
+    loop {
+        let frames = world.frames();
         world.run_for(SILENCE);
+        if world.frames() == frames {
+            break;
+        }
     }
 
     let index: BTreeMap<_, _> = experiment.sites.iter().map(|site| &site.spec.name).zip(0..).collect();
@@ -55,9 +61,9 @@ pub fn routes(experiment: &Experiment) -> RouteFigures {
     };
     for (to, next_hop) in next_hops.iter().enumerate() {
         for from in (0..nodes.len()).filter(|&from| from != to) {
-            // A way with more hops than there are sites is a loop.
-            let mut way = std::iter::successors(Some(from), |&at| next_hop[at]).take(nodes.len());
-            if let Some(hops) = way.position(|at| at == to) {
+            // A path with more hops than there are sites has a loop.
+            let mut path = std::iter::successors(Some(from), |&at| next_hop[at]).take(nodes.len());
+            if let Some(hops) = path.position(|at| at == to) {
                 figures.reachable_pairs += 1;
                 figures.sum_hops += hops as u64;
                 figures.diameter_hops = figures.diameter_hops.max(hops as u64);

@@ -1,4 +1,7 @@
-//! Running an experiment from start to end.
+//! Runs an experiment from start to end.
+//!
+//! This module owns the schedule of link changes, events and sends. It samples the mesh as it goes, decides when the
+//! run is over, and turns the ledger's entries into [`Results`].
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
@@ -7,75 +10,76 @@ use std::time::Duration;
 use super::model::{Experiment, Schedule};
 use super::oracle::Oracle;
 use super::results::{Fate, LinkResult, MessageResult, Results, Sample};
-use super::stage::{Change, PRELUDE, Stage};
-use super::traffic::{Senders, Stream};
+use super::testbed::{Change, Testbed, WARM_UP};
+use super::traffic::{Senders, Source};
 use crate::ledger::{Entry, Hop};
 
-/// The most samples that are kept. When there are more, every other one goes and the step doubles.
+/// The maximum number of samples. Beyond this, every second sample is dropped and the interval doubles.
 const SAMPLES: usize = 400;
 
-/// How long a mesh whose links no longer change may stand still before it is given up on: longer than any
+/// How long a run waits without progress before it gives up, once its links no longer change. This is longer than any
 /// back-off.
 const PATIENCE: Duration = Duration::from_secs(1200);
 
-/// The same for links that come and go for ever: so many of their longest cycle.
+/// With random outages, a run instead waits for this many of the longest up-and-down cycle. With weekly windows, it
+/// waits for `WEEKLY_PATIENCE`.
 const CYCLES: u32 = 100;
-const WEEKS: Duration = Duration::from_secs(8 * 7 * 24 * 3600);
+const WEEKLY_PATIENCE: Duration = Duration::from_secs(8 * 7 * 24 * 3600);
 
 /// How far a run has got.
 #[derive(Clone, Copy, Debug)]
 pub struct Progress {
     /// The simulated time.
     pub now: Duration,
-    /// The messages handed in so far.
+    /// How many messages have been submitted so far.
     pub sent: u64,
-    /// How many of them, and of their replies, have arrived.
+    /// How many messages and replies have arrived.
     pub delivered: u64,
-    /// A guess at the part that is done, from 0 to 1.
+    /// An estimate of the fraction of the run that is done, from 0 to 1.
     pub done: f64,
 }
 
-/// In the order in which they are done, if they are due at one moment.
+/// A scheduled action. Actions that are due at the same time run in the order of these variants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Cue {
+enum Action {
     Change(Change),
     Event(usize),
-    Send(Stream),
+    Send(Source),
 }
 
 struct Run<'a> {
     experiment: &'a Experiment,
-    stage: Stage<'a>,
+    testbed: Testbed<'a>,
     senders: Senders<'a>,
-    cues: BinaryHeap<Reverse<(Duration, Cue)>>,
-    /// The streams that have more to send.
-    streams: usize,
-    /// The last time that anything arrived, or anything happened that does not recur for ever.
-    last_news: Duration,
-    /// What each link had carried by the start.
-    prelude_bytes: Vec<[u64; 2]>,
+    actions: BinaryHeap<Reverse<(Duration, Action)>>,
+    /// How many sources have more messages to send.
+    sources: usize,
+    /// The last time that a message arrived, or that an action ran which does not recur for ever.
+    last_progress: Duration,
+    /// The bytes that each link carried during the warm-up, which the results leave out.
+    warm_up_bytes: Vec<[u64; 2]>,
     samples: Vec<Sample>,
 }
 
-/// Runs an experiment until its end, until all is settled, or until nothing more can be expected to arrive.
+/// Runs an experiment until its end time, until the mesh has settled, or until nothing more is expected to arrive.
 pub fn run(experiment: &Experiment, seed: u64, progress: &mut dyn FnMut(Progress)) -> Results {
-    let (mut stage, changes) = Stage::set(experiment, seed);
-    stage.world.keep_hops();
+    let (mut testbed, changes) = Testbed::build(experiment, seed);
+    testbed.world.keep_hops();
     let mut senders = Senders::new(experiment, seed);
-    let streams = senders.streams();
-    let cues = (changes.into_iter().map(|change| (Duration::ZERO, Cue::Change(change))))
-        .chain(experiment.events.iter().enumerate().map(|(index, &(at, _))| (at, Cue::Event(index))))
-        .chain(streams.iter().map(|&(at, stream)| (at, Cue::Send(stream))));
+    let sources = senders.sources();
+    let actions = (changes.into_iter().map(|change| (Duration::ZERO, Action::Change(change))))
+        .chain(experiment.events.iter().enumerate().map(|(index, &(at, _))| (at, Action::Event(index))))
+        .chain(sources.iter().map(|&(at, source)| (at, Action::Send(source))));
     let mut run = Run {
         experiment,
-        cues: cues.map(Reverse).collect(),
-        streams: streams.len(),
-        last_news: Duration::ZERO,
-        prelude_bytes: (0..experiment.links.len())
-            .map(|link| stage.world.usage(stage.link(link)).bytes)
+        actions: actions.map(Reverse).collect(),
+        sources: sources.len(),
+        last_progress: Duration::ZERO,
+        warm_up_bytes: (0..experiment.links.len())
+            .map(|link| testbed.world.usage(testbed.link(link)).bytes)
             .collect(),
         samples: Vec::new(),
-        stage,
+        testbed,
         senders,
     };
     run.play(progress);
@@ -89,9 +93,10 @@ impl Run<'_> {
         loop {
             self.play_until(next.min(until));
             self.sample();
-            let (now, ledger) = (self.stage.now(), self.stage.world.ledger());
-            if std::mem::replace(&mut arrived, ledger.progress()) != arrived {
-                self.last_news = now;
+            let (now, ledger) = (self.testbed.now(), self.testbed.world.ledger());
+            if ledger.progress() != arrived {
+                arrived = ledger.progress();
+                self.last_progress = now;
             }
             let sent = ledger.len() as u64;
             let by_time = self.horizon().map(|horizon| now.div_duration_f64(horizon));
@@ -108,98 +113,104 @@ impl Run<'_> {
         }
     }
 
-    /// When the run is due to end, or its traffic is.
+    /// The time at which the run is due to end, or else the time at which its traffic ends.
     fn horizon(&self) -> Option<Duration> {
         let traffic = || self.experiment.traffic.iter().filter_map(|traffic| traffic.end).max();
         self.experiment.until.or_else(traffic).filter(|horizon| !horizon.is_zero())
     }
 
     fn play_until(&mut self, end: Duration) {
-        while let Some(&Reverse((at, _))) = self.cues.peek().filter(|cue| cue.0.0 <= end) {
-            self.stage.world.run_until(PRELUDE + at);
-            // A link with two changes at one moment, as at the start, is set once.
+        while let Some(&Reverse((at, _))) = self.actions.peek().filter(|action| action.0.0 <= end) {
+            self.testbed.world.run_until(WARM_UP + at);
+            // A link with two changes at the same time, as at the start, is updated only once.
             let mut changed = BTreeSet::new();
-            while let Some(&Reverse((_, Cue::Change(change)))) = self.cues.peek().filter(|cue| cue.0.0 == at)
+            while let Some(&Reverse((_, Action::Change(change)))) =
+                self.actions.peek().filter(|action| action.0.0 == at)
             {
-                self.cues.pop();
+                self.actions.pop();
                 let (Change::Schedule(link) | Change::Outage(link)) = change;
                 changed.insert(link);
-                self.cues.extend(self.stage.change(change).map(|next| Reverse((next, Cue::Change(change)))));
-                if !self.recurs(Cue::Change(change)) {
-                    self.last_news = at;
+                self.actions
+                    .extend(self.testbed.change(change).map(|next| Reverse((next, Action::Change(change)))));
+                if !self.recurs(Action::Change(change)) {
+                    self.last_progress = at;
                 }
             }
-            changed.into_iter().for_each(|link| self.stage.apply(link));
-            while let Some(&Reverse((_, cue))) = self.cues.peek().filter(|cue| cue.0.0 == at) {
-                self.cues.pop();
-                self.last_news = at;
-                match cue {
-                    Cue::Event(index) => self.stage.befall(&self.experiment.events[index].1),
-                    Cue::Send(stream) => match self.senders.send(&mut self.stage, stream) {
-                        Some((next, stream)) => self.cues.push(Reverse((next, Cue::Send(stream)))),
-                        None => self.streams -= 1,
+            changed.into_iter().for_each(|link| self.testbed.apply(link));
+            while let Some(&Reverse((_, action))) = self.actions.peek().filter(|action| action.0.0 == at) {
+                self.actions.pop();
+                self.last_progress = at;
+                match action {
+                    Action::Event(index) => self.testbed.apply_event(&self.experiment.events[index].1),
+                    Action::Send(source) => match self.senders.send(&mut self.testbed, source) {
+                        Some((next, source)) => self.actions.push(Reverse((next, Action::Send(source)))),
+                        None => self.sources -= 1,
                     },
-                    Cue::Change(_) => unreachable!("changes come first, and each makes its next for later"),
+                    Action::Change(_) => unreachable!(
+                        "all changes that are due have run, and each schedules its next for a later time"
+                    ),
                 }
             }
         }
-        self.stage.world.run_until(PRELUDE + end);
+        self.testbed.world.run_until(WARM_UP + end);
     }
 
-    fn recurs(&self, cue: Cue) -> bool {
-        match cue {
-            Cue::Change(Change::Outage(_)) => true,
-            Cue::Change(Change::Schedule(link)) => {
+    fn recurs(&self, action: Action) -> bool {
+        match action {
+            Action::Change(Change::Outage(_)) => true,
+            Action::Change(Change::Schedule(link)) => {
                 matches!(self.experiment.links[link].schedule, Schedule::Weekly(_))
             }
-            Cue::Event(_) | Cue::Send(_) => false,
+            Action::Event(_) | Action::Send(_) => false,
         }
     }
 
     fn is_over(&self) -> bool {
-        // A run with an end and no traffic is there to see what an idle mesh does.
-        if self.streams > 0 || (self.experiment.traffic.is_empty() && self.experiment.until.is_some()) {
+        // A run with an end time and no traffic measures an idle mesh, so it must not end early.
+        if self.sources > 0 || (self.experiment.traffic.is_empty() && self.experiment.until.is_some()) {
             return false;
         }
-        if self.stage.world.is_settled() {
+        if self.testbed.world.is_settled() {
             return true;
         }
         let cycles = self.experiment.links.iter().flat_map(|link| {
             let outages = link.outages.map(|outages| (outages.up + outages.down).saturating_mul(CYCLES));
-            outages.into_iter().chain(matches!(link.schedule, Schedule::Weekly(_)).then_some(WEEKS))
+            outages.into_iter().chain(matches!(link.schedule, Schedule::Weekly(_)).then_some(WEEKLY_PATIENCE))
         });
         let longest = cycles.max();
-        self.stage.now() - self.last_news > longest.unwrap_or_default().max(PATIENCE)
-            && self.cues.iter().all(|cue| self.recurs(cue.0.1))
-            && (longest.is_some() || self.stage.world.is_idle())
+        let patience = longest.unwrap_or_default().max(PATIENCE);
+        let has_stalled = self.testbed.now() - self.last_progress > patience;
+        let only_recurring_left = || self.actions.iter().all(|action| self.recurs(action.0.1));
+        // Links that keep changing may never be idle, so idleness is required only when none does.
+        has_stalled && only_recurring_left() && (longest.is_some() || self.testbed.world.is_idle())
     }
 
     fn bytes(&self, link: usize) -> [u64; 2] {
-        let total = self.stage.world.usage(self.stage.link(link)).bytes;
-        [0, 1].map(|side| total[side] - self.prelude_bytes[link][side])
+        let total = self.testbed.world.usage(self.testbed.link(link)).bytes;
+        [0, 1].map(|side| total[side] - self.warm_up_bytes[link][side])
     }
 
     fn sample(&mut self) {
         let bytes = (0..self.experiment.links.len()).map(|link| self.bytes(link).iter().sum()).collect();
-        let Stage { world, nodes, .. } = &mut self.stage;
+        let Testbed { world, nodes, .. } = &mut self.testbed;
         let backlog = nodes.iter().map(|&node| world.core(node).map(|core| core.backlog())).collect();
-        self.samples.push(Sample { at: self.stage.now(), backlog, bytes });
+        self.samples.push(Sample { at: self.testbed.now(), backlog, bytes });
     }
 
     fn results(mut self, seed: u64) -> Results {
         let samples = std::mem::take(&mut self.samples);
-        let (ended, world) = (self.stage.now(), &self.stage.world);
+        let (ended, world) = (self.testbed.now(), &self.testbed.world);
         let ledger = world.ledger();
         let all_arrived = ledger.entries().all(|(_, entry)| entry.delivered.is_some());
         let stored = if all_arrived { BTreeSet::new() } else { world.stored() };
         let index: BTreeMap<_, _> =
             self.experiment.sites.iter().map(|site| &site.spec.name).zip(0..).collect();
-        let mut oracle = Oracle::new(self.experiment, |link| self.stage.openings(link));
+        let mut oracle = Oracle::new(self.experiment, |link| self.testbed.openings(link));
         let accepted = ledger.entries().filter(|(_, entry)| entry.accepted.or(entry.delivered).is_some());
         let messages: Vec<_> = accepted
             .map(|(serial, entry)| {
                 let (from, to, sent) =
-                    (index[&entry.from], index[entry.destination()], entry.ordered - PRELUDE);
+                    (index[&entry.from], index[entry.destination()], entry.submitted - WARM_UP);
                 MessageResult {
                     from,
                     to,
@@ -212,9 +223,9 @@ impl Run<'_> {
                         None if stored.contains(&serial) => Fate::Undelivered,
                         None => Fate::Lost,
                     },
-                    delay: entry.delivered.map(|at| at - entry.ordered),
+                    delay: entry.delivered.map(|at| at - entry.submitted),
                     least_delay: oracle.least_delay(from, to, sent),
-                    round_trip: entry.answered.map(|at| at - entry.ordered),
+                    round_trip: entry.answered.map(|at| at - entry.submitted),
                     visits: visits(entry, from, to),
                     duplicated: entry.duplicated,
                     out_of_order: entry.out_of_order,
@@ -222,9 +233,9 @@ impl Run<'_> {
             })
             .collect();
         let link = |link| {
-            let spans = world.usage(self.stage.link(link)).connected.iter();
+            let spans = world.usage(self.testbed.link(link)).connected.iter();
             let spans = spans
-                .map(|&(from, to)| [from, to.unwrap_or(world.now())].map(|at| at.saturating_sub(PRELUDE)));
+                .map(|&(from, to)| [from, to.unwrap_or(world.now())].map(|at| at.saturating_sub(WARM_UP)));
             LinkResult { up: spans.filter(|[from, to]| from < to).collect(), bytes: self.bytes(link) }
         };
         Results {
@@ -243,22 +254,22 @@ fn visits(entry: &Entry, from: usize, to: usize) -> Vec<(Duration, usize)> {
     let mut hops: Vec<&Hop> = entry.path.iter().collect();
     if let Some(last) = hops.iter().position(|hop| hop.to.index() == to).filter(|_| entry.delivered.is_some())
     {
-        // Back from the first copy to arrive, by the last hop into each site that it came from.
+        // Walk back from the first copy to arrive, taking the last earlier hop into each site.
         let mut at = to;
         hops.truncate(last + 1);
         hops.reverse();
         hops.retain(|hop| {
-            let on_the_way = hop.to.index() == at;
-            if on_the_way {
+            let is_on_path = hop.to.index() == at;
+            if is_on_path {
                 at = hop.from.index();
             }
-            on_the_way
+            is_on_path
         });
         hops.reverse();
     }
-    [(entry.ordered, from)]
+    [(entry.submitted, from)]
         .into_iter()
         .chain(hops.iter().map(|hop| (hop.at, hop.to.index())))
-        .map(|(at, site)| (at - PRELUDE, site))
+        .map(|(at, site)| (at - WARM_UP, site))
         .collect()
 }

@@ -1,4 +1,7 @@
-//! Turning an experiment's traffic into sends.
+//! Generates an experiment's traffic.
+//!
+//! Each [`Traffic`] is split into sources, one for each sender and receiver. The run asks a source to send when it is
+//! due, and is told when it is due next.
 
 use std::time::Duration;
 
@@ -8,15 +11,15 @@ use rand_chacha::ChaCha8Rng;
 use waypost_mcl::{Address, Options, ReplyTo};
 
 use super::model::{Experiment, Pace, Traffic};
-use super::stage::{Stage, exponential};
-use crate::world::Order;
+use super::testbed::{Testbed, exponential};
+use crate::world::SendSpec;
 
 /// The queue that all of an experiment's messages go to.
 pub const QUEUE: &str = "traffic";
 
-/// The messages of one sender to one receiver, or to one picked afresh each time.
+/// The messages from one sender to one receiver, or to a random receiver each time if `to` is `None`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Stream {
+pub(super) struct Source {
     traffic: usize,
     from: usize,
     to: Option<usize>,
@@ -33,40 +36,44 @@ impl<'a> Senders<'a> {
         Self { experiment, rng: ChaCha8Rng::seed_from_u64(!seed) }
     }
 
-    /// Every stream, and when it first sends.
-    pub(super) fn streams(&mut self) -> Vec<(Duration, Stream)> {
-        let mut streams = Vec::new();
+    /// Every source, with the time of its first send.
+    pub(super) fn sources(&mut self) -> Vec<(Duration, Source)> {
+        let mut sources = Vec::new();
         for (index, traffic) in self.experiment.traffic.iter().enumerate() {
             for &from in &traffic.from {
                 let others = traffic.to.iter().filter(|&&to| to != from);
                 for &to in others.take(if traffic.scattered { 1 } else { usize::MAX }) {
-                    let stream =
-                        Stream { traffic: index, from, to: (!traffic.scattered).then_some(to), sent: 0 };
+                    let source =
+                        Source { traffic: index, from, to: (!traffic.scattered).then_some(to), sent: 0 };
                     let wait = if let Pace::Poisson(mean) = traffic.pace {
                         exponential(&mut self.rng, mean)
                     } else {
                         Duration::ZERO
                     };
-                    streams.extend(due(traffic, stream, traffic.start.saturating_add(wait)));
+                    sources.extend(due(traffic, source, traffic.start.saturating_add(wait)));
                 }
             }
         }
-        streams
+        sources
     }
 
-    /// Sends what is due of a stream. Returns when it sends next.
-    pub(super) fn send(&mut self, stage: &mut Stage<'_>, mut stream: Stream) -> Option<(Duration, Stream)> {
-        let traffic = &self.experiment.traffic[stream.traffic];
+    /// Sends the messages that are due from a source. Returns the time of its next send, unless it has finished.
+    pub(super) fn send(
+        &mut self,
+        testbed: &mut Testbed<'_>,
+        mut source: Source,
+    ) -> Option<(Duration, Source)> {
+        let traffic = &self.experiment.traffic[source.traffic];
         let mut left = if traffic.pace == Pace::AtOnce { traffic.count.unwrap_or(1) } else { 1 };
-        stream.sent += left;
+        source.sent += left;
         while left > 0 {
-            // Messages that are all alike go as one batch, as a client's would.
-            let count = if stream.to.is_some() && traffic.size[0] == traffic.size[1] { left } else { 1 };
+            // Messages with the same receiver and size go as one batch, as a real client would send them.
+            let count = if source.to.is_some() && traffic.size[0] == traffic.size[1] { left } else { 1 };
             left -= count;
-            let to = stream.to.unwrap_or_else(|| {
+            let to = source.to.unwrap_or_else(|| {
                 loop {
-                    let to = *traffic.to.choose(&mut self.rng).expect("a stream has a receiver");
-                    if to != stream.from {
+                    let to = *traffic.to.choose(&mut self.rng).expect("traffic has at least one receiver");
+                    if to != source.from {
                         break to;
                     }
                 }
@@ -75,10 +82,10 @@ impl<'a> Senders<'a> {
             options.priority = Some(traffic.priority);
             options.ttl = traffic.ttl;
             options.reply_to = traffic.reply_size.map(|_| ReplyTo::Caller);
-            let order = Order {
+            let send_spec = SendSpec {
                 part_size: None,
                 to: Address::new(
-                    QUEUE.parse().expect("it is a name"),
+                    QUEUE.parse().expect("the name is valid"),
                     Some(self.experiment.sites[to].spec.name.clone()),
                 )
                 .into(),
@@ -88,19 +95,19 @@ impl<'a> Senders<'a> {
                 reply_size: traffic.reply_size.unwrap_or(0),
                 dedup: false,
             };
-            stage.world.send(stage.nodes[stream.from], &order);
+            testbed.world.send(testbed.nodes[source.from], &send_spec);
         }
         let wait = match traffic.pace {
             Pace::AtOnce => return None,
             Pace::Every(interval) => interval,
             Pace::Poisson(mean) => exponential(&mut self.rng, mean),
         };
-        due(traffic, stream, stage.now().saturating_add(wait))
+        due(traffic, source, testbed.now().saturating_add(wait))
     }
 }
 
-fn due(traffic: &Traffic, stream: Stream, at: Duration) -> Option<(Duration, Stream)> {
+fn due(traffic: &Traffic, source: Source, at: Duration) -> Option<(Duration, Source)> {
     let goes_on =
-        traffic.end.is_none_or(|end| at <= end) && traffic.count.is_none_or(|count| stream.sent < count);
-    goes_on.then_some((at, stream))
+        traffic.end.is_none_or(|end| at <= end) && traffic.count.is_none_or(|count| source.sent < count);
+    goes_on.then_some((at, source))
 }

@@ -1,34 +1,37 @@
-//! Makes the choices that a scenario leaves to the seed.
+//! Builds an [`Experiment`] from a parsed scenario and a seed.
+//!
+//! The seed decides everything that the scenario leaves to chance: a generated topology, the availability of each link,
+//! and which links are dead.
 
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
 use super::error::Flaw;
 use super::graph::Graph;
-use super::mesh::{Atlas, assemble};
+use super::mesh::{LinkIndex, assemble};
 use super::scenario::{Scenario, or_default};
 use super::topology::{PlanFigures, Topology};
-use super::values::{Given, Share};
+use super::values::{Parsed, Share};
 use super::{events, links, sites, traffic};
 use crate::experiment::{Event, Experiment};
 
-/// An experiment, and what its user should know of how it was made.
+/// An experiment, with what the user should know about how it was built.
 #[derive(Debug)]
 pub struct Built {
-    /// What to run.
+    /// The experiment to run.
     pub experiment: Experiment,
-    /// What its contact plan held, if it has one.
+    /// The figures of the contact plan, if the topology came from one.
     pub plan: Option<PlanFigures>,
-    /// About how many messages it sends.
+    /// An estimate of how many messages the experiment sends.
     pub messages: u64,
-    /// Where it differs from what was asked for.
+    /// Warnings about where the experiment differs from what was asked for.
     pub remarks: Vec<String>,
 }
 
-/// Each kind of choice has its own numbers, so that a sweep over one setting changes nothing else.
+/// Each kind of choice has its own random stream, so that a sweep over one setting changes nothing else.
 #[derive(Clone, Copy)]
 enum Draw {
-    // The engine has the streams from 0 up.
+    // The streams from 0 upward are used while the experiment runs.
     Topology = 1 << 30,
     Outages,
     Dead,
@@ -48,10 +51,13 @@ pub(super) fn build(
     file: Option<&Topology>,
     seed: u64,
 ) -> Result<Built, Flaw> {
-    let (mut topology, directory) = assemble(&scenario.topology, file, &mut Draw::Topology.rng(seed))?;
+    let (mut topology, site_index) = assemble(&scenario.topology, file, &mut Draw::Topology.rng(seed))?;
     let mut remarks = Vec::new();
     if let Some(PlanFigures { contacts, one_way_contacts: one_way @ 1.. }) = topology.plan {
-        remarks.push(format!("{one_way} of {contacts} contacts are one-way and were left out: a link needs both directions open at once"));
+        remarks.push(format!(
+            "{one_way} of {contacts} contacts are one-way and were left out: \
+             a link needs both directions open at once"
+        ));
     }
     if scenario.topology.leaves {
         let graph = Graph::of(&topology);
@@ -61,28 +67,31 @@ pub(super) fn build(
             .enumerate()
             .for_each(|(index, site)| site.spec.leaf = graph.is_outer(index));
         if !topology.sites.iter().any(|site| site.spec.leaf) {
-            remarks.push("leaves = true makes no leaf: no site hangs by a single link".into());
+            remarks.push(
+                "leaves = true has no effect: no site has a single link, to a neighbour that has others"
+                    .into(),
+            );
         }
     }
-    sites::configure(scenario, &directory, &mut topology.sites)?;
+    sites::configure(scenario, &site_index, &mut topology.sites)?;
 
-    let atlas = Atlas::new(&directory, &topology);
-    let links = links::configure(scenario, &topology, &atlas, &mut Draw::Outages.rng(seed))?;
-    let mut events = events::expand(&scenario.event, &atlas)?;
+    let link_index = LinkIndex::new(&site_index, &topology);
+    let links = links::configure(scenario, &topology, &link_index, &mut Draw::Outages.rng(seed))?;
+    let mut events = events::expand(&scenario.event, &link_index)?;
     if let Some(dead) = &scenario.dead {
-        let (Given(Share(share)), spare) = (dead.share, atlas.graph.spare(&mut Draw::Dead.rng(seed)));
+        let (Parsed(Share(share)), spare) = (dead.share, link_index.graph.spare(&mut Draw::Dead.rng(seed)));
         let wanted = (share * links.len() as f64).round() as usize;
         if wanted > spare.len() {
             remarks.push(format!(
-                "dead.share asks for {wanted} links, but only {} can die with no site cut off",
+                "dead.share asks for {wanted} links, but only {} can fail without cutting a site off",
                 spare.len()
             ));
         }
         events.extend(spare.into_iter().take(wanted).map(|link| (or_default(dead.at), Event::Cut(link))));
     }
 
-    let until = scenario.until.map(|Given(until)| until);
-    let (traffic, messages) = traffic::expand(&scenario.traffic, &directory, until)?;
+    let until = scenario.until.map(|Parsed(until)| until);
+    let (traffic, messages) = traffic::expand(&scenario.traffic, &site_index, until)?;
     let withhold_timetables = scenario.timetable == Some(false);
     let experiment =
         Experiment { name, sites: topology.sites, links, events, traffic, until, withhold_timetables };

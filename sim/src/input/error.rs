@@ -1,4 +1,7 @@
-//! What is wrong with an input, and where.
+//! The errors for input files and settings.
+//!
+//! Parsers return a [`Flaw`], which has a byte offset. Their caller knows the file or flag, and turns the flaw into an
+//! [`InputError`] that names it.
 
 /// Why an input was refused.
 #[derive(Debug, thiserror::Error)]
@@ -14,8 +17,8 @@ impl InputError {
     }
 }
 
-/// Messages quote files, and are bound for a terminal: they lose control characters, and the middle of a
-/// quotation that would fill the screen.
+/// Makes text safe to print on a terminal, since errors quote input files. Replaces control characters, and cuts the
+/// middle out of a very long text.
 fn printable(text: &str) -> String {
     const END: usize = 200;
     let chars: Vec<_> = text.chars().map(|c| if c.is_control() { '\u{fffd}' } else { c }).collect();
@@ -25,7 +28,7 @@ fn printable(text: &str) -> String {
     }
 }
 
-/// A fault in a text, at a byte offset. Its line is counted only if it is reported.
+/// An error at a byte offset in a text. The line number is computed only if the error is reported.
 #[derive(Debug)]
 pub(super) struct Flaw {
     pub(super) at: usize,
@@ -37,14 +40,14 @@ impl Flaw {
         Self { at, message: message.to_string() }
     }
 
-    /// The error for this fault in `text`, which was read from `file`.
+    /// Adds the file name and line number, given the `text` that was read from `file`.
     pub(super) fn in_file(self, file: impl std::fmt::Display, text: &str) -> InputError {
         let line = 1 + text.bytes().take(self.at).filter(|&byte| byte == b'\n').count();
         InputError::new(format!("{file}: line {line}"), self.message)
     }
 }
 
-/// Checks that `read` refuses each text at this line, with these words.
+/// Checks that `read` refuses each text, with an error that has the given line number and contains the given words.
 #[cfg(test)]
 #[track_caller]
 pub(super) fn assert_refused<T>(read: fn(&str) -> Result<T, Flaw>, cases: &[(&str, usize, &str)]) {

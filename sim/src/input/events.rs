@@ -1,4 +1,4 @@
-//! What a scenario has befall the mesh.
+//! Expands a scenario's `[[event]]` tables into events, one for each site or link that a table names.
 
 use std::time::Duration;
 
@@ -6,18 +6,18 @@ use toml::Spanned;
 
 use super::error::Flaw;
 use super::limits::EVENTS;
-use super::mesh::Atlas;
-use super::scenario::{EventTable, Placed};
-use super::values::{Given, Links, Names, Step};
+use super::mesh::LinkIndex;
+use super::scenario::{EventTable, MaybeSpanned};
+use super::values::{Links, Names, Parsed, Step};
 use crate::experiment::Event;
 
 pub(super) fn expand(
     tables: &[Spanned<EventTable>],
-    atlas: &Atlas<'_>,
+    link_index: &LinkIndex<'_>,
 ) -> Result<Vec<(Duration, Event)>, Flaw> {
     let mut events = Vec::new();
     for table in tables {
-        events.extend(actions(table, atlas)?.into_iter().map(|event| (table.get_ref().at.0, event)));
+        events.extend(actions(table, link_index)?.into_iter().map(|event| (table.get_ref().at.0, event)));
         if events.len() > EVENTS {
             return Err(Flaw::of(table, format!("there are more than {EVENTS} events, which is the limit")));
         }
@@ -25,20 +25,22 @@ pub(super) fn expand(
     Ok(events)
 }
 
-fn actions(placed: &Spanned<EventTable>, atlas: &Atlas<'_>) -> Result<Vec<Event>, Flaw> {
+fn actions(placed: &Spanned<EventTable>, link_index: &LinkIndex<'_>) -> Result<Vec<Event>, Flaw> {
     let table = placed.get_ref();
     let step = match (&table.clock, table.step) {
-        (Some(_), Some(Given(Step(seconds)))) => seconds,
+        (Some(_), Some(Parsed(Step(seconds)))) => seconds,
         (None, None) => 0,
         _ => {
             return Err(Flaw::of(
                 placed,
-                "clock and step go together, as in clock = \"hq\" and step = \"-2h\"",
+                "clock and step must be given together, as in clock = \"hq\" and step = \"-2h\"",
             ));
         }
     };
-    let sites = |names: &Placed<Names>| names.as_ref().map(|names| atlas.directory.sites(names)).transpose();
-    let links = |links: &Placed<Links>| links.as_ref().map(|links| atlas.links(links)).transpose();
+    let sites = |names: &MaybeSpanned<Names>| {
+        names.as_ref().map(|names| link_index.site_index.sites(names)).transpose()
+    };
+    let links = |links: &MaybeSpanned<Links>| links.as_ref().map(|links| link_index.links(links)).transpose();
     let each = |found: Option<Vec<usize>>, event: &dyn Fn(usize) -> Event| {
         found.map(|found| found.into_iter().map(event).collect())
     };
@@ -53,10 +55,11 @@ fn actions(placed: &Spanned<EventTable>, atlas: &Atlas<'_>) -> Result<Vec<Event>
         table.heal.then(|| vec![Event::Heal]),
     ];
     let mut given = actions.into_iter().flatten();
-    given.next().filter(|_| given.next().is_none()).ok_or_else(|| {
+    let (first, second) = (given.next(), given.next());
+    first.filter(|_| second.is_none()).ok_or_else(|| {
         Flaw::of(
             placed,
-            "an [[event]] does just one of crash, restart, wipe, cut, mend, partition, heal and clock",
+            "an [[event]] needs exactly one of crash, restart, wipe, cut, mend, partition, heal and clock",
         )
     })
 }

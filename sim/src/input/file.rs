@@ -1,4 +1,4 @@
-//! Telling what a file is from what it holds.
+//! Reads an input file, and detects its format from its content. The file's name and extension are ignored.
 
 use std::path::Path;
 
@@ -9,7 +9,7 @@ use super::limits::FILE_BYTES;
 use super::topology::Topology;
 use super::{gml, graphml, plan};
 
-/// What a file holds.
+/// The content of an input file.
 pub(super) enum Content {
     /// The text of a scenario.
     Scenario(String),
@@ -53,14 +53,14 @@ pub(super) fn read(path: &Path) -> Result<Content, InputError> {
         Some(Format::Plan) => plan::read,
         None => {
             return Err(refuse(
-                "line 1: it is not a scenario (TOML), a topology (GraphML, GML) or a contact plan (ION); \
+                "line 1: this file is not a scenario (TOML), a topology (GraphML, GML) or a contact plan (ION); \
                  `waypost sim example` prints a scenario",
             ));
         }
     };
     let topology = read(&text).map_err(|flaw| flaw.in_file(path.display(), &text))?;
     if topology.sites.is_empty() {
-        return Err(refuse("it has no sites; a topology needs nodes, and a plan needs contacts"));
+        return Err(refuse("this file has no sites; a topology needs nodes, and a plan needs contacts"));
     }
     Ok(Content::Topology(topology))
 }
@@ -70,7 +70,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_file_is_known_by_its_content() {
+    fn format_is_detected_from_content() {
         for (text, format) in [
             ("# graph [\n\n[topology]", Some(Format::Toml)),
             ("name = 'a graph [1]'", Some(Format::Toml)),

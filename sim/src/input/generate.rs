@@ -1,4 +1,5 @@
-//! Topologies of a given shape and size. Every one is connected.
+//! Generates topologies of a given shape and size, for the `generator` key of `[topology]`. Every generated topology is
+//! connected.
 
 use std::collections::BTreeSet;
 
@@ -9,9 +10,9 @@ use waypost_config::spelling::nearest;
 
 use super::error::Flaw;
 use super::limits::LINKS;
-use super::scenario::{Placed, TopologyTable};
+use super::scenario::{MaybeSpanned, TopologyTable};
 use super::topology::Topology;
-use super::values::{Count, Given, Span, Written};
+use super::values::{Count, FromToml, Parsed, Span};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Shape {
@@ -34,17 +35,18 @@ const SHAPES: [(&str, Shape); 7] = [
     ("scale-free", Shape::ScaleFree),
 ];
 
-impl Written for Shape {
+impl FromToml for Shape {
     fn read(value: &Value) -> Result<Self, String> {
         let (word, names) = (value.as_str().unwrap_or_default(), SHAPES.map(|(name, _)| name));
         let known = SHAPES.iter().find(|(name, _)| name.eq_ignore_ascii_case(word));
         known.map(|&(_, shape)| shape).ok_or_else(|| match nearest(word, names) {
             Some(name) => format!("there is no generator {value}; did you mean {name:?}?"),
-            None => format!("there is no generator {value}; they are {}", names.join(", ")),
+            None => format!("there is no generator {value}; choose one of {}", names.join(", ")),
         })
     }
 }
 
+/// Refuses keys that have no effect with the chosen generator.
 fn check_keys(table: &TopologyTable, shape: Option<Shape>) -> Result<(), Flaw> {
     fn place<T>(value: &Option<Spanned<T>>) -> Option<usize> {
         value.as_ref().map(|value| value.span().start)
@@ -59,20 +61,20 @@ fn check_keys(table: &TopologyTable, shape: Option<Shape>) -> Result<(), Flaw> {
             "generator = \"random\" or \"scale-free\"",
         ),
     ];
-    let idle = keys.into_iter().find_map(|(at, used, user)| at.filter(|_| !used).zip(Some(user)));
-    idle.map_or(Ok(()), |(at, user)| Err(Flaw::new(at, format!("this key does nothing without {user}"))))
+    let unused = keys.into_iter().find_map(|(at, used, needs)| at.filter(|_| !used).zip(Some(needs)));
+    unused.map_or(Ok(()), |(at, needs)| Err(Flaw::new(at, format!("this key has no effect without {needs}"))))
 }
 
-/// What `table` asks a generator for, if it does.
+/// Generates the topology that `table` asks for, or returns `None` if it names no generator.
 pub(super) fn generate(table: &TopologyTable, rng: &mut ChaCha8Rng) -> Result<Option<Topology>, Flaw> {
     check_keys(table, table.generator.as_ref().map(|shape| shape.get_ref().0))?;
     let Some(generator) = &table.generator else { return Ok(None) };
-    let (&Given(shape), refuse) = (generator.get_ref(), |cause: String| Flaw::of(generator, cause));
+    let (&Parsed(shape), refuse) = (generator.get_ref(), |cause: String| Flaw::of(generator, cause));
     let size = table
         .size
         .as_ref()
         .ok_or_else(|| refuse("a generator needs the number of sites; add size = 20".into()))?;
-    let &Given(Span(Count(least), Count(most))) = size.get_ref();
+    let &Parsed(Span(Count(least), Count(most))) = size.get_ref();
     let size = rng.random_range(least..=most);
 
     let degree = match &table.degree {
@@ -82,12 +84,12 @@ pub(super) fn generate(table: &TopologyTable, rng: &mut ChaCha8Rng) -> Result<Op
         Some(degree) => {
             return Err(Flaw::of(
                 degree,
-                format!("give a degree of at least 2 that makes at most {LINKS} links"),
+                format!("degree must be at least 2, and small enough to make at most {LINKS} links"),
             ));
         }
         None => 3.0,
     };
-    let count = |value: &Placed<Count>| value.as_ref().map(|count| count.get_ref().0.0);
+    let count = |value: &MaybeSpanned<Count>| value.as_ref().map(|count| count.get_ref().0.0);
     let tree = |branches: usize| (1..size).map(move |site| [(site - 1) / branches, site]);
     let links = match shape {
         Shape::Line => tree(1).collect(),
@@ -115,7 +117,7 @@ fn grid(size: usize, columns: usize) -> BTreeSet<[usize; 2]> {
     across.chain((columns..size).map(|site| [site - columns, site])).collect()
 }
 
-/// A random tree, and then random links until the mean degree is reached.
+/// Draws a random tree, and then adds random links until the mean degree is reached.
 fn random(size: usize, degree: f64, rng: &mut ChaCha8Rng) -> BTreeSet<[usize; 2]> {
     let mut links: BTreeSet<_> = (1..size).map(|site| [rng.random_range(0..site), site]).collect();
     let wanted = ((size as f64 * degree / 2.0).round() as usize).min(size * (size - 1) / 2);
@@ -126,7 +128,7 @@ fn random(size: usize, degree: f64, rng: &mut ChaCha8Rng) -> BTreeSet<[usize; 2]
     links
 }
 
-/// Barabási and Albert's growth: a new site picks its neighbours in proportion to the links that they have.
+/// Grows a Barabási–Albert graph: each new site picks neighbours with a probability proportional to their degree.
 fn scale_free(size: usize, degree: f64, rng: &mut ChaCha8Rng) -> BTreeSet<[usize; 2]> {
     let (mut links, mut ends) = (BTreeSet::new(), vec![0]);
     for site in 1..size {

@@ -1,7 +1,7 @@
-//! GML: keys and values, where a value may be a list of more in brackets.
+//! Reads a topology in GML, a format of keys and values in which a value may be a nested list in brackets.
 //!
-//! The Topology Zoo's files break the format's rules (a bare `&`, parallel edges with no `multigraph`), so
-//! a strict parser would refuse them.
+//! The parser is lenient because the Topology Zoo's files break the format's rules, with a bare `&` or with parallel
+//! edges but no `multigraph`.
 
 use super::error::Flaw;
 use super::limits::{DEPTH, SITES};
@@ -21,7 +21,7 @@ struct Tokens<'a> {
 }
 
 impl<'a> Tokens<'a> {
-    /// The next token, and where it starts.
+    /// The next token, and its byte offset.
     fn next(&mut self) -> Result<Option<(usize, Token<'a>)>, Flaw> {
         let mut rest = self.text[self.at..].trim_start();
         while rest.starts_with('#') {
@@ -47,15 +47,15 @@ impl<'a> Tokens<'a> {
         Ok(Some((start, token)))
     }
 
-    /// The next key of a list, in lower case, with its place and the first token of its value. `opened` is
-    /// where the list starts, unless it is the whole file.
+    /// The next entry of a list: its offset, its key in lower case, and the first token of its value. `opened` is the
+    /// offset at which the list starts, or `None` at the top level.
     fn entry(&mut self, opened: Option<usize>) -> Result<Option<(usize, String, Token<'a>)>, Flaw> {
         let (at, key) = match (self.next()?, opened) {
             (None, None) | (Some((_, Token::Close)), Some(_)) => return Ok(None),
             (None, Some(at)) => {
                 return Err(Flaw::new(at, "this list has no closing ]; the file may be cut short"));
             }
-            (Some((at, Token::Close)), None) => return Err(Flaw::new(at, "this ] closes nothing")),
+            (Some((at, Token::Close)), None) => return Err(Flaw::new(at, "this ] has no matching [")),
             (Some((at, Token::Word(key))), _) if key.starts_with(|c: char| c.is_alphabetic() || c == '_') => {
                 (at, key)
             }
@@ -72,7 +72,8 @@ impl<'a> Tokens<'a> {
         }
     }
 
-    /// Reads to the end of a list, and hands on each plain value with its depth below that list.
+    /// Reads to the end of a list, and calls `take` with the depth, key and value of each entry that is not itself a
+    /// list.
     fn list(&mut self, opened: usize, mut take: impl FnMut(usize, &str, String)) -> Result<(), Flaw> {
         let mut open = vec![opened];
         while let Some(&innermost) = open.last() {
@@ -94,7 +95,7 @@ impl<'a> Tokens<'a> {
     }
 }
 
-/// Replaces the entities that GML borrows from HTML. An `&` that starts none stays.
+/// Replaces the entities that GML borrows from HTML. An `&` that starts no entity is kept.
 fn unescape(text: &str) -> String {
     let character = |entity: &str| match entity {
         "quot" => Some('"'),
@@ -124,14 +125,14 @@ pub(super) fn read(text: &str) -> Result<Topology, Flaw> {
     while let Some((at, key, value)) = tokens.entry(None)? {
         match (key.as_str(), value) {
             ("graph", Token::Open) if topology.is_some() => {
-                return Err(Flaw::new(at, "here starts a second graph; keep one in each file"));
+                return Err(Flaw::new(at, "a second graph starts here; put each graph in its own file"));
             }
             ("graph", Token::Open) => topology = Some(graph(&mut tokens, at)?),
             (_, Token::Open) => tokens.list(at, |_, _, _| {})?,
             _ => {}
         }
     }
-    topology.ok_or_else(|| Flaw::new(0, "there is no graph [ ... ] in it"))
+    topology.ok_or_else(|| Flaw::new(0, "this file has no graph [ ... ]"))
 }
 
 fn graph(tokens: &mut Tokens<'_>, opened: usize) -> Result<Topology, Flaw> {
@@ -144,7 +145,7 @@ fn graph(tokens: &mut Tokens<'_>, opened: usize) -> Result<Topology, Flaw> {
                 tokens.list(at, |depth, key, value| match (depth, key) {
                     (0, "id") => node.id = Some(value),
                     (0, _) => node.set(key, &value),
-                    // yEd has `LabelGraphics [ text "..." ]`.
+                    // yEd writes the label as `LabelGraphics [ text "..." ]`.
                     (1, "text") => node.set("name", &value),
                     _ => {}
                 })?;
@@ -170,7 +171,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn strings_come_before_brackets_and_comments() {
+    fn strings_may_contain_brackets_and_hashes() {
         let topology = read(
             r#"Creator "yFiles" # a [ comment
             Graph[ directed 1 multigraph 1 Note "] # [
@@ -186,13 +187,13 @@ mod tests {
     }
 
     #[test]
-    fn a_broken_file_is_refused_with_its_line() {
+    fn errors_give_the_line() {
         assert_refused(
             read,
             &[
                 ("graph [\nnode [ id 1\n", 2, "no closing ]"),
                 ("graph [\nnode [ label \"a ]\n]", 2, "no closing quote"),
-                ("graph [ ]\n]", 2, "closes nothing"),
+                ("graph [ ]\n]", 2, "no matching ["),
                 ("graph [\nnode [ id ] ]", 2, "\"id\" has no value"),
                 ("graph [\nnode [ id 1 2 ] ]", 2, "a key is expected"),
                 ("graph [ node [ id 1 ]\nedge [ source 1 ] ]", 2, "no target"),

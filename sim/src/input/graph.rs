@@ -1,4 +1,5 @@
-//! Questions about the shape of a mesh: which link is busiest, and which could be done without.
+//! Graph algorithms that scenarios need: finding the sites that can be leaves, the busiest link, and the links that can
+//! fail without splitting the mesh.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +11,7 @@ use super::topology::Topology;
 
 pub(super) struct Graph {
     links: Vec<[usize; 2]>,
-    /// For each site, its neighbours, each with the link to it.
+    /// For each site, the index of each neighbour and of the link to that neighbour.
     neighbours: Vec<Vec<(usize, usize)>>,
     leaf: Vec<bool>,
 }
@@ -26,7 +27,7 @@ impl Graph {
         Self { links, neighbours, leaf: topology.sites.iter().map(|site| site.spec.leaf).collect() }
     }
 
-    /// Whether a site has one neighbour, which has others.
+    /// Whether a site has exactly one neighbour, and that neighbour has others.
     pub(super) fn is_outer(&self, site: usize) -> bool {
         matches!(self.neighbours[site][..], [(inner, _)] if self.neighbours[inner].len() > 1)
     }
@@ -39,7 +40,7 @@ impl Graph {
         links.into_iter().collect()
     }
 
-    /// The link with the highest betweenness by hops, or the first of several.
+    /// The link with the highest betweenness by hop count. A tie goes to the first link.
     ///
     /// This is Brandes's algorithm, except that no path passes through a leaf.
     pub(super) fn busiest(&self) -> Option<usize> {
@@ -75,12 +76,12 @@ impl Graph {
                 }
             }
         }
-        // Sums of the same shares in another order differ in their last bits.
+        // Allow for rounding: equal loads that were summed in a different order differ in their last bits.
         let most = load.iter().copied().fold(0.0, f64::max) * (1.0 - 1e-9);
         load.iter().position(|&load| load >= most)
     }
 
-    /// Links that can all fail together and leave a path between every two sites that have one, in random order.
+    /// A set of links, in random order, that can all fail together without disconnecting any two sites.
     pub(super) fn spare(&self, rng: &mut ChaCha8Rng) -> Vec<usize> {
         let mut links: Vec<_> = (0..self.links.len()).collect();
         links.shuffle(rng);
@@ -88,13 +89,13 @@ impl Graph {
         let between_relays = |link: usize| self.links[link].iter().all(|&end| !self.leaf[end]);
         links
             .retain(|&link| !(between_relays(link) && parts.union(self.links[link][0], self.links[link][1])));
-        // A leaf joins no parts together, so it needs a link of its own to each that it touches.
+        // A leaf does not relay, so it must keep one link to each group of connected relays that it touches.
         let mut kept = BTreeSet::new();
         links.retain(|&link| {
             let [a, b] = self.links[link].map(|end| parts.find(end));
             a == b || !kept.insert([a.min(b), a.max(b)])
         });
-        // Those that were left last in the first order are the likeliest to be spare.
+        // Shuffle again, because the remaining links are no longer in a uniformly random order.
         links.shuffle(rng);
         links
     }

@@ -1,4 +1,6 @@
-//! GraphML, as the Topology Zoo, networkx, Gephi and yEd write it.
+//! Reads a topology in GraphML, as written by the Topology Zoo, networkx, Gephi and yEd.
+//!
+//! Only nodes, edges, labels and coordinates are used.
 
 use std::collections::BTreeMap;
 
@@ -20,12 +22,12 @@ fn read_xml(xml: &str) -> Result<Topology, Flaw> {
     let document = Document::parse_with_options(xml, options).map_err(|error| explain(xml, &error))?;
     let root = document.root_element();
     if !is(root, "graphml") {
-        return Err(flaw(root, format!("this XML is <{}>, not <graphml>", root.tag_name().name())));
+        return Err(flaw(root, format!("the root element is <{}>, not <graphml>", root.tag_name().name())));
     }
     let mut graphs = children(root, "graph");
-    let graph = graphs.next().ok_or_else(|| flaw(root, "there is no <graph> in it"))?;
+    let graph = graphs.next().ok_or_else(|| flaw(root, "this file has no <graph>"))?;
     if let Some(second) = graphs.next() {
-        return Err(flaw(second, "here starts a second <graph>; keep one in each file"));
+        return Err(flaw(second, "a second <graph> starts here; put each graph in its own file"));
     }
     let is_for_nodes = |kind: &str| ["node", "all"].iter().any(|it| it.eq_ignore_ascii_case(kind));
     let keys = children(root, "key").filter(|key| attribute(*key, "for").is_none_or(is_for_nodes));
@@ -35,10 +37,10 @@ fn read_xml(xml: &str) -> Result<Topology, Flaw> {
     from_graph(&reader.nodes, &reader.edges)
 }
 
-/// Refuses what would cost the parser more than the file's length.
+/// Refuses XML that would take the parser time or memory out of proportion to the file's length.
 fn check_cost(xml: &str) -> Result<(), Flaw> {
     if let Some(at) = xml.find("<!ENTITY") {
-        return Err(Flaw::new(at, "entities of a file's own are not read; write their text out"));
+        return Err(Flaw::new(at, "custom entities (<!ENTITY>) are not supported; replace each by its text"));
     }
     if let Some((at, _)) = xml.match_indices("xmlns").nth(XML_NAMESPACES) {
         return Err(Flaw::new(
@@ -80,7 +82,7 @@ fn explain(xml: &str, error: &Error) -> Flaw {
     let lines_before = (error.pos().row as usize).saturating_sub(1);
     let at = xml.split_inclusive('\n').take(lines_before).map(str::len).sum();
     let cause = error.to_string().replace(&format!(" at {}", error.pos()), "");
-    Flaw::new(at, format!("the XML is broken at column {}: {cause}", error.pos().col))
+    Flaw::new(at, format!("the XML is invalid at column {}: {cause}", error.pos().col))
 }
 
 fn flaw(element: Element<'_, '_>, message: impl ToString) -> Flaw {
@@ -101,7 +103,7 @@ fn children<'a, 'i>(parent: Element<'a, 'i>, name: &str) -> impl Iterator<Item =
 }
 
 struct Reader<'a> {
-    /// The name of each attribute of nodes, by its key.
+    /// The name of each node attribute, by the id of its `<key>`.
     attributes: BTreeMap<&'a str, &'a str>,
     nodes: Vec<Node>,
     edges: Vec<Edge>,
@@ -134,7 +136,7 @@ impl Reader<'_> {
         node.id = attribute(element, "id").map(str::to_owned);
         for data in children(element, "data") {
             let key = attribute(data, "key").unwrap_or_default();
-            // yEd keeps the label among the instructions for drawing the node.
+            // yEd puts the label inside the node's drawing instructions.
             match data.descendants().find(|&drawn| is(drawn, "NodeLabel")) {
                 Some(label) => node.set("name", label.text().unwrap_or_default()),
                 None => node.set(self.attributes.get(key).unwrap_or(&key), data.text().unwrap_or_default()),
@@ -150,7 +152,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn attributes_are_found_by_name_and_edges_count_once() {
+    fn reads_attributes_and_merges_parallel_edges() {
         let topology = read(
             r#"
             <?xml version="1.0"?><!DOCTYPE graphml><graphml xmlns="http://graphml.graphdrawing.org/xmlns">
@@ -169,7 +171,7 @@ mod tests {
     }
 
     #[test]
-    fn the_labels_and_groups_of_yed_are_read() {
+    fn reads_yed_labels_and_groups() {
         let text = r#"<graphml xmlns:y="y"><key for="node" id="d6" yfiles.type="nodegraphics"/><graph>
             <node id="n0"><data key="d6"><y:ShapeNode><y:NodeLabel>Oslo</y:NodeLabel></y:ShapeNode></data>
               <graph><node id="n0::n0"/></graph></node>
@@ -178,7 +180,7 @@ mod tests {
     }
 
     #[test]
-    fn a_broken_file_is_refused_with_its_line() {
+    fn errors_give_the_line() {
         let graph = |inside: &str| format!("<graphml><graph>\n{inside}</graph></graphml>");
         let nested = "<node id='a'><graph>".repeat(50_000) + &"</graph></node>".repeat(50_000);
         let attributes: String = (0..200).map(|n| format!(" a{n}='>'")).collect();

@@ -1,14 +1,13 @@
-//! Scenario files and settings from the command line, each laid over those before it.
+//! Merges scenario files and command-line settings into one scenario. Each is a layer that overrides those before it.
 //!
-//! They are combined before they are deserialized, so that any key can be set from anywhere. Offsets run on
-//! from one layer to the next, so an offset tells which layer is at fault.
+//! Layers are merged before they are deserialised, so any layer can set any key. Byte offsets continue from one layer
+//! to the next, so the offset of an error identifies its layer.
 
 use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
 use toml::Spanned;
-use toml::de::{DeArray, DeTable, DeValue, Deserializer};
-use waypost_config::text::{self, TomlError};
+use toml::de::{DeArray, DeTable, DeValue};
+use waypost_config::text;
 
 use super::error::{Flaw, InputError};
 use super::limits::SCENARIO_BYTES;
@@ -23,9 +22,9 @@ pub(super) struct Layer {
 #[derive(Debug)]
 enum Origin {
     File(PathBuf),
-    /// A flag as it was typed, and the keys that lead to what it sets.
+    /// A flag as it was typed, and the path of the key that it sets.
     Flag(String, Vec<String>),
-    /// A topology was named on the command line, and takes the place of the scenario's.
+    /// A topology file that was named on the command line, and replaces the scenario's topology.
     OwnTopology,
 }
 
@@ -35,14 +34,15 @@ impl Layer {
     pub(super) fn file(path: &Path, toml: String) -> Result<Self, InputError> {
         if toml.len() > SCENARIO_BYTES {
             let cause = format!(
-                "a scenario has at most {SCENARIO_BYTES} bytes; put a large topology in a file of its own"
+                "a scenario may have at most {SCENARIO_BYTES} bytes; put a large topology in a file of its own"
             );
             return Err(InputError::new(path.display(), cause));
         }
         Ok(Self { origin: Origin::File(path.to_owned()), toml })
     }
 
-    /// Sets a dotted key. A value that is not TOML is a string, so that `2h` needs no quotes.
+    /// A layer that sets one dotted key. A value that is not valid TOML is taken as a string, so that `2h` needs no
+    /// quotes.
     pub(super) fn flag(typed: String, key: &str, value: &str) -> Self {
         let is_toml = DeValue::parse(value).is_ok() || value.starts_with(['[', '{', '"', '\'']);
         let value = if is_toml { value.to_owned() } else { toml::Value::from(value).to_string() };
@@ -54,23 +54,27 @@ impl Layer {
         match &self.origin {
             Origin::File(path) => flaw.in_file(path.display(), &self.toml),
             Origin::Flag(typed, _) => InputError::new(typed, flaw.message),
-            Origin::OwnTopology => unreachable!("it has no text to be at fault"),
+            Origin::OwnTopology => unreachable!("this layer has no text, so no error can point into it"),
         }
     }
 }
 
-/// Layers in order, the lowest first.
+/// Layers in order. Later layers override earlier ones.
 pub(super) struct Layers<'a>(pub(super) Vec<&'a Layer>);
 
 impl<'a> Layers<'a> {
-    /// Each layer, after the offset at which it starts.
+    /// Each layer, with the offset at which it starts.
     fn placed(&self) -> impl Iterator<Item = (usize, &'a Layer)> {
-        self.0.iter().scan(0, |next, &layer| Some((std::mem::replace(next, *next + layer.toml.len()), layer)))
+        self.0.iter().scan(0, |next, &layer| {
+            let start = *next;
+            *next += layer.toml.len();
+            Some((start, layer))
+        })
     }
 
     fn at(&self, offset: usize) -> (usize, &'a Layer) {
         let written = self.placed().filter(|(start, layer)| *start <= offset && !layer.toml.is_empty());
-        written.last().expect("what is at fault was written somewhere")
+        written.last().expect("every error offset is in a layer with text")
     }
 
     pub(super) fn error(&self, flaw: Flaw) -> InputError {
@@ -78,7 +82,8 @@ impl<'a> Layers<'a> {
         layer.error(Flaw { at: flaw.at - start, ..flaw })
     }
 
-    /// Where a path leads: from the folder of the scenario that holds it, or from here if a flag does.
+    /// Resolves a path against the folder of the scenario file that gave it, or against the current folder if a flag
+    /// did.
     pub(super) fn resolve(&self, path: &Spanned<PathBuf>) -> PathBuf {
         match &self.at(path.span().start).1.origin {
             Origin::File(scenario) => scenario.parent().unwrap_or(scenario).join(path.get_ref()),
@@ -102,7 +107,7 @@ impl<'a> Layers<'a> {
                     merge(&mut whole, table, &LISTS);
                 }
                 Origin::Flag(_, keys) => {
-                    let value = table.remove("value").expect("a flag's text sets it");
+                    let value = table.remove("value").expect("a flag's layer always sets `value`");
                     set_from_top(&mut whole, keys, &value)
                         .map_err(|cause| layer.error(Flaw::new(0, cause)))?;
                 }
@@ -112,10 +117,8 @@ impl<'a> Layers<'a> {
                 }
             }
         }
-        Scenario::deserialize(Deserializer::from(Spanned::new(0..0, whole))).map_err(|error| {
-            let at = error.span().map_or(0, |span| span.start);
-            self.error(Flaw::new(at, TomlError::explain("", &error).message))
-        })
+        text::deserialize(Spanned::new(0..0, whole))
+            .map_err(|error| self.error(Flaw::new(error.offset(), error.to_string())))
     }
 }
 
@@ -130,7 +133,7 @@ fn shift_table(table: DeTable<'_>, by: usize) -> DeTable<'_> {
     table.into_iter().map(|(key, value)| (shift(key, by, |key| key), shift_value(value, by))).collect()
 }
 
-/// The parser limits nesting, and so the depth of this recursion.
+/// Adds `by` to every span in a value. The TOML parser limits nesting, which bounds this recursion.
 fn shift_value(value: Value<'_>, by: usize) -> Value<'_> {
     shift(value, by, |value| match value {
         DeValue::Table(table) => DeValue::Table(shift_table(table, by)),
@@ -141,6 +144,7 @@ fn shift_value(value: Value<'_>, by: usize) -> Value<'_> {
     })
 }
 
+/// Turns a single table under any of the [`LISTS`] keys into a list of one table.
 fn make_lists(top: &mut DeTable<'_>) {
     for key in LISTS {
         if let Some(table) = top.get_mut(key).filter(|value| value.get_ref().is_table()) {
@@ -149,7 +153,8 @@ fn make_lists(top: &mut DeTable<'_>) {
     }
 }
 
-/// Tables are merged key by key, and the `lists` are joined. Anything else is replaced.
+/// Merges `upper` into `lower`. Tables are merged key by key, the arrays named in `lists` are joined, and any other
+/// value is replaced.
 fn merge<'a>(lower: &mut DeTable<'a>, upper: DeTable<'a>, lists: &[&str]) {
     for (key, value) in upper {
         let span = value.span();
@@ -175,13 +180,14 @@ fn set_from_top<'a>(top: &mut DeTable<'a>, keys: &'a [String], value: &Value<'a>
     Ok(())
 }
 
-/// The value of a key. If there is none, it is an empty table in the place of `cause`.
+/// The value of a key. A missing key is created as an empty table with the span of `cause`, so that errors point there.
 fn child<'t, 'a>(table: &'t mut DeTable<'a>, key: &'a str, cause: &Value<'a>) -> &'t mut Value<'a> {
     let empty = Spanned::new(cause.span(), DeValue::Table(DeTable::new()));
     table.entry(Spanned::new(cause.span(), key.into())).or_insert(empty)
 }
 
-/// In a list, a number picks one item, counted from 1, and any other key applies to every item.
+/// Sets the value at a path of keys. In a list, a number selects one item, counted from 1, and any other key applies to
+/// every item.
 fn set<'a>(target: &mut Value<'a>, keys: &'a [String], value: &Value<'a>) -> Result<(), String> {
     let [key, rest @ ..] = keys else {
         *target = value.clone();
@@ -196,8 +202,8 @@ fn set<'a>(target: &mut Value<'a>, keys: &'a [String], value: &Value<'a>) -> Res
             items.iter_mut().try_for_each(|item| set(item, keys, value))
         }
         (DeValue::Array(items), _) => {
-            Err(format!("there is no item {key} in a list of {}; they count from 1", items.len()))
+            Err(format!("there is no item {key} in a list of {}; items are numbered from 1", items.len()))
         }
-        _ => Err(format!("what comes before {key:?} is a value, and has no keys")),
+        _ => Err(format!("cannot set {key:?}: the key before it is a single value, not a table")),
     }
 }

@@ -1,54 +1,54 @@
-//! How large an input may be. One that passes a limit is refused before anything is run.
+//! The limits on the size of the simulator's input. An input that exceeds one is refused before anything runs.
 
 use std::time::Duration;
 
-/// The bytes in a topology or a contact plan: fifty times the largest in the Topology Zoo.
+/// The maximum size of a topology or contact plan, in bytes. This is fifty times the largest in the Topology Zoo.
 pub const FILE_BYTES: u64 = 16 << 20;
 
-/// How deep graphs in GraphML, lists in GML and the keys of a setting may nest.
+/// The maximum nesting of graphs in GraphML, lists in GML, and the keys of a setting.
 pub const DEPTH: usize = 32;
 
-/// The attributes of one XML element. The parser compares each with every other.
+/// The maximum number of attributes on one XML element. The parser compares each with every other.
 pub const XML_ATTRIBUTES: usize = 128;
 
-/// The namespace declarations in an XML file. The parser copies those in force at each one.
+/// The maximum number of namespace declarations in an XML file. At each one, the parser copies all that are in scope.
 pub const XML_NAMESPACES: usize = 4096;
 
-/// The characters that are kept of a label.
+/// The maximum number of characters in a label. A longer label is truncated.
 pub const LABEL: usize = 200;
 
-/// The sites in a mesh. Each keeps the whole map, so memory grows with the square of this.
+/// The maximum number of sites. Each site keeps the whole map, so memory grows with the square of this.
 pub const SITES: usize = 2000;
 
-/// The links in a mesh.
+/// The maximum number of links.
 pub const LINKS: usize = 20_000;
 
-/// The latest time and the longest duration: a century. No sum of a few such overflows.
+/// The latest time and the longest duration: a century. Adding a few such values cannot overflow.
 pub const TIME: Duration = waypost_config::units::LONGEST;
 
-/// The longest delay of a link: light crosses the solar system in less.
+/// The longest delay of a link. Light crosses the solar system in less time.
 pub const DELAY: Duration = Duration::from_secs(7 * 86_400);
 
-/// The bytes in a scenario, which is parsed again for each run.
+/// The maximum size of a scenario, in bytes. A scenario is parsed again for each run.
 pub const SCENARIO_BYTES: usize = 1 << 20;
 
-/// The patterns in a scenario. Each is tried on every site.
+/// The maximum number of name patterns in a scenario. Each is matched against every site.
 pub const PATTERNS: usize = 1000;
 
-/// The dated contacts of all links together. One link has at most [`waypost_routing::CONTACTS`].
+/// The maximum number of dated contacts over all links. One link has at most [`waypost_routing::CONTACTS`].
 pub const ALL_CONTACTS: usize = 1_000_000;
 
-/// The events in a run, counting one for each site or link that they befall.
+/// The maximum number of events in a run, counting one for each site or link that an event affects.
 pub const EVENTS: usize = 100_000;
 
-/// The shortest mean time up or down. A connection takes about as long to open.
+/// The shortest mean time up or down. A connection takes about this long to open.
 pub const OUTAGE: Duration = Duration::from_millis(100);
 
-/// The messages that a run is expected to send. The result of each is kept.
+/// The maximum number of messages that a run may be expected to send. The result of each is kept in memory.
 pub const MESSAGES: u64 = 1_000_000;
 
-/// The bytes in their bodies and replies together. Simulated disks are memory.
+/// The maximum total size of all bodies and replies, in bytes. Simulated disks are kept in memory.
 pub const TRAFFIC_BYTES: u64 = 4 << 30;
 
-/// The files times the combinations of settings in a sweep. All are checked before the first is run.
+/// The maximum number of files times combinations of settings in a sweep. All are validated before the first runs.
 pub const VARIANTS: usize = 1000;

@@ -1,4 +1,4 @@
-//! A scenario's topology put together, and the finding of its sites and links by name.
+//! Assembles a scenario's topology, and looks up its sites and links by the names and patterns that the scenario uses.
 
 use std::cell::{Cell, OnceCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,16 +14,16 @@ use super::graph::Graph;
 use super::limits::PATTERNS;
 use super::scenario::TopologyTable;
 use super::topology::Topology;
-use super::values::{Ends, Given, Links, Names};
+use super::values::{Ends, Links, Names, Parsed};
 
 /// Finds sites by name or pattern.
-pub(super) struct Directory {
+pub(super) struct SiteIndex {
     by_name: BTreeMap<String, usize>,
     patterns: Cell<usize>,
 }
 
-impl Directory {
-    pub(super) fn sites(&self, names: &Spanned<Given<Names>>) -> Result<Vec<usize>, Flaw> {
+impl SiteIndex {
+    pub(super) fn sites(&self, names: &Spanned<Parsed<Names>>) -> Result<Vec<usize>, Flaw> {
         Ok(self.find(&names.get_ref().0).map_err(|cause| Flaw::of(names, cause))?.into_iter().collect())
     }
 
@@ -67,51 +67,51 @@ pub(super) fn assemble(
     table: &TopologyTable,
     file: Option<&Topology>,
     rng: &mut ChaCha8Rng,
-) -> Result<(Topology, Directory), Flaw> {
+) -> Result<(Topology, SiteIndex), Flaw> {
     let mut topology = file.cloned().unwrap_or_default();
     if let Some((generated, generator)) = generate(table, rng)?.zip(table.generator.as_ref()) {
         topology.append(&generated).map_err(|cause| Flaw::of(generator, cause))?;
     }
     if let Some(names) = &table.sites {
-        let Given(Names(added)) = names.get_ref();
+        let Parsed(Names(added)) = names.get_ref();
         added.iter().try_for_each(|name| topology.add_named(name)).map_err(|cause| Flaw::of(names, cause))?;
     }
     let by_name = topology.sites.iter().map(|site| site.spec.name.to_string()).zip(0..).collect();
-    let directory = Directory { by_name, patterns: Cell::new(0) };
+    let site_index = SiteIndex { by_name, patterns: Cell::new(0) };
     for ends in &table.links {
         let mut join = || {
-            let Given(Ends([a, b])) = ends.get_ref();
-            let (a, b) = (directory.find(a)?, directory.find(b)?);
+            let Parsed(Ends([a, b])) = ends.get_ref();
+            let (a, b) = (site_index.find(a)?, site_index.find(b)?);
             if a.len() == 1 && a == b {
-                return Err("a link joins two different sites".into());
+                return Err("a link must join two different sites".into());
             }
             a.iter().try_for_each(|&a| b.iter().try_for_each(|&b| topology.join(a, b)))
         };
         join().map_err(|cause| Flaw::of(ends, cause))?;
     }
-    Ok((topology, directory))
+    Ok((topology, site_index))
 }
 
-/// Finds links by their ends or their load.
-pub(super) struct Atlas<'a> {
-    pub(super) directory: &'a Directory,
+/// Finds links by their ends, or finds the busiest link.
+pub(super) struct LinkIndex<'a> {
+    pub(super) site_index: &'a SiteIndex,
     pub(super) graph: Graph,
     busiest: OnceCell<Option<usize>>,
 }
 
-impl<'a> Atlas<'a> {
-    pub(super) fn new(directory: &'a Directory, topology: &Topology) -> Self {
-        Self { directory, graph: Graph::of(topology), busiest: OnceCell::new() }
+impl<'a> LinkIndex<'a> {
+    pub(super) fn new(site_index: &'a SiteIndex, topology: &Topology) -> Self {
+        Self { site_index, graph: Graph::of(topology), busiest: OnceCell::new() }
     }
 
-    /// The indexes of some links, in order.
-    pub(super) fn links(&self, links: &Spanned<Given<Links>>) -> Result<Vec<usize>, Flaw> {
+    /// The indexes of the links that a scenario names, in order.
+    pub(super) fn links(&self, links: &Spanned<Parsed<Links>>) -> Result<Vec<usize>, Flaw> {
         let found = match &links.get_ref().0 {
             Links::Busiest => self.busiest.get_or_init(|| self.graph.busiest()).iter().copied().collect(),
             Links::Between(Ends(ends)) => {
                 let [a, b] = ends
                     .each_ref()
-                    .map(|end| self.directory.find(end).map_err(|cause| Flaw::of(links, cause)));
+                    .map(|end| self.site_index.find(end).map_err(|cause| Flaw::of(links, cause)));
                 self.graph.between(&a?, &b?)
             }
         };

@@ -1,7 +1,8 @@
-//! Turns files and settings into experiments.
+//! Turns scenario files, topologies, contact plans and command-line settings into experiments.
 //!
-//! A [`Study`] is what a command line asks for. It has a [`Variant`] for each file and combination of
-//! settings, and a variant and a seed make an [`Experiment`](crate::experiment::Experiment).
+//! A [`Study`] is what one `waypost sim` command asks for. It has a [`Variant`] for each file and combination of
+//! settings, and a variant with a seed gives an [`Experiment`](crate::experiment::Experiment). Bad input gives an
+//! [`InputError`] that names the file and line, or the flag.
 
 mod build;
 mod error;
@@ -38,19 +39,19 @@ pub use sweep::{Choice, Setting, SettingError};
 pub use topology::PlanFigures;
 use topology::Topology;
 
-/// A scenario that runs as it is, with a comment on every key.
+/// The example scenario that `waypost sim example` prints. It runs as it is, and its comments explain the keys.
 pub const EXAMPLE: &str = include_str!("example.toml");
 
-/// Files, and what to lay over each. The later fields here override the earlier.
+/// The input files, and the overrides to apply to each. Later fields override earlier ones.
 #[derive(Clone, Debug, Default)]
 pub struct Study {
     /// Scenarios, topologies and contact plans.
     pub files: Vec<PathBuf>,
-    /// A scenario to apply to each.
+    /// A scenario to apply to each file.
     pub scenario: Option<PathBuf>,
     /// Whether to replace the traffic by one small message from every site to every other.
     pub all_pairs: bool,
-    /// When to stop, as it was typed.
+    /// When to stop, as the user typed it.
     pub until: Option<String>,
     /// Keys to set or sweep.
     pub settings: Vec<Setting>,
@@ -59,9 +60,9 @@ pub struct Study {
 /// One file with one value for each setting.
 #[derive(Debug)]
 pub struct Variant {
-    /// The file, as it was named.
+    /// The file's path, as the user gave it.
     pub file: PathBuf,
-    /// The values.
+    /// The value of each setting.
     pub choices: Vec<Choice>,
     layers: Vec<Arc<Layer>>,
     topology: Option<Arc<Topology>>,
@@ -73,9 +74,10 @@ impl Study {
         let combinations = sweep::combinations(&self.settings, self.files.len())?;
         let shared = self.scenario.as_deref().map(|path| match file::read(path)? {
             Content::Scenario(text) => Layer::file(path, text).map(Arc::new),
-            Content::Topology(_) => {
-                Err(InputError::new(path.display(), "it is not a scenario; name it without --scenario"))
-            }
+            Content::Topology(_) => Err(InputError::new(
+                path.display(),
+                "this file is a topology or a contact plan, not a scenario; give it without --scenario",
+            )),
         });
         let shared = shared.transpose()?;
         let all_pairs = self.all_pairs.then(|| Layer::flag("--traffic all-pairs".into(), "traffic", "{}"));
@@ -115,21 +117,24 @@ impl Variant {
         Layers(self.layers.iter().map(Arc::as_ref).collect())
     }
 
-    /// Reads the file that the scenario names, unless it is among those `known`.
+    /// Reads the topology file that the scenario names, if any. `known` caches the files that have been read.
     fn read_topology(&mut self, known: &mut BTreeMap<PathBuf, Arc<Topology>>) -> Result<(), InputError> {
         let layers = self.layers();
         let table = layers.scenario()?.topology;
         let Some(named) = &table.file else {
             if self.topology.is_none() && table.generator.is_none() && table.sites.is_none() {
                 let remedy =
-                    "it has no sites; give it a [topology], or apply it to a topology with --scenario";
+                    "this scenario has no sites; add a [topology], or apply it to one with --scenario";
                 return Err(InputError::new(self.file.display(), remedy));
             }
             return Ok(());
         };
         let refuse = |cause: String| layers.error(Flaw::of(named, cause));
         if self.topology.is_some() {
-            return Err(refuse(format!("{} is the topology already", self.file.display())));
+            return Err(refuse(format!(
+                "topology.file cannot be set, because {} is already the topology",
+                self.file.display()
+            )));
         }
         let path = layers.resolve(named);
         if !known.contains_key(&path) {
@@ -143,7 +148,7 @@ impl Variant {
         Ok(())
     }
 
-    /// The experiment for one seed.
+    /// Builds the experiment for one seed.
     pub fn build(&self, seed: u64) -> Result<Built, InputError> {
         let layers = self.layers();
         let scenario = layers.scenario()?;

@@ -1,6 +1,7 @@
-//! ION contact plans: the commands of `ionadmin` that say when one node can send to another.
+//! Reads ION contact plans: the `ionadmin` commands that say when one node can send to another.
 //!
-//! A contact runs one way, but a link is a connection. So a link is open only while both directions are.
+//! An ION contact is one-way, but a waypost link is a two-way connection. So a link is open only while there is a
+//! contact in both directions.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -20,7 +21,7 @@ type Moment = i64;
 
 const LAST: Moment = TIME.as_millis() as Moment;
 
-/// A node's number, after its allocator's if it has one.
+/// A node's allocator number, if it has one, and its node number.
 type Number = (Option<u64>, u64);
 
 /// A contact with its rate in bytes a second, or a range with its light time in seconds.
@@ -29,25 +30,25 @@ struct Entry {
     at: usize,
     to: Moment,
     amount: f64,
-    /// How many lines gave it.
+    /// How many lines of the plan defined this entry.
     lines: u64,
 }
 
-/// Entries by sender and receiver, then by their start, which is how commands name them.
+/// Entries keyed by sender and receiver, and then by start time, which is how commands identify them.
 type Entries = BTreeMap<[Number; 2], BTreeMap<Moment, Entry>>;
 
 #[derive(Default)]
 struct Plan {
     /// The date at which the plan starts, if it has dates.
     start: DateTime,
-    /// What `+` times count from.
+    /// The moment that relative (`+`) times count from.
     reference: Moment,
     nodes: BTreeSet<Number>,
     contacts: Entries,
     ranges: Entries,
 }
 
-/// Each line's offset, and its words in lower case. No command has more than a few.
+/// The offset of each line, and its first ten words in lower case. No command needs more.
 fn commands(text: &str) -> impl Iterator<Item = (usize, Vec<String>)> {
     text.split_inclusive('\n').scan(0, |at, line| {
         let words = line.split('#').next().unwrap_or_default().split_whitespace();
@@ -56,16 +57,20 @@ fn commands(text: &str) -> impl Iterator<Item = (usize, Vec<String>)> {
     })
 }
 
-/// Whether `text` has a line that only a plan would.
+/// Whether `text` has an `a contact` or `a range` command, which only a contact plan has.
 pub(super) fn is_plan(text: &str) -> bool {
-    commands(text).any(|(_, words)| matches!(&words[..], [a, kind, ..] if a == "a" && (kind == "contact" || kind == "range")))
+    commands(text).any(|(_, words)| match &words[..] {
+        [verb, kind, ..] => verb == "a" && (kind == "contact" || kind == "range"),
+        _ => false,
+    })
 }
 
 fn date(word: &str) -> Option<DateTime> {
     word.contains('/').then(|| DateTime::strptime("%Y/%m/%d-%H:%M:%S", word).ok())?
 }
 
-/// The earliest date of a reference or a contact. Ranges often start long before, and count only alone.
+/// The earliest date in a reference time or at the start of a contact. Other dates count only if there is no such date,
+/// because ranges often start long before the contacts.
 fn first_date(text: &str) -> Option<DateTime> {
     let dates = commands(text).filter_map(|(_, words)| match &words[..] {
         [at, time, ..] if at == "@" => Some((false, date(time)?)),
@@ -91,7 +96,7 @@ fn amount(word: &str, what: &str, limit: f64) -> Result<f64, String> {
 }
 
 fn rate(word: &str) -> Result<f64, String> {
-    // A fraction of a byte is rounded up, so that no frame takes longer than time can count.
+    // Round up to a whole byte a second, so that the time to send a frame cannot overflow.
     amount(word, "a rate in bytes a second", 1e15).map(f64::ceil)
 }
 
@@ -111,7 +116,8 @@ impl Plan {
         Ok(entries.entry([number(a)?, number(b)?]).or_default())
     }
 
-    fn obey(&mut self, at: usize, words: &[&str]) -> Result<(), String> {
+    /// Applies one command, which is at the offset `at`. Commands that do not affect contacts or ranges are ignored.
+    fn apply(&mut self, at: usize, words: &[&str]) -> Result<(), String> {
         match *words {
             ["@", "0"] => self.reference = 0,
             ["@", time] => self.reference = self.moment(time)?,
@@ -122,7 +128,7 @@ impl Plan {
                 } else {
                     amount(value, "a light time in seconds", DELAY.as_secs_f64())?
                 };
-                // Registration contacts start at -1, and hypothetical ones end at 0.
+                // Skip registration contacts, which start at -1, and hypothetical contacts, which end at 0.
                 if from != "-1" && to != "0" {
                     let (from, to) = (self.moment(from)?, self.moment(to)?);
                     if from < to && number(a) != number(b) {
@@ -162,9 +168,10 @@ impl Plan {
         if self.nodes.len() > SITES { Err(too_many_sites()) } else { Ok(()) }
     }
 
-    /// The line from one node to another, whenever it is open. Of two entries, the one that starts later holds.
+    /// The line from one node to another, for each period in which it is open. Where two entries overlap, the one that
+    /// starts later applies.
     fn direction(&self, [a, b]: [Number; 2]) -> RangeMap<Moment, Line> {
-        // A range from the lower number to the higher serves the way back too, unless that has its own.
+        // A range from the lower node number to the higher also applies in reverse, unless the reverse has its own.
         let ranges = [self.ranges.get(&[b, a]).filter(|_| b < a), self.ranges.get(&[a, b])];
         let light: RangeMap<_, _> = ranges
             .into_iter()
@@ -186,11 +193,11 @@ impl Plan {
         for &(allocator, node) in &nodes {
             let name = allocator.map_or_else(|| node.to_string(), |allocator| format!("{allocator}.{node}"));
             topology
-                .add_site(name.parse().expect("digits are a name"))
+                .add_site(name.parse().expect("a node number is a valid site name"))
                 .map_err(|cause| Flaw::new(0, cause))?;
         }
-        let couples: BTreeSet<_> = self.contacts.keys().map(|&[a, b]| [a.min(b), a.max(b)]).collect();
-        for [a, b] in couples {
+        let pairs: BTreeSet<_> = self.contacts.keys().map(|&[a, b]| [a.min(b), a.max(b)]).collect();
+        for [a, b] in pairs {
             let (out, back) = (self.direction([a, b]), self.direction([b, a]));
             let contacts = both_ways(&out, &back);
             let mut last_line = 0;
@@ -238,7 +245,7 @@ pub(super) fn read(text: &str) -> Result<Topology, Flaw> {
     let mut plan = Plan { start: first_date(text).unwrap_or_default(), ..Plan::default() };
     for (at, words) in commands(text) {
         let words: Vec<_> = words.iter().map(String::as_str).collect();
-        plan.obey(at, &words).map_err(|cause| Flaw::new(at, cause))?;
+        plan.apply(at, &words).map_err(|cause| Flaw::new(at, cause))?;
     }
     plan.topology()
 }
@@ -257,7 +264,7 @@ mod tests {
     }
 
     #[test]
-    fn a_link_is_open_while_both_directions_are() {
+    fn link_is_open_only_while_both_directions_are() {
         let text = "a contact +50 +200 10 2 7\nA  Contact\t+0 +100 2 10 5 0.5 # out\na contact +300 +400 2 10 5\n\
                     a contact +0 +9 3 3 1\na contact -1 -1 4 4 0\na contact +0 0 2 5 1\na contact +9 +9 2 5 1\n\
                     a range +0 +9 6 7 1\nm horizon +0\na span 1 2";
@@ -268,7 +275,7 @@ mod tests {
     }
 
     #[test]
-    fn light_time_is_that_of_the_range_in_force_at_the_opening() {
+    fn delay_comes_from_range_at_contact_start() {
         let meeting = "a contact +0 +10 1 2 1\na contact +0 +10 2 1 1\n@ +100\n";
         let text = format!("a range +0 +105 1 2 3\na range +100 +205 2 1 8\n{}", meeting.repeat(4));
         let expected =
@@ -283,7 +290,7 @@ mod tests {
     }
 
     #[test]
-    fn dates_count_from_the_first_and_later_commands_amend() {
+    fn absolute_dates_and_later_edits_apply() {
         let text = "a range 2000/01/01-00:00:00 2040/01/01-00:00:00 1 2 2\n\
                     a contact 2024/02/28-23:59:00 2024/03/01-00:00:00 1 2 5\n\
                     @ 2024/02/29-00:00:00\na contact +0 +10 2 1 5\na contact +20 +30 2 1 5\n\
@@ -294,7 +301,7 @@ mod tests {
     }
 
     #[test]
-    fn a_broken_plan_is_refused_with_its_line() {
+    fn errors_give_the_line() {
         assert_refused(
             read,
             &[

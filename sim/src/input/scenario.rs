@@ -1,4 +1,7 @@
-//! The keys of a scenario. What can be judged only beside the topology keeps its place in the text.
+//! The tables and keys of a scenario file, as serde types.
+//!
+//! Some values can be validated only against the topology. Those are [`Spanned`], so that a later error can give their
+//! line.
 
 use std::num::{NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
@@ -13,15 +16,15 @@ use waypost_routing::Window;
 
 use super::error::Flaw;
 use super::generate::Shape;
-use super::values::{Body, Count, Ends, Frequency, Given, Links, Names, Opening, Rate, Share, Span, Step};
+use super::values::{Body, Count, Ends, Frequency, Links, Names, Opening, Parsed, Rate, Share, Span, Step};
 
-/// A value that may be left out.
-type Maybe<T> = Option<Given<T>>;
+/// An optional value.
+type Maybe<T> = Option<Parsed<T>>;
 
-/// The same, with its place.
-pub(super) type Placed<T> = Option<Spanned<Given<T>>>;
+/// An optional value with its position in the text.
+pub(super) type MaybeSpanned<T> = Option<Spanned<Parsed<T>>>;
 
-/// The keys that hold a list of tables. One table stands for a list of one.
+/// The keys whose value is a list of tables. A single table is accepted as a list of one.
 pub(super) const LISTS: [&str; 4] = ["site", "link", "event", "traffic"];
 
 #[derive(Debug, Default, Deserialize)]
@@ -44,22 +47,22 @@ pub(super) struct Scenario {
 #[serde(default, deny_unknown_fields, expecting = "a [topology] table")]
 pub(super) struct TopologyTable {
     pub(super) file: Option<Spanned<PathBuf>>,
-    pub(super) generator: Placed<Shape>,
-    pub(super) size: Placed<Span<Count>>,
+    pub(super) generator: MaybeSpanned<Shape>,
+    pub(super) size: MaybeSpanned<Span<Count>>,
     pub(super) degree: Option<Spanned<f64>>,
-    pub(super) branches: Placed<Count>,
-    pub(super) columns: Placed<Count>,
+    pub(super) branches: MaybeSpanned<Count>,
+    pub(super) columns: MaybeSpanned<Count>,
     pub(super) prefix: Option<Spanned<String>>,
     pub(super) hub: Option<Spanned<String>>,
-    pub(super) sites: Placed<Names>,
-    pub(super) links: Vec<Spanned<Given<Ends>>>,
+    pub(super) sites: MaybeSpanned<Names>,
+    pub(super) links: Vec<Spanned<Parsed<Ends>>>,
     pub(super) leaves: bool,
 }
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [sites] or [[site]] table")]
 pub(super) struct SiteTable {
-    pub(super) name: Placed<Names>,
+    pub(super) name: MaybeSpanned<Names>,
     pub(super) label: Option<String>,
     pub(super) latitude: Option<f64>,
     pub(super) longitude: Option<f64>,
@@ -68,11 +71,11 @@ pub(super) struct SiteTable {
     pub(super) max_bytes: Option<Size>,
     pub(super) aging: Option<Period>,
     pub(super) aging_share: Option<waypost_config::Share>,
-    pub(super) default_route: Placed<Names>,
+    pub(super) default_route: MaybeSpanned<Names>,
     pub(super) queue: Option<Queues>,
 }
 
-/// Those keys of a site's `[queue.NAME]` table that bear on a run.
+/// The keys of a site's `[queue.NAME]` table that affect a run.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "limits such as queue.traffic.max_messages")]
 pub(super) struct QueueLimits {
@@ -88,7 +91,8 @@ fn in_any_case<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<When
         .map(Some)
 }
 
-/// All traffic goes to one queue, so a limit on any other would do nothing.
+/// The queues that a scenario can set limits on. All traffic goes to one queue, so a limit on any other would have no
+/// effect.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "limits such as queue.traffic.max_messages")]
 pub(super) struct Queues {
@@ -98,14 +102,14 @@ pub(super) struct Queues {
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [links] or [[link]] table")]
 pub(super) struct LinkTable {
-    pub(super) between: Placed<Links>,
-    pub(super) delay: Placed<Duration>,
+    pub(super) between: MaybeSpanned<Links>,
+    pub(super) delay: MaybeSpanned<Duration>,
     pub(super) rate: Maybe<Rate>,
-    pub(super) loss: Placed<Share>,
+    pub(super) loss: MaybeSpanned<Share>,
     pub(super) cost: Option<NonZeroU32>,
     pub(super) always: Option<Spanned<bool>>,
     pub(super) windows: Maybe<Vec<Window>>,
-    pub(super) contacts: Option<Spanned<Vec<Given<Opening>>>>,
+    pub(super) contacts: Option<Spanned<Vec<Parsed<Opening>>>>,
     pub(super) repeat: Option<Spanned<RepeatTable>>,
     pub(super) outages: Option<Spanned<OutageTable>>,
 }
@@ -113,8 +117,8 @@ pub(super) struct LinkTable {
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table such as { period = \"2h\", open = \"10m\" }")]
 pub(super) struct RepeatTable {
-    pub(super) period: Given<Duration>,
-    pub(super) open: Given<Duration>,
+    pub(super) period: Parsed<Duration>,
+    pub(super) open: Parsed<Duration>,
     pub(super) offset: Maybe<Duration>,
     pub(super) stagger: Maybe<Duration>,
 }
@@ -130,31 +134,31 @@ pub(super) struct OutageTable {
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [dead] table")]
 pub(super) struct DeadTable {
-    pub(super) share: Given<Share>,
+    pub(super) share: Parsed<Share>,
     pub(super) at: Maybe<Duration>,
 }
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an [[event]] table")]
 pub(super) struct EventTable {
-    pub(super) at: Given<Duration>,
-    pub(super) crash: Placed<Names>,
-    pub(super) restart: Placed<Names>,
-    pub(super) wipe: Placed<Names>,
-    pub(super) cut: Placed<Links>,
-    pub(super) mend: Placed<Links>,
-    pub(super) partition: Placed<Names>,
+    pub(super) at: Parsed<Duration>,
+    pub(super) crash: MaybeSpanned<Names>,
+    pub(super) restart: MaybeSpanned<Names>,
+    pub(super) wipe: MaybeSpanned<Names>,
+    pub(super) cut: MaybeSpanned<Links>,
+    pub(super) mend: MaybeSpanned<Links>,
+    pub(super) partition: MaybeSpanned<Names>,
     #[serde(default)]
     pub(super) heal: bool,
-    pub(super) clock: Placed<Names>,
+    pub(super) clock: MaybeSpanned<Names>,
     pub(super) step: Maybe<Step>,
 }
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [[traffic]] table")]
 pub(super) struct TrafficTable {
-    pub(super) from: Placed<Names>,
-    pub(super) to: Placed<Names>,
+    pub(super) from: MaybeSpanned<Names>,
+    pub(super) to: MaybeSpanned<Names>,
     #[serde(default)]
     pub(super) scatter: bool,
     pub(super) start: Maybe<Duration>,
@@ -169,13 +173,13 @@ pub(super) struct TrafficTable {
 }
 
 impl Flaw {
-    /// A fault in a value or table of a scenario.
+    /// An error in a value or table of a scenario.
     pub(super) fn of<T>(value: &Spanned<T>, message: impl ToString) -> Self {
         Self::new(value.span().start, message)
     }
 }
 
-/// A value that may be left out, or its default.
+/// An optional value, or the default of its type.
 pub(super) fn or_default<T: Copy + Default>(value: Maybe<T>) -> T {
-    value.map(|Given(value)| value).unwrap_or_default()
+    value.map(|Parsed(value)| value).unwrap_or_default()
 }

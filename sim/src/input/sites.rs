@@ -1,4 +1,6 @@
-//! What a scenario sets for sites.
+//! Applies a scenario's `[sites]` and `[[site]]` tables: the label, position and agent settings of each site.
+//!
+//! A later table overrides an earlier one, key by key.
 
 use std::num::{NonZeroU32, NonZeroU64};
 
@@ -7,26 +9,29 @@ use waypost_config::{Period, Share, Size, WhenFull};
 
 use super::error::Flaw;
 use super::limits::{DELAY, LABEL};
-use super::mesh::Directory;
+use super::mesh::SiteIndex;
 use super::scenario::{Scenario, SiteTable};
-use super::values::Given;
+use super::values::Parsed;
 use crate::experiment::{QUEUE, Site};
 
-/// Applies `[sites]` to all, and then each `[[site]]` to those that it names.
-pub(super) fn configure(scenario: &Scenario, directory: &Directory, sites: &mut [Site]) -> Result<(), Flaw> {
+/// Applies `[sites]` to every site, and then each `[[site]]` to the sites that it names.
+pub(super) fn configure(scenario: &Scenario, site_index: &SiteIndex, sites: &mut [Site]) -> Result<(), Flaw> {
     if let Some(table) = &scenario.sites {
         if let Some(name) = &table.get_ref().name {
-            return Err(Flaw::of(name, "[sites] is for every site; head this table [[site]]"));
+            return Err(Flaw::of(
+                name,
+                "[sites] applies to every site, and takes no name; use [[site]] to select sites",
+            ));
         }
-        apply(table, &(0..sites.len()).collect::<Vec<_>>(), directory, sites)?;
+        apply(table, &(0..sites.len()).collect::<Vec<_>>(), site_index, sites)?;
     }
     for table in &scenario.site {
         let unnamed =
             || Flaw::of(table, "this [[site]] has no name; give one, or use [sites] for every site");
         apply(
             table,
-            &directory.sites(table.get_ref().name.as_ref().ok_or_else(unnamed)?)?,
-            directory,
+            &site_index.sites(table.get_ref().name.as_ref().ok_or_else(unnamed)?)?,
+            site_index,
             sites,
         )?;
     }
@@ -36,7 +41,7 @@ pub(super) fn configure(scenario: &Scenario, directory: &Directory, sites: &mut 
 fn apply(
     placed: &Spanned<SiteTable>,
     chosen: &[usize],
-    directory: &Directory,
+    site_index: &SiteIndex,
     sites: &mut [Site],
 ) -> Result<(), Flaw> {
     let table = placed.get_ref();
@@ -45,12 +50,12 @@ fn apply(
         (Some(east), Some(north)) if east.abs() <= 180.0 && north.abs() <= 90.0 => Some([east, north]),
         _ => return Err(Flaw::of(placed, "give both a latitude (-90 to 90) and a longitude (-180 to 180)")),
     };
-    if table.sync.is_some_and(|Given(sync)| sync > DELAY) {
-        return Err(Flaw::of(placed, "a sync takes at most 7 days"));
+    if table.sync.is_some_and(|Parsed(sync)| sync > DELAY) {
+        return Err(Flaw::of(placed, "sync must be at most 7 days"));
     }
-    let default_route = table.default_route.as_ref().map(|name| match directory.sites(name)?[..] {
+    let default_route = table.default_route.as_ref().map(|name| match site_index.sites(name)?[..] {
         [site] => Ok(sites[site].spec.name.clone()),
-        _ => Err(Flaw::of(name, "a default route is one site")),
+        _ => Err(Flaw::of(name, "default_route must name exactly one site")),
     });
     let default_route = default_route.transpose()?;
     for &site in chosen {
@@ -60,7 +65,7 @@ fn apply(
         }
         *place = position.or(*place);
         spec.leaf = table.leaf.unwrap_or(spec.leaf);
-        spec.sync = table.sync.map_or(spec.sync, |Given(sync)| sync);
+        spec.sync = table.sync.map_or(spec.sync, |Parsed(sync)| sync);
         spec.settings.max_bytes = table.max_bytes.map_or(spec.settings.max_bytes, Size::bytes);
         let aging = &mut spec.settings.aging;
         aging.step = table.aging.map_or(aging.step, Period::get);
@@ -69,7 +74,7 @@ fn apply(
             spec.settings.default_route = (*name != spec.name).then(|| name.clone());
         }
         if let Some(limits) = table.queue.as_ref().map(|queues| &queues.traffic) {
-            let queue = spec.settings.queues.entry(QUEUE.parse().expect("it is a name")).or_default();
+            let queue = spec.settings.queues.entry(QUEUE.parse().expect("the name is valid")).or_default();
             queue.max_messages = limits.max_messages.map(NonZeroU64::get).or(queue.max_messages);
             queue.max_bytes = limits.max_bytes.map(Size::bytes).or(queue.max_bytes);
             queue.max_attempts = limits.max_attempts.map(NonZeroU32::get).or(queue.max_attempts);

@@ -1,4 +1,4 @@
-//! Settings from the command line, and their combinations.
+//! Parses `--set KEY=VALUE,...` flags, and expands them into a sweep: one run for each combination of values.
 
 use std::str::FromStr;
 
@@ -12,7 +12,7 @@ pub struct Setting {
     values: Vec<String>,
 }
 
-/// Why a text is not a [`Setting`].
+/// The error for a text that is not a valid [`Setting`].
 #[derive(Debug, thiserror::Error)]
 #[error("write KEY=VALUE, such as links.loss=0.02, or links.loss=0,0.02 to compare")]
 pub struct SettingError;
@@ -30,7 +30,7 @@ impl FromStr for Setting {
     }
 }
 
-/// Splits at the commas that are in no brackets, braces or quotes.
+/// Splits at the commas that are outside brackets, braces and quotes.
 fn split(values: &str) -> Vec<String> {
     let (mut depth, mut quote) = (0_i64, None);
     let parts = values.split(|c| {
@@ -53,11 +53,11 @@ pub struct Choice {
     pub key: String,
     /// The value, as it was typed.
     pub value: String,
-    /// Whether other runs have other values.
+    /// Whether the key has different values in other runs.
     pub swept: bool,
 }
 
-/// Every combination of values, the last key changing fastest. A key that is given twice has all its values.
+/// Every combination of values, with the last key changing fastest. If a key is given twice, its values are joined.
 pub(super) fn combinations(settings: &[Setting], files: usize) -> Result<Vec<Vec<Choice>>, InputError> {
     let mut axes: Vec<Setting> = Vec::new();
     for setting in settings {
@@ -68,7 +68,7 @@ pub(super) fn combinations(settings: &[Setting], files: usize) -> Result<Vec<Vec
     }
     if axes.iter().fold(files, |count, axis| count.saturating_mul(axis.values.len())) > VARIANTS {
         let cause = format!(
-            "it has more than {VARIANTS} combinations of files and values, which is the limit; split it"
+            "there are more than {VARIANTS} combinations of files and values, which is the limit; use fewer"
         );
         return Err(InputError::new("the sweep", cause));
     }

@@ -1,4 +1,4 @@
-//! Scenarios, from their text to the experiment.
+//! Tests of building experiments from scenario text and settings, and of the errors for bad input.
 
 use std::fs;
 use std::time::Duration;
@@ -13,7 +13,7 @@ const TRIO: &str = "topology = { sites = ['hq', 'shop-1', 'shop-2'], links = [['
 
 const PLAN: &str = "a contact +0 +9 1 2 5\na contact +0 +9 2 1 7\na range +0 +9 1 2 3\n";
 
-/// Builds the scenario `text`, which may name `PLAN` as `plan`.
+/// Builds the scenario `text`, which can refer to [`PLAN`] as the file `plan`.
 fn try_build(text: &str, settings: &[&str], seed: u64) -> Result<Built, InputError> {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("s");
@@ -59,7 +59,7 @@ fn generators_make_their_shapes() {
 }
 
 #[test]
-fn drawn_meshes_follow_the_seed_and_dead_links_cut_no_site_off() {
+fn random_meshes_are_seeded_and_stay_connected() {
     for generator in ["random", "scale-free"] {
         let text = format!(
             "topology = {{ generator = '{generator}', size = [20, 50], degree = 4 }}\ndead.share = 0.4"
@@ -78,17 +78,17 @@ fn drawn_meshes_follow_the_seed_and_dead_links_cut_no_site_off() {
 }
 
 #[test]
-fn a_path_through_a_leaf_spares_no_link() {
+fn dead_links_do_not_rely_on_paths_through_leaves() {
     let text = "topology = { generator = 'ring', size = 4 }\ndead.share = 1\nsite = { name = 'site-1', leaf = true }";
     for seed in 0..10 {
         let Built { experiment, remarks, .. } = try_build(text, &[], seed).unwrap();
         assert!(matches!(experiment.events[..], [(_, Event::Cut(0 | 1))]), "{:?}", experiment.events);
-        assert_eq!(remarks, ["dead.share asks for 4 links, but only 1 can die with no site cut off"]);
+        assert_eq!(remarks, ["dead.share asks for 4 links, but only 1 can fail without cutting a site off"]);
     }
 }
 
 #[test]
-fn a_file_a_generator_and_listed_sites_combine() {
+fn file_generator_and_listed_sites_combine() {
     let text = "[topology]\nfile = 'plan'\ngenerator = 'line'\nsize = 2\nsites = ['x']\n\
                 links = [[2, 'site-1'], ['X', 'site-?']]\n[links]\nloss = '2%'\n[[site]]\nname = 2\nleaf = true";
     let mesh = build(text, &[]);
@@ -101,7 +101,7 @@ fn a_file_a_generator_and_listed_sites_combine() {
 }
 
 #[test]
-fn later_tables_override_earlier_ones_key_by_key() {
+fn later_tables_override_key_by_key() {
     let text = "links = { rate = '80kbit/s', cost = 3, outages = { up = '1m', availability = 0.25 } }
         link = [{ between = ['shop-2', '*'], cost = 4, outages.availability = 1 }]
         sites = { default_route = 'HQ', sync = '5ms', queue.traffic.max_messages = 7, latitude = 0, longitude = 0 }
@@ -118,7 +118,7 @@ fn later_tables_override_earlier_ones_key_by_key() {
 }
 
 #[test]
-fn timetables_become_contacts_in_order() {
+fn timetables_become_ordered_contacts() {
     let repeat =
         "until = '2h'\nlinks.repeat = { period = '1h', open = '10m', offset = '5m', stagger = '80m' }";
     let mesh = build(&format!("{TRIO}{repeat}"), &[]);
@@ -132,7 +132,7 @@ fn timetables_become_contacts_in_order() {
 }
 
 #[test]
-fn events_befall_what_they_name() {
+fn events_expand_to_named_sites_and_links() {
     let text = "topology = { generator = 'line', size = 6, links = [['site-1', 'site-3'], ['site-4', 'site-6']] }
         event = [{ at = 0, crash = ['site-2', 'site-1'] }, { at = 0, cut = 'busiest' }, { at = 0, wipe = 'site-3' },
             { at = 0, mend = ['site-6', '*'] }, { at = 0, partition = 'site-4' }, { at = 0, heal = true },
@@ -146,7 +146,7 @@ fn events_befall_what_they_name() {
 }
 
 #[test]
-fn any_key_can_be_set_from_outside() {
+fn settings_override_any_key() {
     let text = format!("{TRIO}traffic = [{{ from = 'hq' }}, {{ to = 'hq', rate = '1/min', count = 5 }}]");
     let settings = ["Traffic.size=[100,200]", "traffic.2.priority=high", "links.delay=1m", "timetable=false"];
     let Built { experiment: mesh, messages, .. } = try_build(&text, &settings, 1).unwrap();
@@ -161,7 +161,7 @@ fn any_key_can_be_set_from_outside() {
 }
 
 #[test]
-fn a_fault_in_a_scenario_names_its_line_and_remedy() {
+fn scenario_errors_give_line_and_remedy() {
     for (text, line, words) in [
         ("untill = '1h'", 2, "did you mean \"until\"?"),
         ("[links]\n\ndelay = 'soon'", 4, "write it as 500ms"),
@@ -177,8 +177,8 @@ fn a_fault_in_a_scenario_names_its_line_and_remedy() {
         ("[[site]]\nname = 'hqq'", 3, "did you mean \"hq\"?"),
         ("[[site]]\nname = 'bank-*'", 3, "the topology has hq, shop-1, shop-2"),
         ("[sites]\nqueue.orders.max_bytes = 1", 3, "the keys here are traffic"),
-        ("[[event]]\nat = 0\ncrash = 'hq'\nheal = true", 2, "just one of"),
-        ("[[event]]\ncrash = 'hq'", 2, "missing field `at`"),
+        ("[[event]]\nat = 0\ncrash = 'hq'\nheal = true", 2, "exactly one of"),
+        ("[[event]]\ncrash = 'hq'", 2, "\"at\" is missing"),
         ("[[traffic]]\nevery = '1s'", 2, "never ends"),
         ("[[traffic]]\nfrom = 'hq'\nto = 'hq'", 2, "no receiver"),
         ("[[traffic]]\nsize = '2MiB'", 3, "to 1.0 MiB"),
@@ -195,7 +195,7 @@ fn a_fault_in_a_scenario_names_its_line_and_remedy() {
 }
 
 #[test]
-fn a_fault_in_a_setting_names_the_setting() {
+fn setting_errors_name_the_setting() {
     for (setting, words) in [
         ("links.los=0", "did you mean \"loss\"?"),
         ("topolgy.size=1", "did you mean \"topology\"?"),
@@ -204,7 +204,7 @@ fn a_fault_in_a_setting_names_the_setting() {
         ("traffic.3.size=99", "no item 3"),
         ("traffic.to=shop1", "did you mean \"shop-1\"?"),
         ("topology.size=9999", "from 1 to 2000"),
-        ("topology.columns=3", "does nothing without"),
+        ("topology.columns=3", "has no effect without"),
         ("topology.generator=stars", "did you mean \"star\"?"),
         ("topology.sites=['a','A']", "already"),
         ("topology.file=/nowhere", "cannot read"),

@@ -1,4 +1,6 @@
-//! Sites and the links between them, before a scenario has set anything.
+//! [`Topology`]: the sites and links that a file or generator gives, before a scenario's settings are applied.
+//!
+//! This module also has what the GraphML and GML readers share: their nodes and edges, and the choice of site names.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -11,26 +13,27 @@ use super::limits::{LABEL, LINKS, SITES};
 use crate::experiment::{Contact, Site};
 use crate::world::SiteSpec;
 
-/// What a file or a generator gives.
+/// The sites and links from a file or a generator.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Topology {
     pub(super) sites: Vec<Site>,
-    /// By their ends, the lower first; with their contacts, if they come from a plan.
+    /// The links, keyed by their ends with the lower index first. A link from a contact plan has its contacts.
     pub(super) links: BTreeMap<[usize; 2], Option<Vec<Contact>>>,
     pub(super) plan: Option<PlanFigures>,
 }
 
-/// What a contact plan held. The field names are those of the JSON.
+/// The counts of contacts in a contact plan. The field names are those of the JSON.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct PlanFigures {
-    /// Its contacts, each of which runs one way; less loopback, registration, hypothetical and empty ones.
+    /// The number of contacts, each for one direction. Loopback, registration, hypothetical and empty contacts are not
+    /// counted.
     pub contacts: u64,
-    /// How many of those were left out, because the way back is never open at the same time.
+    /// How many contacts were left out because the reverse direction is never open at the same time.
     pub one_way_contacts: u64,
 }
 
 impl Topology {
-    /// Adds a site. The caller sees to it that names differ.
+    /// Adds a site. The caller must ensure that the name is unique.
     pub(super) fn add_site(&mut self, name: SiteName) -> Result<&mut Site, String> {
         if self.sites.len() == SITES {
             return Err(too_many_sites());
@@ -40,7 +43,7 @@ impl Topology {
 
     /// Adds a site that a scenario names.
     pub(super) fn add_named(&mut self, text: &str) -> Result<(), String> {
-        let name = text.parse().map_err(|cause| format!("{text:?} cannot name a site: {cause}"))?;
+        let name = text.parse().map_err(|cause| format!("{text:?} is not a valid site name: {cause}"))?;
         if self.sites.iter().any(|site| site.spec.name == name) {
             return Err(format!("there is a site called {text:?} already; choose another name"));
         }
@@ -70,7 +73,7 @@ pub(super) fn too_many_sites() -> String {
     format!("there are more than {SITES} sites, which is the limit")
 }
 
-/// How long light in glass takes along the great circle between two longitudes and latitudes.
+/// How long light takes through optical fibre along the great circle between two `[longitude, latitude]` positions.
 pub(super) fn fibre_delay(a: [f64; 2], b: [f64; 2]) -> Duration {
     const EARTH_RADIUS_KM: f64 = 6371.0;
     const KM_PER_S: f64 = 299_792.458 * 2.0 / 3.0;
@@ -78,7 +81,7 @@ pub(super) fn fibre_delay(a: [f64; 2], b: [f64; 2]) -> Duration {
     let haversine = |angle: f64| (angle / 2.0).sin().powi(2);
     let chord = haversine(north_b - north_a) + north_a.cos() * north_b.cos() * haversine(east_b - east_a);
     let seconds = 2.0 * chord.clamp(0.0, 1.0).sqrt().asin() * EARTH_RADIUS_KM / KM_PER_S;
-    // Whole microseconds hide the last bits, in which maths libraries differ.
+    // Round to whole microseconds, so that the result is the same with every maths library.
     Duration::from_micros((seconds * 1e6).round() as u64)
 }
 
@@ -88,7 +91,7 @@ pub(super) struct Node {
     pub(super) at: usize,
     pub(super) id: Option<String>,
     label: Option<String>,
-    /// What to call it if it has no label.
+    /// The name to use if the node has no label.
     caption: Option<String>,
     longitude: Option<f64>,
     latitude: Option<f64>,
@@ -99,7 +102,7 @@ impl Node {
         Self { at, ..Self::default() }
     }
 
-    /// Takes note of an attribute, if it is one that matters. A coordinate that is none counts as missing.
+    /// Records an attribute, if it is a label, name or coordinate. An invalid coordinate counts as missing.
     pub(super) fn set(&mut self, attribute: &str, value: &str) {
         let is = |names: &[&str]| names.iter().any(|name| name.eq_ignore_ascii_case(attribute));
         let text = || Some(value.trim().chars().take(LABEL).collect::<String>()).filter(|it| !it.is_empty());
@@ -124,17 +127,18 @@ impl Node {
 #[derive(Debug, Default)]
 pub(super) struct Edge {
     pub(super) at: usize,
-    /// The ids of its source and its target.
+    /// The ids of the source and target nodes.
     pub(super) ends: [Option<String>; 2],
 }
 
-/// The nearest thing to `text` that can name a site.
+/// Turns `text` into a valid site name, if possible, by joining its words with hyphens.
 fn name_from(text: &str) -> Option<SiteName> {
     let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').filter(|word| !word.is_empty());
     words.collect::<Vec<_>>().join("-").parse().ok()
 }
 
-/// A name for each node: from its label if no other gives the same, else from its id.
+/// A unique site name for each node: from its label if no other label gives the same name, else from its id, else
+/// `site-N`.
 fn names(nodes: &[Node]) -> Vec<SiteName> {
     let wanted: Vec<_> = nodes.iter().map(|node| node.title().and_then(name_from)).collect();
     let mut claims = BTreeMap::<_, usize>::new();
@@ -144,13 +148,13 @@ fn names(nodes: &[Node]) -> Vec<SiteName> {
     let name = |(node, wanted): (&Node, &Option<SiteName>)| {
         wanted.clone().filter(|name| claims[name] == 1).unwrap_or_else(|| {
             let mut candidates = node.id.as_deref().and_then(name_from).into_iter().chain(&mut spare);
-            candidates.find(|name| taken.insert(name.clone())).expect("spare names do not run out")
+            candidates.find(|name| taken.insert(name.clone())).expect("the spare names are endless")
         })
     };
     nodes.iter().zip(&wanted).map(name).collect()
 }
 
-/// Makes every node a site, and every edge a two-way link. Parallel edges count once, and loops not at all.
+/// Makes every node a site, and every edge a two-way link. Parallel edges become one link, and self-loops are ignored.
 pub(super) fn from_graph(nodes: &[Node], edges: &[Edge]) -> Result<Topology, Flaw> {
     if let Some(excess) = nodes.get(SITES) {
         return Err(Flaw::new(excess.at, too_many_sites()));
@@ -181,7 +185,7 @@ pub(super) fn from_graph(nodes: &[Node], edges: &[Edge]) -> Result<Topology, Fla
 
 #[cfg(test)]
 impl Topology {
-    /// Each site as `name=label`, then each link.
+    /// A summary for tests: each site as `name=label`, and then each link.
     pub(super) fn outline(&self) -> String {
         let sites = self.sites.iter().map(|site| format!("{}={}", site.spec.name, site.label));
         sites.chain(self.links.keys().map(|[a, b]| format!("{a}-{b}"))).collect::<Vec<_>>().join(", ")
@@ -193,7 +197,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn names_come_from_labels_where_those_are_valid_and_unique() {
+    fn valid_unique_labels_become_site_names() {
         let node = |(id, label): (&str, &str)| {
             let mut node = Node { id: Some(id.into()), ..Node::default() };
             node.set("Label", label);

@@ -1,4 +1,5 @@
-//! What a scenario's applications send.
+//! Converts a scenario's `[[traffic]]` tables into [`Traffic`], and checks that the total stays within the limits on
+//! messages and bytes.
 
 use std::num::NonZeroU64;
 use std::time::Duration;
@@ -8,20 +9,20 @@ use toml::Spanned;
 
 use super::error::Flaw;
 use super::limits::{MESSAGES, TRAFFIC_BYTES};
-use super::mesh::Directory;
-use super::scenario::{Placed, TrafficTable, or_default};
-use super::values::{Body, Frequency, Given, Names, Span};
+use super::mesh::SiteIndex;
+use super::scenario::{MaybeSpanned, TrafficTable, or_default};
+use super::values::{Body, Frequency, Names, Parsed, Span};
 use crate::experiment::{Pace, Traffic};
 
-/// The traffic, and about how many messages it comes to.
+/// Returns the traffic, and an estimate of its number of messages.
 pub(super) fn expand(
     tables: &[Spanned<TrafficTable>],
-    directory: &Directory,
+    site_index: &SiteIndex,
     until: Option<Duration>,
 ) -> Result<(Vec<Traffic>, u64), Flaw> {
     let (mut all, mut messages, mut bytes) = (Vec::new(), 0_u64, 0);
     for table in tables {
-        let traffic = traffic(table, directory)?;
+        let traffic = traffic(table, site_index)?;
         let count = expected_messages(&traffic, until).map_err(|cause| Flaw::of(table, cause))?;
         messages = messages.saturating_add(count);
         if messages > MESSAGES {
@@ -43,23 +44,23 @@ pub(super) fn expand(
     Ok((all, messages))
 }
 
-fn traffic(placed: &Spanned<TrafficTable>, directory: &Directory) -> Result<Traffic, Flaw> {
+fn traffic(placed: &Spanned<TrafficTable>, site_index: &SiteIndex) -> Result<Traffic, Flaw> {
     let (table, refuse) = (placed.get_ref(), |cause: &str| Err(Flaw::of(placed, cause)));
-    let everyone = Spanned::new(placed.span(), Given(Names(vec!["*".into()])));
-    let sites = |names: &Placed<Names>| directory.sites(names.as_ref().unwrap_or(&everyone));
+    let everyone = Spanned::new(placed.span(), Parsed(Names(vec!["*".into()])));
+    let sites = |names: &MaybeSpanned<Names>| site_index.sites(names.as_ref().unwrap_or(&everyone));
     let pace = match (table.every, table.rate) {
         (Some(_), Some(_)) => {
-            return refuse("give `every` for an even pace or `rate` for a random one, not both");
+            return refuse("give `every` for a fixed interval or `rate` for random intervals, not both");
         }
-        (Some(Given(Duration::ZERO)), _) => {
+        (Some(Parsed(Duration::ZERO)), _) => {
             return refuse("`every` must be above zero; to send at once, give only `count`");
         }
-        (Some(Given(interval)), _) => Pace::Every(interval),
-        (_, Some(Given(Frequency(interval)))) => Pace::Poisson(interval),
-        _ if table.end.is_some() => return refuse("`end` does nothing without `every` or `rate`"),
+        (Some(Parsed(interval)), _) => Pace::Every(interval),
+        (_, Some(Parsed(Frequency(interval)))) => Pace::Poisson(interval),
+        _ if table.end.is_some() => return refuse("`end` has no effect without `every` or `rate`"),
         _ => Pace::AtOnce,
     };
-    let (start, end) = (or_default(table.start), table.end.map(|Given(end)| end));
+    let (start, end) = (or_default(table.start), table.end.map(|Parsed(end)| end));
     if end.is_some_and(|end| end < start) {
         return refuse("this traffic ends before it starts");
     }
@@ -71,10 +72,10 @@ fn traffic(placed: &Spanned<TrafficTable>, directory: &Directory) -> Result<Traf
         end,
         count: table.count.map(NonZeroU64::get),
         pace,
-        size: table.size.map_or([Body::SMALLEST; 2], |Given(Span(Body(least), Body(most)))| [least, most]),
+        size: table.size.map_or([Body::SMALLEST; 2], |Parsed(Span(Body(least), Body(most)))| [least, most]),
         priority: or_default(table.priority),
         ttl: table.ttl.map(|ttl| ttl.get().min(waypost_mcl::limits::LONGEST_TIME)),
-        reply_size: table.reply.map(|Given(Body(bytes))| bytes),
+        reply_size: table.reply.map(|Parsed(Body(bytes))| bytes),
     })
 }
 
@@ -83,7 +84,9 @@ fn expected_messages(traffic: &Traffic, until: Option<Duration>) -> Result<u64, 
     let most = if traffic.scattered { 1 } else { usize::MAX };
     let streams: usize = traffic.from.iter().map(|from| receivers(from).min(most)).sum();
     if streams == 0 {
-        return Err("a site sends nothing to itself, so this traffic has no receiver");
+        return Err(
+            "this traffic has no receiver, because a site never sends to itself; add another site to `to`",
+        );
     }
     let each = match traffic.pace {
         Pace::AtOnce => traffic.count.unwrap_or(1),

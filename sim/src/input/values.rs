@@ -1,4 +1,6 @@
-//! Values as people write them in a scenario: `"90s"`, `"50kbit/s"`, `"10%"`, `["ship-*", "oslo"]`.
+//! Parses the values in a scenario, such as `"90s"`, `"50kbit/s"`, `"10%"` and `["ship-*", "oslo"]`.
+//!
+//! Each type checks its own bounds, and its error says what is expected.
 
 use std::time::Duration;
 
@@ -12,22 +14,23 @@ use waypost_routing::{WINDOWS, Window};
 
 use super::limits::{SITES, TIME};
 
-/// A value with more than one form, or with bounds.
-pub(super) trait Written: Sized {
-    /// Reads it, or says what was expected.
+/// A type that is parsed from a TOML value, because it has several written forms or has bounds.
+pub(super) trait FromToml: Sized {
+    /// Parses the value. The error says what was expected.
     fn read(value: &Value) -> Result<Self, String>;
 }
 
-/// Deserializes a [`Written`].
+/// A wrapper that lets serde deserialise any [`FromToml`] type.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Given<T>(pub(super) T);
+pub(super) struct Parsed<T>(pub(super) T);
 
-impl<'de, T: Written> Deserialize<'de> for Given<T> {
+impl<'de, T: FromToml> Deserialize<'de> for Parsed<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         T::read(&Value::deserialize(deserializer)?).map(Self).map_err(de::Error::custom)
     }
 }
 
+/// Returns `read`, or else an error saying that `value` is not `what`.
 fn expect<T>(value: &Value, read: Option<T>, what: &str) -> Result<T, String> {
     read.ok_or_else(|| format!("{value} is not {what}"))
 }
@@ -41,15 +44,15 @@ fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
-/// Says why the text in `value` is not `what` it should be.
-fn misspelt(value: &Value, what: &str) -> impl Fn(UnitError) -> String {
+/// Turns a unit error into a message saying that `value` is not `what`, and why.
+fn unit_error(value: &Value, what: &str) -> impl Fn(UnitError) -> String {
     move |why| format!("{value} is not {what}: {why}")
 }
 
-impl Written for Duration {
+impl FromToml for Duration {
     fn read(value: &Value) -> Result<Self, String> {
         if let Some(text) = value.as_str() {
-            return units::duration(text).map_err(misspelt(value, "a time"));
+            return units::duration(text).map_err(unit_error(value, "a time"));
         }
         let time = number(value).and_then(|seconds| Self::try_from_secs_f64(seconds).ok());
         let time = time.filter(|&time| time <= TIME);
@@ -57,14 +60,14 @@ impl Written for Duration {
     }
 }
 
-impl Written for Priority {
+impl FromToml for Priority {
     fn read(value: &Value) -> Result<Self, String> {
         let priority = value.as_str().and_then(|text| text.parse().ok());
         expect(value, priority, "a priority: very-low, low, normal, high or very-high")
     }
 }
 
-impl Written for Vec<Window> {
+impl FromToml for Vec<Window> {
     fn read(value: &Value) -> Result<Self, String> {
         if !(1..=WINDOWS).contains(&items(value).len()) {
             return Err(format!("give from 1 to {WINDOWS} windows"));
@@ -77,53 +80,53 @@ impl Written for Vec<Window> {
     }
 }
 
-/// Seconds by which a clock jumps, either way.
+/// A clock step in seconds, which is negative for a step back.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Step(pub(super) i64);
 
-impl Written for Step {
+impl FromToml for Step {
     fn read(value: &Value) -> Result<Self, String> {
         let text = value.as_str().unwrap_or_default().trim();
         let time = units::duration(text.strip_prefix(['+', '-']).unwrap_or(text));
-        let time = time.map_err(misspelt(value, "a step such as \"-2h\""))?;
+        let time = time.map_err(unit_error(value, "a step such as \"-2h\""))?;
         let sign = if text.starts_with('-') { -1 } else { 1 };
         let step = (time.subsec_nanos() == 0).then(|| Self(sign * time.as_secs() as i64));
         expect(value, step, "a step in whole seconds, such as \"+90s\" or \"-2h\"")
     }
 }
 
-/// Bytes a second.
+/// A rate in bytes a second.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Rate(pub(super) f64);
 
-impl Written for Rate {
+impl FromToml for Rate {
     fn read(value: &Value) -> Result<Self, String> {
-        let rate = units::rate(value.as_str().unwrap_or_default()).map_err(misspelt(value, "a rate"))?;
+        let rate = units::rate(value.as_str().unwrap_or_default()).map_err(unit_error(value, "a rate"))?;
         expect(value, (rate >= 0.125).then_some(Self(rate)), "a rate of 1bit/s or more")
     }
 }
 
-/// The mean interval of something that happens so many times in a while.
+/// A frequency such as `"5/s"`, stored as the mean interval.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Frequency(pub(super) Duration);
 
-impl Written for Frequency {
+impl FromToml for Frequency {
     fn read(value: &Value) -> Result<Self, String> {
-        const WHAT: &str = "a number of messages in a time, such as \"5/s\" or \"12/h\"";
+        const WHAT: &str = "a message rate, such as \"5/s\" or \"12/h\"";
         let (times, unit) = expect(value, value.as_str().and_then(|text| text.split_once('/')), WHAT)?;
         let one = if unit.trim_start().starts_with(char::is_alphabetic) { "1" } else { "" };
-        let unit = units::duration(&format!("{one}{unit}")).map_err(misspelt(value, WHAT))?;
+        let unit = units::duration(&format!("{one}{unit}")).map_err(unit_error(value, WHAT))?;
         let times = times.trim().parse::<f64>().ok();
         let interval = times.and_then(|times| Duration::try_from_secs_f64(unit.as_secs_f64() / times).ok());
         expect(value, interval.filter(|interval| !interval.is_zero() && *interval <= TIME).map(Self), WHAT)
     }
 }
 
-/// A part of a whole, from 0 to 1.
+/// A fraction from 0 to 1.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub(super) struct Share(pub(super) f64);
 
-impl Written for Share {
+impl FromToml for Share {
     fn read(value: &Value) -> Result<Self, String> {
         let percent =
             value.as_str().and_then(|text| text.trim().strip_suffix('%')?.trim().parse::<f64>().ok());
@@ -133,7 +136,7 @@ impl Written for Share {
     }
 }
 
-/// The bytes in a body, which has room for the mark by which the simulator knows it.
+/// The size of a body in bytes. The smallest body just fits the mark by which the ledger identifies a message.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub(super) struct Body(pub(super) usize);
 
@@ -141,10 +144,10 @@ impl Body {
     pub(super) const SMALLEST: usize = 16;
 }
 
-impl Written for Body {
+impl FromToml for Body {
     fn read(value: &Value) -> Result<Self, String> {
         let bytes = match value.as_str() {
-            Some(text) => units::size(text).map_err(misspelt(value, "a size"))?.try_into().ok(),
+            Some(text) => units::size(text).map_err(unit_error(value, "a size"))?.try_into().ok(),
             None => value.as_integer().and_then(|bytes| bytes.try_into().ok()),
         };
         let bytes = bytes.filter(|bytes| (Self::SMALLEST..=BODY).contains(bytes));
@@ -161,7 +164,7 @@ impl Written for Body {
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub(super) struct Count(pub(super) usize);
 
-impl Written for Count {
+impl FromToml for Count {
     fn read(value: &Value) -> Result<Self, String> {
         let count = value.as_integer().and_then(|count| count.try_into().ok());
         let count = count.filter(|count| (1..=SITES).contains(count));
@@ -169,11 +172,11 @@ impl Written for Count {
     }
 }
 
-/// One value, or the least and the most of a range to draw from.
+/// The minimum and maximum of a range to draw from. A single value sets both.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Span<T>(pub(super) T, pub(super) T);
 
-impl<T: Written + PartialOrd> Written for Span<T> {
+impl<T: FromToml + PartialOrd> FromToml for Span<T> {
     fn read(value: &Value) -> Result<Self, String> {
         let span = match items(value) {
             [only] => Some(Self(T::read(only)?, T::read(only)?)),
@@ -188,11 +191,15 @@ impl<T: Written + PartialOrd> Written for Span<T> {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Opening(pub(super) [Duration; 2]);
 
-impl Written for Opening {
+impl FromToml for Opening {
     fn read(value: &Value) -> Result<Self, String> {
         let times = items(value).iter().map(Duration::read).collect::<Result<Vec<_>, _>>()?;
         let opening = times.try_into().ok().map(Self).filter(|Self([from, to])| from < to);
-        expect(value, opening, "a contact that opens and then closes, as in contacts = [[\"1h\", \"90m\"]]")
+        expect(
+            value,
+            opening,
+            "a pair of an opening time and a later closing time, as in contacts = [[\"1h\", \"90m\"]]",
+        )
     }
 }
 
@@ -200,9 +207,9 @@ impl Written for Opening {
 #[derive(Clone, Debug)]
 pub(super) struct Names(pub(super) Vec<String>);
 
-impl Written for Names {
+impl FromToml for Names {
     fn read(value: &Value) -> Result<Self, String> {
-        // The sites of a contact plan are numbers.
+        // The sites of a contact plan are named by numbers, so integers are accepted too.
         let name = |item: &Value| {
             item.as_str()
                 .map(|name| name.trim().to_lowercase())
@@ -213,11 +220,11 @@ impl Written for Names {
     }
 }
 
-/// The sites at the two ends of some links.
+/// The sites at the two ends of a set of links.
 #[derive(Clone, Debug)]
 pub(super) struct Ends(pub(super) [Names; 2]);
 
-impl Written for Ends {
+impl FromToml for Ends {
     fn read(value: &Value) -> Result<Self, String> {
         match items(value) {
             [a, b] => Ok(Self([Names::read(a)?, Names::read(b)?])),
@@ -226,15 +233,15 @@ impl Written for Ends {
     }
 }
 
-/// Some links.
+/// A selection of links.
 #[derive(Clone, Debug)]
 pub(super) enum Links {
     Between(Ends),
-    /// The one that the most shortest paths cross.
+    /// The link that the most shortest paths cross.
     Busiest,
 }
 
-impl Written for Links {
+impl FromToml for Links {
     fn read(value: &Value) -> Result<Self, String> {
         if value.as_str().is_some_and(|word| word.eq_ignore_ascii_case("busiest")) {
             return Ok(Self::Busiest);
@@ -247,7 +254,7 @@ impl Written for Links {
 mod tests {
     use super::*;
 
-    fn read<T: Written>(text: &str) -> Option<T> {
+    fn read<T: FromToml>(text: &str) -> Option<T> {
         T::read(&text.into()).ok()
     }
 

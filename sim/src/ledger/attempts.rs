@@ -1,6 +1,10 @@
-//! What consumers have done with each message, against which a rejection or a count of attempts is checked.
+//! The checks on delivery attempts.
+//!
+//! The ledger counts the deliveries of each message and what consumers decided about them. From those counts it checks
+//! that no message is delivered after its last attempt, and that a dead letter which blames a rejection or exhausted
+//! attempts tells the truth.
 
-use waypost_agent::core::MAX_ATTEMPTS;
+use waypost_core::MAX_ATTEMPTS;
 use waypost_mcl::{Address, Lease, Message};
 
 use super::{Entry, Ledger, Serial, serials_in};
@@ -10,7 +14,8 @@ use crate::world::{Decision, Node, Reply};
 #[derive(Debug, Default)]
 pub(super) struct Attempts {
     given: u32,
-    /// How often a consumer has asked to give the message back untouched, and how often the agent has confirmed that.
+    /// How often a consumer has asked to release the message unprocessed. `released` counts the releases that the agent
+    /// has confirmed.
     releasing: u32,
     released: u32,
     /// How many nacks the agent has confirmed.
@@ -18,9 +23,13 @@ pub(super) struct Attempts {
     is_rejected: bool,
 }
 
-/// The reason that a consumer gives when it rejects a message. Each message has its own.
+/// The reason that a consumer gives when it rejects a message. It differs for each message, so a mix-up is detected.
 pub(crate) fn reason_for(message: &Message) -> String {
-    format!("{:?} is unwanted", serials_in(&message.content.body).next())
+    rejection(serials_in(&message.content.body).next())
+}
+
+fn rejection(mark: Option<Serial>) -> String {
+    format!("{mark:?} is unwanted")
 }
 
 impl Ledger {
@@ -35,19 +44,20 @@ impl Ledger {
         self.attempts.get(&mark).into_iter().flatten().filter(move |(at, _)| is_there(at)).map(|(_, it)| it)
     }
 
-    /// Notes a delivery from the queue `to`, and checks that the message had an attempt left.
+    /// Counts a delivery from the queue `to`, and checks that the message had an attempt left.
     pub(super) fn check_attempt(&mut self, node: Node, serial: Serial, to: &Address, lease: &Lease) {
         let attempts = self.attempts_mut(node, self.entry(serial).mark, lease);
         attempts.given += 1;
         let (nacked, entry) = (attempts.nacked, self.entry(serial));
-        let is_one_entry = self.have_both_kept(entry) && !entry.is_retried && !entry.options.retain;
-        // A lease that was lost with its consumer raises the attempt's number, but need not count as a failure.
+        let is_one_entry = self.both_kept_stores(entry) && !entry.is_retried && !entry.options.retain;
+        // Only nacks are certain failures. A lease that was lost with its consumer raises the attempt number, but need
+        // not count as a failure.
         let used = if is_one_entry { nacked } else { 0 };
         let has_one_left = self.had_queue(to, |queue| used < queue.max_attempts.unwrap_or(MAX_ATTEMPTS));
         self.report(serial, [(!has_one_left, "P7: {} was delivered after its last attempt had failed")]);
     }
 
-    /// A consumer is about to tell its agent what it has decided.
+    /// Records a consumer's decision, just before the consumer sends it to the agent.
     pub(crate) fn deciding(&mut self, node: Node, lease: &Lease, message: &Message, decision: Decision) {
         self.turns.release_key(node, lease);
         let Some((serial, _)) = self.leased(node, lease, message) else { return };
@@ -57,7 +67,7 @@ impl Ledger {
         self.entries[serial.0].is_being_settled = true;
     }
 
-    /// The agent has answered that the decision is committed, or that its lease had lapsed.
+    /// Records the agent's answer to a decision: committed, or `None` if the lease had lapsed.
     pub(crate) fn decided(
         &mut self,
         node: Node,
@@ -78,7 +88,7 @@ impl Ledger {
         }
     }
 
-    /// The entry that a lease is on, and the message whose mark it bears. An outcome or an event has neither.
+    /// The entry of the leased copy, and the entry of the original message. Outcomes and events have no entry.
     fn leased(&mut self, node: Node, lease: &Lease, message: &Message) -> Option<(Serial, Serial)> {
         let mark = serials_in(&message.content.body).next()?;
         let to = Address::new(lease.place().queue.without_group(), Some(self.names[&node].clone()));
@@ -88,29 +98,29 @@ impl Ledger {
     fn ended(&mut self, serial: Serial, lease: &Lease, reply: Reply) {
         let earlier = self.entries[serial.0].ended.replace(reply);
         let entry = self.entry(serial);
-        if earlier.is_some() && !entry.is_best_effort() && self.have_both_kept(entry) {
+        if earlier.is_some() && !entry.is_best_effort() && self.both_kept_stores(entry) {
             self.broken(format!("P6: {serial:?} was settled twice, the second time by {lease}"));
         }
         self.check_outcome(serial);
     }
 
-    /// Whether a consumer of the queue `to` has rejected a message, for this reason.
+    /// Whether a consumer of the queue `to` has rejected the message with this reason.
     pub(super) fn was_rejected(&self, entry: &Entry, to: &Address, reason: &str) -> bool {
-        reason == format!("{:?} is unwanted", Some(entry.mark))
+        reason == rejection(Some(entry.mark))
             && self.attempts_at(entry.mark, to).any(|attempts| attempts.is_rejected)
     }
 
-    /// Whether a message may have failed so many attempts in the queue `to`, and that is all that the queue allows.
+    /// Whether a message may have failed `count` attempts in the queue `to`, and `count` reaches the queue's limit.
     pub(super) fn may_be_exhausted(&self, entry: &Entry, to: &Address, count: u32) -> bool {
         let seen = self.attempts_at(entry.mark, to).map(|it| it.given - it.released).max().unwrap_or(0);
-        // A connection that breaks as the agent delivers costs an attempt that no consumer saw.
+        // A connection that breaks during a delivery costs an attempt that no consumer saw.
         let connections =
             to.site().and_then(|site| self.sites.get(site)).map_or(&[][..], |it| &it.connections);
-        let unseen = connections.iter().filter(|&&at| at >= entry.ordered).count() as u32;
+        let unseen = connections.iter().filter(|&&at| at >= entry.submitted).count() as u32;
         count <= seen + unseen && self.had_queue(to, |it| count >= it.max_attempts.unwrap_or(MAX_ATTEMPTS))
     }
 
-    /// Whether consumers have given a message back untouched each time that they had it.
+    /// Whether consumers have released a message unprocessed every time it was delivered.
     pub(super) fn is_untouched(&self, entry: &Entry) -> bool {
         let is_untouched = |to| self.attempts_at(entry.mark, to).all(|it| it.given <= it.releasing);
         self.destinations(entry).iter().all(is_untouched)

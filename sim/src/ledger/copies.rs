@@ -1,6 +1,6 @@
-//! Messages for several queues, and for services: which queues may get one, and which must.
+//! The ledger's model of messages for several queues or for a service: which queues may receive one, and which must.
 //!
-//! Each copy has an entry of its own, so every check on a message is made for each receiver.
+//! Each queue's copy of a message has its own entry, so every other check runs once for each receiver.
 
 use waypost_mcl::{Address, Lease, Recipients, SiteName};
 
@@ -8,25 +8,25 @@ use super::{Entry, Ledger, Serial};
 use crate::world::Node;
 
 impl Ledger {
-    /// The sites that may serve a message, if it is for any.
+    /// The sites that offer the service that a message is for. There are none unless it was sent to `@any`.
     pub(super) fn providers<'a>(&'a self, entry: &'a Entry) -> impl Iterator<Item = &'a SiteName> {
         let offers = |service: &&Address| entry.is_for_any() && service.queue() == entry.to.queue();
         self.services.iter().filter(offers).filter_map(Address::site)
     }
 
-    /// An entry, and those of its copies.
-    pub(super) fn family(&self, serial: Serial) -> Vec<Serial> {
+    /// An entry's serial, followed by the serials of its copies.
+    pub(super) fn with_copies(&self, serial: Serial) -> Vec<Serial> {
         [serial].into_iter().chain(self.entry(serial).copies.iter().copied()).collect()
     }
 
-    /// Notes what holds for a message, and so for its copies.
+    /// Applies a change to a message's entry and to the entries of its copies.
     pub(super) fn update(&mut self, serial: Serial, change: impl Fn(&mut Entry)) {
-        self.family(serial).into_iter().for_each(|serial| change(&mut self.entries[serial.0]));
+        self.with_copies(serial).into_iter().for_each(|serial| change(&mut self.entries[serial.0]));
     }
 
-    /// Whether the message is one that this queue may be given.
+    /// Whether the queue `to` is a legitimate recipient of the message.
     pub(super) fn may_enter(&self, entry: &Entry, to: &Address) -> bool {
-        match &entry.ordered_to {
+        match &entry.recipients {
             Recipients::One(_) => *to == entry.to,
             Recipients::Sites(queue, sites) => {
                 to.queue() == queue && to.site().is_some_and(|it| sites.contains(it))
@@ -37,7 +37,7 @@ impl Ledger {
         }
     }
 
-    /// The queues that what is said of an entry may be about.
+    /// The queues that an entry may refer to: its own queue, or every legitimate recipient if it names no site.
     pub(super) fn destinations(&self, entry: &Entry) -> Vec<Address> {
         if *entry.destination() != SiteName::ANY {
             return vec![entry.to.clone()];
@@ -46,10 +46,10 @@ impl Ledger {
         named.chain(self.topics.subscribers()).filter(|to| self.may_enter(entry, to)).collect()
     }
 
-    /// Makes the copies that a new message will be owed to, for all that its site is known to know.
-    pub(super) fn address(&mut self, mark: Serial) {
+    /// Creates a copy of a new message for each recipient that its origin certainly knows of.
+    pub(super) fn add_known_copies(&mut self, mark: Serial) {
         let entry = self.entry(mark);
-        let queues = match &entry.ordered_to {
+        let queues = match &entry.recipients {
             _ if entry.options.clear => Vec::new(),
             Recipients::Sites(queue, sites) => {
                 sites.iter().map(|site| Address::new(queue.clone(), Some(site.clone()))).collect()
@@ -58,34 +58,38 @@ impl Ledger {
         };
         for to in queues {
             let copy = self.copy_for(mark, &to);
-            self.entries[copy.0].foreseen = true;
+            self.entries[copy.0].was_known = true;
         }
         self.topics.note(&self.entries[mark.0]);
     }
 
-    /// The message is accepted. Its site may have learnt meanwhile that a subscription has ended, or lost its map.
+    /// Marks which copies of an accepted message must arrive. Since the message was submitted, its origin may have
+    /// learnt that a subscription ended, or may have lost its map.
     pub(super) fn promise_copies(&mut self, mark: Serial) {
         for copy in self.entry(mark).copies.clone() {
             let entry = self.entry(copy);
-            let is_named = matches!(entry.ordered_to, Recipients::Sites(..));
-            self.entries[copy.0].owed |= is_named || (entry.foreseen && self.is_still_known(entry));
+            let is_named = matches!(entry.recipients, Recipients::Sites(..));
+            self.entries[copy.0].owed |= is_named || (entry.was_known && self.is_still_known(entry));
         }
     }
 
-    /// The origin has said which queues it sent a message to. Returns their copies.
+    /// Checks the origin's list of the queues that it sent a message to. Returns the copies for those queues.
     pub(crate) fn listed_copies(&mut self, mark: Serial, queues: &[Address]) -> Vec<Serial> {
         let entry = self.entry(mark);
-        // A temporary subscriber for which the publisher has no room does not get the publication.
-        let may_be_left_out = |copy: &Entry| copy.to.queue().is_temporary() && self.is_cramped(&entry.from);
+        // A publisher that is short of space may leave out a temporary subscriber.
+        let may_be_left_out =
+            |copy: &Entry| copy.to.queue().is_temporary() && self.is_short_of_space(&entry.from);
         let missed = entry
             .copies
             .iter()
             .map(|&copy| self.entry(copy))
             .find(|copy| copy.owed && !queues.contains(&copy.to) && !may_be_left_out(copy));
-        let reaches_none = entry.options.strict && queues.is_empty() && !self.is_cramped(&entry.from);
+        let reaches_none = entry.options.strict && queues.is_empty() && !self.is_short_of_space(&entry.from);
         let wrong = missed.map(|copy| &copy.to).or(queues.iter().find(|to| !self.may_enter(entry, to)));
-        if let Some(to) = wrong.filter(|_| self.has_kept(&entry.from, entry)) {
-            self.broken(format!("the copies of {mark:?} are {queues:?}, which is wrong about {to}"));
+        if let Some(to) = wrong.filter(|_| self.has_kept_store(&entry.from, entry)) {
+            self.broken(format!(
+                "the origin lists the copies of {mark:?} as {queues:?}, which wrongly includes or omits {to}"
+            ));
         }
         self.report(mark, [(reaches_none, "{} is strict, and was accepted though it reaches no queue")]);
         let copies: Vec<_> = queues.iter().map(|to| self.copy_for(mark, to)).collect();
@@ -93,18 +97,18 @@ impl Ledger {
         copies
     }
 
-    /// The entry of a message for one of its queues.
+    /// The entry of a message's copy for the queue `to`, which is created if necessary.
     pub(super) fn copy_for(&mut self, mark: Serial, to: &Address) -> Serial {
         let entry = self.entry(mark);
-        if !entry.ordered_to.are_several() {
+        if !entry.recipients.are_several() {
             return mark;
         }
         let known = entry.copies.iter().find(|&&copy| self.entry(copy).to == *to).copied();
         known.unwrap_or_else(|| self.add_copy(mark, to))
     }
 
-    /// The same, for what a lease is on. A queue that has unsubscribed and subscribes again is sent retained values
-    /// again, and each time counts as a copy.
+    /// The entry of the copy that a lease refers to. Unlike [`copy_for`](Self::copy_for), this allows for retained
+    /// values: a queue that subscribes again is sent them again, and each time counts as a new copy.
     pub(super) fn copy_at(&mut self, mark: Serial, node: Node, to: &Address, lease: &Lease) -> Serial {
         let first = self.copy_for(mark, to);
         if !self.entry(mark).options.retain || self.entry(first).place.is_none() {
@@ -120,8 +124,8 @@ impl Ledger {
         }
     }
 
-    /// A retained value may be sent again once a site's copy of it has expired, or been replaced by a late value from a
-    /// store that its publisher has lost.
+    /// How many extra times a retained value may be sent to one queue. That can happen once a site's copy has expired,
+    /// or has been replaced by a late value from a store that the publisher lost.
     pub(super) fn repeats_allowed(&self, Entry { from, options, .. }: &Entry) -> usize {
         if options.retain { self.topics.losses_of(from) + usize::from(options.ttl.is_some()) } else { 0 }
     }
@@ -130,8 +134,8 @@ impl Ledger {
         let message = self.entry(mark);
         let mut copy = Entry { to: to.clone(), copies: Vec::new(), path: Vec::new(), ..message.clone() };
         copy.is_retried = false;
-        // Nobody saw whether the store that was lost held it.
-        copy.destroyed |= !self.has_kept(copy.destination(), &copy);
+        // If the destination has lost a store, the ledger cannot know whether this copy was in it.
+        copy.destroyed |= !self.has_kept_store(copy.destination(), &copy);
         let serial = Serial(self.entries.len());
         self.entries.push(copy);
         self.entries[mark.0].copies.push(serial);

@@ -1,79 +1,85 @@
-//! What is known of each message.
+//! [`Entry`], the ledger's record of one message.
+//!
+//! The public fields serve tests and experiment results. The others are the facts from which the ledger's checks decide
+//! whether a loss, duplicate or reordering has an excuse.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use waypost_mcl::{Address, Content, Lease, MessageId, Options, Qos, Recipients, SiteName, Topic, Trace};
+use waypost_mcl::{
+    Address, Content, Lease, MessageId, Options, Qos, Recipients, ReplyTo, SiteName, Topic, Trace,
+};
 
 use super::topics::KINDS;
 use super::{Serial, body_for};
-use crate::world::{Node, Order, Reply};
+use crate::world::{Node, Reply, SendSpec};
 
-/// The history of one message, or of its copy for one queue. Its times are those of the world.
+/// The history of one message, or of its copy for one queue. Times are measured from the start of the world.
 #[derive(Clone, Debug)]
 pub struct Entry {
-    /// The site that sent it.
+    /// The origin.
     pub from: SiteName,
-    /// Where it was sent. The site is [`SiteName::ANY`] unless it is for one that is named.
+    /// The destination queue. Its site is [`SiteName::ANY`] unless the entry is for one named site.
     pub to: Address,
-    /// How it was sent.
+    /// The send options.
     pub options: Options,
-    /// The bytes in its body.
+    /// The size of the body in bytes.
     pub size: usize,
-    /// How many parts consumers have read, and found right, if its body is large.
+    /// How many parts of a large body consumers have downloaded and found correct.
     pub parts_read: u32,
-    /// How many parts of its reply have been read, and found right, if that is large.
+    /// How many parts of a large reply have been downloaded and found correct.
     pub reply_parts_read: u32,
-    /// When its application handed it in.
-    pub ordered: Duration,
-    /// When its agent said that it was safe.
+    /// When the application submitted the message.
+    pub submitted: Duration,
+    /// When the origin's agent accepted the message.
     pub accepted: Option<Duration>,
-    /// When a consumer was first given it.
+    /// When the message was first delivered to a consumer.
     pub delivered: Option<Duration>,
-    /// The links that it had crossed by then.
+    /// How many links the message had crossed at its first delivery.
     pub hops: u32,
-    /// Every link that any copy of it has crossed, if the world [keeps](crate::world::World::keep_hops) that.
+    /// Every link that any copy of the message has crossed, if the world [keeps hops](crate::world::World::keep_hops).
     pub path: Vec<Hop>,
-    /// When its outcome came back, if it is a request.
+    /// When the outcome came back, if the message is a request.
     pub answered: Option<Duration>,
-    /// Whether it entered its queue more than once.
+    /// Whether the message entered its queue more than once.
     pub duplicated: bool,
-    /// Whether it entered its queue after a later message.
+    /// Whether the message entered its queue after a later message.
     pub out_of_order: bool,
-    /// How its consumer ended it.
+    /// How a consumer ended the message.
     pub ended: Option<Reply>,
-    /// Whether some site has listed it as a dead letter.
+    /// Whether any site has listed the message as a dead letter.
     pub dead: bool,
-    /// The delay that its agent predicted, if it had to step down from a contract.
+    /// The delay that the agent predicted, if it could not meet the message's contract.
     pub predicted: Option<Duration>,
-    /// What its last trace said.
+    /// The result of the last trace of the message.
     pub trace: Option<Trace>,
-    pub(crate) ordered_to: Recipients,
-    /// The message whose mark it bears: itself, unless it is a copy.
+    pub(crate) recipients: Recipients,
+    /// The serial that is marked in the body. This is the entry's own serial, or for a copy that of the original.
     pub(crate) mark: Serial,
-    /// If it is for several queues, it is never delivered itself, and these are.
+    /// The entries of the copies, if the message is for several queues. Deliveries are then recorded on the copies
+    /// only.
     pub copies: Vec<Serial>,
-    /// Whether it must arrive, once it is accepted.
+    /// Whether the message must arrive once it has been accepted.
     pub(super) owed: bool,
-    /// Whether it is a copy for a queue that its site knew of when it was handed in.
-    pub(super) foreseen: bool,
+    /// Whether this is a copy for a queue that the origin knew of when the message was submitted.
+    pub(super) was_known: bool,
     pub(crate) dedup: bool,
-    /// How often its sender has asked to cancel it, and has not been told that it was too late.
+    /// How many times the sender has asked to cancel the message without being told that it was too late.
     pub(super) cancels: u32,
-    /// Whether its origin has said that it was cancelled or superseded.
-    pub(super) is_taken_back: bool,
-    /// Whether its origin has said that it has no record of it.
+    /// Whether the origin has reported the message as cancelled or superseded.
+    pub(super) is_withdrawn: bool,
+    /// Whether the origin has reported that it has no record of the message.
     pub(super) is_forgotten: bool,
-    /// Whether its sender has been told that it will never be delivered.
-    pub(super) never: bool,
-    /// Whether its sender has been told that it has entered its queue.
+    /// Whether the sender has been told that the message will never be delivered.
+    pub(super) undeliverable: bool,
+    /// Whether the sender has been told that the message has entered its queue.
     pub(super) confirmed: bool,
     pub(super) redirected: bool,
-    /// Whether an operator has asked to retry it as a dead letter, or to retry one of its copies.
+    /// Whether an operator has asked to retry the message, or one of its copies, as a dead letter.
     pub(super) is_retried: bool,
-    /// When the last such retry was asked for, if it is known to have been done.
+    /// When the last retry was requested, if the agent confirmed it.
     pub(super) retried_at: Option<Duration>,
-    /// Whether a consumer waits for the answer to a verdict on it.
+    /// Whether a consumer is waiting for the agent to answer a verdict on the message.
     pub(super) is_being_settled: bool,
     pub(super) previous_in_pipeline: Option<Serial>,
     pub(super) next_in_pipeline: Option<Serial>,
@@ -81,49 +87,57 @@ pub struct Entry {
     pub(super) part_size: Option<usize>,
     pub(super) reply_size: usize,
     pub(super) id: Option<MessageId>,
+    /// The machine and the lease of the first delivery.
     pub(super) place: Option<(Node, Lease)>,
-    /// Whether a salvage has since put it in that place again, in another epoch.
+    /// Whether the store was salvaged after the first delivery. The message then keeps its place under a new epoch.
     pub(super) is_salvaged: bool,
-    /// Whether a salvage may have dropped its upload, before it was accepted.
+    /// Whether a salvage may have dropped the upload of the body before the message was accepted.
     pub(super) is_upload_salvaged: bool,
-    /// Whether a salvage may have cost its origin the copy that it keeps, and left it only the one that travels.
+    /// Whether a salvage may have lost the origin's outbox copy, leaving only the copy in transit.
     pub(super) may_lack_copy: bool,
-    /// The outcomes that have come back, by their own ids, and what each says that the consumer decided.
+    /// The outcomes that have come back, keyed by their own ids, with the consumer's decision that each reports.
     pub(super) outcomes: BTreeMap<MessageId, Option<Reply>>,
-    /// Whether its origin or its destination lost a disk that held it.
+    /// Whether the message may have been legitimately destroyed, as when its origin or destination lost a disk that
+    /// stored it.
     pub(super) destroyed: bool,
 }
 
-/// A copy of a message arriving over a link.
+/// The arrival of a copy of a message over a link.
 #[derive(Clone, Copy, Debug)]
 pub struct Hop {
-    /// When.
+    /// The time of arrival.
     pub at: Duration,
-    /// From which machine.
+    /// The machine that sent the copy.
     pub from: Node,
-    /// At which.
+    /// The machine that received the copy.
     pub to: Node,
 }
 
 impl Entry {
-    pub(super) fn new(now: Duration, mark: Serial, sender: Node, from: &SiteName, order: &Order) -> Self {
+    pub(super) fn new(
+        now: Duration,
+        mark: Serial,
+        sender: Node,
+        from: &SiteName,
+        send_spec: &SendSpec,
+    ) -> Self {
         let anywhere = |queue| Address::new(queue, Some(SiteName::ANY));
-        let to = match &order.to {
+        let to = match &send_spec.to {
             Recipients::One(to) => to.clone(),
             Recipients::Sites(queue, _) | Recipients::All(queue) | Recipients::Any(queue) => {
                 anywhere(queue.clone())
             }
-            _ => anywhere("subscribers".parse().expect("it is a name")),
+            _ => anywhere("subscribers".parse().expect("the name is valid")),
         };
         Self {
             from: from.clone(),
             to,
-            options: order.options.clone(),
-            size: order.size,
-            part_size: order.part_size,
+            options: send_spec.options.clone(),
+            size: send_spec.size,
+            part_size: send_spec.part_size,
             parts_read: 0,
             reply_parts_read: 0,
-            ordered: now,
+            submitted: now,
             accepted: None,
             delivered: None,
             hops: 0,
@@ -135,12 +149,12 @@ impl Entry {
             dead: false,
             predicted: None,
             trace: None,
-            ordered_to: order.to.clone(),
-            dedup: order.dedup,
+            recipients: send_spec.to.clone(),
+            dedup: send_spec.dedup,
             cancels: 0,
-            is_taken_back: false,
+            is_withdrawn: false,
             is_forgotten: false,
-            never: false,
+            undeliverable: false,
             confirmed: false,
             redirected: false,
             is_retried: false,
@@ -150,10 +164,10 @@ impl Entry {
             next_in_pipeline: None,
             sender,
             mark,
-            foreseen: false,
+            was_known: false,
             copies: Vec::new(),
-            owed: !order.to.are_several(),
-            reply_size: order.reply_size,
+            owed: !send_spec.to.are_several(),
+            reply_size: send_spec.reply_size,
             id: None,
             place: None,
             is_salvaged: false,
@@ -164,27 +178,33 @@ impl Entry {
         }
     }
 
-    /// Forgets how the message arrived and ended, since an operator is sending it on its way again.
+    /// Forgets how the message arrived and ended, because an operator is sending it again.
     pub(super) fn start_again(&mut self) {
         (self.delivered, self.place, self.ended) = (None, None, None);
-        (self.dead, self.never, self.confirmed) = (false, false, false);
+        (self.dead, self.undeliverable, self.confirmed) = (false, false, false);
     }
 
-    /// Whether it was sent with no promise that it arrives.
+    /// Whether the message is best effort, and so is not promised to arrive.
     pub fn is_best_effort(&self) -> bool {
         self.options.qos == Some(Qos::BestEffort)
     }
 
-    /// Its topic, if it was published.
+    /// The topic, if the message is a publication.
     pub(super) fn topic(&self) -> Option<&Topic> {
-        if let Recipients::Subscribers(topic) = &self.ordered_to { Some(topic) } else { None }
+        if let Recipients::Subscribers(topic) = &self.recipients { Some(topic) } else { None }
     }
 
+    /// The site of the reply queue, if the message is a request that names one.
+    pub(super) fn reply_site(&self) -> Option<&SiteName> {
+        if let Some(ReplyTo::Queue(to)) = &self.options.reply_to { to.site() } else { None }
+    }
+
+    /// Whether the message is for a service, at any site that offers it.
     pub(super) fn is_for_any(&self) -> bool {
-        matches!(self.ordered_to, Recipients::Any(_))
+        matches!(self.recipients, Recipients::Any(_))
     }
 
-    /// Whether it was first delivered from the place that this lease is for.
+    /// Whether this lease is for the same place in the same queue as the message's first delivery.
     pub(super) fn is_at(&self, node: Node, lease: &Lease) -> bool {
         self.place.as_ref().is_some_and(|(at, first)| {
             (*at, first.place()) == (node, lease.place())
@@ -192,7 +212,7 @@ impl Entry {
         })
     }
 
-    /// What its application hands in.
+    /// The content that the application submits.
     pub(crate) fn content(&self) -> Content {
         if self.options.clear {
             return Content::default();
@@ -204,7 +224,7 @@ impl Entry {
         content
     }
 
-    /// The site that it was sent to.
+    /// The destination site.
     pub fn destination(&self) -> &SiteName {
         self.to.site().unwrap_or(&self.from)
     }

@@ -1,4 +1,7 @@
-//! The mark by which a message is known, in a delivery or on a disk, without asking any agent.
+//! The mark that starts every simulated message body: eight fixed bytes, and then the message's [`Serial`].
+//!
+//! By searching for marks, the ledger finds messages in deliveries, frames and stored rows without asking an agent or
+//! decoding its formats.
 
 use std::fmt;
 use std::io::Read;
@@ -11,7 +14,7 @@ const MARK: &[u8; 8] = b"\x00\xffmarked";
 
 static FINDER: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(MARK));
 
-/// A message's number, in the order in which applications were told to send them.
+/// The ledger's number for a message or a copy, in order of creation. Traces print it as `m0`, `m1` and so on.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Serial(pub(super) usize);
 
@@ -21,14 +24,14 @@ impl fmt::Debug for Serial {
     }
 }
 
-/// The body of a message: its mark, then bytes that depend on it.
+/// The body of a message: its mark, padded to `size` with bytes that depend on the serial.
 pub(crate) fn body_for(serial: Serial, size: usize) -> Bytes {
     let mut body = [*MARK, (serial.0 as u64).to_be_bytes()].concat();
     body.resize(size.max(body.len()), serial.0 as u8);
     body.into()
 }
 
-/// The body of its reply, which bears no mark.
+/// The body of the reply to a message. A reply has no mark.
 pub(super) fn reply_for(serial: Serial, size: usize) -> Bytes {
     let mut body = (serial.0 as u64).to_be_bytes().to_vec();
     body.resize(size.max(body.len()), 0);
@@ -41,7 +44,7 @@ pub(crate) fn serials_in(bytes: &[u8]) -> impl Iterator<Item = Serial> {
     FINDER.find_iter(bytes).filter_map(number).map(|serial| Serial(serial as usize))
 }
 
-/// The same for a row of a store, which may be a compressed body.
+/// The messages whose marks are in a stored row, which may be a compressed body.
 pub(crate) fn serials_in_row(row: &[u8]) -> Vec<Serial> {
     let unpack = |start| {
         let mut plain = Vec::new();

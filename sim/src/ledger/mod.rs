@@ -1,7 +1,21 @@
-//! The promises, checked from outside: by what applications hand in and are handed, and by the order of frames.
+//! The ledger: an independent check of waypost's delivery promises.
 //!
-//! Each promise has its edge, and the ledger excuses only what that edge allows. This file follows a message from its
-//! sending to its delivery, and each of the others holds the checks of one subject.
+//! The [world](crate::world) tells the ledger what applications submit and receive, the order of frames on links, and
+//! the faults that it causes. The ledger reports a violation whenever that history breaks a promise. Each promise has
+//! stated exceptions, such as a destination that loses its disk, and the ledger excuses only those.
+//!
+//! Violations cite the promises by number:
+//!
+//! - P1: an accepted message survives power loss at any site, and the loss of any relay's disk.
+//! - P2: a message arrives if the links along some path keep returning.
+//! - P3: a message enters its queue once.
+//! - P4: messages from one site to one queue, at one priority and route policy, enter it in order.
+//! - P5: a more urgent message overtakes, except within an order key, and no priority starves.
+//! - P6: a request gets one outcome.
+//! - P7: no message vanishes; one that fails becomes a dead letter.
+//! - P8: nothing depends on clocks that agree; expiry and delays may be late, but never early.
+//!
+//! This file follows a message from submission to delivery. Each submodule has the checks for one subject.
 
 mod attempts;
 mod copies;
@@ -25,27 +39,27 @@ use std::time::Duration;
 use waypost_mcl::{Address, Lease, Message, MessageId, ReplyTo, SiteName, Topic};
 use waypost_routing::Epoch;
 
-use crate::world::{Node, Order, Reply};
+use crate::world::{Node, Reply, SendSpec};
 pub(crate) use attempts::reason_for;
 pub use entry::{Entry, Hop};
 pub(crate) use large::Parts;
 pub use mark::Serial;
 pub(crate) use mark::{body_for, serials_in, serials_in_row};
-pub(crate) use sites::AMPLE_ROOM;
+pub(crate) use sites::AMPLE_SPACE;
 pub use topics::filter_for;
 
-/// What applications have sent and been given.
+/// The record of what applications have sent and received, and of the promises that were broken.
 #[derive(Debug, Default)]
 pub struct Ledger {
-    /// The world's time.
+    /// The world's current time.
     now: Duration,
     entries: Vec<Entry>,
     ids: BTreeMap<MessageId, Serial>,
     names: BTreeMap<Node, SiteName>,
     sites: BTreeMap<SiteName, sites::SiteFacts>,
-    /// Every start of every agent, in order.
+    /// The position of each epoch in the order in which agents started.
     epochs: BTreeMap<Epoch, usize>,
-    /// The times at which some site's map has changed.
+    /// The times at which any site's map changed.
     map_changes: Vec<Duration>,
     clocks: time::Clocks,
     offsets: order::Offsets,
@@ -53,39 +67,39 @@ pub struct Ledger {
     attempts: BTreeMap<Serial, BTreeMap<Address, attempts::Attempts>>,
     temporary: BTreeMap<Address, sites::Presence>,
     streams: BTreeMap<Address, streams::Log>,
-    /// The queues that are offered to the mesh.
+    /// The queues that are offered to the mesh as services.
     services: BTreeSet<Address>,
     topics: topics::Topics,
     reports: losses::Reports,
-    /// The outcomes that have come before their requests' ids were known.
+    /// Outcomes that arrived before the ledger learnt their request's id, keyed by that id.
     early: BTreeMap<MessageId, Vec<(Duration, Message)>>,
     acceptances: u64,
     deliveries: u64,
     broken: Vec<String>,
 }
 
-/// The consumer that is given a delivery.
+/// The consumer that receives a delivery.
 #[derive(Clone, Copy)]
 pub(crate) struct Receiver {
     pub(crate) node: Node,
-    /// What its machine's clock shows.
+    /// The date on the clock of the consumer's machine.
     pub(crate) date: Duration,
-    /// Whether its leases may end while it is still connected.
+    /// Whether the consumer's leases can lapse while it is still connected.
     pub(crate) has_timed_leases: bool,
 }
 
 impl Ledger {
-    /// Every message, by its serial.
+    /// Every entry, with its serial.
     pub fn entries(&self) -> impl Iterator<Item = (Serial, &Entry)> {
         self.entries.iter().enumerate().map(|(index, entry)| (Serial(index), entry))
     }
 
-    /// How many messages there are.
+    /// The number of entries.
     pub(crate) fn len(&self) -> usize {
         self.entries.len()
     }
 
-    /// One message.
+    /// The entry with this serial.
     pub fn entry(&self, serial: Serial) -> &Entry {
         &self.entries[serial.0]
     }
@@ -95,12 +109,12 @@ impl Ledger {
         self.deliveries
     }
 
-    /// How often an agent has said that a message is safe. After a wipe it may say so again.
+    /// How many times an agent has accepted a message. After a wipe, the same message may be accepted again.
     pub(crate) fn acceptances(&self) -> u64 {
         self.acceptances
     }
 
-    /// The promises that have been broken so far.
+    /// A description of each promise that has been broken so far.
     pub fn violations(&self) -> &[String] {
         &self.broken
     }
@@ -109,7 +123,7 @@ impl Ledger {
         self.broken.push(what);
     }
 
-    /// Reports those of the faults that were found. In their text, `{}` stands for the message.
+    /// Reports a violation for each fault whose flag is true. In a fault's text, `{}` is replaced by the message.
     fn report<const N: usize>(&mut self, serial: Serial, faults: [(bool, &str); N]) {
         for (_, fault) in faults.into_iter().filter(|&(found, _)| found) {
             let Entry { mark, to, .. } = self.entry(serial);
@@ -131,14 +145,16 @@ impl Ledger {
         serials_in(frame).for_each(|serial| self.entries[serial.0].path.push(hop));
     }
 
-    pub(crate) fn ordered(&mut self, sender: Node, from: &SiteName, order: &Order) -> Serial {
+    /// Creates the entry for a message that an application is about to submit.
+    pub(crate) fn submitted(&mut self, sender: Node, from: &SiteName, send_spec: &SendSpec) -> Serial {
         let serial = Serial(self.entries.len());
-        self.entries.push(Entry::new(self.now, serial, sender, from, order));
-        self.address(serial);
+        self.entries.push(Entry::new(self.now, serial, sender, from, send_spec));
+        self.add_known_copies(serial);
         serial
     }
 
-    /// Returns whether the application should now poll for the message's outcome.
+    /// Records that an agent has accepted a message. Returns whether the application should start polling for its
+    /// outcome.
     pub(crate) fn accepted(&mut self, serial: Serial, id: &MessageId) -> bool {
         self.identify(serial, id);
         self.acceptances += 1;
@@ -153,7 +169,7 @@ impl Ledger {
         is_new && self.entry(serial).options.reply_to == Some(ReplyTo::Caller)
     }
 
-    /// One message has one id, and one id one message.
+    /// Records a message's id, and checks that no message has two ids and no two messages share one.
     fn identify(&mut self, serial: Serial, id: &MessageId) {
         let serial = self.entry(serial).mark;
         if let Some(other) = self.ids.insert(id.clone(), serial).filter(|&other| other != serial) {
@@ -161,17 +177,24 @@ impl Ledger {
         }
         let earlier = self.entries[serial.0].id.replace(id.clone());
         let entry = &self.entries[serial.0];
-        if earlier.is_some_and(|earlier| earlier != *id)
+        let has_new_id = earlier.is_some_and(|earlier| earlier != *id);
+        // A message that its destination has lost gets a new id when it is resent under its dedup id.
+        let may_be_resent = || {
+            let destinations = self.destinations(entry);
+            entry.dedup
+                && destinations.iter().filter_map(Address::site).any(|to| !self.has_kept_store(to, entry))
+        };
+        if has_new_id
             && !entry.is_best_effort()
-            // A message that its destination has lost may be sent again under its dedup id.
-            && self.has_kept(&entry.from, entry)
-            && !(entry.dedup && self.destinations(entry).iter().filter_map(Address::site).any(|to| !self.has_kept(to, entry)))
+            && self.has_kept_store(&entry.from, entry)
+            && !may_be_resent()
         {
             self.broken(format!("P3: {serial:?} was stored twice when its client sent it again"));
         }
     }
 
-    /// Checks one delivery to a consumer. Returns what was in it.
+    /// Checks one delivery to a consumer. Returns the serials of the messages in it, and of the requests whose outcomes
+    /// are in it.
     pub(crate) fn delivered(&mut self, receiver: Receiver, messages: &[(Lease, Message)]) -> Vec<Serial> {
         let (mut serials, entered) = (Vec::new(), Self::highest_offset(messages));
         for (lease, message) in messages {
@@ -183,8 +206,8 @@ impl Ledger {
                 Some(outcome) => {
                     Some(self.ids[&outcome.request]).inspect(|&serial| self.polled(self.now, serial, message))
                 }
-                // Agents make these, and no promise is made that each is published.
-                None if message.topic.as_ref().is_some_and(Topic::is_of_events) => None,
+                // Events come from agents, not applications, and no promise says that each one is published.
+                None if message.topic.as_ref().is_some_and(Topic::is_for_events) => None,
                 None => self.arrived(receiver, lease, message, entered),
             };
             serials.extend(serial);
@@ -192,7 +215,8 @@ impl Ledger {
         serials
     }
 
-    /// Checks the delivery of a message that an application has sent. Returns its mark, if it bears one.
+    /// Checks the delivery of a message that an application sent. Returns its serial, unless it matches no sent
+    /// message.
     fn arrived(
         &mut self,
         receiver: Receiver,
@@ -212,22 +236,25 @@ impl Ledger {
         };
         let mark = serials_in(&message.content.body).next();
         let Some(mark) = mark.filter(|mark| self.entries.get(mark.0).is_some_and(is_as_sent)) else {
-            self.broken(format!("{site} delivered {:?}, which nobody sent there in that form", message.id));
+            self.broken(format!(
+                "{site} delivered {:?}, which matches no message that was sent there",
+                message.id
+            ));
             return None;
         };
         let serial = self.copy_at(mark, node, &to, lease);
         let entry = self.entry(serial);
-        let is_called_off = entry.never && self.have_both_kept(entry);
-        let is_stolen = self.knew_as_revoked(&site, entry) && !entry.is_retried;
-        let is_unwelcome = !self.had_queue(&to, |queue| sites::takes(queue, &entry.from));
-        let has_strayed = entry.options.route.max_hops.is_some_and(|max| message.hops > max.into());
+        let was_undeliverable = entry.undeliverable && self.both_kept_stores(entry);
+        let is_from_revoked = self.knew_as_revoked(&site, entry) && !entry.is_retried;
+        let is_not_allowed = !self.had_queue(&to, |queue| sites::allows(queue, &entry.from));
+        let exceeds_max_hops = entry.options.route.max_hops.is_some_and(|max| message.hops > max.into());
         self.report(
             serial,
             [
-                (is_called_off, "{} was delivered, though its sender was told that it never would be"),
-                (is_stolen, "{} was delivered, though its origin was known to be revoked"),
-                (has_strayed, "{} made too many hops"),
-                (is_unwelcome, "{} entered a queue whose allow_from leaves its site out"),
+                (was_undeliverable, "{} was delivered, though its sender was told that it never would be"),
+                (is_from_revoked, "{} was delivered, though its origin was known to be revoked"),
+                (exceeds_max_hops, "{} made more hops than its max_hops"),
+                (is_not_allowed, "{} entered a queue whose allow_from excludes its origin"),
             ],
         );
         self.check_times(serial, message, &site, receiver.date);
@@ -243,17 +270,17 @@ impl Ledger {
         Some(mark)
     }
 
-    /// Checks that a message has entered the queue `to` once and in its place.
+    /// Checks that a message has entered the queue `to` once and in order.
     fn queued(&mut self, node: Node, serial: Serial, to: &Address, lease: &Lease, message: &Message) {
         let entry = self.entry(serial);
-        let both_kept = self.have_both_kept(entry);
+        let both_kept = self.both_kept_stores(entry);
         let duplicated = entry.place.is_some() && (entry.is_best_effort() || !entry.is_at(node, lease));
-        // A client that sends again to a wiped agent makes a second message, with an id of its own. An origin that is
-        // restored may not remember which site it chose for a service, or that it has retried a dead letter.
+        // Two cases are not duplicates. A client that resends to a wiped agent creates a second message with a new id.
+        // A restored origin may forget which site it chose for a service, or that it retried a dead letter.
         let is_same_message = || {
             self.ids.get(&message.id) == Some(&entry.mark)
                 && self.ids.values().filter(|&&other| other == entry.mark).count() == 1
-                && self.has_kept(&self.names[&node], entry)
+                && self.has_kept_store(&self.names[&node], entry)
                 && !(entry.is_for_any() || entry.is_retried)
         };
         let faults = [
@@ -262,7 +289,7 @@ impl Ledger {
                 entry.ended.is_some() && !duplicated && both_kept,
                 "P3: {} was delivered again after it was settled",
             ),
-            (message.late && both_kept, "P4: {} is marked late, though no site had lost it"),
+            (message.late && both_kept, "P4: {} is marked late, though neither end lost a store"),
         ];
         self.report(serial, faults);
         self.identify(serial, &message.id);

@@ -1,4 +1,7 @@
-//! The check on order: messages from one site to one queue, at one priority and route policy, enter it in order.
+//! The check on order (P4): messages from one site to one queue, at one priority and route policy, enter it in order.
+//!
+//! The ledger records the offset at which each message enters its queue, and compares it with the offsets of the
+//! nearest earlier and later messages.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -7,20 +10,20 @@ use waypost_mcl::{Address, MessageId, Options, Priority, Recipients, RoutePolicy
 
 use super::{Entry, Ledger, Serial};
 
-/// How long the news of a link that has come or gone may take to reach every site.
-const NEWS: Duration = Duration::from_secs(30);
+/// How long all sites may take to learn that a link has come up or gone down.
+const CONVERGENCE: Duration = Duration::from_secs(30);
 
-/// A message's place among those of its origin.
+/// A message's position among those of its origin: the position of its epoch, and then its counter.
 pub(super) type Rank = (usize, u64);
 
-/// Which messages of a lane keep which order.
+/// A set of messages within a lane that must stay in order, and the order that applies to them.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Series {
-    /// Small ones for the same recipients: as they were handed in.
-    HandedIn(Recipients),
-    /// All, whatever their sizes and topics: as they were accepted.
+    /// Small messages for the same recipients, in order of submission.
+    Submitted(Recipients),
+    /// All messages that were not rerouted, whatever their size or topic, in order of acceptance.
     Accepted,
-    /// Those that were bound or redirected to the queue from the same address: as they were accepted.
+    /// Messages that were redirected from the same address, or bound from the same service, in order of acceptance.
     Rerouted(Recipients),
 }
 
@@ -30,28 +33,28 @@ type Lane = (SiteName, Address, Priority, RoutePolicy, Series);
 pub(super) type Offsets = BTreeMap<Lane, BTreeMap<Rank, (Serial, u64)>>;
 
 impl Ledger {
-    /// The order of acceptance.
+    /// A message's position in the order of acceptance.
     pub(super) fn rank(&self, id: &MessageId) -> Rank {
         (self.epochs[&id.epoch()], id.counter())
     }
 
-    /// A connection between two sites has come or gone, or the links of a site have changed.
+    /// Records that a connection has opened or closed, or that a site's links have changed.
     pub(crate) fn map_changed(&mut self) {
         self.map_changes.push(self.now);
     }
 
-    /// Whether another provider may have been chosen for a service between the sending of two messages.
+    /// Whether the origin may have chosen another provider for a service between sending two messages.
     fn may_have_chosen_anew(&self, earlier: &Entry, later: &Entry) -> bool {
-        let between = earlier.ordered.saturating_sub(NEWS)..=later.accepted.unwrap_or(self.now);
+        let between = earlier.submitted.saturating_sub(CONVERGENCE)..=later.accepted.unwrap_or(self.now);
         self.providers(earlier).nth(1).is_some() && self.map_changes.iter().any(|at| between.contains(at))
     }
 
-    /// A message has entered the queue `to` at this offset.
+    /// Records that a message entered the queue `to` at this offset, and checks that it is in order.
     pub(super) fn check_order(&mut self, serial: Serial, to: &Address, id: &MessageId, offset: u64) {
         let entry = &self.entries[serial.0];
         let Options { priority, route, order_key, retain, .. } = entry.options.clone();
-        // A message may wait in another lane for its order key. A dead letter that is retried, and a retained value
-        // that is sent to a new subscription, come long after their time.
+        // These are exempt. A message with an order key may wait for one in another lane. A retried dead letter, and a
+        // retained value that is sent to a new subscription, arrive long after they were first sent.
         if order_key.is_some()
             || entry.is_best_effort()
             || entry.is_retried
@@ -63,13 +66,13 @@ impl Ledger {
             |series| (entry.from.clone(), to.clone(), priority.unwrap_or_default(), route.clone(), series);
         let is_rerouted = entry.redirected || entry.is_for_any();
         let accepted =
-            if is_rerouted { Series::Rerouted(entry.ordered_to.clone()) } else { Series::Accepted };
-        // A large message is handed in only when its upload ends. A site that is being drained refuses sends, and one
-        // whose refusal is lost on its way to the client is handed in again later.
+            if is_rerouted { Series::Rerouted(entry.recipients.clone()) } else { Series::Accepted };
+        // Submission order does not bind a large message, which is sent only when its upload ends. Nor does it bind a
+        // draining site: that refuses sends, and if a refusal is lost, the client repeats the send later.
         let is_prompt = entry.parts() == 0 && !self.is_site(&entry.from, |facts| facts.is_drained);
-        let handed_in =
-            is_prompt.then(|| (lane(Series::HandedIn(entry.ordered_to.clone())), (entry.mark.0, 0)));
-        for (lane, rank) in [(lane(accepted), self.rank(id))].into_iter().chain(handed_in) {
+        let by_submission =
+            is_prompt.then(|| (lane(Series::Submitted(entry.recipients.clone())), (entry.mark.0, 0)));
+        for (lane, rank) in [(lane(accepted), self.rank(id))].into_iter().chain(by_submission) {
             let offsets = self.offsets.entry(lane).or_default();
             let before = offsets.range(..rank).next_back().filter(|&(_, &(_, other))| other > offset);
             let after = offsets.range(rank..).next().filter(|&(_, &(_, other))| other < offset);
@@ -81,14 +84,16 @@ impl Ledger {
         }
     }
 
+    /// Handles two messages that entered the queue `to` in the wrong order.
     fn swapped(&mut self, to: &Address, earlier: Serial, later: Serial) {
         let (entry, later) = (self.entry(earlier), self.entry(later));
-        // Of two with different recipients, the one accepted later may have been handed in first.
-        let first = if entry.ordered <= later.ordered { entry } else { later };
-        // A new store numbers its queue afresh, so offsets from before it say nothing.
-        if self.has_kept(to.site().unwrap_or(&first.from), first) && !self.may_have_chosen_anew(entry, later)
+        // If the two have different recipients, the one that was accepted later may have been submitted first.
+        let first = if entry.submitted <= later.submitted { entry } else { later };
+        // A new store restarts its queue's offsets, so offsets from before a loss cannot be compared.
+        if self.has_kept_store(to.site().unwrap_or(&first.from), first)
+            && !self.may_have_chosen_anew(entry, later)
         {
-            if self.has_kept(&first.from, first) {
+            if self.has_kept_store(&first.from, first) {
                 self.broken(format!("P4: {:?} entered {to} before {:?}", later.mark, entry.mark));
             }
             self.entries[earlier.0].out_of_order = true;

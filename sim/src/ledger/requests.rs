@@ -1,4 +1,5 @@
-//! The checks on requests (P6): each gets one outcome, and it is the one that its consumer decided.
+//! The checks on requests (P6): each request gets exactly one outcome for each of its queues, and that outcome matches
+//! what the consumer decided.
 
 use std::time::Duration;
 
@@ -10,23 +11,24 @@ use crate::world::Reply;
 impl Entry {
     /// How many outcomes a request gets: one for each of its queues.
     fn outcomes_owed(&self) -> usize {
-        if let Recipients::Sites(_, sites) = &self.ordered_to { sites.len() } else { 1 }
+        if let Recipients::Sites(_, sites) = &self.recipients { sites.len() } else { 1 }
     }
 }
 
 impl Ledger {
-    /// The requests that were promised an outcome and have none.
+    /// Reports the requests that were promised an outcome and have none.
     pub fn unanswered(&self) -> Vec<String> {
         let is_owed = |entry: &Entry| entry.accepted.is_some() && entry.options.reply_to.is_some();
         let requests = self.entries().filter(|&(serial, entry)| entry.mark == serial && is_owed(entry));
         requests
             .filter(|(_, entry)| entry.outcomes.len() < entry.outcomes_owed() && !entry.is_forgotten)
-            .filter(|&(serial, entry)| self.is_whole(serial) || self.must_be_given_up(entry))
+            .filter(|&(serial, entry)| self.all_kept_stores(serial) || self.must_be_given_up(entry))
             .map(|(serial, _)| format!("P6: the request {serial:?} got no outcome"))
             .collect()
     }
 
-    /// Whether a caller can find out that its request or the reply is lost, and so must not poll for ever.
+    /// Whether the caller's agent can detect that the request or its reply was lost, and so must fail the request
+    /// instead of waiting for ever.
     fn must_be_given_up(&self, entry: &Entry) -> bool {
         let is_known = |site: &SiteName| self.is_loss_evident(site) || self.is_revoked(site);
         entry.options.reply_to == Some(ReplyTo::Caller)
@@ -35,26 +37,26 @@ impl Ledger {
     }
 
     /// Whether every site at which a request or any of its outcomes starts or ends has kept its store.
-    fn is_whole(&self, request: Serial) -> bool {
-        self.family(request).into_iter().all(|serial| self.is_intact(self.entry(serial)))
+    fn all_kept_stores(&self, request: Serial) -> bool {
+        self.with_copies(request).into_iter().all(|serial| self.is_intact(self.entry(serial)))
     }
 
-    /// The request that a consumer holds, if it is one, and the reply that the consumer gives.
+    /// If a delivered message is a request, returns its serial and the reply that the consumer gives.
     pub(crate) fn reply_for(&self, message: &Message) -> Option<(Serial, Content)> {
         let serial = serials_in(&message.content.body).next().filter(|_| message.reply_to.is_some())?;
         Some((serial, Content::new(mark::reply_for(serial, self.entries.get(serial.0)?.reply_size))))
     }
 
-    /// An outcome has reached the caller, or the queue that it named, at the time `at`.
+    /// Checks an outcome that reached the caller, or the reply queue that the caller named, at the time `at`.
     pub(crate) fn polled(&mut self, at: Duration, serial: Serial, outcome: &Message) {
         let entry = &mut self.entries[serial.0];
         let failure = outcome.outcome.as_ref().and_then(|outcome| outcome.failure.as_ref());
         let is_from_stream = self.streams.keys().any(|stream| stream.queue() == entry.to.queue());
-        let is_its_own = failure.is_some()
+        let is_right_reply = failure.is_some()
             || outcome.content.body == mark::reply_for(serial, entry.reply_size)
             || (outcome.content.body.is_empty() && is_from_stream);
         let told = match failure {
-            // A reply that had no room was a reply all the same.
+            // A reply that was too large to store still shows that the consumer replied.
             None | Some(Failure::ReplyTooLarge) => Some(Reply::Answer),
             Some(Failure::Lost) => None,
             Some(_) => Some(Reply::Failure),
@@ -66,28 +68,28 @@ impl Ledger {
         self.report(
             serial,
             [
-                (!is_its_own, "P6: {} got the reply to another request"),
-                (has_too_many && self.is_whole(serial), "P6: {} got two outcomes"),
+                (!is_right_reply, "P6: {} got the reply to another request"),
+                (has_too_many && self.all_kept_stores(serial), "P6: {} got two outcomes"),
             ],
         );
         self.check_outcome(serial);
     }
 
+    /// Checks that a request's outcome matches its consumer's decision, once both are known.
     pub(super) fn check_outcome(&mut self, serial: Serial) {
         let entry = &self.entries[serial.0];
-        // A dead letter is retried as a plain message, since its request has had its outcome.
+        // A request that became a dead letter has had its outcome, a failure. It is retried as a plain message.
         let decided = if entry.is_retried { Some(Reply::Failure) } else { entry.ended };
         let differs =
             decided.zip(entry.outcomes.values().flatten().next()).is_some_and(|(it, told)| it != *told)
-                && !entry.ordered_to.are_several()
+                && !entry.recipients.are_several()
                 && !self.streams.contains_key(&entry.to)
                 && self.is_intact(entry);
         self.report(serial, [(differs, "P6: the outcome of {} is not what its consumer decided")]);
     }
 
-    /// Whether a request was given a large reply, and the site that the reply is for has little room.
-    pub(super) fn may_lack_room_for_reply(&self, entry: &Entry) -> bool {
-        let third = if let Some(ReplyTo::Queue(to)) = &entry.options.reply_to { to.site() } else { None };
-        entry.reply_parts().is_some() && self.is_cramped(third.unwrap_or(&entry.from))
+    /// Whether a request has a large reply, and the site that the reply goes to is short of space.
+    pub(super) fn may_lack_space_for_reply(&self, entry: &Entry) -> bool {
+        entry.reply_parts().is_some() && self.is_short_of_space(entry.reply_site().unwrap_or(&entry.from))
     }
 }

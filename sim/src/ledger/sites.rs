@@ -1,55 +1,56 @@
-//! What the ledger knows about each site: its settings, its room, and the stores that it has lost.
+//! What the ledger knows about each site: its settings, whether it is short of space, and the stores that it has lost.
 //!
-//! The excuses of the other checks rest on these facts. They come from what the world does to a site, and never from
-//! what its agent says.
+//! The other checks decide from these facts whether a violation has an excuse. The facts come from what the world does
+//! to a site, never from what its agent says, so a faulty agent cannot excuse itself.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use waypost_agent::core::{QueueSettings, Settings};
-use waypost_mcl::{Address, ReplyTo, SiteName};
+use waypost_core::{QueueSettings, Settings};
+use waypost_mcl::{Address, SiteName};
 use wildmatch::WildMatch;
 
 use super::{Entry, Ledger, Serial};
 use crate::world::Node;
 
-/// No run fills a site that has this much room.
-pub(crate) const AMPLE_ROOM: u64 = 1 << 30;
+/// No run can fill a site that has this many bytes of space.
+pub(crate) const AMPLE_SPACE: u64 = 1 << 30;
 
-/// A temporary queue outlasts its consumer by five seconds. An absence shorter than this surely leaves it whole.
+/// A temporary queue is deleted five seconds after its consumer leaves, so it certainly survives an absence shorter
+/// than this.
 const SHORT_ABSENCE: Duration = Duration::from_secs(4);
 
 #[derive(Debug, Default)]
 pub(super) struct SiteFacts {
     /// All the settings that the site has had, the latest last.
     pub(super) settings: Vec<Settings>,
-    /// Whether the site has ever had little room, or a full disk.
-    is_cramped: bool,
+    /// Whether the site has ever had less than [`AMPLE_SPACE`], or a full disk.
+    is_short_of_space: bool,
     /// Whether an operator has ever asked to drain the site.
     pub(super) is_drained: bool,
     is_cloned: bool,
     /// When the site last lost its store.
     lost_store_at: Option<Duration>,
-    /// Whether it has lost rows in a way that may leave no sign of which messages they held.
+    /// Whether the site has lost rows in a way that may leave no sign of which messages were in them.
     has_hidden_loss: bool,
     /// The times at which the site's application has connected to its agent.
     pub(super) connections: Vec<Duration>,
-    /// If an operator has revoked the site: the sites that are known to have heard of it, and since when.
+    /// Set if an operator has revoked the site: the sites that are known to have stored the revocation, and since when.
     revocation: Option<BTreeMap<SiteName, Duration>>,
 }
 
-/// When a temporary queue has had a consumer.
+/// The history of a temporary queue's consumer.
 #[derive(Debug)]
 pub(super) struct Presence {
-    /// The queue has existed without a break from this time on.
+    /// The time since which the queue has existed without a break.
     since: Duration,
     left_at: Option<Duration>,
 }
 
-/// Whether a queue's `allow_from` takes the messages of a site.
-pub(super) fn takes(queue: &QueueSettings, from: &SiteName) -> bool {
-    let names_it = |pattern: &String| WildMatch::new(pattern).matches(from.as_str());
-    queue.allow_from.0.as_ref().is_none_or(|patterns| patterns.iter().any(names_it))
+/// Whether a queue's `allow_from` allows messages from a site.
+pub(super) fn allows(queue: &QueueSettings, from: &SiteName) -> bool {
+    let matches = |pattern: &String| WildMatch::new(pattern).matches(from.as_str());
+    queue.allow_from.0.as_ref().is_none_or(|patterns| patterns.iter().any(matches))
 }
 
 impl Ledger {
@@ -61,7 +62,7 @@ impl Ledger {
         self.sites.get(site).is_some_and(test)
     }
 
-    /// A site is about to run with these settings.
+    /// Records the settings that a site is about to run with.
     pub(crate) fn configured(&mut self, site: &SiteName, settings: &Settings) {
         let at_site = |queue: &_| Address::new(Clone::clone(queue), Some(site.clone()));
         for (queue, _) in settings.queues.iter().filter(|(_, queue)| queue.retention.is_some()) {
@@ -70,16 +71,16 @@ impl Ledger {
         self.services.extend(settings.services().map(at_site));
         settings.subscriptions.iter().for_each(|subscription| self.subscribing(site, subscription));
         let facts = self.site_mut(site);
-        facts.is_cramped |= settings.max_bytes < AMPLE_ROOM;
+        facts.is_short_of_space |= settings.max_bytes < AMPLE_SPACE;
         facts.settings.push(settings.clone());
     }
 
-    /// Whether the test holds for any settings that a site has had.
+    /// Whether `test` is true of any settings that a site has ever had.
     pub(super) fn had_settings(&self, site: &SiteName, test: impl FnMut(&Settings) -> bool) -> bool {
         self.is_site(site, |facts| facts.settings.iter().any(test))
     }
 
-    /// Whether the test holds for any settings that a queue has had.
+    /// Whether `test` is true of any settings that a queue has ever had.
     pub(super) fn had_queue(&self, to: &Address, test: impl Fn(&QueueSettings) -> bool) -> bool {
         let (queue, default) = (to.queue().without_group(), QueueSettings::default());
         let holds = |settings: &Settings| test(settings.queue(&queue).unwrap_or(&default));
@@ -88,29 +89,29 @@ impl Ledger {
 
     /// Whether a queue has ever left a site out of its `allow_from`.
     pub(super) fn refuses(&self, to: &Address, from: &SiteName) -> bool {
-        self.had_queue(to, |queue| !takes(queue, from))
+        self.had_queue(to, |queue| !allows(queue, from))
     }
 
     /// Whether a queue may not have existed at some time since a message was sent.
     pub(super) fn may_be_missing(&self, to: &Address, entry: &Entry) -> bool {
         if to.queue().is_temporary() {
-            let lasts = |it: &Presence| it.since <= entry.ordered && !it.has_been_deserted(self.now);
-            let is_kept = to.site().is_some_and(|site| self.has_kept(site, entry));
+            let lasts = |it: &Presence| it.since <= entry.submitted && !it.may_be_deleted(self.now);
+            let is_kept = to.site().is_some_and(|site| self.has_kept_store(site, entry));
             return !(is_kept && self.temporary.get(to).is_some_and(lasts));
         }
-        let lacks_it = |settings: &Settings| !settings.auto_create && settings.queue(to.queue()).is_none();
-        to.site().is_some_and(|site| self.had_settings(site, lacks_it))
+        let lacks_queue = |settings: &Settings| !settings.auto_create && settings.queue(to.queue()).is_none();
+        to.site().is_some_and(|site| self.had_settings(site, lacks_queue))
     }
 
-    /// A queue has been given a consumer, perhaps in place of another whose leases it takes over on its own terms.
+    /// Records that a queue has a new consumer. It may replace another and take over its leases, with a different lease
+    /// time.
     pub(crate) fn consuming(&mut self, node: Node, queue: Address) {
         self.turns.release_keys(node);
-        self.is_read(&queue);
+        self.add_group(&queue);
         if queue.queue().is_temporary() {
-            let earlier =
-                self.temporary.remove(&queue).filter(|presence| !presence.has_been_deserted(self.now));
+            let earlier = self.temporary.remove(&queue).filter(|presence| !presence.may_be_deleted(self.now));
             if earlier.is_none() {
-                // The queue may be made anew, and then numbers its messages afresh.
+                // The queue may have been deleted and created again, which restarts its offsets.
                 self.offsets.retain(|(_, to, ..), _| *to != queue);
                 self.turns.forget_queues(node);
             }
@@ -119,7 +120,7 @@ impl Ledger {
         }
     }
 
-    /// The consumer of a queue has left. A temporary queue will end, and its subscriptions with it.
+    /// Records that a queue's consumer has left. A temporary queue will then be deleted, along with its subscriptions.
     pub(crate) fn left(&mut self, queue: &Address) {
         if let Some(presence) = self.temporary.get_mut(queue) {
             presence.left_at.get_or_insert(self.now);
@@ -128,33 +129,34 @@ impl Ledger {
     }
 
     pub(crate) fn disk_filled(&mut self, site: &SiteName) {
-        self.site_mut(site).is_cramped = true;
+        self.site_mut(site).is_short_of_space = true;
     }
 
-    pub(super) fn is_cramped(&self, site: &SiteName) -> bool {
-        self.is_site(site, |facts| facts.is_cramped)
+    pub(super) fn is_short_of_space(&self, site: &SiteName) -> bool {
+        self.is_site(site, |facts| facts.is_short_of_space)
     }
 
-    /// From now on the site may refuse a send, lose that answer, and accept the send after a later one.
+    /// Records that a site is being drained. It may then refuse a send, lose the refusal, and accept the repeated send
+    /// after a later one.
     pub(crate) fn draining(&mut self, site: &SiteName) {
         self.site_mut(site).is_drained = true;
     }
 
-    /// An application has a new connection to its agent, which may have just started.
+    /// Records that an application has opened a new connection to its agent, which may have just started.
     pub(crate) fn connected(&mut self, node: Node, site: &SiteName) {
         let now = self.now;
         self.site_mut(site).connections.push(now);
-        // A temporary queue whose consumer came and left while the agent was off was never made.
+        // If a temporary queue's consumer came and left while the agent was off, the queue was never created.
         self.temporary.retain(|queue, presence| queue.site() != Some(site) || presence.left_at.is_none());
         self.turns.forget_queues(node);
     }
 
-    /// An operator is revoking a site, and names no replacement.
+    /// Records that an operator is revoking a site without replacing its key.
     pub(crate) fn revoking(&mut self, site: &SiteName) {
         self.site_mut(site).revocation.get_or_insert_default();
     }
 
-    /// The site `at` has stored the revocation of `site`.
+    /// Records that the site `at` has stored the revocation of `site`.
     pub(crate) fn revoked(&mut self, site: &SiteName, at: &SiteName) {
         let now = self.now;
         self.site_mut(site).revocation.iter_mut().for_each(|known| _ = known.insert(at.clone(), now));
@@ -167,7 +169,7 @@ impl Ledger {
     /// Whether the site `at` knew that a message's origin was revoked before the message was sent.
     pub(super) fn knew_as_revoked(&self, at: &SiteName, entry: &Entry) -> bool {
         let since = self.sites.get(&entry.from).and_then(|facts| facts.revocation.as_ref()?.get(at));
-        since.is_some_and(|&since| since <= entry.ordered && self.has_kept_since(at, since))
+        since.is_some_and(|&since| since <= entry.submitted && self.has_kept_store_since(at, since))
     }
 
     pub(crate) fn cloned(&mut self, site: &SiteName, is_cloned: bool) {
@@ -175,41 +177,43 @@ impl Ledger {
         self.loss_hidden(site);
     }
 
-    /// A site has been cloned, has lost single rows, or runs on an older copy of its disk that is not marked as one.
+    /// Records a loss that the site may be unable to detect: it was cloned, lost single rows, or runs on an older disk
+    /// that is not marked as restored.
     pub(crate) fn loss_hidden(&mut self, site: &SiteName) {
         self.site_mut(site).has_hidden_loss = true;
     }
 
-    /// Whether the site itself can tell of every store that it has lost.
+    /// Whether the site can detect every loss of its store.
     pub(super) fn is_loss_evident(&self, site: &SiteName) -> bool {
         !self.is_site(site, |facts| facts.has_hidden_loss || facts.revocation.is_some())
     }
 
-    /// Whether a site has kept its store, and been the only one of its name, since a message was sent.
-    pub(super) fn has_kept(&self, site: &SiteName, entry: &Entry) -> bool {
+    /// Whether a site has kept its store, and has had no clone, since a message was sent.
+    pub(super) fn has_kept_store(&self, site: &SiteName, entry: &Entry) -> bool {
         if *site == SiteName::ANY {
-            return self.providers(entry).all(|site| self.has_kept(site, entry));
+            return self.providers(entry).all(|site| self.has_kept_store(site, entry));
         }
-        self.has_kept_since(site, entry.ordered)
+        self.has_kept_store_since(site, entry.submitted)
     }
 
-    /// A revoked site counts as one that has lost its store, since nothing that it holds can reach the mesh.
-    pub(super) fn has_kept_since(&self, site: &SiteName, time: Duration) -> bool {
+    /// Whether a site has kept its store since `time`. A revoked site counts as having lost it, because nothing that it
+    /// stores can reach the mesh.
+    pub(super) fn has_kept_store_since(&self, site: &SiteName, time: Duration) -> bool {
         !self.is_site(site, |it| it.is_cloned || it.revocation.is_some() || it.lost_store_at >= Some(time))
     }
 
     /// Whether the origin and the destination of a message have both kept their stores.
-    pub(super) fn have_both_kept(&self, entry: &Entry) -> bool {
-        self.has_kept(&entry.from, entry) && self.has_kept(entry.destination(), entry)
+    pub(super) fn both_kept_stores(&self, entry: &Entry) -> bool {
+        self.has_kept_store(&entry.from, entry) && self.has_kept_store(entry.destination(), entry)
     }
 
-    /// Whether the site that its outcome is for has kept its store too.
+    /// Whether the origin, the destination and the site of the reply queue, if any, have all kept their stores.
     pub(super) fn is_intact(&self, entry: &Entry) -> bool {
-        let third = if let Some(ReplyTo::Queue(to)) = &entry.options.reply_to { to.site() } else { None };
-        self.have_both_kept(entry) && third.is_none_or(|site| self.has_kept(site, entry))
+        self.both_kept_stores(entry) && entry.reply_site().is_none_or(|site| self.has_kept_store(site, entry))
     }
 
-    /// A machine's disk has been replaced. `before` and `after` are the messages of which the two disks hold copies.
+    /// Records that a machine's disk has been replaced. `before` and `after` are the messages on the old disk and the
+    /// new.
     pub(crate) fn store_lost(
         &mut self,
         node: Node,
@@ -220,23 +224,25 @@ impl Ledger {
         self.streams_lost(site);
         self.topics.store_lost(site);
         self.lose_what_has_no_copy();
-        for serial in before.iter().flat_map(|&mark| self.family(mark)).collect::<Vec<_>>() {
+        for serial in before.iter().flat_map(|&mark| self.with_copies(mark)).collect::<Vec<_>>() {
             let entry = &self.entries[serial.0];
             let is_gone = !after.contains(&entry.mark);
             let ends_here = entry.destination() == site || self.providers(entry).any(|other| other == site);
-            // What is left of a message for several may be another site's copy, and of a large one a few parts.
+            // A mark on the new disk does not prove that a message survived: it may belong to another recipient's copy,
+            // or to a large message that has lost parts.
             let has_arrived = entry.confirmed || entry.delivered.is_some();
             let destroyed = (is_gone && entry.sender == node && !has_arrived)
                 || (ends_here && (is_gone || entry.mark != serial || entry.parts() > 0));
             self.entries[serial.0].destroyed |= destroyed;
         }
-        // A verdict may have been committed just before, and its answer lost with the store that remembered it.
+        // A verdict may have been committed just before the loss, and the record of its answer lost with the store.
         for entry in self.entries.iter_mut().filter(|entry| entry.is_being_settled) {
             entry.destroyed |= entry.place.as_ref().is_some_and(|(at, _)| *at == node);
         }
     }
 
-    /// A disk has dropped what it carried, which an origin that lacks its copy cannot send again.
+    /// Excuses the messages whose origin may lack its outbox copy. A disk may have lost the copy in transit, and the
+    /// origin cannot resend it.
     fn lose_what_has_no_copy(&mut self) {
         self.entries.iter_mut().for_each(|entry| entry.destroyed |= entry.may_lack_copy);
     }
@@ -247,14 +253,15 @@ impl Ledger {
             entry.is_salvaged |= entry.place.as_ref().is_some_and(|(at, _)| *at == node);
             entry.is_upload_salvaged |= entry.sender == node && entry.parts() > 0 && entry.accepted.is_none();
             entry.may_lack_copy |= has_lost_rows && entry.sender == node && !entry.confirmed;
-            // Parts travel a few at a time, from the copy. And a body that is left may be there for another queue.
+            // A large body is sent a few parts at a time from the outbox copy, so it cannot arrive without that. And
+            // where there are several recipients, a surviving body may be stored for another of them.
             entry.destroyed |= entry.may_lack_copy && (entry.parts() > 0 || entry.mark.0 != index);
         }
     }
 }
 
 impl Presence {
-    fn has_been_deserted(&self, now: Duration) -> bool {
+    fn may_be_deleted(&self, now: Duration) -> bool {
         self.left_at.is_some_and(|left_at| now >= left_at + SHORT_ABSENCE)
     }
 }

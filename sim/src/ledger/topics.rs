@@ -1,8 +1,8 @@
-//! The checks on topics: who has subscribed, who knows of it, and what is retained or superseded.
+//! The checks on topics: subscriptions, their spread through the mesh, and retained and superseded values.
 //!
-//! A publication is owed to a subscription that its site had listed before it was handed in, unless that has been
-//! removed by the time it is accepted. It is owed to whatever its trace lists, too. It may enter only a queue that
-//! has asked for it at some time.
+//! A publication must reach each subscription that its origin listed before the publication was submitted, unless the
+//! subscription was removed before it was accepted. It must also reach every queue that its trace lists. It may enter
+//! only a queue that has had a matching subscription at some time.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -11,17 +11,17 @@ use waypost_mcl::{Address, Failure, KnownSite, Message, Recipients, SiteName, Su
 
 use super::{Entry, Ledger, Serial, serials_in};
 
-/// Publications are of so many kinds in turn, and say which in a header.
+/// Publications cycle through this many kinds. Each states its kind in a header, for filters to match.
 pub(super) const KINDS: usize = 3;
 
-/// The filter for one kind of publication. The ledger understands no other.
+/// The filter that matches one kind of publication. The ledger cannot evaluate any other filter.
 pub fn filter_for(kind: usize) -> String {
     format!("header.kind = {}", kind % KINDS)
 }
 
 type Subscriptions = BTreeSet<(SiteName, Subscription)>;
 
-/// What a site has listed, and when.
+/// The sites and subscriptions that one site has listed, and when it did.
 #[derive(Debug)]
 struct View {
     at: Duration,
@@ -32,17 +32,18 @@ struct View {
 #[derive(Debug, Default)]
 pub(super) struct Topics {
     asked: Subscriptions,
-    /// Every request to remove one.
+    /// Every request to remove a subscription.
     removals: Vec<(SiteName, Subscription)>,
-    /// A site for each store that has been lost.
+    /// The sites that have lost a store, once for each loss.
     losses: Vec<SiteName>,
-    /// From when all sites knew the same, how many removals there had been, and the subscriptions then.
+    /// The time from which all sites agreed, and the length of `removals` then. `current` has the subscriptions that
+    /// they agreed on.
     agreed: (Duration, usize),
     current: Option<Subscriptions>,
     views: BTreeMap<SiteName, View>,
-    /// The values of each site and topic, as they were handed in.
+    /// The retained or superseding values for each publisher and topic, in order of submission.
     values: BTreeMap<(SiteName, Topic), Vec<Serial>>,
-    /// What each site has said that it retains.
+    /// The values that each site has listed as retained.
     retained: BTreeMap<SiteName, BTreeSet<Serial>>,
 }
 
@@ -69,11 +70,11 @@ impl Topics {
 
     /// Whether all sites knew the same subscriptions and services when a message was sent.
     pub(super) fn had_agreed(&self, entry: &Entry) -> bool {
-        self.current.is_some() && entry.ordered >= self.agreed.0
+        self.current.is_some() && entry.submitted >= self.agreed.0
     }
 
     pub(super) fn has_asked_for(&self, entry: &Entry, to: &Address) -> bool {
-        let current = self.current.as_ref().filter(|_| entry.ordered >= self.agreed.0);
+        let current = self.current.as_ref().filter(|_| entry.submitted >= self.agreed.0);
         current.unwrap_or(&self.asked).iter().any(|asked| queue(asked) == *to && wants(asked, entry))
     }
 
@@ -85,7 +86,7 @@ impl Topics {
         self.losses.push(site.clone());
     }
 
-    /// How often a queue may have lost a subscription: by asking to, or with its site's store.
+    /// How many times a queue may have lost a subscription, by unsubscribing or because its site lost a store.
     pub(super) fn departures(&self, to: &Address) -> usize {
         self.removals.iter().filter(|removed| queue(removed) == *to).count()
             + to.site().map_or(0, |site| self.losses_of(site))
@@ -112,8 +113,8 @@ impl Ledger {
         self.topics.removals.push((site.clone(), subscription.clone()));
     }
 
-    /// A site has listed the sites and subscriptions that it knows.
-    pub(crate) fn shown(&mut self, at: Duration, site: &SiteName, sites: Vec<KnownSite>) {
+    /// Records the sites and subscriptions that a site has listed.
+    pub(crate) fn sites_listed(&mut self, at: Duration, site: &SiteName, sites: Vec<KnownSite>) {
         let mut view = View { at, sites: Vec::new(), subscriptions: BTreeSet::new() };
         for KnownSite { site, subscriptions, .. } in sites {
             view.subscriptions.extend(subscriptions.into_iter().map(|it| (site.clone(), it)));
@@ -122,7 +123,7 @@ impl Ledger {
         self.topics.views.insert(site.clone(), view);
     }
 
-    /// Every site must have listed the same. From now on, a publication is for just those subscriptions.
+    /// Checks that all sites have listed the same subscriptions. Later publications must go to exactly those.
     pub(crate) fn agree(&mut self, now: Duration) {
         let Topics { views, current, agreed, removals, .. } = &mut self.topics;
         let own =
@@ -134,18 +135,18 @@ impl Ledger {
                 self.broken.push(format!("{site} and {at} never agreed on {subscription:?}"));
             }
             if !view.sites.iter().eq(views.keys()) {
-                self.broken.push(format!("{site} has heard of only {:?}", view.sites));
+                self.broken.push(format!("{site} knows only these sites: {:?}", view.sites));
             }
         }
     }
 
-    /// The queues that the sender's site is known to know of, for a message that does not name them.
+    /// The recipients that the origin certainly knows of, for a message that is sent to `@all` or to a topic.
     pub(super) fn known_queues(&self, entry: &Entry) -> Vec<Address> {
         let view =
-            self.topics.views.get(&entry.from).filter(|view| self.has_kept_since(&entry.from, view.at));
-        // A site that has lost its store takes back what it had posted.
-        let is_steady = |site: &SiteName| self.has_kept_since(site, self.topics.agreed.0);
-        match (view, &entry.ordered_to) {
+            self.topics.views.get(&entry.from).filter(|view| self.has_kept_store_since(&entry.from, view.at));
+        // A site that has lost its store withdraws its old advertisements.
+        let is_steady = |site: &SiteName| self.has_kept_store_since(site, self.topics.agreed.0);
+        match (view, &entry.recipients) {
             (Some(view), Recipients::All(queue)) if view.sites.iter().all(is_steady) => {
                 view.sites.iter().map(|site| Address::new(queue.clone(), Some(site.clone()))).collect()
             }
@@ -159,17 +160,18 @@ impl Ledger {
     }
 
     pub(super) fn is_still_known(&self, copy: &Entry) -> bool {
-        self.has_kept(&copy.from, copy) && self.known_queues(copy).contains(&copy.to)
+        self.has_kept_store(&copy.from, copy) && self.known_queues(copy).contains(&copy.to)
     }
 
-    /// Whether a retained value can have reached a queue only as any publication does.
+    /// Whether a retained value can have reached a queue only as a live publication, and not as a replay to a new
+    /// subscription.
     pub(super) fn came_live(&self, copy: &Entry) -> bool {
-        copy.foreseen
+        copy.was_known
             && copy.owed
             && self.topics.asked.iter().filter(|asked| queue(asked) == copy.to).count() == 1
     }
 
-    /// Whether a newer value, which supersedes, may have been on its way to the same queue.
+    /// Whether a newer value that supersedes this one may have been sent to the same queue.
     pub(super) fn is_superseded(&self, entry: &Entry) -> bool {
         let Some(values) =
             entry.topic().and_then(|topic| self.topics.values.get(&(entry.from.clone(), topic.clone())))
@@ -180,38 +182,42 @@ impl Ledger {
         let is_newer = |other: Serial| {
             other != entry.mark
                 && (rank(other).is_none_or(|other| Some(other) > rank(entry.mark))
-                    || !self.has_kept(&entry.from, self.entry(other)))
+                    || !self.has_kept_store(&entry.from, self.entry(other)))
         };
-        let is_whole = *entry.destination() == SiteName::ANY;
+        let is_original = *entry.destination() == SiteName::ANY;
         values.contains(&entry.mark)
             && values.iter().filter(|&&other| is_newer(other)).map(|&other| self.entry(other)).any(|newer| {
-                newer.options.supersede && (is_whole || self.topics.has_asked_for(newer, &entry.to))
+                newer.options.supersede && (is_original || self.topics.has_asked_for(newer, &entry.to))
             })
     }
 
-    /// A site has listed the values that it retains.
-    pub(crate) fn retains(&mut self, site: &SiteName, values: &[Message]) {
+    /// Records the values that a site has listed as retained.
+    pub(crate) fn retained_listed(&mut self, site: &SiteName, values: &[Message]) {
         let serials = values.iter().flat_map(|value| serials_in(&value.content.body));
         self.topics.retained.insert(site.clone(), serials.collect());
     }
 
-    /// The values that a site last said it retains.
+    /// The values that a site last listed as retained.
     pub fn retained_at(&self, site: &SiteName) -> Vec<Serial> {
         self.topics.retained.get(site).into_iter().flatten().copied().collect()
     }
 
-    /// The values that a site still retains though they have been replaced or cleared, and the last values that their
-    /// publisher, a subscriber's site or its queue lacks. It holds in a settled mesh that agrees on its subscriptions,
-    /// and whose values and dead letters are all listed.
+    /// Reports retained values that are out of date: those that a site keeps after they were replaced or cleared, and
+    /// latest values that are missing at their publisher, at a subscriber's site or in its queue.
+    ///
+    /// Call this on a settled mesh that agrees on its subscriptions, after every site has listed its retained values
+    /// and dead letters.
     pub fn stale(&self) -> Vec<String> {
         let mut stale = Vec::new();
         for values in self.topics.values.values() {
             let retained = values.iter().map(|&value| self.entry(value)).filter(|entry| entry.options.retain);
             let last = retained.max_by_key(|entry| entry.id.as_ref().map(|id| self.rank(id)));
             let is_known =
-                |last: &&Entry| last.id.is_some() && self.has_kept(&last.from, self.entry(values[0]));
+                |last: &&Entry| last.id.is_some() && self.has_kept_store(&last.from, self.entry(values[0]));
             let Some(last) = last.filter(is_known) else { continue };
-            for (site, held) in self.topics.retained.iter().filter(|(site, _)| self.has_kept(site, last)) {
+            for (site, held) in
+                self.topics.retained.iter().filter(|(site, _)| self.has_kept_store(site, last))
+            {
                 let older = values.iter().find(|&value| *value != last.mark && held.contains(value));
                 stale
                     .extend(older.map(|older| {
@@ -223,25 +229,26 @@ impl Ledger {
             }
             let lacks = |site: &SiteName| !self.retained_at(site).contains(&last.mark);
             if lacks(&last.from) {
-                stale.push(format!("{} does not retain its last value, {:?}", last.from, last.mark));
+                stale.push(format!("{} does not retain its latest value, {:?}", last.from, last.mark));
             }
             for asked in self
                 .topics
                 .current
                 .iter()
                 .flatten()
-                .filter(|asked| wants(asked, last) && self.has_kept(&asked.0, last))
+                .filter(|asked| wants(asked, last) && self.has_kept_store(&asked.0, last))
             {
                 let (to, mut copies) = (queue(asked), last.copies.iter().map(|&copy| self.entry(copy)));
                 let was_given = copies.any(|copy| copy.to == to && (copy.delivered.is_some() || copy.dead));
                 let copy = Entry { to: to.clone(), destroyed: false, ..last.clone() };
-                // A value that its publisher has dropped for want of room, or that was too large, leaves no copy.
-                let may_fail = |cause| self.is_fair(self.now, &copy, &cause);
-                let may_lack_it = may_fail(Failure::TooLarge)
-                    || (self.is_cramped(&last.from) && may_fail(Failure::Dropped));
-                let is_missed = (lacks(&asked.0) && !may_lack_it) || !(was_given || self.may_vanish(&copy));
+                // A value leaves no copy if it was too large, or if its publisher dropped it for lack of space.
+                let may_fail = |cause| self.is_justified(self.now, &copy, &cause);
+                let may_lack_value = may_fail(Failure::TooLarge)
+                    || (self.is_short_of_space(&last.from) && may_fail(Failure::Dropped));
+                let is_missed =
+                    (lacks(&asked.0) && !may_lack_value) || !(was_given || self.may_vanish(&copy));
                 if is_missed && !self.is_superseded(&copy) {
-                    stale.push(format!("{to} lacks the last value, {:?}", last.mark));
+                    stale.push(format!("{to} lacks the latest value, {:?}", last.mark));
                 }
             }
         }

@@ -1,4 +1,7 @@
-//! Chooses the runs that a report lists and details, and gathers what it says of each.
+//! The data that is embedded in a report: which runs are listed, which of those are shown in detail, and the figures of
+//! each.
+//!
+//! The field names must match the types in `page/data.js`.
 
 use serde::Serialize;
 use waypost_mcl::Priority;
@@ -16,7 +19,7 @@ pub(super) struct Report {
     runs: Vec<Figures>,
     total_runs: usize,
     broken_runs: usize,
-    /// Each distinct mesh, once: the runs of a sweep mostly share one.
+    /// Each distinct mesh, stored once, because the runs of a sweep usually share one.
     meshes: Vec<Mesh>,
 }
 
@@ -24,7 +27,7 @@ pub(super) struct Report {
 struct Figures {
     label: String,
     name: String,
-    /// As text, since JavaScript's numbers would round it.
+    /// The seed as text, because a JavaScript number would round it.
     seed: String,
     ended: f64,
     sites: usize,
@@ -32,7 +35,7 @@ struct Figures {
     bytes: u64,
     not_accepted: u64,
     summary: Summary,
-    /// Those in use, the most urgent first.
+    /// A summary for each priority that was used, the most urgent first.
     priorities: Vec<(Priority, Summary)>,
     violations: Vec<String>,
     total_violations: usize,
@@ -49,9 +52,9 @@ struct Detail {
 
 impl Report {
     pub(super) fn new(runs: &[Run<'_>]) -> Self {
-        let (broken, sound): (Vec<_>, Vec<_>) =
+        let (broken, clean): (Vec<_>, Vec<_>) =
             (0..runs.len()).partition(|&run| !runs[run].results.violations.is_empty());
-        let mut listed: Vec<_> = broken.iter().chain(&sound).copied().take(limits::RUNS).collect();
+        let mut listed: Vec<_> = broken.iter().chain(&clean).copied().take(limits::RUNS).collect();
         let (detailed, moments) = share_cells(runs, &listed);
         listed.sort_unstable();
 
@@ -69,18 +72,19 @@ impl Report {
     }
 }
 
-/// The first of the candidates, for as long as there is room, and the moments that each can have.
+/// Chooses the runs to show in detail, taking candidates in order while they fit in [`limits::CELLS`]. Also returns the
+/// number of moments that each timeline can have.
 fn share_cells(runs: &[Run<'_>], candidates: &[usize]) -> (Vec<usize>, usize) {
     let mut detailed = Vec::new();
     let mut cells_a_moment = 0;
     for &index in candidates.iter().take(limits::DETAILED_RUNS) {
         let experiment = runs[index].experiment;
-        let with_it = cells_a_moment + experiment.sites.len() + 2 * experiment.links.len();
-        if !detailed.is_empty() && with_it * limits::FEWEST_MOMENTS > limits::CELLS {
+        let with_this_run = cells_a_moment + experiment.sites.len() + 2 * experiment.links.len();
+        if !detailed.is_empty() && with_this_run * limits::FEWEST_MOMENTS > limits::CELLS {
             break;
         }
         detailed.push(index);
-        cells_a_moment = with_it;
+        cells_a_moment = with_this_run;
     }
     (detailed, (limits::CELLS / cells_a_moment.max(1)).min(limits::MOMENTS))
 }

@@ -1,4 +1,4 @@
-//! The distribution of a run's delays, as cumulative curves.
+//! The distribution of a run's delays, as cumulative curves for the report's delay chart.
 
 use std::time::Duration;
 
@@ -8,15 +8,15 @@ use waypost_mcl::Priority;
 use super::limits::{CURVE_POINTS, thin};
 use crate::experiment::Results;
 
-/// Delays in seconds, each with the number of messages up to and including it.
+/// Points of a cumulative distribution: a delay in seconds, and the number of messages with at most that delay.
 type Curve = Vec<(f64, usize)>;
 
 #[derive(Serialize)]
 pub(super) struct Delays {
     all: Curve,
-    /// Of every message that had a path, whether or not it arrived.
+    /// The least possible delays of all messages that had a path, whether or not they arrived.
     least: Curve,
-    /// By level.
+    /// The delays for each priority, indexed by its level.
     priorities: [Curve; Priority::ALL.len()],
 }
 

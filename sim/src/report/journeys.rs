@@ -1,4 +1,5 @@
-//! The ways taken by the slowest messages of a run, and by those that did not arrive.
+//! The report's lists of the slowest messages and the undelivered ones, each with the sites that it reached and its
+//! wait at each.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -12,9 +13,9 @@ use crate::experiment::{Fate, MessageResult, Results};
 
 #[derive(Serialize)]
 pub(super) struct Journeys {
-    /// The slowest first.
+    /// Delivered messages, the slowest first.
     slowest: Vec<Journey>,
-    /// Those lost, then the oldest.
+    /// Undelivered messages: the lost ones first, and then the oldest.
     missing: Vec<Journey>,
     per_pair: usize,
 }
@@ -33,7 +34,7 @@ struct Journey {
     total_stops: usize,
 }
 
-/// A site, when the message reached it, and how long it was until it reached another or its journey ended.
+/// A site's index, when the message reached that site, and how long it then took to reach the next site or to end.
 #[derive(Serialize)]
 struct Stop(usize, f64, f64);
 
@@ -53,12 +54,17 @@ impl Journeys {
 
 fn pick(messages: Vec<&MessageResult>, ended: Duration) -> Vec<Journey> {
     let mut pairs = BTreeMap::new();
-    let pair_has_room = |message: &&MessageResult| {
+    let is_within_pair_limit = |message: &&MessageResult| {
         let seen = pairs.entry((message.from, message.to)).or_insert(0);
         *seen += 1;
         *seen <= JOURNEYS_PER_PAIR
     };
-    messages.into_iter().filter(pair_has_room).take(JOURNEYS).map(|one| Journey::new(one, ended)).collect()
+    messages
+        .into_iter()
+        .filter(is_within_pair_limit)
+        .take(JOURNEYS)
+        .map(|one| Journey::new(one, ended))
+        .collect()
 }
 
 impl Journey {

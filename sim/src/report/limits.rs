@@ -1,34 +1,34 @@
-//! What bounds the size of a report. Figures always count every message; only detail is left out.
+//! The limits that bound the size of a report. Totals always count every message; only detail is left out.
 
-/// Runs in the comparison. Those that broke a promise are kept first.
+/// The maximum number of runs in the comparison table. Runs that broke a promise are chosen first.
 pub(super) const RUNS: usize = 500;
-/// Runs that also have a map, charts and journeys.
+/// The maximum number of runs that also have a map, charts and journeys.
 pub(super) const DETAILED_RUNS: usize = 32;
-/// Values in all timelines together, at two to eight bytes each. A moment takes one for each site and two
-/// for each link. Past this, moments are thinned.
+/// The maximum number of values in all timelines together, at two to eight bytes each. A moment takes one value for
+/// each site and two for each link. Moments are dropped to stay within the limit.
 pub(super) const CELLS: usize = 1_200_000;
-/// Moments in a timeline below which it is better to detail fewer runs than to thin further.
+/// If timelines would get fewer moments than this, fewer runs are shown in detail instead.
 pub(super) const FEWEST_MOMENTS: usize = 60;
-/// Moments in a timeline: about one for every two pixels of a chart.
+/// The maximum number of moments in a timeline, which is about one for every two pixels of a chart.
 pub(super) const MOMENTS: usize = 600;
-/// Events marked on a timeline, from the first.
+/// The maximum number of events marked on a timeline. The earliest are kept.
 pub(super) const EVENTS: usize = 100;
-/// Points on a curve of delays, at even ranks.
+/// The maximum number of points on a delay curve. They are evenly spaced by rank.
 pub(super) const CURVE_POINTS: usize = 200;
-/// Journeys of the slowest messages of a run, and again of those that did not arrive.
+/// The maximum number of journeys in each of the two lists: slowest messages and undelivered messages.
 pub(super) const JOURNEYS: usize = 25;
-/// Journeys between one pair of sites, so that one bad pair does not hide all the others.
+/// The maximum number of journeys between one pair of sites, so that one bad pair does not hide all the others.
 pub(super) const JOURNEYS_PER_PAIR: usize = 3;
-/// Stops of a journey. Its ends and its longest waits are kept.
+/// The maximum number of stops in a journey. The two ends and the longest waits are kept.
 pub(super) const STOPS: usize = 64;
-/// Broken promises quoted for a detailed run. Other runs quote one.
+/// The maximum number of violations quoted for a detailed run. Other runs quote one.
 pub(super) const VIOLATIONS: usize = 10;
-/// Characters in a site's label.
+/// The maximum number of characters in a site's label.
 pub(super) const LABEL_CHARS: usize = 100;
-/// Characters in any other text.
+/// The maximum number of characters in any other text.
 pub(super) const TEXT_CHARS: usize = 400;
 
-/// The text, ended by an ellipsis if it has more than so many characters.
+/// Truncates text to `chars` characters, and adds an ellipsis if anything was cut.
 pub(super) fn clip(text: &str, chars: usize) -> String {
     match text.char_indices().nth(chars) {
         Some((end, _)) => format!("{}…", &text[..end]),
@@ -36,7 +36,7 @@ pub(super) fn clip(text: &str, chars: usize) -> String {
     }
 }
 
-/// At most `most` of the items, evenly spread, with the first and the last among them.
+/// At most `most` evenly spaced items with their indexes, always including the first and the last.
 pub(super) fn thin<T>(items: &[T], most: usize) -> impl Iterator<Item = (usize, &T)> {
     let kept = items.len().min(most.max(2));
     (0..kept).map(move |nth| nth * (items.len() - 1) / (kept - 1).max(1)).map(|index| (index, &items[index]))

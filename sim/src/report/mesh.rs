@@ -1,4 +1,4 @@
-//! The sites and links of an experiment, as the map shows them.
+//! The sites and links of an experiment, in the form that the report's map draws.
 
 use serde::Serialize;
 
@@ -21,7 +21,7 @@ struct Site {
 #[derive(PartialEq, Serialize)]
 struct Link {
     ends: [usize; 2],
-    /// Its delay in seconds and rate in bytes a second, unless each contact has its own.
+    /// The delay in seconds and the rate in bytes a second, or `None` if each contact has its own.
     line: Option<[f64; 2]>,
     timetabled: bool,
 }

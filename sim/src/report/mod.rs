@@ -1,7 +1,7 @@
-//! One self-contained HTML page about some runs.
+//! Writes a self-contained HTML report of experiment runs, for `waypost sim run --report`.
 //!
-//! The Rust here cuts results down to a bounded size, and the scripts in `page/` draw them. `page/data.js`
-//! describes what passes between the two. The map is drawn by those of `waypost-map`, as in the console.
+//! The Rust code reduces the results to a bounded size, and the scripts in `page/` draw them. `page/data.js` describes
+//! the data that passes between the two. The map is drawn by the scripts of `waypost-map`, which the console also uses.
 
 mod data;
 mod delays;
@@ -22,11 +22,11 @@ use crate::experiment::{Experiment, Results};
 /// One run to report on.
 #[derive(Clone, Debug)]
 pub struct Run<'a> {
-    /// What tells it from the others, such as its file, seed and settings: any text.
+    /// Any text that tells this run from the others, such as its file, seed and settings.
     pub label: String,
-    /// What was asked.
+    /// The experiment that was run.
     pub experiment: &'a Experiment,
-    /// What came of it.
+    /// The results of the run.
     pub results: &'a Results,
 }
 
@@ -52,9 +52,9 @@ fn scripts() -> impl Iterator<Item = &'static (&'static str, &'static str)> {
     waypost_map::SCRIPTS.iter().chain(SCRIPTS)
 }
 
-/// The page. It fetches nothing, and the same runs give the same bytes.
+/// Renders the report. The page fetches nothing, and the same runs always give the same bytes.
 ///
-/// Beyond a few dozen bytes for each site and link, its size is bounded: it says where it left detail out.
+/// The size is bounded, apart from a few dozen bytes for each site and link. The page says where it left out detail.
 pub fn html(runs: &[Run<'_>]) -> String {
     format!(
         include_str!("page/index.html"),
@@ -64,7 +64,7 @@ pub fn html(runs: &[Run<'_>]) -> String {
     )
 }
 
-/// Gives each script a `data:` URL, so that they stay real modules in one file with no bundler.
+/// Gives each script a `data:` URL, so that the scripts stay real modules in a single file without a bundler.
 fn import_map() -> impl Serialize {
     let entry = |(path, source): &(&str, &str)| {
         let named = format!("{source}//# sourceURL={path}\n");
@@ -73,7 +73,7 @@ fn import_map() -> impl Serialize {
     BTreeMap::from([("imports", scripts().map(entry).collect::<BTreeMap<_, _>>())])
 }
 
-/// JSON for a `script` element: with no `<`, no text in it can end the element or open a comment.
+/// Serialises JSON for a `script` element. Every `<` is escaped, so that no text can end the element or open a comment.
 fn script_json(value: &impl Serialize) -> String {
-    serde_json::to_string(value).expect("every key is a string").replace('<', "\\u003c")
+    serde_json::to_string(value).expect("the report's maps have only string keys").replace('<', "\\u003c")
 }

@@ -1,4 +1,4 @@
-//! What the page is given. What it makes of that is tested in a browser, by `tests/browser`.
+//! Tests of the data that is embedded in the report. `tests/browser` tests how the page displays it.
 
 use std::time::Duration;
 
@@ -33,7 +33,7 @@ fn star(leaves: usize) -> Experiment {
     }
 }
 
-/// Sent to the hub at the start.
+/// A delivered message that was sent to the hub at the start.
 fn message(from: usize, delay: u64) -> MessageResult {
     MessageResult {
         from,
@@ -63,7 +63,7 @@ fn data(page: &str) -> Value {
 }
 
 #[test]
-fn every_script_that_is_imported_is_in_the_page() {
+fn imported_scripts_are_embedded() {
     for (path, source) in scripts() {
         for import in source.split(r##"from "#"##).skip(1).filter_map(|rest| rest.split('"').next()) {
             assert!(scripts().any(|(known, _)| *known == import), "{path} imports {import}");
@@ -72,7 +72,7 @@ fn every_script_that_is_imported_is_in_the_page() {
 }
 
 #[test]
-fn a_label_cannot_end_its_script() {
+fn labels_cannot_close_the_script_element() {
     let label = r#"</script><!-- "{data}" <script>"#;
     let mut experiment = star(1);
     experiment.sites[0].label = label.into();
@@ -83,7 +83,7 @@ fn a_label_cannot_end_its_script() {
 }
 
 #[test]
-fn a_contact_between_two_moments_is_seen() {
+fn contact_between_samples_is_shown() {
     let sample = |(at, bytes)| Sample { at: secs(at), backlog: vec![Some(3), None], bytes: vec![bytes] };
     let results = Results {
         ended: secs(40),
@@ -101,7 +101,7 @@ fn a_contact_between_two_moments_is_seen() {
 }
 
 #[test]
-fn one_slow_pair_does_not_hide_the_others() {
+fn one_slow_pair_does_not_hide_others() {
     let messages = (100..200).map(|delay| message(1, delay)).chain([message(2, 5)]).collect();
     let report = data(&page(&star(2), &[&Results { messages, ..Results::default() }]));
     let slowest = report["runs"][0]["detail"]["journeys"]["slowest"].as_array().unwrap();
@@ -110,7 +110,7 @@ fn one_slow_pair_does_not_hide_the_others() {
 }
 
 #[test]
-fn a_long_journey_keeps_its_ends_and_its_longest_wait() {
+fn long_journey_keeps_ends_and_longest_wait() {
     let visits =
         (0..1000).map(|nth| (secs(if nth > 700 { nth + 50 } else { nth }), nth as usize % 2)).collect();
     let results =
@@ -124,10 +124,10 @@ fn a_long_journey_keeps_its_ends_and_its_longest_wait() {
 }
 
 #[test]
-fn a_broken_promise_is_detailed_however_many_runs_come_before_it() {
-    let sound = Results::default();
+fn failed_run_is_always_detailed() {
+    let clean = Results::default();
     let broken = Results { violations: vec!["P3".into()], ..Results::default() };
-    let mut results = vec![&sound; 2 * limits::RUNS];
+    let mut results = vec![&clean; 2 * limits::RUNS];
     results.push(&broken);
     let report = data(&page(&star(1), &results));
     let runs = report["runs"].as_array().unwrap();
@@ -137,9 +137,9 @@ fn a_broken_promise_is_detailed_however_many_runs_come_before_it() {
 }
 
 #[test]
-fn many_big_runs_make_a_page_of_bounded_size() {
+fn page_size_is_bounded() {
     const LEAVES: usize = 1000;
-    // No value repeats from one moment to the next, so nothing is saved by that.
+    // No value repeats from one moment to the next, so run-length encoding saves nothing.
     let sample = |nth: u64| Sample {
         at: secs(nth * 10),
         backlog: vec![Some(1000 + nth); LEAVES + 1],

@@ -1,4 +1,4 @@
-//! What each site and link did over a run, at a bounded number of moments.
+//! The state of each site and link over a run, at a bounded number of moments, for the report's map and charts.
 
 use std::time::Duration;
 
@@ -11,7 +11,8 @@ use crate::experiment::{Event, LinkResult, Sample};
 
 #[derive(Serialize)]
 pub(super) struct Timeline {
-    /// In seconds. A step is the time from one moment to the next, and belongs to the later.
+    /// The time of each moment, in seconds. A step is the time from one moment to the next, and its values are stored
+    /// at the later moment.
     moments: Vec<f64>,
     total_moments: usize,
     sites: Vec<SiteHistory>,
@@ -22,20 +23,20 @@ pub(super) struct Timeline {
 
 #[derive(Serialize)]
 struct SiteHistory {
-    /// `None` while it is off.
+    /// The backlog at each moment, or `None` while the site is off.
     backlog: Series,
-    /// Its largest backlog in any sample, kept or not.
+    /// The largest backlog in any sample, including samples that the timeline leaves out.
     peak: u64,
 }
 
 #[derive(Serialize)]
 struct LinkHistory {
-    /// Each a [`LinkState`].
+    /// The [`LinkState`] at each moment.
     states: Series,
     /// The bytes carried in each step.
     load: Series,
     bytes: u64,
-    /// Its time with a connection, in whole milliseconds.
+    /// The total time for which the link had a connection, in whole milliseconds.
     up_ms: u128,
     connections: usize,
 }
@@ -43,12 +44,12 @@ struct LinkHistory {
 #[derive(Clone, Copy)]
 enum LinkState {
     Down = 0,
-    /// Down now, but up earlier in the step. Without this a short contact could go unseen.
+    /// Down at this moment, but up earlier in the step. Without this state, a short contact could be missed.
     Brief = 1,
     Up = 2,
 }
 
-/// A value for each moment. An entry of `-n` stands for `n` more of the value before it.
+/// A value for each moment, run-length encoded: an entry of `-n` repeats the previous value `n` more times.
 #[derive(Serialize)]
 struct Series(Vec<Option<i128>>);
 
@@ -97,7 +98,7 @@ impl LinkHistory {
         let state = |before: Duration, now: Duration| {
             let begun = link.up.partition_point(|[from, _]| *from <= now);
             match link.up[..begun].last() {
-                // The end of the run closes a connection on paper only.
+                // A connection that was still open at the end is recorded as ending then, but is shown as up.
                 Some(&[_, until]) if until > now || until >= ended => LinkState::Up,
                 Some(&[_, until]) if until > before => LinkState::Brief,
                 _ => LinkState::Down,

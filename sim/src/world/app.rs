@@ -1,39 +1,44 @@
-//! The application at each site. It speaks the client protocol, and outlives its agent as a client does.
+//! The simulated application on each machine.
+//!
+//! The application speaks the client protocol directly to the core. Like the real client, it survives a restart of its
+//! agent, and repeats its unanswered requests on the new connection. This module owns the connection and passes each
+//! answer to the ledger; the sibling modules add consumers, large bodies and operator commands.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use rand::RngExt;
-use waypost_agent::core::{ClientId, Input};
+use waypost_core::{ClientId, Input};
 use waypost_mcl::protocol::{Answer, Batch, Request, RequestId, Session, VERSION};
 use waypost_mcl::{Address, DeadLetter, Notice, Options, Qos, QueueName, Recipients, Refusal, ReplyTo};
 
 use super::consumers::{Consumer, Decided};
 use super::large::Upload;
 use super::site::Site;
-use super::{Errand, Habit, Node, StickNo, World};
+use super::{Behaviour, Command, Node, StickNo, World};
 use crate::ledger::{Parts, Serial};
 
-/// Messages to send.
+/// A description of messages for an application to send.
 #[derive(Clone, Debug)]
-pub struct Order {
-    /// Where they go. An address names its site.
+pub struct SendSpec {
+    /// The recipients. An address must name its site.
     pub to: Recipients,
-    /// How they go.
+    /// The send options.
     pub options: Options,
-    /// How many they are.
+    /// The number of messages.
     pub count: usize,
-    /// The bytes in each. The ledger's mark makes that at least 16.
+    /// The size of each body in bytes. A body is never below 16 bytes, the size of the ledger's mark.
     pub size: usize,
-    /// The bytes in each part, if they are uploaded as large bodies.
+    /// The size of each part in bytes, if the bodies are uploaded as large bodies.
     pub part_size: Option<usize>,
-    /// The bytes in each reply, if they are requests. A large request's reply of over 256 bytes is large too.
+    /// The size of each reply in bytes, if the messages are requests. If the request has a large body, a reply of over
+    /// 256 bytes is uploaded as a large body too.
     pub reply_size: usize,
-    /// Whether each has a dedup id.
+    /// Whether each message has a dedup id.
     pub dedup: bool,
 }
 
-impl Order {
+impl SendSpec {
     /// One small message with the default options.
     pub fn plain(to: Recipients) -> Self {
         Self {
@@ -48,17 +53,17 @@ impl Order {
     }
 }
 
-/// Why the application has made a request.
+/// Why the application made a request, which decides how the answer is handled.
 pub(super) enum Purpose {
     Send(Vec<Serial>),
     Settle(Vec<Decided>),
     Poll(Serial),
-    /// The same as for settling, and the message that is sent with the verdicts.
+    /// A transaction: the consumer's decisions, and the message that is sent with them.
     Commit(Vec<Decided>, Serial),
-    Errand(Errand),
-    /// A dead letter that has been listed, and whether to retry it once its message is known.
+    Command(Command),
+    /// A listed dead letter, and whether to retry it once the agent has shown its message.
     ShowDead(DeadLetter, bool),
-    /// The entry of a dead letter, and when its retry was first asked for.
+    /// The ledger entry of a dead letter, and when its retry was first requested.
     Retry(Serial, Duration),
     Upload(Upload),
     /// A large body, and the index of a part.
@@ -67,6 +72,7 @@ pub(super) enum Purpose {
     List,
 }
 
+/// The client state of one application.
 pub(super) struct App {
     session: Session,
     connections: u64,
@@ -74,17 +80,17 @@ pub(super) struct App {
     requests: u64,
     pub(super) unanswered: BTreeMap<RequestId, (Request, Purpose)>,
     pub(super) consumers: BTreeMap<QueueName, Consumer>,
-    /// The sends that it has spoilt or given up on, so that their agent rightly refuses them.
+    /// The sends that the application made invalid on purpose or withdrew, so that the agent is right to refuse them.
     pub(super) provoked: BTreeSet<RequestId>,
-    /// The sends that follow a refused one in its pipeline. A client does not repeat them on a new connection.
+    /// The sends that follow a refused send in a pipeline. A client does not repeat them on a new connection.
     pub(super) abandoned: BTreeSet<RequestId>,
-    /// The open sends that their agent has called duplicates.
+    /// The unanswered sends that the agent has reported as duplicates.
     duplicates: BTreeSet<RequestId>,
-    /// The upload that each open send or verdict names.
+    /// The upload that each unanswered send or verdict refers to.
     pub(super) uploads: BTreeMap<RequestId, u64>,
-    /// No answer says that one is gone, so each connection says it again.
+    /// The uploads that have been discarded. A `Discard` gets no answer, so it is repeated on each new connection.
     discarded: Vec<u64>,
-    to_say: Vec<Input>,
+    outgoing: Vec<Input>,
 }
 
 impl App {
@@ -101,11 +107,12 @@ impl App {
             duplicates: BTreeSet::new(),
             uploads: BTreeMap::new(),
             discarded: Vec::new(),
-            to_say: Vec::new(),
+            outgoing: Vec::new(),
         }
     }
 
-    /// The requests that wait for an answer. A poll is left out, since the ledger knows whether it is owed one.
+    /// The requests that wait for an answer. Polls are left out, because the ledger checks which requests are owed an
+    /// outcome.
     pub(super) fn waiting(&self) -> impl Iterator<Item = &Request> {
         self.unanswered.values().map(|(request, _)| request).filter(|it| !matches!(it, Request::Poll { .. }))
     }
@@ -113,12 +120,12 @@ impl App {
     pub(super) fn stop_polling(&mut self) {
         let polls: Vec<_> =
             self.unanswered.extract_if(.., |_, (_, purpose)| matches!(purpose, Purpose::Poll(_))).collect();
-        polls.into_iter().for_each(|(id, _)| self.say(id, Request::Withdraw));
+        polls.into_iter().for_each(|(id, _)| self.enqueue(id, Request::Withdraw));
     }
 
     pub(super) fn disconnect(&mut self) {
         self.connected = false;
-        self.to_say.clear();
+        self.outgoing.clear();
     }
 
     fn client(&self) -> ClientId {
@@ -130,51 +137,55 @@ impl App {
         RequestId(self.requests)
     }
 
-    pub(super) fn say(&mut self, id: RequestId, request: Request) {
+    /// Queues a request for the agent, without waiting for an answer. It is dropped if there is no connection.
+    pub(super) fn enqueue(&mut self, id: RequestId, request: Request) {
         if self.connected {
-            self.to_say.push(Input::Request(self.client(), id, request));
+            self.outgoing.push(Input::Request(self.client(), id, request));
         }
     }
 
+    /// Queues a request, and remembers it until it is answered so that it can be repeated on a new connection.
     pub(super) fn ask(&mut self, request: Request, purpose: Purpose) -> RequestId {
         let id = self.next_id();
-        self.say(id, request.clone());
+        self.enqueue(id, request.clone());
         self.unanswered.insert(id, (request, purpose));
         id
     }
 
-    /// A request has had its last answer.
+    /// Ends a request that has had its last answer.
     pub(super) fn done(&mut self, id: RequestId) {
         self.unanswered.remove(&id);
         self.forget(id);
     }
 
     fn forget(&mut self, id: RequestId) {
-        self.say(id, Request::Forget(vec![id]));
+        self.enqueue(id, Request::Forget(vec![id]));
         self.uploads.remove(&id).into_iter().for_each(|upload| self.discard(upload));
     }
 
     pub(super) fn discard(&mut self, upload: u64) {
         let id = self.next_id();
-        self.say(id, Request::Discard(upload));
+        self.enqueue(id, Request::Discard(upload));
         self.discarded.push(upload);
     }
 }
 
 impl World {
-    /// Has a machine's application send messages, as soon as its agent takes them. Their queue gets a
-    /// consumer with the default habit, if it has none and is not temporary.
-    pub fn send(&mut self, node: Node, order: &Order) -> Vec<Serial> {
-        let serials = self.order(node, order);
-        serials.chunks(waypost_mcl::limits::BATCH).for_each(|serials| self.hand_in(node, serials));
-        self.speak(node);
+    /// Has a machine's application send messages, as soon as its agent accepts them.
+    ///
+    /// Each destination queue that has no consumer is given a default one, unless the queue is temporary.
+    pub fn send(&mut self, node: Node, send_spec: &SendSpec) -> Vec<Serial> {
+        let serials = self.register(node, send_spec);
+        serials.chunks(waypost_mcl::limits::BATCH).for_each(|serials| self.submit(node, serials));
+        self.flush_requests(node);
         serials
     }
 
-    /// Enters messages in the ledger, and sees that their queues have consumers.
-    pub(super) fn order(&mut self, node: Node, order: &Order) -> Vec<Serial> {
-        let replies = if let Some(ReplyTo::Queue(to)) = &order.options.reply_to { Some(to) } else { None };
-        let (queue, sites) = match &order.to {
+    /// Records new messages in the ledger, and gives their queues consumers. Nothing is sent yet.
+    pub(super) fn register(&mut self, node: Node, send_spec: &SendSpec) -> Vec<Serial> {
+        let reply_queue =
+            if let Some(ReplyTo::Queue(to)) = &send_spec.options.reply_to { Some(to) } else { None };
+        let (queue, sites) = match &send_spec.to {
             Recipients::One(to) => (Some(to.queue()), to.site().into_iter().collect()),
             Recipients::Sites(queue, sites) => (Some(queue), sites.iter().collect()),
             Recipients::All(queue) | Recipients::Any(queue) => (Some(queue), self.machines.keys().collect()),
@@ -185,31 +196,33 @@ impl World {
             sites.iter().map(|&site| Address::new(queue.clone(), Some(site.clone()))).collect()
         };
         let addresses: Vec<_> = queue.map_or(Vec::new(), at_sites);
-        for address in addresses.iter().chain(replies) {
-            for reader in address.site().and_then(|site| self.machines.get(site)).cloned().unwrap_or_default()
-            {
+        for address in addresses.iter().chain(reply_queue) {
+            let machines = address.site().and_then(|site| self.machines.get(site));
+            for reader in machines.cloned().unwrap_or_default() {
                 let Site { spec, app, .. } = &self.sites[reader.0];
                 let may_exist =
                     spec.settings.auto_create || spec.settings.queues.contains_key(address.queue());
-                let is_read = app.consumers.get(address.queue()).is_some_and(|consumer| !consumer.has_left);
-                if may_exist && !is_read && !address.queue().is_temporary() {
-                    self.consume(reader, address.queue(), Habit::default());
+                let has_consumer =
+                    app.consumers.get(address.queue()).is_some_and(|consumer| !consumer.has_left);
+                if may_exist && !has_consumer && !address.queue().is_temporary() {
+                    self.consume(reader, address.queue(), Behaviour::default());
                 }
             }
         }
         let from = self.name(node).clone();
-        let serials: Vec<_> = (0..order.count).map(|_| self.ledger.ordered(node, &from, order)).collect();
-        self.note(node, |_| format!("sends {serials:?} to {} with {:?}", order.to, order.options));
+        let serials: Vec<_> =
+            (0..send_spec.count).map(|_| self.ledger.submitted(node, &from, send_spec)).collect();
+        self.note(node, |_| format!("sends {serials:?} to {} with {:?}", send_spec.to, send_spec.options));
         serials
     }
 
-    /// The batch of some messages of one order.
+    /// Builds the batch for messages that were registered together.
     pub(super) fn batch(&mut self, serials: &[Serial]) -> Batch {
         let entry = self.ledger.entry(serials[0]);
         let messages = serials.iter().map(|&serial| self.ledger.entry(serial).content()).collect();
         let dedup_ids = serials.iter().filter(|_| entry.dedup).map(|serial| format!("{serial:?}")).collect();
         let batch = Batch {
-            to: entry.ordered_to.clone(),
+            to: entry.recipients.clone(),
             options: entry.options.clone(),
             pipeline: None,
             messages,
@@ -218,7 +231,8 @@ impl World {
         self.indirect(entry.sender, batch)
     }
 
-    pub(super) fn hand_in(&mut self, node: Node, serials: &[Serial]) {
+    /// Submits registered messages to the agent: large bodies by upload, and small ones as one batch.
+    pub(super) fn submit(&mut self, node: Node, serials: &[Serial]) {
         let large: Vec<_> =
             serials.iter().filter_map(|&serial| self.ledger.entry(serial).body_parts()).collect();
         if !large.is_empty() {
@@ -228,7 +242,8 @@ impl World {
         self.sites[node.0].app.ask(Request::Send(batch), Purpose::Send(serials.to_vec()));
     }
 
-    /// Breaks the application's connection. If it `dies`, it also forgets the messages that it held.
+    /// Breaks the application's connection, and opens a new one. If the application `dies`, its consumers also forget
+    /// the messages that they were working on.
     pub fn interrupt_app(&mut self, node: Node, dies: bool) {
         self.note(node, |_| if dies { "its consumers die" } else { "its application reconnects" });
         let app = &mut self.sites[node.0].app;
@@ -236,56 +251,63 @@ impl World {
             app.consumers.values_mut().for_each(|consumer| consumer.working.clear());
         }
         if app.connected {
-            // The agent may hear of the new connection before it misses the old.
+            // The agent may see the new connection before it notices that the old one has closed.
             let gone = Input::ClientGone(app.client());
             let (before, after) = if self.rng.random() { (Some(gone), None) } else { (None, Some(gone)) };
-            app.to_say.extend(before);
+            app.outgoing.extend(before);
             self.connect_app(node);
             after.into_iter().for_each(|gone| self.input(node, gone));
         }
     }
 
+    /// Opens a new connection to the agent, and restores the consumers and unanswered requests on it.
     pub(super) fn connect_app(&mut self, node: Node) {
         self.ledger.connected(node, &self.sites[node.0].spec.name);
         let app = &mut self.sites[node.0].app;
         app.connections += 1;
         app.connected = true;
         let hello = app.next_id();
-        app.say(hello, Request::Hello { version: VERSION, session: app.session });
-        // What is best effort may be dropped, but not doubled.
-        let fleeting = |request: &Request| matches!(request, Request::Send(batch) if batch.options.qos == Some(Qos::BestEffort));
-        // A message that was being read may have been settled since.
+        app.enqueue(hello, Request::Hello { version: VERSION, session: app.session });
+        // Best-effort sends are not repeated: such a message may be lost, but must not be duplicated.
+        let is_best_effort = |request: &Request| match request {
+            Request::Send(batch) => batch.options.qos == Some(Qos::BestEffort),
+            _ => false,
+        };
+        // Downloads are not repeated either, because the message may have been settled in the meantime.
         let abandoned = std::mem::take(&mut app.abandoned);
         app.unanswered.retain(|id, (request, _)| {
-            !fleeting(request) && !matches!(request, Request::Download(..)) && !abandoned.contains(id)
+            !is_best_effort(request) && !matches!(request, Request::Download(..)) && !abandoned.contains(id)
         });
         std::mem::take(&mut app.discarded).into_iter().for_each(|upload| app.discard(upload));
         let again: Vec<_> = app.unanswered.iter().map(|(&id, (request, _))| (id, request.clone())).collect();
-        // The consumer of a temporary queue was there before any request that needs the queue.
-        let queues = app.habits().into_iter().map(|(queue, _)| queue);
+        // A temporary queue exists only while it has a consumer, so those consumers go before the repeated requests.
+        let queues = app.behaviours().into_iter().map(|(queue, _)| queue);
         let (temporary, lasting): (Vec<_>, Vec<_>) = queues.partition(QueueName::is_temporary);
         temporary.iter().for_each(|queue| app.subscribe(queue));
-        again.into_iter().for_each(|(id, request)| app.say(id, request));
+        again.into_iter().for_each(|(id, request)| app.enqueue(id, request));
         lasting.iter().for_each(|queue| app.subscribe(queue));
-        self.speak(node);
+        self.flush_requests(node);
     }
 
     pub(super) fn client_closed(&mut self, node: Node, client: ClientId) {
         if client == self.sites[node.0].app.client() {
-            self.ledger
-                .broken(format!("{} closed an honest client's connection", self.sites[node.0].spec.name));
+            self.ledger.broken(format!(
+                "{} closed the connection of a client that kept to the protocol",
+                self.sites[node.0].spec.name
+            ));
         }
     }
 
-    /// Passes on what the application has to say.
-    pub(super) fn speak(&mut self, node: Node) {
-        for input in std::mem::take(&mut self.sites[node.0].app.to_say) {
+    /// Gives the agent the requests that the application has queued.
+    pub(super) fn flush_requests(&mut self, node: Node) {
+        for input in std::mem::take(&mut self.sites[node.0].app.outgoing) {
             #[cfg(test)]
             let input = self.tamper.with_input(input);
             self.input(node, input);
         }
     }
 
+    /// Handles an answer from the agent. Answers on an old connection are ignored.
     pub(super) fn answer(&mut self, node: Node, client: ClientId, id: RequestId, answer: Answer) {
         #[cfg(test)]
         let answer = self.tamper.with_answer(answer);
@@ -331,7 +353,7 @@ impl World {
         }
     }
 
-    /// Takes the answer that ends a request.
+    /// Handles the answer that ends a request.
     fn last_answer(&mut self, node: Node, id: RequestId, request: Request, purpose: Purpose, answer: Answer) {
         let site = &mut self.sites[node.0];
         let has_upload = site.app.uploads.contains_key(&id);
@@ -344,7 +366,7 @@ impl World {
                 site.app.abandon_pipeline(id, &request);
                 self.note(node, |_| format!("refuses {serials:?}: {refusal}"));
             }
-            (Purpose::List, Answer::Tended(..)) => {}
+            (Purpose::List, Answer::Processed(..)) => {}
             (Purpose::Download(parts, index), Answer::Part(part)) => {
                 self.ledger.downloaded(&site.spec.name, parts, index, Some(&part))
             }
@@ -352,7 +374,7 @@ impl World {
                 self.ledger.downloaded(&site.spec.name, parts, index, None)
             }
             (Purpose::Settle(decided), Answer::Settled { lapsed }) => self.settled(node, &decided, &lapsed),
-            // The upload of a large reply is gone, so the consumer gives a small one.
+            // The agent no longer has the upload of a large reply, so the consumer sends a small reply instead.
             (Purpose::Settle(decided), Answer::Refused(Refusal::NoSuchBody)) if has_upload => {
                 self.settle_leases(node, decided)
             }
@@ -364,7 +386,7 @@ impl World {
                 Purpose::Commit(decided, serial),
                 Answer::Refused(refusal @ (Refusal::Lapsed | Refusal::Full(_))),
             ) => {
-                // None of it was done, so the verdicts are given by themselves.
+                // A refused transaction has no effect, so the consumer gives its verdicts again without the send.
                 self.ledger.transaction_refused(serial, &refusal);
                 self.settle_leases(node, decided);
             }
@@ -374,11 +396,11 @@ impl World {
                 self.note(node, |_| format!("has the outcome of {serial:?}: {:?}", outcome.outcome));
             }
             (Purpose::Poll(serial), Answer::Refused(Refusal::UnknownRequest(_))) => {
-                self.ledger.disowned(serial)
+                self.ledger.origin_forgot(serial)
             }
             (Purpose::Upload(upload), answer) => self.upload_answered(node, upload, answer),
             (Purpose::Stick(stick), answer) => self.stick_answered(node, stick, answer),
-            (Purpose::Errand(errand), answer) => self.errand_answered(node, errand, answer),
+            (Purpose::Command(command), answer) => self.command_answered(node, command, answer),
             (Purpose::ShowDead(letter, retries), answer) => self.dead_shown(node, letter, retries, answer),
             (Purpose::Retry(serial, asked), answer) => self.retry_answered(node, serial, asked, answer),
             (_, answer) => self.unexpected(node, &answer),
@@ -386,6 +408,9 @@ impl World {
     }
 
     pub(super) fn unexpected(&mut self, node: Node, answer: &Answer) {
-        self.ledger.broken(format!("{} answered its application {answer:?}", self.sites[node.0].spec.name))
+        self.ledger.broken(format!(
+            "{} gave its application an unexpected answer: {answer:?}",
+            self.sites[node.0].spec.name
+        ))
     }
 }

@@ -1,6 +1,9 @@
-//! Sending by way of a rule or a list. The ledger knows only where the message is meant to go, and how.
+//! Sending through a rule or a list of sites, instead of naming the queue and sites directly.
+//!
+//! Only the batch that the agent sees is rewritten. The ledger keeps the intended recipients and options, so it checks
+//! that the agent resolves the rule or list correctly.
 
-use waypost_mcl::protocol::{Batch, Request, Tend};
+use waypost_mcl::protocol::{Admin, Batch, Request};
 use waypost_mcl::{Address, ListName, Recipients, SiteName};
 
 use super::app::Purpose;
@@ -8,22 +11,23 @@ use super::{Node, World};
 
 fn list_of(sites: &[SiteName]) -> ListName {
     let names = Vec::from_iter(sites.iter().map(SiteName::as_str));
-    names.join("-").parse().expect("a few names make a name")
+    names.join("-").parse().expect("the name is valid")
 }
 
 impl World {
-    /// From now on applications leave to their site's rules what those can say, and name several sites by a list.
+    /// Has applications send through their site's rules wherever one fits, and name several sites by a list.
     pub(crate) fn send_indirectly(&mut self) {
         self.is_indirect = true;
     }
 
-    /// A batch that comes to the same. Any list that it needs is set first.
+    /// Rewrites a batch into an equivalent one that uses a rule or a list. A list that it needs is set on the agent
+    /// first.
     pub(super) fn indirect(&mut self, node: Node, mut batch: Batch) -> Batch {
         let site = &mut self.sites[node.0];
         match &batch.to {
             _ if !self.is_indirect => {}
             Recipients::Sites(queue, sites) => {
-                site.app.ask(Request::Tend(Tend::SetList(list_of(sites), sites.clone())), Purpose::List);
+                site.app.ask(Request::Admin(Admin::SetList(list_of(sites), sites.clone())), Purpose::List);
                 batch.to = Recipients::List(queue.clone(), list_of(sites));
             }
             Recipients::One(to) => {

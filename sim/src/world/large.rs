@@ -1,4 +1,6 @@
-//! Large bodies, as an application hands them in and reads them: part by part.
+//! How the simulated application uploads and downloads large bodies, part by part.
+//!
+//! The ledger generates the bytes of each part, and checks each part that is downloaded.
 
 use bytes::Bytes;
 use waypost_mcl::protocol::{Answer, Request, Verdict};
@@ -9,10 +11,10 @@ use super::consumers::Decided;
 use super::{Node, World};
 use crate::ledger::Parts;
 
-/// One part of one attempt to hand a body in.
+/// An upload in progress, with the index of the part that is being sent.
 pub(super) struct Upload {
     parts: Parts,
-    /// The request that the body is the reply to, if it is one.
+    /// The request that this body replies to, if the body is a reply.
     request: Option<Box<Decided>>,
     name: u64,
     index: u32,
@@ -27,7 +29,7 @@ impl World {
 
     fn upload_part(&mut self, node: Node, upload: Upload) {
         let Upload { parts, name, index, .. } = upload;
-        // Half are like a pipe, whose size is not known ahead.
+        // Half of the uploads do not state their size in advance, as when the body comes from a pipe.
         let size = (name % 2 == 0).then_some(parts.size as u64);
         let request = Request::Upload { upload: name, size, index, data: parts.part(index) };
         self.sites[node.0].app.ask(request, Purpose::Upload(upload));
@@ -41,13 +43,13 @@ impl World {
             }
             Answer::Uploaded(handle) => return self.uploaded(node, upload, handle),
             Answer::Refused(Refusal::Full(Full::Large { .. } | Full::Disk { .. })) => {
-                self.ledger.had_no_room(&site.spec.name, upload.parts)
+                self.ledger.upload_refused(&site.spec.name, upload.parts)
             }
             Answer::Refused(Refusal::NoSuchBody) => self.ledger.lost_upload(&site.spec.name, upload.parts),
             answer => return self.unexpected(node, &answer),
         }
         site.app.discard(upload.name);
-        // The consumer gives a small reply instead.
+        // If the failed upload was a reply, the consumer sends a small reply instead.
         upload.request.into_iter().for_each(|decided| self.settle_leases(node, vec![*decided]));
     }
 
@@ -74,7 +76,7 @@ impl World {
         app.uploads.insert(id, name);
     }
 
-    /// Asks for every part of a large message, and gives it the body by which the ledger knows it.
+    /// Requests every part of a large message, and gives the message the small body by which the ledger identifies it.
     pub(super) fn download(&mut self, node: Node, message: &mut Message) {
         let Some((large, parts)) = self.ledger.recognise(message) else { return };
         for index in 0..large.parts {

@@ -1,9 +1,16 @@
-//! The virtual clock, network and disks, with a real core at every site.
+//! A simulated mesh: a virtual clock, network and disks, with a real core on every machine.
+//!
+//! [`World`] is a discrete-event simulator. It runs events in order of time, and those due at the same time in the
+//! order in which they were scheduled. All randomness comes from one seeded generator, so adding, removing or
+//! reordering a draw changes the history of every seed.
+//!
+//! Tests, chaos runs and experiments drive a world through its public methods. The world reports what it does, and what
+//! its applications see, to the [`Ledger`].
 
 mod app;
+mod commands;
 mod consumers;
 mod dead;
-mod errands;
 mod indirect;
 mod large;
 mod network;
@@ -22,35 +29,36 @@ use std::time::Duration;
 use bytes::Bytes;
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
-use waypost_agent::core::Core;
+use waypost_core::Core;
 use waypost_mcl::SiteName;
 
 use crate::ledger::Ledger;
-pub use app::Order;
+pub use app::SendSpec;
+pub use commands::Command;
+pub use consumers::{Behaviour, Reply};
 pub(crate) use consumers::{Decision, NOTES};
-pub use consumers::{Habit, Reply};
-pub use errands::Errand;
 use network::{Connection, End, Link};
 pub use network::{Cut, Line, LinkNo, LinkSpec, LinkUse};
 use site::Site;
 pub use site::{Backup, CommitFault, SiteSpec};
 pub use sticks::{Stick, StickNo};
 
-/// The first of January 2029 at 00:00 UTC, as a time since 1970.
+/// The date at which a world normally begins, as a time since 1970: Monday 1 January 2029, 00:00 UTC.
 pub const MONDAY: Duration = Duration::from_secs(1_861_920_000);
 
-/// One machine. A site is one machine, unless it has been cloned.
+/// Identifies a machine. A site has one machine, unless it has been cloned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Node(usize);
 
 impl Node {
-    /// How many were added before it.
+    /// The machine's index, counted from zero in the order in which machines were added.
     pub fn index(self) -> usize {
         self.0
     }
 }
 
-/// Something that is due. What belongs to a start of an agent names it, and lapses with it.
+/// A scheduled event. `start` and `attempt` identify one start of an agent and one dial, so that an event left over
+/// from an earlier one is ignored.
 enum Event {
     Poll(Node),
     Committed { node: Node, start: u64 },
@@ -63,6 +71,7 @@ enum Event {
     Lost(End),
 }
 
+/// An event in the agenda. The order is reversed, so that the max-heap yields the earliest event first.
 struct Scheduled {
     at: Duration,
     serial: u64,
@@ -112,12 +121,12 @@ pub struct World {
 }
 
 impl World {
-    /// A world with nothing in it, which begins at [`MONDAY`].
+    /// An empty world that begins at [`MONDAY`].
     pub fn new(seed: u64) -> Self {
         Self::beginning(seed, Duration::ZERO)
     }
 
-    /// The same, but begun so much earlier.
+    /// An empty world that begins `before_monday` earlier than [`MONDAY`].
     pub fn beginning(seed: u64, before_monday: Duration) -> Self {
         Self {
             now: Duration::ZERO,
@@ -141,17 +150,17 @@ impl World {
         }
     }
 
-    /// Writes down all that happens from now on. It does not change what happens.
+    /// Starts recording a trace of events. Tracing does not change the history.
     pub fn keep_trace(&mut self) {
         self.trace.get_or_insert_default();
     }
 
-    /// Has the ledger note every link that a message crosses, from now on.
+    /// Has the ledger start recording every link that each message crosses.
     pub fn keep_hops(&mut self) {
         self.keeps_hops = true;
     }
 
-    /// Has the ledger check the order in which messages leave on each link, from now on.
+    /// Has the ledger start checking that messages leave on each link in order of priority.
     pub fn check_priority_on_links(&mut self) {
         self.checks_links = true;
     }
@@ -161,12 +170,13 @@ impl World {
         self.start_date + self.now
     }
 
-    /// What has been written down, a line for each event.
+    /// The recorded trace, with one line for each event.
     pub fn trace(&self) -> &[String] {
         self.trace.as_deref().unwrap_or_default()
     }
 
-    /// Adds a line to the trace, if one is kept.
+    /// Adds a line to the trace, if tracing is on. A text that starts with a space is a detail, which `waypost sim
+    /// chaos` prints only when one seed is replayed.
     pub fn note<T: Display>(&mut self, node: Node, what: impl FnOnce(&Self) -> T) {
         if self.trace.is_some() {
             let line = format!("{:>11.4}s  {:<6} {}", self.now.as_secs_f64(), self.name(node), what(self));
@@ -179,17 +189,18 @@ impl World {
         self.now
     }
 
-    /// What applications have sent and been given, and the promises that were broken in that.
+    /// The record of what applications have sent and received, and of the promises that were broken.
     pub fn ledger(&self) -> &Ledger {
         &self.ledger
     }
 
-    /// Tells the ledger that news of subscriptions has had time to spread, and that each site has just listed them.
+    /// Has the ledger check that all sites know the same subscriptions. Call this once advertisements have had time to
+    /// spread, and every site has answered [`Command::ListSites`].
     pub fn expect_agreement(&mut self) {
         self.ledger.agree(self.now);
     }
 
-    /// How many frames have been put on links.
+    /// How many frames have been sent on all links.
     pub fn frames(&self) -> u64 {
         self.frames
     }
@@ -204,36 +215,38 @@ impl World {
         self.sites[node.0].core.as_mut()
     }
 
-    /// Whether nothing is on a link or on its way to a disk.
+    /// Whether no frame is in flight and no commit is in progress.
     pub fn is_idle(&self) -> bool {
         !self.has_frames_in_flight() && self.sites.iter().all(|site| site.writing.is_none())
     }
 
-    /// Whether every agent runs, has nothing to send or confirm, and owes its application nothing.
+    /// Whether every agent is running, has no message left to forward, confirm or deliver, and has answered all its
+    /// application's requests.
     pub fn is_settled(&self) -> bool {
         self.sites.iter().all(|site| site.unsettled().is_none())
     }
 
-    /// Whether every message that has been accepted is done with.
-    pub fn holds_nothing(&self) -> bool {
-        self.sites.iter().all(|site| site.holding().is_none())
+    /// Whether every accepted message is finished. Unlike [`is_settled`](Self::is_settled), this ignores unanswered
+    /// requests.
+    pub fn has_no_messages(&self) -> bool {
+        self.sites.iter().all(|site| site.unfinished_work().is_none())
     }
 
-    /// What keeps each machine from being settled.
+    /// For each machine that is not settled, the reason.
     pub fn unsettled(&self) -> Vec<String> {
         let reason = |site: &Site| site.unsettled().map(|what| format!("{} {what}", site.spec.name));
         self.sites.iter().filter_map(reason).collect()
     }
 
-    /// When the next thing is due.
+    /// The time of the next scheduled event.
     pub fn next_event(&self) -> Option<Duration> {
         self.agenda.peek().map(|next| next.at)
     }
 
-    /// Lets time pass until `end`.
+    /// Runs all events up to and including the time `end`.
     pub fn run_until(&mut self, end: Duration) {
         while self.next_event().is_some_and(|at| at <= end) {
-            let Scheduled { at, event, .. } = self.agenda.pop().expect("it was just seen");
+            let Scheduled { at, event, .. } = self.agenda.pop().expect("the next event was just peeked at");
             self.set_time(at);
             match event {
                 Event::Poll(node) => self.poll(node),
@@ -255,13 +268,13 @@ impl World {
         self.ledger.set_time(now);
     }
 
-    /// Lets so much time pass.
+    /// Runs the world for a further `time`.
     pub fn run_for(&mut self, time: Duration) {
         self.run_until(self.now + time);
     }
 
-    /// Runs until the mesh is [settled](Self::is_settled), for at most `limit`, and until at most `frames`
-    /// have been sent in all. Returns whether it is.
+    /// Runs until the mesh is [settled](Self::is_settled), and returns whether it is. Gives up after the time `limit`,
+    /// or once more than `frames` frames have been sent since the world began.
     pub fn settle(&mut self, limit: Duration, frames: u64) -> bool {
         let end = self.now + limit;
         while self.now < end && self.frames <= frames {

@@ -1,14 +1,15 @@
-//! Links, and the connections that come and go on them.
+//! The simulated network: links, and the connections that open and close on them.
 //!
-//! A connection carries frames in order, as a QUIC stream does. It takes two round trips to set up. A lost
-//! packet is sent again and holds up what is behind it for a round trip; congestion control is not modelled.
+//! This module takes the place of the driver's dialling and transport. A connection carries frames in order, as a QUIC
+//! stream does, and takes two round trips to set up. A lost packet is resent, which delays the frames behind it by a
+//! round trip. Congestion control is not modelled.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use rand::RngExt;
-use waypost_agent::core::{CloseReason, Dial, Input, LinkId, Peer, describe_frame};
+use waypost_core::{CloseReason, Dial, Input, LinkId, Peer, describe_frame};
 use waypost_mcl::LinkPolicy;
 use waypost_routing::{Epoch, Timetable};
 
@@ -18,21 +19,21 @@ use crate::ledger::Hop;
 /// The longest that a dialler waits between attempts.
 const REDIAL: Duration = Duration::from_millis(500);
 
-/// How long a silent peer goes unnoticed, unless the round trip is long.
+/// How long an end takes to notice a silent peer, unless three round trips take longer.
 const SILENCE: Duration = Duration::from_secs(7);
 
-/// The payload of a packet, and what IP, UDP and QUIC add to it.
+/// The payload bytes in a packet. `PACKET_OVERHEAD` is what IP, UDP and QUIC add to each packet.
 const PACKET_BYTES: usize = 1200;
 const PACKET_OVERHEAD: usize = 62;
 
 /// One direction of a link.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Line {
-    /// How long a bit takes to cross.
+    /// The one-way propagation delay.
     pub delay: Duration,
-    /// In bytes a second.
+    /// The rate in bytes a second.
     pub rate: f64,
-    /// The share of packets that are lost: below 1.
+    /// The fraction of packets that are lost. It must be below 1.
     pub loss: f64,
 }
 
@@ -48,11 +49,11 @@ impl Default for Line {
 pub struct LinkSpec {
     /// The machine that dials, and the one that listens.
     pub ends: [Node; 2],
-    /// Its cost, for routing.
+    /// The routing cost.
     pub cost: u32,
-    /// The times to which the dialler keeps it, by its own clock.
+    /// The times at which the link may be used, which the dialler follows by its own clock.
     pub timetable: Option<Arc<Timetable>>,
-    /// Its name, and what may cross it.
+    /// The link's name, and the limits on what may cross it.
     pub policy: LinkPolicy,
 }
 
@@ -63,18 +64,18 @@ impl LinkSpec {
     }
 }
 
-/// Names a link.
+/// Identifies a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LinkNo(usize);
 
 /// How a link goes down.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cut {
-    /// Both ends know at once.
+    /// Both ends notice at once.
     Announced,
-    /// Packets are dropped, and each end finds out by its time-out.
+    /// Packets are dropped in both directions, and each end notices only when it times out.
     Silent,
-    /// The same, but only toward one end (0 is the dialler's), so the other hears on for a while.
+    /// Packets toward one end (0 is the dialler) are dropped. The other end keeps receiving for a while.
     Toward(usize),
 }
 
@@ -83,38 +84,39 @@ pub enum Cut {
 pub struct LinkUse {
     /// The bytes sent by the dialler and by the listener, with the headers of their packets.
     pub bytes: [u64; 2],
-    /// When the dialler had a connection: from, and until unless it still has.
+    /// The start and end of each of the dialler's connections. The end is `None` while the connection is open.
     pub connected: Vec<(Duration, Option<Duration>)>,
 }
 
 pub(super) struct Link {
     spec: LinkSpec,
-    /// From the dialler, and to it; unless the link is down.
+    /// The line from the dialler and the line to it, or `None` while the link is down.
     lines: Option<[Line; 2]>,
-    /// The connections of which an end still lives.
+    /// The indexes of the connections that at least one end has not closed.
     connections: Vec<usize>,
-    /// Counts the dials, so that the answer to one that was given up is ignored.
+    /// The number of the current dial, so that the answer to an abandoned dial is ignored.
     attempt: u64,
     dialling: bool,
     waits_until: Option<Duration>,
     usage: LinkUse,
 }
 
+/// The state of one end of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Life {
-    Unborn,
-    Alive,
-    Over,
+enum EndState {
+    Connecting,
+    Open,
+    Closed,
 }
 
-/// Everything here is indexed by side: 0 is the dialler's.
+/// One connection on a link. Every array is indexed by side, where 0 is the dialler.
 pub(super) struct Connection {
     link: LinkNo,
     lines: [Line; 2],
     epochs: [Epoch; 2],
-    life: [Life; 2],
-    /// Whether packets still reach that side.
-    hears: [bool; 2],
+    state: [EndState; 2],
+    /// Whether packets still reach each side.
+    receives: [bool; 2],
     sending_until: [Duration; 2],
     last_arrival: [Duration; 2],
 }
@@ -137,7 +139,7 @@ impl End {
 }
 
 impl World {
-    /// Adds a link, which is down.
+    /// Adds a link. The link is down until [`open`](Self::open) is called.
     pub fn add_link(&mut self, spec: LinkSpec) -> LinkNo {
         let link = LinkNo(self.links.len());
         spec.ends.iter().for_each(|node| self.sites[node.0].links.push(link));
@@ -161,7 +163,8 @@ impl World {
         &self.links[link.0].usage
     }
 
-    /// Brings a link up, with its lines from the dialler and to it. If it is up, they change.
+    /// Brings a link up, given the line from the dialler and the line to it. If the link is up already, its lines are
+    /// replaced.
     pub fn open(&mut self, link: LinkNo, lines: [Line; 2]) {
         let [a, b] = self.links[link.0].spec.ends;
         if self.links[link.0].lines.replace(lines).is_none() {
@@ -171,19 +174,20 @@ impl World {
             self.connections[connection].lines = lines;
         }
         for connection in self.links[link.0].connections.clone() {
-            (0..2).for_each(|side| self.tell_pace(End { connection, side }));
+            (0..2).for_each(|side| self.report_rate(End { connection, side }));
         }
         self.dial_soon(link);
     }
 
-    fn tell_pace(&mut self, end: End) {
-        if self.is_alive(end) {
+    fn report_rate(&mut self, end: End) {
+        if self.is_open(end) {
             let rate = self.connections[end.connection].lines[end.side].rate;
             self.input(self.node(end), Input::Pace(end.id(), rate as u64));
         }
     }
 
-    /// Connects the ends of a link that is down, for no time at all. Each then has it on its map.
+    /// Connects the ends of a link that is down and cuts the link at once, so that both ends have the link on their
+    /// maps.
     pub(crate) fn introduce(&mut self, link: LinkNo) {
         self.links[link.0].lines = Some([Line::default(); 2]);
         self.answered(link, self.links[link.0].attempt);
@@ -191,7 +195,7 @@ impl World {
         self.cut(link, Cut::Announced);
     }
 
-    /// Takes a link down. What is on its way is lost.
+    /// Takes a link down. The frames in flight are lost.
     pub fn cut(&mut self, link: LinkNo, cut: Cut) {
         let [a, b] = self.links[link.0].spec.ends;
         if self.links[link.0].lines.take().is_some() {
@@ -201,9 +205,9 @@ impl World {
         for connection in self.links[link.0].connections.clone() {
             for end in [End { connection, side: 0 }, End { connection, side: 1 }] {
                 match cut {
-                    Cut::Announced => self.deafen(end, Duration::ZERO),
+                    Cut::Announced => self.stop_receiving(end, Duration::ZERO),
                     Cut::Toward(side) if side != end.side => {}
-                    Cut::Silent | Cut::Toward(_) => self.deafen(end, self.silence(end)),
+                    Cut::Silent | Cut::Toward(_) => self.stop_receiving(end, self.silence(end)),
                 }
             }
         }
@@ -213,21 +217,23 @@ impl World {
         self.links[self.connections[end.connection].link.0].spec.ends[end.side]
     }
 
-    /// The end that a machine has of a connection.
+    /// A machine's end of a connection.
     fn end(&self, node: Node, id: LinkId) -> End {
         let dialler = End { connection: id.number() as usize, side: 0 };
         if self.node(dialler) == node { dialler } else { dialler.other() }
     }
 
-    fn is_alive(&self, end: End) -> bool {
-        self.connections[end.connection].life[end.side] == Life::Alive
+    fn is_open(&self, end: End) -> bool {
+        self.connections[end.connection].state[end.side] == EndState::Open
     }
 
     pub(super) fn has_frames_in_flight(&self) -> bool {
         let mut connections =
             self.links.iter().flat_map(|link| &link.connections).map(|&index| &self.connections[index]);
         connections.any(|connection| {
-            (0..2).any(|side| connection.life[side] != Life::Over && connection.last_arrival[side] > self.now)
+            (0..2).any(|side| {
+                connection.state[side] != EndState::Closed && connection.last_arrival[side] > self.now
+            })
         })
     }
 
@@ -236,8 +242,9 @@ impl World {
         SILENCE.max(3 * (there.delay + back.delay))
     }
 
-    fn deafen(&mut self, end: End, noticed_after: Duration) {
-        self.connections[end.connection].hears[end.side] = false;
+    /// Drops all further packets to one end, which notices after the given time.
+    fn stop_receiving(&mut self, end: End, noticed_after: Duration) {
+        self.connections[end.connection].receives[end.side] = false;
         self.schedule(self.now + noticed_after, Event::Lost(end));
     }
 
@@ -246,7 +253,7 @@ impl World {
         (link.dialling, link.attempt) = (false, link.attempt + 1);
     }
 
-    /// Has every link of a machine that wants a connection dial.
+    /// Schedules a dial on each of a machine's links that needs a connection.
     pub(super) fn redial(&mut self, node: Node) {
         for link in self.sites[node.0].links.clone() {
             self.dial_soon(link);
@@ -264,14 +271,13 @@ impl World {
         let link = &self.links[link.0];
         let [dialler, listener] = link.spec.ends.map(|node| &self.sites[node.0]);
         let (Some(here), Some(there)) = (&dialler.core, &listener.core) else { return false };
-        link.lines.is_some()
-            && !link.dialling
-            && link.connections.iter().all(|&connection| self.connections[connection].life[0] == Life::Over)
-            && !here.is_linked(&(listener.spec.name.clone(), link.spec.policy.name.clone()))
-            && !here.holds().bars(&self.dial_of(&link.spec))
-            && here.holds().objection(&self.peer(&link.spec, 0, there.epoch())).is_none()
-            // A real dialler is refused in the hello, and tries again now and then.
-            && there.holds().refusal(&listener.spec.name, &self.peer(&link.spec, 1, here.epoch())).is_none()
+        let is_closed = |&connection: &usize| self.connections[connection].state[0] == EndState::Closed;
+        let is_free = link.lines.is_some() && !link.dialling && link.connections.iter().all(is_closed);
+        is_free && !here.is_linked(&(listener.spec.name.clone(), link.spec.policy.name.clone()))
+            && !here.suspensions().blocks_dial(&self.dial_of(&link.spec))
+            && here.suspensions().block_reason(&self.peer(&link.spec, 0, there.epoch())).is_none()
+            // A real dialler would be refused in the handshake and keep retrying. Here it does not dial at all.
+            && there.suspensions().refusal(&listener.spec.name, &self.peer(&link.spec, 1, here.epoch())).is_none()
     }
 
     fn dial_of(&self, spec: &LinkSpec) -> Dial {
@@ -283,7 +289,7 @@ impl World {
         }
     }
 
-    /// What one side of a link is told of the other.
+    /// The description of the peer that the agent on `side` is given when the link comes up.
     fn peer(&self, spec: &LinkSpec, side: usize, epoch: Epoch) -> Peer {
         let (dialled, Dial { address, cost, policy, timetable }) = (side == 0, self.dial_of(spec));
         Peer {
@@ -308,7 +314,7 @@ impl World {
         }
     }
 
-    /// If it is not, the link is dialled when it opens.
+    /// Whether the link's timetable allows a connection now. If not, schedules a dial for the next window.
     fn window_is_open(&mut self, number: LinkNo) -> bool {
         let spec = &self.links[number.0].spec;
         let Some(timetable) = &spec.timetable else { return true };
@@ -321,7 +327,7 @@ impl World {
         opens == self.now
     }
 
-    /// The dialler's hello has reached the listener.
+    /// Creates the connection when the dialler's hello reaches the listener.
     pub(super) fn answered(&mut self, number: LinkNo, attempt: u64) {
         let link = &mut self.links[number.0];
         let epochs = link.spec.ends.map(|node| self.sites[node.0].core.as_ref().map(|core| core.epoch()));
@@ -331,27 +337,27 @@ impl World {
         link.dialling = false;
         link.connections.push(self.connections.len());
         let dialler = End { connection: self.connections.len(), side: 0 };
-        let heard_back = self.now + lines[1].delay;
+        let answered_at = self.now + lines[1].delay;
         self.connections.push(Connection {
             link: number,
             lines,
             epochs: [a, b],
-            life: [Life::Unborn; 2],
-            hears: [true; 2],
+            state: [EndState::Connecting; 2],
+            receives: [true; 2],
             sending_until: [self.now; 2],
-            last_arrival: [heard_back, self.now],
+            last_arrival: [answered_at, self.now],
         });
-        self.schedule(heard_back, Event::Connected(dialler));
+        self.schedule(answered_at, Event::Connected(dialler));
         self.connected(dialler.other());
     }
 
     pub(super) fn connected(&mut self, end: End) {
         let (node, other) = (self.node(end), self.node(end.other()));
         let connection = &mut self.connections[end.connection];
-        if connection.life[end.side] != Life::Unborn || !connection.hears[end.side] {
+        if connection.state[end.side] != EndState::Connecting || !connection.receives[end.side] {
             return;
         }
-        connection.life[end.side] = Life::Alive;
+        connection.state[end.side] = EndState::Open;
         let link = &mut self.links[connection.link.0];
         if end.side == 0 {
             link.usage.connected.push((self.now, None));
@@ -361,7 +367,7 @@ impl World {
         self.note(node, |world| format!("is connected to {}", world.name(other)));
         self.ledger.map_changed();
         self.input(node, Input::LinkUp(end.id(), peer));
-        self.tell_pace(end);
+        self.report_rate(end);
     }
 
     pub(super) fn send_frame(&mut self, node: Node, id: LinkId, frame: Bytes) {
@@ -370,7 +376,7 @@ impl World {
             let next = &self.sites[self.node(end.other()).0].spec.name;
             self.ledger.frame_left(node, id, next, &frame);
         }
-        if !self.is_alive(end) {
+        if !self.is_open(end) {
             return;
         }
         let connection = &mut self.connections[end.connection];
@@ -397,18 +403,18 @@ impl World {
     }
 
     pub(super) fn flushed(&mut self, end: End, bytes: usize) {
-        if self.is_alive(end) {
+        if self.is_open(end) {
             self.input(self.node(end), Input::Flushed(end.id(), bytes));
         }
     }
 
     pub(super) fn frame_arrives(&mut self, end: End, frame: Bytes) {
-        if self.is_alive(end) && self.connections[end.connection].hears[end.side] {
+        if self.is_open(end) && self.connections[end.connection].receives[end.side] {
             let (node, from) = (self.node(end), self.node(end.other()));
             self.note(node, |world| format!("  from {}: {}", world.name(from), describe_frame(&frame)));
             let sender = self.name(from).clone();
             if (self.keeps_hops || self.checks_links)
-                && let Some(whole) = self.sites[node.0].overheard.overhear(end.id(), &sender, &frame)
+                && let Some(whole) = self.sites[node.0].reassembler.overhear(end.id(), &sender, &frame)
             {
                 if self.keeps_hops {
                     self.ledger.crossed(&whole, Hop { at: self.now, from, to: node });
@@ -421,10 +427,10 @@ impl World {
         }
     }
 
-    /// An end finds that its connection is no more.
+    /// Tells one end that its connection has been lost.
     pub(super) fn lost(&mut self, end: End) {
         let (node, other) = (self.node(end), self.node(end.other()));
-        if self.is_alive(end) {
+        if self.is_open(end) {
             self.note(node, |world| format!("has lost its connection to {}", world.name(other)));
             self.input(node, Input::LinkDown(end.id()));
         }
@@ -435,7 +441,7 @@ impl World {
         self.note(node, |_| format!("closes a connection: {reason}"));
         if let CloseReason::Violation(_) = reason {
             self.ledger.broken(format!(
-                "{} closed a link to an honest site: {reason}",
+                "{} accused a correct neighbour of a protocol violation: {reason}",
                 self.sites[node.0].spec.name
             ));
         }
@@ -443,7 +449,7 @@ impl World {
     }
 
     /// Ends every connection of a machine whose agent has stopped.
-    pub(super) fn hang_up(&mut self, node: Node, cleanly: bool) {
+    pub(super) fn close_all_connections(&mut self, node: Node, cleanly: bool) {
         for link in self.sites[node.0].links.clone() {
             self.give_up_dialling(link);
             for connection in self.links[link.0].connections.clone() {
@@ -452,32 +458,34 @@ impl World {
         }
     }
 
-    /// Ends one end. The other is told, or left to find out.
+    /// Closes one end of a connection. The other end is `told`, or else is left to time out.
     fn finish(&mut self, end: End, told: bool) {
         let (node, silence) = (self.node(end), self.silence(end));
         let connection = &mut self.connections[end.connection];
-        let was = std::mem::replace(&mut connection.life[end.side], Life::Over);
-        if was == Life::Over {
+        let was = std::mem::replace(&mut connection.state[end.side], EndState::Closed);
+        if was == EndState::Closed {
             return;
         }
         self.ledger.map_changed();
-        self.sites[node.0].overheard.cut(end.id());
+        self.sites[node.0].reassembler.cut(end.id());
         let link = &mut self.links[connection.link.0];
-        if connection.life == [Life::Over; 2] {
+        if connection.state == [EndState::Closed; 2] {
             link.connections.retain(|&other| other != end.connection);
         }
-        if let (0, Life::Alive, Some((_, until))) = (end.side, was, link.usage.connected.last_mut()) {
+        let dialler_was_connected = end.side == 0 && was == EndState::Open;
+        if dialler_was_connected && let Some((_, until)) = link.usage.connected.last_mut() {
             *until = Some(self.now);
         }
-        let told = told && connection.hears[1 - end.side];
+        let told = told && connection.receives[1 - end.side];
         let after = if told { connection.lines[end.side].delay } else { silence };
         self.schedule(self.now + after, Event::Lost(end.other()));
-        // By then the agent has heard of it, and may want any link that leads to the same site.
+        // Redial every link to the same site after a pause, by which time the agent knows of the loss.
         let peer = self.name(self.node(end.other())).clone();
         for link in self.sites[node.0].links.clone() {
             let [dialler, listener] = self.links[link.0].spec.ends;
             if dialler == node && *self.name(listener) == peer {
-                // As the real dialler does: two dials that kept step could end each other for ever.
+                // The pause is random, as in the real dialler: two sites that dial in step could keep closing each
+                // other's connections.
                 let pause = self.rng.random_range(REDIAL * 7 / 10..REDIAL);
                 self.schedule(self.now + pause, Event::Dial(link));
             }

@@ -1,10 +1,13 @@
-//! Sending in a pipeline: batch after batch, with no wait for answers. Once one is refused, so are all that follow.
+//! Sending in a pipeline: the application sends batch after batch without waiting for answers.
+//!
+//! Once the agent refuses one batch, it must refuse all later ones. Tests and chaos runs provoke such refusals, and the
+//! ledger checks that the accepted messages leave no gap.
 
 use waypost_mcl::protocol::{Request, RequestId};
 use waypost_mcl::{Invalid, Refusal};
 
 use super::app::{App, Purpose};
-use super::{Node, Order, World};
+use super::{Node, SendSpec, World};
 use crate::ledger::Serial;
 
 fn pipeline_of(request: &Request) -> Option<u64> {
@@ -12,12 +15,12 @@ fn pipeline_of(request: &Request) -> Option<u64> {
 }
 
 impl App {
-    /// Whether the application itself gave the agent this reason to refuse a send.
+    /// Whether the application caused this refusal on purpose, by making the send invalid or withdrawing it.
     pub(super) fn was_provoked(&mut self, id: RequestId, refusal: &Refusal) -> bool {
         self.provoked.remove(&id) && matches!(refusal, Refusal::Full(_) | Refusal::Invalid(Invalid::Key))
     }
 
-    /// The send `refused` had the id `id`, so the rest of its pipeline is not to be repeated.
+    /// Marks the sends that follow the refused send `id` in its pipeline, so that they are not repeated.
     pub(super) fn abandon_pipeline(&mut self, id: RequestId, refused: &Request) {
         let Some(pipeline) = pipeline_of(refused) else { return };
         let later =
@@ -27,35 +30,40 @@ impl App {
 }
 
 impl World {
-    /// Has a machine's application send small messages in one pipeline, two to a batch. The batch with the index
-    /// `spoilt` is given empty dedup ids, which its agent must refuse.
-    pub fn send_in_pipeline(&mut self, node: Node, order: &Order, spoilt: Option<usize>) -> Vec<Serial> {
-        let serials = self.order(node, order);
+    /// Has a machine's application send small messages in one pipeline, two in each batch. The batch with the index
+    /// `invalid` is given empty dedup ids, which the agent must refuse.
+    pub fn send_in_pipeline(
+        &mut self,
+        node: Node,
+        send_spec: &SendSpec,
+        invalid: Option<usize>,
+    ) -> Vec<Serial> {
+        let serials = self.register(node, send_spec);
         self.ledger.pipelined(&serials);
         let pipeline = self.sites[node.0].app.next_id().0;
         for (index, serials) in serials.chunks(2).enumerate() {
-            let (mut batch, is_spoilt) = (self.batch(serials), spoilt == Some(index));
+            let (mut batch, is_invalid) = (self.batch(serials), invalid == Some(index));
             batch.pipeline = Some(pipeline);
-            if is_spoilt {
+            if is_invalid {
                 batch.dedup_ids = vec![String::new(); serials.len()];
             }
             let app = &mut self.sites[node.0].app;
             let id = app.ask(Request::Send(batch), Purpose::Send(serials.to_vec()));
-            app.provoked.extend(is_spoilt.then_some(id));
+            app.provoked.extend(is_invalid.then_some(id));
         }
-        self.speak(node);
+        self.flush_requests(node);
         serials
     }
 
-    /// Has a machine's application give up on one of the batches of its pipelines that still wait for room, counted from
-    /// the oldest. Returns whether there were so many.
+    /// Has a machine's application withdraw one of its pipelined batches that still wait for space. `index` counts from
+    /// the oldest. Returns whether there was such a batch.
     pub fn give_up_waiting(&mut self, node: Node, index: usize) -> bool {
         let app = &mut self.sites[node.0].app;
         let mut waiting = app.unanswered.iter().filter(|(_, (request, _))| pipeline_of(request).is_some());
         let Some((&id, _)) = waiting.nth(index) else { return false };
         app.provoked.insert(id);
-        app.say(id, Request::Withdraw);
-        self.speak(node);
+        app.enqueue(id, Request::Withdraw);
+        self.flush_requests(node);
         true
     }
 }

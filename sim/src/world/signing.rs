@@ -1,17 +1,20 @@
-//! Signatures that cost nothing to make or check, so that a thousand sites fit in one process.
+//! The simulator's implementation of [`Trust`], in which checksums stand in for signatures and encryption.
+//!
+//! Checksums cost almost nothing, so one process can run a thousand sites. They are padded to the length of real
+//! signatures, so links carry realistic numbers of bytes.
 
 use bytes::Bytes;
-use waypost_agent::core::{Member, Purpose, Statement, Trust};
+use waypost_core::{Member, Purpose, Statement, Trust};
 use waypost_mcl::access::{Holder, Lineage};
 use waypost_mcl::{SiteName, wire};
 
-/// What a real signature and its certificate take, beside the site's name. Links carry as much here.
+/// The length of a real signature with its certificate, not counting the site's name.
 const REAL_LENGTH: usize = 169;
 
-/// Signs with a checksum. It notices a mistake, though not a lie.
+/// Signs with a checksum, which detects a mistake but not a forgery.
 pub(super) struct Checksum(pub(super) Member);
 
-/// A site that the mesh key has vouched for itself.
+/// A member whose certificate was signed directly by the mesh key.
 pub(super) fn member(name: SiteName, leaf: bool, generation: u8) -> Member {
     let mut id = [generation; 16];
     name.as_str()
@@ -53,11 +56,11 @@ impl Trust for Checksum {
         wire::decode(paper).ok().map(|revocation| Statement::Revocation(revocation, Vec::new()))
     }
 
-    fn seal(&self, _: Option<&Holder>, data: &[u8]) -> Bytes {
+    fn encrypt(&self, _: Option<&Holder>, data: &[u8]) -> Bytes {
         [data, &crc32fast::hash(data).to_le_bytes()].concat().into()
     }
 
-    fn unseal(&self, sealed: &[u8]) -> Option<Bytes> {
+    fn decrypt(&self, sealed: &[u8]) -> Option<Bytes> {
         let (data, sum) = sealed.split_last_chunk()?;
         (crc32fast::hash(data).to_le_bytes() == *sum).then(|| Bytes::copy_from_slice(data))
     }

@@ -1,14 +1,18 @@
-//! A machine: its agent, its disk, and the ways in which they fail.
+//! A simulated machine: its agent, disk and clock, and the ways in which they fail.
+//!
+//! This module takes the place of the driver's event loop. It gives inputs to the core, carries out the core's outputs,
+//! and applies each commit after a fixed delay. A commit reaches the disk whole or not at all. Faults that excuse a
+//! broken promise, such as a lost disk, are reported to the ledger.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use bytes::Bytes;
 use rand::RngExt;
-use waypost_agent::core::{
-    BootId, Core, Input, Joiner, Member, Output, Settings, WriteBatch, restored_row, salvage,
+use waypost_core::MemoryDisk;
+use waypost_core::{
+    BootId, Core, Input, Member, Output, Reassembler, Settings, WriteBatch, restored_row, salvage,
 };
-use waypost_agent::memory::MemoryDisk;
 use waypost_mcl::health::Fleet;
 use waypost_mcl::{QueueStatus, SiteName};
 
@@ -18,30 +22,30 @@ use super::signing::{self, Checksum};
 use super::{Event, Node, World};
 use crate::ledger::{Serial, serials_in_row};
 
-/// An agent that wakes so often in quick succession, with no input or commit between, is in a loop.
+/// An agent that wakes this many times in quick succession, with no input or commit in between, is in a busy loop.
 const SPINNING: u32 = 20_000;
 
 /// How a machine is set up.
 #[derive(Clone, Debug)]
 pub struct SiteSpec {
-    /// Its site's name.
+    /// The name of the site.
     pub name: SiteName,
-    /// Whether it carries nothing for others.
+    /// Whether the site is a leaf, which relays nothing for other sites.
     pub leaf: bool,
-    /// That of its key.
+    /// The generation of the site's key.
     pub generation: u8,
-    /// Its agent's settings.
+    /// The agent's settings.
     pub settings: Settings,
     /// How long a commit takes.
     pub sync: Duration,
-    /// Whether its system vouches for its date, as long as that is right.
+    /// Whether the operating system reports the clock as synchronised. It never does while the clock is wrong.
     pub synchronised: bool,
 }
 
 impl SiteSpec {
-    /// A site with the default settings, 64 GiB of room and a disk that commits in a millisecond.
+    /// A site with the default settings, 64 GiB of space and a disk that commits in a millisecond.
     pub fn new(name: SiteName) -> Self {
-        let mut settings = Settings::with_room(64 << 30);
+        let mut settings = Settings::with_max_bytes(64 << 30);
         settings.limits.compresses = false;
         Self {
             name,
@@ -57,7 +61,7 @@ impl SiteSpec {
 /// What goes wrong with a commit.
 #[derive(Clone, Copy, Debug)]
 pub struct CommitFault {
-    /// Whether the batch reaches the disk all the same.
+    /// Whether the batch reaches the disk despite the fault.
     pub written: bool,
     /// Whether the power fails. Otherwise the commit reports an error, and the agent recovers at once.
     pub power: bool,
@@ -75,23 +79,23 @@ pub(super) struct Site {
     pub(super) writing: Option<WriteBatch>,
     pub(super) retired: bool,
     pub(super) fleet: Option<Fleet>,
-    /// Puts together what comes in pieces, so that the ledger can find the messages in it.
-    pub(super) overheard: Joiner,
+    /// Reassembles parcels that arrive in pieces, so that the ledger can find the messages in them.
+    pub(super) reassembler: Reassembler,
     disk: MemoryDisk,
     starts: u64,
-    /// How often its power has failed, and whether its agent has yet to start since.
+    /// How many times the power has failed, which gives each boot its own id.
     boots: u64,
     is_freshly_booted: bool,
     commits: u64,
-    /// By how many seconds its date is ahead.
+    /// How many seconds the machine's clock is ahead of the true date.
     skew: i64,
     fault: Option<CommitFault>,
     is_disk_full: bool,
     /// The inputs that wait because the core is congested.
     held_back: VecDeque<Input>,
     poll_at: Option<Duration>,
-    /// How often the agent has woken within a millisecond of its last waking, since it last had an input.
-    hasty_polls: u32,
+    /// How many times in a row the agent has asked to wake within a millisecond, since its last input.
+    rapid_polls: u32,
 }
 
 impl Site {
@@ -99,8 +103,9 @@ impl Site {
         signing::member(self.spec.name.clone(), self.spec.leaf, self.spec.generation)
     }
 
+    /// Why the machine is not settled, if it is not.
     pub(super) fn unsettled(&self) -> Option<String> {
-        self.holding().or_else(|| {
+        self.unfinished_work().or_else(|| {
             let first = self.app.waiting().next().filter(|_| !self.retired)?;
             Some(format!(
                 "has {} unanswered requests, the first {:.120}",
@@ -110,10 +115,11 @@ impl Site {
         })
     }
 
-    pub(super) fn holding(&self) -> Option<String> {
+    /// Why the machine is not finished with its accepted messages, if it is not.
+    pub(super) fn unfinished_work(&self) -> Option<String> {
         let Some(core) = &self.core else { return (!self.retired).then(|| "is not running".into()) };
-        if core.has_tickets() {
-            return Some("holds tickets".into());
+        if core.has_custody() {
+            return Some("still has custody of parcels".into());
         }
         let status = core.status();
         let queued: u64 = status.queues.iter().map(unfinished).sum();
@@ -135,7 +141,8 @@ impl Site {
     }
 }
 
-/// A stream keeps what has been read, and owes nothing to a group that does not exist.
+/// How many messages in a queue are still to be consumed. A stream keeps messages after they are read, so only the lag
+/// of its groups counts.
 fn unfinished(queue: &QueueStatus) -> u64 {
     match &queue.stream {
         Some(stream) => stream.groups.iter().map(|group| group.lag).sum(),
@@ -162,7 +169,7 @@ impl World {
             writing: None,
             retired: false,
             fleet: None,
-            overheard: Joiner::default(),
+            reassembler: Reassembler::default(),
             disk,
             starts: 0,
             boots: 0,
@@ -173,13 +180,13 @@ impl World {
             is_disk_full: false,
             held_back: VecDeque::new(),
             poll_at: None,
-            hasty_polls: 0,
+            rapid_polls: 0,
         });
         self.start(node);
         node
     }
 
-    /// Starts the agent, unless it runs.
+    /// Starts the agent, unless it is running or its machine has been destroyed.
     pub fn start(&mut self, node: Node) {
         let site = &mut self.sites[node.0];
         if site.core.is_some() || site.retired {
@@ -205,7 +212,7 @@ impl World {
         }
     }
 
-    /// Stops the agent as SIGTERM does: its last writes are kept, and its neighbours are told.
+    /// Stops the agent as SIGTERM does: the last writes are committed, and the neighbours are told.
     pub fn stop(&mut self, node: Node) {
         self.note(node, |_| "stops");
         self.sites[node.0].fault = None;
@@ -222,7 +229,7 @@ impl World {
         self.start(node);
     }
 
-    /// Gives the agent other settings as it runs.
+    /// Changes the agent's settings without a restart.
     pub fn reload(&mut self, node: Node, change: impl FnOnce(&mut Settings)) {
         self.note(node, |_| "reloads");
         self.change_settings(node, change);
@@ -235,7 +242,7 @@ impl World {
         self.ledger.configured(name, settings);
     }
 
-    /// Cuts the power, so the next start is in a new boot. A commit that is under way may or may not reach the disk.
+    /// Cuts the power, so the next start is in a new boot. A commit in progress may or may not reach the disk.
     pub fn crash(&mut self, node: Node) {
         self.note(node, |_| "loses power");
         self.sites[node.0].lose_power();
@@ -243,14 +250,14 @@ impl World {
         self.halt(node, written, false);
     }
 
-    /// Kills the agent as SIGKILL does. It is like a power cut, but the machine stays in the same boot.
+    /// Kills the agent as SIGKILL does. This is like a power cut, except that the machine stays in the same boot.
     pub fn kill(&mut self, node: Node) {
         self.note(node, |_| "is killed");
         let written = self.rng.random();
         self.halt(node, written, false);
     }
 
-    /// Has another program take all that is free of a machine's disk, or give it back.
+    /// Has another program use all the free space on a machine's disk, or release it.
     pub fn fill_disk(&mut self, node: Node, is_full: bool) {
         self.note(node, |_| if is_full { "its disk is full" } else { "its disk has space" });
         if is_full {
@@ -260,11 +267,13 @@ impl World {
         self.poll_by(node, self.now);
     }
 
-    /// Has the next commit to end go wrong. With `None`, none does.
+    /// Makes the next commit that completes go wrong. `None` cancels a pending fault.
     pub fn set_commit_fault(&mut self, node: Node, fault: Option<CommitFault>) {
         self.sites[node.0].fault = fault;
     }
 
+    /// Drops the core and ends its connections. `written` says whether a commit in progress reaches the disk, and
+    /// `cleanly` whether the neighbours are told.
     fn halt(&mut self, node: Node, written: bool, cleanly: bool) {
         let site = &mut self.sites[node.0];
         if let Some(batch) = site.writing.take().filter(|_| written) {
@@ -273,16 +282,16 @@ impl World {
         site.core = None;
         site.held_back.clear();
         site.app.disconnect();
-        self.hang_up(node, cleanly);
+        self.close_all_connections(node, cleanly);
     }
 
-    /// The date by a machine's clock: the time since 1970.
+    /// The date on a machine's clock, as a time since 1970.
     pub(super) fn date(&self, node: Node) -> Duration {
         let date = self.true_date();
         Duration::new(date.as_secs().saturating_add_signed(self.sites[node.0].skew), date.subsec_nanos())
     }
 
-    /// Has a machine's date jump by so many seconds.
+    /// Moves a machine's clock forward by `seconds`, or back if that is negative.
     pub fn step_clock(&mut self, node: Node, seconds: i64) {
         self.note(node, |_| format!("its clock jumps by {seconds} s"));
         self.ledger.clock_stepped(&self.sites[node.0].spec.name, self.date(node));
@@ -299,35 +308,35 @@ impl World {
 
     /// Cuts the power and restores a backup, which marks the store as restored. The default [`Backup`] wipes the disk.
     pub fn restore(&mut self, node: Node, backup: &Backup) {
-        self.put_back(node, backup);
+        self.replace_disk(node, backup);
         if !backup.0.rows().is_empty() {
             let [key, value] = restored_row();
             self.sites[node.0].disk.apply(&WriteBatch::new([(key, Some(value))].into()));
         }
     }
 
-    /// Cuts the power and puts a copy in the disk's place, with nothing to tell the agent that it is an older one.
+    /// Cuts the power and replaces the disk by a copy, without marking the store as restored.
     pub fn swap_disk(&mut self, node: Node, backup: &Backup) {
         self.ledger.loss_hidden(&self.sites[node.0].spec.name);
-        self.put_back(node, backup);
+        self.replace_disk(node, backup);
     }
 
-    fn put_back(&mut self, node: Node, backup: &Backup) {
+    fn replace_disk(&mut self, node: Node, backup: &Backup) {
         self.crash(node);
         let site = &mut self.sites[node.0];
         let before = site.stored();
         site.disk = backup.0.snapshot();
         self.ledger.store_lost(node, &site.spec.name, [&before, &site.stored()]);
-        self.note(
-            node,
-            |_| if backup.0.rows().is_empty() { "is wiped" } else { "is put back to an older copy" },
-        );
+        self.note(node, |_| {
+            if backup.0.rows().is_empty() { "is wiped" } else { "has its disk replaced by an older copy" }
+        });
     }
 
-    /// Cuts the power, loses about so large a share of the disk's rows, and starts the agent on what is salvaged.
+    /// Cuts the power, drops each row with the probability `lost`, salvages the store, and starts the agent on the
+    /// result.
     pub fn salvage(&mut self, node: Node, lost: f64) {
         self.crash(node);
-        self.note(node, |_| format!("is salvaged, with a share of {lost} of its rows lost"));
+        self.note(node, |_| format!("is salvaged, losing a fraction {lost} of its rows"));
         let site = &mut self.sites[node.0];
         let (before, old) = (site.stored(), std::mem::take(&mut site.disk));
         let rows = old.rows().into_iter().filter(|_| self.rng.random_bool(lost)).map(|(key, _)| (key, None));
@@ -359,15 +368,15 @@ impl World {
         self.note(node, |_| "is cloned");
         let site = &self.sites[node.0];
         self.ledger.cloned(&site.spec.name, true);
-        // The clone's clock is right, whatever the original's shows.
+        // The clone's clock starts at the true date, which the ledger must treat as a step from the original's.
         self.ledger.clock_stepped(&site.spec.name, self.date(node));
-        let (spec, disk, habits) = (site.spec.clone(), site.disk.snapshot(), site.app.habits());
+        let (spec, disk, behaviours) = (site.spec.clone(), site.disk.snapshot(), site.app.behaviours());
         let clone = self.add_machine(spec, disk);
-        habits.into_iter().for_each(|(queue, habit)| self.consume(clone, &queue, habit));
+        behaviours.into_iter().for_each(|(queue, behaviour)| self.consume(clone, &queue, behaviour));
         clone
     }
 
-    /// Destroys a machine for good.
+    /// Destroys a machine and its disk permanently.
     pub fn destroy(&mut self, node: Node) {
         self.restore(node, &Backup::default());
         let site = &mut self.sites[node.0];
@@ -375,12 +384,12 @@ impl World {
         self.ledger.cloned(&site.spec.name, false);
     }
 
-    /// The messages of which some disk holds a copy.
+    /// The messages that have a copy on any disk.
     pub fn stored(&self) -> BTreeSet<Serial> {
         self.sites.iter().flat_map(Site::stored).collect()
     }
 
-    /// How many commits a machine's agents have asked for.
+    /// How many commits a machine's agent has requested, over all its starts.
     pub fn commits(&self, node: Node) -> u64 {
         self.sites[node.0].commits
     }
@@ -390,12 +399,12 @@ impl World {
         self.sites[node.0].disk.rows()
     }
 
-    /// Gives the agent an input, as the driver would: in order, and not while it is congested.
+    /// Gives the agent an input as the driver would: while the core is congested, most inputs wait, in order.
     pub(super) fn input(&mut self, node: Node, input: Input) {
         let site = &mut self.sites[node.0];
         let Some(core) = &site.core else { return };
-        let ordered = !matches!(input, Input::Committed | Input::Flushed(..) | Input::Drained(_));
-        if ordered && (core.is_congested() || !site.held_back.is_empty()) {
+        let is_ordered = !matches!(input, Input::Committed | Input::Flushed(..) | Input::Drained(_));
+        if is_ordered && (core.is_congested() || !site.held_back.is_empty()) {
             site.held_back.push_back(input);
         } else {
             self.handle(node, input);
@@ -405,17 +414,18 @@ impl World {
 
     fn handle(&mut self, node: Node, input: Input) {
         let now = self.now;
-        self.sites[node.0].hasty_polls = 0;
+        self.sites[node.0].rapid_polls = 0;
         if let Some(Err(error)) = self.core(node).map(|core| core.handle(now, input)) {
             self.fail(node, &error);
         }
     }
 
     fn fail(&mut self, node: Node, error: &dyn std::error::Error) {
-        self.ledger.broken(format!("{} stopped: {error}", self.sites[node.0].spec.name));
+        self.ledger.broken(format!("{} stopped with an error: {error}", self.sites[node.0].spec.name));
         self.halt(node, false, false);
     }
 
+    /// Schedules a poll of the agent at `at`, unless one is due by then already.
     fn poll_by(&mut self, node: Node, at: Duration) {
         let poll_at = &mut self.sites[node.0].poll_at;
         if poll_at.is_none_or(|set| at < set) {
@@ -424,6 +434,8 @@ impl World {
         }
     }
 
+    /// Runs a scheduled poll: carries out the agent's outputs, gives it the inputs that waited, and schedules the next
+    /// poll.
     pub(super) fn poll(&mut self, node: Node) {
         if self.sites[node.0].poll_at.take_if(|at| *at <= self.now).is_none() {
             return;
@@ -448,15 +460,19 @@ impl World {
         }
         if let Some(at) = self.core(node).map(|core| core.next_wakeup()) {
             let site = &mut self.sites[node.0];
-            site.hasty_polls =
-                if at < self.now + Duration::from_millis(1) { site.hasty_polls + 1 } else { 0 };
-            assert!(site.hasty_polls < SPINNING, "{} keeps waking, and commits nothing", site.spec.name);
-            // The core counts in microseconds, and this clock may stand between two.
+            site.rapid_polls =
+                if at < self.now + Duration::from_millis(1) { site.rapid_polls + 1 } else { 0 };
+            assert!(
+                site.rapid_polls < SPINNING,
+                "{} is in a busy loop: it keeps waking with no input",
+                site.spec.name
+            );
+            // The core counts whole microseconds and the world's clock is finer, so advance by at least one.
             self.poll_by(node, at.max(self.now + Duration::from_micros(1)));
         }
     }
 
-    /// Carries out the agent's outputs. What its application says in return comes after them all.
+    /// Carries out all the agent's outputs, and only then gives it the requests that the application made in response.
     fn drain(&mut self, node: Node) {
         let (now, date) = (self.now, self.date(node));
         let synchronised = self.sites[node.0].spec.synchronised && self.sites[node.0].skew == 0;
@@ -469,11 +485,11 @@ impl World {
             match polled {
                 Ok(Output::Frame(link, frame)) => self.send_frame(node, link, frame),
                 Ok(Output::CloseLink(link, reason)) => self.close_connection(node, link, &reason),
-                Ok(Output::Holds(_)) => self.redial(node),
+                Ok(Output::Suspensions(_)) => self.redial(node),
                 Ok(Output::Answer(client, request, answer)) => self.answer(node, client, request, answer),
                 Ok(Output::Drain(client)) => self.input(node, Input::Drained(client)),
                 Ok(Output::CloseClient(client)) => self.client_closed(node, client),
-                Ok(Output::Chore(..)) => unreachable!("no simulated application asks for one"),
+                Ok(Output::DriverTask(..)) => unreachable!("no simulated application asks for a driver task"),
                 Ok(Output::Audit(entry)) => self.note(node, |_| format!("{entry:?}")),
                 Ok(Output::Write(batch)) => {
                     let site = &mut self.sites[node.0];
@@ -485,9 +501,10 @@ impl World {
                 Err(error) => self.fail(node, &error),
             }
         }
-        self.speak(node);
+        self.flush_requests(node);
     }
 
+    /// Completes the commit in progress, unless the agent has restarted since it was requested.
     pub(super) fn committed(&mut self, node: Node, start: u64) {
         let site = &mut self.sites[node.0];
         if site.starts != start || site.writing.is_none() {

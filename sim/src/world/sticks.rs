@@ -1,4 +1,7 @@
-//! Sticks: written at one machine, and read at any time after, whole or not.
+//! Simulated sticks, which carry parcels between sites that have no link.
+//!
+//! A stick is written on one machine. Tests and chaos runs can then read it any number of times, at any later time, and
+//! with any of its pages missing.
 
 use bytes::Bytes;
 use waypost_mcl::SiteName;
@@ -7,20 +10,20 @@ use waypost_mcl::protocol::{Answer, Request};
 use super::app::Purpose;
 use super::{Node, World};
 
-/// Names a stick.
+/// Identifies a stick.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StickNo(usize);
 
-/// What has been written on one, and what has come of reading it.
+/// The contents of a stick, and the results of reading it.
 #[derive(Debug)]
 pub struct Stick {
-    /// The site that it is for.
+    /// The site that the stick is for.
     pub site: SiteName,
-    /// Its pages so far.
+    /// The pages written so far.
     pub pages: Vec<Bytes>,
-    /// The parcels on them.
+    /// The number of parcels on those pages.
     pub parcels: u64,
-    /// How many times a parcel found no room.
+    /// How many times the reading site had no space for a parcel.
     pub no_room: u64,
 }
 
@@ -32,11 +35,11 @@ impl World {
         self.sticks.push(Stick { site: site.clone(), pages: Vec::new(), parcels: 0, no_room: 0 });
         let request = Request::Export { site: site.clone(), from: Bytes::new() };
         self.sites[node.0].app.ask(request, Purpose::Stick(stick));
-        self.speak(node);
+        self.flush_requests(node);
         stick
     }
 
-    /// Has it hand in those of a stick's pages that are `legible`, by their numbers.
+    /// Has a machine's application import those pages of a stick for whose number `legible` returns true.
     pub fn import(&mut self, node: Node, stick: StickNo, mut legible: impl FnMut(usize) -> bool) {
         let pages: Vec<_> = (0..self.stick(stick).pages.len()).filter(|&page| legible(page)).collect();
         self.ledger.time_uncounted(&self.sites[node.0].spec.name);
@@ -45,10 +48,10 @@ impl World {
             let request = Request::Import(self.stick(stick).pages[page].clone());
             self.sites[node.0].app.ask(request, Purpose::Stick(stick));
         }
-        self.speak(node);
+        self.flush_requests(node);
     }
 
-    /// One stick.
+    /// The state of a stick.
     pub fn stick(&self, stick: StickNo) -> &Stick {
         &self.sticks[stick.0]
     }
@@ -68,7 +71,9 @@ impl World {
                 self.ledger.time_uncounted(&site.spec.name);
                 self.ledger.map_changed();
             }
-            answer => self.ledger.broken(format!("{} answered {answer:?} about a stick", site.spec.name)),
+            answer => self
+                .ledger
+                .broken(format!("{} gave an unexpected answer about a stick: {answer:?}", site.spec.name)),
         }
     }
 }

@@ -1,18 +1,19 @@
-//! Evidence that the ledger's checks can fail.
+//! Tests that the ledger detects the faults that it claims to detect.
 //!
-//! Each test tells a story twice. With honest agents the ledger must find nothing. The second time, requests or answers
-//! are altered between application and agent, so that the agent seems to have a fault, and the ledger must name it.
+//! Each test runs one script twice. The first run is unaltered, and the ledger must find nothing. In the second,
+//! requests or answers are altered between application and agent so that the agent appears to have a fault, and the
+//! ledger must report that fault.
 
 use std::time::Duration;
 
-use waypost_agent::core::{Input, QueueSettings};
-use waypost_mcl::protocol::{Answer, Batch, Request, Tend, Verdict};
+use waypost_core::{Input, QueueSettings};
+use waypost_mcl::protocol::{Admin, Answer, Batch, Request, Verdict};
 use waypost_mcl::{Cancelled, Due, Failure, Options, Priority, Refusal, ReplyTo};
 
-use super::{Backup, Cut, Errand, Habit, Line, LinkNo, LinkSpec, Node, Order, SiteSpec, World};
+use super::{Backup, Behaviour, Command, Cut, Line, LinkNo, LinkSpec, Node, SendSpec, SiteSpec, World};
 use crate::ledger::Serial;
 
-/// What is done to each request and each answer.
+/// The alterations to make to each request, batch and answer.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Tamper {
     request: Option<fn(&mut Request)>,
@@ -49,7 +50,7 @@ fn answers(alter: fn(&mut Answer)) -> Tamper {
     Tamper { answer: Some(alter), ..Tamper::default() }
 }
 
-/// The sites a and b, with a link between them.
+/// Two sites, `a` and `b`, with a link between them.
 struct Pair {
     world: World,
     a: Node,
@@ -78,17 +79,17 @@ impl Pair {
         self.world.run_for(Duration::from_secs(seconds));
     }
 
-    /// Sends from a, and waits a second.
+    /// Sends messages from `a`, waits a second, and returns the first of them.
     fn send(&mut self, to: &str, count: usize, adjust: impl Fn(&mut Options)) -> Serial {
-        let mut order = Order { count, ..Order::plain(to.parse().unwrap()) };
-        adjust(&mut order.options);
-        let first = self.world.send(self.a, &order)[0];
+        let mut send_spec = SendSpec { count, ..SendSpec::plain(to.parse().unwrap()) };
+        adjust(&mut send_spec.options);
+        let first = self.world.send(self.a, &send_spec)[0];
         self.wait(1);
         first
     }
 
     fn consume(&mut self, node: Node, queue: &str, prefetch: u32) {
-        self.world.consume(node, &queue.parse().unwrap(), Habit { prefetch, ..Habit::default() });
+        self.world.consume(node, &queue.parse().unwrap(), Behaviour { prefetch, ..Behaviour::default() });
     }
 
     fn findings(mut self) -> Vec<String> {
@@ -107,10 +108,10 @@ impl Pair {
 }
 
 #[track_caller]
-fn finds(fault: &str, tamper: Tamper, story: impl Fn(&mut Pair)) {
+fn finds(fault: &str, tamper: Tamper, script: impl Fn(&mut Pair)) {
     let [honest, tampered] = [Tamper::default(), tamper].map(|tamper| {
         let mut pair = Pair::new(tamper);
-        story(&mut pair);
+        script(&mut pair);
         pair.findings()
     });
     assert_eq!(honest, [""; 0]);
@@ -136,13 +137,13 @@ fn reverse_deliveries(answer: &mut Answer) {
 }
 
 fn fail_all(pair: &mut Pair) {
-    pair.world.consume(pair.b, &"jobs".parse().unwrap(), Habit { failures: 1.0, ..Habit::default() });
+    pair.world.consume(pair.b, &"jobs".parse().unwrap(), Behaviour { failures: 1.0, ..Behaviour::default() });
     pair.send("jobs@b", 30, |_| {});
 }
 
 #[test]
-fn finds_a_message_that_is_neither_done_nor_dead_though_its_origin_is_wiped() {
-    finds("was not done, and is no dead letter", answers(hide_dead_letters), |pair| {
+fn detects_missing_dead_letter_after_origin_wipe() {
+    finds("neither acknowledged nor a dead letter", answers(hide_dead_letters), |pair| {
         fail_all(pair);
         pair.world.restore(pair.a, &Backup::default());
         pair.world.start(pair.a);
@@ -150,7 +151,7 @@ fn finds_a_message_that_is_neither_done_nor_dead_though_its_origin_is_wiped() {
 }
 
 #[test]
-fn finds_a_loss_after_a_cancellation_that_came_too_late() {
+fn detects_loss_after_late_cancel() {
     let swallow = |answer: &mut Answer| {
         if let Answer::Delivered(messages) = answer {
             messages.clear();
@@ -159,13 +160,13 @@ fn finds_a_loss_after_a_cancellation_that_came_too_late() {
     finds("never arrived", answers(swallow), |pair| {
         pair.consume(pair.b, "orders", 0);
         let message = pair.send("orders@b", 1, |_| {});
-        pair.world.errand(pair.a, Errand::Cancel(message));
+        pair.world.command(pair.a, Command::Cancel(message));
         pair.consume(pair.b, "orders", 1);
     });
 }
 
 #[test]
-fn finds_a_cancellation_that_is_said_to_be_too_late_and_takes_effect() {
+fn detects_cancel_falsely_reported_too_late() {
     let deny = |answer: &mut Answer| {
         if let Answer::Cancelled(cancelled) = answer {
             *cancelled = Cancelled::TooLate;
@@ -174,20 +175,20 @@ fn finds_a_cancellation_that_is_said_to_be_too_late_and_takes_effect() {
     finds("never arrived", answers(deny), |pair| {
         pair.world.cut(pair.link, Cut::Announced);
         let message = pair.send("orders@b", 1, |_| {});
-        pair.world.errand(pair.a, Errand::Cancel(message));
+        pair.world.command(pair.a, Command::Cancel(message));
     });
 }
 
 #[test]
-fn finds_a_rejection_that_no_consumer_made() {
+fn detects_invented_rejection() {
     let reject = |request: &mut Request| alter_verdicts(request, |it| *it = Verdict::Reject("no".into()));
-    finds("no reason to: its consumer rejected it", requests(reject), |pair| {
+    finds("unjustified reason: its consumer rejected it", requests(reject), |pair| {
         pair.send("orders@b", 1, |_| {});
     });
 }
 
 #[test]
-fn finds_an_attempt_that_is_charged_for_a_message_that_was_given_back_untouched() {
+fn detects_release_counted_as_attempt() {
     let charge = |request: &mut Request| {
         alter_verdicts(request, |verdict| {
             if *verdict == Verdict::Release {
@@ -195,11 +196,11 @@ fn finds_an_attempt_that_is_charged_for_a_message_that_was_given_back_untouched(
             }
         })
     };
-    finds("no reason to: it was not done in 3 attempts", requests(charge), fail_all);
+    finds("unjustified reason: it was not done in 3 attempts", requests(charge), fail_all);
 }
 
 #[test]
-fn finds_a_message_that_keeps_failing_and_never_runs_out_of_attempts() {
+fn detects_unlimited_attempts() {
     let forgive = |request: &mut Request| {
         alter_verdicts(request, |verdict| {
             if *verdict == Verdict::Nack {
@@ -211,27 +212,27 @@ fn finds_a_message_that_keeps_failing_and_never_runs_out_of_attempts() {
 }
 
 #[test]
-fn finds_a_send_that_is_refused_with_no_reason() {
+fn detects_unjustified_refusal() {
     let refuse = |answer: &mut Answer| {
         if let Answer::Accepted { .. } = answer {
             *answer = Answer::Refused(Refusal::Draining);
         }
     };
-    for fault in ["refused m0 with no reason to", "its sender was told that it never would be"] {
+    for fault in ["refused m0 with an unjustified reason", "its sender was told that it never would be"] {
         finds(fault, answers(refuse), |pair| _ = pair.send("orders@b", 1, |_| {}));
     }
 }
 
 #[test]
-fn finds_a_gap_in_a_pipeline() {
-    finds("an earlier one of its pipeline was not", batches(|batch| batch.pipeline = None), |pair| {
-        let order = Order { count: 6, ..Order::plain("orders@b".parse().unwrap()) };
-        pair.world.send_in_pipeline(pair.a, &order, Some(1));
+fn detects_gap_in_pipeline() {
+    finds("an earlier message of its pipeline was not", batches(|batch| batch.pipeline = None), |pair| {
+        let send_spec = SendSpec { count: 6, ..SendSpec::plain("orders@b".parse().unwrap()) };
+        pair.world.send_in_pipeline(pair.a, &send_spec, Some(1));
     });
 }
 
 #[test]
-fn finds_a_message_that_comes_before_its_date_by_the_clock_of_its_destination() {
+fn detects_delivery_before_due_date() {
     let by_age = |batch: &mut Batch| batch.options.due = Some(Due::After(Duration::from_secs(30)));
     finds("before it was due", batches(by_age), |pair| {
         pair.world.step_clock(pair.b, -20);
@@ -242,7 +243,7 @@ fn finds_a_message_that_comes_before_its_date_by_the_clock_of_its_destination() 
 }
 
 #[test]
-fn finds_a_message_that_outlives_its_time_to_live_during_a_stop() {
+fn detects_ttl_ignored_during_stop() {
     finds("after its time to live", batches(|batch| batch.options.ttl = None), |pair| {
         pair.consume(pair.a, "orders", 0);
         pair.send("orders@a", 1, |options| options.ttl = Some(Duration::from_secs(3)));
@@ -253,7 +254,8 @@ fn finds_a_message_that_outlives_its_time_to_live_during_a_stop() {
     });
 }
 
-/// Gives a stalled queue at a one low message and then eight high ones, and lets its consumer take them.
+/// Fills a stalled queue at `a` with one low-priority message and then eight high-priority ones, and restarts its
+/// consumer.
 fn compete(pair: &mut Pair) {
     pair.consume(pair.a, "orders", 0);
     for (count, priority) in [(1, Priority::Low), (8, Priority::High)] {
@@ -263,12 +265,12 @@ fn compete(pair: &mut Pair) {
 }
 
 #[test]
-fn finds_an_urgent_message_that_does_not_overtake_in_its_queue() {
+fn detects_priority_ignored_in_queue() {
     finds("waited in its queue while a less urgent", answers(reverse_deliveries), compete);
 }
 
 #[test]
-fn finds_an_aged_message_that_starves() {
+fn detects_starved_aged_message() {
     let most_urgent_first = |answer: &mut Answer| {
         if let Answer::Delivered(messages) = answer {
             messages.sort_by_key(|(_, message)| std::cmp::Reverse(message.priority));
@@ -284,7 +286,7 @@ fn finds_an_aged_message_that_starves() {
 }
 
 #[test]
-fn finds_an_urgent_message_that_does_not_overtake_on_a_link() {
+fn detects_priority_ignored_on_link() {
     finds("waited for a link while a less urgent", batches(|batch| batch.options.priority = None), |pair| {
         pair.world.cut(pair.link, Cut::Announced);
         for priority in [Priority::Low, Priority::High] {
@@ -295,20 +297,20 @@ fn finds_an_urgent_message_that_does_not_overtake_on_a_link() {
 }
 
 #[test]
-fn finds_two_messages_of_one_order_key_that_are_held_at_once() {
+fn detects_concurrent_leases_on_one_order_key() {
     let restore_key = |answer: &mut Answer| {
         if let Answer::Delivered(messages) = answer {
             messages.iter_mut().for_each(|(_, message)| message.order_key = Some("k".into()));
         }
     };
     let tamper = Tamper { answer: Some(restore_key), ..batches(|batch| batch.options.order_key = None) };
-    finds("while another with its order key was held", tamper, |pair| {
+    finds("while another with its order key was leased", tamper, |pair| {
         pair.send("orders@b", 2, |options| options.order_key = Some("k".into()));
     });
 }
 
 #[test]
-fn finds_messages_for_a_service_out_of_order_though_a_link_was_lost() {
+fn detects_reordered_service_messages() {
     finds("P4: m1 entered jobs@b before m0", batches(|batch| batch.messages.reverse()), |pair| {
         pair.world.cut(pair.link, Cut::Announced);
         pair.send("jobs@any", 2, |_| {});
@@ -317,13 +319,13 @@ fn finds_messages_for_a_service_out_of_order_though_a_link_was_lost() {
 }
 
 #[test]
-fn finds_a_temporary_queue_that_loses_messages_during_a_short_absence() {
+fn detects_temporary_queue_purged_early() {
     let purge = |request: &mut Request| {
         if *request == Request::Withdraw {
-            *request = Request::Tend(Tend::PurgeQueue { queue: "_watch".parse().unwrap(), delete: false });
+            *request = Request::Admin(Admin::PurgeQueue { queue: "_watch".parse().unwrap(), delete: false });
         }
     };
-    finds("no reason to: its queue was purged", requests(purge), |pair| {
+    finds("unjustified reason: its queue was purged", requests(purge), |pair| {
         pair.consume(pair.b, "_watch", 0);
         pair.send("_watch@b", 1, |options| options.reply_to = Some(ReplyTo::Caller));
         pair.world.withdraw(pair.b, &"_watch".parse().unwrap());
@@ -333,37 +335,40 @@ fn finds_a_temporary_queue_that_loses_messages_during_a_short_absence() {
 }
 
 #[test]
-fn finds_a_retry_that_loses_its_dead_letter() {
+fn detects_retry_that_loses_dead_letter() {
     let purge = |request: &mut Request| {
-        if let Request::Tend(Tend::RetryDead(selection)) = request {
-            *request = Request::Tend(Tend::PurgeDead(selection.clone()));
+        if let Request::Admin(Admin::RetryDead(selection)) = request {
+            *request = Request::Admin(Admin::PurgeDead(selection.clone()));
         }
     };
     finds("never arrived", requests(purge), |pair| {
         fail_all(pair);
         pair.wait(10);
         pair.consume(pair.b, "jobs", 10);
-        pair.world.errand(pair.b, Errand::RetryDead);
+        pair.world.command(pair.b, Command::RetryDead);
     });
 }
 
 #[test]
-fn finds_a_large_reply_with_other_bytes() {
+fn detects_corrupt_large_reply() {
     let spoil = |request: &mut Request| {
         if let Request::Upload { index: 2, data, .. } = request {
             *data = vec![0; data.len()].into();
         }
     };
-    finds("other bytes for part 2", requests(spoil), |pair| {
-        let mut order =
-            Order { part_size: Some(16), reply_size: 1000, ..Order::plain("orders@b".parse().unwrap()) };
-        order.options.reply_to = Some(ReplyTo::Caller);
-        pair.world.send(pair.a, &order);
+    finds("wrong bytes for part 2", requests(spoil), |pair| {
+        let mut send_spec = SendSpec {
+            part_size: Some(16),
+            reply_size: 1000,
+            ..SendSpec::plain("orders@b".parse().unwrap())
+        };
+        send_spec.options.reply_to = Some(ReplyTo::Caller);
+        pair.world.send(pair.a, &send_spec);
     });
 }
 
 #[test]
-fn finds_a_request_to_several_queues_that_lacks_an_outcome() {
+fn detects_missing_outcome_from_one_queue() {
     let only_b = |batch: &mut Batch| batch.to = "orders@b".parse().unwrap();
     finds("got no outcome", batches(only_b), |pair| {
         pair.send("orders@a,b", 1, |it| it.reply_to = Some(ReplyTo::Queue("answers@a".parse().unwrap())));
@@ -371,11 +376,11 @@ fn finds_a_request_to_several_queues_that_lacks_an_outcome() {
 }
 
 #[test]
-fn finds_a_failure_that_blames_a_revocation_which_never_was() {
+fn detects_invented_revocation() {
     let blame = |answer: &mut Answer| {
         if let Answer::DeadLetters(letters, _) = answer {
             letters.iter_mut().for_each(|letter| letter.failure = Failure::Revoked);
         }
     };
-    finds("no reason to: its site's key was revoked", answers(blame), fail_all);
+    finds("unjustified reason: its site's key was revoked", answers(blame), fail_all);
 }

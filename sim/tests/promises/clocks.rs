@@ -1,4 +1,7 @@
-//! Time for which an agent was off counts only as far as it is certain, so nothing expires or falls due early.
+//! Tests of expiry and delays across stops, reboots and wrong clocks.
+//!
+//! An agent counts the time for which it was off only as far as that time is certain, so nothing expires or falls due
+//! early.
 
 use std::time::Duration;
 
@@ -11,7 +14,7 @@ use crate::mesh::{Mesh, secs};
 const DAY: u64 = 24 * 3600;
 const YEAR: i64 = 365 * DAY as i64;
 
-/// A message that waits in a stalled queue at its own site, a.
+/// A mesh with one message, which waits in a stalled queue at its origin, `a`.
 fn waiting(synchronised: bool, adjust: impl Fn(&mut Options)) -> (Mesh, Serial) {
     let mut mesh = Mesh::with("a-b", |site| site.synchronised = synchronised);
     mesh.consume("a", "orders", 0);
@@ -36,7 +39,7 @@ fn interrupt(mesh: &mut Mesh, halt: fn(&mut World, Node), off: u64, step: i64) {
     mesh.world.run_for(secs(2));
 }
 
-/// Lets the consumer at a go on. Returns whether the message is delivered; if not, it must be a dead letter.
+/// Restarts the consumer at `a`, and returns whether the message is delivered. If it is not, it must be a dead letter.
 #[track_caller]
 fn arrives(mut mesh: Mesh, message: Serial) -> bool {
     mesh.consume("a", "orders", 1);
@@ -45,10 +48,10 @@ fn arrives(mut mesh: Mesh, message: Serial) -> bool {
 }
 
 #[test]
-fn within_one_boot_the_time_off_counts_exactly_whatever_the_date() {
+fn downtime_within_one_boot_counts_exactly() {
     for halt in [World::stop, World::kill] {
         for step in [0, YEAR, -YEAR] {
-            // The message is 23 seconds old when the consumer goes on.
+            // The message is 23 seconds old when the consumer restarts.
             for (ttl, is_alive) in [(22, false), (24, true)] {
                 let (mut mesh, message) = waiting(false, lives(ttl));
                 interrupt(&mut mesh, halt, 20, step);
@@ -59,8 +62,8 @@ fn within_one_boot_the_time_off_counts_exactly_whatever_the_date() {
 }
 
 #[test]
-fn across_boots_the_time_off_counts_only_between_synchronised_dates() {
-    // A simulated system never calls a wrong date synchronised.
+fn downtime_across_boots_needs_synchronised_clock() {
+    // A simulated machine never reports a wrong clock as synchronised.
     for (synchronised, step, is_alive) in [(true, 0, false), (true, YEAR, true), (false, 0, true)] {
         let (mut mesh, message) = waiting(synchronised, lives(3600));
         interrupt(&mut mesh, World::crash, DAY, step);
@@ -69,7 +72,7 @@ fn across_boots_the_time_off_counts_only_between_synchronised_dates() {
 }
 
 #[test]
-fn a_date_that_was_wrong_before_a_reboot_counts_nothing_though_it_is_right_after() {
+fn wrong_date_before_reboot_adds_no_age() {
     let mut mesh = Mesh::with("a-b", |site| site.synchronised = true);
     ["a", "b"].into_iter().for_each(|site| mesh.world.step_clock(mesh.node(site), -YEAR));
     mesh.consume("a", "orders", 0);
@@ -80,7 +83,7 @@ fn a_date_that_was_wrong_before_a_reboot_counts_nothing_though_it_is_right_after
 }
 
 #[test]
-fn neighbours_that_restart_a_year_ahead_together_expire_nothing() {
+fn shared_clock_jump_expires_nothing() {
     for synchronised in [false, true] {
         let (mut mesh, message) = waiting(synchronised, lives(30 * DAY));
         interrupt(&mut mesh, World::crash, 20, YEAR);
@@ -91,14 +94,14 @@ fn neighbours_that_restart_a_year_ahead_together_expire_nothing() {
 }
 
 #[test]
-fn a_stop_is_not_counted_twice_by_the_boot_clock_and_the_date() {
+fn downtime_is_not_counted_twice() {
     let (mut mesh, message) = waiting(true, lives(1500));
     interrupt(&mut mesh, World::stop, 1000, 0);
     assert!(arrives(mesh, message));
 }
 
 #[test]
-fn a_relay_adds_its_time_off_to_the_age_of_what_it_holds() {
+fn relay_downtime_adds_to_message_age() {
     for (synchronised, is_power_lost, delivered) in [(false, false, 0), (true, true, 0), (false, true, 1)] {
         let mut mesh = Mesh::with("a-b b-c", |site| site.synchronised = synchronised);
         mesh.cut("b-c");
@@ -116,18 +119,18 @@ fn a_relay_adds_its_time_off_to_the_age_of_what_it_holds() {
 }
 
 #[test]
-fn a_delay_goes_on_during_a_stop_and_owes_nothing_to_the_date() {
+fn delay_runs_during_stop_and_ignores_date() {
     let (mut mesh, message) = waiting(false, |options| options.due = Some(Due::After(secs(100))));
     mesh.consume("a", "orders", 1);
     interrupt(&mut mesh, World::stop, 60, YEAR);
     mesh.settles_within(60);
     let entry = mesh.world.ledger().entry(message);
-    let late = entry.delivered.unwrap() - entry.ordered - secs(100);
+    let late = entry.delivered.unwrap() - entry.submitted - secs(100);
     assert!(late < Duration::from_millis(10), "{late:?}");
 }
 
 #[test]
-fn a_message_for_a_date_goes_by_the_clock_of_its_destination() {
+fn due_date_uses_destination_clock() {
     for (step, waits) in [(0, 600), (500, 100), (-300, 900)] {
         let mut mesh = Mesh::of("a-b");
         let date = mesh.world.true_date() + secs(600);
@@ -136,6 +139,6 @@ fn a_message_for_a_date_goes_by_the_clock_of_its_destination() {
         mesh.world.step_clock(mesh.node("b"), step);
         mesh.settles_within(1000);
         let entry = mesh.world.ledger().entry(message);
-        assert_eq!((entry.delivered.unwrap() - entry.ordered).as_secs(), waits);
+        assert_eq!((entry.delivered.unwrap() - entry.submitted).as_secs(), waits);
     }
 }

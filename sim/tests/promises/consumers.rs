@@ -1,19 +1,19 @@
-//! Consumers that crash, hang or search a large queue.
+//! Tests of how attempts are counted when consumers and their agents crash.
 
-use waypost_agent::core::MAX_ATTEMPTS;
-use waypost_sim::world::Habit;
+use waypost_core::MAX_ATTEMPTS;
+use waypost_sim::world::Behaviour;
 
 use crate::mesh::{Mesh, secs};
 
 #[test]
-fn only_the_message_in_hand_pays_for_the_deaths_of_its_consumer_and_its_agent() {
+fn crashes_cost_attempts_only_for_the_oldest_message() {
     let mut mesh = Mesh::of("shop-hq");
     let hq = mesh.node("hq");
-    mesh.world.consume(hq, &"work".parse().unwrap(), Habit { work: secs(7200), ..Habit::default() });
+    mesh.world.consume(hq, &"work".parse().unwrap(), Behaviour { work: secs(7200), ..Behaviour::default() });
     mesh.send("shop", "work@hq", 200);
     for round in 0..MAX_ATTEMPTS + 10 {
         mesh.world.run_for(secs(70));
-        assert_eq!(mesh.status("hq").queues[0].ready, 0, "all of them are prefetched");
+        assert_eq!(mesh.status("hq").queues[0].ready, 0, "every message is prefetched");
         mesh.world.interrupt_app(hq, true);
         if round % 5 == 0 {
             mesh.world.run_for(secs(70));
@@ -24,5 +24,5 @@ fn only_the_message_in_hand_pays_for_the_deaths_of_its_consumer_and_its_agent() 
     mesh.consume("hq", "work", 1024);
     mesh.settles_within(8000);
     assert_eq!(mesh.status("hq").dead, 1);
-    mesh.keeps_its_promises();
+    mesh.assert_promises_kept();
 }

@@ -1,15 +1,16 @@
-//! A message for several crosses each link once, and one receiver holds up no other.
+//! Tests of messages for several recipients: the body crosses each link once, and no recipient delays another.
 
 use waypost_mcl::Qos;
 use waypost_sim::ledger::Serial;
 use waypost_sim::world::Line;
 
+use crate::delivery::SLOW;
 use crate::mesh::{Mesh, secs};
-use crate::stories::SLOW;
 
 const HUBS: usize = 3;
 
-/// Head office, a trunk to a centre, and behind that hubs with so many leaves each. Every leaf subscribes to `prices`.
+/// A mesh in which `hq` links to `centre`, which links to hubs with `leaves` shops each. Every shop subscribes to
+/// `prices`.
 fn chain(leaves: usize) -> Mesh {
     let hubs = (0..HUBS).map(|hub| format!(" hub{hub}-centre"));
     let shops = (0..HUBS * leaves).map(|shop| format!(" shop{shop}-hub{}", shop % HUBS));
@@ -30,10 +31,10 @@ fn assert_crossed_each_link_once(mesh: &Mesh, message: Serial, leaves: usize) {
     assert_eq!((crossings.len(), mesh.receivers(message).len()), (1 + HUBS + HUBS * leaves, HUBS * leaves));
 }
 
-/// With `--nocapture`, it prints the figures of docs/simulator.md.
+/// With `--nocapture`, this test prints the fan-out figures for the simulator's documentation.
 #[test]
-#[ignore = "it is slow, so only .ci/run runs it"]
-fn a_publication_to_300_leaves_crosses_each_link_once() {
+#[ignore = "slow; .ci/run runs it"]
+fn publication_to_300_leaves_crosses_each_link_once() {
     let mut mesh = chain(100);
     for (name, qos) in [("assured", Qos::Assured), ("best effort", Qos::BestEffort)] {
         let links = ["hq-centre", "shop0-hub0"];
@@ -43,7 +44,7 @@ fn a_publication_to_300_leaves_crosses_each_link_once() {
         mesh.settles_within(10);
         assert_crossed_each_link_once(&mesh, message, 100);
         let [[out, back], [up, down]] =
-            [0, 1].map(|link| [0, 1].map(|way| mesh.bytes(links[link])[way] - before[link][way]));
+            [0, 1].map(|link| [0, 1].map(|side| mesh.bytes(links[link])[side] - before[link][side]));
         println!(
             "50,000 bytes, {name}: hq sends {out} and receives {back}; a leaf receives {down} and sends {up}"
         );
@@ -52,7 +53,7 @@ fn a_publication_to_300_leaves_crosses_each_link_once() {
 }
 
 #[test]
-fn it_crosses_once_though_its_lanes_have_unequal_backlogs() {
+fn body_crosses_once_despite_unequal_backlogs() {
     let mut mesh = chain(4);
     mesh.open("hq-centre", SLOW);
     for shop in 0..12 {
@@ -64,14 +65,14 @@ fn it_crosses_once_though_its_lanes_have_unequal_backlogs() {
 }
 
 #[test]
-fn it_crosses_once_though_every_site_restarts_between_its_steps() {
+fn body_crosses_once_despite_restarts() {
     let mut mesh = chain(4);
-    mesh.only(&["hq"]);
+    mesh.run_only(&["hq"]);
     let messages = mesh.publish("hq", "prices", (200, 1000), |_| {});
     mesh.world.run_for(secs(1));
-    mesh.only(&["hq", "centre"]);
-    assert!(mesh.status("centre").stored_bytes < 250_000, "it is stored once");
-    mesh.only(&["centre", "hub0", "hub1", "hub2"]);
+    mesh.run_only(&["hq", "centre"]);
+    assert!(mesh.status("centre").stored_bytes < 250_000, "the body is stored once");
+    mesh.run_only(&["centre", "hub0", "hub1", "hub2"]);
     let shops = (0..12).map(|shop| format!("shop{shop}"));
     for site in shops.chain(["hq".into()]) {
         mesh.world.start(mesh.node(&site));
@@ -81,7 +82,7 @@ fn it_crosses_once_though_every_site_restarts_between_its_steps() {
 }
 
 #[test]
-fn an_absent_site_and_a_full_one_delay_no_other() {
+fn offline_or_full_site_delays_no_other() {
     let mut mesh = Mesh::with("hq-hub a-hub b-hub c-hub", |site| {
         site.settings.max_bytes = if site.name.as_str() == "b" { 50_000 } else { 1 << 30 }
     });
@@ -98,7 +99,7 @@ fn an_absent_site_and_a_full_one_delay_no_other() {
 }
 
 #[test]
-fn all_is_every_site_even_to_a_leaf() {
+fn leaf_can_send_to_all_sites() {
     let mut mesh = chain(1);
     let message = mesh.send("shop0", "news@all", 1)[0];
     mesh.settles_within(10);
@@ -106,7 +107,7 @@ fn all_is_every_site_even_to_a_leaf() {
 }
 
 #[test]
-fn an_idle_leaf_with_a_subscription_hears_nothing_of_link_churn() {
+fn idle_subscribed_leaf_hears_no_link_churn() {
     let mut mesh = chain(4);
     let before = mesh.bytes("shop0-hub0");
     for link in ["hq-centre", "hub1-centre", "hub0-centre", "shop1-hub1", "shop3-hub0"] {

@@ -1,4 +1,5 @@
-//! A relay writes only what its next hop does not take promptly.
+//! Tests of cut-through forwarding: a relay writes a parcel to disk only if the next hop does not take custody
+//! promptly.
 
 use std::time::Duration;
 
@@ -6,7 +7,7 @@ use waypost_sim::world::{Cut, Line};
 
 use crate::mesh::{Mesh, secs};
 
-/// Sends one message. Returns the commits that each site has asked for by the time that it is delivered.
+/// Sends one message. Returns how many commits each site has requested by the time it is delivered.
 fn commits_until_delivery(mesh: &mut Mesh, sites: &[String]) -> Vec<u64> {
     let commits = |mesh: &Mesh| Vec::from_iter(sites.iter().map(|site| mesh.world.commits(mesh.node(site))));
     let before = commits(mesh);
@@ -18,7 +19,7 @@ fn commits_until_delivery(mesh: &mut Mesh, sites: &[String]) -> Vec<u64> {
 }
 
 #[test]
-fn a_live_path_costs_two_commits_however_long_it_is() {
+fn live_path_of_any_length_costs_two_commits() {
     for length in [3, 5, 8] {
         let sites: Vec<_> = (0..length).map(|site| format!("s{site}")).collect();
         let mut mesh = Mesh::of(&Vec::from_iter(sites.windows(2).map(|pair| pair.join("-"))).join(" "));
@@ -31,7 +32,7 @@ fn a_live_path_costs_two_commits_however_long_it_is() {
         for _ in 0..10 {
             let commits = commits_until_delivery(&mut mesh, &sites);
             assert_eq!((commits[0], commits.iter().sum()), (1, 2), "{commits:?}");
-            // What nobody waits for is committed within a second.
+            // Writes that nobody waits for are committed within a second.
             mesh.world.run_for(secs(2));
         }
         assert_eq!(relays(&mesh), before, "a path of {length}");
@@ -39,23 +40,23 @@ fn a_live_path_costs_two_commits_however_long_it_is() {
 }
 
 #[test]
-fn a_relay_whose_next_hop_is_slow_or_cut_writes_and_says_taken() {
-    let upsets: [fn(&mut Mesh); 3] = [
+fn relay_commits_when_next_hop_is_slow_or_down() {
+    let faults: [fn(&mut Mesh); 3] = [
         |mesh| mesh.open("b-c", Line { delay: secs(2), ..Line::default() }),
         |mesh| mesh.world.cut(mesh.link("b-c"), Cut::Silent),
         |mesh| mesh.cut("b-c"),
     ];
-    for upset in upsets {
+    for fault in faults {
         let mut mesh = Mesh::of("a-b b-c");
-        upset(&mut mesh);
+        fault(&mut mesh);
         let message = mesh.send("a", "orders@c", 1);
         mesh.world.run_for(Duration::from_millis(300));
-        assert_eq!(mesh.world.core(mesh.node("a")).unwrap().backlog(), 0, "b has said taken");
+        assert_eq!(mesh.world.core(mesh.node("a")).unwrap().backlog(), 0, "b has taken custody");
         assert_eq!(mesh.delivered(&message), 0);
-        // With the origin off, only the relay's disk can have it.
-        mesh.only(&["b"]);
+        // The origin is now off, so the message can only come from the relay's disk.
+        mesh.run_only(&["b"]);
         mesh.open("b-c", Line::default());
-        mesh.only(&["b", "c"]);
+        mesh.run_only(&["b", "c"]);
         assert_eq!(mesh.delivered(&message), 1);
     }
 }

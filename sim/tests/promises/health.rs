@@ -1,31 +1,31 @@
-//! Asking the fleet how it is: what is learnt, and what that costs.
+//! Tests of fleet health queries: what a site learns about the others, and how much traffic that costs.
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use waypost_mcl::Budget;
-use waypost_mcl::health::{Condition, Fleet, FleetSite, LinkState, Whom};
+use waypost_mcl::health::{Condition, Fleet, FleetSite, FleetTargets, LinkState};
 use waypost_routing::Timetable;
-use waypost_sim::world::{Errand, Line, LinkNo, LinkSpec};
+use waypost_sim::world::{Command, Line, LinkNo, LinkSpec};
 
 use crate::mesh::{Mesh, secs};
 
 impl Mesh {
-    /// What `site` knows of the fleet, a moment after it was told to ask `whom`.
-    fn look(&mut self, site: &str, whom: Whom) -> Fleet {
-        self.world.errand(self.node(site), Errand::AskHealth(whom));
+    /// Has `site` query `whom`, and returns what it knows of the fleet 10 ms later.
+    fn look(&mut self, site: &str, whom: FleetTargets) -> Fleet {
+        self.world.command(self.node(site), Command::AskHealth(whom));
         self.world.run_for(secs(1) / 100);
         self.world.fleet(self.node(site)).unwrap().clone()
     }
 
-    /// The same once all have had two seconds to answer.
+    /// Has `site` query the sites that are due, and returns what it knows of the fleet two seconds later.
     fn survey(&mut self, site: &str) -> Fleet {
-        self.look(site, Whom::Due);
+        self.look(site, FleetTargets::Due);
         self.world.run_for(secs(2));
-        self.look(site, Whom::Nobody)
+        self.look(site, FleetTargets::Nobody)
     }
 
-    /// Sends to the queue `orders`, and takes away the consumer that it would be given.
+    /// Sends to the queue `orders`, and withdraws the consumer that the world would give it.
     fn send_unread(&mut self, from: &str, to: &str, count: usize) {
         self.send(from, &format!("orders@{to}"), count);
         self.world.withdraw(self.node(to), &"orders".parse().unwrap());
@@ -49,14 +49,14 @@ fn kinds<'a>(fleet: &'a Fleet, site: &str) -> Vec<&'a str> {
     row(fleet, site).health.iter().flat_map(|health| &health.findings).map(|finding| &*finding.kind).collect()
 }
 
-/// The sites that are not well, in the fleet's order.
+/// The sites whose condition is not `Ok`, in the fleet's order.
 fn troubled(fleet: &Fleet) -> Vec<(&str, Condition)> {
     let rows = fleet.sites.iter().filter(|row| row.condition != Condition::Ok);
     rows.map(|row| (row.site.as_str(), row.condition)).collect()
 }
 
 #[test]
-fn the_troubled_among_300_sites_are_found_from_the_centre_and_from_a_leaf() {
+fn unhealthy_sites_are_found_among_300() {
     let hubs = (0..6).map(|hub| format!("hub{hub}-hq"));
     let links = Vec::from_iter(hubs.chain((0..293).map(|shop| format!("shop{shop}-hub{}", shop % 6))));
     let mut mesh = Mesh::with(&links.join(" "), |spec| spec.leaf = spec.name.as_str().starts_with("shop"));
@@ -72,7 +72,7 @@ fn the_troubled_among_300_sites_are_found_from_the_centre_and_from_a_leaf() {
         let troubled = troubled(&fleet);
         let (causes, effects) = troubled.split_at(5);
         let (unreachable, warning) = (Condition::Unreachable, Condition::Warning);
-        // The mistyped message waits at the hub that knows no better.
+        // The mistyped message waits at hub2, which has no route for it.
         let expected = [
             ("hub5", unreachable),
             ("shop9", unreachable),
@@ -95,7 +95,7 @@ fn the_troubled_among_300_sites_are_found_from_the_centre_and_from_a_leaf() {
         assert_eq!([LinkState::Up, LinkState::Down, LinkState::Unknown].map(count), [249, 2, 48], "{asker}");
     }
 
-    // The figures in docs/monitoring.md.
+    // The monitoring documentation quotes this cost.
     mesh.world.run_for(secs(10));
     let before = mesh.bytes("shop1-hub1");
     mesh.survey("hq");
@@ -104,24 +104,24 @@ fn the_troubled_among_300_sites_are_found_from_the_centre_and_from_a_leaf() {
 }
 
 #[test]
-fn nothing_crosses_unless_somebody_asks_and_many_clients_cost_no_more_than_one() {
+fn queries_are_on_demand_and_shared() {
     let mut mesh = Mesh::of("shop-hub hub-hq");
     let quiet = mesh.world.frames();
-    assert_eq!(row(&mesh.look("hq", Whom::Nobody), "shop").condition, Condition::Unknown);
+    assert_eq!(row(&mesh.look("hq", FleetTargets::Nobody), "shop").condition, Condition::Unknown);
     mesh.world.run_for(secs(3600));
     assert_eq!(mesh.world.frames(), quiet);
 
     for _ in 0..100 {
-        mesh.look("hq", Whom::Due);
+        mesh.look("hq", FleetTargets::Due);
     }
-    // A question and an answer for the hub, and for the shop the same over two links.
+    // One query and one answer for the hub, and the same over two links for the shop.
     assert_eq!(mesh.world.frames(), quiet + 6);
     mesh.world.run_for(secs(3600));
     assert_eq!(mesh.world.frames(), quiet + 6);
 }
 
 #[test]
-fn a_console_that_stays_open_spends_a_hundredth_of_a_budget_on_all_that_lies_beyond_it() {
+fn polling_uses_at_most_one_percent_of_a_budget() {
     let mut mesh = Mesh::of("galley-ship bridge-ship engine-ship");
     mesh.add_site("hq", |_| {});
     let budget = Budget { bytes: NonZeroU64::new(24_000_000).unwrap(), period: secs(24 * 3600) };
@@ -131,19 +131,19 @@ fn a_console_that_stays_open_spends_a_hundredth_of_a_budget_on_all_that_lies_bey
 
     let before = spent(&mesh);
     for _ in 0..360 {
-        mesh.look("hq", Whom::Due);
+        mesh.look("hq", FleetTargets::Due);
         mesh.world.run_for(secs(10));
     }
     let in_an_hour = spent(&mesh) - before;
     assert!((2_000..=10_000).contains(&in_an_hour), "{in_an_hour}");
 
-    // An operator who names a site has it asked all the same.
-    let fleet = mesh.look("hq", Whom::Site("galley".parse().unwrap()));
+    // A site that the operator names is queried whatever the budget.
+    let fleet = mesh.look("hq", FleetTargets::Site("galley".parse().unwrap()));
     assert_eq!(fleet.asking, 1);
 }
 
 #[test]
-fn what_a_site_last_said_outlasts_it_and_a_restart_and_grows_older() {
+fn last_answer_survives_restart_and_ages() {
     let mut mesh = Mesh::of("shop-hq");
     mesh.send_unread("hq", "shop", 2);
     mesh.world.run_for(secs(61));
@@ -167,7 +167,7 @@ fn what_a_site_last_said_outlasts_it_and_a_restart_and_grows_older() {
 }
 
 #[test]
-fn rates_come_from_two_answers_and_never_span_a_restart() {
+fn rates_need_two_answers_without_a_restart() {
     let mut mesh = Mesh::of("shop-hub hub-hq");
     mesh.consume("hub", "orders", 64);
     assert_eq!(row(&mesh.survey("hq"), "shop").rates, None);
@@ -186,7 +186,7 @@ fn rates_come_from_two_answers_and_never_span_a_restart() {
 }
 
 #[test]
-fn a_site_outside_its_window_is_away_and_no_trouble_at_either_end() {
+fn site_outside_its_window_is_away() {
     let mut mesh = Mesh::of("shop-hq");
     mesh.add_site("ship", |_| {});
     let windows = vec!["Mon 00:00-01:00 UTC".parse().unwrap()];
@@ -200,7 +200,7 @@ fn a_site_outside_its_window_is_away_and_no_trouble_at_either_end() {
 }
 
 #[test]
-fn a_wrong_clock_is_the_trouble_of_its_own_site_until_it_is_set() {
+fn wrong_clock_is_reported_at_its_own_site() {
     let mut mesh = Mesh::of("a-hq b-hq c-hq");
     mesh.world.step_clock(mesh.node("b"), -7200);
     mesh.world.run_for(secs(1));
@@ -213,7 +213,7 @@ fn a_wrong_clock_is_the_trouble_of_its_own_site_until_it_is_set() {
 }
 
 #[test]
-fn a_stream_troubles_only_for_a_group_that_has_fallen_behind() {
+fn stream_is_reported_only_for_a_lagging_group() {
     let mut mesh = Mesh::with("shop-hq", |spec| {
         spec.settings.queues.entry("log".parse().unwrap()).or_default().retention = Some(Default::default());
     });
@@ -233,17 +233,17 @@ fn a_stream_troubles_only_for_a_group_that_has_fallen_behind() {
 }
 
 #[test]
-fn a_large_body_that_creeps_along_has_not_stalled() {
+fn slow_large_body_is_not_stalled() {
     let mut mesh = Mesh::of("ship-hq");
     mesh.open("ship-hq", Line { rate: 1200.0, ..Line::default() });
     mesh.send_file("ship", "charts@hq", 1000, |_| {});
     mesh.world.run_for(secs(500));
-    let fleet = mesh.look("ship", Whom::Nobody);
+    let fleet = mesh.look("ship", FleetTargets::Nobody);
     assert_eq!((row(&fleet, "ship").health.as_ref().unwrap().outbox, kinds(&fleet, "ship")), (1, vec![]));
 }
 
 #[test]
-fn a_trace_gives_the_whole_way_even_from_a_leaf() {
+fn trace_from_a_leaf_gives_the_whole_path() {
     let mut mesh = Mesh::with("shop-north north-hq south-hq depot-south", |spec| {
         spec.leaf = ["shop", "depot"].contains(&spec.name.as_str());
     });

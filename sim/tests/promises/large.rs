@@ -1,16 +1,16 @@
-//! A large body arrives whole and once, or ends with a reason, and leaves nothing behind.
+//! Tests of large bodies: each arrives whole and once, or fails with a reason, and leaves nothing stored.
 
 use waypost_mcl::{Options, Priority};
 use waypost_sim::ledger::Serial;
-use waypost_sim::world::{Backup, Errand};
+use waypost_sim::world::{Backup, Command};
 
+use crate::delivery::SLOW;
 use crate::mesh::{Mesh, secs};
-use crate::stories::SLOW;
 
-/// A file of 200,000 bytes, of which about a quarter has crossed a slow link to hq.
+/// A mesh with a file of 200,000 bytes, about a quarter of which has crossed a slow link to `hq`.
 fn under_way(to: &str, adjust: impl Fn(&mut Options)) -> (Mesh, Serial) {
     let mut mesh = Mesh::with("shop-relay relay-hq", |site| {
-        site.settings.limits.ticketed_parts = 4;
+        site.settings.limits.parts_in_custody = 4;
         site.settings.limits.link_window_bytes = 4000;
     });
     mesh.subscribe("hq", "files", "surveys", None);
@@ -29,7 +29,7 @@ fn leaves_nothing(mut mesh: Mesh) {
 }
 
 #[test]
-fn a_file_arrives_though_any_site_loses_power_half_way() {
+fn file_survives_power_loss_at_any_site() {
     for site in ["shop", "relay", "hq"] {
         let (mut mesh, file) = under_way("files@hq", |_| {});
         mesh.world.crash(mesh.node(site));
@@ -41,7 +41,7 @@ fn a_file_arrives_though_any_site_loses_power_half_way() {
 }
 
 #[test]
-fn the_parts_that_a_wiped_destination_had_are_sent_again() {
+fn parts_are_resent_to_wiped_destination() {
     let (mut mesh, file) = under_way("files@hq", |_| {});
     mesh.world.restore(mesh.node("hq"), &Backup::default());
     mesh.world.start(mesh.node("hq"));
@@ -51,7 +51,7 @@ fn the_parts_that_a_wiped_destination_had_are_sent_again() {
 }
 
 #[test]
-fn half_a_file_is_dropped_when_its_origin_is_wiped() {
+fn partial_file_is_dropped_after_origin_wipe() {
     let (mut mesh, _) = under_way("files@hq", |_| {});
     mesh.world.restore(mesh.node("shop"), &Backup::default());
     mesh.world.start(mesh.node("shop"));
@@ -59,7 +59,7 @@ fn half_a_file_is_dropped_when_its_origin_is_wiped() {
 }
 
 #[test]
-fn a_small_message_overtakes_a_file_only_if_it_is_more_urgent_and_has_another_order_key() {
+fn only_urgent_message_with_another_key_overtakes_file() {
     let (mut mesh, file) = under_way("files@hq", |options| options.order_key = Some("k".into()));
     let urgent = |key: &'static str| {
         move |options: &mut Options| {
@@ -74,16 +74,16 @@ fn a_small_message_overtakes_a_file_only_if_it_is_more_urgent_and_has_another_or
 }
 
 #[test]
-fn a_file_is_cancelled_half_way() {
+fn file_can_be_cancelled_half_way() {
     let (mut mesh, file) = under_way("files@hq", |_| {});
-    mesh.world.errand(mesh.node("shop"), Errand::Cancel(file));
+    mesh.world.command(mesh.node("shop"), Command::Cancel(file));
     mesh.settles_within(120);
     assert_eq!(mesh.delivered(&[file]), 0);
     leaves_nothing(mesh);
 }
 
 #[test]
-fn a_value_that_is_superseded_half_way_does_not_hold_up_the_next() {
+fn superseded_partial_value_does_not_block_the_next() {
     let supersede = |options: &mut Options| options.supersede = true;
     let (mut mesh, old) = under_way("surveys", supersede);
     let new = mesh.send_file("shop", "surveys", 3, supersede);
@@ -93,7 +93,7 @@ fn a_value_that_is_superseded_half_way_does_not_hold_up_the_next() {
 }
 
 #[test]
-fn a_file_passes_a_smaller_relay_and_is_a_dead_letter_for_a_smaller_destination() {
+fn file_passes_small_relay_but_fails_at_small_destination() {
     let mut mesh = Mesh::with("shop-kiosk kiosk-hq", |site| {
         site.settings.max_bytes = if site.name.as_str() == "kiosk" { 20_000 } else { 1 << 30 }
     });
@@ -104,7 +104,7 @@ fn a_file_passes_a_smaller_relay_and_is_a_dead_letter_for_a_smaller_destination(
 }
 
 #[test]
-fn an_upload_outlasts_an_hour_for_which_its_agent_is_off() {
+fn upload_survives_an_hour_of_downtime() {
     let mut mesh = Mesh::with("shop-hq", |site| site.synchronised = true);
     let file = mesh.send_file("shop", "files@hq", 200, |_| {});
     mesh.world.run_for(secs(1) / 50);
@@ -117,7 +117,7 @@ fn an_upload_outlasts_an_hour_for_which_its_agent_is_off() {
 }
 
 #[test]
-fn a_client_that_outlives_the_store_never_sends_another_upload_for_its_own() {
+fn uploads_are_not_confused_after_a_wipe() {
     let step = secs(1) / 2000;
     for (apart, until_wiped) in (0..6).flat_map(|apart| (0..6).map(move |until| (apart, until))) {
         let mut mesh = Mesh::of("shop-hq");

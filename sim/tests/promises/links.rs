@@ -1,11 +1,11 @@
-//! Links that are slow, brief or costly.
+//! Tests of slow, short-lived and costly links: interleaving, resuming, `min_priority`, rate limits and budgets.
 
 use std::num::NonZeroU64;
 use std::time::Duration;
 
 use waypost_mcl::{Budget, LinkPolicy, Options, Priority};
 use waypost_sim::ledger::Serial;
-use waypost_sim::world::{Line, LinkNo, LinkSpec, Order};
+use waypost_sim::world::{Line, LinkNo, LinkSpec, SendSpec};
 
 use crate::mesh::{Mesh, secs};
 
@@ -13,21 +13,24 @@ fn kbits(rate: u32) -> Line {
     Line { rate: f64::from(rate) * 125.0, ..Line::default() }
 }
 
-/// Sends messages from "a".
+/// Sends messages from the site `a`.
 fn send(mesh: &mut Mesh, to: &str, priority: Priority, count: usize, size: usize) -> Vec<Serial> {
     let mut options = Options::default();
     options.priority = Some(priority);
-    let order =
-        Order { to: to.parse().unwrap(), options, count, size, part_size: None, reply_size: 8, dedup: false };
-    mesh.world.send(mesh.node("a"), &order)
-}
-
-fn bytes(mesh: &Mesh, link: &str) -> u64 {
-    mesh.world.usage(mesh.link(link)).bytes.iter().sum()
+    let send_spec = SendSpec {
+        to: to.parse().unwrap(),
+        options,
+        count,
+        size,
+        part_size: None,
+        reply_size: 8,
+        dedup: false,
+    };
+    mesh.world.send(mesh.node("a"), &send_spec)
 }
 
 #[test]
-fn small_messages_overtake_a_parcel_in_mid_flight() {
+fn small_messages_overtake_a_parcel_in_flight() {
     let mut mesh = Mesh::of("a-b");
     mesh.open("a-b", kbits(50));
     ["bulk", "small"].into_iter().for_each(|queue| mesh.consume("b", queue, 10));
@@ -38,12 +41,12 @@ fn small_messages_overtake_a_parcel_in_mid_flight() {
         mesh.world.run_for(secs(1));
         assert_eq!((mesh.delivered(&small), mesh.delivered(&bulk)), (1, 0));
     }
-    // The line takes 80 s for the body alone.
+    // The body alone takes 80 s on this line.
     mesh.settles_within(85);
 }
 
 #[test]
-fn a_receipt_overtakes_bulk_that_goes_its_way() {
+fn receipt_overtakes_bulk() {
     let mut mesh = Mesh::of("a-b");
     mesh.open("a-b", kbits(50));
     send(&mut mesh, "bulk@b", Priority::Normal, 1, 500_000);
@@ -54,7 +57,7 @@ fn a_receipt_overtakes_bulk_that_goes_its_way() {
 }
 
 #[test]
-fn many_large_parcels_leave_room_for_a_small_one_and_all_arrive() {
+fn many_large_parcels_do_not_block_a_small_one() {
     let mut mesh = Mesh::of("a-b");
     mesh.open("a-b", kbits(256));
     for queue in 0..30 {
@@ -70,7 +73,7 @@ fn many_large_parcels_leave_room_for_a_small_one_and_all_arrive() {
 }
 
 #[test]
-fn a_link_that_is_never_up_long_enough_for_one_parcel_still_moves_it() {
+fn parcel_resumes_across_short_connections() {
     let mut mesh = Mesh::of("a-b");
     mesh.cut("a-b");
     mesh.consume("b", "q", 10);
@@ -82,10 +85,11 @@ fn a_link_that_is_never_up_long_enough_for_one_parcel_still_moves_it() {
         mesh.world.run_for(secs(30));
     }
     assert_eq!(mesh.delivered(&message), 1);
-    assert!(bytes(&mesh, "a-b") < 400_000, "{} bytes", bytes(&mesh, "a-b"));
+    let carried = used(&mesh, mesh.link("a-b"));
+    assert!(carried < 400_000, "{carried} bytes");
 }
 
-/// Adds a named link, which is up.
+/// Adds a named link, and brings it up.
 fn add(mesh: &mut Mesh, [a, b]: [&str; 2], name: &str, cost: u32, policy: LinkPolicy) -> LinkNo {
     let policy = LinkPolicy { name: name.parse().ok(), ..policy };
     let link = mesh.world.add_link(LinkSpec { policy, ..LinkSpec::new([mesh.node(a), mesh.node(b)], cost) });
@@ -103,7 +107,7 @@ fn used(mesh: &Mesh, link: LinkNo) -> u64 {
 }
 
 #[test]
-fn the_cheapest_link_that_is_up_carries_all() {
+fn cheapest_live_link_carries_all_traffic() {
     let mut mesh = Mesh::of("a-b");
     let satellite = add(&mut mesh, ["a", "b"], "satellite", 100, LinkPolicy::default());
     mesh.consume("b", "q", 100);
@@ -123,7 +127,7 @@ fn the_cheapest_link_that_is_up_carries_all() {
 }
 
 #[test]
-fn bulk_stays_off_a_costly_link_both_ways_however_old_it_is() {
+fn min_priority_blocks_aged_bulk_both_ways() {
     let mut mesh = Mesh::of("a-b");
     let satellite = add(&mut mesh, ["a", "b"], "satellite", 100, urgent_only());
     mesh.cut("a-b");
@@ -140,7 +144,7 @@ fn bulk_stays_off_a_costly_link_both_ways_however_old_it_is() {
 }
 
 #[test]
-fn an_order_key_lifts_no_bulk_onto_a_costly_link() {
+fn order_key_does_not_bypass_min_priority() {
     let mut mesh = Mesh::of("a-b");
     let satellite = add(&mut mesh, ["a", "b"], "satellite", 100, urgent_only());
     mesh.cut("a-b");
@@ -157,7 +161,7 @@ fn an_order_key_lifts_no_bulk_onto_a_costly_link() {
 }
 
 #[test]
-fn bulk_waits_where_its_own_way_will_open_and_not_at_the_costly_door() {
+fn bulk_is_not_routed_toward_a_link_it_cannot_use() {
     let mut mesh = Mesh::of("a-teleport a-port port-ship");
     add(&mut mesh, ["ship", "teleport"], "satellite", 1, urgent_only());
     mesh.cut("port-ship");
@@ -173,7 +177,7 @@ fn bulk_waits_where_its_own_way_will_open_and_not_at_the_costly_door() {
 }
 
 #[test]
-fn a_probe_and_its_receipt_cross_a_link_that_their_lane_may_not() {
+fn probes_and_receipts_ignore_min_priority() {
     let mut mesh = Mesh::of("a-b b-c");
     add(&mut mesh, ["a", "b"], "satellite", 100, urgent_only());
     mesh.cut("b-c");
@@ -181,17 +185,17 @@ fn a_probe_and_its_receipt_cross_a_link_that_their_lane_may_not() {
     send(&mut mesh, "q@c", Priority::Low, 10, 1000);
     mesh.world.run_for(secs(5));
     mesh.cut("a-b");
-    // The receipt is lost with the relay's disk, so only a probe can draw another.
+    // The receipt is lost with the relay's disk, so only a probe can get another.
     mesh.world.crash(mesh.node("a"));
     mesh.open("b-c", Line::default());
     mesh.world.run_for(secs(5));
     mesh.world.restore(mesh.node("b"), &Default::default());
-    mesh.only(&["a", "b", "c"]);
+    mesh.run_only(&["a", "b", "c"]);
     mesh.settles_within(60);
 }
 
 #[test]
-fn a_rate_holds_at_both_ends() {
+fn rate_limit_applies_at_both_ends() {
     let mut mesh = Mesh::of("a-b");
     mesh.cut("a-b");
     let link = add(
@@ -210,7 +214,7 @@ fn a_rate_holds_at_both_ends() {
 }
 
 #[test]
-fn a_budget_outlasts_crashes_and_wrong_clocks_and_comes_back() {
+fn budget_survives_crashes_and_clock_jumps_then_renews() {
     let mut mesh = Mesh::of("a-b");
     mesh.cut("a-b");
     let budget = NonZeroU64::new(500_000).map(|bytes| Budget { bytes, period: secs(86_400) });
@@ -224,7 +228,7 @@ fn a_budget_outlasts_crashes_and_wrong_clocks_and_comes_back() {
     assert!(!mesh.world.core(mesh.node("a")).unwrap().routes()[0].up);
 
     mesh.world.step_clock(mesh.node("a"), 400 * 86_400);
-    mesh.only(&["a", "b"]);
+    mesh.run_only(&["a", "b"]);
     mesh.world.run_for(secs(80_000));
     assert_eq!(used(&mesh, link), spent);
     let status = mesh.world.core(mesh.node("a")).unwrap().links().pop().unwrap();

@@ -1,4 +1,4 @@
-//! What both ends are told when a site has lost messages that it had confirmed.
+//! Tests of what both ends report when a destination loses messages that it had confirmed.
 
 use waypost_mcl::Status;
 use waypost_sim::world::Backup;
@@ -10,38 +10,38 @@ fn lost(status: &Status) -> u64 {
 }
 
 #[test]
-fn a_loss_is_found_in_every_lane_though_the_two_ends_are_never_up_together() {
+fn loss_is_reported_though_ends_are_never_up_together() {
     let mut mesh = Mesh::of("shop-relay relay-hq");
-    // Each start of the shop has lanes of its own.
+    // Each start of the shop begins a new epoch, and so new lanes.
     for count in [5, 7] {
-        mesh.only(&["shop", "relay", "hq"]);
+        mesh.run_only(&["shop", "relay", "hq"]);
         mesh.send("shop", "orders@hq", count);
         mesh.world.run_for(secs(10));
     }
     mesh.world.restore(mesh.node("hq"), &Backup::default());
     for _ in 0..3 {
-        mesh.only(&["relay", "hq"]);
-        mesh.only(&["shop", "relay"]);
+        mesh.run_only(&["relay", "hq"]);
+        mesh.run_only(&["shop", "relay"]);
     }
     let at_shop = mesh.status("shop");
-    mesh.only(&["hq"]);
+    mesh.run_only(&["hq"]);
     assert_eq!((lost(&at_shop), lost(&mesh.status("hq"))), (12, 12));
     let ids = at_shop.losses[0].ids.iter().map(|[first, last]| last.counter() + 1 - first.counter());
     assert_eq!(ids.sum::<u64>(), 12);
 }
 
 #[test]
-fn crashes_report_no_loss_and_the_checks_of_a_real_one_come_to_an_end() {
+fn crashes_report_no_loss_and_loss_probing_ends() {
     let mut mesh = Mesh::of("shop-relay relay-hq");
     for _ in 0..5 {
         mesh.send("shop", "orders@hq", 10);
         mesh.world.run_for(secs(1));
-        mesh.only(&["shop", "relay", "hq"]);
+        mesh.run_only(&["shop", "relay", "hq"]);
     }
     assert_eq!((lost(&mesh.status("shop")), lost(&mesh.status("hq"))), (0, 0));
 
     mesh.world.restore(mesh.node("hq"), &Backup::default());
-    mesh.only(&["shop", "relay", "hq"]);
+    mesh.run_only(&["shop", "relay", "hq"]);
     mesh.world.run_for(secs(600));
     let before = mesh.bytes("shop-relay");
     mesh.world.run_for(secs(86_400));

@@ -1,8 +1,10 @@
-//! The promises, each as a short story in virtual time, and under faults drawn from seeds.
+//! Tests of the delivery promises in the simulator.
+//!
+//! Most are short scripts over the small mesh in `mesh.rs`, run in virtual time. Those in `seeds.rs` are chaos runs.
 
 mod clocks;
-mod clogging;
 mod consumers;
+mod delivery;
 mod fanout;
 mod forwarding;
 mod health;
@@ -18,6 +20,6 @@ mod salvage;
 mod seeds;
 mod services;
 mod sticks;
-mod stories;
+mod stranded;
 mod streams;
 mod topics;

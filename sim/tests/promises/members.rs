@@ -1,13 +1,13 @@
-//! Revoked keys, clones and sites that are drained.
+//! Tests of membership changes: revoked and replaced keys, cloned sites, and drained relays.
 
 use waypost_mcl::access::Revocation;
-use waypost_sim::world::{Errand, Line, LinkSpec, SiteSpec};
+use waypost_sim::world::{Command, Line, LinkSpec, SiteSpec};
 
 use crate::mesh::{Mesh, secs};
 
 fn revoke(mesh: &mut Mesh, at: &str, name: &str, replaced: bool) {
     let revocation = Revocation { name: name.parse().unwrap(), below: 1, replaced, spared: Vec::new() };
-    mesh.world.errand(mesh.node(at), Errand::Revoke(revocation));
+    mesh.world.command(mesh.node(at), Command::Revoke(revocation));
     mesh.world.run_for(secs(10));
 }
 
@@ -16,20 +16,20 @@ fn peers(mesh: &mut Mesh, site: &str) -> Vec<String> {
 }
 
 #[test]
-fn a_revocation_is_stored_and_forwarded_by_sites_that_are_never_up_together() {
+fn revocation_is_stored_and_forwarded() {
     let mut mesh = Mesh::of("hq-a a-b stolen-b");
-    mesh.only(&["hq"]);
+    mesh.run_only(&["hq"]);
     revoke(&mut mesh, "hq", "stolen", false);
-    mesh.only(&["b", "stolen"]);
+    mesh.run_only(&["b", "stolen"]);
     assert_eq!(peers(&mut mesh, "b"), ["stolen"]);
     for sites in [["hq", "a"], ["a", "b"], ["b", "stolen"]] {
-        mesh.only(&sites);
+        mesh.run_only(&sites);
     }
     assert_eq!(peers(&mut mesh, "b"), [""; 0]);
 }
 
 #[test]
-fn a_replacement_gets_what_waited_for_its_name() {
+fn replacement_site_gets_waiting_messages() {
     let mut mesh = Mesh::of("hq-relay shop-relay");
     mesh.world.crash(mesh.node("shop"));
     let orders = mesh.send("hq", "orders@shop", 50);
@@ -46,7 +46,7 @@ fn a_replacement_gets_what_waited_for_its_name() {
 }
 
 #[test]
-fn a_clone_is_reported_and_the_mesh_falls_quiet_again() {
+fn clone_is_reported_and_mesh_goes_quiet() {
     for neighbour in ["a", "b"] {
         let mut mesh = Mesh::of("shop-a a-b");
         let clone = mesh.world.clone_site(mesh.node("shop"));
@@ -63,19 +63,19 @@ fn a_clone_is_reported_and_the_mesh_falls_quiet_again() {
 }
 
 #[test]
-fn a_relay_that_is_drained_passes_on_what_it_holds_and_is_routed_round() {
+fn drained_relay_forwards_its_backlog_and_is_avoided() {
     let mut mesh = Mesh::of("shop-old old-hq shop-new new-hq");
     mesh.world.keep_hops();
     mesh.consume("hq", "orders", 8);
-    mesh.only(&["shop", "old"]);
+    mesh.run_only(&["shop", "old"]);
     let held = mesh.send("shop", "orders@hq", 20);
     mesh.world.run_for(secs(10));
-    mesh.world.errand(mesh.node("old"), Errand::Drain(true));
+    mesh.world.command(mesh.node("old"), Command::Drain(true));
     mesh.world.run_for(secs(1));
-    mesh.only(&["old", "hq"]);
+    mesh.run_only(&["old", "hq"]);
     assert_eq!(mesh.delivered(&held), 20);
 
-    mesh.only(&["shop", "old", "new", "hq"]);
+    mesh.run_only(&["shop", "old", "new", "hq"]);
     let later = mesh.send("shop", "orders@hq", 1)[0];
     mesh.settles_within(60);
     assert_eq!(mesh.crossings(later), ["new>hq", "shop>new"]);

@@ -1,11 +1,11 @@
-//! A few named sites, for tests that read as stories.
+//! The harness for these tests: a small simulated mesh whose sites and links are named by strings.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use waypost_mcl::{Options, Recipients, Status, Subscription, Trace};
 use waypost_sim::ledger::Serial;
-use waypost_sim::world::{Cut, Errand, Habit, Line, LinkNo, LinkSpec, Node, Order, SiteSpec, World};
+use waypost_sim::world::{Behaviour, Command, Cut, Line, LinkNo, LinkSpec, Node, SendSpec, SiteSpec, World};
 
 pub(crate) fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
@@ -18,11 +18,13 @@ pub(crate) struct Mesh {
 }
 
 impl Mesh {
-    /// Links as "a-b b-c", all up, and each dearer than the last. The first of each pair dials.
+    /// Builds a mesh from links written as `"a-b b-c"`. All links are up, each costs more than the one before, and the
+    /// first site of each pair dials.
     pub(crate) fn of(links: &str) -> Self {
         Self::with(links, |_| {})
     }
 
+    /// Like [`of`](Self::of), but lets `adjust` change the setup of each site.
     pub(crate) fn with(links: &str, adjust: impl Fn(&mut SiteSpec)) -> Self {
         let mut mesh = Self { world: World::new(1), nodes: BTreeMap::new(), links: BTreeMap::new() };
         for (cost, link) in (1..).zip(links.split_whitespace()) {
@@ -63,8 +65,8 @@ impl Mesh {
         self.world.cut(self.link(link), Cut::Announced);
     }
 
-    /// Runs for a while with just these sites on, each freshly started.
-    pub(crate) fn only(&mut self, sites: &[&str]) {
+    /// Cuts the power at every site, starts only these sites, and runs for 20 seconds.
+    pub(crate) fn run_only(&mut self, sites: &[&str]) {
         self.nodes.values().for_each(|&node| self.world.crash(node));
         sites.iter().for_each(|&site| self.world.start(self.nodes[site]));
         self.world.run_for(secs(20));
@@ -82,10 +84,10 @@ impl Mesh {
         count: usize,
         adjust: impl Fn(&mut Options),
     ) -> Vec<Serial> {
-        self.hand_in(from, to.parse().unwrap(), (count, 1000, None), adjust)
+        self.submit(from, to.parse().unwrap(), (count, 1000, None), adjust)
     }
 
-    /// Publishes so many messages, of so many bytes.
+    /// Publishes `count` messages of `size` bytes each.
     pub(crate) fn publish(
         &mut self,
         from: &str,
@@ -93,10 +95,10 @@ impl Mesh {
         (count, size): (usize, usize),
         adjust: impl Fn(&mut Options),
     ) -> Vec<Serial> {
-        self.hand_in(from, Recipients::Subscribers(topic.parse().unwrap()), (count, size, None), adjust)
+        self.submit(from, Recipients::Subscribers(topic.parse().unwrap()), (count, size, None), adjust)
     }
 
-    /// Sends a large body to an address or a topic, in so many parts of 1,000 bytes.
+    /// Sends a large body to an address or a topic, in `parts` parts of 1,000 bytes each.
     pub(crate) fn send_file(
         &mut self,
         from: &str,
@@ -106,10 +108,10 @@ impl Mesh {
     ) -> Serial {
         let to =
             if to.contains('@') { to.parse().unwrap() } else { Recipients::Subscribers(to.parse().unwrap()) };
-        self.hand_in(from, to, (1, parts * 1000, Some(1000)), adjust)[0]
+        self.submit(from, to, (1, parts * 1000, Some(1000)), adjust)[0]
     }
 
-    fn hand_in(
+    fn submit(
         &mut self,
         from: &str,
         to: Recipients,
@@ -120,7 +122,7 @@ impl Mesh {
         adjust(&mut options);
         self.world.send(
             self.node(from),
-            &Order { to, options, count, size, part_size, reply_size: 8, dedup: false },
+            &SendSpec { to, options, count, size, part_size, reply_size: 8, dedup: false },
         )
     }
 
@@ -134,11 +136,11 @@ impl Mesh {
     ) -> Subscription {
         let subscription = Subscription::new(queue.parse().unwrap(), pattern.parse().unwrap(), filter);
         self.consume(site, queue, 1024);
-        self.world.errand(self.node(site), Errand::Subscribe(subscription.clone()));
+        self.world.command(self.node(site), Command::Subscribe(subscription.clone()));
         subscription
     }
 
-    /// The queues that a message for several has been delivered from, once for each time that it entered.
+    /// The queues that have delivered a copy of a message, sorted. A queue appears once for each copy.
     pub(crate) fn receivers(&self, message: Serial) -> Vec<String> {
         let ledger = self.world.ledger();
         let copies = ledger.entry(message).copies.iter().map(|&copy| ledger.entry(copy));
@@ -148,7 +150,8 @@ impl Mesh {
         queues
     }
 
-    /// The links that a message's body has crossed, as "a>b", once for each time. The world must keep hops.
+    /// The links that a message's body has crossed, sorted, as one `"a>b"` for each crossing. Call `keep_hops` on the
+    /// world first.
     pub(crate) fn crossings(&self, message: Serial) -> Vec<String> {
         let path = self.world.ledger().entry(message).path.iter();
         let mut links: Vec<_> =
@@ -163,7 +166,11 @@ impl Mesh {
     }
 
     pub(crate) fn consume(&mut self, site: &str, queue: &str, prefetch: u32) {
-        self.world.consume(self.node(site), &queue.parse().unwrap(), Habit { prefetch, ..Habit::default() });
+        self.world.consume(
+            self.node(site),
+            &queue.parse().unwrap(),
+            Behaviour { prefetch, ..Behaviour::default() },
+        );
     }
 
     pub(crate) fn status(&mut self, site: &str) -> Status {
@@ -171,7 +178,7 @@ impl Mesh {
     }
 
     pub(crate) fn trace(&mut self, site: &str, message: Serial) -> Trace {
-        self.world.errand(self.node(site), Errand::Trace(message));
+        self.world.command(self.node(site), Command::Trace(message));
         self.world.run_for(secs(1));
         self.world.ledger().entry(message).trace.clone().unwrap()
     }
@@ -180,15 +187,15 @@ impl Mesh {
         messages.iter().filter(|&&serial| self.world.ledger().entry(serial).delivered.is_some()).count()
     }
 
-    /// Checks that all comes to rest within so many seconds, with every promise kept.
+    /// Asserts that the mesh settles within this many seconds, with every promise kept.
     #[track_caller]
     pub(crate) fn settles_within(&mut self, seconds: u64) {
         assert!(self.world.settle(secs(seconds), u64::MAX), "{:?}", self.world.unsettled());
-        self.keeps_its_promises();
+        self.assert_promises_kept();
     }
 
     #[track_caller]
-    pub(crate) fn keeps_its_promises(&mut self) {
+    pub(crate) fn assert_promises_kept(&mut self) {
         self.world.audit();
         self.world.run_for(secs(1));
         let ledger = self.world.ledger();

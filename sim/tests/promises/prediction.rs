@@ -1,16 +1,18 @@
-//! How well an agent predicts a message's delay. Run with `--nocapture` for the figures in the docs.
+//! Tests of how accurately an agent predicts a message's delay. Run with `--nocapture` to print the figures for the
+//! documentation.
 
 use std::time::Duration;
 
-use waypost_agent::core::{Contract, Level};
+use waypost_core::{Contract, Level};
 use waypost_mcl::{Priority, Qos};
 use waypost_sim::world::Line;
 
 use crate::mesh::{Mesh, secs};
 
-/// The predicted delay over the true one, for messages sent every 10 s across two hops, while `load` sends.
+/// The sorted ratios of predicted to true delay, for messages sent across two hops every 10 s while `load` adds
+/// traffic.
 fn ratios(load: impl Fn(&mut Mesh, u64)) -> Vec<f64> {
-    // A contract that nothing can keep has every sender told the prediction.
+    // The agent reports its prediction only when it cannot meet a contract, so use one that can never be met.
     let never = Contract {
         expected: Duration::ZERO,
         maximum: Duration::ZERO,
@@ -33,7 +35,7 @@ fn ratios(load: impl Fn(&mut Mesh, u64)) -> Vec<f64> {
     mesh.settles_within(3600);
     let entries = probes[20..].iter().map(|&serial| mesh.world.ledger().entry(serial));
     let mut ratios: Vec<_> = entries
-        .map(|it| it.predicted.unwrap().div_duration_f64(it.delivered.unwrap() - it.ordered))
+        .map(|it| it.predicted.unwrap().div_duration_f64(it.delivered.unwrap() - it.submitted))
         .collect();
     ratios.sort_by(f64::total_cmp);
     ratios
@@ -47,13 +49,13 @@ fn percentiles(case: &str, load: impl Fn(&mut Mesh, u64)) -> [f64; 3] {
 }
 
 #[test]
-fn the_prediction_is_close_on_an_idle_path() {
+fn prediction_is_close_on_an_idle_path() {
     let [low, _, high] = percentiles("idle", |_, _| {});
     assert!(low > 0.7 && high < 1.5);
 }
 
 #[test]
-fn the_prediction_is_close_behind_the_sites_own_bursts() {
+fn prediction_is_close_behind_own_bursts() {
     let [low, _, high] = percentiles("own bursts", |mesh, round| {
         if round % 10 == 0 {
             mesh.send("a", "orders@c", 2500);
@@ -63,7 +65,7 @@ fn the_prediction_is_close_behind_the_sites_own_bursts() {
 }
 
 #[test]
-fn the_prediction_follows_another_sites_bursts_only_on_average() {
+fn prediction_is_close_on_average_behind_other_bursts() {
     let [_, median, _] = percentiles("another site's bursts", |mesh, round| {
         if round % 10 == 0 {
             mesh.send("d", "orders@c", 2500);

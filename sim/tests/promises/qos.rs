@@ -1,16 +1,16 @@
-//! Stories of what a message asks for, where they take hours or a slow link.
+//! Tests of priority, expiry, cancellation, best effort and contracts that need hours of virtual time or a slow link.
 
-use waypost_agent::core::{Contract, Level};
+use waypost_core::{Contract, Level};
 use waypost_mcl::{Priority, Qos, ReplyTo, State};
-use waypost_sim::world::{Errand, Line};
+use waypost_sim::world::{Command, Line};
 
+use crate::delivery::SLOW;
 use crate::mesh::{Mesh, secs};
-use crate::stories::SLOW;
 
 const DAY: u64 = 24 * 3600;
 
 #[test]
-fn after_a_days_outage_a_fresh_urgent_message_still_goes_first() {
+fn urgent_message_goes_first_after_long_outage() {
     let mut mesh = Mesh::of("a-b");
     mesh.cut("a-b");
     let old = mesh.send_with("a", "orders@b", 1000, |options| options.priority = Some(Priority::Low));
@@ -23,13 +23,16 @@ fn after_a_days_outage_a_fresh_urgent_message_still_goes_first() {
 }
 
 #[test]
-fn no_priority_starves_on_a_link_that_urgent_messages_fill() {
+fn low_priority_does_not_starve_on_a_full_link() {
     let mut mesh = Mesh::of("a-b");
     mesh.open("a-b", SLOW);
     mesh.send_with("a", "alarms@b", 100, |options| options.priority = Some(Priority::VeryHigh));
     let low = mesh.send_with("a", "logs@b", 200, |options| options.priority = Some(Priority::VeryLow));
     for second in 0..300 {
-        assert!(second > 230 || mesh.delivered(&low) == 0, "it has four levels to gain, at a minute each");
+        assert!(
+            second > 230 || mesh.delivered(&low) == 0,
+            "a very-low message must first gain four levels, at a minute each"
+        );
         mesh.send_with("a", "alarms@b", 60, |options| options.priority = Some(Priority::VeryHigh));
         mesh.world.run_for(secs(1));
     }
@@ -37,7 +40,7 @@ fn no_priority_starves_on_a_link_that_urgent_messages_fill() {
 }
 
 #[test]
-fn an_urgent_message_lifts_the_earlier_one_with_its_key_over_a_backlog() {
+fn urgent_message_promotes_earlier_one_with_its_key() {
     let mut mesh = Mesh::of("a-b b-c");
     mesh.open("b-c", SLOW);
     let bulk = mesh.send("a", "orders@c", 3000);
@@ -53,7 +56,7 @@ fn an_urgent_message_lifts_the_earlier_one_with_its_key_over_a_backlog() {
 }
 
 #[test]
-fn a_relay_lets_go_of_what_has_expired_and_the_caller_hears_once_the_destination_has() {
+fn relay_deletes_expired_request_and_destination_confirms() {
     let mut mesh = Mesh::of("a-b b-c");
     mesh.cut("b-c");
     let request = mesh.send_with("a", "orders@c", 1, |options| {
@@ -70,7 +73,7 @@ fn a_relay_lets_go_of_what_has_expired_and_the_caller_hears_once_the_destination
         (State::InTransit, "b", Some(119))
     );
     assert!(
-        trace.why.starts_with("outcome unknown") && trace.why.ends_with("link to c down for 2h"),
+        trace.why.starts_with("outcome unknown") && trace.why.ends_with("link to c has been down for 2h"),
         "{}",
         trace.why
     );
@@ -82,12 +85,12 @@ fn a_relay_lets_go_of_what_has_expired_and_the_caller_hears_once_the_destination
 }
 
 #[test]
-fn a_cancellation_overtakes_the_message_that_it_is_for() {
+fn cancellation_overtakes_its_message() {
     let mut mesh = Mesh::of("a-b b-c");
     mesh.cut("b-c");
     let messages = mesh.send("a", "orders@c", 3);
     mesh.world.run_for(secs(1));
-    mesh.world.errand(mesh.node("a"), Errand::Cancel(messages[1]));
+    mesh.world.command(mesh.node("a"), Command::Cancel(messages[1]));
     mesh.world.run_for(secs(1));
     mesh.open("b-c", Line::default());
     mesh.settles_within(10);
@@ -96,7 +99,7 @@ fn a_cancellation_overtakes_the_message_that_it_is_for() {
 }
 
 #[test]
-fn a_best_effort_message_is_on_no_disk_and_is_dropped_where_the_way_is_down() {
+fn best_effort_is_not_stored_and_is_dropped_without_a_route() {
     let mut mesh = Mesh::of("a-b b-c");
     mesh.consume("c", "readings", 0);
     let carried = mesh.send_with("a", "readings@c", 5, |options| options.qos = Some(Qos::BestEffort));
@@ -112,7 +115,7 @@ fn a_best_effort_message_is_on_no_disk_and_is_dropped_where_the_way_is_down() {
 }
 
 #[test]
-fn a_contracts_benefit_falls_from_its_expected_delay_to_its_maximum() {
+fn contract_benefit_falls_between_expected_and_maximum() {
     let contract = Contract {
         expected: secs(100),
         maximum: secs(300),
@@ -122,7 +125,7 @@ fn a_contracts_benefit_falls_from_its_expected_delay_to_its_maximum() {
     let mut mesh = Mesh::with("a-b", |site| {
         site.settings.contracts = [("tills".parse().unwrap(), contract.clone())].into()
     });
-    // High is 4, and these outages leave all, half and none of that.
+    // A high-priority message is worth 4. These outages leave all, half and none of that, which adds up to 6.
     for outage in [10, 200, 400] {
         mesh.cut("a-b");
         mesh.send_with("a", "orders@b", 1, |options| {

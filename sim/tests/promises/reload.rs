@@ -1,8 +1,8 @@
-//! New settings take effect as the agent runs, and cost no promise.
+//! Tests of reloading settings: they take effect in a running agent, and no promise is broken.
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use waypost_agent::core::{QueueSettings, Rule, Settings};
+use waypost_core::{QueueSettings, Rule, Settings};
 use waypost_mcl::{Priority, ReplyTo};
 
 use crate::mesh::{Mesh, secs};
@@ -17,7 +17,7 @@ fn limit(settings: &mut Settings, max_messages: Option<u64>) {
 }
 
 #[test]
-fn a_raised_limit_lets_in_what_waited_and_a_lowered_one_drops_nothing() {
+fn changed_queue_limit_applies_and_drops_nothing() {
     let mut mesh = Mesh::with("shop-hq", |site| limit(&mut site.settings, Some(5)));
     let epoch = mesh.world.core(mesh.node("hq")).unwrap().epoch();
     mesh.consume("hq", "orders", 0);
@@ -32,7 +32,7 @@ fn a_raised_limit_lets_in_what_waited_and_a_lowered_one_drops_nothing() {
 }
 
 #[test]
-fn a_service_is_offered_and_withdrawn() {
+fn service_is_offered_and_withdrawn() {
     let mut mesh = Mesh::of("shop-near near-far");
     mesh.world.keep_hops();
     let offer = |mesh: &mut Mesh, site, service| {
@@ -49,7 +49,7 @@ fn a_service_is_offered_and_withdrawn() {
 }
 
 #[test]
-fn a_new_default_route_moves_what_waits() {
+fn new_default_route_moves_waiting_messages() {
     let mut mesh = Mesh::with("east-shop west-shop", |_| {});
     mesh.send("shop", "orders@unheard", 3);
     reload(&mut mesh, "shop", |_| {});
@@ -60,7 +60,7 @@ fn a_new_default_route_moves_what_waits() {
 }
 
 #[test]
-fn reloads_at_any_moment_keep_every_promise() {
+fn random_reloads_keep_every_promise() {
     for seed in 0..6 {
         let (mut mesh, mut rng) = (Mesh::of("shop-relay relay-hq"), ChaCha8Rng::seed_from_u64(seed));
         mesh.consume("hq", "orders", 4);

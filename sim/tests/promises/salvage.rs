@@ -1,8 +1,8 @@
-//! A store that has lost any of its rows is rebuilt, and its mesh comes to rest.
+//! Tests of salvage: a store is rebuilt whichever rows it has lost, and the mesh then settles.
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use waypost_agent::core::{QueueSettings, Retention};
+use waypost_core::{QueueSettings, Retention};
 use waypost_mcl::{Priority, ReplyTo};
 use waypost_sim::world::Line;
 
@@ -10,7 +10,8 @@ use crate::mesh::{Mesh, secs};
 
 const SITES: [&str; 3] = ["shop", "relay", "hq"];
 
-/// Every kind of traffic, held up at every stage, with salvages in which so large a share of the rows is lost.
+/// Sends every kind of traffic, blocks it at every stage, and salvages random sites. Each salvage loses the fraction
+/// `lost` of the rows.
 fn run(seed: u64, lost: f64) -> Mesh {
     let mut mesh = Mesh::with("shop-relay relay-hq", |site| {
         site.settings.limits.parcel_bytes = 4000;
@@ -52,7 +53,7 @@ fn run(seed: u64, lost: f64) -> Mesh {
 }
 
 #[test]
-fn a_salvage_that_loses_no_row_costs_no_promise() {
+fn lossless_salvage_keeps_every_promise() {
     for seed in 0..8 {
         eprintln!("seed {seed}");
         run(seed, 0.0).settles_within(7200);
@@ -60,11 +61,11 @@ fn a_salvage_that_loses_no_row_costs_no_promise() {
 }
 
 #[test]
-fn whatever_rows_are_lost_no_gap_blocks_and_no_agent_stops() {
+fn mesh_settles_after_lossy_salvage() {
     for seed in 0..24 {
         let mut mesh = run(seed, [0.01, 0.1, 0.5][seed as usize % 3]);
         mesh.world.settle(secs(7200), u64::MAX);
-        assert!(mesh.world.holds_nothing(), "seed {seed}: {:?}", mesh.world.unsettled());
+        assert!(mesh.world.has_no_messages(), "seed {seed}: {:?}", mesh.world.unsettled());
         assert_eq!(mesh.world.ledger().violations(), [""; 0], "seed {seed}");
     }
 }

@@ -1,13 +1,13 @@
-//! A message for a service goes to the nearest live site that offers it, and to no second.
+//! Tests of services: a message goes to the nearest reachable site that offers the service, and never to a second site.
 
-use waypost_agent::core::QueueSettings;
+use waypost_core::QueueSettings;
 use waypost_mcl::ReplyTo;
 use waypost_sim::ledger::Serial;
 use waypost_sim::world::Line;
 
 use crate::mesh::{Mesh, secs};
 
-/// A leaf, and two sites that offer `jobs`.
+/// A mesh with the leaf `shop`, and the sites `near` and `far`, which both offer the service `jobs`.
 fn near_and_far() -> Mesh {
     let mut mesh = Mesh::with("shop-hub near-hub far-hub", |site| {
         site.leaf = site.name.as_str() == "shop";
@@ -26,7 +26,7 @@ fn call(mesh: &mut Mesh) -> Serial {
 }
 
 #[test]
-fn a_leaf_finds_the_nearest_live_site_though_it_hears_no_churn() {
+fn leaf_finds_nearest_live_provider() {
     let mut mesh = near_and_far();
     let first = call(&mut mesh);
     mesh.cut("near-hub");
@@ -40,11 +40,11 @@ fn a_leaf_finds_the_nearest_live_site_though_it_hears_no_churn() {
 }
 
 #[test]
-fn what_has_not_left_is_bound_when_the_way_returns_even_after_a_restart() {
+fn unsent_request_is_rebound_after_restart() {
     let mut mesh = near_and_far();
-    mesh.only(&["shop"]);
+    mesh.run_only(&["shop"]);
     let request = call(&mut mesh);
-    mesh.only(&["hub", "far"]);
+    mesh.run_only(&["hub", "far"]);
     mesh.world.start(mesh.node("shop"));
     mesh.world.run_for(secs(20));
     assert_eq!(mesh.crossings(request), ["hub>far", "shop>hub"]);
@@ -52,7 +52,7 @@ fn what_has_not_left_is_bound_when_the_way_returns_even_after_a_restart() {
 }
 
 #[test]
-fn what_has_left_waits_for_its_site() {
+fn sent_request_waits_for_its_provider() {
     let mut mesh = near_and_far();
     mesh.open("near-hub", Line { rate: 20.0, ..Line::default() });
     let request = call(&mut mesh);

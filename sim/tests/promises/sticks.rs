@@ -1,11 +1,12 @@
-//! Sticks alone keep every promise, however they are lost, damaged or repeated.
+//! Tests of sites that exchange only sticks. Every promise is kept even if sticks are lost, damaged or read twice.
 
 use waypost_mcl::ReplyTo;
 use waypost_sim::world::{Backup, SiteSpec, StickNo};
 
 use crate::mesh::{Mesh, secs};
 
-/// Two linked sites, and a ship that has never had a link. A stick has gone each way between hq and the ship.
+/// A mesh with two linked sites, and a ship that has never had a link. One stick has gone each way between `hq` and the
+/// ship.
 fn with_ship(adjust: impl Fn(&mut SiteSpec)) -> Mesh {
     let adjust = |site: &mut SiteSpec| {
         site.settings.limits.page_bytes = 5000;
@@ -37,17 +38,17 @@ fn round_trip(mesh: &mut Mesh) {
     }
 }
 
-/// Carries sticks to and fro, and checks that all has then arrived and been let go.
+/// Carries sticks both ways `round_trips` times, and asserts that every message has then arrived and been deleted.
 #[track_caller]
 fn is_done_after(mesh: &mut Mesh, round_trips: usize) {
     (0..round_trips).for_each(|_| round_trip(mesh));
-    mesh.keeps_its_promises();
+    mesh.assert_promises_kept();
     let left = ["shop", "hq", "ship"].map(|site| mesh.status(site)).map(|it| (it.outbox, it.stored_bytes));
     assert_eq!(left, [(0, 0); 3]);
 }
 
 #[test]
-fn a_stick_may_be_lost_damaged_read_twice_and_read_late() {
+fn sticks_may_be_damaged_repeated_and_late() {
     let mut mesh = with_ship(|_| {});
     let (messages, file) =
         (mesh.send("ship", "orders@hq", 40), mesh.send_file("ship", "files@hq", 100, |_| {}));
@@ -56,27 +57,27 @@ fn a_stick_may_be_lost_damaged_read_twice_and_read_late() {
     assert!(mesh.delivered(&messages) < 40 && mesh.delivered(&[file]) == 0);
     read(&mut mesh, damaged, |page| page % 3 != 0);
     assert_eq!((mesh.delivered(&messages), mesh.world.ledger().entry(file).parts_read), (40, 100));
-    assert_eq!(mesh.status("ship").outbox, 41, "only a receipt lets them go");
+    assert_eq!(mesh.status("ship").outbox, 41, "only a receipt clears the outbox");
     is_done_after(&mut mesh, 1);
     read(&mut mesh, late, |_| true);
     is_done_after(&mut mesh, 0);
 }
 
 #[test]
-fn a_site_beyond_the_one_that_has_the_stick_calls_and_is_called() {
+fn requests_are_relayed_beyond_the_stick() {
     let mut mesh = with_ship(|_| {});
     for (from, to) in [("shop", "orders@ship"), ("ship", "orders@shop")] {
         mesh.send_with(from, to, 5, |options| options.reply_to = Some(ReplyTo::Caller));
         mesh.send_file(from, to, 100, |options| options.reply_to = Some(ReplyTo::Caller));
     }
     (0..3).for_each(|_| round_trip(&mut mesh));
-    mesh.keeps_its_promises();
+    mesh.assert_promises_kept();
     assert_eq!(mesh.world.ledger().entries().filter(|(_, entry)| entry.answered.is_some()).count(), 12);
     assert_eq!(["shop", "ship"].map(|site| mesh.status(site).outbox), [0, 0]);
 }
 
 #[test]
-fn a_wiped_ship_is_served_again() {
+fn wiped_ship_receives_again() {
     for from in ["hq", "shop"] {
         let mut mesh = with_ship(|_| {});
         mesh.send(from, "orders@ship", 10);
@@ -91,7 +92,7 @@ fn a_wiped_ship_is_served_again() {
 }
 
 #[test]
-fn a_file_reaches_the_ship_through_a_relay_that_is_smaller_than_it() {
+fn file_reaches_ship_through_smaller_relay() {
     let mut mesh =
         with_ship(|site| site.settings.max_bytes = if site.name.as_str() == "hq" { 60_000 } else { 1 << 30 });
     let file = mesh.send_file("shop", "files@ship", 100, |_| {});
@@ -100,7 +101,7 @@ fn a_file_reaches_the_ship_through_a_relay_that_is_smaller_than_it() {
 }
 
 #[test]
-fn a_stick_with_an_older_map_of_its_writer_does_no_harm() {
+fn stick_with_outdated_map_is_harmless() {
     let mut mesh = with_ship(|_| {});
     let old = write(&mut mesh, "hq", "ship");
     mesh.cut("shop-hq");

@@ -1,19 +1,20 @@
-//! Streams: each group gets each message once and in order, whatever fails.
+//! Tests of streams: each consumer group receives each message once and in order through crashes, within the retention
+//! limits.
 
 use std::time::Duration;
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use waypost_agent::core::{QueueSettings, Retention};
+use waypost_core::{QueueSettings, Retention};
 use waypost_mcl::{Priority, ReplyTo, StreamStatus};
 use waypost_sim::ledger::Serial;
-use waypost_sim::world::Habit;
+use waypost_sim::world::Behaviour;
 
 use crate::mesh::{Mesh, secs};
 
 const WEEK: Retention = Retention { time: Some(Duration::from_secs(7 * 86_400)), bytes: None };
 
-/// A shop, and a stream called `log` at hq. The limits are small, so that they are reached.
+/// A mesh with a shop, and a stream called `log` at `hq`. The limits are small, so that the tests reach them.
 fn with_stream(retention: Retention) -> Mesh {
     Mesh::with("shop-hq", |spec| {
         let limits = &mut spec.settings.limits;
@@ -25,8 +26,8 @@ fn with_stream(retention: Retention) -> Mesh {
 }
 
 impl Mesh {
-    fn read(&mut self, group: &str, habit: Habit) {
-        self.world.consume(self.node("hq"), &group.parse().unwrap(), habit);
+    fn read(&mut self, group: &str, behaviour: Behaviour) {
+        self.world.consume(self.node("hq"), &group.parse().unwrap(), behaviour);
     }
 
     fn finished_by(&self, group: &str) -> Vec<Serial> {
@@ -37,8 +38,8 @@ impl Mesh {
         self.status("hq").queues.into_iter().find_map(|queue| queue.stream).unwrap()
     }
 
-    /// Lets a moment pass, and then breaks something.
-    fn upset(&mut self, rng: &mut ChaCha8Rng) {
+    /// Runs for a random short time, and then crashes a site or breaks its application's connection.
+    fn inject_fault(&mut self, rng: &mut ChaCha8Rng) {
         self.world.run_for(Duration::from_millis(rng.random_range(0..400)));
         let node = self.node(if rng.random_bool(0.7) { "hq" } else { "shop" });
         if rng.random() {
@@ -50,12 +51,12 @@ impl Mesh {
     }
 }
 
-fn slow(prefetch: u32) -> Habit {
-    Habit { prefetch, work: Duration::from_millis(15), ..Habit::default() }
+fn slow(prefetch: u32) -> Behaviour {
+    Behaviour { prefetch, work: Duration::from_millis(15), ..Behaviour::default() }
 }
 
 #[test]
-fn each_group_finishes_each_message_once_and_in_order_through_crashes() {
+fn groups_finish_once_and_in_order_through_crashes() {
     for seed in 0..10 {
         let (mut mesh, mut rng) = (with_stream(WEEK), ChaCha8Rng::seed_from_u64(seed));
         mesh.read("log~audit", slow(1));
@@ -63,10 +64,10 @@ fn each_group_finishes_each_message_once_and_in_order_through_crashes() {
         let mut sent = Vec::new();
         for _ in 0..25 {
             sent.extend(mesh.send("shop", "log@hq", rng.random_range(1..20)));
-            mesh.upset(&mut rng);
+            mesh.inject_fault(&mut rng);
         }
         mesh.read("log~late", slow(64));
-        mesh.upset(&mut rng);
+        mesh.inject_fault(&mut rng);
         mesh.settles_within(600);
         for group in ["log", "log~audit", "log~billing", "log~late"] {
             assert_eq!(mesh.finished_by(group), sent, "{group}, seed {seed}");
@@ -75,18 +76,18 @@ fn each_group_finishes_each_message_once_and_in_order_through_crashes() {
 }
 
 #[test]
-fn a_group_keeps_the_order_of_each_key_whatever_its_consumers_do() {
+fn groups_keep_key_order_despite_consumer_failures() {
     for seed in 0..10 {
         let (mut mesh, mut rng) = (with_stream(WEEK), ChaCha8Rng::seed_from_u64(seed));
-        mesh.read("log~flaky", Habit { failures: 0.3, ..slow(4) });
-        mesh.read("log~timed", Habit { lease: Some(secs(1)), ..slow(3) });
+        mesh.read("log~flaky", Behaviour { failures: 0.3, ..slow(4) });
+        mesh.read("log~timed", Behaviour { lease: Some(secs(1)), ..slow(3) });
         let mut sent = Vec::new();
         for _ in 0..30 {
             let (key, priority) = (rng.random_range(0..4), Priority::ALL[rng.random_range(0..5)]);
             sent.extend(mesh.send_with("shop", "log@hq", rng.random_range(1..12), |options| {
                 (options.order_key, options.priority) = ((key > 0).then(|| key.to_string()), Some(priority));
             }));
-            mesh.upset(&mut rng);
+            mesh.inject_fault(&mut rng);
         }
         mesh.settles_within(3600);
         for group in ["log", "log~flaky", "log~timed"] {
@@ -98,9 +99,9 @@ fn a_group_keeps_the_order_of_each_key_whatever_its_consumers_do() {
 }
 
 #[test]
-fn a_request_has_one_outcome_however_many_groups_read_it() {
+fn request_has_one_outcome_for_many_groups() {
     let mut mesh = with_stream(WEEK);
-    mesh.read("log~audit", Habit { failures: 1.0, ..slow(1) });
+    mesh.read("log~audit", Behaviour { failures: 1.0, ..slow(1) });
     let requests = mesh.send_with("shop", "log@hq", 20, |options| options.reply_to = Some(ReplyTo::Caller));
     mesh.settles_within(3600);
     assert!(requests.iter().all(|&request| mesh.world.ledger().entry(request).answered.is_some()));
@@ -108,7 +109,7 @@ fn a_request_has_one_outcome_however_many_groups_read_it() {
 }
 
 #[test]
-fn retention_drops_the_oldest_never_early_and_a_stalled_group_is_told_how_many() {
+fn retention_drops_oldest_and_counts_missed() {
     let mut mesh = with_stream(Retention { time: Some(secs(3600)), bytes: Some(50_000) });
     mesh.read("log~stalled", slow(0));
     let mut sent = Vec::new();
@@ -116,7 +117,7 @@ fn retention_drops_the_oldest_never_early_and_a_stalled_group_is_told_how_many()
         sent.extend(mesh.send("shop", "log@hq", 30));
         mesh.world.run_for(secs(5));
     }
-    mesh.only(&["shop", "hq"]);
+    mesh.run_only(&["shop", "hq"]);
     let StreamStatus { first, next, bytes, groups } = mesh.stream();
     assert_eq!((first, next, bytes), (70, 120, 50_000));
     let counts = groups.iter().map(|group| (&*group.name, group.lag, group.missed));
@@ -132,7 +133,7 @@ fn retention_drops_the_oldest_never_early_and_a_stalled_group_is_told_how_many()
 }
 
 #[test]
-fn a_replay_leaves_out_what_has_expired() {
+fn replay_skips_expired_messages() {
     let mut mesh = with_stream(WEEK);
     let mut lasting = mesh.send("shop", "log@hq", 3);
     mesh.send_with("shop", "log@hq", 300, |options| options.ttl = Some(secs(60)));

@@ -1,8 +1,8 @@
-//! Subscriptions, filters, and values that are retained or superseded.
+//! Tests of topics: subscriptions, filters, and retained and superseded values.
 
 use waypost_mcl::{Options, Priority};
 use waypost_sim::ledger::{Serial, filter_for};
-use waypost_sim::world::{Errand, Line};
+use waypost_sim::world::{Command, Line};
 
 use crate::mesh::{Mesh, secs};
 
@@ -14,14 +14,14 @@ fn retain(options: &mut Options) {
 
 impl Mesh {
     fn retained(&mut self, site: &str) -> Vec<Serial> {
-        self.world.errand(self.node(site), Errand::ListRetained);
+        self.world.command(self.node(site), Command::ListRetained);
         self.world.run_for(secs(1));
         self.world.ledger().retained_at(&site.parse().unwrap())
     }
 }
 
 #[test]
-fn what_nobody_wants_crosses_no_link_and_overlap_gives_one_copy() {
+fn filters_apply_at_origin_and_overlaps_give_one_copy() {
     let mut mesh = Mesh::of("hq-hub a-hub b-hub");
     mesh.subscribe("a", "in", "prices.*", Some(filter_for(0)));
     mesh.subscribe("a", "in", "#", Some(filter_for(0)));
@@ -35,19 +35,19 @@ fn what_nobody_wants_crosses_no_link_and_overlap_gives_one_copy() {
 }
 
 #[test]
-fn a_publisher_that_starts_alone_uses_the_subscriptions_that_it_last_knew() {
+fn offline_publisher_uses_last_known_subscriptions() {
     let mut mesh = Mesh::of("hq-shop");
     mesh.subscribe("shop", "in", "prices", None);
     mesh.world.run_for(secs(5));
-    mesh.only(&["hq"]);
+    mesh.run_only(&["hq"]);
     let message = mesh.publish("hq", "prices", LIST, |_| {})[0];
     mesh.world.run_for(secs(1));
-    mesh.only(&["hq", "shop"]);
+    mesh.run_only(&["hq", "shop"]);
     assert_eq!(mesh.receivers(message), ["in@shop"]);
 }
 
 #[test]
-fn a_week_offline_costs_one_price_list() {
+fn week_offline_sends_only_the_latest_value() {
     let mut mesh = Mesh::of("hq-hub shop-hub");
     mesh.subscribe("shop", "in", "prices", None);
     mesh.world.run_for(secs(5));
@@ -72,11 +72,11 @@ fn a_week_offline_costs_one_price_list() {
 }
 
 #[test]
-fn a_new_subscription_gets_the_last_value_once() {
+fn new_subscription_gets_retained_value_once() {
     let mut mesh = Mesh::of("hq-hub shop-hub");
     let last = mesh.publish("hq", "sun", (2, 100), retain)[1];
     mesh.world.run_for(secs(1));
-    // Head office hears of both at once.
+    // Head office learns of both subscriptions at once.
     mesh.subscribe("shop", "first", "sun", None);
     mesh.subscribe("shop", "first", "#", None);
     mesh.world.run_for(secs(5));
@@ -92,7 +92,7 @@ fn a_new_subscription_gets_the_last_value_once() {
 }
 
 #[test]
-fn an_older_value_that_arrives_later_replaces_nothing() {
+fn late_older_value_does_not_replace_newer() {
     let mut mesh = Mesh::of("hq-shop");
     mesh.subscribe("shop", "in", "sun", None);
     mesh.world.run_for(secs(5));
@@ -107,11 +107,11 @@ fn an_older_value_that_arrives_later_replaces_nothing() {
 }
 
 #[test]
-fn the_sender_of_a_retained_value_is_not_told_that_it_is_cancelled() {
+fn retained_value_cannot_be_cancelled() {
     let mut mesh = Mesh::of("hq-shop");
     let value = mesh.publish("hq", "sun", LIST, retain)[0];
     mesh.world.run_for(secs(1));
-    mesh.world.errand(mesh.node("hq"), Errand::Cancel(value));
+    mesh.world.command(mesh.node("hq"), Command::Cancel(value));
     mesh.subscribe("shop", "in", "sun", None);
     mesh.world.run_for(secs(5));
     mesh.settles_within(5);
@@ -119,7 +119,7 @@ fn the_sender_of_a_retained_value_is_not_told_that_it_is_cancelled() {
 }
 
 #[test]
-fn a_temporary_subscription_ends_with_its_consumer_and_leaves_nothing() {
+fn temporary_subscription_ends_with_its_consumer() {
     let mut mesh = Mesh::of("hq-shop");
     mesh.subscribe("shop", "_display", "sun", None);
     mesh.world.run_for(secs(5));

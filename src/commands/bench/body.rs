@@ -1,12 +1,13 @@
-//! Bodies that do not compress, alone or together, and that can be checked without keeping a copy.
+//! Message bodies for the benchmark. They do not compress, alone or together, and can be verified without keeping a
+//! copy.
 //!
-//! A body is its scrambled number, followed by a random sequence of which that is the seed.
+//! A body is the message's number, scrambled, followed by a pseudo-random sequence seeded with that number.
 
 use std::iter::once;
 
 const WORD: usize = size_of::<u64>();
 
-/// The smallest body, in bytes: its number and no more.
+/// The size of the smallest body, which holds only the message's number.
 pub(super) const SMALLEST: usize = WORD;
 
 /// An odd factor, and its inverse modulo 2^64.
@@ -14,12 +15,13 @@ const SCRAMBLE: u64 = 0x9e37_79b9_7f4a_7c15;
 const UNSCRAMBLE: u64 = 0xf1de_83e1_9937_733d;
 const _: () = assert!(SCRAMBLE.wrapping_mul(UNSCRAMBLE) == 1);
 
-/// Folding the high half into the low one undoes itself.
+/// XORs the high half of a word into the low half. The function is its own inverse.
 fn fold(word: u64) -> u64 {
     word ^ (word >> 32)
 }
 
-/// The sequence is wyrand's: one multiplication for a word, and none waits for the last.
+/// The words of a body. The generator is wyrand: each word takes one multiplication, and none depends on the previous
+/// word.
 fn words(number: u64) -> impl Iterator<Item = [u8; WORD]> {
     let first = fold(number.wrapping_mul(SCRAMBLE));
     let rest = (1..u64::MAX).map(move |place| {
@@ -36,7 +38,7 @@ pub(super) fn make(number: u64, size: usize) -> Vec<u8> {
     body
 }
 
-/// The number of a body, if it is exactly what [`make`] made of that number and `size`.
+/// Returns the message's number if `body` is exactly what [`make`] returns for that number and `size`.
 pub(super) fn check(body: &[u8], size: usize) -> Option<u64> {
     let (whole, tail) = body.as_chunks::<WORD>();
     let number = fold(u64::from_le_bytes(*whole.first()?)).wrapping_mul(UNSCRAMBLE);
@@ -54,7 +56,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_body_gives_its_number_back_unless_it_has_changed() {
+    fn check_returns_the_number_only_of_an_intact_body() {
         for (number, size) in [(0, 16), (1, 21), (u64::MAX, 256), (7 << 48, 257)] {
             let body = make(number, size);
             assert_eq!(check(&body, size), Some(number));
@@ -68,7 +70,7 @@ mod tests {
     }
 
     #[test]
-    fn bodies_repeat_nothing_and_use_all_bytes_alike() {
+    fn bodies_have_no_repeats_and_uniformly_distributed_bytes() {
         let all: Vec<u8> = (1..=1000).flat_map(|number| make(number, 256)).collect();
         assert_eq!(all.windows(6).collect::<HashSet<_>>().len(), all.len() - 5);
         let mut counts = [0; 256];

@@ -1,4 +1,5 @@
-//! Measuring a temporary line of sites, from a sender at one end to a consumer at the other.
+//! `waypost bench` with no address: starts a temporary chain of sites, and measures from a sender at one end to a
+//! consumer at the other.
 
 use std::path::Path;
 use std::time::Duration;
@@ -10,11 +11,11 @@ use waypost_mcl::{Address, Client};
 use super::Mode;
 use super::tally::{Figures, Plan, Tally};
 use super::traffic::{Finish, Traffic, consumer, receive};
-use crate::commands::temporary::{GLANCE, Sites, free_addresses};
+use crate::commands::temporary::{POLL_INTERVAL, Sites, free_addresses};
 use crate::terminal::say;
 
-/// Nothing on one machine stands still for so long unless something is wrong.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// The default timeout of each step. On one machine, a step that takes this long has gone wrong.
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn name(place: usize) -> String {
     format!("site-{}", place + 1)
@@ -23,28 +24,30 @@ fn name(place: usize) -> String {
 pub(super) async fn measure(
     length: usize,
     plans: &[Plan],
-    patience: Option<Duration>,
+    time_limit: Option<Duration>,
 ) -> anyhow::Result<Vec<Figures>> {
     let measure = async |sites: &mut Sites| {
         if is_in_memory(sites.root()) {
             say(
-                "warning: the temporary folder is in memory, where a sync costs nothing; set TMPDIR to a disk",
+                "warning: the temporary folder is in memory, so the results leave out the cost of syncing; set TMPDIR \
+                 to a folder on a disk",
             );
         }
-        let far_end = timeout(PATIENCE, set_up(sites, length))
+        let far_end = timeout(TIMEOUT, set_up(sites, length))
             .await
             .context("the sites did not link; check that UDP on 127.0.0.1 is allowed")??;
         say(format!("Timing messages from a sender at {} to a consumer at {}.", name(0), far_end.site()));
-        run(&sites.dir(&name(0)), far_end, plans, patience.unwrap_or(PATIENCE)).await
+        run(&sites.dir(&name(0)), far_end, plans, time_limit.unwrap_or(TIMEOUT)).await
     };
-    Sites::during("waypost-bench-", measure).await
+    Sites::with_folder("waypost-bench-", measure).await
 }
 
 fn is_in_memory(folder: &Path) -> bool {
     rustix::fs::statfs(folder).is_ok_and(|system| matches!(system.f_type, /* tmpfs */ 0x0102_1994))
 }
 
-/// Starts sites of which each dials the one before it. Returns a client of the last, once the ends know the way.
+/// Starts a chain of sites, each dialling the previous one. Returns a client of the last site, once both ends have a
+/// route to every other site.
 async fn set_up(sites: &mut Sites, length: usize) -> anyhow::Result<Client> {
     let (addresses, founder) = (free_addresses(length)?, name(0));
     sites.run(&founder, &format!("init --site {founder} --listen {}", addresses[0])).await?;
@@ -58,7 +61,7 @@ async fn set_up(sites: &mut Sites, length: usize) -> anyhow::Result<Client> {
     }
     for end in [&near_end, &far_end] {
         while end.routes().await?.iter().filter(|route| route.up).count() < length - 1 {
-            sleep(GLANCE).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
     Ok(far_end)
@@ -68,11 +71,11 @@ async fn run(
     origin: &Path,
     far_end: Client,
     plans: &[Plan],
-    patience: Duration,
+    time_limit: Duration,
 ) -> anyhow::Result<Vec<Figures>> {
     let to: Address = format!("bench@{}", far_end.site()).parse()?;
-    let traffic = Traffic { to: &to, finish: Finish::Received, timeout: Some(patience) };
-    let mut consumer = consumer(&far_end, to.queue(), patience).await?;
+    let traffic = Traffic { to: &to, finish: Finish::Received, timeout: Some(time_limit) };
+    let mut consumer = consumer(&far_end, to.queue(), time_limit).await?;
     let mut earlier = 0;
     let mut run = async |plan| {
         let tally = Tally::new(plan, earlier);
@@ -81,24 +84,25 @@ async fn run(
             Err(error) = receive(&tally, &mut consumer) => Err(error),
         };
         earlier += tally.sent();
-        let so_far = || format!("stopped with {} of {} messages on their way", tally.missing(), tally.sent());
+        let so_far =
+            || format!("stopped with {} of {} messages still in transit", tally.missing(), tally.sent());
         ended.map(|()| tally.figures()).with_context(so_far)
     };
 
-    // The first message makes the queue, and shows that the consumer is waiting.
+    // A warm-up message creates the queue, and shows that the consumer is ready.
     run(Plan { mode: Mode::OneAtATime, count: 1, ..plans[0] }).await?;
     let mut figures = Vec::new();
     for &plan in plans {
         figures.push(run(plan).await?);
-        until_settled(origin, &far_end, patience).await?;
+        until_settled(origin, &far_end, time_limit).await?;
     }
     Ok(figures)
 }
 
-/// Waits until the last receipt and acknowledgement are committed, so that the next run does not pay for them.
-/// A message that entered the queue a second time is never acknowledged, so this notices it.
-async fn until_settled(origin: &Path, far_end: &Client, patience: Duration) -> anyhow::Result<()> {
-    let near_end = Client::connect(origin).timeout(patience).await?;
+/// Waits until the last receipt and acknowledgement are committed, so that their cost does not fall on the next run.
+/// This also detects a duplicate in the queue, which would never be acknowledged.
+async fn until_settled(origin: &Path, far_end: &Client, time_limit: Duration) -> anyhow::Result<()> {
+    let near_end = Client::connect(origin).timeout(time_limit).await?;
     let settle = async {
         for end in [&near_end, far_end] {
             loop {
@@ -107,10 +111,10 @@ async fn until_settled(origin: &Path, far_end: &Client, patience: Duration) -> a
                 if status.outbox == 0 && status.queues.iter().all(|queue| queue.ready + queue.leased == 0) {
                     break;
                 }
-                sleep(GLANCE).await;
+                sleep(POLL_INTERVAL).await;
             }
         }
         Ok(())
     };
-    timeout(patience, settle).await.context("every message arrived, but the sites still hold some")?
+    timeout(time_limit, settle).await.context("every message arrived, but the sites still hold some")?
 }

@@ -1,4 +1,4 @@
-//! `waypost bench`: throughput and latency, as an application sees them through the client.
+//! `waypost bench`: measures throughput and latency through the client library, as an application would see them.
 
 mod body;
 mod line;
@@ -22,20 +22,20 @@ use super::report::table;
 use crate::exit::Exit;
 use crate::terminal::{Interrupt, print_line, say};
 
-/// The most messages in a run. Each takes 24 bytes of memory while it is on its way.
-const MOST_MESSAGES: u64 = 100_000_000;
+/// The most messages in a run. Each uses 24 bytes of memory while it is in transit.
+const MAX_MESSAGES: u64 = 100_000_000;
 
-/// The most senders. Each takes a descriptor, of which a process usually has 1,024.
-const MOST_SENDERS: u64 = 500;
+/// The most senders. Each uses a file descriptor, and a process usually has 1,024 of those.
+const MAX_SENDERS: u64 = 500;
 
 /// The most sites in a temporary line. Each is a process on this machine.
-const MOST_SITES: u64 = 16;
+const MAX_SITES: u64 = 16;
 
 /// How long a run sends without `--count`.
-const BRIEF_TIME: Duration = Duration::from_secs(1);
+const DEFAULT_TIME: Duration = Duration::from_secs(1);
 
-/// The most bytes that a run sends into a real mesh without `--count`. Its links may be slow or metered.
-const BRIEF_BYTES: usize = limits::BODY;
+/// The most bytes that a run sends into a real mesh without `--count`, since the links may be slow or metered.
+const DEFAULT_BYTES: usize = limits::BODY;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -44,30 +44,31 @@ Examples:
   waypost bench --senders 100 --json
   waypost bench bench@hq --one-at-a-time    # then, at hq: waypost queue delete bench";
 
-/// Measure throughput and latency, on a temporary line of sites or to a queue in this mesh
+/// Measure throughput and latency, between temporary sites or to a queue in this mesh
 ///
-/// Alone it starts three agents in a temporary folder, and times messages from a sender at one end to a consumer
-/// at the other. With an address it times them from this site until they are acknowledged as delivered, and they
-/// stay in that queue. Without --count, --senders or --one-at-a-time it tries each way of sending for a second.
+/// With no address, the command starts a chain of three agents in a temporary folder, and times messages from a sender
+/// at one end to a consumer at the other. With an address, it times messages from this site until their delivery is
+/// confirmed, and leaves them in that queue. Without --count, --senders or --one-at-a-time, it runs each mode of
+/// sending for one second.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Bench {
-    /// QUEUE@SITE in this mesh: a queue that nothing else uses
+    /// The queue to send to, as QUEUE@SITE; choose one that nothing else uses
     address: Option<Address>,
-    /// Send this many messages; pipelined, unless another way is chosen
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=MOST_MESSAGES))]
+    /// Send this many messages, pipelined unless --senders or --one-at-a-time is given
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=MAX_MESSAGES))]
     count: Option<u64>,
-    /// Send on this many connections, each of which waits for its acknowledgement
-    #[arg(long, value_name = "N", value_parser = up_to(MOST_SENDERS))]
+    /// Send on this many connections, each waiting for one message to be acknowledged before it sends the next
+    #[arg(long, value_name = "N", value_parser = up_to(MAX_SENDERS))]
     senders: Option<usize>,
-    /// Send the next message once the last has arrived
+    /// Send each message only after the previous one has arrived
     #[arg(long, conflicts_with = "senders")]
     one_at_a_time: bool,
-    /// The size of a body, such as 256 or 16KiB
+    /// The size of each body, such as 256 or 16KiB
     #[arg(long, value_parser = body_size, default_value = "256")]
     size: usize,
-    /// The number of sites in the temporary line
-    #[arg(long, value_name = "N", value_parser = up_to(MOST_SITES), default_value = "3")]
+    /// The number of temporary sites in the chain
+    #[arg(long, value_name = "N", value_parser = up_to(MAX_SITES), default_value = "3")]
     #[arg(conflicts_with = "address")]
     sites: usize,
     /// Print JSON
@@ -84,7 +85,11 @@ fn up_to(most: u64) -> RangedU64ValueParser<usize> {
 fn body_size(text: &str) -> Result<usize, String> {
     let size = usize::try_from(units::size(text).map_err(|why| why.to_string())?).ok();
     size.filter(|size| (body::SMALLEST..=limits::BODY).contains(size)).ok_or_else(|| {
-        format!("give from {} bytes to {}, as in 256 or 16KiB", body::SMALLEST, ByteSize(limits::BODY as u64))
+        format!(
+            "the size must be from {} bytes to {}, such as 256 or 16KiB",
+            body::SMALLEST,
+            ByteSize(limits::BODY as u64)
+        )
     })
 }
 
@@ -127,7 +132,7 @@ impl Bench {
                 self.wait.connected(target, async |client| self.measure(to, client, target).await).await?
             }
             None => {
-                target.dir().context("with no address, a temporary mesh is measured")?;
+                target.dir().context("with no address, bench measures a temporary mesh")?;
                 line::measure(self.sites, &self.plans(), self.wait.timeout).await?
             }
         };
@@ -145,13 +150,13 @@ impl Bench {
         };
         let (count, time) = match (self.count, &self.address) {
             (Some(count), _) => (count, Duration::MAX),
-            (None, Some(_)) => ((BRIEF_BYTES / self.size) as u64, BRIEF_TIME),
-            (None, None) => (MOST_MESSAGES, BRIEF_TIME),
+            (None, Some(_)) => ((DEFAULT_BYTES / self.size) as u64, DEFAULT_TIME),
+            (None, None) => (MAX_MESSAGES, DEFAULT_TIME),
         };
         modes.into_iter().map(|mode| Plan { mode, size: self.size, count, time }).collect()
     }
 
-    /// Measures a real mesh. It only sends, for whatever it took from a queue might be somebody's.
+    /// Measures a real mesh. It sends but never consumes, because the queue might hold another application's messages.
     async fn measure(&self, to: &Address, client: &Client, target: &Target) -> anyhow::Result<Vec<Figures>> {
         let site = to.site().cloned().unwrap_or_else(|| client.site());
         if let Some(why) = client.ping(&site).timeout(self.wait.timeout).await?.why {

@@ -1,4 +1,4 @@
-//! The account of one run: what has left, what has arrived, and how long it took.
+//! The bookkeeping of one benchmark run: which messages were sent, which have arrived, and their latencies.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -11,10 +11,10 @@ use tokio::sync::Notify;
 
 use super::{Mode, body};
 
-/// The high bits of a message's number say who sent it.
+/// The bits of a message's number from this one up hold the index of its sender.
 const SENDER_SHIFT: u32 = 48;
 
-/// What a run sends. It ends at whichever limit comes first.
+/// What a run sends. The run ends after `count` messages or after `time`, whichever comes first.
 #[derive(Clone, Copy)]
 pub(super) struct Plan {
     pub(super) mode: Mode,
@@ -23,16 +23,16 @@ pub(super) struct Plan {
     pub(super) time: Duration,
 }
 
-/// The senders and the consumer share it, within one task.
+/// The state of a run. The senders and the consumer share it within one task, so it needs no locks.
 pub(super) struct Tally {
     pub(super) plan: Plan,
     /// The first message's number, so that no two runs send the same bodies.
     first: u64,
     start: Cell<Instant>,
     sent: Cell<u64>,
-    /// For each sender, the number and time of departure of each message that is on its way.
-    under_way: RefCell<Vec<VecDeque<(u64, Instant)>>>,
-    /// In microseconds.
+    /// For each sender, the number and send time of each message in transit, oldest first.
+    in_transit: RefCell<Vec<VecDeque<(u64, Instant)>>>,
+    /// Latencies in microseconds.
     latencies: RefCell<Histogram<u64>>,
     emptied: Notify,
 }
@@ -53,14 +53,14 @@ pub(super) struct Figures {
 }
 
 impl Tally {
-    /// `earlier` counts the messages of the runs before this one.
+    /// `earlier` is the number of messages that previous runs sent.
     pub(super) fn new(plan: Plan, earlier: u64) -> Self {
         Self {
             plan,
             first: earlier + 1,
             start: Cell::new(Instant::now()),
             sent: Cell::new(0),
-            under_way: RefCell::new(vec![VecDeque::new(); plan.mode.senders()]),
+            in_transit: RefCell::new(vec![VecDeque::new(); plan.mode.senders()]),
             latencies: RefCell::new(Histogram::new(3).expect("three digits are allowed")),
             emptied: Notify::new(),
         }
@@ -74,7 +74,7 @@ impl Tally {
         self.sent() - self.latencies.borrow().len()
     }
 
-    /// The next body for a sender, unless the run is over. The run's clock starts with the first.
+    /// Returns the next body for a sender, or `None` once the run is over. The first call starts the run's clock.
     pub(super) fn depart(&self, sender: usize) -> Option<Vec<u8>> {
         let (sent, now) = (self.sent(), Instant::now());
         if sent == 0 {
@@ -85,13 +85,13 @@ impl Tally {
         }
         let number = (sender as u64) << SENDER_SHIFT | (self.first + sent);
         self.sent.set(sent + 1);
-        self.under_way.borrow_mut()[sender].push_back((number, now));
+        self.in_transit.borrow_mut()[sender].push_back((number, now));
         Some(body::make(number, self.plan.size))
     }
 
-    /// Notes that a sender's oldest message has arrived, and gives its number.
+    /// Records the arrival of a sender's oldest message in transit, and returns its number.
     pub(super) fn arrive(&self, sender: usize) -> Option<u64> {
-        let (number, left) = self.under_way.borrow_mut().get_mut(sender)?.pop_front()?;
+        let (number, left) = self.in_transit.borrow_mut().get_mut(sender)?.pop_front()?;
         let latency = left.elapsed().as_micros() as u64;
         self.latencies.borrow_mut().record(latency).expect("the histogram grows as needed");
         if self.missing() == 0 {
@@ -100,11 +100,11 @@ impl Tally {
         Some(number)
     }
 
-    /// Notes what the consumer got, which must be the next message of its sender, unchanged.
+    /// Records a body that the consumer received. It must be intact, and the next in its sender's order.
     pub(super) fn receive(&self, body: &[u8]) -> anyhow::Result<()> {
         let number = body::check(body, self.plan.size).context("a message arrived damaged")?;
         let due = self.arrive((number >> SENDER_SHIFT) as usize);
-        ensure!(due == Some(number), "a message was lost, repeated or overtaken");
+        ensure!(due == Some(number), "a message was lost, duplicated or delivered out of order");
         Ok(())
     }
 
@@ -139,7 +139,7 @@ mod tests {
     use super::*;
 
     /// A run in which sender 0 sent the first two bodies, and sender 1 the third.
-    fn three_under_way() -> (Tally, [Vec<u8>; 3]) {
+    fn three_in_transit() -> (Tally, [Vec<u8>; 3]) {
         let tally = Tally::new(Plan { mode: Mode::Senders(2), size: 32, count: 3, time: Duration::MAX }, 0);
         let bodies = [0, 0, 1].map(|sender| tally.depart(sender).unwrap());
         assert_eq!(tally.depart(1), None);
@@ -148,7 +148,7 @@ mod tests {
 
     #[test]
     fn only_the_order_within_a_sender_counts() {
-        let (tally, [first, second, other]) = three_under_way();
+        let (tally, [first, second, other]) = three_in_transit();
         for body in [other, first, second] {
             tally.receive(&body).unwrap();
         }
@@ -157,7 +157,7 @@ mod tests {
 
     #[test]
     fn a_gap_a_repeat_and_damage_are_noticed() {
-        let (tally, [_, second, mut other]) = three_under_way();
+        let (tally, [_, second, mut other]) = three_in_transit();
         assert!(tally.receive(&second).is_err());
         tally.receive(&other).unwrap();
         assert!(tally.receive(&other).is_err());

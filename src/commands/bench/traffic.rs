@@ -1,4 +1,4 @@
-//! Sending a run's messages, and taking them at the far end.
+//! The senders and the consumer of a benchmark run.
 
 use std::convert::Infallible;
 use std::iter::from_fn;
@@ -13,15 +13,15 @@ use waypost_mcl::{Ack, Address, Client, Connect, Consumer, QueueName, Sending};
 use super::Mode;
 use super::tally::Tally;
 
-/// Tells a consumer in a real mesh that a message is none of its business.
+/// A header that lets consumers in a real mesh recognise benchmark messages.
 const MARK: &str = "waypost-bench";
 
-/// Where a message's time ends.
+/// The event that ends a message's latency.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Finish {
-    /// At a consumer of ours.
+    /// The benchmark's own consumer receives the message.
     Received,
-    /// Back at the sender, with word that it is in its queue.
+    /// The sender gets confirmation that the message is in its queue.
     Delivered,
 }
 
@@ -32,7 +32,7 @@ pub(super) struct Traffic<'a> {
 }
 
 impl Traffic<'_> {
-    /// Sends a run's messages on connections of their own, and returns when the last has arrived.
+    /// Sends a run's messages on new connections, and returns when the last message has arrived.
     pub(super) async fn send(&self, tally: &Tally, connect: impl Fn() -> Connect) -> anyhow::Result<()> {
         let mut clients = Vec::new();
         for _ in 0..tally.plan.mode.senders() {
@@ -83,7 +83,7 @@ impl Traffic<'_> {
     }
 }
 
-/// A consumer that fetches as far ahead as `recv` does.
+/// Starts a consumer with a deep prefetch, so that it never waits for the agent.
 pub(super) async fn consumer(
     client: &Client,
     queue: &QueueName,
@@ -92,11 +92,12 @@ pub(super) async fn consumer(
     Ok(client.consume(queue).prefetch(4 * BATCH).timeout(timeout).await?)
 }
 
-/// Checks and acknowledges messages until something is wrong.
+/// Verifies and acknowledges messages. It returns only with an error.
 pub(super) async fn receive(tally: &Tally, consumer: &mut Consumer) -> anyhow::Result<Infallible> {
     while let Some(delivery) = consumer.try_next().await? {
         tally.receive(delivery.body())?;
-        // Those of one moment share a frame, and the agent stops delivering if they fall far behind.
+        // The acknowledgement is not awaited. The client batches them, and the agent stops delivering if they fall far
+        // behind.
         delivery.ack();
     }
     bail!("the consumer ended")

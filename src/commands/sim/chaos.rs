@@ -1,4 +1,5 @@
-//! `waypost sim chaos`.
+//! `waypost sim chaos`: runs the simulator's random fault scenarios, and reports any broken delivery promise with its
+//! seed.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -13,9 +14,9 @@ use crate::terminal::{Interrupt, print_line, say};
 
 const SEEDS: u64 = 1000;
 
-/// Draw meshes, traffic and faults from seeds (1,000 by default), and check every promise
+/// Simulate random meshes, traffic and faults (1,000 seeds by default), and check every delivery promise
 ///
-/// Ctrl-C ends it early, with the counts so far.
+/// Ctrl-C stops early, and prints the counts so far.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  waypost sim chaos --seeds 20000\n  waypost sim chaos --seed 417")]
 pub(super) struct Chaos {
@@ -88,7 +89,7 @@ impl Chaos {
             tally.failed_runs,
             tally.runs
         );
-        anyhow::ensure!(tally.runs == count, "it was stopped after {} of {count} runs", tally.runs);
+        anyhow::ensure!(tally.runs == count, "interrupted after {} of {count} runs", tally.runs);
         Ok(())
     }
 }
@@ -97,7 +98,7 @@ fn replay(seed: u64) -> String {
     format!("replay it with `waypost sim chaos --seed {seed}`")
 }
 
-/// The trace comes first, so that the violations are still on the screen when it has scrolled by.
+/// Describes a failed run. The trace comes first, so that the violations stay on the screen after it has scrolled by.
 fn failure(seed: u64, violations: &[String], trace: &[String], in_full: bool) -> String {
     let mut lines: Vec<_> = trace.iter().filter(|line| in_full || !is_detail(line)).cloned().collect();
     lines.push(format!("Seed {seed} broke a promise; {}", replay(seed)));
@@ -105,7 +106,8 @@ fn failure(seed: u64, violations: &[String], trace: &[String], in_full: bool) ->
     lines.join("\n")
 }
 
-/// Whether a line's text is indented. Before it come the time, and the site's name in six columns or more.
+/// Whether a trace line is a detail, which is marked by indented text. The text follows the time and the site's name,
+/// which is padded to six columns.
 fn is_detail(line: &str) -> bool {
     let rest = line.split_once("s  ").map_or(line, |(_, rest)| rest);
     let name = rest.find(' ').unwrap_or(rest.len());
@@ -117,7 +119,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_failure_shows_its_seed_and_story_and_on_request_its_frames() {
+    fn failure_shows_seed_and_trace_and_details_only_in_full() {
         let (trace, violations) = (chaos::run(7, true).trace, ["P3: m1 came twice".to_owned()]);
         let [brief, full] = [false, true].map(|in_full| failure(7, &violations, &trace, in_full));
         assert!(brief.ends_with("`waypost sim chaos --seed 7`\n  P3: m1 came twice"));

@@ -1,4 +1,4 @@
-//! `waypost sim`: experiments and chaos runs on the simulated network.
+//! `waypost sim`: the command line of the simulator in `waypost_sim`.
 
 mod batch;
 mod chaos;
@@ -14,7 +14,7 @@ use waypost_sim::input::{EXAMPLE, Study};
 use super::report::columns;
 use crate::terminal::{print, print_line, say};
 
-/// Run the real agent on a simulated network, in virtual time
+/// Simulate a mesh: the agent's real logic on a virtual network, in virtual time
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   waypost sim example > mine.toml
@@ -47,7 +47,7 @@ impl Sim {
     }
 }
 
-/// Let routing settle with every link up at a cost of 1, and follow the next hops
+/// Let routing converge with every link up at cost 1, and report reachability and hop counts
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  waypost sim routes Abilene.graphml --json")]
 struct Routes {

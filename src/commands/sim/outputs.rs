@@ -1,4 +1,4 @@
-//! The files that `waypost sim run` writes.
+//! The files that `waypost sim run` writes: the HTML report and the CSV tables.
 
 use std::fs::{self, File};
 use std::io;
@@ -13,7 +13,8 @@ use super::run::{Finished, label};
 use crate::exit::Exit;
 use crate::terminal::say;
 
-/// The most runs in a report, and the most messages in them together. All are kept until it is written.
+/// The most runs in a report, and the most messages in all of them. They are kept in memory until the report is
+/// written.
 const REPORT_RUNS: u64 = 100;
 const REPORT_MESSAGES: u64 = 2_000_000;
 
@@ -27,7 +28,7 @@ fn cannot_write(path: &Path) -> String {
 }
 
 impl Outputs {
-    /// Finds out whether the files can be written, before any time is spent on what goes in them.
+    /// Checks that the files can be written, before any time is spent on simulating.
     pub(super) fn prepare(
         report: Option<PathBuf>,
         csv: Option<PathBuf>,
@@ -55,7 +56,7 @@ impl Outputs {
                 );
             }
         }
-        // The report may be bound for the same new folder.
+        // The CSV folder is created first, because the report may be inside it.
         if let Some(dir) = &csv {
             fs::create_dir_all(dir).with_context(|| cannot_write(dir))?;
         }
@@ -97,7 +98,8 @@ impl Outputs {
     }
 }
 
-/// Leaves all as it was, so that an interrupted run does not cost the last report.
+/// Checks that a file can be written, without changing it. An interrupted run then does not destroy the previous
+/// report.
 fn try_writing(path: &Path) -> io::Result<()> {
     match File::create_new(path) {
         Ok(_) => fs::remove_file(path),

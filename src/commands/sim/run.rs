@@ -1,4 +1,4 @@
-//! `waypost sim run`.
+//! `waypost sim run`: runs every variant of a scenario with every seed, and prints or saves the results.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -18,7 +18,7 @@ use super::summary::{self, Comparison, plain, time};
 use crate::exit::Exit;
 use crate::terminal::{print_line, say};
 
-/// The most runs of one command. A row of the table is kept for each.
+/// The most runs in one command. A table row is kept in memory for each.
 const RUNS: u64 = 100_000;
 
 /// The steps of the progress bar in one run.
@@ -27,7 +27,7 @@ const STEPS: u64 = 1000;
 /// The most violations that are shown for one run.
 const SHOWN: usize = 20;
 
-/// Send traffic over a simulated mesh, and see what becomes of it
+/// Send traffic over a simulated mesh, and report deliveries and delays
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   waypost sim run mine.toml --report mine.html
@@ -43,16 +43,16 @@ pub(super) struct Run {
     /// Apply this scenario to each FILE
     #[arg(long, value_name = "S")]
     scenario: Option<PathBuf>,
-    /// Set a key of the scenario. Several values (KEY=A,B, or KEY again) are compared
+    /// Set a key of the scenario; give several values (KEY=A,B, or repeat the option) to compare them
     #[arg(long = "set", value_name = "KEY=VALUE")]
     settings: Vec<Setting>,
-    /// Replace the traffic by one small message from every site to every other, at the start
+    /// Replace the scenario's traffic with one small message from every site to every other, sent at the start
     #[arg(long, value_parser = ["all-pairs"], ignore_case = true)]
     traffic: Option<String>,
     /// Stop at this simulated time, such as 90s or 7d
     #[arg(long, value_name = "D", value_parser = waypost_config::units::duration)]
     until: Option<Duration>,
-    /// Write a report that needs nothing but a browser
+    /// Write a self-contained HTML report
     #[arg(long, value_name = "OUT.html")]
     report: Option<PathBuf>,
     /// Write runs.csv, messages.csv and links.csv into this folder
@@ -63,7 +63,7 @@ pub(super) struct Run {
     json: bool,
 }
 
-/// A run that has ended.
+/// The inputs and results of one completed run.
 pub(super) struct Finished {
     pub(super) variant: Arc<Variant>,
     pub(super) built: Built,
@@ -87,9 +87,8 @@ impl Run {
         let each = seeds.end() - seeds.start() + 1;
         let runs = each * variants.len() as u64;
         if runs > RUNS {
-            return Err(
-                Exit::Usage.because(format!("that is {runs} runs, and the limit is {RUNS}; use fewer seeds"))
-            );
+            return Err(Exit::Usage
+                .because(format!("this would be {runs} runs, and the limit is {RUNS}; use fewer seeds")));
         }
         let messages = check(&variants, *seeds.start())? * each;
         let mut outputs = Outputs::prepare(self.report, self.csv, &study, &variants[0], runs, messages)?;
@@ -124,7 +123,8 @@ impl Run {
     }
 }
 
-/// Builds every variant once, so that a fault in the last does not end a long sweep. Returns their messages.
+/// Builds every variant once, so that an error in the last one is found before a long sweep. Returns the total number
+/// of messages.
 fn check(variants: &[Arc<Variant>], seed: u64) -> anyhow::Result<u64> {
     const NO_TRAFFIC: &str =
         "nothing is sent; add --traffic all-pairs, or [[traffic]] as in `waypost sim example`";
@@ -155,7 +155,7 @@ fn simulate(variant: Arc<Variant>, seed: u64, bar: &ProgressBar) -> anyhow::Resu
     Ok(Finished { variant, built, results })
 }
 
-/// What tells a run from the others.
+/// The name of a run: its file, settings and seed.
 pub(super) fn label(variant: &Variant, seed: u64) -> String {
     let choices: String =
         variant.choices.iter().map(|choice| format!(", {}={}", choice.key, choice.value)).collect();

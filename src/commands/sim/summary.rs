@@ -1,4 +1,4 @@
-//! The figures of runs, for people and as JSON.
+//! Formats the results of `waypost sim run`, as tables and as JSON.
 
 use std::collections::BTreeMap;
 
@@ -12,12 +12,12 @@ use waypost_sim::input::PlanFigures;
 use super::run::Finished;
 use crate::commands::report::columns;
 
-/// Text from a file or its name, made safe for a terminal.
+/// Replaces control characters, so that text from a file is safe to print on a terminal.
 pub(super) fn plain(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }
 
-/// Seconds, in a unit that leaves about three digits.
+/// Formats seconds in a unit that gives about three significant digits.
 pub(super) fn time(seconds: f64) -> String {
     let (amount, unit) = match seconds {
         ..1.0 => (seconds * 1e3, "ms"),
@@ -60,10 +60,10 @@ pub(super) fn json(Finished { variant, built, results }: &Finished) -> serde_jso
     })
 }
 
-/// What tells a row from the others, its figures, and the messages that no agent accepted.
+/// A table row: its labels, its figures, and the number of messages that no agent accepted.
 type Row = (Vec<String>, Summary, u64);
 
-/// Figures that are usually nothing get a column only if some row has one.
+/// Formats a table. A figure that is usually zero gets a column only if some row has a value for it.
 fn table(headings: &[String], rows: &[Row]) -> String {
     fn delay(seconds: Option<f64>) -> Option<String> {
         seconds.map(time)
@@ -115,7 +115,7 @@ pub(super) fn by_priority(Finished { built, results, .. }: &Finished) -> String 
     )
 }
 
-/// Runs side by side: a row for each, and one for all the seeds of each variant.
+/// A table that compares runs: a row for each run, and a row that pools all the seeds of each variant.
 pub(super) struct Comparison {
     several_files: bool,
     seeds: u64,
@@ -150,7 +150,7 @@ impl Comparison {
     }
 }
 
-/// The figures of several runs' messages together, but for the percentiles, which do not add up.
+/// Pools the figures of several runs. Percentiles are left out, because they cannot be combined.
 fn pooled(rows: &[Row]) -> Summary {
     type Count = fn(&Summary) -> u64;
     let sum = |count: Count| rows.iter().map(|row| count(&row.1)).sum();

@@ -1,4 +1,4 @@
-//! The sample files, opened by the real binary, and files of a later release.
+//! Tests that the real binary opens the fixture files, and refuses files from a later release.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -7,7 +7,9 @@ use redb::Database;
 use serde_json::{Value, json};
 use waypost_mcl::wire;
 
-use super::{ROWS, SURVEY, covers, credentials_for, in_repository, invited_shop, sample_site, set, tables};
+use super::{
+    ROWS, SURVEY, covers, credentials_for, fixture_site, fixtures, in_repository, invited_shop, tables,
+};
 use crate::harness::{Mesh, Site, waypost};
 
 #[track_caller]
@@ -15,7 +17,8 @@ fn assert_covers(now: Value, then: Value) {
     assert!(covers(&now, &then), "{now} lacks some of {then}");
 }
 
-/// A row that does not decode starts a salvage, after which much would still work.
+/// Stops the agent, and checks that it salvaged nothing. A row that fails to decode starts a salvage, after which most
+/// other checks would still pass.
 #[track_caller]
 fn assert_undamaged(hq: &mut Site) {
     hq.stop();
@@ -23,22 +26,22 @@ fn assert_undamaged(hq: &mut Site) {
 }
 
 #[test]
-fn the_site_has_a_row_in_every_table() {
-    const SINCE_VERSION_2: [u8; 6] = [35, 65, 66, 67, 68, 69];
-    let page = fs::read_to_string(in_repository("docs/formats/store.md")).unwrap();
-    let source = fs::read_to_string(in_repository("agent/src/core/store/key.rs")).unwrap();
+fn fixture_store_has_a_row_in_every_table() {
+    const SINCE_VERSION_2: [u8; 5] = [65, 66, 67, 68, 69];
+    let page = fs::read_to_string(in_repository("docs/internals/formats/store.md")).unwrap();
+    let source = fs::read_to_string(in_repository("core/src/store/key.rs")).unwrap();
     let numbered = |line: &str| {
         let (number, rest) = line.strip_prefix("| ")?.split_once(" | `")?;
         let variant = format!(" {} = {number},", rest.split('`').next()?);
         let number = number.parse::<u8>().ok().inspect(|_| assert!(source.contains(&variant), "{variant}"));
         number.filter(|number| !SINCE_VERSION_2.contains(number))
     };
-    assert_eq!(tables(&sample_site()), Vec::from_iter(page.lines().filter_map(numbered)));
+    assert_eq!(tables(&fixture_site()), Vec::from_iter(page.lines().filter_map(numbered)));
 }
 
 #[test]
-fn the_site_has_what_had_reached_it() {
-    let mut hq = sample_site();
+fn fixture_site_still_has_its_messages_and_state() {
+    let mut hq = fixture_site();
     hq.start();
     assert_covers(hq.json("status --json"), json!({ "arriving": 1, "contracts": [{ "on_time": 1 }] }));
     let order = json!({
@@ -54,14 +57,14 @@ fn the_site_has_what_had_reached_it() {
     assert_eq!(hq.ok("recv weather --count 2"), "rain\nsnow");
     assert_eq!(hq.ok("retained #"), "calm\n21\nrain\nsnow");
     assert_eq!(
-        [hq.drain("log --group audit"), hq.drain("log --group new --offset start")],
+        [hq.recv_all("log --group audit"), hq.recv_all("log --group new --offset start")],
         ["two", "one two"]
     );
 
-    // The date of one reminder may have come, and the week of the lease and of the dedup id have passed.
-    let due = hq.drain("reminders");
+    // Depending on today's date, one reminder may be due, and the lease and the dedup id may have expired.
+    let due = hq.recv_all("reminders");
     assert!(matches!((&*due, hq.delayed("reminders")), ("", 2) | ("next-year", 1)), "{due}");
-    let job = hq.drain("jobs");
+    let job = hq.recv_all("jobs");
     assert!(matches!((&*job, hq.leased("jobs")), ("", 1) | ("leased", 0)), "{job}");
     let label = hq.json("recv labels --json");
     let again =
@@ -85,16 +88,16 @@ fn the_site_has_what_had_reached_it() {
     let links = hq.json("links --json");
     assert_covers(links.clone(), json!([{ "site": "shop", "name": "line", "rate_bytes_per_s": 12_500 }]));
     assert!(links[0]["why"].as_str().unwrap().contains("paused"));
-    hq.wait_to_know(3, "subscriptions");
+    hq.wait_for_advertised(3, "subscriptions");
     assert!(hq.command("sites --health").run().text().contains("shop"));
     assert_undamaged(&mut hq);
 }
 
 #[test]
-fn the_site_delivers_what_it_held_for_the_invited_shop_and_for_a_new_depot() {
-    let mut hq = sample_site();
+fn fixture_site_delivers_its_pending_messages() {
+    let mut hq = fixture_site();
     let mesh = Mesh::of(&hq);
-    let (mut shop, mut depot) = (invited_shop(&set(), &mesh, hq.address()), mesh.join("depot", &[&hq]));
+    let (mut shop, mut depot) = (invited_shop(&fixtures(), &mesh, hq.address()), mesh.join("depot", &[&hq]));
     [&mut hq, &mut shop, &mut depot].into_iter().for_each(Site::start);
     assert_eq!([depot.ok("recv parcels"), depot.ok("recv notices")], ["in-transit", "for-both"]);
     assert_eq!([shop.ok("recv notices"), shop.ok("recv news")], ["for-both", "calm"]);
@@ -103,45 +106,45 @@ fn the_site_delivers_what_it_held_for_the_invited_shop_and_for_a_new_depot() {
     shop.ok("serve prices --timeout 0s -- echo 84");
     let request = hq.json("replies list --json")[2]["id"].as_str().unwrap().to_owned();
     assert_eq!(hq.ok(&format!("poll {request} --timeout 1m")), "84");
-    hq.settle();
+    hq.wait_for_empty_outbox();
     assert_undamaged(&mut hq);
 }
 
 #[test]
-fn the_backup_is_restored_and_takes_the_export_and_the_client() {
+fn fixture_backup_export_and_credentials_still_work() {
     let mut hq = Mesh::new().blank("hq");
-    hq.command("restore").arg(set().join("hq.backup")).ok();
+    hq.command("restore").arg(fixtures().join("hq.backup")).ok();
     for name in ["site.key", "mesh.key", "papers", "tokens", "waypost.toml"] {
-        assert_eq!(fs::read(hq.dir.join(name)).unwrap(), fs::read(set().join("hq").join(name)).unwrap());
+        assert_eq!(fs::read(hq.dir.join(name)).unwrap(), fs::read(fixtures().join("hq").join(name)).unwrap());
     }
     hq.set(&format!("listen = '{}'", hq.address()));
     hq.start();
-    hq.command("import").arg(set().join("shop.stick")).ok();
+    hq.command("import").arg(fixtures().join("shop.stick")).ok();
     assert_eq!([hq.ok("recv orders"), hq.ok("recv mail")], ["two-crates", "by-stick"]);
 
-    let till = credentials_for(&set(), &hq);
+    let till = credentials_for(&fixtures(), &hq);
     waypost("send sales receipt-2 --agent").arg(&till).ok();
     waypost("send orders more --agent").arg(&till).fails(5, "till");
-    assert_eq!(hq.drain("sales"), "receipt-1 receipt-2");
+    assert_eq!(hq.recv_all("sales"), "receipt-1 receipt-2");
     assert_undamaged(&mut hq);
 }
 
 #[test]
-fn the_invitation_and_the_config_are_understood_as_they_were() {
+fn fixture_invitation_and_config_keep_their_meaning() {
     let shop = Mesh::new().blank("shop");
-    shop.command("join").arg(set().join("shop.invite")).ok();
+    shop.command("join").arg(fixtures().join("shop.invite")).ok();
     let joined =
         json!({ "site": "shop", "default_route": "hq", "peer": [{ "address": "hq.example.com:7400" }] });
     assert_covers(shop.json("check --json"), joined);
 
     let now = waypost("check --json").arg(in_repository("tests/fixtures/v1/waypost.toml")).ok();
-    let [now, then] = [now, fs::read_to_string(set().join("config.json")).unwrap()];
+    let [now, then] = [now, fs::read_to_string(fixtures().join("config.json")).unwrap()];
     assert_covers(serde_json::from_str(&now).unwrap(), serde_json::from_str(&then).unwrap());
 }
 
 #[test]
-fn a_newer_store_is_refused_and_not_touched_whether_or_not_its_agent_crashed() {
-    let hq = sample_site();
+fn newer_store_is_refused_and_left_unchanged() {
+    let hq = fixture_site();
     let store = hq.dir.join("store.redb");
     let database = Database::open(&store).unwrap();
     let (key, row) = ([0], wire::encode(&(1000_u32, "what follows is unknown")));
@@ -163,10 +166,10 @@ fn a_newer_store_is_refused_and_not_touched_whether_or_not_its_agent_crashed() {
 }
 
 #[test]
-fn a_newer_backup_or_export_is_refused_for_that_reason() {
+fn newer_backup_or_export_asks_for_an_upgrade() {
     let site = Mesh::single();
     let newer = |name: &str, at: usize, version: u8| {
-        let mut bytes = fs::read(set().join(name)).unwrap();
+        let mut bytes = fs::read(fixtures().join(name)).unwrap();
         bytes[at] = version;
         fs::write(site.scratch(name), bytes).unwrap();
         site.scratch(name)

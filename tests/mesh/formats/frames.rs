@@ -1,4 +1,5 @@
-//! The recorded frames. Those between sites are decoded in `agent/src/core/format_tests.rs`, where their types are.
+//! Tests the recorded frames against today's client protocol and a running agent. The frames between sites are also
+//! decoded in the core's own format tests, which can see their private types.
 
 use std::collections::BTreeSet;
 use std::fmt::Debug;
@@ -12,46 +13,46 @@ use waypost_mcl::protocol::{Answer, Request, RequestId, Session};
 use waypost_mcl::{Invalid, Notice, Refusal, wire};
 
 use super::recording::{Connection, framed, identity, read_frames, runtime};
-use super::{covers, in_repository, invited_shop, sample_site, set};
+use super::{covers, fixture_site, fixtures, in_repository, invited_shop};
 use crate::harness::Mesh;
 
-/// A frame's variant, and the bytes of its fields.
+/// Splits a frame into its variant number and the bytes of its fields.
 fn parts(frame: &[u8]) -> (u8, &[u8]) {
     wire::decode_first::<(RequestId, u8)>(frame).map(|((_, variant), fields)| (variant, fields)).unwrap()
 }
 
-/// Checks that a variant has the number that the page gives it. Returns that.
+/// Checks that the page on the client protocol lists `variant` under `number`. Returns `number`.
 #[track_caller]
 fn documented(number: u8, variant: &impl Debug) -> u8 {
-    let page = fs::read_to_string(in_repository("docs/formats/clients.md")).unwrap();
+    let page = fs::read_to_string(in_repository("docs/internals/formats/clients.md")).unwrap();
     let row = format!("| {number} | `{}` |", format!("{variant:?}").split(['(', ' ']).next().unwrap());
     assert!(page.contains(&row), "{row}");
     number
 }
 
 #[test]
-fn every_request_decodes_and_encodes_back_the_same() {
-    let (mut kinds, mut tendings) = (BTreeSet::new(), BTreeSet::new());
-    for frame in read_frames(&set().join("requests.frames")) {
+fn recorded_requests_round_trip() {
+    let (mut kinds, mut admin_kinds) = (BTreeSet::new(), BTreeSet::new());
+    for frame in read_frames(&fixtures().join("requests.frames")) {
         let (id, request): (RequestId, Request) = wire::decode(&frame).unwrap();
         assert_eq!(wire::encode(&(id, &request)), frame, "{request:?}");
         kinds.insert(documented(parts(&frame).0, &request));
-        if let Request::Tend(tend) = request {
-            tendings.insert(documented(parts(&frame).1[0], &tend));
+        if let Request::Admin(admin) = request {
+            admin_kinds.insert(documented(parts(&frame).1[0], &admin));
         }
     }
-    assert_eq!((kinds, tendings), ((0..=23).collect(), (0..=24).collect()));
+    assert_eq!((kinds, admin_kinds), ((0..=23).collect(), (0..=24).collect()));
 }
 
 #[test]
-fn every_answer_decodes_and_encodes_back_the_same_but_for_new_words_and_fields() {
+fn recorded_answers_round_trip_apart_from_new_text_and_fields() {
     const REPORTS: [u8; 11] = [14, 15, 16, 18, 24, 25, 26, 28, 29, 30, 31];
     let report = |frame: &[u8]| {
         let (report, rest) = wire::decode_first::<Bytes>(parts(frame).1).unwrap();
         (rmp_serde::from_slice::<Value>(&report).unwrap(), rest.to_vec())
     };
     let (mut kinds, mut answers) = (BTreeSet::new(), Vec::new());
-    for frame in read_frames(&set().join("answers.frames")) {
+    for frame in read_frames(&fixtures().join("answers.frames")) {
         let (id, answer): (RequestId, Answer) = wire::decode(&frame).unwrap();
         let (kind, again) = (documented(parts(&frame).0, &answer), wire::encode(&(id, &answer)));
         let is_same = match &answer {
@@ -68,16 +69,16 @@ fn every_answer_decodes_and_encodes_back_the_same_but_for_new_words_and_fields()
         answers.push(answer);
     }
     assert_eq!(kinds, (0..=33).collect());
-    // Each is the last of its type that an agent of version 1 sends, so it shows a variant that is put before it.
+    // Each of these is the last variant of its enum in version 1, so a variant inserted before it fails this check.
     assert!(answers.contains(&Answer::Refused(Refusal::Draining)));
     assert!(answers.contains(&Answer::Refused(Invalid::TwoBodies.into())));
     assert!(answers.contains(&Answer::Notice(Notice::NoService("scrap".parse().unwrap()))));
 }
 
 #[test]
-fn an_agent_serves_the_recorded_client_and_names_its_version_to_a_newer_one() {
-    let (site, frames) = (Mesh::single(), read_frames(&set().join("requests.frames")));
-    let mut client = Connection::silent(&site);
+fn agent_serves_the_recorded_client_and_refuses_a_newer_one() {
+    let (site, frames) = (Mesh::single(), read_frames(&fixtures().join("requests.frames")));
+    let mut client = Connection::open(&site);
     client.write(&frames[0]);
     assert_eq!(client.read(), Answer::Welcome { site: "solo".parse().unwrap() });
     client.write(frames.iter().find(|frame| frame.ends_with(b"shelves")).unwrap());
@@ -85,49 +86,49 @@ fn an_agent_serves_the_recorded_client_and_names_its_version_to_a_newer_one() {
     let label = site.json("recv labels --json");
     assert_eq!([&label["headers"]["copies"], &label["priority"]], ["2", "low"]);
 
-    let mut newer = Connection::silent(&site);
-    newer.tell(Request::Hello { version: u32::MAX, session: Session([1; 16]) });
+    let mut newer = Connection::open(&site);
+    newer.send(Request::Hello { version: u32::MAX, session: Session([1; 16]) });
     assert!(matches!(newer.read(), Answer::Refused(Refusal::Version(1..))));
 }
 
 #[test]
-fn an_agent_links_with_the_recorded_site_and_takes_its_messages() {
-    let mut hq = sample_site();
+fn agent_links_with_the_recorded_site_and_accepts_its_messages() {
+    let mut hq = fixture_site();
     fs::remove_file(hq.dir.join("store.redb")).unwrap();
     hq.start();
-    let shop = identity(&invited_shop(&set(), &Mesh::new(), hq.address()));
-    // `Taken` and `NoRoom` answer parcels that this agent has not sent.
-    let said = read_frames(&set().join("dialler.frames"));
-    let said = said.iter().filter(|frame| !matches!(frame[0], 3 | 4)).flat_map(|frame| framed(frame));
-    let (said, address) = (Vec::from_iter(said), hq.address());
+    let shop = identity(&invited_shop(&fixtures(), &Mesh::new(), hq.address()));
+    // Frames of kinds 3 and 4 accept or refuse a parcel. They are left out, because this agent has sent none.
+    let frames = read_frames(&fixtures().join("dialler.frames"));
+    let frames = frames.iter().filter(|frame| !matches!(frame[0], 3 | 4)).flat_map(|frame| framed(frame));
+    let (frames, address) = (Vec::from_iter(frames), hq.address());
 
     runtime().block_on(async {
         let network = Network::new(shop.keys());
         let connection = network.connect(address, Dialling::default()).await.unwrap();
         let (mut send, mut recv) = connection.open_bi().await.unwrap();
-        send.write_all(&said).await.unwrap();
+        send.write_all(&frames).await.unwrap();
         let mut hello = vec![0; recv.read_u32().await.unwrap() as usize];
         recv.read_exact(&mut hello).await.unwrap();
-        let then = &read_frames(&set().join("listener.frames"))[0];
-        let (((1, _), (mesh, certificate), _epoch), terms) = fields(&hello) else {
-            panic!("it lacks version 1")
+        let then = &read_frames(&fixtures().join("listener.frames"))[0];
+        let (((1, _), (mesh, certificate), _epoch), rest) = fields(&hello) else {
+            panic!("the agent's hello does not offer version 1")
         };
-        assert!(fields(then).0.1 == (mesh, certificate) && terms.starts_with(fields(then).1));
-        // The connection is served only while this thread waits here.
+        assert!(fields(then).0.1 == (mesh, certificate) && rest.starts_with(fields(then).1));
+        // The runtime has one thread, so the blocking checks run on another to keep the connection alive.
         tokio::task::spawn_blocking(move || {
             hq.wait_for_count("in_transit", 1);
             assert_eq!(hq.ok("recv orders --count 2"), "two-crates\nthree-crates");
             assert_eq!(hq.command("recv photos").run().stdout, super::photo());
             hq.recv_file("reports", &[b'r'; 70_000]);
             assert_eq!(hq.ok("recv ticks"), "tick");
-            hq.wait_to_know(1, "services");
+            hq.wait_for_advertised(1, "services");
         })
         .await
         .unwrap();
     });
 }
 
-/// The versions, the mesh and certificate, and the epoch.
+/// The start of a hello frame: the range of versions, the mesh key and certificate, and the epoch.
 type Hello = ((u32, u32), ([u8; 32], Bytes), [u8; 8]);
 
 fn fields(hello: &[u8]) -> (Hello, &[u8]) {

@@ -1,8 +1,9 @@
-//! The samples in `tests/fixtures/v1`, which every release must be able to open. No test here depends on the date.
+//! Tests that the fixtures in `tests/fixtures/v1` can still be opened, as they must be by every release. No test here
+//! depends on today's date.
 
 mod files;
 mod frames;
-mod make;
+mod generate;
 mod recording;
 
 use std::fs;
@@ -16,49 +17,50 @@ use crate::harness::{Mesh, Site};
 
 const ROWS: TableDefinition<'_, &[u8], &[u8]> = TableDefinition::new("rows");
 
-/// The bytes of the large body that waits for the shop: more parts than have tickets at a time.
+/// The size of the large body that waits for the shop. It has more parts than an origin forwards at one time.
 const SURVEY: usize = 17 << 20;
 
 fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
-/// The folder of the samples that real agents have made.
-fn set() -> PathBuf {
+/// The folder of the generated fixtures. `WAYPOST_FIXTURES` overrides it.
+fn fixtures() -> PathBuf {
     std::env::var_os("WAYPOST_FIXTURES")
         .map_or_else(|| in_repository("tests/fixtures/v1/made"), PathBuf::from)
 }
 
-/// A copy of the sample site, not yet started, that listens on a port of its own.
-fn sample_site() -> Site {
+/// Copies the fixture site, and gives the copy a port of its own. The site is not started.
+fn fixture_site() -> Site {
     let hq = Mesh::new().blank("hq");
     fs::create_dir(&hq.dir).unwrap();
-    for file in fs::read_dir(set().join("hq")).unwrap().map(Result::unwrap) {
+    for file in fs::read_dir(fixtures().join("hq")).unwrap().map(Result::unwrap) {
         fs::write(hq.dir.join(file.file_name()), fs::read(file.path()).unwrap()).unwrap();
     }
     hq.set(&format!("listen = '{}'", hq.address()));
     hq
 }
 
-/// The site that the sample invitation makes, not yet started. It dials `peer`.
-fn invited_shop(set: &Path, mesh: &Mesh, peer: std::net::SocketAddr) -> Site {
+/// Creates a site that dials `peer` from the fixture invitation. The site is not started.
+fn invited_shop(fixtures: &Path, mesh: &Mesh, peer: std::net::SocketAddr) -> Site {
     let shop = mesh.blank("shop");
     shop.command(&format!("join --listen {} --peer {peer}", shop.address()))
-        .arg(set.join("shop.invite"))
+        .arg(fixtures.join("shop.invite"))
         .ok();
     shop
 }
 
-/// The sample credentials, with the address that `hq` has today.
-fn credentials_for(set: &Path, hq: &Site) -> PathBuf {
-    let (credentials, path) = (Credentials::load(&set.join("till.client")).unwrap(), hq.scratch("client"));
+/// Copies the fixture credentials with the current address of `hq`, and returns the copy's path.
+fn credentials_for(fixtures: &Path, hq: &Site) -> PathBuf {
+    let (credentials, path) =
+        (Credentials::load(&fixtures.join("till.client")).unwrap(), hq.scratch("client"));
     assert_eq!(credentials.agents, ["hq.example.com:7400".parse().unwrap()]);
     let agents = vec![hq.address().to_string().parse().unwrap()];
     fs::write(&path, armour::write("", &Credentials { agents, ..credentials })).unwrap();
     path
 }
 
-/// The numbers of the tables that have rows at a site whose agent does not run.
+/// The numbers of the tables that have rows in the site's store. The agent must not be running.
 fn tables(site: &Site) -> Vec<u8> {
     let copy = site.scratch("redb");
     fs::copy(site.dir.join("store.redb"), &copy).unwrap();
@@ -70,7 +72,7 @@ fn tables(site: &Site) -> Vec<u8> {
     tables
 }
 
-/// Whether `now` says all that `then` did. A later release may add fields.
+/// Whether `now` contains every field and value of `then`. A later release may add fields.
 fn covers(now: &Value, then: &Value) -> bool {
     match (now, then) {
         (Value::Object(now), Value::Object(then)) => {
@@ -83,7 +85,7 @@ fn covers(now: &Value, then: &Value) -> bool {
     }
 }
 
-/// The body of the photo in the samples.
+/// The body of the photo in the fixtures.
 fn photo() -> Vec<u8> {
     use rand::{Rng, SeedableRng};
 

@@ -1,4 +1,4 @@
-//! Frames as bytes: listening in on a socket and on a link, and speaking without the client.
+//! Helpers for raw frames: proxies that record an agent's socket or a link, and a client that sends frames directly.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr};
@@ -13,10 +13,10 @@ use waypost_mcl::protocol::{Answer, Request, RequestId, Session, VERSION};
 use waypost_mcl::wire;
 use waypost_site::{self as site, Identity};
 
-use crate::harness::{PATIENCE, Site};
+use crate::harness::{Site, WAIT_LIMIT};
 
-/// The frames that have gone one way.
-pub(super) type Heard = Arc<Mutex<Vec<Vec<u8>>>>;
+/// The frames that have been recorded in one direction.
+pub(super) type Recording = Arc<Mutex<Vec<Vec<u8>>>>;
 
 pub(super) fn framed(frame: &[u8]) -> Vec<u8> {
     [&(frame.len() as u32).to_be_bytes(), frame].concat()
@@ -46,23 +46,24 @@ pub(super) fn runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
 }
 
-/// Takes the place of a running agent's socket. Returns the requests and the answers.
-pub(super) fn record_clients(site: &Site) -> [Heard; 2] {
+/// Puts a recording proxy in the place of a running agent's socket. Returns the recordings of requests and answers.
+pub(super) fn record_clients(site: &Site) -> [Recording; 2] {
     let (usual, real) = (site.dir.join("agent.sock"), site.scratch("sock"));
     fs::rename(&usual, &real).unwrap();
-    let (listener, heard) = (UnixListener::bind(usual).unwrap(), <[Heard; 2]>::default());
-    let pass = |from: &UnixStream, to: &UnixStream, heard: &Heard| {
-        let (mut from, mut to, heard) = (from.try_clone().unwrap(), to.try_clone().unwrap(), heard.clone());
+    let (listener, recording) = (UnixListener::bind(usual).unwrap(), <[Recording; 2]>::default());
+    let pass = |from: &UnixStream, to: &UnixStream, recording: &Recording| {
+        let (mut from, mut to, recording) =
+            (from.try_clone().unwrap(), to.try_clone().unwrap(), recording.clone());
         thread::spawn(move || {
             while let Some(frame) = next_frame(&mut from) {
-                heard.lock().unwrap().push(frame.clone());
-                // The other end may have left.
+                recording.lock().unwrap().push(frame.clone());
+                // The other end may have disconnected.
                 let _ = to.write_all(&framed(&frame));
             }
             to.shutdown(Shutdown::Write)
         });
     };
-    let [requests, answers] = heard.clone();
+    let [requests, answers] = recording.clone();
     thread::spawn(move || {
         for client in listener.incoming().flatten() {
             let Ok(agent) = UnixStream::connect(&real) else { return };
@@ -70,51 +71,53 @@ pub(super) fn record_clients(site: &Site) -> [Heard; 2] {
             pass(&agent, &client, &answers);
         }
     });
-    heard
+    recording
 }
 
-/// Passes one connection of `dialler`, which comes to `at`, on to `listener`. Returns what each says.
-pub(super) fn record_link(dialler: &Site, at: SocketAddr, listener: &Site) -> [Heard; 2] {
+/// Accepts one connection from `dialler` at the address `at`, and proxies it to `listener`. Returns the recordings of
+/// what the dialler and the listener send.
+pub(super) fn record_link(dialler: &Site, at: SocketAddr, listener: &Site) -> [Recording; 2] {
     async fn pass(
         mut from: impl AsyncRead + Unpin,
         mut to: impl AsyncWrite + Unpin,
-        heard: Heard,
+        recording: Recording,
     ) -> Option<()> {
         loop {
             let mut frame = vec![0; from.read_u32().await.ok()? as usize];
             from.read_exact(&mut frame).await.ok()?;
             to.write_all(&framed(&frame)).await.ok()?;
-            heard.lock().unwrap().push(frame);
+            recording.lock().unwrap().push(frame);
         }
     }
-    let (keys, to, heard) = ([dialler, listener].map(identity), listener.address(), <[Heard; 2]>::default());
-    let [out, back] = heard.clone();
+    let (keys, to, recording) =
+        ([dialler, listener].map(identity), listener.address(), <[Recording; 2]>::default());
+    let [out, back] = recording.clone();
     let relay = async move {
         let near = Network::new(keys[1].keys());
         near.listen(&at.to_string().parse().unwrap()).await.unwrap();
-        let came = near.listener().await.accept().await.unwrap().await.unwrap();
+        let incoming = near.listener().await.accept().await.unwrap().await.unwrap();
         let far = Network::new(keys[0].keys());
-        let went = far.connect(to, Dialling::default()).await.unwrap();
-        let (came, went) = (came.accept_bi().await.unwrap(), went.open_bi().await.unwrap());
-        tokio::join!(pass(came.1, went.0, out), pass(went.1, came.0, back))
+        let outgoing = far.connect(to, Dialling::default()).await.unwrap();
+        let (incoming, outgoing) = (incoming.accept_bi().await.unwrap(), outgoing.open_bi().await.unwrap());
+        tokio::join!(pass(incoming.1, outgoing.0, out), pass(outgoing.1, incoming.0, back))
     };
     thread::spawn(move || runtime().block_on(relay));
-    heard
+    recording
 }
 
-/// A connection to an agent's socket.
+/// A raw connection to an agent's socket, and the id of its last request.
 pub(super) struct Connection(UnixStream, u64);
 
 impl Connection {
-    pub(super) fn silent(site: &Site) -> Self {
+    pub(super) fn open(site: &Site) -> Self {
         let socket = UnixStream::connect(site.dir.join("agent.sock")).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(WAIT_LIMIT)).unwrap();
         Self(socket, 0)
     }
 
-    pub(super) fn greeted(site: &Site) -> Self {
-        let mut connection = Self::silent(site);
-        connection.ask(Request::Hello { version: VERSION, session: Session(rand::random()) });
+    pub(super) fn open_with_hello(site: &Site) -> Self {
+        let mut connection = Self::open(site);
+        connection.request(Request::Hello { version: VERSION, session: Session(rand::random()) });
         connection
     }
 
@@ -126,20 +129,21 @@ impl Connection {
         wire::decode::<(RequestId, Answer)>(&next_frame(&mut self.0).unwrap()).unwrap().1
     }
 
-    /// Makes a request under a new id.
-    pub(super) fn tell(&mut self, request: Request) {
+    /// Sends a request with a new id.
+    pub(super) fn send(&mut self, request: Request) {
         self.1 += 1;
-        self.add(request);
+        self.send_with_last_id(request);
     }
 
-    /// Makes one under the last id.
-    pub(super) fn add(&mut self, request: Request) {
+    /// Sends a request with the id of the previous request.
+    pub(super) fn send_with_last_id(&mut self, request: Request) {
         self.write(&wire::encode(&(RequestId(self.1), request)));
     }
 
+    /// Sends a request with a new id, checks that it is not refused, and returns the answer.
     #[track_caller]
-    pub(super) fn ask(&mut self, request: Request) -> Answer {
-        self.tell(request);
+    pub(super) fn request(&mut self, request: Request) -> Answer {
+        self.send(request);
         let answer = self.read();
         assert!(!matches!(answer, Answer::Refused(_)), "{answer:?}");
         answer

@@ -1,14 +1,14 @@
-//! Malformed messages, and those beyond a limit.
+//! Tests GIOP messages that are malformed or exceed a limit.
 
 use super::wire::{CANCEL, Call, Cdr, Doors, ERROR, FRAGMENT, REQUEST, reply};
 
 #[test]
-fn malformed_messages_get_an_error_and_disturb_no_other_connection() {
+fn malformed_message_gets_an_error_and_affects_no_other_connection() {
     let doors = Doors::both("", "");
     let mut bystander = doors.client();
-    bystander.say(Call::new(2, 2, "op").head().end());
+    bystander.send(Call::new(2, 2, "op").head().end());
     let mut server = doors.server();
-    let waiting = server.hear();
+    let waiting = server.receive();
 
     let call = |minor| Call::new(minor, 2, "op");
     let cases = [
@@ -35,38 +35,38 @@ fn malformed_messages_get_an_error_and_disturb_no_other_connection() {
     ];
     for (number, bytes) in cases.into_iter().enumerate() {
         let mut client = doors.client();
-        assert_eq!(client.ask(bytes).kind(), ERROR, "case {number}");
-        assert!(client.is_at_end(), "case {number}");
+        assert_eq!(client.exchange(bytes).kind(), ERROR, "case {number}");
+        assert!(client.is_closed(), "case {number}");
     }
-    server.say(reply(2, waiting.id, 0).end());
-    assert_eq!((bystander.hear().status, doors.site.ready("calls")), (0, 0));
+    server.send(reply(2, waiting.id, 0).end());
+    assert_eq!((bystander.receive().status, doors.site.ready("calls")), (0, 0));
 }
 
 #[test]
-fn a_request_over_the_limit_is_refused_and_its_connection_goes_on() {
+fn oversized_request_is_refused_and_its_connection_stays_open() {
     let doors = Doors::both("max_body = '100KiB'", "max_body = '200KiB'");
     let (mut client, fragment) = (doors.client(), Cdr::message(2, FRAGMENT).long(4).raw(&[0; 8000]));
     assert_eq!(
-        client.ask(Call::new(0, 2, "op").head().raw(&[0; 200_000]).end()).exception(),
+        client.exchange(Call::new(0, 2, "op").head().raw(&[0; 200_000]).end()).exception(),
         "IMP_LIMIT 0 NO"
     );
     let pieces = [Call::new(2, 4, "op").head().more(), fragment.clone().more().repeat(2000), fragment.end()];
-    assert_eq!(client.ask(pieces.concat()).exception(), "IMP_LIMIT 0 NO");
+    assert_eq!(client.exchange(pieces.concat()).exception(), "IMP_LIMIT 0 NO");
 
-    client.say(Call::new(2, 6, "small").head().end());
+    client.send(Call::new(2, 6, "small").head().end());
     let mut server = doors.server();
     for (size, exception) in [(150_000, "IMP_LIMIT 0 MAYBE"), (210_000, "COMM_FAILURE 0 MAYBE")] {
-        let call = server.hear();
+        let call = server.receive();
         assert_eq!(call.operation, "small");
-        // The door may hang up before the end.
+        // The door may close the connection before the write is complete.
         let _ = std::io::Write::write_all(&mut server.0, &reply(2, call.id, 0).raw(&vec![0; size]).end());
-        assert_eq!(client.hear().exception(), exception);
-        client.say(Call::new(2, 6, "small").head().end());
+        assert_eq!(client.receive().exception(), exception);
+        client.send(Call::new(2, 6, "small").head().end());
     }
 }
 
 #[test]
-fn clients_that_stall_in_large_messages_take_bounded_memory_and_hold_up_no_small_call() {
+fn stalled_large_messages_use_bounded_memory_and_block_no_small_call() {
     let doors = Doors::both("", "");
     let resident_kib = || {
         let status = std::fs::read_to_string(format!("/proc/{}/status", doors.site.agent().id())).unwrap();
@@ -75,19 +75,19 @@ fn clients_that_stall_in_large_messages_take_bounded_memory_and_hold_up_no_small
     let (before, whole) = (resident_kib(), Call::new(2, 2, "op").head().raw(&vec![0; 15 << 20]).end());
     let stalled = [(); 100].map(|()| {
         let mut client = doors.client();
-        client.say(&whole[..90_000]);
+        client.send(&whole[..90_000]);
         client
     });
     let mut client = doors.client();
-    client.say(Call::new(2, 2, "small").head().end());
+    client.send(Call::new(2, 2, "small").head().end());
     let mut server = doors.server();
-    assert_eq!((&*server.serve().operation, client.hear().status), ("small", 0));
+    assert_eq!((&*server.serve().operation, client.receive().status), ("small", 0));
     assert!(resident_kib() < before + (64 << 10), "{} KiB, from {before}", resident_kib());
 
     drop(stalled);
-    client.say(Call::new(2, 4, "large").head().raw(&vec![7; 2 << 20]).end());
+    client.send(Call::new(2, 4, "large").head().raw(&vec![7; 2 << 20]).end());
     let mut call = loop {
-        // The first connection may have rested too long.
+        // The door may have closed its first connection to the server for being idle.
         match server.0.peek(&mut [0]).unwrap() {
             0 => server = doors.server(),
             _ => break server.serve(),
@@ -97,24 +97,24 @@ fn clients_that_stall_in_large_messages_take_bounded_memory_and_hold_up_no_small
 }
 
 #[test]
-fn a_connection_may_have_only_so_many_calls_waiting() {
+fn pending_calls_are_limited_per_connection() {
     let doors = Doors::new("to = 'calls@away'", None);
     let calls: Vec<_> = (0..=1024).flat_map(|id| Call::new(2, id, "op").head().end()).collect();
-    let refusal = doors.client().ask(calls);
+    let refusal = doors.client().exchange(calls);
     assert_eq!((refusal.id, &*refusal.exception()), (1024, "TRANSIENT 0 NO"));
     doors.site.wait_for_count("outbox", 1024);
 }
 
 #[test]
-fn a_full_queue_refuses_a_call_and_makes_oneways_wait() {
+fn full_queue_refuses_calls_and_blocks_oneways() {
     let doors = Doors::new("to = 'calls'\n[queue.calls]\nmax_messages = 1", None);
     let mut oneways = doors.client();
     for operation in ["first", "second", "third"] {
-        oneways.say(Call { flags: 0, ..Call::new(2, 2, operation) }.head().end());
+        oneways.send(Call { flags: 0, ..Call::new(2, 2, operation) }.head().end());
     }
     drop(oneways);
     doors.site.wait_for_ready("calls", 1);
-    assert_eq!(doors.client().ask(Call::new(2, 2, "op").head().end()).exception(), "TRANSIENT 0 NO");
+    assert_eq!(doors.client().exchange(Call::new(2, 2, "op").head().end()).exception(), "TRANSIENT 0 NO");
     for operation in ["first", "second", "third"] {
         assert_eq!(doors.site.json("recv calls --json")["headers"]["giop.operation"], operation);
     }

@@ -1,4 +1,4 @@
-//! The CORBA door, with hand-made messages. `tests/corba` has a real ORB.
+//! Tests the CORBA door with GIOP messages that are built byte by byte. `tests/corba` tests it with a real ORB.
 
 mod calls;
 mod limits;

@@ -1,10 +1,11 @@
-//! Options from the door's config, from rules and from the policies of CORBA Messaging.
+//! Tests how a call's send options come from the door's config, from rules and from CORBA Messaging policies.
 
 use std::time::{Duration, Instant, SystemTime};
 
 use super::wire::{Call, Cdr, Doors, Peer};
 use crate::harness::{Mesh, Port};
 
+/// One second in CORBA's unit of time, which is 100 ns.
 const SECOND: u64 = 10_000_000;
 
 fn call(flags: u8, policies: &[(u32, Cdr)]) -> Vec<u8> {
@@ -22,7 +23,7 @@ fn short(number: i16) -> Cdr {
 }
 
 fn span(steps: u64) -> Cdr {
-    Cdr::encapsulation().wide(steps)
+    Cdr::encapsulation().long_long(steps)
 }
 
 fn date_in(seconds: i64) -> Cdr {
@@ -31,7 +32,7 @@ fn date_in(seconds: i64) -> Cdr {
 }
 
 #[test]
-fn priority_comes_from_the_request_else_the_door_else_a_rule() {
+fn priority_comes_from_the_request_then_the_door_then_a_rule() {
     let rule = "[[rule]]\nmatch = 'calls'\npriority = 'very-low'";
     for (keys, usual) in [("", "very-low"), ("priority = 'low'", "low")] {
         let doors = Doors::new(&format!("to = 'calls'\n{keys}\n{rule}"), None);
@@ -42,14 +43,14 @@ fn priority_comes_from_the_request_else_the_door_else_a_rule() {
             (vec![(25, range(-1, -1)), (26, range(1, 9))], "high"),
             (vec![(25, range(100, 200))], "high"),
         ] {
-            assert_eq!(doors.client().ask(call(1, &policies)).status, 0);
+            assert_eq!(doors.client().exchange(call(1, &policies)).status, 0);
             assert_eq!(doors.site.json("recv calls --json")["priority"], priority);
         }
     }
 }
 
 #[test]
-fn a_call_that_cannot_be_made_in_time_or_in_its_way_says_that_it_was_not() {
+fn unsatisfiable_policy_fails_with_completed_no() {
     let doors = Doors::new("to = 'calls@away'", None);
     for (policy, exception) in [
         ((28, date_in(-1)), "TIMEOUT 2 NO"),
@@ -64,56 +65,56 @@ fn a_call_that_cannot_be_made_in_time_or_in_its_way_says_that_it_was_not() {
         ((31, Cdr::encapsulation()), "INV_POLICY 0 NO"),
     ] {
         let number = policy.0;
-        assert_eq!(doors.client().ask(call(3, &[policy])).exception(), exception, "policy {number}");
+        assert_eq!(doors.client().exchange(call(3, &[policy])).exception(), exception, "policy {number}");
     }
     assert_eq!(doors.site.count("dead"), 1);
 }
 
 #[test]
-fn a_request_cannot_outlast_the_limits_of_its_door() {
+fn policies_cannot_extend_the_doors_ttl_or_wait() {
     let ever = [(32, span(u64::MAX)), (33, range(0, 2))];
     let doors = Doors::new("to = 'calls@away'\nttl = '100ms'", None);
-    assert_eq!(doors.client().ask(call(3, &ever)).exception(), "TIMEOUT 2 NO");
+    assert_eq!(doors.client().exchange(call(3, &ever)).exception(), "TIMEOUT 2 NO");
 
     let doors = Doors::new("to = 'calls@away'\nwait = '100ms'", None);
-    assert_eq!(doors.client().ask(call(3, &ever)).exception(), "TIMEOUT 1 MAYBE");
+    assert_eq!(doors.client().exchange(call(3, &ever)).exception(), "TIMEOUT 1 MAYBE");
     assert_eq!(doors.site.count("outbox"), 1);
 }
 
 #[test]
-fn the_wait_for_a_round_trip_ends_though_the_server_has_the_call() {
+fn round_trip_timeout_applies_while_the_server_has_the_call() {
     let doors = Doors::both("", "");
     let mut client = doors.client();
-    client.say(call(3, &[(32, span(2 * SECOND))]));
+    client.send(call(3, &[(32, span(2 * SECOND))]));
     let mut server = doors.server();
-    server.hear();
-    assert_eq!(client.hear().exception(), "TIMEOUT 1 MAYBE");
+    server.receive();
+    assert_eq!(client.receive().exception(), "TIMEOUT 1 MAYBE");
 }
 
 #[test]
-fn a_call_that_expires_after_an_attempt_is_never_said_not_to_have_run() {
+fn call_that_expires_after_an_attempt_fails_with_completed_maybe() {
     let doors = Doors::new("to = 'calls'\nttl = '2s'", None);
     let mut client = doors.client();
-    client.say(call(3, &[]));
+    client.send(call(3, &[]));
     doors.site.ok("recv calls --lease 3s");
-    assert_eq!(client.hear().exception(), "TIMEOUT 2 MAYBE");
+    assert_eq!(client.receive().exception(), "TIMEOUT 2 MAYBE");
 }
 
 #[test]
-fn start_times_hold_back_a_request_and_a_reply() {
+fn start_time_policies_delay_the_request_and_the_reply() {
     let doors = Doors::both("", "");
-    doors.client().ask(call(1, &[(27, date_in(3600))]));
+    doors.client().exchange(call(1, &[(27, date_in(3600))]));
     assert_eq!(doors.site.delayed("calls"), 1);
 
     let (mut client, start) = (doors.client(), Instant::now());
-    client.say(call(3, &[(29, date_in(1))]));
+    client.send(call(3, &[(29, date_in(1))]));
     doors.server().serve();
-    assert_eq!(client.hear().status, 0);
+    assert_eq!(client.receive().status, 0);
     assert!(start.elapsed() > Duration::from_millis(900));
 }
 
 #[test]
-fn an_order_key_is_given_to_oneways_and_the_call_after_them_or_as_a_policy_says() {
+fn oneways_and_the_next_call_are_ordered_unless_a_policy_overrides() {
     let doors = Doors::new("to = 'calls'", None);
     let mut client = doors.client();
     for (flags, order, is_ordered) in [
@@ -124,7 +125,7 @@ fn an_order_key_is_given_to_oneways_and_the_call_after_them_or_as_a_policy_says(
         (3, Some(2), true),
         (0, Some(1), false),
     ] {
-        client.say(call(flags, &Vec::from_iter(order.map(|bits| (35, short(bits))))));
+        client.send(call(flags, &Vec::from_iter(order.map(|bits| (35, short(bits))))));
         assert_eq!(
             doors.site.json("recv calls --json")["order_key"].is_string(),
             is_ordered,
@@ -134,7 +135,7 @@ fn an_order_key_is_given_to_oneways_and_the_call_after_them_or_as_a_policy_says(
 }
 
 #[test]
-fn routing_and_hops_are_held_against_the_map() {
+fn routing_and_hop_policies_are_checked_against_the_map() {
     let [far, _relay, mut near] = Mesh::line(["far", "relay", "near"]);
     let port = Port::reserve();
     near.configure(&format!("[[giop]]\nlisten = '{}'\nto = 'calls@far'", port.address()));
@@ -142,9 +143,9 @@ fn routing_and_hops_are_held_against_the_map() {
     near.wait_for_path(&["relay", "far"]);
     let mut client = Peer::to(port.address());
 
-    assert_eq!(client.ask(call(1, &[(33, range(0, 0))])).exception(), "TRANSIENT 0 NO");
+    assert_eq!(client.exchange(call(1, &[(33, range(0, 0))])).exception(), "TRANSIENT 0 NO");
     for policy in [(34, short(1)), (34, short(2)), (33, range(1, 1))] {
-        assert_eq!(client.ask(call(1, &[policy, (35, short(1))])).status, 0);
+        assert_eq!(client.exchange(call(1, &[policy, (35, short(1))])).status, 0);
     }
     far.wait_for_ready("calls", 2);
     near.wait_for_count("outbox", 1);

@@ -1,9 +1,9 @@
-//! `waypost ior`, tickets, and the config.
+//! Tests `waypost ior`, the tickets that it can put in a reference, and the `[[giop]]` config.
 
 use super::wire::{Call, Cdr, Doors, profile, reply};
 use crate::harness::{Mesh, waypost};
 
-/// The key in a reference that `ior` has made from the key `key`.
+/// Extracts the object key from the output of `waypost ior key --ticket`.
 fn ticketed_key(ior: &str) -> Vec<u8> {
     let bytes = hex::decode(ior.strip_prefix("IOR:").unwrap()).unwrap();
     let start = bytes.windows(8).position(|window| window == b"waypost:").unwrap();
@@ -11,34 +11,34 @@ fn ticketed_key(ior: &str) -> Vec<u8> {
 }
 
 #[test]
-fn a_ticket_makes_one_call_of_each_operation() {
+fn ticket_calls_each_operation_only_once() {
     let mut doors = Doors::both("", "");
     let key = ticketed_key(&doors.site.ok("ior key --ticket"));
     let call = |key: &[u8], id, operation| {
-        Call { key: key.into(), ..Call::new(1, id, operation) }.head().wide(id.into()).end()
+        Call { key: key.into(), ..Call::new(1, id, operation) }.head().long_long(id.into()).end()
     };
     let [mut first, mut second] = [doors.client(), doors.client()];
-    first.say(call(&key, 2, "pay"));
+    first.send(call(&key, 2, "pay"));
     let mut server = doors.server();
-    let mut heard = server.hear();
-    assert_eq!((heard.wide(), &*heard.key), (2, &b"key"[..]));
-    second.say(call(&key, 4, "pay"));
-    server.say(reply(1, heard.id, 0).wide(42).end());
-    assert_eq!((first.hear().wide(), second.hear().id), (42, 4));
+    let mut received = server.receive();
+    assert_eq!((received.long_long(), &*received.key), (2, &b"key"[..]));
+    second.send(call(&key, 4, "pay"));
+    server.send(reply(1, received.id, 0).long_long(42).end());
+    assert_eq!((first.receive().long_long(), second.receive().id), (42, 4));
 
     doors.site.crash();
     let mut later = doors.client();
-    assert_eq!(later.ask(call(&key, 6, "pay")).wide(), 42);
-    later.say(call(&key, 8, "ship"));
+    assert_eq!(later.exchange(call(&key, 6, "pay")).long_long(), 42);
+    later.send(call(&key, 8, "ship"));
     let mut server = doors.server();
-    assert_eq!((&*server.serve().operation, later.hear().id), ("ship", 8));
-    later.say(call(&ticketed_key(&doors.site.ok("ior key --ticket")), 10, "pay"));
-    assert_eq!((server.serve().wide(), later.hear().id), (10, 10));
+    assert_eq!((&*server.serve().operation, later.receive().id), ("ship", 8));
+    later.send(call(&ticketed_key(&doors.site.ok("ior key --ticket")), 10, "pay"));
+    assert_eq!((server.serve().long_long(), later.receive().id), (10, 10));
 
     doors.site.ok("replies forget --all");
-    assert_eq!(later.ask(call(&key, 12, "pay")).exception(), "TIMEOUT 3 MAYBE");
+    assert_eq!(later.exchange(call(&key, 12, "pay")).exception(), "TIMEOUT 3 MAYBE");
     let from_1970 = [&key[..8], &[0; 8], &key[16..]].concat();
-    assert_eq!(later.ask(call(&from_1970, 14, "pay")).exception(), "INV_OBJREF 0 MAYBE");
+    assert_eq!(later.exchange(call(&from_1970, 14, "pay")).exception(), "INV_OBJREF 0 MAYBE");
 }
 
 #[test]
@@ -68,9 +68,9 @@ fn ior_finds_the_door_or_says_what_is_missing() {
 }
 
 #[test]
-fn a_wrong_table_is_explained() {
+fn invalid_giop_table_is_explained() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    for (keys, words) in [
+    for (keys, fragment) in [
         ("listen = 'a:1'", "one end"),
         ("listen = 'a:1'\nto = 'a@b'\nworkers = 2", "one end"),
         ("queue = 'a'\nserver = 'a:1'\nttl = '1h'", "one end"),
@@ -83,6 +83,6 @@ fn a_wrong_table_is_explained() {
         ("listen = 'a:1'\nto = 'a@b'\ntype_id = []", "type_ids"),
     ] {
         std::fs::write(&file, format!("[[giop]]\n{keys}")).unwrap();
-        waypost("check").arg(file.path()).fails(1, words);
+        waypost("check").arg(file.path()).fails(1, fragment);
     }
 }

@@ -1,9 +1,10 @@
-//! GIOP written and read by hand, sharing no code with the door.
+//! A minimal GIOP client and server for the tests. It shares no code with the door, so that their bugs cannot cancel
+//! out.
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 
-use crate::harness::{Mesh, PATIENCE, Port, Site, wait_until};
+use crate::harness::{Mesh, Port, Site, WAIT_LIMIT, wait_until};
 
 pub(super) const REQUEST: u8 = 0;
 pub(super) const REPLY: u8 = 1;
@@ -13,7 +14,7 @@ pub(super) const CLOSE: u8 = 5;
 pub(super) const ERROR: u8 = 6;
 pub(super) const FRAGMENT: u8 = 7;
 
-/// Big-endian CDR, whose padding is garbage.
+/// A writer of big-endian CDR. Padding is filled with garbage, which a reader must ignore.
 #[derive(Clone, Default)]
 pub(super) struct Cdr(pub(super) Vec<u8>);
 
@@ -44,7 +45,7 @@ impl Cdr {
         self.pad(4).raw(&number.to_be_bytes())
     }
 
-    pub(super) fn wide(self, number: u64) -> Self {
+    pub(super) fn long_long(self, number: u64) -> Self {
         self.pad(8).raw(&number.to_be_bytes())
     }
 
@@ -62,26 +63,26 @@ impl Cdr {
             .fold(self.long(entries.len() as u32), |list, (tag, data)| list.long(*tag).octets(&data.0))
     }
 
-    /// Fills in a message's size.
+    /// Finishes a message by filling in its size.
     pub(super) fn end(mut self) -> Vec<u8> {
         let size = self.0.len() as u32 - 12;
         self.0[8..12].copy_from_slice(&size.to_be_bytes());
         self.0
     }
 
-    /// Likewise, and says that a fragment follows.
+    /// Finishes a message, and sets its flag for "more fragments follow".
     pub(super) fn more(mut self) -> Vec<u8> {
         self.0[6] |= 2;
         self.end()
     }
 }
 
-/// A request, up to its arguments.
+/// The header of a request: everything before its arguments.
 #[derive(Clone)]
 pub(super) struct Call {
     pub(super) minor: u8,
     pub(super) id: u32,
-    /// As in 1.2.
+    /// The response flags, as GIOP 1.2 defines them.
     pub(super) flags: u8,
     pub(super) key: Vec<u8>,
     pub(super) operation: &'static str,
@@ -114,9 +115,9 @@ pub(super) fn profile(host: &str, port: u16, key: &[u8]) -> Cdr {
     Cdr::encapsulation().raw(&[1, 2]).string(host).short(port as i16).octets(key).long(0)
 }
 
-/// A big-endian message that has come, and how far it has been read.
+/// A received big-endian message, with its parsed header and a read position in its body.
 #[derive(Default)]
-pub(super) struct Heard {
+pub(super) struct Received {
     pub(super) bytes: Vec<u8>,
     at: usize,
     pub(super) id: u32,
@@ -127,28 +128,28 @@ pub(super) struct Heard {
     pub(super) contexts: Vec<(u32, Vec<u8>)>,
 }
 
-impl Heard {
+impl Received {
     pub(super) fn of(bytes: Vec<u8>) -> Self {
         let mut it = Self { bytes, at: 12, ..Self::default() };
-        let (kind, is_newest) = (it.kind(), it.minor() == 2);
+        let (kind, is_giop_1_2) = (it.kind(), it.minor() == 2);
         if kind > REPLY {
             return it;
         }
-        if !is_newest {
+        if !is_giop_1_2 {
             it.read_contexts();
         }
         (it.id, it.status) = (it.long(), it.long());
         if kind == REQUEST {
             it.status >>= 24;
-            if is_newest {
+            if is_giop_1_2 {
                 assert_eq!(it.take(2, 2), [0, 0]);
             }
             (it.key, it.operation) = (it.octets(), it.string());
-            if !is_newest {
+            if !is_giop_1_2 {
                 it.octets();
             }
         }
-        if is_newest {
+        if is_giop_1_2 {
             it.read_contexts();
             it.at = it.at.next_multiple_of(8);
         }
@@ -176,7 +177,7 @@ impl Heard {
         u32::from_be_bytes(self.take(4, 4).try_into().unwrap())
     }
 
-    pub(super) fn wide(&mut self) -> u64 {
+    pub(super) fn long_long(&mut self) -> u64 {
         u64::from_be_bytes(self.take(8, 8).try_into().unwrap())
     }
 
@@ -189,7 +190,7 @@ impl Heard {
         String::from_utf8(self.octets()).unwrap().strip_suffix('\0').unwrap().to_owned()
     }
 
-    /// Its system exception, as in `TIMEOUT 1 MAYBE`.
+    /// Reads a reply's system exception as its name, minor code and completion status, such as `TIMEOUT 1 MAYBE`.
     pub(super) fn exception(mut self) -> String {
         assert_eq!((self.kind(), self.status), (REPLY, 2));
         let name = self.string().replace("IDL:omg.org/CORBA/", "").replace(":1.0", "");
@@ -197,12 +198,12 @@ impl Heard {
     }
 }
 
-/// One end of a connection.
+/// The test's end of a GIOP connection, as either client or server.
 pub(super) struct Peer(pub(super) TcpStream);
 
 impl Peer {
     fn new(socket: TcpStream) -> Self {
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(WAIT_LIMIT)).unwrap();
         socket.set_nodelay(true).unwrap();
         Self(socket)
     }
@@ -211,36 +212,36 @@ impl Peer {
         Self::new(TcpStream::connect(address).unwrap())
     }
 
-    pub(super) fn say(&mut self, bytes: impl AsRef<[u8]>) {
+    pub(super) fn send(&mut self, bytes: impl AsRef<[u8]>) {
         self.0.write_all(bytes.as_ref()).unwrap();
     }
 
-    pub(super) fn hear(&mut self) -> Heard {
+    pub(super) fn receive(&mut self) -> Received {
         let mut bytes = vec![0; 12];
         self.0.read_exact(&mut bytes).unwrap();
         bytes.resize(12 + u32::from_be_bytes(bytes[8..].try_into().unwrap()) as usize, 0);
         self.0.read_exact(&mut bytes[12..]).unwrap();
-        Heard::of(bytes)
+        Received::of(bytes)
     }
 
-    pub(super) fn ask(&mut self, bytes: impl AsRef<[u8]>) -> Heard {
-        self.say(bytes);
-        self.hear()
+    pub(super) fn exchange(&mut self, bytes: impl AsRef<[u8]>) -> Received {
+        self.send(bytes);
+        self.receive()
     }
 
-    /// Hears a request, and gives it an empty reply.
-    pub(super) fn serve(&mut self) -> Heard {
-        let request = self.hear();
-        self.say(reply(request.minor(), request.id, 0).end());
+    /// Receives a request, sends an empty reply, and returns the request.
+    pub(super) fn serve(&mut self) -> Received {
+        let request = self.receive();
+        self.send(reply(request.minor(), request.id, 0).end());
         request
     }
 
-    pub(super) fn is_at_end(&mut self) -> bool {
+    pub(super) fn is_closed(&mut self) -> bool {
         self.0.read(&mut [0]).unwrap() == 0
     }
 }
 
-/// A running site with a client's door, and perhaps a server's that leads to the test itself.
+/// A running site with a client-side door, and optionally a server-side door that connects to the test.
 pub(super) struct Doors {
     pub(super) site: Site,
     door: Port,
@@ -275,7 +276,7 @@ impl Doors {
         self.server.local_addr().unwrap()
     }
 
-    /// The next connection that the server's door makes.
+    /// Accepts the next connection from the server-side door.
     pub(super) fn server(&self) -> Peer {
         let mut accepted = None;
         wait_until("the door connects", || {

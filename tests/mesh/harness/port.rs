@@ -1,15 +1,16 @@
-//! Loopback ports that stay a test's own while its agents come and go.
+//! Reserves loopback ports, so that a test keeps its port while its agent is stopped and started again.
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
 use std::ops::Range;
 
-/// Below the ports that systems hand out by themselves, so that none is given away while its agent is down.
+/// The range lies below the ephemeral ports, so the kernel never gives a reserved port to another socket.
 const RANGE: Range<u16> = 20_000..26_000;
 
-/// A port, UDP and TCP, that no other test, in this process or another, will choose while this value lives.
+/// A port, for both UDP and TCP, that no other test in any process will choose while this value lives.
 pub(crate) struct Port {
     address: SocketAddr,
-    /// A TCP port above the range is the lock: the system arbitrates, and frees it however we end.
+    /// A listener on a matching port above [`RANGE`], which acts as a lock. The kernel releases it even if the test
+    /// process is killed.
     _lock: TcpListener,
 }
 
@@ -20,7 +21,7 @@ impl Port {
             let lock = TcpListener::bind((address.ip(), address.port() + RANGE.len() as u16)).ok()?;
             (is_free(address)).then_some(Self { address, _lock: lock })
         };
-        (0..1000).find_map(claim).expect("a free port")
+        (0..1000).find_map(claim).expect("found no free port")
     }
 
     pub(crate) fn address(&self) -> SocketAddr {
@@ -28,8 +29,10 @@ impl Port {
     }
 }
 
-/// A child that another test is starting holds a copy of our sockets for a moment. One that does not listen
-/// is in no agent's way.
+/// Whether an agent could bind `address`.
+///
+/// The TCP socket is bound but never listens. A child process that another test is spawning inherits our sockets for a
+/// moment, and an inherited listener would keep the agent from binding the port.
 fn is_free(address: SocketAddr) -> bool {
     let tcp = tokio::net::TcpSocket::new_v4().unwrap();
     tcp.set_reuseaddr(true).unwrap();

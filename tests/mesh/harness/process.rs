@@ -1,4 +1,5 @@
-//! Running a command, with its output in files so that it never blocks and can be read at any time.
+//! Runs commands as child processes. Their output goes to temporary files, so a child never blocks on a full pipe and a
+//! test can read the output at any time.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -11,7 +12,7 @@ use tempfile::NamedTempFile;
 
 use super::wait_until;
 
-/// The `waypost` binary with these arguments, which are split at blanks.
+/// A command that runs the `waypost` binary. `arguments` is split at white space.
 pub(crate) fn waypost(arguments: &str) -> Invocation {
     Invocation::of(env!("CARGO_BIN_EXE_waypost")).args(arguments.split_whitespace())
 }
@@ -24,6 +25,7 @@ pub(crate) struct Invocation {
 }
 
 impl Invocation {
+    /// A command that runs `program`, with no stdin and without the waypost and proxy settings of the environment.
     pub(crate) fn of(program: impl AsRef<OsStr>) -> Self {
         let mut command = Command::new(program);
         command.env_remove("WAYPOST_DIR").env_remove("WAYPOST_AGENT").stdin(Stdio::null());
@@ -67,7 +69,7 @@ impl Invocation {
         self
     }
 
-    /// Sends stdout there, and not to the file that [`Process::stdout`] reads.
+    /// Redirects stdout to `to`. [`Process::stdout`] then stays empty.
     pub(crate) fn stdout(mut self, to: impl Into<Stdio>) -> Self {
         self.stdout = Some(to.into());
         self
@@ -77,12 +79,13 @@ impl Invocation {
         let (stdout, stderr) = (NamedTempFile::new().unwrap(), NamedTempFile::new().unwrap());
         self.command.stdout(self.stdout.unwrap_or_else(|| stdout.reopen().unwrap().into()));
         self.command.stderr(stderr.reopen().unwrap());
-        let shown = format!("{:?}", self.command);
-        let child = self.command.spawn().unwrap_or_else(|error| panic!("cannot start {shown}: {error}"));
-        Process { child, shown, stdout, stderr }
+        let command_line = format!("{:?}", self.command);
+        let child =
+            self.command.spawn().unwrap_or_else(|error| panic!("cannot start {command_line}: {error}"));
+        Process { child, command_line, stdout, stderr }
     }
 
-    /// Runs the command to its end.
+    /// Runs the command and waits for it to exit.
     #[track_caller]
     pub(crate) fn run(self) -> Finished {
         self.spawn().wait()
@@ -94,17 +97,17 @@ impl Invocation {
         self.run().ok()
     }
 
-    /// Runs the command, which must exit with `status` and have `words` in its stderr.
+    /// Runs the command, and checks that it exits with `status` and that its stderr contains `fragment`.
     #[track_caller]
-    pub(crate) fn fails(self, status: i32, words: &str) -> Finished {
-        self.run().fails(status, words)
+    pub(crate) fn fails(self, status: i32, fragment: &str) -> Finished {
+        self.run().fails(status, fragment)
     }
 }
 
-/// A running command. Dropping it is `kill -9`.
+/// A running command. Dropping it kills the process with SIGKILL.
 pub(crate) struct Process {
     child: Child,
-    shown: String,
+    command_line: String,
     stdout: NamedTempFile,
     stderr: NamedTempFile,
 }
@@ -114,12 +117,12 @@ impl Process {
         self.child.id()
     }
 
-    /// What it has printed so far.
+    /// Everything that the process has written to stdout so far.
     pub(crate) fn stdout(&self) -> String {
         text(self.stdout.path())
     }
 
-    /// What it has said so far.
+    /// Everything that the process has written to stderr so far.
     pub(crate) fn stderr(&self) -> String {
         text(self.stderr.path())
     }
@@ -137,36 +140,41 @@ impl Process {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    /// Waits until the process has written `fragment` to stderr.
     #[track_caller]
-    pub(crate) fn wait_to_say(&self, words: &str) {
-        wait_until(&format!("{} says {words:?}", self.shown), || self.stderr().contains(words));
+    pub(crate) fn wait_for_stderr(&self, fragment: &str) {
+        wait_until(&format!("the stderr of {} contains {fragment:?}", self.command_line), || {
+            self.stderr().contains(fragment)
+        });
     }
 
+    /// Waits until the process has written at least `count` lines to stdout.
     #[track_caller]
     pub(crate) fn wait_for_lines(&self, count: usize) {
         let printed = || self.stdout().matches('\n').count() >= count;
-        wait_until(&format!("{} has printed {count} lines", self.shown), printed);
+        wait_until(&format!("{} has printed {count} lines", self.command_line), printed);
     }
 
+    /// Waits for the process to exit.
     #[track_caller]
     pub(crate) fn wait(mut self) -> Finished {
-        wait_until(&format!("{} ends", self.shown), || !self.is_running());
+        wait_until(&format!("{} exits", self.command_line), || !self.is_running());
         Finished {
             status: self.child.wait().unwrap().code(),
             stdout: fs::read(self.stdout.path()).unwrap(),
             stderr: self.stderr(),
-            shown: self.shown.clone(),
+            command_line: self.command_line.clone(),
         }
     }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // Both fail only if it has ended already.
+        // These calls fail only if the process has already exited.
         let _ = self.child.kill();
         let _ = self.child.wait();
         if std::thread::panicking() {
-            show_end(&self.shown, &self.stderr());
+            print_log_tail(&self.command_line, &self.stderr());
         }
     }
 }
@@ -176,40 +184,47 @@ fn text(path: &Path) -> String {
 }
 
 /// Adds the last lines of a log to the report of a failed test.
-pub(super) fn show_end(title: &str, log: &str) {
+pub(super) fn print_log_tail(title: &str, log: &str) {
     let lines: Vec<_> = log.lines().collect();
     if !lines.is_empty() {
         eprintln!("--- {title}\n{}", lines[lines.len().saturating_sub(40)..].join("\n"));
     }
 }
 
-/// A command that has ended.
+/// The exit status and output of a command that has exited.
 #[derive(Debug)]
 pub(crate) struct Finished {
-    /// None if a signal ended it.
+    /// The exit status, or `None` if a signal killed the process.
     pub(crate) status: Option<i32>,
     pub(crate) stdout: Vec<u8>,
     pub(crate) stderr: String,
-    shown: String,
+    command_line: String,
 }
 
 impl Finished {
+    /// The command's stdout, as text.
     pub(crate) fn text(&self) -> String {
         String::from_utf8_lossy(&self.stdout).into_owned()
     }
 
-    /// Checks that it succeeded, and returns its stdout.
+    /// Checks that the command succeeded, and returns its stdout.
     #[track_caller]
     pub(crate) fn ok(&self) -> String {
-        assert_eq!(self.status, Some(0), "{} said: {}", self.shown, self.stderr);
+        assert_eq!(self.status, Some(0), "{} said: {}", self.command_line, self.stderr);
         self.text()
     }
 
-    /// Checks that it exited with `status`, and has `words` in its stderr.
+    /// Checks that the command exited with `status`, and that its stderr contains `fragment`. A `status` of 0 checks
+    /// for a warning from a command that succeeded.
     #[track_caller]
-    pub(crate) fn fails(self, status: i32, words: &str) -> Self {
-        assert_eq!(self.status, Some(status), "{} said: {}", self.shown, self.stderr);
-        assert!(self.stderr.contains(words), "{} did not say {words:?}, but: {}", self.shown, self.stderr);
+    pub(crate) fn fails(self, status: i32, fragment: &str) -> Self {
+        assert_eq!(self.status, Some(status), "{} said: {}", self.command_line, self.stderr);
+        assert!(
+            self.stderr.contains(fragment),
+            "{} did not say {fragment:?}, but: {}",
+            self.command_line,
+            self.stderr
+        );
         self
     }
 }

@@ -1,4 +1,4 @@
-//! Sites that are set up, started and broken through the real commands.
+//! Meshes and sites for tests. Each site is set up, started, queried and stopped through the real commands.
 
 use std::fs;
 use std::io::Write;
@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::process::show_end;
+use super::process::print_log_tail;
 use super::{Invocation, Port, Process, wait_until, waypost};
 
 /// A temporary folder for the sites of one mesh.
@@ -24,18 +24,18 @@ impl Mesh {
         Self { root: Arc::new(TempDir::with_prefix("waypost-").unwrap()), founder: None }
     }
 
-    /// The mesh that a site founded.
+    /// The existing mesh that `founder` founded.
     pub(crate) fn of(founder: &Site) -> Self {
         Self { root: founder.root.clone(), founder: Some(founder.dir.clone()) }
     }
 
-    /// A mesh of one site, which is running.
+    /// Starts a mesh of one site, called `solo`.
     pub(crate) fn single() -> Site {
         let [site] = Self::line(["solo"]);
         site
     }
 
-    /// Running sites, each of which dials the one before it, once the first can reach the last.
+    /// Starts a chain of sites, each of which dials the one before it. Returns once the first can reach the last.
     pub(crate) fn line<const N: usize>(names: [&str; N]) -> [Site; N] {
         let mut mesh = Self::new();
         let mut sites = vec![mesh.found(names[0])];
@@ -49,7 +49,7 @@ impl Mesh {
         sites.try_into().ok().unwrap()
     }
 
-    /// A site whose folder does not exist yet, and whose port is reserved.
+    /// A site with a reserved port, whose folder does not exist yet.
     pub(crate) fn blank(&self, name: &str) -> Site {
         Site {
             name: name.to_owned(),
@@ -62,7 +62,7 @@ impl Mesh {
         }
     }
 
-    /// The mesh's first site, not yet started. It invites the others.
+    /// Founds the mesh with `waypost init`. The site is not started. It invites the sites that join later.
     pub(crate) fn found(&mut self, name: &str) -> Site {
         let site = self.blank(name);
         site.command(&format!("init --site {name} --listen {}", site.address())).ok();
@@ -70,12 +70,12 @@ impl Mesh {
         site
     }
 
-    /// A further site, not yet started. It dials `peers`, or with none the founder.
+    /// Adds a site that dials `peers`, or the founder if `peers` is empty. The site is not started.
     pub(crate) fn join(&self, name: &str, peers: &[&Site]) -> Site {
         self.join_dialling(name, peers.iter().map(|peer| peer.address()).collect())
     }
 
-    /// A further site, not yet started, that dials these addresses.
+    /// Adds a site that dials the addresses in `peers`. The site is not started.
     pub(crate) fn join_dialling(&self, name: &str, peers: Vec<SocketAddr>) -> Site {
         let mut site = self.blank(name);
         site.peers = peers;
@@ -85,7 +85,7 @@ impl Mesh {
         site
     }
 
-    /// A further site, not yet started, that `inviter` has invited with these flags, and that dials it.
+    /// Adds a site that `inviter` invites with `flags`, and that dials `inviter`. The site is not started.
     pub(crate) fn invited_by(&self, inviter: &Site, name: &str, flags: &str) -> Site {
         let site = self.blank(name);
         inviter.command(&format!("invite {name} {flags} --out")).arg(site.invitation()).ok();
@@ -93,7 +93,12 @@ impl Mesh {
         site
     }
 
-    /// A further site, not yet started, that dials `address` with these further keys in its `[[peer]]`.
+    /// Adds a leaf that `founder` invites, and that dials `peer`. The leaf is not started.
+    pub(crate) fn leaf(&self, name: &str, founder: &Site, peer: &Site) -> Site {
+        self.invited_by(founder, name, &format!("--leaf --peer {}", peer.address()))
+    }
+
+    /// Adds a site that dials `address`, with the TOML `keys` in its `[[peer]]` table. The site is not started.
     pub(crate) fn join_with(&self, name: &str, address: SocketAddr, keys: &str) -> Site {
         let site = self.join_dialling(name, vec![address]);
         site.configure(&format!("[[peer]]\naddress = '{address}'\n{keys}"));
@@ -101,7 +106,7 @@ impl Mesh {
     }
 }
 
-/// A site's folder, and its agent if that is running. A failed test shows the end of its log.
+/// A site's folder, and its agent while that runs. If the test fails, the end of the agent's log is printed.
 pub(crate) struct Site {
     pub(crate) name: String,
     pub(crate) dir: PathBuf,
@@ -113,21 +118,22 @@ pub(crate) struct Site {
 }
 
 impl Site {
-    /// Where it listens, at every start.
+    /// The address on which the agent listens. It stays the same across restarts.
     pub(crate) fn address(&self) -> SocketAddr {
         self.port.address()
     }
 
-    /// A path for a file of the test's own, outside every site's folder.
+    /// A path for one of the test's own files, outside every site's folder.
     pub(crate) fn scratch(&self, name: &str) -> PathBuf {
         self.root.path().join(format!("{}.{name}", self.name))
     }
 
+    /// The path of the site's invitation file.
     pub(crate) fn invitation(&self) -> PathBuf {
         self.scratch("invitation")
     }
 
-    /// `waypost` for this site, with these arguments, which are split at blanks.
+    /// A `waypost` command for this site. `arguments` is split at white space.
     pub(crate) fn command(&self, arguments: &str) -> Invocation {
         waypost("--dir").arg(&self.dir).args(arguments.split_whitespace())
     }
@@ -145,13 +151,19 @@ impl Site {
         serde_json::from_str(&self.ok(arguments)).unwrap()
     }
 
-    /// Appends to `waypost.toml`. It takes effect at the next start or reload.
+    /// Runs a command, which must succeed, and returns the JSON value of each line.
+    #[track_caller]
+    pub(crate) fn json_lines(&self, arguments: &str) -> Vec<Value> {
+        self.ok(arguments).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// Appends `toml` to `waypost.toml`. The change takes effect at the next start or reload.
     pub(crate) fn configure(&self, toml: &str) {
         let mut file = fs::File::options().append(true).open(self.dir.join("waypost.toml")).unwrap();
         writeln!(file, "\n{toml}").unwrap();
     }
 
-    /// Adds a setting to the top of `waypost.toml`, outside every table.
+    /// Adds a top-level setting to `waypost.toml`, above every table.
     pub(crate) fn set(&self, setting: &str) {
         let path = self.dir.join("waypost.toml");
         fs::write(&path, format!("{setting}\n{}", fs::read_to_string(&path).unwrap())).unwrap();
@@ -163,53 +175,54 @@ impl Site {
         self.start_as(self.command("agent"));
     }
 
-    /// The same, by a command of the test's own.
+    /// Starts the agent with the command `agent`, and waits until it answers.
     #[track_caller]
     pub(crate) fn start_as(&mut self, agent: Invocation) {
         assert!(self.agent.is_none(), "{} is running already", self.name);
         let mut agent = agent.spawn();
         wait_until(&format!("{} answers", self.name), || {
-            assert!(agent.is_running(), "the agent of {} has ended", self.name);
+            assert!(agent.is_running(), "the agent of {} has exited", self.name);
 
             self.command("status").run().status == Some(0)
         });
         self.agent = Some(agent);
     }
 
-    /// Stops the agent with SIGTERM, and checks that it ends cleanly.
+    /// Stops the agent with SIGTERM, and checks that it exits cleanly.
     #[track_caller]
     pub(crate) fn stop(&mut self) {
         self.end(Signal::TERM).ok();
     }
 
-    /// `kill -9`.
+    /// Kills the agent with SIGKILL, and checks that it had not already exited.
     #[track_caller]
     pub(crate) fn kill(&mut self) {
         let ended = self.end(Signal::KILL);
-        assert_eq!(ended.status, None, "the agent of {} had ended by itself", self.name);
+        assert_eq!(ended.status, None, "the agent of {} exited before it was killed", self.name);
     }
 
     #[track_caller]
     fn end(&mut self, signal: Signal) -> super::Finished {
         self.agent().signal(signal);
-        self.wait_to_end()
+        self.wait_for_exit()
     }
 
-    /// Waits for an agent that has been told to end.
+    /// Waits for the agent to exit, after the test has signalled it.
     #[track_caller]
-    pub(crate) fn wait_to_end(&mut self) -> super::Finished {
+    pub(crate) fn wait_for_exit(&mut self) -> super::Finished {
         let ended = self.agent.take().unwrap().wait();
         self.earlier_logs += &ended.stderr;
         ended
     }
 
-    /// `kill -9`, and a new start.
+    /// Kills the agent with SIGKILL, and starts it again.
     #[track_caller]
     pub(crate) fn crash(&mut self) {
         self.kill();
         self.start();
     }
 
+    /// Stops the agent cleanly, and starts it again.
     #[track_caller]
     pub(crate) fn restart(&mut self) {
         self.stop();
@@ -219,10 +232,10 @@ impl Site {
     /// The running agent.
     #[track_caller]
     pub(crate) fn agent(&self) -> &Process {
-        self.agent.as_ref().expect("the agent is running")
+        self.agent.as_ref().expect("the agent is not running")
     }
 
-    /// What its agents have logged, over all their starts.
+    /// The agent's log, including that of earlier runs.
     pub(crate) fn log(&self) -> String {
         self.earlier_logs.clone() + &self.agent.as_ref().map(Process::stderr).unwrap_or_default()
     }
@@ -233,7 +246,7 @@ impl Site {
         fs::remove_dir_all(&self.dir).unwrap();
     }
 
-    /// Sets the folder up from the site's invitation.
+    /// Creates the site's folder with `waypost join`, from the site's invitation.
     pub(crate) fn join(&self) {
         let peers = self.peers.iter().map(|peer| format!("--peer={peer}"));
         self.command(&format!("join --listen {}", self.address())).arg(self.invitation()).args(peers).ok();
@@ -247,31 +260,48 @@ impl Site {
         copy
     }
 
-    /// Replaces the folder with a copy.
-    pub(crate) fn put_back(&self, copy: &Path) {
+    /// Replaces the site's folder with a copy from [`copy_folder`](Self::copy_folder).
+    pub(crate) fn replace_folder(&self, copy: &Path) {
         self.wipe();
         copy_tree(copy, &self.dir);
     }
 
-    /// A number at the top of `status --json`, such as `outbox`.
+    /// Runs `waypost backup` to the scratch file `name`, and returns the file's path.
+    #[track_caller]
+    pub(crate) fn back_up(&self, name: &str) -> PathBuf {
+        let backup = self.scratch(name);
+        self.command("backup").arg(&backup).ok();
+        backup
+    }
+
+    /// Simulates a lost disk: kills the agent, deletes the folder, restores it from `backup` and starts the agent.
+    #[track_caller]
+    pub(crate) fn wipe_and_restore(&mut self, backup: &Path) {
+        self.kill();
+        self.wipe();
+        self.command("restore").arg(backup).ok();
+        self.start();
+    }
+
+    /// A top-level number in `status --json`, such as `outbox`.
     #[track_caller]
     pub(crate) fn count(&self, field: &str) -> u64 {
         self.json("status --json")[field].as_u64().unwrap()
     }
 
-    /// The messages that are ready in a queue.
+    /// The number of messages that are ready in `queue`.
     #[track_caller]
     pub(crate) fn ready(&self, queue: &str) -> u64 {
         self.queue_count(queue, "ready")
     }
 
-    /// The messages of a queue that consumers hold.
+    /// The number of messages in `queue` that are leased to consumers.
     #[track_caller]
     pub(crate) fn leased(&self, queue: &str) -> u64 {
         self.queue_count(queue, "leased")
     }
 
-    /// The messages of a queue that are not yet due.
+    /// The number of messages in `queue` that are not yet due.
     #[track_caller]
     pub(crate) fn delayed(&self, queue: &str) -> u64 {
         self.queue_count(queue, "delayed")
@@ -294,7 +324,23 @@ impl Site {
         wait_until(&format!("{queue}@{} has {count} ready", self.name), || self.ready(queue) == count);
     }
 
-    /// Waits until `trace` gives this state and site for a message, and returns its reason.
+    /// Waits until every message that this site has sent is confirmed, or has failed.
+    #[track_caller]
+    pub(crate) fn wait_for_empty_outbox(&self) {
+        self.wait_for_count("outbox", 0);
+    }
+
+    /// Waits until this site knows of `count` advertisements of a `kind`, which is `subscriptions` or `services`.
+    #[track_caller]
+    pub(crate) fn wait_for_advertised(&self, count: usize, kind: &str) {
+        wait_until(&format!("{} knows of {count} {kind}", self.name), || {
+            let sites = self.json("sites --json");
+            let per_site = sites.as_array().unwrap().iter().map(|site| site[kind].as_array().unwrap().len());
+            per_site.sum::<usize>() == count
+        });
+    }
+
+    /// Waits until `trace` reports the message `id` in `state` at the site `at`, and returns the reason that it gives.
     #[track_caller]
     pub(crate) fn wait_for_trace(&self, id: &str, state: &str, at: &str) -> String {
         let mut trace = Value::Null;
@@ -305,31 +351,45 @@ impl Site {
         trace["why"].as_str().unwrap().to_owned()
     }
 
-    /// Waits for an entry in the audit log, of this kind and about `who`, that has these words.
+    /// Waits for an audit log entry of this `kind`, about `who`, whose text contains `fragment`.
     #[track_caller]
-    pub(crate) fn wait_for_audit(&self, kind: &str, who: &str, words: &str) {
-        wait_until(&format!("the audit log of {} has a {kind} of {who} with {words:?}", self.name), || {
-            let log = fs::read_to_string(self.dir.join("audit.log")).unwrap_or_default();
-            let mut entries = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-            entries.any(|it| {
-                it["kind"] == kind && it["who"] == who && it["what"].as_str().unwrap().contains(words)
-            })
-        });
+    pub(crate) fn wait_for_audit(&self, kind: &str, who: &str, fragment: &str) {
+        wait_until(
+            &format!("the audit log of {} has a {kind} of {who} with {fragment:?}", self.name),
+            || {
+                let log = fs::read_to_string(self.dir.join("audit.log")).unwrap_or_default();
+                let mut entries = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+                entries.any(|it| {
+                    it["kind"] == kind && it["who"] == who && it["what"].as_str().unwrap().contains(fragment)
+                })
+            },
+        );
     }
 
-    /// The problems of this kind that `doctor` finds.
+    /// The findings of this `kind` that `doctor` reports.
+    #[track_caller]
+    pub(crate) fn findings(&self, kind: &str) -> Vec<Value> {
+        let report: Value = serde_json::from_slice(&self.command("doctor --json").run().stdout).unwrap();
+        report["findings"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|finding| finding["kind"] == kind)
+            .cloned()
+            .collect()
+    }
+
+    /// The problem text of each `doctor` finding of this `kind`.
     #[track_caller]
     pub(crate) fn problems(&self, kind: &str) -> Vec<String> {
-        let found: Value = serde_json::from_slice(&self.command("doctor --json").run().stdout).unwrap();
-        let of_kind = found["findings"].as_array().unwrap().iter().filter(|finding| finding["kind"] == kind);
-        of_kind.map(|finding| finding["problem"].as_str().unwrap().to_owned()).collect()
+        self.findings(kind).iter().map(|finding| finding["problem"].as_str().unwrap().to_owned()).collect()
     }
 
-    /// Waits until `doctor` finds a problem of this kind, with these words.
+    /// Waits for a `doctor` finding of this `kind` whose problem text contains `fragment`.
     #[track_caller]
-    pub(crate) fn wait_for_problem(&self, kind: &str, words: &str) {
-        let is_found = || self.problems(kind).iter().any(|problem| problem.contains(words));
-        wait_until(&format!("doctor finds {kind} with {words:?} at {}", self.name), is_found);
+    pub(crate) fn wait_for_problem(&self, kind: &str, fragment: &str) {
+        let is_found = || self.problems(kind).iter().any(|problem| problem.contains(fragment));
+        wait_until(&format!("doctor finds {kind} with {fragment:?} at {}", self.name), is_found);
     }
 
     #[track_caller]
@@ -337,12 +397,12 @@ impl Site {
         wait_until(&format!("doctor finds no {kind} at {}", self.name), || self.problems(kind).is_empty());
     }
 
-    /// Stops the agent, and waits until `witness` knows that it has no way there.
+    /// Stops the agent, and waits until `observer` has no live path to this site.
     #[track_caller]
-    pub(crate) fn stop_in_sight_of(&mut self, witness: &Self) {
+    pub(crate) fn stop_and_wait_until_noticed_by(&mut self, observer: &Self) {
         self.stop();
-        wait_until(&format!("{} misses {}", witness.name, self.name), || {
-            witness.live_path(&self.name).is_none()
+        wait_until(&format!("{} has no live path to {}", observer.name, self.name), || {
+            observer.live_path(&self.name).is_none()
         });
     }
 
@@ -354,7 +414,7 @@ impl Site {
         Some(serde_json::from_value(route["path"].clone()).unwrap())
     }
 
-    /// Waits until this is the live path to its last site.
+    /// Waits until the live path to the last site in `path` is exactly `path`.
     #[track_caller]
     pub(crate) fn wait_for_path(&self, path: &[&str]) {
         let found = || self.live_path(path.last().unwrap()).is_some_and(|live| live == path);
@@ -365,7 +425,7 @@ impl Site {
 impl Drop for Site {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            show_end(&format!("earlier agents of {}", self.name), &self.earlier_logs);
+            print_log_tail(&format!("earlier agents of {}", self.name), &self.earlier_logs);
         }
     }
 }

@@ -1,7 +1,7 @@
-//! A wire that can be watched, shaped and cut: a forwarder of UDP and TCP on loopback, in front of one site.
+//! A link emulator. A [`Tap`] forwards UDP and TCP on loopback to one site, and can count, shape and cut the traffic.
 //!
-//! TCP ends at the tap, as it does at a satellite's accelerator. It meets the rate, the delay and the cuts,
-//! waits where UDP would overflow the buffer, and loses nothing.
+//! The tap terminates TCP, as a satellite link's accelerating proxy does. TCP data is subject to the rate, the delay
+//! and the cuts, but is never lost: it waits where a datagram would be dropped.
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -18,29 +18,29 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{Mesh, Port, Site};
 
-/// The bytes of IPv4 and UDP headers, and of IPv4 and TCP headers with timestamps.
+/// The size of the IPv4 and UDP headers, and of the IPv4 and TCP headers with timestamps.
 const UDP_HEADERS: usize = 28;
 const TCP_HEADERS: usize = 52;
 
-/// The most packets on their way in one direction.
+/// The most packets in flight in one direction.
 const IN_FLIGHT: usize = 1 << 16;
 
-/// What a line does to packets, the same both ways.
+/// The properties of an emulated link. They apply to both directions.
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
-    /// Bits a second, headers counted.
+    /// The rate in bits a second, including headers.
     pub(crate) rate: f64,
     pub(crate) round_trip: Duration,
-    /// The share of datagrams that are lost, after they have taken up the line.
+    /// The fraction of datagrams that are lost. A lost datagram still uses the link's capacity.
     pub(crate) loss: f64,
-    /// The longest that a packet waits for the line.
+    /// The longest that a packet may be queued. Datagrams that would wait longer are dropped.
     pub(crate) buffer: Duration,
-    /// The largest datagram that passes, without its headers.
+    /// The size of the largest datagram that passes, without its headers.
     pub(crate) largest: usize,
     pub(crate) cut: Cut,
 }
 
-/// What is dropped without a word.
+/// Which traffic the tap silently drops.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Cut {
     Nothing,
@@ -60,14 +60,14 @@ impl Shape {
         cut: Cut::Nothing,
     };
 
-    /// A line with Ethernet's packets, and a buffer of ten minutes.
+    /// A link with this rate and round trip, the packet size of Ethernet, and a buffer of ten minutes.
     pub(crate) fn line(kbit_per_s: f64, round_trip_ms: u64) -> Self {
         let round_trip = Duration::from_millis(round_trip_ms);
         Self { rate: kbit_per_s * 1e3, round_trip, largest: 1472, ..Self::CLEAR }
     }
 }
 
-/// Running sites, of which the second dials the first through a tap, with these keys in its `[[peer]]`.
+/// Starts the sites `hq` and `ship`. The ship dials hq through a tap, with the TOML `keys` in its `[[peer]]` table.
 pub(crate) fn tapped(shape: Shape, keys: &str) -> (Site, Site, Tap) {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
@@ -78,10 +78,10 @@ pub(crate) fn tapped(shape: Shape, keys: &str) -> (Site, Site, Tap) {
     (hq, ship, tap)
 }
 
-/// The bytes after which a tap keeps no more datagrams.
-pub(crate) const OVERHEARD: usize = 1 << 20;
+/// The tap stops capturing datagrams once it has captured this many bytes.
+pub(crate) const CAPTURE_LIMIT: usize = 1 << 20;
 
-/// Carries the traffic of the sites that dial it. It ends when it is dropped.
+/// Forwards traffic from the sites that dial [`address`](Self::address) to one site, until it is dropped.
 pub(crate) struct Tap {
     port: Port,
     wire: Wire,
@@ -94,17 +94,17 @@ struct Wire(Arc<Mutex<State>>);
 struct State {
     shape: Shape,
     random: StdRng,
-    /// When the line is next free, in each direction.
+    /// When the link will have sent all its queued packets, in each direction.
     free_at: [Instant; 2],
     offered: u64,
     carried: u64,
     over_tcp: u64,
     allowed: u64,
-    /// The socket from which each dialler's datagrams go on, as in a NAT.
+    /// For each dialler, the socket from which its datagrams are forwarded, as in a NAT.
     mappings: BTreeMap<SocketAddr, (Arc<UdpSocket>, tokio::task::AbortHandle)>,
-    callers: Vec<SocketAddr>,
-    /// The first datagrams, end to end.
-    overheard: Vec<u8>,
+    source_addresses: Vec<SocketAddr>,
+    /// The first datagrams, concatenated.
+    captured: Vec<u8>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -114,7 +114,8 @@ enum Direction {
 }
 
 impl Tap {
-    pub(crate) fn before(site: &Site) -> Self {
+    /// A tap that forwards to `site` with no limit, delay or loss.
+    pub(crate) fn in_front_of(site: &Site) -> Self {
         Self::shaped(site, Shape::CLEAR)
     }
 
@@ -128,8 +129,8 @@ impl Tap {
             over_tcp: 0,
             allowed: u64::MAX,
             mappings: BTreeMap::new(),
-            callers: Vec::new(),
-            overheard: Vec::new(),
+            source_addresses: Vec::new(),
+            captured: Vec::new(),
         })));
         let (port, listener, shared) = (Port::reserve(), site.address(), wire.clone());
         let (address, (running, dropped), (ready, is_ready)) =
@@ -142,7 +143,7 @@ impl Tap {
                 let _ = dropped.await;
             });
         });
-        is_ready.recv().expect("the tap has its port");
+        is_ready.recv().expect("the tap could not bind its port");
         Self { port, wire, _running: running }
     }
 
@@ -150,42 +151,43 @@ impl Tap {
         self.port.address()
     }
 
-    /// The bytes that have taken up the line, both ways together, with their headers.
+    /// The bytes that have crossed the link in both directions, including headers.
     pub(crate) fn carried(&self) -> u64 {
         self.wire.state().carried
     }
 
-    /// The part of them that was TCP. Each segment is taken to be full if it can be, and acknowledged.
+    /// The TCP part of [`carried`](Self::carried). It is an estimate, which assumes that segments are as full as
+    /// possible and that each is acknowledged.
     pub(crate) fn carried_over_tcp(&self) -> u64 {
         self.wire.state().over_tcp
     }
 
-    /// The bytes of all datagrams that have come to it, dropped or not.
+    /// The bytes of all datagrams that have reached the tap, including those that it dropped.
     pub(crate) fn offered(&self) -> u64 {
         self.wire.state().offered
     }
 
-    /// The address from which each dialler has come, over UDP or TCP.
-    pub(crate) fn callers(&self) -> Vec<SocketAddr> {
-        self.wire.state().callers.clone()
+    /// The source address of each dialler, over UDP or TCP.
+    pub(crate) fn source_addresses(&self) -> Vec<SocketAddr> {
+        self.wire.state().source_addresses.clone()
     }
 
-    /// Its first datagrams, end to end.
-    pub(crate) fn overheard(&self) -> Vec<u8> {
-        self.wire.state().overheard.clone()
+    /// The first datagrams that reached the tap, concatenated. See [`CAPTURE_LIMIT`].
+    pub(crate) fn captured(&self) -> Vec<u8> {
+        self.wire.state().captured.clone()
     }
 
     pub(crate) fn cut(&self, cut: Cut) {
         self.wire.state().shape.cut = cut;
     }
 
-    /// Lets so many more bytes cross, and then drops everything.
+    /// Lets `bytes` more bytes cross, and then drops everything.
     pub(crate) fn cut_after(&self, bytes: u64) {
         let mut state = self.wire.state();
         state.allowed = state.carried + bytes;
     }
 
-    /// Sends datagrams on from a new port, and drops those that come back to the old one.
+    /// Emulates NAT rebinding: datagrams are forwarded from a new port, and replies to the old port are dropped.
     pub(crate) fn change_source_port(&self) {
         std::mem::take(&mut self.wire.state().mappings).values().for_each(|(_, task)| task.abort());
     }
@@ -196,11 +198,11 @@ impl Wire {
         self.0.lock().unwrap()
     }
 
-    /// When a datagram arrives, if it does.
+    /// Queues a datagram on the link. Returns its arrival time, or `None` if it is dropped.
     fn datagram(&self, direction: Direction, datagram: &[u8]) -> Option<Instant> {
         let (state, bytes) = (&mut *self.state(), datagram.len());
-        if state.overheard.len() < OVERHEARD {
-            state.overheard.extend(datagram);
+        if state.captured.len() < CAPTURE_LIMIT {
+            state.captured.extend(datagram);
         }
         state.offered += (bytes + UDP_HEADERS) as u64;
         if state.shape.cut == Cut::Udp || bytes > state.shape.largest {
@@ -209,7 +211,7 @@ impl Wire {
         state.carry(direction, bytes + UDP_HEADERS).filter(|_| !state.random.random_bool(state.shape.loss))
     }
 
-    /// When a segment arrives, if the line takes it now.
+    /// Queues a TCP segment on the link. Returns its arrival time, or `None` if the caller must try again later.
     fn segment(&self, direction: Direction, bytes: usize) -> Option<Instant> {
         let state = &mut *self.state();
         let arrival = state.carry(direction, bytes + TCP_HEADERS)?;
@@ -237,27 +239,27 @@ impl State {
     }
 }
 
-/// A timer is coarse, so what is due does not wait for one.
+/// Waits until `at`. Timers are coarse, so a packet that is already due skips the timer.
 async fn arrive(at: Instant) {
     if at > Instant::now() {
         sleep_until(at).await;
     }
 }
 
-/// With buffers as large as an agent's, so that only the shape drops packets.
+/// Binds a socket with a receive buffer as large as an agent's, so that packets are dropped only by the [`Shape`].
 async fn bind_udp(address: SocketAddr) -> Arc<UdpSocket> {
     let socket = UdpSocket::bind(address).await.unwrap();
     socket2::SockRef::from(&socket).set_recv_buffer_size(4 << 20).unwrap();
     Arc::new(socket)
 }
 
-/// Starts a task that sends each datagram at its time, from a socket to an address.
+/// Starts a task that takes (arrival time, datagram, source socket, destination), and sends each datagram on time.
 fn delay_line() -> mpsc::Sender<(Instant, Vec<u8>, Arc<UdpSocket>, SocketAddr)> {
     let (line, mut due) = mpsc::channel::<(_, Vec<u8>, Arc<UdpSocket>, _)>(IN_FLIGHT);
     tokio::spawn(async move {
         while let Some((at, datagram, from, to)) = due.recv().await {
             arrive(at).await;
-            // As on any wire, a packet may be lost.
+            // A failed send counts as packet loss.
             let _ = from.send_to(&datagram, to).await;
         }
     });
@@ -281,7 +283,7 @@ async fn forward_udp(front: Arc<UdpSocket>, listener: SocketAddr, wire: Wire) {
                 }
             });
             wire.state().mappings.insert(dialler, (back, answers.abort_handle()));
-            wire.state().callers.push(dialler);
+            wire.state().source_addresses.push(dialler);
         }
         let back = wire.state().mappings.get(&dialler).map(|(back, _)| back.clone());
         if let Some((back, at)) = back.zip(wire.datagram(Direction::FromDialler, &datagram[..length])) {
@@ -292,7 +294,7 @@ async fn forward_udp(front: Arc<UdpSocket>, listener: SocketAddr, wire: Wire) {
 
 async fn forward_tcp(front: TcpListener, listener: SocketAddr, wire: Wire) {
     while let Ok((dialler, from)) = front.accept().await {
-        wire.state().callers.push(from);
+        wire.state().source_addresses.push(from);
         let Ok(onward) = TcpStream::connect(listener).await else { continue };
         let [dialler, onward] = [dialler, onward].map(|stream| {
             stream.set_nodelay(true).unwrap();
@@ -308,7 +310,7 @@ async fn stream(mut from: OwnedReadHalf, mut to: OwnedWriteHalf, direction: Dire
     let read = async move {
         let mut segment = [0; 1448];
         loop {
-            // The end of the stream crosses the line too, as an empty segment.
+            // The end of the stream is delayed like data, as an empty segment.
             let length = from.read(&mut segment).await.unwrap_or(0);
             let at = loop {
                 match wire.segment(direction, length) {

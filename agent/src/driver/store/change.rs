@@ -1,5 +1,7 @@
-//! All that a store does to its file. Each change goes through [`Volume::change`](super::Volume::change), so a test
-//! can follow what a power cut might undo.
+//! The operations by which a store changes its file.
+//!
+//! They go through [`Volume::change`](super::Volume::change), so that the power loss tests can record them and work out
+//! what a power cut might undo.
 
 use std::fs::File;
 use std::io;
@@ -14,14 +16,14 @@ pub(super) enum Change<'a> {
     Resize {
         length: u64,
     },
-    /// Gives these bytes back to the file system. They then read as zeros.
+    /// Punches a hole: returns these bytes to the file system. They then read as zeros.
     Punch {
         at: u64,
         length: u64,
     },
     /// Makes the earlier changes durable.
     Sync,
-    /// The same, and the file system's own record of the blocks.
+    /// Makes the earlier changes durable, along with all of the file's metadata.
     SyncAll,
 }
 

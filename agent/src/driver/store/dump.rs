@@ -1,4 +1,4 @@
-//! A store's rows as pages of bytes, and back.
+//! Converts a store's rows to pages of bytes for a backup, and builds a store from such pages for a restore.
 
 use std::ops::Bound::{Excluded, Unbounded};
 use std::path::Path;
@@ -9,15 +9,16 @@ use redb::ReadableTable;
 use waypost_mcl::wire;
 
 use super::file::{File, SIZE, Snapshot};
-use crate::core::StoreError;
+use super::store_error;
+use waypost_core::StoreError;
 
-/// The bytes at which a page is closed.
+/// A page ends with the row that brings it to this many bytes.
 const PAGE_BYTES: usize = 256 << 10;
 
-/// The bytes of rows that are loaded in one commit.
+/// How many bytes of rows are loaded in one commit.
 const COMMIT_BYTES: usize = 4 << 20;
 
-/// Reads the rows as they were at one moment, whatever is committed meanwhile.
+/// Reads a snapshot of the rows, which later commits do not affect.
 pub(crate) struct Dump {
     snapshot: Snapshot,
     after: Vec<u8>,
@@ -28,18 +29,20 @@ impl Dump {
         Self { snapshot, after: SIZE.into() }
     }
 
-    /// That of a store which no agent has open, unless the site has none yet.
+    /// Starts a dump of a store that no agent has open. Returns `None` if the site has no store yet.
     pub(crate) fn of(path: &Path) -> Result<Option<Self>, StoreError> {
         super::incident::finish_replacing(path, &Default::default())?;
         if !path.try_exists()? {
             return Ok(None);
         }
-        // redb writes to a file that it opens.
+        // redb writes to any file that it opens, so first make sure that a newer version did not write this one.
         super::check_format(path)?;
-        Ok(Some(Self::new(File::open(path, &Arc::default())?.snapshot()?)))
+        Ok(Some(Self::new(
+            File::open(path, &Arc::default()).map_err(store_error)?.snapshot().map_err(store_error)?,
+        )))
     }
 
-    /// The next rows, each encoded as a key and a value. With `None`, there are no more.
+    /// Returns the next page of rows, each encoded as a key and a value, or `None` after the last.
     pub(crate) fn next_page(&mut self) -> Result<Option<Bytes>, redb::Error> {
         let (mut page, after) = (Vec::new(), self.after.clone());
         for row in self.snapshot.range((Excluded(&after[..]), Unbounded))? {
@@ -64,7 +67,11 @@ pub(crate) struct Load {
 
 impl Load {
     pub(crate) fn create(path: &Path) -> Result<Self, StoreError> {
-        Ok(Self { file: File::create(path, &Arc::default())?, rows: Vec::new(), bytes: 0 })
+        Ok(Self {
+            file: File::create(path, &Arc::default()).map_err(store_error)?,
+            rows: Vec::new(),
+            bytes: 0,
+        })
     }
 
     pub(crate) fn add(&mut self, mut page: &[u8]) -> Result<(), StoreError> {
@@ -78,9 +85,11 @@ impl Load {
         if self.bytes >= COMMIT_BYTES { self.commit() } else { Ok(()) }
     }
 
-    /// Makes all that has been added durable.
+    /// Makes all the rows that have been added durable.
     pub(crate) fn commit(&mut self) -> Result<(), StoreError> {
-        self.file.commit(self.rows.iter().map(|[key, value]| (&key[..], Some(&value[..]))))?;
+        self.file
+            .commit(self.rows.iter().map(|[key, value]| (&key[..], Some(&value[..]))))
+            .map_err(store_error)?;
         (self.rows, self.bytes) = (Vec::new(), 0);
         Ok(())
     }

@@ -1,4 +1,7 @@
-//! One redb file, with one table.
+//! One redb database file, with the single table that holds the core's rows.
+//!
+//! Each commit also updates the [`SIZE`] row. The writer, the salvage and the backup's dump and load all use redb
+//! through this module.
 
 use std::fs;
 use std::io;
@@ -10,40 +13,40 @@ use redb::{Database, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefini
 use waypost_site::files;
 
 use super::change::Change;
-use super::guard::Guard;
+use super::checked_file::CheckedFile;
 use super::layout::{self, BLOCK};
 use super::rewrite;
+use super::sync_marker::{Synced, Version};
 use super::volume::{self, Volume};
-use super::witness::{Synced, Version};
 
 pub(super) const TABLE: &str = "rows";
 const ROWS: TableDefinition<'_, &[u8], &[u8]> = TableDefinition::new(TABLE);
 
-/// The key of the row that counts the bytes of all others, and holds the store's [`Version`]. It shares a page with the
-/// core's first row, which every commit writes anyway.
+/// The key of the row that holds the total size of all other rows, and the store's [`Version`]. The row shares a page
+/// with the core's first row, which every commit writes anyway.
 pub(super) const SIZE: &[u8] = &[];
 
-/// Reads that row. In format 1 it has no version.
+/// Decodes the [`SIZE`] row. In store format 1 the row has no version.
 pub(super) fn size_and_version(row: &[u8]) -> (u64, Option<Version>) {
     let mut numbers = row.as_chunks().0.iter().copied().map(u64::from_le_bytes);
     let (size, version) = (numbers.next().unwrap_or(0), numbers.next().zip(numbers.next()));
     (size, version.map(|(store, commits)| Version { store, commits }))
 }
 
-/// The bytes of redb's page cache. The system's cache stands behind it, so more would buy little.
+/// The size of redb's page cache, in bytes. The operating system caches the file too, so a larger one gains little.
 const CACHE_BYTES: usize = 8 << 20;
 
-/// After a crash redb reads every row, unless each commit pays for a second sync. From this size on, it does.
-/// Tests cross that line with small stores.
+/// The store size from which commits use redb's quick repair. That costs a second sync for each commit, but saves
+/// reading every row after a crash. Tests use a lower threshold, so that small stores cross it.
 const QUICK_REPAIR_BYTES: u64 = if cfg!(test) { 1 << 20 } else { 128 << 20 };
 
 type Rows = ReadOnlyTable<&'static [u8], &'static [u8]>;
 
-/// The rows as one commit left them. It keeps its file open.
+/// A read-only view of the rows after one commit. A snapshot keeps its file open.
 #[derive(Clone)]
 pub(super) struct Snapshot {
     rows: Arc<Rows>,
-    /// The bytes of its keys and values.
+    /// The total size of the keys and values, in bytes.
     pub(super) live: u64,
     _reading: Arc<()>,
     _database: Arc<Database>,
@@ -59,31 +62,33 @@ impl Deref for Snapshot {
 
 pub(super) struct File {
     database: Arc<Database>,
-    guard: Guard,
+    checked: CheckedFile,
     live: u64,
-    /// What the next commit stores.
+    /// The version that the next commit will store.
     pub(super) version: Version,
-    /// Shared by the snapshots of the last commit, and the same of each earlier one that may still have any.
+    /// A token that every snapshot of the last commit holds.
     reading: Arc<()>,
+    /// The tokens of earlier commits. While one is alive, a snapshot is still reading that commit.
     read_earlier: Vec<Weak<()>>,
 }
 
 impl File {
-    /// After a crash this repairs the file. All that the opened file holds is durable.
+    /// Opens the file, and repairs it after a crash. Everything in the opened file is durable.
     pub(super) fn open(path: &Path, volume: &Arc<Volume>) -> Result<Self, redb::Error> {
-        let guard = Guard::new(files::private().read(true).open(path)?, volume.clone())?;
-        let header = guard.header()?;
-        if !header.is_sound {
-            return Err(layout::damage("its header is not a store's").into());
+        let checked = CheckedFile::new(files::private().read(true).open(path)?, volume.clone())?;
+        let header = checked.header()?;
+        if !header.is_intact {
+            return Err(layout::damage("the file does not have a store's header").into());
         }
-        rewrite::last_commit(&guard, &header, Synced::read(path))?;
-        // Of a commit that may be torn, only redb can say whether it stands.
-        if header.is_settled {
-            guard.survey()?;
+        rewrite::last_commit(&checked, &header, Synced::read(path))?;
+        // If the last commit may be torn, only redb can decide whether to keep it, so its checksums are loaded
+        // afterwards.
+        if header.is_complete {
+            checked.load_checksums()?;
         }
-        let mut file = Self::on(guard)?;
-        if !header.is_settled {
-            file.guard.survey()?;
+        let mut file = Self::on(checked)?;
+        if !header.is_complete {
+            file.checked.load_checksums()?;
         }
         if let Some((live, version)) = file.snapshot()?.get(SIZE)?.map(|row| size_and_version(row.value())) {
             (file.live, file.version) = (live, version.unwrap_or(file.version));
@@ -91,19 +96,20 @@ impl File {
         Ok(file)
     }
 
-    /// Makes an empty one, in place of whatever is at `path`.
+    /// Creates an empty store file, overwriting any file at `path`.
     pub(super) fn create(path: &Path, volume: &Arc<Volume>) -> Result<Self, redb::Error> {
         let handle = files::private().read(true).create(true).truncate(true).open(path)?;
-        let mut file = Self::on(Guard::new(handle, volume.clone())?)?;
+        let mut file = Self::on(CheckedFile::new(handle, volume.clone())?)?;
         file.commit([])?;
         Ok(file)
     }
 
-    fn on(guard: Guard) -> Result<Self, redb::Error> {
-        let database = Database::builder().set_cache_size(CACHE_BYTES).create_with_backend(guard.clone())?;
+    fn on(checked: CheckedFile) -> Result<Self, redb::Error> {
+        let database =
+            Database::builder().set_cache_size(CACHE_BYTES).create_with_backend(checked.clone())?;
         Ok(Self {
             database: Arc::new(database),
-            guard,
+            checked,
             live: 0,
             version: Version::of_new_store(),
             reading: Arc::default(),
@@ -111,7 +117,7 @@ impl File {
         })
     }
 
-    /// Writes rows, or with `None` deletes them, durably and all or none.
+    /// Writes rows atomically and durably. A value of `None` deletes its row.
     pub(super) fn commit<'a>(
         &mut self,
         changes: impl IntoIterator<Item = (&'a [u8], Option<&'a [u8]>)>,
@@ -146,47 +152,48 @@ impl File {
         })
     }
 
-    /// Gives the file system every block that the last commit does not use. Returns `false`, and does nothing, while
-    /// an earlier one is being read.
+    /// Returns to the file system every block that the last commit does not use. While a snapshot of an earlier commit
+    /// exists, this does nothing and returns `false`.
     pub(super) fn trim(&self) -> io::Result<bool> {
         if self.read_earlier.iter().any(|reading| reading.strong_count() > 0) {
             return Ok(false);
         }
-        let unsynced = self.guard.unsynced();
-        let (file, mut used) = (&self.guard.file, unsynced.clone());
-        layout::survey(file, &mut |page, _| used.insert(page.bytes()))?;
+        let unsynced = self.checked.unsynced();
+        let (file, mut used) = (&self.checked.file, unsynced.clone());
+        layout::walk(file, &mut |page, _| used.insert(page.bytes()))?;
         for unused in used.gaps(&(BLOCK as u64..file.metadata()?.len())) {
-            // Where the system cannot do this, the space comes back when the store is next copied.
-            let _ = self.guard.change(Change::Punch { at: unused.start, length: unused.end - unused.start });
+            // On a system that cannot punch holes, the space is freed when the store is next copied.
+            let _ =
+                self.checked.change(Change::Punch { at: unused.start, length: unused.end - unused.start });
         }
-        // Some file systems let others have the blocks only then.
-        self.guard.change(Change::SyncAll).map(|()| true)
+        // Some file systems make the freed blocks available only after a sync.
+        self.checked.change(Change::SyncAll).map(|()| true)
     }
 
-    /// The bytes of its keys and values.
+    /// The total size of the keys and values, in bytes.
     pub(super) fn live(&self) -> u64 {
         self.live
     }
 
-    /// What a witness should say of the last commit.
+    /// The record of the last commit, for the sync marker.
     pub(super) fn synced(&self) -> io::Result<Synced> {
-        let transaction = self.guard.header()?.commits[0].map_or(0, |commit| commit.number);
+        let transaction = self.checked.header()?.commits[0].map_or(0, |commit| commit.number);
         Ok(Synced { version: self.version, transaction })
     }
 
     pub(super) fn check_not_overwritten(&self) -> io::Result<()> {
-        self.guard.check_not_overwritten()
+        self.checked.check_not_overwritten()
     }
 
     pub(super) fn handle(&self) -> &fs::File {
-        &self.guard.file
+        &self.checked.file
     }
 
     pub(super) fn allocated(&self) -> u64 {
-        volume::allocated(&self.guard.file)
+        volume::allocated(&self.checked.file)
     }
 
     pub(super) fn volume(&self) -> &Arc<Volume> {
-        &self.guard.volume
+        &self.checked.volume
     }
 }

@@ -1,4 +1,4 @@
-//! Lets a fuzzer use a store's file with no agent round it.
+//! Entry points through which the fuzz targets use a store file without an agent.
 
 use std::cell::RefCell;
 use std::path::Path;
@@ -9,9 +9,9 @@ use bytes::Bytes;
 
 use super::Reader;
 use super::file::File;
-use crate::core::{StoreError, Tables, Trust};
+use waypost_core::{StoreError, Tables, Trust};
 
-/// Makes a store, with a commit for each batch of rows.
+/// Creates a store, with one commit for each batch of rows.
 pub fn write(path: &Path, batches: &[&[(Bytes, Bytes)]]) -> Result<(), StoreError> {
     let mut file = File::create(path, &Arc::default())?;
     for rows in batches {
@@ -20,13 +20,13 @@ pub fn write(path: &Path, batches: &[&[(Bytes, Bytes)]]) -> Result<(), StoreErro
     Ok(())
 }
 
-/// Opens one as an agent does, and reads every row.
+/// Opens a store as an agent would, and reads every row.
 pub fn read(path: &Path) -> Result<Vec<(Bytes, Bytes)>, StoreError> {
     let snapshot = File::open(path, &Arc::default())?.snapshot()?;
     Reader(Rc::new(RefCell::new(snapshot))).scan(&[0], &[u8::MAX], usize::MAX)
 }
 
-/// Replaces one with what can be saved of it.
+/// Replaces a store with what can be salvaged from it.
 pub fn salvage(path: &Path, trust: Box<dyn Trust>) -> Result<(), StoreError> {
     super::salvage(path, &Arc::default(), trust, "it was asked for")
 }

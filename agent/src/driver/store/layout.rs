@@ -1,7 +1,8 @@
-//! redb's file format (version 3), as far as it takes to check pages and to read past bad ones.
+//! A parser for as much of redb's file format (version 3) as is needed to check pages and to read past damaged ones.
 //!
-//! Each page's checksum stands in its parent, and the roots' in the header. redb checks them only when it repairs a
-//! file, and otherwise trusts what it reads: a bad page can make it panic, or miss a row. Nothing here trusts a byte.
+//! Each page's checksum is in its parent, and the roots' checksums are in the header. redb verifies them only when it
+//! repairs a file, so a damaged page can otherwise make it panic or miss a row. This module treats every byte as
+//! untrusted. The checked file and the raw reader are built on it.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -11,16 +12,16 @@ use std::os::unix::fs::FileExt;
 use bytes::Bytes;
 use xxhash_rust::xxh3::xxh3_128;
 
-/// The smallest page, in bytes. Every page is a power of two of these, and the header has the first.
+/// The size of the smallest page, in bytes. Every page is a power of two of these blocks. The header is in block 0.
 pub(super) const BLOCK: usize = 4096;
 
-/// The bytes of that first block that are in use.
+/// How many bytes of block 0 the header uses.
 pub(super) const HEADER_BYTES: usize = 320;
 
-/// Well above the page of the largest row.
+/// The largest page that is accepted, in bytes. This is well above the page of the largest row.
 const LARGEST_PAGE: usize = 64 << 20;
 
-/// Far deeper than any tree.
+/// The deepest tree that is accepted. Real trees are far shallower.
 pub(super) const DEEPEST: usize = 32;
 
 const MAGIC: &[u8] = b"redb\x1a\n\xa9\r\n";
@@ -37,7 +38,7 @@ pub(super) fn bad_page(at: u64) -> io::Error {
     damage(format!("the page at byte {at} fails its checksum"))
 }
 
-/// A sector that the disk cannot read is damage like any other.
+/// Fills `out` from offset `at`. A truncated file and an unreadable sector are both reported as damage.
 pub(super) fn read_at(file: &File, at: u64, out: &mut [u8]) -> io::Result<()> {
     file.read_exact_at(out, at).map_err(|error| match error.kind() {
         ErrorKind::UnexpectedEof => damage(format!("the file ends before byte {}", at + out.len() as u64)),
@@ -76,7 +77,7 @@ impl Pointer {
         })
     }
 
-    /// The bytes of the file that the page takes.
+    /// The byte range of the page in the file.
     pub(super) fn bytes(self) -> Range<u64> {
         self.at..self.at + self.length as u64
     }
@@ -88,9 +89,13 @@ impl Pointer {
     }
 }
 
-/// The lengths of a tree's keys and values, where all have the same. Those of our rows vary.
+/// The fixed lengths of a tree's keys and of its values. Each is `None` if the lengths vary, as they do in the core's
+/// rows.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Widths(Option<usize>, Option<usize>);
+pub(super) struct Widths {
+    key: Option<usize>,
+    value: Option<usize>,
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Tree {
@@ -105,28 +110,29 @@ impl Tree {
         (bytes[present_at] != 0).then_some(Self { root, rows, widths })
     }
 
-    /// That of a table, from its row in a catalogue. An empty table has none.
+    /// Parses a table's tree from its row in a catalogue. Returns `None` for an empty table.
     pub(super) fn of_table(row: &[u8]) -> Option<Self> {
         let width = |at: usize| u32_at(row, at + 1).filter(|_| row[at] != 0);
-        Self::parse(row, 9, 10, Widths(width(42), width(47)))
+        Self::parse(row, 9, 10, Widths { key: width(42), value: width(47) })
     }
 }
 
-/// The state that one commit left: the catalogues of our tables and of redb's own.
+/// The roots that one commit wrote: the catalogue of the user's tables, and that of redb's system tables.
 #[derive(Clone, Copy)]
 pub(super) struct Commit {
     pub(super) number: u64,
-    pub(super) ours: Option<Tree>,
-    pub(super) redbs: Option<Tree>,
+    pub(super) user_tables: Option<Tree>,
+    pub(super) system_tables: Option<Tree>,
 }
 
 pub(super) struct Header {
-    /// The last commit and the one before it, as far as they pass their checksums.
+    /// The last commit and the one before it. A commit that fails its checksum is `None`.
     pub(super) commits: [Option<Commit>; 2],
-    /// Whether the last is known to have reached the disk whole. If not, redb checks all of it as it opens.
-    pub(super) is_settled: bool,
-    /// Whether the fields that never change are what they must be.
-    pub(super) is_sound: bool,
+    /// Whether the last commit is known to be completely on disk. If not, redb verifies all of it when it opens the
+    /// file.
+    pub(super) is_complete: bool,
+    /// Whether the header's constant fields have the right values.
+    pub(super) is_intact: bool,
 }
 
 impl Header {
@@ -148,20 +154,21 @@ impl Header {
             let tree = |present_at, at| Tree::parse(slot, present_at, at, Widths::default());
             Some(Commit {
                 number: u64::from_le_bytes(array(slot, 104)?),
-                ours: tree(1, 8),
-                redbs: tree(2, 40),
+                user_tables: tree(1, 8),
+                system_tables: tree(2, 40),
             })
         };
         let geometry = [12, 16, 20].map(|at| u32_at(bytes, at));
         Ok(Self {
             commits: slots.map(|slot| slot.and_then(commit)),
-            is_settled: bytes[9] & 4 != 0,
-            is_sound: bytes.starts_with(MAGIC) && geometry == [BLOCK, 0, REGION_BLOCKS as usize].map(Some),
+            is_complete: bytes[9] & 4 != 0,
+            is_intact: bytes.starts_with(MAGIC) && geometry == [BLOCK, 0, REGION_BLOCKS as usize].map(Some),
         })
     }
 }
 
-/// A page, which may hold anything. Its keys, and a leaf's values, lie end to end behind a list of their ends.
+/// A page whose contents are untrusted. Its keys, and a leaf's values, are packed together after a list of their end
+/// offsets.
 pub(super) struct Page<B = Bytes> {
     pub(super) bytes: B,
     pub(super) widths: Widths,
@@ -172,17 +179,17 @@ impl<B: AsRef<[u8]>> Page<B> {
         self.bytes.as_ref().first() == Some(&LEAF)
     }
 
-    /// The number of its keys.
+    /// The number of keys in the page.
     pub(super) fn count(&self) -> usize {
         array(self.bytes.as_ref(), 2).map_or(0, u16::from_le_bytes).into()
     }
 
-    /// Where the ends of the keys are listed, where those of the values, and where the keys start.
+    /// The offsets of the list of key ends, of the list of value ends, and of the first key.
     fn sections(&self) -> [usize; 3] {
         let list = |width: Option<usize>| if width.is_some() { 0 } else { 4 * self.count() };
         let key_ends = if self.is_leaf() { 4 } else { 8 + 24 * (self.count() + 1) };
-        let value_ends = key_ends + list(self.widths.0);
-        [key_ends, value_ends, value_ends + if self.is_leaf() { list(self.widths.1) } else { 0 }]
+        let value_ends = key_ends + list(self.widths.key);
+        [key_ends, value_ends, value_ends + if self.is_leaf() { list(self.widths.value) } else { 0 }]
     }
 
     fn item(&self, index: usize, width: Option<usize>, ends: usize, start: usize) -> Option<Range<usize>> {
@@ -197,12 +204,12 @@ impl<B: AsRef<[u8]>> Page<B> {
 
     fn key_range(&self, index: usize) -> Option<Range<usize>> {
         let [ends, _, start] = self.sections();
-        self.item(index, self.widths.0, ends, start)
+        self.item(index, self.widths.key, ends, start)
     }
 
     fn value_range(&self, index: usize) -> Option<Range<usize>> {
         let start = self.key_range(self.count().checked_sub(1)?).map_or(usize::MAX, |last| last.end);
-        self.item(index, self.widths.1, self.sections()[1], start)
+        self.item(index, self.widths.value, self.sections()[1], start)
     }
 
     pub(super) fn checksum(&self) -> Option<u128> {
@@ -215,7 +222,7 @@ impl<B: AsRef<[u8]>> Page<B> {
         Some(xxh3_128(&self.bytes.as_ref()[..used.end]))
     }
 
-    /// A branch's children. The keys of each are at most the branch's key with the same index.
+    /// The children of a branch page. No key in child `i` is greater than the branch's key `i`.
     pub(super) fn children(&self) -> impl Iterator<Item = Option<Pointer>> {
         let count = self.count() + 1;
         (0..count)
@@ -228,52 +235,52 @@ impl Page {
         self.key_range(index).map(|range| self.bytes.slice(range))
     }
 
-    /// A leaf's rows.
+    /// The rows of a leaf page. A malformed row is `None`.
     pub(super) fn rows(&self) -> impl Iterator<Item = Option<(Bytes, Bytes)>> {
         (0..self.count()).map(|index| Some((self.key(index)?, self.bytes.slice(self.value_range(index)?))))
     }
 }
 
-/// Visits every page of the last commit, and checks all but the leaves of our tables, which it does not read. So it
-/// costs about a hundredth of reading the store.
-pub(super) fn survey(file: &File, visit: &mut dyn FnMut(Pointer, Option<&[u8]>)) -> io::Result<()> {
+/// Visits every page of the last commit. The leaves of the user's tables are visited without being read, and all other
+/// pages are read and verified. The walk therefore costs about a hundredth of reading the store.
+pub(super) fn walk(file: &File, visit: &mut dyn FnMut(Pointer, Option<&[u8]>)) -> io::Result<()> {
     let last = Header::read(file)?.commits[0].ok_or_else(|| damage("its header fails its checksum"))?;
-    survey_commit(file, last, visit)
+    walk_commit(file, last, visit)
 }
 
-/// The same for any commit.
-pub(super) fn survey_commit(
+/// Does what [`walk`] does, for any commit.
+pub(super) fn walk_commit(
     file: &File,
     commit: Commit,
     visit: &mut dyn FnMut(Pointer, Option<&[u8]>),
 ) -> io::Result<()> {
-    let mut survey = Survey { file, length: file.metadata()?.len(), visit };
-    for (catalogue, is_ours) in [(commit.ours, true), (commit.redbs, false)] {
+    let mut walk = Walk { file, length: file.metadata()?.len(), visit };
+    for (catalogue, is_user_table) in [(commit.user_tables, true), (commit.system_tables, false)] {
         let mut tables = Vec::new();
         if let Some(Tree { root, widths, .. }) = catalogue {
-            survey.descend(root, widths, None, &mut |row| tables.extend(Tree::of_table(&row)))?;
+            walk.descend(root, widths, None, &mut |row| tables.extend(Tree::of_table(&row)))?;
         }
         for Tree { root, widths, .. } in tables {
-            let height = is_ours.then(|| survey.height(root, widths)).transpose()?;
-            survey.descend(root, widths, height, &mut drop)?;
+            let height = is_user_table.then(|| walk.height(root, widths)).transpose()?;
+            walk.descend(root, widths, height, &mut drop)?;
         }
     }
     Ok(())
 }
 
-struct Survey<'a> {
+struct Walk<'a> {
     file: &'a File,
     length: u64,
     visit: &'a mut dyn FnMut(Pointer, Option<&[u8]>),
 }
 
-impl Survey<'_> {
+impl Walk<'_> {
     fn read(&self, pointer: Pointer, widths: Widths) -> io::Result<Page> {
         let page = pointer.read(self.file, widths)?;
         if page.checksum() == Some(pointer.checksum) { Ok(page) } else { Err(bad_page(pointer.at)) }
     }
 
-    /// The levels of branches. All the leaves of a B-tree are equally deep.
+    /// The number of levels of branches under and including `pointer`. All leaves of a B-tree are at the same depth.
     fn height(&self, pointer: Pointer, widths: Widths) -> io::Result<usize> {
         let page = self.read(pointer, widths)?;
         if page.is_leaf() {
@@ -282,7 +289,7 @@ impl Survey<'_> {
         Ok(1 + self.height(page.children().next().flatten().ok_or_else(|| bad_page(pointer.at))?, widths)?)
     }
 
-    /// With a `height`, the leaves are not read. Checksums rule out a cycle.
+    /// Visits the subtree at `pointer`. If its `height` is given, the leaves are not read. Checksums rule out a cycle.
     fn descend(
         &mut self,
         pointer: Pointer,

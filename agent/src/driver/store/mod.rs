@@ -1,27 +1,35 @@
-//! The core's rows, in one redb table. Commits run on a thread of their own.
+//! The store on disk: the core's rows, in one redb table.
+//!
+//! The event loop owns a [`Store`]. The core reads from a snapshot on the loop's thread, and commits run one at a time
+//! on a thread of their own. A batch is reported as committed only when it is synced and a restart would find it.
+//!
+//! - `thread`, `writer` and `file` commit batches, and return unused space to the file system.
+//! - `volume` keeps a reserve of space, so that a store on a full disk can still drain.
+//! - `checked_file`, `layout` and `sync_marker` detect damage and lost commits, and `rewrite` repairs a failed sync.
+//! - `raw_reader`, `salvage`, `removal` and `incident` save a store that was damaged or deleted.
+//! - `dump` converts rows to and from the pages of a backup.
 
 mod activity;
 mod change;
+mod checked_file;
 mod dump;
 mod file;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
-mod guard;
 mod incident;
 mod layout;
 #[cfg(test)]
 mod power_loss;
+mod raw_reader;
 mod removal;
 mod rewrite;
 mod salvage;
+mod sync_marker;
 mod thread;
 mod volume;
-mod witness;
-mod wreck;
 mod writer;
 
 use std::cell::RefCell;
-use std::io::{self, ErrorKind};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, sync_channel};
@@ -34,33 +42,22 @@ use tokio::sync::mpsc;
 pub use self::activity::DiskActivity;
 pub(crate) use self::dump::{Dump, Load};
 use self::file::Snapshot;
+pub(super) use self::raw_reader::check_format;
 pub(super) use self::salvage::salvage;
 use self::thread::{CommitThread, Done};
 pub(super) use self::volume::{Volume, is_full};
-pub(super) use self::wreck::check_format;
 pub(super) use self::writer::Writer;
-use crate::core::{StoreError, Tables, WriteBatch};
+use waypost_core::{StoreError, Tables, WriteBatch};
 
-impl From<redb::Error> for StoreError {
-    fn from(error: redb::Error) -> Self {
-        match error {
-            redb::Error::Corrupted(cause) => Self::Damaged(cause),
-            redb::Error::Io(error) => error.into(),
-            redb::Error::UpgradeRequired(_)
-            | redb::Error::TableDoesNotExist(_)
-            | redb::Error::TableTypeMismatch(_) => Self::Damaged(error.to_string()),
-            error => Self::Disk(error.into()),
-        }
-    }
-}
-
-impl From<io::Error> for StoreError {
-    fn from(error: io::Error) -> Self {
-        if error.kind() == ErrorKind::InvalidData {
-            Self::Damaged(error.to_string())
-        } else {
-            Self::Disk(error.into())
-        }
+/// Tells damage to the file from a failure of the disk.
+pub(crate) fn store_error(error: impl Into<redb::Error>) -> StoreError {
+    match error.into() {
+        redb::Error::Corrupted(cause) => StoreError::Damaged(cause),
+        redb::Error::Io(error) => error.into(),
+        error @ (redb::Error::UpgradeRequired(_)
+        | redb::Error::TableDoesNotExist(_)
+        | redb::Error::TableTypeMismatch(_)) => StoreError::Damaged(error.to_string()),
+        error => StoreError::Disk(error.into()),
     }
 }
 
@@ -70,10 +67,11 @@ pub(super) struct Store {
     done: mpsc::Receiver<Result<Done, redb::Error>>,
     committing: bool,
     volume: Arc<Volume>,
-    /// The bytes of the reserve. It is lowered only with the file, or it would follow every burst.
+    /// The size of the reserve, in bytes. It shrinks only when the store moves to a new file, so that it does not
+    /// follow every burst of traffic.
     reserve: u64,
     batches: SyncSender<WriteBatch>,
-    /// Declared last: the thread ends only when `batches` has been dropped.
+    /// Declared last so that it is dropped last: the thread ends only after `batches` has been dropped.
     thread: JoinOnDrop,
 }
 
@@ -96,18 +94,18 @@ impl Store {
         })
     }
 
-    /// A reader that shows each batch once [`Self::committed`] has reported it.
+    /// Returns a reader that sees each batch once [`Self::committed`] has reported it.
     pub(super) fn tables(&self) -> Box<dyn Tables> {
         Box::new(Reader(self.snapshot.clone()))
     }
 
-    /// Starts a copy of what has been reported as committed.
+    /// Starts a dump of the batches that have been reported as committed.
     pub(super) fn dump(&self) -> Dump {
         Dump::new(self.snapshot.borrow().clone())
     }
 
-    /// Returns a job that keeps up the reserve, and gives the bytes that the disk can take beyond it.
-    pub(super) fn measuring(&mut self) -> impl FnOnce() -> u64 + Send + use<> {
+    /// Returns a blocking job that tops up the reserve, and then returns how many more bytes the store can take.
+    pub(super) fn space_job(&mut self) -> impl FnOnce() -> u64 + Send + use<> {
         let live = self.snapshot.borrow().live;
         self.reserve = self.reserve.max(volume::reserve_for(live));
         let (volume, reserve) = (self.volume.clone(), self.reserve);
@@ -123,9 +121,9 @@ impl Store {
 
     /// Starts a commit. There must be none in flight.
     pub(super) fn write(&mut self, batch: WriteBatch) {
-        assert!(!self.committing, "the core has one batch out at a time");
+        assert!(!self.committing, "the core commits one batch at a time");
         self.committing = true;
-        // If the thread has died, `committed` says so.
+        // If the thread has died, `committed` reports the error.
         let _ = self.batches.try_send(batch);
     }
 
@@ -133,19 +131,23 @@ impl Store {
         self.committing
     }
 
-    /// Waits until the batch in flight is durable. It is safe to cancel. After an error the batch may or
-    /// may not be on the disk, and the store must be opened again.
+    /// Waits until the batch in flight is durable. This method is cancel-safe.
+    ///
+    /// After an error the batch may or may not be on disk, and the store must be reopened.
     pub(super) async fn committed(&mut self) -> Result<(), StoreError> {
         loop {
             let done = self.done.recv().await;
-            match done.ok_or_else(|| StoreError::Disk("the thread that commits has died".into()))?? {
+            match done
+                .ok_or_else(|| StoreError::Disk("the commit thread has died".into()))?
+                .map_err(store_error)?
+            {
                 Done::Committed(snapshot) => {
                     (*self.snapshot.borrow_mut(), self.committing) = (snapshot, false);
                     return Ok(());
                 }
                 Done::Moved(snapshot, old) => {
                     self.reserve = 0;
-                    // Freeing the blocks of a large file takes long.
+                    // Freeing the blocks of a large file is slow, so close it on another thread.
                     let old = (self.snapshot.replace(snapshot), old);
                     let _ = Builder::new().spawn(move || drop(old));
                 }
@@ -167,15 +169,15 @@ struct Reader(Rc<RefCell<Snapshot>>);
 impl Tables for Reader {
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
         let rows = self.0.borrow();
-        let row = rows.get(key).map_err(redb::Error::from)?;
+        let row = rows.get(key).map_err(store_error)?;
         Ok(row.map(|value| Bytes::copy_from_slice(value.value())))
     }
 
     fn scan(&self, from: &[u8], to: &[u8], limit: usize) -> Result<Vec<(Bytes, Bytes)>, StoreError> {
         let rows = self.0.borrow();
-        let range = rows.range(from..to).map_err(redb::Error::from)?;
+        let range = rows.range(from..to).map_err(store_error)?;
         let copied = range.take(limit).map(|row| {
-            let (key, value) = row.map_err(redb::Error::from)?;
+            let (key, value) = row.map_err(store_error)?;
             Ok((Bytes::copy_from_slice(key.value()), Bytes::copy_from_slice(value.value())))
         });
         copied.collect()
@@ -190,9 +192,9 @@ mod tests {
     use rand_chacha::ChaCha8Rng;
 
     use super::*;
-    use crate::memory::MemoryDisk;
+    use waypost_core::MemoryDisk;
 
-    /// Short keys from few bytes, so that they collide and are prefixes of each other.
+    /// Makes a short key from a small alphabet, so that keys often collide or are prefixes of each other.
     fn key(rng: &mut ChaCha8Rng) -> Bytes {
         (0..rng.random_range(1..4)).map(|_| [0, 1, 0x80, 0xff][rng.random_range(0..4)]).collect()
     }
@@ -205,7 +207,7 @@ mod tests {
         WriteBatch::new(rows.collect())
     }
 
-    /// What the core expects of any disk. `commit` applies a batch, and returns a reader.
+    /// Checks a store against a model map. `commit` applies a batch and returns a reader.
     async fn behaves_as_a_map(seed: u64, mut commit: impl AsyncFnMut(WriteBatch) -> Box<dyn Tables>) {
         let mut rng = ChaCha8Rng::seed_from_u64(seed);
         let mut model = BTreeMap::new();

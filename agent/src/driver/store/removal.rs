@@ -1,7 +1,7 @@
-//! Saving a store that has been deleted, renamed or replaced while the agent has it open.
+//! Saves a store whose file was deleted, renamed or replaced while the agent had it open.
 //!
-//! The open file still takes commits, but a restart would not find them. So the [`Writer`](super::Writer) looks whether
-//! the file has its name before any commit is confirmed, and each second besides.
+//! The open file still accepts commits, but a restart would not find them. So the commit thread checks that the file is
+//! still at its path before each commit is confirmed, and once a second when idle.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -16,11 +16,11 @@ use super::layout;
 use super::volume::Volume;
 use super::writer::draft;
 
-/// The bytes that are copied at a time. A piece that is all zeros stays a hole.
+/// How many bytes are copied at a time. A piece that is all zeros is left as a hole.
 const PIECE_BYTES: usize = 64 << 10;
 
 const PUT_BACK: &str = "\
-Nothing is lost. The agent wrote the store anew from the file that it had open.
+Nothing is lost. The agent rewrote the store from the file that it had open. Find out what removed the store.
 Find out what removed it. To replace a store on purpose, stop the agent first. Delete this report when you are done.
 ";
 
@@ -30,8 +30,8 @@ To carry on, make the site again in this folder with `waypost restore`, and befo
 store to store.redb. If the site is meant to be gone, delete this folder again.
 ";
 
-/// Whether opening `path` would give `file`.
-pub(super) fn has_name(file: &File, path: &Path, volume: &Volume) -> io::Result<bool> {
+/// Whether opening `path` would give the same file as `file`.
+pub(super) fn is_at_path(file: &File, path: &Path, volume: &Volume) -> io::Result<bool> {
     match volume.activity().during(|| path.metadata()) {
         Ok(named) => Ok(files::is_same(file, &named)),
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(false),
@@ -39,7 +39,7 @@ pub(super) fn has_name(file: &File, path: &Path, volume: &Volume) -> io::Result<
     }
 }
 
-/// Gives the name `path` to a durable copy of `file`, and leaves a report.
+/// Puts a durable copy of `file` at `path`, and writes a report.
 pub(super) fn put_back(file: &File, path: &Path, volume: &Volume) -> io::Result<()> {
     let incident = Incident::next(path, files::REMOVED, KEPT_STORES)?;
     copy(file, &draft(path), volume)?;
@@ -53,20 +53,20 @@ pub(super) fn put_back(file: &File, path: &Path, volume: &Volume) -> io::Result<
     let summary = format!("The store was {what} while the agent ran, and has been put back.");
     tracing::error!("the store was {what} while the agent ran; it has been put back, and nothing is lost");
     if let Err(error) = incident.report(volume, &summary, &format!("{details}\n{PUT_BACK}")) {
-        tracing::warn!("cannot write the report of that: {error}");
+        tracing::warn!("cannot write the report on the removed store: {error}");
     }
     Ok(())
 }
 
-/// Saves `file` when the site's whole folder has gone, unless it has moved with the folder.
+/// Saves a copy of `file` after the site's whole folder has been removed. Does nothing if the file has only moved.
 ///
-/// The copy does not take the store's name, which would keep a new or restored site out of the folder.
+/// The copy is not given the store's name, because that would stop a site from being created or restored in the folder.
 pub(super) fn rescue(file: &File, path: &Path, volume: &Volume) {
     if file.metadata().is_ok_and(|open| open.nlink() > 0) {
         return;
     }
     let save = || {
-        // If the folder above has gone too, more than a site has been removed, and nothing is made anew.
+        // Recreate only the site's own folder. If its parent has gone too, more than a site was removed on purpose.
         let _ = fs::DirBuilder::new().mode(0o700).create(files::parent(path));
         let incident = Incident::next(path, files::REMOVED, KEPT_STORES)?;
         copy(file, &incident.kept(), volume)?;
@@ -81,18 +81,19 @@ pub(super) fn rescue(file: &File, path: &Path, volume: &Volume) {
     }
 }
 
-/// Copies bytes and not rows, so that it works after a failed commit too, and a damaged page costs no more than before.
+/// Copies the file byte by byte. Unlike copying rows, this works after a failed commit, and a damaged page does not
+/// stop it.
 fn copy(from: &File, to: &Path, volume: &Volume) -> io::Result<()> {
     let write = || {
         let (copy, length) = (files::private().create(true).truncate(true).open(to)?, from.metadata()?.len());
-        // The copy may not fit, and must not use up the reserve in finding that out.
+        // Bypass the reserve: the copy may not fit, and must not use the reserve up before it fails.
         let change = |change: Change<'_>| volume.activity().during(|| change.make(&copy));
         change(Change::Resize { length })?;
         let (mut piece, zeros) = (vec![0; PIECE_BYTES], vec![0; PIECE_BYTES]);
         for at in (0..length).step_by(PIECE_BYTES) {
             let bytes = &mut piece[..(length - at).min(PIECE_BYTES as u64) as usize];
             match volume.activity().during(|| layout::read_at(from, at, bytes)) {
-                // What the disk cannot read is left as zeros, which the store finds as damage.
+                // An unreadable piece is left as zeros, which the store later detects as damage.
                 Err(error) if error.kind() == ErrorKind::InvalidData => {}
                 Err(error) => return Err(error),
                 Ok(()) if *bytes == zeros[..bytes.len()] => {}

@@ -1,4 +1,7 @@
-//! Replacing a damaged store with one that holds what can be saved, and reporting what a store has lost.
+//! Replaces a damaged store with a new one that holds the rows that can be saved, and writes the reports that tell the
+//! operator what a store has lost.
+//!
+//! The supervisor calls [`salvage`]. The rows are read by [`RawReader`], and the core decides which of them to keep.
 
 use std::cell::RefCell;
 use std::fmt::Write;
@@ -13,13 +16,14 @@ use waypost_site::files;
 
 use super::file::File;
 use super::incident::{Incident, KEPT_STORES};
+use super::raw_reader::RawReader;
+use super::store_error;
+use super::sync_marker::{Synced, Version};
 use super::volume::Volume;
-use super::witness::{Synced, Version};
-use super::wreck::Wreck;
 use super::{Reader, writer};
-use crate::core::{self, Findings, StoreError, Trust};
+use waypost_core::{Findings, StoreError, Trust};
 
-/// The most lines of a list in a report.
+/// The most lines in each list of a report.
 const LISTED: usize = 1000;
 
 const ADVICE: &str = "\
@@ -35,7 +39,7 @@ What follows from it
 Check the disk: damage seldom comes once. Delete this report, and any store that is kept with it, when you are done.
 ";
 
-/// Reports that the store, though sound, lacks commits that were confirmed. With `None`, no store was found.
+/// Reports that the store is intact but lacks commits that were confirmed. `found` is `None` if the store is missing.
 pub(super) fn report_rollback(
     path: &Path,
     volume: &Volume,
@@ -45,13 +49,14 @@ pub(super) fn report_rollback(
     let (summary, cause) = match found {
         None => ("was missing, so the site starts empty".into(), "store.redb was deleted or moved"),
         Some(found) if found.store != confirmed.store => (
-            "is not the one that this site last used, and all that only that one held is lost".into(),
+            "is not the one that this site last used, and whatever only the earlier store held is lost"
+                .into(),
             "another file was put in the place of store.redb",
         ),
         Some(found) => (
             format!(
                 "has lost {} of the commits that it had confirmed: what was accepted in them is lost, and what was \
-                 consumed in them comes again",
+                 consumed in them is delivered again",
                 confirmed.commits - found.commits
             ),
             "the disk damaged or dropped its last writes, or an older copy was put in the place of store.redb",
@@ -64,7 +69,8 @@ pub(super) fn report_rollback(
     Ok(())
 }
 
-/// Until it has succeeded the damaged store stays in place, so it may be cut short at any moment, and run again.
+/// Salvages the store at `path`. The damaged file stays in place until the new one is complete, so this is safe to
+/// interrupt and to run again.
 pub(in crate::driver) fn salvage(
     path: &Path,
     volume: &Arc<Volume>,
@@ -85,23 +91,25 @@ fn replace(
     let old = fs::File::open(path)?;
     // A backup that was under way may still be closing the file.
     old.lock()?;
-    // A site that runs is worth more than an old wreck.
+    // When space is short, keep fewer old damaged stores: a running site matters more.
     let stores = if volume.free() / 2 < super::volume::allocated(&old) { 1 } else { KEPT_STORES };
     let incident = Incident::next(path, files::DAMAGED, stores)?;
 
-    let (wreck, confirmed) = (Wreck::open(old)?, Synced::read(path).map(|synced| synced.version));
-    let is_latest = wreck.is_latest && !confirmed.is_some_and(|confirmed| wreck.is_behind(confirmed));
-    let (rows, lost) = (wreck.rows, wreck.lost());
-    let mut file = File::create(draft, volume)?;
-    // This report covers the loss, so the next opening must not report it again.
+    let (reader, confirmed) = (RawReader::open(old)?, Synced::read(path).map(|synced| synced.version));
+    let is_latest = reader.is_latest && !confirmed.is_some_and(|confirmed| reader.is_behind(confirmed));
+    let (rows, lost) = (reader.rows, reader.lost());
+    let mut file = File::create(draft, volume).map_err(store_error)?;
+    // This salvage reports the loss, so take the confirmed version to stop the next open from reporting it again.
     file.version = confirmed.unwrap_or(file.version);
-    let snapshot = Rc::new(RefCell::new(file.snapshot()?));
+    let snapshot = Rc::new(RefCell::new(file.snapshot().map_err(store_error)?));
     let new = Box::new(Reader(snapshot.clone()));
-    let findings = core::salvage(Box::new(wreck), new, trust, u64::from_ne_bytes(random()), &mut |batch| {
-        file.commit(batch.iter().map(|(key, value)| (&key[..], value.as_deref())))?;
-        *snapshot.borrow_mut() = file.snapshot()?;
-        Ok(())
-    })?;
+    let findings =
+        waypost_core::salvage(Box::new(reader), new, trust, u64::from_ne_bytes(random()), &mut |batch| {
+            file.commit(batch.iter().map(|(key, value)| (&key[..], value.as_deref())))
+                .map_err(store_error)?;
+            *snapshot.borrow_mut() = file.snapshot().map_err(store_error)?;
+            Ok(())
+        })?;
     drop((snapshot, file));
 
     let summary = match lost {
@@ -110,7 +118,7 @@ fn replace(
         Some(lost) if is_latest => format!("{rows} rows were read, and {lost} are lost"),
         Some(lost) => format!(
             "{rows} rows were read and {lost} are lost, of a state that may be earlier than the last: what was \
-             accepted after it is lost too, and what was consumed after it comes again"
+             accepted after it is lost too, and what was consumed after it is delivered again"
         ),
     };
     let details = describe(cause, &incident.kept(), &findings);
@@ -126,7 +134,9 @@ fn describe(cause: &str, kept: &Path, Findings { counts, doubtful }: &Findings) 
     let mut list = |title: &str, lines: Vec<String>| {
         if !lines.is_empty() {
             let _ = writeln!(text, "{title}\n  {}", lines[..lines.len().min(LISTED)].join("\n  "));
-            let _ = lines.len().checked_sub(LISTED + 1).map(|more| writeln!(text, "  and {} more", more + 1));
+            if lines.len() > LISTED {
+                let _ = writeln!(text, "  and {} more", lines.len() - LISTED);
+            }
             text.push('\n');
         }
     };
@@ -153,10 +163,11 @@ mod tests {
 
     use super::super::Writer;
     use super::*;
-    use crate::core::WriteBatch;
-    use waypost_site::{Notary, Reach, Site};
+    use waypost_core::WriteBatch;
+    use waypost_site::{Signer, Site, SiteAddresses};
 
-    /// Leaves at `path` what a crash would, after a commit of one row that is all `b'x'`. Returns the file's bytes.
+    /// Commits one row whose value is all `b'x'`, and leaves the file at `path` as a crash would. Returns the file's
+    /// bytes.
     fn crashed_store(path: &Path) -> Vec<u8> {
         let mut writer = Writer::open(path, &Arc::default()).unwrap();
         let row = (Bytes::from_static(&[200]), Some(vec![b'x'; 20_000].into()));
@@ -169,18 +180,19 @@ mod tests {
         crashed
     }
 
-    fn spoil_last_commit(path: &Path, mut store: Vec<u8>) {
+    fn corrupt_last_commit(path: &Path, mut store: Vec<u8>) {
         let row = store.windows(100).position(|bytes| bytes == [b'x'; 100]).unwrap();
         store[row] = 0;
         fs::write(path, store).unwrap();
     }
 
-    /// Opens the store. Returns whether it tells the core of a loss, and the first line of each report.
+    /// Opens the store. Returns whether it has the row that tells the core of a loss, and the first line of each
+    /// report.
     fn outcome(path: &Path) -> (bool, Vec<String>) {
         let rows = Writer::open(path, &Arc::default()).unwrap().snapshot().unwrap();
         let report = |number| fs::read_to_string(path.with_extension(format!("damaged.{number}.txt"))).ok();
         let reports = (1..).map_while(report).map(|text| text.lines().next().unwrap().into()).collect();
-        (rows.get(&core::restored_row()[0][..]).unwrap().is_some(), reports)
+        (rows.get(&waypost_core::restored_row()[0][..]).unwrap().is_some(), reports)
     }
 
     #[test]
@@ -188,9 +200,9 @@ mod tests {
         for was_synced in [true, false] {
             let dir = tempfile::tempdir().unwrap();
             let path = dir.path().join(files::STORE);
-            spoil_last_commit(&path, crashed_store(&path));
+            corrupt_last_commit(&path, crashed_store(&path));
             if !was_synced {
-                files::remove_witness(dir.path());
+                files::remove_sync_marker(dir.path());
             }
             for _opening in 0..2 {
                 let (is_marked, reports) = outcome(&path);
@@ -201,16 +213,16 @@ mod tests {
     }
 
     #[test]
-    fn a_salvage_tells_the_core_and_its_report_is_the_only_one() {
+    fn salvage_marks_the_loss_for_the_core_and_writes_one_report() {
         for loses_a_row in [true, false] {
             let dir = tempfile::tempdir().unwrap();
-            let site = Site::init(dir.path(), "hq".parse().unwrap(), &Reach::default()).unwrap();
+            let site = Site::init(dir.path(), "hq".parse().unwrap(), &SiteAddresses::default()).unwrap();
             let path = dir.path().join(files::STORE);
             let store = crashed_store(&path);
             if loses_a_row {
-                spoil_last_commit(&path, store);
+                corrupt_last_commit(&path, store);
             }
-            salvage(&path, &Arc::default(), Box::new(Notary::new(site.identity().clone())), "a test")
+            salvage(&path, &Arc::default(), Box::new(Signer::new(site.identity().clone())), "a test")
                 .unwrap();
             let (is_marked, reports) = outcome(&path);
             assert_eq!((is_marked, reports.len()), (true, 1));

@@ -1,4 +1,7 @@
-//! The thread that commits. Between commits it looks after the store's file: its name, its free pages and its size.
+//! The commit thread, which [`Store`](super::Store) starts.
+//!
+//! Between commits the thread maintains the store's file: it puts the file back if it has been removed, frees unused
+//! pages, and shrinks it.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
@@ -8,18 +11,22 @@ use tokio::time::Instant;
 
 use super::file::{File, Snapshot};
 use super::writer::Writer;
-use crate::core::WriteBatch;
+use waypost_core::WriteBatch;
 
-/// How often an idle store looks whether its file has been removed or overwritten.
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// How often an idle store checks whether its file has been removed or overwritten.
+const CHECK_EVERY: Duration = Duration::from_secs(1);
 
-/// The first and the longest pause before a store that could not be put back is tried again.
-const PUTTING_BACK: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(10));
+/// The first pause after a failed attempt to put a removed store back. The pause doubles each time.
+const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(100);
 
-/// What the thread has done.
+/// The longest pause between those attempts.
+const MAX_RETRY_PAUSE: Duration = Duration::from_secs(10);
+
+/// What the commit thread reports to the store.
 pub(super) enum Done {
     Committed(Snapshot),
-    /// The rows are in another file now, and this was the old one.
+    /// The rows have moved to a new file. This holds a snapshot of the new file, and the old file for the store to
+    /// close.
     Moved(Snapshot, Box<File>),
 }
 
@@ -39,7 +46,7 @@ impl CommitThread {
                 Err(error) => break Some(error),
             }
         };
-        // Closing a file that has no name would destroy it.
+        // Closing a file that has been deleted would destroy its contents.
         if let Err(error) = self.writer.save_if_removed() {
             tracing::error!("the store has been removed and cannot be put back, so it is lost: {error}");
         }
@@ -48,14 +55,14 @@ impl CommitThread {
         }
     }
 
-    /// Commits a batch if one comes, and does the chores that are due. Returns whether the store is still in use.
+    /// Commits a batch if one arrives, and does any maintenance that is due. Returns whether the store is still in use.
     fn turn(&mut self) -> Result<bool, redb::Error> {
         let left = |at: Instant| at.saturating_duration_since(Instant::now());
         let is_due = |at: Option<Instant>| at.is_some_and(|at| left(at).is_zero());
-        let chores = [self.writer.shrink_at(), self.writer.trim_at()].into_iter().flatten();
-        let batch = self.batches.recv_timeout(chores.map(left).fold(LOOK_EVERY, Duration::min));
+        let deadlines = [self.writer.shrink_at(), self.writer.trim_at()].into_iter().flatten();
+        let batch = self.batches.recv_timeout(deadlines.map(left).fold(CHECK_EVERY, Duration::min));
         self.writer.file.check_not_overwritten()?;
-        // Only now has the core surely let go of the commit before the last.
+        // Trim after the wait: only now is the core sure to have dropped its snapshot of the commit before the last.
         if is_due(self.writer.trim_at()) {
             self.writer.trim()?;
         }
@@ -64,7 +71,7 @@ impl CommitThread {
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return Ok(false),
         }
-        let removed = self.keep_name()?;
+        let removed = self.keep_at_path()?;
         if batch.is_ok() {
             self.tell(Done::Committed(self.writer.snapshot()?));
         }
@@ -78,16 +85,18 @@ impl CommitThread {
         Ok(true)
     }
 
-    /// If the store has been dropped, the next turn finds that out.
+    /// Sends a report. An error means that the store has been dropped, which the next turn detects.
     fn tell(&self, done: Done) {
         let _ = self.report.blocking_send(Ok(done));
     }
 
-    /// Returns once a restart would find all that has been committed, with the old file if it had to be copied. The
-    /// open file may be the only one that holds the messages, so this does not give up while the store is in use.
-    fn keep_name(&mut self) -> Result<Option<File>, redb::Error> {
-        let mut pause = PUTTING_BACK.0;
-        while !self.writer.has_name()? {
+    /// Makes sure that a restart would find every commit, by putting the file back if it has been removed. Returns the
+    /// old file if a copy was made.
+    ///
+    /// The open file may hold the only copy of the messages, so this keeps trying for as long as the store is in use.
+    fn keep_at_path(&mut self) -> Result<Option<File>, redb::Error> {
+        let mut pause = FIRST_RETRY_PAUSE;
+        while !self.writer.is_at_path()? {
             self.writer.volume().check_folder()?;
             match self.writer.put_back() {
                 Ok(()) => return self.writer.reopen().map(Some),
@@ -99,9 +108,9 @@ impl CommitThread {
             }
             let until = Instant::now() + pause;
             while Instant::now() < until && !self.report.is_closed() {
-                std::thread::sleep(PUTTING_BACK.0);
+                std::thread::sleep(FIRST_RETRY_PAUSE);
             }
-            pause = PUTTING_BACK.1.min(2 * pause);
+            pause = waypost_mcl::Backoff { first: FIRST_RETRY_PAUSE, longest: MAX_RETRY_PAUSE }.next(pause);
         }
         Ok(None)
     }

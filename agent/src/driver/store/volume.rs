@@ -1,7 +1,9 @@
-//! The disk that a store lies on.
+//! The file system that holds a store: its free space, its limits, and the reserve. The store's writes go through
+//! [`Volume`].
 //!
-//! Even deleting a row takes space, so a store on a full disk could never drain. A file beside it holds some in
-//! reserve, and gives it up a write at a time: set free all at once, it would go to whatever has filled the disk.
+//! Even deleting a row needs space, so a store on a full disk could never drain. A reserve file beside the store sets
+//! some space aside, and releases it one write at a time. Released all at once, the space would go to whatever filled
+//! the disk.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -17,24 +19,27 @@ use super::change::Change;
 use super::power_loss::Journal;
 use waypost_site::files;
 
-/// The least and the most bytes of the reserve. Between them it is up to a thirty-second of what the store holds.
-const RESERVE: (u64, u64) = (2 << 20, 32 << 20);
+/// The smallest reserve, in bytes.
+const MIN_RESERVE: u64 = 2 << 20;
 
-/// What the reserve gives up beyond the write that needs it, and the least that it takes back.
+/// The largest reserve, in bytes.
+const MAX_RESERVE: u64 = 32 << 20;
+
+/// How many extra bytes the reserve releases for a write, and the smallest amount by which it grows.
 const STEP: u64 = 64 << 10;
 
-/// What is left free for the folder's small files.
+/// The bytes that are left free for the folder's small files.
 const MARGIN: u64 = 1 << 20;
 
-/// The most bytes of rows on FAT. A file there ends below 4 GiB, redb grows its file by doubling, and rows may take
+/// The most bytes of rows on FAT. A file there must be under 4 GiB, redb grows its file by doubling, and rows may take
 /// twice their size.
 const ROWS_ON_FAT: u64 = 1 << 30;
 
-/// The default has no reserve, and is for a store that no agent runs on.
+/// The file system under a site's folder. The default value has no reserve, and is for a store without an agent.
 #[derive(Debug, Default)]
 pub(in crate::driver) struct Volume {
     dir: Option<PathBuf>,
-    /// The folder that had that path at the start. While it is open, no other can be mistaken for it.
+    /// The folder that was at `dir` at startup. Keeping it open stops another folder from getting the same inode.
     folder: Option<File>,
     is_fat: bool,
     activity: DiskActivity,
@@ -44,16 +49,16 @@ pub(in crate::driver) struct Volume {
     pub(super) journal: Option<Journal>,
 }
 
-/// The bytes of the reserve for a store that holds so many.
+/// The size of the reserve for a store that holds `live` bytes: about a thirty-second of that, as a power of two.
 pub(super) fn reserve_for(live: u64) -> u64 {
-    1 << (live / 32).clamp(RESERVE.0, RESERVE.1).ilog2()
+    1 << (live / 32).clamp(MIN_RESERVE, MAX_RESERVE).ilog2()
 }
 
 pub(in crate::driver) fn is_full(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
 }
 
-/// The bytes that a file takes on the disk. It may be sparse, so its length says less.
+/// The bytes that a file takes on disk. This may be less than its length, since the file may be sparse.
 pub(super) fn allocated(file: &File) -> u64 {
     file.metadata().map_or(0, |metadata| metadata.blocks() * 512)
 }
@@ -85,7 +90,7 @@ impl Volume {
     /// Fails if the site's folder has been removed, moved or emptied, so that a restart would not find this site there.
     pub(in crate::driver) fn check_folder(&self) -> io::Result<()> {
         let Some((dir, folder)) = self.dir.as_ref().zip(self.folder.as_ref()) else { return Ok(()) };
-        // A disk that fails to answer has not thereby lost the folder.
+        // Only a definite answer counts: a disk error does not mean that the folder has gone.
         let is_missing = |name| dir.join(name).try_exists().is_ok_and(|exists| !exists);
         let is_another = dir.metadata().is_ok_and(|named| !files::is_same(folder, &named));
         if is_another || (is_missing(files::SITE_KEY) && is_missing(files::STORE)) {
@@ -94,7 +99,7 @@ impl Volume {
         Ok(())
     }
 
-    /// The most bytes of rows that one file can hold here.
+    /// The most bytes of rows that one file can hold on this file system.
     pub(super) fn most_rows(&self) -> u64 {
         if self.is_fat { ROWS_ON_FAT } else { u64::MAX }
     }
@@ -108,9 +113,9 @@ impl Volume {
         #[cfg(test)]
         self.journal.iter().try_for_each(|journal| journal.inject_fault(file, change))?;
         match change {
-            Change::Write { bytes, .. } => self.drawing(bytes.len(), || change.make(file))?,
-            Change::Resize { .. } => self.drawing(0, || change.make(file))?,
-            // A sync that has failed may have dropped its pages, so a second that succeeds would mean nothing.
+            Change::Write { bytes, .. } => self.with_reserve(bytes.len(), || change.make(file))?,
+            Change::Resize { .. } => self.with_reserve(0, || change.make(file))?,
+            // Never retry a sync. A failed one may have dropped its pages, so a later success would prove nothing.
             Change::Punch { .. } | Change::Sync | Change::SyncAll => {
                 self.activity.during(|| change.make(file))?
             }
@@ -120,7 +125,7 @@ impl Volume {
         Ok(())
     }
 
-    /// Makes the name of a store durable.
+    /// Syncs the folder that holds `path`, which makes the file's name durable.
     pub(super) fn sync_name(&self, path: &Path) -> io::Result<()> {
         self.activity.during(|| files::sync_name(path))?;
         #[cfg(test)]
@@ -128,45 +133,45 @@ impl Volume {
         Ok(())
     }
 
-    /// The free bytes. A file system that does not say has no limit.
+    /// The free space in bytes. A file system that does not report its size is treated as unlimited.
     pub(super) fn free(&self) -> u64 {
         let disk = self.dir.as_ref().and_then(|dir| statvfs(dir).ok()).filter(|disk| disk.f_blocks > 0);
         disk.map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
     }
 
-    /// It is opened each time, so that an operator who deletes it does get the space.
+    /// Opens the reserve file. It is not kept open, so that deleting it really frees the space.
     fn open_reserve(&self) -> Option<File> {
         files::private().create(true).open(self.dir.as_ref()?.join(files::RESERVE)).ok()
     }
 
-    /// Brings the reserve as near to `wanted` as it can. Returns the bytes that are left for messages.
+    /// Resizes the reserve to as near `wanted` bytes as possible. Returns the bytes that are left for messages.
     pub(super) fn spare(&self, wanted: u64) -> u64 {
-        let _alone = lock(&self.reserve);
-        let (mut held, mut free) = (0, self.free());
+        let _reserve_lock = lock(&self.reserve);
+        let (mut reserved, mut free) = (0, self.free());
         if let Some(reserve) = self.open_reserve() {
-            held = allocated(&reserve);
-            let more = wanted.saturating_sub(held).min(free / STEP * STEP);
-            // Where there is no such call there is no reserve, and its bytes are only left free.
-            if more > 0 && fallocate(&reserve, FallocateFlags::empty(), 0, held + more).is_ok() {
-                (held, free) = (held + more, free - more);
-            } else if held >= 2 * wanted {
+            reserved = allocated(&reserve);
+            let more = wanted.saturating_sub(reserved).min(free / STEP * STEP);
+            // On a file system without `fallocate` the reserve stays empty, and its bytes are only left free.
+            if more > 0 && fallocate(&reserve, FallocateFlags::empty(), 0, reserved + more).is_ok() {
+                (reserved, free) = (reserved + more, free - more);
+            } else if reserved >= 2 * wanted {
                 let _ = reserve.set_len(wanted);
             }
         }
-        free.saturating_sub(wanted.saturating_sub(held) + MARGIN)
+        free.saturating_sub(wanted.saturating_sub(reserved) + MARGIN)
     }
 
-    /// Does a write of so many bytes, with space from the reserve if it must.
-    pub(super) fn drawing<T>(&self, bytes: usize, write: impl Fn() -> io::Result<T>) -> io::Result<T> {
-        let mut alone = None;
+    /// Runs `write`, which needs about `bytes` bytes. While the disk is full, releases part of the reserve and retries.
+    pub(super) fn with_reserve<T>(&self, bytes: usize, write: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        let mut reserve_lock = None;
         loop {
             match self.activity.during(&write) {
                 Err(error) if is_full(&error) => {
-                    alone.get_or_insert_with(|| lock(&self.reserve));
+                    reserve_lock.get_or_insert_with(|| lock(&self.reserve));
                     let Some(reserve) = self.open_reserve() else { return Err(error) };
                     match reserve.metadata()?.len() {
                         0 => return Err(error),
-                        held => reserve.set_len(held.saturating_sub(bytes as u64 + STEP))?,
+                        reserved => reserve.set_len(reserved.saturating_sub(bytes as u64 + STEP))?,
                     }
                 }
                 done => return done,
@@ -174,7 +179,7 @@ impl Volume {
         }
     }
 
-    /// After a read has failed redb fails everything, without the cause. So damage is remembered here.
+    /// Remembers the first sign of damage. After one failed read, redb fails every call without giving the cause.
     pub(super) fn note(&self, error: &io::Error) {
         if error.kind() == ErrorKind::InvalidData {
             lock(&self.damage).get_or_insert_with(|| error.to_string());

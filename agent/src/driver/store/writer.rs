@@ -1,9 +1,10 @@
-//! Committing, and giving back the disk that a drained backlog leaves behind.
+//! Commits batches, and frees the disk space that a drained backlog leaves behind. The commit thread owns the
+//! [`Writer`].
 //!
-//! redb reuses free pages but seldom returns them, and its compaction stops all readers and writers until it
-//! is done. So a store that has become mostly empty is copied to a new file instead, a piece at a time between
-//! commits, and the copy takes its name once it is whole. A disk that is short of space may have none for a copy,
-//! so there the free pages are also cut out of the file as it stands.
+//! redb reuses free pages but seldom releases them, and its compaction blocks all readers and writers. So a store that
+//! is mostly empty is *shrunk*: it is copied to a new file in steps between commits, and the finished copy replaces it.
+//! A nearly full disk may have no space for a copy, so there the file is also *trimmed*: holes are punched over its
+//! free pages.
 
 use std::fs;
 use std::io;
@@ -17,29 +18,31 @@ use tokio::time::Instant;
 
 use super::file::{File, SIZE, Snapshot};
 use super::incident;
+use super::sync_marker::{SyncMarker, Synced};
 use super::volume::{self, Volume};
-use super::witness::{Synced, Witness};
 use super::{removal, salvage};
-use crate::core::{WriteBatch, restored_row};
+use waypost_core::{WriteBatch, restored_row};
 
-/// How long the store must stay mostly empty. Steady traffic empties and fills it all the time.
-const CALM: Duration = Duration::from_secs(5);
+/// How long the store must stay mostly empty before it is shrunk. Steady traffic empties and refills it all the time.
+const SHRINK_DELAY: Duration = Duration::from_secs(5);
 
-/// The pause after a copy has failed, most likely for want of space.
+/// The pause after a failed copy. The likeliest cause is a lack of space.
 const AFTER_FAILURE: Duration = Duration::from_secs(600);
 
-/// The waste that is never worth a copy.
+/// Wasted space up to this many bytes is never worth a copy.
 const SLACK_BYTES: u64 = 4 << 20;
 
-/// How often a store that has gained this much waste, or a thirty-second of what it holds, looks whether its disk
-/// is short of space.
-const TRIM: (Duration, u64) = (Duration::from_secs(1), 1 << 20);
+/// How long a store that has gained wasted space waits before it considers a trim.
+const TRIM_DELAY: Duration = Duration::from_secs(1);
 
-/// What one step copies, and so the most that a commit waits behind.
+/// The least new waste that is worth a trim. For a large store the threshold is a thirty-second of its rows.
+const TRIM_BYTES: u64 = 1 << 20;
+
+/// The most bytes that one step of a copy moves, which bounds how long a commit waits behind it.
 const STEP_BYTES: usize = 1 << 20;
 const STEP_ROWS: usize = 4096;
 
-/// A new file that holds every row up to a key.
+/// A copy in progress: a new file that holds every row up to the key `up_to`.
 struct Copy {
     file: File,
     up_to: Vec<u8>,
@@ -48,25 +51,25 @@ struct Copy {
 pub(in crate::driver) struct Writer {
     path: PathBuf,
     pub(super) file: File,
-    witness: Witness,
-    /// The most that the file has held. Waiting until half of that has gone keeps the cost of all copies
-    /// below that of the writes.
+    marker: SyncMarker,
+    /// The most bytes that the file has held. Shrinking only after half of that has gone keeps the total cost of copies
+    /// below the cost of the writes.
     peak: u64,
     shrink_at: Option<Instant>,
     copy: Option<Copy>,
-    /// The least that the file has taken beyond its rows since it was last trimmed.
+    /// The smallest gap between the file's size on disk and the size of its rows since it was last trimmed.
     overhead: u64,
     trim_at: Option<Instant>,
 }
 
-/// Where a file is built, so that a crash cannot leave half of a store, and a store that has been emptied is
-/// never mistaken for a new site's.
+/// The path at which a new store file is built before it is renamed to `path`. A crash therefore cannot leave a partial
+/// store, and a store file that is empty is never mistaken for a new site's.
 pub(super) fn draft(path: &Path) -> PathBuf {
     path.with_extension("new")
 }
 
 impl Writer {
-    /// Opens the store at `path`, or makes one. If it lacks commits that were confirmed, that is reported.
+    /// Opens the store at `path`, or creates one. Writes a report if the store lacks commits that were confirmed.
     pub(in crate::driver) fn open(path: &Path, volume: &Arc<Volume>) -> Result<Self, redb::Error> {
         let _ = fs::remove_file(draft(path));
         incident::finish_replacing(path, volume)?;
@@ -75,14 +78,14 @@ impl Writer {
             drop(File::create(&draft(path), volume)?);
             fs::rename(draft(path), path)?;
         }
-        // The last run may have ended between a renaming and its sync.
+        // The last run may have ended between a rename and its sync.
         volume.sync_name(path)?;
         let file = File::open(path, volume)?;
         let mut writer = Self {
             path: path.into(),
             peak: file.allocated(),
             file,
-            witness: Witness::of(path),
+            marker: SyncMarker::of(path),
             shrink_at: None,
             copy: None,
             overhead: 0,
@@ -92,7 +95,7 @@ impl Writer {
         match Synced::read(path).map(|synced| synced.version).filter(|&confirmed| !found.includes(confirmed))
         {
             Some(confirmed) => {
-                // The report comes first, since the commit puts an end to the evidence.
+                // Write the report first, because the commit updates the sync marker and so destroys the evidence.
                 salvage::report_rollback(path, volume, (!is_missing).then_some(found), confirmed)?;
                 writer.file.version = confirmed;
                 let [key, value] = restored_row();
@@ -100,27 +103,28 @@ impl Writer {
             }
             None => writer.note_sync()?,
         }
-        writer.plan();
+        writer.schedule_maintenance();
         Ok(writer)
     }
 
     fn note_sync(&mut self) -> io::Result<()> {
-        self.witness.note(self.file.volume(), self.file.synced()?);
+        self.marker.note(self.file.volume(), self.file.synced()?);
         Ok(())
     }
 
     /// Whether a restart would open this file.
-    pub(super) fn has_name(&self) -> io::Result<bool> {
-        removal::has_name(self.file.handle(), &self.path, self.volume())
+    pub(super) fn is_at_path(&self) -> io::Result<bool> {
+        removal::is_at_path(self.file.handle(), &self.path, self.volume())
     }
 
-    /// Gives the store's name to a copy of a file that has lost it. No commit may follow until [`reopen`](Self::reopen).
+    /// Copies a file that has been removed back to the store's path. Call [`reopen`](Self::reopen) before the next
+    /// commit.
     pub(super) fn put_back(&mut self) -> io::Result<()> {
         self.copy = None;
         removal::put_back(self.file.handle(), &self.path, self.volume())
     }
 
-    /// Goes on in the file that has been put back. Returns the old file, which must stay open while it is read.
+    /// Switches to the file that has been put back. Returns the old file, which must stay open while it is being read.
     pub(super) fn reopen(&mut self) -> Result<File, redb::Error> {
         let file = File::open(&self.path, self.volume())?;
         let old = std::mem::replace(&mut self.file, file);
@@ -128,9 +132,9 @@ impl Writer {
         Ok(old)
     }
 
-    /// Saves a file that has lost its name, before it is closed.
+    /// Saves the file's contents if it has been removed. Call this before the file is closed.
     pub(super) fn save_if_removed(&mut self) -> io::Result<()> {
-        if self.has_name().unwrap_or(true) {
+        if self.is_at_path().unwrap_or(true) {
             Ok(())
         } else if self.volume().check_folder().is_ok() {
             self.put_back()
@@ -159,18 +163,21 @@ impl Writer {
         {
             self.give_up(&error);
         }
-        self.plan();
+        self.schedule_maintenance();
         Ok(())
     }
 
-    fn plan(&mut self) {
+    /// Schedules or cancels the next trim and the next shrink, according to how much space the file wastes.
+    fn schedule_maintenance(&mut self) {
         let (live, allocated) = (self.file.live(), self.file.allocated());
         self.overhead = self.overhead.min(allocated.saturating_sub(live));
-        let is_wasteful = allocated > live + self.overhead + TRIM.1.max(live / 32);
-        self.trim_at = is_wasteful.then(|| self.trim_at.unwrap_or_else(|| Instant::now() + TRIM.0));
+        let is_wasteful = allocated > live + self.overhead + TRIM_BYTES.max(live / 32);
+        self.trim_at = is_wasteful.then(|| self.trim_at.unwrap_or_else(|| Instant::now() + TRIM_DELAY));
         self.peak = self.peak.max(live);
-        if 2 * live < self.peak && allocated > live.saturating_mul(3).saturating_add(SLACK_BYTES) {
-            self.shrink_at.get_or_insert_with(|| Instant::now() + CALM);
+        let has_drained = 2 * live < self.peak;
+        let is_mostly_empty = allocated > live.saturating_mul(3).saturating_add(SLACK_BYTES);
+        if has_drained && is_mostly_empty {
+            self.shrink_at.get_or_insert_with(|| Instant::now() + SHRINK_DELAY);
         } else if self.copy.is_none() {
             self.shrink_at = None;
         }
@@ -181,15 +188,14 @@ impl Writer {
         self.trim_at
     }
 
-    /// Gives back the free pages, if the disk has less free than the store takes or its reserve may need.
+    /// Releases the free pages, if the disk's free space is less than the store's size or than the largest reserve.
     pub(super) fn trim(&mut self) -> Result<(), redb::Error> {
         self.trim_at = None;
-        if self.volume().free() < self.file.allocated().max(volume::reserve_for(u64::MAX))
-            && self.file.trim()?
-        {
+        let is_short = self.volume().free() < self.file.allocated().max(volume::reserve_for(u64::MAX));
+        if is_short && self.file.trim()? {
             self.overhead = u64::MAX;
         }
-        self.plan();
+        self.schedule_maintenance();
         Ok(())
     }
 
@@ -198,12 +204,13 @@ impl Writer {
         self.shrink_at
     }
 
-    /// Copies the next piece. After the last it returns the old file, which must stay open while it is read.
+    /// Runs one step of the copy. After the last step, returns the old file, which must stay open while it is being
+    /// read.
     pub(super) fn shrink(&mut self) -> Result<Option<File>, redb::Error> {
         if !self.copy_more().inspect_err(|error| self.give_up(error)).unwrap_or(false) {
             return Ok(None);
         }
-        let Copy { file, .. } = self.copy.take().expect("it was just finished");
+        let Copy { file, .. } = self.copy.take().expect("the copy has just been finished");
         (self.peak, self.shrink_at, self.overhead) = (file.live(), None, u64::MAX);
         let old = std::mem::replace(&mut self.file, file);
         // Until the new name is durable, a power cut could bring back the old file without later commits.
@@ -212,11 +219,12 @@ impl Writer {
         Ok(Some(old))
     }
 
-    /// Returns whether the copy is whole, and has taken the store's name.
+    /// Copies the next rows. Returns whether the copy is complete and has replaced the store.
     fn copy_more(&mut self) -> Result<bool, redb::Error> {
         let volume = self.file.volume();
-        // A copy must not eat the reserve.
-        if volume.free() < 2 * SLACK_BYTES + if self.copy.is_some() { 0 } else { 2 * self.file.live() } {
+        // A copy must not use up the reserve.
+        let space_for_copy = if self.copy.is_some() { 0 } else { 2 * self.file.live() };
+        if volume.free() < 2 * SLACK_BYTES + space_for_copy {
             return Err(io::Error::from(io::ErrorKind::StorageFull).into());
         }
         let copy = match &mut self.copy {
@@ -241,8 +249,8 @@ impl Writer {
             copy.up_to = last;
         }
         if whole {
-            if !removal::has_name(copy.file.handle(), &draft(&self.path), volume)? {
-                return Err(io::Error::other("its copy has been removed").into());
+            if !removal::is_at_path(copy.file.handle(), &draft(&self.path), volume)? {
+                return Err(io::Error::other("the new copy has been removed").into());
             }
             fs::rename(draft(&self.path), &self.path)?;
         }
@@ -276,7 +284,7 @@ mod tests {
         number.to_be_bytes().to_vec().into()
     }
 
-    /// A store of 40 MB, of which an eighth is left.
+    /// Fills a store with 40 MB, and then deletes all but an eighth.
     fn drained(path: &Path) -> Writer {
         let mut writer = Writer::open(path, &Arc::default()).unwrap();
         let full = (0..640).map(|number| (key(number), Some(vec![number as u8; 63_000].into())));
@@ -289,7 +297,7 @@ mod tests {
     }
 
     #[test]
-    fn a_copy_misses_no_commit_that_comes_between_its_steps_and_a_crash_loses_none() {
+    fn shrinking_keeps_commits_made_between_steps_and_survives_a_crash() {
         for seed in 0..4 {
             let (dir, mut rng) = (tempfile::tempdir().unwrap(), ChaCha8Rng::seed_from_u64(seed));
             let path = dir.path().join("store.redb");
@@ -353,7 +361,7 @@ mod tests {
     }
 
     #[test]
-    fn a_copy_that_cannot_be_made_harms_nothing() {
+    fn failed_shrink_leaves_the_store_usable() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("store.redb");
         let mut writer = drained(&path);

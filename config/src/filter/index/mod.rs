@@ -1,7 +1,8 @@
-//! Finds the subscriptions that want a publication, without looking at those that do not.
+//! An index of subscriptions, with which the core finds those that match a publication without testing them all.
 //!
-//! A trie over the words of the patterns leads to a sieve for each pattern that covers the topic. A sieve is
-//! a tree over the values that filters require of fields. Only the filters that it lets through are evaluated.
+//! A trie over the words of the topic patterns leads to a [`FilterTree`] for each pattern that matches the topic. That
+//! tree branches on guards: the values that filters require fields to have. Only the filters whose guards the message
+//! meets are evaluated.
 
 #[cfg(test)]
 mod tests;
@@ -14,40 +15,40 @@ use waypost_mcl::{Pattern, Topic};
 
 use super::{Field, Filter, Guard, Key, Subject};
 
-/// The most guards of one filter that a sieve sorts it by.
+/// The most guards by which one filter is indexed.
 const GUARDS: usize = 8;
 
-/// A filter is filed under each combination of its guards' values. A guard is passed over if it would make
-/// more than this many places for each value, so that memory stays in proportion to the filter's text.
-const PLACES_PER_KEY: usize = 4;
+/// A filter is indexed under every combination of its guards' values. A guard is skipped if it would make more than
+/// this many entries for each value, so that memory stays proportional to the length of the filter.
+const ENTRIES_PER_KEY: usize = 4;
 
-/// What is found in it goes into a sorted set, so its order cannot show.
+/// A hash map with a fixed hasher. Matches are collected in a sorted set, so its iteration order cannot affect results.
 type Table<K, V> = HashMap<K, V, BuildHasherDefault<DefaultHasher>>;
 
-/// A set of subscriptions, each a pattern, perhaps a filter, and a value that says whose it is.
+/// A set of subscriptions. Each has a topic pattern, an optional filter, and a value that identifies the subscriber.
 pub struct Index<T> {
-    root: Branch<T>,
+    root: TrieNode<T>,
 }
 
 impl<T: Ord + Clone> Index<T> {
-    /// Adds a subscription, unless the very same one is there.
+    /// Adds a subscription, unless an identical one exists.
     pub fn insert(&mut self, pattern: &Pattern, filter: Option<&Filter>, value: T) {
-        self.root.edit(pattern.words(), &guards(filter), &|wanted| {
-            wanted.entry(filter.cloned()).or_default().insert(value.clone());
+        self.root.edit(pattern.words(), &guards(filter), &|subscribers| {
+            subscribers.entry(filter.cloned()).or_default().insert(value.clone());
         });
     }
 
-    /// Removes a subscription, if it is there, and frees whatever only it needed.
+    /// Removes a subscription if it exists, and frees any nodes that become empty.
     pub fn remove(&mut self, pattern: &Pattern, filter: Option<&Filter>, value: &T) {
         let key = filter.cloned();
-        self.root.edit(pattern.words(), &guards(filter), &|wanted| {
-            edit_entry(wanted, &key, BTreeSet::is_empty, |values| {
+        self.root.edit(pattern.words(), &guards(filter), &|subscribers| {
+            edit_entry(subscribers, &key, BTreeSet::is_empty, |values| {
                 values.remove(value);
             });
         });
     }
 
-    /// The values of the subscriptions whose pattern covers `topic` and whose filter lets `subject` through.
+    /// Returns the values of the subscriptions whose pattern matches `topic` and whose filter matches `subject`.
     pub fn matches(&self, topic: &Topic, subject: &Subject) -> BTreeSet<T> {
         let mut verdicts = BTreeMap::new();
         let mut found = BTreeSet::new();
@@ -63,11 +64,11 @@ impl<T: Ord + Clone> Index<T> {
 
 impl<T> Default for Index<T> {
     fn default() -> Self {
-        Self { root: Branch::default() }
+        Self { root: TrieNode::default() }
     }
 }
 
-/// The guards that `filter` is filed by. They depend on its text alone, so that it can be found again.
+/// The guards by which `filter` is indexed. They depend only on its text, so removal finds the same entries.
 fn guards(filter: Option<&Filter>) -> Vec<Guard> {
     let mut guards = filter.map_or_else(Vec::new, |filter| filter.expression.guards());
     for guard in &mut guards {
@@ -76,26 +77,27 @@ fn guards(filter: Option<&Filter>) -> Vec<Guard> {
     }
     guards.sort_by(|a, b| (a.keys.len(), &a.field).cmp(&(b.keys.len(), &b.field)));
     guards.truncate(GUARDS);
-    let (mut places, mut keys) = (1, 0);
+    let (mut entries, mut keys) = (1, 0);
     let affordable = guards.iter().take_while(|guard| {
-        places *= guard.keys.len();
+        entries *= guard.keys.len();
         keys += guard.keys.len();
-        places <= PLACES_PER_KEY * keys
+        entries <= ENTRIES_PER_KEY * keys
     });
     guards.truncate(affordable.count());
     guards
 }
 
-/// Who wants what passes each filter.
-type Wanted<T> = BTreeMap<Option<Filter>, BTreeSet<T>>;
+/// The subscribers for each filter.
+type Subscribers<T> = BTreeMap<Option<Filter>, BTreeSet<T>>;
 
-/// The patterns that begin with some words. The wildcards are filed as words, which no topic can have.
-struct Branch<T> {
-    here: Sieve<T>,
-    next: Table<String, Branch<T>>,
+/// A node of the trie: the patterns that start with the same words. `*` and `#` are stored as ordinary words, since no
+/// topic can contain them.
+struct TrieNode<T> {
+    here: FilterTree<T>,
+    next: Table<String, TrieNode<T>>,
 }
 
-impl<T> Branch<T> {
+impl<T> TrieNode<T> {
     fn is_empty(&self) -> bool {
         self.here.is_empty() && self.next.is_empty()
     }
@@ -104,7 +106,7 @@ impl<T> Branch<T> {
         &mut self,
         mut words: impl Iterator<Item = &'w str>,
         guards: &[Guard],
-        change: &impl Fn(&mut Wanted<T>),
+        change: &impl Fn(&mut Subscribers<T>),
     ) {
         match words.next() {
             None => self.here.edit(guards, change),
@@ -130,27 +132,27 @@ impl<T> Branch<T> {
     }
 }
 
-impl<T> Default for Branch<T> {
+impl<T> Default for TrieNode<T> {
     fn default() -> Self {
-        Self { here: Sieve::default(), next: Table::default() }
+        Self { here: FilterTree::default(), next: Table::default() }
     }
 }
 
-/// The subscriptions of one pattern whose guards so far are met.
-struct Sieve<T> {
-    /// Those that have no more guards.
-    wanted: Wanted<T>,
-    /// The others, by their next.
-    guarded: BTreeMap<Field, Table<Key, Sieve<T>>>,
+/// A node in the tree of one pattern's filters. A message reaches a node only if it meets the guards above it.
+struct FilterTree<T> {
+    /// The subscriptions that have no further guards.
+    subscribers: Subscribers<T>,
+    /// The other subscriptions, by the field and the values of their next guard.
+    guarded: BTreeMap<Field, Table<Key, FilterTree<T>>>,
 }
 
-impl<T> Sieve<T> {
+impl<T> FilterTree<T> {
     fn is_empty(&self) -> bool {
-        self.wanted.is_empty() && self.guarded.is_empty()
+        self.subscribers.is_empty() && self.guarded.is_empty()
     }
 
-    fn edit(&mut self, guards: &[Guard], change: &impl Fn(&mut Wanted<T>)) {
-        let Some((guard, rest)) = guards.split_first() else { return change(&mut self.wanted) };
+    fn edit(&mut self, guards: &[Guard], change: &impl Fn(&mut Subscribers<T>)) {
+        let Some((guard, rest)) = guards.split_first() else { return change(&mut self.subscribers) };
         edit_entry(&mut self.guarded, &guard.field, Table::is_empty, |table| {
             for key in &guard.keys {
                 edit_row(table, key, Self::is_empty, |next| next.edit(rest, change));
@@ -159,14 +161,14 @@ impl<T> Sieve<T> {
     }
 
     fn visit<'a>(&'a self, subject: &Subject, each: &mut impl FnMut(Option<&'a Filter>, &'a BTreeSet<T>)) {
-        for (filter, values) in &self.wanted {
+        for (filter, values) in &self.subscribers {
             each(filter.as_ref(), values);
         }
         for (field, table) in &self.guarded {
             let failed_reads = subject.failed_reads();
             let value = subject.get(field);
             if subject.failed_reads() > failed_reads {
-                // A body that cannot be read may have any value.
+                // A body that cannot be read might have any value, so visit every child.
                 table.values().for_each(|next| next.visit(subject, each));
             } else {
                 value.keys().filter_map(|key| table.get(&key)).for_each(|next| next.visit(subject, each));
@@ -175,13 +177,13 @@ impl<T> Sieve<T> {
     }
 }
 
-impl<T> Default for Sieve<T> {
+impl<T> Default for FilterTree<T> {
     fn default() -> Self {
-        Self { wanted: BTreeMap::new(), guarded: BTreeMap::new() }
+        Self { subscribers: BTreeMap::new(), guarded: BTreeMap::new() }
     }
 }
 
-/// Changes what `map` has at `key`, where empty and absent are the same thing.
+/// Applies `change` to the value at `key`, creating it if it is absent and removing it if it ends up empty.
 fn edit_entry<K: Ord + Clone, V: Default>(
     map: &mut BTreeMap<K, V>,
     key: &K,
@@ -195,7 +197,7 @@ fn edit_entry<K: Ord + Clone, V: Default>(
     }
 }
 
-/// The same, for a table.
+/// Does what [`edit_entry`] does, for a [`Table`].
 fn edit_row<Q: Hash + Eq + ToOwned<Owned: Hash + Eq + Borrow<Q>> + ?Sized, V: Default>(
     table: &mut Table<Q::Owned, V>,
     key: &Q,

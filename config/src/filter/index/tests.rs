@@ -1,3 +1,4 @@
+//! Tests that the index agrees with a linear scan, and that it avoids evaluating filters that cannot match.
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -43,7 +44,7 @@ fn content(random: &mut ChaCha8Rng) -> Content {
 }
 
 #[test]
-fn it_finds_what_a_scan_finds_and_ends_empty() {
+fn index_agrees_with_a_linear_scan_and_frees_its_nodes() {
     let mut matched = 0;
     for seed in 0..20 {
         let random = &mut ChaCha8Rng::seed_from_u64(seed);
@@ -57,7 +58,7 @@ fn it_finds_what_a_scan_finds_and_ends_empty() {
                 index.insert(&one.0, one.1, one.2);
                 all.push(one);
             } else {
-                // Mostly one that is there.
+                // Usually remove a subscription that exists.
                 one = all.get(random.random_range(0..all.len() + 5)).cloned().unwrap_or(one);
                 index.remove(&one.0, one.1, &one.2);
                 all.retain(|other| *other != one);
@@ -106,7 +107,7 @@ fn only_filters_whose_values_the_message_has_are_evaluated() {
 }
 
 #[test]
-fn many_lists_do_not_multiply_a_filter() {
+fn entries_for_one_filter_are_bounded() {
     let lists: Vec<_> = (0..20).map(|n| format!("body.f{n} IN (0, 1, 2, 3, 4, 5, 6, 7)")).collect();
     let filter = lists.join(" AND ").parse().unwrap();
     assert_eq!(guards(Some(&filter)).iter().map(|guard| guard.keys.len()).product::<usize>(), 64);

@@ -1,4 +1,4 @@
-//! The SQL that the parser is told to expect.
+//! The SQL dialect with which `sqlparser` reads filters.
 
 use sqlparser::ast::{Expr, UnaryOperator};
 use sqlparser::dialect::{Dialect, Precedence};
@@ -6,7 +6,7 @@ use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::Token;
 
-/// Standard SQL, with no vendor's additions.
+/// Standard SQL, with no vendor extensions.
 #[derive(Debug)]
 pub(super) struct Plain;
 
@@ -19,8 +19,8 @@ impl Dialect for Plain {
         c.is_alphanumeric() || c == '_'
     }
 
-    /// Left to itself the parser tries every way that SQL has to begin an expression. That is slow, takes
-    /// tens of kilobytes of stack for each level, and reads a misplaced keyword as the name of a column.
+    /// Replaces the default, which tries every way in which SQL can start an expression. That is slow, takes tens of
+    /// kilobytes of stack for each level, and reads a misplaced keyword as a column name.
     fn parse_prefix(&self, parser: &mut Parser) -> Option<Result<Expr, ParserError>> {
         let first = parser.next_token();
         let mut unary = |op, binding| {

@@ -1,4 +1,4 @@
-//! The patterns of `LIKE`.
+//! Pattern matching for SQL's `LIKE`, with its work charged to the filter's budget.
 
 use crate::filter::Budget;
 
@@ -7,14 +7,14 @@ pub(super) struct Like(Vec<Piece>);
 #[derive(Clone, Copy, PartialEq)]
 enum Piece {
     Exactly(char),
-    /// `_`
+    /// `_`, which matches one character.
     One,
-    /// `%`
+    /// `%`, which matches any text.
     Any,
 }
 
 impl Like {
-    /// There is none if the pattern ends in the middle of an escape.
+    /// Compiles a pattern. Returns `None` if the pattern ends with its escape character.
     pub(super) fn new(pattern: &str, escape: Option<char>, lower_case: bool) -> Option<Self> {
         let exactly = |c: char| Piece::Exactly(if lower_case { c.to_ascii_lowercase() } else { c });
         let mut pieces = Vec::new();
@@ -30,7 +30,8 @@ impl Like {
         Some(Self(pieces))
     }
 
-    /// Only the latest `%` is ever given more of the text: whatever an earlier one could take, it can too.
+    /// Matches `text`, or returns `None` if the budget runs out. Only the latest `%` ever backtracks, because it can
+    /// absorb any text that an earlier one could.
     pub(super) fn matches(&self, text: &str, budget: &Budget) -> Option<bool> {
         let (mut pieces, mut text) = (self.0.iter(), text.chars());
         let mut retry = None;

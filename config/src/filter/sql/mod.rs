@@ -1,4 +1,7 @@
-//! The language of filters: SQL's `WHERE`. This file turns the parser's tree into a [`Term`], and checks types.
+//! Parses filters, which are written like SQL's `WHERE` clause.
+//!
+//! [`tokens`] screens the text and `sqlparser` builds a syntax tree. This file checks the tree's types and converts it
+//! to a [`Term`], which is what gets evaluated.
 
 mod dialect;
 mod like;
@@ -20,8 +23,8 @@ use self::tokens::{SUPPORTED, Screened};
 use super::value::{Arithmetic, Number};
 use super::{Expression, Field, fault, no_such, position};
 
-/// How deep the parser may recurse: for each bracket, and for the operators that wait on it. Unoptimised,
-/// it takes some 50 KiB of stack for each.
+/// The parser's recursion limit. Each bracket takes a level, and so does each operator that is waiting for its operand.
+/// In an unoptimised build a level takes about 50 KiB of stack.
 const RECURSION: usize = 24;
 
 pub(super) fn parse(text: &str) -> Result<Box<dyn Expression>, BadFilter> {
@@ -38,7 +41,7 @@ pub(super) fn parse(text: &str) -> Result<Box<dyn Expression>, BadFilter> {
             stopped,
             format!("brackets and operators may nest {RECURSION} deep together; use fewer"),
         )),
-        // The parser gives the place only as text, and none at the end.
+        // The parser gives the position only inside its message, and gives none for an error at the end of the text.
         Err(ParserError::ParserError(message) | ParserError::TokenizerError(message)) => {
             Err(match message.rsplit_once(" at Line: 1, Column: ") {
                 Some((message, column)) => fault(column.parse().unwrap_or(stopped), sentence(message)),
@@ -48,7 +51,7 @@ pub(super) fn parse(text: &str) -> Result<Box<dyn Expression>, BadFilter> {
     }
 }
 
-/// One of the parser's messages, in the style of ours.
+/// Rewords a message from `sqlparser` to match the style of the other errors.
 fn sentence(message: &str) -> String {
     let message = message.replace("Expected:", "expected").replace("found: EOF", "found the end");
     let mut message = message.replace("found:", "found");
@@ -58,15 +61,15 @@ fn sentence(message: &str) -> String {
     message
 }
 
-/// What is known of a term's values before any message is seen.
+/// What is known about a term's type when the filter is parsed.
 #[derive(Clone, Copy, PartialEq)]
 enum Type {
     Condition,
     Number,
     Text,
     Priority,
-    /// It depends on the message.
-    Open,
+    /// The type depends on the message.
+    Dynamic,
 }
 
 impl Type {
@@ -75,7 +78,7 @@ impl Type {
             Term::Constant(Constant::Number(_)) | Term::Arithmetic(..) => Self::Number,
             Term::Constant(Constant::Text(_)) | Term::Field(Field::Origin | Field::Topic) => Self::Text,
             Term::Field(Field::Priority) => Self::Priority,
-            Term::Constant(Constant::Null) | Term::Field(_) | Term::Foreign(_) => Self::Open,
+            Term::Constant(Constant::Null) | Term::Field(_) | Term::Embedded(_) => Self::Dynamic,
             _ => Self::Condition,
         }
     }
@@ -86,7 +89,7 @@ impl Type {
             Self::Number => "a number",
             Self::Text => "text",
             Self::Priority => "a priority",
-            Self::Open => "a value",
+            Self::Dynamic => "a value",
         }
     }
 }
@@ -99,7 +102,7 @@ impl Checker {
     fn condition(&mut self, expr: &Expr) -> Result<Term, BadFilter> {
         let term = self.term(expr)?;
         let never = matches!(term, Term::Field(Field::Header(_)));
-        if never || !matches!(Type::of(&term), Type::Condition | Type::Open) {
+        if never || !matches!(Type::of(&term), Type::Condition | Type::Dynamic) {
             let found = Type::of(&term).name();
             return Err(fault(
                 start(expr),
@@ -112,7 +115,7 @@ impl Checker {
     fn typed(&mut self, expr: &Expr, wanted: Type) -> Result<Term, BadFilter> {
         let term = self.term(expr)?;
         match Type::of(&term) {
-            found if found == wanted || found == Type::Open => Ok(term),
+            found if found == wanted || found == Type::Dynamic => Ok(term),
             found => Err(fault(start(expr), format!("expected {}, found {}", wanted.name(), found.name()))),
         }
     }
@@ -171,9 +174,9 @@ impl Checker {
         right: &Expr,
     ) -> Result<Term, BadFilter> {
         let (mut first, mut second) = (self.term(left)?, self.term(right)?);
-        fit(&mut first, left, &second)?;
-        fit(&mut second, right, &first)?;
-        let ways = match operator {
+        coerce(&mut first, left, &second)?;
+        coerce(&mut second, right, &first)?;
+        let orderings = match operator {
             BinaryOperator::Eq => return Ok(Term::In(first.into(), vec![second])),
             BinaryOperator::NotEq => &[Ordering::Less, Ordering::Greater][..],
             BinaryOperator::Lt => &[Ordering::Less],
@@ -182,10 +185,10 @@ impl Checker {
             BinaryOperator::GtEq => AT_LEAST,
             _ => return Err(unsupported(left)),
         };
-        Ok(Term::Compare(first.into(), ways, second.into()))
+        Ok(Term::Compare(first.into(), orderings, second.into()))
     }
 
-    /// The forms that may have a `NOT` in the middle.
+    /// Converts `IS`, `IN`, `BETWEEN` and `LIKE`, each of which has a form with `NOT`.
     fn predicate(&mut self, whole: &Expr) -> Result<Term, BadFilter> {
         let (term, negated) = match whole {
             Expr::IsNull(expr) => (Term::Is(self.term(expr)?.into(), None), false),
@@ -213,13 +216,13 @@ impl Checker {
         Ok(if negated { Term::Not(term.into()) } else { term })
     }
 
-    /// The term that `expr` is, where it is compared with `other` and may not be what sets the type.
+    /// Converts an item of `IN` or a bound of `BETWEEN`. `other` is the left operand, which sets the type.
     fn compared(&mut self, expr: &Expr, other: &Term) -> Result<Term, BadFilter> {
         let mut term = self.term(expr)?;
         if Type::of(&term) == Type::Priority {
             return Err(fault(start(expr), "put priority first, as in priority IN ('low', 'high')"));
         }
-        fit(&mut term, expr, other)?;
+        coerce(&mut term, expr, other)?;
         Ok(term)
     }
 
@@ -243,7 +246,7 @@ impl Checker {
     }
 }
 
-/// Works out at once what needs no message, so that the index sees `-1` as a constant.
+/// Builds an arithmetic term. Constants are folded, so that the index sees `-1` as a constant.
 fn arithmetic(left: Term, operation: Arithmetic, right: Term) -> Term {
     if let (Term::Constant(Constant::Number(left)), Term::Constant(Constant::Number(right))) = (&left, &right)
         && let Some(result) = left.apply(operation, *right)
@@ -253,8 +256,9 @@ fn arithmetic(left: Term, operation: Arithmetic, right: Term) -> Term {
     Term::Arithmetic(left.into(), operation, right.into())
 }
 
-/// Readies `term`, which came from `expr`, to be compared with `other`.
-fn fit(term: &mut Term, expr: &Expr, other: &Term) -> Result<(), BadFilter> {
+/// Checks that `term`, which was converted from `expr`, can be compared with `other`. A text constant is converted to a
+/// priority level, or to lower case, if `other` calls for that.
+fn coerce(term: &mut Term, expr: &Expr, other: &Term) -> Result<(), BadFilter> {
     match (Type::of(term), Type::of(other), &mut *term) {
         (_, Type::Priority, Term::Constant(Constant::Text(name))) => {
             let unknown =
@@ -266,7 +270,7 @@ fn fit(term: &mut Term, expr: &Expr, other: &Term) -> Result<(), BadFilter> {
             return Err(fault(start(expr), "compare priority with a name, as in priority >= 'high'"));
         }
         (_, _, Term::Constant(Constant::Text(text))) if is_name(other) => text.make_ascii_lowercase(),
-        (Type::Open | Type::Priority, _, _) | (_, Type::Open, _) => {}
+        (Type::Dynamic | Type::Priority, _, _) | (_, Type::Dynamic, _) => {}
         (ours, theirs, _) if ours == theirs => {}
         (ours, theirs, _) => {
             return Err(fault(

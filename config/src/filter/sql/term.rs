@@ -1,4 +1,4 @@
-//! A checked SQL expression, and what it yields for a message.
+//! A type-checked SQL expression, and its evaluation on a message with SQL's three-valued logic.
 
 use std::cmp::Ordering;
 
@@ -10,15 +10,15 @@ pub(super) enum Term {
     Constant(Constant),
     Field(Field),
     /// An expression in another language.
-    Foreign(Box<dyn Expression>),
+    Embedded(Box<dyn Expression>),
     Arithmetic(Box<Term>, Arithmetic, Box<Term>),
-    /// Holds if the first stands to the second in one of these ways.
+    /// True if comparing the first term with the second gives one of these orderings.
     Compare(Box<Term>, &'static [Ordering], Box<Term>),
-    /// `IN`, and also `=`, as a list of one.
+    /// `IN`. This also represents `=`, as a list of one item.
     In(Box<Term>, Vec<Term>),
     Between(Box<[Term; 3]>),
     Like(Box<Term>, Like),
-    /// `IS TRUE`, `IS FALSE` or, with neither, `IS NULL`.
+    /// `IS TRUE` or `IS FALSE`. With `None`, `IS NULL`.
     Is(Box<Term>, Option<bool>),
     Not(Box<Term>),
     And(Box<[Term; 2]>),
@@ -46,7 +46,7 @@ impl Constant {
 impl Expression for Term {
     fn holds(&self, subject: &Subject, budget: &Budget) -> Option<bool> {
         match self {
-            Self::Foreign(expression) => expression.holds(subject, budget),
+            Self::Embedded(expression) => expression.holds(subject, budget),
             _ => self.value(subject, budget).truth(),
         }
     }
@@ -54,28 +54,28 @@ impl Expression for Term {
     fn value<'a>(&'a self, subject: &'a Subject, budget: &Budget) -> Value<'a> {
         let value = |term: &'a Self| term.value(subject, budget);
         let holds = |term: &Self| term.holds(subject, budget);
-        let stands = |left: &Value, ways: &[Ordering], right: &'a Self| {
-            left.compare(&value(right), budget).map(|way| ways.contains(&way))
+        let compares = |left: &Value, orderings: &[Ordering], right: &'a Self| {
+            left.compare(&value(right), budget).map(|ordering| orderings.contains(&ordering))
         };
         match self {
             Self::Constant(constant) => constant.value(),
             Self::Field(field) => subject.get(field),
-            Self::Foreign(expression) => expression.value(subject, budget),
+            Self::Embedded(expression) => expression.value(subject, budget),
             Self::Arithmetic(left, operation, right) => match (value(left), value(right)) {
                 (Value::Null, _) | (_, Value::Null) => Value::Null,
                 (left, right) => {
                     left.number().and_then(|left| left.apply(*operation, right.number()?)).into()
                 }
             },
-            Self::Compare(left, ways, right) => stands(&value(left), ways, right).into(),
+            Self::Compare(left, orderings, right) => compares(&value(left), orderings, right).into(),
             Self::In(left, list) => {
                 let left = value(left);
-                decide(true, list.iter().map(|item| stands(&left, &[Ordering::Equal], item))).into()
+                decide(true, list.iter().map(|item| compares(&left, &[Ordering::Equal], item))).into()
             }
             Self::Between(terms) => {
                 let [middle, low, high] = &**terms;
                 let middle = value(middle);
-                decide(false, [stands(&middle, AT_LEAST, low), stands(&middle, AT_MOST, high)]).into()
+                decide(false, [compares(&middle, AT_LEAST, low), compares(&middle, AT_MOST, high)]).into()
             }
             Self::Like(term, like) => value(term).text().and_then(|text| like.matches(text, budget)).into(),
             Self::Is(term, wanted) => match value(term) {
@@ -103,7 +103,7 @@ impl Expression for Term {
         match self {
             Self::In(left, list) => guard(left, list).into_iter().collect(),
             Self::And(terms) => terms.iter().flat_map(Self::guards).collect(),
-            // Only a field that both sides guard is guarded, by the values of either.
+            // A field is guarded only if both sides guard it, and then by the values of either side.
             Self::Or(terms) => {
                 let (left, right) = (terms[0].guards(), terms[1].guards());
                 let widen = |mut guard: Guard| {
@@ -120,7 +120,7 @@ impl Expression for Term {
 pub(super) const AT_LEAST: &[Ordering] = &[Ordering::Greater, Ordering::Equal];
 pub(super) const AT_MOST: &[Ordering] = &[Ordering::Less, Ordering::Equal];
 
-/// SQL's OR if `decisive` is true, and its AND if false: one decisive answer outweighs any that are unknown.
+/// SQL's OR if `decisive` is true, and AND if it is false. One decisive answer overrides any that are unknown.
 fn decide(decisive: bool, answers: impl IntoIterator<Item = Option<bool>>) -> Option<bool> {
     let mut otherwise = Some(!decisive);
     for answer in answers {

@@ -1,7 +1,7 @@
-//! The first pass over a filter: it reads the operands, and lets through only the SQL that filters have.
+//! The first pass over a filter: extracts the operands, and rejects any SQL that filters do not support.
 //!
-//! The parser knows all of SQL. It is shown a few operators with placeholders between them, so that the rest
-//! of its grammar is out of a stranger's reach, and a field may have any name, even `body.select`.
+//! `sqlparser` knows all of SQL, but it is given only a few operators with placeholders between them. So an untrusted
+//! filter cannot reach the rest of its grammar, and a field may have any name, even `body.select`.
 
 use std::collections::BTreeMap;
 use std::iter::Peekable;
@@ -23,12 +23,12 @@ const KEYWORDS: [&str; 8] = ["AND", "OR", "NOT", "IN", "BETWEEN", "LIKE", "ESCAP
 const FIELDS: [&str; 5] = ["header", "body", "priority", "origin", "topic"];
 
 pub(super) const SUPPORTED: &str =
-    "a filter has = <> < <= > >= + - * / %, AND, OR, NOT, IN, BETWEEN, LIKE and IS";
+    "filters support = <> < <= > >= + - * / %, AND, OR, NOT, IN, BETWEEN, LIKE and IS";
 
-/// What the parser is to see. Every token is on line 1, and its column is its position in the filter.
+/// The input for the parser. Every token is on line 1, and its column is its position in the filter.
 pub(super) struct Screened {
     pub(super) tokens: Vec<TokenWithSpan>,
-    /// What the placeholder at each position stands for.
+    /// The operand that each placeholder stands for, by position.
     pub(super) operands: BTreeMap<u32, Term>,
 }
 
@@ -43,7 +43,7 @@ pub(super) fn screen(text: &str) -> Result<Screened, BadFilter> {
             Token::Comma => {}
             Token::Eq | Token::Neq | Token::Lt | Token::LtEq | Token::Gt | Token::GtEq => operators += 1,
             Token::Plus | Token::Minus | Token::Mul | Token::Div | Token::Mod => {
-                // A list of negative numbers is no deeper than any other.
+                // A sign after a comma is not counted, because a list of negative numbers makes the tree no deeper.
                 let listed = screened.tokens.last().is_some_and(|last| last.token == Token::Comma);
                 operators += usize::from(!listed);
             }
@@ -61,8 +61,9 @@ pub(super) fn screen(text: &str) -> Result<Screened, BadFilter> {
             return Err(fault(at, format!("brackets may nest {NESTING} deep; use fewer")));
         }
         if operators > OPERATORS {
-            let why =
-                format!("a filter may have {OPERATORS} operators; IN (...) counts as one, however long");
+            let why = format!(
+                "a filter may have at most {OPERATORS} operators; IN (...) counts as one, however long"
+            );
             return Err(fault(at, why));
         }
         let place = Location::new(1, at.into());
@@ -85,7 +86,7 @@ fn misplaced(token: &Token) -> String {
 
 struct Reader {
     tokens: Peekable<vec::IntoIter<(u32, Token)>>,
-    /// The position just after the filter.
+    /// The position just after the end of the filter.
     end: u32,
 }
 
@@ -98,7 +99,7 @@ impl Reader {
             before.unwrap_or(&0) + location.column as u32
         };
         let tokens = Tokenizer::new(&Plain, text).tokenize_with_location().map_err(|error| {
-            // The tokenizer takes the dot in `[0]._id` for the start of a number.
+            // The tokenizer reads the dot in `[0]._id` as the start of a number.
             let remedy = if error.message.ends_with("'_'") { "; put the name in double quotes" } else { "" };
             fault(place(error.location), super::sentence(&error.message) + remedy)
         })?;
@@ -131,7 +132,7 @@ impl Reader {
             Token::Word(word) if word.quote_style.is_some() => {
                 Err(fault(at, format!("text goes in single quotes, as in '{}'", word.value)))
             }
-            Token::Word(word) if self.take(&Token::LParen) => self.foreign(at, &word.value),
+            Token::Word(word) if self.take(&Token::LParen) => self.embedded(at, &word.value),
             Token::Word(word) => self.field(at, &word.value).map(Term::Field),
             _ => Err(fault(at, misplaced(first))),
         }
@@ -179,7 +180,8 @@ impl Reader {
         }
     }
 
-    /// SQL would read `header.content-type` as a subtraction, and `body.line-1` as one that is valid.
+    /// Rejects a hyphen right after a name. SQL would read `header.content-type` as a subtraction, and would even
+    /// accept `body.line-1` as one.
     fn refuse_hyphen(&mut self, at: u32, word: &Word) -> Result<(), BadFilter> {
         let after = at + word.value.chars().count() as u32;
         if word.quote_style.is_none() && self.tokens.peek() == Some(&(after, Token::Minus)) {
@@ -190,8 +192,8 @@ impl Reader {
         Ok(())
     }
 
-    /// Reads what follows `name(`.
-    fn foreign(&mut self, at: u32, name: &str) -> Result<Term, BadFilter> {
+    /// Reads the rest of a call such as `xpath('...')`, after the opening bracket.
+    fn embedded(&mut self, at: u32, name: &str) -> Result<Term, BadFilter> {
         let Some((_, parse)) = LANGUAGES.iter().find(|(known, _)| name.eq_ignore_ascii_case(known)) else {
             return Err(fault(at, no_such("function", name, &LANGUAGES.map(|(name, _)| name))));
         };
@@ -200,11 +202,11 @@ impl Reader {
             return Err(fault(quote, format!("{name} takes one expression, in single quotes")));
         };
         let expression = parse(&source).map_err(|inner| {
-            // Each quote in the source was written twice.
+            // Map the position back to the filter's text, in which each quote was written twice.
             let doubled = source.chars().take(inner.position as usize - 1).filter(|&c| c == '\'').count();
             fault(quote + inner.position + doubled as u32, inner.why)
         })?;
         self.expect(&Token::RParen)?;
-        Ok(Term::Foreign(expression))
+        Ok(Term::Embedded(expression))
     }
 }

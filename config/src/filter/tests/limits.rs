@@ -1,4 +1,4 @@
-//! Filters and bodies that are too much: each is refused or left unjudged, and none does harm.
+//! Tests the limits on filters and bodies: whatever exceeds one is refused or left unjudged, and does no harm.
 
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
@@ -14,7 +14,7 @@ fn nested(open: &str, middle: &str, close: &str, depth: usize) -> String {
     format!("{}{middle}{}", open.repeat(depth), close.repeat(depth))
 }
 
-/// A test's thread has a stack of 2 MiB, which is the least that the agent runs on.
+/// This also checks stack use: a test's thread has 2 MiB, which is the smallest stack that the agent runs on.
 #[test]
 fn a_filter_works_up_to_each_limit_and_is_refused_beyond() {
     let xpath = |source: String| format!("xpath('{source}')");
@@ -134,7 +134,7 @@ fn too_much_work_is_cut_off() {
 }
 
 #[test]
-fn any_run_of_words_is_refused_in_place_or_runs() {
+fn random_token_sequences_evaluate_or_fail_at_a_valid_position() {
     let sql = "body.a|header.floor|priority|origin|xpath('/a')|'high'|'é%'|1|0|.5|1e38|NULL|TRUE|AND|OR|NOT|IN|IS|\
                LIKE|ESCAPE|BETWEEN|(|)|(|)|,|=|<|-|+|*|/|%|[|]|.|'|\"|\n|--|/*|$|\\|CASE";
     let xpath = "a / // . .. @ * [ ] ( ) , | = < - 1 \"é\" '' or div $ p:a text() count( name( following:: namespace::";

@@ -1,4 +1,4 @@
-//! The languages, as a user writes them.
+//! Tests the SQL and XPath that filters accept, their errors, and the examples in the manual.
 
 mod limits;
 
@@ -20,7 +20,7 @@ fn judge(filter: &str, body: impl AsRef<[u8]>) -> Judgement {
     filter.judge(&Subject::new(&content, Priority::High, &origin, Some(&topic)))
 }
 
-/// True, false or unknown, told apart by whether the filter or its negation matches.
+/// Evaluates a filter to true, false or unknown, by testing both the filter and its negation.
 fn truth(filter: &str, body: &str) -> Option<bool> {
     let (is, is_not) = (matches(filter, body), matches(&format!("NOT ({filter})"), body));
     assert!(!(is && is_not), "{filter}");
@@ -38,7 +38,7 @@ fn refusal(filter: &str) -> BadFilter {
 }
 
 #[test]
-fn the_manual_is_true() {
+fn examples_in_the_manual_give_their_stated_results() {
     let mut lines = include_str!("manual.md").lines();
     let (mut body, mut examples) = ("", 0);
     while let Some(line) = lines.next() {
@@ -61,7 +61,7 @@ fn the_manual_is_true() {
 }
 
 #[test]
-fn sql_has_three_answers() {
+fn sql_uses_three_valued_logic() {
     let body = r#"{"n": 7, "x": 0.1, "s": "Blå_1%", "t": true, "f": false, "nil": null, "site": "OSLO-12",
         "max": 18446744073709551615, "min": -9223372036854775808, "select": {"in": [{"_id": 1}]}, "a b": "3"}"#;
     all_are(
@@ -156,7 +156,7 @@ fn xpath_is_a_condition_or_a_value() {
 
 #[test]
 fn a_bad_filter_says_where_and_why() {
-    // The caret marks the place.
+    // The caret marks the expected position of the error.
     let cases = [
         ("^", "expected an expression"),
         ("body.a = ^'open", "unterminated"),
@@ -203,7 +203,7 @@ fn a_bad_filter_says_where_and_why() {
 }
 
 #[test]
-fn a_filter_is_its_text() {
+fn filter_round_trips_as_text_and_can_move_between_threads() {
     let filter: Filter = "topic IS NULL".parse().unwrap();
     assert_eq!(filter.to_string().parse(), Ok(filter.clone()));
     let (content, origin) = (Content::new(""), "hq".parse().unwrap());

@@ -1,7 +1,8 @@
-//! Parses XPath, refuses what could only fail, and puts tolls in the rest.
+//! Parses an XPath expression, rejects what could never be evaluated, and inserts charges that bound its work.
 //!
-//! A toll is a predicate that reads a variable whose name is a number of steps. The variable is true while
-//! the budget can pay that, and then unbound: an error, and so the one way to stop the evaluator midway.
+//! A charge is a predicate that reads a variable whose name is a number of steps. The variable is true if the budget
+//! can pay for those steps, and otherwise unbound. An unbound variable is an error, which is the only way to stop the
+//! evaluator partway.
 
 use std::mem;
 use std::ops::RangeInclusive;
@@ -13,14 +14,14 @@ use super::XPath;
 use super::tree::VISIT;
 use crate::filter::{NESTING, fault, no_such, position};
 
-/// How deep the parsed expression may be. Each operator in a chain adds a level, and evaluation recurses.
+/// The deepest parsed expression. Each operator in a chain adds a level, and evaluation is recursive.
 const DEPTH: usize = 64;
 
-/// Where two sets of nodes are compared, the most that the right one may hold. The evaluator tries every pair
-/// without a break, so a larger one ends the evaluation.
+/// The most nodes on the right of a comparison between two node sets. The evaluator tries every pair and cannot be
+/// interrupted, so a larger set ends the evaluation.
 const PAIRED: usize = 64;
 
-/// The functions of XPath 1.0 and how many arguments they take, but for `id`, which needs a DTD.
+/// The functions of XPath 1.0, with how many arguments each takes. `id` is left out because it needs a DTD.
 const FUNCTIONS: [(&str, RangeInclusive<usize>); 26] = [
     ("boolean", 1..=1),
     ("ceiling", 1..=1),
@@ -50,7 +51,7 @@ const FUNCTIONS: [(&str, RangeInclusive<usize>); 26] = [
     ("true", 0..=0),
 ];
 
-/// Those whose argument is a set of nodes.
+/// The functions whose argument is a node set.
 const OF_NODES: [&str; 5] = ["count", "sum", "name", "local-name", "namespace-uri"];
 
 pub(super) fn compile(source: &str) -> Result<XPath, BadFilter> {
@@ -61,7 +62,7 @@ pub(super) fn compile(source: &str) -> Result<XPath, BadFilter> {
     Ok(XPath { expr, steps: cost.total(), passes: 1 + cost.passes })
 }
 
-/// The parser recurses at each bracket and each minus sign, with no limit of its own.
+/// Limits nesting before parsing, because the parser recurses without limit at each bracket and minus sign.
 fn check_nesting(source: &str) -> Result<(), BadFilter> {
     let (mut brackets, mut signs, mut quote) = (0_usize, 0, None);
     for (at, c) in (1..).zip(source.chars()).filter(|(_, c)| !c.is_whitespace()) {
@@ -80,14 +81,14 @@ fn check_nesting(source: &str) -> Result<(), BadFilter> {
     Ok(())
 }
 
-/// The work in an expression that the tree cannot see.
+/// The cost of an expression itself, as opposed to the reads of the document that `tree` charges for.
 #[derive(Clone, Copy, Default)]
 struct Cost {
-    /// The steps of evaluating it once.
+    /// The steps needed to evaluate the expression once.
     steps: usize,
-    /// The bytes of its literals.
+    /// The total size of the expression's literals, in bytes.
     bytes: usize,
-    /// The most times that its functions, one within another, work through a byte.
+    /// The most times that nested functions process the same byte.
     passes: usize,
 }
 
@@ -109,7 +110,7 @@ struct Checker<'a> {
 }
 
 impl Checker<'_> {
-    /// The tree keeps no positions, so this points at the first `text` in the source.
+    /// Makes an error at the first occurrence of `text` in the source, since the syntax tree has no positions.
     fn fault(&self, text: &str, why: impl Into<String>) -> BadFilter {
         fault(position(self.source, self.source.find(text).unwrap_or(0)), why)
     }
@@ -149,14 +150,14 @@ impl Checker<'_> {
     fn steps(&self, steps: &mut [Step], depth: usize) -> Result<Cost, BadFilter> {
         steps
             .iter_mut()
-            .try_fold(Cost::ONE, |cost, step| Ok(cost.and(self.toll(&mut step.predicates, depth)?)))
+            .try_fold(Cost::ONE, |cost, step| Ok(cost.and(self.charge(&mut step.predicates, depth)?)))
     }
 
-    /// Has each node pay for `predicates` before it meets them.
-    fn toll(&self, predicates: &mut Vec<Expr>, depth: usize) -> Result<Cost, BadFilter> {
+    /// Inserts a charge before `predicates`, so that each node pays for them before they are evaluated on it.
+    fn charge(&self, predicates: &mut Vec<Expr>, depth: usize) -> Result<Cost, BadFilter> {
         let cost = self.all(predicates, depth)?;
-        predicates.insert(0, toll(cost.total()));
-        // The evaluator looks the predicates over even when no node comes to pay.
+        predicates.insert(0, charge(cost.total()));
+        // The evaluator inspects the predicates even when there are no nodes to charge.
         Ok(Cost { steps: VISIT + cost.steps / VISIT, bytes: 0, passes: cost.passes })
     }
 
@@ -171,7 +172,7 @@ impl Checker<'_> {
             }
             PrimaryExpr::Parenthesized(inner) => self.expr(inner, depth)?,
             PrimaryExpr::Literal(text) => Cost { bytes: text.len(), ..Cost::default() },
-            // As text, a number has a byte for each digit.
+            // A number may be converted to text, with one byte for each digit.
             PrimaryExpr::Number(number) => Cost { bytes: number.to_string().len(), ..Cost::default() },
             PrimaryExpr::Function(call) => self.call(call, depth)?,
         };
@@ -183,7 +184,7 @@ impl Checker<'_> {
                 self.fault(if has_steps { "/" } else { "[" }, "only a path can be followed by / or [")
             );
         }
-        Ok(cost.and(self.toll(&mut filter.predicates, depth)?))
+        Ok(cost.and(self.charge(&mut filter.predicates, depth)?))
     }
 
     fn call(&self, call: &mut FunctionCall, depth: usize) -> Result<Cost, BadFilter> {
@@ -203,7 +204,7 @@ impl Checker<'_> {
             return wrong(format!("{name}() takes a path"));
         }
         let passes = match (name.as_str(), call.args.get(1).and_then(as_primary)) {
-            // It looks each character up among those of its second argument.
+            // `translate` searches its second argument for each character of the first.
             ("translate", Some(PrimaryExpr::Literal(from))) => 2 + from.len() / 4,
             ("translate", _) => {
                 return wrong("the second argument of translate() must be text in quotes".into());
@@ -222,7 +223,7 @@ fn as_primary(expr: &Expr) -> Option<&PrimaryExpr> {
     }
 }
 
-/// Whether it yields a set of nodes.
+/// Whether `expr` evaluates to a node set.
 fn is_nodes(expr: &Expr) -> bool {
     match as_primary(expr) {
         Some(PrimaryExpr::Parenthesized(inner)) => is_nodes(inner),
@@ -231,11 +232,11 @@ fn is_nodes(expr: &Expr) -> bool {
     }
 }
 
-/// Turns `nodes` into `(nodes)[last() <= PAIRED or TOLL]`, with a toll that nobody can pay.
+/// Rewrites `nodes` as `(nodes)[last() <= PAIRED or CHARGE]`, with a charge that no budget can pay.
 fn limit_to_paired(nodes: &mut Expr) {
     let limit = primary(PrimaryExpr::Number(PAIRED as f64));
     let few = Expr::Relational(call("last", Vec::new()).into(), RelationalOp::Le, limit.into());
-    let predicates = vec![Expr::Or(few.into(), toll(usize::MAX).into())];
+    let predicates = vec![Expr::Or(few.into(), charge(usize::MAX).into())];
     let inner = mem::replace(nodes, primary(PrimaryExpr::Number(0.0)));
     *nodes = Expr::Path(PathExpr::Filter(FilterExpr {
         primary: PrimaryExpr::Parenthesized(inner.into()),
@@ -243,8 +244,9 @@ fn limit_to_paired(nodes: &mut Expr) {
     }));
 }
 
-/// A bare variable might be a position, which would keep the evaluator from its short cuts.
-fn toll(steps: usize) -> Expr {
+/// Builds the predicate that charges `steps`. It calls `boolean()` because a bare variable could be a position, which
+/// would disable the evaluator's optimisations.
+fn charge(steps: usize) -> Expr {
     call("boolean", vec![primary(PrimaryExpr::Variable(QName { prefix: None, local: steps.to_string() }))])
 }
 

@@ -1,4 +1,4 @@
-//! Reading a body as XML, in a time that grows no faster than the body.
+//! Parses a body as XML, with limits that keep the time linear in the size of the body.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +6,7 @@ use roxmltree::{Document, Error};
 
 use crate::filter::subject::Unparsed;
 
-/// How deep elements may nest. It is what the JSON parser allows.
+/// The deepest nesting of elements. This matches the JSON parser's limit.
 const DEPTH: usize = 127;
 
 /// The most attributes on an element. The parser compares each with all the others.
@@ -15,16 +15,16 @@ const ATTRIBUTES: usize = 256;
 /// The most namespace prefixes in a document. The parser copies them all wherever one is declared.
 const PREFIXES: usize = 64;
 
-/// The longest name of a namespace, in bytes. The parser compares them for each pair of like attributes.
+/// The longest namespace URI, in bytes. The parser compares URIs for each pair of attributes with the same name.
 const NAMESPACE: usize = 1024;
 
-/// The document, if `text` is one and is within the limits. A DTD is refused, and with it all entities but
-/// the five of XML itself, so nothing expands and nothing is fetched.
+/// Parses `text`, if it is XML and within the limits. A DTD is refused, and with it every entity except XML's five
+/// predefined ones, so nothing can expand and nothing is fetched.
 pub(in crate::filter) fn read(text: &str) -> Result<Document<'_>, Unparsed> {
     if !text.trim_start().starts_with('<') {
         return Err(Unparsed::OtherFormat);
     }
-    if !has_modest_tags(text) {
+    if !tags_are_within_limits(text) {
         return Err(Unparsed::BeyondLimits);
     }
     match Document::parse(text) {
@@ -36,8 +36,9 @@ pub(in crate::filter) fn read(text: &str) -> Result<Document<'_>, Unparsed> {
     }
 }
 
-/// No tag holds a `<`, so this sees every one. It may also count what only looks like one, in a comment.
-fn has_modest_tags(text: &str) -> bool {
+/// Checks the limits on attributes and namespaces before parsing. No tag contains a `<`, so splitting there finds every
+/// tag. Text in a comment that looks like a tag may be counted too.
+fn tags_are_within_limits(text: &str) -> bool {
     let mut prefixes = BTreeSet::new();
     for mut rest in text.split('<').skip(1).filter(|tag| !tag.starts_with(['!', '?'])) {
         let mut attributes = 0;

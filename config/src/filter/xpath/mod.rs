@@ -1,8 +1,8 @@
-//! XPath 1.0 over an XML body.
+//! Evaluates XPath 1.0 on an XML body, for `xpath('...')` in a filter.
 //!
-//! The evaluator has no limit on its work, so it is metered from both sides: the [`tree`] charges for each
-//! node and byte that it hands out, and [`check`] puts tolls in the expression, which end the evaluation once
-//! they cannot be paid.
+//! The evaluator has no limit on its work, so it is metered from two sides. [`tree`] charges the budget for each node
+//! and byte that the evaluator reads. [`check`] inserts charges into the expression, which end the evaluation once the
+//! budget is spent.
 
 mod check;
 mod document;
@@ -18,9 +18,9 @@ use super::{Budget, Expression, Subject, Value};
 
 struct XPath {
     expr: Expr,
-    /// What it costs apart from its tolls and what it reads.
+    /// The fixed cost of the expression, apart from its inserted charges and its reads of the document.
     steps: usize,
-    /// How many times over it may work through each byte that it reads.
+    /// How many times the expression may process each byte that it reads.
     passes: usize,
 }
 
@@ -33,10 +33,10 @@ impl XPath {
         budget.spend(self.steps)?;
         let meter = Meter { budget, passes: self.passes };
         let root = Node::root(subject.xml()?, &meter);
-        let toll = |name: &QName| budget.spend(name.local.parse().ok()?).map(|()| Outcome::Boolean(true));
+        let charge = |name: &QName| budget.spend(name.local.parse().ok()?).map(|()| Outcome::Boolean(true));
         let namespace = |prefix: &str| root.first_declared(prefix);
         let mut context = EvaluationContext::new(root);
-        context.variables = Some(&toll);
+        context.variables = Some(&charge);
         context.namespaces = Some(&namespace);
         xpath_eval::evaluate(&self.expr, &context).ok().map(read)
     }

@@ -1,4 +1,5 @@
-//! An XML document as the evaluator walks it. Once the budget is spent, it looks empty.
+//! Presents an XML document to the XPath evaluator, and charges the budget for each read. Once the budget is spent, the
+//! document appears empty.
 
 use std::cmp::Ordering;
 
@@ -8,7 +9,7 @@ use xpath_eval::{ExpandedName, NodeKind};
 use crate::filter::Budget;
 use crate::filter::value::BYTES_PER_STEP;
 
-/// The steps that it costs to reach a node, or to evaluate one part of an expression.
+/// The cost, in steps, of visiting a node or of evaluating one part of an expression.
 pub(super) const VISIT: usize = 8;
 
 pub(super) struct Meter<'a> {
@@ -34,7 +35,7 @@ pub(super) struct Node<'a> {
     meter: &'a Meter<'a>,
 }
 
-/// To XPath an element's namespaces and attributes are nodes too. They come after it in this order.
+/// In XPath an element's namespaces and attributes are nodes too. The variants are in document order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Part {
     Itself,
@@ -47,7 +48,7 @@ impl<'a> Node<'a> {
         Self { node: document.root(), part: Part::Itself, meter }
     }
 
-    /// The namespace that the document first gives to `prefix`.
+    /// The URI in the document's first declaration of `prefix`.
     pub(super) fn first_declared(self, prefix: &str) -> Option<String> {
         if prefix == "xml" {
             return Some(NS_XML_URI.into());
@@ -72,7 +73,7 @@ impl<'a> Node<'a> {
             .map(move |index| Self { part: part(index), ..self })
     }
 
-    /// Its namespace and local name.
+    /// The node's namespace and local name.
     fn name(self) -> Option<(Option<&'a str>, &'a str)> {
         match self.part {
             Part::Attribute(index) => self.attribute(index).map(|found| (found.namespace(), found.name())),
@@ -111,7 +112,7 @@ impl<'a> xpath_eval::Node<'a> for Node<'a> {
             Part::Itself => {
                 self.node.parent().filter(|_| self.meter.visit()).map(|node| Self { node, ..self })
             }
-            // Whatever the budget: the evaluator panics at an attribute that has no element.
+            // This ignores the budget, because the evaluator panics if an attribute has no parent.
             _ => Some(Self { part: Part::Itself, ..self }),
         }
     }
@@ -135,7 +136,7 @@ impl<'a> xpath_eval::Node<'a> for Node<'a> {
         self.name().map(|(uri, local)| ExpandedName { namespace_uri: uri.map(copy), local_name: copy(local) })
     }
 
-    /// A name with no prefix is taken in any namespace, since a filter has no way to declare one.
+    /// A name without a prefix matches in any namespace, since a filter cannot declare a default one.
     fn has_expanded_name(self, namespace: Option<&str>, local: &str) -> bool {
         let same = |left: &str, right: &str| {
             left.len() == right.len()

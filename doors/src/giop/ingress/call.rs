@@ -1,4 +1,6 @@
-//! One call: storing it, waiting for its outcome, and telling the client no more than is known.
+//! The life of one CORBA call at the client's end: storing it, waiting for its outcome, and answering the client.
+//!
+//! An exception says COMPLETED_NO only if the call has certainly not run and never will.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,44 +12,49 @@ use tokio_util::sync::CancellationToken;
 use waypost_mcl::{Error, Failure, KnownSite, Message, MessageId, Recipients, Refusal, ReplyTo, Which};
 
 use super::Ingress;
-use super::connection::Outlet;
-use super::intake::Place;
-use super::policies::Terms;
-use crate::giop::letter::{self, NOT_RUN, Unreadable};
+use super::connection::Responder;
+use super::policies::CallPolicy;
+use super::reader::LargePermit;
+use crate::giop::payload::{self, NOT_RUN, Unreadable};
 use crate::giop::ticket::Ticket;
 use crate::giop::wire::{Awaits, CodeSets, Completed, Dialect, Exception, Frame, Reply, Request, Status};
 
-/// How long a call waits for room at a full site before it is refused. A oneway cannot be refused, and waits on.
-const ROOM: Duration = Duration::from_secs(5);
+/// How long a call waits for space at a full site before it is refused. A oneway cannot be refused, so it keeps
+/// waiting.
+const SPACE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A request on its way into the store.
+/// A request that is ready to be stored as a message.
 pub(super) struct Call {
     request: Bytes,
-    terms: Terms,
-    /// It has one if it has a ticket.
+    call_policy: CallPolicy,
+    /// The dedup id, if the object key has a ticket.
     dedup_id: Option<String>,
-    _place: Place,
+    _permit: LargePermit,
 }
 
 impl Call {
-    pub(super) fn new(mut request: Request<'_>, terms: Terms, place: Place) -> Result<Self, Exception> {
+    pub(super) fn new(
+        mut request: Request<'_>,
+        call_policy: CallPolicy,
+        permit: LargePermit,
+    ) -> Result<Self, Exception> {
         let ticket;
         (ticket, request.key) = Ticket::split(request.key);
         if ticket.is_some_and(Ticket::is_too_old) {
             return Err(Exception::new("INV_OBJREF", Completed::Maybe, "its ticket is over a week old"));
         }
-        // A client may ask about several types on the way to its real call.
+        // A client may call `_is_a` for several types before its real call, so the type is part of the dedup id.
         let asked = if request.operation == b"_is_a" { request.arguments().string().ok() } else { None };
         let dedup_id =
             ticket.map(|it| it.dedup_id(&[request.key, request.operation, asked.unwrap_or_default()]));
-        Ok(Self { request: request.write().into_bytes().into(), terms, dedup_id, _place: place })
+        Ok(Self { request: request.write().into_bytes().into(), call_policy, dedup_id, _permit: permit })
     }
 }
 
-/// Who made a call, and how to answer.
+/// The client that made a call, and everything needed to answer it.
 pub(super) struct Caller {
     pub(super) door: Arc<Ingress>,
-    pub(super) outlet: Arc<Outlet>,
+    pub(super) responder: Arc<Responder>,
     pub(super) dialect: Dialect,
     pub(super) code_sets: Option<CodeSets>,
     pub(super) id: u32,
@@ -57,7 +64,7 @@ pub(super) struct Caller {
 
 impl Caller {
     pub(super) async fn answer(&self, reply: Frame) -> bool {
-        self.awaits != Awaits::Nothing && self.outlet.say(reply).await
+        self.awaits != Awaits::Nothing && self.responder.say(reply).await
     }
 
     pub(super) async fn refuse(&self, exception: &Exception) -> bool {
@@ -65,8 +72,9 @@ impl Caller {
     }
 
     fn raise(&self, exception: &Exception) -> Frame {
-        let fate = if self.awaits == Awaits::Nothing { "is a oneway, and is lost to" } else { "raises" };
-        self.door.complain(format_args!("{:?} {fate} {exception}", self.operation));
+        let fate =
+            if self.awaits == Awaits::Nothing { "is a oneway, and was dropped with" } else { "raises" };
+        self.door.warn(format_args!("{:?} {fate} {exception}", self.operation));
         exception.reply(self.dialect, self.id)
     }
 
@@ -77,14 +85,16 @@ impl Caller {
         };
     }
 
-    /// `is_stored` is dropped once the request has its place in the order.
+    /// Stores a two-way call, and answers it when its outcome arrives. `is_stored` is dropped once the request is
+    /// stored, which fixes its order.
     pub(super) async fn two_way(
         &self,
         call: Call,
         is_stored: oneshot::Sender<()>,
         cancel: CancellationToken,
     ) {
-        let (Terms { not_before, not_after, .. }, has_ticket) = (&call.terms, call.dedup_id.is_some());
+        let (CallPolicy { not_before, not_after, .. }, has_ticket) =
+            (&call.call_policy, call.dedup_id.is_some());
         let (client, not_before, not_after) = (&self.door.client, *not_before, *not_after);
         let stored = self.store(call).await;
         drop(is_stored);
@@ -108,7 +118,7 @@ impl Caller {
         let is_done = tokio::select! {
             biased;
             () = cancel.cancelled() => has_ticket || client.cancel(&id).await.is_ok(),
-            () = self.outlet.gone.cancelled() => false,
+            () = self.responder.gone.cancelled() => false,
             outcome = outcome => match outcome {
                 Ok(reply) => self.pass_on(&reply).await,
                 Err(error) => {
@@ -116,47 +126,48 @@ impl Caller {
                     self.refuse(&self.explain(&id, error).await).await && has_ended
                 }
             },
-            () = wait_until(not_after) => gives_up("its time to wait is over").await,
-            () = self.door.stop.cancelled() => gives_up("the door closes").await,
+            () = wait_until(not_after) => gives_up("the wait for the reply timed out").await,
+            () = self.door.stop.cancelled() => gives_up("the door is closing").await,
         };
-        // Kept for a day, the replies of a busy door would fill its site.
+        // Replies are normally kept for a day, which would fill the site of a busy door.
         if is_done && !has_ticket {
             let _ = client.forget_replies(Which::Ids(vec![id.clone()])).await;
         }
     }
 
     async fn store(&self, call: Call) -> Result<MessageId, Exception> {
-        let Call { request, terms: Terms { mut options, needs_a_way, .. }, dedup_id, _place } = call;
+        let Call { request, call_policy: CallPolicy { mut options, needs_route, .. }, dedup_id, _permit } =
+            call;
         let Ingress { client, to, stop, .. } = &*self.door;
-        if needs_a_way && !self.way_is_up(options.route.max_hops).await {
+        if needs_route && !self.route_is_up(options.route.max_hops).await {
             return Err(Exception::new(
                 "TRANSIENT",
                 Completed::No,
-                "it may not be stored, and the way is down",
+                "its routing policy forbids store-and-forward, and the route is down",
             ));
         }
         options.reply_to = (self.awaits == Awaits::Reply).then_some(ReplyTo::Caller);
         let stored = async {
             let mut taken = loop {
-                match letter::pack(client, request.clone(), self.code_sets).await {
+                match payload::pack(client, request.clone(), self.code_sets).await {
                     Err(Error::Full(_)) if self.awaits == Awaits::Nothing && !stop.is_cancelled() => {
-                        sleep(ROOM).await
+                        sleep(SPACE_TIMEOUT).await
                     }
                     packed => break packed?,
                 }
             };
-            taken.content.headers.push((letter::OPERATION.into(), self.operation.clone()));
+            taken.content.headers.push((payload::OPERATION.into(), self.operation.clone()));
             loop {
                 let mut sending = client.send(to, taken.content.clone()).options(options.clone());
                 if let Some(id) = &dedup_id {
                     sending = sending.dedup_id(id);
                 }
-                match sending.timeout((self.awaits != Awaits::Nothing).then_some(ROOM)).await {
-                    // Too much waits for room already.
+                match sending.timeout((self.awaits != Awaits::Nothing).then_some(SPACE_TIMEOUT)).await {
+                    // The agent refused at once, because too many requests are already waiting for space.
                     Err(Error::Full(_)) if self.awaits == Awaits::Nothing && !stop.is_cancelled() => {
-                        sleep(ROOM).await
+                        sleep(SPACE_TIMEOUT).await
                     }
-                    // The same call with the same ticket, and other padding or another request id.
+                    // This repeats a call with the same ticket. Only its padding or request id differs.
                     Err(Error::Refused(Refusal::DedupConflict(first))) => return Ok(first),
                     stored => return stored,
                 }
@@ -169,7 +180,7 @@ impl Caller {
         })
     }
 
-    async fn way_is_up(&self, max_hops: Option<u8>) -> bool {
+    async fn route_is_up(&self, max_hops: Option<u8>) -> bool {
         let client = &self.door.client;
         let (Ok(sites), Ok(routes)) =
             tokio::join!(client.sites().into_future(), client.routes().into_future())
@@ -187,27 +198,28 @@ impl Caller {
         sites.iter().filter(serves).any(|known| known.site == client.site() || is_near(known.site.clone()))
     }
 
-    /// Whether the client has the server's reply.
+    /// Forwards the server's reply to the client. Returns whether the client got that reply, and not an exception
+    /// instead.
     async fn pass_on(&self, reply: &Message) -> bool {
-        let (mut is_true_reply, mut _place) = (true, None);
+        let (mut is_true_reply, mut _permit) = (true, None);
         let frame = async {
             if reply.content.large.is_some() {
-                _place = self.door.large_replies.acquire().await.ok();
+                _permit = self.door.large_replies.acquire().await.ok();
             }
             self.readdress(reply).await.unwrap_or_else(|exception| {
                 is_true_reply = false;
                 self.raise(&exception)
             })
         };
-        self.outlet.send(frame).await && is_true_reply
+        self.responder.send(frame).await && is_true_reply
     }
 
     async fn readdress(&self, reply: &Message) -> Result<Frame, Exception> {
         let unusable = |why: Unreadable| {
             let name = if matches!(why, Unreadable::TooLarge(_)) { "IMP_LIMIT" } else { "UNKNOWN" };
-            Exception::new(name, Completed::Maybe, format!("its reply is of no use: {why}"))
+            Exception::new(name, Completed::Maybe, format!("its reply is unusable: {why}"))
         };
-        let unpacked = letter::unpack(&self.door.client, &reply.content, self.door.max_body).await;
+        let unpacked = payload::unpack(&self.door.client, &reply.content, self.door.max_body).await;
         let (frame, code_sets) = unpacked.map_err(unusable)?;
         if (frame.dialect.version, code_sets) != (self.dialect.version, self.code_sets) {
             let why = "its ticket was first used with another version of GIOP, or other code sets";
@@ -236,8 +248,9 @@ impl Caller {
         Exception::new(name, completed, failure)
     }
 
-    /// In its queue a request may expire after an attempt that a crash cut short, and the failure does not say. One
-    /// that expired on its way is a dead letter here, and not there.
+    /// Whether an expired request certainly never reached its queue. The failure does not say, and a request can expire
+    /// in its queue after an attempt that a crash interrupted. But only one that expired in transit becomes a dead
+    /// letter at this site.
     async fn never_entered(&self, id: &MessageId) -> bool {
         let client = &self.door.client;
         let letters = client.dead_letters(Which::Ids(vec![id.clone()])).await.unwrap_or_default();

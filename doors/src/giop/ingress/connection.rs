@@ -1,4 +1,5 @@
-//! One client's connection: what it has said so far, and the answers that need no server.
+//! One CORBA client's connection: reads its messages, starts a task for each two-way call, and answers the requests
+//! that need no server.
 
 use std::collections::HashMap;
 use std::ops::ControlFlow;
@@ -15,39 +16,41 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::call::{Call, Caller};
-use super::intake::{Ending, Intake, Place};
-use super::policies::{Ordering, Terms};
-use super::{Ingress, PATIENCE};
+use super::policies::{CallPolicy, Ordering};
+use super::reader::{Ending, LargePermit, MessageReader};
+use super::{CLIENT_TIMEOUT, Ingress};
 use crate::giop::wire::{
     Assembled, Awaits, CodeSets, Completed, Exception, Frame, Kind, Locate, Malformed, Reply, Request, Status,
 };
 
-/// The most calls that may wait for their replies on one connection. Further ones are refused.
+/// The most calls that may wait for their replies on one connection. Further calls are refused.
 const CALLS: usize = 1024;
 
-/// A door that closes reads on until a client pauses for so long, since oneways in the socket are believed sent.
+/// A closing door keeps reading until the client pauses for this long, because the client counts any oneways in the
+/// socket as sent.
 const LAST_PAUSE: Duration = Duration::from_millis(50);
 
-/// After so long a silence the system asks whether the client's machine is still there.
+/// The idle time after which TCP keepalive checks that the client's machine is still there.
 const KEEPALIVE: Duration = Duration::from_secs(120);
 
-/// The type that every object has.
+/// The repository id of the type that every CORBA object has.
 const OBJECT: &[u8] = b"IDL:omg.org/CORBA/Object:1.0";
 
-/// The way back to a client, which all its calls share.
-pub(super) struct Outlet {
+/// The writing half of a client's connection, which all its calls share.
+pub(super) struct Responder {
     socket: Mutex<Option<OwnedWriteHalf>>,
     /// Cancelled once nothing more can be written.
     pub(super) gone: CancellationToken,
 }
 
-impl Outlet {
-    /// Whether it was written. `message` is awaited in its turn, so a connection holds one large reply at a time.
+impl Responder {
+    /// Writes a message, and returns whether that succeeded. `message` is awaited under the lock, so a connection has
+    /// only one large reply in memory at a time.
     pub(super) async fn send(&self, message: impl Future<Output = Frame>) -> bool {
         let mut socket = self.socket.lock().await;
         let Some(open) = socket.as_mut() else { return false };
         for piece in message.await.bytes().chunks(1 << 20) {
-            if !matches!(timeout(PATIENCE, open.write_all(piece)).await, Ok(Ok(()))) {
+            if !matches!(timeout(CLIENT_TIMEOUT, open.write_all(piece)).await, Ok(Ok(()))) {
                 *socket = None;
                 self.gone.cancel();
                 return false;
@@ -63,12 +66,12 @@ impl Outlet {
 
 struct Connection {
     door: Arc<Ingress>,
-    outlet: Arc<Outlet>,
+    responder: Arc<Responder>,
     code_sets: Option<CodeSets>,
-    /// The order key of its oneways.
+    /// The order key of this connection's ordered calls.
     order_key: String,
     follows_oneway: bool,
-    /// Each ends with the id of its request.
+    /// The tasks of the two-way calls in progress. Each returns its request id.
     calls: JoinSet<u32>,
     cancels: HashMap<u32, CancellationToken>,
 }
@@ -77,59 +80,60 @@ pub(super) async fn serve(door: Arc<Ingress>, socket: TcpStream) {
     let _ = socket.set_nodelay(true);
     let _ = SockRef::from(&socket).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE));
     let (reading, writing) = socket.into_split();
-    let mut intake = Intake::new(reading, door.max_body, door.large_requests.clone());
-    let outlet = Arc::new(Outlet { socket: Mutex::new(Some(writing)), gone: CancellationToken::new() });
+    let mut reader = MessageReader::new(reading, door.max_body, door.large_requests.clone());
+    let responder = Arc::new(Responder { socket: Mutex::new(Some(writing)), gone: CancellationToken::new() });
     let mut connection = Connection {
         door: door.clone(),
-        outlet: outlet.clone(),
+        responder: responder.clone(),
         code_sets: None,
         order_key: format!("giop:{:016x}", rand::random::<u64>()),
         follows_oneway: false,
         calls: JoinSet::new(),
         cancels: HashMap::new(),
     };
-    let ending = connection.listen(&mut intake).await;
-    let last_word = match &ending {
+    let ending = connection.listen(&mut reader).await;
+    let final_message = match &ending {
         None | Some(Ending::Gone) => None,
-        // Never with a call open: CloseConnection would tell the client to make it again.
+        // CloseConnection is never sent while a call is open, because it tells the client to repeat the call.
         Some(Ending::Silent) => Some(Kind::Close),
         Some(Ending::Malformed(malformed)) => {
-            door.complain(format_args!("a client's message is no sound GIOP: {malformed}"));
+            door.warn(format_args!("a client's message is not valid GIOP: {malformed}"));
             Some(Kind::Error)
         }
     };
     if ending.is_some() {
-        outlet.gone.cancel();
+        responder.gone.cancel();
     }
     while connection.calls.join_next().await.is_some() {}
-    if let Some(kind) = last_word {
-        outlet.say(Frame::of(intake.dialect().begin(kind))).await;
-        outlet.socket.lock().await.take();
-        intake.linger().await;
+    if let Some(kind) = final_message {
+        responder.say(Frame::of(reader.dialect().begin(kind))).await;
+        responder.socket.lock().await.take();
+        reader.linger().await;
     }
 }
 
 impl Connection {
-    /// None if it is the door that closes.
-    async fn listen(&mut self, intake: &mut Intake) -> Option<Ending> {
+    /// Handles messages until the connection ends. Returns `None` if it ends because the door is closing.
+    async fn listen(&mut self, reader: &mut MessageReader) -> Option<Ending> {
         loop {
             let closing = async {
                 self.door.stop.cancelled().await;
                 sleep(LAST_PAUSE).await;
             };
-            // A client that has sent its oneways and hung up cannot be written to, and is still to be read.
+            // A client that has sent its oneways and disconnected cannot be written to, but its oneways must still be
+            // read.
             let gone = async {
-                self.outlet.gone.cancelled().await;
+                self.responder.gone.cancelled().await;
                 sleep(LAST_PAUSE).await;
             };
             let next = tokio::select! {
                 biased;
-                next = intake.next() => next,
+                next = reader.next() => next,
                 () = gone => return Some(Ending::Gone),
                 () = closing => return None,
             };
             let step = match next {
-                Ok((message, place)) => self.take(message, place).await,
+                Ok((message, permit)) => self.take(message, permit).await,
                 Err(ending) => return Some(ending),
             };
             match step {
@@ -140,7 +144,7 @@ impl Connection {
         }
     }
 
-    async fn take(&mut self, message: Assembled, place: Place) -> Result<ControlFlow<()>, Malformed> {
+    async fn take(&mut self, message: Assembled, permit: LargePermit) -> Result<ControlFlow<()>, Malformed> {
         while let Some(ended) = self.calls.try_join_next() {
             self.cancels.remove(&ended.expect("a call does not panic"));
         }
@@ -152,14 +156,14 @@ impl Connection {
                 self.caller(&request).refuse(&Exception::new("IMP_LIMIT", Completed::No, why)).await;
             }
             Assembled::Whole(frame) => match frame.kind {
-                Kind::Request => self.request(frame, place).await?,
-                Kind::Locate => drop(self.outlet.say(Locate::read(&frame)?.answer()).await),
+                Kind::Request => self.request(frame, permit).await?,
+                Kind::Locate => drop(self.responder.say(Locate::read(&frame)?.answer()).await),
                 Kind::Cancel => {
                     self.cancels.get(&frame.reader().u32()?).into_iter().for_each(CancellationToken::cancel)
                 }
                 Kind::Close | Kind::Error => return Ok(ControlFlow::Break(())),
                 Kind::Reply | Kind::LocateReply | Kind::Fragment => {
-                    return Err(Malformed("it answers no question"));
+                    return Err(Malformed("it is a reply or a fragment that was not expected"));
                 }
             },
         }
@@ -169,7 +173,7 @@ impl Connection {
     fn caller(&self, request: &Request<'_>) -> Caller {
         Caller {
             door: self.door.clone(),
-            outlet: self.outlet.clone(),
+            responder: self.responder.clone(),
             dialect: request.dialect(),
             code_sets: self.code_sets,
             id: request.id,
@@ -178,19 +182,19 @@ impl Connection {
         }
     }
 
-    async fn request(&mut self, frame: Frame, place: Place) -> Result<(), Malformed> {
+    async fn request(&mut self, frame: Frame, permit: LargePermit) -> Result<(), Malformed> {
         let request = Request::read(&frame)?;
-        // They come once, perhaps with a call that goes no further than this.
+        // A client states its code sets only once, perhaps in a call that the door answers itself.
         self.code_sets = self.code_sets.or(request.code_sets()?);
         let (caller, id) = (self.caller(&request), request.id);
         if let Some(answer) = self.own_answer(&request) {
             caller.answer(answer).await;
             return Ok(());
         }
-        let prepared = Terms::of(&self.door, &request).and_then(|mut terms| {
-            let is_ordered = self.is_ordered(request.awaits, terms.ordering);
-            terms.options.order_key = is_ordered.then(|| self.order_key.clone());
-            Ok((Call::new(request, terms, place)?, is_ordered))
+        let prepared = CallPolicy::of(&self.door, &request).and_then(|mut call_policy| {
+            let is_ordered = self.is_ordered(request.awaits, call_policy.ordering);
+            call_policy.options.order_key = is_ordered.then(|| self.order_key.clone());
+            Ok((Call::new(request, call_policy, permit)?, is_ordered))
         });
         drop(frame);
         let (call, is_ordered) = match prepared {
@@ -201,12 +205,12 @@ impl Connection {
             }
         };
         if caller.awaits != Awaits::Reply {
-            // Nothing more is read until it is stored. That keeps the order, and pushes back on the client.
+            // Nothing more is read until the oneway is stored. That keeps the order, and gives the client backpressure.
             caller.oneway(call).await;
             return Ok(());
         }
-        let seat = match self.seat() {
-            Ok(seat) => seat,
+        let call_permit = match self.call_permit() {
+            Ok(call_permit) => call_permit,
             Err(why) => {
                 caller.refuse(&Exception::new("TRANSIENT", Completed::No, why)).await;
                 return Ok(());
@@ -216,7 +220,7 @@ impl Connection {
         self.cancels.insert(id, cancel.clone());
         self.calls.spawn(async move {
             caller.two_way(call, is_stored, cancel).await;
-            drop(seat);
+            drop(call_permit);
             id
         });
         if is_ordered {
@@ -225,34 +229,36 @@ impl Connection {
         Ok(())
     }
 
-    /// The right to wait for a reply.
-    fn seat(&self) -> Result<OwnedSemaphorePermit, &'static str> {
+    /// Takes a permit for one more call to wait for its reply.
+    fn call_permit(&self) -> Result<OwnedSemaphorePermit, &'static str> {
         if self.door.stop.is_cancelled() {
-            return Err("the door closes");
+            return Err("the door is closing");
         }
-        let seat = self.door.calls.clone().try_acquire_owned().ok();
-        seat.filter(|_| self.calls.len() < CALLS).ok_or("too many calls wait for their replies")
+        let call_permit = self.door.calls.clone().try_acquire_owned().ok();
+        call_permit.filter(|_| self.calls.len() < CALLS).ok_or("too many calls are waiting for their replies")
     }
 
-    /// Oneways keep their order, and so does the call that follows them, which a client takes as proof that they are
-    /// done. Other calls on one connection are those of different threads, and may wait for each other.
+    /// Whether a call must keep its order. By default oneways do, and so does the call after them, whose reply a client
+    /// takes as proof that they are done. Other calls on one connection come from different threads, and ordering them
+    /// could deadlock.
     fn is_ordered(&mut self, awaits: Awaits, ordering: Ordering) -> bool {
         let is_oneway = awaits != Awaits::Reply;
         match ordering {
-            Ordering::Usual => std::mem::replace(&mut self.follows_oneway, is_oneway) || is_oneway,
+            Ordering::Default => std::mem::replace(&mut self.follows_oneway, is_oneway) || is_oneway,
             Ordering::Strict => true,
-            Ordering::Free => false,
+            Ordering::Any => false,
         }
     }
 
-    /// Clients ask these things before their real call, and would stall here while the server is away.
+    /// The door's own answer to a request, if it has one. Clients make these requests before their real call, and would
+    /// stall on them while the server is unreachable.
     fn own_answer(&self, request: &Request<'_>) -> Option<Frame> {
         let begin = |status| Reply::begin(request.dialect(), request.id, status);
         let is_known =
             |id: &[u8]| id == OBJECT || self.door.type_ids.iter().any(|known| known.as_bytes() == id);
         Some(Frame::of(match request.operation {
             _ if !request.has_key => begin(Status::NeedsAddressing).u16(0),
-            // Away is not gone, and "gone" tells a client to throw its reference away.
+            // An unreachable object still exists. "Non-existent" would tell the client to discard its reference.
             b"_non_existent" | b"_not_existent" => begin(Status::Done).raw(&[0]),
             b"_is_a" if request.arguments().string().is_ok_and(is_known) => begin(Status::Done).raw(&[1]),
             _ => return None,

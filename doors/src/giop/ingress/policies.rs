@@ -1,6 +1,6 @@
-//! The policies of CORBA Messaging, as the options of a message.
+//! Translates the policies of CORBA Messaging in a request into the options of a message.
 //!
-//! A request may ask for less time and fewer hops than its door gives, and never for more.
+//! A request may ask for less time and fewer hops than its door's config allows, but never for more.
 
 use std::time::{Duration, SystemTime};
 
@@ -27,55 +27,56 @@ const ORDER_ANY: u16 = 1;
 const ORDER_TEMPORAL: u16 = 2;
 const ORDER_PRIORITY: u16 = 4;
 
-/// CORBA counts steps of 100 ns from 15 October 1582. This is 1970.
+/// The start of 1970 in CORBA's time, which counts steps of 100 ns from 15 October 1582.
 const UNIX_EPOCH: u64 = 122_192_928_000_000_000;
 
 #[derive(Clone, Copy, Default)]
 pub(super) enum Ordering {
     #[default]
-    Usual,
+    Default,
     Strict,
-    Free,
+    Any,
 }
 
-/// How one call travels.
+/// The options of one call: those of its door, narrowed by the request's policies.
 #[derive(Default)]
-pub(in crate::giop) struct Terms {
+pub(in crate::giop) struct CallPolicy {
     pub(super) options: Options,
     pub(super) ordering: Ordering,
-    /// Whether it is refused unless the way is up.
-    pub(super) needs_a_way: bool,
-    /// When its reply may be given.
+    /// Whether the call is refused unless a route to the server is up.
+    pub(super) needs_route: bool,
+    /// The earliest time at which the client may be given the reply.
     pub(super) not_before: Option<Instant>,
-    /// When its caller stops waiting.
+    /// When the client stops waiting for the reply.
     pub(super) not_after: Option<Instant>,
 }
 
-impl Terms {
+impl CallPolicy {
     pub(super) fn of(door: &Ingress, request: &Request<'_>) -> Result<Self, Exception> {
-        let mut terms = Self {
+        let mut call_policy = Self {
             options: door.options.clone(),
             not_after: door.wait.map(|wait| Instant::now() + wait),
             ..Self::default()
         };
-        let priority = terms.follow(request).map_err(|why| {
-            Exception::new("INV_POLICY", Completed::No, format!("a policy is wrong: {why}"))
+        let priority = call_policy.follow(request).map_err(|why| {
+            Exception::new("INV_POLICY", Completed::No, format!("a policy is invalid: {why}"))
         })?;
 
-        // The very highest may use the room that full sites keep in reserve, which is the operator's to give.
+        // Very-high priority may use a full site's reserve, so only the door's config can allow it.
         let highest = Priority::High.max(door.options.priority.unwrap_or_default());
-        terms.options.priority = priority.map(|asked| highest.min(asked)).or(door.options.priority);
-        if matches!(&door.to, Recipients::One(to) if to.site().is_none_or(|site| *site == door.client.site()))
-        {
-            (terms.options.route, terms.needs_a_way) = Default::default();
+        call_policy.options.priority = priority.map(|asked| highest.min(asked)).or(door.options.priority);
+        let here = door.client.site();
+        let is_local = matches!(&door.to, Recipients::One(to) if to.site().is_none_or(|site| *site == here));
+        if is_local {
+            (call_policy.options.route, call_policy.needs_route) = Default::default();
         }
-        if terms.options.ttl == Some(Duration::ZERO) {
+        if call_policy.options.ttl == Some(Duration::ZERO) {
             return Err(Exception::request_expired(Completed::No));
         }
-        Ok(terms)
+        Ok(call_policy)
     }
 
-    /// Takes up a request's policies, and returns the priority that they ask for.
+    /// Applies a request's policies, and returns the priority that they ask for.
     pub(in crate::giop) fn follow(&mut self, request: &Request<'_>) -> Result<Option<Priority>, Malformed> {
         let mut priority = None;
         request.policies()?.into_iter().try_for_each(|policy| self.apply(policy, &mut priority))?;
@@ -87,16 +88,18 @@ impl Terms {
         (policy, value): Tagged<'_>,
         priority: &mut Option<Priority>,
     ) -> Result<(), Malformed> {
-        // The others are for the server, which gets them all.
+        // Other policies are left for the server, which receives all of them.
         if !(REQUEST_PRIORITY..=QUEUE_ORDER).contains(&policy) {
             return Ok(());
         }
         let mut value = Reader::encapsulated(value)?;
         match policy {
-            // A reply is as urgent as its request, so the higher of the two counts.
+            // A reply has the priority of its request, so the higher of the two policies applies.
             REQUEST_PRIORITY | REPLY_PRIORITY => {
                 let (least, most) = range(&mut value)?;
-                let level = 0.clamp(least, most).clamp(-2, 2) + 2;
+                // CORBA's priorities -2 to 2 map to the five levels. The one nearest to normal is chosen.
+                let nearest_to_normal = 0.clamp(least, most);
+                let level = nearest_to_normal.clamp(-2, 2) + 2;
                 *priority = (*priority).max(Some(Priority::ALL[level as usize]));
             }
             REQUEST_START_TIME => self.options.due = Some(Due::After(until(value.u64()?))),
@@ -107,17 +110,17 @@ impl Terms {
             RELATIVE_ROUNDTRIP_TIMEOUT => self.end_in(span(value.u64()?)),
             ROUTING => match range(&mut value)? {
                 (_, 0) => {
-                    self.needs_a_way = true;
+                    self.needs_route = true;
                     self.limit_hops(1);
                 }
-                (_, 1) => self.needs_a_way = true,
+                (_, 1) => self.needs_route = true,
                 (..=2, 2..) => {}
-                _ => return Err(Malformed("it allows no kind of routing that is known here")),
+                _ => return Err(Malformed("it allows no supported kind of routing")),
             },
             MAX_HOPS => self.limit_hops(value.u16()?.try_into().unwrap_or(u8::MAX)),
             _ => {
                 self.ordering = match value.u16()? {
-                    allowed if allowed & (ORDER_ANY | ORDER_PRIORITY) != 0 => Ordering::Free,
+                    allowed if allowed & (ORDER_ANY | ORDER_PRIORITY) != 0 => Ordering::Any,
                     allowed if allowed & ORDER_TEMPORAL != 0 => Ordering::Strict,
                     _ => {
                         return Err(Malformed(
@@ -157,7 +160,7 @@ fn span(steps: u64) -> Duration {
     Duration::from_nanos(steps.saturating_mul(100)).min(LONGEST_TIME)
 }
 
-/// Dates become ages here, where the clock is most likely the client's own.
+/// The time from now until a CORBA date. Dates are converted at this end, whose clock is most likely the client's own.
 fn until(date: u64) -> Duration {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() / 100;
     span(date.saturating_sub(UNIX_EPOCH).saturating_sub(now as u64))

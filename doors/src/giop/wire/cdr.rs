@@ -1,9 +1,9 @@
-//! CDR, the encoding: numbers in either byte order, each aligned to its own size.
+//! Reads and writes CDR, CORBA's encoding: numbers in either byte order, each aligned to its own size.
 
-/// The most service contexts, profiles, components or policies in one list. More are malformed.
+/// The most service contexts, profiles, components or policies in one list. A longer list is malformed.
 const ENTRIES: u32 = 256;
 
-/// What is wrong with some bytes.
+/// Why some bytes are not valid GIOP or CDR.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub(crate) struct Malformed(pub(crate) &'static str);
@@ -19,7 +19,7 @@ impl Order {
         if flags & 1 == 0 { Self::Big } else { Self::Little }
     }
 
-    /// Turns big-endian bytes into this order, or back.
+    /// Converts big-endian bytes to this byte order, or back.
     pub(crate) fn arrange<const N: usize>(self, mut bytes: [u8; N]) -> [u8; N] {
         if self == Self::Little {
             bytes.reverse();
@@ -28,7 +28,7 @@ impl Order {
     }
 }
 
-/// A service context, profile, component or policy: a number, and bytes whose meaning depends on it.
+/// A service context, profile, component or policy: a tag, and bytes whose meaning depends on the tag.
 pub(crate) type Tagged<'a> = (u32, &'a [u8]);
 
 #[derive(Clone)]
@@ -39,12 +39,12 @@ pub(crate) struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    /// Alignment counts from the start of `bytes`, and reading from `at`.
+    /// Starts reading at `at`. Alignment is relative to the start of `bytes`.
     pub(crate) fn new(bytes: &'a [u8], at: usize, order: Order) -> Self {
         Self { bytes, at, order }
     }
 
-    /// Reads bytes that open with their own byte order.
+    /// Reads an encapsulation, whose first byte gives its byte order.
     pub(crate) fn encapsulated(bytes: &'a [u8]) -> Result<Self, Malformed> {
         match bytes.first() {
             Some(&flags @ (0 | 1)) => Ok(Self::new(bytes, 1, Order::of_flags(flags))),
@@ -56,7 +56,7 @@ impl<'a> Reader<'a> {
         self.at
     }
 
-    /// Padding holds garbage, and at the very end it may be missing.
+    /// Skips padding. Padding may contain any bytes, and may be missing at the very end.
     pub(crate) fn align(&mut self, to: usize) {
         self.at = self.at.next_multiple_of(to).min(self.bytes.len());
     }
@@ -70,7 +70,7 @@ impl<'a> Reader<'a> {
 
     fn number<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
         self.align(N);
-        let bytes = self.take(N)?.try_into().expect("so many were taken");
+        let bytes = self.take(N)?.try_into().expect("take returns exactly N bytes");
         Ok(self.order.arrange(bytes))
     }
 
@@ -99,7 +99,7 @@ impl<'a> Reader<'a> {
         self.take(length as usize)
     }
 
-    /// A string without its NUL. Some ORBs write the empty one with none.
+    /// Reads a string, without its NUL. Some ORBs write the empty string with no NUL.
     pub(crate) fn string(&mut self) -> Result<&'a [u8], Malformed> {
         match self.octets()? {
             [text @ .., 0] | text @ [] => Ok(text),

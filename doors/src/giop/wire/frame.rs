@@ -1,14 +1,14 @@
-//! Cutting a stream into messages, and gathering their fragments.
+//! Splits a byte stream into GIOP messages, and reassembles their fragments within a limit on memory.
 
 use super::{Malformed, Order, Reader, Writer};
 
-/// The bytes of the header with which every message and fragment starts.
+/// The length of the header with which every message and fragment starts.
 const HEADER: usize = 12;
 
 /// The flag that says that a fragment follows.
 const MORE: u8 = 2;
 
-/// The most messages that one connection may have begun and not ended. More are malformed.
+/// The most fragmented messages that may be incomplete on one connection. Exceeding it counts as malformed.
 const UNFINISHED: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,7 +36,7 @@ pub(crate) enum Kind {
     Fragment,
 }
 
-/// The version and byte order of a message. An answer is in those of its question.
+/// The version and byte order of a message. An answer uses the dialect of its request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Dialect {
     pub(crate) version: Version,
@@ -44,10 +44,10 @@ pub(crate) struct Dialect {
 }
 
 impl Dialect {
-    /// For a peer that has not yet said anything that makes sense.
+    /// The dialect to use with a peer that has not yet sent a valid header.
     pub(crate) const OLDEST: Self = Self { version: Version::V1_0, order: Order::Big };
 
-    /// Starts a message, which [`Frame::of`] ends.
+    /// Starts a message, which [`Frame::of`] completes.
     pub(crate) fn begin(self, kind: Kind) -> Writer {
         Writer::new(self.order)
             .raw(b"GIOP")
@@ -80,13 +80,13 @@ impl Header {
             Cancel | Close | Error => false,
         };
         if (has_more || kind == Fragment) && !may_be_split {
-            return Err(Malformed("its version has no such fragments"));
+            return Err(Malformed("its GIOP version does not allow such fragments"));
         }
         let size = Reader::new(bytes, 8, order).u32()? as usize;
         Ok(Self { dialect: Dialect { version, order }, kind, has_more, size })
     }
 
-    /// Whether a request id follows, by which the pieces of interleaved messages are matched.
+    /// Whether the header is followed by a request id that matches this piece to one of several interleaved messages.
     fn has_id(self) -> bool {
         let is_piece = self.has_more || self.kind == Kind::Fragment;
         self.kind == Kind::Cancel || (is_piece && self.dialect.version == Version::V1_2)
@@ -95,8 +95,8 @@ impl Header {
 
 /// A whole message, ready to be written.
 ///
-/// The fragments of 1.2 are joined. Those of 1.1 each align to their own start, so they stay as they came, one after
-/// another, and the head must lie in the first.
+/// GIOP 1.2 fragments are joined. GIOP 1.1 fragments are each aligned to their own start, so they are kept as they
+/// arrived, one after another, and the message's head must fit in the first.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Frame {
     pub(crate) dialect: Dialect,
@@ -107,14 +107,14 @@ pub(crate) struct Frame {
 }
 
 impl Frame {
-    /// Ends what [`Dialect::begin`] began.
+    /// Completes a message that [`Dialect::begin`] started.
     pub(crate) fn of(message: Writer) -> Self {
         let bytes = message.into_bytes();
         let Header { dialect, kind, .. } = Header::read(&bytes).expect("it was begun with a header");
-        Self { dialect, kind, first: bytes.len(), bytes }.sealed(false)
+        Self { dialect, kind, first: bytes.len(), bytes }.with_header_updated(false)
     }
 
-    /// Reads what must be exactly one message.
+    /// Parses bytes that must be exactly one message.
     pub(crate) fn read(mut bytes: &[u8]) -> Result<Self, Malformed> {
         let mut assembler = Assembler::new(usize::MAX);
         match assembler.feed(&mut bytes)? {
@@ -123,14 +123,14 @@ impl Frame {
         }
     }
 
-    /// This message with `head` in place of what stands before `body`.
+    /// A copy of this message in which `head` replaces everything before the offset `body`.
     pub(super) fn with_head(&self, head: Writer, body: usize) -> Self {
         let first = head.position() + self.first - body;
         let bytes = head.raw(&self.bytes[body..]).into_bytes();
-        Self { bytes, first, ..*self }.sealed(self.first < self.bytes.len())
+        Self { bytes, first, ..*self }.with_header_updated(self.first < self.bytes.len())
     }
 
-    fn sealed(mut self, has_more: bool) -> Self {
+    fn with_header_updated(mut self, has_more: bool) -> Self {
         self.bytes[6] = self.dialect.order as u8 | if has_more { MORE } else { 0 };
         self.set_u32(8, (self.first - HEADER) as u32);
         self
@@ -140,7 +140,7 @@ impl Frame {
         self.bytes[at..at + 4].copy_from_slice(&self.dialect.order.arrange(number.to_be_bytes()));
     }
 
-    /// Reads the first piece, from after its header.
+    /// A reader over the first piece, positioned after the header.
     pub(crate) fn reader(&self) -> Reader<'_> {
         Reader::new(&self.bytes[..self.first], HEADER, self.dialect.order)
     }
@@ -161,30 +161,30 @@ impl Frame {
 #[derive(Debug)]
 pub(crate) enum Assembled {
     Whole(Frame),
-    /// The start of a message that is over the limit. The rest is passed over as it comes.
+    /// The start of a message that is over the limit. The rest is discarded as it arrives.
     TooLarge(Frame),
 }
 
-/// A message of which a part has come.
+/// A message of which only a part has arrived.
 struct Unfinished {
     dialect: Dialect,
     id: Option<u32>,
-    /// None once it has been refused.
+    /// The bytes so far, or `None` once the message has been refused as too large.
     frame: Option<Frame>,
 }
 
-/// The piece whose bytes are coming.
+/// The piece that is being read: an unfragmented message, or one fragment.
 struct Piece {
     message: Unfinished,
     left: usize,
     has_more: bool,
-    /// Whether it lengthens the first piece.
+    /// Whether the bytes extend the first piece, instead of following it as a separate fragment.
     is_joined: bool,
 }
 
-/// Turns bytes into messages. Its memory grows with what has come, never with what is announced.
+/// Turns bytes into messages. Memory use grows with the bytes received, never with the size that a header announces.
 pub(crate) struct Assembler {
-    /// The most bytes in the messages that it holds, together.
+    /// The most bytes that may be buffered, over all incomplete messages.
     limit: usize,
     header: Vec<u8>,
     piece: Option<Piece>,
@@ -198,23 +198,24 @@ impl Assembler {
         Self { limit, header: Vec::new(), piece: None, waiting: Vec::new(), dialect: Dialect::OLDEST }
     }
 
-    /// That of the last sound header.
+    /// The dialect of the last valid header.
     pub(crate) fn dialect(&self) -> Dialect {
         self.dialect
     }
 
-    /// Whether it is between messages.
+    /// Whether no message is partly read.
     pub(crate) fn is_idle(&self) -> bool {
         self.header.is_empty() && self.piece.is_none() && self.waiting.is_empty()
     }
 
-    /// The bytes that it holds.
-    pub(crate) fn held(&self) -> usize {
+    /// The number of bytes that are buffered.
+    pub(crate) fn buffered(&self) -> usize {
         let messages = self.waiting.iter().chain(self.piece.as_ref().map(|piece| &piece.message));
         messages.filter_map(|message| message.frame.as_ref()).map(|frame| frame.bytes.len()).sum()
     }
 
-    /// Takes from `input` until that ends, or a message does. After an error the stream makes no more sense.
+    /// Consumes `input` until it ends or a message is complete. After an error, the rest of the stream cannot be
+    /// parsed.
     pub(crate) fn feed(&mut self, input: &mut &[u8]) -> Result<Option<Assembled>, Malformed> {
         loop {
             let mut piece = match self.piece.take() {
@@ -224,7 +225,7 @@ impl Assembler {
                     None => return Ok(None),
                 },
             };
-            let data = input.split_off(..piece.left.min(input.len())).expect("so many are there");
+            let data = input.split_off(..piece.left.min(input.len())).expect("the range is within the input");
             piece.left -= data.len();
             if let Some(frame) = &mut piece.message.frame {
                 frame.bytes.extend_from_slice(data);
@@ -232,8 +233,8 @@ impl Assembler {
                     frame.first = frame.bytes.len();
                 }
             }
-            let room = self.limit.saturating_sub(self.held());
-            let is_over = |frame: &mut Frame| frame.bytes.len().saturating_add(piece.left) > room;
+            let available = self.limit.saturating_sub(self.buffered());
+            let is_over = |frame: &mut Frame| frame.bytes.len().saturating_add(piece.left) > available;
             let refused = piece.message.frame.take_if(is_over).map(Assembled::TooLarge);
             if piece.left > 0 {
                 self.piece = Some(piece);
@@ -242,7 +243,7 @@ impl Assembler {
                 self.waiting.push(piece.message);
             } else if let Some(frame) = piece.message.frame {
                 let has_more = frame.first < frame.bytes.len();
-                return Ok(Some(Assembled::Whole(frame.sealed(has_more))));
+                return Ok(Some(Assembled::Whole(frame.with_header_updated(has_more))));
             }
             if refused.is_some() {
                 return Ok(refused);
@@ -250,15 +251,15 @@ impl Assembler {
         }
     }
 
-    /// Gathers a header, and the request id if that is needed to place the piece.
+    /// Accumulates a header, and also the request id if that is needed to match the piece to its message.
     fn read_header(&mut self, input: &mut &[u8]) -> Result<Option<Header>, Malformed> {
         let mut fill = |header: &mut Vec<u8>, length: usize| {
             let wanted = length.saturating_sub(header.len()).min(input.len());
-            header.extend_from_slice(input.split_off(..wanted).expect("so many are there"));
+            header.extend_from_slice(input.split_off(..wanted).expect("the range is within the input"));
             header.len() >= length
         };
         if !fill(&mut self.header, HEADER) {
-            // Whoever speaks another protocol may wait for an answer after fewer bytes.
+            // A peer that speaks another protocol may wait for an answer after fewer bytes, so it is rejected early.
             let is_giop = self.header.iter().zip(b"GIOP").all(|(given, due)| given == due);
             return if is_giop { Ok(None) } else { Header::read(&self.header).map(Some) };
         }
@@ -277,12 +278,12 @@ impl Assembler {
         let left = size - (bytes.len() - HEADER);
         let is_joined = kind != Kind::Fragment || dialect.version == Version::V1_2;
         if has_more && dialect.version == Version::V1_2 && size % 8 != 4 {
-            return Err(Malformed("a fragment that is not the last is no multiple of 8 bytes long"));
+            return Err(Malformed("the length of a fragment other than the last is not a multiple of 8"));
         }
         let earlier = self.waiting.iter().position(|message| message.id == id);
         let message = if kind == Kind::Fragment {
             let mut message =
-                self.waiting.swap_remove(earlier.ok_or(Malformed("a fragment follows nothing"))?);
+                self.waiting.swap_remove(earlier.ok_or(Malformed("a fragment continues no message"))?);
             if message.dialect != dialect {
                 return Err(Malformed("a fragment changes the version or byte order"));
             }
@@ -295,7 +296,7 @@ impl Assembler {
                 self.waiting.retain(|message| !message.is_cancelled_by(id));
             } else if has_more && (earlier.is_some() || self.waiting.len() == UNFINISHED) {
                 return Err(Malformed(
-                    "it begins a message while too many are unfinished, or one with its id is",
+                    "too many fragmented messages are incomplete, or one of them has the same request id",
                 ));
             }
             Unfinished { dialect, id, frame: Some(Frame { dialect, kind, first: bytes.len(), bytes }) }
@@ -305,7 +306,8 @@ impl Assembler {
 }
 
 impl Unfinished {
-    /// In 1.1 the id stands behind the contexts. If it cannot be had, the only unfinished message is meant.
+    /// Whether a CancelRequest for `id` applies. In GIOP 1.1 a message's id follows its contexts. If that id cannot be
+    /// read, the cancel is taken to apply, since 1.1 allows only one unfinished message.
     fn is_cancelled_by(&self, id: Option<u32>) -> bool {
         let behind_contexts = |frame: &Frame| {
             let mut reader = frame.reader();

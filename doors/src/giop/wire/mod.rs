@@ -1,4 +1,5 @@
-//! The bytes of GIOP 1.0, 1.1 and 1.2 (CORBA 3, chapter 15). No I/O.
+//! The wire format of GIOP 1.0, 1.1 and 1.2 (CORBA 3, chapter 15), for both ends of the door. This module does no I/O,
+//! and malformed input gives an error, never a panic.
 
 mod cdr;
 mod frame;

@@ -1,10 +1,10 @@
-//! Replies: reading their heads, and making those that the door gives itself.
+//! GIOP replies: parsing their heads, and building the system exceptions that the door raises itself.
 
 use std::fmt;
 
 use super::{Dialect, Frame, Kind, Malformed, Reader, Version, Writer};
 
-/// What the OMG's own minor codes start with.
+/// The base of the OMG's standard minor codes.
 const STANDARD_MINOR: u32 = 0x4f4d_0000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,7 +18,7 @@ pub(crate) enum Status {
 }
 
 impl Status {
-    /// Whether the call has ended, and is not to be made again in another way.
+    /// Whether the call has ended, as opposed to having to be resent to another address or in another form.
     pub(crate) fn is_final(self) -> bool {
         matches!(self, Self::Done | Self::UserException | Self::SystemException)
     }
@@ -35,7 +35,7 @@ impl<'a> Reply<'a> {
     pub(crate) fn read(frame: &'a Frame) -> Result<Self, Malformed> {
         use Status::{Done, Forward, NeedsAddressing, PermanentForward, SystemException, UserException};
         if frame.kind != Kind::Reply {
-            return Err(Malformed("it is no reply"));
+            return Err(Malformed("it is not a reply"));
         }
         let (mut body, is_newest) = (frame.reader(), frame.dialect.version == Version::V1_2);
         if !is_newest {
@@ -52,7 +52,7 @@ impl<'a> Reply<'a> {
         Ok(Self { id, status, body, id_at })
     }
 
-    /// Makes a reply that ends a call answer the request `id`.
+    /// Sets the request id of a reply to `id`. Fails for a reply that is not final, such as a location forward.
     pub(crate) fn readdress(mut frame: Frame, id: u32) -> Result<Frame, Malformed> {
         let Reply { id_at, status, .. } = Reply::read(&frame)?;
         frame.set_u32(id_at, id);
@@ -69,15 +69,15 @@ impl<'a> Reply<'a> {
         }
     }
 
-    /// Whether the server says that it has not carried the call out, and that a later try may succeed.
-    pub(crate) fn asks_for_time(&self) -> bool {
+    /// Whether the server raised TRANSIENT with COMPLETED_NO: it has not run the call, and a later try may succeed.
+    pub(crate) fn is_transient(&self) -> bool {
         let mut body = self.body.clone();
         let completed = body.string().and_then(|_| body.u32()).and_then(|_| body.u32());
         self.system_exception().is_some_and(|name| name == "TRANSIENT")
             && completed == Ok(Completed::No as u32)
     }
 
-    /// The name of its system exception, such as `MARSHAL`, safe to be logged.
+    /// The name of the reply's system exception, such as `MARSHAL`, escaped for logging.
     pub(crate) fn system_exception(&self) -> Option<String> {
         let id = (self.status == Status::SystemException)
             .then(|| self.body.clone().string().unwrap_or_default())?;
@@ -87,14 +87,14 @@ impl<'a> Reply<'a> {
     }
 }
 
-/// Whether a call that failed was carried out. `No` is said only if it never was and never will be.
+/// The completion status of a failed call. `No` is used only if the call has not run and never will.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Completed {
     No = 1,
     Maybe = 2,
 }
 
-/// A system exception, and for the log its cause.
+/// A CORBA system exception, with its cause for the log.
 #[derive(Clone, Debug)]
 pub(crate) struct Exception {
     name: &'static str,
@@ -108,7 +108,7 @@ impl Exception {
         Self { name, minor: 0, completed, why: why.to_string() }
     }
 
-    /// The wait for the reply has ended, and the request lives on.
+    /// The exception for a wait that has ended while the request is still active.
     pub(crate) fn no_reply_yet(why: impl ToString) -> Self {
         Self { minor: STANDARD_MINOR + 1, ..Self::new("TIMEOUT", Completed::Maybe, why) }
     }
@@ -133,6 +133,6 @@ impl Exception {
 
 impl fmt::Display for Exception {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}, as {}", self.name, self.why)
+        write!(f, "{}: {}", self.name, self.why)
     }
 }

@@ -1,4 +1,4 @@
-//! The heads of requests: reading them, and writing them anew without moving their arguments.
+//! GIOP requests: parsing their heads, and rewriting the heads while keeping the alignment of the arguments.
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,22 +9,23 @@ const CODE_SETS: u32 = 1;
 const BIDIRECTIONAL: u32 = 5;
 const POLICIES: u32 = 7;
 
-/// A service context of our own, which servers ignore. It is 12 bytes long, and so shifts what follows by 4.
+/// A private service context, which servers ignore. It is 12 bytes long, so adding it shifts what follows by 4 modulo
+/// 8.
 const PADDING: Tagged<'static> = (u32::from_be_bytes(*b"WAY\0"), &[0; 4]);
 
-/// The longest object key or name of an operation, in bytes. A longer one is malformed.
+/// The longest object key or operation name, in bytes. A longer one is malformed.
 const NAME: usize = 4096;
 
 /// What the sender of a request waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Awaits {
     Nothing,
-    /// An empty reply, once its oneway is in safe hands: `SYNC_WITH_SERVER`.
+    /// An empty reply as soon as the oneway has been accepted (`SYNC_WITH_SERVER`).
     Receipt,
     Reply,
 }
 
-/// How characters and wide characters are encoded. A client says so once for each connection.
+/// The encodings of characters and of wide characters. A client states them once for each connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct CodeSets(u32, u32);
 
@@ -44,7 +45,7 @@ impl FromStr for CodeSets {
     }
 }
 
-/// Where an object is, as IIOP says it.
+/// An IIOP profile: the address and key of an object.
 #[derive(Clone, Debug)]
 pub(crate) struct Profile<'a> {
     pub(crate) version: Version,
@@ -57,7 +58,7 @@ pub(crate) struct Profile<'a> {
 impl<'a> Profile<'a> {
     pub(crate) const TAG: u32 = 0;
 
-    /// None if it is for another protocol.
+    /// Parses a tagged profile. Returns `None` if it is for another protocol.
     pub(crate) fn read((tag, data): Tagged<'a>) -> Result<Option<Self>, Malformed> {
         if tag != Self::TAG {
             return Ok(None);
@@ -77,7 +78,7 @@ impl<'a> Profile<'a> {
     }
 }
 
-/// The key in a target address of 1.2. None if that is a profile of another protocol.
+/// Reads the object key from a GIOP 1.2 target address. Returns `None` if the address is a profile of another protocol.
 fn read_target<'a>(reader: &mut Reader<'a>) -> Result<Option<&'a [u8]>, Malformed> {
     let profile = match reader.u16()? {
         0 => return reader.octets().map(Some),
@@ -91,12 +92,12 @@ fn read_target<'a>(reader: &mut Reader<'a>) -> Result<Option<&'a [u8]>, Malforme
     Ok(Profile::read(profile)?.map(|profile| profile.key))
 }
 
-/// The head of a request. Change its fields, and [`write`](Self::write) it.
+/// The head of a request. To rewrite a request, change these fields and call [`write`](Self::write).
 #[derive(Clone)]
 pub(crate) struct Request<'a> {
     pub(crate) id: u32,
     pub(crate) awaits: Awaits,
-    /// Empty unless it `has_key`.
+    /// The object key, which is empty unless `has_key` is set.
     pub(crate) key: &'a [u8],
     pub(crate) has_key: bool,
     pub(crate) operation: &'a [u8],
@@ -109,7 +110,7 @@ pub(crate) struct Request<'a> {
 impl<'a> Request<'a> {
     pub(crate) fn read(frame: &'a Frame) -> Result<Self, Malformed> {
         if frame.kind != Kind::Request {
-            return Err(Malformed("it is no request"));
+            return Err(Malformed("it is not a request"));
         }
         let mut reader = frame.reader();
         let (id, flags, key, operation, mut contexts, principal);
@@ -131,12 +132,12 @@ impl<'a> Request<'a> {
             1 => Awaits::Receipt,
             _ => Awaits::Reply,
         };
-        // The offer to take callbacks is about the client's own connection, and the door takes none.
+        // Bidirectional GIOP concerns only the client's own connection, and the door makes no callbacks.
         contexts.retain(|(tag, _)| ![BIDIRECTIONAL, PADDING.0].contains(tag));
         Ok(Self { id, awaits, key, has_key, operation, contexts, principal, arguments: reader, frame })
     }
 
-    /// A harmless call that tells a new connection its code sets, which spares putting them into a real one.
+    /// A harmless call that sets the code sets of a new connection, so that they need not be inserted into a real call.
     pub(crate) fn opener(dialect: Dialect, id: u32, key: &[u8], CodeSets(narrow, wide): CodeSets) -> Frame {
         let sets = Writer::encapsulation(dialect.order).u32(narrow).u32(wide).into_bytes();
         let frame = &Frame::of(dialect.begin(Kind::Request));
@@ -171,12 +172,12 @@ impl<'a> Request<'a> {
         self.context(CODE_SETS)?.map(|mut sets| Ok(CodeSets(sets.u32()?, sets.u32()?))).transpose()
     }
 
-    /// The policies of CORBA Messaging that it carries.
+    /// The CORBA Messaging policies in the request.
     pub(crate) fn policies(&self) -> Result<Vec<Tagged<'a>>, Malformed> {
         self.context(POLICIES)?.map_or(Ok(Vec::new()), |mut policies| policies.list())
     }
 
-    /// The whole request, with its arguments at the offset modulo 8 that they had.
+    /// Encodes the whole request, keeping the offset of its arguments modulo 8.
     pub(crate) fn write(&self) -> Frame {
         let (arguments, mut head) = (self.arguments.position(), self.head(&self.contexts));
         if self.dialect().version == Version::V1_2 {
@@ -208,7 +209,7 @@ impl<'a> Request<'a> {
     }
 }
 
-/// The question whether an object is here.
+/// A LocateRequest, which asks whether an object is at this address.
 pub(crate) struct Locate<'a> {
     pub(crate) dialect: Dialect,
     pub(crate) id: u32,
@@ -230,7 +231,7 @@ impl<'a> Locate<'a> {
         Frame::of(head.octets(self.key.unwrap_or_default()))
     }
 
-    /// Says that the object is here, if it has a key.
+    /// The LocateReply, which says that the object is here if the request has an object key.
     pub(crate) fn answer(&self) -> Frame {
         Frame::of(self.dialect.begin(Kind::LocateReply).u32(self.id).u32(self.key.is_some().into()))
     }

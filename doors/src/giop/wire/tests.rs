@@ -1,3 +1,5 @@
+//! Tests of GIOP parsing and rewriting in every dialect: alignment, fragments, size limits and mutated input.
+
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -26,7 +28,7 @@ fn request(dialect: Dialect, key: &[u8], context: &[u8], arguments: &[u8]) -> Fr
     Frame::of(head.raw(arguments))
 }
 
-/// The message cut at `at`, which is a multiple of 8.
+/// Splits a message into two fragments at `at`, which must be a multiple of 8.
 fn split(frame: &Frame, at: usize) -> Vec<u8> {
     let (dialect, (start, rest)) = (frame.dialect, frame.bytes().split_at(at));
     let mut first = Frame::of(Writer::new(dialect.order).raw(start)).into_bytes();
@@ -55,7 +57,7 @@ fn a_new_key_moves_the_arguments_by_a_multiple_of_eight() {
 }
 
 #[test]
-fn fragments_are_joined_in_the_newest_version_and_kept_apart_in_the_one_before() {
+fn fragments_are_joined_in_giop_1_2_and_kept_apart_in_1_1() {
     for dialect in dialects().filter(|dialect| dialect.version > Version::V1_0) {
         let whole = request(dialect, b"key", b"", &[7; 100]);
         let pieces = split(&whole, 96);
@@ -67,7 +69,7 @@ fn fragments_are_joined_in_the_newest_version_and_kept_apart_in_the_one_before()
 }
 
 #[test]
-fn a_message_over_the_limit_is_passed_over_and_the_next_is_read() {
+fn message_over_the_limit_is_skipped_and_the_next_is_read() {
     for dialect in dialects().filter(|dialect| dialect.version > Version::V1_0) {
         let small = request(dialect, b"key", b"", b"");
         let large = request(dialect, b"key", b"", &[7; 400]);
@@ -75,9 +77,9 @@ fn a_message_over_the_limit_is_passed_over_and_the_next_is_read() {
             let (mut assembler, stream) = (Assembler::new(200), [&large, small.bytes()].concat());
             let mut input = &stream[..];
             let Ok(Some(Assembled::TooLarge(start))) = assembler.feed(&mut input) else {
-                panic!("it is refused")
+                panic!("the large message was not refused")
             };
-            assert_eq!((Request::read(&start).unwrap().id, assembler.held()), (9, 0));
+            assert_eq!((Request::read(&start).unwrap().id, assembler.buffered()), (9, 0));
             assert!(matches!(assembler.feed(&mut input), Ok(Some(Assembled::Whole(next))) if next == small));
             assert!(assembler.is_idle());
         }
@@ -97,7 +99,7 @@ fn mutate(random: &mut StdRng, bytes: &mut Vec<u8>) {
     }
 }
 
-/// Does all that the door ever does with a message, and says whether it was a request.
+/// Does everything that the door does with a message, and returns whether it was a request.
 fn use_fully(frame: Frame) -> bool {
     let _ = Locate::read(&frame).map(|locate| (locate.answer(), locate.write()));
     let _ = Reply::read(&frame).map(|reply| reply.system_exception());
@@ -141,7 +143,7 @@ fn mutated_messages_never_panic_the_parser_or_outgrow_its_limit() {
                             break 'stream;
                         }
                     }
-                    assert!(assembler.held() <= LIMIT, "seed {seed}");
+                    assert!(assembler.buffered() <= LIMIT, "seed {seed}");
                 }
             }
         }

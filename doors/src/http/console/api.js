@@ -1,4 +1,4 @@
-// Talks to the agent, and describes what it answers. The token goes in a header and nowhere else.
+// The console's client for the HTTP API, and the types of its responses. The token is sent only in a header.
 
 /**
  * @typedef {"critical" | "unreachable" | "warning" | "cut-off" | "away" | "unknown" | "ok"} Condition
@@ -59,7 +59,7 @@
  * @property {string} priority
  * @property {Record<string, string>} headers
  * @property {"utf8" | "base64"} encoding
- * @property {string} [body] Unless it is large.
+ * @property {string} [body] Absent if the body is large.
  * @property {number} [size]
  * @property {string} [sent]
  * @property {string} [topic]
@@ -76,16 +76,16 @@
  * @property {string} why
  * @property {string[]} way
  * @property {{size: number, sent: number, arrived: number | null}} [progress]
- * @property {(Trace & {site: string, queue: string})[]} [copies] Its copies, if it is for several.
+ * @property {(Trace & {site: string, queue: string})[]} [copies] One for each queue, if there are several.
  */
 
-/** The token lasts as long as the tab. */
+/** The token's key in session storage, which lasts as long as the tab. */
 const KEY = "waypost-token";
 
-/** In milliseconds: longer than the sites on a trace have to answer. */
-const PATIENCE = 30_000;
+/** The timeout of a request in milliseconds, which is longer than a trace waits for the sites on its path. */
+const TIMEOUT = 30_000;
 
-/** An answer that is not a success, or with a status of 0, none at all. */
+/** An error response. A status of 0 means that there was no response at all. */
 export class Problem extends Error {
   /**
    * @param {number} status
@@ -115,7 +115,7 @@ export async function call(method, path, query = {}) {
   const headers = { Authorization: `Bearer ${sessionStorage.getItem(KEY)}` };
   let response, answer;
   try {
-    response = await fetch(url, { method, headers, signal: AbortSignal.timeout(PATIENCE) });
+    response = await fetch(url, { method, headers, signal: AbortSignal.timeout(TIMEOUT) });
     answer = await response.json();
   } catch {
     throw new Problem(0, "The agent does not answer.");
@@ -125,7 +125,7 @@ export async function call(method, path, query = {}) {
 }
 
 /**
- * Gives a request's problem as a value, so that it can be shown in place of its answer.
+ * Returns a request's problem instead of throwing it, so that it can be shown in place of the answer.
  * @template T
  * @param {Promise<T>} answer
  * @returns {Promise<T | Problem>}

@@ -1,4 +1,4 @@
-// How this site's contracts have been kept.
+// The contracts view: how many messages under each of this site's contracts arrived on time.
 
 import { html } from "#map/dom.js";
 import { count, percent } from "#map/format.js";
@@ -12,7 +12,7 @@ import { patch } from "#console/patch.js";
 export function contractsView() {
   const element = html("div", { class: "view", id: "contracts" });
   const about =
-    "A `[contract.NAME]` in waypost.toml sets a delay for messages to keep, and `--qos NAME` sends under it.";
+    "A `[contract.NAME]` in waypost.toml sets a maximum delay, and `--qos NAME` sends a message under it.";
   return {
     element,
     async refresh(_, { contracts }) {
@@ -28,7 +28,7 @@ function card({ name, on_time, late, degraded, refused, benefit }) {
   const results = [
     ["ok", on_time, "on time"],
     ["warning", late, "late"],
-    ["away", degraded, "stepped down"],
+    ["away", degraded, "degraded"],
     ["critical", refused, "refused"],
   ];
   const keys = results.map(([kind, amount, text]) =>
@@ -44,7 +44,7 @@ function card({ name, on_time, late, degraded, refused, benefit }) {
     html(
       "small",
       {},
-      `Benefit ${benefit.toFixed(1)}: the sum of its messages' priorities, marked down for delay.`,
+      `Benefit ${benefit.toFixed(1)}: the sum of its messages' priorities, reduced for delay.`,
     ),
   );
 }

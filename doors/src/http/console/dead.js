@@ -1,4 +1,4 @@
-// This site's dead letters, and sending them again.
+// The dead letters view: lists this site's dead letters, shows one, and sends them again.
 
 import { html } from "#map/dom.js";
 import { count, counted } from "#map/format.js";
@@ -22,10 +22,10 @@ import { patch } from "#console/patch.js";
 
 const ROWS = 200;
 
-/** More than so many are listed only when the user says so, for the list comes whole. */
+/** More dead letters than this are listed only on request, because the API returns them all at once. */
 const MANY = 5000;
 
-/** The milliseconds after which a short list is fetched again, though it is as long as it was. */
+/** The milliseconds after which a short list is fetched again, even if its length has not changed. */
 const STALE = 10_000;
 
 /** @returns {View} */
@@ -79,12 +79,13 @@ export function deadView() {
       }
       if (opened?.id !== id) opened = { id, answer: await orProblem(call("GET", ["dead", id])) };
       const { answer } = opened;
-      if (answer instanceof Problem) return patch(letter, empty("It cannot be shown", answer.message));
+      if (answer instanceof Problem)
+        return patch(letter, empty("The dead letter cannot be shown", answer.message));
       const cause = html(
         "div",
         { class: "finding critical" },
         html("b", {}, answer.cause),
-        html("p", {}, `It was for ${answer.to}.`),
+        html("p", {}, `Sent to ${answer.to}.`),
       );
       patch(letter, cause, messageCard(answer, site));
     },
@@ -101,7 +102,7 @@ const tooMany = (dead) => empty(`There are ${count(dead)} dead letters`, action(
  */
 function listing(letters, words, chosen) {
   if (letters.length === 0)
-    return [empty("No dead letters", "What expires or keeps failing at this site is kept here.")];
+    return [empty("No dead letters", "Messages that expire or keep failing at this site are kept here.")];
   const matching = letters
     .filter(({ id, to, cause }) => `${id} ${to} ${cause}`.toLowerCase().includes(words.trim().toLowerCase()))
     .sort((a, b) => a.dead_for_s - b.dead_for_s);

@@ -1,4 +1,4 @@
-// The fleet on the map.
+// The map in the fleet view: converts the fleet's health and a message's trace into what `MeshMap` draws.
 
 import { fill, html } from "#map/dom.js";
 import { count, rate } from "#map/format.js";
@@ -9,21 +9,21 @@ import { CONDITIONS, heard, waiting } from "#console/site.js";
 /** @import { Target } from "#map/map.js" */
 /** @import { Fleet, Link, Site, Trace } from "#console/api.js" */
 
-/** Backlogs and loads are drawn against the largest, or against these, so that a trickle does not look like a flood. */
+/** Backlogs and loads are scaled to the largest, but at least to these, so that small ones look small. */
 const LEAST_BACKLOG = 200;
 const LEAST_LOAD = 20_000;
 
 /** @type {Record<Link["state"], string>} */
-const LINK_STATES = { up: "up", down: "down", closed: "outside its timetable", unknown: "no news" };
+const LINK_STATES = { up: "up", down: "down", closed: "outside its timetable", unknown: "unknown" };
 
 export class Drawing {
   element = html("div", { class: "drawing" });
   #onPick;
   /** @type {MeshMap | undefined} */
   #map;
-  /** The sites and links that it was laid out for. */
+  /** The sites and links for which the map was last laid out. */
   #shape = "";
-  /** In the order of their names, so that a site keeps its place however it is doing. @type {Site[]} */
+  /** The sites in order of name, so that each keeps its place whatever its condition. @type {Site[]} */
   #sites = [];
   /** @type {Link[]} */
   #links = [];
@@ -33,7 +33,7 @@ export class Drawing {
   #trace;
   #isPicking = false;
 
-  /** @param {(site: string | undefined) => void} onPick The user picked a site, or something else. */
+  /** @param {(site: string | undefined) => void} onPick Called with the site that the user picked, if any. */
   constructor(onPick) {
     this.#onPick = onPick;
   }
@@ -65,7 +65,7 @@ export class Drawing {
       holder: trace && indexes.get(trace.at),
     });
 
-    if (trace !== this.#trace) map.trace(trace && wayOf(trace, indexes));
+    if (trace !== this.#trace) map.trace(trace && pathOf(trace, indexes));
     if (picked !== this.#picked) {
       const index = picked === undefined ? undefined : indexes.get(picked);
       this.#isPicking = true;
@@ -129,11 +129,11 @@ export class Drawing {
 }
 
 /**
- * The ways of a message and all its copies. A site that is not on the map, as a mistyped one is not, is left out.
+ * The paths of a message and all its copies. Sites that are not on the map are left out.
  * @param {Trace} trace
  * @param {Map<string, number>} indexes
  */
-function wayOf(trace, indexes) {
+function pathOf(trace, indexes) {
   const copies = trace.copies ?? [trace];
   const ways = copies.map(({ way }) => way.flatMap((site) => indexes.get(site) ?? []));
   const legs = ways.flatMap((way, copy) => {
@@ -157,9 +157,9 @@ export function legend() {
     "p",
     { class: "legend" },
     key("line", "up"),
-    key("line busy", "carrying"),
+    key("line busy", "carrying traffic"),
     key("line down", "down"),
-    key("line unknown", "closed, or no news"),
+    key("line unknown", "closed or unknown"),
     key("halo", "messages waiting"),
   );
 }

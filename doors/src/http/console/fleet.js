@@ -1,4 +1,5 @@
-// The whole fleet: how many sites are in trouble, the map, and beside it the sites, or the trace of a message.
+// The fleet view: a summary of the mesh's health, the map, and beside it the list of sites or a message's
+// trace.
 
 import { html } from "#map/dom.js";
 import { count, counted } from "#map/format.js";
@@ -12,7 +13,7 @@ import { tracePanel } from "#console/trace.js";
 /** @import { Condition, Fleet, Trace } from "#console/api.js" */
 /** @import { View } from "#console/parts.js" */
 
-/** The most rows. The worst come first, and a search finds any other. */
+/** The most sites that are listed. The worst come first, and a search finds the others. */
 const ROWS = 500;
 
 const NAMES = /** @type {Condition[]} */ (Object.keys(CONDITIONS));
@@ -23,9 +24,12 @@ export function fleetView() {
   let fleet;
   /** @type {string | undefined} */
   let picked;
-  /** The one condition to list. @type {string | undefined} */
+  /** If set, only sites in this condition are listed. @type {string | undefined} */
   let only;
-  /** A trace crosses links, so it is taken once and not at each refresh. @type {{id: string, answer?: Trace | Problem} | undefined} */
+  /**
+   * The current trace. Tracing uses the links, so it is not repeated at each refresh.
+   * @type {{id: string, answer?: Trace | Problem} | undefined}
+   */
   let traced;
   /** @type {string | undefined} */
   let scrolledTo;
@@ -34,7 +38,7 @@ export function fleetView() {
   const drawing = new Drawing((site) => {
     if (site !== undefined || !traced) location.hash = site === undefined ? href() : href("site", site);
   });
-  const finder = search("Find a site, or a word of its trouble", () => draw());
+  const finder = search("Find a site by name or problem", () => draw());
   const list = html("div", { class: "scroll" });
   const sites = html("section", { class: "card", id: "sites" }, html("header", {}, finder), list);
   const trace = html("section", { class: "card", id: "trace", hidden: true });
@@ -139,7 +143,7 @@ function summarise({ sites, links }, only) {
   ];
   const tiles = [
     ["Links up", `${count(inState("up"))} of ${count(links.length)}`, `${count(inState("down"))} down`],
-    // What is in transit is in its origin's outbox too.
+    // Messages in transit are not added, because they are also in their origin's outbox.
     ["Waiting", ...holding(({ health }) => (health ? health.outbox + health.ready : 0))],
     rates.length > 0
       ? [

@@ -1,4 +1,5 @@
-// Asks for the token, and then keeps the view that the address names up to date. A hidden tab asks nothing.
+// The console's entry point. It asks for the token, and then keeps refreshing the view that the URL names. A
+// hidden tab makes no requests.
 
 import { button, fill, html } from "#map/dom.js";
 import { count } from "#map/format.js";
@@ -12,7 +13,7 @@ import { queuesView } from "#console/queues.js";
 
 /** @import { Status } from "#console/api.js" */
 
-/** The milliseconds between refreshes: as a rule, and while answers are coming in. */
+/** The milliseconds between refreshes: normally, and while health reports are arriving. */
 const PAUSE = 2000;
 const HURRIED = 400;
 
@@ -28,10 +29,10 @@ const logo = () => html("img", { src: "static/console/icon.svg", alt: "", width:
 
 /** @param {string} [complaint] */
 function askForToken(complaint) {
-  // With no name, it could not end up in an address even if the form were ever sent.
+  // The input has no name, so the token could not end up in a URL even if the form were submitted.
   const input = html("input", { type: "password", id: "token", required: true, autocomplete: "off" });
   const onSubmit = (/** @type {string} */ text) => {
-    // No other text can stand in a header.
+    // A header can hold only visible ASCII, so any other text cannot be a token.
     if (!/^[!-~]+$/.test(text)) return askForToken(REFUSALS[401]);
     token.keep(text);
     run();
@@ -49,7 +50,7 @@ function askForToken(complaint) {
       ),
       form(input, onSubmit, html("button", { class: "primary" }, "Open")),
       complaint && html("p", { class: "bad", role: "alert" }, ...prose(complaint)),
-      html("small", {}, "It is kept in this tab only, until you close it or sign out."),
+      html("small", {}, "The token is kept only in this tab, until you close it or sign out."),
     ),
   ]);
   input.focus();
@@ -91,7 +92,10 @@ function tabs(current, { dead }) {
   ];
 }
 
-/** Lays out the frame, and gives the function that brings it up to date. That gives the pause until the next time. */
+/**
+ * Builds the page's frame, and returns the function that refreshes it. That returns the pause until the next
+ * refresh.
+ */
 function frame() {
   const fleet = fleetView();
   const views = new Map(
@@ -144,7 +148,7 @@ function frame() {
   };
 }
 
-/** Ends the present pause. */
+/** Ends the current pause between refreshes. */
 let wake = () => {};
 
 async function run() {

@@ -1,4 +1,5 @@
-// A message with its headers and body. All of that is somebody's text, and is shown as text.
+// The card that shows a message with its headers and body. All of that is untrusted, and is shown only as
+// text.
 
 import { html } from "#map/dom.js";
 import { bytes, count } from "#map/format.js";
@@ -6,13 +7,13 @@ import { href, pill } from "#console/parts.js";
 
 /** @import { Message } from "#console/api.js" */
 
-/** The most characters of a text that are shown, and the most bytes of anything else. */
+/** The most characters that are shown of a text body, and the most bytes of a binary one. */
 const CHARACTERS = 10_000;
 const BYTES = 256;
 
 /**
  * @param {Message} message
- * @param {string} here Only the site that sent a message can trace it.
+ * @param {string} here This site's name. Only the site that sent a message can trace it.
  */
 export function messageCard(message, here) {
   const { id, from, priority, sent, topic, order_key, offset, expects_reply, headers } = message;
@@ -47,8 +48,8 @@ export function messageCard(message, here) {
 /** @param {Message} message */
 function bodyOf({ body, encoding, size }) {
   const note = (/** @type {string} */ text) => html("p", { class: "note" }, text);
-  if (body === undefined) return [note(`Its body of ${bytes(size ?? 0)} is too large to show.`)];
-  if (body === "") return [note("Its body is empty.")];
+  if (body === undefined) return [note(`The body of ${bytes(size ?? 0)} is too large to show.`)];
+  if (body === "") return [note("The body is empty.")];
   if (encoding === "utf8") {
     const rest =
       body.length > CHARACTERS && note(`The first ${count(CHARACTERS)} of ${count(body.length)} characters.`);

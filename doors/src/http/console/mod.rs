@@ -1,4 +1,5 @@
-//! The web console. Its files hold no secret and need no token; the page asks for one, and uses the API like any client.
+//! Serves the web console. Its files contain no secret and need no token. The page asks the user for a token, and then
+//! uses the API like any other client.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -12,7 +13,7 @@ use ring::digest::{SHA256, digest};
 use serde_json::json;
 use utoipa_axum::routes;
 
-use super::{Answer, Routes};
+use super::{ApiResult, Routes};
 use crate::web::problem::Problem;
 
 macro_rules! files {
@@ -40,12 +41,12 @@ fn files() -> impl Iterator<Item = (&'static str, &'static str)> {
     FILES.iter().chain(waypost_map::SCRIPTS).copied().chain([("map/map.css", waypost_map::STYLE)])
 }
 
-/// The page, and its content security policy. Its addresses are relative, so that a proxy may serve it under any path.
+/// The page, and its content security policy. Its URLs are relative, so that a proxy can serve it under any path.
 static PAGE: LazyLock<(String, String)> = LazyLock::new(|| {
     let scripts = files().filter(|(path, _)| path.ends_with(".js"));
     let imports: BTreeMap<_, _> =
         scripts.map(|(path, _)| (format!("#{path}"), format!("./static/{path}"))).collect();
-    // A map of imports cannot be a file of its own, so the policy names it by its hash.
+    // An import map must be inline, so the policy allows it by its hash.
     let imports = json!({ "imports": imports }).to_string();
     let hash = BASE64_STANDARD.encode(digest(&SHA256, imports.as_bytes()));
     let policy = format!(
@@ -65,9 +66,9 @@ pub(super) fn routes() -> Routes {
     Routes::new().routes(routes!(console)).route("/static/{*path}", get(file))
 }
 
-/// Open the console, in a browser
+/// Open the web console
 ///
-/// It needs no token, and asks for one.
+/// This route needs no token. The page asks for one.
 #[utoipa::path(
     get, path = "/", security(()),
     responses((status = 200, description = "The page", body = String, content_type = "text/html")),
@@ -82,10 +83,10 @@ async fn console() -> impl IntoResponse {
     (head, page.as_str())
 }
 
-async fn file(Path(wanted): Path<String>) -> Answer<impl IntoResponse> {
+async fn file(Path(wanted): Path<String>) -> ApiResult<impl IntoResponse> {
     let found = files().find(|(path, _)| *path == wanted);
     let (path, text) =
-        found.ok_or_else(|| Problem::not_found("the console has no such file; load its page again"))?;
+        found.ok_or_else(|| Problem::not_found("the console has no such file; reload the page"))?;
     let kind = match path.rsplit('.').next() {
         Some("js") => "text/javascript; charset=utf-8",
         Some("css") => "text/css; charset=utf-8",

@@ -1,4 +1,4 @@
-// The small things that every view is made of.
+// The small components that the console's views share: buttons, forms, tables and bars.
 
 import { html, svg } from "#map/dom.js";
 import { DAY, HOUR, MINUTE, count } from "#map/format.js";
@@ -7,23 +7,23 @@ import { DAY, HOUR, MINUTE, count } from "#map/format.js";
 /** @import { Status } from "#console/api.js" */
 
 /**
- * A part of the console. `refresh` is called again and again while it is shown.
+ * One tab of the console. `refresh` is called repeatedly while the view is shown.
  * @typedef {object} View
  * @property {HTMLElement} element
  * @property {(route: string[], status: Status) => Promise<{hurry: boolean} | void>} refresh
  */
 
 /**
- * The address of a part of the console. It is a fragment, and so is never sent anywhere.
+ * The URL of a view. It is a fragment, so it is never sent to the server.
  * @param {string[]} route
  */
 export const href = (...route) => `#/${route.map(encodeURIComponent).join("/")}`;
 
-/** Has the page refreshed at once. */
+/** Refreshes the page at once. */
 export const refreshNow = () => void dispatchEvent(new Event("refresh"));
 
 /**
- * A button that `onAction` hears.
+ * A button whose clicks go to the handler called `name` in `onAction`.
  * @param {string} name
  * @param {string} label
  * @param {string} [value]
@@ -83,7 +83,7 @@ export const pill = (kind, text) => html("span", { class: `pill ${kind}` }, text
 export const empty = (title, ...more) =>
   html("div", { class: "empty" }, html("b", {}, title), more.length > 0 && html("p", {}, ...more));
 
-/** @param {[name: string, value: Child][]} pairs Those with no value are left out. */
+/** @param {[name: string, value: Child][]} pairs Pairs with no value are left out. */
 export function facts(pairs) {
   const given = pairs.filter(([, value]) => value);
   return html(
@@ -94,7 +94,7 @@ export function facts(pairs) {
 }
 
 /**
- * @param {string[]} columns One that starts with a blank holds numbers.
+ * @param {string[]} columns The headings. One that starts with a space marks a column of numbers.
  * @param {{key: string, chosen?: boolean, cells: Child[]}[]} rows
  */
 export function table(columns, rows) {
@@ -111,7 +111,7 @@ export function table(columns, rows) {
 }
 
 /**
- * A bar that is shared out. No part is too small to see.
+ * A stacked bar. Every part is drawn wide enough to see.
  * @param {[kind: string, amount: number][]} parts
  */
 export function bar(parts) {
@@ -129,14 +129,14 @@ export function bar(parts) {
 }
 
 /**
- * Says that a list is cut short, if it is.
+ * A note that a list is truncated, if it is.
  * @type {(shown: number, all: number) => Child}
  */
 export const cutShort = (shown, all) =>
   all > shown &&
   html("p", { class: "note" }, `The first ${count(shown)} of ${count(all)}. Search to narrow them.`);
 
-/** A length of time in its largest unit. @param {number} seconds */
+/** Formats a duration in its largest unit. @param {number} seconds */
 export function roughly(seconds) {
   if (seconds < MINUTE) return `${Math.floor(seconds)} s`;
   if (seconds < HOUR) return `${Math.floor(seconds / MINUTE)} min`;
@@ -147,7 +147,7 @@ export function roughly(seconds) {
 export const perSecond = (value) => `${value >= 10 || value === 0 ? count(value) : value.toPrecision(2)}/s`;
 
 /**
- * The agent's words, with the commands in them set apart.
+ * Renders text from the agent, with the parts between backticks as code.
  * @param {string} text
  */
 export function prose(text) {

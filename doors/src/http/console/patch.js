@@ -1,5 +1,5 @@
-// Brings a part of the page up to date and touches only what differs, so that a refresh takes away nobody's focus,
-// selection or place. Elements with a `data-key` are followed when they move. Listeners are not carried over.
+// Updates a part of the page by changing only what differs, so that a refresh keeps the user's focus,
+// selection and scroll position. Elements are matched by `data-key`. Event listeners are not copied.
 
 import { html } from "#map/dom.js";
 

@@ -1,4 +1,4 @@
-// This site's queues, and a look at the messages in one. Looking takes nothing.
+// The queues view: lists this site's queues, and peeks at the messages in one without consuming them.
 
 import { html } from "#map/dom.js";
 import { bytes, count } from "#map/format.js";
@@ -15,13 +15,16 @@ const MESSAGES = 20;
 
 /** @returns {View} */
 export function queuesView() {
-  /** What was last looked at. It stays as it is until the user looks again. @type {{name: string, answer?: Message[] | Problem} | undefined} */
+  /**
+   * The result of the last peek, which is kept until the user peeks again.
+   * @type {{name: string, answer?: Message[] | Problem} | undefined}
+   */
   let look;
 
   const finder = search("Find a queue", refreshNow);
   const filter = html("input", {
     placeholder: "body.total > 100 AND header.unit = 'EUR'",
-    "aria-label": "Only the messages for which this holds",
+    "aria-label": "Only the messages that match this filter",
     spellcheck: "false",
   });
   const lookAgain = () => {
@@ -65,17 +68,17 @@ export function queuesView() {
       const none =
         queues.length > 0
           ? empty("No queue matches")
-          : empty("No queues yet", "A queue exists from its first use.");
+          : empty("No queues yet", "A queue is created when it is first used.");
       patch(list, rows.length > 0 ? table(columns, rows) : none, cutShort(ROWS, matching.length));
 
-      // Looking at a queue would make it, so a name in an address is not taken on trust.
+      // Peeking at a queue would create it, so a name from the URL is first checked against the list.
       const queue = queues.find((queue) => queue.name === name);
       head.hidden = !queue;
       if (!queue) {
         look = undefined;
         return patch(
           messages,
-          empty("Choose a queue to look at its messages", "Looking takes none of them."),
+          empty("Choose a queue to look at its messages", "Looking does not consume them."),
         );
       }
       if (look?.name !== name) peek(queue);
@@ -120,7 +123,7 @@ function groups({ stream }) {
     html(
       "p",
       { class: "note" },
-      `It keeps ${count(stream.next - stream.first)} messages, of ${bytes(stream.bytes)}.`,
+      `The stream keeps ${count(stream.next - stream.first)} messages, of ${bytes(stream.bytes)}.`,
     ),
     rows.length > 0 && table(["Group", " Lag", " Leased", " Missed"], rows),
   );
@@ -133,7 +136,7 @@ function groups({ stream }) {
 function shown(answer, here) {
   if (!answer) return [empty("Looking…")];
   if (answer instanceof Problem) return [empty("Its messages cannot be shown", answer.message)];
-  if (answer.length === 0) return [empty("No such message is ready")];
+  if (answer.length === 0) return [empty("No matching message is ready")];
   const rest =
     answer.length === MESSAGES &&
     html("p", { class: "note" }, `At most ${MESSAGES} are shown. A filter finds others.`);

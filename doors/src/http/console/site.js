@@ -1,4 +1,4 @@
-// One site of the fleet: its row, and all that it last said.
+// One site in the fleet view: its row in the list, and the details of its last health report.
 
 import { html } from "#map/dom.js";
 import { bytes, count } from "#map/format.js";
@@ -7,7 +7,7 @@ import { action, facts, href, perSecond, pill, prose, roughly } from "#console/p
 /** @import { Mark } from "#map/map.js" */
 /** @import { Condition, Finding, Health, Site } from "#console/api.js" */
 
-/** The most pressing first. @type {Record<Condition, {name: string, mark: Mark}>} */
+/** The conditions, most urgent first. @type {Record<Condition, {name: string, mark: Mark}>} */
 export const CONDITIONS = {
   critical: { name: "critical", mark: "bad" },
   unreachable: { name: "unreachable", mark: "gone" },
@@ -18,10 +18,10 @@ export const CONDITIONS = {
   ok: { name: "healthy", mark: "good" },
 };
 
-/** An answer is as good as new for so many seconds: a few rounds of asking. */
+/** A report counts as current for this many seconds, which is a few rounds of polling. */
 const FRESH = 15;
 
-/** The messages that have yet to leave a site or be read there. @param {Site} site */
+/** The number of messages that have yet to leave a site or be consumed there. @param {Site} site */
 export const waiting = ({ health }) =>
   health ? health.outbox + health.in_transit + health.arriving + health.ready : 0;
 
@@ -38,8 +38,8 @@ export const heard = ({ age_s }) =>
  */
 export function siteRow(site, { isOpen, isHere }) {
   const { condition, health, rates, why } = site;
-  const isOwnWord = condition === "critical" || condition === "warning";
-  const more = health && isOwnWord ? health.findings.length + health.more_findings - 1 : 0;
+  const isSelfReported = condition === "critical" || condition === "warning";
+  const more = health && isSelfReported ? health.findings.length + health.more_findings - 1 : 0;
   const figures = [
     waiting(site) > 0 && `${count(waiting(site))} waiting`,
     rates && rates.sent > 0 && `sends ${perSecond(rates.sent)}`,
@@ -53,7 +53,7 @@ export function siteRow(site, { isOpen, isHere }) {
     condition === "ok" ? isHere && pill("", "this site") : pill(condition, CONDITIONS[condition].name),
     html("small", {}, figures.filter(Boolean).join(" · ")),
     why &&
-      !(isOpen && isOwnWord) &&
+      !(isOpen && isSelfReported) &&
       html("p", {}, why, more > 0 && html("small", {}, ` and ${count(more)} more`)),
   );
   return html(
@@ -88,7 +88,7 @@ function details(site, isHere) {
         "footer",
         {},
         action("ask", "Ask now", site.site),
-        metered && html("small", {}, "The way there is metered, so it is seldom asked."),
+        metered && html("small", {}, "The route to this site is metered, so it is polled less often."),
       ),
   );
 }
@@ -118,7 +118,7 @@ function figures({ rates, leaf }, health) {
     ["Consuming", rates && perSecond(rates.acknowledged)],
     ["Arriving", health.arriving > 0 && count(health.arriving)],
     ["Stored", bytes(health.stored_bytes)],
-    ["Room", bytes(health.max_bytes)],
+    ["Space", bytes(health.max_bytes)],
     ["Running", roughly(health.uptime_ms / 1000)],
     ["Version", health.version + (leaf ? ", leaf" : "")],
   ]);

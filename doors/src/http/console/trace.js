@@ -1,4 +1,4 @@
-// Where a message is, in words, beside its way on the map.
+// The panel beside the map that says where a traced message is, and lists the sites on its path.
 
 import { html } from "#map/dom.js";
 import { bytes } from "#map/format.js";
@@ -39,12 +39,12 @@ export function tracePanel(id, answer, fleet) {
  * @param {Fleet} fleet
  */
 function body(trace, fleet) {
-  if (!trace) return [empty("Asking the sites on its way…")];
+  if (!trace) return [empty("Asking the sites on its path…")];
   if (trace instanceof Problem) return [empty("It cannot be traced", trace.message)];
   const { at, waiting_s, why, progress, copies } = trace;
   const arrived = progress?.arrived ?? 0;
   return [
-    html("h3", {}, state(trace), ` at ${at}`, waiting_s !== null && ` for ${roughly(waiting_s)}`),
+    html("h3", {}, state(trace), !copies && ` at ${at}`, waiting_s !== null && ` for ${roughly(waiting_s)}`),
     html("p", { class: "why" }, why),
     progress &&
       html(
@@ -72,7 +72,7 @@ function body(trace, fleet) {
         )
       : stops(trace, fleet),
     copies && cutShort(COPIES, copies.length),
-    html("p", { class: "note" }, "The way is the one that it would take now. It may have come by another."),
+    html("p", { class: "note" }, "This is the current route. The message may have travelled by another."),
   ];
 }
 

@@ -1,7 +1,7 @@
-//! How far ahead of the application a consumer claims the messages that it is offered.
+//! Flow control for claims: how many offered messages a consumer claims ahead of the application.
 //!
-//! The agent can take an offer back from a consumer that is suspended, but not a claimed message. So a consumer claims as
-//! few as it can without making the application wait: each claim is for about what the application takes in two round trips.
+//! The agent can take an offered message back from a suspended consumer, but not a claimed one. So a consumer claims as
+//! few as it can without making the application wait: about as many as the application processes in two round trips.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -9,29 +9,31 @@ use std::time::{Duration, Instant};
 
 use crate::limits::{BATCH, CLAIM};
 
-/// How much longer than two round trips a claim's messages may last, before claims shrink.
+/// The window shrinks when a claim's messages take longer to process than two round trips plus this.
 const SLACK: Duration = Duration::from_millis(5);
 
-/// Beyond this round trip claims grow fast, for each step costs that long.
-const DISTANT: Duration = Duration::from_millis(20);
+/// Above this round trip, the window doubles instead of growing by an eighth, because each step is slow.
+const LONG_ROUND_TRIP: Duration = Duration::from_millis(20);
 
+/// The claim window of one consumer.
 pub(super) struct Claims {
     /// The most messages that may be claimed and not yet handed to the application.
     window: usize,
-    /// Whether the window kept the last claim from being larger.
+    /// Whether the window limited the size of the last claim.
     was_too_small: bool,
-    /// The unanswered claims: how many messages each is for, and when it was written.
+    /// The unanswered claims: the size of each, and when it was written to the connection.
     open: VecDeque<(usize, Option<Instant>)>,
-    /// The messages that those are for, together.
+    /// The total size of the unanswered claims.
     claiming: usize,
     round_trip: Duration,
-    /// How long the application has worked since the last claim, apart from the spell that began at `working_since`.
+    /// How long the application has been busy since the last claim, not counting the time since `working_since`.
     worked: Duration,
     working_since: Option<Instant>,
 }
 
 impl Claims {
-    /// A claim of timed leases waits for a commit, and what it takes goes back by itself. So those start large.
+    /// Starts with a large window for timed leases, because each of their claims waits for a commit, and a claimed
+    /// message returns to the queue when its lease lapses.
     pub(super) fn new(is_timed: bool) -> Self {
         Self {
             window: if is_timed { BATCH } else { 1 },
@@ -44,17 +46,18 @@ impl Claims {
         }
     }
 
-    /// The application has been handed a message.
+    /// Notes that the application has been given a message.
     pub(super) fn note_working(&mut self) {
         self.working_since.get_or_insert_with(Instant::now);
     }
 
-    /// The application has asked for a message, and none is ready.
+    /// Notes that the application has asked for a message, and none is ready.
     pub(super) fn note_waiting(&mut self) {
         self.worked += self.working_since.take().map_or(Duration::ZERO, |since| since.elapsed());
     }
 
-    /// How many more to claim now, of the messages that are `offered`, when so many are `ready` for the application.
+    /// The size of the claim to make, if any, when `offered` messages are on offer and `ready` are ready for the
+    /// application.
     pub(super) fn next(&mut self, offered: usize, ready: usize) -> Option<usize> {
         let (unclaimed, ahead) = (offered - self.claiming, ready + self.claiming);
         if unclaimed == 0 || ahead > self.window / 2 {
@@ -64,24 +67,29 @@ impl Claims {
         if mem::take(&mut self.worked) > 2 * self.round_trip + SLACK {
             self.window = self.window.div_ceil(2);
         } else if self.was_too_small {
-            let growth = if self.round_trip > DISTANT { self.window } else { self.window.div_ceil(8) };
+            let growth =
+                if self.round_trip > LONG_ROUND_TRIP { self.window } else { self.window.div_ceil(8) };
             self.window = (self.window + growth).min(2 * CLAIM);
         }
         let count = self.window.saturating_sub(ahead).min(CLAIM).min(unclaimed);
         self.was_too_small = count < unclaimed;
         self.claiming += count;
-        self.open.extend((count > 0).then_some((count, None)));
-        (count > 0).then_some(count)
+        if count == 0 {
+            return None;
+        }
+        self.open.push_back((count, None));
+        Some(count)
     }
 
-    /// The open claims are being written. An application that does not yield may have kept them waiting for long.
+    /// Notes that the open claims are being written. Round trips are timed from here, because an application that does
+    /// not yield can delay the write for a long time.
     pub(super) fn note_written(&mut self) {
         for (_, written) in &mut self.open {
             written.get_or_insert_with(Instant::now);
         }
     }
 
-    /// The agent has granted so many. Returns whether that answers the oldest open claim.
+    /// Notes that the agent has granted `count` messages. Returns whether that matches the oldest open claim.
     pub(super) fn granted(&mut self, count: usize) -> bool {
         let Some((asked, written)) = self.open.pop_front() else { return false };
         self.round_trip = written.map_or(self.round_trip, |written| written.elapsed());
@@ -94,7 +102,7 @@ impl Claims {
 mod tests {
     use super::*;
 
-    /// The size of each claim for an application that takes so long for each message.
+    /// The sizes of successive claims, for an application that takes `each` to process a message.
     fn claims(each: Duration) -> Vec<usize> {
         let mut claims = Claims::new(false);
         let next = |_| {

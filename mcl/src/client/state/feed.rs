@@ -1,4 +1,9 @@
-//! The client's side of a consumer: its credit, what it has been sent, and what the application holds.
+//! A feed is the client's state for one consumer: its credit, its prefetched messages, and the leases that the
+//! application has.
+//!
+//! The client grants credit, and the agent offers that many messages. The client claims offers shortly before the
+//! application needs them (see `claims.rs`), and only claimed messages reach the application. So the agent can take back
+//! the offers of a stalled consumer without any message going to two workers.
 
 use std::collections::{HashSet, VecDeque};
 use std::task::{Poll, Waker};
@@ -11,13 +16,18 @@ use crate::limits::{BODY, LEASES};
 use crate::protocol::{Answer, Request, RequestId, Verdict, View};
 use crate::{Lease, Message, QueueName};
 
-/// The most bytes that a consumer fetches ahead, give or take one message.
+/// The most bytes that a consumer prefetches. The last message may exceed this.
 const PREFETCH_BYTES: i64 = 8 * BODY as i64;
 
 enum Phase {
     Active,
+    /// `Pause` has been sent, and not yet answered.
     Pausing,
-    Paused { searching: bool },
+    /// The agent has taken back the credit. `searching` says that it had not yet searched the whole queue.
+    Paused {
+        searching: bool,
+    },
+    /// `Withdraw` has been sent, and not yet answered.
     Withdrawing,
     Withdrawn,
     Refused(Error),
@@ -28,26 +38,26 @@ pub(super) struct Feed {
     lease: Option<Duration>,
     view: View,
     phase: Phase,
-    /// Granted on this connection, and not yet used.
+    /// How many more messages the agent may send on this connection.
     credit: usize,
     byte_credit: i64,
-    /// Delivered, and not yet handed to the application.
+    /// The messages that are leased to this consumer and not yet handed to the application.
     ready: VecDeque<(Lease, Message)>,
-    /// Offered, and not yet granted to a claim. These come after those that are ready.
+    /// The messages that are offered and not yet granted to a claim. They come after those in `ready`.
     offered: VecDeque<(Lease, Message)>,
     claims: Claims,
-    /// The bytes of all that is ready or offered.
+    /// The bytes in `ready` and `offered` together.
     ready_bytes: i64,
-    /// The number of the application's last verdict on one of its messages.
+    /// The sequence number of the application's last verdict on a message from this feed.
     last_verdict: u64,
-    /// Whether it has outlived a connection, so that the repeats which it is sent are likely to be its own prefetch.
+    /// Whether the feed has outlived a connection. Redeliveries are then likely to be its own lost prefetch.
     has_rejoined: bool,
-    /// The application's leases that end with the connection, and so must be claimed on the next.
+    /// The untimed leases that the application has. They end with the connection, so the next one must reclaim them.
     holding: HashSet<Lease>,
-    /// Whether the application has dropped the consumer. It may still hold deliveries.
+    /// Whether the application has dropped the consumer. It may still have deliveries from it.
     abandoned: bool,
-    /// What else to ask each time that it has joined.
-    sequel: Option<Request>,
+    /// A request to send after `Consume` on each new connection.
+    after_rejoin: Option<Request>,
     waker: Option<Waker>,
 }
 
@@ -61,14 +71,16 @@ impl Feed {
         Request::Consume { queue: self.queue.clone(), lease: self.lease, holding, view: self.view.clone() }
     }
 
-    /// Drops what is ready for the application. Returns it, if it was leased.
+    /// Removes the messages that are ready for the application. Returns them, unless they were only peeked at and so
+    /// have no leases.
     fn take_unseen(&mut self) -> VecDeque<(Lease, Message)> {
         let unseen = std::mem::take(&mut self.ready);
         self.ready_bytes -= bytes(&unseen);
         if self.view.peek.is_some() { VecDeque::new() } else { unseen }
     }
 
-    /// Forgets the offers, which the agent has taken back. It keeps no best-effort message, so those become ready.
+    /// Drops the offers, which the agent has taken back. Best-effort offers become ready instead, because the agent
+    /// keeps no copy of them.
     fn lose_offers(&mut self) {
         let (kept, lost): (VecDeque<_>, _) =
             self.offered.drain(..).partition(|(lease, _)| lease.place().offset == u64::MAX);
@@ -78,7 +90,7 @@ impl Feed {
     }
 
     fn receive(&mut self, messages: &[(Lease, Message)]) -> Result<()> {
-        let beyond = || Error::Protocol("it delivers more than was asked for".into());
+        let beyond = || Error::Protocol("it delivered more messages than were requested".into());
         self.credit = self.credit.checked_sub(messages.len()).ok_or_else(beyond)?;
         let bytes = bytes(messages);
         self.byte_credit -= bytes;
@@ -96,7 +108,8 @@ impl Feed {
         }
     }
 
-    /// The credit that brings what is on its way up to `wanted`. It waits until half is used, to save frames.
+    /// The request that tops up the credit to `wanted` messages, if one is due. To save frames, it is due only when
+    /// half the credit is used.
     fn grant(&mut self, wanted: usize) -> Option<Request> {
         let top_up = |coming: i64, window: i64| if coming <= window / 2 { window - coming } else { 0 };
         let messages = top_up((self.credit + self.offered.len() + self.ready.len()) as i64, wanted as i64);
@@ -105,7 +118,7 @@ impl Feed {
             self.credit += messages as usize;
             self.byte_credit += bytes;
             let (messages, bytes) = (messages as u32, bytes as u32);
-            // A peek keeps nothing from other consumers, and so has no use for offers.
+            // A peek hides nothing from other consumers, so it needs no offers.
             if self.view.peek.is_some() {
                 Request::Credit { messages, bytes }
             } else {
@@ -142,24 +155,25 @@ impl State {
             last_verdict: 0,
             has_rejoined: false,
             abandoned: false,
-            sequel: None,
+            after_rejoin: None,
             waker: None,
         };
         let id = RequestId(self.number());
-        self.tell(id, &feed.request());
+        self.send_once(id, &feed.request());
         self.feeds.insert(id, feed);
         Ok(id)
     }
 
-    /// Asks the agent whether anything is ready: the feed runs dry once it has said.
+    /// Asks the agent to send what is ready and then pause the consumer. Once the agent has answered and the feed is
+    /// empty, [`next_in_feed`](Self::next_in_feed) yields `None`.
     pub(in crate::client) fn pause_feed(&mut self, id: RequestId) {
         if let feed @ Feed { phase: Phase::Active, .. } = self.feed(id) {
             feed.phase = Phase::Pausing;
-            self.tell(id, &Request::Pause);
+            self.send_once(id, &Request::Pause);
         }
     }
 
-    /// Takes up a feed that has run dry. Returns whether the agent was still searching its queue.
+    /// Resumes a paused feed. Returns whether the agent was still searching the queue.
     pub(in crate::client) fn unpause_feed(&mut self, id: RequestId) -> bool {
         let feed = self.feed(id);
         let Phase::Paused { searching } = feed.phase else { return false };
@@ -167,8 +181,8 @@ impl State {
         searching
     }
 
-    pub(in crate::client) fn set_sequel(&mut self, id: RequestId, request: Request) {
-        self.feed(id).sequel = Some(request);
+    pub(in crate::client) fn set_after_rejoin(&mut self, id: RequestId, request: Request) {
+        self.feed(id).after_rejoin = Some(request);
     }
 
     pub(in crate::client) fn feed_refusal(&mut self, id: RequestId) -> Option<Error> {
@@ -179,8 +193,8 @@ impl State {
         self.feeds.get_mut(&id).expect("a feed lasts at least as long as its consumer")
     }
 
-    /// Hands over the next message, and sees that at most `wanted` are fetched, this one among them. There
-    /// is none once the feed is paused.
+    /// Hands over the next message, and keeps at most `wanted` messages fetched, including that one. Yields `None` when
+    /// the feed is empty and has been paused or withdrawn.
     pub(in crate::client) fn next_in_feed(
         &mut self,
         id: RequestId,
@@ -192,8 +206,8 @@ impl State {
         let feed = self.feed(id);
         let credit = if connected { feed.grant(wanted) } else { None };
         let claim = feed.claim();
-        // A repeat may be what killed the last consumer. If it kills this one too, the agent must have the verdicts on the
-        // messages before it, or it would blame one of those.
+        // A redelivered message may have crashed the last consumer. Write the earlier verdicts before handing it over,
+        // so that the agent blames the right message if this consumer crashes too.
         let must_wait = feed.last_verdict > written && !feed.has_rejoined;
         let is_held_back = |(lease, _): &(Lease, Message)| must_wait && lease.attempt() > 1;
         let next = feed.ready.pop_front_if(|next| !is_held_back(next));
@@ -203,7 +217,7 @@ impl State {
                 feed.claims.note_working();
                 feed.ready_bytes -= message.content.size() as i64;
                 if let Some(peek) = &mut feed.view.peek {
-                    // A best-effort message has the highest offset, and no place to go on from.
+                    // A best-effort message has the offset `u64::MAX`, which wraps to 0 and so leaves `seen` unchanged.
                     let seen = &mut peek.seen[lease.place().priority.level()];
                     *seen = lease.place().offset.wrapping_add(1).max(*seen);
                 } else if feed.lease.is_none() {
@@ -221,31 +235,34 @@ impl State {
         };
         if let Some(claim) = claim {
             self.claiming.push(id);
-            self.tell(id, &claim);
+            self.send_once(id, &claim);
         }
         if let Some(credit) = credit {
-            self.tell(id, &credit);
+            self.send_once(id, &credit);
         }
         Ok(next)
     }
 
-    /// The frames so far are about to be written.
+    /// Starts timing the round trips of the claims that are about to be written.
     pub(super) fn note_claims_written(&mut self) {
         for id in std::mem::take(&mut self.claiming) {
-            self.feeds.get_mut(&id).into_iter().for_each(|feed| feed.claims.note_written());
+            if let Some(feed) = self.feeds.get_mut(&id) {
+                feed.claims.note_written();
+            }
         }
     }
 
-    /// The frames that were last taken have been written to the connection.
+    /// Notes that the frames last taken have been written, and wakes the feeds that were waiting for that.
     pub(in crate::client) fn frames_written(&mut self) {
-        if std::mem::replace(&mut self.verdicts.written, self.verdicts.taken) < self.verdicts.taken {
+        if self.verdicts.written < self.verdicts.taken {
+            self.verdicts.written = self.verdicts.taken;
             self.feeds.values_mut().filter(|feed| !feed.ready.is_empty()).for_each(Feed::wake);
         }
     }
 
     pub(super) fn feed_answer(&mut self, id: RequestId, answer: Answer) -> Result<()> {
         let Some(feed) = self.feeds.get_mut(&id) else { return Ok(()) };
-        let is_recall = matches!(answer, Answer::Recalled);
+        let is_reset = matches!(answer, Answer::Reset);
         match answer {
             Answer::Delivered(messages) => {
                 feed.receive(&messages)?;
@@ -258,8 +275,8 @@ impl State {
             Answer::Claimed(count) if feed.claims.granted(count as usize) => {
                 feed.ready.extend(feed.offered.drain(..count as usize));
             }
-            Answer::Claimed(_) => return Err(Error::Protocol("it grants what was not claimed".into())),
-            Answer::Recalled => {
+            Answer::Claimed(_) => return Err(Error::Protocol("it granted a claim that was not made".into())),
+            Answer::Reset => {
                 feed.lose_offers();
                 (feed.credit, feed.byte_credit) = (0, 0);
                 if let Phase::Paused { searching } = &mut feed.phase {
@@ -271,16 +288,16 @@ impl State {
             }
             Answer::Paused { .. } => {}
             Answer::Withdrawn => feed.phase = Phase::Withdrawn,
-            other => feed.phase = Phase::Refused(Error::instead(other)),
+            other => feed.phase = Phase::Refused(Error::from_answer(other)),
         }
         if matches!(feed.phase, Phase::Withdrawn | Phase::Refused(_)) {
             feed.lose_offers();
         }
         feed.wake();
-        if is_recall {
-            self.tell(id, &Request::Resume);
+        if is_reset {
+            self.send_once(id, &Request::Resume);
         }
-        self.tidy_feed(id);
+        self.clean_up_feed(id);
         Ok(())
     }
 
@@ -289,7 +306,7 @@ impl State {
             self.feeds.get_mut(&id)
         {
             feed.phase = Phase::Withdrawing;
-            self.tell(id, &Request::Withdraw);
+            self.send_once(id, &Request::Withdraw);
         }
     }
 
@@ -298,21 +315,21 @@ impl State {
         if let Some(feed) = self.feeds.get_mut(&id) {
             feed.abandoned = true;
             feed.wake();
-            self.tidy_feed(id);
+            self.clean_up_feed(id);
         }
     }
 
     /// Notes that the application has given a verdict on a lease.
-    pub(in crate::client) fn let_go(&mut self, id: RequestId, lease: &Lease) {
+    pub(in crate::client) fn note_settled(&mut self, id: RequestId, lease: &Lease) {
         let Some(feed) = self.feeds.get_mut(&id) else { return };
         feed.last_verdict = self.verdicts.given;
         if feed.holding.remove(lease) {
-            self.tidy_feed(id);
+            self.clean_up_feed(id);
         }
     }
 
-    /// Gives back what an abandoned feed has been sent, and drops the feed once it has no further use.
-    fn tidy_feed(&mut self, id: RequestId) {
+    /// If the feed is abandoned, releases its prefetched messages, and removes it once nothing else depends on it.
+    fn clean_up_feed(&mut self, id: RequestId) {
         let connected = self.is_connected();
         let Some(feed) = self.feeds.get_mut(&id).filter(|feed| feed.abandoned) else { return };
         let unseen = feed.take_unseen();
@@ -324,11 +341,12 @@ impl State {
 
     fn release(&mut self, unseen: VecDeque<(Lease, Message)>) {
         for (lease, _) in unseen {
-            self.gather(lease, Verdict::Release);
+            self.add_verdict(lease, Verdict::Release);
         }
     }
 
-    /// Drops what the application has not seen: the agent delivers it again.
+    /// After a lost connection, drops the messages that the application has not seen. The agent will deliver them
+    /// again.
     pub(super) fn suspend_feeds(&mut self) {
         for id in self.feeds.keys().copied().collect::<Vec<_>>() {
             let feed = self.feed(id);
@@ -336,38 +354,39 @@ impl State {
             feed.has_rejoined = true;
             feed.lose_offers();
             let unseen = feed.take_unseen();
-            // Only timed leases have outlived the connection.
+            // Timed leases outlive the connection, so they must be released. The agent releases the others itself.
             if feed.lease.is_some() {
                 self.release(unseen);
             }
-            self.tidy_feed(id);
+            self.clean_up_feed(id);
         }
     }
 
-    /// Offsets mean nothing at another site.
+    /// Makes peeking consumers start again, because offsets from one site mean nothing at another.
     pub(super) fn restart_peeks(&mut self) {
         for peek in self.feeds.values_mut().filter_map(|feed| feed.view.peek.as_mut()) {
             peek.seen.fill(0);
         }
     }
 
+    /// Rejoins each consumer to its queue on a new connection.
     pub(super) fn resume_feeds(&mut self) {
         let mut requests = Vec::new();
-        // One that was refused has nothing to claim, and would make a deleted queue again.
+        // A refused consumer has no leases to reclaim, and rejoining would create a deleted queue again.
         for (&id, feed) in self.feeds.iter_mut().filter(|(_, feed)| !matches!(feed.phase, Phase::Refused(_)))
         {
             requests.push((id, feed.request()));
-            requests.extend(feed.sequel.clone().map(|sequel| (RequestId(0), sequel)));
+            requests.extend(feed.after_rejoin.clone().map(|after_rejoin| (RequestId(0), after_rejoin)));
             match feed.phase {
                 Phase::Active | Phase::Paused { .. } => {}
                 Phase::Pausing => requests.push((id, Request::Pause)),
-                // One that has ended joins only to claim its leases.
+                // A consumer that has ended rejoins only to reclaim its leases.
                 _ => requests.push((id, Request::Withdraw)),
             }
             feed.wake();
         }
         for (id, request) in requests {
-            self.tell(id, &request);
+            self.send_once(id, &request);
         }
     }
 }

@@ -1,7 +1,12 @@
-//! What a client has asked and not yet been told. It does no I/O, and outlives each connection.
+//! The client's protocol state: open requests, consumers and unsent verdicts. It does no I/O, and outlives each
+//! connection.
+//!
+//! Handles add requests. The background task takes the frames to write, and passes in answers and news of the
+//! connection. After a reconnection, every open request is sent again, unchanged and in its original order, so that the
+//! agent can recognise the repeats.
 
 mod claims;
-mod fall_over;
+mod failover;
 mod feed;
 #[cfg(test)]
 mod tests;
@@ -15,18 +20,18 @@ use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot};
 
 use self::feed::Feed;
-use self::verdicts::Gathering;
-pub(super) use self::verdicts::Receipt;
+pub(super) use self::verdicts::PendingVerdict;
+use self::verdicts::VerdictBatch;
 use super::{Error, Result};
 use crate::limits::{BATCH, OPEN_REQUESTS};
-use crate::protocol::{Answer, Request, RequestId, Tend};
+use crate::protocol::{Admin, Answer, Request, RequestId};
 use crate::{Notice, Qos, Refusal, wire};
 
-/// The bytes of content at which a frame of messages or replies is closed.
+/// A frame of messages or replies is closed when its content reaches this many bytes.
 pub(super) const FRAME_BYTES: usize = 256 << 10;
 
 #[derive(Default)]
-enum Link {
+enum Connection {
     #[default]
     Up,
     Down,
@@ -34,81 +39,82 @@ enum Link {
 }
 
 /// A request that has not had its last answer.
-struct Open {
-    /// Encoded once, so that what is sent again is the same to the byte.
+struct OpenRequest {
+    /// The request is encoded once, so that a repeat is identical to the byte.
     frame: Bytes,
     kind: Kind,
-    /// Whether an agent may have seen it.
+    /// Whether an agent may have seen the request.
     sent: bool,
     withdrawn: bool,
-    /// Whether the agent keeps no record of it, and so would do it twice if it were sent again.
-    once: bool,
+    /// Whether the request must not be repeated. The agent keeps no record of best-effort sends, and would apply a
+    /// repeat again.
+    at_most_once: bool,
     on_notice: Option<OnNotice>,
 }
 
 pub(super) type OnNotice = Arc<dyn Fn(&Notice) + Send + Sync>;
 
 enum Kind {
-    /// Whatever changes something at the agent, but verdicts. Only a batch has messages to accept.
-    Send {
-        answers: mpsc::Sender<Answer>,
-        pipeline: Option<u64>,
-        accepted: u32,
-        total: u32,
-    },
+    /// A request that changes something at the agent, other than verdicts. `total` is 0 unless it is a batch of
+    /// messages.
+    Send { answers: mpsc::Sender<Answer>, pipeline: Option<u64>, accepted: u32, total: u32 },
+    /// A frame of verdicts. The channel gets the indexes of those whose leases had lapsed.
     Settle(oneshot::Sender<Result<Vec<u32>>>),
+    /// A request that is safe to abandon or repeat.
     Query(mpsc::Sender<Answer>),
 }
 
 #[derive(Default)]
 pub(super) struct State {
-    link: Link,
+    connection: Connection,
     closing: bool,
     unconfirmed: bool,
     last_number: u64,
-    /// Ids rise, so this is also the order in which the requests were first sent.
-    open: BTreeMap<RequestId, Open>,
+    /// The open requests. Ids only increase, so this is also the order in which they were first sent.
+    open: BTreeMap<RequestId, OpenRequest>,
     feeds: BTreeMap<RequestId, Feed>,
-    /// The feeds that have a claim among the frames.
+    /// The feeds that have a claim in `frames`.
     claiming: Vec<RequestId>,
-    gathering: Option<Gathering>,
+    batch: Option<VerdictBatch>,
     verdicts: verdicts::Counts,
-    /// Whether the agent is to be told that a verdict is waited for.
-    pub(super) in_a_hurry: bool,
-    /// The agent remembers a refusal only for one connection, and a pipeline must stay broken beyond it.
+    /// Whether to tell the agent that the application is waiting for a verdict, so that it commits at once.
+    pub(super) is_verdict_awaited: bool,
+    /// The pipelines in which a batch has failed. The agent remembers that for one connection only, but they must stay
+    /// broken on the next.
     broken_pipelines: BTreeSet<u64>,
+    /// Finished requests whose dedup records the agent may delete.
     to_forget: Vec<RequestId>,
-    /// The requests that the last fall-over ended with nothing done.
-    left_behind: BTreeSet<RequestId>,
-    /// For the present connection, and empty while there is none.
+    /// The requests that the last failover ended without any effect.
+    ended_by_failover: BTreeSet<RequestId>,
+    /// The frames to write on the current connection. This is empty while there is no connection.
     frames: Vec<Bytes>,
 }
 
 impl State {
-    /// A number that this client has not used, for a request or a pipeline.
+    /// A number that this client has not used before, for a request, a pipeline or an upload.
     pub(super) fn number(&mut self) -> u64 {
         self.last_number += 1;
         self.last_number
     }
 
     pub(super) fn is_connected(&self) -> bool {
-        matches!(self.link, Link::Up)
+        matches!(self.connection, Connection::Up)
     }
 
     /// Why no more answers will come.
-    pub(super) fn cause_of_end(&self) -> Error {
-        match &self.link {
-            Link::Ended(cause) => cause.clone(),
-            Link::Up | Link::Down => Error::Closed,
+    pub(super) fn why_ended(&self) -> Error {
+        match &self.connection {
+            Connection::Ended(cause) => cause.clone(),
+            Connection::Up | Connection::Down => Error::Closed,
         }
     }
 
     fn check_running(&self) -> Result<()> {
-        if self.closing { Err(self.cause_of_end()) } else { Ok(()) }
+        if self.closing { Err(self.why_ended()) } else { Ok(()) }
     }
 
-    /// Starts a request that is no verdict. Each message of a send is accepted once on the returned channel,
-    /// however often the agent repeats itself.
+    /// Starts any request but a verdict, and returns the channel for its answers. Each message of a batch is reported
+    /// as accepted once, even if the agent repeats its answers.
     pub(super) fn ask(&mut self, request: &Request) -> Result<(RequestId, mpsc::Receiver<Answer>)> {
         self.check_running()?;
         if self.open.len() >= OPEN_REQUESTS {
@@ -118,18 +124,20 @@ impl State {
             if batch.pipeline.is_some_and(|pipeline| self.broken_pipelines.contains(&pipeline)) {
                 return Err(Refusal::PipelineBroken.into());
             }
-            // Every answer but a refusal covers a further message, so the channel never fills.
+            // Each answer but the last accepts at least one more message, so the channel never fills.
             let (answers, receiver) = mpsc::channel(batch.messages.len() + 1);
             let total = batch.messages.len() as u32;
             (Kind::Send { answers, pipeline: batch.pipeline, accepted: 0, total }, receiver)
         } else {
             let (answers, receiver) = mpsc::channel(1);
             let changes = match request {
-                Request::Tend(Tend::ListDead(_) | Tend::ShowDead(_) | Tend::ListReplies(_)) => false,
-                Request::Tend(Tend::ShowLeased(_) | Tend::Roll) => false,
-                Request::Tend(Tend::Links | Tend::Lists | Tend::Sites | Tend::Retained { .. }) => false,
-                Request::Tend(Tend::Checkup | Tend::Fleet(_)) => false,
-                other => matches!(other, Request::Transaction { .. } | Request::Cancel(_) | Request::Tend(_)),
+                Request::Admin(Admin::ListDead(_) | Admin::ShowDead(_) | Admin::ListReplies(_)) => false,
+                Request::Admin(Admin::ShowLeased(_) | Admin::Membership) => false,
+                Request::Admin(Admin::Links | Admin::Lists | Admin::Sites | Admin::Retained { .. }) => false,
+                Request::Admin(Admin::Checkup | Admin::Fleet(_)) => false,
+                other => {
+                    matches!(other, Request::Transaction { .. } | Request::Cancel(_) | Request::Admin(_))
+                }
             };
             if changes {
                 (Kind::Send { answers, pipeline: None, accepted: 0, total: 0 }, receiver)
@@ -137,7 +145,7 @@ impl State {
                 (Kind::Query(answers), receiver)
             }
         };
-        self.seal_verdicts();
+        self.flush_verdicts();
         Ok((self.start(request, kind), receiver))
     }
 
@@ -147,30 +155,33 @@ impl State {
         if sent {
             self.frames.push(frame.clone());
         }
-        let once = matches!(request, Request::Send(batch) if batch.options.qos == Some(Qos::BestEffort));
-        self.open.insert(id, Open { frame, kind, sent, withdrawn: false, once, on_notice: None });
+        let at_most_once =
+            matches!(request, Request::Send(batch) if batch.options.qos == Some(Qos::BestEffort));
+        self.open
+            .insert(id, OpenRequest { frame, kind, sent, withdrawn: false, at_most_once, on_notice: None });
         id
     }
 
-    /// Who is told of the notices about an open request.
+    /// The handler for the notices about a request, or `None` if the request is not open.
     pub(super) fn on_notice(&mut self, id: RequestId) -> Option<&mut Option<OnNotice>> {
         self.open.get_mut(&id).map(|open| &mut open.on_notice)
     }
 
-    /// Sends a frame that means something only on this connection, after the verdicts so far.
-    fn tell(&mut self, id: RequestId, request: &Request) {
-        self.seal_verdicts();
+    /// Queues a frame after the verdicts so far. It is not repeated on a later connection, and is dropped if there is
+    /// no connection.
+    fn send_once(&mut self, id: RequestId, request: &Request) {
+        self.flush_verdicts();
         if self.is_connected() {
             self.frames.push(wire::encode(&(id, request)));
         }
     }
 
-    /// Tells the agent something that needs no answer, and does no harm if it is lost.
-    pub(super) fn mention(&mut self, request: &Request) {
-        self.tell(RequestId(0), request);
+    /// Sends a request that has no answer, and that may safely be lost.
+    pub(super) fn notify(&mut self, request: &Request) {
+        self.send_once(RequestId(0), request);
     }
 
-    /// Asks the agent to end a request. With no agent to ask, gives the request up, and says what is known.
+    /// Asks the agent to withdraw a request. If there is no connection, gives the request up and returns its error.
     pub(super) fn withdraw(&mut self, id: RequestId) -> Result<()> {
         let connected = self.is_connected();
         let Some(open) = self.open.get_mut(&id) else { return Ok(()) };
@@ -178,15 +189,15 @@ impl State {
             return Err(self.give_up(id));
         }
         if !mem::replace(&mut open.withdrawn, true) {
-            self.tell(id, &Request::Withdraw);
+            self.send_once(id, &Request::Withdraw);
         }
         Ok(())
     }
 
-    /// Stops waiting for a request, which is never sent again, and says what is known of it.
+    /// Stops waiting for a request, which is then never sent again. The error says whether it may have taken effect.
     pub(super) fn give_up(&mut self, id: RequestId) -> Error {
         match self.remove(id) {
-            Some(Open { kind: Kind::Send { pipeline, .. }, sent, .. }) => {
+            Some(OpenRequest { kind: Kind::Send { pipeline, .. }, sent, .. }) => {
                 self.break_pipeline(pipeline, id);
                 if sent { Error::OutcomeUnknown } else { Error::AgentAway }
             }
@@ -195,7 +206,7 @@ impl State {
         }
     }
 
-    fn remove(&mut self, id: RequestId) -> Option<Open> {
+    fn remove(&mut self, id: RequestId) -> Option<OpenRequest> {
         let open = self.open.remove(&id)?;
         if open.sent && !matches!(open.kind, Kind::Query(_)) {
             self.to_forget.push(id);
@@ -203,22 +214,22 @@ impl State {
         Some(open)
     }
 
-    /// Makes sure that no batch behind the failed one is sent from now on, so that what is stored stays a
-    /// prefix of the pipeline.
+    /// Stops sending the batches that follow a failed one, so that the stored messages stay a prefix of the pipeline.
     fn break_pipeline(&mut self, pipeline: Option<u64>, failed: RequestId) {
         let Some(broken) = pipeline else { return };
         self.broken_pipelines.insert(broken);
         let follows =
-            |open: &Open| matches!(open.kind, Kind::Send { pipeline, .. } if pipeline == Some(broken));
-        let behind: Vec<_> = self.open.range(failed..).filter(|it| follows(it.1)).map(|it| *it.0).collect();
+            |open: &OpenRequest| matches!(open.kind, Kind::Send { pipeline, .. } if pipeline == Some(broken));
+        let behind: Vec<_> =
+            self.open.range(failed..).filter(|(_, open)| follows(open)).map(|(&id, _)| id).collect();
         for id in behind {
-            // If it waits for room, it should stop.
-            self.tell(id, &Request::Withdraw);
+            // The batch may be waiting for space at the agent.
+            self.send_once(id, &Request::Withdraw);
             self.remove(id);
         }
     }
 
-    /// Ends a pipeline whose handle is dropped. Its first open batch takes the others with it.
+    /// Ends a pipeline that has stopped or been dropped, and withdraws its open batches.
     pub(super) fn end_pipeline(&mut self, pipeline: u64, first_open: Option<RequestId>) {
         if let Some(first) = first_open {
             self.break_pipeline(Some(pipeline), first);
@@ -226,18 +237,18 @@ impl State {
         self.broken_pipelines.remove(&pipeline);
     }
 
-    /// Takes an answer from the agent. One to a request that was given up is ignored.
+    /// Handles an answer from the agent. An answer to a request that was given up is ignored.
     pub(super) fn answer(&mut self, id: RequestId, answer: Answer) -> Result<()> {
         if self.feeds.contains_key(&id) {
             return self.feed_answer(id, answer);
         }
         if let Answer::Accepted { offset, count, first } = &answer
-            && let Some(Open { kind: Kind::Send { answers, accepted, total, .. }, .. }) =
+            && let Some(OpenRequest { kind: Kind::Send { answers, accepted, total, .. }, .. }) =
                 self.open.get_mut(&id)
         {
             let end = offset.saturating_add(*count);
             if *offset > *accepted || end > *total {
-                return Err(Error::Protocol("it accepts messages out of turn".into()));
+                return Err(Error::Protocol("it accepted messages out of order".into()));
             }
             if end > *accepted {
                 let first = first.later(u64::from(*accepted - offset));
@@ -250,15 +261,15 @@ impl State {
             }
             return Ok(());
         }
-        // Passing an answer on fails only if nobody waits for it any more.
+        // Sending on these channels fails only if the caller has stopped waiting.
         match self.remove(id).map(|open| open.kind) {
             Some(Kind::Send { answers, pipeline, .. }) => {
                 let _ = answers.try_send(answer);
                 self.break_pipeline(pipeline, id);
             }
-            Some(Kind::Settle(receipt)) => drop(receipt.send(match answer {
+            Some(Kind::Settle(result)) => drop(result.send(match answer {
                 Answer::Settled { lapsed } => Ok(lapsed),
-                other => Err(Error::instead(other)),
+                other => Err(Error::from_answer(other)),
             })),
             Some(Kind::Query(answers)) => drop(answers.try_send(answer)),
             None => {}
@@ -267,45 +278,48 @@ impl State {
     }
 
     pub(super) fn has_frames(&self) -> bool {
-        self.is_connected() && (!self.frames.is_empty() || self.gathering.is_some() || self.in_a_hurry)
+        self.is_connected() && (!self.frames.is_empty() || self.batch.is_some() || self.is_verdict_awaited)
     }
 
-    /// The frames to write. What may be forgotten goes with them, so that it costs the agent no commit.
+    /// Takes the frames to write. `Forget` requests are sent only with other frames, so that they cost the agent no
+    /// extra commit.
     pub(super) fn take_frames(&mut self) -> Vec<Bytes> {
-        self.seal_verdicts();
+        self.flush_verdicts();
         self.verdicts.taken = self.verdicts.given;
         self.note_claims_written();
-        if mem::take(&mut self.in_a_hurry) {
-            self.tell(RequestId(0), &Request::Hurry);
+        if mem::take(&mut self.is_verdict_awaited) {
+            self.send_once(RequestId(0), &Request::Hurry);
         }
         if !self.frames.is_empty() || self.is_finished() {
             for ids in mem::take(&mut self.to_forget).chunks(BATCH) {
                 let id = RequestId(self.number());
-                self.tell(id, &Request::Forget(ids.to_vec()));
+                self.send_once(id, &Request::Forget(ids.to_vec()));
             }
         }
         mem::take(&mut self.frames)
     }
 
+    /// Handles the loss of the connection. Gives up the requests that must not be repeated, or that nobody waits for.
     pub(super) fn lost(&mut self) {
-        self.link = Link::Down;
+        self.connection = Connection::Down;
         self.frames.clear();
-        let unwanted = |open: &Open| match &open.kind {
-            Kind::Send { answers, .. } | Kind::Query(answers) => open.once || answers.is_closed(),
+        let unwanted = |open: &OpenRequest| match &open.kind {
+            Kind::Send { answers, .. } | Kind::Query(answers) => open.at_most_once || answers.is_closed(),
             Kind::Settle(_) => false,
         };
-        let unwanted: Vec<_> = self.open.iter().filter(|it| unwanted(it.1)).map(|it| *it.0).collect();
+        let unwanted: Vec<_> =
+            self.open.iter().filter(|(_, open)| unwanted(open)).map(|(&id, _)| id).collect();
         for id in unwanted {
             self.give_up(id);
         }
         self.suspend_feeds();
     }
 
-    /// Repeats what has had no answer. Consumers rejoin last: were a consumer ahead of its own verdicts, it
-    /// would be given those messages again.
-    pub(super) fn regained(&mut self) {
-        self.seal_verdicts();
-        self.link = Link::Up;
+    /// Handles a new connection to the same site, by repeating the open requests. Consumers rejoin last, after their
+    /// verdicts, or the agent would deliver the settled messages again.
+    pub(super) fn reconnected(&mut self) {
+        self.flush_verdicts();
+        self.connection = Connection::Up;
         for (id, open) in &mut self.open {
             open.sent = true;
             self.frames.push(open.frame.clone());
@@ -316,25 +330,25 @@ impl State {
         self.resume_feeds();
     }
 
-    /// Takes no more requests, and gives back what consumers have not been handed.
+    /// Refuses further requests, and releases the messages that consumers have prefetched.
     pub(super) fn close(&mut self) {
         self.closing = true;
         for id in self.feeds.keys().copied().collect::<Vec<_>>() {
             self.abandon_feed(id);
         }
-        self.in_a_hurry = self.has_verdicts();
+        self.is_verdict_awaited = self.has_verdicts();
     }
 
-    /// Whether a closing client has nothing left to hear.
+    /// Whether the client is closing, and waits for no more answers.
     pub(super) fn is_finished(&self) -> bool {
         self.closing && !self.has_verdicts() && !self.feeds.values().any(Feed::is_withdrawing)
     }
 
-    /// Fails everything that still waits.
+    /// Ends the client, and fails every operation that is still waiting.
     pub(super) fn end(&mut self, cause: Error) {
-        self.link = Link::Ended(cause);
+        self.connection = Connection::Ended(cause);
         self.close();
-        self.seal_verdicts();
+        self.flush_verdicts();
         self.unconfirmed = self.has_verdicts();
         self.open.clear();
     }

@@ -1,4 +1,4 @@
-//! What the client writes when a connection breaks at moments that a real agent cannot be made to choose.
+//! Tests what the client writes when its connection breaks at moments that are hard to arrange with a real agent.
 
 use std::task::{Poll, Waker};
 
@@ -53,7 +53,7 @@ impl State {
 
     fn reconnect(&mut self) -> Vec<Request> {
         self.lost();
-        self.regained();
+        self.reconnected();
         self.written()
     }
 
@@ -64,8 +64,8 @@ impl State {
         }
     }
 
-    /// A consumer that has been sent so many messages.
-    fn fed(messages: u64) -> (Self, RequestId) {
+    /// A state with one consumer, to which the agent has delivered this many messages.
+    fn with_deliveries(messages: u64) -> (Self, RequestId) {
         let mut state = Self::default();
         let feed = state.consume("q".parse().unwrap(), None, View::default()).unwrap();
         assert_eq!(state.pull(feed, 4), None);
@@ -105,7 +105,7 @@ fn a_refused_pipeline_stays_broken_on_the_next_connection() {
 }
 
 #[test]
-fn a_time_out_without_an_agent_says_whether_it_may_have_the_message() {
+fn timeout_while_disconnected_says_whether_the_message_may_be_stored() {
     let mut state = State::default();
     let (before, _before) = state.ask(&batch(None, 1)).unwrap();
     state.lost();
@@ -113,34 +113,34 @@ fn a_time_out_without_an_agent_says_whether_it_may_have_the_message() {
 
     assert!(matches!(state.withdraw(before), Err(Error::OutcomeUnknown)));
     assert!(matches!(state.withdraw(after), Err(Error::AgentAway)));
-    state.regained();
+    state.reconnected();
     assert_eq!(state.written(), []);
 }
 
 #[test]
-fn a_best_effort_batch_is_not_sent_twice_and_a_transaction_is_until_it_is_answered() {
+fn reconnection_repeats_a_transaction_but_not_a_best_effort_batch() {
     let mut state = State::default();
-    let Request::Send(mut fleeting) = batch(None, 1) else { unreachable!() };
-    fleeting.options.qos = Some(Qos::BestEffort);
-    let (send, answers) = state.ask(&Request::Send(fleeting)).unwrap();
+    let Request::Send(mut best_effort) = batch(None, 1) else { unreachable!() };
+    best_effort.options.qos = Some(Qos::BestEffort);
+    let (send, answers) = state.ask(&Request::Send(best_effort)).unwrap();
     let request = Request::Transaction { verdicts: vec![(lease(0), Verdict::Ack)], sends: Vec::new() };
     let (commit, _answers) = state.ask(&request).unwrap();
 
     assert_eq!(state.reconnect(), [request, Request::Forget(vec![send])]);
-    assert!(answers.is_closed() && matches!(state.cause_of_silence(send), Error::OutcomeUnknown));
+    assert!(answers.is_closed() && matches!(state.why_unanswered(send), Error::OutcomeUnknown));
     state.answer(commit, Answer::Transacted(Vec::new())).unwrap();
     state.close();
     assert_eq!(state.written(), [Request::Forget(vec![commit])]);
 }
 
 #[test]
-fn a_consumer_rejoins_behind_its_verdicts_and_claims_only_what_the_application_holds() {
-    let (mut state, feed) = State::fed(4);
+fn consumer_rejoins_after_its_verdicts_and_reclaims_only_unsettled_leases() {
+    let (mut state, feed) = State::with_deliveries(4);
     assert_eq!([state.pull(feed, 4), state.pull(feed, 3)], [Some(lease(0)), Some(lease(1))]);
     state.lost();
-    state.let_go(feed, &lease(0));
+    state.note_settled(feed, &lease(0));
     state.settle(lease(0), Verdict::Ack).unwrap();
-    state.regained();
+    state.reconnected();
 
     assert_eq!(state.pull(feed, 2), None);
     let rejoin = Request::Consume {
@@ -160,8 +160,8 @@ fn a_consumer_rejoins_behind_its_verdicts_and_claims_only_what_the_application_h
 }
 
 #[test]
-fn a_dropped_consumer_gives_back_what_it_has_and_what_was_on_its_way() {
-    let (mut state, feed) = State::fed(1);
+fn dropped_consumer_releases_prefetched_and_in_flight_messages() {
+    let (mut state, feed) = State::with_deliveries(1);
     state.abandon_feed(feed);
     state.answer(feed, delivered(1..2)).unwrap();
     state.answer(feed, Answer::Withdrawn).unwrap();
@@ -172,7 +172,7 @@ fn a_dropped_consumer_gives_back_what_it_has_and_what_was_on_its_way() {
 }
 
 #[test]
-fn a_peek_goes_on_after_what_the_application_has_seen_and_gives_nothing_back() {
+fn peek_resumes_after_the_last_seen_message_and_releases_nothing() {
     let mut state = State::default();
     let view = View { filter: None, peek: Some(Default::default()) };
     let feed = state.consume("q".parse().unwrap(), None, view).unwrap();
@@ -180,21 +180,23 @@ fn a_peek_goes_on_after_what_the_application_has_seen_and_gives_nothing_back() {
     state.answer(feed, delivered(0..4)).unwrap();
     assert_eq!([state.pull(feed, 4), state.pull(feed, 3)], [Some(lease(0)), Some(lease(1))]);
 
-    let [Request::Consume { holding, view, .. }] = &state.reconnect()[..] else { panic!("it only rejoins") };
+    let [Request::Consume { holding, view, .. }] = &state.reconnect()[..] else {
+        panic!("expected only a Consume")
+    };
     assert_eq!((holding.len(), view.peek.as_ref().unwrap().seen), (0, [0, 0, 2, 0, 0]));
 }
 
 #[test]
 fn an_offer_reaches_the_application_only_once_its_claim_is_granted() {
-    let (mut state, feed) = State::fed(0);
+    let (mut state, feed) = State::with_deliveries(0);
     state.answer(feed, Answer::Offered(messages(0..4))).unwrap();
     assert_eq!((state.pull(feed, 4), state.written()), (None, vec![Request::Claim(1)]));
     state.answer(feed, Answer::Claimed(1)).unwrap();
     assert_eq!([state.pull(feed, 4), state.pull(feed, 4)], [Some(lease(0)), None]);
     assert!(matches!(state.written()[..], [Request::Claim(_)]));
 
-    // That claim has crossed a recall.
-    state.answer(feed, Answer::Recalled).unwrap();
+    // The agent takes back its offers before that claim arrives.
+    state.answer(feed, Answer::Reset).unwrap();
     assert_eq!(state.pull(feed, 4), None);
     assert_eq!(state.written(), [Request::Resume, Request::Prefetch { messages: 4, bytes: 8 << 20 }]);
 
@@ -205,13 +207,13 @@ fn an_offer_reaches_the_application_only_once_its_claim_is_granted() {
 }
 
 #[test]
-fn a_repeat_waits_until_the_verdicts_before_it_are_written() {
-    let (mut state, feed) = State::fed(1);
+fn redelivery_waits_until_earlier_verdicts_are_written() {
+    let (mut state, feed) = State::with_deliveries(1);
     let repeat = Lease::new(lease(1).place().clone(), lease(1).entered(), 2);
     state.answer(feed, Answer::Delivered(vec![(repeat.clone(), messages(1..2).remove(0).1)])).unwrap();
     assert_eq!(state.pull(feed, 4), Some(lease(0)));
     state.settle(lease(0), Verdict::Ack).unwrap();
-    state.let_go(feed, &lease(0));
+    state.note_settled(feed, &lease(0));
 
     assert_eq!(state.pull(feed, 4), None);
     state.written();
@@ -229,8 +231,8 @@ fn verdicts_share_frames() {
 }
 
 #[test]
-fn an_answer_beyond_the_request_is_an_error() {
-    let (mut state, feed) = State::fed(4);
+fn answer_for_more_than_was_requested_is_a_protocol_error() {
+    let (mut state, feed) = State::with_deliveries(4);
     let (send, _answers) = state.ask(&batch(None, 2)).unwrap();
     assert!(state.answer(send, accepted(1, 1)).is_err());
     assert!(state.answer(send, accepted(0, 3)).is_err());

@@ -1,4 +1,4 @@
-//! Verdicts share a frame, and so a commit, with all those given before the client's task next runs.
+//! Batches verdicts. All those given before the background task next runs share a frame, and so a commit.
 
 use futures_util::FutureExt;
 use futures_util::future::Shared;
@@ -10,18 +10,18 @@ use crate::client::Result;
 use crate::limits::BATCH;
 use crate::protocol::{Request, Verdict};
 
-/// The indexes of the verdicts in a frame that had no effect, once the agent has said.
+/// A future for the indexes of the verdicts in a frame that had no effect.
 type Lapsed = Shared<oneshot::Receiver<Result<Vec<u32>>>>;
 
-/// The frame that verdicts are being added to.
-pub(super) struct Gathering {
+/// The verdicts that will share the next `Settle` frame.
+pub(super) struct VerdictBatch {
     verdicts: Vec<(Lease, Verdict)>,
     bytes: usize,
     sender: oneshot::Sender<Result<Vec<u32>>>,
     lapsed: Lapsed,
 }
 
-/// How many verdicts have been given, have been taken to be written, and have been written.
+/// Running totals of verdicts: given, taken by the background task, and written to the connection.
 #[derive(Default)]
 pub(super) struct Counts {
     pub(super) given: u64,
@@ -29,46 +29,48 @@ pub(super) struct Counts {
     pub(super) written: u64,
 }
 
-/// Where the fate of one verdict will be found.
-pub(in crate::client) struct Receipt {
+/// Where to find the result of one verdict: the answer to its frame, and its index in that frame.
+pub(in crate::client) struct PendingVerdict {
     pub(in crate::client) lapsed: Lapsed,
     pub(in crate::client) index: u32,
 }
 
 impl State {
-    /// Gives a verdict of the application's.
-    pub(in crate::client) fn settle(&mut self, lease: Lease, verdict: Verdict) -> Result<Receipt> {
+    /// Queues a verdict from the application. Fails if the client is closing.
+    pub(in crate::client) fn settle(&mut self, lease: Lease, verdict: Verdict) -> Result<PendingVerdict> {
         self.check_running()?;
-        Ok(self.gather(lease, verdict))
+        Ok(self.add_verdict(lease, verdict))
     }
 
-    pub(super) fn gather(&mut self, lease: Lease, verdict: Verdict) -> Receipt {
+    /// Adds a verdict to the current batch, even if the client is closing.
+    pub(super) fn add_verdict(&mut self, lease: Lease, verdict: Verdict) -> PendingVerdict {
         self.verdicts.given += 1;
-        let gathering = self.gathering.get_or_insert_with(|| {
+        let batch = self.batch.get_or_insert_with(|| {
             let (sender, receiver) = oneshot::channel();
-            Gathering { verdicts: Vec::new(), bytes: 0, sender, lapsed: receiver.shared() }
+            VerdictBatch { verdicts: Vec::new(), bytes: 0, sender, lapsed: receiver.shared() }
         });
-        let receipt = Receipt { lapsed: gathering.lapsed.clone(), index: gathering.verdicts.len() as u32 };
-        gathering.bytes += match &verdict {
+        let pending = PendingVerdict { lapsed: batch.lapsed.clone(), index: batch.verdicts.len() as u32 };
+        batch.bytes += match &verdict {
             Verdict::Reply(content) => content.size(),
-            Verdict::Reject(reason) => reason.len(),
+            Verdict::Reject(reason) | Verdict::Fail { reason, .. } => reason.len(),
             _ => 0,
         };
-        gathering.verdicts.push((lease, verdict));
-        if gathering.verdicts.len() == BATCH || gathering.bytes >= FRAME_BYTES {
-            self.seal_verdicts();
+        batch.verdicts.push((lease, verdict));
+        if batch.verdicts.len() == BATCH || batch.bytes >= FRAME_BYTES {
+            self.flush_verdicts();
         }
-        receipt
+        pending
     }
 
-    pub(super) fn seal_verdicts(&mut self) {
-        if let Some(Gathering { verdicts, sender, .. }) = self.gathering.take() {
+    /// Turns the current batch into a `Settle` request.
+    pub(super) fn flush_verdicts(&mut self) {
+        if let Some(VerdictBatch { verdicts, sender, .. }) = self.batch.take() {
             self.start(&Request::Settle(verdicts), Kind::Settle(sender));
         }
     }
 
-    /// Whether any verdict has not been confirmed.
+    /// Whether any verdict is still unconfirmed.
     pub(in crate::client) fn has_verdicts(&self) -> bool {
-        self.gathering.is_some() || self.open.values().any(|open| matches!(open.kind, Kind::Settle(_)))
+        self.batch.is_some() || self.open.values().any(|open| matches!(open.kind, Kind::Settle(_)))
     }
 }

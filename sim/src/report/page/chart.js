@@ -6,7 +6,7 @@ import { DAY, HOUR, MINUTE, duration } from "#map/format.js";
 /**
  * @typedef {object} Axis
  * @property {(value: number) => number} share Where a value falls, from 0 to 1.
- * @property {(share: number) => number} value The inverse.
+ * @property {(share: number) => number} value The inverse of `share`.
  * @property {(most: number) => number[]} ticks
  * @property {(value: number) => string} spell
  */
@@ -14,11 +14,11 @@ import { DAY, HOUR, MINUTE, duration } from "#map/format.js";
 /**
  * @typedef {object} Line
  * @property {[x: number, y: number][]} points
- * @property {string} colour The name of a colour of the palette.
+ * @property {string} colour The name of a colour in the palette.
  * @property {"area" | "dashed" | "thin"} [style]
  */
 
-/** In pixels. The slider is inset as much, so that its thumb stands over the cursors. */
+/** The margins in pixels. The slider has the same inset, so that its thumb lines up with the charts' cursors. */
 const [LEFT, RIGHT, TOP, BOTTOM] = [72, 16, 8, 20];
 
 const ROUND = Array.from({ length: 20 }, (_, power) =>
@@ -33,7 +33,7 @@ const ROUND_TIMES = [
 ];
 
 /**
- * An axis from zero.
+ * A linear axis from zero.
  * @param {number} top
  * @param {(value: number) => string} spell
  * @param {number[]} steps The steps between ticks to choose from, in order.
@@ -56,7 +56,7 @@ export function linear(top, spell, steps = ROUND.filter((step) => step >= 1)) {
 export const linearTime = (top) => linear(top, wholeUnits, ROUND_TIMES);
 
 /**
- * Spells a tick in the largest unit that divides it: "70 s", not "1.17 min".
+ * Formats a tick in the largest unit that divides it: "70 s", not "1.17 min".
  * @param {number} seconds
  */
 function wholeUnits(seconds) {
@@ -66,7 +66,7 @@ function wholeUnits(seconds) {
 }
 
 /**
- * An axis of times that gives each power of ten the same room. Anything below its bottom is drawn there.
+ * A logarithmic axis of times. Values below its minimum are drawn at the minimum.
  * @param {number} bottom
  * @param {number} top
  * @returns {Axis}

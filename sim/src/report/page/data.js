@@ -1,4 +1,4 @@
-// What the page is given. Times are in seconds from the start of a run; sites and links are indexes.
+// The data embedded in the page. Times are in seconds from the start of a run; sites and links are indexes.
 
 /**
  * @typedef {object} Report
@@ -19,7 +19,7 @@
  * @property {number} bytes
  * @property {number} not_accepted
  * @property {Summary} summary
- * @property {[string, Summary][]} priorities Those in use, the most urgent first.
+ * @property {[string, Summary][]} priorities The priorities in use, the most urgent first.
  * @property {string[]} violations
  * @property {number} total_violations
  * @property {Detail | null} detail
@@ -57,7 +57,7 @@
  */
 
 /** @typedef {[delay: number, messages: number][]} Curve */
-/** @typedef {(number | null)[]} Series An entry of `-n` stands for `n` more of the value before it. */
+/** @typedef {(number | null)[]} Series An entry of `-n` repeats the previous value `n` more times. */
 
 /**
  * @typedef {object} Timeline
@@ -83,7 +83,7 @@
  * @property {number} total_stops
  */
 
-/** By level. */
+/** The names of the priorities, indexed by level. */
 export const PRIORITIES = ["very-low", "low", "normal", "high", "very-high"];
 
 /** @returns {Report} */
@@ -92,7 +92,7 @@ export function readReport() {
 }
 
 /**
- * The value at each moment.
+ * Expands a run-length encoded series into the value at each moment.
  * @param {Series} series
  */
 export function expand(series) {

@@ -11,7 +11,7 @@ import { count, duration, percent } from "#map/format.js";
 
 /** @typedef {{name: string, curve: Curve, sent: number} & Omit<Line, "points">} Group */
 
-/** How many times the least delay the greatest must be, for the axis to be logarithmic. */
+/** The ratio of the greatest delay to the least beyond which the axis is logarithmic. */
 const WIDE = 200;
 
 /**

@@ -1,4 +1,4 @@
-// The parts that are figures alone: broken promises, the headline, and the tables of runs and priorities.
+// The parts of the page that need no chart: broken promises, the headline, and the tables of runs and priorities.
 
 import { button, html, set } from "#map/dom.js";
 import { bytes, count, counted, duration, percent } from "#map/format.js";
@@ -6,7 +6,7 @@ import { bytes, count, counted, duration, percent } from "#map/format.js";
 /** @import { Child } from "#map/dom.js" */
 /** @import { Report, Run, Summary } from "#page/data.js" */
 
-/** How many broken promises stand at the top before the rest are folded away. */
+/** How many broken promises are shown at the top before the rest are folded away. */
 const UNFOLDED = 5;
 
 /**
@@ -141,7 +141,7 @@ export function headline({ summary, ...run }) {
 }
 
 /**
- * The columns for some summaries, less those that would hold only zeros.
+ * The table columns for some summaries, leaving out those that would have only zeros.
  * @param {Summary[]} summaries
  */
 function columns(summaries) {

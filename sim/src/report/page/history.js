@@ -1,4 +1,4 @@
-// A run's timeline, unpacked: the state of the mesh at each moment, and what to say of a site or a link.
+// A run's timeline, unpacked: the state of the mesh at each moment, and the details of each site and link.
 
 import { expand } from "#page/data.js";
 import { bytes, count, counted, duration, percent, rate } from "#map/format.js";
@@ -28,10 +28,10 @@ export class History {
     this.timeline = timeline;
     this.ended = ended;
     this.moments = moments;
-    /** For each site, at each moment. */
+    /** The backlog of each site at each moment. */
     this.backlogs = timeline.sites.map((site) => expand(site.backlog));
     this.states = timeline.links.map((link) => expand(link.states).map((state) => LINK_STATES[state ?? 0]));
-    /** In bits a second. */
+    /** The load of each link at each moment, in bits a second. */
     this.loads = timeline.links.map((link) =>
       expand(link.load).map((load, nth) => {
         const step = moments[nth] - moments[nth - 1];

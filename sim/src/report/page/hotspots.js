@@ -12,7 +12,7 @@ const ROWS = 6;
 
 /**
  * @param {History} history
- * @param {(target: Target, moment: number) => void} onChoose Given the moment of its peak.
+ * @param {(target: Target, moment: number) => void} onChoose Called with a site or link and the moment of its peak.
  */
 export function hotspots(history, onChoose) {
   const { timeline, backlogs, loads } = history;

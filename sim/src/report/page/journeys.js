@@ -1,4 +1,4 @@
-// The slowest messages and those that did not arrive: where each waited, and its way for the map.
+// The slowest messages and those that did not arrive: where each waited, and its path for the map.
 
 import { button, fill, html, set } from "#map/dom.js";
 import { neighboursOf } from "#map/graph.js";
@@ -50,14 +50,14 @@ export function journeys(run, { journeys: { slowest, missing, per_pair } }, mesh
     tabs(names, (chosen) => lists.forEach((list, index) => (list.hidden = index !== chosen))),
     ...lists,
     note(
-      "Choose one to draw its way. Time at a site includes crossing to the next.",
+      "Choose one to draw its path. Time at a site includes crossing to the next.",
       slowest.length + missing.length < sent && `Each list has at most ${per_pair} for a pair of sites.`,
     ),
   );
 }
 
 /**
- * The two lines that stand for a message in the list.
+ * The two lines that describe a message in the list.
  * @param {Journey} journey
  * @param {Mesh} mesh
  */

@@ -1,11 +1,11 @@
-// The slider and the play button, which say what moment of a run is shown.
+// The slider and the play button, which choose the moment of a run that is shown.
 
 import { button, html, set } from "#map/dom.js";
 import { clock } from "#map/format.js";
 
 /** @import { History } from "#page/history.js" */
 
-/** How long a run takes to play, in milliseconds, and the longest that one moment stays. */
+/** How long a run takes to play, in milliseconds, and the longest that one moment is shown. */
 const PLAYING_TIME = 24_000;
 const LONGEST_STEP = 250;
 

@@ -55,7 +55,7 @@ export function replay(run, detail, mesh) {
     reveal(moment);
   });
 
-  // The page opens on the worst moment, which says more than the first.
+  // The page opens on the worst moment, which is more informative than the first.
   const waiting = history.total(history.backlogs);
   charts.narrowTo(undefined);
   player.seek(waiting.indexOf(largest(waiting)));
@@ -68,7 +68,7 @@ export function replay(run, detail, mesh) {
 }
 
 /**
- * Picks a site by its label, which is also the way to its details by keyboard.
+ * A search box that picks a site by its label. It also lets keyboard users reach a site's details.
  * @param {Mesh} mesh
  * @param {MeshMap} map
  */

@@ -1,4 +1,5 @@
-//! A record of what a store did to its folder, and a disk that promises no more for it than POSIX does.
+//! The test doubles for power loss: a [`Journal`] that records what a store does to its folder, and a [`Disk`] that
+//! replays the record with only the guarantees that POSIX gives.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -16,7 +17,7 @@ use crate::driver::store::change::Change;
 
 const SECTOR: usize = 512;
 
-/// The number of the file that has each name.
+/// Maps each name in the folder to the number of its file.
 type Names = BTreeMap<OsString, usize>;
 
 #[derive(Clone, Debug)]
@@ -29,7 +30,7 @@ pub(super) enum Edit {
 pub(super) enum Step {
     Edit(usize, Edit),
     Sync(usize),
-    /// The unsynced writes never reach the disk. Programs still read them, from the system's cache.
+    /// A sync failed. The unsynced writes never reach the disk, but programs still read them from the page cache.
     FailedSync(usize),
     /// A file has been made, renamed or removed.
     Names(Names),
@@ -44,7 +45,7 @@ pub(in crate::driver::store) struct Journal {
 
 #[derive(Debug)]
 struct Record {
-    /// By inode. Each is held open, so that no later file has the same.
+    /// Each file's number, by inode. The files are kept open so that their inodes are not reused.
     files: BTreeMap<u64, (usize, File)>,
     next_number: usize,
     names: Names,
@@ -54,12 +55,12 @@ struct Record {
 }
 
 impl Journal {
-    /// Says whether each of the next syncs fails. Those after them succeed.
+    /// Sets whether each of the next syncs fails. Later syncs succeed.
     pub(super) fn fail_syncs(&self, faults: &[bool]) {
         self.record.lock().unwrap().faults = faults.into();
     }
 
-    /// Fails if a change is a sync that is due to fail.
+    /// Returns an error if `change` is a sync that is due to fail.
     pub(in crate::driver::store) fn inject_fault(&self, file: &File, change: Change<'_>) -> io::Result<()> {
         let record = &mut *self.record.lock().unwrap();
         let is_sync = matches!(change, Change::Sync | Change::SyncAll);
@@ -132,7 +133,7 @@ struct Contents {
 pub(super) struct Disk {
     files: BTreeMap<usize, Contents>,
     durable_names: Names,
-    /// What the folder has held since, in turn.
+    /// Each state of the folder since its last sync, in order.
     unsynced_names: Vec<Names>,
 }
 
@@ -156,8 +157,8 @@ impl Disk {
         self.unsynced_names.last().unwrap_or(&self.durable_names)
     }
 
-    /// What is left after a power cut. Each unsynced write, or each of its sectors, lands or not by itself, so they
-    /// land in any order.
+    /// Returns a random state that a power cut could leave. Each unsynced write, or each of its sectors, independently
+    /// reaches the disk or not, which models any reordering.
     pub(super) fn cut(&self, rng: &mut ChaCha8Rng) -> Self {
         let states = Vec::from_iter([&self.durable_names].into_iter().chain(&self.unsynced_names));
         let names = Names::clone(states.choose(rng).unwrap());
@@ -215,7 +216,8 @@ impl Contents {
     }
 }
 
-/// redb makes room before it writes, so what lies past the end is there because the new length was lost.
+/// Drops any bytes past the end of the file. redb extends the file before it writes, so such bytes mean that the new
+/// length was lost.
 fn write(file: &mut [u8], at: usize, bytes: &[u8]) {
     if let Some(rest) = file.get_mut(at..) {
         let length = rest.len().min(bytes.len());
@@ -223,7 +225,7 @@ fn write(file: &mut [u8], at: usize, bytes: &[u8]) {
     }
 }
 
-/// `Vec::resize` goes a byte at a time in a build that is not optimised.
+/// Resizes by copying, because `Vec::resize` fills a byte at a time in an unoptimised build.
 fn resize(file: &mut Vec<u8>, length: usize) {
     let mut resized = vec![0; length];
     write(&mut resized, 0, file);

@@ -1,9 +1,9 @@
-//! Power cuts under the real store.
+//! Tests the real store against simulated power cuts.
 //!
-//! A store is used for a while, and every change that it makes to its folder is recorded. The record is then played to
-//! a [`Disk`], which is cut before each sync and at each acknowledgement. What is left must open, with no sign of
-//! damage, and hold the rows of the last commit that was acknowledged or of the one in flight. The next life starts
-//! from one of those moments, so repairs are cut too.
+//! A store is used for a while, and every change to its folder is recorded. The record is then replayed on a [`Disk`],
+//! with a power cut before each sync and at each acknowledgement. What remains must open with no sign of damage, and
+//! must hold the rows of either the last acknowledged commit or the commit in flight. The next run starts from one of
+//! those states, so repairs are interrupted too.
 
 mod disk;
 
@@ -23,43 +23,43 @@ pub(super) use self::disk::Journal;
 use self::disk::{Disk, Step};
 use super::file::SIZE;
 use super::{Volume, Writer};
-use crate::core::WriteBatch;
+use waypost_core::WriteBatch;
 use waypost_site::files::{DAMAGED, STORE};
 
-const LIVES: usize = 3;
-const ACTS: usize = 10;
+const RUNS: usize = 3;
+const OPERATIONS: usize = 10;
 
 type Rows = BTreeMap<Bytes, Bytes>;
 
-/// Something that the store was asked to do.
-struct Act {
+/// One operation on the store.
+struct Operation {
     name: &'static str,
-    /// The step of the journal at which it returned.
+    /// The length of the journal when the operation returned.
     ended: usize,
-    /// What the store held then.
+    /// The store's rows after the operation.
     rows: Rows,
 }
 
-/// The number of cuts, by the act that they fell in and by what they left.
+/// The number of cuts, by the operation that they interrupted and by the state that they left.
 type Tally = BTreeMap<(&'static str, &'static str), u64>;
 
 struct Trial {
     rng: ChaCha8Rng,
-    /// Values are slices of this.
+    /// Random bytes, from which the values of rows are sliced.
     noise: Bytes,
-    /// Whether the disk does what a step says. A true one always does.
+    /// Whether the disk carries out a step. A correct disk carries out all of them.
     obeys: fn(&Step) -> bool,
     disk: Disk,
-    /// What the disk may hold.
+    /// The sets of rows that the store may hold when it is next opened.
     allowed: Vec<Rows>,
 }
 
-/// In memory if it can be, for the real syncs prove nothing here.
+/// Makes a temporary folder, in memory if possible, because real syncs would only slow these tests down.
 fn folder() -> TempDir {
     TempDir::new_in("/dev/shm").or_else(|_| TempDir::new()).unwrap()
 }
 
-/// Opens the store, and reads all of it through the guard.
+/// Opens the store and reads every row, with checksums verified. Fails unless the rows are one of `allowed`.
 fn open(dir: &Path, volume: &Arc<Volume>, allowed: &[Rows]) -> Result<(Writer, Rows), String> {
     let read = || -> Result<_, redb::Error> {
         let (writer, mut rows) = (Writer::open(&dir.join(STORE), volume)?, Rows::new());
@@ -88,24 +88,26 @@ impl Trial {
         rng.fill_bytes(&mut noise);
         let mut trial =
             Self { rng, noise: noise.into(), obeys, disk: Disk::default(), allowed: vec![Rows::new()] };
-        (0..LIVES).try_for_each(|life| {
-            let lived = trial.live().and_then(|(acts, steps)| trial.cut_throughout(&acts, &steps, tally));
-            lived.map_err(|fault| format!("seed {seed}, life {life}: {fault}"))
+        (0..RUNS).try_for_each(|run| {
+            let outcome = trial
+                .use_store()
+                .and_then(|(operations, steps)| trial.cut_throughout(&operations, &steps, tally));
+            outcome.map_err(|fault| format!("seed {seed}, run {run}: {fault}"))
         })
     }
 
     /// Opens the store, uses it and closes it.
-    fn live(&mut self) -> Result<(Vec<Act>, Vec<Step>), String> {
+    fn use_store(&mut self) -> Result<(Vec<Operation>, Vec<Step>), String> {
         let dir = folder();
         let volume = Arc::new(Volume::recorded(self.disk.mount(dir.path())));
         let journal = volume.journal.as_ref().unwrap();
         let (mut writer, mut rows) = open(dir.path(), &volume, &self.allowed)?;
-        // An agent answers from what it finds, so that must be as safe as a commit.
-        let mut acts = vec![Act { name: "opening", ended: journal.now(), rows: rows.clone() }];
+        // An agent acts on the rows that it finds at startup, so they must be as durable as a commit.
+        let mut operations = vec![Operation { name: "opening", ended: journal.now(), rows: rows.clone() }];
         let (mut _reader, mut is_copying) = (None, false);
-        for _ in 0..ACTS {
+        for _ in 0..OPERATIONS {
             // Copies of several steps are rare, so each step is followed by a commit.
-            let must_commit = acts.last().is_some_and(|act| act.name == "a step of a copy");
+            let must_commit = operations.last().is_some_and(|operation| operation.name == "a step of a copy");
             let name = match self.rng.random_range(0..10) {
                 0 if !must_commit => {
                     _reader = None;
@@ -118,7 +120,7 @@ impl Trial {
                 }
                 _ => {
                     let batch = self.batch(&rows);
-                    // Pages are reused later if an earlier commit is still being read.
+                    // Sometimes keep a snapshot, because a reader delays the reuse of pages.
                     writer.commit(&batch).unwrap();
                     _reader = Some(writer.snapshot().unwrap()).filter(|_| self.rng.random());
                     for (key, value) in BTreeMap::clone(&batch) {
@@ -131,14 +133,14 @@ impl Trial {
                     if is_copying { "a commit during a copy" } else { "a commit" }
                 }
             };
-            acts.push(Act { name, ended: journal.now(), rows: rows.clone() });
+            operations.push(Operation { name, ended: journal.now(), rows: rows.clone() });
         }
         drop((_reader, writer));
-        acts.push(Act { name: "closing", ended: journal.now(), rows });
-        Ok((acts, journal.take_steps()))
+        operations.push(Operation { name: "closing", ended: journal.now(), rows });
+        Ok((operations, journal.take_steps()))
     }
 
-    /// Now and then it drains the store, at which redb shortens its file.
+    /// Makes a random batch. Some batches empty the store, which makes redb truncate its file.
     fn batch(&mut self, rows: &Rows) -> WriteBatch {
         let Self { rng, noise, .. } = self;
         let gone = rows.len() * [0, 0, 5, 5, 10, 10, 30, 100].choose(rng).unwrap() / 100;
@@ -154,20 +156,31 @@ impl Trial {
         WriteBatch::new(batch)
     }
 
-    /// Leaves the disk as it was at one moment of the life.
-    fn cut_throughout(&mut self, acts: &[Act], steps: &[Step], tally: &mut Tally) -> Result<(), String> {
+    /// Replays `steps`, and checks the store after a power cut at each point that matters. Leaves `self.disk` in the
+    /// state of one of those points.
+    fn cut_throughout(
+        &mut self,
+        operations: &[Operation],
+        steps: &[Step],
+        tally: &mut Tally,
+    ) -> Result<(), String> {
         let is_before_sync = |at: usize| matches!(steps.get(at), Some(Step::Sync(_) | Step::SyncNames));
-        // A cut between these leaves nothing that one before the next sync could not.
-        let is_telling = |at: usize| is_before_sync(at) || acts.iter().any(|act| act.ended == at);
-        let last = (0..=steps.len()).filter(|&at| is_telling(at)).choose(&mut self.rng).unwrap();
+        // A cut at any other step leaves no state that a cut before the next sync could not leave.
+        let is_cut_point =
+            |at: usize| is_before_sync(at) || operations.iter().any(|operation| operation.ended == at);
+        let last = (0..=steps.len()).filter(|&at| is_cut_point(at)).choose(&mut self.rng).unwrap();
         let (mut disk, earlier) = (self.disk.clone(), self.allowed.clone());
         for at in 0..=steps.len() {
-            if is_telling(at) {
-                let done = acts.partition_point(|act| act.ended <= at);
-                let (name, allowed) = match acts[..done].last() {
-                    None => (acts[0].name, earlier.clone()),
-                    Some(act) if act.ended == at => ("no act", vec![act.rows.clone()]),
-                    Some(act) => (acts[done].name, vec![act.rows.clone(), acts[done].rows.clone()]),
+            if is_cut_point(at) {
+                let done = operations.partition_point(|operation| operation.ended <= at);
+                let (name, allowed) = match operations[..done].last() {
+                    None => (operations[0].name, earlier.clone()),
+                    Some(operation) if operation.ended == at => {
+                        ("no operation", vec![operation.rows.clone()])
+                    }
+                    Some(operation) => {
+                        (operations[done].name, vec![operation.rows.clone(), operations[done].rows.clone()])
+                    }
                 };
                 let dir = folder();
                 disk.cut(&mut self.rng).mount(dir.path());
@@ -176,7 +189,8 @@ impl Trial {
                 let left = if rows == allowed[0] { "the last commit" } else { "the one in flight" };
                 *tally.entry((name, left)).or_default() += 1;
                 if at == last {
-                    // If only the process dies, the next one reads writes that a later cut can still undo.
+                    // Sometimes only the process dies. The next one then reads writes that a later power cut can still
+                    // undo.
                     self.disk =
                         if self.rng.random_bool(0.3) { disk.clone() } else { disk.cut(&mut self.rng) };
                     self.allowed = allowed;
@@ -194,10 +208,10 @@ fn no_power_cut_loses_an_acknowledged_commit_or_looks_like_damage() {
     let mut tally = Tally::new();
     (0..seeds).try_for_each(|seed| Trial::run(seed, |_| true, &mut tally)).unwrap();
     println!("{} cuts: {tally:#?}", tally.values().sum::<u64>());
-    for act in
+    for operation in
         ["opening", "a trim", "a step of a copy", "a commit during a copy", "the end of a copy", "closing"]
     {
-        assert!(tally.contains_key(&(act, "the last commit")), "no cut fell in {act}");
+        assert!(tally.contains_key(&(operation, "the last commit")), "no cut fell in {operation}");
     }
     assert!(tally.contains_key(&("a commit", "the last commit")));
     assert!(tally.contains_key(&("a commit", "the one in flight")));
@@ -206,7 +220,7 @@ fn no_power_cut_loses_an_acknowledged_commit_or_looks_like_damage() {
 #[test]
 fn what_is_read_after_a_failed_sync_survives_a_power_cut() {
     let mut adopted = 0;
-    // The larger rows make the store commit in two phases. The later faults fall in the openings that follow.
+    // The larger rows make the store commit in two phases. The later faults hit the reopenings that follow.
     for (row_bytes, faults) in [3000, 55_000].into_iter().flat_map(|bytes| (1..8).map(move |it| (bytes, it)))
     {
         let (dir, mut rng) = (folder(), ChaCha8Rng::seed_from_u64(faults));
@@ -236,7 +250,7 @@ fn what_is_read_after_a_failed_sync_survives_a_power_cut() {
 }
 
 #[test]
-fn a_missing_sync_of_a_file_or_of_its_name_is_found() {
+fn these_tests_detect_a_missing_sync_of_a_file_or_folder() {
     let omissions: [fn(&Step) -> bool; 2] =
         [|step| !matches!(step, Step::Sync(_)), |step| !matches!(step, Step::SyncNames)];
     for obeys in omissions {

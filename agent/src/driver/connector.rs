@@ -1,0 +1,293 @@
+//! Makes one connection to a peer: chooses between QUIC, TCP and a proxy, and paces the attempts.
+//!
+//! The peer's task in `dial` decides when a connection is needed, and runs the hello exchange afterwards.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use http::Uri;
+use quinn::{Connection, ConnectionError};
+use tokio::time::{Instant, sleep, timeout};
+use waypost_config::{PeerConfig, Proxy, Transport};
+use waypost_mcl::quic::{ADDRESSES, Disconnect, KEEP_ALIVE};
+use waypost_site::{HostPort, proxy};
+
+use super::quic::{Dialling, Network};
+use super::tcp::Tcp;
+use super::transport::Connected;
+use super::warnings::Warnings;
+use waypost_core::DialFault;
+
+/// The time between attempts on a fast line. This is about the longest that a peer waits to be dialled after it
+/// returns.
+pub(super) const FAST_RETRY: Duration = Duration::from_millis(750);
+
+/// The time between attempts on a line of unknown speed. An attempt is two datagrams, which take 2 s at 9.6 kbit/s.
+const SLOW_RETRY: Duration = Duration::from_millis(2500);
+
+/// The longest time between attempts, unless `keepalive` is longer.
+const MAX_RETRY: Duration = Duration::from_secs(10);
+
+/// How long a line is assumed to be as fast as its last handshake showed.
+const SPEED_VALID_FOR: Duration = Duration::from_secs(300);
+
+/// The longest that one attempt over QUIC waits for an answer.
+const QUIC_TIMEOUT: Duration = Duration::from_secs(15);
+/// The longest that one attempt over TCP waits. TCP and TLS need two round trips.
+const TCP_TIMEOUT: Duration = Duration::from_secs(45);
+
+/// How long the preferred transport is tried alone. Also the shortest time between an `auto` link's TCP attempts.
+const HEAD_START: Duration = Duration::from_secs(3);
+
+/// A round trip up to this long shows that the peer is local, and that MTU discovery is worth its cost.
+const LOCAL_ROUND_TRIP: Duration = Duration::from_millis(25);
+
+/// Connects to one peer, and remembers what the last connection showed about the line.
+pub(super) struct Connector<'a> {
+    pub(super) peer: &'a PeerConfig,
+    pub(super) network: &'a Network,
+    pub(super) tcp: &'a Tcp,
+    pub(super) warnings: &'a Warnings,
+    /// The site's folder.
+    pub(super) dir: PathBuf,
+    /// Whether the last connection went through a proxy.
+    pub(super) is_proxied: bool,
+    /// How long the last handshake took. It sent a full datagram each way, so it reveals a low rate as well as a delay.
+    pub(super) handshake: Option<Duration>,
+}
+
+impl Connector<'_> {
+    /// Tries until it connects. With `tcp_first`, an `auto` link gives TCP the head start.
+    ///
+    /// If the peer's table names a proxy, only that proxy is used. A proxy from the environment may not be meant for
+    /// this peer, so it only gets a head start on direct connections.
+    pub(super) async fn connect(&mut self, tcp_first: bool) -> Connected {
+        let url = self.url().filter(|_| self.peer.transport != Transport::Quic);
+        let (connected, is_proxied) = match url.as_ref().and_then(proxy::from_environment) {
+            _ if self.peer.has_proxy() => (self.by_proxy(&self.own_proxy().await, true).await, true),
+            Some(proxy) => tokio::select! {
+                connected = self.by_proxy(&proxy, false) => (connected, true),
+                connected = sleep(HEAD_START).then(|()| self.directly(tcp_first)) => (connected, false),
+            },
+            None => (self.directly(tcp_first).await, false),
+        };
+        self.is_proxied = is_proxied;
+        connected
+    }
+
+    /// The peer's address as a URL, which is the form that proxies and `NO_PROXY` work with.
+    fn url(&self) -> Option<Uri> {
+        format!("https://{}", self.peer.address).parse().ok()
+    }
+
+    /// Returns the proxy that the peer's table names. If that is in a `proxy_file`, waits until the file can be read.
+    async fn own_proxy(&self) -> Proxy {
+        loop {
+            match proxy::configured(&self.dir, self.peer.proxy.as_ref(), self.peer.proxy_file.as_ref()) {
+                Ok(proxy) => return proxy.expect("the table has a proxy"),
+                Err(error) => self.report(error.to_string()),
+            }
+            sleep(SLOW_RETRY).await;
+        }
+    }
+
+    async fn by_proxy(&self, proxy: &Proxy, reporting: bool) -> Connected {
+        let resolve = async || {
+            let address: HostPort =
+                format!("{}:{}", proxy.host, proxy.port).parse().map_err(io::Error::other)?;
+            address.resolve().await.map_err(|error| io::Error::other(format!("the proxy {proxy}: {error}")))
+        };
+        let attempt = async |address, first: bool, pause: Duration| {
+            let url = self
+                .url()
+                .ok_or_else(|| io::Error::other("this address cannot be reached through a proxy"))?;
+            let time_limit = if first { TCP_TIMEOUT } else { pause.min(TCP_TIMEOUT) };
+            let connected =
+                timeout(time_limit, self.tcp.connect(address, self.peer.bind.as_ref(), Some((proxy, url))));
+            connected.await.unwrap_or_else(|_| Err(unanswered("TCP"))).map_err(|error| {
+                match error.raw_os_error() {
+                    Some(_) => io::Error::other(format!("the proxy {proxy}: {error}")),
+                    None => error,
+                }
+            })
+        };
+        self.keep_trying(SLOW_RETRY, reporting, resolve, attempt).await
+    }
+
+    fn report(&self, cause: String) {
+        self.warnings.warn(format!("cannot reach {}: {cause}; still trying", self.peer.address));
+        self.warnings.note_dial(&self.peer.dial(), Some(DialFault::Unreached(cause)));
+    }
+
+    async fn directly(&self, tcp_first: bool) -> Connected {
+        match self.peer.transport {
+            Transport::Quic => self.by_quic().await,
+            Transport::Tcp => self.by_tcp(FAST_RETRY).await,
+            Transport::Auto if tcp_first => tokio::select! {
+                connected = self.by_tcp(HEAD_START) => connected,
+                connected = sleep(HEAD_START).then(|()| self.by_quic()) => connected,
+            },
+            Transport::Auto => {
+                let fall_back = async {
+                    sleep(HEAD_START.max(2 * self.handshake.unwrap_or_default())).await;
+                    let connected = self.by_tcp(HEAD_START).await;
+                    // UDP may be fine, and the peer may have only just come back, so QUIC gets one more short try.
+                    let grace = 2 * connected.handle().read().round_trip + FAST_RETRY / 3;
+                    self.quic_within(grace).await.unwrap_or(connected)
+                };
+                tokio::select! {
+                    connected = self.by_quic() => connected,
+                    connected = fall_back => connected,
+                }
+            }
+        }
+    }
+
+    /// Tries QUIC once.
+    pub(super) async fn quic_once(&self) -> Option<Connected> {
+        self.quic_within(HEAD_START.max(4 * self.handshake.unwrap_or_default())).await
+    }
+
+    async fn quic_within(&self, time_limit: Duration) -> Option<Connected> {
+        let addresses = self.peer.address.resolve().await.ok()?.into_iter().take(ADDRESSES);
+        let attempts: FuturesUnordered<_> = addresses.map(|address| self.quic(address, time_limit)).collect();
+        pin!(attempts.filter_map(async |attempt| attempt.ok())).next().await
+    }
+
+    async fn by_quic(&self) -> Connected {
+        // Frequent short attempts find a returning peer quickly, but only a long one can finish on a slow line.
+        let attempt = |address, first: bool, pause| {
+            let known_fast = self.handshake.is_some() && pause < SLOW_RETRY;
+            self.quic(address, if first || !known_fast { QUIC_TIMEOUT } else { pause })
+        };
+        self.keep_trying(FAST_RETRY, true, || self.peer.address.resolve(), attempt).await
+    }
+
+    async fn by_tcp(&self, least_pause: Duration) -> Connected {
+        let attempt = |address, first: bool, pause: Duration| async move {
+            let time_limit = if first { TCP_TIMEOUT } else { pause.min(TCP_TIMEOUT) };
+            let connected =
+                timeout(time_limit, self.tcp.connect(address, self.peer.bind.as_ref(), None)).await;
+            connected.unwrap_or_else(|_| Err(unanswered("TCP")))
+        };
+        self.keep_trying(
+            least_pause,
+            self.peer.transport == Transport::Tcp,
+            || self.peer.address.resolve(),
+            attempt,
+        )
+        .await
+    }
+
+    async fn quic(&self, address: SocketAddr, time_limit: Duration) -> io::Result<Connected> {
+        let keepalive = self.peer.keepalive.get();
+        // The next attempt serves as the retransmission, unless a long keepalive puts it far off.
+        let repeat_after = if keepalive > QUIC_TIMEOUT { QUIC_TIMEOUT / 2 } else { time_limit.mul_f32(1.1) };
+        let how = Dialling { bind: self.peer.bind.as_ref(), keepalive, repeat_after, large_datagrams: false };
+        let plain = timeout(time_limit, self.network.connect(address, how)).await;
+        let plain: Connection = plain.unwrap_or_else(|_| Err(unanswered("UDP")))?;
+        if keepalive > KEEP_ALIVE || self.peer.budget.is_some() || plain.min_rtt() > LOCAL_ROUND_TRIP {
+            return Ok(Connected::Quic(plain));
+        }
+        // The datagram size is fixed in the handshake, so connect again. On a local line that costs almost nothing.
+        let large = self.network.connect(address, Dialling { large_datagrams: true, ..how });
+        Ok(Connected::Quic(timeout(FAST_RETRY / 3, large).await.ok().and_then(Result::ok).unwrap_or(plain)))
+    }
+
+    /// Starts attempts at intervals until one connects, and then drops the others.
+    ///
+    /// `attempt` is given the address, whether this is the one long-lived attempt to that address, and the time until
+    /// the next attempt. Failures are logged only if `reporting` is set.
+    async fn keep_trying<
+        R: Future<Output = io::Result<Vec<SocketAddr>>>,
+        F: Future<Output = io::Result<Connected>>,
+    >(
+        &self,
+        least_pause: Duration,
+        reporting: bool,
+        resolve: impl Fn() -> R,
+        attempt: impl Fn(SocketAddr, bool, Duration) -> F,
+    ) -> Connected {
+        let report = |error: io::Error| {
+            if let Some(cause) = explain(error).filter(|_| reporting) {
+                self.report(cause);
+            }
+        };
+        let resolve = |pause| sleep(pause).then(|()| resolve());
+        let began = Instant::now();
+        let mut resolved = pin!(resolve(Duration::ZERO));
+        let mut attempts = FuturesUnordered::new();
+        let mut firsts = BTreeSet::new();
+        loop {
+            tokio::select! {
+                addresses = &mut resolved => {
+                    let pause = pause(self.peer.keepalive.get(), self.handshake, began.elapsed()).max(least_pause);
+                    for address in addresses.map_err(report).unwrap_or_default().into_iter().take(ADDRESSES) {
+                        let first = firsts.insert(address);
+                        let attempt = attempt(address, first, pause);
+                        attempts.push(async move { (first.then_some(address), attempt.await) });
+                    }
+                    resolved.set(resolve(pause));
+                }
+                Some(ended) = attempts.next() => match ended {
+                    (_, Ok(connected)) => return connected,
+                    (Some(address), Err(error)) => {
+                        firsts.remove(&address);
+                        report(error);
+                    }
+                    (None, Err(_)) => {}
+                },
+            }
+        }
+    }
+}
+
+/// The time until the next attempt, when attempts have been failing for `trying`.
+fn pause(keepalive: Duration, handshake: Option<Duration>, trying: Duration) -> Duration {
+    let for_the_line = match handshake {
+        // Twice the handshake time leaves at least half of the line's capacity free.
+        Some(handshake) if trying < SPEED_VALID_FOR => (2 * handshake).clamp(FAST_RETRY, MAX_RETRY),
+        Some(handshake) => (2 * handshake).clamp(SLOW_RETRY, MAX_RETRY),
+        None => (FAST_RETRY + trying / 2).min(SLOW_RETRY),
+    };
+    if keepalive > KEEP_ALIVE { for_the_line.max(keepalive) } else { for_the_line }
+}
+
+fn unanswered(protocol: &str) -> io::Error {
+    io::Error::other(format!("nothing answers (is its agent running, and is the {protocol} port open?)"))
+}
+
+/// Describes a failed attempt for the log. Returns `None` for a failure that is not worth reporting.
+fn explain(error: io::Error) -> Option<String> {
+    match error.downcast::<ConnectionError>() {
+        // An agent refuses connections in this way while it is stopping.
+        Ok(ConnectionError::ConnectionClosed(close))
+            if close.error_code == quinn::TransportErrorCode::CONNECTION_REFUSED =>
+        {
+            None
+        }
+        Ok(error) => Some(Disconnect::from(error).to_string()),
+        Err(error) => Some(error.to_string()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn attempts_are_paced_by_the_line_and_the_keepalive() {
+        let ms = Duration::from_millis;
+        assert_eq!(pause(KEEP_ALIVE, Some(ms(2)), ms(60_000)), FAST_RETRY);
+        assert_eq!(pause(KEEP_ALIVE, Some(ms(2)), SPEED_VALID_FOR), SLOW_RETRY);
+        assert_eq!(pause(KEEP_ALIVE, Some(ms(2100)), ms(0)), ms(4200));
+        assert_eq!([0, 60_000].map(|trying| pause(KEEP_ALIVE, None, ms(trying))), [FAST_RETRY, SLOW_RETRY]);
+        assert_eq!(pause(ms(60_000), Some(ms(2)), ms(0)), ms(60_000));
+    }
+}

@@ -1,0 +1,89 @@
+//! Decides whether the peer of a link is still alive.
+//!
+//! One rule serves both QUIC and TCP. The link's task passes in the connection's counters at every check.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+use waypost_mcl::quic::KEEP_ALIVE;
+
+use super::transport::LinkStats;
+
+/// How often a link's liveness is checked.
+pub(super) const CHECK_EVERY: Duration = Duration::from_millis(500);
+
+/// How late the peer may be before the link is down. This allows for a packet that is lost twice.
+const DOWN_AFTER: Duration = Duration::from_secs(7);
+
+/// The same allowance in round trips, which applies if it is longer than [`DOWN_AFTER`].
+const DOWN_AFTER_ROUND_TRIPS: u32 = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Health {
+    Alive,
+    /// The peer is late, so a new dial starts while this connection stays open. With data in flight, QUIC and TCP back
+    /// off for seconds, and would take that long to find that the peer has restarted.
+    Overdue,
+    Down,
+}
+
+pub(super) struct Liveness {
+    keepalive: Duration,
+    received: u64,
+    sent: u64,
+    /// The time by which something should have arrived from the peer.
+    due: Instant,
+}
+
+impl Liveness {
+    pub(super) fn new(now: Instant, keepalive: Duration) -> Self {
+        Self { keepalive, received: 0, sent: 0, due: now + keepalive }
+    }
+
+    /// Restarts the timer, as if the peer had just been heard.
+    pub(super) fn restart_timer(&mut self, now: Instant) {
+        self.due = now + self.keepalive;
+    }
+
+    pub(super) fn check(&mut self, now: Instant, stats: &LinkStats) -> Health {
+        if stats.received != self.received {
+            self.restart_timer(now);
+        } else if stats.sent != self.sent {
+            // Data is acknowledged at once, so a busy link is found dead quickly even if its keepalive is long.
+            self.due = self.due.min(now + KEEP_ALIVE);
+        }
+        (self.received, self.sent) = (stats.received, stats.sent);
+        let down_after = DOWN_AFTER.max(DOWN_AFTER_ROUND_TRIPS * stats.round_trip);
+        let overdue_after = CHECK_EVERY / 2 + 3 * stats.round_trip;
+        match now.saturating_duration_since(self.due) {
+            late if late > down_after => Health::Down,
+            late if late > overdue_after => Health::Overdue,
+            _ => Health::Alive,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The seconds until a link that receives nothing is declared down.
+    fn down_after(keepalive: u64, round_trip_ms: u64, sending: bool) -> f64 {
+        let (start, round_trip) = (Instant::now(), Duration::from_millis(round_trip_ms));
+        let mut liveness = Liveness::new(start, Duration::from_secs(keepalive));
+        let down = (1..).find(|&check| {
+            let stats =
+                LinkStats { received: 0, sent: u64::from(check) * u64::from(sending), wire: 0, round_trip };
+            liveness.check(start + CHECK_EVERY * check, &stats) == Health::Down
+        });
+        (CHECK_EVERY * down.unwrap()).as_secs_f64()
+    }
+
+    #[test]
+    fn timeout_depends_on_keepalive_load_and_round_trip() {
+        assert_eq!(down_after(1, 20, false), 8.5);
+        assert_eq!(down_after(60, 20, false), 67.5);
+        assert_eq!(down_after(60, 20, true), 9.0);
+        assert_eq!(down_after(1, 5000, true), 41.5);
+    }
+}

@@ -1,0 +1,265 @@
+//! Access control: which requests a client may make, and which of them the audit log records.
+//!
+//! The owner of the site's folder may do anything. A token or a remote client's credentials carry a [`Grant`], which
+//! may limit the client to `--send`, `--recv` or `--look`. A limited client is refused whatever is not listed here, so
+//! a new kind of request is closed to it by default.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use waypost_mcl::access::{Grant, Limit, Lineage};
+use waypost_mcl::protocol::{Admin, Batch, Request, Selection};
+use waypost_mcl::{Lease, MessageId, Offset, QueueName, Recipients, Refusal, ReplyTo, Subscription};
+use wildmatch::WildMatch;
+
+use crate::mesh::Mesh;
+use crate::model::{Rejection, Result};
+use crate::store::{Store, Table};
+use crate::txn::Txn;
+
+/// The low bits of a message id's counter, which count messages. The bits above them name the limited client that sent
+/// the message, so a client can be confined to its own messages and replies without a row for each.
+const COUNTING_BITS: u32 = 44;
+
+/// The length of the name of a temporary queue that a client has drawn at random. Any client may read such a queue,
+/// since only its creator can know the name.
+const UNGUESSABLE: usize = 33;
+
+/// Who is at the other end of a connection.
+pub(crate) struct Identity {
+    pub(super) grant: Grant,
+    /// The lineage of a remote client's credentials.
+    pub(super) lineage: Option<Lineage>,
+    /// Whether the client is the folder's owner, rather than a remote client or a door that acts for a token.
+    pub(super) is_owner: bool,
+    /// The number that is added to the counter of each id that the client is given. It is zero unless the client is
+    /// limited. See [`COUNTING_BITS`].
+    pub(super) mark: u64,
+    /// Why the credentials were rejected when the client connected. Such a client has no mark, so the rejection stands
+    /// for the whole connection, even if the credentials become valid.
+    pub(super) rejection: Option<Rejection>,
+}
+
+/// A client of the local socket is the owner, until it says that it acts for a token.
+impl Default for Identity {
+    fn default() -> Self {
+        let grant = Grant { who: "local".into(), limit: None };
+        Self { grant, lineage: None, is_owner: true, mark: 0, rejection: None }
+    }
+}
+
+impl Identity {
+    /// The identity of a remote client, or of a door that acts for a token if there is no `lineage`.
+    pub(crate) fn new(tx: &mut Txn, mesh: &mut Mesh, grant: Grant, lineage: Option<Lineage>) -> Result<Self> {
+        let rejection = lineage.as_ref().and_then(|lineage| mesh.admit(&mut tx.store, lineage).err());
+        let is_marked = grant.limit.is_some() && rejection.is_none();
+        let mark = if is_marked { number_of(&mut tx.store, &grant.who)? << COUNTING_BITS } else { 0 };
+        Ok(Self { grant, lineage, is_owner: false, mark, rejection })
+    }
+
+    /// Checks that the client may make a request.
+    pub(super) fn check(&self, tx: &Txn, request: &Request) -> Result<(), Refusal> {
+        let allowed = match &self.grant.limit {
+            _ if is_owner_only(request) && !self.is_owner => return Err(Refusal::NotLocal),
+            Some(limit) if !limit.is_read_only() => Check { tx, limit, mark: self.mark }.request(request),
+            Some(_) if !is_read_only(request) => Err("do that, since it was created with --look".into()),
+            _ => Ok(()),
+        };
+        allowed.map_err(|what| Refusal::Forbidden(format!("{} may not {what}", self.grant.who)))
+    }
+}
+
+fn is_owner_only(request: &Request) -> bool {
+    matches!(request, Request::Admin(Admin::Enrol(_) | Admin::Drain(_) | Admin::Reload | Admin::Backup(_)))
+}
+
+/// Whether a request changes nothing and reveals no message's content, so that `--look` allows it.
+fn is_read_only(request: &Request) -> bool {
+    use Admin::{Checkup, Fleet, Links, Lists, Sites};
+    match request {
+        Request::Hello { .. } | Request::ActFor(_) | Request::Forget(_) | Request::Withdraw => true,
+        Request::Status | Request::Routes | Request::Ping(_) => true,
+        Request::Admin(admin) => matches!(admin, Checkup | Fleet(_) | Links | Lists | Sites),
+        _ => false,
+    }
+}
+
+/// The number in a limited client's mark. A name keeps its number, so a token that is created again can poll for the
+/// replies to its predecessor's requests.
+fn number_of(store: &mut Store, who: &str) -> Result<u64> {
+    let (key, last_key) = (Table::ClientMarks.key().text(who), Table::Site.key().name("visitors"));
+    if let Some(number) = store.get(&key)? {
+        return Ok(number);
+    }
+    let last = match store.get(&last_key)? {
+        Some(last) => last,
+        None => store.all::<u64>(Table::ClientMarks)?.into_iter().max().unwrap_or(0),
+    };
+    let number = last % (u64::MAX >> COUNTING_BITS) + 1;
+    store.put(last_key, &number);
+    store.put(key, &number);
+    Ok(number)
+}
+
+/// The result of a check. The error completes the sentence "NAME may not ...".
+type Allowed = Result<(), String>;
+
+/// Checks the requests of a client that is limited by `--send` and `--recv`.
+struct Check<'a> {
+    tx: &'a Txn,
+    limit: &'a Limit,
+    mark: u64,
+}
+
+impl Check<'_> {
+    fn request(&self, request: &Request) -> Allowed {
+        match request {
+            Request::Send(batch) => self.send(batch),
+            Request::Settle(verdicts) => verdicts.iter().try_for_each(|(lease, _)| self.lease(lease)),
+            Request::Transaction { verdicts, sends } => {
+                verdicts.iter().try_for_each(|(lease, _)| self.lease(lease))?;
+                sends.iter().try_for_each(|batch| self.send(batch))
+            }
+            Request::Consume { queue, .. } => self.queue(queue),
+            Request::Admin(Admin::OpenQueue { queue, .. }) => self.queue(queue),
+            Request::Admin(Admin::ShowLeased(lease)) => self.lease(lease),
+            Request::Admin(Admin::Subscribe(it) | Admin::Unsubscribe(it)) => self.subscription(it),
+            Request::Admin(Admin::Retained { pattern, .. }) => self.receive(pattern.as_str()),
+            Request::Poll { request: id, .. } | Request::Cancel(id) | Request::Trace(id, _) => self.own(id),
+            Request::Confirm { first, .. } => self.own(first),
+            Request::Admin(Admin::ForgetReplies(Selection { ids, .. })) if !ids.is_empty() => {
+                ids.iter().try_for_each(|id| self.own(id))
+            }
+            // A large body is requested by its hash, which a client can learn only from the body's message.
+            Request::Upload { .. } | Request::Discard(_) | Request::Download(..) => Ok(()),
+            Request::Hello { .. } | Request::ActFor(_) | Request::Hurry | Request::Forget(_) => Ok(()),
+            Request::Credit { .. } | Request::Pause | Request::Withdraw => Ok(()),
+            Request::Prefetch { .. } | Request::Claim(_) | Request::Resume => Ok(()),
+            _ => Err("inspect or administer the site, since it is limited by --send or --recv".into()),
+        }
+    }
+
+    fn lease(&self, lease: &Lease) -> Allowed {
+        self.queue(&lease.place().queue)
+    }
+
+    /// Checks that the client sent the message with this id.
+    fn own(&self, id: &MessageId) -> Allowed {
+        let is_own = id.counter() >> COUNTING_BITS == self.mark >> COUNTING_BITS;
+        is_own.then_some(()).ok_or_else(|| format!("ask about {id}, which it did not send"))
+    }
+
+    /// Checks a queue, topic or pattern against `--recv`. The wildcards in a subscription's pattern are matched as
+    /// plain text, so only a `*` in the limit covers them.
+    fn receive(&self, name: &str) -> Allowed {
+        let is_allowed = self.limit.recv.iter().any(|pattern| WildMatch::new(pattern).matches(name));
+        is_allowed.then_some(()).ok_or_else(|| format!("receive from {name}; its --recv does not cover that"))
+    }
+
+    /// Checks that the client may read a queue. A lease names the real queue, so a right to any of its aliases counts
+    /// too. A right to a stream covers its consumer groups.
+    fn queue(&self, queue: &QueueName) -> Allowed {
+        let stream = queue.without_group();
+        let mut aliases = self.tx.settings.aliases.iter().filter(|(_, target)| **target == stream);
+        if (queue.is_temporary() && queue.as_str().len() == UNGUESSABLE)
+            || self.receive(stream.as_str()).is_ok()
+            || aliases.any(|(alias, _)| self.receive(alias.as_str()).is_ok())
+        {
+            return Ok(());
+        }
+        self.receive(queue.as_str())
+    }
+
+    fn subscription(&self, subscription: &Subscription) -> Allowed {
+        self.receive(subscription.pattern.as_str()).and(self.queue(&subscription.queue))
+    }
+
+    /// Checks a batch's recipients, and the queue that it names for replies.
+    fn send(&self, batch: &Batch) -> Allowed {
+        match &batch.to {
+            Recipients::One(to) => self.address(to.queue().as_str(), self.tx.site_of(to).as_str()),
+            Recipients::Sites(queue, sites) => {
+                sites.iter().try_for_each(|site| self.address(queue.as_str(), site.as_str()))
+            }
+            Recipients::Subscribers(topic) => self.address(topic.as_str(), ""),
+            // These recipients may be at any site, so `--send` must cover every site or name them exactly.
+            to @ (Recipients::All(queue) | Recipients::Any(queue) | Recipients::List(queue, _)) => self
+                .address(queue.as_str(), "*")
+                .or_else(|error| self.limit.send.contains(&to.to_string()).then_some(()).ok_or(error)),
+            _ => Err("send to this kind of address".into()),
+        }?;
+        let Some(ReplyTo::Queue(to)) = &batch.options.reply_to else { return Ok(()) };
+        let site = self.tx.site_of(to);
+        let can_read = site == self.tx.site && self.queue(to.queue()).is_ok();
+        if can_read { Ok(()) } else { self.address(to.queue().as_str(), site.as_str()) }
+    }
+
+    /// Checks a queue or topic against `--send`. For a topic, `site` is empty.
+    fn address(&self, name: &str, site: &str) -> Allowed {
+        let covers = |pattern: &String| match pattern.split_once('@') {
+            Some((names, sites)) => {
+                !site.is_empty() && WildMatch::new(names).matches(name) && WildMatch::new(sites).matches(site)
+            }
+            None => WildMatch::new(pattern).matches(name),
+        };
+        let at = if site.is_empty() { "" } else { "@" };
+        let error = || format!("send to {name}{at}{site}; its --send does not cover that");
+        self.limit.send.iter().any(covers).then_some(()).ok_or_else(error)
+    }
+}
+
+/// An offset as it is written after `--offset`.
+fn offset_as_typed(offset: Offset) -> String {
+    match offset {
+        Offset::At(number) => number.to_string(),
+        // The formatter takes no date before 1970 or after 9999.
+        Offset::Time(time) => {
+            let last = UNIX_EPOCH + Duration::from_secs(253_402_300_799);
+            humantime::format_rfc3339_seconds(time.clamp(UNIX_EPOCH, last)).to_string()
+        }
+        Offset::End => "end".into(),
+        _ => "start".into(),
+    }
+}
+
+/// The request as an operator would type it, if the audit log records such requests. Of a request that works in pages,
+/// only the first page is recorded where it can be told apart.
+pub(super) fn action(request: &Request) -> Option<String> {
+    let chosen = |Selection { ids, queue, .. }: &Selection| match queue {
+        Some(queue) => format!("--queue {queue}"),
+        None if ids.is_empty() => "--all".into(),
+        None => Vec::from_iter(ids.iter().map(ToString::to_string)).join(" "),
+    };
+    let subscription = |verb, it: &Subscription| {
+        (!it.queue.is_temporary()).then(|| format!("subscription {verb} {} --queue {}", it.pattern, it.queue))
+    };
+    let admin = match request {
+        Request::Cancel(id) => return Some(format!("cancel {id}")),
+        Request::Export { site, from } if from.is_empty() => return Some(format!("export --for {site}")),
+        Request::Admin(admin) => admin,
+        _ => return None,
+    };
+    Some(match admin {
+        Admin::RetryDead(it) if it.after.is_none() => format!("dead retry {}", chosen(it)),
+        Admin::PurgeDead(it) if it.after.is_none() => format!("dead purge {}", chosen(it)),
+        // Applications forget replies by id all the time, so that is not recorded.
+        Admin::ForgetReplies(it) if it.after.is_none() && it.ids.is_empty() => "replies forget --all".into(),
+        Admin::PurgeQueue { queue, delete: true } => format!("queue delete {queue}"),
+        Admin::PurgeQueue { queue, delete: false } => format!("queue purge {queue}"),
+        Admin::OpenQueue { queue, offset: Some(offset) } => {
+            format!("recv {queue} --offset {}", offset_as_typed(*offset))
+        }
+        Admin::ForgetLosses => "losses forget".into(),
+        Admin::Reload => "reload".into(),
+        Admin::Backup(0) => "backup".into(),
+        Admin::Redirect { from, to } => format!("outbox redirect {from} {to}"),
+        Admin::Subscribe(it) => subscription("add", it)?,
+        Admin::Unsubscribe(it) => subscription("remove", it)?,
+        Admin::SetList(name, sites) if sites.is_empty() => format!("list delete {name}"),
+        Admin::SetList(name, sites) => {
+            format!("list set {name} {}", Vec::from_iter(sites.iter().map(|it| it.as_str())).join(","))
+        }
+        Admin::PauseLink { name, paused: true } => format!("link pause {name}"),
+        Admin::PauseLink { name, paused: false } => format!("link resume {name}"),
+        _ => return None,
+    })
+}

@@ -1,0 +1,126 @@
+//! Forwards best-effort parcels, which have no number, custody record or receipt, and are never stored.
+//!
+//! They wait in memory for their next hop, and take turns on its link with the forward queues. A parcel is dropped
+//! without notice if it has no path that is up, does not fit in memory, expires, or has made too many hops.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use waypost_mcl::Priority;
+use waypost_routing::{Router, SiteName};
+
+use super::{Contender, Forwarder};
+use crate::links::{Leaving, Links};
+use crate::mesh::Mesh;
+use crate::model::{
+    FRAME_HEADER_BYTES, Frame, HopHeader, Kind, LaneId, Life, LinkId, MessageRun, Parcel, StoredMessage,
+    Target, compression, header_bytes,
+};
+use crate::quota::Quota;
+use crate::txn::Txn;
+
+/// One or more parcels that have the same body, and will be sent in one frame.
+pub(super) type Bundle = Vec<(Parcel, Life)>;
+
+/// The next hop and the priority of a bundle.
+pub(super) type BundleKey = (SiteName, Priority);
+
+fn bundle_bytes(bundle: &Bundle) -> usize {
+    let headers = bundle.iter().map(|(parcel, _)| header_bytes(&parcel.signed, &parcel.hop_header));
+    bundle[0].0.body.len() + headers.sum::<usize>()
+}
+
+impl Forwarder {
+    /// Packs this site's messages into one body, and sends a best-effort parcel with it to each target.
+    pub(crate) fn send_best_effort(
+        &mut self,
+        tx: &mut Txn,
+        mesh: &mut Mesh,
+        targets: &[&Target],
+        messages: &[StoredMessage],
+    ) {
+        let encoded = StoredMessage::write_all(messages);
+        let body = Bytes::from(compression::pack(encoded, tx.settings.limits.compresses));
+        let (count, hash) = (messages.len() as u32, blake3::hash(&body).into());
+        let lane = LaneId { epoch: tx.epoch, index: 0 };
+        let parcel = |Target { lane_key, options, .. }: &&Target| {
+            let run = MessageRun { count, hash, ttl: options.ttl, ..MessageRun::default() };
+            let header = lane_key.header(&tx.site, lane, Kind::BestEffort(run));
+            let (signed, hop_header) = (mesh.sign(&tx.store, &header), lane_key.hop_header());
+            Parcel { header, signed, hop_header, body: body.clone(), shared: None, rejection: None }
+        };
+        let parcels = targets.iter().map(parcel).collect();
+        self.carry_best_effort(tx, &mut mesh.router, parcels);
+    }
+
+    /// Queues parcels that have the same body for their next hops, or drops them.
+    pub(crate) fn carry_best_effort(&mut self, tx: &mut Txn, router: &mut Router, parcels: Vec<Parcel>) {
+        let mut bundles = BTreeMap::<BundleKey, (usize, Bundle)>::new();
+        let max_hops = tx.settings.limits.hops_without_wait;
+        for parcel in parcels.into_iter().filter(|parcel| parcel.hop_header.hops < max_hops) {
+            let Parcel { header, signed, hop_header, .. } = &parcel;
+            let path = router.route_at(tx.now, header.priority.level(), &header.to, &hop_header.constraints);
+            let Some(next_hop) = path.as_ref().filter(|path| path.up).and_then(|path| path.sites.first())
+            else {
+                continue;
+            };
+            let (key, life) = ((next_hop.clone(), header.priority), parcel.life(tx.now));
+            let (bytes, bundle) = bundles.entry(key.clone()).or_default();
+            *bytes += header_bytes(signed, hop_header);
+            bundle.push((parcel, life));
+            if *bytes >= FRAME_HEADER_BYTES {
+                let (_, full) = bundles.remove(&key).expect("the bundle has just been added to");
+                self.queue_bundle(&mut tx.quota, key, full);
+            }
+        }
+        bundles.into_iter().for_each(|(key, (_, bundle))| self.queue_bundle(&mut tx.quota, key, bundle));
+    }
+
+    fn queue_bundle(&mut self, quota: &mut Quota, key: BundleKey, bundle: Bundle) {
+        if quota.charge_memory(bundle_bytes(&bundle)) {
+            self.best_effort.entry(key).or_default().push_back(bundle);
+        }
+    }
+
+    /// Uses a turn on a link to send the oldest bundle of a priority.
+    pub(super) fn send_bundle(&mut self, tx: &mut Txn, links: &mut Links, link: LinkId, priority: Priority) {
+        let next_hop = links.site(link).expect("a schedule is removed with its link").clone();
+        let Some(waiting) = self.best_effort.get_mut(&(next_hop, priority)) else { return };
+        let Some(body_len) = waiting.front().map(|next| next[0].0.body.len()) else { return };
+        // A bundle must not overtake an earlier one that is being sent in pieces.
+        let earlier = links.best_effort_split(link, priority);
+        if let Some(split) = earlier.or_else(|| links.blocker(link, priority, body_len)) {
+            return self.wait_for(split, Contender::BestEffort(priority), priority);
+        }
+        let bundle = waiting.pop_front().expect("a bundle is waiting");
+        if let Some(next_born) = waiting.front().map(|next| next[0].1.born) {
+            self.schedule(link).join(Contender::BestEffort(priority), priority, next_born);
+        }
+        tx.quota.refund_memory(bundle_bytes(&bundle));
+        let (body, born) = (bundle[0].0.body.clone(), bundle[0].1.born);
+        let mut headers = Vec::new();
+        for (parcel, life) in bundle.into_iter().filter(|(_, life)| !life.is_over(tx.now)) {
+            headers.push((parcel.signed, HopHeader { age: tx.now.since(life.born), ..parcel.hop_header }));
+        }
+        if headers.is_empty() {
+            return;
+        }
+        match links.start(tx, link, &Frame::BestEffort { headers, body }, Some(priority)) {
+            Leaving::Whole(output) => tx.emit(output),
+            Leaving::InPieces(split) => self.begin_split(split, priority, born),
+        }
+    }
+
+    /// Puts the waiting bundles in the schedules of their links, and drops those that have no link.
+    pub(super) fn schedule_best_effort(&mut self, quota: &mut Quota, links: &Links) {
+        self.best_effort.retain(|&(ref next_hop, priority), waiting| {
+            let (Some(link), Some(next)) = (links.carrying(next_hop, priority), waiting.front()) else {
+                waiting.iter().for_each(|bundle| quota.refund_memory(bundle_bytes(bundle)));
+                return false;
+            };
+            let schedule = self.schedules.entry(link).or_default();
+            schedule.join(Contender::BestEffort(priority), priority, next[0].1.born);
+            true
+        });
+    }
+}

@@ -1,0 +1,91 @@
+//! Deletes the rows that are kept only for a time.
+//!
+//! The sweeper walks their tables once an hour, a step at a time. A timer for each row would cost every request two
+//! more writes, which is more than the walk costs.
+
+use std::time::Duration;
+
+use waypost_mcl::Failure;
+use waypost_routing::Time;
+
+use crate::mailboxes::replies;
+use crate::mesh::Mesh;
+use crate::model::Result;
+use crate::outbox::sweep_settled;
+use crate::send::Broker;
+use crate::state::{Position, Sent, dedup, retained};
+use crate::store::Table;
+use crate::txn::{Txn, Walk};
+
+/// The time from the agent's start to the first sweep.
+const FIRST_SWEEP: Duration = Duration::from_secs(60);
+const BETWEEN_SWEEPS: Duration = Duration::from_secs(3600);
+const BETWEEN_STEPS: Duration = Duration::from_millis(10);
+
+/// The tables that are swept, in the order in which [`Sweeper::advance`] names their walks.
+const TABLES: [Table; 6] =
+    [Table::Dedup, Table::Replies, Table::Sent, Table::OrderKeys, Table::Settled, Table::Given];
+
+pub(crate) struct Sweeper {
+    /// When the next step is due.
+    pub(crate) due: Time,
+    walks: [Walk; 6],
+}
+
+impl Sweeper {
+    pub(crate) fn new(now: Time) -> Self {
+        Self::starting(now + FIRST_SWEEP)
+    }
+
+    fn starting(due: Time) -> Self {
+        Self { due, walks: TABLES.map(|table| Walk::new(table.key())) }
+    }
+
+    /// Does one step of each walk, if that is due. Once all have ended, it schedules the next sweep.
+    pub(crate) fn advance(&mut self, tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker) -> Result<()> {
+        if tx.now < self.due {
+            return Ok(());
+        }
+        let [dedup_records, requests, sent, order_keys, settled, given] = &mut self.walks;
+        let has_more = [
+            dedup_records.step(tx, dedup::sweep)?,
+            requests.step(tx, |tx, _, row| sweep_request(tx, mesh, broker, &row))?,
+            sent.step(tx, |tx, _, sent| sweep_sent(tx, broker, sent))?,
+            order_keys.step(tx, |tx, key, last| {
+                broker.outbox.sweep_key(&mut tx.store, key, &last);
+                Ok(())
+            })?,
+            sweep_settled(tx, settled)?,
+            given.step(tx, retained::sweep_withdrawal)?,
+        ];
+        self.due = tx.now + BETWEEN_STEPS;
+        if !has_more.contains(&true) {
+            *self = Self::starting(tx.now + BETWEEN_SWEEPS);
+            // Every commit stores the site's clock, so a crash sets an idle site's clock back an hour at most.
+            tx.request_commit();
+        }
+        Ok(())
+    }
+}
+
+fn sweep_request(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker, row: &replies::Row) -> Result<()> {
+    match row.awaited_from() {
+        Some(callee) if mesh.membership.is_gone(callee) => {
+            broker.give_up(tx, mesh, &row.request, Failure::SiteRevoked)
+        }
+        // The destination may yet turn out to have lost the request, which is then found by its position in its lane.
+        Some(_) => Sent::keep(tx, &row.request),
+        None => broker.mailboxes.replies.sweep(tx, row),
+    }
+}
+
+fn sweep_sent(tx: &mut Txn, broker: &mut Broker, sent: Sent) -> Result<()> {
+    let in_use = match &sent.position {
+        Position::Lane(lane, first) => broker.outbox.is_unconfirmed(*lane, first + sent.count - 1),
+        Position::Queue(place) => !broker.mailboxes.queues.is_past(tx, place, sent.count)?,
+        Position::Copies { queues, .. } => sent.has_live_copies(&tx.store, queues)?,
+        Position::Failed(_) => sent.is_traceable_copy(&tx.store)?,
+    };
+    sent.sweep(tx, in_use);
+    Ok(())
+}

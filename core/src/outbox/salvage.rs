@@ -1,0 +1,78 @@
+//! Rebuilds the outbox from the intact rows of a damaged store.
+//!
+//! Lanes keep their numbers, so that no message enters its queue twice. A lost parcel leaves a hole in its lane, and
+//! the floor jumps over the hole when it gets there.
+
+use std::collections::BTreeMap;
+
+use rangemap::RangeSet;
+use waypost_mcl::wire;
+use waypost_routing::Router;
+
+use super::lane::{KeptParcel, Lane};
+use super::parts;
+use crate::forward::salvaged_policy;
+use crate::model::{Kind, LaneId, LaneKey, LaneState, ParcelHeader, Result};
+use crate::state::Gaps;
+use crate::store::Table;
+use crate::txn::Salvage;
+
+/// A lane that is being rebuilt.
+struct Rebuilt {
+    lane: Lane,
+    /// Whether the lane's own row was intact. Without it, nobody knows how many messages were lost.
+    has_row: bool,
+    /// The numbers of the intact parcels.
+    saved: RangeSet<u64>,
+}
+
+type Lanes = BTreeMap<LaneId, Rebuilt>;
+
+/// Copies the intact lanes and parcels to the new store. Returns, for each lane, the unconfirmed numbers that it lacks.
+pub(crate) fn salvage(salvage: &mut Salvage<'_>, router: &Router) -> Result<Gaps> {
+    let start = |lane, has_row| Rebuilt { lane: Lane { cost: 0, ..lane }, has_row, saved: RangeSet::new() };
+    let rows = salvage.old.rows::<Lane>(Table::Lanes.key());
+    let mut lanes: Lanes = rows.map(|(_, lane)| (lane.id, start(lane, true))).collect();
+    for (_, kept) in salvage.old.rows::<KeptParcel>(Table::KeptParcels.key()) {
+        let Ok(header) = wire::decode::<ParcelHeader>(&kept.header.data) else { continue };
+        let Some(messages) = salvage.messages_of(kept.body)? else { continue };
+        salvage.advance_clock(kept.born);
+        if !lanes.contains_key(&header.lane) {
+            lanes.insert(header.lane, start(infer_lane(salvage, &lanes, &header, &kept), false));
+        }
+        let Rebuilt { lane, saved, .. } = lanes.get_mut(&header.lane).expect("a missing lane was just added");
+        saved.insert(kept.numbers());
+        lane.end = lane.end.max(kept.end());
+        let non_messages = kept.message_numbers().zip(messages.iter()).filter(|(_, message)| message.blank);
+        lane.non_messages.extend(non_messages.map(|(number, _)| number..number + 1));
+        lane.non_messages.extend(kept.span.map(|_| kept.message_numbers().end..kept.end()));
+        lane.insert(&mut salvage.tx, router, &kept)?;
+        parts::salvage(salvage, (lane.id, kept.first));
+        salvage.pace()?;
+    }
+    Ok(lanes.into_iter().map(|(id, rebuilt)| (id, finish(salvage, rebuilt))).collect())
+}
+
+/// Stores a rebuilt lane and counts its messages for the report. Returns the unconfirmed numbers that it lacks.
+fn finish(salvage: &mut Salvage<'_>, Rebuilt { mut lane, has_row, saved }: Rebuilt) -> RangeSet<u64> {
+    let unconfirmed = |lane: &Lane| lane.messages_in(&(lane.confirmed..lane.end));
+    let before = has_row.then_some(unconfirmed(&lane));
+    let gaps = RangeSet::from_iter(saved.gaps(&(lane.confirmed..u64::MAX)));
+    lane.end = saved.last().map_or(lane.floor, |last| last.end);
+    lane.confirmed = lane.confirmed.min(lane.end);
+    lane.non_messages.extend(gaps.iter().filter(|gap| gap.end <= lane.end).cloned());
+    lane.save(&mut salvage.tx.store);
+    salvage.count(format!("in the outbox for {}", lane.key.address()), unconfirmed(&lane), before);
+    gaps
+}
+
+/// Infers a lane whose own row is lost from its lowest intact parcel.
+fn infer_lane(salvage: &Salvage<'_>, others: &Lanes, header: &ParcelHeader, kept: &KeptParcel) -> Lane {
+    let constraints = salvaged_policy(salvage, header.lane).unwrap_or_default();
+    let key = LaneKey::new(header.to.clone(), header.mailbox.clone(), header.priority);
+    let key = LaneKey { constraints, anywhere: key.is_unbound(), large: kept.span.is_some(), ..key };
+    let LaneState { floor, follows } =
+        if let Kind::Messages(run) = &header.kind { run.lane_state } else { LaneState::default() };
+    let rank = follows.map_or(0, |before| 1 + others.get(&before.lane).map_or(0, |other| other.lane.rank));
+    Lane { follows, rank, floor, confirmed: floor, ..Lane::new(header.lane, key, kept.born) }
+}

@@ -1,0 +1,73 @@
+//! Issues the versions of this site's publications, and indexes the parcels that a newer version may supersede.
+//!
+//! The outbox and the forwarder list here each parcel that carries a topic version. When they add a parcel that
+//! supersedes, the index gives them the older parcels of the same topic, origin and flow.
+
+use serde::{Deserialize, Serialize};
+use waypost_mcl::wire;
+use waypost_routing::SiteName;
+
+use crate::model::{Flow, LaneId, Result, TopicVersion, Transfer, Version};
+use crate::store::{Key, Store, Table};
+use crate::txn::Txn;
+
+impl Version {
+    /// Issues a version that is newer than every other from this store.
+    pub(crate) fn next(tx: &mut Txn) -> Result<Self> {
+        let key = Table::Site.key().name("stamp");
+        let last = tx.store.get(&key)?.unwrap_or(Self { store: tx.epoch.to_bits(), serial: 0 });
+        // Following the date lets a site that was restored from a backup get past the versions that it has forgotten.
+        let date = u64::try_from(tx.date().as_millis()).unwrap_or(0);
+        let next = Self { serial: date.max(last.serial + 1), ..last };
+        tx.store.put(key, &next);
+        Ok(next)
+    }
+}
+
+/// The row that keeps the body of a parcel with a topic version.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) enum BodyOwner {
+    /// A parcel in the outbox, by its lane and first number.
+    KeptParcel(LaneId, u64),
+    /// A custody record of the forwarder.
+    Custody(Transfer),
+}
+
+impl TopicVersion {
+    /// The prefix of the keys of all the parcels that can supersede one another.
+    fn series(self, from: &SiteName, to: &Flow, holder: BodyOwner) -> Key {
+        let is_in_outbox = matches!(holder, BodyOwner::KeptParcel(..));
+        let scope = (is_in_outbox, from, &to.site, &to.mailbox, self.version.store);
+        Table::TopicVersions.key().fixed(&wire::encode(&scope)).fixed(&self.topic)
+    }
+
+    fn key(self, from: &SiteName, to: &Flow, holder: BodyOwner) -> Key {
+        self.series(from, to, holder).number(self.version.serial).fixed(&wire::encode(&holder))
+    }
+
+    /// Adds a parcel to the index. Returns the holders, of the same kind, of the older parcels that it supersedes.
+    pub(crate) fn note(
+        self,
+        store: &mut Store,
+        from: &SiteName,
+        to: &Flow,
+        holder: BodyOwner,
+    ) -> Result<Vec<BodyOwner>> {
+        store.put(self.key(from, to, holder), &(self.version.serial, holder));
+        let series = self.series(from, to, holder);
+        let (mut older, mut next) = (Vec::new(), series.clone());
+        while self.supersedes
+            && let Some((key, (serial, other))) = store.first::<(u64, BodyOwner)>(&series, next)?
+            && serial < self.version.serial
+        {
+            older.push(other);
+            next = key.next();
+        }
+        Ok(older)
+    }
+
+    /// Removes a parcel from the index.
+    pub(crate) fn forget(self, store: &mut Store, from: &SiteName, to: &Flow, holder: BodyOwner) {
+        store.delete(self.key(from, to, holder));
+    }
+}

@@ -1,0 +1,180 @@
+//! Checks the formats that sites exchange: that a recording of version 1 still decodes, and that a later release can
+//! extend them.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use rangemap::{RangeMap, RangeSet};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use waypost_config::settings::Settings;
+use waypost_mcl::health::Health;
+use waypost_mcl::protocol::Answer;
+use waypost_mcl::trust::{Purpose, Role, Trust};
+use waypost_mcl::{Content, Failure, QueueName, SiteName, wire};
+use waypost_routing::{AdvertisementChange, Record};
+use waypost_site::{Identity, MeshKey, Signer};
+
+use crate::links::Reassembler;
+use crate::memory::MemoryDisk;
+use crate::mesh::{Advertisement, Directory};
+use crate::model::{
+    Found, Frame, HopHeader, Kind, LinkId, PARCEL_BODY, ParcelHeader, Report, Signed, StoredMessage,
+    compression,
+};
+use crate::peers::stick;
+use crate::state_machine::Core;
+
+const LATER: &str = "a field of a later release";
+
+/// Decodes a value, and checks that it encodes to the same bytes.
+#[track_caller]
+fn exact<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> T {
+    let value = wire::decode(bytes).unwrap();
+    assert_eq!(wire::encode(&value), bytes);
+    value
+}
+
+/// Decodes a value that may have gained fields since, and checks that its encoding starts with the same bytes.
+#[track_caller]
+fn known<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> T {
+    let value = wire::decode(bytes).unwrap();
+    assert!(wire::encode(&value).starts_with(bytes));
+    value
+}
+
+/// The frames that one end of the recorded link sent after its hello, including those that its pieces join into.
+fn recorded(end: &str) -> Vec<Frame> {
+    let stream = fs::read(format!("{}/../tests/fixtures/v1/made/{end}.frames", env!("CARGO_MANIFEST_DIR")));
+    let mut stream = Bytes::from(stream.unwrap());
+    let frames = std::iter::from_fn(|| {
+        let length = u32::from_be_bytes(*stream.first_chunk()?) as usize;
+        Some(stream.split_to(4 + length).slice(4..))
+    });
+    let (mut reassembler, site) = (Reassembler::default(), end.parse().unwrap());
+    let with_whole = |frame: Bytes| {
+        let whole = reassembler.overhear(LinkId::new(0), &site, &frame).filter(|whole| *whole != frame);
+        [frame].into_iter().chain(whole)
+    };
+    frames.skip(1).flat_map(with_whole).map(|frame| exact(&frame)).collect()
+}
+
+/// The messages in a parcel, if it has any. Checks that they encode to the same body.
+fn messages_of(signed: &Signed, body: &Bytes) -> Vec<StoredMessage> {
+    match known::<ParcelHeader>(&signed.data).kind {
+        Kind::Messages(run) | Kind::BestEffort(run) if run.part().is_none() => {
+            let messages = StoredMessage::read_all(body).filter(|messages| run.describes(messages)).unwrap();
+            assert_eq!(
+                StoredMessage::write_all(&messages)[1..],
+                compression::unpack(body, PARCEL_BODY).unwrap()
+            );
+            messages
+        }
+        _ => Vec::new(),
+    }
+}
+
+#[test]
+fn recorded_frames_round_trip() {
+    // `Skip`, `Compare` and `Cloned` need a broken link or a clone, so the recording lacks them. These are their
+    // documented encodings.
+    let rare = [&[12, 1, 5][..], &[13], &[15]].map(exact::<Frame>);
+    let page = fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/internals/formats/links.md"))
+        .unwrap();
+    let (mut kinds, mut sites, mut sent, mut findings) = (BTreeSet::new(), BTreeSet::new(), Vec::new(), None);
+    for frame in recorded("dialler").into_iter().chain(recorded("listener")).chain(rare) {
+        let (kind, shown) = (wire::encode(&frame)[0], format!("{frame:?}"));
+        let row = format!("| {kind} | `{}` |", shown.split(['(', ' ']).next().unwrap());
+        assert!(page.contains(&row), "{row}");
+        kinds.insert(kind);
+        match frame {
+            Frame::Record { signed, .. } => {
+                sites.insert(known::<Record>(&exact::<Signed>(&signed).data).site.to_string());
+            }
+            Frame::Parcels { headers, body } => {
+                sent.extend(headers.iter().flat_map(|it| messages_of(&it.1, &body)))
+            }
+            Frame::BestEffort { headers, body } => {
+                sent.extend(headers.iter().flat_map(|it| messages_of(&it.0, &body)))
+            }
+            Frame::Report(Report { found: Some(Found::Health(Some(summary), _)), .. }) => {
+                findings = Some(known::<Health>(&summary).findings);
+            }
+            _ => {}
+        }
+    }
+    assert_eq!(kinds, (0..=15).collect());
+    assert!(sites.contains("hq") && sites.contains("shop") && findings.is_some());
+    let message = |body: &str| sent.iter().find(|message| message.content.body == body).unwrap();
+    let order = message("two-crates");
+    assert_eq!((order.content.header("customer"), order.order_key.as_deref()), (Some("17"), Some("c17")));
+    assert!(message("21").retained.is_some() && message("crates").reply_to.is_some());
+    assert!(message("CRATES").outcome.is_some() && !message("tick").blank);
+}
+
+/// The `rangemap` crate defines these encodings, so an upgrade of it could change them.
+#[test]
+fn range_sets_are_encoded_as_documented() {
+    assert_eq!(exact::<RangeSet<u64>>(&[2, 1, 3, 7, 9]), [7..9, 1..3].into());
+    assert_eq!(
+        exact::<RangeMap<u64, Failure>>(b"\x01\x01\x03\x07expired\0"),
+        [(1..3, Failure::Expired)].into()
+    );
+}
+
+/// Encodes a value whose last field is a `Spare`, as a later release that uses that field would.
+fn extended(value: &impl Serialize) -> Vec<u8> {
+    let bytes = wire::encode(value);
+    [&bytes[..bytes.len() - 1], &wire::encode(&LATER)].concat()
+}
+
+#[test]
+fn extended_messages_and_hop_headers_are_read() {
+    let message =
+        |body| extended(&StoredMessage { content: Content::from(body), ..StoredMessage::default() });
+    let messages = StoredMessage::read_all(
+        &[StoredMessage::write_all(&[]), message("one"), message("two")].concat().into(),
+    );
+    assert_eq!(Vec::from_iter(messages.unwrap().into_iter().map(|it| it.content.body)), ["one", "two"]);
+
+    let hop_header = HopHeader { hops: 3, ..HopHeader::default() };
+    assert_eq!(wire::decode::<HopHeader>(&extended(&hop_header)).unwrap(), hop_header);
+}
+
+#[test]
+fn extended_advertisement_is_used_and_unknown_kind_ignored() {
+    let (site, queue): (SiteName, QueueName) = ("hq".parse().unwrap(), "stock".parse().unwrap());
+    let (mut directory, advertisement) =
+        (Directory::default(), wire::encode(&(Advertisement::Service(queue.clone()), LATER)));
+    assert!(
+        directory
+            .apply_change(AdvertisementChange::Added(site.clone(), wire::encode(&(99_u32, LATER))))
+            .is_none()
+    );
+    directory.apply_change(AdvertisementChange::Added(site.clone(), advertisement.clone()));
+    assert_eq!(Vec::from_iter(directory.providers(&queue)), [&site]);
+    directory.apply_change(AdvertisementChange::Removed(site, advertisement));
+    assert_eq!(directory.providers(&queue).count(), 0);
+}
+
+#[test]
+fn extended_stick_page_is_imported() {
+    let mesh = MeshKey::generate();
+    let [shop, hq] = ["shop", "hq"].map(|name| {
+        let keys = mesh.enrol(name.parse().unwrap(), Role::Site);
+        Signer::new(Arc::new(Identity::try_from((keys, [7; 32].into())).unwrap()))
+    });
+    let data = wire::encode(&("hq", LATER));
+    let to = Signed { signature: shop.sign(Purpose::Stick, &data), data };
+    let items = shop.encrypt(Some(&hq.member().lineage.holder), &wire::encode(&(0_u64, LATER)));
+    let page = shop.encrypt(None, &wire::encode(&(to, None::<Duration>, 0_u64, true, items, LATER)));
+
+    let (settings, disk) = (Settings::with_max_bytes(1 << 20), Box::new(MemoryDisk::new()));
+    let Core { mut tx, mut mesh, mut broker, .. } =
+        Core::recover(Duration::ZERO, settings, 1, disk, Box::new(hq)).unwrap();
+    let answer = stick::import(&mut tx, &mut mesh, &mut broker, &page).unwrap();
+    assert!(matches!(answer, Answer::Imported { is_last: true, .. }), "{answer:?}");
+}

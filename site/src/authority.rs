@@ -1,0 +1,391 @@
+//! Issues certificates and revocations, with the mesh key or as a site that may invite. `waypost invite` and `waypost
+//! revoke` call this module.
+//!
+//! Everything that is signed is added to the folder's `papers` file, which the agent reads when it starts. So the agent
+//! need not be running, although a running one knows of more members.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use waypost_config::spelling::nearest;
+use waypost_mcl::access::AuditKind;
+use waypost_mcl::access::{Enrolment, Holder, ISSUERS, Revocation, SPARED, ceiling};
+use waypost_mcl::trust::armour::{self, Armoured};
+use waypost_mcl::trust::{
+    Certified, Claims, Credentials, Keyring, Paper, PublicKey, Role, SecretKey, random,
+};
+use waypost_routing::SiteName;
+
+use crate::audit::role_flags;
+use crate::invitation::{self, Invitation};
+use crate::{MeshKey, PeerAddress, Site, SiteError, files, read_armoured, read_key};
+
+/// The largest `papers` file, in bytes. This is enough for 100,000 invitations.
+const PAPERS_BYTES: u64 = 64 << 20;
+
+/// The certificates and revocations that a site has signed, or that came with its invitation.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Papers(pub(crate) Vec<Bytes>);
+
+impl Armoured for Papers {
+    const LABEL: &'static str = "PAPERS";
+}
+
+impl Papers {
+    pub(crate) fn load(dir: &Path) -> Result<Self, SiteError> {
+        Ok(read_armoured(&dir.join(files::PAPERS), PAPERS_BYTES)?.unwrap_or_default())
+    }
+
+    pub(crate) fn text(&self) -> String {
+        armour::write(
+            "The certificates and revocations that this site has signed or came with. They are no secret.",
+            self,
+        )
+    }
+}
+
+/// Why a site or client cannot be invited or revoked.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "each variant's text says what it and its fields mean")]
+pub enum AuthorityError {
+    #[error(transparent)]
+    Site(#[from] SiteError),
+    #[error(
+        "the mesh key is not in {0:?}, and this site was not invited with --can-invite; run this at a site that has \
+         the key or that right, or name the key with --mesh-key"
+    )]
+    NoAuthority(PathBuf),
+    #[error("{0:?} is the key of another mesh than this site's; put back the right one")]
+    OtherMesh(PathBuf),
+    #[error("\"{0}\" is this site's own name; invite the new site under another")]
+    OwnName(SiteName),
+    #[error(
+        "\"{0}\" was not invited by this site or by a site that it invited, so this site has no authority over it; \
+         use the mesh key"
+    )]
+    NotInvitedHere(SiteName),
+    #[error(
+        "\"{0}\" has been invited already, with another key or role; use that invitation, or add --replace, \
+         which revokes it"
+    )]
+    Invited(SiteName),
+    #[error("no site or client is known as \"{0}\"; {1}")]
+    Unknown(SiteName, String),
+    #[error(
+        "\"{0}\" may have invited others, and only a running agent knows which of them to spare; start it first"
+    )]
+    NeedsAgent(SiteName),
+    #[error(
+        "\"{0}\" has invited more than {SPARED} others, which one revocation cannot spare; revoke it with \
+         --and-invited"
+    )]
+    TooManyToSpare(SiteName),
+    #[error("this site cannot issue any more keys for \"{0}\"; use the mesh key")]
+    NoGeneration(SiteName),
+    #[error(
+        "the right to invite can be passed on only {ISSUERS} levels deep; invite this site from one nearer to the \
+         mesh key"
+    )]
+    TooDeep,
+    #[error("a client needs from 1 to {} agents; give the address of each with --peer", Credentials::AGENTS)]
+    AgentCount,
+}
+
+/// The options of an invitation.
+pub struct InviteOptions {
+    /// What the new site or client may do.
+    pub role: Role,
+    /// The sites that a new site dials, or the agents that a client tries.
+    pub peers: Vec<PeerAddress>,
+    /// The public key to certify, if the new site has generated its own.
+    pub key: Option<PublicKey>,
+    /// Whether to revoke the key that currently has the name.
+    pub replace: bool,
+}
+
+/// Why a name's keys are revoked, which decides what happens to those that it has invited.
+#[derive(Clone, Copy, PartialEq)]
+enum RevokeMode {
+    Alone,
+    WithInvited,
+    Replaced,
+}
+
+struct Known {
+    enrolment: Enrolment,
+    may_invite: bool,
+}
+
+/// A transaction that signs invitations and revocations. It locks the folder, and writes nothing until
+/// [`close`](Self::close).
+pub struct Authority<'a> {
+    site: &'a Site,
+    /// The mesh key. With `None`, the site signs with its own key, as an inviter.
+    mesh: Option<MeshKey>,
+    papers: Papers,
+    /// How many of `papers` existed before this transaction.
+    existing: usize,
+    known: BTreeMap<SiteName, Known>,
+    has_membership: bool,
+    files: Vec<(PathBuf, String)>,
+    actions: Vec<String>,
+    _lock: File,
+}
+
+impl<'a> Authority<'a> {
+    /// Starts a transaction at `site`. `mesh_key` names the mesh key's file if that is not in the folder. `membership`
+    /// is what the site's agent knows, if it is running.
+    pub fn open(
+        site: &'a Site,
+        mesh_key: Option<&Path>,
+        membership: Option<Vec<Enrolment>>,
+    ) -> Result<Self, AuthorityError> {
+        let (path, keys) =
+            (mesh_key.map_or(site.dir.join(files::MESH_KEY), Path::to_owned), site.identity.keys());
+        let mesh = read_key::<MeshKey>(&path)?;
+        match &mesh {
+            Some(mesh) if mesh.0.public() != keys.mesh => return Err(AuthorityError::OtherMesh(path)),
+            None if mesh_key.is_some() => {
+                return Err(SiteError::io("read", &path)(std::io::ErrorKind::NotFound.into()).into());
+            }
+            None if keys.certified().is_none_or(|own| own.role != Role::Inviter) => {
+                return Err(AuthorityError::NoAuthority(site.dir.clone()));
+            }
+            _ => {}
+        }
+        let (lock, papers) = (files::lock_folder(&site.dir)?, Papers::load(&site.dir)?);
+        let mut authority = Self {
+            site,
+            mesh,
+            papers: Papers::default(),
+            existing: papers.0.len(),
+            known: BTreeMap::new(),
+            has_membership: membership.is_some(),
+            files: Vec::new(),
+            actions: Vec::new(),
+            _lock: lock,
+        };
+        authority.learn_from(&keys.certificate);
+        papers.0.into_iter().for_each(|paper| authority.add_paper(paper));
+        membership.into_iter().flatten().for_each(|enrolment| authority.learn(enrolment, false));
+        Ok(authority)
+    }
+
+    fn learn(&mut self, enrolment: Enrolment, may_invite: bool) {
+        let known = self.known.entry(enrolment.lineage.holder.name.clone());
+        let known = known.or_insert_with(|| Known { enrolment: enrolment.clone(), may_invite });
+        let (existing, last) = (&mut known.enrolment, enrolment.last_generation);
+        if existing.lineage.holder.id == enrolment.lineage.holder.id {
+            existing.is_revoked |= enrolment.is_revoked;
+            existing.last_generation = existing.last_generation.max(last);
+        } else if last >= existing.last_generation {
+            *known = Known { enrolment, may_invite };
+        }
+    }
+
+    fn learn_from(&mut self, paper: &[u8]) {
+        match Paper::check(self.site.identity.mesh(), paper) {
+            Some(Paper::Certificate(Certified { lineage, role })) => {
+                let last_generation = lineage.holder.generation;
+                self.learn(Enrolment { lineage, is_revoked: false, last_generation }, role == Role::Inviter);
+            }
+            Some(Paper::Revocation(Revocation { name, below, .. }, _)) => {
+                if let Some(Known { enrolment, .. }) = self.known.get_mut(&name) {
+                    enrolment.is_revoked |= enrolment.lineage.holder.generation < below;
+                    enrolment.last_generation = enrolment.last_generation.max(below);
+                }
+            }
+            None => {}
+        }
+    }
+
+    fn add_paper(&mut self, paper: Bytes) {
+        self.learn_from(&paper);
+        self.papers.0.push(paper);
+    }
+
+    /// The chain of inviters that this authority signs under. It is empty when the mesh key signs.
+    fn signers(&self) -> Vec<Holder> {
+        match self.mesh {
+            Some(_) => Vec::new(),
+            None => self.site.identity.member().lineage.chain().cloned().collect(),
+        }
+    }
+
+    fn sign(&self, claims: &Claims) -> Bytes {
+        let own = self.site.identity.keys();
+        match &self.mesh {
+            Some(mesh) => claims.sign(&mesh.0, &[]),
+            None => claims.sign(&own.key, &own.certificate),
+        }
+    }
+
+    /// Looks up a name, and checks that this authority may revoke or replace it.
+    fn find(&self, name: &SiteName) -> Result<&Known, AuthorityError> {
+        let Some(known) = self.known.get(name) else {
+            let remedy = match nearest(name.as_str(), self.known.keys().map(SiteName::as_str)) {
+                Some(right) => format!("did you mean \"{right}\"?"),
+                None if self.has_membership => "check the spelling against `waypost sites`".into(),
+                None => {
+                    "check the spelling, or start the agent, which knows of those that others have invited"
+                        .into()
+                }
+            };
+            return Err(AuthorityError::Unknown(name.clone(), remedy));
+        };
+        known
+            .enrolment
+            .lineage
+            .below(&self.signers())
+            .map(|_| known)
+            .ok_or_else(|| AuthorityError::NotInvitedHere(name.clone()))
+    }
+
+    /// Chooses the generation of a name's next key. Using the date avoids reusing a generation that a restored folder
+    /// has forgotten. Nothing breaks if the date is wrong.
+    #[expect(clippy::disallowed_methods, reason = "this is a command, and not the core")]
+    fn next_generation(known: &Known) -> u64 {
+        let date = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        known.enrolment.last_generation.saturating_add(1).max(date.as_secs())
+    }
+
+    /// Revokes a name's keys. Returns the revocation, and the members that the name had invited and that stay valid.
+    fn revoke_keys(
+        &mut self,
+        name: &SiteName,
+        mode: RevokeMode,
+    ) -> Result<(Bytes, Vec<Holder>), AuthorityError> {
+        let known = self.find(name)?;
+        if known.may_invite && !self.has_membership && mode != RevokeMode::WithInvited {
+            return Err(AuthorityError::NeedsAgent(name.clone()));
+        }
+        let chain: Vec<_> = known.enrolment.lineage.chain().cloned().collect();
+        let issued = self
+            .known
+            .values()
+            .map(|it| &it.enrolment)
+            .filter(|it| !it.is_revoked && it.lineage.below(&chain).is_some());
+        let holders = Vec::from_iter(
+            issued.filter(|_| mode != RevokeMode::WithInvited).map(|it| it.lineage.holder.clone()),
+        );
+        let mut spared = Vec::from_iter(holders.iter().map(|holder| holder.id));
+        if spared.len() > SPARED {
+            return Err(AuthorityError::TooManyToSpare(name.clone()));
+        }
+        spared.sort();
+        let below = Self::next_generation(known).min(ceiling(self.signers().len()));
+        let replaced = mode == RevokeMode::Replaced;
+        let paper =
+            self.sign(&Claims::Revocation(Revocation { name: name.clone(), below, replaced, spared }));
+        self.add_paper(paper.clone());
+        Ok((paper, holders))
+    }
+
+    /// Revokes a site or a client. Returns the members that it had invited and that stay valid.
+    pub fn revoke(&mut self, name: &SiteName, and_invited: bool) -> Result<Vec<Holder>, AuthorityError> {
+        self.actions.push(format!("revoke {name}{}", if and_invited { " --and-invited" } else { "" }));
+        self.revoke_keys(name, if and_invited { RevokeMode::WithInvited } else { RevokeMode::Alone })
+            .map(|(_, spared)| spared)
+    }
+
+    /// Invites a site or a client, with the file to be written at `out`. If this replaces a key, returns the members
+    /// that the old key had invited.
+    pub fn invite(
+        &mut self,
+        name: &SiteName,
+        terms: &InviteOptions,
+        out: &Path,
+    ) -> Result<Vec<Holder>, AuthorityError> {
+        let InviteOptions { role, peers, replace, .. } = terms;
+        if name == self.site.name() && !replace {
+            return Err(AuthorityError::OwnName(name.clone()));
+        } else if *role == Role::Inviter && self.signers().len() >= ISSUERS {
+            return Err(AuthorityError::TooDeep);
+        }
+        let (mut papers, mut spared) = (vec![self.site.identity.keys().certificate.clone()], Vec::new());
+        if *replace && !self.find(name)?.enrolment.is_revoked {
+            let revocation;
+            (revocation, spared) = self.revoke_keys(name, RevokeMode::Replaced)?;
+            papers.push(revocation);
+        }
+        let (key, certificate) = self.certify(name, terms)?;
+        let (mesh, peers) = (*self.site.identity.mesh(), peers.clone());
+        let text = match (role, key) {
+            (Role::Client(_), Some(key)) if (1..=Credentials::AGENTS).contains(&peers.len()) => {
+                invitation::credentials_text(
+                    name,
+                    &Credentials { keys: Keyring { mesh, certificate, key }, agents: peers },
+                )
+            }
+            (Role::Client(_), _) => return Err(AuthorityError::AgentCount),
+            (_, key) => {
+                let (key, shared) = (key.as_ref().map(Into::into), (&self.site.identity.shared).into());
+                Invitation {
+                    mesh,
+                    certificate,
+                    key,
+                    shared,
+                    inviter: self.site.name().clone(),
+                    peers,
+                    papers,
+                }
+                .text(name)
+            }
+        };
+        invitation::is_saved(out, &text)?;
+        self.files.push((out.into(), text));
+        let replace_flag = if *replace { " --replace" } else { "" };
+        self.actions.push(format!("invite {name}{}{replace_flag}", role_flags(role)));
+        Ok(spared)
+    }
+
+    /// Issues a certificate for `name`. Also returns the private key, unless the new site has generated its own.
+    fn certify(
+        &mut self,
+        name: &SiteName,
+        terms: &InviteOptions,
+    ) -> Result<(Option<SecretKey>, Bytes), AuthorityError> {
+        let known = self.known.contains_key(name).then(|| self.find(name)).transpose()?;
+        let holder = known
+            .filter(|known| !known.enrolment.is_revoked)
+            .map(|known| known.enrolment.lineage.holder.clone());
+        let generation = match &holder {
+            Some(holder) => holder.generation,
+            None => known.map_or(0, Self::next_generation),
+        };
+        // An inviter generates keys at random, so that whoever steals the inviter's key cannot derive them.
+        let draw =
+            || self.mesh.as_ref().map_or_else(|| random().into(), |mesh| mesh.key_for(name, generation));
+        let secret = terms.key.is_none().then(draw);
+        let key = secret
+            .as_ref()
+            .map(SecretKey::public)
+            .or(terms.key)
+            .expect("a key is generated unless one is given");
+        let certificate =
+            self.sign(&Claims::Certificate { name: name.clone(), key, generation, role: terms.role.clone() });
+        let certified = Certified::check(self.site.identity.mesh(), &certificate)
+            .ok_or_else(|| AuthorityError::NoGeneration(name.clone()))?;
+        match holder {
+            None => self.add_paper(certificate.clone()),
+            Some(holder) if certified.lineage.holder == holder => {}
+            Some(_) => return Err(AuthorityError::Invited(name.clone())),
+        }
+        Ok((secret, certificate))
+    }
+
+    /// Writes the invitations, the papers and the audit entries. Returns the new papers, to be passed to a running
+    /// agent.
+    pub fn close(mut self) -> Result<Vec<Bytes>, AuthorityError> {
+        // Write the invitations first: revoking a key without saving its replacement would lock a site out.
+        self.files.iter().try_for_each(|(path, text)| invitation::save(path, text))?;
+        let path = self.site.dir.join(files::PAPERS);
+        files::replace(&path, self.papers.text().as_bytes()).map_err(SiteError::io("write", &path))?;
+        self.actions.iter().for_each(|action| self.site.audit.write(AuditKind::Action, "local", action));
+        Ok(self.papers.0.split_off(self.existing))
+    }
+}
