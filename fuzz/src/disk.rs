@@ -7,7 +7,7 @@ use bytes::Bytes;
 use tempfile::TempDir;
 use waypost_agent::backup::{self, Backup};
 use waypost_agent::driver::fuzzing;
-use waypost_site::{SiteAddresses, Site};
+use waypost_site::{Site, SiteAddresses};
 
 use crate::site::{self, AcceptAll};
 use crate::{block_on, saved};

@@ -6,14 +6,16 @@ use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use tempfile::TempDir;
-use waypost_core::{Purpose, Trust};
 use waypost_config::text;
+use waypost_core::{Purpose, Trust};
 use waypost_mcl::access::{Limit, Revocation};
 use waypost_mcl::quic::{Introduction, read_hello, write_hello};
 use waypost_mcl::trust::armour::{self, Armoured};
 use waypost_mcl::trust::{Claims, Credentials, Keyring, Role, SecretKey};
 use waypost_mcl::wire;
-use waypost_site::{Identity, Invitation, Signer, Authority, SiteAddresses, Site, SiteError, InviteOptions, Tokens};
+use waypost_site::{
+    Authority, Identity, Invitation, InviteOptions, Signer, Site, SiteAddresses, SiteError, Tokens,
+};
 
 use crate::block_on;
 

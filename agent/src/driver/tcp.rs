@@ -1,7 +1,7 @@
 //! TLS over TCP, the transport for links where UDP is blocked.
 //!
 //! Two special frames replace features that QUIC has built in: an empty frame is a keep-alive, and a
-//! [farewell](waypost_mcl::quic::CloseCode::farewell) gives the reason for closing the connection.
+//! [close frame](waypost_mcl::quic::CloseCode::close_frame) gives the reason for closing the connection.
 
 use std::collections::VecDeque;
 use std::io;

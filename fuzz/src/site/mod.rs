@@ -15,10 +15,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use waypost_core::{ClientId, Core, Input, LinkId, Output, Peer, Settings, StoreError, salvage};
-use waypost_core::MemoryDisk;
 use waypost_config::Config;
 use waypost_config::text;
+use waypost_core::MemoryDisk;
+use waypost_core::{ClientId, Core, Input, LinkId, Output, Peer, Settings, StoreError, salvage};
 use waypost_mcl::access::{Grant, Limit};
 use waypost_mcl::protocol::{Answer, Request, RequestId, Session, VERSION};
 use waypost_mcl::{LinkPolicy, wire};
@@ -231,7 +231,11 @@ impl Site {
             if number == REMOTE_CLIENT {
                 let limit = Limit { send: vec!["work*".into()], recv: vec!["work*".into()] };
                 let grant = Grant { who: "client till".into(), limit: Some(limit) };
-                self.handle(Some(Input::RemoteClient(client, grant, trust::lineage("till".parse().unwrap(), 0))))?;
+                self.handle(Some(Input::RemoteClient(
+                    client,
+                    grant,
+                    trust::lineage("till".parse().unwrap(), 0),
+                )))?;
             }
             let hello = Request::Hello { version: VERSION, session: Session([number; 16]) };
             self.handle(Some(Input::Request(client, RequestId(0), hello)))?;

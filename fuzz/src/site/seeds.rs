@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use waypost_mcl::access::{Grant, Revocation};
 use waypost_mcl::health::FleetTargets;
-use waypost_mcl::protocol::{Answer, Batch, Peek, Request, RequestId, Selection, Admin, Verdict, View};
+use waypost_mcl::protocol::{Admin, Answer, Batch, Peek, Request, RequestId, Selection, Verdict, View};
 use waypost_mcl::{
     Ack, Budget, Content, Due, LargeBody, Lease, LinkPolicy, Message, MessageId, Offset, Options, Priority,
     Qos, Recipients, ReplyTo, Subscription, wire,
@@ -255,7 +255,17 @@ fn administration(mesh: &mut Mesh) {
         Request::Send(batch(parse("work@a"), 1, |it| it.reply_to = Some(ReplyTo::Caller))),
     );
     mesh.add(B, 2, Request::ActFor(Grant { who: "token".into(), limit: None }));
-    mesh.admin(B, [Admin::Fleet(FleetTargets::Due), Admin::Checkup, Admin::Sites, Admin::Links, Admin::Membership, Admin::Reload]);
+    mesh.admin(
+        B,
+        [
+            Admin::Fleet(FleetTargets::Due),
+            Admin::Checkup,
+            Admin::Sites,
+            Admin::Links,
+            Admin::Membership,
+            Admin::Reload,
+        ],
+    );
     mesh.wait(1500);
     mesh.admin(
         B,

@@ -27,7 +27,7 @@ impl Router {
         self.route_at(now, TOP, to, constraints)
     }
 
-    /// As [`way`](Self::way), using only the links that allow a priority level.
+    /// As [`route`](Self::route), using only the links that allow a priority level.
     pub fn route_at(
         &mut self,
         now: Time,
