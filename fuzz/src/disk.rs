@@ -7,7 +7,7 @@ use bytes::Bytes;
 use tempfile::TempDir;
 use waypost_agent::backup::{self, Backup};
 use waypost_agent::driver::fuzzing;
-use waypost_site::{Site, SiteAddresses};
+use waypost_site::{Site, SiteAddresses, files};
 
 use crate::site::{self, AcceptAll};
 use crate::{block_on, saved};
@@ -18,7 +18,10 @@ const BLOCK: usize = 4096;
 const HEADER: usize = 16;
 
 struct Intact {
-    file: Vec<u8>,
+    /// The contents of redb's file, followed by those of the data file.
+    files: Vec<u8>,
+    /// Where the data file starts.
+    data_at: usize,
     /// The offsets of the blocks that are not all zeros.
     used: Vec<usize>,
     /// The rows after each commit.
@@ -28,19 +31,23 @@ struct Intact {
 static INTACT: LazyLock<Intact> = LazyLock::new(|| {
     let ((_dir, path), rows) = (saved(&[]), site::rows());
     // Add enough rows for the B-tree to have branch pages, in a table that nothing reads.
-    let filler = Vec::from_iter((0..99).map(|number| (vec![200, number].into(), vec![number; 150].into())));
-    fuzzing::write(&path, &[&rows, &filler]).unwrap();
-    let file = fs::read(&path).unwrap();
-    let used = (0..file.len()).step_by(BLOCK).filter(|&at| file[at..at + BLOCK] != [0; BLOCK]).collect();
-    Intact { file, used, states: [Vec::new(), rows, fuzzing::read(&path).unwrap()] }
+    let filler = |number, length| (Bytes::from(vec![200, number]), Bytes::from(vec![number; length]));
+    let checkpoint = Vec::from_iter(rows.into_iter().chain((1..99).map(|number| filler(number, 150))));
+    fuzzing::write(&path, &[&checkpoint, &[filler(100, 150), filler(101, 9000)]]).unwrap();
+    let [redb, data] = [path.clone(), files::data_file(&path)].map(|path| fs::read(path).unwrap());
+    let (data_at, files) = (redb.len(), [redb, data].concat());
+    let used = (0..files.len()).step_by(BLOCK).filter(|&at| files[at..at + BLOCK] != [0; BLOCK]).collect();
+    let mut sorted = checkpoint;
+    sorted.sort();
+    Intact { files, data_at, used, states: [Vec::new(), sorted, fuzzing::read(&path).unwrap()] }
 });
 
-/// Damages a valid store file, which must then read as some commit left it, or be refused and be readable after a
+/// Damages the files of a valid store, which must then read as some commit left it, or be refused and be readable after a
 /// salvage. Each 8 bytes of input describe one damage: its kind, a block, an offset in the block, and the bytes to
 /// write.
 pub(crate) fn store(damages: &[u8]) -> bool {
-    let Intact { file, used, states } = &*INTACT;
-    let (mut file, mut length) = (file.clone(), file.len());
+    let &Intact { ref files, data_at, ref used, ref states } = &*INTACT;
+    let (mut file, mut ends) = (files.clone(), [data_at, files.len()]);
     let block = |choice: u8| used[usize::from(choice) % used.len()];
     for &[kind, choice, high, low, ref bytes @ ..] in damages.as_chunks::<8>().0.iter().take(16) {
         let start = block(choice);
@@ -53,10 +60,11 @@ pub(crate) fn store(damages: &[u8]) -> bool {
             1 => file[at..at + 4].copy_from_slice(bytes),
             2 => file[at..start + BLOCK].fill(bytes[0]),
             3 => file.copy_within(block(low)..block(low) + BLOCK, start),
-            _ => length = at,
+            _ => ends[usize::from(at >= data_at)] = at,
         }
     }
-    let (_dir, path) = saved(&file[..length]);
+    let (_dir, path) = saved(&file[..ends[0]]);
+    fs::write(files::data_file(&path), &file[data_at..ends[1]]).unwrap();
     match fuzzing::read(&path) {
         Ok(rows) => assert!(states.contains(&rows), "the store reads as a state that no commit produced"),
         Err(_) => {

@@ -165,7 +165,7 @@ fn permissions(dir: &Path) -> Vec<Finding> {
         let is = |name: &str| path.ends_with(name);
         if is_secret && mode(&path) & 0o066 != 0 {
             findings.push(loose(&path, "get at a secret", "600"));
-        } else if is(files::STORE) && mode(&path) & 0o066 != 0 {
+        } else if (is(files::STORE) || is(files::DATA)) && mode(&path) & 0o066 != 0 {
             findings.push(loose(&path, "get at the messages", "600"));
         } else if is(files::CONFIG) && mode(&path) & 0o002 != 0 {
             findings.push(loose(&path, "have the agent run their commands", "o-w"));

@@ -21,13 +21,15 @@ pub const SITE_KEY: &str = "site.key";
 pub const MESH_KEY: &str = "mesh.key";
 /// The store, which holds the site's messages, queues and map.
 pub const STORE: &str = "store.redb";
+/// The store's second file, which holds its large rows and its latest commits.
+pub const DATA: &str = "store.data";
 pub(crate) const NEW_KEY: &str = "new.key";
 pub(crate) const PAPERS: &str = "papers";
 pub(crate) const AUDIT: &str = "audit.log";
 /// The file that reserves space for when the disk is full.
 pub const RESERVE: &str = "store.reserve";
-/// The prefix of the files about a damaged store. A number follows, and then `.redb` for the old store or `.txt` for
-/// its report.
+/// The prefix of the files about a damaged store. A number follows, and then `.redb` and `.data` for the old store or
+/// `.txt` for its report.
 pub const DAMAGED: &str = "store.damaged.";
 /// Like [`DAMAGED`], for a store that was removed or replaced while its agent was running.
 pub const REMOVED: &str = "store.removed.";
@@ -42,6 +44,16 @@ const LOCK: &str = "agent.lock";
 /// Whether `name` is the store, one of the store's companion files, or a file that only a running agent needs.
 pub fn is_working_file(name: &str) -> bool {
     [LOCK, LAST_ERROR, SOCKET_FILE, DISK_SOCKET].contains(&name) || name.starts_with("store.")
+}
+
+/// The path of a store's [data file](DATA).
+pub fn data_file(store: &Path) -> PathBuf {
+    store.with_extension("data")
+}
+
+/// The bytes that the two files of a store take on the disk.
+pub fn store_size(store: &Path) -> u64 {
+    [store, &data_file(store)].iter().flat_map(|file| file.metadata()).map(|file| file.blocks() * 512).sum()
 }
 
 /// The path of a store's sync marker, which records the last commit to be synced.

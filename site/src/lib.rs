@@ -17,7 +17,6 @@ mod tokens;
 mod troubles;
 
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -173,7 +172,7 @@ impl Site {
     pub fn settings(&self) -> Result<Settings, SiteError> {
         let disk = rustix::fs::statvfs(&self.dir).map_err(std::io::Error::from);
         let disk = disk.map_err(SiteError::io("measure the free space in", &self.dir))?;
-        let store = self.store_path().metadata().map_or(0, |store| store.blocks() * 512);
+        let store = files::store_size(&self.store_path());
         let default_max_bytes = disk.f_bavail.saturating_mul(disk.f_frsize).saturating_add(store) / 2;
         Ok(Settings {
             papers: Papers::load(&self.dir)?.0,

@@ -12,6 +12,8 @@ use crate::harness::{Mesh, Site, numbered, random_bytes, wait_until};
 
 const BLOCK: usize = 4096;
 
+const FILES: [&str; 2] = ["store.redb", "store.data"];
+
 /// The text of the site's damage report with this number, if there is one.
 fn report(site: &Site, number: u64) -> Option<String> {
     fs::read_to_string(site.dir.join(format!("store.damaged.{number}.txt"))).ok()
@@ -19,11 +21,15 @@ fn report(site: &Site, number: u64) -> Option<String> {
 
 /// Flips a bit in every occurrence of `bytes` in the site's store.
 fn corrupt(site: &Site, bytes: &[u8]) {
-    let path = site.dir.join("store.redb");
-    let (store, file) = (fs::read(&path).unwrap(), fs::File::options().write(true).open(&path).unwrap());
-    let places: Vec<_> = (0..).zip(store.windows(bytes.len())).filter(|(_, there)| *there == bytes).collect();
-    assert!(!places.is_empty());
-    places.into_iter().for_each(|(at, _)| file.write_all_at(&[bytes[0] ^ 1], at).unwrap());
+    let mut flipped = 0;
+    for path in FILES.map(|name| site.dir.join(name)) {
+        let (store, file) = (fs::read(&path).unwrap(), fs::File::options().write(true).open(&path).unwrap());
+        for (at, _) in (0..).zip(store.windows(bytes.len())).filter(|(_, there)| *there == bytes) {
+            file.write_all_at(&[bytes[0] ^ 1], at).unwrap();
+            flipped += 1;
+        }
+    }
+    assert!(flipped > 0);
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,7 +53,7 @@ const DAMAGE: [Damage; 7] = [
     Damage::Truncation,
 ];
 
-/// Damages random blocks of a store, and returns a description of the damage. Only blocks in use are chosen. Half of
+/// Damages random blocks of one of a store's files, and returns a description of the damage. Only blocks in use are chosen. Half of
 /// the choices are among the blocks that start a page, because those hold the B-tree's structure.
 fn damage_randomly(path: &Path, rng: &mut StdRng) -> String {
     let mut bytes = fs::read(path).unwrap();
@@ -132,8 +138,9 @@ fn random_damage_causes_no_wrong_message_or_unreported_loss() {
     let (seeds, mut salvaged) = (std::env::var("DAMAGE_SEEDS").map_or(40, |seeds| seeds.parse().unwrap()), 0);
     for seed in 0..seeds {
         site.replace_folder(&folders[seed % 2]);
-        let what = damage_randomly(&site.dir.join("store.redb"), &mut StdRng::seed_from_u64(seed as u64));
-        eprintln!("seed {seed}: {what}");
+        let name = FILES[usize::from(seed % 3 == 2)];
+        let what = damage_randomly(&site.dir.join(name), &mut StdRng::seed_from_u64(seed as u64));
+        eprintln!("seed {seed}: {name}, {what}");
         site.start();
         // A backup reads every page, so any salvage happens here and not between the counts below.
         site.command("backup").arg(site.scratch(&seed.to_string())).run();
@@ -313,7 +320,7 @@ fn damaged_stores_and_reports_are_pruned() {
         fs::read_dir(&site.dir).unwrap().map(|it| it.unwrap().file_name().into_string().unwrap()).collect();
     let count =
         |ending| names.iter().filter(|name| name.contains("damaged") && name.ends_with(ending)).count();
-    assert_eq!([count("redb"), count("txt")], [2, 20]);
+    assert_eq!([count("redb"), count("data"), count("txt")], [2, 2, 20]);
     assert!(report(&site, 22).unwrap().contains("starts empty"));
     assert_eq!(fs::read(site.dir.join("store.damaged.22.redb")).unwrap().len(), 21_000);
 }

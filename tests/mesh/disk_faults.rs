@@ -27,8 +27,14 @@ fn start(site: &Site) -> Process {
 
 #[test]
 fn deleted_renamed_or_replaced_store_is_restored_before_the_next_id() {
+    for extension in ["redb", "data"] {
+        removed_file_is_restored(extension);
+    }
+}
+
+fn removed_file_is_restored(extension: &str) {
     let mut site = Mesh::single();
-    let (path, other) = (store(&site), site.scratch("other"));
+    let (path, other) = (store(&site).with_extension(extension), site.scratch("other"));
     let removals: [&dyn Fn() -> std::io::Result<()>; 3] =
         [&|| fs::remove_file(&path), &|| fs::rename(&path, &other), &|| {
             fs::write(&other, "another file").and_then(|()| fs::rename(&other, &path))
@@ -43,7 +49,8 @@ fn deleted_renamed_or_replaced_store_is_restored_before_the_next_id() {
         assert!(found.contains(&format!("store.removed.{}.txt", round + 1)), "{found}");
         assert!(!found.contains("store-damaged"), "{found}");
     }
-    assert_eq!(fs::read_to_string(site.dir.join("store.removed.3.redb")).unwrap(), "another file");
+    let kept = site.dir.join(format!("store.removed.3.{extension}"));
+    assert_eq!(fs::read_to_string(kept).unwrap(), "another file");
 }
 
 #[test]
@@ -98,6 +105,19 @@ fn store_overwritten_in_place_is_reported_and_later_sends_are_kept() {
 }
 
 #[test]
+fn data_file_overwritten_in_place_is_reported_and_later_sends_are_kept() {
+    let mut site = Mesh::single();
+    site.send_numbered("overwritten", 0..100);
+    site.agent().signal(Signal::STOP);
+    fs::write(site.dir.join("store.data"), "").unwrap();
+    site.agent().signal(Signal::CONT);
+    site.ok("send orders later");
+    site.crash();
+    assert_eq!(site.ok("recv orders"), "later");
+    assert!(diagnosis(&site).contains("store.damaged.1.txt"));
+}
+
+#[test]
 fn agent_saves_its_store_and_exits_when_its_folder_is_removed() {
     let mut site = Mesh::new().found("solo");
     let (agent, backup) = (start(&site), site.scratch("backup"));
@@ -117,7 +137,10 @@ fn agent_saves_its_store_and_exits_when_its_folder_is_removed() {
 
     // These are the recovery steps that the agent's report gives.
     site.command("restore").arg(&backup).ok();
-    fs::rename(site.dir.join("store.removed.1.redb"), store(&site)).unwrap();
+    for extension in ["redb", "data"] {
+        let saved = site.dir.join(format!("store.removed.1.{extension}"));
+        fs::rename(saved, store(&site).with_extension(extension)).unwrap();
+    }
     site.start();
     assert_eq!(site.ok("recv orders"), "before");
 }

@@ -102,6 +102,7 @@ fn suggested_commands_fix_loose_permissions() {
         ("site.key", 0o644),
         ("mesh.key", 0o640),
         ("store.redb", 0o604),
+        ("store.data", 0o640),
         ("waypost.toml", 0o666),
         ("", 0o777),
     ] {

@@ -43,6 +43,7 @@ fn site_files_are_readable_only_by_their_owner() {
         "mesh.key",
         "papers",
         "site.key",
+        "store.data",
         "store.redb",
         "store.reserve",
         "store.synced",

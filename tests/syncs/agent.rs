@@ -35,8 +35,8 @@ impl Traced {
         let trace = Trace::read(&self.output);
         assert_eq!(trace.renamed_before_sync(), [] as [&Path; 0]);
         let is_written = |marker: &&str| {
-            let writes =
-                |call: &&Call| call.effect == Effect::Write(self.store.clone()) && call.text.contains(marker);
+            let files = ["redb", "data"].map(|extension| Effect::Write(self.store.with_extension(extension)));
+            let writes = |call: &&Call| files.contains(&call.effect) && call.text.contains(marker);
             trace.calls.iter().filter(writes).any(|call| trace.is_durable(call, trace.end))
         };
         let store_renames = self.store_renames(&trace);
@@ -128,13 +128,18 @@ fn message_leaves_its_origin_only_after_a_sync() {
 
 #[test]
 fn compacted_store_has_its_name_synced_before_the_next_id() {
-    let site = Mesh::new().found("solo");
+    // A restore puts even large bodies in redb's file.
+    let (mut site, backup) = (Mesh::single(), "backup");
+    site.send_file("reports", "survey", &random_bytes(1, 6 << 20));
+    site.command("backup").arg(site.scratch(backup)).ok();
+    site.stop();
+    site.wipe();
+    site.command("restore").arg(site.scratch(backup)).ok();
     let traced = Traced::start(&site);
     let first_file = fs::File::open(&traced.store).unwrap();
-    site.send_file("reports", "survey", &random_bytes(1, 6 << 20));
     site.ok("queue purge reports");
     wait_until("the store is replaced", || rustix::fs::fstat(&first_file).unwrap().st_nlink == 0);
     site.ok("send orders in-the-copy");
     assert!(traced.has_durably(&["in-the-copy"]));
-    assert_eq!(traced.store_renames(&Trace::read(&traced.output)).len(), 2);
+    assert_eq!(traced.store_renames(&Trace::read(&traced.output)).len(), 1);
 }

@@ -16,6 +16,7 @@ fn inject(site: &Site, agent: &Process, fault: &str) -> Process {
     let strace = Invocation::of("strace").args(["--follow-forks", "--decode-fds", "--string-limit=2000000"]);
     let strace = strace.args(["--trace=pread64,pwrite64,fsync,fdatasync", &format!("--inject={fault}")]);
     let strace = strace.arg("--trace-path").arg(site.dir.join("store.redb"));
+    let strace = strace.arg("--trace-path").arg(site.dir.join("store.data"));
     let strace =
         strace.arg("--output").arg(site.scratch("faults")).arg(format!("--attach={}", agent.id())).spawn();
     strace.wait_for_stderr("attached");
@@ -37,7 +38,7 @@ fn fail_a_commit(site: &Site) -> (Process, Process, String) {
         wait_until("the agent answers", || site.command("status").run().status == Some(0));
         let strace = inject(site, site.agent(), "fsync,fdatasync:error=EIO");
         let marker = format!("in-commit-{attempt}");
-        // A body this large has its own pages, so no later commit rewrites it by chance.
+        // A body this large has its own blocks, so no later commit rewrites it by chance.
         let body = [marker.as_bytes(), &random_bytes(attempt, 30_000)].concat();
         let sender = site.command("send").arg(format!("queue-{attempt}")).stdin(body).spawn();
         let mut before_failure = None;

@@ -17,7 +17,7 @@ use tokio::task::yield_now;
 
 use self::format::{Entry, Writer};
 pub use self::restore::restore;
-use crate::driver::store::{Dump, store_error};
+use crate::driver::store::Dump;
 use waypost_core::StoreError;
 use waypost_site::{SiteError, files};
 
@@ -149,7 +149,7 @@ impl Backup {
         })?;
         let unreadable = |error| BackupError::Store(path.clone(), error);
         let Some(mut dump) = Dump::of(&path).map_err(unreadable)? else { return Ok(()) };
-        while let Some(page) = dump.next_page().map_err(|error| unreadable(store_error(error)))? {
+        while let Some(page) = dump.next_page().map_err(unreadable)? {
             self.add_page(page).await?;
         }
         Ok(())

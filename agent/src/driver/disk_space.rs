@@ -30,7 +30,7 @@ impl DiskSpace {
         Ok(Self { worker: WorkerThread::new("space")?, measured: None, is_short: false, is_full: false })
     }
 
-    pub(super) fn watch(&mut self, now: Duration, store: &mut Store, core: &mut Core) {
+    pub(super) fn watch(&mut self, now: Duration, store: &dyn Store, core: &mut Core) {
         if self.measured.is_some_and(|measured| now < measured + MAX_AGE) {
             return;
         }

@@ -69,14 +69,14 @@ pub(super) struct EventLoop {
     setup: watch::Receiver<Arc<DriverConfig>>,
     tasks: DriverTasks,
     space: DiskSpace,
-    store: Store,
+    store: Box<dyn Store>,
 }
 
 impl EventLoop {
     /// Recovers a core from the site's store.
     pub(super) fn recover(
         site: &Site,
-        store: Store,
+        store: Box<dyn Store>,
         controlled: ControlReceiver,
     ) -> Result<Self, StoreError> {
         let ControlReceiver { mut setup, requests, troubles } = controlled;
@@ -255,7 +255,7 @@ impl EventLoop {
 
     fn feed(&mut self, input: Input) -> Result<(), StoreError> {
         let now = clock::now();
-        self.space.watch(now, &mut self.store, &mut self.core);
+        self.space.watch(now, &*self.store, &mut self.core);
         self.core.handle(now, input)
     }
 
@@ -263,7 +263,7 @@ impl EventLoop {
         let now = clock::now();
         let (date, synchronised) = self.wall_clock.read(now);
         self.core.set_date(now, date, synchronised);
-        self.space.watch(now, &mut self.store, &mut self.core);
+        self.space.watch(now, &*self.store, &mut self.core);
         while let Some(output) = self.core.poll_output(now)? {
             match output {
                 Output::Frame(id, frame) => {
@@ -282,7 +282,7 @@ impl EventLoop {
                 Output::CloseClient(id) => self.close_client(id),
                 Output::Audit(entry) => self.context.audit.write(entry.kind, &entry.who, &entry.what),
                 Output::DriverTask(id, request, task) => {
-                    if let Err(refusal) = self.tasks.start(&self.store, (id, request), task) {
+                    if let Err(refusal) = self.tasks.start(&*self.store, (id, request), task) {
                         self.feed(Input::Done(id, request, Box::new(Answer::Refused(refusal))))?;
                     }
                 }

@@ -16,8 +16,7 @@ use waypost_site::{Signer, Site};
 use super::AgentError;
 use super::control::ControlReceiver;
 use super::event_loop::EventLoop;
-use super::store::store_error;
-use super::store::{self, DiskActivity, Store, Volume, Writer};
+use super::store::{self, DiskActivity, DiskStore, Volume};
 use waypost_core::StoreError;
 use waypost_mcl::Backoff;
 
@@ -131,11 +130,9 @@ impl<'a> Supervisor<'a> {
         let (path, volume) = (self.site.store_path(), self.volume.clone());
         let open = move || -> Result<_, StoreError> {
             volume.check_folder()?;
-            store::check_format(&path)?;
-            Writer::open(&path, &volume).map_err(store_error)
+            DiskStore::open(&path, &volume)
         };
-        let writer = self.run_blocking(open).await?;
-        EventLoop::recover(self.site, Store::new(writer).map_err(store_error)?, self.controlled.clone())
+        EventLoop::recover(self.site, Box::new(self.run_blocking(open).await?), self.controlled.clone())
     }
 
     async fn salvage(&mut self, cause: String) -> Result<(), StoreError> {

@@ -51,7 +51,7 @@ impl DriverTasks {
     /// Starts a driver task. Its answer arrives later, as an event.
     pub(super) fn start(
         &mut self,
-        store: &Store,
+        store: &dyn Store,
         (client, request): (ClientId, RequestId),
         task: DriverTask,
     ) -> Result<(), Refusal> {
@@ -65,7 +65,7 @@ impl DriverTasks {
 
     fn back_up(
         &mut self,
-        store: &Store,
+        store: &dyn Store,
         (client, request): (ClientId, RequestId),
         page: u64,
     ) -> Result<(), Refusal> {
@@ -112,7 +112,7 @@ async fn read_pages(
                 answer(request, Answer::Part(Default::default())).await;
                 break;
             }
-            Err(error) => return events.send_urgent(Event::Failed(super::store::store_error(error))).await,
+            Err(error) => return events.send_urgent(Event::Failed(error)).await,
         }
     }
     requests.close();

@@ -93,7 +93,7 @@ impl CheckedFile {
         self.file_state.lock().expect("nothing panics while it holds this lock")
     }
 
-    /// The header as it was last written.
+    /// The header as it was read when the file was opened, or last written.
     pub(super) fn header(&self) -> io::Result<Header> {
         Header::parse(&self.file_state().header)
     }

@@ -1,64 +1,73 @@
 //! Converts a store's rows to pages of bytes for a backup, and builds a store from such pages for a restore.
 
-use std::ops::Bound::{Excluded, Unbounded};
+use std::collections::VecDeque;
 use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use redb::ReadableTable;
 use waypost_mcl::wire;
 
-use super::file::{File, SIZE, Snapshot};
-use super::store_error;
-use waypost_core::StoreError;
+use super::data_file::DataFile;
+use super::file::{File, HEAD};
+use super::overlay::{Overlay, PAST_ALL_KEYS, after};
+use super::view::View;
+use super::{incident, journal, raw_reader};
+use waypost_core::{StoreError, Tables};
 
 /// A page ends with the row that brings it to this many bytes.
 const PAGE_BYTES: usize = 256 << 10;
 
+/// How many rows are read at a time.
+const ROWS_PER_READ: usize = 8;
+
 /// How many bytes of rows are loaded in one commit.
 const COMMIT_BYTES: usize = 4 << 20;
 
-/// Reads a snapshot of the rows, which later commits do not affect.
+/// Reads all the rows of one commit.
 pub(crate) struct Dump {
-    snapshot: Snapshot,
-    after: Vec<u8>,
+    rows: Box<dyn Tables + Send>,
+    read_ahead: VecDeque<(Bytes, Bytes)>,
+    /// The key of the last row that has been put in a page.
+    last: Bytes,
 }
 
 impl Dump {
-    pub(super) fn new(snapshot: Snapshot) -> Self {
-        Self { snapshot, after: SIZE.into() }
+    /// Starts a dump of `rows`, which must not change.
+    pub(super) fn new(rows: Box<dyn Tables + Send>) -> Self {
+        Self { rows, read_ahead: VecDeque::new(), last: HEAD.into() }
     }
 
     /// Starts a dump of a store that no agent has open. Returns `None` if the site has no store yet.
     pub(crate) fn of(path: &Path) -> Result<Option<Self>, StoreError> {
-        super::incident::finish_replacing(path, &Default::default())?;
+        let volume = Arc::default();
+        incident::finish_replacing(path, &volume)?;
         if !path.try_exists()? {
             return Ok(None);
         }
         // redb writes to any file that it opens, so first make sure that a newer version did not write this one.
-        super::check_format(path)?;
-        Ok(Some(Self::new(
-            File::open(path, &Arc::default()).map_err(store_error)?.snapshot().map_err(store_error)?,
-        )))
+        raw_reader::check_format(path)?;
+        let (file, data) = (File::open(path, &volume)?, DataFile::open_to_read(path, &volume)?);
+        let overlay = Overlay::of(journal::recover(&data, file.version)?.commits);
+        Ok(Some(Self::new(Box::new(View::new(file.snapshot()?, overlay, data)))))
     }
 
     /// Returns the next page of rows, each encoded as a key and a value, or `None` after the last.
-    pub(crate) fn next_page(&mut self) -> Result<Option<Bytes>, redb::Error> {
-        let (mut page, after) = (Vec::new(), self.after.clone());
-        for row in self.snapshot.range((Excluded(&after[..]), Unbounded))? {
-            let (key, value) = row?;
-            let row = [key.value(), value.value()].map(Bytes::copy_from_slice);
-            wire::encode_into(&mut page, &row);
-            self.after = key.value().into();
-            if page.len() >= PAGE_BYTES {
-                break;
+    pub(crate) fn next_page(&mut self) -> Result<Option<Bytes>, StoreError> {
+        let mut page = Vec::new();
+        while page.len() < PAGE_BYTES {
+            if self.read_ahead.is_empty() {
+                self.read_ahead = self.rows.scan(&after(&self.last), PAST_ALL_KEYS, ROWS_PER_READ)?.into();
             }
+            let Some((key, value)) = self.read_ahead.pop_front() else { break };
+            wire::encode_into(&mut page, &[&key, &value]);
+            self.last = key;
         }
         Ok((!page.is_empty()).then(|| page.into()))
     }
 }
 
-/// Makes a store from the pages of a [`Dump`].
+/// Makes a store from the pages of a [`Dump`]. All its rows go to redb, so that it is one file which can be renamed
+/// into place.
 pub(crate) struct Load {
     file: File,
     rows: Vec<[Bytes; 2]>,
@@ -67,11 +76,7 @@ pub(crate) struct Load {
 
 impl Load {
     pub(crate) fn create(path: &Path) -> Result<Self, StoreError> {
-        Ok(Self {
-            file: File::create(path, &Arc::default()).map_err(store_error)?,
-            rows: Vec::new(),
-            bytes: 0,
-        })
+        Ok(Self { file: File::create(path, &Arc::default())?, rows: Vec::new(), bytes: 0 })
     }
 
     pub(crate) fn add(&mut self, mut page: &[u8]) -> Result<(), StoreError> {
@@ -87,9 +92,7 @@ impl Load {
 
     /// Makes all the rows that have been added durable.
     pub(crate) fn commit(&mut self) -> Result<(), StoreError> {
-        self.file
-            .commit(self.rows.iter().map(|[key, value]| (&key[..], Some(&value[..]))))
-            .map_err(store_error)?;
+        self.file.commit(self.rows.iter().map(|[key, value]| (&key[..], Some(&value[..]))))?;
         (self.rows, self.bytes) = (Vec::new(), 0);
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! The files that a damaged or removed store leaves for the operator: a report, and the old store, set aside.
 //!
-//! Replacing a store takes two renames, and a crash between them must not leave a folder that looks like a new site's.
+//! Replacing a store takes several renames, and a crash between them must not leave a folder that looks like a new site's.
 //! So the replacement is first renamed to end in `.ready`, which marks it as complete, and whoever opens the store next
 //! finishes the swap. This needs no hard links, which FAT lacks.
 
@@ -20,7 +20,8 @@ pub(super) const KEPT_STORES: u64 = 2;
 const KEPT_REPORTS: u64 = 20;
 
 const REPORT: &str = "txt";
-const SET_ASIDE: &str = "redb";
+/// The extensions of the store's two files, which they keep when they are set aside.
+const SET_ASIDE: [&str; 2] = ["redb", "data"];
 const REPLACEMENT: &str = "ready";
 
 /// One case of damage to a store, or of its removal. The incident's files are named after its kind and number.
@@ -38,7 +39,9 @@ impl<'a> Incident<'a> {
         let number = earlier.iter().map(|(incident, _)| incident.number.saturating_add(1)).max().unwrap_or(1);
         for (incident, extension) in earlier {
             let age = number - incident.number;
-            if (extension == SET_ASIDE && age >= stores) || (extension == REPORT && age >= KEPT_REPORTS) {
+            if (SET_ASIDE.contains(&&*extension) && age >= stores)
+                || (extension == REPORT && age >= KEPT_REPORTS)
+            {
                 let _ = fs::remove_file(incident.file(&extension));
             }
         }
@@ -59,9 +62,17 @@ impl<'a> Incident<'a> {
         self.store.with_file_name(format!("{}{}.{extension}", self.kind, self.number))
     }
 
-    /// The path at which the old store is kept.
-    pub(super) fn kept(&self) -> PathBuf {
-        self.file(SET_ASIDE)
+    /// The path at which one of the store's files is kept when it is set aside.
+    pub(super) fn kept(&self, file: &Path) -> PathBuf {
+        self.file(&file.extension().unwrap_or_default().to_string_lossy())
+    }
+
+    /// Sets aside whatever is at the path of one of the store's files.
+    pub(super) fn set_aside(&self, volume: &Volume, file: &Path) -> io::Result<()> {
+        match volume.with_reserve(0, || fs::rename(file, self.kept(file))) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            renamed => renamed,
+        }
     }
 
     /// Writes the report, which opens with `summary` and the date. Returns its path.
@@ -72,23 +83,16 @@ impl<'a> Incident<'a> {
         volume.with_reserve(text.len(), || files::replace(&path, text.as_bytes())).map(|()| path)
     }
 
-    /// Makes `draft`, which must be complete and synced, the store. Any file at the store's path is set aside.
+    /// Makes `draft`, which must be synced and hold all the rows, the store. Both files of the old one are set aside.
     pub(super) fn replace_store(&self, volume: &Volume, draft: &Path) -> io::Result<()> {
         volume.with_reserve(0, || fs::rename(draft, self.file(REPLACEMENT)))?;
         volume.sync_name(self.store)?;
         self.exchange(volume)
     }
 
-    /// Deletes the replacement after [`replace_store`](Self::replace_store) has failed.
-    pub(super) fn withdraw(&self) {
-        let _ = fs::remove_file(self.file(REPLACEMENT));
-    }
-
     fn exchange(&self, volume: &Volume) -> io::Result<()> {
-        match volume.with_reserve(0, || fs::rename(self.store, self.kept())) {
-            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
-            _ => {}
-        }
+        self.set_aside(volume, &files::data_file(self.store))?;
+        self.set_aside(volume, self.store)?;
         volume.with_reserve(0, || fs::rename(self.file(REPLACEMENT), self.store))?;
         volume.sync_name(self.store)
     }
@@ -96,11 +100,9 @@ impl<'a> Incident<'a> {
 
 /// Finishes any replacement of the store that a crash interrupted.
 pub(super) fn finish_replacing(store: &Path, volume: &Volume) -> io::Result<()> {
-    for kind in [files::DAMAGED, files::REMOVED] {
-        for (incident, extension) in Incident::all(store, kind)? {
-            if extension == REPLACEMENT {
-                incident.exchange(volume)?;
-            }
+    for (incident, extension) in Incident::all(store, files::DAMAGED)? {
+        if extension == REPLACEMENT {
+            incident.exchange(volume)?;
         }
     }
     Ok(())

@@ -245,17 +245,8 @@ impl Page {
 /// pages are read and verified. The walk therefore costs about a hundredth of reading the store.
 pub(super) fn walk(file: &File, visit: &mut dyn FnMut(Pointer, Option<&[u8]>)) -> io::Result<()> {
     let last = Header::read(file)?.commits[0].ok_or_else(|| damage("its header fails its checksum"))?;
-    walk_commit(file, last, visit)
-}
-
-/// Does what [`walk`] does, for any commit.
-pub(super) fn walk_commit(
-    file: &File,
-    commit: Commit,
-    visit: &mut dyn FnMut(Pointer, Option<&[u8]>),
-) -> io::Result<()> {
     let mut walk = Walk { file, length: file.metadata()?.len(), visit };
-    for (catalogue, is_user_table) in [(commit.user_tables, true), (commit.system_tables, false)] {
+    for (catalogue, is_user_table) in [(last.user_tables, true), (last.system_tables, false)] {
         let mut tables = Vec::new();
         if let Some(Tree { root, widths, .. }) = catalogue {
             walk.descend(root, widths, None, &mut |row| tables.extend(Tree::of_table(&row)))?;

@@ -11,7 +11,8 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
-use super::file::{SIZE, TABLE, size_and_version};
+use super::data_file::Extent;
+use super::file::{HEAD, Head, TABLE};
 use super::layout::{BLOCK, DEEPEST, Header, Page, Pointer, Tree, Widths, read_at};
 use super::sync_marker::Version;
 use waypost_core::{StoreError, Tables};
@@ -106,22 +107,21 @@ impl RawReader {
         self.tree.map(|tree| tree.rows.saturating_sub(1 + self.rows))
     }
 
-    /// Whether the commit that is being read is known to be missing some of the commits in `confirmed`.
-    pub(super) fn is_behind(&self, confirmed: Version) -> bool {
-        let own = |row: Bytes| size_and_version(&row).1.unwrap_or_else(Version::of_new_store);
-        self.size_row().is_some_and(|row| !own(row).includes(confirmed))
+    /// The version of the commit that is being read, unless its [`HEAD`] row is damaged.
+    pub(super) fn version(&self) -> Option<Version> {
+        self.head_row().map(|row| Head::decode(&row).version.unwrap_or_else(Version::of_new_store))
     }
 
-    /// Reads the [`SIZE`] row, which is the first. It has no checksum of its own, so every page on the path to it must
+    /// Reads the [`HEAD`] row, which is the first. It has no checksum of its own, so every page on the path to it must
     /// be intact.
-    fn size_row(&self) -> Option<Bytes> {
+    fn head_row(&self) -> Option<Bytes> {
         let mut pointer = self.tree?.root;
         for _ in 0..DEEPEST {
             let page = pointer.read(&self.file, Widths::default()).ok()?;
             if page.checksum() != Some(pointer.checksum) {
                 break;
             } else if page.is_leaf() {
-                return page.rows().next()?.filter(|(key, _)| key == SIZE).map(|(_, row)| row);
+                return page.rows().next()?.filter(|(key, _)| key == HEAD).map(|(_, row)| row);
             }
             pointer = page.children().next()??;
         }
@@ -150,10 +150,9 @@ impl RawReader {
 
     fn parse(&self, page: &Page, is_intact: bool, depth: usize) -> Node {
         if page.is_leaf() {
-            let rows = page.rows().filter(|row| row.as_ref().is_none_or(|(key, _)| key != SIZE));
-            let (rows, bad): (Vec<_>, Vec<_>) = rows.partition(|row| {
-                row.as_ref().is_some_and(|(key, value)| is_intact || waypost_core::is_valid(key, value))
-            });
+            let rows = page.rows().filter(|row| row.as_ref().is_none_or(|(key, _)| key != HEAD));
+            let (rows, bad): (Vec<_>, Vec<_>) = rows
+                .partition(|row| row.as_ref().is_some_and(|(key, value)| is_intact || is_valid(key, value)));
             // A page that fails its checksum but has only valid rows is stale: the write that should have replaced it
             // was lost.
             let is_stale = !is_intact && bad.is_empty();
@@ -220,6 +219,11 @@ impl RawReader {
     }
 }
 
+/// Whether a stored row passes its own checksum, as a value or as a pointer to one.
+fn is_valid(key: &[u8], stored: &Bytes) -> bool {
+    waypost_core::is_valid(key, stored) || Extent::of_row(key, stored).is_some()
+}
+
 /// Skips the children whose keys are all below `key`.
 fn children_from<'a>(children: &'a [(Option<Bytes>, Pointer)], key: &[u8]) -> &'a [(Option<Bytes>, Pointer)] {
     &children
@@ -258,7 +262,7 @@ impl Tables for RawReader {
 
 /// Fails if a newer version of waypost wrote the store at `path`. This avoids redb, which cannot open a file read-only
 /// after a crash.
-pub(in crate::driver) fn check_format(path: &Path) -> Result<(), StoreError> {
+pub(super) fn check_format(path: &Path) -> Result<(), StoreError> {
     let Ok(file) = File::open(path).map(Rc::new) else { return Ok(()) };
     let last = Header::read(&file).ok().and_then(|header| header.commits[0]?.user_tables);
     let table = last.and_then(|Tree { root, widths, .. }| table_in(&root.read(&file, widths).ok()?));

@@ -1,33 +1,33 @@
-//! Saves a store whose file was deleted, renamed or replaced while the agent had it open.
+//! Saves a store whose files were deleted, renamed or replaced while the agent had them open.
 //!
-//! The open file still accepts commits, but a restart would not find them. So the commit thread checks that the file is
-//! still at its path before each commit is confirmed, and once a second when idle.
+//! An open file still accepts commits, but a restart would not find them. So the commit thread checks that both files
+//! are still at their paths before each commit is confirmed, and once a second when idle.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use waypost_site::files;
 
 use super::change::Change;
+use super::file::draft;
 use super::incident::{Incident, KEPT_STORES};
 use super::layout;
 use super::volume::Volume;
-use super::writer::draft;
 
 /// How many bytes are copied at a time. A piece that is all zeros is left as a hole.
 const PIECE_BYTES: usize = 64 << 10;
 
 const PUT_BACK: &str = "\
 Nothing is lost. The agent rewrote the store from the file that it had open. Find out what removed the store.
-Find out what removed it. To replace a store on purpose, stop the agent first. Delete this report when you are done.
+To replace a store on purpose, stop the agent first. Delete this report when you are done.
 ";
 
 const RESCUED: &str = "\
 The agent saved the store that it had open, and stopped. The site's keys and config are not saved.
 To carry on, make the site again in this folder with `waypost restore`, and before you start the agent, move the saved
-store to store.redb. If the site is meant to be gone, delete this folder again.
+files to store.redb and store.data. If the site is meant to be gone, delete this folder again.
 ";
 
 /// Whether opening `path` would give the same file as `file`.
@@ -39,17 +39,26 @@ pub(super) fn is_at_path(file: &File, path: &Path, volume: &Volume) -> io::Resul
     }
 }
 
-/// Puts a durable copy of `file` at `path`, and writes a report.
-pub(super) fn put_back(file: &File, path: &Path, volume: &Volume) -> io::Result<()> {
-    let incident = Incident::next(path, files::REMOVED, KEPT_STORES)?;
-    copy(file, &draft(path), volume)?;
-    incident.replace_store(volume, &draft(path)).inspect_err(|_| incident.withdraw())?;
-    let (what, details) = match incident.kept() {
-        kept if kept.exists() => {
-            ("replaced", format!("The file in its place is kept as: {}\n", kept.display()))
+/// The store's open files, each with its path. redb's file is the first.
+pub(super) type OpenFiles<'a> = [(&'a File, PathBuf); 2];
+
+/// Puts a durable copy of each file that has been removed at its path, and writes a report.
+pub(super) fn put_back(open: &OpenFiles<'_>, volume: &Volume) -> io::Result<()> {
+    let incident = Incident::next(&open[0].1, files::REMOVED, KEPT_STORES)?;
+    let (mut what, mut details) = ("deleted or renamed", String::new());
+    for (file, path) in open {
+        if is_at_path(file, path, volume)? {
+            continue;
         }
-        _ => ("deleted or renamed", String::new()),
-    };
+        copy(file, &draft(path), volume)?;
+        incident.set_aside(volume, path)?;
+        volume.with_reserve(0, || fs::rename(draft(path), path))?;
+        volume.sync_name(path)?;
+        if incident.kept(path).exists() {
+            what = "replaced";
+            details += &format!("The file in its place is kept as: {}\n", incident.kept(path).display());
+        }
+    }
     let summary = format!("The store was {what} while the agent ran, and has been put back.");
     tracing::error!("the store was {what} while the agent ran; it has been put back, and nothing is lost");
     if let Err(error) = incident.report(volume, &summary, &format!("{details}\n{PUT_BACK}")) {
@@ -58,19 +67,21 @@ pub(super) fn put_back(file: &File, path: &Path, volume: &Volume) -> io::Result<
     Ok(())
 }
 
-/// Saves a copy of `file` after the site's whole folder has been removed. Does nothing if the file has only moved.
+/// Saves copies of the files after the site's whole folder has been removed. Does nothing if they have only moved.
 ///
-/// The copy is not given the store's name, because that would stop a site from being created or restored in the folder.
-pub(super) fn rescue(file: &File, path: &Path, volume: &Volume) {
-    if file.metadata().is_ok_and(|open| open.nlink() > 0) {
+/// The copies do not get the store's names, because that would stop a site from being created or restored in the folder.
+pub(super) fn rescue(open: &OpenFiles<'_>, volume: &Volume) {
+    if open.iter().all(|(file, _)| file.metadata().is_ok_and(|file| file.nlink() > 0)) {
         return;
     }
+    let path = &open[0].1;
     let save = || {
         // Recreate only the site's own folder. If its parent has gone too, more than a site was removed on purpose.
         let _ = fs::DirBuilder::new().mode(0o700).create(files::parent(path));
         let incident = Incident::next(path, files::REMOVED, KEPT_STORES)?;
-        copy(file, &incident.kept(), volume)?;
-        let details = format!("Saved as: {}\n\n{RESCUED}", incident.kept().display());
+        open.iter().try_for_each(|(file, path)| copy(file, &incident.kept(path), volume))?;
+        let [redb, data] = open.each_ref().map(|(_, path)| incident.kept(path));
+        let details = format!("Saved as: {} and {}\n\n{RESCUED}", redb.display(), data.display());
         let report =
             incident.report(volume, "The site's folder was removed while the agent ran.", &details)?;
         files::sync_name(files::parent(path)).map(|()| report)

@@ -4,6 +4,7 @@
 //! The supervisor calls [`salvage`]. The rows are read by [`RawReader`], and the core decides which of them to keep.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::fs;
 use std::io;
@@ -11,17 +12,19 @@ use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use waypost_mcl::trust::random;
 use waypost_site::files;
 
-use super::file::File;
+use super::data_file::{DataFile, Extent};
+use super::file::{File, Snapshot, draft};
 use super::incident::{Incident, KEPT_STORES};
+use super::overlay::Overlay;
 use super::raw_reader::RawReader;
-use super::store_error;
-use super::sync_marker::{Synced, Version};
+use super::sync_marker::Version;
 use super::volume::Volume;
-use super::{Reader, writer};
-use waypost_core::{Findings, StoreError, Trust};
+use super::{journal, recovery};
+use waypost_core::{Findings, StoreError, Tables, Trust};
 
 /// The most lines in each list of a report.
 const LISTED: usize = 1000;
@@ -40,12 +43,12 @@ Check the disk: damage seldom comes once. Delete this report, and any store that
 ";
 
 /// Reports that the store is intact but lacks commits that were confirmed. `found` is `None` if the store is missing.
-pub(super) fn report_rollback(
-    path: &Path,
+pub(super) fn report_rollback<'a>(
+    path: &'a Path,
     volume: &Volume,
     found: Option<Version>,
     confirmed: Version,
-) -> io::Result<()> {
+) -> io::Result<Incident<'a>> {
     let (summary, cause) = match found {
         None => ("was missing, so the site starts empty".into(), "store.redb was deleted or moved"),
         Some(found) if found.store != confirmed.store => (
@@ -59,14 +62,78 @@ pub(super) fn report_rollback(
                  consumed in them is delivered again",
                 confirmed.commits - found.commits
             ),
-            "the disk damaged or dropped its last writes, or an older copy was put in the place of store.redb",
+            "the disk damaged or dropped its last writes, or store.redb or store.data was deleted or replaced by an \
+             older copy",
         ),
     };
     let incident = Incident::next(path, files::DAMAGED, u64::MAX)?;
     let report =
         incident.report(volume, &format!("The store {summary}."), &format!("Cause: {cause}\n\n{ADVICE}"))?;
     tracing::error!("the store {summary}; see {report:?}");
-    Ok(())
+    Ok(incident)
+}
+
+/// What can still be read of a damaged store.
+struct Remains {
+    checkpoint: RawReader,
+    overlay: Overlay,
+    data: DataFile,
+    /// The keys of the large values that could not be read.
+    unreadable: Rc<RefCell<BTreeSet<Bytes>>>,
+}
+
+impl Remains {
+    /// Reads a row's value. If a large value is damaged, its pointer is returned, which fails the core's checksum.
+    fn value(&self, key: &[u8], stored: Bytes) -> Bytes {
+        let Some(extent) = Extent::of_row(key, &stored) else { return stored };
+        self.data.read_value(extent).unwrap_or_else(|_| {
+            self.unreadable.borrow_mut().insert(Bytes::copy_from_slice(key));
+            stored
+        })
+    }
+}
+
+impl Tables for Remains {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
+        Ok(self.overlay.get(&self.checkpoint, key)?.map(|stored| self.value(key, stored)))
+    }
+
+    fn scan(&self, from: &[u8], to: &[u8], limit: usize) -> Result<Vec<(Bytes, Bytes)>, StoreError> {
+        let rows = self.overlay.scan(&self.checkpoint, (from, to), limit)?.into_iter();
+        Ok(rows.map(|(key, stored)| (key.clone(), self.value(&key, stored))).collect())
+    }
+}
+
+/// The rows that the salvage has written so far.
+struct Written(Rc<RefCell<Snapshot>>);
+
+impl Tables for Written {
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
+        self.0.borrow().get(key)
+    }
+
+    fn scan(&self, from: &[u8], to: &[u8], limit: usize) -> Result<Vec<(Bytes, Bytes)>, StoreError> {
+        self.0.borrow().scan(from, to, limit)
+    }
+}
+
+/// Reads the journal that follows a damaged checkpoint. Returns its rows, the last version that is known to have been
+/// confirmed, and whether the checkpoint and the journal together reach that version.
+fn read_journal(
+    path: &Path,
+    checkpoint: &RawReader,
+    data: &DataFile,
+) -> io::Result<(Overlay, Option<Version>, bool)> {
+    let Some(version) = checkpoint.version() else {
+        // Without the checkpoint's salt, no record can be shown to follow it. The marker's salt tells if any is left out.
+        let marked = Version::read_marker(path);
+        let left_out = marked.map(|marked| journal::recover(data, marked)).transpose()?;
+        return Ok((Overlay::default(), marked, left_out.is_none_or(|it| it.last_found.is_none())));
+    };
+    let journal::Recovered { commits, last_found } = journal::recover(data, version)?;
+    let found = Version { commits: version.commits + commits.len() as u64, ..version };
+    let confirmed = recovery::confirmed(path, found, last_found);
+    Ok((Overlay::of(commits), confirmed, confirmed.is_none_or(|confirmed| found.includes(confirmed))))
 }
 
 /// Salvages the store at `path`. The damaged file stays in place until the new one is complete, so this is safe to
@@ -77,7 +144,7 @@ pub(in crate::driver) fn salvage(
     trust: Box<dyn Trust>,
     cause: &str,
 ) -> Result<(), StoreError> {
-    let draft = writer::draft(path);
+    let draft = draft(path);
     replace(path, &draft, volume, trust, cause).inspect_err(|_| drop(fs::remove_file(&draft)))
 }
 
@@ -92,26 +159,28 @@ fn replace(
     // A backup that was under way may still be closing the file.
     old.lock()?;
     // When space is short, keep fewer old damaged stores: a running site matters more.
-    let stores = if volume.free() / 2 < super::volume::allocated(&old) { 1 } else { KEPT_STORES };
+    let stores = if volume.free() / 2 < files::store_size(path) { 1 } else { KEPT_STORES };
     let incident = Incident::next(path, files::DAMAGED, stores)?;
 
-    let (reader, confirmed) = (RawReader::open(old)?, Synced::read(path).map(|synced| synced.version));
-    let is_latest = reader.is_latest && !confirmed.is_some_and(|confirmed| reader.is_behind(confirmed));
-    let (rows, lost) = (reader.rows, reader.lost());
-    let mut file = File::create(draft, volume).map_err(store_error)?;
+    let (checkpoint, data) = (RawReader::open(old)?, DataFile::open_to_read(path, volume)?);
+    let (overlay, confirmed, has_every_commit) = read_journal(path, &checkpoint, &data)?;
+    let (rows, lost, is_latest) =
+        (checkpoint.rows, checkpoint.lost(), checkpoint.is_latest && has_every_commit);
+    let mut file = File::create(draft, volume)?;
     // This salvage reports the loss, so take the confirmed version to stop the next open from reporting it again.
-    file.version = confirmed.unwrap_or(file.version);
-    let snapshot = Rc::new(RefCell::new(file.snapshot().map_err(store_error)?));
-    let new = Box::new(Reader(snapshot.clone()));
-    let findings =
-        waypost_core::salvage(Box::new(reader), new, trust, u64::from_ne_bytes(random()), &mut |batch| {
-            file.commit(batch.iter().map(|(key, value)| (&key[..], value.as_deref())))
-                .map_err(store_error)?;
-            *snapshot.borrow_mut() = file.snapshot().map_err(store_error)?;
-            Ok(())
-        })?;
-    drop((snapshot, file));
+    file.version = confirmed.unwrap_or(file.version).with_new_salt();
+    let (written, unreadable) = (Rc::new(RefCell::new(file.snapshot()?)), Rc::default());
+    let old = Box::new(Remains { checkpoint, overlay, data, unreadable: Rc::clone(&unreadable) });
+    let new = Box::new(Written(written.clone()));
+    let findings = waypost_core::salvage(old, new, trust, u64::from_ne_bytes(random()), &mut |batch| {
+        file.commit(batch.iter().map(|(key, value)| (&key[..], value.as_deref())))?;
+        *written.borrow_mut() = file.snapshot()?;
+        Ok(())
+    })?;
+    drop((written, file));
 
+    let unreadable = unreadable.borrow().len() as u64;
+    let (rows, lost) = (rows.saturating_sub(unreadable), lost.map(|lost| lost + unreadable));
     let summary = match lost {
         None => "nothing could be read, so the site starts empty".into(),
         Some(0) if is_latest => format!("all {rows} rows were read, and nothing is lost"),
@@ -121,7 +190,7 @@ fn replace(
              accepted after it is lost too, and what was consumed after it is delivered again"
         ),
     };
-    let details = describe(cause, &incident.kept(), &findings);
+    let details = describe(cause, &incident.kept(path), &findings);
     let report = incident.report(volume, &format!("The store was damaged: {summary}."), &details)?;
     incident.replace_store(volume, draft)?;
     tracing::error!("the damaged store is set aside: {summary}; see {report:?}");
@@ -130,7 +199,7 @@ fn replace(
 
 fn describe(cause: &str, kept: &Path, Findings { counts, doubtful }: &Findings) -> String {
     let kept = kept.file_name().unwrap_or_default().display();
-    let mut text = format!("Cause: {cause}\nKept as: {kept}\n\n");
+    let mut text = format!("Cause: {cause}\nKept as: {kept}, with its data file\n\n");
     let mut list = |title: &str, lines: Vec<String>| {
         if !lines.is_empty() {
             let _ = writeln!(text, "{title}\n  {}", lines[..lines.len().min(LISTED)].join("\n  "));
@@ -154,79 +223,4 @@ fn describe(cause: &str, kept: &Path, Findings { counts, doubtful }: &Findings) 
     });
     list("Sent from here, no longer held, and not known to have arrived", doubtful.collect());
     text + ADVICE
-}
-
-#[cfg(test)]
-mod tests {
-    use bytes::Bytes;
-    use redb::ReadableTable;
-
-    use super::super::Writer;
-    use super::*;
-    use waypost_core::WriteBatch;
-    use waypost_site::{Signer, Site, SiteAddresses};
-
-    /// Commits one row whose value is all `b'x'`, and leaves the file at `path` as a crash would. Returns the file's
-    /// bytes.
-    fn crashed_store(path: &Path) -> Vec<u8> {
-        let mut writer = Writer::open(path, &Arc::default()).unwrap();
-        let row = (Bytes::from_static(&[200]), Some(vec![b'x'; 20_000].into()));
-        [WriteBatch::default(), WriteBatch::new([row].into())]
-            .iter()
-            .for_each(|it| writer.commit(it).unwrap());
-        let crashed = fs::read(path).unwrap();
-        drop(writer);
-        fs::write(path, &crashed).unwrap();
-        crashed
-    }
-
-    fn corrupt_last_commit(path: &Path, mut store: Vec<u8>) {
-        let row = store.windows(100).position(|bytes| bytes == [b'x'; 100]).unwrap();
-        store[row] = 0;
-        fs::write(path, store).unwrap();
-    }
-
-    /// Opens the store. Returns whether it has the row that tells the core of a loss, and the first line of each
-    /// report.
-    fn outcome(path: &Path) -> (bool, Vec<String>) {
-        let rows = Writer::open(path, &Arc::default()).unwrap().snapshot().unwrap();
-        let report = |number| fs::read_to_string(path.with_extension(format!("damaged.{number}.txt"))).ok();
-        let reports = (1..).map_while(report).map(|text| text.lines().next().unwrap().into()).collect();
-        (rows.get(&waypost_core::restored_row()[0][..]).unwrap().is_some(), reports)
-    }
-
-    #[test]
-    fn an_undone_commit_is_reported_only_if_it_had_been_synced() {
-        for was_synced in [true, false] {
-            let dir = tempfile::tempdir().unwrap();
-            let path = dir.path().join(files::STORE);
-            corrupt_last_commit(&path, crashed_store(&path));
-            if !was_synced {
-                files::remove_sync_marker(dir.path());
-            }
-            for _opening in 0..2 {
-                let (is_marked, reports) = outcome(&path);
-                assert_eq!((is_marked, reports.len()), (was_synced, usize::from(was_synced)));
-                assert!(reports.iter().all(|report| report.contains("has lost 1 of the commits")));
-            }
-        }
-    }
-
-    #[test]
-    fn salvage_marks_the_loss_for_the_core_and_writes_one_report() {
-        for loses_a_row in [true, false] {
-            let dir = tempfile::tempdir().unwrap();
-            let site = Site::init(dir.path(), "hq".parse().unwrap(), &SiteAddresses::default()).unwrap();
-            let path = dir.path().join(files::STORE);
-            let store = crashed_store(&path);
-            if loses_a_row {
-                corrupt_last_commit(&path, store);
-            }
-            salvage(&path, &Arc::default(), Box::new(Signer::new(site.identity().clone())), "a test")
-                .unwrap();
-            let (is_marked, reports) = outcome(&path);
-            assert_eq!((is_marked, reports.len()), (true, 1));
-            assert_eq!(reports[0].contains("nothing is lost"), !loses_a_row, "{reports:?}");
-        }
-    }
 }

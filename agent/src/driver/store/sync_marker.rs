@@ -1,7 +1,7 @@
 //! The sync marker: a small file beside the store (`store.synced`) that records the last commit to be synced.
 //!
-//! A store cannot tell by itself that it has lost commits. A last commit that the disk damaged looks like one that a
-//! crash tore, and redb rolls back both. An older copy of the file looks like any intact store. The writer updates the
+//! A store cannot tell by itself that it has lost commits. A last record that the disk damaged looks like one that a
+//! crash tore, and the journal drops both. An older copy of the file looks like any intact store. The writer updates the
 //! marker after each commit is synced and before it is confirmed, so a store that is behind its marker has lost
 //! something.
 //!
@@ -28,41 +28,36 @@ pub(super) struct Version {
     pub(super) store: u64,
     /// The number of batches that have been committed.
     pub(super) commits: u64,
+    /// A random number that each checkpoint draws, for the checksums of the journal's records that follow it.
+    pub(super) salt: u64,
 }
 
 impl Version {
     pub(super) fn of_new_store() -> Self {
-        Self { store: u64::from_ne_bytes(random()), commits: 0 }
+        Self { store: u64::from_ne_bytes(random()), commits: 0, salt: u64::from_ne_bytes(random()) }
+    }
+
+    pub(super) fn with_new_salt(self) -> Self {
+        Self { salt: u64::from_ne_bytes(random()), ..self }
     }
 
     /// Whether a store of this version holds every commit that one of version `other` had.
     pub(super) fn includes(self, other: Self) -> bool {
         other.commits == 0 || (self.store == other.store && self.commits >= other.commits)
     }
-}
 
-/// The contents of a sync marker.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Synced {
-    pub(super) version: Version,
-    /// redb's transaction id for the commit.
-    pub(super) transaction: u64,
-}
-
-impl Synced {
     /// Reads the marker of the store at `store`. Returns `None` if the marker is missing or torn.
-    pub(super) fn read(store: &Path) -> Option<Self> {
+    pub(super) fn read_marker(store: &Path) -> Option<Self> {
         let mut record = [0; RECORD_BYTES];
         File::open(files::sync_marker(store)).ok()?.read_exact_at(&mut record, 0).ok()?;
-        let (&[store, commits, transaction], crc) = record.as_chunks() else { return None };
-        let [store, commits, transaction] = [store, commits, transaction].map(u64::from_le_bytes);
+        let (&[store, commits, salt], crc) = record.as_chunks() else { return None };
+        let [store, commits, salt] = [store, commits, salt].map(u64::from_le_bytes);
         let is_intact = crc == crc32fast::hash(&record[..RECORD_BYTES - 4]).to_le_bytes();
-        is_intact.then_some(Self { version: Version { store, commits }, transaction })
+        is_intact.then_some(Self { store, commits, salt })
     }
 
     fn encode(self) -> Vec<u8> {
-        let numbers = [self.version.store, self.version.commits, self.transaction];
-        let mut record = numbers.map(u64::to_le_bytes).concat();
+        let mut record = [self.store, self.commits, self.salt].map(u64::to_le_bytes).concat();
         record.extend(crc32fast::hash(&record).to_le_bytes());
         record
     }
@@ -80,7 +75,7 @@ impl SyncMarker {
     }
 
     /// Records a commit that has been synced. The commit is safe whether or not this succeeds.
-    pub(super) fn note(&mut self, volume: &Volume, synced: Synced) {
+    pub(super) fn note(&mut self, volume: &Volume, synced: Version) {
         if let Err(error) = self.write(volume, synced)
             && !std::mem::replace(&mut self.has_warned, true)
         {
@@ -91,7 +86,7 @@ impl SyncMarker {
         }
     }
 
-    fn write(&mut self, volume: &Volume, synced: Synced) -> io::Result<()> {
+    fn write(&mut self, volume: &Volume, synced: Version) -> io::Result<()> {
         // The marker may have been deleted since it was opened, with or without the store.
         let is_there = |file: &File| {
             volume

@@ -1,7 +1,7 @@
-//! The commit thread, which [`Store`](super::Store) starts.
+//! The commit thread, which [`DiskStore`](super::DiskStore) starts.
 //!
-//! Between commits the thread maintains the store's file: it puts the file back if it has been removed, frees unused
-//! pages, and shrinks it.
+//! Between commits the thread maintains the store's files: it puts them back if they have been removed, makes
+//! checkpoints, and frees unused space.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
@@ -9,9 +9,8 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::file::{File, Snapshot};
 use super::writer::Writer;
-use waypost_core::WriteBatch;
+use waypost_core::{StoreError, WriteBatch};
 
 /// How often an idle store checks whether its file has been removed or overwritten.
 const CHECK_EVERY: Duration = Duration::from_secs(1);
@@ -22,18 +21,10 @@ const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// The longest pause between those attempts.
 const MAX_RETRY_PAUSE: Duration = Duration::from_secs(10);
 
-/// What the commit thread reports to the store.
-pub(super) enum Done {
-    Committed(Snapshot),
-    /// The rows have moved to a new file. This holds a snapshot of the new file, and the old file for the store to
-    /// close.
-    Moved(Snapshot, Box<File>),
-}
-
 pub(super) struct CommitThread {
     pub(super) writer: Writer,
     pub(super) batches: Receiver<WriteBatch>,
-    pub(super) report: mpsc::Sender<Result<Done, redb::Error>>,
+    pub(super) report: mpsc::Sender<Result<(), StoreError>>,
 }
 
 impl CommitThread {
@@ -56,50 +47,36 @@ impl CommitThread {
     }
 
     /// Commits a batch if one arrives, and does any maintenance that is due. Returns whether the store is still in use.
-    fn turn(&mut self) -> Result<bool, redb::Error> {
-        let left = |at: Instant| at.saturating_duration_since(Instant::now());
-        let is_due = |at: Option<Instant>| at.is_some_and(|at| left(at).is_zero());
-        let deadlines = [self.writer.shrink_at(), self.writer.trim_at()].into_iter().flatten();
-        let batch = self.batches.recv_timeout(deadlines.map(left).fold(CHECK_EVERY, Duration::min));
-        self.writer.file.check_not_overwritten()?;
-        // Trim after the wait: only now is the core sure to have dropped its snapshot of the commit before the last.
-        if is_due(self.writer.trim_at()) {
-            self.writer.trim()?;
-        }
+    fn turn(&mut self) -> Result<bool, StoreError> {
+        let until_maintenance =
+            self.writer.next_maintenance().map(|at| at.saturating_duration_since(Instant::now()));
+        let batch = self.batches.recv_timeout(until_maintenance.unwrap_or(CHECK_EVERY).min(CHECK_EVERY));
+        self.writer.check_not_overwritten()?;
         match &batch {
             Ok(batch) => self.writer.commit(batch)?,
             Err(RecvTimeoutError::Timeout) => {}
-            Err(RecvTimeoutError::Disconnected) => return Ok(false),
+            Err(RecvTimeoutError::Disconnected) => return self.writer.empty_journal().map(|()| false),
         }
-        let removed = self.keep_at_path()?;
+        self.keep_at_path()?;
         if batch.is_ok() {
-            self.tell(Done::Committed(self.writer.snapshot()?));
+            // An error means that the store has been dropped, which the next turn detects.
+            let _ = self.report.blocking_send(Ok(()));
         }
-        let old = match removed {
-            None if is_due(self.writer.shrink_at()) && !self.report.is_closed() => self.writer.shrink()?,
-            removed => removed,
-        };
-        if let Some(old) = old {
-            self.tell(Done::Moved(self.writer.snapshot()?, Box::new(old)));
+        if !self.report.is_closed() {
+            self.writer.maintain()?;
         }
         Ok(true)
     }
 
-    /// Sends a report. An error means that the store has been dropped, which the next turn detects.
-    fn tell(&self, done: Done) {
-        let _ = self.report.blocking_send(Ok(done));
-    }
-
-    /// Makes sure that a restart would find every commit, by putting the file back if it has been removed. Returns the
-    /// old file if a copy was made.
+    /// Makes sure that a restart would find every commit, by putting back any file that has been removed.
     ///
     /// The open file may hold the only copy of the messages, so this keeps trying for as long as the store is in use.
-    fn keep_at_path(&mut self) -> Result<Option<File>, redb::Error> {
+    fn keep_at_path(&mut self) -> Result<(), StoreError> {
         let mut pause = FIRST_RETRY_PAUSE;
         while !self.writer.is_at_path()? {
             self.writer.volume().check_folder()?;
             match self.writer.put_back() {
-                Ok(()) => return self.writer.reopen().map(Some),
+                Ok(()) => return self.writer.reopen(),
                 Err(error) if self.report.is_closed() => return Err(error.into()),
                 Err(error) => tracing::error!(
                     "the store has been removed, and cannot be put back: {error}. Nothing is accepted until it can \
@@ -112,6 +89,6 @@ impl CommitThread {
             }
             pause = waypost_mcl::Backoff { first: FIRST_RETRY_PAUSE, longest: MAX_RETRY_PAUSE }.next(pause);
         }
-        Ok(None)
+        Ok(())
     }
 }

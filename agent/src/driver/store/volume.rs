@@ -9,6 +9,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
@@ -16,11 +17,11 @@ use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use super::activity::DiskActivity;
 use super::change::Change;
 #[cfg(test)]
-use super::power_loss::Journal;
+use super::power_loss::Recorder;
 use waypost_site::files;
 
-/// The smallest reserve, in bytes.
-const MIN_RESERVE: u64 = 2 << 20;
+/// The smallest reserve, in bytes. It must cover a checkpoint, in case the disk fills while the journal is in use.
+const MIN_RESERVE: u64 = 4 << 20;
 
 /// The largest reserve, in bytes.
 const MAX_RESERVE: u64 = 32 << 20;
@@ -44,9 +45,10 @@ pub(in crate::driver) struct Volume {
     is_fat: bool,
     activity: DiskActivity,
     reserve: Mutex<()>,
+    is_nearly_full: AtomicBool,
     damage: Mutex<Option<String>>,
     #[cfg(test)]
-    pub(super) journal: Option<Journal>,
+    pub(super) recorder: Option<Recorder>,
 }
 
 /// The size of the reserve for a store that holds `live` bytes: about a thirty-second of that, as a power of two.
@@ -105,13 +107,13 @@ impl Volume {
     }
 
     #[cfg(test)]
-    pub(super) fn recorded(journal: Journal) -> Self {
-        Self { journal: Some(journal), ..Self::default() }
+    pub(super) fn recorded(recorder: Recorder) -> Self {
+        Self { recorder: Some(recorder), ..Self::default() }
     }
 
     pub(super) fn change(&self, file: &File, change: Change<'_>) -> io::Result<()> {
         #[cfg(test)]
-        self.journal.iter().try_for_each(|journal| journal.inject_fault(file, change))?;
+        self.recorder.iter().try_for_each(|recorder| recorder.inject_fault(file, change))?;
         match change {
             Change::Write { bytes, .. } => self.with_reserve(bytes.len(), || change.make(file))?,
             Change::Resize { .. } => self.with_reserve(0, || change.make(file))?,
@@ -121,7 +123,7 @@ impl Volume {
             }
         }
         #[cfg(test)]
-        self.journal.iter().for_each(|journal| journal.note(file, change));
+        self.recorder.iter().for_each(|recorder| recorder.note(file, change));
         Ok(())
     }
 
@@ -129,7 +131,7 @@ impl Volume {
     pub(super) fn sync_name(&self, path: &Path) -> io::Result<()> {
         self.activity.during(|| files::sync_name(path))?;
         #[cfg(test)]
-        self.journal.iter().for_each(Journal::note_names);
+        self.recorder.iter().for_each(Recorder::note_names);
         Ok(())
     }
 
@@ -154,11 +156,19 @@ impl Volume {
             // On a file system without `fallocate` the reserve stays empty, and its bytes are only left free.
             if more > 0 && fallocate(&reserve, FallocateFlags::empty(), 0, reserved + more).is_ok() {
                 (reserved, free) = (reserved + more, free - more);
-            } else if reserved >= 2 * wanted {
+            } else if reserved > 2 * wanted {
+                // The reserve shrinks only by a large step, so that it does not follow every burst of traffic.
                 let _ = reserve.set_len(wanted);
             }
         }
-        free.saturating_sub(wanted.saturating_sub(reserved) + MARGIN)
+        let spare = free.saturating_sub(wanted.saturating_sub(reserved) + MARGIN);
+        self.is_nearly_full.store(spare < MIN_RESERVE, Relaxed);
+        spare
+    }
+
+    /// Whether hardly any space was left for messages when that was last [measured](Self::spare).
+    pub(super) fn is_nearly_full(&self) -> bool {
+        self.is_nearly_full.load(Relaxed)
     }
 
     /// Runs `write`, which needs about `bytes` bytes. While the disk is full, releases part of the reserve and retries.

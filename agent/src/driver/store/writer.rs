@@ -1,374 +1,355 @@
-//! Commits batches, and frees the disk space that a drained backlog leaves behind. The commit thread owns the
-//! [`Writer`].
+//! Commits batches, and makes checkpoints. The commit thread owns the [`Writer`].
 //!
-//! redb reuses free pages but seldom releases them, and its compaction blocks all readers and writers. So a store that
-//! is mostly empty is *shrunk*: it is copied to a new file in steps between commits, and the finished copy replaces it.
-//! A nearly full disk may have no space for a copy, so there the file is also *trimmed*: holes are punched over its
-//! free pages.
+//! A commit writes its large values and its journal record to the data file, and syncs that file once. A *checkpoint*
+//! moves what is left of the journal's rows to redb. Readers see a commit only after it is durable, and the blocks of a
+//! deleted value are reused only after that.
 
-use std::fs;
 use std::io;
-use std::ops::Bound::{Excluded, Unbounded};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use redb::ReadableTable;
+use bytes::Bytes;
 use tokio::time::Instant;
+use waypost_site::files;
 
-use super::file::{File, SIZE, Snapshot};
-use super::incident;
-use super::sync_marker::{SyncMarker, Synced};
-use super::volume::{self, Volume};
-use super::{removal, salvage};
-use waypost_core::{WriteBatch, restored_row};
+use super::allocator::Allocator;
+use super::change::Change;
+use super::compaction::Compaction;
+use super::data_file::{DataFile, JOURNAL_BYTES, LARGE_VALUE};
+use super::file::File;
+use super::journal::{Journal, Record, Writes};
+use super::layout::BLOCK;
+use super::overlay::Update;
+use super::recovery::{self, Opened};
+use super::removal;
+use super::sync_marker::{SyncMarker, Version};
+use super::view::{SharedView, View};
+use super::volume::Volume;
+use waypost_core::{StoreError, WriteBatch, restored_row};
 
-/// How long the store must stay mostly empty before it is shrunk. Steady traffic empties and refills it all the time.
-const SHRINK_DELAY: Duration = Duration::from_secs(5);
+/// The most [weight](super::overlay::Overlay::weight) that may wait for a checkpoint. It bounds the overlay's memory and
+/// the time that a checkpoint takes, and it must fit in the smallest reserve in case the disk fills meanwhile.
+const OVERLAY_BYTES: usize = 1 << 20;
 
-/// The pause after a failed copy. The likeliest cause is a lack of space.
-const AFTER_FAILURE: Duration = Duration::from_secs(600);
+/// The longest that a commit stays only in the journal.
+const CHECKPOINT_DELAY: Duration = Duration::from_secs(5);
 
-/// Wasted space up to this many bytes is never worth a copy.
-const SLACK_BYTES: u64 = 4 << 20;
+/// How long freed blocks are kept for reuse. Steady traffic empties and refills the store all the time.
+const RELEASE_DELAY: Duration = Duration::from_secs(5);
 
-/// How long a store that has gained wasted space waits before it considers a trim.
-const TRIM_DELAY: Duration = Duration::from_secs(1);
+/// Up to this many bytes of freed blocks are kept for good, unless the disk is short of space.
+const KEPT_BYTES: u64 = 4 << 20;
 
-/// The least new waste that is worth a trim. For a large store the threshold is a thirty-second of its rows.
-const TRIM_BYTES: u64 = 1 << 20;
+/// The most bytes that are released between two commits.
+const RELEASE_STEP_BYTES: u64 = 8 << 20;
 
-/// The most bytes that one step of a copy moves, which bounds how long a commit waits behind it.
-const STEP_BYTES: usize = 1 << 20;
-const STEP_ROWS: usize = 4096;
-
-/// A copy in progress: a new file that holds every row up to the key `up_to`.
-struct Copy {
-    file: File,
-    up_to: Vec<u8>,
-}
-
-pub(in crate::driver) struct Writer {
+pub(super) struct Writer {
     path: PathBuf,
-    pub(super) file: File,
+    file: File,
+    data: DataFile,
+    /// The length that the data file should have, given this process's writes.
+    data_length: u64,
+    journal: Journal,
+    allocator: Allocator,
+    view: SharedView,
     marker: SyncMarker,
-    /// The most bytes that the file has held. Shrinking only after half of that has gone keeps the total cost of copies
-    /// below the cost of the writes.
-    peak: u64,
-    shrink_at: Option<Instant>,
-    copy: Option<Copy>,
-    /// The smallest gap between the file's size on disk and the size of its rows since it was last trimmed.
-    overhead: u64,
-    trim_at: Option<Instant>,
-}
-
-/// The path at which a new store file is built before it is renamed to `path`. A crash therefore cannot leave a partial
-/// store, and a store file that is empty is never mistaken for a new site's.
-pub(super) fn draft(path: &Path) -> PathBuf {
-    path.with_extension("new")
+    /// The version of the last commit.
+    version: Version,
+    /// Whether anything has been committed since the store was opened. The first commit bypasses the journal, because
+    /// it may raise the store's format, and an older agent looks for the format in redb.
+    has_committed: bool,
+    checkpoint_at: Option<Instant>,
+    release_at: Option<Instant>,
+    compaction: Compaction,
 }
 
 impl Writer {
     /// Opens the store at `path`, or creates one. Writes a report if the store lacks commits that were confirmed.
-    pub(in crate::driver) fn open(path: &Path, volume: &Arc<Volume>) -> Result<Self, redb::Error> {
-        let _ = fs::remove_file(draft(path));
-        incident::finish_replacing(path, volume)?;
-        let is_missing = !path.try_exists()?;
-        if is_missing {
-            drop(File::create(&draft(path), volume)?);
-            fs::rename(draft(path), path)?;
-        }
-        // The last run may have ended between a rename and its sync.
-        volume.sync_name(path)?;
-        let file = File::open(path, volume)?;
+    pub(super) fn open(path: &Path, volume: &Arc<Volume>) -> Result<Self, StoreError> {
+        let Opened { file, data, allocator, overlay, version, has_lost_commits } =
+            recovery::open(path, volume)?;
+        let needs_checkpoint = version != file.version;
         let mut writer = Self {
             path: path.into(),
-            peak: file.allocated(),
+            view: SharedView::new(View::new(file.snapshot()?, overlay, data.clone())),
+            compaction: Compaction::new(path, &file),
+            data_length: data.length()?,
             file,
+            data,
+            journal: Journal::default(),
+            allocator,
             marker: SyncMarker::of(path),
-            shrink_at: None,
-            copy: None,
-            overhead: 0,
-            trim_at: None,
+            version,
+            has_committed: false,
+            checkpoint_at: None,
+            release_at: None,
         };
-        let found = writer.file.version;
-        match Synced::read(path).map(|synced| synced.version).filter(|&confirmed| !found.includes(confirmed))
-        {
-            Some(confirmed) => {
-                // Write the report first, because the commit updates the sync marker and so destroys the evidence.
-                salvage::report_rollback(path, volume, (!is_missing).then_some(found), confirmed)?;
-                writer.file.version = confirmed;
-                let [key, value] = restored_row();
-                writer.commit(&WriteBatch::new([(key, Some(value))].into()))?;
-            }
-            None => writer.note_sync()?,
+        if has_lost_commits {
+            let [key, value] = restored_row();
+            writer.commit(&WriteBatch::new([(key, Some(value))].into()))?;
+            writer.has_committed = false;
+        } else if needs_checkpoint {
+            writer.checkpoint(&Writes::new())?;
         }
-        writer.schedule_maintenance();
+        writer.finish_change();
         Ok(writer)
     }
 
-    fn note_sync(&mut self) -> io::Result<()> {
-        self.marker.note(self.file.volume(), self.file.synced()?);
-        Ok(())
-    }
-
-    /// Whether a restart would open this file.
-    pub(super) fn is_at_path(&self) -> io::Result<bool> {
-        removal::is_at_path(self.file.handle(), &self.path, self.volume())
-    }
-
-    /// Copies a file that has been removed back to the store's path. Call [`reopen`](Self::reopen) before the next
-    /// commit.
-    pub(super) fn put_back(&mut self) -> io::Result<()> {
-        self.copy = None;
-        removal::put_back(self.file.handle(), &self.path, self.volume())
-    }
-
-    /// Switches to the file that has been put back. Returns the old file, which must stay open while it is being read.
-    pub(super) fn reopen(&mut self) -> Result<File, redb::Error> {
-        let file = File::open(&self.path, self.volume())?;
-        let old = std::mem::replace(&mut self.file, file);
-        self.note_sync()?;
-        Ok(old)
-    }
-
-    /// Saves the file's contents if it has been removed. Call this before the file is closed.
-    pub(super) fn save_if_removed(&mut self) -> io::Result<()> {
-        if self.is_at_path().unwrap_or(true) {
-            Ok(())
-        } else if self.volume().check_folder().is_ok() {
-            self.put_back()
-        } else {
-            removal::rescue(self.file.handle(), &self.path, self.volume());
-            Ok(())
-        }
-    }
-
-    pub(super) fn snapshot(&self) -> Result<Snapshot, redb::Error> {
-        self.file.snapshot()
+    pub(super) fn view(&self) -> &SharedView {
+        &self.view
     }
 
     pub(super) fn volume(&self) -> &Arc<Volume> {
         self.file.volume()
     }
 
-    pub(super) fn commit(&mut self, batch: &WriteBatch) -> Result<(), redb::Error> {
-        let changes = || batch.iter().map(|(key, value)| (&key[..], value.as_deref()));
-        self.file.version.commits += 1;
-        self.file.commit(changes())?;
-        self.file.check_not_overwritten()?;
-        self.note_sync()?;
-        if let Some(Copy { file, up_to }) = &mut self.copy
-            && let Err(error) = file.commit(changes().take_while(|(key, _)| *key <= &up_to[..]))
-        {
-            self.give_up(&error);
-        }
-        self.schedule_maintenance();
-        Ok(())
-    }
-
-    /// Schedules or cancels the next trim and the next shrink, according to how much space the file wastes.
-    fn schedule_maintenance(&mut self) {
-        let (live, allocated) = (self.file.live(), self.file.allocated());
-        self.overhead = self.overhead.min(allocated.saturating_sub(live));
-        let is_wasteful = allocated > live + self.overhead + TRIM_BYTES.max(live / 32);
-        self.trim_at = is_wasteful.then(|| self.trim_at.unwrap_or_else(|| Instant::now() + TRIM_DELAY));
-        self.peak = self.peak.max(live);
-        let has_drained = 2 * live < self.peak;
-        let is_mostly_empty = allocated > live.saturating_mul(3).saturating_add(SLACK_BYTES);
-        if has_drained && is_mostly_empty {
-            self.shrink_at.get_or_insert_with(|| Instant::now() + SHRINK_DELAY);
-        } else if self.copy.is_none() {
-            self.shrink_at = None;
-        }
-    }
-
-    /// When to call [`trim`](Self::trim).
-    pub(super) fn trim_at(&self) -> Option<Instant> {
-        self.trim_at
-    }
-
-    /// Releases the free pages, if the disk's free space is less than the store's size or than the largest reserve.
-    pub(super) fn trim(&mut self) -> Result<(), redb::Error> {
-        self.trim_at = None;
-        let is_short = self.volume().free() < self.file.allocated().max(volume::reserve_for(u64::MAX));
-        if is_short && self.file.trim()? {
-            self.overhead = u64::MAX;
-        }
-        self.schedule_maintenance();
-        Ok(())
-    }
-
-    /// When to call [`shrink`](Self::shrink).
-    pub(super) fn shrink_at(&self) -> Option<Instant> {
-        self.shrink_at
-    }
-
-    /// Runs one step of the copy. After the last step, returns the old file, which must stay open while it is being
-    /// read.
-    pub(super) fn shrink(&mut self) -> Result<Option<File>, redb::Error> {
-        if !self.copy_more().inspect_err(|error| self.give_up(error)).unwrap_or(false) {
-            return Ok(None);
-        }
-        let Copy { file, .. } = self.copy.take().expect("the copy has just been finished");
-        (self.peak, self.shrink_at, self.overhead) = (file.live(), None, u64::MAX);
-        let old = std::mem::replace(&mut self.file, file);
-        // Until the new name is durable, a power cut could bring back the old file without later commits.
-        self.volume().sync_name(&self.path)?;
-        self.note_sync()?;
-        Ok(Some(old))
-    }
-
-    /// Copies the next rows. Returns whether the copy is complete and has replaced the store.
-    fn copy_more(&mut self) -> Result<bool, redb::Error> {
-        let volume = self.file.volume();
-        // A copy must not use up the reserve.
-        let space_for_copy = if self.copy.is_some() { 0 } else { 2 * self.file.live() };
-        if volume.free() < 2 * SLACK_BYTES + space_for_copy {
-            return Err(io::Error::from(io::ErrorKind::StorageFull).into());
-        }
-        let copy = match &mut self.copy {
-            Some(copy) => copy,
-            none => none.insert(Copy { file: File::create(&draft(&self.path), volume)?, up_to: SIZE.into() }),
+    /// Makes a batch durable, and then visible. After an error the writer must be dropped.
+    pub(super) fn commit(&mut self, batch: &WriteBatch) -> Result<(), StoreError> {
+        self.reclaim();
+        let used_before = self.allocator.used_bytes();
+        let writes =
+            batch.iter().map(|(key, value)| Ok((key.clone(), self.store_value(key, value.as_ref())?)));
+        let writes = writes.collect::<io::Result<Writes>>()?;
+        let has_large_values = self.allocator.used_bytes() > used_before;
+        let update = {
+            let view = self.view.read();
+            view.overlay.plan(&view.checkpoint, writes)?
         };
+        update.freed.iter().for_each(|extent| self.allocator.retire(extent.blocks()));
+        self.version.commits += 1;
+        if let Some(record) = self.record_for(&update) {
+            self.grow_data_file(JOURNAL_BYTES)?;
+            self.journal.append(&self.data, record)?;
+            self.data.change(Change::Sync)?;
+            self.view.write().overlay.apply(update);
+        } else {
+            if has_large_values {
+                self.data.change(Change::Sync)?;
+            }
+            self.checkpoint(&update.writes)?;
+        }
+        self.has_committed = true;
+        self.check_not_overwritten()?;
+        self.finish_change();
+        Ok(())
+    }
+
+    /// Returns what a row stores for a value. A large value is written to the data file, and its row points to it.
+    fn store_value(&mut self, key: &[u8], value: Option<&Bytes>) -> io::Result<Option<Bytes>> {
+        let Some(large) = value.filter(|value| value.len() >= LARGE_VALUE) else { return Ok(value.cloned()) };
+        let at = self.allocator.allocate(large.len().next_multiple_of(BLOCK) as u64);
+        self.grow_data_file(self.allocator.end())?;
+        Ok(Some(self.data.write_value(at, large)?.pointer(key)))
+    }
+
+    fn grow_data_file(&mut self, length: u64) -> io::Result<()> {
+        /// The file grows in steps of this many bytes, so that most values need no system call for it.
+        const STEP: u64 = 1 << 20;
+        if length > self.data_length {
+            self.resize_data_file(length.next_multiple_of(STEP))?;
+        }
+        Ok(())
+    }
+
+    fn resize_data_file(&mut self, length: u64) -> io::Result<()> {
+        self.data_length = length;
+        self.data.change(Change::Resize { length })
+    }
+
+    /// The journal's record of a commit, or `None` if the commit must be part of a checkpoint instead.
+    ///
+    /// The journal is not used while the disk is nearly full. It would let commits be confirmed for which redb may have
+    /// no space, and the store could then never make the checkpoint that lets it drain.
+    fn record_for(&self, update: &Update) -> Option<Record> {
+        let fits = self.view.read().overlay.weight() + update.weight() <= OVERLAY_BYTES;
+        let may_wait = self.has_committed && fits && !self.volume().is_nearly_full();
+        may_wait
+            .then(|| Record::new(self.version, &update.writes))
+            .filter(|it| self.journal.has_space_for(it))
+    }
+
+    /// Commits the overlay to redb, followed by `writes`, and empties the journal.
+    fn checkpoint(&mut self, writes: &Writes) -> Result<(), StoreError> {
+        self.version = self.version.with_new_salt();
+        (self.file.version, self.file.extents) = (self.version, self.allocator.used());
+        let view = self.view.read();
+        let changes =
+            view.overlay.changes().chain(writes.iter().map(|(key, value)| (&key[..], value.as_deref())));
+        self.file.commit(changes.clone())?;
+        self.compaction.follow(&self.file, changes);
+        drop(view);
         let snapshot = self.file.snapshot()?;
-        let (mut rows, mut bytes) = (Vec::new(), 0);
-        for row in snapshot.range((Excluded(&copy.up_to[..]), Unbounded))?.take(STEP_ROWS) {
-            let (key, value) = row?;
-            bytes += value.value().len();
-            rows.push((key, value));
-            if bytes >= STEP_BYTES {
-                break;
+        let mut view = self.view.write();
+        let outdated = (std::mem::replace(&mut view.checkpoint, snapshot), std::mem::take(&mut view.overlay));
+        // Free the old rows only after the lock, so that readers do not wait for that.
+        drop((view, outdated));
+        self.journal.restart();
+        self.checkpoint_at = None;
+        Ok(())
+    }
+
+    /// Notes a commit or a checkpoint that is durable, and schedules the maintenance that it calls for.
+    fn finish_change(&mut self) {
+        self.marker.note(self.file.volume(), self.version);
+        let weight = {
+            let mut view = self.view.write();
+            view.large_bytes = self.allocator.used_bytes();
+            view.overlay.weight()
+        };
+        // A checkpoint that is made before the journal is full runs between two commits, and often delays neither.
+        if self.journal.len() > JOURNAL_BYTES / 8 * 7 || weight > OVERLAY_BYTES / 4 * 3 {
+            self.checkpoint_at = Some(Instant::now());
+        } else if self.journal.len() > 0 {
+            self.checkpoint_at.get_or_insert_with(|| Instant::now() + CHECKPOINT_DELAY);
+        }
+        self.reclaim();
+    }
+
+    /// Frees the blocks of deleted values, unless a backup may still read them, and schedules their release.
+    fn reclaim(&mut self) {
+        if !self.view.read().has_clones() {
+            self.allocator.reclaim();
+        }
+        let unreleased = self.allocator.unreleased_bytes();
+        if unreleased > 0 && self.volume().is_nearly_full() {
+            self.release_at = Some(Instant::now());
+        } else if unreleased > KEPT_BYTES {
+            self.release_at.get_or_insert_with(|| Instant::now() + RELEASE_DELAY);
+        }
+    }
+
+    /// Returns some of the data file's free blocks to the file system.
+    pub(super) fn release(&mut self) -> io::Result<()> {
+        let mut budget = RELEASE_STEP_BYTES;
+        while budget > 0
+            && let Some(range) = self.allocator.next_to_release(budget)
+        {
+            let length = range.end - range.start;
+            // On a system that cannot punch holes, only the free blocks at the end of the file are released.
+            let _ = self.data.change(Change::Punch { at: range.start, length });
+            budget -= length;
+        }
+        if self.allocator.unreleased_bytes() == 0 {
+            self.release_at = None;
+            if self.data_length > self.allocator.end() {
+                self.resize_data_file(self.allocator.end())?;
             }
+            // Some file systems make the freed blocks available only after a sync.
+            self.data.change(Change::SyncAll)?;
         }
-        copy.file.version = self.file.version;
-        copy.file.commit(rows.iter().map(|(key, value)| (key.value(), Some(value.value()))))?;
-        let whole = rows.len() < STEP_ROWS && bytes < STEP_BYTES;
-        if let Some(last) = rows.last().map(|(key, _)| key.value().to_vec()) {
-            drop(rows);
-            copy.up_to = last;
+        Ok(())
+    }
+
+    /// When to call [`maintain`](Self::maintain), if no commit comes before.
+    pub(super) fn next_maintenance(&self) -> Option<Instant> {
+        [self.checkpoint_at, self.release_at, self.compaction.next_step()].into_iter().flatten().min()
+    }
+
+    /// Does one step of each kind of maintenance that is due.
+    pub(super) fn maintain(&mut self) -> Result<(), StoreError> {
+        let is_due = |at: Option<Instant>| at.is_some_and(|at| at <= Instant::now());
+        if is_due(self.checkpoint_at) || self.volume().is_nearly_full() {
+            self.empty_journal()?;
         }
-        if whole {
-            if !removal::is_at_path(copy.file.handle(), &draft(&self.path), volume)? {
-                return Err(io::Error::other("the new copy has been removed").into());
-            }
-            fs::rename(draft(&self.path), &self.path)?;
+        self.reclaim();
+        if is_due(self.release_at) {
+            self.release()?;
         }
-        Ok(whole)
+        if is_due(self.compaction.trim_at()) {
+            self.compaction.trim(&self.file)?;
+        }
+        if is_due(self.compaction.shrink_at()) {
+            self.shrink()?;
+        }
+        Ok(())
     }
 
-    fn give_up(&mut self, error: &redb::Error) {
-        tracing::warn!("cannot shrink the store: {error}; nothing is lost, and it is tried again later");
-        (self.copy, self.shrink_at) = (None, Some(Instant::now() + AFTER_FAILURE));
-        let _ = fs::remove_file(draft(&self.path));
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::BTreeMap;
-
-    use bytes::Bytes;
-    use rand::{RngExt, SeedableRng};
-    use rand_chacha::ChaCha8Rng;
-
-    use super::*;
-
-    fn rows(writer: &Writer) -> BTreeMap<Bytes, Bytes> {
-        let snapshot = writer.snapshot().unwrap();
-        let rows = snapshot.range((Excluded(SIZE), Unbounded)).unwrap().map(Result::unwrap);
-        rows.map(|(key, value)| (key.value().to_vec().into(), value.value().to_vec().into())).collect()
+    /// Makes a checkpoint, unless the journal is empty.
+    pub(super) fn empty_journal(&mut self) -> Result<(), StoreError> {
+        if self.journal.len() > 0 {
+            self.checkpoint(&Writes::new())?;
+            self.finish_change();
+        }
+        Ok(())
     }
 
-    fn key(number: u16) -> Bytes {
-        number.to_be_bytes().to_vec().into()
+    /// Runs one step of copying redb's file. Returns whether that was the last, after which the copy is in use.
+    pub(super) fn shrink(&mut self) -> Result<bool, StoreError> {
+        let Some(copy) = self.compaction.shrink(&self.file) else { return Ok(false) };
+        self.switch_to(copy)?;
+        // Until the new name is durable, a power cut could bring back the old file without later checkpoints.
+        self.volume().sync_name(&self.path)?;
+        Ok(true)
     }
 
-    /// Fills a store with 40 MB, and then deletes all but an eighth.
-    fn drained(path: &Path) -> Writer {
-        let mut writer = Writer::open(path, &Arc::default()).unwrap();
-        let full = (0..640).map(|number| (key(number), Some(vec![number as u8; 63_000].into())));
-        writer.commit(&WriteBatch::new(full.collect())).unwrap();
-        assert_eq!(writer.shrink_at(), None);
-        let gone = (0..640).filter(|number| number % 8 > 0).map(|number| (key(number), None));
-        writer.commit(&WriteBatch::new(gone.collect())).unwrap();
-        assert!(writer.shrink_at().is_some());
-        writer
+    /// Replaces redb's file with one that has the same rows.
+    fn switch_to(&mut self, file: File) -> Result<(), StoreError> {
+        let snapshot = file.snapshot()?;
+        self.compaction = Compaction::new(&self.path, &file);
+        let old_snapshot = std::mem::replace(&mut self.view.write().checkpoint, snapshot);
+        let old_file = std::mem::replace(&mut self.file, file);
+        // Freeing the blocks of a large file is slow, so close it on another thread.
+        let _ = std::thread::Builder::new().spawn(move || drop((old_snapshot, old_file)));
+        Ok(())
     }
 
-    #[test]
-    fn shrinking_keeps_commits_made_between_steps_and_survives_a_crash() {
-        for seed in 0..4 {
-            let (dir, mut rng) = (tempfile::tempdir().unwrap(), ChaCha8Rng::seed_from_u64(seed));
-            let path = dir.path().join("store.redb");
-            let mut writer = drained(&path);
-            let (mut model, before, mut steps) = (rows(&writer), writer.file.allocated(), 0);
-            while writer.shrink().unwrap().is_none() {
-                let change = |_| (key(rng.random_range(0..700)), rng.random_bool(0.7).then(|| key(steps)));
-                let batch = WriteBatch::new((0..20).map(change).collect());
-                writer.commit(&batch).unwrap();
-                for (key, value) in BTreeMap::clone(&batch) {
-                    drop(if let Some(value) = value { model.insert(key, value) } else { model.remove(&key) });
-                }
-                steps += 1;
-                if u64::from(steps) == seed {
-                    drop(writer);
-                    writer = Writer::open(&path, &Arc::default()).unwrap();
-                    assert!(writer.shrink_at().is_some() && !draft(&path).exists());
-                }
-            }
-            assert!(steps >= 3 && writer.file.allocated() < before / 4 && writer.shrink_at().is_none());
-            drop(writer);
-            let writer = Writer::open(&path, &Arc::default()).unwrap();
-            assert!(rows(&writer) == model, "seed {seed}");
-            let live: usize = model.iter().map(|(key, value)| key.len() + value.len()).sum();
-            assert_eq!(writer.file.live(), live as u64);
+    /// Fails if another program has written over one of the files, as `cp` does.
+    pub(super) fn check_not_overwritten(&self) -> io::Result<()> {
+        self.file.check_not_overwritten()?;
+        if self.data.length()? < self.data_length || !self.journal.is_in_place(&self.data)? {
+            return Err(io::Error::other(format!("another program has overwritten {}", files::DATA)));
+        }
+        Ok(())
+    }
+
+    /// Both files of the store, each with the path at which a restart would look for it.
+    fn files(&self) -> [(&std::fs::File, PathBuf); 2] {
+        [(self.file.handle(), self.path.clone()), (self.data.handle(), files::data_file(&self.path))]
+    }
+
+    /// Whether a restart would open these files.
+    pub(super) fn is_at_path(&self) -> io::Result<bool> {
+        let [redb, data] = self.files().map(|(file, path)| removal::is_at_path(file, &path, self.volume()));
+        Ok(redb? && data?)
+    }
+
+    /// Copies any file that has been removed back to its path. Call [`reopen`](Self::reopen) before the next commit.
+    pub(super) fn put_back(&mut self) -> io::Result<()> {
+        self.compaction.abandon_copy();
+        removal::put_back(&self.files(), self.volume())
+    }
+
+    /// Switches to the files that have been put back.
+    pub(super) fn reopen(&mut self) -> Result<(), StoreError> {
+        if !removal::is_at_path(self.file.handle(), &self.path, self.volume())? {
+            self.switch_to(File::open(&self.path, self.volume())?)?;
+        }
+        self.data = DataFile::open(&self.path, self.volume())?;
+        self.view.write().data = self.data.clone();
+        self.finish_change();
+        Ok(())
+    }
+
+    /// Saves the contents of the files if they have been removed. Call this before they are closed.
+    pub(super) fn save_if_removed(&mut self) -> io::Result<()> {
+        if self.is_at_path().unwrap_or(true) {
+            Ok(())
+        } else if self.volume().check_folder().is_ok() {
+            self.put_back()
+        } else {
+            removal::rescue(&self.files(), self.volume());
+            Ok(())
         }
     }
 
-    #[test]
-    #[cfg(target_os = "linux")]
-    fn trimming_takes_no_page_that_is_in_use_or_is_being_read() {
-        let (dir, mut rng) = (tempfile::tempdir().unwrap(), ChaCha8Rng::seed_from_u64(1));
-        let path = dir.path().join("store.redb");
-        let mut writer = drained(&path);
-        let (mut model, before) = (rows(&writer), writer.file.allocated());
-        for round in 0..30 {
-            let earlier = writer.snapshot().unwrap();
-            let share = if round % 10 < 6 { 0.9 } else { 0.02 };
-            let change = |_| {
-                let value = vec![round; [1, 900, 900, 5000][rng.random_range(0..4)]];
-                (key(rng.random_range(600..3000)), rng.random_bool(share).then(|| value.into()))
-            };
-            let batch = WriteBatch::new((0..1500).map(change).collect());
-            writer.commit(&batch).unwrap();
-            for (key, value) in BTreeMap::clone(&batch) {
-                drop(if let Some(value) = value { model.insert(key, value) } else { model.remove(&key) });
-            }
-            assert!(!writer.file.trim().unwrap());
-            drop(earlier);
-            assert!(writer.file.trim().unwrap());
-            // A copy of the file is what a crash would leave.
-            fs::copy(&path, dir.path().join("crashed")).unwrap();
-            assert!(
-                round % 5 > 0
-                    || rows(&Writer::open(&dir.path().join("crashed"), &Arc::default()).unwrap()) == model
-            );
-        }
-        assert!(writer.file.allocated() < before / 4);
-        drop(writer);
-        assert!(rows(&Writer::open(&path, &Arc::default()).unwrap()) == model);
+    #[cfg(test)]
+    pub(super) fn file(&self) -> &File {
+        &self.file
     }
 
-    #[test]
-    fn failed_shrink_leaves_the_store_usable() {
-        let dir = tempfile::tempdir().unwrap();
-        let path = dir.path().join("store.redb");
-        let mut writer = drained(&path);
-        fs::create_dir(draft(&path)).unwrap();
-        assert!(writer.shrink().unwrap().is_none());
-        writer.commit(&WriteBatch::new([(key(1), Some(key(1)))].into())).unwrap();
-        assert!(writer.shrink_at().unwrap() > Instant::now() + AFTER_FAILURE / 2);
-        assert_eq!(rows(&writer).len(), 81);
+    #[cfg(test)]
+    pub(super) fn compaction(&self) -> &Compaction {
+        &self.compaction
     }
 }

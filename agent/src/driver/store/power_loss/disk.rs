@@ -1,4 +1,4 @@
-//! The test doubles for power loss: a [`Journal`] that records what a store does to its folder, and a [`Disk`] that
+//! The test doubles for power loss: a [`Recorder`] that records what a store does to its folder, and a [`Disk`] that
 //! replays the record with only the guarantees that POSIX gives.
 
 use std::collections::BTreeMap;
@@ -38,7 +38,7 @@ pub(super) enum Step {
 }
 
 #[derive(Debug)]
-pub(in crate::driver::store) struct Journal {
+pub(in crate::driver::store) struct Recorder {
     dir: PathBuf,
     record: Mutex<Record>,
 }
@@ -54,7 +54,7 @@ struct Record {
     faults: Vec<bool>,
 }
 
-impl Journal {
+impl Recorder {
     /// Sets whether each of the next syncs fails. Later syncs succeed.
     pub(super) fn fail_syncs(&self, faults: &[bool]) {
         self.record.lock().unwrap().faults = faults.into();
@@ -188,8 +188,8 @@ impl Disk {
         Self { files, durable_names: names, unsynced_names: Vec::new() }
     }
 
-    /// Fills an empty folder with what a program would read from this disk, and starts a journal of it.
-    pub(super) fn mount(&self, dir: &Path) -> Journal {
+    /// Fills an empty folder with what a program would read from this disk, and starts to record its changes.
+    pub(super) fn mount(&self, dir: &Path) -> Recorder {
         let mut files = BTreeMap::new();
         for (name, number) in self.names() {
             let mut contents = self.files.get(number).cloned().unwrap_or_default();
@@ -201,7 +201,7 @@ impl Disk {
         let next_number = self.files.keys().chain(self.names().values()).copied().max().unwrap_or(0);
         let record =
             Record { files, next_number, names: self.names().clone(), steps: Vec::new(), faults: Vec::new() };
-        Journal { dir: dir.into(), record: Mutex::new(record) }
+        Recorder { dir: dir.into(), record: Mutex::new(record) }
     }
 }
 
