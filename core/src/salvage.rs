@@ -50,7 +50,7 @@ pub fn salvage(
     let mesh = &mut Mesh::recover(&tx, trust)?;
     let mut salvage = Salvage { old, tx, findings: Findings::default(), commit };
     for (key, value) in salvage.old.rows_outside(REBUILT.concat()) {
-        salvage.tx.store.put_bytes(key, value.into());
+        salvage.tx.store.put_bytes(key, value);
         salvage.pace()?;
     }
     mesh.salvage(&mut salvage)?;

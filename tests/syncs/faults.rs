@@ -4,8 +4,9 @@ use std::fs;
 use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use rustix::process::Signal;
-use waypost_mcl::Client;
+use waypost_mcl::{Address, Client};
 
 use crate::harness::{Invocation, Mesh, Process, Site, random_bytes, wait_until, waypost};
 use crate::trace::{Call, Effect, Trace, strace};
@@ -102,12 +103,16 @@ fn wait_for_stall(doctor: impl Fn() -> Invocation) {
     assert!(!found.contains("no-agent") && found.matches("disk-stalled").count() == 1, "{found}");
 }
 
-/// Whether the core has stopped reading requests. A checkup needs no commit, so it times out only if it is stuck behind
+/// Sends some small messages, which the agent takes until its next commit is full, and returns whether the core has
+/// stopped reading requests. A checkup needs no commit, so it times out only if it is stuck behind
 /// the earlier request.
 fn is_congested(site: &Site) -> bool {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     runtime.block_on(async {
         let client = Client::connect(&site.dir).await.unwrap();
+        let (queue, short) = ("small".parse::<Address>().unwrap(), Duration::from_millis(10));
+        let send = |seed| client.send(&queue, random_bytes(seed, 20_000)).timeout(short).into_future();
+        assert!(join_all((0..400).map(send)).await.iter().all(Result::is_err));
         client.routes().timeout(Duration::from_millis(10)).await.unwrap_err();
         client.checkup().timeout(Duration::from_secs(1)).await.is_err()
     })

@@ -20,7 +20,7 @@ use waypost_mcl::limits::{ANSWER_FRAME, REQUEST_FRAME};
 use waypost_mcl::protocol::{Admin, Request};
 use waypost_mcl::wire;
 
-use super::events::{Event, Events};
+use super::events::{ClientShare, Event, Events};
 use super::warnings::Warnings;
 use super::write_buffer::{Closed, WriteBuffer};
 use waypost_core::{ClientId, Input};
@@ -138,6 +138,7 @@ pub(super) fn write_buffer() -> WriteBuffer {
 /// that no later input overtakes that request.
 struct Inputs<'a> {
     events: &'a Events,
+    share: ClientShare,
     is_urgent: bool,
 }
 
@@ -156,7 +157,7 @@ impl Inputs<'_> {
         if self.is_urgent {
             self.events.send_urgent(Event::Input(input, None)).await;
         } else {
-            self.events.input(input, bytes).await;
+            self.events.client_input(&self.share, input, bytes).await;
         }
     }
 }
@@ -170,7 +171,7 @@ pub(super) async fn serve(
     warnings: Warnings,
 ) {
     let NewClient { who, credentials, requests, answers, delivered, slot: _slot } = client;
-    let mut inputs = Inputs { events: &events, is_urgent: true };
+    let mut inputs = Inputs { events: &events, share: ClientShare::default(), is_urgent: true };
     if let Some((grant, lineage)) = credentials {
         inputs.send(Input::RemoteClient(id, grant, lineage), 0).await;
     }

@@ -4,10 +4,12 @@
 //! the loop, and `Agent::run` runs it until the agent stops or the store fails.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use tokio::sync::watch;
 use tokio::task::{JoinSet, yield_now};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
@@ -40,7 +42,10 @@ const FINAL_COMMITS: usize = 4;
 const FINAL_COMMITS_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How long the loop may keep the thread before it yields to the tasks that read and write sockets.
-const TIME_SLICE: Duration = Duration::from_millis(10);
+const TIME_SLICE: Duration = Duration::from_millis(1);
+
+/// The precision of tokio's timers.
+const TIMER_PRECISION: Duration = Duration::from_millis(1);
 
 /// The longest sleep. Timers stop while the machine is suspended, but the core's clock keeps running.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
@@ -127,11 +132,10 @@ impl EventLoop {
     }
 
     /// Runs until `stop` completes or the store fails.
-    pub(super) async fn run(
-        &mut self,
-        mut stop: Pin<&mut impl Future<Output = ()>>,
-    ) -> Result<(), StoreError> {
-        let mut yielded = Instant::now();
+    pub(super) async fn run(&mut self, stop: Pin<&mut impl Future<Output = ()>>) -> Result<(), StoreError> {
+        let (mut yielded, mut timer) = (Instant::now(), pin!(sleep(Duration::ZERO)));
+        // In this set, `stop` is polled only when it has been woken, and not in every round.
+        let mut stop = FuturesUnordered::from_iter([stop]);
         loop {
             self.handle_outputs()?;
             // While the core has work or events, the `select!` below never waits, so other tasks would starve.
@@ -141,20 +145,34 @@ impl EventLoop {
             }
             let wakeup = self.core.next_wakeup().min(self.space.next_wakeup());
             let pause = wakeup.saturating_sub(clock::now()).min(LONGEST_SLEEP);
+            // Waking too early does no harm, and is cheaper than moving the timer in every round.
+            let deadline = Instant::now() + pause;
+            if timer.is_elapsed() || deadline + TIMER_PRECISION < timer.deadline() {
+                timer.as_mut().reset(deadline);
+            }
             tokio::select! {
                 biased;
-                () = &mut stop => return Ok(()),
+                _ = stop.next() => return Ok(()),
                 // Apply a new config first, so that the client that asked for the reload is answered only afterwards.
                 Ok(()) = self.setup.changed() => {
                     let settings = Box::new(self.setup.borrow().settings.clone());
                     self.feed(Input::Reconfigure(settings))?;
                 }
-                commit = self.store.committed() => commit.and_then(|()| self.feed(Input::Committed))?,
+                commit = self.store.committed() => {
+                    commit.and_then(|()| self.feed(Input::Committed))?;
+                    // Send the answers and parcels that waited for the commit, before the core does any more work.
+                    self.carry_out(|core| Ok(core.ready_output()))?;
+                    yield_now().await;
+                    yielded = Instant::now();
+                }
                 Some((link, bytes)) = self.receiver.flushed.recv() => self.feed(Input::Flushed(link, bytes))?,
                 Some(event) = self.receiver.urgent.recv() => self.handle_event(event)?,
                 Some(event) = self.receiver.events.recv(), if !self.core.is_congested() => self.handle_event(event)?,
+
+                Some(event) = self.receiver.bulk.recv(), if self.core.takes_bulk() => self.handle_event(event)?,
                 Some(ended) = self.connections.join_next() => ended.expect("a connection's task does not panic"),
-                () = sleep(pause) => {}
+
+                () = &mut timer => {}
             }
             self.handle_ready_events()?;
         }
@@ -209,7 +227,10 @@ impl EventLoop {
                 break;
             }
         }
-        Ok(())
+        // One large request in each round lets a commit start, and small requests overtake, between any two of them.
+        let takes_bulk = self.core.takes_bulk() && self.receiver.urgent.is_empty();
+        let bulk = takes_bulk.then(|| self.receiver.bulk.try_recv().ok()).flatten();
+        bulk.map_or(Ok(()), |event| self.handle_event(event))
     }
 
     fn handle_event(&mut self, event: Event) -> Result<(), StoreError> {
@@ -264,7 +285,15 @@ impl EventLoop {
         let (date, synchronised) = self.wall_clock.read(now);
         self.core.set_date(now, date, synchronised);
         self.space.watch(now, &*self.store, &mut self.core);
-        while let Some(output) = self.core.poll_output(now)? {
+        self.carry_out(|core| core.poll_output(now))
+    }
+
+    /// Carries out the outputs that `next` takes from the core, until it has none.
+    fn carry_out(
+        &mut self,
+        mut next: impl FnMut(&mut Core) -> Result<Option<Output>, StoreError>,
+    ) -> Result<(), StoreError> {
+        while let Some(output) = next(&mut self.core)? {
             match output {
                 Output::Frame(id, frame) => {
                     if let Some(link) = self.links.get(&id) {

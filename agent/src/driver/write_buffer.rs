@@ -37,7 +37,10 @@ pub(super) struct WriteBuffer(Arc<Shared>);
 
 struct Shared {
     state: Mutex<State>,
-    changed: Notify,
+    /// Each of these wakes a different wait, since most frames concern only one of them.
+    filled: Notify,
+    emptied: Notify,
+    closed: Notify,
 }
 
 struct State {
@@ -63,7 +66,12 @@ impl WriteBuffer {
             awaited: false,
             closed: None,
         };
-        Self(Arc::new(Shared { state: Mutex::new(state), changed: Notify::new() }))
+        Self(Arc::new(Shared {
+            state: Mutex::new(state),
+            filled: Notify::new(),
+            emptied: Notify::new(),
+            closed: Notify::new(),
+        }))
     }
 
     /// Queues a frame, unless the buffer is closed.
@@ -76,6 +84,7 @@ impl WriteBuffer {
         if state.payload > state.limit || frame.len() > state.frame {
             (state.pieces, state.small_frames, state.payload) = Default::default();
             state.closed = Some(Closed::Overflowed);
+            self.0.closed.notify_waiters();
         } else {
             state.small_frames.put_u32(frame.len() as u32);
             if frame.len() < LARGE_FRAME {
@@ -84,18 +93,19 @@ impl WriteBuffer {
                 state.pieces.extend([state.small_frames.split().freeze(), frame]);
             }
         }
-        self.0.changed.notify_waiters();
+        self.0.filled.notify_waiters();
     }
 
     /// Marks the next chunk as [awaited](Chunk::awaited). That chunk is returned even if it is empty.
     pub(super) fn await_writing(&self) {
         self.state().awaited = true;
-        self.0.changed.notify_waiters();
+        self.0.filled.notify_waiters();
     }
 
     pub(super) fn finish(&self) {
         self.state().closed.get_or_insert(Closed::Finished);
-        self.0.changed.notify_waiters();
+        self.0.filled.notify_waiters();
+        self.0.closed.notify_waiters();
     }
 
     pub(super) fn is_finished(&self) -> bool {
@@ -118,23 +128,23 @@ impl WriteBuffer {
                 awaited: mem::take(&mut state.awaited),
             }))
         };
-        let chunk = self.wait(take).await;
-        self.0.changed.notify_waiters();
+        let chunk = self.wait(&self.0.filled, take).await;
+        self.0.emptied.notify_waiters();
         chunk
     }
 
     /// Waits until fewer than `bytes` bytes are queued.
     pub(super) async fn below(&self, bytes: usize) {
-        self.wait(|state| (state.payload < bytes).then_some(())).await;
+        self.wait(&self.0.emptied, |state| (state.payload < bytes).then_some(())).await;
     }
 
     pub(super) async fn closed(&self) -> Closed {
-        self.wait(|state| state.closed).await
+        self.wait(&self.0.closed, |state| state.closed).await
     }
 
-    async fn wait<T>(&self, mut ready: impl FnMut(&mut State) -> Option<T>) -> T {
+    async fn wait<T>(&self, change: &Notify, mut ready: impl FnMut(&mut State) -> Option<T>) -> T {
         loop {
-            let changed = self.0.changed.notified();
+            let changed = change.notified();
             if let Some(value) = ready(&mut self.state()) {
                 return value;
             }

@@ -109,18 +109,18 @@ impl Forwarder {
             self.wait_for(blocker, Contender::Queue(id), queue_priority);
             return Ok(());
         }
-        let Some(first) = self.depart(tx, id, custody) else { return Ok(()) };
+        let Some(first) = self.depart(tx, id, custody, body.len()) else { return Ok(()) };
         let shared_body = carried.filter(|carried| carried.shared.is_some()).map(|carried| carried.body);
         let mut bytes = header_bytes(&first.1, &first.2);
         let (mut headers, mut from) = (vec![first], ForwardQueueId(0));
-        while let Some(body) = shared_body.filter(|_| bytes < FRAME_HEADER_BYTES)
-            && let Some(sibling) = carried::next_sibling(&tx.store, body, &self.schedules[&link], from)?
+        while let Some(shared) = shared_body.filter(|_| bytes < FRAME_HEADER_BYTES)
+            && let Some(sibling) = carried::next_sibling(&tx.store, shared, &self.schedules[&link], from)?
         {
             from = ForwardQueueId(sibling.queue.0 + 1);
             if matches!(sibling.slot, Slot::At(number) if self.queues[&sibling.queue].may_send(number))
                 && let custody = tx.store.require::<Custody>(&sibling.key())?
                 && links.allows(link, custody.priority)
-                && let Some(entry) = self.depart(tx, sibling.queue, custody)
+                && let Some(entry) = self.depart(tx, sibling.queue, custody, body.len())
             {
                 bytes += header_bytes(&entry.1, &entry.2);
                 headers.push(entry);
@@ -140,7 +140,7 @@ impl Forwarder {
     }
 
     /// Marks a parcel as in flight, and returns its entry for the frame. Returns `None` if it parks the queue instead.
-    fn depart(&mut self, tx: &Txn, id: ForwardQueueId, custody: Custody) -> Option<FrameEntry> {
+    fn depart(&mut self, tx: &Txn, id: ForwardQueueId, custody: Custody, bytes: usize) -> Option<FrameEntry> {
         let Custody { slot, header, mut hop_header, since, life, carried, .. } = custody;
         let limit = tx.settings.limits.hops_without_wait;
         let is_looping = hop_header.hops_without_wait >= limit;
@@ -164,7 +164,7 @@ impl Forwarder {
         hop_header.age = tx.now.since(life.born);
 
         let queue = self.queue_mut(id);
-        queue.in_flight.insert(slot, false);
+        queue.in_flight.insert(tx.now, slot, bytes);
         let ForwardQueueKey { lane, ref from, recalls, .. } = queue.row.key;
         let is_own = *from == tx.site && !recalls;
         if let (Slot::At(first), true) = (slot, is_own) {
@@ -178,11 +178,11 @@ impl Forwarder {
     /// Handles a `Taken` frame: the parcel is on the disk of the next hop, or of a site beyond it.
     pub(crate) fn taken(&mut self, tx: &mut Txn, links: &mut Links, transfer: Transfer) -> Result<()> {
         let queue = self.queue_mut(transfer.queue);
-        queue.window = queue.window.saturating_add(1);
+
         if queue.row.key.from == tx.site {
             tx.raise(Effect::Progressed);
         }
-        let has_come_back = queue.in_flight.remove(&transfer.slot) == Some(true);
+        let has_come_back = queue.in_flight.taken(tx.now, transfer.slot);
         if has_come_back {
             queue.rewind(transfer.slot);
         } else if let Some(sender) = self.cut_through.remove(transfer) {
@@ -203,7 +203,7 @@ impl Forwarder {
         {
             queue.refused = Some((link, queue.refused.map_or(number, |(_, lowest)| lowest.min(number))));
             debug!(%site, "a next hop has no space");
-            queue.window = 1;
+            queue.in_flight.slow_down();
         }
         self.requeue(transfer);
     }
@@ -233,7 +233,7 @@ impl Forwarder {
     /// Puts a parcel that was in flight back in its queue, to be sent again.
     fn requeue(&mut self, transfer: Transfer) {
         let queue = self.queue_mut(transfer.queue);
-        queue.in_flight.remove(&transfer.slot);
+        queue.in_flight.remove(transfer.slot);
         queue.rewind(transfer.slot);
         self.review(transfer.queue);
     }

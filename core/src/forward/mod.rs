@@ -11,6 +11,7 @@ mod carried;
 mod cut_through;
 mod dispatch;
 mod export;
+mod in_flight;
 mod next_hop;
 mod queue;
 mod releasing;
@@ -206,7 +207,7 @@ impl Forwarder {
         // A receipt's slot may equal the number of a parcel of messages, which the receipt must not replace.
         let may_replace = is_control && self.is_control(tx, transfer);
         let queue = self.queues.get_mut(&transfer.queue).expect("the queue has just been opened");
-        let is_in_flight = queue.in_flight.get_mut(&slot).map(|renewed| *renewed = true).is_some();
+        let is_in_flight = queue.in_flight.note_return(slot);
         let old = tx.store.get::<Custody>(&transfer.key())?;
         let replaced = old.as_ref().map(|old| old.priority);
         let stays = |old: &Custody| match old.slot {

@@ -4,13 +4,13 @@
 //! find the next one to send without a scan. The rest of the forwarder adds and deletes the records, and keeps the
 //! totals.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use waypost_mcl::{Priority, wire};
 use waypost_routing::{Constraints, SiteName, Time};
 
+use super::in_flight::InFlight;
 use crate::links::SplitId;
 use crate::model::{
     BodyId, Flow, ForwardQueueId, HopHeader, Kind, LaneId, Life, LinkId, Mailbox, ParcelHeader, Result,
@@ -140,16 +140,11 @@ pub(super) struct ForwardQueue {
     pub(super) hop: Hop,
     /// The class of the parcel for which `hop` was chosen.
     pub(super) class: Class,
-    /// The parcels that have been sent and not answered. `true` marks one that has arrived here again since it left.
-    /// `Taken` does not end custody of such a parcel, or two sites in a brief loop would both delete it.
-    pub(super) in_flight: BTreeMap<Slot, bool>,
+    pub(super) in_flight: InFlight,
     /// The last split frame that carried one of the queue's parcels. The next parcel waits for that frame to end.
     pub(super) split: Option<SplitId>,
     /// The lowest number that the next hop has no space for, and the link on which it said so.
     pub(super) refused: Option<(LinkId, u64)>,
-    /// How many parcels may be in flight. After a refusal this grows again from one, so that a little free space does
-    /// not draw a flood of parcels.
-    pub(super) window: usize,
     /// When a change to the map last unparked the queue. Parcels that arrived before then are not parked again.
     pub(super) rerouted_at: Option<Time>,
     /// How often the queue has been reported to its origin as stranded, since it last had a link or an answer.
@@ -169,10 +164,10 @@ impl ForwardQueue {
             parcels: 0,
             hop: Hop::default(),
             class: Class { priority: Priority::VeryLow, has_body: true },
-            in_flight: BTreeMap::new(),
+            in_flight: InFlight::default(),
             split: None,
             refused: None,
-            window: usize::MAX,
+
             rerouted_at: None,
             reports: 0,
             is_on_stick: false,
@@ -231,10 +226,10 @@ impl ForwardQueue {
         if let Some(probe) = self.ready_probe(store)? {
             return Ok(Some(probe));
         }
-        while let Some(cursor) = self.cursor.filter(|_| self.in_flight.len() < self.window) {
+        while let Some(cursor) = self.cursor.filter(|_| self.in_flight.has_space()) {
             match self.at_or_above(store, cursor)? {
                 None => self.cursor = None,
-                Some((number, _)) if self.in_flight.contains_key(&Slot::At(number)) => {
+                Some((number, _)) if self.in_flight.contains(Slot::At(number)) => {
                     self.cursor = number.checked_add(1);
                 }
                 Some((number, custody)) => {
@@ -248,8 +243,8 @@ impl ForwardQueue {
 
     /// Whether the parcel with this number may be sent now, out of its turn.
     pub(super) fn may_send(&self, number: u64) -> bool {
-        let is_in_flight = self.in_flight.contains_key(&Slot::At(number));
-        !is_in_flight && !self.is_refused(number) && self.in_flight.len() < self.window
+        let is_in_flight = self.in_flight.contains(Slot::At(number));
+        !is_in_flight && !self.is_refused(number) && self.in_flight.has_space()
     }
 
     pub(super) fn is_refused(&self, number: u64) -> bool {
@@ -261,7 +256,7 @@ impl ForwardQueue {
     /// A probe waits until the parcels that it asks about have been taken. If they are refused it overtakes them, and
     /// records the lowest that it passed, because the next hop may be full of parcels that wait for a lost one.
     fn ready_probe(&mut self, store: &Store) -> Result<Option<Custody>> {
-        let Some(end) = self.row.probe_end.filter(|_| !self.in_flight.contains_key(&Slot::Probe)) else {
+        let Some(end) = self.row.probe_end.filter(|_| !self.in_flight.contains(Slot::Probe)) else {
             return Ok(None);
         };
         let ahead = self.lowest(store)?.filter(|&lowest| lowest < end);

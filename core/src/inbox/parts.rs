@@ -79,7 +79,7 @@ pub(super) fn arrive(
             // The origin has put a placeholder in the message's place, and will send no parts.
             None => lane.missing.remove(numbers.clone()),
         }
-        arrived.body = Some(tx.store.add_body_for(&parcel.body, &content)?);
+        arrived.body = Some(tx.store.add_body_for(parcel.body.to_vec(), &content)?);
     } else {
         is_valid = false;
     }

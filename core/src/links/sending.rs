@@ -175,11 +175,16 @@ impl Links {
         true
     }
 
+    /// Whether a connection is open, and must wait for the driver to flush its frames.
+    pub(crate) fn has_full_buffer(&self, tx: &Txn, id: LinkId) -> bool {
+        let most = |link: &Link| tx.settings.limits.link_unsent_bytes.min(link.pace().piece());
+        self.links.get(&id).is_some_and(|link| link.traffic.unsent >= most(link))
+    }
+
     /// Whether the driver is ready for another frame, and the link's rate and budget allow one.
     fn takes_frames(&self, tx: &Txn, id: LinkId) -> bool {
         let link = &self.links[&id];
-        link.traffic.unsent < tx.settings.limits.link_unsent_bytes.min(link.pace().piece())
-            && link.meter.allows_more(tx.now, link.rate())
+        !self.has_full_buffer(tx, id) && link.meter.allows_more(tx.now, link.rate())
     }
 
     /// Whether a connection can take another frame, and its unanswered parcels leave space in its window.

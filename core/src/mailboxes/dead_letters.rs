@@ -236,7 +236,7 @@ fn store_message(store: &mut Store, message: &Message) -> Result<(BodyId, u64)> 
         store.share_body(other.message)?;
         return Ok((other.message, quota::cost(0)));
     }
-    let body = store.add_body_for(&encoded, &message.content)?;
+    let body = store.add_body_for(encoded.clone(), &message.content)?;
     Ok((body, quota::cost_with(&encoded, &message.content)))
 }
 

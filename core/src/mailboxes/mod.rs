@@ -118,7 +118,7 @@ impl Mailboxes {
         if messages.is_empty() || tx.is_congested() || self.space_for(tx, mailbox, priority, sizes).is_err() {
             return Ok(());
         }
-        let body = tx.store.add_body(&StoredMessage::write_all(messages));
+        let body = tx.store.add_body(StoredMessage::write_all(messages));
         let entry = Entry { source: source.clone(), priority, life, body, start: 0, messages };
         self.queues.enter(tx, name, entry).map(drop)
     }

@@ -159,7 +159,7 @@ impl Replies {
                 }
             };
             let encoded = wire::encode(&stored.to_message(&entry.source, entry.priority));
-            let message = tx.store.add_body_for(&encoded, &stored.content)?;
+            let message = tx.store.add_body_for(encoded.clone(), &stored.content)?;
             let cost = quota::cost_with(&encoded, &stored.content);
             let state = State::after(outcome.failure.as_ref());
             let stage = Stage::Ended { state, message, cost, read: stray.then_some(tx.now), stray };

@@ -168,7 +168,7 @@ impl Outbox {
         // On a fast route, compressing takes longer than sending the bytes that it saves.
         let compresses = out.tx.settings.limits.compresses && !self.are_fast(&open.lanes);
         let body = compression::pack(open.body, compresses);
-        let packed = self.store_body(&mut out.tx.store, &body, &open.content, open.lanes.len() > 1)?;
+        let packed = self.store_body(&mut out.tx.store, body, &open.content, open.lanes.len() > 1)?;
         let now = out.tx.now;
         for (id, options) in open.lanes {
             let lane_state = self.lane_state(id);
@@ -203,18 +203,18 @@ impl Outbox {
     pub(super) fn store_body(
         &mut self,
         store: &mut Store,
-        body: &[u8],
+        body: Vec<u8>,
         first: &Content,
         shared: bool,
     ) -> Result<Packed> {
-        let hash = blake3::hash(body).into();
+        let (hash, size) = (blake3::hash(&body).into(), body.len());
         if let Some(last) = self.last_shared.filter(|last| shared && last.hash == hash)
             && store.has_body(last.body)?
         {
             return store.share_body(last.body).map(|()| last);
         }
         let blob = first.large.as_deref().map(BodyId::of);
-        let packed = Packed { body: store.add_body_for(body, first)?, hash, size: body.len(), shared, blob };
+        let packed = Packed { body: store.add_body_for(body, first)?, hash, size, shared, blob };
         self.last_shared = shared.then_some(packed);
         Ok(packed)
     }

@@ -107,7 +107,7 @@ impl Outbox {
         let body = StoredMessage::write_all(&emptied);
         lane.stop_feeding(out.tx, out.forwarder, &kept)?;
         lane.remove(out.tx, &kept)?;
-        let (body, cost) = (out.tx.store.add_body(&body), quota::cost(body.len()));
+        let (cost, body) = (quota::cost(body.len()), out.tx.store.add_body(body));
         let options = SendOptions { topic_version: None, ..kept.options };
         let kept = KeptParcel { body, cost, shared: None, superseded: true, blob: None, options, ..kept };
         lane.insert(out.tx, &out.mesh.router, &kept).map(drop)
@@ -169,7 +169,7 @@ impl Outbox {
             wire::encode_into(&mut body, &StoredMessage { blank: true, ..StoredMessage::default() });
         }
         lane.release(out.tx, out.forwarder, &kept)?;
-        let packed = self.store_body(&mut out.tx.store, &body, &Content::default(), kept.shared.is_some())?;
+        let packed = self.store_body(&mut out.tx.store, body, &Content::default(), kept.shared.is_some())?;
         let lane = self.lanes.get_mut(&id).expect("the lane was found above");
         // After an expiry only placeholders are left, and the parcel must not expire again.
         let ttl = kept.options.ttl.filter(|_| cause != Some(Failure::Expired));

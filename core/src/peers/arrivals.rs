@@ -88,7 +88,7 @@ impl Arrivals {
                 // Several parcels share one stored body. The frame owns it until each has had its turn, even if one
                 // fails.
                 let is_shared = parcels.len() > 1;
-                let shared = is_shared.then(|| tx.provisionally(|tx| tx.store.add_body(&body.bytes)));
+                let shared = is_shared.then(|| tx.provisionally(|tx| tx.store.add_body(body.bytes.to_vec())));
                 let result = parcels.into_iter().try_for_each(|(transfer, parcel)| {
                     self.parcel(tx, mesh, links, broker, Sender(link, transfer), Parcel { shared, ..parcel })
                 });

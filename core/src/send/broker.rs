@@ -198,7 +198,7 @@ impl Broker {
         if assured.is_empty() {
             return Ok(placed);
         }
-        let body = tx.store.add_body_for(&StoredMessage::write_all(&messages), &messages[0].content)?;
+        let body = tx.store.add_body_for(StoredMessage::write_all(&messages), &messages[0].content)?;
         let messages = tx.store.cache_messages(body, messages);
         for Target { lane_key, options, .. } in assured {
             let (source, priority, life) = (source.clone(), options.priority, life(options));

@@ -255,8 +255,8 @@ fn keep(
     }
     remove(tx, topic, &source.origin)?;
     set_expiry(tx, topic, &source.origin, life);
-    let encoded = StoredMessage::write_all(std::slice::from_ref(message));
-    let body = tx.store.add_body_for(&encoded, &message.content)?;
+    let encoded = bytes::Bytes::from(StoredMessage::write_all(std::slice::from_ref(message)));
+    let body = tx.store.add_body_for(encoded.clone(), &message.content)?;
     let (cost, old) = (quota::cost_with(&encoded, &message.content), totals(&tx.store)?);
     tx.quota.charge_site(cost);
     tx.store.put(totals_key(), &Totals { values: old.values + 1, cost: old.cost + cost });

@@ -84,9 +84,13 @@ impl Uploads {
             let blob = large::create(&mut tx.store, tx.epoch);
             Upload { name, blob, parts: 0, bytes: 0, cost: 0 }
         });
-        let packed = compression::pack([&[compression::PLAIN], data].concat(), tx.settings.limits.compresses);
-        let body = tx.store.add_body(&packed);
-        let part = Part { body, hash: blake3::hash(&packed).into(), size: packed.len() };
+        // The spare capacity is for the row's checksum, so that the part is copied only once.
+        let mut plain = Vec::with_capacity(data.len() + 8);
+        plain.push(compression::PLAIN);
+        plain.extend_from_slice(data);
+        let packed = compression::pack(plain, tx.settings.limits.compresses);
+        let (hash, packed_size) = (blake3::hash(&packed).into(), packed.len());
+        let part = Part { body: tx.store.add_body(packed), hash, size: packed_size };
         tx.quota.charge_site(size.saturating_sub(cost));
         upload.bytes = large::add_part(&mut tx.store, upload.blob, index, part, data.len())?;
         upload.parts += 1;

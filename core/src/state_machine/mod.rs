@@ -92,7 +92,9 @@ impl Core {
     /// Acts on one input. Its outputs come from [`poll_output`](Self::poll_output).
     pub fn handle(&mut self, now: Duration, input: Input) -> Result<()> {
         self.set_clock(now);
-        self.dirty = true;
+        // Most frames are flushed with nothing waiting behind them, which is not worth a round of all the tasks.
+        self.dirty |=
+            !matches!(input, Input::Flushed(link, _) if !self.links.has_full_buffer(&self.tx, link));
         let Self { tx, mesh, links, arrivals, clients, broker, .. } = self;
         tx.next_step();
         let mut lost = Vec::new();
@@ -198,6 +200,11 @@ impl Core {
         self.tx.quota.is_short_of_disk()
     }
 
+    /// The next output that needs no more work. A driver may carry these out first, to answer a little sooner.
+    pub fn ready_output(&mut self) -> Option<Output> {
+        self.tx.next_output()
+    }
+
     /// The next thing for the driver to do. Timers run here, and so does all work that is cheaper in a batch.
     pub fn poll_output(&mut self, now: Duration) -> Result<Option<Output>> {
         if let Some(output) = self.tx.next_output() {
@@ -218,6 +225,12 @@ impl Core {
     /// Whether so much waits for the disk that no more frames and requests should be given for now.
     pub fn is_congested(&self) -> bool {
         self.tx.is_congested()
+    }
+
+    /// Whether a large request should be given now. If not, small ones should overtake it, unless they are from the
+    /// same client.
+    pub fn takes_bulk(&self) -> bool {
+        self.tx.takes_bulk()
     }
 
     /// Makes the next poll commit all writes, even those that could wait. The driver calls this before a clean stop.

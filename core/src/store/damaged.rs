@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use waypost_mcl::wire;
 
 use super::key::{Key, Table};
-use super::{Store, checked};
+use super::{Store, checked, with_checksum};
 
 /// Whether a stored row passes its checksum.
 pub fn is_valid(key: &[u8], stored: &Bytes) -> bool {
@@ -42,7 +42,7 @@ impl DamagedStore {
         let deleted = writes.clone().filter(|(_, value)| value.is_none()).count();
         let committed = self.0.tables.scan(from, to, 1 + deleted).ok()?;
         let mut rows = BTreeMap::from_iter(committed.into_iter().map(|(key, value)| (key, Some(value))));
-        rows.extend(writes.map(|(key, value)| (key.clone(), value.clone())));
+        rows.extend(writes.map(|(key, value)| (key.clone(), value.clone().map(|it| with_checksum(key, it)))));
         rows.into_iter().find_map(|(key, value)| Some((Key::from_stored(&key), value?)))
     }
 

@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound;
 use std::sync::Arc;
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use rangemap::RangeSet;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -46,7 +46,8 @@ pub(crate) struct Store {
     tables: Box<dyn Tables>,
     /// The batch that is being committed.
     writing: Option<WriteBatch>,
-    /// The writes that will share the next commit.
+    /// The writes that will share the next commit. They get their checksums only then, since many are replaced or deleted
+    /// before.
     pending: BTreeMap<Bytes, Option<Bytes>>,
     pending_bytes: usize,
     /// Whether any pending write needs a commit. Provisional writes do not.
@@ -77,7 +78,7 @@ impl Store {
 
     /// The key and the checksummed value of a row, as they are written to the disk.
     pub(crate) fn row(key: Key, value: Vec<u8>) -> [Bytes; 2] {
-        let stored = with_checksum(&key, value);
+        let stored = with_checksum(key.as_slice(), value.into());
         [key.into_bytes(), stored]
     }
 
@@ -91,7 +92,11 @@ impl Store {
     }
 
     pub(crate) fn get_bytes(&self, key: &Key) -> Result<Option<Bytes>> {
-        let stored = match self.layers().find_map(|layer| layer.get(key.as_slice())) {
+        if let Some(value) = self.pending.get(key.as_slice()) {
+            self.count_work(value.as_ref().map_or(0, Bytes::len));
+            return Ok(value.clone());
+        }
+        let stored = match self.writing.as_ref().and_then(|batch| batch.get(key.as_slice())) {
             Some(written) => written.clone(),
             None => self.tables.get(key.as_slice())?,
         };
@@ -168,7 +173,9 @@ impl Store {
             self.count_work(stored.map_or(0, Bytes::len));
             from = key.clone().next();
             if let Some(stored) = stored {
-                rows.push((key.clone(), decode(&key, &checked(&key, stored)?)?));
+                let is_pending = self.pending.contains_key(key.as_slice());
+                let value = if is_pending { stored.clone() } else { checked(&key, stored)? };
+                rows.push((key.clone(), decode(&key, &value)?));
                 (run_start, deleted) = (from.clone(), 0);
             } else {
                 deleted += 1;
@@ -187,9 +194,8 @@ impl Store {
         self.put_bytes(key, value);
     }
 
-    pub(crate) fn put_bytes(&mut self, key: Key, value: Vec<u8>) {
-        let stored = with_checksum(&key, value);
-        self.write(key, Some(stored));
+    pub(crate) fn put_bytes(&mut self, key: Key, value: impl Into<Bytes>) {
+        self.write(key, Some(value.into()));
     }
 
     /// Deletes a row. A row that is created and deleted between two commits never reaches the disk.
@@ -244,6 +250,9 @@ impl Store {
     pub(crate) fn begin_commit(&mut self) -> WriteBatch {
         assert!(self.writing.is_none(), "one commit is in flight at a time");
         (self.pending_bytes, self.dirty) = (0, false);
+        for (key, value) in &mut self.pending {
+            *value = value.take().map(|value| with_checksum(key, value));
+        }
         self.writing.insert(Arc::new(std::mem::take(&mut self.pending))).clone()
     }
 
@@ -258,24 +267,30 @@ fn size(key: &Key, value: &Option<Bytes>) -> usize {
 }
 
 /// The checksum covers the key too, so that an intact row under the wrong key is detected.
-fn checksum(key: &Key, value: &[u8]) -> [u8; 4] {
+fn checksum(key: &[u8], value: &[u8]) -> [u8; 4] {
     let mut hasher = crc32fast::Hasher::new();
-    hasher.update(key.as_slice());
+    hasher.update(key);
     hasher.update(value);
     hasher.finalize().to_le_bytes()
 }
 
-fn with_checksum(key: &Key, mut value: Vec<u8>) -> Bytes {
+fn with_checksum(key: &[u8], value: Bytes) -> Bytes {
     let checksum = checksum(key, &value);
-    value.reserve_exact(checksum.len());
-    value.extend_from_slice(&checksum);
-    value.into()
+    let joined = |value: &[u8]| [value, &checksum].concat().into();
+    match value.try_into_mut() {
+        Ok(mut unshared) if unshared.capacity() - unshared.len() >= checksum.len() => {
+            unshared.extend_from_slice(&checksum);
+            BytesMut::freeze(unshared)
+        }
+        Ok(full) => joined(&full),
+        Err(shared) => joined(&shared),
+    }
 }
 
 /// Verifies a stored value, and returns it without its checksum.
 fn checked(key: &Key, stored: &Bytes) -> Result<Bytes> {
     match stored.split_last_chunk() {
-        Some((value, &sum)) if sum == checksum(key, value) => Ok(stored.slice(..value.len())),
+        Some((value, &sum)) if sum == checksum(key.as_slice(), value) => Ok(stored.slice(..value.len())),
         _ => Err(damaged(key, "fails its checksum")),
     }
 }

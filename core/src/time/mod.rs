@@ -4,10 +4,12 @@
 mod calendar;
 mod deadlines;
 mod display;
+mod pipeline;
 mod scheduler;
 
 pub use calendar::BootId;
 pub(crate) use calendar::{Anchor, BootTime, Calendar, EARLIEST_DATE};
 pub(crate) use deadlines::Deadlines;
 pub(crate) use display::roughly;
+pub(crate) use pipeline::PipelineLimit;
 pub(crate) use scheduler::{LEVELS, Scheduler, Turns};

@@ -12,6 +12,7 @@ use waypost_routing::Time;
 use super::Txn;
 use crate::model::{ClientId, Output};
 use crate::store::Meta;
+use crate::time::PipelineLimit;
 
 /// The longest that writes stay uncommitted when no output waits for them.
 const LAZY: Duration = Duration::from_secs(1);
@@ -23,8 +24,10 @@ const SOON: Duration = Duration::from_millis(20);
 /// commit frees can be used only by the next.
 const FULL_DISK_DIVISOR: usize = 64;
 
+/// Bulk may always add this many bytes to a commit.
+const LEAST_BULK_BYTES: usize = 256 << 10;
+
 /// The outputs that the driver has not taken yet, and the schedule of commits that they wait for.
-#[derive(Default)]
 pub(super) struct Outputs {
     ready: VecDeque<Output>,
     /// The outputs that wait for the commit in flight.
@@ -35,9 +38,29 @@ pub(super) struct Outputs {
     commit_by: Option<Time>,
     /// When the commit in flight began, in running time.
     writing_since: Time,
+    /// The size of the commit in flight.
+    writing_bytes: usize,
+    /// The size from which the next commit takes no more bulk.
+    bulk_limit: PipelineLimit,
+}
+
+impl Outputs {
+    /// Makes the outputs of a core whose commits hold at most `batch_bytes`.
+    pub(super) fn new(batch_bytes: usize) -> Self {
+        let (ready, after_writing, after_pending, commit_by, writing_since, writing_bytes) =
+            Default::default();
+        let bulk_limit = PipelineLimit::new(LEAST_BULK_BYTES, batch_bytes);
+        Self { ready, after_writing, after_pending, commit_by, writing_since, writing_bytes, bulk_limit }
+    }
 }
 
 impl Txn {
+    /// Whether a large request should be taken now. Every message waits for the commit in flight and then for its own, so
+    /// bulk is held back once the next commit is large enough to use the disk well.
+    pub(crate) fn takes_bulk(&self) -> bool {
+        let is_large_enough = !self.outputs.bulk_limit.allows(self.store.pending_bytes());
+        !(self.is_congested() || (self.store.is_writing() && is_large_enough))
+    }
     /// Whether the next commit is full, so that work which would add to it should wait.
     pub(crate) fn is_congested(&self) -> bool {
         let divisor = if self.quota.is_disk_full() { FULL_DISK_DIVISOR } else { 1 };
@@ -122,7 +145,8 @@ impl Txn {
         let anchor = self.calendar.anchor(self.now, self.date());
         let boot = self.calendar.boot_time(self.now);
         Meta { clock: self.now, anchor, next_body: self.store.bodies.next, boot }.save(&mut self.store);
-        self.outputs.writing_since = self.running_time();
+        (self.outputs.writing_since, self.outputs.writing_bytes) =
+            (self.running_time(), self.store.pending_bytes());
         let batch = self.store.begin_commit();
         self.outputs.after_writing = std::mem::take(&mut self.outputs.after_pending);
         self.outputs.commit_by = None;
@@ -132,6 +156,8 @@ impl Txn {
     /// Releases the outputs that waited for the commit in flight, which is now durable.
     pub(crate) fn committed(&mut self) {
         self.store.committed();
+        let took = self.running_time().since(self.outputs.writing_since);
+        self.outputs.bulk_limit.record(self.outputs.writing_bytes, took);
         self.counters.commits += 1;
         self.outputs.ready.extend(self.outputs.after_writing.drain(..));
     }

@@ -64,6 +64,7 @@ impl Txn {
     ) -> Result<Self> {
         let mut store = Store::new(tables);
         let Meta { clock, anchor, boot, .. } = format::open(&mut store)?;
+        let batch_bytes = settings.limits.batch_bytes;
         Ok(Self {
             now: clock,
             calendar: Calendar::new(clock, anchor, boot),
@@ -75,7 +76,7 @@ impl Txn {
             store,
             counters: Counters::default(),
             effects: VecDeque::new(),
-            outputs: Outputs::default(),
+            outputs: Outputs::new(batch_bytes),
             pacing: Pacing::default(),
             warnings: (0, clock),
         })

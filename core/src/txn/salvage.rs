@@ -109,7 +109,7 @@ pub(crate) fn salvage_body(salvage: &mut Salvage<'_>, id: BodyId, is_large: bool
         return Ok(false);
     }
     let store = &mut salvage.tx.store;
-    store.put_bytes(id.key(Table::Bodies), bytes.into());
+    store.put_bytes(id.key(Table::Bodies), bytes);
     store.set_owners(id, (1, blob));
     // The old store's next id may be lost. No site counts up to 2^48, so an id that high came from `new_handle`.
     if id.0 < 1 << 48 {

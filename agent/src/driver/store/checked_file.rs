@@ -11,6 +11,7 @@ use rangemap::RangeSet;
 use redb::{BackendError, StorageBackend};
 
 use super::change::Change;
+use super::identity;
 use super::layout::{self, BLOCK, HEADER_BYTES, Header, Page, Widths};
 use super::volume::Volume;
 
@@ -50,7 +51,7 @@ struct FileState {
 
 impl FileState {
     fn of(file: &fs::File) -> io::Result<Self> {
-        let mut file_state = Self { header: [0; _], length: file.metadata()?.len(), is_overwritten: false };
+        let mut file_state = Self { header: [0; _], length: identity::length(file)?, is_overwritten: false };
         if file_state.length >= HEADER_BYTES as u64 {
             layout::read_at(file, 0, &mut file_state.header)?;
         }

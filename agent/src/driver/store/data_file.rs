@@ -15,6 +15,7 @@ use waypost_site::files;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::change::Change;
+use super::identity;
 use super::layout::{self, BLOCK};
 use super::volume::Volume;
 
@@ -98,7 +99,7 @@ impl DataFile {
     }
 
     pub(super) fn length(&self) -> io::Result<u64> {
-        Ok(self.volume.activity().during(|| self.handle().metadata())?.len())
+        self.volume.activity().during(|| identity::length(self.handle()))
     }
 
     pub(super) fn change(&self, change: Change<'_>) -> io::Result<()> {

@@ -6,7 +6,7 @@
 //!   large values too, at the places that `allocator` chooses.
 //! - `file` is the redb database with all the other rows, and `compaction` frees its unused space.
 //! - `volume` keeps a reserve of space, so that a store on a full disk can still drain.
-//! - `checked_file`, `layout` and `sync_marker` detect damage and lost commits.
+//! - `checked_file`, `layout`, `identity` and `sync_marker` detect damage and lost commits.
 //! - `raw_reader`, `salvage`, `removal` and `incident` save a store that was damaged or deleted.
 //! - `dump` converts rows to and from the pages of a backup.
 
@@ -21,6 +21,7 @@ mod dump;
 mod file;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
+mod identity;
 mod incident;
 mod journal;
 mod layout;

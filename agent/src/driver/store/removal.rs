@@ -13,8 +13,8 @@ use waypost_site::files;
 use super::change::Change;
 use super::file::draft;
 use super::incident::{Incident, KEPT_STORES};
-use super::layout;
 use super::volume::Volume;
+use super::{identity, layout};
 
 /// How many bytes are copied at a time. A piece that is all zeros is left as a hole.
 const PIECE_BYTES: usize = 64 << 10;
@@ -32,10 +32,9 @@ files to store.redb and store.data. If the site is meant to be gone, delete this
 
 /// Whether opening `path` would give the same file as `file`.
 pub(super) fn is_at_path(file: &File, path: &Path, volume: &Volume) -> io::Result<bool> {
-    match volume.activity().during(|| path.metadata()) {
-        Ok(named) => Ok(files::is_same(file, &named)),
+    match volume.activity().during(|| identity::is_named(file, path)) {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(false),
-        Err(error) => Err(error),
+        answer => answer,
     }
 }
 

@@ -8,7 +8,7 @@
 //! The marker itself is never synced, so it does not slow commits. After a power cut it may be behind the store, which
 //! is harmless. It is never ahead of an intact store.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -17,6 +17,7 @@ use waypost_mcl::trust::random;
 use waypost_site::files;
 
 use super::change::Change;
+use super::removal;
 use super::volume::Volume;
 
 /// The size of the marker's record: three 64-bit numbers and their CRC.
@@ -88,12 +89,7 @@ impl SyncMarker {
 
     fn write(&mut self, volume: &Volume, synced: Version) -> io::Result<()> {
         // The marker may have been deleted since it was opened, with or without the store.
-        let is_there = |file: &File| {
-            volume
-                .activity()
-                .during(|| fs::metadata(&self.path))
-                .is_ok_and(|named| files::is_same(file, &named))
-        };
+        let is_there = |file: &File| removal::is_at_path(file, &self.path, volume).unwrap_or(false);
         let file = match self.file.take().filter(is_there) {
             Some(file) => file,
             None => {

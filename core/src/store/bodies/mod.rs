@@ -22,6 +22,9 @@ pub(crate) use large::{Blob, Part};
 const DECODED_BYTES: usize = 6 << 20;
 const DECODED_BODIES: usize = 64;
 
+/// The size from which a body that has arrived is not copied before it is committed.
+const SHARED_BYTES: usize = 32 << 10;
+
 /// How many owners a body has, and the large body that its first message refers to. A body with no such row has one
 /// owner and no large body.
 pub(crate) type Owners = (u64, Option<BodyId>);
@@ -60,17 +63,14 @@ impl Store {
     }
 
     /// Stores a body, of which the caller is the one owner.
-    pub(crate) fn add_body(&mut self, body: &[u8]) -> BodyId {
+    pub(crate) fn add_body(&mut self, body: impl Into<Bytes>) -> BodyId {
         let id = self.new_id();
-        // The spare capacity is for the checksum, so that the bytes are copied once.
-        let mut value = Vec::with_capacity(body.len() + 4);
-        value.extend_from_slice(body);
-        self.put_bytes(id.key(Table::Bodies), value);
+        self.put_bytes(id.key(Table::Bodies), body);
         id
     }
 
     /// Stores a body whose first message has this content. The new body becomes an owner of any large body.
-    pub(crate) fn add_body_for(&mut self, body: &[u8], content: &Content) -> Result<BodyId> {
+    pub(crate) fn add_body_for(&mut self, body: impl Into<Bytes>, content: &Content) -> Result<BodyId> {
         let id = self.add_body(body);
         if let Some(large) = &content.large {
             large::share(self, large)?;
@@ -83,7 +83,9 @@ impl Store {
     pub(crate) fn add_body_of(&mut self, parcel: &Parcel) -> Result<BodyId> {
         match parcel.shared {
             Some(body) => self.share_body(body).map(|()| body),
-            None => Ok(self.add_body(&parcel.body)),
+            // The body is a slice of the buffer that its frame was read into, which a small one must not keep in memory.
+            None if parcel.body.len() < SHARED_BYTES => Ok(self.add_body(parcel.body.to_vec())),
+            None => Ok(self.add_body(parcel.body.clone())),
         }
     }
 
