@@ -42,7 +42,7 @@ const FINAL_COMMITS: usize = 4;
 const FINAL_COMMITS_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How long the loop may keep the thread before it yields to the tasks that read and write sockets.
-const TIME_SLICE: Duration = Duration::from_millis(1);
+const TIME_SLICE: Duration = Duration::from_millis(3);
 
 /// The precision of tokio's timers.
 const TIMER_PRECISION: Duration = Duration::from_millis(1);
@@ -172,6 +172,8 @@ impl EventLoop {
                 Some(event) = self.receiver.bulk.recv(), if self.core.takes_bulk() => self.handle_event(event)?,
                 Some(ended) = self.connections.join_next() => ended.expect("a connection's task does not panic"),
 
+                // Between the steps of bulk work the other tasks need one turn, and not a whole tick of the timer.
+                () = yield_now(), if pause < TIMER_PRECISION / 8 => {}
                 () = &mut timer => {}
             }
             self.handle_ready_events()?;

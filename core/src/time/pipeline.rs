@@ -49,7 +49,7 @@ mod tests {
     /// The largest limit in the last rounds of a pipeline that has this fixed delay, and passes 100 MB a second.
     fn settled_limit(delay: Duration) -> usize {
         let mut limit = PipelineLimit::new(256 << 10, 6 << 20);
-        limit.record(100, delay);
+        limit.record(0, delay);
         let round = |_| {
             limit.record(limit.bytes, delay + Duration::from_nanos(10 * limit.bytes as u64));
             limit.bytes

@@ -352,7 +352,9 @@ impl Consumers {
                 self.resets.set(handle, consumer.offers.deadline(tx));
             }
             turns.remove(passed);
-            let is_step_over = tx.should_pause();
+            // A full delivery ends the step too. A message from another queue waits for several rounds on its way to a
+            // consumer, so rounds must be short.
+            let is_step_over = tx.should_pause() || answer.bulk() >= DELIVERY_BYTES as usize;
             let is_searching = !consumer.registration.is_plain() && queues.is_searching(name);
             if consumer.has_credit() && is_searching && !is_step_over {
                 // The consumer keeps its place, and its search continues in the next round.
