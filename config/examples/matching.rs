@@ -13,10 +13,10 @@ const SIZES: [usize; 2] = [100, 10_000];
 const PUBLICATIONS: usize = 100;
 const ROUNDS: usize = 200;
 
-/// Makes the pattern and the filter of subscription `n`. Publication `n` matches that subscription and no other.
+/// Makes the pattern and the filter of subscription `n`. Each publication matches one subscription.
 type Subscription = fn(usize) -> (String, Option<String>);
 
-const CASES: [(&str, Subscription); 6] = [
+const CASES: [(&str, Subscription); 9] = [
     ("prices.shop-N.*", |n| (format!("prices.shop-{n}.*"), None)),
     ("header.shop = 'shop-N'", |n| on_prices(format!("header.shop = 'shop-{n}'"))),
     ("body.id IN (N, -N) AND body.price > 1", |n| {
@@ -26,17 +26,27 @@ const CASES: [(&str, Subscription); 6] = [
     ("body.row = R AND body.column = C", |n| {
         on_prices(format!("body.row = {} AND body.column = {}", n / 100, n % 100))
     }),
-    ("body.id BETWEEN N AND N (not indexed)", |n| on_prices(format!("body.id BETWEEN {n} AND {n}"))),
+    ("body.id BETWEEN N AND N", |n| on_prices(format!("body.id BETWEEN {n} AND {n}"))),
+    ("body.id > N - 1 AND body.id <= N", |n| on_prices(format!("body.id > {n} - 1 AND body.id <= {n}"))),
+    ("header.time BETWEEN 'T' AND 'TZ'", |n| {
+        on_prices(format!("header.time BETWEEN '{0}' AND '{0}Z'", time(n)))
+    }),
+    // Every price is 2.5, so only the first of these subscriptions matches.
+    ("body.price > N + 2", |n| on_prices(format!("body.price > {n} + 2"))),
 ];
 
 fn on_prices(filter: String) -> (String, Option<String>) {
     ("prices.#".into(), Some(filter))
 }
 
+fn time(n: usize) -> String {
+    format!("2026-01-01T00:00:00.{n:06}")
+}
+
 fn publication(n: usize) -> (Topic, Content) {
     let body = format!(r#"{{"kind":"milk","id":{n},"row":{},"column":{},"price":2.5}}"#, n / 100, n % 100);
     let topic = format!("prices.shop-{n}.milk").parse().unwrap();
-    (topic, Content::new(body).with_header("shop", format!("shop-{n}")))
+    (topic, Content::new(body).with_header("shop", format!("shop-{n}")).with_header("time", time(n)))
 }
 
 struct Fleet {

@@ -4,6 +4,7 @@
 //! they are parsed, and their work is limited when they run. `docs/reference/filters.md` describes the language.
 
 mod budget;
+mod guard;
 mod index;
 mod sql;
 mod subject;
@@ -21,10 +22,11 @@ use waypost_mcl::BadFilter;
 use waypost_mcl::limits::FILTER;
 
 use self::budget::Budget;
+use self::guard::Guard;
 pub use self::index::Index;
 use self::subject::Field;
 pub use self::subject::Subject;
-use self::value::{Key, Value};
+use self::value::Value;
 use crate::spelling::nearest;
 
 /// The deepest nesting of brackets, in SQL or XPath. The limit exists because the parsers recurse.
@@ -74,12 +76,6 @@ type Parse = fn(&str) -> Result<Box<dyn Expression>, BadFilter>;
 /// The languages that a filter can embed, as `NAME('...')`.
 const LANGUAGES: [(&str, Parse); 1] = [("xpath", xpath::parse)];
 
-/// A requirement that a field has one of a few values. The index uses guards to skip filters.
-struct Guard {
-    field: Field,
-    keys: Vec<Key>,
-}
-
 /// A condition on a message, such as `body.temp > 30 AND header.unit IN ('C', 'K')`.
 ///
 /// Filters are compared and displayed by their text. Clones share the parsed form.
@@ -103,7 +99,12 @@ impl Filter {
         let depends_on_body =
             !holds && subject.failed_reads() > failed_reads && self.expression.may_be(true, subject, &budget);
         subject.add_work(budget.used());
-        if depends_on_body || budget.is_spent() {
+        // A guard that the message fails decides too. The index relies on that, since it skips such a filter.
+        let meets_guards = || self.expression.guards().iter().all(|guard| guard.admits(subject));
+        let is_unjudged = depends_on_body || budget.is_spent();
+        if is_unjudged && !meets_guards() {
+            Judgement::Fails
+        } else if is_unjudged {
             subject.note_unjudged();
             Judgement::Unjudged
         } else if holds {

@@ -99,6 +99,12 @@ impl<'a> Subject<'a> {
         }
     }
 
+    /// Does what [`get`](Self::get) does, but returns `None` if the field is in a body that is beyond the limits.
+    pub(super) fn try_get(&self, field: &Field) -> Option<Value<'_>> {
+        let failed_reads = self.failed_reads();
+        Some(self.get(field)).filter(|_| self.failed_reads() == failed_reads)
+    }
+
     pub(super) fn xml(&self) -> Option<&roxmltree::Document<'a>> {
         self.document(self.xml.get_or_init(|| xpath::read(self.text()?)))
     }

@@ -42,6 +42,45 @@ impl Key {
     }
 }
 
+/// How many bytes at the start of a text decide its [`Point`]. That is enough for a timestamp.
+const POINT_BYTES: usize = 32;
+
+/// The place of a value in the order of its type, for the index. A greater value never has a lower point, but values
+/// that are very close may share one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Point {
+    Number(i64),
+    Text([u8; POINT_BYTES]),
+}
+
+impl Point {
+    fn of_number(number: Number) -> Self {
+        // The bits of a float's magnitude, read as an integer, are in the same order as the magnitude.
+        let magnitude = number.float().abs().to_bits() as i64;
+        Self::Number(if number.float() < 0.0 { -magnitude } else { magnitude })
+    }
+
+    fn of_text(text: &str) -> Self {
+        Self::Text(std::array::from_fn(|at| text.as_bytes().get(at).copied().unwrap_or(0)))
+    }
+
+    /// The lowest point of the same type.
+    pub(super) fn lowest(self) -> Self {
+        match self {
+            Self::Number(_) => Self::Number(i64::MIN),
+            Self::Text(_) => Self::Text([u8::MIN; _]),
+        }
+    }
+
+    /// The highest point of the same type.
+    pub(super) fn highest(self) -> Self {
+        match self {
+            Self::Number(_) => Self::Number(i64::MAX),
+            Self::Text(_) => Self::Text([u8::MAX; _]),
+        }
+    }
+}
+
 impl Value<'_> {
     pub(super) fn text(&self) -> Option<&str> {
         match self {
@@ -100,6 +139,11 @@ impl Value<'_> {
             Number::Float(float) => Key::of(float.to_bits()),
         });
         [text, number, self.truth().map(Key::of)].into_iter().flatten()
+    }
+
+    /// The value's place among numbers and among texts. Untyped text may have both.
+    pub(super) fn points(&self) -> impl Iterator<Item = Point> + use<> {
+        self.number().map(Point::of_number).into_iter().chain(self.text().map(Point::of_text))
     }
 }
 

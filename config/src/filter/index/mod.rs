@@ -1,8 +1,8 @@
 //! An index of subscriptions, with which the core finds those that match a publication without testing them all.
 //!
 //! A trie over the words of the topic patterns leads to a [`FilterTree`] for each pattern that matches the topic. That
-//! tree branches on guards: the values that filters require fields to have. Only the filters whose guards the message
-//! meets are evaluated.
+//! tree branches on guards: the values that filters require fields to have, in a hash table, and the ranges, in an
+//! interval tree. Only the filters whose guards the message meets are evaluated.
 
 #[cfg(test)]
 mod tests;
@@ -11,16 +11,19 @@ use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::{BuildHasherDefault, DefaultHasher, Hash};
 
+use interavl::IntervalTree;
 use waypost_mcl::{Pattern, Topic};
 
-use super::{Field, Filter, Guard, Key, Subject};
+use super::guard::{Edge, Interval};
+use super::value::Key;
+use super::{Field, Filter, Guard, Subject};
 
 /// The most guards by which one filter is indexed.
 const GUARDS: usize = 8;
 
-/// A filter is indexed under every combination of its guards' values. A guard is skipped if it would make more than
-/// this many entries for each value, so that memory stays proportional to the length of the filter.
-const ENTRIES_PER_KEY: usize = 4;
+/// A filter is indexed under every combination of its guards' choices. A guard is skipped if it would make more than
+/// this many entries for each choice, so that memory stays proportional to the length of the filter.
+const ENTRIES_PER_CHOICE: usize = 4;
 
 /// A hash map with a fixed hasher. Matches are collected in a sorted set, so its iteration order cannot affect results.
 type Table<K, V> = HashMap<K, V, BuildHasherDefault<DefaultHasher>>;
@@ -74,16 +77,24 @@ fn guards(filter: Option<&Filter>) -> Vec<Guard> {
     for guard in &mut guards {
         guard.keys.sort_unstable();
         guard.keys.dedup();
+        guard.intervals.sort_unstable();
+        guard.intervals.dedup();
     }
-    guards.sort_by(|a, b| (a.keys.len(), &a.field).cmp(&(b.keys.len(), &b.field)));
-    guards.truncate(GUARDS);
-    let (mut entries, mut keys) = (1, 0);
-    let affordable = guards.iter().take_while(|guard| {
-        entries *= guard.keys.len();
-        keys += guard.keys.len();
-        entries <= ENTRIES_PER_KEY * keys
+    // No value meets the guard of `body.a = NULL`, but a body that cannot be read must still reach the filter.
+    guards.retain(|guard| guard.choices() > 0);
+    // The guards that are likely to admit the fewest messages come first: values, then ranges, then one-sided bounds.
+    let breadth = |guard: &Guard| (guard.intervals.iter().map(Interval::is_one_sided).max(), guard.choices());
+    guards.sort_by(|a, b| (breadth(a), &a.field).cmp(&(breadth(b), &b.field)));
+    let (mut entries, mut choices) = (1, 0);
+    guards.retain(|guard| {
+        let with_guard = (entries * guard.choices(), choices + guard.choices());
+        let is_affordable = with_guard.0 <= ENTRIES_PER_CHOICE * with_guard.1;
+        if is_affordable {
+            (entries, choices) = with_guard;
+        }
+        is_affordable
     });
-    guards.truncate(affordable.count());
+    guards.truncate(GUARDS);
     guards
 }
 
@@ -142,8 +153,8 @@ impl<T> Default for TrieNode<T> {
 struct FilterTree<T> {
     /// The subscriptions that have no further guards.
     subscribers: Subscribers<T>,
-    /// The other subscriptions, by the field and the values of their next guard.
-    guarded: BTreeMap<Field, Table<Key, FilterTree<T>>>,
+    /// The other subscriptions, by the field of their next guard.
+    guarded: BTreeMap<Field, Branches<T>>,
 }
 
 impl<T> FilterTree<T> {
@@ -153,10 +164,8 @@ impl<T> FilterTree<T> {
 
     fn edit(&mut self, guards: &[Guard], change: &impl Fn(&mut Subscribers<T>)) {
         let Some((guard, rest)) = guards.split_first() else { return change(&mut self.subscribers) };
-        edit_entry(&mut self.guarded, &guard.field, Table::is_empty, |table| {
-            for key in &guard.keys {
-                edit_row(table, key, Self::is_empty, |next| next.edit(rest, change));
-            }
+        edit_entry(&mut self.guarded, &guard.field, Branches::is_empty, |branches| {
+            branches.edit(guard, |next| next.edit(rest, change));
         });
     }
 
@@ -164,14 +173,20 @@ impl<T> FilterTree<T> {
         for (filter, values) in &self.subscribers {
             each(filter.as_ref(), values);
         }
-        for (field, table) in &self.guarded {
-            let failed_reads = subject.failed_reads();
-            let value = subject.get(field);
-            if subject.failed_reads() > failed_reads {
+        for (field, Branches { by_key, by_interval }) in &self.guarded {
+            let Some(value) = subject.try_get(field) else {
                 // A body that cannot be read might have any value, so visit every child.
-                table.values().for_each(|next| next.visit(subject, each));
-            } else {
-                value.keys().filter_map(|key| table.get(&key)).for_each(|next| next.visit(subject, each));
+                let children = by_key.values().chain(by_interval.iter().map(|(_, next)| next));
+                children.for_each(|next| next.visit(subject, each));
+                continue;
+            };
+            if !by_key.is_empty() {
+                value.keys().filter_map(|key| by_key.get(&key)).for_each(|next| next.visit(subject, each));
+            }
+            if by_interval.max_interval_end().is_some() {
+                for edges in value.points().map(|point| Interval::at(point).edges()) {
+                    by_interval.iter_overlaps(&edges).for_each(|(_, next)| next.visit(subject, each));
+                }
             }
         }
     }
@@ -180,6 +195,38 @@ impl<T> FilterTree<T> {
 impl<T> Default for FilterTree<T> {
     fn default() -> Self {
         Self { subscribers: BTreeMap::new(), guarded: BTreeMap::new() }
+    }
+}
+
+/// The children of a [`FilterTree`] whose guards are on one field.
+struct Branches<T> {
+    by_key: Table<Key, FilterTree<T>>,
+    by_interval: IntervalTree<Edge, FilterTree<T>>,
+}
+
+impl<T> Branches<T> {
+    fn is_empty(&self) -> bool {
+        self.by_key.is_empty() && self.by_interval.max_interval_end().is_none()
+    }
+
+    /// Applies `change` to the child for each of the guard's choices, and keeps only the children that are not empty.
+    fn edit(&mut self, guard: &Guard, change: impl Fn(&mut FilterTree<T>)) {
+        for key in &guard.keys {
+            edit_row(&mut self.by_key, key, FilterTree::is_empty, &change);
+        }
+        for edges in guard.intervals.iter().map(Interval::edges) {
+            let mut child = self.by_interval.remove(&edges).unwrap_or_default();
+            change(&mut child);
+            if !child.is_empty() {
+                self.by_interval.insert(edges, child);
+            }
+        }
+    }
+}
+
+impl<T> Default for Branches<T> {
+    fn default() -> Self {
+        Self { by_key: Table::default(), by_interval: IntervalTree::default() }
     }
 }
 

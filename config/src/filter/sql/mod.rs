@@ -4,6 +4,7 @@
 //! to a [`Term`], which is what gets evaluated.
 
 mod dialect;
+mod guards;
 mod like;
 mod term;
 mod tokens;

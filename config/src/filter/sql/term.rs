@@ -33,7 +33,7 @@ pub(super) enum Constant {
 }
 
 impl Constant {
-    fn value(&self) -> Value<'_> {
+    pub(super) fn value(&self) -> Value<'_> {
         match self {
             Self::Null => Value::Null,
             Self::Bool(truth) => Value::Bool(*truth),
@@ -100,20 +100,7 @@ impl Expression for Term {
     }
 
     fn guards(&self) -> Vec<Guard> {
-        match self {
-            Self::In(left, list) => guard(left, list).into_iter().collect(),
-            Self::And(terms) => terms.iter().flat_map(Self::guards).collect(),
-            // A field is guarded only if both sides guard it, and then by the values of either side.
-            Self::Or(terms) => {
-                let (left, right) = (terms[0].guards(), terms[1].guards());
-                let widen = |mut guard: Guard| {
-                    guard.keys.extend(&right.iter().find(|other| other.field == guard.field)?.keys);
-                    Some(guard)
-                };
-                left.into_iter().filter_map(widen).collect()
-            }
-            _ => Vec::new(),
-        }
+        super::guards::required_for(self, true)
     }
 }
 
@@ -131,18 +118,4 @@ fn decide(decisive: bool, answers: impl IntoIterator<Item = Option<bool>>) -> Op
         }
     }
     otherwise
-}
-
-fn guard(left: &Term, list: &[Term]) -> Option<Guard> {
-    let (field, list) = match (left, list) {
-        (Term::Field(field), _) => (field, list),
-        (_, [Term::Field(field)]) => (field, std::slice::from_ref(left)),
-        _ => return None,
-    };
-    let mut keys = Vec::new();
-    for item in list {
-        let Term::Constant(constant) = item else { return None };
-        keys.extend(constant.value().keys());
-    }
-    Some(Guard { field: field.clone(), keys })
 }
