@@ -125,7 +125,7 @@ impl Connector<'_> {
             Transport::Auto => {
                 let fall_back = async {
                     // A hub with many links is slow to answer after a restart, and TCP would double its work.
-                    let head_start = HEAD_START.max(self.schedule.stretched);
+                    let head_start = HEAD_START.max(3 * self.schedule.stretched);
                     sleep(head_start.max(2 * self.schedule.handshake.unwrap_or_default())).await;
                     let connected = self.by_tcp(head_start).await;
                     // UDP may be fine, and the peer may have only just come back, so QUIC gets one more short try.

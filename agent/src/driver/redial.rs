@@ -69,7 +69,7 @@ impl Schedule {
 
     /// The time over which the sites of a hub with many links spread their attempts.
     pub(super) fn spread(&self) -> Duration {
-        self.stretched / 4
+        self.stretched / 2
     }
 
     /// The time until the next attempt, when attempts have been failing for `outage`.
@@ -215,7 +215,7 @@ mod tests {
         assert_eq!(fast.pause(DAY, true), SLOW_RETRY);
         assert_eq!(Schedule { handshake: Some(ms(2100)), ..fast }.pause(ms(0), false), ms(4200));
         assert_eq!([ms(0), MINUTE].map(|outage| unknown.pause(outage, false)), [FAST_RETRY, SLOW_RETRY]);
-        assert_eq!(Schedule { stretched: ms(16_000), ..fast }.pause(ms(0), true), ms(4000));
+        assert_eq!(Schedule { stretched: ms(16_000), ..fast }.pause(ms(0), true), ms(8000));
     }
 
     #[test]
