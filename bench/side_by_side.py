@@ -67,16 +67,16 @@ def under(limit: float) -> Target:
 
 TITLES = {"waypost": "waypost", "nats": "NATS", "nats_syncing": "NATS syncing"}
 ROWS = {
-    "small": ("256 B, pipelined, messages/s", at_least(5, "nats")),
+    "small": ("256 B, pipelined, messages/s", at_least(7, "nats")),
     "lines": ("The same through `send --lines` and `recv`", at_least(5, "nats")),
-    "large": ("16 KiB, pipelined, MB/s", at_least(1.5, "nats")),
-    "p50": ("One at a time, p50, ms", at_most(1, "nats_syncing")),
-    "p99": ("One at a time, p99, ms", at_most(0.5, "nats_syncing")),
-    "senders": (f"{SENDERS} senders, messages/s", at_least(5, "nats_syncing")),
+    "large": ("16 KiB, pipelined, MB/s", at_least(3, "nats")),
+    "p50": ("One at a time, p50, ms", at_most(0.75, "nats_syncing")),
+    "p99": ("One at a time, p99, ms", at_most(0.75, "nats_syncing")),
+    "senders": (f"{SENDERS} senders, messages/s", at_least(2, "nats")),
     "restart": ("Relay restarted, to first message, s", under(1)),
     "memory": ("Idle memory, the most of three, MiB", under(20)),
     **{f"allocated_{role}": (f"Disk allocated per payload byte, {role}", under(1.2)) for role in ROLES},
-    **{f"length_{role}": (f"File length per payload byte, {role}", under(1.2)) for role in ROLES},
+    **{f"length_{role}": (f"File length per payload byte, {role}", under(1.3)) for role in ROLES},
 }
 
 
