@@ -234,8 +234,11 @@ fn events_of_a_leaf_reach_a_subscriber_at_another_leaf() {
 #[test]
 fn leaf_forgets_what_it_fetched_for_a_listing() {
     let mut mesh = chain(20);
-    let records =
-        |mesh: &Mesh| mesh.world.rows(mesh.node("shop1")).iter().filter(|(key, _)| key[0] == 1).count();
+    // The table of records is the first, and its keys end with the page. Pages of advertisements start at 512.
+    let is_advertising = |key: &[u8]| key[0] == 1 && key[key.len() - 2] >= 2;
+    let records = |mesh: &Mesh| {
+        mesh.world.rows(mesh.node("shop1")).iter().filter(|(key, _)| is_advertising(key)).count()
+    };
     let before = records(&mesh);
     mesh.world.command(mesh.node("shop1"), Command::ListSites);
     mesh.world.run_for(secs(60));
