@@ -167,9 +167,10 @@ impl EventLoop {
                 }
                 Some((link, bytes)) = self.receiver.flushed.recv() => self.feed(Input::Flushed(link, bytes))?,
                 Some(event) = self.receiver.urgent.recv() => self.handle_event(event)?,
+                Some(event) = self.receiver.bulk.recv(), if self.core.takes_bulk() => self.handle_event(event)?,
                 Some(event) = self.receiver.events.recv(), if !self.core.is_congested() => self.handle_event(event)?,
 
-                Some(event) = self.receiver.bulk.recv(), if self.core.takes_bulk() => self.handle_event(event)?,
+
                 Some(ended) = self.connections.join_next() => ended.expect("a connection's task does not panic"),
 
                 // Between the steps of bulk work the other tasks need one turn, and not a whole tick of the timer.
@@ -217,22 +218,7 @@ impl EventLoop {
         while let Ok((link, bytes)) = self.receiver.flushed.try_recv() {
             self.feed(Input::Flushed(link, bytes))?;
         }
-        let began = Instant::now();
-        for _ in 0..WAITING_EVENTS {
-            let event = match self.receiver.urgent.try_recv() {
-                Err(_) if !self.core.is_congested() => self.receiver.events.try_recv(),
-                urgent => urgent,
-            };
-            let Ok(event) = event else { break };
-            self.handle_event(event)?;
-            if began.elapsed() >= TIME_SLICE {
-                break;
-            }
-        }
-        // One large request in each round lets a commit start, and small requests overtake, between any two of them.
-        let takes_bulk = self.core.takes_bulk() && self.receiver.urgent.is_empty();
-        let bulk = takes_bulk.then(|| self.receiver.bulk.try_recv().ok()).flatten();
-        bulk.map_or(Ok(()), |event| self.handle_event(event))
+        Ok(())
     }
 
     fn handle_event(&mut self, event: Event) -> Result<(), StoreError> {
@@ -287,7 +273,9 @@ impl EventLoop {
         let (date, synchronised) = self.wall_clock.read(now);
         self.core.set_date(now, date, synchronised);
         self.space.watch(now, &*self.store, &mut self.core);
-        self.carry_out(|core| core.poll_output(now))
+        self.carry_out(|core| core.poll_output(now))?;
+        self.context.demand.report_backlog(&self.core, now);
+        Ok(())
     }
 
     /// Carries out the outputs that `next` takes from the core, until it has none.
@@ -320,7 +308,6 @@ impl EventLoop {
                 Output::Write(batch) => self.store.write(batch),
             }
         }
-        self.context.demand.report_backlog(&self.core, now);
         // No answer is written before this function returns, so the audit log has each entry before a client can act on
         // the answer.
         self.audit.catch_up();

@@ -82,7 +82,11 @@ impl DataFile {
     /// Opens or creates the data file of the store at `store`, for reading and writing.
     pub(super) fn open(store: &Path, volume: &Arc<Volume>) -> io::Result<Self> {
         let open = || files::private().read(true).create(true).open(files::data_file(store));
-        Ok(Self { file: Some(Arc::new(volume.with_reserve(0, open)?)), volume: volume.clone() })
+        Ok(Self::of_handle(volume.with_reserve(0, open)?, volume))
+    }
+
+    pub(super) fn of_handle(handle: fs::File, volume: &Arc<Volume>) -> Self {
+        Self { file: Some(Arc::new(handle)), volume: volume.clone() }
     }
 
     /// Opens the data file for reading only. A store of format 1 has none, which reads like an empty one.

@@ -9,9 +9,9 @@ use waypost_mcl::wire;
 
 use super::data_file::DataFile;
 use super::file::{File, HEAD};
-use super::overlay::{Overlay, PAST_ALL_KEYS, after};
+use super::overlay::{PAST_ALL_KEYS, after};
 use super::view::View;
-use super::{incident, journal, raw_reader};
+use super::{incident, raw_reader, recovery};
 use waypost_core::{StoreError, Tables};
 
 /// A page ends with the row that brings it to this many bytes.
@@ -47,7 +47,10 @@ impl Dump {
         // redb writes to any file that it opens, so first make sure that a newer version did not write this one.
         raw_reader::check_format(path)?;
         let (file, data) = (File::open(path, &volume)?, DataFile::open_to_read(path, &volume)?);
-        let overlay = Overlay::of(journal::recover(&data, file.version)?.commits);
+        let (overlay, _, has_every_commit) = recovery::read_journal(path, &data, file.version)?;
+        if !has_every_commit {
+            return Err(StoreError::Damaged("it lacks commits that were confirmed".into()));
+        }
         Ok(Some(Self::new(Box::new(View::new(file.snapshot()?, overlay, data)))))
     }
 

@@ -110,7 +110,12 @@ pub(super) struct File {
 impl File {
     /// Opens the file, and repairs it after a crash. Everything in the opened file is durable.
     pub(super) fn open(path: &Path, volume: &Arc<Volume>) -> Result<Self, StoreError> {
-        let checked = CheckedFile::new(files::private().read(true).open(path)?, volume.clone())?;
+        Self::of_handle(files::private().read(true).open(path)?, volume)
+    }
+
+    /// As [`open`](Self::open), for a file that the system has opened for reading and writing.
+    pub(super) fn of_handle(handle: fs::File, volume: &Arc<Volume>) -> Result<Self, StoreError> {
+        let checked = CheckedFile::new(handle, volume.clone())?;
         let header = checked.header()?;
         if !header.is_intact {
             return Err(layout::damage("the file does not have a store's header").into());

@@ -17,7 +17,7 @@ use waypost_core::{StoreError, Tables};
 pub(super) const PAST_ALL_KEYS: &[u8] = &[u8::MAX; 256];
 
 /// What a row costs a checkpoint, in bytes, beside its key and value.
-const ROW_OVERHEAD: usize = 64;
+pub(super) const ROW_OVERHEAD: usize = 64;
 
 #[derive(Clone, Default)]
 pub(super) struct Overlay {

@@ -3,6 +3,7 @@
 //! The time that this takes depends on the length of the journal, and hardly on the size of the store.
 
 use std::fs;
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -79,9 +80,22 @@ pub(super) fn open(path: &Path, volume: &Arc<Volume>) -> Result<Opened, StoreErr
     Ok(Opened { file, data, allocator, overlay, version, has_lost_commits: lost.is_some() })
 }
 
+/// Reads the journal that follows a checkpoint, and changes nothing. Returns its rows, the last version that is known to
+/// have been confirmed, and whether the checkpoint and the journal together reach that version.
+pub(super) fn read_journal(
+    path: &Path,
+    data: &DataFile,
+    checkpoint: Version,
+) -> io::Result<(Overlay, Option<Version>, bool)> {
+    let journal::Recovered { commits, last_found } = journal::recover(data, checkpoint)?;
+    let found = Version { commits: checkpoint.commits + commits.len() as u64, ..checkpoint };
+    let confirmed = confirmed(path, found, last_found);
+    Ok((Overlay::of(commits), confirmed, confirmed.is_none_or(|confirmed| found.includes(confirmed))))
+}
+
 /// The version of the last commit that is known to have been confirmed, by the sync marker or by the journal.
 /// `last_found` is the number of the last record that the journal has after the checkpoint `of`.
-pub(super) fn confirmed(path: &Path, of: Version, last_found: Option<u64>) -> Option<Version> {
+fn confirmed(path: &Path, of: Version, last_found: Option<u64>) -> Option<Version> {
     let by_journal = last_found.map(|number| Version { commits: number - 1, ..of });
     match (Version::read_marker(path), by_journal) {
         (Some(marked), Some(by_journal)) if by_journal.includes(marked) => Some(by_journal),

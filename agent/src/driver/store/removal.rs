@@ -41,29 +41,26 @@ pub(super) fn is_at_path(file: &File, path: &Path, volume: &Volume) -> io::Resul
 /// The store's open files, each with its path. redb's file is the first.
 pub(super) type OpenFiles<'a> = [(&'a File, PathBuf); 2];
 
-/// Puts a durable copy of each file that has been removed at its path, and writes a report.
-pub(super) fn put_back(open: &OpenFiles<'_>, volume: &Volume) -> io::Result<()> {
-    let incident = Incident::next(&open[0].1, files::REMOVED, KEPT_STORES)?;
-    let (mut what, mut details) = ("deleted or renamed", String::new());
-    for (file, path) in open {
-        if is_at_path(file, path, volume)? {
-            continue;
+/// Puts a durable copy of `file` at `path`, and writes a report. Returns the copy, since `path` may be changed again at
+/// any moment.
+pub(super) fn put_back(file: &File, path: &Path, volume: &Volume) -> io::Result<File> {
+    let incident = Incident::next(path, files::REMOVED, KEPT_STORES)?;
+    let copy = copy(file, &draft(path), volume)?;
+    incident.set_aside(volume, path)?;
+    volume.with_reserve(0, || fs::rename(draft(path), path))?;
+    volume.sync_name(path)?;
+    let (what, details) = match incident.kept(path) {
+        kept if kept.exists() => {
+            ("replaced", format!("The file in its place is kept as: {}\n", kept.display()))
         }
-        copy(file, &draft(path), volume)?;
-        incident.set_aside(volume, path)?;
-        volume.with_reserve(0, || fs::rename(draft(path), path))?;
-        volume.sync_name(path)?;
-        if incident.kept(path).exists() {
-            what = "replaced";
-            details += &format!("The file in its place is kept as: {}\n", incident.kept(path).display());
-        }
-    }
+        _ => ("deleted or renamed", String::new()),
+    };
     let summary = format!("The store was {what} while the agent ran, and has been put back.");
     tracing::error!("the store was {what} while the agent ran; it has been put back, and nothing is lost");
     if let Err(error) = incident.report(volume, &summary, &format!("{details}\n{PUT_BACK}")) {
         tracing::warn!("cannot write the report on the removed store: {error}");
     }
-    Ok(())
+    Ok(copy)
 }
 
 /// Saves copies of the files after the site's whole folder has been removed. Does nothing if they have only moved.
@@ -78,7 +75,7 @@ pub(super) fn rescue(open: &OpenFiles<'_>, volume: &Volume) {
         // Recreate only the site's own folder. If its parent has gone too, more than a site was removed on purpose.
         let _ = fs::DirBuilder::new().mode(0o700).create(files::parent(path));
         let incident = Incident::next(path, files::REMOVED, KEPT_STORES)?;
-        open.iter().try_for_each(|(file, path)| copy(file, &incident.kept(path), volume))?;
+        open.iter().try_for_each(|(file, path)| copy(file, &incident.kept(path), volume).map(drop))?;
         let [redb, data] = open.each_ref().map(|(_, path)| incident.kept(path));
         let details = format!("Saved as: {} and {}\n\n{RESCUED}", redb.display(), data.display());
         let report =
@@ -93,9 +90,10 @@ pub(super) fn rescue(open: &OpenFiles<'_>, volume: &Volume) {
 
 /// Copies the file byte by byte. Unlike copying rows, this works after a failed commit, and a damaged page does not
 /// stop it.
-fn copy(from: &File, to: &Path, volume: &Volume) -> io::Result<()> {
+fn copy(from: &File, to: &Path, volume: &Volume) -> io::Result<File> {
     let write = || {
-        let (copy, length) = (files::private().create(true).truncate(true).open(to)?, from.metadata()?.len());
+        let (copy, length) =
+            (files::private().read(true).create(true).truncate(true).open(to)?, from.metadata()?.len());
         // Bypass the reserve: the copy may not fit, and must not use the reserve up before it fails.
         let change = |change: Change<'_>| volume.activity().during(|| change.make(&copy));
         change(Change::Resize { length })?;
@@ -110,7 +108,7 @@ fn copy(from: &File, to: &Path, volume: &Volume) -> io::Result<()> {
                 Ok(()) => change(Change::Write { at, bytes })?,
             }
         }
-        change(Change::SyncAll)
+        change(Change::SyncAll).map(|()| copy)
     };
     write().inspect_err(|_| drop(fs::remove_file(to)))
 }

@@ -21,9 +21,9 @@ use super::file::{File, Snapshot, draft};
 use super::incident::{Incident, KEPT_STORES};
 use super::overlay::Overlay;
 use super::raw_reader::RawReader;
+use super::recovery;
 use super::sync_marker::Version;
 use super::volume::Volume;
-use super::{journal, recovery};
 use waypost_core::{Findings, StoreError, Tables, Trust};
 
 /// The most lines in each list of a report.
@@ -117,25 +117,6 @@ impl Tables for Written {
     }
 }
 
-/// Reads the journal that follows a damaged checkpoint. Returns its rows, the last version that is known to have been
-/// confirmed, and whether the checkpoint and the journal together reach that version.
-fn read_journal(
-    path: &Path,
-    checkpoint: &RawReader,
-    data: &DataFile,
-) -> io::Result<(Overlay, Option<Version>, bool)> {
-    let Some(version) = checkpoint.version() else {
-        // Without the checkpoint's salt, no record can be shown to follow it. The marker's salt tells if any is left out.
-        let marked = Version::read_marker(path);
-        let left_out = marked.map(|marked| journal::recover(data, marked)).transpose()?;
-        return Ok((Overlay::default(), marked, left_out.is_none_or(|it| it.last_found.is_none())));
-    };
-    let journal::Recovered { commits, last_found } = journal::recover(data, version)?;
-    let found = Version { commits: version.commits + commits.len() as u64, ..version };
-    let confirmed = recovery::confirmed(path, found, last_found);
-    Ok((Overlay::of(commits), confirmed, confirmed.is_none_or(|confirmed| found.includes(confirmed))))
-}
-
 /// Salvages the store at `path`. The damaged file stays in place until the new one is complete, so this is safe to
 /// interrupt and to run again.
 pub(in crate::driver) fn salvage(
@@ -163,7 +144,11 @@ fn replace(
     let incident = Incident::next(path, files::DAMAGED, stores)?;
 
     let (checkpoint, data) = (RawReader::open(old)?, DataFile::open_to_read(path, volume)?);
-    let (overlay, confirmed, has_every_commit) = read_journal(path, &checkpoint, &data)?;
+    let (overlay, confirmed, has_every_commit) = match checkpoint.version() {
+        Some(version) => recovery::read_journal(path, &data, version)?,
+        // Without the checkpoint's salt, no record can be shown to follow it.
+        None => (Overlay::default(), Version::read_marker(path), false),
+    };
     let (rows, lost, is_latest) =
         (checkpoint.rows, checkpoint.lost(), checkpoint.is_latest && has_every_commit);
     let mut file = File::create(draft, volume)?;

@@ -16,7 +16,7 @@ use super::data_file::{JOURNAL_BYTES, LARGE_VALUE};
 use super::file::draft;
 use super::layout::BLOCK;
 use super::overlay::PAST_ALL_KEYS;
-use super::writer::Writer;
+use super::writer::{Part, Writer};
 use super::*;
 use waypost_core::MemoryDisk;
 
@@ -170,6 +170,7 @@ fn damaged_last_commit_is_reported_only_if_it_had_been_synced() {
         if !was_synced {
             files::remove_sync_marker(dir.path());
         }
+        assert_eq!(matches!(Dump::of(&path), Err(StoreError::Damaged(_))), was_synced);
         for _opening in 0..2 {
             let (numbers, is_marked, reports) = outcome(&path);
             assert_eq!((numbers, is_marked, reports.len()), (vec![1], was_synced, usize::from(was_synced)));
@@ -205,6 +206,24 @@ fn store_without_its_data_file_is_damaged_and_data_file_without_its_store_is_kep
     fs::remove_file(&path).unwrap();
     assert!(outcome(&path).2[0].contains("was missing"));
     assert!(fs::read(path.with_extension("damaged.1.data")).unwrap() == contents);
+}
+
+#[test]
+fn file_that_is_replaced_again_while_it_is_put_back_is_not_adopted() {
+    let (_dir, path) = new_path();
+    let (mut writer, data) = (open(&path), files::data_file(&path));
+    put(&mut writer, 1, vec![b'x'; LARGE_VALUE]);
+    let expected = rows(&writer).unwrap();
+    for (part, path) in [(Part::Redb, &path), (Part::Data, &data)] {
+        fs::remove_file(path).unwrap();
+        let copy = writer.put_back(part).unwrap();
+        fs::remove_file(path).and_then(|()| fs::write(path, "another file")).unwrap();
+        writer.adopt(part, copy).unwrap();
+    }
+    assert_eq!(writer.removed().unwrap().len(), 2);
+    writer.save_if_removed().unwrap();
+    drop(writer);
+    assert!(rows(&open(&path)).unwrap() == expected);
 }
 
 #[test]

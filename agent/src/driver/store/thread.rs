@@ -73,10 +73,13 @@ impl CommitThread {
     /// The open file may hold the only copy of the messages, so this keeps trying for as long as the store is in use.
     fn keep_at_path(&mut self) -> Result<(), StoreError> {
         let mut pause = FIRST_RETRY_PAUSE;
-        while !self.writer.is_at_path()? {
+        while let Some(&part) = self.writer.removed()?.first() {
             self.writer.volume().check_folder()?;
-            match self.writer.put_back() {
-                Ok(()) => return self.writer.reopen(),
+            match self.writer.put_back(part) {
+                Ok(copy) => {
+                    self.writer.adopt(part, copy)?;
+                    continue;
+                }
                 Err(error) if self.report.is_closed() => return Err(error.into()),
                 Err(error) => tracing::error!(
                     "the store has been removed, and cannot be put back: {error}. Nothing is accepted until it can \

@@ -9,7 +9,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use std::sync::{Mutex, MutexGuard};
 
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
@@ -20,7 +20,7 @@ use super::change::Change;
 use super::power_loss::Recorder;
 use waypost_site::files;
 
-/// The smallest reserve, in bytes. It must cover a checkpoint, in case the disk fills while the journal is in use.
+/// The smallest reserve, in bytes. It covers a usual checkpoint, in case the disk fills while the journal is in use.
 const MIN_RESERVE: u64 = 4 << 20;
 
 /// The largest reserve, in bytes.
@@ -45,7 +45,7 @@ pub(in crate::driver) struct Volume {
     is_fat: bool,
     activity: DiskActivity,
     reserve: Mutex<()>,
-    is_nearly_full: AtomicBool,
+    last_spare: Mutex<Option<u64>>,
     damage: Mutex<Option<String>>,
     #[cfg(test)]
     pub(super) recorder: Option<Recorder>,
@@ -162,13 +162,17 @@ impl Volume {
             }
         }
         let spare = free.saturating_sub(wanted.saturating_sub(reserved) + MARGIN);
-        self.is_nearly_full.store(spare < MIN_RESERVE, Relaxed);
+        *lock(&self.last_spare) = Some(spare);
         spare
     }
 
-    /// Whether hardly any space was left for messages when that was last [measured](Self::spare).
+    /// The bytes that were left for messages when that was last [measured](Self::spare).
+    pub(super) fn last_spare(&self) -> u64 {
+        lock(&self.last_spare).unwrap_or(u64::MAX)
+    }
+
     pub(super) fn is_nearly_full(&self) -> bool {
-        self.is_nearly_full.load(Relaxed)
+        self.last_spare() < MIN_RESERVE
     }
 
     /// Runs `write`, which needs about `bytes` bytes. While the disk is full, releases part of the reserve and retries.

@@ -4,6 +4,7 @@
 //! moves what is left of the journal's rows to redb. Readers see a commit only after it is durable, and the blocks of a
 //! deleted value are reused only after that.
 
+use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -20,9 +21,9 @@ use super::data_file::{DataFile, JOURNAL_BYTES, LARGE_VALUE};
 use super::file::File;
 use super::journal::{Journal, Record, Writes};
 use super::layout::BLOCK;
-use super::overlay::Update;
+use super::overlay::{ROW_OVERHEAD, Update};
 use super::recovery::{self, Opened};
-use super::removal;
+use super::removal::{self, OpenFiles};
 use super::sync_marker::{SyncMarker, Version};
 use super::view::{SharedView, View};
 use super::volume::Volume;
@@ -43,6 +44,13 @@ const KEPT_BYTES: u64 = 4 << 20;
 
 /// The most bytes that are released between two commits.
 const RELEASE_STEP_BYTES: u64 = 8 << 20;
+
+/// One of the store's two files.
+#[derive(Clone, Copy)]
+pub(super) enum Part {
+    Redb,
+    Data,
+}
 
 pub(super) struct Writer {
     path: PathBuf,
@@ -158,15 +166,19 @@ impl Writer {
     }
 
     /// The journal's record of a commit, or `None` if the commit must be part of a checkpoint instead.
-    ///
-    /// The journal is not used while the disk is nearly full. It would let commits be confirmed for which redb may have
-    /// no space, and the store could then never make the checkpoint that lets it drain.
     fn record_for(&self, update: &Update) -> Option<Record> {
-        let fits = self.view.read().overlay.weight() + update.weight() <= OVERLAY_BYTES;
-        let may_wait = self.has_committed && fits && !self.volume().is_nearly_full();
+        let weight = self.view.read().overlay.weight() + update.weight();
+        let may_wait = self.has_committed && weight <= self.overlay_limit();
         may_wait
             .then(|| Record::new(self.version, &update.writes))
             .filter(|it| self.journal.has_space_for(it))
+    }
+
+    /// The most weight that may wait for a checkpoint now. The disk must have space for that checkpoint even if every
+    /// row is in a page of its own, or the store could neither make it nor drain.
+    fn overlay_limit(&self) -> usize {
+        let rows = self.volume().last_spare() / BLOCK as u64;
+        usize::try_from(rows).unwrap_or(usize::MAX).saturating_mul(ROW_OVERHEAD).min(OVERLAY_BYTES)
     }
 
     /// Commits the overlay to redb, followed by `writes`, and empties the journal.
@@ -249,7 +261,7 @@ impl Writer {
     /// Does one step of each kind of maintenance that is due.
     pub(super) fn maintain(&mut self) -> Result<(), StoreError> {
         let is_due = |at: Option<Instant>| at.is_some_and(|at| at <= Instant::now());
-        if is_due(self.checkpoint_at) || self.volume().is_nearly_full() {
+        if is_due(self.checkpoint_at) || self.view.read().overlay.weight() > self.overlay_limit() {
             self.empty_journal()?;
         }
         self.reclaim();
@@ -304,43 +316,50 @@ impl Writer {
     }
 
     /// Both files of the store, each with the path at which a restart would look for it.
-    fn files(&self) -> [(&std::fs::File, PathBuf); 2] {
+    fn files(&self) -> OpenFiles<'_> {
         [(self.file.handle(), self.path.clone()), (self.data.handle(), files::data_file(&self.path))]
     }
 
-    /// Whether a restart would open these files.
-    pub(super) fn is_at_path(&self) -> io::Result<bool> {
-        let [redb, data] = self.files().map(|(file, path)| removal::is_at_path(file, &path, self.volume()));
-        Ok(redb? && data?)
-    }
-
-    /// Copies any file that has been removed back to its path. Call [`reopen`](Self::reopen) before the next commit.
-    pub(super) fn put_back(&mut self) -> io::Result<()> {
-        self.compaction.abandon_copy();
-        removal::put_back(&self.files(), self.volume())
-    }
-
-    /// Switches to the files that have been put back.
-    pub(super) fn reopen(&mut self) -> Result<(), StoreError> {
-        if !removal::is_at_path(self.file.handle(), &self.path, self.volume())? {
-            self.switch_to(File::open(&self.path, self.volume())?)?;
+    /// The files that a restart would not find at their paths.
+    pub(super) fn removed(&self) -> io::Result<Vec<Part>> {
+        let mut removed = Vec::new();
+        for (part, (file, path)) in [Part::Redb, Part::Data].into_iter().zip(self.files()) {
+            if !removal::is_at_path(file, &path, self.volume())? {
+                removed.push(part);
+            }
         }
-        self.data = DataFile::open(&self.path, self.volume())?;
-        self.view.write().data = self.data.clone();
+        Ok(removed)
+    }
+
+    /// Copies a file that has been removed back to its path. Pass the copy to [`adopt`](Self::adopt) before the next
+    /// commit.
+    pub(super) fn put_back(&mut self, part: Part) -> io::Result<fs::File> {
+        self.compaction.abandon_copy();
+        let (file, path) = &self.files()[part as usize];
+        removal::put_back(file, path, self.volume())
+    }
+
+    /// Switches to a file that has been put back.
+    pub(super) fn adopt(&mut self, part: Part, copy: fs::File) -> Result<(), StoreError> {
+        match part {
+            Part::Redb => self.switch_to(File::of_handle(copy, self.volume())?)?,
+            Part::Data => {
+                self.data = DataFile::of_handle(copy, self.volume());
+                self.view.write().data = self.data.clone();
+            }
+        }
         self.finish_change();
         Ok(())
     }
 
     /// Saves the contents of the files if they have been removed. Call this before they are closed.
     pub(super) fn save_if_removed(&mut self) -> io::Result<()> {
-        if self.is_at_path().unwrap_or(true) {
-            Ok(())
-        } else if self.volume().check_folder().is_ok() {
-            self.put_back()
-        } else {
+        let removed = self.removed().unwrap_or_default();
+        if !removed.is_empty() && self.volume().check_folder().is_err() {
             removal::rescue(&self.files(), self.volume());
-            Ok(())
+            return Ok(());
         }
+        removed.into_iter().try_for_each(|part| self.put_back(part).map(drop))
     }
 
     #[cfg(test)]
