@@ -10,7 +10,6 @@ mod access;
 mod confirms;
 mod consumers;
 mod handle;
-mod lookups;
 mod polls;
 mod sessions;
 mod settling;
@@ -39,8 +38,6 @@ pub(crate) use access::Identity;
 use confirms::{Confirm, Confirms};
 use consumers::Consumers;
 use handle::RequestHandle;
-use lookups::Lookups;
-pub(crate) use lookups::Ready;
 use polls::Polls;
 use traces::Traces;
 use waiting::WaitingSends;
@@ -52,7 +49,6 @@ pub(crate) struct Clients {
     /// The connection of each session that has one.
     connections: BTreeMap<Session, ClientId>,
     identities: BTreeMap<ClientId, Identity>,
-    pub(crate) lookups: Lookups,
     pub(crate) sends: WaitingSends,
     pub(crate) consumers: Consumers,
     pub(crate) polls: Polls,
@@ -242,10 +238,7 @@ impl Clients {
     }
 
     pub(crate) fn next_wakeup(&self, tx: &Txn) -> Option<Time> {
-        [self.traces.next_wakeup(), self.consumers.next_wakeup(tx), self.lookups.next_wakeup()]
-            .into_iter()
-            .flatten()
-            .min()
+        self.traces.next_wakeup().into_iter().chain(self.consumers.next_wakeup(tx)).min()
     }
 
     /// Answers the waits for confirmation, the traces and the pings that are complete.

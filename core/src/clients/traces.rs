@@ -14,7 +14,7 @@ use super::handle::RequestHandle;
 use crate::admin::Queries;
 use crate::mailboxes::Replies;
 use crate::mesh::Mesh;
-use crate::model::{About, Found, LaneKey, Onward, QUERY_HOPS, Refusable, Report, Stuck};
+use crate::model::{About, Found, Onward, QUERY_HOPS, Refusable, Report, Stuck};
 use crate::outbox::{DeliveryState, Unconfirmed};
 use crate::send::Broker;
 use crate::state::{Position, Sent};
@@ -95,14 +95,6 @@ impl Traces {
             return Ok(Some(Answer::Trace(plain(State::Delivered, &at, why))));
         };
         let trace = match position {
-            Position::Copies { queues, .. } if queues.contains(&LaneKey::deferred().address()) => {
-                plain(State::Waiting, &tx.site, "it waits for a relay to say which other leaves it is for")
-            }
-            Position::Lane(lane, _) if outbox.is_deferred(lane) => plain(
-                State::Waiting,
-                &tx.site,
-                "it waits for a relay to name the recipients of an earlier message",
-            ),
             Position::Copies { queues, .. } => return Ok(Some(Answer::Copies(queues.to_vec()))),
             Position::Failed(failure) => failed(&site, &failure),
             Position::Queue(_) => delivered(&site),

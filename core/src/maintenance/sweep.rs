@@ -1,8 +1,7 @@
 //! Deletes the rows that are kept only for a time.
 //!
 //! The sweeper walks their tables once an hour, a step at a time. A timer for each row would cost every request two
-//! more writes, which is more than the walk costs. At a leaf, the sweep also renews the interests that settled lanes and
-//! retained values stand for, and then drops what no interest needs.
+//! more writes, which is more than the walk costs.
 
 use std::time::Duration;
 
@@ -11,7 +10,7 @@ use waypost_routing::Time;
 
 use crate::mailboxes::replies;
 use crate::mesh::Mesh;
-use crate::model::{Interest, Result};
+use crate::model::Result;
 use crate::outbox::sweep_settled;
 use crate::send::Broker;
 use crate::state::{Position, Sent, dedup, retained};
@@ -24,20 +23,13 @@ const BETWEEN_SWEEPS: Duration = Duration::from_secs(3600);
 const BETWEEN_STEPS: Duration = Duration::from_millis(10);
 
 /// The tables that are swept, in the order in which [`Sweeper::advance`] names their walks.
-const TABLES: [Table; 7] = [
-    Table::Dedup,
-    Table::Replies,
-    Table::Sent,
-    Table::OrderKeys,
-    Table::Settled,
-    Table::Given,
-    Table::Retained,
-];
+const TABLES: [Table; 6] =
+    [Table::Dedup, Table::Replies, Table::Sent, Table::OrderKeys, Table::Settled, Table::Given];
 
 pub(crate) struct Sweeper {
     /// When the next step is due.
     pub(crate) due: Time,
-    walks: [Walk; 7],
+    walks: [Walk; 6],
 }
 
 impl Sweeper {
@@ -54,7 +46,7 @@ impl Sweeper {
         if tx.now < self.due {
             return Ok(());
         }
-        let [dedup_records, requests, sent, order_keys, settled, given, values] = &mut self.walks;
+        let [dedup_records, requests, sent, order_keys, settled, given] = &mut self.walks;
         let has_more = [
             dedup_records.step(tx, dedup::sweep)?,
             requests.step(tx, |tx, _, row| sweep_request(tx, mesh, broker, &row))?,
@@ -63,27 +55,17 @@ impl Sweeper {
                 broker.outbox.sweep_key(&mut tx.store, key, &last);
                 Ok(())
             })?,
-            sweep_settled(tx, mesh, settled)?,
+            sweep_settled(tx, settled)?,
             given.step(tx, retained::sweep_withdrawal)?,
-            mesh.is_leaf() && values.step(tx, |tx, _, value| renew_interest(tx, mesh, value))?,
         ];
         self.due = tx.now + BETWEEN_STEPS;
         if !has_more.contains(&true) {
-            mesh.forget_unwanted(tx.now);
             *self = Self::starting(tx.now + BETWEEN_SWEEPS);
             // Every commit stores the site's clock, so a crash sets an idle site's clock back an hour at most.
             tx.request_commit();
         }
         Ok(())
     }
-}
-
-/// Keeps a leaf informed of new subscribers to a value that it has published.
-fn renew_interest(tx: &Txn, mesh: &mut Mesh, value: retained::Value) -> Result<()> {
-    if value.source.origin == tx.site {
-        mesh.want(tx.now, Interest::Topic(value.topic));
-    }
-    Ok(())
 }
 
 fn sweep_request(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker, row: &replies::Row) -> Result<()> {

@@ -1,5 +1,4 @@
-//! The directory: an index of what sites advertise, including this one. A relay has the advertisements of every
-//! site, and a leaf has those of the relays and of the leaves that match its interests.
+//! The directory: an index of what every site advertises, including this one.
 //!
 //! Advertisements travel in link-state records, so the directory is as fresh as the map, and is rebuilt from the stored
 //! map at each start. Senders ask it for the subscribers of a topic and the providers of a service.
@@ -13,9 +12,7 @@ use tracing::warn;
 use waypost_config::filter::{Filter, Index, Subject};
 use waypost_config::settings::Sites;
 use waypost_mcl::{Address, Content, Priority, QueueName, Subscription, Topic, wire};
-use waypost_routing::{AdvertisementChange, Epoch, Feed, SiteName};
-
-use crate::model::{Bucket, Interest, Summary};
+use waypost_routing::{AdvertisementChange, Epoch, SiteName};
 
 /// Something that a site tells the whole mesh about itself.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -60,8 +57,6 @@ pub(crate) struct Directory {
     /// How many subscriptions have a filter.
     filters: usize,
     providers: BTreeMap<QueueName, BTreeSet<SiteName>>,
-    /// For each bucket, how many subscriptions each site has in it.
-    buckets: BTreeMap<Bucket, BTreeMap<SiteName, u32>>,
     /// The sites that have advertised a filter which this agent cannot parse. Each is logged once.
     warned_of: BTreeSet<SiteName>,
 }
@@ -110,8 +105,6 @@ impl Directory {
                 indexes.patterns.insert(&subscription.pattern, None, value.clone());
                 indexes.subscribers.insert(&subscription.pattern, filter.as_ref(), value);
                 self.filters += usize::from(filter.is_some());
-                let bucket = self.buckets.entry(Bucket::of_pattern(&subscription.pattern)).or_default();
-                *bucket.entry(site.clone()).or_default() += 1;
             }
             Advertisement::AllowFrom(..) | Advertisement::DropsOldest(_) | Advertisement::Rollback(_) => {}
         }
@@ -136,9 +129,6 @@ impl Directory {
                 indexes.patterns.remove(&subscription.pattern, None, &value);
                 indexes.subscribers.remove(&subscription.pattern, filter.as_ref(), &value);
                 self.filters -= usize::from(filter.is_some());
-                let bucket = self.buckets.entry(Bucket::of_pattern(&subscription.pattern)).or_default();
-                let left = bucket.remove(site).filter(|&count| count > 1);
-                bucket.extend(left.map(|count| (site.clone(), count - 1)));
             }
             Advertisement::AllowFrom(..) | Advertisement::DropsOldest(_) | Advertisement::Rollback(_) => {}
         }
@@ -189,42 +179,6 @@ impl Directory {
     /// The sites that offer a service.
     pub(crate) fn providers(&self, queue: &QueueName) -> impl Iterator<Item = &SiteName> {
         self.providers.get(queue).into_iter().flatten()
-    }
-
-    /// The sites that have a subscription in a bucket.
-    pub(super) fn subscribers_in(&self, bucket: Bucket) -> impl Iterator<Item = &SiteName> {
-        self.buckets.get(&bucket).into_iter().flat_map(BTreeMap::keys)
-    }
-
-    /// The summary of the subscriptions of the sites that `is_included` picks.
-    pub(super) fn summary(&self, is_included: impl Fn(&SiteName) -> bool) -> Summary {
-        let mut summary = Summary::default();
-        for (&bucket, _) in self.buckets.iter().filter(|(_, sites)| sites.keys().any(&is_included)) {
-            summary.insert(bucket);
-        }
-        summary
-    }
-
-    /// The feeds that a leaf with this interest needs, as far as the directory knows.
-    pub(super) fn feeds(&self, interest: &Interest) -> Vec<Feed> {
-        let sites: Vec<_> = match interest {
-            Interest::Names => return vec![Feed::Names],
-            Interest::Everything => return vec![Feed::Everything],
-            Interest::Site(site) => vec![site.clone()],
-            Interest::Service(queue) => self.providers(queue).cloned().collect(),
-            Interest::Bucket(bucket) => {
-                self.subscribers_in(*bucket).chain(self.subscribers_in(Bucket::WILDCARD)).cloned().collect()
-            }
-            Interest::Topic(topic) => {
-                self.watchers(topic).filter_map(|queue| queue.site().cloned()).collect()
-            }
-        };
-        sites.into_iter().map(Feed::Site).collect()
-    }
-
-    /// The feeds of the sites that subscribe to events. Every leaf needs those, since every site publishes events.
-    pub(super) fn event_feeds(&self) -> impl Iterator<Item = Feed> {
-        self.subscribers_in(Bucket::EVENTS).cloned().map(Feed::Site)
     }
 
     /// Whether any subscription has a filter. If none has, all publications on one topic go to the same queues.

@@ -1,12 +1,8 @@
-//! What this site knows of the mesh: the map, the subscriptions and services of other sites, and which keys are valid.
+//! What this site knows of the mesh: the map, the subscriptions and services of every site, and which keys are valid.
 //!
 //! The layers above ask [`Mesh`] for routes and subscribers, and have it sign what they send.
 
-mod askers;
-mod asking;
 mod directory;
-mod gossip;
-mod interests;
 mod membership;
 pub(crate) mod rollback;
 mod signatures;
@@ -23,9 +19,7 @@ use waypost_routing::{Identity, Path, RecordKey, Router, SiteName, Time};
 use crate::model::{LaneKey, ParcelHeader, Rejection, Result, Signed, decode_record};
 use crate::store::{Key, Store, Table, damaged};
 use crate::txn::{Salvage, Txn};
-use askers::Askers;
 pub(crate) use directory::{Advertisement, Directory};
-use interests::Interests;
 pub(crate) use membership::{KeyStatus, Membership, checksum_frame};
 pub(crate) use signatures::{HashedBody, open_parcel, open_record};
 
@@ -40,10 +34,6 @@ pub(crate) struct Mesh {
     pub(crate) trust: Box<dyn Trust>,
     /// The sites, including this one, that are known to run on two machines.
     pub(crate) cloned: BTreeSet<SiteName>,
-    /// At a leaf, what it asks about other leaves.
-    interests: Interests,
-    /// At a relay, what its leaves have asked.
-    askers: Askers,
 }
 
 fn draining_key() -> Key {
@@ -61,8 +51,7 @@ impl Mesh {
         let identity = Identity { site: tx.site.clone(), leaf, generation, epoch: tx.epoch, default_route };
         let router = Router::new(tx.now, identity, records.collect::<Result<Vec<_>>>()?);
         let membership = Membership::recover(&tx.store)?;
-        let (interests, (directory, cloned, askers)) = (Interests::recover(&tx.store)?, Default::default());
-        Ok(Self { router, directory, membership, trust, cloned, interests, askers })
+        Ok(Self { router, directory: Directory::default(), membership, trust, cloned: BTreeSet::new() })
     }
 
     /// Restores what this site says about itself, and fills the directory from the stored map.

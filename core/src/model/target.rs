@@ -9,9 +9,6 @@ use waypost_routing::{Constraints, SiteName};
 
 use super::version::TopicVersion;
 
-/// The queue under which errors and reports show the [deferred](LaneKey::deferred) messages.
-const DEFERRED: &str = "waypost.other-leaves";
-
 /// Where a lane ends at its destination.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Mailbox {
@@ -65,18 +62,6 @@ impl LaneKey {
     /// Whether the messages wait for a site to be chosen. They have no custody records yet, and so cannot leave.
     pub(crate) fn is_unbound(&self) -> bool {
         self.site == SiteName::ANY
-    }
-
-    /// The key of the lane in which a leaf's messages wait until it knows which other leaves they are for.
-    pub(crate) fn deferred() -> Self {
-        let queue = DEFERRED.parse().expect("the name is valid");
-        Self::new(SiteName::ANY, Mailbox::Queue(queue), Priority::default())
-    }
-
-    pub(crate) fn is_deferred(&self) -> bool {
-        self.is_unbound()
-            && !self.anywhere
-            && self.mailbox.as_queue().is_some_and(|it| it.as_str() == DEFERRED)
     }
 
     pub(crate) fn address(&self) -> Address {

@@ -57,8 +57,6 @@ impl Outbox {
         let is_large = content.large.is_some();
         let mut lanes = Vec::new();
         for Target { lane_key, options, .. } in targets {
-            // The destination may announce a rollback.
-            out.mesh.want_site(out.tx.now, &lane_key.site);
             let own = LaneKey { large: self.takes_large_lane(lane_key, is_large), ..lane_key.clone() };
             let leader = order_key.as_ref().map_or(Ok(None), |key| self.leader(&out.tx.store, &own, key))?;
             let leader = leader.filter(|leader| leader.constraints == own.constraints).cloned();
@@ -66,8 +64,7 @@ impl Outbox {
         }
         // A topic value has a parcel to itself, even when two subscriptions of one queue are each sent it. Values must
         // also be stored in order, because each supersedes only those that are stored before it.
-        let is_value = lanes.iter().any(|(_, options)| options.topic_version.is_some());
-        let goes_alone = is_large || is_value || targets[0].lane_key.is_deferred();
+        let goes_alone = is_large || lanes.iter().any(|(_, options)| options.topic_version.is_some());
         let mut open = self.reopen(out, lanes, goes_alone)?;
         let first = |(id, _): &(LaneId, _)| (*id, self.lanes[id].end + u64::from(open.count));
         let firsts: Vec<_> = open.lanes.iter().map(first).collect();

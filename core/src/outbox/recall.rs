@@ -210,21 +210,20 @@ impl Outbox {
         site: &SiteName,
     ) -> Result<Option<Recalled>> {
         self.close_parcels(tx, mesh, forwarder)?;
-        let lanes = self.by_site.get(site).map(|id| &self.lanes[id]);
-        let unsettled = lanes.filter(|lane| !lane.is_settled() && !lane.key.is_deferred());
+        let unsettled = self.lanes.values().filter(|lane| lane.key.site == *site && !lane.is_settled());
         let earliest = unsettled.min_by_key(|lane| lane.rank).map(|lane| lane.id);
         earliest.map(|id| self.take_lowest(&mut Egress { tx, mesh, forwarder }, id)).transpose()
     }
 
     /// Deletes a lane's lowest parcel, and returns those of its messages that have neither ended nor been confirmed.
-    pub(crate) fn take_lowest(&mut self, out: &mut Egress<'_>, id: LaneId) -> Result<Recalled> {
+    fn take_lowest(&mut self, out: &mut Egress<'_>, id: LaneId) -> Result<Recalled> {
         let lane = self.lanes.get_mut(&id).expect("the caller has found the lane");
         let kept = lane.kept(&out.tx.store, lane.floor)?;
         let mut messages = Vec::new();
         for (number, stored) in (kept.first..).zip(out.tx.store.messages_of(kept.body)?.iter()) {
             let is_unwanted = kept.superseded || lane.recalled.contains(&number);
             match lane.skipped.get(&number).cloned() {
-                _ if stored.is_placeholder() || (stored.blank && !lane.key.is_deferred()) => {}
+                _ if stored.blank => {}
                 Some(cause) => lane.fail(out.tx, &kept, stored, cause),
                 None if number < lane.confirmed => {}
                 None if is_unwanted => lane.fail(out.tx, &kept, stored, Failure::Cancelled),

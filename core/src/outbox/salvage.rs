@@ -70,9 +70,7 @@ fn finish(salvage: &mut Salvage<'_>, Rebuilt { mut lane, has_row, saved }: Rebui
 fn infer_lane(salvage: &Salvage<'_>, others: &Lanes, header: &ParcelHeader, kept: &KeptParcel) -> Lane {
     let constraints = salvaged_policy(salvage, header.lane).unwrap_or_default();
     let key = LaneKey::new(header.to.clone(), header.mailbox.clone(), header.priority);
-    let inferred =
-        LaneKey { constraints, anywhere: key.is_unbound(), large: kept.span.is_some(), ..key.clone() };
-    let key = if key.is_deferred() { key } else { inferred };
+    let key = LaneKey { constraints, anywhere: key.is_unbound(), large: kept.span.is_some(), ..key };
     let LaneState { floor, follows } =
         if let Kind::Messages(run) = &header.kind { run.lane_state } else { LaneState::default() };
     let rank = follows.map_or(0, |before| 1 + others.get(&before.lane).map_or(0, |other| other.lane.rank));

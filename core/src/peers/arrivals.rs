@@ -75,8 +75,7 @@ impl Arrivals {
             },
             Frame::Piece { .. } => return Err(Violation::StrayPiece.into()),
             Frame::Skip(number, received) => links.skip((link, number), received),
-            Frame::Digest(digest) => mesh.receive_digest(tx.now, &site, links.is_to_leaf(link), &digest),
-            Frame::Interests(step) => mesh.receive_interests(tx, &site, links.is_to_leaf(link), step)?,
+            Frame::Digest(digest) => mesh.router.receive_digest(tx.now, &site, &digest),
             Frame::Record { signed, age } => {
                 let record = open_record(&mut tx.store, mesh, signed, tx.now - age)?;
                 record.into_iter().for_each(|record| mesh.router.receive(tx.now, &site, record));
@@ -121,7 +120,7 @@ impl Arrivals {
             Frame::Membership(sync) => revocations::sync(tx, mesh, links, link, sync)?,
             Frame::Cloned => mesh.note_own_clone(),
             Frame::Compare => {
-                mesh.compare_with(&site);
+                mesh.router.compare_with(&site);
                 checksum_frame(&mesh.membership)
                     .into_iter()
                     .for_each(|frame| tx.emit(links.frame(link, &frame)));

@@ -7,7 +7,6 @@ use waypost_mcl::limits::BATCH;
 use waypost_mcl::{Address, MessageId, QueueName, Refusal, ReplyTo};
 use waypost_routing::{Router, Time};
 
-use super::deferral::{self, Audience, Deferrals, Traced};
 use super::rules::Rules;
 use crate::forward::Forwarder;
 use crate::inbox::Inbox;
@@ -21,10 +20,7 @@ use crate::txn::Txn;
 /// What [`Broker::submit`] records, so that messages can be traced, cancelled and confirmed by their ids.
 pub(crate) enum Tracking<'a> {
     /// The messages are new. With `for_several`, each copy gets its own row. A row's age counts from `kept_from`.
-    /// The `audience` is deferred, if there is one.
-    New { for_several: bool, kept_from: Time, audience: Option<Box<Audience>> },
-    /// The messages have been deferred, and are now sent on.
-    Released(Traced),
+    New { for_several: bool, kept_from: Time },
     /// The message is sent again with the same id. This is its previous address.
     Resent(&'a Address),
     /// Nobody can ask about the message: it is an outcome, a withdrawal or a replayed value.
@@ -39,7 +35,6 @@ pub(crate) struct Broker {
     pub(crate) uploads: Uploads,
     pub(crate) lists: Lists,
     pub(crate) rules: Rules,
-    pub(super) deferrals: Deferrals,
     /// How many messages have been given an id in this epoch.
     issued: u64,
 }
@@ -54,7 +49,6 @@ impl Broker {
             uploads: Uploads::recover(tx)?,
             lists: Lists::recover(&tx.store)?,
             rules: Rules::new(&tx.settings),
-            deferrals: Deferrals::recover(&tx.store)?,
             issued: 0,
         };
         mesh.directory.rolled_back().for_each(|site| broker.outbox.check_settled(tx, site.clone()));
@@ -72,12 +66,6 @@ impl Broker {
         sizes: &[usize],
     ) -> Result<usize, Refusal> {
         let (flow, is_local) = (lane_key.flow(), lane_key.site == tx.site);
-        if self.deferrals.covers_lane(tx, lane_key) && self.outbox.has_deferred() {
-            let deferred = LaneKey::deferred().flow();
-            if !tx.quota.admits(&deferred, lane_key.priority, false) {
-                return Err(over_quota(tx, &deferred));
-            }
-        }
         if !is_local && tx.quota.admits(&flow, lane_key.priority, router.knows(&lane_key.site)) {
             Ok(sizes.len())
         } else if is_local && tx.quota.has_reserve() && tx.quota.dead_letters < tx.settings.max_bytes {
@@ -124,7 +112,7 @@ impl Broker {
         mesh: &mut Mesh,
         targets: &[Target],
         (first, mut messages): (&MessageId, Vec<StoredMessage>),
-        mut tracking: Tracking<'_>,
+        tracking: Tracking<'_>,
     ) -> Result<()> {
         assert!((1..=BATCH).contains(&messages.len()), "messages are submitted in batches");
         for (offset, message) in (0..).zip(&mut messages) {
@@ -140,19 +128,14 @@ impl Broker {
         }
         let ids = (first, messages.len() as u64);
         let (published, retained, is_outcome) = (topic.is_some(), retained.is_some(), outcome.is_some());
-        let (local, mut remote): (Vec<_>, _) =
-            targets.iter().partition(|target| target.lane_key.site == tx.site);
-        let deferred = self.defer(tx, mesh, &mut remote, &messages, &mut tracking)?;
+        let (local, remote): (Vec<_>, _) = targets.iter().partition(|target| target.lane_key.site == tx.site);
         let mut placed = self.send_remote(tx, mesh, remote, &messages)?;
         let source = Source::local(first.origin(), tx.epoch);
         placed.extend(self.enter(tx, &mesh.directory, local, &source, messages)?);
         match tracking {
-            Tracking::New { for_several, kept_from, .. } => {
+            Tracking::New { for_several, kept_from } => {
                 let mut copies = Vec::new();
-                // The unknown recipients come last, so that a wait for confirmation has not passed them when they are
-                // replaced.
-                let deferred = deferred.iter().map(|(lane_key, position)| (lane_key, position.clone()));
-                for (lane_key, position) in placed.into_iter().chain(deferred) {
+                for (lane_key, position) in placed {
                     let copy = for_several.then(|| lane_key.address());
                     Sent::record(tx, ids, copy.as_ref(), &lane_key.site, position, kept_from)?;
                     copies.extend(copy);
@@ -169,54 +152,9 @@ impl Broker {
                     Sent::moved(tx, first, (was, &lane_key.address()), position)?;
                 }
             }
-            Tracking::Released(traced) if traced != Traced::No => {
-                let mut copies = Vec::new();
-                for (lane_key, position) in placed {
-                    let copy = (traced == Traced::ByCopy).then(|| lane_key.address());
-                    Sent::record(tx, ids, copy.as_ref(), &lane_key.site, position, tx.now)?;
-                    copies.extend(copy);
-                }
-                Sent::replace_copy(tx, ids, &LaneKey::deferred().address(), &copies)?;
-            }
-            Tracking::Resent(_) | Tracking::Released(_) | Tracking::None => {}
+            Tracking::Resent(_) | Tracking::None => {}
         }
         Ok(())
-    }
-
-    /// Defers the messages for their audience, if they have one, and for those of `targets` that must wait behind it or
-    /// behind an earlier one. Takes those targets out, and returns the position of the first message for each.
-    fn defer(
-        &mut self,
-        tx: &mut Txn,
-        mesh: &mut Mesh,
-        targets: &mut Vec<&Target>,
-        messages: &[StoredMessage],
-        tracking: &mut Tracking<'_>,
-    ) -> Result<Vec<(LaneKey, Position)>> {
-        let (audience, traced) = match tracking {
-            Tracking::New { for_several: true, audience, .. } => (audience.take(), Traced::ByCopy),
-            Tracking::New { .. } => (None, Traced::AsOne),
-            Tracking::None => (None, Traced::No),
-            // A message that is sent again has lost its place in the order anyway.
-            Tracking::Resent(_) | Tracking::Released(_) => return Ok(Vec::new()),
-        };
-        match (self.outbox.has_deferred(), &audience) {
-            (false, None) => return Ok(Vec::new()),
-            (false, Some(_)) => self.deferrals.begin(&mut tx.store, mesh),
-            (true, _) => {}
-        }
-        let must_wait =
-            |target: &mut &Target| !target.best_effort && self.deferrals.covers_lane(tx, &target.lane_key);
-        let waiting: Vec<_> = targets.extract_if(.., must_wait).collect();
-        let mut lane_keys: Vec<_> = waiting.iter().map(|target| target.lane_key.clone()).collect();
-        lane_keys.extend(audience.is_some().then(LaneKey::deferred));
-        if lane_keys.is_empty() {
-            return Ok(Vec::new());
-        }
-        let out = &mut Egress { tx, mesh, forwarder: &mut self.forwarder };
-        let (lane, first) =
-            deferral::defer(out, &mut self.outbox, (&waiting, audience.map(|it| *it)), messages, traced)?;
-        Ok(lane_keys.into_iter().map(|lane_key| (lane_key, Position::Lane(lane, first))).collect())
     }
 
     /// Sends messages to queues at other sites. Returns the position of the first in each lane.

@@ -7,13 +7,10 @@ use waypost_mcl::headers::inherit_trace;
 use waypost_mcl::{Address, Cancelled, Content, Failure, MessageId, Outcome, Priority, ReplyTo};
 
 use super::broker::{Broker, Tracking};
-use super::deferral::Deferral;
 use super::withdrawal;
 use crate::mailboxes::replies;
 use crate::mesh::Mesh;
-use crate::model::{
-    Effect, Ended, LaneId, LaneKey, Mailbox, Result, SendOptions, Source, StoredMessage, Target,
-};
+use crate::model::{Effect, Ended, LaneKey, Mailbox, Result, SendOptions, Source, StoredMessage, Target};
 use crate::outbox::Egress;
 use crate::state::{Position, Sent, retained};
 use crate::txn::{Timer, Txn};
@@ -30,9 +27,6 @@ impl Broker {
     ) -> Result<Option<Cancelled>> {
         let Some(sent) = Sent::find(tx, id, copy)? else { return Ok(None) };
         Ok(Some(match sent.position {
-            Position::Lane(lane, number) if self.outbox.is_deferred(lane) => {
-                self.cancel_deferred(tx, mesh, lane, number).map(|()| Cancelled::Yes)?
-            }
             Position::Lane(lane, number) => {
                 self.outbox.cancel(&mut Egress { tx, mesh, forwarder: &mut self.forwarder }, lane, number)?
             }
@@ -48,22 +42,6 @@ impl Broker {
                 worst_first.into_iter().find(|result| results.contains(result)).unwrap_or(Cancelled::Yes)
             }
         }))
-    }
-
-    /// Cancels a deferred message, for every recipient that it waits for.
-    fn cancel_deferred(&mut self, tx: &mut Txn, mesh: &mut Mesh, lane: LaneId, number: u64) -> Result<()> {
-        let targets = Deferral::find(&tx.store, lane, number)?.map(|it| it.targets).unwrap_or_default();
-        let out = &mut Egress { tx, mesh, forwarder: &mut self.forwarder };
-        for (message, _) in self.outbox.take_deferred(out, lane, number)?.messages {
-            Sent::replace_copy(tx, (&message.id, 1), &LaneKey::deferred().address(), &[])?;
-            for (lane_key, options) in &targets {
-                let mut message = message.clone();
-                message.priority = options.priority;
-                tx.end(Ended::new(message, lane_key.retry(options), Err(Failure::Cancelled)));
-            }
-        }
-        tx.raise(Effect::Progressed);
-        Ok(())
     }
 
     /// Acts on a stored timer that is due.

@@ -4,11 +4,9 @@
 //! deleting when it ends goes through [`Broker::end`]. A [`Plan`] works out the targets of a client's messages first.
 
 mod broker;
-pub(crate) mod deferral;
 mod ending;
 mod events;
 mod plan;
-pub(crate) mod release;
 mod rules;
 pub(crate) mod services;
 mod submitting;

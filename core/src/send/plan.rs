@@ -15,7 +15,6 @@ use waypost_mcl::{
 use waypost_routing::Constraints;
 
 use super::broker::Broker;
-use super::deferral::{Audience, unknown_recipients};
 use super::{rules, services};
 use crate::mesh::Mesh;
 use crate::model::{LaneKey, Mailbox, Refusable, Result, SendOptions, Target};
@@ -37,8 +36,6 @@ pub(crate) struct Plan {
     bytes: usize,
     /// Whether subscribers have been looked up yet. Only the first lookup may warn that there are none.
     has_begun: bool,
-    /// Whether the messages are for `@all`, and this leaf had not been told every name when the plan was made.
-    lacks_sites: bool,
     /// Whether the messages must be stored, even if a rule says best effort.
     must_be_stored: bool,
     /// How much longer than usual the site must remember where the messages went.
@@ -103,9 +100,6 @@ impl Plan {
         if plan.is_best_effort() && !batch.dedup_ids.is_empty() {
             return Err(Invalid::BestEffort.into());
         }
-        plan.lacks_sites = matches!(plan.to, Recipients::All(_))
-            && mesh.awaits_recipients(tx.now, &plan.to)
-            && !plan.is_best_effort();
         Ok(plan)
     }
 
@@ -113,22 +107,6 @@ impl Plan {
     pub(crate) fn assured(tx: &Txn, topic: Topic, mut options: Options) -> Self {
         options.qos = Some(Qos::Assured);
         Self::bare(tx, Recipients::Subscribers(topic), options)
-    }
-
-    /// A plan for deferred messages, whose further recipients have been found.
-    pub(super) fn resumed<'a>(
-        tx: &Txn,
-        audience: &Audience,
-        qos: Option<Qos>,
-        messages: impl Iterator<Item = &'a Content>,
-    ) -> Self {
-        let mut plan = Self::bare(tx, audience.to.clone(), audience.options.clone());
-        plan.options.qos = qos;
-        for content in messages {
-            (plan.messages, plan.bytes) = (plan.messages + 1, plan.bytes + content.full_size());
-            plan.must_be_stored |= content.large.is_some();
-        }
-        plan
     }
 
     /// A plan with no queues yet.
@@ -146,7 +124,6 @@ impl Plan {
             messages: 0,
             bytes: 0,
             has_begun: false,
-            lacks_sites: false,
             remembered_for: Duration::ZERO,
             notices: Vec::new(),
         }
@@ -166,7 +143,6 @@ impl Plan {
     }
 
     /// The present targets of the first of `messages`, and how many consecutive messages have those same targets.
-    /// If the recipients may include leaves that this one has yet to hear of, the last target stands for those.
     pub(crate) fn next(
         &mut self,
         tx: &mut Txn,
@@ -182,16 +158,12 @@ impl Plan {
             let mut targets = self.targets_for(tx, mesh, broker, &self.addresses.clone())?;
             targets.iter_mut().for_each(|target| services::bind_new(tx, mesh, broker, &mut target.lane_key));
             self.check_reached(&targets)?;
-            targets.extend(self.lacks_sites.then(unknown_recipients));
             return Ok((targets, messages.len()));
         };
-        let unknown =
-            (mesh.awaits_recipients(tx.now, &self.to) && !self.is_best_effort()).then(unknown_recipients);
         if self.options.clear {
             let (topic, watchers) = (topic.clone(), mesh.directory.watchers(topic).collect());
             let mut targets = self.targets_for(tx, mesh, broker, &watchers)?;
             adapt_for_withdrawal(tx, &mut targets);
-            targets.extend(unknown);
             let other = retained::other_publisher(tx, &topic)?;
             self.notices.extend(other.map(|site| Notice::RetainedElsewhere(topic, site)));
             return Ok((targets, 1));
@@ -222,9 +194,8 @@ impl Plan {
         // There is no warning if the topic has subscribers, and their filters have rejected the publication.
         let is_filtered_out = subscribers.is_empty() && mesh.directory.watchers(topic).next().is_some();
         let topic = topic.clone();
-        let mut targets = self.targets_for(tx, mesh, broker, &subscribers)?;
+        let targets = self.targets_for(tx, mesh, broker, &subscribers)?;
         self.check_reached(&targets)?;
-        targets.extend(unknown);
         if is_first && targets.is_empty() && !self.options.retain && !is_filtered_out {
             self.notices.push(Notice::NoSubscribers(topic));
         }
@@ -301,9 +272,7 @@ impl Plan {
             if options.strict {
                 return Err(Refusal::NoService(queue));
             }
-            if !mesh.awaits_recipients(tx.now, &Recipients::Any(queue.clone())) {
-                self.notices.push(Notice::NoService(queue.clone()));
-            }
+            self.notices.push(Notice::NoService(queue.clone()));
         }
         let is_explicit = !anywhere && !matches!(self.to, Recipients::All(_) | Recipients::Subscribers(_));
         for site in is_explicit.then_some(&site).into_iter().chain(&constraints.via) {

@@ -5,7 +5,6 @@
 //! even across a restart. A plan binds new messages, and the state machine calls [`rebind`] for those that wait.
 
 use tracing::debug;
-use waypost_mcl::Recipients;
 use waypost_mcl::limits::BATCH;
 use waypost_routing::SiteName;
 
@@ -29,10 +28,6 @@ fn choose(tx: &mut Txn, mesh: &mut Mesh, lane_key: &LaneKey) -> Option<SiteName>
     if providers.contains(&tx.site) {
         return Some(tx.site.clone());
     }
-    // A nearer provider may be a leaf that this one has yet to hear of.
-    if mesh.awaits_recipients(tx.now, &Recipients::Any(queue.clone())) {
-        return None;
-    }
     if !mesh.router.is_fresh(tx.now) {
         providers.iter().for_each(|site| mesh.router.refresh(Some(site)));
         return None;
@@ -40,7 +35,8 @@ fn choose(tx: &mut Txn, mesh: &mut Mesh, lane_key: &LaneKey) -> Option<SiteName>
     let path_to = |site| mesh.router.path_at(tx.now, lane_key.priority.level(), site, &lane_key.constraints);
     let mut best =
         providers.iter().filter_map(path_to).min_by_key(|path| (!path.up, path.wait, path.cost))?;
-    if mesh.router.is_linked(&best.sites[0]) { best.sites.pop() } else { None }
+    let is_first_link_up = mesh.router.neighbours().any(|(site, up)| up && *site == best.sites[0]);
+    if is_first_link_up { best.sites.pop() } else { None }
 }
 
 /// Binds a new message to a site, unless earlier messages are still unbound and it would overtake them.

@@ -6,14 +6,12 @@ use waypost_mcl::{Content, Full, MessageId, Options, QueueName, Refusal, ReplyTo
 use waypost_routing::{Constraints, Router};
 
 use super::broker::{Broker, Tracking};
-use super::deferral::Audience;
 use super::plan::Plan;
 use super::withdrawal;
 use crate::mailboxes::{note_dropped, over_quota};
 use crate::mesh::Mesh;
 use crate::model::{
-    Flow, Interest, LaneKey, Mailbox, Refusable, Result, Retained, StoredMessage, Target, TopicVersion,
-    Version,
+    Flow, LaneKey, Mailbox, Refusable, Result, Retained, StoredMessage, Target, TopicVersion, Version,
 };
 use crate::state::retained;
 use crate::txn::Txn;
@@ -97,8 +95,6 @@ impl Plan {
                 common.blank = true;
                 retained::expire(tx, &mesh.directory, topic, &tx.site.clone())?;
             } else if retain {
-                // A later subscriber at another leaf is owed the value too.
-                mesh.want(tx.now, Interest::Topic(topic.clone()));
                 withdrawal::from_those_left_out(tx, mesh, broker, (topic, version), first, &targets)?;
             }
         }
@@ -112,19 +108,7 @@ impl Plan {
             tx.calendar.note_use_of_clock();
         }
         let (for_several, kept_from) = (self.to.are_several() && is_stored, tx.now + self.remembered_for);
-        let audience = targets.pop_if(|target| target.lane_key.is_deferred()).map(|unknown| {
-            let known = targets.iter().map(|target| target.lane_key.address()).collect();
-            let (to, options, topic_version) =
-                (self.to.clone(), self.options.clone(), unknown.options.topic_version);
-            Box::new(Audience { to, options, topic_version, known })
-        });
-        broker.submit(
-            tx,
-            mesh,
-            &targets,
-            (first, messages),
-            Tracking::New { for_several, kept_from, audience },
-        )
+        broker.submit(tx, mesh, &targets, (first, messages), Tracking::New { for_several, kept_from })
     }
 
     /// How many messages of these sizes one target has space for. A call also needs space for its reply.

@@ -16,22 +16,6 @@ use crate::model::{LaneKey, Mailbox, Result, SendOptions, StoredMessage, Target,
 use crate::state::retained;
 use crate::txn::Txn;
 
-/// The targets for a withdrawal from some subscribers.
-pub(super) fn targets(
-    tx: &mut Txn,
-    mesh: &mut Mesh,
-    broker: &Broker,
-    topic: &Topic,
-    subscribers: &BTreeSet<Address>,
-) -> Vec<Target> {
-    let mut options = Options::default();
-    options.priority = Some(Priority::default());
-    let mut plan = Plan::assured(tx, topic.clone(), options);
-    let mut targets = plan.targets_for(tx, mesh, broker, subscribers).unwrap_or_default();
-    adapt_for_withdrawal(tx, &mut targets);
-    targets
-}
-
 /// Withdraws a topic's present value from the subscribers that were sent it and will not get the new `version`, which
 /// is about to go to `targets`. A subscriber is left out when its filter rejects the new value, for example.
 pub(super) fn from_those_left_out(
@@ -45,7 +29,11 @@ pub(super) fn from_those_left_out(
     let Some((_, mut left_out)) = retained::current_value(tx, &mesh.directory, topic)? else { return Ok(()) };
     let reached: BTreeSet<_> = targets.iter().map(|target| target.lane_key.address()).collect();
     left_out.retain(|subscriber| !reached.contains(subscriber));
-    let mut targets = self::targets(tx, mesh, broker, topic, &left_out);
+    let mut options = Options::default();
+    options.priority = Some(Priority::default());
+    let mut plan = Plan::assured(tx, topic.clone(), options);
+    let mut targets = plan.targets_for(tx, mesh, broker, &left_out).unwrap_or_default();
+    adapt_for_withdrawal(tx, &mut targets);
     targets.retain(|target| !reached.contains(&target.lane_key.address()));
     let withdrawal = StoredMessage::withdrawal(topic.clone(), version);
     broker.submit(tx, mesh, &targets, (id, vec![withdrawal]), Tracking::None)

@@ -4,7 +4,7 @@
 //! consecutive ids with consecutive positions, so a steady sender costs few rows. For a message to several queues, that
 //! row lists the queues, and each copy has rows of its own.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
@@ -178,28 +178,6 @@ impl Sent {
             Self::record(tx, (id, 1), None, &here, Position::Copies { queues, published, retained }, tx.now)?;
         }
         Self::record(tx, (id, 1), Some(new), &site, position, tx.now)
-    }
-
-    /// Replaces one of the queues for which a run of messages has copies by any number of others.
-    pub(crate) fn replace_copy(
-        tx: &mut Txn,
-        (first, count): (&MessageId, u64),
-        old: &Address,
-        new: &[Address],
-    ) -> Result<()> {
-        let sent = Self::find(tx, first, None)?.map(|sent| (sent.position, sent.site));
-        let Some((Position::Copies { queues, published, retained }, here)) = sent else { return Ok(()) };
-        let kept = queues.iter().filter(|&queue| queue != old);
-        let listed: BTreeSet<_> = kept.clone().collect();
-        let queues = kept.chain(new.iter().filter(|queue| !listed.contains(queue))).cloned().collect();
-        Self::record(
-            tx,
-            (first, count),
-            None,
-            &here,
-            Position::Copies { queues, published, retained },
-            tx.now,
-        )
     }
 
     /// The first message of the run, from `counter` on, whose number in its lane is one of `numbers`.

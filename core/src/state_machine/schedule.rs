@@ -5,12 +5,12 @@
 
 use std::time::Duration;
 
-use waypost_routing::{AdvertisementChange, PathChanges, Time};
+use waypost_routing::{AdvertisementChange, Time};
 
 use super::Core;
 use crate::model::{Effect, Result};
 use crate::peers::revocations;
-use crate::send::{Broker, release, services};
+use crate::send::{Broker, services};
 use crate::store::bodies::large;
 
 /// After space has been offered, the next offer is delayed by this much for each sender or lane that was waiting. So
@@ -23,8 +23,6 @@ const PER_WAITER: Duration = Duration::from_micros(50);
 const TASKS: &[fn(&mut Core) -> Result<()>] = &[
     Core::close_links,
     Core::follow_map,
-    |Core { tx, mesh, broker, .. }| release::advance(tx, mesh, broker),
-    Core::end_lookups,
     Core::fire_timers,
     |Core { tx, broker, .. }| broker.mailboxes.queues.advance(tx),
     |Core { tx, mesh, broker, subscriptions, .. }| subscriptions.advance(tx, mesh, broker),
@@ -107,33 +105,22 @@ impl Core {
     fn follow_map(&mut self) -> Result<()> {
         let Self { tx, mesh, links, broker, subscriptions, .. } = self;
         mesh.tick(tx);
-        let changes = mesh.router.take_changed();
-        broker.forwarder.reroute(tx, mesh, links, &changes);
-        broker.outbox.reroute(tx, mesh, &changes);
-        match changes {
-            PathChanges::All => tx.quota.follow_map(|site| mesh.router.knows(site)),
-            PathChanges::To(leaves) => {
-                leaves.iter().for_each(|it| tx.quota.follow_site(it, mesh.router.knows(it)))
-            }
+        if mesh.router.take_changed() {
+            broker.forwarder.reroute(tx, mesh, links);
+            broker.outbox.reroute(tx, mesh);
+            tx.quota.follow_map(|site| mesh.router.knows(site));
         }
         for change in mesh.router.take_advertisement_changes() {
             let (AdvertisementChange::Added(site, _) | AdvertisementChange::Removed(site, _)) = &change;
             let (site, rollback) = (site.clone(), mesh.directory.rollback(site));
-            if let Some((site, advertisement)) = mesh.apply_change(change) {
+            if let Some((site, advertisement)) = mesh.directory.apply_change(change) {
                 subscriptions.replays.start(tx, site, advertisement)?;
             }
             if mesh.directory.rollback(&site) != rollback {
                 broker.outbox.check_settled(tx, site);
             }
         }
-        mesh.save_interests(tx);
         Ok(())
-    }
-
-    /// Serves the requests that have waited long enough for a relay's answer.
-    fn end_lookups(&mut self) -> Result<()> {
-        let ready = self.clients.lookups.take_ready(self.tx.now, &mut self.mesh, &self.broker.lists);
-        self.serve_ready(ready)
     }
 
     /// Acts on the stored timers that are due. The effects of each are applied at once, so that they count toward the
@@ -192,9 +179,9 @@ impl Core {
     /// Gives each link as many routing records and parcels as it can take.
     fn fill_links(&mut self) -> Result<()> {
         let Self { tx, mesh, links, broker, .. } = self;
-        links.gossip(tx, mesh, false);
+        links.gossip(tx, &mut mesh.router, false);
         broker.forwarder.dispatch(tx, mesh, links)?;
-        links.gossip(tx, mesh, true);
+        links.gossip(tx, &mut mesh.router, true);
         links.update_accounts(tx);
         Ok(())
     }

@@ -114,10 +114,6 @@ pub(crate) enum Table {
     Unresolved = 68,
     /// The queues whose retained values must be reviewed, because a subscription has ended.
     Unsubscribed = 69,
-    /// What this leaf asks its relays about other leaves.
-    Interests = 80,
-    /// Where each batch of deferred messages is to go, by lane and last number.
-    Deferrals = 81,
     /// The owner count of each body that has several owners or a large body.
     Owners = 253,
     /// Bodies, by a rising number. They come last, so that adding one is an append.

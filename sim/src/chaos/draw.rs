@@ -40,9 +40,8 @@ pub(super) struct Mesh {
 
 impl Mesh {
     /// Draws a mesh. With `resending` off, an origin never sends a parcel twice. Messages must still arrive while no
-    /// disk is lost, so such runs expose bugs in custody transfer that resending would hide. Each site but the
-    /// first is a leaf with the probability `leaves`.
-    pub(super) fn draw(rng: &mut ChaCha8Rng, resending: bool, leaves: f64) -> Self {
+    /// disk is lost, so such runs expose bugs in custody transfer that resending would hide.
+    pub(super) fn draw(rng: &mut ChaCha8Rng, resending: bool) -> Self {
         let mut mesh = Self { sites: Vec::new(), links: Vec::new() };
         let tight = rng.random_bool(0.5);
         for (index, name) in
@@ -58,8 +57,7 @@ impl Mesh {
                 }
                 settings.default_route = rng.random_bool(0.7).then(|| mesh.sites[other].name.clone());
             }
-            let (name, leaf) =
-                (name.parse().expect("the name is valid"), index > 0 && rng.random_bool(leaves));
+            let (name, leaf) = (name.parse().expect("the name is valid"), index > 0 && rng.random_bool(0.2));
             mesh.sites.push(SiteSpec {
                 generation: 0,
                 name,

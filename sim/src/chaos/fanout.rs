@@ -22,11 +22,6 @@ pub(super) fn is_enabled(seed: u64) -> bool {
     seed % 4 == 2
 }
 
-/// Whether a seed's run has this traffic in a mesh that is mostly leaves, which must ask about each other.
-pub(super) fn is_among_leaves(seed: u64) -> bool {
-    seed % 16 == 6
-}
-
 fn name(queue: &str) -> QueueName {
     queue.parse().expect("the name is valid")
 }
@@ -172,8 +167,6 @@ impl ChaosRun<'_> {
                     self.count("retained value cleared");
                 }
             }
-            // A leaf that has listed the sites knows them all, and would never have to ask.
-            10..14 if is_among_leaves(self.seed) && self.mesh.sites[from].leaf => {}
             10..14 => self.world.command(self.nodes[from], Command::ListSites),
             14..17 => self.subscribe(),
             17 if !subscriptions.is_empty() => {

@@ -129,7 +129,7 @@ impl<'a> ChaosRun<'a> {
         let mut rng = ChaCha8Rng::seed_from_u64(!seed);
         let loses_disks = rng.random_bool(0.5);
         let resending = loses_disks || rng.random_bool(0.3);
-        let mut mesh = Mesh::draw(&mut rng, resending, if fanout::is_among_leaves(seed) { 0.8 } else { 0.2 });
+        let mut mesh = Mesh::draw(&mut rng, resending);
         let fanout = fanout::is_enabled(seed).then(|| fanout::Fanout::draw(&mut rng, &mut mesh));
         let bulk = Bulk::draw(seed, &mut rng, &mut mesh);
         let admin = admin::is_enabled(seed).then(|| Admin::draw(&mut rng, &mut mesh, fanout.is_some()));

@@ -9,7 +9,6 @@ mod fanout;
 mod forwarding;
 mod health;
 mod large;
-mod leaves;
 mod links;
 mod losses;
 mod members;

@@ -231,10 +231,6 @@ fn stalls(facts: &Facts) -> Vec<Finding> {
         let is_moving = forwarding.is_some_and(|it| tx.now.since(it.last_progress) < limit);
         let redirect = format!("`waypost outbox redirect {site} SITE`");
         let (cause, remedy) = match facts.obstacles.get(site) {
-            _ if *site == SiteName::ANY && broker.outbox.has_deferred() => (
-                "no relay has said which other leaves they are for".into(),
-                "the messages are kept, and move on when a link to a relay is up; run `waypost links`".into(),
-            ),
             _ if *site == SiteName::ANY => (
                 "no site that offers the service can be reached".into(),
                 "set service = true for the queue at some site; `waypost sites` lists the services".into(),

@@ -70,8 +70,5 @@ pub(crate) fn import(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker, bytes: 
             }
         }
     }
-    if is_last && !from.leaf {
-        mesh.has_read_whole_map();
-    }
     Ok(Answer::Imported { from: from.name, number, is_last, parcels, no_room: refused })
 }
