@@ -218,6 +218,26 @@ impl EventLoop {
         while let Ok((link, bytes)) = self.receiver.flushed.try_recv() {
             self.feed(Input::Flushed(link, bytes))?;
         }
+        // One large request in each round lets a commit start, and small requests overtake, between any two of them. It
+        // goes first, or busy links would fill every commit before it.
+        if self.core.takes_bulk()
+            && self.receiver.urgent.is_empty()
+            && let Ok(event) = self.receiver.bulk.try_recv()
+        {
+            self.handle_event(event)?;
+        }
+        let began = Instant::now();
+        for _ in 0..WAITING_EVENTS {
+            let event = match self.receiver.urgent.try_recv() {
+                Err(_) if !self.core.is_congested() => self.receiver.events.try_recv(),
+                urgent => urgent,
+            };
+            let Ok(event) = event else { break };
+            self.handle_event(event)?;
+            if began.elapsed() >= TIME_SLICE {
+                break;
+            }
+        }
         Ok(())
     }
 
