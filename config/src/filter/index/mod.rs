@@ -11,7 +11,7 @@ use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::{BuildHasherDefault, DefaultHasher, Hash};
 
-use interavl::IntervalTree;
+use iset::IntervalMap;
 use waypost_mcl::{Pattern, Topic};
 
 use super::guard::{Edge, Interval};
@@ -176,16 +176,16 @@ impl<T> FilterTree<T> {
         for (field, Branches { by_key, by_interval }) in &self.guarded {
             let Some(value) = subject.try_get(field) else {
                 // A body that cannot be read might have any value, so visit every child.
-                let children = by_key.values().chain(by_interval.iter().map(|(_, next)| next));
+                let children = by_key.values().chain(by_interval.unsorted_values());
                 children.for_each(|next| next.visit(subject, each));
                 continue;
             };
             if !by_key.is_empty() {
                 value.keys().filter_map(|key| by_key.get(&key)).for_each(|next| next.visit(subject, each));
             }
-            if by_interval.max_interval_end().is_some() {
+            if !by_interval.is_empty() {
                 for edges in value.points().map(|point| Interval::at(point).edges()) {
-                    by_interval.iter_overlaps(&edges).for_each(|(_, next)| next.visit(subject, each));
+                    by_interval.values(edges).for_each(|next| next.visit(subject, each));
                 }
             }
         }
@@ -201,12 +201,12 @@ impl<T> Default for FilterTree<T> {
 /// The children of a [`FilterTree`] whose guards are on one field.
 struct Branches<T> {
     by_key: Table<Key, FilterTree<T>>,
-    by_interval: IntervalTree<Edge, FilterTree<T>>,
+    by_interval: IntervalMap<Edge, FilterTree<T>>,
 }
 
 impl<T> Branches<T> {
     fn is_empty(&self) -> bool {
-        self.by_key.is_empty() && self.by_interval.max_interval_end().is_none()
+        self.by_key.is_empty() && self.by_interval.is_empty()
     }
 
     /// Applies `change` to the child for each of the guard's choices, and keeps only the children that are not empty.
@@ -215,7 +215,7 @@ impl<T> Branches<T> {
             edit_row(&mut self.by_key, key, FilterTree::is_empty, &change);
         }
         for edges in guard.intervals.iter().map(Interval::edges) {
-            let mut child = self.by_interval.remove(&edges).unwrap_or_default();
+            let mut child = self.by_interval.remove(edges.clone()).unwrap_or_default();
             change(&mut child);
             if !child.is_empty() {
                 self.by_interval.insert(edges, child);
@@ -226,7 +226,7 @@ impl<T> Branches<T> {
 
 impl<T> Default for Branches<T> {
     fn default() -> Self {
-        Self { by_key: Table::default(), by_interval: IntervalTree::default() }
+        Self { by_key: Table::default(), by_interval: IntervalMap::new() }
     }
 }
 
