@@ -304,7 +304,7 @@ fn shrinking_keeps_commits_made_between_steps_and_survives_a_crash() {
         let ((_dir, path), mut rng) = (new_path(), ChaCha8Rng::seed_from_u64(seed));
         let mut writer = drained(&path);
         let (mut model, before, mut steps) = (rows(&writer).unwrap(), writer.file().allocated(), 0);
-        while !writer.shrink().unwrap() {
+        while writer.shrink().unwrap().is_none() {
             let write = |_| (key(rng.random_range(0..5600)), rng.random_bool(0.7).then(|| key(steps)));
             let batch = WriteBatch::new((0..100).map(write).collect());
             writer.commit(&batch).unwrap();
@@ -366,7 +366,7 @@ fn failed_shrink_leaves_the_store_usable() {
     let mut writer = drained(&path);
     let first_attempt = writer.compaction().shrink_at().unwrap();
     fs::create_dir(draft(&path)).unwrap();
-    assert!(!writer.shrink().unwrap());
+    assert!(writer.shrink().unwrap().is_none());
     put(&mut writer, 1, key(1));
     writer.empty_journal().unwrap();
     assert!(writer.compaction().shrink_at().unwrap() > first_attempt + std::time::Duration::from_secs(300));

@@ -72,6 +72,11 @@ pub(super) struct Writer {
     compaction: Compaction,
 }
 
+/// Closes a file that has been replaced on another thread, because freeing the blocks of a large one is slow.
+fn close_in_background(file: File) {
+    let _ = std::thread::Builder::new().spawn(move || drop(file));
+}
+
 impl Writer {
     /// Opens the store at `path`, or creates one. Writes a report if the store lacks commits that were confirmed.
     pub(super) fn open(path: &Path, volume: &Arc<Volume>) -> Result<Self, StoreError> {
@@ -271,8 +276,10 @@ impl Writer {
         if is_due(self.compaction.trim_at()) {
             self.compaction.trim(&self.file)?;
         }
-        if is_due(self.compaction.shrink_at()) {
-            self.shrink()?;
+        if is_due(self.compaction.shrink_at())
+            && let Some(old) = self.shrink()?
+        {
+            close_in_background(old);
         }
         Ok(())
     }
@@ -286,24 +293,21 @@ impl Writer {
         Ok(())
     }
 
-    /// Runs one step of copying redb's file. Returns whether that was the last, after which the copy is in use.
-    pub(super) fn shrink(&mut self) -> Result<bool, StoreError> {
-        let Some(copy) = self.compaction.shrink(&self.file) else { return Ok(false) };
-        self.switch_to(copy)?;
+    /// Runs one step of copying redb's file. After the last step the copy is in use, and the old file is returned.
+    pub(super) fn shrink(&mut self) -> Result<Option<File>, StoreError> {
+        let Some(copy) = self.compaction.shrink(&self.file) else { return Ok(None) };
+        let old = self.switch_to(copy)?;
         // Until the new name is durable, a power cut could bring back the old file without later checkpoints.
         self.volume().sync_name(&self.path)?;
-        Ok(true)
+        Ok(Some(old))
     }
 
-    /// Replaces redb's file with one that has the same rows.
-    fn switch_to(&mut self, file: File) -> Result<(), StoreError> {
+    /// Replaces redb's file with one that has the same rows, and returns the old file.
+    fn switch_to(&mut self, file: File) -> Result<File, StoreError> {
         let snapshot = file.snapshot()?;
         self.compaction = Compaction::new(&self.path, &file);
-        let old_snapshot = std::mem::replace(&mut self.view.write().checkpoint, snapshot);
-        let old_file = std::mem::replace(&mut self.file, file);
-        // Freeing the blocks of a large file is slow, so close it on another thread.
-        let _ = std::thread::Builder::new().spawn(move || drop((old_snapshot, old_file)));
-        Ok(())
+        self.view.write().checkpoint = snapshot;
+        Ok(std::mem::replace(&mut self.file, file))
     }
 
     /// Fails if another program has written over one of the files, as `cp` does.
@@ -342,7 +346,7 @@ impl Writer {
     /// Switches to a file that has been put back.
     pub(super) fn adopt(&mut self, part: Part, copy: fs::File) -> Result<(), StoreError> {
         match part {
-            Part::Redb => self.switch_to(File::of_handle(copy, self.volume())?)?,
+            Part::Redb => close_in_background(self.switch_to(File::of_handle(copy, self.volume())?)?),
             Part::Data => {
                 self.data = DataFile::of_handle(copy, self.volume());
                 self.view.write().data = self.data.clone();

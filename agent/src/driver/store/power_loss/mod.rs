@@ -117,7 +117,7 @@ impl Trial {
             let must_commit = operations.last().is_some_and(|operation| operation.name == "a step of a copy");
             let name = match self.rng.random_range(0..14) {
                 draw if !must_commit && (draw == 0 || (is_copying && draw < 8)) => {
-                    is_copying = !writer.shrink().unwrap();
+                    is_copying = writer.shrink().unwrap().is_none();
                     if is_copying { "a step of a copy" } else { "the end of a copy" }
                 }
                 1 if !must_commit => {
