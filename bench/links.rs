@@ -37,6 +37,8 @@ const TRIALS: &[(&str, Trial)] = &[
     ("file", file),
     ("idle", |size| idle("quic", size)),
     ("idle-tcp", |size| idle("tcp", size)),
+    ("absent", absent),
+    ("paused", paused),
 ];
 
 fn main() {
@@ -224,4 +226,29 @@ fn idle(transport: &str, size: f64) -> String {
     sleep(seconds(time));
     let daily = (tap.carried() - linking) as f64 * 86_400.0 / time / 1e6;
     format!("{daily:.2} MB a day, {linking} bytes to link, {} disconnections", disconnections(&till))
+}
+
+/// Measures the UDP bytes of the attempts to reach an absent peer. The tap accepts TCP, so it cannot count lost SYNs.
+fn absent(size: f64) -> String {
+    let (_hq, _ship, tap) =
+        tapped(Shape { cut: Cut::Everything, ..Shape::CLEAR }, "keepalive = '60s'\ntransport = 'quic'");
+    // An attempt lasts 15 s, and the second starts after 60 to 75 s.
+    sleep(seconds(50.0 * size));
+    let first = tap.offered();
+    sleep(seconds(50.0 * size));
+    format!("{first} bytes for the first attempt, and {} for the next", tap.offered() - first)
+}
+
+/// Measures the daily traffic of a link that is paused at its listening end, and how soon it returns.
+fn paused(size: f64) -> String {
+    let (hq, ship, tap) = tapped(Shape::line(256.0, 600), "keepalive = '60s'");
+    hq.wait_for_path(&["ship"]);
+    hq.ok("link pause ship");
+    ship.agent().wait_for_stderr("cannot link to");
+    sleep(seconds(15.0));
+    let (before, time) = (tap.carried(), 180.0 * size);
+    sleep(seconds(time));
+    let daily = (tap.carried() - before) as f64 * 86_400.0 / time / 1e6;
+    hq.ok("link resume ship");
+    format!("{daily:.2} MB a day, and up {:.1} s after it is resumed", timed(|| hq.wait_for_path(&["ship"])))
 }

@@ -183,9 +183,9 @@ def lines(size: Size) -> Figures:
 
 
 def hub(size: Size) -> Figures:
-    """One hub with many leaves and consumers, each a separate process.
+    """One hub with many queues, and with leaves and consumers that are each a separate process.
 
-    Each queue that has no consumer holds one message.
+    Each queue that has no consumer holds one message. `hub.rs` measures the cost of many more links.
     """
     peers, queues, consumers = size.of(500), size.of(10_000), size.of(1000)
     yield from (Figure("Peers", peers), Figure("Queues", queues), Figure("Waiting consumers", consumers))
@@ -196,14 +196,8 @@ def hub(size: Size) -> Figures:
         spokes = list(threads.map(lambda place: star.add(f"peer-{place}", leaf=True), range(peers)))
         centre.agent.start()
         list(threads.map(centre.run, (f"send queue-{place} first" for place in range(queues))))
-
-        # The peers start before the hub, so that their start-up time is not counted as time to link.
-        centre.agent.kill()
         list(threads.map(lambda spoke: spoke.agent.start(), spokes))
-        start = time.perf_counter()
-        centre.agent.start()
         wait_until("all the peers are linked", lambda: centre.links() == peers, LONG)
-        yield Figure("Hub's start to all linked, s", time.perf_counter() - start)
 
         # A consumer that has printed its first message is known to be waiting for the next.
         printed = star.root / "printed"
@@ -220,9 +214,6 @@ def hub(size: Size) -> Figures:
         if (held := len(centre.ask("status")["queues"])) != queues:
             raise BenchError(f"the hub has {held} queues, and not {queues}")
 
-        own, *others = idle_cpu([centre, *spokes], size.idle)
-        yield Figure("Hub's idle CPU, % of a core", own)
-        yield Figure("A peer's idle CPU, median, % of a core", percentile(others, 50))
         yield Figure("Hub's memory, MiB", centre.agent.resident_mib())
         yield Figure("Hub's peak memory, MiB", centre.agent.peak_mib())
         yield Figure("A peer's memory, MiB", spokes[0].agent.resident_mib())

@@ -65,8 +65,15 @@ fn bulk_waits_for_the_cheap_link_and_urgent_messages_use_the_costly_one() {
 }
 
 #[test]
-fn listening_site_can_pause_a_link() {
-    let [ship, hq] = ship_and_hq(&["name = 'sat'"]);
+fn listening_site_can_pause_a_link_and_it_returns_at_once_when_resumed() {
+    for transport in ["quic", "tcp"] {
+        // With this `keepalive`, a dialler that had only been refused would stay away for an hour.
+        pause_and_resume_at_hq(&format!("name = 'sat'\nkeepalive = '1h'\ntransport = '{transport}'"));
+    }
+}
+
+fn pause_and_resume_at_hq(table: &str) {
+    let [ship, hq] = ship_and_hq(&[table]);
     wait_for_link(&hq, "sat", true);
     hq.command("link pause nowhere").run().fails(1, "see `waypost links`");
     hq.ok("link pause ship");

@@ -1,4 +1,4 @@
-//! Makes one connection to a peer: chooses between QUIC, TCP and a proxy, and paces the attempts.
+//! Makes one connection to a peer: chooses between QUIC, TCP and a proxy, and repeats the attempts.
 //!
 //! The peer's task in `dial` decides when a connection is needed, and runs the hello exchange afterwards.
 
@@ -13,29 +13,18 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use http::Uri;
 use quinn::{Connection, ConnectionError};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 use waypost_config::{PeerConfig, Proxy, Transport};
 use waypost_mcl::quic::{ADDRESSES, Disconnect, KEEP_ALIVE};
 use waypost_site::{HostPort, proxy};
 
+use super::demand::Demand;
 use super::quic::{Dialling, Network};
+use super::redial::{FAST_RETRY, Pacer, SLOW_RETRY, Schedule, Turn};
 use super::tcp::Tcp;
 use super::transport::Connected;
 use super::warnings::Warnings;
 use waypost_core::DialFault;
-
-/// The time between attempts on a fast line. This is about the longest that a peer waits to be dialled after it
-/// returns.
-pub(super) const FAST_RETRY: Duration = Duration::from_millis(750);
-
-/// The time between attempts on a line of unknown speed. An attempt is two datagrams, which take 2 s at 9.6 kbit/s.
-const SLOW_RETRY: Duration = Duration::from_millis(2500);
-
-/// The longest time between attempts, unless `keepalive` is longer.
-const MAX_RETRY: Duration = Duration::from_secs(10);
-
-/// How long a line is assumed to be as fast as its last handshake showed.
-const SPEED_VALID_FOR: Duration = Duration::from_secs(300);
 
 /// The longest that one attempt over QUIC waits for an answer.
 const QUIC_TIMEOUT: Duration = Duration::from_secs(15);
@@ -54,12 +43,12 @@ pub(super) struct Connector<'a> {
     pub(super) network: &'a Network,
     pub(super) tcp: &'a Tcp,
     pub(super) warnings: &'a Warnings,
+    pub(super) demand: &'a Demand,
     /// The site's folder.
     pub(super) dir: PathBuf,
     /// Whether the last connection went through a proxy.
     pub(super) is_proxied: bool,
-    /// How long the last handshake took. It sent a full datagram each way, so it reveals a low rate as well as a delay.
-    pub(super) handshake: Option<Duration>,
+    pub(super) schedule: Schedule,
 }
 
 impl Connector<'_> {
@@ -103,11 +92,11 @@ impl Connector<'_> {
                 format!("{}:{}", proxy.host, proxy.port).parse().map_err(io::Error::other)?;
             address.resolve().await.map_err(|error| io::Error::other(format!("the proxy {proxy}: {error}")))
         };
-        let attempt = async |address, first: bool, pause: Duration| {
+        let attempt = async |address, is_long: bool, turn: Turn| {
             let url = self
                 .url()
                 .ok_or_else(|| io::Error::other("this address cannot be reached through a proxy"))?;
-            let time_limit = if first { TCP_TIMEOUT } else { pause.min(TCP_TIMEOUT) };
+            let time_limit = if is_long { TCP_TIMEOUT } else { turn.pause.min(TCP_TIMEOUT) };
             let connected =
                 timeout(time_limit, self.tcp.connect(address, self.peer.bind.as_ref(), Some((proxy, url))));
             connected.await.unwrap_or_else(|_| Err(unanswered("TCP"))).map_err(|error| {
@@ -135,8 +124,10 @@ impl Connector<'_> {
             },
             Transport::Auto => {
                 let fall_back = async {
-                    sleep(HEAD_START.max(2 * self.handshake.unwrap_or_default())).await;
-                    let connected = self.by_tcp(HEAD_START).await;
+                    // A hub with many links is slow to answer after a restart, and TCP would double its work.
+                    let head_start = HEAD_START.max(3 * self.schedule.stretched);
+                    sleep(head_start.max(2 * self.schedule.handshake.unwrap_or_default())).await;
+                    let connected = self.by_tcp(head_start).await;
                     // UDP may be fine, and the peer may have only just come back, so QUIC gets one more short try.
                     let grace = 2 * connected.handle().read().round_trip + FAST_RETRY / 3;
                     self.quic_within(grace).await.unwrap_or(connected)
@@ -151,27 +142,31 @@ impl Connector<'_> {
 
     /// Tries QUIC once.
     pub(super) async fn quic_once(&self) -> Option<Connected> {
-        self.quic_within(HEAD_START.max(4 * self.handshake.unwrap_or_default())).await
+        self.quic_within(HEAD_START.max(4 * self.schedule.handshake.unwrap_or_default())).await
     }
 
     async fn quic_within(&self, time_limit: Duration) -> Option<Connected> {
         let addresses = self.peer.address.resolve().await.ok()?.into_iter().take(ADDRESSES);
-        let attempts: FuturesUnordered<_> = addresses.map(|address| self.quic(address, time_limit)).collect();
+        let attempts: FuturesUnordered<_> =
+            addresses.map(|address| self.quic(address, time_limit, false)).collect();
         pin!(attempts.filter_map(async |attempt| attempt.ok())).next().await
     }
 
     async fn by_quic(&self) -> Connected {
         // Frequent short attempts find a returning peer quickly, but only a long one can finish on a slow line.
-        let attempt = |address, first: bool, pause| {
-            let known_fast = self.handshake.is_some() && pause < SLOW_RETRY;
-            self.quic(address, if first || !known_fast { QUIC_TIMEOUT } else { pause })
+        let attempt = |address, is_long: bool, turn: Turn| {
+            let known_fast = self.schedule.handshake.is_some() && turn.pause < SLOW_RETRY;
+            // A retransmission doubles the bytes of an attempt, so the next attempt usually serves as one. The exception
+            // is the start of an outage, if the next attempt is far off.
+            let retransmits = turn.is_first && turn.pause > QUIC_TIMEOUT;
+            self.quic(address, if is_long || !known_fast { QUIC_TIMEOUT } else { turn.pause }, retransmits)
         };
         self.keep_trying(FAST_RETRY, true, || self.peer.address.resolve(), attempt).await
     }
 
     async fn by_tcp(&self, least_pause: Duration) -> Connected {
-        let attempt = |address, first: bool, pause: Duration| async move {
-            let time_limit = if first { TCP_TIMEOUT } else { pause.min(TCP_TIMEOUT) };
+        let attempt = |address, is_long: bool, turn: Turn| async move {
+            let time_limit = if is_long { TCP_TIMEOUT } else { turn.pause.min(TCP_TIMEOUT) };
             let connected =
                 timeout(time_limit, self.tcp.connect(address, self.peer.bind.as_ref(), None)).await;
             connected.unwrap_or_else(|_| Err(unanswered("TCP")))
@@ -185,13 +180,22 @@ impl Connector<'_> {
         .await
     }
 
-    async fn quic(&self, address: SocketAddr, time_limit: Duration) -> io::Result<Connected> {
-        let keepalive = self.peer.keepalive.get();
-        // The next attempt serves as the retransmission, unless a long keepalive puts it far off.
-        let repeat_after = if keepalive > QUIC_TIMEOUT { QUIC_TIMEOUT / 2 } else { time_limit.mul_f32(1.1) };
-        let how = Dialling { bind: self.peer.bind.as_ref(), keepalive, repeat_after, large_datagrams: false };
+    async fn quic(
+        &self,
+        address: SocketAddr,
+        time_limit: Duration,
+        retransmits: bool,
+    ) -> io::Result<Connected> {
+        let repeat_after = time_limit.mul_f32(if retransmits { 0.5 } else { 1.1 });
+        let how = Dialling {
+            bind: self.peer.bind.as_ref(),
+            ping_every: None,
+            repeat_after,
+            large_datagrams: false,
+        };
         let plain = timeout(time_limit, self.network.connect(address, how)).await;
         let plain: Connection = plain.unwrap_or_else(|_| Err(unanswered("UDP")))?;
+        let keepalive = self.schedule.keepalive.max(self.schedule.stretched);
         if keepalive > KEEP_ALIVE || self.peer.budget.is_some() || plain.min_rtt() > LOCAL_ROUND_TRIP {
             return Ok(Connected::Quic(plain));
         }
@@ -202,8 +206,8 @@ impl Connector<'_> {
 
     /// Starts attempts at intervals until one connects, and then drops the others.
     ///
-    /// `attempt` is given the address, whether this is the one long-lived attempt to that address, and the time until
-    /// the next attempt. Failures are logged only if `reporting` is set.
+    /// `attempt` is given the address, whether this is the one long-lived attempt to that address, and its turn.
+    /// Failures are logged only if `reporting` is set.
     async fn keep_trying<
         R: Future<Output = io::Result<Vec<SocketAddr>>>,
         F: Future<Output = io::Result<Connected>>,
@@ -212,28 +216,28 @@ impl Connector<'_> {
         least_pause: Duration,
         reporting: bool,
         resolve: impl Fn() -> R,
-        attempt: impl Fn(SocketAddr, bool, Duration) -> F,
+        attempt: impl Fn(SocketAddr, bool, Turn) -> F,
     ) -> Connected {
         let report = |error: io::Error| {
             if let Some(cause) = explain(error).filter(|_| reporting) {
                 self.report(cause);
             }
         };
-        let resolve = |pause| sleep(pause).then(|()| resolve());
-        let began = Instant::now();
-        let mut resolved = pin!(resolve(Duration::ZERO));
+        let resolve = &resolve;
+        let next_turn = |mut pacer: Pacer| async move { (pacer.next().await, resolve().await, pacer) };
+        let mut resolved =
+            pin!(next_turn(Pacer::new(self.schedule, least_pause, self.demand.watch_backlog())));
         let mut attempts = FuturesUnordered::new();
         let mut firsts = BTreeSet::new();
         loop {
             tokio::select! {
-                addresses = &mut resolved => {
-                    let pause = pause(self.peer.keepalive.get(), self.handshake, began.elapsed()).max(least_pause);
+                (turn, addresses, pacer) = &mut resolved => {
                     for address in addresses.map_err(report).unwrap_or_default().into_iter().take(ADDRESSES) {
                         let first = firsts.insert(address);
-                        let attempt = attempt(address, first, pause);
+                        let attempt = attempt(address, first, turn);
                         attempts.push(async move { (first.then_some(address), attempt.await) });
                     }
-                    resolved.set(resolve(pause));
+                    resolved.set(next_turn(pacer));
                 }
                 Some(ended) = attempts.next() => match ended {
                     (_, Ok(connected)) => return connected,
@@ -246,17 +250,6 @@ impl Connector<'_> {
             }
         }
     }
-}
-
-/// The time until the next attempt, when attempts have been failing for `trying`.
-fn pause(keepalive: Duration, handshake: Option<Duration>, trying: Duration) -> Duration {
-    let for_the_line = match handshake {
-        // Twice the handshake time leaves at least half of the line's capacity free.
-        Some(handshake) if trying < SPEED_VALID_FOR => (2 * handshake).clamp(FAST_RETRY, MAX_RETRY),
-        Some(handshake) => (2 * handshake).clamp(SLOW_RETRY, MAX_RETRY),
-        None => (FAST_RETRY + trying / 2).min(SLOW_RETRY),
-    };
-    if keepalive > KEEP_ALIVE { for_the_line.max(keepalive) } else { for_the_line }
 }
 
 fn unanswered(protocol: &str) -> io::Error {
@@ -274,20 +267,5 @@ fn explain(error: io::Error) -> Option<String> {
         }
         Ok(error) => Some(Disconnect::from(error).to_string()),
         Err(error) => Some(error.to_string()),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn attempts_are_paced_by_the_line_and_the_keepalive() {
-        let ms = Duration::from_millis;
-        assert_eq!(pause(KEEP_ALIVE, Some(ms(2)), ms(60_000)), FAST_RETRY);
-        assert_eq!(pause(KEEP_ALIVE, Some(ms(2)), SPEED_VALID_FOR), SLOW_RETRY);
-        assert_eq!(pause(KEEP_ALIVE, Some(ms(2100)), ms(0)), ms(4200));
-        assert_eq!([0, 60_000].map(|trying| pause(KEEP_ALIVE, None, ms(trying))), [FAST_RETRY, SLOW_RETRY]);
-        assert_eq!(pause(ms(60_000), Some(ms(2)), ms(0)), ms(60_000));
     }
 }

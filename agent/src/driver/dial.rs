@@ -2,10 +2,10 @@
 //!
 //! Each peer has a task that decides when to dial: it follows the link's timetable, waits while the link is suspended
 //! or already up, and backs off after a refusal. [`Connector`] makes the connection, which goes to the event loop after
-//! the hello exchange.
+//! the hello exchange, or on standby if the peer has paused the link.
 
-use std::collections::BTreeSet;
 use std::future::pending;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,23 +16,18 @@ use waypost_config::{PeerConfig, Transport};
 use waypost_mcl::quic::{CloseCode, Disconnect};
 use waypost_routing::Timetable;
 
-use super::Context;
 use super::clock::date;
-use super::connector::{Connector, FAST_RETRY};
+use super::connector::Connector;
+use super::control::DriverConfig;
 use super::events::Event;
 use super::hello::greet_as_dialler;
 use super::liveness::Health;
 use super::quic::Network;
+use super::redial::{FAST_RETRY, Schedule};
 use super::tcp::Tcp;
 use super::transport::{Connected, ConnectionHandle};
-use waypost_core::{Dial, DialFault, LinkKey, Suspensions};
-
-/// The shortest pause after the peer refuses the link, unless `keepalive` is longer.
-const MIN_REFUSAL_PAUSE: Duration = Duration::from_secs(2);
-
-/// The longest pause after a refusal, unless `keepalive` is longer. A refusal may last for weeks, as when the peer has
-/// paused the link, so between the two limits the pause is a quarter of the time that it has lasted.
-const MAX_REFUSAL_PAUSE: Duration = Duration::from_secs(600);
+use super::{Context, standby};
+use waypost_core::{Dial, DialFault, Suspensions};
 
 /// How many keepalive intervals a link that has fallen back to TCP waits before it first tries QUIC again.
 const FIRST_QUIC_RETRY: u32 = 4;
@@ -44,8 +39,13 @@ const MAX_QUIC_RETRY: u32 = 60;
 const DATE_CHECK: Duration = Duration::from_secs(10);
 
 /// Runs one dialling task for each peer in the current config. When a peer's table changes, its task is replaced.
-pub(super) async fn dial_all(network: Arc<Network>, tcp: Arc<Tcp>, context: Arc<Context>) {
-    let (mut setup, mut tasks) = (context.setup.clone(), JoinSet::new());
+pub(super) async fn dial_all(
+    mut setup: watch::Receiver<Arc<DriverConfig>>,
+    network: Arc<Network>,
+    tcp: Arc<Tcp>,
+    context: Arc<Context>,
+) {
+    let mut tasks = JoinSet::new();
     // Dropping a peer's sender stops that peer's task.
     let mut dialled: Vec<(PeerConfig, oneshot::Sender<()>)> = Vec::new();
     loop {
@@ -61,10 +61,11 @@ pub(super) async fn dial_all(network: Arc<Network>, tcp: Arc<Tcp>, context: Arc<
             let (wanted, unwanted) = oneshot::channel();
             dialled.push((peer.clone(), wanted));
             let (network, tcp, context) = (network.clone(), tcp.clone(), context.clone());
+            let dir = setup.borrow().dir.clone();
             tasks.spawn(async move {
                 let mut last = None;
                 tokio::select! {
-                    () = dial(peer, network, tcp, context, &mut last) => {}
+                    () = dial(peer, dir, network, tcp, context, &mut last) => {}
                     _ = unwanted => {}
                 }
                 last.inspect(|connection| connection.close(CloseCode::Replaced, ""));
@@ -77,29 +78,31 @@ pub(super) async fn dial_all(network: Arc<Network>, tcp: Arc<Tcp>, context: Arc<
 }
 
 /// Dials `peer` whenever its link has no working connection and is not suspended. Stores each new connection in `last`,
-/// so that the caller can close it.
-async fn dial(
+/// so that the caller can close it. `dir` is the site's folder.
+pub(super) async fn dial(
     peer: PeerConfig,
+    dir: PathBuf,
     network: Arc<Network>,
     tcp: Arc<Tcp>,
     context: Arc<Context>,
     last: &mut Option<ConnectionHandle>,
 ) {
-    let mut need = Need { last: None, linked: context.linked.clone() };
-    let dir = context.setup.borrow().dir.clone();
+    let mut need = Need { last: None };
+    let mut stretched: Option<watch::Receiver<Duration>> = None;
     let mut connector = Connector {
         peer: &peer,
         network: &network,
         tcp: &tcp,
         warnings: &context.warnings,
+        demand: &context.demand,
         dir,
         is_proxied: false,
-        handshake: None,
+        schedule: Schedule::new(peer.keepalive.get()),
     };
     let mut fallback = Fallback::new(&peer);
     let timetable = peer.dial().timetable;
     let mut not_before = Instant::now();
-    let (dial, mut suspensions, mut refused_since) = (peer.dial(), context.suspensions.clone(), None);
+    let (dial, mut suspensions, mut failing_since) = (peer.dial(), context.suspensions.clone(), None);
     loop {
         let better = tokio::select! {
             () = need.becomes(true) => None,
@@ -112,10 +115,13 @@ async fn dial(
                 continue;
             }
             None => {
+                connector.schedule.stretched = stretched.as_ref().map_or(Duration::ZERO, |it| *it.borrow());
+                let spread = connector.schedule.spread().mul_f64(rand::random_range(0.0..1.0));
+                not_before = not_before.max(Instant::now() + spread);
                 tokio::select! {
                     () = sleep_until(not_before) => {}
                     // Pausing and resuming the link at this site cancels the back-off.
-                    () = suspended_becomes(&mut suspensions, &dial, true) => refused_since = None,
+                    () = suspended_becomes(&mut suspensions, &dial, true) => failing_since = None,
                 }
                 suspended_becomes(&mut suspensions, &dial, false).await;
                 window_becomes(timetable.as_deref(), true).await;
@@ -131,28 +137,45 @@ async fn dial(
         // A link that was up for a while is redialled at once, but one that keeps failing must not spin. The delay is
         // random because two dials of one link that finish together can close each other.
         not_before = Instant::now() + FAST_RETRY.mul_f64(rand::random_range(0.7..1.0));
-        connector.handshake = Some(connected.handle().read().round_trip);
+        connector.schedule.handshake = Some(connected.handle().read().round_trip);
         let over_tcp = matches!(connected, Connected::Tcp(_));
         let greeted = greet_as_dialler(connected, &context, &peer).await;
         fallback.tcp_first = !over_tcp && matches!(greeted, Err(Disconnect::Lost(_)));
+        let note_refusal = |ending: &Disconnect| {
+            context.warnings.warn(format!("cannot link to {}: {ending}", peer.address));
+            context.warnings.note_dial(&dial, Some(DialFault::Refused(ending.to_string())));
+        };
         match greeted {
             Ok(mut link) => {
-                refused_since = None;
+                failing_since = None;
+                if let Some(reason) = link.extension.take().and_then(|extension| extension.standby) {
+                    note_refusal(&Disconnect::refused(&reason));
+                    fallback.returning = false;
+                    tokio::select! {
+                        () = standby::wait(link) => {}
+                        () = window_becomes(timetable.as_deref(), false) => {}
+                        () = suspended_becomes(&mut suspensions, &dial, true) => {}
+                    }
+                    continue;
+                }
                 fallback.linked(over_tcp, connector.is_proxied);
                 context.warnings.note_dial(&dial, fallback.returning.then_some(DialFault::NoUdp));
                 link.peer.timetable.clone_from(&timetable);
-                need.last = Some((link.peer.key(), link.health.subscribe()));
+                need.last = Some((context.demand.watch_link(link.peer.key()), link.health.subscribe()));
+                stretched = link.keepalive.stretched().map(watch::Sender::subscribe);
                 *last = Some(link.connection.clone());
                 context.events.send(Event::Link(Box::new(link))).await;
             }
             Err(ending @ (Disconnect::Refusing(_) | Disconnect::Refused(_))) => {
-                context.warnings.warn(format!("cannot link to {}: {ending}", peer.address));
-                context.warnings.note_dial(&dial, Some(DialFault::Refused(ending.to_string())));
-                let lasted = refused_since.get_or_insert_with(Instant::now).elapsed();
-                let pause = (lasted / 4).clamp(MIN_REFUSAL_PAUSE, MAX_REFUSAL_PAUSE);
-                not_before = Instant::now() + pause.max(peer.keepalive.get());
+                note_refusal(&ending);
+                let lasted = failing_since.get_or_insert_with(Instant::now).elapsed();
+                not_before = Instant::now() + connector.schedule.refusal_pause(lasted);
             }
-            Err(Disconnect::Lost(_) | Disconnect::Unneeded) => {}
+            // One lost hello is retried at once, perhaps over TCP. Further ones are paced like an outage.
+            Err(Disconnect::Lost(_) | Disconnect::Unneeded) => match failing_since {
+                Some(since) => not_before = Instant::now() + connector.schedule.pause(since.elapsed(), false),
+                None => failing_since = Some(Instant::now()),
+            },
         }
     }
 }
@@ -233,15 +256,14 @@ async fn window_becomes(timetable: Option<&Timetable>, open: bool) {
 
 /// Tells whether the peer needs to be dialled.
 struct Need {
-    /// The link that the last successful dial made, and the health of that connection.
-    last: Option<(LinkKey, watch::Receiver<Health>)>,
-    linked: watch::Receiver<BTreeSet<LinkKey>>,
+    /// Whether the link that the last successful dial made is up, and the health of that dial's connection.
+    last: Option<(watch::Receiver<bool>, watch::Receiver<Health>)>,
 }
 
 impl Need {
     /// Waits until a dial is needed, or until none is needed if `wanted` is false.
     async fn becomes(&mut self, wanted: bool) {
-        let Some((link, health)) = &mut self.last else {
+        let Some((is_up, health)) = &mut self.last else {
             return if wanted {
             } else {
                 pending().await
@@ -252,7 +274,7 @@ impl Need {
             return;
         }
         // The link may be up because the peer dialled this site, or through another of the peer's addresses.
-        if self.linked.wait_for(|linked| linked.contains(link) != wanted).await.is_err() {
+        if is_up.wait_for(|is_up| *is_up != wanted).await.is_err() {
             pending().await
         }
     }

@@ -3,7 +3,7 @@
 //! All inputs that are ready are fed before the core is polled, so that they share one commit. The supervisor creates
 //! the loop, and `Agent::run` runs it until the agent stops or the store fails.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +17,7 @@ use waypost_mcl::protocol::Answer;
 use waypost_mcl::quic::CloseCode;
 use waypost_mcl::trust::random;
 use waypost_mcl::wire;
-use waypost_site::{Signer, Site};
+use waypost_site::{AuditLog, Signer, Site};
 
 use super::clock::{self, WallClock};
 use super::control::{ControlReceiver, DriverConfig};
@@ -64,13 +64,12 @@ pub(super) struct EventLoop {
     receiver: EventReceiver,
     links: BTreeMap<LinkId, Link>,
     clients: BTreeMap<ClientId, WriteBuffer>,
-    /// Tells the dialling tasks which links are up.
-    linked: watch::Sender<BTreeSet<LinkKey>>,
     /// Tells the dialling and listening tasks which links the core has suspended or blocked.
     suspensions: watch::Sender<Suspensions>,
     /// A task for each link and each client.
     connections: JoinSet<()>,
     next_number: u64,
+    audit: AuditLog,
     setup: watch::Receiver<Arc<DriverConfig>>,
     tasks: DriverTasks,
     space: DiskSpace,
@@ -94,7 +93,6 @@ impl EventLoop {
             core.set_boot(clock::now(), boot);
         }
         let (events, receiver) = events::channel();
-        let linked = watch::Sender::default();
         let suspensions = watch::Sender::new(core.suspensions().clone());
         let warnings = Warnings::default();
         core.set_host(Box::new(Machine::new(site.dir(), warnings.clone(), troubles)?));
@@ -103,11 +101,9 @@ impl EventLoop {
             identity,
             epoch: core.epoch(),
             events,
-            linked: linked.subscribe(),
+            demand: Default::default(),
             suspensions: suspensions.subscribe(),
-            setup: setup.clone(),
             warnings,
-            audit: site.audit().clone(),
         };
         Ok(Self {
             core,
@@ -116,10 +112,10 @@ impl EventLoop {
             receiver,
             links: BTreeMap::new(),
             clients: BTreeMap::new(),
-            linked,
             suspensions,
             connections: JoinSet::new(),
             next_number: 0,
+            audit: site.audit().clone(),
             setup,
             tasks,
             space: DiskSpace::new()?,
@@ -129,6 +125,10 @@ impl EventLoop {
 
     pub(super) fn context(&self) -> &Arc<Context> {
         &self.context
+    }
+
+    pub(super) fn setup(&self) -> watch::Receiver<Arc<DriverConfig>> {
+        self.setup.clone()
     }
 
     /// Runs until `stop` completes or the store fails.
@@ -251,14 +251,14 @@ impl EventLoop {
                 let (key, connection) = (peer.key(), greeted.connection.clone());
                 self.connections.spawn(link::serve(
                     id,
-                    *greeted,
+                    greeted,
                     buffer.clone(),
                     events.clone(),
                     warnings.clone(),
                 ));
                 self.links.insert(id, Link { key: key.clone(), connection, buffer });
                 self.feed(Input::LinkUp(id, peer))?;
-                self.publish_link_state(key);
+                self.context.demand.report_link(&self.core, key);
             }
             Event::Client(client) => {
                 self.next_number += 1;
@@ -270,7 +270,7 @@ impl EventLoop {
             Event::Input(Input::LinkDown(id), _) => {
                 self.feed(Input::LinkDown(id))?;
                 if let Some(link) = self.links.remove(&id) {
-                    self.publish_link_state(link.key);
+                    self.context.demand.report_link(&self.core, link.key);
                 }
             }
             Event::Input(Input::ClientGone(id), _) => {
@@ -293,7 +293,9 @@ impl EventLoop {
         let (date, synchronised) = self.wall_clock.read(now);
         self.core.set_date(now, date, synchronised);
         self.space.watch(now, &*self.store, &mut self.core);
-        self.carry_out(|core| core.poll_output(now))
+        self.carry_out(|core| core.poll_output(now))?;
+        self.context.demand.report_backlog(&self.core, now);
+        Ok(())
     }
 
     /// Carries out the outputs that `next` takes from the core, until it has none.
@@ -317,7 +319,7 @@ impl EventLoop {
                 Output::CloseLink(id, reason) => self.close_link(id, &reason),
                 Output::Suspensions(suspensions) => drop(self.suspensions.send_replace(suspensions)),
                 Output::CloseClient(id) => self.close_client(id),
-                Output::Audit(entry) => self.context.audit.write(entry.kind, &entry.who, &entry.what),
+                Output::Audit(entry) => self.audit.write(entry.kind, &entry.who, &entry.what),
                 Output::DriverTask(id, request, task) => {
                     if let Err(refusal) = self.tasks.start(&*self.store, (id, request), task) {
                         self.feed(Input::Done(id, request, Box::new(Answer::Refused(refusal))))?;
@@ -328,7 +330,7 @@ impl EventLoop {
         }
         // No answer is written before this function returns, so the audit log has each entry before a client can act on
         // the answer.
-        self.context.audit.catch_up();
+        self.audit.catch_up();
         Ok(())
     }
 
@@ -350,7 +352,7 @@ impl EventLoop {
             _ => CloseCode::Refused,
         };
         link.connection.close(parting, &reason.to_string());
-        self.publish_link_state(link.key);
+        self.context.demand.report_link(&self.core, link.key);
     }
 
     fn close_client(&mut self, id: ClientId) {
@@ -358,11 +360,5 @@ impl EventLoop {
         if let Some(buffer) = self.clients.remove(&id) {
             buffer.finish();
         }
-    }
-
-    fn publish_link_state(&self, key: LinkKey) {
-        let is_linked = self.core.is_linked(&key);
-        self.linked
-            .send_if_modified(|linked| if is_linked { linked.insert(key) } else { linked.remove(&key) });
     }
 }

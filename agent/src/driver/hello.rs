@@ -18,19 +18,23 @@ use waypost_mcl::quic::tls::Proof;
 use waypost_mcl::quic::{Disconnect, Introduction, RECEIVE_WINDOW, read_hello, write_hello};
 use waypost_mcl::trust::{Keyring, Role};
 use waypost_mcl::{LinkPolicy, wire};
-use waypost_routing::{Epoch, SiteName};
+use waypost_routing::Epoch;
 use waypost_site as site;
 
 use super::Context;
+use super::keepalive::{self, Keepalive};
 use super::liveness::Health;
 use super::transport::{Connected, ConnectionHandle, Reader, Writer};
-use waypost_core::{PEER_FRAME, Peer, Suspensions};
+use waypost_core::{PEER_FRAME, Peer};
 
 /// The exchange may take this long, plus eight round trips.
 const BASE_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The longest that the exchange may take, whatever the round trip.
 const MAX_TIMEOUT: Duration = Duration::from_secs(90);
+
+/// The size of a link's read buffer, in bytes. It grows for a larger frame.
+pub(super) const READ_BUFFER: usize = 8 << 10;
 
 /// An authenticated connection to a site of the mesh, with the stream that carries its frames.
 pub struct Greeted {
@@ -42,7 +46,9 @@ pub struct Greeted {
     pub frames: Frames,
     /// The site at the other end.
     pub peer: Peer,
-    pub(super) keepalive: Duration,
+    pub(super) keepalive: Keepalive,
+    /// What the other end's hello has added to that of release 0.1.0.
+    pub(super) extension: Option<Extension>,
     /// Reports the connection's health to the task that dialled it. Dropped when the link ends.
     pub(super) health: watch::Sender<Health>,
 }
@@ -59,6 +65,23 @@ struct Hello {
     keepalive: Duration,
     /// The link's policy. The dialler chooses it, and the listener echoes it.
     policy: LinkPolicy,
+    #[serde(deserialize_with = "wire::or_default")]
+    extension: Option<Extension>,
+}
+
+/// The tail of a hello. By sending it, a dialler says that it obeys stretch frames and can wait on standby.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Extension {
+    /// Why the listener keeps the connection on [standby](super::standby), and makes no link of it.
+    pub(super) standby: Option<String>,
+}
+
+/// What one end decides about a peer that has proved who it is.
+pub(super) enum Verdict {
+    Link,
+    /// Only a listener decides this, for a dialler whose hello has an [`Extension`].
+    Standby(String),
+    Refuse(String),
 }
 
 /// Exchanges hellos with a site, and closes the connection if that fails. `dialled` is the link's `[[peer]]` table, if
@@ -69,19 +92,16 @@ pub async fn greet(
     epoch: Epoch,
     dialled: Option<&PeerConfig>,
 ) -> Result<Greeted, Disconnect> {
-    exchange_hellos(connected, keys, epoch, dialled, |_| None).await
+    exchange_hellos(connected, keys, epoch, dialled, |_, _| Verdict::Link).await
 }
 
-/// Runs [`greet`] as the listener. A link that `site` has suspended is refused before it ever comes up.
+/// Runs [`greet`] as the listener. `judge` is given the peer, and whether it can wait on standby.
 pub(super) async fn greet_as_listener(
     connected: Connected,
-    keys: &Keyring,
-    epoch: Epoch,
-    (site, suspensions): (&SiteName, &watch::Receiver<Suspensions>),
+    context: &Context,
+    judge: impl FnOnce(&Peer, bool) -> Verdict,
 ) -> Result<Greeted, Disconnect> {
-    let block_reason =
-        |peer: &Peer| suspensions.borrow().refusal(site, peer).map(|reason| reason.to_string());
-    exchange_hellos(connected, keys, epoch, None, block_reason).await
+    exchange_hellos(connected, context.identity.keys(), context.epoch, None, judge).await
 }
 
 /// Runs [`greet`] as the dialler. A peer that this site does not allow to link is refused.
@@ -90,9 +110,11 @@ pub(super) async fn greet_as_dialler(
     context: &Context,
     config: &PeerConfig,
 ) -> Result<Greeted, Disconnect> {
-    let block_reason =
-        |peer: &Peer| context.suspensions.borrow().block_reason(peer).map(|reason| reason.to_string());
-    exchange_hellos(connected, context.identity.keys(), context.epoch, Some(config), block_reason).await
+    let judge = |peer: &Peer, _| match context.suspensions.borrow().block_reason(peer) {
+        Some(reason) => Verdict::Refuse(reason.to_string()),
+        None => Verdict::Link,
+    };
+    exchange_hellos(connected, context.identity.keys(), context.epoch, Some(config), judge).await
 }
 
 async fn exchange_hellos(
@@ -100,14 +122,15 @@ async fn exchange_hellos(
     keys: &Keyring,
     epoch: Epoch,
     dialled: Option<&PeerConfig>,
-    block_reason: impl Fn(&Peer) -> Option<String>,
+    judge: impl FnOnce(&Peer, bool) -> Verdict,
 ) -> Result<Greeted, Disconnect> {
-    let own = |cost, keepalive, policy| Hello {
+    let own = |cost, keepalive, policy, standby| Hello {
         introduction: Introduction::of(keys),
         epoch,
         cost,
         keepalive,
         policy,
+        extension: Some(Extension { standby }),
     };
     let transport = if matches!(connected, Connected::Tcp(_)) { "tcp" } else { "quic" };
     let (connection, proof) = (connected.handle(), connected.proof());
@@ -116,7 +139,7 @@ async fn exchange_hellos(
     let exchange = async {
         let (send, recv) = streams.insert(connected.open(dialled.is_some()).await?);
         if let Some(config) = dialled {
-            send.write_hello(&own(config.cost, config.keepalive.get(), config.dial().policy)).await?;
+            send.write_hello(&own(config.cost, config.keepalive.get(), config.dial().policy, None)).await?;
         }
         let hello: Hello = read_hello(recv).await?;
         let certified = hello.introduction.check(&keys.mesh, &proof)?;
@@ -140,27 +163,37 @@ async fn exchange_hellos(
             address: dial.map(|dial| dial.address),
             transport,
         };
-        if let Some(reason) = block_reason(&peer) {
-            return Err(Disconnect::Refusing(reason));
-        }
+        let standby = match judge(&peer, hello.extension.is_some()) {
+            Verdict::Link => None,
+            Verdict::Standby(reason) => Some(reason),
+            Verdict::Refuse(reason) => return Err(Disconnect::Refusing(reason)),
+        };
         if dialled.is_none() {
-            send.write_hello(&own(hello.cost, hello.keepalive, hello.policy)).await?;
+            send.write_hello(&own(hello.cost, hello.keepalive, hello.policy, standby)).await?;
         }
-        Ok((peer, dialled.map_or(hello.keepalive, |config| config.keepalive.get())))
+        Ok((peer, dialled.map_or(hello.keepalive, |config| config.keepalive.get()), hello.extension))
     };
     match (run_exchange(&connection, exchange).await, streams) {
-        (Ok((peer, keepalive)), streams) => {
+        (Ok((peer, configured, extension)), streams) => {
             let (send, recv) = streams.expect("a successful exchange has opened the streams");
             if let ConnectionHandle::Quic(connection) = &connection {
                 connection.set_receive_window(RECEIVE_WINDOW.into());
             }
-            let frames = FramedRead::new(recv, wire::framing(PEER_FRAME));
+            let frames = FramedRead::with_capacity(recv, wire::framing(PEER_FRAME), READ_BUFFER);
+            let role = match connection {
+                ConnectionHandle::Tcp(_) => keepalive::Role::Tcp,
+                ConnectionHandle::Quic(_) if peer.dialled => {
+                    keepalive::Role::Dialler(watch::Sender::default())
+                }
+                ConnectionHandle::Quic(_) => keepalive::Role::Listener(None),
+            };
             Ok(Greeted {
                 connection,
                 send,
                 frames,
                 peer,
-                keepalive,
+                keepalive: Keepalive { configured, role },
+                extension,
                 health: watch::Sender::new(Health::Alive),
             })
         }

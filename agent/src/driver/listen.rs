@@ -1,7 +1,7 @@
 //! Accepts connections from other sites, over QUIC and TCP, and from remote clients, over QUIC.
 //!
 //! A connection goes to the event loop only after its hello exchange. The number of connections that have not got that
-//! far is bounded.
+//! far is bounded. A connection whose link is paused here goes on standby instead.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -17,14 +17,21 @@ use waypost_mcl::quic::{CloseCode, Disconnect, tls};
 use super::Context;
 use super::clients::{CLIENTS, NewClient};
 use super::events::Event;
-use super::hello::{self, greet_client};
+use super::hello::{self, Verdict, greet_client};
+use super::keepalive::{Crowd, Role};
 use super::quic::Network;
+use super::standby::{self, MAX_STANDBY};
 use super::tcp::Tcp;
 use super::transport::Connected;
-use waypost_core::AuditKind;
+use waypost_core::{AuditKind, CloseReason, Peer};
+use waypost_site::AuditLog;
 
 /// The most QUIC connections that are not yet authenticated. Further ones are ignored, and their diallers try again.
-const MAX_PENDING: usize = 256;
+/// A connection takes three round trips to leave this count, so the limit also bounds how fast distant sites can link.
+const MAX_PENDING: usize = 1024;
+
+/// Beyond this many of those connections, a dialler must first prove its source address by a QUIC retry.
+const MAX_UNPROVEN: usize = 128;
 
 /// The most TCP connections that are not yet authenticated. Each takes a file descriptor.
 const MAX_PENDING_TCP: usize = 128;
@@ -36,39 +43,63 @@ const MAX_PENDING_TCP_PER_ADDRESS: usize = 16;
 /// s.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(45);
 
-/// Accepts QUIC connections, and passes those from the mesh's sites and clients to the event loop.
-pub(super) async fn listen(network: Arc<Network>, context: Arc<Context>) {
-    let endpoint = network.listener().await;
-    let mut pending = JoinSet::new();
-    // Remote clients have their own limit, so that they cannot lock the operator out of the Unix socket.
-    let slots = Arc::new(Semaphore::new(CLIENTS));
-    while let Some(incoming) = endpoint.accept().await {
-        while pending.try_join_next().is_some() {}
-        if pending.len() >= MAX_PENDING {
-            incoming.ignore();
-        } else if pending.len() >= MAX_PENDING / 2 && !incoming.remote_address_validated() {
-            // The second half of the limit is reserved for diallers that prove their source address by a QUIC retry.
-            let _ = incoming.retry();
-        } else {
-            pending.spawn(admit(incoming, slots.clone(), context.clone()));
+/// The state that the two listening tasks share.
+pub(super) struct Admission {
+    context: Arc<Context>,
+    audit: AuditLog,
+    /// Remote clients have their own limit, so that they cannot lock the operator out of the Unix socket.
+    client_slots: Arc<Semaphore>,
+    standby_slots: Arc<Semaphore>,
+    leaves: Crowd,
+    /// The links of sites that relay are counted apart, so that a hub's few trunks keep their quick keep-alives.
+    relays: Crowd,
+}
+
+impl Admission {
+    pub(super) fn new(context: Arc<Context>, audit: AuditLog) -> Self {
+        let [client_slots, standby_slots] =
+            [CLIENTS, MAX_STANDBY].map(|slots| Arc::new(Semaphore::new(slots)));
+        Self {
+            context,
+            audit,
+            client_slots,
+            standby_slots,
+            leaves: Crowd::default(),
+            relays: Crowd::default(),
         }
     }
 }
 
-async fn admit(incoming: Incoming, slots: Arc<Semaphore>, context: Arc<Context>) {
+/// Accepts QUIC connections, and passes those from the mesh's sites and clients to the event loop.
+pub(super) async fn listen(network: Arc<Network>, admission: Arc<Admission>) {
+    let endpoint = network.listener().await;
+    let mut pending = JoinSet::new();
+    while let Some(incoming) = endpoint.accept().await {
+        while pending.try_join_next().is_some() {}
+        if pending.len() >= MAX_PENDING {
+            incoming.ignore();
+        } else if pending.len() >= MAX_UNPROVEN && !incoming.remote_address_validated() {
+            let _ = incoming.retry();
+        } else {
+            pending.spawn(admit(incoming, admission.clone()));
+        }
+    }
+}
+
+async fn admit(incoming: Incoming, admission: Arc<Admission>) {
     let from = incoming.remote_address().ip().to_canonical();
     // Diallers routinely abandon spare attempts, so a failed handshake is not logged.
     let Ok(Ok(connection)) = timeout(HANDSHAKE_TIME, incoming).await else { return };
     let admitted = if tls::is_client(&connection) {
-        admit_client(connection, slots, &context).await
+        admit_client(connection, &admission).await
     } else {
-        admit_site(Connected::Quic(connection), &context).await
+        admit_site(Connected::Quic(connection), from, &admission).await
     };
-    pass_to_event_loop(admitted, from, &context).await;
+    note_failure(admitted, from, &admission);
 }
 
 /// Accepts TCP connections, and passes those from the mesh's sites to the event loop.
-pub(super) async fn listen_tcp(tcp: Arc<Tcp>, context: Arc<Context>) {
+pub(super) async fn listen_tcp(tcp: Arc<Tcp>, admission: Arc<Admission>) {
     let listener = tcp.listener().await;
     let mut pending = JoinSet::new();
     let mut counts = BTreeMap::<IpAddr, usize>::new();
@@ -76,7 +107,10 @@ pub(super) async fn listen_tcp(tcp: Arc<Tcp>, context: Arc<Context>) {
         let (socket, from) = match listener.accept().await {
             Ok((socket, from)) => (socket, from.ip().to_canonical()),
             Err(error) => {
-                context.warnings.warn(format!("cannot accept a link over TCP: {error}; raise `ulimit -n`"));
+                admission
+                    .context
+                    .warnings
+                    .warn(format!("cannot accept a link over TCP: {error}; raise `ulimit -n`"));
                 sleep(Duration::from_millis(100)).await;
                 continue;
             }
@@ -88,45 +122,63 @@ pub(super) async fn listen_tcp(tcp: Arc<Tcp>, context: Arc<Context>) {
         let from_same_address = counts.get(&from).copied().unwrap_or(0);
         if pending.len() < MAX_PENDING_TCP && from_same_address < MAX_PENDING_TCP_PER_ADDRESS {
             *counts.entry(from).or_default() += 1;
-            pending.spawn(admit_tcp(socket, from, tcp.clone(), context.clone()));
+            pending.spawn(admit_tcp(socket, from, tcp.clone(), admission.clone()));
         }
     }
 }
 
-async fn admit_tcp(socket: TcpStream, from: IpAddr, tcp: Arc<Tcp>, context: Arc<Context>) -> IpAddr {
+async fn admit_tcp(socket: TcpStream, from: IpAddr, tcp: Arc<Tcp>, admission: Arc<Admission>) -> IpAddr {
     if let Ok(Ok(connected)) = timeout(HANDSHAKE_TIME, tcp.accept(socket)).await {
-        pass_to_event_loop(admit_site(connected, &context).await, from, &context).await;
+        note_failure(admit_site(connected, from, &admission).await, from, &admission);
     }
     from
 }
 
-async fn admit_site(connected: Connected, context: &Context) -> Result<Event, Disconnect> {
-    let holds = (&context.identity.member().name, &context.suspensions);
-    let link = hello::greet_as_listener(connected, context.identity.keys(), context.epoch, holds).await?;
-    Ok(Event::Link(Box::new(link)))
+/// Greets a site. A link that this site has suspended is refused or put on standby before it ever comes up.
+async fn admit_site(connected: Connected, from: IpAddr, admission: &Admission) -> Result<(), Disconnect> {
+    let (context, mut on_standby) = (&admission.context, None);
+    let judge = |peer: &Peer, can_wait: bool| {
+        let refusal = context.suspensions.borrow().refusal(&context.identity.member().name, peer);
+        let Some(reason) = refusal else { return Verdict::Link };
+        if can_wait
+            && matches!(reason, CloseReason::Paused(_))
+            && let Ok(slot) = admission.standby_slots.clone().try_acquire_owned()
+        {
+            on_standby = Some((slot, reason.to_string()));
+            return Verdict::Standby(reason.to_string());
+        }
+        Verdict::Refuse(reason.to_string())
+    };
+    let mut link = hello::greet_as_listener(connected, context, judge).await?;
+    if let Some((slot, reason)) = on_standby {
+        note_refusal(&reason, from, admission);
+        tokio::spawn(standby::keep(link, slot, context.clone()));
+        return Ok(());
+    }
+    if let (Role::Listener(place), Some(_)) = (&mut link.keepalive.role, &link.extension) {
+        *place = Some(if link.peer.member.leaf { &admission.leaves } else { &admission.relays }.join());
+    }
+    context.events.send(Event::Link(Box::new(link))).await;
+    Ok(())
 }
 
-async fn pass_to_event_loop(admitted: Result<Event, Disconnect>, from: IpAddr, context: &Context) {
-    match admitted {
-        Ok(client @ Event::Client(_)) => context.events.send_urgent(client).await,
-        Ok(link) => context.events.send(link).await,
-        Err(Disconnect::Refusing(why)) => {
-            // A refused dialler keeps retrying, so the audit log gets an entry only when the warning is logged.
-            if context.warnings.warn_if_new(format!("refused a connection from {from}: {why}")) {
-                context.audit.write(AuditKind::Refusal, &from.to_string(), &format!("a connection: {why}"));
-            }
-        }
-        Err(_) => {}
+fn note_failure(admitted: Result<(), Disconnect>, from: IpAddr, admission: &Admission) {
+    if let Err(Disconnect::Refusing(why)) = admitted {
+        note_refusal(&why, from, admission);
     }
 }
 
-async fn admit_client(
-    connection: Connection,
-    slots: Arc<Semaphore>,
-    context: &Context,
-) -> Result<Event, Disconnect> {
+fn note_refusal(why: &str, from: IpAddr, Admission { context, audit, .. }: &Admission) {
+    // A refused dialler keeps retrying, so the audit log gets an entry only when the warning is logged.
+    if context.warnings.warn_if_new(format!("refused a connection from {from}: {why}")) {
+        audit.write(AuditKind::Refusal, &from.to_string(), &format!("a connection: {why}"));
+    }
+}
+
+async fn admit_client(connection: Connection, admission: &Admission) -> Result<(), Disconnect> {
+    let context = &admission.context;
     let (credentials, send, recv) = greet_client(&connection, context.identity.keys()).await?;
-    let Ok(slot) = slots.try_acquire_owned() else {
+    let Ok(slot) = admission.client_slots.clone().try_acquire_owned() else {
         connection.close(CloseCode::TooManyClients.code(), b"");
         return Err(Disconnect::Refusing(format!(
             "{CLIENTS} remote clients are connected, which is the limit"
@@ -137,5 +189,6 @@ async fn admit_client(
         "client \"{name}\" has connected from {}",
         connection.remote_address().ip().to_canonical()
     );
-    Ok(Event::Client(NewClient::remote(credentials, send, recv, slot)))
+    context.events.send_urgent(Event::Client(NewClient::remote(credentials, send, recv, slot))).await;
+    Ok(())
 }

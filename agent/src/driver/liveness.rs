@@ -9,7 +9,7 @@ use waypost_mcl::quic::KEEP_ALIVE;
 
 use super::transport::LinkStats;
 
-/// How often a link's liveness is checked.
+/// How often a link's liveness is checked, unless the link is [quiet](Liveness::quiet_until).
 pub(super) const CHECK_EVERY: Duration = Duration::from_millis(500);
 
 /// How late the peer may be before the link is down. This allows for a packet that is lost twice.
@@ -33,16 +33,44 @@ pub(super) struct Liveness {
     sent: u64,
     /// The time by which something should have arrived from the peer.
     due: Instant,
+    /// The time by which whatever was last sent has been acknowledged, or has drawn a loss probe.
+    sending_until: Instant,
+    /// Whether the peer has been probed since it was last heard.
+    is_probed: bool,
 }
 
 impl Liveness {
     pub(super) fn new(now: Instant, keepalive: Duration) -> Self {
-        Self { keepalive, received: 0, sent: 0, due: now + keepalive }
+        Self { keepalive, received: 0, sent: 0, due: now + keepalive, sending_until: now, is_probed: false }
+    }
+
+    /// Follows a change of the keepalive interval.
+    pub(super) fn set_keepalive(&mut self, now: Instant, keepalive: Duration) {
+        if std::mem::replace(&mut self.keepalive, keepalive) != keepalive {
+            self.restart_timer(now);
+        }
+    }
+
+    /// Whether anything has been sent so recently that it may still be in flight.
+    pub(super) fn is_sending(&self, now: Instant) -> bool {
+        now < self.sending_until
+    }
+
+    /// The time until which no check is needed, as long as no frame is read or written.
+    pub(super) fn quiet_until(&self, now: Instant) -> Option<Instant> {
+        (!self.is_sending(now)).then_some(self.due)
+    }
+
+    /// Whether to probe the peer now, which is done once in each silence. A writer that `is_stalled` cannot send its
+    /// keep-alive, so then the probe goes just before the peer is due. Otherwise it goes when the peer is late.
+    pub(super) fn take_probe(&mut self, now: Instant, is_stalled: bool) -> bool {
+        let is_time = if is_stalled { now + CHECK_EVERY >= self.due } else { now >= self.due + CHECK_EVERY };
+        is_time && !std::mem::replace(&mut self.is_probed, true)
     }
 
     /// Restarts the timer, as if the peer had just been heard.
     pub(super) fn restart_timer(&mut self, now: Instant) {
-        self.due = now + self.keepalive;
+        (self.due, self.is_probed) = (now + self.keepalive, false);
     }
 
     pub(super) fn check(&mut self, now: Instant, stats: &LinkStats) -> Health {
@@ -51,6 +79,9 @@ impl Liveness {
         } else if stats.sent != self.sent {
             // Data is acknowledged at once, so a busy link is found dead quickly even if its keepalive is long.
             self.due = self.due.min(now + KEEP_ALIVE);
+        }
+        if stats.sent != self.sent {
+            self.sending_until = now + KEEP_ALIVE + 3 * stats.round_trip;
         }
         (self.received, self.sent) = (stats.received, stats.sent);
         let down_after = DOWN_AFTER.max(DOWN_AFTER_ROUND_TRIPS * stats.round_trip);
@@ -85,5 +116,23 @@ mod tests {
         assert_eq!(down_after(60, 20, false), 67.5);
         assert_eq!(down_after(60, 20, true), 9.0);
         assert_eq!(down_after(1, 5000, true), 41.5);
+    }
+
+    #[test]
+    fn link_is_quiet_only_once_its_data_is_answered_and_is_probed_once() {
+        let (start, keepalive) = (Instant::now(), Duration::from_secs(16));
+        let at = |seconds| start + Duration::from_secs_f64(seconds);
+        let stats = LinkStats { received: 1, sent: 1, wire: 0, round_trip: Duration::ZERO };
+        let mut liveness = Liveness::new(start, keepalive);
+        liveness.check(start, &stats);
+        assert_eq!([0.5, 1.0].map(|now| liveness.quiet_until(at(now))), [None, Some(at(16.0))]);
+
+        // The data and the last frame from the peer came before one check, so only a loss probe shows the fault.
+        liveness.check(at(0.5), &LinkStats { sent: 2, ..stats });
+        assert_eq!([1.5, 2.0, 2.5].map(|now| liveness.take_probe(at(now), false)), [false, true, false]);
+        assert_eq!(liveness.check(at(9.0), &LinkStats { sent: 2, ..stats }), Health::Down);
+
+        liveness.restart_timer(start);
+        assert_eq!([15.0, 15.5].map(|now| liveness.take_probe(at(now), true)), [false, true]);
     }
 }

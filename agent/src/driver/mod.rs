@@ -11,21 +11,26 @@ mod clock;
 mod congestion;
 mod connector;
 mod control;
+mod demand;
 mod dial;
 mod disk_space;
 mod event_loop;
 mod events;
 mod hello;
 mod host;
+mod keepalive;
 mod link;
 mod listen;
 mod liveness;
 mod local_sockets;
+mod memory_site;
 mod path_estimator;
 mod ports;
 mod quic;
+mod redial;
 mod sockets;
 mod stall;
+mod standby;
 pub(crate) mod store;
 mod supervisor;
 mod tasks;
@@ -36,8 +41,6 @@ mod worker_thread;
 mod write_buffer;
 
 use std::cell::Cell;
-use std::collections::BTreeSet;
-
 use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::Arc;
@@ -52,8 +55,8 @@ use waypost_mcl::socket::SOCKET_FILE;
 use waypost_routing::Epoch;
 
 use self::clients::ClientSocket;
-use self::control::DriverConfig;
 pub use self::control::{Control, ReloadRequest};
+use self::demand::Demand;
 use self::event_loop::EventLoop;
 use self::events::Events;
 use self::local_sockets::LocalSockets;
@@ -66,15 +69,16 @@ pub use self::store::fuzzing;
 use self::supervisor::Supervisor;
 use self::tcp::Tcp;
 use self::warnings::Warnings;
-// These are exported for tests that act as a peer.
+// These are exported for tests and benchmarks that act as a peer.
 #[doc(hidden)]
 pub use self::{
     hello::{Greeted, greet},
+    memory_site::MemorySite,
     quic::{Dialling, Network},
     transport::Connected,
 };
-use waypost_core::{LinkKey, StoreError, Suspensions};
-use waypost_site::{AuditLog, Identity, Site, SiteError, Troubles};
+use waypost_core::{StoreError, Suspensions};
+use waypost_site::{Identity, Site, SiteError, Troubles};
 
 /// How long a stopping agent waits for its last packets to leave.
 const LAST_PACKETS: Duration = Duration::from_millis(100);
@@ -102,11 +106,9 @@ struct Context {
     identity: Arc<Identity>,
     epoch: Epoch,
     events: Events,
-    linked: watch::Receiver<BTreeSet<LinkKey>>,
+    demand: Demand,
     suspensions: watch::Receiver<Suspensions>,
-    setup: watch::Receiver<Arc<DriverConfig>>,
     warnings: Warnings,
-    audit: AuditLog,
 }
 
 /// An agent that has locked its folder and opened its store, but is not yet serving links or clients.
@@ -179,7 +181,7 @@ impl<'a> Agent<'a> {
         }
 
         let ended = loop {
-            let tasks = start_connecting(&network, &tcp, &socket, event_loop.context());
+            let tasks = start_connecting(&network, &tcp, &socket, site, &event_loop);
             let ran = event_loop.run(stop.as_mut()).await;
             drop(tasks);
             let Err(failure) = ran else { break event_loop.stop().await };
@@ -205,12 +207,14 @@ fn start_connecting(
     network: &Arc<Network>,
     tcp: &Arc<Tcp>,
     socket: &ClientSocket,
-    context: &Arc<Context>,
+    site: &Site,
+    event_loop: &EventLoop,
 ) -> JoinSet<()> {
-    let mut tasks = JoinSet::new();
+    let (context, mut tasks) = (event_loop.context(), JoinSet::new());
+    let admission = Arc::new(listen::Admission::new(context.clone(), site.audit().clone()));
     tasks.spawn(socket.accept(context.events.clone(), context.warnings.clone()));
-    tasks.spawn(listen::listen(network.clone(), context.clone()));
-    tasks.spawn(listen::listen_tcp(tcp.clone(), context.clone()));
-    tasks.spawn(dial::dial_all(network.clone(), tcp.clone(), context.clone()));
+    tasks.spawn(listen::listen(network.clone(), admission.clone()));
+    tasks.spawn(listen::listen_tcp(tcp.clone(), admission));
+    tasks.spawn(dial::dial_all(event_loop.setup(), network.clone(), tcp.clone(), context.clone()));
     tasks
 }

@@ -41,7 +41,8 @@ const FIRST_ROUND_TRIP: Duration = Duration::from_millis(700);
 #[derive(Clone, Copy)]
 pub struct Dialling<'a> {
     pub(super) bind: Option<&'a Bind>,
-    pub(super) keepalive: Duration,
+    /// The interval of QUIC's own pings. A link needs none, because its task sends keep-alives.
+    pub(super) ping_every: Option<Duration>,
     /// How long to wait for an answer before the first packet is retransmitted.
     pub(super) repeat_after: Duration,
     /// Whether both ends run MTU discovery, which costs up to 100 kB of traffic.
@@ -50,7 +51,7 @@ pub struct Dialling<'a> {
 
 impl Default for Dialling<'_> {
     fn default() -> Self {
-        Self { bind: None, keepalive: KEEP_ALIVE, repeat_after: KEEP_ALIVE, large_datagrams: false }
+        Self { bind: None, ping_every: Some(KEEP_ALIVE), repeat_after: KEEP_ALIVE, large_datagrams: false }
     }
 }
 
@@ -64,7 +65,7 @@ pub struct Network {
     server: (EndpointConfig, ServerConfig),
     listener: SetOnce<Endpoint>,
     /// Dialling uses its own sockets, because the listener's address may not reach every peer.
-    diallers: Mutex<BTreeMap<DiallerKey, Endpoint>>,
+    diallers: Arc<Mutex<BTreeMap<DiallerKey, Endpoint>>>,
 }
 
 impl Network {
@@ -81,8 +82,14 @@ impl Network {
             client: tls::dialler(&keys.key, tls::LINK),
             server: (listener_config(keys), server),
             listener: SetOnce::new(),
-            diallers: Mutex::default(),
+            diallers: Arc::default(),
         }
+    }
+
+    /// Prepares to dial with another site's `keys`, from the same sockets.
+    pub(super) fn for_site(&self, keys: &Keyring) -> Self {
+        let (client, server) = (tls::dialler(&keys.key, tls::LINK), self.server.clone());
+        Self { client, server, listener: SetOnce::new(), diallers: self.diallers.clone() }
     }
 
     /// Starts listening at `address`, unless already listening. Returns the bound address.
@@ -109,7 +116,7 @@ impl Network {
         let mut transport = tuned(0);
         transport
             .initial_rtt(how.repeat_after / 3)
-            .keep_alive_interval(Some(how.keepalive))
+            .keep_alive_interval(how.ping_every)
             .max_idle_timeout(None);
         if !how.large_datagrams {
             transport.mtu_discovery_config(None);
@@ -165,8 +172,8 @@ fn listener_config(keys: &Keyring) -> EndpointConfig {
     let ids = u64::from_be_bytes(*ids.first_chunk().expect("a secret has 32 bytes"));
     let mut config = EndpointConfig::new(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, &reset)));
     config.cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(ids)));
-    // A hub that restarts has hundreds of connections to reset within a second.
-    config.min_reset_interval(Duration::from_millis(1));
+    // A hub that restarts has hundreds of connections to reset in each second, and their packets come in bursts.
+    config.min_reset_interval(Duration::from_micros(50));
     config
 }
 

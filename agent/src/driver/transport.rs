@@ -14,7 +14,7 @@ use quinn::{Connection, SendStream};
 use serde::Serialize;
 use tokio::io::AsyncRead;
 use waypost_mcl::quic::tls::Proof;
-use waypost_mcl::quic::{CloseCode, Disconnect, write_hello};
+use waypost_mcl::quic::{CloseCode, Disconnect, RECEIVE_WINDOW, write_hello};
 
 use super::{congestion, tcp};
 
@@ -80,7 +80,7 @@ pub enum ConnectionHandle {
 pub(super) struct LinkStats {
     /// Increases whenever anything arrives from the peer.
     pub(super) received: u64,
-    /// Increases whenever data is sent whose acknowledgement would increase `received`. Always zero over TCP.
+    /// Increases whenever data or a loss probe is sent, whose acknowledgement would increase `received`. Always zero over TCP.
     pub(super) sent: u64,
     /// The bytes on the wire in both directions, including packet headers.
     pub(super) wire: u64,
@@ -99,7 +99,7 @@ impl ConnectionHandle {
         LinkStats {
             // Count authenticated frames and not datagrams, because anyone can send a datagram.
             received: frames.acks + frames.ping + frames.stream,
-            sent: stats.frame_tx.stream,
+            sent: stats.frame_tx.stream + stats.frame_tx.ping + stats.frame_tx.immediate_ack,
             wire: sent.bytes + received.bytes + header * (sent.datagrams + received.datagrams),
             round_trip: stats.path.rtt,
         }
@@ -118,6 +118,17 @@ impl ConnectionHandle {
     pub(super) fn fit_send_buffer(&self) {
         if let Self::Quic(connection) = self {
             congestion::fit_send_window(connection);
+        }
+    }
+
+    /// Makes a QUIC peer send an acknowledgement, even if the stream is blocked by flow control.
+    ///
+    /// quinn has no call that sends a ping. It does announce a receive window that has grown, and that announcement
+    /// must be acknowledged.
+    pub(super) fn probe(&self) {
+        if let Self::Quic(connection) = self {
+            connection.set_receive_window((RECEIVE_WINDOW - 1).into());
+            connection.set_receive_window(RECEIVE_WINDOW.into());
         }
     }
 
@@ -174,14 +185,6 @@ impl Writer {
         match self {
             Self::Quic(_, send) => write_hello(send, first).await,
             Self::Tcp(writer) => write_hello(&mut writer.half, first).await,
-        }
-    }
-
-    /// Sends a keep-alive over TCP. QUIC sends its own.
-    pub(super) async fn keep_alive(&mut self) -> io::Result<()> {
-        match self {
-            Self::Quic(..) => Ok(()),
-            Self::Tcp(writer) => writer.write(vec![Bytes::from_static(&[0; 4])]).await,
         }
     }
 

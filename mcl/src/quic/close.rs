@@ -64,6 +64,11 @@ impl Disconnect {
     pub const STOPPED: Self = Self::Lost("the other end has stopped");
     pub const SILENT: Self = Self::Lost("the other end does not answer");
 
+    /// The other end's refusal, with its untrusted `reason` cut short.
+    pub fn refused(reason: &str) -> Self {
+        Self::Refused(truncated(reason))
+    }
+
     pub(super) fn too_large() -> Self {
         Self::Refusing("protocol violation: a frame is too large".into())
     }
@@ -103,7 +108,7 @@ impl Disconnect {
             code if code == CloseCode::IdleTimeout.code() => {
                 Self::Lost("the other end receives nothing from this one")
             }
-            _ => Self::Refused(truncated(&String::from_utf8_lossy(reason))),
+            _ => Self::refused(&String::from_utf8_lossy(reason)),
         }
     }
 }
@@ -129,7 +134,7 @@ impl From<ConnectionError> for Disconnect {
             ConnectionError::TransportError(error) if error.code == Code::INTERNAL_ERROR => {
                 Self::Lost("QUIC has closed the connection")
             }
-            ConnectionError::ConnectionClosed(close) => Self::Refused(truncated(&close.to_string())),
+            ConnectionError::ConnectionClosed(close) => Self::refused(&close.to_string()),
             error => Self::Refusing(format!("QUIC failed: {:?}", truncated(&error.to_string()))),
         }
     }

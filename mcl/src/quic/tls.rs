@@ -16,7 +16,9 @@ use rustls::server::AlwaysResolvesServerRawPublicKeys;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::sign::{CertifiedKey, public_key_to_spki};
 use rustls::version::TLS13;
-use rustls::{DigitallySignedStruct, DistinguishedName, Error, PeerIncompatible, SignatureScheme};
+use rustls::{
+    DigitallySignedStruct, DistinguishedName, Error, NamedGroup, PeerIncompatible, SignatureScheme,
+};
 
 use crate::trust::{PublicKey, SecretKey};
 
@@ -29,7 +31,11 @@ pub const CLIENT: &[u8] = b"waypost-client";
 const SUPPORTED: &str = "ring supports TLS 1.3 with Ed25519 and the cipher that QUIC starts with";
 
 fn parts(key: &SecretKey) -> (Arc<CryptoProvider>, Arc<CertifiedKey>, Arc<AnyKey>) {
-    let provider = provider();
+    // ring's provider prefers P-384, which would be the largest cost of a hub whose leaves are linking. Every release
+    // accepts X25519, which is as strong as the Ed25519 keys.
+    let mut provider = Arc::unwrap_or_clone(provider());
+    provider.kx_groups.sort_by_key(|group| group.name() != NamedGroup::X25519);
+    let provider = Arc::new(provider);
     let key = rustls::crypto::ring::sign::any_eddsa_type(&key.to_pkcs8().into()).expect(SUPPORTED);
     let public = key.public_key().expect(SUPPORTED).to_vec();
     let key = Arc::new(CertifiedKey::new(vec![public.into()], key));

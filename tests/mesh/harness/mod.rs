@@ -1,4 +1,4 @@
-//! The harness of every system test and of `bench/links.rs`. It runs the real `waypost` binary as real processes.
+//! The harness of every system test and of the benchmarks in Rust. It runs the real `waypost` binary as real processes.
 //!
 //! A test makes a [`Mesh`] of [`Site`]s in a temporary folder, and drives them with the commands that a user would
 //! type. A [`Tap`] between two sites shapes or cuts their link. Every process is killed when its handle is dropped, so
