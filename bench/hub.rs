@@ -52,7 +52,7 @@ fn main() {
     let is_quick = flags.iter().any(|flag| flag == "--quick");
     // A watch lasts as long as the longest keepalive interval at that size.
     let (count, watch) =
-        if is_quick { (300, Duration::from_secs(2)) } else { (500, Duration::from_secs(16)) };
+        if is_quick { (300, Duration::from_secs(2)) } else { (10_000, Duration::from_secs(16)) };
     let count = numbers.first().map_or(count, |number| number.parse().expect("give a number of leaves"));
     let leaves: &[Leaf] = Vec::leak((0..count).map(|_| Leaf::default()).collect());
 

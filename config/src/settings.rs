@@ -13,7 +13,7 @@ use waypost_mcl::{ContractName, LinkPolicy, Options, Priority, QueueName, Subscr
 use waypost_routing::{SiteName, Timetable};
 use wildmatch::WildMatch;
 
-pub use crate::permission::{Sites, TopicSettings};
+pub use crate::permission::{Permission, Sites, TopicSettings};
 
 /// The largest frame between two sites, in bytes. The largest parcel or digest fits in it. A larger frame closes the
 /// link.
@@ -77,14 +77,24 @@ impl Settings {
         }
     }
 
-    /// The settings of a queue, if it has any. A temporary queue matches only patterns that start with `_`, and other
-    /// queues match only the rest.
+    /// The settings of a queue, if it has any. Its permissions and `audit` may also come from less specific tables.
     pub fn queue(&self, name: &QueueName) -> Option<&QueueSettings> {
+        self.tables_for(name).next()
+    }
+
+    /// The tables that cover a queue, the most specific first. A temporary queue matches only patterns that start with
+    /// `_`, and other queues match only the rest.
+    pub(crate) fn tables_for(&self, name: &QueueName) -> impl Iterator<Item = &QueueSettings> {
         let matches = |pattern: &str| {
             pattern.starts_with('_') == name.is_temporary() && WildMatch::new(pattern).matches(name.as_str())
         };
-        let by_pattern = || self.queue_patterns.iter().find(|(pattern, _)| matches(pattern));
-        self.queues.get(name).or_else(|| by_pattern().map(|(_, settings)| settings))
+        let by_pattern = self.queue_patterns.iter().filter(move |(pattern, _)| matches(pattern));
+        self.queues.get(name).into_iter().chain(by_pattern.map(|(_, settings)| settings))
+    }
+
+    /// The settings of every queue and every pattern of queues.
+    pub fn queue_tables(&self) -> impl Iterator<Item = &QueueSettings> {
+        self.queues.values().chain(self.queue_patterns.iter().map(|(_, settings)| settings))
     }
 
     /// The compiled patterns of the rules, in order.
@@ -133,8 +143,10 @@ pub struct QueueSettings {
     pub retention: Option<Retention>,
     /// The sites whose messages the queue accepts.
     pub allow_from: Sites,
+    /// The other sites to whose queue of this name this site may send.
+    pub allow_to: Sites,
     /// Whether each delivery goes in the audit log.
-    pub audit: bool,
+    pub audit: Option<bool>,
 }
 
 /// How much a stream keeps, whether or not it has been read. The oldest messages are deleted at whichever limit is
@@ -205,8 +217,7 @@ pub enum Level {
 /// The core's internal limits. The simulator lowers them so that its runs reach them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Limits {
-    /// The bytes of messages at which a parcel is full. The store rounds a row up to a power of two, so this is just
-    /// below one. A larger message gets a parcel to itself.
+    /// The bytes of messages at which a parcel is full. A larger message gets a parcel to itself.
     pub parcel_bytes: usize,
     /// Replaces `parcel_bytes` on a route that is known to be fast. Fewer parcels need fewer signatures, but on a slow
     /// link a large parcel would delay an urgent one.

@@ -7,8 +7,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::MessageId;
 use crate::limits::REASON;
+use crate::{Address, MessageId, SiteName};
 
 /// Why a message was not processed, or why a request got no reply.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,6 +62,19 @@ impl Failure {
         (failure.kind().to_owned(), format!("{failure}, and the last ended with: {reason}")).into()
     }
 
+    /// Describes the failure of a message from `origin` to `to`. A refusal names the line that would allow the message.
+    #[doc(hidden)]
+    pub fn describe(&self, origin: &SiteName, to: &Address) -> String {
+        match (self, to.site()) {
+            (Self::NotAllowed, Some(site)) => format!(
+                "it is not allowed; at {site}, add allow_from = [\"{origin}\"] under [queue.\"{}\"], and to any \
+                 allow_from of its topic",
+                to.queue()
+            ),
+            _ => self.to_string(),
+        }
+    }
+
     /// The kind of failure as it is written in JSON, such as `expired`.
     pub fn kind(&self) -> &str {
         match self {
@@ -106,9 +119,10 @@ impl fmt::Display for Failure {
                 "it was processed, but there is no space for its reply, which is a dead letter at the site \
                  that replied",
             ),
-            Self::NotAllowed => {
-                f.write_str("it is not allowed: its origin is not in the allow_from of its queue or topic")
-            }
+            Self::NotAllowed => f.write_str(
+                "it is not allowed; at its destination, add its origin to allow_from under its [queue.NAME] or \
+                 [topic.\"PATTERN\"]",
+            ),
             Self::Revoked => {
                 f.write_str("its site's key was revoked before it arrived; retry it only if it is genuine")
             }

@@ -59,6 +59,12 @@ pub enum Notice {
     /// This site's retained value was cleared, but another site also has a retained value for the topic.
     #[error("{1} has a retained value of its own for {0}, which stays; clear it at that site")]
     RetainedElsewhere(Topic, SiteName),
+    /// This site is a leaf, and has found no subscriber or provider among the sites that it may use. The text is the
+    /// name of the config's table for the topic or the service.
+    #[error(
+        "a leaf leaves other leaves out; to include one, add allow_to = [\"SITE\"] under [{0}] at this site"
+    )]
+    LeavesLeftOut(String),
 }
 
 fn duplicates(first: &MessageId, count: u32) -> String {
@@ -377,4 +383,7 @@ pub enum Refusal {
     /// A request, or a strict send, is for a site that has been revoked.
     #[error("site \"{0}\" has been revoked; send to another site, or invite one under that name again")]
     RevokedSite(SiteName),
+    /// The `allow_to` that this site has for the queue does not include the destination.
+    #[error("this site may not send to {0}@{1}; add \"{1}\" to allow_to under [queue.\"{0}\"]")]
+    NotAllowedTo(QueueName, SiteName),
 }

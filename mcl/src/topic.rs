@@ -90,9 +90,12 @@ impl Pattern {
 
     /// Whether the pattern matches `topic`.
     pub fn matches(&self, topic: &Topic) -> bool {
-        if self.is_for_events() != topic.is_for_events() {
-            return false;
-        }
+        self.is_for_events() == topic.is_for_events() && self.matches_words(topic)
+    }
+
+    /// As [`matches`](Self::matches), except that a wildcard also matches the first word of an event's topic.
+    #[doc(hidden)]
+    pub fn matches_words(&self, topic: &Topic) -> bool {
         let mut words = topic.words();
         for wanted in self.words() {
             if wanted == "#" {

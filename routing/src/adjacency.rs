@@ -3,12 +3,13 @@
 //! The router reports link changes here, and takes new records from here. An adjacency stays when its links go down, so
 //! that paths can still be planned through it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::metric::{LEVELS, Metric, TOP};
 use crate::origination::Origination;
-use crate::record::{LinkState, PAGE_LINKS, Page, Record, SignedRecord};
+use crate::page::{PAGE_LINKS, Page};
+use crate::record::{LinkState, Record, SignedRecord};
 use crate::{Identity, SiteName, Time, Timetable};
 
 /// A site to which at least one link is up, as the agent describes it to the router.
@@ -69,6 +70,10 @@ impl Adjacency {
 pub(crate) struct Adjacencies {
     links: BTreeMap<SiteName, Adjacency>,
     pages: BTreeMap<Page, Vec<SiteName>>,
+    /// The neighbours that are not leaves.
+    relays: BTreeSet<SiteName>,
+    /// How many of the first pages for relays, and of those for leaves, are known to be full.
+    filled: [u16; 2],
     pub(crate) origination: Origination,
 }
 
@@ -77,12 +82,16 @@ impl Adjacencies {
         self.links.iter()
     }
 
+    pub(crate) fn relays(&self) -> impl Iterator<Item = &SiteName> {
+        self.relays.iter()
+    }
+
     pub(crate) fn get(&self, neighbour: &SiteName) -> Option<&Adjacency> {
         self.links.get(neighbour)
     }
 
     pub(crate) fn up(&mut self, now: Time, neighbour: &Neighbour) -> Result<(), TooManyNeighbours> {
-        let link = self.list(&neighbour.name, neighbour.leaf)?;
+        let link = self.list(&neighbour.name, neighbour.leaf, None)?;
         link.top.up(now, neighbour.costs[TOP].expect("every link allows the top level"));
         for (level, metric) in link.lower.iter_mut().enumerate() {
             match neighbour.costs[level] {
@@ -111,8 +120,7 @@ impl Adjacencies {
 
     pub(crate) fn remove(&mut self, neighbour: &SiteName) {
         if let Some(Adjacency { page, timetable, .. }) = self.links.remove(neighbour) {
-            self.pages.entry(page).or_default().retain(|name| name != neighbour);
-            self.origination.mark_stale(page);
+            self.unlist(neighbour, page);
             if timetable.is_some() {
                 self.origination.mark_stale(page.timetables());
             }
@@ -127,7 +135,7 @@ impl Adjacencies {
             if self.links.contains_key(&state.neighbour) {
                 continue;
             }
-            if let Ok(link) = self.list(&state.neighbour, record.page.lists_leaves()) {
+            if let Ok(link) = self.list(&state.neighbour, record.page.lists_leaves(), Some(record.page)) {
                 link.top = state.top.adopted(now, signed.born);
                 link.lower = std::array::from_fn(|level| Some(state.at(level)?.adopted(now, signed.born)));
             }
@@ -142,20 +150,48 @@ impl Adjacencies {
         self.origination.mark_stale(record.page);
     }
 
-    /// Finds or creates the adjacency to `neighbour`, and lists it on a page of the right kind.
-    fn list(&mut self, neighbour: &SiteName, leaf: bool) -> Result<&mut Adjacency, TooManyNeighbours> {
+    fn unlist(&mut self, neighbour: &SiteName, page: Page) {
+        self.pages.entry(page).or_default().retain(|name| name != neighbour);
+        self.relays.remove(neighbour);
+        self.filled = [0; 2];
+        self.origination.mark_stale(page);
+    }
+
+    fn has_space(&self, page: Page) -> bool {
+        self.pages.get(&page).is_none_or(|listed| listed.len() < PAGE_LINKS)
+    }
+
+    /// The first page that has space for a link to a leaf, or else for one to a relay.
+    fn free_page(&mut self, leaf: bool) -> Result<Page, TooManyNeighbours> {
+        let nth = if leaf { Page::for_leaves } else { Page::for_relays };
+        loop {
+            let page = nth(self.filled[usize::from(leaf)]).ok_or(TooManyNeighbours)?;
+            if self.has_space(page) {
+                return Ok(page);
+            }
+            self.filled[usize::from(leaf)] += 1;
+        }
+    }
+
+    /// Finds or creates the adjacency to `neighbour`, and lists it on a page of the right kind. A link that was on the
+    /// page `former` in another epoch goes back there, so that a restart moves no link from one record to another.
+    fn list(
+        &mut self,
+        neighbour: &SiteName,
+        leaf: bool,
+        former: Option<Page>,
+    ) -> Result<&mut Adjacency, TooManyNeighbours> {
         let listed = self.links.get(neighbour).map(|link| link.page);
         let page = match listed.filter(|page| page.lists_leaves() == leaf) {
             Some(page) => page,
             None => {
-                let full =
-                    |page: &Page| self.pages.get(page).is_some_and(|listed| listed.len() == PAGE_LINKS);
-                let page = Page::all(leaf).find(|page| !full(page)).ok_or(TooManyNeighbours)?;
+                let former = former.filter(|&page| self.has_space(page));
+                let page = former.map_or_else(|| self.free_page(leaf), Ok)?;
                 if let Some(old) = listed {
-                    self.pages.entry(old).or_default().retain(|name| name != neighbour);
-                    self.origination.mark_stale(old);
+                    self.unlist(neighbour, old);
                 }
                 self.pages.entry(page).or_default().push(neighbour.clone());
+                self.relays.extend((!leaf).then(|| neighbour.clone()));
                 self.origination.mark_stale(page);
                 page
             }
@@ -170,13 +206,12 @@ impl Adjacencies {
     pub(crate) fn next_record(&mut self, now: Time, me: &Identity) -> Option<Record> {
         let (page, sequence) = self.origination.pop_due(now)?;
         let mut record = Record::blank(me, page, sequence);
-        for neighbour in self.pages.get(&page.links()).into_iter().flatten() {
-            let link = &self.links[neighbour];
-            if page == page.links() {
-                record.links.push(link.state(now, neighbour));
-            } else if let Some(timetable) = &link.timetable {
-                record.timetables.push((neighbour.clone(), timetable.clone()));
-            }
+        let listed = |page: Page| self.pages.get(&page).into_iter().flatten();
+        record.links.extend(listed(page).map(|neighbour| self.links[neighbour].state(now, neighbour)));
+        for neighbour in page.timetabled().into_iter().flat_map(listed) {
+            record
+                .timetables
+                .extend(self.links[neighbour].timetable.clone().map(|it| (neighbour.clone(), it)));
         }
         Some(record)
     }

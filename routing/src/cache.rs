@@ -1,15 +1,13 @@
-//! A cache of graphs and shortest-path trees. They are computed on demand, and the router drops them all when a link or
-//! a record changes.
+//! A cache of graphs and shortest-path trees. They are computed on demand, and the router drops them all when a link
+//! between relays changes.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use crate::Time;
-use crate::adjacency::Adjacencies;
 use crate::graph::Graph;
-use crate::lsdb::Lsdb;
 use crate::metric::{LEVELS, TOP};
 use crate::spf::{Constraints, Tree};
+use crate::view::View;
 
 /// The most trees that are cached for one level, each for a different set of constraints.
 const TREES: usize = 64;
@@ -22,17 +20,11 @@ pub(crate) struct PathCache {
 }
 
 impl PathCache {
-    /// The highest level that has the same graph as `level`. If no link excludes any level, all share one graph.
-    pub(crate) fn highest_equivalent(
-        &mut self,
-        now: Time,
-        level: usize,
-        own: &Adjacencies,
-        lsdb: &Lsdb,
-    ) -> usize {
+    /// The highest level that has the same graph as the view's. If no link excludes any level, all share one graph.
+    fn highest_equivalent(&mut self, &View { now, level, own, lsdb, .. }: &View<'_>) -> usize {
         let differing = self.differing.get_or_insert_with(|| {
-            let own: Vec<_> = own.iter().map(|(name, link)| link.state(now, name)).collect();
-            let states = lsdb.iter().flat_map(|signed| &signed.record.links).chain(&own);
+            let own: Vec<_> = own.relays().filter_map(|name| Some(own.get(name)?.state(now, name))).collect();
+            let states = lsdb.common().flat_map(|signed| &signed.record.links).chain(&own);
             let mut differing = [false; TOP];
             for &(level, _) in states.flat_map(|state| &state.lower) {
                 if let Some(differs) = differing.get_mut(usize::from(level)) {
@@ -44,15 +36,11 @@ impl PathCache {
         (level..TOP).find(|&level| differing[level]).unwrap_or(TOP)
     }
 
-    pub(crate) fn tree(
-        &mut self,
-        level: usize,
-        date: Duration,
-        constraints: &Constraints,
-        build: impl FnOnce() -> Graph,
-    ) -> (&Graph, &Tree) {
-        let (graph, trees) = self.by_level[level].get_or_insert_with(|| (build(), BTreeMap::new()));
-        if graph.move_to(date) {
+    pub(crate) fn tree(&mut self, view: &View<'_>, constraints: &Constraints) -> (&Graph, &Tree) {
+        let level = self.highest_equivalent(view);
+        let build = || (Graph::build(&View { level, ..*view }), BTreeMap::new());
+        let (graph, trees) = self.by_level[level].get_or_insert_with(build);
+        if graph.move_to(view.date) {
             trees.clear();
         }
         if !trees.contains_key(constraints) {

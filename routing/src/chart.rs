@@ -4,12 +4,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::adjacency::Adjacencies;
 use crate::graph::Graph;
-use crate::lsdb::Lsdb;
-use crate::metric::TOP;
 use crate::record::Advertisement;
-use crate::{Identity, Path, SiteName, Time};
+use crate::view::{Link, View};
+use crate::{Identity, Path, SiteName};
 
 /// The state of a link, as far as this site knows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,28 +37,28 @@ fn ends(a: &SiteName, b: &SiteName) -> [SiteName; 2] {
 
 impl Chart {
     /// Builds the snapshot. A leaf is not told the state of links to other leaves, so it shows those as unknown.
-    pub(crate) fn draw(now: Time, date: Duration, me: &Identity, own: &Adjacencies, lsdb: &Lsdb) -> Self {
-        let graph = Graph::build(now, date, TOP, &me.site, own, lsdb);
+    pub(crate) fn draw(view: &View<'_>, me: &Identity) -> Self {
+        let (graph, leaves) = (Graph::build(view), view.leaves());
         let mut chart = Self::default();
-        let links = graph.links(now, TOP, own, lsdb);
-        let reached = graph.reached(&links);
-        for (a, b, report) in links {
-            let is_hidden_from_leaf = me.leaf && !(graph.relays(a) && graph.relays(b));
-            let (fewer, other) =
-                if graph.sites[a].edges.len() < graph.sites[b].edges.len() { (a, b) } else { (b, a) };
-            let is_closed = || {
-                graph.sites[fewer].edges.iter().any(|edge| edge.to == other && edge.transit.is_closed(date))
-            };
+        let is_reached = |site| graph.node(site).is_some_and(|node| graph.sites[node].is_reached);
+        let mut add = |a, b, Link { report, timetable, .. }| {
+            let is_hidden_from_leaf = me.leaf && (leaves.contains(a) || leaves.contains(b));
             let seen = match report.down_since {
-                _ if is_hidden_from_leaf || !(reached[a] || reached[b]) => Seen::Unknown,
+                _ if is_hidden_from_leaf || !(is_reached(a) || is_reached(b)) => Seen::Unknown,
                 _ if report.up => Seen::Up,
-                _ if is_closed() => Seen::Closed,
-                since => Seen::Down(since.map_or(Duration::ZERO, |since| now.since(since))),
+                _ if timetable.is_some_and(|it| it.open_at(view.date).is_none()) => Seen::Closed,
+                since => Seen::Down(since.map_or(Duration::ZERO, |since| view.now.since(since))),
             };
-            chart.links.insert(ends(&graph.sites[a].name, &graph.sites[b].name), seen);
+            chart.links.insert(ends(a, b), seen);
+        };
+        for (a, b, link) in graph.links(view) {
+            add(&graph.sites[a].name, &graph.sites[b].name, link);
         }
-        chart.leaves.extend(graph.sites.iter().filter(|site| site.leaf).map(|site| site.name.clone()));
-        for record in lsdb.iter().map(|signed| &signed.record) {
+        for &leaf in &leaves {
+            view.links_to(leaf).into_iter().for_each(|(near, link)| add(near, leaf, link));
+        }
+        chart.leaves.extend(leaves.into_iter().chain(me.leaf.then_some(&me.site)).cloned());
+        for record in view.lsdb.iter().map(|signed| &signed.record) {
             for leaf in record.advertisements.iter().filter_map(Advertisement::leaf) {
                 chart.links.entry(ends(&record.site, leaf)).or_insert(Seen::Unknown);
                 chart.leaves.insert(leaf.clone());

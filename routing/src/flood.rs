@@ -1,9 +1,9 @@
 //! Flooding: tracks which records must still be sent to each neighbour.
 //!
-//! Relays (sites that are not leaves) send each other every new record at once. They push only advertisements and new
-//! sites to a leaf, so an idle leaf is not troubled by links that flap.
+//! Relays (sites that are not leaves) send each other every new record at once. They push to a leaf only the advertisements
+//! and the first links of the sites that it [follows](crate::followers), so an idle leaf is not troubled by flaps.
 //!
-//! A leaf asks for the rest by sending a digest. The answer holds the links between relays, then the links of the other
+//! A leaf asks for the rest by sending a digest. The answer holds the links between relays, and the links of the other
 //! leaves that it asked about. It ends with the relay's digest of the leaf's own pages, and of any advertisements of
 //! which the leaf has a newer version.
 
@@ -12,8 +12,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::lsdb::Lsdb;
-use crate::record::{Digest, RecordKey, SignedRecord, Version, WANTED};
-use crate::{SiteName, Time};
+use crate::record::{Digest, LISTED_RECORDS, RecordKey, SignedRecord, Version, WANTED};
+use crate::{Identity, SiteName, Time};
 
 /// A routing message to send to a neighbour.
 #[derive(Debug)]
@@ -39,8 +39,9 @@ struct Pending {
 pub(crate) struct Flood {
     /// The connected neighbours that are not leaves.
     relays: BTreeSet<SiteName>,
-    leaves: BTreeSet<SiteName>,
     pending: BTreeMap<SiteName, Pending>,
+    /// The neighbours for which something has been queued, since the agent last took this set.
+    pub(crate) listeners: BTreeSet<SiteName>,
     /// On a leaf, the sites to ask about in its next digest.
     wanted: BTreeSet<SiteName>,
 }
@@ -51,17 +52,14 @@ impl Flood {
         self.pending_for(neighbour).digest = true;
     }
 
-    pub(crate) fn add_leaf(&mut self, neighbour: &SiteName) {
-        self.leaves.insert(neighbour.clone());
-    }
-
     pub(crate) fn remove(&mut self, neighbour: &SiteName) {
         self.relays.remove(neighbour);
-        self.leaves.remove(neighbour);
+        self.listeners.remove(neighbour);
         self.pending.remove(neighbour);
     }
 
     fn pending_for(&mut self, neighbour: &SiteName) -> &mut Pending {
+        self.listeners.insert(neighbour.clone());
         self.pending.entry(neighbour.clone()).or_default()
     }
 
@@ -69,9 +67,10 @@ impl Flood {
         self.pending_for(neighbour).records.insert(key);
     }
 
-    pub(crate) fn spread(&mut self, key: &RecordKey, to_leaves: bool) {
-        let leaves = to_leaves.then_some(&self.leaves).into_iter().flatten();
+    /// Queues a page for every connected relay, and for these leaves.
+    pub(crate) fn spread(&mut self, key: &RecordKey, leaves: &[SiteName]) {
         for neighbour in self.relays.iter().chain(leaves) {
+            self.listeners.insert(neighbour.clone());
             self.pending.entry(neighbour.clone()).or_default().records.insert(key.clone());
         }
     }
@@ -83,8 +82,11 @@ impl Flood {
         }
     }
 
-    pub(crate) fn forget(&mut self, site: &SiteName) {
-        self.pending.values_mut().for_each(|pending| pending.records.retain(|key| key.0 != *site));
+    /// Cancels the sending of pages that have been removed.
+    pub(crate) fn forget(&mut self, keys: &[RecordKey]) {
+        for pending in self.pending.values_mut() {
+            keys.iter().for_each(|key| _ = pending.records.remove(key));
+        }
     }
 
     pub(crate) fn want(&mut self, site: &SiteName) {
@@ -95,6 +97,7 @@ impl Flood {
 
     pub(crate) fn ask_relays(&mut self) {
         for neighbour in &self.relays {
+            self.listeners.insert(neighbour.clone());
             self.pending.entry(neighbour.clone()).or_default().digest = true;
         }
     }
@@ -128,16 +131,19 @@ impl Flood {
         self.pending_for(leaf).closing = Some(wanted);
     }
 
-    pub(crate) fn neighbours_with_pending(&self) -> impl Iterator<Item = &SiteName> {
-        self.pending.keys()
-    }
-
-    pub(crate) fn next<'a>(&mut self, now: Time, neighbour: &SiteName, lsdb: &'a Lsdb) -> Option<Gossip<'a>> {
+    pub(crate) fn next<'a>(
+        &mut self,
+        now: Time,
+        me: &Identity,
+        neighbour: &SiteName,
+        lsdb: &'a Lsdb,
+    ) -> Option<Gossip<'a>> {
         let pending = self.pending.get_mut(neighbour)?;
         if std::mem::take(&mut pending.digest) {
-            let held = versions(now, lsdb.iter());
+            let selective = me.leaf.then(|| Digest::selective_entry(&me.site));
+            let held = selective.into_iter().chain(versions(now, lsdb.iter())).take(LISTED_RECORDS).collect();
             let wanted = self.wanted.iter().cloned().collect();
-            if !self.pending.values().any(|pending| pending.digest) {
+            if me.leaf && !self.pending.values().any(|pending| pending.digest) {
                 self.wanted.clear();
             }
             return Some(Gossip::Digest(Digest { held, wanted }));
@@ -145,7 +151,9 @@ impl Flood {
         let Some(key) = pending.records.pop_first() else {
             let wanted = self.pending.remove(neighbour)?.closing?;
             let pages = wanted.iter().chain([neighbour]).flat_map(|site| lsdb.pages_of(site));
-            return Some(Gossip::Digest(Digest { held: versions(now, pages), wanted }));
+            let selective = Digest::selective_entry(&me.site);
+            let held = [selective].into_iter().chain(versions(now, pages)).take(LISTED_RECORDS).collect();
+            return Some(Gossip::Digest(Digest { held, wanted }));
         };
         Some(Gossip::SignedRecord(lsdb.get(&key).expect("removing a record also cancels its pending sends")))
     }
@@ -154,35 +162,8 @@ impl Flood {
 fn versions<'a>(
     now: Time,
     records: impl Iterator<Item = &'a SignedRecord>,
-) -> Vec<(RecordKey, Version, u32)> {
-    let age = |signed: &SignedRecord| u32::try_from(now.since(signed.born).as_secs()).unwrap_or(u32::MAX);
-    records.map(|signed| (signed.record.key(), signed.record.version, age(signed))).collect()
-}
-
-/// The other sites of which the leaf `asker` has a newer page of advertisements than this site. Such a site may have
-/// lost its store. It must then be shown that page, or the leaf would ignore its new records as old.
-pub(crate) fn ahead_at_leaf(lsdb: &Lsdb, asker: &SiteName, digest: &Digest) -> Vec<SiteName> {
-    let newer = digest.held.iter().filter(|(key, version, _)| {
-        key.0 != *asker && key.1.is_advertising() && lsdb.version(key).is_none_or(|held| held < *version)
-    });
-    let sites: BTreeSet<_> = newer.map(|(key, ..)| &key.0).collect();
-    sites.into_iter().take(WANTED).cloned().collect()
-}
-
-/// The records that may be sent to the leaf `asker`, when it asks about the sites in `wanted`.
-pub(crate) fn for_leaf<'a>(
-    lsdb: &'a Lsdb,
-    asker: &'a SiteName,
-    wanted: &'a [SiteName],
-) -> impl Iterator<Item = &'a SignedRecord> {
-    let wanted: BTreeSet<_> = wanted.iter().collect();
-    lsdb.iter().filter(move |SignedRecord { record, .. }| {
-        if record.page.is_advertising() {
-            true
-        } else if record.leaf {
-            record.site == *asker || wanted.contains(&record.site)
-        } else {
-            !record.page.lists_leaves() || record.neighbours().any(|site| wanted.contains(site))
-        }
-    })
+) -> impl Iterator<Item = (RecordKey, Version, u32)> {
+    let age =
+        move |signed: &SignedRecord| u32::try_from(now.since(signed.born).as_secs()).unwrap_or(u32::MAX);
+    records.map(move |signed| (signed.record.key(), signed.record.version, age(signed)))
 }

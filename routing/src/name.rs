@@ -60,6 +60,11 @@ impl SiteName {
     #[doc(hidden)]
     pub const ANY: Self = Self(Name::new_inline("any"));
 
+    /// The lower bound of a search for the names that start with some text. It need not be a valid name.
+    pub(crate) fn lowest_starting_with(start: &str) -> Self {
+        Self(start.into())
+    }
+
     /// The name, in lower case.
     pub fn as_str(&self) -> &str {
         &self.0

@@ -1,9 +1,9 @@
 //! Decides when each of a site's own pages gets a new record, and with which sequence number.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::record::Page;
+use crate::page::Page;
 use crate::{Backoff, Time};
 
 /// The pause between two records of one page. It grows while the page keeps changing, so that neither a flapping link
@@ -23,17 +23,17 @@ struct PageState {
 #[derive(Debug, Default)]
 pub(crate) struct Origination {
     last: BTreeMap<Page, PageState>,
-    /// The pages whose last record is out of date, each with the earliest time for its next record.
-    stale: BTreeMap<Page, Time>,
+    /// The pages whose last record is out of date, each after the earliest time for its next record.
+    stale: BTreeSet<(Time, Page)>,
 }
 
 impl Origination {
     pub(crate) fn mark_stale(&mut self, page: Page) {
-        self.stale.insert(page, self.last.entry(page).or_default().not_before);
+        self.stale.insert((self.last.entry(page).or_default().not_before, page));
     }
 
     pub(crate) fn mark_all_stale(&mut self) {
-        self.stale.extend(self.last.iter().map(|(&page, last)| (page, last.not_before)));
+        self.stale.extend(self.last.iter().map(|(&page, last)| (last.not_before, page)));
     }
 
     /// Notes that the page had this sequence number in another epoch, so that its next record gets a higher one.
@@ -43,12 +43,13 @@ impl Origination {
     }
 
     pub(crate) fn next_due(&self) -> Option<Time> {
-        self.stale.values().min().copied()
+        self.stale.first().map(|&(due, _)| due)
     }
 
     /// Takes a stale page whose pause has passed, with the sequence number for its new record.
     pub(crate) fn pop_due(&mut self, now: Time) -> Option<(Page, u64)> {
-        let (page, _) = self.stale.extract_if(.., |_, due| *due <= now).next()?;
+        self.next_due().filter(|&due| due <= now)?;
+        let (_, page) = self.stale.pop_first()?;
         let last = self.last.entry(page).or_default();
         let has_been_quiet = now.since(last.not_before) > last.pause;
         last.pause = if has_been_quiet { PAUSE.first } else { PAUSE.next(last.pause) };

@@ -10,25 +10,14 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::metric::{RecordedMetric, TOP};
+use crate::page::{PAGE_ADVERTISEMENTS, PAGE_LINKS, Page};
 use crate::{Epoch, Identity, SiteName, Time, Timetable, at_most};
 
-/// The most links on one page. When a link flaps, only its page is flooded, however many links the site has.
-pub(crate) const PAGE_LINKS: usize = 32;
+/// The most records on a map. Further ones are ignored. A leaf has two or three.
+pub(crate) const RECORDS: usize = 400_000;
 
-/// The most pages of each kind that a site may have. This allows 4,096 leaves, and as many other neighbours.
-const PAGES: u16 = 128;
-
-/// The most advertisements on one page.
-pub(crate) const PAGE_ADVERTISEMENTS: usize = 32;
-/// The most pages of advertisements that a site may have.
-const ADVERTISEMENT_PAGES: u16 = 1024;
-
-/// The most advertisements that the agent may make. The remaining space is for the names of the site's leaves.
-pub const ADVERTISEMENTS: usize =
-    PAGE_ADVERTISEMENTS * ADVERTISEMENT_PAGES as usize - PAGE_LINKS * PAGES as usize;
-
-/// The most records on a map. Further ones are ignored.
-pub(crate) const RECORDS: usize = 40_000;
+/// The most records that a digest lists, so that it fits in a frame. The neighbour sends any others again.
+pub(crate) const LISTED_RECORDS: usize = 40_000;
 
 /// The quota for the records of one site, in bytes of [weight](Record::weight). Records beyond it are ignored.
 pub(crate) const SITE_BYTES: usize = 32 << 20;
@@ -41,62 +30,6 @@ pub(crate) const WANTED: usize = 256;
 
 /// The cost that a draining site reports for its links, so that other paths are preferred.
 const DRAINING_COST: u32 = 1 << 24;
-
-/// Identifies one page of a site's records.
-///
-/// Links to leaves have their own pages, which other leaves do not receive unasked. Each page of links has a companion
-/// page for their timetables, which are long and seldom change. The two low bits of the number mark these kinds. Pages
-/// of advertisements have the highest numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Page(u16);
-
-impl Page {
-    const LEAVES: u16 = 1;
-    const TIMETABLES: u16 = 2;
-
-    pub(crate) const FIRST: Self = Self(0);
-    pub(crate) const LAST: Self = Self(u16::MAX);
-
-    /// The pages for links to leaves, or else those for links to relays.
-    pub(crate) fn all(to_leaves: bool) -> impl Iterator<Item = Self> {
-        (0..PAGES).map(move |index| Self(index << 2 | if to_leaves { Self::LEAVES } else { 0 }))
-    }
-
-    pub(crate) fn advertising() -> impl Iterator<Item = Self> {
-        (PAGES..PAGES + ADVERTISEMENT_PAGES).map(|index| Self(index << 2))
-    }
-
-    #[cfg(test)]
-    pub(crate) fn every() -> impl Iterator<Item = Self> {
-        (0..=u16::MAX).map(Self)
-    }
-
-    pub(crate) fn is_advertising(self) -> bool {
-        self.0 >= PAGES << 2
-    }
-
-    /// Whether this is a valid page number. There are 1,536, which limits the number of records from one site.
-    pub(crate) fn exists(self) -> bool {
-        !self.is_advertising() || (self.0.is_multiple_of(4) && self.0 >> 2 < PAGES + ADVERTISEMENT_PAGES)
-    }
-
-    pub(crate) fn lists_leaves(self) -> bool {
-        self.0 & Self::LEAVES != 0
-    }
-
-    pub(crate) fn timetables(self) -> Self {
-        Self(self.0 | Self::TIMETABLES)
-    }
-
-    pub(crate) fn links(self) -> Self {
-        Self(self.0 & !Self::TIMETABLES)
-    }
-
-    /// The page's number.
-    pub fn number(self) -> u16 {
-        self.0
-    }
-}
 
 /// Orders the records of one page. The epoch separates two records to which a restored site gave the same sequence
 /// number.
@@ -169,6 +102,18 @@ impl Record {
 
     pub(crate) fn opaque_advertisements(&self) -> impl Iterator<Item = &Bytes> {
         self.advertisements.iter().filter_map(Advertisement::opaque)
+    }
+
+    /// Whether this is a page of the names of leaves.
+    pub(crate) fn has_only_names(&self) -> bool {
+        !self.advertisements.is_empty() && self.opaque_advertisements().next().is_none()
+    }
+
+    /// Whether this is a relay's page of links or timetables that says nothing about other relays.
+    pub(crate) fn is_about_leaves(&self) -> bool {
+        let has_timetables_of_relays =
+            !self.timetables.is_empty() && self.page.timetabled().is_some_and(|links| !links.lists_leaves());
+        !self.leaf && self.page.mentions_leaves() && !has_timetables_of_relays
     }
 
     /// The bytes that the record counts against its site's quota, given the size of its signed form. Dated contacts are
@@ -296,11 +241,25 @@ impl SignedRecord {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Digest {
     /// The key, version and age in seconds of each record.
-    #[serde(deserialize_with = "at_most::<_, _, RECORDS>")]
+    #[serde(deserialize_with = "at_most::<_, _, LISTED_RECORDS>")]
     pub(crate) held: Vec<(RecordKey, Version, u32)>,
     /// The sites whose records the sender asks for. A leaf names the other leaves that it has parcels for.
     #[serde(deserialize_with = "at_most::<_, _, WANTED>")]
     pub(crate) wanted: Vec<SiteName>,
+}
+
+impl Digest {
+    /// The entry that starts each digest between a leaf and a relay, and says that its sender knows of
+    /// [`Feed`](crate::Feed)s. It names a page that does not exist, so release 0.1.0 ignores it.
+    pub(crate) fn selective_entry(sender: &SiteName) -> (RecordKey, Version, u32) {
+        ((sender.clone(), Page::LAST), Version { generation: 0, sequence: 0, epoch: Epoch::from_bits(0) }, 0)
+    }
+
+    /// Whether the sender of a digest between a leaf and a relay expects the leaf to ask for what it needs to know of
+    /// other leaves. In release 0.1.0, a relay sends a leaf all advertisements unasked.
+    pub fn is_selective(&self) -> bool {
+        self.held.first().is_some_and(|((_, page), ..)| *page == Page::LAST)
+    }
 }
 
 #[cfg(test)]

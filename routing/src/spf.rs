@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::graph::{Graph, Node};
-use crate::{SiteName, at_most};
+use crate::graph::{Edge, Graph, Node, Stub};
+use crate::{Epoch, SiteName, at_most};
 
 /// The most sites that [`Constraints`] may name in each list.
 pub const CONSTRAINT_SITES: usize = 16;
@@ -74,11 +74,29 @@ struct Step {
     previous: Option<usize>,
 }
 
-/// The best path from the root to every site, under one set of constraints.
+impl Step {
+    /// The step that follows this one, which has the index `index`, over an edge.
+    fn over(self, index: usize, edge: &Edge, graph: &Graph, constraints: &Constraints) -> Option<Self> {
+        let date = (!constraints.untimed).then_some(graph.date);
+        Some(Self {
+            wait: edge.transit.arrival(date, self.wait)?,
+            down: self.down + u32::from(!edge.transit.is_live()),
+            cost: self.cost + u64::from(edge.cost),
+            hops: self.hops + 1,
+            node: edge.to,
+            passed: self.passed,
+            previous: Some(index),
+        })
+    }
+}
+
+/// The best paths from the root to every relay, under one set of constraints.
 #[derive(Debug)]
 pub(crate) struct Tree {
-    steps: Vec<Step>,
-    best: Vec<Option<usize>>,
+    /// The steps from the best to the worst, each with the index of the one before it that ends at the same node.
+    steps: Vec<(Step, Option<usize>)>,
+    /// For each node, the index of the last step that ends there.
+    last: Vec<Option<usize>>,
 }
 
 impl Tree {
@@ -90,7 +108,7 @@ impl Tree {
         let via: Vec<_> = constraints.via.iter().map(|site| graph.node(site)).collect();
         let avoid: Vec<_> = constraints.avoid.iter().filter_map(|site| graph.node(site)).collect();
         let max_hops = constraints.max_hops.map(u32::from);
-        let mut tree = Self { steps: Vec::new(), best: vec![None; graph.sites.len()] };
+        let mut tree = Self { steps: Vec::new(), last: vec![None; graph.sites.len()] };
         let mut fewest_hops = vec![vec![None; graph.sites.len()]; via.len() + 1];
         let start = Step {
             wait: Duration::ZERO,
@@ -112,11 +130,8 @@ impl Tree {
             }
             fewest_hops[step.passed][step.node] = Some(step.hops);
             let index = tree.steps.len();
-            tree.steps.push(step);
-            if step.passed == via.len() {
-                tree.best[step.node].get_or_insert(index);
-            }
-            if !graph.relays(step.node) || max_hops == Some(step.hops) {
+            tree.steps.push((step, tree.last[step.node].replace(index)));
+            if max_hops == Some(step.hops) {
                 continue;
             }
             for edge in &graph.sites[step.node].edges {
@@ -124,40 +139,54 @@ impl Tree {
                 {
                     continue;
                 }
-                let date = (!constraints.untimed).then_some(graph.date);
-                let Some(wait) = edge.transit.arrival(date, step.wait) else { continue };
-                frontier.push(Reverse(Step {
-                    wait,
-                    down: step.down + u32::from(!edge.transit.is_live()),
-                    cost: step.cost + u64::from(edge.cost),
-                    hops: step.hops + 1,
-                    node: edge.to,
-                    passed: step.passed,
-                    previous: Some(index),
-                }));
+                frontier.extend(step.over(index, edge, graph, constraints).map(Reverse));
             }
         }
         tree
     }
 
-    pub(crate) fn path(&self, graph: &Graph, to: &SiteName) -> Option<Path> {
-        let last = self.steps[self.best[graph.node(to)?]?];
-        let mut sites = Vec::with_capacity(last.hops as usize);
-        let mut hasher = DefaultHasher::new();
-        let mut step = last;
-        while let Some(previous) = step.previous.map(|index| self.steps[index]) {
-            let site = &graph.sites[step.node];
-            (&site.name, site.epoch).hash(&mut hasher);
-            sites.push(site.name.clone());
-            step = previous;
+    /// The steps that end at a node after passing so many of the `via` sites, with their indexes, the best last.
+    fn ending_at(&self, node: Node, passed: usize) -> impl Iterator<Item = (usize, Step)> {
+        let indexes = std::iter::successors(self.last[node], |&index| self.steps[index].1);
+        indexes.map(|index| (index, self.steps[index].0)).filter(move |(_, step)| step.passed == passed)
+    }
+
+    /// The best path to a node, under the constraints that the tree was grown with.
+    pub(crate) fn path(&self, graph: &Graph, to: Node, constraints: &Constraints) -> Option<Path> {
+        let (_, last) = self.ending_at(to, constraints.via.len()).last()?;
+        let site = &graph.sites[to];
+        (last.hops > 0).then(|| self.trace(graph, last, (&site.name, site.epoch)))
+    }
+
+    /// The best path to a leaf, which is the best of the paths to its relays once the last hop is added.
+    pub(crate) fn path_to_leaf(
+        &self,
+        graph: &Graph,
+        leaf: &Stub<'_>,
+        constraints: &Constraints,
+    ) -> Option<Path> {
+        let Constraints { via, avoid, max_hops, .. } = constraints;
+        let passed = via.len() - via.iter().rev().take_while(|stop| *stop == leaf.name).count();
+        let has_hop_left = |(_, step): &(_, Step)| max_hops.is_none_or(|most| step.hops < most.into());
+        let candidates = leaf.edges.iter().flat_map(|edge| {
+            let steps = self.ending_at(edge.to, passed).filter(has_hop_left);
+            steps.filter_map(move |(index, step)| step.over(index, edge, graph, constraints))
+        });
+        let last = candidates.min_by_key(|step| Step { node: 0, ..*step })?;
+        (!avoid.contains(leaf.name)).then(|| self.trace(graph, last, (leaf.name, leaf.epoch)))
+    }
+
+    /// The path whose `last` step ends at the site `to`.
+    fn trace(&self, graph: &Graph, last: Step, to: (&SiteName, Option<Epoch>)) -> Path {
+        let previous = |step: &Step| step.previous.map(|index| self.steps[index].0);
+        let between = std::iter::successors(previous(&last), previous).filter(|step| step.hops > 0);
+        let between = between.map(|step| (&graph.sites[step.node].name, graph.sites[step.node].epoch));
+        let (mut sites, mut hasher) = (Vec::with_capacity(last.hops as usize), DefaultHasher::new());
+        for site in [to].into_iter().chain(between) {
+            site.hash(&mut hasher);
+            sites.push(site.0.clone());
         }
         sites.reverse();
-        (!sites.is_empty()).then(|| Path {
-            sites,
-            up: last.down == 0,
-            wait: last.wait,
-            cost: last.cost,
-            fingerprint: hasher.finish(),
-        })
+        Path { sites, up: last.down == 0, wait: last.wait, cost: last.cost, fingerprint: hasher.finish() }
     }
 }

@@ -117,11 +117,6 @@ impl LinkReport {
 }
 
 impl Transit {
-    /// Whether the link has a timetable that says it is closed at `date`.
-    pub(crate) fn is_closed(&self, date: Duration) -> bool {
-        self.timetable.as_ref().is_some_and(|(timetable, _)| timetable.open_at(date).is_none())
-    }
-
     pub(crate) fn reversed(&self) -> Self {
         Self { direction: 1 - self.direction, ..self.clone() }
     }

@@ -146,7 +146,7 @@ impl Subscription {
                 let mut here = None;
                 let ask = |client: &Client| {
                     here = Some(client.site());
-                    client.sites()
+                    client.known_sites()
                 };
                 let sites = report.ask(target, ask).await?;
                 let own = sites.into_iter().filter(|site| Some(&site.site) == here.as_ref());

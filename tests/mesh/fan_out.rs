@@ -50,6 +50,8 @@ fn all_reaches_every_site_that_is_not_avoided() {
     let hq = mesh.found("hq");
     let north = mesh.join("north", &[]);
     let (till, kiosk) = (mesh.leaf("till", &hq, &north), mesh.leaf("kiosk", &hq, &hq));
+    till.configure("[queue.news]\nallow_to = ['*']");
+    kiosk.configure("[queue.news]\nallow_from = ['*']");
     let mut sites = [hq, north, till, kiosk];
     sites.iter_mut().for_each(Site::start);
     let [hq, _, till, _] = &sites;

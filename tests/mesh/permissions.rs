@@ -33,6 +33,47 @@ fn queue_allow_from_checks_the_origin_and_tells_a_refused_sender() {
 }
 
 #[test]
+fn queue_with_a_table_of_its_own_keeps_the_restrictions_of_a_pattern() {
+    let [hq, shop] = Mesh::line(["hq", "shop"]);
+    hq.reconfigure("[queue.'*']\nallow_from = ['hq']\naudit = true\n[queue.payments]\nmax_attempts = 5");
+    shop.command("send payments@hq x --ack delivered").fails(5, "allow_from");
+    let id = hq.ok("send payments own");
+    assert_eq!(hq.ok("recv payments"), "own");
+    hq.wait_for_audit("delivery", "local", &id);
+}
+
+#[test]
+fn leaves_are_kept_apart_until_their_configs_name_each_other() {
+    let mut mesh = Mesh::new();
+    let mut hq = mesh.found("hq");
+    let (mut oslo, mut rome) = (mesh.leaf("oslo", &hq, &hq), mesh.leaf("rome", &hq, &hq));
+    rome.configure(
+        "[queue.credit]\nservice = true\nallow_from = ['*']\n[[subscription]]\npattern = '#'\nqueue = 'all'",
+    );
+    [&mut hq, &mut oslo, &mut rome].into_iter().for_each(Site::start);
+    oslo.wait_for_advertised(1, "subscriptions");
+
+    oslo.command("send payments@rome x --ack delivered").fails(5, "allow_from");
+    assert!(oslo.ok("dead list").contains(r#"at rome, add allow_from = ["oslo"] under [queue."payments"]"#));
+    assert!(
+        oslo.command("publish sales.tea 1")
+            .run()
+            .stderr
+            .contains(r#"allow_to = ["SITE"] under [topic."sales.tea"]"#)
+    );
+    assert!(oslo.command("send credit@any 1").run().stderr.contains(r#"under [queue."credit"]"#));
+    oslo.ok("send credit@rome 2 --ack delivered");
+    assert_eq!((rome.recv_all("credit"), rome.ready("all")), ("2".into(), 0));
+
+    rome.reconfigure("[queue.payments]\nallow_from = ['oslo']\n[topic.'sales.#']\nallow_from = ['oslo']");
+    oslo.reconfigure("[queue.credit]\nallow_to = ['rome']\n[topic.'sales.#']\nallow_to = ['rome']");
+    oslo.ok("dead retry --all");
+    oslo.ok("publish sales.tea 3");
+    assert_eq!(["payments", "credit", "all"].map(|queue| rome.ok(&format!("recv {queue}"))), ["x", "1", "3"]);
+    oslo.command("send credit@hq 4").fails(5, "allow_to");
+}
+
+#[test]
 fn service_serves_only_allowed_sites() {
     let [hq, relay, shop] = Mesh::line(["hq", "relay", "shop"]);
     hq.reconfigure("[queue.rates]\nservice = true\nallow_from = ['shop']");

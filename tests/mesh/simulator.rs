@@ -202,6 +202,12 @@ fn every_shipped_scenario_has_a_test() {
 }
 
 #[test]
+fn small_national_chain_delivers_everything_across_a_restart_of_its_hub() {
+    let (_, runs) = run_scenario_with("national-chain", "--set topology.size=21");
+    assert_eq!(runs[0]["delivered"], runs[0]["sent"], "{runs:?}");
+}
+
+#[test]
 #[ignore = "it is slow, so only .ci/run runs it"]
 fn retail_payments_overtake_the_catalogue() {
     let (_, runs) = run_scenario("retail");

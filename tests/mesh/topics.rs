@@ -80,6 +80,8 @@ fn offline_leaf_publishes_to_its_last_known_subscriptions() {
     let mut mesh = Mesh::new();
     let mut hq = mesh.found("hq");
     let (mut ship, mut till) = (mesh.leaf("ship", &hq, &hq), mesh.leaf("till", &hq, &hq));
+    ship.configure("[topic.'catch.#']\nallow_to = ['till']");
+    till.configure("[topic.'catch.#']\nallow_from = ['ship']");
     [&mut hq, &mut ship, &mut till].into_iter().for_each(Site::start);
     till.ok("subscription add catch.# --queue known");
     ship.wait_for_advertised(1, "subscriptions");

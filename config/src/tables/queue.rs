@@ -69,9 +69,12 @@ pub struct QueueConfig {
     /// The sites whose messages the queue accepts. This site is included only if a pattern matches it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allow_from: Option<Vec<SitePattern>>,
+    /// The other sites to whose queue of this name this site may send.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allow_to: Option<Vec<SitePattern>>,
     /// Whether each delivery goes in the audit log.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub audit: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub audit: Option<bool>,
     /// The queue at this site of which the table's name is an alias.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub alias: Option<QueueName>,
@@ -143,6 +146,7 @@ impl QueueConfig {
             max_attempts: self.max_attempts.map(NonZeroU32::get),
             service: self.service,
             allow_from: sites(self.allow_from.as_ref()),
+            allow_to: sites(self.allow_to.as_ref()),
             audit: self.audit,
             retention: self.retention.map(RetentionConfig::get),
         }

@@ -116,7 +116,7 @@ impl Administration {
             Admin::ForgetLosses => progress(diagnostics.losses.forget(tx)),
             Admin::Links => Answer::Links(links.statuses(tx)),
             Admin::PauseLink { name, paused } => done(links.accounts.pause(tx, name, paused)?),
-            Admin::Sites => Answer::Sites(status::sites(tx, mesh)),
+            Admin::Sites | Admin::KnownSites => Answer::Sites(status::sites(tx, mesh)),
             Admin::Checkup => Answer::Checkup(diagnostics.checkup(tx, mesh, links, broker).into()),
             Admin::Fleet(targets) => fleet.report(tx, mesh, links, broker, diagnostics, &targets)?,
             Admin::Reload | Admin::Backup(_) => unreachable!("reloads and backups are passed to the driver"),

@@ -74,11 +74,11 @@ fn is_owner_only(request: &Request) -> bool {
 
 /// Whether a request changes nothing and reveals no message's content, so that `--look` allows it.
 fn is_read_only(request: &Request) -> bool {
-    use Admin::{Checkup, Fleet, Links, Lists, Sites};
+    use Admin::{Checkup, Fleet, KnownSites, Links, Lists, Sites};
     match request {
         Request::Hello { .. } | Request::ActFor(_) | Request::Forget(_) | Request::Withdraw => true,
         Request::Status | Request::Routes | Request::Ping(_) => true,
-        Request::Admin(admin) => matches!(admin, Checkup | Fleet(_) | Links | Lists | Sites),
+        Request::Admin(admin) => matches!(admin, Checkup | Fleet(_) | Links | Lists | Sites | KnownSites),
         _ => false,
     }
 }

@@ -10,6 +10,7 @@ mod access;
 mod confirms;
 mod consumers;
 mod handle;
+mod lookups;
 mod polls;
 mod sessions;
 mod settling;
@@ -38,6 +39,8 @@ pub(crate) use access::Identity;
 use confirms::{Confirm, Confirms};
 use consumers::Consumers;
 use handle::RequestHandle;
+use lookups::Lookups;
+pub(crate) use lookups::Ready;
 use polls::Polls;
 use traces::Traces;
 use waiting::WaitingSends;
@@ -49,6 +52,7 @@ pub(crate) struct Clients {
     /// The connection of each session that has one.
     connections: BTreeMap<Session, ClientId>,
     identities: BTreeMap<ClientId, Identity>,
+    pub(crate) lookups: Lookups,
     pub(crate) sends: WaitingSends,
     pub(crate) consumers: Consumers,
     pub(crate) polls: Polls,
@@ -238,7 +242,10 @@ impl Clients {
     }
 
     pub(crate) fn next_wakeup(&self, tx: &Txn) -> Option<Time> {
-        self.traces.next_wakeup().into_iter().chain(self.consumers.next_wakeup(tx)).min()
+        [self.traces.next_wakeup(), self.consumers.next_wakeup(tx), self.lookups.next_wakeup()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Answers the waits for confirmation, the traces and the pings that are complete.

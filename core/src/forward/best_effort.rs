@@ -118,6 +118,7 @@ impl Forwarder {
                 waiting.iter().for_each(|bundle| quota.refund_memory(bundle_bytes(bundle)));
                 return false;
             };
+            self.unfilled.insert(link);
             let schedule = self.schedules.entry(link).or_default();
             schedule.join(Contender::BestEffort(priority), priority, next[0].1.born);
             true

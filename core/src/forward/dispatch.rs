@@ -20,6 +20,7 @@ use crate::model::{
     header_bytes,
 };
 use crate::store::Store;
+use crate::time::Turns;
 use crate::txn::Txn;
 
 /// How long a parcel is parked each time that it seems to be in a routing loop. A parcel that has been at a site for
@@ -46,25 +47,25 @@ impl Forwarder {
         }
         std::mem::take(&mut self.uncommitted).into_iter().for_each(|split| self.schedule_split(split));
         self.schedule_best_effort(&mut tx.quota, links);
+        self.unfilled.append(&mut links.unblocked);
         // A queue may move to a link that has already been filled, which then needs another pass.
-        loop {
+        while !self.unfilled.is_empty() || !self.unrouted.is_empty() {
             self.route_changed(tx, mesh, links)?;
-            self.schedules.retain(|_, schedule| !schedule.is_empty());
-            let mut moved = false;
-            for link in self.schedules.keys().copied().collect::<Vec<_>>() {
-                moved |= self.fill(tx, mesh, links, link)?;
-            }
-            if !moved && self.unrouted.is_empty() {
-                return Ok(());
+            for link in std::mem::take(&mut self.unfilled) {
+                self.fill(tx, mesh, links, link)?;
+                self.unfilled.remove(&link);
+                if self.schedules.get(&link).is_some_and(Turns::is_empty) {
+                    self.schedules.remove(&link);
+                }
             }
         }
+        Ok(())
     }
 
-    /// Gives turns to the contenders for one link while it takes parcels. Returns whether a queue has changed its hop.
-    fn fill(&mut self, tx: &mut Txn, mesh: &mut Mesh, links: &mut Links, link: LinkId) -> Result<bool> {
-        let mut moved = false;
-        while links.takes_parcels(tx, link)
-            && let Some(schedule) = self.schedules.get_mut(&link)
+    /// Gives turns to the contenders for one link while it takes parcels.
+    fn fill(&mut self, tx: &mut Txn, mesh: &mut Mesh, links: &mut Links, link: LinkId) -> Result<()> {
+        while let Some(schedule) = self.schedules.get_mut(&link).filter(|schedule| !schedule.is_empty())
+            && links.takes_parcels(tx, link)
             && let Some(next) = schedule.next(tx.now, tx.settings.aging)
         {
             schedule.leave(&next);
@@ -74,7 +75,6 @@ impl Forwarder {
                     let Some(custody) = queue.next(&tx.store)? else { continue };
                     let old_class = std::mem::replace(&mut queue.class, custody.class());
                     if custody.class() != old_class && self.route(tx, mesh, links, id) {
-                        moved = true;
                         self.schedule_queue(id);
                     } else {
                         self.send(tx, links, link, id, custody)?;
@@ -84,7 +84,7 @@ impl Forwarder {
                 Contender::Split(split) => self.send_piece(tx, links, split),
             }
         }
-        Ok(moved)
+        Ok(())
     }
 
     /// Sends a parcel, together with the others that have the same body and wait for the same link.
@@ -219,14 +219,13 @@ impl Forwarder {
     /// Requeues all that was in flight on a connection that has ended, and forgets the refusals that came over it.
     pub(crate) fn link_lost(&mut self, lost: &Lost) {
         // These queues find another link when they are next routed.
-        self.queues
-            .values_mut()
-            .for_each(|queue| queue.hop.link = queue.hop.link.filter(|&it| it != lost.link));
+        let routed_there: Vec<_> = self.by_next_hop.get(&lost.site).copied().collect();
+        for &id in &routed_there {
+            self.queue_mut(id).hop.link.take_if(|link| *link == lost.link);
+        }
         lost.splits.iter().for_each(|&number| self.end_split((lost.link, number), &[]));
         lost.unanswered.iter().for_each(|&transfer| self.requeue(transfer));
-        for id in self.queues.keys().copied().collect::<Vec<_>>() {
-            self.space_freed(lost.link, id);
-        }
+        routed_there.into_iter().for_each(|id| self.space_freed(lost.link, id));
         self.schedules.remove(&lost.link);
     }
 

@@ -28,8 +28,8 @@ use waypost_routing::{Constraints, Router, SiteName};
 use crate::links::SplitId;
 use crate::mesh::Mesh;
 use crate::model::{
-    Effect, ForwardQueueId, HopHeader, Kind, LaneId, Life, LinkId, Parcel, ParcelHeader, Recall, Result,
-    Signed, Slot, Transfer,
+    Effect, ForwardQueueId, HopHeader, Kind, LaneId, Life, LinkId, MultiMap, Parcel, ParcelHeader, Recall,
+    Result, Signed, Slot, Transfer,
 };
 use crate::quota;
 use crate::state::BodyOwner;
@@ -56,11 +56,16 @@ enum Contender {
 pub(crate) struct Forwarder {
     queues: BTreeMap<ForwardQueueId, ForwardQueue>,
     ids: BTreeMap<ForwardQueueKey, ForwardQueueId>,
+    /// The queues by each site whose path they follow: their destination, and the first site that they must pass.
+    by_destination: MultiMap<SiteName, ForwardQueueId>,
+    by_next_hop: MultiMap<SiteName, ForwardQueueId>,
     last_id: ForwardQueueId,
     /// The custody records of probes and receipts, by the site that they count against.
     control: BTreeMap<SiteName, BTreeSet<Transfer>>,
     /// For each link, the contenders that may have something to send on it.
     schedules: BTreeMap<LinkId, Turns<Contender>>,
+    /// The links whose schedules have been added to since they were last filled.
+    unfilled: BTreeSet<LinkId>,
     /// The queues that have changed while they had no link, and have to be routed again.
     unrouted: BTreeSet<ForwardQueueId>,
     best_effort: BTreeMap<best_effort::BundleKey, VecDeque<best_effort::Bundle>>,
@@ -84,7 +89,7 @@ impl Forwarder {
             forwarder.recount(tx, &mut queue)?;
             tx.quota.charge(&queue.flow(), queue.row.cost, router.knows(&queue.row.key.to));
             forwarder.last_id = id;
-            forwarder.ids.insert(queue.row.key.clone(), id);
+            forwarder.index(&queue.row.key, id);
             forwarder.unrouted.insert(id);
             forwarder.queues.insert(id, queue);
         }
@@ -270,10 +275,15 @@ impl Forwarder {
             router.refresh(Some(&key.to));
         }
         self.last_id.0 += 1;
-        self.ids.insert(key.clone(), self.last_id);
+        self.index(&key, self.last_id);
         let row = ForwardQueueRow::empty(self.last_id, key, header.mailbox.clone(), tx.now);
         self.queues.insert(self.last_id, ForwardQueue::new(row));
         self.last_id
+    }
+
+    fn index(&mut self, key: &ForwardQueueKey, id: ForwardQueueId) {
+        self.ids.insert(key.clone(), id);
+        key.routed_toward().for_each(|site| self.by_destination.insert(site, id));
     }
 
     fn queue_mut(&mut self, id: ForwardQueueId) -> &mut ForwardQueue {
@@ -329,6 +339,8 @@ impl Forwarder {
             return self.schedule_queue(id);
         }
         self.ids.remove(&queue.row.key);
+        queue.row.key.routed_toward().for_each(|site| self.by_destination.remove(site, &id));
+        queue.hop.site.iter().for_each(|site| self.by_next_hop.remove(site, &id));
         self.unschedule_queue(id);
         self.parked.clear(&id);
         self.releasing.reports.clear(&id);

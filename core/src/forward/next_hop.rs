@@ -1,10 +1,10 @@
 //! Chooses the neighbour and the link for each forward queue, and puts the queue in that link's schedule.
 //!
 //! The next hop belongs to the queue and not to its custody records, so a backlog follows a change of route without
-//! being rewritten. A queue is in at most one schedule. Every queue is routed again when the map changes.
+//! being rewritten. A queue is in at most one schedule. A queue is routed again when its path may have changed.
 
 use waypost_mcl::Priority;
-use waypost_routing::{Router, Time};
+use waypost_routing::{PathChanges, Router, SiteName, Time};
 
 use super::queue::{Class, ForwardQueueKey, Hop};
 use super::{Contender, Forwarder};
@@ -13,6 +13,13 @@ use crate::mesh::Mesh;
 use crate::model::{ForwardQueueId, LinkId, Result};
 use crate::time::Turns;
 use crate::txn::Txn;
+
+impl ForwardQueueKey {
+    /// The sites to which the router may look up a path for the queue, apart from the default route.
+    pub(super) fn routed_toward(&self) -> impl Iterator<Item = &SiteName> {
+        self.constraints.via.first().into_iter().chain([&self.to])
+    }
+}
 
 impl Class {
     /// Finds the next hop for a parcel of this class in the queue with this key.
@@ -30,9 +37,15 @@ impl Class {
 }
 
 impl Forwarder {
-    /// Routes every queue again after a change to the map. Parked queues are retried, since their loop may be gone.
-    pub(crate) fn reroute(&mut self, tx: &mut Txn, mesh: &mut Mesh, links: &Links) {
-        for id in self.queues.keys().copied().collect::<Vec<_>>() {
+    /// Routes the queues again that a change to the map affects. Parked ones are retried, since their loop may be gone.
+    pub(crate) fn reroute(&mut self, tx: &mut Txn, mesh: &mut Mesh, links: &Links, changes: &PathChanges) {
+        let affected: Vec<_> = match changes {
+            PathChanges::All => self.queues.keys().copied().collect(),
+            PathChanges::To(leaves) => {
+                leaves.iter().flat_map(|leaf| self.by_destination.get(leaf)).copied().collect()
+            }
+        };
+        for id in affected {
             let moved = self.route(tx, mesh, links, id);
             let unparked = self.parked.clear(&id);
             if unparked {
@@ -51,6 +64,8 @@ impl Forwarder {
         let moved = hop != queue.hop;
         if moved {
             self.unschedule_queue(id);
+            self.queues[&id].hop.site.iter().for_each(|site| self.by_next_hop.remove(site, &id));
+            hop.site.iter().for_each(|site| self.by_next_hop.insert(site, id));
             let queue = self.queue_mut(id);
             (queue.hop, queue.refused) = (hop, None);
         }
@@ -72,6 +87,7 @@ impl Forwarder {
     }
 
     pub(super) fn schedule(&mut self, link: LinkId) -> &mut Turns<Contender> {
+        self.unfilled.insert(link);
         self.schedules.entry(link).or_default()
     }
 

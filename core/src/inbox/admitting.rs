@@ -3,12 +3,12 @@
 //! A refused parcel is not lost. It waits at the previous hop until the destination would accept it.
 
 use waypost_mcl::Priority;
-use waypost_routing::Router;
 
 use super::Inbox;
 use super::lane::Lane;
 use super::parts::{self, Fit};
 use crate::mailboxes::Mailboxes;
+use crate::mesh::Mesh;
 use crate::model::{Mailbox, MessageRun, ParcelHeader, Recall, Result, Span};
 use crate::quota::Claim;
 use crate::txn::Txn;
@@ -19,7 +19,7 @@ impl Inbox {
     pub(crate) fn admits(
         &self,
         tx: &Txn,
-        router: &Router,
+        mesh: &Mesh,
         mailboxes: &Mailboxes,
         header: &ParcelHeader,
         run: &MessageRun,
@@ -50,10 +50,10 @@ impl Inbox {
             return Ok(has_space_for_row());
         }
         // A site that is being drained accepts only replies, and parcels for the lanes that it has to finish.
-        if router.is_draining() && lane.mailbox != Mailbox::Replies && lane.held.is_empty() {
+        if mesh.router.is_draining() && lane.mailbox != Mailbox::Replies && lane.held.is_empty() {
             return Ok(is_duplicate);
         }
-        Ok(match run.span.map(|span| parts::fit(tx, mailboxes, &lane, span)) {
+        Ok(match run.span.map(|span| parts::fit(tx, mesh, mailboxes, &lane, span)).transpose()? {
             Some(Fit::Now) => true,
             Some(Fit::Later) => false,
             // The message is accepted only to be skipped, so that its origin hears of the failure.

@@ -7,9 +7,9 @@ use waypost_mcl::{Failure, Refusal};
 use super::lane::{Arrived, Lane};
 use super::{Inbox, parts};
 use crate::mailboxes::{Mailboxes, announce_full};
-use crate::mesh::{Directory, Mesh};
+use crate::mesh::Mesh;
 use crate::model::{Entry, LaneName, Result, Source};
-use crate::state::retained;
+use crate::state::{Admission, retained};
 use crate::txn::Txn;
 
 impl Inbox {
@@ -35,7 +35,7 @@ impl Inbox {
             if let Some(lowest) = lane.lowest_held().filter(|&lowest| lowest <= lane.next)
                 && parts::is_ready(tx, &mut lane, lowest)?
             {
-                moved = enter_run(tx, &mesh.directory, mailboxes, &mut lane, lowest)?;
+                moved = enter_run(tx, mesh, mailboxes, &mut lane, lowest)?;
                 has_space = moved;
             }
         }
@@ -76,7 +76,7 @@ impl Inbox {
 /// Enters or skips the run of held messages that starts at `number`. Returns `false` if the mailbox is full.
 fn enter_run(
     tx: &mut Txn,
-    directory: &Directory,
+    mesh: &Mesh,
     mailboxes: &mut Mailboxes,
     lane: &mut Lane,
     number: u64,
@@ -96,14 +96,15 @@ fn enter_run(
             let messages = &messages[..messages.len().min((unskipped.end - number) as usize)];
             // A run is all messages, or all placeholders and withdrawals. It is also all allowed or all forbidden.
             let alike = messages.iter().take_while(|message| message.blank == messages[0].blank).count();
-            let allowed = tx.allowed(&lane.mailbox, &lane.name.origin, &messages[..alike]);
+            let allowed =
+                Admission::of(tx, mesh, &lane.mailbox, &lane.name.origin)?.leading(&messages[..alike]);
             let (Ok(alike) | Err(alike)) = allowed;
             mailboxes.make_space(tx, &lane.mailbox, arrived.priority, messages[0].topic.is_some())?;
             let sizes = messages[..alike].iter().map(|message| message.content.full_size());
             match mailboxes.space_for(tx, &lane.mailbox, arrived.priority, sizes) {
                 _ if messages[0].blank => {
                     for message in &messages[..alike] {
-                        retained::withdraw(tx, directory, &lane.mailbox, &lane.name.origin, message)?;
+                        retained::withdraw(tx, mesh, &lane.mailbox, &lane.name.origin, message)?;
                     }
                     alike
                 }
@@ -121,7 +122,7 @@ fn enter_run(
                     let (origin, epoch) = (lane.name.origin.clone(), lane.name.lane.epoch);
                     let source = Source { origin, epoch, hops, late };
                     let entry = Entry { source, priority, life, body, start, messages: &messages[..count] };
-                    if retained::should_enter(tx, directory, &lane.mailbox, &entry)? {
+                    if retained::should_enter(tx, &mesh.directory, &lane.mailbox, &entry)? {
                         tx.store.share_body(body)?;
                         mailboxes.enter(tx, &lane.mailbox, entry)?;
                     }

@@ -108,6 +108,7 @@ impl Inbox {
     pub(crate) fn arrive(
         &mut self,
         tx: &mut Txn,
+        mesh: &Mesh,
         mailboxes: &Mailboxes,
         parcel: &Parcel,
         run: &MessageRun,
@@ -118,7 +119,7 @@ impl Inbox {
         }
         let partly_entered = lane.partly_entered(&run.numbers());
         if let Some(span) = run.span {
-            parts::arrive(tx, mailboxes, &mut lane, parcel, run, span)?;
+            parts::arrive(tx, mesh, mailboxes, &mut lane, parcel, run, span)?;
         } else if !lane.is_duplicate(&run.numbers()) || partly_entered.is_some() {
             let mut arrived = Arrived::new(tx, &lane, parcel, run.numbers(), quota::cost(parcel.body.len()));
             if let Some(entered) = partly_entered {

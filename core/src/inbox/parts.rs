@@ -8,8 +8,10 @@ use waypost_mcl::Failure;
 
 use super::lane::{Arrived, Lane};
 use crate::mailboxes::Mailboxes;
+use crate::mesh::Mesh;
 use crate::model::{MessageRun, Parcel, Result, Span};
 use crate::quota::{self, Usage};
+use crate::state::Admission;
 use crate::store::Part;
 use crate::store::bodies::large;
 use crate::txn::Txn;
@@ -26,25 +28,26 @@ pub(super) enum Fit {
     NotAllowed,
 }
 
-pub(super) fn fit(tx: &Txn, mailboxes: &Mailboxes, lane: &Lane, span: Span) -> Fit {
+pub(super) fn fit(tx: &Txn, mesh: &Mesh, mailboxes: &Mailboxes, lane: &Lane, span: Span) -> Result<Fit> {
     let (queue, origin) = (lane.mailbox.as_queue(), &lane.name.origin);
-    if queue.is_some_and(|queue| !tx.settings.queue_accepts(queue, origin)) {
-        return Fit::NotAllowed;
+    if !Admission::of(tx, mesh, &lane.mailbox, origin)?.may_allow_any() {
+        return Ok(Fit::NotAllowed);
     }
     let has_backlog = queue.is_some_and(|queue| !mailboxes.queues.is_empty(tx.settings.resolve(queue)));
     let space = tx.quota.space_for_large(tx.quota.origins.get(origin, Usage::Promised));
     if span.size < space && (!has_backlog || tx.quota.admits_local(&lane.mailbox, lane.priority)) {
-        return Fit::Now;
+        return Ok(Fit::Now);
     }
     let fits_empty_site = span.size < tx.settings.max_bytes - tx.settings.max_bytes / 10;
     let holds_earlier = lane.lowest_held().is_some_and(|lowest| lowest < span.first);
     let may_get_space = has_backlog || tx.quota.is_short_of_disk() || holds_earlier;
-    if fits_empty_site && may_get_space { Fit::Later } else { Fit::Never }
+    Ok(if fits_empty_site && may_get_space { Fit::Later } else { Fit::Never })
 }
 
 /// Stores one parcel of a large message: the message itself, a part of its body, or a tombstone.
 pub(super) fn arrive(
     tx: &mut Txn,
+    mesh: &Mesh,
     mailboxes: &Mailboxes,
     lane: &mut Lane,
     parcel: &Parcel,
@@ -58,7 +61,10 @@ pub(super) fn arrive(
     let mut arrived = match ends_message || lane.missing.contains(&run.first) {
         true => lane.arrived(&tx.store, run.first)?,
         false if lane.is_duplicate(&numbers) => return Ok(()),
-        false => begin(tx, mailboxes, lane, parcel, span),
+        false => {
+            let fit = (!is_tombstone).then(|| fit(tx, mesh, mailboxes, lane, span)).transpose()?;
+            begin(tx, lane, parcel, span, fit)
+        }
     };
     // A parcel is ignored if it disagrees with the first one about the message's span.
     let Some((_, blob)) = arrived.large.filter(|&(first_span, _)| first_span == span) else { return Ok(()) };
@@ -97,9 +103,8 @@ pub(super) fn arrive(
 }
 
 /// Holds all the numbers of a large message when the first of its parcels arrives. Space is reserved for the body if it
-/// fits, and otherwise the message is skipped.
-fn begin(tx: &mut Txn, mailboxes: &Mailboxes, lane: &mut Lane, parcel: &Parcel, span: Span) -> Arrived {
-    let fit = (!parcel.hop_header.tombstone).then(|| fit(tx, mailboxes, lane, span));
+/// fits, and otherwise the message is skipped. A tombstone has no `fit`.
+fn begin(tx: &mut Txn, lane: &mut Lane, parcel: &Parcel, span: Span, fit: Option<Fit>) -> Arrived {
     let cost = quota::cost(if fit == Some(Fit::Now) { span.size as usize } else { 0 });
     let large = Some((span, large::create(&mut tx.store, tx.epoch)));
     let arrived = Arrived { large, ..Arrived::new(tx, lane, parcel, span.numbers(), cost) };

@@ -84,8 +84,9 @@ impl Links {
 
     /// Adds the bytes that have been counted since the last call to their links' accounts.
     pub(crate) fn update_accounts(&mut self, tx: &mut Txn) {
-        // These deadlines only wake the core, which then offers parcels to every link.
-        while self.paced.pop_due(tx.now).is_some() {}
+        while let Some(id) = self.paced.pop_due(tx.now) {
+            self.unblock(id);
+        }
         while let Some(id) = self.busy.pop_first() {
             self.update_account(tx, id);
         }
@@ -93,6 +94,7 @@ impl Links {
 
     pub(super) fn update_account(&mut self, tx: &mut Txn, id: LinkId) {
         let Some(link) = self.links.get_mut(&id) else { return };
+        let is_metered = link.peer.policy.rate.is_some() || link.peer.policy.budget.is_some();
         let (key, meter) = (link.peer.key(), &mut link.meter);
         let bytes = meter.unaccounted();
         meter.accounted += bytes;
@@ -102,6 +104,9 @@ impl Links {
             if meter.paid_at > tx.now + BURST {
                 self.paced.set(id, meter.paid_at - BURST);
             }
+        }
+        if is_metered {
+            self.unblock(id);
         }
     }
 

@@ -48,6 +48,7 @@ struct Link {
 /// A connection that has ended, and what was in flight on it.
 pub(crate) struct Lost {
     pub(crate) link: LinkId,
+    pub(crate) site: SiteName,
     /// The parcels that have to be sent again.
     pub(crate) unanswered: Vec<Transfer>,
     /// The frames that were being sent in pieces.
@@ -64,8 +65,10 @@ pub(crate) struct Links {
     paced: Deadlines<LinkId>,
     /// The links with bytes that have not been added to their accounts.
     busy: BTreeSet<LinkId>,
-    /// The links on which a record or digest is being sent in pieces.
+    /// The links that may have gossip to send, and may be able to take it. No round looks at any other link.
     gossiping: BTreeSet<LinkId>,
+    /// The links that may have become able to take parcels, since the forwarder last took this set.
+    pub(crate) unblocked: BTreeSet<LinkId>,
     pub(crate) reassembler: Reassembler,
 }
 
@@ -100,6 +103,11 @@ impl Links {
         self.links.get(&link).map(|link| &link.peer.member.name)
     }
 
+    /// Whether the site at the other end of a connection is a leaf.
+    pub(crate) fn is_to_leaf(&self, link: LinkId) -> bool {
+        self.links[&link].peer.member.leaf
+    }
+
     pub(crate) fn is_up(&self, key: &LinkKey) -> bool {
         self.accounts.connection(key).is_some()
     }
@@ -131,6 +139,7 @@ impl Links {
         self.accounts.set_connection(tx, &key, Some(id));
         let neighbour = self.neighbour(&site).expect("a link to the site has just been opened");
         let listed = if is_first {
+            mesh.reset_gossip(tx.now, &site);
             mesh.router.link_up(tx.now, &neighbour)
         } else {
             mesh.router.links_changed(tx.now, &neighbour)
@@ -150,7 +159,11 @@ impl Links {
         greeting.for_each(|frame| tx.emit(self.frame(id, &frame)));
         if !is_first && !lost.is_empty() {
             self.tell_router_of_loss(tx, mesh, &site);
+        } else if !is_first && mesh.is_leaf() {
+            // An answer on the new link could overtake its records on the old one.
+            mesh.compare_with(&site);
         }
+        mesh.want_site(tx.now, &site);
         lost
     }
 
@@ -193,6 +206,7 @@ impl Links {
     /// Tells the router that a connection to a site has ended. Other links to that site may still be up.
     fn tell_router_of_loss(&mut self, tx: &mut Txn, mesh: &mut Mesh, site: &SiteName) {
         let (Some(neighbour), Some(link)) = (self.neighbour(site), self.to(site)) else {
+            mesh.reset_gossip(tx.now, site);
             return mesh.router.link_down(tx.now, site);
         };
         // This cannot exceed the limit on neighbours, because the router already lists the site.
@@ -200,7 +214,7 @@ impl Links {
         // Gossip in either direction may have been lost with the connection.
         tx.emit(self.frame(link, &Frame::Compare));
         checksum_frame(&mesh.membership).into_iter().for_each(|frame| tx.emit(self.frame(link, &frame)));
-        mesh.router.compare_with(site);
+        mesh.compare_with(site);
     }
 
     /// Removes a connection. With a `reason`, this end closes it. Without one, the driver has reported its end.
@@ -269,7 +283,7 @@ impl Links {
         self.accounts.set_connection(tx, &peer.key(), None);
         let in_pieces = splits.open.values().flat_map(|split| &split.transfers);
         let unanswered = traffic.unanswered.keys().chain(in_pieces).copied().collect();
-        Some(Lost { link: id, unanswered, splits: splits.open.into_keys().collect() })
+        Some(Lost { link: id, site: peer.member.name, unanswered, splits: splits.open.into_keys().collect() })
     }
 
     /// Records the date that a peer has reported. It is used only to report clocks that disagree.

@@ -8,10 +8,10 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use tracing::debug;
 use waypost_mcl::{Priority, wire};
-use waypost_routing::{Gossip, Router};
 
 use super::pieces::{Pace, Split};
 use super::{Link, Links};
+use crate::mesh::Mesh;
 use crate::model::{Frame, LinkId, Output, SplitNo, Transfer};
 use crate::txn::Txn;
 
@@ -77,6 +77,12 @@ impl Links {
     pub(super) fn busy_link(&mut self, id: LinkId) -> &mut Link {
         self.busy.insert(id);
         self.links.get_mut(&id).expect("bytes are counted only on open connections")
+    }
+
+    /// Has the next round offer gossip and parcels to a connection, which may have become able to take more.
+    pub(super) fn unblock(&mut self, id: LinkId) {
+        self.gossiping.insert(id);
+        self.unblocked.insert(id);
     }
 
     /// Makes the output that sends a small frame. The frame counts as sent, so the caller must emit the output.
@@ -153,12 +159,14 @@ impl Links {
     /// Records the driver's estimate of a connection's speed.
     pub(crate) fn set_pace(&mut self, id: LinkId, bytes_per_second: u64) {
         self.links.entry(id).and_modify(|link| link.traffic.speed = Some(bytes_per_second));
+        self.unblock(id);
     }
 
     /// Records that the driver has passed so many bytes of frames to the transport.
     pub(crate) fn flushed(&mut self, id: LinkId, bytes: usize) {
         let Some(Link { traffic, .. }) = self.links.get_mut(&id) else { return };
         traffic.unsent = traffic.unsent.checked_sub(bytes).expect("the driver flushes only what it is given");
+        self.unblock(id);
     }
 
     /// Whether the peer has left more than [`MAX_UNREAD`] bytes unread.
@@ -172,6 +180,7 @@ impl Links {
         let Some(size) = traffic.unanswered.remove(&transfer) else { return false };
         traffic.unanswered_bytes -= size;
         traffic.delivered += size as u64;
+        self.unblock(id);
         true
     }
 
@@ -200,16 +209,16 @@ impl Links {
     ///
     /// Small frames go before all parcels. The pieces of a large frame take turns with parcels. With `after_parcels`,
     /// the parcels have had their turn, and the pieces may use whatever capacity is left.
-    pub(crate) fn gossip(&mut self, tx: &mut Txn, router: &mut Router, after_parcels: bool) {
+    pub(crate) fn gossip(&mut self, tx: &mut Txn, mesh: &mut Mesh, after_parcels: bool) {
         let mut listeners = std::mem::take(&mut self.gossiping);
-        let link_to = |site| self.to(site).expect("the router is told when a link goes down");
-        listeners.extend(router.listeners().map(link_to));
+        listeners.extend(mesh.take_listeners().iter().filter_map(|site| self.to(site)));
         for id in listeners {
             let Some(site) = self.site(id).cloned() else { continue };
             let open_split = |links: &Self| links.links[&id].splits.of(None).next().map(|(number, _)| number);
             while self.takes_frames(tx, id) {
                 if let Some(number) = open_split(self) {
                     if self.links[&id].splits.gossip_went_last && !after_parcels {
+                        self.gossiping.insert(id);
                         break;
                     }
                     self.send_piece(tx, (id, number));
@@ -219,18 +228,11 @@ impl Links {
                 if self.to(&site) != Some(id) {
                     break;
                 }
-                let frame = match router.gossip(tx.now, &site) {
-                    Some(Gossip::Digest(digest)) => Frame::Digest(digest),
-                    Some(Gossip::SignedRecord(record)) => {
-                        Frame::Record { signed: record.bytes.clone(), age: tx.now.since(record.born) }
-                    }
-                    None => break,
-                };
+                let Some(frame) = mesh.gossip(tx.now, &site) else { break };
                 if let Leaving::Whole(output) = self.start(tx, id, &frame, None) {
                     tx.emit(output);
                 }
             }
-            self.gossiping.extend(open_split(self).map(|_| id));
         }
     }
 }

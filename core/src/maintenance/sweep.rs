@@ -1,7 +1,8 @@
 //! Deletes the rows that are kept only for a time.
 //!
 //! The sweeper walks their tables once an hour, a step at a time. A timer for each row would cost every request two
-//! more writes, which is more than the walk costs.
+//! more writes, which is more than the walk costs. At a leaf, the sweep also renews the interests in the destinations
+//! of its lanes, and then drops the advertisements that it no longer needs.
 
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use crate::mesh::Mesh;
 use crate::model::Result;
 use crate::outbox::sweep_settled;
 use crate::send::Broker;
-use crate::state::{Position, Sent, dedup, retained};
+use crate::state::{Position, ReplyQueue, Sent, dedup, retained};
 use crate::store::Table;
 use crate::txn::{Txn, Walk};
 
@@ -23,13 +24,20 @@ const BETWEEN_SWEEPS: Duration = Duration::from_secs(3600);
 const BETWEEN_STEPS: Duration = Duration::from_millis(10);
 
 /// The tables that are swept, in the order in which [`Sweeper::advance`] names their walks.
-const TABLES: [Table; 6] =
-    [Table::Dedup, Table::Replies, Table::Sent, Table::OrderKeys, Table::Settled, Table::Given];
+const TABLES: [Table; 7] = [
+    Table::Dedup,
+    Table::Replies,
+    Table::Sent,
+    Table::OrderKeys,
+    Table::Settled,
+    Table::Given,
+    Table::ReplyQueues,
+];
 
 pub(crate) struct Sweeper {
     /// When the next step is due.
     pub(crate) due: Time,
-    walks: [Walk; 6],
+    walks: [Walk; 7],
 }
 
 impl Sweeper {
@@ -46,7 +54,7 @@ impl Sweeper {
         if tx.now < self.due {
             return Ok(());
         }
-        let [dedup_records, requests, sent, order_keys, settled, given] = &mut self.walks;
+        let [dedup_records, requests, sent, order_keys, settled, given, reply_queues] = &mut self.walks;
         let has_more = [
             dedup_records.step(tx, dedup::sweep)?,
             requests.step(tx, |tx, _, row| sweep_request(tx, mesh, broker, &row))?,
@@ -55,11 +63,19 @@ impl Sweeper {
                 broker.outbox.sweep_key(&mut tx.store, key, &last);
                 Ok(())
             })?,
-            sweep_settled(tx, settled)?,
+            sweep_settled(tx, mesh, settled)?,
             given.step(tx, retained::sweep_withdrawal)?,
+            reply_queues.step(tx, |tx, key, row: ReplyQueue| {
+                if row.has_lapsed(tx.now, broker.mailboxes.queues.exists(&row.queue)) {
+                    tx.store.delete(key);
+                }
+                Ok(())
+            })?,
         ];
         self.due = tx.now + BETWEEN_STEPS;
         if !has_more.contains(&true) {
+            broker.outbox.destinations().for_each(|site| _ = mesh.want_site(tx.now, site));
+            mesh.forget_unwanted(tx.now, &tx.settings);
             *self = Self::starting(tx.now + BETWEEN_SWEEPS);
             // Every commit stores the site's clock, so a crash sets an idle site's clock back an hour at most.
             tx.request_commit();

@@ -1,4 +1,5 @@
-//! The directory: an index of what every site advertises, including this one.
+//! The directory: an index of what sites advertise, including this one. A relay has the advertisements of every site,
+//! and a leaf has those of the relays and of the leaves that it has an interest in.
 //!
 //! Advertisements travel in link-state records, so the directory is as fresh as the map, and is rebuilt from the stored
 //! map at each start. Senders ask it for the subscribers of a topic and the providers of a service.
@@ -10,7 +11,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 use waypost_config::filter::{Filter, Index, Subject};
-use waypost_config::settings::Sites;
+use waypost_config::settings::{Permission, Sites};
 use waypost_mcl::{Address, Content, Priority, QueueName, Subscription, Topic, wire};
 use waypost_routing::{AdvertisementChange, Epoch, SiteName};
 
@@ -138,14 +139,14 @@ impl Directory {
         self.advertisements.get(site).is_some_and(|advertisements| advertisements.contains_key(advertisement))
     }
 
-    /// Whether a site's service accepts messages from `sender`. One that advertises no limit is taken to accept all.
-    pub(crate) fn service_accepts(&self, site: &SiteName, queue: &QueueName, sender: &SiteName) -> bool {
+    /// What the advertised `allow_from` of a site's service says about `sender`.
+    pub(crate) fn service_allows(&self, site: &SiteName, queue: &QueueName, sender: &SiteName) -> Permission {
         let lowest = Advertisement::AllowFrom(queue.clone(), Vec::new());
         match self.advertisements.get(site).and_then(|advertisements| advertisements.range(lowest..).next()) {
             Some((Advertisement::AllowFrom(service, patterns), _)) if service == queue => {
-                Sites::any_matches(patterns, sender)
+                Sites::judge_by(patterns, sender)
             }
-            _ => true,
+            _ => Permission::Unset,
         }
     }
 

@@ -1,18 +1,21 @@
-//! What this site knows of the mesh: the map, the subscriptions and services of every site, and which keys are valid.
+//! What this site knows of the mesh: the map, the subscriptions and services of other sites, and which keys are valid.
 //!
 //! The layers above ask [`Mesh`] for routes and subscribers, and have it sign what they send.
 
+mod asking;
 mod directory;
+mod gossip;
+mod interests;
 mod membership;
 pub(crate) mod rollback;
 mod signatures;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use tracing::warn;
 use waypost_mcl::access::Lineage;
-use waypost_mcl::trust::{Purpose, Trust};
+use waypost_mcl::trust::{Member, Purpose, Trust};
 use waypost_mcl::wire;
 use waypost_routing::{Identity, Path, RecordKey, Router, SiteName, Time};
 
@@ -20,6 +23,7 @@ use crate::model::{LaneKey, ParcelHeader, Rejection, Result, Signed, decode_reco
 use crate::store::{Key, Store, Table, damaged};
 use crate::txn::{Salvage, Txn};
 pub(crate) use directory::{Advertisement, Directory};
+use interests::Interests;
 pub(crate) use membership::{KeyStatus, Membership, checksum_frame};
 pub(crate) use signatures::{HashedBody, open_parcel, open_record};
 
@@ -34,6 +38,10 @@ pub(crate) struct Mesh {
     pub(crate) trust: Box<dyn Trust>,
     /// The sites, including this one, that are known to run on two machines.
     pub(crate) cloned: BTreeSet<SiteName>,
+    /// At a leaf, what it asks about other leaves.
+    interests: Interests,
+    /// At a relay, the serial of each leaf's last `Ask`, until it has been answered.
+    unanswered: BTreeMap<SiteName, u64>,
 }
 
 fn draining_key() -> Key {
@@ -51,7 +59,8 @@ impl Mesh {
         let identity = Identity { site: tx.site.clone(), leaf, generation, epoch: tx.epoch, default_route };
         let router = Router::new(tx.now, identity, records.collect::<Result<Vec<_>>>()?);
         let membership = Membership::recover(&tx.store)?;
-        Ok(Self { router, directory: Directory::default(), membership, trust, cloned: BTreeSet::new() })
+        let (directory, cloned, interests, unanswered) = Default::default();
+        Ok(Self { router, directory, membership, trust, cloned, interests, unanswered })
     }
 
     /// Restores what this site says about itself, and fills the directory from the stored map.
@@ -63,9 +72,11 @@ impl Mesh {
         Ok(())
     }
 
-    /// Applies the default route, this site's own certificate, and the certificates and revocations in its folder.
+    /// Applies the default route, the `allow_to` lists, this site's own certificate, and the certificates and
+    /// revocations in its folder.
     pub(crate) fn follow_settings(&mut self, tx: &mut Txn) {
         self.router.set_default_route(tx.settings.default_route.clone());
+        self.want_configured(tx.now, &tx.settings);
         // A site that has been revoked still starts, and learns of it from every neighbour that refuses it.
         let _ = self.membership.admit(&mut tx.store, &self.trust.member().lineage);
         for statement in &tx.settings.papers {
@@ -90,6 +101,16 @@ impl Mesh {
 
     pub(crate) fn is_leaf(&self) -> bool {
         self.trust.member().leaf
+    }
+
+    /// Whether a site is a leaf other than this one. A site of which nothing is known counts as one.
+    pub(crate) fn is_other_leaf(&self, site: &SiteName) -> bool {
+        site != self.site() && self.membership.is_leaf(site).unwrap_or_else(|| !self.router.is_relay(site))
+    }
+
+    /// Whether this site and another are both leaves, which deal with each other only where their configs say so.
+    pub(crate) fn is_kept_apart(&self, site: &SiteName) -> bool {
+        self.is_leaf() && self.is_other_leaf(site)
     }
 
     /// The route that a lane takes, which may be the default route or have links that are down.
@@ -131,6 +152,13 @@ impl Mesh {
     /// Checks that a certified key is not revoked and may use its name. If so, the name is pinned to that key.
     pub(crate) fn admit(&mut self, store: &mut Store, lineage: &Lineage) -> Result<(), Rejection> {
         self.membership.admit(store, lineage)
+    }
+
+    /// As [`admit`](Self::admit), for a site, whose role is recorded too.
+    pub(crate) fn admit_site(&mut self, store: &mut Store, member: &Member) -> Result<(), Rejection> {
+        self.membership.admit(store, &member.lineage)?;
+        self.membership.record_role(store, member);
+        Ok(())
     }
 
     /// Applies a certificate or a revocation. Returns whether it belongs to this mesh.

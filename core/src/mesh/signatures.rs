@@ -59,7 +59,7 @@ pub(crate) fn open_parcel(
     let header: ParcelHeader = wire::decode_known(&signed.data)?;
     let signer = mesh.trust.verify(Purpose::ParcelHeader, &signed.data, &signed.signature);
     let signer = signer.filter(|signer| signer.name == header.from).ok_or(Violation::Forged)?;
-    let rejection = mesh.admit(&mut tx.store, &signer.lineage).err();
+    let rejection = mesh.admit_site(&mut tx.store, &signer).err();
     if !is_within_limits(&header.kind, body) || header.from == header.to {
         return Err(Violation::OutOfRange);
     }
@@ -129,7 +129,7 @@ pub(crate) fn open_record(
         };
         let signer = mesh.trust.verify(Purpose::Record, &signed.data, &signed.signature);
         let signer = signer.filter(matches_record).ok_or(Violation::Forged)?;
-        if mesh.admit(store, &signer.lineage).is_err() {
+        if mesh.admit_site(store, &signer).is_err() {
             return Ok(None);
         }
     }

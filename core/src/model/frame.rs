@@ -9,6 +9,7 @@ use waypost_mcl::{Priority, wire};
 use waypost_routing::{Digest, SignedRecord, Time, at_most};
 
 use super::ids::{ForwardQueueId, SplitNo, Transfer};
+use super::interest::InterestSync;
 use super::parcel::{HopHeader, Kind, ParcelHeader, Signed};
 use super::query::{Query, Report};
 
@@ -76,6 +77,8 @@ pub(crate) enum Frame {
     Membership(RevocationSync),
     /// The receiver's site also runs on another machine.
     Cloned,
+    /// A step in the exchange of interests. It goes only to a neighbour whose digest [is selective](Digest::is_selective).
+    Interests(InterestSync),
 }
 
 impl Frame {
@@ -145,6 +148,8 @@ pub(crate) enum Violation {
     StrayPiece,
     #[error("the peer keeps sending frames without reading the answers")]
     Unread,
+    #[error("the peer sent a frame that is only for a leaf's relay, or only for a relay's leaf")]
+    WrongRole,
 }
 
 /// Decodes a link record without checking its signature, which is safe for a record from the site's own store.

@@ -33,7 +33,9 @@ use waypost_routing::{Constraints, SiteName};
 
 use crate::forward::{Backlog, Forwarder};
 use crate::mesh::Mesh;
-use crate::model::{HopHeader, LaneId, LaneKey, LaneState, ParcelHeader, Predecessor, Result, Span, Subject};
+use crate::model::{
+    HopHeader, LaneId, LaneKey, LaneState, MultiMap, ParcelHeader, Predecessor, Result, Span, Subject,
+};
 use crate::quota::{Quota, Usage};
 use crate::store::Table;
 use crate::time::Deadlines;
@@ -88,6 +90,7 @@ impl Egress<'_> {
 pub(crate) struct Outbox {
     /// The lanes of this epoch, and the unsettled lanes of earlier epochs.
     lanes: BTreeMap<LaneId, Lane>,
+    by_site: MultiMap<SiteName, LaneId>,
     /// The newest lane for each lane key.
     latest: BTreeMap<LaneKey, LaneId>,
     /// How many lanes have been opened in this epoch.
@@ -118,7 +121,7 @@ pub(crate) struct Outbox {
 
 impl Outbox {
     /// Loads the unsettled lanes, charges the quota for their parcels, and schedules a probe for each.
-    pub(crate) fn recover(tx: &mut Txn, mesh: &Mesh) -> Result<Self> {
+    pub(crate) fn recover(tx: &mut Txn, mesh: &mut Mesh) -> Result<Self> {
         let mut outbox = Self { feeds: Feeds::recover(&tx.store)?, ..Self::default() };
         let mut lanes = tx.store.all::<Lane>(Table::Lanes)?;
         lanes.sort_by_key(|lane| lane.rank);
@@ -130,6 +133,8 @@ impl Outbox {
             outbox.covered.insert(lane.id);
             outbox.revoked.extend(mesh.membership.is_gone(&lane.key.site).then_some((lane.id, 0)));
             outbox.anywhere.extend(lane.key.is_unbound().then_some(lane.id));
+            outbox.by_site.insert(&lane.key.site, lane.id);
+            mesh.want_site(tx.now, &lane.key.site);
             outbox.probes.set(lane.id, tx.now + probing::PROBING.first);
             outbox.lanes.insert(lane.id, lane);
         }
@@ -145,6 +150,11 @@ impl Outbox {
             let follows = Some(Predecessor { lane: before, end: self.lanes[&before].end });
             self.lanes.entry(id).and_modify(|lane| lane.follows = follows);
         }
+    }
+
+    /// The sites to which the lanes in memory lead.
+    pub(crate) fn destinations(&self) -> impl Iterator<Item = &SiteName> {
+        self.by_site.keys()
     }
 
     /// The messages that no receipt covers, lane by lane.
@@ -239,6 +249,7 @@ impl Outbox {
         let follows = latest.map(|lane| Predecessor { lane: lane.id, end: lane.end });
         let rank = latest.map_or(0, |lane| lane.rank + 1);
         self.latest.insert(lane_key.clone(), id);
+        self.by_site.insert(&lane_key.site, id);
         self.lanes.insert(id, Lane { follows, rank, ..Lane::new(id, lane_key.clone(), tx.now) });
         id
     }
@@ -273,6 +284,7 @@ impl Outbox {
         self.covered.remove(&id);
         self.anywhere.remove(&id);
         let Some(lane) = self.lanes.remove(&id) else { return };
+        self.by_site.remove(&lane.key.site, &id);
         let before = lane.follows.filter(|before| self.lanes.contains_key(&before.lane));
         let mut later = self.latest.get(&lane.key).copied();
         if later == Some(id) {

@@ -57,6 +57,8 @@ impl Outbox {
         let is_large = content.large.is_some();
         let mut lanes = Vec::new();
         for Target { lane_key, options, .. } in targets {
+            // The destination may announce a rollback.
+            out.mesh.want_site(out.tx.now, &lane_key.site);
             let own = LaneKey { large: self.takes_large_lane(lane_key, is_large), ..lane_key.clone() };
             let leader = order_key.as_ref().map_or(Ok(None), |key| self.leader(&out.tx.store, &own, key))?;
             let leader = leader.filter(|leader| leader.constraints == own.constraints).cloned();

@@ -25,7 +25,7 @@ use rangemap::RangeSet;
 use tracing::{debug, info};
 use waypost_mcl::Backoff;
 use waypost_mcl::limits::BATCH;
-use waypost_routing::Time;
+use waypost_routing::{PathChanges, Time};
 
 use super::lane::Lane;
 use super::{Egress, Outbox, settled};
@@ -50,8 +50,15 @@ pub(super) fn live_route(now: Time, mesh: &mut Mesh, lane: &Lane) -> Option<u64>
 impl Outbox {
     /// Schedules a probe for each lane that has a new live route, since a relay that stored its parcels may be gone.
     /// Routes that are down change with every link on the map, so those lanes wait for their timers.
-    pub(crate) fn reroute(&mut self, tx: &mut Txn, mesh: &mut Mesh) {
-        for lane in self.lanes.values_mut().filter(|lane| !lane.is_settled()) {
+    pub(crate) fn reroute(&mut self, tx: &mut Txn, mesh: &mut Mesh, changes: &PathChanges) {
+        let affected: Vec<_> = match changes {
+            PathChanges::All => self.lanes.keys().copied().collect(),
+            PathChanges::To(leaves) => {
+                leaves.iter().flat_map(|leaf| self.by_site.get(leaf)).copied().collect()
+            }
+        };
+        for id in affected {
+            let Some(lane) = self.lanes.get_mut(&id).filter(|lane| !lane.is_settled()) else { continue };
             let route = live_route(tx.now, mesh, lane);
             if route != std::mem::replace(&mut lane.live_route, route) && route.is_some() {
                 lane.unanswered = 0;

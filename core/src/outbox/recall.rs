@@ -210,7 +210,7 @@ impl Outbox {
         site: &SiteName,
     ) -> Result<Option<Recalled>> {
         self.close_parcels(tx, mesh, forwarder)?;
-        let unsettled = self.lanes.values().filter(|lane| lane.key.site == *site && !lane.is_settled());
+        let unsettled = self.by_site.get(site).map(|id| &self.lanes[id]).filter(|lane| !lane.is_settled());
         let earliest = unsettled.min_by_key(|lane| lane.rank).map(|lane| lane.id);
         earliest.map(|id| self.take_lowest(&mut Egress { tx, mesh, forwarder }, id)).transpose()
     }

@@ -13,8 +13,7 @@ use crate::model::{Result, StoredMessage};
 impl Outbox {
     /// Starts a search for requests in the lanes to a revoked site.
     pub(crate) fn fail_requests_to(&mut self, site: &SiteName) {
-        let lanes = self.lanes.values().filter(|lane| lane.key.site == *site);
-        self.revoked.extend(lanes.map(|lane| (lane.id, 0)));
+        self.revoked.extend(self.by_site.get(site).map(|&id| (id, 0)));
     }
 
     /// Continues the search for requests to revoked sites, a parcel at a time, and fails those that it finds.

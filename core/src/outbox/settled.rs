@@ -16,7 +16,7 @@ use waypost_routing::{SiteName, Time};
 
 use super::lane::{History, Lane, settled_prefix};
 use super::{Egress, Outbox};
-use crate::mesh::Directory;
+use crate::mesh::{Directory, Mesh};
 use crate::model::{
     Case, Effect, HopHeader, Kind, LaneKey, ParcelHeader, Probe, RECEIPT_RANGES, Receipt, Result, Stranded,
 };
@@ -39,11 +39,14 @@ pub(super) struct Check {
     is_incomplete: bool,
 }
 
-/// Deletes the rows of some lanes that were settled long ago. Returns whether there may be more.
-pub(crate) fn sweep_settled(tx: &mut Txn, walk: &mut Walk) -> Result<bool> {
+/// Deletes the rows of some lanes that were settled long ago, and has a leaf keep listening for rollbacks at the
+/// destinations of the others. Returns whether there may be more.
+pub(crate) fn sweep_settled(tx: &mut Txn, mesh: &mut Mesh, walk: &mut Walk) -> Result<bool> {
     walk.step(tx, |tx, key, lane: Lane| {
         if tx.now.since(lane.last_progress) >= KEPT_FOR {
             tx.store.delete(key);
+        } else {
+            mesh.want_site(tx.now, &lane.key.site);
         }
         Ok(())
     })

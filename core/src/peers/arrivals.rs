@@ -9,7 +9,6 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use rangemap::RangeSet;
 use waypost_mcl::{Failure, wire};
-use waypost_routing::Router;
 
 use super::revocations;
 use crate::forward::Sender;
@@ -20,6 +19,7 @@ use crate::model::{
     Rejection, Result, RetryInfo, Slot, Source, StoreError, Violation,
 };
 use crate::send::Broker;
+use crate::state::Admission;
 use crate::store::Table;
 use crate::txn::Txn;
 
@@ -75,7 +75,8 @@ impl Arrivals {
             },
             Frame::Piece { .. } => return Err(Violation::StrayPiece.into()),
             Frame::Skip(number, received) => links.skip((link, number), received),
-            Frame::Digest(digest) => mesh.router.receive_digest(tx.now, &site, &digest),
+            Frame::Digest(digest) => mesh.receive_digest(tx.now, &site, links.is_to_leaf(link), &digest),
+            Frame::Interests(step) => mesh.receive_interests(&site, links.is_to_leaf(link), step)?,
             Frame::Record { signed, age } => {
                 let record = open_record(&mut tx.store, mesh, signed, tx.now - age)?;
                 record.into_iter().for_each(|record| mesh.router.receive(tx.now, &site, record));
@@ -120,7 +121,7 @@ impl Arrivals {
             Frame::Membership(sync) => revocations::sync(tx, mesh, links, link, sync)?,
             Frame::Cloned => mesh.note_own_clone(),
             Frame::Compare => {
-                mesh.router.compare_with(&site);
+                mesh.compare_with(&site);
                 checksum_frame(&mesh.membership)
                     .into_iter()
                     .for_each(|frame| tx.emit(links.frame(link, &frame)));
@@ -172,7 +173,7 @@ impl Arrivals {
     pub(crate) fn offer_space(
         &mut self,
         tx: &mut Txn,
-        router: &Router,
+        mesh: &Mesh,
         links: &mut Links,
         broker: &mut Broker,
     ) -> Result<usize> {
@@ -180,7 +181,7 @@ impl Arrivals {
         for (&link, refused) in &mut self.refused {
             looked_at += refused.len();
             for (queue, (header, hop_header)) in std::mem::take(refused) {
-                if has_space(tx, router, broker, &header, &hop_header)? {
+                if has_space(tx, mesh, broker, &header, &hop_header)? {
                     tx.emit(links.frame(link, &Frame::Space(queue)));
                 } else {
                     refused.insert(queue, (header, hop_header));
@@ -225,7 +226,7 @@ pub(super) fn receive(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker, parcel
             return Ok(Verdict::Done);
         }
     }
-    if !has_space(tx, &mesh.router, broker, header, hop_header)? {
+    if !has_space(tx, mesh, broker, header, hop_header)? {
         Ok(Verdict::NoSpace(parcel))
     } else if ends_here {
         deliver(tx, mesh, broker, parcel).map(|()| Verdict::Done)
@@ -258,7 +259,8 @@ fn quarantine(
     tx.audit_refusal(from, format!("{} {noun}: the site's key has been revoked", run.count));
     let Mailbox::Queue(queue) = mailbox else { return Ok(true) };
     let mut messages = tx.store.open_body(&parcel.body, run).unwrap_or_default().to_vec();
-    messages.retain(|message| !message.blank && tx.allows(mailbox, from, message));
+    let admission = Admission::of(tx, mesh, mailbox, from)?;
+    messages.retain(|message| !message.blank && admission.allows(message));
     if !messages.is_empty() {
         quarantined.insert(run.numbers());
         tx.store.put(key, &quarantined);
@@ -283,16 +285,18 @@ fn has_arrived(tx: &Txn, header: &ParcelHeader, hop_header: &HopHeader) -> bool 
 /// Whether there is space for a parcel. Probes and receipts are always taken, since they are small and free space.
 fn has_space(
     tx: &Txn,
-    router: &Router,
+    mesh: &Mesh,
     Broker { inbox, forwarder, mailboxes, .. }: &mut Broker,
     header: &ParcelHeader,
     hop_header: &HopHeader,
 ) -> Result<bool> {
     match (&header.kind, has_arrived(tx, header, hop_header)) {
-        (Kind::Messages(run), true) => inbox.admits(tx, router, mailboxes, header, run, hop_header.tombstone),
-        (Kind::Messages(run), false) => forwarder.admits(tx, router, header, hop_header, run.first),
+        (Kind::Messages(run), true) => inbox.admits(tx, mesh, mailboxes, header, run, hop_header.tombstone),
+        (Kind::Messages(run), false) => forwarder.admits(tx, &mesh.router, header, hop_header, run.first),
         (Kind::Recall(recall), true) => inbox.admits_recall(tx, header, recall),
-        (Kind::Recall(recall), false) => forwarder.admits(tx, router, header, hop_header, recall.number),
+        (Kind::Recall(recall), false) => {
+            forwarder.admits(tx, &mesh.router, header, hop_header, recall.number)
+        }
         (Kind::Probe(_) | Kind::Receipt(_) | Kind::BestEffort(_), _) => Ok(true),
     }
 }
@@ -302,7 +306,7 @@ fn deliver(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker, parcel: Parcel) -
     let Broker { inbox, outbox, forwarder, mailboxes, .. } = broker;
     let header @ ParcelHeader { from, mailbox, priority, .. } = &parcel.header;
     match &header.kind {
-        Kind::Messages(run) => inbox.arrive(tx, mailboxes, &parcel, run)?,
+        Kind::Messages(run) => inbox.arrive(tx, mesh, mailboxes, &parcel, run)?,
         Kind::Probe(probe) if probe.releases => {
             forwarder.release_below(tx, header, probe.lane_state.floor)?
         }
@@ -312,9 +316,9 @@ fn deliver(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker, parcel: Parcel) -
         Kind::BestEffort(_) if mailboxes.queues.is_kept_for_clients(&tx.settings, mailbox) => {}
         Kind::BestEffort(run) => {
             let mut messages = tx.store.open_body(&parcel.body, run).unwrap_or_default();
-            let count = messages.len();
-            if tx.allowed(mailbox, from, &messages) != Ok(count) {
-                let allowed = messages.iter().filter(|message| tx.allows(mailbox, from, message));
+            let (count, admission) = (messages.len(), Admission::of(tx, mesh, mailbox, from)?);
+            if admission.leading(&messages) != Ok(count) {
+                let allowed = messages.iter().filter(|message| admission.allows(message));
                 messages = Vec::from_iter(allowed.cloned()).into();
                 tx.audit_not_allowed(mailbox, from, count - messages.len());
             }

@@ -204,6 +204,21 @@ impl Quota {
         self.freed = true;
     }
 
+    /// As [`follow_map`](Self::follow_map), for one site.
+    pub(crate) fn follow_site(&mut self, site: &SiteName, is_known: bool) {
+        let Some(&held) = self.sites.get(site) else {
+            // A sender may be waiting for the quota of unknown sites, though nothing is stored for this one.
+            self.freed |= is_known && self.unknown_bytes > 0;
+            return;
+        };
+        if is_known && self.unknown.remove(site) {
+            self.unknown_bytes -= held;
+            self.freed = true;
+        } else if !is_known && self.unknown.insert(site.clone()) {
+            self.unknown_bytes += held;
+        }
+    }
+
     /// The space for one more large body, from a sender that already has `promised` bytes set aside for others. Those
     /// bodies may never arrive, so together they must leave a tenth of the space that would otherwise be free.
     pub(crate) fn space_for_large(&self, promised: u64) -> u64 {

@@ -14,7 +14,7 @@ use crate::mailboxes::{Mailboxes, Replies, over_quota};
 use crate::mesh::{Advertisement, Directory, Mesh};
 use crate::model::{Effect, Entry, LaneKey, Life, Result, SendOptions, Source, StoredMessage, Target};
 use crate::outbox::{Egress, Outbox, Shedding};
-use crate::state::{Lists, Position, Sent, Uploads, contracts, retained, sharing};
+use crate::state::{Lists, Position, ReplyQueue, Sent, Uploads, contracts, retained, sharing};
 use crate::txn::Txn;
 
 /// What [`Broker::submit`] records, so that messages can be traced, cancelled and confirmed by their ids.
@@ -122,7 +122,14 @@ impl Broker {
                 Replies::expect(&mut tx.store, &first.later(offset), &target.lane_key.site)?;
             }
         }
-        let StoredMessage { content, topic, retained, outcome, .. } = &messages[0];
+        let StoredMessage { content, topic, retained, outcome, reply_to, .. } = &messages[0];
+        if let Some(ReplyTo::Queue(to)) = reply_to
+            && to.site() == Some(&tx.site)
+        {
+            targets
+                .iter()
+                .try_for_each(|target| ReplyQueue::open(tx, mesh, to.queue(), &target.lane_key.site))?;
+        }
         if let Some(large) = &content.large {
             self.uploads.finish(tx, large)?;
         }

@@ -12,7 +12,7 @@ use crate::mailboxes::replies;
 use crate::mesh::Mesh;
 use crate::model::{Effect, Ended, LaneKey, Mailbox, Result, SendOptions, Source, StoredMessage, Target};
 use crate::outbox::Egress;
-use crate::state::{Position, Sent, retained};
+use crate::state::{Admission, Position, Sent, retained};
 use crate::txn::{Timer, Txn};
 
 impl Broker {
@@ -133,7 +133,7 @@ impl Broker {
         let stored = StoredMessage { content, outcome: Some(outcome), ..StoredMessage::dated(tx.date()) };
         let (id, options) = (self.issue(tx, 1), SendOptions::plain(lane_key.priority));
         let LaneKey { site, mailbox, .. } = &lane_key;
-        if *site == tx.site && !tx.allows(mailbox, site, &stored) {
+        if *site == tx.site && !Admission::of(tx, mesh, mailbox, site)?.allows(&stored) {
             tx.audit_not_allowed(mailbox, &caller, 1);
             let stored = StoredMessage { counter: id.counter(), ..stored };
             let message = stored.to_message(&Source::local(site, tx.epoch), lane_key.priority);

@@ -9,8 +9,8 @@ use std::time::Duration;
 use waypost_config::filter::Subject;
 use waypost_mcl::protocol::Batch;
 use waypost_mcl::{
-    Address, Content, Invalid, Notice, Options, Priority, Qos, Recipients, Refusal, ReplyTo, RoutePolicy,
-    SiteName, Topic, check_key,
+    Address, Content, Invalid, Notice, Options, Priority, Qos, QueueName, Recipients, Refusal, ReplyTo,
+    RoutePolicy, SiteName, Topic, check_key,
 };
 use waypost_routing::Constraints;
 
@@ -18,7 +18,7 @@ use super::broker::Broker;
 use super::{rules, services};
 use crate::mesh::Mesh;
 use crate::model::{LaneKey, Mailbox, Refusable, Result, SendOptions, Target};
-use crate::state::{contracts, retained};
+use crate::state::{contracts, permissions, retained};
 use crate::store::bodies::large;
 use crate::txn::Txn;
 
@@ -61,7 +61,7 @@ fn expand(tx: &Txn, mesh: &Mesh, broker: &Broker, to: &Recipients) -> Result<BTr
         }
         Recipients::Any(queue) => (queue, vec![SiteName::ANY]),
         Recipients::Subscribers(topic) if topic.is_for_events() => return Err(Refusal::ReservedTopic),
-        Recipients::Subscribers(topic) if !tx.settings.topic_accepts(topic, &tx.site) => {
+        Recipients::Subscribers(topic) if !tx.settings.topic_allows_from(topic, &tx.site).or(true) => {
             return Err(Refusal::NotAllowed(topic.to_string()));
         }
         _ => return Ok(BTreeSet::new()),
@@ -197,7 +197,9 @@ impl Plan {
         let targets = self.targets_for(tx, mesh, broker, &subscribers)?;
         self.check_reached(&targets)?;
         if is_first && targets.is_empty() && !self.options.retain && !is_filtered_out {
+            let table = format!("topic.\"{topic}\"");
             self.notices.push(Notice::NoSubscribers(topic));
+            self.notices.extend(mesh.is_leaf().then_some(Notice::LeavesLeftOut(table)));
         }
         Ok((targets, 1 + alike))
     }
@@ -247,8 +249,8 @@ impl Plan {
             options.route = RoutePolicy::default();
         }
         let is_missing = is_local && broker.mailboxes.queues.check_exists(&tx.settings, &queue).is_err();
-        let is_closed = is_local && !tx.settings.queue_accepts(&queue, &site);
-        let is_withheld = !is_local && self.topic().is_some_and(|it| !tx.settings.topic_sends_to(it, &site));
+        let is_closed = is_local && !tx.settings.allow_from_of(&queue).judge(&site).or(true);
+        let is_withheld = !is_local && site != SiteName::ANY && !self.may_send_to(tx, mesh, &queue, &site);
         let is_avoided = self.options.route.avoid.contains(&site);
         // A queue that the sender did not name itself is left out, and causes no error, if it cannot have the message.
         let is_named = matches!(self.to, Recipients::One(_) | Recipients::Sites(..));
@@ -259,6 +261,9 @@ impl Plan {
             tx.audit_not_allowed(&Mailbox::Queue(queue.clone()), &site, self.messages as usize);
             return Err(Refusal::NotAllowed(queue.to_string()));
         }
+        if is_withheld {
+            return Err(Refusal::NotAllowedTo(queue, site));
+        }
         rules::check(tx, &to, &options)?;
 
         let RoutePolicy { via, avoid, max_hops, .. } = options.route;
@@ -268,11 +273,12 @@ impl Plan {
         constraints.avoid.sort();
         constraints.avoid.dedup();
         let anywhere = site == SiteName::ANY;
-        if anywhere && mesh.directory.providers(&queue).next().is_none() {
+        if anywhere && services::providers(tx, mesh, &queue).is_empty() {
             if options.strict {
                 return Err(Refusal::NoService(queue));
             }
             self.notices.push(Notice::NoService(queue.clone()));
+            self.notices.extend(mesh.is_leaf().then(|| Notice::LeavesLeftOut(format!("queue.\"{queue}\""))));
         }
         let is_explicit = !anywhere && !matches!(self.to, Recipients::All(_) | Recipients::Subscribers(_));
         for site in is_explicit.then_some(&site).into_iter().chain(&constraints.via) {
@@ -296,6 +302,15 @@ impl Plan {
             self.notices.extend(agreement.notices);
         }
         Ok(Some(Target { lane_key, options: sending, best_effort: options.qos == Some(Qos::BestEffort) }))
+    }
+
+    /// Whether the messages may go to a queue at another site. A sender that names a leaf needs no `allow_to` for it.
+    fn may_send_to(&self, tx: &Txn, mesh: &Mesh, queue: &QueueName, site: &SiteName) -> bool {
+        match &self.to {
+            Recipients::Subscribers(topic) => permissions::may_publish_to(&tx.settings, mesh, topic, site),
+            Recipients::All(_) => permissions::may_choose(&tx.settings, mesh, queue, site),
+            _ => tx.settings.queue_allows_to(queue, site).or(true),
+        }
     }
 
     /// The topic, if the messages are publications.

@@ -5,6 +5,7 @@
 //! even across a restart. A plan binds new messages, and the state machine calls [`rebind`] for those that wait.
 
 use tracing::debug;
+use waypost_mcl::QueueName;
 use waypost_mcl::limits::BATCH;
 use waypost_routing::SiteName;
 
@@ -12,16 +13,26 @@ use super::broker::{Broker, Tracking};
 use crate::mesh::Mesh;
 use crate::model::{LaneKey, Mailbox, Result, Target};
 use crate::outbox::{Egress, Recalled};
+use crate::state::permissions;
 use crate::txn::Txn;
+
+/// The providers of a service that this site may use.
+pub(super) fn providers(tx: &Txn, mesh: &Mesh, queue: &QueueName) -> Vec<SiteName> {
+    let may_use = |site: &&SiteName| match **site == tx.site {
+        true => tx.settings.allow_from_of(queue).judge(site).or(true),
+        false => permissions::may_choose(&tx.settings, mesh, queue, site),
+    };
+    mesh.directory.providers(queue).filter(may_use).cloned().collect()
+}
 
 /// Chooses the nearest provider of a service that has a live route. If none has, this is the one that should be reached
 /// soonest, provided that the first link toward it is up. So sender and provider need never be up together.
 fn choose(tx: &mut Txn, mesh: &mut Mesh, lane_key: &LaneKey) -> Option<SiteName> {
     let Mailbox::Queue(queue) = &lane_key.mailbox else { return None };
-    let is_open = |site: &&SiteName| **site != tx.site || tx.settings.queue_accepts(queue, site);
-    let mut providers: Vec<_> = mesh.directory.providers(queue).filter(is_open).cloned().collect();
+    let mut providers = providers(tx, mesh, queue);
     // If every provider would refuse this site, the nearest is sent the message, so that it fails and is audited.
-    let accepts_us = |site: &SiteName| mesh.directory.service_accepts(site, queue, &tx.site);
+    let accepts_us =
+        |site: &SiteName| mesh.directory.service_allows(site, queue, &tx.site).or(!mesh.is_kept_apart(site));
     if providers.iter().any(accepts_us) {
         providers.retain(accepts_us);
     }
@@ -35,8 +46,7 @@ fn choose(tx: &mut Txn, mesh: &mut Mesh, lane_key: &LaneKey) -> Option<SiteName>
     let path_to = |site| mesh.router.path_at(tx.now, lane_key.priority.level(), site, &lane_key.constraints);
     let mut best =
         providers.iter().filter_map(path_to).min_by_key(|path| (!path.up, path.wait, path.cost))?;
-    let is_first_link_up = mesh.router.neighbours().any(|(site, up)| up && *site == best.sites[0]);
-    if is_first_link_up { best.sites.pop() } else { None }
+    if mesh.router.is_linked(&best.sites[0]) { best.sites.pop() } else { None }
 }
 
 /// Binds a new message to a site, unless earlier messages are still unbound and it would overtake them.

@@ -6,7 +6,7 @@
 pub(crate) mod contracts;
 pub(crate) mod dedup;
 mod lists;
-mod permissions;
+pub(crate) mod permissions;
 mod reclaimable;
 pub(crate) mod retained;
 pub(crate) mod sent;
@@ -17,6 +17,7 @@ mod versions;
 pub(crate) use contracts::Tallies;
 pub(crate) use dedup::DedupRecord;
 pub(crate) use lists::Lists;
+pub(crate) use permissions::{Admission, ReplyQueue};
 pub(crate) use reclaimable::Reclaimable;
 pub(crate) use retained::ValueName;
 pub(crate) use sent::{Doubtful, Gaps, Lost, Position, Sent};

@@ -1,41 +1,129 @@
-//! Applies the `allow_from` settings of queues and topics to the messages that are about to enter a mailbox.
+//! Decides which sites may put messages into this site's mailboxes, and which may be given this site's messages.
 //!
-//! A message is judged by the origin that signed it, whichever neighbour it came from.
+//! The `allow_from` and `allow_to` lists decide wherever one applies. Where none does, every site is allowed, except
+//! that leaves are kept apart from each other, and that no leaf is given the events of other sites. A message is judged
+//! by the origin that signed it, whichever neighbour it came from.
 
-use waypost_routing::SiteName;
+use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+use waypost_config::settings::{Permission, Settings};
+use waypost_mcl::{QueueName, Topic};
+use waypost_routing::{SiteName, Time};
+
+use crate::mesh::Mesh;
 use crate::model::{Mailbox, Result, StoredMessage};
+use crate::store::{Key, Table};
 use crate::txn::Txn;
 
-impl Txn {
-    /// Checks the leading messages from `origin`. Returns `Ok` with the number in a row that may enter the mailbox, or
-    /// `Err` with the number in a row that may not.
-    pub(crate) fn allowed(
-        &self,
-        mailbox: &Mailbox,
-        origin: &SiteName,
-        messages: &[StoredMessage],
-    ) -> Result<usize, usize> {
-        let Mailbox::Queue(queue) = mailbox else { return Ok(messages.len()) };
-        if !self.settings.queue_accepts(queue, origin) {
-            return Err(messages.len());
-        }
-        let is_allowed = |StoredMessage { outcome, topic, .. }: &StoredMessage| {
-            // A caller chooses where its reply goes, and must not use that to reach a queue that it may not send to.
-            let caller = outcome.as_ref().map(|outcome| outcome.request.origin());
-            caller.is_none_or(|caller| self.settings.queue_accepts(queue, caller))
-                && topic.as_ref().is_none_or(|topic| self.settings.topic_accepts(topic, origin))
+/// How long after a leaf's last request it still takes the callee's replies into the queue that the request named.
+const REPLIES_TAKEN_FOR: Duration = Duration::from_hours(366 * 24);
+
+/// How old the row of a reply queue must be before another request renews it. This saves a write for each request.
+const RENEW_AFTER: Duration = Duration::from_hours(24);
+
+/// Whether this site publishes on a topic to another site.
+pub(crate) fn may_publish_to(settings: &Settings, mesh: &Mesh, topic: &Topic, to: &SiteName) -> bool {
+    let by_default = if topic.is_for_events() { !mesh.is_other_leaf(to) } else { !mesh.is_kept_apart(to) };
+    settings.topic_allows_to(topic, to).or(by_default)
+}
+
+/// Whether this site may choose another site for a message that names a queue and no site.
+pub(crate) fn may_choose(settings: &Settings, mesh: &Mesh, queue: &QueueName, site: &SiteName) -> bool {
+    settings.queue_allows_to(queue, site).or(!mesh.is_kept_apart(site))
+}
+
+/// What one origin may put into one mailbox.
+pub(crate) struct Admission<'a> {
+    settings: &'a Settings,
+    mesh: &'a Mesh,
+    /// The queue, unless the mailbox is the store of replies. That takes only the outcomes which it expects.
+    queue: Option<&'a QueueName>,
+    origin: &'a SiteName,
+    by_queue: Permission,
+    is_kept_apart: bool,
+    /// Whether this leaf has asked the origin, which is another leaf, to reply to the queue.
+    was_asked_to_reply: bool,
+}
+
+impl<'a> Admission<'a> {
+    pub(crate) fn of(
+        tx: &'a Txn,
+        mesh: &'a Mesh,
+        mailbox: &'a Mailbox,
+        origin: &'a SiteName,
+    ) -> Result<Self> {
+        let (settings, queue, is_kept_apart) = (&tx.settings, mailbox.as_queue(), mesh.is_kept_apart(origin));
+        let by_queue = queue.map_or(Permission::Allowed, |queue| settings.allow_from_of(queue).judge(origin));
+        let was_asked_to_reply = match queue.filter(|_| is_kept_apart) {
+            Some(queue) => tx.store.get::<ReplyQueue>(&ReplyQueue::key(queue, origin))?.is_some(),
+            None => false,
         };
-        let first_is_allowed = messages.first().is_none_or(is_allowed);
-        let count = messages.iter().take_while(|message| is_allowed(message) == first_is_allowed).count();
-        if first_is_allowed { Ok(count) } else { Err(count) }
+        Ok(Self { settings, mesh, queue, origin, by_queue, is_kept_apart, was_asked_to_reply })
     }
 
-    /// Whether one message from `origin` may enter a mailbox.
-    pub(crate) fn allows(&self, mailbox: &Mailbox, origin: &SiteName, message: &StoredMessage) -> bool {
-        self.allowed(mailbox, origin, std::slice::from_ref(message)).is_ok()
+    /// Whether a message may enter the mailbox.
+    pub(crate) fn allows(&self, StoredMessage { topic, outcome, .. }: &StoredMessage) -> bool {
+        let Some(queue) = self.queue else { return true };
+        let by_topic = topic.as_ref().map(|topic| self.settings.topic_allows_from(topic, self.origin));
+        let permission = self.by_queue.max(by_topic.unwrap_or(Permission::Unset));
+        let Some(caller) = outcome.as_ref().map(|outcome| outcome.request.origin()) else {
+            return permission.or(!self.is_kept_apart);
+        };
+        let answers_own_request = self.was_asked_to_reply && caller == self.mesh.site();
+        // A caller chooses where its reply goes, and must not use that to reach a queue that it may not send to.
+        let for_caller = self.settings.allow_from_of(queue).judge(caller);
+        permission.or(!self.is_kept_apart || answers_own_request)
+            && for_caller.or(!self.mesh.is_kept_apart(caller))
     }
 
+    /// Whether some message could be allowed. The parts of a large body may arrive before their message does.
+    pub(crate) fn may_allow_any(&self) -> bool {
+        let may_publish = || self.settings.topics.iter().any(|it| it.allow_from.judge(self.origin).or(false));
+        self.by_queue.or(!self.is_kept_apart || self.was_asked_to_reply || may_publish())
+    }
+
+    /// Checks the leading messages. Returns `Ok` with the number in a row that may enter the mailbox, or `Err` with the
+    /// number in a row that may not.
+    pub(crate) fn leading(&self, messages: &[StoredMessage]) -> Result<usize, usize> {
+        let is_allowed = messages.first().is_none_or(|first| self.allows(first));
+        let count = messages.iter().take_while(|message| self.allows(message) == is_allowed).count();
+        if is_allowed { Ok(count) } else { Err(count) }
+    }
+}
+
+/// The row which says that a leaf has named one of its queues as the reply address of a request to another leaf.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ReplyQueue {
+    pub(crate) queue: QueueName,
+    asked_at: Time,
+}
+
+impl ReplyQueue {
+    fn key(queue: &QueueName, callee: &SiteName) -> Key {
+        Table::ReplyQueues.key().name(queue.as_str()).name(callee.as_str())
+    }
+
+    /// Lets the replies of `callee` into a queue, if the two sites are kept apart.
+    pub(crate) fn open(tx: &mut Txn, mesh: &Mesh, queue: &QueueName, callee: &SiteName) -> Result<()> {
+        if *callee == SiteName::ANY || !mesh.is_kept_apart(callee) {
+            return Ok(());
+        }
+        let key = Self::key(queue, callee);
+        if tx.store.get::<Self>(&key)?.is_none_or(|row| tx.now.since(row.asked_at) >= RENEW_AFTER) {
+            tx.store.put(key, &Self { queue: queue.clone(), asked_at: tx.now });
+        }
+        Ok(())
+    }
+
+    /// Whether no more replies are expected. A temporary queue's row lasts only for as long as the queue `exists`.
+    pub(crate) fn has_lapsed(&self, now: Time, exists: bool) -> bool {
+        let is_gone = self.queue.is_temporary() && !exists;
+        now.since(self.asked_at) >= if is_gone { RENEW_AFTER } else { REPLIES_TAKEN_FOR }
+    }
+}
+
+impl Txn {
     /// Records in the audit log that so many messages from `origin` were not allowed into a mailbox.
     pub(crate) fn audit_not_allowed(&mut self, mailbox: &Mailbox, origin: &SiteName, count: usize) {
         let Mailbox::Queue(queue) = mailbox else { return };

@@ -13,7 +13,8 @@ use waypost_mcl::limits::RETAINED;
 use waypost_mcl::{Address, Message, MessageId, Options, Pattern, Priority, QueueName, Topic, wire};
 use waypost_routing::{SiteName, Time};
 
-use crate::mesh::Directory;
+use super::Admission;
+use crate::mesh::{Directory, Mesh};
 use crate::model::{BodyId, Entry, Life, Mailbox, Result, Retained, Source, StoredMessage, Version};
 use crate::quota;
 use crate::store::{Key, Store, Table, damaged};
@@ -177,7 +178,7 @@ fn as_value(message: &StoredMessage) -> Option<(&Topic, Retained)> {
 /// Applies a withdrawal, by which `origin` takes back its older values of a topic. A placeholder does nothing.
 pub(crate) fn withdraw(
     tx: &mut Txn,
-    directory: &Directory,
+    mesh: &Mesh,
     mailbox: &Mailbox,
     origin: &SiteName,
     message: &StoredMessage,
@@ -186,8 +187,8 @@ pub(crate) fn withdraw(
     let Some((topic, Retained { version, .. })) = as_value(message) else { return Ok(()) };
     let queue = tx.settings.resolve(queue).clone();
     let key = given_key(&queue, topic, origin);
-    if tx.settings.queue_accepts(&queue, origin)
-        && local_watchers(tx, directory, topic).any(|watcher| watcher == queue)
+    if Admission::of(tx, mesh, mailbox, origin)?.allows(message)
+        && local_watchers(tx, &mesh.directory, topic).any(|watcher| watcher == queue)
         && tx.store.get::<Given>(&key)?.is_none_or(|given| version.replaces(given.version))
     {
         tx.store.put(key, &Given { name: (topic.clone(), origin.clone()), version, withdrawn: Some(tx.now) });

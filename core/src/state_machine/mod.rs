@@ -17,7 +17,7 @@ use waypost_mcl::{LinkStatus, Route, Status};
 use waypost_routing::{Epoch, Time};
 
 use crate::admin::{Administration, Host, status};
-use crate::clients::{Clients, Identity};
+use crate::clients::{Call, Clients, Identity, Ready};
 use crate::links::{Links, Lost};
 use crate::maintenance::{Reclaimer, Resolver, Sweeper};
 use crate::mesh::Mesh;
@@ -120,7 +120,11 @@ impl Core {
             }
             Input::Request(client, id, request) => self.request(client, id, request)?,
             Input::Drained(client) => clients.consumers.drained(&mut broker.mailboxes.queues, client),
-            Input::ClientGone(client) => clients.gone(tx, broker, client)?,
+            Input::ClientGone(client) => {
+                let waiting = clients.lookups.take_all(client);
+                self.serve_ready(waiting)?;
+                self.clients.gone(&mut self.tx, &mut self.broker, client)?
+            }
             Input::Committed => tx.committed(),
             Input::Reconfigure(settings) => self.reconfigure(*settings)?,
             Input::Done(client, request, answer) => tx.answer(client, request, *answer),
@@ -129,10 +133,31 @@ impl Core {
         self.apply_effects()
     }
 
-    /// Authorises a client's request, and passes it to the part that serves it.
+    /// Authorises a client's request, and serves it unless it must wait for a relay's answer.
     fn request(&mut self, client: ClientId, id: RequestId, request: Request) -> Result<()> {
-        let Self { tx, mesh, links, broker, subscriptions, admin, clients, .. } = self;
+        let earlier = self.clients.lookups.take_before(client, id, &request);
+        self.serve_ready(earlier)?;
+        let Self { tx, mesh, broker, clients, .. } = self;
         let Some(call) = clients.authorise(tx, mesh, broker, (client, id), &request)? else { return Ok(()) };
+        let request = clients.lookups.hold(tx, mesh, &broker.lists, (client, id, request));
+        request.map_or(Ok(()), |request| self.serve(call, (client, id, request)))
+    }
+
+    /// Serves requests that have waited. They are authorised again, since their connection may have been closed.
+    fn serve_ready(&mut self, requests: Vec<Ready>) -> Result<()> {
+        for (client, id, request) in requests {
+            let Self { tx, mesh, broker, clients, .. } = self;
+            if let Some(call) = clients.authorise(tx, mesh, broker, (client, id), &request)? {
+                self.serve(call, (client, id, request))?;
+                self.apply_effects()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Passes an authorised request to the part that serves it.
+    fn serve(&mut self, call: Call, (client, id, request): Ready) -> Result<()> {
+        let Self { tx, mesh, links, broker, subscriptions, admin, clients, .. } = self;
         let mut delegate = |task| {
             tx.after_commit(Output::DriverTask(client, id, task));
             Ok(None)
@@ -162,6 +187,7 @@ impl Core {
         broker.rules = Rules::new(&tx.settings);
         broker.mailboxes.queues.follow_settings(tx)?;
         subscriptions.follow_settings(tx, mesh)?;
+        subscriptions.replays.follow_settings(tx, mesh, &old)?;
         clients.consumers.follow_settings(tx, &mut broker.mailboxes.queues)
     }
 

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use waypost_routing::{AdvertisementChange, Time};
+use waypost_routing::{AdvertisementChange, PathChanges, Time};
 
 use super::Core;
 use crate::model::{Effect, Result};
@@ -23,6 +23,7 @@ const PER_WAITER: Duration = Duration::from_micros(50);
 const TASKS: &[fn(&mut Core) -> Result<()>] = &[
     Core::close_links,
     Core::follow_map,
+    Core::end_lookups,
     Core::fire_timers,
     |Core { tx, broker, .. }| broker.mailboxes.queues.advance(tx),
     |Core { tx, mesh, broker, subscriptions, .. }| subscriptions.advance(tx, mesh, broker),
@@ -105,10 +106,14 @@ impl Core {
     fn follow_map(&mut self) -> Result<()> {
         let Self { tx, mesh, links, broker, subscriptions, .. } = self;
         mesh.tick(tx);
-        if mesh.router.take_changed() {
-            broker.forwarder.reroute(tx, mesh, links);
-            broker.outbox.reroute(tx, mesh);
-            tx.quota.follow_map(|site| mesh.router.knows(site));
+        let changes = mesh.router.take_changed();
+        broker.forwarder.reroute(tx, mesh, links, &changes);
+        broker.outbox.reroute(tx, mesh, &changes);
+        match changes {
+            PathChanges::All => tx.quota.follow_map(|site| mesh.router.knows(site)),
+            PathChanges::To(leaves) => {
+                leaves.iter().for_each(|it| tx.quota.follow_site(it, mesh.router.knows(it)))
+            }
         }
         for change in mesh.router.take_advertisement_changes() {
             let (AdvertisementChange::Added(site, _) | AdvertisementChange::Removed(site, _)) = &change;
@@ -120,7 +125,14 @@ impl Core {
                 broker.outbox.check_settled(tx, site);
             }
         }
+        mesh.apply_answers();
         Ok(())
+    }
+
+    /// Serves the requests that have waited long enough for a relay's answer.
+    fn end_lookups(&mut self) -> Result<()> {
+        let ready = self.clients.lookups.take_ready(&self.tx, &mut self.mesh, &self.broker.lists);
+        self.serve_ready(ready)
     }
 
     /// Acts on the stored timers that are due. The effects of each are applied at once, so that they count toward the
@@ -159,7 +171,7 @@ impl Core {
         }
         waiters += clients.sends.retry(tx, mesh, broker)?;
         broker.inbox.advance(tx, mesh, &mut broker.mailboxes)?;
-        waiters += arrivals.offer_space(tx, &mesh.router, links, broker)?;
+        waiters += arrivals.offer_space(tx, mesh, links, broker)?;
         self.share_space_at = tx.now + PER_WAITER * waiters as u32;
         Ok(())
     }
@@ -179,9 +191,9 @@ impl Core {
     /// Gives each link as many routing records and parcels as it can take.
     fn fill_links(&mut self) -> Result<()> {
         let Self { tx, mesh, links, broker, .. } = self;
-        links.gossip(tx, &mut mesh.router, false);
+        links.gossip(tx, mesh, false);
         broker.forwarder.dispatch(tx, mesh, links)?;
-        links.gossip(tx, &mut mesh.router, true);
+        links.gossip(tx, mesh, true);
         links.update_accounts(tx);
         Ok(())
     }

@@ -114,6 +114,8 @@ pub(crate) enum Table {
     Unresolved = 68,
     /// The queues whose retained values must be reviewed, because a subscription has ended.
     Unsubscribed = 69,
+    /// The queues of this leaf that other leaves have been asked to reply to, by queue and callee.
+    ReplyQueues = 70,
     /// The owner count of each body that has several owners or a large body.
     Owners = 253,
     /// Bodies, by a rising number. They come last, so that adding one is an append.

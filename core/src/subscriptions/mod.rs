@@ -229,7 +229,7 @@ impl Subscriptions {
 fn advertise_services(tx: &mut Txn, mesh: &mut Mesh) {
     let mut wanted = Vec::new();
     for queue in tx.settings.services() {
-        let allow_from = tx.settings.queues[queue].allow_from.0.clone();
+        let allow_from = tx.settings.allow_from_of(queue).0.clone();
         let limit = allow_from.map(|patterns| Advertisement::AllowFrom(queue.clone(), patterns));
         wanted.extend(limit.filter(|advertisement| advertisement.encode().len() <= ALLOW_FROM_BYTES));
         wanted.push(Advertisement::Service(queue.clone()));

@@ -7,13 +7,14 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use waypost_config::settings::{Permission, Settings};
 use waypost_mcl::{Address, Backoff, Options, Refusal, wire};
 use waypost_routing::{SiteName, Time};
 
 use crate::mesh::{Advertisement, Mesh};
-use crate::model::{Result, Retained, TopicVersion};
+use crate::model::{Mailbox, Result, Retained, TopicVersion};
 use crate::send::{Broker, Plan, Tracking};
-use crate::state::{ValueName, retained};
+use crate::state::{Admission, ValueName, retained};
 use crate::store::{Key, Store, Table};
 use crate::txn::Txn;
 
@@ -65,6 +66,30 @@ impl Replays {
         self.start(tx, site.clone(), wanted.clone())
     }
 
+    /// Starts a replay for each subscription of the other sites that the topics' `allow_to` lists treat differently than
+    /// they did in the `old` settings. Such a site may be allowed values that were withheld from it.
+    pub(crate) fn follow_settings(&mut self, tx: &mut Txn, mesh: &Mesh, old: &Settings) -> Result<()> {
+        if old.topics == tx.settings.topics {
+            return Ok(());
+        }
+        let verdicts = |settings: &Settings, site: &SiteName| {
+            let all = settings.topics.iter().map(|table| (table.pattern.clone(), table.allow_to.judge(site)));
+            Vec::from_iter(all.filter(|(_, permission)| *permission != Permission::Unset))
+        };
+        let mut sites = mesh.router.sites();
+        sites.retain(|site| **site != tx.site && verdicts(old, site) != verdicts(&tx.settings, site));
+        for replay in self.0.iter().filter(|replay| sites.contains(&replay.site)) {
+            tx.store.delete(replay.key());
+        }
+        self.0.retain(|replay| !sites.contains(&replay.site));
+        for site in sites {
+            mesh.directory
+                .advertisements(site)
+                .try_for_each(|it| self.start(tx, site.clone(), it.clone()))?;
+        }
+        Ok(())
+    }
+
     pub(crate) fn next_wakeup(&self) -> Option<Time> {
         self.0.iter().map(|replay| replay.not_before).min()
     }
@@ -90,16 +115,17 @@ impl Replays {
 fn step(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker, replay: &mut Replay) -> Result<bool> {
     let Advertisement::Subscription(subscription, _) = &replay.advertisement else { return Ok(false) };
     let Some(filter) = mesh.directory.filter(&replay.site, &replay.advertisement) else { return Ok(false) };
-    let queue = &subscription.queue;
+    let (queue, mailbox) = (&subscription.queue, Mailbox::Queue(subscription.queue.clone()));
     let to = BTreeSet::from([Address::new(queue.clone(), Some(replay.site.clone()))]);
     let (found, next) = retained::search(tx, &subscription.pattern, filter.as_ref(), replay.after.as_ref())?;
     for (value, mut stored, message) in found {
-        let (settings, topic, origin) = (&tx.settings, &value.topic, &value.source.origin);
-        let is_allowed = || settings.queue_accepts(queue, origin) && settings.topic_accepts(topic, origin);
+        let (topic, origin) = (&value.topic, &value.source.origin);
         // A value with no options is a copy of another site's, and goes only to this site's own queues.
         let mut options = match value.options {
             Some(options) => options,
-            None if replay.site == tx.site && is_allowed() => Options::default(),
+            None if replay.site == tx.site && Admission::of(tx, mesh, &mailbox, origin)?.allows(&stored) => {
+                Options::default()
+            }
             None => continue,
         };
         (options.priority, options.ttl) = (Some(value.priority), value.life.ttl);

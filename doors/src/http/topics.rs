@@ -27,7 +27,7 @@ pub(super) fn routes() -> Routes {
     responses((status = 200, description = "As `waypost subscription list --json`", body = Vec<Object>)),
 )]
 async fn list_subscriptions(Caller(client): Caller) -> ApiResult<Json<Value>> {
-    let (sites, here) = (client.sites().await?, client.site());
+    let (sites, here) = (client.known_sites().await?, client.site());
     let own = sites.iter().filter(|site| site.site == here).flat_map(|site| &site.subscriptions);
     Ok(Json(own.map(json::subscription).collect()))
 }

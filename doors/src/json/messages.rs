@@ -198,7 +198,7 @@ impl From<&waypost_mcl::DeadLetter> for DeadLetter {
             priority: letter.priority.as_str(),
             size: letter.size,
             failure: letter.failure.kind().into(),
-            cause: letter.failure.to_string(),
+            cause: letter.failure.describe(letter.id.origin(), &letter.to),
             dead_for_s: letter.dead_for_s,
         }
     }

@@ -95,9 +95,20 @@ impl Client {
         })
     }
 
-    /// Lists every site that this site has heard of, with its services and subscriptions.
+    /// Lists every site that this site has heard of, with its services and subscriptions. A leaf first asks its relay
+    /// about all the other leaves, if its link is up.
     pub fn sites(&self) -> Query<Vec<KnownSite>> {
-        self.admin_once(Ok(Admin::Sites), |answer| match answer {
+        self.list_sites(Admin::Sites)
+    }
+
+    /// As [`sites`](Self::sites), but a leaf does not ask about other leaves.
+    #[doc(hidden)]
+    pub fn known_sites(&self) -> Query<Vec<KnownSite>> {
+        self.list_sites(Admin::KnownSites)
+    }
+
+    fn list_sites(&self, request: Admin) -> Query<Vec<KnownSite>> {
+        self.admin_once(Ok(request), |answer| match answer {
             Answer::Sites(sites) => Ok(sites),
             other => Err(Error::from_answer(other)),
         })

@@ -98,6 +98,8 @@ pub enum Admin {
     Backup(u64),
     /// Clears the losses that the site's status lists. Ends with `Processed`, which counts them.
     ForgetLosses,
+    /// As `Sites`, but a leaf lists only the other leaves that it knows already, and asks its relays for no more.
+    KnownSites,
 }
 
 /// Selects dead letters or stored replies. The default selects all.

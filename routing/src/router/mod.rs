@@ -3,6 +3,7 @@
 //! The agent's core gives it link changes and received records, and takes from it the records to store, the gossip to
 //! send and the paths.
 
+mod leaves;
 mod paths;
 
 use std::collections::BTreeSet;
@@ -13,8 +14,10 @@ use bytes::Bytes;
 use crate::adjacency::{Adjacencies, Neighbour, TooManyNeighbours};
 use crate::advertisements::Advertisements;
 use crate::cache::PathCache;
+use crate::changes::{PathChanges, Reviews};
 use crate::clones::{ClonePair, Clones};
-use crate::flood::{self, Flood, Gossip};
+use crate::flood::{Flood, Gossip};
+use crate::followers::Followers;
 use crate::lsdb::Lsdb;
 use crate::metric::LEVELS;
 use crate::record::{Advertisement, Digest, Record, RecordKey, SignedRecord};
@@ -65,6 +68,7 @@ pub struct Router {
     news: Vec<AdvertisementChange>,
     lsdb: Lsdb,
     flood: Flood,
+    followers: Followers,
     clones: Clones,
     is_draining: bool,
     /// Whether the mesh has sent this site one of its own records that its store lacked, since this flag was last
@@ -74,7 +78,8 @@ pub struct Router {
     started: Option<u64>,
     /// Paths are computed on demand, so that a site with nothing to send does no work when links flap.
     cache: PathCache,
-    changed: bool,
+    reviews: Reviews,
+    changed: PathChanges,
     /// One moment as both a time on the site's clock and a date, from which later dates are derived.
     date: (Time, Duration),
     may_ask: Time,
@@ -86,13 +91,10 @@ impl Router {
     /// A router that starts from the site's stored records, with all its links down.
     pub fn new(now: Time, me: Identity, stored: impl IntoIterator<Item = SignedRecord>) -> Self {
         let lsdb = Lsdb::load(stored);
-        let (mut links, mut advertisements) = (Adjacencies::default(), Advertisements::default());
-        for signed in lsdb.pages_of(&me.site) {
-            if signed.record.page.is_advertising() {
-                advertisements.load(&signed.record)
-            } else {
-                links.adopt(now, signed)
-            }
+        let own = lsdb.advertisements_of(&me.site).map(|signed| &signed.record);
+        let (mut links, advertisements) = (Adjacencies::default(), Advertisements::load(own));
+        for signed in lsdb.pages_of(&me.site).filter(|signed| !signed.record.page.is_advertising()) {
+            links.adopt(now, signed);
         }
         Self {
             me,
@@ -101,12 +103,14 @@ impl Router {
             news: Vec::new(),
             lsdb,
             flood: Flood::default(),
+            followers: Followers::default(),
             clones: Clones::default(),
             is_draining: false,
             was_overruled: false,
             started: None,
             cache: PathCache::default(),
-            changed: true,
+            reviews: Reviews::default(),
+            changed: PathChanges::All,
             date: (now, Duration::ZERO),
             may_ask: now,
             will_ask: false,
@@ -140,8 +144,9 @@ impl Router {
 
     /// Reports that the first link to a neighbour has come up, or that its only link has a new connection.
     pub fn link_up(&mut self, now: Time, neighbour: &Neighbour) -> Result<(), TooManyNeighbours> {
-        self.links.up(now, neighbour)?;
+        self.links_changed(now, neighbour)?;
         self.flood.remove(&neighbour.name);
+        self.followers.remove(&neighbour.name);
         if !neighbour.leaf {
             self.flood.add_relay(&neighbour.name);
             if self.me.leaf {
@@ -152,17 +157,23 @@ impl Router {
                 }
             }
         } else if !self.me.leaf {
-            self.flood.add_leaf(&neighbour.name);
+            self.followers.add(&neighbour.name);
             self.advertisements.add(Advertisement::Leaf(neighbour.name.clone()));
         }
-        self.invalidate();
         Ok(())
     }
 
     /// Reports that one of several links to a neighbour has come up or gone down, while another stayed up.
     pub fn links_changed(&mut self, now: Time, neighbour: &Neighbour) -> Result<(), TooManyNeighbours> {
-        self.invalidate();
-        self.links.up(now, neighbour)
+        if neighbour.leaf {
+            self.invalidate_site(&neighbour.name)
+        } else {
+            self.invalidate()
+        }
+        self.links.up(now, neighbour)?;
+        // Gossip may now take another of the links.
+        self.flood.listeners.insert(neighbour.name.clone());
+        Ok(())
     }
 
     /// Sends a digest to a connected relay, as when its link came up, so that it sends any records that were lost.
@@ -176,7 +187,8 @@ impl Router {
     pub fn link_down(&mut self, now: Time, neighbour: &SiteName) {
         self.links.down(now, neighbour);
         self.flood.remove(neighbour);
-        self.invalidate();
+        self.followers.remove(neighbour);
+        self.invalidate_site(neighbour);
     }
 
     /// Reports that a stick has come from `site`. If the two sites have no link, this adds one that is down.
@@ -208,10 +220,7 @@ impl Router {
                 self.flood.answer(now, from, digest, sites.flat_map(|site| self.lsdb.pages_of(site)));
                 self.fresh_until = now + FRESH;
             }
-            Some(link) if link.to_leaf() => {
-                self.flood.answer(now, from, digest, flood::for_leaf(&self.lsdb, from, &digest.wanted));
-                self.flood.close_answer(from, flood::ahead_at_leaf(&self.lsdb, from, digest));
-            }
+            Some(link) if link.to_leaf() => self.answer_leaf(now, from, digest),
             Some(_) => self.flood.answer(now, from, digest, self.lsdb.iter()),
             None => {}
         }
@@ -250,34 +259,44 @@ impl Router {
         let is_advertising = key.1.is_advertising();
         if key.0 != self.me.site {
             if self.lsdb.generation(&key.0).is_some_and(|held| held < signed.record.generation()) {
-                self.drop_records(&key.0);
+                self.drop_site(&key.0);
             }
             if let Some(old) = self.lsdb.get(&key).filter(|_| !is_advertising) {
                 self.clones.replaced(&old.record, &signed.record);
             }
-            let for_leaves = is_advertising || (!signed.record.leaf && !self.has_links_of(&key.0));
-            self.note_news(&signed.record);
-            self.lsdb.insert(signed);
             if !self.me.leaf {
-                self.flood.spread(&key, for_leaves);
+                // Leaves are not told of links, except for the first page of a site, which puts it on their maps.
+                let is_pushed = is_advertising || !self.has_links_of(&key.0);
+                let leaves = if is_pushed { self.followers.of(&signed.record) } else { Vec::new() };
+                self.flood.spread(&key, &leaves);
                 self.flood.cancel(from, &key);
             }
+            if !is_advertising {
+                self.invalidate_for(&signed.record);
+            }
+            self.note_news(&signed.record);
+            self.lsdb.insert(signed);
         } else if signed.record.generation() != self.me.generation {
-            return;
+            // The record is from a machine that this one has replaced, or that has replaced it.
         } else if is_advertising {
             self.was_overruled = true;
             self.advertisements.supersede(&signed.record);
         } else {
             self.was_overruled = true;
             self.links.adopt(now, &signed);
-        }
-        if !is_advertising {
             self.invalidate();
         }
     }
 
-    fn drop_records(&mut self, site: &SiteName) {
-        for signed in self.lsdb.remove_all(site) {
+    fn drop_site(&mut self, site: &SiteName) {
+        self.invalidate_site(site);
+        self.drop_records(&Vec::from_iter(self.lsdb.pages_of(site).map(|signed| signed.record.key())));
+        self.clones.forget(site);
+    }
+
+    fn drop_records(&mut self, keys: &[RecordKey]) {
+        for signed in keys.iter().filter_map(|key| self.lsdb.remove(key)) {
+            let site = &signed.record.site;
             let withdrawn: BTreeSet<_> = signed.record.opaque_advertisements().collect();
             self.news.extend(
                 withdrawn
@@ -285,14 +304,12 @@ impl Router {
                     .map(|advertisement| AdvertisementChange::Removed(site.clone(), advertisement.clone())),
             );
         }
-        self.flood.forget(site);
-        self.clones.forget(site);
-        self.invalidate();
+        self.flood.forget(keys);
     }
 
     /// Removes another site and its advertisements from the map. No link to it may be up.
     pub fn forget(&mut self, site: &SiteName) {
-        self.drop_records(site);
+        self.drop_site(site);
         self.links.remove(site);
         self.advertisements.remove(&Advertisement::Leaf(site.clone()));
     }
@@ -409,9 +426,9 @@ impl Router {
             }
             // The record may be sent before it is stored. After a crash the mesh sends it back, and the site skips past
             // its number.
-            let key = record.key();
+            let leaves = if record.page.is_advertising() { self.followers.of(&record) } else { Vec::new() };
+            self.flood.spread(&record.key(), &leaves);
             self.lsdb.insert(SignedRecord { bytes: sign(&record), record, born: now });
-            self.flood.spread(&key, key.1.is_advertising());
         }
         if self.will_ask && self.may_ask <= now {
             self.flood.ask_relays();
@@ -420,12 +437,15 @@ impl Router {
         if self.cache.valid_until().is_some_and(|until| until <= now) {
             self.invalidate();
         }
+        while let Some((_, leaf)) = self.reviews.next().filter(|(at, _)| *at <= now).cloned() {
+            self.invalidate_site(&leaf);
+        }
     }
 
     /// When [`tick`](Self::tick) next has something to do.
     pub fn next_wakeup(&self) -> Option<Time> {
         let asking = self.will_ask.then_some(self.may_ask);
-        let aging = self.cache.valid_until();
+        let aging = self.cache.valid_until().into_iter().chain(self.reviews.next().map(|&(at, _)| at)).min();
         [self.links.origination.next_due(), self.advertisements.origination.next_due(), asking, aging]
             .into_iter()
             .flatten()
@@ -443,25 +463,31 @@ impl Router {
         std::mem::take(&mut self.was_overruled)
     }
 
-    /// Whether any path may have changed since the last call.
-    pub fn take_changed(&mut self) -> bool {
-        std::mem::take(&mut self.changed)
+    /// The paths that may have changed since the last call.
+    pub fn take_changed(&mut self) -> PathChanges {
+        std::mem::replace(&mut self.changed, PathChanges::NONE)
     }
 
-    /// The neighbours for which there may be [`gossip`](Self::gossip).
-    pub fn listeners(&self) -> impl Iterator<Item = &SiteName> {
-        self.flood.neighbours_with_pending()
+    /// The neighbours for which there may be new [`gossip`](Self::gossip) since the last call. A caller that cannot
+    /// send it all at once must remember to come back.
+    pub fn take_listeners(&mut self) -> BTreeSet<SiteName> {
+        std::mem::take(&mut self.flood.listeners)
     }
 
     /// The next routing message for a neighbour. Call this only when the link can send, so that records are as new as
     /// possible.
     pub fn gossip(&mut self, now: Time, neighbour: &SiteName) -> Option<Gossip<'_>> {
-        self.flood.next(now, neighbour, &self.lsdb)
+        self.flood.next(now, &self.me, neighbour, &self.lsdb)
     }
 
     /// Every site that this one has had a link to, and whether the link is up.
     pub fn neighbours(&self) -> impl Iterator<Item = (&SiteName, bool)> {
         self.links.iter().map(|(name, link)| (name, link.is_up()))
+    }
+
+    /// Whether a link to `site` is up.
+    pub fn is_linked(&self, site: &SiteName) -> bool {
+        self.links.get(site).is_some_and(|link| link.is_up())
     }
 
     /// How long the link to a neighbour has been down. This is zero if the link is up or unknown.
@@ -478,11 +504,40 @@ impl Router {
     }
 
     fn has_links_of(&self, site: &SiteName) -> bool {
-        self.lsdb.pages_of(site).next().is_some_and(|first| !first.record.page.is_advertising())
+        self.lsdb.first_links(site).is_some()
     }
 
+    /// Notes that any path may have changed.
     fn invalidate(&mut self) {
-        self.cache = PathCache::default();
-        self.changed = true;
+        (self.cache, self.reviews) = Default::default();
+        self.changed = PathChanges::All;
+    }
+
+    /// Notes a change to the links of one site. If the site is a leaf, only the paths to that leaf can depend on them.
+    fn invalidate_site(&mut self, site: &SiteName) {
+        let is_relay = self.links.get(site).is_some_and(|link| !link.to_leaf())
+            || self.lsdb.first_links(site).is_some_and(|record| !record.leaf);
+        if is_relay || *site == self.me.site || self.me.default_route.as_ref() == Some(site) {
+            return self.invalidate();
+        }
+        self.reviews.cancel(site);
+        self.changed.add(site);
+    }
+
+    /// Notes the paths that another site's page of links will change, before it replaces its last version.
+    fn invalidate_for(&mut self, record: &Record) {
+        if record.leaf {
+            return self.invalidate_site(&record.site);
+        }
+        let versions = || self.lsdb.get(&record.key()).map(|old| &old.record).into_iter().chain([record]);
+        let is_same_epoch = self
+            .lsdb
+            .first_links(&record.site)
+            .is_some_and(|first| first.version.epoch == record.version.epoch);
+        if !is_same_epoch || !versions().all(Record::is_about_leaves) {
+            return self.invalidate();
+        }
+        let leaves: BTreeSet<_> = versions().flat_map(Record::neighbours).cloned().collect();
+        leaves.iter().for_each(|leaf| self.invalidate_site(leaf));
     }
 }

@@ -4,21 +4,31 @@ use std::time::Duration;
 
 use super::Router;
 use crate::chart::Chart;
-use crate::graph::Graph;
 use crate::metric::TOP;
-use crate::spf::{Constraints, Path, Tree};
+use crate::spf::{Constraints, Path};
+use crate::view::View;
 use crate::{SiteName, Time};
 
 impl Router {
     /// The best path to each site that the map has a path to, sorted by the site's name.
     pub fn paths(&mut self, now: Time) -> Vec<Path> {
-        let (graph, tree) = self.tree(now, TOP, &Constraints::default());
-        graph.sites.iter().filter_map(|site| tree.path(graph, &site.name)).collect()
+        let date = self.date(now);
+        let view = View { now, date, level: TOP, root: &self.me.site, own: &self.links, lsdb: &self.lsdb };
+        let free = &Constraints::default();
+        let (graph, tree) = self.cache.tree(&view, free);
+        let mut paths: Vec<_> =
+            (0..graph.sites.len()).filter_map(|node| tree.path(graph, node, free)).collect();
+        let to_leaf = |leaf| tree.path_to_leaf(graph, &graph.stub(&view, leaf), free);
+        paths.extend(view.leaves().into_iter().filter_map(to_leaf));
+        paths.sort_by(|a, b| a.sites.last().cmp(&b.sites.last()));
+        paths
     }
 
     /// Every link on the map, and whether it is up.
     pub fn chart(&self, now: Time) -> Chart {
-        Chart::draw(now, self.date(now), &self.me, &self.links, &self.lsdb)
+        let date = self.date(now);
+        let view = View { now, date, level: TOP, root: &self.me.site, own: &self.links, lsdb: &self.lsdb };
+        Chart::draw(&view, &self.me)
     }
 
     /// Where to send a parcel for `to`: along the best path, or if the map has none, towards a site that may know more.
@@ -70,26 +80,27 @@ impl Router {
         to: &SiteName,
         constraints: &Constraints,
     ) -> Option<Path> {
-        let (graph, tree) = self.tree(now, level, constraints);
-        tree.path(graph, to)
+        let date = self.date(now);
+        let view = View { now, date, level, root: &self.me.site, own: &self.links, lsdb: &self.lsdb };
+        let (graph, tree) = self.cache.tree(&view, constraints);
+        if let Some(node) = graph.node(to) {
+            return tree.path(graph, node, constraints);
+        }
+        let leaf = graph.stub(&view, to);
+        leaf.valid_until.inspect(|&at| self.reviews.bring_forward(to, at));
+        tree.path_to_leaf(graph, &leaf, constraints)
     }
 
     /// The last fallback, for a new site: the cheapest connected relay that this site dials, or for a leaf any
     /// connected relay. Only one end of a link dials, so the neighbour will not send the parcel back by the same rule.
     fn uplink(&self, level: usize) -> Option<Path> {
-        let (name, _) = (self.links.iter())
-            .filter(|(_, link)| !link.to_leaf() && (link.dialled || self.me.leaf))
+        let (name, _) = (self.links.relays())
+            .filter_map(|name| Some((name, self.links.get(name)?)))
+            .filter(|(_, link)| link.dialled || self.me.leaf)
             .filter_map(|(name, link)| {
                 Some((name, link.at(level).filter(|it| it.down_since.is_none())?.cost))
             })
             .min_by_key(|&(_, cost)| cost)?;
         Some(Path { sites: vec![name.clone()], up: true, wait: Duration::ZERO, cost: 0, fingerprint: 0 })
-    }
-
-    fn tree(&mut self, now: Time, level: usize, constraints: &Constraints) -> (&Graph, &Tree) {
-        let date = self.date(now);
-        let level = self.cache.highest_equivalent(now, level, &self.links, &self.lsdb);
-        let build = || Graph::build(now, date, level, &self.me.site, &self.links, &self.lsdb);
-        self.cache.tree(level, date, constraints, build)
     }
 }

@@ -1,7 +1,7 @@
-//! Tests that every site receives exactly the current advertisements of every other site.
+//! Tests that a site receives exactly the current advertisements of the sites that it follows.
 
 use bytes::Bytes;
-use waypost_routing::AdvertisementChange;
+use waypost_routing::{AdvertisementChange, Feed};
 
 use crate::network::{Network, name};
 
@@ -29,11 +29,22 @@ fn text(news: AdvertisementChange) -> String {
 }
 
 #[test]
-fn advertisement_reaches_idle_leaves_and_leaves_that_join_later() {
-    let mut net = Network::of("leaf1-a a-b leaf2-b");
+fn advertisement_of_a_relay_reaches_idle_leaves_and_leaves_that_join_later() {
+    let mut net = Network::of("leaf1-a a-b");
+    net.advertise("b", "milk");
+    net.up("leaf2-a");
+    assert_eq!([net.advertisements("leaf1"), net.advertisements("leaf2")], ["b:milk"; 2]);
+}
+
+#[test]
+fn advertisement_of_a_leaf_reaches_the_leaves_that_follow_or_hold_it() {
+    let mut net = Network::of("leaf1-a a-b leaf2-b leaf3-b");
     net.advertise("leaf1", "milk");
-    net.up("leaf3-b");
-    assert_eq!([net.advertisements("leaf2"), net.advertisements("leaf3")], ["leaf1:milk"; 2]);
+    net.router("b").follow(&name("leaf2"), Feed::Site(name("leaf1")));
+    net.wait(5);
+    assert_eq!([net.advertisements("leaf2"), net.advertisements("leaf3")], ["leaf1:milk", ""]);
+    net.down("leaf2-b");
+    net.up("leaf2-b");
     net.router("leaf1").withdraw_advertisement("milk".into());
     net.wait(5);
     assert_eq!(
@@ -59,6 +70,9 @@ fn changing_one_advertisement_floods_one_page() {
 #[test]
 fn leaf_finds_routes_when_it_has_only_the_advertisements_of_another_leaf() {
     let mut net = Network::of("leaf1-a leaf2-a");
+    for feed in [Feed::ALL_LEAVES, Feed::Names] {
+        net.router("a").follow(&name("leaf1"), feed);
+    }
     net.advertise("leaf2", "milk");
     net.down("leaf1-a");
     net.stop("leaf1");

@@ -6,7 +6,9 @@ mod network;
 use network::{Network, name};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use waypost_routing::{Constraints, Timetable};
+use waypost_routing::{
+    Constraints, LEAVES, LEVELS, Neighbour, PathChanges, Time, Timetable, TooManyNeighbours,
+};
 
 #[test]
 fn the_cheapest_live_path_wins() {
@@ -89,14 +91,60 @@ fn an_idle_leaf_hears_no_churn() {
             net.down(&format!("leaf{spoke}-hub"));
         }
     };
-    let heard = net.heard[&name("leaf0")] + 99;
+    let heard = net.heard[&name("leaf0")];
     flap(&mut net);
-    assert_eq!(net.heard[&name("leaf0")], heard, "the leaf hears the name of each new site, once");
     flap(&mut net);
     net.down("hub-hq");
     net.up("hub-hq");
     assert_eq!(net.heard[&name("leaf0")], heard);
     assert_eq!(net.route("hq", "leaf99"), "hub leaf99 (down)");
+}
+
+#[test]
+fn flapping_leaf_changes_only_the_paths_to_leaves() {
+    let mut net = Network::of("hub-hq leaf1-hub leaf2-hq");
+    for site in ["hub", "hq"] {
+        net.router(site).take_changed();
+    }
+    net.down("leaf1-hub");
+    for site in ["hub", "hq"] {
+        assert_eq!(net.router(site).take_changed(), PathChanges::To([name("leaf1")].into()));
+    }
+    net.down("hub-hq");
+    assert_eq!(net.router("hub").take_changed(), PathChanges::All);
+}
+
+#[test]
+fn parcel_for_a_leaf_moves_when_its_link_stays_down() {
+    let mut net = Network::of("a-b a-c:9 leaf-b leaf-c");
+    net.down("leaf-c");
+    net.wait(600);
+    net.up("leaf-c");
+    net.down("leaf-b");
+    net.wait(3000);
+    net.down("leaf-c");
+    net.router("a").take_changed();
+    assert_eq!(net.route("a", "leaf"), "c leaf (down)");
+    net.wait(3000);
+    assert_eq!(net.router("a").take_changed(), PathChanges::To([name("leaf")].into()));
+}
+
+#[test]
+fn hub_lists_leaves_up_to_its_limit_and_keeps_them_across_a_restart() {
+    let mut net = Network::default();
+    let mut meet = |number: usize| {
+        let (name, costs) = (name(&format!("leaf{number}")), [Some(1); LEVELS]);
+        let leaf = Neighbour { name, leaf: true, costs, lowest: 0, dialled: false, timetable: None };
+        let listed = net.router("hub").link_up(Time::ZERO, &leaf);
+        net.router("hub").link_down(Time::ZERO, &leaf.name);
+        listed
+    };
+    assert!((0..LEAVES).all(|number| meet(number).is_ok()));
+    assert_eq!(meet(LEAVES), Err(TooManyNeighbours));
+    net.wait(5);
+    net.stop("hub");
+    assert_eq!(net.router("hub").neighbours().count(), LEAVES);
+    assert_eq!(net.route("hub", "leaf30000"), "leaf30000 (down)");
 }
 
 #[test]

@@ -114,7 +114,7 @@ impl Network {
             let unsaved =
                 router.take_unsaved().map(|a| ((a.record.site.clone(), a.record.page.number()), a.clone()));
             self.stores.get_mut(&site).unwrap().extend(unsaved);
-            for listener in router.listeners().cloned().collect::<Vec<_>>() {
+            for listener in router.take_listeners() {
                 let other = self.routers.get_mut(&listener).unwrap();
                 while let Some(gossip) = router.gossip(self.now, &listener) {
                     any = true;

@@ -40,8 +40,9 @@ pub(super) struct Mesh {
 
 impl Mesh {
     /// Draws a mesh. With `resending` off, an origin never sends a parcel twice. Messages must still arrive while no
-    /// disk is lost, so such runs expose bugs in custody transfer that resending would hide.
-    pub(super) fn draw(rng: &mut ChaCha8Rng, resending: bool) -> Self {
+    /// disk is lost, so such runs expose bugs in custody transfer that resending would hide. Each site but the
+    /// first is a leaf with the probability `leaves`.
+    pub(super) fn draw(rng: &mut ChaCha8Rng, resending: bool, leaves: f64) -> Self {
         let mut mesh = Self { sites: Vec::new(), links: Vec::new() };
         let tight = rng.random_bool(0.5);
         for (index, name) in
@@ -57,7 +58,8 @@ impl Mesh {
                 }
                 settings.default_route = rng.random_bool(0.7).then(|| mesh.sites[other].name.clone());
             }
-            let (name, leaf) = (name.parse().expect("the name is valid"), index > 0 && rng.random_bool(0.2));
+            let (name, leaf) =
+                (name.parse().expect("the name is valid"), index > 0 && rng.random_bool(leaves));
             mesh.sites.push(SiteSpec {
                 generation: 0,
                 name,
@@ -72,6 +74,11 @@ impl Mesh {
 
     pub(super) fn name(&self, index: usize) -> SiteName {
         self.sites[index].name.clone()
+    }
+
+    /// Whether a site takes replies to the requests of other sites, which a leaf does not by default.
+    fn takes_all(&self, index: usize) -> bool {
+        !self.sites[index].leaf || !self.sites[index].settings.topics.is_empty()
     }
 
     /// The fewest hops between two sites, with every link up.
@@ -114,7 +121,7 @@ impl Mesh {
             0 | 1 => Some(ReplyTo::Caller),
             2 => Some(ReplyTo::Queue(Address::new(
                 "answers".parse().expect("the name is valid"),
-                Some(self.name(third)),
+                Some(self.name(if self.takes_all(third) { third } else { from })),
             ))),
             _ => None,
         };

@@ -6,8 +6,8 @@ use rand_chacha::ChaCha8Rng;
 use waypost_core::{QueueSettings, Retention, Sites};
 use waypost_mcl::{Address, Due, Options, Priority, Qos, QueueName, Recipients, ReplyTo, Subscription};
 
-use super::ChaosRun;
 use super::draw::{self, Mesh, YEAR, millis, pick};
+use super::{ChaosRun, leaves};
 use crate::ledger::filter_for;
 use crate::world::{Behaviour, Command, SendSpec};
 
@@ -167,6 +167,8 @@ impl ChaosRun<'_> {
                     self.count("retained value cleared");
                 }
             }
+            // A leaf that has listed the sites knows them all, and would never have to ask.
+            10..14 if leaves::are_many(self.seed) && self.mesh.sites[from].leaf => {}
             10..14 => self.world.command(self.nodes[from], Command::ListSites),
             14..17 => self.subscribe(),
             17 if !subscriptions.is_empty() => {

@@ -15,6 +15,7 @@ mod coverage;
 mod draw;
 mod extras;
 mod fanout;
+mod leaves;
 mod leftovers;
 mod parallel;
 mod qos;
@@ -129,7 +130,7 @@ impl<'a> ChaosRun<'a> {
         let mut rng = ChaCha8Rng::seed_from_u64(!seed);
         let loses_disks = rng.random_bool(0.5);
         let resending = loses_disks || rng.random_bool(0.3);
-        let mut mesh = Mesh::draw(&mut rng, resending);
+        let mut mesh = Mesh::draw(&mut rng, resending, if leaves::are_many(seed) { 0.8 } else { 0.2 });
         let fanout = fanout::is_enabled(seed).then(|| fanout::Fanout::draw(&mut rng, &mut mesh));
         let bulk = Bulk::draw(seed, &mut rng, &mut mesh);
         let admin = admin::is_enabled(seed).then(|| Admin::draw(&mut rng, &mut mesh, fanout.is_some()));
@@ -139,6 +140,7 @@ impl<'a> ChaosRun<'a> {
         }
         let mut side_rng = ChaCha8Rng::seed_from_u64(seed.rotate_left(32));
         fanout::restrict_services(&mut side_rng, &mut mesh);
+        leaves::open(seed, &mut mesh);
         if seed % 3 == 1 {
             mesh.sites
                 .iter_mut()

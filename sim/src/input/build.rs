@@ -8,6 +8,7 @@ use rand_chacha::ChaCha8Rng;
 
 use super::error::Flaw;
 use super::graph::Graph;
+use super::limits::MAP_ENTRIES;
 use super::mesh::{LinkIndex, assemble};
 use super::scenario::{Scenario, or_default};
 use super::topology::{PlanFigures, Topology};
@@ -74,6 +75,14 @@ pub(super) fn build(
         }
     }
     sites::configure(scenario, &site_index, &mut topology.sites)?;
+    let (all, relays) = (topology.sites.len(), topology.sites.iter().filter(|site| !site.spec.leaf).count());
+    if all * relays > MAP_ENTRIES {
+        let most = MAP_ENTRIES / all;
+        let cause = format!(
+            "{relays} of the {all} sites relay, and in a mesh of that size the limit is {most}; make more of them leaves"
+        );
+        return Err(Flaw::new(scenario.topology.size.as_ref().map_or(0, |size| size.span().start), cause));
+    }
 
     let link_index = LinkIndex::new(&site_index, &topology);
     let links = links::configure(scenario, &topology, &link_index, &mut Draw::Outages.rng(seed))?;

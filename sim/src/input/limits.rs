@@ -17,11 +17,18 @@ pub const XML_NAMESPACES: usize = 4096;
 /// The maximum number of characters in a label. A longer label is truncated.
 pub const LABEL: usize = 200;
 
-/// The maximum number of sites. Each site keeps the whole map, so memory grows with the square of this.
-pub const SITES: usize = 2000;
+/// The maximum number of sites.
+pub const SITES: usize = 50_000;
+
+/// The maximum number of sites times the number that are not leaves. Each of those keeps the whole map, and every site
+/// keeps their records, so memory grows with this product.
+pub const MAP_ENTRIES: usize = 4_000_000;
+
+/// The maximum number of subscriptions of one site.
+pub const SITE_SUBSCRIPTIONS: usize = 32;
 
 /// The maximum number of links.
-pub const LINKS: usize = 20_000;
+pub const LINKS: usize = 100_000;
 
 /// The latest time and the longest duration: a century. Adding a few such values cannot overflow.
 pub const TIME: Duration = waypost_config::units::LONGEST;

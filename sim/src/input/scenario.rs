@@ -16,7 +16,9 @@ use waypost_routing::Window;
 
 use super::error::Flaw;
 use super::generate::Shape;
-use super::values::{Body, Count, Ends, Frequency, Links, Names, Opening, Parsed, Rate, Share, Span, Step};
+use super::values::{
+    Body, Count, Ends, Frequency, Links, Names, Opening, Parsed, Patterns, Rate, Share, Span, Step,
+};
 
 /// An optional value.
 type Maybe<T> = Option<Parsed<T>>;
@@ -72,6 +74,7 @@ pub(super) struct SiteTable {
     pub(super) aging: Option<Period>,
     pub(super) aging_share: Option<waypost_config::Share>,
     pub(super) default_route: MaybeSpanned<Names>,
+    pub(super) subscribe: MaybeSpanned<Patterns>,
     pub(super) queue: Option<Queues>,
 }
 

@@ -6,6 +6,7 @@ use std::num::{NonZeroU32, NonZeroU64};
 
 use toml::Spanned;
 use waypost_config::{Period, Share, Size, WhenFull};
+use waypost_mcl::Subscription;
 
 use super::error::Flaw;
 use super::limits::{DELAY, LABEL};
@@ -34,6 +35,11 @@ pub(super) fn configure(scenario: &Scenario, site_index: &SiteIndex, sites: &mut
             site_index,
             sites,
         )?;
+    }
+    // A scenario says who sends to whom, so its leaves take each other's traffic.
+    for spec in sites.iter_mut().map(|site| &mut site.spec).filter(|spec| spec.leaf) {
+        let queue = spec.settings.queues.entry(QUEUE.parse().expect("the name is valid")).or_default();
+        queue.allow_from.0 = Some(vec!["*".into()]);
     }
     Ok(())
 }
@@ -72,6 +78,16 @@ fn apply(
         aging.share = table.aging_share.map_or(aging.share, Share::get);
         if let Some(name) = &default_route {
             spec.settings.default_route = (*name != spec.name).then(|| name.clone());
+        }
+        if let Some(patterns) = &table.subscribe {
+            let subscription = |text: &String| {
+                let text = text.replace("{site}", spec.name.as_str());
+                let pattern =
+                    text.parse().map_err(|cause| Flaw::of(patterns, format!("{text:?}: {cause}")))?;
+                Ok(Subscription::new(QUEUE.parse().expect("the name is valid"), pattern, None))
+            };
+            spec.settings.subscriptions =
+                patterns.get_ref().0.0.iter().map(subscription).collect::<Result<_, _>>()?;
         }
         if let Some(limits) = table.queue.as_ref().map(|queues| &queues.traffic) {
             let queue = spec.settings.queues.entry(QUEUE.parse().expect("the name is valid")).or_default();

@@ -195,6 +195,15 @@ fn scenario_errors_give_line_and_remedy() {
 }
 
 #[test]
+fn large_mesh_must_be_mostly_leaves() {
+    let star = |leaves| format!("[topology]\ngenerator = 'star'\nsize = 3000\nleaves = {leaves}");
+    assert!(try_build(&star(false), &[], 1).unwrap_err().to_string().contains("make more of them leaves"));
+    let built = try_build(&star(true), &["sites.subscribe='prices.{site}'"], 1).unwrap();
+    let subscriptions = &built.experiment.sites[7].spec.settings.subscriptions;
+    assert_eq!(subscriptions[0].pattern.as_str(), "prices.site-7");
+}
+
+#[test]
 fn setting_errors_name_the_setting() {
     for (setting, words) in [
         ("links.los=0", "did you mean \"loss\"?"),
@@ -203,7 +212,8 @@ fn setting_errors_name_the_setting() {
         ("traffic.size=[1", "unclosed"),
         ("traffic.3.size=99", "no item 3"),
         ("traffic.to=shop1", "did you mean \"shop-1\"?"),
-        ("topology.size=9999", "from 1 to 2000"),
+        ("topology.size=99999", "from 1 to 50000"),
+        ("sites.subscribe='a..b'", "one of its words is empty"),
         ("topology.columns=3", "has no effect without"),
         ("topology.generator=stars", "did you mean \"star\"?"),
         ("topology.sites=['a','A']", "already"),

@@ -12,7 +12,7 @@ use waypost_mcl::Priority;
 use waypost_mcl::limits::BODY;
 use waypost_routing::{WINDOWS, Window};
 
-use super::limits::{SITES, TIME};
+use super::limits::{SITE_SUBSCRIPTIONS, SITES, TIME};
 
 /// A type that is parsed from a TOML value, because it has several written forms or has bounds.
 pub(super) trait FromToml: Sized {
@@ -247,6 +247,18 @@ impl FromToml for Links {
             return Ok(Self::Busiest);
         }
         Ends::read(value).map(Self::Between).map_err(|cause| format!("{cause}, or \"busiest\""))
+    }
+}
+
+/// The topic patterns of a site's subscriptions, in which `{site}` stands for the site's name.
+#[derive(Clone, Debug)]
+pub(super) struct Patterns(pub(super) Vec<String>);
+
+impl FromToml for Patterns {
+    fn read(value: &Value) -> Result<Self, String> {
+        let texts: Option<Vec<_>> = items(value).iter().map(|item| item.as_str().map(String::from)).collect();
+        let what = format!("a pattern such as \"prices.#\", or a list of up to {SITE_SUBSCRIPTIONS}");
+        expect(value, texts.filter(|texts| texts.len() <= SITE_SUBSCRIPTIONS).map(Self), &what)
     }
 }
 

@@ -246,7 +246,7 @@ impl Ledger {
         let entry = self.entry(serial);
         let was_undeliverable = entry.undeliverable && self.both_kept_stores(entry);
         let is_from_revoked = self.knew_as_revoked(&site, entry) && !entry.is_retried;
-        let is_not_allowed = !self.had_queue(&to, |queue| sites::allows(queue, &entry.from));
+        let is_not_allowed = !self.may_allow(&to, entry);
         let exceeds_max_hops = entry.options.route.max_hops.is_some_and(|max| message.hops > max.into());
         self.report(
             serial,

@@ -28,6 +28,7 @@ pub(super) struct SiteFacts {
     is_short_of_space: bool,
     /// Whether an operator has ever asked to drain the site.
     pub(super) is_drained: bool,
+    is_leaf: bool,
     is_cloned: bool,
     /// When the site last lost its store.
     lost_store_at: Option<Duration>,
@@ -47,13 +48,32 @@ pub(super) struct Presence {
     left_at: Option<Duration>,
 }
 
-/// Whether a queue's `allow_from` allows messages from a site.
-pub(super) fn allows(queue: &QueueSettings, from: &SiteName) -> bool {
-    let matches = |pattern: &String| WildMatch::new(pattern).matches(from.as_str());
-    queue.allow_from.0.as_ref().is_none_or(|patterns| patterns.iter().any(matches))
-}
-
 impl Ledger {
+    pub(crate) fn set_leaf(&mut self, site: &SiteName, is_leaf: bool) {
+        self.site_mut(site).is_leaf = is_leaf;
+    }
+
+    /// Whether `test` is true, under any settings that a queue's site has had, of whether the queue allows messages from
+    /// a site. A queue with no `allow_from` allows all sites, except that a leaf's allows no other leaf.
+    fn allowed_ever(&self, to: &Address, from: &SiteName, test: impl Fn(bool) -> bool) -> bool {
+        let Some(site) = to.site() else { return false };
+        let are_apart = site != from && [site, from].iter().all(|it| self.is_site(it, |facts| facts.is_leaf));
+        let matches = |pattern: &String| WildMatch::new(pattern).matches(from.as_str());
+        self.had_settings(site, |settings| {
+            let list = settings.allow_from_of(to.queue()).0.as_ref();
+            test(list.map_or(!are_apart, |patterns| patterns.iter().any(matches)))
+        })
+    }
+
+    /// Whether a message may ever have been allowed into a queue. A topic's list can allow a publication too.
+    pub(super) fn may_allow(&self, to: &Address, entry: &Entry) -> bool {
+        let lists_origin = |settings: &Settings| {
+            entry.topic().is_some_and(|topic| settings.topic_allows_from(topic, &entry.from).or(false))
+        };
+        self.allowed_ever(to, &entry.from, |is_allowed| is_allowed)
+            || to.site().is_some_and(|site| self.had_settings(site, lists_origin))
+    }
+
     fn site_mut(&mut self, site: &SiteName) -> &mut SiteFacts {
         self.sites.entry(site.clone()).or_default()
     }
@@ -87,9 +107,9 @@ impl Ledger {
         to.site().is_some_and(|site| self.had_settings(site, holds))
     }
 
-    /// Whether a queue has ever left a site out of its `allow_from`.
+    /// Whether a queue has ever refused the messages of a site.
     pub(super) fn refuses(&self, to: &Address, from: &SiteName) -> bool {
-        self.had_queue(to, |queue| !allows(queue, from))
+        self.allowed_ever(to, from, |is_allowed| !is_allowed)
     }
 
     /// Whether a queue may not have existed at some time since a message was sent.

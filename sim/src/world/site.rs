@@ -159,6 +159,7 @@ impl World {
     fn add_machine(&mut self, spec: SiteSpec, disk: MemoryDisk) -> Node {
         let node = Node(self.sites.len());
         self.ledger.configured(&spec.name, &spec.settings);
+        self.ledger.set_leaf(&spec.name, spec.leaf);
         self.ledger.commit_takes(spec.sync);
         self.machines.entry(spec.name.clone()).or_default().push(node);
         self.sites.push(Site {

@@ -5,6 +5,7 @@ use waypost_sim::ledger::Serial;
 use waypost_sim::world::Line;
 
 use crate::delivery::SLOW;
+use crate::leaves::{give_to, take_from_all};
 use crate::mesh::{Mesh, secs};
 
 const HUBS: usize = 3;
@@ -101,7 +102,9 @@ fn offline_or_full_site_delays_no_other() {
 #[test]
 fn leaf_can_send_to_all_sites() {
     let mut mesh = chain(1);
-    let message = mesh.send("shop0", "news@all", 1)[0];
+    mesh.world.reload(mesh.node("shop0"), |settings| give_to(settings, &["*"]));
+    ["shop1", "shop2"].into_iter().for_each(|shop| mesh.world.reload(mesh.node(shop), take_from_all));
+    let message = mesh.send("shop0", "notices@all", 1)[0];
     mesh.settles_within(10);
     assert_eq!(mesh.receivers(message).len(), 8);
 }

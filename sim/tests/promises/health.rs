@@ -11,10 +11,14 @@ use waypost_sim::world::{Command, Line, LinkNo, LinkSpec};
 use crate::mesh::{Mesh, secs};
 
 impl Mesh {
-    /// Has `site` query `whom`, and returns what it knows of the fleet 10 ms later.
+    /// Has `site` query `whom`, and returns what it knows of the fleet 10 ms later. A leaf is given the time to ask
+    /// for the names of the sites, the first time.
     fn look(&mut self, site: &str, whom: FleetTargets) -> Fleet {
         self.world.command(self.node(site), Command::AskHealth(whom));
         self.world.run_for(secs(1) / 100);
+        if self.world.fleet(self.node(site)).is_none() {
+            self.world.run_for(secs(1));
+        }
         self.world.fleet(self.node(site)).unwrap().clone()
     }
 

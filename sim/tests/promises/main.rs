@@ -9,6 +9,7 @@ mod fanout;
 mod forwarding;
 mod health;
 mod large;
+mod leaves;
 mod links;
 mod losses;
 mod members;

@@ -139,6 +139,7 @@ impl Queues {
     fn configure(&mut self, tx: &mut Txn, name: QueueName) {
         let queue = self.queues.get_mut(&name).expect("only existing queues are configured");
         queue.settings = tx.settings.queue(&name.without_group()).cloned().unwrap_or_default();
+        queue.settings.audit = Some(tx.settings.is_audited(&name.without_group()));
         if queue.settings.drops_oldest && queue.ready() > 0 {
             self.overfull.insert(name.clone());
         }

@@ -163,7 +163,7 @@ impl Queues {
     }
 
     pub(crate) fn is_audited(&self, name: &QueueName) -> bool {
-        self.queues.get(&name.without_group()).is_some_and(|queue| queue.settings.audit)
+        self.queues.get(&name.without_group()).is_some_and(|queue| queue.settings.audit == Some(true))
     }
 
     /// How many messages a queue or a group has yet to finish.
@@ -172,7 +172,7 @@ impl Queues {
         self.ready(name) + queue.totals.delayed + queue.holds.len() as u64
     }
 
-    fn exists(&self, name: &QueueName) -> bool {
+    pub(crate) fn exists(&self, name: &QueueName) -> bool {
         self.queues.contains_key(name)
     }
 

@@ -13,8 +13,10 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 use waypost_mcl::access::{Enrolment, Holder, Lineage};
-use waypost_mcl::trust::{Statement, Trust};
+use waypost_mcl::trust::{Member, Statement, Trust};
+use waypost_mcl::wire;
 use waypost_routing::SiteName;
 
 use crate::model::{Frame, LISTED_REVOCATIONS, Rejection, Result, RevocationId, RevocationSync};
@@ -26,9 +28,20 @@ use revocations::{Revocations, SignedRevocation, short_hash};
 const MAX_NAMES: usize = 65_536;
 
 /// The certificate that has a name.
+#[derive(Serialize, Deserialize)]
 struct Pin {
     lineage: Lineage,
+    /// Whether the certificate is a leaf's. This is known once the key has signed something that has come here.
+    #[serde(deserialize_with = "wire::or_default")]
+    is_leaf: Option<bool>,
+    #[serde(skip)]
     status: KeyStatus,
+}
+
+impl Pin {
+    fn save(&self, store: &mut Store) {
+        store.put(Table::Membership.key().name(self.lineage.holder.name.as_str()), self);
+    }
 }
 
 #[derive(Default)]
@@ -49,9 +62,9 @@ pub(crate) struct Membership {
 impl Membership {
     pub(super) fn recover(store: &Store) -> Result<Self> {
         let mut membership = Self { revocations: Revocations::recover(store)?, ..Self::default() };
-        for lineage in store.all::<Lineage>(Table::Membership)? {
-            let status = membership.revocations.status(&lineage);
-            membership.pins.insert(lineage.holder.name.clone(), Pin { lineage, status });
+        for pin in store.all::<Pin>(Table::Membership)? {
+            let status = membership.revocations.status(&pin.lineage);
+            membership.pins.insert(pin.lineage.holder.name.clone(), Pin { status, ..pin });
         }
         membership.update_pins();
         Ok(membership)
@@ -84,8 +97,9 @@ impl Membership {
         if self.revocations.status(lineage) != KeyStatus::Valid {
             return revoked();
         }
-        store.put(Table::Membership.key().name(name.as_str()), lineage);
-        let old = self.pins.insert(name.clone(), Pin { lineage: lineage.clone(), status: KeyStatus::Valid });
+        let pin = Pin { lineage: lineage.clone(), is_leaf: None, status: KeyStatus::Valid };
+        pin.save(store);
+        let old = self.pins.insert(name.clone(), pin);
         let is_counted = old.as_ref().is_some_and(|old| old.status != KeyStatus::Orphaned);
         if !is_counted && let Some(top) = lineage.issuers.first() {
             *self.invited.entry(top.name.clone()).or_default() += 1;
@@ -97,6 +111,19 @@ impl Membership {
             self.changed.entry(name.clone()).or_insert(change);
         }
         Ok(())
+    }
+
+    /// Records the role of a site that has just been admitted.
+    pub(super) fn record_role(&mut self, store: &mut Store, member: &Member) {
+        if let Some(pin) = self.pins.get_mut(&member.name).filter(|pin| pin.is_leaf.is_none()) {
+            pin.is_leaf = Some(member.leaf);
+            pin.save(store);
+        }
+    }
+
+    /// Whether a site is a leaf, if its certificate has been seen.
+    pub(super) fn is_leaf(&self, name: &SiteName) -> Option<bool> {
+        self.pins.get(name)?.is_leaf
     }
 
     /// Applies a signed certificate or revocation. Returns whether it belongs to this mesh.
@@ -159,7 +186,7 @@ impl Membership {
 
     /// Every pinned name, as administrators see it.
     pub(crate) fn enrolments(&self) -> Vec<Enrolment> {
-        let enrolment = |Pin { lineage, status }: &Pin| Enrolment {
+        let enrolment = |Pin { lineage, status, .. }: &Pin| Enrolment {
             lineage: lineage.clone(),
             is_revoked: *status != KeyStatus::Valid,
             last_generation: lineage.holder.generation.max(self.revocations.last_generation(lineage)),

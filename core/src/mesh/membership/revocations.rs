@@ -27,8 +27,9 @@ pub(super) fn short_hash<const N: usize>(data: &[u8]) -> [u8; N] {
 }
 
 /// What the revocations say about a key, from the mildest to the most severe.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum KeyStatus {
+    #[default]
     Valid,
     /// The key is revoked, and another machine is to have its name.
     Replaced,

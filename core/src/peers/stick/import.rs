@@ -27,7 +27,7 @@ pub(crate) fn import(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker, bytes: 
     if to != tx.site {
         return Err(Refusal::StickForOther(to).into());
     }
-    if let Err(why) = mesh.admit(&mut tx.store, &from.lineage) {
+    if let Err(why) = mesh.admit_site(&mut tx.store, &from) {
         tx.audit_refusal(&from.name, format!("a stick: {why}"));
         return Err(Refusal::Rejected(why.to_string()).into());
     }

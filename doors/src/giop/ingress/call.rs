@@ -183,7 +183,7 @@ impl Caller {
     async fn route_is_up(&self, max_hops: Option<u8>) -> bool {
         let client = &self.door.client;
         let (Ok(sites), Ok(routes)) =
-            tokio::join!(client.sites().into_future(), client.routes().into_future())
+            tokio::join!(client.known_sites().into_future(), client.routes().into_future())
         else {
             return false;
         };

@@ -134,7 +134,7 @@ impl State {
                 Request::Admin(Admin::ListDead(_) | Admin::ShowDead(_) | Admin::ListReplies(_)) => false,
                 Request::Admin(Admin::ShowLeased(_) | Admin::Membership) => false,
                 Request::Admin(Admin::Links | Admin::Lists | Admin::Sites | Admin::Retained { .. }) => false,
-                Request::Admin(Admin::Checkup | Admin::Fleet(_)) => false,
+                Request::Admin(Admin::KnownSites | Admin::Checkup | Admin::Fleet(_)) => false,
                 other => {
                     matches!(other, Request::Transaction { .. } | Request::Cancel(_) | Request::Admin(_))
                 }
