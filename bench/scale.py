@@ -194,7 +194,7 @@ def hub(size: Size) -> Figures:
         cleanup.callback(threads.shutdown, cancel_futures=True)
         centre = star.add("hub", listen=free_ports(1)[0])
         spokes = list(threads.map(lambda place: star.add(f"peer-{place}", leaf=True), range(peers)))
-        with (spokes[-1].dir / "waypost.toml").open("a") as config:
+        with (spokes[-1].folder / "waypost.toml").open("a") as config:
             config.write("[queue.'probe-*']\nallow_from = ['*']\n")
         centre.agent.start()
         list(threads.map(centre.run, (f"send queue-{place} first" for place in range(queues))))
