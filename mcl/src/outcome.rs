@@ -67,8 +67,8 @@ impl Failure {
     pub fn describe(&self, origin: &SiteName, to: &Address) -> String {
         match (self, to.site()) {
             (Self::NotAllowed, Some(site)) => format!(
-                "it is not allowed; at {site}, add allow_from = [\"{origin}\"] under [queue.\"{}\"], and to any \
-                 allow_from of its topic",
+                "it is not allowed; at {site}, list \"{origin}\" and every other sending site in allow_from under \
+                 [queue.\"{}\"], and in any allow_from of its topic",
                 to.queue()
             ),
             _ => self.to_string(),

@@ -62,7 +62,8 @@ pub enum Notice {
     /// This site is a leaf, and has found no subscriber or provider among the sites that it may use. The text is the
     /// name of the config's table for the topic or the service.
     #[error(
-        "a leaf leaves other leaves out; to include one, add allow_to = [\"SITE\"] under [{0}] at this site"
+        "a leaf leaves other leaves out; to include one, list it and every other receiving site in allow_to under \
+         [{0}] at this site"
     )]
     LeavesLeftOut(String),
 }

@@ -15,7 +15,7 @@ use waypost_mcl::trust::{MAX_SIGNATURE, Member, Purpose, Statement, Trust};
 use waypost_routing::SiteName;
 
 /// The most certificates in the cache of verified ones. When the cache is full, each new one evicts another.
-const CHECKED_CERTIFICATES: usize = 4096;
+const CHECKED_CERTIFICATES: usize = 32_768;
 
 /// The digest that a site signs. It covers the certificate, so that nobody can substitute another for the same key.
 fn data_digest(purpose: Purpose, certificate: &[u8], data: &[u8]) -> Digest {

@@ -54,12 +54,11 @@ fn leaves_are_kept_apart_until_their_configs_name_each_other() {
     oslo.wait_for_advertised(1, "subscriptions");
 
     oslo.command("send payments@rome x --ack delivered").fails(5, "allow_from");
-    assert!(oslo.ok("dead list").contains(r#"at rome, add allow_from = ["oslo"] under [queue."payments"]"#));
+    let advice =
+        r#"at rome, list "oslo" and every other sending site in allow_from under [queue."payments"]"#;
+    assert!(oslo.ok("dead list").contains(advice));
     assert!(
-        oslo.command("publish sales.tea 1")
-            .run()
-            .stderr
-            .contains(r#"allow_to = ["SITE"] under [topic."sales.tea"]"#)
+        oslo.command("publish sales.tea 1").run().stderr.contains(r#"in allow_to under [topic."sales.tea"]"#)
     );
     assert!(oslo.command("send credit@any 1").run().stderr.contains(r#"under [queue."credit"]"#));
     oslo.ok("send credit@rome 2 --ack delivered");

@@ -2,7 +2,7 @@
 //!
 //! The sweeper walks their tables once an hour, a step at a time. A timer for each row would cost every request two
 //! more writes, which is more than the walk costs. At a leaf, the sweep also renews the interests in the destinations
-//! of its lanes, and then drops the advertisements that it no longer needs.
+//! of its lanes, and then drops the records that it no longer needs.
 
 use std::time::Duration;
 
@@ -38,6 +38,8 @@ pub(crate) struct Sweeper {
     /// When the next step is due.
     pub(crate) due: Time,
     walks: [Walk; 7],
+    /// Whether a sweep has ended since this leaf last dropped records. It drops them only while a relay is connected.
+    has_to_forget: bool,
 }
 
 impl Sweeper {
@@ -46,11 +48,21 @@ impl Sweeper {
     }
 
     fn starting(due: Time) -> Self {
-        Self { due, walks: TABLES.map(|table| Walk::new(table.key())) }
+        Self { due, walks: TABLES.map(|table| Walk::new(table.key())), has_to_forget: false }
     }
 
     /// Does one step of each walk, if that is due. Once all have ended, it schedules the next sweep.
     pub(crate) fn advance(&mut self, tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker) -> Result<()> {
+        if self.has_to_forget && mesh.may_forget() {
+            self.has_to_forget = false;
+            let destinations = broker.forwarder.destinations().map(|(site, _)| site);
+            broker
+                .outbox
+                .destinations()
+                .chain(destinations)
+                .for_each(|site| _ = mesh.want_site(tx.now, site));
+            mesh.forget_unwanted(tx.now, &tx.settings);
+        }
         if tx.now < self.due {
             return Ok(());
         }
@@ -74,9 +86,7 @@ impl Sweeper {
         ];
         self.due = tx.now + BETWEEN_STEPS;
         if !has_more.contains(&true) {
-            broker.outbox.destinations().for_each(|site| _ = mesh.want_site(tx.now, site));
-            mesh.forget_unwanted(tx.now, &tx.settings);
-            *self = Self::starting(tx.now + BETWEEN_SWEEPS);
+            *self = Self { has_to_forget: true, ..Self::starting(tx.now + BETWEEN_SWEEPS) };
             // Every commit stores the site's clock, so a crash sets an idle site's clock back an hour at most.
             tx.request_commit();
         }

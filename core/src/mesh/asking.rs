@@ -59,16 +59,18 @@ impl Mesh {
         self.interests.apply_answers();
     }
 
-    /// Drops the interests that have lapsed, and the advertisements that match no other. A leaf that could not ask for
-    /// them again keeps them.
+    /// Whether this is a leaf that could ask again for the records that it forgets.
+    pub(crate) fn may_forget(&self) -> bool {
+        self.interests.may_forget()
+    }
+
+    /// Drops the interests that have lapsed, and the records that match no other.
     pub(crate) fn forget_unwanted(&mut self, now: Time, settings: &Settings) {
-        if !self.interests.may_forget() {
-            return;
-        }
         self.want_configured(now, settings);
         let neighbours: Vec<_> = self.router.neighbours().map(|(site, _)| site.clone()).collect();
         neighbours.iter().for_each(|site| _ = self.want_site(now, site));
         let has_lapsed = self.interests.expire(now);
+        self.router.forget_links(|site| self.interests.contains(&Feed::Site(site.clone())));
         if self.router.forget_feeds(|feed| self.interests.contains(feed)) || has_lapsed {
             self.interests.start_afresh().iter().for_each(|relay| self.compare_with(relay));
         }

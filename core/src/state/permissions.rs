@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use waypost_config::settings::{Permission, Settings};
-use waypost_mcl::{QueueName, Topic};
+use waypost_mcl::{Address, Outcome, QueueName, Topic};
 use waypost_routing::{SiteName, Time};
 
-use crate::mesh::Mesh;
+use crate::mesh::{Directory, Mesh};
 use crate::model::{Mailbox, Result, StoredMessage};
 use crate::store::{Key, Table};
 use crate::txn::Txn;
@@ -33,11 +33,21 @@ pub(crate) fn may_choose(settings: &Settings, mesh: &Mesh, queue: &QueueName, si
     settings.queue_allows_to(queue, site).or(!mesh.is_kept_apart(site))
 }
 
+/// This site's queues with a subscription whose pattern matches a topic, whatever its filter.
+pub(super) fn local_watchers(
+    tx: &Txn,
+    directory: &Directory,
+    topic: &Topic,
+) -> impl Iterator<Item = QueueName> {
+    let is_here = |watcher: &Address| watcher.site() == Some(&tx.site);
+    directory.watchers(topic).filter(is_here).map(|watcher| watcher.queue().clone())
+}
+
 /// What one origin may put into one mailbox.
 pub(crate) struct Admission<'a> {
-    settings: &'a Settings,
+    tx: &'a Txn,
     mesh: &'a Mesh,
-    /// The queue, unless the mailbox is the store of replies. That takes only the outcomes which it expects.
+    /// The queue, unless the mailbox is the store of replies.
     queue: Option<&'a QueueName>,
     origin: &'a SiteName,
     by_queue: Permission,
@@ -59,27 +69,45 @@ impl<'a> Admission<'a> {
             Some(queue) => tx.store.get::<ReplyQueue>(&ReplyQueue::key(queue, origin))?.is_some(),
             None => false,
         };
-        Ok(Self { settings, mesh, queue, origin, by_queue, is_kept_apart, was_asked_to_reply })
+        Ok(Self { tx, mesh, queue, origin, by_queue, is_kept_apart, was_asked_to_reply })
     }
 
     /// Whether a message may enter the mailbox.
     pub(crate) fn allows(&self, StoredMessage { topic, outcome, .. }: &StoredMessage) -> bool {
-        let Some(queue) = self.queue else { return true };
-        let by_topic = topic.as_ref().map(|topic| self.settings.topic_allows_from(topic, self.origin));
+        let Some(queue) = self.queue else {
+            // The store of replies also takes outcomes that it does not expect, but not from another leaf. If the row
+            // cannot be read, the store of replies reports that.
+            let row =
+                |outcome: &Outcome| self.tx.store.get_bytes(&Table::Replies.key().message(&outcome.request));
+            return !self.is_kept_apart || !matches!(outcome.as_ref().map(row), Some(Ok(None)));
+        };
+        let by_topic = topic.as_ref().map(|topic| self.by_topic(queue, topic));
         let permission = self.by_queue.max(by_topic.unwrap_or(Permission::Unset));
         let Some(caller) = outcome.as_ref().map(|outcome| outcome.request.origin()) else {
             return permission.or(!self.is_kept_apart);
         };
         let answers_own_request = self.was_asked_to_reply && caller == self.mesh.site();
         // A caller chooses where its reply goes, and must not use that to reach a queue that it may not send to.
-        let for_caller = self.settings.allow_from_of(queue).judge(caller);
+        let for_caller = self.tx.settings.allow_from_of(queue).judge(caller);
         permission.or(!self.is_kept_apart || answers_own_request)
             && for_caller.or(!self.mesh.is_kept_apart(caller))
     }
 
+    /// What a topic's lists say. The origin chooses the queue, so they open only a queue that subscribes to the topic.
+    fn by_topic(&self, queue: &QueueName, topic: &Topic) -> Permission {
+        let Txn { settings, .. } = self.tx;
+        let subscribes =
+            || local_watchers(self.tx, &self.mesh.directory, topic).any(|it| it == *settings.resolve(queue));
+        match settings.topic_allows_from(topic, self.origin) {
+            Permission::Allowed if self.is_kept_apart && !subscribes() => Permission::Unset,
+            permission => permission,
+        }
+    }
+
     /// Whether some message could be allowed. The parts of a large body may arrive before their message does.
     pub(crate) fn may_allow_any(&self) -> bool {
-        let may_publish = || self.settings.topics.iter().any(|it| it.allow_from.judge(self.origin).or(false));
+        let may_publish =
+            || self.tx.settings.topics.iter().any(|it| it.allow_from.judge(self.origin).or(false));
         self.by_queue.or(!self.is_kept_apart || self.was_asked_to_reply || may_publish())
     }
 

@@ -10,10 +10,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use waypost_config::filter::{Filter, Subject};
 use waypost_mcl::limits::RETAINED;
-use waypost_mcl::{Address, Message, MessageId, Options, Pattern, Priority, QueueName, Topic, wire};
+use waypost_mcl::{Message, MessageId, Options, Pattern, Priority, QueueName, Topic, wire};
 use waypost_routing::{SiteName, Time};
 
-use super::Admission;
+use super::permissions::{Admission, local_watchers};
 use crate::mesh::{Directory, Mesh};
 use crate::model::{BodyId, Entry, Life, Mailbox, Result, Retained, Source, StoredMessage, Version};
 use crate::quota;
@@ -233,12 +233,6 @@ pub(crate) fn other_publisher(tx: &Txn, topic: &Topic) -> Result<Option<SiteName
 /// Whether the pattern and the filter of any of this site's subscriptions match a value.
 fn is_wanted_here(tx: &Txn, directory: &Directory, topic: &Topic, subject: &Subject) -> bool {
     directory.subscribers(topic, subject).iter().any(|subscriber| subscriber.site() == Some(&tx.site))
-}
-
-/// This site's queues with a subscription whose pattern matches a topic, whatever its filter.
-fn local_watchers(tx: &Txn, directory: &Directory, topic: &Topic) -> impl Iterator<Item = QueueName> {
-    let is_here = |watcher: &Address| watcher.site() == Some(&tx.site);
-    directory.watchers(topic).filter(is_here).map(|watcher| watcher.queue().clone())
 }
 
 /// Stores a value in place of its publisher's last one, unless that one is at least as new.

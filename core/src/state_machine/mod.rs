@@ -102,7 +102,9 @@ impl Core {
             Input::LinkUp(link, peer) => {
                 lost = links.open(tx, mesh, link, peer);
                 // A leaf asks for routes only when it needs them, and it could not ask while it had no link.
-                broker.forwarder.destinations().for_each(|(site, _)| mesh.router.refresh(Some(site)));
+                if mesh.is_leaf() {
+                    broker.forwarder.destinations().for_each(|(site, _)| mesh.router.refresh(Some(site)));
+                }
             }
             Input::LinkDown(link) => lost.extend(links.close(tx, mesh, link, None)),
             Input::Frame(link, bytes) => match arrivals.frame(tx, mesh, links, broker, link, &bytes) {
@@ -187,7 +189,6 @@ impl Core {
         broker.rules = Rules::new(&tx.settings);
         broker.mailboxes.queues.follow_settings(tx)?;
         subscriptions.follow_settings(tx, mesh)?;
-        subscriptions.replays.follow_settings(tx, mesh, &old)?;
         clients.consumers.follow_settings(tx, &mut broker.mailboxes.queues)
     }
 

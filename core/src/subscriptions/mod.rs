@@ -101,7 +101,7 @@ impl Subscriptions {
         let current = BTreeSet::from_iter(mesh.directory.advertisements(&tx.site).map(Advertisement::encode));
         let stale = mesh.router.own_advertisements().filter(|&it| !current.contains(it)).cloned();
         Vec::from_iter(stale).into_iter().for_each(|bytes| mesh.router.withdraw_advertisement(bytes));
-        Ok(())
+        self.replays.follow_settings(tx, mesh)
     }
 
     /// Tells publishers whether they may drop their oldest publications for a queue when they run out of space.

@@ -7,8 +7,8 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use waypost_config::settings::{Permission, Settings};
-use waypost_mcl::{Address, Backoff, Options, Refusal, wire};
+use waypost_config::settings::Sites;
+use waypost_mcl::{Address, Backoff, Options, Pattern, Refusal, wire};
 use waypost_routing::{SiteName, Time};
 
 use crate::mesh::{Advertisement, Mesh};
@@ -67,17 +67,25 @@ impl Replays {
     }
 
     /// Starts a replay for each subscription of the other sites that the topics' `allow_to` lists treat differently than
-    /// they did in the `old` settings. Such a site may be allowed values that were withheld from it.
-    pub(crate) fn follow_settings(&mut self, tx: &mut Txn, mesh: &Mesh, old: &Settings) -> Result<()> {
-        if old.topics == tx.settings.topics {
+    /// before. Such a site may be allowed values that were withheld from it. The lists are stored, because they may also
+    /// change while the agent is stopped.
+    pub(super) fn follow_settings(&mut self, tx: &mut Txn, mesh: &Mesh) -> Result<()> {
+        type Lists = Vec<(Pattern, Vec<String>)>;
+        let key = Table::Site.key().name("allow-to");
+        let old: Lists = tx.store.get(&key)?.unwrap_or_default();
+        let tables = tx.settings.topics.iter();
+        let new: Lists = tables.filter_map(|it| Some((it.pattern.clone(), it.allow_to.0.clone()?))).collect();
+        if old == new {
             return Ok(());
         }
-        let verdicts = |settings: &Settings, site: &SiteName| {
-            let all = settings.topics.iter().map(|table| (table.pattern.clone(), table.allow_to.judge(site)));
-            Vec::from_iter(all.filter(|(_, permission)| *permission != Permission::Unset))
+        tx.store.put(key, &new);
+        let verdicts = |lists: &Lists, site: &SiteName| {
+            Vec::from_iter(
+                lists.iter().map(|(pattern, sites)| (pattern.clone(), Sites::judge_by(sites, site))),
+            )
         };
         let mut sites = mesh.router.sites();
-        sites.retain(|site| **site != tx.site && verdicts(old, site) != verdicts(&tx.settings, site));
+        sites.retain(|site| **site != tx.site && verdicts(&old, site) != verdicts(&new, site));
         for replay in self.0.iter().filter(|replay| sites.contains(&replay.site)) {
             tx.store.delete(replay.key());
         }

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use super::Router;
 use crate::followers::Feed;
-use crate::record::{Digest, RecordKey, SignedRecord, WANTED};
+use crate::record::{Digest, Record, RecordKey, SignedRecord, WANTED};
 use crate::{SiteName, Time};
 
 impl Router {
@@ -19,7 +19,11 @@ impl Router {
         }
         let held = || digest.held.iter().filter(|(key, ..)| key.1.is_advertising());
         let held_here = || held().filter_map(|(key, ..)| lsdb.get(key));
-        for feed in held_here().filter_map(|signed| Feed::of(&signed.record)) {
+        let (names, sites): (Vec<_>, Vec<_>) =
+            held_here().filter_map(|signed| Feed::of(&signed.record)).partition(|feed| *feed == Feed::Names);
+        // Every leaf is sent a page of names while that is empty, so holding a few of them shows no interest in names.
+        let has_most_names = 2 * names.len() > lsdb.names().count();
+        for feed in sites.into_iter().chain(has_most_names.then_some(Feed::Names)) {
             followers.follow(leaf, feed);
         }
         followers.follow(leaf, Feed::Site(leaf.clone()));
@@ -72,6 +76,22 @@ impl Router {
         let keys: Vec<RecordKey> = unwanted.map(|record| record.key()).collect();
         self.drop_records(&keys);
         !keys.is_empty()
+    }
+
+    /// On a leaf, deletes the pages about the links of other leaves, unless `is_wanted` picks one of those leaves. A stick
+    /// or a relay of release 0.1.0 gives a leaf all of them.
+    pub fn forget_links(&mut self, is_wanted: impl Fn(&SiteName) -> bool) {
+        let is_needed = |site: &SiteName| *site == self.me.site || is_wanted(site);
+        let is_unwanted = |record: &&Record| match record.leaf {
+            true => !is_needed(&record.site),
+            false => record.is_about_leaves() && !record.neighbours().any(is_needed),
+        };
+        let pages = self.lsdb.iter().map(|signed| &signed.record).filter(|it| !it.page.is_advertising());
+        let keys: Vec<RecordKey> = pages.filter(is_unwanted).map(Record::key).collect();
+        if !keys.is_empty() {
+            self.invalidate();
+            self.drop_records(&keys);
+        }
     }
 
     /// Whether a site is known to relay. A site that is not on the map is not.

@@ -1,6 +1,6 @@
 //! Tests that a leaf pays nothing for other leaves, is kept apart from them, and reaches those that its config names.
 
-use waypost_core::{QueueSettings, Settings, Sites, TopicSettings};
+use waypost_core::{QueueSettings, Rule, Settings, Sites, TopicSettings};
 use waypost_mcl::{Failure, Options, Qos, ReplyTo, State, Subscription};
 use waypost_sim::ledger::Serial;
 use waypost_sim::world::{Backup, Command, Line};
@@ -139,6 +139,35 @@ fn publication_needs_the_consent_of_both_leaves() {
 }
 
 #[test]
+fn topic_opens_only_the_queues_that_subscribe_to_it() {
+    let mut mesh = chain(2, |settings| {
+        give_to(settings, &["shop*"]);
+        settings.topics[0].allow_from = sites(&["*"]);
+    });
+    let rule = Rule { pattern: "in@shop2".into(), queue: "payments".parse().ok(), ..Rule::default() };
+    mesh.world.reload(mesh.node("shop1"), |settings| settings.rules = vec![rule]);
+    mesh.world.run_for(secs(1));
+    let sent = mesh.publish("shop1", "prices.shop2", SMALL, |_| {})[0];
+    mesh.world.run_for(secs(60));
+    assert_eq!((mesh.receivers(sent).len(), mesh.status("shop1").dead), (0, 1));
+}
+
+#[test]
+fn leaf_that_has_lost_its_store_takes_replies_only_from_relays() {
+    let mut mesh = chain(2, take_from_all);
+    ["shop2-hub", "hq-hub"].into_iter().for_each(|link| mesh.cut(link));
+    for to in ["stock@shop2", "stock@hq"] {
+        mesh.send_with("shop1", to, 1, |it| it.reply_to = Some(ReplyTo::Caller));
+    }
+    mesh.world.run_for(secs(10));
+    mesh.world.restore(mesh.node("shop1"), &Backup::default());
+    mesh.world.start(mesh.node("shop1"));
+    ["shop2-hub", "hq-hub"].into_iter().for_each(|link| mesh.open(link, Line::default()));
+    mesh.world.run_for(secs(60));
+    assert_eq!(["shop2", "hq"].map(|site| mesh.status(site).dead), [1, 0]);
+}
+
+#[test]
 fn leaf_takes_replies_to_its_own_requests_and_no_others() {
     let mut mesh = chain(3, |settings| queue(settings, "stock").allow_from = sites(&["*"]));
     let reply_to = |address: &str| Some(ReplyTo::Queue(address.parse().unwrap()));
@@ -207,6 +236,19 @@ fn leaf_that_is_allowed_later_gets_retained_values() {
 }
 
 #[test]
+fn leaf_that_is_allowed_while_the_publisher_is_stopped_gets_retained_values() {
+    let mut mesh = chain(2, take_from_all);
+    let value = mesh.publish("shop1", "news.today", SMALL, |options| options.retain = true)[0];
+    mesh.send("shop1", "orders@shop2", 1);
+    mesh.settles_within(60);
+    mesh.world.crash(mesh.node("shop1"));
+    mesh.world.reload(mesh.node("shop1"), |settings| give_to(settings, &["shop*"]));
+    mesh.world.start(mesh.node("shop1"));
+    mesh.world.run_for(secs(10));
+    assert_eq!(mesh.receivers(value), ["in@shop1", "in@shop2"]);
+}
+
+#[test]
 fn leaf_hears_of_the_rollback_of_a_leaf_that_it_sent_to_long_ago() {
     let mut mesh = chain(3, take_from_all);
     mesh.send("shop1", "orders@shop3", 5);
@@ -231,6 +273,23 @@ fn leaf_gets_the_events_of_only_those_sites_that_name_it() {
     ["shop1-hub", "shop3-hub"].into_iter().for_each(|link| mesh.cut(link));
     mesh.world.run_for(secs(10));
     assert_eq!(["hub", "shop1", "shop3"].map(|site| mesh.status(site).outbox), [0, 0, 1]);
+}
+
+#[test]
+fn leaf_forgets_the_map_from_a_stick_at_its_next_connection() {
+    let mut mesh = chain(70, |_| {});
+    let records =
+        |mesh: &Mesh| mesh.world.rows(mesh.node("shop1")).iter().filter(|(key, _)| key[0] == 1).count();
+    let before = records(&mesh);
+    mesh.cut("shop1-hub");
+    let stick = mesh.world.export(mesh.node("hub"), &"shop1".parse().unwrap());
+    mesh.world.run_for(secs(1));
+    mesh.world.import(mesh.node("shop1"), stick, |_| true);
+    mesh.world.run_for(secs(600));
+    assert!(records(&mesh) > before + 2 * 69);
+    mesh.open("shop1-hub", Line::default());
+    mesh.world.run_for(secs(10));
+    assert_eq!(records(&mesh), before);
 }
 
 #[test]
