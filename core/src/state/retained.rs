@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use waypost_config::filter::{Filter, Subject};
 use waypost_mcl::limits::RETAINED;
-use waypost_mcl::{Message, MessageId, Options, Pattern, Priority, QueueName, Topic, wire};
+use waypost_mcl::{Address, Message, MessageId, Options, Pattern, Priority, QueueName, Topic, wire};
 use waypost_routing::{SiteName, Time};
 
 use super::permissions::{Admission, local_watchers};
