@@ -3,19 +3,20 @@
 //! The dialling and listening tasks run it after the TLS handshake. The dialler sends its hello first, and the listener
 //! replies only to a member of the mesh, so a stranger does not learn the site's name.
 
+use std::convert::Infallible;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
 use quinn::{Connection, RecvStream, SendStream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 use waypost_config::{KEEPALIVES, PeerConfig};
 use waypost_mcl::access::{Grant, Lineage};
 use waypost_mcl::limits::REQUEST_FRAME;
 use waypost_mcl::quic::tls::Proof;
-use waypost_mcl::quic::{Disconnect, Introduction, RECEIVE_WINDOW, read_hello, write_hello};
+use waypost_mcl::quic::{Disconnect, Introduction, KEEP_ALIVE, RECEIVE_WINDOW, read_hello, write_hello};
 use waypost_mcl::trust::{Keyring, Role};
 use waypost_mcl::{LinkPolicy, wire};
 use waypost_routing::Epoch;
@@ -173,7 +174,11 @@ async fn exchange_hellos(
         }
         Ok((peer, dialled.map_or(hello.keepalive, |config| config.keepalive.get()), hello.extension))
     };
-    match (run_exchange(&connection, exchange).await, streams) {
+    let ended = tokio::select! {
+        ended = run_exchange(&connection, exchange) => ended,
+        never = keep_probing(&connection), if dialled.is_some() => match never {},
+    };
+    match (ended, streams) {
         (Ok((peer, configured, extension)), streams) => {
             let (send, recv) = streams.expect("a successful exchange has opened the streams");
             if let ConnectionHandle::Quic(connection) = &connection {
@@ -203,6 +208,15 @@ async fn exchange_hellos(
             }
             Err(ending)
         }
+    }
+}
+
+/// Draws an acknowledgement from the listener at short intervals, which reveals a lost hello. QUIC alone would wait for
+/// three round trips or more, and on a slow line the exchange would time out.
+async fn keep_probing(connection: &ConnectionHandle) -> Infallible {
+    loop {
+        sleep(KEEP_ALIVE).await;
+        connection.probe();
     }
 }
 
