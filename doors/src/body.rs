@@ -1,7 +1,8 @@
 //! Turns a stream of bytes from a program into the body of a message. A small body stays in memory, and a large one is
-//! uploaded to the agent. All doors use this for the bodies that they send.
+//! uploaded to the agent. All doors use this for the bodies that they send. It also writes large bodies to files.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Seek, Write};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -9,9 +10,13 @@ use futures_util::{Stream, TryStreamExt};
 use tokio::io::AsyncRead;
 use tokio_util::io::StreamReader;
 use waypost_mcl::{Client, Content, Error, Upload};
+use waypost_site::files;
 
 /// The largest reply from a command or a web service, in bytes. The limit stops an endless reply from filling the site.
 pub const MAX_REPLY: u64 = 64 << 20;
+
+/// While a file is saved, the system is asked to write it out after every so many bytes.
+const WRITE_OUT_BYTES: u64 = 8 << 20;
 
 /// A body that is ready to be sent. If the body was uploaded and is never sent, dropping this frees its space.
 #[derive(Default)]
@@ -66,4 +71,19 @@ pub(crate) async fn discard(mut source: impl AsyncRead + Unpin) -> Result<Prepar
         .await
         .map(|_| PreparedBody::default())
         .map_err(unreadable)
+}
+
+/// Appends a piece of a large body to a file, and returns the file. The caller syncs it after the last piece.
+///
+/// The disk works while later pieces arrive, so little is left for that sync, and the file does not fill the page cache.
+pub async fn append(mut file: File, piece: Bytes) -> io::Result<File> {
+    let write = move || {
+        file.write_all(&piece)?;
+        let end = file.stream_position()?;
+        if end % WRITE_OUT_BYTES < piece.len() as u64 {
+            files::drop_cached(&file, 0..end);
+        }
+        Ok(file)
+    };
+    tokio::task::spawn_blocking(write).await?
 }

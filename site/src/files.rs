@@ -5,6 +5,7 @@
 
 use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, Permissions, TryLockError};
 use std::io::{self, Write};
+use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -96,6 +97,18 @@ pub fn private() -> OpenOptions {
     options.write(true).mode(0o600);
     options
 }
+
+/// Advises the system to drop a part of a file from its cache. Pages that are not yet on the disk stay, but the system
+/// starts to write them.
+#[cfg(target_os = "linux")]
+pub fn drop_cached(file: &File, bytes: Range<u64>) {
+    let length = (bytes.end - bytes.start).try_into().ok();
+    let _ = rustix::fs::fadvise(file, bytes.start, length, rustix::fs::Advice::DontNeed);
+}
+
+/// Does nothing, because only Linux takes this advice.
+#[cfg(not(target_os = "linux"))]
+pub fn drop_cached(_: &File, _: Range<u64>) {}
 
 /// Makes the name of a new file or folder durable, by syncing the folder that contains it.
 pub fn sync_name(path: &Path) -> io::Result<()> {

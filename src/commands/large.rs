@@ -13,13 +13,11 @@ use anyhow::Context;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::TryStreamExt;
 use indicatif::ProgressBar;
-
 use tempfile::{NamedTempFile, PersistError};
-use tokio::io::AsyncWriteExt;
+use waypost_doors::{body, file_name};
 use waypost_mcl::{Client, Content, Delivery};
 
 use crate::terminal::{bytes_bar, print};
-use waypost_doors::file_name;
 
 /// How often a progress bar asks the agent how much of a body has been transferred.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -75,13 +73,13 @@ pub(super) async fn save(delivery: &Delivery, dir: &Path) -> anyhow::Result<Path
     let cannot = || format!("cannot save a file in {dir:?}");
     let mut draft = builder.tempfile_in(dir).with_context(cannot)?;
 
-    let mut file = tokio::fs::File::from_std(draft.as_file().try_clone().with_context(cannot)?);
+    let mut file = draft.as_file().try_clone().with_context(cannot)?;
     let (mut pieces, bar) = (delivery.download(), bar("saving", &message.content));
     while let Some(piece) = pieces.try_next().await? {
-        file.write_all(&piece).await.with_context(cannot)?;
         bar.inc(piece.len() as u64);
+        file = body::append(file, piece).await.with_context(cannot)?;
     }
-    file.flush().await.and(file.sync_all().await).with_context(cannot)?;
+    tokio::fs::File::from_std(file).sync_all().await.with_context(cannot)?;
     for name in file_name::choices(&message.content) {
         match rename_to_free_name(draft, dir, &name) {
             Err(refused) if file_name::is_refused(&refused.error) => draft = refused.file,

@@ -19,7 +19,6 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use tokio::io::AsyncWriteExt;
 use waypost_mcl::{Client, Content, Delivery, Error, MessageId, QueueName};
 
 use super::DEPTH;
@@ -78,13 +77,11 @@ impl Saver {
                 file.write_all(&body)?;
                 if is_small { finish(&file, event_time).map(|()| None) } else { Ok(Some(file)) }
             });
-            let Some(file) = begun.await.map_err(body::unreadable)? else { return Ok(()) };
-            let (mut file, mut pieces) = (tokio::fs::File::from_std(file), delivery.download());
+            let Some(mut file) = begun.await.map_err(body::unreadable)? else { return Ok(()) };
+            let mut pieces = delivery.download();
             while let Some(piece) = pieces.try_next().await? {
-                file.write_all(&piece).await.map_err(body::unreadable)?;
+                file = body::append(file, piece).await.map_err(body::unreadable)?;
             }
-            file.flush().await.map_err(body::unreadable)?;
-            let file = file.into_std().await;
             blocking(move || finish(&file, event_time)).await.map_err(body::unreadable)
         }
         .await;

@@ -8,7 +8,7 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use waypost_site::files;
@@ -17,6 +17,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::change::Change;
 use super::identity;
 use super::layout::{self, BLOCK};
+use super::page_cache::CachedRegions;
 use super::volume::Volume;
 
 /// How many bytes at the start of the file belong to the journal.
@@ -76,6 +77,7 @@ pub(super) struct DataFile {
     /// This is `None` only in a handle for reading, when the store has no data file.
     file: Option<Arc<fs::File>>,
     volume: Arc<Volume>,
+    cached: Arc<Mutex<CachedRegions>>,
 }
 
 impl DataFile {
@@ -86,7 +88,7 @@ impl DataFile {
     }
 
     pub(super) fn of_handle(handle: fs::File, volume: &Arc<Volume>) -> Self {
-        Self { file: Some(Arc::new(handle)), volume: volume.clone() }
+        Self { file: Some(Arc::new(handle)), volume: volume.clone(), cached: Arc::default() }
     }
 
     /// Opens the data file for reading only. A store of format 1 has none, which reads like an empty one.
@@ -95,7 +97,7 @@ impl DataFile {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
             opened => Some(Arc::new(opened?)),
         };
-        Ok(Self { file, volume: volume.clone() })
+        Ok(Self { file, volume: volume.clone(), cached: Arc::default() })
     }
 
     pub(super) fn handle(&self) -> &fs::File {
@@ -119,8 +121,9 @@ impl DataFile {
     }
 
     /// Reads a large value, and verifies it.
-    pub(super) fn read_value(&self, Extent { at, length, checksum }: Extent) -> io::Result<Bytes> {
+    pub(super) fn read_value(&self, extent @ Extent { at, length, checksum }: Extent) -> io::Result<Bytes> {
         let value = self.read(at, length as usize)?;
+        self.note_use(extent);
         if xxh3_64(&value) != checksum {
             let file = files::DATA;
             return Err(layout::damage(format!("the value at byte {at} of {file} fails its checksum")));
@@ -139,7 +142,18 @@ impl DataFile {
             self.change(Change::Write { at: at + whole_blocks.len() as u64, bytes: &last_block })?;
         }
         let length = u32::try_from(value.len()).expect("no row is as large as 4 GiB");
-        Ok(Extent { at, length, checksum: xxh3_64(value) })
+        let extent = Extent { at, length, checksum: xxh3_64(value) };
+        self.note_use(extent);
+        Ok(extent)
+    }
+
+    /// Keeps a value in the system's cache for now, in place of those that were used longest ago.
+    fn note_use(&self, extent: Extent) {
+        let dropped =
+            self.cached.lock().expect("nothing panics while it holds this lock").touch(extent.blocks());
+        for region in dropped {
+            self.volume.activity().during(|| files::drop_cached(self.handle(), region));
+        }
     }
 
     /// Writes a value again, as it is read now. Fails if the value is damaged.

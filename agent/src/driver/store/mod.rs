@@ -3,7 +3,7 @@
 //!
 //! - `thread` and `writer` commit batches. `recovery` opens the store, and `view` reads it.
 //! - `data_file` holds the `journal` of the latest commits, whose rows are also in memory in the `overlay`. It holds the
-//!   large values too, at the places that `allocator` chooses.
+//!   large values too, at the places that `allocator` chooses. `page_cache` limits how many of those stay in memory.
 //! - `file` is the redb database with all the other rows, and `compaction` frees its unused space.
 //! - `volume` keeps a reserve of space, so that a store on a full disk can still drain.
 //! - `checked_file`, `layout`, `identity` and `sync_marker` detect damage and lost commits.
@@ -26,6 +26,7 @@ mod incident;
 mod journal;
 mod layout;
 mod overlay;
+mod page_cache;
 #[cfg(test)]
 mod power_loss;
 mod raw_reader;
