@@ -23,8 +23,8 @@ pub const FILTER: usize = 4096;
 /// before anything is stored: [upload](crate::Client::upload) it instead.
 pub const BODY: usize = 1 << 20;
 
-/// The size of each part of an upload but the last, in bytes. With its framing, a part stays just under a power of two,
-/// to which the store rounds up each row.
+/// The size of each part of an upload but the last, in bytes. With its framing, a part just fits in a whole number of
+/// the store's blocks.
 #[doc(hidden)]
 pub const PART: usize = (256 << 10) - 512;
 

@@ -169,10 +169,7 @@ impl EventLoop {
                 Some(event) = self.receiver.urgent.recv() => self.handle_event(event)?,
                 Some(event) = self.receiver.bulk.recv(), if self.core.takes_bulk() => self.handle_event(event)?,
                 Some(event) = self.receiver.events.recv(), if !self.core.is_congested() => self.handle_event(event)?,
-
-
                 Some(ended) = self.connections.join_next() => ended.expect("a connection's task does not panic"),
-
                 // Between the steps of bulk work the other tasks need one turn, and not a whole tick of the timer.
                 () = yield_now(), if pause < TIMER_PRECISION / 8 => {}
                 () = &mut timer => {}

@@ -61,6 +61,7 @@ impl Txn {
         let is_large_enough = !self.outputs.bulk_limit.allows(self.store.pending_bytes());
         !(self.is_congested() || (self.store.is_writing() && is_large_enough))
     }
+
     /// Whether the next commit is full, so that work which would add to it should wait.
     pub(crate) fn is_congested(&self) -> bool {
         let divisor = if self.quota.is_disk_full() { FULL_DISK_DIVISOR } else { 1 };

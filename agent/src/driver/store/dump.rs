@@ -9,9 +9,11 @@ use waypost_mcl::wire;
 
 use super::data_file::DataFile;
 use super::file::{File, HEAD};
+use super::overlay::Overlay;
 use super::overlay::{PAST_ALL_KEYS, after};
+use super::recovery::Journalled;
 use super::view::View;
-use super::{incident, raw_reader, recovery};
+use super::{incident, raw_reader};
 use waypost_core::{StoreError, Tables};
 
 /// A page ends with the row that brings it to this many bytes.
@@ -47,11 +49,11 @@ impl Dump {
         // redb writes to any file that it opens, so first make sure that a newer version did not write this one.
         raw_reader::check_format(path)?;
         let (file, data) = (File::open(path, &volume)?, DataFile::open_to_read(path, &volume)?);
-        let (overlay, _, has_every_commit) = recovery::read_journal(path, &data, file.version)?;
-        if !has_every_commit {
+        let journalled = Journalled::read(path, &data, file.version)?;
+        if journalled.lost().is_some() {
             return Err(StoreError::Damaged("it lacks commits that were confirmed".into()));
         }
-        Ok(Some(Self::new(Box::new(View::new(file.snapshot()?, overlay, data)))))
+        Ok(Some(Self::new(Box::new(View::new(file.snapshot()?, Overlay::of(journalled.commits), data)))))
     }
 
     /// Returns the next page of rows, each encoded as a key and a value, or `None` after the last.

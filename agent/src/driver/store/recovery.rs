@@ -13,6 +13,7 @@ use super::allocator::Allocator;
 use super::change::Change;
 use super::data_file::{DataFile, JOURNAL_BYTES};
 use super::file::{File, draft};
+use super::journal::Writes;
 use super::overlay::Overlay;
 use super::sync_marker::Version;
 use super::volume::Volume;
@@ -44,8 +45,8 @@ pub(super) fn open(path: &Path, volume: &Arc<Volume>) -> Result<Opened, StoreErr
     volume.sync_name(path)?;
     let file = File::open(path, volume)?;
 
-    let journal::Recovered { commits, last_found } = journal::recover(&data, file.version)?;
-    let found = Version { commits: file.version.commits + commits.len() as u64, ..file.version };
+    let journalled = Journalled::read(path, &data, file.version)?;
+    let (lost, Journalled { commits, found, .. }) = (journalled.lost(), journalled);
     if let Some(last) = commits.last() {
         // After a failed sync, the system may keep the writes in its cache and never write them. Reading them proves
         // nothing, and neither does another sync, so the values are written again. The checkpoint saves the rest.
@@ -65,7 +66,6 @@ pub(super) fn open(path: &Path, volume: &Arc<Volume>) -> Result<Opened, StoreErr
         return Err(StoreError::Damaged(format!("{} is missing or has been cut short", files::DATA)));
     }
 
-    let lost = confirmed(path, found, last_found).filter(|&confirmed| !found.includes(confirmed));
     if let Some(confirmed) = lost {
         // The report is written first, because the next commit updates the sync marker and so destroys the evidence.
         let incident = salvage::report_rollback(path, volume, (!is_missing).then_some(found), confirmed)?;
@@ -80,25 +80,30 @@ pub(super) fn open(path: &Path, volume: &Arc<Volume>) -> Result<Opened, StoreErr
     Ok(Opened { file, data, allocator, overlay, version, has_lost_commits: lost.is_some() })
 }
 
-/// Reads the journal that follows a checkpoint, and changes nothing. Returns its rows, the last version that is known to
-/// have been confirmed, and whether the checkpoint and the journal together reach that version.
-pub(super) fn read_journal(
-    path: &Path,
-    data: &DataFile,
-    checkpoint: Version,
-) -> io::Result<(Overlay, Option<Version>, bool)> {
-    let journal::Recovered { commits, last_found } = journal::recover(data, checkpoint)?;
-    let found = Version { commits: checkpoint.commits + commits.len() as u64, ..checkpoint };
-    let confirmed = confirmed(path, found, last_found);
-    Ok((Overlay::of(commits), confirmed, confirmed.is_none_or(|confirmed| found.includes(confirmed))))
+/// The commits that the journal holds after a checkpoint.
+pub(super) struct Journalled {
+    pub(super) commits: Vec<Writes>,
+    /// The version that the checkpoint and these commits reach together.
+    pub(super) found: Version,
+    /// The last version that is known to have been confirmed, by the sync marker or by the journal.
+    pub(super) confirmed: Option<Version>,
 }
 
-/// The version of the last commit that is known to have been confirmed, by the sync marker or by the journal.
-/// `last_found` is the number of the last record that the journal has after the checkpoint `of`.
-fn confirmed(path: &Path, of: Version, last_found: Option<u64>) -> Option<Version> {
-    let by_journal = last_found.map(|number| Version { commits: number - 1, ..of });
-    match (Version::read_marker(path), by_journal) {
-        (Some(marked), Some(by_journal)) if by_journal.includes(marked) => Some(by_journal),
-        (marked, by_journal) => marked.or(by_journal),
+impl Journalled {
+    /// Reads the journal of the store at `path`, and changes nothing.
+    pub(super) fn read(path: &Path, data: &DataFile, checkpoint: Version) -> io::Result<Self> {
+        let journal::Recovered { commits, last_found } = journal::recover(data, checkpoint)?;
+        let by_journal = last_found.map(|number| Version { commits: number - 1, ..checkpoint });
+        let confirmed = match (Version::read_marker(path), by_journal) {
+            (Some(marked), Some(by_journal)) if by_journal.includes(marked) => Some(by_journal),
+            (marked, by_journal) => marked.or(by_journal),
+        };
+        let found = Version { commits: checkpoint.commits + commits.len() as u64, ..checkpoint };
+        Ok(Self { commits, found, confirmed })
+    }
+
+    /// The last confirmed version, if the store does not reach it.
+    pub(super) fn lost(&self) -> Option<Version> {
+        self.confirmed.filter(|&confirmed| !self.found.includes(confirmed))
     }
 }

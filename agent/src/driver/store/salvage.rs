@@ -21,7 +21,7 @@ use super::file::{File, Snapshot, draft};
 use super::incident::{Incident, KEPT_STORES};
 use super::overlay::Overlay;
 use super::raw_reader::RawReader;
-use super::recovery;
+use super::recovery::Journalled;
 use super::sync_marker::Version;
 use super::volume::Volume;
 use waypost_core::{Findings, StoreError, Tables, Trust};
@@ -145,7 +145,11 @@ fn replace(
 
     let (checkpoint, data) = (RawReader::open(old)?, DataFile::open_to_read(path, volume)?);
     let (overlay, confirmed, has_every_commit) = match checkpoint.version() {
-        Some(version) => recovery::read_journal(path, &data, version)?,
+        Some(version) => {
+            let journalled = Journalled::read(path, &data, version)?;
+            let has_every_commit = journalled.lost().is_none();
+            (Overlay::of(journalled.commits), journalled.confirmed, has_every_commit)
+        }
         // Without the checkpoint's salt, no record can be shown to follow it.
         None => (Overlay::default(), Version::read_marker(path), false),
     };

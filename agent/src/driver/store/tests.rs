@@ -16,7 +16,7 @@ use super::data_file::{JOURNAL_BYTES, LARGE_VALUE};
 use super::file::draft;
 use super::layout::BLOCK;
 use super::overlay::PAST_ALL_KEYS;
-use super::writer::{Part, Writer};
+use super::writer::{StoreFile, Writer};
 use super::*;
 use waypost_core::MemoryDisk;
 
@@ -214,11 +214,11 @@ fn file_that_is_replaced_again_while_it_is_put_back_is_not_adopted() {
     let (mut writer, data) = (open(&path), files::data_file(&path));
     put(&mut writer, 1, vec![b'x'; LARGE_VALUE]);
     let expected = rows(&writer).unwrap();
-    for (part, path) in [(Part::Redb, &path), (Part::Data, &data)] {
+    for (which, path) in [(StoreFile::Redb, &path), (StoreFile::Data, &data)] {
         fs::remove_file(path).unwrap();
-        let copy = writer.put_back(part).unwrap();
+        let copy = writer.put_back(which).unwrap();
         fs::remove_file(path).and_then(|()| fs::write(path, "another file")).unwrap();
-        writer.adopt(part, copy).unwrap();
+        writer.adopt(which, copy).unwrap();
     }
     assert_eq!(writer.removed().unwrap().len(), 2);
     writer.save_if_removed().unwrap();

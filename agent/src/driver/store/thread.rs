@@ -73,11 +73,11 @@ impl CommitThread {
     /// The open file may hold the only copy of the messages, so this keeps trying for as long as the store is in use.
     fn keep_at_path(&mut self) -> Result<(), StoreError> {
         let mut pause = FIRST_RETRY_PAUSE;
-        while let Some(&part) = self.writer.removed()?.first() {
+        while let Some(&file) = self.writer.removed()?.first() {
             self.writer.volume().check_folder()?;
-            match self.writer.put_back(part) {
+            match self.writer.put_back(file) {
                 Ok(copy) => {
-                    self.writer.adopt(part, copy)?;
+                    self.writer.adopt(file, copy)?;
                     continue;
                 }
                 Err(error) if self.report.is_closed() => return Err(error.into()),

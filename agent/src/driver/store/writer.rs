@@ -47,7 +47,7 @@ const RELEASE_STEP_BYTES: u64 = 8 << 20;
 
 /// One of the store's two files.
 #[derive(Clone, Copy)]
-pub(super) enum Part {
+pub(super) enum StoreFile {
     Redb,
     Data,
 }
@@ -325,11 +325,11 @@ impl Writer {
     }
 
     /// The files that a restart would not find at their paths.
-    pub(super) fn removed(&self) -> io::Result<Vec<Part>> {
+    pub(super) fn removed(&self) -> io::Result<Vec<StoreFile>> {
         let mut removed = Vec::new();
-        for (part, (file, path)) in [Part::Redb, Part::Data].into_iter().zip(self.files()) {
+        for (which, (file, path)) in [StoreFile::Redb, StoreFile::Data].into_iter().zip(self.files()) {
             if !removal::is_at_path(file, &path, self.volume())? {
-                removed.push(part);
+                removed.push(which);
             }
         }
         Ok(removed)
@@ -337,17 +337,17 @@ impl Writer {
 
     /// Copies a file that has been removed back to its path. Pass the copy to [`adopt`](Self::adopt) before the next
     /// commit.
-    pub(super) fn put_back(&mut self, part: Part) -> io::Result<fs::File> {
+    pub(super) fn put_back(&mut self, which: StoreFile) -> io::Result<fs::File> {
         self.compaction.abandon_copy();
-        let (file, path) = &self.files()[part as usize];
+        let (file, path) = &self.files()[which as usize];
         removal::put_back(file, path, self.volume())
     }
 
     /// Switches to a file that has been put back.
-    pub(super) fn adopt(&mut self, part: Part, copy: fs::File) -> Result<(), StoreError> {
-        match part {
-            Part::Redb => close_in_background(self.switch_to(File::of_handle(copy, self.volume())?)?),
-            Part::Data => {
+    pub(super) fn adopt(&mut self, which: StoreFile, copy: fs::File) -> Result<(), StoreError> {
+        match which {
+            StoreFile::Redb => close_in_background(self.switch_to(File::of_handle(copy, self.volume())?)?),
+            StoreFile::Data => {
                 self.data = DataFile::of_handle(copy, self.volume());
                 self.view.write().data = self.data.clone();
             }
@@ -363,7 +363,7 @@ impl Writer {
             removal::rescue(&self.files(), self.volume());
             return Ok(());
         }
-        removed.into_iter().try_for_each(|part| self.put_back(part).map(drop))
+        removed.into_iter().try_for_each(|which| self.put_back(which).map(drop))
     }
 
     #[cfg(test)]
