@@ -133,7 +133,7 @@ impl Check<'_> {
             Request::Upload { .. } | Request::Discard(_) | Request::Download(..) => Ok(()),
             Request::Hello { .. } | Request::ActFor(_) | Request::Hurry | Request::Forget(_) => Ok(()),
             Request::Credit { .. } | Request::Pause | Request::Withdraw => Ok(()),
-            Request::Prefetch { .. } | Request::Claim(_) | Request::Resume => Ok(()),
+            Request::Prefetch { .. } | Request::Claim(_) | Request::Resume | Request::Waiting => Ok(()),
             _ => Err("inspect or administer the site, since it is limited by --send or --recv".into()),
         }
     }

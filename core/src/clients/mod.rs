@@ -207,6 +207,7 @@ impl Clients {
             }
             Request::Claim(count) => self.consumers.claim(tx, queues, handle, count),
             Request::Resume => self.consumers.resume(tx, queues, handle),
+            Request::Waiting => self.consumers.note_waiting(tx, handle),
             Request::Credit { messages, bytes } => self.consumers.credit(queues, handle, messages, bytes),
             Request::Poll { request, wait } => return self.polls.poll(tx, replies, handle, request, wait),
             Request::Confirm { first, count, ack } => {

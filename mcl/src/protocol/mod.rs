@@ -179,6 +179,9 @@ pub enum Request {
     /// Acknowledges `Reset` for the consumer that has this frame's id. Until then, the agent ignores that consumer's
     /// credit and claims. No answer.
     Resume,
+    /// The application waits for a message from the consumer that has this frame's id, and the client has none. If a
+    /// single message is ready soon, the agent may send it as `Delivered`, which saves the claim. No answer.
+    Waiting,
 }
 
 impl Request {

@@ -68,12 +68,14 @@ impl Consumer {
         }
     }
 
-    /// Whether the consumer's next messages are to be offers. A claim would only cost time if the consumer has just
-    /// asked for them, and either wants a single message or takes leases that end by themselves.
-    fn needs_offer(&self, tx: &Txn) -> bool {
-        let Offers { mode, unclaimed, asked_at, .. } = &self.offers;
-        let is_waiting = unclaimed.is_empty() && tx.running_time().since(*asked_at) < JUST_ASKED;
-        let can_skip_claim = is_waiting && (self.credit.messages == 1 || self.lease.is_some());
+    /// Whether the consumer's next messages, at most `share` of them, are to be offers. A claim would only cost time if
+    /// the consumer has just asked for messages, and either starts on a single one at once, or takes leases that end by
+    /// themselves.
+    fn needs_offer(&self, tx: &Txn, share: usize) -> bool {
+        let Offers { mode, unclaimed, asked_at, is_idle, .. } = &self.offers;
+        let has_just_asked = unclaimed.is_empty() && tx.running_time().since(*asked_at) < JUST_ASKED;
+        let starts_at_once = self.credit.messages == 1 || (*is_idle && share == 1);
+        let can_skip_claim = has_just_asked && (starts_at_once || self.lease.is_some());
         *mode != Mode::Direct && !can_skip_claim
     }
 
@@ -90,7 +92,7 @@ impl Consumer {
     fn take_turn(&mut self, tx: &mut Txn, queues: &mut Queues, share: usize) -> Result<Option<Answer>> {
         // A consumer that filters or peeks has no share, since the number of messages that suit it is unknown.
         let share = if self.registration.is_plain() { share.min(BATCH) } else { BATCH };
-        let is_offer = self.needs_offer(tx);
+        let is_offer = self.needs_offer(tx, share);
         let hold = if is_offer { Hold::Offered(self.registration.id) } else { self.hold(tx) };
         let bytes = self.credit.bytes.min(DELIVERY_BYTES) as usize;
         let turn = Turn::new(&tx.settings, self.credit.messages.min(share), bytes, hold, self.holder());
@@ -105,6 +107,7 @@ impl Consumer {
                 tx.audit(AuditKind::Delivery, &self.who, what);
             }
         }
+        self.offers.is_idle = false;
         self.credit.messages -= leased.len();
         self.credit.bytes -= leased.iter().map(|(_, message)| message.content.size() as i64).sum::<i64>();
         if !is_offer {

@@ -46,6 +46,8 @@ pub(super) struct Offers {
     pub(super) unclaimed: VecDeque<u64>,
     /// When the consumer last asked for messages, on the running time.
     pub(super) asked_at: Time,
+    /// Whether the consumer then said that its application is waiting, and has been sent nothing since.
+    pub(super) is_idle: bool,
     /// When the consumer last showed that it is running, on the running time.
     heard_at: Time,
     /// How many resets have taken offers back.
@@ -66,8 +68,16 @@ impl Consumers {
         if offers.mode == Mode::Direct {
             offers.mode = Mode::Offering;
         }
-        offers.asked_at = tx.running_time();
+        (offers.asked_at, offers.is_idle) = (tx.running_time(), false);
         offers.heard_at = tx.running_time();
+    }
+
+    /// Notes that a consumer's application waits for a message, unless some are already on their way to it.
+    pub(in crate::clients) fn note_waiting(&mut self, tx: &Txn, handle: RequestHandle) {
+        let Some(Consumer { offers, .. }) = self.in_mode(handle, Mode::Offering) else { return };
+        if offers.unclaimed.is_empty() {
+            (offers.asked_at, offers.is_idle) = (tx.running_time(), true);
+        }
     }
 
     /// The consumer with this handle, if it is in this mode.

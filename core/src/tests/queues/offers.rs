@@ -43,6 +43,26 @@ fn suspended_consumer_loses_offers_but_keeps_claims() {
 }
 
 #[test]
+fn only_a_lone_message_for_a_waiting_application_needs_no_claim() {
+    let is_claim_needed = |says_waiting: bool, pause, count| {
+        let mut site = Site::new(QueueSettings::default());
+        let client = site.join("q", None, Vec::new(), View::default());
+        site.tell(client, PREFETCH);
+        if says_waiting {
+            site.tell(client, Request::Waiting);
+        }
+        site.wait(pause);
+        site.send_numbers(count, count, &Options::default());
+        site.send_numbers(1, 1, &Options::default());
+        Vec::from_iter(site.answers(client).iter().map(|answer| matches!(answer, Answer::Offered(_))))
+    };
+    assert_eq!(is_claim_needed(true, SECOND / 1000, 1), [false, true]);
+    assert_eq!(is_claim_needed(true, SECOND / 1000, 2), [true, true]);
+    assert_eq!(is_claim_needed(true, SECOND, 1), [true, true]);
+    assert_eq!(is_claim_needed(false, SECOND / 1000, 1), [true, true]);
+}
+
+#[test]
 fn slow_consumer_that_claims_keeps_its_offers() {
     let (mut site, slow) = with_ten_offers();
     for offer in site.received(slow) {

@@ -46,6 +46,8 @@ pub(super) struct Feed {
     /// The messages that are offered and not yet granted to a claim. They come after those in `ready`.
     offered: VecDeque<(Lease, Message)>,
     claims: Claims,
+    /// Whether the last message came alone, and the agent has not been told since that the application is waiting.
+    expects_lone_message: bool,
     /// The bytes in `ready` and `offered` together.
     ready_bytes: i64,
     /// The sequence number of the application's last verdict on a message from this feed.
@@ -95,6 +97,7 @@ impl Feed {
         let bytes = bytes(messages);
         self.byte_credit -= bytes;
         self.ready_bytes += bytes;
+        self.expects_lone_message = messages.len() == 1;
         Ok(())
     }
 
@@ -151,6 +154,7 @@ impl State {
             holding: HashSet::new(),
             offered: VecDeque::new(),
             claims: Claims::new(lease.is_some()),
+            expects_lone_message: false,
             ready_bytes: 0,
             last_verdict: 0,
             has_rejoined: false,
@@ -233,12 +237,18 @@ impl State {
                 Poll::Pending
             }
         };
+        // With a credit of one, the agent already knows that the application is waiting.
+        let is_idle = next.is_pending() && !is_more_coming && feed.credit > 1;
+        let says_waiting = is_idle && std::mem::take(&mut feed.expects_lone_message);
         if let Some(claim) = claim {
             self.claiming.push(id);
             self.send_once(id, &claim);
         }
         if let Some(credit) = credit {
             self.send_once(id, &credit);
+        }
+        if says_waiting {
+            self.send_once(id, &Request::Waiting);
         }
         Ok(next)
     }
