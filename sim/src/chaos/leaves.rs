@@ -3,7 +3,7 @@
 //! In a few runs they keep the defaults, so they refuse each other's messages and take only replies. In the others their
 //! configs open every queue and topic: by a wildcard, or in a mesh that is mostly leaves by naming each site.
 
-use waypost_core::{QueueSettings, Sites, TopicSettings};
+use waypost_core::{QueueSettings, Settings, Sites, TopicSettings};
 
 use super::draw::{self, Mesh};
 
@@ -15,6 +15,12 @@ pub(super) fn are_many(seed: u64) -> bool {
 /// Whether a seed's leaves are kept apart. Runs with topics and services have no such leaves.
 fn are_apart(seed: u64) -> bool {
     seed % 8 == 3
+}
+
+/// Opens every permanent queue of a site to all sites.
+pub(super) fn take_all(settings: &mut Settings) {
+    let open = QueueSettings { allow_from: Sites(Some(vec!["*".into()])), ..QueueSettings::default() };
+    settings.queue_patterns.push(("*".into(), open));
 }
 
 /// Opens the leaves to each other, wherever their settings have no list yet, unless the seed keeps them apart.

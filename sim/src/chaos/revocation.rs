@@ -10,7 +10,7 @@ use waypost_mcl::access::Revocation;
 use waypost_mcl::{Address, ReplyTo, SiteName};
 
 use super::draw::{self, pick};
-use super::{ChaosRun, QUIET};
+use super::{ChaosRun, QUIET, leaves};
 use crate::world::{Command, LinkSpec, Node, SendSpec, SiteSpec};
 
 /// Whether a seed's run has the extra site. Runs with fan-out traffic do not, because the ledger does not model `@all`
@@ -36,6 +36,8 @@ impl ChaosRun<'_> {
         // The parcels on a revoked relay are lost, so the site may relay only if every origin can resend.
         let all_resend = self.mesh.sites.iter().all(|site| site.settings.limits.resent_parcels > 0);
         spec.leaf = !all_resend || self.side_rng.random();
+        // The ledger takes every message that has not been delivered here to be redirected, so none may be refused.
+        leaves::take_all(&mut spec.settings);
         let revoked_site = self.world.add_site(spec);
         let relays = (0..self.nodes.len()).filter(|&site| !self.mesh.sites[site].leaf);
         for site in relays.filter(|&site| site == 0 || self.side_rng.random()).collect::<Vec<_>>() {

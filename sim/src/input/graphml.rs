@@ -150,6 +150,7 @@ impl Reader<'_> {
 mod tests {
     use super::super::error::assert_refused;
     use super::*;
+    use crate::input::limits::SITES;
 
     #[test]
     fn reads_attributes_and_merges_parallel_edges() {
@@ -184,7 +185,7 @@ mod tests {
         let graph = |inside: &str| format!("<graphml><graph>\n{inside}</graph></graphml>");
         let nested = "<node id='a'><graph>".repeat(50_000) + &"</graph></node>".repeat(50_000);
         let attributes: String = (0..200).map(|n| format!(" a{n}='>'")).collect();
-        let crowd: String = (0..2001).map(|n| format!("<node id='{n}'/>\n")).collect();
+        let crowd: String = (0..=SITES).map(|n| format!("<node id='{n}'/>\n")).collect();
         assert_refused(
             read,
             &[
@@ -199,7 +200,7 @@ mod tests {
                 (&graph("</graph><graph>"), 2, "a second <graph>"),
                 (&graph(&nested), 2, "nested more than 32"),
                 (&graph(&format!("<node{attributes}/>")), 2, "more than 128 attributes"),
-                (&graph(&crowd), 2002, "more than 2000 sites"),
+                (&graph(&crowd), SITES + 2, "more than 50000 sites"),
             ],
         );
     }

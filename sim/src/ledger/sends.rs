@@ -53,6 +53,7 @@ impl Ledger {
             Refusal::Draining => self.is_site(from, |facts| facts.is_drained),
             Refusal::TooManyRetained => entry.options.retain && self.is_short_of_space(from),
             Refusal::RevokedSite(site) => entry.options.reply_to.is_some() && self.is_revoked(site),
+            Refusal::UnknownSite(site) => entry.options.strict && !self.sites.contains_key(site),
             Refusal::ReachesNoQueue(_) => {
                 let is_known = |copy: &Entry| copy.was_known && self.is_still_known(copy);
                 entry.options.strict && !entry.copies.iter().any(|&copy| is_known(self.entry(copy)))

@@ -53,11 +53,25 @@ impl Ledger {
         self.site_mut(site).is_leaf = is_leaf;
     }
 
+    fn are_two_leaves(&self, one: &SiteName, other: &SiteName) -> bool {
+        one != other && [one, other].iter().all(|it| self.is_site(it, |facts| facts.is_leaf))
+    }
+
+    /// Whether the origin of a message to `@all` or to a topic has ever had settings that leave this queue out.
+    pub(super) fn may_leave_out(&self, entry: &Entry, to: &Address) -> bool {
+        let Some(site) = to.site().filter(|&site| *site != entry.from) else { return false };
+        self.had_settings(&entry.from, |settings| {
+            let by_topic = entry.topic().map(|topic| settings.topic_allows_to(topic, site));
+            let permission = by_topic.unwrap_or_else(|| settings.queue_allows_to(to.queue(), site));
+            !permission.or(!self.are_two_leaves(site, &entry.from))
+        })
+    }
+
     /// Whether `test` is true, under any settings that a queue's site has had, of whether the queue allows messages from
     /// a site. A queue with no `allow_from` allows all sites, except that a leaf's allows no other leaf.
     fn allowed_ever(&self, to: &Address, from: &SiteName, test: impl Fn(bool) -> bool) -> bool {
         let Some(site) = to.site() else { return false };
-        let are_apart = site != from && [site, from].iter().all(|it| self.is_site(it, |facts| facts.is_leaf));
+        let are_apart = self.are_two_leaves(site, from);
         let matches = |pattern: &String| WildMatch::new(pattern).matches(from.as_str());
         self.had_settings(site, |settings| {
             let list = settings.allow_from_of(to.queue()).0.as_ref();

@@ -146,7 +146,7 @@ impl Ledger {
             self.topics.views.get(&entry.from).filter(|view| self.has_kept_store_since(&entry.from, view.at));
         // A site that has lost its store withdraws its old advertisements.
         let is_steady = |site: &SiteName| self.has_kept_store_since(site, self.topics.agreed.0);
-        match (view, &entry.recipients) {
+        let mut queues = match (view, &entry.recipients) {
             (Some(view), Recipients::All(queue)) if view.sites.iter().all(is_steady) => {
                 view.sites.iter().map(|site| Address::new(queue.clone(), Some(site.clone()))).collect()
             }
@@ -156,7 +156,9 @@ impl Ledger {
                 lasting.filter(|it| wants(it, entry)).map(queue).collect()
             }
             _ => Vec::new(),
-        }
+        };
+        queues.retain(|to| !self.may_leave_out(entry, to));
+        queues
     }
 
     pub(super) fn is_still_known(&self, copy: &Entry) -> bool {

@@ -289,7 +289,7 @@ fn leaf_forgets_the_map_from_a_stick_at_its_next_connection() {
     assert!(records(&mesh) > before + 2 * 69);
     mesh.open("shop1-hub", Line::default());
     mesh.world.run_for(secs(10));
-    assert_eq!(records(&mesh), before);
+    assert_eq!(records(&mesh), before + 2, "the hub's page of relays, and its page that lists this shop");
 }
 
 #[test]
