@@ -1,8 +1,7 @@
 //! The wait queues in which sends wait for space.
 //!
 //! Sends with the same priority, recipients and route policy share a wait queue, so they are accepted in order and
-//! never block other sends. Every assured send passes through one, and leaves it at once if there is space. A client
-//! may also put sends in a *pipeline*: once one is refused, so are the later ones, and the accepted messages have no
+//! never block other sends. A client may also put sends in a *pipeline*: once one is refused, so are the later ones, and the accepted messages have no
 //! gap.
 
 use std::cmp::Reverse;
@@ -90,8 +89,8 @@ impl WaitingSends {
         Ok(())
     }
 
-    /// Plans what is left of a send. Returns no plan if nothing has to wait, because the messages are duplicates or
-    /// best effort.
+    /// Plans what is left of a send, and accepts what it can if no other send is waiting. Returns the plan if some
+    /// messages are still left.
     fn plan(
         &mut self,
         tx: &mut Txn,
@@ -116,11 +115,15 @@ impl WaitingSends {
         }
         let mut plan = Plan::new(tx, mesh, broker, &send.batch, send.rest())?;
         plan.notices.drain(..).for_each(|notice| send.handle.answer(tx, Answer::Notice(notice)));
-        if !plan.is_best_effort() {
+        let may_wait = !plan.is_best_effort();
+        if may_wait && !self.queues.is_empty() {
             return Ok(Some(plan));
         }
         while !send.rest().is_empty() {
-            send.accept(tx, mesh, broker, &mut plan)?;
+            match send.accept(tx, mesh, broker, &mut plan) {
+                Err(RequestError::Refused(Refusal::Full(_))) if may_wait => return Ok(Some(plan)),
+                accepted => accepted?,
+            }
         }
         Ok(None)
     }

@@ -144,12 +144,12 @@ impl Broker {
                 let mut copies = Vec::new();
                 for (lane_key, position) in placed {
                     let copy = for_several.then(|| lane_key.address());
-                    Sent::record(tx, ids, copy.as_ref(), &lane_key.site, position, kept_from)?;
+                    Sent::new(ids, copy.as_ref(), &lane_key.site, position, kept_from).add(&mut tx.store)?;
                     copies.extend(copy);
                 }
                 if for_several && (targets.is_empty() || !copies.is_empty()) {
                     let position = Position::Copies { queues: copies.into(), published, retained };
-                    Sent::record(tx, ids, None, &tx.site.clone(), position, kept_from)?;
+                    Sent::new(ids, None, &tx.site, position, kept_from).add(&mut tx.store)?;
                 }
             }
             Tracking::Resent(was) if !is_outcome => {

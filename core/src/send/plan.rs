@@ -4,6 +4,7 @@
 //! any contract. It stores no messages. `submitting.rs` finds space for them and submits them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 use std::time::Duration;
 
 use waypost_config::filter::Subject;
@@ -27,7 +28,7 @@ pub(crate) struct Plan {
     pub(super) to: Recipients,
     pub(super) options: Options,
     /// The queues that every message is for. This is empty for a publication, whose queues depend on the message.
-    addresses: BTreeSet<Address>,
+    addresses: Rc<BTreeSet<Address>>,
     /// The target for each address, or `None` if it is left out. Caching makes a contract count the batch only once.
     targets: BTreeMap<Address, Option<Target>>,
     /// How many messages the plan is for.
@@ -95,7 +96,7 @@ impl Plan {
         if let Some(ReplyTo::Queue(to)) = &plan.options.reply_to {
             plan.check_known(mesh, &tx.site_of(to), plan.options.strict)?;
         }
-        plan.addresses = expand(tx, mesh, broker, &batch.to)?;
+        plan.addresses = expand(tx, mesh, broker, &batch.to)?.into();
         plan.targets_for(tx, mesh, broker, &plan.addresses.clone())?;
         if plan.is_best_effort() && !batch.dedup_ids.is_empty() {
             return Err(Invalid::BestEffort.into());
@@ -119,7 +120,7 @@ impl Plan {
             must_be_stored: options.retain || options.supersede,
             to,
             options,
-            addresses: BTreeSet::new(),
+            addresses: Rc::default(),
             targets: BTreeMap::new(),
             messages: 0,
             bytes: 0,
@@ -220,17 +221,17 @@ impl Plan {
         broker: &Broker,
         addresses: &BTreeSet<Address>,
     ) -> Result<Vec<Target>, Refusal> {
-        let mut targets = BTreeMap::new();
+        let mut targets = Vec::with_capacity(addresses.len());
         for to in addresses {
             if !self.targets.contains_key(to) {
                 let target = self.target(tx, mesh, broker, to)?;
                 self.targets.insert(to.clone(), target);
             }
-            if let Some(target) = &self.targets[to] {
-                targets.entry(target.lane_key.flow()).or_insert_with(|| target.clone());
-            }
+            targets.extend(self.targets[to].clone());
         }
-        Ok(targets.into_values().collect())
+        targets.sort_by_cached_key(|target| target.lane_key.flow());
+        targets.dedup_by_key(|target| target.lane_key.flow());
+        Ok(targets)
     }
 
     /// Works out the target for one address, or `None` if the address is left out.

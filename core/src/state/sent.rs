@@ -124,40 +124,55 @@ impl Sent {
         Ok(found.map(|sent| sent.slice(id.counter()..sent.end())))
     }
 
-    /// Records where a run of messages is, in place of any earlier position. Other sites' messages are ignored.
-    pub(crate) fn record(
-        tx: &mut Txn,
+    /// Makes the row for a run of this site's messages. Its age counts from `kept_from`.
+    pub(crate) fn new(
         (first, count): (&MessageId, u64),
         copy: Option<&Address>,
         site: &SiteName,
         position: Position,
         kept_from: Time,
-    ) -> Result<()> {
-        if *first.origin() != tx.site {
-            return Ok(());
-        }
-        let (epoch, first, end) = (first.epoch(), first.counter(), first.counter() + count);
-        let (prefix, copy) = (prefix(copy, epoch), copy.cloned());
-        let mut new = Self { copy, epoch, first, count, site: site.clone(), position, kept_from };
-        // Rows that overlap the new run keep only their parts after it and before it.
-        while let Some(old) = Self::at_or_above(&tx.store, &prefix, first)?.filter(|old| old.first < end) {
-            tx.store.delete(old.key());
-            new.kept_from = new.kept_from.max(old.kept_from);
-            old.slice(end.min(old.end())..old.end()).save(&mut tx.store);
-            Self { count: first.saturating_sub(old.first), ..old }.save(&mut tx.store);
-        }
-        // The new run is merged into the row just before it, if it continues that row.
-        if let Some(before) = tx.store.get::<Self>(&prefix.number(first))?
-            && before.site == *site
-            && before.position.later(before.count) == new.position
+    ) -> Self {
+        let (epoch, first) = (first.epoch(), first.counter());
+        Self { copy: copy.cloned(), epoch, first, count, site: site.clone(), position, kept_from }
+    }
+
+    /// Stores the row for messages that have none yet. It is merged into the row just before it, if it continues that.
+    pub(crate) fn add(mut self, store: &mut Store) -> Result<()> {
+        let key_before = prefix(self.copy.as_ref(), self.epoch).number(self.first);
+        if let Some(before) = store.get::<Self>(&key_before)?
+            && before.site == self.site
+            && before.position.later(before.count) == self.position
             && before.count < 64 * BATCH as u64
         {
-            tx.store.delete(before.key());
-            let kept_from = before.kept_from.max(new.kept_from);
-            new = Self { count: before.count + count, kept_from, ..before };
+            store.delete(key_before);
+            let kept_from = before.kept_from.max(self.kept_from);
+            self = Self { count: before.count + self.count, kept_from, ..before };
         }
-        new.save(&mut tx.store);
+        self.save(store);
         Ok(())
+    }
+
+    /// Records where one message is, in place of any earlier position. Other sites' messages are ignored.
+    fn record(
+        tx: &mut Txn,
+        id: &MessageId,
+        copy: Option<&Address>,
+        site: &SiteName,
+        position: Position,
+    ) -> Result<()> {
+        if *id.origin() != tx.site {
+            return Ok(());
+        }
+        let mut new = Self::new((id, 1), copy, site, position, tx.now);
+        // The row that covers the message keeps only its parts after it and before it.
+        let covering = Self::at_or_above(&tx.store, &prefix(copy, new.epoch), new.first)?;
+        if let Some(old) = covering.filter(|old| old.first <= new.first) {
+            tx.store.delete(old.key());
+            new.kept_from = new.kept_from.max(old.kept_from);
+            old.slice(new.end()..old.end()).save(&mut tx.store);
+            old.slice(old.first..new.first).save(&mut tx.store);
+        }
+        new.add(&mut tx.store)
     }
 
     /// Records a new position for one message. If the message has copies, the one that was for the first address moves,
@@ -171,13 +186,13 @@ impl Sent {
         let site = if let Position::Lane(..) = position { tx.site_of(new) } else { tx.site.clone() };
         let sent = Self::find(tx, id, None)?.map(|sent| (sent.position, sent.site));
         let Some((Position::Copies { queues, published, retained }, here)) = sent else {
-            return Self::record(tx, (id, 1), None, &site, position, tx.now);
+            return Self::record(tx, id, None, &site, position);
         };
         if old != new {
             let queues = queues.iter().map(|copy| if copy == old { new } else { copy }).cloned().collect();
-            Self::record(tx, (id, 1), None, &here, Position::Copies { queues, published, retained }, tx.now)?;
+            Self::record(tx, id, None, &here, Position::Copies { queues, published, retained })?;
         }
-        Self::record(tx, (id, 1), Some(new), &site, position, tx.now)
+        Self::record(tx, id, Some(new), &site, position)
     }
 
     /// The first message of the run, from `counter` on, whose number in its lane is one of `numbers`.
@@ -191,7 +206,7 @@ impl Sent {
     /// Records that the destination has lost one message of the run.
     pub(crate) fn mark_lost(&self, tx: &mut Txn, id: &MessageId) -> Result<()> {
         tx.store.put(last_loss_key(), &tx.now);
-        Self::record(tx, (id, 1), self.copy.as_ref(), &self.site, LOST, tx.now)
+        Self::record(tx, id, self.copy.as_ref(), &self.site, LOST)
     }
 
     /// How much of a message has been marked as lost.
