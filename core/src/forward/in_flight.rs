@@ -7,8 +7,11 @@ use waypost_routing::Time;
 use crate::model::Slot;
 use crate::time::PipelineLimit;
 
-/// A queue may always have this many bytes in flight, which is a few of the largest parcels.
-const LEAST_BYTES: usize = 1 << 20;
+/// A queue may always have this many bytes in flight, which is three of the largest parcels.
+const LEAST_BYTES: usize = 768 << 10;
+
+/// The most bytes that a queue may have in flight. The link's own window may allow fewer.
+const MOST_BYTES: usize = 4 << 20;
 
 struct Flight {
     sent: Time,
@@ -30,8 +33,7 @@ pub(super) struct InFlight {
 
 impl Default for InFlight {
     fn default() -> Self {
-        // The link's own window is the upper bound that counts.
-        let byte_limit = PipelineLimit::new(LEAST_BYTES, 4 * LEAST_BYTES);
+        let byte_limit = PipelineLimit::new(LEAST_BYTES, MOST_BYTES);
         Self { parcels: BTreeMap::new(), bytes: 0, byte_limit, parcel_limit: usize::MAX }
     }
 }

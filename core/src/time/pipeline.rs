@@ -10,6 +10,12 @@ use std::time::Duration;
 /// The factor is large enough that retransmissions on a lossy line do not reach it.
 const TOLERANCE: u32 = 4;
 
+/// A pipeline whose shortest time is below this is a fast disk or a local network, which loses nothing.
+const LOCAL: Duration = Duration::from_millis(8);
+
+/// The factor that takes the place of [`TOLERANCE`] for such a pipeline.
+const LOCAL_TOLERANCE: u32 = 2;
+
 /// The delay that is always tolerated.
 const SLACK: Duration = Duration::from_millis(2);
 
@@ -36,7 +42,8 @@ impl PipelineLimit {
     /// Notes how long some bytes took. If a whole limit's worth is prompt the limit doubles, and if it is late it halves.
     pub(crate) fn record(&mut self, bytes: usize, took: Duration) {
         self.quickest = self.quickest.min(took);
-        let is_late = took > self.quickest.saturating_mul(TOLERANCE).saturating_add(SLACK);
+        let tolerance = if self.quickest < LOCAL { LOCAL_TOLERANCE } else { TOLERANCE };
+        let is_late = took > self.quickest.saturating_mul(tolerance).saturating_add(SLACK);
         let changed = if is_late { self.bytes.saturating_sub(bytes / 2) } else { self.bytes + bytes };
         self.bytes = changed.clamp(self.least, self.most);
     }
