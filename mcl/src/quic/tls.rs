@@ -10,15 +10,14 @@ use quinn::Connection;
 use quinn::crypto::rustls::{HandshakeData, QuicClientConfig, QuicServerConfig};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{AlwaysResolvesClientRawPublicKeys, Resumption};
+use rustls::crypto::ring::kx_group::X25519;
 use rustls::crypto::{CryptoProvider, verify_tls13_signature_with_raw_key};
 use rustls::pki_types::{CertificateDer, ServerName, SubjectPublicKeyInfoDer, UnixTime, alg_id};
 use rustls::server::AlwaysResolvesServerRawPublicKeys;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::sign::{CertifiedKey, public_key_to_spki};
 use rustls::version::TLS13;
-use rustls::{
-    DigitallySignedStruct, DistinguishedName, Error, NamedGroup, PeerIncompatible, SignatureScheme,
-};
+use rustls::{DigitallySignedStruct, DistinguishedName, Error, PeerIncompatible, SignatureScheme};
 
 use crate::trust::{PublicKey, SecretKey};
 
@@ -30,12 +29,10 @@ pub const CLIENT: &[u8] = b"waypost-client";
 
 const SUPPORTED: &str = "ring supports TLS 1.3 with Ed25519 and the cipher that QUIC starts with";
 
-fn parts(key: &SecretKey) -> (Arc<CryptoProvider>, Arc<CertifiedKey>, Arc<AnyKey>) {
-    // ring's provider prefers P-384, which would be the largest cost of a hub whose leaves are linking. Every release
-    // accepts X25519, which is as strong as the Ed25519 keys.
-    let mut provider = Arc::unwrap_or_clone(provider());
-    provider.kx_groups.sort_by_key(|group| group.name() != NamedGroup::X25519);
-    let provider = Arc::new(provider);
+fn parts(
+    provider: Arc<CryptoProvider>,
+    key: &SecretKey,
+) -> (Arc<CryptoProvider>, Arc<CertifiedKey>, Arc<AnyKey>) {
     let key = rustls::crypto::ring::sign::any_eddsa_type(&key.to_pkcs8().into()).expect(SUPPORTED);
     let public = key.public_key().expect(SUPPORTED).to_vec();
     let key = Arc::new(CertifiedKey::new(vec![public.into()], key));
@@ -55,7 +52,10 @@ pub fn listener(key: &SecretKey) -> quinn::ServerConfig {
 
 /// The TLS config of the dialling end, over QUIC or TCP.
 pub fn client(key: &SecretKey, protocol: &[u8]) -> rustls::ClientConfig {
-    let (provider, key, verifier) = parts(key);
+    // A listener chooses P-384 if that is offered, which would be the largest cost of a hub whose leaves are linking.
+    // Every release accepts X25519, which is as strong as the Ed25519 keys.
+    let only_x25519 = CryptoProvider { kx_groups: vec![X25519], ..Arc::unwrap_or_clone(provider()) };
+    let (provider, key, verifier) = parts(only_x25519.into(), key);
     let mut client = rustls::ClientConfig::builder_with_provider(provider)
         .with_protocol_versions(&[&TLS13])
         .expect(SUPPORTED)
@@ -70,7 +70,7 @@ pub fn client(key: &SecretKey, protocol: &[u8]) -> rustls::ClientConfig {
 
 /// The TLS config of the listening end, over QUIC or TCP.
 pub fn server(key: &SecretKey, protocols: &[&[u8]]) -> rustls::ServerConfig {
-    let (provider, key, verifier) = parts(key);
+    let (provider, key, verifier) = parts(provider(), key);
     let mut server = rustls::ServerConfig::builder_with_provider(provider)
         .with_protocol_versions(&[&TLS13])
         .expect(SUPPORTED)
@@ -185,4 +185,25 @@ impl ClientCertVerifier for AnyKey {
 )]
 pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::{ClientConnection, HandshakeKind, NamedGroup, ServerConnection};
+
+    use super::*;
+
+    /// A second round trip is enough to keep a handshake from ever finishing on the slowest lines.
+    #[test]
+    fn listener_accepts_the_first_key_share_of_a_dialler() {
+        let (key, name) = (SecretKey::from([1; 32]), "waypost".try_into().unwrap());
+        let mut dialler = ClientConnection::new(client(&key, LINK).into(), name).unwrap();
+        let mut listener = ServerConnection::new(server(&key, &[LINK]).into()).unwrap();
+        let mut hello = Vec::new();
+        dialler.write_tls(&mut hello).unwrap();
+        listener.read_tls(&mut &hello[..]).unwrap();
+        listener.process_new_packets().unwrap();
+        let group = listener.negotiated_key_exchange_group().map(|group| group.name());
+        assert_eq!((listener.handshake_kind(), group), (Some(HandshakeKind::Full), Some(NamedGroup::X25519)));
+    }
 }
