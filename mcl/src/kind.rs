@@ -72,7 +72,7 @@ impl Refusal {
             NoSuchQueue(_) | UnknownSite(_) | NoService(_) | ReachesNoQueue(_) | RevokedSite(_) => {
                 ErrorKind::NoDestination
             }
-            Forbidden(_) | NotAllowed(_) | NotAllowedTo(..) => ErrorKind::Forbidden,
+            Forbidden(_) | NotAllowed(_) | NotAllowedTo(..) | RelayOnly(_) => ErrorKind::Forbidden,
             Full(_) => ErrorKind::Full,
             TooManyRequests => ErrorKind::Busy,
             Draining => ErrorKind::Draining,

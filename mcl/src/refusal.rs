@@ -387,4 +387,9 @@ pub enum Refusal {
     /// The `allow_to` that this site has for the queue does not include the destination.
     #[error("this site may not send to {0}@{1}; add \"{1}\" to allow_to under [queue.\"{0}\"]")]
     NotAllowedTo(QueueName, SiteName),
+    /// This site, or the site that a message is for, may only relay.
+    #[error(
+        "site \"{0}\" was invited with --relay-only, so it only carries messages for other sites; use another site"
+    )]
+    RelayOnly(SiteName),
 }

@@ -175,6 +175,7 @@ pub(crate) fn role_flags(role: &Role) -> String {
     match role {
         Role::Site => String::new(),
         Role::Leaf => " --leaf".into(),
+        Role::RelayOnly => " --relay-only".into(),
         Role::Inviter => " --can-invite".into(),
         Role::Client(limit) => format!(" --client{}", limit_flags(limit.as_ref())),
     }

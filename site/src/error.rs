@@ -49,6 +49,11 @@ pub enum SiteError {
          that here and ask for an invitation with --replace"
     )]
     OtherKey(PathBuf),
+    #[error(
+        "{path:?} has a `{table}` table, but this site was invited with --relay-only, and has no messages of its own; \
+         remove the table"
+    )]
+    RelayOnly { path: PathBuf, table: &'static str },
     #[error("there is a token called \"{0}\"; revoke it first, or use another name")]
     TokenExists(SiteName),
     #[error("there is no token called \"{0}\"; see `waypost token list`")]

@@ -30,7 +30,8 @@ fn data_digest(purpose: Purpose, certificate: &[u8], data: &[u8]) -> Digest {
 /// The site that a certificate is for. Returns `None` for a client's certificate, since clients are not members.
 pub fn member(Certified { lineage, role }: Certified) -> Option<Member> {
     let name = lineage.holder.name.clone();
-    (!matches!(role, Role::Client(_))).then_some(Member { name, lineage, leaf: role == Role::Leaf })
+    let (leaf, relay_only) = (role == Role::Leaf, role == Role::RelayOnly);
+    (!matches!(role, Role::Client(_))).then_some(Member { name, lineage, leaf, relay_only })
 }
 
 /// The mesh's root key, which signs the certificates that make sites members.

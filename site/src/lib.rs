@@ -117,6 +117,9 @@ impl Site {
         {
             return Err(SiteError::OtherSite { path, written, certified });
         }
+        if let Some(table) = config.table_about_messages().filter(|_| identity.member().relay_only) {
+            return Err(SiteError::RelayOnly { path, table });
+        }
         Ok(Self { dir: dir.to_owned(), identity: Arc::new(identity), config, audit: AuditLog::of(dir) })
     }
 

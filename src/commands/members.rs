@@ -89,6 +89,9 @@ pub(crate) struct Invite {
     /// Make the new site a leaf, which never relays messages for other sites
     #[arg(long, group = "role")]
     leaf: bool,
+    /// Make the new site only relay messages for other sites; it cannot send, receive, subscribe or serve
+    #[arg(long, group = "role")]
+    relay_only: bool,
     /// Allow the new site to invite other sites, and to revoke those that it invited
     #[arg(long, group = "role")]
     can_invite: bool,
@@ -164,6 +167,7 @@ impl Invite {
             Self { client: true, .. } => Role::Client(self.limits.limit()?),
             Self { can_invite: true, .. } => Role::Inviter,
             Self { leaf: true, .. } => Role::Leaf,
+            Self { relay_only: true, .. } => Role::RelayOnly,
             _ => Role::Site,
         })
     }

@@ -114,6 +114,12 @@ fn service_is_sandboxed_and_triggers_still_work() {
     assert_eq!(machine.shell("waypost call shell").stdin(boot_id).ok(), machine.sh(boot_id));
     assert_eq!((&*trigger(), &*machine.sh("waypost recv orders")), (".\n/tmp\nwaypost\n", "from a trigger"));
 
+    let thefts =
+        "cat mesh.key; ln mesh.key linked; cat linked; chmod 600 mesh.key; cat mesh.key; mv mesh.key moved
+        cat moved; cat /proc/1/root/var/lib/waypost/mesh.key; grep -c BEGIN site.key";
+    assert_eq!(machine.shell("waypost call shell").stdin(thefts).ok(), "1\n");
+    machine.sh("waypost invite shop --out /root/shop.invite; waypost doctor");
+
     let page = fs::read_to_string(Path::new(REPOSITORY).join("docs/reference/install.md")).unwrap();
     let wider = page.split("```ini\n").nth(1).unwrap().split("```").next().unwrap();
     let edit = "cd /etc/systemd/system; mkdir waypost.service.d; cat >waypost.service.d/override.conf";

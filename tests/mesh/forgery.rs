@@ -12,9 +12,10 @@ use tokio::sync::oneshot;
 use waypost_agent::driver::{Connected, Dialling, Greeted, Network, greet};
 use waypost_config::PeerConfig;
 use waypost_core::{Purpose, Trust};
+use waypost_mcl::trust::{Role, armour};
 use waypost_mcl::{SiteName, wire};
 use waypost_routing::{Epoch, Record};
-use waypost_site::{self as site, Signer};
+use waypost_site::{self as site, MeshKey, Signer};
 
 use crate::harness::{CAPTURE_LIMIT, Mesh, Shape, Site, tapped, wait_until};
 
@@ -116,6 +117,40 @@ fn member_cannot_send_as_another_site() {
     hq.agent().wait_for_stderr(FORGED);
     hq.assert_empty("payments");
     hq.wait_for_audit("refusal", "site liar", FORGED);
+}
+
+#[test]
+fn relay_only_site_with_a_modified_agent_cannot_send_subscribe_or_serve() {
+    let mut mesh = Mesh::new();
+    let mut hq = mesh.found("hq");
+    let mut liar = mesh.invited_by(&hq, "liar", "--relay-only");
+    hq.configure("[queue.payments]\nallow_from = ['*']\n[topic.'#']\nallow_to = ['*']");
+    let greedy = "[queue.credit]\nservice = true\n[[subscription]]\npattern = '#'\nqueue = 'credit'";
+    fs::write(liar.dir.join("waypost.toml"), format!("listen = '{}'\n{greedy}", liar.address())).unwrap();
+
+    // The liar's agent runs with an unrestricted certificate for its key, which the proxy replaces with the real one.
+    let mesh_key: MeshKey = armour::read(&fs::read_to_string(hq.dir.join("mesh.key")).unwrap()).unwrap();
+    let keys = mesh_key.enrol("liar".parse().unwrap(), Role::Site);
+    let unrestricted = site::Identity::try_from((keys, [0; 32].into())).unwrap();
+    let key_file = liar.dir.join("site.key");
+    let real = fs::read(&key_file).unwrap();
+    fs::write(&key_file, armour::write("", &unrestricted)).unwrap();
+    [&mut hq, &mut liar].into_iter().for_each(Site::start);
+    fs::write(&key_file, real).unwrap();
+    fs::write(liar.dir.join("waypost.toml"), "").unwrap();
+    let _link = link(&liar, &hq, |signer, frame| {
+        sign_as(signer, frame, "liar", "liar").or_else(|| change_record(signer, frame, |_| {}))
+    });
+
+    liar.ok("send payments@hq mine");
+    liar.wait_for_count("dead", 1);
+    hq.assert_empty("payments");
+    ["subscriptions", "services"].into_iter().for_each(|kind| hq.wait_for_advertised(1, kind));
+    hq.command("publish sales.oslo 12 --strict").fails(5, "no queue would get");
+    hq.command("send credit@any 12 --strict").fails(5, "credit");
+    hq.command("send credit@liar 12").fails(1, "--relay-only");
+    hq.ok("send credit@all 12");
+    assert_eq!((hq.ready("credit"), hq.count("outbox"), liar.ready("credit")), (1, 0, 0));
 }
 
 #[test]

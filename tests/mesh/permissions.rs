@@ -73,6 +73,34 @@ fn leaves_are_kept_apart_until_their_configs_name_each_other() {
 }
 
 #[test]
+fn relay_only_site_carries_messages_and_has_none_of_its_own() {
+    let mut mesh = Mesh::new();
+    let mut hq = mesh.found("hq");
+    let mut carrier = mesh.invited_by(&hq, "carrier", "--relay-only");
+    let mut shop = mesh.leaf("shop", &hq, &carrier);
+    [&mut hq, &mut carrier, &mut shop].into_iter().for_each(Site::start);
+    shop.wait_for_path(&["carrier", "hq"]);
+    hq.wait_for_path(&["carrier", "shop"]);
+    shop.ok("send sales@hq 12");
+    assert_eq!(hq.ok("recv sales"), "12");
+
+    let own = ["send sales@hq 1", "send sales 1", "publish news 1", "recv sales", "sites --health"];
+    for command in own.into_iter().chain(["subscription add # --queue all"]) {
+        carrier.command(command).fails(1, "\"carrier\" was invited with --relay-only");
+    }
+    for command in ["send q@carrier 1", "send q@hq 1 --reply-to q@carrier", "outbox redirect typo carrier"] {
+        shop.command(command).fails(1, "\"carrier\" was invited with --relay-only");
+    }
+    carrier.ok("status");
+
+    let till = hq.scratch("till");
+    hq.command(&format!("invite till --client --peer {} --out", carrier.address())).arg(&till).ok();
+    waypost("status --agent").arg(&till).fails(1, "may not serve clients");
+    carrier.configure("[queue.credit]\nservice = true");
+    carrier.command("check").fails(1, "has a `queue` table");
+}
+
+#[test]
 fn service_serves_only_allowed_sites() {
     let [hq, relay, shop] = Mesh::line(["hq", "relay", "shop"]);
     hq.reconfigure("[queue.rates]\nservice = true\nallow_from = ['shop']");

@@ -161,6 +161,23 @@ impl Default for Config {
 }
 
 impl Config {
+    /// The name of the first table that concerns the site's own messages, and not only its links, if there is one.
+    pub fn table_about_messages(&self) -> Option<&'static str> {
+        let counts = [
+            ("queue", self.queues.len()),
+            ("rule", self.rules.len()),
+            ("subscription", self.subscriptions.len()),
+            ("topic", self.topics.len()),
+            ("contract", self.contracts.len()),
+            ("webhook", self.webhooks.len()),
+            ("trigger", self.triggers.len()),
+            ("deferred_http", self.deferred_http.len()),
+            ("giop", self.giop.len()),
+            ("folder", self.folders.len()),
+        ];
+        counts.into_iter().find(|&(_, count)| count > 0).map(|(table, _)| table)
+    }
+
     /// Parses and checks the text of a config file.
     pub fn parse(text: &str) -> Result<Self, TomlError> {
         let config: Self = text::from_toml(text).map_err(|mut error| {

@@ -100,6 +100,9 @@ impl Administration {
             Admin::Redirect { to, .. } if !mesh.router.knows(&to) && !mesh.is_leaf() => {
                 return Err(Refusal::UnknownSite(to).into());
             }
+            Admin::Redirect { to, .. } if mesh.is_relay_only(&to) => {
+                return Err(Refusal::RelayOnly(to).into());
+            }
             Admin::Redirect { from, to } => resending::redirect(tx, mesh, broker, &from, &to)?,
             Admin::Membership => Answer::Membership(mesh.membership.enrolments()),
             Admin::Enrol(enrolments) => {

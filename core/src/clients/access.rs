@@ -57,7 +57,10 @@ impl Identity {
     }
 
     /// Checks that the client may make a request.
-    pub(super) fn check(&self, tx: &Txn, request: &Request) -> Result<(), Refusal> {
+    pub(super) fn check(&self, tx: &Txn, mesh: &Mesh, request: &Request) -> Result<(), Refusal> {
+        if mesh.is_relay_only(&tx.site) && goes_beyond_relaying(request) {
+            return Err(Refusal::RelayOnly(tx.site.clone()));
+        }
         let allowed = match &self.grant.limit {
             _ if is_owner_only(request) && !self.is_owner => return Err(Refusal::NotLocal),
             Some(limit) if !limit.is_read_only() => Check { tx, limit, mark: self.mark }.request(request),
@@ -66,6 +69,18 @@ impl Identity {
         };
         allowed.map_err(|what| Refusal::Forbidden(format!("{} may not {what}", self.grant.who)))
     }
+}
+
+/// Whether a request sends, receives, subscribes or asks other sites about their health.
+fn goes_beyond_relaying(request: &Request) -> bool {
+    matches!(
+        request,
+        Request::Send(_)
+            | Request::Upload { .. }
+            | Request::Transaction { .. }
+            | Request::Consume { .. }
+            | Request::Admin(Admin::OpenQueue { .. } | Admin::Subscribe(_) | Admin::Fleet(_))
+    )
 }
 
 fn is_owner_only(request: &Request) -> bool {

@@ -113,7 +113,7 @@ impl Clients {
             (None, _) => return self.expel(tx, broker, client, "it sent no hello").map(|()| None),
         };
         let identity = self.identities.entry(client).or_default();
-        if let Err(refusal) = identity.check(tx, request) {
+        if let Err(refusal) = identity.check(tx, mesh, request) {
             tx.audit(AuditKind::Refusal, &identity.grant.who, refusal.to_string());
             handle.answer(tx, Answer::Refused(refusal));
             return Ok(None);

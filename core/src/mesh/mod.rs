@@ -113,6 +113,16 @@ impl Mesh {
         self.is_leaf() && self.is_other_leaf(site)
     }
 
+    /// Whether a site, which may be this one, is known to be one that may only relay.
+    pub(crate) fn is_relay_only(&self, site: &SiteName) -> bool {
+        if site == self.site() { self.trust.member().relay_only } else { self.membership.is_relay_only(site) }
+    }
+
+    /// Whether no message may pass between this site and another, because one of the two may only relay.
+    pub(crate) fn is_barred(&self, site: &SiteName) -> bool {
+        self.is_relay_only(self.site()) || self.is_relay_only(site)
+    }
+
     /// The route that a lane takes, which may be the default route or have links that are down.
     pub(crate) fn route(&mut self, now: Time, lane_key: &LaneKey) -> Option<Path> {
         self.router.route_at(now, lane_key.priority.level(), &lane_key.site, &lane_key.constraints)

@@ -94,7 +94,11 @@ impl Plan {
             plan.must_be_stored = true;
         }
         if let Some(ReplyTo::Queue(to)) = &plan.options.reply_to {
-            plan.check_known(mesh, &tx.site_of(to), plan.options.strict)?;
+            let site = tx.site_of(to);
+            if mesh.is_relay_only(&site) {
+                return Err(Refusal::RelayOnly(site));
+            }
+            plan.check_known(mesh, &site, plan.options.strict)?;
         }
         plan.addresses = expand(tx, mesh, broker, &batch.to)?.into();
         plan.targets_for(tx, mesh, broker, &plan.addresses.clone())?;
@@ -262,6 +266,9 @@ impl Plan {
             tx.audit_not_allowed(&Mailbox::Queue(queue.clone()), &site, self.messages as usize);
             return Err(Refusal::NotAllowed(queue.to_string()));
         }
+        if mesh.is_relay_only(&site) {
+            return Err(Refusal::RelayOnly(site));
+        }
         if is_withheld {
             return Err(Refusal::NotAllowedTo(queue, site));
         }
@@ -310,7 +317,7 @@ impl Plan {
         match &self.to {
             Recipients::Subscribers(topic) => permissions::may_publish_to(&tx.settings, mesh, topic, site),
             Recipients::All(_) => permissions::may_choose(&tx.settings, mesh, queue, site),
-            _ => tx.settings.queue_allows_to(queue, site).or(true),
+            _ => !mesh.is_barred(site) && tx.settings.queue_allows_to(queue, site).or(true),
         }
     }
 

@@ -1,8 +1,8 @@
 //! Decides which sites may put messages into this site's mailboxes, and which may be given this site's messages.
 //!
 //! The `allow_from` and `allow_to` lists decide wherever one applies. Where none does, every site is allowed, except
-//! that leaves are kept apart from each other, and that no leaf is given the events of other sites. A message is judged
-//! by the origin that signed it, whichever neighbour it came from.
+//! that leaves are kept apart from each other, and that no leaf is given the events of other sites. No list lets a
+//! relay-only site send or receive. A message is judged by the origin that signed it, whichever neighbour it came from.
 
 use std::time::Duration;
 
@@ -25,12 +25,12 @@ const RENEW_AFTER: Duration = Duration::from_hours(24);
 /// Whether this site publishes on a topic to another site.
 pub(crate) fn may_publish_to(settings: &Settings, mesh: &Mesh, topic: &Topic, to: &SiteName) -> bool {
     let by_default = if topic.is_for_events() { !mesh.is_other_leaf(to) } else { !mesh.is_kept_apart(to) };
-    settings.topic_allows_to(topic, to).or(by_default)
+    !mesh.is_barred(to) && settings.topic_allows_to(topic, to).or(by_default)
 }
 
 /// Whether this site may choose another site for a message that names a queue and no site.
 pub(crate) fn may_choose(settings: &Settings, mesh: &Mesh, queue: &QueueName, site: &SiteName) -> bool {
-    settings.queue_allows_to(queue, site).or(!mesh.is_kept_apart(site))
+    !mesh.is_barred(site) && settings.queue_allows_to(queue, site).or(!mesh.is_kept_apart(site))
 }
 
 /// This site's queues with a subscription whose pattern matches a topic, whatever its filter.
@@ -74,6 +74,9 @@ impl<'a> Admission<'a> {
 
     /// Whether a message may enter the mailbox.
     pub(crate) fn allows(&self, StoredMessage { topic, outcome, .. }: &StoredMessage) -> bool {
+        if self.mesh.is_barred(self.origin) {
+            return false;
+        }
         let Some(queue) = self.queue else {
             // The store of replies also takes outcomes that it does not expect, but not from another leaf. If the row
             // cannot be read, the store of replies reports that.
@@ -108,7 +111,8 @@ impl<'a> Admission<'a> {
     pub(crate) fn may_allow_any(&self) -> bool {
         let may_publish =
             || self.tx.settings.topics.iter().any(|it| it.allow_from.judge(self.origin).or(false));
-        self.by_queue.or(!self.is_kept_apart || self.was_asked_to_reply || may_publish())
+        let by_default = !self.is_kept_apart || self.was_asked_to_reply || may_publish();
+        !self.mesh.is_barred(self.origin) && self.by_queue.or(by_default)
     }
 
     /// Checks the leading messages. Returns `Ok` with the number in a row that may enter the mailbox, or `Err` with the

@@ -18,7 +18,7 @@ pub(super) fn lineage(name: SiteName, generation: u8) -> Lineage {
 }
 
 fn certified(name: SiteName, generation: u8) -> Member {
-    Member { leaf: name.as_str() == "c", lineage: lineage(name.clone(), generation), name }
+    Member { leaf: name.as_str() == "c", relay_only: false, lineage: lineage(name.clone(), generation), name }
 }
 
 /// The member with this number: `a`, `b` or the leaf `c`.

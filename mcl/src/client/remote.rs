@@ -15,7 +15,7 @@ use crate::quic::{
     ADDRESSES, Disconnect, Introduction, KEEP_ALIVE, PeerAddress, RECEIVE_WINDOW, local_address_for,
     read_hello, tls, transport, write_hello,
 };
-use crate::trust::Credentials;
+use crate::trust::{Credentials, Role};
 
 /// How long a connection may be silent before it counts as lost, at both ends. QUIC raises this to at least three probe
 /// time-outs, so it grows with the round trip.
@@ -83,6 +83,11 @@ impl Remote {
             if agent.is_client() {
                 return Err(Disconnect::Refusing(format!(
                     "\"{name}\" answered, but has a client's certificate instead of a site's"
+                )));
+            }
+            if agent.role == Role::RelayOnly {
+                return Err(Disconnect::Refusing(format!(
+                    "\"{name}\" answered, but it was invited with --relay-only, so it may not serve clients"
                 )));
             }
             Ok(name)

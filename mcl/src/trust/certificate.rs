@@ -1,6 +1,6 @@
 //! Signs and verifies certificates and revocations. A *paper* is either of the two, in its encoded form.
 //!
-//! A paper is a chain of encoded [`Claims`], each followed by a [`Spare`] and a signature over everything before it.
+//! A paper is a chain of encoded [`Claims`], each followed by its [`Restrictions`] and a signature over all before it.
 //! The mesh key signs the first entry, and the key in each entry signs the next. Papers contain no dates, so trust does
 //! not depend on clocks.
 
@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 
 use super::{Digest, PublicKey, SecretKey};
 use crate::access::{CertificateId, Holder, ISSUERS, Limit, Lineage, Revocation, ceiling};
-use crate::wire::Spare;
 use crate::{SiteName, wire};
 
 /// What the holder of a key may do.
@@ -23,6 +22,42 @@ pub enum Role {
     Inviter,
     /// Connect to agents as a remote client, with these permissions.
     Client(Option<Limit>),
+    /// Link to other sites and relay for them, but have no messages of its own.
+    RelayOnly,
+}
+
+/// What an entry takes away from the role in its claims. Release 0.1.0 knows no [`Role::RelayOnly`], and must still be able
+/// to link to such a site, so that role is written as `Site` with a restriction, which that release ignores.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+struct Restrictions {
+    is_relay_only: bool,
+}
+
+/// The signed part of one entry of a paper.
+#[derive(Serialize, Deserialize)]
+struct Entry {
+    claims: Claims,
+    #[serde(with = "wire::in_spare")]
+    restrictions: Restrictions,
+}
+
+impl Entry {
+    fn of(mut claims: Claims) -> Self {
+        let mut restrictions = Restrictions::default();
+        if let Claims::Certificate { role: role @ Role::RelayOnly, .. } = &mut claims {
+            (*role, restrictions.is_relay_only) = (Role::Site, true);
+        }
+        Self { claims, restrictions }
+    }
+
+    fn into_claims(mut self) -> Claims {
+        if let Claims::Certificate { role: role @ Role::Site, .. } = &mut self.claims
+            && self.restrictions.is_relay_only
+        {
+            *role = Role::RelayOnly;
+        }
+        self.claims
+    }
 }
 
 /// The statement that an issuer signs.
@@ -36,7 +71,7 @@ impl Claims {
     /// Signs the claims, and returns the paper. `certificate` is the signing inviter's own, or empty for the mesh key.
     pub fn sign(&self, key: &SecretKey, certificate: &[u8]) -> Bytes {
         let mut paper = certificate.to_vec();
-        wire::encode_into(&mut paper, &(self, Spare));
+        wire::encode_into(&mut paper, &Entry::of(self.clone()));
         paper.extend(key.sign(&digest(&paper)));
         paper.into()
     }
@@ -92,13 +127,13 @@ impl Paper {
     pub fn check(mesh: &PublicKey, paper: &[u8]) -> Option<Self> {
         let (mut issuers, mut signer, mut rest) = (Vec::<Holder>::new(), *mesh, paper);
         while issuers.len() <= ISSUERS {
-            let ((claims, Spare), after) = wire::decode_first(rest).ok()?;
+            let (entry, after) = wire::decode_first::<Entry>(rest).ok()?;
             let (signature, after) = after.split_first_chunk()?;
             let so_far = &paper[..paper.len() - after.len()];
             if !signer.has_signed(&digest(&so_far[..so_far.len() - signature.len()]), signature) {
                 return None;
             }
-            let (holder, role) = match claims {
+            let (holder, role) = match entry.into_claims() {
                 Claims::Revocation(revocation) => {
                     let is_valid = after.is_empty() && revocation.below <= ceiling(issuers.len());
                     return is_valid.then_some(Self::Revocation(revocation, issuers));
@@ -189,7 +224,7 @@ mod tests {
             Vec::from_iter(branch.lineage.chain().map(|it| it.name.as_str())),
             ["north", "oslo", "till"]
         );
-        for role in [Role::Site, Role::Leaf, Role::Client(None)] {
+        for role in [Role::Site, Role::Leaf, Role::RelayOnly, Role::Client(None)] {
             assert!(chain(&[("till", role), ("relay", Role::Site)]).is_none());
         }
         assert!(chain(&[("north", Role::Inviter), ("north", Role::Site)]).is_none());
@@ -197,11 +232,21 @@ mod tests {
     }
 
     #[test]
+    fn relay_only_certificate_reads_as_a_sites_in_the_first_format() {
+        let (mesh, key) = (SecretKey::from([0; 32]), SecretKey::from([1; 32]).public());
+        let (name, role) = ("carrier".parse().unwrap(), Role::RelayOnly);
+        let paper = Claims::Certificate { name, key, generation: 0, role }.sign(&mesh, &[]);
+        assert_eq!(Certified::check(&mesh.public(), &paper).unwrap().role, Role::RelayOnly);
+        let ((claims, wire::Spare), signature) = wire::decode_first(&paper).unwrap();
+        assert!(matches!(claims, Claims::Certificate { role: Role::Site, .. }) && signature.len() == 64);
+    }
+
+    #[test]
     fn certificate_with_unknown_fields_is_valid() {
         let (mesh, key) = (SecretKey::from([0; 32]), SecretKey::from([1; 32]).public());
         let claims =
             Claims::Certificate { name: "oslo".parse().unwrap(), key, generation: 0, role: Role::Site };
-        let signed = wire::encode(&(claims, "a later claim"));
+        let signed = wire::encode(&(claims, "\0a later claim"));
         let paper = [&signed[..], &mesh.sign(&digest(&signed))].concat();
         assert!(Certified::check(&mesh.public(), &paper).is_some_and(|it| it.key() == key));
     }

@@ -14,6 +14,8 @@ pub struct Member {
     pub lineage: Lineage,
     /// Whether the site is a leaf, which does not relay for other sites.
     pub leaf: bool,
+    /// Whether the site may only relay for other sites, and has no messages of its own.
+    pub relay_only: bool,
 }
 
 /// The content of a certificate or revocation that has been verified up to the mesh key.

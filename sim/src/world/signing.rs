@@ -22,7 +22,7 @@ pub(super) fn member(name: SiteName, leaf: bool, generation: u8) -> Member {
         .enumerate()
         .for_each(|(at, byte)| id[1 + at % 15] = id[1 + at % 15].rotate_left(3) ^ byte);
     let holder = Holder { name: name.clone(), key: [0; 32], generation: generation.into(), id };
-    Member { name, lineage: Lineage { issuers: Default::default(), holder }, leaf }
+    Member { name, lineage: Lineage { issuers: Default::default(), holder }, leaf, relay_only: false }
 }
 
 fn checksum(purpose: Purpose, name: &[u8], data: &[u8]) -> [u8; 4] {

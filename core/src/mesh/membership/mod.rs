@@ -34,6 +34,9 @@ struct Pin {
     /// Whether the certificate is a leaf's. This is known once the key has signed something that has come here.
     #[serde(deserialize_with = "wire::or_default")]
     is_leaf: Option<bool>,
+    /// Whether the certificate is known to be that of a site which may only relay.
+    #[serde(deserialize_with = "wire::or_default")]
+    is_relay_only: bool,
     #[serde(skip)]
     status: KeyStatus,
 }
@@ -97,7 +100,8 @@ impl Membership {
         if self.revocations.status(lineage) != KeyStatus::Valid {
             return revoked();
         }
-        let pin = Pin { lineage: lineage.clone(), is_leaf: None, status: KeyStatus::Valid };
+        let pin =
+            Pin { lineage: lineage.clone(), is_leaf: None, is_relay_only: false, status: KeyStatus::Valid };
         pin.save(store);
         let old = self.pins.insert(name.clone(), pin);
         let is_counted = old.as_ref().is_some_and(|old| old.status != KeyStatus::Orphaned);
@@ -116,7 +120,7 @@ impl Membership {
     /// Records the role of a site that has just been admitted.
     pub(super) fn record_role(&mut self, store: &mut Store, member: &Member) {
         if let Some(pin) = self.pins.get_mut(&member.name).filter(|pin| pin.is_leaf.is_none()) {
-            pin.is_leaf = Some(member.leaf);
+            (pin.is_leaf, pin.is_relay_only) = (Some(member.leaf), member.relay_only);
             pin.save(store);
         }
     }
@@ -124,6 +128,10 @@ impl Membership {
     /// Whether a site is a leaf, if its certificate has been seen.
     pub(super) fn is_leaf(&self, name: &SiteName) -> Option<bool> {
         self.pins.get(name)?.is_leaf
+    }
+
+    pub(super) fn is_relay_only(&self, name: &SiteName) -> bool {
+        self.pins.get(name).is_some_and(|pin| pin.is_relay_only)
     }
 
     /// Applies a signed certificate or revocation. Returns whether it belongs to this mesh.
