@@ -148,7 +148,7 @@ fn relay_only_site_with_a_modified_agent_cannot_send_subscribe_or_serve() {
     ["subscriptions", "services"].into_iter().for_each(|kind| hq.wait_for_advertised(1, kind));
     hq.command("publish sales.oslo 12 --strict").fails(5, "no queue would get");
     hq.command("send credit@any 12 --strict").fails(5, "credit");
-    hq.command("send credit@liar 12").fails(1, "--relay-only");
+    hq.command("send credit@liar 12").fails(5, "--relay-only");
     hq.ok("send credit@all 12");
     assert_eq!((hq.ready("credit"), hq.count("outbox"), liar.ready("credit")), (1, 0, 0));
 }

@@ -86,10 +86,10 @@ fn relay_only_site_carries_messages_and_has_none_of_its_own() {
 
     let own = ["send sales@hq 1", "send sales 1", "publish news 1", "recv sales", "sites --health"];
     for command in own.into_iter().chain(["subscription add # --queue all"]) {
-        carrier.command(command).fails(1, "\"carrier\" was invited with --relay-only");
+        carrier.command(command).fails(5, "\"carrier\" was invited with --relay-only");
     }
     for command in ["send q@carrier 1", "send q@hq 1 --reply-to q@carrier", "outbox redirect typo carrier"] {
-        shop.command(command).fails(1, "\"carrier\" was invited with --relay-only");
+        shop.command(command).fails(5, "\"carrier\" was invited with --relay-only");
     }
     carrier.ok("status");
 
