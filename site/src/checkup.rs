@@ -117,7 +117,7 @@ fn restore(dir: &Path) -> Vec<Finding> {
 pub fn check_startup(dir: &Path, with_cause: bool) -> Option<Finding> {
     let error = Site::open(dir).err()?;
     let (kind, what, remedy) = match error {
-        SiteError::Config { .. } | SiteError::OtherSite { .. } => {
+        SiteError::Config { .. } | SiteError::OtherSite { .. } | SiteError::RelayOnly { .. } => {
             ("bad-config", "waypost.toml", "correct it until `waypost check` passes")
         }
         _ => (

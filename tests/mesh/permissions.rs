@@ -84,14 +84,14 @@ fn relay_only_site_carries_messages_and_has_none_of_its_own() {
     shop.ok("send sales@hq 12");
     assert_eq!(hq.ok("recv sales"), "12");
 
-    let own = ["send sales@hq 1", "send sales 1", "publish news 1", "recv sales", "sites --health"];
+    let own = ["send sales@hq 1", "send sales 1", "publish news 1", "recv sales"];
     for command in own.into_iter().chain(["subscription add # --queue all"]) {
         carrier.command(command).fails(5, "\"carrier\" was invited with --relay-only");
     }
-    for command in ["send q@carrier 1", "send q@hq 1 --reply-to q@carrier", "outbox redirect typo carrier"] {
+    for command in ["send q@carrier 1", "call q@hq 1 --reply-to q@carrier", "outbox redirect typo carrier"] {
         shop.command(command).fails(5, "\"carrier\" was invited with --relay-only");
     }
-    carrier.ok("status");
+    assert_eq!(carrier.ok("sites --health").matches("--relay-only may not ask").count(), 2);
 
     let till = hq.scratch("till");
     hq.command(&format!("invite till --client --peer {} --out", carrier.address())).arg(&till).ok();

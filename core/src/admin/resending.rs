@@ -35,6 +35,7 @@ pub(super) fn retry(
         // site that is full of dead letters could retry none.
         let sizes = [content.full_size()];
         let space = match broker.space_for(tx, &mesh.router, &lane_key, &sizes) {
+            _ if mesh.is_relay_only(&lane_key.site) => Err(Refusal::RelayOnly(lane_key.site.clone())),
             Err(Refusal::Full(Full::Quota { .. } | Full::DeadLetters { .. })) if lane_key.site == tx.site => {
                 broker.mailboxes.queues.space_for(tx, tx.settings.resolve(to.queue()), sizes.into_iter())
             }

@@ -71,7 +71,7 @@ impl Identity {
     }
 }
 
-/// Whether a request sends, receives, subscribes or asks other sites about their health.
+/// Whether a request sends, receives or subscribes.
 fn goes_beyond_relaying(request: &Request) -> bool {
     matches!(
         request,
@@ -79,7 +79,7 @@ fn goes_beyond_relaying(request: &Request) -> bool {
             | Request::Upload { .. }
             | Request::Transaction { .. }
             | Request::Consume { .. }
-            | Request::Admin(Admin::OpenQueue { .. } | Admin::Subscribe(_) | Admin::Fleet(_))
+            | Request::Admin(Admin::OpenQueue { .. } | Admin::Subscribe(_))
     )
 }
 
@@ -140,12 +140,14 @@ impl Check<'_> {
             Request::Admin(Admin::Subscribe(it) | Admin::Unsubscribe(it)) => self.subscription(it),
             Request::Admin(Admin::Retained { pattern, .. }) => self.receive(pattern.as_str()),
             Request::Poll { request: id, .. } | Request::Cancel(id) | Request::Trace(id, _) => self.own(id),
-            Request::Confirm { first, .. } => self.own(first),
+            Request::Confirm { first: id, .. } | Request::GotOutcome(id) => self.own(id),
             Request::Admin(Admin::ForgetReplies(Selection { ids, .. })) if !ids.is_empty() => {
                 ids.iter().try_for_each(|id| self.own(id))
             }
             // A large body is requested by its hash, which a client can learn only from the body's message.
-            Request::Upload { .. } | Request::Discard(_) | Request::Download(..) => Ok(()),
+            Request::Upload { .. } | Request::Discard(_) | Request::Download(..) | Request::GotBody(_) => {
+                Ok(())
+            }
             Request::Hello { .. } | Request::ActFor(_) | Request::Hurry | Request::Forget(_) => Ok(()),
             Request::Credit { .. } | Request::Pause | Request::Withdraw => Ok(()),
             Request::Prefetch { .. } | Request::Claim(_) | Request::Resume | Request::Waiting => Ok(()),

@@ -186,11 +186,10 @@ impl Clients {
             Request::Discard(upload) => broker.uploads.discard(tx, (handle.session, upload))?,
             Request::Download(body, index) => {
                 let part = large::read(&tx.store, &body, index)?.ok_or(Refusal::NoSuchBody)?;
-                if index.checked_add(1) == Some(body.parts) {
-                    replies.downloaded(tx, &body)?;
-                }
                 return Ok(Some(Answer::Part(part)));
             }
+            Request::GotOutcome(request) => replies.received(tx, &request)?,
+            Request::GotBody(body) => replies.downloaded(tx, &body)?,
             Request::ActFor(grant) => self.identify(handle.client, Identity::new(tx, mesh, grant, None)?),
             Request::Hurry => tx.commit_for_answers(),
             Request::Consume { queue, lease, holding, view } => {

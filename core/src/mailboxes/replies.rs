@@ -1,8 +1,9 @@
 //! The reply store: a row for each request that this site has sent, with its outcome once that has arrived.
 //!
 //! The broker notes each request here and enters its outcome, and clients poll for the outcome. An unread outcome
-//! counts against the reply store's quota, and is never dropped. Once the caller has read all of it, it is kept for a
-//! day in case the caller crashes, unless live messages need its space (`maintenance/reclaim.rs`).
+//! counts against the reply store's quota, and is never dropped. Once it has been read, it is kept for a day in case the
+//! caller crashes. Live messages may take its space sooner (`maintenance/reclaim.rs`), but only after the client has said
+//! that it got all of it, because an answer can be lost with its connection.
 //!
 //! A *stray* outcome answers a request of which the site has no record, as happens after its store is lost.
 
@@ -22,6 +23,10 @@ use crate::txn::{Salvage, Txn};
 
 /// How long an outcome is kept after it was first read, so that a caller which crashed can read it again.
 const AFTER_READING: Duration = Duration::from_secs(24 * 3600);
+
+/// How long after an outcome was first read its space may be taken, if no client has said that it got it. Clients of
+/// release 0.1.0 never say so.
+const PRESUMED_RECEIVED: Duration = Duration::from_secs(3600);
 
 /// The stored state of one request.
 #[derive(Serialize, Deserialize)]
@@ -91,8 +96,9 @@ impl Totals {
 
 pub(crate) struct Replies {
     totals: Totals,
-    /// The requests whose large outcomes have been polled and not yet downloaded, by the handles of their bodies.
-    downloading: BTreeMap<u64, MessageId>,
+    /// The requests whose large outcomes have been polled and not yet downloaded, by the handles and hashes of their
+    /// bodies.
+    downloading: BTreeMap<(u64, [u8; 32]), MessageId>,
 }
 
 fn key(request: &MessageId) -> Key {
@@ -193,18 +199,21 @@ impl Replies {
             _ => {}
         }
         let outcome = Self::peek(&tx.store, request)?.ok_or_else(unknown)?;
-        match &outcome.content.large {
-            // An outcome with a large body must stay until that has been downloaded too.
-            Some(large) => drop(self.downloading.insert(large.handle, request.clone())),
-            None => self.list_if_read(tx, row)?,
+        if let Some(large) = &outcome.content.large {
+            self.downloading.insert((large.handle, large.hash), request.clone());
         }
         Ok(Some(outcome))
     }
 
-    /// Notes that a client has downloaded all of a large body. If that belongs to an outcome, it becomes reclaimable.
+    /// Notes that a client has got all of a request's outcome, which makes that reclaimable.
+    pub(crate) fn received(&mut self, tx: &mut Txn, request: &MessageId) -> Result<()> {
+        find(&tx.store, request)?.map_or(Ok(()), |row| self.list_if_read(tx, row))
+    }
+
+    /// Notes that a client has got all of a large body, which may be the last part of an outcome that it lacked.
     pub(crate) fn downloaded(&mut self, tx: &mut Txn, body: &LargeBody) -> Result<()> {
-        let Some(request) = self.downloading.remove(&body.handle) else { return Ok(()) };
-        find(&tx.store, &request)?.map_or(Ok(()), |row| self.list_if_read(tx, row))
+        let request = self.downloading.remove(&(body.handle, body.hash));
+        request.map_or(Ok(()), |request| self.received(tx, &request))
     }
 
     /// Adds an outcome that has been read to the [`Reclaimable`] index, and takes it off the reply store's quota.
@@ -251,18 +260,22 @@ impl Replies {
             self.totals.reclaimable -= cost;
         } else {
             tx.quota.refund_local(&Mailbox::Replies, cost);
-            self.downloading.retain(|_, request| *request != row.request);
         }
+        self.downloading.retain(|_, request| *request != row.request);
         self.totals.cost -= cost;
         self.totals.stray -= if stray { cost } else { 0 };
         tx.store.put(totals_key(), &self.totals);
         tx.store.release_body(message)
     }
 
-    /// Deletes an outcome if it was first read at least [`AFTER_READING`] ago.
-    pub(crate) fn sweep(&mut self, tx: &mut Txn, row: &Row) -> Result<()> {
+    /// Deletes an outcome, or makes it reclaimable, if it was first read long enough ago.
+    pub(crate) fn sweep(&mut self, tx: &mut Txn, row: Row) -> Result<()> {
         let Stage::Ended { read: Some(read), .. } = row.stage else { return Ok(()) };
-        if tx.now.since(read) >= AFTER_READING { self.forget(tx, row) } else { Ok(()) }
+        match tx.now.since(read) {
+            since if since >= AFTER_READING => self.forget(tx, &row),
+            since if since >= PRESUMED_RECEIVED => self.list_if_read(tx, row),
+            _ => Ok(()),
+        }
     }
 }
 

@@ -69,7 +69,7 @@ impl Sweeper {
         let [dedup_records, requests, sent, order_keys, settled, given, reply_queues] = &mut self.walks;
         let has_more = [
             dedup_records.step(tx, dedup::sweep)?,
-            requests.step(tx, |tx, _, row| sweep_request(tx, mesh, broker, &row))?,
+            requests.step(tx, |tx, _, row| sweep_request(tx, mesh, broker, row))?,
             sent.step(tx, |tx, _, sent| sweep_sent(tx, broker, sent))?,
             order_keys.step(tx, |tx, key, last| {
                 broker.outbox.sweep_key(&mut tx.store, key, &last);
@@ -94,7 +94,7 @@ impl Sweeper {
     }
 }
 
-fn sweep_request(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker, row: &replies::Row) -> Result<()> {
+fn sweep_request(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker, row: replies::Row) -> Result<()> {
     match row.awaited_from() {
         Some(callee) if mesh.membership.is_gone(callee) => {
             broker.give_up(tx, mesh, &row.request, Failure::SiteRevoked)

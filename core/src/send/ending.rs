@@ -120,7 +120,8 @@ impl Broker {
         Ok(())
     }
 
-    /// Submits the outcome of a request. If it is for a local queue that the caller may not send to, it fails instead.
+    /// Submits the outcome of a request. It fails instead if it is for a local queue that the caller may not send to, or
+    /// for a relay-only site.
     fn send_outcome(
         &mut self,
         tx: &mut Txn,
@@ -133,10 +134,11 @@ impl Broker {
         let stored = StoredMessage { content, outcome: Some(outcome), ..StoredMessage::dated(tx.date()) };
         let (id, options) = (self.issue(tx, 1), SendOptions::plain(lane_key.priority));
         let LaneKey { site, mailbox, .. } = &lane_key;
-        if *site == tx.site && !Admission::of(tx, mesh, mailbox, site)?.allows(&stored) {
+        let is_closed = *site == tx.site && !Admission::of(tx, mesh, mailbox, site)?.allows(&stored);
+        if is_closed || mesh.is_relay_only(site) {
             tx.audit_not_allowed(mailbox, &caller, 1);
             let stored = StoredMessage { counter: id.counter(), ..stored };
-            let message = stored.to_message(&Source::local(site, tx.epoch), lane_key.priority);
+            let message = stored.to_message(&Source::local(&tx.site, tx.epoch), lane_key.priority);
             let ended = Ended::new(message, lane_key.retry(&options), Err(Failure::NotAllowed));
             return self.end(tx, mesh, ended);
         }

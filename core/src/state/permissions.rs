@@ -160,6 +160,9 @@ impl Txn {
     pub(crate) fn audit_not_allowed(&mut self, mailbox: &Mailbox, origin: &SiteName, count: usize) {
         let Mailbox::Queue(queue) = mailbox else { return };
         let noun = if count == 1 { "message" } else { "messages" };
-        self.audit_refusal(origin, format!("{count} {noun} for {queue}: the site is not in allow_from"));
+        self.audit_refusal(
+            origin,
+            format!("{count} {noun} for {queue}: the site is not in allow_from, or one end is relay-only"),
+        );
     }
 }

@@ -131,6 +131,7 @@ impl Client {
             return stream::iter([Ok(content.body.clone())]).boxed();
         };
         let (client, LargeBody { size, hash, parts, .. }) = (self.clone(), large.clone());
+        let (reporter, got_body) = (self.clone(), Request::GotBody(large.clone()));
         let ask = move |index| {
             let (client, request) = (client.clone(), Request::Download(large.clone(), index));
             async move { (index, client.ask(&request, None).await) }
@@ -141,6 +142,9 @@ impl Client {
                 let read = hasher.update(&data).count();
                 let is_intact =
                     if index + 1 < parts { read < size } else { read == size && hasher.finalize() == hash };
+                if is_intact && index + 1 == parts {
+                    reporter.with(|state| state.notify(&got_body));
+                }
                 if is_intact { Ok(data) } else { Err(Error::Damaged) }
             }
             other => Err(Error::from_answer(other)),

@@ -33,14 +33,25 @@ impl Poller {
     ///
     /// A [time-out](Query::timeout) ends only the wait. The request stays active, and can be polled again.
     pub fn wait(&self) -> Query<Message> {
-        let request = Request::Poll { request: self.id.clone(), wait: true };
-        Query::new(&self.client, request, |answer| reply(answer)?.ok_or(Error::TimedOut))
+        self.poll(true, |reply| reply.ok_or(Error::TimedOut))
     }
 
     /// Returns the reply if it has arrived, or `None` if the request has no outcome yet. A failed request is an error,
     /// as for [`wait`](Self::wait).
     pub fn try_get(&self) -> Query<Option<Message>> {
-        Query::new(&self.client, Request::Poll { request: self.id.clone(), wait: false }, reply)
+        self.poll(false, Ok)
+    }
+
+    /// Polls the agent, and tells it once the application has all of the outcome. `finish` makes the result.
+    fn poll<T: 'static>(&self, wait: bool, finish: fn(Option<Message>) -> Result<T>) -> Query<T> {
+        let (client, id) = (self.client.clone(), self.id.clone());
+        Query::of(async move |timeout| {
+            let answer = client.ask(&Request::Poll { request: id.clone(), wait }, timeout).await?;
+            if matches!(&answer, Answer::Outcome(Some(outcome)) if outcome.content.large.is_none()) {
+                client.with(|state| state.notify(&Request::GotOutcome(id)));
+            }
+            finish(reply(answer)?)
+        })
     }
 
     /// Spawns a task that waits for the outcome and calls `handler` with it. Aborting the task stops the wait; dropping

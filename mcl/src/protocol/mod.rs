@@ -182,6 +182,10 @@ pub enum Request {
     /// The application waits for a message from the consumer that has this frame's id, and the client has none. If a
     /// single message is ready soon, the agent may send it as `Delivered`, which saves the claim. No answer.
     Waiting,
+    /// The application has been given this request's outcome, so a site that is short of space may drop it. No answer.
+    GotOutcome(MessageId),
+    /// As `GotOutcome`, for the outcome that has this large body, if there is one. No answer.
+    GotBody(LargeBody),
 }
 
 impl Request {

@@ -10,7 +10,9 @@ use std::time::Duration;
 use rand::RngExt;
 use waypost_core::{ClientId, Input};
 use waypost_mcl::protocol::{Answer, Batch, Request, RequestId, Session, VERSION};
-use waypost_mcl::{Address, DeadLetter, Notice, Options, Qos, QueueName, Recipients, Refusal, ReplyTo};
+use waypost_mcl::{
+    Address, DeadLetter, Notice, Options, Outcome, Qos, QueueName, Recipients, Refusal, ReplyTo,
+};
 
 use super::consumers::{Consumer, Decided};
 use super::large::Upload;
@@ -391,6 +393,9 @@ impl World {
                 self.settle_leases(node, decided);
             }
             (Purpose::Poll(serial), Answer::Outcome(Some(mut outcome))) => {
+                if let (Some(Outcome { request, .. }), None) = (&outcome.outcome, &outcome.content.large) {
+                    site.app.enqueue(id, Request::GotOutcome(request.clone()));
+                }
                 self.download(node, &mut outcome);
                 self.ledger.polled(self.now, serial, &outcome);
                 self.note(node, |_| format!("has the outcome of {serial:?}: {:?}", outcome.outcome));

@@ -72,8 +72,9 @@ impl World {
         let Some(serial) = self.ledger.dead_letter_listed(&site.spec.name, &letter, &message) else { return };
         // One retry covers the copies for every queue of that name, and the ledger must be told of each copy in
         // advance. So retry only where there cannot be a second copy.
-        let is_one_copy =
-            letter.to.site() == Some(&site.spec.name) || self.ledger.entry(serial).mark == serial;
+        let here = &site.spec.name;
+        let is_at_destination_only = letter.to.site() == Some(here) && letter.id.origin() != here;
+        let is_one_copy = is_at_destination_only || self.ledger.entry(serial).mark == serial;
         if retries && is_one_copy && self.ledger.retrying(serial) {
             let selection =
                 Selection { ids: vec![letter.id], queue: Some(letter.to.queue().clone()), after: None };

@@ -30,6 +30,11 @@ fn long_seed_range_passes() {
 }
 
 #[test]
+fn full_site_keeps_a_reply_whose_answer_was_lost() {
+    [1216, 1264].into_iter().for_each(assert_passes);
+}
+
+#[test]
 fn fully_dropped_lane_keeps_other_lanes_in_order() {
     assert_passes(367);
 }

@@ -121,9 +121,8 @@ impl DataFile {
     }
 
     /// Reads a large value, and verifies it.
-    pub(super) fn read_value(&self, extent @ Extent { at, length, checksum }: Extent) -> io::Result<Bytes> {
+    pub(super) fn read_value(&self, Extent { at, length, checksum }: Extent) -> io::Result<Bytes> {
         let value = self.read(at, length as usize)?;
-        self.note_use(extent);
         if xxh3_64(&value) != checksum {
             let file = files::DATA;
             return Err(layout::damage(format!("the value at byte {at} of {file} fails its checksum")));
@@ -142,13 +141,13 @@ impl DataFile {
             self.change(Change::Write { at: at + whole_blocks.len() as u64, bytes: &last_block })?;
         }
         let length = u32::try_from(value.len()).expect("no row is as large as 4 GiB");
-        let extent = Extent { at, length, checksum: xxh3_64(value) };
-        self.note_use(extent);
-        Ok(extent)
+        Ok(Extent { at, length, checksum: xxh3_64(value) })
     }
 
     /// Keeps a value in the system's cache for now, in place of those that were used longest ago.
-    fn note_use(&self, extent: Extent) {
+    ///
+    /// Recovery must not call this, because after a failed sync the cache may hold the only copy of a value.
+    pub(super) fn note_use(&self, extent: Extent) {
         let dropped =
             self.cached.lock().expect("nothing panics while it holds this lock").touch(extent.blocks());
         for region in dropped {

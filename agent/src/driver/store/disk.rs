@@ -36,7 +36,7 @@ impl DiskStore {
         let writer = Writer::open(path, volume)?;
         let view = writer.view().clone();
         let ((batches, to_write), (report, done)) = (sync_channel(1), mpsc::channel(1));
-        let work = CommitThread { writer, batches: to_write, report, committed_at: None };
+        let work = CommitThread { writer, batches: to_write, report };
         let thread = JoinOnDrop(Some(Builder::new().name("commit".into()).spawn(move || work.run())?));
         Ok(Self { view, done, is_committing: false, volume: volume.clone(), batches, thread })
     }

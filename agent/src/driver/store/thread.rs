@@ -15,9 +15,6 @@ use waypost_core::{StoreError, WriteBatch};
 /// How often an idle store checks whether its file has been removed or overwritten.
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 
-/// Each commit ends with that check too. A commit that starts within this time of the last need not also start with it.
-const CHECK_HOLDS_FOR: Duration = Duration::from_millis(2);
-
 /// The first pause after a failed attempt to put a removed store back. The pause doubles each time.
 const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(100);
 
@@ -28,7 +25,6 @@ pub(super) struct CommitThread {
     pub(super) writer: Writer,
     pub(super) batches: Receiver<WriteBatch>,
     pub(super) report: mpsc::Sender<Result<(), StoreError>>,
-    pub(super) committed_at: Option<Instant>,
 }
 
 impl CommitThread {
@@ -55,9 +51,7 @@ impl CommitThread {
         let until_maintenance =
             self.writer.next_maintenance().map(|at| at.saturating_duration_since(Instant::now()));
         let batch = self.batches.recv_timeout(until_maintenance.unwrap_or(CHECK_EVERY).min(CHECK_EVERY));
-        if self.committed_at.is_none_or(|at| at.elapsed() >= CHECK_HOLDS_FOR) {
-            self.writer.check_not_overwritten()?;
-        }
+        self.writer.check_not_overwritten()?;
         match &batch {
             Ok(batch) => self.writer.commit(batch)?,
             Err(RecvTimeoutError::Timeout) => {}
@@ -65,7 +59,6 @@ impl CommitThread {
         }
         self.keep_at_path()?;
         if batch.is_ok() {
-            self.committed_at = Some(Instant::now());
             // An error means that the store has been dropped, which the next turn detects.
             let _ = self.report.blocking_send(Ok(()));
         }

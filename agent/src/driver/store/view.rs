@@ -38,7 +38,9 @@ impl View {
     }
 
     fn value(&self, key: &[u8], stored: Bytes) -> Result<Bytes, StoreError> {
-        Extent::of_row(key, &stored).map_or(Ok(stored), |extent| Ok(self.data.read_value(extent)?))
+        let Some(extent) = Extent::of_row(key, &stored) else { return Ok(stored) };
+        self.data.note_use(extent);
+        Ok(self.data.read_value(extent)?)
     }
 }
 

@@ -153,7 +153,9 @@ impl Writer {
         let Some(large) = value.filter(|value| value.len() >= LARGE_VALUE) else { return Ok(value.cloned()) };
         let at = self.allocator.allocate(large.len().next_multiple_of(BLOCK) as u64);
         self.grow_data_file(self.allocator.end())?;
-        Ok(Some(self.data.write_value(at, large)?.pointer(key)))
+        let extent = self.data.write_value(at, large)?;
+        self.data.note_use(extent);
+        Ok(Some(extent.pointer(key)))
     }
 
     fn grow_data_file(&mut self, length: u64) -> io::Result<()> {

@@ -39,6 +39,7 @@ impl FleetMonitor {
         targets: &FleetTargets,
     ) -> Refusable<Answer> {
         let names = Vec::from_iter(mesh.router.sites().into_iter().cloned());
+        let targets = if mesh.is_relay_only(&tx.site) { &FleetTargets::Nobody } else { targets };
         if let FleetTargets::Site(site) = targets
             && !names.contains(site)
         {
@@ -68,6 +69,9 @@ impl FleetMonitor {
                 (None, Some(health)) => assess(health),
                 (None, None) if record.last_answer.is_some() => {
                     (Condition::Unknown, Some("this version of waypost cannot read its answer".into()))
+                }
+                (None, None) if mesh.is_relay_only(&tx.site) => {
+                    (Condition::Unknown, Some("a site that was invited with --relay-only may not ask".into()))
                 }
                 (None, None) => (Condition::Unknown, Some("it has not answered yet".into())),
             };

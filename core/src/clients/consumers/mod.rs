@@ -72,10 +72,10 @@ impl Consumer {
     /// the consumer has just asked for messages, and either starts on a single one at once, or takes leases that end by
     /// themselves.
     fn needs_offer(&self, tx: &Txn, share: usize) -> bool {
-        let Offers { mode, unclaimed, asked_at, is_idle, .. } = &self.offers;
-        let has_just_asked = unclaimed.is_empty() && tx.running_time().since(*asked_at) < JUST_ASKED;
-        let starts_at_once = self.credit.messages == 1 || (*is_idle && share == 1);
-        let can_skip_claim = has_just_asked && (starts_at_once || self.lease.is_some());
+        let Offers { mode, unclaimed, asked_at, idle_since, .. } = &self.offers;
+        let is_recent = |at: Time| unclaimed.is_empty() && tx.running_time().since(at) < JUST_ASKED;
+        let can_skip_claim = (is_recent(*asked_at) && (self.credit.messages == 1 || self.lease.is_some()))
+            || (idle_since.is_some_and(is_recent) && share == 1);
         *mode != Mode::Direct && !can_skip_claim
     }
 
@@ -107,7 +107,7 @@ impl Consumer {
                 tx.audit(AuditKind::Delivery, &self.who, what);
             }
         }
-        self.offers.is_idle = false;
+        self.offers.idle_since = None;
         self.credit.messages -= leased.len();
         self.credit.bytes -= leased.iter().map(|(_, message)| message.content.size() as i64).sum::<i64>();
         if !is_offer {

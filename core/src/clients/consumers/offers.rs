@@ -46,8 +46,8 @@ pub(super) struct Offers {
     pub(super) unclaimed: VecDeque<u64>,
     /// When the consumer last asked for messages, on the running time.
     pub(super) asked_at: Time,
-    /// Whether the consumer then said that its application is waiting, and has been sent nothing since.
-    pub(super) is_idle: bool,
+    /// When the consumer said that its application is waiting, unless it has been sent a message or given credit since.
+    pub(super) idle_since: Option<Time>,
     /// When the consumer last showed that it is running, on the running time.
     heard_at: Time,
     /// How many resets have taken offers back.
@@ -68,7 +68,7 @@ impl Consumers {
         if offers.mode == Mode::Direct {
             offers.mode = Mode::Offering;
         }
-        (offers.asked_at, offers.is_idle) = (tx.running_time(), false);
+        (offers.asked_at, offers.idle_since) = (tx.running_time(), None);
         offers.heard_at = tx.running_time();
     }
 
@@ -76,7 +76,7 @@ impl Consumers {
     pub(in crate::clients) fn note_waiting(&mut self, tx: &Txn, handle: RequestHandle) {
         let Some(Consumer { offers, .. }) = self.in_mode(handle, Mode::Offering) else { return };
         if offers.unclaimed.is_empty() {
-            (offers.asked_at, offers.is_idle) = (tx.running_time(), true);
+            offers.idle_since = Some(tx.running_time());
         }
     }
 
