@@ -10,7 +10,7 @@ use waypost_mcl::SiteName;
 
 use super::{ChaosRun, FRAME_BUDGET, PATIENCE, QUIET, coverage, draw, revocation};
 use crate::ledger::AMPLE_SPACE;
-use crate::world::{Behaviour, Command, Node, World};
+use crate::world::{Behaviour, Command, NOTES, Node, World};
 
 fn progress(world: &World) -> u64 {
     world.ledger().progress() + world.ledger().acceptances()
@@ -185,6 +185,14 @@ impl ChaosRun<'_> {
         let acceptances = self.world.ledger().acceptances();
         if self.redirected_at.replace(acceptances) == Some(acceptances) {
             return false;
+        }
+        if self.revoked_site.is_some() {
+            // The notes that transactions have sent to the revoked site are redirected too.
+            self.world.consume(
+                self.nodes[0],
+                &NOTES.parse().expect("the name is valid"),
+                Behaviour::default(),
+            );
         }
         let unreachable: [SiteName; 2] = [draw::mistyped(), revocation::name()];
         for from in unreachable {
