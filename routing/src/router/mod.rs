@@ -71,9 +71,11 @@ pub struct Router {
     followers: Followers,
     clones: Clones,
     is_draining: bool,
-    /// Whether the mesh has sent this site one of its own records that its store lacked, since this flag was last
+    /// Whether the mesh has shown this site one of its own records that its store lacked, since this flag was last
     /// taken.
     was_overruled: bool,
+    /// Whether the store had no record of this site itself when the router was made.
+    began_empty: bool,
     /// The date of the first record in this epoch, in milliseconds.
     started: Option<u64>,
     /// Paths are computed on demand, so that a site with nothing to send does no work when links flap.
@@ -91,6 +93,7 @@ impl Router {
     /// A router that starts from the site's stored records, with all its links down.
     pub fn new(now: Time, me: Identity, stored: impl IntoIterator<Item = SignedRecord>) -> Self {
         let lsdb = Lsdb::load(stored);
+        let began_empty = lsdb.pages_of(&me.site).next().is_none();
         let own = lsdb.advertisements_of(&me.site).map(|signed| &signed.record);
         let (mut links, advertisements) = (Adjacencies::default(), Advertisements::load(own));
         for signed in lsdb.pages_of(&me.site).filter(|signed| !signed.record.page.is_advertising()) {
@@ -107,6 +110,7 @@ impl Router {
             clones: Clones::default(),
             is_draining: false,
             was_overruled: false,
+            began_empty,
             started: None,
             cache: PathCache::default(),
             reviews: Reviews::default(),
@@ -213,6 +217,10 @@ impl Router {
 
     /// Handles a digest from a neighbour, by queuing the records that it lacks.
     pub fn receive_digest(&mut self, now: Time, from: &SiteName, digest: &Digest) {
+        // A site that was wiped while it was young may already have reached its old sequence numbers again, so no old
+        // record would overrule it. But an empty store has had no other epoch.
+        let mut own = digest.held.iter().filter(|(key, ..)| key.0 == self.me.site);
+        self.was_overruled |= self.began_empty && own.any(|(_, version, _)| version.epoch != self.me.epoch);
         match self.links.get(from) {
             Some(link) if self.me.leaf && link.to_leaf() => {}
             Some(_) if self.me.leaf => {
@@ -457,7 +465,7 @@ impl Router {
         self.lsdb.take_unsaved()
     }
 
-    /// Whether the mesh has sent this site a newer record of its own than it had, since the last call. That means that
+    /// Whether the mesh has shown this site a record of its own that its store lacked, since the last call. That means that
     /// its store has lost writes: in a crash, or by being wiped or restored from an older copy.
     pub fn take_overruled(&mut self) -> bool {
         std::mem::take(&mut self.was_overruled)

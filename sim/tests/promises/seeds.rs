@@ -35,6 +35,11 @@ fn full_site_keeps_a_reply_whose_answer_was_lost() {
 }
 
 #[test]
+fn site_that_is_wiped_while_it_is_young_announces_a_rollback() {
+    [4060, 4097].into_iter().for_each(assert_passes);
+}
+
+#[test]
 fn fully_dropped_lane_keeps_other_lanes_in_order() {
     assert_passes(367);
 }
