@@ -80,15 +80,14 @@ impl Outbox {
 
         let messages = tx.store.messages_of(kept.body)?;
         let is_last = id.epoch == tx.epoch && kept.first >= lane.last_message;
-        let is_temporary = lane.key.mailbox.as_queue().is_some_and(|queue| queue.is_temporary());
         let must_stay = |message: &StoredMessage| {
             // A request may yet get a reply, and must not have two outcomes. An outcome is work that has been done.
             let is_call = message.reply_to.is_some() || message.outcome.is_some();
             // A dropped withdrawal is sent again, so dropping it helps only if a message waits behind it.
             let is_withdrawal = message.blank && !message.is_placeholder();
-            // A temporary queue has not asked to lose its oldest, so only publications are dropped while they are live.
+            // Only publications are dropped while they are live. The queue may have space for any other message.
             let is_direct = message.topic.is_none() && !message.is_placeholder();
-            is_call || (is_withdrawal && is_last) || (is_direct && is_temporary && !is_expired)
+            is_call || (is_withdrawal && is_last) || (is_direct && !is_expired)
         };
         if messages.iter().any(must_stay) {
             return Ok(false);

@@ -40,6 +40,11 @@ fn site_that_is_wiped_while_it_is_young_announces_a_rollback() {
 }
 
 #[test]
+fn publication_never_makes_its_origin_drop_a_direct_message() {
+    assert_passes(7722);
+}
+
+#[test]
 fn fully_dropped_lane_keeps_other_lanes_in_order() {
     assert_passes(367);
 }
