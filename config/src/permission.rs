@@ -66,7 +66,7 @@ impl Settings {
         self.inherited(self.resolve(&queue.without_group()), |table| &table.allow_from)
     }
 
-    /// Whether each delivery from a queue goes in the audit log.
+    /// Whether each message for a queue goes in the audit log.
     pub fn is_audited(&self, queue: &QueueName) -> bool {
         self.tables_for(queue).find_map(|table| table.audit).unwrap_or(false)
     }

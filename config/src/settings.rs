@@ -55,6 +55,12 @@ pub struct Settings {
     pub limits: Limits,
 }
 
+/// Whether the pattern of a queue table covers a queue. A temporary queue matches only patterns that start with `_`, and
+/// other queues match only the rest.
+pub fn covers_queue(pattern: &str, name: &QueueName) -> bool {
+    pattern.starts_with('_') == name.is_temporary() && WildMatch::new(pattern).matches(name.as_str())
+}
+
 impl Settings {
     /// The default settings for a site with `max_bytes` of space for messages.
     pub fn with_max_bytes(max_bytes: u64) -> Self {
@@ -82,13 +88,9 @@ impl Settings {
         self.tables_for(name).next()
     }
 
-    /// The tables that cover a queue, the most specific first. A temporary queue matches only patterns that start with
-    /// `_`, and other queues match only the rest.
+    /// The tables that cover a queue, the most specific first.
     pub(crate) fn tables_for(&self, name: &QueueName) -> impl Iterator<Item = &QueueSettings> {
-        let matches = |pattern: &str| {
-            pattern.starts_with('_') == name.is_temporary() && WildMatch::new(pattern).matches(name.as_str())
-        };
-        let by_pattern = self.queue_patterns.iter().filter(move |(pattern, _)| matches(pattern));
+        let by_pattern = self.queue_patterns.iter().filter(move |(pattern, _)| covers_queue(pattern, name));
         self.queues.get(name).into_iter().chain(by_pattern.map(|(_, settings)| settings))
     }
 
@@ -145,7 +147,7 @@ pub struct QueueSettings {
     pub allow_from: Sites,
     /// The other sites to whose queue of this name this site may send.
     pub allow_to: Sites,
-    /// Whether each delivery goes in the audit log.
+    /// Whether each message goes in the audit logs of both ends.
     pub audit: Option<bool>,
 }
 

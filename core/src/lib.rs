@@ -30,6 +30,7 @@ mod subscriptions;
 #[cfg(test)]
 mod tests;
 mod time;
+mod transparent;
 mod txn;
 
 pub use admin::{DialFault, Host};
@@ -45,10 +46,11 @@ pub use state_machine::Core;
 pub use store::format::{check_format, stored_clock};
 pub use store::is_valid;
 pub use time::BootId;
+pub use transparent::TransparentCipher;
 pub use txn::{Count, Findings};
 pub use waypost_config::settings::{
     Aging, Contract, Dial, Level, Limits, MAX_ATTEMPTS, PEER_FRAME, QueueSettings, Retention, Rule, Settings,
     Sites, TopicSettings,
 };
 pub use waypost_mcl::access::AuditKind;
-pub use waypost_mcl::trust::{MAX_SIGNATURE, Member, Purpose, Statement, Trust};
+pub use waypost_mcl::trust::{Cipher, MAX_SIGNATURE, Member, Purpose, Statement, Trust};

@@ -40,12 +40,13 @@ pub fn salvage(
     seed: u64,
     commit: &mut dyn FnMut(WriteBatch) -> Result<()>,
 ) -> Result<Findings> {
-    let old = format::migrated(old)?;
+    let old = format::migrated(old, trust.cipher())?;
     if let Some(meta) = old.bytes(&Table::Meta.key()) {
         let [key, value] = Store::row(Table::Meta.key(), meta.into());
         commit(WriteBatch::new([(key, Some(value))].into()))?;
     }
     let site = trust.member().name.clone();
+    let new = Store::new(new, trust.cipher());
     let tx = Txn::recover(site, Epoch::from_bits(seed), Settings::with_max_bytes(u64::MAX), new)?;
     let mesh = &mut Mesh::recover(&tx, trust)?;
     let mut salvage = Salvage { old, tx, findings: Findings::default(), commit };

@@ -4,6 +4,7 @@
 //! so the agent's core and the client protocol can use them directly.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use waypost_routing::{SiteName, at_most};
@@ -78,6 +79,17 @@ pub struct Revocation {
     pub spared: Vec<CertificateId>,
 }
 
+impl Revocation {
+    /// Whether this revocation ends a key. It affects only keys that were issued below `signers`, its signer's chain.
+    pub fn ends(&self, signers: &[Holder], lineage: &Lineage) -> bool {
+        let Some(mut chain) = lineage.below(signers) else { return false };
+        let is_revoked =
+            chain.find(|holder| holder.name == self.name).is_some_and(|it| it.generation < self.below);
+        // What is left of the chain lies below the revoked key.
+        is_revoked && !chain.any(|holder| self.spared.binary_search(&holder.id).is_ok())
+    }
+}
+
 /// What a site knows about one member of the mesh.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Enrolment {
@@ -131,4 +143,26 @@ pub enum AuditKind {
     Refusal,
     /// A message was delivered to a consumer.
     Delivery,
+    /// This site has accepted a message for an audited queue from a sender.
+    Accepted,
+    /// A message has entered an audited queue of this site.
+    Arrived,
+    /// This site has finished with a message for an audited queue.
+    Ended,
+}
+
+/// What the audit log says about a message. Its origin and its destination write the same, apart from `end`.
+#[derive(Clone, Debug, Serialize)]
+pub struct AuditedMessage {
+    pub id: String,
+    /// The address of the queue.
+    pub queue: String,
+    pub origin: SiteName,
+    /// When the origin accepted the message, by its own clock.
+    #[serde(skip)]
+    pub sent: SystemTime,
+    /// The BLAKE3 hash of the body, in hexadecimal.
+    pub hash: String,
+    /// How the message ended, if it has.
+    pub end: Option<String>,
 }

@@ -294,6 +294,10 @@ pub struct Trace {
     /// The trace of each copy, if the message has several recipients. The other fields then describe the least advanced
     /// copy.
     pub copies: Vec<(Address, Trace)>,
+    /// Whether only the message's origin and destinations can read it. This is `false` if it has been or will be sent to
+    /// a site of release 0.1.0, which cannot decrypt.
+    #[serde(default)]
+    pub encrypted: bool,
 }
 
 /// The result of [`Client::ping`](crate::Client::ping).

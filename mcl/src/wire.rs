@@ -98,10 +98,11 @@ impl<'de> Deserialize<'de> for Spare {
 
 /// Stores a field in the place where version 1 has a [`Spare`], for `#[serde(with)]`. The field's default is written as
 /// an empty byte string.
-pub(crate) mod in_spare {
+pub mod in_spare {
     use super::*;
 
-    pub(crate) fn serialize<S: Serializer, T: Serialize + Default + PartialEq>(
+    /// Writes the field.
+    pub fn serialize<S: Serializer, T: Serialize + Default + PartialEq>(
         value: &T,
         serializer: S,
     ) -> Result<S::Ok, S::Error> {
@@ -112,7 +113,8 @@ pub(crate) mod in_spare {
         }
     }
 
-    pub(crate) fn deserialize<'de, D: Deserializer<'de>, T: DeserializeOwned + Default>(
+    /// Reads the field, or its default if the bytes are anything else.
+    pub fn deserialize<'de, D: Deserializer<'de>, T: DeserializeOwned + Default>(
         deserializer: D,
     ) -> Result<T, D::Error> {
         Ok(decode_known(&Bytes::deserialize(deserializer)?).unwrap_or_default())

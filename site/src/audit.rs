@@ -12,7 +12,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 use tokio::time::Instant;
-use waypost_mcl::access::{AuditKind, Limit};
+use waypost_mcl::access::{AuditKind, AuditedMessage, Limit};
 use waypost_mcl::trust::Role;
 
 use crate::files;
@@ -36,6 +36,9 @@ const REFUSAL_TEXT_BYTES: usize = 256;
 
 /// The most bytes of entries that may wait for the disk. Beyond this the oldest are dropped and counted.
 const WAITING_BYTES: usize = 8 << 20;
+
+/// About how much memory the fields about a message take.
+const MESSAGE_BYTES: usize = 384;
 
 /// How long a running agent waits for its entries to be written before it continues.
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(50);
@@ -67,6 +70,11 @@ struct Line {
     kind: AuditKind,
     who: String,
     what: String,
+    #[serde(flatten)]
+    message: Option<Box<AuditedMessage>>,
+    /// The date at which the message was sent, if the entry is about one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sent: Option<String>,
     /// The number of earlier entries that exceeded a rate limit or could not be written.
     #[serde(skip_serializing_if = "is_zero")]
     missed: u64,
@@ -98,6 +106,11 @@ impl AuditLog {
 
     /// Adds an entry without waiting for the disk. A log that cannot be written never blocks the caller.
     pub fn write(&self, kind: AuditKind, who: &str, what: &str) {
+        self.write_about(kind, who, what, None);
+    }
+
+    /// As [`write`](Self::write), for an entry that may be about a message.
+    pub fn write_about(&self, kind: AuditKind, who: &str, what: &str, message: Option<Box<AuditedMessage>>) {
         let mut state = self.0.state.lock().expect("nothing panics while it holds this lock");
         let is_refusal = kind == AuditKind::Refusal;
         let is_allowed = !is_refusal || state.may_write_refusal();
@@ -107,8 +120,11 @@ impl AuditLog {
         };
         let kept = if is_refusal { REFUSAL_TEXT_BYTES } else { TEXT_BYTES };
         let [who, what] = [who, what].map(|text| text[..text.floor_char_boundary(kept)].to_owned());
-        let line = Line { time: now(), kind, who, what, missed: std::mem::take(&mut state.missed) };
-        let bytes = size_of::<Line>() + line.time.len() + line.who.len() + line.what.len();
+        let sent = message.as_ref().map(|message| date(message.sent));
+        let bytes =
+            size_of::<Line>() + who.len() + what.len() + message.as_ref().map_or(0, |_| MESSAGE_BYTES);
+        let line =
+            Line { time: now(), kind, who, what, message, sent, missed: std::mem::take(&mut state.missed) };
         spool.push(line, bytes);
     }
 
@@ -155,8 +171,12 @@ fn write_lines(path: &Path, mut lines: Vec<Line>, failed: u64, dropped: u64) -> 
 
 #[expect(clippy::disallowed_methods, reason = "an entry shows the system's date, right or wrong")]
 fn now() -> String {
+    date(SystemTime::now())
+}
+
+fn date(time: SystemTime) -> String {
     let last = SystemTime::UNIX_EPOCH + Duration::from_secs(253_402_300_799);
-    humantime::format_rfc3339_millis(SystemTime::now().clamp(SystemTime::UNIX_EPOCH, last)).to_string()
+    humantime::format_rfc3339_millis(time.clamp(SystemTime::UNIX_EPOCH, last)).to_string()
 }
 
 fn append(path: &Path, lines: String) -> io::Result<()> {

@@ -18,6 +18,7 @@ use waypost_mcl::trust::armour::{self, Armoured};
 use waypost_mcl::trust::{
     Certified, Claims, Credentials, Keyring, Paper, PublicKey, Role, SecretKey, random,
 };
+use waypost_mcl::wire;
 use waypost_routing::SiteName;
 
 use crate::audit::role_flags;
@@ -26,6 +27,9 @@ use crate::{MeshKey, PeerAddress, Site, SiteError, files, read_armoured, read_ke
 
 /// The largest `papers` file, in bytes. This is enough for 100,000 invitations.
 const PAPERS_BYTES: u64 = 64 << 20;
+
+/// The most bytes of revocations in a client's credentials. This is enough for 10,000.
+const REVOCATION_BYTES: usize = 512 << 10;
 
 /// The certificates and revocations that a site has signed, or that came with its invitation.
 #[derive(Default, Serialize, Deserialize)]
@@ -130,6 +134,8 @@ pub struct Authority<'a> {
     /// How many of `papers` existed before this transaction.
     existing: usize,
     known: BTreeMap<SiteName, Known>,
+    /// The revocations among `papers`, each with its signer's chain.
+    revocations: Vec<(Revocation, Vec<Holder>)>,
     has_membership: bool,
     files: Vec<(PathBuf, String)>,
     actions: Vec<String>,
@@ -164,6 +170,7 @@ impl<'a> Authority<'a> {
             papers: Papers::default(),
             existing: papers.0.len(),
             known: BTreeMap::new(),
+            revocations: Vec::new(),
             has_membership: membership.is_some(),
             files: Vec::new(),
             actions: Vec::new(),
@@ -193,11 +200,12 @@ impl<'a> Authority<'a> {
                 let last_generation = lineage.holder.generation;
                 self.learn(Enrolment { lineage, is_revoked: false, last_generation }, role == Role::Inviter);
             }
-            Some(Paper::Revocation(Revocation { name, below, .. }, _)) => {
-                if let Some(Known { enrolment, .. }) = self.known.get_mut(&name) {
+            Some(Paper::Revocation(revocation @ Revocation { below, .. }, signers)) => {
+                if let Some(Known { enrolment, .. }) = self.known.get_mut(&revocation.name) {
                     enrolment.is_revoked |= enrolment.lineage.holder.generation < below;
                     enrolment.last_generation = enrolment.last_generation.max(below);
                 }
+                self.revocations.push((revocation, signers));
             }
             None => {}
         }
@@ -318,7 +326,11 @@ impl<'a> Authority<'a> {
             (Role::Client(_), Some(key)) if (1..=Credentials::AGENTS).contains(&peers.len()) => {
                 invitation::credentials_text(
                     name,
-                    &Credentials { keys: Keyring { mesh, certificate, key }, agents: peers },
+                    &Credentials {
+                        keys: Keyring { mesh, certificate, key },
+                        agents: peers,
+                        revocations: self.revocations(),
+                    },
                 )
             }
             (Role::Client(_), _) => return Err(AuthorityError::AgentCount),
@@ -341,6 +353,16 @@ impl<'a> Authority<'a> {
         let replace_flag = if *replace { " --replace" } else { "" };
         self.actions.push(format!("invite {name}{}{replace_flag}", role_flags(role)));
         Ok(spared)
+    }
+
+    /// The revocations among the papers, from the newest back, as many as fit in a client's credentials.
+    fn revocations(&self) -> Vec<(Revocation, Vec<Holder>)> {
+        let mut space = REVOCATION_BYTES;
+        let fitting =
+            self.revocations.iter().rev().take_while(|it| {
+                space.checked_sub(wire::encode(it).len()).map(|left| space = left).is_some()
+            });
+        fitting.cloned().collect()
     }
 
     /// Issues a certificate for `name`. Also returns the private key, unless the new site has generated its own.

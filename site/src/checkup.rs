@@ -16,7 +16,7 @@ use waypost_mcl::socket::SOCKET_FILE;
 use crate::restored::{LOST, RestoredTokens};
 use crate::{Site, SiteError, files};
 
-const RULES: &[fn(&Path) -> Vec<Finding>] = &[disk_space, damage, removal, restore, permissions];
+const RULES: &[fn(&Path) -> Vec<Finding>] = &[disk_space, damage, removal, restore, permissions, mesh_key];
 
 /// The most tokens that a finding lists by name.
 const NAMED_TOKENS: usize = 20;
@@ -174,6 +174,14 @@ fn permissions(dir: &Path) -> Vec<Finding> {
         }
     }
     findings
+}
+
+/// Reports a site that has moved its key away and kept the mesh key, from which that key may be derived.
+fn mesh_key(dir: &Path) -> Vec<Finding> {
+    let path = dir.join(files::MESH_KEY);
+    let problem = "the site's key is kept elsewhere, but mesh.key is beside the store and can decrypt it";
+    let finding = || Finding::warning("mesh-key-exposed", problem, format!("move {} offline", quoted(&path)));
+    Vec::from_iter((path.exists() && !dir.join(files::SITE_KEY).exists()).then(finding))
 }
 
 fn entries(dir: &Path) -> BTreeSet<PathBuf> {

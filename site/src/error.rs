@@ -18,6 +18,13 @@ pub enum SiteError {
         "there is no site in {0:?}; make one with `waypost init` or `waypost join`, or name its folder with --dir"
     )]
     NoSite(PathBuf),
+    #[error(
+        "the site's key is not at {0:?}; put it back, name its path with key_file in waypost.toml, or load it as the \
+         systemd credential site.key"
+    )]
+    NoKey(PathBuf),
+    #[error("key_file names another place for the site's key, but {0:?} still exists; move that file there")]
+    KeyLeftBehind(PathBuf),
     #[error("{dir:?} is in use: it already holds a site's {file}; name another folder with --dir")]
     InUse { dir: PathBuf, file: &'static str },
     #[error(

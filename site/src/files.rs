@@ -15,7 +15,8 @@ use waypost_mcl::socket::SOCKET_FILE;
 
 use crate::SiteError;
 
-pub(crate) const CONFIG: &str = "waypost.toml";
+/// The site's config.
+pub const CONFIG: &str = "waypost.toml";
 /// The file that holds the site's private key and certificate.
 pub const SITE_KEY: &str = "site.key";
 /// The file that holds the mesh key, which invites other sites.
@@ -147,6 +148,12 @@ pub(crate) fn create_site(dir: &Path, files: &[(&str, String)]) -> Result<(), Si
         }
     }
     Ok(())
+}
+
+/// Checks that `dir` holds a site. Its key may be elsewhere, so a config is enough.
+pub fn check_is_site(dir: &Path) -> Result<(), SiteError> {
+    let exists = |name| dir.join(name).try_exists().map_err(SiteError::io("read", &dir.join(name)));
+    if exists(SITE_KEY)? || exists(CONFIG)? { Ok(()) } else { Err(SiteError::NoSite(dir.into())) }
 }
 
 /// Checks that `dir` holds no part of a site.

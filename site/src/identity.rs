@@ -1,18 +1,20 @@
-//! A site's identity, and the signing and encryption that the core does with it through [`Trust`].
+//! A site's identity, and the signing that the core does with it through [`Trust`].
 //!
 //! A site's signature consists of its certificate, followed by the signature made with its key. Any member of the mesh
 //! can therefore verify it without having met the site.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
 use serde::{Deserialize, Serialize};
-use waypost_mcl::access::Holder;
+
 use waypost_mcl::trust::{Certified, Claims, Digest, Keyring, Paper, PublicKey, Role, SecretKey, random};
-use waypost_mcl::trust::{MAX_SIGNATURE, Member, Purpose, Statement, Trust};
+use waypost_mcl::trust::{Cipher, MAX_SIGNATURE, Member, Purpose, Statement, Trust};
 use waypost_routing::SiteName;
+
+use crate::cipher::SiteCipher;
 
 /// The most certificates in the cache of verified ones. When the cache is full, each new one evicts another.
 const CHECKED_CERTIFICATES: usize = 32_768;
@@ -71,9 +73,10 @@ impl MeshKey {
 pub struct Identity {
     member: Member,
     keys: Keyring,
-    /// A secret that all sites of the mesh have, and no client. It lets a site encrypt for one whose key it does not
-    /// know.
+    /// A secret that all sites of the mesh have, and no client. It hides from strangers whom a stick is for.
     pub(crate) shared: SecretKey,
+    /// The key that encrypts the store, if that is an earlier key of the site.
+    store_key: Option<SecretKey>,
 }
 
 impl Identity {
@@ -85,6 +88,16 @@ impl Identity {
     /// The public key of the mesh.
     pub fn mesh(&self) -> &PublicKey {
         &self.keys.mesh
+    }
+
+    /// Has the store encrypted with the key of an `earlier` identity, if there is one.
+    pub(crate) fn with_store_key_of(self, earlier: Option<Self>) -> Self {
+        Self { store_key: earlier.map(|earlier| earlier.keys.key), ..self }
+    }
+
+    /// The key from which the secrets of the store are derived.
+    pub(crate) fn store_key(&self) -> &SecretKey {
+        self.store_key.as_ref().unwrap_or(&self.keys.key)
     }
 
     #[doc(hidden)]
@@ -101,7 +114,7 @@ impl TryFrom<(Keyring, SecretKey)> for Identity {
             .certified()
             .and_then(member)
             .ok_or("the certificate is not a site's certificate for this key")?;
-        Ok(Self { member, keys, shared })
+        Ok(Self { member, keys, shared, store_key: None })
     }
 }
 
@@ -111,7 +124,7 @@ impl Serialize for Identity {
     }
 }
 
-/// Implements [`Trust`] with real keys: signs, verifies, encrypts and decrypts for the core.
+/// Implements [`Trust`] with real keys.
 pub struct Signer {
     identity: Arc<Identity>,
     /// The certificates that have been verified. Without this cache, each signature would cost twice as much to verify.
@@ -122,17 +135,6 @@ impl Signer {
     /// Makes a signer that signs as `identity`, and trusts the members of its mesh.
     pub fn new(identity: Arc<Identity>) -> Self {
         Self { identity, checked: BTreeMap::new() }
-    }
-
-    /// Derives the cipher for one message. Each salt gives a key that is used only once, so the nonce can be fixed.
-    ///
-    /// The salt is the public half of an ephemeral key. When encrypting for a single reader, `agreed` is the secret
-    /// that the ephemeral key and the reader's key agree on.
-    fn cipher(&self, salt: &[u8; 32], agreed: Option<[u8; 32]>) -> (LessSafeKey, Nonce) {
-        let key =
-            self.identity.shared.derive("waypost 1 seal", &[*salt, agreed.unwrap_or_default()].concat());
-        let key = UnboundKey::new(&CHACHA20_POLY1305, &key).expect("the key has the right length");
-        (LessSafeKey::new(key), Nonce::assume_unique_for_key([0; 12]))
     }
 }
 
@@ -170,21 +172,8 @@ impl Trust for Signer {
         })
     }
 
-    fn encrypt(&self, reader: Option<&Holder>, data: &[u8]) -> Bytes {
-        let (ephemeral, mut sealed) = (SecretKey::from(random()), data.to_vec());
-        // If the reader's key is invalid, use a random secret, so that nobody can decrypt the data.
-        let agreed = reader.map(|reader| ephemeral.agree(&reader.key.into()).unwrap_or_else(random));
-        let (key, nonce) = self.cipher(&ephemeral.public().into(), agreed);
-        key.seal_in_place_append_tag(nonce, Aad::empty(), &mut sealed).expect("a page is not too long");
-        [&sealed, ephemeral.public().as_bytes(), &[u8::from(agreed.is_some())]].concat().into()
-    }
-
-    fn decrypt(&self, sealed: &[u8]) -> Option<Bytes> {
-        let (sealed, [salt @ .., for_one]) = sealed.split_last_chunk::<33>()?;
-        let agreed = if *for_one == 0 { None } else { Some(self.identity.keys.key.agree(&(*salt).into())?) };
-        let ((key, nonce), mut data) = (self.cipher(salt, agreed), sealed.to_vec());
-        let length = key.open_in_place(nonce, Aad::empty(), &mut data).ok()?.len();
-        Some(Bytes::from(data).split_to(length))
+    fn cipher(&self) -> Rc<dyn Cipher> {
+        Rc::new(SiteCipher::new(self.identity.clone()))
     }
 }
 
@@ -223,18 +212,6 @@ mod tests {
             assert_eq!(site.verify(Purpose::Record, b"links", &changed), None, "changed at {at}");
             assert_eq!(site.verify(Purpose::Record, b"links", &signature[..at]), None, "cut at {at}");
         }
-    }
-
-    #[test]
-    fn data_encrypted_for_one_site_is_unreadable_to_others() {
-        let mesh = MeshKey::generate();
-        let [shop, hq, thief] = ["shop", "hq", "thief"].map(|name| signer(&mesh, name, false));
-        let stranger = signer(&MeshKey::generate(), "hq", false);
-        let readers = |sealed: Bytes| {
-            [&hq, &thief, &stranger].map(|it| it.decrypt(&sealed).is_some_and(|it| it == "pay"))
-        };
-        assert_eq!(readers(shop.encrypt(Some(&hq.member().lineage.holder), b"pay")), [true, false, false]);
-        assert_eq!(readers(shop.encrypt(None, b"pay")), [true, true, false]);
     }
 
     #[test]

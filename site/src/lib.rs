@@ -6,10 +6,12 @@
 mod audit;
 mod authority;
 pub mod checkup;
+mod cipher;
 mod error;
 pub mod files;
 mod identity;
 mod invitation;
+mod key_file;
 pub mod proxy;
 pub mod restored;
 pub mod spool;
@@ -75,7 +77,7 @@ impl Site {
         let identity = mesh.first_identity(name, Role::Site);
         let note = "The key of a waypost mesh. Keep it secret: whoever has it can be any site.";
         let mesh = armour::write(note, &mesh);
-        files::create_site(dir, &[key_file(&identity), (files::MESH_KEY, mesh), (files::CONFIG, config)])?;
+        files::create_site(dir, &[key_text(&identity), (files::MESH_KEY, mesh), (files::CONFIG, config)])?;
         Self::open_new(dir)
     }
 
@@ -90,7 +92,7 @@ impl Site {
         let peers = if peers.is_empty() { offered } else { peers };
         let config = first_text(&identity.member().name, reach, Some(inviter), peers);
         let papers = (files::PAPERS, Papers(invitation.papers.clone()).text());
-        files::create_site(dir, &[key_file(identity), papers, (files::CONFIG, config)])?;
+        files::create_site(dir, &[key_text(identity), papers, (files::CONFIG, config)])?;
         // The key from `waypost key` is either in site.key by now, or was not needed.
         let _ = std::fs::remove_file(dir.join(files::NEW_KEY));
         Self::open_new(dir)
@@ -108,10 +110,10 @@ impl Site {
 
     /// Reads the site in `dir`. This works whether or not its agent is running.
     pub fn open(dir: &Path) -> Result<Self, SiteError> {
-        let identity: Identity =
-            read_key(&dir.join(files::SITE_KEY))?.ok_or_else(|| SiteError::NoSite(dir.into()))?;
+        files::check_is_site(dir)?;
         let path = dir.join(files::CONFIG);
         let mut config = load_config(&path)?;
+        let identity = key_file::read_identity(dir, &config)?;
         let certified = identity.member().name.clone();
         if let Some(written) = config.site.replace(certified.clone()).filter(|written| *written != certified)
         {
@@ -202,7 +204,7 @@ pub fn read_secret(path: &Path) -> Result<String, SiteError> {
     if secret.len() < SECRET_BYTES { Err(SiteError::WeakSecret(path.into())) } else { Ok(secret) }
 }
 
-fn key_file(identity: &Identity) -> (&'static str, String) {
+fn key_text(identity: &Identity) -> (&'static str, String) {
     let name = &identity.member().name;
     let note =
         format!("The key of the waypost site \"{name}\". Keep it secret: whoever has it can be that site.");

@@ -41,6 +41,11 @@ impl Backup {
                 "warning: the backup holds mesh.key, so anyone who has the backup can impersonate any site of the mesh",
             );
         }
+        if !contents.has_site_key() {
+            say(
+                "note: the site's key is not in the backup, and is needed to restore it; keep a copy elsewhere",
+            );
+        }
         show(&format!("wrote {}", self.file.display()), &contents, self.json.then(|| json!(contents))).await
     }
 

@@ -52,9 +52,8 @@ impl Export {
         File::open(dir).and_then(|dir| dir.sync_all()).with_context(cannot)?;
         if open_to_all {
             say(format!(
-                "warning: this site has never seen the key of \"{site}\", so any site of the mesh can read the file; \
-                 after you \
-                 import a file from \"{site}\", later exports are encrypted for that site alone"
+                "warning: this site does not know the key of \"{site}\", so the file has no messages for that site; \
+                 import a file from \"{site}\", and then export again"
             ));
         }
         let text = || format!("Exported {parcels} parcels and receipts for {site}.");

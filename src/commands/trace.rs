@@ -32,6 +32,9 @@ impl Trace {
 
 fn describe(trace: &waypost_mcl::Trace) -> String {
     let mut line = headline(trace);
+    if !trace.encrypted {
+        line += "\nIt is not encrypted from end to end, since one of the ends ran release 0.1.0.";
+    }
     if let Some(Progress { size, sent, arrived }) = trace.progress {
         line += &bar(sent, size, "has left this site");
         line += &arrived.map(|arrived| bar(arrived, size, "has arrived")).unwrap_or_default();

@@ -60,6 +60,10 @@ pub struct Contents {
 }
 
 impl Contents {
+    /// Whether the backup includes the site's key, without which its messages cannot be read.
+    pub fn has_site_key(&self) -> bool {
+        self.files.iter().any(|name| name == files::SITE_KEY)
+    }
     /// Whether the backup includes the mesh key, with which its holder can impersonate any site of the mesh.
     pub fn has_mesh_key(&self) -> bool {
         self.files.iter().any(|name| name == files::MESH_KEY)
@@ -78,10 +82,7 @@ pub struct Backup {
 impl Backup {
     /// Starts a backup of the site in `dir`, to be saved at `path`, and adds every file except the store.
     pub async fn start(dir: &Path, path: &Path) -> Result<Self, BackupError> {
-        let key = dir.join(files::SITE_KEY);
-        if !key.try_exists().map_err(SiteError::io("read", &key))? {
-            return Err(SiteError::NoSite(dir.into()).into());
-        }
+        files::check_is_site(dir)?;
         if path.symlink_metadata().is_ok() {
             return Err(BackupError::Exists(path.into()));
         }

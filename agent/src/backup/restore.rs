@@ -46,9 +46,10 @@ pub async fn restore(dir: &Path, path: &Path) -> Result<Contents, BackupError> {
         .map_err(SiteError::io("write", &report))?;
     files::remove_sync_marker(dir);
 
-    // A folder counts as a site once it has the site key, so the key is moved last, when the rest is durable.
-    let others = contents.files.iter().map(String::as_str).filter(|name| *name != files::SITE_KEY);
-    for name in [files::STORE].into_iter().chain(others).chain([files::SITE_KEY]) {
+    // A folder counts as a site once it has one of these files, so they are moved last, when the rest is durable.
+    let (last, others): (Vec<_>, Vec<_>) =
+        contents.files.iter().map(String::as_str).partition(|name| marks_a_site(name));
+    for name in [files::STORE].into_iter().chain(others).chain(last) {
         let place = dir.join(name);
         if place.symlink_metadata().is_ok() {
             return Err(BackupError::InTheWay(place));
@@ -86,7 +87,7 @@ async fn unpack(mut reader: Reader, path: &Path, stage: &Path) -> Result<Content
                 contents.store_bytes += page.len() as u64;
                 store.add(&page).map_err(unwritable)?;
             }
-            (Entry::End, _) if contents.files.iter().any(|name| name == files::SITE_KEY) => {
+            (Entry::End, _) if contents.files.iter().any(|name| marks_a_site(name)) => {
                 store.add(&wire::encode(&restored_row())).map_err(unwritable)?;
                 return store.commit().map(|()| contents).map_err(unwritable);
             }
@@ -94,6 +95,10 @@ async fn unpack(mut reader: Reader, path: &Path, stage: &Path) -> Result<Content
         }
         yield_now().await;
     }
+}
+
+fn marks_a_site(name: &str) -> bool {
+    [files::SITE_KEY, files::CONFIG].contains(&name)
 }
 
 /// Whether a backup may restore a file called `name`: the name has no folder part, and is not a working file.

@@ -316,7 +316,9 @@ impl EventLoop {
                 Output::CloseLink(id, reason) => self.close_link(id, &reason),
                 Output::Suspensions(suspensions) => drop(self.suspensions.send_replace(suspensions)),
                 Output::CloseClient(id) => self.close_client(id),
-                Output::Audit(entry) => self.audit.write(entry.kind, &entry.who, &entry.what),
+                Output::Audit(entry) => {
+                    self.audit.write_about(entry.kind, &entry.who, &entry.what, entry.message)
+                }
                 Output::DriverTask(id, request, task) => {
                     if let Err(refusal) = self.tasks.start(&*self.store, (id, request), task) {
                         self.feed(Input::Done(id, request, Box::new(Answer::Refused(refusal))))?;

@@ -70,7 +70,7 @@ struct Hello {
     extension: Option<Extension>,
 }
 
-/// The tail of a hello. By sending it, a dialler says that it obeys stretch frames and can wait on standby.
+/// The tail of a hello. By sending it, a site says that it can decrypt, obeys stretch frames and can wait on standby.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Extension {
     /// Why the listener keeps the connection on [standby](super::standby), and makes no link of it.
@@ -157,6 +157,7 @@ async fn exchange_hellos(
         let peer = Peer {
             member,
             epoch: hello.epoch,
+            can_decrypt: hello.extension.is_some(),
             dialled: dialled.is_some(),
             cost: dial.as_ref().map_or(hello.cost.get(), |dial| dial.cost),
             timetable: None,

@@ -26,6 +26,7 @@ mod webhook;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use waypost_mcl::ContractName;
@@ -77,6 +78,12 @@ const RULES: usize = 1000;
 pub struct Config {
     /// The site that this config is for. This is only a check: the site's name comes from its certificate.
     pub site: Option<SiteName>,
+    /// Where the site's key is, if it has been moved out of the site's folder.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key_file: Option<PathBuf>,
+    /// The site's earlier key, if the store was written before the key was replaced.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub store_key_file: Option<PathBuf>,
     /// Where the agent accepts links.
     pub listen: Option<HostPort>,
     /// The address that this site puts in its invitations.
@@ -136,6 +143,8 @@ impl Default for Config {
         let Aging { step, share } = Aging::default();
         Self {
             site: None,
+            key_file: None,
+            store_key_file: None,
             listen: None,
             advertise: None,
             default_route: None,

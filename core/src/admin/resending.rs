@@ -50,7 +50,9 @@ pub(super) fn retry(
         space?;
         broker.mailboxes.dead.remove(tx, dead)?;
         let date = sent.duration_since(UNIX_EPOCH).unwrap_or_default();
-        let stored = StoredMessage { content, outcome, order_key, topic, ..StoredMessage::dated(date) };
+        let sender = Some("dead retry".into());
+        let stored =
+            StoredMessage { content, outcome, order_key, topic, sender, ..StoredMessage::dated(date) };
         let target = Target::assured(lane_key, SendOptions { ttl, ..SendOptions::plain(dead.priority) });
         broker.submit(tx, mesh, &[target], (&dead.id, vec![stored]), Tracking::Resent(&to))?;
     }

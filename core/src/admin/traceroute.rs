@@ -17,6 +17,7 @@ use crate::model::{
     Result,
 };
 use crate::send::Broker;
+use crate::state::permissions;
 use crate::time::Deadlines;
 use crate::txn::Txn;
 
@@ -69,7 +70,10 @@ impl Query {
             }
             About::Message(about) => broker.forwarder.find(tx, &origin, about)?,
             About::Health(ref allowance) => {
-                let summary = is_here.then(|| diagnostics.summary(tx, mesh, links, broker));
+                // The query is not signed, but a site that asks in another's name cannot decrypt the answer.
+                let is_allowed = is_here && permissions::may_see_health(&tx.settings, mesh, &origin);
+                let summary = is_allowed.then(|| diagnostics.summary(tx, mesh, links, broker));
+                let summary = summary.and_then(|summary| mesh.seal_summary(&tx.store, &origin, summary));
                 Some(Found::Health(summary, allowance.clone()))
             }
             About::Route => None,

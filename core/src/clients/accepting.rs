@@ -5,6 +5,7 @@
 //! its turn.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use waypost_mcl::protocol::{Answer, Batch};
 use waypost_mcl::{Address, Content, MessageId, Notice, Refusal};
@@ -14,13 +15,14 @@ use crate::mesh::Mesh;
 use crate::model::{Refusable, Result};
 use crate::send::{Broker, Plan};
 use crate::state::{DedupRecord, Lost, dedup};
-use crate::store::Key;
+use crate::store::{Key, Store};
 use crate::txn::Txn;
 
 /// A send request that has not been accepted in full.
 pub(super) struct PendingSend {
     pub(super) handle: RequestHandle,
     pub(super) batch: Batch,
+    sender: Option<Arc<str>>,
     /// How many messages of the batch have been accepted.
     done: usize,
     /// The request's own dedup record, which lists the runs accepted so far.
@@ -33,10 +35,15 @@ pub(super) struct PendingSend {
 
 impl PendingSend {
     /// Starts on a batch, and repeats the answers for any runs that were accepted on an earlier connection.
-    pub(super) fn resume(tx: &mut Txn, handle: RequestHandle, batch: Batch) -> Result<Self> {
+    pub(super) fn resume(
+        tx: &mut Txn,
+        handle: RequestHandle,
+        sender: Option<Arc<str>>,
+        batch: Batch,
+    ) -> Result<Self> {
         let record = tx.store.get(&handle.dedup_key())?.unwrap_or_default();
         let dedup_scope = batch.dedup_ids.first().map(|_| dedup::dedup_scope(tx, &batch.to));
-        let mut send = Self { handle, batch, done: 0, record, dedup_scope, lost_copies: None };
+        let mut send = Self { handle, batch, sender, done: 0, record, dedup_scope, lost_copies: None };
         for (first, count) in send.record.accepted.clone() {
             send.acknowledge(tx, first, count as usize);
         }
@@ -55,8 +62,9 @@ impl PendingSend {
     }
 
     /// The key of the dedup record for the message at `index`, if the message has a dedup id.
-    fn dedup_key(&self, index: usize) -> Option<Key> {
-        Some(self.dedup_scope.clone()?.text(self.batch.dedup_ids.get(index)?))
+    fn dedup_key(&self, store: &Store, index: usize) -> Result<Option<Key>> {
+        let scope_and_id = self.dedup_scope.clone().zip(self.batch.dedup_ids.get(index));
+        scope_and_id.map(|(scope, id)| store.key_with_text(scope, id)).transpose()
     }
 
     /// Answers for the next messages as long as they are duplicates, which need no space. A message is not a duplicate
@@ -65,7 +73,7 @@ impl PendingSend {
         let (mut duplicates, mut result) = (Vec::new(), Ok(()));
         self.lost_copies = None;
         while let index = self.done + duplicates.len()
-            && let Some(key) = self.dedup_key(index)
+            && let Some(key) = self.dedup_key(&tx.store, index)?
             && let Some(record) = tx.store.get::<DedupRecord>(&key)?
             && let Some((id, _)) = record.accepted.last()
         {
@@ -117,10 +125,11 @@ impl PendingSend {
         if self.dedup_scope.is_some() {
             plan.remembered_for = dedup::KEPT_FOR;
         }
+        plan.sender.clone_from(&self.sender);
         let first = broker.issue(tx, count).later(self.handle.mark);
         plan.carry_out(tx, mesh, broker, targets, &first, &self.rest()[..count])?;
         if !plan.is_best_effort() {
-            self.remember(tx, &first, count);
+            self.remember(tx, &first, count)?;
         }
         self.acknowledge(tx, first, count);
         Ok(())
@@ -130,7 +139,7 @@ impl PendingSend {
     fn next_sizes(&self, tx: &Txn) -> Result<Vec<usize>> {
         let (mut sizes, mut left, mut ids) = (Vec::new(), tx.settings.limits.parcel_bytes, BTreeSet::new());
         for (index, content) in (self.done..).zip(self.rest()) {
-            let is_repeat = match self.dedup_key(index) {
+            let is_repeat = match self.dedup_key(&tx.store, index)? {
                 Some(key) => !ids.insert(&self.batch.dedup_ids[index]) || tx.store.get_bytes(&key)?.is_some(),
                 None => false,
             };
@@ -144,9 +153,9 @@ impl PendingSend {
     }
 
     /// Writes the dedup records for an accepted run: one for each dedup id, and the request's own.
-    fn remember(&mut self, tx: &mut Txn, first: &MessageId, count: usize) {
+    fn remember(&mut self, tx: &mut Txn, first: &MessageId, count: usize) -> Result<()> {
         for (index, content) in self.rest()[..count].iter().enumerate() {
-            let Some(key) = self.dedup_key(self.done + index) else { break };
+            let Some(key) = self.dedup_key(&tx.store, self.done + index)? else { break };
             let mut record = DedupRecord::default();
             record.accepted.push((first.later(index as u64), 1));
             record.fingerprint = Some(dedup::fingerprint(content));
@@ -154,6 +163,7 @@ impl PendingSend {
         }
         self.record.accepted.push((first.clone(), count as u32));
         self.record.write(tx, self.handle.dedup_key());
+        Ok(())
     }
 
     /// Tells the client the ids of the next `count` messages, and moves past them.

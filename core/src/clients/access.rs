@@ -4,6 +4,7 @@
 //! may limit the client to `--send`, `--recv` or `--look`. A limited client is refused whatever is not listed here, so
 //! a new kind of request is closed to it by default.
 
+use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use waypost_mcl::access::{Grant, Limit, Lineage};
@@ -12,7 +13,7 @@ use waypost_mcl::{Lease, MessageId, Offset, QueueName, Recipients, Refusal, Repl
 use wildmatch::WildMatch;
 
 use crate::mesh::Mesh;
-use crate::model::{Rejection, Result};
+use crate::model::{Rejection, Result, SENDER_BYTES};
 use crate::store::{Store, Table};
 use crate::txn::Txn;
 
@@ -27,6 +28,8 @@ const UNGUESSABLE: usize = 33;
 /// Who is at the other end of a connection.
 pub(crate) struct Identity {
     pub(super) grant: Grant,
+    /// The name that the client's messages carry for the audit logs. The owner's carry none.
+    pub(super) sender: Option<Arc<str>>,
     /// The lineage of a remote client's credentials.
     pub(super) lineage: Option<Lineage>,
     /// Whether the client is the folder's owner, rather than a remote client or a door that acts for a token.
@@ -43,7 +46,7 @@ pub(crate) struct Identity {
 impl Default for Identity {
     fn default() -> Self {
         let grant = Grant { who: "local".into(), limit: None };
-        Self { grant, lineage: None, is_owner: true, mark: 0, rejection: None }
+        Self { grant, sender: None, lineage: None, is_owner: true, mark: 0, rejection: None }
     }
 }
 
@@ -53,7 +56,8 @@ impl Identity {
         let rejection = lineage.as_ref().and_then(|lineage| mesh.admit(&mut tx.store, lineage).err());
         let is_marked = grant.limit.is_some() && rejection.is_none();
         let mark = if is_marked { number_of(&mut tx.store, &grant.who)? << COUNTING_BITS } else { 0 };
-        Ok(Self { grant, lineage, is_owner: false, mark, rejection })
+        let sender = Some(grant.who[..grant.who.floor_char_boundary(SENDER_BYTES)].into());
+        Ok(Self { grant, sender, lineage, is_owner: false, mark, rejection })
     }
 
     /// Checks that the client may make a request.

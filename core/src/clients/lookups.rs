@@ -85,7 +85,7 @@ fn want(tx: &Txn, mesh: &mut Mesh, lists: &Lists, Batch { to, options, .. }: &Ba
     if let Some(ReplyTo::Queue(to)) = &options.reply_to {
         sites.extend(to.site());
     }
-    sites.retain(|site| !mesh.router.knows(site));
+    sites.retain(|site| !mesh.knows_with_key(site));
     sites.into_iter().filter_map(|site| mesh.want_site(tx.now, site)).chain(configured).max()
 }
 

@@ -19,6 +19,7 @@ mod transaction;
 mod waiting;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use tracing::warn;
 use waypost_mcl::Refusal;
@@ -63,6 +64,8 @@ pub(crate) struct Clients {
 /// A request that its client may make, and that is being carried out.
 pub(crate) struct Call {
     handle: RequestHandle,
+    /// The name that the client's messages carry.
+    sender: Option<Arc<str>>,
     /// The client's name and the request as text, if the audit log is to record the request.
     action: Option<(String, String)>,
 }
@@ -70,7 +73,7 @@ pub(crate) struct Call {
 impl Call {
     /// Audits the request unless it was refused, and gives its answer if it has one yet.
     pub(crate) fn finish(self, tx: &mut Txn, result: Refusable<Option<Answer>>) -> Result<()> {
-        let Self { handle, action } = self;
+        let Self { handle, action, .. } = self;
         if let Some((who, what)) = action.filter(|_| result.is_ok()) {
             tx.audit(AuditKind::Action, who, what);
         }
@@ -121,7 +124,7 @@ impl Clients {
         // A limited client is no operator, and must not be able to push older entries out of the audit log.
         let action = access::action(request).filter(|_| identity.grant.limit.is_none());
         let action = action.map(|what| (identity.grant.who.clone(), what));
-        let is_owner = identity.is_owner;
+        let (is_owner, sender) = (identity.is_owner, identity.sender.clone());
         let stays_open = matches!(
             request,
             Request::Send(_) | Request::Consume { .. } | Request::Poll { .. } | Request::Confirm { .. }
@@ -140,7 +143,7 @@ impl Clients {
             Request::Send(batch) if is_malformed(batch) => "its batch is malformed",
             Request::Transaction { sends, .. } if sends.iter().any(is_malformed) => "its batch is malformed",
             Request::ActFor(_) if !is_owner => "it tried to change its identity",
-            _ => return Ok(Some(Call { handle, action })),
+            _ => return Ok(Some(Call { handle, sender, action })),
         };
         self.expel(tx, broker, client, violation).map(|()| None)
     }
@@ -170,15 +173,15 @@ impl Clients {
         tx: &mut Txn,
         mesh: &mut Mesh,
         broker: &mut Broker,
-        &Call { handle, .. }: &Call,
+        call @ &Call { handle, .. }: &Call,
         request: Request,
     ) -> Refusable<Option<Answer>> {
         let Mailboxes { queues, replies, .. } = &mut broker.mailboxes;
         match request {
-            Request::Send(batch) => self.sends.admit(tx, mesh, broker, handle, batch)?,
+            Request::Send(batch) => self.sends.admit(tx, mesh, broker, call, batch)?,
             Request::Settle(verdicts) => return settling::settle(tx, queues, handle, verdicts).map(Some),
             Request::Transaction { verdicts, sends } => {
-                return transaction::transact(tx, mesh, broker, handle, verdicts, sends).map(Some);
+                return transaction::transact(tx, mesh, broker, call, verdicts, sends).map(Some);
             }
             Request::Upload { upload, size, index, data } => {
                 return broker.uploads.add_part(tx, (handle.session, upload), size, index, &data).map(Some);

@@ -30,6 +30,7 @@ struct TraceQuery {
     to: SiteName,
     /// The message to look for, or `None` for a ping.
     message: Option<Unconfirmed>,
+    is_encrypted: bool,
     asked: Time,
     /// The reports so far, each with its round-trip time. This site's own comes first.
     reports: Vec<(Report, Duration)>,
@@ -41,7 +42,7 @@ pub(crate) struct Traces(Queries<TraceQuery>);
 /// A trace with only a state, a site and an explanation.
 fn plain(state: State, at: &SiteName, why: impl ToString) -> Trace {
     let (why, way, copies) = (why.to_string(), Vec::new(), Vec::new());
-    Trace { state, at: at.clone(), waiting_s: None, why, way, progress: None, copies }
+    Trace { state, at: at.clone(), waiting_s: None, why, way, progress: None, copies, encrypted: true }
 }
 
 fn failed(at: &SiteName, failure: &Failure) -> Trace {
@@ -77,9 +78,11 @@ impl Traces {
         let Broker { outbox, forwarder, .. } = broker;
         outbox.close_parcels(tx, mesh, forwarder)?;
         let (reply, sent) = (Replies::peek(&tx.store, &id)?, Sent::find(tx, &id, copy.as_ref())?);
+        let encrypted = sent.as_ref().map_or(Ok(true), |sent| sent.is_encrypted(&tx.store))?;
+        let lacks_key = sent.as_ref().is_some_and(|sent| mesh.lacks_key(&sent.site));
         let mut answer = |to: &SiteName, trace: Trace| {
             let way = route(tx, &mut mesh.router, to, &Constraints::default());
-            Ok(Some(Answer::Trace(Trace { way, ..trace })))
+            Ok(Some(Answer::Trace(Trace { way, encrypted, ..trace })))
         };
         if let Some(reply) = reply {
             let from = reply.id.origin();
@@ -104,30 +107,40 @@ impl Traces {
             Position::Lane(lane, number) => match outbox.delivery_state(tx, forwarder, lane, number)? {
                 DeliveryState::Entered => delivered(&site),
                 DeliveryState::Skipped(failure) => failed(&site, &failure),
+                DeliveryState::Unconfirmed(message) if lacks_key && !message.has_left => {
+                    let why = format!("the key of {site} is not known yet, and has been asked for");
+                    Trace { progress: message.progress, ..plain(State::Waiting, &tx.site, why) }
+                }
                 DeliveryState::Unconfirmed(message) => {
-                    return self.ask(tx, &mut mesh.router, handle, site, Some(message)).map(|()| None);
+                    let encrypted = encrypted && !mesh.is_sent_plain(&site);
+                    return self
+                        .ask(tx, &mut mesh.router, handle, site, Some((message, encrypted)))
+                        .map(|()| None);
                 }
             },
         };
         answer(&site, trace)
     }
 
-    /// Asks the sites on the route to `to` about a message, or pings them if there is no message.
+    /// Asks the sites on the route to `to` about a message, which comes with whether it is encrypted. With no message, this
+    /// pings them.
     pub(super) fn ask(
         &mut self,
         tx: &mut Txn,
         router: &mut Router,
         handle: RequestHandle,
         to: SiteName,
-        message: Option<Unconfirmed>,
+        message: Option<(Unconfirmed, bool)>,
     ) -> Refusable<()> {
+        let (message, is_encrypted) = message.map_or((None, true), |(message, it)| (Some(message), it));
         if self.0.open.len() >= MAX_OPEN {
             return Err(Refusal::TooManyRequests.into());
         }
         router.refresh(Some(&to));
         let about = message.as_ref().map(|it| (it.constraints.clone(), About::Message(it.subject)));
         let (constraints, about) = about.unwrap_or_default();
-        let query = TraceQuery { handle, to: to.clone(), message, asked: tx.now, reports: Vec::new() };
+        let query =
+            TraceQuery { handle, to: to.clone(), message, is_encrypted, asked: tx.now, reports: Vec::new() };
         self.0.ask(tx, to, constraints, about, query);
         Ok(())
     }
@@ -159,7 +172,11 @@ impl Traces {
             let answer = match &query.message {
                 Some(message) => {
                     let way = query.path(route(tx, router, &query.to, &message.constraints));
-                    Answer::Trace(Trace { way, ..query.trace(&tx.site, message) })
+                    Answer::Trace(Trace {
+                        way,
+                        encrypted: query.is_encrypted,
+                        ..query.trace(&tx.site, message)
+                    })
                 }
                 None => Answer::Ping(query.ping(router.knows(&query.to))),
             };

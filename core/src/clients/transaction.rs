@@ -6,8 +6,7 @@ use waypost_mcl::limits::BATCH;
 use waypost_mcl::protocol::{Answer, Batch, Verdict};
 use waypost_mcl::{Content, Invalid, Lease, Refusal};
 
-use super::handle::RequestHandle;
-use super::settling;
+use super::{Call, settling};
 use crate::mesh::Mesh;
 use crate::model::{Refusable, Target};
 use crate::send::{Admitted, Broker, Plan};
@@ -19,7 +18,7 @@ pub(super) fn transact(
     tx: &mut Txn,
     mesh: &mut Mesh,
     broker: &mut Broker,
-    handle: RequestHandle,
+    &Call { handle, ref sender, .. }: &Call,
     mut verdicts: Vec<(Lease, Verdict)>,
     sends: Vec<Batch>,
 ) -> Refusable<Answer> {
@@ -49,7 +48,8 @@ pub(super) fn transact(
 
     broker.mailboxes.queues.settle(tx, verdicts)?;
     let mut record = DedupRecord::default();
-    for (batch, (plan, runs)) in sends.iter().zip(plans) {
+    for (batch, (mut plan, runs)) in sends.iter().zip(plans) {
+        plan.sender.clone_from(sender);
         plan.notices.iter().for_each(|notice| handle.answer(tx, Answer::Notice(notice.clone())));
         let (first, mut done) = (broker.issue(tx, batch.messages.len()).later(handle.mark), 0);
         for (targets, messages) in runs {

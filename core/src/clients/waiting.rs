@@ -11,6 +11,7 @@ use waypost_mcl::limits::WAITING_BYTES;
 use waypost_mcl::protocol::{Answer, Batch, RequestId};
 use waypost_mcl::{Full, Notice, Priority, Recipients, Refusal, RoutePolicy};
 
+use super::Call;
 use super::accepting::PendingSend;
 use super::handle::RequestHandle;
 use crate::mailboxes::announce_full;
@@ -58,10 +59,10 @@ impl WaitingSends {
         tx: &mut Txn,
         mesh: &mut Mesh,
         broker: &mut Broker,
-        handle: RequestHandle,
+        &Call { handle, ref sender, .. }: &Call,
         batch: Batch,
     ) -> Result<()> {
-        let mut send = PendingSend::resume(tx, handle, batch)?;
+        let mut send = PendingSend::resume(tx, handle, sender.clone(), batch)?;
         let plan = match self.plan(tx, mesh, broker, &mut send) {
             Ok(Some(plan)) => plan,
             Ok(None) => return Ok(()),

@@ -1,17 +1,16 @@
 //! Forwards best-effort parcels, which have no number, custody record or receipt, and are never stored.
 //!
 //! They wait in memory for their next hop, and take turns on its link with the forward queues. A parcel is dropped
-//! without notice if it has no path that is up, does not fit in memory, expires, or has made too many hops.
+//! without notice if its destination's key is unknown, or it has no path that is up, does not fit in memory, expires, or has made too many hops.
 
 use std::collections::BTreeMap;
 
-use bytes::Bytes;
 use waypost_mcl::Priority;
 use waypost_routing::{Router, SiteName};
 
 use super::{Contender, Forwarder};
 use crate::links::{Leaving, Links};
-use crate::mesh::Mesh;
+use crate::mesh::{Mesh, WireBody};
 use crate::model::{
     FRAME_HEADER_BYTES, Frame, HopHeader, Kind, LaneId, Life, LinkId, MessageRun, Parcel, StoredMessage,
     Target, compression, header_bytes,
@@ -39,18 +38,34 @@ impl Forwarder {
         targets: &[&Target],
         messages: &[StoredMessage],
     ) {
-        let encoded = StoredMessage::write_all(messages);
-        let body = Bytes::from(compression::pack(encoded, tx.settings.limits.compresses));
-        let (count, hash) = (messages.len() as u32, blake3::hash(&body).into());
+        let packed = compression::pack(StoredMessage::write_all(messages), tx.settings.limits.compresses);
+        let (old, current): (Vec<&Target>, Vec<_>) =
+            targets.iter().partition(|it| mesh.is_sent_plain(&it.lane_key.site));
+        let plain = (!old.is_empty()).then(|| (old, WireBody::plain(packed.clone().into())));
+        let encrypted = (current, WireBody::encrypted(&tx.store, &tx.store.encryption.encrypt(packed)));
         let lane = LaneId { epoch: tx.epoch, index: 0 };
-        let parcel = |Target { lane_key, options, .. }: &&Target| {
-            let run = MessageRun { count, hash, ttl: options.ttl, ..MessageRun::default() };
-            let header = lane_key.header(&tx.site, lane, Kind::BestEffort(run));
-            let (signed, hop_header) = (mesh.sign(&tx.store, &header), lane_key.hop_header());
-            Parcel { header, signed, hop_header, body: body.clone(), shared: None, rejection: None }
-        };
-        let parcels = targets.iter().map(parcel).collect();
-        self.carry_best_effort(tx, &mut mesh.router, parcels);
+        for (targets, body) in plain.into_iter().chain([encrypted]) {
+            let parcel = |Target { lane_key, options, .. }: &Target| {
+                let run =
+                    MessageRun { count: messages.len() as u32, ttl: options.ttl, ..MessageRun::default() };
+                let header = lane_key.header(&tx.site, lane, Kind::BestEffort(run));
+                mesh.want_site(tx.now, &lane_key.site);
+                let (signed, hop_header) =
+                    (mesh.seal(&mut tx.store, header.clone(), &body)?, lane_key.hop_header());
+                let body = body.bytes.clone();
+                Some(Parcel {
+                    header,
+                    signed,
+                    hop_header,
+                    body,
+                    is_unreadable: false,
+                    shared: None,
+                    rejection: None,
+                })
+            };
+            let parcels = targets.into_iter().filter_map(parcel).collect();
+            self.carry_best_effort(tx, &mut mesh.router, parcels);
+        }
     }
 
     /// Queues parcels that have the same body for their next hops, or drops them.

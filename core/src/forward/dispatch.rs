@@ -6,7 +6,6 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
 use tracing::debug;
 use waypost_mcl::Backoff;
 use waypost_routing::{SiteName, Time};
@@ -77,7 +76,7 @@ impl Forwarder {
                     if custody.class() != old_class && self.route(tx, mesh, links, id) {
                         self.schedule_queue(id);
                     } else {
-                        self.send(tx, links, link, id, custody)?;
+                        self.send(tx, mesh, links, link, id, custody)?;
                     }
                 }
                 Contender::BestEffort(priority) => self.send_bundle(tx, links, link, priority),
@@ -91,6 +90,7 @@ impl Forwarder {
     fn send(
         &mut self,
         tx: &mut Txn,
+        mesh: &Mesh,
         links: &mut Links,
         link: LinkId,
         id: ForwardQueueId,
@@ -104,11 +104,17 @@ impl Forwarder {
             self.wait_for(earlier, Contender::Queue(id), queue_priority);
             return Ok(());
         }
-        let body = carried.map_or(Ok(Bytes::new()), |carried| tx.store.body(carried.body))?;
+        let Some(wire_body) = custody.wire_body(&tx.store, mesh)? else {
+            self.wait_for_key(id);
+            return Ok(());
+        };
+        let body = wire_body.bytes.clone();
         if let Some(blocker) = links.blocker(link, priority, body.len()) {
             self.wait_for(blocker, Contender::Queue(id), queue_priority);
             return Ok(());
         }
+        let custody =
+            custody.sealed(&mut tx.store, mesh, &wire_body)?.expect("the body has the form that it needs");
         let Some(first) = self.depart(tx, id, custody, body.len()) else { return Ok(()) };
         let shared_body = carried.filter(|carried| carried.shared.is_some()).map(|carried| carried.body);
         let mut bytes = header_bytes(&first.1, &first.2);
@@ -120,6 +126,7 @@ impl Forwarder {
             if matches!(sibling.slot, Slot::At(number) if self.queues[&sibling.queue].may_send(number))
                 && let custody = tx.store.require::<Custody>(&sibling.key())?
                 && links.allows(link, custody.priority)
+                && let Some(custody) = custody.sealed(&mut tx.store, mesh, &wire_body)?
                 && let Some(entry) = self.depart(tx, sibling.queue, custody, body.len())
             {
                 bytes += header_bytes(&entry.1, &entry.2);

@@ -5,7 +5,6 @@
 
 use std::ops::Range;
 
-use bytes::Bytes;
 use waypost_routing::{Constraints, SiteName};
 
 use super::Forwarder;
@@ -44,12 +43,15 @@ impl Forwarder {
             Some((_, custody)) if key.from != tx.site || custody.carried.is_none() => Some(custody),
             _ => tx.store.get::<Custody>(&last.key())?,
         };
-        let Some(Custody { slot, header, hop_header, life, carried, .. }) = custody else {
-            return Ok(Some((None, last)));
-        };
-        let body = carried.map_or(Ok(Bytes::new()), |carried| tx.store.body(carried.body))?;
-        let item = Item::Parcel(header, HopHeader { age: tx.now.since(life.born), ..hop_header }, body);
-        Ok(Some((Some(item), Transfer { queue: id, slot })))
+        let Some(custody) = custody else { return Ok(Some((None, last))) };
+        let transfer = Transfer { queue: id, slot: custody.slot };
+        let Some(body) = custody.wire_body(&tx.store, mesh)? else { return Ok(Some((None, transfer))) };
+        let item = custody.sealed(&mut tx.store, mesh, &body)?.map(
+            |Custody { header, hop_header, life, .. }| {
+                Item::Parcel(header, HopHeader { age: tx.now.since(life.born), ..hop_header }, body.bytes)
+            },
+        );
+        Ok(Some((item, transfer)))
     }
 
     /// Ends custody of the parcels that a receipt says have arrived. `header` is the receipt's own.

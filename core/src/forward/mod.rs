@@ -12,6 +12,7 @@ mod cut_through;
 mod dispatch;
 mod export;
 mod in_flight;
+mod keys;
 mod next_hop;
 mod queue;
 mod releasing;

@@ -57,6 +57,7 @@ fn numbered(queue: ForwardQueueId) -> Key {
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Custody {
     pub(super) slot: Slot,
+    /// The signed header, or a [draft](crate::mesh::sealing) for one of this site's own parcels of messages.
     pub(super) header: Signed,
     pub(super) hop_header: HopHeader,
     /// When the site took custody.
@@ -145,6 +146,8 @@ pub(super) struct ForwardQueue {
     pub(super) split: Option<SplitId>,
     /// The lowest number that the next hop has no space for, and the link on which it said so.
     pub(super) refused: Option<(LinkId, u64)>,
+    /// Whether the queue's drafts wait for their destination's key.
+    pub(super) awaits_key: bool,
     /// When a change to the map last unparked the queue. Parcels that arrived before then are not parked again.
     pub(super) rerouted_at: Option<Time>,
     /// How often the queue has been reported to its origin as stranded, since it last had a link or an answer.
@@ -167,6 +170,7 @@ impl ForwardQueue {
             in_flight: InFlight::default(),
             split: None,
             refused: None,
+            awaits_key: false,
 
             rerouted_at: None,
             reports: 0,
@@ -234,7 +238,7 @@ impl ForwardQueue {
                 }
                 Some((number, custody)) => {
                     self.cursor = Some(number);
-                    return Ok(Some(custody).filter(|_| !self.is_refused(number)));
+                    return Ok(Some(custody).filter(|_| !self.is_blocked(number)));
                 }
             }
         }
@@ -244,23 +248,28 @@ impl ForwardQueue {
     /// Whether the parcel with this number may be sent now, out of its turn.
     pub(super) fn may_send(&self, number: u64) -> bool {
         let is_in_flight = self.in_flight.contains(Slot::At(number));
-        !is_in_flight && !self.is_refused(number) && self.in_flight.has_space()
+        !is_in_flight && !self.is_blocked(number) && self.in_flight.has_space()
     }
 
     pub(super) fn is_refused(&self, number: u64) -> bool {
         self.refused.is_some_and(|(_, refused)| number >= refused)
     }
 
+    fn is_blocked(&self, number: u64) -> bool {
+        self.awaits_key || self.is_refused(number)
+    }
+
     /// The queue's probe, if it may be sent.
     ///
-    /// A probe waits until the parcels that it asks about have been taken. If they are refused it overtakes them, and
-    /// records the lowest that it passed, because the next hop may be full of parcels that wait for a lost one.
+    /// A probe waits until the parcels that it asks about have been taken. If they are blocked it overtakes them, and
+    /// records the lowest that it passed. The next hop may be full of parcels that wait for a lost one, or the probe may be
+    /// asking for the key that they wait for.
     fn ready_probe(&mut self, store: &Store) -> Result<Option<Custody>> {
         let Some(end) = self.row.probe_end.filter(|_| !self.in_flight.contains(Slot::Probe)) else {
             return Ok(None);
         };
         let ahead = self.lowest(store)?.filter(|&lowest| lowest < end);
-        if ahead.is_some_and(|lowest| !self.is_refused(lowest)) {
+        if ahead.is_some_and(|lowest| !self.is_blocked(lowest)) {
             return Ok(None);
         }
         let mut probe: Custody = store.require(&Transfer { queue: self.row.id, slot: Slot::Probe }.key())?;

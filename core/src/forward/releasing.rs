@@ -16,7 +16,8 @@ use super::Forwarder;
 use super::queue::ForwardQueueKey;
 use crate::mesh::{Membership, Mesh};
 use crate::model::{
-    ForwardQueueId, HopHeader, Kind, LaneKey, ParcelHeader, Receipt, Result, Slot, Stranded, Transfer,
+    ForwardQueueId, HopHeader, Kind, LaneId, LaneKey, Mailbox, ParcelHeader, Receipt, ReceiptExtension,
+    Result, Slot, Stranded, Transfer,
 };
 use crate::time::Deadlines;
 use crate::txn::Txn;
@@ -29,8 +30,8 @@ const REPORTING: Backoff = Backoff { first: Duration::from_secs(5), longest: Dur
 pub(super) struct Releasing {
     /// When to report each queue that has no link.
     pub(super) reports: Deadlines<ForwardQueueId>,
-    /// The number of reports in this epoch, which gives each its serial number.
-    reports_sent: u64,
+    /// The number of notices to origins in this epoch, which gives each its serial number.
+    notices_sent: u64,
     /// The numbers that are left to release in a later step.
     unfinished: VecDeque<(ForwardQueueId, Range<u64>)>,
     /// The queues for revoked sites, which are to be emptied.
@@ -81,19 +82,35 @@ impl Forwarder {
     }
 
     /// Tells a queue's origin that its parcels are stranded here.
-    ///
-    /// The report is a receipt that confirms nothing, because every version of waypost forwards receipts.
     fn report_stranded(&mut self, tx: &mut Txn, mesh: &mut Mesh, id: ForwardQueueId) -> Result<()> {
         let queue = self.queues.get_mut(&id).expect("a queue's timer is removed with it");
         let Some(lowest) = queue.lowest(&tx.store)? else { return Ok(()) };
         queue.reports += 1;
-        self.releasing.reports_sent += 1;
-        let mut receipt = Receipt::empty(tx.epoch, self.releasing.reports_sent);
-        receipt.extension.stranded = Some(Stranded { to: queue.row.key.to.clone(), lowest });
-        let origin = LaneKey::new(queue.row.key.from.clone(), queue.row.mailbox.clone(), Priority::default());
-        let header = origin.header(&tx.site, queue.row.key.lane, Kind::Receipt(receipt));
+        let stranded = Some(Stranded { to: queue.row.key.to.clone(), lowest });
+        let (key, mailbox) = (queue.row.key.clone(), queue.row.mailbox.clone());
         self.check_stranded(tx, &mesh.membership, id);
-        self.send_control(tx, mesh, &header, HopHeader::default())
+        let extension = ReceiptExtension { stranded, ..ReceiptExtension::default() };
+        self.notify_origin(tx, mesh, (&key.from, key.lane, &mailbox), extension)
+    }
+
+    /// Sends a relay's notice to the origin of a lane. The notice is a receipt that confirms nothing, because every version
+    /// of waypost forwards receipts.
+    pub(super) fn notify_origin(
+        &mut self,
+        tx: &mut Txn,
+        mesh: &mut Mesh,
+        (origin, lane, mailbox): (&SiteName, LaneId, &Mailbox),
+        extension: ReceiptExtension,
+    ) -> Result<()> {
+        self.releasing.notices_sent += 1;
+        let receipt = Receipt { extension, ..Receipt::empty(tx.epoch, self.releasing.notices_sent) };
+        let to_origin = LaneKey::new(origin.clone(), mailbox.clone(), Priority::default());
+        self.send_control(
+            tx,
+            mesh,
+            &to_origin.header(&tx.site, lane, Kind::Receipt(receipt)),
+            HopHeader::default(),
+        )
     }
 
     /// Handles an origin's answer to a report: it has released every number below `floor` in the lane of `header`.

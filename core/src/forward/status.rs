@@ -63,13 +63,13 @@ impl Forwarder {
 
     /// Whether a receipt or a recall from this site still waits to go to a site on the map.
     ///
-    /// Those that have been copied to a stick do not count, and nor do reports of stranded parcels.
+    /// Those that have been copied to a stick do not count, and nor do the notices that this site sends as a relay.
     pub(crate) fn owes_control(&self, tx: &Txn, router: &Router) -> Result<bool> {
         let own = self.queues.values().filter(|queue| queue.row.key.from == tx.site && !queue.is_on_stick);
         for queue in own.filter(|queue| router.knows(&queue.row.key.to)) {
             match queue.at_or_above(&tx.store, 0)?.and_then(|(_, custody)| custody.kind()) {
                 Some(Kind::Recall(_)) => return Ok(true),
-                Some(Kind::Receipt(receipt)) if receipt.extension.stranded.is_none() => return Ok(true),
+                Some(Kind::Receipt(receipt)) if !receipt.extension.is_from_relay() => return Ok(true),
                 _ => {}
             }
         }

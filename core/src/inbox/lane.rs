@@ -294,7 +294,7 @@ impl Lane {
         let unlisted = ranges.next().map_or(u64::MAX, |range| range.start);
         let echo = self.echo.map(|echo| Echo { horizon: echo.horizon.min(unlisted), ..echo });
         let lost = self.lost.iter().cloned().collect();
-        let extension = ReceiptExtension { rollback, lost, stranded: None };
+        let extension = ReceiptExtension { rollback, lost, ..ReceiptExtension::default() };
         Receipt { epoch, serial, next, skipped: listed, held, stuck: None, echo, extension }
     }
 

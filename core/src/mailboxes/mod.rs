@@ -10,9 +10,10 @@ pub(crate) mod replies;
 
 use serde_json::json;
 use tracing::warn;
-use waypost_mcl::{Address, Full, Place, Priority, Refusal};
+use waypost_mcl::{Address, Full, Place, Priority, QueueName, Refusal};
 
 use crate::model::{Entry, Event, Flow, Life, Mailbox, Result, Source, StoredMessage};
+use crate::state::audit::Step;
 use crate::txn::Txn;
 use dead_letters::DeadLetters;
 pub(crate) use dead_letters::DeadRow;
@@ -92,6 +93,7 @@ impl Mailboxes {
     pub(crate) fn enter(&mut self, tx: &mut Txn, mailbox: &Mailbox, entry: Entry) -> Result<Option<Place>> {
         let Mailbox::Queue(name) = mailbox else { return self.replies.enter(tx, &entry).map(|()| None) };
         let name = tx.settings.resolve(name).clone();
+        audit_arrival(tx, &name, &entry.source, entry.messages);
         self.queues.enter(tx, &name, entry).map(Some)
     }
 
@@ -107,6 +109,7 @@ impl Mailboxes {
     ) -> Result<()> {
         let Mailbox::Queue(name) = mailbox else { return Ok(()) };
         let name = &tx.settings.resolve(name).clone();
+        audit_arrival(tx, name, source, messages);
         let one_way = messages.iter().filter(|stored| stored.reply_to.is_none());
         if !self.queues.is_stream(&tx.settings, name) {
             let mut messages = one_way.map(|stored| stored.to_message(source, priority));
@@ -121,6 +124,13 @@ impl Mailboxes {
         let body = tx.store.add_body(StoredMessage::write_all(messages));
         let entry = Entry { source: source.clone(), priority, life, body, start: 0, messages };
         self.queues.enter(tx, name, entry).map(drop)
+    }
+}
+
+fn audit_arrival(tx: &mut Txn, queue: &QueueName, source: &Source, messages: &[StoredMessage]) {
+    if tx.settings.is_audited(&queue.without_group()) {
+        let to = Address::new(queue.clone(), Some(tx.site.clone()));
+        messages.iter().for_each(|message| tx.audit_message(Step::Arrived, &to, source, message));
     }
 }
 

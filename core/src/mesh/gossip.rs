@@ -30,7 +30,10 @@ impl Mesh {
                 Some(Frame::Record { signed: record.bytes.clone(), age: now.since(record.born) })
             }
             None => {
-                let ask = self.interests.next_ask(site, |site| self.router.knows(site));
+                // A leaf's own record of its links brings its key.
+                let is_known =
+                    |site: &SiteName| self.router.knows(site) && self.membership.holder(site).is_some();
+                let ask = self.interests.next_ask(site, is_known);
                 ask.or_else(|| self.unanswered.remove(site).map(InterestSync::Answer)).map(Frame::Interests)
             }
         }

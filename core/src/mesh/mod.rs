@@ -1,6 +1,6 @@
 //! What this site knows of the mesh: the map, the subscriptions and services of other sites, and which keys are valid.
 //!
-//! The layers above ask [`Mesh`] for routes and subscribers, and have it sign what they send.
+//! The layers above ask [`Mesh`] for routes and subscribers, and have it sign and encrypt what they send.
 
 mod asking;
 mod directory;
@@ -8,6 +8,7 @@ mod gossip;
 mod interests;
 mod membership;
 pub(crate) mod rollback;
+pub(crate) mod sealing;
 mod signatures;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,14 +18,18 @@ use tracing::warn;
 use waypost_mcl::access::Lineage;
 use waypost_mcl::trust::{Member, Purpose, Trust};
 use waypost_mcl::wire;
-use waypost_routing::{Identity, Path, RecordKey, Router, SiteName, Time};
+use waypost_routing::{Identity, Path, Record, RecordKey, Router, SiteName, Time};
 
-use crate::model::{LaneKey, ParcelHeader, Rejection, Result, Signed, decode_record};
+use crate::model::{
+    LaneKey, ParcelHeader, Rejection, Result, Signed, decode_record, decode_with_release,
+    encode_stating_release,
+};
 use crate::store::{Key, Store, Table, damaged};
 use crate::txn::{Salvage, Txn};
 pub(crate) use directory::{Advertisement, Directory};
 use interests::Interests;
-pub(crate) use membership::{KeyStatus, Membership, checksum_frame};
+pub(crate) use membership::{KeyStatus, Membership, Release, checksum_frame};
+pub(crate) use sealing::WireBody;
 pub(crate) use signatures::{HashedBody, open_parcel, open_record};
 
 /// The work of making a signature, as the number of bytes that take about as long to store.
@@ -65,6 +70,14 @@ impl Mesh {
 
     /// Restores what this site says about itself, and fills the directory from the stored map.
     pub(crate) fn start(&mut self, tx: &mut Txn) -> Result<()> {
+        let first = self.router.record_after(None);
+        let records = std::iter::successors(first, |last| self.router.record_after(Some(&last.record.key())));
+        let releases = records.filter_map(|it| {
+            let (record, can_decrypt) =
+                decode_with_release::<Record>(&wire::decode::<Signed>(&it.bytes).ok()?.data).ok()?;
+            Some((record.site.clone(), record.generation(), can_decrypt))
+        });
+        self.membership.migrate_releases(&mut tx.store, releases);
         self.follow_settings(tx);
         self.router.set_draining(tx.store.get(&draining_key())?.unwrap_or(false));
         rollback::recover(tx, self)?;
@@ -78,7 +91,7 @@ impl Mesh {
         self.router.set_default_route(tx.settings.default_route.clone());
         self.want_configured(tx.now, &tx.settings);
         // A site that has been revoked still starts, and learns of it from every neighbour that refuses it.
-        let _ = self.membership.admit(&mut tx.store, &self.trust.member().lineage);
+        let _ = self.admit_site(&mut tx.store, &self.trust.member().clone(), Release::Current);
         for statement in &tx.settings.papers {
             self.enrol(&mut tx.store, statement);
         }
@@ -135,7 +148,7 @@ impl Mesh {
             rollback::announce(tx, self);
         }
         self.router.tick(tx.now, |record| {
-            let data = wire::encode(record);
+            let data = encode_stating_release(record);
             wire::encode(&Signed { signature: self.trust.sign(Purpose::Record, &data), data })
         });
         let key = |(site, page): RecordKey| {
@@ -164,11 +177,22 @@ impl Mesh {
         self.membership.admit(store, lineage)
     }
 
-    /// As [`admit`](Self::admit), for a site, whose role is recorded too.
-    pub(crate) fn admit_site(&mut self, store: &mut Store, member: &Member) -> Result<(), Rejection> {
+    /// As [`admit`](Self::admit), for a site, whose role and the release that it has `shown` are recorded too.
+    pub(crate) fn admit_site(
+        &mut self,
+        store: &mut Store,
+        member: &Member,
+        shown: Release,
+    ) -> Result<(), Rejection> {
         self.membership.admit(store, &member.lineage)?;
         self.membership.record_role(store, member);
+        self.membership.record_release(store, &member.name, shown);
         Ok(())
+    }
+
+    /// Whether a site is on the map, and its key is known too. A leaf may know another leaf by name alone.
+    pub(crate) fn knows_with_key(&self, site: &SiteName) -> bool {
+        self.router.knows(site) && self.membership.holder(site).is_some()
     }
 
     /// Applies a certificate or a revocation. Returns whether it belongs to this mesh.

@@ -1,17 +1,22 @@
 //! Checks the parcels and link-state records that come from other sites: their signatures, signers and limits.
 //!
 //! Every site on a route checks every parcel, so a forgery cannot take the place of the true parcel in a relay's store.
+//! The destination also decrypts the body here, so the layers above it see only plain bodies.
 
+use std::cell::OnceCell;
 use std::ops::Range;
 
 use bytes::Bytes;
 use waypost_mcl::limits::{BATCH, PART};
-use waypost_mcl::trust::{MAX_SIGNATURE, Member, Purpose};
+use waypost_mcl::trust::{ContentKey, MAX_SIGNATURE, Member, Purpose};
 use waypost_mcl::wire;
 use waypost_routing::{Record, SignedRecord, Time};
 
-use super::Mesh;
-use crate::model::{HopHeader, Kind, MessageRun, PARCEL_BODY, Parcel, ParcelHeader, Signed, Span, Violation};
+use super::{Mesh, Release};
+use crate::model::{
+    HopHeader, Kind, MessageRun, PARCEL_BODY, Parcel, ParcelHeader, Signed, Span, Violation, compression,
+    decode_with_release,
+};
 use crate::store::Store;
 use crate::txn::Txn;
 
@@ -21,15 +26,30 @@ const MAX_HEADER: usize = 16 << 10;
 /// The largest record, in bytes. It is enough for a page of links with the longest timetables.
 const MAX_RECORD: usize = 3 << 20;
 
-/// A body with its hash, which is computed once for all the parcels that share the body.
+/// A body that has arrived. It is hashed and decrypted once for all the parcels that share it.
 pub(crate) struct HashedBody {
     hash: blake3::Hash,
-    pub(crate) bytes: Bytes,
+    bytes: Bytes,
+    /// The first content key that was tried, and the plain body if that key was right.
+    decrypted: OnceCell<(ContentKey, Option<Bytes>)>,
 }
 
 impl HashedBody {
     pub(crate) fn new(bytes: Bytes) -> Self {
-        Self { hash: blake3::hash(&bytes), bytes }
+        Self { hash: blake3::hash(&bytes), bytes, decrypted: OnceCell::new() }
+    }
+
+    /// The plain body of a parcel for this site, unless it cannot be decrypted.
+    fn plain(&self, store: &Store, header: &ParcelHeader) -> Option<Bytes> {
+        // A stored body with the tag of a ciphertext is decrypted as this site's own. So a member must not be able to
+        // return one of this site's ciphertexts as a plain body, and have it decrypted into a queue that answers.
+        let Some(envelope) = header.envelope.filter(|_| compression::is_encrypted(&self.bytes)) else {
+            return (!compression::is_encrypted(&self.bytes)).then(|| self.bytes.clone());
+        };
+        let key = store.encryption.cipher.unwrap(&header.from, &envelope.key, self.hash.as_bytes())?;
+        let (tried, plain) =
+            self.decrypted.get_or_init(|| (key, store.encryption.decrypt(&key, &self.bytes)));
+        plain.clone().filter(|_| *tried == key)
     }
 }
 
@@ -48,7 +68,7 @@ pub(crate) fn open_parcel(
     mesh: &mut Mesh,
     signed: Signed,
     mut hop_header: HopHeader,
-    HashedBody { hash, bytes: body }: &HashedBody,
+    hashed @ HashedBody { hash, bytes: body, .. }: &HashedBody,
     best_effort: bool,
 ) -> Result<Parcel, Violation> {
     hop_header.hops = hop_header.hops.saturating_add(1);
@@ -56,16 +76,19 @@ pub(crate) fn open_parcel(
     hop_header.constraints.cross_to(&tx.site);
 
     check_size(&signed, MAX_HEADER)?;
-    let header: ParcelHeader = wire::decode_known(&signed.data)?;
+    let mut header: ParcelHeader = wire::decode_known(&signed.data)?;
+    if let (Kind::Messages(run), Some(envelope)) = (&mut header.kind, &header.envelope) {
+        run.span = envelope.span;
+    }
     let signer = mesh.trust.verify(Purpose::ParcelHeader, &signed.data, &signed.signature);
     let signer = signer.filter(|signer| signer.name == header.from).ok_or(Violation::Forged)?;
-    let rejection = mesh.admit_site(&mut tx.store, &signer).err();
+    let rejection = mesh.admit_site(&mut tx.store, &signer, Release::signed(header.can_decrypt)).err();
     if !is_within_limits(&header.kind, body) || header.from == header.to {
         return Err(Violation::OutOfRange);
     }
     if let Kind::Messages(run) | Kind::BestEffort(run) = &header.kind {
-        let may_be_dropped = run.ttl.is_some() || run.topic_version.is_some();
-        let intact = if hop_header.tombstone { may_be_dropped && body.is_empty() } else { *hash == run.hash };
+        let intact =
+            if hop_header.tombstone { run.may_be_dropped() && body.is_empty() } else { *hash == run.hash };
         intact.then_some(()).ok_or(Violation::Altered)?;
         tx.calendar.note_use_of_clock();
     } else if !body.is_empty() {
@@ -74,7 +97,22 @@ pub(crate) fn open_parcel(
     if matches!(header.kind, Kind::BestEffort(_)) != best_effort {
         return Err(Violation::Altered);
     }
-    Ok(Parcel { header, signed, hop_header, body: body.clone(), shared: None, rejection })
+    let mut parcel = Parcel {
+        header,
+        signed,
+        hop_header,
+        body: body.clone(),
+        is_unreadable: false,
+        shared: None,
+        rejection,
+    };
+    if parcel.ends_at(&tx.site) {
+        match hashed.plain(&tx.store, &parcel.header) {
+            Some(plain) => parcel.body = plain,
+            None => parcel.is_unreadable = true,
+        }
+    }
+    Ok(parcel)
 }
 
 /// Whether the numbers and sizes of a parcel are ones that the layers above can use without further checks.
@@ -122,14 +160,14 @@ pub(crate) fn open_record(
 ) -> Result<Option<SignedRecord>, Violation> {
     let signed: Signed = wire::decode(&bytes)?;
     check_size(&signed, MAX_RECORD)?;
-    let record: Record = wire::decode_known(&signed.data)?;
+    let (record, can_decrypt) = decode_with_release::<Record>(&signed.data)?;
     if mesh.router.is_news(&record, bytes.len()) {
         let matches_record = |Member { name, leaf, lineage, .. }: &Member| {
             *name == record.site && *leaf == record.leaf && lineage.holder.generation == record.generation()
         };
         let signer = mesh.trust.verify(Purpose::Record, &signed.data, &signed.signature);
         let signer = signer.filter(matches_record).ok_or(Violation::Forged)?;
-        if mesh.admit_site(store, &signer).is_err() {
+        if mesh.admit_site(store, &signer, Release::signed(can_decrypt)).is_err() {
             return Ok(None);
         }
     }

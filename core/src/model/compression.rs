@@ -7,11 +7,18 @@ use bytes::Bytes;
 pub(crate) const PLAIN: u8 = 0;
 const ZSTD: u8 = 1;
 
+/// This bit is added to the tag when the data is encrypted.
+pub(crate) const ENCRYPTED: u8 = 2;
+
 /// Data of fewer bytes than this is not worth compressing.
 const SMALLEST: usize = 128;
 
 /// The fastest standard zstd level, which gives up quickly on data that does not compress.
 const LEVEL: i32 = 1;
+
+pub(crate) fn is_encrypted(body: &[u8]) -> bool {
+    body.first().is_some_and(|tag| tag & ENCRYPTED != 0)
+}
 
 /// Turns a plain body into the body to store and send, which is compressed if that is allowed and worthwhile.
 pub(crate) fn pack(plain: Vec<u8>, may_compress: bool) -> Vec<u8> {

@@ -21,6 +21,12 @@ pub enum StoreError {
     /// The store has this format, which a later release wrote.
     #[error("the store has format {0}, which is newer than this agent; upgrade waypost")]
     Newer(u32),
+    /// An intact row does not decrypt.
+    #[error(
+        "the store was encrypted with another site.key; put that key back, or keep the new one and name the old \
+         one with store_key_file in waypost.toml"
+    )]
+    OtherKey,
 }
 
 /// The driver reports bytes that fail its own checks as [`io::ErrorKind::InvalidData`].

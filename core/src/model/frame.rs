@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use waypost_mcl::{Priority, wire};
 use waypost_routing::{Digest, SignedRecord, Time, at_most};
@@ -156,6 +157,16 @@ pub(crate) enum Violation {
 pub(crate) fn decode_record(bytes: Bytes, born: Time) -> Decoded<SignedRecord> {
     let signed: Signed = wire::decode(&bytes)?;
     Ok(SignedRecord { record: wire::decode_known(&signed.data)?, bytes, born })
+}
+
+/// Encodes a link record or the address of a stick, followed by the statement that its signer can decrypt.
+pub(crate) fn encode_stating_release(value: &impl Serialize) -> Bytes {
+    wire::encode(&(value, true))
+}
+
+/// Decodes a link record or the address of a stick. Also returns whether its signer can decrypt.
+pub(crate) fn decode_with_release<T: DeserializeOwned>(bytes: &[u8]) -> Decoded<(T, bool)> {
+    wire::decode_first(bytes).map(|(value, rest)| (value, !rest.is_empty()))
 }
 
 /// The first bytes of a body's hash, by which a receiver recognises a body that it already has in part.

@@ -4,7 +4,7 @@
 use bytes::Bytes;
 use serde::Serialize;
 use waypost_config::settings::Settings;
-use waypost_mcl::access::{AuditKind, Grant, Lineage};
+use waypost_mcl::access::{AuditKind, AuditedMessage, Grant, Lineage};
 use waypost_mcl::protocol::{Answer, Request, RequestId};
 
 use super::ids::{ClientId, LinkId};
@@ -88,4 +88,6 @@ pub struct Audit {
     pub who: String,
     /// A description of the action.
     pub what: String,
+    /// The message, if the entry is about one of an audited queue.
+    pub message: Option<Box<AuditedMessage>>,
 }

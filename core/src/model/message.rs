@@ -1,11 +1,12 @@
 //! A message as it is stored and carried, and what the messages of one parcel have in common.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use waypost_mcl::limits::{BATCH, BODY, HEADER_BYTES};
-use waypost_mcl::wire::{self, Spare};
+use waypost_mcl::wire;
 use waypost_mcl::{Content, Due, Message, MessageId, Outcome, Priority, ReplyTo, Topic, check_key};
 use waypost_routing::{Epoch, SiteName, Time};
 
@@ -15,6 +16,9 @@ use super::version::{Retained, Version};
 
 /// The most bytes in a parcel's body: the largest message, with the fields that the agent adds to it.
 pub(crate) const PARCEL_BODY: usize = BODY + HEADER_BYTES + (8 << 10);
+
+/// The most bytes in the name of a message's sender.
+pub(crate) const SENDER_BYTES: usize = 128;
 
 /// When messages were submitted, on this site's clock, and their time to live.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -52,7 +56,9 @@ pub(crate) struct StoredMessage {
     /// Whether this is a placeholder or a withdrawal, neither of which enters a queue. A placeholder keeps the number
     /// of a message that ended before its parcel left. A withdrawal has a topic and a version.
     pub(crate) blank: bool,
-    pub(crate) spare: Spare,
+    /// The token or remote client that sent the message, as the audit log names it. A local program has no name.
+    #[serde(with = "wire::in_spare")]
+    pub(crate) sender: Option<Arc<str>>,
 }
 
 impl StoredMessage {
@@ -98,14 +104,20 @@ impl StoredMessage {
 
     /// Whether a message from another site is within the limits.
     pub(crate) fn is_valid(&self) -> bool {
-        self.content.check().is_ok() && self.order_key.as_deref().is_none_or(|key| check_key(key).is_ok())
+        self.content.check().is_ok()
+            && self.sender.as_ref().is_none_or(|sender| sender.len() <= SENDER_BYTES)
+            && self.order_key.as_deref().is_none_or(|key| check_key(key).is_ok())
+    }
+
+    pub(crate) fn sent_at(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_millis(self.sent)
     }
 
     /// Builds the message that a client sees.
     pub(crate) fn to_message(&self, source: &Source, priority: Priority) -> Message {
         let id = MessageId::new(source.origin.clone(), self.epoch.unwrap_or(source.epoch), self.counter);
         let mut message = Message::new(id, priority, self.content.clone());
-        message.sent = SystemTime::UNIX_EPOCH + Duration::from_millis(self.sent);
+        message.sent = self.sent_at();
         message.topic.clone_from(&self.topic);
         message.reply_to.clone_from(&self.reply_to);
         message.outcome.clone_from(&self.outcome);

@@ -1,13 +1,14 @@
 //! Parcels, the units that sites store, send and acknowledge: runs of messages, probes, receipts and recalls.
 //!
 //! A parcel has a [`ParcelHeader`], which the site that made it signs, and a [`HopHeader`], which each hop updates. A
-//! parcel of messages also has a body, which relays do not decode.
+//! parcel of messages also has a body, which only its destination can decrypt.
 
 use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+use waypost_mcl::trust::WrappedKey;
 use waypost_mcl::wire::{self, Spare};
 use waypost_mcl::{Failure, Priority};
 use waypost_routing::{Constraints, Epoch, SiteName, Time, at_most};
@@ -34,9 +35,32 @@ pub(crate) struct ParcelHeader {
     /// The last numbers that the origin released without a receipt. The destination does not report them as lost.
     #[serde(deserialize_with = "wire::or_default")]
     pub(crate) given_up: Range<u64>,
+    /// Whether `from` can decrypt. Only release 0.1.0 leaves this out.
+    #[serde(deserialize_with = "wire::or_default")]
+    pub(crate) can_decrypt: bool,
+    #[serde(deserialize_with = "wire::or_default")]
+    pub(crate) envelope: Option<Envelope>,
+}
+
+/// What the destination of an encrypted body needs in order to read it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Envelope {
+    pub(crate) key: WrappedKey,
+    /// The span of the run, which travels here instead. A destination of release 0.1.0 stores parts without reading them,
+    /// and must not take an encrypted one for a part.
+    pub(crate) span: Option<Span>,
 }
 
 impl ParcelHeader {
+    /// Encodes the header of one of this site's parcels of messages, which is signed only when it leaves.
+    pub(crate) fn to_draft(&self) -> Signed {
+        Signed { data: wire::encode(self), signature: Bytes::new() }
+    }
+    /// Whether the parcel's route ends at `site`. It does not, even at the destination, while there are `via` sites left.
+    pub(crate) fn ends_at(&self, site: &SiteName, hop_header: &HopHeader) -> bool {
+        self.to == *site && hop_header.constraints.via.is_empty()
+    }
+
     pub(crate) fn flow(&self) -> Flow {
         Flow { site: self.to.clone(), mailbox: self.mailbox.clone() }
     }
@@ -57,9 +81,9 @@ pub(crate) enum Kind {
 pub(crate) struct MessageRun {
     pub(crate) first: u64,
     pub(crate) count: u32,
-    /// The hash of the parcel's body.
+    /// The hash of the parcel's body, as that is sent. In a draft it is set only if the body is stored encrypted.
     pub(crate) hash: [u8; 32],
-    /// The time to live. A parcel may become a tombstone only if it has this or a topic version.
+
     pub(crate) ttl: Option<Duration>,
     pub(crate) topic_version: Option<TopicVersion>,
     /// The large message that this parcel belongs to. Such a parcel has exactly one number.
@@ -72,6 +96,11 @@ pub(crate) struct MessageRun {
 impl MessageRun {
     pub(crate) fn numbers(&self) -> Range<u64> {
         self.first..self.first + u64::from(self.count)
+    }
+
+    /// Whether the parcel may become a tombstone, because it can expire or be superseded.
+    pub(crate) fn may_be_dropped(&self) -> bool {
+        self.ttl.is_some() || self.topic_version.is_some()
     }
 
     /// Whether the messages of a body agree with this header, in their count and in the size of any large body.
@@ -143,6 +172,9 @@ pub(crate) struct Probe {
     /// Whether this only answers a relay's [`Stranded`] notice. The relay may delete everything below the floor.
     #[serde(deserialize_with = "wire::or_default")]
     pub(crate) releases: bool,
+    /// Whether the origin lacks the destination's key. A relay that has its certificate answers with that.
+    #[serde(deserialize_with = "wire::or_default")]
+    pub(crate) wants_key: bool,
 }
 
 impl Probe {
@@ -201,6 +233,14 @@ pub(crate) struct ReceiptExtension {
     pub(crate) lost: Vec<Range<u64>>,
     /// If this is set, the receipt comes from a relay, and confirms nothing.
     pub(crate) stranded: Option<Stranded>,
+    /// If this is set, the receipt is a relay's answer to a probe that wants a key, and confirms nothing.
+    pub(crate) certificate: Option<Bytes>,
+}
+
+impl ReceiptExtension {
+    pub(crate) fn is_from_relay(&self) -> bool {
+        self.stranded.is_some() || self.certificate.is_some()
+    }
 }
 
 /// A relay's notice to an origin that it has parcels of a lane, and no link on which to forward them.
@@ -258,7 +298,10 @@ pub(crate) struct Parcel {
     pub(crate) header: ParcelHeader,
     pub(crate) signed: Signed,
     pub(crate) hop_header: HopHeader,
+    /// The body, which has been decrypted if the parcel's route ends at this site.
     pub(crate) body: Bytes,
+    /// Whether the parcel's route ends at this site, and its body cannot be decrypted here.
+    pub(crate) is_unreadable: bool,
     /// The stored copy of the body, if another parcel of the same frame has already stored it.
     pub(crate) shared: Option<BodyId>,
     /// Why the key that signed the parcel is not accepted, if it is not.
@@ -266,6 +309,9 @@ pub(crate) struct Parcel {
 }
 
 impl Parcel {
+    pub(crate) fn ends_at(&self, site: &SiteName) -> bool {
+        self.header.ends_at(site, &self.hop_header)
+    }
     /// The parcel's life, on the clock of the site at which it has just arrived.
     pub(crate) fn life(&self, now: Time) -> Life {
         Life::of(&self.header, &self.hop_header, now)
@@ -293,7 +339,18 @@ impl Slot {
 impl LaneKey {
     pub(crate) fn header(&self, from: &SiteName, lane: LaneId, kind: Kind) -> ParcelHeader {
         let (to, mailbox) = (self.site.clone(), self.mailbox.clone());
-        ParcelHeader { from: from.clone(), to, lane, mailbox, priority: self.priority, kind, given_up: 0..0 }
+        let (from, priority) = (from.clone(), self.priority);
+        ParcelHeader {
+            from,
+            to,
+            lane,
+            mailbox,
+            priority,
+            kind,
+            given_up: 0..0,
+            can_decrypt: true,
+            envelope: None,
+        }
     }
 
     pub(crate) fn hop_header(&self) -> HopHeader {

@@ -18,6 +18,8 @@ pub struct Peer {
     pub member: Member,
     /// The peer's present epoch.
     pub epoch: Epoch,
+    /// Whether the peer runs a later release than 0.1.0, which cannot decrypt.
+    pub can_decrypt: bool,
     /// Whether this end dialled.
     pub dialled: bool,
     /// The cost that the dialling end gives the link: at least 1.

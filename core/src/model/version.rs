@@ -1,7 +1,6 @@
 //! The versions of the values of a topic, by which a newer value replaces an older one.
 
 use serde::{Deserialize, Serialize};
-use waypost_mcl::Topic;
 
 /// Orders the values that one site has published.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,15 +28,8 @@ pub(crate) struct Retained {
 /// Marks a parcel as one value of a topic, so that a relay can drop its body once a newer value supersedes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct TopicVersion {
-    /// The first bytes of the hash of the topic's name.
+    /// A hash of the topic's name, which is keyed so that a relay cannot guess the name.
     pub(crate) topic: [u8; 16],
     pub(crate) version: Version,
     pub(crate) supersedes: bool,
-}
-
-impl TopicVersion {
-    pub(crate) fn new(topic: &Topic, version: Version, supersedes: bool) -> Self {
-        let hash = blake3::hash(topic.as_str().as_bytes());
-        Self { topic: std::array::from_fn(|index| hash.as_bytes()[index]), version, supersedes }
-    }
 }

@@ -4,13 +4,12 @@
 
 use std::ops::Bound::{Included, Unbounded};
 
-use bytes::Bytes;
 use waypost_routing::{Constraints, SiteName};
 
 use super::Outbox;
 use super::lane::Lane;
 use crate::forward::Forwarder;
-use crate::mesh::Mesh;
+use crate::mesh::{Mesh, WireBody};
 use crate::model::{Item, LaneId, Result};
 use crate::txn::Txn;
 
@@ -19,7 +18,8 @@ type Cursor = (LaneId, u64);
 
 impl Outbox {
     /// Returns the next parcel from `at` on and the cursor after it, or `None` at the end of the outbox. The parcel is
-    /// left out if `is_wanted` rejects its lane's destination and route policy, or if it is a part of an ended message.
+    /// left out if `is_wanted` rejects its lane's destination and route policy, if it waits for a key, or if it is a
+    /// part of an ended message.
     pub(crate) fn copy(
         &self,
         tx: &mut Txn,
@@ -37,16 +37,21 @@ impl Outbox {
         let kept = lane.kept(&tx.store, start(lane))?;
         let number = start(lane).max(kept.first);
         let blob = kept.blob.filter(|_| !kept.life().is_over(tx.now));
-        let hop_header = lane.hop_header(tx, &kept);
-        let item = if number < kept.message_numbers().end {
-            let body = if kept.superseded { Bytes::new() } else { tx.store.body(kept.body)? };
-            Some(Item::Parcel(kept.header.clone(), hop_header, body))
+        let (draft, body) = if number < kept.message_numbers().end {
+            (lane.draft(&kept)?, Some(kept.body).filter(|_| !kept.superseded))
         } else if let Some(blob) = blob {
-            let (header, part) = lane.part(tx, &kept, self.lane_state(id), (blob, number))?;
-            Some(Item::Parcel(mesh.sign(&tx.store, &header), hop_header, tx.store.body(part.body)?))
+            let (draft, part) = lane.part(tx, &kept, self.lane_state(id), (blob, number))?;
+            (draft, Some(part.body))
         } else {
-            None
+            forwarder.mark_departed(tx, id, kept.end());
+            return Ok(Some((None, (id, kept.end()))));
         };
+        let body =
+            body.map_or(Ok(Some(WireBody::default())), |body| mesh.wire_body(&tx.store, &draft, body))?;
+        // The rest of the lane waits for a key too.
+        let Some(body) = body else { return Ok(Some((None, (id, u64::MAX)))) };
+        let header = mesh.seal(&mut tx.store, draft, &body);
+        let item = header.map(|header| Item::Parcel(header, lane.hop_header(tx, &kept), body.bytes));
         let next = if blob.is_some() { number + 1 } else { kept.end() };
         forwarder.mark_departed(tx, id, next);
         Ok(Some((item, (id, next))))

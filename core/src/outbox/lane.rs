@@ -18,7 +18,7 @@ use crate::model::{
     SendOptions, Signed, Span,
 };
 use crate::quota::{self, Quota, Usage};
-use crate::state::{BodyOwner, SharedCharge};
+use crate::state::{BodyOwner, SharedCharge, audit};
 use crate::store::{Key, Store, Table, damaged};
 use crate::txn::{Timer, Txn, When};
 
@@ -86,6 +86,7 @@ pub(super) struct History {
 pub(super) struct KeptParcel {
     pub(super) first: u64,
     pub(super) count: u32,
+    /// The parcel's [draft](crate::mesh::sealing).
     pub(super) header: Signed,
     pub(super) body: BodyId,
     pub(super) cost: u64,
@@ -99,6 +100,9 @@ pub(super) struct KeptParcel {
     pub(super) blob: Option<BodyId>,
     pub(super) options: SendOptions,
     pub(super) born: Time,
+    /// Whether the ends of the parcel's messages go in the audit log.
+    #[serde(deserialize_with = "wire::or_default")]
+    pub(super) is_audited: bool,
 }
 
 /// A stored parcel body. Each lane that keeps it becomes one of its owners.
@@ -213,7 +217,7 @@ impl Lane {
         store.covering(&Table::KeptParcels.key().lane(self.id), number)
     }
 
-    /// Signs a parcel, stores a copy and sends it. Returns the copy, and the parcels whose values it supersedes.
+    /// Stores a copy of a new parcel, and sends it. Returns the copy, and the parcels whose values it supersedes.
     pub(super) fn add_parcel(
         &mut self,
         out: &mut Egress<'_>,
@@ -224,12 +228,25 @@ impl Lane {
     ) -> Result<(KeptParcel, Vec<BodyOwner>)> {
         let (first, count) = (numbers.start, (numbers.end - numbers.start) as u32);
         let run = Kind::Messages(MessageRun { first, count, hash, ..options.run(lane_state, span) });
-        let header = out.mesh.sign(&out.tx.store, &self.header(out.tx, options.priority, run));
+        let header = self.header(out.tx, options.priority, run).to_draft();
         let size = size + span.filter(|_| blob.is_some()).map_or(0, |span| span.size as usize);
         let (cost, shared) = (quota::cost(size), shared.then_some(size));
-        let superseded = false;
-        let kept =
-            KeptParcel { first, count, header, body, cost, shared, superseded, span, blob, options, born };
+        let (superseded, is_audited) =
+            (false, audit::is_audited(&out.tx.settings, &out.mesh.directory, &self.key));
+        let kept = KeptParcel {
+            first,
+            count,
+            header,
+            body,
+            cost,
+            shared,
+            superseded,
+            span,
+            blob,
+            options,
+            born,
+            is_audited,
+        };
         out.tx.store.share_body(body)?;
         self.end = self.end.max(kept.end());
         self.non_messages.extend(span.map(|_| numbers.end..kept.end()));
@@ -309,15 +326,18 @@ impl Lane {
         HopHeader { age: tx.now.since(kept.born), tombstone: kept.superseded, ..self.key.hop_header() }
     }
 
+    pub(super) fn draft(&self, kept: &KeptParcel) -> Result<ParcelHeader> {
+        wire::decode(&kept.header.data)
+            .map_err(|_| damaged(&self.kept_key(kept), "has no valid parcel header"))
+    }
+
     /// Gives a kept parcel to the forwarder, unless the lane has no destination yet.
     pub(super) fn send(&self, out: &mut Egress<'_>, kept: &KeptParcel) -> Result<()> {
         if self.key.is_unbound() {
             return Ok(());
         }
-        let undecodable = |_| damaged(&self.kept_key(kept), "has no valid parcel header");
-        let header = wire::decode(&kept.header.data).map_err(undecodable)?;
-        let hop_header = self.hop_header(out.tx, kept);
-        out.forwarder.add(out.tx, &mut out.mesh.router, &header, kept.header.clone(), hop_header, |tx| {
+        let (header, hop_header) = (self.draft(kept)?, self.hop_header(out.tx, kept));
+        out.forwarder.add(out.tx, &mut out.mesh.router, &header, header.to_draft(), hop_header, |tx| {
             if kept.superseded {
                 return Ok(None);
             }

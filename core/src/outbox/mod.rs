@@ -1,6 +1,6 @@
 //! The origin's side of delivery: the outbox keeps a copy of each parcel until its destination confirms it.
 //!
-//! Messages get consecutive numbers in a lane, and are packed into signed parcels for the forwarder to send. The
+//! Messages get consecutive numbers in a lane, and are packed into encrypted parcels for the forwarder to send. The
 //! destination answers with receipts, which say how far the lane has got, and the outbox deletes the copies that they
 //! cover. A parcel is never sent again merely because time has passed. When a lane makes no progress for 2 s, the
 //! outbox sends a small probe, which travels behind the lane's parcels. The destination answers the probe with a
@@ -14,6 +14,7 @@
 
 mod estimator;
 mod export;
+mod keys;
 mod lane;
 mod order_keys;
 mod packing;
@@ -65,6 +66,8 @@ pub(crate) struct Unconfirmed {
     pub(crate) constraints: Constraints,
     /// How many messages, from this one on, a next hop is known to have stored.
     pub(crate) copied: u64,
+    /// Whether a next hop has taken all of the message's parcel.
+    pub(crate) has_left: bool,
     /// Why the message will fail, unless it has already reached its mailbox.
     pub(crate) likely_failure: Option<Failure>,
     /// How much of a large body has left this site.
@@ -101,8 +104,8 @@ pub(crate) struct Outbox {
     open: BTreeMap<LaneId, OpenBody>,
     /// For each lane that has a body in `open`, the lane under which that body is listed.
     filling: BTreeMap<LaneId, LaneId>,
-    /// The body that was stored last, if it was for several lanes.
-    last_shared: Option<Packed>,
+    /// The body that was rebuilt last and the hash of its plain form, if it was for several lanes.
+    last_rebuilt: Option<(blake3::Hash, Packed)>,
     feeds: Feeds,
     /// The lanes for `QUEUE@any` whose parcels may not have left yet, and so could go to another site.
     anywhere: BTreeSet<LaneId>,
@@ -226,6 +229,7 @@ impl Outbox {
         let (first, end, priority) = (kept.first, kept.end(), kept.options.priority);
         Ok(DeliveryState::Unconfirmed(Unconfirmed {
             subject: Subject { lane: id, first, end, number, priority },
+            has_left: unsent == 0,
             progress: kept.span.map(progress),
             constraints: lane.key.constraints.clone(),
             copied: if is_copied { kept.message_numbers().end - number } else { 0 },

@@ -17,15 +17,15 @@ pub(crate) struct LastOfKey {
     pub(super) number: u64,
 }
 
-pub(super) fn key(lane_key: &LaneKey, order_key: &str) -> Key {
+pub(super) fn key(store: &Store, lane_key: &LaneKey, order_key: &str) -> Result<Key> {
     let queue = lane_key.mailbox.as_queue().map_or("", |queue| queue.as_str());
-    Table::OrderKeys.key().name(lane_key.site.as_str()).name(queue).text(order_key)
+    store.key_with_text(Table::OrderKeys.key().name(lane_key.site.as_str()).name(queue), order_key)
 }
 
 impl Outbox {
     /// The lane key of the unconfirmed message that a new one with this order key must follow, if there is one.
     pub(super) fn leader(&self, store: &Store, to: &LaneKey, order_key: &str) -> Result<Option<&LaneKey>> {
-        let last = store.get::<LastOfKey>(&key(to, order_key))?;
+        let last = store.get::<LastOfKey>(&key(store, to, order_key)?)?;
         let unconfirmed = last.filter(|last| self.is_unconfirmed(last.lane, last.number));
         Ok(unconfirmed.map(|last| &self.lanes[&last.lane].key))
     }

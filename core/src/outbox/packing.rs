@@ -1,7 +1,9 @@
 //! Packs messages into parcels.
 //!
 //! Messages that are submitted between two commits share a parcel body, which is closed when it is full or the commit
-//! starts. Messages for several lanes are packed once, and each lane signs its own header for that one body.
+//! starts. Messages for several lanes are packed and encrypted once, and each lane has its own header for that one body.
+
+use std::time::Duration;
 
 use waypost_mcl::limits::BATCH;
 use waypost_mcl::{Content, wire};
@@ -94,7 +96,7 @@ impl Outbox {
             }
             if let Some(order_key) = order_key {
                 let last = LastOfKey { lane, number: first + messages.len() as u64 - 1 };
-                out.tx.store.put(order_keys::key(&target.lane_key, order_key), &last);
+                out.tx.store.put(order_keys::key(&out.tx.store, &target.lane_key, order_key)?, &last);
             }
         }
         out.tx.request_commit();
@@ -170,7 +172,7 @@ impl Outbox {
         // On a fast route, compressing takes longer than sending the bytes that it saves.
         let compresses = out.tx.settings.limits.compresses && !self.are_fast(&open.lanes);
         let body = compression::pack(open.body, compresses);
-        let packed = self.store_body(&mut out.tx.store, body, &open.content, open.lanes.len() > 1)?;
+        let packed = store_body(&mut out.tx.store, body, &open.content, open.lanes.len() > 1)?;
         let now = out.tx.now;
         for (id, options) in open.lanes {
             let lane_state = self.lane_state(id);
@@ -179,7 +181,10 @@ impl Outbox {
             if lane.is_settled() {
                 (lane.unanswered, lane.oldest, lane.last_progress) = (0, born, now);
                 lane.live_route = probing::live_route(now, out.mesh, lane);
-                self.probes.set(id, now + probing::PROBING.first);
+                // The lane's probe is what asks for a key.
+                let pause =
+                    if out.mesh.lacks_key(&lane.key.site) { Duration::ZERO } else { probing::PROBING.first };
+                self.probes.set(id, now + pause);
             }
             if lane.key.anywhere {
                 self.anywhere.insert(id);
@@ -198,26 +203,28 @@ impl Outbox {
         out.tx.store.release_body(packed.body)
     }
 
-    /// Stores a body whose first message has the content `first`. The caller becomes an owner, and must release it.
+    /// Stores a body that has been rebuilt without some of its messages. The caller becomes an owner, and must release it.
     ///
     /// A `shared` body that equals the last one is not stored twice. So when a parcel for several lanes is rebuilt in
     /// each of them, they share the new body too.
-    pub(super) fn store_body(
-        &mut self,
-        store: &mut Store,
-        body: Vec<u8>,
-        first: &Content,
-        shared: bool,
-    ) -> Result<Packed> {
-        let (hash, size) = (blake3::hash(&body).into(), body.len());
-        if let Some(last) = self.last_shared.filter(|last| shared && last.hash == hash)
+    pub(super) fn store_rebuilt(&mut self, store: &mut Store, body: Vec<u8>, shared: bool) -> Result<Packed> {
+        let hash = blake3::hash(&body);
+        if let Some((_, last)) = self.last_rebuilt.filter(|(last, _)| shared && *last == hash)
             && store.has_body(last.body)?
         {
             return store.share_body(last.body).map(|()| last);
         }
-        let blob = first.large.as_deref().map(BodyId::of);
-        let packed = Packed { body: store.add_body_for(body, first)?, hash, size, shared, blob };
-        self.last_shared = shared.then_some(packed);
+        let packed = store_body(store, body, &Content::default(), shared)?;
+        self.last_rebuilt = shared.then_some((hash, packed));
         Ok(packed)
     }
+}
+
+/// Encrypts and stores a body whose first message has the content `first`. The caller becomes an owner, and must release
+/// it.
+fn store_body(store: &mut Store, body: Vec<u8>, first: &Content, shared: bool) -> Result<Packed> {
+    let own = store.encryption.encrypt(body);
+    let (hash, size, body) = (own.hash(), own.0.len(), store.add_parcel_body(own.0));
+    store.attach_large(body, first)?;
+    Ok(Packed { body, hash, size, shared, blob: first.large.as_deref().map(BodyId::of) })
 }

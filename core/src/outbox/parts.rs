@@ -116,7 +116,7 @@ impl Lane {
         Ok(())
     }
 
-    /// The part of a large body that has this number, and the header with which it is sent.
+    /// The part of a large body that has this number, and its draft.
     pub(super) fn part(
         &self,
         tx: &Txn,
@@ -167,8 +167,8 @@ impl Outbox {
         }
         for number in rest.iter().flat_map(Range::clone).take_while(|number| window.contains(number)) {
             let (header, Part { body, size, .. }) = lane.part(tx, &kept, lane_state, (blob, number))?;
-            let (signed, hop_header) = (mesh.sign(&tx.store, &header), lane.hop_header(tx, &kept));
-            forwarder.add(tx, &mut mesh.router, &header, signed, hop_header, |tx| {
+            let hop_header = lane.hop_header(tx, &kept);
+            forwarder.add(tx, &mut mesh.router, &header, header.to_draft(), hop_header, |tx| {
                 tx.store.share_body(body)?;
                 let (shared, topic_version) = (kept.shared.map(|_| size), kept.options.topic_version);
                 Ok(Some(CarriedBody { body, messages: 0, cost: 0, shared, topic_version }))

@@ -32,6 +32,7 @@ use super::{Egress, Outbox, settled};
 use crate::forward::Forwarder;
 use crate::mesh::Mesh;
 use crate::model::{Echo, Effect, Kind, LaneId, Parcel, Probe, Receipt, Result, Slot, Stuck};
+use crate::state::audit::Step;
 use crate::state::contracts;
 use crate::txn::Txn;
 
@@ -40,7 +41,7 @@ pub(super) const PROBING: Backoff =
     Backoff { first: Duration::from_secs(2), longest: Duration::from_secs(900) };
 
 /// How long after its route changes a lane is probed. This leaves time for related changes to the map to arrive.
-const AFTER_REROUTE: Duration = Duration::from_millis(200);
+pub(super) const AFTER_REROUTE: Duration = Duration::from_millis(200);
 
 /// The fingerprint of a lane's route, if that is up from end to end.
 pub(super) fn live_route(now: Time, mesh: &mut Mesh, lane: &Lane) -> Option<u64> {
@@ -115,8 +116,10 @@ impl Outbox {
         }
         lane.last_probe = lane.last_probe.saturating_add(1);
         lane.save(&mut out.tx.store);
-        let end = lane.horizon(&out.tx.store)?;
-        let probe = Kind::Probe(Probe { number: lane.last_probe, end, lane_state, ..Probe::default() });
+        let (end, wants_key) =
+            (lane.horizon(&out.tx.store)?, out.mesh.membership.holder(&lane.key.site).is_none());
+        let probe =
+            Kind::Probe(Probe { number: lane.last_probe, end, lane_state, wants_key, ..Probe::default() });
         out.send_control(&lane.header(out.tx, lane.key.priority, probe), lane.key.hop_header())
     }
 
@@ -132,6 +135,11 @@ impl Outbox {
     ) -> Result<()> {
         let out = &mut Egress { tx, mesh, forwarder };
         let (header, id) = (&parcel.header, parcel.header.lane);
+        self.learn_release(out, header);
+        if let Some(certificate) = &receipt.extension.certificate {
+            out.mesh.enrol(&mut out.tx.store, certificate);
+            return Ok(());
+        }
         if let Some(stranded) = &receipt.extension.stranded {
             return self.answer_relay(out, header, stranded);
         }
@@ -231,11 +239,13 @@ impl Outbox {
                 break;
             }
             let mut entered = lane.messages_in(&kept.numbers());
-            if lane.skipped.overlaps(&kept.numbers()) {
+            if kept.is_audited || lane.skipped.overlaps(&kept.numbers()) {
                 for (number, message) in kept.numbers().zip(tx.store.messages_of(kept.body)?.iter()) {
                     if let Some(cause) = lane.skipped.get(&number).filter(|_| !message.is_placeholder()) {
                         lane.fail(tx, &kept, message, cause.clone());
                         entered = entered.saturating_sub(1);
+                    } else {
+                        lane.audit(tx, &kept, message, Step::Delivered);
                     }
                 }
             }

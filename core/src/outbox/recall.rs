@@ -16,6 +16,7 @@ use crate::model::{
     Ended, Kind, LaneId, LaneKey, LaneState, Probe, Recall, Result, SendOptions, Slot, Source, StoredMessage,
 };
 use crate::quota;
+use crate::state::audit::Step;
 use crate::state::contracts;
 use crate::txn::Txn;
 
@@ -31,6 +32,13 @@ pub(crate) struct Recalled {
 impl Lane {
     fn message(&self, tx: &Txn, kept: &KeptParcel, stored: &StoredMessage) -> Message {
         stored.to_message(&Source::local(&tx.site, self.id.epoch), kept.options.priority)
+    }
+
+    /// Writes the audit entry for the end of a message, if its parcel is audited.
+    pub(super) fn audit(&self, tx: &mut Txn, kept: &KeptParcel, stored: &StoredMessage, step: Step<'_>) {
+        if kept.is_audited {
+            tx.audit_message(step, &self.key.address(), &Source::local(&tx.site, self.id.epoch), stored);
+        }
     }
 
     /// The lowest message that no other site can have a copy of.
@@ -56,6 +64,7 @@ impl Lane {
             Failure::Superseded => Failure::Expired,
             cause => cause,
         };
+        self.audit(tx, kept, stored, Step::Failed(&cause));
         if !matches!(cause, Failure::Cancelled | Failure::Superseded) {
             contracts::arrived(tx, &kept.options, 1, None);
         }
@@ -169,7 +178,7 @@ impl Outbox {
             wire::encode_into(&mut body, &StoredMessage { blank: true, ..StoredMessage::default() });
         }
         lane.release(out.tx, out.forwarder, &kept)?;
-        let packed = self.store_body(&mut out.tx.store, body, &Content::default(), kept.shared.is_some())?;
+        let packed = self.store_rebuilt(&mut out.tx.store, body, kept.shared.is_some())?;
         let lane = self.lanes.get_mut(&id).expect("the lane was found above");
         // After an expiry only placeholders are left, and the parcel must not expire again.
         let ttl = kept.options.ttl.filter(|_| cause != Some(Failure::Expired));
@@ -225,7 +234,7 @@ impl Outbox {
             match lane.skipped.get(&number).cloned() {
                 _ if stored.blank => {}
                 Some(cause) => lane.fail(out.tx, &kept, stored, cause),
-                None if number < lane.confirmed => {}
+                None if number < lane.confirmed => lane.audit(out.tx, &kept, stored, Step::Delivered),
                 None if is_unwanted => lane.fail(out.tx, &kept, stored, Failure::Cancelled),
                 None => messages.push((lane.message(out.tx, &kept, stored), stored.clone())),
             }

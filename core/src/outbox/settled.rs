@@ -16,7 +16,7 @@ use waypost_routing::{SiteName, Time};
 
 use super::lane::{History, Lane, settled_prefix};
 use super::{Egress, Outbox};
-use crate::mesh::{Directory, Mesh};
+use crate::mesh::{Directory, Mesh, sealing};
 use crate::model::{
     Case, Effect, HopHeader, Kind, LaneKey, ParcelHeader, Probe, RECEIPT_RANGES, Receipt, Result, Stranded,
 };
@@ -45,6 +45,7 @@ pub(crate) fn sweep_settled(tx: &mut Txn, mesh: &mut Mesh, walk: &mut Walk) -> R
     walk.step(tx, |tx, key, lane: Lane| {
         if tx.now.since(lane.last_progress) >= KEPT_FOR {
             tx.store.delete(key);
+            sealing::forget_sent_plain(&mut tx.store, lane.id);
         } else {
             mesh.want_site(tx.now, &lane.key.site);
         }

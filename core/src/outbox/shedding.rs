@@ -10,6 +10,7 @@ use super::Outbox;
 use crate::forward::Forwarder;
 use crate::mailboxes::note_dropped;
 use crate::model::{Effect, LaneId, LaneKey, Result, StoredMessage};
+use crate::state::audit::Step;
 use crate::txn::Txn;
 
 /// Which parcels may be dropped.
@@ -98,6 +99,8 @@ impl Outbox {
             let cause = lane.skipped.get(&number).or((number >= lane.confirmed).then_some(&if_unconfirmed));
             if let Some(cause) = cause.filter(|_| !message.is_placeholder()) {
                 lane.fail(tx, &kept, message, cause.clone());
+            } else {
+                lane.audit(tx, &kept, message, Step::Delivered);
             }
         }
         lane.oldest = kept.born;

@@ -16,7 +16,7 @@ use crate::links::Links;
 use crate::mesh::{HashedBody, Mesh, checksum_frame, open_parcel, open_record};
 use crate::model::{
     Effect, Ended, ForwardQueueId, Frame, HopHeader, Kind, LinkId, Mailbox, MessageRun, Parcel, ParcelHeader,
-    Rejection, Result, RetryInfo, Slot, Source, StoreError, Violation,
+    Rejection, Result, RetryInfo, Slot, Source, StoreError, Violation, compression,
 };
 use crate::send::Broker;
 use crate::state::Admission;
@@ -86,14 +86,20 @@ impl Arrivals {
                 for (transfer, header, hop_header) in headers {
                     parcels.push((transfer, open_parcel(tx, mesh, header, hop_header, &body, false)?));
                 }
-                // Several parcels share one stored body. The frame owns it until each has had its turn, even if one
-                // fails.
-                let is_shared = parcels.len() > 1;
-                let shared = is_shared.then(|| tx.provisionally(|tx| tx.store.add_body(body.bytes.to_vec())));
+                // Several parcels share one stored body, or two if those for this site have been decrypted. The frame owns
+                // each until all the parcels have had their turn, even if one fails.
+                let (is_shared, mut stored) = (parcels.len() > 1, [None; 2]);
                 let result = parcels.into_iter().try_for_each(|(transfer, parcel)| {
+                    let store =
+                        || tx.provisionally(|tx| tx.store.add_parcel_body(parcel.body.to_vec().into()));
+                    let copy = &mut stored[usize::from(compression::is_encrypted(&parcel.body))];
+                    let shared = is_shared.then(|| *copy.get_or_insert_with(store));
                     self.parcel(tx, mesh, links, broker, Sender(link, transfer), Parcel { shared, ..parcel })
                 });
-                shared.map_or(Ok(()), |body| tx.provisionally(|tx| tx.store.release_body(body)))?;
+                stored
+                    .into_iter()
+                    .flatten()
+                    .try_for_each(|body| tx.provisionally(|tx| tx.store.release_body(body)))?;
                 result?;
             }
             // The guard also tells the link that the parcel has had its answer.
@@ -110,8 +116,9 @@ impl Arrivals {
                 let mut onward = Vec::new();
                 for (header, hop_header) in headers {
                     let parcel = open_parcel(tx, mesh, header, hop_header, &body, true)?;
-                    match (&parcel.rejection, has_arrived(tx, &parcel.header, &parcel.hop_header)) {
+                    match (&parcel.rejection, parcel.ends_at(&tx.site)) {
                         (Some(_), _) => {}
+                        (None, true) if parcel.is_unreadable => {}
                         (None, true) => deliver(tx, mesh, broker, parcel)?,
                         (None, false) => onward.push(parcel),
                     }
@@ -127,6 +134,8 @@ impl Arrivals {
                     .for_each(|frame| tx.emit(links.frame(link, &frame)));
             }
             Frame::Date(date) => links.set_peer_date(tx, link, date),
+            // A leaf relays nothing, so it must not ask in the name of another site.
+            Frame::Query(query) if links.is_to_leaf(link) && query.passed != [site] => {}
             Frame::Query(query) => tx.raise(Effect::Query(Box::new(query))),
             Frame::Report(report) => tx.raise(Effect::Report(Box::new(report))),
         }
@@ -210,7 +219,14 @@ pub(super) enum Verdict {
 /// Decides what becomes of a checked parcel, and delivers it if its route ends here.
 pub(super) fn receive(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker, parcel: Parcel) -> Result<Verdict> {
     let Parcel { header, hop_header, .. } = &parcel;
-    let ends_here = has_arrived(tx, header, hop_header);
+    let ends_here = parcel.ends_at(&tx.site);
+    if parcel.is_unreadable {
+        // The origin's next probe finds the parcel missing, and the receipt tells the origin this site's key.
+        if tx.may_warn() {
+            tracing::info!(origin = %header.from, "dropping a parcel that was encrypted for another key; its origin will send it again");
+        }
+        return Ok(Verdict::Done);
+    }
     match (&parcel.rejection, &header.kind) {
         (None, _) => {}
         // The messages may have been sent in good faith before the key was stolen, and only a person can tell. So
@@ -231,6 +247,7 @@ pub(super) fn receive(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker, parcel
     } else if ends_here {
         deliver(tx, mesh, broker, parcel).map(|()| Verdict::Done)
     } else {
+        broker.forwarder.answer_key_request(tx, mesh, header)?;
         Ok(Verdict::Onward(parcel))
     }
 }
@@ -277,11 +294,6 @@ fn source_of(Parcel { header, hop_header, .. }: &Parcel) -> Source {
     Source { hops: hop_header.hops, ..Source::local(&header.from, header.lane.epoch) }
 }
 
-/// Whether a parcel's route ends here. It does not, even at the destination, while there are `via` sites left to pass.
-fn has_arrived(tx: &Txn, header: &ParcelHeader, hop_header: &HopHeader) -> bool {
-    header.to == tx.site && hop_header.constraints.via.is_empty()
-}
-
 /// Whether there is space for a parcel. Probes and receipts are always taken, since they are small and free space.
 fn has_space(
     tx: &Txn,
@@ -290,7 +302,7 @@ fn has_space(
     header: &ParcelHeader,
     hop_header: &HopHeader,
 ) -> Result<bool> {
-    match (&header.kind, has_arrived(tx, header, hop_header)) {
+    match (&header.kind, header.ends_at(&tx.site, hop_header)) {
         (Kind::Messages(run), true) => inbox.admits(tx, mesh, mailboxes, header, run, hop_header.tombstone),
         (Kind::Messages(run), false) => forwarder.admits(tx, &mesh.router, header, hop_header, run.first),
         (Kind::Recall(recall), true) => inbox.admits_recall(tx, header, recall),

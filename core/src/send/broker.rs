@@ -14,6 +14,7 @@ use crate::mailboxes::{Mailboxes, Replies, over_quota};
 use crate::mesh::{Advertisement, Directory, Mesh};
 use crate::model::{Effect, Entry, LaneKey, Life, Result, SendOptions, Source, StoredMessage, Target};
 use crate::outbox::{Egress, Outbox, Shedding};
+use crate::state::audit::{self, Step};
 use crate::state::{Lists, Position, ReplyQueue, Sent, Uploads, contracts, retained, sharing};
 use crate::txn::Txn;
 
@@ -133,11 +134,25 @@ impl Broker {
         if let Some(large) = &content.large {
             self.uploads.finish(tx, large)?;
         }
+        let source = Source::local(first.origin(), tx.epoch);
+        for Target { lane_key, .. } in targets {
+            if !audit::is_audited(&tx.settings, &mesh.directory, lane_key) {
+                continue;
+            }
+            let to = lane_key.address();
+            for message in &messages {
+                if let Tracking::Resent(was) = tracking
+                    && *was != to
+                {
+                    tx.audit_message(Step::Moved, was, &source, message);
+                }
+                tx.audit_message(Step::Accepted, &to, &source, message);
+            }
+        }
         let ids = (first, messages.len() as u64);
         let (published, retained, is_outcome) = (topic.is_some(), retained.is_some(), outcome.is_some());
         let (local, remote): (Vec<_>, _) = targets.iter().partition(|target| target.lane_key.site == tx.site);
         let mut placed = self.send_remote(tx, mesh, remote, &messages)?;
-        let source = Source::local(first.origin(), tx.epoch);
         placed.extend(self.enter(tx, &mesh.directory, local, &source, messages)?);
         match tracking {
             Tracking::New { for_several, kept_from } => {

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use waypost_config::filter::Subject;
@@ -41,6 +42,8 @@ pub(crate) struct Plan {
     must_be_stored: bool,
     /// How much longer than usual the site must remember where the messages went.
     pub(crate) remembered_for: Duration,
+    /// The token or remote client that sends the messages.
+    pub(crate) sender: Option<Arc<str>>,
     /// The warnings that the sender has still to be given.
     pub(crate) notices: Vec<Notice>,
 }
@@ -130,6 +133,7 @@ impl Plan {
             bytes: 0,
             has_begun: false,
             remembered_for: Duration::ZERO,
+            sender: None,
             notices: Vec::new(),
         }
     }

@@ -10,9 +10,7 @@ use super::plan::Plan;
 use super::withdrawal;
 use crate::mailboxes::{note_dropped, over_quota};
 use crate::mesh::Mesh;
-use crate::model::{
-    Flow, LaneKey, Mailbox, Refusable, Result, Retained, StoredMessage, Target, TopicVersion, Version,
-};
+use crate::model::{Flow, LaneKey, Mailbox, Refusable, Result, Retained, StoredMessage, Target, Version};
 use crate::state::retained;
 use crate::txn::Txn;
 
@@ -85,10 +83,10 @@ impl Plan {
     ) -> Result<()> {
         let Options { reply_to, order_key, due, retain, supersede, clear, .. } = self.options.clone();
         let mut common = StoredMessage { reply_to, order_key, due, ..StoredMessage::dated(tx.date()) };
-        common.topic = self.topic().cloned();
+        (common.topic, common.sender) = (self.topic().cloned(), self.sender.clone());
         if let Some(topic) = self.topic().filter(|_| retain || supersede) {
             let version = Version::next(tx)?;
-            let topic_version = Some(TopicVersion::new(topic, version, supersede));
+            let topic_version = Some(version.of_topic(&tx.store, topic, supersede));
             targets.iter_mut().for_each(|target| target.options.topic_version = topic_version);
             common.retained = retain.then_some(Retained { version, replayed: false });
             if clear {

@@ -3,6 +3,7 @@
 //! None of these modules moves a message. They record where messages are, what has been done for clients, and what is
 //! kept beside the queues and lanes.
 
+pub(crate) mod audit;
 pub(crate) mod contracts;
 pub(crate) mod dedup;
 mod lists;

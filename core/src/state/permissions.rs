@@ -28,6 +28,12 @@ pub(crate) fn may_publish_to(settings: &Settings, mesh: &Mesh, topic: &Topic, to
     !mesh.is_barred(to) && settings.topic_allows_to(topic, to).or(by_default)
 }
 
+/// Whether this site shows its health to another site. The config allows that as it would an event.
+pub(crate) fn may_see_health(settings: &Settings, mesh: &Mesh, asker: &SiteName) -> bool {
+    let topic = "waypost.health".parse().expect("that is a valid topic");
+    !mesh.is_relay_only(asker) && settings.topic_allows_to(&topic, asker).or(!mesh.is_other_leaf(asker))
+}
+
 /// Whether this site may choose another site for a message that names a queue and no site.
 pub(crate) fn may_choose(settings: &Settings, mesh: &Mesh, queue: &QueueName, site: &SiteName) -> bool {
     !mesh.is_barred(site) && settings.queue_allows_to(queue, site).or(!mesh.is_kept_apart(site))

@@ -12,9 +12,10 @@ use std::time::Duration;
 use rangemap::RangeSet;
 use serde::{Deserialize, Serialize};
 use waypost_mcl::limits::BATCH;
-use waypost_mcl::{Address, Failure, MessageId, Place};
+use waypost_mcl::{Address, Failure, MessageId, Place, wire};
 use waypost_routing::{Epoch, SiteName, Time};
 
+use crate::mesh::sealing;
 use crate::model::{LaneId, Result};
 use crate::store::{Key, Store, Table};
 use crate::txn::{Salvage, Txn};
@@ -65,6 +66,9 @@ pub(crate) struct Sent {
     /// The time from which [`KEPT_FOR`] counts. For messages with dedup ids it lies ahead, so that the row lasts as
     /// long as the dedup records.
     kept_from: Time,
+    /// Whether the messages are encrypted, as long as their lane does not say otherwise. Release 0.1.0 left this out.
+    #[serde(deserialize_with = "wire::or_default")]
+    is_encrypted: bool,
 }
 
 /// How much of a message has been lost with a store.
@@ -133,14 +137,29 @@ impl Sent {
         kept_from: Time,
     ) -> Self {
         let (epoch, first) = (first.epoch(), first.counter());
-        Self { copy: copy.cloned(), epoch, first, count, site: site.clone(), position, kept_from }
+        Self {
+            copy: copy.cloned(),
+            epoch,
+            first,
+            count,
+            site: site.clone(),
+            position,
+            kept_from,
+            is_encrypted: true,
+        }
+    }
+
+    /// Whether no copy of the run's first message has left this site without encryption.
+    pub(crate) fn is_encrypted(&self, store: &Store) -> Result<bool> {
+        let Position::Lane(lane, number) = self.position else { return Ok(self.is_encrypted) };
+        Ok(self.is_encrypted && !sealing::was_sent_plain(store, lane, number)?)
     }
 
     /// Stores the row for messages that have none yet. It is merged into the row just before it, if it continues that.
     pub(crate) fn add(mut self, store: &mut Store) -> Result<()> {
         let key_before = prefix(self.copy.as_ref(), self.epoch).number(self.first);
         if let Some(before) = store.get::<Self>(&key_before)?
-            && before.site == self.site
+            && (&before.site, before.is_encrypted) == (&self.site, self.is_encrypted)
             && before.position.later(before.count) == self.position
             && before.count < 64 * BATCH as u64
         {
@@ -169,6 +188,7 @@ impl Sent {
         if let Some(old) = covering.filter(|old| old.first <= new.first) {
             tx.store.delete(old.key());
             new.kept_from = new.kept_from.max(old.kept_from);
+            new.is_encrypted = old.slice(new.first..new.end()).is_encrypted(&tx.store)?;
             old.slice(new.end()..old.end()).save(&mut tx.store);
             old.slice(old.first..new.first).save(&mut tx.store);
         }

@@ -14,7 +14,7 @@ use waypost_routing::Time;
 
 use crate::model::{BodyId, Refusable, Result, compression};
 use crate::store::bodies::large;
-use crate::store::{Part, Table};
+use crate::store::{BODY_OVERHEAD, Part, Table};
 use crate::time::Deadlines;
 use crate::txn::Txn;
 
@@ -84,13 +84,11 @@ impl Uploads {
             let blob = large::create(&mut tx.store, tx.epoch);
             Upload { name, blob, parts: 0, bytes: 0, cost: 0 }
         });
-        // The spare capacity is for the row's checksum, so that the part is copied only once.
-        let mut plain = Vec::with_capacity(data.len() + 8);
+        let mut plain = Vec::with_capacity(1 + data.len() + BODY_OVERHEAD);
         plain.push(compression::PLAIN);
         plain.extend_from_slice(data);
-        let packed = compression::pack(plain, tx.settings.limits.compresses);
-        let (hash, packed_size) = (blake3::hash(&packed).into(), packed.len());
-        let part = Part { body: tx.store.add_body(packed), hash, size: packed_size };
+        let own = tx.store.encryption.encrypt(compression::pack(plain, tx.settings.limits.compresses));
+        let part = Part { hash: own.hash(), size: own.0.len(), body: tx.store.add_parcel_body(own.0) };
         tx.quota.charge_site(size.saturating_sub(cost));
         upload.bytes = large::add_part(&mut tx.store, upload.blob, index, part, data.len())?;
         upload.parts += 1;

@@ -4,7 +4,7 @@
 //! supersedes, the index gives them the older parcels of the same topic, origin and flow.
 
 use serde::{Deserialize, Serialize};
-use waypost_mcl::wire;
+use waypost_mcl::{Topic, wire};
 use waypost_routing::SiteName;
 
 use crate::model::{Flow, LaneId, Result, TopicVersion, Transfer, Version};
@@ -21,6 +21,11 @@ impl Version {
         let next = Self { serial: date.max(last.serial + 1), ..last };
         tx.store.put(key, &next);
         Ok(next)
+    }
+
+    /// The mark for a parcel that has this version of a topic.
+    pub(crate) fn of_topic(self, store: &Store, topic: &Topic, supersedes: bool) -> TopicVersion {
+        TopicVersion { topic: store.encryption.blind(topic.as_str().as_bytes()), version: self, supersedes }
     }
 }
 

@@ -24,6 +24,7 @@ use crate::mesh::Mesh;
 use crate::model::{ClientId, CloseReason, DriverTask, Input, LinkKey, Output, Result, Suspensions, Tables};
 use crate::peers::{Arrivals, Fault};
 use crate::send::{Broker, Events, Rules};
+use crate::store::Store;
 use crate::subscriptions::Subscriptions;
 use crate::time::{BootId, BootTime};
 use crate::txn::Txn;
@@ -66,7 +67,8 @@ impl Core {
         trust: Box<dyn Trust>,
     ) -> Result<Self> {
         let epoch = Epoch::from_bits(ChaCha8Rng::seed_from_u64(seed).random());
-        let mut tx = Txn::recover(trust.member().name.clone(), epoch, settings, tables)?;
+        let store = Store::new(tables, trust.cipher());
+        let mut tx = Txn::recover(trust.member().name.clone(), epoch, settings, store)?;
         let mut mesh = Mesh::recover(&tx, trust)?;
         mesh.start(&mut tx)?;
         Ok(Self {

@@ -9,6 +9,7 @@ use waypost_routing::{AdvertisementChange, PathChanges, Time};
 
 use super::Core;
 use crate::model::{Effect, Result};
+use crate::outbox::Egress;
 use crate::peers::revocations;
 use crate::send::{Broker, services};
 use crate::store::bodies::large;
@@ -23,6 +24,7 @@ const PER_WAITER: Duration = Duration::from_micros(50);
 const TASKS: &[fn(&mut Core) -> Result<()>] = &[
     Core::close_links,
     Core::follow_map,
+    Core::follow_keys,
     Core::end_lookups,
     Core::fire_timers,
     |Core { tx, broker, .. }| broker.mailboxes.queues.advance(tx),
@@ -74,6 +76,7 @@ impl Core {
         // This work adds to the next commit, so it waits while that is full. The core wakes when the commit ends.
         let writers = [
             (outbox.has_more_to_do() || !self.resolver.is_up_to_date || has_garbage).then_some(tx.now),
+            (!self.mesh.membership.key_changes.is_empty()).then_some(tx.now),
             tx.next_timer(),
             outbox.next_check(),
             forwarder.next_report(),
@@ -126,6 +129,18 @@ impl Core {
             }
         }
         mesh.apply_answers();
+        Ok(())
+    }
+
+    /// Acts on what has become known about the keys of other sites.
+    fn follow_keys(&mut self) -> Result<()> {
+        let Self { tx, mesh, broker: Broker { outbox, forwarder, .. }, .. } = self;
+        while !tx.should_pause()
+            && let Some(site) = mesh.membership.key_changes.pop_first()
+        {
+            forwarder.key_changed(&site);
+            outbox.key_changed(&mut Egress { tx, mesh, forwarder }, &site)?;
+        }
         Ok(())
     }
 

@@ -9,12 +9,7 @@ use serde::de::DeserializeOwned;
 use waypost_mcl::wire;
 
 use super::key::{Key, Table};
-use super::{Store, checked, with_checksum};
-
-/// Whether a stored row passes its checksum.
-pub fn is_valid(key: &[u8], stored: &Bytes) -> bool {
-    checked(&Key::from_stored(key), stored).is_ok()
-}
+use super::{Store, row};
 
 /// A read-only view of a damaged store. The store's pending writes, which are those of its migrations, are visible.
 #[derive(Clone)]
@@ -42,15 +37,18 @@ impl DamagedStore {
         let deleted = writes.clone().filter(|(_, value)| value.is_none()).count();
         let committed = self.0.tables.scan(from, to, 1 + deleted).ok()?;
         let mut rows = BTreeMap::from_iter(committed.into_iter().map(|(key, value)| (key, Some(value))));
-        rows.extend(writes.map(|(key, value)| (key.clone(), value.clone().map(|it| with_checksum(key, it)))));
+        rows.extend(
+            writes.map(|(key, value)| (key.clone(), value.clone().map(|it| row::write(None, key, it)))),
+        );
         rows.into_iter().find_map(|(key, value)| Some((Key::from_stored(&key), value?)))
     }
 
     /// The intact rows with `from <= key < to`.
     fn between(&self, mut from: Key, to: Key) -> impl Iterator<Item = (Key, Bytes)> + use<> {
-        let this = self.clone();
+        let (this, store) = (self.clone(), self.0.clone());
         let next = move || this.first(&from, &to).inspect(|(key, _)| from = key.clone().next());
-        std::iter::from_fn(next).filter_map(|(key, row)| checked(&key, &row).ok().map(|value| (key, value)))
+        std::iter::from_fn(next)
+            .filter_map(move |(key, row)| store.open_row(&key, &row).ok().map(|value| (key, value)))
     }
 
     /// The rows under a prefix, in order.

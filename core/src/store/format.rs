@@ -1,12 +1,17 @@
 //! The version of the store's format, the row that records it, and the migrations from earlier versions.
 
+use std::rc::Rc;
+
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use waypost_mcl::trust::Cipher;
 use waypost_mcl::wire;
 use waypost_routing::Time;
 
 use super::damaged::DamagedStore;
-use super::key::Table;
-use super::{Store, damaged};
+use super::key::{Key, Table};
+use super::{Store, damaged, row};
 use crate::model::{BodyId, Result, StoreError, Tables};
 use crate::time::{Anchor, BootTime};
 
@@ -20,13 +25,19 @@ type Migration = fn(&mut Store) -> Result<()>;
 /// migration must not harm rows that it has already rewritten.
 const MIGRATIONS: &[Migration] = &[to_format_2];
 
-/// Format 1 trusted a date if a neighbour's date agreed, so its anchor is unreliable. Every other change in format 2 is
-/// a new table, or a new field at the end of a row.
+/// Format 1 trusted a date if a neighbour's date agreed, so its anchor is unreliable. Its rows are not encrypted, and are
+/// read as they are. Every other change in format 2 is a new table, or a new field at the end of a row.
 fn to_format_2(store: &mut Store) -> Result<()> {
     if let Ok(Some((_, meta))) = read::<(u32, Meta)>(store) {
         store.put(Table::Meta.key(), &(2_u32, Meta { anchor: None, ..meta }));
+        store.put(plain_texts_key(), &());
     }
     Ok(())
+}
+
+/// The key of the row which says that the store began in format 1.
+fn plain_texts_key() -> Key {
+    Table::Site.key().name("plain-texts")
 }
 
 const FORMAT: u32 = 1 + MIGRATIONS.len() as u32;
@@ -53,16 +64,16 @@ pub(crate) fn open(store: &mut Store) -> Result<Meta> {
     due(store, MIGRATIONS)?.iter().try_for_each(|migration| migration(store))?;
     let meta = read::<(u32, Meta)>(store)?.map(|(_, meta)| meta).unwrap_or_default();
     store.bodies.next = meta.next_body;
+    store.has_plain_texts = store.get_bytes(&plain_texts_key())?.is_some();
     Ok(meta)
 }
 
 /// Opens a damaged store in the present format. The migrations' writes stay in memory, and are never committed.
-pub(crate) fn migrated(tables: Box<dyn Tables>) -> Result<DamagedStore> {
-    migrated_by(tables, MIGRATIONS)
+pub(crate) fn migrated(tables: Box<dyn Tables>, cipher: Rc<dyn Cipher>) -> Result<DamagedStore> {
+    migrated_by(Store::new(tables, cipher), MIGRATIONS)
 }
 
-fn migrated_by(tables: Box<dyn Tables>, migrations: &[Migration]) -> Result<DamagedStore> {
-    let mut store = Store::new(tables);
+fn migrated_by(mut store: Store, migrations: &[Migration]) -> Result<DamagedStore> {
     let has_format = matches!(read::<u32>(&store), Ok(Some(_)));
     let due = if has_format { due(&store, migrations)? } else { migrations };
     due.iter().try_for_each(|migration| migration(&mut store))?;
@@ -76,23 +87,30 @@ fn due<'a>(store: &Store, migrations: &'a [Migration]) -> Result<&'a [Migration]
 }
 
 /// Decodes the first fields of the meta row.
-fn read<T: serde::de::DeserializeOwned>(store: &Store) -> Result<Option<T>> {
+fn read<T: DeserializeOwned>(store: &Store) -> Result<Option<T>> {
+    store.get_bytes(&Table::Meta.key())?.map(decode).transpose()
+}
+
+fn decode<T: DeserializeOwned>(row: Bytes) -> Result<T> {
+    wire::decode_known(&row).map_err(|_| damaged(&Table::Meta.key(), "does not decode"))
+}
+
+/// Decodes the first fields of the meta row without the site's key, if that row can be read.
+fn peek<T: DeserializeOwned>(tables: &dyn Tables) -> Option<T> {
     let key = Table::Meta.key();
-    let decode = |row: bytes::Bytes| wire::decode_known(&row).map_err(|_| damaged(&key, "does not decode"));
-    store.get_bytes(&key)?.map(decode).transpose()
+    row::read(None, &key, &tables.get(key.as_slice()).ok()??).and_then(decode).ok()
 }
 
 /// Fails if a later release wrote the store. Any other fault is left to show when the store is opened.
 pub fn check_format(tables: Box<dyn Tables>) -> Result<()> {
-    match due(&Store::new(tables), MIGRATIONS) {
-        Err(newer @ StoreError::Newer(_)) => Err(newer),
-        _ => Ok(()),
-    }
+    peek(&*tables)
+        .filter(|format| !(1..=FORMAT).contains(format))
+        .map_or(Ok(()), |it| Err(StoreError::Newer(it)))
 }
 
 /// Returns the site's clock at a store's last commit, if that can be read.
 pub fn stored_clock(tables: Box<dyn Tables>) -> Option<Time> {
-    read::<(u32, Time)>(&Store::new(tables)).ok()?.map(|(_, clock)| clock)
+    peek::<(u32, Time)>(&*tables).map(|(_, clock)| clock)
 }
 
 #[cfg(test)]
@@ -112,7 +130,7 @@ mod tests {
     }
 
     fn steps_from(format: Option<u32>) -> Result<Vec<u8>> {
-        let mut store = Store::new(Box::new(MemoryDisk::new()));
+        let mut store = Store::in_memory(&MemoryDisk::new());
         format.inspect(|format| store.put(Table::Meta.key(), &(format, "anything")));
         due(&store, STEPS)?.iter().try_for_each(|migration| migration(&mut store))?;
         Ok(store.get(&Table::Site.key())?.unwrap_or_default())
@@ -129,10 +147,10 @@ mod tests {
     fn salvage_reads_migrated_rows() {
         for (format, expected) in [(Some(2_u32), vec![3]), (None, vec![2, 3])] {
             let disk = MemoryDisk::new();
-            let mut store = Store::new(Box::new(disk.clone()));
+            let mut store = Store::in_memory(&disk);
             format.inspect(|format| store.put(Table::Meta.key(), format));
             disk.apply(&store.begin_commit());
-            let old = migrated_by(Box::new(disk.clone()), STEPS);
+            let old = migrated_by(Store::in_memory(&disk), STEPS);
             let rows: Vec<_> = old.unwrap().rows::<Vec<u8>>(Table::Site.key()).collect();
             assert_eq!(rows, [(Table::Site.key(), expected)]);
             assert_eq!(disk.rows().len(), usize::from(format.is_some()));
@@ -141,7 +159,7 @@ mod tests {
 
     #[test]
     fn anchor_of_format_1_is_dropped() {
-        let mut store = Store::new(Box::new(MemoryDisk::new()));
+        let mut store = Store::in_memory(&MemoryDisk::new());
         let (clock, date) = (Time::ZERO + Duration::from_secs(9), Duration::from_secs(1 << 31));
         store.put(Table::Meta.key(), &(1_u32, clock, Some((clock, date)), 7_u64));
         let meta = open(&mut store).unwrap();

@@ -116,6 +116,8 @@ pub(crate) enum Table {
     Unsubscribed = 69,
     /// The queues of this leaf that other leaves have been asked to reply to, by queue and callee.
     ReplyQueues = 70,
+    /// How far each lane to a site of release 0.1.0 has been sent without encryption.
+    PlainLanes = 71,
     /// The owner count of each body that has several owners or a large body.
     Owners = 253,
     /// Bodies, by a rising number. They come last, so that adding one is an append.

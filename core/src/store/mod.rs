@@ -1,31 +1,36 @@
-//! The core's view of its disk: typed, checksummed rows in one ordered map.
+//! The core's view of its disk: typed, encrypted and checksummed rows in one ordered map.
 //!
 //! Writes collect in memory until [`Txn`](crate::txn::Txn) commits them as one batch. Reads see every write at once,
 //! whether or not it is committed. The store also counts its accesses, by which bulk work is cut into steps.
 
 pub(crate) mod bodies;
 mod damaged;
+mod encryption;
 pub(crate) mod format;
 mod key;
+mod row;
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Bound;
+use std::rc::Rc;
 use std::sync::Arc;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use rangemap::RangeSet;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use waypost_mcl::trust::Cipher;
 use waypost_mcl::wire;
 
 use crate::model::{Result, StoreError, Tables, WriteBatch};
 use bodies::Bodies;
 pub(crate) use bodies::{Blob, Owners, Part};
 pub(crate) use damaged::DamagedStore;
-pub use damaged::is_valid;
+pub(crate) use encryption::{BODY_OVERHEAD, Encryption, OwnCiphertext};
 pub(crate) use format::Meta;
 pub(crate) use key::{Key, Table};
+pub use row::is_valid;
 
 /// The memory that a pending write takes, beside its key and value.
 const WRITE_OVERHEAD: usize = 96;
@@ -44,11 +49,16 @@ type Rows<T> = Vec<(Key, T)>;
 
 pub(crate) struct Store {
     tables: Box<dyn Tables>,
+    pub(crate) encryption: Encryption,
+    /// Whether the store began in format 1, whose keys contain order keys and dedup ids as they are.
+    has_plain_texts: bool,
     /// The batch that is being committed.
     writing: Option<WriteBatch>,
-    /// The writes that will share the next commit. They get their checksums only then, since many are replaced or deleted
+    /// The writes that will share the next commit. They are encrypted only then, since many are replaced or deleted
     /// before.
     pending: BTreeMap<Bytes, Option<Bytes>>,
+    /// The keys of the pending values that are ciphertext already, and are written as they are.
+    pending_ciphertexts: BTreeSet<Bytes>,
     pending_bytes: usize,
     /// Whether any pending write needs a commit. Provisional writes do not.
     pub(crate) dirty: bool,
@@ -61,9 +71,38 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    pub(crate) fn new(tables: Box<dyn Tables>) -> Self {
-        let (writing, pending, emptied, work, bodies) = Default::default();
-        Self { tables, writing, pending, pending_bytes: 0, dirty: false, emptied, work, bodies }
+    pub(crate) fn new(tables: Box<dyn Tables>, cipher: Rc<dyn Cipher>) -> Self {
+        Self {
+            tables,
+            encryption: Encryption::new(cipher),
+            has_plain_texts: false,
+            writing: None,
+            pending: BTreeMap::new(),
+            pending_ciphertexts: BTreeSet::new(),
+            pending_bytes: 0,
+            dirty: false,
+            emptied: RefCell::default(),
+            work: Cell::new(0),
+            bodies: Bodies::default(),
+        }
+    }
+
+    /// Adds a user's text to a key. Keys are not encrypted, so the text is blinded, unless rows that release 0.1.0 wrote
+    /// are still there under the text itself.
+    pub(crate) fn key_with_text(&self, prefix: Key, text: &str) -> Result<Key> {
+        if self.has_plain_texts {
+            let plain = prefix.clone().text(text);
+            if !self.page_with(&plain, plain.clone(), 1, |_, _| Ok(()))?.is_empty() {
+                return Ok(plain);
+            }
+        }
+        // A plain text starts with its length, whose first byte is zero.
+        Ok(prefix.fixed(&[1]).fixed(&self.encryption.blind(text.as_bytes())))
+    }
+
+    /// Verifies and decrypts a value that is in its stored form.
+    fn open_row(&self, key: &Key, stored: &Bytes) -> Result<Bytes> {
+        row::read(Some(&*self.encryption.cipher), key, stored)
     }
 
     /// The work done on the store so far. The core paces itself by this, since it has no clock to time itself with.
@@ -76,9 +115,9 @@ impl Store {
         self.work.set(self.work.get() + 1 + (bytes / BYTES_PER_ACCESS) as u64);
     }
 
-    /// The key and the checksummed value of a row, as they are written to the disk.
+    /// The key and the checksummed value of a row that holds no secret, as they are written to the disk.
     pub(crate) fn row(key: Key, value: Vec<u8>) -> [Bytes; 2] {
-        let stored = with_checksum(key.as_slice(), value.into());
+        let stored = row::write(None, key.as_slice(), value.into());
         [key.into_bytes(), stored]
     }
 
@@ -101,12 +140,12 @@ impl Store {
             None => self.tables.get(key.as_slice())?,
         };
         self.count_work(stored.as_ref().map_or(0, Bytes::len));
-        stored.map(|stored| checked(key, &stored)).transpose()
+        stored.map(|stored| self.open_row(key, &stored)).transpose()
     }
 
     /// Reads a row as the last commit left it, ignoring the writes that are not yet durable.
     pub(crate) fn get_durable<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>> {
-        self.tables.get(key.as_slice())?.map(|stored| decode(key, &checked(key, &stored)?)).transpose()
+        self.tables.get(key.as_slice())?.map(|stored| decode(key, &self.open_row(key, &stored)?)).transpose()
     }
 
     /// The first row under `prefix` whose key is `from` or above.
@@ -148,6 +187,16 @@ impl Store {
 
     /// The first `limit` rows under `prefix` whose keys are `from` or above.
     pub(crate) fn page<T: DeserializeOwned>(&self, prefix: &Key, from: Key, limit: usize) -> Result<Rows<T>> {
+        self.page_with(prefix, from, limit, decode)
+    }
+
+    fn page_with<T>(
+        &self,
+        prefix: &Key,
+        from: Key,
+        limit: usize,
+        decode: impl Fn(&Key, &[u8]) -> Result<T>,
+    ) -> Result<Rows<T>> {
         let (mut from, to) = (from, prefix.past_prefix());
         let mut rows = Vec::new();
         // The committed rows that have been read ahead, and whether the disk may have more.
@@ -174,7 +223,7 @@ impl Store {
             from = key.clone().next();
             if let Some(stored) = stored {
                 let is_pending = self.pending.contains_key(key.as_slice());
-                let value = if is_pending { stored.clone() } else { checked(&key, stored)? };
+                let value = if is_pending { stored.clone() } else { self.open_row(&key, stored)? };
                 rows.push((key.clone(), decode(&key, &value)?));
                 (run_start, deleted) = (from.clone(), 0);
             } else {
@@ -198,8 +247,15 @@ impl Store {
         self.write(key, Some(value.into()));
     }
 
+    /// Writes a value that is encrypted already, and so need not be encrypted again.
+    fn put_ciphertext(&mut self, key: Key, value: Bytes) {
+        self.write(key.clone(), Some(value));
+        self.pending_ciphertexts.insert(key.into_bytes());
+    }
+
     /// Deletes a row. A row that is created and deleted between two commits never reaches the disk.
     pub(crate) fn delete(&mut self, key: Key) {
+        self.pending_ciphertexts.remove(key.as_slice());
         if self.pending.contains_key(key.as_slice()) && self.was_absent(&key) {
             self.pending_bytes -= self.pending.remove(key.as_slice()).map_or(0, |value| size(&key, &value));
             self.dirty &= !self.pending.is_empty();
@@ -218,6 +274,7 @@ impl Store {
 
     fn write(&mut self, key: Key, value: Option<Bytes>) {
         self.dirty = true;
+        self.pending_ciphertexts.remove(key.as_slice());
         self.count_work(value.as_ref().map_or(0, Bytes::len));
         if value.is_some() && self.emptied.get_mut().contains(&key) {
             self.emptied.get_mut().remove(key.clone()..key.clone().next());
@@ -250,8 +307,12 @@ impl Store {
     pub(crate) fn begin_commit(&mut self) -> WriteBatch {
         assert!(self.writing.is_none(), "one commit is in flight at a time");
         (self.pending_bytes, self.dirty) = (0, false);
+        let ciphertexts = std::mem::take(&mut self.pending_ciphertexts);
         for (key, value) in &mut self.pending {
-            *value = value.take().map(|value| with_checksum(key, value));
+            // Every release must be able to read the store's format.
+            let stays_plain = key[0] == Table::Meta as u8 || ciphertexts.contains(key);
+            let cipher = (!stays_plain).then_some(&*self.encryption.cipher);
+            *value = value.take().map(|value| row::write(cipher, key, value));
         }
         self.writing.insert(Arc::new(std::mem::take(&mut self.pending))).clone()
     }
@@ -264,35 +325,6 @@ impl Store {
 
 fn size(key: &Key, value: &Option<Bytes>) -> usize {
     WRITE_OVERHEAD + key.as_slice().len() + value.as_ref().map_or(0, Bytes::len)
-}
-
-/// The checksum covers the key too, so that an intact row under the wrong key is detected.
-fn checksum(key: &[u8], value: &[u8]) -> [u8; 4] {
-    let mut hasher = crc32fast::Hasher::new();
-    hasher.update(key);
-    hasher.update(value);
-    hasher.finalize().to_le_bytes()
-}
-
-fn with_checksum(key: &[u8], value: Bytes) -> Bytes {
-    let checksum = checksum(key, &value);
-    let joined = |value: &[u8]| [value, &checksum].concat().into();
-    match value.try_into_mut() {
-        Ok(mut unshared) if unshared.capacity() - unshared.len() >= checksum.len() => {
-            unshared.extend_from_slice(&checksum);
-            BytesMut::freeze(unshared)
-        }
-        Ok(full) => joined(&full),
-        Err(shared) => joined(&shared),
-    }
-}
-
-/// Verifies a stored value, and returns it without its checksum.
-fn checked(key: &Key, stored: &Bytes) -> Result<Bytes> {
-    match stored.split_last_chunk() {
-        Some((value, &sum)) if sum == checksum(key.as_slice(), value) => Ok(stored.slice(..value.len())),
-        _ => Err(damaged(key, "fails its checksum")),
-    }
 }
 
 fn decode<T: DeserializeOwned>(key: &Key, value: &[u8]) -> Result<T> {
@@ -309,6 +341,13 @@ pub(crate) fn damaged(key: &Key, fault: &str) -> StoreError {
 }
 
 #[cfg(test)]
+impl Store {
+    pub(crate) fn in_memory(disk: &crate::memory::MemoryDisk) -> Self {
+        Self::new(Box::new(disk.clone()), crate::transparent::TransparentCipher::of([0; 16]))
+    }
+}
+
+#[cfg(test)]
 mod tests {
     use rand::{RngExt, SeedableRng};
     use rand_chacha::ChaCha8Rng;
@@ -321,7 +360,7 @@ mod tests {
         for seed in 0..20 {
             let mut rng = ChaCha8Rng::seed_from_u64(seed);
             let disk = MemoryDisk::default();
-            let mut store = Store::new(Box::new(disk.clone()));
+            let mut store = Store::in_memory(&disk);
             let mut model = BTreeMap::new();
             let mut writing = None;
             for step in 0..400_u64 {
@@ -349,7 +388,7 @@ mod tests {
     #[test]
     fn taking_rows_from_the_front_of_a_table_is_linear_work() {
         let (disk, table) = (MemoryDisk::default(), Table::Timers.key());
-        let mut store = Store::new(Box::new(disk.clone()));
+        let mut store = Store::in_memory(&disk);
         (0..2000).for_each(|number| store.put(table.clone().number(number), &number));
         disk.apply(&store.begin_commit());
         store.committed();
@@ -368,7 +407,7 @@ mod tests {
     #[test]
     fn flipped_bit_or_moved_row_is_detected() {
         let disk = MemoryDisk::default();
-        let mut store = Store::new(Box::new(disk.clone()));
+        let mut store = Store::in_memory(&disk);
         let (here, there) = (Table::KeptParcels.key().number(1), Table::KeptParcels.key().number(2));
         store.put(here.clone(), &"an order");
         let intact = store.begin_commit().values().next().cloned().flatten().unwrap();

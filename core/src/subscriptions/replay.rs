@@ -12,7 +12,7 @@ use waypost_mcl::{Address, Backoff, Options, Pattern, Refusal, wire};
 use waypost_routing::{SiteName, Time};
 
 use crate::mesh::{Advertisement, Mesh};
-use crate::model::{Mailbox, Result, Retained, TopicVersion};
+use crate::model::{Mailbox, Result, Retained};
 use crate::send::{Broker, Plan, Tracking};
 use crate::state::{Admission, ValueName, retained};
 use crate::store::{Key, Store, Table};
@@ -137,7 +137,7 @@ fn step(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker, replay: &mut Replay)
             None => continue,
         };
         (options.priority, options.ttl) = (Some(value.priority), value.life.ttl);
-        let topic_version = TopicVersion::new(topic, value.version, options.supersede);
+        let topic_version = value.version.of_topic(&tx.store, topic, options.supersede);
         // The value is late already, so it is sent with no contract. Its route policy may rule the subscriber out.
         let targets = Plan::assured(tx, topic.clone(), options).targets_for(tx, mesh, broker, &to);
         let Some(mut target) = targets.unwrap_or_default().pop() else { continue };

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use waypost_config::settings::Settings;
 use waypost_mcl::health::Health;
 use waypost_mcl::protocol::Answer;
-use waypost_mcl::trust::{Purpose, Role, Trust};
+use waypost_mcl::trust::{Purpose, Role, StickFormat, Trust};
 use waypost_mcl::{Content, Failure, QueueName, SiteName, wire};
 use waypost_routing::{AdvertisementChange, Record};
 use waypost_site::{Identity, MeshKey, Signer};
@@ -169,8 +169,16 @@ fn extended_stick_page_is_imported() {
     });
     let data = wire::encode(&("hq", LATER));
     let to = Signed { signature: shop.sign(Purpose::Stick, &data), data };
-    let items = shop.encrypt(Some(&hq.member().lineage.holder), &wire::encode(&(0_u64, LATER)));
-    let page = shop.encrypt(None, &wire::encode(&(to, None::<Duration>, 0_u64, true, items, LATER)));
+    let items = shop.cipher().encrypt_page(
+        StickFormat::V2,
+        Some(&hq.member().lineage.holder),
+        &wire::encode(&(0_u64, LATER)),
+    );
+    let page = shop.cipher().encrypt_page(
+        StickFormat::V2,
+        None,
+        &wire::encode(&(to, None::<Duration>, 0_u64, true, items, LATER)),
+    );
 
     let (settings, disk) = (Settings::with_max_bytes(1 << 20), Box::new(MemoryDisk::new()));
     let Core { mut tx, mut mesh, mut broker, .. } =

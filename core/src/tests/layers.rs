@@ -7,7 +7,7 @@ use std::path::Path;
 /// The top-level modules, lowest first. A module may use only those that are listed in earlier rows.
 const LAYERS: &[&[&str]] = &[
     &["model"],
-    &["time", "quota", "memory"],
+    &["time", "quota", "memory", "transparent"],
     &["store"],
     &["txn"],
     &["mesh"],

@@ -21,7 +21,7 @@ use waypost_mcl::access::AuditKind;
 use waypost_mcl::health::Counters;
 use waypost_routing::{Epoch, SiteName, Time};
 
-use crate::model::{Audit, Effect, Ended, Event, Output, Result, Tables};
+use crate::model::{Audit, Effect, Ended, Event, Output, Result};
 use crate::quota::Quota;
 use crate::store::{Meta, Store, format};
 use crate::time::Calendar;
@@ -60,9 +60,8 @@ impl Txn {
         site: SiteName,
         epoch: Epoch,
         settings: Settings,
-        tables: Box<dyn Tables>,
+        mut store: Store,
     ) -> Result<Self> {
-        let mut store = Store::new(tables);
         let Meta { clock, anchor, boot, .. } = format::open(&mut store)?;
         let batch_bytes = settings.limits.batch_bytes;
         Ok(Self {
@@ -130,7 +129,7 @@ impl Txn {
     /// Adds an entry to the audit log. The entry is written before the commit, so the log lacks nothing that took
     /// effect.
     pub(crate) fn audit(&mut self, kind: AuditKind, who: impl ToString, what: String) {
-        self.emit(Output::Audit(Audit { kind, who: who.to_string(), what }));
+        self.emit(Output::Audit(Audit { kind, who: who.to_string(), what, message: None }));
     }
 
     pub(crate) fn audit_refusal(&mut self, site: &SiteName, what: String) {

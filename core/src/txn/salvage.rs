@@ -86,7 +86,8 @@ impl Salvage<'_> {
     /// Salvages a body of stored messages, and makes the caller an owner. Returns the messages if the body is intact.
     pub(crate) fn messages_of(&mut self, body: BodyId) -> Result<Option<StoredMessages>> {
         let Some(bytes) = self.old.bytes(&body.key(Table::Bodies)) else { return Ok(None) };
-        let Some(messages) = StoredMessage::read_all(&bytes) else { return Ok(None) };
+        let plain = self.tx.store.encryption.plain(bytes);
+        let Some(messages) = plain.as_ref().and_then(StoredMessage::read_all) else { return Ok(None) };
         let is_large = messages.first().is_some_and(|message| message.content.large.is_some());
         salvage_body(self, body, is_large)?.then(|| self.tx.store.messages_of(body)).transpose()
     }

@@ -39,8 +39,8 @@ pub fn link(link: &LinkStatus) -> Value {
 
 /// A trace, as `waypost trace --json` prints it.
 pub fn trace(whole: &Trace) -> Value {
-    let Trace { state, at, waiting_s, why, way, progress, copies } = whole;
-    let mut json = json!({ "state": state, "at": at, "waiting_s": waiting_s, "why": why, "way": way });
+    let Trace { state, at, waiting_s, why, way, progress, copies, encrypted } = whole;
+    let mut json = json!({ "state": state, "at": at, "waiting_s": waiting_s, "why": why, "way": way, "encrypted": encrypted });
     progress.inspect(|progress| json["progress"] = json!(progress));
     if !copies.is_empty() {
         let copy = |(to, copy): &(Address, _)| {

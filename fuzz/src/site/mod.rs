@@ -219,7 +219,7 @@ impl Site {
         let (link, member, cost) = (LinkId::new(self.serial()), trust::member(to), cost.get());
         let dialled = self.number < to;
         let peer =
-            Peer { member, epoch, dialled, cost, timetable: None, policy, address: None, transport: "quic" };
+            Peer { member, epoch, can_decrypt: true, dialled, cost, timetable: None, policy, address: None, transport: "quic" };
         self.links.insert(to, link);
         self.handle(Some(Input::LinkUp(link, peer)))
     }

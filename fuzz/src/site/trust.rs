@@ -2,8 +2,10 @@
 //!
 //! The fuzzer can then change a signed frame freely, as a dishonest member could change its own.
 
+use std::rc::Rc;
+
 use bytes::Bytes;
-use waypost_core::{Member, Purpose, Statement, Trust};
+use waypost_core::{Cipher, Member, Purpose, Statement, TransparentCipher, Trust};
 use waypost_mcl::access::{Holder, Lineage};
 use waypost_mcl::{SiteName, wire};
 
@@ -49,11 +51,7 @@ impl Trust for AcceptAll {
         wire::decode(paper).ok().map(|revocation| Statement::Revocation(revocation, Vec::new()))
     }
 
-    fn encrypt(&self, _: Option<&Holder>, data: &[u8]) -> Bytes {
-        Bytes::copy_from_slice(data)
-    }
-
-    fn decrypt(&self, sealed: &[u8]) -> Option<Bytes> {
-        Some(Bytes::copy_from_slice(sealed))
+    fn cipher(&self) -> Rc<dyn Cipher> {
+        TransparentCipher::of(self.0.lineage.holder.id)
     }
 }

@@ -90,6 +90,12 @@ impl Remote {
                     "\"{name}\" answered, but it was invited with --relay-only, so it may not serve clients"
                 )));
             }
+            let revocations = &self.credentials.revocations;
+            if revocations.iter().any(|(revocation, signers)| revocation.ends(signers, &agent.lineage)) {
+                return Err(Disconnect::Refusing(format!(
+                    "\"{name}\" answered, but its key has been revoked"
+                )));
+            }
             Ok(name)
         };
         let site = exchange.await.inspect_err(|ending| ending.close(connection))?;

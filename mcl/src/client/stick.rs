@@ -1,6 +1,6 @@
 //! Export and import of sticks: files that carry parcels between sites that have no link.
 //!
-//! A stick is the [`MARK`] followed by encrypted pages, each prefixed with its length. The agent makes and reads the
+//! A stick is one of the [`MARKS`] followed by encrypted pages, each prefixed with its length. The agent makes and reads the
 //! pages; this module only frames them.
 
 use std::io::{self, ErrorKind};
@@ -14,9 +14,11 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use super::{Client, Error, Named, Query};
 use crate::limits::REQUEST_FRAME;
 use crate::protocol::{Answer, Request};
+use crate::trust::StickFormat;
 use crate::{Refusal, SiteName};
 
-const MARK: &[u8; 16] = b"waypost stick 1\n";
+/// The first bytes of a stick, for each [`StickFormat`].
+const MARKS: [&[u8; 16]; 2] = [b"waypost stick 1\n", b"waypost stick 2\n"];
 
 /// The prefix that the marks of all format versions share.
 const ANY_MARK: &[u8] = b"waypost stick ";
@@ -27,8 +29,8 @@ const ANY_MARK: &[u8] = b"waypost stick ";
 pub struct Exported {
     /// How many parcels and receipts were written.
     pub parcels: u64,
-    /// Whether any site of the mesh can decrypt the file. That is so when this site has never seen the importing site's
-    /// key.
+    /// Whether this site does not know the importing site's key. The file then has no messages for that site, and any
+    /// site of the mesh can read in it what a relay could: the map, and who has sent how much to whom.
     pub open_to_all: bool,
 }
 
@@ -66,10 +68,13 @@ impl Client {
             let (site, mut sink) = (site?, pin!(sink));
             let mut total = Exported::default();
             let mut rest = Some(Bytes::new());
-            sink.write_all(MARK).await.map_err(failed)?;
             while let Some(from) = rest {
+                let is_first = from.is_empty();
                 match client.ask(&Request::Export { site: site.clone(), from }, timeout).await? {
                     Answer::Exported { page, parcels, open_to_all, rest: more } => {
+                        if is_first {
+                            sink.write_all(MARKS[StickFormat::of(&page) as usize]).await.map_err(failed)?;
+                        }
                         sink.write_u32(page.len() as u32).await.map_err(failed)?;
                         sink.write_all(&page).await.map_err(failed)?;
                         rest = more;
@@ -116,8 +121,8 @@ impl Client {
 }
 
 async fn check_mark(source: &mut (impl AsyncRead + Unpin)) -> io::Result<()> {
-    match read(source, MARK.len()).await?.unwrap_or_default() {
-        mark if mark == MARK[..] => Ok(()),
+    match read(source, MARKS[0].len()).await?.unwrap_or_default() {
+        mark if MARKS.iter().any(|known| mark == known[..]) => Ok(()),
         mark if mark.starts_with(ANY_MARK) => Err(io::Error::other("it has a newer format; upgrade waypost")),
         _ => Err(io::Error::other("it is not a file from `waypost export`")),
     }

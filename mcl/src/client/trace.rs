@@ -74,5 +74,6 @@ fn summarise(here: SiteName, copies: Vec<(Address, Trace)>) -> Trace {
     };
     let way = slowest.map(|(_, copy)| copy.way.clone()).unwrap_or_default();
     let progress = slowest.and_then(|(_, copy)| copy.progress);
-    Trace { state, at, waiting_s, why, way, progress, copies }
+    let encrypted = copies.iter().all(|(_, copy)| copy.encrypted);
+    Trace { state, at, waiting_s, why, way, progress, copies, encrypted }
 }

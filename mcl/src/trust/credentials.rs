@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Keyring;
 use super::armour::{self, Armoured};
+use crate::access::{Holder, Revocation};
 use crate::quic::PeerAddress;
-use crate::{Error, text};
+use crate::{Error, text, wire};
 
 /// Everything that a remote client needs, including its private key.
 #[derive(Serialize, Deserialize)]
@@ -15,6 +16,10 @@ pub struct Credentials {
     pub keys: Keyring,
     /// The agents, in the order in which they are tried. There are from one to [`AGENTS`](Self::AGENTS).
     pub agents: Vec<PeerAddress>,
+    /// The revocations that the inviter had when it wrote the file, each with its signer's chain. The client refuses the
+    /// agents that they revoke.
+    #[serde(deserialize_with = "wire::or_default")]
+    pub revocations: Vec<(Revocation, Vec<Holder>)>,
 }
 
 impl Armoured for Credentials {

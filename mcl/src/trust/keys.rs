@@ -42,6 +42,15 @@ impl PublicKey {
         &self.0
     }
 
+    /// The same key for X25519, converted as libsodium does. Returns `None` if the key is invalid or weak.
+    pub fn to_x25519(&self) -> Option<[u8; 32]> {
+        self.strong().map(|key| key.to_montgomery().to_bytes())
+    }
+
+    fn strong(&self) -> Option<VerifyingKey> {
+        VerifyingKey::from_bytes(&self.0).ok().filter(|key| !key.is_weak())
+    }
+
     pub fn has_signed(&self, digest: &Digest, signature: &Signature) -> bool {
         VerifyingKey::from_bytes(&self.0)
             .and_then(|key| key.verify(digest.0.as_bytes(), &signature.into()))
@@ -89,11 +98,14 @@ impl SecretKey {
         Digest::new(purpose, &[&self.seed, detail]).0.into()
     }
 
-    /// The secret shared with the holder of `other`: X25519 on the two keys, converted as libsodium does. Returns
-    /// `None` if `other` is invalid or weak.
+    /// The private half of [`PublicKey::to_x25519`].
+    pub fn to_x25519(&self) -> [u8; 32] {
+        self.pair.to_scalar_bytes()
+    }
+
+    /// The X25519 secret that is shared with the holder of `other`, unless that key is invalid or weak.
     pub fn agree(&self, other: &PublicKey) -> Option<[u8; 32]> {
-        let other = VerifyingKey::from_bytes(&other.0).ok().filter(|key| !key.is_weak())?;
-        Some(other.to_montgomery().mul_clamped(self.pair.to_scalar_bytes()).to_bytes())
+        Some(other.strong()?.to_montgomery().mul_clamped(self.to_x25519()).to_bytes())
     }
 
     /// The key in PKCS #8 form, which TLS libraries take (RFC 8410, section 7).

@@ -1,9 +1,13 @@
-//! The [`Trust`] trait, through which the core signs, verifies and encrypts without handling keys. The site crate
+//! The [`Trust`] trait, through which the core signs and verifies without handling keys. The site crate
 //! implements it with real keys, and the simulator has its own implementation.
 
-use crate::access::{Holder, Lineage, Revocation};
+use std::rc::Rc;
+
 use bytes::Bytes;
 use waypost_routing::SiteName;
+
+use super::Cipher;
+use crate::access::{Holder, Lineage, Revocation};
 
 /// A site whose certificate has been verified.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,7 +44,7 @@ pub enum Purpose {
 /// The most bytes in a signature, including its certificate.
 pub const MAX_SIGNATURE: usize = 2048;
 
-/// Signs and encrypts for this site, and verifies and decrypts what other sites send.
+/// Signs for this site, and verifies what other sites send.
 pub trait Trust {
     /// This site's own identity.
     fn member(&self) -> &Member;
@@ -55,9 +59,6 @@ pub trait Trust {
     /// Verifies a certificate or a revocation.
     fn read(&self, paper: &[u8]) -> Option<Statement>;
 
-    /// Encrypts `data` so that only `reader` can decrypt it. With no reader, any site of the mesh can.
-    fn encrypt(&self, reader: Option<&Holder>, data: &[u8]) -> Bytes;
-
-    /// Decrypts `sealed`. Returns `None` if this site may not read it, or if it has been altered.
-    fn decrypt(&self, sealed: &[u8]) -> Option<Bytes>;
+    /// Makes a cipher with this site's key.
+    fn cipher(&self) -> Rc<dyn Cipher>;
 }

@@ -295,6 +295,7 @@ impl World {
         Peer {
             member: self.sites[spec.ends[1 - side].0].member(),
             epoch,
+            can_decrypt: true,
             dialled,
             cost,
             timetable: timetable.filter(|_| dialled),

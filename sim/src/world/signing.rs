@@ -1,10 +1,12 @@
-//! The simulator's implementation of [`Trust`], in which checksums stand in for signatures and encryption.
+//! The simulator's implementation of [`Trust`], in which checksums stand in for signatures.
 //!
 //! Checksums cost almost nothing, so one process can run a thousand sites. They are padded to the length of real
 //! signatures, so links carry realistic numbers of bytes.
 
+use std::rc::Rc;
+
 use bytes::Bytes;
-use waypost_core::{Member, Purpose, Statement, Trust};
+use waypost_core::{Cipher, Member, Purpose, Statement, TransparentCipher, Trust};
 use waypost_mcl::access::{Holder, Lineage};
 use waypost_mcl::{SiteName, wire};
 
@@ -56,12 +58,7 @@ impl Trust for Checksum {
         wire::decode(paper).ok().map(|revocation| Statement::Revocation(revocation, Vec::new()))
     }
 
-    fn encrypt(&self, _: Option<&Holder>, data: &[u8]) -> Bytes {
-        [data, &crc32fast::hash(data).to_le_bytes()].concat().into()
-    }
-
-    fn decrypt(&self, sealed: &[u8]) -> Option<Bytes> {
-        let (data, sum) = sealed.split_last_chunk()?;
-        (crc32fast::hash(data).to_le_bytes() == *sum).then(|| Bytes::copy_from_slice(data))
+    fn cipher(&self) -> Rc<dyn Cipher> {
+        TransparentCipher::of(self.0.lineage.holder.id)
     }
 }

@@ -94,7 +94,7 @@ impl Volume {
         // Only a definite answer counts: a disk error does not mean that the folder has gone.
         let is_missing = |name| dir.join(name).try_exists().is_ok_and(|exists| !exists);
         let is_another = dir.metadata().is_ok_and(|named| !files::is_same(folder, &named));
-        if is_another || (is_missing(files::SITE_KEY) && is_missing(files::STORE)) {
+        if is_another || [files::SITE_KEY, files::CONFIG, files::STORE].into_iter().all(is_missing) {
             return Err(io::Error::other("the site's folder has been removed or moved"));
         }
         Ok(())

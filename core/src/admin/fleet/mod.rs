@@ -16,6 +16,7 @@ use waypost_routing::{Constraints, Router, SiteName, Time};
 
 use super::health::SUMMARY_BYTES;
 use super::traceroute::Queries;
+use crate::mesh::sealing;
 use crate::model::{About, Allowance, Found, Onward, QUERY_TIMEOUT, Report};
 use crate::store::Table;
 use crate::txn::Txn;
@@ -30,7 +31,7 @@ const SHORT_INTERVAL: Duration = Duration::from_secs(1);
 const WINDOW: usize = 32;
 
 /// The approximate bytes on the wire of a query and its report, not counting the summary.
-const OVERHEAD: u64 = 400;
+const OVERHEAD: u64 = 480;
 
 /// How often a site's answer is stored while its findings stay the same. An open console must not wear out a disk.
 const SAVE_EVERY: Duration = Duration::from_secs(600);
@@ -164,6 +165,7 @@ impl FleetMonitor {
     /// Records the report on a health query.
     pub(crate) fn receive(&mut self, tx: &mut Txn, report: Report) {
         let Some(Found::Health(summary, allowance)) = report.found else { return };
+        let summary = summary.and_then(|summary| sealing::open_summary(&tx.store, &report.site, summary));
         self.queries.deadlines.clear(&report.number);
         let asked = self.queries.open.remove(&report.number);
         // On a slow path every answer may come after its deadline, so a late answer is used too.

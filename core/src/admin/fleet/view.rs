@@ -157,13 +157,17 @@ fn absences_on_map(tx: &Txn, mesh: &mut Mesh, chart: &Chart) -> BTreeMap<SiteNam
     blocked.collect()
 }
 
-/// The absence of a site that its last query did not reach.
+/// The absence of a site that its last query did not reach, or that would not answer.
 fn absence_by_query(mesh: &Mesh, site: &SiteName, record: &SiteRecord) -> Option<Absence> {
     match record.outcome.as_ref()? {
         Outcome::Answered => None,
         // A relay's map is fresher than any report, and it shows that the link is up again.
         Outcome::Stopped(_, Onward::Down(..)) if !mesh.is_leaf() => None,
         Outcome::Stopped(near, Onward::Down(far, time)) => Some(behind(site, (near, far, Seen::Down(*time)))),
+        Outcome::Stopped(_, Onward::Here) => {
+            let why = "it does not show its health to this site; name this site there, in allow_to of [topic.\"waypost.health\"]";
+            Some((Condition::Unknown, why.into()))
+        }
         Outcome::Stopped(near, _) => Some((Condition::Unreachable, format!("{near} has no route to it"))),
         Outcome::TimedOut => Some((Condition::Unreachable, "it did not answer in time".into())),
     }

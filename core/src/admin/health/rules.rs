@@ -40,6 +40,7 @@ const RULES: &[fn(&Facts) -> Vec<Finding>] = &[
     queues,
     stalls,
     dead_letters,
+    old_sites,
 ];
 
 /// How long one commit may take before the disk counts as stalled.
@@ -47,6 +48,9 @@ const STALLED_COMMIT: Duration = Duration::from_secs(5);
 
 /// The seconds by which two sites' clocks may differ. Beyond that, the two ends of a link disagree on its windows.
 const CLOCK_SLACK: u64 = 60;
+
+/// The most sites that one finding names.
+const NAMED_SITES: usize = 100;
 
 pub(super) fn apply(facts: &Facts) -> Vec<Finding> {
     RULES.iter().flat_map(|rule| rule(facts)).collect()
@@ -72,6 +76,21 @@ fn clones(facts: &Facts) -> Vec<Finding> {
         Finding::warning("clone", problem, remedy).critical_if(*site == facts.tx.site)
     };
     facts.status.clones.iter().map(finding).collect()
+}
+
+/// Reports the sites that cannot decrypt, unless no message may be sent to them anyway.
+fn old_sites(Facts { mesh, .. }: &Facts) -> Vec<Finding> {
+    let old = mesh.membership.old_sites().filter(|site| !mesh.is_barred(site));
+    let old = Vec::from_iter(old.map(SiteName::as_str));
+    let (named, others) = old.split_at(old.len().min(NAMED_SITES));
+    let others = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+    let problem = format!(
+        "relays can read the messages for sites that run release 0.1.0: {}{others}",
+        named.join(", ")
+    );
+    let remedy =
+        "upgrade waypost at each of those sites; its messages are then encrypted with no further step";
+    Vec::from_iter((!old.is_empty()).then(|| Finding::warning("unencrypted", problem, remedy)))
 }
 
 /// Reports the configured peers that cannot be reached, or can be reached only over TCP.
@@ -244,6 +263,10 @@ fn stalls(facts: &Facts) -> Vec<Finding> {
                 format!("if the name is a mistake, run {redirect} at the site that sent the messages"),
             ),
             Some((.., Seen::Closed)) => return None,
+            None if destination.outbox > 0 && mesh.lacks_key(site) => (
+                "its key is not known yet, and has been asked for".into(),
+                format!("the messages move on once {site} has answered; check that its agent is running"),
+            ),
             Some((near, far, _)) => (
                 format!("the link from {near} to {far} is down"),
                 format!("the messages are kept, and move on when it is back; run `waypost doctor` at {far}"),

@@ -23,15 +23,19 @@ fn when_due(stored: &StoredMessage, life: Life) -> Option<When> {
     })
 }
 
+fn at_priority(prefix: Key, priority: Priority) -> Key {
+    prefix.fixed(&[priority.level() as u8])
+}
+
 impl Queue {
     /// The prefix of the index of the messages that are released at a priority. Each key ends with an offset.
     pub(super) fn released_key(&self, priority: Priority) -> Key {
-        Table::Released.key().name(self.totals.name.as_str()).fixed(&[priority.level() as u8])
+        at_priority(Table::Released.key().name(self.totals.name.as_str()), priority)
     }
 
-    /// The prefix of the index of the messages with one order key and priority. Each key ends with an offset.
-    fn chain_key(&self, key: &str, priority: Priority) -> Key {
-        Table::Chains.key().name(self.totals.name.as_str()).text(key).fixed(&[priority.level() as u8])
+    /// The prefix of the index of the messages with one order key. Each key continues with a priority and an offset.
+    fn chain(&self, store: &Store, key: &str) -> Result<Key> {
+        store.key_with_text(Table::Chains.key().name(self.totals.name.as_str()), key)
     }
 
     /// Puts a new message behind the gate, and releases it at once if nothing delays or blocks it.
@@ -41,7 +45,7 @@ impl Queue {
         run.change(slot.offset).gate = Gate::Delayed;
         self.totals.delayed += 1;
         if let Some(key) = &stored.order_key {
-            tx.store.put(self.chain_key(key, slot.priority).number(slot.offset), &slot);
+            tx.store.put(at_priority(self.chain(&tx.store, key)?, slot.priority).number(slot.offset), &slot);
         }
         let Some(due) = due else { return self.reveal(&mut tx.store, slot) };
         if self.delayed_until(&tx.store, slot, slot.offset.wrapping_sub(1))? != Some(due) {
@@ -88,9 +92,9 @@ impl Queue {
 
     /// Releases the first message of an order key's chain, at the highest priority in the chain.
     fn release_first(&mut self, store: &mut Store, key: &str) -> Result<()> {
-        let mut heads = Vec::new();
+        let (chain, mut heads) = (self.chain(store, key)?, Vec::new());
         for priority in Priority::ALL {
-            heads.extend(store.lowest::<QueueSlot>(&self.chain_key(key, priority))?);
+            heads.extend(store.lowest::<QueueSlot>(&at_priority(chain.clone(), priority))?);
         }
         let Some(&first) = heads.iter().min_by_key(|slot| slot.offset) else { return Ok(()) };
         let most_urgent = heads.last().unwrap_or(&first);
@@ -139,7 +143,7 @@ impl Queue {
             _ => {}
         }
         let Some(key) = key else { return Ok(()) };
-        tx.store.delete(self.chain_key(&key, slot.priority).number(slot.offset));
+        tx.store.delete(at_priority(self.chain(&tx.store, &key)?, slot.priority).number(slot.offset));
         self.release_first(&mut tx.store, &key)
     }
 }

@@ -36,6 +36,7 @@ use waypost_mcl::{Content, Failure, Lease, Message, MessageId, Place, QueueName,
 use waypost_routing::Time;
 
 use crate::model::{Ended, Entry, Mailbox, Result, RetryInfo, StoredMessage};
+use crate::state::audit::Step;
 use crate::store::Table;
 use crate::time::Deadlines;
 use crate::txn::{Timer, Txn};
@@ -84,6 +85,9 @@ pub(crate) struct Queues {
 /// Ends a message as it reaches a queue, without delivering it to a consumer.
 fn end_on_entry(tx: &mut Txn, name: &QueueName, entry: &Entry, stored: &StoredMessage, ending: Ending) {
     let retry = RetryInfo::local(&tx.site, name, entry.life.ttl);
+    if tx.settings.is_audited(&name.without_group()) {
+        tx.audit_message(Step::of(&ending), &retry.to, &entry.source, stored);
+    }
     tx.end(Ended::new(stored.to_message(&entry.source, entry.priority), retry, ending));
 }
 

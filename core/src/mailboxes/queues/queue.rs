@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use serde::{Deserialize, Serialize};
 use waypost_config::settings::QueueSettings;
 use waypost_mcl::limits::REASON;
-use waypost_mcl::{Content, Failure, Lease, Message, MessageId, Place, Priority, QueueName};
+use waypost_mcl::{Address, Content, Failure, Lease, Message, MessageId, Place, Priority, QueueName};
 use waypost_routing::Time;
 
 use super::holds::{ConsumerId, Hold, Holds, LeaseOwner};
@@ -18,6 +18,7 @@ use super::run::{Failures, Gate, LogPosition, Progress, QueueSlot, Run, Runs, St
 use crate::model::{ClientId, Ended, Entry, Life, Mailbox, Result, RetryInfo, StoredMessage};
 use crate::quota::{self, Quota};
 use crate::state::SharedCharge;
+use crate::state::audit::Step;
 use crate::store::{Key, Store, Table};
 use crate::time::{LEVELS, Scheduler};
 use crate::txn::{Timer, Txn, When};
@@ -291,6 +292,11 @@ impl Queue {
     /// Removes a message, and reports its end if it needs an outcome or a dead letter.
     pub(super) fn finish(&mut self, tx: &mut Txn, slot: QueueSlot, ending: Ending) -> Result<()> {
         let run = self.runs.require(&tx.store, slot)?;
+        if self.settings.audit == Some(true) {
+            let to = Address::new(names::full_name(&self.totals.name), Some(tx.site.clone()));
+            let stored = run.read(&tx.store, slot.offset, Clone::clone)?;
+            tx.audit_message(Step::of(&ending), &to, &run.source, &stored);
+        }
         let report_for = match (run.logged, &ending) {
             // The stream still has the message, or has dropped it by its own retention.
             (Some(_), Ok(_) | Err(Failure::Expired | Failure::Purged)) => None,

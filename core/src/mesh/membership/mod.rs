@@ -5,6 +5,7 @@
 //! inviter can therefore speak for the sites that it invited, and for no others. Every link, record, parcel, stick and
 //! remote client is checked with [`Membership::admit`].
 
+mod releases;
 mod revocations;
 
 #[cfg(test)]
@@ -21,6 +22,7 @@ use waypost_routing::SiteName;
 
 use crate::model::{Frame, LISTED_REVOCATIONS, Rejection, Result, RevocationId, RevocationSync};
 use crate::store::{Store, Table};
+pub(crate) use releases::Release;
 pub(crate) use revocations::KeyStatus;
 use revocations::{Revocations, SignedRevocation, short_hash};
 
@@ -37,8 +39,14 @@ struct Pin {
     /// Whether the certificate is known to be that of a site which may only relay.
     #[serde(deserialize_with = "wire::or_default")]
     is_relay_only: bool,
+    /// This is `None` only in a row of format 1.
+    #[serde(deserialize_with = "wire::or_default")]
+    release: Option<Release>,
     #[serde(skip)]
     status: KeyStatus,
+    /// The signed certificate, if it is among this site's papers. It is given to sites that ask for the key.
+    #[serde(skip)]
+    certificate: Option<Bytes>,
 }
 
 impl Pin {
@@ -58,6 +66,8 @@ pub(crate) struct Membership {
     /// The names whose key or status has changed, until `peers::revocations` acts on them. Each comes with what became
     /// of the name's earlier key, or with `Valid` if the change only made the name usable.
     pub(crate) changed: BTreeMap<SiteName, KeyStatus>,
+    /// The names of whose key or release more has become known, until the outbox and the forwarder act on them.
+    pub(crate) key_changes: BTreeSet<SiteName>,
     /// The new revocations, until `peers::revocations` sends them to the neighbours.
     pub(crate) unsent: Vec<Bytes>,
 }
@@ -67,6 +77,9 @@ impl Membership {
         let mut membership = Self { revocations: Revocations::recover(store)?, ..Self::default() };
         for pin in store.all::<Pin>(Table::Membership)? {
             let status = membership.revocations.status(&pin.lineage);
+            if pin.release() == Release::PerhapsOld {
+                membership.key_changes.insert(pin.lineage.holder.name.clone());
+            }
             membership.pins.insert(pin.lineage.holder.name.clone(), Pin { status, ..pin });
         }
         membership.update_pins();
@@ -100,9 +113,16 @@ impl Membership {
         if self.revocations.status(lineage) != KeyStatus::Valid {
             return revoked();
         }
-        let pin =
-            Pin { lineage: lineage.clone(), is_leaf: None, is_relay_only: false, status: KeyStatus::Valid };
+        let pin = Pin {
+            lineage: lineage.clone(),
+            is_leaf: None,
+            is_relay_only: false,
+            release: Some(Release::Unheard),
+            status: KeyStatus::Valid,
+            certificate: None,
+        };
         pin.save(store);
+        self.key_changes.insert(name.clone());
         let old = self.pins.insert(name.clone(), pin);
         let is_counted = old.as_ref().is_some_and(|old| old.status != KeyStatus::Orphaned);
         if !is_counted && let Some(top) = lineage.issuers.first() {
@@ -141,8 +161,14 @@ impl Membership {
         }
         match trust.read(statement) {
             None => return false,
-            // An outdated certificate changes nothing, and is no error.
-            Some(Statement::Certificate(lineage)) => drop(self.admit(store, &lineage)),
+            Some(Statement::Certificate(lineage)) => {
+                // An outdated certificate changes nothing, and is no error.
+                if self.admit(store, &lineage).is_ok() {
+                    self.pins
+                        .entry(lineage.holder.name)
+                        .and_modify(|pin| pin.certificate = Some(statement.clone()));
+                }
+            }
             Some(Statement::Revocation(revocation, signers)) => {
                 let name = revocation.name.clone();
                 let signed = SignedRevocation { revocation, signers, statement: statement.clone() };
@@ -172,6 +198,7 @@ impl Membership {
             }
             if std::mem::replace(&mut pin.status, status) != status {
                 self.changed.insert(name.clone(), status);
+                self.key_changes.insert(name.clone());
             }
         }
     }
@@ -179,6 +206,11 @@ impl Membership {
     /// The valid key that has a name, if this site knows of one.
     pub(crate) fn holder(&self, name: &SiteName) -> Option<&Holder> {
         self.pins.get(name).filter(|pin| pin.status == KeyStatus::Valid).map(|pin| &pin.lineage.holder)
+    }
+
+    /// The signed certificate of the valid key that has a name, if this site has it.
+    pub(crate) fn certificate(&self, name: &SiteName) -> Option<&Bytes> {
+        self.pins.get(name).filter(|pin| pin.status == KeyStatus::Valid)?.certificate.as_ref()
     }
 
     /// Whether this site has ever seen a key for the name.

@@ -59,18 +59,13 @@ impl SignedRevocation {
         self.signers.first().map(|holder| &holder.name)
     }
 
-    /// The status that this revocation alone gives a key. It affects only keys that were issued below its signer.
+    /// The status that this revocation alone gives a key.
     fn status(&self, lineage: &Lineage) -> KeyStatus {
-        let Revocation { name, below, replaced, spared } = &self.revocation;
-        let Some(mut chain) = lineage.below(&self.signers) else { return KeyStatus::Valid };
-        let is_revoked_itself = lineage.holder.name == *name;
-        match chain.find(|holder| holder.name == *name).filter(|holder| holder.generation < *below) {
-            None => KeyStatus::Valid,
-            Some(_) if is_revoked_itself && *replaced => KeyStatus::Replaced,
-            Some(_) if is_revoked_itself => KeyStatus::Revoked,
-            // What is left of the chain lies below the revoked issuer.
-            Some(_) if chain.any(|holder| spared.binary_search(&holder.id).is_ok()) => KeyStatus::Valid,
-            Some(_) => KeyStatus::Orphaned,
+        match &self.revocation {
+            revocation if !revocation.ends(&self.signers, lineage) => KeyStatus::Valid,
+            Revocation { name, .. } if *name != lineage.holder.name => KeyStatus::Orphaned,
+            Revocation { replaced: true, .. } => KeyStatus::Replaced,
+            Revocation { replaced: false, .. } => KeyStatus::Revoked,
         }
     }
 }

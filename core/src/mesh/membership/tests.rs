@@ -56,17 +56,14 @@ impl Trust for Unchecked {
     fn verify(&mut self, _: Purpose, _: &[u8], _: &[u8]) -> Option<Member> {
         unreachable!("the membership only reads statements")
     }
-    fn encrypt(&self, _: Option<&Holder>, _: &[u8]) -> Bytes {
-        unreachable!("the membership only reads statements")
-    }
-    fn decrypt(&self, _: &[u8]) -> Option<Bytes> {
+    fn cipher(&self) -> std::rc::Rc<dyn waypost_mcl::trust::Cipher> {
         unreachable!("the membership only reads statements")
     }
 }
 
 /// Pins the `known` keys, applies the revocations and restarts. Returns those of `keys` that are then admitted in turn.
 fn admitted(known: &str, revocations: &[Bytes], keys: &str) -> String {
-    let (mut membership, mut store) = (Membership::default(), Store::new(Box::new(MemoryDisk::new())));
+    let (mut membership, mut store) = (Membership::default(), Store::in_memory(&MemoryDisk::new()));
     known.split_whitespace().for_each(|text| membership.admit(&mut store, &lineage(text)).unwrap());
     revocations.iter().for_each(|statement| assert!(membership.apply(&mut store, &Unchecked, statement)));
     let mut recovered = Membership::recover(&store).unwrap();
@@ -112,7 +109,7 @@ fn a_revoked_inviter_keeps_only_spared_members_in_any_order_of_revocations() {
 
 #[test]
 fn one_inviter_leaves_names_for_the_others() {
-    let (mut membership, mut store) = (Membership::default(), Store::new(Box::new(MemoryDisk::new())));
+    let (mut membership, mut store) = (Membership::default(), Store::in_memory(&MemoryDisk::new()));
     let mut key = lineage("north/first");
     let added = (0..MAX_NAMES).take_while(|number| {
         key.holder.name = format!("n{number}").parse().unwrap();

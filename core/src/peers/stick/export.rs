@@ -7,12 +7,14 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use waypost_mcl::limits::BODY;
 use waypost_mcl::protocol::Answer;
-use waypost_mcl::trust::Purpose;
+use waypost_mcl::trust::{Purpose, StickFormat};
 use waypost_mcl::{Refusal, wire};
 use waypost_routing::{Constraints, RecordKey, SiteName};
 
-use crate::mesh::Mesh;
-use crate::model::{Item, Items, LaneId, PAGE_ITEMS, Page, Refusable, Signed, Transfer};
+use crate::mesh::{Mesh, Release};
+use crate::model::{
+    Item, Items, LaneId, PAGE_ITEMS, Page, Refusable, Signed, Transfer, compression, encode_stating_release,
+};
 use crate::send::Broker;
 use crate::txn::Txn;
 
@@ -44,7 +46,12 @@ pub(crate) fn export(
     }
     let (number, mut cursor) = wire::decode(from).unwrap_or((0_u64, Cursor::Revocations(0)));
     let (mut items, mut bytes) = (Vec::new(), 0);
-    let now = tx.now;
+    let (now, reader) = (tx.now, mesh.membership.holder(site).cloned());
+    // If any site of the mesh can read the stick, it must have no plain body.
+    let is_private = |item: &Item| match item {
+        Item::Parcel(.., body) => reader.is_some() || body.is_empty() || compression::is_encrypted(body),
+        Item::Record(..) | Item::Revocation(_) => true,
+    };
     // A parcel belongs on the stick if its route leads to the stick's site or through it.
     let belongs = |mesh: &mut Mesh, to: &SiteName, constraints: &Constraints| {
         to == site || mesh.router.route(now, to, constraints).is_some_and(|path| path.sites.contains(site))
@@ -76,16 +83,18 @@ pub(crate) fn export(
             },
         };
         bytes += item.as_ref().map_or(0, Item::size);
-        items.extend(item);
+        items.extend(item.filter(is_private));
     }
     let parcels = items.iter().filter(|item| matches!(item, Item::Parcel(..))).count() as u64;
-    let (data, is_last) = (wire::encode(site), matches!(cursor, Cursor::End));
+    let (data, is_last) = (encode_stating_release(site), matches!(cursor, Cursor::End));
     let to = Signed { signature: mesh.trust.sign(Purpose::Stick, &data), data };
     let date = tx.calendar.is_trusted().then(|| tx.date());
     // Any site of the mesh can read whom a page is for. Only that site can read the items, if its key is known here.
-    let reader = mesh.membership.holder(site);
-    let items = mesh.trust.encrypt(reader, &wire::encode(&Items(items)));
-    let page = mesh.trust.encrypt(None, &wire::encode(&Page { to, date, number, is_last, items }));
+    let is_old = matches!(mesh.membership.release(site), Some(Release::PerhapsOld | Release::Old));
+    let (cipher, format) =
+        (&tx.store.encryption.cipher, if is_old { StickFormat::V1 } else { StickFormat::V2 });
+    let items = cipher.encrypt_page(format, reader.as_ref(), &wire::encode(&Items(items)));
+    let page = cipher.encrypt_page(format, None, &wire::encode(&Page { to, date, number, is_last, items }));
     let rest = (!is_last).then(|| wire::encode(&(number.saturating_add(1), cursor)));
     Ok(Answer::Exported { page, parcels, open_to_all: reader.is_none(), rest })
 }

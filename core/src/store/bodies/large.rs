@@ -28,6 +28,7 @@ pub(crate) struct Blob {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Part {
     pub(crate) body: BodyId,
+    /// The hash of the body as it is sent, if this site has encrypted it.
     pub(crate) hash: [u8; 32],
     pub(crate) size: usize,
 }
@@ -72,7 +73,7 @@ pub(crate) fn read(store: &Store, large: &LargeBody, index: u32) -> Result<Optio
         return Ok(None);
     }
     let Some(part) = store.get::<Part>(&part_key(blob, index))? else { return Ok(None) };
-    Ok(Some(compression::unpack(&store.body(part.body)?, PART).unwrap_or_default()))
+    Ok(Some(compression::unpack(&store.plain_body(part.body)?, PART).unwrap_or_default()))
 }
 
 /// Gives a large body one more owner. The body may have had none for a moment, while its message was being moved.

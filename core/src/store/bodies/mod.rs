@@ -15,7 +15,7 @@ use waypost_routing::Epoch;
 
 use super::key::{Key, Table};
 use super::{Store, damaged, missing};
-use crate::model::{BodyId, MessageRun, Parcel, Result, StoredMessage};
+use crate::model::{BodyId, MessageRun, Parcel, Result, StoredMessage, compression};
 pub(crate) use large::{Blob, Part};
 
 /// The most bytes, and the most bodies, in the cache of decoded bodies.
@@ -69,14 +69,29 @@ impl Store {
         id
     }
 
+    /// As [`add_body`](Self::add_body), for a body in the form of a parcel's, whose tag says whether it is encrypted.
+    pub(crate) fn add_parcel_body(&mut self, body: Bytes) -> BodyId {
+        if !compression::is_encrypted(&body) {
+            return self.add_body(body);
+        }
+        let id = self.new_id();
+        self.put_ciphertext(id.key(Table::Bodies), body);
+        id
+    }
+
     /// Stores a body whose first message has this content. The new body becomes an owner of any large body.
     pub(crate) fn add_body_for(&mut self, body: impl Into<Bytes>, content: &Content) -> Result<BodyId> {
         let id = self.add_body(body);
+        self.attach_large(id, content).map(|()| id)
+    }
+
+    /// Makes a new body an owner of the large body of its first message, if that has one.
+    pub(crate) fn attach_large(&mut self, id: BodyId, content: &Content) -> Result<()> {
         if let Some(large) = &content.large {
             large::share(self, large)?;
             self.set_owners(id, (1, Some(BodyId::of(large))));
         }
-        Ok(id)
+        Ok(())
     }
 
     /// Makes the caller an owner of a parcel's body, and stores the body unless another parcel already has.
@@ -84,8 +99,8 @@ impl Store {
         match parcel.shared {
             Some(body) => self.share_body(body).map(|()| body),
             // The body is a slice of the buffer that its frame was read into, which a small one must not keep in memory.
-            None if parcel.body.len() < SHARED_BYTES => Ok(self.add_body(parcel.body.to_vec())),
-            None => Ok(self.add_body(parcel.body.clone())),
+            None if parcel.body.len() < SHARED_BYTES => Ok(self.add_parcel_body(parcel.body.to_vec().into())),
+            None => Ok(self.add_parcel_body(parcel.body.clone())),
         }
     }
 
@@ -118,6 +133,14 @@ impl Store {
         Ok(self.get_bytes(&id.key(Table::Bodies))?.is_some())
     }
 
+    /// The packed form of a body that this site has made, or that has arrived for it.
+    pub(crate) fn plain_body(&self, id: BodyId) -> Result<Bytes> {
+        self.encryption
+            .plain(self.body(id)?)
+            .ok_or_else(|| damaged(&id.key(Table::Bodies), "does not decrypt"))
+    }
+
+    /// A body as it is stored, which may be encrypted.
     pub(crate) fn body(&self, id: BodyId) -> Result<Bytes> {
         let key = id.key(Table::Bodies);
         self.get_bytes(&key)?.ok_or_else(|| missing(&key))
@@ -129,7 +152,7 @@ impl Store {
             return Ok(messages.clone());
         }
         let undecodable = || damaged(&id.key(Table::Bodies), "does not decode");
-        let mut messages = StoredMessage::read_all(&self.body(id)?).ok_or_else(undecodable)?;
+        let mut messages = StoredMessage::read_all(&self.plain_body(id)?).ok_or_else(undecodable)?;
         if let Some(large) = messages.first_mut().and_then(|message| message.content.large.as_mut()) {
             // The message has the id that its origin gave to the large body, which must be replaced by this site's.
             large.handle = self.owners(id)?.1.unwrap_or(id).0;

@@ -15,23 +15,31 @@ use bytes::Bytes;
 use waypost_config::settings::Settings;
 use waypost_mcl::access::{Holder, Lineage};
 use waypost_mcl::protocol::{Answer, Batch, Request, RequestId, Session, VERSION};
-use waypost_mcl::trust::{Member, Purpose, Statement, Trust};
+use waypost_mcl::trust::{Cipher, Member, Purpose, Statement, Trust};
 use waypost_mcl::{Content, LinkPolicy, Options, Priority, wire};
 use waypost_routing::{Epoch, SiteName};
 
 use crate::memory::MemoryDisk;
 use crate::model::{
-    ClientId, Frame, HopHeader, Input, Kind, LaneId, LaneState, LinkId, Mailbox, MessageRun, Output,
+    ClientId, Frame, HopHeader, Input, Kind, LaneId, LaneKey, LaneState, LinkId, Mailbox, MessageRun, Output,
     ParcelHeader, Peer, Probe, Result, Signed, Slot, StoreError, StoredMessage, Tables, Transfer,
 };
 use crate::state_machine::Core;
 use crate::store::Table;
+use crate::transparent::TransparentCipher;
 
 const MAX_BYTES: u64 = 1 << 20;
 /// The state of a lane that has released nothing, and follows no other.
 const FRESH: LaneState = LaneState { floor: 0, follows: None };
-const PROBE: Probe =
-    Probe { number: 1, end: 0, lane_state: FRESH, forgotten: false, abandoned: false, releases: false };
+const PROBE: Probe = Probe {
+    number: 1,
+    end: 0,
+    lane_state: FRESH,
+    forgotten: false,
+    abandoned: false,
+    releases: false,
+    wants_key: false,
+};
 
 fn member(name: &str) -> Member {
     let (name, key): (SiteName, [u8; 32]) = (name.parse().unwrap(), blake3::hash(name.as_bytes()).into());
@@ -55,11 +63,8 @@ impl Trust for ByName {
     fn read(&self, statement: &[u8]) -> Option<Statement> {
         wire::decode_known(statement).ok().map(|revocation| Statement::Revocation(revocation, Vec::new()))
     }
-    fn encrypt(&self, _: Option<&Holder>, _: &[u8]) -> Bytes {
-        unreachable!("these tests use no sticks")
-    }
-    fn decrypt(&self, _: &[u8]) -> Option<Bytes> {
-        unreachable!("these tests use no sticks")
+    fn cipher(&self) -> Rc<dyn Cipher> {
+        TransparentCipher::of(self.0.lineage.holder.id)
     }
 }
 
@@ -85,7 +90,7 @@ fn header(to: &str, index: u64, kind: Kind) -> ParcelHeader {
     let (queue, site) = to.split_once('@').unwrap();
     let (from, to) = ("liar".parse().unwrap(), site.parse().unwrap());
     let mailbox = Mailbox::Queue(queue.parse().unwrap());
-    ParcelHeader { from, to, lane: lane(index), mailbox, priority: Priority::Normal, kind, given_up: 0..0 }
+    LaneKey::new(to, mailbox, Priority::Normal).header(&from, lane(index), kind)
 }
 
 fn message(size: usize) -> StoredMessage {
@@ -137,6 +142,7 @@ impl Victim {
         let peer = Peer {
             member: member("liar"),
             epoch: lane(0).epoch,
+            can_decrypt: true,
             dialled: false,
             cost: 1,
             timetable: None,
