@@ -39,7 +39,7 @@ pub use memory::MemoryDisk;
 pub use mesh::rollback::restored_row;
 pub use model::{
     Audit, ClientId, CloseReason, DriverTask, Input, LinkId, LinkKey, Output, Peer, Rejection, StoreError,
-    Suspensions, Tables, WriteBatch, describe_frame,
+    Suspensions, Tables, WriteBatch, describe_frame, has_plain_body,
 };
 pub use salvage::salvage;
 pub use state_machine::Core;

@@ -7,6 +7,8 @@ use crate::harness::{Mesh, wait_until};
 #[test]
 fn redirect_delivers_misaddressed_messages_and_empties_the_relay() {
     let [relay, hq, mut shop] = Mesh::line(["relay", "hq", "shop"]);
+    // The site has been invited, so messages for it can be encrypted and leave.
+    relay.command("invite qh --out").arg(relay.scratch("qh")).ok();
     shop.command("send work@qh never --strict").fails(5, "not on this site's map");
     let request = shop.ok("call ask@qh question --async");
     shop.send_numbered("work@qh", 0..1000);

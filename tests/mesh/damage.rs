@@ -5,8 +5,10 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use bytes::Bytes;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
+use waypost_mcl::wire;
 
 use crate::harness::{Mesh, Site, numbered, random_bytes, wait_until};
 
@@ -30,6 +32,25 @@ fn corrupt(site: &Site, bytes: &[u8]) {
         }
     }
     assert!(flipped > 0);
+}
+
+/// Some bytes of each body in the site's store, oldest first. Bodies are encrypted, so they are read from a backup.
+fn stored_bodies(site: &Site) -> Vec<Vec<u8>> {
+    const ROWS: u8 = 2;
+    const BODIES: u8 = 254;
+    let (backup, mut bodies) = (fs::read(site.back_up("backup")).unwrap(), Vec::new());
+    let mut rest = &backup[16..];
+    while let Some((&length, after)) = rest.split_first_chunk() {
+        let (entry, after) = after.split_at(u32::from_be_bytes(length) as usize);
+        rest = &after[32..];
+        let Ok((ROWS, page)) = wire::decode::<(u8, Bytes)>(entry) else { continue };
+        let mut rows = &page[..];
+        while let Ok(((key, value), after)) = wire::decode_first::<(Bytes, Bytes)>(rows) {
+            bodies.extend((key[0] == BODIES).then(|| value[1..33].to_vec()));
+            rows = after;
+        }
+    }
+    bodies
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -181,8 +202,9 @@ fn damage_found_while_running_loses_one_parcel_and_clients_continue() {
     let mut site = Mesh::single();
     // There are enough parcels that the agent does not read the middle one when it starts.
     (0..20).for_each(|batch| site.send_numbered("orders", 100 * batch..100 * (batch + 1)));
+    let bodies = stored_bodies(&site);
     site.restart();
-    corrupt(&site, numbered(1000..1001).trim_end().as_bytes());
+    corrupt(&site, &bodies[bodies.len() / 2]);
 
     let consumer = site.command("recv orders --follow").spawn();
     wait_until("the last message has arrived", || consumer.stdout().ends_with(&numbered(1999..2000)));
@@ -190,7 +212,7 @@ fn damage_found_while_running_loses_one_parcel_and_clients_continue() {
     let got: BTreeSet<_> =
         consumer.stdout().lines().flat_map(|line| numbers_in(&format!("{line}\n"))).collect();
     let lost = 2000 - got.len();
-    assert!((1..=100).contains(&lost) && !got.contains(&1000), "{lost}");
+    assert!((1..=100).contains(&lost), "{lost}");
     let report = report(&site, 1).unwrap();
     assert!(
         report.contains("in queue orders: ") && report.contains(&format!(" saved, {lost} lost")),
@@ -207,7 +229,8 @@ fn damaged_origin_lists_its_losses_and_delivers_the_rest_in_order() {
     let bodies: Vec<_> = (0..6).map(|seed| random_bytes(seed, 5000)).collect();
     let ids: Vec<_> = bodies.iter().map(|body| shop.command("send orders@hq").stdin(body).ok()).collect();
     shop.stop();
-    [0, 2, 5].into_iter().for_each(|lost| corrupt(&shop, &bodies[lost][2000..2032]));
+    let stored = stored_bodies(&shop);
+    [0, 2, 5].into_iter().for_each(|lost| corrupt(&shop, &stored[lost]));
     shop.start();
     shop.ok("send orders@hq last");
     hq.start();
@@ -253,7 +276,7 @@ fn rolled_back_last_commit_is_reported_once() {
     site.ok("send orders first");
     site.command("send orders").stdin(&body).ok();
     site.kill();
-    corrupt(&site, &body[2000..2032]);
+    corrupt(&site, &stored_bodies(&site)[1]);
     site.start();
     // If the agent made one more commit before it was killed, it finds the damage only when it reads the message.
     assert_eq!(site.ok("recv orders --follow --timeout 0s"), "first");
@@ -265,10 +288,16 @@ fn rolled_back_last_commit_is_reported_once() {
 
 #[test]
 fn older_missing_or_foreign_store_is_reported_at_start() {
-    let [mut site, mut other] = Mesh::line(["hq", "shop"]);
+    let mut site = Mesh::single();
     let path = site.dir.join("store.redb");
-    [&mut site, &mut other].into_iter().for_each(Site::stop);
-    let (older, foreign) = (fs::read(&path).unwrap(), fs::read(other.dir.join("store.redb")).unwrap());
+    site.stop();
+    let foreign = fs::read(&path).unwrap();
+    ["store.redb", "store.data", "store.synced"]
+        .iter()
+        .for_each(|name| fs::remove_file(site.dir.join(name)).unwrap());
+    site.start();
+    site.stop();
+    let older = fs::read(&path).unwrap();
     let cases = [(Some(older), "has lost"), (Some(foreign), "is not the one"), (None, "was missing")];
     site.start();
     for (number, (contents, fragment)) in (1..).zip(cases) {

@@ -17,7 +17,7 @@ use waypost_mcl::{SiteName, wire};
 use waypost_routing::{Epoch, Record};
 use waypost_site::{self as site, MeshKey, Signer};
 
-use crate::harness::{CAPTURE_LIMIT, Mesh, Shape, Site, tapped, wait_until};
+use crate::harness::{Mesh, Site, random_bytes, wait_until};
 
 /// Some data and its signature.
 type Signed = (Bytes, Bytes);
@@ -95,10 +95,11 @@ fn sign_as(signer: &Signer, frame: &[u8], origin: &str, claimed: &str) -> Option
 /// Applies `change` to the liar's own link record, and signs the record again.
 fn change_record(signer: &Signer, frame: &[u8], change: fn(&mut Record)) -> Option<Bytes> {
     let ((kind, signed), tail) = wire::decode_first::<(u8, Bytes)>(frame).ok()?;
-    let mut record: Record = wire::decode(&wire::decode::<Signed>(&signed).ok()?.0).ok()?;
+    let (mut record, can_decrypt): (Record, bool) =
+        wire::decode(&wire::decode::<Signed>(&signed).ok()?.0).ok()?;
     let is_own = kind == RECORD && record.site.as_str() == "liar";
     change(&mut record);
-    let data = wire::encode(&record);
+    let data = wire::encode(&(record, can_decrypt));
     let signed = wire::encode(&(&data, signer.sign(Purpose::Record, &data)));
     is_own.then(|| [&wire::encode(&(kind, signed)), tail].concat().into())
 }
@@ -167,17 +168,19 @@ fn member_cannot_forge_another_sites_link_record() {
 fn relay_cannot_alter_a_message() {
     let [shop, liar, mut hq] = start_sites("");
     let lying = link(&liar, &hq, |_, frame| {
-        let at = memchr::memmem::find(frame, b"pay-100")?;
-        Some([&frame[..at], b"pay-900", &frame[at + 7..]].concat().into())
+        // A parcel's body ends its frame.
+        let (&last, rest) = frame.split_last()?;
+        (frame[0] == PARCELS && frame.len() > 1000).then(|| [rest, &[!last]].concat().into())
     });
-    shop.ok("send payments@hq pay-100");
+    let payment = random_bytes(1, 1000);
+    shop.command("send payments@hq").stdin(&payment).ok();
     hq.agent().wait_for_stderr("body does not match its header");
     hq.assert_empty("payments");
     drop(lying);
 
     hq.configure(&format!("[[peer]]\naddress = '{}'", shop.address()));
     hq.restart();
-    assert_eq!(hq.ok("recv payments"), "pay-100");
+    assert!(hq.command("recv payments").run().stdout == payment);
 }
 
 #[test]
@@ -205,16 +208,32 @@ fn leaf_cannot_make_itself_a_relay() {
     assert_eq!(hq.live_path("shop"), None);
 }
 
+/// The secret that [`relay_cannot_read_what_it_carries`] sends.
+const SECRET: &str = "DE89370400440532013000";
+
 #[test]
-fn bodies_are_encrypted_on_links_but_not_in_stores() {
-    let (mut hq, mut shop, tap) = tapped(Shape::CLEAR, "transport = 'quic'");
-    shop.ok("send orders@beyond forty-crates");
-    hq.wait_for_count("in_transit", 1);
-    let shows = |bytes: &[u8]| memchr::memmem::find(bytes, b"forty-crates").is_some();
-    assert!(tap.captured().len() < CAPTURE_LIMIT, "the capture is incomplete");
-    assert!(!tap.captured().is_empty() && !shows(&tap.captured()));
-    for site in [&mut hq, &mut shop] {
-        site.stop();
-        assert!(shows(&fs::read(site.dir.join("store.redb")).unwrap()));
+fn relay_cannot_read_what_it_carries() {
+    let [shop, liar, hq] = start_sites("--relay-only");
+    let _link = link(&liar, &hq, |_, frame| {
+        // The link closes if the secret shows, and then nothing more arrives.
+        assert!(memchr::memmem::find(frame, SECRET.as_bytes()).is_none());
+        None
+    });
+    hq.ok("subscription add accounts.# --queue payments");
+    hq.ok("subscription add waypost.dead-letter --queue events");
+    shop.wait_for_advertised(2, "subscriptions");
+    shop.wait_for_path(&["liar", "hq"]);
+    for send in [
+        "send payments@hq",
+        "send payments@hq --qos best-effort",
+        &format!("publish accounts.{SECRET} --retain"),
+    ] {
+        shop.ok(&format!("{send} {SECRET} --header iban={SECRET}"));
+        assert_eq!(hq.ok("recv payments"), SECRET);
     }
+    shop.ok("send broken x");
+    shop.ok(&format!("reject {} {SECRET}", shop.recv_lease("broken --lease 1m")));
+    assert!(hq.ok("recv events").contains(SECRET));
+    let _server = shop.command(&format!("serve lookup -- echo {SECRET}")).spawn();
+    assert_eq!(hq.ok("call lookup@shop who"), SECRET);
 }

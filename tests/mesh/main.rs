@@ -1,6 +1,7 @@
 //! The real binary, as real processes, driven as a user would. It is one test binary so that it links once.
 
 mod admin;
+mod audit;
 mod backup;
 mod bad_links;
 mod bench;
@@ -16,6 +17,7 @@ mod disk_faults;
 mod doctor;
 mod documented;
 mod door_lifecycle;
+mod encryption;
 mod events;
 mod fan_out;
 mod file_encodings;

@@ -28,6 +28,16 @@ impl RemoteClient {
 }
 
 #[test]
+fn client_refuses_an_agent_that_was_revoked_before_its_credentials_were_written() {
+    let [hq, shop] = Mesh::line(["hq", "shop"]);
+    let till = RemoteClient::invited(&hq, &[&shop]);
+    till.command("status").ok();
+    hq.ok("revoke shop");
+    fs::remove_file(&till.0).unwrap();
+    RemoteClient::invited(&hq, &[&shop]).command("status").fails(1, "its key has been revoked");
+}
+
+#[test]
 fn remote_client_sends_receives_and_calls() {
     let [hq, shop] = Mesh::line(["hq", "shop"]);
     let till = RemoteClient::invited(&hq, &[&shop]);

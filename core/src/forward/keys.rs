@@ -5,6 +5,7 @@
 //! any probe. The destination's receipt then brings the key, unless a site on the way has the certificate and answers
 //! first. That is usually the inviter, since the default route leads there.
 
+use tracing::debug;
 use waypost_mcl::wire;
 use waypost_routing::SiteName;
 
@@ -44,6 +45,7 @@ impl Custody {
 impl Forwarder {
     /// Holds back a queue's drafts until their destination's key changes. The queue's probe may overtake them.
     pub(super) fn wait_for_key(&mut self, id: ForwardQueueId) {
+        debug!("parcels wait for their destination's key");
         self.queue_mut(id).awaits_key = true;
         self.schedule_queue(id);
     }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use waypost_mcl::{Priority, wire};
 use waypost_routing::{Digest, SignedRecord, Time, at_most};
 
+use super::compression;
 use super::ids::{ForwardQueueId, SplitNo, Transfer};
 use super::interest::InterestSync;
 use super::parcel::{HopHeader, Kind, ParcelHeader, Signed};
@@ -94,6 +95,17 @@ impl Frame {
     }
 }
 
+/// Whether an encoded frame has a body that is not encrypted. The simulator checks that none has.
+pub fn has_plain_body(frame: &Bytes) -> bool {
+    match wire::sharing(frame, wire::decode) {
+        Ok(Frame::Parcels { body, .. } | Frame::BestEffort { body, .. }) => {
+            !body.is_empty() && !compression::is_encrypted(&body)
+        }
+
+        _ => false,
+    }
+}
+
 /// Describes an encoded frame in a few words, for the simulator's trace.
 pub fn describe_frame(bytes: &[u8]) -> String {
     wire::decode(bytes).and_then(describe).unwrap_or_else(|error| error.to_string())
@@ -118,12 +130,13 @@ fn describe(frame: Frame) -> Decoded<String> {
 }
 
 fn describe_parcel((transfer, header, hop_header): &(Transfer, Signed, HopHeader)) -> Decoded<String> {
-    let ParcelHeader { from, to, lane, kind, .. } = wire::decode_known(&header.data)?;
+    let ParcelHeader { from, to, lane, kind, envelope, .. } = wire::decode_known(&header.data)?;
     let what = match kind {
         Kind::Messages(run) if hop_header.tombstone => format!("tombstone {:?}", run.numbers()),
         Kind::Recall(recall) => format!("{recall:?}"),
         Kind::Messages(run) | Kind::BestEffort(run) => {
-            format!("messages {:?} {:?}", run.numbers(), run.lane_state)
+            let reader = envelope.map(|it| format!(" encrypted for {:02x}", it.key.encapsulated[0]));
+            format!("messages {:?} {:?}{}", run.numbers(), run.lane_state, reader.unwrap_or_default())
         }
         Kind::Probe(probe) => format!("{probe:?}"),
         Kind::Receipt(receipt) => format!("{receipt:?}"),

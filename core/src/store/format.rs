@@ -98,7 +98,7 @@ fn decode<T: DeserializeOwned>(row: Bytes) -> Result<T> {
 /// Decodes the first fields of the meta row without the site's key, if that row can be read.
 fn peek<T: DeserializeOwned>(tables: &dyn Tables) -> Option<T> {
     let key = Table::Meta.key();
-    row::read(None, &key, &tables.get(key.as_slice()).ok()??).and_then(decode).ok()
+    decode(row::read(None, key.as_slice(), &tables.get(key.as_slice()).ok()??).ok()??).ok()
 }
 
 /// Fails if a later release wrote the store. Any other fault is left to show when the store is opened.

@@ -102,7 +102,8 @@ impl Store {
 
     /// Verifies and decrypts a value that is in its stored form.
     fn open_row(&self, key: &Key, stored: &Bytes) -> Result<Bytes> {
-        row::read(Some(&*self.encryption.cipher), key, stored)
+        row::read(Some(&*self.encryption.cipher), key.as_slice(), stored)?
+            .ok_or_else(|| damaged(key, "fails its checksum"))
     }
 
     /// The work done on the store so far. The core paces itself by this, since it has no clock to time itself with.

@@ -7,7 +7,6 @@
 use bytes::Bytes;
 use waypost_mcl::trust::Cipher;
 
-use super::{Key, damaged};
 use crate::model::{Result, StoreError};
 
 /// The checksum of an encrypted value is XORed with this.
@@ -54,14 +53,13 @@ pub fn is_valid(key: &[u8], stored: &Bytes) -> bool {
     verify(key, stored).is_some()
 }
 
-/// Verifies a stored value, and decrypts it if it is encrypted.
-pub(super) fn read(cipher: Option<&dyn Cipher>, key: &Key, stored: &Bytes) -> Result<Bytes> {
-    let (value, is_encrypted) =
-        verify(key.as_slice(), stored).ok_or_else(|| damaged(key, "fails its checksum"))?;
+/// Verifies a stored value, and decrypts it if it is encrypted. Returns `None` if it fails its checksum.
+pub(super) fn read(cipher: Option<&dyn Cipher>, key: &[u8], stored: &Bytes) -> Result<Option<Bytes>> {
+    let Some((value, is_encrypted)) = verify(key, stored) else { return Ok(None) };
     if !is_encrypted {
-        return Ok(stored.slice_ref(value));
+        return Ok(Some(stored.slice_ref(value)));
     }
     let mut value = value.to_vec();
-    let is_readable = cipher.is_some_and(|cipher| cipher.decrypt_row(key.as_slice(), &mut value));
-    if is_readable { Ok(value.into()) } else { Err(StoreError::OtherKey) }
+    let is_readable = cipher.is_some_and(|cipher| cipher.decrypt_row(key, &mut value));
+    if is_readable { Ok(Some(value.into())) } else { Err(StoreError::OtherKey) }
 }

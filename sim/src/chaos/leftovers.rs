@@ -30,9 +30,9 @@ const CUSTODY: u8 = 5;
 const REPLAYS: u8 = 25;
 const BODIES: u8 = 254;
 
-/// The overhead that each stored body is charged. `CHECKSUM` is the length of the checksum on each row.
+/// The overhead that each stored body is charged. `SEAL` is what the simulator's cipher and the checksum add to a row.
 const ROW_BYTES: u64 = 512;
-const CHECKSUM: u64 = 4;
+const SEAL: u64 = 8;
 
 impl ChaosRun<'_> {
     fn has_rows(&self, node: Node, table: u8) -> bool {
@@ -73,7 +73,7 @@ impl ChaosRun<'_> {
                 found.push(format!("{name} still has rows in its table of {table}"));
             }
             let bodies = rows.iter().filter(|(key, _)| key[0] == BODIES);
-            let costs: Vec<_> = bodies.map(|(_, body)| body.len() as u64 - CHECKSUM + ROW_BYTES).collect();
+            let costs: Vec<_> = bodies.map(|(_, body)| body.len() as u64 - SEAL + ROW_BYTES).collect();
             let (values, cost) = (ledger.retained_at(name).len(), costs.iter().sum::<u64>());
             // Each part of a large value is stored as a body, so the count of bodies cannot be checked then.
             let is_explained = has_large_value || (costs.len() == values && status.stored_bytes == cost);

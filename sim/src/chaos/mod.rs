@@ -19,6 +19,7 @@ mod leaves;
 mod leftovers;
 mod parallel;
 mod qos;
+mod replacement;
 mod revocation;
 mod temporary;
 
@@ -114,6 +115,8 @@ struct ChaosRun<'a> {
     temporary: BTreeSet<usize>,
     /// The extra site that is revoked, in runs that have one.
     revoked_site: Option<Node>,
+    /// The extra site whose key is replaced, in runs that have one.
+    replaced_site: Option<Node>,
     /// Whether operators retry dead letters.
     retries: bool,
     /// How many messages had been accepted when the operators last redirected.
@@ -180,6 +183,7 @@ impl<'a> ChaosRun<'a> {
             needs_correct_clock: timetabled_diallers,
             temporary: BTreeSet::new(),
             revoked_site: None,
+            replaced_site: None,
             retries: seed % 5 == 1,
             redirected_at: None,
             loses_disks,
@@ -199,6 +203,7 @@ impl<'a> ChaosRun<'a> {
         }
         self.prepare_fanout();
         self.prepare_revoked_site();
+        self.prepare_replaced_site();
         if self.has_extras {
             self.prepare_extras();
         }
@@ -216,6 +221,7 @@ impl<'a> ChaosRun<'a> {
             self.act_for_qos();
             self.act_for_temporary();
             self.act_for_revoked_site();
+            self.act_for_replaced_site();
             self.act_for_retries();
             let pause = millis(&mut self.rng, pauses);
             // A site and its clone keep displacing each other, which makes long pauses slow to simulate.

@@ -160,7 +160,7 @@ impl World {
         self.keeps_hops = true;
     }
 
-    /// Has the ledger start checking that messages leave on each link in order of priority.
+    /// Has the ledger start checking that messages leave on each link in order of priority, and encrypted.
     pub fn check_priority_on_links(&mut self) {
         self.checks_links = true;
     }

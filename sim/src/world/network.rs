@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use rand::RngExt;
-use waypost_core::{CloseReason, Dial, Input, LinkId, Peer, describe_frame};
+use waypost_core::{CloseReason, Dial, Input, LinkId, Peer, describe_frame, has_plain_body};
 use waypost_mcl::LinkPolicy;
 use waypost_routing::{Epoch, Timetable};
 
@@ -422,6 +422,9 @@ impl World {
                 }
                 if self.checks_links {
                     self.ledger.frame_arrived(node, &whole);
+                    if has_plain_body(&whole) {
+                        self.ledger.broken(format!("{sender} sent a body that is not encrypted"));
+                    }
                 }
             }
             self.input(node, Input::Frame(end.id(), frame));

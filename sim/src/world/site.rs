@@ -377,6 +377,14 @@ impl World {
         clone
     }
 
+    /// Wipes a machine and starts it with a new key, as after `waypost invite --replace`. Returns the key's generation.
+    pub fn replace_key(&mut self, node: Node) -> u8 {
+        self.restore(node, &Backup::default());
+        self.sites[node.0].spec.generation += 1;
+        self.start(node);
+        self.sites[node.0].spec.generation
+    }
+
     /// Destroys a machine and its disk permanently.
     pub fn destroy(&mut self, node: Node) {
         self.restore(node, &Backup::default());

@@ -3,6 +3,7 @@
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
+use waypost_core::{Sites, TopicSettings};
 use waypost_mcl::Budget;
 use waypost_mcl::health::{Condition, Fleet, FleetSite, FleetTargets, LinkState};
 use waypost_routing::Timetable;
@@ -63,7 +64,12 @@ fn troubled(fleet: &Fleet) -> Vec<(&str, Condition)> {
 fn unhealthy_sites_are_found_among_300() {
     let hubs = (0..6).map(|hub| format!("hub{hub}-hq"));
     let links = Vec::from_iter(hubs.chain((0..293).map(|shop| format!("shop{shop}-hub{}", shop % 6))));
-    let mut mesh = Mesh::with(&links.join(" "), |spec| spec.leaf = spec.name.as_str().starts_with("shop"));
+    let mut mesh = Mesh::with(&links.join(" "), |spec| {
+        spec.leaf = spec.name.as_str().starts_with("shop");
+        let (pattern, allow_to) =
+            ("waypost.health".parse().unwrap(), Sites(Some(vec!["hq".into(), "shop0".into()])));
+        spec.settings.topics.push(TopicSettings { pattern, allow_from: Sites(None), allow_to });
+    });
     mesh.send_unread("hq", "shop7", 3);
     mesh.send("shop8", "orders@hx", 1);
     mesh.cut("shop9-hub3");
@@ -74,16 +80,11 @@ fn unhealthy_sites_are_found_among_300() {
         let fleet = mesh.survey(asker);
         assert_eq!((fleet.asking, fleet.sites.len(), fleet.links.len()), (0, 300, 299), "{asker}");
         let troubled = troubled(&fleet);
-        let (causes, effects) = troubled.split_at(5);
+        let (causes, effects) = troubled.split_at(4);
         let (unreachable, warning) = (Condition::Unreachable, Condition::Warning);
-        // The mistyped message waits at hub2, which has no route for it.
-        let expected = [
-            ("hub5", unreachable),
-            ("shop9", unreachable),
-            ("hub2", warning),
-            ("shop7", warning),
-            ("shop8", warning),
-        ];
+
+        let expected =
+            [("hub5", unreachable), ("shop9", unreachable), ("shop7", warning), ("shop8", warning)];
         assert_eq!(causes, expected, "{asker}");
         assert_eq!(effects.iter().map(|it| it.1).collect::<Vec<_>>(), [Condition::CutOff; 48], "{asker}");
         let why = |site| row(&fleet, site).why.clone().unwrap();
@@ -104,7 +105,7 @@ fn unhealthy_sites_are_found_among_300() {
     let before = mesh.bytes("shop1-hub1");
     mesh.survey("hq");
     let cost: u64 = mesh.bytes("shop1-hub1").iter().sum::<u64>() - before.iter().sum::<u64>();
-    assert!((100..300).contains(&cost), "asking a healthy site took {cost} bytes");
+    assert!((100..400).contains(&cost), "asking a healthy site took {cost} bytes");
 }
 
 #[test]

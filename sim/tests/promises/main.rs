@@ -8,6 +8,7 @@ mod delivery;
 mod fanout;
 mod forwarding;
 mod health;
+mod keys;
 mod large;
 mod leaves;
 mod links;

@@ -49,14 +49,18 @@ fn service_is_offered_and_withdrawn() {
 }
 
 #[test]
-fn new_default_route_moves_waiting_messages() {
+fn new_default_route_moves_waiting_requests_for_a_key() {
     let mut mesh = Mesh::with("east-shop west-shop", |_| {});
+    mesh.world.keep_trace();
     mesh.send("shop", "orders@unheard", 3);
+    let has_asked_west = |mesh: &Mesh| {
+        mesh.world.trace().iter().any(|it| it.contains(" west ") && it.contains("wants_key: true"))
+    };
     reload(&mut mesh, "shop", |_| {});
-    assert_eq!(mesh.status("west").in_transit, 0);
+    assert!(!has_asked_west(&mesh));
     reload(&mut mesh, "west", |settings| settings.default_route = Some("west".parse().unwrap()));
     reload(&mut mesh, "shop", |settings| settings.default_route = Some("west".parse().unwrap()));
-    assert_eq!(mesh.status("west").in_transit, 3);
+    assert!(has_asked_west(&mesh));
 }
 
 #[test]

@@ -54,6 +54,7 @@ impl Mesh {
         Site {
             name: name.to_owned(),
             dir: self.root.path().join(name),
+            program: env!("CARGO_BIN_EXE_waypost").into(),
             port: Port::reserve(),
             peers: Vec::new(),
             agent: None,
@@ -110,6 +111,8 @@ impl Mesh {
 pub(crate) struct Site {
     pub(crate) name: String,
     pub(crate) dir: PathBuf,
+    /// The binary that runs the site's agent and commands.
+    pub(crate) program: PathBuf,
     port: Port,
     peers: Vec<SocketAddr>,
     agent: Option<Process>,
@@ -135,7 +138,7 @@ impl Site {
 
     /// A `waypost` command for this site. `arguments` is split at white space.
     pub(crate) fn command(&self, arguments: &str) -> Invocation {
-        waypost("--dir").arg(&self.dir).args(arguments.split_whitespace())
+        Invocation::of(&self.program).arg("--dir").arg(&self.dir).args(arguments.split_whitespace())
     }
 
     /// Runs a command, which must succeed, and returns its stdout without the last newline.

@@ -293,7 +293,7 @@ impl Queue {
     pub(super) fn finish(&mut self, tx: &mut Txn, slot: QueueSlot, ending: Ending) -> Result<()> {
         let run = self.runs.require(&tx.store, slot)?;
         if self.settings.audit == Some(true) {
-            let to = Address::new(names::full_name(&self.totals.name), Some(tx.site.clone()));
+            let to = Address::new(self.totals.name.clone(), Some(tx.site.clone()));
             let stored = run.read(&tx.store, slot.offset, Clone::clone)?;
             tx.audit_message(Step::of(&ending), &to, &run.source, &stored);
         }

@@ -1,0 +1,150 @@
+//! Tests a mesh in which some sites run release 0.1.0, as a fleet does while it upgrades.
+//!
+//! `.ci/run upgrade` builds that release from this repository's history, and runs them. They need its binary in
+//! `WAYPOST_PREVIOUS`.
+
+#[path = "mesh/harness/mod.rs"]
+#[expect(dead_code, unused_imports, reason = "this binary uses only part of the harness")]
+mod harness;
+
+use std::fs;
+
+use harness::{Mesh, Site, random_bytes, wait_until};
+
+const SECRET: &str = "DE89370400440532013000";
+
+fn downgrade(site: &mut Site) {
+    site.program =
+        std::env::var_os("WAYPOST_PREVIOUS").expect("WAYPOST_PREVIOUS must name a binary of 0.1.0").into();
+}
+
+fn upgrade(site: &mut Site) {
+    site.stop();
+    site.program = env!("CARGO_BIN_EXE_waypost").into();
+    site.start();
+}
+
+/// Makes a chain of hq, a relay and a shop, of which the `old` ones run release 0.1.0. No site is started.
+fn chain(old: &[&str]) -> [Site; 3] {
+    let mut mesh = Mesh::new();
+    let hq = mesh.found("hq");
+    let relay = mesh.join("relay", &[&hq]);
+    let shop = mesh.join("shop", &[&relay]);
+    let mut sites = [hq, relay, shop];
+    sites.iter_mut().filter(|site| old.contains(&&*site.name)).for_each(downgrade);
+    sites
+}
+
+fn started(old: &[&str]) -> [Site; 3] {
+    let mut sites = chain(old);
+    sites.iter_mut().for_each(Site::start);
+    sites[0].wait_for_path(&["relay", "shop"]);
+    sites[2].wait_for_path(&["relay", "hq"]);
+    sites
+}
+
+fn is_encrypted(site: &Site, id: &str) -> bool {
+    site.json(&format!("trace {id} --json"))["encrypted"].as_bool().unwrap()
+}
+
+#[test]
+fn old_relay_carries_what_it_cannot_read() {
+    let ([mut hq, mut relay, mut shop], file) = (started(&["relay"]), random_bytes(1, 3 << 20));
+    hq.stop_and_wait_until_noticed_by(&shop);
+    let id = shop.ok(&format!("send payments@hq {SECRET} --ack copied"));
+    shop.send_file("files@hq --ack copied", "ledger.bin", &file);
+    assert!(is_encrypted(&shop, &id));
+    [&mut shop, &mut relay].into_iter().for_each(Site::stop);
+    let store = fs::read(relay.dir.join("store.redb")).unwrap();
+    assert!(
+        [SECRET.as_bytes(), &file[1000..1032]]
+            .iter()
+            .all(|part| memchr::memmem::find(&store, part).is_none())
+    );
+
+    [&mut relay, &mut hq].into_iter().for_each(Site::start);
+    assert_eq!(hq.ok("recv payments"), SECRET);
+    hq.recv_file("files", &file);
+}
+
+#[test]
+fn old_destination_gets_plain_bodies_and_is_listed_until_it_upgrades() {
+    let ([hq, _relay, mut shop], file) = (started(&["shop"]), random_bytes(2, 3 << 20));
+    let plain = hq.ok("send prices@shop 12 --ack delivered");
+    hq.send_file("files@shop", "prices.bin", &file);
+    assert_eq!(shop.ok("recv prices"), "12");
+    shop.recv_file("files", &file);
+    hq.ok("send ticks@shop tick --qos best-effort");
+    assert_eq!(shop.ok("recv ticks"), "tick");
+    let server = hq.command("serve shout -- tr a-z A-Z").spawn();
+    assert_eq!(shop.ok("call shout@hq tea"), "TEA");
+    drop(server);
+    hq.wait_for_problem("unencrypted", "shop");
+
+    upgrade(&mut shop);
+    hq.wait_for_no_problem("unencrypted");
+    let encrypted = hq.ok("send prices@shop 13 --ack delivered");
+    assert_eq!([is_encrypted(&hq, &plain), is_encrypted(&hq, &encrypted)], [false, true]);
+    assert_eq!(shop.ok("recv prices"), "13");
+}
+
+#[test]
+fn invited_site_that_proves_to_be_old_gets_its_backlog_whole() {
+    let ([mut hq, mut relay, mut shop], file) = (chain(&["shop"]), random_bytes(3, 3 << 20));
+    [&mut hq, &mut relay].into_iter().for_each(Site::start);
+    relay.wait_for_path(&["hq"]);
+    // A default route sends the parcels to the relay, encrypted for the key in the invitation.
+    hq.set("default_route = 'relay'");
+    hq.ok("reload");
+    hq.send_file("files@shop --ack copied", "prices.bin", &file);
+    hq.send_numbered("prices@shop --ack copied", 0..100);
+    shop.start();
+    shop.recv_file("files", &file);
+    shop.recv_numbered("prices", 0..100);
+    hq.wait_for_empty_outbox();
+    assert_eq!(hq.count("dead"), 0);
+}
+
+#[test]
+fn backlog_of_an_upgraded_origin_is_encrypted_as_it_leaves() {
+    let ([hq, mut relay, mut shop], file) = (started(&["relay", "shop"]), random_bytes(4, 3 << 20));
+    relay.stop_and_wait_until_noticed_by(&shop);
+    shop.ok(&format!("send payments@hq {SECRET} --order-key k --dedup-id d"));
+    shop.send_file("files@hq", "ledger.bin", &file);
+    ["first", "second"]
+        .into_iter()
+        .for_each(|body| drop(shop.ok(&format!("send jobs {body} --order-key k"))));
+    upgrade(&mut shop);
+    shop.ok(&format!("send payments@hq {SECRET} --order-key k --dedup-id d"));
+    shop.ok("send jobs third --order-key k --priority high");
+    assert_eq!(shop.recv_all("jobs"), "first second third");
+
+    hq.ok("link pause relay");
+    relay.start();
+    wait_until("the relay has the payment and the file", || relay.count("in_transit") > 12);
+    relay.stop();
+    let store = fs::read(relay.dir.join("store.redb")).unwrap();
+    assert!(
+        [SECRET.as_bytes(), &file[1000..1032]]
+            .iter()
+            .all(|part| memchr::memmem::find(&store, part).is_none())
+    );
+    hq.ok("link resume relay");
+    relay.start();
+    hq.recv_file("files", &file);
+    assert_eq!(hq.ok("recv payments"), SECRET);
+    shop.wait_for_empty_outbox();
+    hq.assert_empty("payments");
+}
+
+#[test]
+fn sticks_pass_both_ways() {
+    let [mut hq, _, mut shop] = chain(&["shop"]);
+    [&mut hq, &mut shop].into_iter().for_each(Site::start);
+    for (from, to) in [(&shop, &hq), (&hq, &shop)] {
+        from.ok(&format!("send mail@{} from-{}", to.name, from.name));
+        from.command(&format!("export --for {}", to.name)).arg(from.scratch("stick")).ok();
+        to.command("import").arg(from.scratch("stick")).ok();
+        assert_eq!(to.ok("recv mail"), format!("from-{}", from.name));
+    }
+}
