@@ -141,7 +141,7 @@ fn backlog_of_an_upgraded_origin_is_encrypted_as_it_leaves() {
 fn sticks_pass_both_ways() {
     let [mut hq, _, mut shop] = chain(&["shop"]);
     [&mut hq, &mut shop].into_iter().for_each(Site::start);
-    for (from, to) in [(&shop, &hq), (&hq, &shop)] {
+    for (from, to) in [(&hq, &shop), (&shop, &hq)] {
         from.ok(&format!("send mail@{} from-{}", to.name, from.name));
         from.command(&format!("export --for {}", to.name)).arg(from.scratch("stick")).ok();
         to.command("import").arg(from.scratch("stick")).ok();

@@ -55,12 +55,6 @@ pub struct Settings {
     pub limits: Limits,
 }
 
-/// Whether the pattern of a queue table covers a queue. A temporary queue matches only patterns that start with `_`, and
-/// other queues match only the rest.
-pub fn covers_queue(pattern: &str, name: &QueueName) -> bool {
-    pattern.starts_with('_') == name.is_temporary() && WildMatch::new(pattern).matches(name.as_str())
-}
-
 impl Settings {
     /// The default settings for a site with `max_bytes` of space for messages.
     pub fn with_max_bytes(max_bytes: u64) -> Self {
@@ -88,9 +82,13 @@ impl Settings {
         self.tables_for(name).next()
     }
 
-    /// The tables that cover a queue, the most specific first.
+    /// The tables that cover a queue, the most specific first. A temporary queue matches only patterns that start with
+    /// `_`, and other queues match only the rest.
     pub(crate) fn tables_for(&self, name: &QueueName) -> impl Iterator<Item = &QueueSettings> {
-        let by_pattern = self.queue_patterns.iter().filter(move |(pattern, _)| covers_queue(pattern, name));
+        let matches = |pattern: &str| {
+            pattern.starts_with('_') == name.is_temporary() && WildMatch::new(pattern).matches(name.as_str())
+        };
+        let by_pattern = self.queue_patterns.iter().filter(move |(pattern, _)| matches(pattern));
         self.queues.get(name).into_iter().chain(by_pattern.map(|(_, settings)| settings))
     }
 

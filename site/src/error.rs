@@ -23,7 +23,9 @@ pub enum SiteError {
          systemd credential site.key"
     )]
     NoKey(PathBuf),
-    #[error("key_file names another place for the site's key, but {0:?} still exists; move that file there")]
+    #[error(
+        "the site's key is to be kept away from its store, but {0:?} is in the site's folder; move that file out"
+    )]
     KeyLeftBehind(PathBuf),
     #[error("{dir:?} is in use: it already holds a site's {file}; name another folder with --dir")]
     InUse { dir: PathBuf, file: &'static str },

@@ -45,6 +45,10 @@ impl Backup {
             say(
                 "note: the site's key is not in the backup, and is needed to restore it; keep a copy elsewhere",
             );
+        } else if !contents.has_mesh_key() {
+            say(
+                "note: the backup holds site.key, so anyone who has it can read its messages and act as this site",
+            );
         }
         show(&format!("wrote {}", self.file.display()), &contents, self.json.then(|| json!(contents))).await
     }

@@ -138,6 +138,22 @@ fn service_is_sandboxed_and_triggers_still_work() {
 }
 
 #[test]
+fn service_takes_its_key_as_a_credential() {
+    let machine = Machine::boot();
+    machine.sh(&format!("dpkg -i {}; {INIT_AND_START}", machine.upload(&package(1))));
+    machine.sh("waypost send orders crates; systemctl stop waypost; cd /var/lib/waypost
+        install -d -m 700 /mnt/keys; mv site.key mesh.key /mnt/keys
+        sed -i '1i key_file = \"/mnt/keys/site.key\"' waypost.toml");
+
+    let page = fs::read_to_string(Path::new(REPOSITORY).join("docs/reference/install.md")).unwrap();
+    let credential = page.split("```ini\n").nth(2).unwrap().split("```").next().unwrap();
+    let edit = "cd /etc/systemd/system; mkdir waypost.service.d; cat >waypost.service.d/override.conf";
+    machine.shell(edit).stdin(credential).ok();
+    machine.sh("systemctl daemon-reload; systemctl start waypost; systemctl reload waypost; waypost doctor");
+    assert_eq!(machine.sh("waypost recv orders"), "crates");
+}
+
+#[test]
 fn commands_run_as_root_create_files_owned_by_the_service() {
     let machine = Machine::boot();
     machine.sh(&format!("dpkg -i {}; touch /var/lib/waypost/roots-own", machine.upload(&package(1))));

@@ -26,9 +26,9 @@ fn steps(entries: &[Value]) -> Value {
 #[test]
 fn both_ends_log_the_same_facts_when_only_the_destination_asks() {
     let [hq, shop] = Mesh::line(["hq", "shop"]);
-    hq.configure("[queue.'*']\naudit = true\n[queue.notes]\naudit = false\n[queue.marker]\nservice = true");
+    hq.configure("[queue.'*']\naudit = true\n[queue.notes]\naudit = false");
     hq.ok("reload");
-    shop.wait_for_advertised(1, "services");
+
     let (till, file) = (hq.scratch("till"), random_bytes(1, 2 << 20));
     hq.command(&format!("invite till --client --peer {} --out", shop.address())).arg(&till).ok();
 
@@ -41,8 +41,8 @@ fn both_ends_log_the_same_facts_when_only_the_destination_asks() {
     for (id, who, body, end) in
         [(&paid, "client till", &b"pay-100"[..], "acknowledged"), (&filed, "local", &file, "rejected")]
     {
-        let [sent, received] = [&shop, &hq].map(|site| entries(site, id, 2));
-        assert_eq!(steps(&sent), json!([["accepted", null], ["ended", "delivered"]]));
+        let [sent, received] = [entries(&shop, id, 1), entries(&hq, id, 2)];
+        assert_eq!(steps(&sent), json!([["ended", "delivered"]]));
         assert_eq!(steps(&received), json!([["arrived", null], ["ended", end]]));
         for entry in sent.iter().chain(&received) {
             assert_eq!(
@@ -68,6 +68,7 @@ fn origin_logs_how_a_message_that_never_arrived_ended() {
     for (id, end) in [(expired, "expired"), (cancelled, "cancelled")] {
         assert_eq!(steps(&entries(&shop, &id, 2)), json!([["accepted", null], ["ended", end]]));
     }
+
     shop.ok("outbox redirect hq shop");
     let expected = json!([["accepted", null], ["ended", "moved"], ["accepted", null], ["arrived", null]]);
     assert_eq!(steps(&entries(&shop, &moved, 4)), expected);

@@ -114,7 +114,15 @@ fn events_page_examples_run() {
 #[test]
 fn each_security_claim_names_a_test() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let files = fs::read_dir(root.join("tests/mesh")).unwrap();
+    let folders = [
+        "tests",
+        "tests/mesh",
+        "tests/debian",
+        "core/src/tests/floods",
+        "sim/tests/promises",
+        "site/src/cipher",
+    ];
+    let files = folders.iter().flat_map(|folder| fs::read_dir(root.join(folder)).unwrap());
     let tests: String = files.filter_map(|file| fs::read_to_string(file.unwrap().path()).ok()).collect();
     let page = fs::read_to_string(root.join("docs/reference/security.md")).unwrap();
     let claims: Vec<_> = page.lines().filter(|line| line.starts_with("| Can")).collect();

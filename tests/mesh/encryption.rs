@@ -1,6 +1,7 @@
 //! Tests that only a message's origin and destinations can read it, on its way and on a disk.
 
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use crate::harness::{CAPTURE_LIMIT, Mesh, Shape, Site, random_bytes, tapped, wait_until};
@@ -105,7 +106,7 @@ fn first_stick_for_an_invited_site_carries_its_files() {
     [&mut hq, &mut ship].into_iter().for_each(Site::start);
     hq.send_file("files@ship", "ledger.bin", &secret_file());
     hq.command("export --for ship").arg(hq.scratch("stick")).ok();
-    assert!(fs::read(hq.scratch("stick")).unwrap().starts_with(b"waypost stick 2\n"));
+    assert!(!shows_secret(&fs::read(hq.scratch("stick")).unwrap()));
     ship.command("import").arg(hq.scratch("stick")).ok();
     ship.recv_file("files", &secret_file());
 }
@@ -126,6 +127,7 @@ fn stick_for_a_site_with_an_unknown_key_has_no_messages_and_asks_for_the_key() {
     assert!(carry(&shop, &ship, "first").contains("has no messages for that site"));
     ship.assert_empty("orders");
     assert_eq!([carry(&ship, &shop, "answer"), carry(&shop, &ship, "second")], ["", ""]);
+    assert!(fs::read(shop.scratch("second")).unwrap().starts_with(b"waypost stick 2\n"));
     assert_eq!(ship.ok("recv orders"), "crates");
 }
 
@@ -135,7 +137,7 @@ fn key_can_be_kept_elsewhere_and_a_backup_then_lacks_it() {
     site.ok("send orders crates");
     site.stop();
     site.set(&format!("key_file = {:?}", site.scratch("key")));
-    site.command("agent").fails(1, "move that file");
+    site.command("agent").fails(1, "move that file out");
     let key = move_key_away(&site);
     site.start();
     site.wait_for_problem("mesh-key-exposed", "mesh.key");
@@ -174,11 +176,15 @@ fn store_needs_its_own_key_which_a_replaced_site_can_name() {
     fs::copy(spare.dir.join("site.key"), shop.dir.join("site.key")).unwrap();
     shop.command("agent").fails(1, "store_key_file");
 
+    // A salvage with the wrong key would keep nothing, so damage must not start one.
+    let store = fs::File::options().write(true).open(shop.dir.join("store.redb")).unwrap();
+    store.write_all_at(b"damage", 0).unwrap();
+    shop.command("agent").fails(1, "store_key_file");
+
     shop.set(&format!("store_key_file = {old_key:?}"));
     shop.start();
     shop.ok("link resume hq");
     assert_eq!([shop.ok("recv orders"), hq.ok("recv sales")], ["crates", "receipt"]);
-    assert!(!shop.log().contains("damaged"));
 }
 
 #[test]

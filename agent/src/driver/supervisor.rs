@@ -100,7 +100,7 @@ impl<'a> Supervisor<'a> {
 
     /// Starts a new core after `failure`. The previous event loop must have been dropped.
     ///
-    /// Retries until it succeeds, unless a newer version wrote the store or the site's folder has gone.
+    /// Retries until it succeeds, unless a newer version or another key wrote the store, or the site's folder has gone.
     pub(super) async fn restart(&mut self, mut failure: StoreError) -> Result<EventLoop, StoreError> {
         loop {
             self.volume.check_folder()?;
@@ -152,7 +152,7 @@ impl<'a> Supervisor<'a> {
             .run_blocking(move || store::salvage(&path, &volume, Box::new(Signer::new(identity)), &cause))
             .await
         {
-            Err(newer @ StoreError::Newer(_)) => return Err(newer),
+            Err(fatal @ (StoreError::Newer(_) | StoreError::OtherKey)) => return Err(fatal),
             Err(error) => tracing::error!(
                 "cannot salvage the store: {error}; salvaging needs as much free space as the messages take, \
                  and will be tried again"

@@ -71,7 +71,9 @@ impl Query {
             About::Message(about) => broker.forwarder.find(tx, &origin, about)?,
             About::Health(ref allowance) => {
                 // The query is not signed, but a site that asks in another's name cannot decrypt the answer.
-                let is_allowed = is_here && permissions::may_see_health(&tx.settings, mesh, &origin);
+                let is_neighbour = self.passed.len() == 1;
+                let is_allowed =
+                    is_here && permissions::may_see_health(&tx.settings, mesh, &origin, is_neighbour);
                 let summary = is_allowed.then(|| diagnostics.summary(tx, mesh, links, broker));
                 let summary = summary.and_then(|summary| mesh.seal_summary(&tx.store, &origin, summary));
                 Some(Found::Health(summary, allowance.clone()))

@@ -79,16 +79,15 @@ impl Traces {
         outbox.close_parcels(tx, mesh, forwarder)?;
         let (reply, sent) = (Replies::peek(&tx.store, &id)?, Sent::find(tx, &id, copy.as_ref())?);
         let encrypted = sent.as_ref().map_or(Ok(true), |sent| sent.is_encrypted(&tx.store))?;
-        let lacks_key = sent.as_ref().is_some_and(|sent| mesh.lacks_key(&sent.site));
-        let mut answer = |to: &SiteName, trace: Trace| {
+        let answer = |mesh: &mut Mesh, to: &SiteName, trace: Trace| {
             let way = route(tx, &mut mesh.router, to, &Constraints::default());
             Ok(Some(Answer::Trace(Trace { way, encrypted, ..trace })))
         };
         if let Some(reply) = reply {
             let from = reply.id.origin();
             return match reply.outcome.and_then(|outcome| outcome.failure) {
-                Some(failure) => answer(from, failed(from, &failure)),
-                None => answer(from, plain(State::Replied, &tx.site, format!("{from} has replied"))),
+                Some(failure) => answer(mesh, from, failed(from, &failure)),
+                None => answer(mesh, from, plain(State::Replied, &tx.site, format!("{from} has replied"))),
             };
         }
         let Some(Sent { site, position, .. }) = sent else {
@@ -107,8 +106,13 @@ impl Traces {
             Position::Lane(lane, number) => match outbox.delivery_state(tx, forwarder, lane, number)? {
                 DeliveryState::Entered => delivered(&site),
                 DeliveryState::Skipped(failure) => failed(&site, &failure),
-                DeliveryState::Unconfirmed(message) if lacks_key && !message.has_left => {
-                    let why = format!("the key of {site} is not known yet, and has been asked for");
+                DeliveryState::Unconfirmed(message)
+                    if outbox.awaits_key(tx, mesh, forwarder, &message.subject)? =>
+                {
+                    let why = match mesh.membership.holder(&site) {
+                        None => format!("the key of {site} is not known yet, and has been asked for"),
+                        Some(_) => format!("{site} has been asked whether it can decrypt with its key"),
+                    };
                     Trace { progress: message.progress, ..plain(State::Waiting, &tx.site, why) }
                 }
                 DeliveryState::Unconfirmed(message) => {
@@ -119,7 +123,7 @@ impl Traces {
                 }
             },
         };
-        answer(&site, trace)
+        answer(mesh, &site, trace)
     }
 
     /// Asks the sites on the route to `to` about a message, which comes with whether it is encrypted. With no message, this

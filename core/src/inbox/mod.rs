@@ -354,7 +354,8 @@ impl Inbox {
                 self.reminders.set(name.clone(), tx.now + REMINDING.after(open.reminders));
             }
             self.last_receipt += 1;
-            let receipt = lane.receipt(tx.epoch, self.last_receipt, rollback::last(mesh));
+            let mut receipt = lane.receipt(tx.epoch, self.last_receipt, rollback::last(mesh));
+            receipt.extension.is_audited = tx.audits(&lane.mailbox);
             let to_origin = LaneKey::new(name.origin, lane.mailbox, lane.priority);
             let header = to_origin.header(&tx.site, name.lane, Kind::Receipt(Receipt { stuck, ..receipt }));
             // The origin leaves the receipt's age out when it measures the route.

@@ -10,7 +10,7 @@ use tracing::warn;
 use waypost_routing::{Constraints, Router, SiteName};
 
 use super::{Links, Lost};
-use crate::mesh::{Mesh, Release};
+use crate::mesh::Mesh;
 use crate::model::{CloseReason, Event, Frame, Peer};
 use crate::txn::Txn;
 
@@ -20,7 +20,11 @@ const BLOCKED_KEYS: usize = 256;
 impl Links {
     /// Checks a peer's key against the membership. If the key is rejected, blocks it and returns the reason.
     pub(super) fn check_key(&mut self, tx: &mut Txn, mesh: &mut Mesh, peer: &Peer) -> Option<CloseReason> {
-        let why = mesh.admit_site(&mut tx.store, &peer.member, Release::fresh(peer.can_decrypt)).err()?;
+        let Err(why) = mesh.admit_site(&mut tx.store, &peer.member, peer.can_decrypt) else {
+            // TLS has just proved the key, so no relay can have replayed the peer's hello.
+            mesh.membership.confirm_old(&mut tx.store, &peer.member.name, tx.now);
+            return None;
+        };
         tx.audit_refusal(&peer.member.name, format!("a link: {why}"));
         if self.suspensions().blocked.len() < BLOCKED_KEYS {
             self.accounts.suspensions.blocked.insert(peer.member.lineage.holder.id, why.clone());

@@ -40,6 +40,8 @@ struct Link {
     peer: Peer,
     /// When the peer last reported its date, on the [running time](Txn::running_time), and that date.
     date: Option<(Time, Duration)>,
+    /// Whether parcels wait until the two sites have compared their revocations.
+    is_comparing: bool,
     traffic: Traffic,
     splits: Splits,
     meter: Meter,
@@ -108,6 +110,18 @@ impl Links {
         self.links[&link].peer.member.leaf
     }
 
+    /// Whether the site at the other end of a connection runs a later release than 0.1.0.
+    pub(crate) fn is_to_current(&self, link: LinkId) -> bool {
+        self.links[&link].peer.can_decrypt
+    }
+
+    /// Lets parcels go on a link, since this site now has every revocation that the other end has.
+    pub(crate) fn compared(&mut self, id: LinkId) {
+        if self.links.get_mut(&id).is_some_and(|link| std::mem::take(&mut link.is_comparing)) {
+            self.unblocked.insert(id);
+        }
+    }
+
     pub(crate) fn is_up(&self, key: &LinkKey) -> bool {
         self.accounts.connection(key).is_some()
     }
@@ -135,7 +149,9 @@ impl Links {
             self.windows.set(id, tx.now);
         }
         let (traffic, splits, meter) = Default::default();
-        self.links.insert(id, Link { peer, date: None, traffic, splits, meter });
+        // A relay may know that a destination's key has been replaced, and no parcel must be sealed for that key.
+        let is_comparing = peer.can_decrypt && !peer.member.leaf;
+        self.links.insert(id, Link { peer, date: None, is_comparing, traffic, splits, meter });
         self.accounts.set_connection(tx, &key, Some(id));
         let neighbour = self.neighbour(&site).expect("a link to the site has just been opened");
         let listed = if is_first {
@@ -155,7 +171,7 @@ impl Links {
         tx.emit(self.frame(id, &Frame::Date(tx.date())));
         tx.announce(Event::LinkUp, json!({ "peer": site, "link": key.1 }));
         let clone_notice = mesh.cloned.contains(&site).then_some(Frame::Cloned);
-        let greeting = checksum_frame(&mesh.membership).into_iter().chain(clone_notice);
+        let greeting = [checksum_frame(&mesh.membership)].into_iter().chain(clone_notice);
         greeting.for_each(|frame| tx.emit(self.frame(id, &frame)));
         if !is_first && !lost.is_empty() {
             self.tell_router_of_loss(tx, mesh, &site);
@@ -213,7 +229,7 @@ impl Links {
         let _ = mesh.router.links_changed(tx.now, &neighbour);
         // Gossip in either direction may have been lost with the connection.
         tx.emit(self.frame(link, &Frame::Compare));
-        checksum_frame(&mesh.membership).into_iter().for_each(|frame| tx.emit(self.frame(link, &frame)));
+        tx.emit(self.frame(link, &checksum_frame(&mesh.membership)));
         mesh.compare_with(site);
     }
 

@@ -198,11 +198,11 @@ impl Links {
 
     /// Whether a connection can take another frame, and its unanswered parcels leave space in its window.
     pub(crate) fn takes_parcels(&self, tx: &Txn, id: LinkId) -> bool {
-        let Link { peer, traffic: Traffic { unanswered_bytes, .. }, .. } = &self.links[&id];
+        let Link { peer, is_comparing, traffic: Traffic { unanswered_bytes, .. }, .. } = &self.links[&id];
         // Neither end can count what the other has in flight, so that is kept to a twentieth of any budget.
         let for_budget = peer.policy.budget.map_or(u64::MAX, |budget| budget.bytes.get().div_ceil(20));
         let window = for_budget.min(tx.settings.limits.link_window_bytes as u64);
-        self.takes_frames(tx, id) && (*unanswered_bytes as u64) < window
+        !is_comparing && self.takes_frames(tx, id) && (*unanswered_bytes as u64) < window
     }
 
     /// Sends each neighbour the records and digests that it is owed, as far as its link takes frames.

@@ -83,15 +83,28 @@ impl Sweeper {
                 }
                 Ok(())
             })?,
+            encrypt_old_bodies(tx)?,
         ];
         self.due = tx.now + BETWEEN_STEPS;
         if !has_more.contains(&true) {
             *self = Self { has_to_forget: true, ..Self::starting(tx.now + BETWEEN_SWEEPS) };
+            mesh.membership.review_releases(&mut tx.store, tx.now, false);
             // Every commit stores the site's clock, so a crash sets an idle site's clock back an hour at most.
             tx.request_commit();
         }
         Ok(())
     }
+}
+
+/// Encrypts some of the bodies that release 0.1.0 stored, if the disk has space for the copies. Returns whether more are
+/// left for this sweep.
+fn encrypt_old_bodies(tx: &mut Txn) -> Result<bool> {
+    while !tx.quota.is_short_of_disk() && tx.store.encrypt_old_body()? {
+        if tx.should_pause() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 fn sweep_request(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker, row: replies::Row) -> Result<()> {

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 use waypost_config::filter::{Filter, Index, Subject};
-use waypost_config::settings::{Permission, Sites, covers_queue};
+use waypost_config::settings::{Permission, Sites};
 use waypost_mcl::{Address, Content, Priority, QueueName, Subscription, Topic, wire};
 use waypost_routing::{AdvertisementChange, Epoch, SiteName};
 
@@ -25,12 +25,6 @@ pub(crate) enum Advertisement {
     AllowFrom(QueueName, Vec<String>),
     /// Publishers may drop their oldest publications for this queue, instead of waiting for space.
     DropsOldest(QueueName),
-    /// Whether the site audits the queues that match a pattern. The matching rule with the lowest rank decides.
-    Audit {
-        rank: u16,
-        pattern: String,
-        is_audited: bool,
-    },
     /// The site found in this epoch that its store may have [lost what it had confirmed](super::rollback).
     /// This variant must sort last, because [`Directory::rollback`] looks only at a site's last advertisement.
     Rollback(Epoch),
@@ -113,10 +107,7 @@ impl Directory {
                 indexes.subscribers.insert(&subscription.pattern, filter.as_ref(), value);
                 self.filters += usize::from(filter.is_some());
             }
-            Advertisement::AllowFrom(..)
-            | Advertisement::DropsOldest(_)
-            | Advertisement::Audit { .. }
-            | Advertisement::Rollback(_) => {}
+            Advertisement::AllowFrom(..) | Advertisement::DropsOldest(_) | Advertisement::Rollback(_) => {}
         }
         entry.insert((1, filter));
         true
@@ -140,10 +131,7 @@ impl Directory {
                 indexes.subscribers.remove(&subscription.pattern, filter.as_ref(), &value);
                 self.filters -= usize::from(filter.is_some());
             }
-            Advertisement::AllowFrom(..)
-            | Advertisement::DropsOldest(_)
-            | Advertisement::Audit { .. }
-            | Advertisement::Rollback(_) => {}
+            Advertisement::AllowFrom(..) | Advertisement::DropsOldest(_) | Advertisement::Rollback(_) => {}
         }
     }
 
@@ -160,19 +148,6 @@ impl Directory {
             }
             _ => Permission::Unset,
         }
-    }
-
-    /// Whether a site has advertised that it audits a queue.
-    pub(crate) fn audits(&self, site: &SiteName, queue: &QueueName) -> bool {
-        let first = Advertisement::Audit { rank: 0, pattern: String::new(), is_audited: false };
-        let mut rules = self.advertisements.get(site).into_iter().flat_map(|all| all.range(&first..));
-        let verdict = rules.find_map(|(rule, _)| match rule {
-            Advertisement::Audit { pattern, is_audited, .. } => {
-                covers_queue(pattern, queue).then_some(*is_audited)
-            }
-            _ => None,
-        });
-        verdict.unwrap_or(false)
     }
 
     /// The epoch of the last rollback that a site has announced.

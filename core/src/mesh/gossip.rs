@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use waypost_routing::{Digest, Feed, Gossip, SiteName, Time};
 
-use super::Mesh;
+use super::{Mesh, Release};
 use crate::model::{Frame, InterestSync, Violation};
 
 impl Mesh {
@@ -30,9 +30,10 @@ impl Mesh {
                 Some(Frame::Record { signed: record.bytes.clone(), age: now.since(record.born) })
             }
             None => {
-                // A leaf's own record of its links brings its key.
-                let is_known =
-                    |site: &SiteName| self.router.knows(site) && self.membership.holder(site).is_some();
+                // A leaf's own record of its links brings its key, and shows whether it has been upgraded.
+                let is_known = |site: &SiteName| {
+                    self.router.knows(site) && self.membership.release(site) == Some(Release::Current)
+                };
                 let ask = self.interests.next_ask(site, is_known);
                 ask.or_else(|| self.unanswered.remove(site).map(InterestSync::Answer)).map(Frame::Interests)
             }

@@ -28,7 +28,7 @@ use crate::store::{Key, Store, Table, damaged};
 use crate::txn::{Salvage, Txn};
 pub(crate) use directory::{Advertisement, Directory};
 use interests::Interests;
-pub(crate) use membership::{KeyStatus, Membership, Release, checksum_frame};
+pub(crate) use membership::{Challenge, KeyStatus, Membership, Release, checksum_frame};
 pub(crate) use sealing::WireBody;
 pub(crate) use signatures::{HashedBody, open_parcel, open_record};
 
@@ -77,10 +77,11 @@ impl Mesh {
                 decode_with_release::<Record>(&wire::decode::<Signed>(&it.bytes).ok()?.data).ok()?;
             Some((record.site.clone(), record.generation(), can_decrypt))
         });
-        self.membership.migrate_releases(&mut tx.store, releases);
+        self.membership.migrate_releases(&mut tx.store, tx.now, releases);
         self.follow_settings(tx);
         self.router.set_draining(tx.store.get(&draining_key())?.unwrap_or(false));
         rollback::recover(tx, self)?;
+        self.membership.review_releases(&mut tx.store, tx.now, false);
         self.router.remote_advertisements().for_each(|added| drop(self.directory.apply_change(added)));
         Ok(())
     }
@@ -91,7 +92,7 @@ impl Mesh {
         self.router.set_default_route(tx.settings.default_route.clone());
         self.want_configured(tx.now, &tx.settings);
         // A site that has been revoked still starts, and learns of it from every neighbour that refuses it.
-        let _ = self.admit_site(&mut tx.store, &self.trust.member().clone(), Release::Current);
+        let _ = self.admit_site(&mut tx.store, &self.trust.member().clone(), true);
         for statement in &tx.settings.papers {
             self.enrol(&mut tx.store, statement);
         }
@@ -177,16 +178,16 @@ impl Mesh {
         self.membership.admit(store, lineage)
     }
 
-    /// As [`admit`](Self::admit), for a site, whose role and the release that it has `shown` are recorded too.
+    /// As [`admit`](Self::admit), for a site, whose role is recorded too, and whether it says that it can decrypt.
     pub(crate) fn admit_site(
         &mut self,
         store: &mut Store,
         member: &Member,
-        shown: Release,
+        can_decrypt: bool,
     ) -> Result<(), Rejection> {
         self.membership.admit(store, &member.lineage)?;
         self.membership.record_role(store, member);
-        self.membership.record_release(store, &member.name, shown);
+        self.membership.record_release(store, &member.name, can_decrypt);
         Ok(())
     }
 

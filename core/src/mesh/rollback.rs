@@ -51,6 +51,8 @@ pub(crate) fn announce(tx: &mut Txn, mesh: &mut Mesh) {
     }
     mesh.set_advertised(Advertisement::Rollback(tx.epoch), true);
     tx.store.put(key(), &tx.epoch);
+    // The store may also have lost the news that a site has been upgraded.
+    mesh.membership.review_releases(&mut tx.store, tx.now, true);
 }
 
 /// The epoch of this site's last rollback, if it has had one.

@@ -77,7 +77,7 @@ impl Mesh {
     fn reader(&self, site: &SiteName) -> Option<Reader<'_>> {
         match self.membership.release(site)? {
             Release::Unheard | Release::Current => self.membership.holder(site).map(Reader::Key),
-            Release::Old => Some(Reader::Plain),
+            Release::Old(_) => Some(Reader::Plain),
             Release::PerhapsOld => None,
         }
     }
@@ -99,6 +99,11 @@ impl Mesh {
             matches!(&draft.kind, Kind::Messages(run) if run.span.is_some() && run.may_be_dropped());
         let is_unheard = self.membership.release(&draft.to) == Some(Release::Unheard);
         self.reader(&draft.to).filter(|_| !(is_risky && is_unheard))
+    }
+
+    /// Whether a draft can leave on a link now.
+    pub(crate) fn can_seal(&self, draft: &ParcelHeader) -> bool {
+        self.reader_of(draft).is_some()
     }
 
     /// Reads the stored body of a draft in the form that its destination needs, or returns `None` if the draft must wait.
@@ -141,6 +146,31 @@ impl Mesh {
             _ => return None,
         }
         Some(self.sign(store, &draft))
+    }
+
+    /// Seals a draft for a stick, and returns it with its body, unless it must wait. A tombstone has no stored body.
+    ///
+    /// A stick is encrypted for the site that it is for. So a body whose route `ends_there` needs no encryption of its
+    /// own. It gets none if the site may be old, since asking the site would take a whole journey.
+    pub(crate) fn seal_for_stick(
+        &self,
+        store: &mut Store,
+        mut draft: ParcelHeader,
+        stored: Option<BodyId>,
+        ends_there: bool,
+    ) -> Result<Option<(Signed, Bytes)>> {
+        let may_be_old =
+            self.membership.release(&draft.to).is_some_and(|release| release != Release::Current);
+        let body = match (stored, &mut draft.kind) {
+            (Some(id), Kind::Messages(run)) if ends_there && may_be_old => {
+                let body = WireBody::plain(store.plain_body(id)?);
+                (run.hash, draft.can_decrypt) = (body.hash, true);
+                return Ok(Some((self.sign(store, &draft), body.bytes)));
+            }
+            (Some(id), _) => self.wire_body(store, &draft, id)?,
+            (None, _) => Some(WireBody::default()),
+        };
+        Ok(body.and_then(|body| Some((self.seal(store, draft, &body)?, body.bytes))))
     }
 
     /// Prepares a health summary so that only `asker` can read it. Returns `None` if its key is unknown.

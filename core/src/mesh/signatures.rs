@@ -12,7 +12,7 @@ use waypost_mcl::trust::{ContentKey, MAX_SIGNATURE, Member, Purpose};
 use waypost_mcl::wire;
 use waypost_routing::{Record, SignedRecord, Time};
 
-use super::{Mesh, Release};
+use super::Mesh;
 use crate::model::{
     HopHeader, Kind, MessageRun, PARCEL_BODY, Parcel, ParcelHeader, Signed, Span, Violation, compression,
     decode_with_release,
@@ -82,13 +82,16 @@ pub(crate) fn open_parcel(
     }
     let signer = mesh.trust.verify(Purpose::ParcelHeader, &signed.data, &signed.signature);
     let signer = signer.filter(|signer| signer.name == header.from).ok_or(Violation::Forged)?;
-    let rejection = mesh.admit_site(&mut tx.store, &signer, Release::signed(header.can_decrypt)).err();
+    let rejection = mesh.admit_site(&mut tx.store, &signer, header.can_decrypt).err();
     if !is_within_limits(&header.kind, body) || header.from == header.to {
         return Err(Violation::OutOfRange);
     }
     if let Kind::Messages(run) | Kind::BestEffort(run) = &header.kind {
-        let intact =
-            if hop_header.tombstone { run.may_be_dropped() && body.is_empty() } else { *hash == run.hash };
+        let intact = if hop_header.tombstone {
+            run.may_be_dropped() && body.is_empty() && !best_effort
+        } else {
+            *hash == run.hash
+        };
         intact.then_some(()).ok_or(Violation::Altered)?;
         tx.calendar.note_use_of_clock();
     } else if !body.is_empty() {
@@ -167,7 +170,7 @@ pub(crate) fn open_record(
         };
         let signer = mesh.trust.verify(Purpose::Record, &signed.data, &signed.signature);
         let signer = signer.filter(matches_record).ok_or(Violation::Forged)?;
-        if mesh.admit_site(store, &signer, Release::signed(can_decrypt)).is_err() {
+        if mesh.admit_site(store, &signer, can_decrypt).is_err() {
             return Ok(None);
         }
     }

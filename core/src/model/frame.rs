@@ -210,4 +210,6 @@ pub(crate) enum RevocationSync {
     /// Lists the sender's revocations. The receiver answers with those that the list lacks.
     Held(#[serde(deserialize_with = "at_most::<_, _, LISTED_REVOCATIONS>")] Vec<RevocationId>),
     Revocation(Bytes),
+    /// Ends the answer to `Held`. It is not sent to release 0.1.0.
+    Done,
 }

@@ -233,6 +233,8 @@ pub(crate) struct ReceiptExtension {
     pub(crate) lost: Vec<Range<u64>>,
     /// If this is set, the receipt comes from a relay, and confirms nothing.
     pub(crate) stranded: Option<Stranded>,
+    /// Whether the destination audits the lane's queue, so that the origin should too.
+    pub(crate) is_audited: bool,
     /// If this is set, the receipt is a relay's answer to a probe that wants a key, and confirms nothing.
     pub(crate) certificate: Option<Bytes>,
 }

@@ -9,7 +9,7 @@ use waypost_routing::{Constraints, SiteName};
 use super::Outbox;
 use super::lane::Lane;
 use crate::forward::Forwarder;
-use crate::mesh::{Mesh, WireBody};
+use crate::mesh::Mesh;
 use crate::model::{Item, LaneId, Result};
 use crate::txn::Txn;
 
@@ -25,7 +25,7 @@ impl Outbox {
         tx: &mut Txn,
         mesh: &mut Mesh,
         forwarder: &mut Forwarder,
-        at: Option<Cursor>,
+        (stick_for, at): (&SiteName, Option<Cursor>),
         is_wanted: impl Fn(&mut Mesh, &SiteName, &Constraints) -> bool,
     ) -> Result<Option<(Option<Item>, Cursor)>> {
         let start = |lane: &Lane| at.filter(|at| at.0 == lane.id).map_or(0, |at| at.1).max(lane.confirmed);
@@ -46,12 +46,11 @@ impl Outbox {
             forwarder.mark_departed(tx, id, kept.end());
             return Ok(Some((None, (id, kept.end()))));
         };
-        let body =
-            body.map_or(Ok(Some(WireBody::default())), |body| mesh.wire_body(&tx.store, &draft, body))?;
-        // The rest of the lane waits for a key too.
-        let Some(body) = body else { return Ok(Some((None, (id, u64::MAX)))) };
-        let header = mesh.seal(&mut tx.store, draft, &body);
-        let item = header.map(|header| Item::Parcel(header, lane.hop_header(tx, &kept), body.bytes));
+        let ends_there = draft.ends_at(stick_for, &lane.key.hop_header());
+        let sealed = mesh.seal_for_stick(&mut tx.store, draft, body, ends_there)?;
+        // If the parcel waits for a key, so does the rest of its lane.
+        let Some((header, body)) = sealed else { return Ok(Some((None, (id, u64::MAX)))) };
+        let item = Some(Item::Parcel(header, lane.hop_header(tx, &kept), body));
         let next = if blob.is_some() { number + 1 } else { kept.end() };
         forwarder.mark_departed(tx, id, next);
         Ok(Some((item, (id, next))))

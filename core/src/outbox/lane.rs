@@ -18,7 +18,7 @@ use crate::model::{
     SendOptions, Signed, Span,
 };
 use crate::quota::{self, Quota, Usage};
-use crate::state::{BodyOwner, SharedCharge, audit};
+use crate::state::{BodyOwner, SharedCharge};
 use crate::store::{Key, Store, Table, damaged};
 use crate::txn::{Timer, Txn, When};
 
@@ -79,6 +79,8 @@ pub(super) struct History {
     pub(super) given_up: Range<u64>,
     /// The relays that have reported stranded parcels, and the lowest number that each stores.
     pub(super) stranded_at: BTreeMap<SiteName, u64>,
+    /// Whether the last receipt said that the destination audits the queue.
+    pub(super) is_audited: bool,
 }
 
 /// The origin's copy of a parcel.
@@ -100,9 +102,9 @@ pub(super) struct KeptParcel {
     pub(super) blob: Option<BodyId>,
     pub(super) options: SendOptions,
     pub(super) born: Time,
-    /// Whether the ends of the parcel's messages go in the audit log.
+    /// The hash of the body of a superseded message, for the audit log.
     #[serde(deserialize_with = "wire::or_default")]
-    pub(super) is_audited: bool,
+    pub(super) superseded_hash: Option<[u8; 32]>,
 }
 
 /// A stored parcel body. Each lane that keeps it becomes one of its owners.
@@ -231,8 +233,7 @@ impl Lane {
         let header = self.header(out.tx, options.priority, run).to_draft();
         let size = size + span.filter(|_| blob.is_some()).map_or(0, |span| span.size as usize);
         let (cost, shared) = (quota::cost(size), shared.then_some(size));
-        let (superseded, is_audited) =
-            (false, audit::is_audited(&out.tx.settings, &out.mesh.directory, &self.key));
+        let (superseded, superseded_hash) = (false, None);
         let kept = KeptParcel {
             first,
             count,
@@ -245,7 +246,7 @@ impl Lane {
             blob,
             options,
             born,
-            is_audited,
+            superseded_hash,
         };
         out.tx.store.share_body(body)?;
         self.end = self.end.max(kept.end());

@@ -66,8 +66,7 @@ pub(crate) struct Unconfirmed {
     pub(crate) constraints: Constraints,
     /// How many messages, from this one on, a next hop is known to have stored.
     pub(crate) copied: u64,
-    /// Whether a next hop has taken all of the message's parcel.
-    pub(crate) has_left: bool,
+
     /// Why the message will fail, unless it has already reached its mailbox.
     pub(crate) likely_failure: Option<Failure>,
     /// How much of a large body has left this site.
@@ -229,7 +228,7 @@ impl Outbox {
         let (first, end, priority) = (kept.first, kept.end(), kept.options.priority);
         Ok(DeliveryState::Unconfirmed(Unconfirmed {
             subject: Subject { lane: id, first, end, number, priority },
-            has_left: unsent == 0,
+
             progress: kept.span.map(progress),
             constraints: lane.key.constraints.clone(),
             copied: if is_copied { kept.message_numbers().end - number } else { 0 },

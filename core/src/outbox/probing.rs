@@ -110,6 +110,7 @@ impl Outbox {
             self.probes.set(id, out.tx.now + PROBING.after(lane.unanswered));
         }
         out.mesh.router.refresh(Some(&lane.key.site));
+        out.challenge(&lane.key.site)?;
         let queue = lane.forward_queue(&out.tx.site);
         if lane.key.is_unbound() || out.forwarder.holds(&out.tx.store, &queue, Slot::Probe)? {
             return Ok(());
@@ -135,7 +136,7 @@ impl Outbox {
     ) -> Result<()> {
         let out = &mut Egress { tx, mesh, forwarder };
         let (header, id) = (&parcel.header, parcel.header.lane);
-        self.learn_release(out, header);
+        out.check_answer(header, receipt);
         if let Some(certificate) = &receipt.extension.certificate {
             out.mesh.enrol(&mut out.tx.store, certificate);
             return Ok(());
@@ -148,6 +149,7 @@ impl Outbox {
             return Ok(());
         }
         lane.record_losses(out.tx, &out.mesh.directory, receipt);
+        lane.history.is_audited = receipt.extension.is_audited;
         // A site that was restored may hear of numbers that it does not remember using.
         let next = receipt.next.min(lane.end);
         if next > lane.confirmed {
@@ -239,7 +241,7 @@ impl Outbox {
                 break;
             }
             let mut entered = lane.messages_in(&kept.numbers());
-            if kept.is_audited || lane.skipped.overlaps(&kept.numbers()) {
+            if lane.is_audited(tx) || lane.skipped.overlaps(&kept.numbers()) {
                 for (number, message) in kept.numbers().zip(tx.store.messages_of(kept.body)?.iter()) {
                     if let Some(cause) = lane.skipped.get(&number).filter(|_| !message.is_placeholder()) {
                         lane.fail(tx, &kept, message, cause.clone());

@@ -16,7 +16,7 @@ use crate::model::{
     Ended, Kind, LaneId, LaneKey, LaneState, Probe, Recall, Result, SendOptions, Slot, Source, StoredMessage,
 };
 use crate::quota;
-use crate::state::audit::Step;
+use crate::state::audit::{Step, body_hash};
 use crate::state::contracts;
 use crate::txn::Txn;
 
@@ -34,11 +34,23 @@ impl Lane {
         stored.to_message(&Source::local(&tx.site, self.id.epoch), kept.options.priority)
     }
 
-    /// Writes the audit entry for the end of a message, if its parcel is audited.
+    /// Whether either end audits the lane's queue.
+    pub(super) fn is_audited(&self, tx: &Txn) -> bool {
+        self.history.is_audited || tx.audits(&self.key.mailbox)
+    }
+
+    /// Writes the audit entry for the end of a message, if the lane is audited.
     pub(super) fn audit(&self, tx: &mut Txn, kept: &KeptParcel, stored: &StoredMessage, step: Step<'_>) {
-        if kept.is_audited {
-            tx.audit_message(step, &self.key.address(), &Source::local(&tx.site, self.id.epoch), stored);
+        if self.is_audited(tx) {
+            let hash = kept.superseded_hash.unwrap_or_else(|| body_hash(&stored.content));
+            tx.audit_hashed(step, &self.key.address(), &Source::local(&tx.site, self.id.epoch), stored, hash);
         }
+    }
+
+    /// Takes a message out of the lane, so that it can be sent elsewhere.
+    fn move_out(&self, tx: &mut Txn, kept: &KeptParcel, stored: &StoredMessage) -> (Message, StoredMessage) {
+        self.audit(tx, kept, stored, Step::Moved);
+        (self.message(tx, kept, stored), stored.clone())
     }
 
     /// The lowest message that no other site can have a copy of.
@@ -112,13 +124,24 @@ impl Outbox {
         let kept = lane.kept(&out.tx.store, first)?;
         debug!("superseding a topic value at its origin");
         let empty = |stored: &StoredMessage| StoredMessage { content: Content::default(), ..stored.clone() };
-        let emptied: Vec<_> = out.tx.store.messages_of(kept.body)?.iter().map(empty).collect();
+        let messages = out.tx.store.messages_of(kept.body)?;
+        let superseded_hash = messages.first().map(|value| body_hash(&value.content));
+        let emptied: Vec<_> = messages.iter().map(empty).collect();
         let body = StoredMessage::write_all(&emptied);
         lane.stop_feeding(out.tx, out.forwarder, &kept)?;
         lane.remove(out.tx, &kept)?;
         let (cost, body) = (quota::cost(body.len()), out.tx.store.add_body(body));
         let options = SendOptions { topic_version: None, ..kept.options };
-        let kept = KeptParcel { body, cost, shared: None, superseded: true, blob: None, options, ..kept };
+        let kept = KeptParcel {
+            body,
+            cost,
+            shared: None,
+            superseded: true,
+            superseded_hash,
+            blob: None,
+            options,
+            ..kept
+        };
         lane.insert(out.tx, &out.mesh.router, &kept).map(drop)
     }
 
@@ -172,7 +195,7 @@ impl Outbox {
             match &cause {
                 Some(_) if is_recalled => lane.fail(out.tx, &kept, stored, Failure::Cancelled),
                 Some(cause) => lane.fail(out.tx, &kept, stored, cause.clone()),
-                None => messages.push((lane.message(out.tx, &kept, stored), stored.clone())),
+                None => messages.push(lane.move_out(out.tx, &kept, stored)),
             }
             lane.non_messages.insert(number..number + 1);
             wire::encode_into(&mut body, &StoredMessage { blank: true, ..StoredMessage::default() });
@@ -236,7 +259,7 @@ impl Outbox {
                 Some(cause) => lane.fail(out.tx, &kept, stored, cause),
                 None if number < lane.confirmed => lane.audit(out.tx, &kept, stored, Step::Delivered),
                 None if is_unwanted => lane.fail(out.tx, &kept, stored, Failure::Cancelled),
-                None => messages.push((lane.message(out.tx, &kept, stored), stored.clone())),
+                None => messages.push(lane.move_out(out.tx, &kept, stored)),
             }
         }
         lane.release(out.tx, out.forwarder, &kept)?;

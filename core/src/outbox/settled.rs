@@ -7,6 +7,7 @@
 //! A destination may [lose](crate::mesh::rollback) messages that it had confirmed. The origin then *checks* its settled
 //! lanes to that site: it probes each once more, and the receipt lists what is missing.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use rangemap::RangeSet;
@@ -153,7 +154,14 @@ impl Lane {
         let History { checked, lost, .. } = &mut self.history;
         let LaneKey { site, mailbox, .. } = &self.key;
         let reported = receipt.extension.lost.iter().map(|range| range.start..range.end.min(self.floor));
-        let reported: RangeSet<u64> = reported.filter(|range| !range.is_empty()).collect();
+        // A parcel that was partly confirmed is still here, and is sent again to a destination that has lost it. If it is
+        // skipped this time, as when it has expired meanwhile, the confirmed part is lost too.
+        let confirmed =
+            |(range, _): &(Range<u64>, _)| range.start.max(self.floor)..range.end.min(self.confirmed);
+        let skipped = receipt.skipped.iter().map(confirmed).filter(|range| !range.is_empty());
+        let skipped_anew = skipped.flat_map(|range| Vec::from_iter(self.skipped.gaps(&range)));
+        let reported: RangeSet<u64> =
+            reported.chain(skipped_anew).filter(|range| !range.is_empty()).collect();
         let newly_lost: Vec<_> = reported.iter().flat_map(|range| lost.gaps(range)).collect();
         // A receipt that was made before the rollback may arrive after one that was made since.
         let is_current = receipt.extension.rollback == directory.rollback(site);

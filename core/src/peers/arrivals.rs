@@ -129,13 +129,12 @@ impl Arrivals {
             Frame::Cloned => mesh.note_own_clone(),
             Frame::Compare => {
                 mesh.compare_with(&site);
-                checksum_frame(&mesh.membership)
-                    .into_iter()
-                    .for_each(|frame| tx.emit(links.frame(link, &frame)));
+                tx.emit(links.frame(link, &checksum_frame(&mesh.membership)));
             }
             Frame::Date(date) => links.set_peer_date(tx, link, date),
-            // A leaf relays nothing, so it must not ask in the name of another site.
-            Frame::Query(query) if links.is_to_leaf(link) && query.passed != [site] => {}
+            // A neighbour must name itself as the last site that the query has passed, and a leaf relays for nobody.
+            Frame::Query(query) if query.passed.last() != Some(&site) => {}
+            Frame::Query(query) if links.is_to_leaf(link) && query.passed.len() > 1 => {}
             Frame::Query(query) => tx.raise(Effect::Query(Box::new(query))),
             Frame::Report(report) => tx.raise(Effect::Report(Box::new(report))),
         }

@@ -21,13 +21,15 @@ pub(super) fn sync(
     link: LinkId,
     step: RevocationSync,
 ) -> Result<(), Violation> {
+    let done = links.is_to_current(link).then_some(RevocationSync::Done);
     let mut answer = |step| tx.emit(links.frame(link, &Frame::Membership(step)));
     match step {
-        RevocationSync::Sum(checksum) if checksum == mesh.membership.checksum() => {}
+        RevocationSync::Sum(checksum) if checksum == mesh.membership.checksum() => links.compared(link),
         RevocationSync::Sum(_) => answer(RevocationSync::Held(mesh.membership.revocation_ids())),
         RevocationSync::Held(ids) => {
-            mesh.membership.missing_from(ids).map(RevocationSync::Revocation).for_each(answer)
+            mesh.membership.missing_from(ids).map(RevocationSync::Revocation).chain(done).for_each(answer)
         }
+        RevocationSync::Done => links.compared(link),
         RevocationSync::Revocation(statement) if mesh.enrol(&mut tx.store, &statement) => {}
         RevocationSync::Revocation(_) => return Err(Violation::Forged),
     }

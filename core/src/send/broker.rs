@@ -14,7 +14,7 @@ use crate::mailboxes::{Mailboxes, Replies, over_quota};
 use crate::mesh::{Advertisement, Directory, Mesh};
 use crate::model::{Effect, Entry, LaneKey, Life, Result, SendOptions, Source, StoredMessage, Target};
 use crate::outbox::{Egress, Outbox, Shedding};
-use crate::state::audit::{self, Step};
+use crate::state::audit::Step;
 use crate::state::{Lists, Position, ReplyQueue, Sent, Uploads, contracts, retained, sharing};
 use crate::txn::Txn;
 
@@ -136,17 +136,10 @@ impl Broker {
         }
         let source = Source::local(first.origin(), tx.epoch);
         for Target { lane_key, .. } in targets {
-            if !audit::is_audited(&tx.settings, &mesh.directory, lane_key) {
-                continue;
-            }
-            let to = lane_key.address();
-            for message in &messages {
-                if let Tracking::Resent(was) = tracking
-                    && *was != to
-                {
-                    tx.audit_message(Step::Moved, was, &source, message);
-                }
-                tx.audit_message(Step::Accepted, &to, &source, message);
+            if tx.audits(&lane_key.mailbox) {
+                messages
+                    .iter()
+                    .for_each(|it| tx.audit_message(Step::Accepted, &lane_key.address(), &source, it));
             }
         }
         let ids = (first, messages.len() as u64);

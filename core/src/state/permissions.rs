@@ -29,9 +29,12 @@ pub(crate) fn may_publish_to(settings: &Settings, mesh: &Mesh, topic: &Topic, to
 }
 
 /// Whether this site shows its health to another site. The config allows that as it would an event.
-pub(crate) fn may_see_health(settings: &Settings, mesh: &Mesh, asker: &SiteName) -> bool {
+///
+/// An asker of release 0.1.0 gets a plain answer. By default it must be a neighbour, or any relay could ask in its name.
+pub(crate) fn may_see_health(settings: &Settings, mesh: &Mesh, asker: &SiteName, is_neighbour: bool) -> bool {
+    let by_default = !mesh.is_other_leaf(asker) && (is_neighbour || !mesh.is_sent_plain(asker));
     let topic = "waypost.health".parse().expect("that is a valid topic");
-    !mesh.is_relay_only(asker) && settings.topic_allows_to(&topic, asker).or(!mesh.is_other_leaf(asker))
+    !mesh.is_relay_only(asker) && settings.topic_allows_to(&topic, asker).or(by_default)
 }
 
 /// Whether this site may choose another site for a message that names a queue and no site.

@@ -10,12 +10,26 @@ use waypost_mcl::wire;
 
 use super::key::{Key, Table};
 use super::{Store, row};
+use crate::model::{Result, StoreError};
 
 /// A read-only view of a damaged store. The store's pending writes, which are those of its migrations, are visible.
 #[derive(Clone)]
-pub(crate) struct DamagedStore(pub(super) Rc<Store>);
+pub(crate) struct DamagedStore(Rc<Store>);
 
 impl DamagedStore {
+    /// Fails if the store was written with another key, since a salvage would then skip nearly every row. Every start
+    /// writes the site's own link record, so that table has an encrypted row unless it is lost.
+    pub(super) fn new(store: Store) -> Result<Self> {
+        let (this, table) = (Self(store.into()), Table::Records.key());
+        let mut from = table.clone();
+        while let Some((key, row)) = this.first(&from, &table.past_prefix()) {
+            if let Err(other_key @ StoreError::OtherKey) = this.0.open_row(&key, &row) {
+                return Err(other_key);
+            }
+            from = key.next();
+        }
+        Ok(this)
+    }
     pub(crate) fn bytes(&self, key: &Key) -> Option<Bytes> {
         self.0.get_bytes(key).ok()?
     }

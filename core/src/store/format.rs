@@ -9,6 +9,7 @@ use waypost_mcl::trust::Cipher;
 use waypost_mcl::wire;
 use waypost_routing::Time;
 
+use super::bodies::plain_bodies_key;
 use super::damaged::DamagedStore;
 use super::key::{Key, Table};
 use super::{Store, damaged, row};
@@ -31,6 +32,7 @@ fn to_format_2(store: &mut Store) -> Result<()> {
     if let Ok(Some((_, meta))) = read::<(u32, Meta)>(store) {
         store.put(Table::Meta.key(), &(2_u32, Meta { anchor: None, ..meta }));
         store.put(plain_texts_key(), &());
+        store.put(plain_bodies_key(), &(0..meta.next_body.0));
     }
     Ok(())
 }
@@ -77,7 +79,7 @@ fn migrated_by(mut store: Store, migrations: &[Migration]) -> Result<DamagedStor
     let has_format = matches!(read::<u32>(&store), Ok(Some(_)));
     let due = if has_format { due(&store, migrations)? } else { migrations };
     due.iter().try_for_each(|migration| migration(&mut store))?;
-    Ok(DamagedStore(store.into()))
+    DamagedStore::new(store)
 }
 
 /// The migrations that a store has not had yet. A new store needs none.

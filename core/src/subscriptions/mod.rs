@@ -19,7 +19,7 @@ use waypost_routing::ADVERTISEMENT_BYTES;
 use crate::mesh::{Advertisement, Mesh};
 use crate::model::{Refusable, Result};
 use crate::send::Broker;
-use crate::state::{audit, retained};
+use crate::state::retained;
 use crate::store::{Key, Table};
 use crate::txn::{Txn, Walk};
 pub(crate) use replay::Replays;
@@ -96,7 +96,7 @@ impl Subscriptions {
         }
         let queues: Vec<_> = self.by_queue.keys().cloned().collect();
         queues.iter().for_each(|queue| self.advertise_dropping(tx, mesh, queue));
-        advertise_config(tx, mesh);
+        advertise_services(tx, mesh);
         // The router may still have advertisements from the stored record of an earlier start.
         let current = BTreeSet::from_iter(mesh.directory.advertisements(&tx.site).map(Advertisement::encode));
         let stale = mesh.router.own_advertisements().filter(|&it| !current.contains(it)).cloned();
@@ -225,10 +225,9 @@ impl Subscriptions {
     }
 }
 
-/// Advertises exactly the services that the config names, each with the sites from which it accepts messages, and
-/// which queues are audited.
-fn advertise_config(tx: &mut Txn, mesh: &mut Mesh) {
-    let mut wanted = audit::advertisements(&tx.settings);
+/// Advertises exactly the services that the config names, each with the sites from which it accepts messages.
+fn advertise_services(tx: &mut Txn, mesh: &mut Mesh) {
+    let mut wanted = Vec::new();
     for queue in tx.settings.services() {
         let allow_from = tx.settings.allow_from_of(queue).0.clone();
         let limit = allow_from.map(|patterns| Advertisement::AllowFrom(queue.clone(), patterns));
@@ -238,9 +237,7 @@ fn advertise_config(tx: &mut Txn, mesh: &mut Mesh) {
     wanted.iter().for_each(|advertisement| mesh.set_advertised(advertisement.clone(), true));
     let wanted = BTreeSet::from_iter(wanted);
     let unwanted = mesh.directory.advertisements(&tx.site).filter(|it| !wanted.contains(it));
-    let stale = unwanted.filter(|it| {
-        matches!(it, Advertisement::Service(_) | Advertisement::AllowFrom(..) | Advertisement::Audit { .. })
-    });
+    let stale = unwanted.filter(|it| matches!(it, Advertisement::Service(_) | Advertisement::AllowFrom(..)));
     Vec::from_iter(stale.cloned()).into_iter().for_each(|stale| mesh.set_advertised(stale, false));
 }
 

@@ -15,18 +15,19 @@ use waypost_mcl::health::Health;
 use waypost_mcl::protocol::Answer;
 use waypost_mcl::trust::{Purpose, Role, StickFormat, Trust};
 use waypost_mcl::{Content, Failure, QueueName, SiteName, wire};
-use waypost_routing::{AdvertisementChange, Record};
+use waypost_routing::{AdvertisementChange, Record, Time};
 use waypost_site::{Identity, MeshKey, Signer};
 
 use crate::links::Reassembler;
 use crate::memory::MemoryDisk;
 use crate::mesh::{Advertisement, Directory};
 use crate::model::{
-    Found, Frame, HopHeader, Kind, LinkId, PARCEL_BODY, ParcelHeader, Report, Signed, StoredMessage,
-    compression,
+    BodyId, Found, Frame, HopHeader, Input, Kind, LinkId, Output, PARCEL_BODY, ParcelHeader, Report, Signed,
+    StoredMessage, compression,
 };
 use crate::peers::stick;
 use crate::state_machine::Core;
+use crate::store::{Store, Table};
 
 const LATER: &str = "a field of a later release";
 
@@ -113,6 +114,29 @@ fn recorded_frames_round_trip() {
     assert_eq!((order.content.header("customer"), order.order_key.as_deref()), (Some("17"), Some("c17")));
     assert!(message("21").retained.is_some() && message("crates").reply_to.is_some());
     assert!(message("CRATES").outcome.is_some() && !message("tick").blank);
+}
+
+#[test]
+fn bodies_of_format_1_are_encrypted_after_a_start() {
+    let (disk, mesh) = (MemoryDisk::new(), MeshKey::generate());
+    let meta = wire::encode(&(1_u32, Time::ZERO, None::<Duration>, 2_u64));
+    let bodies = (0..2).map(|id| Store::row(BodyId(id).key(Table::Bodies), b"\0an old secret".to_vec()));
+    let rows = bodies.chain([Store::row(Table::Meta.key(), meta.into())]);
+    disk.apply(&Arc::new(rows.map(|[key, value]| (key, Some(value))).collect()));
+    let identity =
+        Identity::try_from((mesh.enrol("hq".parse().unwrap(), Role::Site), [7; 32].into())).unwrap();
+    let (settings, trust) = (Settings::with_max_bytes(1 << 20), Box::new(Signer::new(Arc::new(identity))));
+    let mut core = Core::recover(Duration::ZERO, settings, 1, Box::new(disk.clone()), trust).unwrap();
+
+    let later = Duration::from_secs(120);
+    while let Some(output) = core.poll_output(later).unwrap() {
+        if let Output::Write(batch) = output {
+            disk.apply(&batch);
+            core.handle(later, Input::Committed).unwrap();
+        }
+    }
+    assert!(disk.rows().iter().all(|(_, value)| !value.windows(6).any(|it| it == b"secret")));
+    assert_eq!(core.tx.store.plain_body(BodyId(1)).unwrap(), "\0an old secret");
 }
 
 /// The `rangemap` crate defines these encodings, so an upgrade of it could change them.

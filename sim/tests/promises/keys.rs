@@ -30,7 +30,7 @@ fn key_is_asked_for_although_the_two_ends_are_never_up_together() {
     for sites in [["relay", "hq"], ["shop", "relay"], ["relay", "hq"]] {
         mesh.run_only(&sites);
     }
-    assert_eq!(mesh.delivered(&[order]), 1);
+    assert_eq!(mesh.status("hq").queues.iter().map(|queue| queue.ready).sum::<u64>(), 1);
 }
 
 #[test]
@@ -40,9 +40,10 @@ fn waiting_messages_leave_only_for_the_key_that_replaces_another() {
     mesh.cut("hq-relay");
     let mut sent = mesh.send("hq", "orders@shop", 3);
     sent.push(mesh.send_file("hq", "orders@shop", 5, |_| {}));
+    // The origin hears of the replacement only from the relay, on the very link on which its backlog is to leave.
     let revocation =
         Revocation { name: "shop".parse().unwrap(), below: 1, replaced: true, spared: Vec::new() };
-    mesh.world.command(mesh.node("hq"), Command::Revoke(revocation));
+    mesh.world.command(mesh.node("relay"), Command::Revoke(revocation));
     mesh.world.run_for(secs(10));
     mesh.open("hq-relay", Line::default());
     mesh.world.run_for(secs(60));

@@ -1,5 +1,6 @@
 //! Tests of what both ends report when a destination loses messages that it had confirmed.
 
+use waypost_core::QueueSettings;
 use waypost_mcl::Status;
 use waypost_sim::world::Backup;
 
@@ -28,6 +29,23 @@ fn loss_is_reported_though_ends_are_never_up_together() {
     assert_eq!((lost(&at_shop), lost(&mesh.status("hq"))), (12, 12));
     let ids = at_shop.losses[0].ids.iter().map(|[first, last]| last.counter() + 1 - first.counter());
     assert_eq!(ids.sum::<u64>(), 12);
+}
+
+#[test]
+fn confirmed_part_of_a_parcel_is_reported_lost_if_the_parcel_expires_before_it_is_sent_again() {
+    let orders = QueueSettings { max_messages: Some(1), ..QueueSettings::default() };
+    let mut mesh = Mesh::with("shop-hq", |spec| {
+        spec.settings.queues.extend([("orders".parse().unwrap(), orders.clone())])
+    });
+    mesh.consume("hq", "orders", 0);
+    mesh.send_with("shop", "orders@hq", 2, |options| options.ttl = Some(secs(5)));
+    mesh.world.run_for(secs(1));
+    mesh.world.restore(mesh.node("hq"), &Backup::default());
+    mesh.world.run_for(secs(10));
+    mesh.world.start(mesh.node("hq"));
+    mesh.world.run_for(secs(60));
+    let status = mesh.status("shop");
+    assert_eq!((lost(&status), status.dead, status.outbox), (1, 1, 0));
 }
 
 #[test]

@@ -263,8 +263,12 @@ fn stalls(facts: &Facts) -> Vec<Finding> {
                 format!("if the name is a mistake, run {redirect} at the site that sent the messages"),
             ),
             Some((.., Seen::Closed)) => return None,
+            None if destination.outbox > 0 && mesh.membership.has_gone_back(site) => (
+                "it has gone back to release 0.1.0, and cannot decrypt them".into(),
+                format!("upgrade {site} again, or give it a new key with `waypost invite {site} --replace`"),
+            ),
             None if destination.outbox > 0 && mesh.lacks_key(site) => (
-                "its key is not known yet, and has been asked for".into(),
+                "it has not answered the request for its key".into(),
                 format!("the messages move on once {site} has answered; check that its agent is running"),
             ),
             Some((near, far, _)) => (

@@ -22,7 +22,7 @@ use waypost_routing::SiteName;
 
 use crate::model::{Frame, LISTED_REVOCATIONS, Rejection, Result, RevocationId, RevocationSync};
 use crate::store::{Store, Table};
-pub(crate) use releases::Release;
+pub(crate) use releases::{Challenge, Release};
 pub(crate) use revocations::KeyStatus;
 use revocations::{Revocations, SignedRevocation, short_hash};
 
@@ -42,6 +42,12 @@ struct Pin {
     /// This is `None` only in a row of format 1.
     #[serde(deserialize_with = "wire::or_default")]
     release: Option<Release>,
+    /// The challenge that the site has been sent, and has not answered.
+    #[serde(deserialize_with = "wire::or_default")]
+    challenge: Option<Challenge>,
+    /// Whether the last signature by the key, in this epoch, was that of release 0.1.0.
+    #[serde(skip)]
+    last_spoke_as_old: bool,
     #[serde(skip)]
     status: KeyStatus,
     /// The signed certificate, if it is among this site's papers. It is given to sites that ask for the key.
@@ -63,6 +69,8 @@ pub(crate) struct Membership {
     orphans: usize,
     /// How many of the other pins come from each top inviter, which is one that the mesh key has certified.
     invited: BTreeMap<SiteName, usize>,
+    /// How many challenges have been made in this epoch.
+    challenges: u64,
     /// The names whose key or status has changed, until `peers::revocations` acts on them. Each comes with what became
     /// of the name's earlier key, or with `Valid` if the change only made the name usable.
     pub(crate) changed: BTreeMap<SiteName, KeyStatus>,
@@ -77,9 +85,7 @@ impl Membership {
         let mut membership = Self { revocations: Revocations::recover(store)?, ..Self::default() };
         for pin in store.all::<Pin>(Table::Membership)? {
             let status = membership.revocations.status(&pin.lineage);
-            if pin.release() == Release::PerhapsOld {
-                membership.key_changes.insert(pin.lineage.holder.name.clone());
-            }
+
             membership.pins.insert(pin.lineage.holder.name.clone(), Pin { status, ..pin });
         }
         membership.update_pins();
@@ -118,6 +124,8 @@ impl Membership {
             is_leaf: None,
             is_relay_only: false,
             release: Some(Release::Unheard),
+            challenge: None,
+            last_spoke_as_old: false,
             status: KeyStatus::Valid,
             certificate: None,
         };
@@ -257,7 +265,7 @@ impl Membership {
     }
 }
 
-/// The frame that starts a comparison of revocations with a neighbour. A site that knows of no revocation sends none.
-pub(crate) fn checksum_frame(membership: &Membership) -> Option<Frame> {
-    membership.revocation(0).map(|_| Frame::Membership(RevocationSync::Sum(membership.checksum())))
+/// The frame that starts a comparison of revocations with a neighbour.
+pub(crate) fn checksum_frame(membership: &Membership) -> Frame {
+    Frame::Membership(RevocationSync::Sum(membership.checksum()))
 }

@@ -73,10 +73,12 @@ pub(crate) fn export(
                 }
                 None => (None, Cursor::Outbox(None)),
             },
-            Cursor::Outbox(at) => match broker.outbox.copy(tx, mesh, &mut broker.forwarder, at, belongs)? {
-                Some((item, next)) => (item, Cursor::Outbox(Some(next))),
-                None => (None, Cursor::Custody(None)),
-            },
+            Cursor::Outbox(at) => {
+                match broker.outbox.copy(tx, mesh, &mut broker.forwarder, (site, at), belongs)? {
+                    Some((item, next)) => (item, Cursor::Outbox(Some(next))),
+                    None => (None, Cursor::Custody(None)),
+                }
+            }
             Cursor::Custody(after) => match broker.forwarder.copy(tx, mesh, after, belongs)? {
                 Some((item, last)) => (item, Cursor::Custody(Some(last))),
                 None => (None, Cursor::End),
@@ -90,9 +92,9 @@ pub(crate) fn export(
     let to = Signed { signature: mesh.trust.sign(Purpose::Stick, &data), data };
     let date = tx.calendar.is_trusted().then(|| tx.date());
     // Any site of the mesh can read whom a page is for. Only that site can read the items, if its key is known here.
-    let is_old = matches!(mesh.membership.release(site), Some(Release::PerhapsOld | Release::Old));
+    let is_current = mesh.membership.release(site) == Some(Release::Current);
     let (cipher, format) =
-        (&tx.store.encryption.cipher, if is_old { StickFormat::V1 } else { StickFormat::V2 });
+        (&tx.store.encryption.cipher, if is_current { StickFormat::V2 } else { StickFormat::V1 });
     let items = cipher.encrypt_page(format, reader.as_ref(), &wire::encode(&Items(items)));
     let page = cipher.encrypt_page(format, None, &wire::encode(&Page { to, date, number, is_last, items }));
     let rest = (!is_last).then(|| wire::encode(&(number.saturating_add(1), cursor)));

@@ -5,31 +5,31 @@ use waypost_mcl::trust::{Member, Purpose};
 use waypost_mcl::{Refusal, wire};
 use waypost_routing::SiteName;
 
-use crate::mesh::{HashedBody, Mesh, Release, open_parcel, open_record};
+use crate::mesh::{HashedBody, Mesh, open_parcel, open_record};
 use crate::model::{Item, Items, Kind, Page, Refusable, decode_with_release};
 use crate::peers::arrivals::{self, Verdict};
 use crate::send::Broker;
 use crate::time::Calendar;
 use crate::txn::Txn;
 
-/// Decrypts a page and checks its signature. Returns the page, its writer, the site that it is for and the writer's
-/// release. An operator has chosen to import the stick, so it counts as fresh.
-fn open_page(tx: &Txn, mesh: &mut Mesh, bytes: &[u8]) -> Option<(Page, Member, SiteName, Release)> {
+/// Decrypts a page and checks its signature. Returns the page, its writer, the site that it is for, and whether the
+/// writer can decrypt.
+fn open_page(tx: &Txn, mesh: &mut Mesh, bytes: &[u8]) -> Option<(Page, Member, SiteName, bool)> {
     let page: Page = wire::decode_known(&tx.store.encryption.cipher.decrypt_page(bytes)?).ok()?;
     let from = mesh.trust.verify(Purpose::Stick, &page.to.data, &page.to.signature)?;
     let (to, can_decrypt) = decode_with_release(&page.to.data).ok().filter(|(to, _)| *to != from.name)?;
-    Some((page, from, to, Release::fresh(can_decrypt)))
+    Some((page, from, to, can_decrypt))
 }
 
 /// Imports one page. Parcels for which there is no space are left out, and counted in the answer.
 pub(crate) fn import(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker, bytes: &[u8]) -> Refusable<Answer> {
     const UNREADABLE: Refusal = Refusal::UnreadableStick;
-    let (Page { date, number, is_last, items, .. }, from, to, release) =
+    let (Page { date, number, is_last, items, .. }, from, to, can_decrypt) =
         open_page(tx, mesh, bytes).ok_or(UNREADABLE)?;
     if to != tx.site {
         return Err(Refusal::StickForOther(to).into());
     }
-    if let Err(why) = mesh.admit_site(&mut tx.store, &from, release) {
+    if let Err(why) = mesh.admit_site(&mut tx.store, &from, can_decrypt) {
         tx.audit_refusal(&from.name, format!("a stick: {why}"));
         return Err(Refusal::Rejected(why.to_string()).into());
     }

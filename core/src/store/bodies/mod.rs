@@ -7,6 +7,7 @@ pub(crate) mod large;
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::rc::Rc;
 
 use bytes::Bytes;
@@ -41,8 +42,13 @@ pub(crate) struct Bodies {
     pub(crate) is_collected: bool,
     /// The decoded bodies with their sizes, oldest first.
     decoded: RefCell<VecDeque<(BodyId, usize, StoredMessages)>>,
-    /// The last body that arrived from another site, with its hash. One frame may have thousands of headers for a body.
-    opened: Option<([u8; 32], Option<StoredMessages>)>,
+    /// The last body that arrived from another site, with its messages. One frame may have thousands of headers for a body.
+    opened: Option<(Bytes, Option<StoredMessages>)>,
+}
+
+/// The key of the row that holds the range of the bodies which format 1 stored, and which are not encrypted yet.
+pub(super) fn plain_bodies_key() -> Key {
+    Table::Site.key().name("plain-bodies")
 }
 
 impl BodyId {
@@ -146,6 +152,26 @@ impl Store {
         self.get_bytes(&key)?.ok_or_else(|| missing(&key))
     }
 
+    /// Has one more of the bodies that format 1 stored plain written again, which encrypts it. Returns whether there was one.
+    pub(crate) fn encrypt_old_body(&mut self) -> Result<bool> {
+        let Some(Range { start, end }) = self.get::<Range<u64>>(&plain_bodies_key())? else {
+            return Ok(false);
+        };
+        let mut next =
+            self.page_with(&Table::Bodies.key(), BodyId(start).key(Table::Bodies), 1, |_, body| {
+                Ok(body.to_vec())
+            })?;
+        let Some((key, body)) = next.pop().filter(|(key, _)| *key < BodyId(end).key(Table::Bodies)) else {
+            self.delete(plain_bodies_key());
+            return Ok(false);
+        };
+        let id =
+            u64::from_be_bytes(*key.as_slice().last_chunk().expect("the key of a body ends with its id"));
+        self.put(plain_bodies_key(), &(id + 1..end));
+        self.put_bytes(key, body);
+        Ok(true)
+    }
+
     /// The decoded messages of a stored body.
     pub(crate) fn messages_of(&self, id: BodyId) -> Result<StoredMessages> {
         if let Some((.., messages)) = self.bodies.decoded.borrow().iter().rfind(|entry| entry.0 == id) {
@@ -162,10 +188,11 @@ impl Store {
 
     /// The messages of a parcel from another site, if they agree with its header and are within the limits.
     pub(crate) fn open_body(&mut self, body: &Bytes, run: &MessageRun) -> Option<StoredMessages> {
-        self.bodies.opened.take_if(|(hash, _)| *hash != run.hash);
+        // The very bytes are compared, and not a hash from a header, which another origin could copy.
+        self.bodies.opened.take_if(|(last, _)| !std::ptr::eq(&last[..], &body[..]));
         let is_valid = |messages: &Vec<StoredMessage>| messages.iter().all(StoredMessage::is_valid);
         let read = || StoredMessage::read_all(body).filter(is_valid).map(Rc::new);
-        let (_, messages) = self.bodies.opened.get_or_insert_with(|| (run.hash, read()));
+        let (_, messages) = self.bodies.opened.get_or_insert_with(|| (body.clone(), read()));
         messages.clone().filter(|messages| run.describes(messages))
     }
 

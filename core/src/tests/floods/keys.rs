@@ -4,17 +4,29 @@
 use waypost_mcl::LargeBody;
 
 use super::*;
-use crate::model::{Receipt, Span, compression};
+use crate::model::{Echo, Receipt, Span, compression};
 
 /// A site whose default route leads through `liar`.
 fn victim() -> Victim {
     Victim::new(|settings| settings.default_route = Some("liar".parse().unwrap()))
 }
 
-/// A receipt from `honest` for a lane of the victim, as release 0.1.0 signs it unless it `can_decrypt`.
-fn receipt(epoch: Epoch, can_decrypt: bool) -> ParcelHeader {
-    let header = honest(header("orders@victim", 0, Kind::Receipt(Receipt::empty(lane(0).epoch, 1))));
+/// The receipt with which `honest` answers the challenge with this epoch and number. It is signed as by release 0.1.0
+/// unless it `can_decrypt`.
+fn answer((epoch, number): (Epoch, u64), can_decrypt: bool) -> ParcelHeader {
+    let receipt = Receipt { echo: Some(Echo { number, horizon: 0 }), ..Receipt::empty(lane(0).epoch, 1) };
+    let header = honest(header("orders@victim", 0, Kind::Receipt(receipt)));
     ParcelHeader { lane: LaneId { epoch, index: 0 }, can_decrypt, ..header }
+}
+
+/// A victim that `honest` has told that it is old, and the challenge that `honest` has answered.
+fn told_of_old_site() -> (Victim, (Epoch, u64)) {
+    let mut victim = victim();
+    let challenge = (victim.core.epoch(), 1);
+    victim.sent_after(&answer((Epoch::from_bits(99), 1), false));
+    victim.sent_after(&answer(challenge, false));
+    assert_eq!(victim.send_to_honest(), [false]);
+    (victim, challenge)
 }
 
 impl Victim {
@@ -65,28 +77,43 @@ fn are_encrypted(parcels: Vec<(ParcelHeader, Bytes)>) -> Vec<bool> {
 
 #[test]
 fn replayed_word_of_an_old_release_gets_no_plain_body() {
-    let mut victim = victim();
-    assert_eq!(victim.send_to_honest(), [false; 0], "the key is unknown");
-    assert!(victim.sent_after(&receipt(Epoch::from_bits(99), false)).is_empty());
-    assert_eq!(are_encrypted(victim.sent_after(&receipt(Epoch::from_bits(99), true))), [true]);
-}
-
-#[test]
-fn fresh_word_of_an_old_release_gets_plain_bodies_until_the_site_upgrades() {
-    let mut victim = victim();
-    victim.send_to_honest();
-    assert_eq!(are_encrypted(victim.sent_after(&receipt(victim.core.epoch(), false))), [false]);
-    victim.sent_after(&receipt(victim.core.epoch(), true));
-    assert_eq!(victim.send_to_honest(), [true]);
+    let (mut victim, earlier) = (victim(), (Epoch::from_bits(99), 1));
+    assert!(victim.send_to_honest().is_empty(), "the key is unknown");
+    assert!((0..2).all(|_| victim.sent_after(&answer(earlier, false)).is_empty()));
+    assert_eq!(are_encrypted(victim.sent_after(&answer(earlier, true))), [true]);
 }
 
 #[test]
 fn upgrade_cannot_be_rolled_back() {
-    let mut victim = victim();
-    victim.sent_after(&receipt(victim.core.epoch(), true));
+    let (mut victim, challenge) = told_of_old_site();
+    victim.sent_after(&answer(challenge, true));
     let mut victim = victim.restart();
-    victim.sent_after(&receipt(victim.core.epoch(), false));
-    assert_eq!(victim.send_to_honest(), [true]);
+    victim.sent_after(&answer(challenge, false));
+    victim.sent_after(&answer((victim.core.epoch(), 1), false));
+    let sent = victim.send_to_honest();
+    assert!(!sent.is_empty() && !sent.contains(&false));
+}
+
+#[test]
+fn withheld_upgrade_gets_plain_bodies_for_a_week_at_most() {
+    let (mut victim, challenge) = told_of_old_site();
+    victim.now += Duration::from_hours(7 * 24);
+    victim.settle();
+    victim.sent_after(&answer(challenge, false));
+    assert!(victim.send_to_honest().is_empty());
+    assert_eq!(are_encrypted(victim.sent_after(&answer((challenge.0, 2), false))), [false]);
+}
+
+#[test]
+fn copied_hash_does_not_enter_the_messages_of_another_origin() {
+    let mut victim = victim();
+    let (run, body) = pack(0, &[message(1)]);
+    victim.offer(&honest(header("payments@victim", 1, Kind::Messages(run.clone()))), &body);
+    let copy = header("echo@victim", 0, Kind::BestEffort(MessageRun { ttl: Some(Duration::MAX), ..run }));
+    let headers = vec![(signed(&copy), HopHeader { tombstone: true, ..HopHeader::default() })];
+    victim.hear(&Frame::BestEffort { headers, body: Bytes::new() });
+    assert!(victim.settle().iter().any(|output| matches!(output, Output::CloseLink(..))));
+    assert_eq!(victim.core.status().queues.len(), 1);
 }
 
 #[test]

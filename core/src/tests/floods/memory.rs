@@ -51,7 +51,8 @@ fn neighbour_that_does_not_read_is_disconnected() {
     let mut victim = Victim::new(|settings| settings.papers.push(statement.into()));
     (0..1024).for_each(|_| victim.hear(&Frame::Membership(RevocationSync::Held(Vec::new()))));
     let outputs = victim.settle();
-    assert!((30..=32).contains(&outputs.iter().filter(|it| matches!(it, Output::Frame(..))).count()));
+    let large = outputs.iter().filter(|it| matches!(it, Output::Frame(_, frame) if frame.len() > 1 << 20));
+    assert!((30..=32).contains(&large.count()));
     assert!(outputs.iter().any(|it| matches!(it, Output::CloseLink(_, CloseReason::Violation(_)))));
 }
 

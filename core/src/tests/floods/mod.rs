@@ -23,7 +23,8 @@ use waypost_routing::{Epoch, SiteName};
 use crate::memory::MemoryDisk;
 use crate::model::{
     ClientId, Frame, HopHeader, Input, Kind, LaneId, LaneKey, LaneState, LinkId, Mailbox, MessageRun, Output,
-    ParcelHeader, Peer, Probe, Result, Signed, Slot, StoreError, StoredMessage, Tables, Transfer,
+    ParcelHeader, Peer, Probe, Result, RevocationSync, Signed, Slot, StoreError, StoredMessage, Tables,
+    Transfer,
 };
 use crate::state_machine::Core;
 use crate::store::Table;
@@ -152,6 +153,7 @@ impl Victim {
             transport: "test",
         };
         victim.feed(Input::LinkUp(LinkId::new(Self::LINK), peer));
+        victim.hear(&Frame::Membership(RevocationSync::Done));
         victim.ask(Request::Hello { version: VERSION, session: Session([seed as u8; 16]) });
         victim
     }
