@@ -55,7 +55,11 @@ impl Cipher for TransparentCipher {
     }
 
     fn wrap(&self, reader: &Holder, key: &ContentKey, _: &[u8; 32]) -> WrappedKey {
-        WrappedKey { encapsulated: std::array::from_fn(|index| reader.id[index % 16]), masked: *key }
+        WrappedKey {
+            encapsulated: std::array::from_fn(|index| reader.id[index % 16]),
+            reader: [0; 4],
+            masked: *key,
+        }
     }
 
     fn unwrap(&self, _: &SiteName, wrapped: &WrappedKey, _: &[u8; 32]) -> Option<ContentKey> {

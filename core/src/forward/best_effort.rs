@@ -58,6 +58,7 @@ impl Forwarder {
                     signed,
                     hop_header,
                     body,
+                    ciphertext: None,
                     is_unreadable: false,
                     shared: None,
                     rejection: None,

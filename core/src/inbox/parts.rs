@@ -12,8 +12,8 @@ use crate::mesh::Mesh;
 use crate::model::{MessageRun, Parcel, Result, Span};
 use crate::quota::{self, Usage};
 use crate::state::Admission;
-use crate::store::Part;
 use crate::store::bodies::large;
+use crate::store::{Part, TAG};
 use crate::txn::Txn;
 
 /// Whether this site can take a large message.
@@ -76,7 +76,8 @@ pub(super) fn arrive(
         // The message will not enter, so no more of it is stored.
     } else if let Some(index) = run.part() {
         let part = Part { body: tx.store.add_body_of(parcel)?, hash: run.hash, size: parcel.body.len() };
-        let gathered = large::add_part(&mut tx.store, blob, index, part, part.size.saturating_sub(1))?;
+        let overhead = 1 + if parcel.ciphertext.is_some() { TAG } else { 0 };
+        let gathered = large::add_part(&mut tx.store, blob, index, part, part.size.saturating_sub(overhead))?;
         is_valid = gathered <= span.size;
     } else if let Some(messages) = tx.store.open_body(&parcel.body, run) {
         let mut content = messages[0].content.clone();

@@ -13,7 +13,7 @@ use waypost_routing::SiteName;
 
 use super::{Mesh, Release};
 use crate::model::{BodyId, Envelope, Kind, LaneId, ParcelHeader, Result, Signed, compression};
-use crate::store::{Key, OwnCiphertext, Store, Table};
+use crate::store::{Key, KeyedCiphertext, Store, Table};
 
 /// The first byte of an encrypted health summary. No plain summary starts with it.
 const ENCRYPTED_SUMMARY: u8 = 0;
@@ -44,11 +44,11 @@ impl WireBody {
         Self { hash: blake3::hash(&bytes).into(), bytes, key: None }
     }
 
-    pub(crate) fn encrypted(store: &Store, own: &OwnCiphertext) -> Self {
+    pub(crate) fn encrypted(store: &Store, own: &KeyedCiphertext) -> Self {
         Self::with_hash(store, own, own.hash())
     }
 
-    fn with_hash(store: &Store, own: &OwnCiphertext, hash: [u8; 32]) -> Self {
+    fn with_hash(store: &Store, own: &KeyedCiphertext, hash: [u8; 32]) -> Self {
         Self { bytes: own.on_wire(), hash, key: Some(store.encryption.key_of(own)) }
     }
 }
@@ -120,7 +120,7 @@ impl Mesh {
             return store.plain_body(id).map(|bytes| Some(WireBody::plain(bytes)));
         }
         let stored = store.body(id)?;
-        Ok(Some(match OwnCiphertext::of(&stored) {
+        Ok(Some(match KeyedCiphertext::of(&stored) {
             Some(own) => WireBody::with_hash(store, &own, run.hash),
             None => WireBody::encrypted(store, &store.encryption.encrypt_repeatably(id.0, &stored)),
         }))

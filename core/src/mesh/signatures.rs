@@ -1,7 +1,7 @@
 //! Checks the parcels and link-state records that come from other sites: their signatures, signers and limits.
 //!
 //! Every site on a route checks every parcel, so a forgery cannot take the place of the true parcel in a relay's store.
-//! The destination also decrypts the body here, so the layers above it see only plain bodies.
+//! The destination also decrypts messages here, so the layers above it never see their ciphertext.
 
 use std::cell::OnceCell;
 use std::ops::Range;
@@ -30,26 +30,28 @@ const MAX_RECORD: usize = 3 << 20;
 pub(crate) struct HashedBody {
     hash: blake3::Hash,
     bytes: Bytes,
-    /// The first content key that was tried, and the plain body if that key was right.
-    decrypted: OnceCell<(ContentKey, Option<Bytes>)>,
+    /// The first content key that was unwrapped. The parcels share one stored copy, so no other key is accepted.
+    key: OnceCell<ContentKey>,
+    decrypted: OnceCell<Option<Bytes>>,
 }
 
 impl HashedBody {
     pub(crate) fn new(bytes: Bytes) -> Self {
-        Self { hash: blake3::hash(&bytes), bytes, decrypted: OnceCell::new() }
+        Self { hash: blake3::hash(&bytes), bytes, key: OnceCell::new(), decrypted: OnceCell::new() }
     }
 
-    /// The plain body of a parcel for this site, unless it cannot be decrypted.
-    fn plain(&self, store: &Store, header: &ParcelHeader) -> Option<Bytes> {
-        // A stored body with the tag of a ciphertext is decrypted as this site's own. So a member must not be able to
-        // return one of this site's ciphertexts as a plain body, and have it decrypted into a queue that answers.
-        let Some(envelope) = header.envelope.filter(|_| compression::is_encrypted(&self.bytes)) else {
-            return (!compression::is_encrypted(&self.bytes)).then(|| self.bytes.clone());
-        };
-        let key = store.encryption.cipher.unwrap(&header.from, &envelope.key, self.hash.as_bytes())?;
-        let (tried, plain) =
-            self.decrypted.get_or_init(|| (key, store.encryption.decrypt(&key, &self.bytes)));
-        plain.clone().filter(|_| *tried == key)
+    /// Gives a parcel for this site the key of this encrypted body, and decrypts its messages. A part is decrypted only when
+    /// it is read. Returns `None` if the body is not for this site's key.
+    fn unlock(&self, store: &Store, parcel: &mut Parcel) -> Option<()> {
+        let ParcelHeader { from, envelope, kind, .. } = &parcel.header;
+        let key = store.encryption.cipher.unwrap(from, &envelope.as_ref()?.key, self.hash.as_bytes())?;
+        (*self.key.get_or_init(|| key) == key).then_some(())?;
+        if !matches!(kind, Kind::Messages(run) if run.part().is_some()) {
+            parcel.body =
+                self.decrypted.get_or_init(|| store.encryption.decrypt(&key, &self.bytes)).clone()?;
+        }
+        parcel.ciphertext = Some((self.bytes.clone(), key));
+        Some(())
     }
 }
 
@@ -105,15 +107,15 @@ pub(crate) fn open_parcel(
         signed,
         hop_header,
         body: body.clone(),
+        ciphertext: None,
         is_unreadable: false,
         shared: None,
         rejection,
     };
-    if parcel.ends_at(&tx.site) {
-        match hashed.plain(&tx.store, &parcel.header) {
-            Some(plain) => parcel.body = plain,
-            None => parcel.is_unreadable = true,
-        }
+    // A ciphertext with no envelope must not be stored as it is. It could be one of this site's own, which a member returns
+    // in order to have it decrypted into a queue that answers.
+    if parcel.ends_at(&tx.site) && compression::is_encrypted(body) {
+        parcel.is_unreadable = hashed.unlock(&tx.store, &mut parcel).is_none();
     }
     Ok(parcel)
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use waypost_mcl::trust::WrappedKey;
+use waypost_mcl::trust::{ContentKey, WrappedKey};
 use waypost_mcl::wire::{self, Spare};
 use waypost_mcl::{Failure, Priority};
 use waypost_routing::{Constraints, Epoch, SiteName, Time, at_most};
@@ -300,8 +300,10 @@ pub(crate) struct Parcel {
     pub(crate) header: ParcelHeader,
     pub(crate) signed: Signed,
     pub(crate) hop_header: HopHeader,
-    /// The body, which has been decrypted if the parcel's route ends at this site.
+    /// The body, which has been decrypted if the parcel's route ends at this site and it has messages.
     pub(crate) body: Bytes,
+    /// The body as it was sent and its content key, if it is encrypted and the route ends at this site.
+    pub(crate) ciphertext: Option<(Bytes, ContentKey)>,
     /// Whether the parcel's route ends at this site, and its body cannot be decrypted here.
     pub(crate) is_unreadable: bool,
     /// The stored copy of the body, if another parcel of the same frame has already stored it.

@@ -16,7 +16,7 @@ use crate::links::Links;
 use crate::mesh::{HashedBody, Mesh, checksum_frame, open_parcel, open_record};
 use crate::model::{
     Effect, Ended, ForwardQueueId, Frame, HopHeader, Kind, LinkId, Mailbox, MessageRun, Parcel, ParcelHeader,
-    Rejection, Result, RetryInfo, Slot, Source, StoreError, Violation, compression,
+    Rejection, Result, RetryInfo, Slot, Source, StoreError, Violation,
 };
 use crate::send::Broker;
 use crate::state::Admission;
@@ -86,13 +86,12 @@ impl Arrivals {
                 for (transfer, header, hop_header) in headers {
                     parcels.push((transfer, open_parcel(tx, mesh, header, hop_header, &body, false)?));
                 }
-                // Several parcels share one stored body, or two if those for this site have been decrypted. The frame owns
+                // Several parcels share one stored body, or two if those for this site add its key. The frame owns
                 // each until all the parcels have had their turn, even if one fails.
                 let (is_shared, mut stored) = (parcels.len() > 1, [None; 2]);
                 let result = parcels.into_iter().try_for_each(|(transfer, parcel)| {
-                    let store =
-                        || tx.provisionally(|tx| tx.store.add_parcel_body(parcel.body.to_vec().into()));
-                    let copy = &mut stored[usize::from(compression::is_encrypted(&parcel.body))];
+                    let store = || tx.provisionally(|tx| tx.store.add_copy_of(&parcel));
+                    let copy = &mut stored[usize::from(parcel.ciphertext.is_some())];
                     let shared = is_shared.then(|| *copy.get_or_insert_with(store));
                     self.parcel(tx, mesh, links, broker, Sender(link, transfer), Parcel { shared, ..parcel })
                 });

@@ -27,7 +27,7 @@ use crate::model::{Result, StoreError, Tables, WriteBatch};
 use bodies::Bodies;
 pub(crate) use bodies::{Blob, Owners, Part};
 pub(crate) use damaged::DamagedStore;
-pub(crate) use encryption::{BODY_OVERHEAD, Encryption, OwnCiphertext};
+pub(crate) use encryption::{BODY_OVERHEAD, Encryption, KeyedCiphertext, TAG};
 pub(crate) use format::Meta;
 pub(crate) use key::{Key, Table};
 pub use row::is_valid;

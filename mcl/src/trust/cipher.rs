@@ -15,6 +15,8 @@ pub type ContentKey = [u8; 32];
 pub struct WrappedKey {
     /// HPKE's encapsulated key. It stays the same for one reader until the writer's agent restarts.
     pub encapsulated: [u8; 32],
+    /// The start of the reader's public key, so that a site whose key has been replaced can tell without decrypting.
+    pub reader: [u8; 4],
     /// The content key, masked with a secret that HPKE exports.
     pub masked: [u8; 32],
 }
@@ -59,8 +61,8 @@ pub trait Cipher {
     /// Wraps a content key for `reader`. `context` must be a hash of what the key has encrypted.
     fn wrap(&self, reader: &Holder, key: &ContentKey, context: &[u8; 32]) -> WrappedKey;
 
-    /// Recovers a content key. The result is a wrong key, or `None`, unless `writer` wrapped it for this site's key and
-    /// with this `context`.
+    /// Recovers a content key. Returns `None` if it is for another site's key. The result is a wrong key unless
+    /// `writer` wrapped it with this `context`.
     fn unwrap(&self, writer: &SiteName, wrapped: &WrappedKey, context: &[u8; 32]) -> Option<ContentKey>;
 
     /// Encrypts a page of a stick so that only `reader` can decrypt it. With no reader, any site of the mesh can.

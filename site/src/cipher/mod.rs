@@ -75,6 +75,10 @@ fn parcel_info(writer: &SiteName, reader: &SiteName) -> Vec<u8> {
     format!("waypost 2 parcels\0{writer}\0{reader}").into_bytes()
 }
 
+fn start_of(key: &[u8; 32]) -> [u8; 4] {
+    std::array::from_fn(|index| key[index])
+}
+
 fn xor(key: &[u8; 32], mask: [u8; 32]) -> [u8; 32] {
     std::array::from_fn(|index| key[index] ^ mask[index])
 }
@@ -135,6 +139,7 @@ impl Cipher for SiteCipher {
         };
         let wrap = |sender: &Sender| WrappedKey {
             encapsulated: sender.encapsulated,
+            reader: start_of(&reader.key),
             masked: xor(key, sender.export(context)),
         };
         // For an invalid key nothing is wrapped, so nobody can decrypt the body.
@@ -143,6 +148,7 @@ impl Cipher for SiteCipher {
     }
 
     fn unwrap(&self, writer: &SiteName, wrapped: &WrappedKey, context: &[u8; 32]) -> Option<ContentKey> {
+        (wrapped.reader == start_of(&self.identity.member().lineage.holder.key)).then_some(())?;
         let set_up = || {
             let info = parcel_info(writer, &self.identity.member().name);
             Receiver::new(&self.identity.keys().key.to_x25519(), &wrapped.encapsulated, &info)

@@ -48,7 +48,9 @@ fn content_key_unwraps_only_for_its_reader_writer_and_body() {
     let wrapped = shop.wrap(holder(&hq), &key, &hash);
 
     assert_eq!(hq.unwrap(from_shop, &wrapped, &hash), Some(key));
-    assert_ne!(relay.unwrap(from_shop, &wrapped, &hash), Some(key));
+    assert_eq!(relay.unwrap(from_shop, &wrapped, &hash), None);
+    let readdressed = WrappedKey { reader: start_of(&holder(&relay).key), ..wrapped };
+    assert_ne!(relay.unwrap(from_shop, &readdressed, &hash), Some(key));
     assert_ne!(hq.unwrap(from_relay, &wrapped, &hash), Some(key));
     assert_ne!(hq.unwrap(from_shop, &wrapped, &[2; 32]), Some(key));
 }

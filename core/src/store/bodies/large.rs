@@ -28,7 +28,7 @@ pub(crate) struct Blob {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Part {
     pub(crate) body: BodyId,
-    /// The hash of the body as it is sent, if this site has encrypted it.
+    /// The hash of the body as it is sent, if it is stored encrypted.
     pub(crate) hash: [u8; 32],
     pub(crate) size: usize,
 }

@@ -104,10 +104,18 @@ impl Store {
     pub(crate) fn add_body_of(&mut self, parcel: &Parcel) -> Result<BodyId> {
         match parcel.shared {
             Some(body) => self.share_body(body).map(|()| body),
-            // The body is a slice of the buffer that its frame was read into, which a small one must not keep in memory.
-            None if parcel.body.len() < SHARED_BYTES => Ok(self.add_parcel_body(parcel.body.to_vec().into())),
-            None => Ok(self.add_parcel_body(parcel.body.clone())),
+            None => Ok(self.add_copy_of(parcel)),
         }
+    }
+
+    /// Stores a parcel's body, of which the caller is the one owner.
+    pub(crate) fn add_copy_of(&mut self, parcel: &Parcel) -> BodyId {
+        self.add_parcel_body(match &parcel.ciphertext {
+            Some((on_wire, key)) => self.encryption.with_key(on_wire, key).0,
+            // The body is a slice of the buffer that its frame was read into, which a small one must not keep in memory.
+            None if parcel.body.len() < SHARED_BYTES => parcel.body.to_vec().into(),
+            None => parcel.body.clone(),
+        })
     }
 
     /// Gives a body one more owner.
@@ -139,11 +147,10 @@ impl Store {
         Ok(self.get_bytes(&id.key(Table::Bodies))?.is_some())
     }
 
-    /// The packed form of a body that this site has made, or that has arrived for it.
+    /// The packed form of a body that this site has made, or that has arrived for it. A part is not decrypted when it
+    /// arrives, so a hostile origin can send one that never decrypts. That is no damage, and it reads as empty.
     pub(crate) fn plain_body(&self, id: BodyId) -> Result<Bytes> {
-        self.encryption
-            .plain(self.body(id)?)
-            .ok_or_else(|| damaged(&id.key(Table::Bodies), "does not decrypt"))
+        Ok(self.encryption.plain(self.body(id)?).unwrap_or(Bytes::from_static(&[compression::PLAIN])))
     }
 
     /// A body as it is stored, which may be encrypted.
