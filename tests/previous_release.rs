@@ -138,6 +138,32 @@ fn backlog_of_an_upgraded_origin_is_encrypted_as_it_leaves() {
 }
 
 #[test]
+fn old_site_carries_and_receives_names_and_topics_in_any_script() {
+    let mut mesh = Mesh::new();
+    let mut hq = mesh.found("总部");
+    let mut relay = mesh.join("relay", &[&hq]);
+    let mut branch = mesh.join("北京分行", &[&relay]);
+    // The old release reads the inviter's name only in its ASCII form.
+    let config = relay.dir.join("waypost.toml");
+    fs::write(&config, fs::read_to_string(&config).unwrap().replace("default_route", "# default_route"))
+        .unwrap();
+    downgrade(&mut relay);
+    [&mut hq, &mut relay, &mut branch].into_iter().for_each(Site::start);
+    hq.ok("subscription add Plant1/+/温度 --queue 读数");
+    relay.ok("subscription add plant1.# --queue seen");
+    branch.wait_for_advertised(2, "subscriptions");
+    let too_long = format!("Plant1/{}/温度", "Line".repeat(100));
+    [&too_long, "Plant1/Line.2/温度"]
+        .into_iter()
+        .for_each(|topic| drop(branch.ok(&format!("publish {topic} x"))));
+    let received = hq.json_lines("recv 读数 --count 2 --json");
+    assert_eq!([&received[0]["topic"], &received[1]["from"]], [&too_long, "北京分行"]);
+    assert!(
+        relay.json("recv seen --json")["topic"].as_str().unwrap().starts_with("u--_50lant1.u--_4cine_2e2.")
+    );
+}
+
+#[test]
 fn sticks_pass_both_ways() {
     let [mut hq, _, mut shop] = chain(&["shop"]);
     [&mut hq, &mut shop].into_iter().for_each(Site::start);

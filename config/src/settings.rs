@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use waypost_mcl::{ContractName, LinkPolicy, Options, Priority, QueueName, Subscription};
+use waypost_mcl::{ContractName, LinkPolicy, Options, Pattern, Priority, QueueName, Subscription};
 use waypost_routing::{SiteName, Timetable};
 use wildmatch::WildMatch;
 
@@ -18,6 +18,10 @@ pub use crate::permission::{Permission, Sites, TopicSettings};
 /// The largest frame between two sites, in bytes. The largest parcel or digest fits in it. A larger frame closes the
 /// link.
 pub const PEER_FRAME: usize = 4 << 20;
+
+/// Starts the names of the queues in which doors keep the messages of their clients' sessions. Such a client may be away for
+/// long, so it is no problem if nobody reads the queue.
+pub const SESSION_QUEUES: &str = "waypost.session.";
 
 /// The settings that the core acts on.
 #[derive(Clone, Debug, PartialEq)]
@@ -49,6 +53,8 @@ pub struct Settings {
     pub trouble_after: Duration,
     /// Who may publish and subscribe.
     pub topics: Vec<TopicSettings>,
+    /// The topics whose subscriptions are not advertised. `topics` keeps their publications from leaving.
+    pub local_topics: Vec<Pattern>,
     /// The certificates and revocations in the site's folder.
     pub papers: Vec<Bytes>,
     /// Internal limits, which only the simulator and tests change.
@@ -72,6 +78,7 @@ impl Settings {
             contracts: BTreeMap::new(),
             trouble_after: Duration::from_secs(60),
             topics: Vec::new(),
+            local_topics: Vec::new(),
             papers: Vec::new(),
             limits: Limits::default(),
         }

@@ -24,15 +24,15 @@ use crate::Host;
 ///    again after a panic.
 /// 2. While the door runs, it reports outages of its backend to [`Context::health`], for `waypost doctor` to show.
 /// 3. At a reload, a door whose table or [`files`](Self::files) have changed is closed and opened again. The new door
-///    takes over the listener at its [`address`](Self::address), or waits until its [`source`](Self::source) is free.
+///    takes over the listeners at its [`addresses`](Self::addresses), and waits until its [`source`](Self::source) is free.
 /// 4. [`Context::closing`] tells the door to take no more work, and to end once the work in progress is finished.
 pub(crate) trait Door: Send + Sync + 'static {
     /// The door's name in logs and findings, such as `the webhook of "orders"`. It must contain no secret.
     fn name(&self) -> String;
 
-    /// The address at which the door listens, if any.
-    fn address(&self) -> Option<&HostPort> {
-        None
+    /// The addresses at which the door listens.
+    fn addresses(&self) -> Vec<&HostPort> {
+        Vec::new()
     }
 
     /// The queue or folder from which the door takes its work, if any. To keep the work in order, the door opens only
@@ -69,8 +69,8 @@ impl Service {
 /// Everything that a running door is given.
 pub(crate) struct Context {
     pub(crate) client: Client,
-    /// The bound listener, if the door has an address.
-    pub(crate) listener: Option<TcpListener>,
+    /// The bound listener for each of the door's addresses.
+    pub(crate) listeners: Vec<TcpListener>,
     pub(crate) closing: Closing,
     pub(crate) health: Health,
     pub(crate) host: Host,
@@ -78,7 +78,7 @@ pub(crate) struct Context {
 
 impl Context {
     pub(crate) fn take_listener(&mut self) -> TcpListener {
-        self.listener.take().expect("a door with an address is given its listener")
+        self.listeners.pop().expect("a door with an address is given its listener")
     }
 }
 

@@ -1,5 +1,5 @@
 //! Doors: the ways into and out of a waypost mesh for programs that do not link its client library. They are the HTTP
-//! API, webhooks, triggers, deferred HTTP, folders and CORBA.
+//! API, MQTT, webhooks, triggers, deferred HTTP, folders and CORBA.
 //!
 //! Each door is an ordinary client of the agent's socket, on its own thread. `door.rs` has the trait that every door
 //! implements, and [`Doors`] opens and closes them. The doors that pass a queue's messages to a backend share the loop
@@ -15,9 +15,11 @@ pub mod giop;
 mod http;
 pub mod json;
 pub mod lines;
+pub mod mqtt;
 pub mod parse;
 mod registry;
 mod supervisor;
+mod tokens;
 pub mod trigger;
 mod web;
 mod webhook;

@@ -13,7 +13,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use waypost_config::Config;
-use waypost_site::{Site, Troubles};
+use waypost_site::{HostPort, Site, Troubles};
 
 use crate::door::{Closing, Door, DoorError, Service};
 use crate::supervisor::{Port, Supervisor};
@@ -63,6 +63,8 @@ fn tables(config: &Config) -> Vec<Arc<dyn Table>> {
     let config = config.clone();
     each(config.http)
         .chain(each(webhook::tables(config.webhooks)))
+        .chain(each(config.mqtt))
+        .chain(each(config.mqtt_bridges))
         .chain(each(config.triggers))
         .chain(each(config.deferred_http))
         .chain(each(config.giop))
@@ -90,7 +92,7 @@ async fn hash_files(table: &Arc<dyn Table>, site: &Site) -> Option<blake3::Hash>
 struct Running {
     table: Arc<dyn Table>,
     files: Option<blake3::Hash>,
-    port: Port,
+    ports: Vec<Port>,
     closing: Closing,
     ended: CancellationToken,
 }
@@ -121,18 +123,22 @@ impl Doors {
     /// Starts the doors of a site. A door that cannot open is reported, and keeps retrying.
     pub async fn start(site: &Site, host: Host) -> Self {
         let mut doors = Self { host, open: Vec::new(), closing: Vec::new() };
-        let new = tables(site.config()).into_iter().map(|table| doors.plan_for(table, site, Port::default()));
+        let new = tables(site.config()).into_iter().map(|table| doors.plan_for(table, site, &mut Vec::new()));
         let plan = Plan { kept: Vec::new(), new: new.collect() };
         doors.change(plan).await;
         doors
     }
 
-    fn plan_for(&self, table: Arc<dyn Table>, site: &Site, port: Port) -> Planned {
+    /// Plans a door, which takes over those of the `free` ports that have its addresses.
+    fn plan_for(&self, table: Arc<dyn Table>, site: &Site, free: &mut Vec<(&HostPort, &Port)>) -> Planned {
+        let take =
+            |address| free.iter().position(|(old, _)| *old == address).map(|at| free.remove(at).1.clone());
+        let ports = table.addresses().into_iter().map(take).map(Option::unwrap_or_default).collect();
         let supervisor = Supervisor {
             door: table.clone(),
             site: site.clone(),
             host: self.host.clone(),
-            port,
+            ports,
             closing: Closing::default(),
             tried: CancellationToken::new(),
         };
@@ -143,24 +149,19 @@ impl Doors {
     /// affected.
     pub async fn prepare(&self, site: &Site) -> Result<Plan, DoorError> {
         let mut plan = Plan { kept: Vec::new(), new: Vec::new() };
-        let mut unclaimed = Vec::from_iter(self.open.iter().enumerate());
+        let (mut unclaimed, mut changed) = (Vec::from_iter(self.open.iter().enumerate()), Vec::new());
         for table in tables(site.config()) {
-            let precedes = |(_, old): &(usize, &Running)| {
-                old.table.is(&*table) || (table.address().is_some() && old.table.address() == table.address())
-            };
-            let old = unclaimed.iter().position(precedes).map(|at| unclaimed.remove(at));
-            match old {
-                Some((place, old))
-                    if old.table.is(&*table) && old.files == hash_files(&table, site).await =>
-                {
-                    plan.kept.push(place);
-                }
-                _ => {
-                    let planned =
-                        self.plan_for(table, site, old.map(|(_, old)| old.port.clone()).unwrap_or_default());
-                    plan.new.push(Planned { opened: Some(planned.supervisor.open().await?), ..planned });
-                }
+            let files = hash_files(&table, site).await;
+            match unclaimed.iter().position(|(_, old)| old.table.is(&*table) && old.files == files) {
+                Some(at) => plan.kept.push(unclaimed.remove(at).0),
+                None => changed.push(table),
             }
+        }
+        let free = unclaimed.iter().flat_map(|(_, old)| old.table.addresses().into_iter().zip(&old.ports));
+        let mut free = Vec::from_iter(free);
+        for table in changed {
+            let planned = self.plan_for(table, site, &mut free);
+            plan.new.push(Planned { opened: Some(planned.supervisor.open().await?), ..planned });
         }
         Ok(plan)
     }
@@ -175,7 +176,7 @@ impl Doors {
                 continue;
             }
             door.closing.begun.cancel();
-            door.port = Port::default();
+            door.ports.clear();
             awaited.push(door.ended.clone());
             self.closing.push(door);
         }
@@ -183,14 +184,14 @@ impl Doors {
             let source = table.source();
             let before = self.closing.iter().filter(|old| source.is_some() && old.table.source() == source);
             let before = Vec::from_iter(before.map(|old| old.ended.clone().cancelled_owned()));
-            let (ended, Supervisor { port, closing, tried, site, .. }) =
+            let (ended, Supervisor { ports, closing, tried, site, .. }) =
                 (CancellationToken::new(), &supervisor);
             let files = hash_files(&table, site).await;
             awaited.push(tried.clone());
             self.open.push(Running {
                 table,
                 files,
-                port: port.clone(),
+                ports: ports.clone(),
                 closing: closing.clone(),
                 ended: ended.clone(),
             });

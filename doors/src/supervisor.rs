@@ -47,7 +47,8 @@ pub(crate) struct Supervisor {
     pub(crate) door: Arc<dyn Door>,
     pub(crate) site: Site,
     pub(crate) host: Host,
-    pub(crate) port: Port,
+    /// A port for each of the door's addresses.
+    pub(crate) ports: Vec<Port>,
     pub(crate) closing: Closing,
     /// Cancelled once the first try at opening the door has succeeded or failed.
     pub(crate) tried: CancellationToken,
@@ -56,9 +57,12 @@ pub(crate) struct Supervisor {
 impl Supervisor {
     /// Binds the door's port and reads its files.
     pub(crate) async fn open(&self) -> Result<Service, DoorError> {
-        if let Some(address) = self.door.address().filter(|_| !self.port.initialized()) {
+        for (address, port) in self.door.addresses().into_iter().zip(&self.ports) {
+            if port.initialized() {
+                continue;
+            }
             let listener = bind(address).await.map_err(|error| DoorError::Listen(address.clone(), error))?;
-            let _ = self.port.set(listener);
+            let _ = port.set(listener);
         }
         let (door, site) = (self.door.clone(), self.site.clone());
         spawn_blocking(move || door.open(&site)).await.map_err(|error| DoorError::Thread(error.into()))?
@@ -107,14 +111,16 @@ impl Supervisor {
 
     /// Starts the door on a new thread. The receiver gets an error if the door ends in a panic.
     fn start(&self, service: Service) -> io::Result<oneshot::Receiver<()>> {
-        let listener = self.port.get().map(std::net::TcpListener::try_clone).transpose()?;
+        let listeners = self.ports.iter().filter_map(|port| port.get()).map(std::net::TcpListener::try_clone);
+        let listeners = listeners.collect::<io::Result<Vec<_>>>()?;
         let (dir, closing, host) = (self.site.dir().to_owned(), self.closing.clone(), self.host.clone());
         let health = Health::new(self.door.name(), host.troubles.place());
         on_own_thread(async move {
             tokio::spawn(host.clone().trim_memory_periodically());
-            let listener = listener.map(|it| TcpListener::from_std(it).expect("the runtime drives sockets"));
+            let adopt = |listener| TcpListener::from_std(listener).expect("the runtime drives sockets");
+            let listeners = listeners.into_iter().map(adopt).collect();
             let Some(client) = closing.begun.run_until_cancelled(connect(&dir)).await else { return };
-            service.run(Context { client: client.clone(), listener, closing, health, host }).await;
+            service.run(Context { client: client.clone(), listeners, closing, health, host }).await;
             // An error here is harmless, because unconfirmed messages are delivered again.
             let _ = client.close().await;
         })
@@ -204,7 +210,7 @@ mod tests {
             door: Arc::new(Fragile { has_panicked: CancellationToken::new(), runs: runs.clone() }),
             site: site.clone(),
             host: Host { troubles: troubles.clone(), open_files: None, trim_memory: || () },
-            port: Port::default(),
+            ports: Vec::new(),
             closing: closing.clone(),
             tried: CancellationToken::new(),
         };

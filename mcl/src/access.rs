@@ -8,6 +8,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use waypost_routing::{SiteName, at_most};
+use wildmatch::WildMatch;
 
 /// The most issuers in a certificate chain, between the mesh key and the holder.
 pub const ISSUERS: usize = 2;
@@ -112,6 +113,36 @@ pub struct Limit {
 }
 
 impl Limit {
+    /// Parses one pattern, in which `#` is the same as `*`. A pattern with slashes is for topics, and is brought into the
+    /// form of [`Topic::folded`](crate::Topic::folded).
+    pub fn pattern(text: &str) -> Result<String, &'static str> {
+        let is_allowed = |c| waypost_routing::is_letter_or_digit(c) || "-_.*#~:".contains(c);
+        let is_part = |part: &str| !part.is_empty() && part.chars().all(is_allowed);
+        let pattern = match text.parse::<crate::Pattern>() {
+            Ok(pattern) if text.contains('/') && !text.contains(['?', '@']) => pattern.folded().into(),
+            _ if text.split('@').all(is_part) && text.matches('@').count() <= 1 => {
+                waypost_routing::fold(text)
+            }
+            _ => return Err("write one name, with * for any text, as in 'orders-*@hq' or 'sensors/#'"),
+        };
+        Ok(pattern.replace('#', "*"))
+    }
+
+    /// Whether the client may receive from a queue, or from a folded topic or pattern. The wildcards in a subscription's
+    /// pattern are matched as plain text, so only a `*` in the limit covers them.
+    pub fn may_receive(&self, name: &str) -> bool {
+        self.recv.iter().any(|pattern| WildMatch::new(pattern).matches(name))
+    }
+
+    /// Whether the client may send to a queue at a site, or to a folded topic if `site` is empty.
+    pub fn may_send(&self, name: &str, site: &str) -> bool {
+        self.send.iter().any(|pattern| match pattern.split_once('@') {
+            Some((names, sites)) => {
+                !site.is_empty() && WildMatch::new(names).matches(name) && WildMatch::new(sites).matches(site)
+            }
+            None => WildMatch::new(pattern).matches(name),
+        })
+    }
     /// Whether the client may only read the site's status. That is what a limit with no patterns means.
     pub fn is_read_only(&self) -> bool {
         self.send.is_empty() && self.recv.is_empty()

@@ -9,7 +9,8 @@ use crate::limits;
 use crate::names::{name, textual};
 
 name! {
-    /// The name of a queue: up to 128 letters, digits, `-`, `_` and `.`. Letter case is ignored.
+    /// The name of a queue: up to 128 letters, digits, `-`, `_` and `.`. Any script may be used, with fewer letters.
+    /// Letter case is ignored, and equivalent Unicode spellings are one name.
     ///
     /// A name that starts with `_` is [temporary](Self::is_temporary). `STREAM~GROUP` names a consumer group of a
     /// stream.
@@ -18,12 +19,16 @@ name! {
 
 fn canonical(text: &str) -> Result<Name, NameError> {
     if let Some((stream, group)) = text.split_once('~') {
-        return QueueName(stream.into()).with_group(group).map(|name| name.0);
+        return of_group(stream, group);
     }
     match text.strip_prefix('_').filter(|rest| !rest.is_empty()) {
-        Some(rest) => Ok(format!("_{}", canonical_name(rest, limits::QUEUE_NAME - 1)?).into()),
+        Some(rest) => Ok(Name::new("", "").joined("_", &canonical_name(rest, limits::QUEUE_NAME - 1)?)),
         None => canonical_name(text, limits::QUEUE_NAME),
     }
+}
+
+fn of_group(stream: &str, group: &str) -> Result<Name, NameError> {
+    Ok(canonical_name(stream, limits::QUEUE_NAME)?.joined("~", &canonical_name(group, limits::GROUP_NAME)?))
 }
 
 impl QueueName {
@@ -37,8 +42,7 @@ impl QueueName {
     ///
     /// Fails if `group` is not a valid name, or if this name is temporary or already has a group.
     pub fn with_group(&self, group: &str) -> Result<Self, NameError> {
-        let stream = canonical_name(&self.0, limits::QUEUE_NAME)?;
-        Ok(Self(format!("{stream}~{}", canonical_name(group, limits::GROUP_NAME)?).into()))
+        of_group(&self.0, group).map(Self)
     }
 
     /// The part of the name after the `~`, if the name is that of a consumer group.
@@ -48,7 +52,7 @@ impl QueueName {
 
     /// The name of the queue or stream, without any `~GROUP`.
     pub fn without_group(&self) -> Self {
-        self.0.split_once('~').map_or_else(|| self.clone(), |(stream, _)| Self(stream.into()))
+        self.0.halves('~').map_or_else(|| self.clone(), |(stream, _)| Self(stream))
     }
 }
 

@@ -12,6 +12,10 @@ pub const HTTP_HEADERS: &str = "http.headers";
 /// Holds the host to which a deferred HTTP request was addressed.
 pub const HTTP_HOST: &str = "http.host";
 
+/// Marks a retained value as the removal of its topic's older values, whichever sites published them. Such a value is kept
+/// and copied like any other, but is neither listed nor given to new subscriptions.
+pub const REMOVED: &str = "waypost.removed";
+
 /// The headers that may differ between two sends with the same dedup id. A retry has its own trace span, and an HTTP
 /// client may give it a new date or request id.
 pub const UNCOMPARED: [&str; 4] = [TRACEPARENT, TRACESTATE, HTTP_HEADERS, HTTP_HOST];

@@ -119,8 +119,10 @@ pub use waypost_routing::{NameError, SiteName};
 pub use {
     client::{Upload, check_send},
     id::Place,
+    message::Extra,
     qos::{Due, Options, RoutePolicy, check_key},
     refusal::{BadFilter, Full, Refusal, Unmet},
+    topic::is_unprintable,
     waypost_routing::Backoff,
 };
 

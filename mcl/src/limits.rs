@@ -11,10 +11,10 @@ pub const QUEUE_NAME: usize = 128;
 pub const GROUP_NAME: usize = 63;
 
 /// The longest topic or pattern, in bytes. A longer one fails to parse.
-pub const TOPIC: usize = 255;
+pub const TOPIC: usize = 1024;
 
 /// The most words in a topic or pattern. One with more fails to parse.
-pub const TOPIC_WORDS: usize = 16;
+pub const TOPIC_WORDS: usize = 64;
 
 /// The longest filter, in bytes. A longer one is refused.
 pub const FILTER: usize = 4096;

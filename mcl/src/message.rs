@@ -163,7 +163,18 @@ pub struct Message {
     pub retained: bool,
     /// The message's position in its stream, from 0, if the queue is a stream.
     pub offset: Option<u64>,
-    spare: Spare,
+    #[doc(hidden)]
+    #[serde(with = "crate::wire::in_spare")]
+    pub extra: Extra,
+}
+
+/// What doors need to know about a message, beyond what applications are told.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Extra {
+    /// Whether the message is a retained value that is sent because a subscription is new.
+    pub is_replayed: bool,
+    /// What was left of the message's time to live when it was handed out.
+    pub time_left: Option<Duration>,
 }
 
 impl Message {
@@ -182,7 +193,7 @@ impl Message {
             topic: None,
             retained: false,
             offset: None,
-            spare: Spare,
+            extra: Extra::default(),
         }
     }
 
@@ -209,12 +220,12 @@ impl Message {
             topic,
             retained,
             offset,
-            spare: Spare,
+            extra,
         } = next;
         (id, priority, hops, late, sent)
             == (&self.id.later(1), &self.priority, &self.hops, &self.late, &self.sent)
             && (reply_to, outcome, order_key) == (&self.reply_to, &self.outcome, &self.order_key)
-            && (topic, retained) == (&self.topic, &self.retained)
+            && (topic, retained, extra) == (&self.topic, &self.retained, &self.extra)
             && *offset == self.offset.map(|offset| offset.wrapping_add(1))
     }
 

@@ -4,7 +4,7 @@ use waypost_routing::{Name, NameError, canonical_name};
 
 use crate::limits;
 
-/// Declares a name type. `$check` validates the text once, when it is parsed, and returns it in lower case.
+/// Declares a name type. `$check` validates the text once, when it is parsed, and returns its canonical form.
 macro_rules! name {
     ($(#[$doc:meta])* $name:ident, $error:ty, $check:expr) => {
         $(#[$doc])*
@@ -12,9 +12,15 @@ macro_rules! name {
         pub struct $name(waypost_routing::Name);
 
         impl $name {
-            /// The text, in lower case.
+            /// The text, in its one canonical spelling.
             pub fn as_str(&self) -> &str {
                 &self.0
+            }
+
+            /// The form in which the text travels and is stored.
+            #[doc(hidden)]
+            pub fn ascii(&self) -> &str {
+                self.0.ascii()
             }
         }
 
@@ -28,7 +34,7 @@ macro_rules! name {
 
         impl<'de> serde::Deserialize<'de> for $name {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                waypost_routing::Name::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+                smol_str::SmolStr::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
             }
         }
 

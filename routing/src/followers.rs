@@ -7,10 +7,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
 
+use crate::SiteName;
 use crate::lsdb::Lsdb;
 use crate::record::{Record, SignedRecord};
-use crate::{Name, SiteName};
 
 /// The most feeds that one leaf follows. Beyond that, they are replaced by one that includes them all.
 const FEEDS: usize = 2048;
@@ -20,15 +21,15 @@ const FEEDS: usize = 2048;
 pub enum Feed {
     /// The advertisements of one leaf.
     Site(SiteName),
-    /// The advertisements of every leaf whose name starts with this text.
-    Prefix(Name),
+    /// The advertisements of every leaf whose name starts with this ASCII text.
+    Prefix(SmolStr),
     /// The names of all leaves.
     Names,
 }
 
 impl Feed {
     /// The advertisements of all leaves.
-    pub const ALL_LEAVES: Self = Self::Prefix(Name::new_inline(""));
+    pub const ALL_LEAVES: Self = Self::Prefix(SmolStr::new_inline(""));
 
     /// The narrowest feed that has a record, or `None` if every leaf is sent the record.
     pub(crate) fn of(record: &Record) -> Option<Self> {
@@ -42,7 +43,7 @@ impl Feed {
     /// The text with which the name of each of the feed's leaves starts.
     fn start(&self) -> Option<&str> {
         match self {
-            Self::Site(site) => Some(site.as_str()),
+            Self::Site(site) => Some(site.ascii()),
             Self::Prefix(start) => Some(start),
             Self::Names => None,
         }

@@ -67,7 +67,7 @@ impl Lsdb {
     /// The records of the sites whose names start with some text.
     pub(crate) fn starting_with<'a>(&'a self, start: &str) -> impl Iterator<Item = &'a SignedRecord> {
         let from = self.records.range((SiteName::lowest_starting_with(start), Page::FIRST)..);
-        from.take_while(move |((site, _), _)| site.as_str().starts_with(start)).map(|(_, signed)| signed)
+        from.take_while(move |((site, _), _)| site.ascii().starts_with(start)).map(|(_, signed)| signed)
     }
 
     pub(crate) fn pages_of(&self, site: &SiteName) -> impl Iterator<Item = &SignedRecord> + use<'_> {

@@ -49,7 +49,7 @@ impl MeshKey {
     /// Derives a site's key from its name and generation, so that inviting a name twice gives the same identity.
     pub(crate) fn key_for(&self, name: &SiteName, generation: u64) -> SecretKey {
         self.0
-            .derive("waypost 1 site key", &[&generation.to_be_bytes(), name.as_str().as_bytes()].concat())
+            .derive("waypost 1 site key", &[&generation.to_be_bytes(), name.ascii().as_bytes()].concat())
             .into()
     }
 

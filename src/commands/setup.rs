@@ -18,7 +18,7 @@ Examples:
   waypost init --site hq
   waypost init --site hq --listen 0.0.0.0:7500 --advertise hq.example.com:7500")]
 pub(crate) struct Init {
-    /// The site's name: letters, digits, '-', '_' and '.'
+    /// The site's name: letters and digits of any script, '-', '_' and '.'
     #[arg(long, value_name = "NAME")]
     site: SiteName,
     /// Where to accept links from other sites (UDP and TCP)

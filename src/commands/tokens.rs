@@ -15,7 +15,7 @@ use crate::terminal::{print_line, say};
 #[derive(clap::Args)]
 pub(super) struct Limits {
     /// Allow sending only to these: QUEUE@SITE, a queue at any site, or a topic; * matches any text; may be repeated
-    #[arg(long, value_name = "PATTERN", value_parser = pattern)]
+    #[arg(long, value_name = "PATTERN", value_parser = Limit::pattern)]
     send: Vec<String>,
     /// Allow receiving only from these queues and topics; * matches any text; may be repeated
     #[arg(long, value_name = "PATTERN", value_parser = local_pattern)]
@@ -25,22 +25,11 @@ pub(super) struct Limits {
     look: bool,
 }
 
-/// Parses a permission pattern. The topic wildcard `#` is treated as `*`.
-fn pattern(text: &str) -> Result<String, &'static str> {
-    let is_part = |part: &str| {
-        !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.*#~:".contains(c))
-    };
-    let is_valid = text.split('@').all(is_part) && text.matches('@').count() <= 1;
-    is_valid
-        .then(|| text.to_ascii_lowercase().replace('#', "*"))
-        .ok_or("write one name, with * for any text, as in 'orders-*@hq'")
-}
-
 fn local_pattern(text: &str) -> Result<String, &'static str> {
     if text.contains('@') {
         Err("a queue is read at its own site; leave out the @SITE")
     } else {
-        pattern(text)
+        Limit::pattern(text)
     }
 }
 

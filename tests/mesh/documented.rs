@@ -117,6 +117,7 @@ fn each_security_claim_names_a_test() {
     let folders = [
         "tests",
         "tests/mesh",
+        "tests/mesh/mqtt",
         "tests/debian",
         "core/src/tests/floods",
         "sim/tests/promises",

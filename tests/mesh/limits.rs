@@ -41,7 +41,7 @@ fn command_over_a_limit_is_refused_and_stores_nothing() {
         (format!("send q@far m --via {}", sites(17)), "16 sites"),
         (format!("send q@far m --avoid {}", sites(17)), "16 sites"),
         (format!("send q@{} m", sites(4097)), "4096 sites"),
-        (format!("publish {} m", long(256)), "255 bytes"),
+        (format!("publish {} m", long(1025)), "1024 bytes"),
         (format!("token create till{}", many(33, |it| format!(" --send q{it}"))), "32 patterns"),
         ("check /dev/zero".into(), "16777216 bytes"),
     ] {

@@ -40,6 +40,8 @@ mod manual;
 mod members;
 mod messages;
 mod monitoring;
+mod mqtt;
+mod names;
 mod node_configs;
 mod openapi;
 mod order_keys;

@@ -132,7 +132,7 @@ fn invalid_input_gets_a_status_and_remedy_and_stores_nothing() {
     let site = Mesh::single();
     for (arguments, status, fragment) in [
         ("send @hq x", 2, "an address reads QUEUE@SITE"),
-        ("send work@h/q x", 2, "use letters a-z"),
+        ("send work@h/q x", 2, "use letters, digits"),
         ("send work x --priority urgent", 2, "use very-low, low"),
         ("send work x --header unit", 2, "NAME=VALUE"),
         ("send work x --header a=1 --header a=2", 2, "give it once"),

@@ -248,7 +248,7 @@ fn monitoring_page_matches_the_metrics() {
 }
 
 /// Each table of `waypost.toml`, and the page that documents its keys.
-const CONFIG_TABLES: [(&str, &str); 13] = [
+const CONFIG_TABLES: [(&str, &str); 15] = [
     ("", "configuration.md"),
     ("[[peer]]", "configuration.md"),
     ("[queue.name]", "configuration.md"),
@@ -257,6 +257,8 @@ const CONFIG_TABLES: [(&str, &str); 13] = [
     ("[[rule]]", "configuration.md"),
     ("[contract.name]", "configuration.md"),
     ("[http]", "http.md"),
+    ("[mqtt]", "mqtt.md"),
+    ("[[mqtt_bridge]]", "mqtt.md"),
     ("[[trigger]]", "doors.md"),
     ("[[webhook]]", "doors.md"),
     ("[[deferred_http]]", "doors.md"),

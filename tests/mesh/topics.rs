@@ -193,7 +193,7 @@ fn invalid_topics_patterns_and_filters_are_refused() {
         ("publish a.* x", "only a pattern has wildcards"),
         ("publish a..b x", "one of its words is empty"),
         ("publish a@hq x", "cannot contain '@'"),
-        (&format!("publish {} x", ["a"; 17].join(".")), "16 words"),
+        (&format!("publish {} x", ["a"; 65].join(".")), "64 words"),
         ("publish a x --retain --qos best-effort", "not as a request or by best effort"),
         ("subscribe a.#.b", "'#' as its last"),
         ("retained a*", "in place of a whole word"),

@@ -1,5 +1,6 @@
 //! The view of a message that filters evaluate: its headers, priority, origin, topic and lazily parsed body.
 
+use std::borrow::Cow;
 use std::cell::{Cell, OnceCell};
 
 use serde_json::Value as Json;
@@ -13,7 +14,8 @@ pub struct Subject<'a> {
     content: &'a Content,
     priority: Priority,
     origin: &'a SiteName,
-    topic: Option<&'a Topic>,
+    /// The topic, with its ASCII letters in lower case like those of a name.
+    topic: Option<Cow<'a, str>>,
     json: OnceCell<Result<Json, Unparsed>>,
     xml: OnceCell<Result<roxmltree::Document<'a>, Unparsed>>,
     /// How many times filters have asked for a body that is beyond the limits.
@@ -57,6 +59,10 @@ impl<'a> Subject<'a> {
         topic: Option<&'a Topic>,
     ) -> Self {
         let (json, xml, failed_reads, was_unjudged, work) = Default::default();
+        let topic = topic.map(|topic| match topic.as_str() {
+            text if text.contains('/') => text.to_ascii_lowercase().into(),
+            text => text.into(),
+        });
         Self { content, priority, origin, topic, json, xml, failed_reads, was_unjudged, work }
     }
 
@@ -95,7 +101,7 @@ impl<'a> Subject<'a> {
             Field::Body(path) => self.json().map_or(Value::Unknown, |json| member(json, path)),
             Field::Priority => self.priority.into(),
             Field::Origin => Value::Name(self.origin.as_str()),
-            Field::Topic => self.topic.map_or(Value::Null, |topic| Value::Name(topic.as_str())),
+            Field::Topic => self.topic.as_deref().map_or(Value::Null, Value::Name),
         }
     }
 

@@ -14,6 +14,7 @@ mod folder;
 mod giop;
 mod http;
 mod metering;
+mod mqtt;
 mod peer;
 mod permission;
 mod proxy;
@@ -41,6 +42,7 @@ pub use self::doors::{DeferredConfig, TriggerConfig, Url, Workers};
 pub use self::folder::FolderConfig;
 pub use self::giop::GiopConfig;
 pub use self::http::HttpConfig;
+pub use self::mqtt::{BridgeConfig, BrokerUrl, MqttConfig, Password};
 pub use self::peer::PeerConfig;
 pub use self::permission::TopicConfig;
 pub use self::proxy::Proxy;
@@ -121,6 +123,12 @@ pub struct Config {
     /// The HTTP API, if it is on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub http: Option<HttpConfig>,
+    /// The MQTT broker, if it is on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mqtt: Option<MqttConfig>,
+    /// The other MQTT brokers with which topics are exchanged.
+    #[serde(rename = "mqtt_bridge", skip_serializing_if = "Vec::is_empty")]
+    pub mqtt_bridges: Vec<BridgeConfig>,
     /// The queues whose messages are posted to a URL.
     #[serde(rename = "webhook", skip_serializing_if = "Vec::is_empty")]
     pub webhooks: Vec<WebhookConfig>,
@@ -160,6 +168,8 @@ impl Default for Config {
             topics: BTreeMap::new(),
             contracts: BTreeMap::new(),
             http: None,
+            mqtt: None,
+            mqtt_bridges: Vec::new(),
             webhooks: Vec::new(),
             triggers: Vec::new(),
             deferred_http: Vec::new(),
@@ -178,6 +188,8 @@ impl Config {
             ("subscription", self.subscriptions.len()),
             ("topic", self.topics.len()),
             ("contract", self.contracts.len()),
+            ("mqtt", self.mqtt.iter().len()),
+            ("mqtt_bridge", self.mqtt_bridges.len()),
             ("webhook", self.webhooks.len()),
             ("trigger", self.triggers.len()),
             ("deferred_http", self.deferred_http.len()),
@@ -221,6 +233,8 @@ impl Config {
         check_each("deferred_http", &self.deferred_http, DOORS, |table| table.check(&queues))?;
         check_each("giop", &self.giop, DOORS, |table| table.check(self.site.as_ref(), &queues))?;
         check_each("folder", &self.folders, DOORS, |table| table.check(&self.folders, &queues))?;
+        check_each("mqtt_bridge", &self.mqtt_bridges, DOORS, |table| table.check(&self.mqtt_bridges))?;
+        self.mqtt.as_ref().map_or(Ok(()), MqttConfig::check).map_err(|fault| fault.within("mqtt"))?;
         check_each("peer", &self.peers, usize::MAX, PeerConfig::check)?;
         self.http.as_ref().map_or(Ok(()), HttpConfig::check).map_err(|fault| fault.within("http"))
     }
@@ -242,6 +256,12 @@ impl Config {
             rules: self.rules.iter().map(|rule| rule.settings(site)).collect(),
             subscriptions: self.subscriptions.iter().map(SubscriptionConfig::settings).collect(),
             topics: self.topics.iter().map(|(pattern, topic)| topic.settings(pattern)).collect(),
+            local_topics: self
+                .topics
+                .iter()
+                .filter(|(_, it)| it.local)
+                .map(|(pattern, _)| pattern.clone())
+                .collect(),
             contracts: self
                 .contracts
                 .iter()
@@ -249,7 +269,11 @@ impl Config {
                 .collect(),
             ..Settings::with_max_bytes(self.max_bytes.map_or(default_max_bytes, Size::bytes))
         };
-        queue::apply(&self.queues, &mut settings);
+        let mut queues = self.queues.clone();
+        if self.mqtt.is_some() || !self.mqtt_bridges.is_empty() {
+            queue::add_for_doors(&mut queues, mqtt::QUEUES, site);
+        }
+        queue::apply(&queues, &mut settings);
         settings
     }
 }

@@ -12,13 +12,13 @@ const TABLES: usize = 1000;
 /// A site's name, or a pattern in which `*` stands for any text and `?` for one character.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String")]
-pub struct SitePattern(String);
+pub struct SitePattern(pub(super) String);
 
 impl TryFrom<String> for SitePattern {
     type Error = NameError;
 
     fn try_from(text: String) -> Result<Self, NameError> {
-        text.replace(['*', '?'], "0").parse::<SiteName>().map(|_| Self(text.to_ascii_lowercase()))
+        text.replace(['*', '?'], "0").parse::<SiteName>().map(|_| Self(waypost_routing::fold(&text)))
     }
 }
 
@@ -34,6 +34,9 @@ pub struct TopicConfig {
     pub allow_from: Option<Vec<SitePattern>>,
     /// The sites that may receive this site's publications.
     pub allow_to: Option<Vec<SitePattern>>,
+    /// Whether the topics stay at this site: their publications do not leave, and no other site is asked for them.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub local: bool,
 }
 
 impl TopicConfig {
@@ -41,7 +44,9 @@ impl TopicConfig {
         if index >= TABLES {
             Err(Fault::new(format!("a site may have at most {TABLES} [topic.PATTERN] tables; merge some")))
         } else if *self == Self::default() {
-            Err(Fault::new("the table sets nothing; add allow_from or allow_to"))
+            Err(Fault::new("the table sets nothing; add allow_from, allow_to or local"))
+        } else if self.local && self.allow_to.is_some() {
+            Err(Fault::new("local topics go to no other site; remove allow_to or local").within("local"))
         } else {
             Ok(())
         }
@@ -51,7 +56,7 @@ impl TopicConfig {
         TopicSettings {
             pattern: pattern.clone(),
             allow_from: sites(self.allow_from.as_ref()),
-            allow_to: sites(self.allow_to.as_ref()),
+            allow_to: if self.local { Sites(Some(Vec::new())) } else { sites(self.allow_to.as_ref()) },
         }
     }
 }

@@ -6,12 +6,12 @@ use std::fmt;
 use std::num::{NonZeroU32, NonZeroU64};
 
 use serde::{Deserialize, Serialize};
-use waypost_mcl::{NameError, QueueName};
+use waypost_mcl::{NameError, QueueName, SiteName};
 
 use super::permission::{SitePattern, sites};
 use super::units::Size;
 use super::{Config, RetentionConfig};
-use crate::settings::{QueueSettings, Settings};
+use crate::settings::{QueueSettings, SESSION_QUEUES, Settings};
 use crate::text::Fault;
 
 /// The most queue patterns. The name of each new queue is matched against all of them.
@@ -31,7 +31,9 @@ impl TryFrom<String> for QueuePattern {
         if text.replace(['*', '?'], "0").parse::<QueueName>()?.group().is_some() {
             return Err(NameError::Character('~'));
         }
-        Ok(Self(text.to_ascii_lowercase()))
+        Ok(Self(
+            text.parse().map_or_else(|_| waypost_routing::fold(&text), |name: QueueName| name.to_string()),
+        ))
     }
 }
 
@@ -171,6 +173,18 @@ pub(super) fn check_count(tables: &BTreeMap<QueuePattern, QueueConfig>) -> Resul
     tables.keys().filter(|name| name.exact().is_none()).nth(PATTERNS).map_or(Ok(()), |name| {
         Err(Fault::new(format!("a site may have at most {PATTERNS} queue patterns; merge some")).within(name))
     })
+}
+
+/// Adds the tables for a door's own queues, whose names begin with `start`, and for the queues of its sessions. They exist
+/// whatever `auto_create` says, and a lost connection is never their messages' fault.
+pub(super) fn add_for_doors(tables: &mut BTreeMap<QueuePattern, QueueConfig>, start: &str, site: &SiteName) {
+    for start in [start, SESSION_QUEUES] {
+        let table = tables.entry(QueuePattern(format!("{start}*"))).or_default();
+        table.max_attempts.get_or_insert(NonZeroU32::MAX);
+        if start == SESSION_QUEUES {
+            table.allow_from = Some(vec![SitePattern(site.to_string())]);
+        }
+    }
 }
 
 /// Copies the queues, patterns and aliases of `tables` into `settings`.

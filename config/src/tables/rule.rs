@@ -108,7 +108,7 @@ impl TryFrom<String> for Pattern {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let lower = text.to_ascii_lowercase();
+        let lower = waypost_routing::fold(&text);
         let (queue, site) = lower.split_once('@').unwrap_or((&lower, "*"));
         // A part is valid if replacing each wildcard with a digit gives a valid name.
         let check =

@@ -23,8 +23,8 @@ const RUNS: usize = 1024;
 type Name = (SiteName, SiteName, Option<QueueName>);
 
 fn key((from, to, queue): &Name) -> Key {
-    let queue = queue.as_ref().map_or("", QueueName::as_str);
-    Table::Losses.key().name(from.as_str()).name(to.as_str()).name(queue)
+    let queue = queue.as_ref().map_or("", QueueName::ascii);
+    Table::Losses.key().name(from.ascii()).name(to.ascii()).name(queue)
 }
 
 /// The site's loss records. Each is in memory and in the store, until an operator runs `waypost losses forget`.

@@ -14,7 +14,7 @@ use crate::mailboxes::{DeadRow, Mailboxes, Replies};
 use crate::mesh::Mesh;
 use crate::model::{Refusable, Result};
 use crate::send::Broker;
-use crate::state::retained;
+use crate::state::{door_rows, retained};
 use crate::store::Table;
 use crate::subscriptions::Subscriptions;
 use crate::txn::Txn;
@@ -93,6 +93,9 @@ impl Administration {
                 let filter = filter.map(|text| text.parse::<Filter>()).transpose().map_err(Refusal::from)?;
                 let (found, next) = retained::search(tx, &pattern, filter.as_ref(), after.as_ref())?;
                 Answer::Retained(found.into_iter().map(|(.., message)| message).collect(), next)
+            }
+            Admin::DoorRows { prefix, after } => {
+                Answer::DoorRows(door_rows::page(&tx.store, &prefix, after.as_deref())?)
             }
             Admin::Lists => Answer::Lists(broker.lists.all()),
             Admin::SetList(name, sites) => done(broker.lists.set(&mut tx.store, name, sites)?),

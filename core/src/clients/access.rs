@@ -10,7 +10,6 @@ use std::time::{Duration, UNIX_EPOCH};
 use waypost_mcl::access::{Grant, Limit, Lineage};
 use waypost_mcl::protocol::{Admin, Batch, Request, Selection};
 use waypost_mcl::{Lease, MessageId, Offset, QueueName, Recipients, Refusal, ReplyTo, Subscription};
-use wildmatch::WildMatch;
 
 use crate::mesh::Mesh;
 use crate::model::{Rejection, Result, SENDER_BYTES};
@@ -56,8 +55,16 @@ impl Identity {
         let rejection = lineage.as_ref().and_then(|lineage| mesh.admit(&mut tx.store, lineage).err());
         let is_marked = grant.limit.is_some() && rejection.is_none();
         let mark = if is_marked { number_of(&mut tx.store, &grant.who)? << COUNTING_BITS } else { 0 };
-        let sender = Some(grant.who[..grant.who.floor_char_boundary(SENDER_BYTES)].into());
+        let sender = Some(sender_of(&grant));
         Ok(Self { grant, sender, lineage, is_owner: false, mark, rejection })
+    }
+
+    /// The grant under which a request is made: the client's own, or that of the caller for whom a door acts.
+    pub(super) fn acting_in<'a>(&'a self, request: &'a Request) -> &'a Grant {
+        match request {
+            Request::DoorTransaction(it) if self.is_owner => it.sender.as_ref().unwrap_or(&self.grant),
+            _ => &self.grant,
+        }
     }
 
     /// Checks that the client may make a request.
@@ -65,14 +72,22 @@ impl Identity {
         if mesh.is_relay_only(&tx.site) && goes_beyond_relaying(request) {
             return Err(Refusal::RelayOnly(tx.site.clone()));
         }
-        let allowed = match &self.grant.limit {
+        let grant = self.acting_in(request);
+        let allowed = match &grant.limit {
             _ if is_owner_only(request) && !self.is_owner => return Err(Refusal::NotLocal),
-            Some(limit) if !limit.is_read_only() => Check { tx, limit, mark: self.mark }.request(request),
+            Some(limit) if !limit.is_read_only() || matches!(request, Request::DoorTransaction(_)) => {
+                Check { tx, limit, mark: self.mark }.request(request)
+            }
             Some(_) if !is_read_only(request) => Err("do that, since it was created with --look".into()),
             _ => Ok(()),
         };
-        allowed.map_err(|what| Refusal::Forbidden(format!("{} may not {what}", self.grant.who)))
+        allowed.map_err(|what| Refusal::Forbidden(format!("{} may not {what}", grant.who)))
     }
+}
+
+/// The name that messages carry when they are sent under a grant.
+pub(super) fn sender_of(grant: &Grant) -> Arc<str> {
+    grant.who[..grant.who.floor_char_boundary(SENDER_BYTES)].into()
 }
 
 /// Whether a request sends, receives or subscribes.
@@ -82,13 +97,19 @@ fn goes_beyond_relaying(request: &Request) -> bool {
         Request::Send(_)
             | Request::Upload { .. }
             | Request::Transaction { .. }
+            | Request::DoorTransaction(_)
             | Request::Consume { .. }
             | Request::Admin(Admin::OpenQueue { .. } | Admin::Subscribe(_))
     )
 }
 
 fn is_owner_only(request: &Request) -> bool {
-    matches!(request, Request::Admin(Admin::Enrol(_) | Admin::Drain(_) | Admin::Reload | Admin::Backup(_)))
+    use Admin::{Backup, DoorRows, Drain, Enrol, Reload};
+    matches!(
+        request,
+        Request::DoorTransaction(_)
+            | Request::Admin(Enrol(_) | Drain(_) | Reload | Backup(_) | DoorRows { .. })
+    )
 }
 
 /// Whether a request changes nothing and reveals no message's content, so that `--look` allows it.
@@ -138,11 +159,13 @@ impl Check<'_> {
                 verdicts.iter().try_for_each(|(lease, _)| self.lease(lease))?;
                 sends.iter().try_for_each(|batch| self.send(batch))
             }
+            // The leases are the door's own.
+            Request::DoorTransaction(it) => it.sends.iter().try_for_each(|batch| self.send(batch)),
             Request::Consume { queue, .. } => self.queue(queue),
             Request::Admin(Admin::OpenQueue { queue, .. }) => self.queue(queue),
             Request::Admin(Admin::ShowLeased(lease)) => self.lease(lease),
             Request::Admin(Admin::Subscribe(it) | Admin::Unsubscribe(it)) => self.subscription(it),
-            Request::Admin(Admin::Retained { pattern, .. }) => self.receive(pattern.as_str()),
+            Request::Admin(Admin::Retained { pattern, .. }) => self.receive(&pattern.folded()),
             Request::Poll { request: id, .. } | Request::Cancel(id) | Request::Trace(id, _) => self.own(id),
             Request::Confirm { first: id, .. } | Request::GotOutcome(id) => self.own(id),
             Request::Admin(Admin::ForgetReplies(Selection { ids, .. })) if !ids.is_empty() => {
@@ -169,10 +192,9 @@ impl Check<'_> {
         is_own.then_some(()).ok_or_else(|| format!("ask about {id}, which it did not send"))
     }
 
-    /// Checks a queue, topic or pattern against `--recv`. The wildcards in a subscription's pattern are matched as
-    /// plain text, so only a `*` in the limit covers them.
+    /// Checks a queue, topic or pattern against `--recv`.
     fn receive(&self, name: &str) -> Allowed {
-        let is_allowed = self.limit.recv.iter().any(|pattern| WildMatch::new(pattern).matches(name));
+        let is_allowed = self.limit.may_receive(name);
         is_allowed.then_some(()).ok_or_else(|| format!("receive from {name}; its --recv does not cover that"))
     }
 
@@ -181,7 +203,7 @@ impl Check<'_> {
     fn queue(&self, queue: &QueueName) -> Allowed {
         let stream = queue.without_group();
         let mut aliases = self.tx.settings.aliases.iter().filter(|(_, target)| **target == stream);
-        if (queue.is_temporary() && queue.as_str().len() == UNGUESSABLE)
+        if (queue.is_temporary() && queue.ascii().len() == UNGUESSABLE && queue.as_str().is_ascii())
             || self.receive(stream.as_str()).is_ok()
             || aliases.any(|(alias, _)| self.receive(alias.as_str()).is_ok())
         {
@@ -191,7 +213,7 @@ impl Check<'_> {
     }
 
     fn subscription(&self, subscription: &Subscription) -> Allowed {
-        self.receive(subscription.pattern.as_str()).and(self.queue(&subscription.queue))
+        self.receive(&subscription.pattern.folded()).and(self.queue(&subscription.queue))
     }
 
     /// Checks a batch's recipients, and the queue that it names for replies.
@@ -201,7 +223,7 @@ impl Check<'_> {
             Recipients::Sites(queue, sites) => {
                 sites.iter().try_for_each(|site| self.address(queue.as_str(), site.as_str()))
             }
-            Recipients::Subscribers(topic) => self.address(topic.as_str(), ""),
+            Recipients::Subscribers(topic) => self.address(&topic.folded(), ""),
             // These recipients may be at any site, so `--send` must cover every site or name them exactly.
             to @ (Recipients::All(queue) | Recipients::Any(queue) | Recipients::List(queue, _)) => self
                 .address(queue.as_str(), "*")
@@ -216,15 +238,9 @@ impl Check<'_> {
 
     /// Checks a queue or topic against `--send`. For a topic, `site` is empty.
     fn address(&self, name: &str, site: &str) -> Allowed {
-        let covers = |pattern: &String| match pattern.split_once('@') {
-            Some((names, sites)) => {
-                !site.is_empty() && WildMatch::new(names).matches(name) && WildMatch::new(sites).matches(site)
-            }
-            None => WildMatch::new(pattern).matches(name),
-        };
         let at = if site.is_empty() { "" } else { "@" };
         let error = || format!("send to {name}{at}{site}; its --send does not cover that");
-        self.limit.send.iter().any(covers).then_some(()).ok_or_else(error)
+        self.limit.may_send(name, site).then_some(()).ok_or_else(error)
     }
 }
 

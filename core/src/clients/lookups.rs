@@ -37,7 +37,7 @@ enum Kind {
 impl Kind {
     fn of(request: &Request) -> Option<Self> {
         match request {
-            Request::Send(_) | Request::Transaction { .. } => Some(Self::Send),
+            Request::Send(_) | Request::Transaction { .. } | Request::DoorTransaction(_) => Some(Self::Send),
             Request::Admin(Admin::Sites | Admin::Fleet(_)) => Some(Self::Listing),
             _ => None,
         }
@@ -59,16 +59,8 @@ struct Line {
 #[derive(Default)]
 pub(crate) struct Lookups(BTreeMap<(ClientId, Kind), Line>);
 
-fn batches(request: &Request) -> &[Batch] {
-    match request {
-        Request::Send(batch) => std::slice::from_ref(batch),
-        Request::Transaction { sends, .. } => sends,
-        _ => &[],
-    }
-}
-
 fn bytes(request: &Request) -> usize {
-    let contents = batches(request).iter().flat_map(|batch| &batch.messages);
+    let contents = request.batches().iter().flat_map(|batch| &batch.messages);
     contents.map(|content| content.size() + size_of::<Content>()).sum()
 }
 
@@ -96,7 +88,7 @@ fn waits_until(tx: &Txn, mesh: &mut Mesh, lists: &Lists, request: &Request) -> O
             mesh.want(tx.now, Feed::Names).max(mesh.want(tx.now, Feed::ALL_LEAVES))? + FOR_LISTING
         }
         Request::Admin(Admin::Fleet(_)) => mesh.want(tx.now, Feed::Names)? + FOR_LISTING,
-        _ => batches(request).iter().filter_map(|batch| want(tx, mesh, lists, batch)).max()? + FOR_SEND,
+        _ => request.batches().iter().filter_map(|batch| want(tx, mesh, lists, batch)).max()? + FOR_SEND,
     };
     (tx.now < until && mesh.can_ask()).then_some(until)
 }

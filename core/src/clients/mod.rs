@@ -25,7 +25,7 @@ use tracing::warn;
 use waypost_mcl::Refusal;
 use waypost_mcl::access::AuditKind;
 use waypost_mcl::limits::OPEN_REQUESTS;
-use waypost_mcl::protocol::{Answer, Batch, Request, RequestId, Session};
+use waypost_mcl::protocol::{Answer, Batch, DoorTransaction, Request, RequestId, Session};
 use waypost_routing::{Router, Time};
 
 use crate::mailboxes::Mailboxes;
@@ -117,7 +117,7 @@ impl Clients {
         };
         let identity = self.identities.entry(client).or_default();
         if let Err(refusal) = identity.check(tx, mesh, request) {
-            tx.audit(AuditKind::Refusal, &identity.grant.who, refusal.to_string());
+            tx.audit(AuditKind::Refusal, &identity.acting_in(request).who, refusal.to_string());
             handle.answer(tx, Answer::Refused(refusal));
             return Ok(None);
         }
@@ -140,8 +140,7 @@ impl Clients {
                 return Ok(None);
             }
             Request::Hello { .. } => "it sent a second hello",
-            Request::Send(batch) if is_malformed(batch) => "its batch is malformed",
-            Request::Transaction { sends, .. } if sends.iter().any(is_malformed) => "its batch is malformed",
+            _ if request.batches().iter().any(is_malformed) => "its batch is malformed",
             Request::ActFor(_) if !is_owner => "it tried to change its identity",
             _ => return Ok(Some(Call { handle, sender, action })),
         };
@@ -181,7 +180,12 @@ impl Clients {
             Request::Send(batch) => self.sends.admit(tx, mesh, broker, call, batch)?,
             Request::Settle(verdicts) => return settling::settle(tx, queues, handle, verdicts).map(Some),
             Request::Transaction { verdicts, sends } => {
-                return transaction::transact(tx, mesh, broker, call, verdicts, sends).map(Some);
+                let whole = DoorTransaction { verdicts, sends, ..DoorTransaction::default() };
+                return transaction::transact(tx, mesh, broker, handle, call.sender.clone(), whole).map(Some);
+            }
+            Request::DoorTransaction(whole) => {
+                let sender = whole.sender.as_ref().map(access::sender_of);
+                return transaction::transact(tx, mesh, broker, handle, sender, *whole).map(Some);
             }
             Request::Upload { upload, size, index, data } => {
                 return broker.uploads.add_part(tx, (handle.session, upload), size, index, &data).map(Some);

@@ -1,16 +1,19 @@
-//! Transactions: a client's verdicts and sends, applied in one commit or not at all.
+//! Transactions: a client's verdicts and sends, and a door's rows, applied in one commit or not at all.
 //!
 //! A transaction never waits for space, as a plain send does. Its dedup record makes a repeat return the same ids.
 
-use waypost_mcl::limits::BATCH;
-use waypost_mcl::protocol::{Answer, Batch, Verdict};
-use waypost_mcl::{Content, Invalid, Lease, Refusal};
+use std::sync::Arc;
 
-use super::{Call, settling};
+use waypost_mcl::limits::BATCH;
+use waypost_mcl::protocol::{Answer, Batch, DoorTransaction};
+use waypost_mcl::{Content, Invalid, Refusal};
+
+use super::handle::RequestHandle;
+use super::settling;
 use crate::mesh::Mesh;
 use crate::model::{Refusable, Target};
 use crate::send::{Admitted, Broker, Plan};
-use crate::state::DedupRecord;
+use crate::state::{DedupRecord, door_rows};
 use crate::txn::Txn;
 
 /// Applies a whole transaction, or refuses it. Everything that could refuse it is checked before anything is changed.
@@ -18,16 +21,16 @@ pub(super) fn transact(
     tx: &mut Txn,
     mesh: &mut Mesh,
     broker: &mut Broker,
-    &Call { handle, ref sender, .. }: &Call,
-    mut verdicts: Vec<(Lease, Verdict)>,
-    sends: Vec<Batch>,
+    handle: RequestHandle,
+    sender: Option<Arc<str>>,
+    DoorTransaction { mut verdicts, sends, rows, .. }: DoorTransaction,
 ) -> Refusable<Answer> {
     let first_ids = |record: DedupRecord| record.accepted.into_iter().map(|(first, _)| first).collect();
     if let Some(record) = tx.store.get(&handle.dedup_key())? {
         return Ok(Answer::Transacted(first_ids(record)));
     }
     // A site that is being drained lets consumers finish their messages, but starts no new work.
-    if mesh.router.is_draining() && verdicts.is_empty() {
+    if mesh.router.is_draining() && verdicts.is_empty() && !sends.is_empty() {
         return Err(Refusal::Draining.into());
     }
     if !broker.mailboxes.queues.are_valid(tx, verdicts.iter().map(|(lease, _)| lease))? {
@@ -47,9 +50,10 @@ pub(super) fn transact(
     }
 
     broker.mailboxes.queues.settle(tx, verdicts)?;
+    door_rows::write(&mut tx.store, rows);
     let mut record = DedupRecord::default();
     for (batch, (mut plan, runs)) in sends.iter().zip(plans) {
-        plan.sender.clone_from(sender);
+        plan.sender.clone_from(&sender);
         plan.notices.iter().for_each(|notice| handle.answer(tx, Answer::Notice(notice.clone())));
         let (first, mut done) = (broker.issue(tx, batch.messages.len()).later(handle.mark), 0);
         for (targets, messages) in runs {

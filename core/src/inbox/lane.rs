@@ -25,7 +25,7 @@ impl LaneName {
     }
 
     pub(super) fn key(&self, table: Table) -> Key {
-        table.key().name(self.origin.as_str()).lane(self.lane)
+        table.key().name(self.origin.ascii()).lane(self.lane)
     }
 }
 

@@ -20,7 +20,7 @@ use crate::txn::Txn;
 pub(super) const LINKS_PER_SITE: usize = 8;
 
 fn row_key((site, name): &LinkKey) -> Key {
-    Table::Links.key().name(site.as_str()).name(name.as_ref().map_or("", SiteName::as_str))
+    Table::Links.key().name(site.ascii()).name(name.as_ref().map_or("", SiteName::ascii))
 }
 
 #[derive(Default)]
@@ -212,7 +212,7 @@ impl Accounts {
             return Err(Refusal::UnknownLink(name));
         }
         info!(%name, "link {}", if paused { "paused" } else { "resumed" });
-        let key = Table::Paused.key().name(name.as_str());
+        let key = Table::Paused.key().name(name.ascii());
         if paused {
             tx.store.put(key, &name);
             self.suspensions.paused.insert(name);

@@ -12,7 +12,8 @@ use super::Mesh;
 /// The feed that covers the sites which match a pattern.
 fn feed_for(pattern: &str) -> Feed {
     match pattern.split_once(['*', '?']) {
-        Some((start, _)) => Feed::Prefix(start.into()),
+        // Relays find leaves by the ASCII forms of their names, which keep only the leading ASCII characters in place.
+        Some((start, _)) => Feed::Prefix(start.chars().take_while(char::is_ascii).collect()),
         None => pattern.parse().map_or(Feed::ALL_LEAVES, Feed::Site),
     }
 }

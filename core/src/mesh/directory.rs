@@ -11,7 +11,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 use waypost_config::filter::{Filter, Index, Subject};
-use waypost_config::settings::{Permission, Sites};
+use waypost_config::settings::{Permission, Settings, Sites};
 use waypost_mcl::{Address, Content, Priority, QueueName, Subscription, Topic, wire};
 use waypost_routing::{AdvertisementChange, Epoch, SiteName};
 
@@ -33,6 +33,11 @@ pub(crate) enum Advertisement {
 impl Advertisement {
     pub(crate) fn encode(&self) -> Bytes {
         wire::encode(self)
+    }
+
+    /// Whether this is a subscription to topics that stay at this site, of which other sites are not told.
+    pub(crate) fn is_local(&self, settings: &Settings) -> bool {
+        matches!(self, Self::Subscription(it, _) if settings.local_topics.iter().any(|local| local.covers(&it.pattern)))
     }
 
     pub(crate) fn is_subscription_of(&self, queue: &QueueName) -> bool {
@@ -79,7 +84,7 @@ impl Directory {
     }
 
     /// Adds an advertisement, or counts one more page that lists it. Returns whether it is new.
-    pub(super) fn add(&mut self, site: &SiteName, advertisement: Advertisement) -> bool {
+    pub(crate) fn add(&mut self, site: &SiteName, advertisement: Advertisement) -> bool {
         let entry = match self.advertisements.entry(site.clone()).or_default().entry(advertisement) {
             Entry::Vacant(entry) => entry,
             Entry::Occupied(mut entry) => {

@@ -153,7 +153,7 @@ impl Mesh {
             wire::encode(&Signed { signature: self.trust.sign(Purpose::Record, &data), data })
         });
         let key = |(site, page): RecordKey| {
-            Table::Records.key().name(site.as_str()).fixed(&page.number().to_be_bytes())
+            Table::Records.key().name(site.ascii()).fixed(&page.number().to_be_bytes())
         };
         self.router.take_removed().into_iter().for_each(|record| tx.store.delete(key(record)));
         for signed in self.router.take_unsaved() {

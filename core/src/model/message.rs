@@ -32,6 +32,10 @@ impl Life {
         self.ttl.map(|ttl| self.born + ttl)
     }
 
+    pub(crate) fn left(self, now: Time) -> Option<Duration> {
+        self.end().map(|end| end.since(now))
+    }
+
     pub(crate) fn is_over(self, now: Time) -> bool {
         self.end().is_some_and(|end| end <= now)
     }
@@ -125,6 +129,7 @@ impl StoredMessage {
         message.hops = source.hops;
         message.late = source.late;
         message.retained = self.retained.is_some();
+        message.extra.is_replayed = self.retained.is_some_and(|it| it.replayed);
         message
     }
 }

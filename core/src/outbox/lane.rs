@@ -352,5 +352,5 @@ impl Lane {
 
 /// The prefix of the rows of the settled lanes to a site.
 pub(super) fn settled_prefix(site: &SiteName) -> Key {
-    Table::Settled.key().name(site.as_str())
+    Table::Settled.key().name(site.ascii())
 }

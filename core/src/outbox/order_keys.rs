@@ -19,7 +19,7 @@ pub(crate) struct LastOfKey {
 
 pub(super) fn key(store: &Store, lane_key: &LaneKey, order_key: &str) -> Result<Key> {
     let queue = lane_key.mailbox.as_queue().map_or("", |queue| queue.as_str());
-    store.key_with_text(Table::OrderKeys.key().name(lane_key.site.as_str()).name(queue), order_key)
+    store.key_with_text(Table::OrderKeys.key().name(lane_key.site.ascii()).name(queue), order_key)
 }
 
 impl Outbox {

@@ -260,7 +260,7 @@ fn quarantine(
     run: &MessageRun,
 ) -> Result<bool> {
     let ParcelHeader { from, lane, mailbox, priority, .. } = &parcel.header;
-    let key = Table::Quarantined.key().name(from.as_str()).lane(*lane);
+    let key = Table::Quarantined.key().name(from.ascii()).lane(*lane);
     let mut quarantined: RangeSet<u64> = tx.store.get(&key)?.unwrap_or_default();
     if quarantined.overlaps(&run.numbers()) || broker.inbox.is_duplicate(&tx.store, &parcel.header, run)? {
         return Ok(true);

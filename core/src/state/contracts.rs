@@ -27,7 +27,7 @@ impl Tallies {
         tally.degraded += more.degraded;
         tally.refused += more.refused;
         tally.benefit += more.benefit;
-        store.put(Table::Tallies.key().name(name.as_str()), &(name, &*tally));
+        store.put(Table::Tallies.key().name(name.ascii()), &(name, &*tally));
     }
 
     pub(crate) fn status(&self, name: &ContractName) -> ContractStatus {

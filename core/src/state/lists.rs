@@ -31,7 +31,7 @@ impl Lists {
         name: ListName,
         mut sites: Vec<SiteName>,
     ) -> Result<bool, Refusal> {
-        let key = Table::Lists.key().name(name.as_str());
+        let key = Table::Lists.key().name(name.ascii());
         if sites.is_empty() {
             store.delete(key);
             return Ok(self.0.remove(&name).is_some());

@@ -6,6 +6,7 @@
 pub(crate) mod audit;
 pub(crate) mod contracts;
 pub(crate) mod dedup;
+pub(crate) mod door_rows;
 mod lists;
 pub(crate) mod permissions;
 mod reclaimable;

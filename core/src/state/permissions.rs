@@ -11,7 +11,7 @@ use waypost_config::settings::{Permission, Settings};
 use waypost_mcl::{Address, Outcome, QueueName, Topic};
 use waypost_routing::{SiteName, Time};
 
-use crate::mesh::{Directory, Mesh};
+use crate::mesh::{Directory, Mesh, Release};
 use crate::model::{Mailbox, Result, StoredMessage};
 use crate::store::{Key, Table};
 use crate::txn::Txn;
@@ -25,7 +25,9 @@ const RENEW_AFTER: Duration = Duration::from_hours(24);
 /// Whether this site publishes on a topic to another site.
 pub(crate) fn may_publish_to(settings: &Settings, mesh: &Mesh, topic: &Topic, to: &SiteName) -> bool {
     let by_default = if topic.is_for_events() { !mesh.is_other_leaf(to) } else { !mesh.is_kept_apart(to) };
-    !mesh.is_barred(to) && settings.topic_allows_to(topic, to).or(by_default)
+    // A topic that its destination cannot read would block the lane for good.
+    let is_readable = topic.fits_first_release() || mesh.membership.release(to) == Some(Release::Current);
+    is_readable && !mesh.is_barred(to) && settings.topic_allows_to(topic, to).or(by_default)
 }
 
 /// Whether this site shows its health to another site. The config allows that as it would an event.
@@ -142,7 +144,7 @@ pub(crate) struct ReplyQueue {
 
 impl ReplyQueue {
     fn key(queue: &QueueName, callee: &SiteName) -> Key {
-        Table::ReplyQueues.key().name(queue.as_str()).name(callee.as_str())
+        Table::ReplyQueues.key().name(queue.ascii()).name(callee.ascii())
     }
 
     /// Lets the replies of `callee` into a queue, if the two sites are kept apart.

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use waypost_config::filter::{Filter, Subject};
+use waypost_mcl::headers::REMOVED;
 use waypost_mcl::limits::RETAINED;
 use waypost_mcl::{Address, Message, MessageId, Options, Pattern, Priority, QueueName, Topic, wire};
 use waypost_routing::{SiteName, Time};
@@ -65,7 +66,7 @@ pub(crate) struct Totals {
 }
 
 fn key(topic: &Topic, origin: &SiteName) -> Key {
-    Table::Retained.key().name(topic.as_str()).name(origin.as_str())
+    Table::Retained.key().topic(topic).name(origin.ascii())
 }
 
 fn totals_key() -> Key {
@@ -73,7 +74,7 @@ fn totals_key() -> Key {
 }
 
 fn given_key(queue: &QueueName, topic: &Topic, origin: &SiteName) -> Key {
-    Table::Given.key().name(queue.as_str()).name(topic.as_str()).name(origin.as_str())
+    Table::Given.key().name(queue.ascii()).topic(topic).name(origin.ascii())
 }
 
 impl Value {
@@ -123,7 +124,7 @@ pub(crate) fn publish(tx: &mut Txn, id: &MessageId, value: &StoredMessage, optio
 /// Decides whether messages should enter a mailbox. For a retained value, this also updates the site's copy and the
 /// record of what the queue has been given.
 ///
-/// Only two kinds of retained value are kept out. One is a value that the queue has been given already, as when a new
+/// Besides a replayed [mark of removal](REMOVED), only two kinds of retained value are kept out. One is a value that the queue has been given already, as when a new
 /// subscription gets it both from its publisher and from this site's copy. The other is a replayed value that is older
 /// than one that the queue has been given.
 pub(crate) fn should_enter(
@@ -144,7 +145,8 @@ pub(crate) fn should_enter(
     let is_repeat = given.as_ref().is_some_and(|given| given.version == version && given.withdrawn.is_none());
     let is_current = given.is_none_or(|given| given.version == version || version.replaces(given.version));
     let is_newest = is_current && !is_repeat;
-    let should_enter = is_newest || (!replayed && !is_repeat);
+    let should_enter =
+        if replayed { is_newest && message.content.header(REMOVED).is_none() } else { !is_repeat };
 
     let is_copy = *origin != tx.site;
     let Totals { values, cost } = totals(&tx.store)?;
@@ -225,7 +227,7 @@ pub(crate) fn current_value(
 
 /// Another site whose value of a topic this site has a copy of, if there is one.
 pub(crate) fn other_publisher(tx: &Txn, topic: &Topic) -> Result<Option<SiteName>> {
-    let prefix = Table::Retained.key().name(topic.as_str());
+    let prefix = Table::Retained.key().topic(topic);
     let values = tx.store.page::<Value>(&prefix, prefix.clone(), 2)?;
     Ok(values.into_iter().map(|(_, value)| value.source.origin).find(|origin| *origin != tx.site))
 }
@@ -287,7 +289,7 @@ fn remove(tx: &mut Txn, topic: &Topic, origin: &SiteName) -> Result<()> {
 
 /// A walk over the records of the values that a queue has been given, for [`forget_unwanted`].
 pub(crate) fn given_to(queue: &QueueName) -> Walk {
-    Walk::new(Table::Given.key().name(queue.as_str()))
+    Walk::new(Table::Given.key().name(queue.ascii()))
 }
 
 /// Does one step of cleaning up after a subscription of `queue` has ended. It deletes the records and the copies that
@@ -322,7 +324,8 @@ pub(crate) fn search(
     after: Option<&ValueName>,
 ) -> Result<Found> {
     // Every match starts with the text before the first wildcard, less its last dot, because `a.#` also matches `a`.
-    let start = pattern.as_str().split(['*', '#']).next().unwrap_or_default().trim_end_matches('.');
+    let folded = pattern.folded();
+    let start = folded.split(['*', '#']).next().unwrap_or_default().trim_end_matches('.');
     let prefix = Table::Retained.key().fixed(start.as_bytes());
     let from = after.map_or(prefix.clone(), |(topic, origin)| key(topic, origin).next());
     let page = tx.store.page::<Value>(&prefix, from, STEP_VALUES)?;
@@ -334,7 +337,8 @@ pub(crate) fn search(
             let stored = value.message(&mut tx.store)?;
             let subject = || Subject::new(&stored.content, value.priority, &name.1, Some(&name.0));
             if filter.is_none_or(|filter| filter.matches(&subject())) {
-                let message = stored.to_message(&value.source, value.priority);
+                let mut message = stored.to_message(&value.source, value.priority);
+                message.extra.time_left = value.life.left(tx.now);
                 found.push((value, stored, message));
             }
         }

@@ -2,8 +2,8 @@
 //! turn.
 
 use bytes::Bytes;
-use waypost_mcl::{Address, MessageId};
-use waypost_routing::Epoch;
+use waypost_mcl::{Address, MessageId, Topic};
+use waypost_routing::{Epoch, SiteName};
 
 use crate::model::LaneId;
 
@@ -118,6 +118,8 @@ pub(crate) enum Table {
     ReplyQueues = 70,
     /// How far each lane to a site of release 0.1.0 has been sent without encryption.
     PlainLanes = 71,
+    /// The state of doors, by names that they choose.
+    DoorRows = 72,
     /// The owner count of each body that has several owners or a large body.
     Owners = 253,
     /// Bodies, by a rising number. They come last, so that adding one is an append.
@@ -169,12 +171,22 @@ impl Key {
         self.fixed(&(part.len() as u32).to_be_bytes()).fixed(part.as_bytes())
     }
 
+    /// Adds a topic. All the topics that a pattern matches then start with that pattern's leading words, folded.
+    pub(crate) fn topic(self, topic: &Topic) -> Self {
+        let folded = topic.folded();
+        if folded == topic.ascii() {
+            self.name(&folded)
+        } else {
+            self.fixed(folded.as_bytes()).fixed(&[1]).name(topic.ascii())
+        }
+    }
+
     pub(crate) fn message(self, id: &MessageId) -> Self {
-        self.name(id.origin().as_str()).epoch(id.epoch()).number(id.counter())
+        self.name(id.origin().ascii()).epoch(id.epoch()).number(id.counter())
     }
 
     pub(crate) fn address(self, to: &Address) -> Self {
-        self.name(to.site().map_or("", |site| site.as_str())).name(to.queue().as_str())
+        self.name(to.site().map_or("", SiteName::ascii)).name(to.queue().ascii())
     }
 
     /// The lowest key above this one.

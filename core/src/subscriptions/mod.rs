@@ -69,7 +69,7 @@ pub(crate) struct Subscriptions {
 
 /// The key of the row that has a queue's cleanup start again after a restart.
 fn cleanup_key(queue: &QueueName) -> Key {
-    Table::Unsubscribed.key().name(queue.as_str())
+    Table::Unsubscribed.key().name(queue.ascii())
 }
 
 impl Subscriptions {
@@ -98,9 +98,11 @@ impl Subscriptions {
         queues.iter().for_each(|queue| self.advertise_dropping(tx, mesh, queue));
         advertise_services(tx, mesh);
         // The router may still have advertisements from the stored record of an earlier start.
-        let current = BTreeSet::from_iter(mesh.directory.advertisements(&tx.site).map(Advertisement::encode));
-        let stale = mesh.router.own_advertisements().filter(|&it| !current.contains(it)).cloned();
-        Vec::from_iter(stale).into_iter().for_each(|bytes| mesh.router.withdraw_advertisement(bytes));
+        let public = mesh.directory.advertisements(&tx.site).filter(|it| !it.is_local(&tx.settings));
+        let current = BTreeSet::from_iter(public.map(Advertisement::encode));
+        let advertised = BTreeSet::from_iter(mesh.router.own_advertisements().cloned());
+        advertised.difference(&current).for_each(|stale| mesh.router.withdraw_advertisement(stale.clone()));
+        current.difference(&advertised).for_each(|missing| mesh.router.advertise(missing.clone()));
         self.replays.follow_settings(tx, mesh)
     }
 
@@ -142,7 +144,11 @@ impl Subscriptions {
             self.count += 1;
             self.bytes += advertisement.encode().len();
             self.advertise_dropping(tx, mesh, &queue);
-            mesh.set_advertised(advertisement, true);
+            if advertisement.is_local(&tx.settings) {
+                mesh.directory.add(&tx.site, advertisement);
+            } else {
+                mesh.set_advertised(advertisement, true);
+            }
         }
     }
 

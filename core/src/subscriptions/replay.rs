@@ -37,7 +37,7 @@ struct Replay {
 
 impl Replay {
     fn key(&self) -> Key {
-        Table::Replays.key().name(self.site.as_str()).fixed(&wire::encode(&self.advertisement))
+        Table::Replays.key().name(self.site.ascii()).fixed(&wire::encode(&self.advertisement))
     }
 }
 

@@ -67,7 +67,10 @@ impl Handler for Egress {
         // The caller's IP address means nothing at this site, so its site's name is given instead (RFC 7239, section
         // 6.3).
         let host = host.map(|host| format!(";host=\"{host}\"")).unwrap_or_default();
-        headers.insert(FORWARDED, headers::value(format!("for=_{}{host};proto=http", message.id.origin())));
+        headers.insert(
+            FORWARDED,
+            headers::value(format!("for=_{}{host};proto=http", message.id.origin().ascii())),
+        );
         headers.append(VIA, headers::value("1.1 waypost"));
         let (is_head, mut request) = (method == Method::HEAD, Request::new(body));
         (*request.method_mut(), *request.headers_mut()) = (method, headers);

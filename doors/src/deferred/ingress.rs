@@ -160,7 +160,8 @@ impl Ingress {
             Ok(Some(reply)) => ("replied", self.replay(&reply, is_head)?),
             Ok(None) => {
                 let poll_path = format!("{POLL}{id}/{}", self.proof(id));
-                let head = [(LOCATION, &*poll_path), (RETRY_AFTER, "1"), (CACHE_CONTROL, "no-store")];
+                let head = [(LOCATION, &*poll_path), (RETRY_AFTER, "1"), (CACHE_CONTROL, "no-store")]
+                    .map(|(name, text)| (name, headers::value(text)));
                 (
                     "waiting",
                     (StatusCode::ACCEPTED, head, Json(json!({ "id": id.to_string(), "poll": poll_path })))

@@ -26,8 +26,8 @@ impl Door for DeferredConfig {
         }
     }
 
-    fn address(&self) -> Option<&HostPort> {
-        self.listen.as_ref()
+    fn addresses(&self) -> Vec<&HostPort> {
+        self.listen.iter().collect()
     }
 
     fn source(&self) -> Option<String> {

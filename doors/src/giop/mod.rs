@@ -30,8 +30,8 @@ impl Door for GiopConfig {
         }
     }
 
-    fn address(&self) -> Option<&HostPort> {
-        self.listen.as_ref()
+    fn addresses(&self) -> Vec<&HostPort> {
+        self.listen.iter().collect()
     }
 
     fn source(&self) -> Option<String> {

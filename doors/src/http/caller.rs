@@ -5,10 +5,9 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::os::unix::fs::MetadataExt;
+
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
 
 use axum::extract::FromRequestParts;
 use axum::http::StatusCode;
@@ -18,13 +17,11 @@ use tokio::sync::OnceCell;
 use waypost_mcl::Client;
 use waypost_mcl::access::AuditKind;
 use waypost_mcl::access::Grant;
-use waypost_site::{self as site, AuditLog, HTTP_TOKEN, Site, SiteError, TOKENS, read_secret};
+use waypost_site::{AuditLog, HTTP_TOKEN, Site, SiteError};
 
 use super::Api;
+use crate::tokens::{POLL_INTERVAL, TokenFiles, TokenHash};
 use crate::web::problem::Problem;
-
-/// How often the token files are checked, which bounds how long a stream can outlast its revoked token.
-const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A token, and the agent connection opened at its first use. Dropping this closes the connection, which ends the
 /// token's open requests.
@@ -43,20 +40,15 @@ impl Drop for Bearer {
     }
 }
 
-/// A file's inode, ctime and length, which together show whether it has changed.
-type FileVersion = Option<(u64, i64, i64, u64)>;
-
-#[derive(Default)]
 struct Known {
-    versions: Option<[FileVersion; 2]>,
-    /// The tokens by their hashes, so that the time a lookup takes reveals nothing about a token.
-    bearers: HashMap<[u8; 32], Bearer>,
+    files: TokenFiles,
+    bearers: HashMap<TokenHash, Bearer>,
 }
 
 /// The site's tokens, reloaded whenever their files change.
 pub(super) struct Tokens {
     dir: PathBuf,
-    files: [PathBuf; 2],
+
     audit: AuditLog,
     known: Mutex<Known>,
 }
@@ -65,37 +57,19 @@ impl Tokens {
     pub(super) fn open(site: &Site) -> Result<Self, SiteError> {
         site.secret(HTTP_TOKEN)?;
         let (dir, audit) = (site.dir().to_owned(), site.audit().clone());
-        Ok(Self {
-            files: [HTTP_TOKEN, TOKENS].map(|name| dir.join(name)),
-            dir,
-            audit,
-            known: Mutex::default(),
-        })
+        let known = Known { files: TokenFiles::with_http_token(site), bearers: HashMap::new() };
+        Ok(Self { dir, audit, known: known.into() })
     }
 
     /// The current tokens, reloaded if a file has changed. The tokens in an unreadable file are dropped.
     fn current(&self) -> MutexGuard<'_, Known> {
-        let version =
-            |path: &PathBuf| path.metadata().ok().map(|it| (it.ino(), it.ctime(), it.ctime_nsec(), it.len()));
-        let (versions, mut known) = (
-            self.files.each_ref().map(version),
-            self.known.lock().expect("nothing panics while it holds this lock"),
-        );
-        if known.versions.replace(versions) != Some(versions) {
-            let warn = |error: SiteError| tracing::warn!("{error}");
-            let first = read_secret(&self.files[0]).map_err(warn).ok();
-            let first = first.map(|text| {
-                (blake3::hash(text.as_bytes()).into(), Grant { who: HTTP_TOKEN.into(), limit: None })
-            });
-            let named = site::Tokens::load(&self.dir).map_err(warn).unwrap_or_default().0.into_iter();
-            let named = named.map(|(name, token)| {
-                (token.hash, Grant { who: format!("token {name}"), limit: token.limit })
-            });
+        let mut known = self.known.lock().expect("nothing panics while it holds this lock");
+        if let Some(tokens) = known.files.read_if_changed() {
             let mut old = std::mem::take(&mut known.bearers);
             let bearer = |(hash, grant)| {
                 (hash, old.remove(&hash).unwrap_or_else(|| Bearer { grant, client: Arc::default() }))
             };
-            known.bearers = named.chain(first).map(bearer).collect();
+            known.bearers = tokens.into_iter().map(bearer).collect();
         }
         known
     }

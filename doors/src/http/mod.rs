@@ -78,8 +78,8 @@ impl Door for HttpConfig {
         "the HTTP API".into()
     }
 
-    fn address(&self) -> Option<&HostPort> {
-        Some(&self.listen)
+    fn addresses(&self) -> Vec<&HostPort> {
+        vec![&self.listen]
     }
 
     fn files(&self) -> Vec<std::path::PathBuf> {

@@ -136,7 +136,11 @@ async fn call(
     let options = calling.options();
     let is_kept = options.reply_to == Some(ReplyTo::Caller);
     let accepted = outgoing.send(&client, to, options).await?;
-    let place = accepted.id.as_ref().filter(|_| is_kept).map(|id| [(LOCATION, format!("/v1/replies/{id}"))]);
+    let place = accepted
+        .id
+        .as_ref()
+        .filter(|_| is_kept)
+        .map(|id| [(LOCATION, crate::web::headers::value(format!("/v1/replies/{id}")))]);
     Ok((StatusCode::ACCEPTED, place, Json(accepted)).into_response())
 }
 

@@ -14,9 +14,10 @@ fn escaped(text: &str) -> String {
     utf8_percent_encode(text, ESCAPED).to_string()
 }
 
-/// Makes a header value. Panics unless the text is visible ASCII.
+/// Makes a header value. Whatever is not visible ASCII is percent-encoded, such as a name in another script.
 pub(crate) fn value(text: impl ToString) -> HeaderValue {
-    HeaderValue::try_from(text.to_string()).expect("names, ids and escaped texts are visible ASCII")
+    let text = utf8_percent_encode(&text.to_string(), CONTROLS).to_string();
+    HeaderValue::try_from(text).expect("the text is now visible ASCII")
 }
 
 pub(crate) fn of(message: &Message) -> HeaderMap {

@@ -105,6 +105,7 @@ impl Server {
     }
 }
 
-trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+/// A connection, with or without TLS.
+pub(crate) trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}

@@ -38,7 +38,7 @@ pub(crate) fn acceptor(certificate: &Path, key: &Path) -> Result<TlsAcceptor, Do
 
 /// A client config that trusts the certificates in `ca_file`, or else the system's. The system's are read only if
 /// `is_used` is set.
-pub(super) fn client(is_used: bool, ca_file: Option<&Path>) -> Result<ClientConfig, DoorError> {
+pub(crate) fn client(is_used: bool, ca_file: Option<&Path>) -> Result<ClientConfig, DoorError> {
     let builder = ClientConfig::builder_with_provider(provider());
     let builder = builder.with_safe_default_protocol_versions().expect(HAS_VERSIONS);
     let mut roots = RootCertStore::empty();

@@ -60,17 +60,17 @@ impl Keys {
 
     /// Adds `webhook-id`, `webhook-timestamp` and `webhook-signature`.
     pub(super) async fn sign(&self, head: &mut HeaderMap, delivery: &Delivery) -> Result<(), Error> {
-        let (id, time) =
-            (id_of(delivery.message()), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
+        let id = headers::value(id_of(delivery.message()));
+        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let mut signatures = Vec::from_iter(self.0.iter().map(hmac::Context::with_key));
         let mut add = |bytes: &[u8]| signatures.iter_mut().for_each(|signature| signature.update(bytes));
-        add(format!("{id}.{time}.").as_bytes());
+        add(&[id.as_bytes(), format!(".{time}.").as_bytes()].concat());
         let mut pieces = delivery.download();
         while let Some(piece) = pieces.try_next().await? {
             add(&piece);
         }
         let signatures = signatures.into_iter().map(|it| format!("v1,{}", BASE64_STANDARD.encode(it.sign())));
-        head.insert("webhook-id", headers::value(id));
+        head.insert("webhook-id", id);
         head.insert("webhook-timestamp", time.into());
         head.insert("webhook-signature", headers::value(Vec::from_iter(signatures).join(" ")));
         Ok(())

@@ -28,7 +28,10 @@ impl Defaults {
     /// topics too. An address with several sites is matched as text, such as `orders@east,west` or `orders@all`.
     pub fn to(pattern: &str) -> Self {
         let any_site = if pattern.contains('@') { "" } else { "@*" };
-        Self { pattern: WildMatch::new(&(pattern.to_lowercase() + any_site)), options: Options::default() }
+        Self {
+            pattern: WildMatch::new(&(waypost_routing::fold(pattern) + any_site)),
+            options: Options::default(),
+        }
     }
 
     /// Sets the default for [`Sending::priority`](crate::Sending::priority).

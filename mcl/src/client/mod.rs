@@ -11,6 +11,7 @@ mod consume;
 mod deadline;
 mod defaults;
 mod dial;
+mod door;
 mod envelope;
 mod error;
 mod exchange;

@@ -123,7 +123,8 @@ impl Delivery {
     }
 
     /// Drops a delivery that a transaction has settled, without a nack.
-    pub(super) fn settled(mut self) {
+    #[doc(hidden)]
+    pub fn settled(mut self) {
         self.needs_verdict = false;
         self.client.with(|state| state.note_settled(self.feed, &self.lease));
     }

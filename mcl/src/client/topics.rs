@@ -3,6 +3,7 @@
 use futures_util::Stream;
 
 use super::{Client, Consuming, Error, Many, Named, One, Query, Result, Sending};
+use crate::headers::REMOVED;
 use crate::limits::SITES;
 use crate::protocol::{Admin, Answer, Request};
 use crate::{
@@ -75,6 +76,8 @@ impl Client {
 
     /// Lists the matching retained values that this site has, sorted by topic and origin. A site has the values that it
     /// published or subscribes to.
+    ///
+    /// A value is left out if an MQTT client has removed the topic's values since it was published.
     pub fn retained(&self, pattern: impl Named<Pattern>, filter: Option<&str>) -> Query<Vec<Message>> {
         let (client, pattern, filter) = (self.clone(), pattern.named(), filter.map(String::from));
         Query::of(async move |timeout| {
@@ -89,7 +92,7 @@ impl Client {
                     other => return Err(Error::from_answer(other)),
                 }
                 if after.is_none() {
-                    return Ok(values);
+                    return Ok(without_removed(&values));
                 }
             }
         })
@@ -159,6 +162,16 @@ impl Client {
         let client = self.clone();
         Query::of(async move |timeout| read(client.ask(&Request::Admin(request?), timeout).await?))
     }
+}
+
+/// Leaves out the values that mark a removal, and the older values of their topics.
+fn without_removed(values: &[Message]) -> Vec<Message> {
+    let is_mark = |value: &&Message| value.content.header(REMOVED).is_some();
+    let of_topics = values.chunk_by(|one, next| one.topic == next.topic).flat_map(|values| {
+        let removed_at = values.iter().filter(is_mark).map(|mark| mark.sent).max();
+        values.iter().filter(move |value| Some(value.sent) > removed_at)
+    });
+    of_topics.cloned().collect()
 }
 
 fn subscription(

@@ -100,6 +100,13 @@ pub enum Admin {
     ForgetLosses,
     /// As `Sites`, but a leaf lists only the other leaves that it knows already, and asks its relays for no more.
     KnownSites,
+    /// Reads a page of the doors' rows. Ends with `DoorRows`.
+    DoorRows {
+        /// The text with which the names of the rows start.
+        prefix: String,
+        /// The name of the last row of the previous page.
+        after: Option<String>,
+    },
 }
 
 /// Selects dead letters or stored replies. The default selects all.

@@ -127,6 +127,8 @@ pub enum Answer {
     Claimed(u32),
     /// The agent has taken back the consumer's unclaimed offers and its credit. The client must answer with `Resume`.
     Reset,
+    /// A page of the doors' rows, which is empty after the last.
+    DoorRows(Vec<(String, Bytes)>),
 }
 
 impl Answer {

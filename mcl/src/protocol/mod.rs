@@ -186,15 +186,40 @@ pub enum Request {
     GotOutcome(MessageId),
     /// As `GotOutcome`, for the outcome that has this large body, if there is one. No answer.
     GotBody(LargeBody),
+    /// As `Transaction`, for a door of the agent itself. Only the owner of the site's folder may make it.
+    DoorTransaction(Box<DoorTransaction>),
+}
+
+/// A transaction in which a door acts for one of its callers, and writes its own state.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct DoorTransaction {
+    /// The caller whose name the messages carry, and whose permissions they need. With `None`, they are the door's own.
+    pub sender: Option<Grant>,
+    #[serde(with = "crate::runs::verdicts")]
+    pub verdicts: Vec<(Lease, Verdict)>,
+    #[serde(deserialize_with = "at_most::<_, _, BATCH>")]
+    pub sends: Vec<Batch>,
+    /// The rows to write, or to delete where there is no value. Their names are not encrypted in the store.
+    #[serde(deserialize_with = "at_most::<_, _, BATCH>")]
+    pub rows: Vec<(String, Option<Bytes>)>,
 }
 
 impl Request {
+    /// The batches that the request sends.
+    pub fn batches(&self) -> &[Batch] {
+        match self {
+            Self::Send(batch) => std::slice::from_ref(batch),
+            Self::Transaction { sends, .. } => sends,
+            Self::DoorTransaction(transaction) => &transaction.sends,
+            _ => &[],
+        }
+    }
+
     /// An estimate of the encoded size, for allocating a buffer. It is 0 for most requests.
     pub fn bulk(&self) -> usize {
         match self {
-            Self::Send(batch) => batch.messages.iter().map(|content| content.size() + 8).sum(),
             Self::Upload { data, .. } | Self::Import(data) => data.len(),
-            _ => 0,
+            _ => self.batches().iter().flat_map(|batch| &batch.messages).map(|it| it.size() + 8).sum(),
         }
     }
 }

@@ -72,7 +72,7 @@ fn single_use_nonce() -> Nonce {
 /// HPKE's `info` for content keys. It names the writer, so that a member cannot sign another's body and wrapped key as its
 /// own, and have the reader decrypt that into a queue which answers.
 fn parcel_info(writer: &SiteName, reader: &SiteName) -> Vec<u8> {
-    format!("waypost 2 parcels\0{writer}\0{reader}").into_bytes()
+    ["waypost 2 parcels", writer.ascii(), reader.ascii()].join("\0").into_bytes()
 }
 
 fn start_of(key: &[u8; 32]) -> [u8; 4] {

@@ -101,8 +101,7 @@ fn guards(filter: Option<&Filter>) -> Vec<Guard> {
 /// The subscribers for each filter.
 type Subscribers<T> = BTreeMap<Option<Filter>, BTreeSet<T>>;
 
-/// A node of the trie: the patterns that start with the same words. `*` and `#` are stored as ordinary words, since no
-/// topic can contain them.
+/// A node of the trie: the patterns that start with the same words. `*` and `#` are stored as ordinary words.
 struct TrieNode<T> {
     here: FilterTree<T>,
     next: Table<String, TrieNode<T>>,
@@ -137,7 +136,10 @@ impl<T> TrieNode<T> {
             rest.here.visit(subject, each);
         }
         let Some(word) = words.next() else { return self.here.visit(subject, each) };
-        for next in [word, "*"].into_iter().filter_map(|word| self.next.get(word)) {
+        // A pattern's word with no capitals matches any letter case.
+        let lower = word.bytes().any(|byte| byte.is_ascii_uppercase()).then(|| word.to_ascii_lowercase());
+        let words_of_patterns = [Some(word).filter(|word| *word != "*"), lower.as_deref(), Some("*")];
+        for next in words_of_patterns.into_iter().filter_map(|word| self.next.get(word?)) {
             next.visit(words.clone(), subject, each);
         }
     }

@@ -182,7 +182,7 @@ impl FleetMonitor {
         // A query over a metered link is always stored, so that a restart does not spend the allowance again.
         if has_changed || record.allowance.is_some() || is_due(record.saved, SAVE_EVERY, tx.now) {
             record.saved = Some(tx.now);
-            tx.store.put(Table::Health.key().name(site.as_str()), &(&site, &*record));
+            tx.store.put(Table::Health.key().name(site.ascii()), &(&site, &*record));
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use waypost_config::settings::SESSION_QUEUES;
 use waypost_mcl::health::{Finding, QueueFigures, Stall};
 
 use super::facts::{Facts, UNEXPLAINED_FACTOR, counted};
@@ -12,7 +13,9 @@ pub(super) fn queues(facts: &Facts) -> Vec<Finding> {
     let limit = facts.tx.settings.trouble_after;
     let mut queues = Vec::from_iter(&facts.queues);
     queues.sort_by_key(|queue| std::cmp::Reverse(queue.ready));
-    let findings = |it| [stalled_consumer(it), failed_filter(it), unread(it, limit).or_else(|| full(it))];
+    let unread =
+        |it: &QueueFigures| unread(it, limit).filter(|_| !it.name.as_str().starts_with(SESSION_QUEUES));
+    let findings = |it| [stalled_consumer(it), failed_filter(it), unread(it).or_else(|| full(it))];
     queues.into_iter().flat_map(findings).flatten().collect()
 }
 

@@ -57,7 +57,7 @@ impl Queue {
         if begins_trial && let Some(leases) = self.holds.by_holder.get_mut(&turn.holder) {
             leases.trial_ends = Some(tx.now + TRIAL.after(failures.count.saturating_sub(1)));
         }
-        turn.give(lease, self.runs.require(&tx.store, slot)?.message(&tx.store, slot.offset)?);
+        turn.give(lease, self.runs.require(&tx.store, slot)?.delivery(tx, slot.offset)?);
         Ok(())
     }
 

@@ -30,12 +30,12 @@ fn at_priority(prefix: Key, priority: Priority) -> Key {
 impl Queue {
     /// The prefix of the index of the messages that are released at a priority. Each key ends with an offset.
     pub(super) fn released_key(&self, priority: Priority) -> Key {
-        at_priority(Table::Released.key().name(self.totals.name.as_str()), priority)
+        at_priority(Table::Released.key().name(self.totals.name.ascii()), priority)
     }
 
     /// The prefix of the index of the messages with one order key. Each key continues with a priority and an offset.
     fn chain(&self, store: &Store, key: &str) -> Result<Key> {
-        store.key_with_text(Table::Chains.key().name(self.totals.name.as_str()), key)
+        store.key_with_text(Table::Chains.key().name(self.totals.name.ascii()), key)
     }
 
     /// Puts a new message behind the gate, and releases it at once if nothing delays or blocks it.

@@ -124,6 +124,11 @@ impl Holds {
     /// Ends a hold, and returns its kind.
     pub(super) fn end(&mut self, now: Time, offset: u64) -> Option<Hold> {
         let held = self.by_offset.remove(&offset)?;
+        if self.by_offset.is_empty() {
+            // An emptied map keeps a node, which adds up over thousands of idle queues.
+            (self.by_offset, self.by_holder) = Default::default();
+            return Some(held.hold);
+        }
         let Some(holder) = held.holder else { return Some(held.hold) };
         let leases = self.by_holder.get_mut(&holder).expect("every lease is counted for its holder");
         leases.count -= 1;

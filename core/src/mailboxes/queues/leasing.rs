@@ -86,7 +86,7 @@ impl Queue {
             *run.change(offset) = Progress { state: State::Leased, attempts: 1, ..Progress::default() };
             self.holds.begin(tx.running_time(), QueueSlot { offset, ..last }, turn.hold, Some(turn.holder));
             let lease = Lease::new(Place { offset, ..place.clone() }, run.entered, 1);
-            turn.give(lease, run.message(&tx.store, offset)?);
+            turn.give(lease, run.delivery(tx, offset)?);
             level.cursor = offset;
         }
         Ok(())

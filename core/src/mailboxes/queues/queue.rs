@@ -68,7 +68,7 @@ impl Totals {
     }
 
     pub(super) fn key(name: &QueueName) -> Key {
-        Table::Queues.key().name(name.as_str())
+        Table::Queues.key().name(name.ascii())
     }
 }
 
@@ -136,7 +136,7 @@ pub(super) struct Queue {
 
 /// The key of a stored hold. Only timed holds are stored.
 fn hold_key(place: &Place) -> Key {
-    Table::Holds.key().name(place.queue.as_str()).number(place.offset)
+    Table::Holds.key().name(place.queue.ascii()).number(place.offset)
 }
 
 impl Queue {

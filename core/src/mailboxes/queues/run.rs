@@ -13,6 +13,7 @@ use waypost_routing::Epoch;
 use crate::model::{BodyId, Entry, Life, Result, Source, StoredMessage};
 use crate::state::SharedCharge;
 use crate::store::{Key, Store, Table, damaged};
+use crate::txn::Txn;
 
 /// The offset in the lease of a best-effort message. Such a message is forgotten as it is delivered.
 pub(crate) const BEST_EFFORT: u64 = u64::MAX;
@@ -136,7 +137,7 @@ pub(super) struct Run {
 
 /// The prefix of the keys of a queue's runs of one priority.
 pub(super) fn prefix(queue: &QueueName, priority: Priority) -> Key {
-    Table::Runs.key().name(queue.as_str()).fixed(&[priority.level() as u8])
+    Table::Runs.key().name(queue.ascii()).fixed(&[priority.level() as u8])
 }
 
 impl Run {
@@ -214,7 +215,14 @@ impl Run {
         found.ok_or_else(|| damaged(&Table::Runs.key(), "points past the end of its body"))
     }
 
-    /// The message at `offset`, as a consumer gets it.
+    /// The message at `offset`, as a consumer gets it at this moment.
+    pub(super) fn delivery(&self, tx: &Txn, offset: u64) -> Result<Message> {
+        let mut message = self.message(&tx.store, offset)?;
+        message.extra.time_left = self.life.left(tx.now);
+        Ok(message)
+    }
+
+    /// The message at `offset`.
     pub(super) fn message(&self, store: &Store, offset: u64) -> Result<Message> {
         self.read(store, offset, |stored| match self.logged {
             Some(logged) => logged.message(offset - self.first.offset, stored, &self.source),

@@ -142,7 +142,7 @@ impl Search<'_> {
                 turn.give(lease, message);
             }
             (offset, true) => {
-                turn.give(lease, queue.runs.require(&tx.store, slot)?.message(&tx.store, offset)?);
+                turn.give(lease, queue.runs.require(&tx.store, slot)?.delivery(tx, offset)?);
                 cursors.recheck.remove(&offset);
                 cursors.runs = cursors.runs.max(offset + 1);
             }

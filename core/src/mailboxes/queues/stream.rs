@@ -101,7 +101,7 @@ impl Stream {
     }
 
     pub(super) fn key(&self) -> Key {
-        Table::Streams.key().name(self.name.as_str())
+        Table::Streams.key().name(self.name.ascii())
     }
 
     pub(super) fn save(&self, store: &mut Store) {
@@ -109,7 +109,7 @@ impl Stream {
     }
 
     fn log_key(&self) -> Key {
-        Table::Logs.key().name(self.name.as_str())
+        Table::Logs.key().name(self.name.ascii())
     }
 
     /// The segment that holds an offset of the log. Segments are keyed by their end, so one search finds it.

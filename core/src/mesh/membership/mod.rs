@@ -57,7 +57,7 @@ struct Pin {
 
 impl Pin {
     fn save(&self, store: &mut Store) {
-        store.put(Table::Membership.key().name(self.lineage.holder.name.as_str()), self);
+        store.put(Table::Membership.key().name(self.lineage.holder.name.ascii()), self);
     }
 }
 

@@ -105,6 +105,13 @@ impl Feed {
         self.claims.next(self.offered.len(), self.ready.len()).map(|count| Request::Claim(count as u32))
     }
 
+    /// Frees the space of an idle feed, since a door may have thousands of them.
+    fn shrink(&mut self) {
+        if self.ready.is_empty() && self.offered.is_empty() {
+            (self.ready, self.offered) = Default::default();
+        }
+    }
+
     fn wake(&mut self) {
         if let Some(waker) = self.waker.take() {
             waker.wake();
@@ -233,6 +240,7 @@ impl State {
             (None, Phase::Refused(error)) if !is_more_coming => return Err(error.clone()),
             (None, _) => {
                 feed.claims.note_waiting();
+                feed.shrink();
                 feed.waker = Some(waker.clone());
                 Poll::Pending
             }

@@ -1,0 +1,175 @@
+//! Tests the MQTT doors with Mosquitto's clients and broker and with Paho's Python client, and runs their manual pages.
+//!
+//! Run them with `cargo test --test mqtt_peers`. They need those programs, and openssl.
+
+#[path = "mesh/harness/mod.rs"]
+#[expect(dead_code, unused_imports, reason = "this binary uses only part of the harness")]
+mod harness;
+
+use std::fs;
+use std::net::TcpStream;
+use std::path::Path;
+
+use harness::{Invocation, Mesh, Port, Process, Site, assert_numbered, numbered, wait_until};
+use rustix::process::Signal;
+
+const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
+
+fn mosquitto(program: &str, port: &Port, arguments: &str) -> Invocation {
+    let address = format!("-h 127.0.0.1 -p {}", port.address().port());
+    Invocation::of(format!("mosquitto_{program}")).args(address.split(' ')).args(arguments.split_whitespace())
+}
+
+fn serve_mqtt(site: &Site, keys: &str) -> Port {
+    let port = Port::reserve();
+    site.configure(&format!("[mqtt]\nlisten = '{}'\n{keys}", port.address()));
+    site.ok("reload");
+    port
+}
+
+/// Creates `mqtt.pem` and `mqtt.key` in a site's folder, and returns the path of the first.
+fn create_certificate(site: &Site) -> String {
+    let arguments = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=mqtt -keyout mqtt.key \
+                     -out mqtt.pem -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
+    Invocation::of("openssl").args(arguments.split_whitespace()).current_dir(&site.dir).ok();
+    site.dir.join("mqtt.pem").display().to_string()
+}
+
+/// Starts a Mosquitto that saves its sessions when it stops.
+fn start_mosquitto(site: &Site, port: &Port) -> Process {
+    let (config, user) = (site.scratch("mosquitto.conf"), Invocation::of("id").arg("-un").ok());
+    let text = format!(
+        "listener {} 127.0.0.1\nallow_anonymous true\nuser {}\nmax_queued_messages 0\npersistence true\n\
+         persistence_location {}/\n",
+        port.address().port(),
+        user.trim(),
+        config.parent().unwrap().display()
+    );
+    fs::write(&config, text).unwrap();
+    let broker = Invocation::of("mosquitto").arg("-c").arg(config).spawn();
+    wait_until("Mosquitto listens", || TcpStream::connect(port.address()).is_ok());
+    broker
+}
+
+#[test]
+fn mosquitto_clients_lose_nothing_across_three_sites_an_outage_and_a_kill() {
+    let [mut hq, mut relay, mut plant] = Mesh::line(["hq", "relay", "plant"]);
+    let [at_hq, at_plant] = [&hq, &plant].map(|site| serve_mqtt(site, "anonymous = true"));
+    let versions = ["mqttv31", "mqttv311", "mqttv5"];
+    let session = |version| format!("-V {version} -c -i {version} -q 2 -t Plant1/{version}");
+    versions.into_iter().for_each(|it| drop(mosquitto("sub", &at_hq, &session(it)).arg("-E").ok()));
+    plant.wait_for_advertised(3, "subscriptions");
+    hq.kill();
+    for (qos, version) in versions.into_iter().rev().enumerate() {
+        let arguments = format!("-V {version} -q {qos} -t Plant1/{version} -l");
+        mosquitto("pub", &at_plant, &arguments).stdin(numbered(0..2000)).ok();
+    }
+    [&mut plant, &mut relay].into_iter().for_each(Site::crash);
+    hq.start();
+    for version in versions {
+        assert_numbered(&mosquitto("sub", &at_hq, &session(version)).args(["-C", "2000"]).ok(), 0..2000);
+    }
+}
+
+#[test]
+fn clients_connect_with_tokens_over_tls_and_websocket() {
+    let (site, secure) = (Mesh::single(), Port::reserve());
+    let (certificate, token) = (create_certificate(&site), site.ok("token create panel"));
+    let keys =
+        format!("tls_listen = '{}'\ncertificate_file = 'mqtt.pem'\nkey_file = 'mqtt.key'", secure.address());
+    let plain = serve_mqtt(&site, &keys);
+    let login = format!("-u panel -P {token} -t mode -q 1");
+    mosquitto("pub", &secure, &format!("{login} -r -m eco --cafile {certificate}")).ok();
+    assert_eq!(mosquitto("sub", &plain, &format!("{login} -C 1")).ok(), "eco\n");
+    assert_ne!(mosquitto("pub", &secure, &format!("{login} -m plain")).run().status, Some(0));
+
+    let script = Path::new(REPOSITORY).join("tests/paho_client.py");
+    let ports = [&plain, &secure].map(|port| port.address().port().to_string());
+    let printed = Invocation::of("python3").arg(script).args(ports).args([certificate, token]).ok();
+    assert_eq!(printed, "8 ways of connecting work\n");
+}
+
+#[test]
+fn bridge_loses_nothing_and_makes_no_loop_through_outages_and_kills() {
+    let ([hq, mut plant], port) = (Mesh::line(["hq", "plant"]), Port::reserve());
+    let broker = start_mosquitto(&plant, &port);
+    hq.ok("subscription add Both/# --queue seen");
+    plant.wait_for_advertised(1, "subscriptions");
+    mosquitto("pub", &port, "-t Both/ready -r -q 1 -m ready").ok();
+    plant.configure(&format!(
+        "[[mqtt_bridge]]\nbroker = 'mqtt://{}'\nimport = ['Both/#']\nexport = ['Both/#']",
+        port.address()
+    ));
+    plant.ok("reload");
+    assert_eq!([hq.ok("recv seen"), hq.ok("retained Both/#")], ["ready", "ready"]);
+    let panel = "-c -i panel -q 2 -t Both/down";
+    mosquitto("sub", &port, panel).arg("-E").ok();
+
+    // The broker keeps what the stopped site has not acknowledged.
+    plant.kill();
+    mosquitto("pub", &port, "-t Both/up -q 2 -l").stdin(numbered(0..3000)).ok();
+    plant.start();
+    wait_until("the import has begun", || hq.ready("seen") > 0);
+    plant.crash();
+    hq.recv_numbered("seen", 0..3000);
+
+    // The site keeps what the stopped broker has not acknowledged.
+    broker.signal(Signal::TERM);
+    broker.wait();
+    plant.wait_for_problem("door-outage", "MQTT bridge");
+    hq.command("publish Both/down --lines").stdin(numbered(0..3000)).ok();
+    hq.recv_numbered("seen", 0..3000);
+    let _broker = start_mosquitto(&plant, &port);
+    assert_numbered(&mosquitto("sub", &port, panel).args(["-C", "3000"]).ok(), 0..3000);
+    mosquitto("pub", &port, "-t Both/up -q 2 -m last").ok();
+    assert_eq!((&*hq.ok("recv seen"), plant.count("dead")), ("last", 0));
+}
+
+#[test]
+fn bridge_to_its_own_mesh_passes_each_message_once_each_way() {
+    let site = Mesh::single();
+    let token = site.ok("token create bridge");
+    create_certificate(&site);
+    fs::write(site.dir.join("password"), format!("{token}\r\n")).unwrap();
+    let port = serve_mqtt(&site, "certificate_file = 'mqtt.pem'\nkey_file = 'mqtt.key'");
+    site.ok("subscription add t --queue seen");
+    site.configure(&format!(
+        "[[mqtt_bridge]]\nbroker = 'mqtts://{}'\nca_file = 'mqtt.pem'\nusername = 'bridge'\npassword_file = 'password'\n\
+         import = ['t']\nexport = ['t']",
+        port.address()
+    ));
+    site.ok("reload");
+    site.wait_for_advertised(3, "subscriptions");
+    for body in ["a", "b", "c"] {
+        site.ok(&format!("publish t {body}"));
+        assert_eq!(site.ok("recv seen --count 3 --delimiter ,"), format!("{body},").repeat(3));
+    }
+}
+
+#[test]
+fn manual_pages_examples_run() {
+    for page in ["docs/reference/mqtt.md", "docs/guides/from-mosquitto.md"] {
+        let (text, site, port) =
+            (fs::read_to_string(Path::new(REPOSITORY).join(page)).unwrap(), Mesh::single(), Port::reserve());
+        let text = text.replace("1883", &port.address().port().to_string());
+        let blocks = |kind: &str| {
+            Vec::from_iter(text.split(kind).skip(1).map(|rest| rest.split("```").next().unwrap()))
+        };
+        site.configure(blocks("```toml\n")[0]);
+        site.ok("reload");
+        let (script, built) =
+            (blocks("```sh\n").concat(), Path::new(env!("CARGO_BIN_EXE_waypost")).parent().unwrap());
+        let shell = Invocation::of("sh").arg("-ec").arg(format!("PATH=$BUILT:$PATH\n{script}"));
+        let output = shell
+            .env("BUILT", built)
+            .env("WAYPOST_DIR", &site.dir)
+            .current_dir(site.dir.parent().unwrap())
+            .ok();
+        let promised =
+            Vec::from_iter(script.lines().filter_map(|line| Some(line.split_once("# prints ")?.1)));
+        assert!(
+            !promised.is_empty() && promised.iter().all(|it| output.lines().any(|line| line == *it)),
+            "{output}"
+        );
+    }
+}
