@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Measures MQTT over three sites beside three bridged Mosquitto brokers, and the memory of many connected devices.
+"""Measures MQTT over three sites beside three bridged Mosquitto brokers, and the memory of many devices.
 
-One client program, on raw sockets, serves both systems. It speaks MQTT 3.1.1 with QoS 1, and its subscriber has a
-persistent session.
+One client program, on raw sockets, serves both systems. It speaks MQTT 3.1.1 with QoS 1, and its subscriber
+has a persistent session.
 """
 
 import argparse
@@ -29,7 +29,7 @@ SIZE = 256
 # The most publications that the sender has unacknowledged.
 WINDOW = 500
 
-# Mosquitto's fastest settings, under which it saves every 30 minutes, and those with which it saves each change.
+# Mosquitto's fastest settings, under which it saves every 30 minutes, and those that save each change.
 IN_MEMORY = "max_inflight_messages 1000\n"
 SAVING = "autosave_interval 1\nautosave_on_changes true\n"
 

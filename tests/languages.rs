@@ -74,19 +74,10 @@ fn door_page_examples_run() {
     }
 }
 
-/// Creates a self-signed certificate for 127.0.0.1 in the site's folder, as `name`.pem and `name`.key.
-fn create_certificate(site: &Site, name: &str) {
-    let arguments = format!(
-        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -keyout {name}.key -out {name}.pem \
-         -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
-    );
-    Invocation::of("openssl").args(arguments.split_whitespace()).current_dir(&site.dir).ok();
-}
-
 #[test]
 fn api_serves_tls_and_doors_verify_server_certificates() {
     let (mut site, trusting, untrusting) = (Mesh::new().found("hq"), Web::reserve(), Web::reserve());
-    ["api", "other"].into_iter().for_each(|name| create_certificate(&site, name));
+    ["api", "other"].into_iter().for_each(|name| drop(site.create_certificate(name)));
     let api = site.serve_http("certificate_file = 'api.pem'\nkey_file = 'api.key'");
     let url = format!("https://{}", api.address());
     for (port, name) in [(&trusting, "api"), (&untrusting, "other")] {

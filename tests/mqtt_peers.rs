@@ -27,14 +27,6 @@ fn serve_mqtt(site: &Site, keys: &str) -> Port {
     port
 }
 
-/// Creates `mqtt.pem` and `mqtt.key` in a site's folder, and returns the path of the first.
-fn create_certificate(site: &Site) -> String {
-    let arguments = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=mqtt -keyout mqtt.key \
-                     -out mqtt.pem -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
-    Invocation::of("openssl").args(arguments.split_whitespace()).current_dir(&site.dir).ok();
-    site.dir.join("mqtt.pem").display().to_string()
-}
-
 /// Starts a Mosquitto that saves its sessions when it stops.
 fn start_mosquitto(site: &Site, port: &Port) -> Process {
     let (config, user) = (site.scratch("mosquitto.conf"), Invocation::of("id").arg("-un").ok());
@@ -74,7 +66,7 @@ fn mosquitto_clients_lose_nothing_across_three_sites_an_outage_and_a_kill() {
 #[test]
 fn clients_connect_with_tokens_over_tls_and_websocket() {
     let (site, secure) = (Mesh::single(), Port::reserve());
-    let (certificate, token) = (create_certificate(&site), site.ok("token create panel"));
+    let (certificate, token) = (site.create_certificate("mqtt"), site.ok("token create panel"));
     let keys =
         format!("tls_listen = '{}'\ncertificate_file = 'mqtt.pem'\nkey_file = 'mqtt.key'", secure.address());
     let plain = serve_mqtt(&site, &keys);
@@ -126,10 +118,27 @@ fn bridge_loses_nothing_and_makes_no_loop_through_outages_and_kills() {
 }
 
 #[test]
+fn bridge_exports_only_the_newest_retained_value() {
+    let ([hq, plant], port) = (Mesh::line(["hq", "plant"]), Port::reserve());
+    let _broker = start_mosquitto(&hq, &port);
+    hq.ok("subscription add e.# --queue native");
+    plant.ok("publish e.x older --retain");
+    hq.wait_for_ready("native", 1);
+    hq.ok("publish e.x newer --retain");
+    let session = "-c -i panel -q 1 -t e/#";
+    mosquitto("sub", &port, session).arg("-E").ok();
+    hq.configure(&format!("[[mqtt_bridge]]\nbroker = 'mqtt://{}'\nexport = ['e/#']", port.address()));
+    hq.ok("reload");
+    plant.wait_for_advertised(2, "subscriptions");
+    plant.ok("publish e.y last");
+    assert_eq!(mosquitto("sub", &port, session).args(["-C", "2"]).ok(), "newer\nlast\n");
+}
+
+#[test]
 fn bridge_to_its_own_mesh_passes_each_message_once_each_way() {
     let site = Mesh::single();
     let token = site.ok("token create bridge");
-    create_certificate(&site);
+    site.create_certificate("mqtt");
     fs::write(site.dir.join("password"), format!("{token}\r\n")).unwrap();
     let port = serve_mqtt(&site, "certificate_file = 'mqtt.pem'\nkey_file = 'mqtt.key'");
     site.ok("subscription add t --queue seen");

@@ -1,4 +1,4 @@
-"""Uses the MQTT broker through Paho, with each version of the protocol and each transport. mqtt_peers.rs runs it."""
+"""Uses the MQTT broker through Paho, with each version and each transport. mqtt_peers.rs runs it."""
 
 import itertools
 import queue

@@ -1,10 +1,11 @@
 //! Doors: the ways into and out of a waypost mesh for programs that do not link its client library. They are the HTTP
-//! API, MQTT, webhooks, triggers, deferred HTTP, folders and CORBA.
+//! API, MQTT, AMQP, webhooks, triggers, deferred HTTP, folders and CORBA.
 //!
 //! Each door is an ordinary client of the agent's socket, on its own thread. `door.rs` has the trait that every door
 //! implements, and [`Doors`] opens and closes them. The doors that pass a queue's messages to a backend share the loop
 //! in [`delivery`]. This crate exists for the `waypost` command, and has no stable API.
 
+pub mod amqp;
 pub mod body;
 mod deferred;
 pub mod delivery;
@@ -12,12 +13,15 @@ mod door;
 pub mod file_name;
 mod folder;
 pub mod giop;
+mod held;
 mod http;
 pub mod json;
 pub mod lines;
 pub mod mqtt;
 pub mod parse;
 mod registry;
+mod sends;
+mod socket;
 mod supervisor;
 mod tokens;
 pub mod trigger;

@@ -65,6 +65,7 @@ fn tables(config: &Config) -> Vec<Arc<dyn Table>> {
         .chain(each(webhook::tables(config.webhooks)))
         .chain(each(config.mqtt))
         .chain(each(config.mqtt_bridges))
+        .chain(each(config.amqp))
         .chain(each(config.triggers))
         .chain(each(config.deferred_http))
         .chain(each(config.giop))

@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use waypost_mcl::SiteName;
 use waypost_mcl::access::Grant;
 use waypost_site::{HTTP_TOKEN, Site, SiteError, TOKENS, Tokens, read_secret};
 
@@ -16,6 +17,21 @@ pub(crate) type TokenHash = [u8; 32];
 
 /// A file's inode, ctime and length, which together show whether it has changed.
 type FileVersion = Option<(u64, i64, i64, u64)>;
+
+/// The hash of the token that a client has given as its password.
+pub(crate) fn hash_of(password: &[u8]) -> TokenHash {
+    blake3::hash(password.trim_ascii()).into()
+}
+
+/// The name of the token that has this grant, if a named token has it.
+pub(crate) fn name_in(who: &str) -> Option<&str> {
+    who.strip_prefix("token ")
+}
+
+/// Whether a user name, in any spelling, is that of the token with this grant.
+pub(crate) fn is_named(grant: &Grant, user: &str) -> bool {
+    user.parse().is_ok_and(|name: SiteName| name_in(&grant.who) == Some(name.as_str()))
+}
 
 pub(crate) struct TokenFiles {
     dir: PathBuf,

@@ -1,9 +1,17 @@
-//! The fuzz targets for what the doors parse: MQTT and GIOP streams, CORBA object references, and the heads of deferred HTTP
+//! The fuzz targets for what the doors parse: AMQP, MQTT and GIOP streams, CORBA object references, and the heads of deferred HTTP
 //! messages.
 
 use waypost_doors::fuzzing;
 use waypost_doors::giop::{self, Reference};
 use waypost_mcl::Content;
+
+pub(crate) fn amqp(data: &[u8]) -> bool {
+    waypost_doors::amqp::fuzzing::client_bytes(data) > 0
+}
+
+pub(crate) fn amqp_streams() -> Vec<Vec<u8>> {
+    vec![waypost_doors::amqp::fuzzing::example()]
+}
 
 pub(crate) fn mqtt(data: &[u8]) -> bool {
     waypost_doors::mqtt::fuzzing::client_bytes(data) > 0

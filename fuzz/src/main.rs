@@ -47,6 +47,7 @@ static TARGETS: [Target; 20] = [
     Target::new("backup", disk::backup, disk::backups),
     Target::new("invitation", keys::invitation, keys::invitations),
     Target::new("papers", keys::paper, keys::papers),
+    Target::new("amqp", doors::amqp, doors::amqp_streams),
     Target::new("mqtt", doors::mqtt, doors::mqtt_streams),
     Target::new("giop", doors::giop, doors::giop_streams),
     Target::new("ior", doors::reference, doors::references),

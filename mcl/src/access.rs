@@ -113,30 +113,34 @@ pub struct Limit {
 }
 
 impl Limit {
-    /// Parses one pattern, in which `#` is the same as `*`. A pattern with slashes is for topics, and is brought into the
-    /// form of [`Topic::folded`](crate::Topic::folded).
+    /// Parses one pattern, in which `#` is the same as `*`. A pattern with slashes is for topics alone, and its
+    /// wildcards stand for whole words, as in MQTT.
     pub fn pattern(text: &str) -> Result<String, &'static str> {
         let is_allowed = |c| waypost_routing::is_letter_or_digit(c) || "-_.*#~:".contains(c);
         let is_part = |part: &str| !part.is_empty() && part.chars().all(is_allowed);
-        let pattern = match text.parse::<crate::Pattern>() {
-            Ok(pattern) if text.contains('/') && !text.contains(['?', '@']) => pattern.folded().into(),
-            _ if text.split('@').all(is_part) && text.matches('@').count() <= 1 => {
-                waypost_routing::fold(text)
-            }
-            _ => return Err("write one name, with * for any text, as in 'orders-*@hq' or 'sensors/#'"),
-        };
-        Ok(pattern.replace('#', "*"))
+        if text.contains('/') && text.parse::<crate::Pattern>().is_ok() {
+            Ok(text.to_lowercase())
+        } else if text.split('@').all(is_part) && text.matches('@').count() <= 1 {
+            Ok(waypost_routing::fold(text).replace('#', "*"))
+        } else {
+            Err("write one name, with * for any text, as in 'orders-*@hq' or 'sensors/#'")
+        }
     }
 
-    /// Whether the client may receive from a queue, or from a folded topic or pattern. The wildcards in a subscription's
-    /// pattern are matched as plain text, so only a `*` in the limit covers them.
+    /// Whether the client may receive from a queue.
     pub fn may_receive(&self, name: &str) -> bool {
-        self.recv.iter().any(|pattern| WildMatch::new(pattern).matches(name))
+        self.recv.iter().any(|pattern| !pattern.contains('/') && WildMatch::new(pattern).matches(name))
+    }
+
+    /// Whether the client may subscribe to a folded topic or pattern. Only a wildcard in the limit covers a wildcard.
+    pub fn may_subscribe(&self, folded: &str) -> bool {
+        self.may_receive(folded) || self.recv.iter().any(|pattern| covers_words(pattern, folded))
     }
 
     /// Whether the client may send to a queue at a site, or to a folded topic if `site` is empty.
     pub fn may_send(&self, name: &str, site: &str) -> bool {
         self.send.iter().any(|pattern| match pattern.split_once('@') {
+            _ if pattern.contains('/') => site.is_empty() && covers_words(pattern, name),
             Some((names, sites)) => {
                 !site.is_empty() && WildMatch::new(names).matches(name) && WildMatch::new(sites).matches(site)
             }
@@ -153,6 +157,24 @@ impl Limit {
         self.send.len().max(self.recv.len()) <= PATTERNS
             && self.send.iter().chain(&self.recv).map(String::len).sum::<usize>() <= PATTERN_BYTES
     }
+}
+
+/// Whether a limit's pattern has slashes, and covers a folded topic or pattern word by word.
+fn covers_words(pattern: &str, folded: &str) -> bool {
+    if !pattern.contains('/') {
+        return false;
+    }
+    let mut words = folded.split('.');
+    for wanted in pattern.strip_prefix("./").unwrap_or(pattern).split('/') {
+        let is_covered =
+            |word: &str| word != "#" && (matches!(wanted, "+" | "*") || word == wanted.replace('.', "/"));
+        if wanted == "#" {
+            return true;
+        } else if !words.next().is_some_and(is_covered) {
+            return false;
+        }
+    }
+    words.next().is_none()
 }
 
 /// The identity and permissions of a client connection.

@@ -1,6 +1,50 @@
 //! The message headers that have a meaning to waypost itself. The core and the doors share these names.
 
-use crate::Content;
+use crate::{Content, Priority};
+
+/// The id that a sender has given its message, and the id of the message or exchange that this one belongs to.
+pub const MESSAGE_ID: &str = "message-id";
+/// See [`MESSAGE_ID`].
+pub const CORRELATION_ID: &str = "correlation-id";
+
+/// Marks a request whose sender wants only a reply. An acknowledgement or a failure then sends no outcome.
+pub const REPLY_OPTIONAL: &str = "waypost.reply-optional";
+
+/// The headers in which the AMQP door keeps what JMS selectors read.
+pub mod amqp {
+    use super::{Content, Priority};
+
+    /// Says how the body was encoded. Every message that came through the door has it.
+    pub const BODY: &str = "amqp.body";
+    /// Has `NAME=TYPE` for each header that stands for a property which is not a string, with blanks between them.
+    pub const TYPES: &str = "amqp.types";
+    /// The priority from 0 to 9, unless it is the default.
+    pub const PRIORITY: &str = "amqp.priority";
+    /// Is `false` if the sender did not ask for the message to be stored.
+    pub const DURABLE: &str = "amqp.durable";
+    /// The subject, which is JMS's type.
+    pub const SUBJECT: &str = "amqp.subject";
+    /// The group, which is also the order key.
+    pub const GROUP_ID: &str = "amqp.group-id";
+    /// The position within the group.
+    pub const GROUP_SEQUENCE: &str = "amqp.group-sequence";
+
+    /// AMQP's default priority.
+    pub const DEFAULT_PRIORITY: u8 = 4;
+
+    /// The AMQP type of the property that a header stands for.
+    pub fn type_of<'a>(content: &'a Content, name: &str) -> &'a str {
+        let mut entries = content.header(TYPES).into_iter().flat_map(|types| types.split(' '));
+        entries.find_map(|entry| entry.rsplit_once('=').filter(|it| it.0 == name)).map_or("string", |it| it.1)
+    }
+
+    /// A message's priority in AMQP: the one that it was sent with there, or else the one for its level.
+    pub fn priority(content: &Content, level: Priority) -> u8 {
+        let default =
+            if content.header(BODY).is_some() { DEFAULT_PRIORITY } else { [0, 2, 4, 6, 9][level.level()] };
+        content.header(PRIORITY).and_then(|text| text.parse().ok()).unwrap_or(default)
+    }
+}
 
 /// The W3C Trace Context header that identifies a trace and its parent span.
 pub const TRACEPARENT: &str = "traceparent";
@@ -35,14 +79,18 @@ pub fn is_traceparent(text: &str) -> bool {
     }
 }
 
-/// Copies a request's trace context to its outcome, unless the outcome has its own, or would exceed the header limits.
-pub fn inherit_trace(outcome: &mut Content, request: &Content) {
-    if outcome.header(TRACEPARENT).is_some() || !request.header(TRACEPARENT).is_some_and(is_traceparent) {
-        return;
-    }
+/// Copies a request's trace context and correlation id to its outcome, unless the outcome has its own, or would exceed the
+/// header limits. A request without a correlation id gives its message id instead.
+pub fn inherit(outcome: &mut Content, request: &Content) {
     let own = outcome.headers.len();
-    let is_context = |(name, _): &&(String, String)| name == TRACEPARENT || name == TRACESTATE;
-    outcome.headers.extend(request.headers.iter().filter(is_context).cloned());
+    if outcome.header(TRACEPARENT).is_none() && request.header(TRACEPARENT).is_some_and(is_traceparent) {
+        let is_context = |(name, _): &&(String, String)| name == TRACEPARENT || name == TRACESTATE;
+        outcome.headers.extend(request.headers.iter().filter(is_context).cloned());
+    }
+    if outcome.header(CORRELATION_ID).is_none() {
+        let id = request.header(CORRELATION_ID).or(request.header(MESSAGE_ID));
+        outcome.headers.extend(id.map(|id| (CORRELATION_ID.into(), id.into())));
+    }
     if outcome.check().is_err() {
         outcome.headers.truncate(own);
     }

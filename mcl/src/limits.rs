@@ -47,6 +47,18 @@ pub const BATCH: usize = 1024;
 #[doc(hidden)]
 pub const REQUEST_FRAME: usize = 2 << 20;
 
+/// The largest frame from a local client, in bytes. Only a door's transaction needs more than [`REQUEST_FRAME`].
+#[doc(hidden)]
+pub const LOCAL_FRAME: usize = 32 << 20;
+
+/// The most messages in a door's transaction, and the most verdicts.
+#[doc(hidden)]
+pub const DOOR_MESSAGES: usize = 10_000;
+
+/// The most bytes that the messages of a door's transaction may take in its frame. The rest is for its verdicts.
+#[doc(hidden)]
+pub const DOOR_BYTES: usize = 24 << 20;
+
 /// The largest frame from an agent, in bytes. It fits the status of a site with the maximum number of queues.
 #[doc(hidden)]
 pub const ANSWER_FRAME: usize = 32 << 20;

@@ -89,9 +89,9 @@ impl Serialize for Name {
     }
 }
 
-/// Gives all the equivalent spellings of a text one form: Unicode's NFKC, in lower case.
+/// Gives all the equivalent spellings of a text one form: Unicode's NFKC, in lower case, with one form of sigma.
 pub fn fold(text: &str) -> String {
-    String::from_iter(text.nfkc()).to_lowercase().nfkc().collect()
+    String::from_iter(text.nfkc()).to_lowercase().replace('ς', "σ").nfkc().collect()
 }
 
 /// Whether a character is a letter, a digit or a combining mark of any script. Those that are invisible do not count.
@@ -163,6 +163,7 @@ mod tests {
     fn equivalent_spellings_are_one_name() {
         for (spellings, text) in [
             (["Z\u{fc}rich", "zu\u{308}rich", "Z\u{dc}RICH"], "zürich"),
+            (["ΟΔΟΣ", "οδος", "οδοσ"], "οδοσ"),
             (["ＨＱ１", "hq1", "Hq１"], "hq1"),
             (["ｶﾞｽ", "ガス", "カ\u{3099}ス"], "ガス"),
         ] {

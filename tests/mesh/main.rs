@@ -1,6 +1,7 @@
 //! The real binary, as real processes, driven as a user would. It is one test binary so that it links once.
 
 mod admin;
+mod amqp;
 mod audit;
 mod backup;
 mod bad_links;

@@ -248,7 +248,8 @@ fn monitoring_page_matches_the_metrics() {
 }
 
 /// Each table of `waypost.toml`, and the page that documents its keys.
-const CONFIG_TABLES: [(&str, &str); 15] = [
+const CONFIG_TABLES: [(&str, &str); 16] = [
+    ("[amqp]", "amqp.md"),
     ("", "configuration.md"),
     ("[[peer]]", "configuration.md"),
     ("[queue.name]", "configuration.md"),

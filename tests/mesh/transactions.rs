@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use futures_util::{FutureExt, TryStreamExt};
+use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use waypost_mcl::limits::{BATCH, BODY};
+use waypost_mcl::protocol::{Batch, DoorTransaction};
 use waypost_mcl::{Ack, Client, Delivery, Error, Invalid, Qos, Transaction};
 
 use crate::harness::{Mesh, assert_numbered, next, with_client};
@@ -75,6 +76,25 @@ fn rollback_or_drop_stores_nothing_and_returns_the_delivery() {
         assert_eq!(take(&client).await.attempt(), 3);
         site.assert_empty("out");
         assert_eq!(client.transaction().commit().await.unwrap(), []);
+    });
+}
+
+#[test]
+fn large_batches_are_stored_in_bodies_that_can_be_read_back() {
+    with_client(Mesh::single(), async |site, client| {
+        let topic = "t".repeat(1024);
+        client.add_subscription(topic.as_str(), "long", None).await.unwrap();
+        let tiny = futures_util::stream::repeat("x").take(BATCH);
+        client.publish_all(topic.as_str(), tiny).await.unwrap().try_collect::<Vec<_>>().await.unwrap();
+        let (to, messages) = ("many".parse().unwrap(), vec![vec![b'x'; 4000].into(); BATCH]);
+        let batch =
+            Batch { to, options: Default::default(), pipeline: None, messages, dedup_ids: Vec::new() };
+        client.commit_for_door(DoorTransaction { sends: vec![batch], ..Default::default() }).await.unwrap();
+        site.crash();
+        assert_eq!(
+            ["long", "many"].map(|it| site.ok(&format!("recv {it} --count {BATCH}")).lines().count()),
+            [BATCH; 2]
+        );
     });
 }
 

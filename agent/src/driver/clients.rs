@@ -16,7 +16,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::sleep;
 use tokio_util::codec::FramedRead;
 use waypost_mcl::access::{Grant, Lineage};
-use waypost_mcl::limits::{ANSWER_FRAME, REQUEST_FRAME};
+use waypost_mcl::limits::{ANSWER_FRAME, LOCAL_FRAME, REQUEST_FRAME};
 use waypost_mcl::protocol::{Admin, Request};
 use waypost_mcl::wire;
 
@@ -172,12 +172,13 @@ pub(super) async fn serve(
 ) {
     let NewClient { who, credentials, requests, answers, delivered, slot: _slot } = client;
     let mut inputs = Inputs { events: &events, share: ClientShare::default(), is_urgent: true };
+    let largest = if credentials.is_some() { REQUEST_FRAME } else { LOCAL_FRAME };
     if let Some((grant, lineage)) = credentials {
         inputs.send(Input::RemoteClient(id, grant, lineage), 0).await;
     }
     let read = async {
         let end = tokio::select! {
-            end = read_requests(id, requests, &buffer, &mut inputs) => end,
+            end = read_requests(id, requests, largest, &buffer, &mut inputs) => end,
             closed = buffer.closed() => match closed {
                 Closed::Finished => Ok(()),
                 Closed::Overflowed => Err("it does not read its answers".into()),
@@ -206,16 +207,17 @@ pub(super) async fn serve(
 async fn read_requests(
     id: ClientId,
     socket: Reader,
+    largest: usize,
     buffer: &WriteBuffer,
     inputs: &mut Inputs<'_>,
 ) -> Result<(), String> {
-    let mut frames = FramedRead::new(socket, wire::framing(REQUEST_FRAME));
+    let mut frames = FramedRead::new(socket, wire::framing(largest));
     loop {
         buffer.below(PAUSE_BYTES).await;
         let frame = match frames.next().await {
             Some(Ok(frame)) => frame.freeze(),
             Some(Err(error)) if error.kind() == io::ErrorKind::InvalidData => {
-                return Err(format!("it sent a frame of more than {REQUEST_FRAME} bytes"));
+                return Err(format!("it sent a frame of more than {largest} bytes"));
             }
             // A client may die at any moment, even in the middle of a frame.
             Some(Err(_)) | None => return Ok(()),

@@ -6,6 +6,7 @@
 mod budget;
 mod guard;
 mod index;
+mod jms;
 mod sql;
 mod subject;
 #[cfg(test)]
@@ -25,7 +26,7 @@ use self::budget::Budget;
 use self::guard::Guard;
 pub use self::index::Index;
 use self::subject::Field;
-pub use self::subject::Subject;
+pub use self::subject::{Stamp, Subject};
 use self::value::Value;
 use crate::spelling::nearest;
 
@@ -74,7 +75,7 @@ pub enum Judgement {
 type Parse = fn(&str) -> Result<Box<dyn Expression>, BadFilter>;
 
 /// The languages that a filter can embed, as `NAME('...')`.
-const LANGUAGES: [(&str, Parse); 1] = [("xpath", xpath::parse)];
+const LANGUAGES: [(&str, Parse); 2] = [("xpath", xpath::parse), ("jms", jms::parse)];
 
 /// A condition on a message, such as `body.temp > 30 AND header.unit IN ('C', 'K')`.
 ///

@@ -2,26 +2,39 @@
 
 use std::borrow::Cow;
 use std::cell::{Cell, OnceCell};
+use std::time::SystemTime;
 
 use serde_json::Value as Json;
-use waypost_mcl::{Content, Priority, SiteName, Topic};
+use waypost_mcl::{Content, MessageId, Priority, SiteName, Topic};
 
 use super::value::{Number, Value};
 use super::xpath;
 
 /// A message to be filtered. Its body is parsed at most once for each format, when a filter first needs it.
 pub struct Subject<'a> {
-    content: &'a Content,
-    priority: Priority,
+    pub(super) content: &'a Content,
+    pub(super) priority: Priority,
     origin: &'a SiteName,
     /// The topic, with its ASCII letters in lower case like those of a name.
     topic: Option<Cow<'a, str>>,
+    /// What the message was given when it was accepted, if it has been.
+    pub(super) stamp: Option<Stamp<'a>>,
     json: OnceCell<Result<Json, Unparsed>>,
     xml: OnceCell<Result<roxmltree::Document<'a>, Unparsed>>,
     /// How many times filters have asked for a body that is beyond the limits.
     failed_reads: Cell<usize>,
     was_unjudged: Cell<bool>,
     work: Cell<usize>,
+}
+
+/// What a message in a queue has beyond its content. Only JMS selectors read it.
+pub struct Stamp<'a> {
+    /// The message's id.
+    pub id: MessageId,
+    /// When the message was sent.
+    pub sent: SystemTime,
+    /// The message's order key.
+    pub order_key: Option<&'a str>,
 }
 
 /// Why a body could not be parsed.
@@ -63,7 +76,13 @@ impl<'a> Subject<'a> {
             text if text.contains('/') => text.to_ascii_lowercase().into(),
             text => text.into(),
         });
-        Self { content, priority, origin, topic, json, xml, failed_reads, was_unjudged, work }
+        Self { content, priority, origin, topic, stamp: None, json, xml, failed_reads, was_unjudged, work }
+    }
+
+    /// Adds what a message in a queue has beyond its content.
+    #[must_use]
+    pub fn stamped(self, stamp: Stamp<'a>) -> Self {
+        Self { stamp: Some(stamp), ..self }
     }
 
     /// Whether any filter could not judge the message, because its body is too large or too deeply nested to read, or

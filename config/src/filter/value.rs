@@ -181,6 +181,18 @@ pub(super) enum Arithmetic {
     Remainder,
 }
 
+impl Arithmetic {
+    pub(super) fn of_floats(self, left: f64, right: f64) -> f64 {
+        match self {
+            Self::Add => left + right,
+            Self::Subtract => left - right,
+            Self::Multiply => left * right,
+            Self::Divide => left / right,
+            Self::Remainder => left % right,
+        }
+    }
+}
+
 impl Number {
     pub(super) fn parse(text: &str) -> Option<Self> {
         text.parse().map(Self::Whole).ok().or_else(|| Self::from_float(text.parse().ok()?))
@@ -223,14 +235,7 @@ impl Number {
                 return Some(Self::Whole(exact));
             }
         }
-        let (left, right) = (self.float(), other.float());
-        Self::from_float(match operation {
-            Arithmetic::Add => left + right,
-            Arithmetic::Subtract => left - right,
-            Arithmetic::Multiply => left * right,
-            Arithmetic::Divide => left / right,
-            Arithmetic::Remainder => left % right,
-        })
+        Self::from_float(operation.of_floats(self.float(), other.float()))
     }
 }
 

@@ -7,6 +7,8 @@
 //! in [`Config::settings`] or in the table's `settings` method. A key of the whole site also goes in [`SITE_KEYS`] and
 //! in the `Default` of [`Config`].
 
+mod amqp;
+mod broker;
 mod contract;
 mod dialling;
 mod doors;
@@ -35,6 +37,7 @@ use waypost_mcl::limits::SUBSCRIPTIONS;
 use waypost_mcl::quic::{HostPort, PeerAddress};
 use waypost_routing::SiteName;
 
+pub use self::amqp::AmqpConfig;
 pub use self::contract::{ContractConfig, ContractLevel};
 pub use self::dialling::{Bind, KEEPALIVES, Transport};
 use self::doors::DOORS;
@@ -129,6 +132,9 @@ pub struct Config {
     /// The other MQTT brokers with which topics are exchanged.
     #[serde(rename = "mqtt_bridge", skip_serializing_if = "Vec::is_empty")]
     pub mqtt_bridges: Vec<BridgeConfig>,
+    /// The AMQP broker, if it is on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub amqp: Option<AmqpConfig>,
     /// The queues whose messages are posted to a URL.
     #[serde(rename = "webhook", skip_serializing_if = "Vec::is_empty")]
     pub webhooks: Vec<WebhookConfig>,
@@ -169,6 +175,7 @@ impl Default for Config {
             contracts: BTreeMap::new(),
             http: None,
             mqtt: None,
+            amqp: None,
             mqtt_bridges: Vec::new(),
             webhooks: Vec::new(),
             triggers: Vec::new(),
@@ -190,6 +197,7 @@ impl Config {
             ("contract", self.contracts.len()),
             ("mqtt", self.mqtt.iter().len()),
             ("mqtt_bridge", self.mqtt_bridges.len()),
+            ("amqp", self.amqp.iter().len()),
             ("webhook", self.webhooks.len()),
             ("trigger", self.triggers.len()),
             ("deferred_http", self.deferred_http.len()),
@@ -235,6 +243,7 @@ impl Config {
         check_each("folder", &self.folders, DOORS, |table| table.check(&self.folders, &queues))?;
         check_each("mqtt_bridge", &self.mqtt_bridges, DOORS, |table| table.check(&self.mqtt_bridges))?;
         self.mqtt.as_ref().map_or(Ok(()), MqttConfig::check).map_err(|fault| fault.within("mqtt"))?;
+        self.amqp.as_ref().map_or(Ok(()), AmqpConfig::check).map_err(|fault| fault.within("amqp"))?;
         check_each("peer", &self.peers, usize::MAX, PeerConfig::check)?;
         self.http.as_ref().map_or(Ok(()), HttpConfig::check).map_err(|fault| fault.within("http"))
     }
@@ -272,6 +281,9 @@ impl Config {
         let mut queues = self.queues.clone();
         if self.mqtt.is_some() || !self.mqtt_bridges.is_empty() {
             queue::add_for_doors(&mut queues, mqtt::QUEUES, site);
+        }
+        if self.amqp.is_some() && !self.auto_create {
+            queue::add_pattern(&mut queues, AmqpConfig::QUEUES);
         }
         queue::apply(&queues, &mut settings);
         settings

@@ -1,16 +1,17 @@
 //! The `[mqtt]` table, which makes the agent an MQTT broker, and the `[[mqtt_bridge]]` table, which makes it a client of one.
 
 use std::fmt;
-use std::net::SocketAddr;
+
 use std::num::NonZeroU16;
 use std::path::PathBuf;
 
 use http::Uri;
 use serde::{Deserialize, Serialize};
-use waypost_mcl::access::{Grant, Limit};
+use waypost_mcl::access::Grant;
 use waypost_mcl::quic::HostPort;
 use waypost_mcl::{Pattern, QueueName};
 
+use super::broker::Entry;
 use super::doors::HIDDEN;
 use super::units::{Period, Size};
 use crate::text::Fault;
@@ -66,12 +67,6 @@ fn default_max_connections() -> NonZeroU16 {
     const { NonZeroU16::new(15_000).unwrap() }
 }
 
-fn is_loopback(address: &HostPort) -> bool {
-    let text = address.to_string();
-    text.starts_with("localhost:")
-        || text.parse().is_ok_and(|it: SocketAddr| it.ip().to_canonical().is_loopback())
-}
-
 impl MqttConfig {
     /// The queue that is subscribed to what the clients want.
     pub fn queue() -> QueueName {
@@ -88,19 +83,18 @@ impl MqttConfig {
 
     /// What a client with no password may do, if there may be one.
     pub fn anonymous_grant(&self) -> Option<Grant> {
-        let limit = self.limit().ok().filter(|limit| !limit.is_read_only());
-        self.anonymous.then(|| Grant { who: "anonymous".into(), limit })
+        self.entry().anonymous_grant()
     }
 
-    fn limit(&self) -> Result<Limit, Fault> {
-        let parse = |texts: &[String], key| {
-            texts
-                .iter()
-                .map(|it| Limit::pattern(it))
-                .collect::<Result<_, _>>()
-                .map_err(|why| Fault::new(why).within(key))
-        };
-        Ok(Limit { send: parse(&self.send, "send")?, recv: parse(&self.recv, "recv")? })
+    fn entry(&self) -> Entry<'_> {
+        Entry {
+            addresses: self.listeners().map(|(address, _)| address).collect(),
+            tls_files: [self.certificate_file.is_some(), self.key_file.is_some()],
+            has_tls_port: self.tls_listen.is_some(),
+            anonymous: self.anonymous,
+            send: &self.send,
+            recv: &self.recv,
+        }
     }
 
     /// `max_keepalive` as MQTT states it.
@@ -114,23 +108,12 @@ impl MqttConfig {
     }
 
     pub(super) fn check(&self) -> Result<(), Fault> {
-        let limit = self.limit()?;
-        let is_exposed = !self.listeners().all(|(address, _)| is_loopback(address));
-        let has_tls = [self.certificate_file.is_some(), self.key_file.is_some()];
-        let (key, why) = if has_tls != [true; 2] && (has_tls != [false; 2] || self.tls_listen.is_some()) {
-            ("listen", "TLS needs both certificate_file and key_file; add what is missing")
-        } else if self.anonymous && is_exposed && limit.is_read_only() {
+        self.entry().check()?;
+        let (key, why) = if !self.anonymous && !self.allow_origins.is_empty() {
             (
-                "anonymous",
-                "beyond loopback, anonymous clients need limits; add send and recv, as in send = [\"sensors/#\"]",
+                "allow_origins",
+                "allow_origins applies to anonymous clients; add anonymous = true, or remove it",
             )
-        } else if !self.anonymous && (!limit.is_read_only() || !self.allow_origins.is_empty()) {
-            (
-                "listen",
-                "send, recv and allow_origins apply to anonymous clients; add anonymous = true, or remove them",
-            )
-        } else if !limit.fits() {
-            ("anonymous", "send and recv may have 32 patterns each, and 2,048 bytes together; use wildcards")
         } else if self.max_packet.bytes() > LARGEST_PACKET {
             ("max_packet", "max_packet may be at most 128MiB")
         } else {
@@ -214,6 +197,18 @@ impl fmt::Debug for Password {
     }
 }
 
+/// Whether some topic matches both of two MQTT filters.
+fn overlap(one: &str, other: &str) -> bool {
+    let (mut one, mut other) = (one.split('/'), other.split('/'));
+    loop {
+        match (one.next(), other.next()) {
+            (Some("#"), _) | (_, Some("#")) | (None, None) => return true,
+            (Some(one), Some(other)) if one == other || one == "+" || other == "+" => {}
+            _ => return false,
+        }
+    }
+}
+
 /// A `[[mqtt_bridge]]` table.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table headed [[mqtt_bridge]], with two brackets")]
@@ -261,6 +256,17 @@ impl BridgeConfig {
                     .map_err(|why| format!("{text:?} is no filter such as \"sensors/+/temp\": {why}")),
             };
             filters.iter().try_for_each(check).map_err(|why| Fault::new(why).within(key))?;
+        }
+        let mut pairs = self
+            .import
+            .iter()
+            .enumerate()
+            .flat_map(|(at, one)| self.import[..at].iter().map(move |it| (it, one)));
+        if let Some((one, other)) = pairs.find(|(one, other)| overlap(one, other)) {
+            let why = format!(
+                "{one:?} and {other:?} overlap, so the broker may send a message twice; use one filter for both"
+            );
+            return Err(Fault::new(why).within("import"));
         }
         let why = if self.import.is_empty() && self.export.is_empty() {
             "the bridge would carry nothing; add import or export"

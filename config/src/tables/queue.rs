@@ -175,11 +175,19 @@ pub(super) fn check_count(tables: &BTreeMap<QueuePattern, QueueConfig>) -> Resul
     })
 }
 
+/// The table for the queues whose names begin with `start`, which is added if it is missing.
+pub(super) fn add_pattern<'a>(
+    tables: &'a mut BTreeMap<QueuePattern, QueueConfig>,
+    start: &str,
+) -> &'a mut QueueConfig {
+    tables.entry(QueuePattern(format!("{start}*"))).or_default()
+}
+
 /// Adds the tables for a door's own queues, whose names begin with `start`, and for the queues of its sessions. They exist
 /// whatever `auto_create` says, and a lost connection is never their messages' fault.
 pub(super) fn add_for_doors(tables: &mut BTreeMap<QueuePattern, QueueConfig>, start: &str, site: &SiteName) {
     for start in [start, SESSION_QUEUES] {
-        let table = tables.entry(QueuePattern(format!("{start}*"))).or_default();
+        let table = add_pattern(tables, start);
         table.max_attempts.get_or_insert(NonZeroU32::MAX);
         if start == SESSION_QUEUES {
             table.allow_from = Some(vec![SitePattern(site.to_string())]);

@@ -9,7 +9,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use waypost_mcl::access::{Grant, Limit, Lineage};
 use waypost_mcl::protocol::{Admin, Batch, Request, Selection};
-use waypost_mcl::{Lease, MessageId, Offset, QueueName, Recipients, Refusal, ReplyTo, Subscription};
+use waypost_mcl::{Lease, MessageId, Offset, Pattern, QueueName, Recipients, Refusal, ReplyTo, Subscription};
 
 use crate::mesh::Mesh;
 use crate::model::{Rejection, Result, SENDER_BYTES};
@@ -165,7 +165,7 @@ impl Check<'_> {
             Request::Admin(Admin::OpenQueue { queue, .. }) => self.queue(queue),
             Request::Admin(Admin::ShowLeased(lease)) => self.lease(lease),
             Request::Admin(Admin::Subscribe(it) | Admin::Unsubscribe(it)) => self.subscription(it),
-            Request::Admin(Admin::Retained { pattern, .. }) => self.receive(&pattern.folded()),
+            Request::Admin(Admin::Retained { pattern, .. }) => self.topics(pattern),
             Request::Poll { request: id, .. } | Request::Cancel(id) | Request::Trace(id, _) => self.own(id),
             Request::Confirm { first: id, .. } | Request::GotOutcome(id) => self.own(id),
             Request::Admin(Admin::ForgetReplies(Selection { ids, .. })) if !ids.is_empty() => {
@@ -192,7 +192,11 @@ impl Check<'_> {
         is_own.then_some(()).ok_or_else(|| format!("ask about {id}, which it did not send"))
     }
 
-    /// Checks a queue, topic or pattern against `--recv`.
+    fn topics(&self, pattern: &Pattern) -> Allowed {
+        if self.limit.may_subscribe(&pattern.folded()) { Ok(()) } else { self.receive(&pattern.folded()) }
+    }
+
+    /// Checks a name against `--recv`.
     fn receive(&self, name: &str) -> Allowed {
         let is_allowed = self.limit.may_receive(name);
         is_allowed.then_some(()).ok_or_else(|| format!("receive from {name}; its --recv does not cover that"))
@@ -213,7 +217,7 @@ impl Check<'_> {
     }
 
     fn subscription(&self, subscription: &Subscription) -> Allowed {
-        self.receive(&subscription.pattern.folded()).and(self.queue(&subscription.queue))
+        self.topics(&subscription.pattern).and(self.queue(&subscription.queue))
     }
 
     /// Checks a batch's recipients, and the queue that it names for replies.

@@ -24,7 +24,7 @@ use std::sync::Arc;
 use tracing::warn;
 use waypost_mcl::Refusal;
 use waypost_mcl::access::AuditKind;
-use waypost_mcl::limits::OPEN_REQUESTS;
+use waypost_mcl::limits::{BATCH, DOOR_MESSAGES, OPEN_REQUESTS};
 use waypost_mcl::protocol::{Answer, Batch, DoorTransaction, Request, RequestId, Session};
 use waypost_routing::{Router, Time};
 
@@ -180,10 +180,12 @@ impl Clients {
             Request::Send(batch) => self.sends.admit(tx, mesh, broker, call, batch)?,
             Request::Settle(verdicts) => return settling::settle(tx, queues, handle, verdicts).map(Some),
             Request::Transaction { verdicts, sends } => {
+                transaction::check_size(&sends, BATCH)?;
                 let whole = DoorTransaction { verdicts, sends, ..DoorTransaction::default() };
                 return transaction::transact(tx, mesh, broker, handle, call.sender.clone(), whole).map(Some);
             }
             Request::DoorTransaction(whole) => {
+                transaction::check_size(&whole.sends, DOOR_MESSAGES)?;
                 let sender = whole.sender.as_ref().map(access::sender_of);
                 return transaction::transact(tx, mesh, broker, handle, sender, *whole).map(Some);
             }

@@ -4,7 +4,6 @@
 
 use std::sync::Arc;
 
-use waypost_mcl::limits::BATCH;
 use waypost_mcl::protocol::{Answer, Batch, DoorTransaction};
 use waypost_mcl::{Content, Invalid, Refusal};
 
@@ -15,6 +14,12 @@ use crate::model::{Refusable, Target};
 use crate::send::{Admitted, Broker, Plan};
 use crate::state::{DedupRecord, door_rows};
 use crate::txn::Txn;
+
+/// Checks that a transaction sends at most so many messages.
+pub(super) fn check_size(sends: &[Batch], most: usize) -> Result<(), Invalid> {
+    let count = sends.iter().map(|batch| batch.messages.len()).sum::<usize>();
+    (count <= most).then_some(()).ok_or(Invalid::TransactionTooLarge)
+}
 
 /// Applies a whole transaction, or refuses it. Everything that could refuse it is checked before anything is changed.
 pub(super) fn transact(
@@ -37,9 +42,7 @@ pub(super) fn transact(
         return Err(Refusal::Lapsed.into());
     }
     settling::check(&tx.store, &mut verdicts)?;
-    if sends.iter().map(|batch| batch.messages.len()).sum::<usize>() > BATCH {
-        return Err(Invalid::TransactionTooLarge.into());
-    }
+
     let mut plans = sends.iter().map(|batch| plan(tx, mesh, broker, batch)).collect::<Refusable<Vec<_>>>()?;
     let mut admitted = Admitted::default();
     for (plan, runs) in &mut plans {

@@ -57,7 +57,7 @@ pub(crate) struct Tally {
 pub(crate) struct Ended {
     pub(crate) message: Message,
     pub(crate) retry: RetryInfo,
-    pub(crate) result: Result<Content, Failure>,
+    pub(crate) result: Result<Option<Content>, Failure>,
     /// For a reply that was too large for its destination: the lane on which to send the caller a failure instead.
     pub(crate) reply_lane: Option<LaneKey>,
     /// The version of a retained value or a withdrawal that did not reach its subscriber's site.
@@ -67,7 +67,7 @@ pub(crate) struct Ended {
 }
 
 impl Ended {
-    pub(crate) fn new(message: Message, retry: RetryInfo, result: Result<Content, Failure>) -> Self {
+    pub(crate) fn new(message: Message, retry: RetryInfo, result: Result<Option<Content>, Failure>) -> Self {
         Self { message, retry, result, reply_lane: None, version: None, is_withdrawal: false }
     }
 }

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+use waypost_config::filter::{Stamp, Subject};
 use waypost_mcl::limits::{BATCH, BODY, HEADER_BYTES};
 use waypost_mcl::wire;
 use waypost_mcl::{Content, Due, Message, MessageId, Outcome, Priority, ReplyTo, Topic, check_key};
@@ -77,6 +78,16 @@ impl StoredMessage {
         Self { topic: Some(topic), retained, blank: true, ..Self::default() }
     }
 
+    fn id(&self, source: &Source) -> MessageId {
+        MessageId::new(source.origin.clone(), self.epoch.unwrap_or(source.epoch), self.counter)
+    }
+
+    /// The message as a consumer's filter sees it.
+    pub(crate) fn subject<'a>(&'a self, source: &'a Source, priority: Priority) -> Subject<'a> {
+        let stamp = Stamp { id: self.id(source), sent: self.sent_at(), order_key: self.order_key.as_deref() };
+        Subject::new(&self.content, priority, &source.origin, self.topic.as_ref()).stamped(stamp)
+    }
+
     /// Whether the message only fills a number in its lane.
     pub(crate) fn is_placeholder(&self) -> bool {
         self.blank && self.retained.is_none()
@@ -119,8 +130,7 @@ impl StoredMessage {
 
     /// Builds the message that a client sees.
     pub(crate) fn to_message(&self, source: &Source, priority: Priority) -> Message {
-        let id = MessageId::new(source.origin.clone(), self.epoch.unwrap_or(source.epoch), self.counter);
-        let mut message = Message::new(id, priority, self.content.clone());
+        let mut message = Message::new(self.id(source), priority, self.content.clone());
         message.sent = self.sent_at();
         message.topic.clone_from(&self.topic);
         message.reply_to.clone_from(&self.reply_to);

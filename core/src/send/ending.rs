@@ -3,7 +3,7 @@
 //! The layer in which a message ends raises [`Effect::Ended`], and the state machine passes that to [`Broker::end`]. So
 //! a request's outcome is sent, and a failed message's dead letter is made, in the same commit as the end itself.
 
-use waypost_mcl::headers::inherit_trace;
+use waypost_mcl::headers::{REPLY_OPTIONAL, inherit};
 use waypost_mcl::{Address, Cancelled, Content, Failure, MessageId, Outcome, Priority, ReplyTo};
 
 use super::broker::{Broker, Tracking};
@@ -88,15 +88,16 @@ impl Broker {
         }
         // A request that was signed with a revoked key gets no outcome, since the caller may be a thief.
         let is_suspect = failure == Some(Failure::Revoked) && *message.id.origin() != tx.site;
-        if let Some(reply_to) = message.reply_to.as_ref().filter(|_| !is_suspect) {
+        let is_unwanted = !matches!(result, Ok(Some(_))) && message.content.header(REPLY_OPTIONAL).is_some();
+        if let Some(reply_to) = message.reply_to.as_ref().filter(|_| !is_suspect && !is_unwanted) {
             let caller = message.id.origin();
             let (site, mailbox) = match reply_to {
                 ReplyTo::Queue(to) => (to.site().unwrap_or(caller), Mailbox::Queue(to.queue().clone())),
                 _ => (caller, Mailbox::Replies),
             };
             let lane_key = LaneKey::new(site.clone(), mailbox, message.priority);
-            let mut content = result.unwrap_or_default();
-            inherit_trace(&mut content, &message.content);
+            let mut content = result.ok().flatten().unwrap_or_default();
+            inherit(&mut content, &message.content);
             let outcome = Outcome::new(message.id.clone(), failure.clone());
             self.send_outcome(tx, mesh, lane_key, outcome, content)?;
         } else if let Some((lane_key, reply)) = reply_lane.zip(message.outcome.as_ref()) {

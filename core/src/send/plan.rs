@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use waypost_config::filter::Subject;
+use waypost_mcl::limits::BODY;
 use waypost_mcl::protocol::Batch;
 use waypost_mcl::{
     Address, Content, Invalid, Notice, Options, Priority, Qos, QueueName, Recipients, Refusal, ReplyTo,
@@ -47,6 +48,10 @@ pub(crate) struct Plan {
     /// The warnings that the sender has still to be given.
     pub(crate) notices: Vec<Notice>,
 }
+
+/// An upper bound on what a stored message has besides its content and its topic: an order key, an address for replies, the
+/// name of its sender, and some numbers.
+const ENVELOPE_BYTES: usize = 768;
 
 /// Turns a publication's targets into those of a withdrawal, which never expires and is not sent to this site's queues.
 pub(super) fn adapt_for_withdrawal(tx: &Txn, targets: &mut Vec<Target>) {
@@ -160,8 +165,13 @@ impl Plan {
         messages: &[Content],
     ) -> Refusable<(Vec<Target>, usize)> {
         large::check_complete(&tx.store, &messages[0])?;
-        // A message with a large body goes alone.
-        let small = messages.iter().take_while(|content| content.large.is_none()).count();
+        // A message with a large body goes alone. The others may share one stored body, whose size has a limit.
+        let (of_each, mut bytes) = (self.topic().map_or(0, |topic| topic.ascii().len()) + ENVELOPE_BYTES, 0);
+        let fits = |content: &&Content| {
+            bytes += content.size() + 6 * content.headers.len() + of_each;
+            content.large.is_none() && bytes <= BODY
+        };
+        let small = messages.iter().take_while(fits).count();
         let messages = &messages[..small.max(1)];
         let Recipients::Subscribers(topic) = &self.to else {
             let mut targets = self.targets_for(tx, mesh, broker, &self.addresses.clone())?;

@@ -25,7 +25,7 @@ pub(crate) enum Step<'a> {
 
 impl<'a> Step<'a> {
     /// The step with which a message ends in its queue.
-    pub(crate) fn of(ending: &'a Result<Content, Failure>) -> Self {
+    pub(crate) fn of(ending: &'a Result<Option<Content>, Failure>) -> Self {
         ending.as_ref().map_or_else(Self::Failed, |_| Self::Acknowledged)
     }
 }

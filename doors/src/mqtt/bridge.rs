@@ -31,6 +31,7 @@ use super::filter::Filter;
 use super::flows::RECEIVE_MAXIMUM;
 use super::link::Link;
 use super::publication::{BRIDGE, Publication, Refused, to_packet};
+use super::retained;
 use crate::door::{Context, Door, DoorError, Health, Service, pause};
 use crate::web::server::Socket;
 use crate::web::tls;
@@ -179,11 +180,34 @@ impl Bridge {
             self.load(client, "flows").await?,
         );
         exchange.flows.reconnect(true);
-        let feed = feed::open(client, &self.queue, RECEIVE_MAXIMUM.get().into(), PACKET_BYTES.into());
+        let feed = self.feed(client);
         let mut connection =
             Connection { bridge: self, client, health, exchange, link, limits, feed, next: None };
         connection.subscribe().await?;
         connection.serve().await
+    }
+
+    /// The messages of the bridge's queue, without the replayed values that a newer one has replaced.
+    fn feed(&self, client: &Client) -> Feed {
+        let all = feed::open(
+            client,
+            &self.queue,
+            RECEIVE_MAXIMUM.get().into(),
+            PACKET_BYTES.into(),
+            feed::budget(),
+        );
+        let client = client.clone();
+        let unless_outdated = move |(held, body): feed::Item| {
+            let client = client.clone();
+            async move {
+                if !retained::is_outdated(&client, held.message()).await? {
+                    return Ok(Some((held, body)));
+                }
+                held.into_delivery().ack();
+                Ok(None)
+            }
+        };
+        Box::pin(all.try_filter_map(unless_outdated))
     }
 
     async fn connect(&self) -> Result<(Link, ConnectAck), Ended> {
@@ -247,7 +271,7 @@ impl Bridge {
             return Err(Refused::SKIPPED);
         }
         self.add_mark(&mut publish, IMPORTED_BY);
-        Publication::new(publish, (BRIDGE, self.queue.as_str()))
+        Publication::new(publish, &[(BRIDGE, Some(self.queue.as_str()))])
     }
 }
 
@@ -266,18 +290,19 @@ impl Connection<'_> {
         };
         let (packet_id, user_properties) = (std::num::NonZeroU16::MAX, Vec::new);
         // No publication is sent before the answer, so the packet id is free.
-        if !stale.is_empty() {
-            let topic_filters = stale.into_iter().map(Into::into).collect();
-            self.ask(Unsubscribe { packet_id, user_properties: user_properties(), topic_filters }.into())
-                .await?;
-            bridge.save(self.client, "imports", Some(wire::encode(imports))).await?;
-        }
         if !imports.is_empty() {
             let topic_filters = imports.iter().map(|filter| (filter.as_str().into(), options)).collect();
             self.ask(
                 Subscribe { packet_id, id: None, user_properties: user_properties(), topic_filters }.into(),
             )
             .await?;
+        }
+        // The old filters end last, so that nothing is missed when a filter has been widened.
+        if !stale.is_empty() {
+            let topic_filters = stale.into_iter().map(Into::into).collect();
+            self.ask(Unsubscribe { packet_id, user_properties: user_properties(), topic_filters }.into())
+                .await?;
+            bridge.save(self.client, "imports", Some(wire::encode(imports))).await?;
         }
         Ok(())
     }
@@ -331,11 +356,11 @@ impl Connection<'_> {
             }
             tokio::select! {
                 biased;
-                moved = self.link.transfer(may_read) => moved?,
+                moved = self.link.socket.transfer(may_read) => moved?,
                 item = self.feed.try_next(), if self.next.is_none() => self.take(item?),
                 () = sleep_until(self.exchange.retry_at.map_or(ping_at, |it| it.min(ping_at))) => {}
             }
-            if self.link.heard_at.elapsed() > interval * 3 / 2 {
+            if self.link.socket.heard_at.elapsed() > interval * 3 / 2 {
                 return Err(io::Error::from(io::ErrorKind::TimedOut).into());
             }
             if ping_at <= Instant::now() {
@@ -386,18 +411,19 @@ impl Connection<'_> {
     /// Sends the publications that are ready, as far as the broker takes them.
     fn export(&mut self) -> Result<(), Ended> {
         let window = self.limits.receive_max.min(RECEIVE_MAXIMUM).get().into();
-        while !self.link.is_busy() && self.exchange.flows.in_flight() < window {
+        while !self.link.socket.output.is_busy() && self.exchange.flows.in_flight() < window {
             if self.next.is_none() {
                 let Some(item) = self.feed.try_next().now_or_never() else { break };
                 self.take(item?);
                 continue;
             }
             let Some((publish, held)) =
-                self.next.take_if(|(_, it)| self.exchange.flows.is_free(it.packet_id()))
+                self.next.take_if(|(_, it)| self.exchange.flows.is_free(feed::packet_id(it)))
             else {
                 break;
             };
-            if let Err(Some(held)) = self.exchange.send(&mut self.link, publish, held.packet_id(), Some(held))
+            if let Err(Some(held)) =
+                self.exchange.send(&mut self.link, publish, feed::packet_id(&held), Some(held))
             {
                 held.into_delivery().reject("it is larger than the broker's maximum packet size");
             }

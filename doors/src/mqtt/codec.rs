@@ -15,9 +15,13 @@ use rmqtt_codec::v5::{
 use rmqtt_codec::version::{ProtocolVersion, VersionCodec};
 use rmqtt_codec::{v3, v5};
 use tokio_util::codec::{Decoder, Encoder};
+use waypost_mcl::limits::BODY;
 
 /// The most topic aliases in each direction.
 pub(super) const ALIASES: u16 = 64;
+
+/// A client that takes only packets smaller than this is sent no reasons as text.
+const REASON_BYTES: usize = 4096;
 
 /// Why a connection must be closed. A client of MQTT 5 is told both the code and the text.
 #[derive(Debug, thiserror::Error)]
@@ -164,6 +168,9 @@ impl Codec {
     /// Appends a packet to `output`.
     pub(super) fn encode(&mut self, mut packet: Packet, output: &mut BytesMut) -> Result<(), Unsent> {
         let start = output.len();
+        if self.peer_max_bytes < REASON_BYTES {
+            drop_reason(&mut packet);
+        }
         let new_alias =
             if let Packet::Publish(publish) = &mut packet { self.apply_alias(publish) } else { None };
         let encoded = match &mut self.version {
@@ -194,6 +201,15 @@ impl Codec {
     }
 }
 
+fn drop_reason(packet: &mut Packet) {
+    match packet {
+        Packet::PublishAck(ack) | Packet::PublishReceived(ack) => ack.reason_string = None,
+        Packet::SubscribeAck(ack) => ack.reason_string = None,
+        Packet::Disconnect(disconnect) => disconnect.reason_string = None,
+        _ => {}
+    }
+}
+
 /// Encodes a publication for the store, as a packet of MQTT 5.
 pub(super) fn store(mut publish: Publish) -> Bytes {
     publish.packet_id = (publish.qos != QoS::AtMostOnce).then_some(NonZeroU16::MIN);
@@ -214,10 +230,15 @@ pub(super) fn size(publish: &Publish) -> usize {
     32 + publish.topic.len() + publish.payload.len() + of_properties
 }
 
-/// Reverses [`store`].
-pub(super) fn load(stored: &[u8]) -> Option<Publish> {
-    match v5::Codec::new(stored.len() as u32, 0).decode(&mut stored.into()) {
-        Ok(Some((Packet::Publish(publish), _))) => Some(*publish),
+/// Reverses [`store`]. The payload is a part of `stored`, and not a copy.
+pub(super) fn load(stored: Bytes) -> Option<Publish> {
+    match v5::Codec::new(stored.len() as u32, 0).decode(&mut stored[..].into()) {
+        Ok(Some((Packet::Publish(publish), _))) => {
+            // The topic and properties are copied too, or they would keep the decoder's copy of the payload in memory.
+            let (payload, head) = (stored.slice(stored.len() - publish.payload.len()..), Bytes::new());
+            let publish = Publish { payload: head, ..*publish };
+            Some(Publish { payload, ..if stored.len() > BODY { load(store(publish))? } else { publish } })
+        }
         _ => None,
     }
 }

@@ -1,60 +1,19 @@
 //! Commits the plans of a session's [`Flows`] to the agent, and sends the session's publications.
 
-use std::io::Cursor;
 use std::num::NonZeroU16;
-use std::time::Duration;
 
 use rmqtt_codec::v5::DisconnectReasonCode as Reason;
 use tokio::time::Instant;
 use waypost_mcl::access::Grant;
-use waypost_mcl::limits::BODY;
-use waypost_mcl::protocol::{Batch, DoorTransaction, Verdict};
-use waypost_mcl::{Client, Content, Error, ErrorKind, MessageId, Options, Recipients, Upload, wire};
+use waypost_mcl::protocol::{DoorTransaction, Verdict};
+use waypost_mcl::{Client, Error, ErrorKind, MessageId, Recipients, wire};
 
 use super::codec::{Fault, Packet, Publish, QoS};
 use super::feed::Held;
 use super::flows::{Flows, Plan, Unfinished};
 use super::link::Link;
-use crate::body;
 use crate::door::pause;
-
-/// The longest pause before a commit is tried again at a full site.
-pub(super) const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-
-/// Collects the sends of a transaction.
-#[derive(Default)]
-pub(super) struct Sends {
-    pub(super) batches: Vec<Batch>,
-    /// The uploads that the batches refer to, which are discarded if the transaction is refused.
-    pub(super) uploads: Vec<Upload>,
-}
-
-impl Sends {
-    /// Adds a message to the last batch, or to a new one. A body that is too large to send inline is uploaded.
-    pub(super) async fn add(
-        &mut self,
-        client: &Client,
-        to: &Recipients,
-        options: Options,
-        mut content: Content,
-    ) -> Result<(), Error> {
-        if content.body.len() > BODY {
-            let size = Some(content.body.len() as u64);
-            let taken =
-                Box::pin(body::take(client, Cursor::new(std::mem::take(&mut content.body)), size)).await?;
-            content.large = taken.content.large;
-            self.uploads.extend(taken.upload);
-        }
-        match self.batches.last_mut().filter(|last| last.to == *to && last.options == options) {
-            Some(last) => last.messages.push(content),
-            None => {
-                let (to, messages, dedup_ids) = (to.clone(), vec![content], Vec::new());
-                self.batches.push(Batch { to, options, pipeline: None, messages, dedup_ids });
-            }
-        }
-        Ok(())
-    }
-}
+use crate::sends::{LONGEST_PAUSE, Sends, is_passing};
 
 pub(super) struct Exchange {
     client: Client,
@@ -142,9 +101,4 @@ impl Exchange {
         }
         Ok(())
     }
-}
-
-/// Whether a refusal is no fault of the messages, so that they wait.
-fn is_passing(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::Full | ErrorKind::Draining | ErrorKind::Busy | ErrorKind::Closed)
 }

@@ -1,40 +1,22 @@
 //! Reads the messages that go out over MQTT from a queue of the agent, each with its whole body.
 
 use std::num::NonZeroU16;
-use std::ops::Deref;
+
+use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use waypost_mcl::{Client, Content, Delivery, Error, Pattern, QueueName};
 
-/// A delivery that returns to its place when it is dropped, and uses no attempt. Connections end all the time, through no
-/// fault of their messages.
-pub(super) struct Held(Option<Box<Delivery>>);
+pub(super) use crate::held::Held;
 
-impl Held {
-    pub(super) fn into_delivery(mut self) -> Delivery {
-        *self.0.take().expect("only this method and `drop` take the delivery")
-    }
+const BUDGET_BYTES: u32 = 256 << 20;
 
-    /// A packet id that is the same whenever the message is delivered again, even after a crash.
-    pub(super) fn packet_id(&self) -> NonZeroU16 {
-        NonZeroU16::MIN.saturating_add((self.lease().place().offset % u64::from(u16::MAX)) as u16)
-    }
-}
-
-impl Deref for Held {
-    type Target = Delivery;
-
-    fn deref(&self) -> &Delivery {
-        self.0.as_ref().expect("the delivery is there until the end")
-    }
-}
-
-impl Drop for Held {
-    fn drop(&mut self) {
-        drop(self.0.take().map(|delivery| delivery.interrupt()));
-    }
+/// A packet id that is the same whenever the message is delivered again, even after a crash.
+pub(super) fn packet_id(held: &Held) -> NonZeroU16 {
+    NonZeroU16::MIN.saturating_add((held.lease().place().offset % u64::from(u16::MAX)) as u16)
 }
 
 /// A message with its body. A body that is too large or damaged has the reason in its place.
@@ -42,17 +24,54 @@ pub(super) type Item = (Held, Result<Bytes, String>);
 
 pub(super) type Feed = BoxStream<'static, Result<Item, Error>>;
 
-pub(super) fn open(client: &Client, queue: &QueueName, prefetch: usize, max_bytes: u64) -> Feed {
+/// The bytes of large bodies that the feeds which share it may have in memory together.
+pub(super) type Budget = Arc<Semaphore>;
+
+pub(super) fn budget() -> Budget {
+    Arc::new(Semaphore::new(BUDGET_BYTES as usize))
+}
+
+/// A body that returns its bytes to a [`Budget`] when it is dropped.
+struct Budgeted {
+    body: Bytes,
+    _permit: Option<OwnedSemaphorePermit>,
+}
+
+impl AsRef<[u8]> for Budgeted {
+    fn as_ref(&self) -> &[u8] {
+        &self.body
+    }
+}
+
+pub(super) fn open(
+    client: &Client,
+    queue: &QueueName,
+    prefetch: usize,
+    max_bytes: u64,
+    budget: Budget,
+) -> Feed {
     let (consuming, client) = (client.consume(queue).prefetch(prefetch), client.clone());
     let deliveries = stream::once(consuming.into_future()).try_flatten();
     let with_body = move |delivery: Delivery| {
-        let held = Held(Some(Box::new(delivery)));
+        let held = Held::new(delivery);
         let content = &held.message().content;
-        let (inline, large) =
-            (content.body.clone(), content.large.is_some().then(|| (client.clone(), content.clone())));
+        let inline = content.body.clone();
+        let large =
+            content.large.is_some().then(|| Box::new((client.clone(), content.clone(), budget.clone())));
         async move {
-            let Some((client, content)) = large else { return Ok((held, Ok(inline))) };
-            Ok((held, Box::pin(body_of(&client, &content, max_bytes)).await))
+            let Some(large) = large else { return Ok((held, Ok(inline))) };
+            let read = async move {
+                let (client, content, budget) = *large;
+                let _permit = budget
+                    .acquire_many_owned(content.full_size().min(BUDGET_BYTES as usize) as u32)
+                    .await
+                    .ok();
+                Ok(Bytes::from_owner(Budgeted {
+                    body: body_of(&client, &content, max_bytes).await?,
+                    _permit,
+                }))
+            };
+            Ok((held, Box::pin(read).await))
         }
     };
     deliveries.and_then(with_body).boxed()

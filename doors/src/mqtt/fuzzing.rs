@@ -18,12 +18,12 @@ pub fn client_bytes(bytes: &[u8]) -> usize {
         match packet {
             Packet::Subscribe(it) => it.topic_filters.iter().for_each(|(text, _)| drop(Filter::parse(text))),
             Packet::Publish(sent) => {
-                let Ok(it) = Publication::new(*sent.clone(), (CLIENT, "fuzz")) else { continue };
+                let Ok(it) = Publication::new(*sent.clone(), &[(CLIENT, Some("fuzz"))]) else { continue };
                 let id =
                     MessageId::new("hq".parse().expect("a name"), waypost_routing::Epoch::from_bits(1), 1);
                 let message = Message::new(id, Priority::Normal, it.content);
                 let stored = codec::store(to_packet(&message, &it.topic, message.body().clone()));
-                let back = codec::load(&stored).expect("a stored packet decodes");
+                let back = codec::load(stored).expect("a stored packet decodes");
                 assert_eq!((back.topic, back.qos, back.payload), (sent.topic, sent.qos, sent.payload));
             }
             _ => {}

@@ -16,3 +16,4 @@ mod flows;
 pub mod fuzzing;
 mod link;
 mod publication;
+mod retained;

@@ -18,6 +18,12 @@ use super::codec::{Publish, QoS};
 /// The header with the id of the client that published a message.
 pub(super) const CLIENT: &str = "mqtt.client";
 
+/// The header with the name of that client's token, unless it is anonymous.
+pub(super) const USER: &str = "mqtt.user";
+
+/// Starts the topics on which brokers report about themselves. Their bridges publish there, and that is dropped.
+pub(super) const BROKER_TOPICS: &str = "$SYS/";
+
 /// The header with the name of the bridge that imported a message.
 pub(super) const BRIDGE: &str = "mqtt.bridge";
 
@@ -31,7 +37,7 @@ const PAYLOAD_FORMAT: &str = "mqtt.payload-format";
 const USER_PROPERTIES: &str = "mqtt.user-properties";
 
 /// How many headers are left for user properties, beside those above.
-const USER_HEADERS: usize = HEADERS - 8;
+const USER_HEADERS: usize = HEADERS - 9;
 
 /// Why a publication is not accepted.
 #[derive(Clone, Debug)]
@@ -67,7 +73,8 @@ pub(super) struct Publication {
 }
 
 fn is_reserved(name: &str) -> bool {
-    name.starts_with("mqtt.") || name.starts_with("waypost.") || name.eq_ignore_ascii_case(CONTENT_TYPE)
+    ["mqtt.", "amqp.", "waypost."].iter().any(|start| name.starts_with(start))
+        || name.eq_ignore_ascii_case(CONTENT_TYPE)
 }
 
 /// The headers for user properties, whose names may repeat, be reserved, or have blanks.
@@ -89,8 +96,8 @@ fn user_headers(properties: &UserProperties) -> Vec<(String, String)> {
 }
 
 impl Publication {
-    /// Converts a packet. `source` is the header that says where it came from.
-    pub(super) fn new(publish: Publish, source: (&str, &str)) -> Result<Self, Refused> {
+    /// Converts a packet. `source` has the headers that say where it came from.
+    pub(super) fn new(publish: Publish, source: &[(&str, Option<&str>)]) -> Result<Self, Refused> {
         let Publish { retain, qos, topic, payload, properties, .. } = publish;
         let topic = Topic::from_levels(&topic).map_err(Error::from)?;
         let properties = properties.unwrap_or_default();
@@ -99,7 +106,7 @@ impl Publication {
         let mut add = |name: &str, value: Option<&str>| {
             content.headers.extend(value.map(|value| (name.to_owned(), value.to_owned())));
         };
-        add(source.0, Some(source.1));
+        source.iter().for_each(|(name, value)| add(name, *value));
         add(QOS, Some(["0", "1", "2"][usize::from(qos.value())]));
         add(CONTENT_TYPE, properties.content_type.as_deref());
         add(RESPONSE_TOPIC, properties.response_topic.as_deref());

@@ -36,6 +36,16 @@ pub(crate) fn acceptor(certificate: &Path, key: &Path) -> Result<TlsAcceptor, Do
     Ok(Arc::new(builder.with_single_cert(chain, secret).map_err(unusable(key))?).into())
 }
 
+/// The acceptor for a table's `certificate_file` and `key_file`, if it has them.
+pub(crate) fn site_acceptor(
+    site: &waypost_site::Site,
+    certificate: Option<&Path>,
+    key: Option<&Path>,
+) -> Result<Option<TlsAcceptor>, DoorError> {
+    let files = certificate.zip(key);
+    files.map(|(certificate, key)| acceptor(&site.dir().join(certificate), &site.dir().join(key))).transpose()
+}
+
 /// A client config that trusts the certificates in `ca_file`, or else the system's. The system's are read only if
 /// `is_used` is set.
 pub(crate) fn client(is_used: bool, ca_file: Option<&Path>) -> Result<ClientConfig, DoorError> {

@@ -15,7 +15,7 @@ use super::settle::check_lease_time;
 use super::{Client, Delivery, Error, Result};
 use crate::limits::LEASES;
 use crate::protocol::{Admin, Answer, Peek, Request, RequestId, Rest, View};
-use crate::{Offset, Pattern, QueueName, Subscription};
+use crate::{Lease, Message, Offset, Pattern, QueueName, Subscription};
 
 struct ConsumeOptions {
     prefetch: usize,
@@ -224,7 +224,7 @@ impl Consumer {
     #[doc(hidden)]
     pub async fn wait_until_joined(&self) -> Result<()> {
         // The agent answers in order, so the answer to an empty request proves that it has handled `Consume`.
-        self.client.ask(&Request::Settle(Vec::new()), None).await?;
+        self.client.flush().await?;
         self.client.with(|state| state.feed_refusal(self.feed)).map_or(Ok(()), Err)
     }
 
@@ -235,6 +235,40 @@ impl Consumer {
         self.deadline = Deadline::new(self.options.timeout);
     }
 
+    /// Polls for the next delivery, and fetches no more than `credit` messages. With `drain`, it yields `None` once the
+    /// agent has confirmed that no message is ready, and can be polled again afterwards.
+    #[doc(hidden)]
+    pub fn poll_within(
+        &mut self,
+        cx: &mut Context<'_>,
+        credit: usize,
+        drain: bool,
+    ) -> Poll<Result<Option<Delivery>>> {
+        loop {
+            match self.client.with(|state| state.next_in_feed(self.feed, credit, cx.waker()))? {
+                Poll::Ready(Some((lease, message))) => {
+                    return Poll::Ready(Ok(Some(self.deliver(lease, message))));
+                }
+                Poll::Pending => {
+                    self.idle = drain && (self.client.with(|state| state.pause_feed(self.feed)) || self.idle);
+                    return Poll::Pending;
+                }
+                Poll::Ready(None) => {
+                    let is_searching = self.client.with(|state| state.unpause_feed(self.feed));
+                    if std::mem::take(&mut self.idle) && drain && !is_searching {
+                        return Poll::Ready(Ok(None));
+                    }
+                }
+            }
+        }
+    }
+
+    fn deliver(&mut self, lease: Lease, message: Message) -> Delivery {
+        self.idle = false;
+        let timed = self.options.lease.is_some() || self.options.peek;
+        Delivery::new(self.client.clone(), self.feed, lease, timed, message)
+    }
+
     /// Polls for the next delivery. When the time-out passes, the feed is paused, and the agent's answer to the pause
     /// says whether the queue was really empty.
     fn poll_delivery(&mut self, cx: &mut Context<'_>) -> Poll<Result<Delivery>> {
@@ -243,15 +277,7 @@ impl Consumer {
             match self.client.with(|state| state.next_in_feed(self.feed, wanted, cx.waker()))? {
                 Poll::Ready(Some((lease, message))) => {
                     self.deadline.progress();
-                    self.idle = false;
-                    let timed = self.options.lease.is_some() || self.options.peek;
-                    return Poll::Ready(Ok(Delivery::new(
-                        self.client.clone(),
-                        self.feed,
-                        lease,
-                        timed,
-                        message,
-                    )));
+                    return Poll::Ready(Ok(self.deliver(lease, message)));
                 }
                 Poll::Pending if std::mem::take(&mut self.searching) => {
                     self.deadline.progress();

@@ -12,7 +12,7 @@ use tokio_util::codec::{FramedRead, FramedWrite, LengthDelimitedCodec};
 use super::transport::{ConnectError, Reader, Stream, Transport, Writer};
 use super::{Error, Result};
 use crate::access::Grant;
-use crate::limits::{ANSWER_FRAME, REQUEST_FRAME};
+use crate::limits::{ANSWER_FRAME, LOCAL_FRAME};
 use crate::protocol::{Answer, Request, RequestId, Session, VERSION};
 use crate::{SiteName, wire};
 
@@ -105,7 +105,7 @@ impl Dialler {
         let handshake = async {
             let Stream { reader, writer, delivered, certified } = self.transport.open(agent).await?;
             let mut answers = FramedRead::new(reader, wire::framing(ANSWER_FRAME));
-            let mut requests = FramedWrite::new(writer, wire::framing(REQUEST_FRAME));
+            let mut requests = FramedWrite::new(writer, wire::framing(LOCAL_FRAME));
             let hello = Request::Hello { version: VERSION, session: self.session };
             requests.send(wire::encode(&(RequestId(0), hello))).await?;
             if let Some(grant) = self.grant.clone() {

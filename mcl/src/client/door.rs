@@ -25,6 +25,17 @@ impl Client {
         }
     }
 
+    /// Waits until the agent has handled all earlier requests, and has committed all earlier verdicts.
+    #[doc(hidden)]
+    pub async fn flush(&self) -> Result<()> {
+        let hurry = || self.with(|state| state.notify(&Request::Hurry));
+        // The first notice sends the verdicts that have been collected, and the second hastens the answer.
+        hurry();
+        let exchange = Exchange::start(self, &Request::Settle(Vec::new()), None);
+        hurry();
+        exchange?.answer().await.map(drop)
+    }
+
     /// Reads the doors' rows whose names start with `prefix`.
     #[doc(hidden)]
     pub async fn door_rows(&self, prefix: &str) -> Result<Vec<(String, Bytes)>> {

@@ -122,7 +122,13 @@ impl Delivery {
         self.settle(Verdict::Extend(time))
     }
 
-    /// Drops a delivery that a transaction has settled, without a nack.
+    /// Takes the content out, so that a delivery which waits long for its verdict uses little memory.
+    #[doc(hidden)]
+    pub fn take_content(&mut self) -> Content {
+        std::mem::take(&mut self.message.content)
+    }
+
+    /// Drops a delivery without a nack, because a transaction has settled it or its connection is about to close.
     #[doc(hidden)]
     pub fn settled(mut self) {
         self.needs_verdict = false;

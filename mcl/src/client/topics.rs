@@ -1,6 +1,8 @@
 //! The client's methods for publishing and subscribing, for lists of sites, and for what other sites advertise.
 
-use futures_util::Stream;
+use std::time::Duration;
+
+use futures_util::{Stream, TryStreamExt, stream};
 
 use super::{Client, Consuming, Error, Many, Named, One, Query, Result, Sending};
 use crate::headers::REMOVED;
@@ -80,22 +82,41 @@ impl Client {
     /// A value is left out if an MQTT client has removed the topic's values since it was published.
     pub fn retained(&self, pattern: impl Named<Pattern>, filter: Option<&str>) -> Query<Vec<Message>> {
         let (client, pattern, filter) = (self.clone(), pattern.named(), filter.map(String::from));
-        Query::of(async move |timeout| {
-            let (pattern, mut values, mut after) = (pattern?, Vec::new(), None);
-            loop {
-                let request = Admin::Retained { pattern: pattern.clone(), filter: filter.clone(), after };
-                match client.ask(&Request::Admin(request), timeout).await? {
-                    Answer::Retained(some, next) => {
-                        values.extend(some);
-                        after = next;
+        Query::of(async move |timeout| client.retained_by_topic(pattern?, filter, timeout).try_concat().await)
+    }
+
+    /// As [`retained`](Self::retained), but yields the values of one topic at a time, and holds only a page in memory.
+    #[doc(hidden)]
+    pub fn retained_by_topic(
+        &self,
+        pattern: Pattern,
+        filter: Option<String>,
+        timeout: Option<Duration>,
+    ) -> impl Stream<Item = Result<Vec<Message>>> + Send + use<> {
+        let client = self.clone();
+        // The state is where the next page starts, and the values of the last topic, which may go on in that page.
+        let pages = stream::try_unfold(Some((None, Vec::new())), move |state| {
+            let (client, pattern, filter) = (client.clone(), pattern.clone(), filter.clone());
+            async move {
+                let Some((after, mut values)) = state else { return Ok(None) };
+                let next = match client
+                    .ask(&Request::Admin(Admin::Retained { pattern, filter, after }), timeout)
+                    .await?
+                {
+                    Answer::Retained(page, next) => {
+                        values.extend(page);
+                        next
                     }
                     other => return Err(Error::from_answer(other)),
-                }
-                if after.is_none() {
-                    return Ok(without_removed(&values));
-                }
+                };
+                let mut topics = Vec::from_iter(
+                    values.chunk_by(|one: &Message, next| one.topic == next.topic).map(<[_]>::to_vec),
+                );
+                let state = next.map(|after| (Some(after), topics.pop().unwrap_or_default()));
+                Ok(Some((stream::iter(topics.into_iter().map(without_removed).map(Ok)), state)))
             }
-        })
+        });
+        pages.try_flatten()
     }
 
     /// Lists every site that this site has heard of, with its services and subscriptions. A leaf first asks its relay
@@ -164,14 +185,12 @@ impl Client {
     }
 }
 
-/// Leaves out the values that mark a removal, and the older values of their topics.
-fn without_removed(values: &[Message]) -> Vec<Message> {
-    let is_mark = |value: &&Message| value.content.header(REMOVED).is_some();
-    let of_topics = values.chunk_by(|one, next| one.topic == next.topic).flat_map(|values| {
-        let removed_at = values.iter().filter(is_mark).map(|mark| mark.sent).max();
-        values.iter().filter(move |value| Some(value.sent) > removed_at)
-    });
-    of_topics.cloned().collect()
+/// Leaves out those of a topic's values that mark a removal, and the older ones.
+fn without_removed(mut values: Vec<Message>) -> Vec<Message> {
+    let marks = values.iter().filter(|value| value.content.header(REMOVED).is_some());
+    let removed_at = marks.map(|mark| mark.sent).max();
+    values.retain(|value| Some(value.sent) > removed_at);
+    values
 }
 
 fn subscription(

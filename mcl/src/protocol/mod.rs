@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use waypost_routing::{SiteName, at_most};
 
 use crate::access::Grant;
-use crate::limits::{BATCH, LEASES};
+use crate::limits::{BATCH, DOOR_MESSAGES, LEASES};
 use crate::{
     Ack, Address, Content, LargeBody, Lease, MessageId, Offset, Options, Priority, QueueName, Recipients,
 };
@@ -195,12 +195,13 @@ pub enum Request {
 pub struct DoorTransaction {
     /// The caller whose name the messages carry, and whose permissions they need. With `None`, they are the door's own.
     pub sender: Option<Grant>,
-    #[serde(with = "crate::runs::verdicts")]
+    /// The verdicts. Each received request may have one, and so may each reply to a request.
+    #[serde(deserialize_with = "at_most::<_, _, { 2 * DOOR_MESSAGES }>")]
     pub verdicts: Vec<(Lease, Verdict)>,
-    #[serde(deserialize_with = "at_most::<_, _, BATCH>")]
+    #[serde(deserialize_with = "at_most::<_, _, DOOR_MESSAGES>")]
     pub sends: Vec<Batch>,
     /// The rows to write, or to delete where there is no value. Their names are not encrypted in the store.
-    #[serde(deserialize_with = "at_most::<_, _, BATCH>")]
+    #[serde(deserialize_with = "at_most::<_, _, { 2 * DOOR_MESSAGES }>")]
     pub rows: Vec<(String, Option<Bytes>)>,
 }
 

@@ -131,6 +131,17 @@ impl Site {
         self.root.path().join(format!("{}.{name}", self.name))
     }
 
+    /// Creates `NAME.pem` and `NAME.key` in the site's folder with openssl, and returns the path of the first.
+    #[allow(dead_code, reason = "only the tests with other programs have openssl")]
+    pub(crate) fn create_certificate(&self, name: &str) -> String {
+        let arguments = format!(
+            "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -keyout {name}.key \
+             -out {name}.pem -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
+        );
+        Invocation::of("openssl").args(arguments.split_whitespace()).current_dir(&self.dir).ok();
+        self.dir.join(format!("{name}.pem")).display().to_string()
+    }
+
     /// The path of the site's invitation file.
     pub(crate) fn invitation(&self) -> PathBuf {
         self.scratch("invitation")

@@ -14,7 +14,8 @@ fn with_password(name: &str, password: &str) -> Connect {
 fn mqtt_token_is_confined_to_its_patterns_and_cut_off_when_revoked() {
     let site = Mesh::single();
     let broker = Broker::with(&site, "");
-    let token = site.ok("token create press --send Plant1/# --recv orders.press.*");
+    let token =
+        site.ok("token create press --send Plant1/# --send dev/+/temp --recv orders.press.* --recv cmd/+");
     let refusal = |connect| broker.greet(connect).1.reason_code;
     assert_eq!(refusal(lasting("device")), ConnectAckReason::NotAuthorized);
     let wrong = [with_password("press", "guess"), with_password("other", &token)];
@@ -28,6 +29,12 @@ fn mqtt_token_is_confined_to_its_patterns_and_cut_off_when_revoked() {
         ["orders/press/#", "orders/+/1", "#"].map(|filter| press.try_subscribe(filter, QoS::AtLeastOnce));
     assert_eq!(answers.map(u8::from), [1, 0x87, 0x87]);
 
+    let answers =
+        ["Plant1", "dev/1/temp", "dev/1/admin/temp", "$SYS/x"].map(|it| press.try_publish(message(it, "x")));
+    assert_eq!(answers.map(u8::from), [0, 0, 0x87, 0]);
+    let answers = ["cmd/+", "cmd/#", "cmd/a/b"].map(|filter| press.try_subscribe(filter, QoS::AtLeastOnce));
+    assert_eq!(answers.map(u8::from), [1, 0x87, 0x87]);
+
     // Another token's client of the same id has a session of its own.
     let other = site.ok("token create other");
     assert!(!broker.greet(with_password("other", &other)).1.session_present);
@@ -36,6 +43,15 @@ fn mqtt_token_is_confined_to_its_patterns_and_cut_off_when_revoked() {
     assert_eq!(refusal(with_password("press", &token)), ConnectAckReason::BadUserNameOrPassword);
     site.wait_for_audit("refusal", "token press", "revoked");
     assert!(!site.log().contains(&token));
+}
+
+#[test]
+fn bridge_with_overlapping_imports_is_refused() {
+    let site = Mesh::new().blank("unused");
+    let config = site.scratch("bridge.toml");
+    std::fs::write(&config, "[[mqtt_bridge]]\nbroker = 'mqtt://127.0.0.1'\nimport = ['a/+/c', 'x', 'a/b/#']")
+        .unwrap();
+    site.command("check").arg(&config).fails(1, "\"a/+/c\" and \"a/b/#\" overlap");
 }
 
 #[test]
@@ -95,8 +111,10 @@ fn client_of_mqtt_3_is_disconnected_instead_of_being_told_that_a_refused_message
         socket.set_read_timeout(Some(WAIT_LIMIT)).and(socket.write_all(bytes)).unwrap();
         socket.read_to_end(&mut answer).map(|_| answer).unwrap()
     };
-    let packets = b"\x10\x0d\0\x04MQTT\x04\x02\0\0\0\x01c\x32\x05\0\x01a\0\x01\x32\x05\0\x01b\0\x02";
+    let packets = b"\x10\x0d\0\x04MQTT\x04\x02\0\0\0\x01c\x32\x05\0\x01a\0\x01\x32\x05\0\x01b\0\x02\x32\x05\0\x01a\0\x03";
+    site.ok("subscription add a --queue seen");
     assert_eq!(answer(packets), b"\x20\x02\0\0\x40\x02\0\x01");
+    assert_eq!(site.ready("seen"), 1);
     assert_eq!(answer(b"\x10\x0d\0\x04MQTT\x09\x02\0\0\0\x01c"), b"\x20\x02\0\x01");
     assert_eq!(answer(b"\x10\x0c\0\x04MQTT\x04\0\0\0\0\0"), b"\x20\x02\0\x02");
 }

@@ -226,6 +226,33 @@ fn session_ends_at_its_expiry_or_a_clean_start_and_leaves_nothing() {
 }
 
 #[test]
+fn new_limit_on_expiry_ends_an_old_session() {
+    let site = Mesh::single();
+    Broker::at(&site).resume("abandoned").subscribed("t").leave();
+    site.ok("publish t x");
+    wait_until("it has a queue", || session_queues(&site) == 1);
+    site.configure("max_session_expiry = '1s'");
+    site.ok("reload");
+    wait_until("the queue is deleted", || session_queues(&site) == 0);
+}
+
+#[test]
+fn acknowledgements_are_read_behind_publications_that_wait_for_them() {
+    let site = Mesh::single();
+    site.configure("[queue.'waypost.*']\nmax_messages = 2\n[queue.'waypost.mqtt*']\nmax_messages = 2");
+    site.configure("[queue.'waypost.session.*']\nmax_messages = 2");
+    let mut worker = Broker::at(&site).resume("worker").subscribed("t");
+    worker.publish(message("t", "first"));
+    let first = worker.peek();
+    (0..40).for_each(|_| {
+        worker.send(Publish { qos: QoS::AtMostOnce, packet_id: None, ..message("t", [0; 100_000]) })
+    });
+    worker.send(Packet::PublishAck(ack(first.packet_id.unwrap())));
+    worker.send(Packet::PingRequest);
+    while worker.next().expect("the connection stays") != Packet::PingResponse {}
+}
+
+#[test]
 fn message_expires_in_a_session_with_no_dead_letter() {
     let site = Mesh::single();
     let broker = Broker::at(&site);

@@ -102,6 +102,20 @@ fn retained_value_of_a_site_that_was_away_arrives_once_it_is_back() {
 }
 
 #[test]
+fn retained_value_comes_before_newer_messages_and_even_after_a_crash() {
+    let [mut hq, _plant] = Mesh::line(["hq", "plant"]);
+    let broker = Broker::at(&hq);
+    let mut sensor = broker.client("sensor");
+    ["a", "b"].into_iter().for_each(|topic| sensor.publish(retained(topic, "old")));
+    let mut display = broker.client("display").subscribed("a");
+    sensor.publish(message("a", "new"));
+    assert_eq!([display.text(), display.text()], ["a=old", "a=new"]);
+    let _archive = broker.resume("archive").subscribed("b");
+    hq.crash();
+    assert_eq!(broker.resume("archive").text(), "b=old");
+}
+
+#[test]
 fn shared_subscription_gives_each_message_to_one_member() {
     let site = Mesh::single();
     let broker = Broker::at(&site);

@@ -16,7 +16,7 @@ impl Dialect for Plain {
     }
 
     fn is_identifier_part(&self, c: char) -> bool {
-        c.is_alphanumeric() || c == '_'
+        c.is_alphanumeric() || matches!(c, '_' | '$')
     }
 
     /// Replaces the default, which tries every way in which SQL can start an expression. That is slow, takes tens of

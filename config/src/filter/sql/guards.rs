@@ -18,6 +18,7 @@ pub(super) fn required_for(term: &Term, truth: bool) -> Vec<Guard> {
             let [middle, low, high] = &**terms;
             and(compared(middle, AT_LEAST, low), compared(middle, AT_MOST, high))
         }
+        Term::Embedded(expression) if truth => expression.guards(),
         Term::Not(term) => required_for(term, !truth),
         Term::And(terms) => and(required_for(&terms[0], truth), required_for(&terms[1], truth)),
         Term::Or(terms) => or(required_for(&terms[0], truth), required_for(&terms[1], truth)),

@@ -2,7 +2,7 @@
 
 use crate::filter::Budget;
 
-pub(super) struct Like(Vec<Piece>);
+pub(in crate::filter) struct Like(Vec<Piece>);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Piece {
@@ -15,7 +15,7 @@ enum Piece {
 
 impl Like {
     /// Compiles a pattern. Returns `None` if the pattern ends with its escape character.
-    pub(super) fn new(pattern: &str, escape: Option<char>, lower_case: bool) -> Option<Self> {
+    pub(in crate::filter) fn new(pattern: &str, escape: Option<char>, lower_case: bool) -> Option<Self> {
         let exactly = |c: char| Piece::Exactly(if lower_case { c.to_ascii_lowercase() } else { c });
         let mut pieces = Vec::new();
         let mut chars = pattern.chars();
@@ -32,7 +32,7 @@ impl Like {
 
     /// Matches `text`, or returns `None` if the budget runs out. Only the latest `%` ever backtracks, because it can
     /// absorb any text that an earlier one could.
-    pub(super) fn matches(&self, text: &str, budget: &Budget) -> Option<bool> {
+    pub(in crate::filter) fn matches(&self, text: &str, budget: &Budget) -> Option<bool> {
         let (mut pieces, mut text) = (self.0.iter(), text.chars());
         let mut retry = None;
         loop {

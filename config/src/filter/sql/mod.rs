@@ -18,9 +18,11 @@ use sqlparser::tokenizer::Token;
 use waypost_mcl::{BadFilter, Priority};
 
 use self::dialect::Plain;
-use self::like::Like;
-use self::term::{AT_LEAST, AT_MOST, Constant, Term};
-use self::tokens::{SUPPORTED, Screened};
+pub(super) use self::like::Like;
+pub(super) use self::term::{AT_LEAST, AT_MOST, decide};
+use self::term::{Constant, Term};
+pub(super) use self::tokens::Reader;
+use self::tokens::{ReadOperand, SUPPORTED, Screened};
 use super::value::{Arithmetic, Number};
 use super::{Expression, Field, fault, no_such, position};
 
@@ -29,14 +31,23 @@ use super::{Expression, Field, fault, no_such, position};
 const RECURSION: usize = 24;
 
 pub(super) fn parse(text: &str) -> Result<Box<dyn Expression>, BadFilter> {
-    let Screened { tokens, operands } = tokens::screen(text)?;
+    let (tree, operands) = syntax_tree(text, Reader::operand)?;
+    Ok(Box::new(Checker { operands }.condition(&tree)?))
+}
+
+/// Parses a condition. The tree has a placeholder for each operand, and the operands are returned by their positions.
+pub(super) fn syntax_tree<T>(
+    text: &str,
+    operand: ReadOperand<T>,
+) -> Result<(Expr, BTreeMap<u32, T>), BadFilter> {
+    let Screened { tokens, operands } = tokens::screen(text, operand)?;
     let mut parser = Parser::new(&Plain).with_recursion_limit(RECURSION).with_tokens_with_locations(tokens);
     let tree = parser.parse_expr();
     let next = parser.peek_token_ref();
     let end = position(text, text.len());
     let stopped = if next.token == Token::EOF { end } else { next.span.start.column as u32 };
     match tree {
-        Ok(tree) if next.token == Token::EOF => Ok(Box::new(Checker { operands }.condition(&tree)?)),
+        Ok(tree) if next.token == Token::EOF => Ok((tree, operands)),
         Ok(_) => Err(fault(stopped, format!("expected AND, OR or the end, found {}", next.token))),
         Err(ParserError::RecursionLimitExceeded) => Err(fault(
             stopped,
@@ -292,7 +303,7 @@ fn unsupported(expr: &Expr) -> BadFilter {
 }
 
 /// The position of the first operand in `tree`.
-fn start(mut tree: &Expr) -> u32 {
+pub(super) fn start(mut tree: &Expr) -> u32 {
     loop {
         tree = match tree {
             Expr::Value(value) => return value.span.start.column as u32,

@@ -104,11 +104,14 @@ impl Expression for Term {
     }
 }
 
-pub(super) const AT_LEAST: &[Ordering] = &[Ordering::Greater, Ordering::Equal];
-pub(super) const AT_MOST: &[Ordering] = &[Ordering::Less, Ordering::Equal];
+pub(in crate::filter) const AT_LEAST: &[Ordering] = &[Ordering::Greater, Ordering::Equal];
+pub(in crate::filter) const AT_MOST: &[Ordering] = &[Ordering::Less, Ordering::Equal];
 
 /// SQL's OR if `decisive` is true, and AND if it is false. One decisive answer overrides any that are unknown.
-fn decide(decisive: bool, answers: impl IntoIterator<Item = Option<bool>>) -> Option<bool> {
+pub(in crate::filter) fn decide(
+    decisive: bool,
+    answers: impl IntoIterator<Item = Option<bool>>,
+) -> Option<bool> {
     let mut otherwise = Some(!decisive);
     for answer in answers {
         match answer {

@@ -26,13 +26,16 @@ pub(super) const SUPPORTED: &str =
     "filters support = <> < <= > >= + - * / %, AND, OR, NOT, IN, BETWEEN, LIKE and IS";
 
 /// The input for the parser. Every token is on line 1, and its column is its position in the filter.
-pub(super) struct Screened {
+pub(super) struct Screened<T> {
     pub(super) tokens: Vec<TokenWithSpan>,
     /// The operand that each placeholder stands for, by position.
-    pub(super) operands: BTreeMap<u32, Term>,
+    pub(super) operands: BTreeMap<u32, T>,
 }
 
-pub(super) fn screen(text: &str) -> Result<Screened, BadFilter> {
+/// Reads the operand that begins with a token, which is at this position.
+pub(in crate::filter) type ReadOperand<T> = fn(&mut Reader, u32, &Token) -> Result<T, BadFilter>;
+
+pub(super) fn screen<T>(text: &str, operand: ReadOperand<T>) -> Result<Screened<T>, BadFilter> {
     let mut reader = Reader::new(text)?;
     let mut screened = Screened { tokens: Vec::new(), operands: BTreeMap::new() };
     let (mut depth, mut operators) = (0_usize, 0);
@@ -53,7 +56,7 @@ pub(super) fn screen(text: &str) -> Result<Screened, BadFilter> {
                 if screened.tokens.last().is_some_and(|last| ends_operand(&last.token)) {
                     return Err(fault(at, misplaced(&token)));
                 }
-                screened.operands.insert(at, reader.operand(at, &token)?);
+                screened.operands.insert(at, operand(&mut reader, at, &token)?);
                 token = Token::Placeholder(token.to_string());
             }
         }
@@ -84,7 +87,7 @@ fn misplaced(token: &Token) -> String {
     format!("{token} cannot stand here; {SUPPORTED}")
 }
 
-struct Reader {
+pub(in crate::filter) struct Reader {
     tokens: Peekable<vec::IntoIter<(u32, Token)>>,
     /// The position just after the end of the filter.
     end: u32,
@@ -112,6 +115,14 @@ impl Reader {
         self.tokens.next().unwrap_or((self.end, Token::EOF))
     }
 
+    /// Takes the next token if it is one of these words, and starts at this position.
+    pub(in crate::filter) fn take_suffix(&mut self, at: u32, words: &[&str]) -> Option<String> {
+        let is_suffix = |(start, token): &(u32, Token)| {
+            *start == at && matches!(token, Token::Word(it) if is_one_of(it, words))
+        };
+        self.tokens.next_if(is_suffix).map(|(_, token)| token.to_string())
+    }
+
     fn take(&mut self, wanted: &Token) -> bool {
         self.tokens.next_if(|(_, token)| token == wanted).is_some()
     }
@@ -122,7 +133,7 @@ impl Reader {
     }
 
     /// Reads the operand that begins with `first`.
-    fn operand(&mut self, at: u32, first: &Token) -> Result<Term, BadFilter> {
+    pub(super) fn operand(&mut self, at: u32, first: &Token) -> Result<Term, BadFilter> {
         match first {
             Token::SingleQuotedString(text) => Ok(Term::Constant(Constant::Text(text.clone()))),
             Token::Number(digits, false) => match Number::parse(digits) {

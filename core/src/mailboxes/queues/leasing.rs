@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use waypost_mcl::protocol::Verdict;
-use waypost_mcl::{Backoff, Content, Failure, Lease, Place, Priority};
+use waypost_mcl::{Backoff, Failure, Lease, Place, Priority};
 use waypost_routing::Time;
 
 use super::holds::Hold;
@@ -277,8 +277,8 @@ impl Queue {
     pub(super) fn settle(&mut self, tx: &mut Txn, slot: QueueSlot, verdict: Verdict) -> Result<()> {
         tx.counters.acknowledged += u64::from(matches!(verdict, Verdict::Ack | Verdict::Reply(_)));
         match verdict {
-            Verdict::Ack => self.finish(tx, slot, Ok(Content::default())),
-            Verdict::Reply(content) => self.finish(tx, slot, Ok(content)),
+            Verdict::Ack => self.finish(tx, slot, Ok(None)),
+            Verdict::Reply(content) => self.finish(tx, slot, Ok(Some(content))),
             Verdict::Reject(reason) => self.finish(tx, slot, Err(Failure::Rejected(reason))),
             Verdict::Extend(time) => {
                 self.change_hold(tx, slot, Hold::Until(tx.now + time));

@@ -32,7 +32,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use waypost_config::settings::{QueueSettings, Settings};
 use waypost_mcl::protocol::Verdict;
-use waypost_mcl::{Content, Failure, Lease, Message, MessageId, Place, QueueName, QueueStatus};
+use waypost_mcl::{Failure, Lease, Message, MessageId, Place, QueueName, QueueStatus};
 use waypost_routing::Time;
 
 use crate::model::{Ended, Entry, Mailbox, Result, RetryInfo, StoredMessage};
@@ -219,7 +219,7 @@ impl Queues {
     fn append(&mut self, tx: &mut Txn, name: &QueueName, entry: Entry<'_>) -> Result<u64> {
         // A request must have one outcome, however many groups read it. So it gets an empty reply here.
         for request in entry.messages.iter().filter(|stored| stored.reply_to.is_some()) {
-            end_on_entry(tx, name, &entry, request, Ok(Content::default()));
+            end_on_entry(tx, name, &entry, request, Ok(None));
         }
         self.note_growth(tx.running_time(), name);
         let stream = self.streams.get_mut(name).expect("the caller has checked that the stream exists");

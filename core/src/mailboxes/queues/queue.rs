@@ -30,7 +30,7 @@ const MESSAGE_BYTES: usize = 16;
 const ENDING_WORK: usize = 6 << 10;
 
 /// How a message ends: with the content of its reply, which may be empty, or with a failure.
-pub(super) type Ending = Result<Content, Failure>;
+pub(super) type Ending = Result<Option<Content>, Failure>;
 
 /// A best-effort message, which a queue keeps only in memory.
 pub(super) type BestEffort = (Message, Life);

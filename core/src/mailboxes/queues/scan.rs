@@ -178,8 +178,8 @@ impl Search<'_> {
         };
         // A group queues all its messages at one priority, but a filter sees the one that the sender gave.
         let sent_at = run.logged.map_or(run.first.priority, |logged| logged.priority);
-        run.read(store, slot.offset, |StoredMessage { content, topic, .. }| {
-            let subject = Subject::new(content, sent_at, &run.source.origin, topic.as_ref());
+        run.read(store, slot.offset, |stored @ StoredMessage { content, .. }| {
+            let subject = stored.subject(&run.source, sent_at);
             let is_wanted = self.scan.wants(&self.queue.totals, &subject);
             if is_wanted {
                 self.unpaid_work += subject.work();

@@ -87,7 +87,7 @@ impl Segment {
 
     /// One of the segment's messages, as a filter sees it.
     pub(super) fn subject<'a>(&'a self, stored: &'a StoredMessage) -> Subject<'a> {
-        Subject::new(&stored.content, self.first.priority, &self.source.origin, stored.topic.as_ref())
+        stored.subject(&self.source, self.first.priority)
     }
 }
 

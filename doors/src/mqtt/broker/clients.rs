@@ -16,6 +16,7 @@ use super::merging::Advertised;
 use super::record::{ClientKey, Will};
 use super::subscribers::Subscribers;
 use crate::door::Health;
+use crate::mqtt::feed::{self, Budget};
 use crate::mqtt::link::Link;
 use crate::tokens::{POLL_INTERVAL, TokenFiles, TokenHash};
 
@@ -59,6 +60,12 @@ impl Shared {
         self.tokens.get(token)
     }
 
+    /// Whether a token has this name in the audit log.
+    pub(super) fn has_token(&mut self, who: &str) -> bool {
+        self.current_grant(&TokenHash::default());
+        self.tokens.values().any(|grant| grant.who == who)
+    }
+
     pub(super) fn is_revoked(&self, token: &TokenHash) -> bool {
         !self.tokens.contains_key(token)
     }
@@ -73,6 +80,8 @@ pub(super) struct Broker {
     pub(super) lookups: Notify,
     /// This lock is held while the agent is asked to change a subscription.
     pub(super) advertised: tokio::sync::Mutex<Advertised>,
+    /// The memory for the large bodies that sessions read from their queues.
+    pub(super) budget: Budget,
     shared: Mutex<Shared>,
     audit: AuditLog,
 }
@@ -95,6 +104,7 @@ impl Broker {
             closing,
             lookups,
             advertised,
+            budget: feed::budget(),
             shared: shared.into(),
             audit: site.audit().clone(),
         }

@@ -19,7 +19,7 @@ use crate::mqtt::codec::{self, ALIASES, Fault, Packet, Publish, QoS};
 use crate::mqtt::feed::{self, Feed, Held};
 use crate::mqtt::flows::RECEIVE_MAXIMUM;
 use crate::mqtt::link::Link;
-use crate::mqtt::publication::{CLIENT, Publication, expiry_interval};
+use crate::mqtt::publication::{BROKER_TOPICS, Publication, Refused, expiry_interval};
 use crate::tokens::TokenHash;
 
 /// Why a connection ends.
@@ -78,9 +78,9 @@ pub(super) async fn serve(session: &mut Session, arrival: Box<Arrival>) {
     session.exchange.flows.disconnect();
     drop((next, feed));
     if session.broker.closing.is_cancelled() {
-        Box::pin(link.close()).await;
+        Box::pin(link.socket.close()).await;
     } else {
-        tokio::spawn(link.close().map(|()| drop(place)));
+        tokio::spawn(link.socket.close().map(|()| drop(place)));
     }
 }
 
@@ -100,6 +100,7 @@ impl<'a> Connection<'a> {
         let max_packet_size = Some(table.max_packet.bytes() as u32);
         let session_present = session.begin(&mut arrival, expiry).await.ok()?;
 
+        session.exchange.flows.stops_at_refusal = !is_version_5;
         let Arrival { key, mut link, connect, token, place, .. } = *arrival;
         let ack = ConnectAck {
             session_present,
@@ -112,7 +113,7 @@ impl<'a> Connection<'a> {
             ..ConnectAck::default()
         };
         link.send(ack.into()).ok()?;
-        link.heard_at = Instant::now();
+        link.socket.heard_at = Instant::now();
         let id = session.id?;
         session.broker.shared().subscribers.get(id)?.is_online = true;
         let keepalive = Some(imposed.unwrap_or(asked_keepalive)).filter(|&seconds| seconds > 0);
@@ -142,12 +143,13 @@ impl<'a> Connection<'a> {
             if was_full && may_read {
                 continue;
             }
-            let deadlines = [self.silent_until(), self.link.write_deadline(), self.session.exchange.retry_at];
+            let deadlines =
+                [self.silent_until(), self.link.socket.write_deadline(), self.session.exchange.retry_at];
             let due = deadlines.into_iter().flatten().min();
             let (is_waiting, feed) = (is_waiting && self.feed.is_some(), self.feed.as_mut());
             tokio::select! {
                 biased;
-                moved = self.link.transfer(may_read) => moved.map_err(|_| End::Left)?,
+                moved = self.link.socket.transfer(may_read) => moved.map_err(|_| End::Left)?,
                 () = self.session.wake.notified() => {}
                 item = async { feed?.try_next().await.transpose() }, if is_waiting => self.take_stored(item)?,
                 () = self.session.broker.closing.cancelled() => {}
@@ -157,11 +159,11 @@ impl<'a> Connection<'a> {
     }
 
     fn silent_until(&self) -> Option<Instant> {
-        self.silence.map(|silence| self.link.heard_at + silence)
+        self.silence.map(|silence| self.link.socket.heard_at + silence)
     }
 
-    fn check_deadlines(&self) -> Result<(), End> {
-        let is_late = [self.silent_until(), self.link.write_deadline()]
+    fn check_deadlines(&mut self) -> Result<(), End> {
+        let is_late = [self.silent_until(), self.link.socket.write_deadline()]
             .into_iter()
             .flatten()
             .any(|it| it <= Instant::now());
@@ -247,7 +249,11 @@ impl<'a> Connection<'a> {
         }
         let (id, Session { exchange, key, .. }) =
             (publish.packet_id.zip(Some(publish.qos)), &mut *self.session);
-        exchange.flows.publish(id, Publication::new(publish, (CLIENT, &key.client_id)));
+        let is_dropped = publish.topic.starts_with(BROKER_TOPICS);
+        exchange.flows.publish(
+            id,
+            if is_dropped { Err(Refused::SKIPPED) } else { Publication::new(publish, &key.headers()) },
+        );
         if self.link.codec.is_version_5() && exchange.flows.unanswered() > RECEIVE_MAXIMUM.get().into() {
             let text = format!("at most {RECEIVE_MAXIMUM} publications may be unanswered");
             return Err(Fault::new(Reason::ReceiveMaximumExceeded, text));
@@ -277,14 +283,14 @@ impl<'a> Connection<'a> {
     /// Sends the publications that are ready, as far as the client takes them. Returns whether it would take another.
     fn send_publications(&mut self) -> Result<bool, Fault> {
         let window = self.window.min(self.session.broker.shared().subscribers.share_of_memory());
-        while !self.link.is_busy() {
+        while !self.link.socket.output.is_busy() {
             if self.next.is_none() && !self.fetch(window)? {
                 return Ok(true);
             }
             let Some(next) = &self.next else { continue };
             let flows = &self.session.exchange.flows;
             let id = match &next.held {
-                Some(held) if self.session.exchange.row.is_some() => held.packet_id(),
+                Some(held) if self.session.exchange.row.is_some() => feed::packet_id(held),
                 _ => self.last_id.checked_add(1).unwrap_or(NonZeroU16::MIN),
             };
             if next.publish.qos != QoS::AtMostOnce && (flows.in_flight() >= window || !flows.is_free(id)) {
@@ -305,7 +311,7 @@ impl<'a> Connection<'a> {
             publish.qos == QoS::ExactlyOnce && held.as_ref().is_some_and(|held| held.attempt() > 1);
         // The token may have been created again, with fewer rights, since the copy was stored.
         let is_forbidden = exchange.sender.limit.as_ref().filter(|_| held.is_some()).is_some_and(|limit| {
-            !Topic::from_levels(&publish.topic).is_ok_and(|topic| limit.may_receive(&topic.folded()))
+            !Topic::from_levels(&publish.topic).is_ok_and(|topic| limit.may_subscribe(&topic.folded()))
         });
         let unsent = if is_forbidden || (left == Some(Duration::ZERO) && !may_have_begun) {
             held
@@ -332,7 +338,13 @@ impl<'a> Connection<'a> {
                 return Ok(true);
             }
             if subscriber.has_queue && self.feed.is_none() {
-                self.feed = Some(feed::open(&broker.client, &subscriber.queue, 2 * prefetch, u64::MAX));
+                self.feed = Some(feed::open(
+                    &broker.client,
+                    &subscriber.queue,
+                    2 * prefetch,
+                    u64::MAX,
+                    broker.budget.clone(),
+                ));
             }
         }
         let Some(item) = self.feed.as_mut().and_then(|feed| feed.try_next().now_or_never()) else {
@@ -345,7 +357,7 @@ impl<'a> Connection<'a> {
         let (held, body) = item.unwrap_or(Err(waypost_mcl::Error::Closed)).map_err(agent_fault)?;
         let mut shared = self.session.broker.shared();
         shared.subscribers.get(self.id).into_iter().for_each(|it| it.queued = it.queued.saturating_sub(1));
-        match body.ok().and_then(|body| codec::load(&body)) {
+        match body.ok().and_then(codec::load) {
             Some(publish) => {
                 let has_expiry =
                     publish.properties.as_ref().is_some_and(|it| it.message_expiry_interval.is_some());

@@ -13,10 +13,10 @@ use bytes::Bytes;
 use futures_util::{FutureExt, TryStreamExt};
 use tokio::time::{Instant, sleep, sleep_until};
 use waypost_config::MqttConfig;
-use waypost_mcl::limits::{BATCH, BODY, LONGEST_TIME};
+use waypost_mcl::limits::{BATCH, BODY, DOOR_BYTES, DOOR_MESSAGES, LONGEST_TIME};
 use waypost_mcl::protocol::{DoorTransaction, Verdict};
 use waypost_mcl::{
-    Address, Content, Error, ErrorKind, Message, MessageId, Options, Pattern, Priority, Qos, Recipients, wire,
+    Address, Content, Error, ErrorKind, Message, MessageId, Options, Priority, Qos, Recipients, wire,
 };
 
 use super::clients::Broker;
@@ -24,10 +24,12 @@ use super::record::SessionId;
 use super::subscribers::Copy;
 use crate::door::pause;
 use crate::mqtt::codec::{self, Publish};
-use crate::mqtt::exchange::{LONGEST_PAUSE, Sends};
+
 use crate::mqtt::feed::{self, Held};
 use crate::mqtt::filter::Filter;
 use crate::mqtt::publication::to_packet;
+use crate::mqtt::retained;
+use crate::sends::{LONGEST_PAUSE, Sends};
 
 /// Starts the names of the rows that say how far a message has been copied.
 const PROGRESS: &str = "mqtt/progress/";
@@ -78,18 +80,22 @@ impl FanOut<'_> {
         self.progress.extend(
             client.door_rows(PROGRESS).await?.iter().filter_map(|(_, row)| wire::decode_known(row).ok()),
         );
-        let mut feed = feed::open(client, &MqttConfig::queue(), 4 * BATCH, table.max_packet.bytes());
+        let mut feed =
+            feed::open(client, &MqttConfig::queue(), 4 * BATCH, table.max_packet.bytes(), feed::budget());
         health.clear();
         loop {
-            while let Some((session, filter)) = self.due_lookup() {
+            // Lookups take turns with new messages, since each may search many values.
+            let lookup = self.broker.shared().subscribers.begin_due_lookup();
+            if let Some((session, filter)) = lookup {
                 self.give_retained(session, &filter).await?;
             }
             let due = self.broker.shared().subscribers.lookups.first().map(|(time, ..)| *time);
             let mut next = tokio::select! {
                 biased;
-                () = self.broker.lookups.notified() => None,
-                () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => None,
                 next = feed.try_next() => next?,
+                () = self.broker.lookups.notified() => None,
+                () = std::future::ready(()), if due.is_some_and(|due| due <= Instant::now()) => None,
+                () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => None,
             };
             let mut taken = 0;
             while let Some((held, body)) = next.take() {
@@ -109,28 +115,14 @@ impl FanOut<'_> {
         self.tasks.len() >= 2 * BATCH || self.task_bytes >= BODY
     }
 
-    fn due_lookup(&self) -> Option<(SessionId, Filter)> {
-        let lookups = &mut self.broker.shared().subscribers.lookups;
-        lookups.first().filter(|(time, ..)| *time <= Instant::now())?;
-        lookups.pop_first().map(|(_, session, filter)| (session, filter))
-    }
-
-    /// The newest value of each topic that matches a pattern, whichever site has published it.
-    async fn newest(&self, pattern: &Pattern) -> Result<Vec<Message>, Error> {
-        let values = self.broker.client.retained(pattern, None).await?;
-        let of_topics = values.chunk_by(|one, next| one.topic == next.topic);
-        let newest = of_topics.filter_map(|values| values.iter().max_by_key(|value| value.sent));
-        Ok(newest
-            .filter(|value| !value.body().is_empty() || value.content.large.is_some())
-            .cloned()
-            .collect())
-    }
-
     async fn give_retained(&mut self, session: SessionId, filter: &Filter) -> Result<(), Error> {
         let Broker { client, table, .. } = self.broker;
-        let values = self.newest(&filter.pattern).await?;
-        let lacking = self.broker.shared().subscribers.looked_up(session, filter, values);
-        for (value, copy) in lacking {
+        let mut topics = Box::pin(client.retained_by_topic(filter.pattern.clone(), None, None));
+        while let Some(values) = topics.try_next().await? {
+            let Some(value) = retained::newest(values) else { continue };
+            let Some(copy) = self.broker.shared().subscribers.copy_of_value(session, filter, &value) else {
+                continue;
+            };
             match feed::body_of(client, &value.content, table.max_packet.bytes()).await {
                 Ok(body) => self.distribute(&value, None, body, vec![copy]),
                 Err(why) => self
@@ -141,11 +133,17 @@ impl FanOut<'_> {
                 self.commit().await?;
             }
         }
-        self.commit().await
+        self.commit().await?;
+        self.broker.shared().subscribers.end_lookup(session, filter);
+        Ok(())
     }
 
     async fn route(&mut self, held: Held, body: Result<Bytes, String>) -> Result<(), Error> {
         let message = held.message();
+        let lookups = self.broker.shared().subscribers.begin_lookups_before(message);
+        for (session, filter) in lookups {
+            Box::pin(self.give_retained(session, &filter)).await?;
+        }
         let mut copies = match &message.topic {
             // This site's own values are found by the lookups.
             Some(_) if message.extra.is_replayed && *message.id.origin() == self.broker.client.site() => {
@@ -158,10 +156,7 @@ impl FanOut<'_> {
             }
         };
         // A value that arrives after its subscription's lookup is passed on only if it is the topic's newest.
-        if let Some(topic) =
-            message.topic.as_ref().filter(|_| message.extra.is_replayed && !copies.is_empty())
-            && self.newest(&topic.as_str().parse()?).await?.iter().all(|value| value.id != message.id)
-        {
+        if !copies.is_empty() && retained::is_outdated(&self.broker.client, message).await? {
             copies.clear();
         }
         let done_through = self.progress.get(&message.id).copied();
@@ -226,14 +221,18 @@ impl FanOut<'_> {
 
     /// How many tasks fit in a commit that stores at most so many copies.
     fn fitting(&self, most: usize) -> usize {
-        let (mut copies, mut acknowledged, mut bytes) = (0, 0, 0);
+        let (mut copies, mut acknowledged, mut bytes, mut was_shared) = (0, 0, 0, false);
         let fits = |task: &&Task| match task {
-            Task::Store(original, _) => {
-                (copies, bytes) = (copies + 1, bytes + codec::size(&original.publish));
-                copies == 1 || (copies <= most && bytes <= BODY)
+            Task::Store(original, copy) => {
+                (copies, bytes) = (copies + 1, bytes + codec::size(&original.publish).min(BODY + 1));
+                // The row of progress does not cover a message's shared copies, so they stay in one commit.
+                let belongs_to_last = std::mem::replace(&mut was_shared, copy.is_shared);
+                copies == 1
+                    || (copies <= most && bytes <= BODY)
+                    || (belongs_to_last && bytes <= DOOR_BYTES && copies <= DOOR_MESSAGES)
             }
             Task::Acknowledge(_) => {
-                acknowledged += 1;
+                (acknowledged, was_shared) = (acknowledged + 1, false);
                 acknowledged <= BATCH
             }
         };

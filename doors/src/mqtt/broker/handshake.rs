@@ -9,14 +9,15 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use waypost_mcl::access::Grant;
-use waypost_mcl::{SiteName, is_unprintable};
+use waypost_mcl::is_unprintable;
 
 use super::clients::{Arrival, Broker};
 use super::record::{ClientKey, Will};
 use super::transport::{self, Accepted};
 use crate::mqtt::codec::{Codec, Fault};
 use crate::mqtt::link::Link;
-use crate::tokens::TokenHash;
+use crate::mqtt::publication::BROKER_TOPICS;
+use crate::tokens::{self, TokenHash};
 
 /// How long a client has for TLS, WebSocket and its CONNECT.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
@@ -62,7 +63,7 @@ pub(super) async fn greet(
             let _ = link.send(
                 ConnectAck { reason_code, reason_string: Some(text.into()), ..Default::default() }.into(),
             );
-            link.close().await;
+            link.socket.close().await;
             None
         }
     }
@@ -70,10 +71,10 @@ pub(super) async fn greet(
 
 async fn read_connect(link: &mut Link) -> io::Result<Result<Connect, Refusal>> {
     link.codec = loop {
-        match Codec::for_client(&mut link.input, CONNECT_BYTES) {
+        match Codec::for_client(&mut link.socket.input, CONNECT_BYTES) {
             Ok(Some(codec)) => break codec,
-            Ok(None) => link.transfer(true).await?,
-            Err(_) if link.input.get(2..8) == Some(b"\0\x04MQTT") && link.input[0] == 0x10 => {
+            Ok(None) => link.socket.transfer(true).await?,
+            Err(_) if link.socket.input.get(2..8) == Some(b"\0\x04MQTT") && link.socket.input[0] == 0x10 => {
                 return Ok(Err((
                     Reason::UnsupportedProtocolVersion,
                     "only MQTT 3.1, 3.1.1 and 5 are spoken".into(),
@@ -121,11 +122,9 @@ fn authenticate(
         };
         return Err((Reason::NotAuthorized, refusal.into()));
     };
-    let token = blake3::hash(password.trim_ascii()).into();
-    let is_named = |grant: &&Grant| {
-        let is_it = |name: SiteName| grant.who.strip_prefix("token ") == Some(name.as_str());
-        connect.username.as_ref().is_none_or(|name| name.parse().is_ok_and(is_it))
-    };
+    let token = tokens::hash_of(password);
+    let is_named =
+        |grant: &&Grant| connect.username.as_ref().is_none_or(|name| tokens::is_named(grant, name));
     match broker.shared().current_grant(&token).filter(is_named) {
         Some(grant) => Ok((grant.clone(), Some(token))),
         None => Err((
@@ -155,7 +154,7 @@ fn check(
     if shared.slots.len() >= SESSIONS && !shared.slots.contains_key(&key) {
         return Err((Reason::QuotaExceeded, format!("the site has its limit of {SESSIONS} sessions")));
     }
-    let will = connect.last_will.take().map(Will::new);
+    let will = connect.last_will.take().filter(|will| !will.topic.starts_with(BROKER_TOPICS)).map(Will::new);
     match will.as_ref().map(|will| will.publication(&key)).transpose() {
         Ok(Some(it)) if grant.limit.as_ref().is_some_and(|limit| !limit.may_send(&it.topic.folded(), "")) => {
             Err((Reason::NotAuthorized, format!("{} may not send its will to {}", grant.who, it.topic)))

@@ -22,8 +22,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::select_all;
-use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -35,6 +33,7 @@ use waypost_site::{HostPort, Site};
 use self::clients::Broker;
 use self::session::Session;
 use crate::door::{Context, Door, DoorError, Service, propagate_panic};
+use crate::socket::Ports;
 use crate::web::tls;
 
 /// The most connections that have not yet sent a valid CONNECT. Further ones wait to be accepted.
@@ -61,10 +60,8 @@ impl Door for MqttConfig {
     }
 
     fn open(&self, site: &Site) -> Result<Service, DoorError> {
-        let files = self.certificate_file.as_ref().zip(self.key_file.as_ref());
-        let tls = files
-            .map(|(certificate, key)| tls::acceptor(&site.dir().join(certificate), &site.dir().join(key)));
-        let (tls, table, site) = (tls.transpose()?, self.clone(), site.clone());
+        let tls = tls::site_acceptor(site, self.certificate_file.as_deref(), self.key_file.as_deref())?;
+        let (table, site) = (self.clone(), site.clone());
         Ok(Service::new(async move |context: Context| run(table, site, tls, context).await))
     }
 }
@@ -72,8 +69,7 @@ impl Door for MqttConfig {
 async fn run(table: MqttConfig, site: Site, tls: Option<TlsAcceptor>, context: Context) {
     let Context { client, listeners, closing, health, .. } = context;
     let acceptors = table.listeners().map(|(_, is_tls)| tls.clone().filter(|_| is_tls));
-    let ports = Vec::from_iter(listeners.into_iter().zip(acceptors));
-    ports.iter().for_each(|(listener, tls)| announce(listener, tls.is_some()));
+    let ports = Ports::new("mqtt", listeners, acceptors);
     let broker = Arc::new(Broker::new(table, &site, client, health, closing.begun.clone()));
     let mut tasks = JoinSet::new();
     let serving = async {
@@ -94,14 +90,6 @@ async fn run(table: MqttConfig, site: Site, tls: Option<TlsAcceptor>, context: C
     tasks.shutdown().await;
 }
 
-fn announce(listener: &TcpListener, is_tls: bool) {
-    let Ok(address) = listener.local_addr() else { return };
-    tracing::info!("the MQTT broker is at {}://{address}", if is_tls { "mqtts" } else { "mqtt" });
-    if !is_tls && !address.ip().to_canonical().is_loopback() {
-        tracing::warn!("{address} takes MQTT without TLS, so tokens and messages can be read on the network");
-    }
-}
-
 /// Starts a task for each stored session, and deletes the queues of those that have ended.
 async fn restore(broker: &Arc<Broker>, tasks: &mut JoinSet<()>) -> Result<(), Error> {
     let records = record::load(&broker.client).await?;
@@ -113,35 +101,27 @@ async fn restore(broker: &Arc<Broker>, tasks: &mut JoinSet<()>) -> Result<(), Er
     Ok(())
 }
 
-async fn accept(
-    broker: &Arc<Broker>,
-    ports: &[(TcpListener, Option<TlsAcceptor>)],
-    tasks: &mut JoinSet<()>,
-) -> Infallible {
+async fn accept(broker: &Arc<Broker>, ports: &Ports, tasks: &mut JoinSet<()>) -> Infallible {
     let connections = Arc::new(Semaphore::new(broker.table.max_connections.get().into()));
     let handshakes = Arc::new(Semaphore::new(HANDSHAKES));
     let permit = async |of: &Arc<Semaphore>| of.clone().acquire_owned().await.expect("it is never closed");
     loop {
         let next = async {
             let permits = (permit(&connections).await, permit(&handshakes).await);
-            (permits, select_all(ports.iter().map(|(listener, _)| Box::pin(listener.accept()))).await)
+            (permits, ports.accept().await)
         };
         tokio::select! {
             Some(ended) = tasks.join_next() => propagate_panic(ended),
-            ((place, turn), (accepted, port, _)) = next => match accepted {
-                Ok((socket, _)) => {
-                    let (broker, tls) = (broker.clone(), ports[port].1.clone());
-                    tasks.spawn(async move {
-                        let arrival = Box::pin(handshake::greet(&broker, socket, tls, place)).await;
-                        drop(turn);
-                        if let Some(session) = arrival.and_then(|arrival| Session::welcome(broker, arrival)) {
-                            session.run().await;
-                        }
-                    });
-                }
-                // The likely cause is a lack of file descriptors, which passes as other connections close.
-                Err(_) => sleep(Duration::from_millis(100)).await,
-            },
+            ((place, turn), (socket, tls)) = next => {
+                let broker = broker.clone();
+                tasks.spawn(async move {
+                    let arrival = Box::pin(handshake::greet(&broker, socket, tls, place)).await;
+                    drop(turn);
+                    if let Some(session) = arrival.and_then(|arrival| Session::welcome(broker, arrival)) {
+                        session.run().await;
+                    }
+                });
+            }
         }
     }
 }

@@ -13,7 +13,7 @@ use waypost_mcl::{Client, Error, QueueName, wire};
 
 use crate::mqtt::codec::{self, Publish, QoS};
 use crate::mqtt::flows::Unfinished;
-use crate::mqtt::publication::{CLIENT, Publication, Refused};
+use crate::mqtt::publication::{CLIENT, Publication, Refused, USER};
 
 const RECORDS: &str = "mqtt/session/";
 const FLOWS: &str = "mqtt/flows/";
@@ -23,6 +23,13 @@ const FLOWS: &str = "mqtt/flows/";
 pub(super) struct ClientKey {
     pub(super) who: Arc<str>,
     pub(super) client_id: Arc<str>,
+}
+
+impl ClientKey {
+    /// The headers that name this client in its publications.
+    pub(super) fn headers(&self) -> [(&'static str, Option<&str>); 2] {
+        [(CLIENT, Some(&self.client_id)), (USER, crate::tokens::name_in(&self.who))]
+    }
 }
 
 /// A random number for one session. A client that starts afresh gets another.
@@ -53,6 +60,8 @@ pub(super) struct Wishes {
     pub(super) no_local: bool,
     pub(super) retain_as_published: bool,
     pub(super) wants_retained: bool,
+    /// Whether the subscription's retained values have still to be looked up.
+    pub(super) awaits_retained: bool,
     pub(super) id: Option<NonZeroU32>,
 }
 
@@ -95,7 +104,7 @@ impl Will {
     }
 
     pub(super) fn publication(&self, key: &ClientKey) -> Result<Publication, Refused> {
-        Publication::new(codec::load(&self.packet).ok_or(Refused::SKIPPED)?, (CLIENT, &key.client_id))
+        Publication::new(codec::load(self.packet.clone()).ok_or(Refused::SKIPPED)?, &key.headers())
     }
 }
 

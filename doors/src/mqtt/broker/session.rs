@@ -15,11 +15,14 @@ use waypost_mcl::{Error, wire};
 
 use super::clients::{Arrival, Broker, Slot};
 use super::connection;
-use super::record::{ClientKey, Record, SessionId, Will};
+use super::record::{ClientKey, Record, SessionId, Will, Wishes};
 use crate::mqtt::codec::Fault;
 use crate::mqtt::exchange::Exchange;
 use crate::mqtt::filter::Filter;
 use crate::mqtt::flows::Unfinished;
+
+/// How long a session outlasts its token. A token that is created again within that time finds its sessions.
+const AFTER_REVOCATION: Duration = Duration::from_secs(24 * 3600);
 
 pub(super) struct Session {
     pub(super) broker: Arc<Broker>,
@@ -34,6 +37,8 @@ pub(super) struct Session {
     is_stored: bool,
     pub(super) has_changed: bool,
     disconnected_at: Instant,
+    /// Since when the session's token has been missing.
+    revoked_at: Option<Instant>,
 }
 
 impl Session {
@@ -48,6 +53,7 @@ impl Session {
             is_stored: false,
             has_changed: false,
             disconnected_at: Instant::now(),
+            revoked_at: None,
             broker,
             key,
             wake,
@@ -79,9 +85,13 @@ impl Session {
             for (filter, wishes) in
                 subscriptions.iter().filter_map(|(text, it)| Some((Filter::parse(text).ok()?, *it)))
             {
-                shared.subscribers.subscribe(id, &filter, wishes, None);
+                shared.subscribers.subscribe(id, &filter, Wishes { awaits_retained: false, ..wishes }, None);
+                if wishes.awaits_retained {
+                    shared.subscribers.ask_for_retained(id, filter, Instant::now());
+                }
             }
         }
+        let expiry_seconds = expiry_seconds.min(broker.table.max_expiry_seconds());
         let mut session = Self::new(broker, key, wake, unfinished);
         session.exchange.row = Some(id.flows_row());
         Self { id: Some(id), expiry_seconds, will, is_stored: true, ..session }
@@ -102,7 +112,7 @@ impl Session {
             match arrival {
                 Some(arrival) => {
                     connection::serve(&mut self, arrival).await;
-                    self.disconnected_at = Instant::now();
+                    (self.disconnected_at, self.revoked_at) = (Instant::now(), None);
                 }
                 None => Box::pin(self.wait_offline()).await,
             }
@@ -111,8 +121,11 @@ impl Session {
 
     /// Does what is due without a connection, and waits until more is, or the client comes back.
     async fn wait_offline(&mut self) {
+        self.check_token();
         let after = |seconds: u32| self.disconnected_at + Duration::from_secs(seconds.into());
         let expires = self.id.filter(|_| self.expiry_seconds < u32::MAX).map(|_| after(self.expiry_seconds));
+        let expires =
+            expires.into_iter().chain(self.id.and(self.revoked_at).map(|it| it + AFTER_REVOCATION)).min();
         let will_due = self.will.as_ref().map(|will| after(will.delay_seconds.min(self.expiry_seconds)));
         let now = Instant::now();
         if will_due.is_some_and(|due| due <= now) {
@@ -142,6 +155,16 @@ impl Session {
         }
     }
 
+    /// Notes whether the session's token still exists. A revoked token's will is not published.
+    fn check_token(&mut self) {
+        let is_revoked = match crate::tokens::name_in(&self.key.who) {
+            Some(_) => !self.broker.shared().has_token(&self.key.who),
+            None => !self.broker.table.anonymous,
+        };
+        self.revoked_at = is_revoked.then(|| self.revoked_at.unwrap_or_else(Instant::now));
+        self.has_changed |= self.will.take_if(|_| is_revoked).is_some();
+    }
+
     fn publish_will(&mut self) {
         if let Some(will) = self.will.take() {
             self.exchange.flows.publish(None, will.publication(&self.key));
@@ -151,6 +174,13 @@ impl Session {
 
     pub(super) async fn commit(&mut self) -> Result<(), Fault> {
         let result = self.exchange.commit().await;
+        let take_flag = |id| {
+            self.broker.shared().subscribers.get(id).is_some_and(|it| std::mem::take(&mut it.has_looked_up))
+        };
+        if self.expiry_seconds > 0 && self.id.is_some_and(take_flag) {
+            self.has_changed = true;
+            let _ = Box::pin(self.save_changes()).await;
+        }
         if let Some(id) = self.exchange.last_id.take() {
             let last = &mut self.broker.shared().last_id;
             *last = last.take().filter(|last| last.epoch() == id.epoch() && *last > id).or(Some(id));
@@ -196,7 +226,8 @@ impl Session {
             .into_iter()
             .flat_map(|it| it.subscriptions())
             .map(|(filter, _)| filter.clone());
-        for filter in Vec::from_iter(filters.filter(|filter| !limit.may_receive(&filter.pattern.folded()))) {
+        for filter in Vec::from_iter(filters.filter(|filter| !limit.may_subscribe(&filter.pattern.folded())))
+        {
             subscribers.unsubscribe(id, &filter);
         }
     }

@@ -33,8 +33,9 @@ struct Subscription {
     wishes: Wishes,
     /// The last publication that a client had stored when the subscription was made. It may still be on its way here.
     since: Option<MessageId>,
-    /// Whether the subscription's retained values have still to be looked up.
-    awaits_retained: bool,
+
+    /// When the retained values are to be looked up, unless that has begun.
+    lookup_at: Option<Instant>,
     /// The retained values that the subscription has lately been given, so that it gets none twice or out of order.
     given: HashMap<Topic, (MessageId, SystemTime)>,
 }
@@ -48,13 +49,15 @@ impl Subscription {
         let is_outdated_by = |(id, sent): &(MessageId, SystemTime)| {
             *id == message.id || (id.origin() == message.id.origin() && message.sent < *sent)
         };
-        self.since.as_ref().is_some_and(is_before)
+        (self.since.as_ref().is_some_and(is_before) && message.content.header(CLIENT).is_some())
             || (message.retained && self.given.get(topic).is_some_and(is_outdated_by))
     }
 }
 
 pub(super) struct Subscriber {
-    client_id: Arc<str>,
+    key: ClientKey,
+    /// Whether a lookup has ended since the session's record was written.
+    pub(super) has_looked_up: bool,
     pub(super) queue: QueueName,
     is_durable: bool,
     pub(super) is_online: bool,
@@ -135,7 +138,8 @@ impl Subscribers {
     /// Adds a session with no subscriptions.
     pub(super) fn insert(&mut self, id: SessionId, key: &ClientKey, is_durable: bool, wake: Arc<Notify>) {
         let subscriber = Subscriber {
-            client_id: key.client_id.clone(),
+            key: key.clone(),
+            has_looked_up: false,
             queue: id.queue(key),
             is_durable,
             is_online: false,
@@ -182,12 +186,12 @@ impl Subscribers {
         let subscriptions =
             &mut self.sessions.get_mut(&id).expect("a session subscribes for itself").subscriptions;
         if let Some(existing) = subscriptions.get_mut(filter) {
-            existing.wishes = wishes;
+            existing.wishes = Wishes { awaits_retained: existing.wishes.awaits_retained, ..wishes };
             return false;
         }
         subscriptions.insert(
             filter.clone(),
-            Box::new(Subscription { wishes, since, awaits_retained: false, given: HashMap::new() }),
+            Box::new(Subscription { wishes, since, lookup_at: None, given: HashMap::new() }),
         );
         self.index.insert(&filter.pattern, None, (id, filter.clone()));
         (self.count, self.has_changed) = (self.count + 1, true);
@@ -211,36 +215,62 @@ impl Subscribers {
 
     /// Has a subscription's retained values looked up at a time, unless that is arranged already.
     pub(super) fn ask_for_retained(&mut self, id: SessionId, filter: Filter, at: Instant) {
-        if let Some(subscription) = self.subscription(id, &filter).filter(|it| !it.awaits_retained) {
-            (subscription.awaits_retained, subscription.given) = (true, HashMap::new());
+        if let Some(subscription) = self.subscription(id, &filter).filter(|it| !it.wishes.awaits_retained) {
+            (subscription.wishes.awaits_retained, subscription.given) = (true, HashMap::new());
+            subscription.lookup_at = Some(at);
             self.lookups.insert((at, id, filter));
         }
     }
 
-    /// Ends a lookup, which has found the newest value of each topic. Returns the values that the subscription lacks.
-    pub(super) fn looked_up(
-        &mut self,
-        id: SessionId,
-        filter: &Filter,
-        values: Vec<Message>,
-    ) -> Vec<(Message, Copy)> {
-        let Some(subscription) = self.subscription(id, filter) else { return Vec::new() };
-        subscription.awaits_retained = false;
-        let copy = Copy::new(id, filter, subscription.wishes, true);
-        let is_lacking = |value: &Message| {
-            let topic = value
-                .topic
-                .clone()
-                .filter(|topic| filter.matches(topic) && !subscription.given.contains_key(topic));
-            topic.map(|topic| subscription.given.insert(topic, (value.id.clone(), value.sent))).is_some()
-        };
-        values.into_iter().filter(is_lacking).map(|value| (value, copy.clone())).collect()
+    /// Begins the first lookup that is due.
+    pub(super) fn begin_due_lookup(&mut self) -> Option<(SessionId, Filter)> {
+        self.lookups.first().filter(|(time, ..)| *time <= Instant::now())?;
+        let (_, id, filter) = self.lookups.pop_first()?;
+        self.subscription(id, &filter).into_iter().for_each(|it| it.lookup_at = None);
+        Some((id, filter))
+    }
+
+    /// Begins the lookups of the subscriptions that a new message matches, since their retained values must come first.
+    pub(super) fn begin_lookups_before(&mut self, message: &Message) -> Vec<(SessionId, Filter)> {
+        let is_new = !self.lookups.is_empty() && !message.extra.is_replayed && !message.retained;
+        let Some(topic) = message.topic.as_ref().filter(|_| is_new) else { return Vec::new() };
+        let mut matches = self.matches(message, topic);
+        matches.retain(|(id, filter)| {
+            let at = self.subscription(*id, filter).and_then(|it| it.lookup_at.take());
+            at.is_some_and(|at| self.lookups.remove(&(at, *id, filter.clone())))
+        });
+        matches
+    }
+
+    /// The copy of a value that a lookup has found, unless the subscription has had a value of that topic.
+    pub(super) fn copy_of_value(&mut self, id: SessionId, filter: &Filter, value: &Message) -> Option<Copy> {
+        let subscription = self.subscription(id, filter)?;
+        let topic = value
+            .topic
+            .clone()
+            .filter(|topic| filter.matches(topic) && !subscription.given.contains_key(topic))?;
+        subscription.given.insert(topic, (value.id.clone(), value.sent));
+        Some(Copy::new(id, filter, subscription.wishes, true))
+    }
+
+    /// Ends a lookup whose values are all stored or handed over.
+    pub(super) fn end_lookup(&mut self, id: SessionId, filter: &Filter) {
+        self.subscription(id, filter).into_iter().for_each(|it| it.wishes.awaits_retained = false);
+        if let Some(session) = self.get(id).filter(|it| it.is_durable) {
+            session.has_looked_up = true;
+            session.wake.notify_one();
+        }
+    }
+
+    fn matches(&self, message: &Message, topic: &Topic) -> Vec<(SessionId, Filter)> {
+        let subject = Subject::new(&message.content, message.priority, message.id.origin(), None);
+        self.index.matches(topic, &subject).into_iter().filter(|(_, filter)| filter.matches(topic)).collect()
     }
 
     /// Forgets which values were given lately. Returns the patterns of all subscriptions, if they have changed.
     pub(super) fn sweep(&mut self) -> Option<Vec<&Pattern>> {
         let subscriptions = self.sessions.values_mut().flat_map(|it| it.subscriptions.values_mut());
-        subscriptions.filter(|it| !it.awaits_retained).for_each(|it| it.given = HashMap::new());
+        subscriptions.filter(|it| !it.wishes.awaits_retained).for_each(|it| it.given = HashMap::new());
         let filters = self.sessions.values().flat_map(|it| it.subscriptions.keys());
         std::mem::take(&mut self.has_changed).then(|| filters.map(|filter| &filter.pattern).collect())
     }
@@ -248,22 +278,22 @@ impl Subscribers {
     /// The copies of a message, by session and with the shared ones last. Overlapping subscriptions make one copy.
     pub(super) fn route(&mut self, message: &Message, topic: &Topic) -> Vec<Copy> {
         let is_replayed = message.extra.is_replayed;
-        let publisher = message.content.header(CLIENT).filter(|_| *message.id.origin() == self.site);
+        let is_local = *message.id.origin() == self.site;
+        let is_from = |key: &ClientKey| {
+            key.headers().iter().all(|(name, value)| message.content.header(name) == *value)
+        };
         let (mut copies, mut groups) = (Vec::<Copy>::new(), BTreeMap::<Filter, Vec<(bool, Copy)>>::new());
-        let subject = Subject::new(&message.content, message.priority, message.id.origin(), None);
-        for (id, filter) in
-            self.index.matches(topic, &subject).into_iter().filter(|(_, it)| it.matches(topic))
-        {
+        for (id, filter) in self.matches(message, topic) {
             let session = self.sessions.get_mut(&id).expect("subscriptions end with their session");
             let subscription = session.subscriptions.get_mut(&filter).expect("the index lists what exists");
             let wishes = subscription.wishes;
-            let is_unwanted = (wishes.no_local && publisher == Some(&session.client_id))
+            let is_unwanted = (wishes.no_local && is_local && is_from(&session.key))
                 || (wishes.qos() == QoS::AtMostOnce && !session.is_online)
-                || (is_replayed && (subscription.awaits_retained || !wishes.wants_retained));
+                || (is_replayed && (wishes.awaits_retained || !wishes.wants_retained));
             if is_unwanted || subscription.has_had(message, topic) {
                 continue;
             }
-            if message.retained && subscription.awaits_retained {
+            if message.retained && wishes.awaits_retained {
                 subscription.given.insert(topic.clone(), (message.id.clone(), message.sent));
             }
             let copy = Copy::new(id, &filter, wishes, is_replayed);

@@ -46,8 +46,14 @@ impl Session {
                 return Err(Fault::protocol("a shared subscription cannot have No Local set"));
             }
             let wants_retained = retain_handling != RetainHandling::NoAtSubscribe && !is_shared;
-            let wishes =
-                Wishes { qos: qos.value(), no_local, retain_as_published, wants_retained, id: request.id };
+            let wishes = Wishes {
+                qos: qos.value(),
+                no_local,
+                retain_as_published,
+                wants_retained,
+                awaits_retained: false,
+                id: request.id,
+            };
             let added = match filter {
                 Ok(filter) => self.add(id, &filter, wishes).await.map(|added| (filter, added)),
                 Err(refusal) => Err(refusal),
@@ -85,7 +91,7 @@ impl Session {
         wishes: Wishes,
     ) -> Result<(bool, tokio::time::Instant), (Reason, String)> {
         let sender = &self.exchange.sender;
-        if sender.limit.as_ref().is_some_and(|limit| !limit.may_receive(&filter.pattern.folded())) {
+        if sender.limit.as_ref().is_some_and(|limit| !limit.may_subscribe(&filter.pattern.folded())) {
             let text = format!(
                 "{} may not receive from {}; its recv patterns do not cover that",
                 sender.who, filter.pattern

@@ -32,11 +32,7 @@ pub(super) async fn accept(
     socket: TcpStream,
     tls: Option<TlsAcceptor>,
 ) -> io::Result<Accepted> {
-    socket.set_nodelay(true)?;
-    let mut socket: Box<dyn Socket> = match tls {
-        Some(tls) => Box::new(tls.accept(socket).await?),
-        None => Box::new(socket),
-    };
+    let mut socket = crate::socket::secure(socket, tls).await?;
     let mut input = BytesMut::with_capacity(256);
     socket.read_buf(&mut input).await?;
     if !input.starts_with(b"G") {

@@ -24,6 +24,10 @@ pub(super) const RECEIVE_MAXIMUM: NonZeroU16 = NonZeroU16::new(BATCH as u16).unw
 const WAITING_STEPS: usize = 2 * BATCH;
 const WAITING_BYTES: usize = 2 << 20;
 
+/// Those limits are so many times higher while this end awaits answers. The answers come behind the waiting packets, and
+/// may be what frees the space for them.
+const WHILE_AWAITING: usize = 16;
+
 /// The ids of the flows of QoS 2 that are half done. This is stored.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Unfinished {
@@ -85,6 +89,8 @@ pub(super) struct Flows<D> {
     /// This end's publications whose PUBREC waits for a commit, and those whose PUBCOMP does.
     received: Vec<(NonZeroU16, D)>,
     completed: BTreeSet<NonZeroU16>,
+    /// Whether a refusal closes the connection, as in MQTT 3. What follows it must not be stored, since it will be repeated.
+    pub(super) stops_at_refusal: bool,
     /// The packets to send.
     pub(super) output: Vec<Packet>,
     /// The reasons for the publications that were refused, for the driver to record.
@@ -99,6 +105,7 @@ impl<D> Flows<D> {
             waiting,
             waiting_bytes: 0,
             batch: BATCH,
+            stops_at_refusal: false,
             unanswered,
             sent,
             received,
@@ -111,8 +118,7 @@ impl<D> Flows<D> {
     /// Starts a new connection. The packets that were never answered are dropped, since the other end repeats them.
     pub(super) fn reconnect(&mut self, is_same_session: bool) {
         self.disconnect();
-        self.waiting.retain(|step| matches!(step, Step::Publish(None, _)));
-        self.waiting_bytes = self.waiting.iter().map(Step::size).sum();
+        self.drop_repeatable();
         self.unanswered.clear();
         self.received.clear();
         if !is_same_session {
@@ -121,13 +127,24 @@ impl<D> Flows<D> {
         self.output = self.unfinished.released.iter().map(|&id| release(id)).collect();
     }
 
+    fn drop_repeatable(&mut self) {
+        self.waiting.retain(|step| matches!(step, Step::Publish(None, _)));
+        self.waiting_bytes = self.waiting.iter().map(Step::size).sum();
+    }
+
+    fn is_last(&self, step: &Step) -> bool {
+        self.stops_at_refusal
+            && matches!(step, Step::Publish(Some(_), Err(refused)) if !refused.text.is_empty())
+    }
+
     /// Drops the deliveries that have had no answer.
     pub(super) fn disconnect(&mut self) {
         self.sent.clear();
     }
 
     pub(super) fn takes_packets(&self) -> bool {
-        self.waiting.len() < WAITING_STEPS && self.waiting_bytes < WAITING_BYTES
+        let factor = if self.in_flight() > 0 { WHILE_AWAITING } else { 1 };
+        self.waiting.len() < factor * WAITING_STEPS && self.waiting_bytes < factor * WAITING_BYTES
     }
 
     /// Whether no step waits for a commit.
@@ -214,6 +231,9 @@ impl<D> Flows<D> {
             steps += 1;
             let is_new = step.apply(&mut unfinished);
             publications.extend(step.publication().filter(|_| is_new));
+            if self.is_last(step) {
+                break;
+            }
         }
         let deliveries = self.received.iter().map(|(_, delivery)| delivery).collect();
         let unfinished = Some(unfinished).filter(|after| *after != self.unfinished);
@@ -234,6 +254,9 @@ impl<D> Flows<D> {
         self.output.extend(self.received.iter().map(|&(id, _)| release(id)));
         for step in Vec::from_iter(self.waiting.drain(..steps)) {
             self.waiting_bytes -= step.size();
+            if self.is_last(&step) {
+                self.drop_repeatable();
+            }
             let is_new = step.apply(&mut self.unfinished);
             self.answer(step, is_new);
         }

@@ -57,7 +57,7 @@ impl End {
     fn read(&mut self) {
         match self.input.pop_front() {
             Some(Packet::Publish(it)) => {
-                self.flows.publish(it.packet_id.zip(Some(it.qos)), Publication::new(*it, ("a", "b")))
+                self.flows.publish(it.packet_id.zip(Some(it.qos)), Publication::new(*it, &[]))
             }
             Some(other) => assert!(self.flows.acknowledge(other).is_none()),
             None => {}

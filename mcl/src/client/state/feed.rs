@@ -176,12 +176,12 @@ impl State {
     }
 
     /// Asks the agent to send what is ready and then pause the consumer. Once the agent has answered and the feed is
-    /// empty, [`next_in_feed`](Self::next_in_feed) yields `None`.
-    pub(in crate::client) fn pause_feed(&mut self, id: RequestId) {
-        if let feed @ Feed { phase: Phase::Active, .. } = self.feed(id) {
-            feed.phase = Phase::Pausing;
-            self.send_once(id, &Request::Pause);
-        }
+    /// empty, [`next_in_feed`](Self::next_in_feed) yields `None`. Returns `false` if the feed was not active.
+    pub(in crate::client) fn pause_feed(&mut self, id: RequestId) -> bool {
+        let feed @ Feed { phase: Phase::Active, .. } = self.feed(id) else { return false };
+        feed.phase = Phase::Pausing;
+        self.send_once(id, &Request::Pause);
+        true
     }
 
     /// Resumes a paused feed. Returns whether the agent was still searching the queue.
