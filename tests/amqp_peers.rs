@@ -58,7 +58,7 @@ fn run_jms_tests(producers: &Port, consumers: &Port, options: &[&str]) {
     let printed = java.args(["org.junit.runner.JUnitCore", "JmsTest"]).run().text();
     let is_relevant = |line: &&str| !line.starts_with("\tat ") || line.contains("JmsTest");
     assert!(
-        printed.contains("OK (18 tests)"),
+        printed.contains("OK (19 tests)"),
         "{}",
         Vec::from_iter(printed.lines().filter(is_relevant)).join("\n")
     );
@@ -249,6 +249,21 @@ fn full_queue_withholds_credit_and_loses_nothing() {
     let rest = site.ok(&format!("recv small --count {}", sent - 30));
     assert!(rest.lines().eq((30..sent).map(|number| number.to_string())));
     client.wait().ok();
+}
+
+#[test]
+fn connection_that_waits_at_a_full_queue_can_still_consume_from_it() {
+    let site = Mesh::single();
+    site.configure("[queue.small]\nmax_messages = 100");
+    program(&url(&serve_amqp(&site, "anonymous = true")), &["flood", "small"]).ok();
+    assert_eq!([site.count("stored_bytes"), site.count("dead")], [0, 0]);
+}
+
+#[test]
+fn credit_that_is_taken_back_keeps_the_order() {
+    let site = Mesh::single();
+    site.command("send q --lines").stdin(numbered(0..300)).ok();
+    proton(&url(&serve_amqp(&site, "anonymous = true")), "withdrawn").ok();
 }
 
 #[test]

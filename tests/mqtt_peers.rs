@@ -131,7 +131,7 @@ fn bridge_exports_only_the_newest_retained_value() {
     hq.ok("reload");
     plant.wait_for_advertised(2, "subscriptions");
     plant.ok("publish e.y last");
-    assert_eq!(mosquitto("sub", &port, session).args(["-C", "2"]).ok(), "newer\nlast\n");
+    assert_eq!(mosquitto("sub", &port, session).args(["-R", "-C", "2"]).ok(), "newer\nlast\n");
 }
 
 #[test]

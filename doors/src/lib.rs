@@ -7,6 +7,7 @@
 
 pub mod amqp;
 pub mod body;
+mod budget;
 mod deferred;
 pub mod delivery;
 mod door;

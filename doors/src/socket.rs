@@ -25,6 +25,9 @@ const LARGEST_READ: usize = 256 << 10;
 /// The unwritten bytes at which a connection is given no more messages.
 const BUSY_BYTES: usize = 64 << 10;
 
+/// The size from which bytes are written from where they are, and not copied to the output.
+const SHARED_BYTES: usize = 48 << 10;
+
 /// The bytes of unwritten answers at which a connection is no longer read.
 const BLOCKED_BYTES: usize = 32 << 20;
 
@@ -92,7 +95,7 @@ pub(crate) struct Output {
 
 impl Output {
     pub(crate) fn append(&mut self, bytes: Bytes) {
-        if bytes.len() < BUSY_BYTES {
+        if bytes.len() < SHARED_BYTES {
             self.tail.extend_from_slice(&bytes);
         } else {
             self.earlier.extend([Bytes::copy_from_slice(&std::mem::take(&mut self.tail)), bytes]);

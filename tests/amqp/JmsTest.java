@@ -307,6 +307,18 @@ public class JmsTest {
     }
 
     @Test
+    public void temporaryTopicIsHiddenFromOtherConnections() throws JMSException {
+        org.junit.Assume.assumeFalse("Artemis leaves this to the client", Boolean.getBoolean("artemis"));
+        Topic temporary = receiving.createTemporaryTopic();
+        Session other = consumers(AUTO_ACKNOWLEDGE);
+        assertThrows(JMSException.class, () -> other.createConsumer(new JmsTopic(temporary.getTopicName())));
+        MessageConsumer everything = other.createConsumer(new JmsTopic("#"));
+        send(receiving, temporary, "private");
+        send(receiving, topic, "public");
+        expect(everything, "public");
+    }
+
+    @Test
     public void clientIdIsUnique() throws JMSException {
         Connection first = connect("consumers", "", name);
         assertThrows(InvalidClientIDException.class, () -> connect("consumers", "", name));

@@ -21,6 +21,7 @@ public class Programs {
                     System.out.println(describe(message) + " " + message.getJMSPriority() + " " + message.getStringProperty("unit"));
                 }
                 case "call" -> call(context, queue);
+                case "flood" -> flood(context, queue);
                 case "crash" -> crash(context, queue);
                 default -> serve(context, queue, arguments[1].equals("serve-listening"));
             }
@@ -66,6 +67,27 @@ public class Programs {
                 context.commit();
             }
         }
+    }
+
+    /** Sends far more than a full queue takes, and consumes on the same connection. Its listener throws at the first message. */
+    private static void flood(JMSContext context, Queue queue) throws InterruptedException {
+        java.util.concurrent.Semaphore received = new java.util.concurrent.Semaphore(0);
+        JMSContext receiving = context.createContext(Session.AUTO_ACKNOWLEDGE);
+        receiving.createConsumer(queue).setMessageListener(message -> {
+            try {
+                if (message.getIntProperty("number") == 0 && !message.getJMSRedelivered()) {
+                    throw new java.lang.IllegalStateException("the first attempt fails");
+                }
+                received.release();
+            } catch (JMSException error) {
+                throw new java.lang.IllegalStateException(error);
+            }
+        });
+        for (int number = 0; number < 1200; number++) {
+            context.createProducer().setDeliveryMode(DeliveryMode.NON_PERSISTENT).setProperty("number", number).send(queue, new byte[100_000]);
+        }
+        received.acquire(1200);
+        receiving.close();
     }
 
     /** Takes messages, and dies at the one that says "poison". */

@@ -80,6 +80,8 @@ def messages():
     for number in range(3):
         publisher.send(Message(body=number, properties={"n": number}))
     assert subscriber.receive().body == 2
+    other = connection.create_receiver("/topics/other", name="n|2", options=DurableSubscription())
+    other.close()
     subscriber.close()
     connection.close()
 
@@ -117,8 +119,9 @@ def refusals():
         condition_of(lambda: sender.send(Message(address="q", body=bytes(70_000))))
         == "amqp:link:message-size-exceeded"
     )
-    careless = connection.create_sender("secret", options=AtMostOnce())
-    careless.send(Message())
+    assert condition_of(lambda: connection.create_sender("secret")) == "amqp:unauthorized-access"
+    careless = connection.create_sender(None, name="careless", options=AtMostOnce())
+    careless.send(Message(address="secret"))
     assert condition_of(lambda: connection.wait(lambda: False)) == "amqp:unauthorized-access"
     connection.create_sender("q").send(Message(body="ready"))
     assert condition_of(lambda: connection.wait(lambda: False)) == "amqp:unauthorized-access"
@@ -141,6 +144,17 @@ def credit():
     connect().create_sender("other").send(Message(body=str(len(sent))))
     receiver.close()
     connection.wait(lambda: sent[-1].settled and sender.link.credit > 0)
+
+
+def withdrawn():
+    """A consumer that keeps taking credit back still gets its messages in order."""
+    connection = connect()
+    receiver = connection.create_receiver("q", credit=0)
+    for number in range(300):
+        receiver.link.flow(50)
+        assert receiver.receive().body.startswith(f"{number} ")
+        receiver.link.flow(-max(0, receiver.link.credit))
+        receiver.accept()
 
 
 def tls():

@@ -33,6 +33,8 @@ pub struct Stamp<'a> {
     pub id: MessageId,
     /// When the message was sent.
     pub sent: SystemTime,
+    /// The request whose outcome the message is.
+    pub request: Option<&'a MessageId>,
     /// The message's order key.
     pub order_key: Option<&'a str>,
 }

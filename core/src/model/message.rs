@@ -84,7 +84,12 @@ impl StoredMessage {
 
     /// The message as a consumer's filter sees it.
     pub(crate) fn subject<'a>(&'a self, source: &'a Source, priority: Priority) -> Subject<'a> {
-        let stamp = Stamp { id: self.id(source), sent: self.sent_at(), order_key: self.order_key.as_deref() };
+        let stamp = Stamp {
+            id: self.id(source),
+            sent: self.sent_at(),
+            request: self.outcome.as_ref().map(|it| &it.request),
+            order_key: self.order_key.as_deref(),
+        };
         Subject::new(&self.content, priority, &source.origin, self.topic.as_ref()).stamped(stamp)
     }
 

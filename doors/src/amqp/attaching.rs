@@ -12,15 +12,15 @@ use serde_amqp::Value;
 use serde_amqp::descriptor::Descriptor;
 use serde_amqp::primitives::Array;
 use waypost_config::filter::Filter;
-use waypost_mcl::{Address, Client, Pattern, QueueName};
+use waypost_mcl::{Address, Client, Pattern, QueueName, Recipients};
 
 use super::address::{Destination, has, invalid, is_topic, topic_in};
 use super::broker::{Broker, Peer};
-use super::consumer::{Consumer, Source};
+use super::consumer::{ADDED_BYTES, Consumer, Source};
 use super::encoding::{Result, error, refusal, unsupported};
 use super::handshake::symbols;
 use super::message::CLIENT;
-use super::subscriptions::{self, Active, Definition, Name, temporary_name};
+use super::subscriptions::{self, Active, Definition, Name, is_temporary_name, temporary_name};
 
 /// The descriptors of the filters for JMS, each as a name and as a code.
 const SELECTOR: (&str, u64) = ("apache.org:selector-filter:string", 0x468c_0000_0004);
@@ -50,12 +50,11 @@ pub(super) fn mirror(attach: Attach, broker: &Broker) -> Attach {
         unsettled: None,
         incomplete_unsettled: false,
         initial_delivery_count: is_consumer.then_some(0),
-        max_message_size: attach
-            .max_message_size
-            .filter(|it| is_consumer && *it > 0)
-            .into_iter()
-            .chain([broker.table.max_message.bytes()])
-            .min(),
+        max_message_size: if is_consumer {
+            attach.max_message_size.filter(|it| *it > 0)
+        } else {
+            Some(broker.table.max_message.bytes())
+        },
         offered_capabilities: None,
         properties: None,
         ..attach
@@ -101,15 +100,25 @@ impl<'a> Termini<'a> {
                 let mut terminus = self.open_source(source, &answer.name, peer).await?;
                 if let Some(consumer) = &mut terminus.consumer {
                     consumer.is_presettled = answer.snd_settle_mode == SenderSettleMode::Settled;
-                    (consumer.largest, consumer.default_outcome) =
-                        (answer.max_message_size.unwrap_or(u64::MAX), source.default_outcome.clone());
+                    (consumer.largest, consumer.default_outcome) = (
+                        answer
+                            .max_message_size
+                            .unwrap_or(u64::MAX)
+                            .min(self.broker.table.max_message.bytes() + ADDED_BYTES),
+                        source.default_outcome.clone(),
+                    );
                 }
                 Ok(terminus)
             }
             // A link without a source looks for a durable subscription, in order to end it.
             (Role::Sender, _, None) => {
-                let queue =
-                    Name { link: &answer.name, is_global: wants_global, is_durable: true }.queue(peer);
+                let queue = Name {
+                    link: &answer.name,
+                    is_shared: wants_global,
+                    is_global: wants_global,
+                    is_durable: true,
+                }
+                .queue(peer);
                 let definition = subscriptions::stored(&self.broker.client, &queue).await?;
                 let definition =
                     definition.ok_or_else(|| invalid("there is no durable subscription of that name"))?;
@@ -150,11 +159,31 @@ impl<'a> Termini<'a> {
         if target.dynamic {
             let address;
             (terminus, address) = self.create(is_topic, peer).await?;
-            target.address = Some(address);
+            // The answer states no policy, which means that the node is deleted with its link.
+            (target.address, target.dynamic_node_properties) = (Some(address), None);
         }
         terminus.target =
             target.address.as_ref().map(|address| Destination::parse(address, is_topic)).transpose()?;
+        terminus.target.iter().filter(|_| !target.dynamic).try_for_each(|to| self.check_target(to, peer))?;
         Ok(terminus)
+    }
+
+    /// Refuses a producer that may not send to its queue or topic. The agent checks every message too, but a producer of
+    /// messages that are not durable does not wait for its answers.
+    fn check_target(&self, to: &Destination, peer: &Peer) -> Result<()> {
+        let Some((limit, Destination::Recipients(to))) = peer.grant.limit.as_ref().map(|limit| (limit, to))
+        else {
+            return Ok(());
+        };
+        let is_allowed = match to {
+            Recipients::One(to) => {
+                limit.may_send(to.queue().as_str(), to.site().unwrap_or(self.broker.site.name()).as_str())
+            }
+            Recipients::Subscribers(topic) => limit.may_send(&topic.folded(), ""),
+            _ => true,
+        };
+        let why = || format!("{} may not send to {to}; its send patterns do not cover that", peer.grant.who);
+        if is_allowed { Ok(()) } else { Err(error(AmqpError::UnauthorizedAccess, why())) }
     }
 
     async fn open_source(
@@ -169,7 +198,7 @@ impl<'a> Termini<'a> {
         if source.dynamic {
             let address;
             (terminus, address) = self.create(is_topic, peer).await?;
-            source.address = Some(address);
+            (source.address, source.dynamic_node_properties) = (Some(address), None);
         }
         let address = source.address.as_deref().ok_or_else(|| invalid("the source has no address"))?;
         let opened = match topic_in(address, is_topic) {
@@ -178,11 +207,16 @@ impl<'a> Termini<'a> {
                     (self.readable_topics(pattern, peer)?, source.capabilities.as_ref());
                 let is_durable = source.durable != TerminusDurability::None
                     || source.expiry_policy == TerminusExpiryPolicy::Never;
-                let name = Name { link, is_global: has(capabilities, "global"), is_durable };
+                let name = Name {
+                    link,
+                    is_shared: has(capabilities, "shared"),
+                    is_global: has(capabilities, "global"),
+                    is_durable,
+                };
                 let definition = Definition {
                     pattern,
                     filter: filter.as_ref().map(Filter::to_string),
-                    is_shared: has(capabilities, "shared"),
+                    is_shared: name.is_shared,
                 };
                 let active = if is_durable || definition.is_shared {
                     self.broker
@@ -226,7 +260,8 @@ impl<'a> Termini<'a> {
     fn readable_topics(&self, text: &str, peer: &Peer) -> Result<Pattern> {
         let pattern: Pattern = text.parse().map_err(invalid)?;
         let is_allowed = peer.grant.limit.as_ref().is_none_or(|limit| limit.may_subscribe(&pattern.folded()));
-        self.check(pattern.as_str(), is_allowed, peer).map(|()| pattern)
+        self.check(pattern.as_str(), is_allowed && !is_temporary_name(pattern.as_str()), peer)
+            .map(|()| pattern)
     }
 
     fn check(&self, name: &str, is_allowed: bool, peer: &Peer) -> Result<()> {

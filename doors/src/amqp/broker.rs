@@ -13,6 +13,7 @@ use waypost_site::Site;
 
 use super::requests::Requests;
 use super::subscriptions::Subscriptions;
+use crate::budget::Budget;
 use crate::tokens::{POLL_INTERVAL, TokenFiles, TokenHash};
 
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -53,6 +54,10 @@ pub(super) struct Broker {
     pub(super) closing: CancellationToken,
     pub(super) requests: Requests,
     pub(super) subscriptions: Subscriptions,
+    /// The memory for the large bodies that consumers are being sent.
+    pub(super) downloads: Budget,
+    /// The memory for the messages that wait for space after their connections have ended.
+    pub(super) orphans: Budget,
     containers: Mutex<HashMap<String, Weak<Container>>>,
     token_files: Mutex<TokenFiles>,
     tokens: watch::Sender<HashMap<TokenHash, Grant>>,
@@ -62,8 +67,20 @@ impl Broker {
     pub(super) fn new(table: AmqpConfig, site: Site, client: Client, closing: CancellationToken) -> Self {
         let (requests, token_files) =
             (Requests::new(table.reply_timeout.get()), TokenFiles::named(&site).into());
-        let (subscriptions, containers, tokens) = Default::default();
-        Self { table, site, client, closing, requests, subscriptions, containers, token_files, tokens }
+        let (subscriptions, downloads, orphans, containers, tokens) = Default::default();
+        Self {
+            table,
+            site,
+            client,
+            closing,
+            requests,
+            subscriptions,
+            downloads,
+            orphans,
+            containers,
+            token_files,
+            tokens,
+        }
     }
 
     pub(super) fn audit_refusal(&self, who: &str, what: &str) {

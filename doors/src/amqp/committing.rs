@@ -4,23 +4,28 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use fe2o3_amqp_types::messaging::{Modified, Outcome};
+use fe2o3_amqp_types::definitions::AmqpError;
 use tokio::time::Instant;
+use waypost_mcl::Full;
 use waypost_mcl::access::Grant;
 use waypost_mcl::limits::{BATCH, BODY};
 use waypost_mcl::protocol::{DoorTransaction, Verdict};
 
 use super::address::Destination;
 use super::broker::Broker;
-use super::consumer::Unsettled;
+use super::consumer::{FAILED, Unsettled};
 use super::encoding::{Error, refusal};
 use super::message::Post;
 use super::session::Receipt;
 use super::transactions::rolled_back;
-use crate::door::pause;
+
 use crate::sends::{LONGEST_PAUSE, Sends, is_passing};
 
-/// How long a transaction that has received messages waits for space. It may itself be what holds that space.
+/// The first pause before a step that has found no space is tried again.
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+
+/// How long a transaction waits for space that may never come: because its own messages hold that space, or because it is
+/// larger than its queue's limit.
 const TRANSACTION_WAIT: Duration = Duration::from_secs(30);
 
 /// What must take effect together: one message, the acceptance of a request, or a transaction.
@@ -39,11 +44,17 @@ impl Work {
         Self { bytes: post.size(), posts: vec![post], ..Self::default() }
     }
 
-    /// Returns the accepted messages to their places. The attempt counts, so that a message which always fails has an end.
-    pub(super) fn roll_back(self) {
-        let failed =
-            Modified { delivery_failed: Some(true), undeliverable_here: None, message_annotations: None };
-        self.accepted.into_iter().for_each(|it| it.settle(&Outcome::Modified(failed.clone())));
+    /// Returns the accepted messages to their places. The attempt counts, so that a message which always fails has an end,
+    /// unless the `cause` is a lack of space or the size of the transaction.
+    pub(super) fn roll_back(self, cause: Option<&Error>) {
+        if cause.is_none_or(|it| it.condition != AmqpError::ResourceLimitExceeded.into()) {
+            self.accepted.into_iter().for_each(|it| it.settle(&FAILED));
+        }
+    }
+
+    /// Whether space for this work comes in the end, as long as consumers go on.
+    fn is_sure_to_fit(&self, is_limit_of_queue: bool) -> bool {
+        self.accepted.is_empty() && (self.posts.len() == 1 || !is_limit_of_queue)
     }
 
     fn replies(&self) -> impl Iterator<Item = super::requests::RequestKey> {
@@ -62,13 +73,23 @@ pub(super) struct Step {
 
 /// Why a commit has failed.
 enum Failure {
-    NoSpace(Error),
+    NoSpace { why: Error, is_limit_of_queue: bool },
     Refused(Error),
 }
 
 impl From<waypost_mcl::Error> for Failure {
     fn from(cause: waypost_mcl::Error) -> Self {
-        if is_passing(&cause) { Self::NoSpace(refusal(cause)) } else { Self::Refused(refusal(cause)) }
+        let is_limit_of_queue = matches!(
+            cause,
+            waypost_mcl::Error::Full(
+                Full::QueueMessages(..) | Full::QueueBytes(..) | Full::Subscriber { .. }
+            )
+        );
+        if is_passing(&cause) {
+            Self::NoSpace { why: refusal(cause), is_limit_of_queue }
+        } else {
+            Self::Refused(refusal(cause))
+        }
     }
 }
 
@@ -112,20 +133,23 @@ impl Steps {
         let (mut results, mut most) = (Results::default(), if self.blocked.is_some() { 1 } else { BATCH });
         while !self.waiting.is_empty() && self.retry_at().is_none_or(|time| time <= Instant::now()) {
             let count = self.fitting(most);
-            let is_overdue = self.blocked.is_some_and(|(since, _)| since.elapsed() >= TRANSACTION_WAIT);
+            let since = self.blocked.map_or_else(Instant::now, |(since, _)| since);
             match self.apply(count, broker, sender).await {
                 Ok(()) => {
                     (most, self.blocked) = (BATCH.min(2 * most), None);
                     results.accepted.extend(self.take(count).filter_map(|step| finish(step, broker)));
                 }
                 Err(_) if count > 1 => most = count / 2,
-                Err(Failure::NoSpace(_)) if self.waiting[0].work.accepted.is_empty() || !is_overdue => {
-                    let since = self.blocked.map_or_else(Instant::now, |(since, _)| since);
-                    self.blocked = Some((since, Instant::now() + pause(0, LONGEST_PAUSE)));
+                Err(Failure::NoSpace { is_limit_of_queue, .. })
+                    if since.elapsed() < TRANSACTION_WAIT
+                        || self.waiting[0].work.is_sure_to_fit(is_limit_of_queue) =>
+                {
+                    self.blocked =
+                        Some((since, Instant::now() + since.elapsed().clamp(FIRST_PAUSE, LONGEST_PAUSE)));
                 }
-                Err(failure) => {
+                Err(Failure::NoSpace { why, .. } | Failure::Refused(why)) => {
                     self.blocked = None;
-                    results.refused.extend(self.take(1).filter_map(|step| refuse(step, &failure)));
+                    results.refused.extend(self.take(1).filter_map(|step| refuse(step, &why)));
                 }
             }
         }
@@ -163,14 +187,19 @@ impl Steps {
                         .extend(held.iter().map(|held| (held.lease().clone(), Verdict::Ack))),
                 }
             }
-            for Post { to, options, content } in &work.posts {
+            for Post { to, options, content } in &mut work.posts {
+                // A large body is uploaded only once, however often the step is tried.
+                if content.body.len() > BODY {
+                    *content = work.uploads.prepare(client, content.clone()).await?;
+                }
                 match to {
                     Destination::Recipients(to) => {
                         sends.add(client, to, options.clone(), content.clone()).await?
                     }
                     Destination::Reply(key) => {
-                        let reply = sends.prepare(client, content.clone()).await?;
-                        requests.add_reply(*key, reply, &mut transaction).map_err(Failure::Refused)?;
+                        requests
+                            .add_reply(*key, content.clone(), &mut transaction)
+                            .map_err(Failure::Refused)?;
                     }
                 }
             }
@@ -192,14 +221,7 @@ fn finish(Step { work, receipt, .. }: Step, broker: &Broker) -> Option<Receipt> 
     receipt
 }
 
-fn refuse(Step { work, receipt, is_transaction }: Step, failure: &Failure) -> Option<(Receipt, Error)> {
-    let why = match failure {
-        // The received messages are not to blame, so dropping them costs no attempt.
-        Failure::NoSpace(why) => why,
-        Failure::Refused(why) => {
-            work.roll_back();
-            why
-        }
-    };
+fn refuse(Step { work, receipt, is_transaction }: Step, why: &Error) -> Option<(Receipt, Error)> {
+    work.roll_back(Some(why));
     Some((receipt?, if is_transaction { rolled_back(why.clone()) } else { why.clone() }))
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::task::{Context, Poll};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use fe2o3_amqp_types::definitions::{AmqpError, ConnectionError, Role};
@@ -15,25 +15,32 @@ use fe2o3_amqp_types::performatives::{
 };
 use fe2o3_amqp_types::transaction::{Declared, TransactionalState};
 use serde_amqp::primitives::Symbol;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::attaching::{Termini, Terminus, mirror};
 use super::broker::{Broker, Peer};
 use super::committing::{Results, Step, Steps, Work};
-use super::consumer::Unsettled;
+use super::consumer::{FAILED, Unsettled};
 use super::encoding::{Error, Result, error, unsupported};
 use super::frames::{self, Frame, Layer, Writer};
 use super::handshake::{HIGHEST_CHANNEL, SILENCE};
 use super::message;
 use super::session::{Arrival, Receipt, Session};
-use super::transactions::{Control, LinkId, Transactions};
+use super::transactions::{Control, LinkId, Transactions, rolled_back};
 use crate::socket::Buffered;
 
 /// The most links of a connection.
 const LINKS: usize = 4096;
 
-/// The bytes of messages that wait for space, beyond which the connection is not read.
-const WAITING_BYTES: usize = 64 << 20;
+/// The bytes of messages that wait for space, beyond which a session's window is not opened again. The connection is still
+/// read, since its consumers may be what frees that space.
+const WAITING_IN_SESSION: usize = 16 << 20;
+
+/// The bytes that may wait in all of a connection's sessions, besides one message.
+const WAITING_BYTES: usize = 512 << 20;
+
+/// How long the answer to `close` waits for space for the client's last messages.
+const LAST_MESSAGES: Duration = Duration::from_secs(10);
 
 const ACCEPTED: DeliveryState = DeliveryState::Accepted(Accepted {});
 
@@ -93,7 +100,8 @@ fn channel(channels: &mut BTreeMap<u16, Channel>, number: u16) -> Result<&mut Ch
     channels.get_mut(&number).ok_or_else(why)
 }
 
-pub(super) async fn serve(broker: &Broker, socket: Buffered, peer: Peer) {
+/// Serves a connection, which holds `place` among `max_connections`.
+pub(super) async fn serve(broker: &Broker, socket: Buffered, peer: Peer, place: impl Send) {
     let (channels, transactions, orphans) = Default::default();
     let (token, heartbeat_at, termini) =
         (peer.token, peer.heartbeat.map(|it| Instant::now() + it), Termini::new(broker));
@@ -104,7 +112,25 @@ pub(super) async fn serve(broker: &Broker, socket: Buffered, peer: Peer) {
         () = broker.revocation(token) => Ending::Dismissed(error(AmqpError::UnauthorizedAccess, "the token has been revoked")),
         () = broker.closing.cancelled() => Ending::Dismissed(error(ConnectionError::ConnectionForced, "the broker is stopping or reloading")),
     };
-    connection.close(ending).await;
+    connection.close(ending, place).await;
+}
+
+/// Stores the messages that still waited for space when their connection ended.
+async fn store_last(broker: &Broker, peer: &Peer, orphans: Vec<Steps>) {
+    for mut steps in orphans {
+        while !steps.is_empty() && !broker.closing.is_cancelled() {
+            steps.commit(broker, &peer.grant).await;
+            if let Some(time) = steps.retry_at() {
+                broker.closing.run_until_cancelled(sleep_until(time)).await;
+            }
+        }
+        if !steps.is_empty() {
+            tracing::warn!(
+                "the AMQP broker is closing, and drops messages that {} sent to a full destination",
+                peer.grant.who
+            );
+        }
+    }
 }
 
 impl Connection<'_> {
@@ -114,7 +140,7 @@ impl Connection<'_> {
                 self.handle(frame).await?;
             }
             self.commit().await?;
-            let may_read = self.all_steps().map(|steps| steps.bytes).sum::<usize>() < WAITING_BYTES;
+            self.open_windows()?;
             let retry_at = self.all_steps().filter_map(Steps::retry_at).min();
             let due = retry_at.into_iter().chain(self.heartbeat_at).fold(self.deadline(), Instant::min);
             let mut failed = Vec::new();
@@ -122,7 +148,7 @@ impl Connection<'_> {
             poll_fn(|cx| {
                 let has_more = self.poll_consumers(cx, &mut failed);
                 let has_moved =
-                    self.socket.poll_transfer(cx, may_read).map_err(|_| Ending::Lost(None))?.is_ready();
+                    self.socket.poll_transfer(cx, true).map_err(|_| Ending::Lost(None))?.is_ready();
                 let is_ready =
                     has_more || has_moved || !failed.is_empty() || timer.as_mut().poll(cx).is_ready();
                 if is_ready { Poll::Ready(Ok::<_, Ending>(())) } else { Poll::Pending }
@@ -138,6 +164,20 @@ impl Connection<'_> {
 
     fn all_steps(&self) -> impl Iterator<Item = &Steps> {
         self.channels.values().map(|it| &it.steps).chain(&self.orphans)
+    }
+
+    fn open_windows(&mut self) -> Result<()> {
+        if self.all_steps().map(|steps| steps.bytes as u64).sum::<u64>()
+            > WAITING_BYTES as u64 + self.broker.table.max_message.bytes()
+        {
+            return Err(error(
+                AmqpError::ResourceLimitExceeded,
+                "too many of the connection's messages wait for space",
+            ));
+        }
+        let out = &mut writer(&mut self.socket, &self.peer);
+        let mut unblocked = self.channels.values_mut().filter(|it| it.steps.bytes < WAITING_IN_SESSION);
+        unblocked.try_for_each(|it| it.session.open_window(out))
     }
 
     /// When the connection is taken to be lost, unless the client sends and reads.
@@ -352,8 +392,8 @@ impl Connection<'_> {
                     Control::Declared(txn_id) => Ok(Some(DeliveryState::Declared(Declared { txn_id }))),
                     Control::Commit(work) => Ok(push(work, true)),
                     Control::Rollback(work, why) => {
-                        work.roll_back();
-                        why.map_or(Ok(Some(ACCEPTED)), Err)
+                        work.roll_back(why.as_ref());
+                        why.map(rolled_back).map_or(Ok(Some(ACCEPTED)), Err)
                     }
                 })
             }
@@ -399,7 +439,21 @@ impl Connection<'_> {
             Some(DeliveryState::TransactionalState(it)) => (Some(it.txn_id), it.outcome),
             Some(DeliveryState::Accepted(it)) => (None, Some(Outcome::Accepted(it))),
             Some(DeliveryState::Rejected(it)) => (None, Some(Outcome::Rejected(it))),
+            // Qpid JMS releases the message of a listener that has thrown. It releases prefetched messages only in a transacted
+            // session, or behind messages that it has not settled.
+            Some(DeliveryState::Released(_))
+                if self.peer.is_jms
+                    && session.is_oldest(first)
+                    && !termini.values().any(|it| it.is_coordinator) =>
+            {
+                (None, Some(FAILED))
+            }
             Some(DeliveryState::Released(it)) => (None, Some(Outcome::Released(it))),
+            Some(DeliveryState::Modified(it))
+                if it.message_annotations.as_ref().is_some_and(|all| !all.is_empty()) =>
+            {
+                return Err(unsupported("changing the annotations of a message"));
+            }
             Some(DeliveryState::Modified(it)) => (None, Some(Outcome::Modified(it))),
             _ => (None, None),
         };
@@ -461,8 +515,8 @@ impl Connection<'_> {
         Ok(())
     }
 
-    async fn close(mut self, ending: Ending) {
-        let (parting, error) = match ending {
+    async fn close(mut self, ending: Ending, place: impl Send) {
+        let (parting, mut error) = match ending {
             Ending::Closed => (Parting::Orderly, None),
             Ending::Lost(error) => (Parting::Lost, error),
             Ending::Dismissed(error) => (Parting::Interrupted, Some(error)),
@@ -483,20 +537,31 @@ impl Connection<'_> {
             // A commit may have been under way, so no step can safely be repeated.
             Parting::Interrupted => self.orphans.clear(),
         }
-        self.peer.container = None;
-        let _ = writer(&mut self.socket, &self.peer).send(0, &Close { error });
-        let Self { broker, peer, socket, termini, orphans, .. } = self;
-        let closing_reader = async {
-            drop(futures_util::future::OptionFuture::from(termini.reader.map(|it| it.close())).await)
-        };
-        let storing = async {
-            for mut steps in orphans {
-                while !steps.is_empty() {
-                    sleep_until(steps.retry_at().unwrap_or_else(Instant::now)).await;
-                    steps.commit(broker, &peer.grant).await;
-                }
-            }
-        };
-        tokio::join!(socket.close(), closing_reader, storing);
+        let Self { broker, mut peer, mut socket, termini, orphans, .. } = self;
+        if let Some(reader) = termini.reader {
+            let _ = reader.close().await;
+        }
+        peer.container = None;
+        let bytes = orphans.iter().map(|steps| steps.bytes as u64).sum();
+        let mut storing = std::pin::pin!(store_last(broker, &peer, orphans));
+        let is_stored =
+            timeout(if parting == Parting::Orderly { LAST_MESSAGES } else { Duration::ZERO }, &mut storing)
+                .await
+                .is_ok();
+        if !is_stored {
+            let why = "some messages are not stored yet, because their destination is full; they are lost if the agent stops first";
+            error.get_or_insert(super::encoding::error(AmqpError::ResourceLimitExceeded, why));
+        }
+        let _ = writer(&mut socket, &peer).send(0, &Close { error });
+        socket.close().await;
+        if !is_stored {
+            // The place is freed, since it may be needed by the consumer that would make space.
+            let leaving = async {
+                let _share = broker.orphans.clone().take(bytes).await;
+                drop(place);
+                std::future::pending::<()>().await;
+            };
+            tokio::select! { () = storing => {} () = leaving => {} }
+        }
     }
 }

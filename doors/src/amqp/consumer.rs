@@ -21,7 +21,8 @@ use super::frames::Writer;
 use super::message::{self, Reader};
 use super::requests::Ticket;
 use super::session::Session;
-use super::subscriptions::Active;
+use super::subscriptions::{Active, is_temporary_name};
+use crate::budget::{Budget, Share};
 use crate::held::Held;
 
 /// The most messages that one link fetches ahead, whatever its credit.
@@ -32,6 +33,16 @@ const TURN_BYTES: usize = 64 << 10;
 
 /// A client's clock may be so far ahead of the agent's when it drops a message as expired.
 const CLOCK_SKEW: Duration = Duration::from_secs(60);
+
+/// The bytes that the broker's own fields may add to a message which was within `max_message`.
+pub(super) const ADDED_BYTES: u64 = 64 << 10;
+
+/// The outcome of an attempt that has failed.
+pub(super) const FAILED: Outcome = Outcome::Modified(Modified {
+    delivery_failed: Some(true),
+    undeliverable_here: None,
+    message_annotations: None,
+});
 
 /// A message that a client has been sent, and has not settled. It has no lease if it was only browsed.
 pub(super) struct Unsettled {
@@ -89,11 +100,15 @@ impl Source {
         Ok(consumer)
     }
 
-    /// Whether a subscription has been sent a message that its filter excludes, by a site that cannot evaluate selectors.
+    /// Whether a subscription has got a message that is not for it: one on another connection's temporary topic, or one that
+    /// its filter excludes, from a site that cannot evaluate selectors.
     fn excludes(&self, message: &Message) -> bool {
-        let subject =
-            || Subject::new(&message.content, message.priority, message.id.origin(), message.topic.as_ref());
-        self.subscription.is_some() && self.filter.as_ref().is_some_and(|filter| !filter.matches(&subject()))
+        let Some((active, topic)) = self.subscription.as_ref().zip(message.topic.as_ref()) else {
+            return false;
+        };
+        let subject = || Subject::new(&message.content, message.priority, message.id.origin(), Some(topic));
+        (is_temporary_name(topic.as_str()) && active.definition.pattern.as_str() != topic.as_str())
+            || self.filter.as_ref().is_some_and(|filter| !filter.matches(&subject()))
     }
 }
 
@@ -101,8 +116,11 @@ impl Source {
 struct Download {
     unsettled: Unsettled,
     message: Message,
-    body: BoxFuture<'static, Result<BytesMut, waypost_mcl::Error>>,
+    body: BoxFuture<'static, Result<(BytesMut, Share), waypost_mcl::Error>>,
 }
+
+/// A message that is ready to be sent. A large one has a share of the memory for such messages.
+type Fetched = (Unsettled, Message, Option<Share>);
 
 pub(super) struct Consumer {
     source: Source,
@@ -132,7 +150,11 @@ impl Consumer {
     /// Returns what was fetched for credit that the client has taken back.
     pub(super) async fn return_fetched(&mut self, client: &Client) -> Result<()> {
         if !self.source.is_browsed {
-            (self.feed, self.download) = (self.source.consume(client).await?, None);
+            // The old consumer must have returned everything before the new one is served, or the order would change.
+            self.download = None;
+            self.feed.end();
+            client.flush().await.map_err(refusal)?;
+            self.feed = self.source.consume(client).await?;
         }
         Ok(())
     }
@@ -147,8 +169,12 @@ impl Consumer {
     ) -> Result<bool> {
         let mut sent_bytes = 0;
         while let Some((credit, drain)) = session.credit(handle) {
-            let next = if credit > 0 { self.poll_next(cx, credit, drain)? } else { Poll::Ready(None) };
-            let Poll::Ready(Some((mut unsettled, message))) = next else {
+            let next = if credit > 0 {
+                self.poll_next(cx, (credit, drain), &broker.downloads)?
+            } else {
+                Poll::Ready(None)
+            };
+            let Poll::Ready(Some((mut unsettled, message, share))) = next else {
                 if drain && next.is_ready() {
                     session.drained(handle, out)?;
                 }
@@ -157,7 +183,9 @@ impl Consumer {
             let is_request = message.reply_to.is_some() && message.content.header(REPLY_OPTIONAL).is_none();
             let may_reply = unsettled.held.as_ref().filter(|_| is_request && !self.is_presettled);
             unsettled.request = may_reply.map(|held| broker.requests.open(held.lease()));
-            let payload = encode(&message, &unsettled, broker, peer);
+            let payload = share
+                .into_iter()
+                .fold(encode(&message, &unsettled, broker, peer), |bytes, share| share.attach(bytes));
             sent_bytes += payload.len();
             self.check_size(payload.len() as u64, &mut unsettled)?;
             if self.is_presettled {
@@ -175,9 +203,9 @@ impl Consumer {
     fn poll_next(
         &mut self,
         cx: &mut Context<'_>,
-        credit: u32,
-        drain: bool,
-    ) -> Poll<Result<Option<(Unsettled, Message)>>> {
+        (credit, drain): (u32, bool),
+        budget: &Budget,
+    ) -> Poll<Result<Option<Fetched>>> {
         while self.download.is_none() {
             let next =
                 ready!(self.feed.poll_within(cx, credit.min(PREFETCH) as usize, drain)).map_err(refusal)?;
@@ -189,15 +217,21 @@ impl Consumer {
             let body =
                 delivery.message().content.large.as_ref().map(|large| (large.size, delivery.download()));
             let (mut unsettled, message) = self.take(delivery);
-            let Some((size, pieces)) = body else { return Poll::Ready(Ok(Some((unsettled, message)))) };
+            let Some((size, pieces)) = body else { return Poll::Ready(Ok(Some((unsettled, message, None)))) };
             self.check_size(size, &mut unsettled)?;
-            self.download = Some(Download { unsettled, message, body: Box::pin(pieces.try_collect()) });
+            let share = budget.clone().take(size);
+            let body = async move {
+                let share = share.await;
+                Ok((pieces.try_collect().await?, share))
+            };
+            self.download = Some(Download { unsettled, message, body: Box::pin(body) });
         }
         let body =
             ready!(self.download.as_mut().expect("the loop ends with a download").body.as_mut().poll(cx));
         let Download { unsettled, mut message, .. } = self.download.take().expect("it was just polled");
-        message.content.body = body.map_err(refusal)?.freeze();
-        Poll::Ready(Ok(Some((unsettled, message))))
+        let (body, share) = body.map_err(refusal)?;
+        message.content.body = body.freeze();
+        Poll::Ready(Ok(Some((unsettled, message, Some(share)))))
     }
 
     /// Separates a message from its lease, which may be held for long.

@@ -9,7 +9,7 @@ use super::encoding::{Result, decode, encode, error, split};
 use crate::socket::Output;
 
 /// The largest frame in either direction, in bytes.
-pub(super) const LARGEST_FRAME: usize = 128 << 10;
+pub(super) const LARGEST_FRAME: usize = 64 << 10;
 
 /// The largest frame that every peer must take.
 pub(super) const SMALLEST_LIMIT: usize = 512;

@@ -94,9 +94,8 @@ async fn accept(broker: &Arc<Broker>, ports: &Ports, tasks: &mut JoinSet<()>) ->
                 let broker = broker.clone();
                 tasks.spawn(async move {
                     if let Some((socket, peer)) = handshake::greet(&broker, socket, tls).await {
-                        connection::serve(&broker, socket, peer).await;
+                        connection::serve(&broker, socket, peer, place).await;
                     }
-                    drop(place);
                 });
             }
         }

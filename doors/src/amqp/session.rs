@@ -22,8 +22,11 @@ const CREDIT: u32 = 2000;
 /// The most deliveries to a session's consumers that are not settled.
 const UNSETTLED: usize = 65_536;
 
-/// The window in both directions, in frames. Only the links' credit holds a peer back.
-const WINDOW: u32 = i32::MAX as u32;
+/// The frames of transfers that the peer may send at a time. Credit counts only messages, so this is what bounds their bytes.
+const WINDOW: u32 = 512;
+
+/// The broker sets no bound of its own on the frames that it sends.
+const OUTGOING_WINDOW: u32 = i32::MAX as u32;
 
 /// The bytes of a frame that are kept for its header and its transfer.
 const TRANSFER_BYTES: usize = 64;
@@ -68,6 +71,8 @@ pub(super) struct Session<D> {
     links: BTreeMap<u32, Link>,
     links_so_far: u64,
     next_incoming_id: u32,
+    /// How many more frames of transfers the peer may send.
+    window: u32,
     next_outgoing_id: u32,
     /// How many more frames of transfers the peer takes.
     peer_window: u32,
@@ -110,7 +115,7 @@ impl<D> Session<D> {
             remote_channel: Some(channel),
             next_outgoing_id: 0,
             incoming_window: WINDOW,
-            outgoing_window: WINDOW,
+            outgoing_window: OUTGOING_WINDOW,
             handle_max: Handle(HIGHEST_HANDLE),
             offered_capabilities: None,
             desired_capabilities: None,
@@ -122,6 +127,7 @@ impl<D> Session<D> {
             links: BTreeMap::new(),
             links_so_far: 0,
             next_incoming_id: begin.next_outgoing_id,
+            window: WINDOW,
             next_outgoing_id: 0,
             peer_window: begin.incoming_window,
             next_delivery_id: 0,
@@ -214,13 +220,22 @@ impl<D> Session<D> {
         self.go_on_sending(out).map(|()| is_reduced)
     }
 
+    /// Lets the peer send further frames, once it has used half of the window.
+    pub(super) fn open_window(&mut self, out: &mut Writer) -> Result<()> {
+        if self.window > WINDOW / 2 {
+            return Ok(());
+        }
+        self.window = WINDOW;
+        self.send_flow(None, out)
+    }
+
     fn send_flow(&self, handle: Option<u32>, out: &mut Writer) -> Result<()> {
         let link = handle.map(|handle| &self.links[&handle]);
         let flow = Flow {
             next_incoming_id: Some(self.next_incoming_id),
-            incoming_window: WINDOW,
+            incoming_window: self.window,
             next_outgoing_id: self.next_outgoing_id,
-            outgoing_window: WINDOW,
+            outgoing_window: OUTGOING_WINDOW,
             handle: handle.map(Handle),
             delivery_count: link.map(|it| it.delivery_count),
             link_credit: link.map(|it| it.credit),
@@ -241,6 +256,9 @@ impl<D> Session<D> {
         largest: usize,
         out: &mut Writer,
     ) -> Result<Option<Arrival>> {
+        let violation =
+            || error(SessionError::WindowViolation, "a transfer was sent beyond the session's window");
+        self.window = self.window.checked_sub(1).ok_or_else(violation)?;
         self.next_incoming_id = self.next_incoming_id.wrapping_add(1);
         let Handle(handle) = frame.handle;
         let link = link(&mut self.links, handle)?;
@@ -357,6 +375,13 @@ impl<D> Session<D> {
             self.send_part(transfer(handle), rest, out)?;
         }
         Ok(())
+    }
+
+    /// Whether a delivery is the oldest of its link that is not settled.
+    pub(super) fn is_oldest(&self, id: u32) -> bool {
+        self.unsettled
+            .get(&id)
+            .is_some_and(|(handle, _)| self.unsettled.range(..id).all(|(_, (of, _))| of != handle))
     }
 
     /// Takes the unsettled deliveries whose ids are in a range, which may wrap around. Each has its link's handle.

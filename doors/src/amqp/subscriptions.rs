@@ -26,8 +26,9 @@ pub(super) struct Definition {
 
 /// Identifies a subscription among those of one token.
 pub(super) struct Name<'a> {
-    /// The name of the link. JMS appends `|` and more to tell the consumers of a shared subscription apart.
     pub(super) link: &'a str,
+    /// Whether the subscription is shared. Its consumers then append `|` and more to its name, to tell their links apart.
+    pub(super) is_shared: bool,
     /// Whether the name is the same for all of the token's containers.
     pub(super) is_global: bool,
     pub(super) is_durable: bool,
@@ -36,7 +37,7 @@ pub(super) struct Name<'a> {
 impl Name<'_> {
     /// The name of a durable subscription's queue, which shows operators as much of the name as it can.
     pub(super) fn queue(&self, peer: &Peer) -> QueueName {
-        let name = self.link.split_once('|').map_or(self.link, |(name, _)| name);
+        let name = self.link.split_once('|').filter(|_| self.is_shared).map_or(self.link, |(name, _)| name);
         let readable =
             name.chars().take(64).map(|c| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' });
         let scope = if self.is_global { &peer.grant.who } else { &peer.id };
@@ -50,11 +51,17 @@ impl Name<'_> {
 /// A subscription that has consumers, each of which holds this.
 pub(super) struct Active {
     pub(super) queue: QueueName,
-    definition: Definition,
+    pub(super) definition: Definition,
 }
 
 pub(super) fn temporary_name() -> String {
     format!("_{:032x}", rand::random::<u128>())
+}
+
+/// Whether a name has the form that [`temporary_name`] gives.
+pub(super) fn is_temporary_name(name: &str) -> bool {
+    name.strip_prefix('_')
+        .is_some_and(|digits| digits.len() == 32 && digits.bytes().all(|it| it.is_ascii_hexdigit()))
 }
 
 impl Active {

@@ -85,7 +85,7 @@ impl Transactions {
                 self.bytes -= work.bytes;
                 Ok(match failure {
                     _ if fail == Some(true) => Control::Rollback(work, None),
-                    Some(cause) => Control::Rollback(work, Some(rolled_back(cause))),
+                    Some(cause) => Control::Rollback(work, Some(cause)),
                     None => Control::Commit(work),
                 })
             }

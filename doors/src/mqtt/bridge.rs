@@ -32,6 +32,7 @@ use super::flows::RECEIVE_MAXIMUM;
 use super::link::Link;
 use super::publication::{BRIDGE, Publication, Refused, to_packet};
 use super::retained;
+use crate::budget::Budget;
 use crate::door::{Context, Door, DoorError, Health, Service, pause};
 use crate::web::server::Socket;
 use crate::web::tls;
@@ -194,7 +195,7 @@ impl Bridge {
             &self.queue,
             RECEIVE_MAXIMUM.get().into(),
             PACKET_BYTES.into(),
-            feed::budget(),
+            Budget::default(),
         );
         let client = client.clone();
         let unless_outdated = move |(held, body): feed::Item| {

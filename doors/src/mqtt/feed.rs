@@ -2,17 +2,14 @@
 
 use std::num::NonZeroU16;
 
-use std::sync::Arc;
-
 use bytes::{Bytes, BytesMut};
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
 use waypost_mcl::{Client, Content, Delivery, Error, Pattern, QueueName};
 
+use crate::budget::Budget;
 pub(super) use crate::held::Held;
-
-const BUDGET_BYTES: u32 = 256 << 20;
 
 /// A packet id that is the same whenever the message is delivered again, even after a crash.
 pub(super) fn packet_id(held: &Held) -> NonZeroU16 {
@@ -23,25 +20,6 @@ pub(super) fn packet_id(held: &Held) -> NonZeroU16 {
 pub(super) type Item = (Held, Result<Bytes, String>);
 
 pub(super) type Feed = BoxStream<'static, Result<Item, Error>>;
-
-/// The bytes of large bodies that the feeds which share it may have in memory together.
-pub(super) type Budget = Arc<Semaphore>;
-
-pub(super) fn budget() -> Budget {
-    Arc::new(Semaphore::new(BUDGET_BYTES as usize))
-}
-
-/// A body that returns its bytes to a [`Budget`] when it is dropped.
-struct Budgeted {
-    body: Bytes,
-    _permit: Option<OwnedSemaphorePermit>,
-}
-
-impl AsRef<[u8]> for Budgeted {
-    fn as_ref(&self) -> &[u8] {
-        &self.body
-    }
-}
 
 pub(super) fn open(
     client: &Client,
@@ -62,14 +40,8 @@ pub(super) fn open(
             let Some(large) = large else { return Ok((held, Ok(inline))) };
             let read = async move {
                 let (client, content, budget) = *large;
-                let _permit = budget
-                    .acquire_many_owned(content.full_size().min(BUDGET_BYTES as usize) as u32)
-                    .await
-                    .ok();
-                Ok(Bytes::from_owner(Budgeted {
-                    body: body_of(&client, &content, max_bytes).await?,
-                    _permit,
-                }))
+                let share = budget.take(content.full_size() as u64).await;
+                Ok(share.attach(body_of(&client, &content, max_bytes).await?))
             };
             Ok((held, Box::pin(read).await))
         }

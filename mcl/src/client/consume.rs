@@ -300,7 +300,9 @@ impl Consumer {
         }
     }
 
-    fn end(&mut self) {
+    /// Ends the stream, and returns its prefetched messages to the queue.
+    #[doc(hidden)]
+    pub fn end(&mut self) {
         self.options.left = 0;
         self.client.with(|state| state.abandon_feed(self.feed));
     }

@@ -23,7 +23,11 @@ const EQUAL: &[Ordering] = &[Ordering::Equal];
 const UNEQUAL: &[Ordering] = &[Ordering::Less, Ordering::Greater];
 
 pub(super) fn parse(text: &str) -> Result<Box<dyn Expression>, BadFilter> {
-    let (tree, operands) = sql::syntax_tree(text, operand)?;
+    // Outside strings, two minus signs are operators, where SQL would start a comment.
+    let spaced =
+        |(at, piece): (usize, &str)| if at % 2 == 0 { piece.replace("--", "- - ") } else { piece.into() };
+    let text = Vec::from_iter(text.split('\'').enumerate().map(spaced)).join("'");
+    let (tree, operands) = sql::syntax_tree(&text, operand)?;
     Ok(Box::new(Checker { operands }.typed(&tree, Type::Condition)?))
 }
 

@@ -94,10 +94,9 @@ impl Typed<'_> {
 /// The header that an identifier stands for, if its value is simply that header's.
 fn header_of(identifier: &str) -> Option<&str> {
     match identifier {
-        "JMSCorrelationID" => Some(CORRELATION_ID),
         "JMSType" => Some(amqp::SUBJECT),
-        "JMSMessageID" | "JMSPriority" | "JMSTimestamp" | "JMSDeliveryMode" | "JMSXGroupID"
-        | "JMSXGroupSeq" => None,
+        "JMSMessageID" | "JMSCorrelationID" | "JMSPriority" | "JMSTimestamp" | "JMSDeliveryMode"
+        | "JMSXGroupID" | "JMSXGroupSeq" => None,
         property => Some(property),
     }
 }
@@ -111,6 +110,10 @@ fn look_up<'a>(identifier: &str, subject: &'a Subject) -> Option<Typed<'a>> {
             Some(id) if id.starts_with("ID:") => id.into(),
             Some(id) => format!("ID:AMQP_NO_PREFIX:{id}").into(),
             None => format!("ID:{}", unless_from_amqp?.id).into(),
+        }),
+        "JMSCorrelationID" => Typed::Text(match content.header(CORRELATION_ID) {
+            Some(id) => id.into(),
+            None => format!("ID:{}", stamp?.request?).into(),
         }),
         "JMSPriority" => Typed::Exact(amqp::priority(content, subject.priority).min(9).into()),
         "JMSTimestamp" => {

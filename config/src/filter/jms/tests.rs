@@ -47,7 +47,7 @@ fn all_are(expected: Option<bool>, selectors: &str) {
 fn selectors_have_the_types_and_arithmetic_of_java() {
     all_are(
         Some(true),
-        "n = 7.0; n / 2 = 3; n / 2.0 = 3.5; -n = -7L; n = 07 and n = 0x7; 010 = 8; x = 1.1f; x > 1.1; 7E0 = 7.; ok;
+        "n = 7.0; n--1 = 8; n / 2 = 3; n / 2.0 = 3.5; -n = -7L; n = 07 and n = 0x7; 010 = 8; x = 1.1f; x > 1.1; 7E0 = 7.; ok;
          ok = TRUE; big = -9223372036854775808; d <> d; digits = '7'; digits IN ('6', '7') OR missing = 1; none IS NULL;
          a$b LIKE 'it''s _!%' ESCAPE '!'; n BETWEEN 7 AND 8; n NOT BETWEEN 8 AND missing; JMSPriority = 7; JMSTimestamp IS NULL;
          JMSType = 'order'; JMSDeliveryMode = 'PERSISTENT'; JMSMessageID = 'ID:AMQP_NO_PREFIX:17'; N IS NULL",

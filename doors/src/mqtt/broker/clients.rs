@@ -15,8 +15,9 @@ use waypost_site::{AuditLog, Site};
 use super::merging::Advertised;
 use super::record::{ClientKey, Will};
 use super::subscribers::Subscribers;
+use crate::budget::Budget;
 use crate::door::Health;
-use crate::mqtt::feed::{self, Budget};
+
 use crate::mqtt::link::Link;
 use crate::tokens::{POLL_INTERVAL, TokenFiles, TokenHash};
 
@@ -104,7 +105,7 @@ impl Broker {
             closing,
             lookups,
             advertised,
-            budget: feed::budget(),
+            budget: Budget::default(),
             shared: shared.into(),
             audit: site.audit().clone(),
         }

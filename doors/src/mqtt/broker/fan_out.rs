@@ -22,6 +22,7 @@ use waypost_mcl::{
 use super::clients::Broker;
 use super::record::SessionId;
 use super::subscribers::Copy;
+use crate::budget::Budget;
 use crate::door::pause;
 use crate::mqtt::codec::{self, Publish};
 
@@ -81,7 +82,7 @@ impl FanOut<'_> {
             client.door_rows(PROGRESS).await?.iter().filter_map(|(_, row)| wire::decode_known(row).ok()),
         );
         let mut feed =
-            feed::open(client, &MqttConfig::queue(), 4 * BATCH, table.max_packet.bytes(), feed::budget());
+            feed::open(client, &MqttConfig::queue(), 4 * BATCH, table.max_packet.bytes(), Budget::default());
         health.clear();
         loop {
             // Lookups take turns with new messages, since each may search many values.
