@@ -6,8 +6,9 @@
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, sync_channel};
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::thread::{Builder, JoinHandle};
+use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
 
@@ -18,11 +19,22 @@ use super::writer::Writer;
 use super::{Dump, SpaceJob, Store, raw_reader};
 use waypost_core::{StoreError, Tables, WriteBatch};
 
+/// The event loop stays awake for up to this long during a small commit, if the last one was this quick. On a fast disk,
+/// going to sleep and being woken would add about a quarter to the time that a lone message takes.
+const QUICK_COMMIT: Duration = Duration::from_micros(600);
+
+/// The most rows and bytes in a small commit. A larger one serves many messages, and the processor has better uses.
+const SMALL_ROWS: usize = 24;
+const SMALL_BYTES: usize = 8 << 10;
+
 /// An open store. Dropping it waits for the commit in flight, and closes the files.
 pub(in crate::driver) struct DiskStore {
     view: SharedView,
     done: mpsc::Receiver<Result<(), StoreError>>,
     is_committing: bool,
+    /// When the commit in flight began, if it is small, and whether the last small one was quick.
+    small_since: Option<Instant>,
+    is_quick: bool,
     volume: Arc<Volume>,
     batches: SyncSender<WriteBatch>,
     /// Declared last so that it is dropped last: the thread ends only after `batches` has been dropped.
@@ -38,7 +50,16 @@ impl DiskStore {
         let ((batches, to_write), (report, done)) = (sync_channel(1), mpsc::channel(1));
         let work = CommitThread { writer, batches: to_write, report };
         let thread = JoinOnDrop(Some(Builder::new().name("commit".into()).spawn(move || work.run())?));
-        Ok(Self { view, done, is_committing: false, volume: volume.clone(), batches, thread })
+        Ok(Self {
+            view,
+            done,
+            is_committing: false,
+            small_since: None,
+            is_quick: false,
+            volume: volume.clone(),
+            batches,
+            thread,
+        })
     }
 }
 
@@ -54,6 +75,9 @@ impl Store for DiskStore {
     fn write(&mut self, batch: WriteBatch) {
         assert!(!self.is_committing, "the core commits one batch at a time");
         self.is_committing = true;
+        let is_small = batch.len() <= SMALL_ROWS
+            && batch.values().flatten().map(|it| it.len()).sum::<usize>() <= SMALL_BYTES;
+        self.small_since = is_small.then(Instant::now);
         // If the thread has died, `poll_committed` reports the error.
         let _ = self.batches.try_send(batch);
     }
@@ -63,7 +87,15 @@ impl Store for DiskStore {
     }
 
     fn poll_committed(&mut self, context: &mut Context<'_>) -> Poll<Result<(), StoreError>> {
-        let done = ready!(self.done.poll_recv(context));
+        let Poll::Ready(done) = self.done.poll_recv(context) else {
+            if self.is_quick && self.small_since.is_some_and(|since| since.elapsed() < QUICK_COMMIT) {
+                // Other threads and this one's other tasks still get their turns.
+                std::thread::yield_now();
+                context.waker().wake_by_ref();
+            }
+            return Poll::Pending;
+        };
+        self.is_quick = self.small_since.take().map_or(self.is_quick, |since| since.elapsed() < QUICK_COMMIT);
         self.is_committing = false;
         Poll::Ready(done.unwrap_or_else(|| Err(StoreError::Disk("the commit thread has died".into()))))
     }
