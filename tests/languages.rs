@@ -9,7 +9,7 @@ mod harness;
 use std::fs;
 use std::path::Path;
 
-use harness::{Invocation, Mesh, Port, Site, Web};
+use harness::{Invocation, Mesh, Port, Web};
 
 fn example(interpreter: &str, name: &str) -> Invocation {
     Invocation::of(interpreter).arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("doors/examples").join(name))
