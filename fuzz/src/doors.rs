@@ -19,7 +19,8 @@ pub(crate) fn mqtt(data: &[u8]) -> bool {
 
 /// A CONNECT, a SUBSCRIBE and a PUBLISH, in each version of MQTT.
 pub(crate) fn mqtt_streams() -> Vec<Vec<u8>> {
-    let version_3 = b"\x10\x0d\0\x04MQTT\x04\x02\0\x3c\0\x01c\x82\x08\0\x01\0\x03a/+\x01\x32\x09\0\x03A/b\0\x02hi";
+    let version_3 =
+        b"\x10\x0d\0\x04MQTT\x04\x02\0\x3c\0\x01c\x82\x08\0\x01\0\x03a/+\x01\x32\x09\0\x03A/b\0\x02hi";
     let version_5 = b"\x10\x0e\0\x04MQTT\x05\x02\0\x3c\0\0\x01c\x82\x09\0\x01\0\0\x03a/#\x01\
                       \x34\x14\0\x03A/b\0\x02\x0a\x23\0\x01\x26\0\x01k\0\x01vhi";
     vec![version_3.to_vec(), version_5.to_vec()]

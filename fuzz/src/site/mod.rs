@@ -218,8 +218,17 @@ impl Site {
         let Ok((epoch, cost, policy)) = wire::decode::<Hello>(hello) else { return Ok(()) };
         let (link, member, cost) = (LinkId::new(self.serial()), trust::member(to), cost.get());
         let dialled = self.number < to;
-        let peer =
-            Peer { member, epoch, can_decrypt: true, dialled, cost, timetable: None, policy, address: None, transport: "quic" };
+        let peer = Peer {
+            member,
+            epoch,
+            can_decrypt: true,
+            dialled,
+            cost,
+            timetable: None,
+            policy,
+            address: None,
+            transport: "quic",
+        };
         self.links.insert(to, link);
         self.handle(Some(Input::LinkUp(link, peer)))
     }
