@@ -11,7 +11,7 @@ use waypost_core::{Purpose, Trust};
 use waypost_mcl::access::{Limit, Revocation};
 use waypost_mcl::quic::{Introduction, read_hello, write_hello};
 use waypost_mcl::trust::armour::{self, Armoured};
-use waypost_mcl::trust::{Claims, Credentials, Keyring, Role, SecretKey};
+use waypost_mcl::trust::{Claims, Credentials, Keyring, Role, SecretKey, StickFormat};
 use waypost_mcl::wire;
 use waypost_site::{
     Authority, Identity, Invitation, InviteOptions, Signer, Site, SiteAddresses, SiteError, Tokens,
@@ -80,7 +80,7 @@ pub(crate) fn paper(data: &[u8]) -> bool {
     let signed = wire::decode::<Claims>(data).map(|claims| claims.sign(key, certificate));
     signer.read(signed.as_deref().unwrap_or(data)).is_some()
         | signer.verify(Purpose::ParcelHeader, b"label", data).is_some()
-        | signer.decrypt(data).is_some()
+        | signer.cipher().decrypt_page(data).is_some()
         | block_on(read_hello::<Introduction>(&mut &data[..])).is_ok()
 }
 
@@ -92,7 +92,9 @@ pub(crate) fn papers() -> Vec<Vec<u8>> {
     let claims = [claims("till", Role::Client(Some(limit()))), Claims::Revocation(revocation)];
     let papers =
         claims.iter().flat_map(|claims| [wire::encode(claims), claims.sign(&keys.key, &keys.certificate)]);
-    let sealed = [None, Some(&INVITER.member().lineage.holder)].map(|reader| signer.encrypt(reader, b"page"));
+    let (cipher, readers) = (signer.cipher(), [None, Some(&INVITER.member().lineage.holder)]);
+    let pages = |format| readers.map(|reader| cipher.encrypt_page(format, reader, b"page"));
+    let sealed = [StickFormat::V1, StickFormat::V2].into_iter().flat_map(pages);
     papers
         .chain(sealed)
         .chain([signer.sign(Purpose::ParcelHeader, b"label"), hello.into()])

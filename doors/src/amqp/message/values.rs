@@ -7,33 +7,28 @@ use serde_amqp::Value;
 const TYPED: &str = "ID:AMQP_";
 
 pub(super) fn id_to_text(id: MessageId) -> String {
-    let hex = |bytes: &[u8]| String::from_iter(bytes.iter().map(|byte| format!("{byte:02x}")));
     match id {
         MessageId::String(text) if text.starts_with(TYPED) => format!("{TYPED}STRING:{text}"),
         MessageId::String(text) => text,
         MessageId::Ulong(number) => format!("{TYPED}ULONG:{number}"),
-        MessageId::Binary(bytes) => format!("{TYPED}BINARY:{}", hex(&bytes).to_uppercase()),
+        MessageId::Binary(bytes) => format!("{TYPED}BINARY:{}", hex::encode_upper(bytes)),
         MessageId::Uuid(uuid) => {
             format!(
                 "{TYPED}UUID:{}",
-                [0..4, 4..6, 6..8, 8..10, 10..16].map(|part| hex(&uuid.as_inner()[part])).join("-")
+                [0..4, 4..6, 6..8, 8..10, 10..16].map(|part| hex::encode(&uuid.as_inner()[part])).join("-")
             )
         }
     }
 }
 
 pub(super) fn id_from_text(text: &str) -> MessageId {
-    let from_hex = |digits: &str| {
-        let byte = |at| u8::from_str_radix(digits.get(at..at + 2)?, 16).ok();
-        (0..digits.len()).step_by(2).map(byte).collect::<Option<Vec<_>>>()
-    };
     let typed = || match text.strip_prefix(TYPED)?.split_once(':')? {
         ("STRING", text) => Some(MessageId::String(text.into())),
         ("ULONG", digits) => digits.parse().ok().map(MessageId::Ulong),
-        ("BINARY", digits) => Some(MessageId::Binary(from_hex(digits)?.into())),
-        ("UUID", digits) => {
-            Some(MessageId::Uuid(<[u8; 16]>::try_from(from_hex(&digits.replace('-', ""))?).ok()?.into()))
-        }
+        ("BINARY", digits) => Some(MessageId::Binary(hex::decode(digits).ok()?.into())),
+        ("UUID", digits) => Some(MessageId::Uuid(
+            <[u8; 16]>::try_from(hex::decode(digits.replace('-', "")).ok()?).ok()?.into(),
+        )),
         _ => None,
     };
     typed().unwrap_or_else(|| MessageId::String(text.into()))
