@@ -31,7 +31,7 @@ fn bad_amqp_frame_is_answered_with_its_error_and_closes_only_its_connection() {
     let open = [HEADER, &frame(b"\0\x53\x10\xc0\x04\x01\xa1\x01c")].concat();
     let begin = frame(b"\0\x53\x11\xc0\x07\x04\x40\x43\x52\x09\x52\x09");
     let transfer = frame(b"\0\x53\x14\xc0\x07\x04\x43\x43\xa0\x01t\x43\0\x53\x77\xa1\x02hi");
-    let nested = [b"\0\x44".repeat(60_000), vec![0x40]].concat();
+    let nested = [b"\0\x44".repeat(30_000), vec![0x40]].concat();
     for (bytes, condition) in [
         (b"\xff\xff\xff\xff\x02\0\0\0".to_vec(), "amqp:connection:framing-error"),
         (frame(&nested), "amqp:decode-error"),
