@@ -49,7 +49,8 @@ fn publication_to_300_leaves_crosses_each_link_once() {
         println!(
             "50,000 bytes, {name}: hq sends {out} and receives {back}; a leaf receives {down} and sends {up}"
         );
-        assert!(out < 50_000 + 300 * 400 && down < 55_000);
+        // Each leaf gets a header, and a wrapped key of 68 bytes.
+        assert!(out < 50_000 + 300 * (400 + 68) && down < 55_000);
     }
 }
 
