@@ -114,6 +114,13 @@ class Daemon:
             finally:
                 end(self._process)
 
+    def signal(self, number: int) -> None:
+        os.kill(self._pid(), number)
+
+    def wait_for_exit(self) -> None:
+        if self._process:
+            self._process.wait(WAIT_LIMIT)
+
     def _pid(self) -> int:
         if self._process is None or self._process.poll() is not None:
             raise BenchError(f"{self._log.stem} is not running: {self._log.read_text()[-1000:]}")

@@ -53,6 +53,9 @@ class Site:
     def ask(self, question: str) -> Any:
         return json.loads(self.run(f"{question} --json --timeout {WAIT_LIMIT}s"))
 
+    def is_healthy(self) -> bool:
+        return subprocess.run(self.command("doctor"), capture_output=True, check=False).returncode == 0
+
     def links(self) -> int:
         return sum(peer["up"] for peer in self.ask("status")["peers"])
 

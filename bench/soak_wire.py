@@ -21,12 +21,12 @@ class Wire:
     """Forwards one dialler's traffic from `port` to `target`.
 
     While the wire is cut, datagrams are silently dropped, and a TCP connection is closed as soon as it
-    carries any data.
+    carries any data. With `holds_data`, that data waits instead, and arrives late when the wire is mended.
     """
 
-    def __init__(self, name: str, port: int, target: int) -> None:
+    def __init__(self, name: str, port: int, target: int, *, holds_data: bool = False) -> None:
         self.name, self.port, self._target = name, port, target
-        self.is_cut = False
+        self.is_cut, self._holds_data = False, holds_data
         self._dialler: Any = None
 
     async def run(self) -> None:
@@ -52,10 +52,16 @@ class Wire:
 
     async def _copy(self, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
         with suppress(OSError):
-            while (chunk := await source.read(1 << 16)) and not self.is_cut:
+            while (chunk := await source.read(1 << 16)) and await self._carries():
                 sink.write(chunk)
                 await sink.drain()
+        await self._carries()
         sink.close()
+
+    async def _carries(self) -> bool:
+        while self.is_cut and self._holds_data:
+            await asyncio.sleep(0.01)
+        return not self.is_cut
 
 
 @contextmanager

@@ -155,12 +155,10 @@ pub enum DoorError {
     Site(#[from] SiteError),
     #[error("cannot listen on {0} (TCP): {1}; free the port, or change that `listen` in waypost.toml")]
     Listen(HostPort, io::Error),
-    #[error("cannot use {0:?} for TLS: {1}; name a PEM file that the agent can read")]
-    Pem(PathBuf, String),
     #[error(
-        "the system has no root certificates to verify an https server: {0}; install them, or set ca_file"
+        "this build of waypost has no Kafka door; install the Debian package, or build with `--features kafka`"
     )]
-    NoRoots(io::Error),
+    NoKafka,
     #[error(
         "{0:?} contains the site's own folder, whose keys would be sent and removed; watch another folder"
     )]

@@ -70,6 +70,8 @@ fn tables(config: &Config) -> Vec<Arc<dyn Table>> {
         .chain(each(config.deferred_http))
         .chain(each(config.giop))
         .chain(each(config.folders))
+        .chain(each(config.postgres))
+        .chain(each(config.kafka))
         .collect()
 }
 

@@ -88,6 +88,7 @@ impl Refusal {
             | StickForOther(_)
             | StickForSelf
             | NotLocal
+            | Standby
             | NotReloaded(_)
             | BackupInterrupted
             | TooManyBackups(_)

@@ -111,7 +111,7 @@ pub use recipients::{Recipients, Subscription};
 pub use refusal::Notice;
 pub use report::{
     Cancelled, ContractStatus, DeadLetter, Destination, GroupStatus, Incoming, KeptReply, KnownSite, Loss,
-    PeerStatus, Ping, PingHop, Progress, QueueStatus, Route, State, Status, StreamStatus, Trace,
+    MachineRole, PeerStatus, Ping, PingHop, Progress, QueueStatus, Route, State, Status, StreamStatus, Trace,
 };
 pub use topic::{Pattern, Topic, TopicError};
 pub use waypost_routing::{NameError, SiteName};

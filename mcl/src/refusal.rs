@@ -66,6 +66,9 @@ pub enum Notice {
          [{0}] at this site"
     )]
     LeavesLeftOut(String),
+    /// The agent is not active, and the request waits until it is. The text says why it is not.
+    #[error("waiting until this machine is active: {0}")]
+    Standby(String),
 }
 
 fn duplicates(first: &MessageId, count: u32) -> String {
@@ -392,4 +395,7 @@ pub enum Refusal {
         "site \"{0}\" was invited with --relay-only, so it only carries messages for other sites; use another site"
     )]
     RelayOnly(SiteName),
+    /// The request is about the site's store, which another machine has at present.
+    #[error("this machine is a standby; run the command on the site's active machine")]
+    Standby,
 }

@@ -49,6 +49,21 @@ pub struct Status {
     /// [`Client::forget_losses`](crate::Client::forget_losses) clears them.
     #[serde(default)]
     pub losses: Vec<Loss>,
+    /// Whether this machine runs the site. A standby fills in only `site` and this field.
+    #[serde(default)]
+    pub role: MachineRole,
+}
+
+/// What one of a site's machines is doing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[cfg_attr(not(feature = "_agent"), non_exhaustive)]
+pub enum MachineRole {
+    /// The machine runs the site.
+    #[default]
+    Active,
+    /// The site's store is in PostgreSQL, and the machine waits for its turn to run the site.
+    Standby,
 }
 
 /// Messages from one site to one queue that were lost when a store was restored, damaged or replaced.

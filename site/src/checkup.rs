@@ -16,7 +16,8 @@ use waypost_mcl::socket::SOCKET_FILE;
 use crate::restored::{LOST, RestoredTokens};
 use crate::{Site, SiteError, files};
 
-const RULES: &[fn(&Path) -> Vec<Finding>] = &[disk_space, damage, removal, restore, permissions, mesh_key];
+const RULES: &[fn(&Path) -> Vec<Finding>] =
+    &[disk_space, damage, removal, restore, rollback, permissions, mesh_key];
 
 /// The most tokens that a finding lists by name.
 const NAMED_TOKENS: usize = 20;
@@ -108,6 +109,14 @@ fn restore(dir: &Path) -> Vec<Finding> {
     let read = format!("read {}, and then delete that file", quoted(&dir.join(files::RESTORED)));
     let remedy = [&tokens.remedies()[..], &[&read]].concat().join("; ");
     vec![Finding::warning("restored", problem, remedy)]
+}
+
+fn rollback(dir: &Path) -> Vec<Finding> {
+    let report = dir.join(files::ROLLED_BACK);
+    let problem =
+        "the store's database has gone back in time, so it lacks messages that this site had confirmed";
+    let remedy = format!("read {}, and then delete that file", quoted(&report));
+    Vec::from_iter(report.exists().then(|| Finding::warning("restored", problem, remedy)))
 }
 
 /// Checks whether an agent could start. A running agent keeps the config that it last read, so without this check a bad

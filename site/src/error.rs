@@ -71,6 +71,12 @@ pub enum SiteError {
     TooManyTokens(usize),
     #[error("the secret in {0:?} is short enough to be guessed; write at least {SECRET_BYTES} characters")]
     WeakSecret(PathBuf),
+    #[error("cannot use {0:?} for TLS: {1}; name a PEM file that the agent can read")]
+    Pem(PathBuf, String),
+    #[error(
+        "the system has no root certificates to verify a server; install them, or name a file of certificates"
+    )]
+    NoRoots,
     #[error("{0:?} cannot be used: {1}")]
     Value(PathBuf, String),
     #[error("{0:?} already exists and holds something else; remove it, or name another file with --out")]

@@ -25,6 +25,12 @@ pub const MESH_KEY: &str = "mesh.key";
 pub const STORE: &str = "store.redb";
 /// The store's second file, which holds its large rows and its latest commits.
 pub const DATA: &str = "store.data";
+/// The folder that holds this machine's copy of a store that is in PostgreSQL.
+pub const CACHE: &str = "store.cache";
+/// The folder to which that copy is moved when it is newer than the database.
+pub const NEWER_CACHE: &str = "store.newer";
+/// The report that a database has gone back in time.
+pub const ROLLED_BACK: &str = "store.rolled-back.txt";
 pub(crate) const NEW_KEY: &str = "new.key";
 pub(crate) const PAPERS: &str = "papers";
 pub(crate) const AUDIT: &str = "audit.log";

@@ -12,9 +12,11 @@ pub mod files;
 mod identity;
 mod invitation;
 mod key_file;
+pub mod postgres;
 pub mod proxy;
 pub mod restored;
 pub mod spool;
+pub mod tls;
 mod tokens;
 mod troubles;
 
@@ -165,6 +167,12 @@ impl Site {
         self.dir.join(files::STORE)
     }
 
+    /// The database that holds the site's store, or `None` if the store is in the folder.
+    pub fn store_database(&self) -> Result<Option<postgres::Database>, SiteError> {
+        let Some(store) = &self.config.store else { return Ok(None) };
+        postgres::Database::new(&self.dir, store.postgres.as_ref(), store.postgres_file.as_ref()).map(Some)
+    }
+
     /// Locks the folder against other agents until the returned file is closed.
     pub async fn lock(&self) -> Result<File, SiteError> {
         files::lock(&self.dir).await
@@ -177,7 +185,8 @@ impl Site {
     pub fn settings(&self) -> Result<Settings, SiteError> {
         let disk = rustix::fs::statvfs(&self.dir).map_err(std::io::Error::from);
         let disk = disk.map_err(SiteError::io("measure the free space in", &self.dir))?;
-        let store = files::store_size(&self.store_path());
+        let store = files::store_size(&self.store_path())
+            + files::store_size(&self.dir.join(files::CACHE).join(files::STORE));
         let default_max_bytes = disk.f_bavail.saturating_mul(disk.f_frsize).saturating_add(store) / 2;
         Ok(Settings {
             papers: Papers::load(&self.dir)?.0,
@@ -196,6 +205,11 @@ pub fn load_config(path: &Path) -> Result<Config, SiteError> {
 pub fn read_value<T: std::str::FromStr<Err: ToString>>(path: &Path) -> Result<T, SiteError> {
     let text = text::read(path, KEY_BYTES).map_err(SiteError::io("read", path))?;
     text.parse().map_err(|why: T::Err| SiteError::Value(path.into(), why.to_string()))
+}
+
+/// Reads the password for another program's server, which is stored as a line of text.
+pub fn read_password(path: &Path) -> Result<String, SiteError> {
+    read_value::<String>(path).map(|text| text.trim().into())
 }
 
 /// Reads a token or a key that is stored as a line of text, and rejects one that is too short.

@@ -14,7 +14,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::sleep;
-use waypost_agent::driver::{self, Control, DiskActivity};
+use waypost_agent::driver::{self, ActivePeriod, Control, ControlEvent, DiskActivity};
 use waypost_doors::{Doors, Host};
 use waypost_site::spool::Spool;
 use waypost_site::{Site, Troubles};
@@ -101,7 +101,7 @@ async fn serve(dir: &Path, manager: &ServiceManager) -> anyhow::Result<()> {
         open_files: files.current,
         trim_memory: || mimalloc::collect(true),
     };
-    let (agent, control) = tokio::select! {
+    let (agent, mut control) = tokio::select! {
         opened = driver::Agent::open(&site, &host.troubles, &has_failed) => opened?,
         () = interrupt.next() => return Ok(()),
         never = extend_timeout(manager, &has_failed) => match never {},
@@ -109,12 +109,15 @@ async fn serve(dir: &Path, manager: &ServiceManager) -> anyhow::Result<()> {
     let disk = agent.disk();
     // Doors are clients of the agent, so they close before it does. They bind their ports before the agent first
     // answers, because a script that has waited for the agent may use those ports at once.
-    let mut doors = Doors::start(&site, host.clone()).await;
+    let mut doors = SiteDoors { site: site.clone(), host: host.clone(), open: None };
+    if let Some(period) = control.first_period() {
+        doors.open(period).await;
+    }
     let serve = async {
         manager.notify([NotifyState::Ready]);
         tokio::select! {
             () = interrupt.next() => {}
-            never = reload_on_request(dir, manager, control, &mut doors, hangup) => match never {},
+            never = follow_agent(manager, control, &mut doors, hangup) => match never {},
             never = host.clone().trim_memory_periodically() => match never {},
             never = feed_watchdog(manager, &disk) => match never {},
         }
@@ -130,20 +133,58 @@ async fn serve(dir: &Path, manager: &ServiceManager) -> anyhow::Result<()> {
     Ok(agent.run(serve).await?)
 }
 
-async fn reload_on_request(
-    dir: &Path,
+/// The site's doors, which are open while this machine is the active one.
+struct SiteDoors {
+    /// The site, with the config that is in force.
+    site: Site,
+    host: Host,
+    open: Option<(Doors, ActivePeriod)>,
+}
+
+impl SiteDoors {
+    async fn open(&mut self, period: ActivePeriod) {
+        self.close().await;
+        self.open = Some((Doors::start(&self.site, self.host.clone()).await, period));
+    }
+
+    async fn close(&mut self) {
+        if let Some((doors, _period)) = self.open.take() {
+            doors.close().await;
+        }
+    }
+
+    async fn period_ended(&mut self) {
+        match &mut self.open {
+            Some((_, period)) => period.ended().await,
+            None => pending().await,
+        }
+    }
+}
+
+/// Opens and closes the doors as the machine's role changes, and reloads the config on request.
+async fn follow_agent(
     manager: &ServiceManager,
     mut control: Control,
-    doors: &mut Doors,
+    doors: &mut SiteDoors,
     mut hangup: Signal,
 ) -> Infallible {
     loop {
         let request = tokio::select! {
-            request = control.requested() => Some(request),
+            event = control.next() => match event {
+                ControlEvent::Reload(request) => Some(request),
+                ControlEvent::Activated(period) => {
+                    doors.open(period).await;
+                    continue;
+                }
+            },
+            () = doors.period_ended() => {
+                doors.close().await;
+                continue;
+            }
             _ = hangup.recv() => None,
         };
         manager.notify([NotifyState::Reloading].into_iter().chain(NotifyState::monotonic_usec_now()));
-        let outcome = reload(dir, &control, doors).await.map_err(|error| error.to_string());
+        let outcome = reload(&control, doors).await.map_err(|error| error.to_string());
         match &outcome {
             Ok(restart_for) => {
                 restart_for.iter().for_each(|name| tracing::warn!("{}", needs_restart(name)));
@@ -156,18 +197,24 @@ async fn reload_on_request(
             if outcome.is_ok() { "" } else { "The last reload failed, and the old config is in force" };
         manager.notify([NotifyState::Ready, NotifyState::Status(status)]);
         if let Some(request) = request {
-            request.answer(outcome).await;
+            request.answer(outcome);
         }
     }
 }
 
 /// Loads and applies the config, and returns the settings that need a restart. Every step that can fail runs before
 /// anything changes.
-async fn reload(dir: &Path, control: &Control, doors: &mut Doors) -> anyhow::Result<Vec<String>> {
-    let site = Site::open(dir)?;
-    let plan = doors.prepare(&site).await?;
+async fn reload(control: &Control, doors: &mut SiteDoors) -> anyhow::Result<Vec<String>> {
+    let site = Site::open(doors.site.dir())?;
+    let change = match &mut doors.open {
+        Some((open, _)) => Some((open.prepare(&site).await?, open)),
+        None => None,
+    };
     let restart_for = control.apply(&site)?;
-    doors.change(plan).await;
+    if let Some((plan, open)) = change {
+        open.change(plan).await;
+    }
+    doors.site = site;
     Ok(restart_for)
 }
 

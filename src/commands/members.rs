@@ -222,13 +222,13 @@ fn read_names(path: &Path) -> anyhow::Result<Vec<SiteName>> {
 
 /// The address to put in an invitation when `--peer` is not given, and a warning if that address is a guess or missing.
 fn own_address(config: &Config) -> (Vec<PeerAddress>, Option<String>) {
-    let listen = config.listen.clone().and_then(|listen| listen.try_into().ok());
+    let listen = config.listen.as_ref().and_then(|listen| listen[0].clone().try_into().ok());
     if let Some(address) = config.advertise.clone().or(listen) {
         return (vec![address], None);
     }
     let system = rustix::system::uname();
     let host = system.nodename().to_string_lossy();
-    let guess = config.listen.as_ref().and_then(|listen| format!("{host}:{}", listen.port()).parse().ok());
+    let guess = config.listen.as_ref().and_then(|listen| format!("{host}:{}", listen[0].port()).parse().ok());
     let caveat = match &guess {
         Some(address) => format!(
             "this site listens on every interface and has no `advertise` in waypost.toml, so the file uses its \

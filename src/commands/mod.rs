@@ -32,6 +32,7 @@ mod setup;
 mod sim;
 mod sites;
 mod stick;
+mod store;
 mod target;
 mod temporary;
 mod tokens;
@@ -52,6 +53,7 @@ pub(crate) enum Command {
     Reload(reload::Reload),
     Backup(backup::Backup),
     Restore(backup::Restore),
+    Store(store::Store),
     Revoke(members::Revoke),
     Token(tokens::TokenCommand),
     Drain(drain::Drain),
@@ -121,6 +123,7 @@ impl Command {
             Self::Reload(command) => command.run(&target.dir()?).await,
             Self::Backup(command) => command.run(&target.dir()?).await,
             Self::Restore(command) => command.run(&target.dir()?).await,
+            Self::Store(command) => command.run(&target.dir()?).await,
             Self::Send(command) => command.run(target).await,
             Self::Recv(command) => command.run(target).await,
             Self::Ack(command) => command.run(target).await,

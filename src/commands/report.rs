@@ -5,7 +5,9 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use comfy_table::{Row, Table, presets};
 use serde::Serialize;
-use waypost_mcl::{Client, ContractStatus, Destination, Incoming, Query, QueueStatus, Route, SiteName};
+use waypost_mcl::{
+    Client, ContractStatus, Destination, Incoming, MachineRole, Query, QueueStatus, Route, SiteName,
+};
 
 use super::Target;
 use super::connection::Wait;
@@ -92,6 +94,12 @@ impl Routes {
 }
 
 fn describe_site(status: &waypost_mcl::Status) -> String {
+    if status.role == MachineRole::Standby {
+        let site = &status.site;
+        return format!(
+            "This machine is a standby of \"{site}\". `waypost doctor` says whether it is ready to take over."
+        );
+    }
     let row =
         |name: &str, value: &dyn ToString, meaning: &str| [name.into(), value.to_string(), meaning.into()];
     let summary = [

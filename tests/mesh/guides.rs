@@ -35,12 +35,14 @@ fn read_pid(path: &Path) -> Option<Pid> {
     Pid::from_raw(fs::read_to_string(path).ok()?.trim().parse().ok()?)
 }
 
-/// Runs a recipe in an empty folder, with reserved ports in place of the two that the tutorial names.
+/// Runs a recipe in an empty folder, with reserved ports in place of those that the manual names.
 fn run_recipe(recipe: &str) {
-    let (hq, depot) = (Port::reserve(), Port::reserve());
+    let [hq, depot, standby] = [(); 3].map(|()| Port::reserve());
     let recipe = recipe
         .replace("127.0.0.1:7400", &hq.address().to_string())
-        .replace("127.0.0.1:7401", &depot.address().to_string());
+        .replace("127.0.0.1:7401", &depot.address().to_string())
+        .replace("127.0.0.1:7402", &standby.address().to_string())
+        .replace("$DATABASE", "$WAYPOST_TEST_POSTGRES");
 
     // `follow` runs in the parent of a site's folder. The recipe makes its own sites there.
     let unused = Mesh::new().blank("unused");
@@ -79,6 +81,12 @@ fn files_move_across_an_outage() {
 #[test]
 fn head_office_is_restored_and_then_replaced() {
     run_guide("head-office-recovery");
+}
+
+#[test]
+#[ignore = "it needs the database that WAYPOST_TEST_POSTGRES names; .ci/run runs it"]
+fn head_office_in_postgres_outlives_its_machine() {
+    run_guide("growing-head-office");
 }
 
 #[test]

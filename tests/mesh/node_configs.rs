@@ -23,7 +23,7 @@ fn start(example: &str, founder: &str) -> BTreeMap<String, Site> {
             site.join();
             sites.insert(name.clone(), site);
         }
-        if let Some(listen) = waypost_site::load_config(&path).unwrap().listen {
+        if let Some(listen) = waypost_site::load_config(&path).unwrap().listen.map(|all| all[0].clone()) {
             addresses.push((format!("\"{listen}\""), format!("\"{}\"", sites[&name].address())));
         }
         texts.push((name, fs::read_to_string(path).unwrap()));

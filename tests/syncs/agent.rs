@@ -3,14 +3,23 @@
 //! Links are encrypted, so a trace cannot show when a custody acknowledgement or a receipt is sent. The tests check the
 //! state of the disk at the moment when one has been received. Every sync is delayed, so an acknowledgement that did
 //! not wait for its sync would arrive long before the sync ends.
+//!
+//! The store is encrypted too, so a message's write is recognised by its size. No other write to the data file is as large.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::harness::{Mesh, Process, Site, random_bytes, wait_until};
+use crate::harness::{Mesh, Process, Site, random_bytes, random_lines, wait_until};
 use crate::trace::{Call, Effect, Trace, strace};
 
 const SLOW_SYNCS: &str = "--inject=fsync,fdatasync:delay_enter=200ms";
+
+/// A body's whole blocks are one write, and the rest of it is another.
+const BLOCK: usize = 4096;
+
+/// The sizes of a body that is larger than any record of the journal, and of a file in several parts.
+const SMALL: usize = 4 * BLOCK;
+const FILE: usize = 3 << 20;
 
 /// An agent that runs under strace, with slow syncs.
 struct Traced {
@@ -30,17 +39,31 @@ impl Traced {
         Self { agent, output, store: site.dir.join("store.redb") }
     }
 
-    /// Whether every one of `markers` would be in the store after a power cut at this moment.
-    fn has_durably(&self, markers: &[&str]) -> bool {
+    /// The present end of the trace.
+    fn now(&self) -> usize {
+        Trace::read(&self.output).end
+    }
+
+    /// Whether bodies of `size` bytes in all, written since the line `since`, would survive a power cut at this moment.
+    fn has_durably(&self, since: usize, size: usize) -> bool {
         let trace = Trace::read(&self.output);
         assert_eq!(trace.renamed_before_sync(), [] as [&Path; 0]);
-        let is_written = |marker: &&str| {
-            let files = ["redb", "data"].map(|extension| Effect::Write(self.store.with_extension(extension)));
-            let writes = |call: &&Call| files.contains(&call.effect) && call.text.contains(marker);
-            trace.calls.iter().filter(writes).any(|call| trace.is_durable(call, trace.end))
-        };
-        let store_renames = self.store_renames(&trace);
-        markers.iter().all(is_written) && trace.is_durable(store_renames.last().unwrap(), trace.end)
+        let files = ["data", "redb"].map(|extension| Effect::Write(self.store.with_extension(extension)));
+        let writes = trace.calls.iter().filter(|call| call.began >= since && files.contains(&call.effect));
+        // A body counts once the write after it is durable too. In the end that is the commit's own record.
+        let durable = Vec::from_iter(writes.take_while(|call| trace.is_durable(call, trace.end)));
+        let bodies =
+            durable.iter().rev().skip(1).filter(|call| call.effect == files[0] && call.bytes() >= SMALL);
+        bodies.map(|call| call.bytes() + BLOCK).sum::<usize>() >= size
+            && trace.is_durable(self.store_renames(&trace).last().unwrap(), trace.end)
+    }
+
+    /// Checks that bodies of `size` bytes in all have been made durable by the time that `send` returns.
+    #[track_caller]
+    fn assert_stores<T>(&self, size: usize, send: impl FnOnce() -> T) {
+        let since = self.now();
+        send();
+        assert!(self.has_durably(since, size));
     }
 
     /// The calls that renamed or linked a file to the store's path.
@@ -53,13 +76,13 @@ impl Traced {
     }
 }
 
-/// Writes a file that does not compress, and returns markers that are spread through all its parts.
-fn marked_file(path: &Path) -> Vec<String> {
-    let markers = Vec::from_iter((0..12).map(|index| format!("part-{index}-of-the-file")));
-    let pieces =
-        (0..).zip(&markers).map(|(seed, marker)| [marker.as_bytes(), &random_bytes(seed, 64 << 10)].concat());
-    fs::write(path, Vec::from_iter(pieces).concat()).unwrap();
-    markers
+/// A body that does not compress.
+fn body(size: usize) -> Vec<u8> {
+    random_bytes(rand::random(), size)
+}
+
+fn send(site: &Site, command: &str, size: usize) {
+    site.command(command).stdin(body(size)).ok();
 }
 
 #[test]
@@ -67,27 +90,16 @@ fn id_is_returned_only_after_the_message_and_store_name_are_synced() {
     let site = Mesh::new().found("solo");
     let web = site.serve_http("");
     let traced = Traced::start(&site);
-    assert!(!traced.has_durably(&["first-of-all"]));
-    for (command, marker) in [("send orders", "first-of-all"), ("send orders@away", "for-elsewhere")] {
-        site.ok(&format!("{command} {marker}"));
-        assert!(traced.has_durably(&[marker]), "{command}");
+    site.ok("send orders too-small-to-count");
+    assert!(!traced.has_durably(0, SMALL));
+    for command in ["send orders", "send orders@away", "publish prices.milk --retain", "call jobs --async"] {
+        traced.assert_stores(SMALL, || send(&site, command, SMALL));
     }
-    site.command("send orders --lines").stdin("line-one\nline-two\n").ok();
-    assert!(traced.has_durably(&["line-one", "line-two"]));
-    site.ok("publish prices.milk kept-value --retain");
-    assert!(traced.has_durably(&["kept-value"]));
-    web.post("/v1/send/orders", "over-http").is(202);
-    assert!(traced.has_durably(&["over-http"]));
-
-    site.ok("call jobs the-request --async");
-    assert!(traced.has_durably(&["the-request"]));
+    traced.assert_stores(SMALL, || site.command("send orders --lines").stdin(random_lines(40)).ok());
+    traced.assert_stores(SMALL, || web.post("/v1/send/orders", body(SMALL)).is(202));
     let lease = site.recv_lease("jobs --lease 1m");
-    site.ok(&format!("reply {lease} the-reply"));
-    assert!(traced.has_durably(&["the-reply"]));
-
-    let markers = marked_file(&site.scratch("file"));
-    site.command("send reports --file").arg(site.scratch("file")).ok();
-    assert!(traced.has_durably(&Vec::from_iter(markers.iter().map(String::as_str))));
+    traced.assert_stores(SMALL, || send(&site, &format!("reply {lease}"), SMALL));
+    traced.assert_stores(FILE, || send(&site, "send reports", FILE));
 }
 
 #[test]
@@ -99,18 +111,16 @@ fn custody_and_receipt_are_sent_only_after_a_sync() {
     shop.start();
     shop.wait_for_path(&["relay", "hq"]);
 
-    shop.ok("send orders@hq to-be-receipted --ack delivered");
-    assert!(at_hq.has_durably(&["to-be-receipted"]));
-    let markers = marked_file(&shop.scratch("file"));
-    shop.command("send reports@hq --ack delivered --file").arg(shop.scratch("file")).ok();
-    assert!(at_hq.has_durably(&Vec::from_iter(markers.iter().map(String::as_str))));
+    for size in [SMALL, FILE] {
+        at_hq.assert_stores(size, || send(&shop, "send orders@hq --ack delivered", size));
+    }
     // With cut-through, a relay may pass on the next site's acknowledgement and write nothing itself.
-    shop.ok("send orders@hq passed-along --ack copied");
-    assert!(at_relay.has_durably(&["passed-along"]) || at_hq.has_durably(&["passed-along"]));
+    let (relay_since, hq_since) = (at_relay.now(), at_hq.now());
+    send(&shop, "send orders@hq --ack copied", SMALL);
+    assert!(at_relay.has_durably(relay_since, SMALL) || at_hq.has_durably(hq_since, SMALL));
 
     drop(at_hq.agent);
-    shop.ok("send orders@hq left-at-the-relay --ack copied");
-    assert!(at_relay.has_durably(&["left-at-the-relay"]));
+    at_relay.assert_stores(3 * SMALL, || send(&shop, "send orders@hq --ack copied", 3 * SMALL));
 }
 
 #[test]
@@ -121,9 +131,10 @@ fn message_leaves_its_origin_only_after_a_sync() {
     hq.start();
     let traced = Traced::start(&shop);
     hq.wait_for_path(&["shop"]);
-    let _sending = shop.command("send orders@hq on-its-way").spawn();
-    assert_eq!(hq.ok("recv orders"), "on-its-way");
-    assert!(traced.has_durably(&["on-its-way"]));
+    traced.assert_stores(SMALL, || {
+        let _sending = shop.command("send orders@hq").stdin(body(SMALL)).spawn();
+        hq.ok("recv orders")
+    });
 }
 
 #[test]
@@ -139,7 +150,6 @@ fn compacted_store_has_its_name_synced_before_the_next_id() {
     let first_file = fs::File::open(&traced.store).unwrap();
     site.ok("queue purge reports");
     wait_until("the store is replaced", || rustix::fs::fstat(&first_file).unwrap().st_nlink == 0);
-    site.ok("send orders in-the-copy");
-    assert!(traced.has_durably(&["in-the-copy"]));
+    traced.assert_stores(SMALL, || send(&site, "send orders", SMALL));
     assert_eq!(traced.store_renames(&Trace::read(&traced.output)).len(), 1);
 }

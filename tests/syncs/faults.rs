@@ -30,26 +30,30 @@ fn is_rewritten(trace: &Trace, marker: &str) -> bool {
     trace.calls.iter().rfind(writes).is_some_and(|write| trace.is_durable(write, trace.end))
 }
 
-/// Makes the sync of a message's commit fail. Returns strace, the sender, and a marker that is in the message's body.
+/// Makes the sync of a message's commit fail. Returns strace, the sender, the message's queue, and a marker: some of its
+/// encrypted body, as strace prints it.
 ///
 /// The injected fault may hit a different sync, such as that of an earlier commit or of the file's growth. The function
 /// then tries again with a new message.
-fn fail_a_commit(site: &Site) -> (Process, Process, String) {
+fn fail_a_commit(site: &Site) -> (Process, Process, String, String) {
     for attempt in 0..10 {
         wait_until("the agent answers", || site.command("status").run().status == Some(0));
         let strace = inject(site, site.agent(), "fsync,fdatasync:error=EIO");
-        let marker = format!("in-commit-{attempt}");
+        let queue = format!("queue-{attempt}");
         // A body this large has its own blocks, so no later commit rewrites it by chance.
-        let body = [marker.as_bytes(), &random_bytes(attempt, 30_000)].concat();
-        let sender = site.command("send").arg(format!("queue-{attempt}")).stdin(body).spawn();
+        let sender = site.command("send").arg(&queue).stdin(random_bytes(attempt, 32_768)).spawn();
         let mut before_failure = None;
         wait_until("a sync has failed", || {
             let trace = fs::read_to_string(site.scratch("faults")).unwrap();
-            before_failure = trace.split_once("(INJECTED)").map(|(before, _)| before.contains(&marker));
+            before_failure =
+                trace.split_once("(INJECTED)").map(|(before, _)| Trace::parse(before, &site.dir));
             before_failure.is_some()
         });
-        if before_failure == Some(true) {
-            return (strace, sender, marker);
+        let is_body = |call: &&Call| {
+            call.effect == Effect::Write(site.dir.join("store.data")) && call.bytes() == 32_768
+        };
+        if let Some(write) = before_failure.unwrap().calls.iter().find(is_body) {
+            return (strace, sender, queue, write.text[1000..1200].into());
         }
     }
     panic!("no injected fault hit the message's commit");
@@ -58,7 +62,7 @@ fn fail_a_commit(site: &Site) -> (Process, Process, String) {
 #[test]
 fn commit_whose_sync_failed_is_rewritten_before_it_is_acknowledged() {
     let site = Mesh::single();
-    let (failing, sender, marker) = fail_a_commit(&site);
+    let (failing, sender, _, marker) = fail_a_commit(&site);
     // The fault is removed while the agent waits to reopen its store, and a second trace records what follows.
     let failures = || site.log().matches("the store failed").count();
     let before = failures();
@@ -75,7 +79,7 @@ fn commit_whose_sync_failed_is_rewritten_before_it_is_acknowledged() {
 #[test]
 fn commit_whose_sync_failed_is_rewritten_after_a_crash() {
     let mut site = Mesh::single();
-    let (failing, sender, marker) = fail_a_commit(&site);
+    let (failing, sender, queue, marker) = fail_a_commit(&site);
     site.kill();
     assert_eq!(sender.stdout(), "");
     drop((failing, sender));
@@ -84,11 +88,7 @@ fn commit_whose_sync_failed_is_rewritten_after_a_crash() {
     let command = strace(&output).args(["--daemonize", env!("CARGO_BIN_EXE_waypost"), "agent"]);
     let agent = command.env("WAYPOST_DIR", &site.dir).spawn();
     agent.wait_for_stderr("is ready");
-    assert_eq!(
-        site.ready(&marker.replace("in-commit", "queue")),
-        1,
-        "the commit should still be in the page cache"
-    );
+    assert_eq!(site.ready(&queue), 1, "the commit should still be in the page cache");
     assert!(is_rewritten(&Trace::read(&output), &marker));
 }
 

@@ -43,6 +43,13 @@ pub(crate) struct Call {
     ended: usize,
 }
 
+impl Call {
+    /// How many bytes a write has written.
+    pub(crate) fn bytes(&self) -> usize {
+        self.text.rsplit_once(" = ").and_then(|(_, result)| result.parse().ok()).unwrap_or(0)
+    }
+}
+
 pub(crate) struct Trace {
     pub(crate) calls: Vec<Call>,
     /// The number of lines in the trace.

@@ -18,8 +18,9 @@ use tokio::task::yield_now;
 use self::format::{Entry, Writer};
 pub use self::restore::restore;
 use crate::driver::store::Dump;
+use crate::driver::store::postgres::{self, PostgresError};
 use waypost_core::StoreError;
-use waypost_site::{SiteError, files};
+use waypost_site::{Site, SiteError, files};
 
 /// How many bytes of a file are read into memory at a time.
 const PIECE_BYTES: u64 = 256 << 10;
@@ -32,6 +33,8 @@ pub enum BackupError {
     Site(#[from] SiteError),
     #[error("{0:?}: {1}")]
     Store(PathBuf, StoreError),
+    #[error("cannot read the store in {0}: {1}")]
+    Postgres(String, PostgresError),
     #[error("{0:?} exists, and a backup overwrites nothing; name another file, or remove that one")]
     Exists(PathBuf),
     #[error(
@@ -149,11 +152,25 @@ impl Backup {
             error => error.into(),
         })?;
         let unreadable = |error| BackupError::Store(path.clone(), error);
-        let Some(mut dump) = Dump::of(&path).map_err(unreadable)? else { return Ok(()) };
+        let dump = match Dump::of(&path).map_err(unreadable)? {
+            None => self.dump_database().await?,
+            in_folder => in_folder,
+        };
+        let Some(mut dump) = dump else { return Ok(()) };
         while let Some(page) = dump.next_page().map_err(unreadable)? {
             self.add_page(page).await?;
         }
         Ok(())
+    }
+
+    /// Starts a dump of the site's store in PostgreSQL. Returns `None` if the site has no such store.
+    async fn dump_database(&self) -> Result<Option<Dump>, BackupError> {
+        let site = Site::open(&self.dir)?;
+        let Some(database) = site.store_database()? else { return Ok(None) };
+        postgres::dump(&site, &database)
+            .await
+            .map(Some)
+            .map_err(|error| BackupError::Postgres(database.to_string(), error))
     }
 
     /// Syncs the backup and gives it its final name.

@@ -40,39 +40,41 @@ const UNWRITTEN_BYTES: usize = 4 * ANSWER_FRAME;
 const LINGER: Duration = Duration::from_secs(5);
 
 /// The Unix socket on which local clients connect.
+#[derive(Clone)]
 pub(super) struct ClientSocket {
     listener: Arc<UnixListener>,
+    slots: Arc<Semaphore>,
 }
 
 impl ClientSocket {
     pub(super) fn new(listener: std::os::unix::net::UnixListener) -> io::Result<Self> {
-        Ok(Self { listener: Arc::new(UnixListener::from_std(listener)?) })
+        Ok(Self {
+            listener: Arc::new(UnixListener::from_std(listener)?),
+            slots: Arc::new(Semaphore::new(CLIENTS)),
+        })
     }
 
-    /// Accepts clients until the future is dropped.
-    pub(super) fn accept(&self, events: Events, warnings: Warnings) -> impl Future<Output = ()> + use<> {
-        let listener = self.listener.clone();
-        let slots = Arc::new(Semaphore::new(CLIENTS));
-        async move {
-            loop {
-                if slots.available_permits() == 0 {
-                    warnings.warn(format!(
-                        "{CLIENTS} clients are connected, which is the limit; others must wait"
-                    ));
-                }
-                let slot = slots.clone().acquire_owned().await.expect("the semaphore is never closed");
-                match listener.accept().await {
-                    Ok((stream, _)) => {
-                        events.send_urgent(Event::Client(NewClient::local(stream, slot))).await
-                    }
-                    Err(error) => {
-                        warnings.warn(format!(
-                            "cannot accept a client: {error}; close some, or raise `ulimit -n`"
-                        ));
-                        sleep(Duration::from_millis(100)).await;
-                    }
-                }
+    /// Passes clients to the event loop until the future is dropped.
+    pub(super) async fn accept(self, events: Events, warnings: Warnings) {
+        loop {
+            let (stream, slot) = self.next(&warnings).await;
+            events.send_urgent(Event::Client(NewClient::local(stream, slot))).await;
+        }
+    }
+
+    /// Waits for the next client. The permit must be kept for as long as it is connected.
+    pub(super) async fn next(&self, warnings: &Warnings) -> (UnixStream, OwnedSemaphorePermit) {
+        if self.slots.available_permits() == 0 {
+            warnings.warn(format!("{CLIENTS} clients are connected, which is the limit; others must wait"));
+        }
+        let slot = self.slots.clone().acquire_owned().await.expect("the semaphore is never closed");
+        loop {
+            match self.listener.accept().await {
+                Ok((stream, _)) => return (stream, slot),
+                Err(error) => warnings
+                    .warn(format!("cannot accept a client: {error}; close some, or raise `ulimit -n`")),
             }
+            sleep(Duration::from_millis(100)).await;
         }
     }
 }

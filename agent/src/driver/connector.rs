@@ -9,14 +9,15 @@ use std::path::PathBuf;
 use std::pin::pin;
 use std::time::Duration;
 
+use futures_util::future::{join_all, select_ok};
 use futures_util::stream::FuturesUnordered;
-use futures_util::{FutureExt, StreamExt};
+use futures_util::{FutureExt, StreamExt, TryFutureExt};
 use http::Uri;
 use quinn::{Connection, ConnectionError};
 use tokio::time::{sleep, timeout};
 use waypost_config::{PeerConfig, Proxy, Transport};
 use waypost_mcl::quic::{ADDRESSES, Disconnect, KEEP_ALIVE};
-use waypost_site::{HostPort, proxy};
+use waypost_site::{HostPort, PeerAddress, proxy};
 
 use super::demand::Demand;
 use super::quic::{Dialling, Network};
@@ -57,7 +58,7 @@ impl Connector<'_> {
     /// If the peer's table names a proxy, only that proxy is used. A proxy from the environment may not be meant for
     /// this peer, so it only gets a head start on direct connections.
     pub(super) async fn connect(&mut self, tcp_first: bool) -> Connected {
-        let url = self.url().filter(|_| self.peer.transport != Transport::Quic);
+        let url = url_of(&self.peer.address[0]).filter(|_| self.peer.transport != Transport::Quic);
         let (connected, is_proxied) = match url.as_ref().and_then(proxy::from_environment) {
             _ if self.peer.has_proxy() => (self.by_proxy(&self.own_proxy().await, true).await, true),
             Some(proxy) => tokio::select! {
@@ -70,9 +71,12 @@ impl Connector<'_> {
         connected
     }
 
-    /// The peer's address as a URL, which is the form that proxies and `NO_PROXY` work with.
-    fn url(&self) -> Option<Uri> {
-        format!("https://{}", self.peer.address).parse().ok()
+    /// Looks up all of the peer's addresses. This fails only if none of them can be looked up.
+    async fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
+        let mut found = join_all(self.peer.address.iter().map(PeerAddress::resolve)).await;
+        let addresses =
+            Vec::from_iter(found.iter().flatten().flat_map(|of_one| of_one.iter().take(ADDRESSES)).copied());
+        if addresses.is_empty() { found.swap_remove(0) } else { Ok(addresses) }
     }
 
     /// Returns the proxy that the peer's table names. If that is in a `proxy_file`, waits until the file can be read.
@@ -90,15 +94,25 @@ impl Connector<'_> {
         let resolve = async || {
             let address: HostPort =
                 format!("{}:{}", proxy.host, proxy.port).parse().map_err(io::Error::other)?;
-            address.resolve().await.map_err(|error| io::Error::other(format!("the proxy {proxy}: {error}")))
+            let mut found = address
+                .resolve()
+                .await
+                .map_err(|error| io::Error::other(format!("the proxy {proxy}: {error}")))?;
+            found.truncate(ADDRESSES);
+            Ok(found)
         };
         let attempt = async |address, is_long: bool, turn: Turn| {
-            let url = self
-                .url()
-                .ok_or_else(|| io::Error::other("this address cannot be reached through a proxy"))?;
+            let tunnel = async |peer| {
+                let url = url_of(peer)
+                    .ok_or_else(|| io::Error::other("this address cannot be reached through a proxy"))?;
+                self.tcp.connect(address, self.peer.bind.as_ref(), Some((proxy, url))).await
+            };
             let time_limit = if is_long { TCP_TIMEOUT } else { turn.pause.min(TCP_TIMEOUT) };
-            let connected =
-                timeout(time_limit, self.tcp.connect(address, self.peer.bind.as_ref(), Some((proxy, url))));
+            let connected = timeout(
+                time_limit,
+                select_ok(self.peer.address.iter().map(|peer| Box::pin(tunnel(peer))))
+                    .map_ok(|(first, _)| first),
+            );
             connected.await.unwrap_or_else(|_| Err(unanswered("TCP"))).map_err(|error| {
                 match error.raw_os_error() {
                     Some(_) => io::Error::other(format!("the proxy {proxy}: {error}")),
@@ -146,7 +160,7 @@ impl Connector<'_> {
     }
 
     async fn quic_within(&self, time_limit: Duration) -> Option<Connected> {
-        let addresses = self.peer.address.resolve().await.ok()?.into_iter().take(ADDRESSES);
+        let addresses = self.resolve().await.ok()?.into_iter();
         let attempts: FuturesUnordered<_> =
             addresses.map(|address| self.quic(address, time_limit, false)).collect();
         pin!(attempts.filter_map(async |attempt| attempt.ok())).next().await
@@ -161,7 +175,7 @@ impl Connector<'_> {
             let retransmits = turn.is_first && turn.pause > QUIC_TIMEOUT;
             self.quic(address, if is_long || !known_fast { QUIC_TIMEOUT } else { turn.pause }, retransmits)
         };
-        self.keep_trying(FAST_RETRY, true, || self.peer.address.resolve(), attempt).await
+        self.keep_trying(FAST_RETRY, true, || self.resolve(), attempt).await
     }
 
     async fn by_tcp(&self, least_pause: Duration) -> Connected {
@@ -171,13 +185,7 @@ impl Connector<'_> {
                 timeout(time_limit, self.tcp.connect(address, self.peer.bind.as_ref(), None)).await;
             connected.unwrap_or_else(|_| Err(unanswered("TCP")))
         };
-        self.keep_trying(
-            least_pause,
-            self.peer.transport == Transport::Tcp,
-            || self.peer.address.resolve(),
-            attempt,
-        )
-        .await
+        self.keep_trying(least_pause, self.peer.transport == Transport::Tcp, || self.resolve(), attempt).await
     }
 
     async fn quic(
@@ -232,7 +240,7 @@ impl Connector<'_> {
         loop {
             tokio::select! {
                 (turn, addresses, pacer) = &mut resolved => {
-                    for address in addresses.map_err(report).unwrap_or_default().into_iter().take(ADDRESSES) {
+                    for address in addresses.map_err(report).unwrap_or_default() {
                         let first = firsts.insert(address);
                         let attempt = attempt(address, first, turn);
                         attempts.push(async move { (first.then_some(address), attempt.await) });
@@ -250,6 +258,11 @@ impl Connector<'_> {
             }
         }
     }
+}
+
+/// An address as a URL, which is the form that proxies and `NO_PROXY` work with.
+fn url_of(address: &PeerAddress) -> Option<Uri> {
+    format!("https://{address}").parse().ok()
 }
 
 fn unanswered(protocol: &str) -> io::Error {

@@ -1,4 +1,4 @@
-//! Reloads the config of a running agent.
+//! The handle by which the `waypost agent` command reloads the config of a running agent, and learns when to open its doors.
 //!
 //! A new config is applied completely or not at all, and the driver knows nothing about doors. So the `waypost agent`
 //! command reads the config and prepares the doors first, and only then calls [`Control::apply`].
@@ -6,15 +6,15 @@
 use std::future::pending;
 use std::sync::Arc;
 
-use tokio::sync::{mpsc, watch};
-use waypost_config::PeerConfig;
+use tokio::sync::{mpsc, oneshot, watch};
+use waypost_config::{Addresses, PeerConfig, StoreConfig};
 use waypost_mcl::Refusal;
-use waypost_mcl::protocol::{Answer, RequestId};
+use waypost_mcl::protocol::Answer;
 use waypost_mcl::trust::armour;
 use waypost_site::{HostPort, Site, SiteError, Troubles};
 
-use super::events::Events;
-use waypost_core::{ClientId, Input, Settings};
+use super::period::ActivePeriod;
+use waypost_core::Settings;
 
 /// The most reload requests that may be queued. Further ones are refused.
 const WAITING_RELOADS: usize = 64;
@@ -39,14 +39,27 @@ impl DriverConfig {
 
 /// The settings that an agent reads only at startup.
 struct StartupSettings {
-    listen: Option<HostPort>,
+    listen: Option<Addresses<HostPort>>,
+    store: Option<StoreConfig>,
     key: String,
 }
 
 impl StartupSettings {
     fn of(site: &Site) -> Self {
-        Self { listen: site.config().listen.clone(), key: armour::write("", &**site.identity()) }
+        Self {
+            listen: site.config().listen.clone(),
+            store: site.config().store.clone(),
+            key: armour::write("", &**site.identity()),
+        }
     }
+}
+
+/// Something that a running agent needs its owner to do.
+pub enum ControlEvent {
+    /// A client asks for the config to be reloaded.
+    Reload(ReloadRequest),
+    /// This machine has become the active one, so the doors should open.
+    Activated(ActivePeriod),
 }
 
 /// A handle that gives a running agent a new config.
@@ -54,6 +67,7 @@ pub struct Control {
     at_startup: StartupSettings,
     setup: watch::Sender<Arc<DriverConfig>>,
     requests: mpsc::Receiver<ReloadRequest>,
+    periods: mpsc::Receiver<ActivePeriod>,
 }
 
 /// The agent's end of a [`Control`].
@@ -65,17 +79,28 @@ pub(super) struct ControlReceiver {
 }
 
 impl Control {
-    pub(super) fn new(site: &Site, troubles: Troubles) -> Result<(Self, ControlReceiver), SiteError> {
+    pub(super) fn new(
+        site: &Site,
+        troubles: Troubles,
+        periods: mpsc::Receiver<ActivePeriod>,
+    ) -> Result<(Self, ControlReceiver), SiteError> {
         let (setup, requests) = (watch::channel(DriverConfig::of(site)?), mpsc::channel(WAITING_RELOADS));
-        let control = Self { at_startup: StartupSettings::of(site), setup: setup.0, requests: requests.1 };
+        let control =
+            Self { at_startup: StartupSettings::of(site), setup: setup.0, requests: requests.1, periods };
         Ok((control, ControlReceiver { setup: setup.1, requests: requests.0, troubles }))
     }
 
-    /// Waits until a client asks for a reload. This method is cancel-safe.
-    pub async fn requested(&mut self) -> ReloadRequest {
-        match self.requests.recv().await {
-            Some(request) => request,
-            None => pending().await,
+    /// The period in which the agent has opened, unless it has opened as a standby.
+    pub fn first_period(&mut self) -> Option<ActivePeriod> {
+        self.periods.try_recv().ok()
+    }
+
+    /// Waits for the next event. This method is cancel-safe.
+    pub async fn next(&mut self) -> ControlEvent {
+        tokio::select! {
+            Some(request) = self.requests.recv() => ControlEvent::Reload(request),
+            Some(period) = self.periods.recv() => ControlEvent::Activated(period),
+            else => pending().await,
         }
     }
 
@@ -84,24 +109,23 @@ impl Control {
     /// Returns the names of the settings that have changed since startup but take effect only after a restart.
     pub fn apply(&self, site: &Site) -> Result<Vec<String>, SiteError> {
         self.setup.send_replace(DriverConfig::of(site)?);
-        let StartupSettings { listen, key } = StartupSettings::of(site);
-        let differences =
-            [("listen", listen != self.at_startup.listen), ("site.key", key != self.at_startup.key)];
+        let StartupSettings { listen, store, key } = StartupSettings::of(site);
+        let differences = [
+            ("listen", listen != self.at_startup.listen),
+            ("store", store != self.at_startup.store),
+            ("site.key", key != self.at_startup.key),
+        ];
         Ok(differences.into_iter().filter(|(_, differs)| *differs).map(|(name, _)| name.into()).collect())
     }
 }
 
 /// A client's request to reload the config, which is waiting for an answer.
-pub struct ReloadRequest {
-    pub(super) client: ClientId,
-    pub(super) request: RequestId,
-    pub(super) events: Events,
-}
+pub struct ReloadRequest(pub(super) oneshot::Sender<Answer>);
 
 impl ReloadRequest {
     /// Answers the client with the settings that need a restart, or with the reason why the old config was kept.
-    pub async fn answer(self, outcome: Result<Vec<String>, String>) {
+    pub fn answer(self, outcome: Result<Vec<String>, String>) {
         let answer = outcome.map_or_else(|why| Answer::Refused(Refusal::NotReloaded(why)), Answer::Reloaded);
-        self.events.input(Input::Done(self.client, self.request, Box::new(answer)), 0).await;
+        let _ = self.0.send(answer);
     }
 }

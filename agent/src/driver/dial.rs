@@ -2,7 +2,7 @@
 //!
 //! Each peer has a task that decides when to dial: it follows the link's timetable, waits while the link is suspended
 //! or already up, and backs off after a refusal. [`Connector`] makes the connection, which goes to the event loop after
-//! the hello exchange, or on standby if the peer has paused the link.
+//! the hello exchange, or is parked if the peer has paused the link.
 
 use std::future::pending;
 use std::path::PathBuf;
@@ -26,7 +26,7 @@ use super::quic::Network;
 use super::redial::{FAST_RETRY, Schedule};
 use super::tcp::Tcp;
 use super::transport::{Connected, ConnectionHandle};
-use super::{Context, standby};
+use super::{Context, parking};
 use waypost_core::{Dial, DialFault, Suspensions};
 
 /// How many keepalive intervals a link that has fallen back to TCP waits before it first tries QUIC again.
@@ -148,11 +148,11 @@ pub(super) async fn dial(
         match greeted {
             Ok(mut link) => {
                 failing_since = None;
-                if let Some(reason) = link.extension.take().and_then(|extension| extension.standby) {
+                if let Some(reason) = link.extension.take().and_then(|extension| extension.parked) {
                     note_refusal(&Disconnect::refused(&reason));
                     fallback.returning = false;
                     tokio::select! {
-                        () = standby::wait(link) => {}
+                        () = parking::wait(link) => {}
                         () = window_becomes(timetable.as_deref(), false) => {}
                         () = suspended_becomes(&mut suspensions, &dial, true) => {}
                     }

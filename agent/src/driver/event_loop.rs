@@ -204,8 +204,8 @@ impl EventLoop {
             .map(|link| &link.buffer)
             .chain(self.clients.values())
             .for_each(WriteBuffer::finish);
-        // Drop the receivers, so that no task stays blocked on sending to the core.
-        drop(self.receiver);
+        // Drop the receivers, so that no task stays blocked on sending to the core, and the store, so that a standby can take over.
+        drop((self.receiver, self.store));
         let _ = timeout(CLOSE_TIMEOUT, self.connections.join_all()).await;
         Ok(())
     }

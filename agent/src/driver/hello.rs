@@ -70,18 +70,18 @@ struct Hello {
     extension: Option<Extension>,
 }
 
-/// The tail of a hello. By sending it, a site says that it can decrypt, obeys stretch frames and can wait on standby.
+/// The tail of a hello. By sending it, a site says that it can decrypt, obeys stretch frames and can be parked.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Extension {
-    /// Why the listener keeps the connection on [standby](super::standby), and makes no link of it.
-    pub(super) standby: Option<String>,
+    /// Why the listener [parks](super::parking) the connection, and makes no link of it.
+    pub(super) parked: Option<String>,
 }
 
 /// What one end decides about a peer that has proved who it is.
 pub(super) enum Verdict {
     Link,
     /// Only a listener decides this, for a dialler whose hello has an [`Extension`].
-    Standby(String),
+    Park(String),
     Refuse(String),
 }
 
@@ -96,7 +96,7 @@ pub async fn greet(
     exchange_hellos(connected, keys, epoch, dialled, |_, _| Verdict::Link).await
 }
 
-/// Runs [`greet`] as the listener. `judge` is given the peer, and whether it can wait on standby.
+/// Runs [`greet`] as the listener. `judge` is given the peer, and whether it can be parked.
 pub(super) async fn greet_as_listener(
     connected: Connected,
     context: &Context,
@@ -125,13 +125,13 @@ async fn exchange_hellos(
     dialled: Option<&PeerConfig>,
     judge: impl FnOnce(&Peer, bool) -> Verdict,
 ) -> Result<Greeted, Disconnect> {
-    let own = |cost, keepalive, policy, standby| Hello {
+    let own = |cost, keepalive, policy, parked| Hello {
         introduction: Introduction::of(keys),
         epoch,
         cost,
         keepalive,
         policy,
-        extension: Some(Extension { standby }),
+        extension: Some(Extension { parked }),
     };
     let transport = if matches!(connected, Connected::Tcp(_)) { "tcp" } else { "quic" };
     let (connection, proof) = (connected.handle(), connected.proof());
@@ -165,13 +165,13 @@ async fn exchange_hellos(
             address: dial.map(|dial| dial.address),
             transport,
         };
-        let standby = match judge(&peer, hello.extension.is_some()) {
+        let parked = match judge(&peer, hello.extension.is_some()) {
             Verdict::Link => None,
-            Verdict::Standby(reason) => Some(reason),
+            Verdict::Park(reason) => Some(reason),
             Verdict::Refuse(reason) => return Err(Disconnect::Refusing(reason)),
         };
         if dialled.is_none() {
-            send.write_hello(&own(hello.cost, hello.keepalive, hello.policy, standby)).await?;
+            send.write_hello(&own(hello.cost, hello.keepalive, hello.policy, parked)).await?;
         }
         Ok((peer, dialled.map_or(hello.keepalive, |config| config.keepalive.get()), hello.extension))
     };

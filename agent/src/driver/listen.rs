@@ -1,7 +1,7 @@
 //! Accepts connections from other sites, over QUIC and TCP, and from remote clients, over QUIC.
 //!
 //! A connection goes to the event loop only after its hello exchange. The number of connections that have not got that
-//! far is bounded. A connection whose link is paused here goes on standby instead.
+//! far is bounded. A connection whose link is paused here is parked instead.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -19,9 +19,9 @@ use super::clients::{CLIENTS, NewClient};
 use super::events::Event;
 use super::hello::{self, Verdict, greet_client};
 use super::keepalive::{Crowd, Role};
-use super::quic::Network;
-use super::standby::{self, MAX_STANDBY};
-use super::tcp::Tcp;
+use super::parking::{self, MAX_PARKED};
+use super::ports::Port;
+
 use super::transport::Connected;
 use waypost_core::{AuditKind, CloseReason, Peer};
 use waypost_site::AuditLog;
@@ -49,7 +49,7 @@ pub(super) struct Admission {
     audit: AuditLog,
     /// Remote clients have their own limit, so that they cannot lock the operator out of the Unix socket.
     client_slots: Arc<Semaphore>,
-    standby_slots: Arc<Semaphore>,
+    parking_slots: Arc<Semaphore>,
     leaves: Crowd,
     /// The links of sites that relay are counted apart, so that a hub's few trunks keep their quick keep-alives.
     relays: Crowd,
@@ -57,13 +57,13 @@ pub(super) struct Admission {
 
 impl Admission {
     pub(super) fn new(context: Arc<Context>, audit: AuditLog) -> Self {
-        let [client_slots, standby_slots] =
-            [CLIENTS, MAX_STANDBY].map(|slots| Arc::new(Semaphore::new(slots)));
+        let [client_slots, parking_slots] =
+            [CLIENTS, MAX_PARKED].map(|slots| Arc::new(Semaphore::new(slots)));
         Self {
             context,
             audit,
             client_slots,
-            standby_slots,
+            parking_slots,
             leaves: Crowd::default(),
             relays: Crowd::default(),
         }
@@ -71,8 +71,8 @@ impl Admission {
 }
 
 /// Accepts QUIC connections, and passes those from the mesh's sites and clients to the event loop.
-pub(super) async fn listen(network: Arc<Network>, admission: Arc<Admission>) {
-    let endpoint = network.listener().await;
+pub(super) async fn listen(port: Arc<Port>, admission: Arc<Admission>) {
+    let endpoint = port.network.listener().await;
     let mut pending = JoinSet::new();
     while let Some(incoming) = endpoint.accept().await {
         while pending.try_join_next().is_some() {}
@@ -99,8 +99,8 @@ async fn admit(incoming: Incoming, admission: Arc<Admission>) {
 }
 
 /// Accepts TCP connections, and passes those from the mesh's sites to the event loop.
-pub(super) async fn listen_tcp(tcp: Arc<Tcp>, admission: Arc<Admission>) {
-    let listener = tcp.listener().await;
+pub(super) async fn listen_tcp(port: Arc<Port>, admission: Arc<Admission>) {
+    let listener = port.tcp.listener().await;
     let mut pending = JoinSet::new();
     let mut counts = BTreeMap::<IpAddr, usize>::new();
     loop {
@@ -122,37 +122,37 @@ pub(super) async fn listen_tcp(tcp: Arc<Tcp>, admission: Arc<Admission>) {
         let from_same_address = counts.get(&from).copied().unwrap_or(0);
         if pending.len() < MAX_PENDING_TCP && from_same_address < MAX_PENDING_TCP_PER_ADDRESS {
             *counts.entry(from).or_default() += 1;
-            pending.spawn(admit_tcp(socket, from, tcp.clone(), admission.clone()));
+            pending.spawn(admit_tcp(socket, from, port.clone(), admission.clone()));
         }
     }
 }
 
-async fn admit_tcp(socket: TcpStream, from: IpAddr, tcp: Arc<Tcp>, admission: Arc<Admission>) -> IpAddr {
-    if let Ok(Ok(connected)) = timeout(HANDSHAKE_TIME, tcp.accept(socket)).await {
+async fn admit_tcp(socket: TcpStream, from: IpAddr, port: Arc<Port>, admission: Arc<Admission>) -> IpAddr {
+    if let Ok(Ok(connected)) = timeout(HANDSHAKE_TIME, port.tcp.accept(socket)).await {
         note_failure(admit_site(connected, from, &admission).await, from, &admission);
     }
     from
 }
 
-/// Greets a site. A link that this site has suspended is refused or put on standby before it ever comes up.
+/// Greets a site. A link that this site has suspended is refused or parked before it ever comes up.
 async fn admit_site(connected: Connected, from: IpAddr, admission: &Admission) -> Result<(), Disconnect> {
-    let (context, mut on_standby) = (&admission.context, None);
+    let (context, mut parked) = (&admission.context, None);
     let judge = |peer: &Peer, can_wait: bool| {
         let refusal = context.suspensions.borrow().refusal(&context.identity.member().name, peer);
         let Some(reason) = refusal else { return Verdict::Link };
         if can_wait
             && matches!(reason, CloseReason::Paused(_))
-            && let Ok(slot) = admission.standby_slots.clone().try_acquire_owned()
+            && let Ok(slot) = admission.parking_slots.clone().try_acquire_owned()
         {
-            on_standby = Some((slot, reason.to_string()));
-            return Verdict::Standby(reason.to_string());
+            parked = Some((slot, reason.to_string()));
+            return Verdict::Park(reason.to_string());
         }
         Verdict::Refuse(reason.to_string())
     };
     let mut link = hello::greet_as_listener(connected, context, judge).await?;
-    if let Some((slot, reason)) = on_standby {
+    if let Some((slot, reason)) = parked {
         note_refusal(&reason, from, admission);
-        tokio::spawn(standby::keep(link, slot, context.clone()));
+        tokio::spawn(parking::keep(link, slot, context.clone()));
         return Ok(());
     }
     if let (Role::Listener(place), Some(_)) = (&mut link.keepalive.role, &link.extension) {

@@ -1,6 +1,6 @@
 //! A site's QUIC endpoints and their tuning: one UDP socket to listen on, and separate ones to dial from.
 //!
-//! The endpoints last as long as the agent, across restarts of the core. The listening and dialling tasks use them.
+//! The endpoints outlast restarts of the core. The listening and dialling tasks use them.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -62,7 +62,8 @@ type DiallerKey = (IpAddr, Option<Bind>, u16);
 /// A site's QUIC endpoints.
 pub struct Network {
     client: ClientConfig,
-    server: (EndpointConfig, ServerConfig),
+    /// The secret from which a listener's own keys are derived, and its settings.
+    server: ([u8; 32], ServerConfig),
     listener: SetOnce<Endpoint>,
     /// Dialling uses its own sockets, because the listener's address may not reach every peer.
     diallers: Arc<Mutex<BTreeMap<DiallerKey, Endpoint>>>,
@@ -80,7 +81,7 @@ impl Network {
 
         Self {
             client: tls::dialler(&keys.key, tls::LINK),
-            server: (listener_config(keys), server),
+            server: (keys.key.derive("waypost 2 listener", b""), server),
             listener: SetOnce::new(),
             diallers: Arc::default(),
         }
@@ -95,7 +96,8 @@ impl Network {
     /// Starts listening at `address`, unless already listening. Returns the bound address.
     pub async fn listen(&self, address: &HostPort) -> io::Result<SocketAddr> {
         if !self.listener.initialized() {
-            let ((config, server), socket) = (self.server.clone(), bind_listener(address).await?);
+            let ((secret, server), socket) = (self.server.clone(), bind_listener(address).await?);
+            let config = listener_config(&secret, address);
             let _ = self.listener.set(endpoint(config, Some(server), socket, LARGEST_DATAGRAM)?);
         }
         self.listener().await.local_addr()
@@ -161,14 +163,14 @@ fn tuned(streams: u32) -> TransportConfig {
     transport
 }
 
-/// Derives the listener's stateless reset and connection id keys from the site's key.
+/// Derives the listener's stateless reset and connection id keys from the site's secret and the address.
 ///
 /// The keys survive a restart, so the listener recognises packets of its earlier connections and resets them, and their
 /// diallers need not wait for a timeout. No other endpoint may share the keys, or it could be tricked into resetting
 /// this one's live connections (RFC 9000, section 21.11).
-fn listener_config(keys: &Keyring) -> EndpointConfig {
-    let reset = keys.key.derive("waypost 1 stateless reset", b"");
-    let ids = keys.key.derive("waypost 1 connection ids", b"");
+fn listener_config(secret: &[u8; 32], address: &HostPort) -> EndpointConfig {
+    let derive = |purpose| *blake3::keyed_hash(secret, format!("{purpose} {address}").as_bytes()).as_bytes();
+    let (reset, ids) = (derive("stateless reset"), derive("connection ids"));
     let ids = u64::from_be_bytes(*ids.first_chunk().expect("a secret has 32 bytes"));
     let mut config = EndpointConfig::new(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, &reset)));
     config.cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(ids)));

@@ -1,86 +1,132 @@
-//! Keeps a connection on standby while its link is paused at the listening end.
+//! Answers local clients while this machine is not the active one, and so has no core.
 //!
-//! A listener cannot dial, so it has no other way to say that the link has been resumed. The connection never reaches
-//! the core, and carries only keep-alives, which the listener echoes. The listener closes it when the pause ends, and
-//! the dialler then dials at once.
+//! A standby answers the requests behind `waypost status`, `doctor` and `reload`. Any other request gets no answer. Its
+//! connection closes when the machine takes over, and the client then repeats it, as after any restart. Refusing it would be
+//! wrong, because it may be the repeat of a request that was committed just before the machine stopped being active.
 
+use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
-use futures_util::StreamExt;
-use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::{sleep, timeout};
-use waypost_mcl::quic::{CloseCode, Disconnect};
+use futures_util::{SinkExt, StreamExt};
+use tokio::net::UnixStream;
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot, watch};
+use tokio::task::JoinSet;
+use tokio::time::Instant;
+use tokio_util::codec::Framed;
+use waypost_mcl::health::{Checkup, Health};
+use waypost_mcl::limits::LOCAL_FRAME;
+use waypost_mcl::protocol::{Admin, Answer, Request, RequestId, VERSION};
+use waypost_mcl::{MachineRole, Notice, Refusal, SiteName, Status, wire};
+use waypost_site::Troubles;
 
-use super::Context;
-use super::hello::Greeted;
-use super::keepalive::EMPTY_FRAME;
+use super::clients::ClientSocket;
+use super::control::ReloadRequest;
+use super::failover::Standing;
+use super::warnings::Warnings;
 
-/// The most connections that a listener keeps on standby. Further ones are refused, and their diallers back off.
-pub(super) const MAX_STANDBY: usize = 4096;
+pub(super) struct Standby {
+    pub(super) site: SiteName,
+    pub(super) since: Instant,
+    pub(super) standing: watch::Receiver<Standing>,
+    pub(super) troubles: Troubles,
+    pub(super) reloads: mpsc::Sender<ReloadRequest>,
+}
 
-/// The time between keep-alives, unless the link's `keepalive` is longer. Most NATs remember a UDP flow for 30 s.
-const KEEP_ALIVE_EVERY: Duration = Duration::from_secs(25);
-
-/// How late a keep-alive or its echo may be.
-const LATE: Duration = Duration::from_secs(30);
-
-/// Runs the listener's end until the link is no longer paused, or the connection ends.
-pub(super) async fn keep(mut link: Greeted, _slot: OwnedSemaphorePermit, context: Arc<Context>) {
-    let (site, peer) = (&context.identity.member().name, link.peer.clone());
-    let mut suspensions = context.suspensions.clone();
-    let refusal = suspensions.borrow().refusal(site, &peer);
-    let has_changed = async {
-        // This also ends if the core has gone.
-        let _ = suspensions.wait_for(|now| refusal.is_none() || now.refusal(site, &peer) != refusal).await;
-    };
-    let time_limit = interval(&link) + LATE;
-    let echo = async {
+impl Standby {
+    /// Serves clients until the future is dropped, which closes their connections.
+    pub(super) async fn serve(self, socket: &ClientSocket) -> Infallible {
+        let (standby, warnings, mut clients) = (Arc::new(self), Warnings::default(), JoinSet::new());
         loop {
-            receive(&mut link, time_limit).await?;
-            send(&mut link).await?;
+            clients.spawn(standby.clone().serve_client(socket.next(&warnings).await));
+            while clients.try_join_next().is_some() {}
         }
-    };
-    let ended: Result<(), Disconnect> = tokio::select! {
-        ended = echo => ended,
-        () = has_changed => Ok(()),
-    };
-    match ended {
-        Ok(()) => link.connection.close(CloseCode::Replaced, ""),
-        Err(ending) => link.connection.end(&ending),
     }
-    link.send.shut_down(link.frames.into_inner()).await;
-}
 
-/// Runs the dialler's end until the connection ends.
-pub(super) async fn wait(mut link: Greeted) {
-    let interval = interval(&link);
-    let exchange = async {
+    async fn serve_client(
+        self: Arc<Self>,
+        (stream, _slot): (UnixStream, OwnedSemaphorePermit),
+    ) -> Option<()> {
+        let (mut frames, mut has_been_told) = (Framed::new(stream, wire::framing(LOCAL_FRAME)), false);
+        let mut changes = self.standing.clone();
+        let mut is_following = changes.borrow().is_following();
         loop {
-            tokio::select! {
-                () = sleep(interval) => send(&mut link).await?,
-                // The listener sends nothing unasked, except to close the connection.
-                _ = link.frames.next() => return Ok::<_, Disconnect>(()),
-            }
-            receive(&mut link, LATE).await?;
+            let frame = tokio::select! {
+                frame = frames.next() => frame?.ok()?,
+                // A client that was told to wait for the database repeats its requests, and learns that another machine is active.
+                _ = changes.wait_for(Standing::is_following), if has_been_told && !is_following => return None,
+            };
+            let (id, request): (RequestId, Request) = wire::decode(&frame).ok()?;
+            let standing = self.standing.borrow().clone();
+            is_following = standing.is_following();
+            let answer = match request {
+                Request::Hello { version: ..=VERSION, .. } => Answer::Welcome { site: self.site.clone() },
+                Request::Hello { .. } => Answer::Refused(Refusal::Version(VERSION)),
+                Request::Status => Answer::Status(self.status()),
+                Request::Admin(Admin::Checkup) => Answer::Checkup(self.checkup().into()),
+                Request::Admin(Admin::Reload) => self.reload().await,
+                Request::Admin(_) | Request::Routes if is_following => Answer::Refused(Refusal::Standby),
+                _ if id == RequestId(0) || std::mem::replace(&mut has_been_told, true) => continue,
+                _ => Answer::Notice(Notice::Standby(match standing {
+                    Standing::Following(holder) => format!("it is a standby, and {holder:?} runs the site"),
+                    Standing::Waiting(why) => why,
+                })),
+            };
+            frames.send(wire::encode(&(id, answer))).await.ok()?;
         }
-    };
-    let ending = exchange.await.err().unwrap_or(Disconnect::Unneeded);
-    link.connection.end(&ending);
-}
+    }
 
-fn interval(link: &Greeted) -> Duration {
-    link.keepalive.configured.max(KEEP_ALIVE_EVERY)
-}
+    fn status(&self) -> Status {
+        let (peers, queues, destinations, contracts, incoming, clones, losses, draining) = Default::default();
+        let [outbox, in_transit, arriving, dead, stored_bytes, max_bytes, expired_dropped] = [0; _];
+        Status {
+            site: self.site.clone(),
+            role: MachineRole::Standby,
+            peers,
+            queues,
+            outbox,
+            in_transit,
+            arriving,
+            dead,
+            stored_bytes,
+            max_bytes,
+            destinations,
+            contracts,
+            incoming,
+            clones,
+            draining,
+            expired_dropped,
+            losses,
+        }
+    }
 
-async fn send(link: &mut Greeted) -> Result<(), Disconnect> {
-    Ok(timeout(LATE, link.send.write(vec![EMPTY_FRAME])).await.map_err(|_| Disconnect::SILENT)??)
-}
+    fn checkup(&self) -> Checkup {
+        let findings = self.troubles.findings();
+        let tally = findings.iter().map(|finding| (finding.kind.clone(), finding.severity, 1)).collect();
+        let (version, uptime_ms) =
+            (env!("CARGO_PKG_VERSION").into(), self.since.elapsed().as_millis() as u64);
+        let [outbox, in_transit, arriving, ready, dead, stored_bytes, max_bytes, more_findings] = [0; _];
+        let (counters, carried) = Default::default();
+        let health = Health {
+            version,
+            uptime_ms,
+            outbox,
+            in_transit,
+            arriving,
+            ready,
+            dead,
+            stored_bytes,
+            max_bytes,
+            counters,
+            carried,
+            findings,
+            more_findings,
+        };
+        Checkup { health, tally, dialling: false, disk: None, links: Vec::new(), queues: Vec::new() }
+    }
 
-/// Waits for a keep-alive. Any other frame ends the connection.
-async fn receive(link: &mut Greeted, time_limit: Duration) -> Result<(), Disconnect> {
-    match timeout(time_limit, link.frames.next()).await.map_err(|_| Disconnect::SILENT)? {
-        Some(Ok(frame)) if frame.is_empty() => Ok(()),
-        _ => Err(Disconnect::STOPPED),
+    async fn reload(&self) -> Answer {
+        let (answer, answered) = oneshot::channel();
+        let _ = self.reloads.try_send(ReloadRequest(answer));
+        answered.await.unwrap_or(Answer::Refused(Refusal::TooManyRequests))
     }
 }

@@ -16,7 +16,7 @@ use waypost_site::{Signer, Site};
 use super::AgentError;
 use super::control::ControlReceiver;
 use super::event_loop::EventLoop;
-use super::store::{self, DiskActivity, DiskStore, Volume};
+use super::store::{self, DiskStore, Store, Volume};
 use waypost_core::StoreError;
 use waypost_mcl::Backoff;
 
@@ -24,17 +24,22 @@ use waypost_mcl::Backoff;
 const REOPENING: Backoff = Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(10) };
 
 /// The first and the longest pause between salvages. Each rewrites the whole store, which strains a failing disk.
-const SALVAGING: Backoff = Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(600) };
+pub(super) const SALVAGING: Backoff =
+    Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(600) };
 
 /// A pause that doubles for as long as a fault keeps recurring.
-struct Retries {
+pub(super) struct Retries {
     backoff: Backoff,
     last: Option<(Instant, Duration)>,
 }
 
 impl Retries {
+    pub(super) fn new(backoff: Backoff) -> Self {
+        Self { backoff, last: None }
+    }
+
     /// Returns the next pause, and whether the fault is new and not a recurrence.
-    fn next(&mut self) -> (Duration, bool) {
+    pub(super) fn next(&mut self) -> (Duration, bool) {
         let last = self.last.filter(|(ended, _)| ended.elapsed() < self.backoff.longest);
         let pause = self.backoff.next(last.map_or(Duration::ZERO, |(_, pause)| pause));
         self.last = Some((Instant::now() + pause, pause));
@@ -60,7 +65,7 @@ impl<'a> Supervisor<'a> {
         controlled: ControlReceiver,
         has_failed: &'a Cell<bool>,
     ) -> Self {
-        let [reopening, salvaging] = [REOPENING, SALVAGING].map(|backoff| Retries { backoff, last: None });
+        let [reopening, salvaging] = [REOPENING, SALVAGING].map(Retries::new);
         Self {
             site,
             lock: Arc::new(lock),
@@ -72,8 +77,13 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    pub(super) fn disk(&self) -> &DiskActivity {
-        self.volume.activity()
+    pub(super) fn volume(&self) -> &Arc<Volume> {
+        &self.volume
+    }
+
+    /// Starts a core on a store that has been opened.
+    pub(super) fn recover(&self, store: Box<dyn Store>) -> Result<EventLoop, StoreError> {
+        EventLoop::recover(self.site, store, self.controlled.clone())
     }
 
     /// Converts an unrecoverable failure of the store into the error with which the agent ends.
@@ -132,7 +142,7 @@ impl<'a> Supervisor<'a> {
             volume.check_folder()?;
             DiskStore::open(&path, &volume)
         };
-        EventLoop::recover(self.site, Box::new(self.run_blocking(open).await?), self.controlled.clone())
+        self.recover(Box::new(self.run_blocking(open).await?))
     }
 
     async fn salvage(&mut self, cause: String) -> Result<(), StoreError> {

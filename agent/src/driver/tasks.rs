@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tokio::sync::mpsc::{self, error::TrySendError};
+use tokio::sync::oneshot;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::timeout;
 use waypost_mcl::Refusal;
@@ -34,14 +35,14 @@ struct Backup {
 
 pub(super) struct DriverTasks {
     backups: BTreeMap<ClientId, Backup>,
-    readers: JoinSet<()>,
+    running: JoinSet<()>,
     reloads: mpsc::Sender<ReloadRequest>,
     events: Events,
 }
 
 impl DriverTasks {
     pub(super) fn new(reloads: mpsc::Sender<ReloadRequest>, events: Events) -> Self {
-        Self { backups: BTreeMap::new(), readers: JoinSet::new(), reloads, events }
+        Self { backups: BTreeMap::new(), running: JoinSet::new(), reloads, events }
     }
 
     pub(super) fn client_gone(&mut self, client: ClientId) {
@@ -55,10 +56,18 @@ impl DriverTasks {
         (client, request): (ClientId, RequestId),
         task: DriverTask,
     ) -> Result<(), Refusal> {
+        while self.running.try_join_next().is_some() {}
         match task {
-            DriverTask::Reload => (self.reloads)
-                .try_send(ReloadRequest { client, request, events: self.events.clone() })
-                .map_err(|_| Refusal::TooManyRequests),
+            DriverTask::Reload => {
+                let ((answer, answered), events) = (oneshot::channel(), self.events.clone());
+                self.reloads.try_send(ReloadRequest(answer)).map_err(|_| Refusal::TooManyRequests)?;
+                self.running.spawn(async move {
+                    if let Ok(answer) = answered.await {
+                        events.input(Input::Done(client, request, Box::new(answer)), 0).await;
+                    }
+                });
+                Ok(())
+            }
             DriverTask::Backup(page) => self.back_up(store, (client, request), page),
         }
     }
@@ -70,14 +79,14 @@ impl DriverTasks {
         page: u64,
     ) -> Result<(), Refusal> {
         self.backups.retain(|_, backup| !backup.requests.is_closed());
-        while self.readers.try_join_next().is_some() {}
+
         let requests = match self.backups.remove(&client) {
             _ if page == 0 && self.backups.len() >= BACKUPS => {
                 return Err(Refusal::TooManyBackups(BACKUPS as u64));
             }
             _ if page == 0 => {
                 let (requests, asked) = mpsc::channel(PAGES_AHEAD);
-                self.readers.spawn(read_pages(store.dump(), client, asked, self.events.clone()));
+                self.running.spawn(read_pages(store.dump(), client, asked, self.events.clone()));
                 requests
             }
             Some(backup) if backup.next_page == page => backup.requests,

@@ -7,6 +7,7 @@
 //! in [`Config::settings`] or in the table's `settings` method. A key of the whole site also goes in [`SITE_KEYS`] and
 //! in the `Default` of [`Config`].
 
+mod addresses;
 mod amqp;
 mod broker;
 mod contract;
@@ -15,10 +16,13 @@ mod doors;
 mod folder;
 mod giop;
 mod http;
+mod kafka;
 mod metering;
 mod mqtt;
 mod peer;
 mod permission;
+mod postgres;
+mod postgres_url;
 mod proxy;
 mod queue;
 mod retention;
@@ -37,6 +41,7 @@ use waypost_mcl::limits::SUBSCRIPTIONS;
 use waypost_mcl::quic::{HostPort, PeerAddress};
 use waypost_routing::SiteName;
 
+pub use self::addresses::Addresses;
 pub use self::amqp::AmqpConfig;
 pub use self::contract::{ContractConfig, ContractLevel};
 pub use self::dialling::{Bind, KEEPALIVES, Transport};
@@ -45,9 +50,12 @@ pub use self::doors::{DeferredConfig, TriggerConfig, Url, Workers};
 pub use self::folder::FolderConfig;
 pub use self::giop::GiopConfig;
 pub use self::http::HttpConfig;
+pub use self::kafka::{KafkaConfig, Sasl};
 pub use self::mqtt::{BridgeConfig, BrokerUrl, MqttConfig, Password};
 pub use self::peer::PeerConfig;
 pub use self::permission::TopicConfig;
+pub use self::postgres::{PostgresConfig, StoreConfig, TableName};
+pub use self::postgres_url::{PostgresTls, PostgresUrl};
 pub use self::proxy::Proxy;
 pub use self::queue::{QueueConfig, QueuePattern, WhenFull};
 pub use self::retention::RetentionConfig;
@@ -90,7 +98,7 @@ pub struct Config {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub store_key_file: Option<PathBuf>,
     /// Where the agent accepts links.
-    pub listen: Option<HostPort>,
+    pub listen: Option<Addresses<HostPort>>,
     /// The address that this site puts in its invitations.
     pub advertise: Option<PeerAddress>,
     /// The site toward which messages go when their destination is not on the map.
@@ -105,6 +113,9 @@ pub struct Config {
     pub aging_share: Share,
     /// How long messages may be stuck or unread before that is reported as a problem.
     pub trouble_after: Period,
+    /// The database that holds the store, if that is not in the site's folder.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub store: Option<StoreConfig>,
     /// The sites to dial.
     #[serde(rename = "peer", deserialize_with = "peer::last_of_each_address")]
     pub peers: Vec<PeerConfig>,
@@ -150,6 +161,12 @@ pub struct Config {
     /// The folders whose files are sent, and those in which messages are saved.
     #[serde(rename = "folder", skip_serializing_if = "Vec::is_empty")]
     pub folders: Vec<FolderConfig>,
+    /// The queues that are written to PostgreSQL tables, and the outboxes whose rows are sent.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub postgres: Vec<PostgresConfig>,
+    /// The queues that are written to Kafka topics, and the topics whose records are sent.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub kafka: Vec<KafkaConfig>,
 }
 
 impl Default for Config {
@@ -167,6 +184,7 @@ impl Default for Config {
             aging: Period(step),
             aging_share: Share(share),
             trouble_after: Period(Settings::with_max_bytes(0).trouble_after),
+            store: None,
             peers: Vec::new(),
             queues: BTreeMap::new(),
             rules: Vec::new(),
@@ -182,6 +200,8 @@ impl Default for Config {
             deferred_http: Vec::new(),
             giop: Vec::new(),
             folders: Vec::new(),
+            postgres: Vec::new(),
+            kafka: Vec::new(),
         }
     }
 }
@@ -203,6 +223,8 @@ impl Config {
             ("deferred_http", self.deferred_http.len()),
             ("giop", self.giop.len()),
             ("folder", self.folders.len()),
+            ("postgres", self.postgres.len()),
+            ("kafka", self.kafka.len()),
         ];
         counts.into_iter().find(|&(_, count)| count > 0).map(|(table, _)| table)
     }
@@ -241,6 +263,9 @@ impl Config {
         check_each("deferred_http", &self.deferred_http, DOORS, |table| table.check(&queues))?;
         check_each("giop", &self.giop, DOORS, |table| table.check(self.site.as_ref(), &queues))?;
         check_each("folder", &self.folders, DOORS, |table| table.check(&self.folders, &queues))?;
+        check_each("postgres", &self.postgres, DOORS, |table| table.check(&self.postgres, &queues))?;
+        check_each("kafka", &self.kafka, DOORS, |table| table.check(&self.kafka, &queues))?;
+        self.store.as_ref().map_or(Ok(()), StoreConfig::check).map_err(|fault| fault.within("store"))?;
         check_each("mqtt_bridge", &self.mqtt_bridges, DOORS, |table| table.check(&self.mqtt_bridges))?;
         self.mqtt.as_ref().map_or(Ok(()), MqttConfig::check).map_err(|fault| fault.within("mqtt"))?;
         self.amqp.as_ref().map_or(Ok(()), AmqpConfig::check).map_err(|fault| fault.within("amqp"))?;

@@ -9,6 +9,7 @@ use waypost_mcl::quic::PeerAddress;
 use waypost_mcl::{LinkPolicy, Priority};
 use waypost_routing::{SiteName, Timetable, Window};
 
+use super::addresses::Addresses;
 use super::dialling::{self, Bind, Transport};
 use super::metering::{LinkBudget, Rate};
 use super::proxy::{self, Proxy};
@@ -20,8 +21,9 @@ use crate::text::Fault;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [[peer]] table")]
 pub struct PeerConfig {
-    /// Where the peer listens. A name is looked up again at each dial.
-    pub address: PeerAddress,
+    /// Where the peer listens. A name is looked up again at each dial. Several addresses are tried together, and the first
+    /// to answer is used.
+    pub address: Addresses<PeerAddress>,
     /// What the link adds to the cost of a path.
     #[serde(default = "default_cost")]
     pub cost: NonZeroU32,

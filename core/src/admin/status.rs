@@ -28,6 +28,7 @@ pub(crate) fn status(tx: &Txn, mesh: &Mesh, broker: &Broker, diagnostics: &Diagn
         total.last_progress_s = total.last_progress_s.max(tx.now.since(backlog.last_progress).as_secs());
     }
     Status {
+        role: waypost_mcl::MachineRole::Active,
         site: tx.site.clone(),
         peers: mesh.router.neighbours().map(|(site, up)| PeerStatus { site: site.clone(), up }).collect(),
         queues: broker.mailboxes.queues.statuses(),

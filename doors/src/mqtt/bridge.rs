@@ -22,7 +22,7 @@ use waypost_config::BridgeConfig;
 use waypost_mcl::access::Grant;
 use waypost_mcl::protocol::DoorTransaction;
 use waypost_mcl::{Client, Message, QueueName, wire};
-use waypost_site::{Site, read_secret};
+use waypost_site::{Site, read_password};
 
 use super::codec::{ALIASES, Codec, Fault, Packet, Publish, QoS, is_refusal};
 use super::exchange::Exchange;
@@ -35,7 +35,7 @@ use super::retained;
 use crate::budget::Budget;
 use crate::door::{Context, Door, DoorError, Health, Service, pause};
 use crate::web::server::Socket;
-use crate::web::tls;
+use waypost_site::tls;
 
 /// The user properties that name a mesh which has imported or exported a publication.
 const IMPORTED_BY: &str = "waypost-imported";
@@ -79,8 +79,9 @@ impl Door for BridgeConfig {
 
     fn open(&self, site: &Site) -> Result<Service, DoorError> {
         let in_folder = |path: &PathBuf| site.dir().join(path);
-        let from_file = self.password_file.as_ref().map(|path| read_secret(&in_folder(path))).transpose()?;
-        let tls = tls::client(self.broker.is_tls, self.ca_file.as_ref().map(in_folder).as_deref())?;
+        let from_file =
+            self.password_file.as_ref().map(|path| read_password(&in_folder(path))).transpose()?;
+        let tls = tls::client(self.broker.is_tls, self.ca_file.as_ref().map(in_folder).as_deref(), None)?;
         let parse = |text: &String| Filter::parse(text).expect("the config has been checked");
         let bridge = Bridge {
             queue: self.queue(),

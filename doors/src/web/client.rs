@@ -21,9 +21,9 @@ use waypost_config::{Proxy, Url};
 use waypost_site::Site;
 
 use super::connect::{Connector, Dialler};
-use super::tls;
 use crate::DoorError;
 use crate::delivery::Outage;
+use waypost_site::tls;
 
 /// The time limit for connecting, including the TLS handshake, but at most half of an attempt's time. A probe has the
 /// same time for its answer.
@@ -72,7 +72,7 @@ impl Server {
         let proxy = waypost_site::proxy::configured(site.dir(), options.proxy, options.proxy_file)?;
         let dialler = Arc::new(Dialler::new(&url, proxy, connecting));
         let ca_file = options.ca_file.map(|file| site.dir().join(file));
-        let tls = tls::client(url.scheme() == Some(&Scheme::HTTPS), ca_file.as_deref())?;
+        let tls = tls::client(url.scheme() == Some(&Scheme::HTTPS), ca_file.as_deref(), None)?;
         let builder = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_http1();
         let secure = builder.wrap_connector(dialler.clone().service());
         // Connecting has its own timeout, because the request's timeout cannot show that the request was never sent.

@@ -67,6 +67,7 @@ impl Mesh {
     pub(crate) fn found(&mut self, name: &str) -> Site {
         let site = self.blank(name);
         site.command(&format!("init --site {name} --listen {}", site.address())).ok();
+        site.choose_store();
         self.founder = Some(site.dir.clone());
         site
     }
@@ -264,6 +265,15 @@ impl Site {
     pub(crate) fn join(&self) {
         let peers = self.peers.iter().map(|peer| format!("--peer={peer}"));
         self.command(&format!("join --listen {}", self.address())).arg(self.invitation()).args(peers).ok();
+        self.choose_store();
+    }
+
+    /// Puts the site's store in the database that `WAYPOST_TEST_POSTGRES` names, if that is set. The same tests then run
+    /// against both kinds of store.
+    fn choose_store(&self) {
+        if let Ok(url) = std::env::var("WAYPOST_TEST_POSTGRES") {
+            self.configure(&format!("[store]\npostgres = '{url}'"));
+        }
     }
 
     /// Copies the folder of a site that is not running, and returns the copy's path.

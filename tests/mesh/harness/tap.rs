@@ -120,6 +120,16 @@ impl Tap {
     }
 
     pub(crate) fn shaped(site: &Site, shape: Shape) -> Self {
+        Self::start(site.address(), shape)
+    }
+
+    /// A tap that forwards to any server, with no limit, delay or loss.
+    #[allow(dead_code, reason = "only the tests with other programs have such servers")]
+    pub(crate) fn to(listener: SocketAddr) -> Self {
+        Self::start(listener, Shape::CLEAR)
+    }
+
+    fn start(listener: SocketAddr, shape: Shape) -> Self {
         let wire = Wire(Arc::new(Mutex::new(State {
             shape,
             random: StdRng::seed_from_u64(1),
@@ -132,7 +142,7 @@ impl Tap {
             source_addresses: Vec::new(),
             captured: Vec::new(),
         })));
-        let (port, listener, shared) = (Port::reserve(), site.address(), wire.clone());
+        let (port, shared) = (Port::reserve(), wire.clone());
         let (address, (running, dropped), (ready, is_ready)) =
             (port.address(), oneshot::channel(), std::sync::mpsc::sync_channel(1));
         std::thread::spawn(move || {

@@ -7,15 +7,15 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::task::{Context, Poll};
-use std::thread::{Builder, JoinHandle};
+use std::thread::Builder;
 use std::time::Duration;
 
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::thread::CommitThread;
+use super::thread::{CommitThread, JoinOnDrop};
 use super::view::SharedView;
-use super::volume::{self, Volume};
+use super::volume::Volume;
 use super::writer::Writer;
 use super::{Dump, SpaceJob, Store, raw_reader};
 use waypost_core::{StoreError, Tables, WriteBatch};
@@ -102,21 +102,10 @@ impl Store for DiskStore {
     }
 
     fn space_job(&self) -> SpaceJob {
-        let (volume, live) = (self.volume.clone(), self.view.read().live());
-        let spare = move || volume.activity().during(|| volume.spare(volume::reserve_for(live)));
-        let space_in_files = self.volume.most_rows().saturating_sub(live);
-        Box::new(move || spare().min(space_in_files))
+        self.volume.space_job(self.view.read().live())
     }
 
     fn abandon(&mut self) {
         self.thread.0 = None;
-    }
-}
-
-struct JoinOnDrop(Option<JoinHandle<()>>);
-
-impl Drop for JoinOnDrop {
-    fn drop(&mut self) {
-        let _ = self.0.take().map(JoinHandle::join);
     }
 }

@@ -10,7 +10,7 @@ use waypost_mcl::wire;
 use super::data_file::DataFile;
 use super::file::{File, HEAD};
 use super::overlay::Overlay;
-use super::overlay::{PAST_ALL_KEYS, after};
+use super::overlay::{PAST_CORE_KEYS, after};
 use super::recovery::Journalled;
 use super::view::View;
 use super::{incident, raw_reader};
@@ -61,7 +61,7 @@ impl Dump {
         let mut page = Vec::new();
         while page.len() < PAGE_BYTES {
             if self.read_ahead.is_empty() {
-                self.read_ahead = self.rows.scan(&after(&self.last), PAST_ALL_KEYS, ROWS_PER_READ)?.into();
+                self.read_ahead = self.rows.scan(&after(&self.last), PAST_CORE_KEYS, ROWS_PER_READ)?.into();
             }
             let Some((key, value)) = self.read_ahead.pop_front() else { break };
             wire::encode_into(&mut page, &[&key, &value]);
@@ -69,6 +69,17 @@ impl Dump {
         }
         Ok((!page.is_empty()).then(|| page.into()))
     }
+}
+
+/// The key and the value of each row on a page of a [`Dump`].
+pub(super) fn rows_of(mut page: &[u8]) -> Result<Vec<[Bytes; 2]>, StoreError> {
+    let mut rows = Vec::new();
+    while !page.is_empty() {
+        let (row, rest) = wire::decode_first(page).map_err(|error| StoreError::Damaged(error.to_string()))?;
+        rows.push(row);
+        page = rest;
+    }
+    Ok(rows)
 }
 
 /// Makes a store from the pages of a [`Dump`]. All its rows go to redb, so that it is one file which can be renamed
@@ -84,14 +95,9 @@ impl Load {
         Ok(Self { file: File::create(path, &Arc::default())?, rows: Vec::new(), bytes: 0 })
     }
 
-    pub(crate) fn add(&mut self, mut page: &[u8]) -> Result<(), StoreError> {
+    pub(crate) fn add(&mut self, page: &[u8]) -> Result<(), StoreError> {
         self.bytes += page.len();
-        while !page.is_empty() {
-            let (row, rest) =
-                wire::decode_first(page).map_err(|error| StoreError::Damaged(error.to_string()))?;
-            self.rows.push(row);
-            page = rest;
-        }
+        self.rows.extend(rows_of(page)?);
         if self.bytes >= COMMIT_BYTES { self.commit() } else { Ok(()) }
     }
 

@@ -1,5 +1,5 @@
 //! Where the driver keeps the core's rows. The event loop knows only the [`Store`] trait, which [`DiskStore`] implements
-//! on two files in the site's folder.
+//! on two files in the site's folder. The module `postgres` implements it on a database, with such files as its cache.
 //!
 //! - `thread` and `writer` commit batches. `recovery` opens the store, and `view` reads it.
 //! - `data_file` holds the `journal` of the latest commits, whose rows are also in memory in the `overlay`. It holds the
@@ -27,6 +27,7 @@ mod journal;
 mod layout;
 mod overlay;
 mod page_cache;
+pub(crate) mod postgres;
 #[cfg(test)]
 mod power_loss;
 mod raw_reader;

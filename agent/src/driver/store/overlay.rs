@@ -13,7 +13,10 @@ use super::data_file::Extent;
 use super::journal::Writes;
 use waypost_core::{StoreError, Tables};
 
-/// A key above all the core's keys.
+/// A key above all the core's keys. The cache of a store in PostgreSQL keeps its position under it.
+pub(super) const PAST_CORE_KEYS: &[u8] = &[u8::MAX; 255];
+
+/// A key above that one too.
 pub(super) const PAST_ALL_KEYS: &[u8] = &[u8::MAX; 256];
 
 /// What a row costs a checkpoint, in bytes, beside its key and value.

@@ -133,6 +133,41 @@ async fn disk_store_behaves_as_a_map_across_reopenings() {
     }
 }
 
+#[tokio::test]
+#[ignore = "it needs the database that WAYPOST_TEST_POSTGRES names; .ci/run runs it"]
+async fn store_in_postgres_behaves_as_a_map_across_two_machines() {
+    let url = std::env::var("WAYPOST_TEST_POSTGRES").unwrap().parse().unwrap();
+    for seed in 0..4 {
+        let dirs = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let site = Site::init(dirs[0].path(), "hq".parse().unwrap(), &SiteAddresses::default()).unwrap();
+        let location = postgres::Location::new(
+            waypost_site::postgres::Database::new(site.dir(), Some(&url), None).unwrap(),
+            &site,
+        );
+        let (mut store, mut commits) = (None::<Box<dyn Store>>, 0);
+        behaves_as_a_map(seed, async |batch| {
+            commits += 1;
+            store.take_if(|_| commits % 12 == 0);
+            let mut follower = postgres::Follower::new(
+                location.clone(),
+                dirs[commits / 12 % 2].path().into(),
+                Arc::default(),
+            );
+            while store.is_none() {
+                if let postgres::Progress::Claimed(claimed) = follower.step().await.unwrap() {
+                    store = Some(claimed.store);
+                }
+            }
+            let store = store.as_mut().unwrap();
+            let earlier_reader = store.tables();
+            store.write(batch);
+            store.committed().await.unwrap();
+            earlier_reader
+        })
+        .await;
+    }
+}
+
 #[test]
 fn rows_that_are_deleted_soon_never_reach_redb_and_reuse_their_blocks() {
     let (_dir, path) = new_path();

@@ -4,6 +4,7 @@
 //! checkpoints, and frees unused space.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use tokio::sync::mpsc;
@@ -20,6 +21,15 @@ const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// The longest pause between those attempts.
 const MAX_RETRY_PAUSE: Duration = Duration::from_secs(10);
+
+/// Waits for a store's thread to end when it is dropped, unless the handle has been taken away.
+pub(super) struct JoinOnDrop(pub(super) Option<JoinHandle<()>>);
+
+impl Drop for JoinOnDrop {
+    fn drop(&mut self) {
+        let _ = self.0.take().map(JoinHandle::join);
+    }
+}
 
 pub(super) struct CommitThread {
     pub(super) writer: Writer,

@@ -9,7 +9,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 
@@ -100,9 +100,12 @@ impl Volume {
         Ok(())
     }
 
-    /// The most bytes of rows that one file can hold on this file system.
-    pub(super) fn most_rows(&self) -> u64 {
-        if self.is_fat { ROWS_ON_FAT } else { u64::MAX }
+    /// Returns a job that measures how many more bytes a store can take, if its rows have `live` bytes now.
+    pub(super) fn space_job(self: &Arc<Self>, live: u64) -> super::SpaceJob {
+        let (volume, most_rows) = (self.clone(), if self.is_fat { ROWS_ON_FAT } else { u64::MAX });
+        Box::new(move || {
+            volume.activity.during(|| volume.spare(reserve_for(live))).min(most_rows.saturating_sub(live))
+        })
     }
 
     #[cfg(test)]
