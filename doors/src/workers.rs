@@ -54,7 +54,7 @@ impl Workers {
     }
 
     async fn work(&self, worker: &Worker<'_, impl BatchHandler>) -> Result<(), Halt> {
-        let consuming = worker.client.consume(&self.queue).prefetch(self.options.batch).into_future();
+        let consuming = worker.client.consume(&self.queue).in_batches(self.options.batch).into_future();
         match worker.closing.begun.run_until_cancelled(consuming).await {
             Some(messages) => worker.work(&mut messages?).await,
             None => Ok(()),

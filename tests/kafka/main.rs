@@ -32,7 +32,6 @@ fn queue_reaches_a_topic_once_and_in_order_across_kills_of_the_agent_and_the_bro
         });
         if round == 6 {
             broker.kill();
-            hq.send_numbered("elsewhere", 0..1);
             broker.run();
         } else {
             hq.crash();

@@ -11,6 +11,7 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
+use tokio::time::timeout;
 use waypost_mcl::{Message, QueueName};
 use waypost_site::Site;
 
@@ -28,7 +29,11 @@ const RECORD_FAULTS: [RDKafkaErrorCode; 3] = [
     RDKafkaErrorCode::InvalidRecord,
 ];
 
-/// How long the library is polled at a time. It always waits for the whole of this.
+/// How long a transaction may take. The library can ignore its own limit and wait for a broker that has left the cluster.
+///. That call is then left behind, and the next producer fences its transaction.
+const TRANSACTION_LIMIT: Duration = Duration::from_secs(20);
+
+/// The pause between polls of the library. Its own time-outs are too coarse, and it always waits for the whole of one.
 const POLL: Duration = Duration::from_micros(500);
 
 #[derive(Clone)]
@@ -55,13 +60,17 @@ impl TopicSink {
     fn open(&self) -> Result<(Arc<Session>, Option<Token>), Outage> {
         let producer: BaseProducer<Reports> = (self.settings.clone())
             .set("transactional.id", &self.id)
-            .set("transaction.timeout.ms", "30000")
+            .set("transaction.timeout.ms", TRANSACTION_LIMIT.as_millis().to_string())
+            // The library's way of recovering makes every broker seem to have left. The door makes a new producer instead.
+            .set("metadata.recovery.strategy", "none")
             .set("message.timeout.ms", TIME_LIMIT.as_millis().to_string())
             // The broker's limit decides what is too large.
             .set("message.max.bytes", (LARGEST_BODY + (1 << 20)).to_string())
             // Java's producers choose the same partition for a key.
             .set("partitioner", "murmur2_random")
             .set("linger.ms", "1")
+            // The broker turns a transaction away while it is still finishing the last one.
+            .set("retry.backoff.ms", "10")
             .create_with_context(Reports::default())
             .map_err(Outage::down)?;
         let find_last_token = || {
@@ -109,7 +118,10 @@ impl Sink for TopicSink {
             }
             written => written.map_err(|error| WriteError::Outage(outage(&session.producer, &error))),
         };
-        blocking(write).await
+        let too_long = |_| {
+            WriteError::Outage(Outage::down(format!("a transaction has taken over {TRANSACTION_LIMIT:?}")))
+        };
+        timeout(TRANSACTION_LIMIT, blocking(write)).await.map_err(too_long)?
     }
 }
 
@@ -119,8 +131,11 @@ impl Session {
         producer.begin_transaction()?;
         let queued = messages.iter().try_for_each(|message| self.queue(message));
         // Every record is reported as written or failed within its own time limit.
-        while producer.in_flight_count() > 0 {
-            producer.poll(POLL);
+        while let waiting @ 1.. = producer.in_flight_count() {
+            producer.poll(Duration::ZERO);
+            if producer.in_flight_count() == waiting {
+                std::thread::sleep(POLL);
+            }
         }
         // Once one record has failed, those behind it fail too, with another error.
         let errors = queued.err().into_iter().chain(producer.context().take_undelivered());

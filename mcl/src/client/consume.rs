@@ -19,6 +19,8 @@ use crate::{Lease, Message, Offset, Pattern, QueueName, Subscription};
 
 struct ConsumeOptions {
     prefetch: usize,
+    /// How many messages the application processes together.
+    batch: usize,
     /// How many more messages the consumer may yield.
     left: u64,
     lease: Option<Duration>,
@@ -44,6 +46,7 @@ impl Consuming {
     pub(super) fn new(client: Client, queue: Result<QueueName>) -> Self {
         let options = ConsumeOptions {
             prefetch: 1,
+            batch: 1,
             left: u64::MAX,
             lease: None,
             timeout: None,
@@ -113,6 +116,14 @@ impl Consuming {
         self
     }
 
+    /// As [`prefetch`](Self::prefetch), for an application that processes up to this many messages in one transaction.
+    #[doc(hidden)]
+    pub fn in_batches(self, messages: usize) -> Self {
+        let mut consuming = self.prefetch(messages);
+        consuming.options.batch = consuming.options.prefetch;
+        consuming
+    }
+
     /// Ends the stream after this many messages. The consumer never fetches more than that from the queue.
     pub fn count(mut self, messages: impl Into<Option<u64>>) -> Self {
         self.options.left = messages.into().unwrap_or(u64::MAX);
@@ -167,6 +178,7 @@ impl Consuming {
         let peek = options.peek.then(|| Peek { from: options.offset, ..Peek::default() });
         let view = View { filter: options.filter.clone(), peek };
         let feed = client.with(|state| state.consume(queue.clone(), options.lease, view))?;
+        client.with(|state| state.set_batch(feed, options.batch));
         // The agent deletes a temporary queue and its subscription during a long disconnection, so subscribe again
         // after each reconnection.
         if let Some(subscribe) = subscribe {

@@ -19,6 +19,9 @@ const LONG_ROUND_TRIP: Duration = Duration::from_millis(20);
 pub(super) struct Claims {
     /// The most messages that may be claimed and not yet handed to the application.
     window: usize,
+    /// The smallest window. It is a whole batch for an application that works in batches, since smaller ones would not be
+    /// any quicker to process.
+    pub(super) least: usize,
     /// Whether the window limited the size of the last claim.
     was_too_small: bool,
     /// The unanswered claims: the size of each, and when it was written to the connection.
@@ -37,6 +40,7 @@ impl Claims {
     pub(super) fn new(is_timed: bool) -> Self {
         Self {
             window: if is_timed { BATCH } else { 1 },
+            least: 1,
             was_too_small: false,
             open: VecDeque::new(),
             claiming: 0,
@@ -59,13 +63,14 @@ impl Claims {
     /// The size of the claim to make, if any, when `offered` messages are on offer and `ready` are ready for the
     /// application.
     pub(super) fn next(&mut self, offered: usize, ready: usize) -> Option<usize> {
+        self.window = self.window.max(self.least);
         let (unclaimed, ahead) = (offered - self.claiming, ready + self.claiming);
         if unclaimed == 0 || ahead > self.window / 2 {
             return None;
         }
         self.note_waiting();
         if mem::take(&mut self.worked) > 2 * self.round_trip + SLACK {
-            self.window = self.window.div_ceil(2);
+            self.window = self.window.div_ceil(2).max(self.least);
         } else if self.was_too_small {
             let growth =
                 if self.round_trip > LONG_ROUND_TRIP { self.window } else { self.window.div_ceil(8) };
@@ -104,7 +109,10 @@ mod tests {
 
     /// The sizes of successive claims, for an application that takes `each` to process a message.
     fn claims(each: Duration) -> Vec<usize> {
-        let mut claims = Claims::new(false);
+        claims_from(Claims::new(false), each)
+    }
+
+    fn claims_from(mut claims: Claims, each: Duration) -> Vec<usize> {
         let next = |_| {
             let count = claims.next(usize::MAX, 0).unwrap();
             assert!(claims.granted(count));
@@ -112,6 +120,14 @@ mod tests {
             count
         };
         (0..100).map(next).collect()
+    }
+
+    #[test]
+    fn slow_application_that_works_in_batches_still_gets_whole_batches() {
+        assert_eq!(
+            claims_from(Claims { least: 500, ..Claims::new(false) }, Duration::from_secs(1)),
+            [500; 100]
+        );
     }
 
     #[test]

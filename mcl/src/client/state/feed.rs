@@ -88,7 +88,7 @@ impl Feed {
             self.offered.drain(..).partition(|(lease, _)| lease.place().offset == u64::MAX);
         self.ready_bytes -= bytes(&lost);
         self.ready.extend(kept);
-        self.claims = Claims::new(self.lease.is_some());
+        self.claims.least = std::mem::replace(&mut self.claims, Claims::new(self.lease.is_some())).least;
     }
 
     fn receive(&mut self, messages: &[(Lease, Message)]) -> Result<()> {
@@ -143,6 +143,10 @@ fn bytes<'a>(messages: impl IntoIterator<Item = &'a (Lease, Message)>) -> i64 {
 }
 
 impl State {
+    /// Has a consumer claim this many messages at a time, however slow its application is.
+    pub(in crate::client) fn set_batch(&mut self, id: RequestId, messages: usize) {
+        self.feeds.entry(id).and_modify(|feed| feed.claims.least = messages);
+    }
     pub(in crate::client) fn consume(
         &mut self,
         queue: QueueName,
