@@ -248,7 +248,7 @@ fn monitoring_page_matches_the_metrics() {
 }
 
 /// Each table of `waypost.toml`, and the page that documents its keys.
-const CONFIG_TABLES: [(&str, &str); 16] = [
+const CONFIG_TABLES: [(&str, &str); 19] = [
     ("[amqp]", "amqp.md"),
     ("", "configuration.md"),
     ("[[peer]]", "configuration.md"),
@@ -265,6 +265,9 @@ const CONFIG_TABLES: [(&str, &str); 16] = [
     ("[[deferred_http]]", "doors.md"),
     ("[[folder]]", "folders.md"),
     ("[[giop]]", "corba.md"),
+    ("[store]", "postgres.md"),
+    ("[[postgres]]", "connectors.md"),
+    ("[[kafka]]", "connectors.md"),
 ];
 
 /// The keys that a table accepts. `waypost check` lists them when it meets a key that resembles none of them.

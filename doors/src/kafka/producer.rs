@@ -30,7 +30,7 @@ const RECORD_FAULTS: [RDKafkaErrorCode; 3] = [
 ];
 
 /// How long a transaction may take. The library can ignore its own limit and wait for a broker that has left the cluster.
-///. That call is then left behind, and the next producer fences its transaction.
+/// That call is then left behind, and the next producer fences its transaction.
 const TRANSACTION_LIMIT: Duration = Duration::from_secs(20);
 
 /// The pause between polls of the library. Its own time-outs are too coarse, and it always waits for the whole of one.
