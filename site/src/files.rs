@@ -27,8 +27,8 @@ pub const STORE: &str = "store.redb";
 pub const DATA: &str = "store.data";
 /// The folder that holds this machine's copy of a store that is in PostgreSQL.
 pub const CACHE: &str = "store.cache";
-/// The folder to which that copy is moved when it is newer than the database.
-pub const NEWER_CACHE: &str = "store.newer";
+/// The prefix of the folders to which that copy is moved when it is newer than the database. A number follows.
+pub const NEWER_CACHE: &str = "store.newer.";
 /// The report that a database has gone back in time.
 pub const ROLLED_BACK: &str = "store.rolled-back.txt";
 pub(crate) const NEW_KEY: &str = "new.key";

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, bail};
 use bytesize::ByteSize;
 use toml_edit::DocumentMut;
-use waypost_agent::driver::{finish_move_to_disk, move_to_disk, move_to_postgres, prepare_move_to_postgres};
+use waypost_agent::driver::{move_to_disk, move_to_postgres, prepare_move_to_postgres};
 use waypost_config::{CONFIG_BYTES, Config, PostgresUrl, text};
 use waypost_site::postgres::Database;
 use waypost_site::{Site, files};
@@ -92,9 +92,7 @@ async fn to_disk(site: &Site) -> anyhow::Result<()> {
         ByteSize(size),
         site.dir()
     ));
-    finish_move_to_disk(site, &database)
-        .await
-        .context("the store is moved, but its old copy could not be deleted")
+    Ok(())
 }
 
 /// Changes the site's config, and keeps its comments and its layout.

@@ -128,4 +128,11 @@ fn full_queue_makes_rows_wait_and_a_second_site_does_not_send_the_same_outbox() 
     hq.wait_for_problem("door-outage", "is full");
     assert_eq!(hq.ok("recv orders --count 100").replace('\n', " "), numbers(1, 100));
     assert_eq!(other.ready("orders"), 0);
+
+    // The first site is still connected when the outbox is handed over.
+    server.sql("DELETE FROM waypost_connectors");
+    other.wait_for_no_problem("door-outage");
+    insert(&server, 101, 110);
+    other.wait_for_ready("orders", 10);
+    assert_eq!(hq.ready("orders"), 0);
 }

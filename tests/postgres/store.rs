@@ -103,7 +103,11 @@ fn database_that_has_gone_back_in_time_counts_as_a_restore() {
         server.sql(&format!("BEGIN; {dump} COMMIT"));
         if has_cache {
             hq.wait_for_problem("restored", "gone back in time");
-            assert!(hq.dir.join("store.newer/store.redb").exists());
+            hq.ok("send sales lost-too");
+            server.sql(&format!("BEGIN; {dump} COMMIT"));
+            wait_until("both newer copies are kept", || {
+                [1, 2].iter().all(|it| hq.dir.join(format!("store.newer.{it}/store.redb")).exists())
+            });
         } else {
             hq.start();
         }
@@ -114,17 +118,22 @@ fn database_that_has_gone_back_in_time_counts_as_a_restore() {
 }
 
 #[test]
-fn damaged_log_is_reported_and_not_run() {
+fn log_with_a_gap_is_reported_and_not_run_whatever_the_cache_has() {
     let server = Server::start();
     let (_, mut hq) = server.head_office();
+    let (mut warm, cold) = (hq.standby("warm"), hq.standby("cold"));
+    warm.start();
+    warm.stop();
+    let gap = server.sql(&format!("SELECT format('SELECT max(number) + 1 FROM %s', {LOG}) \\gexec"));
     hq.start();
     (0..3).for_each(|_| drop(hq.ok("send sales crates")));
     hq.stop();
-    fs::remove_dir_all(hq.dir.join("store.cache")).unwrap();
-    server.sql(&format!("SELECT format('DELETE FROM %s WHERE number = 2', {LOG}) \\gexec"));
-    hq.start();
-    hq.wait_for_problem("store-unavailable", "entry 2 of the store's log is missing");
-    assert_eq!(hq.role(), "standby");
+    server.sql(&format!("SELECT format('DELETE FROM %s WHERE number = {gap}', {LOG}) \\gexec"));
+    for mut machine in [warm, cold] {
+        machine.start();
+        machine.wait_for_problem("store-unavailable", &format!("entry {gap} of the store's log is missing"));
+        assert_eq!(machine.role(), "standby");
+    }
 }
 
 #[test]
@@ -147,7 +156,11 @@ fn settings_that_could_lose_a_commit_are_overridden_or_refused() {
     hq.stop();
     hq.command("agent").fails(1, "the server has fsync = off, so it could lose a commit");
     server.as_superuser("ALTER SYSTEM RESET fsync; SELECT pg_reload_conf()");
+    server.wait_for("SHOW fsync", "on");
+    hq.start();
     server.sql(&format!("SELECT format('ALTER TABLE %s_0 SET UNLOGGED', {LOG}) \\gexec"));
+    hq.wait_for_problem("store-unavailable", "is unlogged");
+    hq.stop();
     hq.command("agent").fails(1, "is unlogged");
 }
 

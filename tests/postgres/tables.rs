@@ -7,9 +7,9 @@ use crate::server::Server;
 
 const COUNT: &str = "SELECT count(*) FROM sales";
 
-/// A table with no key, so that a row which was written twice would show.
-const UNKEYED: &str = "CREATE TABLE sales (number bigserial, body text)";
-const BODIES: &str = "SELECT body FROM sales ORDER BY number";
+/// A table whose key is its own, so that a row which was written twice would show.
+const UNKEYED: &str = "CREATE TABLE sales (id bigserial PRIMARY KEY, body text)";
+const BODIES: &str = "SELECT body FROM sales ORDER BY id";
 
 fn write_to(site: &Site, url: &str, table: &str) {
     site.configure(&format!("[[postgres]]\nurl = '{url}'\nqueue = 'sales'\ntable = {}", json!(table)));
@@ -55,7 +55,9 @@ fn missing_table_is_made_and_any_text_stays_text() {
 #[test]
 fn row_that_can_never_be_written_is_a_dead_letter_with_the_reason_and_holds_up_no_other() {
     let server = Server::start();
-    server.sql("CREATE TABLE sales (number bigserial, body jsonb CONSTRAINT positive CHECK ((body->'cents')::int > 0))");
+    server.sql(
+        "CREATE TABLE sales (id bigserial, body jsonb CONSTRAINT positive CHECK ((body->'cents')::int > 0))",
+    );
     let hq = start_writing(&server.url(), "sales");
     let line = |number| match number % 500 {
         7 => "not JSON\n".into(),
@@ -134,6 +136,19 @@ fn outage_and_missing_privilege_cost_no_attempt() {
     server.wait_for(COUNT, "10");
     assert_numbered(&server.sql(BODIES), 0..10);
     hq.wait_for_no_problem("door-outage");
+}
+
+#[test]
+fn missing_partition_and_exhausted_sequence_are_outages() {
+    let server = Server::start();
+    server.sql("CREATE TABLE sales (id smallserial, origin text, body text) PARTITION BY LIST (origin)");
+    let hq = start_writing(&server.url(), "sales");
+    hq.ok("send sales crates");
+    hq.wait_for_problem("door-outage", "no partition");
+    server.sql("SELECT setval('sales_id_seq', 32767); CREATE TABLE others PARTITION OF sales DEFAULT");
+    hq.wait_for_problem("door-outage", "reached maximum value");
+    server.sql("ALTER SEQUENCE sales_id_seq RESTART");
+    server.wait_for(BODIES, "crates");
 }
 
 /// The last layout of `docs/guides/growing-head-office.md`, with the config that it shows.

@@ -76,9 +76,7 @@ use self::standby::Standby;
 pub use self::store::DiskActivity;
 #[cfg(feature = "fuzzing")]
 pub use self::store::fuzzing;
-pub use self::store::postgres::{
-    PostgresError, finish_move_to_disk, move_to_disk, move_to_postgres, prepare_move_to_postgres,
-};
+pub use self::store::postgres::{PostgresError, move_to_disk, move_to_postgres, prepare_move_to_postgres};
 use self::supervisor::Supervisor;
 use self::tcp::Tcp;
 use self::warnings::Warnings;
@@ -98,6 +96,10 @@ const LAST_PACKETS: Duration = Duration::from_millis(100);
 
 /// How long the ports and doors stay open while the store's database is away. After that, another machine may well be active.
 const SHORT_OUTAGE: Duration = Duration::from_secs(5);
+
+/// How long a machine keeps a store that it has claimed while its earlier doors are still closing. Another machine may then
+/// have it.
+const DOORS_CLOSING: Duration = Duration::from_secs(1);
 
 /// Why an agent cannot start or continue. Each message includes its cause.
 #[derive(Debug, thiserror::Error)]
@@ -289,7 +291,11 @@ impl<'a> Agent<'a> {
                 };
                 if !claimed.is_resumed {
                     periods.end();
-                    periods.doors_closed().await;
+                    if timeout(DOORS_CLOSING, periods.doors_closed()).await.is_err() {
+                        drop(claimed);
+                        periods.doors_closed().await;
+                        continue;
+                    }
                 }
                 match supervisor.recover(claimed.store) {
                     Ok(event_loop) => return Ok(event_loop),

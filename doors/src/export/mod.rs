@@ -152,7 +152,11 @@ impl<S: Sink> Exporter<S> {
                         break vec![Attempt::Rejected(why)];
                     }
                 }
-                Err(WriteError::Outage(outage)) => return Err(outage),
+                Err(WriteError::Outage(outage)) => {
+                    // The batch may have been too much for a slow line.
+                    size.shrink_below(count);
+                    return Err(outage);
+                }
             }
         };
         *kept = Some(session);

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use rdkafka::consumer::{Consumer, StreamConsumer};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
-use rdkafka::message::{BorrowedMessage, Headers};
+use rdkafka::message::{BorrowedHeaders, BorrowedMessage, Headers};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 use tokio::time::{Instant, sleep, timeout_at};
 use waypost_config::KafkaConfig;
@@ -130,11 +130,27 @@ impl Reader {
                 if counted.await.transpose()? != Some(session.partitions) {
                     return Ok(());
                 }
+                self.pass_markers(&mut session).await?;
                 check_at = Instant::now() + CHECK_EVERY;
             }
             self.failures = 0;
             self.context.health.clear();
         }
+    }
+
+    /// Moves the offsets past the markers that end transactions, which the library skips. An offset that stayed on a marker
+    /// would look like a missed record once Kafka had deleted it. Every record that has been read must have been sent.
+    async fn pass_markers(&self, session: &mut Session) -> Result<(), Outage> {
+        let before = session.offsets.clone();
+        for ((_, partition), position) in session.consumer.position().map_err(Outage::down)?.to_topic_map() {
+            if let Offset::Offset(position) = position {
+                session.offsets.entry(partition).and_modify(|next| *next = position.max(*next));
+            }
+        }
+        if session.offsets != before {
+            self.commit(session, &[]).await.map_err(Outage::down)?;
+        }
+        Ok(())
     }
 
     /// Makes a call that blocks.
@@ -173,7 +189,7 @@ impl Reader {
         Ok(Session { consumer, partitions, row, offsets })
     }
 
-    /// Reports a partition that no longer has the next record, and has it read from its start.
+    /// Reports a partition that does not have the next record's offset, and chooses where to go on.
     async fn check_offset(
         &self,
         consumer: &Arc<StreamConsumer<Reports>>,
@@ -184,13 +200,16 @@ impl Reader {
         let (first, end) =
             self.ask(consumer, move |it, topic| it.fetch_watermarks(topic, partition, TIME_LIMIT)).await?;
         if !(first..=end).contains(&next) {
+            // A partition that is a little too short has lost its tail. One that is far too short is of a new topic.
+            let has_lost_tail = next > end && next - end < end - first;
+            let start = if has_lost_tail { end } else { first };
             let problem = format!(
-                "may have missed records: it was to read partition {partition} from offset {next}, but Kafka now has \
-                 the offsets from {first} to {end}, so it goes on from {first}"
+                "may have missed or repeated records: it was to read partition {partition} from offset {next}, but Kafka \
+     now has the offsets from {first} to {end}, so it goes on from {start}"
             );
-            let remedy = "keep the topic's records for longer than this site may be down; a restart clears this finding";
+            let remedy = "if the topic was not made anew, check its retention and its replication; a restart clears this finding";
             self.losses.report("records-missed", &problem, remedy);
-            offsets.remove(&partition);
+            offsets.insert(partition, start);
         }
         Ok(())
     }
@@ -215,17 +234,21 @@ impl Reader {
     fn convert(&self, found: &BorrowedMessage<'_>) -> Incoming {
         let (partition, offset, mut options) = (found.partition(), found.offset(), Options::default());
         let [key, value] = [found.key(), found.payload()].map(|bytes| bytes.map(Bytes::copy_from_slice));
-        let all = found.headers().into_iter().flat_map(Headers::iter);
         // The library panics at a header whose name is not UTF-8, which must not stop the partition for good.
-        let headers = catch_unwind(AssertUnwindSafe(|| {
-            all.map(|it| (it.key.into(), it.value.map(Vec::from))).collect()
-        }));
-        let (is_readable, record) =
-            (headers.is_ok(), Record { key, value, headers: headers.unwrap_or_default() });
+        let header = |all: &BorrowedHeaders, at| {
+            catch_unwind(AssertUnwindSafe(|| all.get(at)))
+                .ok()
+                .map(|it| (it.key.into(), it.value.map(Vec::from)))
+        };
+        let headers = Vec::from_iter(
+            found.headers().into_iter().flat_map(|all| (0..all.count()).map(move |at| header(all, at))),
+        );
+        let is_readable = !headers.contains(&None);
+        let record = Record { key, value, headers: headers.into_iter().flatten().collect() };
         let Some((mut content, order_key)) = record.to_content().filter(|_| is_readable) else {
             tracing::warn!(
-                "{}: the headers at offset {offset} of partition {partition} do not fit in a message, so the record \
-                 goes to the queue {UNSENT}",
+                "{}: the headers at offset {offset} of partition {partition} are too large or have a name that is not \
+                 UTF-8, so the record goes to the queue {UNSENT}",
                 self.context.health.door()
             );
             let (to, content) = (

@@ -105,6 +105,8 @@ impl Outbox {
                 outbox.context.health.outage(&outage.cause);
                 closing.begun.run_until_cancelled(sleep(outage.pause(outbox.failures))).await;
                 outbox.failures = outbox.failures.saturating_add(1);
+                // The batch may have been too much for a slow line.
+                outbox.size.shrink_below(outbox.size.get());
             }
         })
     }
@@ -123,6 +125,9 @@ impl Outbox {
             let skipped = Vec::from_iter(self.skipped.keys().copied());
             let rows = read(&session, "id <> ALL($1)", &skipped, self.size.get()).await?;
             if !rows.is_empty() {
+                if self.claim(&session).await? != note {
+                    return Err(Outage::down("its row in waypost_connectors has been deleted"));
+                }
                 has_note |= self.send(&session, &note, &rows).await?;
             } else if std::mem::take(&mut has_note) {
                 let rows = vec![(note.clone(), None)];
@@ -138,23 +143,29 @@ impl Outbox {
         Ok(())
     }
 
-    /// Connects, and makes sure that no other site sends this outbox. Returns the name of the note of sent rows too.
+    /// Connects. Returns the name of the note of sent rows too.
     async fn open(&self) -> Result<(Session, String), Outage> {
-        let (session, Target { table, site, .. }) = (self.target.connect(COLUMNS).await?, &self.target);
+        let session = self.target.connect(COLUMNS).await?;
+        self.claim(&session).await.map(|note| (session, note))
+    }
+
+    /// Makes sure that no other site sends this outbox, and returns the name of the note of sent rows.
+    async fn claim(&self, session: &Session) -> Result<String, Outage> {
+        let Target { table, site, .. } = &self.target;
         let (name, connectors) = (format!("outbox {}", table.unqualified()), &session.connectors);
         let claim = format!(
-            "INSERT INTO {connectors} AS own VALUES ($1, $2, $3) ON CONFLICT (name) DO UPDATE SET site = own.site \
-             RETURNING site, session"
+            "WITH new AS (INSERT INTO {connectors} VALUES ($1, $2, $3) ON CONFLICT DO NOTHING RETURNING site, session) \
+             SELECT * FROM new UNION ALL SELECT site, session FROM {connectors} WHERE name = $1"
         );
         let row = session
             .query(&claim, &[(&name, Type::TEXT), (site, Type::TEXT), (&rand::random::<i64>(), Type::INT8)])
             .await?;
         match row.first().map(|row| (row.get::<_, &str>(0), row.get::<_, Option<i64>>(1))) {
             // The number that the first claim drew identifies the outbox, however its URL is written.
-            Some((owner, Some(number))) if owner == site => Ok((session, format!("outbox {number:016x}"))),
+            Some((owner, Some(number))) if owner == site => Ok(format!("outbox {number:016x}")),
             other => Err(Outage::down(format!(
-                "the site {:?} sends this outbox, and two sites would both send its rows; to hand it over, delete the \
-                 row {name:?} from {connectors}",
+                "the site {:?} sends this outbox, and two sites would both send its rows; to hand it over, remove the \
+                 door at that site while the outbox is empty, and then delete the row {name:?} from {connectors}",
                 other.map_or("", |(owner, _)| owner)
             ))),
         }

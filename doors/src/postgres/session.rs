@@ -39,6 +39,8 @@ impl Target {
             .map_err(|error| Outage::down(format!("cannot connect to {}: {error}", self.database)))?;
         let (table, connectors) = (self.table.quoted(), self.table.beside(CONNECTORS).quoted());
         let mut session = Session { connection, table, connectors, types: BTreeMap::new() };
+        // The server would go on waiting for a lock after the door had given up, and keep one connection for each try.
+        session.query("SET lock_timeout = '20s'", &[]).await?;
         session.create(&session.connectors, CONNECTORS_COLUMNS).await?;
         session.create(&session.table, columns).await?;
         // A type without its length makes a value that is too long an error, where a cast to the length would cut it short.

@@ -22,6 +22,13 @@ const ROW_FAULTS: [&str; 5] = ["22", "23", "44", "54", "P0"];
 /// The routine that refuses a row for a policy of row-level security. Its code is that of any missing privilege.
 const POLICY_CHECK: &str = "ExecWithCheckOptions";
 
+/// The routines whose errors have one of those classes, but would befall every row: when the server is out of transaction
+/// ids, when a sequence is used up, and when the partition for the day has not been made.
+const TABLE_FAULTS: [&str; 3] = ["GetNewTransactionId", "nextval_internal", "ExecFindPartition"];
+
+/// The types that `id`, `origin` and `topic` may have. A column of that name with another type is the user's own.
+const TEXT_TYPES: [&str; 3] = ["text", "character varying", "bpchar"];
+
 pub(super) struct TableSink {
     pub(super) target: Target,
     pub(super) queue: QueueName,
@@ -91,7 +98,12 @@ impl Sink for TableSink {
 /// The statement that writes a batch and its token. It returns no row if a later session has taken over.
 async fn insert_statement(session: &Session) -> Result<String, Outage> {
     let Session { table, connectors, types, .. } = session;
-    let columns = Vec::from_iter(FILLED.into_iter().filter(|column| types.contains_key(*column)));
+    let is_filled = |column: &&str| {
+        types.get(*column).is_some_and(|kind| {
+            TEXT_TYPES.contains(&&kind[..]) || !["id", "origin", "topic"].contains(column)
+        })
+    };
+    let columns = Vec::from_iter(FILLED.into_iter().filter(is_filled));
     let value = |column: &&str| match (*column, &types[*column][..]) {
         ("body", "bytea") => "body".into(),
         ("body", other) => format!("convert_from(body, 'UTF8')::{other}"),
@@ -101,7 +113,8 @@ async fn insert_statement(session: &Session) -> Result<String, Outage> {
     let sql = "SELECT FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0] \
                WHERE indrelid = $1::regclass AND attname = 'id' AND indnkeyatts = 1 \
                    AND indisunique AND indimmediate AND indisvalid AND indpred IS NULL";
-    let has_unique_id = !session.query(sql, &[(table, Type::TEXT)]).await?.is_empty();
+    let has_unique_id =
+        columns.contains(&"id") && !session.query(sql, &[(table, Type::TEXT)]).await?.is_empty();
     Ok(format!(
         "WITH fence AS (
              UPDATE {connectors} SET batch = $9 WHERE name = $7 AND session = $8
@@ -123,6 +136,7 @@ fn headers_as_json(message: &Message) -> String {
 }
 
 fn blames_a_row(error: &DbError) -> bool {
-    ROW_FAULTS.iter().any(|class| error.code().code().starts_with(class))
-        || error.routine() == Some(POLICY_CHECK)
+    let (code, routine) = (error.code().code(), error.routine().unwrap_or_default());
+    (ROW_FAULTS.iter().any(|class| code.starts_with(class)) || routine == POLICY_CHECK)
+        && !TABLE_FAULTS.contains(&routine)
 }

@@ -28,7 +28,7 @@ use crate::driver::store::{Dump, SpaceJob, Store, Volume};
 /// A site that commits nothing for this long counts as idle.
 const IDLE_AFTER: Duration = Duration::from_secs(1);
 
-/// An open store. Dropping it gives up the lease at once, and then waits for the cache to close.
+/// An open store. Dropping it waits for the cache to close, and then gives up the lease.
 pub(super) struct PostgresStore {
     lease: AbortOnDropHandle<PostgresError>,
     view: SharedView,

@@ -28,11 +28,11 @@ The site carries on from what the database has. What it had accepted since then 
 another site. What was consumed since then is delivered again. `waypost losses list` shows what other sites know to be
 lost, once they have been met.
 
-This machine's newer copy of the store is kept in the folder store.newer. To read its messages, put its two files in a
+This machine's newer copy of the store is kept in the folder store.newer.N with the highest number. To read its messages, put its two files in a
 copy of the site's folder, remove [store], `listen` and every [[peer]] and door from that copy's waypost.toml, and run an
 agent there.
 
-`waypost doctor` reports this until this file is deleted. Delete store.newer too when you are done.
+`waypost doctor` reports this until this file is deleted. Delete that folder too when you are done.
 ";
 
 /// The entries that a cache has replayed.
@@ -82,7 +82,10 @@ impl Cache {
 
     /// Deletes the cache, which must not be open.
     pub(super) fn discard(dir: &Path) -> io::Result<()> {
-        remove_folder(&dir.join(files::CACHE))
+        match fs::remove_dir_all(dir.join(files::CACHE)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed,
+        }
     }
 
     /// Reports that the database has gone back in time, and keeps the cache for the operator. It must not be open.
@@ -92,8 +95,12 @@ impl Cache {
         tracing::error!(
             "the store's database has gone back in time, so it lacks confirmed messages; see {report:?}"
         );
-        remove_folder(&dir.join(files::NEWER_CACHE))?;
-        fs::rename(dir.join(files::CACHE), dir.join(files::NEWER_CACHE))
+        // An earlier copy may be the only one that has some messages, so none is ever replaced.
+        let number_of = |entry: fs::DirEntry| {
+            entry.file_name().to_str()?.strip_prefix(files::NEWER_CACHE)?.parse::<u32>().ok()
+        };
+        let last = fs::read_dir(dir)?.flatten().filter_map(number_of).max().unwrap_or(0);
+        fs::rename(dir.join(files::CACHE), dir.join(format!("{}{}", files::NEWER_CACHE, u64::from(last) + 1)))
     }
 
     /// The header of the last entry that has been replayed.
@@ -122,9 +129,4 @@ impl Cache {
     pub(super) fn next_maintenance(&self) -> Option<tokio::time::Instant> {
         self.writer.next_maintenance()
     }
-}
-
-fn remove_folder(path: &Path) -> io::Result<()> {
-    fs::remove_dir_all(path)
-        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

@@ -62,13 +62,15 @@ pub(in crate::driver) struct Follower {
     own_term: Option<Term>,
     /// Whether this machine has seen the database go back in time, and has not been active since.
     has_rolled_back: bool,
+    /// Whether this machine has claimed the lease from another, and has not been active since.
+    has_replaced_other: bool,
     is_current: bool,
 }
 
 impl Follower {
     pub(in crate::driver) fn new(location: Location, dir: PathBuf, volume: Arc<Volume>) -> Self {
-        let (session, cache, watched, back_since, is_away, own_term, has_rolled_back, is_current) =
-            Default::default();
+        let (session, cache, watched, back_since, own_term) = Default::default();
+        let [is_away, has_rolled_back, has_replaced_other, is_current] = [false; _];
         Self {
             location,
             dir,
@@ -80,6 +82,7 @@ impl Follower {
             is_away,
             own_term,
             has_rolled_back,
+            has_replaced_other,
             is_current,
         }
     }
@@ -141,7 +144,7 @@ impl Follower {
 
     /// Replays what the last holder committed before the claim, and opens the store.
     async fn take_over(&mut self, session: Session, before: &Lease, term: Term) -> Result<Claimed> {
-        let was_own = self.own_term.replace(term) == Some(before.term);
+        self.has_replaced_other |= self.own_term.replace(term) != Some(before.term);
         let mut cache = self.replay_all(&session).await?;
         // A restore may leave no trace on any machine, so the other sites are asked to check after anything that could be
         // one. A false alarm costs only their probes.
@@ -154,10 +157,8 @@ impl Follower {
         }
         (self.watched, self.is_current) = (None, false);
         let store = PostgresStore::start(self.location.clone(), session, term, cache, &self.volume)?;
-        Ok(Claimed {
-            store: Box::new(store),
-            is_resumed: was_own & !std::mem::take(&mut self.has_rolled_back),
-        })
+        let changes = [&mut self.has_replaced_other, &mut self.has_rolled_back].map(std::mem::take);
+        Ok(Claimed { store: Box::new(store), is_resumed: !changes.contains(&true) })
     }
 
     /// Brings the cache to the end of the log, and returns it.

@@ -67,7 +67,7 @@ impl Lease {
     /// under way, so afterwards the log has all that it will ever get from that holder.
     pub(super) async fn claim(&self, session: &Session) -> Result<Option<Term>> {
         let term = rand::random_range(1..Term::MAX);
-        let holder = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let holder = host_name();
         session.end_stuck_sessions().await?;
         let sql = "UPDATE {site}_lease SET term = $1, renewals = 0, holder = $2 WHERE term = $3 AND renewals = $4 \
                    RETURNING pg_advisory_lock($1)::text, set_config('synchronous_commit', 'on', true)";
@@ -79,6 +79,11 @@ impl Lease {
         ];
         Ok(session.query(sql, &parameters).await?.pop().map(|_| term))
     }
+}
+
+/// The name under which this machine holds a lease.
+pub(super) fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
 /// Keeps renewing the lease, and returns why it has had to stop. This runs on the core's thread, so that the renewals stop

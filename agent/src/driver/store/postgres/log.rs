@@ -158,8 +158,8 @@ pub(super) async fn read(session: &Session, after: i64, with_copies: bool) -> Re
     let mut page = Page { previous: None, entries: None, rows: Writes::new(), is_last };
     for row in &found {
         let header = Header::of(row);
-        let (first, expected) =
-            page.entries.map_or((header.number, header.number), |(first, last)| (first, last.number + 1));
+        let start = if page.previous.is_some() { after + 1 } else { header.number };
+        let (first, expected) = page.entries.map_or((start, start), |(first, last)| (first, last.number + 1));
         let mut decode = |column| decode_into(&mut page.rows, expected, row.get(column));
         if header.number != expected || decode("copies").and_then(|()| decode("writes")).is_none() {
             return Err(PostgresError::Damaged(expected));

@@ -24,7 +24,7 @@ use waypost_site::postgres::DatabaseError;
 pub(in crate::driver) use self::follower::{Claimed, Follower, Progress};
 pub(in crate::driver) use self::session::Location;
 pub(crate) use self::transfer::dump;
-pub use self::transfer::{finish_move_to_disk, move_to_disk, move_to_postgres, prepare_move_to_postgres};
+pub use self::transfer::{move_to_disk, move_to_postgres, prepare_move_to_postgres};
 
 /// Why a store in PostgreSQL cannot be used. Each message includes its cause.
 #[derive(Debug, thiserror::Error)]
@@ -62,6 +62,8 @@ pub enum PostgresError {
     Running(String),
     #[error("the database holds no store for this site; check its URL")]
     NoStore,
+    #[error("the site's folder has another store, {0:?}; move that file away first")]
+    InTheWay(std::path::PathBuf),
 }
 
 impl PostgresError {

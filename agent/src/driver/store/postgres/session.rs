@@ -16,7 +16,7 @@ pub(super) const FORMAT: i32 = 1;
 pub(super) const TIME_LIMIT: Duration = Duration::from_secs(10);
 
 /// The server's settings without which a crash can undo a commit. A session cannot override them.
-pub(super) const SAFEGUARDS: [&str; 2] = ["fsync", "full_page_writes"];
+const SAFEGUARDS: [&str; 2] = ["fsync", "full_page_writes"];
 
 /// An expression that changes whenever the database may have been restored: its files can be replaced only while the
 /// server is stopped, and restoring a dump makes new tables.
@@ -62,22 +62,21 @@ impl Location {
             Session { connection: self.database.connect("store").await?, prefix: self.prefix.clone() };
         // A plan that was made while the log was short must still use its index later.
         session.run("SET enable_seqscan = off").await?;
-        let unlogged = "SELECT relname::text FROM pg_class WHERE relpersistence <> 'p' AND oid IN \
-                        (to_regclass('{site}_lease'), to_regclass('{site}_log_0'), to_regclass('{site}_log_1'))";
-        if let Some(table) = session.query(unlogged, &[]).await?.first() {
-            return Err(PostgresError::Unlogged(table.get(0)));
-        }
+
         check_safeguards(&session.query(&format!("SELECT {}", safeguards()), &[]).await?[0])?;
         Ok(session)
     }
 }
 
-/// The expressions for the values of [`SAFEGUARDS`].
+/// The expressions for the values of [`SAFEGUARDS`], and for the name of any table of the store that is unlogged.
 pub(super) fn safeguards() -> String {
     SAFEGUARDS.map(|name| format!("current_setting('{name}') AS {name}")).join(", ")
+        + ", (SELECT min(relname::text) FROM pg_class WHERE relpersistence <> 'p' AND oid IN \
+           (to_regclass('{site}_lease'), to_regclass('{site}_log_0'), to_regclass('{site}_log_1'))) AS unlogged"
 }
 
 pub(super) fn check_safeguards(row: &Row) -> Result<()> {
+    row.get::<_, Option<String>>("unlogged").map_or(Ok(()), |table| Err(PostgresError::Unlogged(table)))?;
     let is_off = |name: &&str| row.get::<_, &str>(name) != "on";
     SAFEGUARDS.into_iter().find(is_off).map_or(Ok(()), |name| Err(PostgresError::UnsafeSetting(name)))
 }

@@ -1,6 +1,7 @@
 //! Moves a site's store between its folder and its database, for `waypost store`, and reads it for a backup.
 //!
-//! The caller holds the folder's lock, and changes the config between the two steps of a move. An agent refuses to start
+//! The caller holds the folder's lock. It adds `[store]` to the config before a move into the database, and removes it after
+//! a move out. So an agent refuses to start
 //! while a move is half done, and running the same move again finishes it.
 
 use std::path::Path;
@@ -12,7 +13,7 @@ use waypost_site::{Site, files};
 
 use super::cache::Cache;
 use super::follower::Follower;
-use super::lease::{Lease, UNCLAIMED};
+use super::lease::{Lease, UNCLAIMED, host_name};
 use super::log::{self, Appender, Header, Writes};
 use super::session::{Location, Session};
 use super::{PostgresError, Result};
@@ -59,24 +60,34 @@ pub async fn move_to_postgres(site: &Site, database: &Database) -> Result<u64, P
     Ok(bytes)
 }
 
-/// Takes the store from `database`, so that no machine can run it there again, and copies it to the folder. Returns its
-/// size in bytes. Once the config has no `[store]`, call [`finish_move_to_disk`].
+/// Takes the store from `database`, so that no machine can run it there again, and moves it to the folder. Returns its
+/// size in bytes. The lease stays behind, to stop any other machine.
 pub async fn move_to_disk(site: &Site, database: &Database) -> Result<u64, PostgresError> {
     let (session, path) = (connect_to_store(site, database).await?, site.store_path());
     let lease = Lease::read(&session).await?;
-    if path.try_exists()? {
-        // Either an earlier run has got this far, or the folder has a store of its own that must not be overwritten.
-        let in_use = PostgresError::InUse(Location::new(database.clone(), site).prefix);
-        return if lease.is_moved { Ok(files::store_size(&path)) } else { Err(in_use) };
-    } else if lease.is_moved && log::last(&session).await? == Header::EMPTY {
-        return Err(PostgresError::Moved(lease.holder));
+    // Only the machine that began a move may finish it.
+    match (lease.is_moved, path.try_exists()?) {
+        (true, _) if lease.holder != host_name() => return Err(PostgresError::Moved(lease.holder)),
+        (true, false) if log::last(&session).await? == Header::EMPTY => {
+            return Err(PostgresError::Moved(lease.holder));
+        }
+        (false, true) => return Err(PostgresError::InTheWay(path)),
+        (true, true) => {}
+        (_, false) => copy_to_disk(site, database, &session, lease).await?,
     }
-    let term = if lease.is_held { None } else { lease.claim(&session).await? };
+    session.run("TRUNCATE {site}_log").await?;
+    Cache::discard(site.dir())?;
+    Ok(files::store_size(&path))
+}
+
+async fn copy_to_disk(site: &Site, database: &Database, session: &Session, lease: Lease) -> Result<()> {
+    let path = site.store_path();
+    let term = if lease.is_held { None } else { lease.claim(session).await? };
     let term = term.ok_or(PostgresError::Running(lease.holder))?;
     let mark = format!("UPDATE {{site}}_lease SET is_moved = true WHERE term = {term} RETURNING true");
     session.query(&mark, &[]).await?.pop().ok_or(PostgresError::Superseded)?;
 
-    let (mut dump, mut copy) = (read(site, database, &session).await?, Load::create(&draft(&path))?);
+    let (mut dump, mut copy) = (read(site, database, session).await?, Load::create(&draft(&path))?);
     while let Some(page) = dump.next_page()? {
         copy.add(&page)?;
     }
@@ -84,14 +95,7 @@ pub async fn move_to_disk(site: &Site, database: &Database) -> Result<u64, Postg
     drop(copy);
     remove_companions(&path)?;
     fs::rename(draft(&path), &path)?;
-    files::sync_name(&path)?;
-    Ok(files::store_size(&path))
-}
-
-/// Deletes the copies of a store that has been moved to the folder. The lease stays, to stop any other machine.
-pub async fn finish_move_to_disk(site: &Site, database: &Database) -> Result<(), PostgresError> {
-    Cache::discard(site.dir())?;
-    connect_to_store(site, database).await?.run("TRUNCATE {site}_log").await
+    Ok(files::sync_name(&path)?)
 }
 
 /// Starts a dump of the store in `database`. The site may be running on another machine.
