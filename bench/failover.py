@@ -206,9 +206,11 @@ def soak(rounds: int, backlog: int, out: Path) -> Faults:
             load.note("ended", site=name, holds=pending(site))
         load.finish()
         if alarms := [
-            log.name for log in mesh.root.glob("*.log") if re.search("clone|back in time", log.read_text())
+            log.name
+            for log in mesh.root.glob("*.log")
+            if re.search("clone|back in time|cannot listen", log.read_text())
         ]:
-            raise BenchError(f"a clone or a restore is reported in {alarms}")
+            raise BenchError(f"a clone, a restore or a taken port is reported in {alarms}")
         return faults
 
 

@@ -96,7 +96,7 @@ fn frozen_machine_is_replaced_and_confirms_nothing_when_it_thaws() {
     sender.wait().ok();
     assert_eq!(hq.recv_all("sales"), "before meanwhile frozen");
     shop.wait_for_path(&["hq"]);
-    assert!(!shop.log().contains("clone"));
+    assert!(!shop.log().contains("clone") && !hq.log().contains("cannot listen"));
 }
 
 #[test]

@@ -174,7 +174,7 @@ impl<'a> Agent<'a> {
         troubles: &Troubles,
         has_failed: &'a Cell<bool>,
     ) -> Result<(Self, Control), AgentError> {
-        let (lock, (mut periods, begun)) = (site.lock().await?, Periods::new());
+        let (lock, (mut periods, begun)) = (site.lock().await?, Periods::new(site));
         let (control, controlled) = Control::new(site, troubles.clone(), begun)?;
         let mut supervisor = Supervisor::new(site, lock, controlled.clone(), has_failed);
         let mut failover = Failover::of(site, supervisor.volume(), troubles)?;
@@ -250,9 +250,9 @@ impl<'a> Agent<'a> {
                 Err(error) => failure = Some(error),
             }
         };
-        let ports = self.periods.end();
-        let listeners = ports.iter().flat_map(|ports| &ports.all).map(|port| &port.network);
-        let _ = timeout(LAST_PACKETS, join_all(listeners.chain([&*self.network]).map(Network::close))).await;
+        self.periods.end();
+        let networks = self.periods.listeners().chain([&*self.network]);
+        let _ = timeout(LAST_PACKETS, join_all(networks.map(Network::close))).await;
         ended.inspect(|()| tracing::info!("site \"{}\" has stopped", self.site.name()))
     }
 

@@ -3,10 +3,14 @@
 //! A site with its store in its folder has one period, which never ends. With a store in PostgreSQL, a period outlasts a
 //! short outage of the database, and ends when another machine may have taken over, so that peers and devices move there.
 
+use std::sync::Arc;
+
 use tokio::sync::{mpsc, watch};
-use waypost_site::{Site, Troubles};
+use tokio::task::JoinSet;
+use waypost_site::{HostPort, Site, Troubles};
 
 use super::ports::Ports;
+use super::quic::Network;
 
 /// A period in which this machine is active. Drop it once its doors have closed: they remember what was in the store, so
 /// the agent does not run a store that another machine has changed while they are open.
@@ -25,6 +29,11 @@ impl ActivePeriod {
 pub(super) struct Periods {
     /// The ports of the period that is under way, if one is.
     ports: Option<Ports>,
+    /// The endpoint for each `listen` address. A UDP port stays bound between periods, because QUIC holds a socket until
+    /// the last of its connections has drained, and the next period could not bind the port until then.
+    udp: Vec<(HostPort, Arc<Network>)>,
+    /// The tasks that ignore new QUIC connections between periods.
+    ignoring: JoinSet<()>,
     /// How many periods have ended.
     number: watch::Sender<u64>,
     begun: mpsc::Sender<ActivePeriod>,
@@ -32,9 +41,17 @@ pub(super) struct Periods {
 
 impl Periods {
     /// Returns the receiver of each period that begins, too.
-    pub(super) fn new() -> (Self, mpsc::Receiver<ActivePeriod>) {
+    pub(super) fn new(site: &Site) -> (Self, mpsc::Receiver<ActivePeriod>) {
         let (begun, receiver) = mpsc::channel(1);
-        (Self { ports: None, number: watch::Sender::new(0), begun }, receiver)
+        let addresses = site.config().listen.iter().flat_map(|addresses| addresses.iter().cloned());
+        let udp =
+            addresses.map(|address| (address, Arc::new(Network::new(site.identity().keys())))).collect();
+        (Self { ports: None, udp, ignoring: JoinSet::new(), number: watch::Sender::new(0), begun }, receiver)
+    }
+
+    /// The endpoints on which the site listens.
+    pub(super) fn listeners(&self) -> impl Iterator<Item = &Network> {
+        self.udp.iter().map(|(_, network)| &**network)
     }
 
     /// Begins a period, unless one is under way. Returns its ports.
@@ -46,15 +63,21 @@ impl Periods {
                     .begun
                     .send(ActivePeriod { number: *self.number.borrow(), current: self.number.subscribe() })
                     .await;
-                Ports::open(site, troubles).await
+                self.ignoring.shutdown().await;
+                Ports::open(site, &self.udp, troubles).await
             }
         };
         self.ports.insert(ports)
     }
 
-    /// Ends the period that is under way, if one is, and returns its ports.
-    pub(super) fn end(&mut self) -> Option<Ports> {
-        self.ports.take().inspect(|_| self.number.send_modify(|number| *number += 1))
+    /// Ends the period that is under way, if one is.
+    pub(super) fn end(&mut self) {
+        if self.ports.take().is_some() {
+            self.number.send_modify(|number| *number += 1);
+            for (_, network) in &self.udp {
+                self.ignoring.spawn(network.clone().ignore_diallers());
+            }
+        }
     }
 
     /// Waits until the doors of all the periods that have ended are closed.

@@ -19,20 +19,20 @@ use super::tcp::Tcp;
 
 const TRY_EVERY: Duration = Duration::from_secs(1);
 
-/// The ports at all of a site's addresses. Dropping this closes them.
+/// The ports at all of a site's addresses. Dropping this closes the TCP ports.
 pub(super) struct Ports {
     pub(super) all: Vec<Arc<Port>>,
     _retries: JoinSet<()>,
 }
 
 impl Ports {
-    pub(super) async fn open(site: &Site, troubles: &Troubles) -> Self {
-        let (keys, addresses) = (site.identity().keys(), site.config().listen.as_deref().unwrap_or_default());
-        let port = |address: &HostPort| {
-            let (network, tcp) = (Network::new(keys), Tcp::new(keys));
-            Arc::new(Port { address: address.clone(), network, tcp, trouble: troubles.place() })
+    /// Binds the TCP ports, and those of the UDP ports that are not yet bound.
+    pub(super) async fn open(site: &Site, udp: &[(HostPort, Arc<Network>)], troubles: &Troubles) -> Self {
+        let port = |(address, network): (HostPort, Arc<Network>)| {
+            let tcp = Tcp::new(site.identity().keys());
+            Arc::new(Port { address, network, tcp, trouble: troubles.place() })
         };
-        let (all, mut retries) = (Vec::from_iter(addresses.iter().map(port)), JoinSet::new());
+        let (all, mut retries) = (Vec::from_iter(udp.iter().cloned().map(port)), JoinSet::new());
         let failures = join_all(all.iter().map(|port| port.bind())).await;
         // The machines of one site may share a config that lists the addresses of them all.
         let may_be_foreign = site.config().store.is_some() && failures.iter().any(Result::is_ok);
@@ -53,7 +53,7 @@ impl Ports {
 /// The UDP port and the TCP port at one address.
 pub(super) struct Port {
     address: HostPort,
-    pub(super) network: Network,
+    pub(super) network: Arc<Network>,
     pub(super) tcp: Tcp,
     trouble: Trouble,
 }

@@ -108,6 +108,13 @@ impl Network {
         self.listener.wait().await
     }
 
+    /// Leaves each new connection unanswered, as a closed port would.
+    pub(super) async fn ignore_diallers(self: Arc<Self>) {
+        while let Some(incoming) = self.listener().await.accept().await {
+            incoming.ignore();
+        }
+    }
+
     /// The address on which the site is listening, if it is.
     pub(super) fn address(&self) -> Option<SocketAddr> {
         self.listener.get()?.local_addr().ok()
