@@ -40,6 +40,11 @@ impl Exit {
     }
 }
 
+/// The exit status of a command that has failed at another site, and whose error has already been printed.
+#[derive(Debug, thiserror::Error)]
+#[error("the command ended with status {0}")]
+pub(crate) struct Relayed(pub(crate) u8);
+
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 struct Ending {

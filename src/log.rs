@@ -11,11 +11,12 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use anstream::adapter::strip_bytes;
 use rustix::event::{PollFd, PollFlags, poll};
 use tracing::Dispatch;
 use tracing_subscriber::fmt::MakeWriter;
-use waypost_site::LAST_ERROR;
 use waypost_site::spool::Spool;
+use waypost_site::{LAST_ERROR, LogFile};
 
 /// The most bytes of lines that are buffered for the reader. Beyond that, the oldest lines are dropped and counted.
 const BUFFER_BYTES: usize = 256 << 10;
@@ -35,6 +36,8 @@ pub(crate) enum Format {
 
 struct Log {
     lines: Spool<Vec<u8>>,
+    /// The lines for the copy in the site's folder. They have their own thread, so that neither output can hold up the other.
+    copies: OnceLock<Spool<Vec<u8>>>,
     format: Format,
     last_error: PathBuf,
 }
@@ -43,7 +46,8 @@ struct Log {
 pub(crate) fn start(format: Format, dir: &Path) -> io::Result<()> {
     let mut output = Output { stderr: duplicate_stderr()?, format, failed: 0 };
     let lines = Spool::new("log", BUFFER_BYTES, move |lines, dropped| output.write(lines, dropped))?;
-    let log = LOG.get_or_init(|| Log { lines, format, last_error: dir.join(LAST_ERROR) });
+    let log =
+        LOG.get_or_init(|| Log { lines, copies: OnceLock::new(), format, last_error: dir.join(LAST_ERROR) });
     tracing::dispatcher::set_global_default(formatter(format, move || log)).map_err(io::Error::other)?;
     // The default hook would block on the reader, and leave the lines before the panic unwritten.
     std::panic::set_hook(Box::new(|panic| {
@@ -64,6 +68,15 @@ pub(crate) fn start(format: Format, dir: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// Also writes all further lines to the site's own copy of the log, without their colours.
+pub(crate) fn copy_to(file: LogFile) -> io::Result<()> {
+    // The lines have gone to stderr too, so a folder that cannot take them is no reason to say more.
+    let append = move |lines: Vec<Vec<u8>>, _| drop(file.append(strip_bytes(&lines.concat()).into_vec()));
+    let copies = Spool::new("log-file", BUFFER_BYTES, append)?;
+    LOG.get().map(|log| log.copies.set(copies));
+    Ok(())
+}
+
 /// Flushes the log, after adding the error that ends the process if there is one. Returns `false` if the log was never
 /// started.
 pub(crate) fn end(error: Option<&str>) -> bool {
@@ -78,6 +91,9 @@ impl Log {
             (Some(error), Format::Json) => tracing::error!("{error}"),
         }
         let is_written = self.lines.flush(FLUSH_TIMEOUT) || (widen_pipe() && self.lines.flush(FLUSH_TIMEOUT));
+        if let Some(copies) = self.copies.get().filter(|copies| !copies.is_stuck_for(FLUSH_TIMEOUT)) {
+            copies.flush(FLUSH_TIMEOUT);
+        }
         if let Some(error) = error.filter(|_| !is_written || is_reader_gone()) {
             let file =
                 File::options().write(true).create(true).truncate(true).mode(0o600).open(&self.last_error);
@@ -87,6 +103,7 @@ impl Log {
 
     fn push(&self, line: Vec<u8>) {
         let bytes = line.len();
+        self.copies.get().inspect(|copies| copies.push(line.clone(), bytes));
         self.lines.push(line, bytes);
     }
 }

@@ -10,10 +10,10 @@ mod terminal;
 use std::process::ExitCode;
 
 use anyhow::Context;
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 
-use crate::commands::{Command, Target};
-use crate::exit::Exit;
+use crate::commands::{Command, Remote, Target};
+use crate::exit::{Exit, Relayed};
 
 /// mimalloc is used because an agent spends about a seventh of its time in the system allocator.
 #[global_allocator]
@@ -25,6 +25,7 @@ Examples:
   waypost init --site hq                 create a mesh; then run `waypost agent`
   waypost send orders@hq 'two crates'    send a message to the queue orders at hq
   waypost recv orders                    at hq: print it
+  waypost --on 'shop-*' doctor           at hq: examine every shop
 
 Exit status: 0 done, 1 error, 2 usage, 3 no agent answers, 4 nothing yet, 5 the message or request failed.";
 
@@ -34,12 +35,17 @@ Exit status: 0 done, 1 error, 2 usage, 3 no agent answers, 4 nothing yet, 5 the 
 struct Cli {
     #[command(flatten)]
     target: Target,
+    #[command(flatten)]
+    remote: Remote,
     #[command(subcommand)]
     command: Command,
 }
 
 fn main() -> ExitCode {
-    let error = run(Cli::parse()).err();
+    let error = run().err();
+    if let Some(Relayed(status)) = error.as_ref().and_then(|error| error.downcast_ref()) {
+        return ExitCode::from(*status);
+    }
     let cause = error.as_ref().map(|error| format!("{error:#}"));
     if !log::end(cause.as_deref())
         && let Some(cause) = cause
@@ -49,10 +55,12 @@ fn main() -> ExitCode {
     error.map_or(ExitCode::SUCCESS, |error| ExitCode::from(Exit::of(&error) as u8))
 }
 
-fn run(cli: Cli) -> anyhow::Result<()> {
+fn run() -> anyhow::Result<()> {
+    let matches = Cli::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start up")?;
-    let result = runtime.block_on(cli.command.run(&cli.target));
+    let result = runtime.block_on(cli.remote.run(cli.command, &cli.target, &matches));
     // A read of stdin cannot be interrupted, and a normal shutdown of the runtime would wait for it.
     runtime.shutdown_background();
     result

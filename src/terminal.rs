@@ -1,6 +1,7 @@
 //! Terminal I/O for all commands: results go to stdout, and everything else to stderr. This module also catches Ctrl-C
 //! and SIGTERM.
 
+use std::cell::RefCell;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Write};
@@ -11,13 +12,54 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rustix::event::{PollFd, PollFlags, poll};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+/// What a command has printed while it ran inside the agent.
+#[derive(Default)]
+pub(crate) struct Captured {
+    pub(crate) stdout: Vec<u8>,
+    pub(crate) stderr: String,
+    most_bytes: usize,
+}
+
+thread_local! {
+    static CAPTURED: RefCell<Option<Captured>> = const { RefCell::new(None) };
+}
+
+/// Runs `work`, and collects what it prints on this thread. Printing more than `most_bytes` to stdout fails.
+pub(crate) fn capture<T>(most_bytes: usize, work: impl FnOnce() -> T) -> (T, Captured) {
+    CAPTURED.set(Some(Captured { most_bytes, ..Captured::default() }));
+    (work(), CAPTURED.take().unwrap_or_default())
+}
+
+impl Captured {
+    fn print(&mut self, bytes: &[u8]) -> Result<(), Unwritten> {
+        if self.stdout.len() + bytes.len() > self.most_bytes {
+            // A part of the output must not be mistaken for the whole.
+            self.stdout = Vec::new();
+            let cause = format!(
+                "a command from elsewhere may print at most {}",
+                bytesize::ByteSize(self.most_bytes as u64)
+            );
+            return Err(Unwritten { after: 0, cause: io::Error::other(cause) });
+        }
+        self.stdout.extend_from_slice(bytes);
+        Ok(())
+    }
+}
+
 /// Prints a line to stderr. A failure is ignored, since a closed stderr is no reason to stop.
 pub(crate) fn say(remark: impl Display) {
-    let _ = io::stderr().write_all(format!("{remark}\n").as_bytes());
+    let line = format!("{remark}\n");
+    CAPTURED.with_borrow_mut(|captured| match captured {
+        Some(captured) => captured.stderr += &line,
+        None => drop(io::stderr().write_all(line.as_bytes())),
+    });
 }
 
 /// A progress bar for `size` bytes. It shows if stderr is a terminal, and is cleared when it is dropped.
 pub(crate) fn bytes_bar(what: &'static str, size: Option<u64>) -> ProgressBar {
+    if CAPTURED.with_borrow(Option::is_some) {
+        return ProgressBar::hidden();
+    }
     let template = if size.is_some() {
         "{msg} {wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left"
     } else {
@@ -50,6 +92,9 @@ pub(crate) struct Unwritten {
 
 /// Writes to stdout, unbuffered. A slow reader blocks only the caller, not the connection to the agent.
 pub(crate) async fn print(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<(), Unwritten> {
+    if let Some(printed) = CAPTURED.with_borrow_mut(|it| Some(it.as_mut()?.print(bytes.as_ref()))) {
+        return printed;
+    }
     let write = move || {
         // The standard handle reports some failures as success, and messages are acknowledged on the strength of this
         // result.

@@ -174,3 +174,30 @@ fn sticks_pass_both_ways() {
         assert_eq!(to.ok("recv mail"), format!("from-{}", from.name));
     }
 }
+
+#[test]
+fn mesh_of_the_old_release_names_its_admin_and_is_run_through_an_old_relay() {
+    let mut hq = Mesh::new().blank("hq");
+    downgrade(&mut hq);
+    hq.ok(&format!("init --site hq --listen {}", hq.address()));
+    let mesh = Mesh::of(&hq);
+    let mut relay = mesh.invited_by(&hq, "relay", "");
+    let mut shop = mesh.invited_by(&hq, "shop", &format!("--peer {}", relay.address()));
+    [&mut relay, &mut shop].into_iter().for_each(downgrade);
+    [&mut hq, &mut relay, &mut shop].into_iter().for_each(Site::start);
+    hq.wait_for_path(&["relay", "shop"]);
+
+    upgrade(&mut hq);
+    hq.command("--on shop status").fails(5, "waypost appoint hq");
+    hq.ok("appoint hq");
+    hq.wait_for_path(&["relay", "shop"]);
+    hq.command("--on shop status").fails(1, "runs release 0.1.0");
+    fs::write(hq.scratch("fleet"), "[sites.shop.queue.orders]\nmax_attempts = 5").unwrap();
+    hq.command("fleet apply").arg(hq.scratch("fleet")).ok();
+    assert!(hq.ok("fleet status").contains("once it is upgraded"));
+
+    upgrade(&mut shop);
+    wait_until("the shop has its part", || hq.json("fleet status --json")[0]["state"] == "applied");
+    assert_eq!(hq.json("--on shop check --json")["queue"]["orders"]["max_attempts"], 5);
+    shop.ok("send sales@hq still --ack delivered");
+}

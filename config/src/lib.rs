@@ -4,6 +4,7 @@
 //! This crate serves the `waypost` command, and has no stable API.
 
 pub mod filter;
+pub mod fleet;
 mod permission;
 pub mod settings;
 pub mod spelling;

@@ -4,7 +4,7 @@
 //! directly. The core assumes the invariants that are stated on the fields.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -23,6 +23,9 @@ pub const PEER_FRAME: usize = 4 << 20;
 /// long, so it is no problem if nobody reads the queue.
 pub const SESSION_QUEUES: &str = "waypost.session.";
 
+/// The settings of the queues for admin sites, which no table of the config changes.
+static FOR_ADMINS: LazyLock<QueueSettings> = LazyLock::new(QueueSettings::default);
+
 /// The settings that the core acts on.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
@@ -40,6 +43,8 @@ pub struct Settings {
     pub aliases: BTreeMap<QueueName, QueueName>,
     /// Whether a queue that has no settings is created on first use.
     pub auto_create: bool,
+    /// Whether the site carries out the commands of admin sites, and takes their fleet config.
+    pub remote_admin: bool,
     /// The subscriptions in the config. Their filters are valid.
     pub subscriptions: Vec<Subscription>,
     /// How the priority of waiting messages rises with their age.
@@ -72,6 +77,7 @@ impl Settings {
             queue_patterns: Vec::new(),
             aliases: BTreeMap::new(),
             auto_create: true,
+            remote_admin: true,
             subscriptions: Vec::new(),
             aging: Aging::default(),
             rules: Vec::new(),
@@ -93,10 +99,12 @@ impl Settings {
     /// `_`, and other queues match only the rest.
     pub(crate) fn tables_for(&self, name: &QueueName) -> impl Iterator<Item = &QueueSettings> {
         let matches = |pattern: &str| {
-            pattern.starts_with('_') == name.is_temporary() && WildMatch::new(pattern).matches(name.as_str())
+            let is_of_kind = pattern.starts_with('_') == name.is_temporary() && !name.is_for_admins();
+            is_of_kind && WildMatch::new(pattern).matches(name.as_str())
         };
         let by_pattern = self.queue_patterns.iter().filter(move |(pattern, _)| matches(pattern));
-        self.queues.get(name).into_iter().chain(by_pattern.map(|(_, settings)| settings))
+        let own = if name.is_for_admins() { Some(&*FOR_ADMINS) } else { self.queues.get(name) };
+        own.into_iter().chain(by_pattern.map(|(_, settings)| settings))
     }
 
     /// The settings of every queue and every pattern of queues.

@@ -4,7 +4,7 @@
 //! doors exist, and `supervisor.rs` runs each one.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,8 +12,8 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
-use waypost_mcl::Client;
 use waypost_mcl::health::Finding;
+use waypost_mcl::{Client, Connect};
 use waypost_site::{HostPort, Site, SiteError, Trouble};
 
 use crate::Host;
@@ -44,6 +44,11 @@ pub(crate) trait Door: Send + Sync + 'static {
     /// The files that the door reads when it opens. Relative paths start at the site's folder.
     fn files(&self) -> Vec<PathBuf> {
         Vec::new()
+    }
+
+    /// The door's connection to the agent of the site in `dir`.
+    fn connect(&self, dir: &Path) -> Connect {
+        Client::connect(dir)
     }
 
     /// Reads the door's files and prepares it to run. No message is sent or consumed yet.

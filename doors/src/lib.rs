@@ -5,6 +5,7 @@
 //! implements, and [`Doors`] opens and closes them. The doors that pass a queue's messages to a backend share the loop
 //! in [`delivery`]. This crate exists for the `waypost` command, and has no stable API.
 
+pub mod admin;
 pub mod amqp;
 mod batch_size;
 pub mod body;

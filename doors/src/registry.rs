@@ -12,9 +12,10 @@ use futures_util::future::join_all;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use waypost_config::Config;
+
 use waypost_site::{HostPort, Site, Troubles};
 
+use crate::admin::{AdminDoor, Administration};
 use crate::door::{Closing, Door, DoorError, Service};
 use crate::supervisor::{Port, Supervisor};
 use crate::webhook;
@@ -31,6 +32,8 @@ pub struct Host {
     pub open_files: Option<u64>,
     /// Gives the calling thread's unused memory back to the system.
     pub trim_memory: fn(),
+    /// The means to carry out what admin sites order.
+    pub administration: Administration,
 }
 
 impl Host {
@@ -55,12 +58,12 @@ impl<T: Door + PartialEq> Table for T {
     }
 }
 
-/// Every door in a config. To add a kind of door, add a line here.
-fn tables(config: &Config) -> Vec<Arc<dyn Table>> {
+/// Every door of a site. To add a kind of door, add a line here.
+fn tables(site: &Site) -> Vec<Arc<dyn Table>> {
     fn each<T: Table>(tables: impl IntoIterator<Item = T>) -> impl Iterator<Item = Arc<dyn Table>> {
         tables.into_iter().map(|table| Arc::new(table) as _)
     }
-    let config = config.clone();
+    let config = site.config().clone();
     each(config.http)
         .chain(each(webhook::tables(config.webhooks)))
         .chain(each(config.mqtt))
@@ -72,6 +75,7 @@ fn tables(config: &Config) -> Vec<Arc<dyn Table>> {
         .chain(each(config.folders))
         .chain(each(config.postgres))
         .chain(each(config.kafka))
+        .chain(each((!site.identity().member().is_relay_only()).then_some(AdminDoor)))
         .collect()
 }
 
@@ -126,7 +130,7 @@ impl Doors {
     /// Starts the doors of a site. A door that cannot open is reported, and keeps retrying.
     pub async fn start(site: &Site, host: Host) -> Self {
         let mut doors = Self { host, open: Vec::new(), closing: Vec::new() };
-        let new = tables(site.config()).into_iter().map(|table| doors.plan_for(table, site, &mut Vec::new()));
+        let new = tables(site).into_iter().map(|table| doors.plan_for(table, site, &mut Vec::new()));
         let plan = Plan { kept: Vec::new(), new: new.collect() };
         doors.change(plan).await;
         doors
@@ -149,11 +153,11 @@ impl Doors {
     }
 
     /// Binds the ports and reads the files of the doors that are new or have changed. The running doors are not
-    /// affected.
-    pub async fn prepare(&self, site: &Site) -> Result<Plan, DoorError> {
+    /// affected. Unless `must_open` is set, that is left to each door, which keeps trying.
+    pub async fn prepare(&self, site: &Site, must_open: bool) -> Result<Plan, DoorError> {
         let mut plan = Plan { kept: Vec::new(), new: Vec::new() };
         let (mut unclaimed, mut changed) = (Vec::from_iter(self.open.iter().enumerate()), Vec::new());
-        for table in tables(site.config()) {
+        for table in tables(site) {
             let files = hash_files(&table, site).await;
             match unclaimed.iter().position(|(_, old)| old.table.is(&*table) && old.files == files) {
                 Some(at) => plan.kept.push(unclaimed.remove(at).0),
@@ -164,7 +168,8 @@ impl Doors {
         let mut free = Vec::from_iter(free);
         for table in changed {
             let planned = self.plan_for(table, site, &mut free);
-            plan.new.push(Planned { opened: Some(planned.supervisor.open().await?), ..planned });
+            let opened = if must_open { Some(planned.supervisor.open().await?) } else { None };
+            plan.new.push(Planned { opened, ..planned });
         }
         Ok(plan)
     }

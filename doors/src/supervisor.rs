@@ -114,12 +114,12 @@ impl Supervisor {
         let listeners = self.ports.iter().filter_map(|port| port.get()).map(std::net::TcpListener::try_clone);
         let listeners = listeners.collect::<io::Result<Vec<_>>>()?;
         let (dir, closing, host) = (self.site.dir().to_owned(), self.closing.clone(), self.host.clone());
-        let health = Health::new(self.door.name(), host.troubles.place());
+        let (health, door) = (Health::new(self.door.name(), host.troubles.place()), self.door.clone());
         on_own_thread(async move {
             tokio::spawn(host.clone().trim_memory_periodically());
             let adopt = |listener| TcpListener::from_std(listener).expect("the runtime drives sockets");
             let listeners = listeners.into_iter().map(adopt).collect();
-            let Some(client) = closing.begun.run_until_cancelled(connect(&dir)).await else { return };
+            let Some(client) = closing.begun.run_until_cancelled(connect(&*door, &dir)).await else { return };
             service.run(Context { client: client.clone(), listeners, closing, health, host }).await;
             // An error here is harmless, because unconfirmed messages are delivered again.
             let _ = client.close().await;
@@ -146,9 +146,9 @@ fn on_own_thread(life: impl Future<Output = ()> + Send + 'static) -> io::Result<
 
 /// Connects to the agent, retrying for ever. The agent is in this process, and fails to answer only while its disk is
 /// failing.
-async fn connect(dir: &std::path::Path) -> Client {
+async fn connect(door: &dyn Door, dir: &std::path::Path) -> Client {
     loop {
-        match Client::connect(dir).await {
+        match door.connect(dir).await {
             Ok(client) => return client,
             Err(_) => sleep(Duration::from_secs(1)).await,
         }
@@ -206,10 +206,13 @@ mod tests {
             waypost_agent::driver::Agent::open(&site, &troubles, &has_failed).await.unwrap();
 
         let (runs, closing) = (CancellationToken::new(), Closing::default());
+        let reconfigure = tokio::sync::mpsc::channel(1).0;
+        let administration =
+            crate::admin::Administration { run_command: |_, _, _| Default::default(), reconfigure };
         let supervisor = Supervisor {
             door: Arc::new(Fragile { has_panicked: CancellationToken::new(), runs: runs.clone() }),
             site: site.clone(),
-            host: Host { troubles: troubles.clone(), open_files: None, trim_memory: || () },
+            host: Host { troubles: troubles.clone(), open_files: None, trim_memory: || (), administration },
             ports: Vec::new(),
             closing: closing.clone(),
             tried: CancellationToken::new(),

@@ -47,7 +47,14 @@ pub(crate) fn invitations() -> Vec<Vec<u8>> {
     let mut authority = Authority::open(&site, None, None).unwrap();
     for (name, role) in [("shop", Role::Leaf), ("till", Role::Client(Some(limit())))] {
         let peers = ["hq.example.com:7400", "[2001:db8::1]:7400"].map(|it| it.parse().unwrap()).into();
-        let terms = InviteOptions { role, peers, key: None, replace: false };
+        let terms = InviteOptions {
+            role,
+            is_admin: false,
+            peers,
+            are_default_peers: false,
+            key: None,
+            replace: false,
+        };
         authority.invite(&name.parse().unwrap(), &terms, &dir.path().join(name)).unwrap();
     }
     authority.close().unwrap();

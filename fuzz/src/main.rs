@@ -57,6 +57,7 @@ static TARGETS: [Target; 22] = [
     Target::new("plan", text::study, text::plans),
     Target::new("scenario", text::study, text::scenarios),
     Target::new("config", text::config, text::configs),
+    Target::new("fleet", text::fleet_file, text::fleet_files),
     Target::new("filter", text::filter, text::filters),
     Target::new("words", text::word, text::words),
     Target::new("lines", text::lines, text::texts),

@@ -12,6 +12,7 @@ use bytes::BytesMut;
 use tokio_util::codec::Decoder;
 use waypost_config::Config;
 use waypost_config::filter::{Filter, Index, Subject};
+use waypost_config::fleet::{self, FleetFile};
 use waypost_config::{text, units};
 use waypost_doors::lines::Lines;
 use waypost_doors::parse;
@@ -108,6 +109,23 @@ pub(crate) fn configs() -> Vec<Vec<u8>> {
          [[deferred_http]]\nlisten = 'a:1'\nto = 'a@any'\n[[giop]]\nqueue = 'a'\nserver = 'a:1'\nforward_hosts = ['b']",
     ]);
     [examples(Path::new("node-configs")), rest].concat()
+}
+
+/// Checks that a site's part of any fleet file can be shown, checked and combined with a config.
+pub(crate) fn fleet_file(file: &[u8]) -> bool {
+    let Ok(file) = FleetFile::parse(&text::decode(file)) else { return false };
+    let part = file.part_for(&"shop-1".parse().unwrap()).unwrap_or_default();
+    assert_eq!(fleet::differences(&part, &part), [""; 0]);
+    fleet::differences("", &part);
+    let own = "[[peer]]\naddress = 'a:1'\n[queue.orders]\nmax_attempts = 3";
+    fleet::check_part(&Config::parse(own).unwrap(), &part).is_ok() && fleet::combine(own, &part).is_ok()
+}
+
+pub(crate) fn fleet_files() -> Vec<Vec<u8>> {
+    seeds(&[
+        "confirm_within = '5m'\n[sites.'shop-*'.queue.orders]\nmax_attempts = 5\n[[sites.shop-1.peer]]\naddress = 'b:1'",
+        "[[sites.'*'.subscription]]\npattern = 'a.#'\nqueue = 'q'\n[[sites.'s?op-1'.webhook]]\nqueue = 'a'\nurl = 'http://b/'",
+    ])
 }
 
 /// Checks that the subscription index matches exactly what the filter does. The input is a filter, a NUL byte and a

@@ -81,6 +81,16 @@ pub struct Revocation {
 }
 
 impl Revocation {
+    /// The statement with which the mesh key makes the holder of one certificate an admin. It has the form of a revocation
+    /// that revokes no key, so that every site stores it and passes it on, even a site of release 0.1.0.
+    pub fn appointment(holder: &Holder) -> Self {
+        Self { name: holder.name.clone(), below: 0, replaced: true, spared: vec![holder.id] }
+    }
+
+    /// Whether this is an [appointment](Self::appointment).
+    pub fn is_appointment(&self) -> bool {
+        self.below == 0
+    }
     /// Whether this revocation ends a key. It affects only keys that were issued below `signers`, its signer's chain.
     pub fn ends(&self, signers: &[Holder], lineage: &Lineage) -> bool {
         let Some(mut chain) = lineage.below(signers) else { return false };

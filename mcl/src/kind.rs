@@ -69,10 +69,11 @@ impl Refusal {
             Filter(_) | ReservedTopic => ErrorKind::Invalid,
             UnknownRequest(_) | UnknownMessage(_) | UnknownDeadLetter(_) | UnknownLink(_)
             | UnknownList(_) | UnknownContract(_) => ErrorKind::NotFound,
-            NoSuchQueue(_) | UnknownSite(_) | NoService(_) | ReachesNoQueue(_) | RevokedSite(_) => {
-                ErrorKind::NoDestination
+            NoSuchQueue(_) | UnknownSite(_) | NoService(_) | ReachesNoQueue(_) | RevokedSite(_)
+            | NoSiteMatches(_) => ErrorKind::NoDestination,
+            Forbidden(_) | NotAllowed(_) | NotAllowedTo(..) | RelayOnly(_) | NotAdminSite(_) => {
+                ErrorKind::Forbidden
             }
-            Forbidden(_) | NotAllowed(_) | NotAllowedTo(..) | RelayOnly(_) => ErrorKind::Forbidden,
             Full(_) => ErrorKind::Full,
             TooManyRequests => ErrorKind::Busy,
             Draining => ErrorKind::Draining,

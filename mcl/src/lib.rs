@@ -57,6 +57,8 @@
 #[doc(hidden)]
 pub mod access;
 mod address;
+#[doc(hidden)]
+pub mod administration;
 mod client;
 #[doc(hidden)]
 pub mod headers;
@@ -121,6 +123,7 @@ pub use {
     id::Place,
     message::Extra,
     qos::{Due, Options, RoutePolicy, check_key},
+    recipients::site_pattern,
     refusal::{BadFilter, Full, Refusal, Unmet},
     topic::is_unprintable,
     waypost_routing::Backoff,

@@ -5,7 +5,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use waypost_routing::{SiteName, at_most};
+use waypost_routing::{NameError, SiteName, at_most};
 
 use crate::limits::SITES;
 use crate::{Address, AddressError, ListName, Pattern, QueueName, Topic};
@@ -31,9 +31,22 @@ pub enum Recipients {
     /// Every queue with a subscription that the message matches.
     #[doc(hidden)]
     Subscribers(Topic),
+    /// `QUEUE@shop-*`: the queue at each site whose name matches one of these patterns, in which `*` stands for any text and
+    /// `?` for one character. That includes the sites which have been invited and have not joined yet.
+    Matching(QueueName, #[serde(deserialize_with = "at_most::<_, _, SITES>")] Vec<String>),
 }
 
 impl Recipients {
+    /// The name of the queue, unless the recipients are subscribers.
+    #[doc(hidden)]
+    pub fn queue(&self) -> Option<&QueueName> {
+        match self {
+            Self::One(to) => Some(to.queue()),
+            Self::Sites(queue, _) | Self::List(queue, _) | Self::Matching(queue, _) => Some(queue),
+            Self::All(queue) | Self::Any(queue) => Some(queue),
+            Self::Subscribers(_) => None,
+        }
+    }
     /// Whether a message may enter more than one queue.
     #[doc(hidden)]
     pub fn are_several(&self) -> bool {
@@ -59,6 +72,14 @@ impl FromStr for Recipients {
         match sites.as_str() {
             "all" => return Ok(Self::All(queue)),
             "any" => return Ok(Self::Any(queue)),
+            _ if sites.matches(',').count() >= SITES && sites.contains(['*', '?']) => {
+                return Err(AddressError::TooManySites);
+            }
+            _ if sites.contains(['*', '?']) => {
+                let patterns =
+                    sites.split(',').map(|pattern| site_pattern(pattern.trim()).map_err(AddressError::Site));
+                return Ok(Self::Matching(queue, patterns.collect::<Result<_, _>>()?));
+            }
             _ => {}
         }
         let sites = sites.split(',').map(|site| site.trim().parse().map_err(AddressError::Site));
@@ -73,6 +94,12 @@ impl FromStr for Recipients {
     }
 }
 
+/// Checks a pattern of site names, and returns it in the spelling in which names are matched.
+#[doc(hidden)]
+pub fn site_pattern(text: &str) -> Result<String, NameError> {
+    text.replace(['*', '?'], "0").parse::<SiteName>().map(|_| waypost_routing::fold(text))
+}
+
 impl fmt::Display for Recipients {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -84,6 +111,7 @@ impl fmt::Display for Recipients {
             Self::List(queue, list) => write!(f, "{queue}@list:{list}"),
             Self::Any(queue) => write!(f, "{queue}@any"),
             Self::Subscribers(topic) => topic.fmt(f),
+            Self::Matching(queue, patterns) => write!(f, "{queue}@{}", patterns.join(",")),
         }
     }
 }

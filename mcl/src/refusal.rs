@@ -69,6 +69,16 @@ pub enum Notice {
     /// The agent is not active, and the request waits until it is. The text says why it is not.
     #[error("waiting until this machine is active: {0}")]
     Standby(String),
+    /// A message for `@all` leaves out sites that have been invited, and have not joined yet.
+    #[error(
+        "{count} invited sites, such as \"{first}\", have not joined yet and are left out; QUEUE@* would include them"
+    )]
+    InvitedLeftOut {
+        /// One of the sites.
+        first: SiteName,
+        /// The number of sites.
+        count: u32,
+    },
 }
 
 fn duplicates(first: &MessageId, count: u32) -> String {
@@ -398,4 +408,12 @@ pub enum Refusal {
     /// The request is about the site's store, which another machine has at present.
     #[error("this machine is a standby; run the command on the site's active machine")]
     Standby,
+    /// This site has not been appointed to administer others.
+    #[error(
+        "\"{0}\" is not an admin site; use one that is, or run `waypost appoint {0}` at the site that has the mesh key"
+    )]
+    NotAdminSite(SiteName),
+    /// No site's name matches the patterns in this address.
+    #[error("no site that this one knows of matches {0}; check the pattern against `waypost members`")]
+    NoSiteMatches(String),
 }

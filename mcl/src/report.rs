@@ -143,6 +143,10 @@ pub struct ContractStatus {
     /// A score for timeliness, summed over the messages. Each scores its priority (1 to 5) times a factor that is 1 up
     /// to the expected delay, and falls to 0 at the maximum delay.
     pub benefit: f64,
+    /// The number of messages that are older than the maximum delay, and are not yet confirmed. They are not yet counted
+    /// as late.
+    #[serde(default)]
+    pub overdue: u64,
 }
 
 /// The state of the link to one neighbour.

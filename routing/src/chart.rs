@@ -29,6 +29,8 @@ pub struct Chart {
     pub links: BTreeMap<[SiteName; 2], Seen>,
     /// The sites that are leaves.
     pub leaves: BTreeSet<SiteName>,
+    /// How long ago each site last had a link, if that is known. This is zero for a site that has one now.
+    pub unlinked_for: BTreeMap<SiteName, Duration>,
 }
 
 fn ends(a: &SiteName, b: &SiteName) -> [SiteName; 2] {
@@ -50,6 +52,17 @@ impl Chart {
                 since => Seen::Down(since.map_or(Duration::ZERO, |since| view.now.since(since))),
             };
             chart.links.insert(ends(a, b), seen);
+            let down_for =
+                report.down_since.filter(|_| seen != Seen::Unknown).map(|since| view.now.since(since));
+            if let Some(time) = if seen == Seen::Up { Some(Duration::ZERO) } else { down_for } {
+                for end in ends(a, b) {
+                    chart
+                        .unlinked_for
+                        .entry(end)
+                        .and_modify(|least| *least = time.min(*least))
+                        .or_insert(time);
+                }
+            }
         };
         for (a, b, link) in graph.links(view) {
             add(&graph.sites[a].name, &graph.sites[b].name, link);

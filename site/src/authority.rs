@@ -10,11 +10,11 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
+
 use waypost_config::spelling::nearest;
 use waypost_mcl::access::AuditKind;
 use waypost_mcl::access::{Enrolment, Holder, ISSUERS, Revocation, SPARED, ceiling};
-use waypost_mcl::trust::armour::{self, Armoured};
+use waypost_mcl::administration::{MemberRole, MemberState, MemberStatus};
 use waypost_mcl::trust::{
     Certified, Claims, Credentials, Keyring, Paper, PublicKey, Role, SecretKey, random,
 };
@@ -23,34 +23,21 @@ use waypost_routing::SiteName;
 
 use crate::audit::role_flags;
 use crate::invitation::{self, Invitation};
-use crate::{MeshKey, PeerAddress, Site, SiteError, files, read_armoured, read_key};
-
-/// The largest `papers` file, in bytes. This is enough for 100,000 invitations.
-const PAPERS_BYTES: u64 = 64 << 20;
+use crate::papers::Papers;
+use crate::{MeshKey, PeerAddress, Site, SiteError, files, read_key};
 
 /// The most bytes of revocations in a client's credentials. This is enough for 10,000.
 const REVOCATION_BYTES: usize = 512 << 10;
 
-/// The certificates and revocations that a site has signed, or that came with its invitation.
-#[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Papers(pub(crate) Vec<Bytes>);
-
-impl Armoured for Papers {
-    const LABEL: &'static str = "PAPERS";
+/// A generation that is higher than those which were given out earlier, if the clock is right. Using the date avoids reusing
+/// a generation that a restored or rebuilt folder has forgotten.
+#[expect(clippy::disallowed_methods, reason = "this is a command, and not the core")]
+pub(crate) fn generation_by_date() -> u64 {
+    SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
 }
 
-impl Papers {
-    pub(crate) fn load(dir: &Path) -> Result<Self, SiteError> {
-        Ok(read_armoured(&dir.join(files::PAPERS), PAPERS_BYTES)?.unwrap_or_default())
-    }
-
-    pub(crate) fn text(&self) -> String {
-        armour::write(
-            "The certificates and revocations that this site has signed or came with. They are no secret.",
-            self,
-        )
-    }
-}
+/// What a running agent knows about the members of its mesh.
+pub type Roll = (Vec<Enrolment>, Vec<MemberStatus>);
 
 /// Why a site or client cannot be invited or revoked.
 #[derive(Debug, thiserror::Error)]
@@ -97,14 +84,36 @@ pub enum AuthorityError {
     TooDeep,
     #[error("a client needs from 1 to {} agents; give the address of each with --peer", Credentials::AGENTS)]
     AgentCount,
+    #[error(
+        "only the mesh key can make \"{0}\" an admin; run this where the key is, or name it with --mesh-key"
+    )]
+    NeedsMeshKey(SiteName),
+    #[error("\"{0}\" is revoked, may only relay, or is a client with limits, so it cannot be an admin")]
+    CannotAdminister(SiteName),
+    #[error("this site does not know the limits of the client \"{0}\"; give them again, with --client")]
+    UnknownLimits(SiteName),
+}
+
+/// The terms on which a member was invited.
+pub struct Terms {
+    /// What the member may do.
+    pub role: Role,
+    /// Whether the member may administer other sites.
+    pub is_admin: bool,
+    /// The addresses that were given for it.
+    pub peers: Vec<PeerAddress>,
 }
 
 /// The options of an invitation.
 pub struct InviteOptions {
     /// What the new site or client may do.
     pub role: Role,
+    /// Whether it may administer other sites.
+    pub is_admin: bool,
     /// The sites that a new site dials, or the agents that a client tries.
     pub peers: Vec<PeerAddress>,
+    /// Whether `peers` is just this site's own address, which is not remembered for a replacement since it may change.
+    pub are_default_peers: bool,
     /// The public key to certify, if the new site has generated its own.
     pub key: Option<PublicKey>,
     /// Whether to revoke the key that currently has the name.
@@ -121,7 +130,8 @@ enum RevokeMode {
 
 struct Known {
     enrolment: Enrolment,
-    may_invite: bool,
+    /// The role, if the member's certificate is among the papers.
+    role: Option<Role>,
 }
 
 /// A transaction that signs invitations and revocations. It locks the folder, and writes nothing until
@@ -134,7 +144,9 @@ pub struct Authority<'a> {
     /// How many of `papers` existed before this transaction.
     existing: usize,
     known: BTreeMap<SiteName, Known>,
-    /// The revocations among `papers`, each with its signer's chain.
+    /// What the agent reports about each name, which includes those that it knows only from revocations.
+    reported: BTreeMap<SiteName, MemberStatus>,
+    /// The revocations and appointments among `papers`, each with its signer's chain.
     revocations: Vec<(Revocation, Vec<Holder>)>,
     has_membership: bool,
     files: Vec<(PathBuf, String)>,
@@ -148,7 +160,7 @@ impl<'a> Authority<'a> {
     pub fn open(
         site: &'a Site,
         mesh_key: Option<&Path>,
-        membership: Option<Vec<Enrolment>>,
+        membership: Option<Roll>,
     ) -> Result<Self, AuthorityError> {
         let (path, keys) =
             (mesh_key.map_or(site.dir.join(files::MESH_KEY), Path::to_owned), site.identity.keys());
@@ -163,34 +175,37 @@ impl<'a> Authority<'a> {
             }
             _ => {}
         }
-        let (lock, papers) = (files::lock_folder(&site.dir)?, Papers::load(&site.dir)?);
+        let (lock, mut papers) = (files::lock_folder(&site.dir)?, Papers::load(&site.dir)?);
+        let (statements, has_membership) = (std::mem::take(&mut papers.statements), membership.is_some());
+        let (enrolments, reported) = membership.unwrap_or_default();
         let mut authority = Self {
             site,
             mesh,
-            papers: Papers::default(),
-            existing: papers.0.len(),
+            papers,
+            existing: statements.len(),
+            reported: reported.into_iter().map(|member| (member.site.clone(), member)).collect(),
             known: BTreeMap::new(),
             revocations: Vec::new(),
-            has_membership: membership.is_some(),
+            has_membership,
             files: Vec::new(),
             actions: Vec::new(),
             _lock: lock,
         };
         authority.learn_from(&keys.certificate);
-        papers.0.into_iter().for_each(|paper| authority.add_paper(paper));
-        membership.into_iter().flatten().for_each(|enrolment| authority.learn(enrolment, false));
+        statements.into_iter().for_each(|paper| authority.add_paper(paper));
+        enrolments.into_iter().for_each(|enrolment| authority.learn(enrolment, None));
         Ok(authority)
     }
 
-    fn learn(&mut self, enrolment: Enrolment, may_invite: bool) {
+    fn learn(&mut self, enrolment: Enrolment, role: Option<Role>) {
         let known = self.known.entry(enrolment.lineage.holder.name.clone());
-        let known = known.or_insert_with(|| Known { enrolment: enrolment.clone(), may_invite });
+        let known = known.or_insert_with(|| Known { enrolment: enrolment.clone(), role: role.clone() });
         let (existing, last) = (&mut known.enrolment, enrolment.last_generation);
         if existing.lineage.holder.id == enrolment.lineage.holder.id {
             existing.is_revoked |= enrolment.is_revoked;
             existing.last_generation = existing.last_generation.max(last);
         } else if last >= existing.last_generation {
-            *known = Known { enrolment, may_invite };
+            *known = Known { enrolment, role };
         }
     }
 
@@ -198,7 +213,7 @@ impl<'a> Authority<'a> {
         match Paper::check(self.site.identity.mesh(), paper) {
             Some(Paper::Certificate(Certified { lineage, role })) => {
                 let last_generation = lineage.holder.generation;
-                self.learn(Enrolment { lineage, is_revoked: false, last_generation }, role == Role::Inviter);
+                self.learn(Enrolment { lineage, is_revoked: false, last_generation }, Some(role));
             }
             Some(Paper::Revocation(revocation @ Revocation { below, .. }, signers)) => {
                 if let Some(Known { enrolment, .. }) = self.known.get_mut(&revocation.name) {
@@ -213,7 +228,7 @@ impl<'a> Authority<'a> {
 
     fn add_paper(&mut self, paper: Bytes) {
         self.learn_from(&paper);
-        self.papers.0.push(paper);
+        self.papers.statements.push(paper);
     }
 
     /// The chain of inviters that this authority signs under. It is empty when the mesh key signs.
@@ -237,7 +252,7 @@ impl<'a> Authority<'a> {
         let Some(known) = self.known.get(name) else {
             let remedy = match nearest(name.as_str(), self.known.keys().map(SiteName::as_str)) {
                 Some(right) => format!("did you mean \"{right}\"?"),
-                None if self.has_membership => "check the spelling against `waypost sites`".into(),
+                None if self.has_membership => "check the spelling against `waypost members`".into(),
                 None => {
                     "check the spelling, or start the agent, which knows of those that others have invited"
                         .into()
@@ -253,12 +268,75 @@ impl<'a> Authority<'a> {
             .ok_or_else(|| AuthorityError::NotInvitedHere(name.clone()))
     }
 
-    /// Chooses the generation of a name's next key. Using the date avoids reusing a generation that a restored folder
-    /// has forgotten. Nothing breaks if the date is wrong.
-    #[expect(clippy::disallowed_methods, reason = "this is a command, and not the core")]
+    /// Chooses the generation of a name's next key.
     fn next_generation(known: &Known) -> u64 {
-        let date = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        known.enrolment.last_generation.saturating_add(1).max(date.as_secs())
+        known.enrolment.last_generation.saturating_add(1).max(generation_by_date())
+    }
+
+    /// The generation below which the mesh key has revoked a name that no known certificate has.
+    fn revoked_below(&self, name: &SiteName) -> Option<u64> {
+        let own = self.revocations.iter().filter(|(it, signers)| it.name == *name && signers.is_empty());
+        let reported = self.reported.get(name).map(|member| member.last_generation);
+        own.map(|(revocation, _)| revocation.below).chain(reported).max()
+    }
+
+    /// Whether a name is unknown here, and yet may have been invited before the site was rebuilt.
+    pub fn may_have_forgotten(&self, name: &SiteName) -> bool {
+        self.mesh.is_some() && self.papers.is_rebuilt && !self.known.contains_key(name)
+    }
+
+    fn is_admin(&self, holder: &Holder) -> bool {
+        let is_reported = |it: &MemberStatus| it.admin && it.incarnation.0 == Some(holder.id);
+        self.reported.get(&holder.name).is_some_and(is_reported)
+            || self.revocations.contains(&(Revocation::appointment(holder), Vec::new()))
+    }
+
+    /// The terms on which the present or last key of a name was invited, if the name is known.
+    pub fn terms_of(&self, name: &SiteName) -> Result<Option<Terms>, AuthorityError> {
+        let Some(Known { enrolment, role }) = self.known.get(name) else { return Ok(None) };
+        let role = match (role, self.reported.get(name).and_then(|member| member.role)) {
+            (Some(role), _) => role.clone(),
+            (None, Some(MemberRole::Client)) => return Err(AuthorityError::UnknownLimits(name.clone())),
+            (None, Some(MemberRole::Leaf)) => Role::Leaf,
+            (None, Some(MemberRole::RelayOnly)) => Role::RelayOnly,
+            (None, Some(MemberRole::Inviter)) => Role::Inviter,
+            (None, Some(MemberRole::Site) | None) => Role::Site,
+        };
+        Ok(Some(Terms {
+            role,
+            is_admin: self.is_admin(&enrolment.lineage.holder),
+            peers: self.peers_of(name),
+        }))
+    }
+
+    /// The addresses that were last given for a name.
+    pub fn peers_of(&self, name: &SiteName) -> Vec<PeerAddress> {
+        self.papers.peers.get(name).cloned().unwrap_or_default()
+    }
+
+    /// Makes a member an admin, unless it is one.
+    pub fn appoint(&mut self, name: &SiteName) -> Result<(), AuthorityError> {
+        let (Known { enrolment, .. }, terms) = (self.find(name)?, self.terms_of(name)?);
+        let role = terms.map(|terms| terms.role);
+        if enrolment.is_revoked || matches!(role, Some(Role::RelayOnly | Role::Client(Some(_)))) {
+            return Err(AuthorityError::CannotAdminister(name.clone()));
+        }
+        self.appointment(&enrolment.lineage.holder.clone())?;
+        self.actions.push(format!("appoint {name}"));
+        Ok(())
+    }
+
+    /// Signs the appointment of a key, and adds it to the papers if it is new.
+    fn appointment(&mut self, holder: &Holder) -> Result<Bytes, AuthorityError> {
+        let paper = self
+            .mesh
+            .as_ref()
+            .ok_or_else(|| AuthorityError::NeedsMeshKey(holder.name.clone()))?
+            .appoint(holder);
+        if !self.is_admin(holder) {
+            self.add_paper(paper.clone());
+        }
+        Ok(paper)
     }
 
     /// Revokes a name's keys. Returns the revocation, and the members that the name had invited and that stay valid.
@@ -267,8 +345,20 @@ impl<'a> Authority<'a> {
         name: &SiteName,
         mode: RevokeMode,
     ) -> Result<(Bytes, Vec<Holder>), AuthorityError> {
+        let replaced = mode == RevokeMode::Replaced;
+        if self.may_have_forgotten(name) {
+            let below = self.revoked_below(name).unwrap_or(0).max(generation_by_date()) + 1;
+            let paper = self.sign(&Claims::Revocation(Revocation {
+                name: name.clone(),
+                below,
+                replaced,
+                spared: Vec::new(),
+            }));
+            self.add_paper(paper.clone());
+            return Ok((paper, Vec::new()));
+        }
         let known = self.find(name)?;
-        if known.may_invite && !self.has_membership && mode != RevokeMode::WithInvited {
+        if known.role == Some(Role::Inviter) && !self.has_membership && mode != RevokeMode::WithInvited {
             return Err(AuthorityError::NeedsAgent(name.clone()));
         }
         let chain: Vec<_> = known.enrolment.lineage.chain().cloned().collect();
@@ -286,7 +376,6 @@ impl<'a> Authority<'a> {
         }
         spared.sort();
         let below = Self::next_generation(known).min(ceiling(self.signers().len()));
-        let replaced = mode == RevokeMode::Replaced;
         let paper =
             self.sign(&Claims::Revocation(Revocation { name: name.clone(), below, replaced, spared }));
         self.add_paper(paper.clone());
@@ -315,12 +404,18 @@ impl<'a> Authority<'a> {
             return Err(AuthorityError::TooDeep);
         }
         let (mut papers, mut spared) = (vec![self.site.identity.keys().certificate.clone()], Vec::new());
-        if *replace && !self.find(name)?.enrolment.is_revoked {
+        if *replace && (self.may_have_forgotten(name) || !self.find(name)?.enrolment.is_revoked) {
             let revocation;
             (revocation, spared) = self.revoke_keys(name, RevokeMode::Replaced)?;
             papers.push(revocation);
         }
-        let (key, certificate) = self.certify(name, terms)?;
+        let (key, certificate, holder) = self.certify(name, terms)?;
+        if terms.is_admin {
+            papers.push(self.appointment(&holder)?);
+        }
+        if !terms.are_default_peers {
+            self.papers.peers.insert(name.clone(), peers.clone());
+        }
         let (mesh, peers) = (*self.site.identity.mesh(), peers.clone());
         let text = match (role, key) {
             (Role::Client(_), Some(key)) if (1..=Credentials::AGENTS).contains(&peers.len()) => {
@@ -350,8 +445,9 @@ impl<'a> Authority<'a> {
         };
         invitation::is_saved(out, &text)?;
         self.files.push((out.into(), text));
-        let replace_flag = if *replace { " --replace" } else { "" };
-        self.actions.push(format!("invite {name}{}{replace_flag}", role_flags(role)));
+        let (admin_flag, replace_flag) =
+            (if terms.is_admin { " --admin" } else { "" }, if *replace { " --replace" } else { "" });
+        self.actions.push(format!("invite {name}{}{admin_flag}{replace_flag}", role_flags(role)));
         Ok(spared)
     }
 
@@ -359,7 +455,7 @@ impl<'a> Authority<'a> {
     fn revocations(&self) -> Vec<(Revocation, Vec<Holder>)> {
         let mut space = REVOCATION_BYTES;
         let fitting =
-            self.revocations.iter().rev().take_while(|it| {
+            self.revocations.iter().rev().filter(|(it, _)| !it.is_appointment()).take_while(|it| {
                 space.checked_sub(wire::encode(it).len()).map(|left| space = left).is_some()
             });
         fitting.cloned().collect()
@@ -370,14 +466,23 @@ impl<'a> Authority<'a> {
         &mut self,
         name: &SiteName,
         terms: &InviteOptions,
-    ) -> Result<(Option<SecretKey>, Bytes), AuthorityError> {
+    ) -> Result<(Option<SecretKey>, Bytes, Holder), AuthorityError> {
         let known = self.known.contains_key(name).then(|| self.find(name)).transpose()?;
         let holder = known
             .filter(|known| !known.enrolment.is_revoked)
             .map(|known| known.enrolment.lineage.holder.clone());
-        let generation = match &holder {
-            Some(holder) => holder.generation,
-            None => known.map_or(0, Self::next_generation),
+        // A rebuilt site that has not yet met its mesh cannot tell whether a name is revoked, or in use. It issues a key that
+        // works either way, and keeps no record of it, so that a site which has the name keeps it until that key is used.
+        let has_met_mesh = || {
+            self.reported.values().any(|it| it.state == MemberState::Joined && it.site != *self.site.name())
+        };
+        let revoked_below = known.is_none().then(|| self.revoked_below(name)).flatten();
+        let is_guess = self.may_have_forgotten(name) && revoked_below.is_none() && !has_met_mesh();
+        let generation = match (&holder, known) {
+            (Some(holder), _) => holder.generation,
+            (None, Some(known)) => Self::next_generation(known),
+            (None, None) if is_guess => generation_by_date() + 1,
+            (None, None) => revoked_below.unwrap_or(0),
         };
         // An inviter generates keys at random, so that whoever steals the inviter's key cannot derive them.
         let draw =
@@ -393,11 +498,12 @@ impl<'a> Authority<'a> {
         let certified = Certified::check(self.site.identity.mesh(), &certificate)
             .ok_or_else(|| AuthorityError::NoGeneration(name.clone()))?;
         match holder {
+            None if is_guess => {}
             None => self.add_paper(certificate.clone()),
             Some(holder) if certified.lineage.holder == holder => {}
             Some(_) => return Err(AuthorityError::Invited(name.clone())),
         }
-        Ok((secret, certificate))
+        Ok((secret, certificate, certified.lineage.holder))
     }
 
     /// Writes the invitations, the papers and the audit entries. Returns the new papers, to be passed to a running
@@ -408,6 +514,6 @@ impl<'a> Authority<'a> {
         let path = self.site.dir.join(files::PAPERS);
         files::replace(&path, self.papers.text().as_bytes()).map_err(SiteError::io("write", &path))?;
         self.actions.iter().for_each(|action| self.site.audit.write(AuditKind::Action, "local", action));
-        Ok(self.papers.0.split_off(self.existing))
+        Ok(self.papers.statements.split_off(self.existing))
     }
 }

@@ -124,20 +124,25 @@ fn rollback(dir: &Path) -> Vec<Finding> {
 ///
 /// The cause may quote the config, which other sites must not see, so it is included only if `with_cause` is set.
 pub fn check_startup(dir: &Path, with_cause: bool) -> Option<Finding> {
-    let error = Site::open(dir).err()?;
-    let (kind, what, remedy) = match error {
-        SiteError::Config { .. } | SiteError::OtherSite { .. } | SiteError::RelayOnly { .. } => {
-            ("bad-config", "waypost.toml", "correct it until `waypost check` passes")
-        }
-        _ => (
+    let (error, can_start) = match Site::open_anyway(dir) {
+        Ok((_, fault)) => (fault?, true),
+        Err(error) => (error, false),
+    };
+    let is_in_config =
+        matches!(error, SiteError::Config { .. } | SiteError::OtherSite { .. } | SiteError::RelayOnly { .. });
+    let (kind, what, remedy) = if can_start || is_in_config {
+        ("bad-config", "waypost.toml", "correct it until `waypost check` passes")
+    } else {
+        (
             "bad-folder",
             "a file of the site",
             "put back the file that `waypost check` names, or give it to the agent's user",
-        ),
+        )
     };
+    let effect = if can_start { "uses the last good config" } else { "would not start" };
     let cause = if with_cause { format!(": {error}") } else { String::new() };
     Some(
-        Finding::warning(kind, format!("{what} is faulty, so the agent would not start{cause}"), remedy)
+        Finding::warning(kind, format!("{what} is faulty, so the agent {effect}{cause}"), remedy)
             .critical_if(true),
     )
 }
@@ -146,11 +151,11 @@ pub fn check_startup(dir: &Path, with_cause: bool) -> Option<Finding> {
 pub fn fingerprint(dir: &Path) -> Fingerprint {
     let fingerprint =
         |name| fs::metadata(dir.join(name)).ok().map(|it| (it.ino(), it.len(), it.ctime(), it.ctime_nsec()));
-    [files::CONFIG, files::SITE_KEY].map(fingerprint)
+    [files::CONFIG, files::LAST_GOOD_CONFIG, files::FLEET, files::SITE_KEY].map(fingerprint)
 }
 
-/// The inode, size and change time of the config and of the key file.
-pub type Fingerprint = [Option<(u64, u64, i64, i64)>; 2];
+/// The inode, size and change time of the config's files and of the key file.
+pub type Fingerprint = [Option<(u64, u64, i64, i64)>; 4];
 
 fn permissions(dir: &Path) -> Vec<Finding> {
     let mode = |path: &Path| fs::metadata(path).map_or(0, |it| it.permissions().mode() & 0o7777);
@@ -176,7 +181,7 @@ fn permissions(dir: &Path) -> Vec<Finding> {
             findings.push(loose(&path, "get at a secret", "600"));
         } else if (is(files::STORE) || is(files::DATA)) && mode(&path) & 0o066 != 0 {
             findings.push(loose(&path, "get at the messages", "600"));
-        } else if is(files::CONFIG) && mode(&path) & 0o002 != 0 {
+        } else if (is(files::CONFIG) || is(files::LAST_GOOD_CONFIG)) && mode(&path) & 0o002 != 0 {
             findings.push(loose(&path, "have the agent run their commands", "o-w"));
         } else if is(SOCKET_FILE) && mode(&path) & 0o002 != 0 && mode(dir) & 0o001 != 0 {
             findings.push(loose(&path, "use the agent", "o-w"));

@@ -31,6 +31,13 @@ pub const CACHE: &str = "store.cache";
 pub const NEWER_CACHE: &str = "store.newer.";
 /// The report that a database has gone back in time.
 pub const ROLLED_BACK: &str = "store.rolled-back.txt";
+/// A copy of the last config that the agent has run with.
+pub const LAST_GOOD_CONFIG: &str = "last-good.toml";
+
+/// The agent's latest log lines. The ones before them are in a file whose name adds `.1`.
+pub(crate) const LOG: &str = "log.encrypted";
+
+pub(crate) const FLEET: &str = "fleet";
 pub(crate) const NEW_KEY: &str = "new.key";
 pub(crate) const PAPERS: &str = "papers";
 pub(crate) const AUDIT: &str = "audit.log";
@@ -51,7 +58,9 @@ const LOCK: &str = "agent.lock";
 
 /// Whether `name` is the store, one of the store's companion files, or a file that only a running agent needs.
 pub fn is_working_file(name: &str) -> bool {
-    [LOCK, LAST_ERROR, SOCKET_FILE, DISK_SOCKET].contains(&name) || name.starts_with("store.")
+    [LOCK, LAST_ERROR, SOCKET_FILE, DISK_SOCKET].contains(&name)
+        || name.starts_with("store.")
+        || name.starts_with(LOG)
 }
 
 /// The path of a store's [data file](DATA).
@@ -144,8 +153,20 @@ pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
 /// Writes the files of a new site in `dir`. On an error, none of them is left.
 pub(crate) fn create_site(dir: &Path, files: &[(&str, String)]) -> Result<(), SiteError> {
     check_unused(dir)?;
+    write_site(dir, files)
+}
+
+/// As [`create_site`], for a folder that already holds the mesh key.
+pub(crate) fn create_site_beside_key(dir: &Path, files: &[(&str, String)]) -> Result<(), SiteError> {
+    check_lacks(dir, &[SITE_KEY, STORE, CONFIG])?;
+    write_site(dir, files)
+}
+
+fn write_site(dir: &Path, files: &[(&str, String)]) -> Result<(), SiteError> {
     create_folder(dir).map_err(SiteError::io("create the folder", dir))?;
     remove_sync_marker(dir);
+    // These would be those of an earlier site, whose key and config have been deleted.
+    [PAPERS, FLEET, LAST_GOOD_CONFIG].iter().for_each(|name| drop(fs::remove_file(dir.join(name))));
     for (done, (name, text)) in files.iter().enumerate() {
         let path = dir.join(name);
         if let Err(error) = write_new(&path, text) {
@@ -164,7 +185,11 @@ pub fn check_is_site(dir: &Path) -> Result<(), SiteError> {
 
 /// Checks that `dir` holds no part of a site.
 pub fn check_unused(dir: &Path) -> Result<(), SiteError> {
-    let found = [SITE_KEY, MESH_KEY, STORE, CONFIG].into_iter().find(|file| dir.join(file).exists());
+    check_lacks(dir, &[SITE_KEY, MESH_KEY, STORE, CONFIG])
+}
+
+fn check_lacks(dir: &Path, files: &[&'static str]) -> Result<(), SiteError> {
+    let found = files.iter().copied().find(|file| dir.join(file).exists());
     found.map_or(Ok(()), |file| Err(SiteError::InUse { dir: dir.to_owned(), file }))
 }
 

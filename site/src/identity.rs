@@ -10,6 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use waypost_mcl::access::{Holder, Revocation};
 use waypost_mcl::trust::{Certified, Claims, Digest, Keyring, Paper, PublicKey, Role, SecretKey, random};
 use waypost_mcl::trust::{Cipher, MAX_SIGNATURE, Member, Purpose, Statement, Trust};
 use waypost_routing::SiteName;
@@ -32,8 +33,8 @@ fn data_digest(purpose: Purpose, certificate: &[u8], data: &[u8]) -> Digest {
 /// The site that a certificate is for. Returns `None` for a client's certificate, since clients are not members.
 pub fn member(Certified { lineage, role }: Certified) -> Option<Member> {
     let name = lineage.holder.name.clone();
-    let (leaf, relay_only) = (role == Role::Leaf, role == Role::RelayOnly);
-    (!matches!(role, Role::Client(_))).then_some(Member { name, lineage, leaf, relay_only })
+
+    (!matches!(role, Role::Client(_))).then_some(Member { name, lineage, role: (&role).into() })
 }
 
 /// The mesh's root key, which signs the certificates that make sites members.
@@ -55,15 +56,25 @@ impl MeshKey {
 
     /// Derives the first key for `name`, and certifies it.
     pub fn enrol(&self, name: SiteName, role: Role) -> Keyring {
-        let key = self.key_for(&name, 0);
+        self.certify(name, role, 0)
+    }
+
+    fn certify(&self, name: SiteName, role: Role, generation: u64) -> Keyring {
+        let key = self.key_for(&name, generation);
         let certificate =
-            Claims::Certificate { name, key: key.public(), generation: 0, role }.sign(&self.0, &[]);
+            Claims::Certificate { name, key: key.public(), generation, role }.sign(&self.0, &[]);
         Keyring { mesh: self.0.public(), certificate, key }
     }
 
-    pub(crate) fn first_identity(&self, name: SiteName, role: Role) -> Identity {
+    /// Signs the statement that makes the holder of a certificate an admin.
+    pub(crate) fn appoint(&self, holder: &Holder) -> Bytes {
+        Claims::Revocation(Revocation::appointment(holder)).sign(&self.0, &[])
+    }
+
+    pub(crate) fn identity(&self, name: SiteName, role: Role, generation: u64) -> Identity {
         let shared = self.0.derive("waypost 1 shared key", &[]);
-        Identity::try_from((self.enrol(name, role), shared.into())).expect("the key has just been certified")
+        Identity::try_from((self.certify(name, role, generation), shared.into()))
+            .expect("the key has just been certified")
     }
 }
 
@@ -167,7 +178,9 @@ impl Trust for Signer {
 
     fn read(&self, paper: &[u8]) -> Option<Statement> {
         Some(match Paper::check(self.identity.mesh(), paper)? {
-            Paper::Certificate(certified) => Statement::Certificate(certified.lineage),
+            Paper::Certificate(certified) => {
+                Statement::Certificate(certified.lineage, (&certified.role).into())
+            }
             Paper::Revocation(revocation, signers) => Statement::Revocation(revocation, signers),
         })
     }
@@ -182,9 +195,11 @@ mod tests {
     use super::*;
 
     fn signer(mesh: &MeshKey, name: &str, leaf: bool) -> Signer {
-        Signer::new(Arc::new(
-            mesh.first_identity(name.parse().unwrap(), if leaf { Role::Leaf } else { Role::Site }),
-        ))
+        Signer::new(Arc::new(mesh.identity(
+            name.parse().unwrap(),
+            if leaf { Role::Leaf } else { Role::Site },
+            0,
+        )))
     }
 
     #[test]

@@ -9,9 +9,12 @@ pub mod checkup;
 mod cipher;
 mod error;
 pub mod files;
+pub mod fleet_state;
 mod identity;
 mod invitation;
 mod key_file;
+mod log_file;
+mod papers;
 pub mod postgres;
 pub mod proxy;
 pub mod restored;
@@ -32,18 +35,20 @@ use waypost_mcl::trust::{Role, random};
 use waypost_routing::SiteName;
 
 pub use audit::AuditLog;
-use authority::Papers;
-pub use authority::{Authority, AuthorityError, InviteOptions};
+pub use authority::{Authority, AuthorityError, InviteOptions, Roll, Terms};
 pub use error::SiteError;
 pub use files::{LAST_ERROR, create_folders, persist_new};
+use fleet_state::FleetState;
 pub use identity::{Identity, MeshKey, Signer, member};
 pub use invitation::{Invitation, JoinRequest};
+pub use log_file::LogFile;
+use papers::Papers;
 pub use tokens::{TOKENS, Token, Tokens};
 pub use troubles::{Trouble, Troubles};
 pub use waypost_config::SiteAddresses;
 
 use waypost_config::settings::Settings;
-use waypost_config::{CONFIG_BYTES, Config, first_text, text};
+use waypost_config::{CONFIG_BYTES, Config, first_text, fleet, text};
 
 /// The largest key file, in bytes.
 const KEY_BYTES: u64 = 64 << 10;
@@ -67,19 +72,61 @@ impl Armoured for MeshKey {
 pub struct Site {
     dir: PathBuf,
     identity: Arc<Identity>,
+    /// The text of the site's own config, which `config` combines with the site's part of the fleet config.
+    own_text: Arc<str>,
+    has_fleet_part: bool,
     config: Config,
     audit: AuditLog,
+    /// Who changes the site through this value, for the audit log.
+    actor: String,
 }
 
 impl Site {
     /// Creates the first site of a new mesh. Its folder gets the mesh key.
     pub fn init(dir: &Path, name: SiteName, reach: &SiteAddresses) -> Result<Self, SiteError> {
-        let mesh = MeshKey::generate();
-        let config = first_text(&name, reach, None, &[]);
-        let identity = mesh.first_identity(name, Role::Site);
-        let note = "The key of a waypost mesh. Keep it secret: whoever has it can be any site.";
-        let mesh = armour::write(note, &mesh);
-        files::create_site(dir, &[key_text(&identity), (files::MESH_KEY, mesh), (files::CONFIG, config)])?;
+        Self::found(dir, name, reach, &MeshKey::generate(), 0)
+    }
+
+    /// Creates a first site for the mesh whose key is in the file `mesh_key`. The site gets a new key, which takes the place
+    /// of any earlier key of its name at each site that sees it.
+    pub fn rebuild(
+        dir: &Path,
+        name: SiteName,
+        reach: &SiteAddresses,
+        mesh_key: &Path,
+    ) -> Result<Self, SiteError> {
+        let missing = || SiteError::io("read", mesh_key)(std::io::ErrorKind::NotFound.into());
+        Self::found(
+            dir,
+            name,
+            reach,
+            &read_key(mesh_key)?.ok_or_else(missing)?,
+            authority::generation_by_date().max(1),
+        )
+    }
+
+    fn found(
+        dir: &Path,
+        name: SiteName,
+        reach: &SiteAddresses,
+        mesh: &MeshKey,
+        generation: u64,
+    ) -> Result<Self, SiteError> {
+        let config = (files::CONFIG, first_text(&name, reach, None, &[]));
+        let identity = mesh.identity(name, Role::Site, generation);
+        let statements = vec![mesh.appoint(&identity.member().lineage.holder)];
+        let papers =
+            (files::PAPERS, Papers { statements, is_rebuilt: generation > 0, ..Papers::default() }.text());
+        let present = read_key::<MeshKey>(&dir.join(files::MESH_KEY)).ok().flatten();
+        if present.is_some_and(|key| key.0.public() == mesh.0.public()) {
+            files::create_site_beside_key(dir, &[key_text(&identity), papers, config])?;
+        } else {
+            let note = "The key of a waypost mesh. Keep it secret: whoever has it can be any site.";
+            files::create_site(
+                dir,
+                &[key_text(&identity), (files::MESH_KEY, armour::write(note, mesh)), papers, config],
+            )?;
+        }
         Self::open_new(dir)
     }
 
@@ -93,7 +140,8 @@ impl Site {
         let (Invitation { inviter, peers: offered, .. }, identity) = (invitation, &invitation.identity(dir)?);
         let peers = if peers.is_empty() { offered } else { peers };
         let config = first_text(&identity.member().name, reach, Some(inviter), peers);
-        let papers = (files::PAPERS, Papers(invitation.papers.clone()).text());
+        let papers =
+            (files::PAPERS, Papers { statements: invitation.papers.clone(), ..Papers::default() }.text());
         files::create_site(dir, &[key_text(identity), papers, (files::CONFIG, config)])?;
         // The key from `waypost key` is either in site.key by now, or was not needed.
         let _ = std::fs::remove_file(dir.join(files::NEW_KEY));
@@ -112,19 +160,83 @@ impl Site {
 
     /// Reads the site in `dir`. This works whether or not its agent is running.
     pub fn open(dir: &Path) -> Result<Self, SiteError> {
+        Self::open_with(dir, files::CONFIG)
+    }
+
+    /// Reads the site in `dir` with the last config that its agent has run with, which is the one in force if the agent is
+    /// running.
+    pub fn open_last_good(dir: &Path) -> Result<Self, SiteError> {
+        Self::open_with(dir, files::LAST_GOOD_CONFIG)
+    }
+
+    /// Reads the site in `dir`. If its config is faulty and the last good one is not, this uses that, and returns the fault.
+    pub fn open_anyway(dir: &Path) -> Result<(Self, Option<SiteError>), SiteError> {
+        match Self::open(dir) {
+            Ok(site) => Ok((site, None)),
+            // The config is sound, and asks for a protection that the site must not start without.
+            Err(fault @ SiteError::KeyLeftBehind(_)) => Err(fault),
+            Err(fault) => match Self::open_last_good(dir) {
+                Ok(site) => Ok((site, Some(fault))),
+                Err(_) => Err(fault),
+            },
+        }
+    }
+
+    /// Keeps a copy of the site's own config, to start with if `waypost.toml` is ever faulty.
+    pub fn save_as_last_good(&self) -> Result<(), SiteError> {
+        let path = self.dir.join(files::LAST_GOOD_CONFIG);
+        if text::read(&path, CONFIG_BYTES).is_ok_and(|saved| *saved == *self.own_text) {
+            return Ok(());
+        }
+        files::replace(&path, self.own_text.as_bytes()).map_err(SiteError::io("write", &path))
+    }
+
+    /// The same site with another part of the fleet config.
+    pub fn with_fleet_part(&self, part: &str) -> Result<Self, SiteError> {
+        Self::read(&self.dir, self.own_text.clone(), part)
+    }
+
+    /// Whether the site's config includes a part of the fleet config.
+    pub fn has_fleet_part(&self) -> bool {
+        self.has_fleet_part
+    }
+
+    /// Has the audit log record changes to the site's tokens under this name.
+    #[must_use]
+    pub fn acting_for(self, actor: &str) -> Self {
+        Self { actor: actor.into(), ..self }
+    }
+
+    fn open_with(dir: &Path, config: &str) -> Result<Self, SiteError> {
         files::check_is_site(dir)?;
+        let path = dir.join(config);
+        let own_text = text::read(&path, CONFIG_BYTES).map_err(SiteError::io("read", &path))?;
+        Self::read(dir, own_text.into(), &FleetState::load(dir)?.part)
+    }
+
+    fn read(dir: &Path, own_text: Arc<str>, part: &str) -> Result<Self, SiteError> {
         let path = dir.join(files::CONFIG);
-        let mut config = load_config(&path)?;
+        let mut config = fleet::combine(&own_text, part)
+            .map_err(|error| SiteError::Config { path: path.clone(), error })?;
         let identity = key_file::read_identity(dir, &config)?;
         let certified = identity.member().name.clone();
         if let Some(written) = config.site.replace(certified.clone()).filter(|written| *written != certified)
         {
             return Err(SiteError::OtherSite { path, written, certified });
         }
-        if let Some(table) = config.table_about_messages().filter(|_| identity.member().relay_only) {
+        if let Some(table) = config.table_about_messages().filter(|_| identity.member().is_relay_only()) {
             return Err(SiteError::RelayOnly { path, table });
         }
-        Ok(Self { dir: dir.to_owned(), identity: Arc::new(identity), config, audit: AuditLog::of(dir) })
+        let (has_fleet_part, audit, actor) = (!part.is_empty(), AuditLog::of(dir), "local".into());
+        Ok(Self {
+            dir: dir.to_owned(),
+            identity: Arc::new(identity),
+            own_text,
+            has_fleet_part,
+            config,
+            audit,
+            actor,
+        })
     }
 
     /// The site's audit log.
@@ -189,7 +301,7 @@ impl Site {
             + files::store_size(&self.dir.join(files::CACHE).join(files::STORE));
         let default_max_bytes = disk.f_bavail.saturating_mul(disk.f_frsize).saturating_add(store) / 2;
         Ok(Settings {
-            papers: Papers::load(&self.dir)?.0,
+            papers: Papers::load(&self.dir)?.statements,
             ..self.config.settings(self.name(), default_max_bytes)
         })
     }

@@ -80,7 +80,7 @@ impl Site {
             armour::write("The hashes of this site's tokens; see `waypost token list`.", &tokens),
         );
         files::replace(&path, text.as_bytes()).map_err(SiteError::io("write", &path))?;
-        self.audit.write(AuditKind::Action, "local", action);
+        self.audit.write(AuditKind::Action, &self.actor, action);
         Ok(())
     }
 }

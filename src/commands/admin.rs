@@ -1,12 +1,15 @@
 //! `waypost outbox`, `queue` and `replies`: listing and cleaning up what this site stores.
 
+use std::collections::BTreeMap;
+
 use waypost_doors::json;
 use waypost_doors::parse::local_queue;
-use waypost_mcl::{Client, KeptReply, MessageId, QueueName, SiteName, Which};
+use waypost_mcl::{Client, KeptReply, MessageId, QueueName, QueueStatus, SiteName, Which};
 
 use super::Target;
+use super::peek::Peek;
 use super::recv::{group_name, in_group};
-use super::report::{Report, describe_destinations, describe_queues, table};
+use super::report::{Report, age, describe_destinations, describe_queues, table};
 use super::trace::state_name;
 use crate::exit::Exit;
 use crate::terminal::say;
@@ -59,10 +62,10 @@ impl Outbox {
     }
 }
 
-/// List, empty or remove this site's queues
+/// List, look into, empty or remove this site's queues
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  waypost queue list\n  waypost queue purge readings\n  waypost queue delete ordres"
+    after_help = "Examples:\n  waypost queue list\n  waypost queue peek orders\n  waypost queue purge readings\n  waypost queue delete ordres"
 )]
 pub(crate) struct Queue {
     #[command(subcommand)]
@@ -72,7 +75,15 @@ pub(crate) struct Queue {
 #[derive(clap::Subcommand)]
 enum QueueAction {
     /// List the queues, with the number of messages in each
-    List(Report),
+    List {
+        /// Also show each queue's consumers, and for how long its messages have gone unread
+        #[arg(long)]
+        health: bool,
+        #[command(flatten)]
+        report: Report,
+    },
+    /// Show the start of each message that is ready, without consuming any or moving a group
+    Peek(Peek),
     /// Remove every message from a queue, including leased ones; any requests among them fail
     Purge(OneQueue),
     /// Purge a queue, and remove it
@@ -94,7 +105,9 @@ struct OneQueue {
 impl Queue {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
         match self.action {
-            QueueAction::List(report) => {
+            QueueAction::Peek(peek) => peek.run(target).await,
+            QueueAction::List { health: true, report } => list_with_health(target, &report).await,
+            QueueAction::List { health: false, report } => {
                 let queues = report.ask(target, Client::status).await?.queues;
                 report.show(&queues, || describe_queues(&queues)).await
             }
@@ -113,6 +126,41 @@ impl Queue {
             }
         }
     }
+}
+
+async fn list_with_health(target: &Target, report: &Report) -> anyhow::Result<()> {
+    let ask = async |client: &Client| {
+        let timeout = report.wait.timeout;
+        Ok((client.status().timeout(timeout).await?.queues, client.checkup().timeout(timeout).await?.queues))
+    };
+    let (queues, figures) = report.wait.connected(target, ask).await?;
+    let figures =
+        BTreeMap::from_iter(figures.iter().map(|it| (&it.name, (it.consumers, it.unread_s, it.full))));
+    let health = |queue: &QueueStatus| figures.get(&queue.name).copied().unwrap_or_default();
+    let entry = |queue| {
+        let (mut entry, (consumers, unread_s, full)) = (serde_json::json!(queue), health(queue));
+        (entry["consumers"], entry["unread_s"], entry["full"]) =
+            (consumers.into(), unread_s.into(), full.into());
+        entry
+    };
+    let row = |it: &QueueStatus| {
+        let (consumers, unread_s, full) = health(it);
+        let [ready, leased, delayed, consumers] =
+            [it.ready, it.leased, it.delayed, consumers].map(|n| n.to_string());
+        let unread = if unread_s == 0 { "-".into() } else { age(unread_s) };
+        [
+            it.name.to_string(),
+            ready,
+            leased,
+            delayed,
+            consumers,
+            unread,
+            if full { "yes" } else { "no" }.into(),
+        ]
+    };
+    let header = ["QUEUE", "READY", "LEASED", "DELAYED", "CONSUMERS", "UNREAD FOR", "FULL"];
+    let describe = || table(header, queues.iter().map(row), "No queue has been used yet.");
+    report.show(&Vec::from_iter(queues.iter().map(entry)), describe).await
 }
 
 /// List or forget the requests whose replies this site keeps for `waypost poll`
@@ -154,6 +202,11 @@ impl Replies {
                 report.show(&Vec::from_iter(replies.iter().map(json::kept_reply)), describe).await
             }
             RepliesAction::Forget { ids, all, report } => {
+                let target = &if ids.iter().any(MessageId::is_of_order) {
+                    target.administering()
+                } else {
+                    target.clone()
+                };
                 let which = if all { Which::All } else { Which::Ids(ids) };
                 report.count(target, |client| client.forget_replies(which), "forgotten").await
             }

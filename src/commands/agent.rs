@@ -7,19 +7,25 @@ use std::cell::Cell;
 use std::convert::Infallible;
 use std::future::pending;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 use waypost_agent::driver::{self, ActivePeriod, Control, ControlEvent, DiskActivity};
+use waypost_doors::admin::{Administration, Reconfiguration};
 use waypost_doors::{Doors, Host};
+use waypost_site::fleet_state::FleetState;
 use waypost_site::spool::Spool;
 use waypost_site::{Site, Troubles};
 
 use super::reload::needs_restart;
+use super::served;
 use crate::log;
 use crate::terminal::Interrupt;
 
@@ -95,11 +101,17 @@ async fn serve(dir: &Path, manager: &ServiceManager) -> anyhow::Result<()> {
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 
-    let (site, has_failed) = (Site::open(dir)?, Cell::new(false));
+    let ((site, fault), has_failed) = (Site::open_anyway(dir)?, Cell::new(false));
+    log::copy_to(site.log_file()).context("cannot start a thread")?;
+    if let Some(fault) = fault {
+        tracing::error!("the agent starts with the last good config: {fault}");
+    }
+    let (reconfigure, reconfigurations) = mpsc::channel(1);
     let host = Host {
         troubles: Troubles::default(),
         open_files: files.current,
         trim_memory: || mimalloc::collect(true),
+        administration: Administration { run_command: served::run, reconfigure },
     };
     let (agent, mut control) = tokio::select! {
         opened = driver::Agent::open(&site, &host.troubles, &has_failed) => opened?,
@@ -107,6 +119,7 @@ async fn serve(dir: &Path, manager: &ServiceManager) -> anyhow::Result<()> {
         never = extend_timeout(manager, &has_failed) => match never {},
     };
     let disk = agent.disk();
+    keep_as_last_good(&site).await;
     // Doors are clients of the agent, so they close before it does. They bind their ports before the agent first
     // answers, because a script that has waited for the agent may use those ports at once.
     let mut doors = SiteDoors { site: site.clone(), host: host.clone(), open: None };
@@ -117,7 +130,7 @@ async fn serve(dir: &Path, manager: &ServiceManager) -> anyhow::Result<()> {
         manager.notify([NotifyState::Ready]);
         tokio::select! {
             () = interrupt.next() => {}
-            never = follow_agent(manager, control, &mut doors, hangup) => match never {},
+            never = follow_agent(manager, control, &mut doors, hangup, reconfigurations) => match never {},
             never = host.clone().trim_memory_periodically() => match never {},
             never = feed_watchdog(manager, &disk) => match never {},
         }
@@ -153,6 +166,28 @@ impl SiteDoors {
         }
     }
 
+    /// Puts the config of `site` in force, and returns the settings that need a restart. `commit` runs once the doors are
+    /// prepared, and before anything changes.
+    async fn change(
+        &mut self,
+        control: &Control,
+        site: Site,
+        must_open: bool,
+        commit: impl Future<Output = anyhow::Result<()>>,
+    ) -> anyhow::Result<Vec<String>> {
+        let change = match &mut self.open {
+            Some((open, _)) => Some((open.prepare(&site, must_open).await?, open)),
+            None => None,
+        };
+        commit.await?;
+        let restart_for = control.apply(&site)?;
+        if let Some((plan, open)) = change {
+            open.change(plan).await;
+        }
+        self.site = site;
+        Ok(restart_for)
+    }
+
     async fn period_ended(&mut self) {
         match &mut self.open {
             Some((_, period)) => period.ended().await,
@@ -167,6 +202,7 @@ async fn follow_agent(
     mut control: Control,
     doors: &mut SiteDoors,
     mut hangup: Signal,
+    mut reconfigurations: mpsc::Receiver<Reconfiguration>,
 ) -> Infallible {
     loop {
         let request = tokio::select! {
@@ -179,6 +215,14 @@ async fn follow_agent(
             },
             () = doors.period_ended() => {
                 doors.close().await;
+                continue;
+            }
+            Some(Reconfiguration { state, must_open, answer }) = reconfigurations.recv() => {
+                // The door has gone if this machine has become a standby since it asked.
+                if !answer.is_closed() {
+                    let outcome = reconfigure(&control, doors, state, must_open).await;
+                    let _ = answer.send(outcome.map_err(|error| error.to_string()));
+                }
                 continue;
             }
             _ = hangup.recv() => None,
@@ -206,16 +250,28 @@ async fn follow_agent(
 /// anything changes.
 async fn reload(control: &Control, doors: &mut SiteDoors) -> anyhow::Result<Vec<String>> {
     let site = Site::open(doors.site.dir())?;
-    let change = match &mut doors.open {
-        Some((open, _)) => Some((open.prepare(&site).await?, open)),
-        None => None,
-    };
-    let restart_for = control.apply(&site)?;
-    if let Some((plan, open)) = change {
-        open.change(plan).await;
-    }
-    doors.site = site;
+    let restart_for = doors.change(control, site, true, async { Ok(()) }).await?;
+    keep_as_last_good(&doors.site).await;
     Ok(restart_for)
+}
+
+/// Applies another part of the fleet config. An edit of the site's own config that has not been reloaded stays out of force.
+async fn reconfigure(
+    control: &Control,
+    doors: &mut SiteDoors,
+    state: Arc<FleetState>,
+    must_open: bool,
+) -> anyhow::Result<()> {
+    let (site, dir) = (doors.site.with_fleet_part(&state.part)?, doors.site.dir().to_owned());
+    let save = async { Ok(spawn_blocking(move || state.save(&dir)).await??) };
+    doors.change(control, site, must_open, save).await.map(drop)
+}
+
+async fn keep_as_last_good(site: &Site) {
+    let site = site.clone();
+    if let Ok(Err(error)) = spawn_blocking(move || site.save_as_last_good()).await {
+        tracing::warn!("the config cannot be kept as the last good one: {error}");
+    }
 }
 
 /// Keeps extending the service manager's timeout. Checking or salvaging a large store can outlast any fixed timeout,

@@ -94,7 +94,7 @@ impl Restore {
     pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
         let restored = Interrupt::catch()?.unless(backup::restore(dir, &self.file)).await;
         let contents = restored.context("interrupted; nothing was restored")??;
-        if let Err(error) = Site::open(dir) {
+        if let Err(error) = Site::open_anyway(dir) {
             say(format!("warning: the agent will not start until this is fixed: {error}"));
         }
         say(format!("warning: {LOST}"));

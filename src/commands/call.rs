@@ -3,12 +3,13 @@
 use std::time::Instant;
 
 use anyhow::Context;
+use waypost_doors::admin::command::Output;
 use waypost_mcl::{Address, Client, Error, MessageId, Recipients, ReplyTo};
 
-use super::Target;
 use super::connection::Wait;
 use super::large::print_body;
 use super::send::{Outgoing, print_id, until_error};
+use super::{Target, remote};
 use crate::exit::Exit;
 use crate::terminal::Interrupt;
 
@@ -111,7 +112,7 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = POLL_EXAMPLES)]
 pub(crate) struct Poll {
-    /// The id that `call` printed
+    /// The id that `call` or --on printed
     id: MessageId,
     #[command(flatten)]
     wait: Wait,
@@ -119,6 +120,16 @@ pub(crate) struct Poll {
 
 impl Poll {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        let no_reply = || Exit::NothingYet.because("no reply yet; poll again later, or wait with --timeout");
+        if self.id.is_of_order() {
+            let timeout = self.wait.timeout.unwrap_or_default();
+            let poll = async |client: &Client| Ok(Output::wait(client, &self.id, timeout).await);
+            let output = self.wait.connected(&target.administering(), poll).await?;
+            return remote::show(
+                output.unwrap_or_else(|error| Some(remote::failed(error))).ok_or_else(no_reply)?,
+            )
+            .await;
+        }
         let poll = async |client: &Client| {
             let poller = client.poller(self.id);
             let outcome = match self.wait.timeout {
@@ -127,9 +138,7 @@ impl Poll {
             };
             match outcome {
                 Ok(Some(reply)) => print_body(client, &reply.content).await,
-                Ok(None) | Err(Error::TimedOut) => {
-                    Err(Exit::NothingYet.because("no reply yet; poll again later, or wait with --timeout"))
-                }
+                Ok(None) | Err(Error::TimedOut) => Err(no_reply()),
                 Err(error) => Err(error.into()),
             }
         };

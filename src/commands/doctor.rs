@@ -115,9 +115,9 @@ impl Doctor {
 
 /// Returns the site's name, if it can be read, and the findings about the site's files.
 fn examine_folder(dir: PathBuf) -> Result<(Option<SiteName>, Vec<Finding>), SiteError> {
-    match Site::open(&dir) {
+    match Site::open_anyway(&dir) {
         Err(error @ SiteError::NoSite(_)) => Err(error),
-        opened => Ok((opened.ok().map(|site| site.name().clone()), checkup::examine(&dir))),
+        opened => Ok((opened.ok().map(|(site, _)| site.name().clone()), checkup::examine(&dir))),
     }
 }
 

@@ -1,7 +1,10 @@
 //! `waypost links` and `link`: showing this site's links, and pausing or resuming them.
 
+use std::collections::BTreeMap;
+
 use bytesize::ByteSize;
 use waypost_doors::json;
+use waypost_mcl::health::{FleetTargets, LinkState};
 use waypost_mcl::{Client, LinkPolicy, LinkStatus, Priority, SiteName};
 
 use super::Target;
@@ -52,6 +55,14 @@ impl Link {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
         match self.action {
             Action::Pause(Which { name, report }) => {
+                if let Some(sender) = target.sender() {
+                    report
+                        .wait
+                        .connected(target, async |client| {
+                            check_stays_within_reach(client, &name, sender).await
+                        })
+                        .await?;
+                }
                 report
                     .show_count(report.ask(target, |client| client.pause_link(&name)).await?, "paused")
                     .await
@@ -63,6 +74,40 @@ impl Link {
             }
         }
     }
+}
+
+/// Checks that the admin site could still send the command that resumes the paused links.
+async fn check_stays_within_reach(
+    client: &Client,
+    paused: &SiteName,
+    admin: &SiteName,
+) -> anyhow::Result<()> {
+    let (here, fleet, links) =
+        (client.site(), client.fleet(FleetTargets::Nobody).await?, client.links().await?);
+    let mut onward = BTreeMap::<_, Vec<_>>::new();
+    for [a, b] in fleet.links.iter().filter(|link| link.state == LinkState::Up).map(|link| &link.ends) {
+        onward.entry(a).or_default().push(b);
+        onward.entry(b).or_default().push(a);
+    }
+    fleet
+        .sites
+        .iter()
+        .filter(|site| site.leaf || site.site == here)
+        .for_each(|site| drop(onward.remove(&site.site)));
+    let stays = |link: &&LinkStatus| {
+        link.why.is_none() && ![&link.site, &link.policy.name].contains(&&Some(paused.clone()))
+    };
+    let mut reached =
+        Vec::from_iter(links.iter().filter(stays).filter_map(|link| link.site.as_ref()).chain([&here]));
+    while let Some(site) = reached.pop() {
+        if site == admin {
+            return Ok(());
+        }
+        reached.extend(onward.remove(site).unwrap_or_default());
+    }
+    anyhow::bail!(
+        "pausing \"{paused}\" would cut this site off from \"{admin}\", which could then not resume it"
+    )
 }
 
 fn size(bytes: u64) -> String {

@@ -1,32 +1,25 @@
-//! `waypost invite` and `revoke`: adding sites and remote clients to the mesh, and removing them. The signing itself is
-//! in `waypost_site`.
+//! `waypost members`, `appoint` and `revoke`, and the signing that they share with `invite`. The signing itself is in
+//! `waypost_site`.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use waypost_config::Config;
+use waypost_doors::json;
 use waypost_mcl::access::Holder;
-use waypost_mcl::trust::Role;
-use waypost_mcl::{Client, Error, SiteName, text};
-use waypost_site::{Authority, InviteOptions, JoinRequest, PeerAddress, Site, create_folders};
+use waypost_mcl::administration::MemberStatus;
+use waypost_mcl::{Client, Error, SiteName};
+use waypost_site::{Authority, Site};
 
-use super::tokens::Limits;
-use crate::exit::Exit;
+use super::Target;
+use super::report::{Report, age, table};
 use crate::terminal::say;
-
-/// The most names in one command.
-const MAX_NAMES: usize = 10_000;
-
-/// The largest file of names, in bytes.
-const MAX_NAMES_FILE: u64 = 4 << 20;
 
 /// How many signed records are submitted to the agent in one request.
 const RECORDS_PER_REQUEST: usize = 4;
 
 /// The option that chooses the signing key.
 #[derive(clap::Args)]
-struct SigningKey {
+pub(super) struct SigningKey {
     /// The mesh key, if it is kept elsewhere [default: mesh.key in the site's folder, else this site's own key if it
     /// may invite]
     #[arg(long, value_name = "FILE")]
@@ -35,7 +28,7 @@ struct SigningKey {
 
 impl SigningKey {
     /// Runs `work` with the signing key, and submits what it signed to the agent. Returns whether an agent is running.
-    async fn sign(
+    pub(super) async fn sign(
         &self,
         site: &Site,
         work: impl FnOnce(&mut Authority) -> anyhow::Result<()>,
@@ -44,7 +37,10 @@ impl SigningKey {
             Err(Error::NoAgent { .. }) => None,
             connected => Some(connected?),
         };
-        let roll = if let Some(agent) = &agent { Some(agent.membership().await?) } else { None };
+        let roll = match &agent {
+            Some(agent) => Some((agent.membership().await?, agent.members().await?)),
+            None => None,
+        };
         let mut authority = Authority::open(site, self.mesh_key.as_deref(), roll)?;
         work(&mut authority)?;
         let (records, Some(agent)) = (authority.close()?, agent) else { return Ok(false) };
@@ -58,185 +54,64 @@ impl SigningKey {
     }
 }
 
-const EXAMPLES: &str = "\
-Examples:
-  waypost invite shop --out shop.invite
-  waypost invite north --can-invite --out north.invite
-  waypost invite --names branches.txt --leaf --peer north.example.com:7400 --out invitations/
-  waypost invite shop --replace --key shop.pub --out shop.invite
-  waypost invite till-3 --client --send 'sales@hq' --recv 'prices' --out till-3.client";
-
-/// Write an invitation for a new site, or credentials for a remote client
+/// List every site and remote client that is invited, has joined or is revoked
 ///
-/// Run this at the site that has the mesh key, or at a site that was invited with --can-invite. The agent need not be
-/// running. Unless --key is given, the file contains a private key, so keep it secret.
+/// A site knows those that it has invited itself, and all that have joined or have been revoked.
 #[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
-#[command(mut_arg("send", |it| it.requires("client")), mut_arg("recv", |it| it.requires("client")))]
-pub(crate) struct Invite {
-    /// The name of the new site or client; give several names to invite several
-    #[arg(value_name = "NAME", required_unless_present = "file")]
-    names: Vec<SiteName>,
-    /// Read the names from this file, one on each line
-    #[arg(long = "names", value_name = "FILE")]
-    file: Option<PathBuf>,
-    /// The file to write; for several names, a folder that gets a NAME.invite for each
-    #[arg(long, value_name = "FILE")]
-    out: PathBuf,
-    /// A site for the new site to dial, or an agent for the client to connect to; may be repeated [default: this site]
-    #[arg(long = "peer", value_name = "ADDR")]
-    peers: Vec<PeerAddress>,
-    /// Make the new site a leaf, which never relays messages for other sites
-    #[arg(long, group = "role")]
-    leaf: bool,
-    /// Make the new site only relay messages for other sites; it cannot send, receive, subscribe or serve
-    #[arg(long, group = "role")]
-    relay_only: bool,
-    /// Allow the new site to invite other sites, and to revoke those that it invited
-    #[arg(long, group = "role")]
-    can_invite: bool,
-    /// Write credentials for a remote client, to be used with --agent, instead of an invitation for a site
-    #[arg(long, group = "role")]
-    client: bool,
+#[command(after_help = "\
+Examples:
+  waypost members
+  waypost members --json | jq -r '.[] | select(.state == \"invited\") | .site'")]
+pub(crate) struct Members {
     #[command(flatten)]
-    limits: Limits,
-    /// Replace an existing member: revoke its key, and give its name and its waiting messages to a new machine
-    #[arg(long)]
-    replace: bool,
-    /// Use the public key that `waypost key` wrote on the new machine, so that the file contains no private key
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["client", "file"])]
-    key: Option<PathBuf>,
+    report: Report,
+}
+
+impl Members {
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        let members = self.report.ask(target, Client::members).await?;
+        let row = |member: &MemberStatus| {
+            let fields = json::member(member);
+            let [site, role, state, version] = ["site", "role", "state", "version"]
+                .map(|key| fields[key].as_str().unwrap_or("-").to_owned());
+            let heard = match member.last_heard_s {
+                None => "-".into(),
+                Some(0) => "now".into(),
+                Some(seconds) => format!("{} ago", age(seconds)),
+            };
+            [site, role + if member.admin { ", admin" } else { "" }, state, version, heard]
+        };
+        let describe =
+            || table(["SITE", "ROLE", "STATE", "VERSION", "LAST HEARD"], members.iter().map(row), "");
+        self.report.show(&Vec::from_iter(members.iter().map(json::member)), describe).await
+    }
+}
+
+/// Make members admins, which may use --on and `waypost fleet`
+///
+/// This needs the mesh key. The first site of a mesh is an admin already, unless the mesh was made with release 0.1.0. The
+/// right belongs to the member's present key; to withdraw it, use `waypost invite NAME --replace` and give a role.
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  waypost appoint hq\n  waypost appoint hq support --mesh-key /media/safe/mesh.key"
+)]
+pub(crate) struct Appoint {
+    /// The sites or remote clients
+    #[arg(value_name = "NAME", required = true)]
+    names: Vec<SiteName>,
     #[command(flatten)]
     signer: SigningKey,
 }
 
-impl Invite {
+impl Appoint {
     pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
-        let (site, outs) = (Site::open(dir)?, self.outs()?);
-        let (peers, caveat) =
-            if self.peers.is_empty() { own_address(site.config()) } else { (self.peers.clone(), None) };
-        let key = self.key.as_deref().map(JoinRequest::load).transpose()?.map(|application| application.0);
-        let terms = InviteOptions { role: self.role()?, peers, key, replace: self.replace };
-        let mut still_members = Vec::new();
-        let invite = |authority: &mut Authority| {
-            for (name, out) in &outs {
-                still_members.append(&mut authority.invite(name, &terms, out)?);
-            }
-            if self.is_for_several() {
-                create_folders(&self.out, 0o777)
-                    .with_context(|| format!("cannot make the folder {:?}", self.out))?;
-            }
-            Ok(())
-        };
-        let is_running = self.signer.sign(&site, invite).await?;
-
-        let (name, out) = &outs[0];
-        say(match key {
-            _ if self.is_for_several() => format!(
-                "Wrote {} files to {:?}. Keep them secret, and copy each to the machine that it is named for.",
-                outs.len(),
-                self.out
-            ),
-            _ if self.client => format!(
-                "The credentials of \"{name}\" are in {out:?}. Keep them secret: copy the file to that machine, and \
-                 run \
-                 commands there with --agent FILE."
-            ),
-            Some(key) => format!(
-                "The invitation for \"{name}\" is in {out:?}. Check that `waypost key` showed {key:#} at that site. \
-                 Then copy \
-                 the file there, and run `waypost join FILE`."
-            ),
-            None => format!(
-                "The invitation for \"{name}\" is in {out:?}. It is a secret: take it to that site, and run `waypost \
-                 join FILE`."
-            ),
-        });
-        if self.replace {
-            say_revoked("The old key", is_running, &still_members);
-        }
-        let remedy = if self.client { "invite again" } else { "join" };
-        if let Some(caveat) = caveat {
-            say(format!("warning: {caveat}, {remedy} with --peer ADDR"));
-        }
+        let appoint =
+            |authority: &mut Authority| Ok(self.names.iter().try_for_each(|it| authority.appoint(it))?);
+        let is_running = self.signer.sign(&Site::open_anyway(dir)?.0, appoint).await?;
+        let when = if is_running { "" } else { ", once this site's agent is started" };
+        self.names.iter().for_each(|name| say(format!("\"{name}\" may administer other sites{when}.")));
         Ok(())
     }
-
-    fn role(&self) -> anyhow::Result<Role> {
-        Ok(match self {
-            Self { client: true, .. } => Role::Client(self.limits.limit()?),
-            Self { can_invite: true, .. } => Role::Inviter,
-            Self { leaf: true, .. } => Role::Leaf,
-            Self { relay_only: true, .. } => Role::RelayOnly,
-            _ => Role::Site,
-        })
-    }
-
-    fn is_for_several(&self) -> bool {
-        self.file.is_some() || self.names.len() > 1
-    }
-
-    /// Each name to invite, with the path of the file to write for it.
-    fn outs(&self) -> anyhow::Result<Vec<(SiteName, PathBuf)>> {
-        if !self.is_for_several() {
-            return Ok(vec![(self.names[0].clone(), self.out.clone())]);
-        } else if self.key.is_some() {
-            return Err(
-                Exit::Usage.because("a key belongs to one site; with --key, invite one name at a time")
-            );
-        }
-        let (listed, mut seen) = (self.file.as_deref().map(read_names).transpose()?, BTreeSet::new());
-        let names: Vec<_> = self.names.iter().cloned().chain(listed.into_iter().flatten()).collect();
-        ensure!(
-            (1..=MAX_NAMES).contains(&names.len()),
-            "there are {} names; give from 1 to {}",
-            names.len(),
-            MAX_NAMES
-        );
-        let out = |name: SiteName| {
-            ensure!(
-                seen.insert(name.clone()),
-                "\"{name}\" is given twice (names ignore letter case); remove one"
-            );
-            Ok((
-                name.clone(),
-                self.out.join(format!("{name}.{}", if self.client { "client" } else { "invite" })),
-            ))
-        };
-        names.into_iter().map(out).collect()
-    }
-}
-
-/// Reads a list of names. Quotes and separators around a name are ignored, so a one-column CSV file works too.
-fn read_names(path: &Path) -> anyhow::Result<Vec<SiteName>> {
-    let text = text::read(path, MAX_NAMES_FILE).with_context(|| format!("cannot read {path:?}"))?;
-    let is_padding = |c: char| c.is_whitespace() || "\",;".contains(c);
-    let lines = (1..).zip(text.lines()).map(|(number, line)| (number, line.trim_matches(is_padding)));
-    let named = lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
-    named
-        .map(|(number, line)| {
-            line.parse().with_context(|| format!("{path:?}, line {number}: {line:?} is not a valid name"))
-        })
-        .collect()
-}
-
-/// The address to put in an invitation when `--peer` is not given, and a warning if that address is a guess or missing.
-fn own_address(config: &Config) -> (Vec<PeerAddress>, Option<String>) {
-    let listen = config.listen.as_ref().and_then(|listen| listen[0].clone().try_into().ok());
-    if let Some(address) = config.advertise.clone().or(listen) {
-        return (vec![address], None);
-    }
-    let system = rustix::system::uname();
-    let host = system.nodename().to_string_lossy();
-    let guess = config.listen.as_ref().and_then(|listen| format!("{host}:{}", listen[0].port()).parse().ok());
-    let caveat = match &guess {
-        Some(address) => format!(
-            "this site listens on every interface and has no `advertise` in waypost.toml, so the file uses its \
-             host name: {address}. If the other machine cannot reach that address"
-        ),
-        None => "this site has no fixed address, so the file names none; to add one".to_owned(),
-    };
-    (guess.into_iter().collect(), Some(caveat))
 }
 
 /// Revoke the key of a site or a remote client, throughout the mesh
@@ -261,7 +136,7 @@ pub(crate) struct Revoke {
 impl Revoke {
     pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
         let (Self { name, and_invited, signer }, site, mut still_members) =
-            (self, Site::open(dir)?, Vec::new());
+            (self, Site::open_anyway(dir)?.0, Vec::new());
         ensure!(
             name != *site.name(),
             "\"{name}\" is this site, which would be cut off before it had told any other; revoke it at another"
@@ -281,7 +156,7 @@ impl Revoke {
     }
 }
 
-fn say_revoked(what: &str, is_running: bool, still_members: &[Holder]) {
+pub(super) fn say_revoked(what: &str, is_running: bool, still_members: &[Holder]) {
     let when = if is_running {
         "Other sites are being told"
     } else {

@@ -13,20 +13,28 @@ mod dead;
 mod demo;
 mod doctor;
 mod drain;
+mod fleet;
+mod invite;
 mod ior;
 mod large;
 mod links;
+mod logs;
 mod losses;
 mod manual;
 mod members;
+mod names;
 mod options;
 mod owner;
+mod peek;
 mod printing;
 mod recv;
 mod reload;
+mod remote;
 mod report;
+mod selector;
 mod send;
 mod serve;
+mod served;
 mod settle;
 mod setup;
 mod sim;
@@ -39,6 +47,7 @@ mod tokens;
 mod topics;
 mod trace;
 
+pub(crate) use self::remote::Remote;
 pub(crate) use self::target::Target;
 
 #[derive(clap::Subcommand)]
@@ -46,7 +55,7 @@ pub(crate) enum Command {
     Demo(demo::Demo),
     Init(setup::Init),
     Key(setup::Key),
-    Invite(members::Invite),
+    Invite(invite::Invite),
     Join(setup::Join),
     Agent(agent::Agent),
     Check(setup::Check),
@@ -54,7 +63,10 @@ pub(crate) enum Command {
     Backup(backup::Backup),
     Restore(backup::Restore),
     Store(store::Store),
+    Members(members::Members),
+    Appoint(members::Appoint),
     Revoke(members::Revoke),
+    Fleet(fleet::Fleet),
     Token(tokens::TokenCommand),
     Drain(drain::Drain),
     Send(send::Send),
@@ -89,6 +101,7 @@ pub(crate) enum Command {
     Trace(trace::Trace),
     Ping(trace::Ping),
     Doctor(doctor::Doctor),
+    Logs(logs::Logs),
     Bench(bench::Bench),
     Sim(sim::Sim),
     Completions(manual::Completions),
@@ -115,12 +128,16 @@ impl Command {
             Self::Key(command) => command.run(&target.dir()?),
             Self::Invite(command) => command.run(&target.dir()?).await,
             Self::Revoke(command) => command.run(&target.dir()?).await,
-            Self::Token(command) => command.run(&target.dir()?).await,
+            Self::Members(command) => command.run(target).await,
+            Self::Appoint(command) => command.run(&target.dir()?).await,
+            Self::Fleet(command) => command.run(target).await,
+            Self::Logs(command) => command.run(&target.dir()?).await,
+            Self::Token(command) => command.run(target).await,
             Self::Drain(command) => command.run(target).await,
             Self::Join(command) => command.run(&target.dir()?),
             Self::Agent(command) => command.run(&target.dir()?).await,
-            Self::Check(command) => command.run(&target.dir()?),
-            Self::Reload(command) => command.run(&target.dir()?).await,
+            Self::Check(command) => command.run(&target.dir()?).await,
+            Self::Reload(command) => command.run(target).await,
             Self::Backup(command) => command.run(&target.dir()?).await,
             Self::Restore(command) => command.run(&target.dir()?).await,
             Self::Store(command) => command.run(&target.dir()?).await,

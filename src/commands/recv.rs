@@ -85,6 +85,9 @@ pub(super) struct Source {
 }
 
 impl Source {
+    pub(super) fn queue(&self) -> &QueueName {
+        &self.queue
+    }
     pub(super) fn consume(&self, client: &Client) -> anyhow::Result<Consuming> {
         let consuming = client.consume(in_group(&self.queue, self.group.as_deref())?).offset(self.offset);
         Ok(match &self.filter {

@@ -1,8 +1,6 @@
 //! `waypost reload`: asks the running agent to load its config again. The agent's side is in `agent.rs`.
 
-use std::path::Path;
-
-use waypost_mcl::Client;
+use super::Target;
 
 use super::connection::Wait;
 use crate::terminal::{print_line, say};
@@ -25,8 +23,8 @@ pub(crate) struct Reload {
 }
 
 impl Reload {
-    pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
-        let agent = Client::connect(dir).timeout(self.wait.timeout).await?;
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        let agent = target.in_folder()?.connect().timeout(self.wait.timeout).await?;
         let restart_for = agent.reload().timeout(self.wait.timeout).await?;
         restart_for.iter().for_each(|name| say(format!("warning: {}", needs_restart(name))));
         if self.json {

@@ -184,11 +184,15 @@ fn describe_incoming(incoming: &[Incoming]) -> String {
 
 fn describe_contracts(contracts: &[ContractStatus]) -> String {
     let row = |it: &ContractStatus| {
-        let [on_time, late, degraded, refused] =
-            [it.on_time, it.late, it.degraded, it.refused].map(|n| n.to_string());
-        [it.name.to_string(), on_time, late, degraded, refused, format!("{:.1}", it.benefit)]
+        let [on_time, late, overdue, degraded, refused] =
+            [it.on_time, it.late, it.overdue, it.degraded, it.refused].map(|n| n.to_string());
+        [it.name.to_string(), on_time, late, overdue, degraded, refused, format!("{:.1}", it.benefit)]
     };
-    table(["CONTRACT", "ON TIME", "LATE", "DEGRADED", "REFUSED", "BENEFIT"], contracts.iter().map(row), "")
+    table(
+        ["CONTRACT", "ON TIME", "LATE", "OVERDUE", "DEGRADED", "REFUSED", "BENEFIT"],
+        contracts.iter().map(row),
+        "",
+    )
 }
 
 /// Formats a duration in its two largest units, such as `2h 14m`.

@@ -1,12 +1,11 @@
 //! `waypost init`, `key`, `join` and `check`: the commands that work on a site's folder and need no agent.
 
-use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 
 use waypost_mcl::SiteName;
 use waypost_site::{HostPort, Invitation, JoinRequest, PeerAddress, Site, SiteAddresses};
 
-use crate::terminal::say;
+use crate::terminal::{print, say};
 
 /// Create the first site of a new mesh
 ///
@@ -16,7 +15,8 @@ use crate::terminal::say;
 #[command(after_help = "\
 Examples:
   waypost init --site hq
-  waypost init --site hq --listen 0.0.0.0:7500 --advertise hq.example.com:7500")]
+  waypost init --site hq --listen 0.0.0.0:7500 --advertise hq.example.com:7500
+  waypost init --site hq --mesh-key /media/safe/mesh.key    # in place of a lost first site")]
 pub(crate) struct Init {
     /// The site's name: letters and digits of any script, '-', '_' and '.'
     #[arg(long, value_name = "NAME")]
@@ -30,15 +30,25 @@ pub(crate) struct Init {
     /// Serve the HTTP API at this address; its token is written to http.token in the site's folder
     #[arg(long, value_name = "ADDR")]
     http: Option<HostPort>,
+    /// Make the site a first site of the existing mesh that has this key; it takes over the name from any earlier site
+    #[arg(long, value_name = "FILE")]
+    mesh_key: Option<PathBuf>,
 }
 
 impl Init {
     pub(crate) fn run(self, dir: &Path) -> anyhow::Result<()> {
-        let site = Site::init(
-            dir,
-            self.site,
-            &SiteAddresses { listen: Some(self.listen), advertise: self.advertise, http: self.http },
-        )?;
+        let reach = SiteAddresses { listen: Some(self.listen), advertise: self.advertise, http: self.http };
+        if let Some(mesh_key) = &self.mesh_key {
+            let site = Site::rebuild(dir, self.site, &reach, mesh_key)?;
+            say(format!(
+                "Site \"{}\" of mesh {} is in {dir:?}, with a new key.\n\
+                 Start it with `waypost agent` at the address that the other sites dial, and apply the fleet file again.",
+                site.name(),
+                site.identity().mesh(),
+            ));
+            return Ok(());
+        }
+        let site = Site::init(dir, self.site, &reach)?;
         say(format!(
             "Site \"{}\" of the new mesh {} is in {dir:?}.\n\
              Start it with `waypost agent`, and add sites with `waypost invite NAME --out FILE`.",
@@ -134,12 +144,22 @@ pub(crate) struct Check {
 }
 
 impl Check {
-    pub(crate) fn run(self, dir: &Path) -> anyhow::Result<()> {
+    pub(super) fn names_file(&self) -> bool {
+        self.file.is_some()
+    }
+
+    pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
         let config = match &self.file {
             Some(file) => waypost_site::load_config(file)?,
-            None => Site::open(dir)?.config().clone(),
+            None => {
+                let site = Site::open(dir)?;
+                if site.has_fleet_part() {
+                    say("This is waypost.toml together with the site's part of the fleet config.");
+                }
+                site.config().clone()
+            }
         };
         let text = if self.json { serde_json::to_string(&config)? + "\n" } else { config.to_toml() };
-        Ok(stdout().write_all(text.as_bytes())?)
+        Ok(print(text).await?)
     }
 }

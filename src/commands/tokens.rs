@@ -1,12 +1,11 @@
 //! `waypost token`, and the permission options that it shares with `invite --client`.
 
-use std::path::Path;
-
 use serde_json::json;
 use waypost_mcl::SiteName;
 use waypost_mcl::access::{Limit, PATTERN_BYTES, PATTERNS};
 use waypost_site::{Site, Token, Tokens};
 
+use super::Target;
 use super::report::table;
 use crate::exit::Exit;
 use crate::terminal::{print_line, say};
@@ -86,8 +85,9 @@ enum Action {
 }
 
 impl TokenCommand {
-    pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
-        let site = Site::open(dir)?;
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        let dir = &target.dir()?;
+        let site = Site::open_anyway(dir)?.0.acting_for(&target.who());
         match self.action {
             Action::Create { name, limits } => {
                 print_line(site.create_token(&name, limits.limit()?)?).await?;

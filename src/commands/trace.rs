@@ -114,6 +114,7 @@ pub(crate) struct Cancel {
 
 impl Cancel {
     pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        let target = &if self.id.is_of_order() { target.administering() } else { target.clone() };
         let cancelled = self.report.ask(target, |client| client.cancel(&self.id)).await?;
         let trace = format!("waypost trace {}{}", self.id, target.shell_option());
         let ending = match cancelled {

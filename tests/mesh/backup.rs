@@ -34,7 +34,16 @@ fn backup_contains_the_whole_site_whether_or_not_the_agent_runs() {
         serde_json::from_str(&site.command("backup --json").arg(&stopped).ok()).unwrap();
     assert_eq!(
         contents["files"],
-        json!(["audit.log", "hook.secret", "mesh.key", "price.sh", "site.key", "waypost.toml"])
+        json!([
+            "audit.log",
+            "hook.secret",
+            "last-good.toml",
+            "mesh.key",
+            "papers",
+            "price.sh",
+            "site.key",
+            "waypost.toml"
+        ])
     );
     site.command("backup").arg(&stopped).fails(1, "overwrites nothing");
     site.start();

@@ -86,7 +86,7 @@ fn reports_bad_config_before_a_restart() {
     wait_for_finding(&hq, "bad-config", "max_bytes");
     // Other sites learn that the config is faulty, but nothing of its contents.
     let fleet = hq.json("sites --health --json");
-    assert_eq!(fleet["sites"][0]["why"], "waypost.toml is faulty, so the agent would not start");
+    assert_eq!(fleet["sites"][0]["why"], "waypost.toml is faulty, so the agent uses the last good config");
     hq.stop();
     assert_eq!(findings(&hq).iter().map(|it| &it["kind"]).collect::<Vec<_>>(), ["bad-config", "no-agent"]);
 

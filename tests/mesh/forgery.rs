@@ -95,11 +95,11 @@ fn sign_as(signer: &Signer, frame: &[u8], origin: &str, claimed: &str) -> Option
 /// Applies `change` to the liar's own link record, and signs the record again.
 fn change_record(signer: &Signer, frame: &[u8], change: fn(&mut Record)) -> Option<Bytes> {
     let ((kind, signed), tail) = wire::decode_first::<(u8, Bytes)>(frame).ok()?;
-    let (mut record, can_decrypt): (Record, bool) =
+    let (mut record, release): (Record, [u16; 3]) =
         wire::decode(&wire::decode::<Signed>(&signed).ok()?.0).ok()?;
     let is_own = kind == RECORD && record.site.as_str() == "liar";
     change(&mut record);
-    let data = wire::encode(&(record, can_decrypt));
+    let data = wire::encode(&(record, release));
     let signed = wire::encode(&(&data, signer.sign(Purpose::Record, &data)));
     is_own.then(|| [&wire::encode(&(kind, signed)), tail].concat().into())
 }

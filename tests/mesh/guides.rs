@@ -98,3 +98,8 @@ fn patterns_from_other_brokers_work() {
 fn misaddressed_and_rejected_message_is_recovered() {
     run_guide("troubleshooting");
 }
+
+#[test]
+fn sites_are_run_from_head_office() {
+    run_guide("one-seat");
+}

@@ -76,6 +76,8 @@ fn every_route_needs_a_token_and_matches_its_description() {
             api.post("/v1/send/held", "x").is(202);
             let lease = api.post("/v1/queues/held/receive", "").json(200)[0]["lease"].take();
 
+            let id =
+                if path.starts_with("/v1/commands") { site.ok("--on solo --async status") } else { dead };
             let samples = [
                 ("address", "q"),
                 ("queue", "q"),
@@ -83,7 +85,7 @@ fn every_route_needs_a_token_and_matches_its_description() {
                 ("pattern", "t"),
                 ("site", "solo"),
                 ("name", "l"),
-                ("id", &dead),
+                ("id", &id),
                 ("lease", lease.as_str().unwrap()),
             ];
             let target = samples
@@ -96,6 +98,7 @@ fn every_route_needs_a_token_and_matches_its_description() {
                 "add_subscription" | "remove_subscription" => (String::new(), "queue=q"),
                 "retry_dead" | "purge_dead" => (String::new(), "all"),
                 "redirect" => (String::new(), "to=solo"),
+                "run_command" => (r#"["status"]"#.into(), ""),
                 _ => (if operation["requestBody"].is_object() { "x".into() } else { String::new() }, ""),
             };
             let ask = |api: &crate::harness::Web, query: &str| {

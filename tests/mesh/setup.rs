@@ -40,6 +40,8 @@ fn site_files_are_readable_only_by_their_owner() {
         "agent.sock",
         "audit.log",
         "disk.sock",
+        "last-good.toml",
+        "log.encrypted",
         "mesh.key",
         "papers",
         "site.key",

@@ -11,7 +11,7 @@ const CALLS: &str = "openat,?open,mkdirat,?mkdir,?renameat,renameat2,?rename,lin
                      write,writev,pwrite64,pwritev,sendto,sendmsg,fsync,fdatasync,exit_group";
 
 /// Files that need not be synced, because no guarantee depends on them.
-const EXEMPT: [&str; 4] = ["agent.lock", "store.reserve", "store.synced", "audit.log"];
+const EXEMPT: [&str; 5] = ["agent.lock", "log.encrypted", "store.reserve", "store.synced", "audit.log"];
 
 /// An strace command, to which the caller adds options and a program. Every path given to the program must be absolute.
 pub(crate) fn strace(output: &Path) -> Invocation {

@@ -165,7 +165,7 @@ impl Backup {
 
     /// Starts a dump of the site's store in PostgreSQL. Returns `None` if the site has no such store.
     async fn dump_database(&self) -> Result<Option<Dump>, BackupError> {
-        let site = Site::open(&self.dir)?;
+        let site = Site::open_anyway(&self.dir)?.0;
         let Some(database) = site.store_database()? else { return Ok(None) };
         postgres::dump(&site, &database)
             .await

@@ -156,7 +156,7 @@ async fn admit_site(connected: Connected, from: IpAddr, admission: &Admission) -
         return Ok(());
     }
     if let (Role::Listener(place), Some(_)) = (&mut link.keepalive.role, &link.extension) {
-        *place = Some(if link.peer.member.leaf { &admission.leaves } else { &admission.relays }.join());
+        *place = Some(if link.peer.member.is_leaf() { &admission.leaves } else { &admission.relays }.join());
     }
     context.events.send(Event::Link(Box::new(link))).await;
     Ok(())

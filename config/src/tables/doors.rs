@@ -19,7 +19,7 @@ use crate::text::Fault;
 pub(super) const DOORS: usize = 256;
 
 /// What is printed in place of a secret.
-pub(super) const HIDDEN: &str = "***";
+pub(crate) const HIDDEN: &str = "***";
 
 /// How many messages a door works on at once: from 1 to 256.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

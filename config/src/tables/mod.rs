@@ -46,6 +46,7 @@ pub use self::amqp::AmqpConfig;
 pub use self::contract::{ContractConfig, ContractLevel};
 pub use self::dialling::{Bind, KEEPALIVES, Transport};
 use self::doors::DOORS;
+pub(crate) use self::doors::HIDDEN;
 pub use self::doors::{DeferredConfig, TriggerConfig, Url, Workers};
 pub use self::folder::FolderConfig;
 pub use self::giop::GiopConfig;
@@ -80,6 +81,8 @@ const SITE_KEYS: &[&str] = &[
     "aging",
     "aging_share",
     "trouble_after",
+    "remote_admin",
+    "fleet_host_access",
 ];
 
 /// The most rules. Every send is matched against each of them.
@@ -113,6 +116,10 @@ pub struct Config {
     pub aging_share: Share,
     /// How long messages may be stuck or unread before that is reported as a problem.
     pub trouble_after: Period,
+    /// Whether the site carries out the commands of admin sites, and takes their fleet config.
+    pub remote_admin: bool,
+    /// Whether the fleet config may run programs on this machine, and name its files and folders.
+    pub fleet_host_access: bool,
     /// The database that holds the store, if that is not in the site's folder.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub store: Option<StoreConfig>,
@@ -184,6 +191,8 @@ impl Default for Config {
             aging: Period(step),
             aging_share: Share(share),
             trouble_after: Period(Settings::with_max_bytes(0).trouble_after),
+            remote_admin: true,
+            fleet_host_access: false,
             store: None,
             peers: Vec::new(),
             queues: BTreeMap::new(),
@@ -285,6 +294,7 @@ impl Config {
             default_route: self.default_route.clone(),
             dials: self.peers.iter().map(PeerConfig::dial).collect(),
             auto_create: self.auto_create,
+            remote_admin: self.remote_admin,
             aging: Aging { step: self.aging.get(), share: self.aging_share.get() },
             trouble_after: self.trouble_after.get(),
             rules: self.rules.iter().map(|rule| rule.settings(site)).collect(),

@@ -1,7 +1,7 @@
 //! The `[topic.PATTERN]` table, and the site patterns that `allow_from` and `allow_to` take.
 
 use serde::{Deserialize, Serialize};
-use waypost_mcl::{NameError, Pattern, SiteName};
+use waypost_mcl::{NameError, Pattern, site_pattern};
 
 use crate::settings::{Sites, TopicSettings};
 use crate::text::Fault;
@@ -18,7 +18,7 @@ impl TryFrom<String> for SitePattern {
     type Error = NameError;
 
     fn try_from(text: String) -> Result<Self, NameError> {
-        text.replace(['*', '?'], "0").parse::<SiteName>().map(|_| Self(waypost_routing::fold(&text)))
+        site_pattern(&text).map(Self)
     }
 }
 

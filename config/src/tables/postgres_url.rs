@@ -49,7 +49,12 @@ impl FromStr for PostgresUrl {
         let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
         let (authority, database) = rest.split_once('/').unwrap_or((rest, ""));
         let (login, hosts) = authority.split_at(authority.find('@').map_or(0, |at| at + 1));
-        if hosts.contains('@') || database.contains('@') || hosts.split(',').count() > MOST_SERVERS {
+        let is_cut_login = login.is_empty() && query.contains('@');
+        if is_cut_login
+            || hosts.contains('@')
+            || database.contains('@')
+            || hosts.split(',').count() > MOST_SERVERS
+        {
             return Err(FORM);
         }
 

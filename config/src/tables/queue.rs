@@ -17,6 +17,9 @@ use crate::text::Fault;
 /// The most queue patterns. The name of each new queue is matched against all of them.
 const PATTERNS: usize = 1000;
 
+const RESERVED: &str =
+    "names that start with \"waypost.admin.\" are reserved for admin sites; use another name";
+
 /// The name of a `[queue.NAME]` table: a queue's name, or a pattern in which `*` stands for any text and `?` for one
 /// character.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -94,6 +97,9 @@ pub enum WhenFull {
 
 impl QueueConfig {
     pub(super) fn check(&self, name: &QueuePattern, config: &Config) -> Result<(), Fault> {
+        if name.exact().iter().chain(&self.alias).any(QueueName::is_for_admins) {
+            return Err(Fault::new(RESERVED));
+        }
         if self.when_full == Some(WhenFull::Refuse) && self.max_messages.is_none() && self.max_bytes.is_none()
         {
             let message = "when_full has no effect on a queue without a limit; add max_messages or max_bytes";
@@ -158,7 +164,9 @@ impl QueueConfig {
 /// Checks that the `queue` key of a subscription or a door names a permanent queue that exists or can be created.
 pub(super) fn check_permanent(queue: &QueueName, settings: &Settings) -> Result<(), Fault> {
     let queue = settings.resolve(queue);
-    let why = if queue.is_temporary() || queue.group().is_some() {
+    let why = if queue.is_for_admins() {
+        RESERVED.into()
+    } else if queue.is_temporary() || queue.group().is_some() {
         "temporary queues and consumer groups are created only by consumers; name a plain queue or a stream"
             .into()
     } else if !settings.auto_create && settings.queue(queue).is_none() {

@@ -60,7 +60,7 @@ impl Visitor<'_> for SizeVisitor {
 pub struct Period(pub(super) Duration);
 
 impl Period {
-    pub(super) fn seconds<const COUNT: u64>() -> Self {
+    pub(crate) fn seconds<const COUNT: u64>() -> Self {
         Self(Duration::from_secs(COUNT))
     }
 

@@ -60,6 +60,10 @@ impl ValueError {
         }
     }
 
+    pub(crate) fn is_missing_key(&self) -> bool {
+        matches!(self.kind, Kind::MissingKey(_))
+    }
+
     fn new(kind: Kind) -> Self {
         Self { kind, place: None }
     }
@@ -396,7 +400,7 @@ mod tests {
                 "\"aging_share\" cannot be text; give a number from 0 to 1, such as 0.25",
             ),
             ("auto_create = 'no'", "\"auto_create\" cannot be text; give true or false, without quotes"),
-            ("listen = 7400", "\"listen\" cannot be the number 7400; give text in quotes"),
+            ("advertise = 7400", "\"advertise\" cannot be the number 7400; give text in quotes"),
             ("site = 10:30:00", "\"site\" cannot be a date or a time of day; give text in quotes"),
             ("[[http]]", "\"http\" cannot be a list; give a table headed [http]"),
             (

@@ -18,9 +18,9 @@ pub use self::deserializer::{ValueError, deserialize};
 
 /// What is wrong with a TOML text, and where.
 #[derive(Debug, thiserror::Error)]
-#[error("line {line}: {message}")]
+#[error("{}: {message}", if *line == 0 { "with the fleet config".into() } else { format!("line {line}") })]
 pub struct TomlError {
-    /// The line, counted from 1.
+    /// The line, counted from 1. It is 0 for an error that arises only when a config is combined with the fleet's.
     pub line: usize,
     /// The cause, and the remedy where one is known.
     pub message: String,
@@ -34,6 +34,14 @@ impl TomlError {
         // The message may quote the file, and will be printed on a terminal.
         let message = message.replace(char::is_control, "\u{fffd}");
         Self { line, message, unknown_key: None }
+    }
+
+    /// Converts an error in a value, finding its line in `text`.
+    pub(crate) fn of_value(text: &str, error: &ValueError) -> Self {
+        Self {
+            unknown_key: error.unknown_key().map(str::to_owned),
+            ..Self::at(text, error.offset(), error.to_string())
+        }
     }
 
     /// Converts a syntax error from the `toml` crate, finding its line in `text`.
@@ -82,10 +90,7 @@ impl Fault {
 
 /// Parses `text` and converts it to a `T`.
 pub fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T, TomlError> {
-    deserialize(toml_table(text)?).map_err(|error| TomlError {
-        unknown_key: error.unknown_key().map(str::to_owned),
-        ..TomlError::at(text, error.offset(), error.to_string())
-    })
+    deserialize(toml_table(text)?).map_err(|error| TomlError::of_value(text, &error))
 }
 
 /// Parses `text` and puts its keys in lower case. A caller that merges several texts uses this, then [`deserialize`].

@@ -7,6 +7,7 @@ mod diagnostics;
 mod fleet;
 mod health;
 mod losses;
+mod members;
 mod requests;
 mod resending;
 mod selection;

@@ -8,7 +8,7 @@ use waypost_mcl::protocol::{Admin, Answer, Rest};
 
 use super::diagnostics::Diagnostics;
 use super::fleet::FleetMonitor;
-use super::{resending, selection, status};
+use super::{members, resending, selection, status};
 use crate::links::Links;
 use crate::mailboxes::{DeadRow, Mailboxes, Replies};
 use crate::mesh::Mesh;
@@ -47,6 +47,19 @@ impl Administration {
                 let found = tx.store.lowest::<DeadRow>(&Table::DeadLetters.key().message(&id))?;
                 let row = found.ok_or(Refusal::UnknownDeadLetter(id))?;
                 Answer::DeadLetter(row.report(tx).into(), row.message(&tx.store)?.into())
+            }
+            Admin::ShowDeadCopy(id, to) => {
+                let row = DeadRow::load(&tx.store, &id, &to)?.ok_or(Refusal::UnknownDeadLetter(id))?;
+                Answer::DeadLetter(row.report(tx).into(), row.message(&tx.store)?.into())
+            }
+            Admin::RetryDeadCopies(copies) => {
+                let rows = selection::dead_copies(&tx.store, copies)?;
+                resending::retry(tx, mesh, broker, &rows, Rest::Done)?
+            }
+            Admin::PurgeDeadCopies(copies) => {
+                let rows = selection::dead_copies(&tx.store, copies)?;
+                rows.iter().try_for_each(|row| dead.remove(tx, row))?;
+                done(rows.len() as u64)
             }
             Admin::ListDead(selection) => {
                 let (rows, rest) = selection::dead_letters(&tx.store, &selection)?;
@@ -108,6 +121,11 @@ impl Administration {
             }
             Admin::Redirect { from, to } => resending::redirect(tx, mesh, broker, &from, &to)?,
             Admin::Membership => Answer::Membership(mesh.membership.enrolments()),
+            Admin::Members => Answer::Members(members::report(tx, mesh)),
+            Admin::Appointment => match mesh.membership.appointment(&tx.site) {
+                Some(appointment) => Answer::Part(appointment.clone()),
+                None => return Err(Refusal::NotAdminSite(tx.site.clone()).into()),
+            },
             Admin::Enrol(enrolments) => {
                 done(enrolments.iter().filter(|it| mesh.enrol(&mut tx.store, it)).count() as u64)
             }

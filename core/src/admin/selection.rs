@@ -7,11 +7,11 @@ use std::collections::BTreeSet;
 use serde::de::DeserializeOwned;
 use waypost_mcl::limits::BATCH;
 use waypost_mcl::protocol::{Rest, Selection};
-use waypost_mcl::{MessageId, Refusal};
+use waypost_mcl::{Address, MessageId, Refusal};
 
 use crate::mailboxes::replies::Row;
 use crate::mailboxes::{DeadRow, Replies};
-use crate::model::Refusable;
+use crate::model::{Refusable, Result};
 use crate::store::{Store, Table};
 
 /// One page of the selected rows of a table that is keyed by message id, and where the next page starts.
@@ -55,10 +55,19 @@ pub(super) fn dead_letters(store: &Store, selection: &Selection) -> Refusable<(V
     Ok((rows, rest))
 }
 
+/// Those of the named dead letters that exist, each once.
+pub(super) fn dead_copies(store: &Store, copies: Vec<(MessageId, Address)>) -> Result<Vec<DeadRow>> {
+    let mut seen = BTreeSet::new();
+    let distinct = copies.iter().filter(|copy| seen.insert(*copy));
+    distinct.filter_map(|(id, to)| DeadRow::load(store, id, to).transpose()).collect()
+}
+
 /// One page of the selected replies. A reply is in no queue, so a selection by queue matches none.
 pub(super) fn replies(store: &Store, selection: &Selection) -> Refusable<(Vec<Row>, Rest)> {
     let (mut rows, rest) =
         select::<Row>(store, Table::Replies, selection, |it| &it.request, Refusal::UnknownRequest)?;
-    rows.retain(|row| selection.queue.is_none() && Replies::report(row).is_some());
+    // Orders are selected only by their ids, so that forgetting all replies does not lose track of them.
+    let is_selected = |row: &Row| !selection.ids.is_empty() || !row.request.is_of_order();
+    rows.retain(|row| selection.queue.is_none() && Replies::report(row).is_some() && is_selected(row));
     Ok((rows, rest))
 }

@@ -39,7 +39,12 @@ pub(crate) fn status(tx: &Txn, mesh: &Mesh, broker: &Broker, diagnostics: &Diagn
         stored_bytes: tx.quota.used(),
         max_bytes: tx.settings.max_bytes,
         destinations: destinations.into_values().collect(),
-        contracts: tx.settings.contracts.keys().map(|name| diagnostics.contracts.status(name)).collect(),
+        contracts: tx
+            .settings
+            .contracts
+            .keys()
+            .map(|name| diagnostics.contracts.status(name, broker.outbox.overdue(name)))
+            .collect(),
         incoming: broker.inbox.incoming(),
         clones: mesh.cloned.iter().cloned().collect(),
         draining: mesh.router.is_draining(),

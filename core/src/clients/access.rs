@@ -8,17 +8,16 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use waypost_mcl::access::{Grant, Limit, Lineage};
+use waypost_mcl::administration::{ADMINISTRATOR_MARK, COUNTING_BITS, Heading};
 use waypost_mcl::protocol::{Admin, Batch, Request, Selection};
-use waypost_mcl::{Lease, MessageId, Offset, Pattern, QueueName, Recipients, Refusal, ReplyTo, Subscription};
+use waypost_mcl::{
+    Address, Lease, MessageId, Offset, Pattern, QueueName, Recipients, Refusal, ReplyTo, Subscription, wire,
+};
 
 use crate::mesh::Mesh;
 use crate::model::{Rejection, Result, SENDER_BYTES};
 use crate::store::{Store, Table};
 use crate::txn::Txn;
-
-/// The low bits of a message id's counter, which count messages. The bits above them name the limited client that sent
-/// the message, so a client can be confined to its own messages and replies without a row for each.
-const COUNTING_BITS: u32 = 44;
 
 /// The length of the name of a temporary queue that a client has drawn at random. Any client may read such a queue,
 /// since only its creator can know the name.
@@ -34,7 +33,7 @@ pub(crate) struct Identity {
     /// Whether the client is the folder's owner, rather than a remote client or a door that acts for a token.
     pub(super) is_owner: bool,
     /// The number that is added to the counter of each id that the client is given. It is zero unless the client is
-    /// limited. See [`COUNTING_BITS`].
+    /// limited or an administrator. See [`COUNTING_BITS`].
     pub(super) mark: u64,
     /// Why the credentials were rejected when the client connected. Such a client has no mark, so the rejection stands
     /// for the whole connection, even if the credentials become valid.
@@ -53,10 +52,30 @@ impl Identity {
     /// The identity of a remote client, or of a door that acts for a token if there is no `lineage`.
     pub(crate) fn new(tx: &mut Txn, mesh: &mut Mesh, grant: Grant, lineage: Option<Lineage>) -> Result<Self> {
         let rejection = lineage.as_ref().and_then(|lineage| mesh.admit(&mut tx.store, lineage).err());
+        if let Some(lineage) = lineage.as_ref().filter(|_| rejection.is_none()) {
+            mesh.membership.record_connection(&mut tx.store, &lineage.holder.name, tx.now);
+        }
         let is_marked = grant.limit.is_some() && rejection.is_none();
         let mark = if is_marked { number_of(&mut tx.store, &grant.who)? << COUNTING_BITS } else { 0 };
         let sender = Some(sender_of(&grant));
         Ok(Self { grant, sender, lineage, is_owner: false, mark, rejection })
+    }
+
+    /// Makes the client an administrator, if it is the owner or has been appointed. No door does that for the messages which
+    /// it passes on, so no address that a door's caller chooses can reach the queues for admin sites.
+    pub(super) fn become_administrator(&mut self, mesh: &Mesh, who: String) {
+        let is_appointed =
+            self.lineage.as_ref().is_some_and(|it| mesh.membership.appointment(&it.holder.name).is_some());
+        if self.is_owner {
+            self.grant.who = who;
+        }
+        if self.is_owner || (is_appointed && self.grant.limit.is_none()) {
+            self.mark = ADMINISTRATOR_MARK << COUNTING_BITS;
+        }
+    }
+
+    fn is_administrator(&self) -> bool {
+        self.mark >> COUNTING_BITS == ADMINISTRATOR_MARK
     }
 
     /// The grant under which a request is made: the client's own, or that of the caller for whom a door acts.
@@ -75,6 +94,10 @@ impl Identity {
         let grant = self.acting_in(request);
         let allowed = match &grant.limit {
             _ if is_owner_only(request) && !self.is_owner => return Err(Refusal::NotLocal),
+            _ if concerns_orders(request) && !self.is_administrator() => Err(
+                "do that; only `waypost --on` may, as the site's owner or as a client invited with --admin"
+                    .into(),
+            ),
             Some(limit) if !limit.is_read_only() || matches!(request, Request::DoorTransaction(_)) => {
                 Check { tx, limit, mark: self.mark }.request(request)
             }
@@ -103,6 +126,32 @@ fn goes_beyond_relaying(request: &Request) -> bool {
     )
 }
 
+/// Whether a request names one of the queues for admin sites, or an order that has been sent to one.
+fn concerns_orders(request: &Request) -> bool {
+    let names_queue = |Batch { to, options, .. }: &Batch| {
+        let reply_queue =
+            if let Some(ReplyTo::Queue(to)) = &options.reply_to { Some(to.queue()) } else { None };
+        to.queue().into_iter().chain(reply_queue).any(QueueName::is_for_admins)
+    };
+    let are_on_orders =
+        |verdicts: &[(Lease, _)]| verdicts.iter().any(|(lease, _)| lease.place().queue.is_for_admins());
+    request.batches().iter().any(names_queue)
+        || match request {
+            Request::Consume { queue, .. } => queue.is_for_admins(),
+            Request::Settle(verdicts) | Request::Transaction { verdicts, .. } => are_on_orders(verdicts),
+            Request::Poll { request: id, .. } | Request::Cancel(id) => id.is_of_order(),
+            Request::Admin(Admin::OpenQueue { queue, .. } | Admin::PurgeQueue { queue, .. }) => {
+                queue.is_for_admins()
+            }
+            Request::Admin(Admin::Subscribe(it)) => it.queue.is_for_admins(),
+            Request::Admin(Admin::ShowLeased(lease)) => lease.place().queue.is_for_admins(),
+            Request::Admin(Admin::ForgetReplies(selection)) => {
+                selection.ids.iter().any(MessageId::is_of_order)
+            }
+            _ => false,
+        }
+}
+
 fn is_owner_only(request: &Request) -> bool {
     use Admin::{Backup, DoorRows, Drain, Enrol, Reload};
     matches!(
@@ -114,11 +163,14 @@ fn is_owner_only(request: &Request) -> bool {
 
 /// Whether a request changes nothing and reveals no message's content, so that `--look` allows it.
 fn is_read_only(request: &Request) -> bool {
-    use Admin::{Checkup, Fleet, KnownSites, Links, Lists, Sites};
+    use Admin::{Checkup, Fleet, KnownSites, Links, Lists, Members, Sites};
     match request {
-        Request::Hello { .. } | Request::ActFor(_) | Request::Forget(_) | Request::Withdraw => true,
+        Request::Hello { .. } | Request::ActFor(_) | Request::Administer(_) => true,
+        Request::Forget(_) | Request::Withdraw => true,
         Request::Status | Request::Routes | Request::Ping(_) => true,
-        Request::Admin(admin) => matches!(admin, Checkup | Fleet(_) | Links | Lists | Sites | KnownSites),
+        Request::Admin(admin) => {
+            matches!(admin, Checkup | Fleet(_) | Links | Lists | Members | Sites | KnownSites)
+        }
         _ => false,
     }
 }
@@ -134,7 +186,7 @@ fn number_of(store: &mut Store, who: &str) -> Result<u64> {
         Some(last) => last,
         None => store.all::<u64>(Table::ClientMarks)?.into_iter().max().unwrap_or(0),
     };
-    let number = last % (u64::MAX >> COUNTING_BITS) + 1;
+    let number = last % (ADMINISTRATOR_MARK - 1) + 1;
     store.put(last_key, &number);
     store.put(key, &number);
     Ok(number)
@@ -176,7 +228,7 @@ impl Check<'_> {
                 Ok(())
             }
             Request::Hello { .. } | Request::ActFor(_) | Request::Hurry | Request::Forget(_) => Ok(()),
-            Request::Credit { .. } | Request::Pause | Request::Withdraw => Ok(()),
+            Request::Administer(_) | Request::Credit { .. } | Request::Pause | Request::Withdraw => Ok(()),
             Request::Prefetch { .. } | Request::Claim(_) | Request::Resume | Request::Waiting => Ok(()),
             _ => Err("inspect or administer the site, since it is limited by --send or --recv".into()),
         }
@@ -229,7 +281,10 @@ impl Check<'_> {
             }
             Recipients::Subscribers(topic) => self.address(&topic.folded(), ""),
             // These recipients may be at any site, so `--send` must cover every site or name them exactly.
-            to @ (Recipients::All(queue) | Recipients::Any(queue) | Recipients::List(queue, _)) => self
+            to @ (Recipients::All(queue)
+            | Recipients::Any(queue)
+            | Recipients::List(queue, _)
+            | Recipients::Matching(queue, _)) => self
                 .address(queue.as_str(), "*")
                 .or_else(|error| self.limit.send.contains(&to.to_string()).then_some(()).ok_or(error)),
             _ => Err("send to this kind of address".into()),
@@ -270,18 +325,27 @@ pub(super) fn action(request: &Request) -> Option<String> {
         None if ids.is_empty() => "--all".into(),
         None => Vec::from_iter(ids.iter().map(ToString::to_string)).join(" "),
     };
+    let listed = |copies: &[(MessageId, Address)]| {
+        Vec::from_iter(copies.iter().map(|(id, to)| format!("{id} --to {to}"))).join(", ")
+    };
     let subscription = |verb, it: &Subscription| {
         (!it.queue.is_temporary()).then(|| format!("subscription {verb} {} --queue {}", it.pattern, it.queue))
     };
     let admin = match request {
         Request::Cancel(id) => return Some(format!("cancel {id}")),
         Request::Export { site, from } if from.is_empty() => return Some(format!("export --for {site}")),
+        Request::Send(Batch { to: Recipients::One(to), messages, .. }) if to.queue().is_for_admins() => {
+            let Heading { site, description, .. } = wire::decode_known(&messages.first()?.body).ok()?;
+            return Some(format!("--on {site} {description}"));
+        }
         Request::Admin(admin) => admin,
         _ => return None,
     };
     Some(match admin {
         Admin::RetryDead(it) if it.after.is_none() => format!("dead retry {}", chosen(it)),
         Admin::PurgeDead(it) if it.after.is_none() => format!("dead purge {}", chosen(it)),
+        Admin::RetryDeadCopies(copies) => format!("dead retry {}", listed(copies)),
+        Admin::PurgeDeadCopies(copies) => format!("dead purge {}", listed(copies)),
         // Applications forget replies by id all the time, so that is not recorded.
         Admin::ForgetReplies(it) if it.after.is_none() && it.ids.is_empty() => "replies forget --all".into(),
         Admin::PurgeQueue { queue, delete: true } => format!("queue delete {queue}"),

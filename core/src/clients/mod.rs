@@ -35,6 +35,7 @@ use crate::peers::stick;
 use crate::send::Broker;
 use crate::state::dedup;
 use crate::store::bodies::large;
+use crate::subscriptions::Replays;
 use crate::txn::Txn;
 pub(crate) use access::Identity;
 use confirms::{Confirm, Confirms};
@@ -171,7 +172,7 @@ impl Clients {
         &mut self,
         tx: &mut Txn,
         mesh: &mut Mesh,
-        broker: &mut Broker,
+        (broker, replays): (&mut Broker, &Replays),
         call @ &Call { handle, .. }: &Call,
         request: Request,
     ) -> Refusable<Option<Answer>> {
@@ -200,6 +201,9 @@ impl Clients {
             Request::GotOutcome(request) => replies.received(tx, &request)?,
             Request::GotBody(body) => replies.downloaded(tx, &body)?,
             Request::ActFor(grant) => self.identify(handle.client, Identity::new(tx, mesh, grant, None)?),
+            Request::Administer(who) => {
+                self.identities.entry(handle.client).or_default().become_administrator(mesh, who)
+            }
             Request::Hurry => tx.commit_for_answers(),
             Request::Consume { queue, lease, holding, view } => {
                 lease.map_or(Ok(()), settling::check_lease_time)?;
@@ -239,7 +243,9 @@ impl Clients {
                 let cancelled = broker.cancel(tx, mesh, &id, None)?.ok_or(Refusal::UnknownMessage(id))?;
                 return Ok(Some(Answer::Cancelled(cancelled)));
             }
-            Request::Trace(id, copy) => return self.traces.trace(tx, mesh, broker, handle, id, copy),
+            Request::Trace(id, copy) => {
+                return self.traces.trace(tx, mesh, (broker, replays), handle, id, copy);
+            }
             Request::Ping(site) => self.traces.ask(tx, &mut mesh.router, handle, site, None)?,
             Request::Export { site, from } => return stick::export(tx, mesh, broker, &site, &from).map(Some),
             Request::Import(page) => return stick::import(tx, mesh, broker, &page).map(Some),

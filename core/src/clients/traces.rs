@@ -17,7 +17,8 @@ use crate::mesh::Mesh;
 use crate::model::{About, Found, Onward, QUERY_HOPS, Refusable, Report, Stuck};
 use crate::outbox::{DeliveryState, Unconfirmed};
 use crate::send::Broker;
-use crate::state::{Position, Sent};
+use crate::state::{Position, RetainedId, Sent};
+use crate::subscriptions::Replays;
 use crate::time::roughly;
 use crate::txn::Txn;
 
@@ -70,7 +71,7 @@ impl Traces {
         &mut self,
         tx: &mut Txn,
         mesh: &mut Mesh,
-        broker: &mut Broker,
+        (broker, replays): (&mut Broker, &Replays),
         handle: RequestHandle,
         id: MessageId,
         copy: Option<Address>,
@@ -90,9 +91,23 @@ impl Traces {
                 None => answer(mesh, from, plain(State::Replied, &tx.site, format!("{from} has replied"))),
             };
         }
+        if copy.is_none()
+            && let Some(value) = RetainedId::find(tx, &id)?
+        {
+            let mut queues = value.audience(tx, mesh)?;
+            if let Some(Sent { position: Position::Copies { queues: first, .. }, .. }) = &sent {
+                queues.extend(first.iter().cloned());
+            }
+            return Ok(Some(Answer::Copies(queues.into_iter().collect())));
+        }
         let Some(Sent { site, position, .. }) = sent else {
             // The row of a copy is deleted a day after it is delivered, though another copy may still be in transit.
-            let at = tx.site_of(&copy.ok_or(Refusal::UnknownMessage(id))?);
+            let copy = copy.ok_or(Refusal::UnknownMessage(id.clone()))?;
+            if replays.is_pending(&copy) && RetainedId::find(tx, &id)?.is_some() {
+                let why = "the subscription is new, and has not yet been sent all retained values";
+                return Ok(Some(Answer::Trace(plain(State::Waiting, &tx.site, why))));
+            }
+            let at = tx.site_of(&copy);
             let why = "this copy was delivered over a day ago";
             return Ok(Some(Answer::Trace(plain(State::Delivered, &at, why))));
         };
@@ -227,11 +242,23 @@ impl TraceQuery {
         Ping { hops: self.reports.iter().skip(1).map(hop).collect(), why }
     }
 
+    /// The site that was last sent a message which none of the answering sites has. That is the neighbour which took it, or,
+    /// if that has passed it on, the first site on the route that cannot be asked.
+    fn last_holder<'a>(&'a self, message: &'a Unconfirmed) -> Option<&'a SiteName> {
+        let taker = message.taken_by.as_ref()?;
+        match &self.reports.last()?.0.onward {
+            _ if self.reports.iter().all(|(report, _)| report.site != *taker) => Some(taker),
+            Onward::Asked(next) | Onward::Down(next, _) => Some(next),
+            _ => None,
+        }
+    }
+
     /// Explains where a message is, from the furthest site that has reported having it.
     fn trace(&self, origin: &SiteName, message: &Unconfirmed) -> Trace {
         let mut reports = self.reports.iter().map(|(report, _)| report);
         let furthest = reports.rfind(|report| report.found.is_some());
-        let at = furthest.map_or(origin, |report| &report.site);
+        let last_holder = self.last_holder(message).filter(|_| furthest.is_none());
+        let at = furthest.map(|report| &report.site).or(last_holder).unwrap_or(origin);
         let found = furthest.and_then(|report| report.found.as_ref());
         let mut waiting_s = None;
         let mut why = match furthest.zip(found) {
@@ -245,6 +272,12 @@ impl TraceQuery {
             Some((report, &Found::Custody { held, refused })) => {
                 waiting_s = Some(held.as_secs());
                 self.why_waiting(&report.onward, refused)
+            }
+            None if last_holder.is_some() => {
+                let obstacle = self.obstacle().unwrap_or_else(|| "it is not on the present route".into());
+                format!(
+                    "{at} is the last site that is known to have been sent it, and cannot be asked: {obstacle}"
+                )
             }
             None | Some((_, Found::Health(..))) => match self.obstacle() {
                 Some(obstacle) => format!("it has left, and is at no site that could be asked: {obstacle}"),

@@ -182,12 +182,21 @@ impl Forwarder {
         Some((Transfer { queue: id, slot }, header, hop_header))
     }
 
-    /// Handles a `Taken` frame: the parcel is on the disk of the next hop, or of a site beyond it.
-    pub(crate) fn taken(&mut self, tx: &mut Txn, links: &mut Links, transfer: Transfer) -> Result<()> {
+    /// Handles a `Taken` frame from the neighbour `site`: the parcel is on its disk, or on that of a site beyond it.
+    pub(crate) fn taken(
+        &mut self,
+        tx: &mut Txn,
+        links: &mut Links,
+        site: &SiteName,
+        transfer: Transfer,
+    ) -> Result<()> {
         let queue = self.queue_mut(transfer.queue);
 
         if queue.row.key.from == tx.site {
             tx.raise(Effect::Progressed);
+            if let (Slot::At(number), false) = (transfer.slot, queue.row.key.recalls) {
+                tx.raise(Effect::Taken(queue.row.key.lane, number, site.clone()));
+            }
         }
         let has_come_back = queue.in_flight.taken(tx.now, transfer.slot);
         if has_come_back {

@@ -9,7 +9,7 @@ use super::lane::Lane;
 use super::parts::{self, Fit};
 use crate::mailboxes::Mailboxes;
 use crate::mesh::Mesh;
-use crate::model::{Mailbox, MessageRun, ParcelHeader, Recall, Result, Span};
+use crate::model::{MessageRun, ParcelHeader, Recall, Result, Span};
 use crate::quota::Claim;
 use crate::txn::Txn;
 
@@ -49,8 +49,9 @@ impl Inbox {
         if is_tombstone {
             return Ok(has_space_for_row());
         }
-        // A site that is being drained accepts only replies, and parcels for the lanes that it has to finish.
-        if mesh.router.is_draining() && lane.mailbox != Mailbox::Replies && lane.held.is_empty() {
+        // A site that is being drained accepts only replies, orders, and parcels for the lanes that it has to finish.
+        let is_work = lane.mailbox.as_queue().is_some_and(|queue| !queue.is_for_admins());
+        if mesh.router.is_draining() && is_work && lane.held.is_empty() {
             return Ok(is_duplicate);
         }
         Ok(match run.span.map(|span| parts::fit(tx, mesh, mailboxes, &lane, span)).transpose()? {

@@ -107,7 +107,7 @@ impl Links {
 
     /// Whether the site at the other end of a connection is a leaf.
     pub(crate) fn is_to_leaf(&self, link: LinkId) -> bool {
-        self.links[&link].peer.member.leaf
+        self.links[&link].peer.member.is_leaf()
     }
 
     /// Whether the site at the other end of a connection runs a later release than 0.1.0.
@@ -150,7 +150,7 @@ impl Links {
         }
         let (traffic, splits, meter) = Default::default();
         // A relay may know that a destination's key has been replaced, and no parcel must be sealed for that key.
-        let is_comparing = peer.can_decrypt && !peer.member.leaf;
+        let is_comparing = peer.can_decrypt && !peer.member.is_leaf();
         self.links.insert(id, Link { peer, date: None, is_comparing, traffic, splits, meter });
         self.accounts.set_connection(tx, &key, Some(id));
         let neighbour = self.neighbour(&site).expect("a link to the site has just been opened");
@@ -211,7 +211,7 @@ impl Links {
         let timetable = self.accounts.to(site).find_map(|(_, account)| account.timetable.clone());
         Some(Neighbour {
             name: site.clone(),
-            leaf: best.member.leaf,
+            leaf: best.member.is_leaf(),
             costs: Priority::ALL.map(cost),
             lowest: self.accounts.to(site).map(|(_, account)| account.policy.min_priority.level()).min()?,
             dialled: best.dialled || timetable.is_some(),

@@ -46,6 +46,10 @@ impl DeadRow {
         Table::DeadLetters.key().message(id).address(to)
     }
 
+    pub(crate) fn load(store: &Store, id: &MessageId, to: &Address) -> Result<Option<Self>> {
+        store.get(&Self::key(id, to))
+    }
+
     fn index_entry(&self) -> Reclaimable {
         Reclaimable::DeadLetter(self.id.clone(), self.retry.to.clone())
     }
@@ -118,7 +122,7 @@ impl DeadLetters {
         cause: Failure,
     ) -> Result<()> {
         // At a site that was restored from a copy, the same message may fail twice.
-        if let Some(earlier) = tx.store.get(&DeadRow::key(&message.id, &retry.to))? {
+        if let Some(earlier) = DeadRow::load(&tx.store, &message.id, &retry.to)? {
             self.remove(tx, &earlier)?;
         }
         if tx.now >= self.next_warning {

@@ -14,7 +14,7 @@ use crate::mesh::Mesh;
 use crate::model::Result;
 use crate::outbox::sweep_settled;
 use crate::send::Broker;
-use crate::state::{Position, ReplyQueue, Sent, dedup, retained};
+use crate::state::{Position, ReplyQueue, RetainedId, Sent, dedup, retained};
 use crate::store::Table;
 use crate::txn::{Txn, Walk};
 
@@ -24,7 +24,7 @@ const BETWEEN_SWEEPS: Duration = Duration::from_secs(3600);
 const BETWEEN_STEPS: Duration = Duration::from_millis(10);
 
 /// The tables that are swept, in the order in which [`Sweeper::advance`] names their walks.
-const TABLES: [Table; 7] = [
+const TABLES: [Table; 8] = [
     Table::Dedup,
     Table::Replies,
     Table::Sent,
@@ -32,12 +32,13 @@ const TABLES: [Table; 7] = [
     Table::Settled,
     Table::Given,
     Table::ReplyQueues,
+    Table::RetainedIds,
 ];
 
 pub(crate) struct Sweeper {
     /// When the next step is due.
     pub(crate) due: Time,
-    walks: [Walk; 7],
+    walks: [Walk; 8],
     /// Whether a sweep has ended since this leaf last dropped records. It drops them only while a relay is connected.
     has_to_forget: bool,
 }
@@ -66,7 +67,8 @@ impl Sweeper {
         if tx.now < self.due {
             return Ok(());
         }
-        let [dedup_records, requests, sent, order_keys, settled, given, reply_queues] = &mut self.walks;
+        let [dedup_records, requests, sent, order_keys, settled, given, reply_queues, retained_ids] =
+            &mut self.walks;
         let has_more = [
             dedup_records.step(tx, dedup::sweep)?,
             requests.step(tx, |tx, _, row| sweep_request(tx, mesh, broker, row))?,
@@ -83,6 +85,7 @@ impl Sweeper {
                 }
                 Ok(())
             })?,
+            retained_ids.step(tx, |tx, _, row: RetainedId| row.sweep(tx))?,
             encrypt_old_bodies(tx)?,
         ];
         self.due = tx.now + BETWEEN_STEPS;
@@ -123,7 +126,9 @@ fn sweep_sent(tx: &mut Txn, broker: &mut Broker, sent: Sent) -> Result<()> {
         Position::Lane(lane, first) => broker.outbox.is_unconfirmed(*lane, first + sent.count - 1),
         Position::Queue(place) => !broker.mailboxes.queues.is_past(tx, place, sent.count)?,
         Position::Copies { queues, .. } => sent.has_live_copies(&tx.store, queues)?,
-        Position::Failed(_) => sent.is_traceable_copy(&tx.store)?,
+        Position::Failed(_) => {
+            sent.is_traceable_copy(&tx.store)? || RetainedId::find(tx, &sent.first_id(tx))?.is_some()
+        }
     };
     sent.sweep(tx, in_use);
     Ok(())

@@ -16,13 +16,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use tracing::warn;
 use waypost_mcl::access::Lineage;
+use waypost_mcl::administration::MemberRole;
 use waypost_mcl::trust::{Member, Purpose, Trust};
 use waypost_mcl::wire;
 use waypost_routing::{Identity, Path, Record, RecordKey, Router, SiteName, Time};
 
 use crate::model::{
     LaneKey, ParcelHeader, Rejection, Result, Signed, decode_record, decode_with_release,
-    encode_stating_release,
+    encode_stating_release, this_release,
 };
 use crate::store::{Key, Store, Table, damaged};
 use crate::txn::{Salvage, Txn};
@@ -59,7 +60,7 @@ impl Mesh {
         let undecodable = |_| damaged(&Table::Records.key(), "is not a link-state record");
         let rows = tx.store.all(Table::Records)?.into_iter();
         let records = rows.map(|(bytes, born)| decode_record(bytes, born).map_err(undecodable));
-        let (leaf, generation) = (trust.member().leaf, trust.member().lineage.holder.generation);
+        let (leaf, generation) = (trust.member().is_leaf(), trust.member().lineage.holder.generation);
         let default_route = tx.settings.default_route.clone();
         let identity = Identity { site: tx.site.clone(), leaf, generation, epoch: tx.epoch, default_route };
         let router = Router::new(tx.now, identity, records.collect::<Result<Vec<_>>>()?);
@@ -73,9 +74,9 @@ impl Mesh {
         let first = self.router.record_after(None);
         let records = std::iter::successors(first, |last| self.router.record_after(Some(&last.record.key())));
         let releases = records.filter_map(|it| {
-            let (record, can_decrypt) =
+            let (record, release) =
                 decode_with_release::<Record>(&wire::decode::<Signed>(&it.bytes).ok()?.data).ok()?;
-            Some((record.site.clone(), record.generation(), can_decrypt))
+            Some((record.site.clone(), record.generation(), release.is_some()))
         });
         self.membership.migrate_releases(&mut tx.store, tx.now, releases);
         self.follow_settings(tx);
@@ -93,6 +94,7 @@ impl Mesh {
         self.want_configured(tx.now, &tx.settings);
         // A site that has been revoked still starts, and learns of it from every neighbour that refuses it.
         let _ = self.admit_site(&mut tx.store, &self.trust.member().clone(), true);
+        self.membership.record_version(&mut tx.store, &tx.site, Some(this_release()));
         for statement in &tx.settings.papers {
             self.enrol(&mut tx.store, statement);
         }
@@ -114,12 +116,13 @@ impl Mesh {
     }
 
     pub(crate) fn is_leaf(&self) -> bool {
-        self.trust.member().leaf
+        self.trust.member().is_leaf()
     }
 
     /// Whether a site is a leaf other than this one. A site of which nothing is known counts as one.
     pub(crate) fn is_other_leaf(&self, site: &SiteName) -> bool {
-        site != self.site() && self.membership.is_leaf(site).unwrap_or_else(|| !self.router.is_relay(site))
+        let by_role = self.membership.role(site).map(|role| role == MemberRole::Leaf);
+        site != self.site() && by_role.unwrap_or_else(|| !self.router.is_relay(site))
     }
 
     /// Whether this site and another are both leaves, which deal with each other only where their configs say so.
@@ -129,7 +132,11 @@ impl Mesh {
 
     /// Whether a site, which may be this one, is known to be one that may only relay.
     pub(crate) fn is_relay_only(&self, site: &SiteName) -> bool {
-        if site == self.site() { self.trust.member().relay_only } else { self.membership.is_relay_only(site) }
+        if site == self.site() {
+            self.trust.member().is_relay_only()
+        } else {
+            self.membership.role(site) == Some(MemberRole::RelayOnly)
+        }
     }
 
     /// Whether no message may pass between this site and another, because one of the two may only relay.
@@ -186,7 +193,7 @@ impl Mesh {
         can_decrypt: bool,
     ) -> Result<(), Rejection> {
         self.membership.admit(store, &member.lineage)?;
-        self.membership.record_role(store, member);
+        self.membership.record_role(store, &member.name, member.role);
         self.membership.record_release(store, &member.name, can_decrypt);
         Ok(())
     }

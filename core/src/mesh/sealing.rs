@@ -8,7 +8,7 @@
 use bytes::Bytes;
 use waypost_mcl::access::Holder;
 use waypost_mcl::trust::{ContentKey, WrappedKey};
-use waypost_mcl::wire;
+use waypost_mcl::{QueueName, wire};
 use waypost_routing::SiteName;
 
 use super::{Mesh, Release};
@@ -98,7 +98,10 @@ impl Mesh {
         let is_risky =
             matches!(&draft.kind, Kind::Messages(run) if run.span.is_some() && run.may_be_dropped());
         let is_unheard = self.membership.release(&draft.to) == Some(Release::Unheard);
-        self.reader(&draft.to).filter(|_| !(is_risky && is_unheard))
+        // An order may hold secrets, and an old site could not carry it out. It waits until the site has been upgraded.
+        let is_order = draft.mailbox.as_queue().is_some_and(QueueName::is_for_admins);
+        let must_wait = (is_risky && is_unheard) || (is_order && self.is_sent_plain(&draft.to));
+        self.reader(&draft.to).filter(|_| !must_wait)
     }
 
     /// Whether a draft can leave on a link now.

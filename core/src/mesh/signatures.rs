@@ -165,16 +165,19 @@ pub(crate) fn open_record(
 ) -> Result<Option<SignedRecord>, Violation> {
     let signed: Signed = wire::decode(&bytes)?;
     check_size(&signed, MAX_RECORD)?;
-    let (record, can_decrypt) = decode_with_release::<Record>(&signed.data)?;
+    let (record, release) = decode_with_release::<Record>(&signed.data)?;
     if mesh.router.is_news(&record, bytes.len()) {
-        let matches_record = |Member { name, leaf, lineage, .. }: &Member| {
-            *name == record.site && *leaf == record.leaf && lineage.holder.generation == record.generation()
+        let matches_record = |signer @ Member { name, lineage, .. }: &Member| {
+            *name == record.site
+                && signer.is_leaf() == record.leaf
+                && lineage.holder.generation == record.generation()
         };
         let signer = mesh.trust.verify(Purpose::Record, &signed.data, &signed.signature);
         let signer = signer.filter(matches_record).ok_or(Violation::Forged)?;
-        if mesh.admit_site(store, &signer, can_decrypt).is_err() {
+        if mesh.admit_site(store, &signer, release.is_some()).is_err() {
             return Ok(None);
         }
+        mesh.membership.record_version(store, &signer.name, release);
     }
     Ok(Some(SignedRecord { record, bytes, born }))
 }

@@ -25,6 +25,8 @@ pub(crate) enum Effect {
     RequestEnded(MessageId),
     /// One of this site's messages has reached a next hop, been confirmed or failed. Senders may be waiting for that.
     Progressed,
+    /// This neighbour has taken custody of the parcel with this number in one of this site's lanes.
+    Taken(LaneId, u64, SiteName),
     /// The part of a large body with this number needs no more forwarding, so a further part may be sent.
     PartForwarded(LaneId, u64),
     /// A queue has been deleted, and its subscriptions must end.

@@ -172,14 +172,23 @@ pub(crate) fn decode_record(bytes: Bytes, born: Time) -> Decoded<SignedRecord> {
     Ok(SignedRecord { record: wire::decode_known(&signed.data)?, bytes, born })
 }
 
-/// Encodes a link record or the address of a stick, followed by the statement that its signer can decrypt.
-pub(crate) fn encode_stating_release(value: &impl Serialize) -> Bytes {
-    wire::encode(&(value, true))
+/// The major, minor and patch numbers of a release of waypost.
+pub(crate) type ReleaseNumber = [u16; 3];
+
+pub(crate) fn this_release() -> ReleaseNumber {
+    [env!("CARGO_PKG_VERSION_MAJOR"), env!("CARGO_PKG_VERSION_MINOR"), env!("CARGO_PKG_VERSION_PATCH")]
+        .map(|number| number.parse().expect("Cargo has checked the version"))
 }
 
-/// Decodes a link record or the address of a stick. Also returns whether its signer can decrypt.
-pub(crate) fn decode_with_release<T: DeserializeOwned>(bytes: &[u8]) -> Decoded<(T, bool)> {
-    wire::decode_first(bytes).map(|(value, rest)| (value, !rest.is_empty()))
+/// Encodes a link record or the address of a stick, followed by its signer's release. That also says that the signer can
+/// decrypt, since release 0.1.0 adds nothing.
+pub(crate) fn encode_stating_release(value: &impl Serialize) -> Bytes {
+    wire::encode(&(value, this_release()))
+}
+
+/// Decodes a link record or the address of a stick. Also returns its signer's release, unless that is 0.1.0.
+pub(crate) fn decode_with_release<T: DeserializeOwned>(bytes: &[u8]) -> Decoded<(T, Option<ReleaseNumber>)> {
+    wire::decode_first(bytes).map(|(value, rest)| (value, wire::decode_known(rest).ok()))
 }
 
 /// The first bytes of a body's hash, by which a receiver recognises a body that it already has in part.

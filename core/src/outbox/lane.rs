@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use rangemap::{RangeMap, RangeSet};
 use serde::{Deserialize, Serialize};
-use waypost_mcl::{Failure, Priority, wire};
+use waypost_mcl::{ContractName, Failure, Priority, wire};
 use waypost_routing::{Epoch, Router, SiteName, Time};
 
 use super::Egress;
@@ -68,7 +68,7 @@ pub(super) struct Lane {
     pub(super) caller: Option<SiteName>,
 }
 
-/// What a lane records for lost stores and stranded parcels. Older rows end before it.
+/// What a lane records for lost stores, stranded parcels and reports. Older rows end before it.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct History {
     /// The destination's latest rollback, as of the last receipt that accounted for every confirmed number.
@@ -81,6 +81,10 @@ pub(super) struct History {
     pub(super) stranded_at: BTreeMap<SiteName, u64>,
     /// Whether the last receipt said that the destination audits the queue.
     pub(super) is_audited: bool,
+    /// The neighbour that last took each number from the floor up. The last range is open, and so covers unsent numbers too.
+    pub(super) taken_by: RangeMap<u64, SiteName>,
+    /// How many of the kept messages are older than the maximum delay of each contract.
+    pub(super) overdue: BTreeMap<ContractName, u64>,
 }
 
 /// The origin's copy of a parcel.
@@ -105,6 +109,17 @@ pub(super) struct KeptParcel {
     /// The hash of the body of a superseded message, for the audit log.
     #[serde(deserialize_with = "wire::or_default")]
     pub(super) superseded_hash: Option<[u8; 32]>,
+    /// How the messages stand against the maximum delay of their contract, if they have one.
+    #[serde(deserialize_with = "wire::or_default")]
+    pub(super) deadline: Option<Deadline>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) enum Deadline {
+    /// The messages will be overdue at this time.
+    At(Time),
+    /// This many messages are overdue.
+    Missed(u64),
 }
 
 /// A stored parcel body. Each lane that keeps it becomes one of its owners.
@@ -234,6 +249,8 @@ impl Lane {
         let size = size + span.filter(|_| blob.is_some()).map_or(0, |span| span.size as usize);
         let (cost, shared) = (quota::cost(size), shared.then_some(size));
         let (superseded, superseded_hash) = (false, None);
+        let contract = options.contract.as_ref().and_then(|name| out.tx.settings.contracts.get(name));
+        let deadline = contract.map(|contract| Deadline::At(born + contract.maximum));
         let kept = KeptParcel {
             first,
             count,
@@ -247,6 +264,7 @@ impl Lane {
             options,
             born,
             superseded_hash,
+            deadline,
         };
         out.tx.store.share_body(body)?;
         self.end = self.end.max(kept.end());
@@ -266,6 +284,15 @@ impl Lane {
         if let Some(expiry) = kept.life().end() {
             tx.set_timer(When::Clock(expiry), &Timer::KeptExpires(self.id, kept.first));
         }
+        match kept.deadline.zip(kept.options.contract.as_ref()) {
+            Some((Deadline::At(time), _)) => {
+                tx.set_timer(When::Clock(time), &Timer::KeptOverdue(self.id, kept.first))
+            }
+            Some((Deadline::Missed(count), name)) => {
+                *self.history.overdue.entry(name.clone()).or_default() += count
+            }
+            None => {}
+        }
         self.charge(&mut tx.quota, router, kept.cost);
         kept.shared.map_or(Ok(()), |size| SharedCharge::of_body(kept.body, size).join(tx))?;
         self.cost += kept.cost;
@@ -281,6 +308,15 @@ impl Lane {
         if let Some(expiry) = kept.life().end() {
             tx.clear_timer(When::Clock(expiry), &Timer::KeptExpires(self.id, kept.first));
         }
+        match kept.deadline.zip(kept.options.contract.as_ref()) {
+            Some((Deadline::At(time), _)) => {
+                tx.clear_timer(When::Clock(time), &Timer::KeptOverdue(self.id, kept.first))
+            }
+            Some((Deadline::Missed(count), name)) => {
+                *self.history.overdue.entry(name.clone()).or_default() -= count
+            }
+            None => {}
+        }
         if let Some(version) = kept.options.topic_version {
             version.forget(&mut tx.store, &tx.site, &flow, BodyOwner::KeptParcel(self.id, kept.first));
         }
@@ -289,6 +325,20 @@ impl Lane {
         tx.quota.refund(&flow, kept.cost);
         self.cost -= kept.cost;
         tx.store.release_body(kept.body)
+    }
+
+    /// Counts the messages of a parcel as overdue.
+    pub(super) fn mark_overdue(&mut self, store: &mut Store, first: u64) -> Result<()> {
+        let mut kept = self.kept(store, first)?;
+        let (Some(Deadline::At(_)), Some(name)) = (kept.deadline, &kept.options.contract) else {
+            return Ok(());
+        };
+        let count = self.messages_in(&kept.message_numbers());
+        *self.history.overdue.entry(name.clone()).or_default() += count;
+        kept.deadline = Some(Deadline::Missed(count));
+        store.put(self.kept_key(&kept), &kept);
+        self.save(store);
+        Ok(())
     }
 
     /// Deletes the copy of a parcel, and the custody records for it and its parts.
@@ -319,6 +369,7 @@ impl Lane {
         self.skipped.remove(0..floor);
         self.non_messages.remove(0..floor);
         self.recalled.remove(0..floor);
+        self.history.taken_by.remove(0..floor);
         self.save(store);
     }
 

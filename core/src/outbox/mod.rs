@@ -29,7 +29,7 @@ mod shedding;
 use std::collections::{BTreeMap, BTreeSet};
 
 use waypost_config::settings::Settings;
-use waypost_mcl::{Failure, Progress};
+use waypost_mcl::{ContractName, Failure, Progress};
 use waypost_routing::{Constraints, SiteName};
 
 use crate::forward::{Backlog, Forwarder};
@@ -38,7 +38,7 @@ use crate::model::{
     HopHeader, LaneId, LaneKey, LaneState, MultiMap, ParcelHeader, Predecessor, Result, Span, Subject,
 };
 use crate::quota::{Quota, Usage};
-use crate::store::Table;
+use crate::store::{Store, Table};
 use crate::time::Deadlines;
 use crate::txn::Txn;
 use estimator::DelayEstimator;
@@ -67,6 +67,8 @@ pub(crate) struct Unconfirmed {
     /// How many messages, from this one on, a next hop is known to have stored.
     pub(crate) copied: u64,
 
+    /// The neighbour that has taken the message, if one has.
+    pub(crate) taken_by: Option<SiteName>,
     /// Why the message will fail, unless it has already reached its mailbox.
     pub(crate) likely_failure: Option<Failure>,
     /// How much of a large body has left this site.
@@ -168,6 +170,27 @@ impl Outbox {
         })
     }
 
+    /// How many unconfirmed messages are older than the maximum delay of a contract.
+    pub(crate) fn overdue(&self, contract: &ContractName) -> u64 {
+        self.lanes.values().filter_map(|lane| lane.history.overdue.get(contract)).sum()
+    }
+
+    /// Acts on the timer of a parcel whose messages have reached the maximum delay of their contract.
+    pub(crate) fn mark_overdue(&mut self, store: &mut Store, id: LaneId, first: u64) -> Result<()> {
+        self.lanes.get_mut(&id).expect("a lane outlives its parcels").mark_overdue(store, first)
+    }
+
+    /// Records which neighbour has taken a parcel, so that a trace can name it while it is off. The lane is written only
+    /// when its parcels start to go to another neighbour.
+    pub(crate) fn note_taken(&mut self, store: &mut Store, id: LaneId, number: u64, site: SiteName) {
+        if let Some(lane) = self.lanes.get_mut(&id).filter(|lane| (lane.floor..lane.end).contains(&number))
+            && lane.history.taken_by.get(&number) != Some(&site)
+        {
+            lane.history.taken_by.insert(number..u64::MAX, site);
+            lane.save(store);
+        }
+    }
+
     /// How many unconfirmed messages have been cancelled, and wait only for their destination's answer.
     pub(crate) fn recalled_count(&self) -> u64 {
         let of_lane = |lane: &Lane| {
@@ -232,6 +255,7 @@ impl Outbox {
             progress: kept.span.map(progress),
             constraints: lane.key.constraints.clone(),
             copied: if is_copied { kept.message_numbers().end - number } else { 0 },
+            taken_by: lane.history.taken_by.get(&kept.first).filter(|_| unsent == 0).cloned(),
             likely_failure: lane
                 .recalled
                 .contains(&number)

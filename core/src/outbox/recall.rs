@@ -139,6 +139,7 @@ impl Outbox {
             superseded: true,
             superseded_hash,
             blob: None,
+            deadline: None,
             options,
             ..kept
         };

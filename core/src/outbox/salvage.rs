@@ -30,7 +30,10 @@ type Lanes = BTreeMap<LaneId, Rebuilt>;
 
 /// Copies the intact lanes and parcels to the new store. Returns, for each lane, the unconfirmed numbers that it lacks.
 pub(crate) fn salvage(salvage: &mut Salvage<'_>, router: &Router) -> Result<Gaps> {
-    let start = |lane, has_row| Rebuilt { lane: Lane { cost: 0, ..lane }, has_row, saved: RangeSet::new() };
+    let start = |mut lane: Lane, has_row| {
+        (lane.cost, lane.history.overdue) = Default::default();
+        Rebuilt { lane, has_row, saved: RangeSet::new() }
+    };
     let rows = salvage.old.rows::<Lane>(Table::Lanes.key());
     let mut lanes: Lanes = rows.map(|(_, lane)| (lane.id, start(lane, true))).collect();
     for (_, kept) in salvage.old.rows::<KeptParcel>(Table::KeptParcels.key()) {

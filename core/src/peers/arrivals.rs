@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use rangemap::RangeSet;
+use waypost_mcl::administration::Heading;
 use waypost_mcl::{Failure, wire};
 
 use super::revocations;
@@ -105,7 +106,7 @@ impl Arrivals {
             Frame::Taken(transfer) | Frame::NoSpace(transfer) if !links.answered(link, transfer) => {
                 return Err(Violation::Unasked.into());
             }
-            Frame::Taken(transfer) => broker.forwarder.taken(tx, links, transfer)?,
+            Frame::Taken(transfer) => broker.forwarder.taken(tx, links, &site, transfer)?,
             Frame::NoSpace(transfer) => broker.forwarder.refused(link, &site, transfer),
             Frame::Space(queue) => broker.forwarder.space_freed(link, queue),
             Frame::BestEffort { headers, body } => {
@@ -311,8 +312,21 @@ fn has_space(
     }
 }
 
+/// Applies the appointment that an order carries, since an order may overtake the news that its sender is an admin site.
+fn note_appointment(tx: &mut Txn, mesh: &mut Mesh, Parcel { header, body, .. }: &Parcel) {
+    if let (Kind::Messages(run), Mailbox::Queue(queue)) = (&header.kind, &header.mailbox)
+        && queue.is_for_admins()
+        && mesh.membership.appointment(&header.from).is_none()
+        && let Some(order) = tx.store.open_body(body, run).unwrap_or_default().iter().find(|it| !it.blank)
+        && let Ok(Heading { appointment, .. }) = wire::decode_known(&order.content.body)
+    {
+        mesh.enrol(&mut tx.store, &appointment);
+    }
+}
+
 /// Gives a parcel whose route ends here to the part that acts on its kind.
 fn deliver(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker, parcel: Parcel) -> Result<()> {
+    note_appointment(tx, mesh, &parcel);
     let Broker { inbox, outbox, forwarder, mailboxes, .. } = broker;
     let header @ ParcelHeader { from, mailbox, priority, .. } = &parcel.header;
     match &header.kind {

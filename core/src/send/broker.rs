@@ -24,7 +24,9 @@ pub(crate) enum Tracking<'a> {
     New { for_several: bool, kept_from: Time },
     /// The message is sent again with the same id. This is its previous address.
     Resent(&'a Address),
-    /// Nobody can ask about the message: it is an outcome, a withdrawal or a replayed value.
+    /// The message is a retained value, and is sent to a later subscription.
+    Replayed,
+    /// Nobody can ask about the message: it is an outcome or a withdrawal.
     None,
 }
 
@@ -165,6 +167,11 @@ impl Broker {
                 tx.raise(Effect::Progressed);
                 for (lane_key, position) in placed {
                     Sent::moved(tx, first, (was, &lane_key.address()), position)?;
+                }
+            }
+            Tracking::Replayed => {
+                for (lane_key, position) in placed {
+                    Sent::record(tx, first, Some(&lane_key.address()), &lane_key.site, position)?;
                 }
             }
             Tracking::Resent(_) | Tracking::None => {}

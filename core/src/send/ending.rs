@@ -49,6 +49,7 @@ impl Broker {
         let Self { outbox, forwarder, inbox, mailboxes, .. } = self;
         match timer {
             Timer::KeptExpires(id, first) => outbox.expire(&mut Egress { tx, mesh, forwarder }, *id, *first),
+            Timer::KeptOverdue(id, first) => outbox.mark_overdue(&mut tx.store, *id, *first),
             Timer::CustodyExpires(transfer) => forwarder.make_tombstone(tx, *transfer),
             Timer::RetainedExpires(topic, origin) => retained::expire(tx, &mesh.directory, topic, origin),
             Timer::ArrivedExpires(lane, first) => inbox.expire(tx, mesh, mailboxes, lane, *first),
@@ -114,6 +115,8 @@ impl Broker {
         // There is no dead letter if a sender, an operator or a subscriber has chosen to do without the message.
         match cause {
             _ if subscriber_has_left => {}
+            // An order must never be carried out late, or at a second attempt. Its sender gets the failure.
+            _ if retry.to.queue().is_for_admins() => {}
             Failure::Cancelled | Failure::Superseded | Failure::Dropped | Failure::Purged => {}
             Failure::ExpiredUnconfirmed => self.mailboxes.dead.count_drop(tx),
             _ => self.mailboxes.dead.add(tx, &message, retry, cause)?,

@@ -16,6 +16,7 @@ use waypost_mcl::{
     RoutePolicy, SiteName, Topic, check_key,
 };
 use waypost_routing::Constraints;
+use wildmatch::WildMatch;
 
 use super::broker::Broker;
 use super::{rules, services};
@@ -65,6 +66,17 @@ fn expand(tx: &Txn, mesh: &Mesh, broker: &Broker, to: &Recipients) -> Result<BTr
         Recipients::One(to) => (to.queue(), vec![tx.site_of(to)]),
         Recipients::Sites(queue, sites) => (queue, sites.clone()),
         Recipients::All(queue) => (queue, mesh.router.sites().into_iter().cloned().collect()),
+        Recipients::Matching(queue, patterns) => {
+            let patterns = Vec::from_iter(patterns.iter().map(|pattern| WildMatch::new(pattern)));
+            let known = mesh.router.sites().into_iter().chain(mesh.membership.invited_sites());
+            let sites = Vec::from_iter(
+                known.filter(|site| patterns.iter().any(|it| it.matches(site.as_str()))).cloned(),
+            );
+            if sites.is_empty() {
+                return Err(Refusal::NoSiteMatches(to.to_string()));
+            }
+            (queue, sites)
+        }
         Recipients::List(queue, list) => {
             (queue, broker.lists.get(list).ok_or(Refusal::UnknownList(list.clone()))?.to_vec())
         }
@@ -109,6 +121,16 @@ impl Plan {
             plan.check_known(mesh, &site, plan.options.strict)?;
         }
         plan.addresses = expand(tx, mesh, broker, &batch.to)?.into();
+        if matches!(plan.to, Recipients::All(_)) {
+            let mut left_out = mesh
+                .membership
+                .invited_sites()
+                .filter(|site| !mesh.router.knows(site) && !mesh.is_kept_apart(site));
+            let first = left_out.next().cloned();
+            plan.notices.extend(
+                first.map(|first| Notice::InvitedLeftOut { first, count: 1 + left_out.count() as u32 }),
+            );
+        }
         plan.targets_for(tx, mesh, broker, &plan.addresses.clone())?;
         if plan.is_best_effort() && !batch.dedup_ids.is_empty() {
             return Err(Invalid::BestEffort.into());
@@ -260,7 +282,13 @@ impl Plan {
         broker: &Broker,
         asked: &Address,
     ) -> Result<Option<Target>, Refusal> {
+        if asked.queue().is_for_admins() {
+            return self.target_of_order(tx, mesh, asked);
+        }
         let (to, mut options) = broker.rules.apply(tx, asked, &self.options, self.must_be_stored);
+        if to.queue().is_for_admins() {
+            return Err(Refusal::NotAllowed(to.queue().to_string()));
+        }
         let site = to.site().expect("the rules return an address with a site").clone();
         let is_local = site == tx.site;
         let queue = if is_local { tx.settings.resolve(to.queue()) } else { to.queue() }.clone();
@@ -302,7 +330,8 @@ impl Plan {
             self.notices.push(Notice::NoService(queue.clone()));
             self.notices.extend(mesh.is_leaf().then(|| Notice::LeavesLeftOut(format!("queue.\"{queue}\""))));
         }
-        let is_explicit = !anywhere && !matches!(self.to, Recipients::All(_) | Recipients::Subscribers(_));
+        let is_explicit = !anywhere
+            && !matches!(self.to, Recipients::All(_) | Recipients::Matching(..) | Recipients::Subscribers(_));
         for site in is_explicit.then_some(&site).into_iter().chain(&constraints.via) {
             self.check_known(mesh, site, options.strict)?;
         }
@@ -326,11 +355,35 @@ impl Plan {
         Ok(Some(Target { lane_key, options: sending, best_effort: options.qos == Some(Qos::BestEffort) }))
     }
 
+    /// The target for one of the queues for admin sites. No rule or list of the config applies to those, and a
+    /// subscription by one is ignored.
+    fn target_of_order(
+        &mut self,
+        tx: &Txn,
+        mesh: &mut Mesh,
+        to: &Address,
+    ) -> Result<Option<Target>, Refusal> {
+        let site = tx.site_of(to);
+        if !matches!(self.to, Recipients::One(_)) {
+            return Ok(None);
+        } else if mesh.is_relay_only(&site) {
+            return Err(Refusal::RelayOnly(site));
+        } else if site == tx.site && !permissions::takes_orders_from(&tx.settings, mesh, &site) {
+            return Err(Refusal::Forbidden(format!("\"{site}\" has remote_admin = false in its config")));
+        }
+        self.check_known(mesh, &site, false)?;
+        let priority = self.options.priority.unwrap_or_default();
+        let options = SendOptions { ttl: self.options.ttl, ..SendOptions::plain(priority) };
+        Ok(Some(Target::assured(LaneKey::new(site, Mailbox::Queue(to.queue().clone()), priority), options)))
+    }
+
     /// Whether the messages may go to a queue at another site. A sender that names a leaf needs no `allow_to` for it.
     fn may_send_to(&self, tx: &Txn, mesh: &Mesh, queue: &QueueName, site: &SiteName) -> bool {
         match &self.to {
             Recipients::Subscribers(topic) => permissions::may_publish_to(&tx.settings, mesh, topic, site),
-            Recipients::All(_) => permissions::may_choose(&tx.settings, mesh, queue, site),
+            Recipients::All(_) | Recipients::Matching(..) => {
+                permissions::may_choose(&tx.settings, mesh, queue, site)
+            }
             _ => !mesh.is_barred(site) && tx.settings.queue_allows_to(queue, site).or(true),
         }
     }

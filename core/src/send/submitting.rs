@@ -11,7 +11,7 @@ use super::withdrawal;
 use crate::mailboxes::{note_dropped, over_quota};
 use crate::mesh::Mesh;
 use crate::model::{Flow, LaneKey, Mailbox, Refusable, Result, Retained, StoredMessage, Target, Version};
-use crate::state::retained;
+use crate::state::{RetainedId, retained};
 use crate::txn::Txn;
 
 /// The messages that have been admitted for one commit and not yet submitted. A transaction needs space for all of its
@@ -93,6 +93,7 @@ impl Plan {
                 common.blank = true;
                 retained::expire(tx, &mesh.directory, topic, &tx.site.clone())?;
             } else if retain {
+                RetainedId::add(&mut tx.store, first, (topic, version), &self.options.route.avoid);
                 withdrawal::from_those_left_out(tx, mesh, broker, (topic, version), first, &targets)?;
             }
         }

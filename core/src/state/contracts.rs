@@ -30,10 +30,10 @@ impl Tallies {
         store.put(Table::Tallies.key().name(name.ascii()), &(name, &*tally));
     }
 
-    pub(crate) fn status(&self, name: &ContractName) -> ContractStatus {
+    pub(crate) fn status(&self, name: &ContractName, overdue: u64) -> ContractStatus {
         let tally = self.0.get(name).cloned().unwrap_or_default();
         let Tally { on_time, late, degraded, refused, benefit } = tally;
-        ContractStatus { name: name.clone(), on_time, late, degraded, refused, benefit }
+        ContractStatus { name: name.clone(), on_time, late, degraded, refused, benefit, overdue }
     }
 }
 

@@ -3,6 +3,7 @@
 //! None of these modules moves a message. They record where messages are, what has been done for clients, and what is
 //! kept beside the queues and lanes.
 
+mod audience;
 pub(crate) mod audit;
 pub(crate) mod contracts;
 pub(crate) mod dedup;
@@ -16,6 +17,7 @@ pub(crate) mod sharing;
 mod uploads;
 mod versions;
 
+pub(crate) use audience::RetainedId;
 pub(crate) use contracts::Tallies;
 pub(crate) use dedup::DedupRecord;
 pub(crate) use lists::Lists;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use waypost_config::settings::{Permission, Settings};
-use waypost_mcl::{Address, Outcome, QueueName, Topic};
+use waypost_mcl::{Address, Outcome, QueueName, ReplyTo, Topic};
 use waypost_routing::{SiteName, Time};
 
 use crate::mesh::{Directory, Mesh, Release};
@@ -37,6 +37,11 @@ pub(crate) fn may_see_health(settings: &Settings, mesh: &Mesh, asker: &SiteName,
     let by_default = !mesh.is_other_leaf(asker) && (is_neighbour || !mesh.is_sent_plain(asker));
     let topic = "waypost.health".parse().expect("that is a valid topic");
     !mesh.is_relay_only(asker) && settings.topic_allows_to(&topic, asker).or(by_default)
+}
+
+/// Whether this site carries out the orders of a site, which may be itself.
+pub(crate) fn takes_orders_from(settings: &Settings, mesh: &Mesh, site: &SiteName) -> bool {
+    settings.remote_admin && mesh.membership.appointment(site).is_some()
 }
 
 /// Whether this site may choose another site for a message that names a queue and no site.
@@ -84,9 +89,14 @@ impl<'a> Admission<'a> {
     }
 
     /// Whether a message may enter the mailbox.
-    pub(crate) fn allows(&self, StoredMessage { topic, outcome, .. }: &StoredMessage) -> bool {
+    pub(crate) fn allows(&self, StoredMessage { topic, outcome, reply_to, .. }: &StoredMessage) -> bool {
         if self.mesh.is_barred(self.origin) {
             return false;
+        }
+        if self.is_for_admins() {
+            // Any site can have an admin site send it a publication or an outcome, but none of those is a call.
+            let is_call = topic.is_none() && outcome.is_none() && *reply_to == Some(ReplyTo::Caller);
+            return is_call && takes_orders_from(&self.tx.settings, self.mesh, self.origin);
         }
         let Some(queue) = self.queue else {
             // The store of replies also takes outcomes that it does not expect, but not from another leaf. If the row
@@ -107,6 +117,10 @@ impl<'a> Admission<'a> {
             && for_caller.or(!self.mesh.is_kept_apart(caller))
     }
 
+    fn is_for_admins(&self) -> bool {
+        self.queue.is_some_and(QueueName::is_for_admins)
+    }
+
     /// What a topic's lists say. The origin chooses the queue, so they open only a queue that subscribes to the topic.
     fn by_topic(&self, queue: &QueueName, topic: &Topic) -> Permission {
         let Txn { settings, .. } = self.tx;
@@ -123,7 +137,7 @@ impl<'a> Admission<'a> {
         let may_publish =
             || self.tx.settings.topics.iter().any(|it| it.allow_from.judge(self.origin).or(false));
         let by_default = !self.is_kept_apart || self.was_asked_to_reply || may_publish();
-        !self.mesh.is_barred(self.origin) && self.by_queue.or(by_default)
+        !self.mesh.is_barred(self.origin) && !self.is_for_admins() && self.by_queue.or(by_default)
     }
 
     /// Checks the leading messages. Returns `Ok` with the number in a row that may enter the mailbox, or `Err` with the
@@ -171,9 +185,10 @@ impl Txn {
     pub(crate) fn audit_not_allowed(&mut self, mailbox: &Mailbox, origin: &SiteName, count: usize) {
         let Mailbox::Queue(queue) = mailbox else { return };
         let noun = if count == 1 { "message" } else { "messages" };
-        self.audit_refusal(
-            origin,
-            format!("{count} {noun} for {queue}: the site is not in allow_from, or one end is relay-only"),
-        );
+        let why = match queue.is_for_admins() {
+            true => "the site is no admin site, or remote_admin is off here",
+            false => "the site is not in allow_from, or one end is relay-only",
+        };
+        self.audit_refusal(origin, format!("{count} {noun} for {queue}: {why}"));
     }
 }

@@ -225,6 +225,11 @@ pub(crate) fn current_value(
     Ok(Some((value.version, directory.subscribers(topic, &subject))))
 }
 
+/// The version of this site's own value of a topic, if it has one.
+pub(super) fn own_version(tx: &Txn, topic: &Topic) -> Result<Option<Version>> {
+    Ok(Value::load(&tx.store, topic, &tx.site)?.map(|value| value.version))
+}
+
 /// Another site whose value of a topic this site has a copy of, if there is one.
 pub(crate) fn other_publisher(tx: &Txn, topic: &Topic) -> Result<Option<SiteName>> {
     let prefix = Table::Retained.key().topic(topic);

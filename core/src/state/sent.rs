@@ -172,7 +172,7 @@ impl Sent {
     }
 
     /// Records where one message is, in place of any earlier position. Other sites' messages are ignored.
-    fn record(
+    pub(crate) fn record(
         tx: &mut Txn,
         id: &MessageId,
         copy: Option<&Address>,
@@ -206,6 +206,10 @@ impl Sent {
         let site = if let Position::Lane(..) = position { tx.site_of(new) } else { tx.site.clone() };
         let sent = Self::find(tx, id, None)?.map(|sent| (sent.position, sent.site));
         let Some((Position::Copies { queues, published, retained }, here)) = sent else {
+            // A retained value may be sent to a new subscription long after the row of its publication has gone.
+            if Self::find(tx, id, Some(old))?.is_some() {
+                return Self::record(tx, id, Some(new), &site, position);
+            }
             return Self::record(tx, id, None, &site, position);
         };
         if old != new {
@@ -268,6 +272,11 @@ impl Sent {
             }
         }
         Ok(false)
+    }
+
+    /// The id of the run's first message, which is one of this site's.
+    pub(crate) fn first_id(&self, tx: &Txn) -> MessageId {
+        MessageId::new(tx.site.clone(), self.epoch, self.first)
     }
 
     /// Whether the row is for copies whose messages can still be traced. A copy with no row counts as delivered, so the

@@ -15,6 +15,9 @@ impl Core {
                 Effect::Event(event, details) => events.publish(tx, mesh, broker, event, details)?,
                 Effect::RequestEnded(id) => clients.polls.wake(tx, &mut broker.mailboxes.replies, &id)?,
                 Effect::Progressed => clients.confirms.is_stale = true,
+                Effect::Taken(lane, number, site) => {
+                    broker.outbox.note_taken(&mut tx.store, lane, number, site)
+                }
                 Effect::PartForwarded(lane, part) => broker.outbox.part_forwarded(&tx.store, lane, part)?,
                 Effect::QueueDeleted(queue) => subscriptions.queue_deleted(tx, mesh, &queue)?,
                 Effect::QueueClosed(queue) => {

@@ -172,7 +172,7 @@ impl Core {
             Request::Admin(request) => admin.serve(tx, mesh, links, broker, subscriptions, request).map(Some),
             Request::Status => Ok(Some(Answer::Status(status::status(tx, mesh, broker, &admin.diagnostics)))),
             Request::Routes => Ok(Some(Answer::Routes(status::routes(tx, &mut mesh.router)))),
-            request => clients.serve(tx, mesh, broker, &call, request),
+            request => clients.serve(tx, mesh, (broker, &subscriptions.replays), &call, request),
         };
         call.finish(tx, result)
     }

@@ -120,6 +120,8 @@ pub(crate) enum Table {
     PlainLanes = 71,
     /// The state of doors, by names that they choose.
     DoorRows = 72,
+    /// The topic of each of this site's retained values, by the value's id.
+    RetainedIds = 73,
     /// The owner count of each body that has several owners or a large body.
     Owners = 253,
     /// Bodies, by a rising number. They come last, so that adding one is an append.

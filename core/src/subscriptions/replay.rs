@@ -98,6 +98,11 @@ impl Replays {
         Ok(())
     }
 
+    /// Whether a subscription of this queue has still to be sent some values.
+    pub(crate) fn is_pending(&self, to: &Address) -> bool {
+        self.0.iter().any(|it| Some(&it.site) == to.site() && it.advertisement.is_subscription_of(to.queue()))
+    }
+
     pub(crate) fn next_wakeup(&self) -> Option<Time> {
         self.0.iter().map(|replay| replay.not_before).min()
     }
@@ -151,7 +156,7 @@ fn step(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker, replay: &mut Replay)
         target.options.age = tx.now.since(value.life.born);
         target.options.topic_version = Some(topic_version);
         stored.retained = Some(Retained { version: value.version, replayed: true });
-        broker.submit(tx, mesh, &[target], (&message.id, vec![stored]), Tracking::None)?;
+        broker.submit(tx, mesh, &[target], (&message.id, vec![stored]), Tracking::Replayed)?;
         replay.after = Some((value.topic, value.source.origin));
     }
     replay.after = next;

@@ -36,6 +36,8 @@ pub(crate) enum Timer {
     Due(Place),
     /// A timed lease, or the pause between two attempts, is over.
     HoldEnds(Place),
+    /// The messages of a parcel in the outbox reach the maximum delay of their contract.
+    KeptOverdue(LaneId, u64),
 }
 
 impl When {

@@ -20,6 +20,7 @@ use waypost_mcl::access::Grant;
 use waypost_site::{AuditLog, HTTP_TOKEN, Site, SiteError};
 
 use super::Api;
+use crate::admin::command::Actor;
 use crate::tokens::{POLL_INTERVAL, TokenFiles, TokenHash};
 use crate::web::problem::Problem;
 
@@ -99,10 +100,7 @@ impl FromRequestParts<Arc<Api>> for Caller {
     type Rejection = Problem;
 
     async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self, Problem> {
-        let given = parts.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let token =
-            given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
-        let Some(client) = api.tokens.client(token.unwrap_or_default()).await else {
+        let Some(client) = api.tokens.client(token_in(parts)).await else {
             // The query is not logged, because somebody may have put a token in it.
             let what = format!("{} {}: the token is missing or wrong", parts.method, parts.uri.path());
             api.tokens.audit.write(AuditKind::Refusal, "an HTTP client", &what);
@@ -112,5 +110,27 @@ impl FromRequestParts<Arc<Api>> for Caller {
         };
         api.description.check_query(parts)?;
         client.map(Self)
+    }
+}
+
+fn token_in(parts: &Parts) -> &str {
+    let given = parts.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map_or("", |(_, token)| token.trim())
+}
+
+/// As [`Caller`], for a route that needs to know whose token it is.
+pub(super) struct Holder(pub(super) Actor);
+
+impl FromRequestParts<Arc<Api>> for Holder {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self, Problem> {
+        Caller::from_request_parts(parts, api).await?;
+        let hash = blake3::hash(token_in(parts).as_bytes());
+        match api.tokens.current().bearers.get(hash.as_bytes()) {
+            Some(Bearer { grant, .. }) if grant.who == HTTP_TOKEN => Ok(Self(Actor::Owner)),
+            Some(Bearer { grant, .. }) => Ok(Self(Actor::Token(grant.clone()))),
+            None => Err(Problem::new(StatusCode::UNAUTHORIZED, "unauthorized", "the token has been revoked")),
+        }
     }
 }

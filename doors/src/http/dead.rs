@@ -5,7 +5,7 @@ use axum::response::IntoResponse;
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
-use waypost_mcl::{MessageId, QueueName, Which};
+use waypost_mcl::{Address, Client, Message, MessageId, QueueName, Which};
 
 use super::query::{Parsed, Query, Segment, is_set, value};
 use super::{ApiResult, Caller, Count, Octets, Routes, count, octets};
@@ -40,27 +40,55 @@ async fn list_dead(Caller(client): Caller, Query(query): Query<Listing>) -> ApiR
     Ok(Json(letters.iter().map(DeadLetter::from).collect()))
 }
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Copy {
+    /// Of a message that failed at several addresses, only the copy for this one.
+    #[param(value_type = Option<String>)]
+    to: Option<Parsed<Address>>,
+}
+
+impl Copy {
+    async fn read(self, client: &Client, id: &MessageId) -> ApiResult<(waypost_mcl::DeadLetter, Message)> {
+        Ok(value(self.to).map_or_else(|| client.dead_letter(id), |to| client.dead_copy(id, &to)).await?)
+    }
+
+    /// The selected dead letters that were sent to the address, if one is given.
+    async fn among(self, client: &Client, which: &Which) -> ApiResult<Option<Vec<waypost_mcl::DeadLetter>>> {
+        let Some(to) = value(self.to) else { return Ok(None) };
+        Ok(Some(client.dead_letters(which.clone()).await?.into_iter().filter(|it| it.to == to).collect()))
+    }
+}
+
 /// Show a dead letter with its headers and body
 #[utoipa::path(
     get, path = "/v1/dead/{id}",
-    params(("id" = String, Path, description = "The id of a message")),
+    params(("id" = String, Path, description = "The id of a message"), Copy),
     responses((status = 200, description = "The dead letter", body = DeadMessage)),
 )]
-async fn show_dead(Caller(client): Caller, Segment(id): Segment<MessageId>) -> ApiResult {
-    let (letter, message) = client.dead_letter(&id).await?;
+async fn show_dead(
+    Caller(client): Caller,
+    Segment(id): Segment<MessageId>,
+    Query(copy): Query<Copy>,
+) -> ApiResult {
+    let (letter, message) = copy.read(&client, &id).await?;
     Ok(Json(DeadMessage::of(&letter, &message)).into_response())
 }
 
 /// Read the body of a dead letter, of any size
 #[utoipa::path(
     get, path = "/v1/dead/{id}/body",
-    params(("id" = String, Path, description = "The id of a message")),
+    params(("id" = String, Path, description = "The id of a message"), Copy),
     responses(
         (status = 200, description = "The body", body = Octets, content_type = "application/octet-stream"),
     ),
 )]
-async fn dead_body(Caller(client): Caller, Segment(id): Segment<MessageId>) -> ApiResult {
-    Ok(octets(&client, &client.dead_letter(&id).await?.1))
+async fn dead_body(
+    Caller(client): Caller,
+    Segment(id): Segment<MessageId>,
+    Query(copy): Query<Copy>,
+) -> ApiResult {
+    Ok(octets(&client, &copy.read(&client, &id).await?.1))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -94,19 +122,31 @@ impl Selection {
 /// Send dead letters again
 #[utoipa::path(
     post, path = "/v1/dead/retry",
-    params(Selection),
+    params(Selection, Copy),
     responses((status = 200, description = "How many were sent again", body = Count)),
 )]
-async fn retry_dead(Caller(client): Caller, Query(chosen): Query<Selection>) -> ApiResult<Json<Count>> {
-    count(client.retry_dead(chosen.which()?)).await
+async fn retry_dead(
+    Caller(client): Caller,
+    Query(chosen): Query<Selection>,
+    Query(copy): Query<Copy>,
+) -> ApiResult<Json<Count>> {
+    let which = chosen.which()?;
+    let copies = copy.among(&client, &which).await?;
+    count(copies.map_or_else(|| client.retry_dead(which), |copies| client.retry_dead_copies(&copies))).await
 }
 
 /// Remove dead letters permanently
 #[utoipa::path(
     post, path = "/v1/dead/purge",
-    params(Selection),
+    params(Selection, Copy),
     responses((status = 200, description = "How many were removed", body = Count)),
 )]
-async fn purge_dead(Caller(client): Caller, Query(chosen): Query<Selection>) -> ApiResult<Json<Count>> {
-    count(client.purge_dead(chosen.which()?)).await
+async fn purge_dead(
+    Caller(client): Caller,
+    Query(chosen): Query<Selection>,
+    Query(copy): Query<Copy>,
+) -> ApiResult<Json<Count>> {
+    let which = chosen.which()?;
+    let copies = copy.among(&client, &which).await?;
+    count(copies.map_or_else(|| client.purge_dead(which), |copies| client.purge_dead_copies(&copies))).await
 }

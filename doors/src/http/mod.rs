@@ -6,6 +6,7 @@
 
 mod admin;
 mod caller;
+mod commands;
 mod console;
 mod dead;
 mod fleet;
@@ -23,6 +24,7 @@ mod status;
 mod topics;
 mod transactions;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use axum::body::Body;
@@ -35,7 +37,7 @@ use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncReadExt;
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{OnceCell, Semaphore, SemaphorePermit};
 use utoipa::ToSchema;
 use utoipa_axum::router::OpenApiRouter;
 use waypost_config::HttpConfig;
@@ -46,6 +48,7 @@ use self::caller::{Caller, Tokens};
 use self::follow::Unsettled;
 use self::openapi::Description;
 use self::resume::Subscribers;
+use crate::admin::Administration;
 use crate::door::{Context, Door, DoorError, Service};
 use crate::web::body::BodyLimits;
 use crate::web::problem::Problem;
@@ -71,6 +74,11 @@ struct Api {
     whole_bodies: Semaphore,
     unsettled: Unsettled,
     subscribers: Subscribers,
+    /// The site's folder, and what is needed to run commands at this site and at others.
+    dir: PathBuf,
+    administration: Administration,
+    commands: Semaphore,
+    administrator: OnceCell<Client>,
 }
 
 impl Door for HttpConfig {
@@ -82,7 +90,7 @@ impl Door for HttpConfig {
         vec![&self.listen]
     }
 
-    fn files(&self) -> Vec<std::path::PathBuf> {
+    fn files(&self) -> Vec<PathBuf> {
         self.certificate_file.iter().chain(&self.key_file).cloned().collect()
     }
 
@@ -98,6 +106,7 @@ fn open(site: &Site, table: &HttpConfig) -> Result<Service, DoorError> {
     let timeout = table.client_timeout.get();
     let server = Server { tls: tls.transpose()?, connections: table.max_connections.get().into(), timeout };
     let (tokens, body) = (Tokens::open(site)?, BodyLimits { bytes: table.max_body.bytes(), timeout });
+    let dir = site.dir().to_owned();
     Ok(Service::new(async move |mut context: Context| {
         let (listener, client, stop) = (context.take_listener(), context.client, context.closing.begun);
         announce(&server, &listener);
@@ -111,6 +120,10 @@ fn open(site: &Site, table: &HttpConfig) -> Result<Service, DoorError> {
             whole_bodies,
             unsettled: Unsettled::default(),
             subscribers: Subscribers::default(),
+            dir,
+            administration: context.host.administration,
+            commands: Semaphore::new(commands::AT_ONCE),
+            administrator: OnceCell::new(),
         });
         tokio::select! {
             () = server.serve(listener, routes.with_state(api.clone()), stop) => {}
@@ -143,6 +156,7 @@ fn routes() -> (Router<Arc<Api>>, Description) {
         admin::routes(),
         status::routes(),
         fleet::routes(),
+        commands::routes(),
         metrics::routes(),
         console::routes(),
         openapi::routes(),

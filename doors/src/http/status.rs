@@ -18,6 +18,7 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(status))
         .routes(routes!(paths))
         .routes(routes!(sites))
+        .routes(routes!(members))
         .routes(routes!(links))
         .routes(routes!(trace))
         .routes(routes!(ping))
@@ -64,6 +65,16 @@ async fn paths(Caller(client): Caller) -> ApiResult<Json<Vec<Route>>> {
 )]
 async fn sites(Caller(client): Caller) -> ApiResult<Json<Value>> {
     Ok(Json(client.sites().await?.iter().map(json::site).collect()))
+}
+
+/// List every site and remote client that is invited, has joined or is revoked
+#[utoipa::path(
+    get,
+    path = "/v1/members",
+    responses((status = 200, description = "As `waypost members --json`", body = Vec<Object>)),
+)]
+async fn members(Caller(client): Caller) -> ApiResult<Json<Value>> {
+    Ok(Json(client.members().await?.iter().map(json::member).collect()))
 }
 
 /// Show each link

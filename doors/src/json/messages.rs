@@ -143,6 +143,18 @@ impl<'a> Delivery<'a> {
             body: Body::of(message, always_base64),
         }
     }
+
+    /// Converts a message that has been peeked at. `size` is always set, and `body` holds at most `most_bytes` bytes.
+    pub fn preview(delivery: &'a waypost_mcl::Delivery, most_bytes: usize) -> Self {
+        let mut whole = Self::of(delivery, false, false);
+        whole.body.size.get_or_insert(delivery.body().len() as u64);
+        // Base64 can be decoded only in groups of four characters.
+        let most_bytes = most_bytes - most_bytes % 4;
+        if let Some(body) = &mut whole.body.body {
+            *body = body[..body.floor_char_boundary(most_bytes)].to_owned().into();
+        }
+        whole
+    }
 }
 
 /// The retained value of a topic.

@@ -2,6 +2,7 @@
 
 use jiff::ToSpan;
 use serde_json::{Map, Value, json};
+use waypost_mcl::administration::MemberStatus;
 use waypost_mcl::{
     Address, KeptReply, KnownSite, LinkDay, LinkPolicy, LinkStatus, ListName, Priority, SiteName,
     Subscription, Trace,
@@ -62,6 +63,11 @@ pub fn subscription(subscription: &Subscription) -> Value {
 pub fn site(KnownSite { site, up, services, subscriptions }: &KnownSite) -> Value {
     let subscriptions: Vec<_> = subscriptions.iter().map(subscription).collect();
     json!({ "site": site, "up": up, "services": services, "subscriptions": subscriptions })
+}
+
+/// A member, as `waypost members --json` prints it.
+pub fn member(MemberStatus { site, role, admin, state, version, last_heard_s, .. }: &MemberStatus) -> Value {
+    json!({ "site": site, "role": role, "admin": admin, "state": state, "version": version, "last_heard_s": last_heard_s })
 }
 
 /// A list of sites, as `waypost list show --json` prints it.

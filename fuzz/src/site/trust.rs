@@ -7,6 +7,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use waypost_core::{Cipher, Member, Purpose, Statement, TransparentCipher, Trust};
 use waypost_mcl::access::{Holder, Lineage};
+use waypost_mcl::administration::MemberRole;
 use waypost_mcl::{SiteName, wire};
 
 pub(crate) struct AcceptAll(Member);
@@ -20,7 +21,8 @@ pub(super) fn lineage(name: SiteName, generation: u8) -> Lineage {
 }
 
 fn certified(name: SiteName, generation: u8) -> Member {
-    Member { leaf: name.as_str() == "c", relay_only: false, lineage: lineage(name.clone(), generation), name }
+    let role = if name.as_str() == "c" { MemberRole::Leaf } else { MemberRole::Site };
+    Member { role, lineage: lineage(name.clone(), generation), name }
 }
 
 /// The member with this number: `a`, `b` or the leaf `c`.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::{Client, Error, Named, Query, Result};
 use crate::limits::BATCH;
 use crate::protocol::{Admin, Answer, Request, Rest, Selection};
-use crate::{DeadLetter, Invalid, KeptReply, Message, MessageId, QueueName, SiteName};
+use crate::{Address, DeadLetter, Invalid, KeptReply, Message, MessageId, QueueName, SiteName};
 
 /// Selects some of a site's dead letters or stored replies.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,10 +58,7 @@ impl Client {
     /// Reads one dead letter and its message. Fails with [`NotFound`](crate::ErrorKind::NotFound) if there is none with
     /// this id.
     pub fn dead_letter(&self, id: &MessageId) -> Query<(DeadLetter, Message)> {
-        Query::new(self, Request::Admin(Admin::ShowDead(id.clone())), |answer| match answer {
-            Answer::DeadLetter(letter, message) => Ok((*letter, *message)),
-            other => Err(Error::from_answer(other)),
-        })
+        Query::new(self, Request::Admin(Admin::ShowDead(id.clone())), letter_and_message)
     }
 
     /// Sends dead letters again, with their original ids and a fresh time to live, and returns how many were sent.
@@ -75,6 +72,45 @@ impl Client {
     /// Deletes dead letters permanently, and returns how many were deleted. After an error, some may have been deleted.
     pub fn purge_dead(&self, which: Which) -> Query<u64> {
         self.admin_in_steps(which, |selection| Ok(Admin::PurgeDead(selection)), count)
+    }
+
+    /// As [`dead_letter`](Self::dead_letter), for one of the copies of a message that failed at several addresses.
+    pub fn dead_copy(&self, id: &MessageId, to: &Address) -> Query<(DeadLetter, Message)> {
+        Query::new(self, Request::Admin(Admin::ShowDeadCopy(id.clone(), to.clone())), letter_and_message)
+    }
+
+    /// As [`retry_dead`](Self::retry_dead), for exactly these of the listed dead letters. Any that have gone are ignored.
+    pub fn retry_dead_copies(&self, letters: &[DeadLetter]) -> Query<u64> {
+        self.on_copies(letters, Admin::RetryDeadCopies)
+    }
+
+    /// As [`purge_dead`](Self::purge_dead), for exactly these of the listed dead letters. Any that have gone are ignored.
+    pub fn purge_dead_copies(&self, letters: &[DeadLetter]) -> Query<u64> {
+        self.on_copies(letters, Admin::PurgeDeadCopies)
+    }
+
+    fn on_copies(
+        &self,
+        letters: &[DeadLetter],
+        request: fn(Vec<(MessageId, Address)>) -> Admin,
+    ) -> Query<u64> {
+        let (client, mut left) =
+            (self.clone(), Vec::from_iter(letters.iter().map(|it| (it.id.clone(), it.to.clone()))));
+        Query::of(async move |timeout| {
+            let mut total = 0;
+            while !left.is_empty() {
+                let (some, before) = (Vec::from_iter(left.iter().take(BATCH).cloned()), total);
+                let asked = some.len();
+                // A copy that has been sent again may fail again at once, and must not be asked for twice.
+                let done =
+                    match count(&mut total, client.ask(&Request::Admin(request(some)), timeout).await?)? {
+                        Rest::Done => asked,
+                        Rest::More(_) => asked.min((total - before) as usize),
+                    };
+                left.drain(..done);
+            }
+            Ok(total)
+        })
     }
 
     /// Lists the requests whose outcome this site stores or is waiting for, sorted by id.
@@ -174,6 +210,11 @@ fn remainder(mut selection: Selection, rest: Rest) -> Option<Selection> {
     selection.ids.retain(|id| Some(id) > after.as_ref());
     selection.after = after;
     (!by_id || !selection.ids.is_empty()).then_some(selection)
+}
+
+fn letter_and_message(answer: Answer) -> Result<(DeadLetter, Message)> {
+    let Answer::DeadLetter(letter, message) = answer else { return Err(Error::from_answer(answer)) };
+    Ok((*letter, *message))
 }
 
 fn append<T>(all: &mut Vec<T>, some: Vec<T>, rest: Rest) -> Rest {

@@ -20,7 +20,7 @@ use super::state::State;
 use super::transport::{ConnectError, Transport};
 use super::{Client, Error, Result};
 use crate::access::Grant;
-use crate::protocol::Answer;
+use crate::protocol::{Answer, Request};
 use crate::{Notice, SiteName};
 
 /// How long an agent may take to answer a new connection, unless [`Connect::timeout`] says otherwise.
@@ -66,13 +66,14 @@ impl fmt::Display for Event {
 pub struct Connect {
     transport: Result<Transport>,
     hello_timeout: Duration,
-    grant: Option<Grant>,
+    /// The request that follows the hello of each connection, and says who the client is.
+    introduction: Option<Request>,
     on_event: Box<dyn FnMut(Event) + Send>,
 }
 
 impl Connect {
     pub(super) fn new(transport: Result<Transport>) -> Self {
-        Self { transport, hello_timeout: HELLO_TIMEOUT, grant: None, on_event: Box::new(drop) }
+        Self { transport, hello_timeout: HELLO_TIMEOUT, introduction: None, on_event: Box::new(drop) }
     }
 
     /// Calls `handler` with each [`Event`]. The handler runs on the client's background task, so it must not block.
@@ -85,7 +86,14 @@ impl Connect {
     /// callers.
     #[doc(hidden)]
     pub fn acting_for(mut self, grant: Grant) -> Self {
-        self.grant = Some(grant);
+        self.introduction = Some(Request::ActFor(grant));
+        self
+    }
+
+    /// Makes the client an administrator, whom the audit log calls `who`. See [`Request::Administer`].
+    #[doc(hidden)]
+    pub fn administering(mut self, who: impl Into<String>) -> Self {
+        self.introduction = Some(Request::Administer(who.into()));
         self
     }
 
@@ -160,7 +168,7 @@ impl IntoFuture for Connect {
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
-            let dialler = Dialler::new(self.transport?, self.hello_timeout, self.grant);
+            let dialler = Dialler::new(self.transport?, self.hello_timeout, self.introduction);
             let connection = dialler.connect().await?;
             let mut task = Task { dialler, on_event: self.on_event };
             if connection.agent > 0 {

@@ -11,7 +11,7 @@ use tokio_util::codec::{FramedRead, FramedWrite, LengthDelimitedCodec};
 
 use super::transport::{ConnectError, Reader, Stream, Transport, Writer};
 use super::{Error, Result};
-use crate::access::Grant;
+
 use crate::limits::{ANSWER_FRAME, LOCAL_FRAME};
 use crate::protocol::{Answer, Request, RequestId, Session, VERSION};
 use crate::{SiteName, wire};
@@ -45,17 +45,30 @@ pub(super) struct Dialler {
     session: Session,
     /// How long an agent may take to answer a new connection.
     hello_timeout: Duration,
-    grant: Option<Grant>,
+    introduction: Option<Request>,
 }
 
 impl Dialler {
-    pub(super) fn new(transport: Transport, hello_timeout: Duration, grant: Option<Grant>) -> Self {
-        Self { places: transport.places(), transport, session: Session(rand::random()), hello_timeout, grant }
+    pub(super) fn new(transport: Transport, hello_timeout: Duration, introduction: Option<Request>) -> Self {
+        Self {
+            places: transport.places(),
+            transport,
+            session: Session(rand::random()),
+            hello_timeout,
+            introduction,
+        }
     }
 
-    /// Tries each agent once, in order.
+    /// Tries each agent once, in order. An agent closes its connections when it takes over from another machine or reopens
+    /// its store, so one that does that during the hello gets a second try.
     pub(super) async fn connect(&self) -> Result<Connection> {
-        self.try_each(0).await
+        use io::ErrorKind::{BrokenPipe, ConnectionReset};
+        match self.try_each(0).await {
+            Err(Error::NoAgent { cause, .. }) if matches!(cause.kind(), BrokenPipe | ConnectionReset) => {
+                self.try_each(0).await
+            }
+            tried => tried,
+        }
     }
 
     /// Retries the lost agent, and then tries all agents in turn, until one answers or all reject the client.
@@ -108,8 +121,8 @@ impl Dialler {
             let mut requests = FramedWrite::new(writer, wire::framing(LOCAL_FRAME));
             let hello = Request::Hello { version: VERSION, session: self.session };
             requests.send(wire::encode(&(RequestId(0), hello))).await?;
-            if let Some(grant) = self.grant.clone() {
-                requests.send(wire::encode(&(RequestId(0), Request::ActFor(grant)))).await?;
+            if let Some(introduction) = &self.introduction {
+                requests.send(wire::encode(&(RequestId(0), introduction))).await?;
             }
             match next_answer(&mut answers).await? {
                 (_, Answer::Welcome { site }) => {
@@ -123,7 +136,8 @@ impl Dialler {
 }
 
 pub(super) async fn next_answer(answers: &mut Answers) -> Result<(RequestId, Answer), ConnectError> {
-    let frame = answers.next().await.ok_or_else(|| io::Error::other("it closed the connection"))??;
+    let closed = || io::Error::new(io::ErrorKind::ConnectionReset, "it closed the connection");
+    let frame = answers.next().await.ok_or_else(closed)??;
     wire::sharing(&frame.freeze(), wire::decode)
         .map_err(|error| ConnectError::Fatal(Error::Protocol(error.to_string())))
 }

@@ -5,6 +5,7 @@
 //! task, in [`connection`], moves frames between the state and the agent.
 
 mod admin;
+mod administration;
 mod confirm;
 mod connection;
 mod consume;

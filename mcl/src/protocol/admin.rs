@@ -7,7 +7,7 @@ use waypost_routing::{SiteName, at_most};
 
 use crate::health::FleetTargets;
 use crate::limits::{BATCH, SITES};
-use crate::{Lease, ListName, MessageId, Offset, Pattern, QueueName, Subscription, Topic};
+use crate::{Address, Lease, ListName, MessageId, Offset, Pattern, QueueName, Subscription, Topic};
 
 /// A request to inspect or administer a site. Any of them may end with `Refused`.
 ///
@@ -107,6 +107,16 @@ pub enum Admin {
         /// The name of the last row of the previous page.
         after: Option<String>,
     },
+    /// Ends with `Members`.
+    Members,
+    /// Ends with `Part`, which holds this site's appointment as an admin site, or is refused if it has none.
+    Appointment,
+    /// As `ShowDead`, for the copy that was sent to one address.
+    ShowDeadCopy(MessageId, Address),
+    /// As `RetryDead`, for the copies that were sent to these addresses. Those that do not exist are ignored.
+    RetryDeadCopies(#[serde(deserialize_with = "at_most::<_, _, BATCH>")] Vec<(MessageId, Address)>),
+    /// As `PurgeDead`, likewise.
+    PurgeDeadCopies(#[serde(deserialize_with = "at_most::<_, _, BATCH>")] Vec<(MessageId, Address)>),
 }
 
 /// Selects dead letters or stored replies. The default selects all.

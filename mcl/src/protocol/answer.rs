@@ -129,6 +129,8 @@ pub enum Answer {
     Reset,
     /// A page of the doors' rows, which is empty after the last.
     DoorRows(Vec<(String, Bytes)>),
+    /// Every name that the site knows to be invited, joined or revoked.
+    Members(#[serde(with = "extensible::report")] Vec<crate::administration::MemberStatus>),
 }
 
 impl Answer {

@@ -188,6 +188,10 @@ pub enum Request {
     GotBody(LargeBody),
     /// As `Transaction`, for a door of the agent itself. Only the owner of the site's folder may make it.
     DoorTransaction(Box<DoorTransaction>),
+    /// Lets the rest of the connection use the [queues for admin sites](crate::administration). This counts only from the
+    /// owner of the site's folder, whom the audit log then calls by this name, or from a remote client that was invited as
+    /// an admin. No answer.
+    Administer(String),
 }
 
 /// A transaction in which a door acts for one of its callers, and writes its own state.

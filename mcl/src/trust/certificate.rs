@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Digest, PublicKey, SecretKey};
 use crate::access::{CertificateId, Holder, ISSUERS, Limit, Lineage, Revocation, ceiling};
+use crate::administration::MemberRole;
 use crate::{SiteName, wire};
 
 /// What the holder of a key may do.
@@ -24,6 +25,18 @@ pub enum Role {
     Client(Option<Limit>),
     /// Link to other sites and relay for them, but have no messages of its own.
     RelayOnly,
+}
+
+impl From<&Role> for MemberRole {
+    fn from(role: &Role) -> Self {
+        match role {
+            Role::Site => Self::Site,
+            Role::Leaf => Self::Leaf,
+            Role::Inviter => Self::Inviter,
+            Role::Client(_) => Self::Client,
+            Role::RelayOnly => Self::RelayOnly,
+        }
+    }
 }
 
 /// What an entry takes away from the role in its claims. Release 0.1.0 knows no [`Role::RelayOnly`], and must still be able

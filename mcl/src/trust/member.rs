@@ -8,6 +8,7 @@ use waypost_routing::SiteName;
 
 use super::Cipher;
 use crate::access::{Holder, Lineage, Revocation};
+use crate::administration::MemberRole;
 
 /// A site whose certificate has been verified.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,16 +17,26 @@ pub struct Member {
     pub name: SiteName,
     /// The site's key, and the chain of its issuers.
     pub lineage: Lineage,
+    /// The site's role, which is never that of a client.
+    pub role: MemberRole,
+}
+
+impl Member {
     /// Whether the site is a leaf, which does not relay for other sites.
-    pub leaf: bool,
+    pub fn is_leaf(&self) -> bool {
+        self.role == MemberRole::Leaf
+    }
+
     /// Whether the site may only relay for other sites, and has no messages of its own.
-    pub relay_only: bool,
+    pub fn is_relay_only(&self) -> bool {
+        self.role == MemberRole::RelayOnly
+    }
 }
 
 /// The content of a certificate or revocation that has been verified up to the mesh key.
 pub enum Statement {
     /// A certificate, which binds a key to a name.
-    Certificate(Lineage),
+    Certificate(Lineage, MemberRole),
     /// A revocation, with the chain of the site that signed it. The chain is empty if the mesh key signed it.
     Revocation(Revocation, Vec<Holder>),
 }

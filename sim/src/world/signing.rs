@@ -8,6 +8,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use waypost_core::{Cipher, Member, Purpose, Statement, TransparentCipher, Trust};
 use waypost_mcl::access::{Holder, Lineage};
+use waypost_mcl::administration::MemberRole;
 use waypost_mcl::{SiteName, wire};
 
 /// The length of a real signature with its certificate, not counting the site's name.
@@ -24,7 +25,8 @@ pub(super) fn member(name: SiteName, leaf: bool, generation: u8) -> Member {
         .enumerate()
         .for_each(|(at, byte)| id[1 + at % 15] = id[1 + at % 15].rotate_left(3) ^ byte);
     let holder = Holder { name: name.clone(), key: [0; 32], generation: generation.into(), id };
-    Member { name, lineage: Lineage { issuers: Default::default(), holder }, leaf, relay_only: false }
+    let role = if leaf { MemberRole::Leaf } else { MemberRole::Site };
+    Member { name, lineage: Lineage { issuers: Default::default(), holder }, role }
 }
 
 fn checksum(purpose: Purpose, name: &[u8], data: &[u8]) -> [u8; 4] {
@@ -43,7 +45,7 @@ impl Trust for Checksum {
         let name = self.0.name.as_str().as_bytes();
         let mut signature = checksum(purpose, name, data).to_vec();
         signature.push(self.0.lineage.holder.generation as u8);
-        signature.resize(REAL_LENGTH, u8::from(self.0.leaf));
+        signature.resize(REAL_LENGTH, u8::from(self.0.is_leaf()));
         signature.extend_from_slice(name);
         signature.into()
     }

@@ -4,7 +4,7 @@ use super::*;
 use crate::MeshKey;
 
 fn site(mesh: &MeshKey, name: &str) -> SiteCipher {
-    SiteCipher::new(Arc::new(mesh.first_identity(name.parse().unwrap(), Role::Site)))
+    SiteCipher::new(Arc::new(mesh.identity(name.parse().unwrap(), Role::Site, 0)))
 }
 
 fn holder(cipher: &SiteCipher) -> &Holder {

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use waypost_mcl::QueueName;
 use waypost_mcl::health::{QueueFigures, Stall};
-use waypost_routing::Time;
 
 use super::consumers::QueueConsumers;
 use super::holds::LeaseOwner;
@@ -19,7 +18,11 @@ impl Queues {
     /// The figures of every queue and group. A stream's default group is left out until it has had a reader.
     pub(crate) fn figures(&self, tx: &Txn) -> Vec<QueueFigures> {
         let is_in_use = |totals: &Totals| totals.cursor.is_some() || !self.streams.contains_key(&totals.name);
-        self.queues.values().filter(|it| is_in_use(&it.totals)).map(|it| self.figures_of(tx, it)).collect()
+        self.queues
+            .values()
+            .filter(|it| is_in_use(&it.totals) && !it.totals.name.is_for_admins())
+            .map(|it| self.figures_of(tx, it))
+            .collect()
     }
 
     fn figures_of(&self, tx: &Txn, queue: &Queue) -> QueueFigures {
@@ -31,7 +34,11 @@ impl Queues {
             name: name.clone(),
             ready,
             consumers: (consumers.plain + consumers.scans.values().filter(|scan| !scan.peeks).count()) as u64,
-            unread_s: if ready > 0 { tx.running_time().since(queue.unread_since).as_secs() } else { 0 },
+            unread_s: queue
+                .totals
+                .unread_since
+                .filter(|_| ready > 0)
+                .map_or(0, |since| tx.now.since(since).as_secs()),
             full: !self.would_take(tx, name, 0, 0),
             stalled: longest_stall(tx, queue, consumers),
             unjudged: ready > 0 && consumers.scans.values().any(|scan| scan.left_unjudged),
@@ -39,10 +46,13 @@ impl Queues {
     }
 
     /// Call this before a stream grows. For each group that has read everything, it restarts the time spent unread.
-    pub(super) fn note_growth(&mut self, now: Time, stream: &QueueName) {
+    pub(super) fn note_growth(&mut self, tx: &mut Txn, stream: &QueueName) {
         let up_to_date = names::of_stream(&self.queues, stream).filter(|(name, _)| self.ready(name) == 0);
         for name in up_to_date.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
-            self.queues.entry(name).and_modify(|queue| queue.unread_since = now);
+            self.queues.entry(name).and_modify(|group| {
+                group.totals.unread_since = Some(tx.now);
+                group.save_totals(&mut tx.store);
+            });
         }
     }
 }

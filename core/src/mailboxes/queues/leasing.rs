@@ -94,7 +94,7 @@ impl Queue {
 
     /// Adds a message to the turn, or ends it if it may not be delivered any more. Returns whether it was added.
     pub(super) fn take(&mut self, tx: &mut Txn, slot: QueueSlot, turn: &mut Turn) -> Result<bool> {
-        self.unread_since = tx.running_time();
+        self.totals.unread_since = Some(tx.now);
         if slot.offset == BEST_EFFORT {
             let oldest = self.pop_best_effort(&mut tx.quota, slot.priority);
             let Some((message, _)) = oldest.filter(|(_, life)| !life.is_over(tx.now)) else {

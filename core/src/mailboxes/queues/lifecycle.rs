@@ -112,7 +112,7 @@ impl Queues {
     /// Brings a stored queue into memory.
     pub(super) fn load(&mut self, tx: &mut Txn, totals: Totals) {
         let name = totals.name.clone();
-        self.queues.insert(name.clone(), Queue::new(tx.running_time(), totals));
+        self.queues.insert(name.clone(), Queue::new(tx.now, totals));
         self.note_abandoned(tx, &name);
         self.configure(tx, name);
     }

@@ -120,7 +120,7 @@ impl Queues {
     ) -> Result<T> {
         let Some(queue) = self.queues.get_mut(name) else { return Ok(T::default()) };
         if queue.ready() == 0 {
-            queue.unread_since = tx.running_time();
+            queue.totals.unread_since = Some(tx.now);
         }
         let result = work(queue, tx)?;
         self.save(tx, name)?;
@@ -157,7 +157,11 @@ impl Queues {
             delayed: queue.totals.delayed,
             stream: self.streams.get(name).map(|stream| self.stream_status(stream)),
         };
-        self.queues.iter().filter(|(name, _)| name.group().is_none()).map(status).collect()
+        self.queues
+            .iter()
+            .filter(|(name, _)| name.group().is_none() && !name.is_for_admins())
+            .map(status)
+            .collect()
     }
 
     /// How many messages are neither delayed nor held. For a group, this includes those that are still in the log.
@@ -221,7 +225,7 @@ impl Queues {
         for request in entry.messages.iter().filter(|stored| stored.reply_to.is_some()) {
             end_on_entry(tx, name, &entry, request, Ok(None));
         }
-        self.note_growth(tx.running_time(), name);
+        self.note_growth(tx, name);
         let stream = self.streams.get_mut(name).expect("the caller has checked that the stream exists");
         let offset = stream.append(tx, entry)?;
         if let Some(time) = stream.retention.time {

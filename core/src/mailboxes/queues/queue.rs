@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use serde::{Deserialize, Serialize};
 use waypost_config::settings::QueueSettings;
 use waypost_mcl::limits::REASON;
-use waypost_mcl::{Address, Content, Failure, Lease, Message, MessageId, Place, Priority, QueueName};
+use waypost_mcl::{Address, Content, Failure, Lease, Message, MessageId, Place, Priority, QueueName, wire};
 use waypost_routing::Time;
 
 use super::holds::{ConsumerId, Hold, Holds, LeaseOwner};
@@ -60,11 +60,23 @@ pub(super) struct Totals {
     pub(super) cost: u64,
     /// How far the queue has read its stream, if it is a consumer group.
     pub(super) cursor: Option<Cursor>,
+    /// When a message was last taken, or none was ready. This is `None` only in a row of format 1.
+    #[serde(deserialize_with = "wire::or_default")]
+    pub(super) unread_since: Option<Time>,
 }
 
 impl Totals {
     pub(super) fn new(name: QueueName, next_offset: u64) -> Self {
-        Self { name, next_offset, messages: 0, bytes: 0, delayed: 0, cost: 0, cursor: None }
+        Self {
+            name,
+            next_offset,
+            messages: 0,
+            bytes: 0,
+            delayed: 0,
+            cost: 0,
+            cursor: None,
+            unread_since: None,
+        }
     }
 
     pub(super) fn key(name: &QueueName) -> Key {
@@ -130,8 +142,6 @@ pub(super) struct Queue {
     pub(super) runs: Runs,
     /// The changes that the queue's scans have not yet been told of.
     pub(super) newly_available: Vec<Availability>,
-    /// When a message was last taken, or none was ready, on the [running time](Txn::running_time).
-    pub(super) unread_since: Time,
 }
 
 /// The key of a stored hold. Only timed holds are stored.
@@ -140,7 +150,8 @@ fn hold_key(place: &Place) -> Key {
 }
 
 impl Queue {
-    pub(super) fn new(now: Time, totals: Totals) -> Self {
+    pub(super) fn new(now: Time, mut totals: Totals) -> Self {
+        totals.unread_since.get_or_insert(now);
         let released = (totals.messages > 0).then_some(0);
         Self {
             levels: std::array::from_fn(|_| Level { end: totals.next_offset, released, ..Level::default() }),
@@ -150,7 +161,7 @@ impl Queue {
             scheduler: Scheduler::default(),
             runs: Runs::new(totals.name.clone()),
             newly_available: Vec::new(),
-            unread_since: now,
+
             settings: QueueSettings::default(),
             totals,
         }

@@ -7,6 +7,7 @@
 
 mod releases;
 mod revocations;
+mod statuses;
 
 #[cfg(test)]
 mod tests;
@@ -16,11 +17,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use waypost_mcl::access::{Enrolment, Holder, Lineage};
-use waypost_mcl::trust::{Member, Statement, Trust};
+use waypost_mcl::administration::MemberRole;
+use waypost_mcl::trust::{Statement, Trust};
 use waypost_mcl::wire;
-use waypost_routing::SiteName;
+use waypost_routing::{SiteName, Time};
 
-use crate::model::{Frame, LISTED_REVOCATIONS, Rejection, Result, RevocationId, RevocationSync};
+use crate::model::{
+    Frame, LISTED_REVOCATIONS, Rejection, ReleaseNumber, Result, RevocationId, RevocationSync,
+};
 use crate::store::{Store, Table};
 pub(crate) use releases::{Challenge, Release};
 pub(crate) use revocations::KeyStatus;
@@ -33,18 +37,21 @@ const MAX_NAMES: usize = 65_536;
 #[derive(Serialize, Deserialize)]
 struct Pin {
     lineage: Lineage,
-    /// Whether the certificate is a leaf's. This is known once the key has signed something that has come here.
+    /// The role in the certificate. A pin of format 1 lacks it until the certificate is seen again.
     #[serde(deserialize_with = "wire::or_default")]
-    is_leaf: Option<bool>,
-    /// Whether the certificate is known to be that of a site which may only relay.
-    #[serde(deserialize_with = "wire::or_default")]
-    is_relay_only: bool,
+    role: Option<MemberRole>,
     /// This is `None` only in a row of format 1.
     #[serde(deserialize_with = "wire::or_default")]
     release: Option<Release>,
     /// The challenge that the site has been sent, and has not answered.
     #[serde(deserialize_with = "wire::or_default")]
     challenge: Option<Challenge>,
+    /// The release that the site's last link-state record named.
+    #[serde(deserialize_with = "wire::or_default")]
+    version: Option<ReleaseNumber>,
+    /// About when the member last connected to this site, if it is a remote client.
+    #[serde(deserialize_with = "wire::or_default")]
+    last_connected: Option<Time>,
     /// Whether the last signature by the key, in this epoch, was that of release 0.1.0.
     #[serde(skip)]
     last_spoke_as_old: bool,
@@ -121,8 +128,9 @@ impl Membership {
         }
         let pin = Pin {
             lineage: lineage.clone(),
-            is_leaf: None,
-            is_relay_only: false,
+            role: None,
+            version: None,
+            last_connected: None,
             release: Some(Release::Unheard),
             challenge: None,
             last_spoke_as_old: false,
@@ -145,23 +153,6 @@ impl Membership {
         Ok(())
     }
 
-    /// Records the role of a site that has just been admitted.
-    pub(super) fn record_role(&mut self, store: &mut Store, member: &Member) {
-        if let Some(pin) = self.pins.get_mut(&member.name).filter(|pin| pin.is_leaf.is_none()) {
-            (pin.is_leaf, pin.is_relay_only) = (Some(member.leaf), member.relay_only);
-            pin.save(store);
-        }
-    }
-
-    /// Whether a site is a leaf, if its certificate has been seen.
-    pub(super) fn is_leaf(&self, name: &SiteName) -> Option<bool> {
-        self.pins.get(name)?.is_leaf
-    }
-
-    pub(super) fn is_relay_only(&self, name: &SiteName) -> bool {
-        self.pins.get(name).is_some_and(|pin| pin.is_relay_only)
-    }
-
     /// Applies a signed certificate or revocation. Returns whether it belongs to this mesh.
     pub(super) fn apply(&mut self, store: &mut Store, trust: &dyn Trust, statement: &Bytes) -> bool {
         if self.revocations.contains(statement) {
@@ -169,9 +160,10 @@ impl Membership {
         }
         match trust.read(statement) {
             None => return false,
-            Some(Statement::Certificate(lineage)) => {
+            Some(Statement::Certificate(lineage, role)) => {
                 // An outdated certificate changes nothing, and is no error.
                 if self.admit(store, &lineage).is_ok() {
+                    self.record_role(store, &lineage.holder.name, role);
                     self.pins
                         .entry(lineage.holder.name)
                         .and_modify(|pin| pin.certificate = Some(statement.clone()));

@@ -108,8 +108,25 @@ impl Revocations {
 
     /// Whether the mesh key's latest revocation of a name leaves it with no replacement.
     pub(super) fn is_ended_by_mesh_key(&self, name: &SiteName) -> bool {
+        self.latest_of(name).is_some_and(|latest| !latest.replaced)
+    }
+
+    fn latest_of(&self, name: &SiteName) -> Option<&Revocation> {
         let by_mesh_key = self.of(name).filter(|it| it.signers.is_empty()).map(|it| &it.revocation);
-        by_mesh_key.max_by_key(|it| (it.below, !it.replaced)).is_some_and(|latest| !latest.replaced)
+        by_mesh_key.filter(|it| !it.is_appointment()).max_by_key(|it| (it.below, !it.replaced))
+    }
+
+    /// The mesh key's latest revocation of each name that it has revoked.
+    pub(super) fn latest_by_mesh_key(&self) -> impl Iterator<Item = &Revocation> {
+        self.by_name.keys().filter_map(|name| self.latest_of(name))
+    }
+
+    /// The signed appointment of a key as an admin. Only the mesh key can make one.
+    pub(super) fn appointment(&self, holder: &Holder) -> Option<&Bytes> {
+        let is_it = |it: &&SignedRevocation| {
+            it.signers.is_empty() && it.revocation == Revocation::appointment(holder)
+        };
+        self.of(&holder.name).find(is_it).map(|signed| &signed.statement)
     }
 
     /// The highest generation that a revocation with authority over a key has mentioned for the key's name.

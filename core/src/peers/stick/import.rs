@@ -17,7 +17,8 @@ use crate::txn::Txn;
 fn open_page(tx: &Txn, mesh: &mut Mesh, bytes: &[u8]) -> Option<(Page, Member, SiteName, bool)> {
     let page: Page = wire::decode_known(&tx.store.encryption.cipher.decrypt_page(bytes)?).ok()?;
     let from = mesh.trust.verify(Purpose::Stick, &page.to.data, &page.to.signature)?;
-    let (to, can_decrypt) = decode_with_release(&page.to.data).ok().filter(|(to, _)| *to != from.name)?;
+    let (to, release) = decode_with_release(&page.to.data).ok().filter(|(to, _)| *to != from.name)?;
+    let can_decrypt = release.is_some();
     Some((page, from, to, can_decrypt))
 }
 
@@ -35,7 +36,7 @@ pub(crate) fn import(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker, bytes: 
     }
     let items = tx.store.encryption.cipher.decrypt_page(&items).ok_or(UNREADABLE)?;
     let Items(items) = wire::decode_known(&items).or(Err(UNREADABLE))?;
-    mesh.router.add_stick_link(tx.now, &from.name, from.leaf);
+    mesh.router.add_stick_link(tx.now, &from.name, from.is_leaf());
     // The time on the stick adds to each item's age, but only if both sites trust their dates.
     let written = date.filter(|_| tx.calendar.is_trusted());
     let carried_for = written.map(|written| Calendar::least_between(written, tx.date())).unwrap_or_default();

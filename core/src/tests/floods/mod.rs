@@ -46,7 +46,11 @@ const PROBE: Probe = Probe {
 fn member(name: &str) -> Member {
     let (name, key): (SiteName, [u8; 32]) = (name.parse().unwrap(), blake3::hash(name.as_bytes()).into());
     let holder = Holder { name: name.clone(), key, generation: 0, id: *key.first_chunk().unwrap() };
-    Member { name, lineage: Lineage { issuers: [].into(), holder }, leaf: false, relay_only: false }
+    Member {
+        name,
+        lineage: Lineage { issuers: [].into(), holder },
+        role: waypost_mcl::administration::MemberRole::Site,
+    }
 }
 
 /// A stand-in for cryptography: a signature is the name of its signer, and every revocation is trusted.
