@@ -4,28 +4,13 @@ import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
 import { test } from "node:test";
 
-import { attributes, openConsole } from "./harness.js";
-import { BINARY, Mesh, retailChain, until } from "./sites.js";
+import { attributes, has, openConsole, shows } from "./harness.js";
+import { BINARY, newMesh, retailChain, until } from "./sites.js";
 
-/** @import { TestContext } from "node:test" */
 /** @import { Page } from "playwright-core" */
 
 /** If treated as markup, this text would show an image, run a script, or end an attribute or a script. */
 const MARKUP = `"'></script><img src=x onerror=alert(1)><b class=planted>&amp;`;
-
-/** @param {TestContext} context */
-function newMesh(context) {
-  const mesh = new Mesh();
-  context.after(() => mesh.end());
-  return mesh;
-}
-
-/** @type {(page: Page, selector: string, text: string | RegExp) => Promise<void>} */
-const shows = (page, selector, text) => page.locator(selector).filter({ hasText: text }).first().waitFor();
-
-/** @type {(page: Page, selector: string, count: number) => Promise<void>} */
-const has = (page, selector, count) =>
-  until(`there are ${count} of ${selector}`, async () => (await page.locator(selector).count()) === count);
 
 /** @param {Page} page */
 const listed = (page) => attributes(page, "#sites li", "data-key");
@@ -77,9 +62,9 @@ test("an outage appears with its remedy, a waiting message is traced, and both c
     await has(page, ".links .down", 1);
     await has(page, ".sites .gone", 1);
     await shows(page, ".labels text", "relay (1)");
-    await page.locator("#sites [data-key=relay] a").click();
+    await page.locator("#sites [data-key=relay] > a").click();
     await shows(page, ".finding", /the link from relay to shop is down.*run waypost doctor at shop/);
-    await page.locator("#sites [data-key=shop] a").click();
+    await page.locator("#sites [data-key=shop] > a").click();
     await shows(page, ".details h3", "What it said");
 
     await page.getByLabel("Trace a message").fill(id);

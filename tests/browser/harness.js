@@ -1,5 +1,5 @@
-// The harness of the browser tests. It opens simulator reports and site consoles in a real Chromium, and
-// fails a test on any page error or unexpected request.
+// The harness of the browser tests. It opens simulator reports and site consoles in a real browser, and
+// fails a test on any page error or unexpected request. The browser is Chromium, unless WAYPOST_BROWSER is "firefox".
 
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
@@ -9,12 +9,14 @@ import { delimiter, join } from "node:path";
 import { after, before } from "node:test";
 import { pathToFileURL } from "node:url";
 
-import { chromium } from "playwright-core";
+import { chromium, firefox } from "playwright-core";
 
-import { BINARY, WAIT_LIMIT } from "./sites.js";
+import { BINARY, until, WAIT_LIMIT } from "./sites.js";
 
 /** @import { Browser, BrowserContextOptions, Page } from "playwright-core" */
 /** @import { Site } from "./sites.js" */
+
+export const IS_FIREFOX = process.env.WAYPOST_BROWSER === "firefox";
 
 const folder = mkdtempSync(join(tmpdir(), "waypost-browser-"));
 /** @type {Browser} */
@@ -22,12 +24,19 @@ let browser;
 
 before(async () => {
   assert.ok(existsSync(BINARY), `${BINARY} is missing; run "cargo build" or set WAYPOST_BIN`);
+  const names = IS_FIREFOX ? ["firefox-esr", "firefox"] : ["chromium", "chromium-browser"];
   const executablePath = (process.env.PATH ?? "")
     .split(delimiter)
-    .flatMap((directory) => ["chromium", "chromium-browser"].map((name) => join(directory, name)))
+    .flatMap((directory) => names.map((name) => join(directory, name)))
     .find(existsSync);
-  assert.ok(executablePath, "there is no chromium on PATH; install it, as with: apt-get install chromium");
-  browser = await chromium.launch({ executablePath });
+  assert.ok(
+    executablePath,
+    `there is no ${names[0]} on PATH; install it, as with: apt-get install ${names[0]}`,
+  );
+  // That channel drives an ordinary Firefox, through WebDriver BiDi.
+  browser = await (IS_FIREFOX
+    ? firefox.launch({ executablePath, channel: "moz-firefox" })
+    : chromium.launch({ executablePath }));
 });
 
 after(async () => {
@@ -97,8 +106,8 @@ export async function visit(html, use, options = {}) {
  * @param {Site} site
  * @param {(page: Page) => Promise<void>} use
  */
-export async function openConsole(site, use, { signIn = true } = {}) {
-  const page = await browser.newPage({ viewport: { width: 1280, height: 800 } });
+export async function openConsole(site, use, { signIn = true, width = 1280 } = {}) {
+  const page = await browser.newPage({ viewport: { width, height: 800 } });
   /** @type {string[]} */
   const errors = [];
   page.on("pageerror", (error) => errors.push(`${error.message}\n${error.stack}`));
@@ -107,7 +116,7 @@ export async function openConsole(site, use, { signIn = true } = {}) {
     if (!message.location().url.startsWith(`${site.url}/v1/`)) errors.push(message.text());
   });
   page.on("request", (request) => {
-    const url = request.url();
+    const url = request.url().replace(/^blob:/, "");
     if (!url.startsWith(`${site.url}/`) || url.includes(site.token)) errors.push(`requested ${url}`);
   });
   page.setDefaultTimeout(WAIT_LIMIT);
@@ -159,3 +168,11 @@ export function attributes(page, selector, name) {
     .locator(selector)
     .evaluateAll((all, name) => all.map((one) => one.getAttribute(name) ?? ""), name);
 }
+
+/** Waits until an element has a text. @type {(page: Page, selector: string, text: string | RegExp) => Promise<void>} */
+export const shows = (page, selector, text) =>
+  page.locator(selector).filter({ hasText: text }).first().waitFor();
+
+/** Waits until there are so many elements. @type {(page: Page, selector: string, count: number) => Promise<void>} */
+export const has = (page, selector, count) =>
+  until(`there are ${count} of ${selector}`, async () => (await page.locator(selector).count()) === count);

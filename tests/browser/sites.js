@@ -1,7 +1,7 @@
 // Real sites for the console tests, each with its own agent.
 
 import assert from "node:assert/strict";
-import { execFile, spawn } from "node:child_process";
+import { execFile, execFileSync, spawn } from "node:child_process";
 import { once } from "node:events";
 import { mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
@@ -83,6 +83,15 @@ export class Site {
       this.configure((config) => config.replaceAll("127.0.0.1:0", () => taken.shift() ?? ""));
   }
 
+  /** Runs a command with this input. @type {(input: string | Buffer, ...args: string[]) => void} */
+  feed = (input, ...args) =>
+    void execFileSync(BINARY, ["--dir", this.dir, ...args], { input, stdio: ["pipe", "ignore", "inherit"] });
+
+  /** @param {NodeJS.Signals} signal */
+  signal(signal) {
+    this.#agent?.kill(signal);
+  }
+
   /** @param {NodeJS.Signals} signal */
   async stop(signal = "SIGTERM") {
     const agent = this.#agent;
@@ -131,6 +140,13 @@ export class Mesh {
     await Promise.all(this.#sites.map((site) => site.stop("SIGKILL")));
     rmSync(this.#folder, { recursive: true });
   }
+}
+
+/** A mesh that ends with its test. @param {import("node:test").TestContext} context */
+export function newMesh(context) {
+  const mesh = new Mesh();
+  context.after(() => mesh.end());
+  return mesh;
 }
 
 /**

@@ -45,11 +45,23 @@
 /**
  * @typedef {{name: string, lag: number, leased: number, missed: number}} Group
  * @typedef {{first: number, next: number, bytes: number, groups: Group[]}} Stream
- * @typedef {{name: string, ready: number, leased: number, delayed: number, stream: Stream | null}} Queue
- * @typedef {{name: string, consumers: number, unread_s: number, full: boolean}} QueueFigures
- * @typedef {{name: string, benefit: number} & Record<"on_time" | "late" | "degraded" | "refused", number>} Contract
- * @typedef {{site: string, dead: number, queues: Queue[], contracts: Contract[]}} Status
+ * @typedef {Record<"ready" | "leased" | "delayed" | "consumers" | "unread_s", number>} QueueFigures
+ * @typedef {{name: string, full: boolean, stream: Stream | null} & QueueFigures} Queue
+ * @typedef {Record<"on_time" | "late" | "overdue" | "degraded" | "refused" | "benefit", number>} Results
+ * @typedef {{name: string} & Results} Contract
+ * @typedef {{site: string, dead: number, queues: object[], contracts: Contract[]}} Status
+ * @typedef {{site: string, state: "applied" | "pending" | "refused" | "rolled-back", why: string | null}} PartState
  * @typedef {{id: string, to: string, size: number, failure: string, cause: string, dead_for_s: number}} DeadLetter
+ */
+
+/**
+ * @typedef {object} Member
+ * @property {string} site
+ * @property {string | null} role
+ * @property {boolean} admin
+ * @property {"invited" | "joined" | "revoked"} state
+ * @property {string | null} version
+ * @property {number | null} last_heard_s
  */
 
 /**
@@ -59,8 +71,8 @@
  * @property {string} priority
  * @property {Record<string, string>} headers
  * @property {"utf8" | "base64"} encoding
- * @property {string} [body] Absent if the body is large.
- * @property {number} [size]
+ * @property {string} [body] Absent if the body is large. A peek gives only its start.
+ * @property {number} size
  * @property {string} [sent]
  * @property {string} [topic]
  * @property {string} [order_key]
@@ -82,8 +94,8 @@
 /** The token's key in session storage, which lasts as long as the tab. */
 const KEY = "waypost-token";
 
-/** The timeout of a request in milliseconds, which is longer than a trace waits for the sites on its path. */
-const TIMEOUT = 30_000;
+/** The timeout of a request in milliseconds, which is longer than a command may run. */
+const TIMEOUT = 70_000;
 
 /** An error response. A status of 0 means that there was no response at all. */
 export class Problem extends Error {
@@ -103,25 +115,36 @@ export const token = {
   forget: () => sessionStorage.removeItem(KEY),
 };
 
+const noAnswer = () => Promise.reject(new Problem(0, "The agent does not answer."));
+
 /**
+ * Makes a request, and throws a `Problem` unless it succeeds.
  * @param {"GET" | "POST"} method
  * @param {string[]} path
  * @param {Record<string, string>} query
- * @returns {Promise<any>}
+ * @param {RequestInit} more
  */
-export async function call(method, path, query = {}) {
+export async function request(method, path, query, more = {}) {
   const url = new URL(["v1", ...path].map(encodeURIComponent).join("/"), document.baseURI);
   url.search = new URLSearchParams(query).toString();
   const headers = { Authorization: `Bearer ${sessionStorage.getItem(KEY)}` };
-  let response, answer;
-  try {
-    response = await fetch(url, { method, headers, signal: AbortSignal.timeout(TIMEOUT) });
-    answer = await response.json();
-  } catch {
-    throw new Problem(0, "The agent does not answer.");
-  }
-  if (!response.ok) throw new Problem(response.status, String(answer.detail ?? response.statusText));
-  return answer;
+  const response = await fetch(url, { method, headers, ...more }).catch(noAnswer);
+  if (response.ok) return response;
+  const { detail } = await response.json().catch(noAnswer);
+  throw new Problem(response.status, String(detail ?? response.statusText));
+}
+
+/**
+ * As `request`, for JSON.
+ * @param {"GET" | "POST"} method
+ * @param {string[]} path
+ * @param {Record<string, string>} query
+ * @param {unknown} [body]
+ * @returns {Promise<any>}
+ */
+export async function call(method, path, query = {}, body) {
+  const more = { body: JSON.stringify(body), signal: AbortSignal.timeout(TIMEOUT) };
+  return (await request(method, path, query, more)).json().catch(noAnswer);
 }
 
 /**

@@ -1,33 +1,50 @@
-// The contracts view: how many messages under each of this site's contracts arrived on time.
+// The contracts view: how many messages under each of a site's contracts arrived on time.
 
 import { html } from "#map/dom.js";
 import { count, percent } from "#map/format.js";
-import { bar, empty, prose } from "#console/parts.js";
+import { json } from "#console/commands.js";
+import { bar, empty, onAction, prose } from "#console/parts.js";
 import { patch } from "#console/patch.js";
+import { Reading } from "#console/reading.js";
 
-/** @import { Contract } from "#console/api.js" */
+/** @import { Contract, Status } from "#console/api.js" */
+/** @import { Scope } from "#console/commands.js" */
 /** @import { View } from "#console/parts.js" */
 
-/** @returns {View} */
-export function contractsView() {
+/**
+ * @param {Scope} scope
+ * @returns {View}
+ */
+export function contractsView(scope) {
+  /** @type {Reading<Status>} */
+  const reading = new Reading(scope);
   const element = html("div", { class: "view", id: "contracts" });
-  const about =
-    "A `[contract.NAME]` in waypost.toml sets a maximum delay, and `--qos NAME` sends a message under it.";
+  onAction(element, { again: () => reading.again() });
   return {
     element,
-    async refresh(_, { contracts }) {
-      const none = html("section", { class: "card" }, empty("No contracts", ...prose(about)));
-      patch(element, ...(contracts.length > 0 ? contracts.map(card) : [none]));
+    refresh({ status }) {
+      if (scope.isHere) return patch(element, ...cards(status));
+      reading.of("", (scope) => json(scope, ["status"]));
+      patch(element, ...reading.show("The contracts cannot be shown", cards));
     },
   };
 }
 
+/** @param {Status} status */
+function cards({ contracts }) {
+  if (contracts.length > 0) return contracts.map(card);
+  const about =
+    "A `[contract.NAME]` in waypost.toml sets a maximum delay, and `--qos NAME` sends a message under it.";
+  return [html("section", { class: "card" }, empty("No contracts", ...prose(about)))];
+}
+
 /** @param {Contract} contract */
-function card({ name, on_time, late, degraded, refused, benefit }) {
+function card({ name, on_time, late, overdue, degraded, refused, benefit }) {
   /** @type {[string, number, string][]} */
   const results = [
     ["ok", on_time, "on time"],
     ["warning", late, "late"],
+    ["unreachable", overdue, "overdue"],
     ["away", degraded, "degraded"],
     ["critical", refused, "refused"],
   ];
@@ -38,7 +55,7 @@ function card({ name, on_time, late, degraded, refused, benefit }) {
     "section",
     { class: "card contract", "data-key": name },
     html("h2", {}, name),
-    html("p", {}, html("b", {}, percent(on_time, on_time + late + degraded + refused)), " on time"),
+    html("p", {}, html("b", {}, percent(on_time, on_time + late + overdue + degraded + refused)), " on time"),
     bar(results.map(([kind, amount]) => [kind, amount])),
     html("div", { class: "chips" }, ...keys),
     html(

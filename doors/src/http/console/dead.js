@@ -1,121 +1,173 @@
-// The dead letters view: lists this site's dead letters, shows one, and sends them again.
+// The dead letters view: lists a site's dead letters, shows one, and sends them again.
 
 import { html } from "#map/dom.js";
 import { count, counted } from "#map/format.js";
-import { call, orProblem, Problem } from "#console/api.js";
+import { Actions } from "#console/actions.js";
+import { Problem, request } from "#console/api.js";
+import { blob, json } from "#console/commands.js";
 import { messageCard } from "#console/message.js";
 import {
   action,
+  back,
   cutShort,
   empty,
-  href,
+  hrefAt,
   onAction,
   refreshNow,
   roughly,
-  search,
+  slowSearch,
   table,
+  visible,
 } from "#console/parts.js";
 import { patch } from "#console/patch.js";
+import { Reading } from "#console/reading.js";
 
 /** @import { DeadLetter, Message } from "#console/api.js" */
+/** @import { Scope } from "#console/commands.js" */
 /** @import { View } from "#console/parts.js" */
+
+/** @typedef {{total: number, newest: DeadLetter[]}} Listing */
 
 const ROWS = 200;
 
-/** More dead letters than this are listed only on request, because the API returns them all at once. */
-const MANY = 5000;
+/** For how many milliseconds no row can be retried after the rows have moved, in case a click was on its way. */
+const SETTLING = 600;
 
-/** The milliseconds after which a short list is fetched again, even if its length has not changed. */
-const STALE = 10_000;
+/**
+ * A message for several sites has a dead letter for each, so a row stands for an id and an address.
+ * @param {{id: string, to: string}} letter
+ */
+const keyOf = ({ id, to }) => `${id} ${to}`;
 
-/** @returns {View} */
-export function deadView() {
-  /** @type {{letters: DeadLetter[], count: number, at: number} | undefined} */
-  let fetched;
-  /** @type {{id: string, answer: (DeadLetter & Message) | Problem} | undefined} */
-  let opened;
-  let wantsMany = false;
+/** The words that name a row in a command. @param {string} key */
+const wordsFor = (key) => [`--to=${key.split(" ")[1]}`, "--", key.split(" ")[0]];
 
-  const finder = search("Find by id, address or cause", refreshNow);
-  const [all, outcome] = [html("div"), html("p", { class: "outcome", role: "status" })];
-  const [list, letter] = [html("div", { class: "scroll" }), html("div", { class: "scroll padded" })];
+/**
+ * @param {Scope} scope
+ * @returns {View}
+ */
+export function deadView(scope) {
+  /** @type {Reading<Listing>} */
+  const listing = new Reading(scope);
+  /** @type {Reading<DeadLetter & Message>} */
+  const opened = new Reading(scope);
+  const [actions, finder] = [new Actions(scope), slowSearch("Find by id, address or cause")];
+  /** The list that an action has made untrue, until the next one has come. @type {unknown} */
+  let untrue;
+  /** @type {Listing | Problem | undefined} */
+  let shown;
+  let [settledAt, lastVisit] = [0, 0];
+
+  const [all, list, letter] = [
+    html("div"),
+    html("div", { class: "scroll" }),
+    html("div", { class: "scroll padded" }),
+  ];
   const element = html(
     "div",
     { class: "view split" },
-    html("section", { class: "card", id: "dead" }, html("header", {}, finder, all), outcome, list),
-    html("section", { class: "card", id: "letter" }, letter),
+    actions.element,
+    html("section", { class: "card list", id: "dead" }, html("header", {}, finder.element, all), list),
+    html("section", { class: "card detail", id: "letter" }, letter),
   );
 
-  /** @param {Record<string, string>} which */
-  async function retry(which) {
-    /** @type {{count: number} | Problem} */
-    const answer = await orProblem(call("POST", ["dead", "retry"], which));
-    outcome.classList.toggle("bad", answer instanceof Problem);
-    patch(
-      outcome,
-      answer instanceof Problem ? answer.message : `${counted(answer.count, "message")} sent again.`,
-    );
-    [fetched, opened] = [undefined, undefined];
+  /** @param {string[]} which */
+  const retry = (which) =>
+    actions.perform(async () => {
+      try {
+        return `${counted((await json(scope, ["dead", "retry", ...which])).count, "message")} sent again.`;
+      } finally {
+        untrue = shown;
+        listing.again();
+      }
+    });
+  /** @param {string} key */
+  async function body(key) {
+    const [id, to] = key.split(" ");
+    // This site can stream a body of any size, whereas the output of a command has a limit.
+    if (scope.isHere) return (await request("GET", ["dead", id, "body"], { to })).blob();
+    return blob(scope, ["dead", "show", "--body", ...wordsFor(key)]);
   }
   onAction(element, {
-    retry: (id) => retry({ id }),
-    "retry-all": (total) => confirm(`Send all ${total} dead letters again?`) && retry({ all: "true" }),
-    "list-many": () => (wantsMany = true),
+    retry: (key) => retry(wordsFor(key)),
+    "retry-all"(value) {
+      const [total, words] = JSON.parse(value);
+      const which = words
+        ? `the ${count(total)} dead letters that match "${words}"`
+        : `all ${count(total)} dead letters`;
+      return (
+        confirm(`Send ${which} at ${scope.site} again?`) && retry([words ? `--match=${words}` : "--all"])
+      );
+    },
+    download: (key) => actions.download(key.split(" ")[0], () => body(key)),
+    again: () => [listing, opened].forEach((reading) => reading.again()),
   });
 
   return {
     element,
-    async refresh([, id], { site, dead }) {
-      const isStale = !fetched || fetched.count !== dead || performance.now() - fetched.at > STALE;
-      if (dead > MANY ? wantsMany : isStale) {
-        fetched = { letters: await call("GET", ["dead"]), count: dead, at: performance.now() };
-        wantsMany = false;
+    refresh({ route: [, id, to], status, visit }) {
+      if (visit !== lastVisit) actions.clear();
+      lastVisit = visit;
+      const words = finder.text();
+      const command = ["dead", "list", `--newest=${ROWS}`, `--match=${words}`];
+      shown = listing.of(words, (scope) => json(scope, command), scope.isHere && status.dead);
+      if (untrue && untrue !== shown) {
+        [untrue, settledAt] = [undefined, performance.now() + SETTLING];
+        setTimeout(refreshNow, SETTLING + 20);
       }
-      patch(all, dead > 0 && action("retry-all", "Retry all", count(dead)));
-      patch(list, ...(fetched ? listing(fetched.letters, finder.value, id) : [tooMany(dead)]));
-
-      if (!id || fetched?.letters.every((letter) => letter.id !== id)) {
-        return patch(letter, empty("Choose a dead letter to see what it holds"));
-      }
-      if (opened?.id !== id) opened = { id, answer: await orProblem(call("GET", ["dead", id])) };
-      const { answer } = opened;
-      if (answer instanceof Problem)
-        return patch(letter, empty("The dead letter cannot be shown", answer.message));
-      const cause = html(
-        "div",
-        { class: "finding critical" },
-        html("b", {}, answer.cause),
-        html("p", {}, `Sent to ${answer.to}.`),
+      const isLocked = actions.isBusy || untrue !== undefined || performance.now() < settledAt;
+      const found = shown instanceof Problem ? undefined : shown;
+      const label = words ? `Retry all ${count(found?.total ?? 0)} matches` : "Retry all";
+      const value = JSON.stringify([found?.total, words]);
+      patch(
+        all,
+        found && found.total > 0 && action("retry-all", label, value, isLocked || finder.isTyping()),
       );
-      patch(letter, cause, messageCard(answer, site));
+
+      const chosen = found?.newest.find((letter) => letter.id === id && (!to || letter.to === to));
+      const how = { scope, words, chosen, isLocked };
+      patch(list, ...listing.show("The dead letters cannot be listed", (listing) => rows(listing, how)));
+      element.classList.toggle("open", chosen !== undefined);
+      if (!chosen) return patch(letter, empty("Choose a dead letter to see what it holds"));
+
+      const key = keyOf(chosen);
+      opened.of(key, (scope) => json(scope, ["dead", "show", ...wordsFor(key)]));
+      const details = opened.show("The dead letter cannot be shown", (answer) => [
+        html(
+          "div",
+          { class: "finding critical" },
+          html("b", {}, ...visible(answer.cause)),
+          html("p", {}, `Sent to ${answer.to}.`),
+        ),
+        messageCard(answer, status.site, key),
+      ]);
+      patch(letter, back(hrefAt(scope, "dead")), ...details);
     },
   };
 }
 
-/** @param {number} dead */
-const tooMany = (dead) => empty(`There are ${count(dead)} dead letters`, action("list-many", "List them"));
-
 /**
- * @param {DeadLetter[]} letters
- * @param {string} words
- * @param {string | undefined} chosen
+ * @param {Listing} listing
+ * @param {{scope: Scope, words: string, chosen: DeadLetter | undefined, isLocked: boolean}} how
  */
-function listing(letters, words, chosen) {
-  if (letters.length === 0)
+function rows({ total, newest }, { scope, words, chosen, isLocked }) {
+  if (total === 0 && words) return [empty("No dead letter matches")];
+  if (total === 0)
     return [empty("No dead letters", "Messages that expire or keep failing at this site are kept here.")];
-  const matching = letters
-    .filter(({ id, to, cause }) => `${id} ${to} ${cause}`.toLowerCase().includes(words.trim().toLowerCase()))
-    .sort((a, b) => a.dead_for_s - b.dead_for_s);
-  const rows = matching.slice(0, ROWS).map(({ id, to, cause, dead_for_s }) => ({
-    key: `${id} ${to}`,
-    chosen: id === chosen,
+  const row = (/** @type {DeadLetter} */ letter) => ({
+    key: keyOf(letter),
+    chosen: letter === chosen,
     cells: [
-      html("a", { href: href("dead", id) }, to, html("code", { class: "id" }, id)),
-      cause,
-      roughly(dead_for_s),
-      action("retry", "Retry", id),
+      html(
+        "a",
+        { href: hrefAt(scope, "dead", letter.id, letter.to) },
+        letter.to,
+        html("code", { class: "id" }, letter.id),
+      ),
+      html("span", {}, ...visible(letter.cause)),
+      roughly(letter.dead_for_s),
+      action("retry", "Retry", keyOf(letter), isLocked),
     ],
-  }));
-  if (rows.length === 0) return [empty("No dead letter matches")];
-  return [table(["For", "Cause", " Dead for", " "], rows), cutShort(ROWS, matching.length)];
+  });
+  return [table(["For", "Cause", " Dead for", " "], newest.map(row)), cutShort(ROWS, total)];
 }

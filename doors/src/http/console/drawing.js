@@ -13,11 +13,16 @@ import { CONDITIONS, heard, waiting } from "#console/site.js";
 const LEAST_BACKLOG = 200;
 const LEAST_LOAD = 20_000;
 
+/** A larger mesh is drawn without its leaves, apart from the worst few. */
+const MOST_SITES = 1000;
+const WORST_LEAVES = 200;
+
 /** @type {Record<Link["state"], string>} */
 const LINK_STATES = { up: "up", down: "down", closed: "outside its timetable", unknown: "unknown" };
 
 export class Drawing {
   element = html("div", { class: "drawing" });
+  note = html("p", { class: "legend", hidden: true });
   #onPick;
   /** @type {MeshMap | undefined} */
   #map;
@@ -44,7 +49,10 @@ export class Drawing {
    * @param {Trace | undefined} trace
    */
   show(fleet, picked, trace) {
-    const sites = (this.#sites = fleet.sites.toSorted((a, b) => (a.site < b.site ? -1 : 1)));
+    const drawn = worthDrawing(fleet, [fleet.site, picked, trace?.at, ...(trace?.way ?? [])]);
+    this.note.hidden = drawn.length === fleet.sites.length;
+    this.note.textContent = `${count(fleet.sites.length - drawn.length)} outlying sites are not drawn. The list has them all.`;
+    const sites = (this.#sites = drawn.toSorted((a, b) => (a.site < b.site ? -1 : 1)));
     const indexes = new Map(sites.map(({ site }, index) => [site, index]));
     const links = (this.#links = fleet.links.filter(({ ends }) => ends.every((end) => indexes.has(end))));
     const map = this.#layOut(indexes);
@@ -126,6 +134,27 @@ export class Drawing {
     }
     return { title, facts: facts.flatMap(([name, value]) => (value ? [[name, value]] : [])) };
   }
+}
+
+/**
+ * The sites to draw. Thousands of leaves would hide each other, and take seconds to draw.
+ * @param {Fleet} fleet
+ * @param {(string | undefined)[]} wanted The sites that are drawn in any case.
+ */
+function worthDrawing({ sites, links }, wanted) {
+  if (sites.length <= MOST_SITES) return sites;
+  const degrees = new Map();
+  for (const end of links.flatMap(({ ends }) => ends)) degrees.set(end, (degrees.get(end) ?? 0) + 1);
+  // The agent lists the worst first.
+  const worst = sites
+    .slice(0, WORST_LEAVES)
+    .filter(({ condition }) => ["critical", "unreachable", "warning"].includes(condition));
+  const hubs = sites.filter(({ site }) => degrees.get(site) > 1);
+  const busiest = hubs
+    .sort((a, b) => degrees.get(b.site) - degrees.get(a.site))
+    .slice(0, MOST_SITES - WORST_LEAVES);
+  const kept = new Set([...wanted, ...[...worst, ...busiest].map(({ site }) => site)]);
+  return sites.filter(({ site }) => kept.has(site));
 }
 
 /**

@@ -16,6 +16,9 @@ import { tracePanel } from "#console/trace.js";
 /** The most sites that are listed. The worst come first, and a search finds the others. */
 const ROWS = 500;
 
+/** For how many milliseconds the fleet's health counts as current. */
+const RECENT = 15_000;
+
 const NAMES = /** @type {Condition[]} */ (Object.keys(CONDITIONS));
 
 /** @returns {View} */
@@ -28,11 +31,12 @@ export function fleetView() {
   let only;
   /**
    * The current trace. Tracing uses the links, so it is not repeated at each refresh.
-   * @type {{id: string, answer?: Trace | Problem} | undefined}
+   * @type {{id: string, visit: number, began: number, answer?: Trace | Problem} | undefined}
    */
   let traced;
   /** @type {string | undefined} */
   let scrolledTo;
+  let fetchedAt = 0;
 
   const summary = html("section", { class: "summary" });
   const drawing = new Drawing((site) => {
@@ -42,7 +46,7 @@ export function fleetView() {
   const list = html("div", { class: "scroll" });
   const sites = html("section", { class: "card", id: "sites" }, html("header", {}, finder), list);
   const trace = html("section", { class: "card", id: "trace", hidden: true });
-  const map = html("section", { class: "card", id: "map" }, drawing.element, legend());
+  const map = html("section", { class: "card", id: "map" }, drawing.element, drawing.note, legend());
   const element = html("div", { class: "view" }, summary, html("div", { class: "split" }, map, sites, trace));
   onAction(element, {
     only(condition) {
@@ -59,7 +63,8 @@ export function fleetView() {
     patch(summary, ...summarise(fleet, only));
     drawing.show(fleet, picked, traced?.answer instanceof Problem ? undefined : traced?.answer);
     [sites.hidden, trace.hidden] = [traced !== undefined, traced === undefined];
-    if (traced) return patch(trace, ...tracePanel(traced.id, traced.answer, fleet));
+    element.classList.toggle("open", traced !== undefined);
+    if (traced) return patch(trace, ...tracePanel(traced, fleet));
 
     const words = finder.value.trim().toLowerCase();
     const matching = fleet.sites.filter(
@@ -80,21 +85,32 @@ export function fleetView() {
     scrolledTo = picked;
   }
 
-  /** @param {string} id */
-  async function startTrace(id) {
-    const started = (traced = /** @type {NonNullable<typeof traced>} */ ({ id }));
+  /**
+   * @param {string} id
+   * @param {number} visit
+   */
+  async function startTrace(id, visit) {
+    const started = (traced = /** @type {NonNullable<typeof traced>} */ ({
+      id,
+      visit,
+      began: performance.now(),
+    }));
     started.answer = await orProblem(call("GET", ["trace", id]));
     refreshNow();
   }
 
   return {
     element,
-    async refresh([kind, name]) {
+    async refresh({ route: [kind, name], visit }) {
       picked = kind === "site" ? name : undefined;
       if (kind !== "trace" || !name) traced = undefined;
-      else if (traced?.id !== name) startTrace(name);
+      else if (traced?.id !== name || traced.visit !== visit) startTrace(name, visit);
+      // The last answer is dimmed unless it is recent, since the user may have been in another view for hours.
+      element.classList.toggle("outdated", performance.now() - fetchedAt > RECENT);
       draw();
       const latest = (fleet = /** @type {Fleet} */ (await call("GET", ["fleet"])));
+      fetchedAt = performance.now();
+      element.classList.remove("outdated");
       draw();
       return { hurry: latest.asking > 0 };
     },

@@ -4,18 +4,40 @@
 import { button, fill, html } from "#map/dom.js";
 import { count } from "#map/format.js";
 import { call, Problem, token } from "#console/api.js";
+import { configView } from "#console/config.js";
 import { contractsView } from "#console/contracts.js";
 import { deadView } from "#console/dead.js";
 import { fleetView } from "#console/fleet.js";
-import { form, href, pill, prose, refreshNow, roughly } from "#console/parts.js";
+import { logView } from "#console/log.js";
+import { membersView } from "#console/members.js";
+import { form, href, hrefAt, pill, prose, refreshNow, roughly } from "#console/parts.js";
 import { patch } from "#console/patch.js";
 import { queuesView } from "#console/queues.js";
 
 /** @import { Status } from "#console/api.js" */
+/** @import { Scope } from "#console/commands.js" */
+/** @import { View } from "#console/parts.js" */
 
 /** The milliseconds between refreshes: normally, and while health reports are arriving. */
 const PAUSE = 2000;
 const HURRIED = 400;
+
+/** The pause is at least this many times as long as the refresh took, so a large mesh leaves the page responsive. */
+const REST = 3;
+
+/** The milliseconds after which an agent that has not answered is reported. */
+const PATIENCE = 3000;
+
+/** @type {Record<string, {label: string, isOfOneSite?: boolean, open?: (scope: Scope, here: Scope) => View}>} */
+const TABS = {
+  "": { label: "Fleet" },
+  members: { label: "Members", open: membersView },
+  queues: { label: "Queues", isOfOneSite: true, open: queuesView },
+  dead: { label: "Dead letters", isOfOneSite: true, open: deadView },
+  contracts: { label: "Contracts", isOfOneSite: true, open: contractsView },
+  log: { label: "Log", isOfOneSite: true, open: logView },
+  config: { label: "Config", isOfOneSite: true, open: configView },
+};
 
 /** @type {Record<number, string | undefined>} */
 const REFUSALS = {
@@ -74,22 +96,28 @@ function flipTheme() {
 
 /**
  * @param {string} current
+ * @param {Pick<Scope, "site" | "isHere">} scope
  * @param {Status} status
  */
-function tabs(current, { dead }) {
-  const tab = (/** @type {string} */ name, /** @type {string} */ label) =>
+function tabs(current, scope, { dead }) {
+  return Object.entries(TABS).map(([name, { label, isOfOneSite }]) =>
     html(
       "a",
-      { href: name ? href(name) : href(), "aria-current": name === current && "page" },
+      { href: isOfOneSite ? hrefAt(scope, name) : href(name), "aria-current": name === current && "page" },
       label,
-      name === "dead" && dead > 0 && pill("warning", count(dead)),
-    );
-  return [
-    tab("", "Fleet"),
-    tab("queues", "Queues"),
-    tab("dead", "Dead letters"),
-    tab("contracts", "Contracts"),
-  ];
+      name === "dead" && scope.isHere && dead > 0 && pill("warning", count(dead)),
+    ),
+  );
+}
+
+/** Counts the user's moves. Asking for the view that is already shown counts too, and so gets a new answer. */
+let visit = 0;
+
+/** @param {string} hash */
+function go(hash) {
+  if (hash !== location.hash) return void (location.hash = hash);
+  visit += 1;
+  refreshNow();
 }
 
 /**
@@ -97,16 +125,10 @@ function tabs(current, { dead }) {
  * refresh.
  */
 function frame() {
-  const fleet = fleetView();
-  const views = new Map(
-    Object.entries({ queues: queuesView(), dead: deadView(), contracts: contractsView() }),
-  );
   const [name, nav, main] = [html("b"), html("nav"), html("main")];
   const alarm = html("p", { class: "alarm", role: "alert", hidden: true });
-  const id = html("input", {
-    placeholder: "Trace a message by its id",
-    "aria-label": "Trace a message by its id",
-  });
+  const input = (/** @type {string} */ label) =>
+    html("input", { placeholder: label, "aria-label": label, spellcheck: "false" });
   const signOut = () => {
     token.forget();
     location.reload();
@@ -116,34 +138,72 @@ function frame() {
     {},
     html("a", { class: "brand", href: href() }, logo(), "waypost", name),
     nav,
-    form(id, (id) => id && (location.hash = href("trace", id))),
+    form(input("Trace a message by its id"), (id) => id && go(href("trace", id))),
     button({ "aria-label": "Switch between light and dark" }, flipTheme, "◐"),
     button({}, signOut, "Sign out"),
   );
-  fill(document.body, [top, alarm, main]);
+  const [siteName, otherSite] = [html("b"), input("Go to another site")];
+  const switchSite = (/** @type {string} */ site) => {
+    otherSite.value = "";
+    go(hrefAt({ site: site.toLowerCase(), isHere: site === "" }, shown?.tab ?? "queues"));
+  };
+  const place = html(
+    "section",
+    { class: "place", hidden: true },
+    html("span", {}, "At ", siteName),
+    form(otherSite, switchSite),
+  );
+  fill(document.body, [top, place, alarm, main]);
+
+  const fleet = fleetView();
+  /** @type {{tab: string, site: string, view: View, leaving: AbortController} | undefined} */
+  let shown;
+  /** @param {Status} status */
+  function show(status) {
+    const whole = route();
+    const [site, wanted] = whole[0] === "at" && whole[1] ? [whole[1], whole.slice(2)] : [status.site, whole];
+    const [tab, isHere] = [Object.hasOwn(TABS, wanted[0]) ? wanted[0] : "", site === status.site];
+    if (shown?.tab !== tab || shown.site !== site) {
+      // Each view but the map starts afresh, so no answer, filter or result carries over from another.
+      shown?.leaving.abort();
+      const leaving = new AbortController();
+      const { signal } = leaving;
+      const view =
+        TABS[tab].open?.({ site, isHere, signal }, { site: status.site, isHere: true, signal }) ?? fleet;
+      shown = { tab, site, view, leaving };
+      fill(main, [view.element]);
+    }
+    document.title = `${site} · waypost`;
+    patch(name, status.site);
+    patch(siteName, site);
+    patch(nav, ...tabs(tab, { site, isHere }, status));
+    place.hidden = !TABS[tab].isOfOneSite;
+    place.classList.toggle("elsewhere", !isHere);
+    return shown.view.refresh({ route: wanted, status, visit });
+  }
 
   /** @type {number | undefined} */
   let answered;
+  /** @param {string} why */
+  function raiseAlarm(why) {
+    const age =
+      answered !== undefined && ` What is shown is ${roughly((performance.now() - answered) / 1000)} old.`;
+    patch(alarm, why, age, " Trying again…");
+    alarm.hidden = false;
+  }
   return async () => {
+    const began = performance.now();
+    const watchdog = setInterval(() => raiseAlarm("The agent does not answer."), PATIENCE);
     try {
-      /** @type {Status} */
-      const status = await call("GET", ["status"]);
-      const wanted = route();
-      const view = views.get(wanted[0]) ?? fleet;
-      document.title = `${status.site} · waypost`;
-      patch(name, status.site);
-      patch(nav, ...tabs(view === fleet ? "" : wanted[0], status));
-      if (main.firstChild !== view.element) fill(main, [view.element]);
-      const outcome = await view.refresh(wanted, status);
+      const outcome = await show(await call("GET", ["status"]));
       [answered, alarm.hidden] = [performance.now(), true];
-      return outcome?.hurry ? HURRIED : PAUSE;
+      return Math.max(outcome?.hurry ? HURRIED : PAUSE, REST * (answered - began));
     } catch (error) {
       if (!(error instanceof Problem) || REFUSALS[error.status]) throw error;
-      const age =
-        answered !== undefined && ` What is shown is ${roughly((performance.now() - answered) / 1000)} old.`;
-      patch(alarm, error.message, age, " Trying again…");
-      alarm.hidden = false;
+      raiseAlarm(error.message);
       return PAUSE;
+    } finally {
+      clearInterval(watchdog);
     }
   };
 }
@@ -168,7 +228,7 @@ async function run() {
 }
 
 addEventListener("refresh", () => wake());
-addEventListener("hashchange", refreshNow);
+addEventListener("hashchange", () => go(location.hash));
 document.addEventListener("visibilitychange", refreshNow);
 document.documentElement.style.colorScheme = localStorage.getItem("waypost-theme") ?? "";
 if (token.exists()) run();

@@ -3,7 +3,7 @@
 
 import { html } from "#map/dom.js";
 import { bytes, count } from "#map/format.js";
-import { href, pill } from "#console/parts.js";
+import { action, href, pill, visible } from "#console/parts.js";
 
 /** @import { Message } from "#console/api.js" */
 
@@ -14,8 +14,9 @@ const BYTES = 256;
 /**
  * @param {Message} message
  * @param {string} here This site's name. Only the site that sent a message can trace it.
+ * @param {string} key What the view's `download` action is given.
  */
-export function messageCard(message, here) {
+export function messageCard(message, here, key) {
   const { id, from, priority, sent, topic, order_key, offset, expects_reply, headers } = message;
   const about = [
     `from ${from}`,
@@ -25,8 +26,8 @@ export function messageCard(message, here) {
     offset !== undefined && `offset ${count(offset)}`,
   ];
   const pairs = Object.entries(headers).flatMap(([name, value]) => [
-    html("dt", {}, name),
-    html("dd", {}, value),
+    html("dt", {}, ...visible(name)),
+    html("dd", {}, ...visible(value)),
   ]);
   return html(
     "article",
@@ -38,8 +39,9 @@ export function messageCard(message, here) {
       priority !== "normal" && pill("", priority),
       expects_reply && pill("", "request"),
       from === here && html("a", { href: href("trace", id) }, "Trace"),
+      message.size > 0 && action("download", "Download", key),
     ),
-    html("small", {}, about.filter(Boolean).join(" · ")),
+    html("small", {}, ...visible(about.filter(Boolean).join(" · "))),
     pairs.length > 0 && html("dl", { class: "headers" }, ...pairs),
     ...bodyOf(message),
   );
@@ -48,17 +50,20 @@ export function messageCard(message, here) {
 /** @param {Message} message */
 function bodyOf({ body, encoding, size }) {
   const note = (/** @type {string} */ text) => html("p", { class: "note" }, text);
-  if (body === undefined) return [note(`The body of ${bytes(size ?? 0)} is too large to show.`)];
+  if (body === undefined) return [note(`The body of ${bytes(size)} is too large to show.`)];
   if (body === "") return [note("The body is empty.")];
   if (encoding === "utf8") {
-    const rest =
-      body.length > CHARACTERS && note(`The first ${count(CHARACTERS)} of ${count(body.length)} characters.`);
-    return [html("pre", {}, body.slice(0, CHARACTERS)), rest];
+    const shown = body.slice(0, CHARACTERS);
+    const isCut = new Blob([shown]).size < size;
+    return [
+      html("pre", {}, ...visible(shown)),
+      isCut && note(`The first ${count(shown.length)} characters of ${bytes(size)}.`),
+    ];
   }
   const octets = atob(body);
   const hex = [...octets.slice(0, BYTES)].map((octet) => octet.charCodeAt(0).toString(16).padStart(2, "0"));
   return [
     html("pre", {}, hex.join(" ")),
-    note(`Not text: ${count(hex.length)} of ${count(octets.length)} bytes, in hex.`),
+    note(`Not text: ${count(hex.length)} of ${count(size)} bytes, in hex.`),
   ];
 }

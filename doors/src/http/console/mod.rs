@@ -21,18 +21,24 @@ macro_rules! files {
 }
 
 const FILES: &[(&str, &str)] = files![
+    "actions.js",
     "api.js",
+    "commands.js",
+    "config.js",
     "console.css",
     "contracts.js",
     "dead.js",
     "drawing.js",
     "fleet.js",
     "icon.svg",
+    "log.js",
     "main.js",
+    "members.js",
     "message.js",
     "parts.js",
     "patch.js",
     "queues.js",
+    "reading.js",
     "site.js",
     "trace.js",
 ];

@@ -5,12 +5,14 @@ import { DAY, HOUR, MINUTE, count } from "#map/format.js";
 
 /** @import { Child } from "#map/dom.js" */
 /** @import { Status } from "#console/api.js" */
+/** @import { Scope } from "#console/commands.js" */
 
 /**
- * One tab of the console. `refresh` is called repeatedly while the view is shown.
+ * One tab of the console. `refresh` is called repeatedly while the view is shown, with the status of the site
+ * that serves the console. `visit` changes whenever the user goes somewhere.
  * @typedef {object} View
  * @property {HTMLElement} element
- * @property {(route: string[], status: Status) => Promise<{hurry: boolean} | void>} refresh
+ * @property {(now: {route: string[], status: Status, visit: number}) => Promise<{hurry: boolean}> | void} refresh
  */
 
 /**
@@ -18,6 +20,12 @@ import { DAY, HOUR, MINUTE, count } from "#map/format.js";
  * @param {string[]} route
  */
 export const href = (...route) => `#/${route.map(encodeURIComponent).join("/")}`;
+
+/** The URL of a view of one site. @type {(scope: Pick<Scope, "site" | "isHere">, ...route: string[]) => string} */
+export const hrefAt = ({ site, isHere }, ...route) => (isHere ? href(...route) : href("at", site, ...route));
+
+/** The link from a detail to its list, on a screen that is too narrow for both. @param {string} url */
+export const back = (url) => html("a", { class: "button back", href: url }, "Back");
 
 /** Refreshes the page at once. */
 export const refreshNow = () => void dispatchEvent(new Event("refresh"));
@@ -28,8 +36,8 @@ export const refreshNow = () => void dispatchEvent(new Event("refresh"));
  * @param {string} label
  * @param {string} [value]
  */
-export function action(name, label, value) {
-  return html("button", { type: "button", "data-action": name, value }, label);
+export function action(name, label, value, disabled = false) {
+  return html("button", { type: "button", "data-action": name, value, disabled }, label);
 }
 
 /**
@@ -37,7 +45,9 @@ export function action(name, label, value) {
  * @param {Record<string, (value: string) => unknown>} handlers
  */
 export function onAction(element, handlers) {
-  element.addEventListener("click", async ({ target }) => {
+  element.addEventListener("click", async ({ target, detail: clicks }) => {
+    // The first click of a double click may have put another button under the pointer.
+    if (clicks > 1) return;
     const button = target instanceof Element && target.closest("[data-action]");
     if (!(button instanceof HTMLButtonElement)) return;
     const handler = handlers[button.dataset.action ?? ""];
@@ -60,6 +70,25 @@ export function search(label, onInput) {
   });
   input.addEventListener("input", onInput);
   return input;
+}
+
+/**
+ * A search that the agent carries out, and that therefore waits until the user has stopped typing.
+ * @param {string} label
+ */
+export function slowSearch(label) {
+  let text = "";
+  /** @type {ReturnType<typeof setTimeout> | undefined} */
+  let timer;
+  const apply = () => {
+    text = element.value.trim();
+    refreshNow();
+  };
+  const element = search(label, () => {
+    clearTimeout(timer);
+    timer = setTimeout(apply, 300);
+  });
+  return { element, text: () => text, isTyping: () => element.value.trim() !== text };
 }
 
 /**
@@ -104,7 +133,9 @@ export function table(columns, rows) {
     html(
       "tr",
       { "data-key": key, class: chosen && "chosen" },
-      ...cells.map((cell, column) => html("td", kind(column), cell)),
+      ...cells.map((cell, column) =>
+        html("td", { ...kind(column), "data-label": columns[column].trim() }, cell),
+      ),
     ),
   );
   return html("table", {}, html("thead", {}, html("tr", {}, ...head)), html("tbody", {}, ...body));
@@ -145,6 +176,23 @@ export function roughly(seconds) {
 
 /** @param {number} value */
 export const perSecond = (value) => `${value >= 10 || value === 0 ? count(value) : value.toPrecision(2)}/s`;
+
+/** Runs of characters that have no shape, or that change how others are shown. Tabs and line feeds are kept. */
+const UNSEEN = /((?:(?![\t\n\u200d])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}])+)/u;
+
+/**
+ * Renders any text so that every character in it can be seen.
+ * @param {string} text
+ */
+export function visible(text) {
+  const escape = (/** @type {string} */ character) => {
+    const code = (character.codePointAt(0) ?? 0).toString(16);
+    return code.length > 2 ? `\\u{${code}}` : `\\x${code.padStart(2, "0")}`;
+  };
+  const marked = (/** @type {string} */ run) =>
+    html("span", { class: "unseen" }, [...run].map(escape).join(""));
+  return text.split(UNSEEN).map((part, nth) => (nth % 2 === 1 ? marked(part) : part));
+}
 
 /**
  * Renders text from the agent, with the parts between backticks as code.

@@ -1,25 +1,47 @@
-// The queues view: lists this site's queues, and peeks at the messages in one without consuming them.
+// The queues view: lists a site's queues, and peeks at the messages in one without consuming them.
 
 import { html } from "#map/dom.js";
 import { bytes, count } from "#map/format.js";
-import { call, orProblem, Problem } from "#console/api.js";
+import { Actions } from "#console/actions.js";
+import { Problem } from "#console/api.js";
+import { blob, json, withOption } from "#console/commands.js";
 import { messageCard } from "#console/message.js";
-import { cutShort, empty, form, href, pill, refreshNow, roughly, search, table } from "#console/parts.js";
+import {
+  back,
+  cutShort,
+  empty,
+  form,
+  hrefAt,
+  onAction,
+  pill,
+  refreshNow,
+  roughly,
+  search,
+  table,
+} from "#console/parts.js";
 import { patch } from "#console/patch.js";
+import { Reading } from "#console/reading.js";
 
-/** @import { Message, Queue, QueueFigures } from "#console/api.js" */
+/** @import { Message, Queue } from "#console/api.js" */
+/** @import { Scope } from "#console/commands.js" */
 /** @import { View } from "#console/parts.js" */
 
 const ROWS = 200;
 const MESSAGES = 20;
 
-/** @returns {View} */
-export function queuesView() {
-  /**
-   * The result of the last peek, which is kept until the user peeks again.
-   * @type {{name: string, answer?: Message[] | Problem} | undefined}
-   */
-  let look;
+/**
+ * @param {Scope} scope
+ * @returns {View}
+ */
+export function queuesView(scope) {
+  /** @type {Reading<Queue[]>} */
+  const listing = new Reading(scope);
+  /** @type {Reading<Message[]>} */
+  const peeking = new Reading(scope);
+  const actions = new Actions(scope);
+  /** The queue that is open, and the filter that the user has applied to it. @type {Queue | undefined} */
+  let queue;
+  let where = "";
 
   const finder = search("Find a queue", refreshNow);
   const filter = html("input", {
@@ -27,87 +49,114 @@ export function queuesView() {
     "aria-label": "Only the messages that match this filter",
     spellcheck: "false",
   });
-  const lookAgain = () => {
-    look = undefined;
+  const again = () => [listing, peeking].forEach((reading) => reading.again());
+  const look = (/** @type {string} */ text) => {
+    where = text;
+    again();
     refreshNow();
   };
   const title = html("h2");
-  const head = html("header", {}, title, form(filter, lookAgain, html("button", {}, "Look")));
+  const head = html(
+    "header",
+    {},
+    back(hrefAt(scope, "queues")),
+    title,
+    form(filter, look, html("button", {}, "Look")),
+  );
   const [list, messages] = [html("div", { class: "scroll" }), html("div", { class: "scroll padded" })];
   const element = html(
     "div",
     { class: "view split even" },
-    html("section", { class: "card", id: "queues" }, html("header", {}, finder), list),
-    html("section", { class: "card", id: "messages" }, head, messages),
+    actions.element,
+    html("section", { class: "card list", id: "queues" }, html("header", {}, finder), list),
+    html("section", { class: "card detail", id: "messages" }, head, messages),
   );
+  onAction(element, {
+    again,
+    download(value) {
+      const [name, id, offset] = JSON.parse(value);
+      const command = peek(name, where, offset);
+      return actions.download(id, () => blob(scope, withOption(command, `--body=${id}`)));
+    },
+  });
 
-  /** @param {Queue} queue */
-  async function peek({ name, stream }) {
-    const started = (look = /** @type {NonNullable<typeof look>} */ ({ name }));
-    /** @type {Record<string, string>} */
-    const query = { peek: "true", count: String(MESSAGES) };
-    if (filter.value.trim()) query.where = filter.value;
-    if (stream) query.offset = query.where ? "start" : String(Math.max(stream.first, stream.next - MESSAGES));
-    started.answer = await orProblem(call("POST", ["queues", name, "receive"], query));
-    refreshNow();
+  /** @param {Queue[]} queues */
+  function rows(queues) {
+    const words = finder.value.trim().toLowerCase();
+    const matching = queues.filter((queue) => queue.name.includes(words)).sort((a, b) => b.ready - a.ready);
+    if (queues.length === 0) return [empty("No queues yet", "A queue is created when it is first used.")];
+    if (matching.length === 0) return [empty("No queue matches")];
+    const columns = ["Queue", " Ready", " Leased", " Delayed", " Consumers", " Unread for"];
+    const shown = matching.slice(0, ROWS).map((one) => row(scope, one, one === queue));
+    return [table(columns, shown), cutShort(ROWS, matching.length)];
   }
 
   return {
     element,
-    async refresh([, name], { site, queues }) {
-      /** @type {{queues: QueueFigures[]}} */
-      const health = await call("GET", ["doctor"]);
-      const figures = new Map(health.queues.map((queue) => [queue.name, queue]));
-      const matching = queues
-        .filter((queue) => queue.name.includes(finder.value.trim().toLowerCase()))
-        .sort((a, b) => b.ready - a.ready);
-      const rows = matching
-        .slice(0, ROWS)
-        .map((queue) => row(queue, figures.get(queue.name), queue.name === name));
-      const columns = ["Queue", " Ready", " Leased", " Delayed", " Consumers", " Unread for"];
-      const none =
-        queues.length > 0
-          ? empty("No queue matches")
-          : empty("No queues yet", "A queue is created when it is first used.");
-      patch(list, rows.length > 0 ? table(columns, rows) : none, cutShort(ROWS, matching.length));
-
-      // Peeking at a queue would create it, so a name from the URL is first checked against the list.
-      const queue = queues.find((queue) => queue.name === name);
-      head.hidden = !queue;
-      if (!queue) {
-        look = undefined;
+    refresh({ route: [, name], status }) {
+      const version = scope.isHere && JSON.stringify(status.queues);
+      const queues = listing.of("", (scope) => json(scope, ["queue", "list", "--health"]), version);
+      const chosen = queues instanceof Problem ? undefined : queues?.find((queue) => queue.name === name);
+      if (chosen?.name !== queue?.name) {
+        where = filter.value = "";
+        actions.clear();
+        peeking.again();
+      }
+      queue = chosen;
+      patch(list, ...listing.show("The queues cannot be listed", rows));
+      head.hidden = !chosen;
+      element.classList.toggle("open", chosen !== undefined);
+      if (!chosen)
         return patch(
           messages,
           empty("Choose a queue to look at its messages", "Looking does not consume them."),
         );
+
+      const { stream, ready, leased } = chosen;
+      const offset = stream && (where ? stream.first : Math.max(stream.first, stream.next - MESSAGES));
+      const command = withOption(peek(name, where, offset), `--count=${MESSAGES}`);
+      const wasCurrent = !peeking.isOutdated;
+      peeking.of(`${name} ${where}`, (scope) => json(scope, command), `${ready} ${leased} ${stream?.next}`);
+      // The list has just come, and contradicts the messages that are shown.
+      if (wasCurrent && peeking.isOutdated && !scope.isHere) {
+        peeking.again();
+        refreshNow();
       }
-      if (look?.name !== name) peek(queue);
+      const card = (/** @type {Message} */ message) =>
+        messageCard(message, status.site, JSON.stringify([name, message.id, message.offset ?? null]));
+      const cards = peeking.show("Its messages cannot be shown", (found) => [
+        ...found.map(card),
+        found.length === 0 && empty(peeking.isOutdated ? "Looking…" : "No matching message is ready"),
+        found.length === MESSAGES &&
+          html("p", { class: "note" }, `At most ${MESSAGES} are shown. A filter finds others.`),
+      ]);
       patch(title, name);
-      patch(messages, groups(queue), ...shown(look?.answer, site));
+      patch(messages, groups(chosen), ...cards);
     },
   };
 }
 
 /**
+ * The command that peeks at a queue.
+ * @param {string} name
+ * @param {string} where
+ * @param {number | null} offset Where to start, in a stream.
+ */
+function peek(name, where, offset) {
+  const options = [where && `--where=${where}`, offset !== null && `--offset=${offset}`];
+  return ["queue", "peek", ...options.flatMap((option) => option || []), "--", name];
+}
+
+/**
+ * @param {Scope} scope
  * @param {Queue} queue
- * @param {QueueFigures | undefined} figures
  * @param {boolean} chosen
  */
-function row({ name, ready, leased, delayed, stream }, figures, chosen) {
-  const link = html("a", { href: href("queues", name) }, name);
-  const label = html(
-    "span",
-    {},
-    link,
-    stream && pill("", "stream"),
-    figures?.full && pill("warning", "full"),
-  );
-  const unread = figures?.unread_s ? roughly(figures.unread_s) : "–";
-  return {
-    key: name,
-    chosen,
-    cells: [label, ...[ready, leased, delayed, figures?.consumers ?? 0].map(count), unread],
-  };
+function row(scope, { name, ready, leased, delayed, stream, consumers, unread_s, full }, chosen) {
+  const link = html("a", { href: hrefAt(scope, "queues", name) }, name);
+  const label = html("span", {}, link, stream && pill("", "stream"), full && pill("warning", "full"));
+  const unread = unread_s ? roughly(unread_s) : "–";
+  return { key: name, chosen, cells: [label, ...[ready, leased, delayed, consumers].map(count), unread] };
 }
 
 /** @param {Queue} queue */
@@ -127,18 +176,4 @@ function groups({ stream }) {
     ),
     rows.length > 0 && table(["Group", " Lag", " Leased", " Missed"], rows),
   );
-}
-
-/**
- * @param {Message[] | Problem | undefined} answer
- * @param {string} here
- */
-function shown(answer, here) {
-  if (!answer) return [empty("Looking…")];
-  if (answer instanceof Problem) return [empty("Its messages cannot be shown", answer.message)];
-  if (answer.length === 0) return [empty("No matching message is ready")];
-  const rest =
-    answer.length === MESSAGES &&
-    html("p", { class: "note" }, `At most ${MESSAGES} are shown. A filter finds others.`);
-  return [...answer.map((message) => messageCard(message, here)), rest];
 }

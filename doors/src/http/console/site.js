@@ -2,7 +2,7 @@
 
 import { html } from "#map/dom.js";
 import { bytes, count } from "#map/format.js";
-import { action, facts, href, perSecond, pill, prose, roughly } from "#console/parts.js";
+import { action, facts, href, hrefAt, perSecond, pill, prose, roughly } from "#console/parts.js";
 
 /** @import { Mark } from "#map/map.js" */
 /** @import { Condition, Finding, Health, Site } from "#console/api.js" */
@@ -17,6 +17,9 @@ export const CONDITIONS = {
   unknown: { name: "not yet heard", mark: "faint" },
   ok: { name: "healthy", mark: "good" },
 };
+
+/** The views of one site that its details link to. */
+const VIEWS = { queues: "Its queues", dead: "Its dead letters", log: "Its log", config: "Its config" };
 
 /** A report counts as current for this many seconds, which is a few rounds of polling. */
 const FRESH = 15;
@@ -83,6 +86,13 @@ function details(site, isHere) {
         ...prose(`\`waypost doctor\` there lists ${count(health.more_findings)} more.`),
       ),
     health && figures(site, health),
+    html(
+      "nav",
+      {},
+      ...Object.entries(VIEWS).map(([view, label]) =>
+        html("a", { href: hrefAt({ site: site.site, isHere }, view) }, label),
+      ),
+    ),
     !isHere &&
       html(
         "footer",

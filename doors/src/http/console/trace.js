@@ -1,9 +1,9 @@
 // The panel beside the map that says where a traced message is, and lists the sites on its path.
 
 import { html } from "#map/dom.js";
-import { bytes } from "#map/format.js";
+import { bytes, count } from "#map/format.js";
 import { Problem } from "#console/api.js";
-import { action, bar, cutShort, empty, href, pill, roughly, table } from "#console/parts.js";
+import { action, bar, empty, href, pill, roughly, table } from "#console/parts.js";
 import { isAbsent } from "#console/site.js";
 
 /** @import { Fleet, Trace } from "#console/api.js" */
@@ -17,16 +17,16 @@ const TONES = { delivered: "ok", replied: "ok", expired: "critical", failed: "cr
 const state = ({ state }) => pill(TONES[state] ?? "travelling", state.replace("-", " "));
 
 /**
- * @param {string} id
- * @param {Trace | Problem | undefined} answer
+ * @param {{id: string, began: number, answer?: Trace | Problem}} traced
  * @param {Fleet} fleet
  */
-export function tracePanel(id, answer, fleet) {
+export function tracePanel({ id, began, answer }, fleet) {
   return [
     html(
       "header",
       {},
       html("h2", {}, "Trace"),
+      answer && html("small", {}, `As of ${roughly((performance.now() - began) / 1000)} ago`),
       action("trace", "Ask again"),
       html("a", { href: href(), class: "button" }, "Close"),
     ),
@@ -64,14 +64,23 @@ function body(trace, fleet) {
       ),
     copies
       ? table(
-          ["For", "State", "At"],
-          copies.slice(0, COPIES).map((copy) => {
-            const key = `${copy.queue}@${copy.site}`;
-            return { key, cells: [key, state(copy), html("span", { title: copy.why }, copy.at)] };
-          }),
+          ["For", "State", "At", "Why"],
+          copies
+            .toSorted((a, b) => Number(a.state === "delivered") - Number(b.state === "delivered"))
+            .slice(0, COPIES)
+            .map((copy) => {
+              const key = `${copy.queue}@${copy.site}`;
+              return { key, cells: [key, state(copy), copy.at, copy.why] };
+            }),
         )
       : stops(trace, fleet),
-    copies && cutShort(COPIES, copies.length),
+    copies &&
+      copies.length > COPIES &&
+      html(
+        "p",
+        { class: "note" },
+        `${count(COPIES)} of ${count(copies.length)} copies are shown, the undelivered first.`,
+      ),
     html("p", { class: "note" }, "This is the current route. The message may have travelled by another."),
   ];
 }
