@@ -3,7 +3,16 @@
 
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
-import { existsSync, mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import {
+  existsSync,
+  mkdirSync,
+  mkdtempSync,
+  readdirSync,
+  readFileSync,
+  rmSync,
+  writeFileSync,
+} from "node:fs";
+import { readFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { delimiter, join } from "node:path";
 import { after, before } from "node:test";
@@ -16,9 +25,10 @@ import { BINARY, until, WAIT_LIMIT } from "./sites.js";
 /** @import { Browser, BrowserContextOptions, Page } from "playwright-core" */
 /** @import { Site } from "./sites.js" */
 
-export const IS_FIREFOX = process.env.WAYPOST_BROWSER === "firefox";
+const IS_FIREFOX = process.env.WAYPOST_BROWSER === "firefox";
 
 const folder = mkdtempSync(join(tmpdir(), "waypost-browser-"));
+const downloadsPath = join(folder, "downloads");
 /** @type {Browser} */
 let browser;
 
@@ -33,10 +43,13 @@ before(async () => {
     executablePath,
     `there is no ${names[0]} on PATH; install it, as with: apt-get install ${names[0]}`,
   );
-  // That channel drives an ordinary Firefox, through WebDriver BiDi.
+  mkdirSync(downloadsPath);
+  // That channel drives an ordinary Firefox, through WebDriver BiDi. A page cannot be given a colour scheme
+  // there, so all pages get the dark one. Later releases of Playwright try to, and so need a later Firefox.
+  const firefoxUserPrefs = { "layout.css.prefers-color-scheme.content-override": 0 };
   browser = await (IS_FIREFOX
-    ? firefox.launch({ executablePath, channel: "moz-firefox" })
-    : chromium.launch({ executablePath }));
+    ? firefox.launch({ executablePath, downloadsPath, firefoxUserPrefs, channel: "moz-firefox" })
+    : chromium.launch({ executablePath, downloadsPath }));
 });
 
 after(async () => {
@@ -167,6 +180,20 @@ export function attributes(page, selector, name) {
   return page
     .locator(selector)
     .evaluateAll((all, name) => all.map((one) => one.getAttribute(name) ?? ""), name);
+}
+
+/**
+ * Presses the first Download button, and waits until the browser has saved these bytes.
+ * @param {Page} page
+ * @param {Buffer} bytes
+ */
+export async function downloads(page, bytes) {
+  await page.getByRole("button", { name: "Download" }).first().click();
+  // A browser renames a file when it is complete, so one that has just been listed may be gone.
+  const read = (/** @type {string} */ name) => readFile(join(downloadsPath, name)).catch(() => Buffer.of());
+  await until("the body is saved", async () =>
+    (await Promise.all(readdirSync(downloadsPath).map(read))).some((saved) => saved.equals(bytes)),
+  );
 }
 
 /** Waits until an element has a text. @type {(page: Page, selector: string, text: string | RegExp) => Promise<void>} */

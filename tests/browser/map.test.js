@@ -85,7 +85,9 @@ test("labels do not overlap", async () => {
     async (page) => {
       const boxes = await page
         .locator(".labels text")
-        .evaluateAll((all) => all.map((one) => one.getBoundingClientRect().toJSON()));
+        .evaluateAll((all) =>
+          all.map((one) => DOMRect.fromRect(/** @type {SVGTextElement} */ (one).getBBox()).toJSON()),
+        );
       assert.ok(boxes.length >= 10);
       boxes.forEach((a, nth) => {
         for (const b of boxes.slice(0, nth)) {

@@ -2,10 +2,10 @@
 // that an action hits what the user meant.
 
 import assert from "node:assert/strict";
-import { readFileSync, writeFileSync } from "node:fs";
+import { writeFileSync } from "node:fs";
 import { test } from "node:test";
 
-import { has, openConsole, shows } from "./harness.js";
+import { downloads, has, openConsole, shows } from "./harness.js";
 import { newMesh, until } from "./sites.js";
 
 /** @import { Page } from "playwright-core" */
@@ -22,13 +22,6 @@ async function makeDeadLetters(site, queue, bodies) {
 
 /** @param {Site} site */
 const deadAt = async (site) => JSON.parse(await site.run("status", "--json")).dead;
-
-/** Presses the first Download button, and returns the file's bytes. @param {Page} page */
-async function download(page) {
-  const started = page.waitForEvent("download");
-  await page.getByRole("button", { name: "Download" }).first().click();
-  return readFileSync(await (await started).path());
-}
 
 test("another site's queues, dead letters, log and config are shown, with their age", async (context) => {
   const mesh = newMesh(context);
@@ -54,7 +47,7 @@ test("another site's queues, dead letters, log and config are shown, with their 
     await openTab(page, "Dead letters");
     await page.getByRole("link", { name: "refunds@shop" }).click();
     await shows(page, "#letter pre", "twelve kroner");
-    assert.equal(String(await download(page)), "twelve kroner");
+    await downloads(page, Buffer.from("twelve kroner"));
     await page.getByRole("button", { name: "Retry", exact: true }).click();
     await shows(page, "#dead", "No dead letters");
     await openTab(page, "Queues");
@@ -81,7 +74,7 @@ test("an open queue follows its messages, shows all of them, and has a filter of
     await shows(page, "#messages", "No matching message is ready");
     hq.feed(odd, "send", "orders");
     await shows(page, ".message pre", String.raw`a\x00b\x1b[2J\u{202e}`);
-    assert.deepEqual(await download(page), odd);
+    await downloads(page, odd);
 
     await page.getByLabel("Only the messages").fill("header.absent = 'x'");
     await page.keyboard.press("Enter");
@@ -90,7 +83,7 @@ test("an open queue follows its messages, shows all of them, and has a filter of
     await has(page, ".message", 12);
     assert.equal(await page.getByLabel("Only the messages").inputValue(), "");
     assert.equal(await page.locator(".outcome").textContent(), "");
-    assert.equal((await download(page)).length, 900_000);
+    await downloads(page, Buffer.alloc(900_000, "a"));
   });
 });
 

@@ -207,7 +207,10 @@ test("the report fits a narrow screen, follows a dark theme, and can be switched
       const red = () =>
         page.evaluate(() => Number(getComputedStyle(document.body).backgroundColor.match(/\d+/)));
       await page.click("#slowest button");
-      assert.equal(await page.evaluate(() => document.documentElement.scrollWidth), 360);
+      const { scrollWidth, clientWidth } = await page
+        .locator("html")
+        .evaluate(({ scrollWidth, clientWidth }) => ({ scrollWidth, clientWidth }));
+      assert.ok(scrollWidth === clientWidth && clientWidth <= 360);
       assert.ok((await red()) < 50);
       await page.click("#theme");
       assert.ok((await red()) > 200);
