@@ -33,6 +33,7 @@ pub enum Recipients {
     Subscribers(Topic),
     /// `QUEUE@shop-*`: the queue at each site whose name matches one of these patterns, in which `*` stands for any text and
     /// `?` for one character. That includes the sites which have been invited and have not joined yet.
+    #[doc(hidden)]
     Matching(QueueName, #[serde(deserialize_with = "at_most::<_, _, SITES>")] Vec<String>),
 }
 

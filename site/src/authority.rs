@@ -36,6 +36,11 @@ pub(crate) fn generation_by_date() -> u64 {
     SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
 }
 
+/// The generation that a rebuilt site gives to a name of which it knows nothing. It is above any revocation made until now.
+fn guessed_generation() -> u64 {
+    generation_by_date() + 1
+}
+
 /// What a running agent knows about the members of its mesh.
 pub type Roll = (Vec<Enrolment>, Vec<MemberStatus>);
 
@@ -60,7 +65,7 @@ pub enum AuthorityError {
     )]
     NotInvitedHere(SiteName),
     #[error(
-        "\"{0}\" has been invited already, with another key or role; use that invitation, or add --replace, \
+        "\"{0}\" has been invited already, with another key, role or --admin; use that invitation, or add --replace, \
          which revokes it"
     )]
     Invited(SiteName),
@@ -304,7 +309,7 @@ impl<'a> Authority<'a> {
         };
         Ok(Some(Terms {
             role,
-            is_admin: self.is_admin(&enrolment.lineage.holder),
+            is_admin: !enrolment.is_revoked && self.is_admin(&enrolment.lineage.holder),
             peers: self.peers_of(name),
         }))
     }
@@ -312,6 +317,11 @@ impl<'a> Authority<'a> {
     /// The addresses that were last given for a name.
     pub fn peers_of(&self, name: &SiteName) -> Vec<PeerAddress> {
         self.papers.peers.get(name).cloned().unwrap_or_default()
+    }
+
+    /// Whether a fleet file from this site may have given members other peers than those of their invitations.
+    pub fn may_have_moved_members(&self) -> bool {
+        self.papers.has_fleet_peers
     }
 
     /// Makes a member an admin, unless it is one.
@@ -347,7 +357,7 @@ impl<'a> Authority<'a> {
     ) -> Result<(Bytes, Vec<Holder>), AuthorityError> {
         let replaced = mode == RevokeMode::Replaced;
         if self.may_have_forgotten(name) {
-            let below = self.revoked_below(name).unwrap_or(0).max(generation_by_date()) + 1;
+            let below = self.revoked_below(name).unwrap_or(0).max(guessed_generation()) + 1;
             let paper = self.sign(&Claims::Revocation(Revocation {
                 name: name.clone(),
                 below,
@@ -481,7 +491,7 @@ impl<'a> Authority<'a> {
         let generation = match (&holder, known) {
             (Some(holder), _) => holder.generation,
             (None, Some(known)) => Self::next_generation(known),
-            (None, None) if is_guess => generation_by_date() + 1,
+            (None, None) if is_guess => guessed_generation(),
             (None, None) => revoked_below.unwrap_or(0),
         };
         // An inviter generates keys at random, so that whoever steals the inviter's key cannot derive them.
@@ -500,7 +510,9 @@ impl<'a> Authority<'a> {
         match holder {
             None if is_guess => {}
             None => self.add_paper(certificate.clone()),
-            Some(holder) if certified.lineage.holder == holder => {}
+            // The right to administer belongs to the key, so two invitations with one key cannot differ in it.
+            Some(holder)
+                if certified.lineage.holder == holder && self.is_admin(&holder) == terms.is_admin => {}
             Some(_) => return Err(AuthorityError::Invited(name.clone())),
         }
         Ok((secret, certificate, certified.lineage.holder))

@@ -160,13 +160,15 @@ impl Site {
 
     /// Reads the site in `dir`. This works whether or not its agent is running.
     pub fn open(dir: &Path) -> Result<Self, SiteError> {
-        Self::open_with(dir, files::CONFIG)
+        files::check_is_site(dir)?;
+        Self::open_with(dir, files::CONFIG, &FleetState::load(dir)?)
     }
 
     /// Reads the site in `dir` with the last config that its agent has run with, which is the one in force if the agent is
-    /// running.
+    /// running. A damaged part of the fleet config is left out, so that the agent can start and restore it.
     pub fn open_last_good(dir: &Path) -> Result<Self, SiteError> {
-        Self::open_with(dir, files::LAST_GOOD_CONFIG)
+        files::check_is_site(dir)?;
+        Self::open_with(dir, files::LAST_GOOD_CONFIG, &FleetState::load(dir).unwrap_or_default())
     }
 
     /// Reads the site in `dir`. If its config is faulty and the last good one is not, this uses that, and returns the fault.
@@ -201,17 +203,24 @@ impl Site {
         self.has_fleet_part
     }
 
+    /// Records that this site is about to apply a fleet file with a `[[peer]]`, for `invite --replace` to know.
+    pub fn record_fleet_peers(&self) -> Result<(), SiteError> {
+        let _lock = files::lock_folder(&self.dir)?;
+        let (papers, path) =
+            (Papers { has_fleet_peers: true, ..Papers::load(&self.dir)? }, self.dir.join(files::PAPERS));
+        files::replace(&path, papers.text().as_bytes()).map_err(SiteError::io("write", &path))
+    }
+
     /// Has the audit log record changes to the site's tokens under this name.
     #[must_use]
     pub fn acting_for(self, actor: &str) -> Self {
         Self { actor: actor.into(), ..self }
     }
 
-    fn open_with(dir: &Path, config: &str) -> Result<Self, SiteError> {
-        files::check_is_site(dir)?;
+    fn open_with(dir: &Path, config: &str, fleet: &FleetState) -> Result<Self, SiteError> {
         let path = dir.join(config);
         let own_text = text::read(&path, CONFIG_BYTES).map_err(SiteError::io("read", &path))?;
-        Self::read(dir, own_text.into(), &FleetState::load(dir)?.part)
+        Self::read(dir, own_text.into(), &fleet.part)
     }
 
     fn read(dir: &Path, own_text: Arc<str>, part: &str) -> Result<Self, SiteError> {

@@ -25,6 +25,9 @@ pub(crate) struct Papers {
     /// Whether the site was rebuilt from the mesh key, so that invitations may exist of which it has no record.
     #[serde(deserialize_with = "wire::or_default")]
     pub(crate) is_rebuilt: bool,
+    /// Whether this site has applied a fleet file with a `[[peer]]`, so that `peers` may be out of date.
+    #[serde(deserialize_with = "wire::or_default")]
+    pub(crate) has_fleet_peers: bool,
 }
 
 impl Armoured for Papers {

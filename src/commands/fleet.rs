@@ -10,6 +10,7 @@ use waypost_config::text;
 use waypost_doors::admin::rollout::{Rollout, SiteState};
 use waypost_mcl::administration::MemberStatus;
 use waypost_mcl::{Client, SiteName};
+use waypost_site::Site;
 
 use super::Target;
 use super::report::{Report, table};
@@ -107,6 +108,9 @@ impl File {
             }
             let plan = plan(&rollout, &file, &members)?;
             if should_apply {
+                if file.sets_peers() {
+                    Site::open_anyway(&target.dir()?)?.0.record_fleet_peers()?;
+                }
                 rollout.store(client, &text).await?;
             }
             Ok(plan)

@@ -86,7 +86,7 @@ impl Invite {
         let (mut still_members, mut is_client, mut uses_own_address) = (Vec::new(), false, false);
         let invite = |authority: &mut Authority| {
             for entry in &entries {
-                let Terms { role, is_admin, peers } = self.terms(authority, &rollout, entry)?;
+                let Terms { role, is_admin, peers } = self.terms(authority, rollout.as_ref(), entry)?;
                 let are_default_peers = peers.is_empty();
                 (is_client, uses_own_address) =
                     (matches!(role, Role::Client(_)), uses_own_address || are_default_peers);
@@ -140,26 +140,32 @@ impl Invite {
         }
     }
 
-    /// The record of the fleet config, which may have moved a site that is being replaced to other peers.
-    async fn rollout(&self, dir: &Path) -> anyhow::Result<Rollout> {
+    /// The record of the fleet config, which may have moved a site that is being replaced to other peers. Only a running
+    /// agent can read it.
+    async fn rollout(&self, dir: &Path) -> anyhow::Result<Option<Rollout>> {
         if self.replace
             && let Ok(agent) = Client::connect(dir).await
         {
-            return Ok(Rollout::load(&agent).await?);
+            return Ok(Some(Rollout::load(&agent).await?));
         }
-        Ok(Rollout::default())
+        Ok(None)
     }
 
     /// The terms for one member: those in its row, else those in the options, else those that it had before.
-    fn terms(&self, authority: &Authority, rollout: &Rollout, entry: &Entry) -> anyhow::Result<Terms> {
+    fn terms(
+        &self,
+        authority: &Authority,
+        rollout: Option<&Rollout>,
+        entry: &Entry,
+    ) -> anyhow::Result<Terms> {
         let earlier = || if self.replace { authority.terms_of(&entry.name) } else { Ok(None) };
-        let kept = |terms: Terms| (terms.role, terms.is_admin);
+
         let (role, was_admin) = match self.role(entry)? {
-            None => earlier()?.map_or((Role::Site, false), kept),
+            None => earlier()?.map_or((Role::Site, false), |terms| (terms.role, terms.is_admin)),
             // A replacement must not lose its limits just because they were not repeated.
             Some(Role::Client(None)) => {
                 let client = earlier().ok().flatten().filter(|terms| matches!(terms.role, Role::Client(_)));
-                client.map_or((Role::Client(None), false), kept)
+                (client.map_or(Role::Client(None), |terms| terms.role), false)
             }
             Some(role) => (role, false),
         };
@@ -171,11 +177,15 @@ impl Invite {
         );
 
         let mut choices = vec![entry.peers.clone(), self.peers.clone()];
-        if self.replace {
-            choices.extend([
-                fleet::peers_in(rollout.part_in_force(&entry.name)),
-                authority.peers_of(&entry.name),
-            ]);
+        if self.replace && choices.iter().all(Vec::is_empty) {
+            ensure!(
+                rollout.is_some() || !authority.may_have_moved_members() || matches!(role, Role::Client(_)),
+                "the fleet file may have moved \"{}\" to other peers, and only a running agent knows to which; start it, or \
+                 give --peer",
+                entry.name
+            );
+            let part = rollout.map_or("", |rollout| rollout.part_in_force(&entry.name));
+            choices.extend([fleet::peers_in(part), authority.peers_of(&entry.name)]);
         }
         let peers = choices.into_iter().find(|peers| !peers.is_empty()).unwrap_or_default();
         Ok(Terms { role, is_admin: self.admin || was_admin, peers })

@@ -49,7 +49,8 @@ fn parse(text: &str) -> anyhow::Result<Vec<Entry>> {
     // The separator is the one that yields a header, the most filled cells in that or the first row, and then a name.
     let readings = [b'\t', b';', b','].map(|separator| rows(text, separator));
     let rank = |rows: &Vec<Row>| {
-        let first = rows.get(header(rows).unwrap_or(0)).map(|(_, cells)| cells);
+        let start = header(rows).or_else(|| rows.iter().position(|(_, cells)| !is_comment(cells, 0)));
+        let first = start.map(|at| &rows[at].1);
         let quality = |cells: &Vec<String>| {
             (cells.iter().filter(|it| !it.is_empty()).count(), cells[0].parse::<SiteName>().is_ok())
         };
@@ -65,11 +66,12 @@ fn parse(text: &str) -> anyhow::Result<Vec<Entry>> {
         ),
     };
     body.iter()
+        .filter(|(_, cells)| !is_comment(cells, columns.name))
         .map(|(line, cells)| columns.entry(cells).with_context(|| format!("line {line}{hint}")))
         .collect()
 }
 
-/// The rows that are neither blank nor comments.
+/// The rows that are not blank.
 fn rows(text: &str, separator: u8) -> Vec<Row> {
     let mut builder = csv::ReaderBuilder::new();
     builder.delimiter(separator).has_headers(false).flexible(true).trim(csv::Trim::All);
@@ -81,8 +83,15 @@ fn rows(text: &str, separator: u8) -> Vec<Row> {
     let records = builder.from_reader(text.as_bytes()).into_records().flatten();
     let rows =
         records.map(|row| (row.position().map_or(0, line_at), Vec::from_iter(row.iter().map(String::from))));
-    rows.filter(|(_, cells)| cells.iter().any(|cell| !cell.is_empty()) && !cells[0].starts_with('#'))
-        .collect()
+    rows.filter(|(_, cells)| cells.iter().any(|cell| !cell.is_empty())).collect()
+}
+
+/// Whether a row is a comment. A number such as `#12` in the first column does not make it one.
+fn is_comment(cells: &[String], name_column: usize) -> bool {
+    let is_number = |rest: &str| rest.trim().bytes().all(|byte| byte.is_ascii_digit());
+    cells[0].strip_prefix('#').is_some_and(|rest| {
+        name_column == 0 || cells.get(name_column).is_none_or(String::is_empty) || !is_number(rest)
+    })
 }
 
 fn is_heading(cell: &str, headings: &[&str]) -> bool {
@@ -90,9 +99,10 @@ fn is_heading(cell: &str, headings: &[&str]) -> bool {
 }
 
 fn header(rows: &[Row]) -> Option<usize> {
-    rows.iter()
-        .take(HEADER_WITHIN)
-        .position(|(_, cells)| cells.iter().any(|cell| is_heading(cell, &NAME_HEADINGS)))
+    let uncommented =
+        rows.iter().enumerate().filter(|(_, (_, cells))| cells[0] == "#" || !cells[0].starts_with('#'));
+    let has_heading = |cells: &[String]| cells.iter().any(|cell| is_heading(cell, &NAME_HEADINGS));
+    uncommented.take(HEADER_WITHIN).find(|(_, (_, cells))| has_heading(cells)).map(|(at, _)| at)
 }
 
 impl Columns {
@@ -148,6 +158,7 @@ mod tests {
             "name,peer,leaf\noslo,a.example:7400 b.example:7400,yes\nbergen\n",
             "Shops, spring;;;\r\n;;;\r\nLEAF;City;Name;Peer\r\nTRUE;\"Oslo; east\";Oslo;a.example:7400,b.example:7400\r\n\r\n;B;bergen;\r\n",
             "Name\tSite\tpeer\tpeer\tleaf\rThe big one\toslo\ta.example:7400\tb.example:7400\tx\rSmall\tbergen\r",
+            "#,name,leaf,peer\n#12,oslo,y,a.example:7400 b.example:7400\n# closed,rome\n13,bergen\n",
             "# no header\n\"oslo\",\"a.example:7400,b.example:7400\",1\n bergen ,\n",
         ] {
             assert_eq!(described(text), expected, "{text:?}");

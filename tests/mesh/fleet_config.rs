@@ -68,7 +68,8 @@ fn each_site_gets_only_its_part_and_combines_it_with_its_own_config() {
     let only_depot = json!([{ "site": "depot", "state": "applied", "why": null }]);
     wait_until("the shop has no part", || hq.json("fleet status --json") == only_depot);
     assert_eq!(attempts_at(&shop), 9);
-    assert_eq!((hq.json("replies list --json").as_array().unwrap().len() <= 1, hq.count("dead")), (true, 0));
+    wait_until("no reply is left", || hq.json("replies list --json") == json!([]));
+    assert_eq!(hq.count("dead"), 0);
 }
 
 #[test]
@@ -124,6 +125,13 @@ fn older_fleet_file_never_replaces_a_newer_one() {
     fleet(&support, "apply", &attempts(3)).ok();
     wait_for_state(&support, "shop", "applied");
     assert_eq!(attempts_at(&shop), 3);
+
+    for (admin, other) in [(&hq, &support), (&support, &hq), (&hq, &support)] {
+        fleet(other, "apply", &attempts(3)).ok();
+        wait_until("the shop has a part", || attempts_at(&shop) == 3);
+        fleet(admin, "apply", "[sites.hq.queue.orders]\nmax_attempts = 2").ok();
+        wait_until("a file that does not mention the shop has removed it", || attempts_at(&shop).is_null());
+    }
 }
 
 #[test]
@@ -226,9 +234,63 @@ fn site_can_be_moved_to_another_relay_and_its_replacement_dials_that() {
     shop.kill();
     shop.wipe();
     fs::remove_file(shop.invitation()).unwrap();
+    for count in [3, 4] {
+        let orders = || {
+            fs::read_to_string(hq.dir.join("audit.log")).unwrap().matches("--on shop fleet config").count()
+        };
+        let before = orders();
+        fleet(&hq, "apply", &(dialling(south.address(), "1m") + &attempts(count))).ok();
+        wait_until("the part is sent", || orders() > before);
+    }
+    hq.kill();
+    hq.command("invite shop --replace --out").arg(shop.invitation()).fails(1, "only a running agent");
+    hq.start();
     hq.command("invite shop --replace --out").arg(shop.invitation()).ok();
     shop.join();
     assert_eq!(shop.json("check --json")["peer"][0]["address"], json!(south.address()));
+    shop.start();
+    wait_for_state(&hq, "shop", "applied");
+    assert_eq!(shop.json("losses list --json"), json!([]));
+}
+
+#[test]
+fn relay_takes_back_a_change_that_cuts_off_a_site_that_it_dials() {
+    let mut mesh = Mesh::new();
+    let mut hq = mesh.found("hq");
+    let (mut shop, mut depot) = (mesh.join("shop", &[]), mesh.join("depot", &[]));
+    let config = fs::read_to_string(depot.dir.join("waypost.toml")).unwrap();
+    let nowhere = Port::reserve();
+    let isolated = config.replace(&hq.address().to_string(), &nowhere.address().to_string());
+    fs::write(depot.dir.join("waypost.toml"), isolated).unwrap();
+    shop.configure(&format!("[[peer]]\naddress = '{}'", depot.address()));
+    [&mut hq, &mut shop, &mut depot].into_iter().for_each(Site::start);
+    hq.wait_for_path(&["shop", "depot"]);
+    fleet(&hq, "apply", &dialling(hq.address(), "3s")).ok();
+    wait_for_state(&hq, "shop", "rolled-back");
+    hq.ok("--on depot status");
+}
+
+#[test]
+fn admin_site_can_drop_its_own_last_peer() {
+    let ([hq, _shop], nowhere) = (Mesh::line(["hq", "shop"]), Port::reserve());
+    fleet(&hq, "apply", &format!("[[sites.hq.peer]]\naddress = '{}'", nowhere.address())).ok();
+    wait_for_state(&hq, "hq", "applied");
+    fleet(&hq, "apply", "[sites.hq.queue.orders]\nmax_attempts = 2").ok();
+    wait_for_state(&hq, "hq", "applied");
+    assert_eq!(attempts_at(&hq), 2);
+}
+
+#[test]
+fn damaged_part_is_restored_from_the_store() {
+    let [hq, mut shop] = Mesh::line(["hq", "shop"]);
+    fleet(&hq, "apply", &attempts(5)).ok();
+    wait_for_state(&hq, "shop", "applied");
+    shop.kill();
+    fs::File::options().write(true).open(shop.dir.join("fleet")).unwrap().set_len(200).unwrap();
+    shop.start();
+    wait_until("the file is whole again", || fs::metadata(shop.dir.join("fleet")).unwrap().len() > 200);
+    assert_eq!(attempts_at(&shop), 5);
+    shop.wait_for_no_problem("bad-config");
 }
 
 #[test]

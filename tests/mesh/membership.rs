@@ -107,6 +107,27 @@ fn spreadsheet_gives_each_site_its_peer_and_role_and_a_replacement_keeps_them() 
 }
 
 #[test]
+fn right_to_administer_is_never_given_by_accident() {
+    let mut hq = Mesh::new().found("hq");
+    hq.start();
+    let files = std::cell::Cell::new(0);
+    let invite = |words: &str| {
+        let file = hq.scratch(&format!("invitation-{}", files.replace(files.get() + 1)));
+        hq.command(&format!("invite {words} --out")).arg(file)
+    };
+    for words in ["north --admin", "south", "support --client --admin", "gone --admin"] {
+        invite(words).ok();
+    }
+    invite("north").fails(1, "invited already");
+    invite("south --admin").fails(1, "invited already");
+    invite("support --client --replace").ok();
+    hq.ok("revoke gone");
+    invite("gone --replace").ok();
+    let admins = ["north", "south", "support", "gone"].map(|name| member(&hq, name)["admin"] == true);
+    assert_eq!(admins, [true, false, false, false]);
+}
+
+#[test]
 fn first_site_is_rebuilt_from_the_mesh_key_alone() {
     let [mut hq, shop] = Mesh::line(["hq", "shop"]);
     let mesh = Mesh::of(&hq);
@@ -121,13 +142,17 @@ fn first_site_is_rebuilt_from_the_mesh_key_alone() {
     hq.command(&format!("init --site hq --listen {} --mesh-key", hq.address()))
         .arg(hq.scratch("mesh.key"))
         .ok();
+    let mut mistaken = mesh.join("mistaken", &[]);
+    hq.ok("revoke mistaken");
     hq.start();
     assert_eq!(hq.ok("recv sales"), "meanwhile");
     assert_eq!(hq.json("--on shop status --json")["site"], "shop");
 
     hq.ok("revoke unused");
-    unused.start();
-    wait_until("the unused invitation is refused", || unused.log().contains("revoked"));
+    for site in [&mut unused, &mut mistaken] {
+        site.start();
+        wait_until("the invitation is refused", || site.log().contains("revoked"));
+    }
     back.wipe();
     fs::remove_file(back.invitation()).unwrap();
     hq.command("invite back --out").arg(back.invitation()).ok();

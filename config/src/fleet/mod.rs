@@ -106,6 +106,12 @@ impl FleetFile {
         tables.reduce(merge).map(|part| part.to_string())
     }
 
+    /// Whether the file gives any site a `[[peer]]`.
+    pub fn sets_peers(&self) -> bool {
+        let mut tables = self.patterns.iter().map(|(.., table)| table).chain(self.named.values());
+        tables.any(|table| table.keys().any(|key| key.eq_ignore_ascii_case("peer")))
+    }
+
     /// The names and patterns that match none of these sites, and so are probably mistyped.
     pub fn unmatched<'a>(&self, sites: impl Iterator<Item = &'a SiteName> + Clone) -> Vec<String> {
         let known = std::collections::BTreeSet::from_iter(sites.clone());

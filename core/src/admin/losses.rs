@@ -42,10 +42,11 @@ impl Losses {
 
     /// Records that up to `messages` messages from a site to a flow's mailbox are lost. A temporary queue would have
     /// ended with its consumer anyway, so nothing is recorded for one, though its requests still fail.
+    /// Nor is anything recorded for an admin site's orders: a command fails to its sender, and a config is sent again.
     pub(crate) fn record(&mut self, store: &mut Store, from: SiteName, to: Flow, messages: u64) {
         let name = (from, to.site, to.mailbox.as_queue().cloned());
         let fits = self.0.len() < RECORDS || self.0.contains_key(&name);
-        if fits && !name.2.as_ref().is_some_and(QueueName::is_temporary) {
+        if fits && !name.2.as_ref().is_some_and(|queue| queue.is_temporary() || queue.is_for_admins()) {
             let (from, to, queue) = name.clone();
             let empty = Loss { from, to, queue, messages: 0, ids: Vec::new() };
             let loss = self.0.entry(name.clone()).or_insert(empty);

@@ -79,6 +79,9 @@ pub(super) fn redirect(
             if old.mailbox == Mailbox::Replies {
                 // An outcome is of use only at its caller's own site.
                 tx.end(Ended::new(message, old.retry(&targets[0].options), Err(Failure::NoSuchQueue)));
+            } else if message.id.is_of_order() {
+                // An order is meant for one site, and may hold that site's secrets.
+                tx.end(Ended::new(message, old.retry(&targets[0].options), Err(Failure::Cancelled)));
             } else {
                 let tracking = Tracking::Resent(&old.address());
                 broker.submit(tx, mesh, &targets, (&message.id, vec![stored]), tracking)?;

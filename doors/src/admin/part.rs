@@ -86,7 +86,8 @@ impl<'a> Parts<'a> {
     /// The site's state, once any trial has ended.
     async fn settled(&self) -> Result<FleetState, Outage> {
         let dir = self.dir.clone();
-        let mut state = blocking(move || FleetState::load(&dir)).await.map_err(Outage::down)?;
+        // A damaged file counts as the oldest state, so the copy in the store takes its place.
+        let mut state = blocking(move || FleetState::load(&dir)).await.unwrap_or_default();
         let rows = self.context.client.door_rows(ROW).await.map_err(Outage::down)?;
         let stored = rows.first().and_then(|(_, row)| wire::decode::<FleetState>(row).ok());
         let stored = stored.unwrap_or_default();

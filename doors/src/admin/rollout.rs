@@ -43,6 +43,20 @@ pub(super) struct Sent {
     pub(super) progress: Progress,
     /// The last part that the site has reported as applied.
     pub(super) in_force: Option<Digest>,
+    /// Whether an earlier order, which was never answered, may have put another part in force since.
+    pub(super) is_in_doubt: bool,
+}
+
+impl Sent {
+    /// Whether the site may have another part than the one that it last reported, or than none if it has reported none.
+    pub(super) fn may_have_changed(&self) -> bool {
+        let is_new = self.part != self.in_force.clone().unwrap_or_else(|| digest(""));
+        self.is_in_doubt || (is_new && !matches!(self.progress, Progress::Ended(_)))
+    }
+
+    fn may_have_part(&self) -> bool {
+        self.may_have_changed() || self.in_force.as_ref().is_some_and(|part| *part != digest(""))
+    }
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -128,24 +142,19 @@ impl Rollout {
         self.sent_to(member).map_or("", |_| self.part_in_force(&member.site))
     }
 
-    /// The part that a member should have. That is an empty one if the file no longer mentions a site which has been sent one.
-    pub(super) fn part_for(&self, member: &MemberStatus) -> Option<String> {
-        let part = self.file.as_ref().filter(|_| member.has_queues())?.part_for(&member.site);
-        part.or_else(|| self.sent.contains_key(&member.site).then(String::new))
-    }
-
-    /// The state of a member's part, if it should have one.
+    /// The state of a member's part, if the file gives it one or it may still have one from an earlier file.
     pub fn state_of(&self, member: &MemberStatus) -> Option<SiteState> {
-        let (part, sent) = (digest(&self.part_for(member)?), self.sent_to(member));
+        let sent = self.sent_to(member);
+        let part = self.file.as_ref().filter(|_| member.has_queues())?.part_for(&member.site);
+        let part = digest(&part.or_else(|| sent.is_some_and(Sent::may_have_part).then(String::new))?);
+        let is_unchanged = |sent: &Sent| sent.in_force.as_ref() == Some(&part) && !sent.may_have_changed();
         let pending = |why: &str| ("pending", Some(why.to_owned()));
         let (state, why) = match sent.filter(|sent| sent.version == self.version).map(|sent| &sent.progress) {
             Some(Progress::Ended(Ending::Applied)) => ("applied", None),
             Some(Progress::Ended(Ending::Refused(why))) => ("refused", Some(why.clone())),
             Some(Progress::Ended(Ending::RolledBack(why))) => ("rolled-back", Some(why.clone())),
             Some(Progress::Ended(ending @ Ending::Outdated(_))) => ("refused", Some(ending.to_string())),
-            _ if sent.is_some_and(|sent| sent.part == part && sent.in_force.as_ref() == Some(&part)) => {
-                ("applied", None)
-            }
+            _ if sent.is_some_and(is_unchanged) => ("applied", None),
             _ if member.state == MemberState::Invited => pending("the site has not joined yet"),
             _ if member.is_old => {
                 pending("the site runs release 0.1.0, and gets its part once it is upgraded")

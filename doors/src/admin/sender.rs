@@ -78,11 +78,13 @@ impl Sender<'_> {
             let progress = try_join_all(some.iter().map(|(_, sent)| self.progress_of(sent))).await?;
             let answered = some.iter().cloned().zip(progress).filter(|(_, it)| *it != Progress::Unanswered);
             let updated = Vec::from_iter(answered.map(|((site, sent), progress)| {
-                let is_applied = progress == Progress::Ended(Ending::Applied);
-                let in_force = if is_applied { Some(sent.part.clone()) } else { sent.in_force };
-                let is_unmentioned = self.rollout.file.as_ref().is_none_or(|it| it.part_for(&site).is_none());
-                let is_finished = is_applied && is_unmentioned && sent.part == digest("");
-                (site, (!is_finished).then_some(Sent { progress, in_force, ..sent }))
+                let sent = match progress {
+                    Progress::Ended(Ending::Applied) => {
+                        Sent { in_force: Some(sent.part.clone()), is_in_doubt: false, ..sent }
+                    }
+                    _ => sent,
+                };
+                (site, Some(Sent { progress, ..sent }))
             }));
             count += updated.len();
             self.save(updated, Vec::new()).await?;
@@ -122,15 +124,19 @@ impl Sender<'_> {
         }
         let has_newest =
             |sent: &Sent| sent.version == self.rollout.version && sent.progress != Progress::Lost;
-        let can_take_part = |member: &&MemberStatus| member.state == MemberState::Joined && !member.is_old;
+        let can_take_part =
+            |it: &&MemberStatus| it.has_queues() && it.state == MemberState::Joined && !it.is_old;
         let due = members
             .iter()
             .filter(can_take_part)
             .filter(|it| !self.rollout.sent_to(it).is_some_and(has_newest));
-        let due = Vec::from_iter(due.filter(|member| self.rollout.part_for(member).is_some()));
+        let due = Vec::from_iter(due);
+        // A site that the file does not mention is sent an empty part, because it may have one from another admin site.
+        let part_for = |rollout: &Rollout, site| rollout.file.as_ref()?.part_for(site);
         for some in due.chunks(SITES_AT_ONCE) {
             let appointment = self.client.appointment().await?;
-            let parts = Vec::from_iter(some.iter().filter_map(|member| self.rollout.part_for(member)));
+            let parts =
+                Vec::from_iter(some.iter().map(|it| part_for(&self.rollout, &it.site).unwrap_or_default()));
             let sending = some.iter().zip(&parts).map(|(member, part)| self.send(&appointment, member, part));
             let (sent, failed): (Vec<_>, Vec<_>) =
                 join_all(sending).await.into_iter().partition(Result::is_ok);
@@ -161,15 +167,13 @@ impl Sender<'_> {
             }
             Err(error) => return Err(error),
         };
-        // An earlier order that is still unanswered may have changed what is in force.
-        let is_known = |sent: &&Sent| {
-            sent.progress != Progress::Unanswered || sent.in_force.as_ref() == Some(&sent.part)
-        };
-        let in_force = self.rollout.sent_to(member).filter(is_known).and_then(|sent| sent.in_force.clone());
+        let earlier = self.rollout.sent_to(member);
+        let in_force = earlier.and_then(|sent| sent.in_force.clone());
+        let is_in_doubt = earlier.is_some_and(Sent::may_have_changed);
         let (version, incarnation) = (*version, member.incarnation);
         Ok((
             site.clone(),
-            Some(Sent { version, part: digest(text), incarnation, request, progress, in_force }),
+            Some(Sent { version, part: digest(text), incarnation, request, progress, in_force, is_in_doubt }),
         ))
     }
 

@@ -1,5 +1,6 @@
 //! The trial of a change to a site's `[[peer]]` tables, which decides whether the site keeps the change or takes it back.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use tokio::time::{Instant, sleep};
@@ -19,27 +20,30 @@ const LAST_CHANCE: Duration = Duration::from_secs(5);
 struct Reach {
     /// The links that this site has dialled, and that are up.
     links: Vec<LinkStatus>,
-    has_route_to_author: bool,
+    /// This site, and those to which it has a route that is up.
+    sites: BTreeSet<SiteName>,
 }
 
 impl Reach {
-    async fn of(client: &Client, author: &SiteName) -> Result<Self, Error> {
+    async fn of(client: &Client) -> Result<Self, Error> {
         let mut links = client.links().await?;
         links.retain(|link| link.why.is_none() && !link.addresses.is_empty());
-        let routes = client.routes().await?;
-        Ok(Self { links, has_route_to_author: routes.iter().any(|route| route.up && route.site == *author) })
+        let routed = client.routes().await?.into_iter().filter(|route| route.up).map(|route| route.site);
+        Ok(Self { links, sites: routed.chain([client.site().clone()]).collect() })
     }
 
     /// A change is safe if the site has all its neighbours again. It may also have meant to swap or drop a neighbour, so it is
-    /// safe too if every new link is up, and the admin site is still within reach.
-    fn confirms(&self, trial: &Trial) -> bool {
+    /// safe too if every new link is up, and the admin site and the former neighbours are still within reach.
+    fn confirms(&self, trial: &Trial, author: &SiteName) -> bool {
         let has_neighbour = |site| self.links.iter().any(|link| link.site.as_ref() == Some(site));
         let has_peer = |addresses: &Vec<String>| {
             self.links.iter().any(|link| addresses.iter().any(|address| link.addresses.contains(address)))
         };
         let has_old_links = !trial.neighbours.is_empty() && trial.neighbours.iter().all(has_neighbour);
-        let is_connected = if trial.needs_author { self.has_route_to_author } else { !self.links.is_empty() };
-        has_old_links || (is_connected && trial.new_peers.iter().all(has_peer))
+        let is_connected =
+            if trial.needs_author { self.sites.contains(author) } else { !self.links.is_empty() };
+        let reaches_neighbours = trial.neighbours.iter().all(|site| self.sites.contains(site));
+        has_old_links || (is_connected && reaches_neighbours && trial.new_peers.iter().all(has_peer))
     }
 }
 
@@ -54,12 +58,12 @@ pub(super) async fn plan(
     if old.is_empty() || old == new {
         return Ok(None);
     }
-    let reach = Reach::of(client, author).await?;
+    let reach = Reach::of(client).await?;
     let addresses = |peer: &PeerConfig| peer.address.iter().map(ToString::to_string).collect();
     Ok(Some(Trial {
         previous: previous.into(),
         neighbours: reach.links.into_iter().filter_map(|link| link.site).collect(),
-        needs_author: reach.has_route_to_author,
+        needs_author: reach.sites.contains(author),
         new_peers: new.iter().filter(|peer| !old.contains(peer)).map(addresses).collect(),
         began: SystemTime::now(),
         confirm_within,
@@ -76,7 +80,7 @@ pub(super) async fn watch(
     let (left, resumed) = (left.max(LAST_CHANCE.min(trial.confirm_within)), Instant::now());
     let mut steady_since = None;
     loop {
-        if Reach::of(client, author).await?.confirms(trial) {
+        if Reach::of(client).await?.confirms(trial, author) {
             if steady_since.get_or_insert_with(Instant::now).elapsed() >= STEADY_FOR {
                 return Ok(Ok(()));
             }
