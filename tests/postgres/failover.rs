@@ -144,8 +144,9 @@ fn outage_makes_senders_wait_and_leaves_the_same_machine_active() {
     sender.wait().ok();
     shop.wait_for_empty_outbox();
     assert_eq!((hq.ready("sales"), &*standby.role()), (2, "standby"));
-    [&hq, &standby, &shop]
-        .map(|site| wait_until("nothing is wrong", || site.command("doctor").run().status == Some(0)));
+    for site in [&hq, &standby, &shop] {
+        wait_until("nothing is wrong", || site.command("doctor").run().status == Some(0));
+    }
 }
 
 #[test]

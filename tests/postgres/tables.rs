@@ -173,9 +173,9 @@ fn hubs_share_the_shops_and_feed_one_table_and_one_hub_is_lost() {
         let mut shop = mesh.leaf(name, &north, near);
         shop.configure(&format!("[[peer]]\naddress = '{}'\ncost = 100", far.address()));
         shop.start();
-        [near, far].map(|hub| {
-            shop.wait_for_trace(&shop.ok(&format!("send hello@{} hi", hub.name)), "delivered", &hub.name)
-        });
+        for hub in [near, far] {
+            shop.wait_for_trace(&shop.ok(&format!("send hello@{} hi", hub.name)), "delivered", &hub.name);
+        }
         shop.wait_for_advertised(2, "services");
         shop
     });

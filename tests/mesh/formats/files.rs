@@ -27,7 +27,7 @@ fn assert_undamaged(hq: &mut Site) {
 
 #[test]
 fn fixture_store_has_a_row_in_every_table() {
-    const SINCE_VERSION_2: [u8; 8] = [65, 66, 67, 68, 69, 70, 71, 72];
+    const SINCE_VERSION_2: [u8; 9] = [65, 66, 67, 68, 69, 70, 71, 72, 73];
     let page = fs::read_to_string(in_repository("docs/internals/formats/store.md")).unwrap();
     let source = fs::read_to_string(in_repository("core/src/store/key.rs")).unwrap();
     let numbered = |line: &str| {
