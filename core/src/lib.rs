@@ -34,6 +34,7 @@ mod transparent;
 mod txn;
 
 pub use admin::{DialFault, Host};
+pub use forward::QueueHop;
 pub use links::Reassembler;
 pub use memory::MemoryDisk;
 pub use mesh::rollback::restored_row;

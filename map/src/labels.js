@@ -26,34 +26,40 @@ const ruler = document.createElement("canvas").getContext("2d");
 if (ruler) ruler.font = "11px system-ui, sans-serif";
 
 /**
+ * Returns the elements of the labels that fit, and the box of each by its `at`.
  * @param {Label[]} labels The labels, most important first.
  * @param {Box[]} obstacles
+ * @param {Box} controls The buttons on the map, which would cover a label.
  * @param {Viewport} view
  */
-export function placeLabels(labels, obstacles, view) {
-  /** @type {Box[]} */
-  const taken = [];
+export function placeLabels(labels, obstacles, controls, view) {
+  const taken = [controls];
+  /** @type {Map<Point, Box>} */
+  const boxes = new Map();
   const elements = [];
   const inView = (/** @type {Box} */ { left, top, width, height }) =>
     left >= 0 && top >= 0 && left + width <= view.width && top + height <= view.height;
 
   for (const { at, clearance, neighbours, text, detail = "", kind, strong = false } of labels) {
-    if (!strong && taken.length >= (view.width * view.height) / AREA_PER_LABEL) break;
+    if (!strong && boxes.size >= (view.width * view.height) / AREA_PER_LABEL) break;
     if (!inView({ left: at.x, top: at.y, width: 0, height: 0 })) continue;
     const chars = [...text];
     const short = chars.length > MOST_CHARS ? `${chars.slice(0, MOST_CHARS - 1).join("")}…` : text;
     const aside = detail && ` (${detail})`;
     const fits = (/** @type {Box[]} */ others) => (/** @type {Box} */ box) =>
       inView(box) && !taken.some((other) => touch(box, other)) && !others.some((other) => touch(box, other));
-    const sides = around(at, clearance + 3, measure(short + aside));
-    sides.sort((a, b) => crossings(a, at, neighbours) - crossings(b, at, neighbours));
+    const crossings = (/** @type {Box} */ box) => neighbours.filter((end) => crosses(box, at, end)).length;
+    const sides = around(at, clearance + 3, measure(short + aside), view.width)
+      .map((box) => ({ ...box, crossings: crossings(box) }))
+      .sort((a, b) => a.crossings - b.crossings);
     const box = sides.find(fits(obstacles)) ?? (strong ? sides.find(fits([])) : undefined);
     if (!box) continue;
     taken.push(box);
+    boxes.set(at, box);
     const attributes = { x: box.left + box.width / 2, y: box.top + 11, class: kind };
     elements.push(svg("text", attributes, short, aside && svg("tspan", {}, aside)));
   }
-  return elements;
+  return { elements, boxes };
 }
 
 /** @param {string} text */
@@ -63,41 +69,41 @@ function measure(text) {
 }
 
 /**
- * The candidate positions for a label: below, above, right and left.
+ * The candidate positions for a label: below, above, right, left, and the four corners. Those below and above are moved
+ * sideways if they would leave the map.
  * @param {Point} point
  * @param {number} gap
  * @param {number} width
+ * @param {number} mapWidth
  */
-function around({ x, y }, gap, width) {
+function around({ x, y }, gap, width, mapWidth) {
+  const centred = Math.max(0, Math.min(mapWidth - width, x - width / 2));
+  const [tops, lefts] = [
+    [y + gap, y - gap - HEIGHT],
+    [x + gap, x - gap - width],
+  ];
   return [
-    [x - width / 2, y + gap],
-    [x - width / 2, y - gap - HEIGHT],
-    [x + gap, y - HEIGHT / 2],
-    [x - gap - width, y - HEIGHT / 2],
+    ...tops.map((top) => [centred, top]),
+    ...lefts.map((left) => [left, y - HEIGHT / 2]),
+    ...tops.flatMap((top) => lefts.map((left) => [left, top])),
   ].map(([left, top]) => ({ left, top, width, height: HEIGHT }));
 }
 
 /**
- * Estimates how many of a site's links pass through a box beside it.
- * @param {Box} box
- * @param {Point} at
- * @param {Point[]} neighbours
+ * Whether the line from one point to another passes through a box.
+ * @type {(box: Box, a: Point, b: Point) => boolean}
  */
-function crossings(box, at, neighbours) {
-  const reach = Math.hypot(box.left + box.width / 2 - at.x, box.top + box.height / 2 - at.y);
-  return neighbours.filter(({ x, y }) => {
-    const share = (1.2 * reach) / Math.hypot(x - at.x, y - at.y);
-    return touch(box, {
-      left: at.x + share * (x - at.x),
-      top: at.y + share * (y - at.y),
-      width: 0,
-      height: 0,
-    });
-  }).length;
+export function crosses({ left, top, width, height }, a, b) {
+  // On each axis, the line is within the box for some range of its length. It crosses the box if the ranges overlap.
+  /** @type {(from: number, to: number, least: number, size: number) => number[]} */
+  const within = (from, to, least, size) =>
+    [least, least + size].map((edge) => (edge - from) / (to - from || 1e-9)).sort((p, q) => p - q);
+  const [across, down] = [within(a.x, b.x, left, width), within(a.y, b.y, top, height)];
+  return Math.max(0, across[0], down[0]) <= Math.min(1, across[1], down[1]);
 }
 
 /** @type {(a: Box, b: Box) => boolean} */
-const touch = (a, b) =>
+export const touch = (a, b) =>
   a.left < b.left + b.width &&
   b.left < a.left + a.width &&
   a.top < b.top + b.height &&

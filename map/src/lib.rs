@@ -18,6 +18,7 @@ pub const SCRIPTS: &[(&str, &str)] = scripts![
     "layout.js",
     "map.js",
     "shape.js",
+    "tip.js",
     "viewport.js",
 ];
 

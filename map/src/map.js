@@ -5,9 +5,10 @@ import { boxOf, distanceToSegment, neighboursOf } from "#map/graph.js";
 import { graticule, placeLabels } from "#map/labels.js";
 import { layOut } from "#map/layout.js";
 import { CROWD } from "#map/shape.js";
+import { placeTip } from "#map/tip.js";
 import { Viewport } from "#map/viewport.js";
 
-/** @import { Mesh, Point } from "#map/graph.js" */
+/** @import { Box, Mesh, Point } from "#map/graph.js" */
 
 /** @typedef {{kind: "site" | "link", index: number}} Target */
 
@@ -40,6 +41,11 @@ import { Viewport } from "#map/viewport.js";
 /** In pixels: the radius of the largest backlog, and how near the pointer must be to pick a site or link. */
 const LARGEST_BACKLOG = 24;
 const REACH = 8;
+/** In pixels: how far beside a link a message's path is drawn, and how far its holder's ring reaches beyond a site. */
+const WAY_OFFSET = 7;
+const HOLDER_RING = 8;
+/** The size of the zoom buttons in the top right corner, with their margin. */
+const CONTROLS = { width: 40, height: 104 };
 /** How many of the most important labels may cover other sites. */
 const FOREMOST = 3;
 /** The urgency of each mark. A backlog adds at most 1. @type {Record<string, number | undefined>} */
@@ -71,6 +77,8 @@ export class MeshMap {
   #tip = html("div", { class: "tip", role: "status", hidden: true });
   /** Where each site is on the screen. @type {Point[]} */
   #points = [];
+  /** The box of each label, by the point of its site. @type {Map<Point, Box>} */
+  #labelBoxes = new Map();
   #radius = 0;
   /** @type {State | undefined} */
   #state;
@@ -247,7 +255,7 @@ export class MeshMap {
       const r = URGENCY[mark ?? ""] ? Math.max(PRESSING, this.#radius + 1) : this.#radius;
       set(this.#sites[site], { class: mark ?? (off ? "off" : !linked.has(site) && "alone"), r });
       set(this.#backlogs[site], { r: radii[site].toFixed(1) });
-      radii[site] = Math.max(radii[site], r + 1);
+      radii[site] = Math.max(radii[site], r + (this.#trace ? HOLDER_RING : 1));
     });
     this.#drawLabels(this.#state, radii);
     this.#drawFocus();
@@ -287,14 +295,17 @@ export class MeshMap {
             (inView > CROWDED && sites[site].mark !== undefined && this.#neighbours[site].length > CROWD),
           kind: sites[site].mark,
         }));
-    const r = this.#radius;
-    const obstacles = this.#points.map(({ x, y }) => ({
-      left: x - r,
-      top: y - r,
-      width: 2 * r,
-      height: 2 * r,
-    }));
-    fill(this.#labels, placeLabels(labels, obstacles, this.#view));
+    const obstacles = this.#points.map(({ x, y }, site) => {
+      const r = sites[site].backlog > 0 ? radii[site] : this.#radius;
+      return { left: x - r, top: y - r, width: 2 * r, height: 2 * r };
+    });
+    const { elements, boxes } = placeLabels(labels, obstacles, this.#controls(), this.#view);
+    this.#labelBoxes = boxes;
+    fill(this.#labels, elements);
+  }
+
+  #controls() {
+    return { left: this.#view.width - CONTROLS.width, top: 0, ...CONTROLS };
   }
 
   #drawFocus() {
@@ -313,19 +324,25 @@ export class MeshMap {
 
     const target = this.#hovered ?? this.#picked;
     this.#tip.hidden = !target;
-    if (!target) return;
+    if (!target) {
+      this.element.style.marginBottom = "";
+      return;
+    }
     const { title, facts } = this.#hooks.describe(target);
     const rows = facts.flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]);
     fill(this.#tip, [html("b", {}, title), html("dl", {}, ...rows)]);
 
-    // A selection may last a long time, so its tooltip stays in a corner, clear of the mesh.
-    const [a, b = a] = this.#hovered ? pointsOf(target) : [{ x: -Infinity, y: -Infinity }];
-    const { offsetWidth: width, offsetHeight: height } = this.#tip;
-    /** @type {(at: number, size: number, room: number) => string} */
-    const beside = (at, size, room) =>
-      `${Math.max(4, Math.min(room - size - 4, at + 16 + size < room ? at + 16 : at - 16 - size))}px`;
-    this.#tip.style.left = beside((a.x + b.x) / 2, width, this.#view.width);
-    this.#tip.style.top = beside((a.y + b.y) / 2, height, this.#view.height);
+    // A selection may last a long time, so its tooltip prefers a corner. On a small map, it may have to go below.
+    const [ends, size] = [pointsOf(target), { width: this.#tip.offsetWidth, height: this.#tip.offsetHeight }];
+    const others = [this.#controls(), ...ends.flatMap((end) => this.#labelBoxes.get(end) ?? [])];
+    // Making room below may resize the map, so the box then stays there, or it could jump back and forth.
+    const staysBelow = this.element.style.marginBottom !== "";
+    const box = staysBelow
+      ? undefined
+      : placeTip(size, this.#view, ends, others, this.#hovered !== undefined);
+    this.#tip.style.left = `${box?.left ?? 0}px`;
+    this.#tip.style.top = box ? `${box.top}px` : "calc(100% + 6px)";
+    this.element.style.marginBottom = box ? "" : `${size.height + 6}px`;
   }
 }
 
@@ -345,16 +362,18 @@ const between = (a, b) => ({ x1: a.x, y1: a.y, x2: b.x, y2: b.y });
 const ring = ({ x, y }, r, kind) => svg("circle", { cx: x, cy: y, r, class: kind });
 
 /**
- * An arrow with its head past the middle, so that arrows in opposite directions do not hide each other.
- * @param {Point} from
- * @param {Point} to
+ * An arrow that runs beside a link, on its right, so that it hides neither the link's state nor an arrow the other way.
+ * @param {Point} start
+ * @param {Point} end
  */
-function arrow(from, to, ahead = false) {
-  const [dx, dy] = [to.x - from.x, to.y - from.y];
+function arrow(start, end, ahead = false) {
+  const [dx, dy] = [end.x - start.x, end.y - start.y];
+  const aside = WAY_OFFSET / (Math.hypot(dx, dy) || 1);
+  const [from, to] = [start, end].map(({ x, y }) => ({ x: x - aside * dy, y: y + aside * dx }));
   const turn = (Math.atan2(dy, dx) * 180) / Math.PI;
   const transform = `translate(${from.x + 0.6 * dx} ${from.y + 0.6 * dy}) rotate(${turn})`;
   return [
     svg("line", { ...between(from, to), class: ahead && "ahead" }),
-    Math.hypot(dx, dy) > 24 && svg("path", { d: "M6 0L-5 5.5V-5.5Z", transform }),
+    Math.hypot(dx, dy) > 24 && svg("path", { d: "M6 0L-5 4V-4Z", transform }),
   ];
 }

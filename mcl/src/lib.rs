@@ -86,6 +86,8 @@ mod runs;
 #[doc(hidden)]
 pub mod socket;
 #[doc(hidden)]
+pub mod survey;
+#[doc(hidden)]
 pub mod text;
 mod topic;
 #[cfg(feature = "remote")]

@@ -1,4 +1,4 @@
-//! Writes the results of experiments as three CSV files, with one row for each run, message and link.
+//! Writes the results of experiments as four CSV files, with one row for each run, message, site and link.
 //!
 //! `waypost sim run --csv` calls this module. The field names of the row types are the column names that users see.
 
@@ -11,41 +11,8 @@ use csv::{Reader, Writer, WriterBuilder};
 use serde::Serialize;
 use waypost_mcl::Priority;
 
-use crate::experiment::{Experiment, Fate, Results, Summary};
-
-/// The figures of a whole run. The field names are those of the JSON and of `runs.csv`.
-#[derive(Clone, Debug, Default, Serialize)]
-pub struct Totals {
-    /// The seed.
-    pub seed: u64,
-    /// The number of sites.
-    pub sites: usize,
-    /// The number of links.
-    pub links: usize,
-    /// When the run ended, in seconds.
-    pub ended_s: f64,
-    /// The bytes that all links carried.
-    pub link_bytes: u64,
-    /// How many messages no agent had accepted by the end.
-    pub not_accepted: u64,
-    /// How many promises were broken.
-    pub violations: usize,
-}
-
-impl Totals {
-    /// The figures of one run.
-    pub fn of(experiment: &Experiment, results: &Results) -> Self {
-        Self {
-            seed: results.seed,
-            sites: experiment.sites.len(),
-            links: experiment.links.len(),
-            ended_s: results.ended.as_secs_f64(),
-            link_bytes: results.links.iter().flat_map(|link| link.bytes).sum(),
-            not_accepted: results.not_accepted,
-            violations: results.violations.len(),
-        }
-    }
-}
+use crate::experiment::{Experiment, Explainer, Fate, Results, SiteFigures, Stop, Summary, Totals};
+use crate::units;
 
 #[derive(Default, Serialize)]
 struct MessageRow<'a> {
@@ -54,13 +21,20 @@ struct MessageRow<'a> {
     priority: Priority,
     size: usize,
     sent_s: f64,
-    fate: Option<Fate>,
+    fate: Fate,
     delay_s: Option<f64>,
     least_delay_s: Option<f64>,
     round_trip_s: Option<f64>,
     duplicated: bool,
     out_of_order: bool,
     path: String,
+    message: usize,
+    waits: String,
+}
+
+#[derive(Default, Serialize)]
+struct SiteName<'a> {
+    site: &'a str,
 }
 
 #[derive(Default, Serialize)]
@@ -75,25 +49,27 @@ struct LinkRow<'a> {
     bytes_b_to_a: u64,
 }
 
-/// The three files, open for writing.
+/// The four files, open for writing.
 pub struct Tables {
     runs: Writer<File>,
     messages: Writer<File>,
+    sites: Writer<File>,
     links: Writer<File>,
     written: u64,
 }
 
 impl Tables {
     /// The names of the files.
-    pub const FILES: [&str; 3] = ["runs.csv", "messages.csv", "links.csv"];
+    pub const FILES: [&str; 4] = ["runs.csv", "messages.csv", "sites.csv", "links.csv"];
 
     /// Creates the folder and the files, and writes their headers. `keys` name the extra columns that tell runs apart.
     pub fn create(dir: &Path, keys: &[&str]) -> io::Result<Self> {
         fs::create_dir_all(dir)?;
-        let [runs, messages, links] = Self::FILES.map(|name| dir.join(name));
+        let [runs, messages, sites, links] = Self::FILES.map(|name| dir.join(name));
         Ok(Self {
             runs: create::<(Totals, Summary)>(&runs, keys)?,
             messages: create::<MessageRow<'_>>(&messages, &[])?,
+            sites: create::<(SiteName<'_>, SiteFigures)>(&sites, &[])?,
             links: create::<LinkRow<'_>>(&links, &[])?,
             written: 0,
         })
@@ -104,26 +80,42 @@ impl Tables {
         self.written += 1;
         let run = self.written;
         let values: Vec<_> = values.iter().copied().map(as_text).collect();
-        self.runs.serialize((run, values, Totals::of(experiment, results), results.summary(None)))?;
+        self.runs.serialize((run, values, results.totals(experiment), results.summary(None)))?;
 
         let name = |site: usize| experiment.sites[site].spec.name.as_str();
         let seconds = |time: Option<Duration>| time.map(|time| time.as_secs_f64());
-        for message in &results.messages {
+        let explainer = Explainer::new(experiment, results);
+        for (message, number) in results.messages.iter().zip(1..) {
+            let stops = explainer.stops(message);
+            let describe = |stop: &Stop| {
+                Vec::from_iter(stop.waits.iter().map(|wait| {
+                    let (time, why) = (
+                        units::duration(wait.time.as_secs_f64()),
+                        explainer.sentence(message, stop, wait, name),
+                    );
+                    format!("{time} at {}: {why}", name(stop.site))
+                }))
+            };
             let row = MessageRow {
                 from: name(message.from),
                 to: name(message.to),
                 priority: message.priority,
                 size: message.size,
                 sent_s: message.sent.as_secs_f64(),
-                fate: Some(message.fate),
-                delay_s: seconds(message.delay),
+                fate: message.fate,
+                delay_s: seconds(message.delay()),
                 least_delay_s: seconds(message.least_delay),
                 round_trip_s: seconds(message.round_trip),
                 duplicated: message.duplicated,
                 out_of_order: message.out_of_order,
-                path: message.visits.iter().map(|&(_, site)| name(site)).collect::<Vec<_>>().join(" "),
+                path: Vec::from_iter(stops.iter().map(|stop| name(stop.site))).join(" "),
+                message: number,
+                waits: Vec::from_iter(stops.iter().flat_map(describe)).join(" "),
             };
             self.messages.serialize((run, row))?;
+        }
+        for (site, figures) in results.by_site(experiment).into_iter().enumerate() {
+            self.sites.serialize((run, SiteName { site: name(site) }, figures))?;
         }
         for (link, result) in experiment.links.iter().zip(&results.links) {
             let ([a, b], [bytes_a_to_b, bytes_b_to_a]) = (link.ends.map(name), result.bytes);
@@ -135,7 +127,9 @@ impl Tables {
                 LinkRow { a, b, a_label, b_label, connections, up_s, bytes_a_to_b, bytes_b_to_a },
             ))?;
         }
-        [&mut self.runs, &mut self.messages, &mut self.links].into_iter().try_for_each(Writer::flush)
+        [&mut self.runs, &mut self.messages, &mut self.sites, &mut self.links]
+            .into_iter()
+            .try_for_each(Writer::flush)
     }
 }
 

@@ -176,7 +176,7 @@ impl Command {
             Self::Bench(command) => command.run(target).await,
             Self::Completions(command) => target.dir().and_then(|_| command.run()),
             Self::Man(command) => target.dir().and_then(|_| command.run()),
-            Self::Sim(command) => target.dir().map(|_| command.run())?.await,
+            Self::Sim(command) => command.run(target).await,
         }
     }
 }

@@ -5,13 +5,14 @@ use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
+use bytes::Bytes;
 use clap::ArgMatches;
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 use waypost_config::units::duration;
 use waypost_doors::admin::command::{Command, Output, check_site};
 use waypost_mcl::administration::{MemberState, MemberStatus};
-use waypost_mcl::{Client, Error, Failure, MessageId, SiteName};
+use waypost_mcl::{Client, Error, Failure, MessageId, SiteName, Which};
 
 use super::Target;
 use super::connection::Wait;
@@ -81,12 +82,7 @@ impl Remote {
         let send = async |client: &Client| {
             let (appointment, members) = (client.appointment().await?, client.members().await?);
             let chosen = choose(client, sites, &members).await?;
-            let send = async |site: SiteName| (command.send(client, &appointment, &site).await, site);
-            let sent = stream::iter(chosen).map(send).buffered(AT_ONCE).map(|(sent, site)| match sent {
-                Ok(poller) => Outcome { site, id: Some(poller.id().clone()), output: None },
-                Err(error) => Outcome { site, id: None, output: Some(failed(error)) },
-            });
-            let mut outcomes: Vec<_> = sent.collect().await;
+            let mut outcomes = send_to(client, &appointment, &command, chosen).await;
             if !self.detach {
                 Interrupt::catch()?.unless(collect(client, &mut outcomes, timeout)).await;
             }
@@ -149,8 +145,7 @@ async fn choose(client: &Client, sites: &Sites, members: &[MemberStatus]) -> any
     let mut chosen = sites.names(client).await?;
     chosen.iter().try_for_each(|site| check_site(members, site)).map_err(|why| Exit::Error.because(why))?;
     let matching = members.iter().filter(|member| member.has_queues() && sites.matches(&member.site));
-    let (able, unable): (Vec<_>, Vec<_>) =
-        matching.partition(|it| it.state == MemberState::Joined && !it.is_old);
+    let (able, unable): (Vec<_>, Vec<_>) = matching.partition(|it| can_run_commands(it));
     if let Some(MemberStatus { site, .. }) = unable.first() {
         let count = unable.len();
         say(format!(
@@ -162,6 +157,49 @@ async fn choose(client: &Client, sites: &Sites, members: &[MemberStatus]) -> any
         bail!("no site that has joined matches --on; check it against `waypost members`");
     }
     Ok(chosen.into_iter().collect())
+}
+
+async fn send_to(
+    client: &Client,
+    appointment: &Bytes,
+    command: &Command,
+    sites: Vec<SiteName>,
+) -> Vec<Outcome> {
+    let send = async |site: SiteName| match command.send(client, appointment, &site).await {
+        Ok(poller) => Outcome { site, id: Some(poller.id().clone()), output: None },
+        Err(error) => Outcome { site, id: None, output: Some(failed(error)) },
+    };
+    stream::iter(sites).map(send).buffered(AT_ONCE).collect().await
+}
+
+/// Runs a command at every other site that can run one. Returns what it has printed at those where it succeeded in time, and
+/// withdraws it from the rest.
+pub(super) async fn ask_others(
+    client: &Client,
+    appointment: &Bytes,
+    words: &[&str],
+    timeout: Duration,
+) -> anyhow::Result<Vec<(SiteName, Bytes)>> {
+    let others =
+        client.members().await?.into_iter().filter(|it| can_run_commands(it) && it.site != *client.site());
+    let command = Command { args: words.iter().map(ToString::to_string).collect(), ttl: TTL };
+    let mut outcomes =
+        send_to(client, appointment, &command, others.map(|member| member.site).collect()).await;
+    Interrupt::catch()?.unless(collect(client, &mut outcomes, timeout)).await;
+    let withdraw = async |id: &MessageId| {
+        // Either step fails if the command has ended meanwhile, which is just as good.
+        let _ = client.cancel(id).await;
+        let _ = client.forget_replies(Which::Ids(vec![id.clone()])).await;
+    };
+    let unanswered = outcomes.iter().filter(|it| it.output.is_none()).filter_map(|it| it.id.as_ref());
+    stream::iter(unanswered).for_each_concurrent(AT_ONCE, withdraw).await;
+    let printed =
+        |Outcome { site, output, .. }| Some((site, output.filter(|it: &Output| it.exit == 0)?.stdout));
+    Ok(outcomes.into_iter().filter_map(printed).collect())
+}
+
+fn can_run_commands(member: &MemberStatus) -> bool {
+    member.has_queues() && member.state == MemberState::Joined && !member.is_old
 }
 
 async fn collect(client: &Client, outcomes: &mut [Outcome], timeout: Duration) {

@@ -33,6 +33,7 @@ impl Command {
             Queue(_) | Dead(_) | Outbox(_) | Replies(_) | Losses(_) | Subscription(_) | Retained(_) => true,
             List(_) | Token(_) | Trace(_) | Ping(_) | Cancel(_) | Reload(_) | Drain(_) => true,
             Check(check) => !check.names_file(),
+            Sim(sim) => sim.is_survey(),
             Fleet(fleet) => !fleet.names_file(),
             _ => false,
         };

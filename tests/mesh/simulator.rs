@@ -104,10 +104,118 @@ fn sweep_is_ordered_and_deterministic() {
     }
     assert_eq!(workspace.json("run line --scenario load --set links.delay=1s --seed 2"), runs[3..]);
 
-    let table = workspace.sim(sweep).ok();
-    let rows: Vec<_> =
-        table.lines().map(|row| row.split_whitespace().take(4).collect::<Vec<_>>().join(" ")).collect();
-    assert_eq!(rows[..4], ["links.delay SEED SENT DELIVERED", "1ms 1 10 10", "1ms 2 10 10", "1ms all 20 20"]);
+    let rows = |options: &str| {
+        let table = workspace.sim(&format!("{sweep} {options}")).ok();
+        Vec::from_iter(table.lines().map(|row| Vec::from_iter(row.split_whitespace().take(4)).join(" ")))
+    };
+    assert_eq!(rows(""), ["links.delay SEEDS ARRIVED SENT", "1ms 2 100% 10", "1s 2 100% 10"]);
+    let sorted = rows("--set links.delay=20ms --sort mean_delay_s");
+    assert_eq!(sorted[1..], ["1ms 2 100% 10", "20ms 2 100% 10", "1s 2 100% 10"]);
+}
+
+#[test]
+fn outage_has_the_same_figures_in_every_form_and_any_wait_is_explained() {
+    let scenario = "until = '2h'\ntopology.links = [['shop', 'relay'], ['relay', 'hq']]\nsites.max_bytes = '1MB'
+        event = { at = '10m', crash = 'relay', for = '1h' }\ntraffic = { from = 'shop', to = 'hq', every = '10s', size = 2000 }";
+    let workspace = Workspace::with(&[("outage", scenario)]);
+    let run = &workspace.json("run outage --csv .")[0];
+    let shop = &run["by_site"]["shop"];
+    assert_eq!((&run["full_sites"], &run["delivered_share"]), (&json!(1), &json!(1.0)));
+    assert_eq!((&run["peak_backlog"], &run["peak_bytes"]), (&shop["peak_backlog"], &shop["peak_bytes"]));
+    let peaks = format!("{} {}", shop["peak_backlog"], shop["peak_bytes"]);
+    assert_eq!(workspace.columns("runs.csv", &["peak_backlog", "peak_bytes"]), [&*peaks]);
+    assert!(
+        workspace
+            .columns("sites.csv", &["site", "peak_backlog", "peak_bytes"])
+            .contains(&format!("shop {peaks}"))
+    );
+
+    let text = workspace.sim("run outage").ok();
+    let fullest = text.lines().skip_while(|line| !line.starts_with("FULLEST")).nth(1).unwrap();
+    assert!(
+        fullest.starts_with("shop ") && fullest.contains(&format!(" {} ", shop["peak_backlog"])),
+        "{text}"
+    );
+    assert!(text.contains("Everything had caught up at 01:10:0"), "{text}");
+
+    for (number, why) in
+        [(100, "The site relay was off until 01:10:00."), (400, "There was no room for it at shop.")]
+    {
+        let explanation = workspace.sim(&format!("run outage --explain {number}")).ok();
+        assert!(explanation.contains(why), "{explanation}");
+        assert!(workspace.read("messages.csv").lines().nth(number).unwrap().contains(why));
+    }
+    workspace.sim("run outage --explain 721").fails(1, "this run has 720");
+}
+
+#[test]
+fn captured_scenario_has_the_live_sites_links_and_traffic_and_runs() {
+    let mut mesh = Mesh::new();
+    let mut hq = mesh.found("hq");
+    let (mut relay, mut away) = (mesh.join("relay", &[]), mesh.join("away", &[]));
+    let mut shop = mesh.leaf("shop", &hq, &relay);
+    shop.set("max_bytes = '50MB'");
+    let windows = "windows = ['Mon-Sun 00:00-24:00']";
+    shop.configure(&format!(
+        "[[peer]]\naddress = '{}'\ncost = 70\nrate = '2Mbit/s'\n{windows}",
+        hq.address()
+    ));
+    [&mut hq, &mut relay, &mut away, &mut shop].into_iter().for_each(Site::start);
+    shop.wait_for_path(&["relay", "hq"]);
+    shop.ok("ping hq");
+    for _ in 0..3 {
+        shop.ok(&format!("send sales@hq {} --priority high --ack delivered", "x".repeat(100)));
+    }
+    hq.wait_for_path(&["away"]);
+    away.stop_and_wait_until_noticed_by(&hq);
+
+    let workspace = Workspace::with(&[]);
+    let capture = |site: &Site, name: &str| {
+        site.command("sim capture --timeout 3s --out").arg(workspace.0.path().join(name))
+    };
+    capture(&hq, "live").fails(0, "Of its 4 sites, 3 gave their measurements");
+    let text = workspace.read("live");
+    let scenario: Value = waypost_config::text::from_toml(&text).unwrap();
+    let table = |list: &str, key: &str, value: Value| {
+        scenario[list]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|it| it[key] == value)
+            .unwrap_or_else(|| panic!("{text}"))
+    };
+    assert_eq!(
+        table("site", "name", json!("shop")),
+        &json!({ "name": "shop", "leaf": true, "max_bytes": "50 MB" })
+    );
+    let direct = table("link", "between", json!(["hq", "shop"]));
+    assert_eq!(
+        (&direct["cost"], &direct["rate"], direct["windows"].is_array()),
+        (&json!(70), &json!("2 Mbit/s"), true)
+    );
+    assert!(table("link", "between", json!(["away", "hq"]))["outages"]["down"].is_string(), "{text}");
+    let sales = table("traffic", "from", json!("shop"));
+    assert_eq!(
+        (&sales["to"], &sales["priority"], &sales["size"]),
+        (&json!("hq"), &json!("high"), &json!(100))
+    );
+    assert!(text.contains("# 3 counted in") && scenario["traffic"].as_array().unwrap().len() == 1, "{text}");
+    assert!(
+        text.contains("# a guess: the link has not been seen full") && text.contains("shortest round trip"),
+        "{text}"
+    );
+    assert!(text.contains("# a guess: the site gave no measurements"), "{text}");
+
+    workspace.write("live", text + "[[event]]\nat = '10s'\ncrash = 'relay'\nfor = '20s'");
+    let run = &workspace.json("run live --until 1m")[0];
+    assert!(run["sites"] == 4 && run["links"] == 4 && figure(run, "/delivered_share") > 0.9, "{run}");
+
+    capture(&hq, "live").fails(1, "exists already");
+    capture(&relay, "partial").fails(0, "not an admin site");
+    assert!(workspace.read("partial").contains("Of 4 sites, 1 gave"));
+    crate::harness::wait_until("the unanswered request is withdrawn", || {
+        hq.json("replies list --json").as_array().unwrap().iter().all(|it| it["state"] != "waiting")
+    });
 }
 
 #[test]
@@ -127,7 +235,7 @@ fn csv_and_report_are_written_with_formulas_escaped() {
         workspace.columns("out/new/links.csv", &["a_label", "b"])[..2],
         ["'=HYPERLINK(1) oslo", "Oslo rome"]
     );
-    assert!(workspace.read("out/new/r.html").contains("@line, links.loss=0.1, seed 1"));
+    assert!(workspace.read("out/new/r.html").contains("@line, links.loss=0.1"));
 }
 
 #[test]
@@ -143,6 +251,7 @@ fn invalid_input_is_refused_before_any_run() {
         ("line --set links.loss=0,2", 1, "--set links.loss=2: 2 is not a share"),
         ("line --set loss", 2, "write KEY=VALUE"),
         ("line --set until=1s --until 2s", 2, "keep one"),
+        ("line --sort lost", 2, "cannot be used with"),
         ("line --seed 1 --seeds 2", 2, "cannot be used with"),
         ("line --seeds 100001", 2, "use fewer seeds"),
         ("line --seeds 101 --report r.html", 2, "at most 100 runs"),

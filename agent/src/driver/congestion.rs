@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use quinn::Connection;
 use quinn::congestion::{BbrConfig, Controller, ControllerFactory, CubicConfig};
 use quinn_proto::RttEstimator;
+use waypost_mcl::survey::PathFigures;
 
 use super::path_estimator::{FIRST_WINDOW, PathEstimator};
 
@@ -174,6 +175,13 @@ fn hybrid(connection: &Connection) -> Box<Hybrid> {
 /// The measured rate of the connection's path, in bytes a second.
 pub(super) fn rate(connection: &Connection) -> Option<u64> {
     hybrid(connection).state.estimator.rate()
+}
+
+/// What has been measured of the connection's path. `header` is the size of the IP and UDP headers of each packet.
+pub(super) fn path(connection: &Connection, header: u64) -> PathFigures {
+    let estimator = &hybrid(connection).state.estimator;
+    let capacity = estimator.capacity().map(|rate| rate + rate * header / estimator.packet);
+    PathFigures { round_trip: estimator.min_round_trip(), capacity }
 }
 
 /// Sizes quinn's send buffer to just keep the line full. Anything more would be bulk data for an urgent parcel to wait

@@ -14,6 +14,7 @@ use futures_util::StreamExt;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep_until, timeout_at};
 use waypost_mcl::quic::Disconnect;
+use waypost_mcl::survey::PathFigures;
 
 use super::events::Events;
 use super::hello::{Frames, Greeted, READ_BUFFER};
@@ -164,7 +165,7 @@ async fn watch(
     events: &Events,
 ) -> Disconnect {
     let mut liveness = Liveness::new(Instant::now(), keepalive.interval());
-    let (mut wire, mut reported_rate) = (0, 0_u64);
+    let (mut wire, mut reported_rate, mut reported_path) = (0, 0_u64, PathFigures::default());
     // On other connections, only the counters show that a keep-alive has arrived or that data is in flight.
     let may_rest = keepalive.stretched().is_some();
     loop {
@@ -193,12 +194,24 @@ async fn watch(
                 reported_rate = rate;
                 events.input(Input::Pace(id, rate), 0).await;
             }
+            let path = connection.path();
+            if is_news(&path, &reported_path) {
+                reported_path = path;
+                events.input(Input::Path(id, path), 0).await;
+            }
         }
         if let Some(until) = liveness.quiet_until(now).filter(|_| may_rest && !is_writing) {
             let _ = timeout_at(until, activity.frames.notified()).await;
         }
         sleep_until(next_check()).await;
     }
+}
+
+/// Whether the round trip has become shorter, or the capacity has changed, by more than a fiftieth.
+fn is_news(new: &PathFigures, old: &PathFigures) -> bool {
+    let is_shorter = |time| old.round_trip.is_none_or(|old| time < old - old / 50);
+    let is_different = |rate: u64| old.capacity.is_none_or(|old| rate.abs_diff(old) > old / 50);
+    new.round_trip.is_some_and(is_shorter) || new.capacity.is_some_and(is_different)
 }
 
 /// The time of the next liveness check. All links share the same times, so that a hub wakes once for all of them.

@@ -20,6 +20,12 @@ const MAX_SAMPLE_TIME: Duration = Duration::from_secs(2);
 /// The queueing delay that is always allowed, since a busy machine delays packets by nearly as much.
 const MIN_QUEUE_DELAY: Duration = Duration::from_millis(100);
 
+/// A path counts as full while every packet waits for this long on it. A shorter wait may come from a busy machine.
+const FULL_PATH_DELAY: Duration = Duration::from_millis(25);
+
+/// The capacity is the mean rate over at least the first of these times, and mostly over the latest span of the second.
+const CAPACITY_TIMES: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(30)];
+
 /// The window before anything has been measured, in bytes.
 pub(super) const FIRST_WINDOW: u64 = 10_000;
 
@@ -35,6 +41,8 @@ pub(super) struct PathEstimator {
     last_ack: Instant,
     /// Whether every packet of the last sample was queued on the path, which means that the line is full.
     queueing: bool,
+    /// The bytes that were acknowledged while the path was full, and the time that they took.
+    while_full: (u64, Duration),
 }
 
 #[derive(Clone)]
@@ -55,7 +63,15 @@ impl Sample {
 impl PathEstimator {
     pub(super) fn new(now: Instant, packet: u64) -> Self {
         let (min_round_trip, rates) = (Duration::MAX, [0; SAMPLES]);
-        Self { packet, min_round_trip, rates, sample: Sample::EMPTY, last_ack: now, queueing: false }
+        Self {
+            packet,
+            min_round_trip,
+            rates,
+            sample: Sample::EMPTY,
+            last_ack: now,
+            queueing: false,
+            while_full: Default::default(),
+        }
     }
 
     pub(super) fn acknowledged(&mut self, now: Instant, sent: Instant, bytes: u64) {
@@ -81,6 +97,10 @@ impl PathEstimator {
             self.rates.rotate_right(1);
             self.rates[0] = rate;
         }
+        if sample.saturated && sample.min_round_trip > self.min_round_trip + FULL_PATH_DELAY {
+            let (bytes, time) = (self.while_full.0 + sample.bytes, self.while_full.1 + sample.time);
+            self.while_full = if time > CAPACITY_TIMES[1] { (bytes / 2, time / 2) } else { (bytes, time) };
+        }
         // A path that has become longer looks like a queue, which shrinks the window to its minimum. Any delay that
         // remains then cannot be our own queue, so it becomes the new minimum round trip.
         if sample.saturated && self.window() == self.min_window() {
@@ -92,6 +112,13 @@ impl PathEstimator {
     /// The path's rate in bytes a second, or `None` until the sender has saturated it.
     pub(super) fn rate(&self) -> Option<u64> {
         self.rates.into_iter().max().filter(|&rate| rate > 0)
+    }
+
+    /// The mean rate while the path was full, in bytes a second. Unlike [`rate`](Self::rate), this is neither raised by a burst
+    /// nor lowered by a sender that had too little to send.
+    pub(super) fn capacity(&self) -> Option<u64> {
+        let (bytes, time) = self.while_full;
+        (time >= CAPACITY_TIMES[0]).then(|| (bytes as f64 / time.as_secs_f64()) as u64)
     }
 
     pub(super) fn min_round_trip(&self) -> Option<Duration> {

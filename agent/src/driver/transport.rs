@@ -15,6 +15,7 @@ use serde::Serialize;
 use tokio::io::AsyncRead;
 use waypost_mcl::quic::tls::Proof;
 use waypost_mcl::quic::{CloseCode, Disconnect, RECEIVE_WINDOW, write_hello};
+use waypost_mcl::survey::PathFigures;
 
 use super::{congestion, tcp};
 
@@ -110,6 +111,14 @@ impl ConnectionHandle {
         match self {
             Self::Quic(connection) => congestion::rate(connection),
             Self::Tcp(state) => state.rate(),
+        }
+    }
+
+    /// What has been measured of the path. Over TCP, the kernel does not say whether the path has been full.
+    pub(super) fn path(&self) -> PathFigures {
+        match self {
+            Self::Quic(it) => congestion::path(it, ip_header(it.remote_address()) + UDP_HEADER),
+            Self::Tcp(state) => PathFigures { round_trip: Some(state.read().round_trip), capacity: None },
         }
     }
 

@@ -139,6 +139,7 @@ impl Administration {
             }
             Admin::ForgetLosses => progress(diagnostics.losses.forget(tx)),
             Admin::Links => Answer::Links(links.statuses(tx)),
+            Admin::Survey => Answer::Survey(status::survey(tx, links, broker, diagnostics).into()),
             Admin::PauseLink { name, paused } => done(links.accounts.pause(tx, name, paused)?),
             Admin::Sites | Admin::KnownSites => Answer::Sites(status::sites(tx, mesh)),
             Admin::Checkup => Answer::Checkup(diagnostics.checkup(tx, mesh, links, broker).into()),

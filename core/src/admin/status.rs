@@ -1,13 +1,15 @@
-//! The reports behind `waypost status`, `routes`, `sites` and `drain`.
+//! The reports behind `waypost status`, `routes`, `sites`, `drain` and `sim capture`.
 //!
 //! Each is made from the totals that the lower layers keep, so its cost does not grow with the number of messages.
 
 use std::collections::BTreeMap;
 
+use waypost_mcl::survey::Survey;
 use waypost_mcl::{Destination, KnownSite, PeerStatus, Route, Status};
 use waypost_routing::{Path, Router, SiteName};
 
 use super::diagnostics::Diagnostics;
+use crate::links::Links;
 use crate::mesh::{Advertisement, Mesh};
 use crate::model::Result;
 use crate::send::Broker;
@@ -50,6 +52,17 @@ pub(crate) fn status(tx: &Txn, mesh: &Mesh, broker: &Broker, diagnostics: &Diagn
         draining: mesh.router.is_draining(),
         expired_dropped: broker.mailboxes.dead.dropped,
         losses: diagnostics.losses.all().cloned().collect(),
+    }
+}
+
+/// What the site has measured since its agent started.
+pub(super) fn survey(tx: &Txn, links: &Links, broker: &Broker, diagnostics: &Diagnostics) -> Survey {
+    Survey {
+        site: tx.site.clone(),
+        period: tx.running_time().since(diagnostics.started),
+        space: tx.quota.space(),
+        links: links.surveys(tx),
+        traffic: broker.outbox.counts.report(),
     }
 }
 

@@ -105,6 +105,7 @@ impl Forwarder {
     /// Turns a parcel that has expired or been superseded into a tombstone.
     pub(crate) fn make_tombstone(&mut self, tx: &mut Txn, transfer: Transfer) -> Result<()> {
         let Some(mut custody) = tx.store.get::<Custody>(&transfer.key())? else { return Ok(()) };
+        self.messages -= custody.messages();
         let queue = self.queue_mut(transfer.queue);
         queue.remove_body(tx, &mut custody)?;
         debug!(%transfer, "a parcel becomes a tombstone");
@@ -113,6 +114,7 @@ impl Forwarder {
         tx.store.put(transfer.key(), &custody);
         // A next hop that had no space for the body may take the tombstone.
         queue.refused = None;
+        self.note_hop(transfer.queue);
         self.schedule_queue(transfer.queue);
         Ok(())
     }

@@ -220,6 +220,7 @@ impl Forwarder {
             queue.refused = Some((link, queue.refused.map_or(number, |(_, lowest)| lowest.min(number))));
             debug!(%site, "a next hop has no space");
             queue.in_flight.slow_down();
+            self.note_hop(transfer.queue);
         }
         self.requeue(transfer);
     }
@@ -228,6 +229,7 @@ impl Forwarder {
     pub(crate) fn space_freed(&mut self, link: LinkId, id: ForwardQueueId) {
         let Some(queue) = self.queues.get_mut(&id) else { return };
         if queue.refused.take_if(|(refused_on, _)| *refused_on == link).is_some() {
+            self.note_hop(id);
             self.schedule_queue(id);
         }
     }

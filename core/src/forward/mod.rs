@@ -19,6 +19,7 @@ mod releasing;
 mod salvage;
 mod splits;
 mod status;
+mod watching;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
@@ -42,6 +43,7 @@ pub(crate) use queue::{CarriedBody, ForwardQueueKey};
 use queue::{Custody, ForwardQueue, ForwardQueueRow};
 pub(crate) use salvage::{salvage, salvaged_policy};
 pub(crate) use status::Backlog;
+pub use watching::QueueHop;
 
 /// Something that takes turns on a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -79,6 +81,10 @@ pub(crate) struct Forwarder {
     splits: BTreeMap<SplitId, splits::SplitFrame>,
     /// The split frames whose last piece waits for a commit.
     uncommitted: Vec<SplitId>,
+    /// The sum of the `messages` of all queues.
+    messages: u64,
+    /// The states of queues that the simulator has not taken yet, if it watches them.
+    watched: Option<Vec<QueueHop>>,
 }
 
 impl Forwarder {
@@ -89,6 +95,7 @@ impl Forwarder {
             let mut queue = ForwardQueue::new(row);
             forwarder.recount(tx, &mut queue)?;
             tx.quota.charge(&queue.flow(), queue.row.cost, router.knows(&queue.row.key.to));
+            forwarder.messages += queue.row.messages;
             forwarder.last_id = id;
             forwarder.index(&queue.row.key, id);
             forwarder.unrouted.insert(id);
@@ -246,6 +253,7 @@ impl Forwarder {
         let custody =
             Custody { slot, header: signed, hop_header, since: tx.now, life, priority, carried, serial };
         let superseded = queue.add_body(tx, router, &custody)?;
+        self.messages += custody.messages();
         queue.save(&mut tx.store);
         tx.store.put(transfer.key(), &custody);
         if replaced.is_none() {
@@ -311,6 +319,7 @@ impl Forwarder {
     /// Deletes a custody record, if it exists. The caller must [`review`](Self::review) the queue afterwards.
     fn end_custody(&mut self, tx: &mut Txn, transfer: Transfer) -> Result<()> {
         let Some(mut custody) = tx.store.get::<Custody>(&transfer.key())? else { return Ok(()) };
+        self.messages -= custody.messages();
         let queue = self.queue_mut(transfer.queue);
         let is_part = custody.carried.is_some_and(|carried| carried.messages == 0);
         queue.remove_body(tx, &mut custody)?;

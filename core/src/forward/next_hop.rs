@@ -69,6 +69,7 @@ impl Forwarder {
             let queue = self.queue_mut(id);
             (queue.hop, queue.refused) = (hop, None);
         }
+        self.note_hop(id);
         self.check_stranded(tx, &mesh.membership, id);
         moved
     }

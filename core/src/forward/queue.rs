@@ -75,6 +75,11 @@ impl Custody {
         wire::decode_known::<ParcelHeader>(&self.header.data).ok().map(|header| header.kind)
     }
 
+    /// The number of messages in the parcel's body, if it still has one.
+    pub(super) fn messages(&self) -> u64 {
+        self.carried.map_or(0, |carried| carried.messages.into())
+    }
+
     pub(super) fn class(&self) -> Class {
         Class { priority: self.priority, has_body: self.carried.is_some() }
     }

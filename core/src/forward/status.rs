@@ -30,7 +30,7 @@ pub(crate) struct ForwardingStatus<'a> {
 impl Forwarder {
     /// The number of messages in custody, including this site's own.
     pub(crate) fn messages(&self) -> u64 {
-        self.queues.values().map(|queue| queue.row.messages).sum()
+        self.messages
     }
 
     /// The backlog of each queue whose origin is not `site`.

@@ -60,6 +60,8 @@ struct OpenLane {
 #[derive(Default)]
 pub(crate) struct Inbox {
     open: BTreeMap<LaneName, OpenLane>,
+    /// The sum of the `messages` of the open lanes.
+    arriving: u64,
     /// For each mailbox, the lanes that may have messages to enter. They take turns.
     schedules: BTreeMap<Mailbox, Turns<LaneName>>,
     /// The mailboxes whose schedules may be able to move.
@@ -86,6 +88,7 @@ impl Inbox {
             let lane = Lane::require(&tx.store, &name)?;
             tx.quota.charge_local(&lane.mailbox, lane.cost);
             let (messages, incoming) = (lane.messages_held(), lane.incoming());
+            inbox.arriving += messages;
             inbox.open.insert(name.clone(), OpenLane { messages, incoming, ..OpenLane::default() });
             tx.quota.origins.add(&name.origin, Usage::Lanes, 1);
             inbox.reminders.set(name, tx.now + REMINDING.first);
@@ -96,7 +99,7 @@ impl Inbox {
 
     /// How many messages have arrived and not entered their mailbox.
     pub(crate) fn arriving(&self) -> u64 {
-        self.open.values().map(|open| open.messages).sum()
+        self.arriving
     }
 
     /// The progress of the large messages that have partly arrived, lane by lane.
@@ -272,8 +275,11 @@ impl Inbox {
                 tx.quota.origins.add(&name.origin, Usage::Lanes, 1);
                 OpenLane::default()
             });
+            self.arriving -= open.messages;
             (open.messages, open.incoming) = (lane.messages_held(), lane.incoming());
+            self.arriving += open.messages;
         } else if let Some(open) = self.open.remove(name) {
+            self.arriving -= open.messages;
             if let Some(Entry::Occupied(mut followers)) = open.follows.map(|key| self.followers.entry(key))
                 && followers.get_mut().remove(name)
                 && followers.get().is_empty()

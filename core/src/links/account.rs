@@ -8,9 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use waypost_mcl::survey::PathFigures;
 use waypost_mcl::{LinkDay, LinkPolicy};
 use waypost_routing::{Time, Timetable};
 
+use super::history::History;
 use crate::model::LinkId;
 use crate::time::LEVELS;
 
@@ -62,6 +64,11 @@ pub(super) struct Account {
     /// The part of `bytes` that was in frames of messages.
     #[serde(skip)]
     pub(super) message_bytes: u64,
+    /// What has been measured of the link's path in this epoch.
+    #[serde(skip)]
+    pub(super) path: PathFigures,
+    #[serde(skip)]
+    pub(super) history: History,
 }
 
 impl Account {

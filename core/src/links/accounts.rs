@@ -4,6 +4,7 @@
 //! the [`Suspensions`], so that it neither dials nor accepts such a link. Every connection has an account.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use tracing::info;
 use waypost_config::settings::Dial;
@@ -11,6 +12,7 @@ use waypost_mcl::Refusal;
 use waypost_routing::SiteName;
 
 use super::account::{Account, SAVE_WITHIN};
+use super::history::Condition;
 use crate::model::{LinkId, LinkKey, Output, Peer, Result, Suspensions};
 use crate::store::{Key, Table};
 use crate::time::{Deadlines, LEVELS};
@@ -18,6 +20,9 @@ use crate::txn::Txn;
 
 /// The most links to one site. A further link replaces the one that has been down longest.
 pub(super) const LINKS_PER_SITE: usize = 8;
+
+/// How far the clocks at the two ends of a link are expected to differ.
+const CLOCK_SLACK: Duration = Duration::from_secs(30);
 
 fn row_key((site, name): &LinkKey) -> Key {
     Table::Links.key().name(site.ascii()).name(name.as_ref().map_or("", SiteName::ascii))
@@ -128,6 +133,17 @@ impl Accounts {
     pub(super) fn set_connection(&mut self, tx: &mut Txn, key: &LinkKey, connection: Option<LinkId>) {
         let account = self.by_key.get_mut(key).expect("every connection has an account");
         (account.connection, account.since) = (connection, tx.now);
+        // The other end's clock may close a window a little before this one's would.
+        let is_closing =
+            account.timetable.as_ref().is_some_and(|it| it.open_at(tx.date() + CLOCK_SLACK).is_none());
+        let condition = match connection {
+            Some(_) => Condition::Up,
+            None if is_closing || account.is_spent || self.suspensions.pause(key).is_some() => {
+                Condition::Resting
+            }
+            None => Condition::Failed,
+        };
+        account.history.change(tx.running_time(), condition);
         account.connections += u64::from(connection.is_some());
         self.save(tx, key);
     }

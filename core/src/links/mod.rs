@@ -7,6 +7,7 @@
 mod account;
 mod accounts;
 mod blocking;
+mod history;
 mod meter;
 mod pieces;
 mod reassembler;

@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use waypost_mcl::health::LinkFigures;
+use waypost_mcl::survey::{LinkSurvey, PathFigures};
 use waypost_mcl::{LinkPolicy, LinkStatus, Priority};
-use waypost_routing::{SiteName, Time};
+use waypost_routing::{SiteName, Time, Timetable};
 
 use super::Links;
+use super::account::Account;
 use crate::model::{Frame, LinkId};
 use crate::txn::Txn;
 
@@ -59,6 +61,31 @@ impl Links {
             days: Vec::new(),
         });
         known.chain(unreached).collect()
+    }
+
+    /// What has been measured of every link that the site has had.
+    pub(crate) fn surveys(&self, tx: &Txn) -> Vec<LinkSurvey> {
+        let surveys = self.accounts.by_key.iter().map(|(key, account)| LinkSurvey {
+            site: key.0.clone(),
+            cost: account.cost,
+            policy: account.policy.clone(),
+            windows: match account.timetable.as_deref() {
+                Some(Timetable::Weekly(windows)) => windows.iter().map(ToString::to_string).collect(),
+                Some(Timetable::Dated(_)) | None => Vec::new(),
+            },
+            path: account.path,
+            history: account.history.totals(tx.running_time()),
+        });
+        surveys.collect()
+    }
+
+    /// Records what the driver has measured of a connection's path. A figure that it lacks keeps its last value.
+    pub(crate) fn set_path(&mut self, id: LinkId, new: PathFigures) {
+        let Some(link) = self.links.get(&id) else { return };
+        self.accounts.by_key.entry(link.peer.key()).and_modify(|Account { path, .. }| {
+            (path.round_trip, path.capacity) =
+                (new.round_trip.or(path.round_trip), new.capacity.or(path.capacity));
+        });
     }
 
     pub(crate) fn facts(&self, tx: &Txn) -> Vec<LinkFacts> {

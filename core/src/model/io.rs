@@ -6,6 +6,7 @@ use serde::Serialize;
 use waypost_config::settings::Settings;
 use waypost_mcl::access::{AuditKind, AuditedMessage, Grant, Lineage};
 use waypost_mcl::protocol::{Answer, Request, RequestId};
+use waypost_mcl::survey::PathFigures;
 
 use super::ids::{ClientId, LinkId};
 use super::peer::{CloseReason, Peer, Suspensions};
@@ -26,6 +27,8 @@ pub enum Input {
     /// A link sends about this many bytes a second, which sets the size of the pieces that large frames are split into.
     /// Without this input, the core assumes a slow link, and raises its estimate as the link delivers.
     Pace(LinkId, u64),
+    /// The driver has measured this about a link's path. It is used only for reports.
+    Path(LinkId, PathFigures),
     /// The bytes that have crossed the wire since the connection began, in both directions, with transport headers and
     /// keep-alives. A budget counts this figure where it exceeds the bytes of the frames.
     Wire(LinkId, u64),

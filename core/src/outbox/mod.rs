@@ -12,6 +12,7 @@
 //!
 //! The broker adds and cancels messages, `peers` delivers receipts, and the state machine calls [`Outbox::advance`].
 
+mod counts;
 mod estimator;
 mod export;
 mod keys;
@@ -121,6 +122,7 @@ pub(crate) struct Outbox {
     /// The lanes to revoked sites that may contain requests, and the number from which to search each.
     revoked: BTreeMap<LaneId, u64>,
     estimators: BTreeMap<SiteName, DelayEstimator>,
+    pub(crate) counts: counts::Counts,
 }
 
 impl Outbox {

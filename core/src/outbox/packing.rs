@@ -8,6 +8,7 @@ use std::time::Duration;
 use waypost_mcl::limits::BATCH;
 use waypost_mcl::{Content, wire};
 
+use super::counts::Amount;
 use super::lane::Packed;
 use super::order_keys::{self, LastOfKey};
 use super::{Egress, Outbox, probing};
@@ -32,13 +33,14 @@ pub(super) struct OpenBody {
     pub(super) count: u32,
     /// The content of the only message if that is large, and otherwise empty.
     content: Content,
+    amount: Amount,
 }
 
 impl OpenBody {
     fn new(lanes: BodyLanes, capacity: usize) -> Self {
         let mut body = Vec::with_capacity(capacity);
         body.push(compression::PLAIN);
-        Self { lanes, body, count: 0, content: Content::default() }
+        Self { lanes, body, count: 0, content: Content::default(), amount: Amount::default() }
     }
 }
 
@@ -85,6 +87,7 @@ impl Outbox {
                 self.close(out, std::mem::replace(&mut open, next))?;
             }
             open.count += 1;
+            open.amount.add(message);
         }
         for (target, &(lane, first)) in targets.iter().zip(&firsts) {
             if !messages[0].blank {
@@ -171,12 +174,16 @@ impl Outbox {
     fn close(&mut self, out: &mut Egress<'_>, open: OpenBody) -> Result<()> {
         // On a fast route, compressing takes longer than sending the bytes that it saves.
         let compresses = out.tx.settings.limits.compresses && !self.are_fast(&open.lanes);
-        let body = compression::pack(open.body, compresses);
+        let (plain, body) = (open.body.len(), compression::pack(open.body, compresses));
+        let amount = open.amount.compressed(plain, body.len());
         let packed = store_body(&mut out.tx.store, body, &open.content, open.lanes.len() > 1)?;
         let now = out.tx.now;
         for (id, options) in open.lanes {
             let lane_state = self.lane_state(id);
             let lane = self.lanes.get_mut(&id).expect("a lane with an open body is not forgotten");
+            if out.mesh.router.knows(&lane.key.site) {
+                self.counts.add(&lane.key, amount, open.content.large.as_ref().map(|large| large.size));
+            }
             let born = now - options.age;
             if lane.is_settled() {
                 (lane.unanswered, lane.oldest, lane.last_progress) = (0, born, now);

@@ -147,9 +147,14 @@ impl Quota {
         self.space_under(self.max)
     }
 
+    /// The bytes that the site can store, without the reserve.
+    pub(crate) fn space(&self) -> u64 {
+        self.max.min(self.disk)
+    }
+
     /// Whether more than nine tenths of the space is in use, so that reclaimable rows should be deleted.
     pub(crate) fn is_crowded(&self) -> bool {
-        let space = self.max.min(self.disk);
+        let space = self.space();
         self.used > space - space / 10
     }
 

@@ -18,6 +18,7 @@ use waypost_routing::{Epoch, Time};
 
 use crate::admin::{Administration, Host, status};
 use crate::clients::{Call, Clients, Identity, Ready};
+use crate::forward::QueueHop;
 use crate::links::{Links, Lost};
 use crate::maintenance::{Reclaimer, Resolver, Sweeper};
 use crate::mesh::Mesh;
@@ -118,6 +119,7 @@ impl Core {
             },
             Input::Flushed(link, bytes) => links.flushed(link, bytes),
             Input::Pace(link, bytes_per_second) => links.set_pace(link, bytes_per_second),
+            Input::Path(link, figures) => links.set_path(link, figures),
             Input::Wire(link, bytes) => links.set_wire(link, bytes),
             Input::RemoteClient(client, grant, lineage) => {
                 clients.identify(client, Identity::new(tx, mesh, grant, Some(lineage))?)
@@ -304,6 +306,16 @@ impl Core {
     /// The number of messages that wait here to be forwarded or to enter their queue.
     pub fn backlog(&self) -> u64 {
         self.broker.forwarder.messages() + self.broker.inbox.arriving()
+    }
+
+    /// The bytes that count against the site's `max_bytes`.
+    pub fn stored_bytes(&self) -> u64 {
+        self.tx.quota.used()
+    }
+
+    /// What the forward queues have been waiting for since the last call, in order. Nothing is recorded before the first call.
+    pub fn take_hops(&mut self) -> Vec<QueueHop> {
+        self.broker.forwarder.take_hops()
     }
 
     /// The site's status, including changes that are not committed yet.

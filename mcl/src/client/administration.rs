@@ -7,6 +7,7 @@ use bytes::Bytes;
 use super::{Call, Client, Error, Query, Sending};
 use crate::administration::{Heading, MemberStatus, Order, Task};
 use crate::protocol::{Admin, Answer};
+use crate::survey::Survey;
 use crate::{Priority, SiteName, wire};
 
 #[doc(hidden)]
@@ -15,6 +16,14 @@ impl Client {
     pub fn members(&self) -> Query<Vec<MemberStatus>> {
         self.admin_once(Ok(Admin::Members), |answer| match answer {
             Answer::Members(members) => Ok(members),
+            other => Err(Error::from_answer(other)),
+        })
+    }
+
+    /// What the site has measured of its links and its traffic.
+    pub fn survey(&self) -> Query<Survey> {
+        self.admin_once(Ok(Admin::Survey), |answer| match answer {
+            Answer::Survey(survey) => Ok(*survey),
             other => Err(Error::from_answer(other)),
         })
     }

@@ -117,6 +117,8 @@ pub enum Admin {
     RetryDeadCopies(#[serde(deserialize_with = "at_most::<_, _, BATCH>")] Vec<(MessageId, Address)>),
     /// As `PurgeDead`, likewise.
     PurgeDeadCopies(#[serde(deserialize_with = "at_most::<_, _, BATCH>")] Vec<(MessageId, Address)>),
+    /// Ends with `Survey`.
+    Survey,
 }
 
 /// Selects dead letters or stored replies. The default selects all.

@@ -131,6 +131,8 @@ pub enum Answer {
     DoorRows(Vec<(String, Bytes)>),
     /// Every name that the site knows to be invited, joined or revoked.
     Members(#[serde(with = "extensible::report")] Vec<crate::administration::MemberStatus>),
+    /// What the site has measured of its links and its traffic.
+    Survey(#[serde(with = "extensible::report")] Box<crate::survey::Survey>),
 }
 
 impl Answer {

@@ -4,7 +4,8 @@
 //! periods in which each link was open. It ignores message size and never routes through a leaf.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BinaryHeap};
 use std::time::Duration;
 
 use super::model::Experiment;
@@ -35,25 +36,31 @@ impl Arc<'_> {
 
 pub(super) struct Oracle<'a> {
     experiment: &'a Experiment,
+    /// For each site, the links that lead to relays. A hub may have thousands of others, which no path passes through.
     arcs: Vec<Vec<Arc<'a>>>,
+    /// For each leaf, the links that lead to other leaves.
+    between_leaves: Vec<Vec<Arc<'a>>>,
     /// The origin and time of the last search. Its `arrivals` serve every message with the same origin and time.
     start: Option<(usize, Duration)>,
-    arrivals: Vec<Option<Duration>>,
+    arrivals: BTreeMap<usize, Duration>,
 }
 
 impl<'a> Oracle<'a> {
     pub(super) fn new(experiment: &'a Experiment, openings: impl Fn(usize) -> &'a [Opening]) -> Self {
-        let mut arcs: Vec<_> = experiment.sites.iter().map(|_| Vec::new()).collect();
+        let [mut arcs, mut between_leaves] =
+            [(); 2].map(|()| Vec::from_iter(experiment.sites.iter().map(|_| Vec::new())));
         for (index, link) in experiment.links.iter().enumerate() {
             for direction in 0..2 {
-                arcs[link.ends[direction]].push(Arc {
-                    to: link.ends[1 - direction],
-                    direction,
-                    openings: openings(index),
-                });
+                let (from, to) = (link.ends[direction], link.ends[1 - direction]);
+                let arc = Arc { to, direction, openings: openings(index) };
+                match [from, to].map(|site| experiment.sites[site].spec.leaf) {
+                    [_, false] => arcs[from].push(arc),
+                    [true, true] => between_leaves[from].push(arc),
+                    [false, true] => {}
+                }
             }
         }
-        Self { experiment, arcs, start: None, arrivals: Vec::new() }
+        Self { experiment, arcs, between_leaves, start: None, arrivals: BTreeMap::new() }
     }
 
     pub(super) fn least_delay(&mut self, from: usize, to: usize, sent: Duration) -> Option<Duration> {
@@ -61,13 +68,18 @@ impl<'a> Oracle<'a> {
             self.search(from, sent);
         }
         if from == to || !self.is_leaf(to) {
-            return self.arrivals[to].map(|arrival| arrival - sent);
+            return self.arrivals.get(&to).map(|arrival| *arrival - sent);
         }
         // The search skips leaves, of which there may be a thousand, so add the last hop to this leaf here.
         let last_hop = |back: &Arc<'a>| {
-            Arc { to, direction: 1 - back.direction, ..*back }.arrival(self.arrivals[back.to]?)
+            Arc { to, direction: 1 - back.direction, ..*back }.arrival(*self.arrivals.get(&back.to)?)
         };
-        self.arcs[to].iter().filter_map(last_hop).min().map(|arrival| arrival - sent)
+        self.arcs[to]
+            .iter()
+            .chain(&self.between_leaves[to])
+            .filter_map(last_hop)
+            .min()
+            .map(|arrival| arrival - sent)
     }
 
     fn is_leaf(&self, site: usize) -> bool {
@@ -75,14 +87,12 @@ impl<'a> Oracle<'a> {
     }
 
     fn search(&mut self, from: usize, sent: Duration) {
-        self.arrivals = vec![None; self.arcs.len()];
+        self.arrivals.clear();
         let mut frontier = BinaryHeap::from([Reverse((sent, from))]);
         while let Some(Reverse((at, site))) = frontier.pop() {
-            if self.arrivals[site].is_none() {
-                self.arrivals[site] = Some(at);
-                let onward = self.arcs[site]
-                    .iter()
-                    .filter(|arc| !self.is_leaf(arc.to) && self.arrivals[arc.to].is_none());
+            if let Entry::Vacant(unreached) = self.arrivals.entry(site) {
+                unreached.insert(at);
+                let onward = self.arcs[site].iter().filter(|arc| !self.arrivals.contains_key(&arc.to));
                 frontier.extend(onward.filter_map(|arc| Some(Reverse((arc.arrival(at)?, arc.to)))));
             }
         }

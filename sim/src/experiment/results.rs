@@ -1,4 +1,4 @@
-//! The measurements from one run of an experiment, and their summary.
+//! The measurements from one run of an experiment.
 //!
 //! The CSV files, the HTML report and the output of `waypost sim run` are all made from these types. Times count from
 //! the start of the experiment, and sites and links are identified by their indexes.
@@ -8,6 +8,10 @@ use std::time::Duration;
 use serde::Serialize;
 use waypost_mcl::Priority;
 
+use crate::changes::Changes;
+use crate::ledger::Hop;
+use crate::world::Observations;
+
 /// The results of one run.
 #[derive(Clone, Debug, Default)]
 pub struct Results {
@@ -15,12 +19,14 @@ pub struct Results {
     pub seed: u64,
     /// When the run ended.
     pub ended: Duration,
-    /// Every message that an agent accepted, in the order of sending. Replies are not included.
+    /// Every message that an application submitted, in that order. Replies are not included.
     pub messages: Vec<MessageResult>,
-    /// How many messages no agent had accepted by the end, because the agent was off or full.
-    pub not_accepted: u64,
     /// The results for each link.
     pub links: Vec<LinkResult>,
+    /// The peaks of each site, and what its messages waited for.
+    pub observed: Observations,
+    /// For each site, whether it was off.
+    pub(crate) off: Vec<Changes<bool>>,
     /// The state of the mesh at regular intervals, and at the end. There are at most a few hundred samples.
     pub samples: Vec<Sample>,
     /// The promises that were broken.
@@ -28,8 +34,8 @@ pub struct Results {
 }
 
 /// Where a message ended up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Fate {
     /// The message was delivered to a consumer.
     Delivered,
@@ -39,10 +45,13 @@ pub enum Fate {
     Expired,
     /// The message is on no disk: its origin or destination lost a disk, its queue dropped it, or a promise was broken.
     Lost,
+    /// The origin's agent never accepted the message, because it was off or full.
+    #[default]
+    NotAccepted,
 }
 
 /// The results for one message.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct MessageResult {
     /// The origin.
     pub from: usize,
@@ -54,18 +63,21 @@ pub struct MessageResult {
     pub size: usize,
     /// When the application submitted the message.
     pub sent: Duration,
+    /// When the origin's agent accepted it.
+    pub accepted: Option<Duration>,
     /// Where the message ended up.
     pub fate: Fate,
-    /// How long the message took to reach its consumer.
-    pub delay: Option<Duration>,
+    /// When the message was delivered, expired or was lost. If it still waits, this is the end of the run.
+    pub ended: Duration,
     /// The least possible delay, for a message of zero size and a router that knew every outage in advance. `None`
     /// means that no path opened during the run.
     pub least_delay: Option<Duration>,
-    /// The time from sending a request until its outcome came back, if it did.
+    /// The time from sending a request until its reply came back, if it did.
     pub round_trip: Option<Duration>,
-    /// Each site that a copy of the message reached, and when, starting with the origin. For a delivered message, only
-    /// the path of the first copy to arrive.
-    pub visits: Vec<(Duration, usize)>,
+    /// Whether the message is a request whose sender was told that it had failed.
+    pub failed: bool,
+    /// Every link that a copy of the message crossed, in order of time.
+    pub hops: Box<[Hop]>,
     /// Whether the message entered its queue twice.
     pub duplicated: bool,
     /// Whether the message entered its queue after a later message.
@@ -79,6 +91,17 @@ pub struct LinkResult {
     pub up: Vec<[Duration; 2]>,
     /// The bytes sent by the site that dials and by the other, with packet headers but not keep-alives.
     pub bytes: [u64; 2],
+    /// Why the link could not be used, at the times when it could not.
+    pub(crate) obstacles: Changes<Option<Obstacle>>,
+}
+
+/// Why a link cannot be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Obstacle {
+    /// The link's schedule has it closed.
+    Closed,
+    /// The link has a random outage, has been cut, or crosses a partition.
+    Down,
 }
 
 /// The mesh at one moment.
@@ -88,77 +111,32 @@ pub struct Sample {
     pub at: Duration,
     /// For each site, how many messages and replies wait there to be forwarded. `None` while the site is off.
     pub backlog: Vec<Option<u64>>,
-    /// For each link, the bytes that it has carried so far, in both directions together.
-    pub bytes: Vec<u64>,
+    /// For each link, the bytes that it has carried so far from the site that dials, and from the other.
+    pub bytes: Vec<[u64; 2]>,
 }
 
-/// Totals and delays for a set of messages. The field names are those of the JSON.
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
-pub struct Summary {
-    /// How many messages an agent accepted.
-    pub sent: u64,
-    /// How many messages reached a consumer.
-    pub delivered: u64,
-    /// How many messages are still stored somewhere.
-    pub undelivered: u64,
-    /// How many messages expired before they were delivered.
-    pub expired: u64,
-    /// How many undelivered messages are on no disk.
-    pub lost: u64,
-    /// How many messages entered their queue twice.
-    pub duplicated: u64,
-    /// How many messages entered their queue after a later one.
-    pub out_of_order: u64,
-    /// The mean delay of the delivered messages, in seconds.
-    pub mean_delay_s: Option<f64>,
-    /// The median delay, in seconds.
-    pub p50_delay_s: Option<f64>,
-    /// The 99th percentile of the delay, in seconds.
-    pub p99_delay_s: Option<f64>,
-    /// The mean of the least possible delays of the delivered messages, in seconds.
-    pub mean_least_delay_s: Option<f64>,
-    /// How many requests got an outcome.
-    pub replied: u64,
-    /// The mean time from sending a request until its outcome came back, in seconds.
-    pub mean_round_trip_s: Option<f64>,
-}
+impl MessageResult {
+    /// How long the message took to reach its consumer.
+    pub fn delay(&self) -> Option<Duration> {
+        (self.fate == Fate::Delivered).then(|| self.ended - self.sent)
+    }
 
-fn mean(times: impl Iterator<Item = Duration>) -> Option<f64> {
-    let (count, sum) = times.fold((0_u32, 0.0), |(count, sum), time| (count + 1, sum + time.as_secs_f64()));
-    (count > 0).then(|| sum / f64::from(count))
-}
-
-impl Results {
-    /// Summarises the messages of one priority, or all messages if `priority` is `None`.
-    pub fn summary(&self, priority: Option<Priority>) -> Summary {
-        let messages =
-            || self.messages.iter().filter(|message| priority.is_none_or(|only| only == message.priority));
-        let count = |wanted: &dyn Fn(&MessageResult) -> bool| {
-            messages().filter(|message| wanted(message)).count() as u64
-        };
-        let mut delays: Vec<_> = messages().filter_map(|message| message.delay).collect();
-        delays.sort();
-        let percentile = |p: usize| {
-            delays.get((delays.len() * p).div_ceil(100).saturating_sub(1)).map(Duration::as_secs_f64)
-        };
-        let sent = count(&|_| true);
-        let [delivered, undelivered, expired, lost] =
-            [Fate::Delivered, Fate::Undelivered, Fate::Expired, Fate::Lost]
-                .map(|fate| count(&|message| message.fate == fate));
-        Summary {
-            sent,
-            delivered,
-            undelivered,
-            expired,
-            lost,
-            duplicated: count(&|message| message.duplicated),
-            out_of_order: count(&|message| message.out_of_order),
-            mean_delay_s: mean(delays.iter().copied()),
-            p50_delay_s: percentile(50),
-            p99_delay_s: percentile(99),
-            mean_least_delay_s: mean(messages().filter_map(|message| message.delay.and(message.least_delay))),
-            replied: count(&|message| message.round_trip.is_some()),
-            mean_round_trip_s: mean(messages().filter_map(|message| message.round_trip)),
+    /// The sites on the message's way, and when it reached each, starting with the origin. This is the way of the first copy
+    /// to reach the destination, or else of the copy that moved last.
+    pub fn visits(&self) -> Vec<(Duration, usize)> {
+        let hops = &self.hops[..self.hops.partition_point(|hop| hop.at <= self.ended)];
+        let arrival = hops.iter().position(|hop| hop.to.index() == self.to);
+        let hops = arrival.map_or(hops, |last| &hops[..=last]);
+        // Walk back, taking the last earlier hop into each site.
+        let (mut visits, mut site) = (Vec::new(), hops.last().map(|hop| hop.to));
+        for hop in hops.iter().rev() {
+            if site == Some(hop.to) {
+                visits.push((hop.at, hop.to.index()));
+                site = Some(hop.from);
+            }
         }
+        visits.push((self.sent, self.from));
+        visits.reverse();
+        visits
     }
 }

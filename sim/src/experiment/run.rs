@@ -1,18 +1,17 @@
 //! Runs an experiment from start to end.
 //!
 //! This module owns the schedule of link changes, events and sends. It samples the mesh as it goes, decides when the
-//! run is over, and turns the ledger's entries into [`Results`].
+//! run is over, and gathers its [`Results`].
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::collections::{BTreeSet, BinaryHeap};
 use std::time::Duration;
 
+use super::messages::Collector;
 use super::model::{Experiment, Schedule};
-use super::oracle::Oracle;
-use super::results::{Fate, LinkResult, MessageResult, Results, Sample};
+use super::results::{LinkResult, Results, Sample};
 use super::testbed::{Change, Testbed, WARM_UP};
 use super::traffic::{Senders, Source};
-use crate::ledger::{Entry, Hop};
 
 /// The maximum number of samples. Beyond this, every second sample is dropped and the interval doubles.
 const SAMPLES: usize = 400;
@@ -25,6 +24,9 @@ const PATIENCE: Duration = Duration::from_secs(1200);
 /// waits for `WEEKLY_PATIENCE`.
 const CYCLES: u32 = 100;
 const WEEKLY_PATIENCE: Duration = Duration::from_secs(8 * 7 * 24 * 3600);
+
+/// How long a run with no traffic and no end time goes on after its last event, so that its links can connect.
+const IDLE_TIME: Duration = Duration::from_secs(60);
 
 /// How far a run has got.
 #[derive(Clone, Copy, Debug)]
@@ -51,6 +53,7 @@ struct Run<'a> {
     experiment: &'a Experiment,
     testbed: Testbed<'a>,
     senders: Senders<'a>,
+    collector: Collector<'a>,
     actions: BinaryHeap<Reverse<(Duration, Action)>>,
     /// How many sources have more messages to send.
     sources: usize,
@@ -63,8 +66,8 @@ struct Run<'a> {
 
 /// Runs an experiment until its end time, until the mesh has settled, or until nothing more is expected to arrive.
 pub fn run(experiment: &Experiment, seed: u64, progress: &mut dyn FnMut(Progress)) -> Results {
-    let (mut testbed, changes) = Testbed::build(experiment, seed);
-    testbed.world.keep_hops();
+    let (testbed, changes) = Testbed::build(experiment, seed);
+
     let mut senders = Senders::new(experiment, seed);
     let sources = senders.sources();
     let actions = (changes.into_iter().map(|change| (Duration::ZERO, Action::Change(change))))
@@ -76,9 +79,10 @@ pub fn run(experiment: &Experiment, seed: u64, progress: &mut dyn FnMut(Progress
         sources: sources.len(),
         last_progress: Duration::ZERO,
         warm_up_bytes: (0..experiment.links.len())
-            .map(|link| testbed.world.usage(testbed.link(link)).bytes)
+            .map(|link| testbed.world.carried(testbed.link(link)))
             .collect(),
         samples: Vec::new(),
+        collector: Collector::new(experiment),
         testbed,
         senders,
     };
@@ -88,11 +92,14 @@ pub fn run(experiment: &Experiment, seed: u64, progress: &mut dyn FnMut(Progress
 
 impl Run<'_> {
     fn play(&mut self, progress: &mut dyn FnMut(Progress)) {
-        let until = self.experiment.until.unwrap_or(Duration::MAX);
+        let Experiment { until, traffic, events, .. } = self.experiment;
+        let last_event = events.iter().map(|(at, _)| *at).max().unwrap_or_default();
+        let until = until.unwrap_or(if traffic.is_empty() { last_event + IDLE_TIME } else { Duration::MAX });
         let (mut step, mut next, mut arrived) = (Duration::from_millis(10), Duration::ZERO, 0);
         loop {
             self.play_until(next.min(until));
             self.sample();
+            self.collector.retire(&mut self.testbed);
             let (now, ledger) = (self.testbed.now(), self.testbed.world.ledger());
             if ledger.progress() != arrived {
                 arrived = ledger.progress();
@@ -166,8 +173,8 @@ impl Run<'_> {
     }
 
     fn is_over(&self) -> bool {
-        // A run with an end time and no traffic measures an idle mesh, so it must not end early.
-        if self.sources > 0 || (self.experiment.traffic.is_empty() && self.experiment.until.is_some()) {
+        // A run with no traffic measures an idle mesh, so it must not end early.
+        if self.sources > 0 || self.experiment.traffic.is_empty() {
             return false;
         }
         if self.testbed.world.is_settled() {
@@ -186,90 +193,40 @@ impl Run<'_> {
     }
 
     fn bytes(&self, link: usize) -> [u64; 2] {
-        let total = self.testbed.world.usage(self.testbed.link(link)).bytes;
-        [0, 1].map(|side| total[side] - self.warm_up_bytes[link][side])
+        let total = self.testbed.world.carried(self.testbed.link(link));
+        [0, 1].map(|side| total[side].saturating_sub(self.warm_up_bytes[link][side]))
     }
 
     fn sample(&mut self) {
-        let bytes = (0..self.experiment.links.len()).map(|link| self.bytes(link).iter().sum()).collect();
+        let bytes = (0..self.experiment.links.len()).map(|link| self.bytes(link)).collect();
         let Testbed { world, nodes, .. } = &mut self.testbed;
         let backlog = nodes.iter().map(|&node| world.core(node).map(|core| core.backlog())).collect();
         self.samples.push(Sample { at: self.testbed.now(), backlog, bytes });
     }
 
     fn results(mut self, seed: u64) -> Results {
-        let samples = std::mem::take(&mut self.samples);
+        let observed = self.testbed.world.take_observations();
         let (ended, world) = (self.testbed.now(), &self.testbed.world);
         let ledger = world.ledger();
         let all_arrived = ledger.entries().all(|(_, entry)| entry.delivered.is_some());
         let stored = if all_arrived { BTreeSet::new() } else { world.stored() };
-        let index: BTreeMap<_, _> =
-            self.experiment.sites.iter().map(|site| &site.spec.name).zip(0..).collect();
-        let mut oracle = Oracle::new(self.experiment, |link| self.testbed.openings(link));
-        let accepted = ledger.entries().filter(|(_, entry)| entry.accepted.or(entry.delivered).is_some());
-        let messages: Vec<_> = accepted
-            .map(|(serial, entry)| {
-                let (from, to, sent) =
-                    (index[&entry.from], index[entry.destination()], entry.submitted - WARM_UP);
-                MessageResult {
-                    from,
-                    to,
-                    priority: entry.options.priority.unwrap_or_default(),
-                    size: entry.size,
-                    sent,
-                    fate: match entry.delivered {
-                        Some(_) => Fate::Delivered,
-                        None if entry.options.ttl.is_some_and(|ttl| sent + ttl <= ended) => Fate::Expired,
-                        None if stored.contains(&serial) => Fate::Undelivered,
-                        None => Fate::Lost,
-                    },
-                    delay: entry.delivered.map(|at| at - entry.submitted),
-                    least_delay: oracle.least_delay(from, to, sent),
-                    round_trip: entry.answered.map(|at| at - entry.submitted),
-                    visits: visits(entry, from, to),
-                    duplicated: entry.duplicated,
-                    out_of_order: entry.out_of_order,
-                }
-            })
-            .collect();
         let link = |link| {
-            let spans = world.usage(self.testbed.link(link)).connected.iter();
+            let spans = world.connected_spans(self.testbed.link(link)).iter();
             let spans = spans
                 .map(|&(from, to)| [from, to.unwrap_or(world.now())].map(|at| at.saturating_sub(WARM_UP)));
-            LinkResult { up: spans.filter(|[from, to]| from < to).collect(), bytes: self.bytes(link) }
+            let (up, obstacles) =
+                (spans.filter(|[from, to]| from < to).collect(), self.testbed.obstacles(link));
+            LinkResult { up, bytes: self.bytes(link), obstacles: obstacles.clone() }
         };
         Results {
             seed,
             ended,
-            not_accepted: (ledger.len() - messages.len()) as u64,
-            messages,
             links: (0..self.experiment.links.len()).map(link).collect(),
-            samples,
             violations: [ledger.violations().to_vec(), ledger.vanished(&stored)].concat(),
+            messages: self.collector.finish(self.experiment, &self.testbed, &stored),
+            observed,
+            off: self.testbed.off,
+            samples: self.samples,
         }
     }
-}
-
-fn visits(entry: &Entry, from: usize, to: usize) -> Vec<(Duration, usize)> {
-    let mut hops: Vec<&Hop> = entry.path.iter().collect();
-    if let Some(last) = hops.iter().position(|hop| hop.to.index() == to).filter(|_| entry.delivered.is_some())
-    {
-        // Walk back from the first copy to arrive, taking the last earlier hop into each site.
-        let mut at = to;
-        hops.truncate(last + 1);
-        hops.reverse();
-        hops.retain(|hop| {
-            let is_on_path = hop.to.index() == at;
-            if is_on_path {
-                at = hop.from.index();
-            }
-            is_on_path
-        });
-        hops.reverse();
-    }
-    [(entry.submitted, from)]
-        .into_iter()
-        .chain(hops.iter().map(|hop| (hop.at, hop.to.index())))
-        .map(|(at, site)| (at - WARM_UP, site))
-        .collect()
 }

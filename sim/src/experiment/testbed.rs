@@ -1,7 +1,7 @@
 //! Builds an experiment's mesh in a simulated world, and keeps each link in the state that the experiment calls for.
 //!
 //! A link is up when its schedule has it open, and no random outage, cut or partition affects it. The periods in which
-//! each link was usable are recorded for the oracle.
+//! each link was usable are recorded for the oracle, and the causes of the others for the report.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -12,6 +12,8 @@ use rand_chacha::ChaCha8Rng;
 use waypost_routing::Timetable;
 
 use super::model::{Event, Experiment, Link, Schedule};
+use super::results::Obstacle;
+use crate::changes::Changes;
 use crate::world::{Backup, Cut, Line, LinkNo, LinkSpec, MONDAY, Node, World};
 
 /// How long before the experiment the world begins, so that the sites can meet and build their maps.
@@ -46,6 +48,7 @@ struct LinkState {
     /// Each link has its own generator, so that its outages stay the same whatever else a sweep changes.
     rng: ChaCha8Rng,
     openings: Vec<Opening>,
+    obstacles: Changes<Option<Obstacle>>,
 }
 
 pub(super) struct Testbed<'a> {
@@ -54,7 +57,8 @@ pub(super) struct Testbed<'a> {
     experiment: &'a Experiment,
     links: Vec<LinkState>,
     partitions: Vec<BTreeSet<usize>>,
-    off: BTreeSet<usize>,
+    /// For each site, whether it is off.
+    pub(super) off: Vec<Changes<bool>>,
 }
 
 fn timetable(link: &Link) -> Option<Arc<Timetable>> {
@@ -82,6 +86,7 @@ impl<'a> Testbed<'a> {
     pub(super) fn build(experiment: &'a Experiment, seed: u64) -> (Self, Vec<Change>) {
         let mut world = World::beginning(seed, WARM_UP);
         let nodes: Vec<_> = experiment.sites.iter().map(|site| world.add_site(site.spec.clone())).collect();
+        world.observe_from(WARM_UP);
         let (mut links, mut meetings, mut changes) = (Vec::new(), Vec::new(), Vec::new());
         for (index, link) in experiment.links.iter().enumerate() {
             let [a, b] = link.ends.map(|end| nodes[end]);
@@ -110,6 +115,7 @@ impl<'a> Testbed<'a> {
                 cut: false,
                 rng,
                 openings: Vec::new(),
+                obstacles: Changes::default(),
             });
             changes.push(Change::Schedule(index));
             changes.extend(link.outages.map(|_| Change::Outage(index)));
@@ -118,7 +124,8 @@ impl<'a> Testbed<'a> {
         world.run_until(WARM_UP / 2);
         meetings.iter().for_each(|&link| world.cut(link, Cut::Announced));
         world.run_until(WARM_UP);
-        let testbed = Self { world, nodes, experiment, links, partitions: Vec::new(), off: BTreeSet::new() };
+        let off = vec![Changes::default(); nodes.len()];
+        let testbed = Self { world, nodes, experiment, links, partitions: Vec::new(), off };
         (testbed, changes)
     }
 
@@ -133,6 +140,10 @@ impl<'a> Testbed<'a> {
 
     pub(super) fn openings(&self, index: usize) -> &[Opening] {
         &self.links[index].openings
+    }
+
+    pub(super) fn obstacles(&self, index: usize) -> &Changes<Option<Obstacle>> {
+        &self.links[index].obstacles
     }
 
     /// Records a change, which [`apply`](Self::apply) then puts into effect. Returns when the next change of its kind
@@ -175,6 +186,8 @@ impl<'a> Testbed<'a> {
         let state = &mut self.links[index];
         let parted = self.partitions.iter().any(|side| side.contains(&a) != side.contains(&b));
         let lines = state.due.filter(|_| !state.failed && !state.cut && !parted);
+        let obstacle = if state.due.is_none() { Obstacle::Closed } else { Obstacle::Down };
+        state.obstacles.set(now, lines.is_none().then_some(obstacle));
         match lines {
             Some(lines) => self.world.open(state.number, lines),
             // An outage that is in progress at the start counts as already noticed.
@@ -185,7 +198,7 @@ impl<'a> Testbed<'a> {
             None => self.world.cut(state.number, Cut::Silent),
         }
         state.openings.last_mut().into_iter().for_each(|last| last.to = last.to.min(now));
-        if let Some(lines) = lines.filter(|_| !self.off.contains(&a) && !self.off.contains(&b)) {
+        if let Some(lines) = lines.filter(|_| !self.off[a].at(now).0 && !self.off[b].at(now).0) {
             state.openings.push(Opening {
                 from: now,
                 to: Duration::MAX,
@@ -195,13 +208,14 @@ impl<'a> Testbed<'a> {
     }
 
     pub(super) fn apply_event(&mut self, event: &Event) {
+        let now = self.now();
         match *event {
             Event::Crash(site) => {
-                self.off.insert(site);
+                self.off[site].set(now, true);
                 self.world.crash(self.nodes[site]);
             }
             Event::Restart(site) | Event::Wipe(site) => {
-                self.off.remove(&site);
+                self.off[site].set(now, false);
                 match event {
                     Event::Wipe(_) => self.world.restore(self.nodes[site], &Backup::default()),
                     _ => self.world.stop(self.nodes[site]),

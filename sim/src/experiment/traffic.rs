@@ -1,6 +1,6 @@
 //! Generates an experiment's traffic.
 //!
-//! Each [`Traffic`] is split into sources, one for each sender and receiver. The run asks a source to send when it is
+//! Each [`Traffic`](super::Traffic) is split into sources, one for each sender and receiver. The run asks a source to send when it is
 //! due, and is told when it is due next.
 
 use std::time::Duration;
@@ -10,7 +10,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use waypost_mcl::{Address, Options, ReplyTo};
 
-use super::model::{Experiment, Pace, Traffic};
+use super::model::{Experiment, Pace};
 use super::testbed::{Testbed, exponential};
 use crate::world::SendSpec;
 
@@ -50,7 +50,7 @@ impl<'a> Senders<'a> {
                     } else {
                         Duration::ZERO
                     };
-                    sources.extend(due(traffic, source, traffic.start.saturating_add(wait)));
+                    sources.extend(self.due(source, traffic.start.saturating_add(wait)));
                 }
             }
         }
@@ -102,12 +102,15 @@ impl<'a> Senders<'a> {
             Pace::Every(interval) => interval,
             Pace::Poisson(mean) => exponential(&mut self.rng, mean),
         };
-        due(traffic, source, testbed.now().saturating_add(wait))
+        self.due(source, testbed.now().saturating_add(wait))
     }
-}
 
-fn due(traffic: &Traffic, source: Source, at: Duration) -> Option<(Duration, Source)> {
-    let goes_on =
-        traffic.end.is_none_or(|end| at <= end) && traffic.count.is_none_or(|count| source.sent < count);
-    goes_on.then_some((at, source))
+    /// A source with the time of its next send, unless it has finished by then. Nothing is sent at the very end of a run,
+    /// since no agent could accept it.
+    fn due(&self, source: Source, at: Duration) -> Option<(Duration, Source)> {
+        let traffic = &self.experiment.traffic[source.traffic];
+        let is_in_time =
+            traffic.end.is_none_or(|end| at <= end) && self.experiment.until.is_none_or(|end| at < end);
+        (is_in_time && traffic.count.is_none_or(|count| source.sent < count)).then_some((at, source))
+    }
 }

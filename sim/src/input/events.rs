@@ -17,12 +17,30 @@ pub(super) fn expand(
 ) -> Result<Vec<(Duration, Event)>, Flaw> {
     let mut events = Vec::new();
     for table in tables {
-        events.extend(actions(table, link_index)?.into_iter().map(|event| (table.get_ref().at.0, event)));
+        let (Parsed(at), actions) = (table.get_ref().at, actions(table, link_index)?);
+        events.extend(actions.iter().map(|event| (at, event.clone())));
+        if let Some(Parsed(length)) = table.get_ref().length {
+            let ends =
+                actions.iter().map(|event| Some((at + length, end_of(event)?))).collect::<Option<Vec<_>>>();
+            events.extend(
+                ends.ok_or_else(|| Flaw::of(table, "`for` can be given only with crash, cut or partition"))?,
+            );
+        }
         if events.len() > EVENTS {
             return Err(Flaw::of(table, format!("there are more than {EVENTS} events, which is the limit")));
         }
     }
     Ok(events)
+}
+
+/// The event that undoes another, if one does.
+fn end_of(event: &Event) -> Option<Event> {
+    match event {
+        Event::Crash(site) => Some(Event::Restart(*site)),
+        Event::Cut(link) => Some(Event::Mend(*link)),
+        Event::Partition(_) => Some(Event::Heal),
+        _ => None,
+    }
 }
 
 fn actions(placed: &Spanned<EventTable>, link_index: &LinkIndex<'_>) -> Result<Vec<Event>, Flaw> {

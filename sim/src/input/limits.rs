@@ -37,7 +37,7 @@ pub const TIME: Duration = waypost_config::units::LONGEST;
 pub const DELAY: Duration = Duration::from_secs(7 * 86_400);
 
 /// The maximum size of a scenario, in bytes. A scenario is parsed again for each run.
-pub const SCENARIO_BYTES: usize = 1 << 20;
+pub const SCENARIO_BYTES: usize = FILE_BYTES as usize;
 
 /// The maximum number of name patterns in a scenario. Each is matched against every site.
 pub const PATTERNS: usize = 1000;
@@ -52,10 +52,13 @@ pub const EVENTS: usize = 100_000;
 pub const OUTAGE: Duration = Duration::from_millis(100);
 
 /// The maximum number of messages that a run may be expected to send. The result of each is kept in memory.
-pub const MESSAGES: u64 = 1_000_000;
+pub const MESSAGES: u64 = 20_000_000;
 
-/// The maximum total size of all bodies and replies, in bytes. Simulated disks are kept in memory.
-pub const TRAFFIC_BYTES: u64 = 4 << 30;
+/// The maximum total size of all bodies and replies, in bytes. The agents handle every byte at every hop.
+pub const TRAFFIC_BYTES: u64 = 1 << 40;
+
+/// The sizes that one body may have. The smallest just fits the mark by which the ledger identifies a message.
+pub const BODY_BYTES: std::ops::RangeInclusive<u64> = 16..=TRAFFIC_BYTES;
 
 /// The maximum number of files times combinations of settings in a sweep. All are validated before the first runs.
 pub const VARIANTS: usize = 1000;

@@ -145,6 +145,8 @@ pub(super) struct DeadTable {
 #[serde(deny_unknown_fields, expecting = "an [[event]] table")]
 pub(super) struct EventTable {
     pub(super) at: Parsed<Duration>,
+    #[serde(rename = "for")]
+    pub(super) length: Maybe<Duration>,
     pub(super) crash: MaybeSpanned<Names>,
     pub(super) restart: MaybeSpanned<Names>,
     pub(super) wipe: MaybeSpanned<Names>,

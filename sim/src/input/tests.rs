@@ -181,9 +181,10 @@ fn scenario_errors_give_line_and_remedy() {
         ("[[event]]\ncrash = 'hq'", 2, "\"at\" is missing"),
         ("[[traffic]]\nevery = '1s'", 2, "never ends"),
         ("[[traffic]]\nfrom = 'hq'\nto = 'hq'", 2, "no receiver"),
-        ("[[traffic]]\nsize = '2MiB'", 3, "to 1.0 MiB"),
-        ("[[traffic]]\ncount = 9223372036854775807", 2, "the limit is 1000000"),
-        ("[[traffic]]\ncount = 1000\nsize = '1MiB'", 2, "the limit is 4.0 GiB"),
+        ("[[traffic]]\nsize = '2TiB'", 3, "to 1.0 TiB"),
+        ("[[traffic]]\ncount = 9223372036854775807", 2, "the limit is 20000000"),
+        ("[[traffic]]\ncount = 1000\nsize = '1GiB'", 2, "the limit is 1.0 TiB"),
+        ("[[event]]\nat = 0\nwipe = 'hq'\nfor = '1h'", 2, "only with crash, cut or partition"),
         ("\nname = oops", 3, "quoted"),
     ] {
         let error = try_build(&format!("{TRIO}{text}"), &[], 1).unwrap_err().to_string();

@@ -31,7 +31,8 @@ pub(super) fn expand(
                 format!("the traffic comes to {messages} messages, and the limit is {MESSAGES}; send fewer"),
             ));
         }
-        bytes += count * (traffic.size[0].midpoint(traffic.size[1]) + traffic.reply_size.unwrap_or(0)) as u64;
+        let each = traffic.size[0].midpoint(traffic.size[1]) as u64 + traffic.reply_size.unwrap_or(0) as u64;
+        bytes = count.saturating_mul(each).saturating_add(bytes);
         if bytes > TRAFFIC_BYTES {
             let [bytes, limit] = [bytes, TRAFFIC_BYTES].map(ByteSize);
             return Err(Flaw::of(

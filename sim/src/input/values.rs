@@ -9,10 +9,10 @@ use serde::{Deserialize, Deserializer, de};
 use toml::Value;
 use waypost_config::units::{self, UnitError};
 use waypost_mcl::Priority;
-use waypost_mcl::limits::BODY;
+
 use waypost_routing::{WINDOWS, Window};
 
-use super::limits::{SITE_SUBSCRIPTIONS, SITES, TIME};
+use super::limits::{BODY_BYTES, SITE_SUBSCRIPTIONS, SITES, TIME};
 
 /// A type that is parsed from a TOML value, because it has several written forms or has bounds.
 pub(super) trait FromToml: Sized {
@@ -136,12 +136,12 @@ impl FromToml for Share {
     }
 }
 
-/// The size of a body in bytes. The smallest body just fits the mark by which the ledger identifies a message.
+/// The size of a body in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub(super) struct Body(pub(super) usize);
 
 impl Body {
-    pub(super) const SMALLEST: usize = 16;
+    pub(super) const SMALLEST: usize = *BODY_BYTES.start() as usize;
 }
 
 impl FromToml for Body {
@@ -150,11 +150,11 @@ impl FromToml for Body {
             Some(text) => units::size(text).map_err(unit_error(value, "a size"))?.try_into().ok(),
             None => value.as_integer().and_then(|bytes| bytes.try_into().ok()),
         };
-        let bytes = bytes.filter(|bytes| (Self::SMALLEST..=BODY).contains(bytes));
+        let bytes = bytes.filter(|bytes: &usize| BODY_BYTES.contains(&(*bytes as u64)));
         let what = format!(
             "a size from {} bytes to {}, such as 200 or \"4KiB\"",
             Self::SMALLEST,
-            ByteSize(BODY as u64)
+            ByteSize(*BODY_BYTES.end())
         );
         expect(value, bytes.map(Self), &what)
     }

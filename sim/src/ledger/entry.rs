@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use waypost_mcl::limits::{BODY, PART};
 use waypost_mcl::{
     Address, Content, Lease, MessageId, Options, Qos, Recipients, ReplyTo, SiteName, Topic, Trace,
 };
@@ -99,7 +100,7 @@ pub struct Entry {
     pub(super) outcomes: BTreeMap<MessageId, Option<Reply>>,
     /// Whether the message may have been legitimately destroyed, as when its origin or destination lost a disk that
     /// stored it.
-    pub(super) destroyed: bool,
+    pub(crate) destroyed: bool,
 }
 
 /// The arrival of a copy of a message over a link.
@@ -134,7 +135,7 @@ impl Entry {
             to,
             options: send_spec.options.clone(),
             size: send_spec.size,
-            part_size: send_spec.part_size,
+            part_size: send_spec.part_size.or((send_spec.size > BODY).then_some(PART)),
             parts_read: 0,
             reply_parts_read: 0,
             submitted: now,
@@ -212,12 +213,18 @@ impl Entry {
         })
     }
 
-    /// The content that the application submits.
+    /// Whether the message is a request whose outcome was a reply, and not a failure.
+    pub(crate) fn has_reply(&self) -> bool {
+        self.outcomes.values().any(|told| *told == Some(Reply::Answer))
+    }
+
+    /// The content that the application submits. Only the mark stands for a large body.
     pub(crate) fn content(&self) -> Content {
         if self.options.clear {
             return Content::default();
         }
-        let mut content = Content::new(body_for(self.mark, self.size));
+        let mut content =
+            Content::new(body_for(self.mark, if self.part_size.is_some() { 0 } else { self.size }));
         if self.topic().is_some() {
             content.headers.push(("kind".into(), (self.mark.0 % KINDS).to_string()));
         }

@@ -151,7 +151,9 @@ impl Ledger {
             let most =
                 if is_short_of_space || queue.max_bytes.is_some() { Some(1) } else { queue.max_messages };
             (queue.drops_oldest || (is_published && to.queue().is_temporary()))
-                && most.is_some_and(|most| rivals().nth(most as usize - 1).is_some())
+                && most.is_some_and(|most| {
+                    rivals().take(most as usize).count() + self.entries.retired >= most as usize
+                })
         })
     }
 

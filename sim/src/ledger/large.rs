@@ -3,13 +3,23 @@
 //! Each part must be downloaded exactly as it was uploaded, and only a site that is short of space may refuse an
 //! upload. The ledger stores no bodies: it generates each part from the message's serial.
 
+use std::sync::LazyLock;
+
 use bytes::Bytes;
+use waypost_mcl::limits::{BODY, PART};
 use waypost_mcl::{LargeBody, Message, SiteName};
 
 use super::{Entry, Ledger, Serial, body_for, mark, serials_in};
 
 /// The size of each part of a large reply, in bytes. A reply must be longer than this to be uploaded as a large body.
 pub(crate) const REPLY_PART: usize = 256;
+
+/// The bytes of a part count up to this number, and then start again from zero.
+const CYCLE: usize = 251;
+
+/// The bytes from which every part is cut.
+static PATTERN: LazyLock<Bytes> =
+    LazyLock::new(|| (0..PART + CYCLE).map(|place| (place % CYCLE) as u8).collect());
 
 /// Describes the large body of a message, or of the reply to it.
 #[derive(Clone, Copy, Debug)]
@@ -29,7 +39,8 @@ impl Parts {
     pub(crate) fn part(self, index: u32) -> Bytes {
         let (index, offset) = (index as usize, 31 * self.serial.0 + usize::from(self.is_reply));
         let places = index * self.part_size..self.size.min((index + 1) * self.part_size);
-        places.map(|place| ((place + 7 * index + offset) % 251) as u8).collect()
+        let start = (places.start + 7 * index + offset) % CYCLE;
+        PATTERN.slice(start..start + places.len())
     }
 
     /// Describes the body for the agent. Agents do not check the hash, so the simulator uses it to identify the
@@ -56,10 +67,11 @@ impl Entry {
         })
     }
 
-    /// The large body of the reply, if there is one. Only a request with a large body gets a large reply.
+    /// The large body of the reply, if there is one. A request that is uploaded although it is small gets such a reply too.
     pub(crate) fn reply_parts(&self) -> Option<Parts> {
-        let parts = Parts { serial: self.mark, is_reply: true, size: self.reply_size, part_size: REPLY_PART };
-        (self.part_size.is_some() && self.reply_size > REPLY_PART).then_some(parts)
+        let is_small_upload = self.part_size.is_some() && self.size <= BODY && self.reply_size > REPLY_PART;
+        let part_size = (self.reply_size > BODY).then_some(PART).or(is_small_upload.then_some(REPLY_PART))?;
+        Some(Parts { serial: self.mark, is_reply: true, size: self.reply_size, part_size })
     }
 }
 
@@ -89,8 +101,7 @@ impl Ledger {
         let entry = self.entries.get(serial.0)?;
         let parts = if is_reply { entry.reply_parts() } else { entry.body_parts() };
         let parts = parts.filter(|parts| parts.body(large.handle) == large)?;
-        message.content.body =
-            if is_reply { mark::reply_for(entry.mark, entry.reply_size) } else { entry.content().body };
+        message.content.body = if is_reply { entry.reply_body() } else { entry.content().body };
         Some((*large, parts))
     }
 

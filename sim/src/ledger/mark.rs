@@ -18,6 +18,13 @@ static FINDER: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(MARK));
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Serial(pub(super) usize);
 
+impl Serial {
+    /// The number, counted from zero.
+    pub(crate) fn index(self) -> usize {
+        self.0
+    }
+}
+
 impl fmt::Debug for Serial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "m{}", self.0)

@@ -27,6 +27,7 @@ mod mark;
 mod order;
 mod priority;
 mod requests;
+mod retirement;
 mod sends;
 mod sites;
 mod streams;
@@ -53,7 +54,9 @@ pub use topics::filter_for;
 pub struct Ledger {
     /// The world's current time.
     now: Duration,
-    entries: Vec<Entry>,
+    entries: retirement::Entries,
+    /// The bytes that all messages and replies would take if they were all stored at one site.
+    submitted_bytes: u64,
     ids: BTreeMap<MessageId, Serial>,
     names: BTreeMap<Node, SiteName>,
     sites: BTreeMap<SiteName, sites::SiteFacts>,
@@ -89,9 +92,9 @@ pub(crate) struct Receiver {
 }
 
 impl Ledger {
-    /// Every entry, with its serial.
+    /// Every entry that has not been retired, with its serial.
     pub fn entries(&self) -> impl Iterator<Item = (Serial, &Entry)> {
-        self.entries.iter().enumerate().map(|(index, entry)| (Serial(index), entry))
+        self.entries.with_serials()
     }
 
     /// The number of entries.
@@ -142,13 +145,16 @@ impl Ledger {
     }
 
     pub(crate) fn crossed(&mut self, frame: &[u8], hop: Hop) {
-        serials_in(frame).for_each(|serial| self.entries[serial.0].path.push(hop));
+        for serial in serials_in(frame) {
+            self.entries.get_mut(serial.0).into_iter().for_each(|entry| entry.path.push(hop));
+        }
     }
 
     /// Creates the entry for a message that an application is about to submit.
     pub(crate) fn submitted(&mut self, sender: Node, from: &SiteName, send_spec: &SendSpec) -> Serial {
         let serial = Serial(self.entries.len());
         self.entries.push(Entry::new(self.now, serial, sender, from, send_spec));
+        self.submitted_bytes += (send_spec.size + send_spec.reply_size) as u64 + sites::BYTES_PER_MESSAGE;
         self.add_known_copies(serial);
         serial
     }

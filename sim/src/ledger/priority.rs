@@ -52,6 +52,13 @@ impl Turns {
         self.release_keys(node);
     }
 
+    pub(super) fn retain_in_queues(&mut self, is_kept: impl Fn(Serial) -> bool) {
+        // A queue's turns are consecutive, so those before a missing one are forgotten too.
+        for turns in self.queues.values_mut() {
+            turns.truncate(turns.iter().take_while(|turn| is_kept(turn.serial)).count());
+        }
+    }
+
     pub(super) fn release_keys(&mut self, node: Node) {
         self.held_keys.retain(|(at, ..), _| *at != node);
     }

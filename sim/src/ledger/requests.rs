@@ -3,12 +3,18 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
+use waypost_mcl::limits::BODY;
 use waypost_mcl::{Address, Content, Failure, Message, Recipients, ReplyTo, SiteName};
 
 use super::{Entry, Ledger, Serial, mark, serials_in};
 use crate::world::Reply;
 
 impl Entry {
+    /// The body of the reply. Only its start stands for one that is too large for a message.
+    pub(super) fn reply_body(&self) -> Bytes {
+        mark::reply_for(self.mark, if self.reply_size > BODY { 0 } else { self.reply_size })
+    }
     /// How many outcomes a request gets: one for each of its queues.
     fn outcomes_owed(&self) -> usize {
         if let Recipients::Sites(_, sites) = &self.recipients { sites.len() } else { 1 }
@@ -44,7 +50,7 @@ impl Ledger {
     /// If a delivered message is a request, returns its serial and the reply that the consumer gives.
     pub(crate) fn reply_for(&self, message: &Message) -> Option<(Serial, Content)> {
         let serial = serials_in(&message.content.body).next().filter(|_| message.reply_to.is_some())?;
-        Some((serial, Content::new(mark::reply_for(serial, self.entries.get(serial.0)?.reply_size))))
+        Some((serial, Content::new(self.entries.get(serial.0)?.reply_body())))
     }
 
     /// Checks an outcome that reached the caller, or the reply queue that the caller named, at the time `at`.
@@ -53,7 +59,7 @@ impl Ledger {
         let failure = outcome.outcome.as_ref().and_then(|outcome| outcome.failure.as_ref());
         let is_from_stream = self.streams.keys().any(|stream| stream.queue() == entry.to.queue());
         let is_right_reply = failure.is_some()
-            || outcome.content.body == mark::reply_for(serial, entry.reply_size)
+            || outcome.content.body == entry.reply_body()
             || (outcome.content.body.is_empty() && is_from_stream);
         let told = match failure {
             // A reply that was too large to store still shows that the consumer replied.

@@ -13,8 +13,11 @@ use wildmatch::WildMatch;
 use super::{Entry, Ledger, Serial};
 use crate::world::Node;
 
-/// No run can fill a site that has this many bytes of space.
+/// No chaos run can fill a site that has this many bytes of space.
 pub(crate) const AMPLE_SPACE: u64 = 1 << 30;
+
+/// More than a site needs to store a message and its reply, apart from their bodies.
+pub(super) const BYTES_PER_MESSAGE: u64 = 2048;
 
 /// A temporary queue is deleted five seconds after its consumer leaves, so it certainly survives an absence shorter
 /// than this.
@@ -167,7 +170,9 @@ impl Ledger {
     }
 
     pub(super) fn is_short_of_space(&self, site: &SiteName) -> bool {
+        // A quota lets one flow have half of the space, and less if others have some.
         self.is_site(site, |facts| facts.is_short_of_space)
+            || self.had_settings(site, |settings| self.submitted_bytes > settings.max_bytes / 4)
     }
 
     /// Records that a site is being drained. It may then refuse a send, lose the refusal, and accept the repeated send
@@ -283,13 +288,13 @@ impl Ledger {
 
     pub(crate) fn salvaged(&mut self, node: Node, has_lost_rows: bool) {
         self.lose_what_has_no_copy();
-        for (index, entry) in self.entries.iter_mut().enumerate() {
+        for (serial, entry) in self.entries.with_serials_mut() {
             entry.is_salvaged |= entry.place.as_ref().is_some_and(|(at, _)| *at == node);
             entry.is_upload_salvaged |= entry.sender == node && entry.parts() > 0 && entry.accepted.is_none();
             entry.may_lack_copy |= has_lost_rows && entry.sender == node && !entry.confirmed;
             // A large body is sent a few parts at a time from the outbox copy, so it cannot arrive without that. And
             // where there are several recipients, a surviving body may be stored for another of them.
-            entry.destroyed |= entry.may_lack_copy && (entry.parts() > 0 || entry.mark.0 != index);
+            entry.destroyed |= entry.may_lack_copy && (entry.parts() > 0 || entry.mark != serial);
         }
     }
 }

@@ -1,5 +1,4 @@
-//! The data that is embedded in a report: which runs are listed, which of those are shown in detail, and the figures of
-//! each.
+//! The data that is embedded in a report: the figures of each run and each variant, and the detail of some runs.
 //!
 //! The field names must match the types in `page/data.js`.
 
@@ -12,33 +11,33 @@ use super::journeys::Journeys;
 use super::limits::{self, clip};
 use super::mesh::Mesh;
 use super::timeline::Timeline;
-use crate::experiment::Summary;
+use crate::experiment::{Summary, Totals};
+use crate::table::{self, Table};
 
 #[derive(Serialize)]
 pub(super) struct Report {
     runs: Vec<Figures>,
-    total_runs: usize,
-    broken_runs: usize,
+    /// For each variant, the indexes of its runs.
+    variants: Vec<Vec<usize>>,
+    /// A row for each variant.
+    comparison: Table,
     /// Each distinct mesh, stored once, because the runs of a sweep usually share one.
     meshes: Vec<Mesh>,
 }
 
 #[derive(Serialize)]
 struct Figures {
-    label: String,
+    variant: String,
     name: String,
     /// The seed as text, because a JavaScript number would round it.
     seed: String,
-    ended: f64,
-    sites: usize,
-    links: usize,
-    bytes: u64,
-    not_accepted: u64,
+    totals: Totals,
     summary: Summary,
     /// A summary for each priority that was used, the most urgent first.
     priorities: Vec<(Priority, Summary)>,
+    /// A row for each of those priorities.
+    by_priority: Table,
     violations: Vec<String>,
-    total_violations: usize,
     detail: Option<Detail>,
 }
 
@@ -54,21 +53,23 @@ impl Report {
     pub(super) fn new(runs: &[Run<'_>]) -> Self {
         let (broken, clean): (Vec<_>, Vec<_>) =
             (0..runs.len()).partition(|&run| !runs[run].results.violations.is_empty());
-        let mut listed: Vec<_> = broken.iter().chain(&clean).copied().take(limits::RUNS).collect();
-        let (detailed, moments) = share_cells(runs, &listed);
-        listed.sort_unstable();
-
-        let mut meshes = Vec::new();
-        let figures = |index: usize| {
-            let run = &runs[index];
-            Figures::new(run, detailed.contains(&index).then(|| Detail::new(run, moments, &mut meshes)))
+        let (detailed, moments) = share_cells(runs, &[broken, clean].concat());
+        let (mut meshes, waits) = (Vec::new(), limits::WAITS / detailed.len().max(1));
+        let figures = |(index, run)| {
+            Figures::new(
+                run,
+                detailed.contains(&index).then(|| Detail::new(run, moments, waits, &mut meshes)),
+            )
         };
-        Self {
-            runs: listed.into_iter().map(figures).collect(),
-            total_runs: runs.len(),
-            broken_runs: broken.len(),
-            meshes,
-        }
+        let figures = Vec::from_iter(runs.iter().enumerate().map(figures));
+
+        let indexes = Vec::from_iter(0..runs.len());
+        let variants =
+            Vec::from_iter(indexes.chunk_by(|&a, &b| runs[a].variant == runs[b].variant).map(<[_]>::to_vec));
+        let of_run = |&run: &usize| (figures[run].summary.clone(), Some(figures[run].totals.clone()));
+        let rows: Vec<Vec<table::Figures>> =
+            variants.iter().map(|runs| runs.iter().map(of_run).collect()).collect();
+        Self { runs: figures, variants, comparison: Table::new(&rows), meshes }
     }
 }
 
@@ -79,7 +80,7 @@ fn share_cells(runs: &[Run<'_>], candidates: &[usize]) -> (Vec<usize>, usize) {
     let mut cells_a_moment = 0;
     for &index in candidates.iter().take(limits::DETAILED_RUNS) {
         let experiment = runs[index].experiment;
-        let with_this_run = cells_a_moment + experiment.sites.len() + 2 * experiment.links.len();
+        let with_this_run = cells_a_moment + experiment.sites.len() + 3 * experiment.links.len();
         if !detailed.is_empty() && with_this_run * limits::FEWEST_MOMENTS > limits::CELLS {
             break;
         }
@@ -91,38 +92,35 @@ fn share_cells(runs: &[Run<'_>], candidates: &[usize]) -> (Vec<usize>, usize) {
 
 impl Figures {
     fn new(run: &Run<'_>, detail: Option<Detail>) -> Self {
-        let Run { label, experiment, results } = run;
+        let Run { variant, experiment, results } = run;
+        let priorities = results.by_priority();
         let quoted = if detail.is_some() { limits::VIOLATIONS } else { 1 };
         let text = |text: &String| clip(text, limits::TEXT_CHARS);
         Self {
-            label: text(label),
+            variant: text(variant),
             name: text(&experiment.name),
             seed: results.seed.to_string(),
-            ended: results.ended.as_secs_f64(),
-            sites: experiment.sites.len(),
-            links: experiment.links.len(),
-            bytes: results.links.iter().flat_map(|link| link.bytes).sum(),
-            not_accepted: results.not_accepted,
+            totals: results.totals(experiment),
             summary: results.summary(None),
-            priorities: (Priority::ALL.into_iter().rev())
-                .map(|priority| (priority, results.summary(Some(priority))))
-                .filter(|(_, summary)| summary.sent > 0)
-                .collect(),
+            by_priority: Table::new(&Vec::from_iter(
+                priorities.iter().map(|(_, summary)| [(summary.clone(), None)]),
+            )),
+            priorities,
             violations: results.violations.iter().take(quoted).map(text).collect(),
-            total_violations: results.violations.len(),
+
             detail,
         }
     }
 }
 
 impl Detail {
-    fn new(run: &Run<'_>, moments: usize, meshes: &mut Vec<Mesh>) -> Self {
+    fn new(run: &Run<'_>, moments: usize, waits: usize, meshes: &mut Vec<Mesh>) -> Self {
         let mesh = Mesh::new(run.experiment);
-        let timeline = Timeline::new(run, &mesh, moments);
+        let (timeline, journeys) = (Timeline::new(run, &mesh, moments), Journeys::new(run, &mesh, waits));
         let mesh = meshes.iter().position(|known| *known == mesh).unwrap_or_else(|| {
             meshes.push(mesh);
             meshes.len() - 1
         });
-        Self { mesh, timeline, delays: Delays::new(run.results), journeys: Journeys::new(run.results) }
+        Self { mesh, timeline, delays: Delays::new(run.results), journeys }
     }
 }

@@ -24,10 +24,12 @@ impl Delays {
     pub(super) fn new(results: &Results) -> Self {
         let messages = || results.messages.iter();
         Self {
-            all: curve(messages().filter_map(|message| message.delay)),
+            all: curve(messages().filter_map(|message| message.delay())),
             least: curve(messages().filter_map(|message| message.least_delay)),
             priorities: Priority::ALL.map(|priority| {
-                curve(messages().filter_map(|message| message.delay.filter(|_| message.priority == priority)))
+                curve(
+                    messages().filter_map(|message| message.delay().filter(|_| message.priority == priority)),
+                )
             }),
         }
     }

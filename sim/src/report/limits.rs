@@ -1,11 +1,9 @@
 //! The limits that bound the size of a report. Totals always count every message; only detail is left out.
 
-/// The maximum number of runs in the comparison table. Runs that broke a promise are chosen first.
-pub(super) const RUNS: usize = 500;
-/// The maximum number of runs that also have a map, charts and journeys.
+/// The maximum number of runs that have a map, charts and journeys. Runs that broke a promise are chosen first.
 pub(super) const DETAILED_RUNS: usize = 32;
 /// The maximum number of values in all timelines together, at two to eight bytes each. A moment takes one value for
-/// each site and two for each link. Moments are dropped to stay within the limit.
+/// each site and three for each link. Moments are dropped to stay within the limit.
 pub(super) const CELLS: usize = 1_200_000;
 /// If timelines would get fewer moments than this, fewer runs are shown in detail instead.
 pub(super) const FEWEST_MOMENTS: usize = 60;
@@ -15,12 +13,9 @@ pub(super) const MOMENTS: usize = 600;
 pub(super) const EVENTS: usize = 100;
 /// The maximum number of points on a delay curve. They are evenly spaced by rank.
 pub(super) const CURVE_POINTS: usize = 200;
-/// The maximum number of journeys in each of the two lists: slowest messages and undelivered messages.
-pub(super) const JOURNEYS: usize = 25;
-/// The maximum number of journeys between one pair of sites, so that one bad pair does not hide all the others.
-pub(super) const JOURNEYS_PER_PAIR: usize = 3;
-/// The maximum number of stops in a journey. The two ends and the longest waits are kept.
-pub(super) const STOPS: usize = 64;
+/// The maximum number of waits in the journeys of all runs together, at about thirty bytes each. A message has three or four
+/// for each link that it crosses.
+pub(super) const WAITS: usize = 120_000;
 /// The maximum number of violations quoted for a detailed run. Other runs quote one.
 pub(super) const VIOLATIONS: usize = 10;
 /// The maximum number of characters in a site's label.

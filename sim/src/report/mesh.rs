@@ -21,7 +21,7 @@ struct Site {
 #[derive(PartialEq, Serialize)]
 struct Link {
     ends: [usize; 2],
-    /// The delay in seconds and the rate in bytes a second, or `None` if each contact has its own.
+    /// The delay in seconds and the rate in bytes a second, or `None` if contacts or directions differ in them.
     line: Option<[f64; 2]>,
     timetabled: bool,
 }
@@ -57,10 +57,16 @@ impl Site {
 
 impl Link {
     fn new(link: &experiment::Link) -> Self {
-        let one_line = !matches!(link.schedule, Schedule::Contacts(_));
+        let line = match &link.schedule {
+            Schedule::Contacts(contacts) => {
+                let mut lines = contacts.iter().flat_map(|contact| contact.lines);
+                lines.next().filter(|first| lines.all(|line| line == *first))
+            }
+            Schedule::Always | Schedule::Weekly(_) => Some(link.line),
+        };
         Self {
             ends: link.ends,
-            line: one_line.then_some([link.line.delay.as_secs_f64(), link.line.rate]),
+            line: line.map(|line| [line.delay.as_secs_f64(), line.rate]),
             timetabled: link.schedule != Schedule::Always,
         }
     }

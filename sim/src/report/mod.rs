@@ -22,8 +22,8 @@ use crate::experiment::{Experiment, Results};
 /// One run to report on.
 #[derive(Clone, Debug)]
 pub struct Run<'a> {
-    /// Any text that tells this run from the others, such as its file, seed and settings.
-    pub label: String,
+    /// The run's file and settings. Consecutive runs that have the same are the seeds of one variant.
+    pub variant: String,
     /// The experiment that was run.
     pub experiment: &'a Experiment,
     /// The results of the run.
@@ -45,6 +45,7 @@ const SCRIPTS: &[(&str, &str)] = scripts![
     "page/main.js",
     "page/player.js",
     "page/replay.js",
+    "page/sweep.js",
     "page/trends.js",
 ];
 

@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use waypost_mcl::Priority;
 
 use super::{Run, html, limits, scripts};
 use crate::experiment::{Experiment, Fate, Link, LinkResult, MessageResult, Results, Sample, Schedule, Site};
-use crate::world::{Line, SiteSpec};
+use crate::world::{Line, Observations, SiteSpec};
 
 fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
@@ -33,27 +32,22 @@ fn star(leaves: usize) -> Experiment {
     }
 }
 
-/// A delivered message that was sent to the hub at the start.
-fn message(from: usize, delay: u64) -> MessageResult {
-    MessageResult {
-        from,
-        to: 0,
-        priority: Priority::Normal,
-        size: 16,
-        sent: secs(0),
-        fate: Fate::Delivered,
-        delay: Some(secs(delay)),
-        least_delay: Some(secs(1)),
-        round_trip: None,
-        visits: vec![(secs(0), from), (secs(delay), 0)],
-        duplicated: false,
-        out_of_order: false,
-    }
+/// The results of a run of `experiment` in which nothing happened.
+fn empty(experiment: &Experiment) -> Results {
+    let mut observed = Observations::default();
+    observed.sites.resize(experiment.sites.len(), Default::default());
+    Results { observed, ..Results::default() }
+}
+
+/// A message for the hub, which was sent at the start and never left its origin.
+fn message(from: usize, fate: Fate, ended: u64) -> MessageResult {
+    let (accepted, least_delay) = (Some(secs(0)), Some(secs(1)));
+    MessageResult { from, fate, ended: secs(ended), accepted, least_delay, ..MessageResult::default() }
 }
 
 fn page(experiment: &Experiment, results: &[&Results]) -> String {
     let runs: Vec<_> =
-        results.iter().map(|results| Run { label: "run".into(), experiment, results }).collect();
+        results.iter().map(|results| Run { variant: "run".into(), experiment, results }).collect();
     html(&runs)
 }
 
@@ -84,56 +78,48 @@ fn labels_cannot_close_the_script_element() {
 
 #[test]
 fn contact_between_samples_is_shown() {
-    let sample = |(at, bytes)| Sample { at: secs(at), backlog: vec![Some(3), None], bytes: vec![bytes] };
+    let sample = |(at, bytes)| Sample { at: secs(at), backlog: vec![Some(3), None], bytes: vec![[bytes, 0]] };
     let results = Results {
         ended: secs(40),
-        links: vec![LinkResult { up: vec![[secs(12), secs(13)], [secs(35), secs(40)]], bytes: [5, 4] }],
+        links: vec![LinkResult {
+            up: vec![[secs(12), secs(13)], [secs(35), secs(40)]],
+            bytes: [5, 4],
+            ..LinkResult::default()
+        }],
         samples: [(0, 0), (10, 0), (20, 7), (30, 7), (40, 9)].map(sample).into(),
-        ..Results::default()
+        ..empty(&star(1))
     };
     let timeline = &data(&page(&star(1), &[&results]))["runs"][0]["detail"]["timeline"];
     assert_eq!(timeline["links"][0]["states"], json!([0, -1, 1, 0, 2]));
-    assert_eq!(timeline["links"][0]["load"], json!([0, -1, 7, 0, 2]));
-    assert_eq!(
-        timeline["sites"],
-        json!([{"backlog": [3, -4], "peak": 3}, {"backlog": [null, -4], "peak": 0}])
-    );
+    assert_eq!(timeline["links"][0]["loads"], json!([[0, -1, 7, 0, 2], [0, -4]]));
+    assert_eq!([0, 1].map(|site| &timeline["sites"][site]["backlog"]), [&json!([3, -4]), &json!([null, -4])]);
 }
 
 #[test]
-fn one_slow_pair_does_not_hide_others() {
-    let messages = (100..200).map(|delay| message(1, delay)).chain([message(2, 5)]).collect();
-    let report = data(&page(&star(2), &[&Results { messages, ..Results::default() }]));
-    let slowest = report["runs"][0]["detail"]["journeys"]["slowest"].as_array().unwrap();
-    let delays: Vec<_> = slowest.iter().map(|journey| &journey["delay"]).collect();
-    assert_eq!(delays, [199.0, 198.0, 197.0, 5.0]);
-}
-
-#[test]
-fn long_journey_keeps_ends_and_longest_wait() {
-    let visits =
-        (0..1000).map(|nth| (secs(if nth > 700 { nth + 50 } else { nth }), nth as usize % 2)).collect();
-    let results =
-        Results { messages: vec![MessageResult { visits, ..message(1, 1049) }], ..Results::default() };
-    let report = data(&page(&star(1), &[&results]));
-    let stops = report["runs"][0]["detail"]["journeys"]["slowest"][0]["stops"].as_array().unwrap();
-    assert_eq!(stops.len(), limits::STOPS);
-    for stop in [json!([0, 0.0, 1.0]), json!([0, 700.0, 51.0]), json!([1, 1049.0, 0.0])] {
-        assert!(stops.contains(&stop), "{stop}");
-    }
+fn every_message_is_listed_or_else_the_slowest_the_missing_and_a_spread_of_all() {
+    let listed = |count: usize| {
+        let mut messages = vec![message(1, Fate::Delivered, 5); count];
+        (messages[77], messages[501]) = (message(1, Fate::Delivered, 6), message(1, Fate::Lost, 1));
+        let report = data(&page(&star(1), &[&Results { messages, ..empty(&star(1)) }]));
+        let journeys = report["runs"][0]["detail"]["journeys"]["messages"].as_array().unwrap();
+        Vec::from_iter(journeys.iter().map(|journey| journey[0].as_u64().unwrap()))
+    };
+    assert_eq!(listed(1000), Vec::from_iter(1..=1000));
+    let some = listed(3 * limits::WAITS);
+    assert!(some.len() == limits::WAITS && some.contains(&78) && some.contains(&502));
+    assert!(some.windows(2).all(|pair| pair[1] - pair[0] < 20));
 }
 
 #[test]
 fn failed_run_is_always_detailed() {
     let clean = Results::default();
     let broken = Results { violations: vec!["P3".into()], ..Results::default() };
-    let mut results = vec![&clean; 2 * limits::RUNS];
+    let mut results = vec![&clean; 2 * limits::DETAILED_RUNS];
     results.push(&broken);
     let report = data(&page(&star(1), &results));
     let runs = report["runs"].as_array().unwrap();
-    assert_eq!((runs.len(), &report["total_runs"]), (limits::RUNS, &json!(results.len())));
-    assert_eq!(runs[limits::RUNS - 1]["violations"], json!(["P3"]));
-    assert!(runs[limits::RUNS - 1]["detail"].is_object());
+    assert_eq!((runs.len(), &runs[runs.len() - 1]["violations"]), (results.len(), &json!(["P3"])));
+    assert!(runs[runs.len() - 1]["detail"].is_object());
 }
 
 #[test]
@@ -143,18 +129,20 @@ fn page_size_is_bounded() {
     let sample = |nth: u64| Sample {
         at: secs(nth * 10),
         backlog: vec![Some(1000 + nth); LEAVES + 1],
-        bytes: vec![nth * nth * 1000; LEAVES],
+        bytes: vec![[nth * nth * 1000; 2]; LEAVES],
     };
     let flapping = (0..100).map(|nth| [secs(nth * 37), secs(nth * 37 + 11)]).collect();
     let results = Results {
         ended: secs(4000),
-        messages: (0..200_000).map(|nth| message(1 + nth % LEAVES, nth as u64 % 4000)).collect(),
-        links: vec![LinkResult { up: flapping, bytes: [1 << 30; 2] }; LEAVES],
+        messages: (0..200_000)
+            .map(|nth| message(1 + nth % LEAVES, Fate::Delivered, nth as u64 % 4000))
+            .collect(),
+        links: vec![LinkResult { up: flapping, bytes: [1 << 30; 2], ..LinkResult::default() }; LEAVES],
         samples: (0..=400).map(sample).collect(),
-        ..Results::default()
+        ..empty(&star(LEAVES))
     };
     let page = page(&star(LEAVES), &[&results; 12]);
-    assert!(page.len() < 8 << 20, "{} bytes", page.len());
+    assert!(page.len() < 20 << 20, "{} bytes", page.len());
     let run = &data(&page)["runs"][0];
     assert_eq!(run["summary"]["delivered"], 200_000);
     let moments = run["detail"]["timeline"]["moments"].as_array().unwrap();

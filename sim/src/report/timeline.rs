@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::Run;
 use super::limits::{EVENTS, thin};
 use super::mesh::Mesh;
-use crate::experiment::{Event, LinkResult, Sample};
+use crate::experiment::{Event, LinkResult, Sample, SiteFigures};
 
 #[derive(Serialize)]
 pub(super) struct Timeline {
@@ -15,6 +15,8 @@ pub(super) struct Timeline {
     /// at the later moment.
     moments: Vec<f64>,
     total_moments: usize,
+    /// The most messages that waited in the whole mesh, and when.
+    peak: (u64, f64),
     sites: Vec<SiteHistory>,
     links: Vec<LinkHistory>,
     events: Vec<(f64, String)>,
@@ -25,16 +27,17 @@ pub(super) struct Timeline {
 struct SiteHistory {
     /// The backlog at each moment, or `None` while the site is off.
     backlog: Series,
-    /// The largest backlog in any sample, including samples that the timeline leaves out.
-    peak: u64,
+    /// The exact peaks, which may lie between two moments.
+    #[serde(flatten)]
+    figures: SiteFigures,
 }
 
 #[derive(Serialize)]
 struct LinkHistory {
     /// The [`LinkState`] at each moment.
     states: Series,
-    /// The bytes carried in each step.
-    load: Series,
+    /// The bytes carried in each step, from the site that dials and from the other.
+    loads: [Series; 2],
     bytes: u64,
     /// The total time for which the link had a connection, in whole milliseconds.
     up_ms: u128,
@@ -71,9 +74,9 @@ impl Timeline {
     pub(super) fn new(run: &Run<'_>, mesh: &Mesh, moments: usize) -> Self {
         let Run { experiment, results, .. } = run;
         let kept: Vec<_> = thin(&results.samples, moments).map(|(_, sample)| sample).collect();
-        let site = |site: usize| SiteHistory {
+        let site = |(site, figures): (usize, _)| SiteHistory {
             backlog: kept.iter().map(|sample| sample.backlog[site]).collect(),
-            peak: results.samples.iter().filter_map(|sample| sample.backlog[site]).max().unwrap_or(0),
+            figures,
         };
         let link = |(index, link)| LinkHistory::new(index, link, &kept, results.ended);
 
@@ -82,7 +85,8 @@ impl Timeline {
         Self {
             moments: kept.iter().map(|sample| sample.at.as_secs_f64()).collect(),
             total_moments: results.samples.len(),
-            sites: (0..experiment.sites.len()).map(site).collect(),
+            peak: (results.observed.peak_backlog.value, results.observed.peak_backlog.at.as_secs_f64()),
+            sites: results.by_site(experiment).into_iter().enumerate().map(site).collect(),
             links: results.links.iter().enumerate().map(link).collect(),
             total_events: events.len(),
             events: (events.into_iter().take(EVENTS))
@@ -107,7 +111,13 @@ impl LinkHistory {
         let up: Duration = link.up.iter().map(|[from, until]| until.saturating_sub(*from)).sum();
         Self {
             states: steps().map(|(before, now)| Some(state(before.at, now.at) as u64)).collect(),
-            load: steps().map(|(before, now)| Some(now.bytes[index] - before.bytes[index])).collect(),
+            loads: [0, 1].map(|side| {
+                steps()
+                    .map(|(before, now)| {
+                        Some(now.bytes[index][side].saturating_sub(before.bytes[index][side]))
+                    })
+                    .collect()
+            }),
             bytes: link.bytes.iter().sum(),
             up_ms: up.as_millis(),
             connections: link.up.len(),

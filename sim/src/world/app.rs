@@ -4,7 +4,7 @@
 //! agent, and repeats its unanswered requests on the new connection. This module owns the connection and passes each
 //! answer to the ledger; the sibling modules add consumers, large bodies and operator commands.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use rand::RngExt;
@@ -20,6 +20,10 @@ use super::site::Site;
 use super::{Behaviour, Command, Node, StickNo, World};
 use crate::ledger::{Parts, Serial};
 
+/// An application makes no further bodies while it has this many bytes in unanswered requests, so that a site which is off or
+/// full for long costs no more memory than that.
+const UNANSWERED_BYTES: usize = 64 << 20;
+
 /// A description of messages for an application to send.
 #[derive(Clone, Debug)]
 pub struct SendSpec {
@@ -31,9 +35,9 @@ pub struct SendSpec {
     pub count: usize,
     /// The size of each body in bytes. A body is never below 16 bytes, the size of the ledger's mark.
     pub size: usize,
-    /// The size of each part in bytes, if the bodies are uploaded as large bodies.
+    /// The size of each part in bytes, to have bodies uploaded as large bodies although they would fit in a message.
     pub part_size: Option<usize>,
-    /// The size of each reply in bytes, if the messages are requests. If the request has a large body, a reply of over
+    /// The size of each reply in bytes, if the messages are requests. If `part_size` is given, a reply of over
     /// 256 bytes is uploaded as a large body too.
     pub reply_size: usize,
     /// Whether each message has a dedup id.
@@ -93,6 +97,10 @@ pub(super) struct App {
     /// The uploads that have been discarded. A `Discard` gets no answer, so it is repeated on each new connection.
     discarded: Vec<u64>,
     outgoing: Vec<Input>,
+    /// The batches of messages that have not been submitted yet, because of [`UNANSWERED_BYTES`].
+    unsent: VecDeque<Vec<Serial>>,
+    /// The bytes of the bodies in `unanswered`.
+    unanswered_bytes: usize,
 }
 
 impl App {
@@ -110,6 +118,8 @@ impl App {
             uploads: BTreeMap::new(),
             discarded: Vec::new(),
             outgoing: Vec::new(),
+            unsent: VecDeque::new(),
+            unanswered_bytes: 0,
         }
     }
 
@@ -150,14 +160,19 @@ impl App {
     pub(super) fn ask(&mut self, request: Request, purpose: Purpose) -> RequestId {
         let id = self.next_id();
         self.enqueue(id, request.clone());
+        self.unanswered_bytes += body_bytes(&request);
         self.unanswered.insert(id, (request, purpose));
         id
     }
 
     /// Ends a request that has had its last answer.
     pub(super) fn done(&mut self, id: RequestId) {
-        self.unanswered.remove(&id);
+        self.take_unanswered(id);
         self.forget(id);
+    }
+
+    fn take_unanswered(&mut self, id: RequestId) -> Option<(Request, Purpose)> {
+        self.unanswered.remove(&id).inspect(|(request, _)| self.unanswered_bytes -= body_bytes(request))
     }
 
     fn forget(&mut self, id: RequestId) {
@@ -172,13 +187,22 @@ impl App {
     }
 }
 
+fn body_bytes(request: &Request) -> usize {
+    match request {
+        Request::Send(batch) => batch.messages.iter().map(|message| message.body.len()).sum(),
+        Request::Upload { data, .. } => data.len(),
+        _ => 0,
+    }
+}
+
 impl World {
     /// Has a machine's application send messages, as soon as its agent accepts them.
     ///
     /// Each destination queue that has no consumer is given a default one, unless the queue is temporary.
     pub fn send(&mut self, node: Node, send_spec: &SendSpec) -> Vec<Serial> {
         let serials = self.register(node, send_spec);
-        serials.chunks(waypost_mcl::limits::BATCH).for_each(|serials| self.submit(node, serials));
+        let at_once = (UNANSWERED_BYTES / 4 / send_spec.size.max(1)).clamp(1, waypost_mcl::limits::BATCH);
+        self.sites[node.0].app.unsent.extend(serials.chunks(at_once).map(<[_]>::to_vec));
         self.flush_requests(node);
         serials
     }
@@ -280,6 +304,7 @@ impl World {
         app.unanswered.retain(|id, (request, _)| {
             !is_best_effort(request) && !matches!(request, Request::Download(..)) && !abandoned.contains(id)
         });
+        app.unanswered_bytes = app.unanswered.values().map(|(request, _)| body_bytes(request)).sum();
         std::mem::take(&mut app.discarded).into_iter().for_each(|upload| app.discard(upload));
         let again: Vec<_> = app.unanswered.iter().map(|(&id, (request, _))| (id, request.clone())).collect();
         // A temporary queue exists only while it has a consumer, so those consumers go before the repeated requests.
@@ -302,6 +327,11 @@ impl World {
 
     /// Gives the agent the requests that the application has queued.
     pub(super) fn flush_requests(&mut self, node: Node) {
+        while let App { unanswered_bytes: ..UNANSWERED_BYTES, unsent, .. } = &mut self.sites[node.0].app
+            && let Some(serials) = unsent.pop_front()
+        {
+            self.submit(node, &serials);
+        }
         for input in std::mem::take(&mut self.sites[node.0].app.outgoing) {
             #[cfg(test)]
             let input = self.tamper.with_input(input);
@@ -323,8 +353,10 @@ impl World {
                 self.ledger.predicted(serials, unmet.predicted)
             }
             (Answer::Notice(Notice::Waiting(full)), Some(Purpose::Send(serials))) => {
-                self.ledger.waiting(serials[0], &full)
+                self.ledger.waiting(serials[0], &full);
+                self.observe_full(node);
             }
+            (Answer::Notice(Notice::Waiting(_)), _) => self.observe_full(node),
             (Answer::Notice(Notice::Duplicate { .. }), Some(Purpose::Send(_))) => {
                 app.duplicates.insert(id);
             }
@@ -348,7 +380,7 @@ impl World {
                 self.note(node, |_| format!("accepts {accepted:?}, from {first:?}"));
             }
             (Answer::Outcome(None), None) => {}
-            (answer, _) => match app.unanswered.remove(&id) {
+            (answer, _) => match app.take_unanswered(id) {
                 Some((request, purpose)) => self.last_answer(node, id, request, purpose, answer),
                 None => self.unexpected(node, &answer),
             },

@@ -11,6 +11,9 @@ use super::consumers::Decided;
 use super::{Node, World};
 use crate::ledger::Parts;
 
+/// The most parts of one body that are downloaded. They are all asked for at once, and so are in memory together.
+const DOWNLOADED_PARTS: u32 = 64;
+
 /// An upload in progress, with the index of the part that is being sent.
 pub(super) struct Upload {
     parts: Parts,
@@ -43,12 +46,13 @@ impl World {
             }
             Answer::Uploaded(handle) => return self.uploaded(node, upload, handle),
             Answer::Refused(Refusal::Full(Full::Large { .. } | Full::Disk { .. })) => {
-                self.ledger.upload_refused(&site.spec.name, upload.parts)
+                self.ledger.upload_refused(&site.spec.name, upload.parts);
+                self.observe_full(node);
             }
             Answer::Refused(Refusal::NoSuchBody) => self.ledger.lost_upload(&site.spec.name, upload.parts),
             answer => return self.unexpected(node, &answer),
         }
-        site.app.discard(upload.name);
+        self.sites[node.0].app.discard(upload.name);
         // If the failed upload was a reply, the consumer sends a small reply instead.
         upload.request.into_iter().for_each(|decided| self.settle_leases(node, vec![*decided]));
     }
@@ -76,10 +80,10 @@ impl World {
         app.uploads.insert(id, name);
     }
 
-    /// Requests every part of a large message, and gives the message the small body by which the ledger identifies it.
+    /// Requests the parts of a large message, and gives the message the small body by which the ledger identifies it.
     pub(super) fn download(&mut self, node: Node, message: &mut Message) {
         let Some((large, parts)) = self.ledger.recognise(message) else { return };
-        for index in 0..large.parts {
+        for index in (0..large.parts).step_by(large.parts.div_ceil(DOWNLOADED_PARTS).max(1) as usize) {
             self.sites[node.0]
                 .app
                 .ask(Request::Download(large.clone(), index), Purpose::Download(parts, index));

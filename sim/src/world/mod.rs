@@ -14,6 +14,7 @@ mod dead;
 mod indirect;
 mod large;
 mod network;
+mod observer;
 mod pipelines;
 mod signing;
 mod site;
@@ -38,7 +39,8 @@ pub use commands::Command;
 pub use consumers::{Behaviour, Reply};
 pub(crate) use consumers::{Decision, NOTES};
 use network::{Connection, End, Link};
-pub use network::{Cut, Line, LinkNo, LinkSpec, LinkUse};
+pub use network::{Cut, Line, LinkNo, LinkSpec};
+pub use observer::{Observations, Peak, SiteObservations};
 use site::Site;
 pub use site::{Backup, CommitFault, SiteSpec};
 pub use sticks::{Stick, StickNo};
@@ -112,6 +114,7 @@ pub struct World {
     sticks: Vec<Stick>,
     ledger: Ledger,
     frames: u64,
+    observer: Option<observer::Observer>,
     keeps_hops: bool,
     checks_links: bool,
     is_indirect: bool,
@@ -141,6 +144,7 @@ impl World {
             sticks: Vec::new(),
             ledger: Ledger::default(),
             frames: 0,
+            observer: None,
             keeps_hops: false,
             checks_links: false,
             is_indirect: false,
@@ -192,6 +196,10 @@ impl World {
     /// The record of what applications have sent and received, and of the promises that were broken.
     pub fn ledger(&self) -> &Ledger {
         &self.ledger
+    }
+
+    pub(crate) fn ledger_mut(&mut self) -> &mut Ledger {
+        &mut self.ledger
     }
 
     /// Has the ledger check that all sites know the same subscriptions. Call this once advertisements have had time to

@@ -79,13 +79,25 @@ pub enum Cut {
     Toward(usize),
 }
 
-/// What a link has carried.
-#[derive(Clone, Debug, Default)]
-pub struct LinkUse {
-    /// The bytes sent by the dialler and by the listener, with the headers of their packets.
-    pub bytes: [u64; 2],
-    /// The start and end of each of the dialler's connections. The end is `None` while the connection is open.
-    pub connected: Vec<(Duration, Option<Duration>)>,
+/// Counts the bytes that one end has put on the line. A frame counts bit by bit, as the line takes it.
+#[derive(Clone, Copy, Default)]
+struct Meter {
+    /// The bytes of all frames, including those that are still being sent.
+    bytes: u64,
+    /// When the last frame will have been sent, and at what rate.
+    until: Duration,
+    rate: f64,
+}
+
+impl Meter {
+    fn read(self, now: Duration) -> u64 {
+        self.bytes.saturating_sub((self.until.saturating_sub(now).as_secs_f64() * self.rate) as u64)
+    }
+
+    /// Leaves out what has not been sent by now.
+    fn stop(&mut self, now: Duration) {
+        (self.bytes, self.until) = (self.read(now), now);
+    }
 }
 
 pub(super) struct Link {
@@ -98,7 +110,9 @@ pub(super) struct Link {
     attempt: u64,
     dialling: bool,
     waits_until: Option<Duration>,
-    usage: LinkUse,
+    /// The bytes that the dialler and the listener sent on the connections that have closed.
+    carried: [u64; 2],
+    connected_spans: Vec<(Duration, Option<Duration>)>,
 }
 
 /// The state of one end of a connection.
@@ -119,6 +133,7 @@ pub(super) struct Connection {
     receives: [bool; 2],
     sending_until: [Duration; 2],
     last_arrival: [Duration; 2],
+    meters: [Meter; 2],
 }
 
 /// One end of a connection.
@@ -145,7 +160,7 @@ impl World {
         spec.ends.iter().for_each(|node| self.sites[node.0].links.push(link));
         let dial = self.dial_of(&spec);
         self.sites[spec.ends[0].0].spec.settings.dials.push(dial);
-        let usage = LinkUse::default();
+
         self.links.push(Link {
             spec,
             lines: None,
@@ -153,14 +168,22 @@ impl World {
             attempt: 0,
             dialling: false,
             waits_until: None,
-            usage,
+            carried: [0; 2],
+            connected_spans: Vec::new(),
         });
         link
     }
 
-    /// What a link has carried.
-    pub fn usage(&self, link: LinkNo) -> &LinkUse {
-        &self.links[link.0].usage
+    /// The bytes that a link has carried from the dialler and from the listener, with the headers of their packets.
+    pub fn carried(&self, link: LinkNo) -> [u64; 2] {
+        let Link { carried, connections, .. } = &self.links[link.0];
+        let meters = || connections.iter().map(|&connection| self.connections[connection].meters);
+        [0, 1].map(|side| carried[side] + meters().map(|meters| meters[side].read(self.now)).sum::<u64>())
+    }
+
+    /// The start and end of each of the dialler's connections on a link. The end is `None` while the connection is open.
+    pub fn connected_spans(&self, link: LinkNo) -> &[(Duration, Option<Duration>)] {
+        &self.links[link.0].connected_spans
     }
 
     /// Brings a link up, given the line from the dialler and the line to it. If the link is up already, its lines are
@@ -244,7 +267,9 @@ impl World {
 
     /// Drops all further packets to one end, which notices after the given time.
     fn stop_receiving(&mut self, end: End, noticed_after: Duration) {
-        self.connections[end.connection].receives[end.side] = false;
+        let connection = &mut self.connections[end.connection];
+        connection.receives[end.side] = false;
+        connection.meters[1 - end.side].stop(self.now);
         self.schedule(self.now + noticed_after, Event::Lost(end));
     }
 
@@ -347,6 +372,7 @@ impl World {
             receives: [true; 2],
             sending_until: [self.now; 2],
             last_arrival: [answered_at, self.now],
+            meters: Default::default(),
         });
         self.schedule(answered_at, Event::Connected(dialler));
         self.connected(dialler.other());
@@ -361,12 +387,13 @@ impl World {
         connection.state[end.side] = EndState::Open;
         let link = &mut self.links[connection.link.0];
         if end.side == 0 {
-            link.usage.connected.push((self.now, None));
+            link.connected_spans.push((self.now, None));
         }
         let (epoch, link) = (connection.epochs[1 - end.side], connection.link);
         let peer = self.peer(&self.links[link.0].spec, end.side, epoch);
         self.note(node, |world| format!("is connected to {}", world.name(other)));
         self.ledger.map_changed();
+        self.observe_connection(node, other, true);
         self.input(node, Input::LinkUp(end.id(), peer));
         self.report_rate(end);
     }
@@ -395,7 +422,10 @@ impl World {
         let arrives = (sent + line.delay + rounds * round_trip).max(connection.last_arrival[1 - end.side]);
         connection.sending_until[end.side] = sent;
         connection.last_arrival[1 - end.side] = arrives;
-        self.links[connection.link.0].usage.bytes[end.side] += bytes as u64;
+        if connection.receives[1 - end.side] {
+            let meter = &mut connection.meters[end.side];
+            *meter = Meter { bytes: meter.bytes + bytes as u64, until: sent, rate: line.rate };
+        }
         self.frames += 1;
         self.ledger.frame_takes(arrives - self.now);
 
@@ -473,16 +503,21 @@ impl World {
         self.ledger.map_changed();
         self.sites[node.0].reassembler.cut(end.id());
         let link = &mut self.links[connection.link.0];
+        connection.meters[end.side].stop(self.now);
         if connection.state == [EndState::Closed; 2] {
+            link.carried = [0, 1].map(|side| link.carried[side] + connection.meters[side].bytes);
             link.connections.retain(|&other| other != end.connection);
         }
         let dialler_was_connected = end.side == 0 && was == EndState::Open;
-        if dialler_was_connected && let Some((_, until)) = link.usage.connected.last_mut() {
+        if dialler_was_connected && let Some((_, until)) = link.connected_spans.last_mut() {
             *until = Some(self.now);
         }
         let told = told && connection.receives[1 - end.side];
         let after = if told { connection.lines[end.side].delay } else { silence };
         self.schedule(self.now + after, Event::Lost(end.other()));
+        let others = &self.links[self.connections[end.connection].link.0].connections;
+        let has_another = others.iter().any(|&connection| self.is_open(End { connection, ..end }));
+        self.observe_connection(node, self.node(end.other()), has_another);
         // Redial every link to the same site after a pause, by which time the agent knows of the loss.
         let peer = self.name(self.node(end.other())).clone();
         for link in self.sites[node.0].links.clone() {

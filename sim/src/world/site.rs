@@ -137,7 +137,9 @@ impl Site {
     }
 
     fn stored(&self) -> BTreeSet<Serial> {
-        self.disk.rows().iter().flat_map(|(_, row)| serials_in_row(row)).collect()
+        let mut stored = BTreeSet::new();
+        self.disk.for_each_value(|row| stored.extend(serials_in_row(row)));
+        stored
     }
 }
 
@@ -205,6 +207,7 @@ impl World {
                 site.starts += 1;
                 self.ledger.started(node, &site.spec.name, epoch);
                 self.note(node, |_| format!("starts, in epoch {epoch:?}"));
+                self.observe(node);
                 self.drain(node);
                 self.connect_app(node);
                 self.redial(node);
@@ -284,6 +287,7 @@ impl World {
         site.held_back.clear();
         site.app.disconnect();
         self.close_all_connections(node, cleanly);
+        self.observe(node);
     }
 
     /// The date on a machine's clock, as a time since 1970.
@@ -427,6 +431,7 @@ impl World {
         if let Some(Err(error)) = self.core(node).map(|core| core.handle(now, input)) {
             self.fail(node, &error);
         }
+        self.observe(node);
     }
 
     fn fail(&mut self, node: Node, error: &dyn std::error::Error) {
@@ -510,6 +515,7 @@ impl World {
                 Err(error) => self.fail(node, &error),
             }
         }
+        self.observe(node);
         self.flush_requests(node);
     }
 

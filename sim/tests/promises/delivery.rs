@@ -52,7 +52,7 @@ fn slow_path_causes_no_resends() {
     mesh.open("b-c", Line { rate: 2000.0, ..SLOW });
     mesh.send("a", "orders@c", 1000);
     mesh.settles_within(600);
-    let carried = mesh.world.usage(mesh.link("a-b")).bytes[0];
+    let carried = mesh.world.carried(mesh.link("a-b"))[0];
     assert!((1_000_000..1_100_000).contains(&carried), "{carried} bytes");
 }
 

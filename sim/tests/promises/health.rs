@@ -131,7 +131,7 @@ fn polling_uses_at_most_one_percent_of_a_budget() {
     mesh.add_site("hq", |_| {});
     let budget = Budget { bytes: NonZeroU64::new(24_000_000).unwrap(), period: secs(24 * 3600) };
     let satellite = mesh.add_link(["ship", "hq"], |link| link.policy.budget = Some(budget));
-    let spent = |mesh: &Mesh| mesh.world.usage(satellite).bytes.iter().sum::<u64>();
+    let spent = |mesh: &Mesh| mesh.world.carried(satellite).iter().sum::<u64>();
     assert!(row(&mesh.survey("hq"), "galley").metered);
 
     let before = spent(&mesh);

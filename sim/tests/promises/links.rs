@@ -103,7 +103,7 @@ fn urgent_only() -> LinkPolicy {
 }
 
 fn used(mesh: &Mesh, link: LinkNo) -> u64 {
-    mesh.world.usage(link).bytes.iter().sum()
+    mesh.world.carried(link).iter().sum()
 }
 
 #[test]
@@ -123,7 +123,7 @@ fn cheapest_live_link_carries_all_traffic() {
         mesh.settles_within(5);
         assert!(by_satellite.contains(&(used(&mesh, satellite) - before)), "with Wi-Fi: {wifi_is_up}");
     }
-    assert_eq!(mesh.world.usage(satellite).connected.len(), 1);
+    assert_eq!(mesh.world.connected_spans(satellite).len(), 1);
 }
 
 #[test]
@@ -208,7 +208,7 @@ fn rate_limit_applies_at_both_ends() {
     mesh.send("a", "q@b", 1000);
     mesh.send("b", "q@a", 1000);
     mesh.world.run_for(secs(100));
-    for sent in mesh.world.usage(link).bytes {
+    for sent in mesh.world.carried(link) {
         assert!((600_000..630_000).contains(&sent), "{sent} bytes");
     }
 }

@@ -162,7 +162,7 @@ impl Mesh {
 
     /// The bytes that a link has carried, from its dialler and to it.
     pub(crate) fn bytes(&self, link: &str) -> [u64; 2] {
-        self.world.usage(self.link(link)).bytes
+        self.world.carried(self.link(link))
     }
 
     pub(crate) fn consume(&mut self, site: &str, queue: &str, prefetch: u32) {

@@ -1,6 +1,7 @@
 //! `waypost sim`: the command line of the simulator in `waypost_sim`.
 
 mod batch;
+mod capture;
 mod chaos;
 mod outputs;
 mod run;
@@ -11,6 +12,7 @@ use std::path::PathBuf;
 use waypost_sim::experiment;
 use waypost_sim::input::{EXAMPLE, Study};
 
+use super::Target;
 use super::report::columns;
 use crate::terminal::{print, print_line, say};
 
@@ -19,6 +21,7 @@ use crate::terminal::{print, print_line, say};
 #[command(after_help = "Examples:
   waypost sim example > mine.toml
   waypost sim run mine.toml --report mine.html
+  waypost sim capture --out live.toml
   waypost sim routes Abilene.graphml
   waypost sim chaos")]
 pub(crate) struct Sim {
@@ -29,6 +32,10 @@ pub(crate) struct Sim {
 #[derive(clap::Subcommand)]
 enum Command {
     Run(run::Run),
+    Capture(capture::Capture),
+    /// Print what this site has measured, which `sim capture` at an admin site asks for
+    #[command(hide = true)]
+    Survey,
     Routes(Routes),
     Chaos(chaos::Chaos),
     /// Print a commented scenario to start from
@@ -37,8 +44,18 @@ enum Command {
 }
 
 impl Sim {
-    pub(crate) async fn run(self) -> anyhow::Result<()> {
+    pub(super) fn is_survey(&self) -> bool {
+        matches!(self.command, Command::Survey)
+    }
+
+    pub(crate) async fn run(self, target: &Target) -> anyhow::Result<()> {
+        if !matches!(self.command, Command::Capture(_) | Command::Survey) {
+            // The other commands use no agent, and this refuses --agent.
+            target.dir()?;
+        }
         match self.command {
+            Command::Capture(command) => command.run(target).await,
+            Command::Survey => capture::print_survey(target).await,
             Command::Run(command) => command.run().await,
             Command::Routes(command) => command.run().await,
             Command::Chaos(command) => command.run().await,
@@ -51,7 +68,7 @@ impl Sim {
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  waypost sim routes Abilene.graphml --json")]
 struct Routes {
-    /// A topology (GraphML, GML), a contact plan (ION) or a scenario (TOML)
+    /// A topology (GraphML, GML), a contact plan (ION, HDTN) or a scenario (TOML)
     file: PathBuf,
     /// Print JSON
     #[arg(long)]

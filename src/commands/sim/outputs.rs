@@ -9,14 +9,14 @@ use waypost_sim::csv::Tables;
 use waypost_sim::input::{Study, Variant};
 use waypost_sim::report;
 
-use super::run::{Finished, label};
+use super::run::{Finished, variant_label};
 use crate::exit::Exit;
 use crate::terminal::say;
 
 /// The most runs in a report, and the most messages in all of them. They are kept in memory until the report is
 /// written.
 const REPORT_RUNS: u64 = 100;
-const REPORT_MESSAGES: u64 = 2_000_000;
+const REPORT_MESSAGES: u64 = waypost_sim::input::limits::MESSAGES;
 
 pub(super) struct Outputs {
     report: Option<(PathBuf, Vec<Finished>)>,
@@ -88,7 +88,7 @@ impl Outputs {
     pub(super) fn finish(self) -> anyhow::Result<()> {
         let Some((path, runs)) = self.report else { return Ok(()) };
         let runs = runs.iter().map(|Finished { variant, built, results }| report::Run {
-            label: label(variant, results.seed),
+            variant: variant_label(variant),
             experiment: &built.experiment,
             results,
         });

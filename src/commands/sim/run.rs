@@ -7,14 +7,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use clap::builder::PossibleValuesParser;
 use futures_util::StreamExt;
 use indicatif::ProgressBar;
 use waypost_sim::experiment::{self, Progress, Results};
 use waypost_sim::input::{Built, Setting, Study, Variant};
+use waypost_sim::table::Table;
+use waypost_sim::units;
 
 use super::batch::{Seeds, in_order, print_above, progress_bar};
 use super::outputs::Outputs;
-use super::summary::{self, Comparison, plain, time};
+use super::summary::{self, Comparison, plain};
 use crate::exit::Exit;
 use crate::terminal::{print_line, say};
 
@@ -31,11 +34,12 @@ const SHOWN: usize = 20;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   waypost sim run mine.toml --report mine.html
-  waypost sim run mine.toml --set links.loss=0,0.02 --seeds 5
+  waypost sim run mine.toml --set links.loss=0,0.02 --seeds 5 --sort p99_delay_s
+  waypost sim run mine.toml --explain 17
   waypost sim run Abilene.graphml plan.ionrc --traffic all-pairs --json
   waypost sim run Abilene.graphml --scenario outages.toml --csv results")]
 pub(super) struct Run {
-    /// A scenario (TOML), a topology (GraphML, GML) or a contact plan (ION)
+    /// A scenario (TOML), a topology (GraphML, GML) or a contact plan (ION, HDTN)
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     #[command(flatten)]
@@ -55,9 +59,16 @@ pub(super) struct Run {
     /// Write a self-contained HTML report
     #[arg(long, value_name = "OUT.html")]
     report: Option<PathBuf>,
-    /// Write runs.csv, messages.csv and links.csv into this folder
+    /// Write runs.csv, messages.csv, sites.csv and links.csv into this folder
     #[arg(long, value_name = "DIR")]
     csv: Option<PathBuf>,
+    /// Sort the table of a comparison by this field of the JSON, the lowest first
+    #[arg(long, value_name = "FIELD", conflicts_with = "json", hide_possible_values = true)]
+    #[arg(value_parser = PossibleValuesParser::new(Table::fields()))]
+    sort: Option<String>,
+    /// Say where the message with this number waited and why, instead of printing the figures
+    #[arg(long, value_name = "N", conflicts_with_all = ["json", "sort"])]
+    explain: Option<usize>,
     /// Print a line of JSON for each run
     #[arg(long)]
     json: bool,
@@ -90,6 +101,15 @@ impl Run {
             return Err(Exit::Usage
                 .because(format!("this would be {runs} runs, and the limit is {RUNS}; use fewer seeds")));
         }
+        if self.explain.is_some() && runs > 1 {
+            return Err(Exit::Usage.because(
+                "--explain needs a single run; give one file, one seed and one value of each setting",
+            ));
+        } else if self.sort.is_some() && variants.len() == 1 {
+            return Err(Exit::Usage.because(
+                "--sort needs something to compare; give several files, or several values with --set",
+            ));
+        }
         let messages = check(&variants, *seeds.start())? * each;
         let mut outputs = Outputs::prepare(self.report, self.csv, &study, &variants[0], runs, messages)?;
 
@@ -106,16 +126,17 @@ impl Run {
                 broken += 1;
                 bar.suspend(|| say(violations(&run)));
             }
-            match (self.json, runs) {
-                (true, _) => print_above(&bar, summary::json(&run)?).await?,
-                (false, 1) => print_above(&bar, summary::by_priority(&run)).await?,
-                (false, _) => comparison.add(&run),
+            match (self.explain, self.json, runs) {
+                (Some(number), ..) => print_above(&bar, summary::explanation(&run, number)?).await?,
+                (_, true, _) => print_above(&bar, summary::json(&run)?).await?,
+                (_, false, 1) => print_above(&bar, summary::one_run(&run)).await?,
+                (_, false, _) => comparison.add(&run),
             }
             outputs.add(run)?;
         }
         bar.finish_and_clear();
         outputs.finish()?;
-        if let Some(table) = comparison.table() {
+        if let Some(table) = comparison.table(self.sort.as_deref()) {
             print_line(table).await?;
         }
         anyhow::ensure!(broken == 0, "a promise broke in {broken} of {runs} runs");
@@ -149,17 +170,25 @@ fn simulate(variant: Arc<Variant>, seed: u64, bar: &ProgressBar) -> anyhow::Resu
     let results = experiment::run(&built.experiment, seed, &mut |Progress { now, sent, delivered, done }| {
         let steps = ((done * STEPS as f64) as u64).clamp(shown, STEPS);
         bar.inc(steps - std::mem::replace(&mut shown, steps));
-        bar.set_message(format!("at {}: {sent} sent, {delivered} arrived", time(now.as_secs_f64())));
+        bar.set_message(format!(
+            "at {}: {sent} sent, {delivered} arrived",
+            units::duration(now.as_secs_f64())
+        ));
     });
     bar.inc(STEPS - shown);
     Ok(Finished { variant, built, results })
 }
 
-/// The name of a run: its file, settings and seed.
-pub(super) fn label(variant: &Variant, seed: u64) -> String {
+/// The name of a variant: its file and settings.
+pub(super) fn variant_label(variant: &Variant) -> String {
     let choices: String =
         variant.choices.iter().map(|choice| format!(", {}={}", choice.key, choice.value)).collect();
-    plain(&format!("{}{choices}, seed {seed}", variant.file.display()))
+    plain(&format!("{}{choices}", variant.file.display()))
+}
+
+/// The name of a run: its variant and seed.
+fn label(variant: &Variant, seed: u64) -> String {
+    format!("{}, seed {seed}", variant_label(variant))
 }
 
 fn violations(Finished { variant, results, .. }: &Finished) -> String {

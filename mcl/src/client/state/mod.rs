@@ -135,7 +135,7 @@ impl State {
                 Request::Admin(Admin::ShowLeased(_) | Admin::Membership) => false,
                 Request::Admin(Admin::Links | Admin::Lists | Admin::Sites | Admin::Retained { .. }) => false,
                 Request::Admin(Admin::KnownSites | Admin::Checkup | Admin::Fleet(_)) => false,
-                Request::Admin(Admin::DoorRows { .. }) => false,
+                Request::Admin(Admin::DoorRows { .. } | Admin::Members | Admin::Survey) => false,
                 Request::DoorTransaction(_) => true,
                 other => {
                     matches!(other, Request::Transaction { .. } | Request::Cancel(_) | Request::Admin(_))

@@ -2,7 +2,7 @@
 
 import { fill, html } from "#map/dom.js";
 import { Chart, key, linear, linearTime, logarithmicTime } from "#page/chart.js";
-import { PRIORITIES } from "#page/data.js";
+import { PRIORITIES, submitted } from "#page/data.js";
 import { card, note, tabs } from "#page/figures.js";
 import { count, duration, percent } from "#map/format.js";
 
@@ -20,7 +20,7 @@ const WIDE = 200;
  * @param {Run[]} runs
  */
 export function delays(run, { delays: curves }, runs) {
-  const { sent, delivered } = run.summary;
+  const [sent, { delivered }] = [submitted(run.summary), run.summary];
   if (delivered === 0) {
     const reason = sent === 0 ? "Nothing was sent." : `Nothing arrived. ${paths(curves.least, sent)}`;
     return card("delays", "Delay", html("p", { class: "empty" }, reason));
@@ -59,7 +59,7 @@ export function delays(run, { delays: curves }, runs) {
     chart.element,
     legend,
     note(
-      "The share of the messages sent that arrived within each time.",
+      "The share of all messages that arrived within each time.",
       "The least possible is for a message of no size, routed with every outage known beforehand.",
       paths(curves.least, sent),
       curves.all.length < delivered &&
@@ -84,7 +84,7 @@ function paths(least, sent) {
  * @param {Run[]} runs
  */
 function viewsOf(run, curves, runs) {
-  const { sent } = run.summary;
+  const sent = submitted(run.summary);
   /** @type {Group} */
   const least = { name: "least possible", curve: curves.least, sent, colour: "faint", style: "dashed" };
   /** @type {[string, Group[]][]} */
@@ -92,15 +92,20 @@ function viewsOf(run, curves, runs) {
     ["All", [{ name: "delivered", curve: curves.all, sent, colour: "busy", style: "area" }, least]],
   ];
   if (run.priorities.length > 1) {
-    const groups = run.priorities.map(([name, { sent }]) => {
-      return { name, curve: curves.priorities[PRIORITIES.indexOf(name)], sent, colour: name };
+    const groups = run.priorities.map(([name, summary]) => {
+      return {
+        name,
+        curve: curves.priorities[PRIORITIES.indexOf(name)],
+        sent: submitted(summary),
+        colour: name,
+      };
     });
     views.push(["By priority", groups]);
   }
   /** @type {Group[]} */
-  const others = runs.flatMap(({ detail, summary: { sent } }, index) =>
+  const others = runs.flatMap(({ detail, summary }, index) =>
     detail && runs[index] !== run
-      ? { name: "", curve: detail.delays.all, sent, colour: "idle", style: "thin" }
+      ? { name: "", curve: detail.delays.all, sent: submitted(summary), colour: "idle", style: "thin" }
       : [],
   );
   if (others.length > 0) {

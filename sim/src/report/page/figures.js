@@ -1,10 +1,11 @@
-// The parts of the page that need no chart: broken promises, the headline, and the tables of runs and priorities.
+// The parts of the page that need no chart: broken promises, the headline, and the tables of figures.
 
 import { button, html, set } from "#map/dom.js";
-import { bytes, count, counted, duration, percent } from "#map/format.js";
+import { labelOf, submitted } from "#page/data.js";
+import { bytes, clock, count, counted, duration, percent } from "#map/format.js";
 
 /** @import { Child } from "#map/dom.js" */
-/** @import { Report, Run, Summary } from "#page/data.js" */
+/** @import { Report, Run, Table } from "#page/data.js" */
 
 /** How many broken promises are shown at the top before the rest are folded away. */
 const UNFOLDED = 5;
@@ -80,15 +81,16 @@ export function tabs(names, onChoose) {
  * Every broken promise, whichever run is shown.
  * @param {Report} report
  */
-export function violations({ runs, total_runs, broken_runs }) {
-  if (broken_runs === 0) return null;
+export function violations({ runs }) {
+  const broken = runs.filter((run) => run.totals.violations > 0).length;
+  if (broken === 0) return null;
   const items = runs.flatMap((run) => {
-    const more = run.total_violations - run.violations.length;
+    const more = run.totals.violations - run.violations.length;
     const texts = more > 0 ? [...run.violations, `and ${count(more)} more`] : run.violations;
-    return texts.map((text) => html("li", {}, html("b", {}, run.label), " ", text));
+    return texts.map((text) => html("li", {}, html("b", {}, labelOf(run)), " ", text));
   });
   const folded = items.splice(UNFOLDED);
-  const where = total_runs > 1 ? ` in ${count(broken_runs)} of ${count(total_runs)} runs` : "";
+  const where = runs.length > 1 ? ` in ${count(broken)} of ${count(runs.length)} runs` : "";
   return html(
     "section",
     { id: "violations", role: "alert" },
@@ -99,17 +101,19 @@ export function violations({ runs, total_runs, broken_runs }) {
 }
 
 /** @param {Run} run */
-export function headline({ summary, ...run }) {
-  const { sent, delivered, lost, expired, mean_delay_s: mean, mean_least_delay_s: least } = summary;
+export function headline({ summary, totals }) {
+  const sent = submitted(summary);
+  const { delivered, lost, expired, mean_delay_s: mean, mean_least_delay_s: least } = summary;
   const tile = (/** @type {string[]} */ ...[name, value, detail, tone]) =>
     html("div", { class: tone }, html("dt", {}, name), html("dd", {}, html("b", {}, value), detail));
   const astray = /** @type {const} */ ([
     [summary.undelivered, "still stored"],
     [lost, "lost"],
     [expired, "expired"],
-    [run.not_accepted, "never accepted"],
+    [summary.not_accepted, "never accepted"],
   ]).filter(([messages]) => messages > 0);
-  const missing = sent - delivered + run.not_accepted;
+  const missing = sent - delivered;
+  const { last_event_s: lastEvent, catch_up_s: catchUp, full_sites: full } = totals;
   const bound =
     mean && least
       ? `${mean < 10 * least ? (mean / least).toFixed(2) : count(mean / least)}× the least possible`
@@ -136,82 +140,42 @@ export function headline({ summary, ...run }) {
     ),
     tile("Mean delay", duration(mean), bound),
     tile("99th percentile", duration(summary.p99_delay_s), delivered > 0 ? "1 in 100 took longer" : ""),
-    tile("Carried by links", bytes(run.bytes), "counted at every hop"),
+    tile("Peak backlog", count(totals.peak_backlog), "the most at one site"),
+    tile(
+      "Peak storage",
+      bytes(totals.peak_bytes),
+      full > 0 ? `${counted(full, "site")} ran out of room` : "the most at one site",
+      full > 0 ? "warn" : "",
+    ),
+    lastEvent === null
+      ? tile("Carried by links", bytes(totals.link_bytes), "counted at every hop")
+      : tile(
+          "Caught up",
+          catchUp === null ? "never" : duration(catchUp),
+          `after the last event, at ${clock(lastEvent, totals.ended_s)}`,
+          catchUp === null ? "warn" : "",
+        ),
   );
 }
 
 /**
- * The table columns for some summaries, leaving out those that would have only zeros.
- * @param {Summary[]} summaries
+ * The cells of a table of figures. The simulator has formatted them, as it does for the terminal.
+ * @param {Table} figures
  */
-function columns(summaries) {
-  /** @typedef {[heading: string, cell: (summary: Summary) => Child]} Column */
-  /** @type {(heading: string, field: keyof Summary, spell?: (value: number) => string) => Column[]} */
-  const ifAny = (heading, field, spell = count) =>
-    summaries.some((one) => one[field]) ? [[heading, (one) => (one[field] ? spell(one[field]) : "–")]] : [];
-  /** @type {(heading: string, field: keyof Summary) => Column} */
-  const gauged = (heading, field) => {
-    const most = Math.max(...summaries.map((one) => one[field] ?? 0));
-    if (summaries.length === 1) return [heading, (one) => duration(one[field])];
-    return [heading, (one) => gauge(duration(one[field]), (one[field] ?? 0) / most)];
-  };
-  /** @type {Column[]} */
-  const all = [
-    ["Sent", (one) => count(one.sent)],
-    ["Delivered", (one) => percent(one.delivered, one.sent)],
-    ...ifAny("Still stored", "undelivered"),
-    ...ifAny("Expired", "expired"),
-    ...ifAny("Lost", "lost"),
-    ...ifAny("Duplicated", "duplicated"),
-    ...ifAny("Out of order", "out_of_order"),
-    gauged("Median", "p50_delay_s"),
-    gauged("Mean", "mean_delay_s"),
-    gauged("99th percentile", "p99_delay_s"),
-    ["Least mean", (one) => duration(one.mean_least_delay_s)],
-    ...ifAny("Replies", "replied"),
-    ...ifAny("Round trip", "mean_round_trip_s", duration),
-  ];
-  return {
-    headings: all.map(([heading]) => heading),
-    cells: (/** @type {Summary} */ summary) => all.map(([, cell]) => cell(summary)),
-  };
+export function figureCells({ rows }) {
+  return rows.map((cells) =>
+    cells.map(({ text, spread }) =>
+      html("span", {}, text, spread && html("small", { class: "spread" }, spread)),
+    ),
+  );
 }
 
 /** @param {Run} run */
-export function priorities(run) {
-  if (run.priorities.length === 0) return null;
-  const { headings, cells } = columns(run.priorities.map(([, summary]) => summary));
-  const rows = run.priorities.map(([priority, summary]) => [
-    html("span", { class: "key", style: `--colour: var(--${priority})` }, priority),
-    ...cells(summary),
-  ]);
-  return card("priorities", "By priority", table(["Priority", ...headings], rows));
-}
-
-/**
- * The runs side by side. The name of each is a button that chooses it.
- * @param {Report} report
- * @param {(run: Run) => void} onChoose
- */
-export function comparison({ runs, total_runs }, onChoose) {
-  const { headings, cells } = columns(runs.map((run) => run.summary));
-  const names = runs.map((run) => [
-    run.label,
-    run.total_violations > 0 && html("em", { class: "bad" }, "broke a promise"),
-    !run.detail && html("em", {}, "figures only"),
-  ]);
-  const { buttons, choose } = choices(names, "row", (index) => onChoose(runs[index]));
-  const rows = runs.map((run, index) => [buttons[index], ...cells(run.summary), bytes(run.bytes)]);
-  const detailed = runs.filter((run) => run.detail).length;
-  const element = card(
-    "runs",
-    counted(total_runs, "run"),
-    table(["Run", ...headings, "Carried"], rows),
-    note(
-      "Choose a run to see it below.",
-      runs.length < total_runs && `Only ${count(runs.length)} are listed; --csv and --json give them all.`,
-      detailed < runs.length && `To bound this file's size, only ${count(detailed)} have a map and charts.`,
-    ),
-  );
-  return { element, choose };
+export function priorities({ priorities, by_priority }) {
+  if (priorities.length === 0) return null;
+  const rows = figureCells(by_priority).map((cells, nth) => {
+    const [priority] = priorities[nth];
+    return [html("span", { class: "key", style: `--colour: var(--${priority})` }, priority), ...cells];
+  });
+  return card("priorities", "By priority", table(["Priority", ...by_priority.headings], rows));
 }

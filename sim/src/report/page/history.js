@@ -1,7 +1,7 @@
 // A run's timeline, unpacked: the state of the mesh at each moment, and the details of each site and link.
 
 import { expand } from "#page/data.js";
-import { bytes, count, counted, duration, percent, rate } from "#map/format.js";
+import { bytes, clock, count, counted, duration, percent, rate } from "#map/format.js";
 
 /** @import { State, Target } from "#map/map.js" */
 /** @import { Mesh, Timeline } from "#page/data.js" */
@@ -31,13 +31,17 @@ export class History {
     /** The backlog of each site at each moment. */
     this.backlogs = timeline.sites.map((site) => expand(site.backlog));
     this.states = timeline.links.map((link) => expand(link.states).map((state) => LINK_STATES[state ?? 0]));
-    /** The load of each link at each moment, in bits a second. */
-    this.loads = timeline.links.map((link) =>
-      expand(link.load).map((load, nth) => {
-        const step = moments[nth] - moments[nth - 1];
-        return step > 0 ? (8 * (load ?? 0)) / step : 0;
-      }),
+    /** The load of each link in each direction at each moment, in bits a second. */
+    this.directedLoads = timeline.links.map(({ loads }) =>
+      loads.map((series) =>
+        expand(series).map((load, nth) => {
+          const step = moments[nth] - moments[nth - 1];
+          return step > 0 ? (8 * (load ?? 0)) / step : 0;
+        }),
+      ),
     );
+    /** The same for both directions together. */
+    this.loads = this.directedLoads.map((directions) => this.total(directions));
     this.largestBacklog = Math.max(MANY, largest(this.backlogs.map(largest)));
     this.largestLoad = largest(this.loads.map(largest));
   }
@@ -107,6 +111,7 @@ export class History {
     const { name, label, position } = this.mesh.sites[site];
     const backlog = this.backlogs[site][moment];
     const links = this.states.filter((_, link) => this.mesh.links[link].ends.includes(site));
+    const { peak_backlog, peak_bytes, max_bytes, full_at_s } = this.timeline.sites[site];
     const guessed = !position && this.mesh.sites.some((other) => other.position);
     return [
       ["Site", name === label ? "" : name],
@@ -115,20 +120,32 @@ export class History {
         "Links up",
         `${count(links.filter((states) => states[moment] === "up").length)} of ${count(links.length)}`,
       ],
-      ["Peak backlog", count(this.timeline.sites[site].peak)],
+      ["Peak backlog", count(peak_backlog)],
+      ["Peak bytes", `${bytes(peak_bytes)} of ${bytes(max_bytes)}`],
+      ["Out of room", full_at_s === null ? "" : `first at ${clock(full_at_s, this.ended)}`],
       ["Position", guessed ? "not given" : ""],
     ];
   }
 
   /** @type {(link: number, moment: number) => [string, string][]} */
   #linkFacts(link, moment) {
-    const { line, timetabled } = this.mesh.links[link];
+    const { ends, line, timetabled } = this.mesh.links[link];
     const whole = this.timeline.links[link];
-    const load = this.loads[link][moment];
-    const use = line && load > 0 ? `, ${percent(load, 8 * line[1])} of its rate` : "";
+    /** @type {(side: number) => [string, string]} */
+    const direction = (side) => {
+      const load = this.directedLoads[link][side][moment];
+      // Bytes are counted whole, which over a very short step can come to a little more than the rate.
+      const use =
+        line && load > 0 ? `, ${percent(Math.min(load, 8 * line[1]), 8 * line[1])} of its rate` : "";
+      return [
+        side === 0 ? "Load" : "Load back",
+        `${rate(load)} to ${this.mesh.sites[ends[1 - side]].label}${use}`,
+      ];
+    };
     return [
       ["Now", LINK_WORDS[this.states[link][moment]]],
-      ["Load", rate(load) + use],
+      direction(0),
+      direction(1),
       ["Line", line ? `${rate(8 * line[1])}, ${duration(line[0])}` : ""],
       ["Opens", timetabled ? "by timetable" : ""],
       ["Up", `${this.availability(link)} of the run, in ${counted(whole.connections, "connection")}`],

@@ -1,8 +1,8 @@
-// The sites with the largest backlogs and the links that carried most.
+// The sites that stored most, and the links that carried most.
 
 import { button } from "#map/dom.js";
 import { card, gauge, table } from "#page/figures.js";
-import { bytes, count, rate } from "#map/format.js";
+import { bytes, clock, count, rate } from "#map/format.js";
 import { largest } from "#page/history.js";
 
 /** @import { Target } from "#map/map.js" */
@@ -15,34 +15,48 @@ const ROWS = 6;
  * @param {(target: Target, moment: number) => void} onChoose Called with a site or link and the moment of its peak.
  */
 export function hotspots(history, onChoose) {
-  const { timeline, backlogs, loads } = history;
-  /** @type {(target: Target, series: (number | null)[]) => HTMLElement} */
-  const name = (target, series) =>
-    button({ class: "row" }, () => onChoose(target, series.indexOf(largest(series))), history.name(target));
+  const { timeline, directedLoads, loads, ended } = history;
+  /** @type {(target: Target, moment: number) => HTMLElement} */
+  const name = (target, moment) =>
+    button({ class: "row" }, () => onChoose(target, moment), history.name(target));
 
-  const sites = top(timeline.sites.map((site) => site.peak)).map(({ index, value, share }) => [
-    name({ kind: "site", index }, backlogs[index].map(Number)),
-    gauge(count(value), share),
-    backlogs[index].at(-1) === null ? "off" : count(backlogs[index].at(-1) ?? 0),
-  ]);
+  // The sites that ran out of room come first, however little they hold.
+  const isFull = (/** @type {number} */ site) => timeline.sites[site].full_at_s !== null;
+  const sites = top(
+    timeline.sites.map((site) => site.peak_bytes),
+    isFull,
+  ).map(({ index, value }) => {
+    const { peak_backlog, peak_backlog_at_s, max_bytes, full_at_s } = timeline.sites[index];
+    return [
+      name({ kind: "site", index }, history.momentAt(peak_backlog_at_s)),
+      count(peak_backlog),
+      gauge(`${bytes(value)} of ${bytes(max_bytes)}`, Math.min(1, value / max_bytes)),
+      full_at_s === null ? "-" : clock(full_at_s, ended),
+    ];
+  });
   const links = top(timeline.links.map((link) => link.bytes)).map(({ index, value, share }) => [
-    name({ kind: "link", index }, loads[index]),
+    name({ kind: "link", index }, loads[index].indexOf(largest(loads[index]))),
     gauge(bytes(value), share),
-    rate(largest(loads[index])),
+    rate(largest(directedLoads[index].flat())),
     history.availability(index),
   ]);
   return [
-    sites.length > 0 && card("sites", "Largest backlogs", table(["Site", "Peak", "At the end"], sites)),
-    links.length > 0 && card("links", "Busiest links", table(["Link", "Carried", "Peak load", "Up"], links)),
+    sites.length > 0 &&
+      card("sites", "Fullest sites", table(["Site", "Peak backlog", "Peak bytes", "Out of room at"], sites)),
+    links.length > 0 &&
+      card("links", "Busiest links", table(["Link", "Carried", "Peak, one way", "Up"], links)),
   ];
 }
 
-/** @param {number[]} values */
-function top(values) {
+/**
+ * @param {number[]} values
+ * @param {(index: number) => boolean} goesFirst
+ */
+function top(values, goesFirst = () => false) {
   const most = largest(values);
   const entries = values.map((value, index) => ({ index, value, share: value / most }));
   return entries
     .filter(({ value }) => value > 0)
-    .sort((a, b) => b.value - a.value)
+    .sort((a, b) => Number(goesFirst(b.index)) - Number(goesFirst(a.index)) || b.value - a.value)
     .slice(0, ROWS);
 }

@@ -1,11 +1,12 @@
 // Puts the page together.
 
 import { button, fill, html } from "#map/dom.js";
-import { readReport } from "#page/data.js";
+import { labelOf, readReport } from "#page/data.js";
 import { delays } from "#page/delays.js";
-import { comparison, headline, priorities, violations } from "#page/figures.js";
+import { headline, priorities, violations } from "#page/figures.js";
 import { counted, duration } from "#map/format.js";
 import { replay } from "#page/replay.js";
+import { sweep } from "#page/sweep.js";
 
 /** @import { Run } from "#page/data.js" */
 
@@ -15,14 +16,17 @@ const shown = html("div", { id: "run" });
 
 /** @param {Run} run */
 function show(run) {
-  const { detail } = run;
-  const facts = [counted(run.sites, "site"), counted(run.links, "link"), `${duration(run.ended)} simulated`];
-  if (!run.label.includes(`seed ${run.seed}`)) facts.push(`seed ${run.seed}`);
+  const { detail, totals } = run;
+  const facts = [
+    counted(totals.sites, "site"),
+    counted(totals.links, "link"),
+    `${duration(totals.ended_s)} simulated`,
+  ];
   const played = detail?.timeline.moments.length
     ? replay(run, detail, report.meshes[detail.mesh])
     : undefined;
   fill(shown, [
-    html("p", { id: "about" }, html("b", {}, run.label), html("span", {}, facts.join(" · "))),
+    html("p", { id: "about" }, html("b", {}, labelOf(run)), html("span", {}, facts.join(" · "))),
     headline(run),
     played?.stage,
     priorities(run),
@@ -49,9 +53,9 @@ function themeSwitch() {
 }
 
 const names = new Set(runs.map((run) => run.name));
-const title = (names.size === 1 && runs[0].name) || counted(report.total_runs, "run");
+const title = (names.size === 1 && runs[0].name) || counted(runs.length, "run");
 document.title = `${title} · waypost simulation`;
-const table = comparison(report, show);
+const table = sweep(report, show);
 fill(document.body, [
   html(
     "header",
@@ -61,10 +65,4 @@ fill(document.body, [
   ),
   html("main", {}, violations(report), runs.length > 1 && table.element, shown),
 ]);
-if (runs.length > 0)
-  table.choose(
-    Math.max(
-      0,
-      runs.findIndex((run) => run.total_violations > 0),
-    ),
-  );
+if (runs.length > 0) table.showFirst();

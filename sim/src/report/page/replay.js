@@ -7,7 +7,7 @@ import { card, note } from "#page/figures.js";
 import { count, duration } from "#map/format.js";
 import { History, largest } from "#page/history.js";
 import { hotspots } from "#page/hotspots.js";
-import { holderAt, journeys, longestStop, traceOf } from "#page/journeys.js";
+import { holderAt, journeys, traceOf, worstTime } from "#page/journeys.js";
 import { Player } from "#page/player.js";
 import { trends } from "#page/trends.js";
 
@@ -19,7 +19,7 @@ import { trends } from "#page/trends.js";
  * @param {Mesh} mesh
  */
 export function replay(run, detail, mesh) {
-  const history = new History(mesh, detail.timeline, run.ended);
+  const history = new History(mesh, detail.timeline, run.totals.ended_s);
   /** @type {Journey | undefined} */
   let chosen;
 
@@ -45,10 +45,9 @@ export function replay(run, detail, mesh) {
 
   const list = journeys(run, detail, mesh, (journey) => {
     chosen = journey;
-    map.trace(journey && traceOf(journey, mesh));
+    map.trace(journey && traceOf(journey));
     if (!journey) return draw();
-    const [, at, wait] = longestStop(journey);
-    reveal(history.momentAt(at + wait / 2));
+    reveal(history.momentAt(worstTime(journey)));
   });
   const spots = hotspots(history, (target, moment) => {
     map.pick(target);
@@ -107,7 +106,7 @@ function footnote({ moments, ended, timeline, mesh }) {
   return note(
     "Click a site or a link to chart it alone. Drag to pan; click the map, then scroll, to zoom.",
     moments.length > 1 && `Steps are about ${duration(ended / (moments.length - 1))} apart;`,
-    moments.length > 1 && "load is the mean over a step, both ways together.",
+    moments.length > 1 && "load is the mean over a step, and the chart adds up both ways.",
     moments.length < total_moments &&
       `To bound this file's size, ${count(moments.length)} of ${count(total_moments)} samples are kept.`,
     events.length < total_events &&

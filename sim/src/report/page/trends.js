@@ -30,9 +30,11 @@ export function trends(history, onSeek) {
         (target.kind === "link" ? link === target.index : mesh.links[link].ends.includes(target.index));
       const scope = target ? history.name(target) : "whole mesh";
       const states = history.states.filter(itsLinks);
+      const site = target?.kind === "site" ? history.timeline.sites[target.index] : undefined;
       backlog.plot(
         scope,
         history.total(history.backlogs.filter((_, site) => !target || ends.includes(site))),
+        target ? site && [site.peak_backlog, site.peak_backlog_at_s] : history.timeline.peak,
       );
       load.plot(scope, history.total(history.loads.filter(itsLinks)));
       up.plot(scope, history.total(states.map((link) => link.map((state) => Number(state === "up")))));
@@ -61,14 +63,20 @@ function trend(history, onSeek, { id, title, colour, spell = count }) {
   return {
     element: html("figure", { id }, caption, chart.element),
 
-    /** @type {(of: string, series: number[]) => void} */
-    plot(of, series) {
+    /**
+     * @param {string} of
+     * @param {number[]} series
+     * @param {[value: number, at: number]} [exact] The true peak, which may lie between two moments.
+     */
+    plot(of, series, exact) {
       values = series;
       scope.textContent = of;
-      peak.textContent = `peak ${spell(largest(values))}`;
-      chart.plot(linearTime(history.ended), linear(largest(values), spell), [
-        { points: values.map((value, moment) => [history.moments[moment], value]), colour, style: "area" },
-      ]);
+      const most = exact?.[0] ?? largest(values);
+      peak.textContent = `${exact ? "peak" : "highest step"} ${spell(most)}`;
+      /** @type {[number, number][]} */
+      const points = values.map((value, moment) => [history.moments[moment], value]);
+      if (exact) points.splice(history.momentAt(exact[1]), 0, [exact[1], most]);
+      chart.plot(linearTime(history.ended), linear(most, spell), [{ points, colour, style: "area" }]);
     },
 
     /** @param {number} moment */
