@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rand_chacha::ChaCha8Rng;
 use toml::Spanned;
 use waypost_config::spelling::nearest;
+use waypost_routing::fold;
 use wildmatch::WildMatch;
 
 use super::error::Flaw;
@@ -15,6 +16,10 @@ use super::limits::PATTERNS;
 use super::scenario::TopologyTable;
 use super::topology::Topology;
 use super::values::{Ends, Links, Names, Parsed};
+
+fn is_pattern(name: &str) -> bool {
+    name.contains(['*', '?'])
+}
 
 /// Finds sites by name or pattern.
 pub(super) struct SiteIndex {
@@ -30,7 +35,8 @@ impl SiteIndex {
     pub(super) fn find(&self, Names(names): &Names) -> Result<BTreeSet<usize>, String> {
         let mut found = BTreeSet::new();
         for name in names {
-            if name.contains(['*', '?']) {
+            let name = &fold(name);
+            if is_pattern(name) {
                 found.extend(self.matching(name)?);
             } else {
                 found.insert(self.by_name.get(name).copied().ok_or_else(|| self.unknown(name))?);
@@ -62,6 +68,20 @@ impl SiteIndex {
     }
 }
 
+/// Adds a site for each name in the links of `table`, in the order in which they appear.
+fn add_ends(table: &TopologyTable, topology: &mut Topology) -> Result<(), Flaw> {
+    let mut known = BTreeSet::new();
+    for ends in &table.links {
+        let Parsed(Ends(names)) = ends.get_ref();
+        for name in names.iter().flat_map(|Names(names)| names).map(|name| fold(name)) {
+            if !is_pattern(&name) && known.insert(name.clone()) {
+                topology.add_named(&name).map_err(|cause| Flaw::of(ends, cause))?;
+            }
+        }
+    }
+    Ok(())
+}
+
 /// Joins a file's topology, a generated one, and the sites and links that `table` lists.
 pub(super) fn assemble(
     table: &TopologyTable,
@@ -75,6 +95,10 @@ pub(super) fn assemble(
     if let Some(names) = &table.sites {
         let Parsed(Names(added)) = names.get_ref();
         added.iter().try_for_each(|name| topology.add_named(name)).map_err(|cause| Flaw::of(names, cause))?;
+    }
+    // Where the sites come from elsewhere, an unknown name in a link is more likely a mistake than a new site.
+    if topology.sites.is_empty() {
+        add_ends(table, &mut topology)?;
     }
     let by_name = topology.sites.iter().map(|site| site.spec.name.to_string()).zip(0..).collect();
     let site_index = SiteIndex { by_name, patterns: Cell::new(0) };
@@ -119,5 +143,41 @@ impl<'a> LinkIndex<'a> {
             return Err(Flaw::of(links, "there is no such link; add it to the links of [topology]"));
         }
         Ok(found)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use crate::input::{InputError, Study};
+
+    /// The sites and the number of links of a scenario with these keys in its `[topology]`.
+    fn outline(keys: &str) -> Result<String, InputError> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, format!("[topology]\n{keys}")).unwrap();
+        let study = Study { files: vec![file.path().into()], ..Study::default() };
+        let mesh = study.variants()?[0].build(1)?.experiment;
+        let names: Vec<_> = mesh.sites.iter().map(|site| site.spec.name.as_str()).collect();
+        Ok(format!("{}: {}", names.join(" "), mesh.links.len()))
+    }
+
+    #[test]
+    fn links_alone_make_their_sites() {
+        let links = "links = [['depot', 'shop-*'], ['HQ', ['shop-1', 'shop-2']], ['hq', 'Βόλος']]";
+        assert_eq!(outline(links).unwrap(), "depot hq shop-1 shop-2 βόλοσ: 5");
+    }
+
+    #[test]
+    fn links_add_no_sites_to_a_list_and_need_valid_names() {
+        for (keys, words) in [
+            ("sites = ['hq', 'shop']\nlinks = [['hq', 'shoq']]", "did you mean \"shop\"?"),
+            ("links = [['hq', 'shop-*']]", "no site is called \"shop-*\""),
+            ("links = [['hq', 'a b']]", "not a valid site name"),
+            ("links = []", "no sites"),
+        ] {
+            let error = outline(keys).unwrap_err().to_string();
+            assert!(error.contains(words), "{error}");
+        }
     }
 }

@@ -122,7 +122,8 @@ impl Variant {
         let layers = self.layers();
         let table = layers.scenario()?.topology;
         let Some(named) = &table.file else {
-            if self.topology.is_none() && table.generator.is_none() && table.sites.is_none() {
+            let names_sites = table.sites.is_some() || !table.links.is_empty();
+            if self.topology.is_none() && table.generator.is_none() && !names_sites {
                 let remedy =
                     "this scenario has no sites; add a [topology], or apply it to one with --scenario";
                 return Err(InputError::new(self.file.display(), remedy));
