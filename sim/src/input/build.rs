@@ -53,12 +53,10 @@ pub(super) fn build(
     seed: u64,
 ) -> Result<Built, Flaw> {
     let (mut topology, site_index) = assemble(&scenario.topology, file, &mut Draw::Topology.rng(seed))?;
-    let mut remarks = Vec::new();
-    if let Some(PlanFigures { contacts, one_way_contacts: one_way @ 1.. }) = topology.plan {
-        remarks.push(format!(
-            "{one_way} of {contacts} contacts are one-way and were left out: \
-             a link needs both directions open at once"
-        ));
+    let mut remarks = std::mem::take(&mut topology.remarks);
+    if let Some(file) = &scenario.topology.file {
+        // These remarks give lines of the topology file, and the caller names only the scenario.
+        remarks.iter_mut().for_each(|remark| *remark = format!("{}: {remark}", file.get_ref().display()));
     }
     if scenario.topology.leaves {
         let graph = Graph::of(&topology);

@@ -42,9 +42,13 @@ impl Flaw {
 
     /// Adds the file name and line number, given the `text` that was read from `file`.
     pub(super) fn in_file(self, file: impl std::fmt::Display, text: &str) -> InputError {
-        let line = 1 + text.bytes().take(self.at).filter(|&byte| byte == b'\n').count();
-        InputError::new(format!("{file}: line {line}"), self.message)
+        InputError::new(format!("{file}: line {}", line_at(text, self.at)), self.message)
     }
+}
+
+/// The number of the line that has the byte offset `at`.
+pub(super) fn line_at(text: &str, at: usize) -> usize {
+    1 + text.bytes().take(at).filter(|&byte| byte == b'\n').count()
 }
 
 /// Checks that `read` refuses each text, with an error that has the given line number and contains the given words.

@@ -3,9 +3,13 @@
 //! The parser is lenient because the Topology Zoo's files break the format's rules, with a bare `&` or with parallel
 //! edges but no `multigraph`.
 
+use html_escape::decode_html_entities;
+
 use super::error::Flaw;
 use super::limits::{DEPTH, SITES};
-use super::topology::{Edge, Node, Topology, from_graph, too_many_sites};
+use super::nodes::{Edge, Node, from_graph, is_true};
+use super::remarks::Remarks;
+use super::topology::{Topology, too_many_sites};
 
 #[derive(Clone, Copy, Debug)]
 enum Token<'a> {
@@ -18,6 +22,9 @@ enum Token<'a> {
 struct Tokens<'a> {
     text: &'a str,
     at: usize,
+    /// Whether the file says that Gephi wrote it.
+    is_from_gephi: bool,
+    remarks: Remarks,
 }
 
 impl<'a> Tokens<'a> {
@@ -66,10 +73,43 @@ impl<'a> Tokens<'a> {
                 ));
             }
         };
+        if let Some(value) = self.gephi_value(at, key) {
+            return Ok(Some((at, key.into(), Token::Text(value))));
+        }
         match self.next()? {
             None | Some((_, Token::Close)) => Err(Flaw::new(at, format!("{key:?} has no value"))),
             Some((_, value)) => Ok(Some((at, key.to_ascii_lowercase(), value))),
         }
+    }
+
+    /// The rest of the line after the key at the offset `at`, if that is a value as Gephi writes it. Gephi gives each
+    /// entry a line, but neither quotes an id that has blanks nor escapes the quotes in a label.
+    fn gephi_value(&mut self, at: usize, key: &str) -> Option<&'a str> {
+        if !self.is_from_gephi || !self.text[..at].trim_end_matches([' ', '\t']).ends_with('\n') {
+            return None;
+        }
+        let rest = self.text[self.at..].lines().next()?;
+        let has_more_entries = || rest.contains(['"', '[', ']']) || rest.contains(" target ");
+        let value = match key {
+            "label" => rest.trim().strip_prefix('"')?.strip_suffix('"')?,
+            "id" | "source" | "target" if !has_more_entries() => rest.trim(),
+            _ => return None,
+        };
+        (!value.is_empty()).then(|| self.at += rest.len())?;
+        Some(value)
+    }
+
+    /// Makes a remark if a list that is skipped is a node or an edge.
+    fn note_skipped(&mut self, at: usize, key: &str) {
+        if key == "node" || key == "edge" {
+            let what = "nodes and edges that are not directly in the graph were left out";
+            self.remarks.note(at, what, format_args!("the {key}"));
+        }
+    }
+
+    fn skip(&mut self, opened: usize, key: &str) -> Result<(), Flaw> {
+        self.note_skipped(opened, key);
+        self.list(opened, |_, _, _| {})
     }
 
     /// Reads to the end of a list, and calls `take` with the depth, key and value of each entry that is not itself a
@@ -84,9 +124,12 @@ impl<'a> Tokens<'a> {
                         format!("lists are nested more than {DEPTH} deep, which is the limit"),
                     ));
                 }
-                Some((at, _, Token::Open)) => open.push(at),
+                Some((at, key, Token::Open)) => {
+                    self.note_skipped(at, &key);
+                    open.push(at);
+                }
                 Some((_, key, Token::Word(value) | Token::Text(value))) => {
-                    take(open.len() - 1, &key, unescape(value))
+                    take(open.len() - 1, &key, decode_html_entities(value).into_owned())
                 }
                 Some((_, _, Token::Close)) | None => drop(open.pop()),
             }
@@ -95,48 +138,26 @@ impl<'a> Tokens<'a> {
     }
 }
 
-/// Replaces the entities that GML borrows from HTML. An `&` that starts no entity is kept.
-fn unescape(text: &str) -> String {
-    let character = |entity: &str| match entity {
-        "quot" => Some('"'),
-        "amp" => Some('&'),
-        "lt" => Some('<'),
-        "gt" => Some('>'),
-        "apos" => Some('\''),
-        _ => {
-            let number = entity.strip_prefix('#')?;
-            let hexadecimal = number.strip_prefix('x').map(|digits| u32::from_str_radix(digits, 16));
-            char::from_u32(hexadecimal.unwrap_or_else(|| number.parse()).ok()?)
-        }
-    };
-    let mut pieces = text.split('&');
-    let mut plain = pieces.next().unwrap_or_default().to_owned();
-    for piece in pieces {
-        let entity = piece.split_once(';').and_then(|(entity, rest)| Some((character(entity)?, rest)));
-        let (character, rest) = entity.unwrap_or(('&', piece));
-        plain.push(character);
-        plain.push_str(rest);
-    }
-    plain
-}
-
 pub(super) fn read(text: &str) -> Result<Topology, Flaw> {
-    let (mut tokens, mut topology) = (Tokens { text, at: 0 }, None);
+    let mut tokens = Tokens { text, at: 0, is_from_gephi: false, remarks: Remarks::default() };
+    let mut topology = None;
     while let Some((at, key, value)) = tokens.entry(None)? {
         match (key.as_str(), value) {
             ("graph", Token::Open) if topology.is_some() => {
                 return Err(Flaw::new(at, "a second graph starts here; put each graph in its own file"));
             }
             ("graph", Token::Open) => topology = Some(graph(&mut tokens, at)?),
-            (_, Token::Open) => tokens.list(at, |_, _, _| {})?,
+            ("creator", Token::Text("Gephi")) => tokens.is_from_gephi = true,
+            (_, Token::Open) => tokens.skip(at, &key)?,
             _ => {}
         }
     }
-    topology.ok_or_else(|| Flaw::new(0, "this file has no graph [ ... ]"))
+    let topology = topology.ok_or_else(|| Flaw::new(0, "this file has no graph [ ... ]"))?;
+    Ok(Topology { remarks: tokens.remarks.into_sentences(text), ..topology })
 }
 
 fn graph(tokens: &mut Tokens<'_>, opened: usize) -> Result<Topology, Flaw> {
-    let (mut nodes, mut edges) = (Vec::new(), Vec::new());
+    let (mut nodes, mut edges, mut is_directed) = (Vec::new(), Vec::new(), false);
     while let Some((at, key, value)) = tokens.entry(Some(opened))? {
         match (key.as_str(), value) {
             ("node", Token::Open) if nodes.len() == SITES => return Err(Flaw::new(at, too_many_sites())),
@@ -144,6 +165,7 @@ fn graph(tokens: &mut Tokens<'_>, opened: usize) -> Result<Topology, Flaw> {
                 let node = nodes.push_mut(Node::at(at));
                 tokens.list(at, |depth, key, value| match (depth, key) {
                     (0, "id") => node.id = Some(value),
+                    (0, "isgroup") => node.is_group = is_true(&value),
                     (0, _) => node.set(key, &value),
                     // yEd writes the label as `LabelGraphics [ text "..." ]`.
                     (1, "text") => node.set("name", &value),
@@ -151,18 +173,27 @@ fn graph(tokens: &mut Tokens<'_>, opened: usize) -> Result<Topology, Flaw> {
                 })?;
             }
             ("edge", Token::Open) => {
-                let edge = edges.push_mut(Edge { at, ..Edge::default() });
+                let (edge, own_direction) = edges.push_mut((Edge::at(at), None));
                 tokens.list(at, |depth, key, value| match (depth, key) {
                     (0, "source") => edge.ends[0] = Some(value),
                     (0, "target") => edge.ends[1] = Some(value),
+                    (0, "directed") => *own_direction = Some(is_true(&value)),
+                    (0, _) => edge.set(key, &value),
                     _ => {}
                 })?;
             }
-            (_, Token::Open) => tokens.list(at, |_, _, _| {})?,
+            ("directed", Token::Word(value) | Token::Text(value)) => is_directed = is_true(value),
+            ("creator", Token::Text("Gephi")) => tokens.is_from_gephi = true,
+            (_, Token::Open) => tokens.skip(at, &key)?,
             _ => {}
         }
     }
-    from_graph(&nodes, &edges)
+    // The graph's `directed` may come after its edges.
+    let settle = |(mut edge, own_direction): (Edge, Option<bool>)| {
+        edge.is_directed = own_direction.unwrap_or(is_directed);
+        edge
+    };
+    from_graph(&nodes, &Vec::from_iter(edges.into_iter().map(settle)), &mut tokens.remarks)
 }
 
 #[cfg(test)]
@@ -184,6 +215,35 @@ mod tests {
         .unwrap();
         assert_eq!(topology.outline(), "r-d-1-2=R&D [\"1\"] #2, bergen=Bergen, 0-1");
         assert_eq!(topology.sites[0].position, Some([-15.0, 2.0]));
+    }
+
+    #[test]
+    fn reads_named_entities_groups_and_nodes_without_ids() {
+        let topology = read(
+            r#"graph [
+              node [ id 0 label "Alps" isGroup 1 ]
+              node [ id 1 label "Z&uuml;rich" gid 0 ] node [ id 2 label "&#x6771;&#20140;" ] node [ label "A&B" ]
+              edge [ source 1 target 2 ] directed 1 ]
+              edge [ source 2 target 1 ]"#,
+        )
+        .unwrap();
+        assert_eq!(topology.outline(), "zürich=Zürich, 東京=東京, a-b=A&B, 0-1");
+        let expected = [
+            "groups were left out, and their members kept (1: \"Alps\" on line 2)",
+            "directed edges became two-way links (1: zürich to 東京 on line 4)",
+            "nodes and edges that are not directly in the graph were left out (1: the edge on line 5)",
+        ];
+        assert_eq!(topology.remarks, expected);
+    }
+
+    #[test]
+    fn reads_bare_ids_and_quotes_from_gephi() {
+        let text = "graph\n[\n Creator \"Gephi\"\n directed 1\n node\n [\n  id Mo i Rana\n  label \"The \"Mo\" hub\"\n ]\n \
+                    node\n [\n  id San Jose\n  label \"\"\n ]\n \
+                    edge\n [\n  source Mo i Rana\n  target San Jose\n  value 1.0\n  directed 0\n ]\n]";
+        let topology = read(text).unwrap();
+        assert_eq!(topology.outline(), "the-mo-hub=The \"Mo\" hub, san-jose=San Jose, 0-1");
+        assert_eq!(topology.remarks, [""; 0]);
     }
 
     #[test]

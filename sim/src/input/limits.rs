@@ -59,3 +59,6 @@ pub const TRAFFIC_BYTES: u64 = 4 << 30;
 
 /// The maximum number of files times combinations of settings in a sweep. All are validated before the first runs.
 pub const VARIANTS: usize = 1000;
+
+/// The maximum size of a contact plan in JSON, in bytes. A contact takes about four times as much room there as in ION.
+pub const JSON_BYTES: u64 = 64 << 20;

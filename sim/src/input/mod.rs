@@ -5,6 +5,7 @@
 //! [`InputError`] that names the file and line, or the flag.
 
 mod build;
+mod encoding;
 mod error;
 mod events;
 mod file;
@@ -12,11 +13,15 @@ mod generate;
 mod gml;
 mod graph;
 mod graphml;
+mod hdtn;
+mod ion;
 mod layers;
 pub mod limits;
 mod links;
 mod mesh;
+mod nodes;
 mod plan;
+mod remarks;
 mod scenario;
 mod sites;
 mod sweep;
