@@ -55,6 +55,7 @@ static TARGETS: [Target; 22] = [
     Target::new("gml", text::study, text::gml),
     Target::new("graphml", text::study, text::graphml),
     Target::new("plan", text::study, text::plans),
+    Target::new("hdtn", text::study, text::hdtn),
     Target::new("scenario", text::study, text::scenarios),
     Target::new("config", text::config, text::configs),
     Target::new("fleet", text::fleet_file, text::fleet_files),

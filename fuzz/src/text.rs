@@ -74,6 +74,12 @@ pub(crate) fn plans() -> Vec<Vec<u8>> {
     ])
 }
 
+pub(crate) fn hdtn() -> Vec<Vec<u8>> {
+    seeds(&[r#"{"contacts": [
+{"contact": 0, "source": 1, "dest": 2, "startTime": 0, "endTime": 90, "rateBitsPerSec": "8000", "owlt": 1},
+{"source": 2, "dest": 1, "startTime": 6, "endTime": 1700000000, "rate": 0}]}"#])
+}
+
 pub(crate) fn scenarios() -> Vec<Vec<u8>> {
     let bare =
         EXAMPLE.lines().filter_map(|line| Some(line.split('#').next()?.trim()).filter(|it| !it.is_empty()));
