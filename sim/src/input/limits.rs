@@ -62,3 +62,6 @@ pub const BODY_BYTES: std::ops::RangeInclusive<u64> = 16..=TRAFFIC_BYTES;
 
 /// The maximum number of files times combinations of settings in a sweep. All are validated before the first runs.
 pub const VARIANTS: usize = 1000;
+
+/// The maximum size of a contact plan in JSON, in bytes. A contact takes about four times as much room there as in ION.
+pub const JSON_BYTES: u64 = 64 << 20;

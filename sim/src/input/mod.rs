@@ -5,6 +5,7 @@
 //! [`InputError`] that names the file and line, or the flag.
 
 mod build;
+mod encoding;
 mod error;
 mod events;
 mod file;
@@ -12,11 +13,15 @@ mod generate;
 mod gml;
 mod graph;
 mod graphml;
+mod hdtn;
+mod ion;
 mod layers;
 pub mod limits;
 mod links;
 mod mesh;
+mod nodes;
 mod plan;
+mod remarks;
 mod scenario;
 mod sites;
 mod sweep;
@@ -122,7 +127,8 @@ impl Variant {
         let layers = self.layers();
         let table = layers.scenario()?.topology;
         let Some(named) = &table.file else {
-            if self.topology.is_none() && table.generator.is_none() && table.sites.is_none() {
+            let names_sites = table.sites.is_some() || !table.links.is_empty();
+            if self.topology.is_none() && table.generator.is_none() && !names_sites {
                 let remedy =
                     "this scenario has no sites; add a [topology], or apply it to one with --scenario";
                 return Err(InputError::new(self.file.display(), remedy));
