@@ -69,8 +69,8 @@ function measure(text) {
 }
 
 /**
- * The candidate positions for a label: below, above, right, left, and the four corners. Those below and above are moved
- * sideways if they would leave the map.
+ * The candidate positions for a label: below, above, right and left. The first two are moved sideways if
+ * they would leave the map.
  * @param {Point} point
  * @param {number} gap
  * @param {number} width
@@ -78,14 +78,11 @@ function measure(text) {
  */
 function around({ x, y }, gap, width, mapWidth) {
   const centred = Math.max(0, Math.min(mapWidth - width, x - width / 2));
-  const [tops, lefts] = [
-    [y + gap, y - gap - HEIGHT],
-    [x + gap, x - gap - width],
-  ];
   return [
-    ...tops.map((top) => [centred, top]),
-    ...lefts.map((left) => [left, y - HEIGHT / 2]),
-    ...tops.flatMap((top) => lefts.map((left) => [left, top])),
+    [centred, y + gap],
+    [centred, y - gap - HEIGHT],
+    [x + gap, y - HEIGHT / 2],
+    [x - gap - width, y - HEIGHT / 2],
   ].map(([left, top]) => ({ left, top, width, height: HEIGHT }));
 }
 

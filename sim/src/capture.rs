@@ -180,13 +180,17 @@ impl Captured {
         }
         self.rate(&views);
 
-        // Only the end that dials knows the windows, so the other end takes their closing for an outage.
-        let watched = |view: &&LinkSurvey| (!view.windows.is_empty(), view.history.up + view.history.down);
-        let best = views.iter().map(|(_, view)| *view).max_by_key(watched);
-        if let Some(view) = best.filter(|view| !view.windows.is_empty()) {
+        if let Some((_, view)) = views.iter().find(|(_, view)| !view.windows.is_empty()) {
             self.line(format!("windows = {}", list(&view.windows)));
         }
-        match best.map(|view| view.history).filter(|history| !history.up.is_zero()) {
+        // An end takes a pause or a closed window at the other end for an outage. So of two that have watched for about as long,
+        // the one that has seen less downtime is right.
+        let histories = || views.iter().map(|(_, view)| view.history).filter(|history| !history.up.is_zero());
+        let longest = histories().map(|history| history.up).max().unwrap_or_default();
+        match histories()
+            .filter(|history| history.up >= longest - longest / 10)
+            .min_by_key(|history| history.down)
+        {
             Some(history) => self.outages(history),
             None if link.state == LinkState::Down => {
                 self.line("\n[[event]]\nat = 0");

@@ -181,7 +181,7 @@ pub(super) async fn ask_others(
     timeout: Duration,
 ) -> anyhow::Result<Vec<(SiteName, Bytes)>> {
     let others =
-        client.members().await?.into_iter().filter(|it| can_run_commands(it) && it.site != *client.site());
+        client.members().await?.into_iter().filter(|it| can_run_commands(it) && it.site != client.site());
     let command = Command { args: words.iter().map(ToString::to_string).collect(), ttl: TTL };
     let mut outcomes =
         send_to(client, appointment, &command, others.map(|member| member.site).collect()).await;

@@ -103,3 +103,8 @@ fn misaddressed_and_rejected_message_is_recovered() {
 fn sites_are_run_from_head_office() {
     run_guide("one-seat");
 }
+
+#[test]
+fn outage_of_a_captured_mesh_is_predicted() {
+    run_guide("what-if");
+}

@@ -49,6 +49,11 @@ impl Reassembler {
         }
     }
 
+    /// Whether any frame on a connection has begun to arrive in pieces, and is not whole yet.
+    pub fn is_joining(&self, link: LinkId) -> bool {
+        self.open.get(&link).is_some_and(|open| !open.is_empty())
+    }
+
     /// Opens a split frame. Returns how many bytes of its body have been kept from an earlier connection.
     pub(crate) fn begin(
         &mut self,

@@ -5,7 +5,7 @@
 //! cover. A parcel is never sent again merely because time has passed. When a lane makes no progress for 2 s, the
 //! outbox sends a small probe, which travels behind the lane's parcels. The destination answers the probe with a
 //! receipt that lists what has arrived, and the outbox sends again only the parcels that are missing. [`probing`] has
-//! the details.
+//! the details, and [`spares`] the one exception.
 //!
 //! In every lane, `floor <= confirmed <= end`. Parcels are deleted only from the floor up, so the kept ones have no
 //! holes between them unless a salvage has left one.
@@ -26,6 +26,7 @@ mod revoked;
 mod salvage;
 mod settled;
 mod shedding;
+mod spares;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -182,7 +183,7 @@ impl Outbox {
         self.lanes.get_mut(&id).expect("a lane outlives its parcels").mark_overdue(store, first)
     }
 
-    /// Records which neighbour has taken a parcel, so that a trace can name it while it is off. The lane is written only
+    /// Records which neighbour has taken a parcel, for spare copies, and so that a trace can name it while it is off. The lane is written only
     /// when its parcels start to go to another neighbour.
     pub(crate) fn note_taken(&mut self, store: &mut Store, id: LaneId, number: u64, site: SiteName) {
         if let Some(lane) = self.lanes.get_mut(&id).filter(|lane| (lane.floor..lane.end).contains(&number))

@@ -1,7 +1,7 @@
 //! Probes and receipts at the origin: when and how a message is sent again.
 //!
 //! Once a next hop has taken a parcel, the origin sends it again only when a probe that left after it has arrived without
-//! it. (Retries over a single hop are in `forward/dispatch.rs`.) Resending on a timer would flood a route that is merely
+//! it. (Retries over a single hop are in `forward/dispatch.rs`, and spare copies in `spares.rs`.) Resending on a timer would flood a route that is merely
 //! slow, or a relay that is storing the parcel until its next link comes up. The steps are:
 //!
 //! 1. Every lane with unconfirmed messages has a probe timer. It fires after 2 s without progress, and then at pauses
@@ -30,6 +30,7 @@ use waypost_routing::{PathChanges, Time};
 use super::lane::Lane;
 use super::{Egress, Outbox, settled};
 use crate::forward::Forwarder;
+use crate::links::Links;
 use crate::mesh::Mesh;
 use crate::model::{Echo, Effect, Kind, LaneId, Parcel, Probe, Receipt, Result, Slot, Stuck};
 use crate::state::audit::Step;
@@ -50,8 +51,13 @@ pub(super) fn live_route(now: Time, mesh: &mut Mesh, lane: &Lane) -> Option<u64>
 
 impl Outbox {
     /// Schedules a probe for each lane that has a new live route, since a relay that stored its parcels may be gone.
-    /// Routes that are down change with every link on the map, so those lanes wait for their timers.
-    pub(crate) fn reroute(&mut self, tx: &mut Txn, mesh: &mut Mesh, changes: &PathChanges) {
+    /// Routes that are down change with every link on the map, so those lanes wait for their timers, but may send spares.
+    pub(crate) fn reroute(
+        &mut self,
+        out: &mut Egress<'_>,
+        links: &Links,
+        changes: &PathChanges,
+    ) -> Result<()> {
         let affected: Vec<_> = match changes {
             PathChanges::All => self.lanes.keys().copied().collect(),
             PathChanges::To(leaves) => {
@@ -60,13 +66,17 @@ impl Outbox {
         };
         for id in affected {
             let Some(lane) = self.lanes.get_mut(&id).filter(|lane| !lane.is_settled()) else { continue };
-            let route = live_route(tx.now, mesh, lane);
+            let (now, route) = (out.tx.now, live_route(out.tx.now, out.mesh, lane));
+            if route.is_none() {
+                lane.send_spares(out, links)?;
+            }
             if route != std::mem::replace(&mut lane.live_route, route) && route.is_some() {
                 lane.unanswered = 0;
-                self.estimators.entry(lane.key.site.clone()).or_default().live_since = tx.now;
-                self.probes.bring_forward(lane.id, tx.now + AFTER_REROUTE);
+                self.estimators.entry(lane.key.site.clone()).or_default().live_since = now;
+                self.probes.bring_forward(lane.id, now + AFTER_REROUTE);
             }
         }
+        Ok(())
     }
 
     /// When the next probe is due.

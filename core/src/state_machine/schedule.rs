@@ -111,7 +111,7 @@ impl Core {
         mesh.tick(tx);
         let changes = mesh.router.take_changed();
         broker.forwarder.reroute(tx, mesh, links, &changes);
-        broker.outbox.reroute(tx, mesh, &changes);
+        broker.outbox.reroute(&mut Egress { tx, mesh, forwarder: &mut broker.forwarder }, links, &changes)?;
         match changes {
             PathChanges::All => tx.quota.follow_map(|site| mesh.router.knows(site)),
             PathChanges::To(leaves) => {

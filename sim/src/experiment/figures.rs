@@ -173,7 +173,8 @@ impl Results {
         }
     }
 
-    /// The first time from `since` on at which no message is held up. All that were waiting at `since` count as held up.
+    /// The first time from `since` on at which no message is held up. All that were waiting at `since` count as held up. There
+    /// is no such time if messages still wait at the end while a site is off.
     fn caught_up(&self, since: Duration) -> Option<Duration> {
         let held_up = |message: &MessageResult| {
             let is_waiting = matches!(message.fate, Fate::Undelivered | Fate::NotAccepted);
@@ -183,6 +184,11 @@ impl Results {
         };
         let mut periods = Vec::from_iter(self.messages.iter().filter_map(held_up));
         periods.sort_unstable();
+        if periods.iter().any(|&(_, to)| to == Duration::MAX)
+            && self.off.iter().any(|off| off.at(self.ended).0)
+        {
+            return None;
+        }
         let extend = |end: Duration, (from, to)| if from <= end { end.max(to) } else { end };
         Some(periods.into_iter().fold(since, extend)).filter(|end| *end <= self.ended)
     }

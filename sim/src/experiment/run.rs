@@ -172,6 +172,13 @@ impl Run<'_> {
         }
     }
 
+    /// Whether an action is the end of a link's last contact, which may be years away and lets nothing more arrive.
+    fn closes_for_good(&self, action: Action) -> bool {
+        let Action::Change(Change::Schedule(link)) = action else { return false };
+        let Schedule::Contacts(contacts) = &self.experiment.links[link].schedule else { return false };
+        contacts.last().is_some_and(|last| last.from <= self.testbed.now())
+    }
+
     fn is_over(&self) -> bool {
         // A run with no traffic measures an idle mesh, so it must not end early.
         if self.sources > 0 || self.experiment.traffic.is_empty() {
@@ -187,9 +194,13 @@ impl Run<'_> {
         let longest = cycles.max();
         let patience = longest.unwrap_or_default().max(PATIENCE);
         let has_stalled = self.testbed.now() - self.last_progress > patience;
-        let only_recurring_left = || self.actions.iter().all(|action| self.recurs(action.0.1));
+        let is_nothing_ahead = || {
+            self.actions
+                .iter()
+                .all(|&Reverse((_, action))| self.recurs(action) || self.closes_for_good(action))
+        };
         // Links that keep changing may never be idle, so idleness is required only when none does.
-        has_stalled && only_recurring_left() && (longest.is_some() || self.testbed.world.is_idle())
+        has_stalled && is_nothing_ahead() && (longest.is_some() || self.testbed.world.is_idle())
     }
 
     fn bytes(&self, link: usize) -> [u64; 2] {
@@ -205,6 +216,7 @@ impl Run<'_> {
     }
 
     fn results(mut self, seed: u64) -> Results {
+        (0..self.experiment.sites.len()).for_each(|site| self.testbed.audit(site));
         let observed = self.testbed.world.take_observations();
         let (ended, world) = (self.testbed.now(), &self.testbed.world);
         let ledger = world.ledger();

@@ -207,10 +207,18 @@ impl<'a> Testbed<'a> {
         }
     }
 
+    /// Shows the ledger a running site's status. A site that is short of space counts there the dead letters that it has dropped.
+    pub(super) fn audit(&mut self, site: usize) {
+        if let Some(status) = self.world.core(self.nodes[site]).map(|core| core.status()) {
+            self.world.ledger_mut().audited(&self.experiment.sites[site].spec.name, status);
+        }
+    }
+
     pub(super) fn apply_event(&mut self, event: &Event) {
         let now = self.now();
         match *event {
             Event::Crash(site) => {
+                self.audit(site);
                 self.off[site].set(now, true);
                 self.world.crash(self.nodes[site]);
             }

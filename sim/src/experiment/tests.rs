@@ -65,6 +65,10 @@ fn each_wait_has_its_cause() {
         "{queued:?}"
     );
 
+    let large = "links = { rate = '8Mbit/s', contacts = [[0, '10s'], ['1h', '2h']] }
+        traffic = { from = 'shop', to = 'hq', size = '20MB' }";
+    assert_eq!(long_waits(PAIR, large)[1], (3590, "The link to hq was closed until 01:00:00.".into()));
+
     let full = "site = { name = 'relay', max_bytes = '1MiB' }\nevent = { at = 0, crash = 'hq', for = '1h' }
         traffic = { from = 'shop', to = 'hq', start = '1m', count = 2000, size = '100kB' }";
     let waits = long_waits(CHAIN, full);
@@ -101,7 +105,10 @@ fn short_burst_has_its_exact_peak() {
     let burst = "until = '1d'\ntraffic = [{ from = 'shop', to = 'hq', start = '5h', count = 500, size = 1000 }, { start = '20h' }]";
     let (experiment, results) = simulate(PAIR, burst, 1);
     let (totals, shop) = (results.totals(&experiment), &results.by_site(&experiment)[0]);
-    assert_eq!((totals.peak_backlog, shop.peak_backlog, shop.peak_backlog_at_s), (500, 500, 18_000.0));
+    assert_eq!(
+        (totals.peak_backlog, shop.peak_backlog, shop.peak_backlog_at_s.round()),
+        (500, 500, 18_000.0)
+    );
     assert!((500_000..600_000).contains(&totals.peak_bytes) && totals.full_sites == 0, "{totals:?}");
 }
 
@@ -153,6 +160,31 @@ fn bodies_and_replies_may_be_larger_than_a_message() {
     };
     assert!((60.0..70.0).contains(&delay) && (80.0..95.0).contains(&round_trip), "{delay} {round_trip}");
     assert!(results.totals(&experiment).peak_bytes > 60_000_000);
+}
+
+#[test]
+fn run_does_not_wait_for_its_last_contact_to_close() {
+    let mesh = "topology = { sites = ['shop', 'hq', 'apart'], links = [['shop', 'hq']] }\nlinks.contacts = [[0, '50y']]";
+    let (_, results) = simulate(mesh, "\n[[traffic]]", 1);
+    assert!(
+        results.summary(None).delivered == 2 && results.ended < Duration::from_hours(24),
+        "{:?}",
+        results.ended
+    );
+}
+
+#[test]
+fn spare_copy_takes_another_way_but_a_backlog_is_not_copied() {
+    // The shop meets east, and later west, each just once. Only west ever meets hq.
+    let diamond = "until = '1d'\ntopology.links = [[['shop', 'hq'], ['east', 'west']]]
+        event = [{ at = 0, cut = ['*', '*'] }, { at = '2h', mend = ['shop', 'east'] }, { at = '3h', cut = ['shop', 'east'] },
+            { at = '4h', mend = ['shop', 'west'] }, { at = '5h', cut = ['shop', 'west'] }, { at = '6h', mend = ['west', 'hq'] }]";
+    let delivered = |size| {
+        let (_, results) =
+            simulate(diamond, &format!("\ntraffic = {{ from = 'shop', to = 'hq', size = {size} }}"), 1);
+        results.messages[0].delay().map(|delay| delay.as_secs() / 3600)
+    };
+    assert_eq!([200, 20_000].map(delivered), [Some(6), None]);
 }
 
 #[test]

@@ -158,7 +158,7 @@ impl<'a> Explainer<'a> {
 
     /// What a message is waiting for at a stop, at the reader's time.
     fn cause(&self, message: &MessageResult, stop: &Stop, reader: &mut Reader) -> Cause {
-        let (Results { off, observed, links, .. }, site) = (self.results, stop.site);
+        let (Results { off, observed, .. }, site) = (self.results, stop.site);
         let seen = &observed.sites[site];
         if reader.read(off.get(site)) {
             return Cause::Off(site);
@@ -170,7 +170,12 @@ impl<'a> Explainer<'a> {
             let is_full = is_slow && seen.full_at.is_some_and(|at| reader.has_reached(at));
             return if is_full { Cause::NoRoom(site) } else { Cause::Storing };
         }
-        if site == message.to {
+        if site == message.to && message.size > BODY {
+            // The start of a large message goes ahead, and its parts follow over the same links.
+            let blocked =
+                message.visits().windows(2).find_map(|hop| self.blocked([hop[0].1, hop[1].1], reader));
+            return blocked.unwrap_or(Cause::Entering);
+        } else if site == message.to {
             return if message.ended - stop.reached > commits { Cause::Entering } else { Cause::Storing };
         }
         let first_copy = message.hops.iter().find(|hop| hop.from.index() == site && hop.at > stop.reached);
@@ -182,19 +187,24 @@ impl<'a> Explainer<'a> {
         if is_connected && reader.read(seen.refusals.get(&(message.from, message.to, message.priority))) {
             return Cause::NoRoom(next);
         }
-        let link = self.links.get(&[site, next]).map(|link| &links[*link].obstacles);
-        let blocked = reader.read(off.get(next)).then_some(Cause::Off(next)).or_else(|| {
-            reader.read(link).map(|obstacle| match obstacle {
-                Obstacle::Closed => Cause::Closed(next),
-                Obstacle::Down => Cause::Down(next),
-            })
-        });
-        match (blocked, is_connected) {
+        match (self.blocked([site, next], reader), is_connected) {
             (Some(_), true) => Cause::Unnoticed(next),
             (Some(cause), false) => cause,
             (None, false) => Cause::Connecting(next),
             (None, true) => Cause::Queued(next),
         }
+    }
+
+    /// Why nothing can cross from one site to the next at the reader's time, if nothing can.
+    fn blocked(&self, ends @ [_, next]: [usize; 2], reader: &mut Reader) -> Option<Cause> {
+        if reader.read(self.results.off.get(next)) {
+            return Some(Cause::Off(next));
+        }
+        let obstacle = reader.read(self.links.get(&ends).map(|link| &self.results.links[*link].obstacles))?;
+        Some(match obstacle {
+            Obstacle::Closed => Cause::Closed(next),
+            Obstacle::Down => Cause::Down(next),
+        })
     }
 
     /// How long a message takes over an idle link, at a time when the link is open.
@@ -255,7 +265,7 @@ impl<'a> Explainer<'a> {
             Cause::SentAgain(site) => {
                 format!("A copy had gone on to {}, and it had to be sent again.", name(site))
             }
-            Cause::Entering if message.size > BODY => "The rest of its body was still on the way.".into(),
+            Cause::Entering if message.size > BODY => "The parts of its body were crossing the links.".into(),
             Cause::Entering => "It waited for earlier messages to enter its queue.".into(),
         }
     }

@@ -134,6 +134,8 @@ pub(super) struct Connection {
     sending_until: [Duration; 2],
     last_arrival: [Duration; 2],
     meters: [Meter; 2],
+    /// Since when each side has been receiving frames in pieces, without a break.
+    joining_since: [Option<Duration>; 2],
 }
 
 /// One end of a connection.
@@ -373,6 +375,7 @@ impl World {
             sending_until: [self.now; 2],
             last_arrival: [answered_at, self.now],
             meters: Default::default(),
+            joining_since: [None; 2],
         });
         self.schedule(answered_at, Event::Connected(dialler));
         self.connected(dialler.other());
@@ -456,6 +459,13 @@ impl World {
                         self.ledger.broken(format!("{sender} sent a body that is not encrypted"));
                     }
                 }
+            }
+            // An experiment may have any sizes and rates, so the ledger needs to know how long a frame in pieces took.
+            if self.observer.is_some() {
+                let since = &mut self.connections[end.connection].joining_since[end.side];
+                self.ledger.frame_takes(self.now - since.unwrap_or(self.now));
+                *since =
+                    since.or(Some(self.now)).filter(|_| self.sites[node.0].reassembler.is_joining(end.id()));
             }
             self.input(node, Input::Frame(end.id(), frame));
         }

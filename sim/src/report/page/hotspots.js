@@ -30,7 +30,7 @@ export function hotspots(history, onChoose) {
     return [
       name({ kind: "site", index }, history.momentAt(peak_backlog_at_s)),
       count(peak_backlog),
-      gauge(`${bytes(value)} of ${bytes(max_bytes)}`, Math.min(1, value / max_bytes)),
+      `${bytes(value)} of ${bytes(max_bytes)}`,
       full_at_s === null ? "-" : clock(full_at_s, ended),
     ];
   });
@@ -42,7 +42,11 @@ export function hotspots(history, onChoose) {
   ]);
   return [
     sites.length > 0 &&
-      card("sites", "Fullest sites", table(["Site", "Peak backlog", "Peak bytes", "Out of room at"], sites)),
+      card(
+        "sites",
+        "Fullest sites, at their peaks",
+        table(["Site", "Backlog", "Stored", "Out of room"], sites),
+      ),
     links.length > 0 &&
       card("links", "Busiest links", table(["Link", "Carried", "Peak, one way", "Up"], links)),
   ];

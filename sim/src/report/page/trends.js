@@ -72,7 +72,7 @@ function trend(history, onSeek, { id, title, colour, spell = count }) {
       values = series;
       scope.textContent = of;
       const most = exact?.[0] ?? largest(values);
-      peak.textContent = `${exact ? "peak" : "highest step"} ${spell(most)}`;
+      peak.textContent = `${exact ? "peak" : "up to"} ${spell(most)}`;
       /** @type {[number, number][]} */
       const points = values.map((value, moment) => [history.moments[moment], value]);
       if (exact) points.splice(history.momentAt(exact[1]), 0, [exact[1], most]);
