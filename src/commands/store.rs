@@ -35,7 +35,7 @@ Examples:
   waypost store to-postgres postgresql://waypost@db.example.com/waypost
   waypost store to-postgres      if waypost.toml has [store] already")]
     ToPostgres {
-        /// The database; to keep a password off the command line, write [store] in waypost.toml instead
+        /// The database; to keep a password off the command line, write `[store]` in waypost.toml instead
         url: Option<String>,
     },
     /// Move the store from its database into this machine's folder; the site's other machines then refuse to start
