@@ -6,6 +6,7 @@
 
 use std::convert::Infallible;
 use std::io;
+use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -43,6 +44,10 @@ const EXPORTED_BY: &str = "waypost-exported";
 
 /// The largest packet in either direction, in bytes.
 const PACKET_BYTES: u32 = 64 << 20;
+
+/// The most imports that the broker may have unfinished. A Mosquitto that restarts keeps the progress of only so many by
+/// default, and publishes the rest again even if it has already released them, which would import them twice.
+const UNFINISHED_IMPORTS: NonZeroU16 = NonZeroU16::new(20).unwrap();
 
 /// How long connecting may take, and the interval of keep-alives unless the broker asks for another.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
@@ -226,7 +231,7 @@ impl Bridge {
         link.answer([Connect {
             keep_alive: KEEPALIVE_SECONDS,
             session_expiry_interval_secs: u32::MAX,
-            receive_max: Some(RECEIVE_MAXIMUM),
+            receive_max: Some(UNFINISHED_IMPORTS),
             topic_alias_max: ALIASES,
             client_id: self.client_id.as_str().into(),
             username: self.table.username.as_deref().map(Into::into),
@@ -290,7 +295,7 @@ impl Connection<'_> {
             retain_as_published: true,
             retain_handling: RetainHandling::AtSubscribeNew,
         };
-        let (packet_id, user_properties) = (std::num::NonZeroU16::MAX, Vec::new);
+        let (packet_id, user_properties) = (NonZeroU16::MAX, Vec::new);
         // No publication is sent before the answer, so the packet id is free.
         if !imports.is_empty() {
             let topic_filters = imports.iter().map(|filter| (filter.as_str().into(), options)).collect();
