@@ -113,6 +113,9 @@ impl Outbox {
 
     /// Sends a probe for a lane whose timer has fired, and sets the timer again.
     fn probe(&mut self, out: &mut Egress<'_>, id: LaneId) -> Result<()> {
+        if self.abandon_if_unwanted(out, id)? {
+            return Ok(());
+        }
         let lane_state = self.lane_state(id);
         let lane = self.lanes.get_mut(&id).expect("a forgotten lane has no probe timer");
         if !lane.is_settled() {

@@ -130,7 +130,7 @@ impl Outbox {
         let body = StoredMessage::write_all(&emptied);
         lane.stop_feeding(out.tx, out.forwarder, &kept)?;
         lane.remove(out.tx, &kept)?;
-        let (cost, body) = (quota::cost(body.len()), out.tx.store.add_body(body));
+        let (cost, body) = (quota::cost(body.len() as u64), out.tx.store.add_body(body));
         let options = SendOptions { topic_version: None, ..kept.options };
         let kept = KeptParcel {
             body,
@@ -246,6 +246,31 @@ impl Outbox {
         let unsettled = self.by_site.get(site).map(|id| &self.lanes[id]).filter(|lane| !lane.is_settled());
         let earliest = unsettled.min_by_key(|lane| lane.rank).map(|lane| lane.id);
         earliest.map(|id| self.take_lowest(&mut Egress { tx, mesh, forwarder }, id)).transpose()
+    }
+
+    /// Starts to delete a lane that has only placeholders, if its destination is not on the map. That is what remains of the
+    /// messages for a mistyped site once they are cancelled or have expired, and no receipt would ever end it. Returns whether
+    /// the lane is such a one.
+    pub(super) fn abandon_if_unwanted(&mut self, out: &mut Egress<'_>, id: LaneId) -> Result<bool> {
+        let is_unwanted = |lane: &Lane, out: &Egress<'_>| {
+            let has_only_placeholders = !lane.is_settled() && lane.messages_in(&(lane.floor..lane.end)) == 0;
+            let is_for_unknown_site = !lane.key.is_unbound() && !out.mesh.router.knows(&lane.key.site);
+            has_only_placeholders && is_for_unknown_site
+        };
+        // A placeholder may be the last of an order key, and so keep later messages behind those of an earlier lane.
+        if self.with_predecessors(id).skip(1).any(|earlier| !earlier.is_settled()) {
+            return Ok(false);
+        }
+        if is_unwanted(&self.lanes[&id], out) {
+            // An open parcel may add a message to the lane.
+            self.close_parcels(out.tx, out.mesh, out.forwarder)?;
+        }
+        if !is_unwanted(&self.lanes[&id], out) {
+            return Ok(false);
+        }
+        // The timer brings the next parcel's turn, unless this is the last and the lane is forgotten.
+        self.probes.set(id, out.tx.now);
+        self.take_lowest(out, id).map(|_| true)
     }
 
     /// Deletes a lane's lowest parcel, and returns those of its messages that have neither ended nor been confirmed.

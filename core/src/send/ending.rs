@@ -51,7 +51,12 @@ impl Broker {
             Timer::KeptExpires(id, first) => outbox.expire(&mut Egress { tx, mesh, forwarder }, *id, *first),
             Timer::KeptOverdue(id, first) => outbox.mark_overdue(&mut tx.store, *id, *first),
             Timer::CustodyExpires(transfer) => forwarder.make_tombstone(tx, *transfer),
-            Timer::RetainedExpires(topic, origin) => retained::expire(tx, &mesh.directory, topic, origin),
+            Timer::RetainedExpires(topic, origin) => {
+                if *origin == tx.site {
+                    withdrawal::before_expiry(tx, mesh, self, topic)?;
+                }
+                retained::expire(tx, &mesh.directory, topic, origin)
+            }
             Timer::ArrivedExpires(lane, first) => inbox.expire(tx, mesh, mailboxes, lane, *first),
             Timer::RunExpires(place) | Timer::Due(place) | Timer::HoldEnds(place) => {
                 mailboxes.queues.timer(tx, timer, place)

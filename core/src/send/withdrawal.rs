@@ -54,8 +54,32 @@ pub(super) fn after_failure(
     if gets_newer || !mesh.directory.watchers(topic).any(|watcher| watcher == *subscriber) {
         return Ok(());
     }
-    let lane_key = LaneKey::new(tx.site_of(subscriber), Mailbox::Queue(subscriber.queue().clone()), priority);
-    let targets = [Target::assured(lane_key, SendOptions::plain(priority))];
+    let targets = [target(tx, subscriber, priority)];
     let withdrawal = StoredMessage::withdrawal(topic.clone(), version);
     broker.submit(tx, mesh, &targets, (id, vec![withdrawal]), Tracking::None)
+}
+
+/// Withdraws this site's value of a topic, which is about to expire, from the subscribers that have still to confirm an older
+/// one. A subscriber forgets a value that has expired, and would then take the older one for the latest.
+pub(super) fn before_expiry(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker, topic: &Topic) -> Result<()> {
+    let Some(expiring) = retained::own_version(tx, topic)? else { return Ok(()) };
+    let expiring = expiring.of_topic(&tx.store, topic, false);
+    let mut targets = Vec::new();
+    for subscriber in BTreeSet::from_iter(mesh.directory.watchers(topic)) {
+        let target = target(tx, &subscriber, Priority::default());
+        if expiring.has_older_in_outbox(tx, &target.lane_key.flow())? {
+            targets.push(target);
+        }
+    }
+    if targets.is_empty() {
+        return Ok(());
+    }
+    let (id, withdrawal) =
+        (broker.issue(tx, 1), StoredMessage::withdrawal(topic.clone(), Version::next(tx)?));
+    broker.submit(tx, mesh, &targets, (&id, vec![withdrawal]), Tracking::None)
+}
+
+fn target(tx: &Txn, subscriber: &Address, priority: Priority) -> Target {
+    let lane_key = LaneKey::new(tx.site_of(subscriber), Mailbox::Queue(subscriber.queue().clone()), priority);
+    Target::assured(lane_key, SendOptions::plain(priority))
 }

@@ -226,7 +226,7 @@ pub(crate) fn current_value(
 }
 
 /// The version of this site's own value of a topic, if it has one.
-pub(super) fn own_version(tx: &Txn, topic: &Topic) -> Result<Option<Version>> {
+pub(crate) fn own_version(tx: &Txn, topic: &Topic) -> Result<Option<Version>> {
     Ok(Value::load(&tx.store, topic, &tx.site)?.map(|value| value.version))
 }
 

@@ -38,16 +38,21 @@ pub(crate) enum BodyOwner {
     Custody(Transfer),
 }
 
+impl BodyOwner {
+    fn is_in_outbox(self) -> bool {
+        matches!(self, Self::KeptParcel(..))
+    }
+}
+
 impl TopicVersion {
     /// The prefix of the keys of all the parcels that can supersede one another.
-    fn series(self, from: &SiteName, to: &Flow, holder: BodyOwner) -> Key {
-        let is_in_outbox = matches!(holder, BodyOwner::KeptParcel(..));
+    fn series(self, from: &SiteName, to: &Flow, is_in_outbox: bool) -> Key {
         let scope = (is_in_outbox, from, &to.site, &to.mailbox, self.version.store);
         Table::TopicVersions.key().fixed(&wire::encode(&scope)).fixed(&self.topic)
     }
 
     fn key(self, from: &SiteName, to: &Flow, holder: BodyOwner) -> Key {
-        self.series(from, to, holder).number(self.version.serial).fixed(&wire::encode(&holder))
+        self.series(from, to, holder.is_in_outbox()).number(self.version.serial).fixed(&wire::encode(&holder))
     }
 
     /// Adds a parcel to the index. Returns the holders, of the same kind, of the older parcels that it supersedes.
@@ -59,7 +64,7 @@ impl TopicVersion {
         holder: BodyOwner,
     ) -> Result<Vec<BodyOwner>> {
         store.put(self.key(from, to, holder), &(self.version.serial, holder));
-        let series = self.series(from, to, holder);
+        let series = self.series(from, to, holder.is_in_outbox());
         let (mut older, mut next) = (Vec::new(), series.clone());
         while self.supersedes
             && let Some((key, (serial, other))) = store.first::<(u64, BodyOwner)>(&series, next)?
@@ -69,6 +74,13 @@ impl TopicVersion {
             next = key.next();
         }
         Ok(older)
+    }
+
+    /// Whether the outbox has an older version of the topic, which `to` has not yet confirmed.
+    pub(crate) fn has_older_in_outbox(self, tx: &Txn, to: &Flow) -> Result<bool> {
+        let series = self.series(&tx.site, to, true);
+        let oldest = tx.store.first::<(u64, BodyOwner)>(&series, series.clone())?;
+        Ok(oldest.is_some_and(|(_, (serial, _))| serial < self.version.serial))
     }
 
     /// Removes a parcel from the index.

@@ -99,6 +99,18 @@ fn cancellation_overtakes_its_message() {
 }
 
 #[test]
+fn cancelled_messages_for_a_mistyped_site_leave_nothing_behind() {
+    let mut mesh = Mesh::of("a-b");
+    for _ in 0..3 {
+        let message = mesh.send("a", "orders@typo", 1)[0];
+        mesh.world.run_for(secs(1));
+        mesh.world.command(mesh.node("a"), Command::Cancel(message));
+    }
+    mesh.world.run_for(secs(60));
+    assert_eq!(mesh.status("a").stored_bytes, 0);
+}
+
+#[test]
 fn best_effort_is_not_stored_and_is_dropped_without_a_route() {
     let mut mesh = Mesh::of("a-b b-c");
     mesh.consume("c", "readings", 0);

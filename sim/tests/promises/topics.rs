@@ -107,6 +107,25 @@ fn late_older_value_does_not_replace_newer() {
 }
 
 #[test]
+fn older_value_that_arrives_after_the_newer_has_expired_is_not_retained() {
+    let mut mesh = Mesh::of("hq-shop hq-depot depot-shop");
+    mesh.subscribe("shop", "in", "sun", None);
+    mesh.world.run_for(secs(5));
+    mesh.cut("depot-shop");
+    let older = mesh.publish("hq", "sun", LIST, |options| {
+        (options.retain, options.route.via) = (true, vec!["depot".parse().unwrap()]);
+        options.route.max_hops = Some(2);
+    });
+    let newer =
+        mesh.publish("hq", "sun", LIST, |options| (options.retain, options.ttl) = (true, Some(secs(30))));
+    mesh.world.run_for(secs(60));
+    assert_eq!([older[0], newer[0]].map(|value| mesh.receivers(value).len()), [0, 1]);
+    mesh.open("depot-shop", Line::default());
+    mesh.settles_within(60);
+    assert_eq!((mesh.receivers(older[0]).len(), mesh.retained("shop")), (1, vec![]));
+}
+
+#[test]
 fn retained_value_cannot_be_cancelled() {
     let mut mesh = Mesh::of("hq-shop");
     let value = mesh.publish("hq", "sun", LIST, retain)[0];
