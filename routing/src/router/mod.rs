@@ -123,9 +123,12 @@ impl Router {
     }
 
     /// Sets the date, as the time since 1970. Paths depend on it only through timetables. Returns whether the date has
-    /// jumped by more than half a second; a smaller change is ignored.
+    /// jumped. A change of up to half a second forward is ignored, but only one of a millisecond back, because a date that is
+    /// ahead would make things happen early.
     pub fn set_date(&mut self, now: Time, date: Duration) -> bool {
-        let jumped = self.date(now).abs_diff(date) > Duration::from_millis(500);
+        let expected = self.date(now);
+        let tolerance = Duration::from_millis(if date > expected { 500 } else { 1 });
+        let jumped = expected.abs_diff(date) > tolerance;
         if jumped {
             self.date = (now, date);
             self.invalidate();

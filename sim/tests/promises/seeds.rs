@@ -67,6 +67,16 @@ fn probes_and_receipts_for_revoked_site_are_dropped() {
 }
 
 #[test]
+fn lane_of_placeholders_still_keeps_an_order_key_behind_an_earlier_lane() {
+    [2250, 2645, 4113].into_iter().for_each(assert_passes);
+}
+
+#[test]
+fn counting_a_short_time_off_does_not_move_the_date() {
+    assert_passes(3969);
+}
+
+#[test]
 fn same_seed_gives_same_history() {
     let (first, second) = (chaos::run(7, true), chaos::run(7, true));
     assert!(first.trace.len() > 100);
