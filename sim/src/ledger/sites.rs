@@ -46,8 +46,8 @@ pub(super) struct SiteFacts {
 /// The history of a temporary queue's consumer.
 #[derive(Debug)]
 pub(super) struct Presence {
-    /// The time since which the queue has existed without a break.
-    since: Duration,
+    /// The first message that was sent since the queue has existed without a break.
+    since: Serial,
     left_at: Option<Duration>,
 }
 
@@ -132,7 +132,7 @@ impl Ledger {
     /// Whether a queue may not have existed at some time since a message was sent.
     pub(super) fn may_be_missing(&self, to: &Address, entry: &Entry) -> bool {
         if to.queue().is_temporary() {
-            let lasts = |it: &Presence| it.since <= entry.submitted && !it.may_be_deleted(self.now);
+            let lasts = |it: &Presence| it.since <= entry.mark && !it.may_be_deleted(self.now);
             let is_kept = to.site().is_some_and(|site| self.has_kept_store(site, entry));
             return !(is_kept && self.temporary.get(to).is_some_and(lasts));
         }
@@ -152,7 +152,7 @@ impl Ledger {
                 self.offsets.retain(|(_, to, ..), _| *to != queue);
                 self.turns.forget_queues(node);
             }
-            let since = earlier.map_or(self.now, |presence| presence.since);
+            let since = earlier.map_or(Serial(self.entries.len()), |presence| presence.since);
             self.temporary.insert(queue, Presence { since, left_at: None });
         }
     }

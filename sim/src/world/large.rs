@@ -11,8 +11,9 @@ use super::consumers::Decided;
 use super::{Node, World};
 use crate::ledger::Parts;
 
-/// The most parts of one body that are downloaded. They are all asked for at once, and so are in memory together.
-const DOWNLOADED_PARTS: u32 = 64;
+/// The most bytes of one body that are downloaded. Its parts are all asked for at once, and so are in memory together. Of a
+/// larger body, only evenly spaced parts are checked.
+const DOWNLOADED_BYTES: u64 = 16 << 20;
 
 /// An upload in progress, with the index of the part that is being sent.
 pub(super) struct Upload {
@@ -83,7 +84,7 @@ impl World {
     /// Requests the parts of a large message, and gives the message the small body by which the ledger identifies it.
     pub(super) fn download(&mut self, node: Node, message: &mut Message) {
         let Some((large, parts)) = self.ledger.recognise(message) else { return };
-        for index in (0..large.parts).step_by(large.parts.div_ceil(DOWNLOADED_PARTS).max(1) as usize) {
+        for index in (0..large.parts).step_by(large.size.div_ceil(DOWNLOADED_BYTES).max(1) as usize) {
             self.sites[node.0]
                 .app
                 .ask(Request::Download(large.clone(), index), Purpose::Download(parts, index));
