@@ -77,9 +77,8 @@ impl Content {
 
     /// The size in bytes of the headers and the body, inline or large. This counts against a queue's `max_bytes`.
     #[doc(hidden)]
-    pub fn full_size(&self) -> usize {
-        let large = self.large.as_ref().map_or(0, |large| usize::try_from(large.size).unwrap_or(usize::MAX));
-        self.size().saturating_add(large)
+    pub fn full_size(&self) -> u64 {
+        (self.size() as u64).saturating_add(self.large.as_ref().map_or(0, |large| large.size))
     }
 
     /// The size in bytes of the headers and the inline body, which are what the content holds in memory.

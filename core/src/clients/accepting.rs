@@ -136,8 +136,9 @@ impl PendingSend {
     }
 
     /// The sizes of the next messages that fit in a parcel. The run ends before a dedup id that has been used already.
-    fn next_sizes(&self, tx: &Txn) -> Result<Vec<usize>> {
-        let (mut sizes, mut left, mut ids) = (Vec::new(), tx.settings.limits.parcel_bytes, BTreeSet::new());
+    fn next_sizes(&self, tx: &Txn) -> Result<Vec<u64>> {
+        let (mut sizes, mut left, mut ids) =
+            (Vec::new(), tx.settings.limits.parcel_bytes as u64, BTreeSet::new());
         for (index, content) in (self.done..).zip(self.rest()) {
             let is_repeat = match self.dedup_key(&tx.store, index)? {
                 Some(key) => !ids.insert(&self.batch.dedup_ids[index]) || tx.store.get_bytes(&key)?.is_some(),

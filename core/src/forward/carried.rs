@@ -74,7 +74,7 @@ impl ForwardQueue {
 
 /// The part of a record's cost that is for a body which other parcels share.
 fn shared_cost(carried: CarriedBody) -> u64 {
-    carried.shared.map_or(0, |size| carried.cost.min(size as u64))
+    carried.shared.map_or(0, |size| carried.cost.min(size))
 }
 
 fn sibling_key(body: BodyId, transfer: Transfer) -> Key {

@@ -153,7 +153,8 @@ impl Forwarder {
         }
         self.add(tx, router, header, signed.clone(), hop_header.clone(), |tx| {
             let (Kind::Messages(run), false) = (&header.kind, hop_header.tombstone) else { return Ok(None) };
-            let (cost, shared) = (quota::cost(body.len()), shared.map(|_| body.len()));
+            let size = body.len() as u64;
+            let (cost, shared) = (quota::cost(size), shared.map(|_| size));
             let messages = if run.part().is_some() { 0 } else { run.count };
             let body = tx.store.add_body_of(&parcel)?;
             Ok(Some(CarriedBody { body, messages, cost, shared, topic_version: run.topic_version }))

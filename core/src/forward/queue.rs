@@ -94,7 +94,7 @@ pub(crate) struct CarriedBody {
     /// The bytes that the record is charged. It is zero if the outbox is charged for the body.
     pub(crate) cost: u64,
     /// The size of the body, if parcels for other queues share it.
-    pub(crate) shared: Option<usize>,
+    pub(crate) shared: Option<u64>,
     pub(crate) topic_version: Option<TopicVersion>,
 }
 

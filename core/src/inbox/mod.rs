@@ -124,7 +124,8 @@ impl Inbox {
         if let Some(span) = run.span {
             parts::arrive(tx, mesh, mailboxes, &mut lane, parcel, run, span)?;
         } else if !lane.is_duplicate(&run.numbers()) || partly_entered.is_some() {
-            let mut arrived = Arrived::new(tx, &lane, parcel, run.numbers(), quota::cost(parcel.body.len()));
+            let mut arrived =
+                Arrived::new(tx, &lane, parcel, run.numbers(), quota::cost(parcel.body.len() as u64));
             if let Some(entered) = partly_entered {
                 (arrived.entered, arrived.late) = (entered, false);
             }

@@ -106,7 +106,7 @@ pub(super) fn arrive(
 /// Holds all the numbers of a large message when the first of its parcels arrives. Space is reserved for the body if it
 /// fits, and otherwise the message is skipped. A tombstone has no `fit`.
 fn begin(tx: &mut Txn, lane: &mut Lane, parcel: &Parcel, span: Span, fit: Option<Fit>) -> Arrived {
-    let cost = quota::cost(if fit == Some(Fit::Now) { span.size as usize } else { 0 });
+    let cost = quota::cost(if fit == Some(Fit::Now) { span.size } else { 0 });
     let large = Some((span, large::create(&mut tx.store, tx.epoch)));
     let arrived = Arrived { large, ..Arrived::new(tx, lane, parcel, span.numbers(), cost) };
     lane.hold(tx, &arrived);

@@ -41,7 +41,7 @@ impl Mailboxes {
         tx: &Txn,
         mailbox: &Mailbox,
         priority: Priority,
-        sizes: impl ExactSizeIterator<Item = usize>,
+        sizes: impl ExactSizeIterator<Item = u64>,
     ) -> Result<usize, Refusal> {
         // An outcome is never refused. When the reply store is full, new requests wait instead.
         let Mailbox::Queue(name) = mailbox else { return Ok(sizes.len()) };
@@ -83,7 +83,7 @@ impl Mailboxes {
     }
 
     /// The refusal for messages that must enter together, when there is space for only some of them.
-    pub(crate) fn batch_refusal(&self, tx: &Txn, mailbox: &Mailbox, sizes: &[usize]) -> Refusal {
+    pub(crate) fn batch_refusal(&self, tx: &Txn, mailbox: &Mailbox, sizes: &[u64]) -> Refusal {
         let name = mailbox.as_queue().map(|name| tx.settings.resolve(name));
         let full = name.and_then(|name| self.queues.excess_after(tx, name, sizes));
         full.map_or_else(|| over_quota(tx, &tx.quota.local(mailbox.clone())), Refusal::Full)
@@ -117,7 +117,7 @@ impl Mailboxes {
         }
         // A stream keeps messages only in its log, so these are stored. Nobody waits for the commit.
         let messages: &[_] = &Vec::from_iter(one_way.cloned());
-        let sizes = messages.iter().map(|stored| stored.content.size());
+        let sizes = messages.iter().map(|stored| stored.content.full_size());
         if messages.is_empty() || tx.is_congested() || self.space_for(tx, mailbox, priority, sizes).is_err() {
             return Ok(());
         }

@@ -73,7 +73,7 @@ impl Outbox {
     }
 
     /// How long a message of this size should take to enter its queue, or `None` if the map shows no route.
-    pub(crate) fn predict(&self, tx: &Txn, mesh: &mut Mesh, key: &LaneKey, size: usize) -> Option<Duration> {
+    pub(crate) fn predict(&self, tx: &Txn, mesh: &mut Mesh, key: &LaneKey, size: u64) -> Option<Duration> {
         if key.site == tx.site {
             return Some(Duration::ZERO);
         }

@@ -97,7 +97,7 @@ pub(super) struct KeptParcel {
     pub(super) body: BodyId,
     pub(super) cost: u64,
     /// The size of the body, if other lanes share it.
-    pub(super) shared: Option<usize>,
+    pub(super) shared: Option<u64>,
     /// Whether a newer value has replaced the message. Its content is then gone, and only a tombstone is sent.
     pub(super) superseded: bool,
     /// The numbers of the message and its parts, if the parcel was made for one large message.
@@ -246,7 +246,7 @@ impl Lane {
         let (first, count) = (numbers.start, (numbers.end - numbers.start) as u32);
         let run = Kind::Messages(MessageRun { first, count, hash, ..options.run(lane_state, span) });
         let header = self.header(out.tx, options.priority, run).to_draft();
-        let size = size + span.filter(|_| blob.is_some()).map_or(0, |span| span.size as usize);
+        let size = size as u64 + span.filter(|_| blob.is_some()).map_or(0, |span| span.size);
         let (cost, shared) = (quota::cost(size), shared.then_some(size));
         let (superseded, superseded_hash) = (false, None);
         let contract = options.contract.as_ref().and_then(|name| out.tx.settings.contracts.get(name));

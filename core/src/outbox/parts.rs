@@ -170,7 +170,7 @@ impl Outbox {
             let hop_header = lane.hop_header(tx, &kept);
             forwarder.add(tx, &mut mesh.router, &header, header.to_draft(), hop_header, |tx| {
                 tx.store.share_body(body)?;
-                let (shared, topic_version) = (kept.shared.map(|_| size), kept.options.topic_version);
+                let (shared, topic_version) = (kept.shared.map(|_| size as u64), kept.options.topic_version);
                 Ok(Some(CarriedBody { body, messages: 0, cost: 0, shared, topic_version }))
             })?;
         }

@@ -27,13 +27,13 @@ pub(crate) use origins::Usage;
 const ROW_BYTES: u64 = 512;
 
 /// The space that a body of `size` bytes takes.
-pub(crate) fn cost(size: usize) -> u64 {
-    size as u64 + ROW_BYTES
+pub(crate) fn cost(size: u64) -> u64 {
+    size + ROW_BYTES
 }
 
 /// The space that the body of one message takes, with the message's large body if it has one.
 pub(crate) fn cost_with(body: &[u8], content: &Content) -> u64 {
-    cost(body.len()) + content.large.as_ref().map_or(0, |large| large.size)
+    cost(body.len() as u64) + content.large.as_ref().map_or(0, |large| large.size)
 }
 
 /// How much depends on a parcel. The value is the number of quarters of its limit on the reserve that the origin may
@@ -342,11 +342,11 @@ impl Quota {
 
     /// Takes memory for a best-effort message or parcel. Returns whether there was enough.
     pub(crate) fn charge_memory(&mut self, size: usize) -> bool {
-        self.memory.checked_sub(cost(size) as usize).map(|left| self.memory = left).is_some()
+        self.memory.checked_sub(size + ROW_BYTES as usize).map(|left| self.memory = left).is_some()
     }
 
     pub(crate) fn refund_memory(&mut self, size: usize) {
-        self.memory += cost(size) as usize;
+        self.memory += size + ROW_BYTES as usize;
     }
 
     pub(crate) fn refund(&mut self, flow: &Flow, bytes: u64) {

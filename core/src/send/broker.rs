@@ -66,7 +66,7 @@ impl Broker {
         tx: &Txn,
         router: &Router,
         lane_key: &LaneKey,
-        sizes: &[usize],
+        sizes: &[u64],
     ) -> Result<usize, Refusal> {
         let (flow, is_local) = (lane_key.flow(), lane_key.site == tx.site);
         if !is_local && tx.quota.admits(&flow, lane_key.priority, router.knows(&lane_key.site)) {

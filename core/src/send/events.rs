@@ -53,7 +53,7 @@ impl Events {
         let content = [Content::new(details.to_string()).with_header("content-type", "application/json")];
         let mut plan = Plan::assured(tx, topic, Options::default());
         let Ok((mut targets, _)) = plan.next(tx, mesh, broker, &content) else { return Ok(()) };
-        let sizes = [content[0].size()];
+        let sizes = [content[0].full_size()];
         targets.retain(|target| broker.space_for(tx, &mesh.router, &target.lane_key, &sizes).is_ok());
         if !targets.is_empty() {
             let id = broker.issue(tx, 1);

@@ -37,7 +37,7 @@ pub(crate) struct Plan {
     /// How many messages the plan is for.
     messages: u64,
     /// The total size of those messages.
-    bytes: usize,
+    bytes: u64,
     /// Whether subscribers have been looked up yet. Only the first lookup may warn that there are none.
     has_begun: bool,
     /// Whether the messages must be stored, even if a rule says best effort.

@@ -18,7 +18,7 @@ use crate::txn::Txn;
 /// messages together, and one route for each order key.
 #[derive(Default)]
 pub(crate) struct Admitted {
-    sizes: BTreeMap<Flow, Vec<usize>>,
+    sizes: BTreeMap<Flow, Vec<u64>>,
     routes: BTreeMap<(Flow, String), Constraints>,
 }
 
@@ -33,7 +33,7 @@ impl Plan {
         tx: &mut Txn,
         mesh: &Mesh,
         broker: &mut Broker,
-        (targets, sizes): (&mut Vec<Target>, &[usize]),
+        (targets, sizes): (&mut Vec<Target>, &[u64]),
         mut transaction: Option<&mut Admitted>,
     ) -> Refusable<usize> {
         for target in targets.iter().filter(|target| !target.best_effort) {
@@ -117,7 +117,7 @@ impl Plan {
         router: &Router,
         broker: &Broker,
         lane_key: &LaneKey,
-        sizes: &[usize],
+        sizes: &[u64],
     ) -> Result<usize, Refusal> {
         let replies = tx.quota.local(Mailbox::Replies);
         let is_call = self.options.reply_to == Some(ReplyTo::Caller);

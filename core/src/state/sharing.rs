@@ -37,13 +37,13 @@ pub(crate) fn recover(tx: &mut Txn) -> Result<()> {
 
 impl SharedCharge {
     /// A lane's claim to a whole body.
-    pub(crate) fn of_body(body: BodyId, size: usize) -> Self {
-        Self { body, messages: None, bytes: size as u64 }
+    pub(crate) fn of_body(body: BodyId, bytes: u64) -> Self {
+        Self { body, messages: None, bytes }
     }
 
     /// A queue's claim to the messages that enter it, unless they are too small to be worth sharing.
     pub(crate) fn of(entry: &Entry<'_>) -> Option<Self> {
-        let bytes = entry.messages.iter().map(|message| message.content.full_size() as u64).sum();
+        let bytes = entry.messages.iter().map(|message| message.content.full_size()).sum();
         let messages = Some((entry.start, entry.messages.len() as u32));
         (bytes >= WORTH_SHARING).then_some(Self { body: entry.body, messages, bytes })
     }

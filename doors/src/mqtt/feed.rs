@@ -40,7 +40,7 @@ pub(super) fn open(
             let Some(large) = large else { return Ok((held, Ok(inline))) };
             let read = async move {
                 let (client, content, budget) = *large;
-                let share = budget.take(content.full_size() as u64).await;
+                let share = budget.take(content.full_size()).await;
                 Ok(share.attach(body_of(&client, &content, max_bytes).await?))
             };
             Ok((held, Box::pin(read).await))

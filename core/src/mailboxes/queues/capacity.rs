@@ -35,7 +35,7 @@ impl Queues {
         &self,
         tx: &Txn,
         name: &QueueName,
-        sizes: impl ExactSizeIterator<Item = usize>,
+        sizes: impl ExactSizeIterator<Item = u64>,
     ) -> Result<usize, Refusal> {
         self.check_exists(&tx.settings, name)?;
         let count = sizes.len();
@@ -47,7 +47,7 @@ impl Queues {
         }
         for (fitted, size) in sizes.enumerate() {
             messages += 1;
-            bytes += size as u64;
+            bytes += size;
             if let Some(full) = excess(limits, name, messages, bytes) {
                 return if fitted > 0 { Ok(fitted) } else { Err(Refusal::Full(full)) };
             }
@@ -56,10 +56,10 @@ impl Queues {
     }
 
     /// The limit that a queue would exceed with more messages of these sizes, if any.
-    pub(crate) fn excess_after(&self, tx: &Txn, name: &QueueName, sizes: &[usize]) -> Option<Full> {
+    pub(crate) fn excess_after(&self, tx: &Txn, name: &QueueName, sizes: &[u64]) -> Option<Full> {
         let limits = self.limits(&tx.settings, name)?;
         let (messages, bytes) = self.size(name);
-        excess(limits, name, messages + sizes.len() as u64, bytes + sizes.iter().sum::<usize>() as u64)
+        excess(limits, name, messages + sizes.len() as u64, bytes + sizes.iter().sum::<u64>())
     }
 
     /// Whether a queue's limits would leave space for another message, after so many more messages and bytes.

@@ -91,7 +91,7 @@ impl Queues {
         let Some(consumers) = self.consumers.get(name) else { return Ok(false) };
         // The messages that wait behind order keys double with each pull, so that a long chain takes few rows.
         let window = tx.settings.limits.group_window.saturating_sub(queue.ready());
-        let (mut count, mut bytes) = (queue.ready().max(turn.messages as u64).min(window), turn.bytes);
+        let (mut count, mut bytes) = (queue.ready().max(turn.messages as u64).min(window), turn.bytes as u64);
         let mut next = queue.cursor(stream).next;
         if count == 0 || next == stream.next {
             return Ok(false);

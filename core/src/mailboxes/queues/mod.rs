@@ -249,7 +249,7 @@ impl Queues {
     /// Adds a best-effort message to a queue, or drops it if the queue or the site's memory is full.
     pub(super) fn keep_in_memory(&mut self, tx: &mut Txn, name: &QueueName, new: BestEffort) -> Result<()> {
         let (mut message, life) = new;
-        let has_space = self.space_for(tx, name, [message.content.size()].into_iter()).is_ok();
+        let has_space = self.space_for(tx, name, [message.content.size() as u64].into_iter()).is_ok();
         if !has_space || !tx.quota.charge_memory(queue::memory(&message)) {
             return Ok(());
         }

@@ -24,7 +24,7 @@ use crate::time::{LEVELS, Scheduler};
 use crate::txn::{Timer, Txn, When};
 
 /// Roughly the bytes that a message takes in its body and its run, besides its content.
-const MESSAGE_BYTES: usize = 16;
+const MESSAGE_BYTES: u64 = 16;
 
 /// The work of storing a message's outcome or dead letter, as the number of bytes that take about as long to write.
 const ENDING_WORK: usize = 6 << 10;
@@ -184,12 +184,12 @@ impl Queue {
     /// Adds messages as one run, and returns the offset of the first. A group gives their position in its stream's log.
     pub(super) fn enter(&mut self, tx: &mut Txn, entry: Entry, logged: Option<LogPosition>) -> Result<u64> {
         let first = QueueSlot { priority: entry.priority, offset: self.totals.next_offset };
-        let bytes: usize = entry.messages.iter().map(|stored| stored.content.full_size()).sum();
+        let bytes: u64 = entry.messages.iter().map(|stored| stored.content.full_size()).sum();
         let is_lone = matches!(entry.messages, [stored] if stored.reply_to.is_none());
         let run = Run {
             failures: BTreeMap::new(),
             share: SharedCharge::of(&entry),
-            lone_size: is_lone.then_some(bytes as u64),
+            lone_size: is_lone.then_some(bytes),
             first,
             source: entry.source,
             life: entry.life,
@@ -204,7 +204,7 @@ impl Queue {
         self.levels[first.priority.level()].end = run.offsets().end;
         self.totals.next_offset = run.offsets().end;
         self.totals.messages += entry.messages.len() as u64;
-        self.totals.bytes += bytes as u64;
+        self.totals.bytes += bytes;
         self.totals.cost += run.cost;
         // An empty queue always takes a run, and another site can name any number of queues. So a run that exceeds the
         // queue's quota also counts against its origin.

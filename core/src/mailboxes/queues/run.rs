@@ -195,7 +195,7 @@ impl Run {
 
     /// The bytes that a message counts toward its queue's `max_bytes`.
     pub(super) fn size(&self, store: &Store, offset: u64) -> Result<u64> {
-        let read_size = || self.read(store, offset, |stored| stored.content.full_size() as u64);
+        let read_size = || self.read(store, offset, |stored| stored.content.full_size());
         self.lone_size.map_or_else(read_size, Ok)
     }
 

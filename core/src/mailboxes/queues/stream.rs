@@ -65,7 +65,7 @@ pub(super) struct Segment {
 
 /// The size of a message for retention. An empty message counts as one byte, or such messages would pile up for ever.
 fn weight(stored: &StoredMessage) -> u64 {
-    stored.content.full_size().max(1) as u64
+    stored.content.full_size().max(1)
 }
 
 impl Segment {
