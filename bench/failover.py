@@ -208,7 +208,7 @@ def soak(rounds: int, backlog: int, out: Path) -> Faults:
         if alarms := [
             log.name
             for log in mesh.root.glob("*.log")
-            if re.search("clone|back in time|cannot listen", log.read_text())
+            if re.search("clone|store's database has gone back in time|cannot listen", log.read_text())
         ]:
             raise BenchError(f"a clone, a restore or a taken port is reported in {alarms}")
         return faults

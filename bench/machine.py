@@ -1,6 +1,7 @@
 """Processes, ports and temporary folders for the benchmarks, and their resource use as Linux reports it."""
 
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -8,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,11 @@ REPOSITORY = Path(__file__).resolve().parent.parent
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR") or REPOSITORY / "target").resolve()
 HOST = "127.0.0.1"
 KINDS = socket.SOCK_STREAM, socket.SOCK_DGRAM
+
+# These lie below the ephemeral ports, so no connection takes one while its server is being restarted. A
+# listener on the matching port above the range keeps other benchmarks from choosing the same one.
+PORTS = range(12_000, 16_000)
+_port_locks: list[socket.socket] = []
 
 # The time-out of every wait, in seconds. No step takes this long unless something is wrong.
 WAIT_LIMIT = 120
@@ -61,16 +67,17 @@ def wait_until(what: str, condition: Callable[[], object], limit: float = WAIT_L
 
 
 def free_ports(count: int) -> list[int]:
-    """Finds `count` ports that are free for both TCP and UDP, as an agent needs."""
-    with ExitStack() as held:
-        ports: list[int] = []
-        while len(ports) < count:
-            tcp, udp = (held.enter_context(socket.socket(type=kind)) for kind in KINDS)
-            tcp.bind((HOST, 0))
-            with suppress(OSError):
-                udp.bind(tcp.getsockname())
-                ports.append(tcp.getsockname()[1])
-        return ports
+    """Reserves `count` ports, for both TCP and UDP, until this process ends."""
+    ports: list[int] = []
+    while len(ports) < count:
+        port = random.choice(PORTS)
+        with suppress(OSError):
+            _port_locks.append(socket.create_server((HOST, port + len(PORTS))))
+            for kind in KINDS:
+                with socket.socket(type=kind) as probe:
+                    probe.bind((HOST, port))
+            ports.append(port)
+    return ports
 
 
 @contextmanager
