@@ -94,6 +94,8 @@ mod topic;
 #[doc(hidden)]
 pub mod trust;
 #[doc(hidden)]
+pub mod units;
+#[doc(hidden)]
 pub mod wire;
 
 pub use address::{Address, AddressError, QueueName};

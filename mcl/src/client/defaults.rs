@@ -78,6 +78,12 @@ impl Defaults {
         self.options.route.max_hops = Some(hops);
         self
     }
+
+    /// Replaces all the options.
+    #[doc(hidden)]
+    pub fn options(self, options: Options) -> Self {
+        Self { options, ..self }
+    }
 }
 
 impl Client {

@@ -1,0 +1,76 @@
+//! Reads the names, durations and times that Python passes.
+
+use std::fmt::Display;
+use std::str::FromStr;
+use std::time::{Duration, SystemTime};
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyDateTime, PyDelta, PyDict, PyString};
+use waypost_mcl::{Ack, units};
+
+use crate::error::{Error, Result};
+
+pub(crate) fn parse<T: FromStr<Err: Display>>(text: &str) -> Result<T> {
+    text.parse().map_err(Error::invalid)
+}
+
+pub(crate) fn name<T: FromStr<Err: Display>>(value: &Bound<'_, PyAny>) -> PyResult<T> {
+    Ok(parse(value.extract()?)?)
+}
+
+/// Reads one name, or any number of them.
+pub(crate) fn names<T: FromStr<Err: Display>>(value: &Bound<'_, PyAny>) -> PyResult<Vec<T>> {
+    if value.is_instance_of::<PyString>() {
+        return Ok(vec![name(value)?]);
+    }
+    value.try_iter()?.map(|item| name(&item?)).collect()
+}
+
+/// Reads a `timedelta`, a number of seconds, or a text such as `2d`.
+pub(crate) fn duration(value: &Bound<'_, PyAny>) -> PyResult<Duration> {
+    if let Ok(text) = value.cast::<PyString>() {
+        return Ok(units::duration(text.to_str()?).map_err(Error::invalid)?);
+    }
+    let seconds =
+        if value.is_instance_of::<PyDelta>() { value.call_method0("total_seconds")? } else { value.clone() };
+    let duration = Duration::try_from_secs_f64(seconds.extract()?).ok().filter(|&it| it <= units::LONGEST);
+    Ok(duration.ok_or_else(|| Error::invalid("a duration must be between zero and 100 years"))?)
+}
+
+pub(crate) fn timeout(value: &Bound<'_, PyAny>) -> PyResult<Option<Duration>> {
+    (!value.is_none()).then(|| duration(value)).transpose()
+}
+
+/// Reads a `datetime`. As everywhere in Python, one with no time zone is in local time.
+pub(crate) fn time(value: &Bound<'_, PyAny>) -> PyResult<SystemTime> {
+    value.cast::<PyDateTime>()?.call_method0("astimezone")?.extract()
+}
+
+pub(crate) fn ack_level(text: &str) -> Result<Ack> {
+    match text {
+        "stored" => Ok(Ack::Stored),
+        "copied" => Ok(Ack::Copied),
+        "delivered" => Ok(Ack::Delivered),
+        _ => Err(Error::invalid("the ack level must be stored, copied or delivered")),
+    }
+}
+
+/// Calls `apply` with each option whose value is not `None`. It returns whether it knows the option.
+pub(crate) fn each_option(
+    options: &Bound<'_, PyDict>,
+    mut apply: impl FnMut(&str, &Bound<'_, PyAny>) -> PyResult<bool>,
+) -> PyResult<()> {
+    for (option, value) in options.iter().filter(|(_, value)| !value.is_none()) {
+        let option = option.extract()?;
+        match apply(option, &value) {
+            Ok(true) => {}
+            Ok(false) => return Err(PyTypeError::new_err(format!("there is no option {option:?} here"))),
+            Err(error) => {
+                error.add_note(value.py(), format!("in the option {option:?}"))?;
+                return Err(error);
+            }
+        }
+    }
+    Ok(())
+}
