@@ -3,6 +3,7 @@
 
 mod commands;
 mod exit;
+mod help;
 mod input;
 mod log;
 mod terminal;
@@ -56,7 +57,7 @@ fn main() -> ExitCode {
 }
 
 fn run() -> anyhow::Result<()> {
-    let matches = Cli::command().get_matches();
+    let matches = help::grouped(Cli::command()).get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start up")?;

@@ -83,7 +83,7 @@ struct Help {
     command: String,
     summary: String,
     usage: String,
-    subcommands: Vec<Entry>,
+    subcommands: Vec<String>,
     arguments: Vec<Entry>,
     flags: Vec<Entry>,
 }
@@ -100,11 +100,19 @@ impl Help {
             });
             Vec::from_iter(entries.filter(|entry| !["help", "-h,", "-V,"].contains(&entry.name())))
         };
+        // The help of `waypost` itself abridges its list of commands, and its manual page has them all.
+        let subcommands = if command.is_empty() {
+            let page = waypost("man").ok().replace('\\', "");
+            let names = page.lines().filter_map(|line| line.strip_prefix("waypost-")?.strip_suffix("(1)"));
+            Vec::from_iter(names.map(String::from))
+        } else {
+            Vec::from_iter(list("Commands:").iter().map(|entry| entry.name().to_owned()))
+        };
         Self {
             command: command.to_owned(),
             summary: text.lines().next().unwrap().to_owned(),
             usage: text.lines().find_map(|line| line.strip_prefix("Usage: ")).unwrap().to_owned(),
-            subcommands: list("Commands:"),
+            subcommands,
             arguments: list("Arguments:"),
             flags: list("Options:"),
         }
@@ -115,7 +123,7 @@ impl Help {
         if self.subcommands.is_empty() {
             return vec![self];
         }
-        let subcommands = self.subcommands.iter().map(|entry| format!("{} {}", self.command, entry.name()));
+        let subcommands = self.subcommands.iter().map(|name| format!("{} {name}", self.command));
         subcommands.flat_map(|command| Self::of(command.trim()).into_runnable()).collect()
     }
 }
