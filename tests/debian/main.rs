@@ -164,6 +164,20 @@ fn commands_run_as_root_create_files_owned_by_the_service() {
 }
 
 #[test]
+fn package_has_a_changelog_and_the_notices_of_its_libraries() {
+    let machine = Machine::boot();
+    machine.sh(&format!("dpkg --path-include '/usr/share/doc/*' -i {}", machine.upload(&package(1))));
+    let version =
+        "zcat /usr/share/doc/waypost/changelog.Debian.gz | dpkg-parsechangelog -l - -S Version 2>&1";
+    assert_eq!(machine.sh(version), concat!(env!("CARGO_PKG_VERSION"), "-1\n"));
+    let copyright = machine.sh("cat /usr/share/doc/waypost/copyright");
+    for notice in ["==== quinn ", "==== redb ", "librdkafka/LICENSES.txt", "zstd/LICENSE"] {
+        assert!(copyright.contains(notice), "{notice}");
+    }
+    assert!(!copyright.contains("==== ureq "), "a crate that only the tests use is listed");
+}
+
+#[test]
 fn man_pages_and_completions_are_installed() {
     let machine = Machine::boot();
     machine.sh(&format!("dpkg -i {}", machine.upload(&package(1))));
