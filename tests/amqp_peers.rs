@@ -92,11 +92,7 @@ fn run_orders(folder: &Path, properties: &str, arguments: &[&str]) -> String {
 
 /// The code blocks of one kind on a page of the manual.
 fn blocks(page: &str, kind: &str) -> Vec<String> {
-    let text = fs::read_to_string(Path::new(REPOSITORY).join(page)).unwrap();
-    text.split(&format!("```{kind}\n"))
-        .skip(1)
-        .map(|rest| rest.split("```").next().unwrap().to_owned())
-        .collect()
+    harness::blocks(&harness::read_page(page), kind).into_iter().map(String::from).collect()
 }
 
 #[test]

@@ -9,7 +9,7 @@ mod harness;
 use std::fs;
 use std::path::Path;
 
-use harness::{Invocation, Mesh, Port, Web};
+use harness::{Invocation, Mesh, Port, Web, blocks, build_folder};
 
 fn example(interpreter: &str, name: &str) -> Invocation {
     Invocation::of(interpreter).arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("doors/examples").join(name))
@@ -55,14 +55,12 @@ fn door_page_examples_run() {
         let text = ["7480", "8080", "8081"].iter().zip(&ports).fold(text, |text, (port, ours)| {
             text.replace(&format!("127.0.0.1:{port}"), &ours.address().to_string())
         });
-        let blocks =
-            |kind| String::from_iter(text.split(kind).skip(1).map(|rest| rest.split("```").next().unwrap()));
-        site.configure(&blocks("```toml\n"));
+        site.configure(&blocks(&text, "toml").concat());
         site.start();
         let mut service = Invocation::of("python3").args(["-m", "http.server", "-b", "127.0.0.1"]);
         service = service.arg(ports[1].address().port().to_string()).current_dir(site.dir.parent().unwrap());
-        let (_service, script) = (service.spawn(), blocks("```sh\n"));
-        let path = format!("PATH={:?}:$PATH\n", Path::new(env!("CARGO_BIN_EXE_waypost")).parent().unwrap());
+        let (_service, script) = (service.spawn(), blocks(&text, "sh").concat());
+        let path = format!("PATH={:?}:$PATH\n", build_folder());
         let shell = Invocation::of("sh").arg("-ec").arg(path + &script).env("WAYPOST_DIR", &site.dir);
         let output = shell.current_dir(site.dir.parent().unwrap()).ok();
         let promised: Vec<_> =

@@ -10,7 +10,9 @@ use std::fs;
 use std::net::TcpStream;
 use std::path::Path;
 
-use harness::{Invocation, Mesh, Port, Process, Site, assert_numbered, numbered, wait_until};
+use harness::{
+    Invocation, Mesh, Port, Process, Site, assert_numbered, blocks, build_folder, numbered, wait_until,
+};
 use rustix::process::Signal;
 
 const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
@@ -161,13 +163,9 @@ fn manual_pages_examples_run() {
         let (text, site, port) =
             (fs::read_to_string(Path::new(REPOSITORY).join(page)).unwrap(), Mesh::single(), Port::reserve());
         let text = text.replace("1883", &port.address().port().to_string());
-        let blocks = |kind: &str| {
-            Vec::from_iter(text.split(kind).skip(1).map(|rest| rest.split("```").next().unwrap()))
-        };
-        site.configure(blocks("```toml\n")[0]);
+        site.configure(blocks(&text, "toml")[0]);
         site.ok("reload");
-        let (script, built) =
-            (blocks("```sh\n").concat(), Path::new(env!("CARGO_BIN_EXE_waypost")).parent().unwrap());
+        let (script, built) = (blocks(&text, "sh").concat(), build_folder());
         let shell = Invocation::of("sh").arg("-ec").arg(format!("PATH=$BUILT:$PATH\n{script}"));
         let output = shell
             .env("BUILT", built)

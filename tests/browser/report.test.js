@@ -205,7 +205,7 @@ test("any message can be found, and one that has expired leaves the map", async 
     await page.click(`#journeys .tab:has-text('All: ${figures[0].sent}')`);
     await page.fill("#journeys input", `#${figures[0].sent}`);
     await page.click("#all button");
-    assert.match(await page.innerText("#way"), /The link to \S+ was closed until day 1, \d\d:00\./);
+    assert.match(await page.innerText("#way"), /The link to \S+ was closed until \d\d:00:00\./);
 
     await page.fill("#journeys input", "");
     await page.click("#journeys .tab:has-text('Not delivered')");
@@ -313,6 +313,7 @@ test("a run in which nothing is sent says so", async () => {
   const alone = file("alone.graphml", graphml([{ label: "a" }], []));
   await visit(simulate(alone).html, async (page) => {
     assert.match(await page.innerText("#headline"), /nothing was sent/);
+    await slideTo(page, 0.98);
     await page.click("#play");
     await page.locator("#play", { hasText: "Play" }).waitFor();
   });

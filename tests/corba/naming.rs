@@ -78,12 +78,7 @@ fn corba_page_examples_run() {
     let page = page
         .replace("2809", &door.address().port().to_string())
         .replace("2810", &server.address().port().to_string());
-    let blocks = |language: &str| -> Vec<_> {
-        page.split(&format!("```{language}\n"))
-            .skip(1)
-            .map(|rest| rest.split("```").next().unwrap())
-            .collect()
-    };
+    let blocks = |language| crate::harness::blocks(&page, language);
     let mut hq = crate::harness::Mesh::new().found("hq");
     hq.configure(&blocks("toml")[..2].concat());
     hq.start();

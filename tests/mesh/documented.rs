@@ -6,7 +6,9 @@ use std::path::Path;
 
 use rustix::process::Signal;
 
-use crate::harness::{Invocation, Mesh, Site, wait_until, waypost};
+use crate::harness::{
+    Invocation, Mesh, Site, blocks, build_folder, follow, read_page, script, wait_until, waypost,
+};
 
 #[test]
 fn demo_gets_its_reply_and_cleans_up() {
@@ -32,35 +34,6 @@ fn interrupted_demo_cleans_up() {
     assert_eq!(fs::read_dir(&temporary).unwrap().count(), 0);
 }
 
-/// The folder that holds the binary, and the `examples` folder that `cargo test` builds.
-fn build_folder() -> &'static Path {
-    Path::new(env!("CARGO_BIN_EXE_waypost")).parent().unwrap()
-}
-
-/// Joins the `sh` blocks of a page into one script. `page` is a path from the root of the repository.
-pub(crate) fn script(page: &str) -> String {
-    let page = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(page)).unwrap();
-    page.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect()
-}
-
-/// Runs a script at a site, and checks that each `# prints TEXT` comment appears as a whole line of the output.
-pub(crate) fn follow(script: &str, site: &Site) {
-    // `cargo run -p CRATE --example NAME -- ARGS` runs the example that is already built.
-    let prelude = r#"PATH="$BUILT:$PATH"; cargo() { example=$5; shift 6; "$BUILT/examples/$example" "$@"; }"#;
-    let shell = Invocation::of("sh").arg("-ec").arg(format!("{prelude}\n{script}\nwait"));
-    let output = shell
-        .env("BUILT", build_folder())
-        .env("WAYPOST_DIR", &site.dir)
-        .current_dir(site.dir.parent().unwrap())
-        .ok();
-
-    let promised: Vec<_> = script.lines().filter_map(|line| Some(line.split_once("# prints ")?.1)).collect();
-    assert!(!promised.is_empty());
-    for text in promised {
-        assert!(output.lines().any(|line| line == text), "{text:?} is not in:\n{output}");
-    }
-}
-
 #[test]
 fn commands_page_examples_run() {
     let [site] = Mesh::line(["hq"]);
@@ -78,9 +51,8 @@ fn rust_client_page_examples_run() {
 
 /// Runs a page's script at a site whose config includes the page's first `toml` block.
 fn follow_configured(page: &str) {
-    let text = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(page)).unwrap();
     let mut site = Mesh::new().found("hq");
-    site.configure(text.split("```toml\n").nth(1).unwrap().split("```").next().unwrap());
+    site.configure(blocks(&read_page(page), "toml")[0]);
     site.start();
     follow(&script(page), &site);
 }
@@ -119,6 +91,7 @@ fn each_security_claim_names_a_test() {
         "tests/mesh",
         "tests/mesh/mqtt",
         "tests/debian",
+        "tests/previous_release",
         "core/src/tests/floods",
         "sim/tests/promises",
         "site/src/cipher",

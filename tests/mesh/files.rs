@@ -360,7 +360,7 @@ fn rust_client_uploads_and_downloads_a_large_body() {
         client.send("files", content.clone()).await.unwrap();
         let mut consumer = client.consume("files").await.unwrap();
         let delivery = next(&mut consumer).await;
-        assert_eq!(delivery.message().content.full_size(), body.len());
+        assert_eq!(delivery.message().content.full_size(), body.len() as u64);
         assert!(delivery.download().try_collect::<Vec<_>>().await.unwrap().concat() == body);
         delivery.ack().await.unwrap();
         assert!(

@@ -6,8 +6,7 @@ use std::path::Path;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::documented::{follow, script};
-use crate::harness::{Mesh, Port};
+use crate::harness::{Mesh, Port, follow, script};
 
 const TUTORIAL: &str = "docs/tutorial.md";
 

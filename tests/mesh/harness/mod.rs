@@ -6,6 +6,7 @@
 
 mod client;
 mod files;
+mod manual;
 mod port;
 mod process;
 mod site;
@@ -17,6 +18,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use client::{next, numbers, with_client};
 pub(crate) use files::file_mode;
+pub(crate) use manual::{blocks, build_folder, follow, read_page, script};
 pub(crate) use port::Port;
 pub(crate) use process::{Finished, Invocation, Process, waypost};
 pub(crate) use site::{Mesh, Site};

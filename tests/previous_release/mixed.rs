@@ -1,39 +1,11 @@
-//! Tests a mesh in which some sites run release 0.1.0, as a fleet does while it upgrades.
-//!
-//! `.ci/run upgrade` builds that release from this repository's history, and runs them. They need its binary in
-//! `WAYPOST_PREVIOUS`.
-
-#[path = "mesh/harness/mod.rs"]
-#[expect(dead_code, unused_imports, reason = "this binary uses only part of the harness")]
-mod harness;
+//! Meshes in which some sites run release 0.1.0, as a fleet does while it upgrades.
 
 use std::fs;
 
-use harness::{Mesh, Site, random_bytes, wait_until};
+use crate::harness::{Mesh, Site, random_bytes, wait_until};
+use crate::{chain, downgrade, old_chain, upgrade};
 
 const SECRET: &str = "DE89370400440532013000";
-
-fn downgrade(site: &mut Site) {
-    site.program =
-        std::env::var_os("WAYPOST_PREVIOUS").expect("WAYPOST_PREVIOUS must name a binary of 0.1.0").into();
-}
-
-fn upgrade(site: &mut Site) {
-    site.stop();
-    site.program = env!("CARGO_BIN_EXE_waypost").into();
-    site.start();
-}
-
-/// Makes a chain of hq, a relay and a shop, of which the `old` ones run release 0.1.0. No site is started.
-fn chain(old: &[&str]) -> [Site; 3] {
-    let mut mesh = Mesh::new();
-    let hq = mesh.found("hq");
-    let relay = mesh.join("relay", &[&hq]);
-    let shop = mesh.join("shop", &[&relay]);
-    let mut sites = [hq, relay, shop];
-    sites.iter_mut().filter(|site| old.contains(&&*site.name)).for_each(downgrade);
-    sites
-}
 
 fn started(old: &[&str]) -> [Site; 3] {
     let mut sites = chain(old);
@@ -177,13 +149,7 @@ fn sticks_pass_both_ways() {
 
 #[test]
 fn mesh_of_the_old_release_names_its_admin_and_is_run_through_an_old_relay() {
-    let mut hq = Mesh::new().blank("hq");
-    downgrade(&mut hq);
-    hq.ok(&format!("init --site hq --listen {}", hq.address()));
-    let mesh = Mesh::of(&hq);
-    let mut relay = mesh.invited_by(&hq, "relay", "");
-    let mut shop = mesh.invited_by(&hq, "shop", &format!("--peer {}", relay.address()));
-    [&mut relay, &mut shop].into_iter().for_each(downgrade);
+    let [mut hq, mut relay, mut shop] = old_chain();
     [&mut hq, &mut relay, &mut shop].into_iter().for_each(Site::start);
     hq.wait_for_path(&["relay", "shop"]);
 
