@@ -37,7 +37,7 @@ impl Target {
     }
 }
 
-static TARGETS: [Target; 22] = [
+static TARGETS: &[Target] = &[
     Target::script("peer", site::scripts, site::Step::is_from_peer),
     Target::script("client", site::scripts, site::Step::is_from_client),
     Target::script("stick", site::sticks, site::Step::is_from_stick),

@@ -1,5 +1,5 @@
 //! How a site takes its part of the fleet config: it checks the change, puts it in force, and takes it back if its
-//! [trial](super::trial) fails.
+//! [trial] fails.
 //!
 //! Each step is saved in the site's folder before it takes effect, so a restart continues from that step. It is also copied
 //! to the store, from which a standby learns of it.

@@ -87,7 +87,7 @@ impl From<std::io::Error> for PostgresError {
     }
 }
 
-/// The [`Store`](super::Store) trait reports every failure as a [`StoreError`].
+/// The `Store` trait reports every failure as a [`StoreError`].
 impl From<PostgresError> for StoreError {
     fn from(error: PostgresError) -> Self {
         match error {
