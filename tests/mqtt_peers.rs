@@ -107,6 +107,18 @@ fn bridge_loses_nothing_and_makes_no_loop_through_outages_and_kills() {
     plant.crash();
     hq.recv_numbered("seen", 0..3000);
 
+    // Mosquitto 2.0.11 ignores the bridge's Receive Maximum, and after a restart repeats imports that it has already released.
+    // Packets keep their order, so after two round trips it has the PUBCOMP of every numbered one.
+    for topic in ["Both/first", "Both/second"] {
+        mosquitto("pub", &port, "-t Both/up -q 2 -m in").ok();
+        assert_eq!(hq.ok("recv seen"), "in");
+        hq.ok(&format!("publish {topic} out --retain"));
+        assert_eq!(
+            [hq.ok("recv seen"), mosquitto("sub", &port, "-C 1 -t").arg(topic).ok()],
+            ["out", "out\n"]
+        );
+    }
+
     // The site keeps what the stopped broker has not acknowledged.
     broker.signal(Signal::TERM);
     broker.wait();

@@ -2,14 +2,15 @@
 
 use std::ffi::OsStr;
 use std::fs;
-use std::io::Write;
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::TryStreamExt;
-use rustix::process::Signal;
 use waypost_mcl::Error;
 
 use crate::harness::{Mesh, Site, Tap, next, random_bytes, wait_until, with_client};
@@ -75,10 +76,26 @@ fn file_name_survives_byte_for_byte() {
     }
 }
 
+/// Passes the next client of `listener` on to the site's agent, and runs `meanwhile` in the middle of its first large request.
+fn relay_with_pause(listener: &UnixListener, site: &Site, meanwhile: impl FnOnce()) {
+    let (client, agent) =
+        (listener.accept().unwrap().0, UnixStream::connect(site.dir.join("agent.sock")).unwrap());
+    std::thread::scope(|scope| {
+        scope.spawn(|| io::copy(&mut &agent, &mut &client));
+        io::copy(&mut (&client).take(64 << 10), &mut &agent).unwrap();
+        meanwhile();
+        // The copy fails instead of ending if the client exits with an answer unread.
+        let _ = io::copy(&mut &client, &mut &agent);
+        agent.shutdown(Shutdown::Both).unwrap();
+    });
+}
+
 #[test]
 fn file_changed_while_being_sent_is_refused() {
     let site = Mesh::single();
-    let (path, size) = (site.scratch("image"), 24 * MIB);
+    let (path, size, relay) = (site.scratch("image"), 4 * MIB, site.scratch("relay"));
+    fs::create_dir(&relay).unwrap();
+    let listener = UnixListener::bind(relay.join("agent.sock")).unwrap();
     site.ok("call work question --async");
     let lease = site.recv_lease("work --lease 1h");
     let held = site.count("stored_bytes");
@@ -89,15 +106,14 @@ fn file_changed_while_being_sent_is_refused() {
         fs::write(&path, vec![b'a'; size]).unwrap();
         let script = format!(r#"exec "$0" --dir "$1" {arguments} "$2""#);
         let shell = crate::harness::Invocation::of("sh").args(["-c", &script, env!("CARGO_BIN_EXE_waypost")]);
-        let sender = shell.arg(&site.dir).arg(&path).spawn();
-        wait_until("the copy has begun", || site.count("stored_bytes") > held);
-        sender.signal(Signal::STOP);
-        // The modification time is restored, so only the contents reveal the change.
-        let file = fs::File::options().write(true).open(&path).unwrap();
-        let modified = file.metadata().unwrap().modified().unwrap();
-        file.write_all_at(&vec![b'b'; size], 0).unwrap();
-        file.set_modified(modified).unwrap();
-        sender.signal(Signal::CONT);
+        let sender = shell.arg(&relay).arg(&path).spawn();
+        relay_with_pause(&listener, &site, || {
+            // The modification time is restored, so only the contents reveal the change.
+            let file = fs::File::options().write(true).open(&path).unwrap();
+            let modified = file.metadata().unwrap().modified().unwrap();
+            file.write_all_at(&vec![b'b'; size], 0).unwrap();
+            file.set_modified(modified).unwrap();
+        });
 
         sender.wait().fails(1, "it changed while it was read, so nothing was sent");
         site.wait_for_count("stored_bytes", held);

@@ -46,7 +46,8 @@ const EXPORTED_BY: &str = "waypost-exported";
 const PACKET_BYTES: u32 = 64 << 20;
 
 /// The most imports that the broker may have unfinished. A Mosquitto that restarts keeps the progress of only so many by
-/// default, and publishes the rest again even if it has already released them, which would import them twice.
+/// default, and publishes the rest again even if it has already released them, which would import them twice. Mosquitto
+/// 2.0.11 does not keep to this limit.
 const UNFINISHED_IMPORTS: NonZeroU16 = NonZeroU16::new(20).unwrap();
 
 /// How long connecting may take, and the interval of keep-alives unless the broker asks for another.
