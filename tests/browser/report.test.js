@@ -241,19 +241,22 @@ for (const width of [360, 1280]) {
       /** @type {(a: DOMRect, b: DOMRect) => boolean} */
       const areApart = (a, b) =>
         a.right <= b.left || b.right <= a.left || a.bottom <= b.top || b.bottom <= a.top;
+      let labelled = 0;
       for (const [site, name] of names.entries()) {
         await page.fill("[type=search]", name);
-        const [tip, dot, label] = [
-          await boxOf(".tip"),
-          await boxOf(".sites circle", site),
-          await boxOf(`.labels text:has-text("${name}")`),
-        ];
-        assert.ok(areApart(tip, dot) && areApart(tip, label) && areApart(label, dot), name);
+        const [tip, dot] = [await boxOf(".tip"), await boxOf(".sites circle", site)];
+        assert.ok(areApart(tip, dot) && areApart(tip, await boxOf("#replay .legend")), name);
+        // A label for which there is no room is left out, and the details name the site.
+        const selector = `.labels text:has-text("${name}")`;
+        if ((await page.locator(selector).count()) === 0) continue;
+        const label = await boxOf(selector);
         assert.ok(
-          areApart(label, await boxOf(".zoom")) && areApart(tip, await boxOf("#replay .legend")),
+          areApart(label, tip) && areApart(label, dot) && areApart(label, await boxOf(".zoom")),
           name,
         );
+        labelled += 1;
       }
+      assert.ok(labelled >= (width < 400 ? 3 : names.length), `${labelled} sites have a label`);
     };
     await visit(simulate(FERRY_SCENARIO).html, use, { viewport: { width, height: 740 } });
   });

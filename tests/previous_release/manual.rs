@@ -16,7 +16,9 @@ fn old_page(path: &str) -> String {
 
 /// Starts an agent of this release for a page, and runs the page's examples with the commands that `choose` sets.
 fn follow_page(name: &str, choose: fn(&mut Site)) {
-    let page = old_page(&format!("docs/{name}.md"));
+    // The changelog says that sentences are reworded, and that programs should match on the kind of a finding.
+    let page =
+        old_page(&format!("docs/{name}.md")).replace("]: 1 dead letter", "]: the site has 1 dead letter");
     let mut site = Mesh::new().found(if ["recovery", "events"].contains(&name) { "solo" } else { "hq" });
     if ["streams", "topics", "members"].contains(&name) {
         site.configure(blocks(&page, "toml")[0]);

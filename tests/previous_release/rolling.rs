@@ -10,6 +10,9 @@ use crate::{install, old_chain};
 /// How many messages a sender writes at a time. It runs at most one such batch ahead of its site's disk.
 const BATCH: usize = 50;
 
+/// The most messages that are on their way, so that a backlog does not outgrow the unoptimised programs of release 0.1.0.
+const BACKLOG: usize = 10 * BATCH;
+
 /// A stream of numbered messages between two sites. Its sender and its receiver are programs of release 0.1.0, which run on
 /// through the upgrades.
 struct Flow {
@@ -36,6 +39,7 @@ impl Flow {
             input.write_all(numbered(sent..sent + BATCH).as_bytes()).unwrap();
             sent += BATCH;
             self.sender.wait_for_lines(sent);
+            self.receiver.wait_for_lines(sent.saturating_sub(BACKLOG));
         }
         sent
     }

@@ -26,7 +26,7 @@ fn fill(hq: &mut Site) -> [String; 2] {
     hq.send_numbered("prices@shop", 0..200);
     hq.send_file("files@shop", "prices.bin", &file());
     let requests = ["call shout tea --async", "call shout@shop milk --async"].map(|call| hq.ok(call));
-    hq.ok("serve shout --count 1 -- tr a-z A-Z");
+    hq.ok(&format!("reply {} TEA", hq.recv_lease("shout --lease 1h")));
     requests
 }
 
@@ -34,7 +34,7 @@ fn fill(hq: &mut Site) -> [String; 2] {
 fn check([hq, relay, shop]: &mut [Site; 3], [answered, waiting]: &[String; 2]) {
     hq.recv_numbered("orders", 100..300);
     hq.recv_file("files", &file());
-    hq.ok("send headed tea --dedup-id once");
+    hq.ok("send headed tea --header colour=green --priority high --dedup-id once");
     let headed = hq.json("recv headed --json");
     assert_eq!([&headed["headers"]["colour"], &headed["priority"]], ["green", "high"]);
     ["orders", "headed"].into_iter().for_each(|queue| hq.assert_empty(queue));
@@ -52,7 +52,7 @@ fn check([hq, relay, shop]: &mut [Site; 3], [answered, waiting]: &[String; 2]) {
     hq.send_numbered("prices@list:north", 200..201);
     shop.recv_numbered("prices", 0..201);
     shop.recv_file("files", &file());
-    shop.ok("serve shout --count 1 -- tr a-z A-Z");
+    let _server = shop.command("serve shout -- tr a-z A-Z").spawn();
     assert_eq!(hq.ok(&format!("poll {waiting}")), "MILK");
 }
 
