@@ -53,7 +53,7 @@ fn check([hq, relay, shop]: &mut [Site; 3], [answered, waiting]: &[String; 2]) {
     shop.recv_numbered("prices", 0..201);
     shop.recv_file("files", &file());
     let _server = shop.command("serve shout -- tr a-z A-Z").spawn();
-    assert_eq!(hq.ok(&format!("poll {waiting}")), "MILK");
+    assert_eq!(hq.ok(&format!("poll {waiting} --timeout 1m")), "MILK");
 }
 
 #[test]
