@@ -78,11 +78,19 @@ fn trial(trunk: f64, size: f64) -> String {
         spawn(move || feed(input, began, each_second));
         (shop, tap, sender)
     });
+    // Returns each shop's peak of messages and of bytes on the way.
     let catch_up = |hq: &Site| {
-        let each_second: f64 = SHOPS.iter().map(|shop| shop.4).sum();
-        let has_caught_up =
-            || hq.ready("sales") as f64 >= each_second * (began.elapsed().as_secs_f64() - LAG).max(1.0);
-        wait_within(Duration::from_secs(900), "the mesh has caught up", has_caught_up);
+        let (each_second, mut peaks) = (SHOPS.iter().map(|shop| shop.4).sum::<f64>(), [[0; 2]; SHOPS.len()]);
+        wait_within(Duration::from_secs(900), "the mesh has caught up", || {
+            for ((shop, ..), peak) in shops.iter().zip(&mut peaks) {
+                let status = shop.json("status --json");
+                for (peak, field) in peak.iter_mut().zip(["outbox", "stored_bytes"]) {
+                    *peak = status[field].as_u64().unwrap_or(0).max(*peak);
+                }
+            }
+            hq.ready("sales") as f64 >= each_second * (began.elapsed().as_secs_f64() - LAG).max(1.0)
+        });
+        peaks
     };
     sleep_until(began, HEAD_START * size);
     relay.start();
@@ -92,17 +100,16 @@ fn trial(trunk: f64, size: f64) -> String {
 
     relay.kill();
     sleep(Duration::from_secs_f64(OUTAGE * size));
-    let held = shops.each_ref().map(|(shop, ..)| shop.json("status --json"));
     let restarted = Instant::now();
     relay.start();
-    catch_up(&hq);
+    let peaks = catch_up(&hq);
 
     let mut rows =
         vec![row("seconds to catch up", &predicted["catch_up_s"], &restarted.elapsed().as_secs_f64().into())];
-    for ((name, ..), held) in SHOPS.iter().zip(held) {
+    for ((name, ..), [messages, bytes]) in SHOPS.iter().zip(peaks) {
         let site = &predicted["by_site"][name];
-        rows.push(row(&format!("messages at {name}"), &site["peak_backlog"], &held["outbox"]));
-        rows.push(row(&format!("bytes at {name}"), &site["peak_bytes"], &held["stored_bytes"]));
+        rows.push(row(&format!("messages at {name}"), &site["peak_backlog"], &messages.into()));
+        rows.push(row(&format!("bytes at {name}"), &site["peak_bytes"], &bytes.into()));
     }
     rows.concat()
 }

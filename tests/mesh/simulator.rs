@@ -160,11 +160,16 @@ fn captured_scenario_has_the_live_sites_links_and_traffic_and_runs() {
         "[[peer]]\naddress = '{}'\ncost = 70\nrate = '2Mbit/s'\n{windows}",
         hq.address()
     ));
-    [&mut hq, &mut relay, &mut away, &mut shop].into_iter().for_each(Site::start);
+    // A message counts even if its destination is not on the map yet, unless it never appears there.
+    shop.start();
+    let sale = format!("send sales@hq {} --priority high", "x".repeat(100));
+    shop.ok(&sale);
+    shop.ok("send sales@typo x");
+    [&mut hq, &mut relay, &mut away].into_iter().for_each(Site::start);
     shop.wait_for_path(&["relay", "hq"]);
     shop.ok("ping hq");
-    for _ in 0..3 {
-        shop.ok(&format!("send sales@hq {} --priority high --ack delivered", "x".repeat(100)));
+    for _ in 0..2 {
+        shop.ok(&format!("{sale} --ack delivered"));
     }
     hq.wait_for_path(&["away"]);
     away.stop_and_wait_until_noticed_by(&hq);

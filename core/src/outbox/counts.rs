@@ -8,6 +8,9 @@ use waypost_routing::SiteName;
 
 use crate::model::{LaneKey, StoredMessage};
 
+/// With this many counts, messages for sites that are not on the map are left out, since there is no end to such names.
+const MOST_COUNTS: usize = 4096;
+
 /// A number of messages, and the bytes of their contents.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Amount {
@@ -42,6 +45,11 @@ impl Counts {
             total.messages += amount.messages;
             total.bytes += amount.bytes + large.unwrap_or(0);
         }
+    }
+
+    /// Whether a message can be counted although its destination is not on the map yet.
+    pub(super) fn has_room(&self) -> bool {
+        self.0.len() < MOST_COUNTS
     }
 
     pub(crate) fn report(&self) -> Vec<TrafficCount> {

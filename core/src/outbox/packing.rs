@@ -181,7 +181,8 @@ impl Outbox {
         for (id, options) in open.lanes {
             let lane_state = self.lane_state(id);
             let lane = self.lanes.get_mut(&id).expect("a lane with an open body is not forgotten");
-            if out.mesh.router.knows(&lane.key.site) {
+            // A message for `QUEUE@any` that has no site yet is counted when it gets one.
+            if out.mesh.router.knows(&lane.key.site) || (!lane.key.is_unbound() && self.counts.has_room()) {
                 self.counts.add(&lane.key, amount, open.content.large.as_ref().map(|large| large.size));
             }
             let born = now - options.age;
