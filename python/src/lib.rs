@@ -23,6 +23,10 @@ mod pipeline;
 mod runtime;
 mod values;
 
+/// The system's allocator gives large frames back to the kernel at once, and faults their pages in again for the next.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
