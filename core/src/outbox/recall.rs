@@ -258,13 +258,12 @@ impl Outbox {
             has_only_placeholders && is_for_unknown_site
         };
         // A placeholder may be the last of an order key, and so keep later messages behind those of an earlier lane.
-        if self.with_predecessors(id).skip(1).any(|earlier| !earlier.is_settled()) {
+        let follows_unsettled = || self.with_predecessors(id).skip(1).any(|earlier| !earlier.is_settled());
+        if !is_unwanted(&self.lanes[&id], out) || follows_unsettled() {
             return Ok(false);
         }
-        if is_unwanted(&self.lanes[&id], out) {
-            // An open parcel may add a message to the lane.
-            self.close_parcels(out.tx, out.mesh, out.forwarder)?;
-        }
+        // An open parcel may add a message to the lane.
+        self.close_parcels(out.tx, out.mesh, out.forwarder)?;
         if !is_unwanted(&self.lanes[&id], out) {
             return Ok(false);
         }

@@ -342,11 +342,11 @@ impl Quota {
 
     /// Takes memory for a best-effort message or parcel. Returns whether there was enough.
     pub(crate) fn charge_memory(&mut self, size: usize) -> bool {
-        self.memory.checked_sub(size + ROW_BYTES as usize).map(|left| self.memory = left).is_some()
+        self.memory.checked_sub(cost(size as u64) as usize).map(|left| self.memory = left).is_some()
     }
 
     pub(crate) fn refund_memory(&mut self, size: usize) {
-        self.memory += size + ROW_BYTES as usize;
+        self.memory += cost(size as u64) as usize;
     }
 
     pub(crate) fn refund(&mut self, flow: &Flow, bytes: u64) {
