@@ -13,7 +13,7 @@ use crate::connection::Connection;
 use crate::error::Error;
 use crate::message::Message;
 use crate::operation::Operation;
-use crate::values::{duration, each_option, time};
+use crate::values::{apply_options, duration, time};
 
 #[pyclass(module = "waypost._native", frozen)]
 pub(crate) struct Consumer {
@@ -83,30 +83,20 @@ impl Consumer {
 }
 
 pub(crate) fn with_options(consuming: Consuming, options: &Bound<'_, PyDict>) -> PyResult<Consuming> {
-    let mut steps: Vec<Box<dyn FnOnce(Consuming) -> Consuming>> = Vec::new();
-    each_option(options, |option, value| {
-        fn step<T: 'static>(
-            value: T,
-            set: fn(Consuming, T) -> Consuming,
-        ) -> Box<dyn FnOnce(Consuming) -> Consuming> {
-            Box::new(move |consuming| set(consuming, value))
-        }
-        steps.push(match option {
-            "filter" => step::<String>(value.extract()?, Consuming::filter),
-            "peek" => {
-                step(value.extract()?, |consuming, peek| if peek { consuming.peek() } else { consuming })
-            }
-            "group" => step::<String>(value.extract()?, |consuming, group| consuming.group(&group)),
-            "offset" => step(offset(value)?, Consuming::offset),
-            "prefetch" => step(value.extract()?, Consuming::prefetch),
-            "count" => step::<u64>(value.extract()?, Consuming::count),
-            "lease" => step(duration(value)?, Consuming::lease),
-            "timeout" => step(duration(value)?, Consuming::timeout),
-            _ => return Ok(false),
-        });
-        Ok(true)
-    })?;
-    Ok(steps.into_iter().fold(consuming, |consuming, step| step(consuming)))
+    apply_options(consuming, options, |consuming, option, value| {
+        Ok(Some(match option {
+            "filter" => consuming.filter(value.extract::<String>()?),
+            "peek" if value.extract()? => consuming.peek(),
+            "peek" => consuming,
+            "group" => consuming.group(value.extract()?),
+            "offset" => consuming.offset(offset(value)?),
+            "prefetch" => consuming.prefetch(value.extract()?),
+            "count" => consuming.count(value.extract::<u64>()?),
+            "lease" => consuming.lease(duration(value)?),
+            "timeout" => consuming.timeout(duration(value)?),
+            _ => return Ok(None),
+        }))
+    })
 }
 
 fn offset(value: &Bound<'_, PyAny>) -> PyResult<Offset> {

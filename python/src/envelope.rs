@@ -7,7 +7,7 @@ use pyo3::types::{PyDict, PyMapping};
 use waypost_mcl::{Ack, Defaults, Due, Options, Recipients, ReplyTo, Sending};
 
 use crate::error::Error;
-use crate::values::{ack_level, duration, each_option, name, names, parse, time};
+use crate::values::{ack_level, apply_options, duration, name, names, parse, time};
 
 #[pyclass(module = "waypost._native", frozen)]
 pub(crate) struct Envelope {
@@ -29,8 +29,9 @@ impl Envelope {
         let mut envelope = Self::to(if is_topic { Recipients::Subscribers(parse(to)?) } else { parse(to)? });
         envelope.options.reply_to = (verb == "call").then_some(ReplyTo::Caller);
         envelope.options.clear = verb == "clear";
-        each_option(options, |option, value| envelope.set(option, value))?;
-        Ok(envelope)
+        apply_options(envelope, options, |mut envelope, option, value| {
+            Ok(envelope.set(option, value)?.then_some(envelope))
+        })
     }
 }
 
@@ -93,7 +94,8 @@ fn set_with_default(options: &mut Options, option: &str, value: &Bound<'_, PyAny
 }
 
 pub(crate) fn defaults(pattern: &str, given: &Bound<'_, PyDict>) -> PyResult<Defaults> {
-    let mut options = Options::default();
-    each_option(given, |option, value| set_with_default(&mut options, option, value))?;
+    let options = apply_options(Options::default(), given, |mut options, option, value| {
+        Ok(set_with_default(&mut options, option, value)?.then_some(options))
+    })?;
     Ok(Defaults::to(pattern).options(options))
 }

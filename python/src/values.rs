@@ -56,21 +56,22 @@ pub(crate) fn ack_level(text: &str) -> Result<Ack> {
     }
 }
 
-/// Calls `apply` with each option whose value is not `None`. It returns whether it knows the option.
-pub(crate) fn each_option(
+/// Applies each option whose value is not `None` to `target`. For an option that it does not know, `apply` returns `None`.
+pub(crate) fn apply_options<T>(
+    target: T,
     options: &Bound<'_, PyDict>,
-    mut apply: impl FnMut(&str, &Bound<'_, PyAny>) -> PyResult<bool>,
-) -> PyResult<()> {
-    for (option, value) in options.iter().filter(|(_, value)| !value.is_none()) {
+    apply: impl Fn(T, &str, &Bound<'_, PyAny>) -> PyResult<Option<T>>,
+) -> PyResult<T> {
+    options.iter().filter(|(_, value)| !value.is_none()).try_fold(target, |target, (option, value)| {
         let option = option.extract()?;
-        match apply(option, &value) {
-            Ok(true) => {}
-            Ok(false) => return Err(PyTypeError::new_err(format!("there is no option {option:?} here"))),
+        match apply(target, option, &value) {
+            Ok(known) => {
+                known.ok_or_else(|| PyTypeError::new_err(format!("there is no option {option:?} here")))
+            }
             Err(error) => {
                 error.add_note(value.py(), format!("in the option {option:?}"))?;
-                return Err(error);
+                Err(error)
             }
         }
-    }
-    Ok(())
+    })
 }

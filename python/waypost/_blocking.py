@@ -124,6 +124,10 @@ class Consumer(Generic[T]):
         raise StopIteration
 
 
+def _single(messages: list[_native.Message]) -> Delivery:
+    return Delivery(messages[0])
+
+
 class Transaction(Steps):
     __doc__ = aio.Transaction.__doc__
 
@@ -229,7 +233,7 @@ class Client:
 
     def consume(self, queue: str | None = None, **options: Unpack[ConsumeOptions]) -> Consumer[Delivery]:
         """Receives the messages of a queue at this site, or with no name, of a new temporary queue."""
-        return Consumer(self._aio.consume(queue, **options), lambda messages: Delivery(messages[0]))
+        return Consumer(self._aio.consume(queue, **options), _single)
 
     def consume_batches(
         self, queue: str, size: int = 1000, **options: Unpack[ConsumeOptions]
@@ -240,7 +244,7 @@ class Client:
 
     def subscribe(self, pattern: str, **options: Unpack[ConsumeOptions]) -> Consumer[Delivery]:
         """Receives the publications and retained values that match a pattern, until it is closed."""
-        return Consumer(self._aio.subscribe(pattern, **options), lambda messages: Delivery(messages[0]))
+        return Consumer(self._aio.subscribe(pattern, **options), _single)
 
     def serve(
         self,
