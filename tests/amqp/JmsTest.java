@@ -9,6 +9,7 @@ import static org.junit.Assert.assertNotNull;
 import static org.junit.Assert.assertNull;
 import static org.junit.Assert.assertThrows;
 import static org.junit.Assert.assertTrue;
+import static org.junit.Assume.assumeFalse;
 
 import jakarta.jms.*;
 import jakarta.jms.Queue;
@@ -34,6 +35,12 @@ public class JmsTest {
     private static final long WAIT = 30_000;
     private static final String SITE = System.getProperty("site", "");
 
+    /**
+     * Artemis 2.40 sometimes leaves a request to drain a link unanswered, if that closely follows another. So its consumers
+     * never ask it whether a message is on its way, and the tests that depend on such requests are left out.
+     */
+    private static final boolean IS_ARTEMIS = Boolean.getBoolean("artemis");
+
     @Rule public final Timeout timeout = Timeout.seconds(120);
 
     private final List<Connection> connections = new ArrayList<>();
@@ -45,7 +52,10 @@ public class JmsTest {
     private Session receiving;
 
     private Connection connect(String side, String options, String clientId) throws JMSException {
-        Connection connection = new JmsConnectionFactory(System.getProperty(side) + options).createConnection();
+        JmsConnectionFactory factory = new JmsConnectionFactory(System.getProperty(side) + options);
+        factory.setReceiveLocalOnly(IS_ARTEMIS);
+        factory.setReceiveNoWaitLocalOnly(IS_ARTEMIS);
+        Connection connection = factory.createConnection();
         connections.add(connection);
         if (clientId != null) {
             connection.setClientID(clientId);
@@ -308,7 +318,7 @@ public class JmsTest {
 
     @Test
     public void temporaryTopicIsHiddenFromOtherConnections() throws JMSException {
-        org.junit.Assume.assumeFalse("Artemis leaves this to the client", Boolean.getBoolean("artemis"));
+        assumeFalse("Artemis leaves this to the client", IS_ARTEMIS);
         Topic temporary = receiving.createTemporaryTopic();
         Session other = consumers(AUTO_ACKNOWLEDGE);
         assertThrows(JMSException.class, () -> other.createConsumer(new JmsTopic(temporary.getTopicName())));
@@ -378,6 +388,7 @@ public class JmsTest {
 
     @Test
     public void browserShowsMessagesAndLeavesThem() throws JMSException {
+        assumeFalse(IS_ARTEMIS);
         List<String> texts = new ArrayList<>();
         MessageProducer producer = receiving.createProducer(queue);
         for (int number = 0; number < 250; number++) {
@@ -399,8 +410,7 @@ public class JmsTest {
 
     @Test
     public void receiveWithoutWaitingNeverMissesAMessage() throws JMSException {
-        // With Artemis 2.40 this hangs in about one run in five on a busy machine.
-        org.junit.Assume.assumeFalse(Boolean.getBoolean("artemis"));
+        assumeFalse(IS_ARTEMIS);
         Session producing = consumers(AUTO_ACKNOWLEDGE);
         for (String prefetch : List.of("0", "1", "1000")) {
             Session session = connect("consumers", "?jms.prefetchPolicy.all=" + prefetch, null).createSession();
