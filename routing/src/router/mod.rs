@@ -278,7 +278,13 @@ impl Router {
             if !self.me.leaf {
                 // Leaves are not told of links, except for the first page of a site, which puts it on their maps.
                 let is_pushed = is_advertising || !self.has_links_of(&key.0);
-                let leaves = if is_pushed { self.followers.of(&signed.record) } else { Vec::new() };
+                let mut leaves = if is_pushed { self.followers.of(&signed.record) } else { Vec::new() };
+                // A leaf that has lost its store must be shown a record of its earlier epoch, so that it can replace it.
+                let is_other_epoch =
+                    self.lsdb.version(&key).is_none_or(|held| held.epoch != signed.record.version.epoch);
+                leaves.extend(
+                    (signed.record.leaf && is_other_epoch && self.is_linked(&key.0)).then(|| key.0.clone()),
+                );
                 self.flood.spread(&key, &leaves);
                 self.flood.cancel(from, &key);
             }

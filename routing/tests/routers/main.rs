@@ -64,6 +64,21 @@ fn wiped_site_recovers_its_links_and_its_new_records_are_accepted() {
 }
 
 #[test]
+fn wiped_leaf_replaces_an_old_record_that_reaches_its_relay_later() {
+    let mut net = Network::of("leaf-a a-b");
+    for _ in 0..3 {
+        net.down("leaf-a");
+        net.up("leaf-a");
+    }
+    net.down("leaf-a");
+    net.down("a-b");
+    net.wipe("leaf");
+    net.up("leaf-c");
+    net.up("b-c");
+    assert_eq!(net.route("b", "leaf"), "c leaf");
+}
+
+#[test]
 fn unknown_site_is_routed_towards_the_default_route() {
     let mut net = Network::default();
     net.default_route = Some(name("hq"));
