@@ -3,6 +3,7 @@
 //! Messages that are submitted between two commits share a parcel body, which is closed when it is full or the commit
 //! starts. Messages for several lanes are packed and encrypted once, and each lane has its own header for that one body.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use waypost_mcl::limits::BATCH;
@@ -34,13 +35,19 @@ pub(super) struct OpenBody {
     /// The content of the only message if that is large, and otherwise empty.
     content: Content,
     amount: Amount,
+    /// Whether the body will be compressed. All its messages are then from one sender, or the size of a parcel would let
+    /// one sender guess at the messages of another.
+    compresses: bool,
+    /// The token or remote client that has sent the last message.
+    sender: Option<Arc<str>>,
 }
 
 impl OpenBody {
-    fn new(lanes: BodyLanes, capacity: usize) -> Self {
+    fn new(lanes: BodyLanes, capacity: usize, compresses: bool) -> Self {
         let mut body = Vec::with_capacity(capacity);
         body.push(compression::PLAIN);
-        Self { lanes, body, count: 0, content: Content::default(), amount: Amount::default() }
+        let (content, amount) = Default::default();
+        Self { lanes, body, count: 0, content, amount, compresses, sender: None }
     }
 }
 
@@ -79,12 +86,17 @@ impl Outbox {
         for message in messages {
             let start = open.body.len();
             wire::encode_into(&mut open.body, message);
-            if open.count > 0 && (open.body.len() > full || open.count as usize == BATCH) {
-                // The message does not fit, so its bytes move to a new body.
-                let mut next = OpenBody::new(open.lanes.clone(), full + message.content.size());
+            let is_new_sender = open.compresses && open.sender != message.sender;
+            if open.count > 0 && (open.body.len() > full || open.count as usize == BATCH || is_new_sender) {
+                // The message does not belong in this body, so its bytes move to a new one.
+                let mut next =
+                    OpenBody::new(open.lanes.clone(), full + message.content.size(), open.compresses);
                 next.body.extend_from_slice(&open.body[start..]);
                 open.body.truncate(start);
                 self.close(out, std::mem::replace(&mut open, next))?;
+            }
+            if open.compresses {
+                open.sender.clone_from(&message.sender);
             }
             open.count += 1;
             open.amount.add(message);
@@ -143,7 +155,9 @@ impl Outbox {
                 None => {}
             }
         }
-        Ok(OpenBody::new(lanes, 0))
+        // On a fast route, compressing takes longer than sending the bytes that it saves.
+        let compresses = out.tx.settings.limits.compresses && !self.are_fast(&lanes);
+        Ok(OpenBody::new(lanes, 0, compresses))
     }
 
     /// Takes the open body that is listed under lane `first`, and refunds what that lane was charged for it.
@@ -172,9 +186,7 @@ impl Outbox {
 
     /// Stores a body, and adds a parcel for it to each of its lanes.
     fn close(&mut self, out: &mut Egress<'_>, open: OpenBody) -> Result<()> {
-        // On a fast route, compressing takes longer than sending the bytes that it saves.
-        let compresses = out.tx.settings.limits.compresses && !self.are_fast(&open.lanes);
-        let (plain, body) = (open.body.len(), compression::pack(open.body, compresses));
+        let (plain, body) = (open.body.len(), compression::pack(open.body, open.compresses));
         let amount = open.amount.compressed(plain, body.len());
         let packed = store_body(&mut out.tx.store, body, &open.content, open.lanes.len() > 1)?;
         let now = out.tx.now;

@@ -2,6 +2,7 @@
 //!
 //! This file is the harness: the site under test, and the parcels that the member sends. All of it runs in memory.
 
+mod compression;
 mod keys;
 mod lanes;
 mod memory;
