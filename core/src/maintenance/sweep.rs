@@ -52,6 +52,11 @@ impl Sweeper {
         Self { due, walks: TABLES.map(|table| Walk::new(table.key())), has_to_forget: false }
     }
 
+    /// Brings the next sweep forward, so that a leaf drops the records that it does not need.
+    pub(crate) fn sweep_soon(&mut self, now: Time) {
+        self.due = self.due.min(now + FIRST_SWEEP);
+    }
+
     /// Does one step of each walk, if that is due. Once all have ended, it schedules the next sweep.
     pub(crate) fn advance(&mut self, tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker) -> Result<()> {
         if self.has_to_forget && mesh.may_forget() {

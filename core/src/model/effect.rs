@@ -43,6 +43,8 @@ pub(crate) enum Effect {
     Lost(SiteName, Flow, u64),
     /// The messages and requests that a loss or a revocation affects must be looked up.
     Unresolved(Case),
+    /// A stick has brought records, of which a leaf needs only some.
+    MapImported,
 }
 
 /// How the messages that were sent under a contract have fared.

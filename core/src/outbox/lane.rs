@@ -85,6 +85,8 @@ pub(super) struct History {
     pub(super) taken_by: RangeMap<u64, SiteName>,
     /// How many of the kept messages are older than the maximum delay of each contract.
     pub(super) overdue: BTreeMap<ContractName, u64>,
+    /// Whether a parcel was dropped after it may have left, and the destination has not yet been heard to pass the floor.
+    pub(super) has_stray_copies: bool,
 }
 
 /// The origin's copy of a parcel.
@@ -200,15 +202,21 @@ impl Lane {
         self.floor == self.end
     }
 
+    /// Whether the lane is settled, and none of its messages can still enter their mailbox. Until then it is probed, and
+    /// a later lane follows it.
+    pub(super) fn is_finished(&self) -> bool {
+        self.is_settled() && !self.history.has_stray_copies
+    }
+
     /// Stops counting the lane against its caller's quota.
     pub(super) fn refund_caller(&mut self, quota: &mut Quota) {
         self.caller.take().inspect(|caller| quota.origins.remove(caller, Usage::Lanes, 1));
     }
 
-    /// Stores the lane's row. A settled lane goes into a table of its own, which is not loaded at a start.
+    /// Stores the lane's row. A finished lane goes into a table of its own, which is not loaded at a start.
     pub(super) fn save(&self, store: &mut Store) {
         let key = Table::Lanes.key().lane(self.id);
-        if !self.is_settled() {
+        if !self.is_finished() {
             return store.put(key, self);
         }
         store.delete(key);
@@ -362,6 +370,11 @@ impl Lane {
             *given_up = start..end;
         }
         self.raise_floor(store, end);
+    }
+
+    pub(super) fn forget_stray_copies(&mut self, store: &mut Store) {
+        self.history.has_stray_copies = false;
+        self.save(store);
     }
 
     pub(super) fn raise_floor(&mut self, store: &mut Store, floor: u64) {

@@ -203,8 +203,11 @@ impl Outbox {
         self.lanes.values().map(of_lane).sum()
     }
 
+    /// Whether a message may yet enter its mailbox.
     pub(crate) fn is_unconfirmed(&self, lane: LaneId, number: u64) -> bool {
-        self.lanes.get(&lane).is_some_and(|lane| number >= lane.confirmed)
+        self.lanes.get(&lane).is_some_and(|Lane { confirmed, history, .. }| {
+            number >= *confirmed || (history.has_stray_copies && history.given_up.contains(&number))
+        })
     }
 
     /// Whether the newest lane with this key still keeps any messages.
@@ -213,7 +216,7 @@ impl Outbox {
     }
 
     fn is_idle(&self, lane: &Lane) -> bool {
-        lane.is_settled() && !self.filling.contains_key(&lane.id)
+        lane.is_finished() && !self.filling.contains_key(&lane.id)
     }
 
     /// Whether a number is in a parcel that is still being filled.
@@ -305,29 +308,32 @@ impl Outbox {
         }
     }
 
-    /// Removes a settled lane from memory. A later message with its key opens another lane.
+    /// Removes a finished lane from memory, and returns the lane that followed it. A later message with its key opens
+    /// another lane.
     ///
     /// A lane whose messages were all dropped may be settled before the lane that it follows. Its successor must then
     /// follow that earlier lane.
-    fn forget(&mut self, id: LaneId) {
+    fn forget(&mut self, id: LaneId) -> Option<LaneId> {
         self.probes.clear(&id);
         self.covered.remove(&id);
         self.anywhere.remove(&id);
-        let Some(lane) = self.lanes.remove(&id) else { return };
+        let lane = self.lanes.remove(&id)?;
         self.by_site.remove(&lane.key.site, &id);
         let before = lane.follows.filter(|before| self.lanes.contains_key(&before.lane));
         let mut later = self.latest.get(&lane.key).copied();
         if later == Some(id) {
             self.latest.remove(&lane.key);
             self.latest.extend(before.map(|before| (lane.key, before.lane)));
-            return;
+            return None;
         }
         while let Some(other) = later.and_then(|later| self.lanes.get_mut(&later)) {
             later = other.follows.map(|follows| follows.lane);
             if later == Some(id) {
                 other.follows = before;
+                return Some(other.id);
             }
         }
+        None
     }
 
     /// A lane, and then each earlier lane with the same key that is still in memory.

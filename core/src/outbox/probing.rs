@@ -65,7 +65,7 @@ impl Outbox {
             }
         };
         for id in affected {
-            let Some(lane) = self.lanes.get_mut(&id).filter(|lane| !lane.is_settled()) else { continue };
+            let Some(lane) = self.lanes.get_mut(&id).filter(|lane| !lane.is_finished()) else { continue };
             let (now, route) = (out.tx.now, live_route(out.tx.now, out.mesh, lane));
             if route.is_none() {
                 lane.send_spares(out, links)?;
@@ -118,7 +118,14 @@ impl Outbox {
         }
         let lane_state = self.lane_state(id);
         let lane = self.lanes.get_mut(&id).expect("a forgotten lane has no probe timer");
-        if !lane.is_settled() {
+        let site = &lane.key.site;
+        let will_never_answer = out.mesh.membership.is_gone(site) || !out.mesh.router.knows(site);
+        if lane.is_settled() && lane.history.has_stray_copies && will_never_answer {
+            lane.forget_stray_copies(&mut out.tx.store);
+            self.covered.insert(id);
+            return Ok(());
+        }
+        if !lane.is_finished() {
             lane.unanswered += 1;
             self.probes.set(id, out.tx.now + PROBING.after(lane.unanswered));
         }
@@ -179,6 +186,10 @@ impl Outbox {
             lane.save(&mut out.tx.store);
             self.covered.insert(id);
             self.probes.set(id, out.tx.now + PROBING.after(lane.unanswered));
+        }
+        if lane.history.has_stray_copies && receipt.next >= lane.floor {
+            lane.forget_stray_copies(&mut out.tx.store);
+            self.covered.insert(id);
         }
         let new_echo = receipt.echo.filter(|echo| echo.number > lane.resent_after);
         // The destination may be waiting for parcels that this site has deleted. Only a probe can tell it to stop.
@@ -275,15 +286,19 @@ impl Outbox {
             }
         }
         lane.release_stranded(out)?;
-        if lane.is_settled() {
+        if lane.is_finished() {
             self.probes.clear(&id);
             lane.refund_caller(&mut out.tx.quota);
             out.forwarder.withdraw(out.tx, &lane.forward_queue(&out.tx.site), Slot::Probe)?;
             if let Some(site) = lane.needs_check(&out.mesh.directory).then(|| lane.key.site.clone()) {
                 self.check_settled(out.tx, site);
             }
-            if id.epoch != out.tx.epoch {
-                self.forget(id);
+            // A follower whose parcels were dropped has only its probes to tell the destination that it may go on.
+            if id.epoch != out.tx.epoch
+                && let Some(follower) = self.forget(id)
+                && self.lanes[&follower].history.has_stray_copies
+            {
+                self.probes.set(follower, out.tx.now);
             }
         }
         Ok(())

@@ -288,6 +288,8 @@ impl Outbox {
             }
         }
         lane.release(out.tx, out.forwarder, &kept)?;
+        // The lane ends with its last parcel, whatever copies are on their way.
+        lane.history.has_stray_copies = false;
         lane.give_up(&mut out.tx.store, kept.end());
         lane.refund_caller(&mut out.tx.quota);
         lane.release_stranded(out)?;

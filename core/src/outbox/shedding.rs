@@ -2,7 +2,8 @@
 //!
 //! Expired parcels may always be dropped. Live ones are dropped only for a subscriber that would rather lose messages
 //! than make its publishers wait. The origin deletes the lowest parcel of a lane and raises the floor, which tells the
-//! destination not to wait for those numbers. A copy that has already left may still arrive.
+//! destination not to wait for those numbers. A copy that has already left may still arrive, so the lane is kept until
+//! the destination has passed its floor. A later lane could otherwise overtake that copy.
 
 use waypost_mcl::{Failure, Priority};
 
@@ -104,6 +105,7 @@ impl Outbox {
             }
         }
         lane.oldest = kept.born;
+        lane.history.has_stray_copies |= lane.may_have_left(tx, forwarder, kept.first);
         lane.release(tx, forwarder, &kept)?;
         lane.give_up(&mut tx.store, kept.end());
         self.covered.insert(id);

@@ -7,7 +7,7 @@ use crate::model::{Effect, Found, Report, Result};
 impl Core {
     /// Applies effects, and those that they cause in turn, until none is left.
     pub(super) fn apply_effects(&mut self) -> Result<()> {
-        let Self { tx, mesh, links, broker, subscriptions, events, resolver, clients, .. } = self;
+        let Self { tx, mesh, links, broker, subscriptions, events, resolver, clients, sweeper, .. } = self;
         let Administration { diagnostics, fleet } = &mut self.admin;
         while let Some(effect) = tx.next_effect() {
             match effect {
@@ -35,6 +35,7 @@ impl Core {
                 Effect::Contract(name, tally) => diagnostics.contracts.add(&mut tx.store, &name, &tally),
                 Effect::Lost(from, to, count) => diagnostics.losses.record(&mut tx.store, from, to, count),
                 Effect::Unresolved(case) => resolver.open(&mut tx.store, &case),
+                Effect::MapImported => sweeper.sweep_soon(tx.now),
             }
         }
         Ok(())

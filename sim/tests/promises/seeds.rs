@@ -45,6 +45,21 @@ fn publication_never_makes_its_origin_drop_a_direct_message() {
 }
 
 #[test]
+fn later_lane_does_not_overtake_the_copy_of_a_dropped_message() {
+    assert_passes(3826);
+}
+
+#[test]
+fn wiped_leaf_is_shown_its_old_record_from_a_stick() {
+    assert_passes(3597);
+}
+
+#[test]
+fn leaf_soon_drops_the_records_that_a_stick_brought() {
+    assert_passes(4515);
+}
+
+#[test]
 fn fully_dropped_lane_keeps_other_lanes_in_order() {
     assert_passes(367);
 }

@@ -6,7 +6,7 @@ use waypost_mcl::{Refusal, wire};
 use waypost_routing::SiteName;
 
 use crate::mesh::{HashedBody, Mesh, open_parcel, open_record};
-use crate::model::{Item, Items, Kind, Page, Refusable, decode_with_release};
+use crate::model::{Effect, Item, Items, Kind, Page, Refusable, decode_with_release};
 use crate::peers::arrivals::{self, Verdict};
 use crate::send::Broker;
 use crate::time::Calendar;
@@ -37,6 +37,9 @@ pub(crate) fn import(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker, bytes: 
     let items = tx.store.encryption.cipher.decrypt_page(&items).ok_or(UNREADABLE)?;
     let Items(items) = wire::decode_known(&items).or(Err(UNREADABLE))?;
     mesh.router.add_stick_link(tx.now, &from.name, from.is_leaf());
+    if mesh.is_leaf() {
+        tx.raise(Effect::MapImported);
+    }
     // The time on the stick adds to each item's age, but only if both sites trust their dates.
     let written = date.filter(|_| tx.calendar.is_trusted());
     let carried_for = written.map(|written| Calendar::least_between(written, tx.date())).unwrap_or_default();
