@@ -13,7 +13,7 @@ use bytesize::ByteSize;
 use waypost_mcl::health::{Disk, Finding};
 use waypost_mcl::socket::SOCKET_FILE;
 
-use crate::restored::{LOST, RestoredTokens};
+use crate::restored::{LOST, RESUME, describe_suspended, suspended_tokens};
 use crate::{Site, SiteError, files};
 
 const RULES: &[fn(&Path) -> Vec<Finding>] =
@@ -103,12 +103,18 @@ fn removal(dir: &Path) -> Vec<Finding> {
 }
 
 fn restore(dir: &Path) -> Vec<Finding> {
-    let Some(tokens) = RestoredTokens::of(dir) else { return Vec::new() };
+    let report = dir.join(files::RESTORED);
+    if !report.exists() {
+        return Vec::new();
+    }
     let lost = format!("the site was restored from a backup, so {LOST}");
-    let problem = Vec::from_iter([lost].into_iter().chain(tokens.problem(NAMED_TOKENS))).join("; ");
-    let read = format!("read {}, and then delete that file", quoted(&dir.join(files::RESTORED)));
-    let remedy = [&tokens.remedies()[..], &[&read]].concat().join("; ");
-    vec![Finding::warning("restored", problem, remedy)]
+    let read = format!("read {}, and then delete that file", quoted(&report));
+    vec![match describe_suspended(&suspended_tokens(dir).unwrap_or_default(), NAMED_TOKENS) {
+        Some(suspended) => {
+            Finding::warning("restored", format!("{lost}; {suspended}"), format!("{RESUME}; {read}"))
+        }
+        None => Finding::warning("restored", lost, read),
+    }]
 }
 
 fn rollback(dir: &Path) -> Vec<Finding> {

@@ -67,6 +67,8 @@ pub enum SiteError {
     TokenExists(SiteName),
     #[error("there is no token called \"{0}\"; see `waypost token list`")]
     NoToken(SiteName),
+    #[error("there is no suspended token called {0:?}; see `waypost token list`")]
+    NotSuspended(String),
     #[error("a site may have at most {0} tokens; revoke some")]
     TooManyTokens(usize),
     #[error("the secret in {0:?} is short enough to be guessed; write at least {SECRET_BYTES} characters")]

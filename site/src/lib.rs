@@ -277,8 +277,7 @@ impl Site {
     pub fn secret(&self, name: &str) -> Result<String, SiteError> {
         let path = self.dir.join(name);
         if !path.exists() {
-            let secret = hex::encode(random::<32>()) + "\n";
-            files::replace(&path, secret.as_bytes()).map_err(SiteError::io("write", &path))?;
+            create_secret(&path)?;
         }
         read_secret(&path)
     }
@@ -331,6 +330,12 @@ pub fn read_value<T: std::str::FromStr<Err: ToString>>(path: &Path) -> Result<T,
 /// Reads the password for another program's server, which is stored as a line of text.
 pub fn read_password(path: &Path) -> Result<String, SiteError> {
     read_value::<String>(path).map(|text| text.trim().into())
+}
+
+/// Writes a new random secret to a file.
+fn create_secret(path: &Path) -> Result<(), SiteError> {
+    let secret = hex::encode(random::<32>()) + "\n";
+    files::replace(path, secret.as_bytes()).map_err(SiteError::io("write", path))
 }
 
 /// Reads a token or a key that is stored as a line of text, and rejects one that is too short.

@@ -3,6 +3,7 @@
 //! Only each token's hash is stored.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use waypost_mcl::access::{AuditKind, Limit};
@@ -15,6 +16,9 @@ use crate::{Site, SiteError, files, read_armoured};
 
 /// The name of the file that holds the tokens.
 pub const TOKENS: &str = "tokens";
+
+/// The name of the file that holds the tokens from a backup, until they are [resumed](Site::resume_token).
+pub(crate) const SUSPENDED_TOKENS: &str = "tokens.suspended";
 
 /// The most tokens at a site. Each token in use has a connection to the agent.
 const MAX_TOKENS: usize = 1000;
@@ -31,9 +35,11 @@ pub struct Token {
     pub limit: Option<Limit>,
 }
 
+type ByName = BTreeMap<SiteName, Token>;
+
 /// A site's tokens, by name.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Tokens(pub BTreeMap<SiteName, Token>);
+pub struct Tokens(pub ByName);
 
 impl Armoured for Tokens {
     const LABEL: &'static str = "TOKENS";
@@ -41,8 +47,17 @@ impl Armoured for Tokens {
 
 impl Tokens {
     /// Reads the tokens of the site in `dir`.
-    pub fn load(dir: &std::path::Path) -> Result<Self, SiteError> {
+    pub fn load(dir: &Path) -> Result<Self, SiteError> {
         Ok(read_armoured(&dir.join(TOKENS), FILE_BYTES)?.unwrap_or_default())
+    }
+
+    pub(crate) fn load_suspended(dir: &Path) -> Result<Self, SiteError> {
+        Ok(read_armoured(&dir.join(SUSPENDED_TOKENS), FILE_BYTES)?.unwrap_or_default())
+    }
+
+    pub(crate) fn save(&self, path: &Path) -> Result<(), SiteError> {
+        let text = armour::write("The hashes of this site's tokens; see `waypost token list`.", self);
+        files::replace(path, text.as_bytes()).map_err(SiteError::io("write", path))
     }
 }
 
@@ -51,10 +66,13 @@ impl Site {
     pub fn create_token(&self, name: &SiteName, limit: Option<Limit>) -> Result<String, SiteError> {
         let text = hex::encode(random::<32>());
         let action = format!("token create {name}{}", limit_flags(limit.as_ref()));
-        self.change_tokens(&action, |tokens| {
-            match tokens.insert(name.clone(), Token { hash: blake3::hash(text.as_bytes()).into(), limit }) {
+        self.change_tokens(&action, |valid, suspended| {
+            suspended.remove(name);
+            match valid.insert(name.clone(), Token { hash: blake3::hash(text.as_bytes()).into(), limit }) {
                 Some(_) => Err(SiteError::TokenExists(name.clone())),
-                None if tokens.len() > MAX_TOKENS => Err(SiteError::TooManyTokens(MAX_TOKENS)),
+                None if valid.len() + suspended.len() > MAX_TOKENS => {
+                    Err(SiteError::TooManyTokens(MAX_TOKENS))
+                }
                 None => Ok(()),
             }
         })?;
@@ -63,23 +81,29 @@ impl Site {
 
     /// Revokes a token. A running agent refuses the token from the next request on.
     pub fn revoke_token(&self, name: &SiteName) -> Result<(), SiteError> {
-        self.change_tokens(&format!("token revoke {name}"), |tokens| {
-            tokens.remove(name).map(drop).ok_or_else(|| SiteError::NoToken(name.clone()))
+        self.change_tokens(&format!("token revoke {name}"), |valid, suspended| {
+            valid
+                .remove(name)
+                .or(suspended.remove(name))
+                .map(drop)
+                .ok_or_else(|| SiteError::NoToken(name.clone()))
         })
     }
 
-    fn change_tokens(
+    /// Changes the valid and the suspended tokens, and writes `action` to the audit log.
+    pub(crate) fn change_tokens(
         &self,
         action: &str,
-        change: impl FnOnce(&mut BTreeMap<SiteName, Token>) -> Result<(), SiteError>,
+        change: impl FnOnce(&mut ByName, &mut ByName) -> Result<(), SiteError>,
     ) -> Result<(), SiteError> {
-        let (_lock, mut tokens) = (files::lock_folder(&self.dir)?, Tokens::load(&self.dir)?);
-        change(&mut tokens.0)?;
-        let (path, text) = (
-            self.dir.join(TOKENS),
-            armour::write("The hashes of this site's tokens; see `waypost token list`.", &tokens),
-        );
-        files::replace(&path, text.as_bytes()).map_err(SiteError::io("write", &path))?;
+        let _lock = files::lock_folder(&self.dir)?;
+        let (mut valid, mut suspended) = (Tokens::load(&self.dir)?, Tokens::load_suspended(&self.dir)?);
+        let were_suspended = suspended.0.len();
+        change(&mut valid.0, &mut suspended.0)?;
+        valid.save(&self.dir.join(TOKENS))?;
+        if suspended.0.len() != were_suspended {
+            suspended.save(&self.dir.join(SUSPENDED_TOKENS))?;
+        }
         self.audit.write(AuditKind::Action, &self.actor, action);
         Ok(())
     }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use waypost_agent::backup::{self, Contents};
 use waypost_mcl::{Client, Error};
 use waypost_site::Site;
-use waypost_site::restored::{LOST, RestoredTokens};
+use waypost_site::restored::{LOST, RESUME, describe_suspended, suspended_tokens};
 
 use super::connection::Wait;
 use crate::terminal::{Interrupt, print_line, say};
@@ -76,8 +76,8 @@ impl Backup {
 ///
 /// The folder must not hold a site yet, and the site must not be running anywhere else. A damaged or truncated backup
 /// is refused, and nothing is written. Messages that were consumed after the backup was made are delivered again.
-/// Messages that were accepted after it are lost, unless they had already left the site. The HTTP tokens in the backup
-/// become valid again, and are listed.
+/// Messages that were accepted after it are lost, unless they had already left the site. The backup's tokens are
+/// suspended until you run `waypost token resume`.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -98,15 +98,12 @@ impl Restore {
             say(format!("warning: the agent will not start until this is fixed: {error}"));
         }
         say(format!("warning: {LOST}"));
-        let tokens = RestoredTokens::of(dir).unwrap_or_default();
-        if let Some(problem) = tokens.problem(usize::MAX) {
-            say(format!(
-                "warning: {problem}\n  to do, before the agent starts: {}",
-                tokens.remedies().join("; ")
-            ));
+        let tokens = suspended_tokens(dir)?;
+        if let Some(suspended) = describe_suspended(&tokens, usize::MAX) {
+            say(format!("warning: {suspended}\n  to do: {RESUME}"));
         }
         let mut for_scripts = json!(contents);
-        for_scripts["tokens"] = tokens.names().into();
+        for_scripts["tokens"] = tokens.into();
         show(&format!("restored {}", dir.display()), &contents, self.json.then_some(for_scripts)).await
     }
 }

@@ -3,6 +3,7 @@
 use serde_json::json;
 use waypost_mcl::SiteName;
 use waypost_mcl::access::{Limit, PATTERN_BYTES, PATTERNS};
+use waypost_site::restored::{describe_suspended, suspended_tokens};
 use waypost_site::{Site, Token, Tokens};
 
 use super::Target;
@@ -52,7 +53,7 @@ Examples:
   waypost token list
   waypost token revoke till-3";
 
-/// Create, list or revoke tokens for this site's HTTP API; a running agent applies changes at once
+/// Create, list or revoke tokens for this site's HTTP API, MQTT and AMQP; a running agent applies changes at once
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct TokenCommand {
@@ -81,6 +82,15 @@ enum Action {
     Revoke {
         /// The token's name
         name: SiteName,
+    },
+    /// Make tokens valid again that a restore has suspended
+    Resume {
+        /// The tokens' names, which may include http.token
+        #[arg(required_unless_present = "all")]
+        names: Vec<String>,
+        /// Resume every suspended token
+        #[arg(long, conflicts_with = "names")]
+        all: bool,
     },
 }
 
@@ -127,8 +137,15 @@ impl TokenCommand {
                     text()
                 })
                 .await?;
+                if let Some(suspended) = describe_suspended(&suspended_tokens(dir)?, usize::MAX) {
+                    say(format!("note: {suspended}"));
+                }
             }
             Action::Revoke { name } => site.revoke_token(&name)?,
+            Action::Resume { names, all } => {
+                let names = if all { suspended_tokens(dir)? } else { names };
+                names.iter().try_for_each(|name| site.resume_token(name))?;
+            }
         }
         Ok(())
     }

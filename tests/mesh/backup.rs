@@ -10,6 +10,7 @@ use serde_json::json;
 use waypost_mcl::{Error, Refusal};
 
 use crate::harness::{Mesh, assert_numbered, file_mode, numbered, random_bytes, wait_until, with_client};
+use crate::http::site_with_api;
 
 fn names(dir: &Path) -> BTreeSet<String> {
     fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
@@ -98,28 +99,40 @@ fn restore_refuses_bad_file_or_used_folder_and_leaves_nothing() {
 }
 
 #[test]
-fn restore_and_doctor_list_tokens_that_may_be_valid_again() {
-    let mut site = Mesh::single();
-    for name in ["till", "scale"] {
-        site.ok(&format!("token create {name}"));
-    }
+fn restored_tokens_are_refused_until_they_are_resumed() {
+    let (mut site, owner) = site_with_api("", "");
+    let [till, scale, _] =
+        ["till", "scale", "sign"].map(|name| owner.with_token(&site.ok(&format!("token create {name}"))));
     let file = site.back_up("backup");
     site.ok("token revoke till");
     site.kill();
     site.wipe();
     let restored =
-        site.command("restore --json").arg(&file).fails(0, "revoked after the backup: scale, till\n");
-    assert!(restored.stderr.contains("waypost token revoke") && restored.stderr.contains("is gone, unless"));
+        site.command("restore --json").arg(&file).fails(0, "backup: scale, sign, till, http.token\n");
+    assert!(restored.stderr.contains("waypost token resume") && restored.stderr.contains("is gone, unless"));
     let printed: serde_json::Value = serde_json::from_slice(&restored.stdout).unwrap();
-    assert_eq!(printed["tokens"], json!(["scale", "till"]));
+    assert_eq!(printed["tokens"], json!(["scale", "sign", "till", "http.token"]));
 
     site.start();
-    let diagnosis = || site.command("doctor").run().text();
-    assert!(diagnosis().contains("after the backup: scale, till\n"), "{}", diagnosis());
+    let new_owner = owner.with_token(fs::read_to_string(site.dir.join("http.token")).unwrap().trim());
+    let statuses = || [&till, &scale, &owner, &new_owner].map(|api| api.get("/v1/status").status);
+    assert_eq!(statuses(), [401, 401, 401, 200]);
+    site.ok("token resume scale");
+    site.command("token resume scale").fails(1, "there is no suspended token called \"scale\"");
+    assert_eq!(statuses(), [401, 200, 401, 200]);
     site.ok("token revoke till");
-    site.ok("token create till");
-    assert!(diagnosis().contains("after the backup: scale\n"), "{}", diagnosis());
+    let diagnosis = || site.command("doctor").run().text();
+    assert!(diagnosis().contains("after the backup: sign, http.token\n"), "{}", diagnosis());
+    site.command("token list").fails(0, "after the backup: sign, http.token\n");
+
+    // A backup of a restored site keeps the tokens that are still suspended.
+    let second = site.back_up("second");
+    site.wipe_and_restore(&second);
+    site.ok("token resume --all");
+    assert_eq!(statuses(), [401, 200, 401, 200]);
+    assert!(site.ok("token list").contains("sign"));
     fs::remove_file(site.dir.join("store.restored.txt")).unwrap();
+    let diagnosis = || site.command("doctor").run().text();
     wait_until("doctor stops reporting the restore", || !diagnosis().contains("[restored]"));
 }
 

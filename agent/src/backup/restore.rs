@@ -40,15 +40,19 @@ pub async fn restore(dir: &Path, path: &Path) -> Result<Contents, BackupError> {
     let stage = TempDir::with_prefix_in(".waypost-restore-", dir).map_err(SiteError::io("write in", dir))?;
     let contents = unpack(reader, path, stage.path()).await?;
 
+    restored::suspend_tokens(stage.path())?;
+    let staged = fs::read_dir(stage.path())
+        .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect::<std::io::Result<Vec<_>>>())
+        .map_err(SiteError::io("read", stage.path()))?;
+
     let report = dir.join(files::RESTORED);
     created.0.insert(0, report.clone());
-    files::replace(&report, restored::report(stage.path()).as_bytes())
-        .map_err(SiteError::io("write", &report))?;
+    files::replace(&report, restored::report().as_bytes()).map_err(SiteError::io("write", &report))?;
     files::remove_sync_marker(dir);
 
     // A folder counts as a site once it has one of these files, so they are moved last, when the rest is durable.
-    let (last, others): (Vec<_>, Vec<_>) =
-        contents.files.iter().map(String::as_str).partition(|name| marks_a_site(name));
+    let names = staged.iter().filter_map(|name| name.to_str()).filter(|name| !files::is_working_file(name));
+    let (last, others): (Vec<_>, Vec<_>) = names.partition(|name| marks_a_site(name));
     for name in [files::STORE].into_iter().chain(others).chain(last) {
         let place = dir.join(name);
         if place.symlink_metadata().is_ok() {
