@@ -4,6 +4,7 @@
 //! So the config decides in advance whose subscriptions and services it needs. It also asks about each leaf that it
 //! sends to by name. Each function here does nothing at a relay, which is told everything.
 
+use tracing::debug;
 use waypost_config::settings::Settings;
 use waypost_routing::{Feed, SiteName, Time};
 
@@ -73,6 +74,7 @@ impl Mesh {
         let has_lapsed = self.interests.expire(now);
         self.router.forget_links(|site| self.interests.contains(&Feed::Site(site.clone())));
         if self.router.forget_feeds(|feed| self.interests.contains(feed)) || has_lapsed {
+            debug!("a leaf has dropped records that it no longer needs");
             self.interests.start_afresh().iter().for_each(|relay| self.compare_with(relay));
         }
     }

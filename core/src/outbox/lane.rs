@@ -85,8 +85,8 @@ pub(super) struct History {
     pub(super) taken_by: RangeMap<u64, SiteName>,
     /// How many of the kept messages are older than the maximum delay of each contract.
     pub(super) overdue: BTreeMap<ContractName, u64>,
-    /// Whether a parcel was dropped after it may have left, and the destination has not yet been heard to pass the floor.
-    pub(super) has_stray_copies: bool,
+    /// Whether the destination must still be heard to pass the parcels that this site has dropped. See [`super::shedding`].
+    pub(super) has_unconfirmed_drops: bool,
 }
 
 /// The origin's copy of a parcel.
@@ -205,7 +205,7 @@ impl Lane {
     /// Whether the lane is settled, and none of its messages can still enter their mailbox. Until then it is probed, and
     /// a later lane follows it.
     pub(super) fn is_finished(&self) -> bool {
-        self.is_settled() && !self.history.has_stray_copies
+        self.is_settled() && !self.history.has_unconfirmed_drops
     }
 
     /// Stops counting the lane against its caller's quota.
@@ -372,8 +372,8 @@ impl Lane {
         self.raise_floor(store, end);
     }
 
-    pub(super) fn forget_stray_copies(&mut self, store: &mut Store) {
-        self.history.has_stray_copies = false;
+    pub(super) fn confirm_drops(&mut self, store: &mut Store) {
+        self.history.has_unconfirmed_drops = false;
         self.save(store);
     }
 

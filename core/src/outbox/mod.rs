@@ -206,7 +206,7 @@ impl Outbox {
     /// Whether a message may yet enter its mailbox.
     pub(crate) fn is_unconfirmed(&self, lane: LaneId, number: u64) -> bool {
         self.lanes.get(&lane).is_some_and(|Lane { confirmed, history, .. }| {
-            number >= *confirmed || (history.has_stray_copies && history.given_up.contains(&number))
+            number >= *confirmed || (history.has_unconfirmed_drops && history.given_up.contains(&number))
         })
     }
 

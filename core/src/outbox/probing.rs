@@ -120,8 +120,8 @@ impl Outbox {
         let lane = self.lanes.get_mut(&id).expect("a forgotten lane has no probe timer");
         let site = &lane.key.site;
         let will_never_answer = out.mesh.membership.is_gone(site) || !out.mesh.router.knows(site);
-        if lane.is_settled() && lane.history.has_stray_copies && will_never_answer {
-            lane.forget_stray_copies(&mut out.tx.store);
+        if lane.is_settled() && lane.history.has_unconfirmed_drops && will_never_answer {
+            lane.confirm_drops(&mut out.tx.store);
             self.covered.insert(id);
             return Ok(());
         }
@@ -187,8 +187,8 @@ impl Outbox {
             self.covered.insert(id);
             self.probes.set(id, out.tx.now + PROBING.after(lane.unanswered));
         }
-        if lane.history.has_stray_copies && receipt.next >= lane.floor {
-            lane.forget_stray_copies(&mut out.tx.store);
+        if lane.history.has_unconfirmed_drops && receipt.next >= lane.floor {
+            lane.confirm_drops(&mut out.tx.store);
             self.covered.insert(id);
         }
         let new_echo = receipt.echo.filter(|echo| echo.number > lane.resent_after);
@@ -296,7 +296,7 @@ impl Outbox {
             // A follower whose parcels were dropped has only its probes to tell the destination that it may go on.
             if id.epoch != out.tx.epoch
                 && let Some(follower) = self.forget(id)
-                && self.lanes[&follower].history.has_stray_copies
+                && self.lanes[&follower].history.has_unconfirmed_drops
             {
                 self.probes.set(follower, out.tx.now);
             }

@@ -222,6 +222,19 @@ impl Outbox {
         lanes.into_iter().map(|lane| (lane.id, lane.key.clone())).collect()
     }
 
+    /// The site to which messages for this unbound lane key are bound, if any of them have not left.
+    pub(crate) fn site_of_movable(
+        &self,
+        tx: &Txn,
+        forwarder: &Forwarder,
+        unbound: &LaneKey,
+    ) -> Option<SiteName> {
+        let mut lanes = self.anywhere.iter().map(|id| &self.lanes[id]);
+        let is_same_service = |lane: &Lane| LaneKey { site: SiteName::ANY, ..lane.key.clone() } == *unbound;
+        let found = lanes.find(|lane| is_same_service(lane) && lane.first_movable(tx, forwarder).is_some());
+        found.map(|lane| lane.key.site.clone())
+    }
+
     /// Takes the messages out of the lowest unsent parcel of a [movable](Self::movable) lane, if it has one.
     pub(crate) fn unbind(&mut self, out: &mut Egress<'_>, id: LaneId) -> Result<Option<Recalled>> {
         self.close_parcels(out.tx, out.mesh, out.forwarder)?;
@@ -289,7 +302,7 @@ impl Outbox {
         }
         lane.release(out.tx, out.forwarder, &kept)?;
         // The lane ends with its last parcel, whatever copies are on their way.
-        lane.history.has_stray_copies = false;
+        lane.history.has_unconfirmed_drops = false;
         lane.give_up(&mut out.tx.store, kept.end());
         lane.refund_caller(&mut out.tx.quota);
         lane.release_stranded(out)?;

@@ -2,8 +2,8 @@
 //!
 //! Expired parcels may always be dropped. Live ones are dropped only for a subscriber that would rather lose messages
 //! than make its publishers wait. The origin deletes the lowest parcel of a lane and raises the floor, which tells the
-//! destination not to wait for those numbers. A copy that has already left may still arrive, so the lane is kept until
-//! the destination has passed its floor. A later lane could otherwise overtake that copy.
+//! destination not to wait for those numbers. A copy that has already left may still arrive, and so may the messages of
+//! an earlier lane. The lane is then kept until the destination has passed its floor, so that nothing later overtakes those.
 
 use waypost_mcl::{Failure, Priority};
 
@@ -69,6 +69,7 @@ impl Outbox {
         id: LaneId,
         shedding: Shedding,
     ) -> Result<bool> {
+        let has_predecessor = self.lane_state(id).follows.is_some();
         let lane = self.lanes.get_mut(&id).expect("the caller has found the lane");
         let kept = lane.kept(&tx.store, lane.floor)?;
         let is_expired = kept.life().is_over(tx.now);
@@ -105,7 +106,8 @@ impl Outbox {
             }
         }
         lane.oldest = kept.born;
-        lane.history.has_stray_copies |= lane.may_have_left(tx, forwarder, kept.first);
+        lane.history.has_unconfirmed_drops |=
+            has_predecessor || lane.may_have_left(tx, forwarder, kept.first);
         lane.release(tx, forwarder, &kept)?;
         lane.give_up(&mut tx.store, kept.end());
         self.covered.insert(id);

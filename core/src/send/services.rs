@@ -52,7 +52,10 @@ fn choose(tx: &mut Txn, mesh: &mut Mesh, lane_key: &LaneKey) -> Option<SiteName>
 /// Binds a new message to a site, unless earlier messages are still unbound and it would overtake them.
 pub(crate) fn bind_new(tx: &mut Txn, mesh: &mut Mesh, broker: &Broker, lane_key: &mut LaneKey) {
     if lane_key.is_unbound() && !broker.outbox.is_in_use(lane_key) {
-        lane_key.site = choose(tx, mesh, lane_key).unwrap_or(SiteName::ANY);
+        // Earlier messages that are still bound would be unbound later than this one, and so end up behind it.
+        let chosen = choose(tx, mesh, lane_key)
+            .or_else(|| broker.outbox.site_of_movable(tx, &broker.forwarder, lane_key));
+        lane_key.site = chosen.unwrap_or(SiteName::ANY);
     }
 }
 

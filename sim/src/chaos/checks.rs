@@ -12,6 +12,9 @@ use super::{ChaosRun, FRAME_BUDGET, PATIENCE, QUIET, coverage, draw, revocation}
 use crate::ledger::AMPLE_SPACE;
 use crate::world::{Behaviour, Command, NOTES, Node, World};
 
+/// The time between two sweeps of a site's tables.
+const BETWEEN_SWEEPS: Duration = Duration::from_secs(3600);
+
 fn progress(world: &World) -> u64 {
     world.ledger().progress() + world.ledger().acceptances()
 }
@@ -100,8 +103,16 @@ impl ChaosRun<'_> {
         }
         world.audit();
         world.run_for(QUIET);
-        let frames = world.frames();
+        let mut frames = world.frames();
+        let forgetting = || coverage::times_reached("a leaf has dropped records that it no longer needs");
+        let forgotten = forgetting();
         world.run_for(QUIET);
+        // A leaf tells its relays when its hourly sweep has dropped records. It must then be quiet for a whole further sweep.
+        if forgetting() > forgotten {
+            world.run_for(BETWEEN_SWEEPS);
+            frames = world.frames();
+            world.run_for(BETWEEN_SWEEPS + QUIET);
+        }
 
         let ledger = world.ledger();
         let owed = [

@@ -36,12 +36,17 @@ impl<S: Subscriber> Layer<S> for Counter {
 
 /// Whether the run on this thread has logged a message whose key in [`Counts`] is exactly `words`.
 pub(super) fn has_reached(words: &str) -> bool {
+    times_reached(words) > 0
+}
+
+/// How often the run on this thread has logged such a message.
+pub(super) fn times_reached(words: &str) -> u64 {
     tracing::dispatcher::get_default(|dispatch| {
-        let counter = dispatch.downcast_ref::<Counter>();
-        counter.is_some_and(|it| {
-            it.0.lock().expect("nothing panics while the counts are locked").contains_key(words)
-        })
+        let counts =
+            dispatch.downcast_ref::<Counter>()?.0.lock().expect("nothing panics while the counts are locked");
+        counts.get(words).copied()
     })
+    .unwrap_or(0)
 }
 
 /// Runs `work`, and counts the messages that it logs on this thread.

@@ -6,8 +6,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use waypost_mcl::{Address, MessageId, Options, Priority, Recipients, RoutePolicy, SiteName};
+use waypost_mcl::{Address, Due, MessageId, Options, Priority, Recipients, RoutePolicy, SiteName};
 
+use super::sites::SiteFacts;
 use super::{Entry, Ledger, Serial};
 
 /// How long all sites may take to learn that a link has come up or gone down.
@@ -68,8 +69,12 @@ impl Ledger {
         let accepted =
             if is_rerouted { Series::Rerouted(entry.recipients.clone()) } else { Series::Accepted };
         // Submission order does not bind a large message, which is sent only when its upload ends. Nor does it bind a
-        // draining site: that refuses sends, and if a refusal is lost, the client repeats the send later.
-        let is_prompt = entry.parts() == 0 && !self.is_site(&entry.from, |facts| facts.is_drained);
+        // send that may have been refused for a passing reason: if a refusal is lost, the client repeats the send later.
+        let depends_on_the_moment = entry.options.strict || matches!(entry.options.due, Some(Due::At(_)));
+        let may_be_repeat = |facts: &SiteFacts| {
+            facts.is_drained || (depends_on_the_moment && facts.connections.last() >= Some(&entry.submitted))
+        };
+        let is_prompt = entry.parts() == 0 && !self.is_site(&entry.from, may_be_repeat);
         let by_submission =
             is_prompt.then(|| (lane(Series::Submitted(entry.recipients.clone())), (entry.mark.0, 0)));
         for (lane, rank) in [(lane(accepted), self.rank(id))].into_iter().chain(by_submission) {

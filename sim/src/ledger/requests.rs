@@ -8,7 +8,7 @@ use waypost_mcl::limits::BODY;
 use waypost_mcl::{Address, Content, Failure, Message, Recipients, ReplyTo, SiteName};
 
 use super::{Entry, Ledger, Serial, mark, serials_in};
-use crate::world::Reply;
+use crate::model::Reply;
 
 impl Entry {
     /// The body of the reply. Only its start stands for one that is too large for a message.
@@ -86,9 +86,10 @@ impl Ledger {
         let entry = &self.entries[serial.0];
         // A request that became a dead letter has had its outcome, a failure. It is retried as a plain message.
         let decided = if entry.is_retried { Some(Reply::Failure) } else { entry.ended };
-        let differs =
-            decided.zip(entry.outcomes.values().flatten().next()).is_some_and(|(it, told)| it != *told)
+        let differs = decided.zip(entry.outcomes.values().flatten().next()).is_some_and(|(it, told)| it != *told)
                 && !entry.recipients.are_several()
+                // A revoked site may have answered a request before it became a dead letter.
+                && !(entry.is_retried && entry.redirected)
                 && !self.streams.contains_key(&entry.to)
                 && self.is_intact(entry);
         self.report(serial, [(differs, "P6: the outcome of {} is not what its consumer decided")]);

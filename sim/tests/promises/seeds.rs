@@ -50,6 +50,16 @@ fn later_lane_does_not_overtake_the_copy_of_a_dropped_message() {
 }
 
 #[test]
+fn dropped_message_still_keeps_its_order_key_behind_an_earlier_lane() {
+    [5847, 8033, 10635, 13188].into_iter().for_each(assert_passes);
+}
+
+#[test]
+fn message_for_a_service_stays_behind_one_that_is_still_bound() {
+    assert_passes(10626);
+}
+
+#[test]
 fn wiped_leaf_is_shown_its_old_record_from_a_stick() {
     assert_passes(3597);
 }
