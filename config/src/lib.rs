@@ -3,6 +3,7 @@
 //! The agent's core takes its [`settings`] and [`filter`]s from here, and each door takes its table of the [`Config`].
 //! This crate serves the `waypost` command, and has no stable API.
 
+mod allowing;
 pub mod filter;
 pub mod fleet;
 mod permission;

@@ -17,6 +17,7 @@ pub mod csv;
 pub mod experiment;
 pub mod input;
 pub mod ledger;
+mod model;
 pub mod report;
 pub mod table;
 pub mod units;

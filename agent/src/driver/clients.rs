@@ -7,10 +7,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt};
 use quinn::{RecvStream, SendStream};
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::sleep;
@@ -21,6 +20,7 @@ use waypost_mcl::protocol::{Admin, Request};
 use waypost_mcl::wire;
 
 use super::events::{ClientShare, Event, Events};
+use super::events::{NewClient, Reader, Writer};
 use super::warnings::Warnings;
 use super::write_buffer::{Closed, WriteBuffer};
 use waypost_core::{ClientId, Input};
@@ -77,23 +77,6 @@ impl ClientSocket {
             sleep(Duration::from_millis(100)).await;
         }
     }
-}
-
-type Reader = Box<dyn AsyncRead + Send + Unpin>;
-type Writer = Box<dyn AsyncWrite + Send + Unpin>;
-
-/// A client that has connected.
-pub(super) struct NewClient {
-    /// How the log names the client.
-    who: String,
-    /// A remote client's permissions and certificate chain. `None` for a local client.
-    credentials: Option<(Grant, Lineage)>,
-    requests: Reader,
-    answers: Writer,
-    /// Completes once the writer has been dropped and the client has received everything. Closing a QUIC connection
-    /// before then would discard unsent data.
-    delivered: BoxFuture<'static, ()>,
-    slot: OwnedSemaphorePermit,
 }
 
 impl NewClient {

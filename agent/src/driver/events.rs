@@ -5,9 +5,11 @@
 
 use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use waypost_mcl::access::{Grant, Lineage};
 
-use super::clients::NewClient;
 use super::hello::Greeted;
 use waypost_core::{Input, LinkId, StoreError};
 
@@ -20,6 +22,23 @@ const WAITING_BYTES: usize = 2 << 20;
 /// The most bytes of requests that one client may have queued. A request of this size or more is *bulk*, and is queued
 /// on its own.
 const CLIENT_BYTES: usize = 32 << 10;
+
+pub(super) type Reader = Box<dyn AsyncRead + Send + Unpin>;
+pub(super) type Writer = Box<dyn AsyncWrite + Send + Unpin>;
+
+/// A client that has connected.
+pub(super) struct NewClient {
+    /// How the log names the client.
+    pub(super) who: String,
+    /// A remote client's permissions and certificate chain. `None` for a local client.
+    pub(super) credentials: Option<(Grant, Lineage)>,
+    pub(super) requests: Reader,
+    pub(super) answers: Writer,
+    /// Completes once the writer has been dropped and the client has received everything. Closing a QUIC connection
+    /// before then would discard unsent data.
+    pub(super) delivered: BoxFuture<'static, ()>,
+    pub(super) slot: OwnedSemaphorePermit,
+}
 
 pub(super) enum Event {
     /// A site has connected and has been authenticated.

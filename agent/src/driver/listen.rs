@@ -15,8 +15,9 @@ use tokio::time::{Duration, sleep, timeout};
 use waypost_mcl::quic::{CloseCode, Disconnect, tls};
 
 use super::Context;
-use super::clients::{CLIENTS, NewClient};
+use super::clients::CLIENTS;
 use super::events::Event;
+use super::events::NewClient;
 use super::hello::{self, Verdict, greet_client};
 use super::keepalive::{Crowd, Role};
 use super::parking::{self, MAX_PARKED};

@@ -8,7 +8,7 @@ use waypost_core::MAX_ATTEMPTS;
 use waypost_mcl::{Address, Lease, Message};
 
 use super::{Entry, Ledger, Serial, serials_in};
-use crate::world::{Decision, Node, Reply};
+use crate::model::{Decision, Node, Reply};
 
 /// The deliveries of one message from one queue, or to one group of a stream.
 #[derive(Debug, Default)]

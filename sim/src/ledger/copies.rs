@@ -5,7 +5,7 @@
 use waypost_mcl::{Address, Lease, Recipients, SiteName};
 
 use super::{Entry, Ledger, Serial};
-use crate::world::Node;
+use crate::model::Node;
 
 impl Ledger {
     /// The sites that offer the service that a message is for. There are none unless it was sent to `@any`.

@@ -13,7 +13,7 @@ use waypost_mcl::{
 
 use super::topics::KINDS;
 use super::{Serial, body_for};
-use crate::world::{Node, Reply, SendSpec};
+use crate::model::{Node, Reply, SendSpec};
 
 /// The history of one message, or of its copy for one queue. Times are measured from the start of the world.
 #[derive(Clone, Debug)]

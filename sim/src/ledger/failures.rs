@@ -11,7 +11,7 @@ use waypost_mcl::{Address, DeadLetter, Failure, Message, MessageId, SiteName, To
 
 use super::time::TICK;
 use super::{Entry, Ledger, Serial, serials_in};
-use crate::world::Reply;
+use crate::model::Reply;
 
 impl Ledger {
     /// Reports the messages that were promised to arrive, and are neither delivered nor in `stored`.

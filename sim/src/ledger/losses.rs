@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use waypost_mcl::{Loss, MessageId, Recipients, SiteName, Status};
 
 use super::{Entry, Ledger, Serial};
-use crate::world::Node;
+use crate::model::Node;
 
 /// The losses in a site's status at the last audit.
 #[derive(Debug, Default)]

@@ -40,7 +40,7 @@ use std::time::Duration;
 use waypost_mcl::{Address, Lease, Message, MessageId, ReplyTo, SiteName, Topic};
 use waypost_routing::Epoch;
 
-use crate::world::{Node, Reply, SendSpec};
+use crate::model::{Node, Reply, SendSpec};
 pub(crate) use attempts::reason_for;
 pub use entry::{Entry, Hop};
 pub(crate) use large::Parts;

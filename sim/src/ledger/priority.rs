@@ -13,7 +13,7 @@ use waypost_mcl::{Address, Lease, Message, Priority, QueueName, Recipients, Site
 
 use super::order::Rank;
 use super::{Entry, Ledger, Serial, serials_in};
-use crate::world::Node;
+use crate::model::Node;
 
 /// How many turns of a queue or a link are remembered.
 const REMEMBERED: usize = 64;

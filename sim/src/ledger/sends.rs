@@ -10,7 +10,7 @@ use waypost_mcl::{
 };
 
 use super::{Entry, Ledger, Serial};
-use crate::world::Node;
+use crate::model::Node;
 
 /// How long an origin must be able to trace a message.
 const TRACEABLE: Duration = Duration::from_secs(24 * 3600);

@@ -11,7 +11,7 @@ use waypost_mcl::{Address, SiteName};
 use wildmatch::WildMatch;
 
 use super::{Entry, Ledger, Serial};
-use crate::world::Node;
+use crate::model::Node;
 
 /// No chaos run can fill a site that has this many bytes of space.
 pub(crate) const AMPLE_SPACE: u64 = 1 << 30;

@@ -10,10 +10,9 @@ use std::time::Duration;
 use rand::RngExt;
 use waypost_core::{ClientId, Input};
 use waypost_mcl::protocol::{Answer, Batch, Request, RequestId, Session, VERSION};
-use waypost_mcl::{
-    Address, DeadLetter, Notice, Options, Outcome, Qos, QueueName, Recipients, Refusal, ReplyTo,
-};
+use waypost_mcl::{Address, DeadLetter, Notice, Outcome, Qos, QueueName, Recipients, Refusal, ReplyTo};
 
+use super::SendSpec;
 use super::consumers::{Consumer, Decided};
 use super::large::Upload;
 use super::site::Site;
@@ -23,41 +22,6 @@ use crate::ledger::{Parts, Serial};
 /// An application makes no further bodies while it has this many bytes in unanswered requests, so that a site which is off or
 /// full for long costs no more memory than that.
 const UNANSWERED_BYTES: usize = 64 << 20;
-
-/// A description of messages for an application to send.
-#[derive(Clone, Debug)]
-pub struct SendSpec {
-    /// The recipients. An address must name its site.
-    pub to: Recipients,
-    /// The send options.
-    pub options: Options,
-    /// The number of messages.
-    pub count: usize,
-    /// The size of each body in bytes. A body is never below 16 bytes, the size of the ledger's mark.
-    pub size: usize,
-    /// The size of each part in bytes, to have bodies uploaded as large bodies although they would fit in a message.
-    pub part_size: Option<usize>,
-    /// The size of each reply in bytes, if the messages are requests. If `part_size` is given, a reply of over
-    /// 256 bytes is uploaded as a large body too.
-    pub reply_size: usize,
-    /// Whether each message has a dedup id.
-    pub dedup: bool,
-}
-
-impl SendSpec {
-    /// One small message with the default options.
-    pub fn plain(to: Recipients) -> Self {
-        Self {
-            to,
-            options: Options::default(),
-            count: 1,
-            size: 16,
-            part_size: None,
-            reply_size: 8,
-            dedup: false,
-        }
-    }
-}
 
 /// Why the application made a request, which decides how the answer is handled.
 pub(super) enum Purpose {

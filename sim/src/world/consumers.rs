@@ -11,20 +11,12 @@ use waypost_mcl::protocol::{Request, RequestId, Verdict, View};
 use waypost_mcl::{Address, Lease, Message, QueueName};
 
 use super::app::{App, Purpose};
+use super::{Decision, Reply};
 use super::{Event, Node, SendSpec, World};
 use crate::ledger::{Receiver, reason_for};
 
 /// The queue to which transactions send.
 pub(crate) const NOTES: &str = "notes";
-
-/// How a consumer ends a message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reply {
-    /// The consumer acknowledges the message, or replies if it is a request.
-    Answer,
-    /// The consumer rejects the message, so it is not delivered again.
-    Failure,
-}
 
 /// How a consumer behaves.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,14 +38,6 @@ impl Default for Behaviour {
     fn default() -> Self {
         Self { prefetch: 1024, work: Duration::ZERO, lease: None, failures: 0.0, transacts: false }
     }
-}
-
-/// What a consumer decides about a delivery.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Decision {
-    End(Reply),
-    Nack,
-    Release,
 }
 
 /// A delivery, and what its consumer has decided about it.

@@ -34,10 +34,11 @@ use waypost_core::Core;
 use waypost_mcl::SiteName;
 
 use crate::ledger::Ledger;
-pub use app::SendSpec;
+pub(crate) use crate::model::Decision;
+pub use crate::model::{Node, Reply, SendSpec};
 pub use commands::Command;
-pub use consumers::{Behaviour, Reply};
-pub(crate) use consumers::{Decision, NOTES};
+pub use consumers::Behaviour;
+pub(crate) use consumers::NOTES;
 use network::{Connection, End, Link};
 pub use network::{Cut, Line, LinkNo, LinkSpec};
 pub use observer::{Observations, Peak, SiteObservations};
@@ -47,17 +48,6 @@ pub use sticks::{Stick, StickNo};
 
 /// The date at which a world normally begins, as a time since 1970: Monday 1 January 2029, 00:00 UTC.
 pub const MONDAY: Duration = Duration::from_secs(1_861_920_000);
-
-/// Identifies a machine. A site has one machine, unless it has been cloned.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Node(usize);
-
-impl Node {
-    /// The machine's index, counted from zero in the order in which machines were added.
-    pub fn index(self) -> usize {
-        self.0
-    }
-}
 
 /// A scheduled event. `start` and `attempt` identify one start of an agent and one dial, so that an event left over
 /// from an earlier one is ignored.
