@@ -13,8 +13,9 @@ use std::{fmt, iter};
 
 use futures_util::FutureExt;
 use futures_util::future::select_ok;
+use tokio::net::lookup_host;
 use tokio::time::timeout;
-use tokio_postgres::config::{SslMode, TargetSessionAttrs};
+use tokio_postgres::config::{Host, SslMode, TargetSessionAttrs};
 use tokio_postgres::error::DbError;
 use tokio_postgres::{AsyncMessage, Client, Config};
 use tokio_postgres_rustls::MakeRustlsConnect;
@@ -27,6 +28,7 @@ use crate::{SiteError, read_value, tls};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A timeout on statements could cancel the wait for a synchronous replica, and the commit would then seem to succeed.
+/// Only later servers have the last two timeouts, which would end the connection of an idle site.
 /// The keep-alives let the server release the locks of a machine that has vanished.
 const SETTINGS: &str = "\
     SET synchronous_commit = on;
@@ -36,7 +38,8 @@ const SETTINGS: &str = "\
     SET idle_in_transaction_session_timeout = '30s';
     SET client_min_messages = warning;
     SET tcp_keepalives_idle = 20; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3;
-    SET jit = off";
+    SET jit = off;
+    SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN ('idle_session_timeout', 'transaction_timeout')";
 
 /// The routine in PostgreSQL that warns when a commit has not waited for its synchronous replica.
 const REPLICA_WAIT: &str = "SyncRepWaitForLSN";
@@ -98,8 +101,11 @@ impl Database {
     /// Connects to whichever server is the primary. All are tried at once, since a server that hangs still accepts
     /// connections. `purpose` is what the server lists as the connection's application.
     pub async fn connect(&self, purpose: &str) -> Result<Connection, DatabaseError> {
-        let attempts = self.url.servers.iter().map(|server| self.connect_to(server.clone(), purpose).boxed());
-        select_ok(attempts).await.map(|(connection, _)| connection)
+        let at_any_address = async |server| {
+            let addressed = for_each_address(server).await.into_iter();
+            select_ok(addressed.map(|server| self.connect_to(server, purpose).boxed())).await.map(|it| it.0)
+        };
+        select_ok(self.url.servers.iter().map(|server| at_any_address(server).boxed())).await.map(|it| it.0)
     }
 
     async fn connect_to(&self, mut server: Config, purpose: &str) -> Result<Connection, DatabaseError> {
@@ -112,10 +118,21 @@ impl Database {
             let is_unreplicated = Arc::new(AtomicBool::new(false));
             let noted = is_unreplicated.clone();
             let task = AbortOnDropHandle::new(tokio::spawn(async move {
-                while let Some(Ok(message)) = poll_fn(|context| socket.poll_message(context)).await {
-                    let is_about_replica =
-                        matches!(message, AsyncMessage::Notice(it) if it.routine() == Some(REPLICA_WAIT));
-                    noted.fetch_or(is_about_replica, Relaxed);
+                while let Some(message) = poll_fn(|context| socket.poll_message(context)).await {
+                    match message {
+                        Ok(AsyncMessage::Notice(it)) if it.routine() == Some(REPLICA_WAIT) => {
+                            noted.store(true, Relaxed)
+                        }
+                        Ok(_) => {}
+                        // A request on an idle connection that the server has ended is told only that it is closed.
+                        Err(error) if error.as_db_error().is_some() => {
+                            return tracing::warn!(
+                                "the database has ended a connection: {}",
+                                describe(&error)
+                            );
+                        }
+                        Err(_) => return,
+                    }
                 }
             }));
             client.batch_execute(SETTINGS).await?;
@@ -124,6 +141,18 @@ impl Database {
         let limit = server.get_connect_timeout().copied().unwrap_or(CONNECT_TIMEOUT);
         timeout(limit, connect).await.unwrap_or(Err(DatabaseError::Silent(limit)))
     }
+}
+
+/// A server's settings, once for each address of its name. The library would try them in turn, and so never get past one
+/// that is silent.
+async fn for_each_address(server: &Config) -> Vec<Config> {
+    let mut addressed = Vec::new();
+    if let ([Host::Tcp(name)], []) = (server.get_hosts(), server.get_hostaddrs())
+        && let Ok(Ok(addresses)) = timeout(CONNECT_TIMEOUT, lookup_host((name.as_str(), 0))).await
+    {
+        addressed.extend(addresses.map(|address| server.clone().hostaddr(address.ip()).clone()));
+    }
+    if addressed.is_empty() { vec![server.clone()] } else { addressed }
 }
 
 impl fmt::Display for Database {

@@ -34,6 +34,12 @@ public final class Records {
             case "create" -> create(settings, Arrays.copyOfRange(arguments, 2, arguments.length));
             case "write" -> write(settings, topic);
             case "read" -> read(settings, topic);
+            case "make-anew" -> {
+                try (Admin admin = Admin.create(settings)) {
+                    admin.deleteTopics(List.of(topic)).all().get();
+                }
+                create(settings, new String[] {topic + ":1"});
+            }
             case "delete-before" -> {
                 try (Admin admin = Admin.create(settings)) {
                     RecordsToDelete before = RecordsToDelete.beforeOffset(Long.parseLong(arguments[3]));

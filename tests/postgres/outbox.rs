@@ -2,6 +2,8 @@
 
 use std::io::Write;
 
+use rustix::process::Signal;
+
 use crate::harness::{Cut, Mesh, Site, Tap, wait_until};
 use crate::server::Server;
 
@@ -74,6 +76,47 @@ fn rows_that_were_sent_and_not_deleted_are_not_sent_again_and_new_rows_with_thei
 }
 
 #[test]
+fn door_waits_for_the_synchronous_replica_before_it_trusts_an_empty_outbox() {
+    let primary = Server::start();
+    let (replica, mut hq) = (primary.replica(), start_sending(&primary, &primary.url()));
+    hq.stop();
+    primary.as_superuser("ALTER SYSTEM SET synchronous_standby_names = '*'; SELECT pg_reload_conf()");
+    primary.wait_for("SELECT sync_state FROM pg_stat_replication", "sync");
+    replica.signal(Signal::STOP);
+    hq.start();
+    primary.wait_for(
+        "SELECT application_name FROM pg_stat_activity WHERE wait_event = 'SyncRep'",
+        "waypost connector",
+    );
+    replica.signal(Signal::CONT);
+    insert(&primary, 1, 1);
+    assert_eq!(hq.ok("recv orders"), "1");
+}
+
+#[test]
+fn domains_and_text_in_any_encoding_are_sent_as_they_are() {
+    let server = Server::start();
+    let remake =
+        "DROP DATABASE waypost; CREATE DATABASE waypost OWNER app ENCODING 'SQL_ASCII' TEMPLATE template0";
+    server.psql("postgres", "postgres").stdin(remake).ok();
+    server.sql(
+        "CREATE DOMAIN payload AS bytea; CREATE TABLE outbox (id bigserial, address text, body payload)",
+    );
+    let mut hq = start_sending(&server, &server.url());
+    server.sql(r"INSERT INTO outbox (address, body) VALUES (E'caf\xe9', 'a'), ('orders', 'hello')");
+    assert_eq!(hq.ok("recv orders"), "hello");
+    hq.wait_for_problem("row-unsent", "its address is not UTF-8");
+    server.wait_for(COUNT, "1");
+
+    hq.stop();
+    server.sql(
+        r"ALTER TABLE outbox ALTER body TYPE text; UPDATE outbox SET address = 'orders', body = E'caf\xe9'",
+    );
+    hq.start();
+    assert_eq!(hq.command("recv orders").run().stdout, b"caf\xe9");
+}
+
+#[test]
 fn table_that_swallows_deletions_does_not_repeat_its_rows() {
     let server = Server::start();
     let hq = start_sending(&server, &server.url());
@@ -95,14 +138,14 @@ fn headers_topics_and_large_bodies_are_sent_and_a_wrong_row_stays_and_holds_up_n
     hq.ok("subscription add prices.# --queue prices");
     server.sql(
         r#"INSERT INTO outbox (address, body, headers) VALUES ('no such address', 'a', NULL), ('orders', 'b', '[1]'),
-            ('topic:waypost.forged', 'c', NULL), ('orders', 'crates', '{"size": 12, "note": "''; --", "none": null}'),
+            ('topic:waypost.forged', 'c', NULL), ('orders', 'crates', '{"size": 19.90, "account": 123456789012345678901, "note": "''; --", "none": null}'),
             ('topic:prices.milk', '99', 'null'), ('files', repeat('x', 3000000)::bytea, NULL)"#,
     );
     hq.wait_for_problem("row-unsent", "cannot send 3 of its rows, such as row 1: its address is wrong");
     server.wait_for(COUNT, "3");
     assert_eq!(
         hq.json("recv orders --json")["headers"],
-        serde_json::json!({ "size": "12", "note": "'; --" })
+        serde_json::json!({ "size": "19.90", "account": "123456789012345678901", "note": "'; --" })
     );
     assert_eq!((&*hq.ok("recv prices"), hq.ok("recv files").len()), ("99", 3_000_000));
 

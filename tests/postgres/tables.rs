@@ -80,6 +80,36 @@ fn row_that_can_never_be_written_is_a_dead_letter_with_the_reason_and_holds_up_n
 }
 
 #[test]
+fn domain_neither_changes_a_body_nor_cuts_a_value_short() {
+    let server = Server::start();
+    server.sql(
+        "CREATE DOMAIN bytes AS bytea; CREATE DOMAIN payload AS bytes; CREATE DOMAIN short AS varchar(5);
+         CREATE TABLE sales (topic short, body payload)",
+    );
+    let hq = start_writing(&server.url(), "sales");
+    hq.ok("subscription add prices.# --queue sales");
+    hq.ok("publish prices.milk 99");
+    hq.ok(r"send sales \x41");
+    server.wait_for("SELECT convert_from(body, 'UTF8') FROM sales", r"\x41");
+    hq.wait_for_count("dead", 1);
+}
+
+#[test]
+fn role_that_may_only_insert_can_write() {
+    for restriction in [
+        "GRANT INSERT ON sales TO app",
+        "GRANT ALL ON sales TO app; ALTER TABLE sales ENABLE ROW LEVEL SECURITY; \
+         CREATE POLICY writing ON sales FOR INSERT WITH CHECK (true)",
+    ] {
+        let server = Server::start();
+        server.as_superuser(&format!("CREATE TABLE sales (id text PRIMARY KEY, body text); {restriction}"));
+        let hq = start_writing(&server.url(), "sales");
+        hq.ok("send sales crates");
+        server.wait_for("SELECT body FROM sales", "crates");
+    }
+}
+
+#[test]
 fn each_message_is_one_row_in_order_across_kills_of_the_agent_and_the_database() {
     let mut server = Server::start();
     server.sql(UNKEYED);

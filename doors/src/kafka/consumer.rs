@@ -14,6 +14,7 @@ use rdkafka::consumer::{Consumer, StreamConsumer};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::message::{BorrowedHeaders, BorrowedMessage, Headers};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
+use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout_at};
 use waypost_config::KafkaConfig;
 use waypost_mcl::protocol::DoorTransaction;
@@ -43,13 +44,23 @@ const PASSING: [RDKafkaErrorCode; 4] = [
     RDKafkaErrorCode::OperationTimedOut,
 ];
 
-/// The offset of the next record to read, for each partition that has been read.
-type Offsets = BTreeMap<i32, i64>;
+/// How far each partition has been read.
+type Offsets = BTreeMap<i32, Position>;
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+struct Position {
+    /// The offset of the next record to send.
+    next: i64,
+    /// The offset and the timestamp of the last record that was sent. Each session reads that record again, because a topic
+    /// that has been made anew can have the same offsets.
+    last: Option<(i64, Option<i64>)>,
+}
 
 /// A record that has been read, as the message to send.
 struct Incoming {
     partition: i32,
     offset: i64,
+    timestamp: Option<i64>,
     to: Recipients,
     options: Options,
     content: Content,
@@ -120,7 +131,13 @@ impl Reader {
                 return Ok(());
             };
             if let Ok(batch) = read {
-                let batch = batch.map_err(|error| session.consumer.context().outage(&error))?;
+                let mut batch = batch.map_err(|error| session.consumer.context().outage(&error))?;
+                if self.forget_replaced(&mut session, &batch).await? {
+                    return Ok(());
+                }
+                batch.retain(|it| {
+                    session.offsets.get(&it.partition).is_none_or(|sent| it.offset >= sent.next)
+                });
                 self.send(&mut session, &batch).await?;
             }
             if Instant::now() >= check_at {
@@ -138,13 +155,35 @@ impl Reader {
         }
     }
 
+    /// Has a partition read again from its start if its last record has been replaced by another. Returns whether there
+    /// is such a partition.
+    async fn forget_replaced(&self, session: &mut Session, batch: &[Incoming]) -> Result<bool, Outage> {
+        let is_replacement = |record: &&Incoming| {
+            let last = session.offsets.get(&record.partition).and_then(|position| position.last);
+            last.is_some_and(|(offset, timestamp)| offset == record.offset && timestamp != record.timestamp)
+        };
+        let Some(Incoming { partition, offset, .. }) = batch.iter().find(is_replacement) else {
+            return Ok(false);
+        };
+        self.report_missed(format!(
+            "partition {partition} now has another record at offset {offset}, so it is read again from its start"
+        ));
+        session.offsets.remove(partition);
+        self.commit(session, &[]).await.map(|_| true).map_err(Outage::down)
+    }
+
+    fn report_missed(&self, how: String) {
+        let remedy = "if the topic was not made anew, check its retention and its replication; a restart clears this finding";
+        self.losses.report("records-missed", &format!("may have missed or repeated records: {how}"), remedy);
+    }
+
     /// Moves the offsets past the markers that end transactions, which the library skips. An offset that stayed on a marker
     /// would look like a missed record once Kafka had deleted it. Every record that has been read must have been sent.
     async fn pass_markers(&self, session: &mut Session) -> Result<(), Outage> {
         let before = session.offsets.clone();
         for ((_, partition), position) in session.consumer.position().map_err(Outage::down)?.to_topic_map() {
             if let Offset::Offset(position) = position {
-                session.offsets.entry(partition).and_modify(|next| *next = position.max(*next));
+                session.offsets.entry(partition).and_modify(|it| it.next = position.max(it.next));
             }
         }
         if session.offsets != before {
@@ -181,37 +220,37 @@ impl Reader {
             stored.map_or(Ok(Offsets::new()), |(_, row)| wire::decode(&row)).map_err(Outage::down)?;
         let mut assignment = TopicPartitionList::new();
         for partition in 0..partitions as i32 {
-            self.check_offset(&consumer, partition, &mut offsets).await?;
-            let start = offsets.get(&partition).map_or(Offset::Beginning, |next| Offset::Offset(*next));
+            let start = self.find_start(&consumer, partition, &mut offsets).await?;
             assignment.add_partition_offset(&self.topic, partition, start).map_err(Outage::down)?;
         }
         consumer.assign(&assignment).map_err(Outage::down)?;
         Ok(Session { consumer, partitions, row, offsets })
     }
 
-    /// Reports a partition that does not have the next record's offset, and chooses where to go on.
-    async fn check_offset(
+    /// Chooses where to start reading a partition, and reports one that does not have the next record's offset.
+    async fn find_start(
         &self,
         consumer: &Arc<StreamConsumer<Reports>>,
         partition: i32,
         offsets: &mut Offsets,
-    ) -> Result<(), Outage> {
-        let Some(&next) = offsets.get(&partition) else { return Ok(()) };
+    ) -> Result<Offset, Outage> {
+        let Some(&Position { next, last }) = offsets.get(&partition) else { return Ok(Offset::Beginning) };
         let (first, end) =
             self.ask(consumer, move |it, topic| it.fetch_watermarks(topic, partition, TIME_LIMIT)).await?;
-        if !(first..=end).contains(&next) {
-            // A partition that is a little too short has lost its tail. One that is far too short is of a new topic.
-            let has_lost_tail = next > end && next - end < end - first;
-            let start = if has_lost_tail { end } else { first };
-            let problem = format!(
-                "may have missed or repeated records: it was to read partition {partition} from offset {next}, but Kafka \
-     now has the offsets from {first} to {end}, so it goes on from {start}"
-            );
-            let remedy = "if the topic was not made anew, check its retention and its replication; a restart clears this finding";
-            self.losses.report("records-missed", &problem, remedy);
-            offsets.insert(partition, start);
+        if (first..=end).contains(&next) {
+            return Ok(Offset::Offset(
+                last.map(|(offset, _)| offset).filter(|&it| it >= first).unwrap_or(next),
+            ));
         }
-        Ok(())
+        // A partition that is a little too short has lost its tail. One that is far too short is of a new topic.
+        let has_lost_tail = next > end && next - end < end - first;
+        let start = if has_lost_tail { end } else { first };
+        self.report_missed(format!(
+            "it was to read partition {partition} from offset {next}, but Kafka now has the offsets from {first} to {end}, \
+             so it goes on from {start}"
+        ));
+        offsets.insert(partition, Position { next: start, last: None });
+        Ok(Offset::Offset(start))
     }
 
     /// Waits for a record, and returns it with those that have arrived behind it. This method is cancel-safe.
@@ -233,6 +272,7 @@ impl Reader {
 
     fn convert(&self, found: &BorrowedMessage<'_>) -> Incoming {
         let (partition, offset, mut options) = (found.partition(), found.offset(), Options::default());
+        let timestamp = found.timestamp().to_millis();
         let [key, value] = [found.key(), found.payload()].map(|bytes| bytes.map(Bytes::copy_from_slice));
         // The library panics at a header whose name is not UTF-8, which must not stop the partition for good.
         let header = |all: &BorrowedHeaders, at| {
@@ -255,13 +295,13 @@ impl Reader {
                 UNSENT.parse().expect("that is a valid address"),
                 record.to_json(&self.topic, partition, offset),
             );
-            return Incoming { partition, offset, to, options, content: content.into() };
+            return Incoming { partition, offset, timestamp, to, options, content: content.into() };
         };
         options.order_key = order_key;
-        let time = found.timestamp().to_millis().and_then(|millis| u64::try_from(millis).ok());
+        let time = timestamp.and_then(|millis| u64::try_from(millis).ok());
         let time = time.and_then(|millis| SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(millis)));
         content.event_time = time.filter(|time| Content::default().with_event_time(*time).check().is_ok());
-        Incoming { partition, offset, to: self.to.clone(), options, content }
+        Incoming { partition, offset, timestamp, to: self.to.clone(), options, content }
     }
 
     /// Sends the records in as few commits as the site has space for.
@@ -284,9 +324,9 @@ impl Reader {
     async fn commit(&self, session: &Session, batch: &[Incoming]) -> Result<Offsets, Error> {
         let (client, mut sends, mut offsets) =
             (&self.context.client, Sends::default(), session.offsets.clone());
-        for Incoming { partition, offset, to, options, content } in batch {
+        for Incoming { partition, offset, timestamp, to, options, content } in batch {
             sends.add(client, to, options.clone(), content.clone()).await?;
-            offsets.insert(*partition, offset + 1);
+            offsets.insert(*partition, Position { next: offset + 1, last: Some((*offset, *timestamp)) });
         }
         let rows = vec![(session.row.clone(), Some(wire::encode(&offsets)))];
         client

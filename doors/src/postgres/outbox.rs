@@ -7,13 +7,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde_json::{Map, Value};
+use serde_json::value::RawValue;
 use tokio::time::{Instant, sleep};
 use tokio_postgres::types::Type;
 use waypost_mcl::protocol::DoorTransaction;
 use waypost_mcl::{Content, Error, ErrorKind, Options, Recipients, wire};
 
-use super::session::{Session, Target};
+use super::session::{Session, Target, time_limit};
 use crate::batch_size::{BATCH_BYTES, BatchSize, LARGEST_BODY};
 use crate::delivery::Outage;
 use crate::door::{Context, Service};
@@ -41,9 +41,9 @@ type Sent = (i64, [u8; 8]);
 struct Row {
     id: i64,
     /// These are all `None` if the row is too large to read.
-    address: Option<String>,
+    address: Option<Vec<u8>>,
     body: Option<Vec<u8>>,
-    headers: Option<String>,
+    headers: Option<Vec<u8>>,
     bytes: i64,
 }
 
@@ -64,16 +64,18 @@ impl Row {
         if self.bytes as u64 > LARGEST_BODY {
             return Err(format!("it has {} bytes, and the limit is {LARGEST_BODY}", self.bytes));
         }
-        let address = self.address.as_deref().ok_or("it has no address")?.trim();
+        let address = self.address.as_deref().ok_or("it has no address")?;
+        let address = str::from_utf8(address).or(Err("its address is not UTF-8"))?.trim();
         let to = match address.strip_prefix(TOPIC) {
             Some(topic) => topic.parse().map(Recipients::Subscribers).map_err(|error| error.to_string()),
             None => address.parse::<Recipients>().map_err(|error| error.to_string()),
         };
-        let headers = self.headers.as_deref().map_or(Ok(None), serde_json::from_str::<Option<Map<_, _>>>);
-        let header = |(name, value)| match value {
-            Value::Null => None,
-            Value::String(text) => Some((name, text)),
-            other => Some((name, other.to_string())),
+        let headers =
+            self.headers.as_deref().map_or(Ok(None), serde_json::from_slice::<Option<BTreeMap<_, _>>>);
+        // A value that is not a string or null keeps its own text, so that no number is rounded.
+        let header = |(name, value): (String, &RawValue)| {
+            let text = serde_json::from_str(value.get()).unwrap_or_else(|_| Some(value.get().to_owned()));
+            text.map(|text| (name, text))
         };
         let mut content = Content::default();
         let headers = headers.map_err(|_| "its headers are not a JSON object")?;
@@ -124,6 +126,10 @@ impl Outbox {
         while !closing.is_cancelled() {
             let skipped = Vec::from_iter(self.skipped.keys().copied());
             let rows = read(&session, "id <> ALL($1)", &skipped, self.size.get()).await?;
+            if rows.iter().map(|row| row.bytes as u64).sum::<u64>() >= BATCH_BYTES as u64 {
+                // The server converts every row up to the limit on rows, even those beyond the limit on bytes.
+                self.size.shrink_below(2 * rows.len());
+            }
             if !rows.is_empty() {
                 if self.claim(&session).await? != note {
                     return Err(Outage::down("its row in waypost_connectors has been deleted"));
@@ -146,13 +152,21 @@ impl Outbox {
     /// Connects. Returns the name of the note of sent rows too.
     async fn open(&self) -> Result<(Session, String), Outage> {
         let session = self.target.connect(COLUMNS).await?;
-        self.claim(&session).await.map(|note| (session, note))
+        let note = self.claim(&session).await?;
+        // An earlier session's deletion may be visible although the synchronous replica lacks it. A write waits for that.
+        let write = format!("UPDATE {} SET batch = 0 WHERE name = $1", session.connectors);
+        session.query(&write, &[(&self.name(), Type::TEXT)]).await?;
+        Ok((session, note))
+    }
+
+    /// The name of the door's row among the connectors.
+    fn name(&self) -> String {
+        format!("outbox {}", self.target.table.unqualified())
     }
 
     /// Makes sure that no other site sends this outbox, and returns the name of the note of sent rows.
     async fn claim(&self, session: &Session) -> Result<String, Outage> {
-        let Target { table, site, .. } = &self.target;
-        let (name, connectors) = (format!("outbox {}", table.unqualified()), &session.connectors);
+        let (name, site, connectors) = (self.name(), &self.target.site, &session.connectors);
         let claim = format!(
             "WITH new AS (INSERT INTO {connectors} VALUES ($1, $2, $3) ON CONFLICT DO NOTHING RETURNING site, session) \
              SELECT * FROM new UNION ALL SELECT site, session FROM {connectors} WHERE name = $1"
@@ -247,17 +261,26 @@ fn blames_a_row(error: &Error) -> bool {
 /// Reads the first rows whose ids meet `condition`, which compares them with `ids`.
 async fn read(session: &Session, condition: &str, ids: &[i64], most: usize) -> Result<Vec<Row>, Outage> {
     let Session { table, types, .. } = session;
-    let body = if types["body"] == "bytea" { "body" } else { "convert_to(body::text, 'UTF8')" };
-    let headers = if types.contains_key("headers") { "headers::text" } else { "NULL::text" };
+    // A database in SQL_ASCII holds any bytes as text, and converting one such row would fail the whole statement.
+    let encoding =
+        "CASE current_setting('server_encoding') WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END";
+    let [address, body, headers] = ["address", "body", "headers"].map(|column| match types.get(column) {
+        Some(kind) if kind == "bytea" => column.into(),
+        None if column == "headers" => "NULL::bytea".into(),
+        _ => format!("convert_to({column}::text, {encoding})"),
+    });
     let sql = format!(
         "SELECT id, CASE WHEN fits THEN address END, CASE WHEN fits THEN body END, CASE WHEN fits THEN headers END, bytes
          FROM (SELECT *, bytes <= {LARGEST_BODY} AS fits, sum(bytes) OVER (ORDER BY id) - bytes AS before
-             FROM (SELECT *, coalesce(octet_length(body), 0)::bigint + octet_length(concat(address, headers)) AS bytes
-                 FROM (SELECT id::bigint, address::text, {body} AS body, {headers} AS headers FROM {table} AS outbox
+             FROM (SELECT *, coalesce(octet_length(body), 0)::bigint + coalesce(octet_length(address), 0)
+                     + coalesce(octet_length(headers), 0) AS bytes
+                 FROM (SELECT id::bigint, {address} AS address, {body} AS body, {headers} AS headers FROM {table} AS outbox
                      WHERE id IS NOT NULL AND {condition} ORDER BY outbox.id LIMIT {most}) AS found) AS sized) AS summed
          WHERE before < {BATCH_BYTES} ORDER BY id"
     );
-    Ok(session.query(&sql, &[(&ids, Type::INT8_ARRAY)]).await?.iter().map(Row::of).collect())
+    // After failures the door reads one row at a time, and that row may be the largest.
+    let limit = time_limit(if most == 1 { LARGEST_BODY } else { 0 });
+    Ok(session.query_within(limit, &sql, &[(&ids, Type::INT8_ARRAY)]).await?.iter().map(Row::of).collect())
 }
 
 fn ids_of(sent: &[Sent]) -> Vec<i64> {

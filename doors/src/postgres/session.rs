@@ -10,8 +10,11 @@ use waypost_site::postgres::{Connection, Database, DatabaseError};
 
 use crate::delivery::Outage;
 
-/// How long a statement may take before the database counts as away.
-pub(super) const TIME_LIMIT: Duration = Duration::from_secs(30);
+/// How long a statement may take before the database counts as away, apart from the time for its bodies.
+const TIME_LIMIT: Duration = Duration::from_secs(30);
+
+/// The slowest line to the database that is allowed for, in bytes per second.
+const SLOWEST_LINE: u64 = 128 << 10;
 
 /// The table in which the doors keep their own state. It is in the same schema as the user's table.
 const CONNECTORS: &str = "waypost_connectors";
@@ -21,6 +24,11 @@ impl From<DatabaseError> for Outage {
     fn from(error: DatabaseError) -> Self {
         Self::down(error)
     }
+}
+
+/// How long a statement may take that carries this many bytes.
+pub(super) fn time_limit(bytes: u64) -> Duration {
+    TIME_LIMIT + Duration::from_secs(bytes / SLOWEST_LINE)
 }
 
 /// The table that a door works on.
@@ -44,8 +52,12 @@ impl Target {
         session.create(&session.connectors, CONNECTORS_COLUMNS).await?;
         session.create(&session.table, columns).await?;
         // A type without its length makes a value that is too long an error, where a cast to the length would cut it short.
-        let sql = "SELECT attname::text, format_type(atttypid, -1) FROM pg_attribute \
-                   WHERE attrelid = $1::regclass AND attnum > 0 AND NOT attisdropped AND attgenerated = ''";
+        // A cast to a domain would do that too, so a domain counts as the type that it is based on.
+        let sql = "WITH RECURSIVE typed (name, type) AS (
+                       SELECT attname::text, atttypid FROM pg_attribute
+                       WHERE attrelid = $1::regclass AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
+                       UNION ALL SELECT name, typbasetype FROM typed JOIN pg_type ON oid = type AND typtype = 'd')
+                   SELECT name, format_type(type, -1) FROM typed JOIN pg_type ON oid = type AND typtype <> 'd'";
         let columns = session.query(sql, &[(&session.table, Type::TEXT)]).await?;
         session.types = columns.iter().map(|column| (column.get(0), column.get(1))).collect();
         if !session.types.contains_key("body") {
@@ -70,7 +82,16 @@ impl Session {
         sql: &str,
         values: &[(&(dyn ToSql + Sync), Type)],
     ) -> Result<Vec<Row>, DatabaseError> {
-        self.connection.within(TIME_LIMIT, self.connection.query_typed(sql, values)).await
+        self.query_within(TIME_LIMIT, sql, values).await
+    }
+
+    pub(super) async fn query_within(
+        &self,
+        limit: Duration,
+        sql: &str,
+        values: &[(&(dyn ToSql + Sync), Type)],
+    ) -> Result<Vec<Row>, DatabaseError> {
+        self.connection.within(limit, self.connection.query_typed(sql, values)).await
     }
 
     /// Looks before it creates, since `IF NOT EXISTS` needs the right to create even when there is nothing to do.

@@ -5,7 +5,7 @@ use tokio_postgres::error::DbError;
 use tokio_postgres::types::{ToSql, Type};
 use waypost_mcl::{Message, QueueName};
 
-use super::session::{Session, Target};
+use super::session::{Session, Target, time_limit};
 use crate::delivery::Outage;
 use crate::export::{Sink, Token, WriteError};
 
@@ -82,7 +82,8 @@ impl Sink for TableSink {
             (&writer.number, Type::INT8),
             (&token, Type::INT8),
         ];
-        match writer.session.query(&writer.insert, &values).await {
+        let limit = time_limit(each().map(|it| it.content.size() as u64).sum());
+        match writer.session.query_within(limit, &writer.insert, &values).await {
             Ok(fenced) if fenced.is_empty() => {
                 Err(WriteError::Outage(Outage::down("another session has taken its place")))
             }
@@ -109,10 +110,12 @@ async fn insert_statement(session: &Session) -> Result<String, Outage> {
         ("body", other) => format!("convert_from(body, 'UTF8')::{other}"),
         (column, kind) => format!("{column}::{kind}"),
     };
-    // A message can reach the table through two sites, as when it is redirected from a hub that is lost.
+    // A message can reach the table through two sites, as when it is redirected from a hub that is lost. To discard
+    // the repeat, the role must be able to see every row's id.
     let sql = "SELECT FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0] \
                WHERE indrelid = $1::regclass AND attname = 'id' AND indnkeyatts = 1 \
-                   AND indisunique AND indimmediate AND indisvalid AND indpred IS NULL";
+                   AND indisunique AND indimmediate AND indisvalid AND indpred IS NULL \
+                   AND has_column_privilege(indrelid, attnum, 'SELECT') AND NOT row_security_active(indrelid)";
     let has_unique_id =
         columns.contains(&"id") && !session.query(sql, &[(table, Type::TEXT)]).await?.is_empty();
     Ok(format!(
