@@ -26,6 +26,7 @@ pub mod mqtt;
 pub mod parse;
 mod postgres;
 mod registry;
+mod revoked_tokens;
 mod sends;
 mod socket;
 mod supervisor;

@@ -17,6 +17,7 @@ use waypost_site::{HostPort, Site, Troubles};
 
 use crate::admin::{AdminDoor, Administration};
 use crate::door::{Closing, Door, DoorError, Service};
+use crate::revoked_tokens::RevokedTokens;
 use crate::supervisor::{Port, Supervisor};
 use crate::webhook;
 
@@ -75,6 +76,9 @@ fn tables(site: &Site) -> Vec<Arc<dyn Table>> {
         .chain(each(config.folders))
         .chain(each(config.postgres))
         .chain(each(config.kafka))
+        .chain(each(
+            config.store.map(|_| RevokedTokens).filter(|_| !site.identity().member().is_relay_only()),
+        ))
         .chain(each((!site.identity().member().is_relay_only()).then_some(AdminDoor)))
         .collect()
 }

@@ -1,8 +1,8 @@
-//! The named tokens of the HTTP API. `waypost token` changes them, and the HTTP door checks requests against them.
+//! The named tokens for HTTP, MQTT and AMQP. `waypost token` changes them, and those doors check their callers against them.
 //!
 //! Only each token's hash is stored.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -19,6 +19,9 @@ pub const TOKENS: &str = "tokens";
 
 /// The name of the file that holds the tokens from a backup, until they are [resumed](Site::resume_token).
 pub(crate) const SUSPENDED_TOKENS: &str = "tokens.suspended";
+
+/// The name of the file that lists the tokens which this machine has revoked, if the site may have other machines.
+const REVOKED_TOKENS: &str = "tokens.revoked";
 
 /// The most tokens at a site. Each token in use has a connection to the agent.
 const MAX_TOKENS: usize = 1000;
@@ -61,6 +64,14 @@ impl Tokens {
     }
 }
 
+/// The hashes of revoked tokens.
+#[derive(Default, Serialize, Deserialize)]
+struct Revoked(BTreeSet<[u8; 32]>);
+
+impl Armoured for Revoked {
+    const LABEL: &'static str = "REVOKED TOKENS";
+}
+
 impl Site {
     /// Creates a token and returns its text, which is not stored and cannot be recovered.
     pub fn create_token(&self, name: &SiteName, limit: Option<Limit>) -> Result<String, SiteError> {
@@ -82,12 +93,33 @@ impl Site {
     /// Revokes a token. A running agent refuses the token from the next request on.
     pub fn revoke_token(&self, name: &SiteName) -> Result<(), SiteError> {
         self.change_tokens(&format!("token revoke {name}"), |valid, suspended| {
-            valid
-                .remove(name)
-                .or(suspended.remove(name))
-                .map(drop)
-                .ok_or_else(|| SiteError::NoToken(name.clone()))
+            let token = valid.remove(name).or(suspended.remove(name));
+            let token = token.ok_or_else(|| SiteError::NoToken(name.clone()))?;
+            if self.config.store.is_none() {
+                return Ok(());
+            }
+            let (path, mut revoked) = (self.dir.join(REVOKED_TOKENS), self.revoked_tokens()?);
+            revoked.insert(token.hash);
+            let text = armour::write(
+                "The hashes of the tokens that were revoked on this machine.",
+                &Revoked(revoked),
+            );
+            files::replace(&path, text.as_bytes()).map_err(SiteError::io("write", &path))
         })
+    }
+
+    /// The hashes of the tokens that this machine has revoked while the site's store was in a database.
+    pub fn revoked_tokens(&self) -> Result<BTreeSet<[u8; 32]>, SiteError> {
+        Ok(read_armoured::<Revoked>(&self.dir.join(REVOKED_TOKENS), FILE_BYTES)?.unwrap_or_default().0)
+    }
+
+    /// Revokes the tokens that have these hashes.
+    pub fn revoke_tokens_among(&self, hashes: &BTreeSet<[u8; 32]>) -> Result<(), SiteError> {
+        let Tokens(tokens) = Tokens::load(&self.dir)?;
+        tokens
+            .iter()
+            .filter(|(_, token)| hashes.contains(&token.hash))
+            .try_for_each(|(name, _)| self.revoke_token(name))
     }
 
     /// Changes the valid and the suspended tokens, and writes `action` to the audit log.

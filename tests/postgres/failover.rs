@@ -47,6 +47,24 @@ fn standby_takes_over_with_every_message_lease_outcome_and_dedup_id() {
 }
 
 #[test]
+fn token_that_is_revoked_on_the_active_machine_stays_revoked_after_a_takeover() {
+    let server = Server::start();
+    let (mesh, mut hq) = server.head_office();
+    ["till", "scale"].into_iter().for_each(|name| drop(hq.ok(&format!("token create {name}"))));
+    let (standby, _shop) = start_all(&mesh, &mut hq);
+    fs::copy(hq.dir.join("tokens"), standby.dir.join("tokens")).unwrap();
+    let before = fs::read(hq.dir.join("tokens")).unwrap();
+    hq.ok("token revoke till");
+    // The revocation is in the store once it is applied to an older copy of the file.
+    fs::write(hq.dir.join("tokens"), before).unwrap();
+    let has_only_scale = |site: &Site| site.json("token list --json").as_array().unwrap().len() == 1;
+    wait_until("the revocation is stored", || has_only_scale(&hq));
+    hq.kill();
+    wait_until("the standby has revoked the token", || has_only_scale(&standby));
+    assert!(standby.ok("token list").contains("scale"));
+}
+
+#[test]
 fn remote_client_and_peer_with_two_tables_follow_each_handover_and_see_no_clone() {
     let server = Server::start();
     let (mesh, first) = server.head_office();
