@@ -263,6 +263,26 @@ fn credit_that_is_taken_back_keeps_the_order() {
 }
 
 #[test]
+fn rejection_with_details_and_settling_with_no_outcome_end_in_dead_letters() {
+    let site = Mesh::single();
+    site.configure("[queue.q]\nmax_attempts = 2");
+    proton(&url(&serve_amqp(&site, "anonymous = true")), "outcomes").ok();
+    site.wait_for_count("dead", 2);
+    assert!(site.ok("dead list").contains("no price"));
+}
+
+#[test]
+fn subscription_outlasts_its_link_only_if_its_expiry_policy_allows() {
+    let site = Mesh::single();
+    proton(&url(&serve_amqp(&site, "anonymous = true")), "expiry").ok();
+    let subscriptions = site.ok("subscription list");
+    assert!(
+        subscriptions.contains("waypost.amqp.lasting") && !subscriptions.contains("brief"),
+        "{subscriptions}"
+    );
+}
+
+#[test]
 fn both_clients_connect_over_tls() {
     let site = Mesh::single();
     let (certificate, store) =

@@ -11,11 +11,15 @@ use std::net::TcpStream;
 use std::path::Path;
 
 use harness::{
-    Invocation, Mesh, Port, Process, Site, assert_numbered, blocks, build_folder, numbered, wait_until,
+    Cut, Invocation, Mesh, Port, Process, Site, Tap, assert_numbered, blocks, build_folder, numbered,
+    wait_until,
 };
 use rustix::process::Signal;
 
 const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
+
+/// The largest message that the tests' Mosquitto takes.
+const MOSQUITTO_MESSAGE_BYTES: usize = 10_000;
 
 fn mosquitto(program: &str, port: &Port, arguments: &str) -> Invocation {
     let address = format!("-h 127.0.0.1 -p {}", port.address().port());
@@ -34,7 +38,7 @@ fn start_mosquitto(site: &Site, port: &Port) -> Process {
     let (config, user) = (site.scratch("mosquitto.conf"), Invocation::of("id").arg("-un").ok());
     let text = format!(
         "listener {} 127.0.0.1\nallow_anonymous true\nuser {}\nmax_queued_messages 0\npersistence true\n\
-         persistence_location {}/\n",
+         persistence_location {}/\nmessage_size_limit {MOSQUITTO_MESSAGE_BYTES}\n",
         port.address().port(),
         user.trim(),
         config.parent().unwrap().display()
@@ -129,6 +133,33 @@ fn bridge_loses_nothing_and_makes_no_loop_through_outages_and_kills() {
     assert_numbered(&mosquitto("sub", &port, panel).args(["-C", "3000"]).ok(), 0..3000);
     mosquitto("pub", &port, "-t Both/up -q 2 -m last").ok();
     assert_eq!((&*hq.ok("recv seen"), plant.count("dead")), ("last", 0));
+}
+
+#[test]
+fn bridge_goes_on_after_an_export_that_is_too_large_and_after_exports_that_expire_unanswered() {
+    let (mut site, port) = (Mesh::single(), Port::reserve());
+    let _broker = start_mosquitto(&site, &port);
+    let (tap, panel) = (Tap::to(port.address()), "-c -i panel -q 2 -t e/last");
+    mosquitto("sub", &port, panel).arg("-E").ok();
+    site.configure(&format!("[[mqtt_bridge]]\nbroker = 'mqtt://{}'\nexport = ['e/#']", tap.address()));
+    site.ok("reload");
+    wait_until("the bridge has subscribed its queue", || site.ok("subscription list").contains("e.#"));
+    site.command("publish e.large").stdin("x".repeat(2 * MOSQUITTO_MESSAGE_BYTES)).ok();
+    site.wait_for_count("dead", 1);
+
+    // Mosquitto lets a client have 20 unfinished flows.
+    tap.cut(Cut::ToDialler);
+    site.command("publish e.brief --lines --ttl 3s").stdin("unanswered\n".repeat(20)).ok();
+    wait_until("all are sent", || {
+        String::from_utf8_lossy(&tap.captured()).matches("unanswered").count() == 20
+    });
+    tap.cut(Cut::Everything);
+    site.crash();
+    site.wait_for_count("dead", 21);
+    tap.cut(Cut::Nothing);
+    site.crash();
+    site.ok("publish e.last last");
+    assert_eq!(mosquitto("sub", &port, panel).args(["-C", "1"]).ok(), "last\n");
 }
 
 #[test]

@@ -55,6 +55,6 @@ impl Sends {
 }
 
 /// Whether a refusal is no fault of the messages, so that they wait.
-pub(crate) fn is_passing(error: &Error) -> bool {
+pub(crate) fn is_transient(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::Full | ErrorKind::Draining | ErrorKind::Busy | ErrorKind::Closed)
 }

@@ -148,7 +148,8 @@ impl Buffered {
     /// Polls for [`transfer`](Self::transfer).
     pub(crate) fn poll_transfer(&mut self, cx: &mut Context<'_>, may_read: bool) -> Poll<io::Result<()>> {
         let was_busy = self.output.is_busy();
-        let _ = self.poll_flush(cx)?;
+        // A write fails when the other end has closed, and what it sent before that must still be read. The read fails next.
+        let _ = self.poll_flush(cx);
         if !may_read {
             // The other end is not to blame for a silence while this end does not listen.
             self.heard_at = Instant::now();

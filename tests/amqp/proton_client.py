@@ -6,11 +6,13 @@ import uuid
 from proton import (
     UNDESCRIBED,
     Array,
+    Condition,
     Data,
     Delivery,
     Described,
     Message,
     SSLDomain,
+    Terminus,
     char,
     symbol,
     timestamp,
@@ -155,6 +157,35 @@ def withdrawn():
         assert receiver.receive().body.startswith(f"{number} ")
         receiver.link.flow(-max(0, receiver.link.credit))
         receiver.accept()
+
+
+def outcomes():
+    """A rejection may have any `info`, and a message that is settled with no outcome has failed."""
+    connection = connect()
+    sender, receiver = connection.create_sender("q"), connection.create_receiver("q")
+    sender.send(Message(body="rejected"))
+    receiver.receive()
+    receiver.fetcher.unsettled[0].local.condition = Condition("app:bad", "no price", {"field": "price"})
+    receiver.reject()
+    sender.send(Message(body="dropped"))
+    for _ in range(2):
+        assert receiver.receive().body == "dropped"
+        receiver.settle()
+    connection.close()
+
+
+def expiry():
+    """A source that is to end with its link leaves no subscription, even if it is durable."""
+
+    class UntilDetach(DurableSubscription):
+        def apply(self, receiver):
+            super().apply(receiver)
+            receiver.source.expiry_policy = Terminus.EXPIRE_WITH_LINK
+
+    connection = connect()
+    connection.create_receiver("/topics/news", name="brief", options=UntilDetach())
+    connection.create_receiver("/topics/news", name="lasting", options=DurableSubscription())
+    connection.close()
 
 
 def tls():

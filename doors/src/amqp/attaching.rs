@@ -16,7 +16,7 @@ use waypost_mcl::{Address, Client, Pattern, QueueName, Recipients};
 
 use super::address::{Destination, has, invalid, is_topic, topic_in};
 use super::broker::{Broker, Peer};
-use super::consumer::{ADDED_BYTES, Consumer, Source};
+use super::consumer::{ADDED_BYTES, Consumer, FAILED, Source};
 use super::encoding::{Result, error, refusal, unsupported};
 use super::handshake::symbols;
 use super::message::CLIENT;
@@ -81,7 +81,8 @@ impl<'a> Termini<'a> {
             return Ok(reader.clone());
         }
         let grant = waypost_mcl::access::Grant { who: peer.grant.who.clone(), limit: None };
-        let reader = Client::connect(self.broker.site.dir()).acting_for(grant).await.map_err(refusal)?;
+        let reader =
+            Client::connect(self.broker.site.dir()).streaming().acting_for(grant).await.map_err(refusal)?;
         Ok(self.reader.insert(reader).clone())
     }
 
@@ -105,7 +106,7 @@ impl<'a> Termini<'a> {
                             .max_message_size
                             .unwrap_or(u64::MAX)
                             .min(self.broker.table.max_message.bytes() + ADDED_BYTES),
-                        source.default_outcome.clone(),
+                        source.default_outcome.get_or_insert(FAILED).clone(),
                     );
                 }
                 Ok(terminus)
@@ -205,8 +206,15 @@ impl<'a> Termini<'a> {
             Some(pattern) => {
                 let (pattern, capabilities) =
                     (self.readable_topics(pattern, peer)?, source.capabilities.as_ref());
-                let is_durable = source.durable != TerminusDurability::None
-                    || source.expiry_policy == TerminusExpiryPolicy::Never;
+                // The policy `session-end` is the default, so a client that asks for durability has not chosen it.
+                let is_durable = match source.expiry_policy {
+                    TerminusExpiryPolicy::Never => true,
+                    TerminusExpiryPolicy::SessionEnd => source.durable != TerminusDurability::None,
+                    TerminusExpiryPolicy::LinkDetach | TerminusExpiryPolicy::ConnectionClose => false,
+                };
+                if is_durable {
+                    source.expiry_policy = TerminusExpiryPolicy::Never;
+                }
                 let name = Name {
                     link,
                     is_shared: has(capabilities, "shared"),

@@ -19,7 +19,7 @@ use super::message::Post;
 use super::session::Receipt;
 use super::transactions::rolled_back;
 
-use crate::sends::{LONGEST_PAUSE, Sends, is_passing};
+use crate::sends::{LONGEST_PAUSE, Sends, is_transient};
 
 /// The first pause before a step that has found no space is tried again.
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
@@ -85,7 +85,7 @@ impl From<waypost_mcl::Error> for Failure {
                 Full::QueueMessages(..) | Full::QueueBytes(..) | Full::Subscriber { .. }
             )
         );
-        if is_passing(&cause) {
+        if is_transient(&cause) {
             Self::NoSpace { why: refusal(cause), is_limit_of_queue }
         } else {
             Self::Refused(refusal(cause))

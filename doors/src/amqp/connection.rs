@@ -352,10 +352,15 @@ impl Connection<'_> {
         let Channel { session, termini, .. } = channel(&mut self.channels, number)?;
         let is_reduced = session.flow(flow, &mut writer(&mut self.socket, &self.peer))?;
         let Some(handle) = flow.handle.as_ref().map(|it| it.0) else { return Ok(()) };
+        let lacks_source =
+            termini.get(&handle).is_some_and(|it| it.durable.is_some() && it.consumer.is_none());
         let consumer = termini.get_mut(&handle).and_then(|it| it.consumer.as_mut());
         let result = match consumer.zip(self.termini.reader.as_ref()) {
             _ if flow.properties.as_ref().is_some_and(|it| it.contains_key(&Symbol::from("txn-id"))) => {
                 Err(unsupported("acquiring messages in a transaction"))
+            }
+            _ if lacks_source && flow.link_credit > Some(0) => {
+                Err(unsupported("receiving on a link that names no source"))
             }
             Some((consumer, reader)) if is_reduced => Box::pin(consumer.return_fetched(reader)).await,
             _ => Ok(()),
@@ -471,7 +476,7 @@ impl Connection<'_> {
                 for (handle, message) in session.take_range(range) {
                     match outcome
                         .as_ref()
-                        .or_else(|| termini.get(&handle)?.consumer.as_ref()?.default_outcome.as_ref())
+                        .or_else(|| Some(&termini.get(&handle)?.consumer.as_ref()?.default_outcome))
                     {
                         Some(Outcome::Accepted(_)) if message.request.is_some() => {
                             let work = Work { accepted: vec![message], ..Work::default() };

@@ -131,7 +131,7 @@ pub(super) struct Consumer {
     /// The largest message that may be sent, in bytes.
     pub(super) largest: u64,
     /// The outcome of a message that the client settles without one.
-    pub(super) default_outcome: Option<Outcome>,
+    pub(super) default_outcome: Outcome,
 }
 
 impl Consumer {
@@ -143,7 +143,7 @@ impl Consumer {
             download: None,
             is_presettled: false,
             largest: u64::MAX,
-            default_outcome: None,
+            default_outcome: FAILED,
         })
     }
 

@@ -21,6 +21,11 @@ const DESCRIPTION_BYTES: usize = 380;
 const DESCRIBED: u8 = Code::DescribedType as u8;
 pub(super) const NULL: u8 = Code::Null as u8;
 
+/// The descriptor of an error, and the position of its field `info`. Nothing here reads that map, and the library refuses
+/// one whose keys are strings, as Proton's are.
+const ERROR: [u8; 2] = [Code::SmallUlong as u8, 0x1d];
+const ERROR_INFO: usize = 2;
+
 pub(super) type Result<T, E = Error> = std::result::Result<T, E>;
 
 pub(super) fn error(condition: impl Into<ErrorCondition>, description: impl ToString) -> Error {
@@ -122,14 +127,15 @@ pub(super) fn map_contents(map: &[u8]) -> Result<&[u8]> {
     }
 }
 
-/// Checks the first value, and copies it to `checked` with null in place of an empty array. Returns the bytes after it.
-fn check<'a>(bytes: &'a [u8], depth: usize, checked: &mut Vec<u8>) -> Result<&'a [u8]> {
+/// Checks the first value, and copies it to `checked` with null in place of an empty array or an error's `info`. Returns the
+/// bytes after it.
+fn check<'a>(bytes: &'a [u8], depth: usize, is_error: bool, checked: &mut Vec<u8>) -> Result<&'a [u8]> {
     let deeper =
         depth.checked_sub(1).ok_or_else(|| malformed(format_args!("it is nested over {DEPTH} deep")))?;
     let (code, after) = cut(bytes, 1).map(|(code, after)| (code[0], after))?;
     if code == DESCRIBED {
         checked.push(code);
-        return check(check(after, deeper, checked)?, deeper, checked);
+        return check(check(after, deeper, false, checked)?, deeper, after.starts_with(&ERROR), checked);
     }
     let (contents, rest) = split_data(code, after)?;
     let whole = &bytes[..bytes.len() - rest.len()];
@@ -137,7 +143,13 @@ fn check<'a>(bytes: &'a [u8], depth: usize, checked: &mut Vec<u8>) -> Result<&'a
         0xc | 0xd => {
             let (count, items) = number(code, contents)?;
             checked.extend(&whole[..whole.len() - items.len()]);
-            (0..count).try_fold(items, |items, _| check(items, deeper, checked))?
+            (0..count).try_fold(items, |items, position| {
+                if is_error && position == ERROR_INFO {
+                    checked.push(NULL);
+                    return split(items).map(|(_, rest)| rest);
+                }
+                check(items, deeper, false, checked)
+            })?
         }
         0xe | 0xf => match number(code, contents)? {
             (0, _) => {
@@ -165,7 +177,7 @@ fn check<'a>(bytes: &'a [u8], depth: usize, checked: &mut Vec<u8>) -> Result<&'a
 /// Decodes one value.
 pub(super) fn decode<T: DeserializeOwned>(value: &[u8]) -> Result<T> {
     let mut checked = Vec::with_capacity(value.len());
-    check(value, DEPTH, &mut checked)?;
+    check(value, DEPTH, false, &mut checked)?;
     serde_amqp::from_slice(&checked).map_err(malformed)
 }
 

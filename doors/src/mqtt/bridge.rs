@@ -6,7 +6,7 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::num::NonZeroU16;
+use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -25,6 +25,7 @@ use waypost_mcl::protocol::DoorTransaction;
 use waypost_mcl::{Client, Message, QueueName, wire};
 use waypost_site::{Site, read_password};
 
+use super::begun::Begun;
 use super::codec::{ALIASES, Codec, Fault, Packet, Publish, QoS, is_refusal};
 use super::exchange::Exchange;
 use super::feed::{self, Feed, Held};
@@ -124,6 +125,7 @@ struct Connection<'a> {
     /// What the broker has said that it supports.
     limits: ConnectAck,
     feed: Feed,
+    begun: Begun,
     /// The next publication to export, which waits for the broker's answers.
     next: Option<(Publish, Held)>,
 }
@@ -188,9 +190,12 @@ impl Bridge {
             self.load(client, "flows").await?,
         );
         exchange.flows.reconnect(true);
+        let mut begun: Begun = self.load(client, "begun").await?;
+        exchange.flows.output.extend(begun.release_abandoned(client, &self.queue).await?);
         let feed = self.feed(client);
         let mut connection =
-            Connection { bridge: self, client, health, exchange, link, limits, feed, next: None };
+            Connection { bridge: self, client, health, exchange, link, limits, feed, begun, next: None };
+        health.clear();
         connection.subscribe().await?;
         connection.serve().await
     }
@@ -233,6 +238,7 @@ impl Bridge {
             keep_alive: KEEPALIVE_SECONDS,
             session_expiry_interval_secs: u32::MAX,
             receive_max: Some(UNFINISHED_IMPORTS),
+            max_packet_size: NonZeroU32::new(PACKET_BYTES),
             topic_alias_max: ALIASES,
             client_id: self.client_id.as_str().into(),
             username: self.table.username.as_deref().map(Into::into),
@@ -322,9 +328,14 @@ impl Connection<'_> {
             match timeout(CONNECT_TIMEOUT, self.link.receive()).await.map_err(io::Error::from)??? {
                 Packet::SubscribeAck(ack) => {
                     let mut answers = self.bridge.table.import.iter().zip(ack.status);
-                    let refusal = answers.find(|(_, code)| u8::from(*code) >= 0x80);
-                    return refusal
-                        .map_or(Ok(()), |(it, code)| Err(Ended::Refused(format!("{it:?} ({code:?})"))));
+                    if let Some((filter, code)) = answers.find(|(_, code)| u8::from(*code) >= 0x80) {
+                        let problem =
+                            format!("cannot import {filter:?}, which the broker has refused ({code:?})");
+                        let remedy =
+                            "allow that filter at the broker, or remove it from `import`, and reload";
+                        self.health.report("door-refused", &problem, remedy);
+                    }
+                    return Ok(());
                 }
                 Packet::UnsubscribeAck(_) => return Ok(()),
                 other => self.handle(other)?,
@@ -336,7 +347,6 @@ impl Connection<'_> {
     }
 
     async fn serve(&mut self) -> Result<Infallible, Ended> {
-        self.health.clear();
         let seconds = self.limits.server_keepalive_sec.filter(|&it| it > 0).unwrap_or(KEEPALIVE_SECONDS);
         let interval = Duration::from_secs(seconds.into());
         let mut ping_at = Instant::now() + interval / 2;
@@ -358,6 +368,9 @@ impl Connection<'_> {
             }
             self.link.answer(std::mem::take(&mut self.exchange.flows.output))?;
             self.export()?;
+            if let Some(row) = self.begun.take_changed() {
+                self.bridge.save(self.client, "begun", Some(row)).await?;
+            }
             let may_read = self.exchange.flows.takes_packets();
             if was_full && may_read {
                 continue;
@@ -368,7 +381,12 @@ impl Connection<'_> {
                 item = self.feed.try_next(), if self.next.is_none() => self.take(item?),
                 () = sleep_until(self.exchange.retry_at.map_or(ping_at, |it| it.min(ping_at))) => {}
             }
-            if self.link.socket.heard_at.elapsed() > interval * 3 / 2 {
+            // A ping that waits behind a large export cannot be answered yet.
+            if self.link.socket.output.is_busy() {
+                self.link.socket.heard_at = Instant::now();
+            }
+            let is_unread = self.link.socket.write_deadline().is_some_and(|it| it <= Instant::now());
+            if is_unread || self.link.socket.heard_at.elapsed() > interval * 3 / 2 {
                 return Err(io::Error::from(io::ErrorKind::TimedOut).into());
             }
             if ping_at <= Instant::now() {
@@ -379,6 +397,7 @@ impl Connection<'_> {
     }
 
     fn handle(&mut self, packet: Packet) -> Result<(), Ended> {
+        self.begun.note_answer(&packet);
         match packet {
             Packet::Publish(publish) => {
                 let id = publish.packet_id.zip(Some(publish.qos));
@@ -430,6 +449,7 @@ impl Connection<'_> {
             else {
                 break;
             };
+            self.begun.note_sent(&publish, &held);
             if let Err(Some(held)) =
                 self.exchange.send(&mut self.link, publish, feed::packet_id(&held), Some(held))
             {

@@ -10,7 +10,7 @@ pub(super) use rmqtt_codec::types::{Publish, QoS};
 pub(super) use rmqtt_codec::v5::Packet;
 use rmqtt_codec::v5::{
     Connect, ConnectAckReason, Disconnect, DisconnectReasonCode as Reason, LastWill, PublishAck, PublishAck2,
-    Subscribe, SubscriptionOptions, ToReasonCode, Unsubscribe,
+    PublishAckReason, Subscribe, SubscriptionOptions, ToReasonCode, Unsubscribe,
 };
 use rmqtt_codec::version::{ProtocolVersion, VersionCodec};
 use rmqtt_codec::{v3, v5};
@@ -88,12 +88,25 @@ pub(super) struct Codec {
     peer_aliases: u16,
     aliases_sent: HashMap<ByteString, NonZeroU16>,
     aliases_received: HashMap<NonZeroU16, ByteString>,
+    /// Whether the other end speaks MQTT 3.1, and not 3.1.1.
+    is_version_3_1: bool,
+    /// Whether the library has taken the header of a packet, and waits for the rest.
+    is_within_packet: bool,
 }
 
 impl Codec {
     fn new(version: Version) -> Self {
         let (aliases_sent, aliases_received) = Default::default();
-        Self { version, peer_max_bytes: usize::MAX, peer_aliases: 0, aliases_sent, aliases_received }
+        let (peer_aliases, is_version_3_1, is_within_packet) = Default::default();
+        Self {
+            version,
+            peer_max_bytes: usize::MAX,
+            peer_aliases,
+            aliases_sent,
+            aliases_received,
+            is_version_3_1,
+            is_within_packet,
+        }
     }
 
     pub(super) fn version_5(max_bytes: u32) -> Self {
@@ -132,16 +145,45 @@ impl Codec {
 
     /// Takes the next packet from `input`, if all of it has arrived.
     pub(super) fn decode(&mut self, input: &mut BytesMut) -> Result<Option<Packet>, Fault> {
+        if !self.is_within_packet && !self.amend(input) {
+            return Ok(None);
+        }
+        let before = input.len();
         let mut packet = match &mut self.version {
             Version::Three(codec) => {
-                codec.decode(input)?.map(|(packet, _)| from_version_3(packet)).transpose()?
+                let packet = codec.decode(input)?.map(|(packet, _)| packet);
+                self.is_version_3_1 |=
+                    matches!(&packet, Some(v3::Packet::Connect(it)) if it.protocol.level() == 3);
+                packet.map(from_version_3).transpose()?
             }
             Version::Five(codec) => codec.decode(input)?.map(|(packet, _)| packet),
         };
+        self.is_within_packet = packet.is_none() && (self.is_within_packet || input.len() < before);
         if let Some(Packet::Publish(publish)) = &mut packet {
             self.resolve_alias(publish)?;
         }
         Ok(packet)
+    }
+
+    /// Rewrites the two kinds of packet that real peers send and the library refuses. Returns `false` if more of the packet
+    /// at the start of `input` must arrive first.
+    fn amend(&self, input: &mut [u8]) -> bool {
+        match input {
+            // MQTT 3.1 sets the flag DUP on a repeated PUBREL, SUBSCRIBE or UNSUBSCRIBE.
+            [first @ (0x6a | 0x8a | 0xaa), ..] if self.is_version_3_1 => *first &= !0x08,
+            // Mosquitto refuses a large message with a reason that a PUBACK or a PUBREC may not have.
+            [0x40 | 0x50, length @ (3..), rest @ ..] if self.is_version_5() => {
+                let has_more = |byte: &u8| byte & 0x80 != 0;
+                let further_digits =
+                    [*length].iter().chain(rest.iter().take(2)).take_while(|it| has_more(it)).count();
+                let Some(reason) = rest.get_mut(further_digits + 2) else { return false };
+                if *reason > 0x80 && PublishAckReason::try_from(*reason).is_err() {
+                    *reason = PublishAckReason::UnspecifiedError.into();
+                }
+            }
+            _ => {}
+        }
+        true
     }
 
     fn resolve_alias(&mut self, publish: &mut Publish) -> Result<(), Fault> {

@@ -13,7 +13,7 @@ use super::feed::Held;
 use super::flows::{Flows, Plan, Unfinished};
 use super::link::Link;
 use crate::door::pause;
-use crate::sends::{LONGEST_PAUSE, Sends, is_passing};
+use crate::sends::{LONGEST_PAUSE, Sends, is_transient};
 
 pub(super) struct Exchange {
     client: Client,
@@ -48,7 +48,7 @@ impl Exchange {
                     return Err(Fault::new(Reason::UnspecifiedError, error));
                 }
                 Err(_) if self.flows.halve(steps) => {}
-                Err(error) if is_passing(&error) => {
+                Err(error) if is_transient(&error) => {
                     self.retry_at = Some(Instant::now() + pause(0, LONGEST_PAUSE))
                 }
                 Err(error) => self.flows.refuse_first(error.into()),

@@ -5,6 +5,7 @@
 //! protocol into the packets of version 5, and `flows.rs` decides what to store and answer for QoS 1 and 2. Neither does
 //! any I/O: `link.rs` has the socket, and `exchange.rs` and `feed.rs` talk to the agent.
 
+mod begun;
 mod bridge;
 mod broker;
 mod codec;

@@ -210,6 +210,43 @@ fn will_is_published_unless_its_client_says_goodbye_or_returns_in_time() {
 }
 
 #[test]
+fn device_that_leaves_without_reading_and_returns_at_once_loses_nothing_and_leaves_no_will() {
+    let site = Mesh::single();
+    let broker = Broker::at(&site);
+    site.ok("subscription add # --queue seen");
+    for round in 0..10 {
+        let mut device = broker.connect(with_will(Connect { clean_start: true, ..lasting("meter") }, 0));
+        for number in 0..100 {
+            let reading = message("readings", (100 * round + number).to_string());
+            device.send(Publish { packet_id: Some(id(number)), ..reading });
+        }
+        device.send(Disconnect::default());
+        // Closing with unread answers would reset the connection, and discard what this end has not sent yet.
+        device.socket.shutdown(std::net::Shutdown::Write).unwrap();
+        broker.client("meter").leave();
+    }
+    broker.client("last").publish(message("readings", "1000"));
+    assert!(site.recv_all("seen").split(' ').eq((0..=1000).map(|number| number.to_string())));
+}
+
+#[test]
+fn shared_messages_go_to_another_member_when_a_session_ends() {
+    let site = Mesh::single();
+    let broker = Broker::at(&site);
+    let [mut leaving, mut staying] =
+        ["leaving", "staying"].map(|id| broker.client(id).subscribed("$share/g/jobs"));
+    let mut publisher = broker.client("publisher");
+    (0..10).for_each(|number| publisher.publish(message("jobs", number.to_string())));
+    leaving.peek();
+    leaving.leave();
+    let done = BTreeSet::from_iter((0..10).map(|_| staying.text()));
+    assert_eq!(done, (0..10).map(|number| format!("jobs={number}")).collect());
+    staying.leave();
+    wait_until("both queues are deleted", || session_queues(&site) == 0);
+    assert_eq!(site.count("dead"), 0);
+}
+
+#[test]
 fn session_ends_at_its_expiry_or_a_clean_start_and_leaves_nothing() {
     let mut site = Mesh::single();
     site.set("auto_create = false");

@@ -77,8 +77,8 @@ pub(super) struct Broker {
     pub(super) client: Client,
     pub(super) health: Health,
     pub(super) closing: CancellationToken,
-    /// Wakes the fan-out when a subscription wants its retained values.
-    pub(super) lookups: Notify,
+    /// Wakes the fan-out when a subscription wants its retained values, or a session has ended.
+    pub(super) fan_out: Notify,
     /// This lock is held while the agent is asked to change a subscription.
     pub(super) advertised: tokio::sync::Mutex<Advertised>,
     /// The memory for the large bodies that sessions read from their queues.
@@ -95,7 +95,7 @@ impl Broker {
         health: Health,
         closing: CancellationToken,
     ) -> Self {
-        let (slots, last_id, tokens, lookups, advertised) = Default::default();
+        let (slots, last_id, tokens, fan_out, advertised) = Default::default();
         let subscribers = Subscribers::new(site.name().clone());
         let shared = Shared { slots, subscribers, last_id, token_files: TokenFiles::named(site), tokens };
         Self {
@@ -103,7 +103,7 @@ impl Broker {
             client,
             health,
             closing,
-            lookups,
+            fan_out,
             advertised,
             budget: Budget::default(),
             shared: shared.into(),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::{FutureExt, TryStreamExt};
 use rmqtt_codec::v5::{ConnectAck, Disconnect, DisconnectReasonCode as Reason};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 use waypost_mcl::Topic;
 
 use super::clients::Arrival;
@@ -21,6 +21,9 @@ use crate::mqtt::flows::RECEIVE_MAXIMUM;
 use crate::mqtt::link::Link;
 use crate::mqtt::publication::{BROKER_TOPICS, Publication, Refused, expiry_interval};
 use crate::tokens::TokenHash;
+
+/// How long a connection is still read once its client has connected again.
+const LAST_PACKETS: Duration = Duration::from_secs(2);
 
 /// Why a connection ends.
 enum End {
@@ -133,6 +136,9 @@ impl<'a> Connection<'a> {
 
     async fn run(&mut self) -> Result<std::convert::Infallible, End> {
         loop {
+            if self.is_taken_over() {
+                return Box::pin(self.take_last_packets()).await;
+            }
             self.check_standing()?;
             let taken = self.take_packets().await;
             let was_full = !self.session.exchange.flows.takes_packets();
@@ -172,15 +178,39 @@ impl<'a> Connection<'a> {
         if is_late { Err(fault()) } else { Ok(()) }
     }
 
-    /// Ends the connection if the door is closing, the client has connected again, or its token has been revoked.
+    fn is_taken_over(&self) -> bool {
+        self.session.broker.shared().slots.get(&self.session.key).is_some_and(|slot| slot.arrival.is_some())
+    }
+
+    /// Takes what the client sent before it connected again, which may end with its DISCONNECT.
+    async fn take_last_packets(&mut self) -> Result<std::convert::Infallible, End> {
+        let began = Instant::now();
+        loop {
+            self.check_standing()?;
+            let taken = self.take_packets().await;
+            let was_full = !self.session.exchange.flows.takes_packets();
+            self.commit().await?;
+            taken?;
+            let may_read = self.session.exchange.flows.takes_packets() && began.elapsed() < LAST_PACKETS;
+            // The pause lets the runtime notice bytes that have already arrived.
+            let mut read =
+                async || matches!(timeout(Duration::ZERO, self.link.socket.transfer(true)).await, Ok(Ok(())));
+            if !(may_read && (was_full || read().await)) {
+                return Err(End::Dismissed(Fault::new(
+                    Reason::SessionTakenOver,
+                    "the client has connected again",
+                )));
+            }
+        }
+    }
+
+    /// Ends the connection if the door is closing, or the client's token has been revoked.
     fn check_standing(&mut self) -> Result<(), End> {
-        let (broker, key) = (&self.session.broker, &self.session.key);
+        let broker = &self.session.broker;
         let shared = broker.shared();
         if self.token.is_some_and(|token| shared.is_revoked(&token)) {
             (self.session.will, self.session.has_changed) = (None, true);
             Err(Fault::new(Reason::NotAuthorized, "the token has been revoked").into())
-        } else if shared.slots.get(key).is_some_and(|slot| slot.arrival.is_some()) {
-            Err(End::Dismissed(Fault::new(Reason::SessionTakenOver, "the client has connected again")))
         } else if broker.closing.is_cancelled() {
             Err(End::Dismissed(Fault::new(Reason::ServerShuttingDown, "the broker is stopping or reloading")))
         } else {

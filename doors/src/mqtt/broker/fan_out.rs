@@ -2,7 +2,8 @@
 //! retained values.
 //!
 //! A message is acknowledged in the commit that stores its last copy. If its copies need several commits, a row says how
-//! far they have got, so that no session gets a second copy after a crash.
+//! far they have got, so that no session gets a second copy after a crash. When a member of a shared subscription ends,
+//! the copies that it has not acknowledged go to the other members.
 
 use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
@@ -16,7 +17,8 @@ use waypost_config::MqttConfig;
 use waypost_mcl::limits::{BATCH, BODY, DOOR_BYTES, DOOR_MESSAGES, LONGEST_TIME};
 use waypost_mcl::protocol::{DoorTransaction, Verdict};
 use waypost_mcl::{
-    Address, Content, Error, ErrorKind, Message, MessageId, Options, Priority, Qos, Recipients, wire,
+    Address, Content, Error, ErrorKind, Message, MessageId, Options, Priority, Qos, QueueName, Recipients,
+    Topic, wire,
 };
 
 use super::clients::Broker;
@@ -24,7 +26,7 @@ use super::record::SessionId;
 use super::subscribers::Copy;
 use crate::budget::Budget;
 use crate::door::pause;
-use crate::mqtt::codec::{self, Publish};
+use crate::mqtt::codec::{self, Publish, QoS};
 
 use crate::mqtt::feed::{self, Held};
 use crate::mqtt::filter::Filter;
@@ -34,6 +36,9 @@ use crate::sends::{LONGEST_PAUSE, Sends};
 
 /// Starts the names of the rows that say how far a message has been copied.
 const PROGRESS: &str = "mqtt/progress/";
+
+/// The header of a stored copy that names its shared subscription.
+const SHARED: &str = "shared";
 
 /// This is added to the time to live of a copy. The session then drops an expired copy itself, by the agent's safe clock,
 /// and it does not become a dead letter.
@@ -85,6 +90,12 @@ impl FanOut<'_> {
             feed::open(client, &MqttConfig::queue(), 4 * BATCH, table.max_packet.bytes(), Budget::default());
         health.clear();
         loop {
+            while let Some((session, queue)) = self.first_ended() {
+                Box::pin(self.pass_on(&queue)).await?;
+                self.broker.shared().subscribers.ended.remove(&session);
+                // The queue may never have been created. If it is not deleted now, it is when the door next opens.
+                let _ = client.delete_queue(queue).await;
+            }
             // Lookups take turns with new messages, since each may search many values.
             let lookup = self.broker.shared().subscribers.begin_due_lookup();
             if let Some((session, filter)) = lookup {
@@ -94,7 +105,7 @@ impl FanOut<'_> {
             let mut next = tokio::select! {
                 biased;
                 next = feed.try_next() => next?,
-                () = self.broker.lookups.notified() => None,
+                () = self.broker.fan_out.notified() => None,
                 () = std::future::ready(()), if due.is_some_and(|due| due <= Instant::now()) => None,
                 () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => None,
             };
@@ -109,6 +120,46 @@ impl FanOut<'_> {
             self.commit().await?;
             // The sessions get a turn to send what they were handed, before they would seem too slow.
             tokio::task::yield_now().await;
+        }
+    }
+
+    fn first_ended(&self) -> Option<(SessionId, QueueName)> {
+        self.broker.shared().subscribers.ended.first_key_value().map(|(id, queue)| (*id, queue.clone()))
+    }
+
+    /// Empties the queue of a session that has ended, and gives its shared copies to other members.
+    async fn pass_on(&mut self, queue: &QueueName) -> Result<(), Error> {
+        let broker @ Broker { client, .. } = self.broker;
+        let route_again = |message: &Message, topic: &Topic, shared| {
+            broker.shared().subscribers.route_again(message, topic, shared)
+        };
+        let mut left = client.consume(queue).timeout(Duration::ZERO).await?;
+        loop {
+            let held = match left.try_next().await {
+                Ok(Some(delivery)) => Held::new(delivery),
+                Ok(None) | Err(Error::TimedOut) => return self.commit().await,
+                Err(error) => return Err(error),
+            };
+            let message = held.message();
+            if let Some(shared) = message.content.header(SHARED).and_then(|it| Filter::parse(it).ok())
+                && let Some(publish) =
+                    feed::body_of(client, &message.content, u64::MAX).await.ok().and_then(codec::load)
+                && let Ok(topic) = Topic::from_levels(&publish.topic)
+                && let ttl = message.extra.time_left.map(|left| left.saturating_sub(GRACE))
+                && ttl != Some(Duration::ZERO)
+                && let Some(copy) = route_again(message, &topic, shared)
+            {
+                if publish.qos == QoS::ExactlyOnce && held.attempt() > 1 {
+                    held.into_delivery()
+                        .reject("its MQTT session ended, and QoS 2 lets no other member have it");
+                    continue;
+                }
+                self.add_copies(Original { publish, id: None, ttl }, vec![copy]);
+            }
+            self.tasks.push_back(Task::Acknowledge(held));
+            if self.is_full() {
+                self.commit().await?;
+            }
         }
     }
 
@@ -161,7 +212,7 @@ impl FanOut<'_> {
             copies.clear();
         }
         let done_through = self.progress.get(&message.id).copied();
-        copies.retain(|copy| copy.is_shared || Some(copy.session) > done_through);
+        copies.retain(|copy| copy.shared.is_some() || Some(copy.session) > done_through);
         let before = self.tasks.len();
         match body {
             _ if copies.is_empty() => {}
@@ -179,15 +230,19 @@ impl FanOut<'_> {
         Ok(())
     }
 
-    /// Hands each copy over in memory, or adds a task that stores it.
-    fn distribute(&mut self, message: &Message, id: Option<MessageId>, body: Bytes, mut copies: Vec<Copy>) {
+    fn distribute(&mut self, message: &Message, id: Option<MessageId>, body: Bytes, copies: Vec<Copy>) {
         let (Some(topic), ttl) = (&message.topic, message.extra.time_left) else { return };
-        let (publish, expires) = (to_packet(message, topic, body), ttl.map(|ttl| Instant::now() + ttl));
+        self.add_copies(Original { publish: to_packet(message, topic, body), id, ttl }, copies);
+    }
+
+    /// Hands each copy over in memory, or adds a task that stores it.
+    fn add_copies(&mut self, original: Original, mut copies: Vec<Copy>) {
+        let expires = original.ttl.map(|ttl| Instant::now() + ttl);
         let subscribers = &mut self.broker.shared().subscribers;
-        copies.retain(|copy| !subscribers.hand_over(copy, &publish, expires));
+        copies.retain(|copy| !subscribers.hand_over(copy, &original.publish, expires));
         if !copies.is_empty() {
-            self.task_bytes += publish.payload.len();
-            let original = Arc::new(Original { publish, id, ttl });
+            self.task_bytes += original.publish.payload.len();
+            let original = Arc::new(original);
             self.tasks.extend(copies.into_iter().map(|copy| Task::Store(original.clone(), copy)));
         }
     }
@@ -227,7 +282,7 @@ impl FanOut<'_> {
             Task::Store(original, copy) => {
                 (copies, bytes) = (copies + 1, bytes + codec::size(&original.publish).min(BODY + 1));
                 // The row of progress does not cover a message's shared copies, so they stay in one commit.
-                let belongs_to_last = std::mem::replace(&mut was_shared, copy.is_shared);
+                let belongs_to_last = std::mem::replace(&mut was_shared, copy.shared.is_some());
                 copies == 1
                     || (copies <= most && bytes <= BODY)
                     || (belongs_to_last && bytes <= DOOR_BYTES && copies <= DOOR_MESSAGES)
@@ -249,7 +304,7 @@ impl FanOut<'_> {
                     partial = original
                         .id
                         .as_ref()
-                        .filter(|_| !copy.is_shared)
+                        .filter(|_| copy.shared.is_none())
                         .map(|id| (id, copy.session))
                         .or(partial);
                 }
@@ -269,7 +324,7 @@ impl FanOut<'_> {
         let (mut sends, mut sessions) = (Sends::default(), Vec::new());
         for of_session in copies.chunk_by(|(one, _), (next, _)| one.session == next.session) {
             let session = of_session[0].0.session;
-            let Some(queue) = self.broker.shared().subscribers.get(session).map(|it| it.queue.clone()) else {
+            let Some(queue) = self.broker.shared().subscribers.queue_of(session) else {
                 continue;
             };
             let to = Recipients::One(Address::new(queue, None));
@@ -277,7 +332,8 @@ impl FanOut<'_> {
                 let mut options = Options::default();
                 (options.qos, options.priority) = (Some(Qos::Assured), Some(Priority::Normal));
                 options.ttl = original.ttl.map(|ttl| ttl.min(GRACE) + GRACE);
-                let content = Content::new(codec::store(copy.of(&original.publish)));
+                let mut content = Content::new(codec::store(copy.of(&original.publish)));
+                content.headers.extend(copy.shared.as_ref().map(|it| (SHARED.into(), it.as_str().into())));
                 sends.add(&self.broker.client, &to, options, content).await?;
             }
             sessions.resize(sends.batches.len(), session);
@@ -285,7 +341,7 @@ impl FanOut<'_> {
         // A session that has ended during an upload has had its queue deleted, which a copy would create again.
         let mut of_batch = sessions.iter();
         sends.batches.retain(|_| {
-            of_batch.next().is_some_and(|it| self.broker.shared().subscribers.get(*it).is_some())
+            of_batch.next().is_some_and(|it| self.broker.shared().subscribers.queue_of(*it).is_some())
         });
         transaction.sends = sends.batches;
         self.broker.client.commit_for_door(transaction).await?;

@@ -265,14 +265,15 @@ impl Session {
     /// Ends the session, if there is one, and deletes its rows and its queue.
     async fn end(&mut self) -> Result<(), Error> {
         let Some(id) = self.id.take() else { return Ok(()) };
-        let subscriber = self.broker.shared().subscribers.remove(id);
+        let queue = self.broker.shared().subscribers.end(id);
+        self.broker.fan_out.notify_one();
         self.exchange.row = None;
         if std::mem::take(&mut self.is_stored) {
             self.write(vec![(id.record_row(), None), (id.flows_row(), None)]).await?;
         }
-        if let Some(subscriber) = subscriber.filter(|it| it.has_queue) {
+        if let Some(queue) = queue {
             // The queue may never have been created. If it is not deleted now, it is when the door next opens.
-            let _ = self.broker.client.delete_queue(subscriber.queue).await;
+            let _ = self.broker.client.delete_queue(queue).await;
         }
         Ok(())
     }

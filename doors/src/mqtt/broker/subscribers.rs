@@ -69,6 +69,8 @@ pub(super) struct Subscriber {
     /// How many copies have been put in the queue and not taken out, and whether there has ever been one.
     pub(super) queued: usize,
     pub(super) has_queue: bool,
+    /// Whether the session has ever shared a subscription, so that its queue may have messages for other members.
+    has_shared: bool,
     pub(super) wake: Arc<Notify>,
 }
 
@@ -90,8 +92,8 @@ impl Subscriber {
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Copy {
     pub(super) session: SessionId,
-    /// Whether the session was chosen among those that share a subscription.
-    pub(super) is_shared: bool,
+    /// The shared subscription among whose members the session was chosen.
+    pub(super) shared: Option<Filter>,
     qos: QoS,
     retain: bool,
     subscription_ids: Vec<NonZeroU32>,
@@ -101,7 +103,13 @@ impl Copy {
     fn new(session: SessionId, filter: &Filter, wishes: Wishes, is_stored_value: bool) -> Self {
         let (retain, subscription_ids) =
             (is_stored_value || wishes.retain_as_published, Vec::from_iter(wishes.id));
-        Self { session, is_shared: filter.is_shared(), qos: wishes.qos(), retain, subscription_ids }
+        Self {
+            session,
+            shared: filter.is_shared().then(|| filter.clone()),
+            qos: wishes.qos(),
+            retain,
+            subscription_ids,
+        }
     }
 
     /// The packet for this session.
@@ -127,12 +135,14 @@ pub(super) struct Subscribers {
     turns: HashMap<Filter, SessionId>,
     /// The subscriptions whose retained values are to be looked up, by when.
     pub(super) lookups: BTreeSet<(Instant, SessionId, Filter)>,
+    /// The queues of the sessions that have ended, until their shared copies have been passed to other members.
+    pub(super) ended: BTreeMap<SessionId, QueueName>,
 }
 
 impl Subscribers {
     pub(super) fn new(site: SiteName) -> Self {
-        let (sessions, index, turns, lookups) = Default::default();
-        Self { site, sessions, index, count: 0, has_changed: false, turns, lookups }
+        let (sessions, index, turns, lookups, ended) = Default::default();
+        Self { site, sessions, index, count: 0, has_changed: false, turns, lookups, ended }
     }
 
     /// Adds a session with no subscriptions.
@@ -148,12 +158,13 @@ impl Subscribers {
             direct_bytes: 0,
             queued: 0,
             has_queue: false,
+            has_shared: false,
             wake,
         };
         self.sessions.insert(id, subscriber);
     }
 
-    pub(super) fn remove(&mut self, id: SessionId) -> Option<Subscriber> {
+    fn remove(&mut self, id: SessionId) -> Option<Subscriber> {
         for filter in Vec::from_iter(self.sessions.get(&id)?.subscriptions.keys().cloned()) {
             self.unsubscribe(id, &filter);
         }
@@ -183,8 +194,9 @@ impl Subscribers {
         wishes: Wishes,
         since: Option<MessageId>,
     ) -> bool {
-        let subscriptions =
-            &mut self.sessions.get_mut(&id).expect("a session subscribes for itself").subscriptions;
+        let Subscriber { subscriptions, has_shared, .. } =
+            self.sessions.get_mut(&id).expect("a session subscribes for itself");
+        *has_shared |= filter.is_shared();
         if let Some(existing) = subscriptions.get_mut(filter) {
             existing.wishes = Wishes { awaits_retained: existing.wishes.awaits_retained, ..wishes };
             return false;
@@ -298,7 +310,9 @@ impl Subscribers {
             }
             let copy = Copy::new(id, &filter, wishes, is_replayed);
             match copies.last_mut().filter(|last| last.session == id) {
-                _ if copy.is_shared => groups.entry(filter).or_default().push((session.is_online, copy)),
+                _ if copy.shared.is_some() => {
+                    groups.entry(filter).or_default().push((session.is_online, copy))
+                }
                 Some(last) => {
                     (last.qos, last.retain) = (last.qos.max(copy.qos), last.retain || copy.retain);
                     last.subscription_ids.extend(copy.subscription_ids);
@@ -306,16 +320,43 @@ impl Subscribers {
                 None => copies.push(copy),
             }
         }
-        for (filter, members) in groups {
-            // The members take turns, and one that is away is chosen only if all are.
-            let last = self.turns.get(&filter).copied();
-            let rank =
-                |(is_online, copy): &(bool, Copy)| (!is_online, Some(copy.session) <= last, copy.session);
-            let (_, chosen) = members.into_iter().min_by_key(rank).expect("a group has a member");
-            self.turns.insert(filter, chosen.session);
-            copies.push(chosen);
-        }
+        copies.extend(groups.into_iter().filter_map(|(filter, members)| self.choose(filter, members)));
         copies
+    }
+
+    /// Chooses among the members of a shared subscription, which come with whether they are online. They take turns, and
+    /// one that is away is chosen only if all are.
+    fn choose(&mut self, filter: Filter, members: Vec<(bool, Copy)>) -> Option<Copy> {
+        let last = self.turns.get(&filter).copied();
+        let rank = |(is_online, copy): &(bool, Copy)| (!is_online, Some(copy.session) <= last, copy.session);
+        let (_, chosen) = members.into_iter().min_by_key(rank)?;
+        self.turns.insert(filter, chosen.session);
+        Some(chosen)
+    }
+
+    /// Chooses another member of a shared subscription, for a message that a session has left behind.
+    pub(super) fn route_again(&mut self, message: &Message, topic: &Topic, shared: Filter) -> Option<Copy> {
+        let members = self.matches(message, topic).into_iter().filter(|(_, filter)| *filter == shared);
+        let as_member = |(id, filter): (SessionId, Filter)| {
+            let session = &self.sessions[&id];
+            (session.is_online, Copy::new(id, &filter, session.subscriptions[&filter].wishes, false))
+        };
+        self.choose(shared.clone(), members.map(as_member).collect())
+    }
+
+    /// The queue of a session, for as long as copies may be stored there.
+    pub(super) fn queue_of(&self, id: SessionId) -> Option<QueueName> {
+        self.sessions.get(&id).map(|session| &session.queue).or(self.ended.get(&id)).cloned()
+    }
+
+    /// Ends a session. Returns its queue if that is to be deleted at once.
+    pub(super) fn end(&mut self, id: SessionId) -> Option<QueueName> {
+        let Subscriber { queue, has_shared, .. } = self.remove(id).filter(|it| it.has_queue)?;
+        if !has_shared {
+            return Some(queue);
+        }
+        self.ended.insert(id, queue);
+        None
     }
 
     /// Hands a copy to its session in memory. Returns `false` if it must go through the session's queue instead.
@@ -324,7 +365,9 @@ impl Subscribers {
         let Some(session) = self.sessions.get_mut(&copy.session) else { return true };
         let keeps_up =
             session.queued == 0 && session.direct.len() < share && session.direct_bytes < DIRECT_BYTES;
-        if session.is_durable || !keeps_up {
+        // A shared copy is kept until it is acknowledged, because another member gets it if this session ends first.
+        let may_move = copy.shared.is_some() && copy.qos.min(original.qos) != QoS::AtMostOnce;
+        if session.is_durable || may_move || !keeps_up {
             (session.queued, session.has_queue) = (session.queued + 1, true);
             return false;
         }

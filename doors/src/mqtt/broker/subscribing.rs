@@ -76,7 +76,7 @@ impl Session {
         }
         for (filter, at) in lookups {
             self.broker.shared().subscribers.ask_for_retained(id, filter, at);
-            self.broker.lookups.notify_one();
+            self.broker.fan_out.notify_one();
         }
         self.save_subscriptions().await?;
         Ok(SubscribeAck { packet_id: request.packet_id, properties: Vec::new(), reason_string, status }
