@@ -18,7 +18,7 @@ use tokio::time::Instant;
 
 use super::scan::Found;
 
-/// How long after its last write a file counts as open if no close is seen. Some writes, such as setting a file's time,
+/// How long after its last write an older file counts as open if no close is seen. Some writes, such as setting a file's time,
 /// are not followed by a close.
 const OPEN_FOR: Duration = Duration::from_secs(600);
 
@@ -28,6 +28,8 @@ const MAX_REMEMBERED: usize = 500_000;
 #[derive(Clone, Copy)]
 enum Last {
     Created,
+    /// The file has been written since it was created, so its writer is certain to close it.
+    Filling,
     Written,
     Finished,
 }
@@ -95,6 +97,7 @@ impl Writers {
 
     pub(super) fn is_open(&self, file: &Found) -> bool {
         match lock(&self.events).files.get(&file.path) {
+            Some((Last::Filling, ..)) => true,
             Some((Last::Written, _, at)) => at.elapsed() < OPEN_FOR,
             // A hard link is created with its content and is never closed, so only an empty new file counts as open.
             Some((Last::Created, _, at)) => file.version.size == 0 && at.elapsed() < OPEN_FOR,
@@ -116,7 +119,11 @@ impl Events {
             EventKind::Create(CreateKind::Folder) => return true,
             EventKind::Create(_) => Last::Created,
             // Only Linux reports closes, so elsewhere a write counts as finished.
-            EventKind::Modify(ModifyKind::Data(_)) if cfg!(target_os = "linux") => Last::Written,
+            EventKind::Modify(ModifyKind::Data(_)) if cfg!(target_os = "linux") => match self.files.get(path)
+            {
+                Some((Last::Created | Last::Filling, ..)) => Last::Filling,
+                _ => Last::Written,
+            },
             EventKind::Modify(ModifyKind::Name(RenameMode::From)) | EventKind::Remove(_) => {
                 self.files.remove(path);
                 return false;
@@ -125,11 +132,13 @@ impl Events {
             _ => return false,
         };
         if self.files.len() >= MAX_REMEMBERED {
-            self.files.retain(|_, (last, _, at)| matches!(last, Last::Written) && at.elapsed() < OPEN_FOR);
+            self.files.retain(|_, (last, _, at)| {
+                matches!(last, Last::Filling) || (matches!(last, Last::Written) && at.elapsed() < OPEN_FOR)
+            });
         }
         self.count += 1;
         self.files.insert(path.clone(), (last, self.count, Instant::now()));
-        !matches!(last, Last::Written)
+        !matches!(last, Last::Filling | Last::Written)
     }
 }
 
