@@ -134,7 +134,7 @@ impl Original {
     /// The file is read again, because its modification time is coarse, can be set back, and misses writes through a
     /// memory mapping.
     fn matches(mut self, copy: &Content) -> std::io::Result<bool> {
-        let size = copy.large.as_ref().map_or(copy.body.len() as u64, |large| large.size);
+        let size = copy.body_size();
         let after = self.file.metadata()?;
         if after.len() < self.before.len() {
             return Ok(false);

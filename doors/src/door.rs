@@ -48,7 +48,7 @@ pub(crate) trait Door: Send + Sync + 'static {
 
     /// The door's connection to the agent of the site in `dir`.
     fn connect(&self, dir: &Path) -> Connect {
-        Client::connect(dir)
+        Client::connect(dir).streaming()
     }
 
     /// Reads the door's files and prepares it to run. No message is sent or consumed yet.

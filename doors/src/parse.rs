@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ZonedDateTime, civil};
 use waypost_config::units::duration;
-use waypost_mcl::{Ack, Invalid, Offset, QueueName};
+use waypost_mcl::{Invalid, Offset, QueueName};
 
 /// Parses the length of a lease.
 pub fn lease_time(text: &str) -> Result<Duration, String> {
@@ -38,16 +38,6 @@ pub fn local_queue(text: &str) -> Result<QueueName, String> {
     match text.split_once('@') {
         Some(_) => Err("a queue is read at its own site; run this there, and leave out the @SITE".into()),
         None => text.parse::<QueueName>().map_err(|error| error.to_string()),
-    }
-}
-
-/// Parses an acknowledgement level.
-pub fn ack_level(text: &str) -> Result<Ack, &'static str> {
-    match text.to_ascii_lowercase().as_str() {
-        "stored" => Ok(Ack::Stored),
-        "copied" => Ok(Ack::Copied),
-        "delivered" => Ok(Ack::Delivered),
-        _ => Err("use stored, copied or delivered"),
     }
 }
 

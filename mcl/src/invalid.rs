@@ -140,4 +140,8 @@ pub enum Invalid {
          order key"
     )]
     Clear,
+    /// A text is not an [`Ack`](crate::Ack).
+    #[doc(hidden)]
+    #[error("not an ack level; use stored, copied or delivered")]
+    AckLevel,
 }

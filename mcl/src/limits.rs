@@ -23,6 +23,9 @@ pub const FILTER: usize = 4096;
 /// before anything is stored: [upload](crate::Client::upload) it instead.
 pub const BODY: usize = 1 << 20;
 
+/// The largest body that a client reads into memory for [`Message::body`](crate::Message::body), in bytes.
+pub const LOADED_BODY: u64 = 64 << 20;
+
 /// The size of each part of an upload but the last, in bytes. With its framing, a part just fits in a whole number of
 /// the store's blocks.
 #[doc(hidden)]

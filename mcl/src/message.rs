@@ -75,6 +75,11 @@ impl Content {
         self.headers.iter().find(|(given, _)| given == name).map(|(_, value)| value.as_str())
     }
 
+    /// The size of the body in bytes, whether or not it is large.
+    pub fn body_size(&self) -> u64 {
+        self.large.as_ref().map_or(self.body.len() as u64, |large| large.size)
+    }
+
     /// The size in bytes of the headers and the body, inline or large. This counts against a queue's `max_bytes`.
     #[doc(hidden)]
     pub fn full_size(&self) -> u64 {
@@ -165,6 +170,9 @@ pub struct Message {
     #[doc(hidden)]
     #[serde(with = "crate::wire::in_spare")]
     pub extra: Extra,
+    /// A large body that the client has read into memory.
+    #[serde(skip)]
+    pub(crate) loaded: Option<Box<Bytes>>,
 }
 
 /// What doors need to know about a message, beyond what applications are told.
@@ -186,6 +194,7 @@ impl Message {
             reply_to: None,
             outcome: None,
             order_key: None,
+            loaded: None,
             hops: 0,
             late: false,
             sent: SystemTime::UNIX_EPOCH,
@@ -201,7 +210,17 @@ impl Message {
         let Self { id, reply_to, outcome, order_key, topic, .. } = self;
         let (reply_to, outcome, order_key) = (reply_to.clone(), outcome.clone(), order_key.clone());
         let (topic, offset) = (topic.clone(), self.offset.map(|offset| offset.wrapping_add(places)));
-        Self { id: id.later(places), content, reply_to, outcome, order_key, topic, offset, ..*self }
+        Self {
+            id: id.later(places),
+            content,
+            reply_to,
+            outcome,
+            order_key,
+            topic,
+            offset,
+            loaded: None,
+            ..*self
+        }
     }
 
     /// Whether `next` directly follows this message in a run, so that [`later`](Self::later) can rebuild it.
@@ -210,6 +229,7 @@ impl Message {
             id,
             priority,
             content: _,
+            loaded: _,
             reply_to,
             outcome,
             order_key,
@@ -228,9 +248,10 @@ impl Message {
             && *offset == self.offset.map(|offset| offset.wrapping_add(1))
     }
 
-    /// The body. This is empty if the body is [large](Content::large).
+    /// The body. One of more than [`LOADED_BODY`](crate::limits::LOADED_BODY) is not held in memory, so this is then empty,
+    /// and [`Client::download`](crate::Client::download) must read it.
     pub fn body(&self) -> &Bytes {
-        &self.content.body
+        self.loaded.as_deref().unwrap_or(&self.content.body)
     }
 }
 

@@ -149,6 +149,19 @@ pub enum Ack {
     Delivered,
 }
 
+impl FromStr for Ack {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.to_ascii_lowercase().as_str() {
+            "stored" => Ok(Self::Stored),
+            "copied" => Ok(Self::Copied),
+            "delivered" => Ok(Self::Delivered),
+            _ => Err(Invalid::AckLevel),
+        }
+    }
+}
+
 /// When a message may first be given to a consumer. The message travels at once, and is hidden in its queue until then.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]

@@ -10,7 +10,7 @@ use tokio::fs::File;
 use waypost_mcl::{Client, DeadLetter, Query, Which};
 
 use crate::error::{Error, Result};
-use crate::values::{ack_level, parse};
+use crate::values::parse;
 
 /// Each variant is named after the method of the Python client that makes it.
 #[derive(Deserialize)]
@@ -47,9 +47,7 @@ pub(crate) enum Admin {
 impl Admin {
     pub(crate) async fn run(self, client: Client, timeout: Option<Duration>) -> Result<String> {
         match self {
-            Self::Confirm { id, ack } => {
-                answer(client.confirm(&parse(&id)?, ack_level(&ack)?), timeout).await
-            }
+            Self::Confirm { id, ack } => answer(client.confirm(&parse(&id)?, parse(&ack)?), timeout).await,
             Self::Trace { id } => answer(client.trace(&parse(&id)?), timeout).await,
             Self::Cancel { id } => answer(client.cancel(&parse(&id)?), timeout).await,
             Self::Status => answer(client.status(), timeout).await,
@@ -84,9 +82,15 @@ impl Admin {
             Self::DeleteQueue { queue } => answer(client.delete_queue(queue), timeout).await,
             Self::Redirect { old, new } => answer(client.redirect(old, new), timeout).await,
             Self::ExportFile { site, path } => {
-                let file = File::create_new(path).await?;
-                let exported = client.export(site, file.try_clone().await?).timeout(timeout).await?;
-                file.sync_all().await?;
+                let file = File::create_new(&path).await?;
+                let export = async {
+                    let exported = client.export(site, file.try_clone().await?).timeout(timeout).await?;
+                    file.sync_all().await?;
+                    File::open(std::path::absolute(&path)?.with_file_name(".")).await?.sync_all().await?;
+                    Ok::<_, Error>(exported)
+                };
+                // Part of a stick is of no use, and its name would be in the way of another try.
+                let exported = export.await.inspect_err(|_| _ = std::fs::remove_file(&path))?;
                 Ok(json!({ "parcels": exported.parcels, "open_to_all": exported.open_to_all }).to_string())
             }
             Self::ImportFile { path } => answer(client.import(File::open(path).await?), timeout).await,

@@ -48,7 +48,7 @@ pub(crate) fn connect(
         (None, None) => Client::connect_local(),
     };
     let (sender, events) = mpsc::channel(EVENTS);
-    let connect = connect.timeout(timeout).on_event(move |event| drop(sender.try_send(event)));
+    let connect = connect.streaming().timeout(timeout).on_event(move |event| drop(sender.try_send(event)));
     Ok(Operation::new(runtime, async move {
         Ok((
             Connection { runtime, client: connect.await? },
@@ -175,7 +175,7 @@ impl Connection {
         for (message, reply) in verdicts {
             let (reply, upload) = reply.map(|reply| (reply.content, reply.upload)).unzip();
             uploads.extend(upload);
-            match (message.take_hold(), reply) {
+            match (message.hold_for_commit(), reply) {
                 (Hold::None, _) => return Err(Error::NotLeased),
                 (Hold::Delivery(delivery), None) => transaction.ack(*delivery),
                 (Hold::Delivery(delivery), Some(reply)) => transaction.reply(*delivery, reply),

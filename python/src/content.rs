@@ -12,8 +12,9 @@ use waypost_mcl::limits::{BODY, PART};
 use waypost_mcl::{Bytes, Client};
 
 use crate::error::Error;
-use crate::operation::{Operation, lock};
+use crate::operation::Operation;
 use crate::runtime::Runtime;
+use crate::runtime::lock;
 use crate::values;
 
 #[pyclass(module = "waypost._native", frozen, from_py_object)]

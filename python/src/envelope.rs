@@ -7,7 +7,7 @@ use pyo3::types::{PyDict, PyMapping};
 use waypost_mcl::{Ack, Defaults, Due, Options, Recipients, ReplyTo, Sending};
 
 use crate::error::Error;
-use crate::values::{ack_level, apply_options, duration, name, names, parse, time};
+use crate::values::{apply_options, duration, name, names, parse, time};
 
 #[pyclass(module = "waypost._native", frozen)]
 pub(crate) struct Envelope {
@@ -60,7 +60,7 @@ impl Envelope {
             "headers" => self.headers = value.cast::<PyMapping>()?.items()?.extract()?,
             "event_time" => self.event_time = Some(time(value)?),
             "dedup_id" => self.dedup_id = Some(value.extract()?),
-            "ack" => self.ack = ack_level(value.extract()?)?,
+            "ack" => self.ack = parse(value.extract()?)?,
             "timeout" => self.timeout = Some(duration(value)?),
             _ => return set_with_default(options, option, value),
         }

@@ -12,8 +12,8 @@ use waypost_mcl::{Bytes, Delivery, Lease, ReplyTo, Settling};
 use crate::connection::Connection;
 use crate::content::Content;
 use crate::error::{Error, LONGEST_BODY, Result, reason};
-use crate::operation::{Operation, lock};
-use crate::runtime::Runtime;
+use crate::operation::Operation;
+use crate::runtime::{Runtime, lock};
 use crate::values;
 
 /// The fields of a received message.
@@ -57,7 +57,15 @@ impl Message {
         Self::with(connection, message, Some(lease), Hold::Delivery(Box::new(delivery)))
     }
 
-    pub(crate) fn take_hold(&self) -> Hold {
+    /// Takes the hold for a commit. A failed commit nacks a delivery but not a lease, so a lease is also kept here.
+    pub(crate) fn hold_for_commit(&self) -> Hold {
+        if let Hold::Lease(lease) = &*lock(&self.0.hold) {
+            return Hold::Lease(lease.clone());
+        }
+        self.take_hold()
+    }
+
+    fn take_hold(&self) -> Hold {
         std::mem::replace(&mut lock(&self.0.hold), Hold::None)
     }
 
@@ -135,8 +143,7 @@ impl Message {
     /// The size of the body, in bytes.
     #[getter]
     fn size(&self) -> u64 {
-        let content = &self.0.message.content;
-        content.large.as_ref().map_or(content.body.len() as u64, |large| large.size)
+        self.0.message.content.body_size()
     }
 
     /// The headers, in the order in which the sender gave them.
@@ -244,6 +251,11 @@ impl Message {
     #[getter]
     fn settled(&self) -> bool {
         matches!(*lock(&self.0.hold), Hold::None)
+    }
+
+    /// Moves the right to settle the message to a copy, which a transaction keeps.
+    fn _transfer(&self) -> Self {
+        Self::with(self.0.connection.clone(), self.0.message.clone(), self.0.lease.clone(), self.take_hold())
     }
 
     fn _connection(&self) -> Connection {

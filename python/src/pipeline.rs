@@ -12,8 +12,9 @@ use waypost_mcl::{Client, MessageId};
 use crate::content::Content;
 use crate::envelope::Envelope;
 use crate::error::Error;
-use crate::operation::{Operation, lock};
+use crate::operation::Operation;
 use crate::runtime::Runtime;
+use crate::runtime::lock;
 
 /// The most bytes that may wait for the task. Each message counts [`OVERHEAD`] more than its size.
 const BUFFER: usize = 4 << 20;

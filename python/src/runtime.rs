@@ -1,9 +1,14 @@
 //! The thread on which the clients of a process do their I/O.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{io, process, thread};
 
 use tokio::runtime::{Builder, Handle};
+
+/// Locks a mutex whose value a panic cannot leave half changed.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// A tokio runtime with one thread, which runs until its process ends.
 pub(crate) struct Runtime {
@@ -15,7 +20,7 @@ impl Runtime {
     /// The runtime of this process. A child that `fork` made has none of its parent's threads, so it gets its own.
     pub(crate) fn current() -> io::Result<&'static Self> {
         static LATEST: Mutex<Option<&Runtime>> = Mutex::new(None);
-        let mut latest = LATEST.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut latest = lock(&LATEST);
         match *latest {
             Some(runtime) if !runtime.is_inherited() => Ok(runtime),
             _ => Ok(*latest.insert(Box::leak(Box::new(Self::start()?)))),

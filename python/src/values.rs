@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDateTime, PyDelta, PyDict, PyString};
-use waypost_mcl::{Ack, units};
+use waypost_mcl::units;
 
 use crate::error::{Error, Result};
 
@@ -45,15 +45,6 @@ pub(crate) fn timeout(value: &Bound<'_, PyAny>) -> PyResult<Option<Duration>> {
 /// Reads a `datetime`. As everywhere in Python, one with no time zone is in local time.
 pub(crate) fn time(value: &Bound<'_, PyAny>) -> PyResult<SystemTime> {
     value.cast::<PyDateTime>()?.call_method0("astimezone")?.extract()
-}
-
-pub(crate) fn ack_level(text: &str) -> Result<Ack> {
-    match text {
-        "stored" => Ok(Ack::Stored),
-        "copied" => Ok(Ack::Copied),
-        "delivered" => Ok(Ack::Delivered),
-        _ => Err(Error::invalid("the ack level must be stored, copied or delivered")),
-    }
 }
 
 /// Applies each option whose value is not `None` to `target`. For an option that it does not know, `apply` returns `None`.

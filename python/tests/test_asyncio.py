@@ -64,6 +64,23 @@ def test_cancelled_reads_lose_no_message_and_use_no_attempt(hq):
     assert run(hq, scenario) == [(number, 1) for number in range(300)]
 
 
+def test_consumer_can_start_again_after_a_cancelled_start_and_be_closed_before_it_starts(hq):
+    async def scenario(client):
+        prices = client.subscribe("prices.#")
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0):
+                await anext(prices)
+        await prices
+        await client.publish("prices.milk", b"99")
+        assert (await anext(prices)).body == b"99"
+
+        closed = client.consume("orders")
+        closed.close()
+        assert [message async for message in closed] == []
+
+    run(hq, scenario)
+
+
 def test_cancelled_send_is_withdrawn(hq, client):
     hq.configure("[queue.small]\nmax_messages = 1")
 

@@ -203,6 +203,42 @@ def test_transaction_is_all_or_nothing(client):
         transaction.send("picking", "too late")
 
 
+def test_delivery_in_a_transaction_is_not_settled_by_its_own_block(client):
+    client.send("orders", b"one")
+    with client.transaction() as transaction, client.receive("orders") as order:
+        transaction.send("invoices", order.body)
+        transaction.ack(order)
+    assert client.receive("invoices").body == b"one"
+    assert client.status()["queues"].get("orders", {"ready": 0})["ready"] == 0
+
+
+def test_failed_commit_gives_back_a_timed_lease(hq, client):
+    hq.configure("[queue.closed]\nallow_from = []")
+    client.send("orders", b"one")
+    lease = client.receive("orders", lease=timedelta(hours=1)).lease
+    with pytest.raises(waypost.Error), client.transaction() as transaction:
+        transaction.send("closed", b"refused")
+        transaction.ack(client.leased(lease))
+    assert client.receive("orders", timeout=60).attempt == 2
+
+
+def test_any_error_of_a_source_says_what_is_stored(client):
+    def bodies():
+        yield b"one"
+        raise FileNotFoundError
+
+    with pytest.raises(FileNotFoundError) as raised:
+        client.send_all("orders", bodies())
+    assert len(raised.value.stored) == 1
+
+
+def test_default_time_to_live_does_not_stop_a_value_from_being_cleared(client):
+    client.add_defaults(ttl=timedelta(days=1))
+    client.publish("prices.milk", b"99", retain=True)
+    client.clear_retained("prices.milk")
+    assert client.retained("prices.#") == []
+
+
 def test_remote_client_uses_its_credentials(hq, client, monkeypatch):
     credentials = hq.dir.with_name("till.client")
     hq.run("invite", "till", "--client", "--out", credentials)

@@ -165,11 +165,17 @@ class Request:
         The callbacks of a client run one at a time on one thread. Cancelling the future stops the wait.
         """
 
+        # A future that has already ended would run the callback on this thread.
+        has_callback: Future[None] = Future()
+
         async def outcome() -> Message:
+            await asyncio.wrap_future(has_callback)
             return Message(await self._client._aio.poll(self.id))
 
         future = self._client._background.submit(outcome)
         future.add_done_callback(callback)
+        if has_callback.set_running_or_notify_cancel():
+            has_callback.set_result(None)
         return future
 
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use waypost_config::units::duration;
-use waypost_doors::parse::{ack_level, date, dedup_id, time_since_1970};
+use waypost_doors::parse::{date, dedup_id, time_since_1970};
 use waypost_mcl::{Ack, Due, Options, Priority, Qos, SiteName};
 
 #[derive(clap::Args)]
@@ -17,7 +17,7 @@ pub(super) struct DeliveryOptions {
     qos: Option<Qos>,
     /// Wait until the message is stored (on this site's disk), copied (on a second site's disk too) or delivered (in
     /// its queue)
-    #[arg(long, value_name = "LEVEL", value_parser = ack_level, default_value = "stored")]
+    #[arg(long, value_name = "LEVEL", default_value = "stored")]
     pub(super) ack: Ack,
     /// Time to live: if no consumer has started on the message by this age, it becomes a dead letter
     #[arg(long, value_name = "D", value_parser = duration)]

@@ -91,8 +91,10 @@ impl Target {
     }
 
     pub(super) fn connect(&self) -> Connect {
-        let connect =
-            self.credentials().map_or_else(|| Client::connect(self.folder()), Client::connect_remote);
+        let connect = self
+            .credentials()
+            .map_or_else(|| Client::connect(self.folder()), Client::connect_remote)
+            .streaming();
         match &self.actor {
             Some(Actor::Token(grant)) => connect.acting_for(grant.clone()),
             None if !self.is_administering => connect,

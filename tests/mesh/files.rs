@@ -378,7 +378,13 @@ fn rust_client_uploads_and_downloads_a_large_body() {
         let delivery = next(&mut consumer).await;
         assert_eq!(delivery.message().content.full_size(), body.len() as u64);
         assert!(delivery.download().try_collect::<Vec<_>>().await.unwrap().concat() == body);
+        assert!(*delivery.body() == body, "a program that expects small bodies gets a large one too");
         delivery.ack().await.unwrap();
+
+        let request = client.call("files", "the survey, please").await.unwrap();
+        let reply = client.upload(source(), None).await.unwrap();
+        next(&mut consumer).await.reply(reply).await.unwrap();
+        assert!(*request.wait().await.unwrap().body() == body);
         assert!(
             client.send("files", content).await.is_err(),
             "an uploaded body was accepted for a second message"

@@ -144,7 +144,7 @@ impl DeadLetters {
             return Ok(());
         }
         let Message { id, priority, content, .. } = message;
-        let size = content.large.as_ref().map_or(content.body.len() as u64, |large| large.size);
+        let size = content.body_size();
         let (id, priority, died) = (id.clone(), *priority, tx.now);
         let (message, cost) = store_message(&mut tx.store, message)?;
         let dead = DeadRow { id, priority, size, failure: cause, retry, died, message, cost, is_reclaimable };

@@ -55,7 +55,7 @@ impl Door for AdminDoor {
     }
 
     fn connect(&self, dir: &Path) -> Connect {
-        Client::connect(dir).administering("fleet config")
+        Client::connect(dir).streaming().administering("fleet config")
     }
 
     fn open(&self, site: &Site) -> Result<Service, DoorError> {

@@ -50,7 +50,7 @@ pub(super) async fn unpack(
     content: &Content,
     max_body: usize,
 ) -> Result<(Frame, Option<CodeSets>), Unreadable> {
-    let size = content.large.as_ref().map_or(content.body.len() as u64, |large| large.size);
+    let size = content.body_size();
     if size > max_body as u64 {
         return Err(Unreadable::TooLarge(max_body));
     }

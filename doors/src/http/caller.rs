@@ -88,7 +88,7 @@ impl Tokens {
             Bearer { client, .. } if client.initialized() => return client.get().cloned().map(Ok),
             Bearer { grant, client } => (grant.clone(), client.clone()),
         };
-        let connect = || Client::connect(&self.dir).acting_for(grant).into_future();
+        let connect = || Client::connect(&self.dir).streaming().acting_for(grant).into_future();
         Some(client.get_or_try_init(connect).await.cloned().map_err(|_| waypost_mcl::Error::AgentAway.into()))
     }
 }

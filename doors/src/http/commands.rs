@@ -147,7 +147,7 @@ impl Api {
             let detail = "only the site's own http.token may run commands at other sites";
             return Err(Problem::new(StatusCode::FORBIDDEN, "forbidden", detail));
         };
-        let connect = || Client::connect(&self.dir).administering(actor.name()).into_future();
+        let connect = || Client::connect(&self.dir).streaming().administering(actor.name()).into_future();
         Ok(self.administrator.get_or_try_init(connect).await?)
     }
 }

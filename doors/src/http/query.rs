@@ -124,11 +124,10 @@ macro_rules! from_text {
 }
 
 from_text! {
-    Address, Filter, Lease, ListName, NonZeroU16, Pattern, Priority, Qos, Recipients, SiteName, Topic, u8 => str::parse::<Self>;
+    Ack, Address, Filter, Lease, ListName, NonZeroU16, Pattern, Priority, Qos, Recipients, SiteName, Topic, u8 => str::parse::<Self>;
     QueueName => parse::local_queue;
     Duration => units::duration;
     SystemTime => parse::date;
-    Ack => parse::ack_level;
     Offset => parse::offset;
     (String, String) => parse::header;
     Vec<SiteName> => |text: &str| text.split(',').map(|site| site.trim().parse()).collect::<Result<Self, _>>();

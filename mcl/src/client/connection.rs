@@ -68,12 +68,26 @@ pub struct Connect {
     hello_timeout: Duration,
     /// The request that follows the hello of each connection, and says who the client is.
     introduction: Option<Request>,
+    loads_bodies: bool,
     on_event: Box<dyn FnMut(Event) + Send>,
 }
 
 impl Connect {
     pub(super) fn new(transport: Result<Transport>) -> Self {
-        Self { transport, hello_timeout: HELLO_TIMEOUT, introduction: None, on_event: Box::new(drop) }
+        Self {
+            transport,
+            hello_timeout: HELLO_TIMEOUT,
+            introduction: None,
+            loads_bodies: true,
+            on_event: Box::new(drop),
+        }
+    }
+
+    /// Leaves every [large](crate::Content::large) body with the agent, for a program that reads them with
+    /// [`Client::download`]. The [`body`](crate::Message::body) of such a message is then empty.
+    pub fn streaming(mut self) -> Self {
+        self.loads_bodies = false;
+        self
     }
 
     /// Calls `handler` with each [`Event`]. The handler runs on the client's background task, so it must not block.
@@ -176,7 +190,7 @@ impl IntoFuture for Connect {
             }
             let shared = Arc::new(Shared::new(connection.site.clone()));
             tokio::spawn(task.run(EndGuard { shared: shared.clone(), cause: Error::Closed }, connection));
-            Ok(Client::new(shared))
+            Ok(Client::new(shared, self.loads_bodies))
         })
     }
 }

@@ -4,6 +4,7 @@
 //! `state/feed.rs`, so that they survive a reconnection.
 
 use std::pin::Pin;
+use std::sync::{Mutex, PoisonError};
 use std::task::{self, Context, Poll};
 use std::time::{Duration, SystemTime};
 
@@ -188,6 +189,7 @@ impl Consuming {
             deadline: Deadline::new(options.timeout),
             idle: true,
             searching: false,
+            loading: None,
             client,
             queue,
             feed,
@@ -224,6 +226,8 @@ pub struct Consumer {
     idle: bool,
     /// Whether the agent was still searching the queue when it last paused this consumer, so a match may yet come.
     searching: bool,
+    /// The next delivery, while its large body is being read. The mutex only keeps this type `Sync`.
+    loading: Option<Mutex<BoxFuture<'static, Result<Delivery>>>>,
 }
 
 impl Consumer {
@@ -312,6 +316,24 @@ impl Consumer {
         }
     }
 
+    /// Polls for the next delivery, with its body in memory if the client loads that.
+    fn poll_loaded(&mut self, cx: &mut Context<'_>) -> Poll<Result<Delivery>> {
+        let loading = match &mut self.loading {
+            Some(loading) => loading,
+            None => match task::ready!(self.poll_delivery(cx))? {
+                delivery if self.client.loads(delivery.message()) => {
+                    self.loading.insert(Mutex::new(Box::pin(delivery.loaded())))
+                }
+                delivery => return Poll::Ready(Ok(delivery)),
+            },
+        };
+        let loaded =
+            task::ready!(loading.get_mut().unwrap_or_else(PoisonError::into_inner).as_mut().poll(cx));
+        self.loading = None;
+        self.deadline.progress();
+        Poll::Ready(loaded)
+    }
+
     /// Ends the stream, and returns its prefetched messages to the queue.
     #[doc(hidden)]
     pub fn end(&mut self) {
@@ -327,7 +349,7 @@ impl Stream for Consumer {
         if self.options.left == 0 {
             return Poll::Ready(None);
         }
-        let item = task::ready!(self.poll_delivery(cx));
+        let item = task::ready!(self.poll_loaded(cx));
         self.options.left -= 1;
         if item.is_err() {
             self.end();

@@ -90,7 +90,7 @@ impl Client {
     /// Adds default options for later sends on this client and all its clones.
     ///
     /// A send's own options take precedence, then the defaults in the order in which they were added, and last the
-    /// rules in the site's config.
+    /// rules in the site's config. A send cannot turn off a default that is strict.
     pub fn add_defaults(&self, defaults: Defaults) {
         self.0.defaults.write().unwrap_or_else(PoisonError::into_inner).push(defaults);
     }
@@ -103,7 +103,7 @@ impl Client {
             Recipients::Subscribers(topic) => format!("{topic}@"),
             _ => to.to_string(),
         };
-        let own_route = options.route.clone();
+        let (own_route, own_ttl, own_qos) = (options.route.clone(), options.ttl, options.qos.clone());
         for defaults in self.0.defaults.read().unwrap_or_else(PoisonError::into_inner).iter() {
             if defaults.pattern.matches(&text()) {
                 options.or(&defaults.options);
@@ -112,6 +112,10 @@ impl Client {
         // The agent refuses route options on a message for its own site, so such a message takes no default route.
         if is_here {
             options.route = own_route;
+        }
+        // Clearing a retained value never expires, and is always assured.
+        if options.clear {
+            (options.ttl, options.qos) = (own_ttl, own_qos);
         }
     }
 }

@@ -6,15 +6,15 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use bytes::{BufMut, Bytes, BytesMut};
-use futures_util::StreamExt;
 use futures_util::stream::{self, Stream};
+use futures_util::{StreamExt, TryStreamExt};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::exchange::Exchange;
 use super::{Client, Error, Query, Result};
-use crate::limits::{BODY, PART};
+use crate::limits::{BODY, LOADED_BODY, PART};
 use crate::protocol::{Answer, Request};
-use crate::{Content, LargeBody};
+use crate::{Content, LargeBody, Message};
 
 /// How many parts may be in flight. This is enough to fill the agent's next commit during the current one.
 const AHEAD: usize = 16;
@@ -119,6 +119,20 @@ impl Client {
                 }
             }
         })
+    }
+
+    /// Whether a message has a large body that this client reads into memory before the application gets it.
+    pub(super) fn loads(&self, message: &Message) -> bool {
+        self.0.loads_bodies && message.content.large.as_ref().is_some_and(|large| large.size <= LOADED_BODY)
+    }
+
+    /// Makes [`Message::body`] return a large body too, if this client [loads](Self::loads) it.
+    pub(super) async fn load(&self, message: &mut Message) -> Result<()> {
+        if self.loads(message) {
+            let body: BytesMut = self.download(&message.content).try_collect().await?;
+            message.loaded = Some(Box::new(body.freeze()));
+        }
+        Ok(())
     }
 
     /// Streams the body of a message in pieces, whether or not it is large. Read the body before acknowledging the

@@ -79,6 +79,7 @@ pub struct Client(Arc<Handle>);
 struct Handle {
     shared: Arc<Shared>,
     defaults: RwLock<Vec<Defaults>>,
+    loads_bodies: bool,
 }
 
 impl Drop for Handle {
@@ -118,8 +119,8 @@ impl Client {
         Connect::new(remote.map(|remote| Transport::Remote(Box::new(remote))))
     }
 
-    fn new(shared: Arc<Shared>) -> Self {
-        Self(Arc::new(Handle { shared, defaults: RwLock::default() }))
+    fn new(shared: Arc<Shared>, loads_bodies: bool) -> Self {
+        Self(Arc::new(Handle { shared, defaults: RwLock::default(), loads_bodies }))
     }
 
     fn with<T>(&self, act: impl FnOnce(&mut State) -> T) -> T {

@@ -50,7 +50,11 @@ impl Poller {
             if matches!(&answer, Answer::Outcome(Some(outcome)) if outcome.content.large.is_none()) {
                 client.with(|state| state.notify(&Request::GotOutcome(id)));
             }
-            finish(reply(answer)?)
+            let mut reply = reply(answer)?;
+            if let Some(reply) = &mut reply {
+                client.load(reply).await?;
+            }
+            finish(reply)
         })
     }
 

@@ -39,13 +39,17 @@ impl Delivery {
         Self { client, feed, lease, needs_verdict: !timed, message }
     }
 
+    /// Reads a large body into memory. See [`Client::load`].
+    pub(super) async fn loaded(mut self) -> Result<Self> {
+        self.client.load(&mut self.message).await.map(|()| self)
+    }
+
     /// The message, with its id, priority and headers.
     pub fn message(&self) -> &Message {
         &self.message
     }
 
-    /// The message's body. This is empty if the body is [large](Content::large): use [`download`](Self::download) for
-    /// that.
+    /// The message's [body](Message::body). Use [`download`](Self::download) for one that is too large to hold in memory.
     pub fn body(&self) -> &Bytes {
         self.message.body()
     }

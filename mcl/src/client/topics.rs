@@ -82,7 +82,13 @@ impl Client {
     /// A value is left out if an MQTT client has removed the topic's values since it was published.
     pub fn retained(&self, pattern: impl Named<Pattern>, filter: Option<&str>) -> Query<Vec<Message>> {
         let (client, pattern, filter) = (self.clone(), pattern.named(), filter.map(String::from));
-        Query::of(async move |timeout| client.retained_by_topic(pattern?, filter, timeout).try_concat().await)
+        Query::of(async move |timeout| {
+            let mut values = client.retained_by_topic(pattern?, filter, timeout).try_concat().await?;
+            for value in &mut values {
+                client.load(value).await?;
+            }
+            Ok(values)
+        })
     }
 
     /// As [`retained`](Self::retained), but yields the values of one topic at a time, and holds only a page in memory.

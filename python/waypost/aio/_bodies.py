@@ -27,8 +27,8 @@ async def prepare(
         )
     if isinstance(body, os.PathLike):
         with Path(body).open("rb") as file:
-            # With its size known, a file that cannot fit is refused at once, and one that changes is an
-            # error. The size of a small file is not trusted, because those in /proc claim to be empty.
+            # With its size known, a file that cannot fit is refused at once, and one whose size changes
+            # is an error. The size of a small file is not trusted, because those in /proc claim to be empty.
             status = os.fstat(file.fileno())
             size = status.st_size if stat.S_ISREG(status.st_mode) and status.st_size > _PIECE else None
             return await _upload(connection.upload(size, timeout), file)

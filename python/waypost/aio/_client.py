@@ -9,7 +9,7 @@ from typing import Any, Self, TypeAlias, Unpack
 
 from .. import _native
 from .._waiting import complete
-from ..errors import Error, Invalid
+from ..errors import Invalid
 from ..types import (
     Body,
     CallOptions,
@@ -169,8 +169,10 @@ class Client(Administration):
         """Sends many messages in order, much faster than one by one, and returns their ids.
 
         If it fails, the first messages are stored with no gaps, and the exception's `stored` has their ids.
+        Further ones may be stored too after `OutcomeUnknown` or `Closed`, or with an `ack` level.
+
         With `dedup_id`, the messages get the dedup ids `ID:1`, `ID:2` and so on. With `dedup_header`, each
-        has the value of that header.
+        has the value of that header, and one that lacks it raises `Invalid`.
         """
         return await self._send_all("send", to, bodies, dedup_header, options)
 
@@ -210,9 +212,8 @@ class Client(Administration):
             pipeline.abort()
         if (error := refusal or error) is None:
             return ids
-        if isinstance(error, Error):
-            error.stored = ids
-        error.add_note(f"The first {len(ids)} of the messages are stored.")
+        vars(error)["stored"] = ids
+        error.add_note(f"At least the first {len(ids)} of the messages are stored.")
         raise error
 
     async def _feed(self, pipeline: _native.Pipeline, bodies: Bodies, timeout: Duration | None) -> None:
@@ -237,17 +238,17 @@ class Client(Administration):
 
     def consume(self, queue: str | None = None, **options: Unpack[ConsumeOptions]) -> Consumer[Delivery]:
         """Receives the messages of a queue at this site, or with no name, of a new temporary queue."""
-        return Consumer(self._connection.consume(queue, None, None, options), 1, _single)
+        return Consumer(lambda: self._connection.consume(queue, None, None, options), 1, _single)
 
     def consume_batches(
         self, queue: str, size: int = 1000, **options: Unpack[ConsumeOptions]
     ) -> Consumer[Batch]:
         """As `consume`, but much faster. Each batch has the messages that are ready, up to `size`."""
-        return Consumer(self._connection.consume(queue, None, size, options), size, _batch)
+        return Consumer(lambda: self._connection.consume(queue, None, size, options), size, _batch)
 
     def subscribe(self, pattern: str, **options: Unpack[ConsumeOptions]) -> Consumer[Delivery]:
         """Receives the publications and retained values that match a pattern, until it is closed."""
-        return Consumer(self._connection.consume(None, pattern, None, options), 1, _single)
+        return Consumer(lambda: self._connection.consume(None, pattern, None, options), 1, _single)
 
     async def receive(self, queue: str, **options: Unpack[ConsumeOptions]) -> Delivery:
         """Waits for one message. It raises `TimeoutError` if none comes within the `timeout`."""

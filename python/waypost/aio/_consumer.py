@@ -20,13 +20,16 @@ class Consumer(Generic[T]):
 
     def __init__(
         self,
-        start: _native.Operation[_native.Consumer],
+        start: Callable[[], _native.Operation[_native.Consumer]],
         size: int,
         wrap: Callable[[list[_native.Message]], T],
     ) -> None:
         if size < 1:
             raise Invalid("a batch must have room for at least one message")
         self._start = start
+        # The first operation is made at once, so that a wrong option raises here. A cancelled start needs another.
+        self._starting: _native.Operation[_native.Consumer] | None = start()
+        self._is_closed = False
         self._size = size
         self._wrap = wrap
         self._native: _native.Consumer | None = None
@@ -40,7 +43,10 @@ class Consumer(Generic[T]):
 
     async def _started(self) -> _native.Consumer:
         if self._native is None:
-            self._native = await complete(self._start)
+            starting, self._starting = self._starting or self._start(), None
+            self._native = await complete(starting)
+            if self._is_closed:
+                self._native.close()
         return self._native
 
     async def _read(self) -> list[_native.Message]:
@@ -52,6 +58,7 @@ class Consumer(Generic[T]):
 
     def close(self) -> None:
         """Ends iteration, in any task or thread, and returns prefetched messages to the queue."""
+        self._is_closed = True
         if self._native is not None:
             self._native.close()
 

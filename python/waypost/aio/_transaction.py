@@ -36,14 +36,14 @@ class Steps:
         self._add("publish", topic, body, options)
 
     def ack(self, message: _native.Message) -> None:
-        """Adds the acknowledgement of a delivery."""
+        """Adds the acknowledgement of a delivery, which only the transaction can settle from then on."""
         self._check_open()
-        self._verdicts.append((message, None))
+        self._verdicts.append((message._transfer(), None))
 
     def reply(self, message: _native.Message, body: Body | Content) -> None:
         """Adds the acknowledgement of a delivery, with its reply."""
         self._check_open()
-        self._verdicts.append((message, _copied(body)))
+        self._verdicts.append((message._transfer(), _copied(body)))
 
     def _add(self, verb: str, to: str, body: Body | Content, options: Mapping[str, object]) -> None:
         self._check_open()

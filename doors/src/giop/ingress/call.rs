@@ -112,7 +112,8 @@ impl Caller {
             client.poller(id.clone()).wait().await
         };
         let gives_up = async |why: &str| {
-            self.refuse(&Exception::no_reply_yet(format!("{why}; the request lives on as {id}"))).await;
+            self.refuse(&Exception::no_reply_yet(format!("{why}; the request is still pending as {id}")))
+                .await;
             false
         };
         let is_done = tokio::select! {
