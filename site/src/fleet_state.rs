@@ -43,7 +43,7 @@ pub struct Change {
 pub enum Stage {
     /// The change is in force, and is taken back unless the site's links return.
     OnTrial(Trial),
-    /// The change has ended so.
+    /// The change has ended, with this result.
     Ended(Ending),
 }
 

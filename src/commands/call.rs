@@ -84,18 +84,19 @@ impl Call {
             .context("interrupted before the agent confirmed; the request may or may not be stored")??;
         let left = outgoing.time_left(start);
         let hint = format!("waypost poll {}{}", poller.id(), target.shell_option());
-        let lives_on = |exit: Exit, why| exit.because(format!("{why}; the request lives on: {hint}"));
+        let still_pending =
+            |exit: Exit, why| exit.because(format!("{why}; the request is still pending: {hint}"));
         match interrupt.unless(poller.wait().timeout(left)).await {
             Some(Ok(reply)) => print_body(client, &reply.content)
                 .await
                 .with_context(|| format!("the reply is still stored; get it with `{hint}`")),
-            Some(Err(Error::TimedOut)) => Err(lives_on(Exit::NothingYet, "no reply yet")),
-            Some(Err(Error::AgentAway)) => Err(lives_on(Exit::NoAgent, "the agent does not answer")),
+            Some(Err(Error::TimedOut)) => Err(still_pending(Exit::NothingYet, "no reply yet")),
+            Some(Err(Error::AgentAway)) => Err(still_pending(Exit::NoAgent, "the agent does not answer")),
             Some(Err(Error::FellOver)) => {
-                Err(lives_on(Exit::NoAgent, "lost the connection to the agent that keeps the reply"))
+                Err(still_pending(Exit::NoAgent, "lost the connection to the agent that keeps the reply"))
             }
             Some(Err(error)) => Err(error.into()),
-            None => Err(lives_on(Exit::NothingYet, "interrupted")),
+            None => Err(still_pending(Exit::NothingYet, "interrupted")),
         }
     }
 }

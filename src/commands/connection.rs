@@ -10,6 +10,9 @@ use waypost_mcl::{Client, Event};
 use super::Target;
 use crate::terminal::say;
 
+/// The time that queries get even with a shorter `--timeout`, since they wait for nothing but the agent.
+const LEAST_FOR_QUERIES: Duration = Duration::from_secs(5);
+
 #[derive(Clone, Copy, clap::Args)]
 pub(crate) struct Wait {
     /// Give up after waiting this long, such as 500ms, 30s or 2h
@@ -18,6 +21,16 @@ pub(crate) struct Wait {
 }
 
 impl Wait {
+    /// Runs queries that together may take as long as the time limit.
+    pub(super) async fn within<T>(
+        self,
+        queries: impl Future<Output = anyhow::Result<T>>,
+    ) -> anyhow::Result<T> {
+        let Some(limit) = self.timeout else { return queries.await };
+        tokio::time::timeout(limit.max(LEAST_FOR_QUERIES), queries)
+            .await
+            .or(Err(waypost_mcl::Error::AgentAway))?
+    }
     /// Connects to the agent, runs `work`, and closes the connection whether or not `work` succeeds.
     pub(super) async fn connected<T>(
         self,

@@ -61,7 +61,10 @@ impl Drain {
             say(format!("\"{site}\" has stopped draining, and is back in service."));
             return Ok(());
         }
-        let (dead, replies) = (client.status().await?.dead, client.replies().await?);
+        let (dead, replies) = (
+            client.status().timeout(self.wait.timeout).await?.dead,
+            client.replies().timeout(self.wait.timeout).await?,
+        );
         let (awaited, unread) = (
             replies.iter().filter(|it| it.state == State::Waiting).count(),
             replies.iter().filter(|it| !it.read).count(),
@@ -69,12 +72,12 @@ impl Drain {
         if dead > 0 || unread > 0 {
             say(format!(
                 "warning: retiring this site loses {dead} dead letters and {unread} unread replies ({awaited} of them \
-                 have \
-                 not arrived yet); see `waypost dead list` and `waypost replies list`"
+                 have not arrived yet); see `waypost dead list` and `waypost replies list`"
             ));
         }
         say(format!(
-            "\"{site}\" is empty. Stop its agent, and run `waypost revoke {site}` at the site that invited it."
+            "\"{site}\" is empty. Stop its agent. Once its senders have been online again, run `waypost revoke {site}` at \
+             the site that invited it."
         ));
         Ok(())
     }

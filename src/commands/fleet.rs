@@ -70,8 +70,10 @@ impl Fleet {
             Action::Plan(file) => file.run(target, false).await,
             Action::Apply(file) => file.run(target, true).await,
             Action::Status { sites, report } => {
-                let states =
-                    report.wait.connected(target, async |client| states(client, sites).await).await?;
+                let states = report
+                    .wait
+                    .connected(target, async |client| report.wait.within(states(client, sites)).await)
+                    .await?;
                 let row = |it: &SiteState| {
                     [it.site.to_string(), it.state.into(), printable(it.why.as_deref().unwrap_or_default())]
                 };
@@ -115,7 +117,11 @@ impl File {
             }
             Ok(plan)
         };
-        let plan = self.report.wait.connected(target, work).await?;
+        let plan = self
+            .report
+            .wait
+            .connected(target, async |client| self.report.wait.within(work(client)).await)
+            .await?;
         let for_scripts =
             Vec::from_iter(plan.iter().map(|(site, lines)| json!({ "site": site, "changes": lines })));
         self.report.show(&for_scripts, || describe(&plan)).await?;

@@ -33,7 +33,6 @@ Examples:
 /// running. Unless --key is given, the file contains a private key, so keep it secret.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-#[command(mut_arg("send", |it| it.requires("client")), mut_arg("recv", |it| it.requires("client")))]
 pub(crate) struct Invite {
     /// The name of the new site or client; give several names to invite several
     #[arg(value_name = "NAME", required_unless_present = "file")]
@@ -80,8 +79,11 @@ pub(crate) struct Invite {
 
 impl Invite {
     pub(crate) async fn run(self, dir: &Path) -> anyhow::Result<()> {
+        if !self.client && self.limits.limit()?.is_some() {
+            return Err(Exit::Usage.because("--send, --recv and --look limit a client; add --client"));
+        }
         let (site, entries) = (Site::open_anyway(dir)?.0, self.entries()?);
-        let key = self.key.as_deref().map(JoinRequest::load).transpose()?.map(|application| application.0);
+        let key = self.key.as_deref().map(JoinRequest::load).transpose()?.map(|request| request.0);
         let ((own_peers, caveat), rollout) = (own_address(site.config()), self.rollout(dir).await?);
         let (mut still_members, mut is_client, mut uses_own_address) = (Vec::new(), false, false);
         let invite = |authority: &mut Authority| {
@@ -204,6 +206,9 @@ impl Invite {
         Ok(match (entry.is_leaf, role) {
             (Some(true), Some(Role::Client(_))) => {
                 anyhow::bail!("\"{}\" cannot be both a leaf and a client", entry.name)
+            }
+            (Some(true), Some(Role::RelayOnly)) => {
+                anyhow::bail!("\"{}\" cannot be both a leaf and relay-only", entry.name)
             }
             (Some(true), _) => Some(Role::Leaf),
             (Some(false), None | Some(Role::Leaf)) => Some(Role::Site),

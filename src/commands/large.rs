@@ -83,10 +83,10 @@ pub(super) async fn save(delivery: &Delivery, dir: &Path) -> anyhow::Result<Path
     for name in file_name::choices(&message.content) {
         match rename_to_free_name(draft, dir, &name) {
             Err(refused) if file_name::is_refused(&refused.error) => draft = refused.file,
-            named => return sync_folder(dir, named).with_context(cannot),
+            named => return sync_name(named).with_context(cannot),
         }
     }
-    sync_folder(dir, rename_to_free_name(draft, dir, message.id.to_string().as_ref())).with_context(cannot)
+    sync_name(rename_to_free_name(draft, dir, message.id.to_string().as_ref())).with_context(cannot)
 }
 
 /// Renames a file to the first free name among `name.ext`, `name.1.ext`, `name.2.ext` and so on.
@@ -101,9 +101,9 @@ fn rename_to_free_name(mut draft: NamedTempFile, dir: &Path, name: &OsStr) -> Re
     unreachable!("no folder holds a file for every number")
 }
 
-fn sync_folder(dir: &Path, named: Result<PathBuf, PersistError>) -> io::Result<PathBuf> {
+fn sync_name(named: Result<PathBuf, PersistError>) -> io::Result<PathBuf> {
     let path = named?;
-    fs::File::open(dir)?.sync_all().map(|()| path)
+    waypost_site::files::sync_name(&path).map(|()| path)
 }
 
 /// Runs `work`. If stderr is a terminal, shows a progress bar meanwhile. `progress_of` returns the bytes done, and

@@ -149,8 +149,7 @@ impl Revoke {
         say_revoked(&format!("\"{name}\""), is_running, &still_members);
         say(format!(
             "Messages for it wait at their origins. Run `waypost outbox redirect {name} SITE` there to send them \
-             elsewhere. \
-             They may include messages that were delivered, but whose receipts had not come back."
+             elsewhere. They may include messages that were delivered, but whose receipts had not come back."
         ));
         Ok(())
     }

@@ -3,7 +3,6 @@
 //! A command that fails exits with status 1, unless [`Exit::of`](crate::exit::Exit::of) finds a more specific status
 //! for the error.
 
-mod admin;
 mod agent;
 mod backup;
 mod bench;
@@ -24,12 +23,15 @@ mod manual;
 mod members;
 mod names;
 mod options;
+mod outbox;
 mod owner;
 mod peek;
 mod printing;
+mod queue;
 mod recv;
 mod reload;
 mod remote;
+mod replies;
 mod report;
 mod selector;
 mod send;
@@ -39,6 +41,7 @@ mod settle;
 mod setup;
 mod sim;
 mod sites;
+mod status;
 mod stick;
 mod store;
 mod target;
@@ -86,15 +89,15 @@ pub(crate) enum Command {
     Retained(topics::Retained),
     List(sites::List),
     Cancel(trace::Cancel),
-    Replies(admin::Replies),
-    Outbox(admin::Outbox),
-    Queue(admin::Queue),
+    Replies(replies::Replies),
+    Outbox(outbox::Outbox),
+    Queue(queue::Queue),
     Dead(dead::Dead),
     Losses(losses::Losses),
     Export(stick::Export),
     Import(stick::Import),
-    Status(report::Status),
-    Routes(report::Routes),
+    Status(status::Status),
+    Routes(status::Routes),
     Sites(sites::Sites),
     Links(links::Links),
     Link(links::Link),

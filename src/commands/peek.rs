@@ -41,7 +41,14 @@ impl Peek {
     async fn peek(&self, client: &Client) -> anyhow::Result<()> {
         let name = self.source.queue();
         // A consumer would create the queue.
-        if client.status().await?.queues.iter().all(|queue| queue.name != name.without_group()) {
+        if client
+            .status()
+            .timeout(self.report.wait.timeout)
+            .await?
+            .queues
+            .iter()
+            .all(|queue| queue.name != name.without_group())
+        {
             bail!("this site has no queue \"{name}\"; see `waypost queue list`");
         }
         let limit = self.body.is_none().then_some(self.count.into());

@@ -245,7 +245,7 @@ fn lines_of(text: &str) -> String {
 
 fn unanswered(id: Option<&MessageId>, target: &Target) -> String {
     let id = id.map(MessageId::to_string).unwrap_or_default();
-    format!("has not answered yet; the command lives on: waypost poll {id}{}", target.shell_option())
+    format!("has not answered yet; the command is still pending: waypost poll {id}{}", target.shell_option())
 }
 
 fn as_json(Outcome { site, id, output }: &Outcome) -> Value {

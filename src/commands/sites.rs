@@ -96,7 +96,7 @@ fn describe(sites: &[KnownSite]) -> String {
         subscriptions.collect::<Vec<_>>().into_iter(),
         "No subscriptions.",
     );
-    format!("{}\n\n{subscriptions}", table(["SITE", "WAY", "SERVICES"], sites.iter().map(row), ""))
+    format!("{}\n\n{subscriptions}", table(["SITE", "ROUTE", "SERVICES"], sites.iter().map(row), ""))
 }
 
 fn joined(names: &[impl ToString]) -> String {

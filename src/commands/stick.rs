@@ -1,11 +1,12 @@
 //! `waypost export` and `import`: carrying parcels between sites in a file, such as on a USB stick.
 
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use serde_json::json;
 use waypost_mcl::{Client, Exported, Imported, SiteName};
+use waypost_site::files;
 
 use super::Target;
 use super::report::Report;
@@ -38,8 +39,7 @@ impl Export {
         let Self { site, file, report } = self;
         let cannot = || format!("cannot write {file:?}");
         ensure!(file.symlink_metadata().is_err(), "{file:?} exists; delete it, or give another name");
-        let dir = file.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let draft = tempfile::NamedTempFile::new_in(dir).with_context(cannot)?;
+        let draft = tempfile::NamedTempFile::new_in(files::parent(&file)).with_context(cannot)?;
         let sink = tokio::fs::File::from_std(draft.as_file().try_clone().with_context(cannot)?);
         let sink = bytes_bar("writing", None).wrap_async_write(sink);
         let Exported { parcels, open_to_all, .. } =
@@ -49,7 +49,7 @@ impl Export {
         draft.as_file().sync_all().with_context(cannot)?;
         // Existence was checked above, because a stick's file system may not support an exclusive rename.
         draft.persist(&file).with_context(cannot)?;
-        File::open(dir).and_then(|dir| dir.sync_all()).with_context(cannot)?;
+        files::sync_name(&file).with_context(cannot)?;
         if open_to_all {
             say(format!(
                 "warning: this site does not know the key of \"{site}\", so the file has no messages for that site; \

@@ -101,9 +101,10 @@ impl TokenCommand {
         match self.action {
             Action::Create { name, limits } => {
                 print_line(site.create_token(&name, limits.limit()?)?).await?;
-                if site.config().http.is_none() {
+                let config = site.config();
+                if config.http.is_none() && config.mqtt.is_none() && config.amqp.is_none() {
                     say(
-                        "warning: this site has no [http] table in waypost.toml, so the token has no use yet",
+                        "warning: this site has no [http], [mqtt] or [amqp] table in waypost.toml, so the token has no use yet",
                     );
                 }
             }

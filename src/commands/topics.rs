@@ -160,7 +160,7 @@ impl Subscription {
 }
 
 pub(super) fn subscription_row(subscription: &waypost_mcl::Subscription) -> [String; 3] {
-    let filter = printable(subscription.filter.as_deref().unwrap_or_default()).to_string();
+    let filter = printable(subscription.filter.as_deref().unwrap_or_default());
     [subscription.pattern.to_string(), subscription.queue.to_string(), filter]
 }
 

@@ -43,7 +43,7 @@ fn describe(trace: &waypost_mcl::Trace) -> String {
         return line;
     }
     let row = |(to, trace): &(Address, waypost_mcl::Trace)| {
-        [to.to_string(), state_name(trace.state), trace.at.to_string(), printable(&trace.why).to_string()]
+        [to.to_string(), state_name(trace.state), trace.at.to_string(), printable(&trace.why)]
     };
     format!("{line}\n\n{}", table(["FOR", "STATE", "AT", "WHY"], trace.copies.iter().map(row), ""))
 }
@@ -128,8 +128,7 @@ impl Cancel {
             _ => {
                 say(format!(
                     "outcome unknown: the message may have left this site, and may still be delivered. A recall was \
-                     sent \
-                     after it; to learn which arrived first, run `{trace}`"
+                     sent after it; to learn which arrived first, run `{trace}`"
                 ));
                 Ok(())
             }

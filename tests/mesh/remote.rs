@@ -149,6 +149,9 @@ fn client_and_site_keys_are_not_interchangeable() {
     waypost("join").arg(&till.0).arg("--dir").arg(solo.scratch("new")).fails(1, "a client's credentials");
     RemoteClient(solo.dir.join("site.key")).command("status").fails(1, "waypost invite --client");
     solo.command("invite x --client --leaf --out x").fails(2, "--leaf");
+    for limited_site in ["--look", "--leaf --send q@hq", "--can-invite --recv q"] {
+        solo.command(&format!("invite x {limited_site} --out x")).fails(2, "add --client");
+    }
 
     // The credentials file is rewritten to contain the site's own key.
     let site = waypost_site::Site::open(&solo.dir).unwrap();

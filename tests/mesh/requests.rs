@@ -80,13 +80,13 @@ fn running_command_survives_an_agent_crash_and_sigterm() {
 #[test]
 fn timed_out_or_interrupted_call_says_how_to_poll() {
     let site = Mesh::single();
-    let timed_out = site.command("call work one --timeout 50ms").fails(4, "the request lives on");
+    let timed_out = site.command("call work one --timeout 50ms").fails(4, "the request is still pending");
     let caller = site.command("call work two").spawn();
     site.wait_for_ready("work", 2);
     // The agent answers in order, so the caller has its id by the time that this later send is answered.
     site.ok("send other x");
     caller.signal(Signal::INT);
-    let interrupted = caller.wait().fails(4, "the request lives on");
+    let interrupted = caller.wait().fails(4, "the request is still pending");
 
     for (call, reply) in [(timed_out, "first"), (interrupted, "second")] {
         let hint = call.stderr.split_once("waypost ").unwrap().1;

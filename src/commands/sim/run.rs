@@ -17,9 +17,9 @@ use waypost_sim::units;
 
 use super::batch::{Seeds, in_order, print_above, progress_bar};
 use super::outputs::Outputs;
-use super::summary::{self, Comparison, plain};
+use super::summary::{self, Comparison};
 use crate::exit::Exit;
-use crate::terminal::{print_line, say};
+use crate::terminal::{print_line, printable, say};
 
 /// The most runs in one command. A table row is kept in memory for each.
 const RUNS: u64 = 100_000;
@@ -155,7 +155,7 @@ fn check(variants: &[Arc<Variant>], seed: u64) -> anyhow::Result<u64> {
         messages += built.messages;
         let idle = built.experiment.traffic.is_empty().then(|| NO_TRAFFIC.to_owned());
         for remark in built.remarks.into_iter().chain(idle) {
-            let remark = plain(&format!("{}: {remark}", variant.file.display()));
+            let remark = printable(&format!("{}: {remark}", variant.file.display()));
             if said.insert(remark.clone()) {
                 say(remark);
             }
@@ -183,7 +183,7 @@ fn simulate(variant: Arc<Variant>, seed: u64, bar: &ProgressBar) -> anyhow::Resu
 pub(super) fn variant_label(variant: &Variant) -> String {
     let choices: String =
         variant.choices.iter().map(|choice| format!(", {}={}", choice.key, choice.value)).collect();
-    plain(&format!("{}{choices}", variant.file.display()))
+    printable(&format!("{}{choices}", variant.file.display()))
 }
 
 /// The name of a run: its variant and seed.

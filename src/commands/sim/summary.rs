@@ -15,14 +15,10 @@ use waypost_sim::units::{bytes, clock, count, duration};
 
 use super::run::Finished;
 use crate::commands::report::columns;
+use crate::terminal::printable;
 
 /// How many of the fullest sites are shown for a run.
 const SHOWN_SITES: usize = 5;
-
-/// Replaces control characters, so that text from a file is safe to print on a terminal.
-pub(super) fn plain(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
-}
 
 pub(super) fn json(Finished { variant, built, results }: &Finished) -> serde_json::Result<String> {
     #[derive(Serialize)]
@@ -86,7 +82,7 @@ pub(super) fn one_run(run @ Finished { built, results, .. }: &Finished) -> Strin
         });
     format!(
         "{}: {sites} sites, {links} links, seed {seed}\nEnded after {}; the links carried {}.{}\n\n{}{}",
-        plain(&built.experiment.name),
+        printable(&built.experiment.name),
         duration(totals.ended_s),
         bytes(totals.link_bytes as f64),
         catch_up.unwrap_or_default(),
@@ -170,9 +166,9 @@ impl Comparison {
     pub(super) fn add(&mut self, Finished { variant, built, results }: &Finished) {
         if self.rows.last().is_none_or(|(_, runs)| runs.len() == self.seeds) {
             let file =
-                self.several_files.then(|| ("FILE".to_owned(), plain(&variant.file.to_string_lossy())));
+                self.several_files.then(|| ("FILE".to_owned(), printable(&variant.file.to_string_lossy())));
             let swept =
-                variant.choices.iter().filter(|it| it.swept).map(|it| (it.key.clone(), plain(&it.value)));
+                variant.choices.iter().filter(|it| it.swept).map(|it| (it.key.clone(), printable(&it.value)));
             let seeds = (self.seeds > 1).then(|| ("SEEDS".to_owned(), self.seeds.to_string()));
             let values;
             (self.labels, values) = file.into_iter().chain(swept).chain(seeds).unzip();

@@ -114,6 +114,7 @@ fn fixture_site_delivers_its_pending_messages() {
 fn fixture_backup_export_and_credentials_still_work() {
     let mut hq = Mesh::new().blank("hq");
     hq.command("restore").arg(fixtures().join("hq.backup")).ok();
+    hq.ok("token resume --all");
     for name in ["site.key", "mesh.key", "papers", "tokens", "waypost.toml"] {
         assert_eq!(fs::read(hq.dir.join(name)).unwrap(), fs::read(fixtures().join("hq").join(name)).unwrap());
     }
