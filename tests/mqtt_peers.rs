@@ -139,27 +139,32 @@ fn bridge_loses_nothing_and_makes_no_loop_through_outages_and_kills() {
 fn bridge_goes_on_after_an_export_that_is_too_large_and_after_exports_that_expire_unanswered() {
     let (mut site, port) = (Mesh::single(), Port::reserve());
     let _broker = start_mosquitto(&site, &port);
-    let (tap, panel) = (Tap::to(port.address()), "-c -i panel -q 2 -t e/last");
-    mosquitto("sub", &port, panel).arg("-E").ok();
+    let tap = Tap::to(port.address());
     site.configure(&format!("[[mqtt_bridge]]\nbroker = 'mqtt://{}'\nexport = ['e/#']", tap.address()));
     site.ok("reload");
     wait_until("the bridge has subscribed its queue", || site.ok("subscription list").contains("e.#"));
     site.command("publish e.large").stdin("x".repeat(2 * MOSQUITTO_MESSAGE_BYTES)).ok();
     site.wait_for_count("dead", 1);
 
+    let export = |site: &Site, topic: &str| {
+        site.ok(&format!("publish {topic} out --retain"));
+        assert_eq!(mosquitto("sub", &port, "-C 1 -t").arg(topic).ok(), "out\n");
+    };
+    export(&site, "e/first");
+
     // Mosquitto lets a client have 20 unfinished flows.
     tap.cut(Cut::ToDialler);
-    site.command("publish e.brief --lines --ttl 3s").stdin("unanswered\n".repeat(20)).ok();
-    wait_until("all are sent", || {
-        String::from_utf8_lossy(&tap.captured()).matches("unanswered").count() == 20
-    });
+    let before = tap.carried_over_tcp();
+    site.command("publish e.brief --lines --ttl 5s").stdin(format!("{}\n", "x".repeat(5000)).repeat(20)).ok();
+    wait_until("the broker has them", || tap.carried_over_tcp() > before + 19 * 5000);
     tap.cut(Cut::Everything);
     site.crash();
-    site.wait_for_count("dead", 21);
+    site.ok("send later expires --ttl 5s");
+    wait_until("the exports have expired", || site.ready("later") == 0);
     tap.cut(Cut::Nothing);
     site.crash();
-    site.ok("publish e.last last");
-    assert_eq!(mosquitto("sub", &port, panel).args(["-C", "1"]).ok(), "last\n");
+    export(&site, "e/second");
+    assert_eq!(site.count("dead"), 22);
 }
 
 #[test]

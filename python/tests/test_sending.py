@@ -209,7 +209,7 @@ def test_delivery_in_a_transaction_is_not_settled_by_its_own_block(client):
         transaction.send("invoices", order.body)
         transaction.ack(order)
     assert client.receive("invoices").body == b"one"
-    assert client.status()["queues"].get("orders", {"ready": 0})["ready"] == 0
+    assert drain(client, "orders") == []
 
 
 def test_failed_commit_gives_back_a_timed_lease(hq, client):

@@ -111,7 +111,7 @@ fn topic_crosses_the_mesh_into_another_with_its_keys_headers_and_order_across_ki
         .stdin(String::from_iter((0..6).map(|number| format!("a\tnew{number}\n"))))
         .ok();
     hq.start();
-    hq.wait_for_problem("records-missed", "another record at offset 3");
+    hq.wait_for_problem("records-missed", "another record at offset 4");
     assert_eq!(hq.ok("recv short --count 6 --delimiter ,"), "new0,new1,new2,new3,new4,new5,");
 }
 

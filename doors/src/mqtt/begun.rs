@@ -58,6 +58,8 @@ impl Begun {
         let mut waiting = client.consume(queue).peek().timeout(Duration::ZERO).await?;
         while !abandoned.is_empty() {
             match waiting.try_next().await {
+                // A message that was leased during a crash ends only when it is next to be delivered.
+                Ok(Some(delivery)) if delivery.message().extra.time_left == Some(Duration::ZERO) => {}
                 Ok(Some(delivery)) => drop(abandoned.remove(&delivery.message().id)),
                 Ok(None) | Err(Error::TimedOut) => break,
                 Err(error) => return Err(error),
