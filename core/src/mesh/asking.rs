@@ -26,6 +26,7 @@ impl Mesh {
         match &feed {
             _ if !self.is_leaf() => None,
             Feed::Site(site) if *site == SiteName::ANY || is_sent_unasked(site) => None,
+            Feed::Site(site) if self.membership.is_gone(site) => None,
             _ => self.interests.take(now, feed),
         }
     }
