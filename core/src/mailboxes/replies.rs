@@ -219,7 +219,7 @@ impl Replies {
     /// Adds an outcome that has been read to the [`Reclaimable`] index, and takes it off the reply store's quota.
     ///
     /// A stray outcome is left out, because it is marked as read on arrival though its caller may still want it.
-    pub(crate) fn list_if_read(&mut self, tx: &mut Txn, row: Row) -> Result<()> {
+    fn list_if_read(&mut self, tx: &mut Txn, row: Row) -> Result<()> {
         let Stage::Ended { cost, read: Some(read), stray, .. } = row.stage else { return Ok(()) };
         if !stray && !row.is_reclaimable {
             tx.quota.refund_local(&Mailbox::Replies, cost);

@@ -38,7 +38,7 @@ impl Reclaimer {
         let Mailboxes { dead, replies, .. } = mailboxes;
         while let Some((dead_rows, reply_rows)) = self.listing.as_mut().filter(|_| !tx.should_pause()) {
             let has_more = dead_rows.step(tx, |tx, _, row| dead.list_if_expired(tx, row))?
-                || reply_rows.step(tx, |tx, _, row| replies.list_if_read(tx, row))?;
+                || reply_rows.step(tx, |tx, _, row| replies.sweep(tx, row))?;
             if !has_more {
                 // A new site has no reason to commit for this row alone.
                 tx.provisionally(|tx| tx.store.put(listed_key(), &()));

@@ -205,7 +205,7 @@ impl Outbox {
         Ok(())
     }
 
-    /// Sends again what a probe has found missing. Returns whether it stopped at a limit, so that more may be missing.
+    /// Sends again what a probe has found missing. Returns whether to probe again at once, because it stopped at a limit.
     fn resend(&mut self, out: &mut Egress<'_>, id: LaneId, receipt: &Receipt, echo: Echo) -> Result<bool> {
         let lane_state = self.lane_state(id);
         let lane = self.lanes.get_mut(&id).expect("the receipt's lane is in memory");
@@ -217,7 +217,7 @@ impl Outbox {
         }
         let arrived: RangeSet<u64> = receipt.held.iter().cloned().collect();
         let queue = lane.forward_queue(&out.tx.site);
-        let (mut parcels, mut messages) = (0, 0);
+        let (mut parcels, mut messages, mut are_all_recalled) = (0, 0, true);
         let is_at_limit = |tx: &Txn, parcels| {
             parcels == tx.settings.limits.resent_parcels || (parcels > 0 && tx.is_step_used_up())
         };
@@ -237,6 +237,7 @@ impl Outbox {
                     messages += u64::from(kept.count);
                 }
                 parcels += 1;
+                are_all_recalled &= lane.is_wholly_recalled(&kept);
                 gap.start = kept.end();
             }
         }
@@ -245,7 +246,8 @@ impl Outbox {
             lane.resent_after = lane.last_probe;
             lane.save(&mut out.tx.store);
         }
-        Ok(parcels > 0 && is_at_limit(out.tx, parcels))
+        // A relay drops a recalled parcel that a full destination refuses, so the next probe would find it missing again.
+        Ok(!are_all_recalled && is_at_limit(out.tx, parcels))
     }
 
     /// Deletes a lane's confirmed parcels from the floor up, and fails those of their messages that were skipped.

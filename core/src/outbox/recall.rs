@@ -87,7 +87,7 @@ impl Lane {
     }
 
     /// Whether every message of a parcel has been recalled, or had ended before.
-    fn is_wholly_recalled(&self, kept: &KeptParcel) -> bool {
+    pub(super) fn is_wholly_recalled(&self, kept: &KeptParcel) -> bool {
         self.recalled.gaps(&kept.message_numbers()).all(|rest| self.messages_in(&rest) == 0)
     }
 

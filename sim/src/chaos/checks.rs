@@ -180,6 +180,9 @@ impl ChaosRun<'_> {
                     return true;
                 }
                 self.world.run_for(QUIET);
+                if !self.is_replaying() {
+                    continue;
+                }
             }
             let has_helped = self.purge_read_streams() | self.redirect();
             if (!has_helped && progress(self.world) == before) || self.world.frames() > FRAME_BUDGET {

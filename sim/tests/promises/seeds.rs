@@ -60,6 +60,21 @@ fn message_for_a_service_stays_behind_one_that_is_still_bound() {
 }
 
 #[test]
+fn recalled_parcel_for_a_full_site_is_not_resent_without_a_pause() {
+    assert_passes(8130);
+}
+
+#[test]
+fn salvage_does_not_give_up_an_outcome_whose_answer_was_lost() {
+    assert_passes(12793);
+}
+
+#[test]
+fn leaf_does_not_ask_about_a_revoked_site() {
+    assert_passes(16999);
+}
+
+#[test]
 fn wiped_leaf_is_shown_its_old_record_from_a_stick() {
     assert_passes(3597);
 }
