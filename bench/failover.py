@@ -26,6 +26,7 @@ from machine import HOST, TARGET, WAIT_LIMIT, BenchError, free_ports, poll_until
 from mesh import Mesh, Site, binary, temporary_mesh
 from postgres_server import Server, postgres, url_at
 from soak import pending
+from soak_brokers import BrokerLoad
 from soak_load import Load
 from soak_wire import Wire, carrying
 
@@ -54,8 +55,10 @@ class Machine(Site):
             wire.is_cut = is_cut
 
 
-def build(mesh: Mesh, load: Load, servers: list[Server], cleanup: ExitStack) -> tuple[list[Machine], Site]:
-    ports = iter(free_ports(7))
+def build(
+    mesh: Mesh, load: BrokerLoad, servers: list[Server], cleanup: ExitStack
+) -> tuple[list[Machine], Site]:
+    ports = iter(free_ports(13))
     listens = [next(ports), next(ports)]
     hq, shop = mesh.add("hq", listen=listens[0]), mesh.add("shop")
     peers = " ".join(f"--peer {HOST}:{port}" for port in listens)
@@ -66,18 +69,22 @@ def build(mesh: Mesh, load: Load, servers: list[Server], cleanup: ExitStack) -> 
         machine.wires = [Wire(machine.name, next(ports), server.port, holds_data=True) for server in servers]
         shutil.copytree(hq.folder, machine.folder)
         store = f"[store]\npostgres = '{url_at(*(wire.port for wire in machine.wires))}'\n"
-        (machine.folder / "waypost.toml").write_text(f"listen = '{HOST}:{port}'\n{store}{doors}")
+        tables = store + doors + load.brokers(hq, ports)
+        (machine.folder / "waypost.toml").write_text(f"listen = '{HOST}:{port}'\n{tables}")
         cleanup.callback(machine.agent.kill)
     load.http_ports["shop"] = next(ports)
     (shop.folder / "waypost.toml").write_text(
         f"[http]\nlisten = '{HOST}:{load.http_ports['shop']}'\n"
         f"[[peer]]\naddress = {[f'{HOST}:{port}' for port in listens]}\n{load.trigger(shop, 'trigger')}"
+        + load.brokers(shop, ports)
     )
     return machines, shop
 
 
-def start_load(load: Load, hq: Site, shop: Site) -> None:
+def start_load(load: BrokerLoad, hq: Site, shop: Site) -> None:
     for near, far in (shop, hq), (hq, shop):
+        load.exchange_by_jms(near, far, 20)
+        load.exchange_by_mqtt(near, far, 20)
         orders, trigger = f"orders@{far.name}", f"trigger@{far.name}"
         load.send_lines(near, f"send {orders}", [orders], 50, 20)
         load.receive(far, "orders")
@@ -180,14 +187,14 @@ def soak(rounds: int, backlog: int, out: Path) -> Faults:
         cleanup.callback(lambda: [shutil.copy(log, out) for log in mesh.root.glob("*.log")])
         primary = cleanup.enter_context(postgres())
         servers = [primary, cleanup.enter_context(postgres(primary))]
-        load, hq = Load(history, mesh.root, cleanup), RemoteClient(mesh.root, "hq")
+        load, hq = BrokerLoad(history, mesh.root, cleanup), RemoteClient(mesh.root, "hq")
         machines, shop = build(mesh, load, servers, cleanup)
         cleanup.enter_context(carrying([wire for machine in machines for wire in machine.wires]))
         for site in *machines, shop:
             site.agent.start()
         traffic.fill(machines[0], hq, backlog)
-        start_load(load, hq, shop)
         cleanup.callback(load.close)
+        start_load(load, hq, shop)
         faults = Faults(load, machines, shop, servers)
         faults.run(rounds)
 

@@ -9,7 +9,7 @@ A history has one line of JSON for each event, in the order in which the events 
   flow      flow, queues, by_door   A sender, and each QUEUE@SITE that must get its messages
   offered   flow, digest, reply     A body is about to be sent. `reply` is the expected reply's digest.
   accepted  digest, id              The sender was given its id
-  received  queue, digest, id, attempt    A consumer was given a body. A saved file has no id.
+  received  queue, digest, id, attempt    A consumer was given a body. Files, MQTT and JMS have no id.
   outcome   id, digest              A caller got a reply, or a failure if there is no digest
   killed    site                    An agent was killed
   cut       link                    A link was cut. A `mended` event follows when it is restored.

@@ -2,8 +2,8 @@
 """Runs four real agents under mixed load while killing them and cutting their links.
 
 history.py then checks what the applications saw. `shop` reaches `hq` through `east` or `west`. `west` is
-never killed, so that a leak has the whole run in which to show. The script needs Linux, and builds waypost
-unless $WAYPOST names a binary.
+never killed, so that a leak has the whole run in which to show. The script needs Linux and what
+soak_brokers.py names, and builds waypost unless $WAYPOST names a binary.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from figures import markdown, number
 from history import GROWTH_LIMITS, History, print_violations, quarters
 from machine import HOST, TARGET, WAIT_LIMIT, disk_use, free_ports, poll_until, run_main, say, wait_until
 from mesh import Mesh, Site, temporary_mesh
+from soak_brokers import BrokerLoad
 from soak_load import Load
 from soak_wire import Wire, carrying
 
@@ -32,8 +33,8 @@ SUBSCRIBERS = "shop", "east", "west"
 BETWEEN_FAULTS, LONGEST_DOWNTIME, LONGEST_CUT = 4, 5, 20
 
 
-def build(mesh: Mesh, load: Load) -> tuple[dict[str, Site], list[Wire]]:
-    ports = iter(free_ports(2 * len(SITES) + len(LINKS)))
+def build(mesh: Mesh, load: BrokerLoad) -> tuple[dict[str, Site], list[Wire]]:
+    ports = iter(free_ports(4 * len(SITES) + len(LINKS)))
     listens = {name: next(ports) for name in SITES}
     sites = {name: mesh.add(name, listen=port) for name, port in listens.items()}
     wires = [Wire(f"{near}-{far}", next(ports), listens[far]) for near, far, _ in LINKS]
@@ -45,13 +46,16 @@ def build(mesh: Mesh, load: Load) -> tuple[dict[str, Site], list[Wire]]:
                 tables.append(f"[[peer]]\naddress = '{HOST}:{wire.port}'\ntransport = '{transport}'\n")
         if name in SUBSCRIBERS:
             tables.append("[[subscription]]\npattern = 'prices.#'\nqueue = 'prices'\n")
-        tables += [load.trigger(site, "trigger"), load.webhook(site, "webhook")]
+        tables += [load.trigger(site, "trigger"), load.webhook(site, "webhook"), load.brokers(site, ports)]
         (site.folder / "waypost.toml").write_text("".join(tables))
     return sites, wires
 
 
-def start_load(load: Load, sites: dict[str, Site]) -> None:
+def start_load(load: BrokerLoad, sites: dict[str, Site]) -> None:
     hq, west, shop = sites["hq"], sites["west"], sites["shop"]
+    load.exchange_by_jms(shop, hq, 10)
+    for near, far in (shop, hq), (hq, west), (west, shop):
+        load.exchange_by_mqtt(near, far, 10)
     for priority, per_second, most in ("very-high", 3, 1), ("normal", 5, 20), ("low", 0.2, 1000):
         load.send_lines(shop, f"send orders@hq --priority {priority}", ["orders@hq"], per_second, most)
     load.send_lines(west, "send orders@hq", ["orders@hq"], 2, 20)
@@ -144,7 +148,7 @@ def pending(site: Site) -> dict[str, int]:
 def soak(seconds: float, out: Path) -> None:
     with (out / "history.jsonl").open("w") as history, temporary_mesh() as mesh, ExitStack() as cleanup:
         cleanup.callback(lambda: [shutil.copy(log, out) for log in mesh.root.glob("*.log")])
-        load = Load(history, mesh.root, cleanup)
+        load = BrokerLoad(history, mesh.root, cleanup)
         sites, wires = build(mesh, load)
         cleanup.enter_context(carrying(wires))
         for site in sites.values():
@@ -154,8 +158,8 @@ def soak(seconds: float, out: Path) -> None:
             return sum(bool(site["subscriptions"]) for site in sites["hq"].ask("sites")) == len(SUBSCRIBERS)
 
         wait_until("hq has heard of every subscription", has_heard)
-        start_load(load, sites)
         cleanup.callback(load.close)
+        start_load(load, sites)
         Faults(load, mesh.sites, wires, seconds).run()
 
         def is_settled() -> bool:

@@ -19,7 +19,8 @@ from typing import IO, Any
 from machine import HOST, WAIT_LIMIT, BenchError, end
 from mesh import Site
 
-NO_AGENT = 3
+# Exit statuses
+NO_AGENT, TERMINATED_JVM = 3, 143
 
 # The seconds between attempts to reach an agent that is down.
 RETRY = 0.2
@@ -65,7 +66,7 @@ class Load:
         return any(sender.is_alive() for sender in self._senders)
 
     def finish(self) -> None:
-        """Stops the `recv` commands, and waits until everything that they printed is in the history."""
+        """Stops the receiving commands, and waits until everything that they printed is in the history."""
         for process in self._commands:
             process.terminate()
         for reader in self._readers:
@@ -100,21 +101,21 @@ class Load:
     def _received(self, address: str, body: bytes, name: str | None, attempt: int) -> None:
         self.note("received", queue=address, digest=digest(body), id=name, attempt=attempt)
 
-    def _spawn(self, site: Site, arguments: str) -> tuple[IO[bytes], Iterator[bytes]]:
+    def _spawn(self, command: list[str]) -> tuple[IO[bytes], Iterator[bytes]]:
         """Starts a command that must survive every crash of its agent. Returns its stdin and its output
         lines.
         """
         pipe = subprocess.PIPE
         with (self._root / "commands.log").open("ab") as log:
-            process = subprocess.Popen(site.command(arguments), stdin=pipe, stdout=pipe, stderr=log)
+            process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log)
         self._cleanup.callback(end, process)
         self._commands.append(process)
 
         def lines() -> Iterator[bytes]:
             assert process.stdout
             yield from (line.rstrip(b"\n") for line in process.stdout)
-            if process.wait() != 0:
-                raise BenchError(f"`{arguments}` at {site.name} ended with status {process.returncode}")
+            if process.wait() not in {0, TERMINATED_JVM}:
+                raise BenchError(f"`{' '.join(command)}` ended with status {process.returncode}")
 
         assert process.stdin
         return process.stdin, lines()
@@ -142,7 +143,7 @@ class Load:
         """Runs `send`, `publish` or `call` with `--lines`, and writes up to `most` lines at a time."""
         flow, is_call = f"{site.name}: {command}", command.startswith("call")
         self.note("flow", flow=flow, queues=queues, by_door=is_call)
-        stdin, ids = self._spawn(site, f"{command} --lines")
+        stdin, ids = self._spawn(site.command(f"{command} --lines"))
         offered: queue.SimpleQueue[str] = queue.SimpleQueue()
 
         def write() -> None:
@@ -202,7 +203,7 @@ class Load:
 
     def receive(self, site: Site, name: str) -> None:
         """Runs `recv` on the queue `name`, which holds either messages or the outcomes of requests."""
-        _, lines = self._spawn(site, f"recv {name} --follow --json")
+        _, lines = self._spawn(site.command(f"recv {name} --follow --json"))
 
         def read() -> None:
             for message in map(json.loads, lines):
@@ -215,7 +216,7 @@ class Load:
         self._readers.append(self._run(read))
 
     def receive_files(self, site: Site, name: str) -> None:
-        _, lines = self._spawn(site, f"recv {name} --follow --save {self._root / site.name}.saved")
+        _, lines = self._spawn(site.command(f"recv {name} --follow --save {self._root / site.name}.saved"))
 
         def read() -> None:
             for path in (Path(line.decode()) for line in lines):

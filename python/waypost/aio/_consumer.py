@@ -27,7 +27,7 @@ class Consumer(Generic[T]):
         if size < 1:
             raise Invalid("a batch must have room for at least one message")
         self._start = start
-        # The first operation is made at once, so that a wrong option raises here. A cancelled start needs another.
+        # This is made at once, so that a wrong option raises here. A cancelled start needs another.
         self._starting: _native.Operation[_native.Consumer] | None = start()
         self._is_closed = False
         self._size = size
