@@ -72,8 +72,11 @@ impl Forwarder {
                 Contender::Queue(id) => {
                     let queue = self.queue_mut(id);
                     let Some(custody) = queue.next(&tx.store)? else { continue };
-                    let old_class = std::mem::replace(&mut queue.class, custody.class());
-                    if custody.class() != old_class && self.route(tx, mesh, links, id) {
+                    // A probe that overtakes refused parcels takes their link. On another, they would be tried again first.
+                    let overtakes = custody.slot == Slot::Probe && queue.refused.is_some();
+                    let class = if overtakes { queue.class } else { custody.class() };
+                    if std::mem::replace(&mut queue.class, class) != class && self.route(tx, mesh, links, id)
+                    {
                         self.schedule_queue(id);
                     } else {
                         self.send(tx, mesh, links, link, id, custody)?;

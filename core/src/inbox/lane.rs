@@ -352,12 +352,14 @@ impl Lane {
         Ok((lowest > self.next_expected() || !self.missing.is_empty()).then_some(Stuck::Gap))
     }
 
-    /// Whether a recall may replace the parcel with these numbers: none has arrived, and there is space for a row.
+    /// Whether a recall may replace the parcel with these numbers: none has arrived, and either there is space for a row, or
+    /// the lane waits for just that parcel. Relays drop the parcel, so such a lane could otherwise never go on.
     pub(super) fn accepts_recall_for(&self, tx: &Txn, numbers: &Range<u64>) -> bool {
         let is_awaited = numbers.start >= self.next && !self.held.overlaps(numbers);
         let may_be_open = !self.held.is_empty() || tx.quota.has_lane_for(&self.name.origin);
         let has_space = self.has_spare_range(tx) && tx.quota.admits_local(&self.mailbox, Priority::Normal);
-        is_awaited && may_be_open && has_space
+        let is_next = numbers.start == self.next_expected() && !self.held.is_empty();
+        is_awaited && may_be_open && (has_space || is_next)
     }
 }
 

@@ -119,7 +119,9 @@ impl Outbox {
         let lane_state = self.lane_state(id);
         let lane = self.lanes.get_mut(&id).expect("a forgotten lane has no probe timer");
         let site = &lane.key.site;
-        let will_never_answer = out.mesh.membership.is_gone(site) || !out.mesh.router.knows(site);
+        // A site that is not on the map may yet appear, and earlier messages must then still come first.
+        let is_mistyped = !out.mesh.router.knows(site) && lane_state.follows.is_none();
+        let will_never_answer = is_mistyped || out.mesh.membership.is_gone(site);
         if lane.is_settled() && lane.history.has_unconfirmed_drops && will_never_answer {
             lane.confirm_drops(&mut out.tx.store);
             self.covered.insert(id);

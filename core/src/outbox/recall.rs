@@ -222,17 +222,20 @@ impl Outbox {
         lanes.into_iter().map(|lane| (lane.id, lane.key.clone())).collect()
     }
 
-    /// The site to which messages for this unbound lane key are bound, if any of them have not left.
-    pub(crate) fn site_of_movable(
+    /// The [movable](Self::movable) lanes that differ from `lane_key` only in their site, the earliest first. Each comes with
+    /// the number of its messages that have not left.
+    pub(crate) fn movable_like(
         &self,
         tx: &Txn,
         forwarder: &Forwarder,
-        unbound: &LaneKey,
-    ) -> Option<SiteName> {
-        let mut lanes = self.anywhere.iter().map(|id| &self.lanes[id]);
-        let is_same_service = |lane: &Lane| LaneKey { site: SiteName::ANY, ..lane.key.clone() } == *unbound;
-        let found = lanes.find(|lane| is_same_service(lane) && lane.first_movable(tx, forwarder).is_some());
-        found.map(|lane| lane.key.site.clone())
+        lane_key: &LaneKey,
+    ) -> Vec<(LaneKey, u64)> {
+        let is_alike =
+            |lane: &&Lane| LaneKey { site: lane_key.site.clone(), ..lane.key.clone() } == *lane_key;
+        let mut lanes: Vec<_> = self.anywhere.iter().map(|id| &self.lanes[id]).filter(is_alike).collect();
+        lanes.sort_by_key(|lane| lane.rank);
+        let unsent = |lane: &Lane| Some(lane.messages_in(&(lane.first_movable(tx, forwarder)?..lane.end)));
+        lanes.into_iter().filter_map(|lane| Some((lane.key.clone(), unsent(lane)?))).collect()
     }
 
     /// Takes the messages out of the lowest unsent parcel of a [movable](Self::movable) lane, if it has one.
@@ -271,7 +274,7 @@ impl Outbox {
             has_only_placeholders && is_for_unknown_site
         };
         // A placeholder may be the last of an order key, and so keep later messages behind those of an earlier lane.
-        let follows_unsettled = || self.with_predecessors(id).skip(1).any(|earlier| !earlier.is_settled());
+        let follows_unsettled = || self.with_predecessors(id).skip(1).any(|earlier| !earlier.is_finished());
         if !is_unwanted(&self.lanes[&id], out) || follows_unsettled() {
             return Ok(false);
         }

@@ -49,29 +49,46 @@ fn choose(tx: &mut Txn, mesh: &mut Mesh, lane_key: &LaneKey) -> Option<SiteName>
     if mesh.router.is_linked(&best.sites[0]) { best.sites.pop() } else { None }
 }
 
+fn has_live_route(tx: &Txn, mesh: &mut Mesh, lane_key: &LaneKey) -> bool {
+    let path = mesh.router.path_at(tx.now, lane_key.priority.level(), &lane_key.site, &lane_key.constraints);
+    path.is_some_and(|path| path.up)
+}
+
 /// Binds a new message to a site, unless earlier messages are still unbound and it would overtake them.
 pub(crate) fn bind_new(tx: &mut Txn, mesh: &mut Mesh, broker: &Broker, lane_key: &mut LaneKey) {
     if lane_key.is_unbound() && !broker.outbox.is_in_use(lane_key) {
-        // Earlier messages that are still bound would be unbound later than this one, and so end up behind it.
-        let chosen = choose(tx, mesh, lane_key)
-            .or_else(|| broker.outbox.site_of_movable(tx, &broker.forwarder, lane_key));
-        lane_key.site = chosen.unwrap_or(SiteName::ANY);
+        let chosen = choose(tx, mesh, lane_key);
+        // If earlier messages may yet be moved, this one joins them. They would otherwise end up behind it.
+        let mut earlier = broker.outbox.movable_like(tx, &broker.forwarder, lane_key).into_iter().rev();
+        let joined = earlier.find(|(bound, _)| {
+            Some(&bound.site) != chosen.as_ref() && (chosen.is_none() || !has_live_route(tx, mesh, bound))
+        });
+        lane_key.site = joined.map(|(bound, _)| bound.site).or(chosen).unwrap_or(SiteName::ANY);
     }
+}
+
+/// Whether the messages of a bound lane can all be unbound at once, with no others of the service before or after them.
+/// Otherwise they stay bound until there is a better site, so that bound messages are always older than unbound ones.
+fn may_unbind(tx: &Txn, broker: &Broker, bound: &LaneKey) -> bool {
+    matches!(broker.outbox.movable_like(tx, &broker.forwarder, bound)[..], [(_, unsent)] if unsent <= BATCH as u64)
 }
 
 /// Binds the messages that are unbound, and moves those that have not left for a site whose route is down.
 pub(crate) fn rebind(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker) -> Result<()> {
     let mut moved = 0;
     for (lane, old) in broker.outbox.movable(tx, &broker.forwarder) {
-        let mut path = || mesh.router.path_at(tx.now, old.priority.level(), &old.site, &old.constraints);
-        if !old.is_unbound() && path().is_some_and(|path| path.up) {
+        if tx.should_pause() || moved >= BATCH {
+            break;
+        }
+        if !old.is_unbound() && has_live_route(tx, mesh, &old) {
             continue;
         }
         let lane_key = LaneKey { site: choose(tx, mesh, &old).unwrap_or(SiteName::ANY), ..old.clone() };
+        if lane_key.site == old.site || (lane_key.is_unbound() && !may_unbind(tx, broker, &old)) {
+            continue;
+        }
         // The messages already take space in the outbox, so space is checked only if they move to a local queue.
-        while lane_key.site != old.site
-            && !tx.should_pause()
-            && moved < BATCH
+        while (lane_key.is_unbound() || (!tx.should_pause() && moved < BATCH))
             && (lane_key.site != tx.site || broker.space_for(tx, &mesh.router, &lane_key, &[0]).is_ok())
         {
             let out = &mut Egress { tx, mesh, forwarder: &mut broker.forwarder };

@@ -233,3 +233,24 @@ fn large_message_arrives_after_gap_is_skipped_into_it() {
 fn released_message_can_be_cancelled() {
     assert_passes(93369);
 }
+
+#[test]
+fn recall_replaces_the_parcel_that_a_lane_waits_for() {
+    [26846, 47056, 48463].into_iter().for_each(assert_passes);
+}
+
+#[test]
+fn refused_parcels_keep_their_link_when_a_probe_overtakes_them() {
+    [43334, 44170, 44874].into_iter().for_each(assert_passes);
+}
+
+#[test]
+fn parcels_for_an_unknown_site_are_dropped_in_order() {
+    [36784, 36967, 38577].into_iter().for_each(assert_passes);
+}
+
+#[test]
+fn messages_for_a_service_stay_in_order_while_they_are_moved() {
+    assert_passes(39526);
+    assert_passes(48174);
+}
