@@ -86,12 +86,14 @@ impl Ledger {
         let entry = &self.entries[serial.0];
         // A request that became a dead letter has had its outcome, a failure. It is retried as a plain message.
         let decided = if entry.is_retried { Some(Reply::Failure) } else { entry.ended };
-        let differs = decided.zip(entry.outcomes.values().flatten().next()).is_some_and(|(it, told)| it != *told)
-                && !entry.recipients.are_several()
-                // A revoked site may have answered a request before it became a dead letter.
-                && !(entry.is_retried && entry.redirected)
-                && !self.streams.contains_key(&entry.to)
-                && self.is_intact(entry);
+        let told = entry.outcomes.values().flatten().next();
+        // A revoked site may have answered a request before it became a dead letter.
+        let may_have_two_consumers = entry.recipients.are_several()
+            || self.streams.contains_key(&entry.to)
+            || (entry.is_retried && entry.redirected);
+        let differs = decided.zip(told).is_some_and(|(decided, told)| decided != *told)
+            && !may_have_two_consumers
+            && self.is_intact(entry);
         self.report(serial, [(differs, "P6: the outcome of {} is not what its consumer decided")]);
     }
 
