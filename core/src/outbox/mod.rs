@@ -210,6 +210,11 @@ impl Outbox {
         })
     }
 
+    /// The key of a lane that has parcels.
+    pub(crate) fn key_of(&self, lane: LaneId) -> &LaneKey {
+        &self.lanes[&lane].key
+    }
+
     /// Whether the newest lane with this key still keeps any messages.
     pub(crate) fn is_in_use(&self, lane_key: &LaneKey) -> bool {
         self.latest.get(lane_key).is_some_and(|id| !self.is_idle(&self.lanes[id]))

@@ -89,12 +89,15 @@ impl Plan {
             let topic_version = Some(version.of_topic(&tx.store, topic, supersede));
             targets.iter_mut().for_each(|target| target.options.topic_version = topic_version);
             common.retained = retain.then_some(Retained { version, replayed: false });
+            if retain {
+                withdrawal::from_former_subscribers(tx, mesh, broker, (topic, version))?;
+                withdrawal::from_those_left_out(tx, mesh, broker, (topic, version), first, &targets)?;
+            }
             if clear {
                 common.blank = true;
                 retained::expire(tx, &mesh.directory, topic, &tx.site.clone())?;
             } else if retain {
                 RetainedId::add(&mut tx.store, first, (topic, version), &self.options.route.avoid);
-                withdrawal::from_those_left_out(tx, mesh, broker, (topic, version), first, &targets)?;
             }
         }
         let to_stored = |content: &Content| StoredMessage { content: content.clone(), ..common.clone() };

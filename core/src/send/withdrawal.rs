@@ -39,8 +39,37 @@ pub(super) fn from_those_left_out(
     broker.submit(tx, mesh, &targets, (id, vec![withdrawal]), Tracking::None)
 }
 
+/// Withdraws the values older than `version` that are still on their way to queues whose subscriptions have ended. Such a queue
+/// may subscribe again before a value arrives, and its site would then take that value for the latest.
+pub(super) fn from_former_subscribers(
+    tx: &mut Txn,
+    mesh: &mut Mesh,
+    broker: &mut Broker,
+    (topic, version): (&Topic, Version),
+) -> Result<()> {
+    let newest = version.of_topic(&tx.store, topic, false);
+    let watchers = BTreeSet::from_iter(mesh.directory.watchers(topic));
+    let (mut targets, mut flow) = (Vec::new(), None);
+    while let Some(lane) = newest.next_lane_in_outbox(tx, flow.as_ref())? {
+        let lane_key = broker.outbox.key_of(lane);
+        let flow = flow.insert(lane_key.flow());
+        if !watchers.contains(&lane_key.address()) {
+            // A withdrawal in the value's own lane cannot overtake it.
+            let lanes =
+                newest.forget_older_in_outbox(tx, flow)?.into_iter().map(|lane| broker.outbox.key_of(lane));
+            targets.extend(lanes.map(|key| Target::assured(key.clone(), SendOptions::plain(key.priority))));
+        }
+    }
+    for target in targets {
+        let (id, withdrawal) = (broker.issue(tx, 1), StoredMessage::withdrawal(topic.clone(), version));
+        broker.submit(tx, mesh, &[target], (&id, vec![withdrawal]), Tracking::None)?;
+    }
+    Ok(())
+}
+
 /// Withdraws a subscriber's older value, after the value or withdrawal with this `version` has failed to reach it.
-/// Nothing is sent if a newer value is on its way there, or if the subscription has ended.
+/// Nothing is sent if a newer value is on its way there. If the subscription has ended, the site may still keep its copy for
+/// another queue, so the withdrawal goes to that one.
 pub(super) fn after_failure(
     tx: &mut Txn,
     mesh: &mut Mesh,
@@ -49,12 +78,14 @@ pub(super) fn after_failure(
     id: &MessageId,
     (subscriber, priority): (&Address, Priority),
 ) -> Result<()> {
+    let at_site = mesh.directory.watchers(topic).filter(|watcher| watcher.site() == subscriber.site());
+    let Some(watcher) = at_site.max_by_key(|watcher| watcher == subscriber) else { return Ok(()) };
     let gets_newer = retained::current_value(tx, &mesh.directory, topic)?
-        .is_some_and(|(present, subscribers)| present.replaces(version) && subscribers.contains(subscriber));
-    if gets_newer || !mesh.directory.watchers(topic).any(|watcher| watcher == *subscriber) {
+        .is_some_and(|(present, subscribers)| present.replaces(version) && subscribers.contains(&watcher));
+    if gets_newer {
         return Ok(());
     }
-    let targets = [target(tx, subscriber, priority)];
+    let targets = [target(tx, &watcher, priority)];
     let withdrawal = StoredMessage::withdrawal(topic.clone(), version);
     broker.submit(tx, mesh, &targets, (id, vec![withdrawal]), Tracking::None)
 }
@@ -63,6 +94,7 @@ pub(super) fn after_failure(
 /// one. A subscriber forgets a value that has expired, and would then take the older one for the latest.
 pub(super) fn before_expiry(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker, topic: &Topic) -> Result<()> {
     let Some(expiring) = retained::own_version(tx, topic)? else { return Ok(()) };
+    from_former_subscribers(tx, mesh, broker, (topic, expiring))?;
     let expiring = expiring.of_topic(&tx.store, topic, false);
     let mut targets = Vec::new();
     for subscriber in BTreeSet::from_iter(mesh.directory.watchers(topic)) {

@@ -3,6 +3,8 @@
 //! The outbox and the forwarder list here each parcel that carries a topic version. When they add a parcel that
 //! supersedes, the index gives them the older parcels of the same topic, origin and flow.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 use waypost_mcl::{Topic, wire};
 use waypost_routing::SiteName;
@@ -39,16 +41,31 @@ pub(crate) enum BodyOwner {
 }
 
 impl BodyOwner {
+    /// The lane of a parcel that is in the outbox.
+    fn lane(self) -> Option<LaneId> {
+        match self {
+            Self::KeptParcel(lane, _) => Some(lane),
+            Self::Custody(_) => None,
+        }
+    }
+
     fn is_in_outbox(self) -> bool {
-        matches!(self, Self::KeptParcel(..))
+        self.lane().is_some()
     }
 }
 
 impl TopicVersion {
+    /// The prefix of the keys of the topic's parcels from one store, for all flows.
+    fn all_series(self, from: &SiteName, is_in_outbox: bool) -> Key {
+        Table::TopicVersions
+            .key()
+            .fixed(&wire::encode(&(is_in_outbox, from, self.version.store)))
+            .fixed(&self.topic)
+    }
+
     /// The prefix of the keys of all the parcels that can supersede one another.
     fn series(self, from: &SiteName, to: &Flow, is_in_outbox: bool) -> Key {
-        let scope = (is_in_outbox, from, &to.site, &to.mailbox, self.version.store);
-        Table::TopicVersions.key().fixed(&wire::encode(&scope)).fixed(&self.topic)
+        self.all_series(from, is_in_outbox).fixed(&wire::encode(&(&to.site, &to.mailbox)))
     }
 
     fn key(self, from: &SiteName, to: &Flow, holder: BodyOwner) -> Key {
@@ -81,6 +98,27 @@ impl TopicVersion {
         let series = self.series(&tx.site, to, true);
         let oldest = tx.store.first::<(u64, BodyOwner)>(&series, series.clone())?;
         Ok(oldest.is_some_and(|(_, (serial, _))| serial < self.version.serial))
+    }
+
+    /// A lane of the next flow, after `after`, for which the outbox has any version of the topic.
+    pub(crate) fn next_lane_in_outbox(self, tx: &Txn, after: Option<&Flow>) -> Result<Option<LaneId>> {
+        let all = self.all_series(&tx.site, true);
+        let from = after.map_or(all.clone(), |flow| self.series(&tx.site, flow, true).past_prefix());
+        Ok(tx.store.first::<(u64, BodyOwner)>(&all, from)?.and_then(|(_, (_, holder))| holder.lane()))
+    }
+
+    /// Removes the outbox's older versions for one flow from the index, and returns their lanes.
+    pub(crate) fn forget_older_in_outbox(self, tx: &mut Txn, to: &Flow) -> Result<BTreeSet<LaneId>> {
+        let (series, mut lanes) = (self.series(&tx.site, to, true), BTreeSet::new());
+        let mut next = series.clone();
+        while let Some((key, (serial, holder))) = tx.store.first::<(u64, BodyOwner)>(&series, next)?
+            && serial < self.version.serial
+        {
+            lanes.extend(holder.lane());
+            next = key.clone().next();
+            tx.store.delete(key);
+        }
+        Ok(lanes)
     }
 
     /// Removes a parcel from the index.

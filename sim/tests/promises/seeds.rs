@@ -254,3 +254,8 @@ fn messages_for_a_service_stay_in_order_while_they_are_moved() {
     assert_passes(39526);
     assert_passes(48174);
 }
+
+#[test]
+fn value_in_transit_is_withdrawn_from_a_former_subscriber() {
+    [40178, 41810, 48690].into_iter().for_each(assert_passes);
+}
