@@ -9,7 +9,7 @@ use waypost_mcl::protocol::{Answer, Rest};
 use waypost_mcl::{Failure, Full, Message, Refusal};
 use waypost_routing::{Constraints, SiteName};
 
-use crate::mailboxes::DeadRow;
+use crate::mailboxes::{DeadRow, Replies};
 use crate::mesh::Mesh;
 use crate::model::{
     Ended, LaneKey, Mailbox, Refusable, Result, RetryInfo, SendOptions, StoredMessage, Target,
@@ -49,6 +49,7 @@ pub(super) fn retry(
         }
         space?;
         broker.mailboxes.dead.remove(tx, dead)?;
+        Replies::note_retry(&mut tx.store, &dead.id)?;
         let date = sent.duration_since(UNIX_EPOCH).unwrap_or_default();
         let sender = Some("dead retry".into());
         let stored =

@@ -78,7 +78,7 @@ impl Traces {
     ) -> Refusable<Option<Answer>> {
         let Broker { outbox, forwarder, .. } = broker;
         outbox.close_parcels(tx, mesh, forwarder)?;
-        let (reply, sent) = (Replies::peek(&tx.store, &id)?, Sent::find(tx, &id, copy.as_ref())?);
+        let (reply, sent) = (Replies::last_outcome(&tx.store, &id)?, Sent::find(tx, &id, copy.as_ref())?);
         let encrypted = sent.as_ref().map_or(Ok(true), |sent| sent.is_encrypted(&tx.store))?;
         let answer = |mesh: &mut Mesh, to: &SiteName, trace: Trace| {
             let way = route(tx, &mut mesh.router, to, &Constraints::default());

@@ -220,7 +220,8 @@ impl Forwarder {
         if let Slot::At(number) = transfer.slot
             && queue.hop.site.as_ref() == Some(site)
         {
-            queue.refused = Some((link, queue.refused.map_or(number, |(_, lowest)| lowest.min(number))));
+            // The next hop offers space for the lowest parcel first, and does so on the link that brought that parcel.
+            queue.refused = queue.refused.filter(|&(_, lowest)| lowest < number).or(Some((link, number)));
             debug!(%site, "a next hop has no space");
             queue.in_flight.slow_down();
             self.note_hop(transfer.queue);

@@ -81,6 +81,11 @@ impl InFlight {
         self.parcel_limit = 1;
     }
 
+    /// Undoes [`slow_down`](Self::slow_down), because the queue has another next hop.
+    pub(super) fn forget_refusals(&mut self) {
+        self.parcel_limit = usize::MAX;
+    }
+
     /// Forgets a parcel that must be sent again.
     pub(super) fn remove(&mut self, slot: Slot) {
         self.bytes -= self.parcels.remove(&slot).map_or(0, |flight| flight.bytes);

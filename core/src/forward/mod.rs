@@ -230,6 +230,10 @@ impl Forwarder {
             Slot::At(_) => !may_replace || old.serial >= serial,
         };
         if let Some(old) = old.filter(stays) {
+            // The parcel has been waiting since it was last sent here. At a leaf, the reason may be a stale map.
+            if queue.hop.link.is_none() {
+                router.refresh(Some(&header.to));
+            }
             // A parcel that comes back keeps its higher hop count, or a loop through this site would never be seen.
             if is_in_flight && hop_header.hops > old.hop_header.hops {
                 let hop_header = HopHeader { tombstone: old.hop_header.tombstone, ..hop_header };
@@ -306,10 +310,21 @@ impl Forwarder {
         self.discard(tx, Transfer { queue, slot })
     }
 
-    /// Deletes the custody records of one of this site's own parcels, including any copy that has come back.
-    pub(crate) fn withdraw_own(&mut self, tx: &mut Txn, lane: LaneId, first: u64) -> Result<()> {
+    /// Deletes the custody records of one of this site's own parcels or probes, including any copy that has come back.
+    pub(crate) fn withdraw_own(&mut self, tx: &mut Txn, lane: LaneId, slot: Slot) -> Result<()> {
         let ids = self.message_queues_of(lane, &tx.site);
-        ids.into_iter().try_for_each(|queue| self.discard(tx, Transfer { queue, slot: Slot::At(first) }))
+        ids.into_iter().try_for_each(|queue| self.discard(tx, Transfer { queue, slot }))
+    }
+
+    /// As [`withdraw_own`](Self::withdraw_own), for the parts of a large body.
+    pub(crate) fn withdraw_parts(&mut self, tx: &mut Txn, lane: LaneId, numbers: &Range<u64>) -> Result<()> {
+        for id in self.message_queues_of(lane, &tx.site) {
+            while let Some((number, _)) = self.queues[&id].first_in(&tx.store, numbers)? {
+                self.end_custody(tx, Transfer { queue: id, slot: Slot::At(number) })?;
+            }
+            self.review(id);
+        }
+        Ok(())
     }
 
     /// Deletes a custody record, and reviews its queue.

@@ -67,6 +67,9 @@ impl Forwarder {
             self.queues[&id].hop.site.iter().for_each(|site| self.by_next_hop.remove(site, &id));
             hop.site.iter().for_each(|site| self.by_next_hop.insert(site, id));
             let queue = self.queue_mut(id);
+            if hop.site != queue.hop.site {
+                queue.in_flight.forget_refusals();
+            }
             (queue.hop, queue.refused) = (hop, None);
         }
         self.note_hop(id);

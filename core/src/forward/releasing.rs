@@ -16,8 +16,8 @@ use super::Forwarder;
 use super::queue::ForwardQueueKey;
 use crate::mesh::{Membership, Mesh};
 use crate::model::{
-    ForwardQueueId, HopHeader, Kind, LaneId, LaneKey, Mailbox, ParcelHeader, Receipt, ReceiptExtension,
-    Result, Slot, Stranded, Transfer,
+    ForwardQueueId, HopHeader, Kind, LaneId, LaneKey, Mailbox, ParcelHeader, Probe, Receipt,
+    ReceiptExtension, Result, Slot, Stranded, Transfer,
 };
 use crate::time::Deadlines;
 use crate::txn::Txn;
@@ -113,8 +113,19 @@ impl Forwarder {
         )
     }
 
-    /// Handles an origin's answer to a report: it has released every number below `floor` in the lane of `header`.
-    pub(crate) fn release_below(&mut self, tx: &mut Txn, header: &ParcelHeader, floor: u64) -> Result<()> {
+    /// Handles an origin's answer to a report: it has released every number below its floor, in the lane of `header`.
+    ///
+    /// If the origin has forgotten the lane, its messages stay here, since they may be the only copies. Its probes and
+    /// recalls stay only with them.
+    pub(crate) fn apply_release(
+        &mut self,
+        tx: &mut Txn,
+        header: &ParcelHeader,
+        answer: &Probe,
+    ) -> Result<()> {
+        let has_messages =
+            self.message_queues_of(header.lane, &header.from).iter().any(|id| self.queues[id].row.cost > 0);
+        let floor = if answer.forgotten && !has_messages { u64::MAX } else { answer.lane_state.floor };
         for id in self.queues_of(header.lane, &header.from) {
             self.releasing.reports.clear(&id);
             let queue = self.queue_mut(id);

@@ -358,7 +358,7 @@ impl Lane {
         let is_awaited = numbers.start >= self.next && !self.held.overlaps(numbers);
         let may_be_open = !self.held.is_empty() || tx.quota.has_lane_for(&self.name.origin);
         let has_space = self.has_spare_range(tx) && tx.quota.admits_local(&self.mailbox, Priority::Normal);
-        let is_next = numbers.start == self.next_expected() && !self.held.is_empty();
+        let is_next = numbers.start == self.next_expected();
         is_awaited && may_be_open && (has_space || is_next)
     }
 }

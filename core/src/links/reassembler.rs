@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, VecDeque};
 use bytes::Bytes;
 use waypost_config::settings::PEER_FRAME;
 use waypost_mcl::{Priority, wire};
-use waypost_routing::SiteName;
+use waypost_routing::{SiteName, Time};
 
 use super::pieces::MAX_SPLITS;
 use crate::model::{Frame, LinkId, Outline, Result, SplitNo, Violation};
@@ -24,6 +24,7 @@ const KEPT: (usize, usize) = (2048, 32 << 20);
 struct Partial {
     from: SiteName,
     outline: Outline,
+    began: Time,
     /// The bytes so far, body first. Space is allocated as pieces arrive, so a size that is only claimed costs nothing.
     bytes: Vec<u8>,
 }
@@ -43,20 +44,18 @@ impl Reassembler {
     /// `None`.
     pub fn overhear(&mut self, link: LinkId, from: &SiteName, frame: &Bytes) -> Option<Bytes> {
         match wire::sharing(frame, wire::decode).ok()? {
-            Frame::Begin(number, outline) => self.begin(link, from, number, outline).ok().and(None),
-            Frame::Piece { number, offset, bytes } => self.piece(link, number, offset, &bytes).ok()?,
+            Frame::Begin(number, outline) => {
+                self.begin(Time::ZERO, link, from, number, outline).ok().and(None)
+            }
+            Frame::Piece { number, offset, bytes } => Some(self.piece(link, number, offset, &bytes).ok()??.0),
             _ => Some(frame.clone()),
         }
-    }
-
-    /// Whether any frame on a connection has begun to arrive in pieces, and is not whole yet.
-    pub fn is_joining(&self, link: LinkId) -> bool {
-        self.open.get(&link).is_some_and(|open| !open.is_empty())
     }
 
     /// Opens a split frame. Returns how many bytes of its body have been kept from an earlier connection.
     pub(crate) fn begin(
         &mut self,
+        now: Time,
         link: LinkId,
         from: &SiteName,
         number: SplitNo,
@@ -72,7 +71,7 @@ impl Reassembler {
         let kept = self.kept.iter().rposition(is_same).and_then(|index| self.kept.remove(index));
         let bytes = kept.map(|kept| kept.bytes).unwrap_or_default();
         let kept_len = bytes.len() as u32;
-        open.insert(number, Partial { from: from.clone(), outline, bytes });
+        open.insert(number, Partial { from: from.clone(), outline, began: now, bytes });
         Ok(kept_len)
     }
 
@@ -81,14 +80,14 @@ impl Reassembler {
         self.open.get(&link)?.get(&number)?.outline.priority
     }
 
-    /// Adds a piece to its frame. Returns the whole frame if the piece is the last.
+    /// Adds a piece to its frame. If the piece is the last, returns the whole frame and when it began to arrive.
     pub(crate) fn piece(
         &mut self,
         link: LinkId,
         number: SplitNo,
         offset: u32,
         piece: &[u8],
-    ) -> Result<Option<Bytes>, Violation> {
+    ) -> Result<Option<(Bytes, Time)>, Violation> {
         let open = self.open.get_mut(&link).ok_or(Violation::StrayPiece)?;
         let Partial { outline, bytes, .. } = open.get_mut(&number).ok_or(Violation::StrayPiece)?;
         // The sender starts from the beginning, and repeats the kept bytes until the `Skip` frame reaches it.
@@ -102,8 +101,7 @@ impl Reassembler {
         }
         let (body, headers) = bytes.split_at(outline.body as usize);
         let frame = [headers, body].concat();
-        open.remove(&number);
-        Ok(Some(frame.into()))
+        Ok(open.remove(&number).map(|partial| (frame.into(), partial.began)))
     }
 
     /// Ends a connection, and keeps what has arrived of the bodies of its split frames.
@@ -159,7 +157,7 @@ mod tests {
                 let split =
                     Split { priority: None, transfers: vec![], frame: frame.clone(), body_len, sent: 0 };
                 let (number, Frame::Begin(_, outline)) = splits.begin(split) else { unreachable!() };
-                let kept = reassembler.begin(link, &from, number, outline).unwrap();
+                let kept = reassembler.begin(Time::ZERO, link, &from, number, outline).unwrap();
                 while rng.random_bool(0.8) {
                     if rng.random() {
                         splits.skip(number, kept);
@@ -182,10 +180,12 @@ mod tests {
     fn pieces_that_do_not_fit_their_outline_are_refused() {
         let (mut reassembler, link, from) = (Reassembler::default(), LinkId::new(1), "a".parse().unwrap());
         assert!(reassembler.piece(link, SplitNo(0), 0, b"x").is_err());
-        assert!(reassembler.begin(link, &from, SplitNo(0), outline(0, PEER_FRAME as u32)).is_err());
+        assert!(
+            reassembler.begin(Time::ZERO, link, &from, SplitNo(0), outline(0, PEER_FRAME as u32)).is_err()
+        );
         for number in 0..=MAX_SPLITS {
             assert_eq!(
-                reassembler.begin(link, &from, SplitNo(number as u64), outline(0, 3)).is_ok(),
+                reassembler.begin(Time::ZERO, link, &from, SplitNo(number as u64), outline(0, 3)).is_ok(),
                 number < MAX_SPLITS
             );
         }
@@ -198,7 +198,9 @@ mod tests {
         let mut reassembler = Reassembler::default();
         let mut attempt = |from: &str, key| {
             let link = LinkId::new(1);
-            let kept = reassembler.begin(link, &from.parse().unwrap(), SplitNo(1), outline(key, 9)).unwrap();
+            let kept = reassembler
+                .begin(Time::ZERO, link, &from.parse().unwrap(), SplitNo(1), outline(key, 9))
+                .unwrap();
             reassembler.piece(link, SplitNo(1), 0, b"abc").unwrap();
             reassembler.cut(link);
             kept

@@ -39,15 +39,23 @@ pub(crate) struct Row {
     /// The site that was to reply, if the request has failed as lost. A late reply from there becomes a dead letter.
     #[serde(deserialize_with = "wire::or_default")]
     given_up_on: Option<SiteName>,
+    /// Whether the request's dead letter has been retried. The outcome then no longer says where the message is.
+    #[serde(deserialize_with = "wire::or_default")]
+    is_retried: bool,
 }
 
 impl Row {
     fn new(request: &MessageId, stage: Stage) -> Self {
-        Self { request: request.clone(), stage, is_reclaimable: false, given_up_on: None }
+        Self { request: request.clone(), stage, is_reclaimable: false, given_up_on: None, is_retried: false }
     }
 
     fn save(&self, store: &mut Store) {
         store.put(key(&self.request), self);
+    }
+
+    fn outcome(&self, store: &Store) -> Result<Option<Message>> {
+        let Stage::Ended { message, .. } = self.stage else { return Ok(None) };
+        store.require(&message.key(Table::Bodies)).map(Some)
     }
 
     /// The site that is to reply, unless the request has ended.
@@ -55,9 +63,9 @@ impl Row {
         if let Stage::Awaited(callee) = &self.stage { Some(callee) } else { None }
     }
 
-    /// Whether the request has had its outcome.
-    pub(crate) fn has_ended(&self) -> bool {
-        matches!(self.stage, Stage::Ended { .. })
+    /// Whether the request has had an outcome, other than being given up as lost.
+    pub(crate) fn was_answered(&self) -> bool {
+        matches!(self.stage, Stage::Ended { .. }) && self.given_up_on.is_none()
     }
 }
 
@@ -178,11 +186,16 @@ impl Replies {
         tx.store.release_body(entry.body)
     }
 
-    /// The outcome of a request, if it has arrived. Unlike [`Self::poll`], this does not mark it as read.
-    pub(crate) fn peek(store: &Store, request: &MessageId) -> Result<Option<Message>> {
-        let stage = find(store, request)?.map(|row| row.stage);
-        let Some(Stage::Ended { message, .. }) = stage else { return Ok(None) };
-        store.require(&message.key(Table::Bodies)).map(Some)
+    /// Notes that a dead letter is being retried, if it was one of this site's requests.
+    pub(crate) fn note_retry(store: &mut Store, request: &MessageId) -> Result<()> {
+        find(store, request)?.into_iter().for_each(|row| Row { is_retried: true, ..row }.save(store));
+        Ok(())
+    }
+
+    /// The outcome with which a request has ended, unless it has been retried since. This does not mark the outcome as
+    /// read.
+    pub(crate) fn last_outcome(store: &Store, request: &MessageId) -> Result<Option<Message>> {
+        find(store, request)?.filter(|row| !row.is_retried).map_or(Ok(None), |row| row.outcome(store))
     }
 
     /// The outcome of a request, or `None` while it is awaited. The outcome then counts as read.
@@ -198,7 +211,7 @@ impl Replies {
             }
             _ => {}
         }
-        let outcome = Self::peek(&tx.store, request)?.ok_or_else(unknown)?;
+        let outcome = row.outcome(&tx.store)?.ok_or_else(unknown)?;
         if let Some(large) = &outcome.content.large {
             self.downloading.insert((large.handle, large.hash), request.clone());
         }

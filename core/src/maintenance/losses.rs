@@ -130,7 +130,7 @@ impl Search {
         };
         self.sent = Some((key, id.counter() + 1));
         // A request that has had its outcome was served before the store was lost.
-        if replies::find(&tx.store, &id)?.is_some_and(|request| request.has_ended()) {
+        if replies::find(&tx.store, &id)?.is_some_and(|request| request.was_answered()) {
             return Ok(None);
         }
         sent.mark_lost(tx, &id)?;

@@ -4,6 +4,8 @@
 //! may have gone back in time advertises the epoch in which it found that out. Every origin that sees a new rollback
 //! probes its settled lanes to that site (`outbox/settled.rs`), and both ends then learn what is missing. A false alarm
 //! costs only those probes.
+//!
+//! A new store begins with a rollback, because nothing in it shows whether it has replaced another.
 
 use bytes::Bytes;
 use waypost_mcl::wire;
@@ -15,7 +17,7 @@ use crate::store::{Key, Store, Table};
 use crate::txn::Txn;
 
 /// The key of the row that holds the epoch of the last rollback. An empty row marks a rollback that is yet to be
-/// announced.
+/// announced, and so does a missing one.
 fn key() -> Key {
     Table::Site.key().name("rolled-back")
 }
@@ -30,14 +32,11 @@ pub(crate) fn mark(store: &mut Store) {
     store.put_bytes(key(), Vec::new());
 }
 
-/// Advertises the site's last rollback again, or a new one if the store is marked.
+/// Advertises the site's last rollback again, or a new one if the store is new or marked.
 pub(super) fn recover(tx: &mut Txn, mesh: &mut Mesh) -> Result<()> {
     match tx.store.get_bytes(&key())?.map(|row| wire::decode(&row)) {
         Some(Ok(last)) => mesh.set_advertised(Advertisement::Rollback(last), true),
-        Some(Err(_)) => announce(tx, mesh),
-        // A machine that replaces another starts without what that one had confirmed.
-        None if mesh.trust.member().lineage.holder.generation > 0 => announce(tx, mesh),
-        None => {}
+        Some(Err(_)) | None => announce(tx, mesh),
     }
     Ok(())
 }

@@ -93,6 +93,18 @@ impl Frame {
         };
         wire::decode_known::<ParcelHeader>(&header.data).ok().map(|header| header.priority)
     }
+
+    /// Adds to the age of each parcel in the frame.
+    pub(crate) fn add_age(&mut self, time: Duration) {
+        let add = |hop_header: &mut HopHeader| hop_header.age = hop_header.age.saturating_add(time);
+        match self {
+            Self::Parcels { headers, .. } => headers.iter_mut().for_each(|(.., hop_header)| add(hop_header)),
+            Self::BestEffort { headers, .. } => {
+                headers.iter_mut().for_each(|(_, hop_header)| add(hop_header))
+            }
+            _ => {}
+        }
+    }
 }
 
 /// Whether an encoded frame has a body that is not encrypted. The simulator checks that none has.

@@ -15,7 +15,7 @@ use super::Egress;
 use crate::forward::{CarriedBody, ForwardQueueKey, Forwarder};
 use crate::model::{
     BodyId, HopHeader, Kind, LaneId, LaneKey, LaneState, Life, MessageRun, ParcelHeader, Predecessor, Result,
-    SendOptions, Signed, Span,
+    SendOptions, Signed, Slot, Span,
 };
 use crate::quota::{self, Quota, Usage};
 use crate::state::{BodyOwner, SharedCharge};
@@ -356,7 +356,7 @@ impl Lane {
         forwarder: &mut Forwarder,
         kept: &KeptParcel,
     ) -> Result<()> {
-        forwarder.withdraw_own(tx, self.id, kept.first)?;
+        forwarder.withdraw_own(tx, self.id, Slot::At(kept.first))?;
         self.stop_feeding(tx, forwarder, kept)?;
         self.remove(tx, kept)
     }

@@ -13,7 +13,7 @@ use rangemap::RangeSet;
 use super::lane::{KeptParcel, Lane};
 use super::{Egress, Outbox};
 use crate::forward::{CarriedBody, Forwarder};
-use crate::model::{BodyId, Kind, LaneId, LaneState, MessageRun, ParcelHeader, Result, Slot};
+use crate::model::{BodyId, Kind, LaneId, LaneState, MessageRun, ParcelHeader, Result};
 use crate::store::bodies::large;
 use crate::store::{Key, Part, Store, Table};
 use crate::txn::{Salvage, Txn};
@@ -106,12 +106,7 @@ impl Lane {
     ) -> Result<()> {
         if kept.span.is_some() {
             tx.store.delete(key((self.id, kept.first)));
-            let queue = self.forward_queue(&tx.site);
-            let mut parts = kept.first + 1..kept.end();
-            while let Some(number) = forwarder.lowest_of(&tx.store, &queue, &parts)? {
-                forwarder.withdraw(tx, &queue, Slot::At(number))?;
-                parts.start = number + 1;
-            }
+            forwarder.withdraw_parts(tx, self.id, &(kept.first + 1..kept.end()))?;
         }
         Ok(())
     }

@@ -293,7 +293,7 @@ impl Outbox {
         if lane.is_finished() {
             self.probes.clear(&id);
             lane.refund_caller(&mut out.tx.quota);
-            out.forwarder.withdraw(out.tx, &lane.forward_queue(&out.tx.site), Slot::Probe)?;
+            out.forwarder.withdraw_own(out.tx, id, Slot::Probe)?;
             if let Some(site) = lane.needs_check(&out.mesh.directory).then(|| lane.key.site.clone()) {
                 self.check_settled(out.tx, site);
             }

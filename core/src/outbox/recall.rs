@@ -106,6 +106,13 @@ impl Lane {
     }
 }
 
+/// Sorts lanes for `QUEUE@any`. Those that are bound to a site come before unbound ones, whose messages are newer.
+fn earliest_first<'a>(lanes: impl Iterator<Item = &'a Lane>) -> Vec<(LaneId, LaneKey)> {
+    let mut lanes = Vec::from_iter(lanes);
+    lanes.sort_by_key(|lane| (lane.key.is_unbound(), lane.rank));
+    lanes.into_iter().map(|lane| (lane.id, lane.key.clone())).collect()
+}
+
 impl Outbox {
     /// Fails the messages of a parcel whose time to live has ended, unless the parcel may have left.
     pub(crate) fn expire(&mut self, out: &mut Egress<'_>, id: LaneId, first: u64) -> Result<()> {
@@ -213,29 +220,29 @@ impl Outbox {
         Ok(Recalled { lane_key: lane.key.clone(), options, messages })
     }
 
-    /// The lanes for `QUEUE@any` with messages that have not left, the earliest first. Lanes that are bound to a site
-    /// come before unbound ones, whose messages are newer.
+    /// The lanes for `QUEUE@any` with messages that have not left, the earliest first.
     pub(crate) fn movable(&mut self, tx: &Txn, forwarder: &Forwarder) -> Vec<(LaneId, LaneKey)> {
         self.anywhere.retain(|id| self.lanes[id].first_movable(tx, forwarder).is_some());
-        let mut lanes: Vec<_> = self.anywhere.iter().map(|id| &self.lanes[id]).collect();
-        lanes.sort_by_key(|lane| (lane.key.is_unbound(), lane.rank));
-        lanes.into_iter().map(|lane| (lane.id, lane.key.clone())).collect()
+        earliest_first(self.anywhere.iter().map(|id| &self.lanes[id]))
     }
 
-    /// The [movable](Self::movable) lanes that differ from `lane_key` only in their site, the earliest first. Each comes with
-    /// the number of its messages that have not left.
+    /// The [movable](Self::movable) lanes that differ from `lane_key` only in their site, the earliest first.
     pub(crate) fn movable_like(
         &self,
         tx: &Txn,
         forwarder: &Forwarder,
         lane_key: &LaneKey,
-    ) -> Vec<(LaneKey, u64)> {
+    ) -> Vec<(LaneId, LaneKey)> {
         let is_alike =
             |lane: &&Lane| LaneKey { site: lane_key.site.clone(), ..lane.key.clone() } == *lane_key;
-        let mut lanes: Vec<_> = self.anywhere.iter().map(|id| &self.lanes[id]).filter(is_alike).collect();
-        lanes.sort_by_key(|lane| lane.rank);
-        let unsent = |lane: &Lane| Some(lane.messages_in(&(lane.first_movable(tx, forwarder)?..lane.end)));
-        lanes.into_iter().filter_map(|lane| Some((lane.key.clone(), unsent(lane)?))).collect()
+        let alike = self.anywhere.iter().map(|id| &self.lanes[id]).filter(is_alike);
+        earliest_first(alike.filter(|lane| lane.first_movable(tx, forwarder).is_some()))
+    }
+
+    /// How many messages of a lane no other site can have a copy of.
+    pub(crate) fn count_movable(&self, tx: &Txn, forwarder: &Forwarder, id: LaneId) -> u64 {
+        let lane = &self.lanes[&id];
+        lane.first_movable(tx, forwarder).map_or(0, |first| lane.messages_in(&(first..lane.end)))
     }
 
     /// Takes the messages out of the lowest unsent parcel of a [movable](Self::movable) lane, if it has one.

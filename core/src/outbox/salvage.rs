@@ -12,7 +12,7 @@ use waypost_routing::Router;
 use super::lane::{KeptParcel, Lane};
 use super::parts;
 use crate::forward::salvaged_policy;
-use crate::model::{Kind, LaneId, LaneKey, LaneState, ParcelHeader, Result};
+use crate::model::{Kind, LaneId, LaneKey, LaneState, Mailbox, ParcelHeader, Result};
 use crate::state::Gaps;
 use crate::store::Table;
 use crate::txn::Salvage;
@@ -73,7 +73,8 @@ fn finish(salvage: &mut Salvage<'_>, Rebuilt { mut lane, has_row, saved }: Rebui
 fn infer_lane(salvage: &Salvage<'_>, others: &Lanes, header: &ParcelHeader, kept: &KeptParcel) -> Lane {
     let constraints = salvaged_policy(salvage, header.lane).unwrap_or_default();
     let key = LaneKey::new(header.to.clone(), header.mailbox.clone(), header.priority);
-    let key = LaneKey { constraints, anywhere: key.is_unbound(), large: kept.span.is_some(), ..key };
+    let large = kept.span.is_some() && key.mailbox == Mailbox::Replies;
+    let key = LaneKey { constraints, anywhere: key.is_unbound(), large, ..key };
     let LaneState { floor, follows } =
         if let Kind::Messages(run) = &header.kind { run.lane_state } else { LaneState::default() };
     let rank = follows.map_or(0, |before| 1 + others.get(&before.lane).map_or(0, |other| other.lane.rank));

@@ -16,18 +16,21 @@ use waypost_mcl::Backoff;
 use waypost_routing::{SiteName, Time};
 
 use super::lane::{History, Lane, settled_prefix};
+use super::probing::PROBING;
 use super::{Egress, Outbox};
 use crate::mesh::{Directory, Mesh, sealing};
 use crate::model::{
-    Case, Effect, HopHeader, Kind, LaneKey, ParcelHeader, Probe, RECEIPT_RANGES, Receipt, Result, Stranded,
+    Case, Effect, HopHeader, Kind, LaneId, LaneKey, ParcelHeader, Probe, RECEIPT_RANGES, Receipt, Result,
+    Stranded,
 };
+use crate::store::Store;
 use crate::txn::{Txn, Walk};
 
 /// How long the row of a settled lane is kept.
 const KEPT_FOR: Duration = Duration::from_hours(366 * 24);
 
 /// The pauses between the rounds of a check, while some lane has had no answer.
-const CHECKING: Backoff = Backoff { first: Duration::from_secs(30), longest: Duration::from_secs(3600) };
+const CHECKING: Backoff = Backoff { first: Duration::from_secs(30), longest: PROBING.longest };
 
 /// The most relays with stranded parcels that one lane remembers. Any other is answered when it reports again.
 const MAX_HOLDERS: usize = 16;
@@ -56,7 +59,7 @@ pub(crate) fn sweep_settled(tx: &mut Txn, mesh: &mut Mesh, walk: &mut Walk) -> R
 
 /// Applies a receipt for a lane that is not in memory. If the destination is stuck, it is told to wait no longer.
 pub(super) fn late_receipt(out: &mut Egress<'_>, header: &ParcelHeader, receipt: &Receipt) -> Result<()> {
-    if let Some(mut lane) = out.tx.store.get::<Lane>(&settled_prefix(&header.from).lane(header.lane))? {
+    if let Some(mut lane) = settled_lane(&out.tx.store, &header.from, header.lane)? {
         lane.record_losses(out.tx, &out.mesh.directory, receipt);
         if receipt.stuck.is_some() && receipt.next < lane.end {
             return lane.send_floor(out);
@@ -65,9 +68,19 @@ pub(super) fn late_receipt(out: &mut Egress<'_>, header: &ParcelHeader, receipt:
     // Any numbers that the destination still waits for are unknown here, as after a wipe or a restore.
     let Some(last) = receipt.held.last().filter(|_| receipt.stuck.is_some()) else { return Ok(()) };
     debug!(to = %header.from, "telling a destination not to wait for a lane that this site has forgotten");
-    let key = LaneKey::new(header.from.clone(), header.mailbox.clone(), header.priority);
-    let probe = Kind::Probe(Probe { forgotten: true, ..Probe::of_floor(last.end) });
-    out.send_control(&key.header(&out.tx.site, header.lane, probe), key.hop_header())
+    out.answer(header, Probe { forgotten: true, ..Probe::of_floor(last.end) })
+}
+
+fn settled_lane(store: &Store, to: &SiteName, id: LaneId) -> Result<Option<Lane>> {
+    store.get(&settled_prefix(to).lane(id))
+}
+
+impl Egress<'_> {
+    /// Sends a probe to the site that has sent a receipt, about a lane of which this site has no record.
+    fn answer(&mut self, receipt: &ParcelHeader, probe: Probe) -> Result<()> {
+        let key = LaneKey::new(receipt.from.clone(), receipt.mailbox.clone(), receipt.priority);
+        self.send_control(&key.header(&self.tx.site, receipt.lane, Kind::Probe(probe)), key.hop_header())
+    }
 }
 
 impl Outbox {
@@ -111,18 +124,27 @@ impl Outbox {
         Ok(())
     }
 
-    /// Answers a relay that has stranded parcels, or remembers to answer it when they have been confirmed. A report
-    /// about a lane that this site has lost gets no answer, since the relay may have the only copies.
+    /// Whether this site has deleted its copy of the parcel that starts at `first`, in the lane of one of its own headers.
+    pub(crate) fn has_released(&self, store: &Store, header: &ParcelHeader, first: u64) -> Result<bool> {
+        match self.lanes.get(&header.lane) {
+            Some(lane) => Ok(first < lane.floor),
+            None => Ok(settled_lane(store, &header.to, header.lane)?.is_some_and(|lane| first < lane.floor)),
+        }
+    }
+
+    /// Answers a relay that has stranded parcels, or remembers to answer it when they have been confirmed. If this site
+    /// has lost its record of them, the relay is told so. It may have the only copies.
     pub(super) fn answer_relay(
         &mut self,
         out: &mut Egress<'_>,
-        ParcelHeader { lane: id, from: relay, .. }: &ParcelHeader,
+        report @ ParcelHeader { lane: id, from: relay, .. }: &ParcelHeader,
         Stranded { to, lowest }: &Stranded,
     ) -> Result<()> {
         let Some(lane) = self.lanes.get_mut(id).filter(|lane| lane.key.site == *to) else {
-            let settled = out.tx.store.get::<Lane>(&settled_prefix(to).lane(*id))?;
-            let passed = settled.filter(|lane| lane.floor > *lowest);
-            return passed.map_or(Ok(()), |lane| lane.send_release(out, relay.clone()));
+            return match settled_lane(&out.tx.store, to, *id)?.filter(|lane| lane.floor > *lowest) {
+                Some(lane) => lane.send_release(out, relay.clone()),
+                None => out.answer(report, Probe { releases: true, forgotten: true, ..Probe::default() }),
+            };
         };
         if lane.floor > *lowest {
             return lane.send_release(out, relay.clone());

@@ -66,14 +66,20 @@ impl Arrivals {
         };
         links.received(link, bytes.len(), priority);
         if let Frame::Piece { number, offset, bytes } = &frame {
-            let Some(whole) = links.reassembler.piece(link, *number, *offset, bytes)? else { return Ok(()) };
+            let Some((whole, began)) = links.reassembler.piece(link, *number, *offset, bytes)? else {
+                return Ok(());
+            };
             (frame, frame_bytes) = (decode(&whole)?, whole.len());
+            // The sender wrote the ages before the first piece, and the last may have come minutes later.
+            frame.add_age(tx.now.since(began));
         }
         match frame {
-            Frame::Begin(number, outline) => match links.reassembler.begin(link, &site, number, outline)? {
-                0 => {}
-                received => tx.emit(links.frame(link, &Frame::Skip(number, received))),
-            },
+            Frame::Begin(number, outline) => {
+                match links.reassembler.begin(tx.now, link, &site, number, outline)? {
+                    0 => {}
+                    received => tx.emit(links.frame(link, &Frame::Skip(number, received))),
+                }
+            }
             Frame::Piece { .. } => return Err(Violation::StrayPiece.into()),
             Frame::Skip(number, received) => links.skip((link, number), received),
             Frame::Digest(digest) => mesh.receive_digest(tx.now, &site, links.is_to_leaf(link), &digest),
@@ -241,6 +247,13 @@ pub(super) fn receive(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker, parcel
             return Ok(Verdict::Done);
         }
     }
+    // A parcel may be routed back to its origin. If the origin has released it meanwhile, nothing would end its custody.
+    if let Kind::Messages(run) = &header.kind
+        && header.from == tx.site
+        && broker.outbox.has_released(&tx.store, header, run.first)?
+    {
+        return Ok(Verdict::Done);
+    }
     if !has_space(tx, mesh, broker, header, hop_header)? {
         Ok(Verdict::NoSpace(parcel))
     } else if ends_here {
@@ -331,9 +344,7 @@ fn deliver(tx: &mut Txn, mesh: &mut Mesh, broker: &mut Broker, parcel: Parcel) -
     let header @ ParcelHeader { from, mailbox, priority, .. } = &parcel.header;
     match &header.kind {
         Kind::Messages(run) => inbox.arrive(tx, mesh, mailboxes, &parcel, run)?,
-        Kind::Probe(probe) if probe.releases => {
-            forwarder.release_below(tx, header, probe.lane_state.floor)?
-        }
+        Kind::Probe(probe) if probe.releases => forwarder.apply_release(tx, header, probe)?,
         Kind::Probe(probe) => inbox.probed(tx, &mut mesh.router, &parcel, probe)?,
         Kind::Receipt(receipt) => outbox.receipt(tx, mesh, forwarder, &parcel, receipt)?,
         Kind::Recall(recall) => inbox.recalled(tx, &parcel, recall)?,

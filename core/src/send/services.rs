@@ -60,17 +60,19 @@ pub(crate) fn bind_new(tx: &mut Txn, mesh: &mut Mesh, broker: &Broker, lane_key:
         let chosen = choose(tx, mesh, lane_key);
         // If earlier messages may yet be moved, this one joins them. They would otherwise end up behind it.
         let mut earlier = broker.outbox.movable_like(tx, &broker.forwarder, lane_key).into_iter().rev();
-        let joined = earlier.find(|(bound, _)| {
+        let joined = earlier.find(|(_, bound)| {
             Some(&bound.site) != chosen.as_ref() && (chosen.is_none() || !has_live_route(tx, mesh, bound))
         });
-        lane_key.site = joined.map(|(bound, _)| bound.site).or(chosen).unwrap_or(SiteName::ANY);
+        lane_key.site = joined.map(|(_, bound)| bound.site).or(chosen).unwrap_or(SiteName::ANY);
     }
 }
 
 /// Whether the messages of a bound lane can all be unbound at once, with no others of the service before or after them.
 /// Otherwise they stay bound until there is a better site, so that bound messages are always older than unbound ones.
 fn may_unbind(tx: &Txn, broker: &Broker, bound: &LaneKey) -> bool {
-    matches!(broker.outbox.movable_like(tx, &broker.forwarder, bound)[..], [(_, unsent)] if unsent <= BATCH as u64)
+    let Broker { outbox, forwarder, .. } = broker;
+    let is_short = |lane| outbox.count_movable(tx, forwarder, lane) <= BATCH as u64;
+    matches!(outbox.movable_like(tx, forwarder, bound)[..], [(lane, _)] if is_short(lane))
 }
 
 /// Binds the messages that are unbound, and moves those that have not left for a site whose route is down.

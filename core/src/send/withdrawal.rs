@@ -56,7 +56,7 @@ pub(super) fn from_former_subscribers(
         if !watchers.contains(&lane_key.address()) {
             // A withdrawal in the value's own lane cannot overtake it.
             let lanes =
-                newest.forget_older_in_outbox(tx, flow)?.into_iter().map(|lane| broker.outbox.key_of(lane));
+                newest.mark_older_withdrawn(tx, flow)?.into_iter().map(|lane| broker.outbox.key_of(lane));
             targets.extend(lanes.map(|key| Target::assured(key.clone(), SendOptions::plain(key.priority))));
         }
     }

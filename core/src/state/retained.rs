@@ -124,9 +124,9 @@ pub(crate) fn publish(tx: &mut Txn, id: &MessageId, value: &StoredMessage, optio
 /// Decides whether messages should enter a mailbox. For a retained value, this also updates the site's copy and the
 /// record of what the queue has been given.
 ///
-/// Besides a replayed [mark of removal](REMOVED), only two kinds of retained value are kept out. One is a value that the queue has been given already, as when a new
-/// subscription gets it both from its publisher and from this site's copy. The other is a replayed value that is older
-/// than one that the queue has been given.
+/// A retained value is kept out if the queue has been given it already, as when a new subscription gets it both from its
+/// publisher and from this site's copy. A replayed value is also kept out if it is a [mark of removal](REMOVED), is older
+/// than one that the queue has been given, or is for a subscription that has ended.
 pub(crate) fn should_enter(
     tx: &mut Txn,
     directory: &Directory,
@@ -136,9 +136,10 @@ pub(crate) fn should_enter(
     let ([message], Mailbox::Queue(queue)) = (entry.messages, to) else { return Ok(true) };
     let Some((topic, Retained { version, replayed })) = as_value(message) else { return Ok(true) };
     let (queue, origin) = (tx.settings.resolve(queue).clone(), &entry.source.origin);
-    // The subscription may have ended while the value was in transit. Nothing would then keep a copy up to date.
+    // The subscription may have ended while the value was in transit. Nothing would then keep a copy up to date, or
+    // record that the queue has been given the value.
     if !local_watchers(tx, directory, topic).any(|watcher| watcher == queue) {
-        return Ok(true);
+        return Ok(!replayed);
     }
     let given_key = given_key(&queue, topic, origin);
     let given = tx.store.get::<Given>(&given_key)?;

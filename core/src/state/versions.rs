@@ -40,6 +40,15 @@ pub(crate) enum BodyOwner {
     Custody(Transfer),
 }
 
+/// The sections of the index. Their numbers are part of the store's format.
+#[derive(Clone, Copy)]
+enum Section {
+    Custody = 0,
+    Outbox = 1,
+    /// Parcels in the outbox that a withdrawal follows. They can still be superseded.
+    Withdrawn = 2,
+}
+
 impl BodyOwner {
     /// The lane of a parcel that is in the outbox.
     fn lane(self) -> Option<LaneId> {
@@ -49,27 +58,47 @@ impl BodyOwner {
         }
     }
 
-    fn is_in_outbox(self) -> bool {
-        self.lane().is_some()
+    /// The sections of the index in which the parcel can be listed. It starts in the first.
+    fn sections(self) -> &'static [Section] {
+        match self {
+            Self::KeptParcel(..) => &[Section::Outbox, Section::Withdrawn],
+            Self::Custody(_) => &[Section::Custody],
+        }
     }
+}
+
+/// A row of the index: the serial of a parcel's version, and the parcel.
+type Row = (u64, BodyOwner);
+
+fn row_key(series: Key, (serial, holder): Row) -> Key {
+    series.number(serial).fixed(&wire::encode(&holder))
 }
 
 impl TopicVersion {
     /// The prefix of the keys of the topic's parcels from one store, for all flows.
-    fn all_series(self, from: &SiteName, is_in_outbox: bool) -> Key {
+    fn all_series(self, section: Section, from: &SiteName) -> Key {
         Table::TopicVersions
             .key()
-            .fixed(&wire::encode(&(is_in_outbox, from, self.version.store)))
+            .fixed(&[section as u8])
+            .fixed(&wire::encode(&(from, self.version.store)))
             .fixed(&self.topic)
     }
 
-    /// The prefix of the keys of all the parcels that can supersede one another.
-    fn series(self, from: &SiteName, to: &Flow, is_in_outbox: bool) -> Key {
-        self.all_series(from, is_in_outbox).fixed(&wire::encode(&(&to.site, &to.mailbox)))
+    /// The prefix of the keys of the topic's parcels for one flow.
+    fn series(self, section: Section, from: &SiteName, to: &Flow) -> Key {
+        self.all_series(section, from).fixed(&wire::encode(&(&to.site, &to.mailbox)))
     }
 
-    fn key(self, from: &SiteName, to: &Flow, holder: BodyOwner) -> Key {
-        self.series(from, to, holder.is_in_outbox()).number(self.version.serial).fixed(&wire::encode(&holder))
+    /// The rows of a series that have older versions than this one.
+    fn older(self, store: &Store, series: &Key) -> Result<Vec<Row>> {
+        let (mut rows, mut next) = (Vec::new(), series.clone());
+        while let Some((key, row @ (serial, _))) = store.first::<Row>(series, next)?
+            && serial < self.version.serial
+        {
+            rows.push(row);
+            next = key.next();
+        }
+        Ok(rows)
     }
 
     /// Adds a parcel to the index. Returns the holders, of the same kind, of the older parcels that it supersedes.
@@ -80,49 +109,48 @@ impl TopicVersion {
         to: &Flow,
         holder: BodyOwner,
     ) -> Result<Vec<BodyOwner>> {
-        store.put(self.key(from, to, holder), &(self.version.serial, holder));
-        let series = self.series(from, to, holder.is_in_outbox());
-        let (mut older, mut next) = (Vec::new(), series.clone());
-        while self.supersedes
-            && let Some((key, (serial, other))) = store.first::<(u64, BodyOwner)>(&series, next)?
-            && serial < self.version.serial
-        {
-            older.push(other);
-            next = key.next();
+        let row = (self.version.serial, holder);
+        store.put(row_key(self.series(holder.sections()[0], from, to), row), &row);
+        let mut superseded = Vec::new();
+        for &section in holder.sections().iter().filter(|_| self.supersedes) {
+            superseded.extend(
+                self.older(store, &self.series(section, from, to))?.into_iter().map(|(_, older)| older),
+            );
         }
-        Ok(older)
+        Ok(superseded)
     }
 
-    /// Whether the outbox has an older version of the topic, which `to` has not yet confirmed.
+    /// Whether the outbox has an older version of the topic for `to`, which is neither confirmed nor withdrawn.
     pub(crate) fn has_older_in_outbox(self, tx: &Txn, to: &Flow) -> Result<bool> {
-        let series = self.series(&tx.site, to, true);
-        let oldest = tx.store.first::<(u64, BodyOwner)>(&series, series.clone())?;
+        let series = self.series(Section::Outbox, &tx.site, to);
+        let oldest = tx.store.first::<Row>(&series, series.clone())?;
         Ok(oldest.is_some_and(|(_, (serial, _))| serial < self.version.serial))
     }
 
-    /// A lane of the next flow, after `after`, for which the outbox has any version of the topic.
+    /// A lane of the next flow, after `after`, for which the outbox has a version of the topic that is not withdrawn.
     pub(crate) fn next_lane_in_outbox(self, tx: &Txn, after: Option<&Flow>) -> Result<Option<LaneId>> {
-        let all = self.all_series(&tx.site, true);
-        let from = after.map_or(all.clone(), |flow| self.series(&tx.site, flow, true).past_prefix());
-        Ok(tx.store.first::<(u64, BodyOwner)>(&all, from)?.and_then(|(_, (_, holder))| holder.lane()))
+        let all = self.all_series(Section::Outbox, &tx.site);
+        let from =
+            after.map_or(all.clone(), |flow| self.series(Section::Outbox, &tx.site, flow).past_prefix());
+        Ok(tx.store.first::<Row>(&all, from)?.and_then(|(_, (_, holder))| holder.lane()))
     }
 
-    /// Removes the outbox's older versions for one flow from the index, and returns their lanes.
-    pub(crate) fn forget_older_in_outbox(self, tx: &mut Txn, to: &Flow) -> Result<BTreeSet<LaneId>> {
-        let (series, mut lanes) = (self.series(&tx.site, to, true), BTreeSet::new());
-        let mut next = series.clone();
-        while let Some((key, (serial, holder))) = tx.store.first::<(u64, BodyOwner)>(&series, next)?
-            && serial < self.version.serial
-        {
-            lanes.extend(holder.lane());
-            next = key.clone().next();
-            tx.store.delete(key);
+    /// Marks the outbox's older versions for one flow as withdrawn, and returns their lanes.
+    pub(crate) fn mark_older_withdrawn(self, tx: &mut Txn, to: &Flow) -> Result<BTreeSet<LaneId>> {
+        let [series, withdrawn] =
+            [Section::Outbox, Section::Withdrawn].map(|section| self.series(section, &tx.site, to));
+        let rows = self.older(&tx.store, &series)?;
+        for &row in &rows {
+            tx.store.delete(row_key(series.clone(), row));
+            tx.store.put(row_key(withdrawn.clone(), row), &row);
         }
-        Ok(lanes)
+        Ok(rows.into_iter().filter_map(|(_, holder)| holder.lane()).collect())
     }
 
     /// Removes a parcel from the index.
     pub(crate) fn forget(self, store: &mut Store, from: &SiteName, to: &Flow, holder: BodyOwner) {
-        store.delete(self.key(from, to, holder));
+        for &section in holder.sections() {
+            store.delete(row_key(self.series(section, from, to), (self.version.serial, holder)));
+        }
     }
 }

@@ -72,10 +72,12 @@ impl Core {
         let mut tx = Txn::recover(trust.member().name.clone(), epoch, settings, store)?;
         let mut mesh = Mesh::recover(&tx, trust)?;
         mesh.start(&mut tx)?;
+        let links = Links::recover(&mut tx)?;
+        let broker = Broker::recover(&mut tx, &mut mesh)?;
         Ok(Self {
-            links: Links::recover(&mut tx)?,
-            broker: Broker::recover(&mut tx, &mut mesh)?,
-            subscriptions: Subscriptions::recover(&mut tx, &mut mesh)?,
+            subscriptions: Subscriptions::recover(&mut tx, &mut mesh, &broker)?,
+            links,
+            broker,
             events: Events::default(),
             arrivals: Arrivals::default(),
             admin: Administration::recover(&tx)?,

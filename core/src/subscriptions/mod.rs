@@ -74,14 +74,23 @@ fn cleanup_key(queue: &QueueName) -> Key {
 
 impl Subscriptions {
     /// Loads the subscriptions, and brings them and what the site advertises into line with the config.
-    pub(crate) fn recover(tx: &mut Txn, mesh: &mut Mesh) -> Result<Self> {
+    pub(crate) fn recover(tx: &mut Txn, mesh: &mut Mesh, broker: &Broker) -> Result<Self> {
         let mut this = Self { replays: Replays::recover(&tx.store)?, ..Self::default() };
         tx.store.all::<Own>(Table::Subscriptions)?.into_iter().for_each(|own| this.insert(tx, mesh, own));
         for queue in tx.store.all::<QueueName>(Table::Unsubscribed)? {
             this.cleanups.insert(queue.clone(), retained::given_to(&queue));
         }
+        this.end_orphans(tx, mesh, broker)?;
         this.follow_settings(tx, mesh)?;
         Ok(this)
+    }
+
+    /// Ends the subscriptions of the temporary queues that do not exist, as after a salvage. No consumer would come and go
+    /// to end them.
+    fn end_orphans(&mut self, tx: &mut Txn, mesh: &mut Mesh, broker: &Broker) -> Result<()> {
+        let is_gone = |queue: &&QueueName| queue.is_temporary() && !broker.mailboxes.queues.exists(queue);
+        let gone = Vec::from_iter(self.by_queue.keys().filter(is_gone).cloned());
+        gone.iter().try_for_each(|queue| self.queue_deleted(tx, mesh, queue))
     }
 
     /// Makes and ends subscriptions to match the config, and advertises the config's services.

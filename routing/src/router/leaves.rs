@@ -33,10 +33,11 @@ impl Router {
         let offer = lsdb.common().chain(lsdb.pages_of(leaf)).chain(held_here()).chain(followed);
         flood.answer(now, leaf, digest, offer.chain(asked_about));
 
-        // A site of which the leaf has a newer page than this relay may have lost its store. It must then be shown that
-        // page, or the leaf would ignore its new records as old.
-        let newer = held()
-            .filter(|(key, version, _)| key.0 != *leaf && lsdb.version(key).is_none_or(|it| it < *version));
+        // A site of which the leaf has a newer page than this relay may have lost that page in a crash or with its store.
+        // It must then be shown the page, or the leaf would ignore its new records as old.
+        let newer = digest.held.iter().filter(|(key, version, _)| {
+            key.0 != *leaf && lsdb.version(key).map_or(key.1.is_advertising(), |it| it < *version)
+        });
         let ahead: BTreeSet<_> = newer.map(|(key, ..)| &key.0).collect();
         let ahead: Vec<_> = ahead.into_iter().take(WANTED).cloned().collect();
         ahead.iter().for_each(|site| followers.follow(leaf, Feed::Site(site.clone())));

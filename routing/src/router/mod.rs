@@ -74,8 +74,7 @@ pub struct Router {
     /// Whether the mesh has shown this site one of its own records that its store lacked, since this flag was last
     /// taken.
     was_overruled: bool,
-    /// Whether the store had no record of this site itself when the router was made.
-    began_empty: bool,
+
     /// The date of the first record in this epoch, in milliseconds.
     started: Option<u64>,
     /// Paths are computed on demand, so that a site with nothing to send does no work when links flap.
@@ -93,7 +92,7 @@ impl Router {
     /// A router that starts from the site's stored records, with all its links down.
     pub fn new(now: Time, me: Identity, stored: impl IntoIterator<Item = SignedRecord>) -> Self {
         let lsdb = Lsdb::load(stored);
-        let began_empty = lsdb.pages_of(&me.site).next().is_none();
+
         let own = lsdb.advertisements_of(&me.site).map(|signed| &signed.record);
         let (mut links, advertisements) = (Adjacencies::default(), Advertisements::load(own));
         for signed in lsdb.pages_of(&me.site).filter(|signed| !signed.record.page.is_advertising()) {
@@ -110,7 +109,7 @@ impl Router {
             clones: Clones::default(),
             is_draining: false,
             was_overruled: false,
-            began_empty,
+
             started: None,
             cache: PathCache::default(),
             reviews: Reviews::default(),
@@ -220,10 +219,6 @@ impl Router {
 
     /// Handles a digest from a neighbour, by queuing the records that it lacks.
     pub fn receive_digest(&mut self, now: Time, from: &SiteName, digest: &Digest) {
-        // A site that was wiped while it was young may already have reached its old sequence numbers again, so no old
-        // record would overrule it. But an empty store has had no other epoch.
-        let mut own = digest.held.iter().filter(|(key, ..)| key.0 == self.me.site);
-        self.was_overruled |= self.began_empty && own.any(|(_, version, _)| version.epoch != self.me.epoch);
         match self.links.get(from) {
             Some(link) if self.me.leaf && link.to_leaf() => {}
             Some(_) if self.me.leaf => {

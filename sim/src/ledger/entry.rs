@@ -82,6 +82,8 @@ pub struct Entry {
     pub(super) retried_at: Option<Duration>,
     /// Whether a consumer is waiting for the agent to answer a verdict on the message.
     pub(super) is_being_settled: bool,
+    /// Whether the message is sent in a transaction, which is refused where a plain send would wait.
+    pub(super) is_in_transaction: bool,
     pub(super) previous_in_pipeline: Option<Serial>,
     pub(super) next_in_pipeline: Option<Serial>,
     pub(crate) sender: Node,
@@ -92,7 +94,7 @@ pub struct Entry {
     pub(super) place: Option<(Node, Lease)>,
     /// Whether the store was salvaged after the first delivery. The message then keeps its place under a new epoch.
     pub(super) is_salvaged: bool,
-    /// Whether a salvage may have dropped the upload of the body before the message was accepted.
+    /// Whether a salvage may have dropped the upload of the body, before the message was accepted or when it was repeated.
     pub(super) is_upload_salvaged: bool,
     /// Whether a salvage may have lost the origin's outbox copy, leaving only the copy in transit.
     pub(super) may_lack_copy: bool,
@@ -161,6 +163,7 @@ impl Entry {
             is_retried: false,
             retried_at: None,
             is_being_settled: false,
+            is_in_transaction: false,
             previous_in_pipeline: None,
             next_in_pipeline: None,
             sender,

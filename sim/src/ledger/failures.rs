@@ -114,7 +114,11 @@ impl Ledger {
             Failure::Cancelled => entry.cancels > 0,
             Failure::Superseded => self.is_superseded(entry),
             Failure::Revoked => self.is_revoked(&entry.from),
-            Failure::SiteRevoked => self.is_revoked(entry.destination()),
+            // A restored origin may have a dead letter again that it had retried and redirected.
+            Failure::SiteRevoked => {
+                self.is_revoked(entry.destination())
+                    || (entry.redirected && entry.is_retried && !self.has_kept_store(&entry.from, entry))
+            }
             // A caller that finds replies missing fails every request that waits on that site, whenever the store was
             // lost.
             Failure::Lost => {
@@ -147,7 +151,10 @@ impl Ledger {
         let is_short_of_space = to.site().is_some_and(|site| self.is_short_of_space(site))
             || (is_published && self.is_short_of_space(&entry.from));
         self.had_queue(to, |queue| {
-            let rivals = || self.entries.iter().filter(|it| it.mark != entry.mark && self.may_enter(it, to));
+            // A clear enters no queue, but travels to every subscriber, whatever its filter.
+            let takes_space =
+                |it: &Entry| self.may_enter(it, to) || (it.options.clear && it.from == entry.from);
+            let rivals = || self.entries.iter().filter(|it| it.mark != entry.mark && takes_space(it));
             let most =
                 if is_short_of_space || queue.max_bytes.is_some() { Some(1) } else { queue.max_messages };
             (queue.drops_oldest || (is_published && to.queue().is_temporary()))

@@ -86,7 +86,9 @@ impl Ledger {
     /// Checks a site's claim not to know an upload. A site that is short of space may have refused it in an answer that
     /// was lost.
     pub(crate) fn lost_upload(&mut self, site: &SiteName, parts: Parts) {
-        if !self.is_short_of_space(site) && !parts.is_reply {
+        let entry = self.entry(parts.serial);
+        let is_salvaged_repeat = entry.is_upload_salvaged && entry.accepted.is_some();
+        if !self.is_short_of_space(site) && !parts.is_reply && !is_salvaged_repeat {
             self.origin_forgot(parts.serial);
         }
     }

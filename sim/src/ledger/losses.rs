@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use waypost_mcl::{Loss, MessageId, Recipients, SiteName, Status};
+use waypost_mcl::{Address, Loss, MessageId, Recipients, SiteName, Status};
 
 use super::{Entry, Ledger, Serial};
 use crate::model::Node;
@@ -110,6 +110,12 @@ impl Ledger {
         lost
     }
 
+    /// Whether a message may be accepted again under its dedup id, because one of its recipients may have lost it.
+    pub(super) fn may_be_resent(&self, entry: &Entry) -> bool {
+        let destinations = self.destinations(entry);
+        entry.dedup && destinations.iter().filter_map(Address::site).any(|to| !self.has_kept_store(to, entry))
+    }
+
     /// Checks whether an agent was right to call a batch of one message a duplicate, or not to. Call this before
     /// [`accepted`](Self::accepted).
     pub(crate) fn check_duplicate(&mut self, serial: Serial, is_called_duplicate: bool) {
@@ -120,7 +126,7 @@ impl Ledger {
             serial,
             [
                 (
-                    is_intact && is_duplicate && !is_called_duplicate,
+                    is_intact && is_duplicate && !is_called_duplicate && !self.may_be_resent(entry),
                     "{} was sent again, but not reported as a duplicate",
                 ),
                 (

@@ -185,15 +185,11 @@ impl Ledger {
         let entry = &self.entries[serial.0];
         let has_new_id = earlier.is_some_and(|earlier| earlier != *id);
         // A message that its destination has lost gets a new id when it is resent under its dedup id.
-        let may_be_resent = || {
-            let destinations = self.destinations(entry);
-            entry.dedup
-                && destinations.iter().filter_map(Address::site).any(|to| !self.has_kept_store(to, entry))
-        };
+
         if has_new_id
             && !entry.is_best_effort()
             && self.has_kept_store(&entry.from, entry)
-            && !may_be_resent()
+            && !self.may_be_resent(entry)
         {
             self.broken(format!("P3: {serial:?} was stored twice when its client sent it again"));
         }

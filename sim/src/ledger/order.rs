@@ -4,6 +4,7 @@
 //! nearest earlier and later messages.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use waypost_mcl::{Address, Due, MessageId, Options, Priority, Recipients, RoutePolicy, SiteName};
@@ -44,10 +45,16 @@ impl Ledger {
         self.map_changes.push(self.now);
     }
 
+    /// Whether any site may have learnt of a change to the map during a period.
+    pub(super) fn has_map_changed(&self, period: RangeInclusive<Duration>) -> bool {
+        let causes = period.start().saturating_sub(CONVERGENCE)..=*period.end();
+        self.map_changes.iter().any(|at| causes.contains(at))
+    }
+
     /// Whether the origin may have chosen another provider for a service between sending two messages.
     fn may_have_chosen_anew(&self, earlier: &Entry, later: &Entry) -> bool {
-        let between = earlier.submitted.saturating_sub(CONVERGENCE)..=later.accepted.unwrap_or(self.now);
-        self.providers(earlier).nth(1).is_some() && self.map_changes.iter().any(|at| between.contains(at))
+        self.providers(earlier).nth(1).is_some()
+            && self.has_map_changed(earlier.submitted..=later.accepted.unwrap_or(self.now))
     }
 
     /// Records that a message entered the queue `to` at this offset, and checks that it is in order.
@@ -70,7 +77,8 @@ impl Ledger {
             if is_rerouted { Series::Rerouted(entry.recipients.clone()) } else { Series::Accepted };
         // Submission order does not bind a large message, which is sent only when its upload ends. Nor does it bind a
         // send that may have been refused for a passing reason: if a refusal is lost, the client repeats the send later.
-        let depends_on_the_moment = entry.options.strict || matches!(entry.options.due, Some(Due::At(_)));
+        let depends_on_the_moment =
+            entry.options.strict || entry.is_in_transaction || matches!(entry.options.due, Some(Due::At(_)));
         let may_be_repeat = |facts: &SiteFacts| {
             facts.is_drained || (depends_on_the_moment && facts.connections.last() >= Some(&entry.submitted))
         };

@@ -42,6 +42,8 @@ pub(super) struct Turns {
     arrivals: BTreeMap<(Node, Serial), Duration>,
     /// When each agent was last given an input that had waited because the agent was congested.
     held_back: BTreeMap<Node, Duration>,
+    /// The `min_priority` of each link. Two priorities may take different routes if one of these lies between them.
+    thresholds: BTreeSet<Priority>,
     /// The messages that each machine has sent on any link.
     departures: BTreeSet<(Node, Serial)>,
 }
@@ -192,6 +194,18 @@ impl Ledger {
         self.report(serial, [(is_held, "P5: {} was delivered while another with its order key was leased")]);
     }
 
+    pub(crate) fn link_added(&mut self, min_priority: Priority) {
+        self.turns.thresholds.insert(min_priority);
+    }
+
+    /// Whether a message may have been waiting for another link than a less urgent one took at the time `at`. That needs
+    /// a link which allows only one of the two, and a change to the map that has moved the message since.
+    fn may_have_changed_link(&self, urgent: &Entry, other: &Entry, at: Duration) -> bool {
+        let separates =
+            |&threshold: &Priority| other.priority() < threshold && threshold <= urgent.priority();
+        self.turns.thresholds.iter().any(separates) && self.has_map_changed(at..=self.now)
+    }
+
     /// Records the arrival at a machine of the messages in a frame.
     pub(crate) fn frame_arrived(&mut self, node: Node, frame: &[u8]) {
         self.turns.arrivals.extend(serials_in(frame).map(|serial| ((node, serial), self.now)));
@@ -265,7 +279,10 @@ impl Ledger {
                             entry.priority(),
                         ))
             };
-            is_rival && is_plain(other) && !lane.any(lifts)
+            is_rival
+                && is_plain(other)
+                && !lane.any(lifts)
+                && !self.may_have_changed_link(entry, other, turn.at)
         };
         is_plain(entry)
             && waited.any(has_overtaken)

@@ -66,7 +66,8 @@ impl Ledger {
             Refusal::Invalid(Invalid::Time) => {
                 matches!(entry.options.due, Some(Due::At(_))) && self.clocks.has_been_stepped(from)
             }
-            Refusal::NoSuchBody | Refusal::UnknownList(_) => self.may_have_forgotten(entry),
+            Refusal::NoSuchBody => entry.is_upload_salvaged || self.may_have_forgotten(entry),
+            Refusal::UnknownList(_) => self.may_have_forgotten(entry),
             _ => false,
         };
         if !is_justified && !provoked {
@@ -82,6 +83,11 @@ impl Ledger {
     pub(crate) fn waiting(&mut self, serial: Serial, full: &Full) {
         let waits_for_temporary = matches!(full, Full::Subscriber { to, .. } if to.queue().is_temporary());
         self.report(serial, [(waits_for_temporary, "{} was made to wait for a temporary subscriber")]);
+    }
+
+    /// Records that a message is sent in a transaction.
+    pub(crate) fn transacting(&mut self, serial: Serial) {
+        self.entries[serial.0].is_in_transaction = true;
     }
 
     /// Checks an agent's refusal of the transaction that would have sent this message.

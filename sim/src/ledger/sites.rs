@@ -49,6 +49,8 @@ pub(super) struct Presence {
     /// The first message that was sent since the queue has existed without a break.
     since: Serial,
     left_at: Option<Duration>,
+    /// When the consumer last left, if it has come back and its request has not reached the agent yet.
+    unnoticed_since: Option<Duration>,
 }
 
 impl Ledger {
@@ -148,13 +150,30 @@ impl Ledger {
         if queue.queue().is_temporary() {
             let earlier = self.temporary.remove(&queue).filter(|presence| !presence.may_be_deleted(self.now));
             if earlier.is_none() {
-                // The queue may have been deleted and created again, which restarts its offsets.
-                self.offsets.retain(|(_, to, ..), _| *to != queue);
-                self.turns.forget_queues(node);
+                self.forget_offsets(node, &queue);
             }
+            let unnoticed_since = earlier.as_ref().and_then(|it| it.unnoticed_since.or(it.left_at));
             let since = earlier.map_or(Serial(self.entries.len()), |presence| presence.since);
-            self.temporary.insert(queue, Presence { since, left_at: None });
+            self.temporary.insert(queue, Presence { since, left_at: None, unnoticed_since });
         }
+    }
+
+    /// Records that an agent has been given a consumer's request. A congested agent reads it late, and may by then have
+    /// deleted a temporary queue.
+    pub(crate) fn consumer_noticed(&mut self, node: Node, queue: &Address) {
+        if let Some(presence) = self.temporary.get_mut(queue)
+            && presence.unnoticed_since.take().is_some_and(|left_at| self.now >= left_at + SHORT_ABSENCE)
+        {
+            presence.since = Serial(self.entries.len());
+            self.topics.remove_all_of(queue);
+            self.forget_offsets(node, queue);
+        }
+    }
+
+    /// Forgets the offsets of a queue that may have been deleted and created again.
+    fn forget_offsets(&mut self, node: Node, queue: &Address) {
+        self.offsets.retain(|(_, to, ..), _| to != queue);
+        self.turns.forget_queues(node);
     }
 
     /// Records that a queue's consumer has left. A temporary queue will then be deleted, along with its subscriptions.
@@ -187,6 +206,8 @@ impl Ledger {
         self.site_mut(site).connections.push(now);
         // If a temporary queue's consumer came and left while the agent was off, the queue was never created.
         self.temporary.retain(|queue, presence| queue.site() != Some(site) || presence.left_at.is_none());
+        let own = self.temporary.iter_mut().filter(|(queue, _)| queue.site() == Some(site));
+        own.for_each(|(_, presence)| presence.unnoticed_since = None);
         self.turns.forget_queues(node);
     }
 
@@ -290,7 +311,8 @@ impl Ledger {
         self.lose_what_has_no_copy();
         for (serial, entry) in self.entries.with_serials_mut() {
             entry.is_salvaged |= entry.place.as_ref().is_some_and(|(at, _)| *at == node);
-            entry.is_upload_salvaged |= entry.sender == node && entry.parts() > 0 && entry.accepted.is_none();
+            entry.is_upload_salvaged |=
+                entry.sender == node && entry.parts() > 0 && (entry.accepted.is_none() || entry.dedup);
             entry.may_lack_copy |= has_lost_rows && entry.sender == node && !entry.confirmed;
             // A large body is sent a few parts at a time from the outbox copy, so it cannot arrive without that. And
             // where there are several recipients, a surviving body may be stored for another of them.

@@ -13,8 +13,8 @@ use super::{Entry, Ledger, Serial};
 /// The tolerance for rounding: an agent's clock counts whole microseconds, at both ends of an interval.
 pub(super) const TICK: Duration = Duration::from_micros(2);
 
-/// How long a parcel may take to cross a slow link in pieces, in addition to the delay of one frame.
-const IN_PIECES: Duration = Duration::from_secs(20);
+/// How long a frame that has arrived may wait for a congested agent, which cannot count that time.
+const UNREAD: Duration = Duration::from_secs(20);
 
 #[derive(Debug, Default)]
 pub(super) struct Clocks {
@@ -86,7 +86,7 @@ impl Ledger {
         };
         let is_late = entry.accepted.zip(entry.options.ttl).is_some_and(|(accepted, ttl)| {
             let is_counted = |other| self.clocks.has_counted_since(other, accepted);
-            let on_links = (self.clocks.slowest_frame + IN_PIECES) * message.hops;
+            let on_links = (self.clocks.slowest_frame + UNREAD) * message.hops;
             let deadline = accepted + ttl + on_links + self.commit_wait();
             let is_local = entry.from == *site;
             let is_measurable =

@@ -170,6 +170,7 @@ impl Ledger {
     pub(super) fn came_live(&self, copy: &Entry) -> bool {
         copy.was_known
             && copy.owed
+            && !self.is_justified(self.now, copy, &Failure::Dropped)
             && self.topics.asked.iter().filter(|asked| queue(asked) == copy.to).count() == 1
     }
 

@@ -183,6 +183,7 @@ impl World {
         let to =
             Address::new(NOTES.parse().expect("the name is valid"), Some(decided[0].1.id.origin().clone()));
         let serial = self.register(node, &SendSpec::plain(to.into()))[0];
+        self.ledger.transacting(serial);
         let request =
             Request::Transaction { verdicts: self.verdicts(&decided), sends: vec![self.batch(&[serial])] };
         self.sites[node.0].app.ask(request, Purpose::Commit(decided, serial));

@@ -134,8 +134,6 @@ pub(super) struct Connection {
     sending_until: [Duration; 2],
     last_arrival: [Duration; 2],
     meters: [Meter; 2],
-    /// Since when each side has been receiving frames in pieces, without a break.
-    joining_since: [Option<Duration>; 2],
 }
 
 /// One end of a connection.
@@ -162,6 +160,7 @@ impl World {
         spec.ends.iter().for_each(|node| self.sites[node.0].links.push(link));
         let dial = self.dial_of(&spec);
         self.sites[spec.ends[0].0].spec.settings.dials.push(dial);
+        self.ledger.link_added(spec.policy.min_priority);
 
         self.links.push(Link {
             spec,
@@ -375,7 +374,6 @@ impl World {
             sending_until: [self.now; 2],
             last_arrival: [answered_at, self.now],
             meters: Default::default(),
-            joining_since: [None; 2],
         });
         self.schedule(answered_at, Event::Connected(dialler));
         self.connected(dialler.other());
@@ -460,13 +458,7 @@ impl World {
                     }
                 }
             }
-            // An experiment may have any sizes and rates, so the ledger needs to know how long a frame in pieces took.
-            if self.observer.is_some() {
-                let since = &mut self.connections[end.connection].joining_since[end.side];
-                self.ledger.frame_takes(self.now - since.unwrap_or(self.now));
-                *since =
-                    since.or(Some(self.now)).filter(|_| self.sites[node.0].reassembler.is_joining(end.id()));
-            }
+
             self.input(node, Input::Frame(end.id(), frame));
         }
     }

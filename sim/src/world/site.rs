@@ -14,7 +14,8 @@ use waypost_core::{
     BootId, Core, Input, Member, Output, Reassembler, Settings, WriteBatch, restored_row, salvage,
 };
 use waypost_mcl::health::Fleet;
-use waypost_mcl::{QueueStatus, SiteName};
+use waypost_mcl::protocol::Request;
+use waypost_mcl::{Address, QueueStatus, SiteName};
 
 use super::app::App;
 use super::network::LinkNo;
@@ -428,6 +429,9 @@ impl World {
     fn handle(&mut self, node: Node, input: Input) {
         let now = self.now;
         self.sites[node.0].rapid_polls = 0;
+        if let Input::Request(.., Request::Consume { queue, .. }) = &input {
+            self.ledger.consumer_noticed(node, &Address::new(queue.clone(), Some(self.name(node).clone())));
+        }
         if let Some(Err(error)) = self.core(node).map(|core| core.handle(now, input)) {
             self.fail(node, &error);
         }

@@ -59,3 +59,41 @@ fn relay_keeps_parcel_until_all_its_messages_are_cancelled() {
     mesh.settles_within(60);
     assert_eq!(mesh.delivered(&messages), 0);
 }
+
+#[test]
+fn relay_stops_reporting_a_recall_that_its_origin_has_forgotten() {
+    let mut mesh = Mesh::with("shop-relay", |site| site.settings.default_route = "relay".parse().ok());
+    let message = mesh.send("shop", "orders@typo", 2)[0];
+    mesh.world.run_for(secs(1));
+    mesh.run_only(&["shop", "relay"]);
+    mesh.world.command(mesh.node("shop"), Command::Cancel(message));
+    mesh.world.run_for(secs(1));
+    mesh.world.restore(mesh.node("shop"), &Backup::default());
+    mesh.world.start(mesh.node("shop"));
+    mesh.world.run_for(secs(600));
+
+    let frames = mesh.world.frames();
+    mesh.world.run_for(secs(7200));
+    assert_eq!(mesh.world.frames(), frames);
+}
+
+#[test]
+fn origin_drops_a_redirected_parcel_that_is_routed_back_to_it() {
+    let mut mesh = Mesh::of("shop-relay relay-hq shop-hq");
+    ["shop-hq", "relay-hq"].into_iter().for_each(|link| {
+        mesh.world.run_for(secs(600));
+        mesh.cut(link);
+    });
+    mesh.send("shop", "orders@hq", 1);
+    mesh.world.run_for(secs(1));
+    assert_eq!(mesh.status("relay").in_transit, 1);
+
+    // The shop's notice that it has abandoned the lane goes straight to hq, and so misses the relay.
+    mesh.cut("shop-relay");
+    mesh.consume("shop", "orders", 1);
+    mesh.world.command(mesh.node("shop"), Command::Redirect("hq".parse().unwrap(), "shop".parse().unwrap()));
+    mesh.open("shop-hq", Line::default());
+    mesh.world.run_for(secs(10));
+    mesh.open("shop-relay", Line::default());
+    mesh.settles_within(60);
+}
