@@ -30,6 +30,11 @@ pub(crate) fn capture<T>(most_bytes: usize, work: impl FnOnce() -> T) -> (T, Cap
     (work(), CAPTURED.take().unwrap_or_default())
 }
 
+/// Whether what this thread prints is being collected.
+pub(crate) fn is_captured() -> bool {
+    CAPTURED.with_borrow(Option::is_some)
+}
+
 impl Captured {
     fn print(&mut self, bytes: &[u8]) -> Result<(), Unwritten> {
         if self.stdout.len() + bytes.len() > self.most_bytes {
@@ -57,7 +62,7 @@ pub(crate) fn say(remark: impl Display) {
 
 /// A progress bar for `size` bytes. It shows if stderr is a terminal, and is cleared when it is dropped.
 pub(crate) fn bytes_bar(what: &'static str, size: Option<u64>) -> ProgressBar {
-    if CAPTURED.with_borrow(Option::is_some) {
+    if is_captured() {
         return ProgressBar::hidden();
     }
     let template = if size.is_some() {

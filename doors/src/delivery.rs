@@ -129,15 +129,14 @@ pub struct WorkerOptions {
     pub batch: usize,
     /// The longest that an attempt may take.
     pub time_limit: Option<Duration>,
-    /// Whether later messages wait while a failed message pauses before its retry.
-    pub keeps_order: bool,
+
     /// How long to wait for the agent to confirm a verdict.
     pub confirm_timeout: Option<Duration>,
 }
 
 impl Default for WorkerOptions {
     fn default() -> Self {
-        Self { batch: 1, time_limit: None, keeps_order: false, confirm_timeout: None }
+        Self { batch: 1, time_limit: None, confirm_timeout: None }
     }
 }
 
@@ -278,11 +277,10 @@ impl<H: BatchHandler> Worker<'_, H> {
             }
             Attempt::Failed(why) => {
                 (self.report)(Report::Problem(format!("{id}: attempt {number} failed: {why}")));
-                if self.options.keeps_order {
-                    self.closing.begun.run_until_cancelled(sleep(pause(number - 1, LONGEST_PAUSE))).await;
-                    halt = (self.options.batch > 1).then_some(Halt::Retry);
-                }
-                delivery.fail(why, self.options.keeps_order)
+                // The worker pauses and the message keeps its place, so that later messages do not pass it.
+                self.closing.begun.run_until_cancelled(sleep(pause(number - 1, LONGEST_PAUSE))).await;
+                halt = (self.options.batch > 1).then_some(Halt::Retry);
+                delivery.fail(why, true)
             }
             Attempt::Rejected(why) => {
                 (self.report)(Report::Problem(format!("{id}: failed permanently: {why}")));

@@ -26,6 +26,7 @@ mod options;
 mod outbox;
 mod owner;
 mod peek;
+mod pipe;
 mod printing;
 mod queue;
 mod recv;

@@ -1,6 +1,8 @@
-//! The output loop of `recv` and `subscribe`: prints each delivery, and acknowledges it only after it has been written.
+//! The output loop of `recv` and `subscribe`: prints each delivery, and acknowledges it only after it has been written,
+//! and if stdout is a pipe, read.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::pin::pin;
@@ -13,6 +15,7 @@ use waypost_mcl::limits::BATCH;
 use waypost_mcl::{Client, Consumer, Consuming, Delivery, Error, QueueName, Settling};
 
 use super::large;
+use super::pipe::Reader;
 use crate::exit::Exit;
 use crate::terminal::{Interrupt, print, say};
 
@@ -22,6 +25,9 @@ const PREFETCH: usize = 24 * BATCH;
 
 /// How long a write in progress may take to finish after Ctrl-C or SIGTERM.
 const WRITE_GRACE: Duration = Duration::from_secs(1);
+
+/// Deliveries that are written together, each with its part of the output.
+type Printed = VecDeque<(Delivery, Range<u64>)>;
 
 /// How many messages to print, and how.
 pub(super) struct Printer {
@@ -58,7 +64,8 @@ impl Printer {
 
     pub(super) async fn print(&self, client: &Client, consumer: Consumer) -> anyhow::Result<()> {
         let queue = consumer.queue().clone();
-        let mut progress = Progress { printed: 0, unconfirmed: VecDeque::new(), lapsed: 0 };
+        let mut progress =
+            Progress { printed: 0, unconfirmed: VecDeque::new(), lapsed: 0, reader: Reader::of_stdout() };
         let mut interrupt = Interrupt::catch()?;
         let stopped = self.print_all(client, consumer, &mut progress, &mut interrupt).await;
 
@@ -188,35 +195,60 @@ impl Printer {
             }
         };
         printed.await.with_context(|| format!("message {} stays in the queue", delivery.message().id))?;
-        self.done(one, progress);
-        Ok(())
+        let bytes = 0..delivery.message().content.body_size();
+        self.acknowledge(one.into_iter().zip([bytes]).collect(), progress).await
     }
 
     async fn print_small(&self, deliveries: Vec<Delivery>, progress: &mut Progress) -> anyhow::Result<()> {
-        let (mut output, mut starts) = (Vec::new(), Vec::with_capacity(deliveries.len()));
-        for delivery in &deliveries {
-            starts.push(output.len());
-            self.render(delivery, &mut output);
+        let (mut output, mut printed) = (Vec::new(), VecDeque::with_capacity(deliveries.len()));
+        for delivery in deliveries {
+            let start = output.len() as u64;
+            self.render(&delivery, &mut output);
+            printed.push_back((delivery, start..output.len() as u64));
         }
         if let Err(unwritten) = print(output).await {
-            for (delivery, start) in deliveries.into_iter().zip(starts).filter(|_| !self.peek) {
-                // The reader of stdout may have seen the messages that were written, so those count as an attempt.
-                if start < unwritten.after {
-                    delivery.nack()
-                } else {
-                    delivery.release()
-                };
-            }
+            self.give_back(printed, unwritten.after as u64);
             return Err(unwritten).context("the unwritten messages stay in the queue");
         }
-        self.done(deliveries, progress);
-        Ok(())
+        self.acknowledge(printed, progress).await
     }
 
-    fn done(&self, deliveries: Vec<Delivery>, progress: &mut Progress) {
-        progress.printed += deliveries.len() as u64;
-        if self.lease.is_none() && !self.peek {
-            progress.unconfirmed.extend(deliveries.into_iter().map(Delivery::ack));
+    /// Acknowledges each of the deliveries that have just been written, once the reader of stdout has begun to take it.
+    async fn acknowledge(&self, mut printed: Printed, progress: &mut Progress) -> anyhow::Result<()> {
+        progress.printed += printed.len() as u64;
+        if self.lease.is_some() || self.peek {
+            return Ok(());
+        }
+        let written = printed.back().map_or(0, |(_, bytes)| bytes.end);
+        let mut read = if self.save.is_some() { written } else { 0 };
+        loop {
+            while let Some((delivery, _)) =
+                printed.pop_front_if(|(_, bytes)| bytes.start < read || bytes.end == read)
+            {
+                progress.unconfirmed.push_back(delivery.ack());
+            }
+            if printed.is_empty() {
+                return Ok(());
+            }
+            match progress.reader.advance(written - read).await {
+                Ok(unread) => read = written - unread,
+                Err(gone) => {
+                    self.give_back(printed, read);
+                    return Err(gone).context("the unread messages stay in the queue");
+                }
+            }
+        }
+    }
+
+    /// Returns deliveries to their queue. The reader of stdout may have `seen` so many bytes, so the messages that start
+    /// among those count as an attempt.
+    fn give_back(&self, printed: Printed, seen: u64) {
+        for (delivery, bytes) in printed.into_iter().filter(|_| !self.peek) {
+            if bytes.start < seen {
+                delivery.nack()
+            } else {
+                delivery.release()
+            };
         }
     }
 
@@ -250,6 +282,7 @@ struct Progress {
     printed: u64,
     unconfirmed: VecDeque<Settling>,
     lapsed: u64,
+    reader: Reader,
 }
 
 impl Progress {

@@ -79,6 +79,30 @@ fn partly_printed_message_stays_in_the_queue() {
 }
 
 #[test]
+fn messages_that_a_pipes_reader_has_not_taken_stay_in_the_queue() {
+    let site = Mesh::single();
+    site.command("send work --lines").stdin("a\nb\nc\n").ok();
+    let (mut reader, writer) = std::io::pipe().unwrap();
+    let receiver = site.command("recv work --follow").stdout(writer).spawn();
+    reader.read_exact(&mut [0; 2]).unwrap();
+    wait_until("only the message that was read is acknowledged", || site.leased("work") == 2);
+    drop(reader);
+
+    receiver.wait().fails(1, "the unread messages stay in the queue");
+    assert_eq!(site.ok("recv work --count 2"), "b\nc\n");
+}
+
+#[test]
+fn recv_ends_though_its_parent_reads_only_afterwards() {
+    let site = Mesh::single();
+    site.command("send work --lines").stdin("a\nb\n").ok();
+    let (reader, writer) = std::io::pipe().unwrap();
+    site.command("recv work --count 2").stdout(writer).ok();
+    assert_eq!(std::io::read_to_string(reader).unwrap(), "a\nb\n");
+    assert_eq!((site.ready("work"), site.leased("work")), (0, 0));
+}
+
+#[test]
 fn recv_waits_for_a_non_blocking_stdout() {
     let site = Mesh::single();
     site.send_numbered("work", 0..5000);

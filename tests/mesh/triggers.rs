@@ -71,6 +71,16 @@ fn dead_letter_contains_the_commands_last_stderr() {
 }
 
 #[test]
+fn later_message_waits_for_one_that_keeps_failing() {
+    let site =
+        site_with_trigger("b=$(cat); [ $b = b ] || [ $WAYPOST_ATTEMPT = 3 ] || exit 1; echo $b >> done", "");
+    site.command("send work --lines").stdin("a\nb").ok();
+    let done = || fs::read_to_string(site.dir.join("done")).unwrap_or_default();
+    wait_until("both messages are done", || done().len() == 4);
+    assert_eq!(done(), "a\nb\n");
+}
+
+#[test]
 fn exit_status_75_pauses_the_queue_in_order_and_costs_no_attempt() {
     let script = "[ -e go ] || exit 75; cat >> done; echo $WAYPOST_ATTEMPT >> done";
     let site = site_with_trigger(script, "[queue.work]\nmax_attempts = 1");

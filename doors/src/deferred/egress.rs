@@ -43,11 +43,8 @@ pub(super) fn open(site: &Site, table: &DeferredConfig, max_body: u64) -> Result
         response: BodyLimits { bytes: max_body, timeout: time_limit },
     };
     // A timeout may be followed by a second probe, so the limit allows for that too.
-    let options = WorkerOptions {
-        time_limit: Some(2 * egress.server.longest_wait()),
-        keeps_order: true,
-        ..WorkerOptions::default()
-    };
+    let options =
+        WorkerOptions { time_limit: Some(2 * egress.server.longest_wait()), ..WorkerOptions::default() };
     Ok(Workers { queue, count: table.workers.unwrap_or_default().get(), options }.service(egress))
 }
 

@@ -79,7 +79,7 @@ pub(crate) fn service(kind: &str, queue: QueueName, sink: impl Sink) -> Service 
             context.health.clear();
         };
         context.closing.begun.run_until_cancelled(connect).await;
-        let options = WorkerOptions { batch: BatchSize::MOST, keeps_order: true, ..WorkerOptions::default() };
+        let options = WorkerOptions { batch: BatchSize::MOST, ..WorkerOptions::default() };
         Workers { queue, count: 1, options }.run(&exporter, &context).await;
     })
 }

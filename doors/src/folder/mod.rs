@@ -50,7 +50,7 @@ impl Door for FolderConfig {
             }
             Self { queue: Some(queue), save: Some(save), .. } => {
                 let saver = Saver::new(own.join(save), queue.clone());
-                let options = WorkerOptions { batch: BATCH, keeps_order: true, ..WorkerOptions::default() };
+                let options = WorkerOptions { batch: BATCH, ..WorkerOptions::default() };
                 Ok(Workers { queue, count: 1, options }.service(saver))
             }
             _ => unreachable!("the config has been checked"),

@@ -93,11 +93,7 @@ impl Door for Table {
             time_limit,
         };
         let (server, keys) = (Server::new(site, &server_options)?, read_value(&secret_file)?);
-        let options = WorkerOptions {
-            time_limit: Some(server.longest_wait()),
-            keeps_order: true,
-            ..WorkerOptions::default()
-        };
+        let options = WorkerOptions { time_limit: Some(server.longest_wait()), ..WorkerOptions::default() };
         let webhook =
             Webhook { server, keys, headers, response: BodyLimits { bytes: MAX_REPLY, timeout: time_limit } };
         Ok(Workers { queue: table.queue.clone(), count: table.workers.get(), options }.service(webhook))

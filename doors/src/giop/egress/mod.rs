@@ -54,8 +54,7 @@ pub(super) fn open(table: &GiopConfig, max_body: usize) -> Service {
         pool: Pool::new(workers, table.timeout.map_or(DEFAULT_TIME_LIMIT, Period::get), max_body),
     };
     // The connection pool applies the time limit, because only it knows whether the server has seen any of a call.
-    let options = WorkerOptions { keeps_order: true, ..WorkerOptions::default() };
-    Workers { queue, count: workers, options }.service(egress)
+    Workers { queue, count: workers, options: WorkerOptions::default() }.service(egress)
 }
 
 impl Handler for Egress {
