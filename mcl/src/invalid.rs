@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 use waypost_routing::SiteName;
 
-use crate::limits::{BODY, HEADER_BYTES, HEADERS, KEY, LEASE_TIME, ROUTE_SITES};
+use crate::limits::{BODY, HEADER_BYTES, HEADERS, KEY, LEASE_TIME, LOADED_BODY, ROUTE_SITES};
 
 /// Why a message or its options are invalid. Sending the same thing again fails the same way.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -144,4 +144,11 @@ pub enum Invalid {
     #[doc(hidden)]
     #[error("not an ack level; use stored, copied or delivered")]
     AckLevel,
+    /// A client that has never downloaded a body acknowledges one of this many bytes, which is more than [`LOADED_BODY`].
+    #[doc(hidden)]
+    #[error(
+        "the message was not acknowledged, because its body has {0} bytes and body() holds at most {LOADED_BODY}; read \
+         it with download()"
+    )]
+    UnreadBody(u64),
 }

@@ -365,6 +365,24 @@ fn text_is_compressed_on_links() {
 }
 
 #[test]
+fn rust_client_does_not_acknowledge_a_body_that_it_cannot_have_read() {
+    const SIZE: u64 = waypost_mcl::limits::LOADED_BODY + 1;
+    with_client(Mesh::single(), async |_, client| {
+        let content =
+            client.upload(tokio::io::AsyncReadExt::take(tokio::io::repeat(7), SIZE), None).await.unwrap();
+        client.send("files", content).await.unwrap();
+        let mut consumer = client.consume("files").await.unwrap();
+        let refusal = next(&mut consumer).await.ack().await.unwrap_err();
+        assert!(refusal.to_string().contains("read it with download()"), "{refusal}");
+
+        let again = next(&mut consumer).await;
+        let read = again.download().try_fold(0, async |sum, piece| Ok(sum + piece.len() as u64));
+        assert_eq!(read.await.unwrap(), SIZE);
+        again.ack().await.unwrap();
+    });
+}
+
+#[test]
 fn rust_client_uploads_and_downloads_a_large_body() {
     with_client(Mesh::single(), async |_, client| {
         let body = random_bytes(0, 2 * MIB);

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, Cursor};
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::{BufMut, Bytes, BytesMut};
 use futures_util::stream::{self, Stream};
@@ -14,7 +15,7 @@ use super::exchange::Exchange;
 use super::{Client, Error, Query, Result};
 use crate::limits::{BODY, LOADED_BODY, PART};
 use crate::protocol::{Answer, Request};
-use crate::{Content, LargeBody, Message};
+use crate::{Content, Invalid, LargeBody, Message};
 
 /// How many parts may be in flight. This is enough to fill the agent's next commit during the current one.
 const AHEAD: usize = 16;
@@ -129,10 +130,18 @@ impl Client {
     /// Makes [`Message::body`] return a large body too, if this client [loads](Self::loads) it.
     pub(super) async fn load(&self, message: &mut Message) -> Result<()> {
         if self.loads(message) {
-            let body: BytesMut = self.download(&message.content).try_collect().await?;
+            let body: BytesMut = self.pieces(&message.content).try_collect().await?;
             message.loaded = Some(Box::new(body.freeze()));
         }
         Ok(())
+    }
+
+    /// Checks that the application can have read a message that it acknowledges. One that only calls `body()` would take a body
+    /// that is too large to load for an empty one, and the acknowledgement would delete it.
+    pub(super) fn check_read(&self, message: &Message) -> Result<(), Invalid> {
+        let size = message.content.body_size();
+        let is_unread = self.0.loads_bodies && size > LOADED_BODY && !self.0.has_downloaded.load(Relaxed);
+        if is_unread { Err(Invalid::UnreadBody(size)) } else { Ok(()) }
     }
 
     /// Streams the body of a message in pieces, whether or not it is large. Read the body before acknowledging the
@@ -141,6 +150,11 @@ impl Client {
     /// A large body is checked against its sender's hash before the last piece is yielded. After
     /// [`Damaged`](crate::ErrorKind::Damaged), discard the earlier pieces too. The stream ends after any error.
     pub fn download(&self, content: &Content) -> impl Stream<Item = Result<Bytes>> + Send + Unpin + use<> {
+        self.0.has_downloaded.store(true, Relaxed);
+        self.pieces(content)
+    }
+
+    fn pieces(&self, content: &Content) -> impl Stream<Item = Result<Bytes>> + Send + Unpin + use<> {
         let Some(large) = content.large.as_deref().cloned() else {
             return stream::iter([Ok(content.body.clone())]).boxed();
         };

@@ -37,6 +37,7 @@ mod transport;
 
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, RwLock};
 use std::time::Duration;
 
@@ -80,6 +81,8 @@ struct Handle {
     shared: Arc<Shared>,
     defaults: RwLock<Vec<Defaults>>,
     loads_bodies: bool,
+    /// Whether the application has ever called [`Client::download`], and so knows that `body()` may be empty.
+    has_downloaded: AtomicBool,
 }
 
 impl Drop for Handle {
@@ -120,7 +123,12 @@ impl Client {
     }
 
     fn new(shared: Arc<Shared>, loads_bodies: bool) -> Self {
-        Self(Arc::new(Handle { shared, defaults: RwLock::default(), loads_bodies }))
+        Self(Arc::new(Handle {
+            shared,
+            defaults: RwLock::default(),
+            loads_bodies,
+            has_downloaded: false.into(),
+        }))
     }
 
     fn with<T>(&self, act: impl FnOnce(&mut State) -> T) -> T {

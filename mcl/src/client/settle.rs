@@ -50,6 +50,7 @@ impl Delivery {
     }
 
     /// The message's [body](Message::body). Use [`download`](Self::download) for one that is too large to hold in memory.
+    /// A client that has never called that cannot acknowledge such a message, unless it is [`streaming`](crate::Connect::streaming).
     pub fn body(&self) -> &Bytes {
         self.message.body()
     }
@@ -141,6 +142,9 @@ impl Delivery {
 
     fn settle(&mut self, verdict: Verdict) -> Settling {
         let pending = checked(verdict).and_then(|verdict| {
+            if matches!(verdict, Verdict::Ack | Verdict::Reply(_)) {
+                self.client.check_read(&self.message)?;
+            }
             self.needs_verdict = false;
             // Do both under one lock, so that a reconnection finds the lease either outstanding or settled.
             self.client.with(|state| {

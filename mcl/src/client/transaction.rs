@@ -1,6 +1,7 @@
 //! Transactions. The client collects their verdicts and sends, and gives them to the agent in one request.
 
 use std::mem;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
@@ -11,7 +12,7 @@ use super::exchange::Exchange;
 use super::{Client, Delivery, Error, Result, Sending};
 use crate::limits::{BATCH, REQUEST_FRAME};
 use crate::protocol::{Answer, Batch, Request, RequestId, Verdict};
-use crate::{Content, Invalid, Lease, MessageId, Qos, wire};
+use crate::{Content, Invalid, Lease, MessageId, Notice, Qos, wire};
 
 /// Acknowledgements, replies and sends that take effect in one commit of the local agent, or not at all.
 ///
@@ -61,12 +62,13 @@ impl Transaction {
     }
 
     /// Adds a [`Client::send`] or [`Client::call`], instead of awaiting it. A send that is invalid, has a dedup id or
-    /// is best effort makes the commit fail.
+    /// is best effort makes the commit fail. Its `on_notice` is given the notices about all of the transaction's sends.
     pub fn add(&mut self, sending: Sending<impl Into<Content>>) {
         self.sends.push(sending.into_parts().and_then(|(envelope, what)| {
             if envelope.dedup.is_some() {
                 return Err(Invalid::DedupInTransaction.into());
             }
+
             if envelope.options.qos == Some(Qos::BestEffort) {
                 return Err(Invalid::BestEffort.into());
             }
@@ -116,7 +118,11 @@ impl Transaction {
         let (envelopes, sends): (Vec<_>, _) =
             mem::take(&mut self.sends).into_iter().collect::<Result<_>>()?;
         let request = self.request(sends)?;
-        let ids = match Exchange::start(&self.client, &request, self.timeout)?.answer().await? {
+        let handlers = Vec::from_iter(envelopes.iter().filter_map(|it: &Envelope| it.on_notice.clone()));
+        let on_notice = Arc::new(move |notice: &Notice| handlers.iter().for_each(|handler| handler(notice)));
+        let mut exchange =
+            Exchange::start_with_notices(&self.client, &request, self.timeout, Some(on_notice))?;
+        let ids = match exchange.answer().await? {
             Answer::Transacted(ids) if ids.len() == envelopes.len() => ids,
             other => return Err(Error::from_answer(other)),
         };
@@ -126,6 +132,7 @@ impl Transaction {
     }
 
     fn request(&mut self, sends: Vec<Batch>) -> Result<Request, Invalid> {
+        self.deliveries.iter().try_for_each(|delivery| self.client.check_read(delivery.message()))?;
         let verdicts = mem::take(&mut self.verdicts);
         for (_, verdict) in &verdicts {
             if let Verdict::Reply(content) = verdict {
