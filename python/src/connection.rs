@@ -7,13 +7,14 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use tokio::sync::{Mutex, mpsc};
-use waypost_mcl::{Client, Event, Lease, Notice};
+use waypost_mcl::{Client, Event, Lease};
 
 use crate::admin::Admin;
 use crate::consumer::{self, Consumer};
 use crate::content::{Content, Upload};
 use crate::envelope::{self, Envelope};
 use crate::error::{Error, Result};
+use crate::event::fields;
 use crate::message::{Hold, Message};
 use crate::operation::Operation;
 use crate::pipeline::Pipeline;
@@ -243,20 +244,6 @@ impl Events {
     /// Yields the kind and the text of the next event, or `None` once the connection has closed.
     fn next(&self) -> Operation {
         let events = self.events.clone();
-        Operation::new(self.runtime, async move {
-            Ok(events.lock().await.recv().await.map(|event| (kind(&event), event.to_string())))
-        })
-    }
-}
-
-fn kind(event: &Event) -> &'static str {
-    match event {
-        Event::Lost => "lost",
-        Event::Regained => "regained",
-        Event::FellOver(_) => "failed-over",
-        Event::Notice(Notice::Waiting(_)) => "waiting",
-        Event::Notice(Notice::Duplicate { .. }) => "duplicate",
-        Event::Notice(Notice::NoSubscribers(_)) => "no-subscribers",
-        _ => "notice",
+        Operation::new(self.runtime, async move { Ok(events.lock().await.recv().await.as_ref().map(fields)) })
     }
 }

@@ -1,12 +1,16 @@
 //! The recipients and options of a send.
 
+use std::mem;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping};
-use waypost_mcl::{Ack, Defaults, Due, Options, Recipients, ReplyTo, Sending};
+use waypost_mcl::{Ack, Defaults, Due, Event, Options, Recipients, ReplyTo, Sending};
 
 use crate::error::Error;
+use crate::event::{EventFields, fields};
+use crate::runtime::lock;
 use crate::values::{apply_options, duration, name, names, parse, time};
 
 #[pyclass(module = "waypost._native", frozen)]
@@ -18,6 +22,8 @@ pub(crate) struct Envelope {
     dedup_id: Option<String>,
     ack: Ack,
     timeout: Option<Duration>,
+    /// The agent's notices about the send, if the application has asked for them.
+    notices: Option<Arc<Mutex<Vec<EventFields>>>>,
 }
 
 #[pymethods]
@@ -33,12 +39,17 @@ impl Envelope {
             Ok(envelope.set(option, value)?.then_some(envelope))
         })
     }
+
+    /// Returns the notices that have come since the last call.
+    fn take_notices(&self) -> Vec<EventFields> {
+        self.notices.as_ref().map(|notices| mem::take(&mut *lock(notices))).unwrap_or_default()
+    }
 }
 
 impl Envelope {
     fn to(to: Recipients) -> Self {
-        let (options, headers, event_time, dedup_id, ack, timeout) = Default::default();
-        Self { to, options, headers, event_time, dedup_id, ack, timeout }
+        let (options, headers, event_time, dedup_id, ack, timeout, notices) = Default::default();
+        Self { to, options, headers, event_time, dedup_id, ack, timeout, notices }
     }
 
     /// Sets an option, and returns whether there is one of this name.
@@ -62,6 +73,7 @@ impl Envelope {
             "dedup_id" => self.dedup_id = Some(value.extract()?),
             "ack" => self.ack = parse(value.extract()?)?,
             "timeout" => self.timeout = Some(duration(value)?),
+            "on_notice" => self.notices = Some(Arc::default()),
             _ => return set_with_default(options, option, value),
         }
         Ok(true)
@@ -74,7 +86,10 @@ impl Envelope {
             .ack(self.ack)
             .timeout(self.timeout);
         let sending = self.headers.iter().fold(sending, |sending, (name, value)| sending.header(name, value));
-        self.dedup_id.iter().fold(sending, Sending::dedup_id)
+        let sending = self.dedup_id.iter().fold(sending, Sending::dedup_id);
+        self.notices.iter().cloned().fold(sending, |sending, notices| {
+            sending.on_notice(move |notice| lock(&notices).push(fields(&Event::Notice(notice.clone()))))
+        })
     }
 }
 

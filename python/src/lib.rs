@@ -17,6 +17,7 @@ mod consumer;
 mod content;
 mod envelope;
 mod error;
+mod event;
 mod message;
 mod operation;
 mod pipeline;

@@ -262,6 +262,17 @@ def test_lost_agent_is_reported_and_waited_for(hq):
         assert (events.get().kind, drain(client, "q")) == ("regained", [b"patient"])
 
 
+def test_send_is_told_its_own_notices(client):
+    first, second = [], []
+    client.send("q", "x", dedup_id="sale-1", on_notice=first.append)
+    client.send("q", "x", dedup_id="sale-1", on_notice=second.append)
+    assert (first, [notice.kind for notice in second]) == ([], ["duplicate"])
+
+    with pytest.raises(waypost.Invalid, match="on_notice"), client.transaction() as transaction:
+        transaction.send("q", "y", on_notice=first.append)
+    assert drain(client, "q") == [b"x"]
+
+
 def test_mistyped_site_is_logged(hq, caplog):
     with waypost.connect(hq.dir) as client:
         client.send("q@qh", "x")

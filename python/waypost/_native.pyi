@@ -78,6 +78,7 @@ class Events:
 @final
 class Envelope:
     def __new__(cls, verb: str, to: str, options: Mapping[str, object]) -> Self: ...
+    def take_notices(self) -> list[tuple[Any, str]]: ...
 
 @final
 class Content:

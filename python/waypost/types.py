@@ -1,6 +1,6 @@
 """The types of the client's arguments, which the blocking and the asyncio form share."""
 
-from collections.abc import Awaitable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from os import PathLike
@@ -67,6 +67,7 @@ class SendOptions(Defaults, total=False):
     dedup_id: str | None
     ack: AckLevel | None
     timeout: Duration | None
+    on_notice: Callable[[Event], object] | None
 
 
 class CallOptions(SendOptions, total=False):

@@ -70,6 +70,13 @@ async def report(events: _native.Events, on_event: Callable[[Event], object] | N
                 on_event(event)
 
 
+def _report_notices(envelope: _native.Envelope, options: Mapping[str, Any]) -> None:
+    """Passes the agent's notices about a send that has ended to its `on_notice`."""
+    for fields in envelope.take_notices():
+        with logging_errors("the handler of notices"):
+            options["on_notice"](Event(*fields))
+
+
 @contextmanager
 def logging_errors(subject: str) -> Generator[None, None, None]:
     try:
@@ -161,7 +168,10 @@ class Client(Administration):
     async def _send(self, verb: str, to: str, body: Body | Content, options: Mapping[str, Any]) -> str:
         envelope = _native.Envelope(verb, to, options)
         content = await prepare(self._connection, body, options.get("timeout"))
-        return await complete(self._connection.send(envelope, content))
+        try:
+            return await complete(self._connection.send(envelope, content))
+        finally:
+            _report_notices(envelope, options)
 
     async def send_all(
         self, to: str, bodies: Bodies, *, dedup_header: str | None = None, **options: Unpack[SendOptions]
@@ -200,7 +210,8 @@ class Client(Administration):
             raise TypeError(f"{verb}_all takes many bodies; use {verb} for one")
         if dedup_header is not None and options.get("dedup_id") is not None:
             raise Invalid("give either dedup_id or dedup_header, and not both")
-        pipeline = self._connection.pipeline(_native.Envelope(verb, to, options), dedup_header)
+        envelope = _native.Envelope(verb, to, options)
+        pipeline = self._connection.pipeline(envelope, dedup_header)
         error: Exception | None = None
         try:
             try:
@@ -210,6 +221,7 @@ class Client(Administration):
             ids, refusal = await complete(pipeline.finish())
         finally:
             pipeline.abort()
+            _report_notices(envelope, options)
         if (error := refusal or error) is None:
             return ids
         vars(error)["stored"] = ids

@@ -24,7 +24,7 @@ class Steps:
         """After the commit, the ids of the messages in the order in which they were added."""
 
     def send(self, to: str, body: Body | Content, **options: Unpack[SendOptions]) -> None:
-        """Adds a message. It cannot have a dedup id, or be best effort."""
+        """Adds a message. It cannot have a dedup id or an `on_notice`, or be best effort."""
         self._add("send", to, body, options)
 
     def call(self, to: str, body: Body | Content, **options: Unpack[CallOptions]) -> None:
@@ -46,6 +46,8 @@ class Steps:
         self._verdicts.append((message._transfer(), _copied(body)))
 
     def _add(self, verb: str, to: str, body: Body | Content, options: Mapping[str, object]) -> None:
+        if options.get("on_notice") is not None:
+            raise Invalid("on_notice cannot be used in a transaction; give on_event to connect instead")
         self._check_open()
         self._sends.append((_native.Envelope(verb, to, options), _copied(body)))
 
