@@ -80,6 +80,9 @@ pub(super) fn redirect(
             if old.mailbox == Mailbox::Replies {
                 // An outcome is of use only at its caller's own site.
                 tx.end(Ended::new(message, old.retry(&targets[0].options), Err(Failure::NoSuchQueue)));
+            } else if message.reply_to.is_some() && !old.anywhere && mesh.membership.is_gone(from) {
+                // The outbox was about to fail this request, and its caller may have been told so already.
+                tx.end(Ended::new(message, old.retry(&targets[0].options), Err(Failure::SiteRevoked)));
             } else if message.id.is_of_order() {
                 // An order is meant for one site, and may hold that site's secrets.
                 tx.end(Ended::new(message, old.retry(&targets[0].options), Err(Failure::Cancelled)));

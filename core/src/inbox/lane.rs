@@ -3,6 +3,7 @@
 //! The row is read from the store for each parcel, probe or turn, so an idle lane takes no memory. It is never deleted,
 //! because it is what identifies a duplicate, however late that comes.
 
+use std::mem;
 use std::ops::Range;
 
 use rangemap::{RangeMap, RangeSet};
@@ -18,6 +19,9 @@ use crate::quota::{self, Usage};
 use crate::store::bodies::large;
 use crate::store::{Key, Store, Table};
 use crate::txn::{Salvage, Timer, Txn, When};
+
+/// The most ranges of skipped numbers that a lane keeps below its origin's floor.
+const KEPT_SKIPS: usize = 16;
 
 impl LaneName {
     pub(super) fn of(header: &ParcelHeader) -> Self {
@@ -49,7 +53,8 @@ pub(super) struct Lane {
     pub(super) cost: u64,
     /// The numbers below `next` that were passed over, and that will still enter, marked late, if they arrive.
     pub(super) passed: RangeSet<u64>,
-    /// The numbers that must not enter, and why. Each is kept until the origin's floor shows that the origin knows.
+    /// The numbers that must not enter, and why. Each is kept until the origin's floor shows that the origin knows, or
+    /// [a little longer](Self::apply_floor).
     pub(super) skipped: RangeMap<u64, Failure>,
     /// The origin's floor: it has deleted its copies of all lower numbers.
     pub(super) floor: u64,
@@ -151,19 +156,30 @@ impl Lane {
             is_redirected: false,
         });
         // Headers arrive in any order, so one may raise the floor or end a wait, but never the reverse.
-        lane.floor = lane.floor.max(lane_state.floor);
+        if lane.floor.max(lane_state.floor) > 0 {
+            lane.apply_floor(lane_state.floor);
+        }
         if header.given_up.end > lane.given_up.end {
             lane.given_up = header.given_up.clone();
         }
-        if lane.floor > 0 {
-            lane.passed.remove(0..lane.floor);
-        }
-        let finished = lane.floor.min(lane.lowest_held().unwrap_or(u64::MAX));
-        if finished > 0 {
-            lane.skipped.remove(0..finished);
-        }
+
         lane.follows = lane.follows.and(lane_state.follows);
         Ok(lane)
+    }
+
+    /// Raises the floor to that of a header, and forgets the numbers that the origin has finished with.
+    ///
+    /// The last few skipped numbers are kept until the floor rises again. If this store has replaced another, they may be
+    /// stale copies of messages that had entered there, and only their place in a receipt tells the origin of that loss.
+    fn apply_floor(&mut self, floor: u64) {
+        let earlier_floor = if floor > self.floor { mem::replace(&mut self.floor, floor) } else { 0 };
+        self.passed.remove(0..self.floor);
+        let oldest_kept = self.skipped.overlapping(0..self.floor).nth_back(KEPT_SKIPS - 1);
+        let kept_from = oldest_kept.map_or(0, |(range, _)| range.start).max(earlier_floor);
+        let finished = kept_from.min(self.lowest_held().unwrap_or(u64::MAX));
+        if finished > 0 {
+            self.skipped.remove(0..finished);
+        }
     }
 
     pub(super) fn save(&self, store: &mut Store) {

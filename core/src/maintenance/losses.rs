@@ -128,7 +128,7 @@ impl Search {
             self.sent = Some((key.next(), 0));
             return Ok(None);
         };
-        self.sent = Some((key, id.counter() + 1));
+        self.sent = Some((sent.key_to_find(&id), id.counter() + 1));
         // A request that has had its outcome was served before the store was lost.
         if replies::find(&tx.store, &id)?.is_some_and(|request| request.was_answered()) {
             return Ok(None);

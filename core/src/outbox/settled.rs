@@ -188,6 +188,14 @@ impl Lane {
         // A receipt that was made before the rollback may arrive after one that was made since.
         let is_current = receipt.extension.rollback == directory.rollback(site);
         let was_checked = *checked;
+        if was_checked != receipt.extension.rollback {
+            // A store that has gone back may have skipped stale copies of messages that had entered before. The search passes
+            // over those whose failure this site has been told of.
+            for (skipped, _) in receipt.skipped.iter().filter(|(skipped, _)| skipped.start < self.floor) {
+                let numbers = skipped.start..skipped.end.min(self.floor);
+                tx.raise(Effect::Unresolved(Case::Messages(self.id, site.clone(), mailbox.clone(), numbers)));
+            }
+        }
         if receipt.next > self.confirmed || (receipt.next == self.confirmed && is_current) {
             // The receipt accounts for every number that was ever confirmed.
             *checked = receipt.extension.rollback;

@@ -104,6 +104,11 @@ impl Sent {
         prefix(self.copy.as_ref(), self.epoch).number(self.end())
     }
 
+    /// The key from which a search finds the row of one of the run's messages, even if the run has been split meanwhile.
+    pub(crate) fn key_to_find(&self, id: &MessageId) -> Key {
+        prefix(self.copy.as_ref(), self.epoch).number(id.counter() + 1)
+    }
+
     /// The row that covers a counter, or else the next row.
     fn at_or_above(store: &Store, prefix: &Key, counter: u64) -> Result<Option<Self>> {
         store.seek(prefix, counter.saturating_add(1))

@@ -120,8 +120,7 @@ impl Transaction {
         let request = self.request(sends)?;
         let handlers = Vec::from_iter(envelopes.iter().filter_map(|it: &Envelope| it.on_notice.clone()));
         let on_notice = Arc::new(move |notice: &Notice| handlers.iter().for_each(|handler| handler(notice)));
-        let mut exchange =
-            Exchange::start_with_notices(&self.client, &request, self.timeout, Some(on_notice))?;
+        let exchange = Exchange::start_with_notices(&self.client, &request, self.timeout, Some(on_notice))?;
         let ids = match exchange.answer().await? {
             Answer::Transacted(ids) if ids.len() == envelopes.len() => ids,
             other => return Err(Error::from_answer(other)),

@@ -323,6 +323,6 @@ impl Ledger {
 
 impl Presence {
     fn may_be_deleted(&self, now: Duration) -> bool {
-        self.left_at.is_some_and(|left_at| now >= left_at + SHORT_ABSENCE)
+        self.unnoticed_since.or(self.left_at).is_some_and(|left_at| now >= left_at + SHORT_ABSENCE)
     }
 }

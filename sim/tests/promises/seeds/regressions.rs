@@ -111,6 +111,36 @@ fn wiped_site_reports_its_loss_though_its_new_records_have_overtaken_the_old() {
 }
 
 #[test]
+fn request_fails_if_its_wiped_destination_skips_a_stale_copy_of_it() {
+    let mut mesh = Mesh::of("shop-near near-hq shop-far far-hq");
+    mesh.consume("hq", "_orders", 0);
+    ["near-hq", "far-hq", "shop-far"].into_iter().for_each(|link| mesh.cut(link));
+    mesh.world.run_for(secs(1));
+    let request =
+        mesh.send_with("shop", "_orders@hq", 1, |options| options.reply_to = Some(ReplyTo::Caller))[0];
+    mesh.world.run_for(secs(1));
+    mesh.cut("shop-near");
+    ["shop-far", "far-hq"].into_iter().for_each(|link| mesh.open(link, Line::default()));
+    mesh.world.run_for(secs(20));
+    assert_eq!((mesh.status("shop").outbox, mesh.status("near").in_transit), (0, 1));
+
+    // The relay's copy reaches the new store first, and a later message waits to tell it the floor.
+    mesh.world.withdraw(mesh.node("hq"), &"_orders".parse().unwrap());
+    mesh.cut("far-hq");
+    mesh.world.restore(mesh.node("hq"), &Backup::default());
+    mesh.send("shop", "_orders@hq", 1);
+    mesh.world.run_for(secs(1));
+    mesh.cut("shop-far");
+    mesh.open("near-hq", Line::default());
+    mesh.run_only(&["near", "hq"]);
+    mesh.open("far-hq", Line::default());
+    mesh.run_only(&["far", "hq"]);
+    mesh.open("shop-far", Line::default());
+    mesh.run_only(&["shop", "far", "hq"]);
+    assert_eq!(mesh.trace("shop", request).state, State::Failed);
+}
+
+#[test]
 fn trace_follows_a_request_that_was_retried() {
     let mut mesh = Mesh::of("a-b");
     mesh.cut("a-b");
