@@ -8,6 +8,7 @@
 mod harness;
 
 mod failover;
+mod fixture;
 mod outbox;
 mod server;
 mod store;

@@ -144,7 +144,11 @@ impl Server {
 
     /// The statements that would make the database as it is now.
     pub(crate) fn dump(&self) -> String {
-        program("pg_dump").args(["--clean", &self.url()]).ok()
+        self.dump_with("--clean")
+    }
+
+    pub(crate) fn dump_with(&self, option: &str) -> String {
+        program("pg_dump").args([option, &self.url()]).ok()
     }
 
     /// Founds a mesh whose first site, `hq`, has its store here. The site is not started.

@@ -1,7 +1,8 @@
-//! Checks the formats that sites exchange: that a recording of version 1 still decodes, and that a later release can
+//! Checks the formats that sites exchange: that the recordings of each release still decode, and that a later release can
 //! extend them.
 
 use std::collections::BTreeSet;
+use std::fmt::Debug;
 use std::fs;
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,10 +23,11 @@ use crate::links::Reassembler;
 use crate::memory::MemoryDisk;
 use crate::mesh::{Advertisement, Directory};
 use crate::model::{
-    BodyId, Found, Frame, HopHeader, Input, Kind, LinkId, Output, PARCEL_BODY, ParcelHeader, Report, Signed,
-    StoredMessage, compression,
+    BodyId, Case, Found, Frame, HopHeader, Input, Kind, LinkId, Mailbox, Output, PARCEL_BODY, ParcelHeader,
+    Report, Signed, StoredMessage, compression,
 };
 use crate::peers::stick;
+use crate::state::ReplyQueue;
 use crate::state_machine::Core;
 use crate::store::{Store, Table};
 
@@ -48,8 +50,9 @@ fn known<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> T {
 }
 
 /// The frames that one end of the recorded link sent after its hello, including those that its pieces join into.
-fn recorded(end: &str) -> Vec<Frame> {
-    let stream = fs::read(format!("{}/../tests/fixtures/v1/made/{end}.frames", env!("CARGO_MANIFEST_DIR")));
+fn recorded(version: u8, end: &str) -> Vec<Frame> {
+    let stream =
+        fs::read(format!("{}/../tests/fixtures/v{version}/made/{end}.frames", env!("CARGO_MANIFEST_DIR")));
     let mut stream = Bytes::from(stream.unwrap());
     let frames = std::iter::from_fn(|| {
         let length = u32::from_be_bytes(*stream.first_chunk()?) as usize;
@@ -86,7 +89,7 @@ fn recorded_frames_round_trip() {
     let page = fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/internals/formats/links.md"))
         .unwrap();
     let (mut kinds, mut sites, mut sent, mut findings) = (BTreeSet::new(), BTreeSet::new(), Vec::new(), None);
-    for frame in recorded("dialler").into_iter().chain(recorded("listener")).chain(rare) {
+    for frame in recorded(1, "dialler").into_iter().chain(recorded(1, "listener")).chain(rare) {
         let (kind, shown) = (wire::encode(&frame)[0], format!("{frame:?}"));
         let row = format!("| {kind} | `{}` |", shown.split(['(', ' ']).next().unwrap());
         assert!(page.contains(&row), "{row}");
@@ -114,6 +117,40 @@ fn recorded_frames_round_trip() {
     assert_eq!((order.content.header("customer"), order.order_key.as_deref()), (Some("17"), Some("c17")));
     assert!(message("21").retained.is_some() && message("crates").reply_to.is_some());
     assert!(message("CRATES").outcome.is_some() && !message("tick").blank);
+}
+
+/// The bodies in this recording are encrypted. `tests/mesh/formats/frames.rs` has an agent read them.
+#[test]
+fn recorded_headers_of_release_0_2_round_trip() {
+    let frames = recorded(2, "dialler").into_iter().chain(recorded(2, "listener"));
+    let headers = frames
+        .flat_map(|frame| if let Frame::Parcels { headers, .. } = frame { headers } else { Vec::new() });
+    let kinds = Vec::from_iter(headers.map(|(_, signed, _)| known::<ParcelHeader>(&signed.data).kind));
+    assert!(kinds.iter().any(|kind| matches!(kind, Kind::Messages(_))));
+    assert!(kinds.iter().any(|kind| matches!(kind, Kind::Receipt(it) if it.extension.rollback.is_some())));
+}
+
+/// No fixture has these, so their documented encodings are given here.
+#[test]
+fn rare_frames_and_rows_of_version_2_decode() {
+    let shown = |value: &dyn Debug| format!("{value:?}");
+    assert_eq!(
+        shown(&exact::<Frame>(b"\x10\x00\x07\x01\x00\x02hq\x01")),
+        "Interests(Ask { serial: 7, feeds: [(Site(hq), true)] })"
+    );
+    assert_eq!(
+        [&[16, 1, 7][..], &[16, 2]].map(|it| shown(&exact::<Frame>(it))),
+        ["Interests(Answer(7))", "Interests(Forget)"]
+    );
+
+    assert!(
+        matches!(exact(b"\x00epoch..!\x03\x02hq\x00\x01q\x01\x04"), Case::Messages(_, _, Mailbox::Queue(_), numbers) if numbers == (1..4))
+    );
+    assert!(matches!(
+        [&b"\x01\x02hqepoch..!"[..], b"\x02\x02hq"].map(exact),
+        [Case::Replies(..), Case::Revoked(_)]
+    ));
+    assert_eq!(exact::<ReplyQueue>(b"\x07answers\x02").queue.as_str(), "answers");
 }
 
 #[test]

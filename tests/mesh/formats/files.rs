@@ -1,47 +1,43 @@
 //! Tests that the real binary opens the fixture files, and refuses files from a later release.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use redb::Database;
-use serde_json::{Value, json};
+use serde_json::json;
 use waypost_mcl::wire;
 
 use super::{
-    ROWS, SURVEY, covers, credentials_for, fixture_site, fixtures, in_repository, invited_shop, tables,
+    ROWS, SURVEY, Version, assert_covers, assert_undamaged, credentials_for, in_repository, invited, tables,
 };
 use crate::harness::{Mesh, Site, waypost};
 
-#[track_caller]
-fn assert_covers(now: Value, then: Value) {
-    assert!(covers(&now, &then), "{now} lacks some of {then}");
-}
-
-/// Stops the agent, and checks that it salvaged nothing. A row that fails to decode starts a salvage, after which most
-/// other checks would still pass.
-#[track_caller]
-fn assert_undamaged(hq: &mut Site) {
-    hq.stop();
-    assert!(!hq.log().contains("damaged"), "{}", hq.log());
-}
-
 #[test]
-fn fixture_store_has_a_row_in_every_table() {
-    const SINCE_VERSION_2: [u8; 9] = [65, 66, 67, 68, 69, 70, 71, 72, 73];
+fn fixture_stores_have_a_row_in_every_table() {
+    /// These rows last for moments, or need leaves or release 0.1.0. The core's format tests fix their bytes instead.
+    const RARE: [u8; 4] = [68, 69, 70, 71];
     let page = fs::read_to_string(in_repository("docs/internals/formats/store.md")).unwrap();
     let source = fs::read_to_string(in_repository("core/src/store/key.rs")).unwrap();
     let numbered = |line: &str| {
         let (number, rest) = line.strip_prefix("| ")?.split_once(" | `")?;
         let variant = format!(" {} = {number},", rest.split('`').next()?);
         let number = number.parse::<u8>().ok().inspect(|_| assert!(source.contains(&variant), "{variant}"));
-        number.filter(|number| !SINCE_VERSION_2.contains(number))
+        number.filter(|number| !RARE.contains(number))
     };
-    assert_eq!(tables(&fixture_site()), Vec::from_iter(page.lines().filter_map(numbered)));
+    let sites = [Version(1).site("hq"), Version(2).site("hq"), Version(2).site("office")];
+    let with_rows = sites.iter().flat_map(tables).filter(|number| !RARE.contains(number));
+    assert_eq!(BTreeSet::from_iter(with_rows), page.lines().filter_map(numbered).collect());
 }
 
 #[test]
 fn fixture_site_still_has_its_messages_and_state() {
-    let mut hq = fixture_site();
+    Version::ALL.into_iter().for_each(check_messages_and_state);
+}
+
+fn check_messages_and_state(version: Version) {
+    let mut hq = version.site("hq");
     hq.start();
     assert_covers(hq.json("status --json"), json!({ "arriving": 1, "contracts": [{ "on_time": 1 }] }));
     let order = json!({
@@ -95,9 +91,16 @@ fn fixture_site_still_has_its_messages_and_state() {
 
 #[test]
 fn fixture_site_delivers_its_pending_messages() {
-    let mut hq = fixture_site();
+    Version::ALL.into_iter().for_each(check_pending_messages);
+}
+
+fn check_pending_messages(version: Version) {
+    let mut hq = version.site("hq");
     let mesh = Mesh::of(&hq);
-    let (mut shop, mut depot) = (invited_shop(&fixtures(), &mesh, hq.address()), mesh.join("depot", &[&hq]));
+    let join = |name| invited(&version.made(), &mesh, name, hq.address());
+    // From version 2 on, the message in transit is encrypted for the key in the depot's invitation.
+    let (mut shop, mut depot) =
+        (join("shop"), if version == Version(1) { mesh.join("depot", &[&hq]) } else { join("depot") });
     [&mut hq, &mut shop, &mut depot].into_iter().for_each(Site::start);
     assert_eq!([depot.ok("recv parcels"), depot.ok("recv notices")], ["in-transit", "for-both"]);
     assert_eq!([shop.ok("recv notices"), shop.ok("recv news")], ["for-both", "calm"]);
@@ -112,18 +115,22 @@ fn fixture_site_delivers_its_pending_messages() {
 
 #[test]
 fn fixture_backup_export_and_credentials_still_work() {
+    Version::ALL.into_iter().for_each(|version| check_backup_export_and_credentials(&version.made()));
+}
+
+fn check_backup_export_and_credentials(fixtures: &Path) {
     let mut hq = Mesh::new().blank("hq");
-    hq.command("restore").arg(fixtures().join("hq.backup")).ok();
+    hq.command("restore").arg(fixtures.join("hq.backup")).ok();
     hq.ok("token resume --all");
     for name in ["site.key", "mesh.key", "papers", "tokens", "waypost.toml"] {
-        assert_eq!(fs::read(hq.dir.join(name)).unwrap(), fs::read(fixtures().join("hq").join(name)).unwrap());
+        assert_eq!(fs::read(hq.dir.join(name)).unwrap(), fs::read(fixtures.join("hq").join(name)).unwrap());
     }
     hq.set(&format!("listen = '{}'", hq.address()));
     hq.start();
-    hq.command("import").arg(fixtures().join("shop.stick")).ok();
+    hq.command("import").arg(fixtures.join("shop.stick")).ok();
     assert_eq!([hq.ok("recv orders"), hq.ok("recv mail")], ["two-crates", "by-stick"]);
 
-    let till = credentials_for(&fixtures(), &hq);
+    let till = credentials_for(fixtures, &hq);
     waypost("send sales receipt-2 --agent").arg(&till).ok();
     waypost("send orders more --agent").arg(&till).fails(5, "till");
     assert_eq!(hq.recv_all("sales"), "receipt-1 receipt-2");
@@ -132,20 +139,25 @@ fn fixture_backup_export_and_credentials_still_work() {
 
 #[test]
 fn fixture_invitation_and_config_keep_their_meaning() {
+    Version::ALL.into_iter().for_each(check_invitation_and_config);
+}
+
+fn check_invitation_and_config(version: Version) {
+    let fixtures = version.made();
     let shop = Mesh::new().blank("shop");
-    shop.command("join").arg(fixtures().join("shop.invite")).ok();
+    shop.command("join").arg(fixtures.join("shop.invite")).ok();
     let joined =
         json!({ "site": "shop", "default_route": "hq", "peer": [{ "address": "hq.example.com:7400" }] });
     assert_covers(shop.json("check --json"), joined);
 
-    let now = waypost("check --json").arg(in_repository("tests/fixtures/v1/waypost.toml")).ok();
-    let [now, then] = [now, fs::read_to_string(fixtures().join("config.json")).unwrap()];
+    let now = waypost("check --json").arg(version.config()).ok();
+    let [now, then] = [now, fs::read_to_string(fixtures.join("config.json")).unwrap()];
     assert_covers(serde_json::from_str(&now).unwrap(), serde_json::from_str(&then).unwrap());
 }
 
 #[test]
 fn newer_store_is_refused_and_left_unchanged() {
-    let hq = fixture_site();
+    let hq = Version(1).site("hq");
     let store = hq.dir.join("store.redb");
     let database = Database::open(&store).unwrap();
     let (key, row) = ([0], wire::encode(&(1000_u32, "what follows is unknown")));
@@ -170,7 +182,7 @@ fn newer_store_is_refused_and_left_unchanged() {
 fn newer_backup_or_export_asks_for_an_upgrade() {
     let site = Mesh::single();
     let newer = |name: &str, at: usize, version: u8| {
-        let mut bytes = fs::read(fixtures().join(name)).unwrap();
+        let mut bytes = fs::read(Version::NEWEST.made().join(name)).unwrap();
         bytes[at] = version;
         fs::write(site.scratch(name), bytes).unwrap();
         site.scratch(name)

@@ -13,7 +13,7 @@ use waypost_mcl::protocol::{Answer, Request, RequestId, Session};
 use waypost_mcl::{Invalid, Notice, Refusal, wire};
 
 use super::recording::{Connection, framed, identity, read_frames, runtime};
-use super::{covers, fixture_site, fixtures, in_repository, invited_shop};
+use super::{Version, covers, in_repository, invited};
 use crate::harness::Mesh;
 
 /// Splits a frame into its variant number and the bytes of its fields.
@@ -32,8 +32,14 @@ fn documented(number: u8, variant: &impl Debug) -> u8 {
 
 #[test]
 fn recorded_requests_round_trip() {
+    check_requests(Version(1), [23, 24]);
+    check_requests(Version(2), [31, 33]);
+}
+
+/// Checks that the recording has every kind of request, and of administrative request, up to the last of each.
+fn check_requests(version: Version, [last, last_admin]: [u8; 2]) {
     let (mut kinds, mut admin_kinds) = (BTreeSet::new(), BTreeSet::new());
-    for frame in read_frames(&fixtures().join("requests.frames")) {
+    for frame in read_frames(&version.made().join("requests.frames")) {
         let (id, request): (RequestId, Request) = wire::decode(&frame).unwrap();
         assert_eq!(wire::encode(&(id, &request)), frame, "{request:?}");
         kinds.insert(documented(parts(&frame).0, &request));
@@ -41,18 +47,23 @@ fn recorded_requests_round_trip() {
             admin_kinds.insert(documented(parts(&frame).1[0], &admin));
         }
     }
-    assert_eq!((kinds, admin_kinds), ((0..=23).collect(), (0..=24).collect()));
+    assert_eq!((kinds, admin_kinds), ((0..=last).collect(), (0..=last_admin).collect()));
 }
 
 #[test]
 fn recorded_answers_round_trip_apart_from_new_text_and_fields() {
-    const REPORTS: [u8; 11] = [14, 15, 16, 18, 24, 25, 26, 28, 29, 30, 31];
+    check_answers(Version(1), 33);
+    check_answers(Version(2), 39);
+}
+
+fn check_answers(version: Version, last: u8) {
+    const REPORTS: [u8; 13] = [14, 15, 16, 18, 24, 25, 26, 28, 29, 30, 31, 38, 39];
     let report = |frame: &[u8]| {
         let (report, rest) = wire::decode_first::<Bytes>(parts(frame).1).unwrap();
         (rmp_serde::from_slice::<Value>(&report).unwrap(), rest.to_vec())
     };
     let (mut kinds, mut answers) = (BTreeSet::new(), Vec::new());
-    for frame in read_frames(&fixtures().join("answers.frames")) {
+    for frame in read_frames(&version.made().join("answers.frames")) {
         let (id, answer): (RequestId, Answer) = wire::decode(&frame).unwrap();
         let (kind, again) = (documented(parts(&frame).0, &answer), wire::encode(&(id, &answer)));
         let is_same = match &answer {
@@ -68,7 +79,7 @@ fn recorded_answers_round_trip_apart_from_new_text_and_fields() {
         kinds.insert(kind);
         answers.push(answer);
     }
-    assert_eq!(kinds, (0..=33).collect());
+    assert_eq!(kinds, (0..=last).collect());
     // Each of these is the last variant of its enum in version 1, so a variant inserted before it fails this check.
     assert!(answers.contains(&Answer::Refused(Refusal::Draining)));
     assert!(answers.contains(&Answer::Refused(Invalid::TwoBodies.into())));
@@ -77,7 +88,11 @@ fn recorded_answers_round_trip_apart_from_new_text_and_fields() {
 
 #[test]
 fn agent_serves_the_recorded_client_and_refuses_a_newer_one() {
-    let (site, frames) = (Mesh::single(), read_frames(&fixtures().join("requests.frames")));
+    Version::ALL.into_iter().for_each(check_client);
+}
+
+fn check_client(version: Version) {
+    let (site, frames) = (Mesh::single(), read_frames(&version.made().join("requests.frames")));
     let mut client = Connection::open(&site);
     client.write(&frames[0]);
     assert_eq!(client.read(), Answer::Welcome { site: "solo".parse().unwrap() });
@@ -93,12 +108,19 @@ fn agent_serves_the_recorded_client_and_refuses_a_newer_one() {
 
 #[test]
 fn agent_links_with_the_recorded_site_and_accepts_its_messages() {
-    let mut hq = fixture_site();
-    fs::remove_file(hq.dir.join("store.redb")).unwrap();
+    Version::ALL.into_iter().for_each(check_link);
+}
+
+fn check_link(version: Version) {
+    let mut hq = version.site("hq");
+    let is_of_store = |file: &fs::DirEntry| file.file_name().to_string_lossy().starts_with("store.");
+    for file in fs::read_dir(&hq.dir).unwrap().map(Result::unwrap).filter(is_of_store) {
+        fs::remove_file(file.path()).unwrap();
+    }
     hq.start();
-    let shop = identity(&invited_shop(&fixtures(), &Mesh::new(), hq.address()));
+    let shop = identity(&invited(&version.made(), &Mesh::new(), "shop", hq.address()));
     // Frames of kinds 3 and 4 accept or refuse a parcel. They are left out, because this agent has sent none.
-    let frames = read_frames(&fixtures().join("dialler.frames"));
+    let frames = read_frames(&version.made().join("dialler.frames"));
     let frames = frames.iter().filter(|frame| !matches!(frame[0], 3 | 4)).flat_map(|frame| framed(frame));
     let (frames, address) = (Vec::from_iter(frames), hq.address());
 
@@ -109,7 +131,7 @@ fn agent_links_with_the_recorded_site_and_accepts_its_messages() {
         send.write_all(&frames).await.unwrap();
         let mut hello = vec![0; recv.read_u32().await.unwrap() as usize];
         recv.read_exact(&mut hello).await.unwrap();
-        let then = &read_frames(&fixtures().join("listener.frames"))[0];
+        let then = &read_frames(&version.made().join("listener.frames"))[0];
         let (((1, _), (mesh, certificate), _epoch), rest) = fields(&hello) else {
             panic!("the agent's hello does not offer version 1")
         };

@@ -1,4 +1,4 @@
-//! Generates the fixtures by running real agents. `tests/fixtures/v1/README.md` says when and how to run it.
+//! Generates the fixtures by running real agents. `tests/fixtures/README.md` says when and how to run it.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -6,11 +6,11 @@ use std::path::Path;
 use std::{fs, io};
 
 use waypost_mcl::access::Grant;
-use waypost_mcl::protocol::{Admin, Answer, Batch, Request, RequestId, Verdict, View};
-use waypost_mcl::{Content, LargeBody, Options, wire};
+use waypost_mcl::protocol::{Admin, Answer, Batch, DoorTransaction, Request, RequestId, Verdict, View};
+use waypost_mcl::{Address, Content, LargeBody, MessageId, Options, wire};
 
 use super::recording::{Connection, Recording, record_clients, record_link, write_frames};
-use super::{SURVEY, credentials_for, fixtures, in_repository, invited_shop, tables};
+use super::{SURVEY, Version, credentials_for, invited, office, remove_incidental_files};
 use crate::harness::{Mesh, Port, Site, wait_until, waypost};
 
 /// A duration that never elapses in a test, because an agent counts at most two years of downtime.
@@ -42,7 +42,8 @@ queue = 'news'
 #[test]
 #[ignore = "it writes the fixtures"]
 fn generate_fixtures() {
-    generate(&fixtures()).unwrap_or_else(|error| panic!("cannot make {:?}: {error}", fixtures()));
+    let folder = Version::NEWEST.made();
+    generate(&folder).unwrap_or_else(|error| panic!("cannot make {folder:?}: {error}"));
 }
 
 #[test]
@@ -54,17 +55,22 @@ fn existing_fixtures_are_never_overwritten() {
 
 fn generate(fixtures: &Path) -> io::Result<()> {
     fs::create_dir(fixtures)?;
-    let config = waypost("check --json").arg(in_repository("tests/fixtures/v1/waypost.toml")).ok();
+    let config = waypost("check --json").arg(Version::NEWEST.config()).ok();
     fs::write(fixtures.join("config.json"), config)?;
+    office::generate(&fixtures.join("office"));
 
     let (mut mesh, between) = (Mesh::new(), Port::reserve());
     let mut hq = mesh.found("hq");
     hq.configure(HQ);
-    hq.command("invite shop --peer hq.example.com:7400 --out").arg(fixtures.join("shop.invite")).ok();
+    for name in ["shop", "depot"] {
+        hq.command(&format!("invite {name} --peer hq.example.com:7400 --out"))
+            .arg(fixtures.join(format!("{name}.invite")))
+            .ok();
+    }
     let client = "invite till --client --send sales --recv prices --peer hq.example.com:7400 --out";
     hq.command(client).arg(fixtures.join("till.client")).ok();
     hq.ok("token create kiosk --send sales");
-    let mut shop = invited_shop(fixtures, &mesh, between.address());
+    let mut shop = invited(fixtures, &mesh, "shop", between.address());
     fs::write(shop.dir.join("waypost.toml"), format!("listen = '{}'\ndefault_route = 'hq'", shop.address()))?;
     shop.start();
     leave_message_from_revoked_site(&mesh, &hq, &shop);
@@ -72,6 +78,9 @@ fn generate(fixtures: &Path) -> io::Result<()> {
     hq.start();
     let [requests, answers] = record_clients(&hq);
     record_other_requests(&hq);
+    record_requests_of_version_2(&hq);
+    // An agent says this only to a consumer that has been silent for seconds.
+    answers.lock().unwrap().push(wire::encode(&(RequestId(1), Answer::Reset)).into());
     let [dialler, listener] = record_link(&shop, between.address(), &hq);
     shop.configure(&format!("[[peer]]\naddress = '{}'\n{SHOP}", between.address()));
     shop.ok("reload");
@@ -83,8 +92,11 @@ fn generate(fixtures: &Path) -> io::Result<()> {
     shop.ok("send mail@hq by-stick");
     shop.command("export --for hq").arg(fixtures.join("shop.stick")).ok();
     leave_outbox_messages(&hq);
-    hq.stop();
-    leave_uploads(&mut hq);
+    let mut uploader = Connection::open_with_hello(&hq);
+    uploader.request(Request::Upload { upload: 0, size: None, index: 0, data: "x".into() });
+    // This request waits for a commit, which includes the open upload.
+    uploader.request(Request::Admin(Admin::Drain(false)));
+    hq.kill();
 
     write_frames(&fixtures.join("dialler.frames"), &dialler.lock().unwrap());
     write_frames(&fixtures.join("listener.frames"), &listener.lock().unwrap());
@@ -94,6 +106,8 @@ fn generate(fixtures: &Path) -> io::Result<()> {
     hq.command("backup").arg(fixtures.join("hq.backup")).ok();
     // A restored store has no free pages, so it makes the smallest fixture.
     waypost("restore").arg(fixtures.join("hq.backup")).arg("--dir").arg(fixtures.join("hq")).ok();
+    waypost("token resume --all --dir").arg(fixtures.join("hq")).ok();
+    remove_incidental_files(&fixtures.join("hq"));
     Ok(())
 }
 
@@ -152,11 +166,47 @@ fn record_other_requests(hq: &Site) {
         let id = hq.ok(command);
         hq.ok(&format!("cancel {id}"));
     }
-    hq.send_file("scrap-files", "scrap", &[0; 70_000]);
-    hq.recv_file("scrap-files", &[0; 70_000]);
+    hq.send_file("scrap-files", "scrap", &vec![0; SURVEY]);
+    hq.recv_file("scrap-files", &vec![0; SURVEY]);
     run(hq, &["subscription add scrap --queue scrap", "subscription remove scrap --queue scrap"]);
     run(hq, &["queue delete scrap", "queue delete scrap-files", "dead retry --all", "dead purge --all"]);
     run(hq, &["replies forget --all", "outbox redirect nowhere hq", "reload"]);
+}
+
+/// Makes the requests that version 2 has added, and that nothing else here makes.
+fn record_requests_of_version_2(hq: &Site) {
+    let copy = (hq.ok("send scrap x").parse::<MessageId>().unwrap(), "scrap@hq".parse::<Address>().unwrap());
+    let mut consumer = Connection::open_with_hello(hq);
+    let (queue, holding, view) = ("scrap".parse().unwrap(), Vec::new(), View::default());
+    hq.ok("send scrap y");
+    consumer.send(Request::Consume { queue, lease: None, holding, view });
+    consumer.send_with_last_id(Request::Prefetch { messages: 2, bytes: 1000 });
+    while !matches!(consumer.read(), Answer::Offered(_)) {}
+    consumer.send_with_last_id(Request::Claim(1));
+    while !matches!(consumer.read(), Answer::Claimed(_)) {}
+    hq.ok("queue delete scrap");
+
+    let mut raw = Connection::open_with_hello(hq);
+    let door_rows = Admin::DoorRows { prefix: "scrap".into(), after: None };
+    let copies = [Admin::RetryDeadCopies(vec![copy.clone()]), Admin::PurgeDeadCopies(vec![copy.clone()])];
+    let lists = [Admin::KnownSites, Admin::Members, Admin::Appointment, Admin::Survey, door_rows];
+    for request in lists
+        .into_iter()
+        .chain(copies)
+        .chain([Admin::ForgetLosses, Admin::ShowDeadCopy(copy.0.clone(), copy.1)])
+    {
+        raw.send(Request::Admin(request));
+        raw.read();
+    }
+    let (verdicts, sends) = Default::default();
+    let transaction = DoorTransaction { sender: None, verdicts, sends, rows: vec![("scrap".into(), None)] };
+    raw.request(Request::DoorTransaction(transaction.into()));
+    for unanswered in
+        [Request::Resume, Request::Waiting, Request::GotOutcome(copy.0), Request::Administer("owner".into())]
+    {
+        raw.send(unanswered);
+    }
+    raw.request(Request::Status);
 }
 
 /// Sends every kind of frame over the link between the sites.
@@ -221,26 +271,6 @@ fn leave_outbox_messages(hq: &Site) {
     hq.ok(&format!("publish news.today calm --retain --supersede --ttl {LONG}"));
     hq.ok("call prices@shop how-much --async --order-key c17");
     hq.send_file("surveys@shop", "survey.bin", &vec![0; SURVEY]);
-}
-
-/// Leaves one upload open, and kills the agent between the two commits in which it deletes another.
-fn leave_uploads(hq: &mut Site) {
-    const GARBAGE: u8 = 32;
-    wait_until("the agent is killed between the two commits", || {
-        hq.start();
-        let mut raw = Connection::open_with_hello(hq);
-        let parts = || [(0, 0)].into_iter().chain((0..1030).map(|index| (1, index)));
-        for chunk in Vec::from_iter(parts()).chunks(100) {
-            for &(upload, index) in chunk {
-                raw.send(Request::Upload { upload, size: None, index, data: "x".into() });
-            }
-            chunk.iter().for_each(|_| drop(raw.read()));
-        }
-        raw.send(Request::Discard(1));
-        raw.request(Request::Admin(Admin::Drain(false)));
-        hq.kill();
-        tables(hq).contains(&GARBAGE)
-    });
 }
 
 /// Picks a sample of each kind of frame: the longest frames that together fit in 4 KiB, one of each length, or the

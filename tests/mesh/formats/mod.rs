@@ -1,9 +1,10 @@
-//! Tests that the fixtures in `tests/fixtures/v1` can still be opened, as they must be by every release. No test here
+//! Tests that the fixtures in `tests/fixtures` can still be opened, as they must be by every release. No test here
 //! depends on today's date.
 
 mod files;
 mod frames;
 mod generate;
+mod office;
 mod recording;
 
 use std::fs;
@@ -24,30 +25,67 @@ fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
-/// The folder of the generated fixtures. `WAYPOST_FIXTURES` overrides it.
-fn fixtures() -> PathBuf {
-    std::env::var_os("WAYPOST_FIXTURES")
-        .map_or_else(|| in_repository("tests/fixtures/v1/made"), PathBuf::from)
-}
+/// A version of the fixtures.
+#[derive(Clone, Copy, PartialEq)]
+struct Version(u8);
 
-/// Copies the fixture site, and gives the copy a port of its own. The site is not started.
-fn fixture_site() -> Site {
-    let hq = Mesh::new().blank("hq");
-    fs::create_dir(&hq.dir).unwrap();
-    for file in fs::read_dir(fixtures().join("hq")).unwrap().map(Result::unwrap) {
-        fs::write(hq.dir.join(file.file_name()), fs::read(file.path()).unwrap()).unwrap();
+impl Version {
+    const ALL: [Self; 2] = [Self(1), Self::NEWEST];
+    const NEWEST: Self = Self(2);
+
+    fn config(self) -> PathBuf {
+        in_repository(&format!("tests/fixtures/v{}/waypost.toml", self.0))
     }
-    hq.set(&format!("listen = '{}'", hq.address()));
-    hq
+
+    /// The folder of the generated fixtures.
+    fn made(self) -> PathBuf {
+        self.config().with_file_name("made")
+    }
+
+    /// Copies a fixture site, and gives the copy a port of its own. The site is not started.
+    fn site(self, name: &str) -> Site {
+        let site = Mesh::new().blank(name);
+        copy_files(&self.made().join(name), &site.dir);
+        site.set(&format!("listen = '{}'", site.address()));
+        site
+    }
 }
 
-/// Creates a site that dials `peer` from the fixture invitation. The site is not started.
-fn invited_shop(fixtures: &Path, mesh: &Mesh, peer: std::net::SocketAddr) -> Site {
-    let shop = mesh.blank("shop");
-    shop.command(&format!("join --listen {} --peer {peer}", shop.address()))
-        .arg(fixtures.join("shop.invite"))
+/// Copies the files of a folder to a new one, with the usual permissions.
+fn copy_files(from: &Path, to: &Path) {
+    fs::create_dir(to).unwrap();
+    for file in fs::read_dir(from).unwrap().map(Result::unwrap).filter(|it| it.path().is_file()) {
+        fs::write(to.join(file.file_name()), fs::read(file.path()).unwrap()).unwrap();
+    }
+}
+
+/// Removes the files of a new fixture site that are part of no format, or that name the ports and paths of its making.
+fn remove_incidental_files(folder: &Path) {
+    let incidental = ["agent.lock", "last-good.toml", "log.encrypted", "store.reserve", "store.restored.txt"];
+    let files = incidental.map(|name| folder.join(name));
+    files.iter().filter(|file| file.exists()).for_each(|file| fs::remove_file(file).unwrap());
+}
+
+/// Creates a site that dials `peer` from its fixture invitation. The site is not started.
+fn invited(fixtures: &Path, mesh: &Mesh, name: &str, peer: std::net::SocketAddr) -> Site {
+    let site = mesh.blank(name);
+    site.command(&format!("join --listen {} --peer {peer}", site.address()))
+        .arg(fixtures.join(format!("{name}.invite")))
         .ok();
-    shop
+    site
+}
+
+#[track_caller]
+fn assert_covers(now: Value, then: Value) {
+    assert!(covers(&now, &then), "{now} lacks some of {then}");
+}
+
+/// Stops the agent, and checks that it salvaged nothing. A row that fails to decode starts a salvage, after which most
+/// other checks would still pass.
+#[track_caller]
+fn assert_undamaged(site: &mut Site) {
+    site.stop();
+    assert!(!site.log().contains("damaged"), "{}", site.log());
 }
 
 /// Copies the fixture credentials with the current address of `hq`, and returns the copy's path.
@@ -60,7 +98,7 @@ fn credentials_for(fixtures: &Path, hq: &Site) -> PathBuf {
     path
 }
 
-/// The numbers of the tables that have rows in the site's store. The agent must not be running.
+/// The numbers of the tables that have rows in the last checkpoint of the site's store. The agent must not be running.
 fn tables(site: &Site) -> Vec<u8> {
     let copy = site.scratch("redb");
     fs::copy(site.dir.join("store.redb"), &copy).unwrap();

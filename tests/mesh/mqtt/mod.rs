@@ -1,6 +1,6 @@
 //! Tests the MQTT broker packet by packet. `tests/mqtt_peers.rs` has the tests with other people's programs.
 
 mod access;
-mod device;
+pub(crate) mod device;
 mod sessions;
 mod topics;
