@@ -12,7 +12,7 @@ fn fixture() -> PathBuf {
 
 #[test]
 #[ignore = "it writes the fixture"]
-fn generate_fixture() {
+fn generate_fixtures() {
     fs::create_dir(fixture()).unwrap();
     let server = Server::start();
     let (_, mut hq) = server.head_office();
