@@ -111,12 +111,7 @@ impl Forwarder {
             self.wait_for_key(id);
             return Ok(());
         };
-        // A congested site acts on a new key late. More urgent drafts may still be waiting for the key that this one has.
-        let to = &self.queues[&id].row.key.to;
-        if carried.is_some() && mesh.membership.key_changes.contains(to) && self.key_changed(&to.clone()) {
-            self.schedule_queue(id);
-            return Ok(());
-        }
+
         let body = wire_body.bytes.clone();
         if let Some(blocker) = links.blocker(link, priority, body.len()) {
             self.wait_for(blocker, Contender::Queue(id), queue_priority);

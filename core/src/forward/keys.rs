@@ -50,15 +50,13 @@ impl Forwarder {
         self.schedule_queue(id);
     }
 
-    /// Tries again to send the drafts for a site, because more is known about its key. Returns whether any were waiting.
-    pub(crate) fn key_changed(&mut self, site: &SiteName) -> bool {
-        let waiting =
-            Vec::from_iter(self.by_destination.get(site).copied().filter(|id| self.queues[id].awaits_key));
-        for &id in &waiting {
-            self.queue_mut(id).awaits_key = false;
-            self.schedule_queue(id);
+    /// Tries again to send the drafts for a site, because more is known about its key.
+    pub(crate) fn key_changed(&mut self, site: &SiteName) {
+        for id in Vec::from_iter(self.by_destination.get(site).copied()) {
+            if std::mem::take(&mut self.queue_mut(id).awaits_key) {
+                self.schedule_queue(id);
+            }
         }
-        !waiting.is_empty()
     }
 
     /// Answers a probe that passes through this site, if it asks for a key whose certificate is here.

@@ -13,13 +13,18 @@ use crate::txn::Txn;
 const CHALLENGE_LANE: u64 = 0;
 
 impl Outbox {
-    /// Probes the lanes to a site whose key has changed, since it may be unable to read what has been sent. A site that
+    /// Probes the lanes to each site whose key has changed, since it may be unable to read what has been sent. A site that
     /// seems to be old is challenged now, so that a later message need not wait for the answer.
-    pub(crate) fn key_changed(&mut self, out: &mut Egress<'_>, site: &SiteName) -> Result<()> {
-        for &id in self.by_site.get(site).filter(|id| !self.lanes[id].is_settled()) {
-            self.probes.bring_forward(id, out.tx.now + probing::AFTER_REROUTE);
+    pub(crate) fn follow_keys(&mut self, out: &mut Egress<'_>) -> Result<()> {
+        while !out.tx.should_pause()
+            && let Some(site) = self.key_changes.pop_first()
+        {
+            for &id in self.by_site.get(&site).filter(|id| !self.lanes[id].is_settled()) {
+                self.probes.bring_forward(id, out.tx.now + probing::AFTER_REROUTE);
+            }
+            out.challenge(&site)?;
         }
-        out.challenge(site)
+        Ok(())
     }
 
     /// Whether an unconfirmed message cannot leave until more is known about its destination's key.

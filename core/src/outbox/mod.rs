@@ -122,6 +122,8 @@ pub(crate) struct Outbox {
     check_times: Deadlines<SiteName>,
     /// The lanes to revoked sites that may contain requests, and the number from which to search each.
     revoked: BTreeMap<LaneId, u64>,
+    /// The sites whose keys have changed, for [`follow_keys`](Self::follow_keys).
+    pub(crate) key_changes: BTreeSet<SiteName>,
     estimators: BTreeMap<SiteName, DelayEstimator>,
     pub(crate) counts: counts::Counts,
 }

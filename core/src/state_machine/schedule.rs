@@ -76,7 +76,8 @@ impl Core {
         // This work adds to the next commit, so it waits while that is full. The core wakes when the commit ends.
         let writers = [
             (outbox.has_more_to_do() || !self.resolver.is_up_to_date || has_garbage).then_some(tx.now),
-            (!self.mesh.membership.key_changes.is_empty()).then_some(tx.now),
+            (!self.mesh.membership.key_changes.is_empty() || !outbox.key_changes.is_empty())
+                .then_some(tx.now),
             tx.next_timer(),
             outbox.next_check(),
             forwarder.next_report(),
@@ -135,13 +136,12 @@ impl Core {
     /// Acts on what has become known about the keys of other sites.
     fn follow_keys(&mut self) -> Result<()> {
         let Self { tx, mesh, broker: Broker { outbox, forwarder, .. }, .. } = self;
-        while !tx.should_pause()
-            && let Some(site) = mesh.membership.key_changes.pop_first()
-        {
+        // The forwarder must not pause, or drafts that never waited for a key would leave before more urgent ones that did.
+        for site in std::mem::take(&mut mesh.membership.key_changes) {
             forwarder.key_changed(&site);
-            outbox.key_changed(&mut Egress { tx, mesh, forwarder }, &site)?;
+            outbox.key_changes.insert(site);
         }
-        Ok(())
+        outbox.follow_keys(&mut Egress { tx, mesh, forwarder })
     }
 
     /// Serves the requests that have waited long enough for a relay's answer.
