@@ -62,8 +62,13 @@ impl Replays {
 
     /// Starts a subscription's replay afresh. The subscriber's site keeps out the values that its queue has had.
     pub(crate) fn restart(&mut self, tx: &mut Txn, site: &SiteName, wanted: &Advertisement) -> Result<()> {
-        self.0.retain(|replay| replay.site != *site || replay.advertisement != *wanted);
+        self.cancel(&mut tx.store, |replay| replay.site == *site && replay.advertisement == *wanted);
         self.start(tx, site.clone(), wanted.clone())
+    }
+
+    fn cancel(&mut self, store: &mut Store, is_chosen: impl Fn(&Replay) -> bool) {
+        self.0.iter().filter(|replay| is_chosen(replay)).for_each(|replay| store.delete(replay.key()));
+        self.0.retain(|replay| !is_chosen(replay));
     }
 
     /// Starts a replay for each subscription of the other sites that the topics' `allow_to` lists treat differently than
@@ -86,10 +91,7 @@ impl Replays {
         };
         let mut sites = mesh.router.sites();
         sites.retain(|site| **site != tx.site && verdicts(&old, site) != verdicts(&new, site));
-        for replay in self.0.iter().filter(|replay| sites.contains(&replay.site)) {
-            tx.store.delete(replay.key());
-        }
-        self.0.retain(|replay| !sites.contains(&replay.site));
+        self.cancel(&mut tx.store, |replay| sites.contains(&replay.site));
         for site in sites {
             mesh.directory
                 .advertisements(site)

@@ -1,13 +1,19 @@
 //! Tests of what both ends report when a destination loses messages that it had confirmed.
 
 use waypost_core::QueueSettings;
-use waypost_mcl::Status;
+use waypost_mcl::{ReplyTo, Status};
 use waypost_sim::world::Backup;
 
 use crate::mesh::{Mesh, secs};
 
 fn lost(status: &Status) -> u64 {
     status.losses.iter().map(|loss| loss.messages).sum()
+}
+
+/// How many message ids the site lists as lost.
+fn listed(status: &Status) -> u64 {
+    let ranges = status.losses.iter().flat_map(|loss| &loss.ids);
+    ranges.map(|[first, last]| last.counter() + 1 - first.counter()).sum()
 }
 
 #[test]
@@ -27,8 +33,42 @@ fn loss_is_reported_though_ends_are_never_up_together() {
     let at_shop = mesh.status("shop");
     mesh.run_only(&["hq"]);
     assert_eq!((lost(&at_shop), lost(&mesh.status("hq"))), (12, 12));
-    let ids = at_shop.losses[0].ids.iter().map(|[first, last]| last.counter() + 1 - first.counter());
-    assert_eq!(ids.sum::<u64>(), 12);
+    assert_eq!(listed(&at_shop), 12);
+}
+
+#[test]
+fn every_lost_request_of_a_batch_is_listed_and_fails() {
+    let mut mesh = Mesh::of("shop-hq");
+    mesh.consume("hq", "orders", 0);
+    let requests =
+        mesh.send_with("shop", "orders@hq", 20, |options| options.reply_to = Some(ReplyTo::Caller));
+    mesh.world.run_for(secs(10));
+    mesh.world.restore(mesh.node("hq"), &Backup::default());
+    mesh.run_only(&["shop", "hq"]);
+    assert_eq!(listed(&mesh.status("shop")), 20);
+    assert!(requests.iter().all(|&request| mesh.world.ledger().entry(request).answered.is_some()));
+}
+
+#[test]
+fn lost_request_is_listed_although_it_had_been_given_up() {
+    let mut mesh = Mesh::of("shop-hq");
+    let call = |mesh: &mut Mesh, to| {
+        mesh.send_with("shop", to, 1, |options| options.reply_to = Some(ReplyTo::Caller));
+        mesh.world.run_for(secs(10));
+    };
+    mesh.consume("hq", "stalled", 0);
+    call(&mut mesh, "stalled@hq");
+
+    // The shop loses a reply from hq, so it gives up every request that was waiting for one.
+    let backup = mesh.world.backup(mesh.node("shop"));
+    call(&mut mesh, "orders@hq");
+    mesh.world.restore(mesh.node("shop"), &backup);
+    mesh.run_only(&["shop", "hq"]);
+    assert_eq!(listed(&mesh.status("shop")), 0);
+
+    mesh.world.restore(mesh.node("hq"), &Backup::default());
+    mesh.run_only(&["shop", "hq"]);
+    assert_eq!(listed(&mesh.status("shop")), 1);
 }
 
 #[test]

@@ -17,6 +17,7 @@ mod members;
 mod mesh;
 mod prediction;
 mod qos;
+mod refusals;
 mod reload;
 mod salvage;
 mod seeds;

@@ -70,6 +70,11 @@ fn salvage_does_not_give_up_an_outcome_whose_answer_was_lost() {
 }
 
 #[test]
+fn replay_that_is_restarted_with_no_values_leaves_no_row() {
+    assert_passes(17174);
+}
+
+#[test]
 fn leaf_does_not_ask_about_a_revoked_site() {
     assert_passes(16999);
 }

@@ -3,6 +3,7 @@
 use waypost_core::QueueSettings;
 use waypost_mcl::access::Revocation;
 use waypost_mcl::{Options, ReplyTo, State};
+use waypost_routing::SiteName;
 use waypost_sim::world::{Backup, Behaviour, Command, Line};
 
 use crate::mesh::{Mesh, secs};
@@ -74,6 +75,21 @@ fn request_to_unknown_revoked_site_fails() {
     assert!(mesh.world.ledger().entry(request).answered.is_some());
     let is_kept_parcel = |key: &[u8]| key[0] == 3;
     assert!(!mesh.world.rows(mesh.node("shop")).iter().any(|(key, _)| is_kept_parcel(key)));
+}
+
+#[test]
+fn request_that_a_revocation_has_failed_is_not_redirected() {
+    let mut mesh = Mesh::of("shop-hq shop-stolen");
+    mesh.cut("shop-stolen");
+    let requests =
+        mesh.send_with("shop", "orders@stolen", 3, |options| options.reply_to = Some(ReplyTo::Caller));
+    mesh.world.run_for(secs(1));
+    let [stolen, hq] = ["stolen", "hq"].map(|site| site.parse::<SiteName>().unwrap());
+    let revocation = Revocation { name: stolen.clone(), below: 1, replaced: false, spared: Vec::new() };
+    mesh.world.command(mesh.node("shop"), Command::Revoke(revocation));
+    mesh.world.command(mesh.node("shop"), Command::Redirect(stolen, hq));
+    mesh.world.run_for(secs(10));
+    assert_eq!((mesh.delivered(&requests), mesh.status("shop").dead), (0, 3));
 }
 
 #[test]
