@@ -277,8 +277,11 @@ impl<H: BatchHandler> Worker<'_, H> {
             }
             Attempt::Failed(why) => {
                 (self.report)(Report::Problem(format!("{id}: attempt {number} failed: {why}")));
-                // The worker pauses and the message keeps its place, so that later messages do not pass it.
-                self.closing.begun.run_until_cancelled(sleep(pause(number - 1, LONGEST_PAUSE))).await;
+                // As after a nack, the first retry is immediate. Before a later one it is the worker that pauses, so that
+                // the message keeps its place.
+                if number > 1 {
+                    self.closing.begun.run_until_cancelled(sleep(pause(number - 1, LONGEST_PAUSE))).await;
+                }
                 halt = (self.options.batch > 1).then_some(Halt::Retry);
                 delivery.fail(why, true)
             }

@@ -89,7 +89,7 @@ fn messages_that_a_pipes_reader_has_not_taken_stay_in_the_queue() {
     drop(reader);
 
     receiver.wait().fails(1, "the unread messages stay in the queue");
-    assert_eq!(site.ok("recv work --count 2"), "b\nc\n");
+    assert_eq!(site.ok("recv work --count 2"), "b\nc");
 }
 
 #[test]
