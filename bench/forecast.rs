@@ -13,10 +13,9 @@ use std::process::ChildStdin;
 use std::thread::{scope, sleep, spawn};
 use std::time::{Duration, Instant};
 
+use harness::{Mesh, Shape, Site, Tap, wait_within};
 use rand::distr::{Alphanumeric, SampleString};
 use serde_json::Value;
-
-use harness::{Mesh, Shape, Site, Tap, wait_within};
 
 /// Each shop's name, the rate of its link in kbit/s, its round trip in ms, its `max_bytes`, and its messages a second.
 const SHOPS: [(&str, f64, u64, &str, f64); 3] = [

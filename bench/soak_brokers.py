@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from paho.mqtt.client import Client, MQTTv5
-from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
+from paho.mqtt.enums import CallbackAPIVersion, MessageState, MQTTErrorCode
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 
@@ -26,6 +26,21 @@ KEEPALIVE = 5
 
 # In seconds. No run is longer.
 SESSION_EXPIRY = 7 * 86400
+
+
+class Device(Client):
+    """Paho's client, without a fault that doubles messages of QoS 2.
+
+    After two attempts to connect, Paho 2.2 forgets that it has released a message, and publishes it again. MQTT
+    forbids that, and requires the broker to take the message as new.
+    """
+
+    def _messages_reconnect_reset_out(self) -> None:
+        with self._out_message_mutex:
+            for message in self._out_messages.values():
+                if message.state == MessageState.MQTT_MS_RESEND_PUBREL:
+                    message.state = MessageState.MQTT_MS_WAIT_FOR_PUBCOMP
+        super()._messages_reconnect_reset_out()
 
 
 class BrokerLoad(Load):
@@ -45,7 +60,7 @@ class BrokerLoad(Load):
 
     def _device(self, site: Site, name: str) -> Client:
         """An MQTT client with a lasting session, which stays connected to whichever machine answers."""
-        client = Client(CallbackAPIVersion.VERSION2, client_id=name, protocol=MQTTv5)
+        client = Device(CallbackAPIVersion.VERSION2, client_id=name, protocol=MQTTv5)
         lasting = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
         lasting.SessionExpiryInterval = SESSION_EXPIRY
 
