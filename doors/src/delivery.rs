@@ -129,7 +129,6 @@ pub struct WorkerOptions {
     pub batch: usize,
     /// The longest that an attempt may take.
     pub time_limit: Option<Duration>,
-
     /// How long to wait for the agent to confirm a verdict.
     pub confirm_timeout: Option<Duration>,
 }
@@ -313,7 +312,6 @@ impl<H: BatchHandler> Worker<'_, H> {
     /// Waits for the agent to confirm a verdict. Returns the message's id if the message is now permanently done.
     async fn confirm_one(&self, verdict: Verdict) -> Result<Option<MessageId>, Halt> {
         let Verdict { settling, id, site, is_done, _reply } = verdict;
-
         let confirmed = tokio::select! {
             biased;
             confirmed = settling.timeout(self.options.confirm_timeout).into_future() => confirmed,

@@ -12,7 +12,6 @@ use futures_util::future::join_all;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-
 use waypost_site::{HostPort, Site, Troubles};
 
 use crate::admin::{AdminDoor, Administration};

@@ -38,7 +38,6 @@ pub(crate) struct Graph {
     pub(crate) sites: Vec<Site>,
     pub(crate) root: Node,
     nodes: HashMap<SiteName, Node>,
-
     /// The departure date for which paths are computed.
     pub(crate) date: Duration,
     has_timetables: bool,

@@ -10,7 +10,6 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use bytes::Bytes;
-
 use waypost_config::spelling::nearest;
 use waypost_mcl::access::AuditKind;
 use waypost_mcl::access::{Enrolment, Holder, ISSUERS, Revocation, SPARED, ceiling};

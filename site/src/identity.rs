@@ -9,7 +9,6 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-
 use waypost_mcl::access::{Holder, Revocation};
 use waypost_mcl::trust::{Certified, Claims, Digest, Keyring, Paper, PublicKey, Role, SecretKey, random};
 use waypost_mcl::trust::{Cipher, MAX_SIGNATURE, Member, Purpose, Statement, Trust};

@@ -1,7 +1,6 @@
 //! `waypost reload`: asks the running agent to load its config again. The agent's side is in `agent.rs`.
 
 use super::Target;
-
 use super::connection::Wait;
 use crate::terminal::{print_line, say};
 

@@ -12,7 +12,6 @@ use waypost_mcl::protocol::Request;
 use crate::harness::{
     Invocation, Mesh, Process, Site, WAIT_LIMIT, assert_numbered, numbered, wait_until, wait_within,
 };
-
 use crate::resources::{connect, frame};
 
 /// A stand-in for systemd's notification socket.

@@ -5,7 +5,6 @@
 use std::time::{Duration, SystemTime};
 
 use rustix::time::{ClockId, clock_gettime};
-
 use waypost_core::BootId;
 
 /// How often the kernel is asked whether the date is synchronised.

@@ -22,7 +22,6 @@ use super::hello::{self, Verdict, greet_client};
 use super::keepalive::{Crowd, Role};
 use super::parking::{self, MAX_PARKED};
 use super::ports::Port;
-
 use super::transport::Connected;
 use waypost_core::{AuditKind, CloseReason, Peer};
 use waypost_site::AuditLog;

@@ -107,7 +107,6 @@ pub enum AgentError {
     /// Something is wrong with the site's folder.
     #[error(transparent)]
     Site(#[from] SiteError),
-
     /// The store at this path cannot be used.
     #[error("{0:?}: {1}")]
     Store(PathBuf, StoreError),

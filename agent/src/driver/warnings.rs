@@ -8,10 +8,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use tokio::time::Instant;
+use waypost_core::{Dial, DialFault, Peer};
 use waypost_mcl::SiteName;
 use waypost_mcl::quic::Disconnect;
-
-use waypost_core::{Dial, DialFault, Peer};
 
 /// How long a warning is suppressed after it has been logged.
 const SUPPRESS_FOR: Duration = Duration::from_secs(600);

@@ -111,7 +111,6 @@ impl Forwarder {
             self.wait_for_key(id);
             return Ok(());
         };
-
         let body = wire_body.bytes.clone();
         if let Some(blocker) = links.blocker(link, priority, body.len()) {
             self.wait_for(blocker, Contender::Queue(id), queue_priority);

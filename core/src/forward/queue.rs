@@ -176,7 +176,6 @@ impl ForwardQueue {
             split: None,
             refused: None,
             awaits_key: false,
-
             rerouted_at: None,
             reports: 0,
             is_on_stick: false,

@@ -162,7 +162,6 @@ impl Lane {
         if header.given_up.end > lane.given_up.end {
             lane.given_up = header.given_up.clone();
         }
-
         lane.follows = lane.follows.and(lane_state.follows);
         Ok(lane)
     }

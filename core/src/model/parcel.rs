@@ -83,7 +83,6 @@ pub(crate) struct MessageRun {
     pub(crate) count: u32,
     /// The hash of the parcel's body, as that is sent. In a draft it is set only if the body is stored encrypted.
     pub(crate) hash: [u8; 32],
-
     pub(crate) ttl: Option<Duration>,
     pub(crate) topic_version: Option<TopicVersion>,
     /// The large message that this parcel belongs to. Such a parcel has exactly one number.

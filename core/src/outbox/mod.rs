@@ -68,7 +68,6 @@ pub(crate) struct Unconfirmed {
     pub(crate) constraints: Constraints,
     /// How many messages, from this one on, a next hop is known to have stored.
     pub(crate) copied: u64,
-
     /// The neighbour that has taken the message, if one has.
     pub(crate) taken_by: Option<SiteName>,
     /// Why the message will fail, unless it has already reached its mailbox.
@@ -264,7 +263,6 @@ impl Outbox {
         let (first, end, priority) = (kept.first, kept.end(), kept.options.priority);
         Ok(DeliveryState::Unconfirmed(Unconfirmed {
             subject: Subject { lane: id, first, end, number, priority },
-
             progress: kept.span.map(progress),
             constraints: lane.key.constraints.clone(),
             copied: if is_copied { kept.message_numbers().end - number } else { 0 },

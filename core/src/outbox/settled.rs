@@ -16,7 +16,6 @@ use waypost_mcl::Backoff;
 use waypost_routing::{SiteName, Time};
 
 use super::lane::{History, Lane, settled_prefix};
-use super::probing::PROBING;
 use super::{Egress, Outbox};
 use crate::mesh::{Directory, Mesh, sealing};
 use crate::model::{
@@ -30,7 +29,7 @@ use crate::txn::{Txn, Walk};
 const KEPT_FOR: Duration = Duration::from_hours(366 * 24);
 
 /// The pauses between the rounds of a check, while some lane has had no answer.
-const CHECKING: Backoff = Backoff { first: Duration::from_secs(30), longest: PROBING.longest };
+const CHECKING: Backoff = Backoff { first: Duration::from_secs(30), longest: Duration::from_secs(900) };
 
 /// The most relays with stranded parcels that one lane remembers. Any other is answered when it reports again.
 const MAX_HOLDERS: usize = 16;

@@ -82,7 +82,6 @@ pub(crate) enum Table {
     Uploads = 33,
     /// This site's large messages with parts that have no custody record yet.
     Feeds = 34,
-
     /// Streams, with their totals.
     Streams = 40,
     /// Runs of messages in a stream's log, by stream and last offset.

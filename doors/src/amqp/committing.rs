@@ -18,7 +18,6 @@ use super::encoding::{Error, refusal};
 use super::message::Post;
 use super::session::Receipt;
 use super::transactions::rolled_back;
-
 use crate::sends::{LONGEST_PAUSE, Sends, is_transient};
 
 /// The first pause before a step that has found no space is tried again.

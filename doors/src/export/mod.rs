@@ -18,7 +18,6 @@ use futures_util::TryStreamExt;
 use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 use waypost_mcl::{Client, Delivery, Error, Message, MessageId, QueueName};
-
 use waypost_site::Site;
 
 use self::ledger::Ledger;

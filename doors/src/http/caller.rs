@@ -49,7 +49,6 @@ struct Known {
 /// The site's tokens, reloaded whenever their files change.
 pub(super) struct Tokens {
     dir: PathBuf,
-
     audit: AuditLog,
     known: Mutex<Known>,
 }

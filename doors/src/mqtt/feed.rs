@@ -5,7 +5,6 @@ use std::num::NonZeroU16;
 use bytes::{Bytes, BytesMut};
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt, stream};
-
 use waypost_mcl::{Client, Content, Delivery, Error, Pattern, QueueName};
 
 use crate::budget::Budget;

@@ -11,7 +11,6 @@ use tokio_util::codec::{FramedRead, FramedWrite, LengthDelimitedCodec};
 
 use super::transport::{ConnectError, Reader, Stream, Transport, Writer};
 use super::{Error, Result};
-
 use crate::limits::{ANSWER_FRAME, LOCAL_FRAME};
 use crate::protocol::{Answer, Request, RequestId, Session, VERSION};
 use crate::{SiteName, wire};

@@ -68,7 +68,6 @@ impl Transaction {
             if envelope.dedup.is_some() {
                 return Err(Invalid::DedupInTransaction.into());
             }
-
             if envelope.options.qos == Some(Qos::BestEffort) {
                 return Err(Invalid::BestEffort.into());
             }

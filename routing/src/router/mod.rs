@@ -74,7 +74,6 @@ pub struct Router {
     /// Whether the mesh has shown this site one of its own records that its store lacked, since this flag was last
     /// taken.
     was_overruled: bool,
-
     /// The date of the first record in this epoch, in milliseconds.
     started: Option<u64>,
     /// Paths are computed on demand, so that a site with nothing to send does no work when links flap.
@@ -92,7 +91,6 @@ impl Router {
     /// A router that starts from the site's stored records, with all its links down.
     pub fn new(now: Time, me: Identity, stored: impl IntoIterator<Item = SignedRecord>) -> Self {
         let lsdb = Lsdb::load(stored);
-
         let own = lsdb.advertisements_of(&me.site).map(|signed| &signed.record);
         let (mut links, advertisements) = (Adjacencies::default(), Advertisements::load(own));
         for signed in lsdb.pages_of(&me.site).filter(|signed| !signed.record.page.is_advertising()) {
@@ -109,7 +107,6 @@ impl Router {
             clones: Clones::default(),
             is_draining: false,
             was_overruled: false,
-
             started: None,
             cache: PathCache::default(),
             reviews: Reviews::default(),

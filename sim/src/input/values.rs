@@ -9,7 +9,6 @@ use serde::{Deserialize, Deserializer, de};
 use toml::Value;
 use waypost_config::units::{self, UnitError};
 use waypost_mcl::Priority;
-
 use waypost_routing::{WINDOWS, Window};
 
 use super::limits::{BODY_BYTES, SITE_SUBSCRIPTIONS, SITES, TIME};

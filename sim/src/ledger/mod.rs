@@ -185,7 +185,6 @@ impl Ledger {
         let entry = &self.entries[serial.0];
         let has_new_id = earlier.is_some_and(|earlier| earlier != *id);
         // A message that its destination has lost gets a new id when it is resent under its dedup id.
-
         if has_new_id
             && !entry.is_best_effort()
             && self.has_kept_store(&entry.from, entry)

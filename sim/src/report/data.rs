@@ -107,7 +107,6 @@ impl Figures {
             )),
             priorities,
             violations: results.violations.iter().take(quoted).map(text).collect(),
-
             detail,
         }
     }

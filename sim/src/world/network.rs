@@ -458,7 +458,6 @@ impl World {
                     }
                 }
             }
-
             self.input(node, Input::Frame(end.id(), frame));
         }
     }

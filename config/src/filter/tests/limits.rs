@@ -4,7 +4,6 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use waypost_mcl::limits::{BODY, FILTER};
-
 use waypost_mcl::{Content, LargeBody, Priority};
 
 use super::{Filter, Judgement, Subject, judge, matches, refusal, truth};

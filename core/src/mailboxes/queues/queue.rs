@@ -161,7 +161,6 @@ impl Queue {
             scheduler: Scheduler::default(),
             runs: Runs::new(totals.name.clone()),
             newly_available: Vec::new(),
-
             settings: QueueSettings::default(),
             totals,
         }

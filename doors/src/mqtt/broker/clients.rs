@@ -17,7 +17,6 @@ use super::record::{ClientKey, Will};
 use super::subscribers::Subscribers;
 use crate::budget::Budget;
 use crate::door::Health;
-
 use crate::mqtt::link::Link;
 use crate::tokens::{POLL_INTERVAL, TokenFiles, TokenHash};
 

@@ -27,7 +27,6 @@ use super::subscribers::Copy;
 use crate::budget::Budget;
 use crate::door::pause;
 use crate::mqtt::codec::{self, Publish, QoS};
-
 use crate::mqtt::feed::{self, Held};
 use crate::mqtt::filter::Filter;
 use crate::mqtt::publication::to_packet;

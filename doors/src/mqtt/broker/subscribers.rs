@@ -33,7 +33,6 @@ struct Subscription {
     wishes: Wishes,
     /// The last publication that a client had stored when the subscription was made. It may still be on its way here.
     since: Option<MessageId>,
-
     /// When the retained values are to be looked up, unless that has begun.
     lookup_at: Option<Instant>,
     /// The retained values that the subscription has lately been given, so that it gets none twice or out of order.

@@ -16,7 +16,6 @@ use bytes::Bytes;
 use rand::seq::{IndexedRandom, IteratorRandom};
 use rand::{Rng, RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-
 use tempfile::TempDir;
 
 pub(super) use self::disk::Recorder;
