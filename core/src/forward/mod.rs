@@ -41,7 +41,7 @@ use crate::txn::Txn;
 pub(crate) use cut_through::Sender;
 pub(crate) use queue::{CarriedBody, ForwardQueueKey};
 use queue::{Custody, ForwardQueue, ForwardQueueRow};
-pub(crate) use salvage::{salvage, salvaged_policy};
+pub(crate) use salvage::{salvage, salvaged_drafts, salvaged_policy};
 pub(crate) use status::Backlog;
 pub use watching::QueueHop;
 

@@ -7,8 +7,8 @@ use waypost_mcl::wire;
 use waypost_routing::{Constraints, Router};
 
 use super::Forwarder;
-use super::queue::{Custody, ForwardQueueRow};
-use crate::model::{HopHeader, LaneId, ParcelHeader, Result};
+use super::queue::{CarriedBody, Custody, ForwardQueueRow};
+use crate::model::{HopHeader, LaneId, Life, ParcelHeader, Result, Signed};
 use crate::store::Table;
 use crate::txn::{Salvage, salvage_body};
 
@@ -31,6 +31,16 @@ pub(crate) fn salvage(salvage: &mut Salvage<'_>, router: &mut Router) -> Result<
     // A total below the number saved means that rows of totals were lost too, so the loss is unknown.
     salvage.count("carried for other sites".into(), saved, (before >= saved).then_some(before));
     Ok(())
+}
+
+/// The header, life and body of each parcel that was waiting to leave the damaged store's outbox.
+pub(crate) fn salvaged_drafts(
+    salvage: &Salvage<'_>,
+) -> impl Iterator<Item = (Signed, Life, CarriedBody)> + use<> {
+    salvage.old.rows::<Custody>(Table::Custody.key()).filter_map(|(_, custody)| {
+        let carried = custody.carried.filter(|carried| carried.cost == 0 && carried.messages > 0)?;
+        Some((custody.header, custody.life, carried))
+    })
 }
 
 fn old_queues(salvage: &Salvage<'_>) -> impl Iterator<Item = ForwardQueueRow> + use<> {

@@ -1,7 +1,8 @@
 //! Rebuilds the outbox from the intact rows of a damaged store.
 //!
-//! Lanes keep their numbers, so that no message enters its queue twice. A lost parcel leaves a hole in its lane, and
-//! the floor jumps over the hole when it gets there.
+//! Lanes keep their numbers, so that no message enters its queue twice. A parcel whose row is lost is rebuilt from its
+//! custody record, if it was still waiting to leave. Otherwise it leaves a hole in its lane, and the floor jumps over the
+//! hole when it gets there.
 
 use std::collections::BTreeMap;
 
@@ -11,10 +12,13 @@ use waypost_routing::Router;
 
 use super::lane::{KeptParcel, Lane};
 use super::parts;
-use crate::forward::salvaged_policy;
-use crate::model::{Kind, LaneId, LaneKey, LaneState, Mailbox, ParcelHeader, Result};
+use crate::forward::{CarriedBody, salvaged_drafts, salvaged_policy};
+use crate::model::{
+    Kind, LaneId, LaneKey, LaneState, Life, Mailbox, ParcelHeader, Result, SendOptions, Signed,
+};
+use crate::quota;
 use crate::state::Gaps;
-use crate::store::Table;
+use crate::store::{DamagedStore, Table};
 use crate::txn::Salvage;
 
 /// A lane that is being rebuilt.
@@ -36,8 +40,13 @@ pub(crate) fn salvage(salvage: &mut Salvage<'_>, router: &Router) -> Result<Gaps
     };
     let rows = salvage.old.rows::<Lane>(Table::Lanes.key());
     let mut lanes: Lanes = rows.map(|(_, lane)| (lane.id, start(lane, true))).collect();
-    for (_, kept) in salvage.old.rows::<KeptParcel>(Table::KeptParcels.key()) {
+    let old = salvage.old.clone();
+    let rebuilt = salvaged_drafts(salvage).filter_map(|draft| from_draft(&old, draft));
+    for kept in old.rows::<KeptParcel>(Table::KeptParcels.key()).map(|(_, kept)| kept).chain(rebuilt) {
         let Ok(header) = wire::decode::<ParcelHeader>(&kept.header.data) else { continue };
+        if lanes.get(&header.lane).is_some_and(|rebuilt| rebuilt.saved.contains(&kept.first)) {
+            continue;
+        }
         let Some(messages) = salvage.messages_of(kept.body)? else { continue };
         salvage.advance_clock(kept.born);
         if !lanes.contains_key(&header.lane) {
@@ -54,6 +63,38 @@ pub(crate) fn salvage(salvage: &mut Salvage<'_>, router: &Router) -> Result<Gaps
         salvage.pace()?;
     }
     Ok(lanes.into_iter().map(|(id, rebuilt)| (id, finish(salvage, rebuilt))).collect())
+}
+
+/// Makes the origin's copy of a parcel from its custody record. That cannot be done for a large message.
+fn from_draft(
+    old: &DamagedStore,
+    (header, life, carried): (Signed, Life, CarriedBody),
+) -> Option<KeptParcel> {
+    let ParcelHeader { kind: Kind::Messages(run), priority, .. } = wire::decode(&header.data).ok()? else {
+        return None;
+    };
+    let CarriedBody { body, shared, topic_version, .. } = carried;
+    let size = old.bytes(&body.key(Table::Bodies)).filter(|_| run.span.is_none())?.len();
+    Some(KeptParcel {
+        first: run.first,
+        count: run.count,
+        header,
+        body,
+        cost: quota::cost(size as u64),
+        shared,
+        superseded: false,
+        span: None,
+        blob: None,
+        options: SendOptions {
+            ttl: life.ttl,
+            awaited: run.awaited,
+            topic_version,
+            ..SendOptions::plain(priority)
+        },
+        born: life.born,
+        superseded_hash: None,
+        deadline: None,
+    })
 }
 
 /// Stores a rebuilt lane and counts its messages for the report. Returns the unconfirmed numbers that it lacks.

@@ -105,13 +105,16 @@ impl ChaosRun<'_> {
         world.run_for(QUIET);
         let mut frames = world.frames();
         let forgetting = || coverage::times_reached("a leaf has dropped records that it no longer needs");
-        let forgotten = forgetting();
+        let mut forgotten = forgetting();
         world.run_for(QUIET);
-        // A leaf tells its relays when its hourly sweep has dropped records. It must then be quiet for a whole further sweep.
-        if forgetting() > forgotten {
-            world.run_for(BETWEEN_SWEEPS);
-            frames = world.frames();
-            world.run_for(BETWEEN_SWEEPS + QUIET);
+        // A leaf tells its relays when its hourly sweep has dropped records, as it does once for each site that it has
+        // stopped using. It must then be quiet for a whole further sweep.
+        for _ in &self.nodes {
+            if forgetting() > forgotten {
+                world.run_for(BETWEEN_SWEEPS);
+                (frames, forgotten) = (world.frames(), forgetting());
+                world.run_for(BETWEEN_SWEEPS + QUIET);
+            }
         }
 
         let ledger = world.ledger();

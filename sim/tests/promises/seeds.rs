@@ -75,6 +75,16 @@ fn replay_that_is_restarted_with_no_values_leaves_no_row() {
 }
 
 #[test]
+fn salvage_puts_a_waiting_parcel_whose_row_is_lost_back_in_the_outbox() {
+    assert_passes(77948);
+}
+
+#[test]
+fn leaf_is_quiet_once_it_has_forgotten_sites_at_different_times() {
+    assert_passes(88006);
+}
+
+#[test]
 fn leaf_does_not_ask_about_a_revoked_site() {
     assert_passes(16999);
 }
