@@ -31,8 +31,8 @@ SESSION_EXPIRY = 7 * 86400
 class Device(Client):
     """Paho's client, without a fault that doubles messages of QoS 2.
 
-    After two attempts to connect, Paho 2.2 forgets that it has released a message, and publishes it again. MQTT
-    forbids that, and requires the broker to take the message as new.
+    After two attempts to connect, Paho 2.2 forgets that it has released a message, and publishes it again.
+    MQTT forbids that, and requires the broker to take the message as new.
     """
 
     def _messages_reconnect_reset_out(self) -> None:
