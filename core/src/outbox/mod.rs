@@ -29,9 +29,10 @@ mod shedding;
 mod spares;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use waypost_config::settings::Settings;
-use waypost_mcl::{ContractName, Failure, Progress};
+use waypost_mcl::{Backoff, ContractName, Failure, Progress};
 use waypost_routing::{Constraints, SiteName};
 
 use crate::forward::{Backlog, Forwarder};
@@ -52,6 +53,9 @@ pub(crate) use salvage::salvage;
 use settled::Check;
 pub(crate) use settled::sweep_settled;
 pub(crate) use shedding::Shedding;
+
+/// The pauses between the probes of a lane that makes no progress.
+const PROBING: Backoff = Backoff { first: Duration::from_secs(2), longest: Duration::from_secs(900) };
 
 /// What the origin knows about the delivery of one message.
 pub(crate) enum DeliveryState {
@@ -143,7 +147,7 @@ impl Outbox {
             outbox.anywhere.extend(lane.key.is_unbound().then_some(lane.id));
             outbox.by_site.insert(&lane.key.site, lane.id);
             mesh.want_site(tx.now, &lane.key.site);
-            outbox.probes.set(lane.id, tx.now + probing::PROBING.first);
+            outbox.probes.set(lane.id, tx.now + PROBING.first);
             outbox.lanes.insert(lane.id, lane);
         }
         successions.into_iter().for_each(|(before, id)| outbox.relink(before, id));

@@ -12,7 +12,7 @@ use waypost_mcl::{Content, wire};
 use super::counts::Amount;
 use super::lane::Packed;
 use super::order_keys::{self, LastOfKey};
-use super::{Egress, Outbox, probing};
+use super::{Egress, Outbox, PROBING, probing};
 use crate::forward::Forwarder;
 use crate::mesh::Mesh;
 use crate::model::{
@@ -202,8 +202,7 @@ impl Outbox {
                 (lane.unanswered, lane.oldest, lane.last_progress) = (0, born, now);
                 lane.live_route = probing::live_route(now, out.mesh, lane);
                 // The lane's probe is what asks for a key.
-                let pause =
-                    if out.mesh.lacks_key(&lane.key.site) { Duration::ZERO } else { probing::PROBING.first };
+                let pause = if out.mesh.lacks_key(&lane.key.site) { Duration::ZERO } else { PROBING.first };
                 self.probes.set(id, now + pause);
             }
             if lane.key.anywhere {

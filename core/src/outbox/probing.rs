@@ -23,12 +23,11 @@ use std::time::Duration;
 
 use rangemap::RangeSet;
 use tracing::{debug, info};
-use waypost_mcl::Backoff;
 use waypost_mcl::limits::BATCH;
 use waypost_routing::{PathChanges, Time};
 
 use super::lane::Lane;
-use super::{Egress, Outbox, settled};
+use super::{Egress, Outbox, PROBING, settled};
 use crate::forward::Forwarder;
 use crate::links::Links;
 use crate::mesh::Mesh;
@@ -36,10 +35,6 @@ use crate::model::{Echo, Effect, Kind, LaneId, Parcel, Probe, Receipt, Result, S
 use crate::state::audit::Step;
 use crate::state::contracts;
 use crate::txn::Txn;
-
-/// The pauses between the probes of a lane that makes no progress.
-pub(super) const PROBING: Backoff =
-    Backoff { first: Duration::from_secs(2), longest: Duration::from_secs(900) };
 
 /// How long after its route changes a lane is probed. This leaves time for related changes to the map to arrive.
 pub(super) const AFTER_REROUTE: Duration = Duration::from_millis(200);

@@ -30,51 +30,77 @@ struct Rebuilt {
     saved: RangeSet<u64>,
 }
 
+impl Rebuilt {
+    fn new(mut lane: Lane, has_row: bool) -> Self {
+        (lane.cost, lane.history.overdue) = Default::default();
+        Self { lane, has_row, saved: RangeSet::new() }
+    }
+}
+
 type Lanes = BTreeMap<LaneId, Rebuilt>;
 
 /// Copies the intact lanes and parcels to the new store. Returns, for each lane, the unconfirmed numbers that it lacks.
 pub(crate) fn salvage(salvage: &mut Salvage<'_>, router: &Router) -> Result<Gaps> {
-    let start = |mut lane: Lane, has_row| {
-        (lane.cost, lane.history.overdue) = Default::default();
-        Rebuilt { lane, has_row, saved: RangeSet::new() }
-    };
     let rows = salvage.old.rows::<Lane>(Table::Lanes.key());
-    let mut lanes: Lanes = rows.map(|(_, lane)| (lane.id, start(lane, true))).collect();
-    let old = salvage.old.clone();
-    let rebuilt = salvaged_drafts(salvage).filter_map(|draft| from_draft(&old, draft));
-    for kept in old.rows::<KeptParcel>(Table::KeptParcels.key()).map(|(_, kept)| kept).chain(rebuilt) {
-        let Ok(header) = wire::decode::<ParcelHeader>(&kept.header.data) else { continue };
-        if lanes.get(&header.lane).is_some_and(|rebuilt| rebuilt.saved.contains(&kept.first)) {
-            continue;
+    let mut lanes: Lanes = rows.map(|(_, lane)| (lane.id, Rebuilt::new(lane, true))).collect();
+    for (_, kept) in salvage.old.rows::<KeptParcel>(Table::KeptParcels.key()) {
+        save_parcel(salvage, router, &mut lanes, &kept)?;
+    }
+    for draft in salvaged_drafts(salvage) {
+        if let Some(kept) = from_draft(&salvage.old, &lanes, draft) {
+            save_parcel(salvage, router, &mut lanes, &kept)?;
         }
-        let Some(messages) = salvage.messages_of(kept.body)? else { continue };
-        salvage.advance_clock(kept.born);
-        if !lanes.contains_key(&header.lane) {
-            lanes.insert(header.lane, start(infer_lane(salvage, &lanes, &header, &kept), false));
-        }
-        let Rebuilt { lane, saved, .. } = lanes.get_mut(&header.lane).expect("a missing lane was just added");
-        saved.insert(kept.numbers());
-        lane.end = lane.end.max(kept.end());
-        let non_messages = kept.message_numbers().zip(messages.iter()).filter(|(_, message)| message.blank);
-        lane.non_messages.extend(non_messages.map(|(number, _)| number..number + 1));
-        lane.non_messages.extend(kept.span.map(|_| kept.message_numbers().end..kept.end()));
-        lane.insert(&mut salvage.tx, router, &kept)?;
-        parts::salvage(salvage, (lane.id, kept.first));
-        salvage.pace()?;
     }
     Ok(lanes.into_iter().map(|(id, rebuilt)| (id, finish(salvage, rebuilt))).collect())
 }
 
-/// Makes the origin's copy of a parcel from its custody record. That cannot be done for a large message.
+fn is_saved(lanes: &Lanes, lane: LaneId, number: u64) -> bool {
+    lanes.get(&lane).is_some_and(|rebuilt| rebuilt.saved.contains(&number))
+}
+
+/// Adds a parcel to its lane, if its header and body are intact.
+fn save_parcel(
+    salvage: &mut Salvage<'_>,
+    router: &Router,
+    lanes: &mut Lanes,
+    kept: &KeptParcel,
+) -> Result<()> {
+    let Ok(header) = wire::decode::<ParcelHeader>(&kept.header.data) else { return Ok(()) };
+    if is_saved(lanes, header.lane, kept.first) {
+        return Ok(());
+    }
+    let Some(messages) = salvage.messages_of(kept.body)? else { return Ok(()) };
+    salvage.advance_clock(kept.born);
+    if !lanes.contains_key(&header.lane) {
+        lanes.insert(header.lane, Rebuilt::new(infer_lane(salvage, lanes, &header, kept), false));
+    }
+    let Rebuilt { lane, saved, .. } = lanes.get_mut(&header.lane).expect("a missing lane was just added");
+    saved.insert(kept.numbers());
+    lane.end = lane.end.max(kept.end());
+    let non_messages = kept.message_numbers().zip(messages.iter()).filter(|(_, message)| message.blank);
+    lane.non_messages.extend(non_messages.map(|(number, _)| number..number + 1));
+    lane.non_messages.extend(kept.span.map(|_| kept.message_numbers().end..kept.end()));
+    lane.insert(&mut salvage.tx, router, kept)?;
+    parts::salvage(salvage, (lane.id, kept.first));
+    salvage.pace()
+}
+
+/// Makes the origin's copy of a parcel from its custody record, if the copy's own row is lost. That cannot be done for a
+/// large message.
 fn from_draft(
     old: &DamagedStore,
+    lanes: &Lanes,
     (header, life, carried): (Signed, Life, CarriedBody),
 ) -> Option<KeptParcel> {
-    let ParcelHeader { kind: Kind::Messages(run), priority, .. } = wire::decode(&header.data).ok()? else {
+    let ParcelHeader { kind: Kind::Messages(run), lane, priority, .. } = wire::decode(&header.data).ok()?
+    else {
         return None;
     };
+    if run.span.is_some() || is_saved(lanes, lane, run.first) {
+        return None;
+    }
     let CarriedBody { body, shared, topic_version, .. } = carried;
-    let size = old.bytes(&body.key(Table::Bodies)).filter(|_| run.span.is_none())?.len();
+    let size = old.bytes(&body.key(Table::Bodies))?.len();
     Some(KeptParcel {
         first: run.first,
         count: run.count,

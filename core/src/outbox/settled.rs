@@ -16,7 +16,7 @@ use waypost_mcl::Backoff;
 use waypost_routing::{SiteName, Time};
 
 use super::lane::{History, Lane, settled_prefix};
-use super::{Egress, Outbox};
+use super::{Egress, Outbox, PROBING};
 use crate::mesh::{Directory, Mesh, sealing};
 use crate::model::{
     Case, Effect, HopHeader, Kind, LaneId, LaneKey, ParcelHeader, Probe, RECEIPT_RANGES, Receipt, Result,
@@ -29,7 +29,7 @@ use crate::txn::{Txn, Walk};
 const KEPT_FOR: Duration = Duration::from_hours(366 * 24);
 
 /// The pauses between the rounds of a check, while some lane has had no answer.
-const CHECKING: Backoff = Backoff { first: Duration::from_secs(30), longest: Duration::from_secs(900) };
+const CHECKING: Backoff = Backoff { first: Duration::from_secs(30), ..PROBING };
 
 /// The most relays with stranded parcels that one lane remembers. Any other is answered when it reports again.
 const MAX_HOLDERS: usize = 16;
