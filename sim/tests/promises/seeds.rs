@@ -80,6 +80,21 @@ fn salvage_puts_a_waiting_parcel_whose_row_is_lost_back_in_the_outbox() {
 }
 
 #[test]
+fn search_for_lost_requests_skips_none_when_their_row_is_split_between_its_steps() {
+    assert_passes(40530);
+}
+
+#[test]
+fn lane_that_a_salvage_infers_from_a_large_message_keeps_its_order() {
+    assert_passes(543);
+}
+
+#[test]
+fn urgent_message_that_waited_for_a_key_leaves_first_at_a_congested_site() {
+    assert_passes(29187);
+}
+
+#[test]
 fn leaf_is_quiet_once_it_has_forgotten_sites_at_different_times() {
     assert_passes(88006);
 }
