@@ -283,6 +283,13 @@ fn subscription_outlasts_its_link_only_if_its_expiry_policy_allows() {
 }
 
 #[test]
+fn link_without_a_source_is_refused_messages_and_leaves_the_subscription() {
+    let site = Mesh::single();
+    proton(&url(&serve_amqp(&site, "anonymous = true")), "no_source").ok();
+    assert!(site.ok("subscription list").contains("waypost.amqp.lasting"));
+}
+
+#[test]
 fn both_clients_connect_over_tls() {
     let site = Mesh::single();
     let (certificate, store) =

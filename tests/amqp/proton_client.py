@@ -18,7 +18,7 @@ from proton import (
     timestamp,
     ulong,
 )
-from proton.reactor import AtMostOnce, DurableSubscription, Filter, Selector
+from proton.reactor import AtMostOnce, Container, DurableSubscription, Filter, ReceiverOption, Selector
 from proton.utils import BlockingConnection, ConnectionClosed, LinkDetached, SyncRequestResponse
 
 url, scenario, *arguments = sys.argv[1:]
@@ -186,6 +186,28 @@ def expiry():
     connection.create_receiver("/topics/news", name="brief", options=UntilDetach())
     connection.create_receiver("/topics/news", name="lasting", options=DurableSubscription())
     connection.close()
+
+
+def no_source():
+    """A link without a source can end a durable subscription, but is told that it cannot receive from it."""
+
+    class NoSource(ReceiverOption):
+        def apply(self, receiver):
+            receiver.source.type = Terminus.UNSPECIFIED
+
+    def connect_as_reader():
+        container = Container()
+        container.container_id = "reader"
+        return connect(container=container)
+
+    connection = connect_as_reader()
+    connection.create_receiver("/topics/news", name="lasting", options=DurableSubscription())
+    connection.close()
+    connection = connect_as_reader()
+    condition = condition_of(
+        lambda: connection.create_receiver(None, name="lasting", options=NoSource()).receive()
+    )
+    assert condition == "amqp:not-implemented", condition
 
 
 def tls():

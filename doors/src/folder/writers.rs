@@ -152,3 +152,33 @@ pub(super) fn open_for_writing(root: &Path) -> HashSet<PathBuf> {
     let paths = descriptors.filter(writes).filter_map(|link| fs::read_link(link.path()).ok());
     paths.filter(|path| path.starts_with(root)).collect()
 }
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use notify::event::DataChange;
+
+    use super::*;
+    use crate::folder::scan::Version;
+
+    /// Whether a file counts as open long after these events.
+    fn stays_open(kinds: &[EventKind]) -> bool {
+        let version = Version { changed: (0, 0), modified: (0, 0), size: 1, inode: 1 };
+        let (file, mut events) = (Found { version, path: "report".into() }, Events::default());
+        for &kind in kinds {
+            events.note(Event::new(kind).add_path(file.path.clone()));
+        }
+        events.files.values_mut().for_each(|(.., at)| *at -= OPEN_FOR);
+        Writers { events: Arc::new(events.into()), changed: Arc::default(), _watcher: None }.is_open(&file)
+    }
+
+    #[test]
+    fn new_file_is_open_until_it_is_closed_however_long_its_writer_pauses() {
+        let (create, write) =
+            (EventKind::Create(CreateKind::File), EventKind::Modify(ModifyKind::Data(DataChange::Any)));
+        let close = EventKind::Access(AccessKind::Close(AccessMode::Write));
+        assert!(stays_open(&[create, write, write]));
+        assert!(!stays_open(&[create, write, close]));
+        // Setting a closed file's time looks like a write, and no close follows.
+        assert!(!stays_open(&[create, write, close, write]));
+    }
+}

@@ -55,6 +55,21 @@ fn bridge_with_overlapping_imports_is_refused() {
 }
 
 #[test]
+fn bridge_reports_a_refused_filter_and_imports_the_others() {
+    let (plant, hq) = (Mesh::single(), Mesh::single());
+    let broker = Broker::with(&plant, "anonymous = true\nrecv = ['open/#']");
+    hq.ok("subscription add open.# --queue seen");
+    hq.configure(&format!(
+        "[[mqtt_bridge]]\nbroker = 'mqtt://{}'\nimport = ['secret/#', 'open/#']",
+        broker.0.address()
+    ));
+    hq.ok("reload");
+    hq.wait_for_problem("door-refused", "cannot import \"secret/#\"");
+    plant.ok("publish open.door imported");
+    assert_eq!(hq.ok("recv seen"), "imported");
+}
+
+#[test]
 fn anonymous_clients_need_limits_beyond_loopback() {
     let site = Mesh::single();
     let config = site.scratch("open.toml");
