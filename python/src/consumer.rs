@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDateTime, PyDict, PyString};
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
-use waypost_mcl::{Consuming, Delivery, Offset};
+use waypost_mcl::{Consuming, Offset};
 
 use crate::connection::Connection;
 use crate::error::Error;
@@ -33,14 +33,15 @@ struct Source {
 
 impl Source {
     /// Waits for one message, and then takes those that have already arrived, up to `most` in all.
-    async fn read(&mut self, most: usize) -> waypost_mcl::Result<Vec<Delivery>> {
+    async fn read(&mut self, connection: &Connection, most: usize) -> waypost_mcl::Result<Vec<Message>> {
         self.deferred.take().map_or(Ok(()), Err)?;
-        let mut batch = Vec::from_iter(self.consumer.next().await.transpose()?);
+        let message = |delivery| Message::delivered(connection.clone(), delivery);
+        let mut batch = Vec::from_iter(self.consumer.next().await.transpose()?.map(message));
         while batch.len() < most
             && let Some(Some(next)) = self.consumer.next().now_or_never()
         {
             match next {
-                Ok(delivery) => batch.push(delivery),
+                Ok(delivery) => batch.push(message(delivery)),
                 Err(error) => self.deferred = Some(error),
             }
         }
@@ -65,11 +66,11 @@ impl Consumer {
         self.connection.operation(async move {
             let mut source = source.lock().await;
             let Some(open) = source.as_mut() else { return Ok(Vec::new()) };
-            let Some(batch) = closing.run_until_cancelled(open.read(most)).await else {
+            let Some(batch) = closing.run_until_cancelled(open.read(&connection, most)).await else {
                 *source = None;
                 return Ok(Vec::new());
             };
-            Ok(batch?.into_iter().map(|delivery| Message::delivered(connection.clone(), delivery)).collect())
+            Ok(batch?)
         })
     }
 
